@@ -1,0 +1,60 @@
+"""Train any PyTorch model with one loop, from a laptop to a cluster."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from oarlock.errors import InputError, OarlockError
+
+if TYPE_CHECKING:
+    from oarlock import nn
+    from oarlock.data.download import download
+    from oarlock.engine.run import Run, train
+    from oarlock.engine.step import Step
+    from oarlock.metrics.values import Mean, Sum
+    from oarlock.optim.schedule import Schedule
+    from oarlock.random.context import Context
+    from oarlock.settings.registry import register
+    from oarlock.settings.syntax import decode_text
+
+__all__ = [
+    "Context",
+    "InputError",
+    "Mean",
+    "OarlockError",
+    "Run",
+    "Schedule",
+    "Step",
+    "Sum",
+    "decode_text",
+    "download",
+    "nn",
+    "register",
+    "train",
+]
+
+# Imported on first use, so that `oarlock --help` and a mistake in the settings wait for no PyTorch.
+_HOMES = {
+    "Context": "random.context",
+    "Mean": "metrics.values",
+    "Run": "engine.run",
+    "Schedule": "optim.schedule",
+    "Step": "engine.step",
+    "Sum": "metrics.values",
+    "decode_text": "settings.syntax",
+    "download": "data.download",
+    "register": "settings.registry",
+    "train": "engine.run",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name == "nn":
+            return importlib.import_module("oarlock.nn")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'oarlock' has no attribute '{name}'")
+        globals()[name] = getattr(importlib.import_module(f"oarlock.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,43 @@
+"""The `oarlock` command."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from oarlock.cli import train
+from oarlock.errors import InputError, OarlockError, suggest
+
+_COMMANDS = {"train": train}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        return _run(list(sys.argv[1:] if arguments is None else arguments))
+    except OarlockError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT
+
+
+def _run(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="oarlock", description="Train any PyTorch model, from a laptop to a cluster."
+    )
+    parser.add_argument("--version", action="version", version=f"oarlock {version('oarlock')}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        summary = module.__doc__
+        module.configure(
+            commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        )
+    if not arguments or arguments[0].startswith("-"):
+        parser.parse_args(arguments or ["--help"])
+    if arguments[0] not in _COMMANDS:
+        raise InputError(f"'{arguments[0]}' is not a command. {suggest(arguments[0], _COMMANDS)}")
+    # A parser with subcommands cannot take flags among its positional arguments.
+    parsed = commands.choices[arguments[0]].parse_intermixed_args(arguments[1:])
+    return _COMMANDS[arguments[0]].run(parsed) or 0

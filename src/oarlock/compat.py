@@ -1,0 +1,115 @@
+"""Every private PyTorch name that Oarlock uses, and every difference between its versions."""
+
+import importlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+__all__ = ["TorchDispatchMode", "tree_leaves"]
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+foreach_norm = torch._foreach_norm
+foreach_multiply_ = torch._foreach_mul_
+
+
+def import_ahead(sharded: bool) -> None:
+    """Imports what every rank would, so that ranks forked afterwards start at once."""
+    for module in ("torch._dynamo", *(["torch.distributed.fsdp"] if sharded else [])):
+        importlib.import_module(module)
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor that may be distributed. `to_local` costs an autograd node."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def local_offset(tensor: Any) -> tuple[int, ...]:
+    """Where this rank's part starts within the whole tensor."""
+    if local(tensor) is tensor:
+        return (0,) * tensor.ndim
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    _, offset = compute_local_shape_and_global_offset(
+        tensor.shape, tensor.device_mesh, tensor.placements
+    )
+    return tuple(offset)
+
+
+def tensor_tables(module: nn.Module) -> list[dict[str, Any]]:
+    """The module's own parameters and buffers. Writing to these runs no registration hook."""
+    return [module._parameters, module._buffers]
+
+
+def unsplittable_classes(model: nn.Module) -> list[str]:
+    """The names of the classes that a `transformers` model calls its blocks."""
+    return list(getattr(model, "_no_split_modules", None) or ())
+
+
+def reset_method(module: nn.Module) -> Any:
+    """`nn.MultiheadAttention` and `nn.Transformer` keep theirs private."""
+    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
+def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an ATen operator changes in place."""
+    schema = operator._schema.arguments
+    given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
+    return [given.get(a.name) for a in schema if a.alias_info is not None and a.alias_info.is_write]
+
+
+def compiler_errors() -> tuple[type[Exception], ...]:
+    """What `torch.compile` raises when the machine cannot build its kernels."""
+    from torch._dynamo.exc import BackendCompilerFailed
+    from torch._inductor import exc
+
+    return (BackendCompilerFailed, exc.InductorError, exc.TritonMissing, exc.GPUTooOldForTriton)
+
+
+def has_fused_kernel(optimizer: type, device_type: str) -> bool:
+    from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
+
+    if optimizer is torch.optim.Adagrad:
+        return device_type == "cpu"
+    return device_type in _get_fused_kernels_supported_devices()
+
+
+def reduce_unused_parameters(unit: Any) -> None:
+    """Has an FSDP unit reduce zeros for parameters that got no gradient on this rank."""
+    if hasattr(unit, "set_reduce_scatter_unused_params"):
+        unit.set_reduce_scatter_unused_params(True, recurse=False)
+    else:
+        fill_unused_gradients(unit)
+
+
+def fill_unused_gradients(unit: Any) -> None:
+    """What `set_reduce_scatter_unused_params` does from torch 2.13 on."""
+    group = unit._get_fsdp_state()._fsdp_param_group
+    if group is None:
+        return
+    post_backward = group.post_backward
+
+    def fill_then_reduce(*unused: Any) -> None:
+        for state in group.fsdp_params:
+            whole = getattr(state, "_unsharded_param", None)
+            if whole is not None and whole.requires_grad and whole.grad is None:
+                whole.grad = torch.zeros_like(whole)
+        post_backward(*unused)
+
+    group.post_backward = fill_then_reduce
+
+
+def skips_on_device(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether its kernel reads the optimizer's `found_inf`, and then leaves everything alone."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def settle_shards(root: Any) -> None:
+    """Runs FSDP's lazy set-up now. It may move each shard to new, padded or pinned, memory."""
+    root._get_fsdp_state()._lazy_init()

@@ -1,0 +1,1 @@
+"""Which samples a rank needs at each step, and fetching them."""

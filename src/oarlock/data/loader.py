@@ -1,0 +1,96 @@
+"""Yields a rank's micro-batches step by step, from this process or from background workers."""
+
+import itertools
+import sys
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from oarlock.data.shares import Shares
+from oarlock.data.sources import Source, Stream
+from oarlock.errors import InputError
+
+
+class MicroBatch(NamedTuple):
+    start: int
+    size: int
+    """Zero for a stand-in, which a rank with no samples runs only to keep step with the others."""
+    batch: Any
+
+    @property
+    def positions(self) -> range:
+        return range(self.start, self.start + max(self.size, 1))
+
+
+@dataclass(frozen=True)
+class Loader:
+    source: Source
+    shares: Shares
+    rank: int
+    workers: int = 0
+    prefetch: int = 2
+    pin_memory: bool = False
+
+    def training(self, position: int, steps: int) -> Generator[list[MicroBatch], None, None]:
+        """The batches of this many steps, from the run's sample `position` on."""
+        size = self.shares.size
+        return self._load(_Batches(self, range(position, position + steps * size), whole=True))
+
+    def one_epoch(self, most: int | None) -> Generator[list[MicroBatch], None, None]:
+        """Each sample once, over all ranks. Every rank gets the same number of micro-batches."""
+        return self._load(_Batches(self, range(most or sys.maxsize), whole=False))
+
+    def _load(self, batches: "_Batches") -> Generator[list[MicroBatch], None, None]:
+        workers = min(self.workers, 1) if isinstance(self.source, Stream) else self.workers
+        loader: Iterable[Any] = batches
+        if workers or self.pin_memory:
+            loader = DataLoader(
+                batches,
+                batch_size=None,
+                collate_fn=_as_it_is,
+                num_workers=workers,
+                prefetch_factor=self.prefetch if workers else None,
+                pin_memory=self.pin_memory,
+                generator=torch.Generator(),  # Or it would draw from the global one.
+                multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
+            )
+        for item in loader:
+            if isinstance(item, InputError):
+                raise item
+            yield item
+
+
+def _as_it_is(item: Any) -> Any:
+    return item
+
+
+class _Batches(IterableDataset[Any]):
+    """Workers take batches in turn, which is the order in which DataLoader collects them."""
+
+    def __init__(self, loader: Loader, positions: range, whole: bool) -> None:
+        self._loader, self._positions, self._whole = loader, positions, whole
+
+    def __iter__(self) -> Iterator[Any]:
+        worker = get_worker_info()
+        first, stride = (worker.id, worker.num_workers) if worker else (0, 1)
+        try:
+            yield from self._every(first, stride)
+        except InputError as error:
+            yield error  # Raised in a worker, it would arrive wrapped in a traceback.
+
+    def _every(self, first: int, stride: int) -> Iterator[list[MicroBatch]]:
+        source, shares = self._loader.source, self._loader.shares
+        for number in itertools.count(first, stride):
+            positions = self._positions[number * shares.size : (number + 1) * shares.size]
+            if not self._whole:
+                positions = source.available(positions)
+            if not positions:
+                return
+            needed = Shares(len(positions), shares.micro, shares.ranks)
+            yield [
+                MicroBatch(part.start, len(part), source.read(part or range(1)))
+                for part in needed.micro_batches(positions, self._loader.rank)
+            ]

@@ -1,0 +1,149 @@
+"""Reads the samples at given positions from an indexable or an iterable dataset."""
+
+import abc
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
+
+from oarlock.data.order import Order
+from oarlock.errors import InputError
+from oarlock.random.seeds import derive, seed_generators
+
+Collate = Callable[[Any], Any]
+
+
+class Source(abc.ABC):
+    """A dataset by position. The global generators are seeded by position before it is called."""
+
+    size: int | None
+    """Samples in one epoch, if that is known."""
+
+    def __init__(self, dataset: Any, key: str, seed: int, collate: Collate | None) -> None:
+        self.dataset, self.key, self._collate = dataset, key, collate
+        self._seed = derive(seed, key) >> 1
+
+    @abc.abstractmethod
+    def read(self, positions: range) -> Any:
+        """The collated samples."""
+
+    @abc.abstractmethod
+    def available(self, positions: range) -> range:
+        """Those of the positions that the first epoch has."""
+
+    def _collated(self, samples: Any) -> Any:
+        if self._collate is not None:
+            return self._collate(samples)
+        try:
+            return default_collate(samples)
+        except (RuntimeError, TypeError) as error:
+            raise InputError(
+                f"{self.key}: PyTorch cannot stack these samples into a batch: {error}\n"
+                "Give data.collate a function that does, for example by padding them."
+            ) from error
+
+
+class Indexed(Source):
+    size: int
+
+    def __init__(
+        self, dataset: Any, key: str, seed: int, collate: Collate | None, shuffle: bool
+    ) -> None:
+        super().__init__(dataset, key, seed, collate)
+        self.size = len(dataset)
+        if self.size == 0:
+            raise InputError(f"{key}: the dataset is empty.")
+        self._order = Order(self.size, seed, shuffle)
+        # A Subset has `__getitems__` even where it only calls `__getitem__` in a loop.
+        while isinstance(dataset, Subset):
+            dataset = dataset.dataset
+        self._in_one_call = callable(getattr(dataset, "__getitems__", None))
+
+    def read(self, positions: range) -> Any:
+        indices = self._order.indices(positions)
+        if self._in_one_call:
+            seed_generators(self._seed + positions.start)
+            samples = self.dataset.__getitems__(indices)
+            is_batch = self._collate is None and isinstance(samples, Mapping | Tensor)
+            return samples if is_batch else self._collated(samples)
+        samples = []
+        for position, index in zip(positions, indices, strict=True):
+            seed_generators(self._seed + position)
+            samples.append(self.dataset[index])
+        return self._collated(samples)
+
+    def available(self, positions: range) -> range:
+        return range(positions.start, min(positions.stop, self.size))
+
+
+class Stream(Source):
+    """Every rank reads the whole stream and keeps its own positions, so they must not go back."""
+
+    def __init__(self, dataset: Any, key: str, seed: int, collate: Collate | None) -> None:
+        super().__init__(dataset, key, seed, collate)
+        try:
+            self.size = len(dataset)
+        except TypeError:
+            self.size = None
+        self._rewind()
+
+    def _rewind(self) -> None:
+        self._epoch: Iterator[Any] | None = None
+        self._next_position = 0
+        self._held: dict[int, Any] = {}
+
+    def _advance(self, repeat: bool) -> Iterator[Any]:
+        """Yields the next sample, or nothing at the end of the only epoch."""
+        seed_generators(self._seed + self._next_position)
+        for fresh in (self._epoch is None, True):
+            if fresh:
+                self._epoch = iter(self.dataset)
+            for sample in self._epoch or ():
+                self._next_position += 1
+                yield sample
+                return
+            if fresh:
+                again = " a second time. Give an object that can be iterated again"
+                problem = again if self._next_position else ""
+                raise InputError(f"{self.key}: the dataset gave no samples{problem}.")
+            if not repeat:
+                return
+
+    def read(self, positions: range) -> Any:
+        if positions.start in self._held:
+            seed_generators(self._seed + positions.start)
+            return self._collated([self._held[position] for position in positions])
+        samples = []
+        while (position := self._next_position) < positions.stop:
+            sample = next(self._advance(repeat=True))
+            if position >= positions.start:
+                samples.append(sample)
+        return self._collated(samples)
+
+    def available(self, positions: range) -> range:
+        if positions.start == 0:
+            self._rewind()
+        # The first sample stays, for a rank that has none of its own to pass through the model.
+        self._held = {0: self._held[0]} if self._held else {}
+        while (position := self._next_position) < positions.stop:
+            self._held.update((position, sample) for sample in self._advance(repeat=False))
+            if position == self._next_position:
+                break
+        return range(positions.start, self._next_position)
+
+
+def open_source(
+    dataset: Any, key: str, seed: int, collate: Collate | None, shuffle: bool
+) -> Source:
+    if isinstance(dataset, DataLoader):
+        raise InputError(f"{key}: give the dataset itself, not a DataLoader. Oarlock batches it.")
+    indexable = hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")
+    if indexable and hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset):
+        return Indexed(dataset, key, seed, collate, shuffle)
+    if isinstance(dataset, Iterable):
+        return Stream(dataset, key, seed, collate)
+    raise InputError(
+        f"{key}: a {type(dataset).__name__} is not a dataset. "
+        "It needs __len__ and __getitem__, or __iter__."
+    )

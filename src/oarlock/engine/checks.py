@@ -1,0 +1,104 @@
+"""Checks all that can be checked without building the data or the model."""
+
+import logging
+
+import torch
+
+from oarlock.data.shares import Shares
+from oarlock.errors import InputError, listing, suggest
+from oarlock.mesh import Layout
+from oarlock.optim import rates
+from oarlock.optim.optimizer import create_optimizer
+from oarlock.settings import Block, Settings, registry, schema
+from oarlock.settings.arguments import Signature
+
+log = logging.getLogger(__name__)
+
+_FUNCTION_INPUTS = {"task": 2, "data.collate": 1}
+
+
+def check_settings(settings: Settings, ranks: int) -> None:
+    """Also settles each block's arguments, so it comes before anything is built."""
+    layout = Layout.fit(settings.mesh, ranks)
+    Shares(settings.batch.size, settings.batch.micro, layout.data_ranks).check()
+    _refuse_idle_settings(settings)
+    for source in settings.imports:
+        registry.import_source(source, "imports")
+    # Files first, because they may register the names that other blocks use.
+    blocks = sorted(settings.type_blocks(), key=lambda entry: ":" not in str(entry[1].type))
+    for _, block in blocks:
+        block.target()
+    _hand_out_path(settings, [block for _, block in blocks])
+    if dropped := [name for key, block in blocks for name in _check_block(key, block)]:
+        log.info("Left out, because the new type does not take them: %s", listing(dropped, 20))
+    _check_groups(settings)
+
+
+def _check_block(key: str, block: Block) -> list[str]:
+    if key in _FUNCTION_INPUTS and block.is_function_of(_FUNCTION_INPUTS[key]):
+        return block.check(_FUNCTION_INPUTS[key], ["context"])
+    if key == "task" and block.is_function_of(1) and not block.arguments:
+        needs = ", ".join(Signature(block.target()).required())
+        raise InputError(f"task: {block.name} takes ({needs}), but a task takes (output, batch).")
+    if key.endswith("schedule") and rates.wants_optimizer(block):
+        return block.check(1, rates.length_arguments(block))
+    return block.check(1 if key == "optimizer" else 0)
+
+
+def _hand_out_path(settings: Settings, blocks: list[Block]) -> None:
+    path = settings.data.path
+    if path is None:
+        return
+    for block in filter(None, (settings.data.train, settings.data.validation)):
+        takes_path = block.is_factory() and "path" in Signature(block.target()).parameters
+        if takes_path and block.arguments.get("path") is None:
+            block.arguments["path"] = path
+    if not any(path in str(value) for block in blocks for value in block.arguments.values()):
+        raise InputError(
+            f"data.path: nothing reads {path}. It goes to datasets that take a 'path' and are "
+            "given none, and to arguments that say ${data.path}."
+        )
+
+
+def _refuse_idle_settings(settings: Settings) -> None:
+    idle = {
+        "loss_scale has no effect unless precision is fp16.": (
+            settings.precision != "fp16" and settings.loss_scale != schema.LossScale()
+        ),
+        "evaluate.samples has no effect without data.validation.": (
+            settings.evaluate.samples is not None and settings.data.validation is None
+        ),
+    }
+    if problems := [problem for problem, found in idle.items() if found]:
+        raise InputError("\n".join(problems))
+
+
+def _check_groups(settings: Settings) -> None:
+    """Tries each group's arguments and schedule on a parameter of its own."""
+    block = settings.optimizer
+    if not isinstance(block.target(), type) or "${facts." in str(block.arguments):
+        return
+    signature = Signature(block.target())
+    known = list(signature.parameters)[1:]
+    trials = [("optimizer", dict[str, object](), settings.schedule)]
+    for number, group in enumerate(settings.parameter_groups):
+        key, options = f"parameter_groups.{number}", group.model_extra or {}
+        for name, value in options.items():
+            if not signature.takes(name):
+                hint = suggest(name, [*type(group).model_fields, *known])
+                raise InputError(f"{key}.{name} is not a setting (given {value!r}). {hint}")
+            options[name] = signature.checked(name, value, f"{key}.{name}")
+        trials.append((key, options, group.schedule))
+    for key, options, schedule in trials:
+        # Constructors check only their own arguments, not those of groups.
+        trial = Block(block.type, {**block.arguments, **options}, block.key)
+        try:
+            optimizer = create_optimizer(
+                trial, [{"params": [torch.zeros(2, 2, requires_grad=True)]}]
+            )
+        except TypeError as error:
+            raise InputError(f"{key}: {block.name} refuses {trial.arguments}: {error}") from None
+        except InputError as error:
+            raise InputError(key + str(error).removeprefix("optimizer")) from None
+        if settings.steps is not None:
+            rates.Rates(schedule, optimizer.param_groups[0], settings.steps)

@@ -1,0 +1,27 @@
+"""Python's garbage collector, run at the same step on all ranks so that none stalls the others."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
+
+
+@contextlib.contextmanager
+def collecting_every(period: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function to call after each step."""
+    was_enabled, is_frozen = gc.isenabled(), False
+
+    def after_step(number: int) -> None:
+        nonlocal is_frozen
+        if not is_frozen or number % period == 0:
+            gc.collect()
+        if not is_frozen:
+            gc.freeze()  # What has survived a step will last, and need not be searched again.
+            is_frozen = True
+
+    gc.disable()
+    try:
+        yield after_step
+    finally:
+        gc.unfreeze()
+        if was_enabled:
+            gc.enable()

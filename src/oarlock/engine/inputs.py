@@ -1,0 +1,54 @@
+"""Decides what of a batch the model's `forward` gets."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from oarlock.errors import InputError, listing, suggest
+from oarlock.random.context import Context
+from oarlock.settings.arguments import Signature
+
+
+class Inputs:
+    def __init__(self, module: nn.Module) -> None:
+        signature = Signature(module.forward)
+        self.wants_context = "context" in signature.parameters
+        self._names = [name for name in signature.parameters if name != "context"]
+        self._required = [name for name in signature.required() if name != "context"]
+        self._takes_all = signature.takes_any and not self._names
+
+    def _takes_whole(self, batch: Mapping[str, Any]) -> bool:
+        return self._required == ["batch"] and "batch" not in batch
+
+    def _passed(self, batch: Mapping[str, Any]) -> list[str]:
+        passed = [name for name in batch if name in self._names or self._takes_all]
+        missing = [name for name in self._required if name not in batch]
+        if missing or not passed:
+            wanted = (missing or self._names or ["nothing"])[0]
+            raise InputError(
+                f"model: forward takes '{wanted}', but the batch has no such field. "
+                f"{suggest(wanted, map(str, batch))}"
+            )
+        return passed
+
+    def of(self, batch: Any, context: Context | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        extra = {"context": context} if self.wants_context else {}
+        if isinstance(batch, Mapping) and not self._takes_whole(batch):
+            return (), {name: batch[name] for name in self._passed(batch)} | extra
+        return (batch[0] if isinstance(batch, tuple | list) else batch,), extra
+
+    def describe(self, batch: Any) -> str:
+        """Also refuses a batch that `forward` cannot be called with."""
+        if isinstance(batch, Mapping) and not self._takes_whole(batch):
+            passed = self._passed(batch)
+            others = listing((name for name in batch if name not in passed), 20)
+            return f"forward gets {listing(passed, 20)}" + (others and f"; not passed: {others}")
+        if len(self._required) > 1:
+            raise InputError(
+                f"model: forward needs {listing(self._required)}, but it gets only the first item "
+                "of a tuple. Have the dataset return a mapping with those names."
+            )
+        if isinstance(batch, tuple | list):
+            return f"forward gets the first of the batch's {len(batch)} items"
+        return "forward gets the whole batch"

@@ -1,0 +1,117 @@
+"""Makes the run's records, and says at the start what will run."""
+
+import logging
+import math
+import numbers
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from oarlock.engine import caveats
+from oarlock.engine.task import RECORD_KEYS, as_metric
+from oarlock.engine.trainer import Trainer
+from oarlock.errors import InputError
+from oarlock.metrics.objects import is_metric_object
+from oarlock.metrics.values import Mean, Sum
+from oarlock.optim.optimizer import Update
+from oarlock.tracking.recorder import Recorder
+
+log = logging.getLogger(__name__)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) or getattr(value, "shape", None) in ((), (1,))
+
+
+class Journal:
+    def __init__(self, trainer: Trainer, recorder: Recorder) -> None:
+        self._trainer, self._recorder = trainer, recorder
+        self.latest: dict[str, dict[str, Any]] = {}
+        """The last record of each split."""
+        self.numbers: dict[str, Any] = {}
+        """What has been logged by hand since the last training record."""
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        self._since, self._since_position = time.perf_counter(), self._trainer.position
+
+    def introduce(self, first_batch: Any) -> None:
+        trainer, settings = self._trainer, self._trainer.settings
+        inputs = trainer.passes.inputs.describe(first_batch)
+        parameters = list(trainer.model.module.parameters())
+        count = sum(p.numel() for p in parameters)
+        frozen = sum(p.numel() for p in parameters if not p.requires_grad)
+        size = trainer.data.train.source.size
+        epochs = (
+            size
+            and f" = {trainer.steps * settings.batch.size / size:.3g} epochs of {size:,} samples"
+        )
+        options = [name for name in ("compile", "recompute") if getattr(settings, name)]
+        lines = {
+            "Model": f"{settings.model.name}, {count:,} parameters"
+            + (f" ({frozen:,} frozen)" if frozen else ""),
+            "Layout": ", ".join(
+                [
+                    f"{trainer.mesh.layout} on {trainer.mesh.device.type}",
+                    settings.precision,
+                    *options,
+                ]
+            ),
+            "Batch": f"{trainer.data.shares}; {inputs}",
+            "Length": f"{trainer.steps:,} steps{epochs or ''}",
+        }
+        for title, line in lines.items():
+            log.info("%-7s %s", title, line)
+        caveats.warn_of_layers(trainer.model.module)
+        caveats.warn_of_task_parameters(trainer.task.untrained_parameters(trainer.model.module))
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            if name in (*RECORD_KEYS, "loss"):
+                raise InputError(f"Cannot log '{name}': records use that name themselves.")
+            if isinstance(value, Mean | Sum) or is_metric_object(value):
+                self._trainer.totals.add({name: as_metric(name, value, 1)})
+            elif _is_number(value):
+                # A copy, because it may be a parameter. It is read when the record is due.
+                self.numbers[name] = value.detach().clone() if hasattr(value, "detach") else value
+            else:
+                self._recorder.output(name, self._trainer.finished_steps, value)
+
+    def take_numbers(self) -> dict[str, float]:
+        taken, self.numbers = self.numbers, {}
+        whole = {n: v.full_tensor() if hasattr(v, "full_tensor") else v for n, v in taken.items()}
+        return {n: value.item() if hasattr(value, "item") else value for n, value in whole.items()}
+
+    def record_training(self, update: Update) -> None:
+        trainer = self._trainer
+        grad_norm = update.grad_norm.item()  # Waits for the device, so the clock comes after.
+        seconds = time.perf_counter() - self._since
+        values = trainer.totals.read(trainer.mesh, seconds)
+        record = {"step": trainer.finished_steps, "split": "train", "loss": values["loss"]}
+        record |= {"grad_norm": grad_norm, **trainer.optimizer.learning_rates(), **values}
+        record |= trainer.optimizer.scale.figures() | self.take_numbers()
+        record["samples_per_second"] = (trainer.position - self._since_position) / seconds
+        if not math.isfinite(grad_norm) and update.skipped is None:
+            log.warning("The gradient norm at step %d is %s.", trainer.finished_steps, grad_norm)
+        self._write(record)
+
+    def record_evaluation(self, record: dict[str, Any] | None) -> None:
+        """Adds what the task samples. Numbers among that join the validation record."""
+        started = time.perf_counter()
+        pending, self.numbers = self.numbers, {}
+        self.log(self._trainer.ask_task("sample"))
+        sampled, self.numbers = self.take_numbers(), pending
+        if record is not None or sampled:
+            head = {"step": self._trainer.finished_steps, "split": "validation"}
+            self._write(head | (record or {}) | sampled)
+        self.leave_out(time.perf_counter() - started)
+
+    def leave_out(self, seconds: float) -> None:
+        """Speeds are those of training, without evaluation."""
+        self._since += seconds
+
+    def _write(self, record: dict[str, Any]) -> None:
+        self.latest[record["split"]] = record
+        self._recorder.record(record)
+        if record["split"] == "train":
+            self.restart_clock()

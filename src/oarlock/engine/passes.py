@@ -1,0 +1,102 @@
+"""Runs micro-batches through the model and the task."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oarlock import compat
+from oarlock.data.loader import MicroBatch
+from oarlock.data.transfer import to_device
+from oarlock.engine.inputs import Inputs
+from oarlock.engine.model import Model
+from oarlock.engine.task import Task
+from oarlock.errors import InputError
+from oarlock.mesh import Mesh
+from oarlock.random.context import Context, Mode
+from oarlock.random.seeds import derive
+
+Metrics = dict[str, Any]
+
+
+class Passes:
+    def __init__(self, model: Model, task: Task, mesh: Mesh, seed: int, steps: int) -> None:
+        self._model, self._task, self._device, self._steps = model, task, mesh.device, steps
+        self.inputs = Inputs(model.module)
+        self._wants_context = self.inputs.wants_context or task.wants_context
+        self._keys = {mode: derive(seed, mode) for mode in ("train", "validation", "predict")}
+
+    def train(
+        self, step: int, micro_batches: list[MicroBatch], factor: Tensor
+    ) -> Iterator[Metrics]:
+        """Adds the gradient of each loss total, times `factor`, to the parameters'."""
+        for micro in micro_batches:
+            is_first, is_last = micro is micro_batches[0], micro is micro_batches[-1]
+            with (
+                self._model.parallel.training_pass(is_first, is_last),
+                self.keyed("train", micro.positions),
+            ):
+                metrics, root = self._forward(step, "train", micro)
+                assert root is not None
+                root.backward(factor.to(root.dtype))
+            yield metrics
+
+    def evaluate(self, step: int, micro_batches: list[MicroBatch]) -> Iterator[Metrics]:
+        for micro in micro_batches:
+            if micro.size or self._model.parallel.gathers_weights:
+                with self._model.parallel.forward_pass(), self.keyed("validation", micro.positions):
+                    metrics, _ = self._forward(step, "validation", micro)
+                yield metrics
+
+    @contextlib.contextmanager
+    def keyed(self, mode: Mode, positions: range) -> Iterator[None]:
+        with self._model.scope.samples(self._keys[mode], positions), self._model.dropout.active():
+            yield
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        dtype = self._model.compute_dtype
+        return torch.autocast(self._device.type, dtype) if dtype else contextlib.nullcontext()
+
+    def context(self, step: int, mode: Mode, positions: range) -> Context:
+        numbers = torch.arange(positions.start, positions.stop, device=self._device)
+        return Context(step, self._steps, mode, numbers, self._model.dtype, self._model.scope)
+
+    def _forward(self, step: int, mode: Mode, micro: MicroBatch) -> tuple[Metrics, Tensor | None]:
+        """The task's metrics, and in training the tensor that the backward pass starts from."""
+        batch = to_device(micro.batch, self._device, self._model.dtype)
+        context = self.context(step, mode, micro.positions) if self._wants_context else None
+        args, kwargs = self.inputs.of(batch, context)
+        with self.autocast(), _explaining_sharded_access():
+            output = self._model.module(*args, **kwargs)
+            if not micro.size:
+                return {}, None
+            metrics = self._task(output, batch, context, micro.size)
+        return metrics, backward_root(metrics["loss"].total, output) if mode == "train" else None
+
+
+def backward_root(total: Tensor | float, output: Any) -> Tensor:
+    """A task with nothing to score may return a constant zero. Other ranks still need this one."""
+    if isinstance(total, Tensor) and total.requires_grad:
+        return total
+    outputs = [t for t in compat.tree_leaves(output) if isinstance(t, Tensor) and t.requires_grad]
+    if total != 0 or not outputs:
+        raise InputError(
+            "task: the loss does not depend on any trainable parameter. "
+            "Look for .detach(), .item() or torch.no_grad() on the way to it."
+        )
+    return torch.stack([tensor.flatten()[:0].sum().float() for tensor in outputs]).sum()
+
+
+@contextlib.contextmanager
+def _explaining_sharded_access() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "mixed torch.Tensor and DTensor" in str(error):
+            error.add_note(
+                "A sharded parameter is whole only during the forward of the block that holds "
+                "it. Use it there, or set plan.blocks to leave its module out."
+            )
+        raise

@@ -1,0 +1,103 @@
+"""The parts of a run on this rank, and what they do together: a step and an evaluation."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from oarlock.data.loader import MicroBatch
+from oarlock.engine.datasets import Datasets
+from oarlock.engine.model import Model
+from oarlock.engine.passes import Passes
+from oarlock.engine.task import Task
+from oarlock.errors import InputError
+from oarlock.mesh import Mesh
+from oarlock.metrics.totals import Tally, Totals
+from oarlock.optim.optimizer import Optimizer, Update
+from oarlock.random.seeds import derive, generator_state, seed_generators
+from oarlock.settings import Settings
+
+
+class Trainer:
+    def __init__(self, settings: Settings, mesh: Mesh) -> None:
+        self.settings, self.mesh = settings, mesh
+        self.data = Datasets(settings, mesh)
+        self.steps = self.data.steps()
+        self.model = Model(settings, mesh, self.data.facts)
+        with mesh.together():
+            self._seed("task")
+            self.task = Task(settings.task, self.data.facts, mesh.device, self.model.dtype)
+            self.optimizer = Optimizer(self.model.module, settings, self.steps, mesh)
+        self.passes = Passes(self.model, self.task, mesh, settings.seed, self.steps)
+        self.totals = Totals()
+        self.finished_steps = 0
+        self.position = 0
+        """How many samples the run has consumed."""
+        self.draws_unkeyed: bool | None = None
+
+    def _seed(self, *place: object) -> None:
+        """The global generators are a function of the place in the run, so they need no saving."""
+        seed_generators(derive(self.settings.seed, *place) >> 1, self.mesh.device)
+
+    def step(self, micro_batches: list[MicroBatch]) -> Update:
+        number, device = self.finished_steps + 1, self.mesh.device
+        self._seed("step", number, self.mesh.data_rank)
+        self.optimizer.clear_gradients()
+        total, count = Tally(), Tally()
+        with self._noticing_draws() if self.draws_unkeyed is None else contextlib.nullcontext():
+            for metrics in self.passes.train(number, micro_batches, self.optimizer.scale.factor):
+                total.add(metrics["loss"].total)
+                count.add(metrics["loss"].count)
+                self.totals.add(metrics)
+        self.model.parallel.finish_step()
+        update = self.optimizer.update(number, total.on(device), count.on(device))
+        self.finished_steps, self.position = number, self.position + self.data.shares.size
+        return update
+
+    @contextlib.contextmanager
+    def _noticing_draws(self) -> Iterator[None]:
+        before = generator_state(self.mesh.device)
+        yield
+        self.draws_unkeyed = generator_state(self.mesh.device) != before
+
+    @contextlib.contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        roots = [self.model.module, *self.task.modules]
+        modes = {module: module.training for root in roots for module in root.modules()}
+        try:
+            for root in roots:
+                root.eval()
+            with torch.no_grad():
+                yield
+        finally:
+            self.model.parallel.release()
+            # Through `train`, which a module may override, and then one by one as they were.
+            for root in roots:
+                root.train(modes[root])
+            for module, mode in modes.items():
+                module.training = mode
+
+    def evaluate(self) -> dict[str, Any]:
+        """The validation record. Each sample counts once, whatever the layout."""
+        if self.data.validation is None:
+            raise InputError("There is nothing to evaluate on: data.validation is not set.")
+        totals, samples = Totals(), 0
+        with self._evaluating():
+            for micro_batches in self.data.validation.one_epoch(self.settings.evaluate.samples):
+                self._seed("validation", micro_batches[0].start)
+                samples += sum(micro.size for micro in micro_batches)
+                for metrics in self.passes.evaluate(self.finished_steps, micro_batches):
+                    totals.add(metrics)
+        values = totals.read(self.mesh)
+        head = {"step": self.finished_steps, "split": "validation", "loss": values["loss"]}
+        return head | values | {"samples": sum(self.mesh.gather(samples))}
+
+    def ask_task(self, method: str) -> Mapping[str, Any]:
+        """Runs an optional method of the task. All ranks do, alike, because sharded ones must."""
+        if not hasattr(self.task.object, method):
+            return {}
+        self._seed(method)
+        with self._evaluating(), self.passes.keyed("predict", range(1)), self.passes.autocast():
+            context = self.passes.context(self.finished_steps, "predict", range(1))
+            return self.task.call_if_defined(method, model=self.model.module, context=context)

@@ -1,0 +1,149 @@
+"""This rank's place in the layout, and its process groups."""
+
+import atexit
+import contextlib
+import os
+import socket
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from oarlock.errors import OarlockError
+from oarlock.mesh.devices import claim_device
+from oarlock.mesh.layout import Layout
+from oarlock.settings import Settings
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+Value = TypeVar("Value")
+
+# Set by the local launcher: the file through which its ranks find each other.
+STORE_FILE = "OARLOCK_STORE_FILE"
+# Ranks wait on the host while one of them downloads or prepares data.
+_HOST_TIMEOUT = timedelta(hours=24)
+
+
+def job_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def stay_on_loopback() -> None:
+    names = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]
+    if names:
+        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = names[0]
+
+
+def _join_job(device: torch.device) -> None:
+    """The job's default group lasts as long as the process: sharded weights outlive the loop."""
+    if dist.is_initialized():
+        return
+    rank, size = int(os.environ.get("RANK", 0)), job_size()
+    store: dist.Store
+    if size == 1 or STORE_FILE in os.environ:
+        stay_on_loopback()
+        store = dist.HashStore() if size == 1 else dist.FileStore(os.environ[STORE_FILE], size)
+    else:
+        store, rank, size = next(dist.rendezvous("env://"))
+        # torchrun's store outlives restarts, and still holds the dead workers' addresses.
+        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    on_host = device.type == "cpu"
+    own = "" if on_host else f",{device.type}:{dist.get_default_backend_for_device(device)}"
+    dist.init_process_group(
+        "gloo" if on_host else f"cpu:gloo{own}",
+        store=store,
+        rank=rank,
+        world_size=size,
+        device_id=None if on_host else device,
+    )
+    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+
+
+class Mesh:
+    """With one rank every collective here does nothing, and no process group is made."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.layout = Layout.fit(settings.mesh, job_size())
+        self.device = claim_device(settings.runtime.device)
+        self.size = self.layout.ranks
+        if self.size > 1:
+            _join_job(self.device)
+        self.rank = dist.get_rank() if self.size > 1 else 0
+        self.place = self.layout.coordinates(self.rank)
+        self.data_rank = self.place["replicate"] * self.layout.shard + self.place["shard"]
+        # For what the host must know: waiting on this group is not waiting for the device.
+        self.host = self.new_host_group() if self.size > 1 else None
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def new_host_group(self, *axes: str) -> dist.ProcessGroup:
+        """A gloo group of its own, over these axes or over all ranks."""
+        groups = self.layout.groups(axes) if axes else [list(range(self.size))]
+        return dist.new_subgroups_by_enumeration(groups, _HOST_TIMEOUT, backend="gloo")[0]
+
+    def new_group(self, *axes: str) -> dist.ProcessGroup:
+        """The ranks that differ from this one only along these axes. All ranks ask together."""
+        return dist.new_subgroups_by_enumeration(self.layout.groups(axes))[0]
+
+    def device_mesh(self, *axes: str) -> "DeviceMesh":
+        from torch.distributed.device_mesh import init_device_mesh
+
+        _join_job(self.device)
+        shape = tuple(getattr(self.layout, axis) for axis in axes)
+        return init_device_mesh(self.device.type, shape, mesh_dim_names=axes)
+
+    def copies_of(self, tensor: Any) -> int:
+        """How many ranks hold the same part of a parameter as this one."""
+        copies = self.size
+        for axis, placement in enumerate(getattr(tensor, "placements", ())):
+            copies //= 1 if placement.is_replicate() else tensor.device_mesh.size(axis)
+        return copies
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        """Sums over all ranks, in place and on the device."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's value, by way of the host."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.host)
+        return values
+
+    def barrier(self) -> None:
+        if self.size > 1:
+            dist.barrier(group=self.host)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Waits for all ranks to run the body. A named error on any of them is raised on all."""
+        mine = None
+        try:
+            yield
+        except OarlockError as error:
+            mine = error
+        first = next(filter(None, self.gather(mine)), None)
+        if first is not None:
+            raise mine or first
+
+    @contextlib.contextmanager
+    def one_rank_first(self) -> Iterator[None]:
+        """One rank of each host runs the body before the others, so that it alone fills caches."""
+        if int(os.environ.get("LOCAL_RANK", self.rank)) == 0:
+            with self.together():
+                yield
+            with self.together():
+                pass
+        else:
+            with self.together():
+                pass
+            with self.together():
+                yield

@@ -1,0 +1,102 @@
+"""Adds up metrics on the device, and reads them only when a record is due."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oarlock.errors import InputError
+from oarlock.mesh import Mesh
+from oarlock.metrics import objects
+from oarlock.metrics.values import Mean, Sum
+
+
+class Tally:
+    """A running sum in fp64. Adding to it launches nothing until many terms have gathered."""
+
+    def __init__(self, start: float = 0.0) -> None:
+        self._number = start
+        self._tensors: list[Tensor] = []
+
+    def add(self, term: Tensor | float) -> None:
+        if not isinstance(term, Tensor):
+            self._number += term
+            return
+        self._tensors.append(term.detach())
+        if len(self._tensors) >= 256:
+            self._tensors = [self._sum(term.device)]
+
+    def _sum(self, device: torch.device) -> Tensor:
+        terms = [term.to(device, torch.float64, non_blocking=True) for term in self._tensors]
+        return terms[0] if len(terms) == 1 else torch.stack(terms).sum()
+
+    def on(self, device: torch.device) -> Tensor:
+        if not self._tensors:
+            return torch.full((), self._number, dtype=torch.float64, device=device)
+        return self._sum(device) + self._number if self._number else self._sum(device)
+
+    def read(self) -> float:
+        """Waits for the device."""
+        return self.on(self._tensors[0].device).item() if self._tensors else self._number
+
+
+class Totals:
+    """The metrics of one split, since they were last read. Ranks need not have the same names."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, tuple[str, Tally, Tally]] = {}
+        self._objects: dict[str, objects.Parts] = {}
+
+    def add(self, metrics: Mapping[str, Any]) -> None:
+        for name, value in metrics.items():
+            if isinstance(value, Mean):
+                self._add(name, "mean", value.total, value.count)
+            elif isinstance(value, Sum):
+                self._add(name, "rate" if value.rate else "sum", value.total, 0)
+            else:
+                self._objects.setdefault(name, objects.Parts()).take(value)
+        # Only now, because one object may stand under two names.
+        for value in metrics.values():
+            if not isinstance(value, Mean | Sum):
+                value.reset()
+
+    def _add(self, name: str, kind: str, total: Tensor | float, count: Tensor | float) -> None:
+        if name not in self._sums:
+            self._sums[name] = (kind, Tally(), Tally())
+        known, totals, counts = self._sums[name]
+        if known != kind:
+            raise InputError(f"task: '{name}' was a {known} before, and is a {kind} now.")
+        totals.add(total)
+        counts.add(count)
+
+    def _gathered(self, mesh: Mesh) -> "Totals":
+        sums = {n: (kind, a.read(), b.read()) for n, (kind, a, b) in self._sums.items()}
+        states = {name: parts.on_host() for name, parts in self._objects.items()}
+        whole = Totals()
+        for their_sums, their_states in mesh.gather((sums, states)):
+            for name, entry in their_sums.items():
+                whole._add(name, *entry)
+            for name, state in their_states.items():
+                whole._objects.setdefault(name, objects.Parts()).extend(state)
+        return whole
+
+    def read(self, mesh: Mesh, seconds: float | None = None) -> dict[str, Any]:
+        """The values over all ranks, which all call this together. Starts the totals afresh."""
+        whole = self._gathered(mesh)
+        values: dict[str, Any] = {}
+        for name, (kind, totals, counts) in whole._sums.items():
+            total, count = totals.read(), counts.read()
+            values[name] = total if kind != "mean" else total / count if count else math.nan
+            if kind == "rate" and seconds:
+                values[f"{name}_per_second"] = total / seconds
+        if whole._objects:
+            # A rank that had no samples has no object to compute with.
+            mine: dict[str, Any] = {}
+            for name, parts in self._objects.items():
+                mine |= parts.compute(name, whole._objects[name])
+            for theirs in mesh.gather(mine):
+                values |= theirs
+        self._sums, self._objects = {}, {}
+        return values

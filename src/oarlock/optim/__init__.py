@@ -1,0 +1,1 @@
+"""Parameter groups, schedules, the gradient norm, loss scaling and the update."""

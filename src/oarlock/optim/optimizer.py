@@ -1,0 +1,143 @@
+"""Creates the optimizer, and turns summed gradients into one update."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from oarlock import compat
+from oarlock.errors import InputError
+from oarlock.mesh import Mesh
+from oarlock.optim.groups import sort_into_groups
+from oarlock.optim.rates import Rates
+from oarlock.optim.scaling import loss_scale
+from oarlock.settings import Block, Settings
+
+# These treat each element alone, so they can run on a rank's plain shard, past DTensor's dispatch.
+_ELEMENTWISE = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD, torch.optim.Adagrad)
+
+
+class Update(NamedTuple):
+    """A step's figures over the global batch. They are on the device, and equal on all ranks."""
+
+    total: Tensor
+    count: Tensor
+    grad_norm: Tensor
+    skipped: Tensor | None
+
+
+def create_optimizer(block: Block, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+    target, fused = block.target(), {}
+    options = [{**block.arguments, **group} for group in groups]
+    tensors = [tensor for group in groups for tensor in group["params"]]
+    if (
+        target in _ELEMENTWISE
+        and compat.has_fused_kernel(target, tensors[0].device.type)
+        and all(tensor.is_floating_point() for tensor in tensors)
+        and not any(o.get(n) for o in options for n in ("foreach", "differentiable", "dampening"))
+    ):
+        fused = {"fused": True}
+    optimizer = block.build(groups, **fused)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise InputError(
+            f"optimizer: {block.name} is not an optimizer's class, or a function of the "
+            "parameter groups that makes one."
+        )
+    if not block.is_factory():
+        raise InputError("optimizer: give its class or a factory. Oarlock passes the parameters.")
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise InputError(f"optimizer: {block.name} needs a closure, but a step is one pass only.")
+    if target is torch.optim.SGD and optimizer.defaults["fused"]:
+        # The fused kernel fails if a parameter joins late, or if the first update is skipped.
+        for group in optimizer.param_groups:
+            for tensor in group["params"] if group["momentum"] else ():
+                optimizer.state[tensor]["momentum_buffer"] = torch.zeros_like(tensor)
+    return optimizer
+
+
+class Optimizer:
+    def __init__(self, model: nn.Module, settings: Settings, steps: int, mesh: Mesh) -> None:
+        self._mesh, self._clip = mesh, settings.clip
+        self.groups = sort_into_groups(model, settings)
+        self.parameters = {n: model.get_parameter(n) for g in self.groups for n in g.parameters}
+        # What the PyTorch optimizer holds for each parameter.
+        self.tensors: dict[str, Tensor] = dict(self.parameters)
+        if settings.optimizer.target() in _ELEMENTWISE:
+            self.tensors = {name: compat.local(p) for name, p in self.parameters.items()}
+        self._shards = [
+            (self.parameters[name], tensor)
+            for name, tensor in self.tensors.items()
+            if tensor is not self.parameters[name]
+        ]
+        self.inner = create_optimizer(
+            settings.optimizer,
+            [{**g.options, "params": [self.tensors[n] for n in g.parameters]} for g in self.groups],
+        )
+        if len(self.inner.param_groups) != len(self.groups):
+            raise InputError("optimizer: the factory must keep the groups that it is given.")
+        self._rates = [
+            Rates(group.schedule, options, steps)
+            for group, options in zip(self.groups, self.inner.param_groups, strict=True)
+        ]
+        self.scale = loss_scale(settings, mesh.device)
+        self.validation_losses: dict[int, float] = {}
+        self._by_copies: dict[int, list[nn.Parameter]] = {}
+        for parameter in self.parameters.values():
+            self._by_copies.setdefault(mesh.copies_of(parameter), []).append(parameter)
+
+    def note_validation(self, step: int, record: Mapping[str, Any]) -> None:
+        if any(rates.needs_validation for rates in self._rates):
+            self.validation_losses[step] = record["loss"]
+
+    def learning_rates(self) -> dict[str, float]:
+        """Those of the last step: `lr` for the first group, `lr/<name>` for each named one."""
+        pairs = zip(self.groups, self.inner.param_groups, strict=True)
+        rates = {f"lr/{g.name}": float(o["lr"]) for g, o in pairs if o.get("lr") is not None}
+        first = {"lr": next(iter(rates.values()))} if rates else {}
+        return first | {name: rate for name, rate in rates.items() if name != "lr/default"}
+
+    def clear_gradients(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
+        for _, shard in self._shards:
+            shard.grad = None
+
+    @torch.no_grad()
+    def update(self, step: int, total: Tensor, count: Tensor) -> Update:
+        """`total` and `count` are this rank's. The gradients are already summed over all ranks."""
+        gradients = {
+            copies: [compat.local(p.grad) for p in parameters if p.grad is not None]
+            for copies, parameters in self._by_copies.items()
+        }
+        squares = torch.zeros_like(total)
+        for copies, some in gradients.items():
+            if some:
+                norms = torch.stack(compat.foreach_norm(some)).double()
+                squares += (norms.square().sum() / copies).to(total.device, non_blocking=True)
+        total, count, squares = self._mesh.sum_(torch.stack([total, count, squares]))
+        correction = torch.where(count != 0, 1 / (self.scale.factor * count), 0)
+        norm = squares.sqrt() * correction
+        if self._clip is not None:
+            correction = correction * (self._clip / (norm + 1e-6)).clamp(max=1)
+        if every := [gradient for some in gradients.values() for gradient in some]:
+            # Offloaded gradients are on the host.
+            factor = correction.to(every[0].device, every[0].dtype.to_real())
+            compat.foreach_multiply_(every, factor)
+        skipped = self.scale.overflowed(norm, count)
+        for options, rates in zip(self.inner.param_groups, self._rates, strict=True):
+            options.update(rates.at(step, self.validation_losses))
+        self._step(skipped)
+        return Update(total, count, norm, skipped)
+
+    def _step(self, skipped: Tensor | None) -> None:
+        for parameter, shard in self._shards:
+            shard.grad = None if parameter.grad is None else compat.local(parameter.grad)
+        if skipped is not None:
+            if compat.skips_on_device(self.inner):
+                vars(self.inner)["found_inf"] = skipped.float()
+            elif skipped.item():
+                return
+        self.inner.step()

@@ -1,0 +1,177 @@
+"""Learning-rate multipliers, as phases that follow one another."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import Field, ValidationError, model_validator
+
+from oarlock.errors import InputError
+from oarlock.settings.problems import as_input_error
+from oarlock.settings.schema import Positive, Section, Whole
+
+Curve = Literal["linear", "cosine", "polynomial", "exponential"]
+
+
+class Phase(Section):
+    """Lasts `steps`, or `until` a fraction of the run, or with neither for the rest of it."""
+
+    curve: Curve = "linear"
+    start: float | None = Field(None, ge=0)
+    """By default where the phase before ended, or 1."""
+    end: float | None = Field(None, ge=0)
+    """By default the same as `start`."""
+    steps: Whole | None = None
+    until: float | None = Field(None, ge=0, le=1)
+    power: Positive | None = None
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> "Phase":
+        if self.steps is not None and self.until is not None:
+            raise ValueError("it may have 'steps' or 'until', not both")
+        if (self.power is None) == (self.curve == "polynomial"):
+            raise ValueError("a polynomial curve needs a 'power', and no other takes one")
+        return self
+
+
+@dataclass(frozen=True)
+class _Span:
+    """A phase laid out on a run. `first` counts the steps finished before it."""
+
+    phase: Phase
+    first: int
+    length: int
+    start: float
+    end: float
+
+    def at(self, finished: int) -> float:
+        start, end, progress = self.start, self.end, (finished - self.first) / self.length
+        match self.phase.curve:
+            case "cosine":
+                return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
+            case "exponential":
+                return start * (end / start) ** progress
+        return start + (end - start) * progress ** (self.phase.power or 1)
+
+
+class Schedule:
+    """A chainable builder: `Schedule(start=0).linear(1, steps=100).cosine(0.1)`."""
+
+    def __init__(self, start: float = 1.0, phases: Sequence[Phase] = ()) -> None:
+        self._start, self._phases = start, tuple(phases)
+
+    def hold(self, *, steps: int | None = None, until: float | None = None) -> "Schedule":
+        return self._then(steps=steps, until=until)
+
+    def jump(self, to: float) -> "Schedule":
+        return self._then(start=to, steps=0)
+
+    def linear(
+        self, end: float, *, steps: int | None = None, until: float | None = None
+    ) -> "Schedule":
+        return self._then(end=end, steps=steps, until=until)
+
+    def cosine(
+        self, end: float, *, steps: int | None = None, until: float | None = None
+    ) -> "Schedule":
+        return self._then(curve="cosine", end=end, steps=steps, until=until)
+
+    def polynomial(
+        self, end: float, power: float, *, steps: int | None = None, until: float | None = None
+    ) -> "Schedule":
+        return self._then(curve="polynomial", end=end, power=power, steps=steps, until=until)
+
+    def exponential(
+        self, end: float, *, steps: int | None = None, until: float | None = None
+    ) -> "Schedule":
+        return self._then(curve="exponential", end=end, steps=steps, until=until)
+
+    def _then(self, **phase: Any) -> "Schedule":
+        try:
+            return Schedule(self._start, (*self._phases, Phase(**phase)))
+        except ValidationError as error:
+            raise as_input_error(error, Phase, f"phases.{len(self._phases)}") from None
+
+    @staticmethod
+    def constant() -> "Schedule":
+        return Schedule()
+
+    @staticmethod
+    def from_phases(phases: list[dict[str, Any]]) -> "Schedule":
+        schedule = Schedule()
+        if not isinstance(phases, list) or not all(isinstance(phase, dict) for phase in phases):
+            raise InputError(
+                "phases should be a list of mappings, such as {end: 0, curve: cosine}."
+            )
+        for phase in phases:
+            schedule = schedule._then(**phase)
+        return schedule
+
+    @staticmethod
+    def warmup_cosine(warmup: float = 0.05, end: float = 0.0) -> "Schedule":
+        """In the presets, a number below 1 is a fraction of the run, and any other counts steps."""
+        return _warmed_up(warmup).cosine(end)
+
+    @staticmethod
+    def warmup_stable_decay(
+        warmup: float = 0.05, decay: float = 0.2, end: float = 0.0, curve: Curve = "linear"
+    ) -> "Schedule":
+        """Decays over the last `decay` of the run, which is a fraction."""
+        if not 0 <= decay <= 1:
+            raise InputError(f"decay is {decay}, but it should be a fraction of the run.")
+        return _warmed_up(warmup).hold(until=1 - decay)._then(curve=curve, end=end)
+
+    @staticmethod
+    def step_drops(at: list[float], factor: float = 0.1, warmup: float = 0) -> "Schedule":
+        """Multiplies by `factor` at each point, all given in steps or all as fractions."""
+        if at != sorted(at) or len({point < 1 for point in [*at, warmup] if point}) > 1:
+            raise InputError(f"at is {at}: with warmup, use rising steps or rising fractions.")
+        schedule, reached = _warmed_up(warmup), warmup
+        for drops, point in enumerate(at, 1):
+            length = _length(point) if point < 1 else {"steps": point - reached}
+            schedule, reached = schedule.hold(**length).jump(factor**drops), point
+        return schedule
+
+    def over(self, steps: int) -> Callable[[int], float]:
+        """The multiplier of each step, numbered from 1, in a run of this length."""
+        spans: list[_Span] = []
+        reached, value = 0, self._start
+        for number, phase in enumerate(self._phases):
+            last = steps if phase.until is None else round(phase.until * steps)
+            last = last if phase.steps is None else reached + phase.steps
+            if last > steps:
+                raise InputError(
+                    f"phase {number} ends at step {last}, but the run has {steps} steps. "
+                    "Shorten it, or give it as a fraction of the run."
+                )
+            if last < reached:
+                raise InputError(
+                    f"phase {number} ends at step {last}, before it starts at {reached}."
+                )
+            if phase.steps is None and phase.until is None and number < len(self._phases) - 1:
+                raise InputError(f"phase {number} takes the rest of the run, but others follow it.")
+            start = value if phase.start is None else phase.start
+            value = start if phase.end is None else phase.end
+            if phase.curve == "exponential" and not (start and value):
+                raise InputError(f"phase {number} is exponential, so it cannot start or end at 0.")
+            spans.append(_Span(phase, reached, last - reached, start, value))
+            reached = last
+
+        def multiplier(step: int) -> float:
+            return next((s.at(step - 1) for s in spans if step <= s.first + s.length), value)
+
+        return multiplier
+
+    def as_settings(self) -> dict[str, Any]:
+        phases = [phase.model_dump(exclude_defaults=True) for phase in self._phases]
+        phases = phases or [{}]
+        return {"type": "phases", "phases": [{"start": self._start, **phases[0]}, *phases[1:]]}
+
+
+def _length(amount: float) -> dict[str, Any]:
+    return {"until": amount} if 0 < amount < 1 else {"steps": amount}
+
+
+def _warmed_up(warmup: float) -> Schedule:
+    return Schedule(start=0).linear(1, **_length(warmup))

@@ -1,0 +1,1 @@
+"""Splits a plain module over the mesh: one file for each axis."""

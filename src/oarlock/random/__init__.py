@@ -1,0 +1,1 @@
+"""Randomness keyed on the seed and on global positions, never on rank."""

@@ -1,0 +1,61 @@
+"""Random tensors in which each element is a hash of its sample's key and its own coordinates.
+
+So a value does not depend on the other samples, on padding, or on how the tensor is split.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def _times(values: Tensor, factor: int) -> Tensor:
+    """Multiplies 32-bit integers, wrapping around. Compiled C++ may assume that none overflows."""
+    if torch.compiler.is_compiling():
+        return (values.long() * factor).int()
+    return values.mul_(factor)
+
+
+def _stir(values: Tensor) -> Tensor:
+    """Mixes a temporary in place. The high bits of the result depend on all the input's."""
+    values = _times(values, 0x21F0AAAD)
+    values ^= (values >> 15).bitwise_and_(0x1FFFF)
+    return _times(values, 0x735A2D97)
+
+
+def mix(values: Tensor) -> Tensor:
+    """A bijection of 32-bit integers in which every input bit reaches every output bit."""
+    values = _stir(values ^ ((values >> 16) & 0xFFFF))
+    return values ^ ((values >> 15) & 0x1FFFF)
+
+
+def _combined(keys: Tensor, shape: Sequence[int], offsets: Sequence[int] | None) -> Tensor:
+    """Hashes one dimension at a time, so that only the last step touches every element."""
+    values = keys.clone()
+    for dimension, size in enumerate(shape):
+        first = (offsets[dimension] if offsets else 0) + 0x3C6EF372
+        coordinates = torch.arange(first, first + size, dtype=torch.int32, device=keys.device)
+        values = mix(values).unsqueeze(-1) ^ mix(coordinates)
+    return values
+
+
+def keep_mask(
+    keys: Tensor, shape: Sequence[int], drop: float, offsets: Sequence[int] | None = None
+) -> Tensor:
+    """`[len(keys), *shape]` booleans, each false with probability `drop`."""
+    return _stir(_combined(keys, shape, offsets)) >= min(int(drop * 2**32), 2**32 - 1) - 2**31
+
+
+def uniform(keys: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Strictly between 0 and 1, with the same values in fp32 and fp64."""
+    top_bits = (mix(_combined(keys, shape, None)) >> 9) + 2**22
+    return (top_bits.to(dtype) + 0.5) / 2**23
+
+
+def normal(keys: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.erfinv(2 * uniform(keys, shape, dtype) - 1) * 2**0.5
+
+
+def integers(keys: Tensor, shape: Sequence[int], high: int | Tensor) -> Tensor:
+    halves = mix(_combined(keys, (*shape, 2), None)).long() & 0x7FFFFFFF
+    return ((halves[..., 0] << 31) | halves[..., 1]) % high

@@ -1,0 +1,45 @@
+"""What a task or `forward` gets by naming a parameter `context`."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from oarlock.errors import OarlockError
+from oarlock.random import bits
+from oarlock.random.scope import Scope
+
+Mode = Literal["train", "validation", "predict"]
+
+
+@dataclass(frozen=True)
+class Context:
+    """Where the run is, and random draws that are the same for a sample on every layout."""
+
+    step: int
+    """The step under way, from 1. In validation, the last finished one."""
+    steps: int
+    """The run's length."""
+    mode: Mode
+    positions: Tensor
+    """Each sample's global position: in the run when training, else in the dataset."""
+    _dtype: torch.dtype = field(repr=False)
+    _scope: Scope = field(repr=False)
+
+    def rand(self, *shape: int) -> Tensor:
+        """Uniform in (0, 1), shaped `[samples, *shape]`."""
+        return bits.uniform(self._keys(), shape, self._dtype)
+
+    def randn(self, *shape: int) -> Tensor:
+        """Standard normal, shaped `[samples, *shape]`."""
+        return bits.normal(self._keys(), shape, self._dtype)
+
+    def randint(self, high: int | Tensor, *shape: int) -> Tensor:
+        """Integers from 0 up to but not including `high`, shaped `[samples, *shape]`."""
+        return bits.integers(self._keys(), shape, high)
+
+    def _keys(self) -> Tensor:
+        if self._scope.frame is None:
+            raise OarlockError("A context can draw only during the call that it was passed to.")
+        return self._scope.frame.next_keys()

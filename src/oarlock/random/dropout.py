@@ -1,0 +1,63 @@
+"""Dropout whose masks do not depend on the layout."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from oarlock.random import bits
+from oarlock.random.scope import Scope
+
+# Each function, with the rank of the batched input of which it drops whole channels.
+_FUNCTIONS = {"dropout": None, "dropout1d": 3, "dropout2d": 4, "dropout3d": 5}
+
+
+def _keyed(plain: Callable[..., Tensor], channel_rank: int | None, scope: Scope) -> Any:
+    def dropout(
+        input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+    ) -> Tensor:
+        frame = scope.frame
+        if frame is None or not training or not 0 < p < 1:
+            return plain(input, p, training, inplace)
+        samples = frame.sample_keys.shape[0]
+        if input.ndim == 0 or input.shape[0] % samples or channel_rank not in (None, input.ndim):
+            return plain(input, p, training, inplace)
+        shape = input.shape if channel_rank is None else (*input.shape[:2], *[1] * (input.ndim - 2))
+        # Heads or tokens may be folded into the first dimension, behind the sample.
+        folded = () if shape[0] == samples else (shape[0] // samples,)
+        keep = bits.keep_mask(frame.next_keys(), (*folded, *shape[1:]), p).reshape(shape)
+        return (input.mul_(keep) if inplace else input * keep).mul_(1 / (1 - p))
+
+    return dropout
+
+
+class KeyedDropout:
+    """Stands in for `F.dropout`, and so for `nn.Dropout`, while a step runs."""
+
+    def __init__(self, model: nn.Module, scope: Scope) -> None:
+        keyed = {
+            id(getattr(F, name)): _keyed(getattr(F, name), rank, scope)
+            for name, rank in _FUNCTIONS.items()
+        }
+        # The model's own files may have said `from torch.nn.functional import dropout`.
+        sources = {cls.__module__ for module in model.modules() for cls in type(module).__mro__}
+        spaces = [vars(F), *(vars(sys.modules[name]) for name in sources if name in sys.modules)]
+        self._bindings = [
+            (space, name, value, keyed[id(value)])
+            for space in spaces
+            for name, value in space.items()
+            if id(value) in keyed
+        ]
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        for space, name, _, keyed in self._bindings:
+            space[name] = keyed
+        try:
+            yield
+        finally:
+            for space, name, plain, _ in self._bindings:
+                space[name] = plain

@@ -1,0 +1,159 @@
+"""Tracks which module is running and how often it has drawn, to give each draw its keys."""
+
+import contextlib
+import functools
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from oarlock.random.seeds import derive, keys_for
+
+Call = Callable[..., Any]
+
+_CALL_STRIDE = 0x2545F491
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+
+
+class Region:
+    """The modules that may draw within one block, or within the rest of the model."""
+
+    def __init__(self, paths: list[str]) -> None:
+        self.paths = paths
+        self._site_keys: dict[tuple[Any, ...], Tensor] = {}
+
+    def site_keys(self, calls: tuple[int, ...], device: torch.device) -> Tensor:
+        """Each module's key, moved on by the draws that it has made in this pass."""
+        if (calls, device) not in self._site_keys:
+            keys = [
+                (derive(path) + count * _CALL_STRIDE) % 2**32
+                for path, count in zip_longest(self.paths, calls, fillvalue=0)
+            ]
+            self._site_keys[calls, device] = torch.tensor(keys).to(device, non_blocking=True)
+        return self._site_keys[calls, device]
+
+
+class Frame:
+    """One run of a region. It holds keys as tensors, so all blocks can share compiled code."""
+
+    def __init__(self, sample_keys: Tensor, site_keys: Tensor, sites: int) -> None:
+        self.sample_keys, self.site_keys = sample_keys, site_keys
+        self.calls = [0] * sites
+        self.running = [0]
+
+    def next_keys(self) -> Tensor:
+        site = self.running[-1]
+        key = self.site_keys[site] + self.calls[site] * _CALL_STRIDE
+        self.calls[site] += 1
+        return (self.sample_keys + key).int()
+
+
+class Scope:
+    """Keys draws on the sample, the module's path and the draw's number within the pass."""
+
+    def __init__(self, model: nn.Module, blocks: list[str], device: torch.device) -> None:
+        self.frame: Frame | None = None
+        self._device = device
+        self._calls: dict[str, tuple[int, ...]] = {}
+        self._regions = {path: Region([path]) for path in blocks}
+        self._outside = Region(["<task>"])
+        self._undo = contextlib.ExitStack()
+        parents = Counter(child for parent in model.modules() for child in parent.children())
+        for path, module in model.named_modules():
+            # A module that several parents share draws on its caller's account.
+            if path in self._regions or parents[module] > 1 or not _may_draw(module):
+                continue
+            inside = (r for block, r in self._regions.items() if path.startswith(block + "."))
+            region = self._regions.get("") or next(inside, self._outside)
+            vars(module)["_draw_site"] = len(region.paths)
+            region.paths.append(path)
+            self._undo.callback(vars(module).pop, "_draw_site")
+            self._undo.enter_context(module.register_forward_pre_hook(_Hook(self, enter=True)))
+            self._undo.enter_context(module.register_forward_hook(_Hook(self, enter=False)))
+
+    def close(self) -> None:
+        """Leaves the model as it was found."""
+        self._undo.close()
+
+    @contextlib.contextmanager
+    def samples(self, key: int, positions: range) -> Iterator[None]:
+        """One pass over the samples at these positions."""
+        keys = keys_for(key, np.arange(positions.start, positions.stop)) >> np.uint64(32)
+        sample_keys = torch.from_numpy(keys.astype(np.int64)).to(self._device, non_blocking=True)
+        site_keys = self._outside.site_keys((), self._device)
+        self.frame, self._calls = Frame(sample_keys, site_keys, len(self._outside.paths)), {}
+        try:
+            yield
+        finally:
+            self.frame = None
+
+    def wrap_block(self, path: str, module: nn.Module, wrap: Callable[[Call], Call]) -> None:
+        """Makes a block draw the same however `wrap` compiles or reruns its `forward`."""
+        region, forward = self._regions[path], module.forward
+        sites = len(region.paths)
+
+        def run(sample_keys: Tensor, site_keys: Tensor, args: Any, kwargs: Any) -> Any:
+            frame = self.frame = Frame(sample_keys, site_keys, sites)
+            return forward(*args, **kwargs), tuple(frame.calls)
+
+        wrapped = wrap(run)
+
+        def keyed_forward(*args: Any, **kwargs: Any) -> Any:
+            outer = self.frame
+            if outer is None:
+                return forward(*args, **kwargs)
+            before = self._calls.get(path, ())
+            site_keys = region.site_keys(before, self._device)
+            self.frame = None
+            try:
+                output, calls = wrapped(outer.sample_keys, site_keys, args, kwargs)
+            finally:
+                self.frame = outer
+            self._calls[path] = tuple(map(sum, zip_longest(before, calls, fillvalue=0)))
+            return output
+
+        if "forward" in vars(module):
+            self._undo.callback(vars(module).update, forward=forward)
+        else:
+            self._undo.callback(vars(module).pop, "forward")
+        vars(module)["forward"] = _Forward(module, keyed_forward)
+
+
+def _may_draw(module: nn.Module) -> bool:
+    is_pytorchs = type(module).__module__.startswith("torch.nn.")
+    return not is_pytorchs or isinstance(module, _DROPOUTS) or any(True for _ in module.children())
+
+
+class _Hook:
+    def __init__(self, scope: Scope | None, enter: bool) -> None:
+        self.scope, self.enter = scope, enter
+
+    def __call__(self, module: Any, *_: Any) -> None:
+        frame = None if self.scope is None else self.scope.frame
+        if frame is not None:
+            if self.enter:
+                # A block's child may be called from outside the block.
+                frame.running.append(module._draw_site % len(frame.calls))
+            else:
+                frame.running.pop()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Hook, (None, self.enter)  # A copy of the model is no part of the run.
+
+
+class _Forward:
+    def __init__(self, module: nn.Module, call: Call) -> None:
+        self.module, self.call = module, call
+        self.__signature__ = inspect.signature(module.forward)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.call(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of the module must run its own weights, not the original's.
+        return functools.partial, (type(self.module).forward, self.module)

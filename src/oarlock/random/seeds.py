@@ -1,0 +1,51 @@
+"""Keys made on the host, and the seeding of the global generators."""
+
+import functools
+import hashlib
+import random
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+
+def derive(*parts: object) -> int:
+    """A 64-bit key from numbers and names, the same in every process."""
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little")
+
+
+def mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """A bijection in which every input bit reaches every output bit (SplitMix64's finaliser)."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
+
+
+def keys_for(key: int, numbers: NDArray[np.integer]) -> NDArray[np.uint64]:
+    """One 64-bit key for each number."""
+    return mix(mix(numbers.astype(np.uint64)) + np.uint64(key))
+
+
+def seed_generators(seed: int, device: torch.device | None = None) -> None:
+    """Seeds Python, NumPy and PyTorch, at a fraction of the cost of `torch.manual_seed`."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    if device is not None and device.type != "cpu":
+        _device_generator(device).manual_seed(seed)
+
+
+def generator_state(device: torch.device) -> int:
+    """Changes whenever something draws from a global generator."""
+    generators = [torch.default_generator]
+    if device.type != "cpu":
+        generators.append(_device_generator(device))
+    _, numpy_words, numpy_place, *_ = np.random.get_state()
+    states = [generator.get_state().numpy().tobytes() for generator in generators]
+    return hash((random.getstate(), np.asarray(numpy_words).tobytes(), numpy_place, *states))
+
+
+@functools.cache
+def _device_generator(device: torch.device) -> torch.Generator:
+    return torch.get_device_module(device).default_generators[device.index]

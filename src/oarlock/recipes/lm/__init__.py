@@ -1,0 +1,1 @@
+"""A modern decoder that predicts the next token."""

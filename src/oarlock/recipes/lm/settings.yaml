@@ -1,0 +1,39 @@
+# A small decoder, byte by byte, on data.path or else on Python's standard library.
+vars:
+  length: 128
+  tokenizer: bytes
+  held_out: 0.02
+model:
+  type: oarlock.recipes.lm.model:Decoder
+  vocabulary: ${facts.vocabulary}
+  length: ${vars.length}
+  width: 128
+  depth: 4
+  heads: 4
+  qk_norm: true
+task:
+  type: oarlock.recipes.lm.task:NextToken
+  tokenizer: ${facts.tokenizer}
+  length: ${vars.length}
+data:
+  train:
+    type: oarlock.text.corpus:Corpus
+    length: ${vars.length}
+    tokenizer: ${vars.tokenizer}
+    held_out: ${vars.held_out}
+  validation:
+    type: oarlock.text.corpus:Corpus
+    split: validation
+    length: ${vars.length}
+    tokenizer: ${vars.tokenizer}
+    held_out: ${vars.held_out}
+batch: {size: 16}
+steps: 600
+optimizer: {type: adamw, lr: 4e-3, betas: [0.9, 0.95], weight_decay: 0.1}
+parameter_groups:
+  - {ndim: [0, 1], weight_decay: 0}
+schedule: {type: warmup_stable_decay, warmup: 0.05, decay: 0.4, end: 0.02}
+clip: 1.0
+sharding: {gather_in: compute}
+log: {every: 25}
+evaluate: {every: 300}

@@ -1,0 +1,1 @@
+"""The `lm` model on tiny Shakespeare, character by character."""

@@ -1,0 +1,25 @@
+"""Tiny Shakespeare, as gathered for char-rnn by Andrej Karpathy."""
+
+from pathlib import Path
+
+import oarlock
+from oarlock.text.corpus import Corpus, Split, TokenizerName
+
+URL = (
+    "https://raw.githubusercontent.com/karpathy/char-rnn/"
+    "6f9487a6fe5b420b7ca9afb0d7c078e37c1d1b4e/data/tinyshakespeare/input.txt"
+)
+SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
+
+
+def plays(
+    path: Path | None = None,
+    split: Split = "train",
+    length: int = 64,
+    stride: int | None = None,
+    tokenizer: TokenizerName = "characters",
+    held_out: float = 0.1,
+    url: str = URL,
+) -> Corpus:
+    path = path or oarlock.download("tinyshakespeare.txt", [url], SHA256)
+    return Corpus(path, split, length, stride, tokenizer, held_out)

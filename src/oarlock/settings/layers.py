@@ -1,0 +1,164 @@
+"""Stacks defaults, files and overrides, and remembers where each value came from."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from oarlock.errors import InputError, suggest
+from oarlock.settings.paths import absolute, absolute_source
+from oarlock.settings.syntax import parse_yaml, read_settings_file
+
+RECIPES = Path(__file__).parent.parent / "recipes"
+_LENGTHS = {"steps": "epochs", "epochs": "steps"}
+_BLOCKS = (
+    "model",
+    "task",
+    "data.train",
+    "data.validation",
+    "data.collate",
+    "optimizer",
+    "schedule",
+)
+
+
+def recipe_names() -> list[str]:
+    return sorted(file.parent.name for file in RECIPES.glob("*/settings.yaml"))
+
+
+def find_target(target: str | os.PathLike[str], base: Path) -> Path:
+    """The settings file that a path or a recipe's name stands for."""
+    path = Path(absolute(str(target), base))
+    if path.exists() and not path.is_dir():
+        return path
+    if str(target) in recipe_names():
+        return RECIPES / target / "settings.yaml"
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name a settings file, such as {path}/config.yaml.")
+    files = [f.name for kind in ("yaml", "yml", "json") for f in path.parent.glob(f"*.{kind}")]
+    hint = suggest(path.name, [*recipe_names(), *files])
+    raise InputError(f"'{target}' is neither a settings file nor a built-in recipe. {hint}")
+
+
+def default_folder(target: str | os.PathLike[str] | None) -> Path:
+    """`runs/` and the name of the target, or without one, of the script."""
+    name = Path(target or sys.argv[0]).stem
+    return Path("runs", name if target or (not name.startswith("-") and name) else "run")
+
+
+class Layers:
+    """Mappings merge key by key. Anything else, a list too, replaces what was there."""
+
+    def __init__(self) -> None:
+        self.tree: dict[str, Any] = {"optimizer": {"type": "adamw"}}
+        self.bases: dict[str, Path] = {}
+        self.leftovers: set[str] = set()
+        self._overridden: set[str] = set()
+
+    def add_file(self, path: Path, within: tuple[Path, ...] = ()) -> None:
+        if path.resolve() in within:
+            loop = " -> ".join(file.name for file in (*within, path))
+            raise InputError(f"extends: the files extend each other in a loop: {loop}.")
+        layer = read_settings_file(path)
+        parents = layer.pop("extends", None) or []
+        for parent in parents if isinstance(parents, list) else [parents]:
+            self.add_file(find_target(str(parent), path.parent), (*within, path.resolve()))
+        self.add(layer, path.parent)
+
+    def add_override(self, override: str) -> None:
+        key, equals, text = override.partition("=")
+        key = re.sub(r"\[(\d+)\]", r".\1", key.strip())
+        if not equals or not all(key.split(".")):
+            raise InputError(f"'{override}' is not an override. Write key=value, as in steps=100.")
+        self.add({key: _override_value(text, override)}, Path.cwd(), self._overridden)
+
+    def add(self, layer: Mapping[str, Any], base: Path, written: set[str] | None = None) -> None:
+        """Top-level keys may be dotted. `written` holds the keys that this layer has set so far."""
+        if all(layer.get(key) is not None for key in _LENGTHS):
+            raise InputError("steps and epochs both give the run's length. Keep one of them.")
+        written = set() if written is None else written
+        for dotted, value in layer.items():
+            if dotted in _LENGTHS and value is not None:
+                self.tree.pop(_LENGTHS[dotted], None)
+            *parents, name = str(dotted).split(".")
+            node, key = self.tree, ""
+            for parent in parents:
+                place = _place(node, parent, key)
+                key += parent + "."
+                child = node[place] if isinstance(node, list) else node.get(place)
+                if not isinstance(child, dict | list):
+                    # `model: net.py:Net` is short for a block without arguments.
+                    is_type = key[:-1] in _BLOCKS and child is not None
+                    child = node[place] = {"type": child} if is_type else {}
+                node = child
+            self._merge(node, _place(node, name, key), value, key + name, base, written)
+
+    def _merge(
+        self, node: Any, place: Any, value: Any, key: str, base: Path, written: set[str]
+    ) -> None:
+        old = node[place] if isinstance(node, list) else node.get(place)
+        if isinstance(value, str) and key in _BLOCKS and "${" not in value:
+            value = {"type": value}
+        if isinstance(value, Mapping) and (type(value) is dict or key not in _BLOCKS):
+            if not isinstance(old, dict):
+                node[place] = {}
+            for name, item in value.items():
+                self._merge(node[place], name, item, f"{key}.{name}", base, written)
+            return
+        value = _anchored(value, key, base)
+        if place == "type" and old is not None and old != value:
+            block = key.removesuffix("type")
+            self.leftovers |= {f"{block}{name}" for name in node} - written
+        node[place] = value
+        written.add(key)
+        self.bases.pop(key, None)
+        self.bases[key] = base
+        self.leftovers.discard(key)
+
+    def base_of(self, key: str) -> Path:
+        """The folder of the file that set `key`, or something above or below it."""
+        for known in reversed(self.bases):
+            if f"{key}.".startswith(f"{known}.") or known.startswith(f"{key}."):
+                return self.bases[known]
+        return Path.cwd()
+
+
+def _place(node: Any, part: str, key: str) -> Any:
+    if not isinstance(node, list):
+        return part
+    if not part.isdigit() or int(part) >= len(node):
+        raise InputError(f"{key}{part}: {key[:-1]} is a list of {len(node)}, numbered from 0.")
+    return int(part)
+
+
+def _anchored(value: Any, key: str, base: Path) -> Any:
+    """A copy of the value, with the paths that are known to be paths made absolute."""
+    name = key.rpartition(".")[2]
+    if isinstance(value, os.PathLike):
+        return absolute(os.fspath(value), base)
+    if type(value) is list and key not in ("data.train", "data.validation"):
+        return [_anchored(item, key, base) for item in value]
+    if type(value) is dict:
+        return {inner: _anchored(item, f"{key}.{inner}", base) for inner, item in value.items()}
+    if key == "data.path" and type(value) is int:
+        value = str(value)
+    if not isinstance(value, str) or value.startswith("${"):
+        return value
+    if name == "type" or key == "imports":
+        return absolute_source(value, base)
+    return absolute(value, base) if key == "data.path" else value
+
+
+def _override_value(text: str, override: str) -> Any:
+    """Lists, mappings, quoted text, numbers, booleans and null as in YAML; else the text itself."""
+    if text.startswith(("[", "{", '"', "'")) or re.fullmatch(r"[\w.+~-]+", text):
+        try:
+            value = parse_yaml(text, f"The override {override}")
+        except InputError:
+            if text.startswith(("[", "{")):
+                raise
+            return text
+        return text if text in ("-", "---", "...") else value
+    return text

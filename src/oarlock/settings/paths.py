@@ -1,0 +1,37 @@
+"""Makes relative paths absolute, against the file or the working directory that gave them."""
+
+import glob
+import os
+import re
+from pathlib import Path
+
+_PATH_NAME = re.compile(r"(^|_)(path|file|filename|root|dir|directory|folder)s?$")
+_FOLDER_NAME = re.compile(r"(^|_)(root|dir|directory|folder)$")
+
+
+def absolute(path: str, base: Path) -> str:
+    return path if "://" in path else os.path.normpath(base / os.path.expanduser(path))  # noqa: PTH111
+
+
+def absolute_source(source: str, base: Path) -> str:
+    """A module's name as it is, or the absolute path of `file.py` or `file.py:Name`."""
+    file, colon, name = source.rpartition(":")
+    if colon and file.endswith(".py"):
+        return f"{absolute(file, base)}:{name}"
+    return absolute(source, base) if source.endswith(".py") else source
+
+
+def absolute_if_path(name: str, value: str, base: Path) -> str:
+    """For an argument that is not annotated as a path: text stays text unless it clearly is one."""
+    if not value.strip("./") and not _PATH_NAME.search(name):
+        return value
+    if not value or "\n" in value or "\0" in value:
+        return value
+    path = absolute(value, base)
+    if value.startswith(("./", "../", "~/")) or _FOLDER_NAME.search(name):
+        return path
+    if _PATH_NAME.search(name):
+        found = os.path.lexists(path) or next(glob.iglob(path, recursive=True), None)  # noqa: PTH207
+    else:
+        found = ("/" in value or Path(value).suffix) and os.path.lexists(path)
+    return path if found else value

@@ -1,0 +1,73 @@
+"""Puts the schema's findings in words: the key, the bad value and the nearest right name."""
+
+import re
+import reprlib
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from pydantic import ValidationError
+
+from oarlock.errors import InputError, suggest
+from oarlock.settings.schema import Section
+
+
+def as_input_error(error: ValidationError, root: type[Section], prefix: str = "") -> InputError:
+    findings = error.errors()
+    # A key that seems to be missing is usually the misspelt one beside it.
+    misspelt = {f["loc"][:-1] for f in findings if f["type"] == "extra_forbidden"}
+    findings = [f for f in findings if f["type"] != "missing" or f["loc"][:-1] not in misspelt]
+    return InputError("\n".join(_describe(finding, root, prefix) for finding in findings))
+
+
+def _describe(finding: Mapping[str, Any], root: type[Section], prefix: str) -> str:
+    location, value = finding["loc"], reprlib.repr(finding["input"])
+    key = ".".join(map(str, [prefix, *location])).lstrip(".")
+    section = _section_at(root, location)
+    match finding["type"]:
+        case "missing":
+            return f"{key} is missing."
+        case "extra_forbidden":
+            return f"{key} is not a setting (given {value}). {_nearest_key(root, location)}"
+        case "model_type" if section:
+            keys = ", ".join(section.model_fields)
+            return f"{key}: {value} is not allowed: it should be a section, with keys from: {keys}."
+        case "literal_error":
+            choices = re.findall(r"'([^']*)'", finding["ctx"]["expected"])
+            return f"{key}: {value} is not allowed. {suggest(finding['input'], choices)}"
+    reason = finding["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    return f"{key}: {value} is not allowed: {reason}."
+
+
+def _nearest_key(root: type[Section], location: Sequence[str | int]) -> str:
+    name, parent = str(location[-1]), "".join(f"{part}." for part in location[:-1])
+    elsewhere = [key for key in _keys(root) if name in (key.split(".")[-1], key.replace(".", "_"))]
+    if name in ("lr", "learning_rate", "weight_decay"):
+        elsewhere = ["optimizer." + name.replace("learning_rate", "lr")]
+    section = _section_at(root, location[:-1])
+    nearby = suggest(name, section.model_fields if section else [])
+    if elsewhere and (not parent or not nearby.startswith("Did")):
+        return f"Did you mean '{elsewhere[0]}'?"
+    return nearby.replace("mean '", f"mean '{parent}")
+
+
+def _section_in(annotation: Any) -> type[Section] | None:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return annotation
+    return next(filter(None, map(_section_in, typing.get_args(annotation))), None)
+
+
+def _section_at(root: type[Section], location: Sequence[str | int]) -> type[Section] | None:
+    section: type[Section] | None = root
+    for part in location:
+        if section and isinstance(part, str):
+            found = section.model_fields.get(part)
+            section = _section_in(found.annotation) if found else None
+    return section
+
+
+def _keys(section: type[Section]) -> Iterator[str]:
+    for name, found in section.model_fields.items():
+        yield name
+        if inner := _section_in(found.annotation):
+            yield from (f"{name}.{key}" for key in _keys(inner))

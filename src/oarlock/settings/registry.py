@@ -1,0 +1,142 @@
+"""Finds what a `type` names: a built-in or registered name, `module:Name` or `file.py:Name`."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+from oarlock.errors import InputError, suggest
+
+Named = TypeVar("Named", bound=Callable[..., Any])
+
+_BUILT_IN = {
+    "optimizer": {
+        "adamw": "torch.optim:AdamW",
+        "adam": "torch.optim:Adam",
+        "sgd": "torch.optim:SGD",
+        "adagrad": "torch.optim:Adagrad",
+    },
+    "schedule": {
+        name: f"oarlock.optim.schedule:Schedule.{method}"
+        for name, method in {
+            "constant": "constant",
+            "phases": "from_phases",
+            "warmup_cosine": "warmup_cosine",
+            "warmup_stable_decay": "warmup_stable_decay",
+            "step_drops": "step_drops",
+        }.items()
+    },
+}
+_registered: dict[str, Callable[..., Any]] = {}
+
+
+def register(name: str) -> Callable[[Named], Named]:
+    """A decorator that lets settings say `type: name` for a class or function."""
+    if not isinstance(name, str) or ":" in name:
+        raise InputError('register takes a name without a colon, as in @oarlock.register("net").')
+
+    def record(target: Named) -> Named:
+        # The same definition may run again, as in a notebook.
+        taken = name in _registered and describe(_registered[name]) != describe(target)
+        if taken or any(name in names for names in _BUILT_IN.values()):
+            raise InputError(f"The type name '{name}' is taken. Register another.")
+        _registered[name] = target
+        return target
+
+    return record
+
+
+def describe(target: Any) -> str:
+    """The `module:Name` of a class or function, or of an object's class."""
+    named = target if hasattr(target, "__qualname__") else type(target)
+    return f"{named.__module__}:{named.__qualname__}"
+
+
+def names_code(name: object) -> bool:
+    """Whether a `type` inside an argument is ours to build, and not the argument's own data."""
+    return callable(name) or (isinstance(name, str) and (":" in name or name in _registered))
+
+
+def find(name: str, key: str) -> Any:
+    """What `name` stands for in the block at `key`."""
+    built_in = _BUILT_IN.get(key.rpartition(".")[2], {})
+    if name in _registered:
+        return _registered[name]
+    source, colon, attributes = built_in.get(name.lower(), name).rpartition(":")
+    if not colon:
+        known = [*built_in, *_registered]
+        raise InputError(
+            f"{key}.type: '{name}' is not a known name. {suggest(name, known) if known else ''}\n"
+            "A type can also be 'file.py:Name', 'package.module:Name', or a name registered "
+            "by a file listed under 'imports'."
+        )
+    target: Any = import_source(source, f"{key}.type")
+    for attribute in attributes.split("."):
+        if not hasattr(target, attribute):
+            public = [n for n, v in vars(target).items() if callable(v) and not n.startswith("_")]
+            raise InputError(
+                f"{key}.type: {source} has no '{attribute}'. {suggest(attribute, public)}"
+            )
+        target = getattr(target, attribute)
+    return target
+
+
+def import_source(source: str, key: str) -> ModuleType:
+    """Imports a module by its name, or by the path of its file."""
+    try:
+        if source.endswith(".py"):
+            return _import_file(Path(source), key)
+        # As under `python -m`, but behind installed packages.
+        if str(Path.cwd()) not in sys.path:
+            sys.path.append(str(Path.cwd()))
+        return importlib.import_module(source)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{key}: cannot import {source}: {explain(error)}") from error
+
+
+def explain(error: BaseException) -> str:
+    """An error from the user's code on one line, with the place that raised it."""
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if "importlib" not in f.filename]
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if len(frames) > 2 else ""
+    return f"{type(error).__name__}: {error}{place}"
+
+
+def _import_file(path: Path, key: str) -> ModuleType:
+    if not path.is_file():
+        nearby = [file.name for file in path.parent.glob("*.py")]
+        hint = suggest(path.name, nearby) if nearby else ""
+        raise InputError(f"{key}: there is no file {path}. {hint}")
+    path = path.resolve()
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # The file may import its neighbours.
+    importlib.invalidate_caches()
+    # Under its own name where that is free, so that a neighbour's import gives the same module.
+    name = path.stem
+    if not name.isidentifier() or _file_of(name) != path:
+        name = f"oarlock_file_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None and spec.loader is not None
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _file_of(module: str) -> Path | None:
+    if module in sys.modules:
+        file = getattr(sys.modules[module], "__file__", None)
+    else:
+        spec = importlib.util.find_spec(module)
+        file = spec and spec.origin
+    return Path(file).resolve() if file else None

@@ -1,0 +1,151 @@
+"""Reads YAML and JSON as plain data, without YAML 1.1's surprises about numbers."""
+
+import codecs
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from oarlock.errors import InputError
+
+MOST_BYTES = 1 << 20
+MOST_VALUES = 100_000
+MOST_DEPTH = 32
+
+_TAG = "tag:yaml.org,2002:"
+_INTEGER = re.compile(r"[-+]?(0|[1-9][0-9_]*|0x[0-9a-fA-F]+)$")
+_FLOAT = re.compile(
+    r"[-+]?(([0-9][0-9_]*\.[0-9_]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+"
+    r"|\.(inf|Inf|INF|nan|NaN|NAN))$"
+)
+
+
+class _Loader(yaml.SafeLoader):
+    """`1e-4` is a float; `007`, `1:30` and dates are text; a repeated key is an error."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.tag != _TAG + "merge":
+                if key.value in seen:
+                    problem = f"the key '{key.value}' is repeated"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        _check_size(node)
+        return super().construct_document(node)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text that `_Loader` would read as a number."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+_Loader.yaml_implicit_resolvers = {
+    first: [
+        (tag, pattern)
+        for tag, pattern in resolvers
+        if tag.removeprefix(_TAG) not in ("int", "float", "timestamp", "value")
+    ]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+for _side in (_Loader, _Dumper):
+    _side.add_implicit_resolver(_TAG + "int", _INTEGER, list("-+0123456789"))
+    _side.add_implicit_resolver(_TAG + "float", _FLOAT, list("-+.0123456789"))
+
+
+def _check_size(root: yaml.Node) -> None:
+    """Counts values with aliases expanded, so that a small file cannot stand for a huge one."""
+    pending, count = [(root, 0)], 0
+    while pending:
+        node, depth = pending.pop()
+        count += 1
+        if count > MOST_VALUES or depth > MOST_DEPTH:
+            raise yaml.YAMLError(
+                f"settings may hold at most {MOST_VALUES:,} values, nested {MOST_DEPTH} deep"
+            )
+        if isinstance(node, yaml.MappingNode):
+            pending += [(part, depth + 1) for pair in node.value for part in pair]
+        elif isinstance(node, yaml.SequenceNode):
+            pending += [(item, depth + 1) for item in node.value]
+
+
+def parse_yaml(text: str, source: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = ". Indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        if "{" in str(error.problem) and "${" in text:
+            hint = '. Inside braces or brackets, put quotes around "${...}"'
+        raise InputError(f"{source}{line}: {error.problem}{hint}.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{source}: {str(error).splitlines()[0]}.") from None
+    except RecursionError:
+        raise InputError(f"{source}: settings may be nested {MOST_DEPTH} deep at most.") from None
+
+
+def dump_yaml(data: Any) -> str:
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
+
+
+def _parse_json(text: str, source: str) -> Any:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        mapping: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in mapping:
+                raise InputError(f"{source}: the key '{key}' is repeated.")
+            mapping[key] = value
+        return mapping
+
+    try:
+        data = json.loads(text, object_pairs_hook=unique)
+        _check_size(_Dumper(None).represent_data(data))  # type: ignore[arg-type]
+    except json.JSONDecodeError as error:
+        raise InputError(f"{source}, line {error.lineno}: {error.msg}.") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{source}: {error}.") from None
+    except RecursionError:
+        raise InputError(f"{source}: settings may be nested {MOST_DEPTH} deep at most.") from None
+    return data
+
+
+def decode_text(content: bytes, source: object) -> str:
+    """UTF-8, or what a byte-order mark says, with every kind of line end read as a newline."""
+    encoding = "utf-8-sig"
+    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        name = encoding.removesuffix("-sig").upper()
+        raise InputError(f"{source}, line {line}: not {name} text. Save it as UTF-8.") from None
+    if "\0" in text:
+        raise InputError(f"{source} is not text: it holds NUL bytes. Save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_settings_file(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read the settings file {path}: {error.strerror}.") from None
+    if len(content) > MOST_BYTES:
+        raise InputError(f"{path} is too large for a settings file: the limit is 1 MiB.")
+    parse = _parse_json if path.suffix.lower() == ".json" else parse_yaml
+    data = parse(decode_text(content, path), str(path))
+    if data is None:
+        raise InputError(f"The settings file {path} is empty.")
+    if not isinstance(data, dict):
+        raise InputError(f"{path} is not a settings file: it should map keys to values.")
+    return data

@@ -1,0 +1,1 @@
+"""What the language recipes share: corpora, tokenizers, decoder blocks and generation."""
