@@ -36,7 +36,7 @@ def train(
     overwrite: bool = False,
     **settings: Any,
 ) -> "Run":
-    """A run to iterate over. Keywords go over the `target` file or recipe, and overrides over both."""
+    """A run to iterate over. Keywords go over the `target`'s settings, and overrides over both."""
     return Run(load_settings(target, overrides, settings), out or default_folder(target), overwrite)
 
 

@@ -1,6 +1,5 @@
 """Calls the user's task, and reads what it returns as totals with counts."""
 
-import logging
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -15,8 +14,6 @@ from oarlock.random.context import Context
 from oarlock.settings import Block
 from oarlock.settings.arguments import Signature
 
-log = logging.getLogger(__name__)
-
 RECORD_KEYS = ("step", "split", "samples", "grad_norm", "lr")
 
 
@@ -25,8 +22,7 @@ class Task:
         self, block: Block, facts: Mapping[str, Any], device: torch.device, dtype: torch.dtype
     ) -> None:
         self.object: Any = block.build_function(2, facts)
-        is_module = isinstance(self.object, nn.Module)
-        signature = Signature(self.object.forward if is_module else self.object)
+        signature = Signature(getattr(self.object, "forward", self.object))
         self.wants_context = "context" in signature.parameters
         held = [self.object, *getattr(self.object, "__dict__", {}).values()]
         self.modules = [item for item in held if isinstance(item, nn.Module)]

@@ -5,6 +5,7 @@ import ctypes
 import os
 import platform
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -63,7 +64,8 @@ def process_switches(settings: Settings, device: torch.device) -> Iterator[None]
         # PyTorch's own choice already respects OMP_NUM_THREADS and leaves out hyperthreads.
         shared = threads if "OMP_NUM_THREADS" in os.environ else max(1, threads // local_ranks())
         torch.set_num_threads(settings.runtime.threads or shared)
-        for backend in (torch.backends.cuda.matmul, torch.backends.cudnn):
+        backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
+        for backend in backends:
             restore.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
             backend.allow_tf32 = settings.tf32
         if settings.deterministic and not torch.are_deterministic_algorithms_enabled():

@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +20,8 @@ from oarlock.settings import Block, Settings
 _ELEMENTWISE = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD, torch.optim.Adagrad)
 
 
-class Update(NamedTuple):
+@dataclass(frozen=True)
+class Update:
     """A step's figures over the global batch. They are on the device, and equal on all ranks."""
 
     total: Tensor
@@ -29,7 +31,8 @@ class Update(NamedTuple):
 
 
 def create_optimizer(block: Block, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-    target, fused = block.target(), {}
+    target = block.target()
+    fused: dict[str, Any] = {}
     options = [{**block.arguments, **group} for group in groups]
     tensors = [tensor for group in groups for tensor in group["params"]]
     if (
@@ -82,6 +85,8 @@ class Optimizer:
             Rates(group.schedule, options, steps)
             for group, options in zip(self.groups, self.inner.param_groups, strict=True)
         ]
+        if settings.data.validation is None and any(r.needs_validation for r in self._rates):
+            raise InputError("schedule: ReduceLROnPlateau needs data.validation.")
         self.scale = loss_scale(settings, mesh.device)
         self.validation_losses: dict[int, float] = {}
         self._by_copies: dict[int, list[nn.Parameter]] = {}

@@ -41,7 +41,7 @@ class Rates:
         if block is not None and wants_optimizer(block):
             # Each group has a stand-in optimizer, so that groups can have different schedulers.
             stand_in = _StandIn([torch.zeros(())], dict(self._options))
-            lengths = dict.fromkeys(length_arguments(block), steps)
+            lengths: dict[str, Any] = dict.fromkeys(length_arguments(block), steps)
             self._scheduler, self._step = block.build(stand_in, **lengths), 1
             self._check_length(block, steps)
             stand_in.step()

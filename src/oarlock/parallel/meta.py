@@ -19,7 +19,7 @@ from oarlock.random.seeds import derive, seed_generators
 def parameters_on_meta() -> Iterator[None]:
     """Buffers and plain tensors stay real, so rotary tables and masks are right by construction."""
 
-    def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta:
             return None  # It is being tied.
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)

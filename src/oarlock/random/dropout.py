@@ -5,8 +5,10 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from oarlock.random import bits
 from oarlock.random.scope import Scope
@@ -34,6 +36,27 @@ def _keyed(plain: Callable[..., Tensor], channel_rank: int | None, scope: Scope)
     return dropout
 
 
+def _generator_state_with_keys(scope: Scope) -> list[tuple[dict[str, Any], str, Any, Any]]:
+    """`torch.utils.checkpoint` gets the same masks twice by rewinding the generator's state."""
+    get_plain, set_plain = torch.get_rng_state, torch.set_rng_state
+    bookmarks = WeakTensorKeyDictionary()
+
+    def get_rng_state() -> Tensor:
+        state = get_plain()
+        bookmarks[state] = scope.bookmark()
+        return state
+
+    def set_rng_state(new_state: Tensor) -> None:
+        set_plain(new_state)
+        if new_state in bookmarks:
+            bookmarks[new_state]()
+
+    return [
+        (vars(torch), "get_rng_state", get_plain, get_rng_state),
+        (vars(torch), "set_rng_state", set_plain, set_rng_state),
+    ]
+
+
 class KeyedDropout:
     """Stands in for `F.dropout`, and so for `nn.Dropout`, while a step runs."""
 
@@ -50,7 +73,7 @@ class KeyedDropout:
             for space in spaces
             for name, value in space.items()
             if id(value) in keyed
-        ]
+        ] + _generator_state_with_keys(scope)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:

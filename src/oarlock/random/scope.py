@@ -58,7 +58,7 @@ class Scope:
 
     def __init__(self, model: nn.Module, blocks: list[str], device: torch.device) -> None:
         self.frame: Frame | None = None
-        self._device = device
+        self._device, self._pass = device, object()
         self._calls: dict[str, tuple[int, ...]] = {}
         self._regions = {path: Region([path]) for path in blocks}
         self._outside = Region(["<task>"])
@@ -87,10 +87,24 @@ class Scope:
         sample_keys = torch.from_numpy(keys.astype(np.int64)).to(self._device, non_blocking=True)
         site_keys = self._outside.site_keys((), self._device)
         self.frame, self._calls = Frame(sample_keys, site_keys, len(self._outside.paths)), {}
+        self._pass = object()
         try:
             yield
         finally:
             self.frame = None
+
+    def bookmark(self) -> Callable[[], None]:
+        """A function that takes the draws back to this point, for as long as the pass lasts."""
+        this_pass, frame, block_calls = self._pass, self.frame, dict(self._calls)
+        calls, running = (frame.calls.copy(), frame.running.copy()) if frame else ([], [])
+
+        def go_back() -> None:
+            if self._pass is this_pass:
+                self.frame, self._calls = frame, dict(block_calls)
+                if frame is not None:
+                    frame.calls, frame.running = calls.copy(), running.copy()
+
+        return go_back
 
     def wrap_block(self, path: str, module: nn.Module, wrap: Callable[[Call], Call]) -> None:
         """Makes a block draw the same however `wrap` compiles or reruns its `forward`."""

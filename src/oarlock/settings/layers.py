@@ -61,11 +61,15 @@ class Layers:
         if path.resolve() in within:
             loop = " -> ".join(file.name for file in (*within, path))
             raise InputError(f"extends: the files extend each other in a loop: {loop}.")
-        layer = read_settings_file(path)
-        parents = layer.pop("extends", None) or []
+        self.add_extending(read_settings_file(path), path.parent, (*within, path.resolve()))
+
+    def add_extending(
+        self, layer: Mapping[str, Any], base: Path, within: tuple[Path, ...] = ()
+    ) -> None:
+        parents = layer.get("extends") or []
         for parent in parents if isinstance(parents, list) else [parents]:
-            self.add_file(find_target(str(parent), path.parent), (*within, path.resolve()))
-        self.add(layer, path.parent)
+            self.add_file(find_target(str(parent), base), within)
+        self.add({key: value for key, value in layer.items() if key != "extends"}, base)
 
     def add_override(self, override: str) -> None:
         key, equals, text = override.partition("=")
@@ -83,7 +87,8 @@ class Layers:
             if dotted in _LENGTHS and value is not None:
                 self.tree.pop(_LENGTHS[dotted], None)
             *parents, name = str(dotted).split(".")
-            node, key = self.tree, ""
+            node: Any = self.tree
+            key = ""
             for parent in parents:
                 place = _place(node, parent, key)
                 key += parent + "."

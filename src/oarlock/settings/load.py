@@ -31,7 +31,7 @@ def load_settings(
     layers = Layers()
     if target is not None:
         layers.add_file(find_target(target, Path.cwd()))
-    layers.add(keywords or {}, Path.cwd())
+    layers.add_extending(keywords or {}, Path.cwd())
     for override in overrides:
         layers.add_override(override)
     tree = _interpolated(layers.tree)

@@ -31,7 +31,7 @@ def absolute_if_path(name: str, value: str, base: Path) -> str:
     if value.startswith(("./", "../", "~/")) or _FOLDER_NAME.search(name):
         return path
     if _PATH_NAME.search(name):
-        found = os.path.lexists(path) or next(glob.iglob(path, recursive=True), None)  # noqa: PTH207
+        found = os.path.lexists(path) or any(glob.iglob(path, recursive=True))  # noqa: PTH207
     else:
-        found = ("/" in value or Path(value).suffix) and os.path.lexists(path)
+        found = bool("/" in value or Path(value).suffix) and os.path.lexists(path)
     return path if found else value

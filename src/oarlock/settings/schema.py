@@ -99,7 +99,7 @@ class ParameterGroup(Section):
 
 class LossScale(Section):
     initial: Positive = 65536.0
-    """The first scale under `fp16`. It halves when a gradient overflows, and that update is skipped."""
+    """The first scale under `fp16`. An overflow halves it, and skips the update."""
     growth_every: Count = 2000
     """The scale doubles after this many steps without an overflow."""
 
@@ -125,7 +125,8 @@ class Sharding(Section):
     offload: bool = False
     """Keeps weights, gradients and optimizer state in host memory."""
     gather_in: Literal["master", "compute"] = "master"
-    """`compute` gathers 16-bit weights under `bf16` or `fp16`: half the traffic, and norms and embeddings run in 16 bits too."""
+    """`compute` gathers 16-bit weights under `bf16` or `fp16`. It halves that traffic, and norms
+    and embeddings then run in 16 bits too."""
 
 
 class Plan(Section):
@@ -160,7 +161,7 @@ class Checkpoint(Section):
 
 class Runtime(Section):
     device: str = "auto"
-    """`cpu`, or a kind of accelerator such as `cuda`. By default the accelerator, if there is one."""
+    """`cpu`, or a kind of accelerator such as `cuda`. `auto` prefers an accelerator."""
     threads: Count | None = None
     """CPU threads for each rank. By default the ranks share the cores."""
     keep_freed_memory: bool = True
@@ -187,7 +188,7 @@ class Settings(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63), Number] = 0
     """Decides the initial weights, the order of samples and all other randomness."""
     optimizer: TypeBlock
-    """`adamw` (the default), `adam`, `sgd`, `adagrad` or any other type, with PyTorch's arguments."""
+    """`adamw` (the default), `adam`, `sgd`, `adagrad` or any type, with PyTorch's arguments."""
     parameter_groups: list[ParameterGroup] = []
     """Parameters with their own optimizer arguments or schedule. The first group that fits wins."""
     freeze: Names = []
@@ -197,7 +198,7 @@ class Settings(Section):
     clip: Positive | None = None
     """The largest global gradient norm."""
     precision: Literal["fp32", "bf16", "fp16", "fp64"] = "fp32"
-    """`bf16` and `fp16` are mixed, with fp32 master weights. `fp64` covers weights and floating inputs."""
+    """`bf16` and `fp16` are mixed, with fp32 master weights. `fp64` covers floating inputs too."""
     loss_scale: LossScale = LossScale()
     tf32: bool = False
     """Lets a GPU round the inputs of fp32 matrix products and convolutions to TF32."""

@@ -23,7 +23,7 @@ class RMSNorm(nn.Module):
 
 
 class Rotary(nn.Module):
-    """Turns each pair of a head's channels `(i, i + size/2)` by an angle that grows with position."""
+    """Turns each pair of channels `(i, i + size/2)` by an angle that grows with position."""
 
     cos: Tensor
     sin: Tensor

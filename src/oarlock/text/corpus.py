@@ -59,7 +59,8 @@ class Corpus:
                 f"{path} has {len(tokens)} tokens, which leaves too few for the {split} split."
             )
         self._length, self._stride = length, stride or length
-        self.facts = {"vocabulary": made.size, "tokenizer": made}
+        prompt = "\n\ndef " if path is None else None
+        self.facts = {"vocabulary": made.size, "tokenizer": made, "prompt": prompt}
 
     def __len__(self) -> int:
         beyond_first = max(0, len(self._tokens) - 1 - self._length)

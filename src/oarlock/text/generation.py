@@ -14,7 +14,7 @@ def generate(
     vocabulary: int,
     temperature: float,
 ) -> Tensor:
-    """Appends a token to each row for each of its uniform `draws`. The model sees `length` at most."""
+    """Appends a token for each column of uniform `draws`. The model sees the last `length`."""
     tokens = prompt
     for draw in draws.unbind(1):
         logits = model(tokens[:, -length:])[:, -1, :vocabulary].double()

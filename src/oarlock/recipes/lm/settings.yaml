@@ -14,6 +14,7 @@ model:
 task:
   type: oarlock.recipes.lm.task:NextToken
   tokenizer: ${facts.tokenizer}
+  prompt: ${facts.prompt}
   length: ${vars.length}
 data:
   train:

@@ -21,7 +21,7 @@ class NextToken:
         length: int = 256,
         prompt: str | None = None,
         sample_tokens: int = 200,
-        temperature: float = 0.7,
+        temperature: float = 0.8,
     ) -> None:
         if sample_tokens < 0 or temperature < 0:
             raise ValueError("sample_tokens and temperature cannot be negative")

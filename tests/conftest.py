@@ -1,0 +1,13 @@
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("support")
+
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OARLOCK_CACHE", str(tmp_path / "cache"))

@@ -1,0 +1,1 @@
+"""Models, data and harnesses that the tests share."""

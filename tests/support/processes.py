@@ -1,0 +1,89 @@
+"""Real processes, forked from a server that has made the slow imports once."""
+
+import functools
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from oarlock.cli import main
+from oarlock.launch.local import run_on_ranks
+
+FORKSERVER = multiprocessing.get_context("forkserver")
+FORKSERVER.set_forkserver_preload(
+    [
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "oarlock.engine.run",
+        "oarlock.launch.job",
+        "pytest",
+    ]
+)
+
+
+def on_ranks(ranks, function, *args, **kwargs):
+    """Every rank's result."""
+    return run_on_ranks(functools.partial(function, *args, **kwargs), ranks, "forkserver")
+
+
+def _run_command(arguments, streams, environment):
+    os.environ.update(environment)
+    for number, name in enumerate(("stdout", "stderr"), 1):
+        os.dup2(os.open(streams / name, os.O_WRONLY | os.O_APPEND), number)
+    sys.exit(main(arguments))
+
+
+class Command:
+    """The `oarlock` command, started in a process of its own."""
+
+    def __init__(self, *arguments, environment=None):
+        self._folder = tempfile.TemporaryDirectory()
+        self._streams = Path(self._folder.name)
+        for name in ("stdout", "stderr"):
+            (self._streams / name).touch()
+        words = [str(argument) for argument in arguments]
+        self._process = FORKSERVER.Process(
+            target=_run_command, args=(words, self._streams, environment or {})
+        )
+        self._process.start()
+        self.pid = self._process.pid
+
+    @property
+    def stdout(self):
+        return (self._streams / "stdout").read_text()
+
+    @property
+    def stderr(self):
+        return (self._streams / "stderr").read_text()
+
+    @property
+    def status(self):
+        return self._process.exitcode
+
+    def wait(self, seconds=120):
+        self._process.join(seconds)
+        if self.status is None:
+            self._process.kill()
+            raise AssertionError(f"The command hangs.\n{self.stdout}\n{self.stderr}")
+        return self
+
+
+def command(*arguments, status=0, environment=None):
+    done = Command(*arguments, environment=environment).wait()
+    assert done.status == status, f"{done.stdout}\n{done.stderr}"
+    return done
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "It did not happen in time."
+        time.sleep(0.02)
+
+
+def records(folder, split=None):
+    lines = (Path(folder) / "metrics.jsonl").read_text().splitlines()
+    return [record for record in map(json.loads, lines) if split in (None, record["split"])]

@@ -1,0 +1,107 @@
+"""What a run computed, step by step: from Oarlock, and from a loop that knows nothing of it."""
+
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch.utils.data import default_collate
+
+import oarlock
+from support.processes import on_ranks, records
+
+
+@dataclass
+class Trace:
+    losses: list = field(default_factory=list)
+    norms: list = field(default_factory=list)
+    gradients: list = field(default_factory=list)
+    weights: list = field(default_factory=list)
+    rates: list = field(default_factory=list)
+    records: list = field(default_factory=list)
+    log: str = ""
+
+    def add(self, loss, norm, rate, model):
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        self.losses.append(loss)
+        self.norms.append(norm)
+        self.rates.append(rate)
+        self.gradients.append({name: whole(p.grad) for name, p in parameters.items()})
+        self.weights.append({name: whole(p) for name, p in parameters.items()})
+
+
+def whole(tensor):
+    if hasattr(tensor, "full_tensor"):
+        tensor = tensor.full_tensor()
+    return None if tensor is None else tensor.detach().cpu().clone()
+
+
+def plain_loop(
+    make_model,
+    dataset,
+    task,
+    size=12,
+    steps=3,
+    clip=None,
+    dtype=torch.float64,
+    optimizer=None,
+    seed=0,
+):
+    """One process, whole batches in order, and nothing but PyTorch."""
+    torch.manual_seed(seed)
+    model = make_model().to(dtype)
+    made = optimizer(model) if optimizer else torch.optim.SGD(model.parameters(), lr=0.1)
+    optimizer, scheduler = made if isinstance(made, tuple) else (made, None)
+    trace = Trace()
+    for step in range(steps):
+        batch = default_collate([dataset[(step * size + n) % len(dataset)] for n in range(size)])
+        if isinstance(batch, dict):
+            output = model(batch["tokens"])
+        else:
+            batch = [item.to(dtype) if item.is_floating_point() else item for item in batch]
+            output = model(batch[0])
+        loss = task(output, batch)
+        loss = loss["loss"] if isinstance(loss, dict) else loss
+        loss = loss if isinstance(loss, torch.Tensor) else loss.total / loss.count
+        optimizer.zero_grad()
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip or float("inf"))
+        optimizer.step()
+        trace.add(loss.item(), norm.item(), optimizer.param_groups[0]["lr"], model)
+        if scheduler:
+            scheduler.step()
+    return trace
+
+
+def _trace_here(settings, overrides, out, last_step):
+    trace = Trace()
+    for step in oarlock.train(None, "runtime.device=cpu", *overrides, out=out, **settings):
+        trace.add(step.loss, step.grad_norm, step.lr, step.model)
+        if step.number == last_step:
+            break
+    return trace
+
+
+def traced(settings, *overrides, ranks=1, out=None, last_step=None):
+    """One rank runs in this process. Several must all report the same."""
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(out or folder)
+        if ranks == 1 and "sharding.offload=true" not in overrides:
+            trace = _trace_here(settings, overrides, out, last_step)
+        else:
+            trace, *others = on_ranks(ranks, _trace_here, settings, overrides, out, last_step)
+            for other in others:
+                assert_same(other, trace, tolerance=0)
+        trace.records, trace.log = records(out), (out / "train.log").read_text()
+    return trace
+
+
+def assert_same(found, expected, tolerance=1e-12):
+    limits = {"rtol": tolerance, "atol": tolerance, "check_dtype": False}
+    limits["equal_nan"] = not tolerance  # An overflow is the same on all ranks.
+    assert found.losses
+    for name in ("gradients", "losses", "norms", "rates", "weights"):
+        pair = getattr(found, name), getattr(expected, name)
+        if name in ("losses", "norms", "rates"):
+            pair = [torch.tensor(values, dtype=torch.float64) for values in pair]
+        torch.testing.assert_close(*pair, **limits, msg=lambda text, name=name: f"{name}: {text}")

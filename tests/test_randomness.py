@@ -1,0 +1,167 @@
+"""Draws are keyed on the sample, not on the layout."""
+
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support import models
+from support.models import regression_settings, transformer_settings
+from support.traces import assert_same, traced
+from torch import nn
+
+import oarlock
+from oarlock.random import bits
+
+DROPPING = transformer_settings(**{"model.dropout": 0.3, "data.shuffle": True, "steps": 5})
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [
+        (1, "batch.micro=5"),
+        (1, "recompute=true"),
+        (1, "recompute=true plan.blocks=[]"),
+        (3, "batch.micro=1"),
+        (4, "mesh.shard=2 recompute=true"),
+    ],
+)
+def test_dropout_is_the_same_on_every_layout(ranks, layout):
+    expected = traced(DROPPING)
+    assert expected.losses[0] != traced(DROPPING, "model.dropout=0").losses[0]
+    assert_same(traced(DROPPING, *layout.split(), ranks=ranks), expected)
+
+
+class Masks(nn.Module):
+    """Shows what three dropouts do to ones, of which the second and third are one module."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.drop = nn.Parameter(torch.ones(())), nn.Dropout(0.25)
+
+    def forward(self, ones):
+        ones = ones * self.weight
+        return torch.stack(
+            [F.dropout(ones, 0.25, self.training), self.drop(ones), self.drop(ones)], 1
+        )
+
+
+def masks_of(width=4000, **changes):
+    seen = []
+
+    def task(output, batch):
+        seen.append(output.detach())
+        return output.mean()
+
+    data = {"train": [torch.ones(3, width)] * 4}
+    settings = {"model": Masks, "task": task, "data": data, "batch": {"size": 4}, "optimizer.lr": 0}
+    traced(transformer_settings(**settings | changes))
+    return torch.stack(seen)
+
+
+def test_masks_have_the_right_rate_and_are_independent():
+    masks = masks_of()
+    assert masks.unique().tolist() == [0, pytest.approx(4 / 3)]
+    assert (masks == 0).double().mean() == pytest.approx(0.25, abs=0.003)
+    # Over steps, samples, calls and rows.
+    correlations = torch.corrcoef(masks.flatten(0, 3)).fill_diagonal_(0)
+    assert correlations.abs().max() < 5 / 4000**0.5
+    assert not torch.equal(masks_of(seed=1), masks)
+
+
+def test_padding_does_not_move_a_mask():
+    assert torch.equal(masks_of(width=50)[..., :20], masks_of(width=20))
+
+
+def test_draws_have_their_distributions():
+    keys = torch.arange(200, dtype=torch.int32)
+    uniform = bits.uniform(keys, (500,), torch.float64).flatten().sort().values
+    assert (uniform - torch.linspace(0, 1, len(uniform))).abs().max() < 1.63 / len(uniform) ** 0.5
+    normal = bits.normal(keys, (500,), torch.float64)
+    moments = [normal.pow(power).mean().item() for power in (1, 2, 4)]
+    assert moments == pytest.approx([0, 1, 3], abs=0.08)
+    counts = bits.integers(keys, (500,), 7).flatten().bincount()
+    assert counts.tolist() == pytest.approx([100_000 / 7] * 7, rel=0.03)
+
+
+class Noisy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = models.perceptron()
+
+    def forward(self, inputs, context):
+        return self.inner(inputs + context.randn(5))
+
+
+def noisy_targets(output, batch, context):
+    noise = context.rand(2) + context.randint(3, 2) + context.step / context.steps
+    return {
+        "loss": F.mse_loss(output, batch[1] + noise),
+        "draw": context.rand().mean(),
+        "position": context.positions.double().mean(),
+        "is_training": float(context.mode == "train"),
+    }
+
+
+def test_context_draws_are_the_same_on_every_layout_and_at_every_evaluation():
+    settings = regression_settings(model=Noisy, task=noisy_targets, evaluate={"every": 1})
+    settings["data.validation"] = models.Points(5)
+    expected, found = traced(settings), traced(settings, "batch.micro=2", "recompute=true", ranks=3)
+    assert_same(found, expected)
+    training, validation = found.records[0::2], found.records[1::2]
+    assert [(r["position"], r["is_training"]) for r in training] == [(3.5, 1), (11.5, 1), (19.5, 1)]
+    assert len({record["draw"] for record in training}) == 3
+    assert {(r["position"], r["is_training"]) for r in validation} == {(2, 0)}
+    assert [r["draw"] for r in validation] == pytest.approx([expected.records[1]["draw"]] * 3)
+    assert "global random generator" not in found.log
+
+
+class Augmented(models.Points):
+    def __getitem__(self, index):
+        inputs, targets = super().__getitem__(index)
+        return inputs + torch.rand(5) + random.random() + np.random.rand(), targets
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout"), [(1, "data.workers=2"), (3, "batch.micro=2 data.workers=1")]
+)
+def test_augmentation_repeats_for_a_position(ranks, layout):
+    settings = regression_settings(**{"data.train": Augmented(8), "optimizer.lr": 0})
+    expected = traced(settings)
+    assert len(set(expected.losses)) == 3
+    assert_same(traced(settings, *layout.split(), ranks=ranks), expected)
+
+
+def drawing_task(output, batch):
+    return F.mse_loss(output, torch.randn_like(output))
+
+
+def test_unkeyed_draws_are_named_and_repeat_on_one_layout():
+    first, second = (traced(regression_settings(task=drawing_task)) for _ in range(2))
+    assert_same(first, second, tolerance=0)
+    assert first.log.count("global random generator") == 1
+
+
+def normed():
+    return nn.Sequential(nn.Linear(5, 2), nn.BatchNorm1d(2))
+
+
+def test_batch_norm_is_named_and_counts_a_recomputed_batch_once():
+    for step in oarlock.train(**regression_settings(model=normed, recompute=True), out="run"):
+        assert step.model[1].num_batches_tracked == step.number
+    assert "Batch norm (*)" in traced(regression_settings(model=normed)).log
+
+
+def test_the_model_is_plain_after_the_run_and_in_copies():
+    dropout = F.dropout
+    for step in oarlock.train(**DROPPING, recompute=True, out="run"):
+        twin = copy.deepcopy(step.model).eval()
+    assert F.dropout is dropout
+    assert not any(m._forward_hooks or "forward" in vars(m) for m in step.model.modules())
+    tokens = models.Sequences().tokens.to(twin.table.weight.device)
+    before = twin(tokens)
+    assert torch.equal(before, step.model.eval()(tokens))
+    step.model.layers[0].merge.weight.data.zero_()
+    assert torch.equal(twin(tokens), before)
