@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import oarlock.nn
+from oarlock.mesh.widening import widened_products
 from oarlock.nn.attention import _by_matmul
 
 
@@ -55,3 +56,27 @@ def test_both_routes_of_attention_agree_with_the_definition(causal):
     expected = scores.softmax(-1) @ value.repeat_interleave(3, 1)
     for route in (oarlock.nn.attention, _by_matmul):
         torch.testing.assert_close(route(query, key, value, causal), expected)
+
+
+def test_products_by_way_of_fp32_are_those_of_pytorch():
+    torch.manual_seed(0)
+    x, weight, kernel = (
+        torch.randn(shape).bfloat16().requires_grad_()
+        for shape in [(2, 3, 8, 8), (8, 8), (3, 3, 1, 1)]
+    )
+
+    def results():
+        mixed = F.scaled_dot_product_attention(x, x, x, is_causal=True)
+        output = F.conv2d(F.linear(mixed, weight, weight[0]), kernel) @ x / 8
+        into = torch.mm(weight.detach(), weight.detach(), out=torch.empty_like(weight))
+        return (
+            output,
+            into,
+            weight.float() @ weight.float(),
+            *torch.autograd.grad(output.mean(), [x, weight, kernel]),
+        )
+
+    expected = results()
+    with widened_products(torch.bfloat16):
+        torch.testing.assert_close(results(), expected, rtol=0.02, atol=0.02)
+    torch.testing.assert_close(results(), expected, rtol=0, atol=0)

@@ -224,7 +224,10 @@ def test_a_model_that_recomputes_by_itself(shard):
 def test_a_model_that_recomputes_by_itself_gets_the_same_masks(reentrant, recompute, monkeypatch):
     monkeypatch.setattr(Checkpointed, "reentrant", reentrant)
     expected = traced(transformer_settings(), "model.dropout=0.3")
-    assert_same(traced(transformer_settings(model=Checkpointed, recompute=recompute), "model.dropout=0.3"), expected)
+    assert_same(
+        traced(transformer_settings(model=Checkpointed, recompute=recompute), "model.dropout=0.3"),
+        expected,
+    )
 
 
 def convolutions():

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 __all__ = ["TorchDispatchMode", "tree_leaves"]
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
+scoped_library = torch.library._scoped_library
 foreach_norm = torch._foreach_norm
 foreach_multiply_ = torch._foreach_mul_
 
@@ -19,6 +20,14 @@ def import_ahead(sharded: bool) -> None:
     """Imports what every rank would, so that ranks forked afterwards start at once."""
     for module in ("torch._dynamo", *(["torch.distributed.fsdp"] if sharded else [])):
         importlib.import_module(module)
+
+
+def cpu_multiplies_in(dtype: torch.dtype) -> bool:
+    """Whether PyTorch has fast matrix products in this 16-bit type, on this CPU."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    name = "bf16" if dtype == torch.bfloat16 else "fp16"
+    return getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
 
 
 def default_store() -> Any:

@@ -10,6 +10,7 @@ from torch import nn
 
 from oarlock.errors import InputError, listing
 from oarlock.mesh import Mesh
+from oarlock.mesh.devices import COMPUTE_DTYPES
 from oarlock.optim.groups import freeze
 from oarlock.parallel import meta
 from oarlock.parallel.blocks import wrap_blocks
@@ -19,8 +20,6 @@ from oarlock.random.dropout import KeyedDropout
 from oarlock.random.scope import Scope
 from oarlock.random.seeds import seed_generators
 from oarlock.settings import Settings
-
-_COMPUTE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def weight_dtype(settings: Settings) -> torch.dtype:
@@ -68,7 +67,7 @@ class Model:
 
     def __init__(self, settings: Settings, mesh: Mesh, facts: Mapping[str, Any]) -> None:
         self.dtype = weight_dtype(settings)
-        self.compute_dtype = _COMPUTE_DTYPES.get(settings.precision)
+        self.compute_dtype = COMPUTE_DTYPES.get(settings.precision)
         with mesh.together():
             self.module = module = construct(settings, facts)
             self.plan = plan = resolve_plan(module, settings.plan)

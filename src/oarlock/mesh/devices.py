@@ -10,8 +10,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from oarlock import compat
 from oarlock.errors import InputError
+from oarlock.mesh.widening import widened_products
 from oarlock.settings import Settings
+
+COMPUTE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def device_type(choice: str) -> str:
@@ -74,6 +78,9 @@ def process_switches(settings: Settings, device: torch.device) -> Iterator[None]
             torch.use_deterministic_algorithms(True)
         if device.type == "cpu" and settings.runtime.keep_freed_memory:
             _keep_freed_memory()
+        dtype = COMPUTE_DTYPES.get(settings.precision)
+        if device.type == "cpu" and dtype and not compat.cpu_multiplies_in(dtype):
+            restore.enter_context(widened_products(dtype))
         yield
 
 

@@ -51,10 +51,10 @@ def _nearest_key(root: type[Section], location: Sequence[str | int]) -> str:
     return nearby.replace("mean '", f"mean '{parent}")
 
 
-def _section_in(annotation: Any) -> type[Section] | None:
+def section_in(annotation: Any) -> type[Section] | None:
     if isinstance(annotation, type) and issubclass(annotation, Section):
         return annotation
-    return next(filter(None, map(_section_in, typing.get_args(annotation))), None)
+    return next(filter(None, map(section_in, typing.get_args(annotation))), None)
 
 
 def _section_at(root: type[Section], location: Sequence[str | int]) -> type[Section] | None:
@@ -62,12 +62,12 @@ def _section_at(root: type[Section], location: Sequence[str | int]) -> type[Sect
     for part in location:
         if section and isinstance(part, str):
             found = section.model_fields.get(part)
-            section = _section_in(found.annotation) if found else None
+            section = section_in(found.annotation) if found else None
     return section
 
 
 def _keys(section: type[Section]) -> Iterator[str]:
     for name, found in section.model_fields.items():
         yield name
-        if inner := _section_in(found.annotation):
+        if inner := section_in(found.annotation):
             yield from (f"{name}.{key}" for key in _keys(inner))

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+# Copies of the data sets, for a machine that cannot download them.
+MNIST ?=
+SHAKESPEARE ?=
+
+.PHONY: demo test lint recipes benchmark
+
+demo: .venv/installed
+	$(BIN)/oarlock train lm --out runs/demo --overwrite
+
+test: .venv/installed-dev
+	$(BIN)/pytest
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+recipes: .venv/installed
+	$(BIN)/python -m acceptance.recipes $(if $(MNIST),--mnist "$(MNIST)") \
+		$(if $(SHAKESPEARE),--shakespeare "$(SHAKESPEARE)")
+
+benchmark: .venv/installed
+	$(BIN)/python -m benchmarks.lm
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) -e .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(INSTALL) -e ".[dev]"
+	touch $@

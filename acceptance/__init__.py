@@ -1,0 +1,1 @@
+"""Long runs that check the figures in the docs. Each has a make target."""

@@ -1,0 +1,42 @@
+"""A model, a dataset and a task: all that Oarlock needs."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x):
+        return x + self.down(F.dropout(F.gelu(self.up(x)), 0.02, self.training))
+
+
+class Net(nn.Module):
+    def __init__(self, width=32, depth=2):
+        super().__init__()
+        self.embed, self.head = nn.Linear(2, width), nn.Linear(width, 1)
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(depth)))
+
+    def forward(self, point):
+        return self.head(self.blocks(self.embed(point)))
+
+
+class Ripples:
+    """Points in a plane, each with the height of a ripple there."""
+
+    def __init__(self, size):
+        self.points = torch.randn(size, 2)
+
+    def __len__(self):
+        return len(self.points)
+
+    def __getitem__(self, index):
+        point = self.points[index]
+        return {"point": point, "height": (3 * point.norm(dim=0, keepdim=True)).cos()}
+
+
+def fit(output, batch):
+    return F.mse_loss(output, batch["height"])

@@ -1,0 +1,56 @@
+"""16-bit matrix products by way of fp32, for CPUs that have no 16-bit instructions.
+
+PyTorch's fallback kernels there are 4 to 70 times slower than its fp32 ones. The arithmetic is
+the same on either route: 16-bit inputs, sums in fp32, and a 16-bit result.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oarlock import compat
+
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
+_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+_OTHERS = ("convolution", "convolution_backward", _ATTENTION, f"{_ATTENTION}_backward")
+
+
+def _widened(name: str, dtype: torch.dtype) -> Callable[..., Any]:
+    plain = torch.library.get_kernel(f"aten::{name}", "CPU")
+    operator = getattr(torch.ops.aten, name.removesuffix(".out"))
+
+    def widen(value: Any) -> Any:
+        return value.float() if isinstance(value, Tensor) and value.dtype == dtype else value
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if args[0].dtype != dtype or args[1].dtype != dtype:
+            return plain.call_boxed(keys, *args, **kwargs)
+        out = kwargs.pop("out", None)
+        result = operator(*map(widen, args), **{n: widen(value) for n, value in kwargs.items()})
+        if out is not None:
+            return (
+                out.resize_(result.shape).copy_(result)
+                if out.shape != result.shape
+                else out.copy_(result)
+            )
+        if name == _ATTENTION:  # Its second result, the log of each row's sum, is always fp32.
+            return result[0].to(dtype), result[1]
+        if isinstance(result, Tensor):
+            return result.to(dtype)
+        return tuple(None if part is None else part.to(dtype) for part in result)
+
+    return kernel
+
+
+@contextlib.contextmanager
+def widened_products(dtype: torch.dtype) -> Iterator[None]:
+    with compat.scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered")
+            for name in (*_PRODUCTS, *(f"{name}.out" for name in _PRODUCTS), *_OTHERS):
+                library.impl(name, _widened(name, dtype), "CPU", with_keyset=True)
+        yield
