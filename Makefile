@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 MNIST ?=
 SHAKESPEARE ?=
 
-.PHONY: demo test lint recipes benchmark
+.PHONY: demo test lint recipes chaos benchmark
 
 demo: .venv/installed
 	$(BIN)/oarlock train lm --out runs/demo --overwrite
@@ -23,8 +23,12 @@ recipes: .venv/installed
 	$(BIN)/python -m acceptance.recipes $(if $(MNIST),--mnist "$(MNIST)") \
 		$(if $(SHAKESPEARE),--shakespeare "$(SHAKESPEARE)")
 
+chaos: .venv/installed-dev
+	$(BIN)/python -m acceptance.chaos
+
 benchmark: .venv/installed
 	$(BIN)/python -m benchmarks.lm
+	$(BIN)/python -m benchmarks.checkpoint
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

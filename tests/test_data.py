@@ -9,10 +9,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import models
-from support.models import regression_settings
+from support.models import Streamed, regression_settings
 from support.traces import assert_same, plain_loop, traced
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, default_collate
 
 import oarlock
 from oarlock.data.order import Order
@@ -86,14 +86,6 @@ class InOneCall(models.Points):
 
     def __getitems__(self, indices):
         return list(zip(self.inputs[indices], self.targets[indices], strict=True))
-
-
-class Streamed(IterableDataset):
-    def __init__(self, size=20):
-        self.points = models.Points(size)
-
-    def __iter__(self):
-        return (self.points[n] for n in range(len(self.points)))
 
 
 def as_numpy():

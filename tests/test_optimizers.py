@@ -158,3 +158,8 @@ def test_a_plateau_scheduler_follows_the_validation_loss():
 def test_mistakes_are_refused(change, message):
     with pytest.raises(oarlock.InputError, match=message):
         traced(regression_settings(**change))
+
+
+def test_an_optimizer_that_cannot_work_on_shards_is_named():
+    with pytest.raises(oarlock.OarlockError, match="Adafactor cannot update parameters that are"):
+        traced(regression_settings(optimizer="torch.optim:Adafactor"), "mesh.shard=2", ranks=2)

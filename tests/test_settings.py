@@ -146,5 +146,6 @@ def test_the_environments_secrets_are_written_nowhere(monkeypatch, capsys):
 
 
 def test_a_misspelt_key_waits_for_no_pytorch():
-    program = "import sys, oarlock.cli as c; print(c.main(['train', 'lm', 'x=1']), 'torch' in sys.modules)"
+    program = "import sys, oarlock.cli as cli\n"
+    program += "print(cli.main(['train', 'lm', 'x=1']), 'torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "2 False\n"

@@ -8,6 +8,7 @@ from oarlock.errors import InputError, OarlockError
 if TYPE_CHECKING:
     from oarlock import nn
     from oarlock.data.download import download
+    from oarlock.engine.exporting import export
     from oarlock.engine.run import Run, train
     from oarlock.engine.step import Step
     from oarlock.metrics.values import Mean, Sum
@@ -27,6 +28,7 @@ __all__ = [
     "Sum",
     "decode_text",
     "download",
+    "export",
     "nn",
     "register",
     "train",
@@ -42,6 +44,7 @@ _HOMES = {
     "Sum": "metrics.values",
     "decode_text": "settings.syntax",
     "download": "data.download",
+    "export": "engine.exporting",
     "register": "settings.registry",
     "train": "engine.run",
 }

@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import IterableDataset
 
 import oarlock
 
@@ -87,6 +88,14 @@ class Points:
 
     def __getitem__(self, index):
         return self.inputs[index], self.targets[index]
+
+
+class Streamed(IterableDataset):
+    def __init__(self, size=20):
+        self.points = Points(size)
+
+    def __iter__(self):
+        return (self.points[n] for n in range(len(self.points)))
 
 
 def index_of(inputs):

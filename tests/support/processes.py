@@ -26,7 +26,20 @@ FORKSERVER.set_forkserver_preload(
 
 def on_ranks(ranks, function, *args, **kwargs):
     """Every rank's result."""
-    return run_on_ranks(functools.partial(function, *args, **kwargs), ranks, "forkserver")
+    work = functools.partial(function, *args, **kwargs)
+    return run_on_ranks(
+        functools.partial(_in_environment, _environment(), work), ranks, "forkserver"
+    )
+
+
+def _environment():
+    """What a test has set since the server started."""
+    return {n: v for n, v in os.environ.items() if n.startswith(("AWS_", "OARLOCK_", "NO_PROXY"))}
+
+
+def _in_environment(environment, work):
+    os.environ.update(environment)
+    return work()
 
 
 def _run_command(arguments, streams, environment):
@@ -46,7 +59,7 @@ class Command:
             (self._streams / name).touch()
         words = [str(argument) for argument in arguments]
         self._process = FORKSERVER.Process(
-            target=_run_command, args=(words, self._streams, environment or {})
+            target=_run_command, args=(words, self._streams, _environment() | (environment or {}))
         )
         self._process.start()
         self.pid = self._process.pid

@@ -30,6 +30,11 @@ class Trace:
         self.weights.append({name: whole(p) for name, p in parameters.items()})
 
 
+def joined(*traces):
+    names = ("losses", "norms", "gradients", "weights", "rates")
+    return Trace(**{n: [item for trace in traces for item in getattr(trace, n)] for n in names})
+
+
 def whole(tensor):
     if hasattr(tensor, "full_tensor"):
         tensor = tensor.full_tensor()

@@ -40,3 +40,10 @@ def add_nproc(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="ranks to start here (default: what the mesh needs, else every GPU, else 1)",
     )
+
+
+def add_step(parser: argparse.ArgumentParser) -> None:
+    def step(text: str) -> int | str:
+        return text if text in ("last", "best") else int(text)
+
+    parser.add_argument("--step", type=step, metavar="N", help="a step, 'best' or 'last' (default)")

@@ -21,7 +21,7 @@ class Source(abc.ABC):
     """Samples in one epoch, if that is known."""
 
     def __init__(self, dataset: Any, key: str, seed: int, collate: Collate | None) -> None:
-        self.dataset, self.key, self._collate = dataset, key, collate
+        self.dataset, self.key, self.collate = dataset, key, collate
         self._seed = derive(seed, key) >> 1
 
     @abc.abstractmethod
@@ -33,8 +33,8 @@ class Source(abc.ABC):
         """Those of the positions that the first epoch has."""
 
     def _collated(self, samples: Any) -> Any:
-        if self._collate is not None:
-            return self._collate(samples)
+        if self.collate is not None:
+            return self.collate(samples)
         try:
             return default_collate(samples)
         except (RuntimeError, TypeError) as error:
@@ -65,13 +65,16 @@ class Indexed(Source):
         if self._in_one_call:
             seed_generators(self._seed + positions.start)
             samples = self.dataset.__getitems__(indices)
-            is_batch = self._collate is None and isinstance(samples, Mapping | Tensor)
+            is_batch = self.collate is None and isinstance(samples, Mapping | Tensor)
             return samples if is_batch else self._collated(samples)
         samples = []
         for position, index in zip(positions, indices, strict=True):
             seed_generators(self._seed + position)
             samples.append(self.dataset[index])
         return self._collated(samples)
+
+    def sample(self, index: int) -> Any:
+        return self.dataset.__getitems__([index]) if self._in_one_call else self.dataset[index]
 
     def available(self, positions: range) -> range:
         return range(positions.start, min(positions.stop, self.size))

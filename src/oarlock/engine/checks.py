@@ -61,7 +61,11 @@ def _hand_out_path(settings: Settings, blocks: list[Block]) -> None:
 
 
 def _refuse_idle_settings(settings: Settings) -> None:
+    best = settings.checkpoint.keep_lowest or settings.checkpoint.keep_highest
     idle = {
+        "checkpoint: keeping the best needs data.validation.": (
+            best is not None and settings.data.validation is None
+        ),
         "loss_scale has no effect unless precision is fp16.": (
             settings.precision != "fp16" and settings.loss_scale != schema.LossScale()
         ),

@@ -55,11 +55,11 @@ class Datasets:
         pin_memory = data.pin_memory and not on_host
         return Loader(source, self.shares, self._mesh.data_rank, workers, data.prefetch, pin_memory)
 
-    def steps(self) -> int:
-        """The run's length."""
+    def steps(self, finished: int = 0, position: int = 0) -> int:
+        """The run's length. The steps so far may have had another batch size."""
         if self._settings.steps is not None:
             return self._settings.steps
         if self.train.source.size is None:
             raise InputError("epochs: the training dataset has no __len__. Give steps instead.")
         samples = Fraction(str(self._settings.epochs)) * self.train.source.size
-        return math.ceil(samples / self.shares.size)
+        return finished + math.ceil((samples - position) / self.shares.size)

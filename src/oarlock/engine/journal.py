@@ -30,10 +30,20 @@ class Journal:
         """The last record of each split."""
         self.numbers: dict[str, Any] = {}
         """What has been logged by hand since the last training record."""
-        self.restart_clock()
+        self._since, self._since_position = time.perf_counter(), 0
+        self._seconds_before_resume = 0.0
 
-    def restart_clock(self) -> None:
-        self._since, self._since_position = time.perf_counter(), self._trainer.position
+    def start_clock(self) -> None:
+        self._since = time.perf_counter() - self._seconds_before_resume
+
+    def state(self) -> dict[str, Any]:
+        self.numbers = self.take_numbers()
+        seconds = time.perf_counter() - self._since
+        return {"numbers": self.numbers, "seconds": seconds, "position": self._since_position}
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        self.numbers, self._since_position = state["numbers"], state["position"]
+        self._seconds_before_resume = state["seconds"]
 
     def introduce(self, first_batch: Any) -> None:
         trainer, settings = self._trainer, self._trainer.settings
@@ -88,7 +98,11 @@ class Journal:
         seconds = time.perf_counter() - self._since
         values = trainer.totals.read(trainer.mesh, seconds)
         record = {"step": trainer.finished_steps, "split": "train", "loss": values["loss"]}
-        record |= {"grad_norm": grad_norm, **trainer.optimizer.learning_rates(), **values}
+        record |= {
+            "grad_norm": grad_norm,
+            **trainer.optimizer.rates_at(trainer.finished_steps),
+            **values,
+        }
         record |= trainer.optimizer.scale.figures() | self.take_numbers()
         record["samples_per_second"] = (trainer.position - self._since_position) / seconds
         if not math.isfinite(grad_norm) and update.skipped is None:
@@ -114,4 +128,4 @@ class Journal:
         self.latest[record["split"]] = record
         self._recorder.record(record)
         if record["split"] == "train":
-            self.restart_clock()
+            self._since, self._since_position = time.perf_counter(), self._trainer.position

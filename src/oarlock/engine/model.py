@@ -1,4 +1,4 @@
-"""Builds the model in one fixed order: construct, recompute, compile, shard, initialise."""
+"""Builds the model in one fixed order: construct, recompute, compile, shard."""
 
 import contextlib
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from oarlock.engine.model_state import ModelState, first_names
 from oarlock.errors import InputError, listing
 from oarlock.mesh import Mesh
 from oarlock.mesh.devices import COMPUTE_DTYPES
@@ -71,6 +72,7 @@ class Model:
         with mesh.together():
             self.module = module = construct(settings, facts)
             self.plan = plan = resolve_plan(module, settings.plan)
+        self.state = ModelState(module, first_names(module))
         if mesh.size > 1:
             _agree_on_weights(module, mesh)
 
@@ -85,11 +87,10 @@ class Model:
 
             shards = Shards(module, plan.units, mesh, settings.sharding, self.compute_dtype)
         home = torch.device("cpu") if settings.sharding.offload else mesh.device
-        empty = meta.allocate(module, home, mesh.device)
+        self.unfilled = meta.allocate(module, home, mesh.device)
+        """What was built on the meta device, and has no values yet."""
         if shards is None:
             module.to(mesh.device)
-        if empty:
-            meta.reset_parameters(module, empty, settings.seed)
         if shards is not None:
             shards.settle()
         self.parallel = DataParallel(module, mesh, shards)

@@ -1,7 +1,7 @@
 """Runs micro-batches through the model and the task."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -22,7 +22,9 @@ Metrics = dict[str, Any]
 
 
 class Passes:
-    def __init__(self, model: Model, task: Task, mesh: Mesh, seed: int, steps: int) -> None:
+    def __init__(
+        self, model: Model, task: Task, mesh: Mesh, seed: int, steps: Callable[[], int]
+    ) -> None:
         self._model, self._task, self._device, self._steps = model, task, mesh.device, steps
         self.inputs = Inputs(model.module)
         self._wants_context = self.inputs.wants_context or task.wants_context
@@ -61,7 +63,7 @@ class Passes:
 
     def context(self, step: int, mode: Mode, positions: range) -> Context:
         numbers = torch.arange(positions.start, positions.stop, device=self._device)
-        return Context(step, self._steps, mode, numbers, self._model.dtype, self._model.scope)
+        return Context(step, self._steps(), mode, numbers, self._model.dtype, self._model.scope)
 
     def _forward(self, step: int, mode: Mode, micro: MicroBatch) -> tuple[Metrics, Tensor | None]:
         """The task's metrics, and in training the tensor that the backward pass starts from."""

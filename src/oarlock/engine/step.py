@@ -1,21 +1,28 @@
 """What the loop hands to its body."""
 
 import math
+import os
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
+from oarlock.checkpoint.saver import Saver
+from oarlock.engine.exporting import export_live
 from oarlock.engine.journal import Journal
 from oarlock.engine.trainer import Trainer
 from oarlock.optim.optimizer import Update
 
 
 class Step:
-    """A step whose update is made. Ranks must call `evaluate` together."""
+    """A step whose update is made. Ranks must call `evaluate`, `save` and `export` together."""
 
-    def __init__(self, trainer: Trainer, journal: Journal, update: Update) -> None:
+    def __init__(
+        self, trainer: Trainer, journal: Journal, update: Update, saver: Saver, scratch: Path
+    ) -> None:
         self.number = trainer.finished_steps
         """From 1."""
         self.steps = trainer.steps
@@ -25,22 +32,23 @@ class Step:
         """Its parameters still have this step's gradients, after clipping."""
         self.validation: dict[str, Any] | None = None
         """The record that `evaluate` made at this step."""
-        self._trainer, self._journal, self._update = trainer, journal, update
+        self.update, self.wants_saving = update, False
+        self._trainer, self._journal, self._saver, self._scratch = trainer, journal, saver, scratch
 
     @property
     def loss(self) -> float:
         """This step's, over the global batch. Reading it waits for the device."""
-        count = self._update.count.item()
-        return self._update.total.item() / count if count else math.nan
+        count = self.update.count.item()
+        return self.update.total.item() / count if count else math.nan
 
     @property
     def grad_norm(self) -> float:
         """Before clipping. Reading it waits for the device."""
-        return self._update.grad_norm.item()
+        return self.update.grad_norm.item()
 
     @property
     def lr(self) -> float:
-        return self._trainer.optimizer.learning_rates().get("lr", math.nan)
+        return self._trainer.optimizer.rates_at(self.number).get("lr", math.nan)
 
     def every(self, period: int | None) -> bool:
         """Whether something with this period is due. Everything is, at the last step."""
@@ -57,3 +65,11 @@ class Step:
             self.validation = self._trainer.evaluate()
             self._journal.leave_out(time.perf_counter() - started)
         return self.validation
+
+    def save(self) -> None:
+        """Saves a checkpoint when the body ends, with the body's state as it is then."""
+        self.wants_saving = True
+
+    def export(self, to: str | os.PathLike[str], dtype: torch.dtype | None = None) -> None:
+        """Writes the weights as safetensors, now."""
+        export_live(self._trainer, self._saver, self._scratch, Path(to), dtype)

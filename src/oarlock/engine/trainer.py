@@ -11,30 +11,60 @@ from oarlock.engine.datasets import Datasets
 from oarlock.engine.model import Model
 from oarlock.engine.passes import Passes
 from oarlock.engine.task import Task
+from oarlock.engine.warm_start import WarmStart
 from oarlock.errors import InputError
 from oarlock.mesh import Mesh
 from oarlock.metrics.totals import Tally, Totals
 from oarlock.optim.optimizer import Optimizer, Update
+from oarlock.parallel import meta
 from oarlock.random.seeds import derive, generator_state, seed_generators
 from oarlock.settings import Settings
 
 
 class Trainer:
-    def __init__(self, settings: Settings, mesh: Mesh) -> None:
+    optimizer: Optimizer
+
+    def __init__(self, settings: Settings, mesh: Mesh, weights_follow: bool) -> None:
+        """With `weights_follow`, the caller will load all of them from a checkpoint."""
         self.settings, self.mesh = settings, mesh
+        with mesh.together():
+            self._warm_start = (
+                WarmStart(settings) if settings.init_from and not weights_follow else None
+            )
         self.data = Datasets(settings, mesh)
         self.steps = self.data.steps()
         self.model = Model(settings, mesh, self.data.facts)
+        self._initialise(weights_follow)
         with mesh.together():
             self._seed("task")
             self.task = Task(settings.task, self.data.facts, mesh.device, self.model.dtype)
-            self.optimizer = Optimizer(self.model.module, settings, self.steps, mesh)
-        self.passes = Passes(self.model, self.task, mesh, settings.seed, self.steps)
+        self.passes = Passes(self.model, self.task, mesh, settings.seed, lambda: self.steps)
         self.totals = Totals()
         self.finished_steps = 0
         self.position = 0
         """How many samples the run has consumed."""
         self.draws_unkeyed: bool | None = None
+
+    def _initialise(self, weights_follow: bool) -> None:
+        model, warm_start = self.model, self._warm_start
+        with self.mesh.together():
+            loaded = warm_start.match(model.state) if warm_start else ()
+        to_be_loaded = model.state.names if weights_follow else loaded
+        meta.reset_parameters(model.module, model.unfilled, self.settings.seed, to_be_loaded)
+        with self.mesh.together():
+            if warm_start:
+                warm_start.load_weights(model.state)
+
+    def create_optimizer(self, is_new_run: bool) -> None:
+        with self.mesh.together():
+            self.optimizer = Optimizer(self.model.module, self.settings, self.steps, self.mesh)
+            if self._warm_start and is_new_run:
+                self._warm_start.load_optimizer(self.optimizer)
+
+    def move_to(self, finished_steps: int, position: int) -> None:
+        self.finished_steps, self.position = finished_steps, position
+        self.steps = self.data.steps(finished_steps, position)
+        self.optimizer.set_length(max(self.steps, finished_steps))
 
     def _seed(self, *place: object) -> None:
         """The global generators are a function of the place in the run, so they need no saving."""

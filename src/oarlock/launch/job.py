@@ -17,6 +17,7 @@ from oarlock.launch.local import run_on_ranks
 from oarlock.mesh import Layout
 from oarlock.mesh.devices import device_count
 from oarlock.settings import Settings
+from oarlock.tracking.terminal import results_only
 
 Result = TypeVar("Result")
 
@@ -42,7 +43,8 @@ def _checked_ranks(settings: Settings, nproc: int | None) -> int:
     needed = Layout.ranks_needed(settings.mesh)
     is_free = needed == 1 and settings.mesh.replicate is None
     ranks = nproc or (device_count(settings.runtime.device) if is_free else needed)
-    check_settings(settings, ranks)
+    with results_only():
+        check_settings(settings, ranks)
     return ranks
 
 

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import copy
 import os
 import socket
 from collections.abc import Iterator
@@ -117,6 +118,35 @@ class Mesh:
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.host)
         return values
+
+    def gather_on_main(self, value: Value) -> list[Value]:
+        """Empty on the other ranks."""
+        values = [value] * self.size if self.is_main else []
+        if self.size > 1:
+            dist.gather_object(value, values or None, group=self.host, group_dst=0)
+        return values
+
+    def scatter(self, values: list[Value]) -> Value:
+        """This rank's, of the values that the first rank has."""
+        mine: list[Any] = values[:1] or [None]
+        if self.size > 1:
+            dist.scatter_object_list(mine, values or None, group=self.host, group_src=0)
+        return mine[0]
+
+    def for_another_thread(self) -> "Mesh":
+        """A twin whose collectives on the host are independent of this one's."""
+        twin = copy.copy(self)
+        twin.host = self.new_host_group() if self.size > 1 else None
+        return twin
+
+    def meet(self, seconds: float) -> bool:
+        """A barrier that gives up."""
+        try:
+            if self.size > 1:
+                dist.monitored_barrier(self.host, timedelta(seconds=seconds))
+        except RuntimeError:
+            return False
+        return True
 
     def barrier(self) -> None:
         if self.size > 1:

@@ -67,6 +67,8 @@ class Parts:
 
     def compute(self, name: str, whole: "Parts") -> dict[str, Any]:
         """The record's entries, from the states of all ranks."""
+        if self._metric is None:  # All that it has is from before a resume.
+            return {}
         metric = copy.deepcopy(self._metric)
         for key, owner, state in _states(metric):
             setattr(owner, state, _merged(owner, state, _moved(whole._states[key], owner.device)))

@@ -37,6 +37,15 @@ class Tally:
             return torch.full((), self._number, dtype=torch.float64, device=device)
         return self._sum(device) + self._number if self._number else self._sum(device)
 
+    def terms(self) -> tuple[float, list[float]]:
+        """Not their sum, which would round differently from that of an unbroken run."""
+        return self._number, [float(term) for term in self._tensors]
+
+    def extend(self, state: tuple[float, list[Any]], device: torch.device) -> None:
+        number, terms = state
+        self._number += number
+        self._tensors += torch.tensor(terms, dtype=torch.float64, device=device).unbind()
+
     def read(self) -> float:
         """Waits for the device."""
         return self.on(self._tensors[0].device).item() if self._tensors else self._number
@@ -70,6 +79,18 @@ class Totals:
             raise InputError(f"task: '{name}' was a {known} before, and is a {kind} now.")
         totals.add(total)
         counts.add(count)
+
+    def state(self) -> dict[str, Any]:
+        sums = {name: (kind, a.terms(), b.terms()) for name, (kind, a, b) in self._sums.items()}
+        return {"sums": sums, "objects": {n: parts.on_host() for n, parts in self._objects.items()}}
+
+    def absorb(self, state: Mapping[str, Any], device: torch.device) -> None:
+        for name, (kind, totals, counts) in state["sums"].items():
+            self._add(name, kind, 0, 0)
+            self._sums[name][1].extend(totals, device)
+            self._sums[name][2].extend(counts, device)
+        for name, states in state["objects"].items():
+            self._objects.setdefault(name, objects.Parts()).extend(states)
 
     def _gathered(self, mesh: Mesh) -> "Totals":
         sums = {n: (kind, a.read(), b.read()) for n, (kind, a, b) in self._sums.items()}

@@ -12,7 +12,7 @@ from oarlock import compat
 from oarlock.errors import InputError
 from oarlock.mesh import Mesh
 from oarlock.optim.groups import sort_into_groups
-from oarlock.optim.rates import Rates
+from oarlock.optim.rates import SCHEDULED, Rates
 from oarlock.optim.scaling import loss_scale
 from oarlock.settings import Block, Settings
 
@@ -61,6 +61,10 @@ def create_optimizer(block: Block, groups: list[dict[str, Any]]) -> torch.optim.
     return optimizer
 
 
+def _without_parameters(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in group.items() if name != "params"}
+
+
 class Optimizer:
     def __init__(self, model: nn.Module, settings: Settings, steps: int, mesh: Mesh) -> None:
         self._mesh, self._clip = mesh, settings.clip
@@ -81,10 +85,8 @@ class Optimizer:
         )
         if len(self.inner.param_groups) != len(self.groups):
             raise InputError("optimizer: the factory must keep the groups that it is given.")
-        self._rates = [
-            Rates(group.schedule, options, steps)
-            for group, options in zip(self.groups, self.inner.param_groups, strict=True)
-        ]
+        self._options = [_without_parameters(group) for group in self.inner.param_groups]
+        self.set_length(steps)
         if settings.data.validation is None and any(r.needs_validation for r in self._rates):
             raise InputError("schedule: ReduceLROnPlateau needs data.validation.")
         self.scale = loss_scale(settings, mesh.device)
@@ -97,12 +99,39 @@ class Optimizer:
         if any(rates.needs_validation for rates in self._rates):
             self.validation_losses[step] = record["loss"]
 
-    def learning_rates(self) -> dict[str, float]:
-        """Those of the last step: `lr` for the first group, `lr/<name>` for each named one."""
-        pairs = zip(self.groups, self.inner.param_groups, strict=True)
+    def set_length(self, steps: int) -> None:
+        pairs = zip(self.groups, self._options, strict=True)
+        self._rates = [Rates(group.schedule, options, steps) for group, options in pairs]
+
+    def rates_at(self, step: int) -> dict[str, float]:
+        """`lr` for the first group, and `lr/<name>` for each but the default one."""
+        options = [rates.at(max(step, 1), self.validation_losses) for rates in self._rates]
+        pairs = zip(self.groups, options, strict=True)
         rates = {f"lr/{g.name}": float(o["lr"]) for g, o in pairs if o.get("lr") is not None}
         first = {"lr": next(iter(rates.values()))} if rates else {}
         return first | {name: rate for name, rate in rates.items() if name != "lr/default"}
+
+    def adapted_options(self) -> dict[str, dict[str, Any]]:
+        """What the optimizer itself has written into its groups, as some keep their state."""
+        groups = zip(self.groups, self.inner.param_groups, self._options, strict=True)
+        return {
+            group.name: {
+                name: value
+                for name, value in _without_parameters(now).items()
+                if name not in SCHEDULED and (isinstance(value, Tensor) or value != first.get(name))
+            }
+            for group, now, first in groups
+        }
+
+    def load(self, states: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+        """The rest of each group's options stay those of the settings."""
+        whole = self.inner.state_dict()
+        for group, packed in zip(self.groups, whole["param_groups"], strict=True):
+            packed.update(options.get(group.name, {}))
+            for name, number in zip(group.parameters, packed["params"], strict=True):
+                if name in states:
+                    whole["state"][number] = whole["state"].get(number, {}) | states[name]
+        self.inner.load_state_dict(whole)
 
     def clear_gradients(self) -> None:
         for parameter in self.parameters.values():
@@ -145,4 +174,12 @@ class Optimizer:
                 vars(self.inner)["found_inf"] = skipped.float()
             elif skipped.item():
                 return
-        self.inner.step()
+        try:
+            self.inner.step()
+        except RuntimeError as error:
+            if "DTensor" not in str(error) and "Sharding propagation" not in str(error):
+                raise
+            raise InputError(
+                f"optimizer: {type(self.inner).__name__} cannot update parameters that are split "
+                f"between ranks. Use mesh.replicate, or another optimizer.\nPyTorch says: {error}"
+            ) from error

@@ -12,6 +12,7 @@ from oarlock.optim.schedule import Schedule
 from oarlock.settings import Block
 from oarlock.settings.arguments import Signature
 
+SCHEDULED = ("lr", "momentum", "betas")
 # PyTorch's names for the run's length, which Oarlock fills in where they are not given.
 _LENGTH_ARGUMENTS = ("T_max", "total_steps")
 
@@ -36,7 +37,7 @@ class Rates:
     """A function of the step and of past validation losses, so it has no state to save."""
 
     def __init__(self, block: Block | None, options: Mapping[str, Any], steps: int) -> None:
-        self._options = {name: value for name, value in options.items() if name != "params"}
+        self._options = options
         self._scheduler: LRScheduler | None = None
         if block is not None and wants_optimizer(block):
             # Each group has a stand-in optimizer, so that groups can have different schedulers.
@@ -79,7 +80,7 @@ class Rates:
                 self._scheduler.step(validation_losses[finished])
         self._step = step
         group = self._scheduler.optimizer.param_groups[0]
-        return {name: group[name] for name in ("lr", "momentum", "betas") if name in group}
+        return {name: group[name] for name in SCHEDULED if name in group}
 
 
 class _StandIn(torch.optim.Optimizer):

@@ -22,6 +22,10 @@ class FixedScale:
     def state(self) -> dict[str, Tensor]:
         return {}
 
+    def load(self, state: dict[str, Tensor]) -> None:
+        for name, tensor in self.state().items():
+            tensor.copy_(state.get(name, tensor))
+
     def figures(self) -> dict[str, float]:
         """For the training record."""
         return {}

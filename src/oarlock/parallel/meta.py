@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -110,11 +110,15 @@ def _children_first(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn
 
 
 @torch.no_grad()
-def reset_parameters(model: nn.Module, empty: list[str], seed: int) -> None:
+def reset_parameters(
+    model: nn.Module, empty: list[str], seed: int, to_be_loaded: Collection[str]
+) -> None:
     """Runs every `reset_parameters`, children first, on whole tensors and one at a time.
 
     So the methods need know nothing of shards, and give the same values on every layout.
     """
+    if all(name in to_be_loaded for name in empty):
+        return
     homes = dict(model.named_parameters()) | dict(model.named_buffers())
     pages = {}
     for name in empty:
@@ -141,10 +145,13 @@ def reset_parameters(model: nn.Module, empty: list[str], seed: int) -> None:
             _adopt_replacements(slots, storages, pager)
     for table, name, page in slots:
         table[name] = page.home
-    if missing := [page.name for page in pages.values() if page.has_gaps]:
+    if missing := [
+        page.name for page in pages.values() if page.has_gaps and page.name not in to_be_loaded
+    ]:
         raise InputError(
             f"meta_device: no reset_parameters method gives values to {listing(missing)}. "
-            "Add one to the module that holds each, or build with meta_device=false."
+            "Add one to the module that holds each, load them with init_from, "
+            "or build with meta_device=false."
         )
 
 

@@ -12,6 +12,7 @@ from oarlock.settings.paths import absolute, absolute_source
 from oarlock.settings.syntax import parse_yaml, read_settings_file
 
 RECIPES = Path(__file__).parent.parent / "recipes"
+PATHS = ("data.path", "checkpoint.path", "init_from.path")
 _LENGTHS = {"steps": "epochs", "epochs": "steps"}
 _BLOCKS = (
     "model",
@@ -106,6 +107,8 @@ class Layers:
         old = node[place] if isinstance(node, list) else node.get(place)
         if isinstance(value, str) and key in _BLOCKS and "${" not in value:
             value = {"type": value}
+        if isinstance(value, str | os.PathLike) and key == "init_from":
+            value = {"path": value}
         if isinstance(value, Mapping) and (type(value) is dict or key not in _BLOCKS):
             if not isinstance(old, dict):
                 node[place] = {}
@@ -147,13 +150,13 @@ def _anchored(value: Any, key: str, base: Path) -> Any:
         return [_anchored(item, key, base) for item in value]
     if type(value) is dict:
         return {inner: _anchored(item, f"{key}.{inner}", base) for inner, item in value.items()}
-    if key == "data.path" and type(value) is int:
+    if key in PATHS and type(value) is int:
         value = str(value)
     if not isinstance(value, str) or value.startswith("${"):
         return value
     if name == "type" or key == "imports":
         return absolute_source(value, base)
-    return absolute(value, base) if key == "data.path" else value
+    return absolute(value, base) if key in PATHS else value
 
 
 def _override_value(text: str, override: str) -> Any:

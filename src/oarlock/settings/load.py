@@ -10,11 +10,12 @@ from pydantic import ValidationError
 
 from oarlock.errors import InputError, suggest
 from oarlock.settings.blocks import FACT, Block
-from oarlock.settings.layers import Layers, find_target
+from oarlock.settings.layers import PATHS, Layers, find_target
 from oarlock.settings.paths import absolute, absolute_source
 from oarlock.settings.problems import as_input_error
 from oarlock.settings.registry import describe
-from oarlock.settings.schema import Section, Settings
+from oarlock.settings.schema import Settings
+from oarlock.settings.section import Section
 from oarlock.settings.syntax import dump_yaml
 
 _SCALARS = (bool, int, float, str, type(None))
@@ -42,8 +43,10 @@ def load_settings(
         raise as_input_error(error, Settings) from None
     if settings.steps is None and settings.epochs is None:
         raise InputError("steps is missing: give the run's length as steps or as epochs.")
-    if settings.data.path is not None:
-        settings.data.path = absolute(settings.data.path, layers.base_of("data.path"))
+    for key in PATHS:
+        section = getattr(settings, key.removesuffix(".path"))
+        if section is not None and section.path is not None:
+            section.path = absolute(section.path, layers.base_of(key))
     for key, block in settings.type_blocks():
         block.key = key
         if isinstance(block.type, str):

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from oarlock.errors import InputError, suggest
-from oarlock.settings.schema import Section
+from oarlock.settings.section import Section
 
 
 def as_input_error(error: ValidationError, root: type[Section], prefix: str = "") -> InputError:

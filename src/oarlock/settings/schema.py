@@ -1,53 +1,21 @@
 """Every setting, with its default and its meaning."""
 
-from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
-from oarlock.settings.blocks import Block
-
-
-def _not_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("it should be a number")
-    return value
-
-
-def _schedule_block(value: Any) -> Block:
-    phases = {"type": "phases", "phases": value}
-    return Block.parse(phases if isinstance(value, list) else value)
-
-
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str | int) else value
-
-
-Number = BeforeValidator(_not_boolean)
-Count = Annotated[int, Field(gt=0), Number]
-Whole = Annotated[int, Field(ge=0), Number]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), Number]
-Names = Annotated[list[str], BeforeValidator(_as_list)]
-TypeBlock = Annotated[Block, PlainValidator(Block.parse)]
-ScheduleBlock = Annotated[Block, PlainValidator(_schedule_block)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", use_attribute_docstrings=True, coerce_numbers_to_str=True
-    )
-
-    def type_blocks(self, prefix: str = "") -> Iterator[tuple[str, Block]]:
-        """Every `type` block in the section, with its key."""
-        for name in type(self).model_fields:
-            value = getattr(self, name)
-            items = enumerate(value) if isinstance(value, list) else [(None, value)]
-            for index, item in items:
-                key = prefix + name + ("" if index is None else f".{index}")
-                if isinstance(item, Block):
-                    yield key, item
-                elif isinstance(item, Section):
-                    yield from item.type_blocks(key + ".")
+from oarlock.settings.section import (
+    Count,
+    Names,
+    Number,
+    Positive,
+    ScheduleBlock,
+    Section,
+    TypeBlock,
+    Whole,
+    Wholes,
+)
+from oarlock.settings.weight_rules import WeightRule
 
 
 class Data(Section):
@@ -85,7 +53,7 @@ class ParameterGroup(Section):
     """The group's name in records. Its number by default."""
     match: Names | None = None
     """Patterns of parameters, or of the modules that hold them."""
-    ndim: Annotated[list[Whole] | None, BeforeValidator(_as_list)] = None
+    ndim: Wholes | None = None
     """Tensor ranks: `[0, 1]` selects biases and norms."""
     schedule: ScheduleBlock | None = None
     """Replaces the run's schedule."""
@@ -155,8 +123,44 @@ class Evaluate(Section):
 class Checkpoint(Section):
     every: Count | None = None
     """Steps between checkpoints."""
+    minutes: Positive | None = 30
+    """The most minutes between checkpoints."""
     keep: Count = 3
     """How many of the newest checkpoints to keep."""
+    keep_steps: Wholes = []
+    """Steps to save, and keep for good. 0 is before the first."""
+    keep_lowest: str | None = None
+    """Saves, and keeps as `best`, the step at which this validation metric is lowest."""
+    keep_highest: str | None = None
+    """The same, for a metric that should be high."""
+    only_trainable: bool = False
+    """Leaves out frozen parameters, and records where they come from."""
+    path: str | None = None
+    """A folder or fsspec URL for the checkpoints. `checkpoints/` in the run folder by default."""
+
+    @model_validator(mode="after")
+    def _has_one_best(self) -> "Checkpoint":
+        if self.keep_lowest and self.keep_highest:
+            raise ValueError("it may have keep_lowest or keep_highest, not both")
+        return self
+
+
+class Resume(Section):
+    accept: Names = []
+    """Keys, such as `data` or `seed`, whose change is no reason to refuse a resume."""
+
+
+class InitFrom(Section):
+    path: str
+    """A safetensors file, an export or a run to start from. `init_from: PATH` is short for it."""
+    step: Whole | Literal["last", "best"] | None = None
+    """Which of a run's checkpoints. The last by default."""
+    optimizer: bool = False
+    """Takes the run's optimizer state too."""
+    missing: Names = []
+    """Patterns of weights that the source may lack, or have in another shape."""
+    unexpected: Names = []
+    """Patterns of weights in the source that the model may lack."""
 
 
 class Runtime(Section):
@@ -216,4 +220,8 @@ class Settings(Section):
     log: Log = Log()
     evaluate: Evaluate = Evaluate()
     checkpoint: Checkpoint = Checkpoint()
+    resume: Resume = Resume()
+    init_from: InitFrom | None = None
+    weight_map: list[WeightRule] = []
+    """Rules that turn the names and shapes of `init_from` into the model's."""
     runtime: Runtime = Runtime()

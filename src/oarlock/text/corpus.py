@@ -1,6 +1,7 @@
 """A text as a dataset of windows, each with the tokens that follow its own."""
 
 import functools
+import hashlib
 from pathlib import Path
 from typing import Any, Literal
 
@@ -59,8 +60,12 @@ class Corpus:
                 f"{path} has {len(tokens)} tokens, which leaves too few for the {split} split."
             )
         self._length, self._stride = length, stride or length
+        self._settings = f"{self._length} tokens every {self._stride}"
         prompt = "\n\ndef " if path is None else None
         self.facts = {"vocabulary": made.size, "tokenizer": made, "prompt": prompt}
+
+    def fingerprint(self) -> str:
+        return f"{hashlib.sha256(self._tokens.data).hexdigest()}, {self._settings}"
 
     def __len__(self) -> int:
         beyond_first = max(0, len(self._tokens) - 1 - self._length)

@@ -1,13 +1,17 @@
 """The run folder: who may write in it, and what in it belongs to a run."""
 
 import contextlib
+import json
 import os
 import shutil
 from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
+from oarlock.durable import write_whole
 from oarlock.errors import InputError, listing
 
 _MARK = "# The resolved settings of an Oarlock run.\n"
@@ -15,14 +19,14 @@ _MARK = "# The resolved settings of an Oarlock run.\n"
 _LOCK_PATIENCE = 6
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    """Readers see the old content or the new, never a part."""
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+@dataclass(frozen=True)
+class Progress:
+    """So that checkpoints that have gone missing are not taken for a run that never saved."""
+
+    location: str
+    saved: int | None = None
+    finished: bool = False
+    data_ranks: int = 1
 
 
 class RunFolder:
@@ -32,11 +36,15 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.log = self.path / "train.log"
         self.outputs = self.path / "outputs"
+        self.checkpoints = self.path / "checkpoints"
+        self.scratch = self.path / ".scratch"
+        self._progress = self.path / "progress.json"
         self._lock = self.path / ".lock"
 
     def _written(self) -> list[Path]:
         """The settings come last: a folder is a run's for as long as they are in it."""
-        return [p for p in (self.outputs, self.metrics, self.log, self.settings) if p.exists()]
+        paths = self.scratch, self.outputs, self.metrics, self.log, self._progress, self.settings
+        return [path for path in paths if path.exists()]
 
     def holds_a_run(self) -> bool:
         if not self.settings.is_file():
@@ -84,3 +92,36 @@ class RunFolder:
 
     def write_settings(self, text: str) -> None:
         write_whole(self.settings, (_MARK + text).encode())
+
+    def progress(self) -> Progress:
+        try:
+            noted = Progress(**json.loads(self._progress.read_bytes()))
+        except (FileNotFoundError, ValueError, TypeError):
+            return Progress(str(self.checkpoints))
+        return replace(noted, location=noted.location or str(self.checkpoints))
+
+    def note_progress(self, **changes: Any) -> None:
+        noted = asdict(replace(self.progress(), **changes))
+        if noted["location"] == str(self.checkpoints):
+            noted["location"] = None  # The folder may be moved.
+        write_whole(self._progress, json.dumps(noted).encode())
+
+    def _records_until(self, step: int) -> Iterator[tuple[dict[str, Any] | None, int]]:
+        """Each line's record, and where the line ends. A last line that was cut short is none."""
+        with contextlib.suppress(FileNotFoundError), self.metrics.open("rb") as file:
+            while (line := file.readline()).endswith(b"\n"):
+                try:
+                    record = json.loads(line)
+                    if record["step"] > step:
+                        return
+                except (ValueError, KeyError, TypeError):
+                    record = None
+                yield record, file.tell()
+
+    def last_records(self, step: int) -> dict[str, dict[str, Any]]:
+        return {r.get("split", ""): r for r, _ in self._records_until(step) if r is not None}
+
+    def cut_records_after(self, step: int) -> None:
+        """Those steps will be run, and recorded, again."""
+        if self.metrics.exists():
+            os.truncate(self.metrics, max((end for _, end in self._records_until(step)), default=0))

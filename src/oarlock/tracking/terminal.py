@@ -1,9 +1,12 @@
 """A progress bar on a terminal, and plain lines anywhere else."""
 
+import contextlib
 import logging
+import os
 import re
+import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -17,6 +20,18 @@ _SECONDS_BETWEEN_DRAWS = 0.1
 def printable(text: str) -> str:
     """Generated text may hold control characters, which a terminal would obey."""
     return _CONTROL.sub("\ufffd", text)
+
+
+@contextlib.contextmanager
+def results_only() -> Iterator[Callable[[str], None]]:
+    """Gives the one way to print to standard output. All else goes to standard error."""
+    sys.stdout.flush()
+    with open(os.dup(1), "w", encoding="utf-8") as results, contextlib.redirect_stdout(sys.stderr):
+        os.dup2(2, 1)
+        try:
+            yield lambda line: print(line, file=results, flush=True)
+        finally:
+            os.dup2(results.fileno(), 1)
 
 
 def summary(record: Mapping[str, Any]) -> str:

@@ -1,0 +1,1 @@
+"""Checkpoints, exports and other files of weights. The format is in docs/checkpoint-format.md."""

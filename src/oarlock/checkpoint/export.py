@@ -1,0 +1,121 @@
+"""Writes weights as safetensors, in the layout that Hugging Face's libraries read."""
+
+import json
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from oarlock.checkpoint.weights import INDEX, SINGLE_FILE, Weights
+from oarlock.durable import sync_file, sync_folder, write_flushed
+from oarlock.errors import InputError, OarlockError
+
+SHARD_BYTES = 5 * 10**9
+_SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
+_STEP = "oarlock_step"
+
+
+def write_export(
+    weights: Weights,
+    to: Path,
+    step: int,
+    dtype: torch.dtype | None = None,
+    shard_bytes: int = SHARD_BYTES,
+) -> None:
+    """It holds one shard at a time. The export appears whole or not at all."""
+    to = to.expanduser().resolve()
+    try:
+        earlier = _earlier_export(to)
+        home = to if to.exists() else to.parent
+        home.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=".export-", dir=home))
+        try:
+            # A folder within, because a temporary one is private to its owner.
+            (scratch / "new").mkdir()
+            names = _write_files(weights, scratch / "new", step, dtype, shard_bytes)
+            _publish(scratch / "new", names, to, earlier)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+    except (OSError, SafetensorError) as error:
+        raise OarlockError(f"Cannot write the export {to}: {error}") from None
+
+
+def _earlier_export(folder: Path) -> list[Path]:
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file. An export is a folder.")
+    files = [file for file in folder.glob("model*") if _SHARD.fullmatch(file.name)]
+    for file in files:
+        try:
+            with safe_open(file, "pt") as content:
+                is_ours = _STEP in (content.metadata() or {})
+        except SafetensorError:
+            is_ours = False
+        if not is_ours:
+            raise InputError(f"{file} is not from an Oarlock export. Choose another folder.")
+    return files
+
+
+def _shards(sizes: dict[str, int], limit: int) -> list[list[str]]:
+    shards: list[list[str]] = [[]]
+    filled = 0
+    for name, size in sizes.items():
+        if shards[-1] and filled + size > limit:
+            shards.append([])
+            filled = 0
+        shards[-1].append(name)
+        filled += size
+    return shards
+
+
+def _write_files(
+    weights: Weights, folder: Path, step: int, dtype: torch.dtype | None, shard_bytes: int
+) -> list[str]:
+    """The names of the files. Readers start from the last."""
+    dtypes = {
+        n: dtype if dtype and f.is_floating_point() else f.dtype for n, f in weights.forms.items()
+    }
+    sizes = {name: form.numel() * dtypes[name].itemsize for name, form in weights.forms.items()}
+    shards = _shards(sizes, shard_bytes)
+    numbered = [
+        f"model-{n:05d}-of-{len(shards):05d}.safetensors" for n in range(1, len(shards) + 1)
+    ]
+    files = dict(zip(numbered if len(shards) > 1 else [SINGLE_FILE], shards, strict=True))
+    for file, names in files.items():
+        tensors = {name: _cast(name, weights.read(name), dtypes[name]) for name in names}
+        save_file(tensors, folder / file, {"format": "pt", _STEP: str(step)})
+        del tensors
+        (folder / file).chmod(folder.stat().st_mode & 0o666)  # The library makes it private.
+        sync_file(folder / file)
+    if len(shards) == 1:
+        return [SINGLE_FILE]
+    places = {name: file for file, names in files.items() for name in names}
+    index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
+    write_flushed(folder / INDEX, [json.dumps(index, indent=2).encode()])
+    return [*files, INDEX]
+
+
+def _cast(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    cast = tensor.to(dtype).contiguous()
+    if dtype == torch.float16 != tensor.dtype and (cast.isinf() & tensor.isfinite()).any():
+        raise InputError(f"{name} has values too large for fp16. Export it as bf16 or fp32.")
+    return cast
+
+
+def _publish(new: Path, names: list[str], to: Path, earlier: list[Path]) -> None:
+    sync_folder(new)
+    if not to.exists():
+        new.rename(to)
+        sync_folder(to.parent)
+        return
+    # Among the user's other files. Without its index, no reader mixes old shards with new.
+    (to / INDEX).unlink(missing_ok=True)
+    for name in names:
+        (new / name).replace(to / name)
+    for file in earlier:
+        if file.name not in names:
+            file.unlink()
+    sync_folder(to)

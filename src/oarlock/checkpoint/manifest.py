@@ -1,0 +1,95 @@
+"""The JSON file that makes a folder a checkpoint, and says where each tensor is."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from oarlock.errors import InputError, OarlockError
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+
+
+class Damaged(OarlockError):
+    """A checkpoint is not what was written."""
+
+
+class Chunk(NamedTuple):
+    """A box of a tensor, as `length` bytes from `start` in the file of `rank`."""
+
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+    rank: int
+    start: int
+    length: int
+    crc32: int
+
+
+@dataclass
+class Stored:
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    chunks: list[Chunk]
+
+
+@dataclass
+class Manifest:
+    run: dict[str, Any]
+    """What the engine says of the run, as plain data."""
+    tensors: dict[str, Stored]
+    trees: dict[str, Any]
+    file_sizes: list[int]
+
+    def to_bytes(self) -> bytes:
+        tensors = {
+            key: {
+                "dtype": str(t.dtype).removeprefix("torch."),
+                "shape": t.shape,
+                "chunks": t.chunks,
+            }
+            for key, t in self.tensors.items()
+        }
+        content = {"format": FORMAT, "run": self.run, "file_sizes": self.file_sizes}
+        content |= {"trees": self.trees, "tensors": tensors}
+        return json.dumps({"sha256": _checksum(content), **content}).encode()
+
+    @classmethod
+    def parse(cls, text: bytes, source: str) -> "Manifest":
+        try:
+            content = json.loads(text)
+            # Before the version, so that a flipped bit does not pass for a newer format.
+            if content.pop("sha256") != _checksum(content):
+                raise Damaged(f"{source} is damaged: its content does not match its checksum.")
+            if content["format"] > FORMAT:
+                raise InputError(
+                    f"{source} has format {content['format']}, and this version of Oarlock reads "
+                    f"up to {FORMAT}. Upgrade Oarlock."
+                )
+            tensors = {key: _stored(**entry) for key, entry in content["tensors"].items()}
+            return cls(content["run"], tensors, content["trees"], content["file_sizes"])
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            raise Damaged(f"{source} is damaged: it is not a manifest in JSON.") from None
+
+
+def data_file(rank: int) -> str:
+    return f"rank-{rank:05d}.bin"
+
+
+def own_key(key: str, rank: int) -> str:
+    """Where a rank's value is stored if it differs from that of the first rank that has one."""
+    return f"rank-{rank}/{key}"
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, separators=(",", ":")).encode()).hexdigest()
+
+
+def _stored(dtype: str, shape: list[int], chunks: list[list[Any]]) -> Stored:
+    found = getattr(torch, dtype)
+    if not isinstance(found, torch.dtype):
+        raise TypeError(dtype)
+    boxes = [Chunk(tuple(offsets), tuple(sizes), *rest) for offsets, sizes, *rest in chunks]
+    return Stored(found, tuple(shape), boxes)

@@ -1,0 +1,131 @@
+"""Reads any part of any tensor in a checkpoint, and checks every byte that it reads."""
+
+import contextlib
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from oarlock.checkpoint import trees
+from oarlock.checkpoint.manifest import MANIFEST, Chunk, Damaged, Manifest, data_file, own_key
+from oarlock.checkpoint.storage import Store
+from oarlock.errors import OarlockError
+from oarlock.mesh.parts import Part, Piece, part_of
+
+_MOST_OPEN_FILES = 64
+
+
+def _box(offsets: Any, sizes: Any) -> ChunkStorageMetadata:
+    return ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
+
+
+class Checkpoint:
+    def __init__(self, store: Store, step: int) -> None:
+        self.store, self.step, self.location = store, step, store.where(step)
+        self._files: dict[int, BinaryIO] = {}
+        with self._reading(MANIFEST), store.open(step, MANIFEST) as file:
+            self._manifest = Manifest.parse(file.read(), store.where(step, MANIFEST))
+        self.run, self.tensors = self._manifest.run, self._manifest.tensors
+        if self.run["step"] != step:
+            raise Damaged(f"{self.location} is misnamed: it holds step {self.run['step']}.")
+
+    def __enter__(self) -> "Checkpoint":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._files:
+            self._files.popitem()[1].close()
+
+    @contextlib.contextmanager
+    def _reading(self, file: str) -> Iterator[None]:
+        """A store that cannot be reached says nothing about the checkpoint, which may be whole."""
+        try:
+            yield
+        except FileNotFoundError:
+            raise Damaged(f"{self.location} is damaged: {file} is missing.") from None
+        except OSError as error:
+            raise OarlockError(f"Cannot read {self.location}/{file}: {error}") from None
+
+    def _file(self, rank: int) -> BinaryIO:
+        if rank not in self._files:
+            if len(self._files) >= _MOST_OPEN_FILES:
+                self._files.pop(next(iter(self._files))).close()
+            name, written = data_file(rank), self._manifest.file_sizes[rank]
+            if (size := self.store.size(self.step, name)) != written:
+                raise Damaged(
+                    f"{self.location} is damaged: {name} has {size:,} bytes, not {written:,}."
+                )
+            self._files[rank] = self.store.open(self.step, name)
+        return self._files[rank]
+
+    def _read_chunk(self, key: str, chunk: Chunk) -> Tensor:
+        raw = torch.empty(chunk.length, dtype=torch.uint8)
+        with self._reading(data_file(chunk.rank)):
+            file: Any = self._file(chunk.rank)
+            file.seek(chunk.start)
+            length = file.readinto(raw.numpy().data)
+        if length != chunk.length or zlib.crc32(raw.numpy().data) != chunk.crc32:
+            raise Damaged(
+                f"{self.location} is damaged: in {data_file(chunk.rank)}, "
+                f"the bytes of {key} do not match their checksum."
+            )
+        return raw.view(self.tensors[key].dtype).view(chunk.sizes)
+
+    def read_into(self, key: str, part: Part) -> None:
+        """PyTorch's planner finds where the stored chunks overlap this rank's pieces."""
+        stored = self.tensors[key]
+        boxes = [_box(chunk.offsets, chunk.sizes) for chunk in stored.chunks]
+        metadata = TensorStorageMetadata(
+            TensorProperties(stored.dtype), torch.Size(stored.shape), boxes
+        )
+        wanted = [_box(piece.offsets, piece.tensor.shape) for piece in part.pieces]
+        overlaps: dict[int, list[Any]] = {}
+        for item in create_read_items_for_chunk_list(key, metadata, wanted) if wanted else ():
+            overlaps.setdefault(item.storage_index.index or 0, []).append(item)
+        missing = sum(piece.tensor.numel() for piece in part.pieces)
+        for number, items in sorted(overlaps.items()):
+            chunk = self._read_chunk(key, stored.chunks[number])
+            for item in items:
+                box = torch.empty(item.lengths, device="meta")
+                target = Piece(item.dest_offsets, box).within(
+                    part.pieces[item.dest_index.index].tensor
+                )
+                target.copy_(Piece(item.storage_offsets, box).within(chunk))
+                missing -= target.numel()
+        if missing:
+            raise Damaged(f"{self.location} is damaged: it does not cover all of {key}.")
+
+    def read(self, key: str) -> Tensor:
+        stored = self.tensors[key]
+        if [chunk.sizes for chunk in stored.chunks] == [stored.shape]:
+            return self._read_chunk(key, stored.chunks[0])
+        whole = torch.empty(stored.shape, dtype=stored.dtype)
+        self.read_into(key, part_of(whole))
+        return whole
+
+    def key_for(self, key: str, rank: int | None) -> str:
+        """That of the rank's own value, where it had one."""
+        own = key if rank is None else own_key(key, rank)
+        return own if own in self.tensors or own in self._manifest.trees else key
+
+    def has_tree(self, key: str) -> bool:
+        return key in self._manifest.trees
+
+    def tree(
+        self,
+        key: str,
+        rank: int | None,
+        device: torch.device,
+        load: Callable[[str], Tensor] | None = None,
+    ) -> Any:
+        """By default its tensors are read whole."""
+        load = load or (lambda path: self.read(self.key_for(path, rank)))
+        return trees.decode(self._manifest.trees[self.key_for(key, rank)], load, device)

@@ -1,0 +1,76 @@
+"""Nested state as JSON and tensors, so that nothing is ever pickled."""
+
+import base64
+import collections
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from oarlock.errors import InputError
+
+_COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+
+
+def encode(value: Any, key: str, store: Callable[[str, Tensor], None]) -> Any:
+    """What JSON has no form for becomes `{"$kind": ...}`. Tensors go to `store`, by their path."""
+
+    def each(items: Any) -> list[Any]:
+        return [encode(item, f"{key}/{number}", store) for number, item in enumerate(items)]
+
+    if isinstance(value, Tensor) and not value.is_sparse:
+        store(key, value)
+        return {"$tensor": key, "on_host": value.is_cpu}
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+        store(key, torch.from_numpy(np.array(value, order="C")))
+        return {"$array" if isinstance(value, np.ndarray) else "$scalar": key}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$float": str(value)}
+    if isinstance(value, bool | int | float | str | None):
+        return value
+    if isinstance(value, bytes):
+        return {"$bytes": base64.b64encode(value).decode()}
+    if isinstance(value, Mapping):
+        if all(type(name) is str and "/" not in name and name[:1] != "$" for name in value):
+            return {name: encode(item, f"{key}/{name}", store) for name, item in value.items()}
+        return {"$dict": each(map(list, value.items()))}
+    if isinstance(value, list):
+        return each(value)
+    if isinstance(value, collections.deque):
+        return {"$deque": each(value), "maxlen": value.maxlen}
+    for name, kind in _COLLECTIONS.items():
+        if isinstance(value, kind):
+            return {f"${name}": each(value)}
+    raise InputError(
+        f"{key} is a {type(value).__name__}, which cannot be saved without a pickle. A state_dict "
+        "may hold dense tensors, arrays, numbers, text, bytes and containers of those."
+    )
+
+
+def decode(tree: Any, load: Callable[[str], Tensor], device: torch.device) -> Any:
+    if isinstance(tree, list):
+        return [decode(item, load, device) for item in tree]
+    match tree:
+        case {"$tensor": key, "on_host": on_host}:
+            return load(key) if on_host else load(key).to(device)
+        case {"$array": key}:
+            return load(key).numpy()
+        case {"$scalar": key}:
+            return load(key).numpy()[()]
+        case {"$float": text}:
+            return float(text)
+        case {"$bytes": text}:
+            return base64.b64decode(text)
+        case {"$dict": pairs}:
+            return dict(decode(pairs, load, device))
+        case {"$deque": items, "maxlen": most}:
+            return collections.deque(decode(items, load, device), most)
+        case dict():
+            for name, kind in _COLLECTIONS.items():
+                if f"${name}" in tree:
+                    return kind(decode(tree[f"${name}"], load, device))
+            return {name: decode(item, load, device) for name, item in tree.items()}
+    return tree

@@ -1,0 +1,105 @@
+"""Named tensors that are read one at a time: from safetensors files, or from a checkpoint."""
+
+import abc
+import json
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from oarlock.checkpoint.reader import Checkpoint
+from oarlock.errors import InputError
+from oarlock.mesh.parts import Part
+
+SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
+MODEL = "model/"
+
+
+class Weights(abc.ABC):
+    forms: dict[str, Tensor]
+    """Each name's shape and dtype, as a tensor on the meta device."""
+
+    @abc.abstractmethod
+    def read(self, name: str) -> Tensor: ...
+
+    def read_into(self, name: str, part: Part) -> None:
+        part.copy_from(self.read(name))
+
+
+class CheckpointWeights(Weights):
+    """The model's `state_dict`, with a tied weight under each of its names."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        names = checkpoint.run["names"]
+        self._keys = {
+            n: MODEL + first for n, first in names.items() if MODEL + first in checkpoint.tensors
+        }
+        stored = {name: checkpoint.tensors[key] for name, key in self._keys.items()}
+        self.forms = {
+            n: torch.empty(t.shape, dtype=t.dtype, device="meta") for n, t in stored.items()
+        }
+
+    def read(self, name: str) -> Tensor:
+        return self._checkpoint.read(self._keys[name])
+
+    def read_into(self, name: str, part: Part) -> None:
+        self._checkpoint.read_into(self._keys[name], part)
+
+
+class SafetensorsWeights(Weights):
+    """A file, an index of shards, or a folder with either under its usual name."""
+
+    def __init__(self, path: Path) -> None:
+        self.forms, self._files = {}, {}
+        for file in _files_of(path):
+            try:
+                with safe_open(file, "pt") as content:
+                    for name in content.keys():  # noqa: SIM118
+                        # Mapped, so no value is read.
+                        self.forms[name], self._files[name] = (
+                            content.get_tensor(name).to("meta"),
+                            file,
+                        )
+            except SafetensorError as error:
+                raise InputError(_not_safetensors(file, error)) from None
+            except OSError as error:
+                raise InputError(f"Cannot read {file}: {error}") from None
+
+    def read(self, name: str) -> Tensor:
+        with safe_open(self._files[name], "pt") as content:
+            return content.get_tensor(name)
+
+
+def _files_of(path: Path) -> list[Path]:
+    if path.is_dir():
+        found = [file for file in (path / INDEX, path / SINGLE_FILE) if file.exists()]
+        found = (
+            found
+            or sorted(path.glob("*.safetensors.index.json"))[:2]
+            or sorted(path.glob("*.safetensors"))
+        )
+        if not found or (len(found) > 1 and found[0].name != INDEX):
+            raise InputError(f"{path} is not a run, and has neither {SINGLE_FILE} nor {INDEX}.")
+        path = found[0]
+    if path.suffix != ".json":
+        return [path]
+    try:
+        names = set(json.loads(path.read_bytes())["weight_map"].values())
+        return [path.with_name(name) for name in sorted(names)]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise InputError(f"{path} is not an index of safetensors files beside it.") from None
+
+
+def _not_safetensors(file: Path, error: Exception) -> str:
+    with file.open("rb") as opened:
+        start = opened.read(64)
+    if start.startswith((b"PK\x03\x04", b"\x80")):
+        return (
+            f"{file} is a pickle, which Oarlock never loads. If you trust it, convert it: "
+            "safetensors.torch.save_file(torch.load(FILE, weights_only=True), 'model.safetensors')"
+        )
+    if start.startswith(b"version https://git-lfs"):
+        return f"{file} is a Git LFS pointer, not the weights. Run: git lfs pull"
+    return f"{file} is not a whole safetensors file: {error}"

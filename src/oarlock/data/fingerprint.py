@@ -1,0 +1,84 @@
+"""Tells whether a resumed run has the data that it was saved with."""
+
+import dataclasses
+import hashlib
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from oarlock.data.sources import Indexed, Source
+from oarlock.random.seeds import seed_generators
+
+_SAMPLES = 64
+
+
+def fingerprint(source: Source) -> dict[str, Any]:
+    """The size, the dataset's own `fingerprint` if it has one, or else a digest of some samples."""
+    found: dict[str, Any] = {"size": source.size}
+    own = getattr(source.dataset, "fingerprint", None)
+    if own is not None:
+        found["own"] = str(own() if callable(own) else own)
+    elif isinstance(source, Indexed):
+        indices = sorted({(source.size - 1) * n // (_SAMPLES - 1) for n in range(_SAMPLES)})
+        # Samples that draw from a generator of their own say nothing of the data.
+        if _digest(source, indices[:4]) == _digest(source, indices[:4]):
+            found |= _digest(source, indices)
+    return found
+
+
+def difference(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
+    if saved["size"] != now["size"]:
+        return f"it had {saved['size']} samples, and has {now['size']}"
+    both = saved.keys() & now.keys()
+    # Another machine may round the same floats differently.
+    moved = "floats" in both and abs(saved["floats"] - now["floats"]) > 1e-5 * saved["norm"]
+    if moved or any(saved[name] != now[name] for name in both & {"own", "exact"}):
+        return "its content differs"
+    return None
+
+
+def _digest(source: Indexed, indices: list[int]) -> dict[str, Any]:
+    exact, floats, squares = hashlib.sha256(), 0.0, 0.0
+    weights = torch.Generator().manual_seed(0)
+    for index in indices:
+        seed_generators(index)
+        for leaf in _leaves(source.sample(index)):
+            if not isinstance(leaf, Tensor):
+                exact.update(repr(leaf).encode())
+                continue
+            exact.update(repr(list(leaf.shape)).encode())
+            if leaf.is_floating_point():
+                values = leaf.double().nan_to_num(0, 0, 0).clamp(-1e100, 1e100)
+                factors = torch.rand(values.shape, dtype=torch.float64, generator=weights) - 0.5
+                floats += (values * factors).sum().item()
+                squares += values.square().sum().item()
+            else:
+                exact.update(leaf.numpy().tobytes())
+    return {"exact": exact.hexdigest(), "floats": floats, "norm": math.sqrt(squares)}
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    """Text is left out if it is a path, which changes when the data is only moved."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    if isinstance(value, Mapping):
+        value = [value[name] for name in sorted(value, key=str)]
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _leaves(item)
+    elif isinstance(value, Tensor):
+        if value.layout == torch.strided:
+            yield value.detach().cpu().resolve_conj()
+    elif isinstance(value, float) or hasattr(value, "__array_interface__"):
+        array = np.array(value)
+        yield (
+            torch.from_numpy(array.astype(float))
+            if array.dtype.kind == "f"
+            else (array.tobytes() if array.dtype.kind != "O" else None)
+        )
+    elif isinstance(value, int | bytes) or (isinstance(value, str) and value[:1] != "/"):
+        yield value

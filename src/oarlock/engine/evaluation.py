@@ -1,0 +1,88 @@
+"""Evaluates a run's checkpoints, apart from the run."""
+
+import logging
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from oarlock.checkpoint.manifest import Damaged
+from oarlock.checkpoint.reader import Checkpoint
+from oarlock.engine.checks import check_settings
+from oarlock.engine.model_state import check_left_out
+from oarlock.engine.run_state import read_objects, stateful_objects
+from oarlock.engine.saved_run import Choice, SavedRun
+from oarlock.engine.trainer import Trainer
+from oarlock.errors import InputError
+from oarlock.mesh import Mesh
+from oarlock.mesh.devices import process_switches
+from oarlock.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LOOKS = 1
+
+
+def load_for_use(trainer: Trainer, checkpoint: Checkpoint) -> None:
+    """The weights and the task's state. The optimizer's is not read."""
+    mesh, state = trainer.mesh, trainer.model.state
+    if checkpoint.run["left_out"]:
+        check_left_out(checkpoint, state.frozen_checksums(mesh))
+    with mesh.together(), checkpoint:
+        if problems := state.problems(checkpoint):
+            raise InputError(
+                f"{checkpoint.location} is not of this model: {'; '.join(problems[:5])}."
+            )
+        state.restore(checkpoint, None, mesh.device)
+        task = {k: item for k, item in stateful_objects(trainer, {}).items() if k == "task"}
+        read_objects(task, checkpoint, None, mesh.device)()
+    trainer.finished_steps, trainer.steps = checkpoint.step, checkpoint.run["steps"]
+
+
+def evaluations(
+    run: SavedRun, settings: Settings, choice: Choice, follow: bool
+) -> Iterator[dict[str, Any]]:
+    """The chosen checkpoint's record, or with `follow` the newest's and those of all after it."""
+    mesh = Mesh(settings)
+    with process_switches(settings, mesh.device):
+        with mesh.together():
+            check_settings(settings, mesh.size)
+        trainer = None
+        for step in _following(run, mesh, choice) if follow else [_chosen(run, mesh, choice)]:
+            try:
+                with mesh.together():
+                    checkpoint = Checkpoint(run.store, step)
+                trainer = trainer or Trainer(settings, mesh, not checkpoint.run["left_out"])
+                load_for_use(trainer, checkpoint)
+            except Damaged as error:
+                if not follow:
+                    raise
+                is_gone = step not in run.store.steps()
+                log.warning(
+                    "%s", f"Step {step} was pruned before it could be read." if is_gone else error
+                )
+                continue
+            yield trainer.evaluate()
+            if step >= (settings.steps or checkpoint.run["steps"]):
+                return
+
+
+def _chosen(run: SavedRun, mesh: Mesh, choice: Choice) -> int:
+    """One rank looks, because a live run may save between two ranks' looks."""
+    with mesh.together():
+        step = run.open(choice).step if mesh.is_main else 0
+    return mesh.gather(step)[0]
+
+
+def _following(run: SavedRun, mesh: Mesh, choice: Choice) -> Iterator[int]:
+    def look() -> list[int]:
+        with mesh.together():
+            steps = run.store.steps() if mesh.is_main else []
+        return mesh.gather(steps)[0]
+
+    start = _chosen(run, mesh, choice) if choice is not None else max(look(), default=0)
+    while True:
+        if later := [step for step in look() if step >= start]:
+            yield later[0]
+            start = later[0] + 1
+        else:
+            time.sleep(_SECONDS_BETWEEN_LOOKS)

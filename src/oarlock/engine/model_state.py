@@ -1,0 +1,100 @@
+"""The model's weights and buffers, into a snapshot and out of a checkpoint."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from oarlock import compat
+from oarlock.checkpoint.reader import Checkpoint
+from oarlock.checkpoint.snapshot import Snapshot
+from oarlock.checkpoint.weights import MODEL
+from oarlock.errors import InputError, listing
+from oarlock.mesh import Mesh
+from oarlock.mesh.parts import part_of
+
+
+def first_names(module: nn.Module) -> dict[str, str]:
+    """For each `state_dict` name, the first under which the same tensor appears."""
+    firsts: dict[int, str] = {}
+    state = module.state_dict(keep_vars=True)
+    return {
+        n: firsts.setdefault(id(v), n) if isinstance(v, Tensor) else n for n, v in state.items()
+    }
+
+
+class ModelState:
+    def __init__(self, module: nn.Module, names: Mapping[str, str]) -> None:
+        self._module, self.names = module, names
+
+    def entries(self) -> dict[str, Any]:
+        """This rank's, with a tied weight once."""
+        state = self._module.state_dict(keep_vars=True)
+        return {self.names.get(name, name): value for name, value in state.items()}
+
+    def hand_over(self, entries: Mapping[str, Any]) -> None:
+        """Extra state, and tensors that a hook made, are not loaded by being written to."""
+        held = {id(tensor) for tensor in (*self._module.parameters(), *self._module.buffers())}
+        if others := {name: value for name, value in entries.items() if id(value) not in held}:
+            self._module.load_state_dict(others, strict=False)
+
+    def capture(self, snapshot: Snapshot, leave_out: Collection[str] = ()) -> None:
+        snapshot.run["names"] = dict(self.names)
+        for name, value in self.entries().items():
+            if name in leave_out:
+                continue
+            if isinstance(value, nn.Parameter):
+                snapshot.shared[MODEL + name] = part_of(value)
+            elif isinstance(value, Tensor):
+                snapshot.add_tensor(MODEL + name, value)
+            else:
+                snapshot.add_tree(MODEL + name, value)
+
+    def problems(self, checkpoint: Checkpoint) -> list[str]:
+        """Why the checkpoint is not one of this model."""
+        saved = checkpoint.run["names"]
+        found = [f"{name} is new" for name in self.names if name not in saved]
+        found += [f"{name} is gone" for name in saved if name not in self.names]
+        found += [f"{n} is tied differently" for n, f in self.names.items() if saved.get(n, f) != f]
+        for name, value in self.entries().items():
+            stored = checkpoint.tensors.get(MODEL + name)
+            if stored and isinstance(value, nn.Parameter) and stored.shape != value.shape:
+                found.append(f"{name} was {list(stored.shape)}, and is {list(value.shape)}")
+        return found
+
+    @torch.no_grad()
+    def restore(self, checkpoint: Checkpoint, rank: int | None, device: torch.device) -> None:
+        entries = self.entries()
+        for name, value in entries.items():
+            key = checkpoint.key_for(MODEL + name, rank)
+            if checkpoint.has_tree(key):
+                entries[name] = checkpoint.tree(MODEL + name, rank, device)
+            elif key in checkpoint.tensors:
+                if value.shape != checkpoint.tensors[key].shape:  # A buffer that grows with use.
+                    value.resize_(checkpoint.tensors[key].shape)
+                checkpoint.read_into(key, part_of(value))
+        self.hand_over(entries)
+
+    def frozen_checksums(self, mesh: Mesh) -> dict[str, int]:
+        """The sum of each frozen parameter's bits in fp32, which is the same on every layout."""
+        sums: dict[str, dict[Any, int]] = {}
+        for name, value in self.entries().items():
+            if isinstance(value, nn.Parameter) and not value.requires_grad:
+                bits = compat.local(value).detach().float().view(torch.int32)
+                offsets = tuple(piece.offsets for piece in part_of(value).pieces)
+                sums[name] = {offsets: int(bits.sum(dtype=torch.int64))}
+        for theirs in mesh.gather(dict(sums)):
+            for name, pieces in theirs.items():
+                sums[name] = sums.get(name, {}) | pieces
+        return {name: sum(pieces.values()) % 2**52 for name, pieces in sums.items()}
+
+
+def check_left_out(checkpoint: Checkpoint, checksums: Mapping[str, int]) -> None:
+    """A checkpoint of only the trainable parameters needs the others as they were."""
+    left_out = checkpoint.run["left_out"]
+    if changed := [n for n, saved in left_out["checksums"].items() if checksums.get(n) != saved]:
+        raise InputError(
+            f"{checkpoint.location} holds only the trainable parameters. The others came from "
+            f"{left_out['source']}, and these now differ or are not frozen: {listing(changed)}."
+        )

@@ -1,0 +1,84 @@
+"""Finds a checkpoint of a run, for those who only read it."""
+
+import os
+import re
+from pathlib import Path
+
+from oarlock.checkpoint.manifest import MANIFEST
+from oarlock.checkpoint.reader import Checkpoint
+from oarlock.checkpoint.storage import open_store, step_in
+from oarlock.errors import InputError, listing
+from oarlock.settings import Settings, load_settings
+from oarlock.settings.load import flatten, to_data
+from oarlock.settings.syntax import dump_yaml
+from oarlock.tracking.folder import RunFolder
+
+Choice = int | str | None
+
+
+class SavedRun:
+    """From a run folder, a folder or URL of checkpoints, or one checkpoint in those."""
+
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        self.location = text = os.fspath(location).rstrip("/") or "/"
+        self._folder, self._step = RunFolder(text), None
+        if "://" not in text and not self._folder.path.is_dir():
+            raise InputError(f"There is no run folder {text}.")
+        if self._folder.holds_a_run() or self._folder.checkpoints.is_dir():
+            text = self._folder.progress().location
+        elif (step := step_in(text.rpartition("/")[2])) is not None:
+            text, self._step = text.rpartition("/")[0] or ".", step
+        self.store = open_store(text)
+
+    @staticmethod
+    def is_at(location: str) -> bool:
+        path = Path(location)
+        marks = (
+            path / MANIFEST,
+            *path.glob(f"step-*/{MANIFEST}"),
+            *path.glob("checkpoints/step-*"),
+        )
+        return "://" in location or RunFolder(path).holds_a_run() or any(m.exists() for m in marks)
+
+    def open(self, choice: Choice = None) -> Checkpoint:
+        """A step, `best`, or by default the last."""
+        steps, choice = self.store.steps(), self._step if choice is None else choice
+        if not steps:
+            raise InputError(f"{self.location} has no checkpoint.")
+        if choice in (None, "last"):
+            choice = steps[-1]
+        elif choice == "best":
+            best = Checkpoint(self.store, steps[-1]).run["best"]
+            if best is None:
+                raise InputError(
+                    f"{self.location} has no best checkpoint. "
+                    "A run keeps one under checkpoint.keep_lowest or checkpoint.keep_highest."
+                )
+            choice = best["step"]
+        if not isinstance(choice, int) or choice not in steps:
+            raise InputError(
+                f"{self.location} has no checkpoint of step {choice}. It has {listing(steps, 30)}."
+            )
+        return Checkpoint(self.store, choice)
+
+    def settings(self, overrides: list[str]) -> Settings:
+        """The run's own, on no particular layout, under the overrides."""
+        if not self._folder.holds_a_run():
+            raise InputError(
+                f"{self.location} is not a run folder: it has no config.yaml of a run."
+            )
+        own = load_settings(self._folder.settings)
+        # No larger passes than in training, on however few ranks.
+        micro = own.batch.micro or -(-own.batch.size // self._folder.progress().data_ranks)
+        defaults = {"mesh": None, "batch.micro": micro}
+        settings = load_settings(self._folder.settings, overrides, defaults)
+        for key, block in settings.type_blocks():
+            needed = key.startswith(("model", "task", "data"))
+            if needed and re.search(
+                r"(^|\W)(__main__:|<[\w.]+:)|<(lambda|locals)>", dump_yaml(flatten(to_data(block)))
+            ):
+                raise InputError(
+                    f"{key}: the run was given it as a Python object, which cannot be built again. "
+                    f"Name it in an override, as in {key}.type=file.py:Name."
+                )
+        return settings

@@ -1,0 +1,119 @@
+"""`init_from`: starting weights from a safetensors file, an export or another run."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from oarlock.checkpoint.manifest import Damaged
+from oarlock.checkpoint.reader import Checkpoint
+from oarlock.checkpoint.weight_map import MappedWeights
+from oarlock.checkpoint.weights import CheckpointWeights, SafetensorsWeights, Weights
+from oarlock.engine import optimizer_state
+from oarlock.engine.model_state import ModelState
+from oarlock.engine.saved_run import SavedRun
+from oarlock.errors import InputError, listing, suggest
+from oarlock.mesh.parts import part_of
+from oarlock.optim.optimizer import Optimizer
+from oarlock.settings import Settings, patterns, schema
+
+log = logging.getLogger(__name__)
+
+
+class WarmStart:
+    def __init__(self, settings: Settings) -> None:
+        assert settings.init_from is not None
+        self._settings, self._given = settings, settings.init_from
+        self._checkpoint: Checkpoint | None = None
+        with self._named():
+            self._weights = self._open(self._given)
+            if settings.weight_map:
+                self._weights = MappedWeights(self._weights, settings.weight_map, to_model=True)
+
+    @contextlib.contextmanager
+    def _named(self) -> Iterator[None]:
+        try:
+            with self._checkpoint or contextlib.nullcontext():
+                yield
+        except (InputError, Damaged) as error:
+            raise InputError(f"init_from: {error}") from None
+
+    def _open(self, given: schema.InitFrom) -> Weights:
+        if not SavedRun.is_at(given.path):
+            if not Path(given.path).exists():
+                raise InputError(f"there is no file or folder {given.path}.")
+            if given.optimizer or given.step is not None:
+                raise InputError(f"'optimizer' and 'step' need a run, and {given.path} is none.")
+            return SafetensorsWeights(Path(given.path))
+        self._checkpoint = checkpoint = SavedRun(given.path).open(given.step)
+        if checkpoint.run["left_out"]:
+            raise InputError(
+                f"{checkpoint.location} holds only the trainable parameters. "
+                "Start from an export of it, which has them all."
+            )
+        theirs, ours = checkpoint.run["optimizer"], self._settings.optimizer.name
+        if given.optimizer and self._settings.weight_map:
+            raise InputError("the optimizer's state cannot go through a weight_map.")
+        if given.optimizer and theirs.lower() != ours.lower():
+            raise InputError(f"{given.path} has the state of {theirs}, which {ours} cannot use.")
+        return CheckpointWeights(checkpoint)
+
+    def match(self, state: ModelState) -> dict[str, list[str]]:
+        """For each of the model's tensors that the source has, the names that it has there."""
+        forms, given = self._weights.forms, self._given
+        sources: dict[str, list[str]] = {}
+        for name, first in state.names.items():
+            if name in forms:
+                sources.setdefault(first, []).append(name)
+        shapes = {n: v.shape for n, v in state.entries().items() if isinstance(v, Tensor)}
+        misshapen = [n for n in shapes if n in sources and forms[sources[n][0]].shape != shapes[n]]
+        may_miss = {f for n, f in state.names.items() if _allowed(n, given.missing)}
+        problems = [
+            f"{n} is {list(forms[sources[n][0]].shape)} there and {list(shapes[n])} here. "
+            "To leave it as constructed, add it to init_from.missing."
+            for n in misshapen
+            if n not in may_miss
+        ][:5]
+        missing = [name for name in shapes if name not in sources and name not in may_miss]
+        extra = [n for n in forms if n not in state.names and not _allowed(n, given.unexpected)]
+        if missing:
+            problems.append(f"It lacks {listing(missing)}. Allow that with init_from.missing.")
+        if extra:
+            problems.append(
+                f"The model has no {listing(extra)}. Allow that with init_from.unexpected."
+            )
+        if missing and extra and (hint := suggest(missing[0], extra)).startswith("Did"):
+            problems.append(f"A weight_map can rename them. For '{missing[0]}': {hint}")
+        if problems:
+            lines = "".join(f"\n  {problem}" for problem in problems)
+            raise InputError(f"init_from: {given.path} does not fit the model.{lines}")
+        self._sources = {n: sources[n] for n in shapes if n in sources and n not in misshapen}
+        return self._sources
+
+    @torch.no_grad()
+    def load_weights(self, state: ModelState) -> None:
+        entries = state.entries()
+        with self._named():
+            for name, (first, *others) in self._sources.items():
+                self._weights.read_into(first, part_of(entries[name]))
+                for other in others:
+                    if not torch.equal(self._weights.read(first), self._weights.read(other)):
+                        raise InputError(
+                            f"the model ties {first} and {other}, but they differ there."
+                        )
+        state.hand_over({name: entries[name] for name in self._sources})
+        where = self._checkpoint.location if self._checkpoint else self._given.path
+        kept = [name for name in entries if name not in self._sources]
+        log.info("Weights from %s%s", where, f", but for {listing(kept)}" if kept else "")
+
+    def load_optimizer(self, optimizer: Optimizer) -> None:
+        if self._given.optimizer and self._checkpoint:
+            with self._named():
+                optimizer_state.read(optimizer, self._checkpoint, self._sources)()
+
+
+def _allowed(name: str, allowed: list[str]) -> bool:
+    return any(patterns.matches(pattern, name, below=True) for pattern in allowed)
