@@ -1,24 +1,27 @@
 """Every private PyTorch name that Oarlock uses, and every difference between its versions."""
 
+import functools
 import importlib
+import types
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
-__all__ = ["TorchDispatchMode", "tree_leaves"]
+__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map"]
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 scoped_library = torch.library._scoped_library
+never_compiled = torch._disable_dynamo
 foreach_norm = torch._foreach_norm
 foreach_multiply_ = torch._foreach_mul_
 
 
-def import_ahead(sharded: bool) -> None:
+def import_ahead(is_split: bool) -> None:
     """Imports what every rank would, so that ranks forked afterwards start at once."""
-    for module in ("torch._dynamo", *(["torch.distributed.fsdp"] if sharded else [])):
+    for module in ("torch._dynamo", *(["torch.distributed.fsdp"] if is_split else [])):
         importlib.import_module(module)
 
 
@@ -37,6 +40,25 @@ def default_store() -> Any:
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor that may be distributed. `to_local` costs an autograd node."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def to_local(tensor: Any) -> Any:
+    """The same, but gradients flow back through it."""
+    return tensor.to_local() if hasattr(tensor, "_local_tensor") else tensor
+
+
+def laid_out_as(parameter: Any, mine: Tensor) -> Tensor:
+    """A distributed tensor around this very memory, even if that is on the host."""
+    return type(parameter)(mine, parameter._spec, requires_grad=False)
+
+
+def version_of(tensor: Tensor) -> int:
+    """It goes up with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def local_offset(tensor: Any) -> tuple[int, ...]:
@@ -122,3 +144,58 @@ def skips_on_device(optimizer: torch.optim.Optimizer) -> bool:
 def settle_shards(root: Any) -> None:
     """Runs FSDP's lazy set-up now. It may move each shard to new, padded or pinned, memory."""
     root._get_fsdp_state()._lazy_init()
+
+
+def reduce_held_gradients(root: Any) -> None:
+    """Reduces what FSDP has accumulated without synchronising, as PyTorch's pipelines do."""
+    root._get_fsdp_state()._root_post_backward_final_callback()
+
+
+_collectives = torch.ops._c10d_functional
+
+
+def all_reduce(x: Tensor, group: str) -> Tensor:
+    return _collectives.wait_tensor(_collectives.all_reduce(x, "sum", group))
+
+
+def all_gather(x: Tensor, size: int, group: str) -> Tensor:
+    return _collectives.wait_tensor(_collectives.all_gather_into_tensor(x, size, group))
+
+
+def reduce_scatter(x: Tensor, size: int, group: str) -> Tensor:
+    return _collectives.wait_tensor(_collectives.reduce_scatter_tensor(x, "sum", size, group))
+
+
+def all_to_all(x: Tensor, sent: list[int], received: list[int], group: str) -> Tensor:
+    return _collectives.wait_tensor(_collectives.all_to_all_single(x, received, sent, group))
+
+
+def has_grouped_matmul(weights: Tensor) -> bool:
+    """The kernel needs rows of whole 16-byte words, and has no fp64."""
+    aligned = all(size * weights.element_size() % 16 == 0 for size in weights.shape[1:])
+    if weights.is_cuda:
+        return aligned and weights.dtype == torch.bfloat16 and _is_ampere(weights.device)
+    return aligned and weights.is_cpu and weights.dtype in (torch.float32, torch.bfloat16)
+
+
+@functools.cache
+def _is_ampere(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def pipeline_order(name: str, ranks: int, per_rank: int, count: int) -> dict[int, list[Any]]:
+    """What a schedule of torch.distributed.pipelining has each rank do: (kind, stage, micro-batch)."""
+    from torch.distributed import pipelining
+
+    facts = {"num_stages": ranks * per_rank, "group_size": ranks, "group_rank": 0, "submod": None}
+    stand_ins = [types.SimpleNamespace(**facts) for _ in range(per_rank)]
+    order = getattr(pipelining, name)(stand_ins, count).pipeline_order
+    letters = {"FORWARD": "F", "FULL_BACKWARD": "B", "BACKWARD_INPUT": "I", "BACKWARD_WEIGHT": "W"}
+    return {
+        rank: [
+            (letters[part.computation_type.name], part.stage_index, part.microbatch_index)
+            for action in filter(None, actions)
+            for part in action.sub_actions or [action]
+        ]
+        for rank, actions in order.items()
+    }

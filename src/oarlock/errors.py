@@ -18,6 +18,10 @@ class InputError(OarlockError):
     exit_status = 2
 
 
+class LayoutMismatch(InputError):
+    """On this layout, the model would not compute what it does in one process."""
+
+
 def suggest(name: object, known: Iterable[str]) -> str:
     """A sentence that offers the nearest of the known names, or lists them."""
     names = list(dict.fromkeys(known))

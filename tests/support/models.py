@@ -1,5 +1,7 @@
 """Plain models, data and tasks, as a user would write them."""
 
+from typing import ClassVar
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -32,6 +34,12 @@ class Layer(nn.Module):
 
 
 class Transformer(nn.Module):
+    plan: ClassVar = {
+        "columns": [f"layers.*.{name}" for name in ("query", "key", "value", "widen")],
+        "rows": ["layers.*.merge", "layers.*.narrow"],
+        "chain": ["table", "layers.*", "last_norm", "output"],
+    }
+
     def __init__(self, width: int = 16, depth: int = 2, dropout: float = 0.0, tied: bool = True):
         super().__init__()
         self.table = nn.Embedding(VOCABULARY, width)

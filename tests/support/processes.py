@@ -20,6 +20,7 @@ FORKSERVER.set_forkserver_preload(
         "oarlock.engine.run",
         "oarlock.launch.job",
         "pytest",
+        "torch.distributed.pipelining",
     ]
 )
 

@@ -19,15 +19,16 @@ class Trace:
     weights: list = field(default_factory=list)
     rates: list = field(default_factory=list)
     records: list = field(default_factory=list)
+    buffers: dict = field(default_factory=dict)
     log: str = ""
 
-    def add(self, loss, norm, rate, model):
-        parameters = dict(model.named_parameters(remove_duplicate=False))
+    def add(self, loss, norm, rate, weights, gradients, names):
+        """A tied parameter is noted under each of its `names`."""
         self.losses.append(loss)
         self.norms.append(norm)
         self.rates.append(rate)
-        self.gradients.append({name: whole(p.grad) for name, p in parameters.items()})
-        self.weights.append({name: whole(p) for name, p in parameters.items()})
+        self.gradients.append({name: whole(gradients.get(first)) for name, first in names.items()})
+        self.weights.append({name: whole(weights[first]) for name, first in names.items()})
 
 
 def joined(*traces):
@@ -36,9 +37,16 @@ def joined(*traces):
 
 
 def whole(tensor):
-    if hasattr(tensor, "full_tensor"):
-        tensor = tensor.full_tensor()
     return None if tensor is None else tensor.detach().cpu().clone()
+
+
+def balance(model):
+    for layer in model.modules():
+        if isinstance(layer, oarlock.nn.MixtureOfExperts):
+            layer.routing_bias += (
+                layer.balance_rate * (layer.load.double().mean() - layer.load).sign()
+            )
+            layer.load = None
 
 
 def plain_loop(
@@ -61,7 +69,13 @@ def plain_loop(
     for step in range(steps):
         batch = default_collate([dataset[(step * size + n) % len(dataset)] for n in range(size)])
         if isinstance(batch, dict):
-            output = model(batch["tokens"])
+            output = model(
+                **{
+                    n: v.to(dtype) if v.is_floating_point() else v
+                    for n, v in batch.items()
+                    if n != "labels"
+                }
+            )
         else:
             batch = [item.to(dtype) if item.is_floating_point() else item for item in batch]
             output = model(batch[0])
@@ -72,16 +86,29 @@ def plain_loop(
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip or float("inf"))
         optimizer.step()
-        trace.add(loss.item(), norm.item(), optimizer.param_groups[0]["lr"], model)
+        balance(model)
+        weights, firsts = dict(model.named_parameters()), {}
+        names = {
+            n: firsts.setdefault(p, n) for n, p in model.named_parameters(remove_duplicate=False)
+        }
+        gradients = {name: weight.grad for name, weight in weights.items()}
+        trace.add(
+            loss.item(), norm.item(), optimizer.param_groups[0]["lr"], weights, gradients, names
+        )
         if scheduler:
             scheduler.step()
+    trace.buffers = {n: t for n, t in model.state_dict().items() if n not in trace.weights[-1]}
     return trace
 
 
 def _trace_here(settings, overrides, out, last_step):
     trace = Trace()
     for step in oarlock.train(None, "runtime.device=cpu", *overrides, out=out, **settings):
-        trace.add(step.loss, step.grad_norm, step.lr, step.model)
+        weights = step.weights()
+        names = {
+            n: first for n, first in step._trainer.model.state.names.items() if first in weights
+        }
+        trace.add(step.loss, step.grad_norm, step.lr, weights, step.gradients(), names)
         if step.number == last_step:
             break
     return trace

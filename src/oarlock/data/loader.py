@@ -89,7 +89,7 @@ class _Batches(IterableDataset[Any]):
                 positions = source.available(positions)
             if not positions:
                 return
-            needed = Shares(len(positions), shares.micro, shares.ranks)
+            needed = shares.for_size(len(positions))
             yield [
                 MicroBatch(part.start, len(part), source.read(part or range(1)))
                 for part in needed.micro_batches(positions, self._loader.rank)

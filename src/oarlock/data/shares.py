@@ -19,6 +19,7 @@ class Shares:
     size: int
     micro: int | None
     ranks: int
+    given_passes: int | None = None
 
     @property
     def largest_share(self) -> int:
@@ -26,7 +27,15 @@ class Shares:
 
     @property
     def passes(self) -> int:
-        return -(-self.largest_share // self.micro) if self.micro else 1
+        return self.given_passes or (-(-self.largest_share // self.micro) if self.micro else 1)
+
+    def for_size(self, size: int) -> "Shares":
+        """For a last, smaller batch: passes that are no larger."""
+        return (
+            self
+            if size == self.size
+            else Shares(size, -(-self.largest_share // self.passes), self.ranks)
+        )
 
     def check(self) -> None:
         if self.size // self.ranks >= self.passes:

@@ -1,6 +1,7 @@
 """Reads the samples at given positions from an indexable or an iterable dataset."""
 
 import abc
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -14,6 +15,10 @@ from oarlock.random.seeds import derive, seed_generators
 Collate = Callable[[Any], Any]
 
 
+def _ignore(positions: range, samples: Any) -> None:
+    pass
+
+
 class Source(abc.ABC):
     """A dataset by position. The global generators are seeded by position before it is called."""
 
@@ -22,6 +27,8 @@ class Source(abc.ABC):
 
     def __init__(self, dataset: Any, key: str, seed: int, collate: Collate | None) -> None:
         self.dataset, self.key, self.collate = dataset, key, collate
+        self.observe: Callable[[range, Any], None] = _ignore
+        """Sees the samples of each read, before they are collated."""
         self._seed = derive(seed, key) >> 1
 
     @abc.abstractmethod
@@ -31,6 +38,10 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def available(self, positions: range) -> range:
         """Those of the positions that the first epoch has."""
+
+    def peek(self, count: int) -> Any:
+        """The first samples, without using them up."""
+        return self.read(range(count))
 
     def _collated(self, samples: Any) -> Any:
         if self.collate is not None:
@@ -65,12 +76,14 @@ class Indexed(Source):
         if self._in_one_call:
             seed_generators(self._seed + positions.start)
             samples = self.dataset.__getitems__(indices)
+            self.observe(positions, samples)
             is_batch = self.collate is None and isinstance(samples, Mapping | Tensor)
             return samples if is_batch else self._collated(samples)
         samples = []
         for position, index in zip(positions, indices, strict=True):
             seed_generators(self._seed + position)
             samples.append(self.dataset[index])
+        self.observe(positions, samples)
         return self._collated(samples)
 
     def sample(self, index: int) -> Any:
@@ -78,6 +91,20 @@ class Indexed(Source):
 
     def available(self, positions: range) -> range:
         return range(positions.start, min(positions.stop, self.size))
+
+
+class Absent(Source):
+    """For a rank that needs the positions of its samples, and not the samples."""
+
+    def __init__(self, size: int | None) -> None:
+        super().__init__(None, "", 0, None)
+        self.size = size
+
+    def read(self, positions: range) -> None:
+        return None
+
+    def available(self, positions: range) -> range:
+        return range(positions.start, min(positions.stop, self.size or 0))
 
 
 class Stream(Source):
@@ -95,6 +122,11 @@ class Stream(Source):
         self._epoch: Iterator[Any] | None = None
         self._next_position = 0
         self._held: dict[int, Any] = {}
+
+    def peek(self, count: int) -> Any:
+        samples = [sample for _ in range(count) for sample in self._advance(repeat=False)]
+        self._epoch, self._next_position = itertools.chain(samples, self._epoch or ()), 0
+        return self._collated(samples)
 
     def _advance(self, repeat: bool) -> Iterator[Any]:
         """Yields the next sample, or nothing at the end of the only epoch."""
@@ -122,6 +154,7 @@ class Stream(Source):
             sample = next(self._advance(repeat=True))
             if position >= positions.start:
                 samples.append(sample)
+        self.observe(positions, samples)
         return self._collated(samples)
 
     def available(self, positions: range) -> range:

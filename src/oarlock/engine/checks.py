@@ -4,11 +4,12 @@ import logging
 
 import torch
 
-from oarlock.data.shares import Shares
+from oarlock.engine.datasets import shares_for
 from oarlock.errors import InputError, listing, suggest
 from oarlock.mesh import Layout
 from oarlock.optim import rates
 from oarlock.optim.optimizer import create_optimizer
+from oarlock.parallel.pipeline.schedules import Schedule
 from oarlock.settings import Block, Settings, registry, schema
 from oarlock.settings.arguments import Signature
 
@@ -20,7 +21,16 @@ _FUNCTION_INPUTS = {"task": 2, "data.collate": 1}
 def check_settings(settings: Settings, ranks: int) -> None:
     """Also settles each block's arguments, so it comes before anything is built."""
     layout = Layout.fit(settings.mesh, ranks)
-    Shares(settings.batch.size, settings.batch.micro, layout.data_ranks).check()
+    shares_for(settings, layout)
+    if (
+        layout.pipeline > 1
+        and settings.compile
+        and Schedule.of(settings.pipeline, layout.pipeline).defers_weights
+    ):
+        raise InputError(
+            f"compile: pipeline.schedule={settings.pipeline.schedule} splits the backward pass in "
+            "two, which compiled code cannot do. Use interleaved_1f1b, or compile=false."
+        )
     _refuse_idle_settings(settings)
     for source in settings.imports:
         registry.import_source(source, "imports")

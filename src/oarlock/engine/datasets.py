@@ -1,20 +1,26 @@
 """Builds the datasets, and this rank's loaders for them."""
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import replace
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import Subset
 
-from oarlock.data.loader import Loader
+from oarlock.data.loader import Loader, MicroBatch
+from oarlock.data.relay import relayed
 from oarlock.data.shares import Shares
-from oarlock.data.sources import Source, open_source
+from oarlock.data.sources import Absent, Source, Stream, open_source
 from oarlock.errors import InputError
-from oarlock.mesh import Mesh
+from oarlock.mesh import Layout, Mesh
 from oarlock.mesh.devices import cores_per_rank
+from oarlock.parallel.pipeline.schedules import Schedule
 from oarlock.random.seeds import derive, seed_generators
 from oarlock.settings import Block, Settings
+from oarlock.settings.blocks import FACT
+from oarlock.settings.load import to_data
 
 
 def _facts_of(dataset: Any) -> Mapping[str, Any]:
@@ -25,22 +31,110 @@ def _facts_of(dataset: Any) -> Mapping[str, Any]:
     return facts if isinstance(facts, Mapping) else {}
 
 
+def shares_for(settings: Settings, layout: Layout) -> Shares:
+    shares = Shares(settings.batch.size, settings.batch.micro, layout.data_ranks)
+    shares.check()
+    if layout.pipeline == 1:
+        return shares
+    schedule, most = Schedule.of(settings.pipeline, layout.pipeline), shares.size // shares.ranks
+    passes = schedule.micro_batches(shares.micro and shares.passes, most)
+    if passes is None:
+        enough = next(n for n in itertools.count(max(shares.passes, most)) if schedule.takes(n))
+        raise InputError(
+            f"batch.size: {schedule.name} needs {enough} micro-batches here, but a rank's share is "
+            f"{most} samples. Use {enough * shares.ranks}, or another pipeline.schedule."
+        )
+    return replace(shares, given_passes=passes)
+
+
+class _Outline(NamedTuple):
+    """What a rank that opens no dataset needs to know of them."""
+
+    facts: Mapping[str, Any]
+    size: int | None
+    validation_size: int | None
+    validation_is_stream: bool
+
+
 class Datasets:
+    """Where not all ranks may need the data, only the first opens it until that is known."""
+
     def __init__(self, settings: Settings, mesh: Mesh) -> None:
-        self._settings, self._mesh = settings, mesh
-        self.shares = Shares(settings.batch.size, settings.batch.micro, mesh.layout.data_ranks)
+        self._settings, self._mesh, layout = settings, mesh, mesh.layout
+        self.shares = shares_for(settings, layout)
+        self.has_validation = settings.data.validation is not None
         self.facts: Mapping[str, Any] = {}
-        data = settings.data
-        with mesh.one_rank_first():
-            dataset = self._build(data.train)
-            self.facts = _facts_of(dataset)
-            collate = data.collate.build_function(1, self.facts) if data.collate else None
-            source = open_source(dataset, "data.train", settings.seed, collate, data.shuffle)
-            self.train, self.validation = self._loader(source), None
-            if data.validation is not None:
-                dataset = self._build(data.validation)
-                source = open_source(dataset, "data.validation", settings.seed, collate, False)
-                self.validation = self._loader(source)
+        self._sharing = self._stages = None
+        if settings.data.share and layout.tensor * layout.context > 1:
+            self._sharing = mesh.new_host_group("context", "tensor")
+        self._is_open, self._needs_batches = False, True
+        is_gradual = layout.pipeline > 1 or self._sharing is not None
+        mesh.one_rank_first(self._open if mesh.is_main or not is_gradual else None)
+        if is_gradual:
+            outline = mesh.from_main(self._outline() if mesh.is_main else None)
+            assert outline is not None
+            if not self._is_open:
+                self.facts = outline.facts
+                self.train = self._loader(Absent(outline.size))
+                self._validation = self._loader(Absent(outline.validation_size))
+            if layout.pipeline > 1 and outline.validation_is_stream:
+                self._stages = mesh.new_host_group("pipeline")
+
+    def _open(self) -> None:
+        settings, data = self._settings, self._settings.data
+        self.facts = {}
+        dataset = self._build(data.train)
+        self.facts = _facts_of(dataset)
+        collate = data.collate.build_function(1, self.facts) if data.collate else None
+        self.train = self._loader(
+            open_source(dataset, "data.train", settings.seed, collate, data.shuffle)
+        )
+        source: Source = Absent(0)
+        if data.validation is not None:
+            source = open_source(
+                self._build(data.validation), "data.validation", settings.seed, collate, False
+            )
+        self._validation, self._is_open = self._loader(source), True
+
+    def _outline(self) -> _Outline:
+        wanted = FACT.findall(str(to_data(self._settings)))
+        facts = {name: fact if name in wanted else None for name, fact in self.facts.items()}
+        validation = self._validation.source
+        return _Outline(
+            facts, self.train.source.size, validation.size, isinstance(validation, Stream)
+        )
+
+    def sample(self) -> MicroBatch | None:
+        """A small batch, for the axes that try the model before they split it."""
+        layout = self._mesh.layout
+        if layout.tensor == layout.pipeline == layout.context == 1:
+            return None
+        size = min(2, self.shares.size)
+        with self._mesh.together():
+            batch = self.train.source.peek(size) if self._mesh.is_main else None
+        return MicroBatch(0, size, self._mesh.from_main(batch))
+
+    def open_where_needed(self, needs_batches: bool) -> None:
+        self._needs_batches = needs_batches
+        reads = needs_batches and (self._sharing is None or self._sharing.rank() == 0)
+        self._mesh.one_rank_first(self._open if reads and not self._is_open else None)
+
+    def training(self, position: int, steps: int) -> Generator[list[MicroBatch], None, None]:
+        return self._shared(self.train.training(position, steps))
+
+    def validation(self) -> Iterator[list[MicroBatch]]:
+        batches = self._shared(self._validation.one_epoch(self._settings.evaluate.samples))
+        if self._stages is None:
+            return batches
+        # Only a rank that reads a stream sees where it ends.
+        return relayed(batches if self._needs_batches else None, self._stages, positions_only=True)
+
+    def _shared(
+        self, batches: Generator[list[MicroBatch], None, None]
+    ) -> Generator[list[MicroBatch], None, None]:
+        if self._sharing is None or not self._needs_batches:
+            return batches
+        return relayed(batches if self._is_open else None, self._sharing)
 
     def _build(self, block: Block) -> Any:
         # Alike on every rank, so that data drawn at random is one dataset.
@@ -53,6 +147,8 @@ class Datasets:
         if workers is None:
             workers = 0 if on_host else min(4, cores_per_rank() - 1)
         pin_memory = data.pin_memory and not on_host
+        if isinstance(source, Absent):
+            workers, pin_memory = 0, False
         return Loader(source, self.shares, self._mesh.data_rank, workers, data.prefetch, pin_memory)
 
     def steps(self, finished: int = 0, position: int = 0) -> int:

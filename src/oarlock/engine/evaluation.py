@@ -70,14 +70,14 @@ def _chosen(run: SavedRun, mesh: Mesh, choice: Choice) -> int:
     """One rank looks, because a live run may save between two ranks' looks."""
     with mesh.together():
         step = run.open(choice).step if mesh.is_main else 0
-    return mesh.gather(step)[0]
+    return mesh.from_main(step)
 
 
 def _following(run: SavedRun, mesh: Mesh, choice: Choice) -> Iterator[int]:
     def look() -> list[int]:
         with mesh.together():
             steps = run.store.steps() if mesh.is_main else []
-        return mesh.gather(steps)[0]
+        return mesh.from_main(steps)
 
     start = _chosen(run, mesh, choice) if choice is not None else max(look(), default=0)
     while True:

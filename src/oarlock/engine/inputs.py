@@ -16,6 +16,10 @@ class Inputs:
         self.wants_context = "context" in signature.parameters
         self._names = [name for name in signature.parameters if name != "context"]
         self._required = [name for name in signature.required() if name != "context"]
+        self._order = list(signature.parameters) or ["the input"]
+        self._defaults = {
+            n: p.default for n, p in signature.parameters.items() if p.default is not p.empty
+        }
         self._takes_all = signature.takes_any and not self._names
 
     def _takes_whole(self, batch: Mapping[str, Any]) -> bool:
@@ -37,6 +41,10 @@ class Inputs:
         if isinstance(batch, Mapping) and not self._takes_whole(batch):
             return (), {name: batch[name] for name in self._passed(batch)} | extra
         return (batch[0] if isinstance(batch, tuple | list) else batch,), extra
+
+    def by_name(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """With the defaults of those that were not passed."""
+        return self._defaults | dict(zip(self._order, args, strict=False)) | dict(kwargs)
 
     def describe(self, batch: Any) -> str:
         """Also refuses a batch that `forward` cannot be called with."""

@@ -67,16 +67,16 @@ class Job:
         cleanup.callback(self._keeper.saver.wait, _SECONDS_FOR_A_LAST_WRITE)
         if resume.checkpoint is not None:
             self._keeper.continue_from(resume.checkpoint.run, resume.damaged)
-            self.journal.latest |= mesh.gather(
+            self.journal.latest |= mesh.from_main(
                 folder.last_records(trainer.finished_steps) if mesh.is_main else {}
-            )[0]
+            )
 
     def batches(self) -> Iterator[list[MicroBatch]]:
         """Those of the steps that are left."""
         trainer, left = self.trainer, self.trainer.steps - self.trainer.finished_steps
         if left <= 0:
             return iter(())
-        batches = trainer.data.train.training(trainer.position, left)
+        batches = trainer.data.training(trainer.position, left)
         self._cleanup.callback(batches.close)
         with self._mesh.together():
             first = next(batches)
@@ -138,7 +138,7 @@ class Job:
             self._keeper.save(step.number, wait=is_leaving or step.number == step.steps)
 
     def _evaluate(self, step: Step) -> None:
-        record = step.evaluate() if self.trainer.data.validation else None
+        record = step.evaluate() if self.trainer.data.has_validation else None
         self.journal.record_evaluation(record)
         if record is not None:
             self.trainer.optimizer.note_validation(step.number, record)
@@ -165,7 +165,7 @@ class Job:
                 self._mesh.is_main and folder.holds_a_run() and not folder.progress().finished
             )
             if (
-                not self._mesh.gather(was_cut_off)[0]
+                not self._mesh.from_main(was_cut_off)
                 or trainer.finished_steps != checkpoint.run["steps"]
             ):
                 log.info(

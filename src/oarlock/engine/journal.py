@@ -1,5 +1,6 @@
 """Makes the run's records, and says at the start what will run."""
 
+import contextlib
 import logging
 import math
 import numbers
@@ -47,10 +48,11 @@ class Journal:
 
     def introduce(self, first_batch: Any) -> None:
         trainer, settings = self._trainer, self._trainer.settings
-        inputs = trainer.passes.inputs.describe(first_batch)
-        parameters = list(trainer.model.module.parameters())
-        count = sum(p.numel() for p in parameters)
-        frozen = sum(p.numel() for p in parameters if not p.requires_grad)
+        if first_batch is None:  # A stage that reads no data.
+            return
+        inputs, sizes = trainer.passes.inputs.describe(first_batch), trainer.model.sizes.values()
+        count = sum(size for size, _ in sizes)
+        frozen = sum(size for size, is_trained in sizes if not is_trained)
         size = trainer.data.train.source.size
         epochs = (
             size
@@ -70,9 +72,13 @@ class Journal:
             "Batch": f"{trainer.data.shares}; {inputs}",
             "Length": f"{trainer.steps:,} steps{epochs or ''}",
         }
+        if trainer.model.stages:
+            lines["Stages"] = f"{trainer.model.stages}, under {settings.pipeline.schedule}"
         for title, line in lines.items():
             log.info("%-7s %s", title, line)
-        caveats.warn_of_layers(trainer.model.module)
+        stages = trainer.model.stages
+        with stages.whole_for_a_moment() if stages else contextlib.nullcontext():
+            caveats.warn_of_layers(trainer.model.module)
         caveats.warn_of_task_parameters(trainer.task.untrained_parameters(trainer.model.module))
 
     def log(self, values: Mapping[str, Any]) -> None:

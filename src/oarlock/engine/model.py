@@ -1,100 +1,181 @@
-"""Builds the model in one fixed order: construct, recompute, compile, shard."""
+"""Builds the model in one fixed order: construct, cut stages, split, recompute, compile, shard."""
 
 import contextlib
-from collections.abc import Mapping
+import functools
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
+from oarlock.data.transfer import to_device
+from oarlock.engine.construct import agree_on_weights, construct
+from oarlock.engine.inputs import Inputs
 from oarlock.engine.model_state import ModelState, first_names
 from oarlock.errors import InputError, listing
 from oarlock.mesh import Mesh
 from oarlock.mesh.devices import COMPUTE_DTYPES
-from oarlock.optim.groups import freeze
-from oarlock.parallel import meta
+from oarlock.mesh.parts import Segment, note_row_order
+from oarlock.optim.groups import sort_into_groups
+from oarlock.parallel import context, experts, meta, tensor, trial
 from oarlock.parallel.blocks import wrap_blocks
-from oarlock.parallel.gradients import DataParallel
-from oarlock.parallel.plan import resolve_plan
+from oarlock.parallel.gradients import Gradients
+from oarlock.parallel.pipeline.schedules import Schedule
+from oarlock.parallel.pipeline.stages import Stages, cut
+from oarlock.parallel.plan import check_serves, resolve_plan
+from oarlock.random.context import Context
 from oarlock.random.dropout import KeyedDropout
+from oarlock.random.places import Places
 from oarlock.random.scope import Scope
-from oarlock.random.seeds import seed_generators
 from oarlock.settings import Settings
-
-
-def weight_dtype(settings: Settings) -> torch.dtype:
-    return torch.float64 if settings.precision == "fp64" else torch.float32
-
-
-def construct(settings: Settings, facts: Mapping[str, Any]) -> nn.Module:
-    """The plain model, with the weights that its constructor makes under the seed."""
-    seed_generators(settings.seed)
-    torch.manual_seed(settings.seed)
-    with meta.parameters_on_meta() if settings.meta_device else contextlib.nullcontext():
-        model = settings.model.build(facts=facts)
-    if not isinstance(model, nn.Module):
-        kind = type(model).__name__
-        raise InputError(f"model: {settings.model.name} gave a {kind}, not an nn.Module.")
-    if lazy := [name for name, p in model.named_parameters() if nn.parameter.is_lazy(p)]:
-        raise InputError(
-            f"model: the shape of {listing(lazy)} is not known yet. "
-            "Call the model once on a sample in the function that builds it."
-        )
-    if not settings.meta_device and any(p.is_meta for p in model.parameters()):
-        raise InputError("model: it has parameters on the meta device. Set meta_device=true.")
-    for module in model.modules():
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-            module.sparse = False  # The same values, in a form that can be summed and clipped.
-    freeze(model, settings.freeze)
-    return (model.double() if settings.precision == "fp64" else model.float()).train()
-
-
-def _agree_on_weights(model: nn.Module, mesh: Mesh) -> None:
-    """A model made before the run began, or from an unseeded source, differs between ranks."""
-    tensors = [t.detach() for t in (*model.parameters(), *model.buffers()) if not t.is_meta]
-    sums = mesh.gather([repr(tensor.sum().item()) for tensor in tensors])
-    if len({len(theirs) for theirs in sums}) > 1:
-        raise InputError("model: the ranks have built models with different parameters.")
-    for tensor, *theirs in zip(tensors, *sums, strict=True):
-        if len(set(theirs)) > 1:
-            whole = tensor.contiguous()
-            dist.broadcast(whole, 0)
-            tensor.copy_(whole)
 
 
 class Model:
     """The user's module, laid out on the mesh."""
 
-    def __init__(self, settings: Settings, mesh: Mesh, facts: Mapping[str, Any]) -> None:
-        self.dtype = weight_dtype(settings)
+    def __init__(
+        self, settings: Settings, mesh: Mesh, facts: Mapping[str, Any], sample: Any
+    ) -> None:
+        """`sample` is a small batch. Only the tensor, pipeline and context axes need one."""
+        self._settings, self._mesh, self._sample, layout = settings, mesh, sample, mesh.layout
+        self.dtype = torch.float64 if settings.precision == "fp64" else torch.float32
         self.compute_dtype = COMPUTE_DTYPES.get(settings.precision)
+        self.teams = {axis: mesh.team(axis) for axis in ("tensor", "context", "expert")}
         with mesh.together():
             self.module = module = construct(settings, facts)
-            self.plan = plan = resolve_plan(module, settings.plan)
+            self.inputs, self.plan = Inputs(module), resolve_plan(module, settings.plan)
+            self.groups = sort_into_groups(module, settings)
+            self.stages = self._checked_stages()
         self.state = ModelState(module, first_names(module))
+        self._names = _first_names_of_tensors(module)
+        self.sizes = {name: (p.numel(), p.requires_grad) for name, p in module.named_parameters()}
         if mesh.size > 1:
-            _agree_on_weights(module, mesh)
+            agree_on_weights(module, mesh)
 
-        blocks = (plan.blocks or [""]) if settings.compile or settings.recompute else []
-        self.scope = Scope(module, blocks, mesh.device)
+        plan = self.plan.within_chain() if self.stages else self.plan
+        wrapped = plan.blocks or (list(dict.fromkeys(plan.chain)) if self.stages else [""])
+        wrapped = wrapped if settings.compile or settings.recompute else []
+        places = Places(*((mesh.place[a], getattr(layout, a)) for a in ("tensor", "context")))
+        # Before the cut, so that every stage keys its draws as the whole model would.
+        self.scope = Scope(module, wrapped, mesh.device, places)
         self.dropout = KeyedDropout(module, self.scope)
-        wrap_blocks(module, blocks, self.scope, settings.compile, settings.recompute)
+        with mesh.together():
+            orders = self._split(places)
+        wrap_blocks(module, self._here(wrapped), self.scope, settings.compile, settings.recompute)
+        shards = self._shard(self._here(plan.units))
 
-        shards = None
-        if mesh.layout.shard > 1 or settings.sharding.offload:
-            from oarlock.parallel.shard import Shards
-
-            shards = Shards(module, plan.units, mesh, settings.sharding, self.compute_dtype)
         home = torch.device("cpu") if settings.sharding.offload else mesh.device
-        self.unfilled = meta.allocate(module, home, mesh.device)
-        """What was built on the meta device, and has no values yet."""
+        self._unfilled = [self._names[name] for name in meta.allocate(module, home, mesh.device)]
         if shards is None:
             module.to(mesh.device)
-        if shards is not None:
+        else:
             shards.settle()
-        self.parallel = DataParallel(module, mesh, shards)
+        self.parameters = {self._names[name]: p for name, p in module.named_parameters()}
+        """This rank's, under the names that they have in the whole model."""
+        for name, segments in orders.items():
+            if self._names[name] in self.parameters:
+                note_row_order(self.parameters[self._names[name]], segments)
+        self.gradients = Gradients(self.parameters, mesh, shards)
+        self.balancer = experts.Balancer(module, mesh)
+
+    def _here(self, paths: list[str]) -> list[str]:
+        return [path for path in paths if self.stages is None or self.stages.has(path)]
+
+    @contextlib.contextmanager
+    def _trial_arguments(self, device: torch.device) -> Iterator[tuple[Any, Any, Any]]:
+        sample, positions = self._sample.batch, self._sample.positions
+        if self._mesh.layout.context > 1:
+            sample = context.split_batch(sample, self.plan.sequence_fields, self.teams["context"])
+        scope = Scope(nn.Module(), [], device, Places())
+        with scope.samples(0, positions):
+            numbers = torch.arange(len(positions), device=device)
+            given = Context(1, 1, "train", numbers, self.dtype, scope)
+            args, kwargs = self.inputs.of(to_device(sample, device, self.dtype), given)
+            yield args, kwargs, self.inputs.by_name(args, kwargs)
+
+    def _checked_stages(self) -> Stages | None:
+        """Refuses a layout that the model cannot take."""
+        module, plan, layout = self.module, self.plan, self._mesh.layout
+        check_serves(module, plan, layout)
+        experts.check_experts(module, layout.expert, plan.columns + plan.rows)
+        if layout.context > 1:
+            context.check_serves(
+                module, self._sample.batch, plan.sequence_fields, self.teams["context"]
+            )
+        barred: set[str] = set()
+        if layout.tensor > 1:
+            barred = trial.try_tensor_degree(module, plan, layout.tensor, self._trial_arguments)
+        if layout.pipeline == 1:
+            return None
+        chains = trial.trace_chains(module, plan, self._trial_arguments)
+        owners = Schedule.of(self._settings.pipeline, layout.pipeline).owners
+        links = cut(
+            plan.chain, chains[True].costs, len(owners), self._settings.pipeline.cuts, barred
+        )
+        return Stages(plan.chain, chains, links, owners, self._mesh.place["pipeline"])
+
+    def _split(self, places: Places) -> dict[str, list[Segment]]:
+        module, plan, mesh, teams = self.module, self.plan, self._mesh, self.teams
+        if teams["tensor"].size > 1 and plan.sequence_parallel:
+            tensor.split_sequences(module, plan.blocks, teams["tensor"], places)
+        if self.stages:
+            self.stages.keep_only_mine(module)
+        context.split_attention(module, teams["context"], places)
+        experts.share_tokens(module, teams["tensor"], places)
+        if teams["expert"].size > 1:
+            experts.split_experts(
+                module, teams["expert"], functools.partial(mesh.distribute, "expert")
+            )
+        if teams["tensor"].size == 1:
+            return {}
+        here = {
+            entry: self._here(getattr(plan, entry)) for entry in ("columns", "rows", "vocabulary")
+        }
+        plan = replace(
+            plan, columns=here["columns"], rows=here["rows"], vocabulary=here["vocabulary"]
+        )
+        distribute = functools.partial(mesh.distribute, "tensor")
+        return tensor.split_tensors(module, plan, teams["tensor"], places, distribute)
+
+    def _shard(self, units: list[str]) -> Any:
+        settings, mesh = self._settings, self._mesh
+        if mesh.layout.shard == 1 and not settings.sharding.offload:
+            return None
+        from oarlock.parallel.shard import Shards
+
+        spread = experts.mixtures(self.module) if mesh.layout.expert > 1 else {}
+        paths = [f"{path}.experts".lstrip(".") for path in spread]
+        return Shards(
+            self.module, self._names, units, paths, mesh, settings.sharding, self.compute_dtype
+        )
+
+    def fill(self, to_be_loaded: Collection[str]) -> None:
+        """Gives values to what was built on the meta device."""
+        module, missing = self.module, []
+        if any(name not in to_be_loaded for name in self._unfilled):
+            tensors = {
+                self._names[n]: t for n, t in (*module.named_parameters(), *module.named_buffers())
+            }
+            empty = {name: tensors[name] for name in self._unfilled}
+            with self.stages.whole_for_a_moment() if self.stages else contextlib.nullcontext():
+                missing = meta.reset_parameters(module, self._names, empty, self._settings.seed)
+        if missing := [name for name in missing if name not in to_be_loaded]:
+            raise InputError(
+                f"meta_device: no reset_parameters method gives values to {listing(missing)}. "
+                "Add one to the module that holds each, load them with init_from, "
+                "or build with meta_device=false."
+            )
 
     def close(self) -> None:
-        self.parallel.close()
+        self.gradients.close()
         self.scope.close()
+
+
+def _first_names_of_tensors(module: nn.Module) -> dict[str, str]:
+    firsts: dict[int, str] = {}
+    named = [
+        *module.named_parameters(remove_duplicate=False),
+        *module.named_buffers(remove_duplicate=False),
+    ]
+    return {name: firsts.setdefault(id(item), name) for name, item in named}

@@ -20,10 +20,10 @@ PREFIX = "optimizer/"
 def capture(optimizer: Optimizer, snapshot: Snapshot) -> None:
     def store(name: str, key: str, tensor: Tensor) -> None:
         is_like = tensor.shape == optimizer.tensors[name].shape
-        if is_like and compat.local(tensor) is tensor:
-            snapshot.shared[key] = part_of(tensor, like=optimizer.parameters[name])
-        else:
-            snapshot.shared[key] = part_of(_settled(tensor, optimizer.parameters[name], is_like))
+        parameter = optimizer.parameters[name]
+        snapshot.shared[key] = part_of(
+            _settled(tensor, parameter, is_like), parameter if is_like else None
+        )
 
     for name, tensor in optimizer.tensors.items():
         if state := optimizer.inner.state.get(tensor):
@@ -62,6 +62,6 @@ def read(
         for name, held in optimizer.tensors.items()
         if checkpoint.has_tree(PREFIX + name) and (only is None or name in only)
     }
-    device = next(iter(optimizer.tensors.values())).device
+    device = optimizer.scale.factor.device
     options = checkpoint.tree("optimizer_groups", None, device)
     return functools.partial(optimizer.load, states, options)

@@ -10,11 +10,11 @@ from torch import Tensor
 from oarlock import compat
 from oarlock.data.loader import MicroBatch
 from oarlock.data.transfer import to_device
-from oarlock.engine.inputs import Inputs
 from oarlock.engine.model import Model
 from oarlock.engine.task import Task
 from oarlock.errors import InputError
 from oarlock.mesh import Mesh
+from oarlock.parallel.context import split_batch
 from oarlock.random.context import Context, Mode
 from oarlock.random.seeds import derive
 
@@ -26,7 +26,7 @@ class Passes:
         self, model: Model, task: Task, mesh: Mesh, seed: int, steps: Callable[[], int]
     ) -> None:
         self._model, self._task, self._device, self._steps = model, task, mesh.device, steps
-        self.inputs = Inputs(model.module)
+        self.inputs = model.inputs
         self._wants_context = self.inputs.wants_context or task.wants_context
         self._keys = {mode: derive(seed, mode) for mode in ("train", "validation", "predict")}
 
@@ -37,7 +37,7 @@ class Passes:
         for micro in micro_batches:
             is_first, is_last = micro is micro_batches[0], micro is micro_batches[-1]
             with (
-                self._model.parallel.training_pass(is_first, is_last),
+                self._model.gradients.training_pass(is_first, is_last),
                 self.keyed("train", micro.positions),
             ):
                 metrics, root = self._forward(step, "train", micro)
@@ -47,14 +47,21 @@ class Passes:
 
     def evaluate(self, step: int, micro_batches: list[MicroBatch]) -> Iterator[Metrics]:
         for micro in micro_batches:
-            if micro.size or self._model.parallel.gathers_weights:
-                with self._model.parallel.forward_pass(), self.keyed("validation", micro.positions):
+            if micro.size or self._model.gradients.needs_every_rank:
+                with (
+                    self._model.gradients.forward_pass(),
+                    self.keyed("validation", micro.positions),
+                ):
                     metrics, _ = self._forward(step, "validation", micro)
                 yield metrics
 
     @contextlib.contextmanager
     def keyed(self, mode: Mode, positions: range) -> Iterator[None]:
-        with self._model.scope.samples(self._keys[mode], positions), self._model.dropout.active():
+        scope, key = self._model.scope, self._keys[mode]
+        with (
+            scope.samples(key, positions, splits_sequences=mode != "predict"),
+            self._model.dropout.active(),
+        ):
             yield
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
@@ -65,16 +72,29 @@ class Passes:
         numbers = torch.arange(positions.start, positions.stop, device=self._device)
         return Context(step, self._steps(), mode, numbers, self._model.dtype, self._model.scope)
 
-    def _forward(self, step: int, mode: Mode, micro: MicroBatch) -> tuple[Metrics, Tensor | None]:
-        """The task's metrics, and in training the tensor that the backward pass starts from."""
-        batch = to_device(micro.batch, self._device, self._model.dtype)
+    def _prepared(self, step: int, mode: Mode, micro: MicroBatch) -> tuple[Any, Context | None]:
+        model, batch = self._model, micro.batch
+        if model.teams["context"].size > 1 and batch is not None:
+            batch = split_batch(batch, model.plan.sequence_fields, model.teams["context"])
         context = self.context(step, mode, micro.positions) if self._wants_context else None
+        return to_device(batch, self._device, model.dtype), context
+
+    def _forward(self, step: int, mode: Mode, micro: MicroBatch) -> tuple[Metrics, Tensor | None]:
+        batch, context = self._prepared(step, mode, micro)
         args, kwargs = self.inputs.of(batch, context)
         with self.autocast(), _explaining_sharded_access():
             output = self._model.module(*args, **kwargs)
-            if not micro.size:
-                return {}, None
-            metrics = self._task(output, batch, context, micro.size)
+            return self._scored(output, batch, context, mode, micro)
+
+    def _scored(
+        self, output: Any, batch: Any, context: Context | None, mode: Mode, micro: MicroBatch
+    ) -> tuple[Metrics, Tensor | None]:
+        """The task's metrics, and in training the tensor that the backward pass starts from."""
+        if self._model.scope.places.columns:
+            raise InputError("plan.columns: the model's output is split, and reaches no plan.rows.")
+        if not micro.size:
+            return {}, None
+        metrics = self._task(output, batch, context, micro.size)
         return metrics, backward_root(metrics["loss"].total, output) if mode == "train" else None
 
 

@@ -31,7 +31,7 @@ class Resume:
             if mesh.is_main and not anew:
                 self._untried = store.steps()
                 self._account_for_absence()
-        self._untried = mesh.gather(self._untried)[0]
+        self._untried = mesh.from_main(self._untried)
         self.checkpoint = self._open_next()
         if self.checkpoint is not None:
             self._changes = self._checked_changes(self.checkpoint)

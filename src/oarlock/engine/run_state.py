@@ -105,7 +105,7 @@ class RunState:
             for key, item in self._objects.items():  # Now, rather than hours from now.
                 trees.encode(_state_of(item), key, lambda key, tensor: None)
             found = fingerprint(trainer.data.train.source) if mesh.is_main else {}
-        self.fingerprint: dict[str, Any] = mesh.gather(found)[0]
+        self.fingerprint: dict[str, Any] = mesh.from_main(found)
         self._settings = settings_as_json(trainer.settings)
         self._left_out: dict[str, Any] | None = None
         if trainer.settings.checkpoint.only_trainable:
@@ -142,7 +142,8 @@ class RunState:
         snapshot.add_tree("totals", trainer.totals.state())
         snapshot.add_tree("journal", self._journal.state())
         for key, item in self._objects.items():
-            snapshot.add_tree(key, _state_of(item))
+            if key != "task" or trainer.runs_task:
+                snapshot.add_tree(key, _state_of(item))
         return snapshot
 
     def restore(self, checkpoint: Checkpoint) -> None:

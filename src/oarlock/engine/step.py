@@ -3,22 +3,23 @@
 import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from oarlock.checkpoint.saver import Saver
 from oarlock.engine.exporting import export_live
 from oarlock.engine.journal import Journal
 from oarlock.engine.trainer import Trainer
+from oarlock.mesh.parts import whole_of
 from oarlock.optim.optimizer import Update
 
 
 class Step:
-    """A step whose update is made. Ranks must call `evaluate`, `save` and `export` together."""
+    """A step whose update is made. All ranks must call its methods together, but for `log`."""
 
     def __init__(
         self, trainer: Trainer, journal: Journal, update: Update, saver: Saver, scratch: Path
@@ -29,7 +30,7 @@ class Step:
         """The run's length."""
         self.rank = trainer.mesh.rank
         self.model: nn.Module = trainer.model.module
-        """Its parameters still have this step's gradients, after clipping."""
+        """As this rank has it. Its parameters still have this step's gradients, after clipping."""
         self.validation: dict[str, Any] | None = None
         """The record that `evaluate` made at this step."""
         self.update, self.wants_saving = update, False
@@ -49,6 +50,27 @@ class Step:
     @property
     def lr(self) -> float:
         return self._trainer.optimizer.rates_at(self.number).get("lr", math.nan)
+
+    def weights(self) -> dict[str, Tensor]:
+        """Every parameter, whole and on the host, whatever the layout. For models that fit there."""
+        return self._whole(lambda parameter: parameter)
+
+    def gradients(self) -> dict[str, Tensor]:
+        """The same for this step's gradients, after clipping. A parameter may have none."""
+        return self._whole(lambda parameter: parameter.grad)
+
+    def _whole(self, choose: Callable[[Tensor], Tensor | None]) -> dict[str, Tensor]:
+        model, mesh = self._trainer.model, self._trainer.mesh
+        model.gradients.release()
+        chosen = {name: (choose(p), p) for name, p in model.parameters.items()}
+        mine = {
+            n: whole_of(t, p).to("cpu", copy=True) for n, (t, p) in chosen.items() if t is not None
+        }
+        # The ranks of a stage now have the same, so one of them speaks for it.
+        speaks = mesh.layout.pipeline > 1 and mesh.rank % mesh.layout.stage_ranks == 0
+        for theirs in mesh.gather(mine if speaks else {}):
+            mine = theirs | mine
+        return {name: mine[name] for name in model.sizes if name in mine}
 
     def every(self, period: int | None) -> bool:
         """Whether something with this period is due. Everything is, at the last step."""

@@ -10,13 +10,14 @@ from oarlock.data.loader import MicroBatch
 from oarlock.engine.datasets import Datasets
 from oarlock.engine.model import Model
 from oarlock.engine.passes import Passes
+from oarlock.engine.pipelined import PipelinedPasses
 from oarlock.engine.task import Task
 from oarlock.engine.warm_start import WarmStart
 from oarlock.errors import InputError
 from oarlock.mesh import Mesh
 from oarlock.metrics.totals import Tally, Totals
+from oarlock.metrics.values import Sum
 from oarlock.optim.optimizer import Optimizer, Update
-from oarlock.parallel import meta
 from oarlock.random.seeds import derive, generator_state, seed_generators
 from oarlock.settings import Settings
 
@@ -33,31 +34,42 @@ class Trainer:
             )
         self.data = Datasets(settings, mesh)
         self.steps = self.data.steps()
-        self.model = Model(settings, mesh, self.data.facts)
+        self.model = Model(settings, mesh, self.data.facts, self.data.sample())
+        stages = self.model.stages
+        self.data.open_where_needed(stages is None or stages.needs_batch())
+        self.runs_task = stages is None or stages.last in stages.mine
+        self._is_copy = mesh.place["tensor"] > 0
         self._initialise(weights_follow)
         with mesh.together():
             self._seed("task")
             self.task = Task(settings.task, self.data.facts, mesh.device, self.model.dtype)
-        self.passes = Passes(self.model, self.task, mesh, settings.seed, lambda: self.steps)
+        self.passes = self._passes()
         self.totals = Totals()
         self.finished_steps = 0
         self.position = 0
         """How many samples the run has consumed."""
         self.draws_unkeyed: bool | None = None
 
+    def _passes(self) -> Passes:
+        parts = self.model, self.task, self.mesh
+        if self.model.stages is None:
+            return Passes(*parts, self.settings.seed, lambda: self.steps)
+        return PipelinedPasses(*parts, self.settings, lambda: self.steps, self.data.shares.passes)
+
     def _initialise(self, weights_follow: bool) -> None:
         model, warm_start = self.model, self._warm_start
         with self.mesh.together():
             loaded = warm_start.match(model.state) if warm_start else ()
-        to_be_loaded = model.state.names if weights_follow else loaded
-        meta.reset_parameters(model.module, model.unfilled, self.settings.seed, to_be_loaded)
         with self.mesh.together():
+            model.fill(model.state.names if weights_follow else loaded)
             if warm_start:
                 warm_start.load_weights(model.state)
 
     def create_optimizer(self, is_new_run: bool) -> None:
         with self.mesh.together():
-            self.optimizer = Optimizer(self.model.module, self.settings, self.steps, self.mesh)
+            model = self.model
+            held = model.groups, model.parameters, model.gradients.copies
+            self.optimizer = Optimizer(*held, self.settings, self.steps, self.mesh)
             if self._warm_start and is_new_run:
                 self._warm_start.load_optimizer(self.optimizer)
 
@@ -72,16 +84,19 @@ class Trainer:
 
     def step(self, micro_batches: list[MicroBatch]) -> Update:
         number, device = self.finished_steps + 1, self.mesh.device
-        self._seed("step", number, self.mesh.data_rank)
+        self._seed("step", number, self.mesh.data_rank, self.mesh.place["context"])
+        self.model.balancer.begin_step()
         self.optimizer.clear_gradients()
         total, count = Tally(), Tally()
         with self._noticing_draws() if self.draws_unkeyed is None else contextlib.nullcontext():
             for metrics in self.passes.train(number, micro_batches, self.optimizer.scale.factor):
                 total.add(metrics["loss"].total)
                 count.add(metrics["loss"].count)
-                self.totals.add(metrics)
-        self.model.parallel.finish_step()
+                self.totals.add(metrics, self._is_copy)
+        self.model.gradients.finish_step()
         update = self.optimizer.update(number, total.on(device), count.on(device))
+        loads = self.model.balancer.finish_step()
+        self.totals.add({f"load/{path}": Sum(load) for path, load in loads.items()})
         self.finished_steps, self.position = number, self.position + self.data.shares.size
         return update
 
@@ -89,7 +104,7 @@ class Trainer:
     def _noticing_draws(self) -> Iterator[None]:
         before = generator_state(self.mesh.device)
         yield
-        self.draws_unkeyed = generator_state(self.mesh.device) != before
+        self.draws_unkeyed = any(self.mesh.gather(generator_state(self.mesh.device) != before))
 
     @contextlib.contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -101,7 +116,7 @@ class Trainer:
             with torch.no_grad():
                 yield
         finally:
-            self.model.parallel.release()
+            self.model.gradients.release()
             # Through `train`, which a module may override, and then one by one as they were.
             for root in roots:
                 root.train(modes[root])
@@ -110,18 +125,19 @@ class Trainer:
 
     def evaluate(self) -> dict[str, Any]:
         """The validation record. Each sample counts once, whatever the layout."""
-        if self.data.validation is None:
+        if not self.data.has_validation:
             raise InputError("There is nothing to evaluate on: data.validation is not set.")
         totals, samples = Totals(), 0
         with self._evaluating():
-            for micro_batches in self.data.validation.one_epoch(self.settings.evaluate.samples):
+            for micro_batches in self.data.validation():
                 self._seed("validation", micro_batches[0].start)
                 samples += sum(micro.size for micro in micro_batches)
                 for metrics in self.passes.evaluate(self.finished_steps, micro_batches):
-                    totals.add(metrics)
+                    totals.add(metrics, self._is_copy)
         values = totals.read(self.mesh)
         head = {"step": self.finished_steps, "split": "validation", "loss": values["loss"]}
-        return head | values | {"samples": sum(self.mesh.gather(samples))}
+        repeats = self.mesh.size // self.mesh.layout.data_ranks
+        return head | values | {"samples": sum(self.mesh.gather(samples)) // repeats}
 
     def ask_task(self, method: str) -> Mapping[str, Any]:
         """Runs an optional method of the task. All ranks do, alike, because sharded ones must."""

@@ -33,7 +33,9 @@ def launch(work: Callable[[], Result], settings: Settings, nproc: int | None) ->
     may_have_gpus = torch.accelerator.current_accelerator() is not None
     if ranks == 1 and (nproc or not may_have_gpus):
         return work()
-    compat.import_ahead(sharded=settings.mesh.shard > 1)
+    compat.import_ahead(
+        is_split=Layout.ranks_needed(settings.mesh) > (settings.mesh.replicate or 1)
+    )
     # Apart, because the user's code may start CUDA or OpenMP, and neither survives a fork.
     (ranks,) = run_on_ranks(functools.partial(_checked_ranks, settings, nproc), 1)
     return work() if ranks == 1 else run_on_ranks(work, ranks)[0]

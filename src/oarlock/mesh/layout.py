@@ -8,6 +8,8 @@ from oarlock.settings import schema
 
 # From the outermost to the innermost, whose ranks are neighbours and so share a host.
 AXES = ("pipeline", "replicate", "shard", "context", "tensor")
+# The same ranks, as the experts see them.
+EXPERT_AXES = ("pipeline", "expert_replicate", "expert_shard", "expert")
 
 
 @dataclass(frozen=True)
@@ -17,30 +19,46 @@ class Layout:
     tensor: int = 1
     pipeline: int = 1
     context: int = 1
+    expert: int = 1
 
     @staticmethod
     def ranks_needed(degrees: schema.Mesh) -> int:
-        return math.prod(getattr(degrees, axis) or 1 for axis in AXES)
+        in_stage = math.prod(getattr(degrees, axis) or 1 for axis in AXES[1:])
+        return degrees.pipeline * math.lcm(in_stage, degrees.expert)
 
     @classmethod
     def fit(cls, degrees: schema.Mesh, ranks: int) -> "Layout":
         """The layout on this many ranks, of which the spare ones replicate."""
-        for axis in ("tensor", "pipeline", "context", "expert"):
-            if getattr(degrees, axis) > 1:
-                raise InputError(
-                    f"mesh.{axis}: this version of Oarlock has no {axis} axis. "
-                    "Use mesh.replicate and mesh.shard."
-                )
         given = {axis: getattr(degrees, axis) or 1 for axis in AXES}
-        needed = math.prod(given.values())
-        exact = (degrees.replicate or 1) > 1
-        if ranks % needed or (exact and ranks != needed):
-            product = " x ".join(f"mesh.{axis}={n}" for axis, n in given.items() if n > 1)
+        product, needed = math.prod(given.values()), cls.ranks_needed(degrees)
+        exact = given["replicate"] > 1
+        if exact and product != needed:
             raise InputError(
-                f"{product} needs {'' if exact else 'a multiple of '}{needed} ranks, but the job "
+                f"mesh.expert={degrees.expert} reuses the ranks of a pipeline stage, so it has to "
+                f"divide their number, {product // degrees.pipeline}."
+            )
+        if ranks % needed or (exact and ranks != needed):
+            asked = ", ".join(f"mesh.{axis}={n}" for axis, n in degrees if (n or 1) > 1)
+            raise InputError(
+                f"{asked} needs {'' if exact else 'a multiple of '}{needed} ranks, but the job "
                 f"has {ranks}. Start {needed} with --nproc or torchrun, or change the mesh."
             )
-        return cls(**{**given, "replicate": given["replicate"] * ranks // needed})
+        replicate = given["replicate"] * ranks // product
+        return cls(**{**given, "replicate": replicate}, expert=degrees.expert)
+
+    @property
+    def stage_ranks(self) -> int:
+        return self.ranks // self.pipeline
+
+    @property
+    def expert_shard(self) -> int:
+        """Experts are sharded by what is left of `shard`, once they are spread."""
+        left = self.shard // math.gcd(self.shard, self.expert)
+        return math.gcd(self.stage_ranks // self.expert, left)
+
+    @property
+    def expert_replicate(self) -> int:
+        return self.stage_ranks // self.expert // self.expert_shard
 
     @property
     def ranks(self) -> int:
@@ -51,9 +69,9 @@ class Layout:
         """How many shares a batch is cut into."""
         return self.replicate * self.shard
 
-    def coordinates(self, rank: int) -> dict[str, int]:
+    def coordinates(self, rank: int, family: tuple[str, ...] = AXES) -> dict[str, int]:
         place = {}
-        for axis in reversed(AXES):
+        for axis in reversed(family):
             rank, place[axis] = divmod(rank, getattr(self, axis))
         return place
 
@@ -61,10 +79,16 @@ class Layout:
         """The sets of ranks that differ only along these axes."""
         groups: dict[tuple[int, ...], list[int]] = {}
         for rank in range(self.ranks):
-            fixed = tuple(n for axis, n in self.coordinates(rank).items() if axis not in axes)
+            place = self.coordinates(rank, family_of(axes))
+            fixed = tuple(n for axis, n in place.items() if axis not in axes)
             groups.setdefault(fixed, []).append(rank)
         return list(groups.values())
 
     def __str__(self) -> str:
         axes = [f"{axis} {getattr(self, axis)}" for axis in AXES if getattr(self, axis) > 1]
-        return f"{self.ranks} ranks ({' x '.join(axes)})" if axes else "1 rank"
+        experts = f", expert {self.expert}" if self.expert > 1 else ""
+        return f"{self.ranks} ranks ({' x '.join(axes)}{experts})" if axes else "1 rank"
+
+
+def family_of(axes: tuple[str, ...]) -> tuple[str, ...]:
+    return AXES if set(axes) <= set(AXES) else EXPERT_AXES

@@ -5,7 +5,7 @@ import contextlib
 import copy
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,8 +14,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from oarlock.errors import OarlockError
+from oarlock.mesh.collectives import Team
 from oarlock.mesh.devices import claim_device
-from oarlock.mesh.layout import Layout
+from oarlock.mesh.layout import Layout, family_of
 from oarlock.settings import Settings
 
 if TYPE_CHECKING:
@@ -76,6 +77,7 @@ class Mesh:
         self.rank = dist.get_rank() if self.size > 1 else 0
         self.place = self.layout.coordinates(self.rank)
         self.data_rank = self.place["replicate"] * self.layout.shard + self.place["shard"]
+        self._device_meshes: dict[tuple[str, ...], DeviceMesh] = {}
         # For what the host must know: waiting on this group is not waiting for the device.
         self.host = self.new_host_group() if self.size > 1 else None
 
@@ -93,18 +95,34 @@ class Mesh:
         return dist.new_subgroups_by_enumeration(self.layout.groups(axes))[0]
 
     def device_mesh(self, *axes: str) -> "DeviceMesh":
+        """All ranks ask together, the first time that any needs one of these axes' family."""
         from torch.distributed.device_mesh import init_device_mesh
 
         _join_job(self.device)
-        shape = tuple(getattr(self.layout, axis) for axis in axes)
-        return init_device_mesh(self.device.type, shape, mesh_dim_names=axes)
+        family = family_of(axes)
+        if family not in self._device_meshes:
+            # An axis of one rank is left out unless FSDP will need it, because groups cost memory.
+            kept = tuple(a for a in family if getattr(self.layout, a) > 1 or a.endswith("shard"))
+            shape = tuple(getattr(self.layout, axis) for axis in kept)
+            self._device_meshes[family] = init_device_mesh(
+                self.device.type, shape, mesh_dim_names=kept
+            )
+        return self._device_meshes[family][axes]
 
-    def copies_of(self, tensor: Any) -> int:
-        """How many ranks hold the same part of a parameter as this one."""
-        copies = self.size
-        for axis, placement in enumerate(getattr(tensor, "placements", ())):
-            copies //= 1 if placement.is_replicate() else tensor.device_mesh.size(axis)
-        return copies
+    def team(self, axis: str) -> Team:
+        if getattr(self.layout, axis) == 1:
+            return Team()
+        group = self.device_mesh(axis).get_group()
+        return Team(group.size(), group.rank(), group.group_name)
+
+    def distribute(self, axis: str, mine: Tensor, shape: torch.Size, dim: int) -> Tensor:
+        """A DTensor of this shape, split along `dim` over the axis."""
+        from torch.distributed.tensor import DTensor, Shard
+
+        stride = torch.empty(shape, device="meta").stride()
+        return DTensor.from_local(
+            mine, self.device_mesh(axis), [Shard(dim)], shape=shape, stride=stride
+        )
 
     def sum_(self, tensor: Tensor) -> Tensor:
         """Sums over all ranks, in place and on the device."""
@@ -118,6 +136,12 @@ class Mesh:
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.host)
         return values
+
+    def from_main(self, value: Value) -> Value:
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, group=self.host, group_src=0)
+        return box[0]
 
     def gather_on_main(self, value: Value) -> list[Value]:
         """Empty on the other ranks."""
@@ -164,16 +188,11 @@ class Mesh:
         if first is not None:
             raise mine or first
 
-    @contextlib.contextmanager
-    def one_rank_first(self) -> Iterator[None]:
-        """One rank of each host runs the body before the others, so that it alone fills caches."""
-        if int(os.environ.get("LOCAL_RANK", self.rank)) == 0:
+    def one_rank_first(self, action: Callable[[], None] | None) -> None:
+        """On each host one rank acts before the others, so that it alone fills caches."""
+        hosts = self.gather(action and socket.gethostname())
+        is_first = hosts.index(hosts[self.rank]) == self.rank
+        for is_turn in (is_first, not is_first):
             with self.together():
-                yield
-            with self.together():
-                pass
-        else:
-            with self.together():
-                pass
-            with self.together():
-                yield
+                if action and is_turn:
+                    action()

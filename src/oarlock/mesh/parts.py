@@ -1,11 +1,14 @@
 """What one rank holds of a tensor, as boxes within the plain model's whole tensor."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from oarlock import compat
+
+_ORDER = "oarlock_row_order"
 
 
 class Piece(NamedTuple):
@@ -32,9 +35,39 @@ class Part:
             piece.tensor.copy_(piece.within(whole))
 
 
+class Segment(NamedTuple):
+    """Rows that are stored from `stored` on, and stand from `start` on in the plain model."""
+
+    stored: int
+    start: int
+    length: int
+
+
+def note_row_order(parameter: Tensor, segments: list[Segment]) -> None:
+    vars(parameter)[_ORDER] = segments
+
+
 def part_of(tensor: Tensor, like: Tensor | None = None) -> Part:
     """With `like`, the tensor is laid out as that parameter is, and may be just its local part."""
     like = tensor if like is None else like
-    local = compat.local(tensor).detach()
-    pieces = [Piece(compat.local_offset(like), local)] if local.numel() else []
-    return Part(tuple(like.shape), local, pieces)
+    local, offsets = compat.local(tensor).detach(), compat.local_offset(like)
+    pieces = [Piece(offsets, local)]
+    if segments := getattr(like, _ORDER, None):
+        first, pieces = offsets[0], []
+        for stored, start, length in segments:
+            low, high = max(stored, first), min(stored + length, first + len(local))
+            if low < high:
+                pieces.append(
+                    Piece((start + low - stored, *offsets[1:]), local[low - first : high - first])
+                )
+    return Part(tuple(like.shape), local, [piece for piece in pieces if piece.tensor.numel()])
+
+
+def whole_of(tensor: Any, like: Tensor | None = None) -> Tensor:
+    """The ranks that hold its parts call this together."""
+    whole = tensor.detach()
+    whole = whole if compat.local(whole) is whole else whole.full_tensor()
+    if segments := getattr(tensor if like is None else like, _ORDER, None):
+        ordered = sorted(segments, key=lambda segment: segment.start)
+        whole = torch.cat([whole[s.stored : s.stored + s.length] for s in ordered])
+    return whole

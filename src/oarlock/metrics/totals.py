@@ -20,7 +20,9 @@ class Tally:
         self._number = start
         self._tensors: list[Tensor] = []
 
-    def add(self, term: Tensor | float) -> None:
+    def add(self, term: Tensor | float | list[float]) -> None:
+        if isinstance(term, list):
+            term = torch.tensor(term, dtype=torch.float64)
         if not isinstance(term, Tensor):
             self._number += term
             return
@@ -30,25 +32,25 @@ class Tally:
 
     def _sum(self, device: torch.device) -> Tensor:
         terms = [term.to(device, torch.float64, non_blocking=True) for term in self._tensors]
-        return terms[0] if len(terms) == 1 else torch.stack(terms).sum()
+        return terms[0] if len(terms) == 1 else torch.stack(terms).sum(0)
 
     def on(self, device: torch.device) -> Tensor:
         if not self._tensors:
             return torch.full((), self._number, dtype=torch.float64, device=device)
         return self._sum(device) + self._number if self._number else self._sum(device)
 
-    def terms(self) -> tuple[float, list[float]]:
+    def terms(self) -> tuple[float, list[Any]]:
         """Not their sum, which would round differently from that of an unbroken run."""
-        return self._number, [float(term) for term in self._tensors]
+        return self._number, [term.tolist() for term in self._tensors]
 
     def extend(self, state: tuple[float, list[Any]], device: torch.device) -> None:
         number, terms = state
         self._number += number
         self._tensors += torch.tensor(terms, dtype=torch.float64, device=device).unbind()
 
-    def read(self) -> float:
-        """Waits for the device."""
-        return self.on(self._tensors[0].device).item() if self._tensors else self._number
+    def read(self) -> Any:
+        """A number, or for a sum of vectors a list. It waits for the device."""
+        return self.on(self._tensors[0].device).tolist() if self._tensors else self._number
 
 
 class Totals:
@@ -58,8 +60,9 @@ class Totals:
         self._sums: dict[str, tuple[str, Tally, Tally]] = {}
         self._objects: dict[str, objects.Parts] = {}
 
-    def add(self, metrics: Mapping[str, Any]) -> None:
-        for name, value in metrics.items():
+    def add(self, metrics: Mapping[str, Any], is_copy: bool = False) -> None:
+        """A copy of what another rank has does not count."""
+        for name, value in () if is_copy else metrics.items():
             if isinstance(value, Mean):
                 self._add(name, "mean", value.total, value.count)
             elif isinstance(value, Sum):

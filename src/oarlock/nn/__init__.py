@@ -1,6 +1,7 @@
 """Layers that communicate or fuse, for use in any model."""
 
-from oarlock.nn.attention import attention
+from oarlock.nn.attention import Attention, Positions
+from oarlock.nn.experts import MixtureOfExperts
 from oarlock.nn.loss import LinearCrossEntropy
 
-__all__ = ["LinearCrossEntropy", "attention"]
+__all__ = ["Attention", "LinearCrossEntropy", "MixtureOfExperts", "Positions"]

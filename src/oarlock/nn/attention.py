@@ -1,33 +1,113 @@
-"""Attention, by the fastest route for the device."""
+"""Attention, by the fastest route for the device, and over a sequence that ranks share."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+
+from oarlock.mesh.collectives import Team, gathered
+from oarlock.random.places import Places
 
 # Past this length, keeping the scores costs more memory than the speed is worth.
 _LONGEST_UNFUSED = 512
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, causal: bool = True) -> Tensor:
-    """Scaled dot-product attention on `[batch, heads, length, size]`.
+class Positions(nn.Module):
+    """The position of each token of `[batch, length, ...]` in its whole sequence, as `[length]`.
 
-    Keys and values may have fewer heads, each shared by a group of neighbouring query heads.
+    Use it in place of `torch.arange(length)`: under `mesh.context` a rank has only some tokens.
     """
-    if query.is_cpu and torch.compiler.is_compiling() and key.shape[2] <= _LONGEST_UNFUSED:
-        return _by_matmul(query, key, value, causal)
-    grouped = query.shape[1] != key.shape[1]
-    return F.scaled_dot_product_attention(query, key, value, is_causal=causal, enable_gqa=grouped)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.places = Places()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.places.positions(x.shape[1], x.device)
 
 
-def _by_matmul(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
+class Attention(nn.Module):
+    """Scaled dot-product self-attention on `[batch, heads, length, size]`.
+
+    Keys and values may have fewer heads, each shared by a group of neighbouring query heads. With
+    `documents`, shaped `[batch, length]`, a token sees only those that have the same number.
+    """
+
+    def __init__(self, causal: bool = True) -> None:
+        super().__init__()
+        self.causal, self.places, self.team = causal, Places(), Team()
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, documents: Tensor | None = None
+    ) -> Tensor:
+        team = self.team
+        if team.size == 1 or not self.places.splits_sequences:
+            return _attend(query, key, value, self.causal, documents, documents)
+        # Queries stay where they are. Keys and values are the smaller part, and one gather.
+        both = self._whole(torch.cat([key, value], -1), 2)
+        key, value = both.split([key.shape[-1], value.shape[-1]], -1)
+        owners = None if documents is None else self._whole(documents, 1)
+        half, outputs = query.shape[2] // 2, []
+        for number, run in enumerate((team.rank, 2 * team.size - 1 - team.rank)):
+            mine = slice(number * half, (number + 1) * half)
+            seen = slice((run + 1) * half if self.causal else None)
+            labels = (
+                (None, None)
+                if owners is None or documents is None
+                else (documents[:, mine], owners[:, seen])
+            )
+            outputs.append(
+                _attend(query[:, :, mine], key[:, :, seen], value[:, :, seen], self.causal, *labels)
+            )
+        return torch.cat(outputs, 2)
+
+    def _whole(self, x: Tensor, dim: int) -> Tensor:
+        runs = gathered(x, dim, self.team).chunk(2 * self.team.size, dim)
+        return torch.cat([*runs[0::2], *runs[1::2][::-1]], dim)
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    causal: bool,
+    asking: Tensor | None,
+    owners: Tensor | None,
+) -> Tensor:
+    """The queries are those of the last tokens among the keys'."""
+    length, seen = query.shape[2], key.shape[2]
+    is_compiling, grouped = torch.compiler.is_compiling(), query.shape[1] != key.shape[1]
+    by_matmul = query.is_cpu and is_compiling and seen <= _LONGEST_UNFUSED
+    if owners is None and not by_matmul and (length == seen or not causal):
+        return F.scaled_dot_product_attention(
+            query, key, value, is_causal=causal, enable_gqa=grouped
+        )
+    allowed: Any = None
+    if owners is None and not is_compiling and not query.is_meta:
+        from torch.nn.attention.bias import causal_lower_right
+
+        allowed = causal_lower_right(length, seen)  # A GPU's fused kernels take it without a mask.
+    elif causal:
+        places = torch.arange(seen, device=query.device)
+        allowed = places[seen - length :, None] >= places
+    if owners is not None and asking is not None:
+        same = asking[:, None, :, None] == owners[:, None, None, :]
+        allowed = same if allowed is None else same & allowed
+    if by_matmul:
+        return _by_matmul(query, key, value, allowed)
+    if grouped:  # The kernels that take a mask do not take groups.
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    return F.scaled_dot_product_attention(query, key, value, allowed)
+
+
+def _by_matmul(query: Tensor, key: Tensor, value: Tensor, allowed: Tensor | None) -> Tensor:
     """Compiled, this beats the CPU's fused kernel, whose backward pass is slow."""
     batch, heads, length, size = query.shape
     scores = query.reshape(batch, key.shape[1], -1, size) @ key.transpose(-1, -2)
     scores = scores.unflatten(2, (-1, length)).to(torch.promote_types(scores.dtype, torch.float32))
-    if causal:
-        places = torch.arange(length, device=query.device)
-        scores = scores.masked_fill(places[:, None] < places, -math.inf)
+    if allowed is not None:
+        scores = scores.masked_fill(~allowed.unsqueeze(-3), -math.inf)
     weights = (scores * size**-0.5).softmax(-1).to(value.dtype)
     return (weights.flatten(2, 3) @ value).view(batch, heads, length, -1)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from oarlock import compat
 from oarlock.errors import InputError
 from oarlock.mesh import Mesh
-from oarlock.optim.groups import sort_into_groups
+from oarlock.optim.groups import Group
 from oarlock.optim.rates import SCHEDULED, Rates
 from oarlock.optim.scaling import loss_scale
 from oarlock.settings import Block, Settings
@@ -37,6 +37,7 @@ def create_optimizer(block: Block, groups: list[dict[str, Any]]) -> torch.optim.
     tensors = [tensor for group in groups for tensor in group["params"]]
     if (
         target in _ELEMENTWISE
+        and tensors
         and compat.has_fused_kernel(target, tensors[0].device.type)
         and all(tensor.is_floating_point() for tensor in tensors)
         and not any(o.get(n) for o in options for n in ("foreach", "differentiable", "dampening"))
@@ -66,10 +67,21 @@ def _without_parameters(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Optimizer:
-    def __init__(self, model: nn.Module, settings: Settings, steps: int, mesh: Mesh) -> None:
+    def __init__(
+        self,
+        groups: list[Group],
+        parameters: Mapping[str, nn.Parameter],
+        copies: Mapping[str, int],
+        settings: Settings,
+        steps: int,
+        mesh: Mesh,
+    ) -> None:
+        """The groups are the whole model's. Of this rank's parameters, `copies` ranks have each."""
         self._mesh, self._clip = mesh, settings.clip
-        self.groups = sort_into_groups(model, settings)
-        self.parameters = {n: model.get_parameter(n) for g in self.groups for n in g.parameters}
+        self.groups = [
+            replace(g, parameters=[n for n in g.parameters if n in parameters]) for g in groups
+        ]
+        self.parameters = {n: parameters[n] for g in self.groups for n in g.parameters}
         # What the PyTorch optimizer holds for each parameter.
         self.tensors: dict[str, Tensor] = dict(self.parameters)
         if settings.optimizer.target() in _ELEMENTWISE:
@@ -92,8 +104,8 @@ class Optimizer:
         self.scale = loss_scale(settings, mesh.device)
         self.validation_losses: dict[int, float] = {}
         self._by_copies: dict[int, list[nn.Parameter]] = {}
-        for parameter in self.parameters.values():
-            self._by_copies.setdefault(mesh.copies_of(parameter), []).append(parameter)
+        for name, parameter in self.parameters.items():
+            self._by_copies.setdefault(copies[name], []).append(parameter)
 
     def note_validation(self, step: int, record: Mapping[str, Any]) -> None:
         if any(rates.needs_validation for rates in self._rates):

@@ -1,14 +1,14 @@
-"""Joins the data axes, so that after a step every gradient is the sum over the global batch."""
+"""Joins the axes, so that after a step every gradient is the sum over the global batch."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+import math
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from oarlock import compat
 from oarlock.mesh import Mesh
 from oarlock.parallel.replicate import Replicas
 
@@ -16,41 +16,95 @@ if TYPE_CHECKING:
     from oarlock.parallel.shard import Shards
 
 
-class DataParallel:
-    def __init__(self, model: nn.Module, mesh: Mesh, shards: "Shards | None") -> None:
+def _split_axes(parameter: Any) -> dict[str, int]:
+    placements = enumerate(getattr(parameter, "placements", ()))
+    split = [axis for axis, placement in placements if not placement.is_replicate()]
+    return {parameter.device_mesh.mesh_dim_names[n]: parameter.device_mesh.size(n) for n in split}
+
+
+class Gradients:
+    """Each is summed over all the ranks that hold the same part of its parameter."""
+
+    def __init__(
+        self, parameters: Mapping[str, nn.Parameter], mesh: Mesh, shards: "Shards | None"
+    ) -> None:
         self._mesh, self._shards = mesh, shards
-        self._parameters = {n: p for n, p in model.named_parameters() if p.requires_grad}
-        whole = {n: p for n, p in self._parameters.items() if compat.local(p) is p}
-        self._replicas = None
-        if whole and mesh.layout.data_ranks > 1:
-            # A group of their own: beside FSDP's, these sums start at different times on each rank.
-            self._replicas = Replicas(whole, mesh.new_group("replicate", "shard"))
-        self._axes = [axis for axis in (shards, self._replicas) if axis is not None]
+        self._parameters = {n: p for n, p in parameters.items() if p.requires_grad}
+        self._managed = shards.managed if shards else set()
+        stages: dict[str, set[int]] = {}
+        for stage, names in mesh.gather((mesh.place["pipeline"], list(self._parameters))):
+            for name in names:
+                stages.setdefault(name, set()).add(stage)
+        self._every_name = list(stages)
+        self.copies = {
+            name: len(stages[name]) * mesh.layout.stage_ranks // math.prod(_split_axes(p).values())
+            for name, p in self._parameters.items()
+        }
+        """How many ranks hold the same part as this one."""
+        self._sums = self._sums_within_stage() + self._sums_across_stages(stages)
         self._usage: dist.Work | None = None
 
+    def _sums_within_stage(self) -> list[Replicas]:
+        layout, kinds = self._mesh.layout, dict[Any, dict[str, nn.Parameter]]()
+        for name, parameter in self._parameters.items():
+            split, is_managed = _split_axes(parameter), name in self._managed
+            axes = (
+                ["expert_replicate"]
+                if "expert" in split
+                else ["replicate", "shard", "context", "tensor"]
+            )
+            # FSDP has summed over its own axes.
+            axes = [
+                a for a in axes if a not in split and not (is_managed and a.endswith("replicate"))
+            ]
+            if axes := [axis for axis in axes if getattr(layout, axis) > 1]:
+                kinds.setdefault((is_managed, *axes), {})[name] = parameter
+        # A group for each: these sums may start at different times on different ranks.
+        wanted = sorted({kind for theirs in self._mesh.gather(list(kinds)) for kind in theirs})
+        groups = {kind: self._mesh.new_group(*kind[1:]) for kind in wanted}
+        return [Replicas(kinds[k], groups[k], watch=not k[0]) for k in wanted if k in kinds]
+
+    def _sums_across_stages(self, stages: Mapping[str, set[int]]) -> list[Replicas]:
+        """For tied weights."""
+        sums, pipelines = [], self._mesh.layout.groups(("pipeline",))
+        for holders in sorted({tuple(sorted(held)) for held in stages.values() if len(held) > 1}):
+            ranks = [[pipeline[stage] for stage in holders] for pipeline in pipelines]
+            group = dist.new_subgroups_by_enumeration(ranks)[0]
+            if self._mesh.place["pipeline"] in holders:
+                tied = {
+                    n: self._parameters[n] for n, held in stages.items() if held == set(holders)
+                }
+                sums.append(Replicas(tied, group, watch=False))
+        return sums
+
     @property
-    def gathers_weights(self) -> bool:
-        """Whether every rank must take part in every forward pass."""
-        return self._shards is not None
+    def needs_every_rank(self) -> bool:
+        """Whether a rank with no samples must still take part in each forward pass."""
+        return self._shards is not None or self._mesh.layout.expert > 1
 
     def close(self) -> None:
-        if self._replicas:
-            self._replicas.close()
+        for replicas in self._sums:
+            replicas.close()
         if self._usage:
             self._usage.wait()
 
     @contextlib.contextmanager
     def training_pass(self, is_first: bool, is_last: bool) -> Iterator[None]:
-        for axis in self._axes:
-            axis.before_pass(is_first, is_last)
+        for replicas in self._sums:
+            replicas.before_pass(is_last)
+        if self._shards:
+            self._shards.before_pass(is_first, is_last)
         yield
         if self._shards:
             self._shards.after_pass()
 
+    def overlapping_passes(self) -> contextlib.AbstractContextManager[None]:
+        return self._shards.holding() if self._shards else contextlib.nullcontext()
+
     @contextlib.contextmanager
-    def forward_pass(self) -> Iterator[None]:
+    def forward_pass(self, kind: str = "forward") -> Iterator[None]:
         if self._shards:
-            self._shards.begin("forward")
+            self._shards.begin(kind)
         yield
         if self._shards:
             self._shards.after_pass()
@@ -61,22 +115,23 @@ class DataParallel:
 
     def finish_step(self) -> None:
         """As in one process, a parameter that no sample used ends with no gradient, not zeros."""
-        if not self._axes:
+        if self._mesh.size == 1 and not self._shards:
             return
-        used = set().union(*(axis.used for axis in self._axes))
+        used = {n for n, p in self._parameters.items() if p.grad is not None} - self._managed
+        used |= self._shards.used if self._shards else set()
         if self._mesh.size > 1:
-            flags = torch.tensor([name in used for name in self._parameters], dtype=torch.uint8)
+            flags = torch.tensor([name in used for name in self._every_name], dtype=torch.uint8)
             if self._usage:
                 self._usage.wait()
             self._usage = dist.all_reduce(flags, dist.ReduceOp.MAX, self._mesh.host, async_op=True)
-        if self._replicas:
-            self._replicas.finish()
+        for replicas in self._sums:
+            replicas.finish()
         if len(used) == len(self._parameters):
             return  # This rank knows the answer, and need not wait for it.
         if self._usage:
             self._usage.wait()
             used = {
-                name for name, flag in zip(self._parameters, flags.tolist(), strict=True) if flag
+                name for name, flag in zip(self._every_name, flags.tolist(), strict=True) if flag
             }
         for name in self._parameters.keys() - used:
             self._parameters[name].grad = None

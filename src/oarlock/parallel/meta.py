@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from oarlock import compat
-from oarlock.errors import InputError, listing
+from oarlock.mesh.parts import part_of, whole_of
 from oarlock.random.seeds import derive, seed_generators
 
 
@@ -48,25 +48,23 @@ class _Page:
     """A whole tensor on the host that has memory only while it is in use."""
 
     name: str
-    home: Tensor
+    home: Tensor | None
+    """None for one of another pipeline stage, which is made only to keep the draws the same."""
     whole: Tensor
     was_written: bool = False
     has_gaps: bool = True
 
     def load(self) -> None:
         self.whole.untyped_storage().resize_(self.whole.nbytes)
-        home: Any = self.home.detach()
-        if self.was_written:
-            self.whole.data.copy_(home if compat.local(home) is home else home.full_tensor())
+        if self.was_written and self.home is not None:
+            self.whole.data.copy_(whole_of(self.home))
         else:
             self.whole.data.fill_(math.nan if self.whole.is_floating_point() else 0)
 
     def store(self) -> None:
-        part, whole = compat.local(self.home), self.whole.data
-        self.has_gaps = not self.was_written or bool(whole.isnan().any())
-        for dimension, start in enumerate(compat.local_offset(self.home)):
-            whole = whole.narrow(dimension, start if part.numel() else 0, part.shape[dimension])
-        part.data.copy_(whole)
+        if self.home is not None:
+            self.has_gaps = not self.was_written or bool(self.whole.data.isnan().any())
+            part_of(self.home).copy_from(self.whole.data)
         self.whole.untyped_storage().resize_(0)
 
 
@@ -109,50 +107,49 @@ def _children_first(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn
     yield path, module
 
 
+def _page(name: str, like: Tensor, home: Tensor | None) -> _Page:
+    # In fp32 even for an fp64 run, as a constructor would make it.
+    whole = torch.empty(like.shape, dtype=torch.float32 if like.is_floating_point() else like.dtype)
+    whole.untyped_storage().resize_(0)
+    whole = nn.Parameter(whole, like.requires_grad) if isinstance(like, nn.Parameter) else whole
+    return _Page(name, home, whole, has_gaps=home is not None)
+
+
 @torch.no_grad()
 def reset_parameters(
-    model: nn.Module, empty: list[str], seed: int, to_be_loaded: Collection[str]
-) -> None:
+    model: nn.Module, names: Mapping[str, str], empty: Mapping[str, Tensor], seed: int
+) -> list[str]:
     """Runs every `reset_parameters`, children first, on whole tensors and one at a time.
 
     So the methods need know nothing of shards, and give the same values on every layout.
+    Returns the names of those tensors in `empty` that are still not filled.
     """
-    if all(name in to_be_loaded for name in empty):
-        return
-    homes = dict(model.named_parameters()) | dict(model.named_buffers())
-    pages = {}
-    for name in empty:
-        home = homes[name]
-        # In fp32 even for an fp64 run, as a constructor would make it.
-        whole = torch.empty(
-            home.shape, dtype=torch.float32 if home.is_floating_point() else home.dtype
-        )
-        whole.untyped_storage().resize_(0)
-        whole = nn.Parameter(whole, home.requires_grad) if isinstance(home, nn.Parameter) else whole
-        pages[home] = _Page(name, home, whole)
-    tables = [table for module in model.modules() for table in compat.tensor_tables(module)]
-    slots = [(table, n, pages[t]) for table in tables for n, t in table.items() if t in pages]
+    pages: dict[str, _Page] = {}
+    slots, originals, concerned = [], [], set()
+    for path, module in model.named_modules():
+        for table in compat.tensor_tables(module):
+            for own_name, tensor in table.items():
+                name = f"{path}.{own_name}".lstrip(".")
+                name = names.get(name, name)
+                if tensor is not None and (name in empty or tensor.is_meta):
+                    pages[name] = pages.get(name) or _page(name, tensor, empty.get(name))
+                    slots.append((table, own_name, pages[name]))
+                    originals.append(tensor)
+                    concerned |= {module} if name in empty else set()
     storages = {page: page.whole.untyped_storage() for page in pages.values()}
     for table, name, page in slots:
         table[name] = page.whole
     pager = _Pager(list(pages.values()))
     for path, module in _children_first(model):
-        if reset := compat.reset_method(module):
+        if (reset := compat.reset_method(module)) and not concerned.isdisjoint(module.modules()):
             seed_generators(derive(seed, "reset", path))
             with pager:
                 reset()
             pager.keep_only([])
             _adopt_replacements(slots, storages, pager)
-    for table, name, page in slots:
-        table[name] = page.home
-    if missing := [
-        page.name for page in pages.values() if page.has_gaps and page.name not in to_be_loaded
-    ]:
-        raise InputError(
-            f"meta_device: no reset_parameters method gives values to {listing(missing)}. "
-            "Add one to the module that holds each, load them with init_from, "
-            "or build with meta_device=false."
-        )
+    for (table, name, _), tensor in zip(slots, originals, strict=True):
+        table[name] = tensor
+    return [page.name for page in pages.values() if page.has_gaps]
 
 
 def _adopt_replacements(slots: list[Any], storages: dict[_Page, Any], pager: _Pager) -> None:
@@ -161,7 +158,7 @@ def _adopt_replacements(slots: list[Any], storages: dict[_Page, Any], pager: _Pa
         found = table[name]
         if found.untyped_storage() is not storages[page]:
             values = found.data
-            page.whole.data = page.whole.data.new_empty(0).set_(storages[page], 0, page.home.shape)
+            page.whole.data = page.whole.data.new_empty(0).set_(storages[page], 0, values.shape)
             table[name] = page.whole
             with pager:
                 page.whole.copy_(values)

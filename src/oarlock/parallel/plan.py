@@ -1,17 +1,21 @@
 """Resolves the plan's patterns against the model, and finds its blocks where the plan is silent."""
 
+import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pydantic import ValidationError
 from torch import nn
 
 from oarlock import compat
 from oarlock.errors import InputError
+from oarlock.mesh import Layout
 from oarlock.settings import patterns, schema
 from oarlock.settings.problems import as_input_error
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_PATTERNS = ("blocks", "columns", "rows", "vocabulary", "chain")
+_ROW_NAMES = re.compile(r"(^|\.)(o|wo|w2|fc2|(c_|o_|out_|down_)?proj|out(put)?|down)$")
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,21 @@ class Plan:
     blocks: list[str]
     units: list[str]
     """What sharding gathers at a time: the blocks, or in a model with none, its layers."""
+    columns: list[str]
+    rows: list[str]
+    vocabulary: list[str]
+    chain: list[str]
+    parts: dict[str, list[int]]
+    sequence_parallel: bool
+    sequence_fields: list[str]
+
+    def within_chain(self) -> "Plan":
+        """A pipeline calls the chain's modules, so nothing around them can be a block."""
+
+        def inner(paths: list[str]) -> list[str]:
+            return [p for p in paths if any(f"{p}.".startswith(f"{link}.") for link in self.chain)]
+
+        return replace(self, blocks=inner(self.blocks), units=inner(self.units))
 
 
 def resolve_plan(model: nn.Module, given: schema.Plan) -> Plan:
@@ -32,12 +51,60 @@ def resolve_plan(model: nn.Module, given: schema.Plan) -> Plan:
         raise as_input_error(error, schema.Plan, f"{type(model).__name__}.plan") from None
     plan = plan.model_copy(update={name: entry for name, entry in given if entry is not None})
     paths = [path for path, _ in model.named_modules(remove_duplicate=False) if path]
-    found = {name: patterns.select(entry or [], paths, f"plan.{name}") for name, entry in plan}
+    found = {
+        name: patterns.select(getattr(plan, name) or [], paths, f"plan.{name}")
+        for name in _PATTERNS
+    }
+    parts = {
+        path: [1] * sizes if isinstance(sizes, int) else sizes
+        for pattern, sizes in (plan.parts or {}).items()
+        for path in patterns.select([pattern], paths, "plan.parts")
+    }
     if plan.blocks is not None:
-        blocks = _checked(model, found["blocks"])
-        return Plan(blocks, blocks)
-    blocks = _distinct(model, list(_find_blocks(model, "", compat.unsplittable_classes(model))))
-    return Plan(blocks, blocks or _layers(model))
+        found["blocks"] = found["units"] = _checked(model, found["blocks"], "blocks")
+    else:
+        found["blocks"] = _distinct(
+            model, list(_find_blocks(model, "", compat.unsplittable_classes(model)))
+        )
+        found["units"] = found["blocks"] or _layers(model)
+    _checked(model, found["chain"], "chain")
+    sequences = plan.sequence_fields or []
+    return Plan(
+        **found,
+        parts=parts,
+        sequence_parallel=bool(plan.sequence_parallel),
+        sequence_fields=sequences,
+    )
+
+
+def check_serves(model: nn.Module, plan: Plan, layout: Layout) -> None:
+    """An axis that the plan has nothing for is refused, with a guess at the lines to add."""
+
+    def line(key: str, paths: list[str]) -> str:
+        return f"\n  {key}: [{', '.join(dict.fromkeys(map(patterns.generalise, paths)))}]"
+
+    if layout.tensor > 1 and not (plan.columns or plan.rows or plan.vocabulary):
+        linears = [path for path, module in model.named_modules() if isinstance(module, nn.Linear)]
+        linears = [p for p in linears if any(p.startswith(f"{b}.") for b in plan.blocks)] or linears
+        rows = [path for path in linears if _ROW_NAMES.search(path)] or linears[1::2]
+        lines = line("columns", [path for path in linears if path not in rows]) + line("rows", rows)
+        raise InputError(
+            "mesh.tensor needs the linear layers to split: columns open a stretch, such as "
+            f"attention, and rows close it. Add something like:\nplan:{lines}"
+        )
+    if layout.tensor > 1 and plan.sequence_parallel and not plan.blocks:
+        raise InputError(
+            "plan.sequence_parallel splits the input of plan.blocks, and there are none."
+        )
+    if layout.pipeline > 1 and not plan.chain:
+        children = [
+            f"{name}.*" if isinstance(child, nn.ModuleList | nn.Sequential) else name
+            for name, child in model.named_children()
+        ]
+        raise InputError(
+            "mesh.pipeline needs the modules that forward applies in turn. "
+            f"Add something like:\nplan:{line('chain', children)}"
+        )
 
 
 def _has_parameters(module: nn.Module) -> bool:
@@ -82,10 +149,10 @@ def _distinct(model: nn.Module, paths: list[str]) -> list[str]:
     return [path for path in paths if path in first_paths]
 
 
-def _checked(model: nn.Module, blocks: list[str]) -> list[str]:
-    for block in blocks:
-        if not _is_callable(model.get_submodule(block)):
-            raise InputError(f"plan.blocks: '{block}' has no forward. Did you mean '{block}.*'?")
-        if outer := next((other for other in blocks if block.startswith(other + ".")), None):
-            raise InputError(f"plan.blocks: '{block}' is inside '{outer}'. Blocks cannot nest.")
-    return _distinct(model, blocks)
+def _checked(model: nn.Module, paths: list[str], entry: str) -> list[str]:
+    for path in paths:
+        if not _is_callable(model.get_submodule(path)):
+            raise InputError(f"plan.{entry}: '{path}' has no forward. Did you mean '{path}.*'?")
+        if outer := next((other for other in paths if path.startswith(other + ".")), None):
+            raise InputError(f"plan.{entry}: '{path}' is inside '{outer}'. They cannot nest.")
+    return _distinct(model, paths)

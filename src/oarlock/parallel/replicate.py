@@ -1,4 +1,4 @@
-"""Data parallel: sums the gradients of whole parameters over ranks, during the backward pass.
+"""Sums the gradients of ranks that hold the same parameters, during the backward pass or after.
 
 Unlike DDP's, the buckets never change, so a resumed run adds in the same order as an unbroken
 one; and any rank may leave any parameter unused.
@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from oarlock import compat
 from oarlock.errors import OarlockError
 
 BUCKET_BYTES = 24 << 20
@@ -26,14 +27,16 @@ class _Bucket:
 
 
 def _bucket(parameters: Mapping[str, nn.Parameter]) -> _Bucket:
-    first = next(iter(parameters.values()))
-    sizes = [parameter.numel() for parameter in parameters.values()]
-    flat = torch.zeros(sum(sizes), dtype=first.dtype, device=first.device)
-    # Fused optimizers need a gradient with its parameter's strides, such as channels-last.
-    views = {
-        name: part.as_strided(p.shape, torch.empty_like(p, device="meta").stride())
-        for (name, p), part in zip(parameters.items(), flat.split(sizes), strict=True)
-    }
+    mine = [compat.local(parameter) for parameter in parameters.values()]
+    sizes = [tensor.numel() for tensor in mine]
+    flat = torch.zeros(sum(sizes), dtype=mine[0].dtype, device=mine[0].device)
+    views = {}
+    for (name, parameter), tensor, part in zip(
+        parameters.items(), mine, flat.split(sizes), strict=True
+    ):
+        # Fused optimizers need a gradient with its parameter's strides, such as channels-last.
+        view = part.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride())
+        views[name] = view if tensor is parameter else compat.laid_out_as(parameter, view)
     return _Bucket(flat, views)
 
 
@@ -42,23 +45,26 @@ def _buckets(parameters: Mapping[str, nn.Parameter]) -> list[_Bucket]:
     runs: list[dict[str, nn.Parameter]] = []
     size, dtype = 0, None
     for name, parameter in reversed(list(parameters.items())):
-        if parameter.dtype != dtype or size + parameter.nbytes > BUCKET_BYTES:
+        weight = compat.local(parameter).nbytes
+        if parameter.dtype != dtype or size + weight > BUCKET_BYTES:
             runs.append({})
             size, dtype = 0, parameter.dtype
         runs[-1][name] = parameter
-        size += parameter.nbytes
+        size += weight
     return [_bucket(run) for run in runs]
 
 
 class Replicas:
-    def __init__(self, parameters: Mapping[str, nn.Parameter], group: dist.ProcessGroup) -> None:
-        self.used: set[str] = set()
+    def __init__(
+        self, parameters: Mapping[str, nn.Parameter], group: dist.ProcessGroup, watch: bool
+    ) -> None:
+        """Without `watch`, the gradients come from another sum, and this one follows it."""
         self._parameters, self._group = parameters, group
         self._buckets = _buckets(parameters)
         self._sums: list[dist.Work] = []
         self._is_last_pass = False
         self._hooks = contextlib.ExitStack()
-        for number, bucket in enumerate(self._buckets):
+        for number, bucket in enumerate(self._buckets if watch else ()):
             for name in bucket.views:
                 hook = functools.partial(self._arrived, number, name)
                 self._hooks.enter_context(parameters[name].register_post_accumulate_grad_hook(hook))
@@ -66,9 +72,7 @@ class Replicas:
     def close(self) -> None:
         self._hooks.close()
 
-    def before_pass(self, is_first: bool, is_last: bool) -> None:
-        if is_first:
-            self.used = set()
+    def before_pass(self, is_last: bool) -> None:
         self._is_last_pass = is_last
         for bucket in self._buckets if is_last else ():
             bucket.waiting_for = set(bucket.views)
@@ -80,10 +84,9 @@ class Replicas:
                 "sent. If the model calls torch.utils.checkpoint, pass use_reentrant=False."
             )
         bucket = self._buckets[number]
-        if parameter.grad is not None:
-            self.used.add(name)
-            if parameter.grad is not bucket.views[name]:  # Later passes add in place.
-                parameter.grad = bucket.views[name].copy_(parameter.grad)
+        if parameter.grad is None:
+            return
+        _move_gradient(parameter, bucket.views[name])
         if self._is_last_pass:
             bucket.waiting_for.discard(name)
             self._send(only_ready=True)
@@ -93,8 +96,8 @@ class Replicas:
         for bucket in self._buckets[len(self._sums) :]:
             if only_ready and bucket.waiting_for:
                 return
-            for name in bucket.views.keys() - self.used:
-                self._parameters[name].grad = bucket.views[name].zero_()
+            for name, view in bucket.views.items():
+                _move_gradient(self._parameters[name], view)
             self._sums.append(dist.all_reduce(bucket.flat, group=self._group, async_op=True))
 
     def finish(self) -> None:
@@ -102,3 +105,12 @@ class Replicas:
         for work in self._sums:
             work.wait()  # On a GPU this orders streams, and the host goes on.
         self._sums, self._is_last_pass = [], False
+
+
+def _move_gradient(parameter: Tensor, view: Tensor) -> None:
+    """Once it is in the bucket, later passes add to it in place."""
+    if parameter.grad is None:
+        compat.local(view).zero_()
+    elif parameter.grad is not view:
+        compat.local(view).copy_(compat.local(parameter.grad))
+    parameter.grad = view

@@ -1,7 +1,9 @@
 """Sharded data parallel, on FSDP2: a rank keeps its part of each weight, gradient and state."""
 
+import contextlib
 import functools
 from collections import Counter
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -35,18 +37,22 @@ class Shards:
     def __init__(
         self,
         model: nn.Module,
+        names: Mapping[str, str],
         units: list[str],
+        experts: list[str],
         mesh: Mesh,
         settings: Sharding,
         compute_dtype: torch.dtype | None,
     ) -> None:
+        """`experts` are modules that are spread over the expert axis already."""
         self.used: set[str] = set()
         self._root: Any = model
-        self._keep_gathered = settings.keep_gathered
-        self._lockstep = Lockstep(mesh) if mesh.layout.shard > 1 and units else None
+        self._keep_gathered = settings.keep_gathered or mesh.layout.pipeline > 1
+        self._lockstep = (
+            Lockstep(mesh) if mesh.layout.shard > 1 and any(mesh.gather(bool(units))) else None
+        )
         self._watched: set[nn.Parameter] = set()
         self._units: list[Any] = []
-        axes = ("replicate", "shard") if mesh.layout.replicate > 1 else ("shard",)
         precision = MixedPrecisionPolicy(cast_forward_inputs=False)
         if settings.gather_in == "compute" and compute_dtype is not None:
             precision = MixedPrecisionPolicy(
@@ -55,22 +61,25 @@ class Shards:
         offload = CPUOffloadPolicy(pin_memory=mesh.device.type != "cpu")
         shard = functools.partial(
             fully_shard,
-            mesh=mesh.device_mesh(*axes),
             mp_policy=precision,
             offload_policy=offload if settings.offload else OffloadPolicy(),
         )
         # FSDP cannot cut a scalar, and cuts only what is contiguous.
         scalars = {parameter for parameter in model.parameters() if parameter.ndim == 0}
         for parameter in model.parameters():
-            parameter.data = parameter.data.contiguous()
+            if not parameter.is_contiguous():
+                parameter.data = parameter.data.contiguous()
         shared = _shared_parameters(model, units)
-        for path in [*units, ""]:
-            unit = model.get_submodule(path)
+        paths = list(dict.fromkeys([*experts, *units, ""]))
+        for path in paths:
+            unit, prefix = model.get_submodule(path), "expert_" if path in experts else ""
+            axes = [f"{prefix}replicate"] if getattr(mesh.layout, f"{prefix}replicate") > 1 else []
             if path and self._lockstep:  # Before FSDP's own hook, which this must precede.
                 unit.register_forward_hook(functools.partial(self._leaving, path))
             shard(
                 unit,
-                reshard_after_forward=bool(path) and not settings.keep_gathered,
+                mesh=mesh.device_mesh(*axes, f"{prefix}shard"),
+                reshard_after_forward=bool(path) and not self._keep_gathered,
                 ignored_params=scalars | shared if path else scalars,
             )
             if path and self._lockstep:
@@ -78,27 +87,26 @@ class Shards:
                     functools.partial(self._entering, path), prepend=True
                 )
             self._units.append(unit)
-        self._names = {path: self._names_within(path) for path in [*units, ""]}
-        for path, unit in zip(self._names, self._units, strict=True):
+        self._names = {parameter: names[name] for name, parameter in model.named_parameters()}
+        self.managed = {name for parameter, name in self._names.items() if parameter.ndim}
+        self._unwatched = {
+            path: dict(model.get_submodule(path).named_parameters()) for path in paths
+        }
+        for path, unit in zip(paths, self._units, strict=True):
             unit.register_forward_pre_hook(functools.partial(self._watch_gathered, path))
             # The step divides by the global count. FSDP's own division is wrong in some layouts.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
             compat.reduce_unused_parameters(unit)
 
-    def _names_within(self, path: str) -> dict[str, str]:
-        """The model's name for each trainable shard that the module at `path` can reach."""
-        names = {parameter: name for name, parameter in self._root.named_parameters()}
-        within = self._root.get_submodule(path).named_parameters()
-        return {n: names[p] for n, p in within if p.requires_grad and compat.local(p) is not p}
-
     def _watch_gathered(self, path: str, unit: nn.Module, _: Any) -> None:
         """Gradients arrive at FSDP's gathered parameters, which exist from the first pass on."""
-        for inner, name in self._names.pop(path, {}).items():
+        for inner, shard in self._unwatched.pop(path, {}).items():
             parameter = unit.get_parameter(inner)
-            if compat.local(parameter) is parameter and parameter not in self._watched:
+            if parameter is not shard and shard.requires_grad and parameter not in self._watched:
                 self._watched.add(parameter)
-                parameter.register_post_accumulate_grad_hook(functools.partial(self._arrived, name))
+                hook = functools.partial(self._arrived, self._names[shard])
+                parameter.register_post_accumulate_grad_hook(hook)
 
     def _arrived(self, name: str, parameter: Tensor) -> None:
         if parameter.grad is not None:
@@ -131,6 +139,18 @@ class Shards:
         self._root.set_requires_all_reduce(is_last)
         self._root.set_reshard_after_backward(is_last or not self._keep_gathered)
         self.begin("training")
+
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[None]:
+        """For a pipeline, whose passes overlap: one gather at the start, one reduction at the end."""
+        self.used = set()
+        self.release()
+        self._root.set_requires_gradient_sync(False)
+        self._root.set_reshard_after_backward(False)
+        yield
+        self._root.set_requires_gradient_sync(True)
+        self._root.set_reshard_after_backward(True)
+        compat.reduce_held_gradients(self._root)
 
     def begin(self, kind: str) -> None:
         if self._lockstep:

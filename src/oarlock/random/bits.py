@@ -3,7 +3,7 @@
 So a value does not depend on the other samples, on padding, or on how the tensor is split.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -29,21 +29,25 @@ def mix(values: Tensor) -> Tensor:
     return values ^ ((values >> 15) & 0x1FFFF)
 
 
-def _combined(keys: Tensor, shape: Sequence[int], offsets: Sequence[int] | None) -> Tensor:
+def _combined(keys: Tensor, shape: Sequence[int], places: Mapping[int, Tensor] | None) -> Tensor:
     """Hashes one dimension at a time, so that only the last step touches every element."""
     values = keys.clone()
     for dimension, size in enumerate(shape):
-        first = (offsets[dimension] if offsets else 0) + 0x3C6EF372
-        coordinates = torch.arange(first, first + size, dtype=torch.int32, device=keys.device)
+        coordinates = (
+            places[dimension]
+            if places and dimension in places
+            else torch.arange(size, device=keys.device)
+        )
+        coordinates = (coordinates + 0x3C6EF372).int()
         values = mix(values).unsqueeze(-1) ^ mix(coordinates)
     return values
 
 
 def keep_mask(
-    keys: Tensor, shape: Sequence[int], drop: float, offsets: Sequence[int] | None = None
+    keys: Tensor, shape: Sequence[int], drop: float, places: Mapping[int, Tensor] | None = None
 ) -> Tensor:
     """`[len(keys), *shape]` booleans, each false with probability `drop`."""
-    return _stir(_combined(keys, shape, offsets)) >= min(int(drop * 2**32), 2**32 - 1) - 2**31
+    return _stir(_combined(keys, shape, places)) >= min(int(drop * 2**32), 2**32 - 1) - 2**31
 
 
 def uniform(keys: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

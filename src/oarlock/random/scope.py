@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from oarlock.random.places import Places
 from oarlock.random.seeds import derive, keys_for
 
 Call = Callable[..., Any]
@@ -56,9 +57,14 @@ class Frame:
 class Scope:
     """Keys draws on the sample, the module's path and the draw's number within the pass."""
 
-    def __init__(self, model: nn.Module, blocks: list[str], device: torch.device) -> None:
+    def __init__(
+        self, model: nn.Module, blocks: list[str], device: torch.device, places: Places
+    ) -> None:
         self.frame: Frame | None = None
-        self._device, self._pass = device, object()
+        self.places, self._device = places, device
+        self.positions = range(0)
+        """Those of the samples in the pass under way."""
+        self._key = 0
         self._calls: dict[str, tuple[int, ...]] = {}
         self._regions = {path: Region([path]) for path in blocks}
         self._outside = Region(["<task>"])
@@ -81,25 +87,29 @@ class Scope:
         self._undo.close()
 
     @contextlib.contextmanager
-    def samples(self, key: int, positions: range) -> Iterator[None]:
+    def samples(self, key: int, positions: range, splits_sequences: bool = False) -> Iterator[None]:
         """One pass over the samples at these positions."""
         keys = keys_for(key, np.arange(positions.start, positions.stop)) >> np.uint64(32)
         sample_keys = torch.from_numpy(keys.astype(np.int64)).to(self._device, non_blocking=True)
         site_keys = self._outside.site_keys((), self._device)
         self.frame, self._calls = Frame(sample_keys, site_keys, len(self._outside.paths)), {}
-        self._pass = object()
+        self._key, self.positions = key, positions
+        self.places.reset(splits_sequences)
         try:
             yield
         finally:
             self.frame = None
+            self.places.reset(splits_sequences=False)
 
     def bookmark(self) -> Callable[[], None]:
         """A function that takes the draws back to this point, for as long as the pass lasts."""
-        this_pass, frame, block_calls = self._pass, self.frame, dict(self._calls)
+        this_pass, frame, block_calls = (self._key, self.positions), self.frame, dict(self._calls)
+        split = self.places.split
         calls, running = (frame.calls.copy(), frame.running.copy()) if frame else ([], [])
 
         def go_back() -> None:
-            if self._pass is this_pass:
+            if (self._key, self.positions) == this_pass:
+                self.places.return_to(split)
                 self.frame, self._calls = frame, dict(block_calls)
                 if frame is not None:
                     frame.calls, frame.running = calls.copy(), running.copy()
@@ -111,7 +121,8 @@ class Scope:
         region, forward = self._regions[path], module.forward
         sites = len(region.paths)
 
-        def run(sample_keys: Tensor, site_keys: Tensor, args: Any, kwargs: Any) -> Any:
+        def run(sample_keys: Tensor, site_keys: Tensor, split: Any, args: Any, kwargs: Any) -> Any:
+            self.places.return_to(split)
             frame = self.frame = Frame(sample_keys, site_keys, sites)
             return forward(*args, **kwargs), tuple(frame.calls)
 
@@ -125,7 +136,9 @@ class Scope:
             site_keys = region.site_keys(before, self._device)
             self.frame = None
             try:
-                output, calls = wrapped(outer.sample_keys, site_keys, args, kwargs)
+                output, calls = wrapped(
+                    outer.sample_keys, site_keys, self.places.split, args, kwargs
+                )
             finally:
                 self.frame = outer
             self._calls[path] = tuple(map(sum, zip_longest(before, calls, fillvalue=0)))

@@ -25,8 +25,14 @@ _BLOCKS = (
 )
 
 
+def _recipes() -> dict[str, Path]:
+    """`lm/settings.yaml` is `lm`, and its variant `lm/8b.yaml` is `lm-8b`."""
+    files = RECIPES.glob("*/*.yaml")
+    return {f"{file.parent.name}-{file.stem}".removesuffix("-settings"): file for file in files}
+
+
 def recipe_names() -> list[str]:
-    return sorted(file.parent.name for file in RECIPES.glob("*/settings.yaml"))
+    return sorted(_recipes())
 
 
 def find_target(target: str | os.PathLike[str], base: Path) -> Path:
@@ -35,7 +41,7 @@ def find_target(target: str | os.PathLike[str], base: Path) -> Path:
     if path.exists() and not path.is_dir():
         return path
     if str(target) in recipe_names():
-        return RECIPES / target / "settings.yaml"
+        return _recipes()[str(target)]
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a settings file, such as {path}/config.yaml.")
     files = [f.name for kind in ("yaml", "yml", "json") for f in path.parent.glob(f"*.{kind}")]

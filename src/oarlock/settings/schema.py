@@ -33,6 +33,8 @@ class Data(Section):
     """Background processes that load data for each rank: up to 4 for a GPU, none for a CPU."""
     prefetch: Count = 2
     """Steps that each worker loads ahead."""
+    share: bool = False
+    """Has one of the tensor and context ranks that need a batch read it, and send it to the others."""
     pin_memory: bool = True
     """Page-locks batches, so that their copy to a GPU overlaps with computation."""
 
@@ -104,8 +106,33 @@ class Plan(Section):
     """Linear layers whose outputs can be split."""
     rows: Names | None = None
     """Linear layers whose inputs can be split."""
+    parts: dict[str, Count | list[Count]] | None = None
+    """For fused `columns`, the number of equal parts, or their proportions."""
+    vocabulary: Names | None = None
+    """Embeddings and output layers whose entries can be split."""
+    sequence_parallel: bool | None = None
+    """Has tensor ranks also split the sequence, in those parts of the blocks that all would repeat."""
     chain: Names | None = None
     """The modules that `forward` applies in turn."""
+    sequence_fields: Names | None = None
+    """The fields of a batch that `mesh.context` splits, where it has them."""
+
+
+class Pipeline(Section):
+    schedule: Literal[
+        "gpipe",
+        "1f1b",
+        "interleaved_1f1b",
+        "looped_bfs",
+        "interleaved_zero_bubble",
+        "zbv",
+        "dualpipev",
+    ] = "1f1b"
+    """The order of forward and backward passes."""
+    stages_per_rank: Count | None = None
+    """For the interleaved and looped schedules. 2 by default."""
+    cuts: Names | None = None
+    """The modules with which the second and later stages begin. By default they balance the cost."""
 
 
 class Log(Section):
@@ -217,6 +244,7 @@ class Settings(Section):
     mesh: Mesh = Mesh()
     sharding: Sharding = Sharding()
     plan: Plan = Plan()
+    pipeline: Pipeline = Pipeline()
     log: Log = Log()
     evaluate: Evaluate = Evaluate()
     checkpoint: Checkpoint = Checkpoint()

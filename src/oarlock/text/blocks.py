@@ -34,13 +34,15 @@ class Rotary(nn.Module):
         angles = torch.arange(length, dtype=torch.float64)[:, None, None] * speeds
         self.register_buffer("cos", angles.cos().float(), persistent=False)
         self.register_buffer("sin", angles.sin().float(), persistent=False)
+        self.positions = oarlock.nn.Positions()
 
     def forward(self, x: Tensor) -> Tensor:
         """On `[batch, length, heads, size]`."""
         length = x.shape[1]
         if length > len(self.cos):
             raise oarlock.InputError(f"model.length is {len(self.cos)}, but got {length} tokens.")
-        cos, sin = self.cos[:length], self.sin[:length]
+        positions = self.positions(x)
+        cos, sin = self.cos[positions], self.sin[positions]
         first, second = x.chunk(2, -1)
         return torch.cat([first * cos - second * sin, first * sin + second * cos], -1).to(x.dtype)
 
@@ -57,14 +59,15 @@ class Attention(nn.Module):
         self.out = nn.Linear(width, width, bias=False)
         self.query_norm = RMSNorm(self.head_size, eps) if qk_norm else nn.Identity()
         self.key_norm = RMSNorm(self.head_size, eps) if qk_norm else nn.Identity()
-        self.rotary = rotary
+        self.rotary, self.attend = rotary, oarlock.nn.Attention()
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, documents: Tensor | None = None) -> Tensor:
         heads = self.qkv(x).unflatten(-1, (-1, self.head_size))
         kv_heads = heads.shape[2] // (self.group + 2)
         query, key, value = heads.split([self.group * kv_heads, kv_heads, kv_heads], 2)
         query, key = self.rotary(self.query_norm(query)), self.rotary(self.key_norm(key))
-        mixed = oarlock.nn.attention(*(part.transpose(1, 2) for part in (query, key, value)))
+        query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        mixed = self.attend(query, key, value, documents)
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 
@@ -88,7 +91,8 @@ class Block(nn.Module):
         self.feed_forward_norm, self.feed_forward = RMSNorm(width, eps), feed_forward
         self.dropout = dropout
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = x + F.dropout(self.attention(self.attention_norm(x)), self.dropout, self.training)
+    def forward(self, x: Tensor, documents: Tensor | None = None) -> Tensor:
+        change = self.attention(self.attention_norm(x), documents)
+        x = x + F.dropout(change, self.dropout, self.training)
         change = self.feed_forward(self.feed_forward_norm(x))
         return x + F.dropout(change, self.dropout, self.training)

@@ -23,6 +23,11 @@ class Perceptron(nn.Module):
         for inputs, outputs in pairwise(widths):
             self.layers.extend([nn.Linear(inputs, outputs), nn.ReLU(), nn.Dropout(dropout)])
         self.layers.append(nn.Linear(widths[-1], classes))
+        linears = [
+            f"layers.{n}" for n, layer in enumerate(self.layers) if isinstance(layer, nn.Linear)
+        ]
+        rows = linears[1::2]
+        self.plan = {"columns": linears[0::2][: len(rows)], "rows": rows, "chain": ["layers.*"]}
 
     def forward(self, images: Tensor) -> Tensor:
         return self.layers(images)

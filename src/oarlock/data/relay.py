@@ -1,0 +1,23 @@
+"""Passes one rank's batches on to others."""
+
+from collections.abc import Generator, Iterator
+
+import torch.distributed as dist
+
+from oarlock.data.loader import MicroBatch
+
+
+def relayed(
+    batches: Iterator[list[MicroBatch]] | None,
+    group: dist.ProcessGroup,
+    positions_only: bool = False,
+) -> Generator[list[MicroBatch], None, None]:
+    """Ranks with no `batches` of their own get those of the group's first."""
+    while True:
+        mine = None if batches is None else next(batches, None)
+        box = [mine and [micro._replace(batch=None) for micro in mine] if positions_only else mine]
+        dist.broadcast_object_list(box, group=group, group_src=0)
+        micro_batches = box[0] if batches is None else mine
+        if micro_batches is None:
+            return
+        yield micro_batches

@@ -1,0 +1,52 @@
+"""Constructs the user's model, as one process would."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from oarlock.errors import InputError, listing
+from oarlock.mesh import Mesh
+from oarlock.optim.groups import freeze
+from oarlock.parallel import meta
+from oarlock.random.seeds import seed_generators
+from oarlock.settings import Settings
+
+
+def construct(settings: Settings, facts: Mapping[str, Any]) -> nn.Module:
+    """The plain model, with the weights that its constructor makes under the seed."""
+    seed_generators(settings.seed)
+    torch.manual_seed(settings.seed)
+    with meta.parameters_on_meta() if settings.meta_device else contextlib.nullcontext():
+        model = settings.model.build(facts=facts)
+    if not isinstance(model, nn.Module):
+        kind = type(model).__name__
+        raise InputError(f"model: {settings.model.name} gave a {kind}, not an nn.Module.")
+    if lazy := [name for name, p in model.named_parameters() if nn.parameter.is_lazy(p)]:
+        raise InputError(
+            f"model: the shape of {listing(lazy)} is not known yet. "
+            "Call the model once on a sample in the function that builds it."
+        )
+    if not settings.meta_device and any(p.is_meta for p in model.parameters()):
+        raise InputError("model: it has parameters on the meta device. Set meta_device=true.")
+    for module in model.modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            module.sparse = False  # The same values, in a form that can be summed and clipped.
+    freeze(model, settings.freeze)
+    return (model.double() if settings.precision == "fp64" else model.float()).train()
+
+
+def agree_on_weights(model: nn.Module, mesh: Mesh) -> None:
+    """A model made before the run began, or from an unseeded source, differs between ranks."""
+    tensors = [t.detach() for t in (*model.parameters(), *model.buffers()) if not t.is_meta]
+    sums = mesh.gather([repr(tensor.sum().item()) for tensor in tensors])
+    if len({len(theirs) for theirs in sums}) > 1:
+        raise InputError("model: the ranks have built models with different parameters.")
+    for tensor, *theirs in zip(tensors, *sums, strict=True):
+        if len(set(theirs)) > 1:
+            whole = tensor.contiguous()
+            dist.broadcast(whole, 0)
+            tensor.copy_(whole)

@@ -1,0 +1,148 @@
+"""Runs micro-batches through this rank's stages of a pipeline."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from oarlock import compat
+from oarlock.data.loader import MicroBatch
+from oarlock.data.transfer import map_tensors
+from oarlock.engine.model import Model
+from oarlock.engine.passes import Metrics, Passes
+from oarlock.engine.task import Task
+from oarlock.errors import InputError
+from oarlock.mesh import Mesh
+from oarlock.parallel.pipeline.deferred import Deferral, Pending, settle
+from oarlock.parallel.pipeline.links import Links, tensors_in
+from oarlock.parallel.pipeline.schedules import Schedule
+from oarlock.random.context import Mode
+from oarlock.settings import Settings
+
+
+class _InFlight(NamedTuple):
+    """A stage's forward pass, waiting for its backward one."""
+
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
+
+class _StageCall(functools.partial[Any]):
+    """Goes through the model's own call, so that the hooks on it run."""
+
+
+class PipelinedPasses(Passes):
+    def __init__(
+        self,
+        model: Model,
+        task: Task,
+        mesh: Mesh,
+        settings: Settings,
+        steps: Callable[[], int],
+        passes: int,
+    ) -> None:
+        super().__init__(model, task, mesh, settings.seed, steps)
+        assert model.stages is not None
+        self._stages, self._links = model.stages, Links(mesh, model.stages.owners)
+        self._group = mesh.new_host_group("pipeline")
+        self._schedule = Schedule.of(settings.pipeline, mesh.layout.pipeline)
+        self._actions = self._schedule.actions(mesh.place["pipeline"], passes)
+        vars(model.module)["forward"] = self._call
+
+    def train(
+        self, step: int, micro_batches: list[MicroBatch], factor: Tensor
+    ) -> Iterator[Metrics]:
+        in_flight: dict[tuple[int, int], _InFlight] = {}
+        put_off: dict[tuple[int, int], Pending] = {}
+        deferral = Deferral()
+        deferring = deferral.active() if self._schedule.defers_weights else contextlib.nullcontext()
+        with self._model.gradients.overlapping_passes(), deferring:
+            for kind, stage, number in self._actions:
+                micro, place = micro_batches[number], (stage, number)
+                if kind == "F":
+                    metrics, in_flight[place] = self._stage_forward(
+                        step, "train", stage, number, micro
+                    )
+                    yield from [metrics] if metrics else ()
+                if kind in "BI":
+                    with self.keyed("train", micro.positions):
+                        self._stage_backward(stage, number, in_flight.pop(place), factor)
+                    put_off[place] = deferral.take()
+                if kind in "BW":
+                    settle(put_off.pop(place))
+        self._links.flush()
+
+    def evaluate(self, step: int, micro_batches: list[MicroBatch]) -> Iterator[Metrics]:
+        for stage in self._stages.mine:
+            for number, micro in enumerate(micro_batches):
+                if micro.size or self._model.gradients.needs_every_rank:
+                    yield self._stage_forward(step, "validation", stage, number, micro)[0]
+        self._links.flush()
+
+    def _stage_forward(
+        self, step: int, mode: Mode, stage: int, number: int, micro: MicroBatch
+    ) -> tuple[Metrics, _InFlight]:
+        model, stages = self._model, self._stages
+        received = self._links.receive(stage, stage - 1, ("F", number)) if stage else {}
+        inputs = [tensor for tensor in tensors_in(received) if tensor.requires_grad]
+        with model.gradients.forward_pass(f"{mode} {stage}"), self.keyed(mode, micro.positions):
+            batch, context = self._prepared(step, mode, micro)
+            named = (
+                {"context": context}
+                if batch is None
+                else self._named(*self.inputs.of(batch, context))
+            )
+            # A leaf cannot be changed in place, and the stage's first module may do that.
+            received = map_tensors(lambda t: t.clone() if t.requires_grad else t, received)
+            with self.autocast():
+                output = model.module(_StageCall(stages.run, model.module, stage, received, named))
+                if stage == stages.last:
+                    metrics, root = self._scored(output, batch, context, mode, micro)
+                    return metrics, _InFlight(inputs, [] if root is None else [root])
+        self._links.send(stage + 1, ("F", number), output)
+        return {}, _InFlight(inputs, [t for t in tensors_in(output) if t.requires_grad])
+
+    def _stage_backward(self, stage: int, number: int, flight: _InFlight, factor: Tensor) -> None:
+        if stage == self._stages.last:
+            gradients = [factor.to(flight.outputs[0].dtype)]
+        else:
+            gradients = self._links.receive(stage, stage + 1, ("B", number))
+        pairs = [
+            pair for pair in zip(flight.outputs, gradients, strict=True) if pair[1] is not None
+        ]
+        if pairs:
+            torch.autograd.backward(*zip(*pairs, strict=True))
+        if stage:
+            self._links.send(stage - 1, ("B", number), [tensor.grad for tensor in flight.inputs])
+
+    def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        named = self.inputs.by_name(args, kwargs)
+        if new := [
+            n for n, value in named.items() if value is not None and n not in self._stages.given
+        ]:
+            raise InputError(
+                f"mesh.pipeline: forward is given '{new[0]}', which it did not have in the first "
+                "training batch. A pipeline follows the calls that it made for that batch."
+            )
+        return named
+
+    def _call(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's `forward`. All ranks call it together, and all get the output."""
+        if args and isinstance(args[0], _StageCall):
+            return args[0]()
+        stages, named, box = self._stages, self._named(args, kwargs), [None]
+        with torch.no_grad():
+            for stage in stages.mine:
+                received = self._links.receive(stage, stage - 1, "call") if stage else {}
+                output = stages.run(self._model.module, stage, received, named)
+                if stage == stages.last:
+                    box = [map_tensors(Tensor.cpu, output)]
+                else:
+                    self._links.send(stage + 1, "call", output)
+        self._links.flush()
+        dist.broadcast_object_list(box, group=self._group, group_src=stages.owners[-1])
+        return compat.tree_map(lambda x: x.to(self._device) if isinstance(x, Tensor) else x, box[0])

@@ -1,0 +1,134 @@
+"""Watches `forward` once, to learn how it calls the chain and to prove that it does no more."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from oarlock import compat
+from oarlock.errors import LayoutMismatch, listing
+
+
+@dataclass(frozen=True)
+class Origin:
+    """An argument of `forward` by name, or a link's output by number; or an item in either."""
+
+    maker: str | int
+    item: Any = None
+
+    def take(self, made: Any) -> Any:
+        return made if self.item is None else made[self.item]
+
+
+@dataclass(frozen=True)
+class Chain:
+    calls: list[tuple[tuple[Any, ...], dict[str, Any]]]
+    """Each link's arguments, made of origins and constants."""
+    result: Any
+    costs: list[int]
+    given: set[str]
+    """The parameters of `forward` that had a value."""
+
+    @functools.cached_property
+    def origins_after(self) -> list[list[Origin]]:
+        """For each link, what it, those after it and the result read."""
+        return [origins_in((self.calls[n:], self.result)) for n in range(len(self.calls) + 1)]
+
+    @functools.cached_property
+    def makers_read_after(self) -> list[set[str | int]]:
+        return [{origin.maker for origin in origins} for origins in self.origins_after]
+
+
+def origins_in(value: Any) -> list[Origin]:
+    return list(dict.fromkeys(x for x in compat.tree_leaves(value) if isinstance(x, Origin)))
+
+
+class _Watch:
+    def __init__(self, model: nn.Module, paths: list[str], flops: FlopCounterMode) -> None:
+        self._model, self._paths, self._flops = model, paths, flops
+        self._known: dict[int, tuple[Origin, Any, int]] = {}
+        self._depth = 0
+        self.calls: list[Any] = []
+        self.costs: list[int] = []
+
+    def learn(self, maker: str | int, value: Any) -> None:
+        items: Any = value.items() if isinstance(value, Mapping) else ()
+        items = enumerate(value) if isinstance(value, tuple | list) else items
+        for item, part in [*items, (None, value)]:
+            # The value is kept, so that no other can take its id.
+            self._known[id(part)] = Origin(maker, item), part, _version(part)
+
+    def origins(self, value: Any, use: str) -> Any:
+        if value is None or isinstance(value, bool | str):
+            return value
+        origin, _, version = self._known.get(id(value), (None, None, 0))
+        if origin is not None and version == _version(value) and not isinstance(value, int):
+            return origin
+        if origin is None and type(value) in (tuple, list, dict):
+            if isinstance(value, dict):
+                return {name: self.origins(item, use) for name, item in value.items()}
+            return type(value)(self.origins(item, use) for item in value)
+        kind = (
+            "a tensor that it made or changed itself"
+            if isinstance(value, Tensor)
+            else f"a {type(value).__name__}"
+        )
+        after = f"after {self._paths[len(self.calls) - 1]}" if self.calls else "at its start"
+        raise LayoutMismatch(
+            f"plan.chain: forward does work outside the chain, {after}: it {use} {kind}. "
+            "A pipeline would skip that. Move the work into a module, and list it in plan.chain."
+        )
+
+    def before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self._depth += 1
+        if self._depth > 1:
+            return
+        due = self._paths[len(self.calls) : len(self.calls) + 1]
+        if not due or self._model.get_submodule(due[0]) is not module:
+            found = next(path for path in self._paths if self._model.get_submodule(path) is module)
+            expected = f"where the chain has {due[0]}" if due else "after the end of the chain"
+            raise LayoutMismatch(f"plan.chain: forward calls {found} {expected}.")
+        self.calls.append(
+            (self.origins(args, f"gives {due[0]}"), self.origins(kwargs, f"gives {due[0]}"))
+        )
+        self.costs.append(-self._flops.get_total_flops())
+
+    def after(self, _module: nn.Module, _args: Any, output: Any) -> None:
+        self._depth -= 1
+        if self._depth == 0:
+            self.costs[-1] += self._flops.get_total_flops()
+            self.learn(len(self.calls) - 1, output)
+
+    @contextlib.contextmanager
+    def hooked(self) -> Iterator[None]:
+        with contextlib.ExitStack() as hooks:
+            for module in dict.fromkeys(map(self._model.get_submodule, self._paths)):
+                before = module.register_forward_pre_hook(
+                    self.before, with_kwargs=True, prepend=True
+                )
+                hooks.enter_context(before)
+                hooks.enter_context(module.register_forward_hook(self.after))
+            yield
+
+
+def _version(value: Any) -> int:
+    return compat.version_of(value) if isinstance(value, Tensor) else 0
+
+
+def trace_chain(
+    model: nn.Module, paths: list[str], args: Any, kwargs: Any, named: Mapping[str, Any]
+) -> Chain:
+    """`named` has the same arguments, by the names of `forward`'s parameters."""
+    watch = _Watch(model, paths, flops := FlopCounterMode(display=False))
+    for name, value in named.items():
+        watch.learn(name, value)
+    with watch.hooked(), flops:
+        output = model(*args, **kwargs)
+    if uncalled := paths[len(watch.calls) :]:
+        raise LayoutMismatch(f"plan.chain: forward does not call {listing(uncalled)}.")
+    given = {name for name, value in named.items() if value is not None}
+    return Chain(watch.calls, watch.origins(output, "returns"), watch.costs, given)

@@ -1,0 +1,149 @@
+"""Cuts the chain into stages, and runs those of this rank."""
+
+import contextlib
+import itertools
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from oarlock import compat
+from oarlock.errors import InputError, listing, suggest
+from oarlock.parallel.pipeline.chain import Chain, Origin, origins_in
+
+
+def cut(
+    paths: list[str], costs: list[int], count: int, given: list[str] | None, barred: Collection[str]
+) -> list[range]:
+    """The links of each stage. None may begin with one of the `barred`."""
+    if given is None:
+        allowed = [n for n, path in enumerate(paths) if n and path not in barred]
+        if len(allowed) < count - 1:
+            raise InputError(
+                f"mesh.pipeline: plan.chain can be cut into {len(allowed) + 1} stages at most, "
+                f"but this schedule on these ranks needs {count}."
+            )
+        starts = _balanced(costs, allowed, count)
+    else:
+        for path in given:
+            if path not in paths:
+                raise InputError(
+                    f"pipeline.cuts: '{path}' is not in plan.chain. {suggest(path, paths)}"
+                )
+            if path in barred:
+                raise InputError(f"pipeline.cuts: '{path}' comes between columns and their rows.")
+        starts = [0, *map(paths.index, given)]
+        if len(starts) != count or starts != sorted(set(starts)):
+            raise InputError(
+                f"pipeline.cuts: {count} stages need {count - 1} cuts, in the chain's order and "
+                f"after its start. Given: {listing(given)}."
+            )
+    return [range(start, stop) for start, stop in itertools.pairwise([*starts, len(paths)])]
+
+
+def _balanced(costs: list[int], allowed: list[int], count: int) -> list[int]:
+    """The slowest stage sets the pace, so it is made as cheap as it can be; then the others even."""
+    before = list(itertools.accumulate((cost + 1 for cost in costs), initial=0))
+    best = {stop: (before[stop], before[stop] ** 2, [0]) for stop in [*allowed, len(costs)]}
+    for _ in range(count - 1):
+        options: dict[int, list[tuple[int, int, list[int]]]] = {}
+        for start, (worst, squares, starts) in best.items():
+            for stop in (stop for stop in best if stop > start):
+                cost = before[stop] - before[start]
+                options.setdefault(stop, []).append(
+                    (max(worst, cost), squares + cost**2, [*starts, start])
+                )
+        best = {stop: min(found) for stop, found in options.items()}
+    return best[len(costs)][2]
+
+
+class Stages:
+    def __init__(
+        self,
+        paths: list[str],
+        chains: Mapping[bool, Chain],
+        links: list[range],
+        owners: list[int],
+        rank: int,
+    ) -> None:
+        """`chains` has that of training under True, and that of evaluation under False."""
+        self.paths, self.links, self.owners, self._chains = paths, links, owners, chains
+        self.mine = [stage for stage, owner in enumerate(owners) if owner == rank]
+        self.last, self.given = len(links) - 1, chains[True].given
+        self._absent: list[tuple[nn.Module, str, nn.Module]] = []
+
+    def has(self, path: str) -> bool:
+        """Whether the module at this path is on this rank, or is outside the chain."""
+        link = next((n for n, p in enumerate(self.paths) if f"{path}.".startswith(f"{p}.")), None)
+        return link is None or any(link in self.links[stage] for stage in self.mine)
+
+    def needs_batch(self) -> bool:
+        """The last stage does, for the task."""
+        calls = [
+            c.calls[n] for c in self._chains.values() for s in self.mine for n in self.links[s]
+        ]
+        read = [
+            o.maker for o in origins_in(calls) if isinstance(o.maker, str) and o.maker != "context"
+        ]
+        return bool(read) or 0 in self.mine or self.last in self.mine
+
+    def keep_only_mine(self, model: nn.Module) -> None:
+        for path in self.paths:
+            if not self.has(path):
+                parent, _, name = path.rpartition(".")
+                self._absent.append((model.get_submodule(parent), name, model.get_submodule(path)))
+        for parent, name, _ in self._absent:
+            parent.register_module(name, None)
+        kept = set(model.modules())
+        for module in {m for _, _, absent in self._absent for m in absent.modules()} - kept:
+            parameters, buffers = compat.tensor_tables(module)
+            for name, tensor in module.named_parameters(recurse=False):
+                parameters[name] = nn.Parameter(
+                    torch.empty_like(tensor, device="meta"), tensor.requires_grad
+                )
+            for name, buffer in module.named_buffers(recurse=False):
+                buffers[name] = (
+                    torch.empty_like(buffer, device="meta") if buffer.nbytes > 1 << 20 else buffer
+                )
+
+    @contextlib.contextmanager
+    def whole_for_a_moment(self) -> Iterator[None]:
+        """Puts back the other ranks' modules, whose parameters have no memory."""
+        for parent, name, module in self._absent:
+            parent.register_module(name, module)
+        try:
+            yield
+        finally:
+            for parent, name, _ in self._absent:
+                parent.register_module(name, None)
+
+    def run(
+        self, model: nn.Module, stage: int, received: dict[Origin, Any], named: Mapping[str, Any]
+    ) -> Any:
+        """What later stages need of this one and of those before; or from the last, the result."""
+        chain, links = self._chains[model.training], self.links[stage]
+        outputs: dict[int, Any] = {}
+
+        def value(origin: Any) -> Any:
+            if not isinstance(origin, Origin):
+                return origin
+            if isinstance(origin.maker, str):
+                return origin.take(named[origin.maker])
+            return origin.take(outputs[origin.maker]) if origin.maker in links else received[origin]
+
+        for link in links:
+            args, kwargs = compat.tree_map(value, chain.calls[link])
+            outputs[link] = model.get_submodule(self.paths[link])(*args, **kwargs)
+            for finished in outputs.keys() - chain.makers_read_after[link + 1]:
+                del outputs[finished]
+        if stage == self.last:
+            return compat.tree_map(value, chain.result)
+        later = chain.origins_after[links.stop]
+        return {o: value(o) for o in later if isinstance(o.maker, int) and o.maker < links.stop}
+
+    def __str__(self) -> str:
+        def span(links: range) -> str:
+            return " to ".join(dict.fromkeys([self.paths[links[0]], self.paths[links[-1]]]))
+
+        return " | ".join(map(span, self.links))

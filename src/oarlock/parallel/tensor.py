@@ -1,0 +1,222 @@
+"""Tensor parallel. Split weights are DTensors; the layers compute on plain, local tensors."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from oarlock import compat
+from oarlock.errors import InputError, listing
+from oarlock.mesh.collectives import Team, gathered, gathered_shares, scattered, summed
+from oarlock.mesh.parts import Segment
+from oarlock.nn.loss import LinearCrossEntropy
+from oarlock.parallel.plan import Plan
+from oarlock.random.places import Places
+
+# From this rank's part, the whole's shape and the dimension that is split, to the parameter's data.
+Distribute = Callable[[Tensor, torch.Size, int], Tensor]
+
+
+class _Split(nn.Module):
+    team: Team
+    places: Places
+
+
+class Columns(nn.Linear, _Split):
+    def forward(self, input: Tensor) -> Tensor:
+        self.places.columns = input.ndim
+        if self.places.in_split_block:
+            input = self._whole_sequence(input)
+        return F.linear(input, compat.to_local(self.weight), compat.to_local(self.bias))
+
+    def _whole_sequence(self, x: Tensor) -> Tensor:
+        """Queries, keys and values share one gather."""
+        last = self.places.gathered
+        version = 0 if torch.compiler.is_compiling() else compat.version_of(x)
+        if last is None or last[0] is not x or last[1] != version:
+            last = self.places.gathered = x, version, gathered(x, 1, self.team)
+        return last[2]
+
+
+class Rows(nn.Linear, _Split):
+    def forward(self, input: Tensor) -> Tensor:
+        places, team = self.places, self.team
+        if not places.columns and input.shape[-1] == self.in_features:  # Nothing has split it yet.
+            input = gathered(input, 1, team) if places.in_split_block else input
+            input = input.chunk(team.size, -1)[team.rank]
+        places.columns, places.gathered = 0, None
+        partial = F.linear(input, compat.to_local(self.weight))
+        output = scattered(partial, 1, team) if places.in_split_block else summed(partial, team)
+        return output if self.bias is None else output + self.bias.to(output.dtype)
+
+
+class Logits(nn.Linear, _Split):
+    def forward(self, input: Tensor) -> Tensor:
+        mine = F.linear(input, compat.to_local(self.weight), compat.to_local(self.bias))
+        return gathered_shares(mine, -1, self.out_features, self.team)
+
+
+class Table(nn.Embedding, _Split):
+    def forward(self, input: Tensor) -> Tensor:
+        share = self.team.share(self.num_embeddings)
+        # An id that no rank has stays as it is, and so still fails.
+        is_valid = (input >= 0) & (input < self.num_embeddings)
+        elsewhere = is_valid & ((input < share.start) | (input >= share.stop))
+        padding = self.padding_idx
+        padding = padding - share.start if padding is not None and padding in share else None
+        ids = (input - share.start).masked_fill(elsewhere, 0)
+        rows = F.embedding(ids, compat.to_local(self.weight), padding)
+        return summed(rows.masked_fill(elsewhere.unsqueeze(-1), 0), self.team)
+
+
+def _kinds(model: nn.Module, plan: Plan) -> dict[str, tuple[str, type | None]]:
+    """Each split module's entry in the plan, and the class that it becomes."""
+    kinds: dict[str, tuple[str, type | None]] = {}
+    for entry in ("columns", "rows", "vocabulary"):
+        for path in getattr(plan, entry):
+            module, is_vocabulary = model.get_submodule(path), entry == "vocabulary"
+            if path in kinds:
+                raise InputError(f"plan.{entry}: '{path}' is under plan.{kinds[path][0]} too.")
+            if type(module).forward is nn.Linear.forward:
+                kinds[path] = entry, {"columns": Columns, "rows": Rows, "vocabulary": Logits}[entry]
+            elif is_vocabulary and isinstance(module, LinearCrossEntropy):
+                kinds[path] = entry, None
+            elif is_vocabulary and _is_plain_table(module):
+                kinds[path] = entry, Table
+            else:
+                takes = "a plain nn.Embedding or nn.Linear" if is_vocabulary else "an nn.Linear"
+                raise InputError(
+                    f"plan.{entry}: '{path}' is a {type(module).__name__}, not {takes}."
+                )
+    return kinds
+
+
+def _is_plain_table(module: Any) -> bool:
+    is_table = type(module).forward is nn.Embedding.forward
+    return is_table and module.max_norm is None and not module.scale_grad_by_freq
+
+
+def indivisible(model: nn.Module, plan: Plan, degree: int) -> str | None:
+    """Why the weights cannot be split this many ways."""
+    for path, (entry, _) in _kinds(model, plan).items():
+        weight = model.get_submodule(path).get_parameter("weight")
+        length = weight.shape[entry == "rows"]
+        if entry == "vocabulary":
+            if not Team(degree, degree - 1).share(length):
+                return f"the {length} entries of {path} leave a rank with none"
+            continue
+        parts = plan.parts.get(path, [1])
+        if any(length * part % (sum(parts) * degree) for part in parts):
+            inside = f", in parts of {listing(parts)}," if len(parts) > 1 else ""
+            return f"the {length} features of {path}{inside} do not divide by {degree}"
+    return None
+
+
+def _segments(length: int, parts: list[int], degree: int) -> list[Segment]:
+    """A fused matrix is stored with each rank's rows together: its share of every part."""
+    lengths = [length * part // sum(parts) for part in parts]
+    starts = itertools.accumulate(lengths, initial=0)
+    runs = [
+        (start + rank * size // degree, size // degree)
+        for start, size in zip(starts, lengths, strict=False)
+        for rank in range(degree)
+    ]
+    runs = [run for rank in range(degree) for run in runs[rank::degree]]
+    stored = itertools.accumulate((size for _, size in runs), initial=0)
+    return [Segment(place, start, size) for place, (start, size) in zip(stored, runs, strict=False)]
+
+
+def split_tensors(
+    model: nn.Module, plan: Plan, team: Team, places: Places, distribute: Distribute
+) -> dict[str, list[Segment]]:
+    """Returns, by name, the order of the rows of those parameters whose rows it has reordered."""
+    done: dict[Tensor, tuple[Any, str, nn.Parameter]] = {}
+    orders: dict[str, list[Segment]] = {}
+    for path, (entry, kind) in _kinds(model, plan).items():
+        module: Any = model.get_submodule(path)
+        if kind is not None and isinstance(module, kind):  # It has two paths.
+            continue
+        dim, parts = int(entry == "rows"), plan.parts.get(path)
+        for name, whole in list(module.named_parameters(recurse=False)):
+            if name == "bias" and dim:
+                continue
+            segments = _segments(len(whole), parts, team.size) if parts else None
+            if whole not in done:
+                done[whole] = (dim, parts), path, _split(whole, dim, segments, team, distribute)
+            if done[whole][0] != (dim, parts):
+                raise InputError(
+                    f"plan: {done[whole][1]} and {path} are tied, but split differently."
+                )
+            module.register_parameter(name, done[whole][2])
+            orders |= {f"{path}.{name}": segments} if segments else {}
+        if kind is not None:
+            module.__class__ = _with_forward_of(kind, type(module))
+        module.team, module.places = team, places
+    for name, parameter in model.named_parameters():
+        if parameter in done:
+            raise InputError(
+                f"plan: {name} is tied to {done[parameter][1]}, which is split. "
+                "List both under plan.vocabulary, or neither."
+            )
+    return orders
+
+
+def _split(
+    whole: nn.Parameter,
+    dim: int,
+    segments: list[Segment] | None,
+    team: Team,
+    distribute: Distribute,
+) -> nn.Parameter:
+    values = whole.detach()
+    if segments:
+        values = torch.cat([values[s.start : s.start + s.length] for s in segments])
+    share = team.share(whole.shape[dim])
+    mine = values.narrow(dim, share.start, len(share)).clone(memory_format=torch.contiguous_format)
+    return nn.Parameter(distribute(mine, whole.shape, dim), whole.requires_grad)
+
+
+@functools.cache
+def _with_forward_of(kind: type, original: type) -> type:
+    return kind if issubclass(kind, original) else type(original.__name__, (kind, original), {})
+
+
+def split_sequences(model: nn.Module, blocks: list[str], team: Team, places: Places) -> None:
+    """The sequence is split before the first block of a stack, and joined after the last."""
+    for _, stack in itertools.groupby(blocks, key=lambda path: path.rpartition(".")[0]):
+        modules = [model.get_submodule(path) for path in stack]
+        for module in modules:
+            enter = functools.partial(_enter, team, places, module is modules[0])
+            module.register_forward_pre_hook(enter, with_kwargs=True)
+            module.register_forward_hook(
+                functools.partial(_leave, team, places, module is modules[-1])
+            )
+
+
+def _enter(team: Team, places: Places, is_first: bool, _: nn.Module, args: Any, kwargs: Any) -> Any:
+    places.in_split_block = places.splits_sequences
+    if not (is_first and places.splits_sequences):
+        return None
+    name = None if args else next(iter(kwargs))
+    x = kwargs[name] if name else args[0]
+    if x.shape[1] % team.size:
+        working = [n for n in range(2, x.shape[1] + 1) if x.shape[1] % n == 0]
+        raise InputError(
+            f"plan.sequence_parallel: a length of {x.shape[1]} does not divide among "
+            f"mesh.tensor={team.size} ranks. It divides by {listing([1, *working], 10)}."
+        )
+    mine = x.chunk(team.size, 1)[team.rank].clone(memory_format=torch.contiguous_format)
+    return (args, kwargs | {name: mine}) if name else ((mine, *args[1:]), kwargs)
+
+
+def _leave(team: Team, places: Places, is_last: bool, _: nn.Module, _args: Any, output: Any) -> Any:
+    places.in_split_block = False
+    if not (is_last and places.splits_sequences):
+        return None
+    if isinstance(output, Tensor):
+        return gathered(output, 1, team)
+    return (gathered(output[0], 1, team), *output[1:])

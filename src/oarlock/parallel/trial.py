@@ -1,0 +1,131 @@
+"""Tries a layout on a copy of the model that has no memory, before the real one is split."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from oarlock.errors import InputError, LayoutMismatch, OarlockError, listing
+from oarlock.mesh.collectives import Team
+from oarlock.parallel import experts, tensor
+from oarlock.parallel.pipeline.chain import Chain, trace_chain
+from oarlock.parallel.plan import Plan
+from oarlock.random.places import Places
+
+# For a device: `forward`'s arguments, its keywords, and both by name.
+Arguments = Callable[[torch.device], contextlib.AbstractContextManager[tuple[Any, Any, Any]]]
+
+_META, _HOST = torch.device("meta"), torch.device("cpu")
+_MOST_DEGREES_TRIED = 64
+
+
+def _twin(model: nn.Module, device: torch.device) -> nn.Module:
+    """On the host it shares the parameters, and has buffers of its own."""
+    memo: dict[int, Any] = {id(p): p for p in model.parameters()}
+    if device == _META:
+        memo = {
+            id(p): nn.Parameter(p.detach().to(_META), p.requires_grad) for p in model.parameters()
+        }
+        memo |= {id(buffer): buffer.to(_META) for buffer in model.buffers()}
+    return copy.deepcopy(model, memo)
+
+
+@contextlib.contextmanager
+def _running(arguments: Arguments, device: torch.device) -> Iterator[tuple[Any, Any, Any]]:
+    with arguments(device) as given, device, torch.no_grad():
+        yield given
+
+
+def trace_chains(model: nn.Module, plan: Plan, arguments: Arguments) -> dict[bool, Chain]:
+    def trace(device: torch.device, training: bool) -> Chain:
+        twin = _twin(model, device).train(training)
+        with _running(arguments, device) as given:
+            return trace_chain(twin, plan.chain, *given)
+
+    try:
+        return {training: trace(_META, training) for training in (True, False)}
+    except OarlockError:
+        raise
+    except Exception as error:  # The model reads values, which the meta device does not have.
+        if any(parameter.is_meta for parameter in model.parameters()):
+            raise InputError(
+                "mesh.pipeline: with meta_device, forward has to run once on the meta device, "
+                f"and it cannot: {error}"
+            ) from error
+    return {training: trace(_HOST, training) for training in (True, False)}
+
+
+def try_tensor_degree(model: nn.Module, plan: Plan, degree: int, arguments: Arguments) -> set[str]:
+    """Refuses a degree that fails. Returns the chain's modules whose input is split by columns."""
+    inside: set[str] = set()
+
+    def problem(degree: int) -> str | None:
+        found = tensor.indivisible(model, plan, degree)
+        return found or (
+            _simulate(model, plan, degree, arguments, inside) if runs_on_meta else None
+        )
+
+    try:
+        runs_on_meta = _simulate(model, plan, 1, arguments, set()) is None
+    except OarlockError:
+        raise
+    except Exception:  # It cannot be copied.
+        runs_on_meta = False
+    if (cause := problem(degree)) is None:
+        return inside
+    working = [n for n in range(2, max(_MOST_DEGREES_TRIED, degree) + 1) if problem(n) is None]
+    if working or tensor.indivisible(model, plan, degree):
+        raise InputError(
+            f"mesh.tensor={degree} does not fit the model: {cause}.\n"
+            f"Use one of these degrees: {listing([1, *working], 12)}."
+        )
+    raise LayoutMismatch(
+        f"mesh.tensor={degree} does not fit the model, and no other degree does: {cause}.\n"
+        "A rank has only some of the heads, so attention must not reshape by a fixed head count or "
+        "width. Write x.unflatten(-1, (-1, head_size)), and x.flatten(2) afterwards. "
+        "A fused projection needs an entry in plan.parts, and must be split by proportions."
+    )
+
+
+def _simulate(
+    model: nn.Module, plan: Plan, degree: int, arguments: Arguments, inside: set[str]
+) -> str | None:
+    twin, places, team = _twin(model, _META), Places((0, degree)), Team(degree)
+    if degree > 1:
+        tensor.split_tensors(twin, plan, team, places, lambda mine, shape, dim: mine)
+        tensor.split_sequences(twin, plan.blocks if plan.sequence_parallel else [], team, places)
+        experts.share_tokens(twin, team, places)
+    running: list[str] = []
+    opened = ""
+
+    def entering(path: str) -> None:
+        nonlocal opened
+        running.append(path)
+        opened = path if path in plan.columns else opened
+        if places.columns and path in plan.chain:
+            inside.add(path)
+
+    def leaving(*_: Any) -> None:
+        running.pop()
+
+    for path, module in twin.named_modules():
+        module.register_forward_pre_hook(lambda *_, path=path: entering(path))
+        module.register_forward_hook(leaving)
+    places.reset(splits_sequences=True)
+    try:
+        with _running(arguments, _META) as (args, kwargs, _):
+            twin(*args, **kwargs)
+    except Exception as error:
+        place = (running[-1] if running else "") or "forward"
+        return (
+            f"in {place}, {str(error).splitlines()[0].rstrip('.') if str(error) else repr(error)}"
+        )
+    if places.columns:
+        raise InputError(
+            f"plan.columns: the output of {opened} is split, and never reaches a module in "
+            "plan.rows. An output layer belongs under plan.vocabulary."
+        )
+    return None
