@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 MNIST ?=
 SHAKESPEARE ?=
 
-.PHONY: demo test lint recipes chaos benchmark
+.PHONY: demo test lint matrix recipes chaos benchmark
 
 demo: .venv/installed
 	$(BIN)/oarlock train lm --out runs/demo --overwrite
@@ -18,6 +18,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+matrix: .venv/installed-dev
+	$(BIN)/pytest -m "long or not long" tests/test_matrix.py tests/test_compile.py
 
 recipes: .venv/installed
 	$(BIN)/python -m acceptance.recipes $(if $(MNIST),--mnist "$(MNIST)") \

@@ -17,11 +17,25 @@ TINY_LM = [
 
 
 @pytest.mark.parametrize(
-    ("ranks", "layout"), [(2, "batch.micro=2"), (2, "batch.micro=2 mesh.shard=2 recompute=true")]
+    ("ranks", "layout"),
+    [
+        (2, "batch.micro=2 mesh.shard=2 recompute=true"),
+        *(
+            pytest.param(ranks, layout, marks=pytest.mark.long)
+            for ranks, layout in [
+                (2, "batch.micro=2"),
+                (4, "mesh.tensor=2 mesh.shard=2"),
+                (4, "mesh.tensor=2 mesh.pipeline=2 plan.sequence_parallel=true recompute=true"),
+                (4, "mesh.context=2 mesh.pipeline=2 pipeline.schedule=interleaved_1f1b"),
+                (4, "mesh.expert=2 mesh.shard=2 mesh.tensor=2 model.experts=4"),
+                (2, "mesh.expert=2 model.experts=4 recompute=true"),
+            ]
+        ),
+    ],
 )
 def test_a_compiled_model_has_the_eager_gradients_dropout_included(ranks, layout):
     write("text.txt", "the quick brown fox jumps over the lazy dog\n" * 9)
-    expected = traced({"extends": "lm"}, *TINY_LM)
+    expected = traced({"extends": "lm"}, *TINY_LM, *(o for o in layout.split() if "model." in o))
     found = traced({"extends": "lm"}, *TINY_LM, "compile=true", *layout.split(), ranks=ranks)
     assert "Cannot compile" not in found.log
     assert_same(found, expected)

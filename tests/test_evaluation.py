@@ -74,6 +74,7 @@ def ranking_metrics():
     both = [classification.BinaryPrecision(0.1), classification.BinaryRecall(0.1)]
     return {
         "auroc": classification.BinaryAUROC(),
+        "error": regression.MeanSquaredError(),
         "pearson": regression.PearsonCorrCoef(),
         "set": MetricCollection(both),
     }
@@ -82,6 +83,7 @@ def ranking_metrics():
 class Ranking:
     def __init__(self):
         self.metrics = torch.nn.ModuleDict(ranking_metrics())
+        self.error = self.metrics["error"]
 
     def __call__(self, output, batch):
         update(self.metrics, output, batch[1])
@@ -92,6 +94,7 @@ def update(metrics, output, targets):
     scores, labels = output[:, 0].detach().float(), targets[:, 0] > 0
     metrics["auroc"].update(scores.sigmoid(), labels)
     metrics["set"].update(scores.sigmoid(), labels)
+    metrics["error"].update(scores, targets[:, 0].float())
     metrics["pearson"].update(scores, targets[:, 0].float())
 
 
@@ -105,7 +108,21 @@ def test_torchmetrics_objects_see_all_samples(samples, ranks):
     model.load_state_dict(found.weights[-1])
     update(metrics, model(data.inputs.double()), data.targets)
     # torchmetrics cannot merge a correlation from parts that each hold one sample.
-    names = ["auroc", "pearson"] if samples > ranks else ["auroc"]
+    names = ["auroc", "error", "pearson"] if samples > ranks else ["auroc", "error"]
     expected = {name: metrics[name].compute().item() for name in names}
     expected |= {f"set/{name}": value.item() for name, value in metrics["set"].compute().items()}
     assert {name: found.records[-1][name] for name in expected} == pytest.approx(expected, abs=1e-5)
+
+
+def failing_in_validation(output, batch, context):
+    return models.squared_error(output, batch) * (1 / (context.mode == "train"))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_failed_evaluation_loses_no_training_and_is_made_on_the_resume(ranks):
+    settings = regression_settings(**{"data.validation": models.Points(4)})
+    with pytest.raises((ZeroDivisionError, oarlock.OarlockError), match="division by zero"):
+        traced(settings | {"task": failing_in_validation}, ranks=ranks, out="run")
+    mended = traced(settings, out="run")
+    assert mended.losses == []
+    assert mended.records[3:] == [pytest.approx(traced(settings).records[-1])]

@@ -1,5 +1,7 @@
 """The fused layers against plain PyTorch."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import oarlock.nn
 from oarlock.mesh.widening import widened_products
-from oarlock.nn.attention import _by_matmul
 
 
 def loss_and_gradients(loss, *tensors):
@@ -47,15 +48,55 @@ def test_the_chunked_loss_never_holds_all_logits():
     assert watch.largest == 10 * 100
 
 
+@pytest.mark.parametrize("is_compiling", [False, True])
+@pytest.mark.parametrize("documents", [None, torch.tensor([[0, 0, 1, 1, 1], [0, 1, 1, 2, 2]])])
 @pytest.mark.parametrize("causal", [True, False])
-def test_both_routes_of_attention_agree_with_the_definition(causal):
+def test_each_route_of_attention_is_the_definition(causal, documents, is_compiling, monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: is_compiling)
     torch.manual_seed(0)
     query, key, value = (torch.randn(2, heads, 5, 4, dtype=torch.float64) for heads in (6, 2, 2))
     scores = query @ key.repeat_interleave(3, 1).mT / 2
-    scores += torch.full((5, 5), -torch.inf).triu(1) if causal else 0
+    for sample, asks, seen in itertools.product(range(2), range(5), range(5)):
+        is_other = documents is not None and documents[sample, asks] != documents[sample, seen]
+        if is_other or (causal and seen > asks):
+            scores[sample, :, asks, seen] = -torch.inf
     expected = scores.softmax(-1) @ value.repeat_interleave(3, 1)
-    for route in (oarlock.nn.attention, _by_matmul):
-        torch.testing.assert_close(route(query, key, value, causal), expected)
+    torch.testing.assert_close(oarlock.nn.Attention(causal)(query, key, value, documents), expected)
+
+
+def one_token_at_a_time(layer, x):
+    def swiglu(row, gate_up, down):
+        gate, up = (gate_up @ row).chunk(2)
+        return down @ (F.silu(gate) * up)
+
+    rows = []
+    for row in x.flatten(0, 1):
+        scores = (layer.router.weight @ row).sigmoid()
+        chosen = (scores + layer.routing_bias).argsort(descending=True)[: layer.top_k]
+        weights = scores[chosen] / (scores[chosen].sum() if layer.top_k > 1 else 1)
+        outputs = [swiglu(row, layer.experts.gate_up[n], layer.experts.down[n]) for n in chosen]
+        shared = swiglu(row, layer.shared_gate_up.weight, layer.shared_down.weight)
+        rows.append(shared + weights @ torch.stack(outputs))
+    return torch.stack(rows).view_as(x)
+
+
+@pytest.mark.parametrize("top_k", [1, 2])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_mixture_of_experts_is_the_definition(dtype, top_k):
+    torch.manual_seed(0)
+    layer = oarlock.nn.MixtureOfExperts(8, 4, 5, top_k, shared=6, balance_rate=0.25).to(dtype)
+    layer.routing_bias[1] = -9  # It gets no token.
+    x = torch.randn(2, 7, 8, dtype=dtype, requires_grad=True)
+    tensors = x, *layer.parameters()
+    torch.testing.assert_close(
+        loss_and_gradients(layer(x, mask=x[..., 0] > 0).square().sum(), *tensors),
+        loss_and_gradients(one_token_at_a_time(layer, x).square().sum(), *tensors),
+    )
+    load = layer.load.tolist()
+    assert (load[1], sum(load)) == (0, top_k * (x[..., 0] > 0).sum())
+    layer.balance()
+    assert layer.routing_bias[1] == -8.75
+    assert layer.routing_bias[load.index(max(load))] == -0.25
 
 
 def test_products_by_way_of_fp32_are_those_of_pytorch():

@@ -7,6 +7,7 @@ import pytest
 import torch
 from PIL import Image
 from support import models
+from support.files import write
 from support.models import regression_settings
 from support.processes import on_ranks, records
 
@@ -114,14 +115,14 @@ def test_a_run_that_is_never_iterated_warns():
 
 def test_overwrite_deletes_only_what_a_run_wrote_and_only_when_the_new_one_starts():
     oarlock.train(out="run", **regression_settings()).finish()
-    Path("run/notes.txt").write_text("mine")
+    write("run/outputs/notes.txt", "mine")
     with pytest.raises(oarlock.InputError, match="forward takes"):
         settings = regression_settings(**{"data.train": models.Sequences()})
         oarlock.train(out="run", overwrite=True, **settings).finish()
     assert len(records("run")) == 3
     oarlock.train(out="run", overwrite=True, **regression_settings(steps=1)).finish()
     assert len(records("run")) == 1
-    assert Path("run/notes.txt").read_text() == "mine"
+    assert Path("run/outputs/notes.txt").read_text() == "mine"
 
 
 def test_a_folder_with_the_users_own_settings_is_not_a_run_folder(tmp_path):
@@ -135,3 +136,32 @@ def test_a_failure_is_in_the_log():
     with pytest.raises(ZeroDivisionError):
         oarlock.train(out="run", **regression_settings(task=lambda output, batch: 1 / 0)).finish()
     assert "ZeroDivisionError" in Path("run/train.log").read_text()
+
+
+def _change_a_weight_after_running_the_model(out, shard):
+    settings = regression_settings(mesh={"shard": shard}, plan={"blocks": []})
+    for step in oarlock.train(None, "runtime.device=cpu", out=out, **settings):
+        with torch.no_grad():
+            step.model(torch.ones(1, 5, dtype=torch.float64))
+            step.model[0].weight.clamp_(-0.1, 0.1)
+    return step.loss
+
+
+def test_the_bodys_change_to_a_shard_lasts():
+    expected = _change_a_weight_after_running_the_model("whole", 1)
+    assert (
+        on_ranks(2, _change_a_weight_after_running_the_model, "shards", 2)
+        == [pytest.approx(expected)] * 2
+    )
+
+
+def test_thawing_a_weight_is_refused():
+    with pytest.raises(oarlock.OarlockError, match=r"0\.weight, 0\.bias was frozen at the start"):
+        for step in oarlock.train(out="run", **regression_settings(freeze="0")):
+            step.model.requires_grad_(True)
+
+
+def test_a_frozen_part_that_was_put_in_evaluation_mode_stays_in_it():
+    model = models.perceptron().eval()
+    for step in oarlock.train(out="run", **regression_settings(model=model, freeze="0", steps=1)):
+        assert [layer.training for layer in step.model] == [False, True, True, True]

@@ -1,5 +1,6 @@
 """The same command again continues the same run."""
 
+import functools
 import json
 import os
 import signal
@@ -58,6 +59,8 @@ def assert_resumes_exactly(settings, *layout, ranks=1, at=3):
         (2, "mesh.shard=2 sharding.offload=true optimizer.type=adagrad"),
         (2, "mesh.shard=2 optimizer.type=torch.optim:RMSprop"),
         (2, "optimizer.type=torch.optim:Adafactor"),
+        (1, "optimizer.type=torch.optim:NAdam"),
+        (4, "mesh.tensor=2 mesh.pipeline=2 precision=bf16"),
     ],
 )
 def test_eight_steps_equal_three_and_five(ranks, layout):
@@ -185,6 +188,7 @@ class Remembering(nn.Module):
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3), nn.Linear(3, 2))
         self.register_buffer("seen", torch.zeros(0))
+        self.register_buffer("drift", torch.zeros(()), persistent=False)
         self.calls = 0
 
     def get_extra_state(self):
@@ -195,6 +199,7 @@ class Remembering(nn.Module):
 
     def forward(self, inputs):
         self.calls += 1
+        inputs = inputs + self.drift.add_(inputs.mean())
         self.seen = torch.cat([self.seen, inputs[:, 0]])
         return (
             self.layers(inputs) + self.seen.mean() + self.layers[1].running_mean.sum() / self.calls
@@ -377,6 +382,7 @@ def test_accepted_and_harmless_changes_apply(change):
 def test_float_data_is_told_apart_from_its_rounding():
     def with_data(change):
         data = models.Points()
+        data.targets *= 1e6
         change(data.inputs)
         return regression_settings(**{"data.train": data})
 
@@ -384,6 +390,18 @@ def test_float_data_is_told_apart_from_its_rounding():
     with pytest.raises(oarlock.InputError, match="content differs"):
         traced(with_data(lambda inputs: inputs[17, 2].add_(0.5)), out="run")
     assert len(traced(with_data(lambda inputs: inputs.mul_(1 + 1e-7)), out="run").losses) == 2
+
+
+def test_a_stream_from_another_file_and_a_partials_arguments_are_changes():
+    def settings(path, width):
+        data = {"train": {"type": lambda path: models.Streamed(), "path": Path(path)}}
+        return regression_settings(
+            model=functools.partial(models.perceptron, width=width), data=data
+        )
+
+    traced(settings("a/train.txt", 7), out="run", last_step=1)
+    with pytest.raises(oarlock.InputError, match=r"(?s)model.width: 7 -> 8.*data.train.path"):
+        traced(settings("b/train.txt", 8), out="run")
 
 
 def test_a_project_and_its_run_can_be_moved():

@@ -144,9 +144,10 @@ def test_unused_shards_without_pytorchs_own_switch(tmp_path):
     torch.testing.assert_close(found, branching_reference().weights[-1], rtol=0, atol=1e-12)
 
 
-def test_sharded_ranks_in_different_blocks_are_named():
+@pytest.mark.parametrize("layout", ["mesh.shard=2", "sharding.offload=true"])
+def test_sharded_ranks_in_different_blocks_are_named(layout):
     with pytest.raises(oarlock.OarlockError, match=r"different paths.*branches\.(early|middle)"):
-        traced(BRANCHING, "mesh.shard=2", ranks=2)
+        traced(BRANCHING, layout, ranks=2)
 
 
 def _part_ways_late(out):
@@ -248,6 +249,29 @@ def test_channels_last_weights_under_a_fused_optimizer(shard):
     expected = plain_loop(convolutions, models.Points(), models.squared_error, 8, optimizer=adam)
     settings = regression_settings(model=convolutions, optimizer={"type": "adam", "lr": 0.01})
     assert_same(traced(settings, f"mesh.shard={shard}", ranks=2), expected, tolerance=1e-10)
+
+
+def in_place():
+    layers = nn.Linear(5, 6), nn.ReLU(inplace=True), nn.Linear(6, 2), nn.ReLU(inplace=True)
+    return nn.Sequential(nn.Unflatten(1, (1, 5)), *layers, nn.Flatten())
+
+
+def test_a_shards_output_may_be_changed_in_place():
+    expected = plain_loop(in_place, models.Points(), models.squared_error, 8)
+    assert_same(traced(regression_settings(model=in_place), "mesh.shard=2", ranks=2), expected)
+
+
+def spectral():
+    return nn.Sequential(
+        nn.utils.parametrizations.spectral_norm(nn.Linear(5, 4)), nn.Tanh(), nn.Linear(4, 2)
+    )
+
+
+def test_recomputation_neither_sees_nor_repeats_changes_to_buffers():
+    expected = plain_loop(spectral, models.Points(), models.squared_error, 8)
+    found = traced(regression_settings(model=spectral, recompute=True))
+    assert_same(found, expected)
+    assert "forward changes buffers" in found.log
 
 
 def scaled(output, batch, by):

@@ -57,20 +57,12 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
-
-
-def local_offset(tensor: Any) -> tuple[int, ...]:
-    """Where this rank's part starts within the whole tensor."""
-    if local(tensor) is tensor:
-        return (0,) * tensor.ndim
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
-    _, offset = compute_local_shape_and_global_offset(
-        tensor.shape, tensor.device_mesh, tensor.placements
-    )
-    return tuple(offset)
 
 
 def tensor_tables(module: nn.Module) -> list[dict[str, Any]]:
@@ -184,7 +176,7 @@ def _is_ampere(device: torch.device) -> bool:
 
 
 def pipeline_order(name: str, ranks: int, per_rank: int, count: int) -> dict[int, list[Any]]:
-    """What a schedule of torch.distributed.pipelining has each rank do: (kind, stage, micro-batch)."""
+    """Each rank's (kind, stage, micro-batch) under a schedule of torch.distributed.pipelining."""
     from torch.distributed import pipelining
 
     facts = {"num_stages": ranks * per_rank, "group_size": ranks, "group_rank": 0, "submod": None}

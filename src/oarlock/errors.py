@@ -21,6 +21,10 @@ class InputError(OarlockError):
 class LayoutMismatch(InputError):
     """On this layout, the model would not compute what it does in one process."""
 
+    def __init__(self, message: str, module: str = "the model") -> None:
+        super().__init__(message)
+        self.module = module
+
 
 def suggest(name: object, known: Iterable[str]) -> str:
     """A sentence that offers the nearest of the known names, or lists them."""

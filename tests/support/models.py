@@ -24,7 +24,7 @@ class Layer(nn.Module):
     def forward(self, x):
         normed = self.first_norm(x)
         heads = [
-            projection(normed).view(*x.shape[:2], -1, 4).transpose(1, 2)
+            projection(normed).unflatten(-1, (-1, 4)).transpose(1, 2)
             for projection in (self.query, self.key, self.value)
         ]
         attended = F.scaled_dot_product_attention(*heads, is_causal=True)

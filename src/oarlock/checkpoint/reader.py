@@ -41,6 +41,10 @@ class Checkpoint:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """It may be read again afterwards."""
         while self._files:
             self._files.popitem()[1].close()
 

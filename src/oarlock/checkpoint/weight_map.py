@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from oarlock.checkpoint.weights import Weights
-from oarlock.errors import InputError, suggest
+from oarlock.errors import InputError, listing, suggest
 from oarlock.mesh.parts import Part
 from oarlock.settings.weight_rules import PLACEHOLDER, WeightRule, placeholders
 
@@ -90,6 +90,9 @@ class MappedWeights(Weights):
         for name, form in source.forms.items():
             if _group_of(name, rules, to_model, groups) is None:
                 self._add(name, form)
+        if not groups:
+            names = listing(source.forms, 3)
+            raise InputError(f"No rule of the weight map matches any name, such as {names}.")
         for group in groups.values():
             for name, form in self._forms_of(group, rules).items():
                 self._add(name, form)

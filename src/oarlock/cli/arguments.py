@@ -33,12 +33,14 @@ def subject_and_overrides(arguments: argparse.Namespace) -> tuple[str, list[str]
     return subject, words
 
 
-def add_nproc(parser: argparse.ArgumentParser) -> None:
+def add_nproc(
+    parser: argparse.ArgumentParser, default: str = "what the mesh needs, else every GPU, else 1"
+) -> None:
     parser.add_argument(
         "--nproc",
         type=positive,
         metavar="N",
-        help="ranks to start here (default: what the mesh needs, else every GPU, else 1)",
+        help=f"ranks to start here (default: {default})",
     )
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from oarlock.data.sources import Indexed, Source
 from oarlock.random.seeds import seed_generators
 
-_SAMPLES = 64
+_SAMPLES, _MOST_FIELDS = 64, 16
 
 
 def fingerprint(source: Source) -> dict[str, Any]:
@@ -35,18 +35,32 @@ def difference(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
         return f"it had {saved['size']} samples, and has {now['size']}"
     both = saved.keys() & now.keys()
     # Another machine may round the same floats differently.
-    moved = "floats" in both and abs(saved["floats"] - now["floats"]) > 1e-5 * saved["norm"]
+    fields = zip(saved["floats"], now["floats"], strict=False) if "floats" in both else ()
+    moved = any(abs(before - after) > 1e-5 * norm for (before, norm), (after, _) in fields)
     if moved or any(saved[name] != now[name] for name in both & {"own", "exact"}):
         return "its content differs"
     return None
 
 
+def digest_of_sample(sample: Any) -> str:
+    """Exact, for comparisons on one machine."""
+    digest = hashlib.sha256()
+    for leaf in _leaves(sample):
+        is_tensor = isinstance(leaf, Tensor)
+        digest.update(
+            leaf.flatten().contiguous().view(torch.uint8).numpy()
+            if is_tensor
+            else repr(leaf).encode()
+        )
+    return digest.hexdigest()
+
+
 def _digest(source: Indexed, indices: list[int]) -> dict[str, Any]:
-    exact, floats, squares = hashlib.sha256(), 0.0, 0.0
+    exact, fields = hashlib.sha256(), dict[int, list[float]]()
     weights = torch.Generator().manual_seed(0)
     for index in indices:
         seed_generators(index)
-        for leaf in _leaves(source.sample(index)):
+        for number, leaf in enumerate(_leaves(source.sample(index))):
             if not isinstance(leaf, Tensor):
                 exact.update(repr(leaf).encode())
                 continue
@@ -54,11 +68,13 @@ def _digest(source: Indexed, indices: list[int]) -> dict[str, Any]:
             if leaf.is_floating_point():
                 values = leaf.double().nan_to_num(0, 0, 0).clamp(-1e100, 1e100)
                 factors = torch.rand(values.shape, dtype=torch.float64, generator=weights) - 0.5
-                floats += (values * factors).sum().item()
-                squares += values.square().sum().item()
+                # Apart, or a large field would hide a change in a small one.
+                sums = fields.setdefault(min(number, _MOST_FIELDS), [0.0, 0.0])
+                sums[0] += (values * factors).sum().item()
+                sums[1] = math.hypot(sums[1], values.norm().item())
             else:
                 exact.update(leaf.numpy().tobytes())
-    return {"exact": exact.hexdigest(), "floats": floats, "norm": math.sqrt(squares)}
+    return {"exact": exact.hexdigest(), "floats": list(fields.values())}
 
 
 def _leaves(value: Any) -> Iterator[Any]:

@@ -2,17 +2,28 @@
 
 import abc
 import itertools
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
 
 from oarlock.data.order import Order
 from oarlock.errors import InputError
-from oarlock.random.seeds import derive, seed_generators
+from oarlock.random.seeds import derive, generator_state, seed_generators
+
+log = logging.getLogger(__name__)
 
 Collate = Callable[[Any], Any]
+
+
+def is_collated(samples: Any, count: int) -> bool:
+    """Whether `__getitems__` has given a finished batch, and not a list of samples."""
+    if isinstance(samples, tuple):
+        return all(isinstance(field, Tensor) and field.shape[:1] == (count,) for field in samples)
+    return isinstance(samples, Mapping | Tensor)
 
 
 def _ignore(positions: range, samples: Any) -> None:
@@ -29,6 +40,7 @@ class Source(abc.ABC):
         self.dataset, self.key, self.collate = dataset, key, collate
         self.observe: Callable[[range, Any], None] = _ignore
         """Sees the samples of each read, before they are collated."""
+        self._collate_is_checked = False
         self._seed = derive(seed, key) >> 1
 
     @abc.abstractmethod
@@ -44,8 +56,10 @@ class Source(abc.ABC):
         return self.read(range(count))
 
     def _collated(self, samples: Any) -> Any:
-        if self.collate is not None:
+        if self.collate is not None and self._collate_is_checked:
             return self.collate(samples)
+        if self.collate is not None:
+            return self._collated_watchfully(self.collate, samples)
         try:
             return default_collate(samples)
         except (RuntimeError, TypeError) as error:
@@ -53,6 +67,16 @@ class Source(abc.ABC):
                 f"{self.key}: PyTorch cannot stack these samples into a batch: {error}\n"
                 "Give data.collate a function that does, for example by padding them."
             ) from error
+
+    def _collated_watchfully(self, collate: Collate, samples: Any) -> Any:
+        before = generator_state(torch.device("cpu"))
+        batch, self._collate_is_checked = collate(samples), True
+        if self.key == "data.train" and generator_state(torch.device("cpu")) != before:
+            log.warning(
+                "data.collate draws random numbers, which repeat on the same layout only. "
+                "Those drawn in __getitem__ are the same on every layout."
+            )
+        return batch
 
 
 class Indexed(Source):
@@ -77,7 +101,7 @@ class Indexed(Source):
             seed_generators(self._seed + positions.start)
             samples = self.dataset.__getitems__(indices)
             self.observe(positions, samples)
-            is_batch = self.collate is None and isinstance(samples, Mapping | Tensor)
+            is_batch = self.collate is None and is_collated(samples, len(indices))
             return samples if is_batch else self._collated(samples)
         samples = []
         for position, index in zip(positions, indices, strict=True):

@@ -1,11 +1,15 @@
 """Names what the layout promise cannot cover in this model."""
 
+import contextlib
 import logging
+from collections.abc import Iterable, Iterator
 
-from torch import nn
+from torch import Tensor, nn
 
 from oarlock import compat
 from oarlock.errors import listing
+from oarlock.mesh import Mesh
+from oarlock.random.seeds import generator_state
 from oarlock.settings.patterns import generalise
 
 log = logging.getLogger(__name__)
@@ -13,16 +17,17 @@ log = logging.getLogger(__name__)
 _SEQUENCE_LAYERS = (nn.MultiheadAttention, nn.RNNBase)
 
 
-def warn_of_layers(model: nn.Module) -> None:
-    def paths(found: list[str]) -> str:
-        return listing(dict.fromkeys(generalise(path) or "the model" for path in found))
+def _paths(found: Iterable[str]) -> str:
+    return listing(dict.fromkeys(generalise(path) or "the model" for path in found))
 
+
+def warn_of_layers(model: nn.Module) -> None:
     modules = dict(model.named_modules())
     if norms := [p for p, m in modules.items() if isinstance(m, compat.BatchNorm) and m.training]:
         log.warning(
             "Batch norm (%s) takes its statistics from each micro-batch, so the result depends "
             "on the number of ranks and on batch.micro.",
-            paths(norms),
+            _paths(norms),
         )
     drops = any(isinstance(module, nn.Dropout) and module.p for module in modules.values())
     late = [p for p, m in modules.items() if isinstance(m, _SEQUENCE_LAYERS) and not m.batch_first]
@@ -30,16 +35,8 @@ def warn_of_layers(model: nn.Module) -> None:
         log.warning(
             "Dropout is keyed on the first dimension, but %s has batch_first=False. "
             "Masks on such tensors repeat on the same layout only.",
-            paths(late),
+            _paths(late),
         )
-
-
-def warn_of_unkeyed_draws() -> None:
-    log.warning(
-        "The model or the task draws from a global random generator (as dropout inside fused "
-        "attention does). Those draws repeat on the same layout only. "
-        "Draws from context.rand, context.randn and F.dropout are the same on every layout."
-    )
 
 
 def warn_of_task_parameters(names: list[str]) -> None:
@@ -49,3 +46,50 @@ def warn_of_task_parameters(names: list[str]) -> None:
             "Move them into the model, or freeze them.",
             listing(names),
         )
+
+
+class Lookout:
+    """Watches some steps for what shows only as the model runs. It warns of each thing once."""
+
+    def __init__(self, model: nn.Module, mesh: Mesh) -> None:
+        self._mesh, self._warned = mesh, set[str]()
+        self._holders = {
+            path: module
+            for path, module in model.named_modules()
+            if list(module.buffers(recurse=False)) and not isinstance(module, compat.BatchNorm)
+        }
+
+    def _buffers(self) -> dict[str, tuple[Tensor, int]]:
+        return {
+            name: (buffer, compat.version_of(buffer))
+            for path, module in self._holders.items()
+            for name, buffer in module.named_buffers(path, recurse=False)
+        }
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        state, before = generator_state(self._mesh.device), self._buffers()
+        yield
+        changed = [
+            name
+            for name, (buffer, version) in self._buffers().items()
+            if name in before and (before[name][0] is not buffer or before[name][1] != version)
+        ]
+        reports = self._mesh.gather((generator_state(self._mesh.device) != state, changed))
+        if any(has_drawn for has_drawn, _ in reports):
+            self._warn(
+                "The model or the task draws from a global random generator (as dropout inside "
+                "fused attention does). Those draws repeat on the same layout only. Draws from "
+                "context.rand, context.randn and F.dropout are the same on every layout."
+            )
+        if changed := [name for _, names in reports for name in names]:
+            self._warn(
+                "forward changes buffers (%s). Each rank does so once for each of its "
+                "micro-batches, so what depends on them depends on the layout.",
+                _paths(changed),
+            )
+
+    def _warn(self, message: str, *arguments: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning(message, *arguments)

@@ -1,6 +1,7 @@
 """Which changes of settings a resumed run can take."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -40,13 +41,15 @@ def is_accepted(key: str, accepted: list[str]) -> bool:
 
 def corrupts(change: Change, data_is_fingerprinted: bool) -> bool:
     key = change.key
+    if key.startswith(("data.train.", "data.path")) and key != "data.train.type":
+        return not data_is_fingerprinted
     if _unmoved(change.before) == _unmoved(change.after):
         return False
     if key.startswith("model."):
         # The number of heads, for one, changes what the weights mean but not their shapes.
         return "drop" not in key.rpartition(".")[2]
-    if key.startswith("data.train.") and not data_is_fingerprinted:
-        return True
+    if key == "data.train.type":
+        return not data_is_fingerprinted
     if key in _OPTIMIZER_STATE[1:]:
         return (change.before is True) != (change.after is True)
     return key in (*_OPTIMIZER_STATE, *_ORDER)
@@ -56,12 +59,8 @@ def _unmoved(value: Any) -> Any:
     """A file that is now in another folder, or code that is now in another file, is no change."""
     if not isinstance(value, str):
         return value
-    if (
-        ":" in value
-        and "://" not in value
-        and value.rpartition(":")[2].strip("<>").replace(".", "_").isidentifier()
-    ):
-        return value.rpartition(":")[2].strip("<>").lower()
+    if code := re.fullmatch(r"<?.+:([\w.]+)>?", value):
+        return code[1].lower()
     return PurePath(value).name if PurePath(value).is_absolute() else value.lower()
 
 

@@ -1,6 +1,7 @@
 """Checks all that can be checked without building the data or the model."""
 
 import logging
+import re
 
 import torch
 
@@ -63,7 +64,9 @@ def _hand_out_path(settings: Settings, blocks: list[Block]) -> None:
         takes_path = block.is_factory() and "path" in Signature(block.target()).parameters
         if takes_path and block.arguments.get("path") is None:
             block.arguments["path"] = path
-    if not any(path in str(value) for block in blocks for value in block.arguments.values()):
+            block.implied.add("path")
+    mention = re.compile(re.escape(path) + r"(?![^/'])")
+    if not any(mention.search(str(v)) for block in blocks for v in block.arguments.values()):
         raise InputError(
             f"data.path: nothing reads {path}. It goes to datasets that take a 'path' and are "
             "given none, and to arguments that say ${data.path}."

@@ -36,7 +36,17 @@ def construct(settings: Settings, facts: Mapping[str, Any]) -> nn.Module:
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
             module.sparse = False  # The same values, in a form that can be summed and clipped.
     freeze(model, settings.freeze)
-    return (model.double() if settings.precision == "fp64" else model.float()).train()
+    _start_training(model)
+    return model.double() if settings.precision == "fp64" else model.float()
+
+
+def _start_training(model: nn.Module) -> None:
+    """A part that is frozen and was put in evaluation mode stays in it."""
+    resting = [m for m in model.modules() if not m.training and list(m.parameters())]
+    resting = [m for m in resting if not any(p.requires_grad for p in m.parameters())]
+    model.train()
+    for module in resting:
+        module.eval()
 
 
 def agree_on_weights(model: nn.Module, mesh: Mesh) -> None:

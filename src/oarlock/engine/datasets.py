@@ -94,6 +94,8 @@ class Datasets:
             source = open_source(
                 self._build(data.validation), "data.validation", settings.seed, collate, False
             )
+            if isinstance(source.dataset, Iterator):
+                raise InputError("data.validation: it can be iterated only once. Give an iterable.")
         self._validation, self._is_open = self._loader(source), True
 
     def _outline(self) -> _Outline:

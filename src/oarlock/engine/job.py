@@ -8,25 +8,26 @@ from typing import Any
 
 from oarlock.checkpoint.storage import open_store
 from oarlock.data.loader import MicroBatch
-from oarlock.engine import caveats
 from oarlock.engine.checks import check_settings
 from oarlock.engine.journal import Journal
 from oarlock.engine.keeper import Keeper
 from oarlock.engine.resume import Resume
 from oarlock.engine.run_state import RunState
 from oarlock.engine.step import Step
+from oarlock.engine.takeover import take_over
 from oarlock.engine.trainer import Trainer
-from oarlock.errors import InputError, OarlockError
+from oarlock.errors import OarlockError
 from oarlock.mesh import Mesh
 from oarlock.mesh.devices import process_switches
 from oarlock.optim.optimizer import Update
-from oarlock.settings import Settings, to_yaml
+from oarlock.settings import Settings
 from oarlock.tracking.folder import RunFolder
 from oarlock.tracking.recorder import FolderRecorder, Recorder
 
 log = logging.getLogger(__name__)
 
 _SECONDS_FOR_ALL_TO_BREAK = 600
+_SECONDS_FOR_ALL_TO_FAIL = 5
 _SECONDS_FOR_A_LAST_WRITE = 300
 
 
@@ -40,16 +41,12 @@ class Job:
         overwrite: bool,
         objects: Mapping[str, Any],
         cleanup: contextlib.ExitStack,
+        is_quiet: bool = False,
     ) -> None:
-        self._settings, self._folder, self._overwrite, self._cleanup = (
-            settings,
-            folder,
-            overwrite,
-            cleanup,
-        )
+        self._settings, self._folder, self._cleanup = settings, folder, cleanup
         self._mesh = mesh = Mesh(settings)
         cleanup.enter_context(process_switches(settings, mesh.device))
-        self._recorder = FolderRecorder(folder) if mesh.is_main else Recorder()
+        self._recorder = FolderRecorder(folder) if mesh.is_main and not is_quiet else Recorder()
         with mesh.together():
             if mesh.is_main:
                 cleanup.enter_context(folder.claimed())
@@ -84,64 +81,52 @@ class Job:
             self._resume.report(trainer)
         self._take_over_folder()
         if trainer.finished_steps == 0 and self._keeper.is_due(0):
-            self._keeper.save(0)
+            self._keeper.save(0, None)
         self.journal.start_clock()
         return itertools.chain([first], batches)
 
     def _take_over_folder(self) -> None:
-        folder, store, done = self._folder, self._store, self.trainer.finished_steps
-        with self._mesh.together():
-            if self._mesh.is_main:
-                store.check_writable()
-                if self._resume.checkpoint is None:
-                    self._delete_earlier_run()
-                store.sweep()
-                folder.cut_records_after(done)
-                folder.write_settings(to_yaml(self._settings))
-                data_ranks = self._mesh.layout.data_ranks
-                folder.note_progress(location=store.location, data_ranks=data_ranks, finished=False)
-            self._recorder.begin(done, self.trainer.steps)
-
-    def _delete_earlier_run(self) -> None:
-        folder, steps = self._folder, self._store.steps()
-        if steps and not (
-            folder.holds_a_run() and folder.progress().location == self._store.location
-        ):
-            raise InputError(
-                f"{self._store.location} has checkpoints, but not of a run in {folder.path}. "
-                "--overwrite leaves them alone: delete them, or choose another place."
-            )
-        if folder.holds_a_run():
-            folder.note_progress(saved=None)
-            for store in {
-                s.location: s for s in (self._store, open_store(folder.checkpoints))
-            }.values():
-                for step in store.steps():
-                    store.remove(step)
-        folder.clear()
+        checkpoint, mesh = self._resume.checkpoint, self._mesh
+        with mesh.together():
+            if mesh.is_main:
+                resumed_at = checkpoint.step if checkpoint else None
+                take_over(
+                    self._folder, self._store, self._settings, resumed_at, mesh.layout.data_ranks
+                )
+            self._recorder.begin(self.trainer.finished_steps, self.trainer.steps)
+        recorded = self.journal.latest.get("validation", {}).get("step")
+        if checkpoint and checkpoint.run["evaluation_failed"] and recorded != checkpoint.step:
+            self._evaluate(None)
 
     def make_step(self, update: Update) -> Step:
         return Step(self.trainer, self.journal, update, self._keeper.saver, self._folder.scratch)
 
     def after(self, step: Step, is_leaving: bool = False) -> None:
-        trainer, journal, settings = self.trainer, self.journal, self._settings
+        journal, settings = self.journal, self._settings
         self._recorder.advance(step.number)
-        if trainer.draws_unkeyed:
-            trainer.draws_unkeyed = False
-            caveats.warn_of_unkeyed_draws()
         if step.every(settings.log.every):
             journal.record_training(step.update)
-        is_due = step.every(settings.checkpoint.every) | step.wants_saving | is_leaving
         if step.validation is not None or step.every(settings.evaluate.every):
-            self._evaluate(step)
-        if self._keeper.is_due(step.number) | is_due:
-            self._keeper.save(step.number, wait=is_leaving or step.number == step.steps)
+            try:
+                self._evaluate(step.validation)
+            except Exception:
+                # The training is sound. If all ranks have failed alike, they can still save it.
+                if self._keeper.saver.meet(_SECONDS_FOR_ALL_TO_FAIL):
+                    self._keeper.save(step.number, step.update, wait=True, evaluation_failed=True)
+                raise
+        is_asked = step.every(settings.checkpoint.every) or step.wants_saving or is_leaving
+        if self._keeper.is_due(step.number) or is_asked:
+            self._keeper.save(
+                step.number, step.update, wait=is_leaving or step.number == step.steps
+            )
 
-    def _evaluate(self, step: Step) -> None:
-        record = step.evaluate() if self.trainer.data.has_validation else None
-        self.journal.record_evaluation(record)
+    def _evaluate(self, record: dict[str, Any] | None) -> None:
+        trainer = self.trainer
+        with self.journal.clock_stopped():
+            record = record or (trainer.evaluate() if trainer.data.has_validation else None)
+            self.journal.record_evaluation(record)
         if record is not None:
-            self.trainer.optimizer.note_validation(step.number, record)
+            trainer.optimizer.note_validation(trainer.finished_steps, record)
             self._keeper.note_validation(self.journal.latest["validation"])
 
     def leave(self, step: Step) -> None:
@@ -161,13 +146,8 @@ class Job:
         trainer, folder, checkpoint = self.trainer, self._folder, self._resume.checkpoint
         if checkpoint is not None and checkpoint.step == trainer.finished_steps:
             # It may have been cut off between its last save and the task's `finish`.
-            was_cut_off = (
-                self._mesh.is_main and folder.holds_a_run() and not folder.progress().finished
-            )
-            if (
-                not self._mesh.from_main(was_cut_off)
-                or trainer.finished_steps != checkpoint.run["steps"]
-            ):
+            is_open = self._mesh.is_main and folder.holds_a_run() and not folder.progress().finished
+            if not self._mesh.from_main(is_open) or checkpoint.step != checkpoint.run["steps"]:
                 log.info(
                     "The run in %s is already finished, at step %d. Raise steps to extend it, "
                     "or add --overwrite to start anew.",

@@ -5,7 +5,7 @@ import logging
 import math
 import numbers
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from oarlock.engine import caveats
@@ -51,27 +51,18 @@ class Journal:
         if first_batch is None:  # A stage that reads no data.
             return
         inputs, sizes = trainer.passes.inputs.describe(first_batch), trainer.model.sizes.values()
-        count = sum(size for size, _ in sizes)
-        frozen = sum(size for size, is_trained in sizes if not is_trained)
-        size = trainer.data.train.source.size
-        epochs = (
-            size
-            and f" = {trainer.steps * settings.batch.size / size:.3g} epochs of {size:,} samples"
-        )
-        options = [name for name in ("compile", "recompute") if getattr(settings, name)]
-        lines = {
-            "Model": f"{settings.model.name}, {count:,} parameters"
-            + (f" ({frozen:,} frozen)" if frozen else ""),
-            "Layout": ", ".join(
-                [
-                    f"{trainer.mesh.layout} on {trainer.mesh.device.type}",
-                    settings.precision,
-                    *options,
-                ]
-            ),
-            "Batch": f"{trainer.data.shares}; {inputs}",
-            "Length": f"{trainer.steps:,} steps{epochs or ''}",
-        }
+        model = f"{settings.model.name}, {sum(size for size, _ in sizes):,} parameters"
+        if frozen := sum(size for size, is_trained in sizes if not is_trained):
+            model += f" ({frozen:,} frozen)"
+        layout = [f"{trainer.mesh.layout} on {trainer.mesh.device.type}", settings.precision]
+        layout += [name for name in ("compile", "recompute") if getattr(settings, name)]
+        length = f"{trainer.steps:,} steps"
+        if size := trainer.data.train.source.size:
+            length += (
+                f" = {trainer.steps * settings.batch.size / size:.3g} epochs of {size:,} samples"
+            )
+        batch = f"{trainer.data.shares}; {inputs}"
+        lines = {"Model": model, "Layout": ", ".join(layout), "Batch": batch, "Length": length}
         if trainer.model.stages:
             lines["Stages"] = f"{trainer.model.stages}, under {settings.pipeline.schedule}"
         for title, line in lines.items():
@@ -85,6 +76,11 @@ class Journal:
         for name, value in values.items():
             if name in (*RECORD_KEYS, "loss"):
                 raise InputError(f"Cannot log '{name}': records use that name themselves.")
+            if hasattr(value, "full_tensor"):
+                raise InputError(
+                    f"Cannot log '{name}': it is split between ranks. "
+                    "Log its .full_tensor(), which all ranks must call."
+                )
             if isinstance(value, Mean | Sum) or is_metric_object(value):
                 self._trainer.totals.add({name: as_metric(name, value, 1)})
             elif _is_number(value):
@@ -95,8 +91,7 @@ class Journal:
 
     def take_numbers(self) -> dict[str, float]:
         taken, self.numbers = self.numbers, {}
-        whole = {n: v.full_tensor() if hasattr(v, "full_tensor") else v for n, v in taken.items()}
-        return {n: value.item() if hasattr(value, "item") else value for n, value in whole.items()}
+        return {n: value.item() if hasattr(value, "item") else value for n, value in taken.items()}
 
     def record_training(self, update: Update) -> None:
         trainer = self._trainer
@@ -117,18 +112,19 @@ class Journal:
 
     def record_evaluation(self, record: dict[str, Any] | None) -> None:
         """Adds what the task samples. Numbers among that join the validation record."""
-        started = time.perf_counter()
         pending, self.numbers = self.numbers, {}
         self.log(self._trainer.ask_task("sample"))
         sampled, self.numbers = self.take_numbers(), pending
         if record is not None or sampled:
             head = {"step": self._trainer.finished_steps, "split": "validation"}
             self._write(head | (record or {}) | sampled)
-        self.leave_out(time.perf_counter() - started)
 
-    def leave_out(self, seconds: float) -> None:
+    @contextlib.contextmanager
+    def clock_stopped(self) -> Iterator[None]:
         """Speeds are those of training, without evaluation."""
-        self._since += seconds
+        started = time.perf_counter()
+        yield
+        self._since += time.perf_counter() - started
 
     def _write(self, record: dict[str, Any]) -> None:
         self.latest[record["split"]] = record

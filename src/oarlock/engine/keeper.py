@@ -13,6 +13,7 @@ from oarlock.durable import sync_file
 from oarlock.engine.run_state import RunState
 from oarlock.errors import suggest
 from oarlock.mesh import Mesh
+from oarlock.optim.optimizer import Update
 from oarlock.settings import schema
 from oarlock.tracking.folder import RunFolder
 
@@ -62,9 +63,12 @@ class Keeper:
         self._for_good = set(settings.keep_steps)
         self._damaged: set[int] = set()
         self._saved: int | None = None
+        self._last_finite: int | None = None
+        """Kept, or a run that has diverged would prune all that it could go back to."""
 
     def continue_from(self, run: Mapping[str, Any], damaged: Collection[int]) -> None:
         self._saved, self._damaged = run["step"], set(damaged)
+        self._last_finite = run["last_finite"]
         self._for_good |= set(run["kept_steps"])
         best, is_lowest = run["best"], self._settings.keep_lowest is not None
         if (
@@ -97,14 +101,23 @@ class Keeper:
         is_time = self._timer is not None and step > 0 and self._timer.is_due()
         return is_time or step in self._for_good or step == (self._best or {}).get("step")
 
-    def save(self, step: int, wait: bool = False) -> None:
+    def save(
+        self, step: int, update: Update | None, wait: bool = False, evaluation_failed: bool = False
+    ) -> None:
         if step == self._saved:
             if wait:
                 self.saver.wait()
             return
         kept = sorted(kept for kept in self._for_good if kept <= step)
-        snapshot = self._state.capture(best=self._best, kept_steps=kept)
-        spared = {*kept, *([self._best["step"]] if self._best else [])}
+        self._last_finite = step if update is None or update.is_finite() else self._last_finite
+        snapshot = self._state.capture(
+            best=self._best,
+            kept_steps=kept,
+            last_finite=self._last_finite,
+            evaluation_failed=evaluation_failed,
+            folder=str(self._folder.path),
+        )
+        spared = {*kept, (self._best or {}).get("step"), self._last_finite}
         self._damaged.discard(step)
         after_commit = functools.partial(self._prune, step, spared, set(self._damaged))
         before_commit = functools.partial(sync_file, self._folder.metrics)
@@ -113,7 +126,7 @@ class Keeper:
         if self._timer:
             self._timer.restart()
 
-    def _prune(self, newest: int, spared: set[int], damaged: set[int]) -> None:
+    def _prune(self, newest: int, spared: set[Any], damaged: set[int]) -> None:
         """By step, never by file time. A damaged checkpoint does not count as one that is kept."""
         self._folder.note_progress(saved=newest)
         log.debug("Saved step %d", newest)

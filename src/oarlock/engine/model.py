@@ -13,12 +13,12 @@ from oarlock.data.transfer import to_device
 from oarlock.engine.construct import agree_on_weights, construct
 from oarlock.engine.inputs import Inputs
 from oarlock.engine.model_state import ModelState, first_names
-from oarlock.errors import InputError, listing
+from oarlock.errors import InputError, OarlockError, listing
 from oarlock.mesh import Mesh
 from oarlock.mesh.devices import COMPUTE_DTYPES
 from oarlock.mesh.parts import Segment, note_row_order
 from oarlock.optim.groups import sort_into_groups
-from oarlock.parallel import context, experts, meta, tensor, trial
+from oarlock.parallel import context, experts, meta, sequence, tensor, trial
 from oarlock.parallel.blocks import wrap_blocks
 from oarlock.parallel.gradients import Gradients
 from oarlock.parallel.pipeline.schedules import Schedule
@@ -76,6 +76,8 @@ class Model:
         for name, segments in orders.items():
             if self._names[name] in self.parameters:
                 note_row_order(self.parameters[self._names[name]], segments)
+        self._frozen = [(n, p) for n, p in self.parameters.items() if not p.requires_grad]
+        self.state.note_start()
         self.gradients = Gradients(self.parameters, mesh, shards)
         self.balancer = experts.Balancer(module, mesh)
 
@@ -103,22 +105,27 @@ class Model:
             context.check_serves(
                 module, self._sample.batch, plan.sequence_fields, self.teams["context"]
             )
-        barred: set[str] = set()
         if layout.tensor > 1:
-            barred = trial.try_tensor_degree(module, plan, layout.tensor, self._trial_arguments)
+            self.plan = plan = trial.try_tensor_degree(
+                module, plan, layout.tensor, self._trial_arguments
+            )
         if layout.pipeline == 1:
             return None
         chains = trial.trace_chains(module, plan, self._trial_arguments)
         owners = Schedule.of(self._settings.pipeline, layout.pipeline).owners
         links = cut(
-            plan.chain, chains[True].costs, len(owners), self._settings.pipeline.cuts, barred
+            plan.chain,
+            chains[True].costs,
+            len(owners),
+            self._settings.pipeline.cuts,
+            plan.within_columns,
         )
         return Stages(plan.chain, chains, links, owners, self._mesh.place["pipeline"])
 
     def _split(self, places: Places) -> dict[str, list[Segment]]:
         module, plan, mesh, teams = self.module, self.plan, self._mesh, self.teams
         if teams["tensor"].size > 1 and plan.sequence_parallel:
-            tensor.split_sequences(module, plan.blocks, teams["tensor"], places)
+            sequence.split_sequences(module, plan, teams["tensor"], places)
         if self.stages:
             self.stages.keep_only_mine(module)
         context.split_attention(module, teams["context"], places)
@@ -165,6 +172,13 @@ class Model:
                 f"meta_device: no reset_parameters method gives values to {listing(missing)}. "
                 "Add one to the module that holds each, load them with init_from, "
                 "or build with meta_device=false."
+            )
+
+    def refuse_thawing(self) -> None:
+        if thawed := [name for name, parameter in self._frozen if parameter.requires_grad]:
+            raise OarlockError(
+                f"{listing(thawed)} was frozen at the start, and so is in no optimizer. To thaw "
+                "it, give its group a schedule that starts at 0, or resume with another 'freeze'."
             )
 
     def close(self) -> None:

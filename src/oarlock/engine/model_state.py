@@ -14,6 +14,8 @@ from oarlock.errors import InputError, listing
 from oarlock.mesh import Mesh
 from oarlock.mesh.parts import part_of
 
+_BUFFER = "buffer/"
+
 
 def first_names(module: nn.Module) -> dict[str, str]:
     """For each `state_dict` name, the first under which the same tensor appears."""
@@ -27,6 +29,12 @@ def first_names(module: nn.Module) -> dict[str, str]:
 class ModelState:
     def __init__(self, module: nn.Module, names: Mapping[str, str]) -> None:
         self._module, self.names = module, names
+
+    def note_start(self) -> None:
+        self._as_built = {n: (b, compat.version_of(b)) for n, b in self._unlisted_buffers().items()}
+
+    def _unlisted_buffers(self) -> dict[str, Tensor]:
+        return {n: b for n, b in self._module.named_buffers() if n not in self.names}
 
     def entries(self) -> dict[str, Any]:
         """This rank's, with a tied weight once."""
@@ -50,6 +58,11 @@ class ModelState:
                 snapshot.add_tensor(MODEL + name, value)
             else:
                 snapshot.add_tree(MODEL + name, value)
+        # Those that are not persistent are saved only if the run has changed them.
+        for name, buffer in self._unlisted_buffers().items():
+            built, version = self._as_built.get(name, (None, 0))
+            if built is not buffer or version != compat.version_of(buffer):
+                snapshot.add_tensor(_BUFFER + name, buffer)
 
     def problems(self, checkpoint: Checkpoint) -> list[str]:
         """Why the checkpoint is not one of this model."""
@@ -75,6 +88,9 @@ class ModelState:
                     value.resize_(checkpoint.tensors[key].shape)
                 checkpoint.read_into(key, part_of(value))
         self.hand_over(entries)
+        for name, buffer in self._unlisted_buffers().items():
+            if (key := checkpoint.key_for(_BUFFER + name, rank)) in checkpoint.tensors:
+                buffer.resize_(checkpoint.tensors[key].shape).copy_(checkpoint.read(key))
 
     def frozen_checksums(self, mesh: Mesh) -> dict[str, int]:
         """The sum of each frozen parameter's bits in fp32, which is the same on every layout."""

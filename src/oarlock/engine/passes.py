@@ -25,7 +25,8 @@ class Passes:
     def __init__(
         self, model: Model, task: Task, mesh: Mesh, seed: int, steps: Callable[[], int]
     ) -> None:
-        self._model, self._task, self._device, self._steps = model, task, mesh.device, steps
+        self._model, self._device, self._steps = model, mesh.device, steps
+        self.task: Callable[..., Metrics] = task
         self.inputs = model.inputs
         self._wants_context = self.inputs.wants_context or task.wants_context
         self._keys = {mode: derive(seed, mode) for mode in ("train", "validation", "predict")}
@@ -42,7 +43,8 @@ class Passes:
             ):
                 metrics, root = self._forward(step, "train", micro)
                 assert root is not None
-                root.backward(factor.to(root.dtype))
+                with _explaining_sharded_access():
+                    root.backward(factor.to(root.dtype))
             yield metrics
 
     def evaluate(self, step: int, micro_batches: list[MicroBatch]) -> Iterator[Metrics]:
@@ -94,7 +96,7 @@ class Passes:
             raise InputError("plan.columns: the model's output is split, and reaches no plan.rows.")
         if not micro.size:
             return {}, None
-        metrics = self._task(output, batch, context, micro.size)
+        metrics = self.task(output, batch, context, micro.size)
         return metrics, backward_root(metrics["loss"].total, output) if mode == "train" else None
 
 
@@ -116,9 +118,10 @@ def _explaining_sharded_access() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if "mixed torch.Tensor and DTensor" in str(error):
+        if "mixed torch.Tensor and DTensor" in str(error) or "storage of size 0" in str(error):
             error.add_note(
                 "A sharded parameter is whole only during the forward of the block that holds "
-                "it. Use it there, or set plan.blocks to leave its module out."
+                "it, and only what that returns can be differentiated. Use it there and return "
+                "the result, or set plan.blocks to leave its module out."
             )
         raise

@@ -115,7 +115,7 @@ class PipelinedPasses(Passes):
             pair for pair in zip(flight.outputs, gradients, strict=True) if pair[1] is not None
         ]
         if pairs:
-            torch.autograd.backward(*zip(*pairs, strict=True))
+            torch.autograd.backward([output for output, _ in pairs], [given for _, given in pairs])
         if stage:
             self._links.send(stage - 1, ("B", number), [tensor.grad for tensor in flight.inputs])
 

@@ -79,6 +79,15 @@ class Resume:
         found = changes.changes(checkpoint.run["settings"], settings_as_json(self._settings))
         is_known = bool(checkpoint.run["data"].keys() & {"own", "exact"})
         accepted = self._settings.resume.accept
+        origin, place = checkpoint.run["folder"], self._store.location
+        is_ours = origin == str(self._folder.path) or self._folder.saves_to(place)
+        is_ours = self._mesh.from_main(is_ours or place == str(self._folder.checkpoints))
+        if not is_ours and not changes.is_accepted("checkpoint.path", accepted):
+            raise InputError(
+                f"{place} has the checkpoints of the run in {origin}. Give this run a "
+                "checkpoint.path of its own, or take that run over with "
+                "resume.accept=checkpoint.path."
+            )
         bad = [
             c
             for c in found

@@ -9,9 +9,11 @@ from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.storage import open_store, step_in
 from oarlock.errors import InputError, listing
 from oarlock.settings import Settings, load_settings
-from oarlock.settings.load import flatten, to_data
+from oarlock.settings.load import to_data
 from oarlock.settings.syntax import dump_yaml
 from oarlock.tracking.folder import RunFolder
+
+_PYTHON_OBJECT = re.compile(r"\b__main__:|<[\w.]+:|<(lambda|locals)>")
 
 Choice = int | str | None
 
@@ -72,11 +74,14 @@ class SavedRun:
         micro = own.batch.micro or -(-own.batch.size // self._folder.progress().data_ranks)
         defaults = {"mesh": None, "batch.micro": micro}
         settings = load_settings(self._folder.settings, overrides, defaults)
+        if idle := [key for key, value in own.vars.items() if settings.vars.get(key) != value]:
+            raise InputError(
+                f"vars.{idle[0]} has no effect, because a run's settings are resolved already. "
+                "Override the keys that used it."
+            )
         for key, block in settings.type_blocks():
-            needed = key.startswith(("model", "task", "data"))
-            if needed and re.search(
-                r"(^|\W)(__main__:|<[\w.]+:)|<(lambda|locals)>", dump_yaml(flatten(to_data(block)))
-            ):
+            is_needed = key.startswith(("model", "task", "data"))
+            if is_needed and _PYTHON_OBJECT.search(dump_yaml(to_data(block))):
                 raise InputError(
                     f"{key}: the run was given it as a Python object, which cannot be built again. "
                     f"Name it in an override, as in {key}.type=file.py:Name."

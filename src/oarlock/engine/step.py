@@ -2,7 +2,6 @@
 
 import math
 import os
-import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -52,7 +51,7 @@ class Step:
         return self._trainer.optimizer.rates_at(self.number).get("lr", math.nan)
 
     def weights(self) -> dict[str, Tensor]:
-        """Every parameter, whole and on the host, whatever the layout. For models that fit there."""
+        """Every parameter, whole and on the host, on any layout. For models that fit there."""
         return self._whole(lambda parameter: parameter)
 
     def gradients(self) -> dict[str, Tensor]:
@@ -83,9 +82,8 @@ class Step:
     def evaluate(self) -> dict[str, Any]:
         """The validation record of this step, which is also logged."""
         if self.validation is None:
-            started = time.perf_counter()
-            self.validation = self._trainer.evaluate()
-            self._journal.leave_out(time.perf_counter() - started)
+            with self._journal.clock_stopped():
+                self.validation = self._trainer.evaluate()
         return self.validation
 
     def save(self) -> None:

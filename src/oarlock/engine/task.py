@@ -26,6 +26,12 @@ class Task:
         self.wants_context = "context" in signature.parameters
         held = [self.object, *getattr(self.object, "__dict__", {}).values()]
         self.modules = [item for item in held if isinstance(item, nn.Module)]
+        for method in ("sample", "finish"):
+            needs = Signature(getattr(self.object, method, None) or object).required()
+            if unknown := [name for name in needs if name not in ("model", "context")]:
+                raise InputError(
+                    f"task: {method} takes '{unknown[0]}', but can get model, context."
+                )
         for module in self.modules:
             module.to(device)
             if dtype == torch.float64 and not is_metric_object(module):
@@ -56,10 +62,6 @@ class Task:
         if function is None:
             return {}
         signature = Signature(function)
-        if unknown := [name for name in signature.required() if name not in offered]:
-            raise InputError(
-                f"task: {method} takes '{unknown[0]}', but can get {listing(offered)}."
-            )
         result = function(**{n: value for n, value in offered.items() if n in signature.parameters})
         return result if isinstance(result, Mapping) else {} if result is None else {method: result}
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from oarlock.data.loader import MicroBatch
+from oarlock.engine.caveats import Lookout
 from oarlock.engine.datasets import Datasets
 from oarlock.engine.model import Model
 from oarlock.engine.passes import Passes
@@ -18,8 +19,10 @@ from oarlock.mesh import Mesh
 from oarlock.metrics.totals import Tally, Totals
 from oarlock.metrics.values import Sum
 from oarlock.optim.optimizer import Optimizer, Update
-from oarlock.random.seeds import derive, generator_state, seed_generators
+from oarlock.random.seeds import derive, seed_generators
 from oarlock.settings import Settings
+
+_LEAST_STEPS_UNWATCHED = 50
 
 
 class Trainer:
@@ -48,7 +51,7 @@ class Trainer:
         self.finished_steps = 0
         self.position = 0
         """How many samples the run has consumed."""
-        self.draws_unkeyed: bool | None = None
+        self._lookout = Lookout(self.model.module, mesh)
 
     def _passes(self) -> Passes:
         parts = self.model, self.task, self.mesh
@@ -86,9 +89,13 @@ class Trainer:
         number, device = self.finished_steps + 1, self.mesh.device
         self._seed("step", number, self.mesh.data_rank, self.mesh.place["context"])
         self.model.balancer.begin_step()
+        self.model.refuse_thawing()
         self.optimizer.clear_gradients()
         total, count = Tally(), Tally()
-        with self._noticing_draws() if self.draws_unkeyed is None else contextlib.nullcontext():
+        is_watched = (
+            number == 1 or number % max(self.settings.log.every, _LEAST_STEPS_UNWATCHED) == 0
+        )
+        with self._lookout.watching() if is_watched else contextlib.nullcontext():
             for metrics in self.passes.train(number, micro_batches, self.optimizer.scale.factor):
                 total.add(metrics["loss"].total)
                 count.add(metrics["loss"].count)
@@ -101,15 +108,10 @@ class Trainer:
         return update
 
     @contextlib.contextmanager
-    def _noticing_draws(self) -> Iterator[None]:
-        before = generator_state(self.mesh.device)
-        yield
-        self.draws_unkeyed = any(self.mesh.gather(generator_state(self.mesh.device) != before))
-
-    @contextlib.contextmanager
     def _evaluating(self) -> Iterator[None]:
         roots = [self.model.module, *self.task.modules]
-        modes = {module: module.training for root in roots for module in root.modules()}
+        # Not in a dict, because the hash of a torchmetrics object changes with its state.
+        modes = [(module, module.training) for root in roots for module in root.modules()]
         try:
             for root in roots:
                 root.eval()
@@ -118,9 +120,8 @@ class Trainer:
         finally:
             self.model.gradients.release()
             # Through `train`, which a module may override, and then one by one as they were.
-            for root in roots:
-                root.train(modes[root])
-            for module, mode in modes.items():
+            self.model.module.train(modes[0][1])
+            for module, mode in modes:
                 module.training = mode
 
     def evaluate(self) -> dict[str, Any]:

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from oarlock import compat
+from oarlock.mesh.collectives import Team
 
 _ORDER = "oarlock_row_order"
 
@@ -47,10 +48,26 @@ def note_row_order(parameter: Tensor, segments: list[Segment]) -> None:
     vars(parameter)[_ORDER] = segments
 
 
+def split_dimensions(tensor: Any) -> dict[int, int]:
+    """For each axis of its device mesh that splits the tensor, the dimension that it splits."""
+    placements = enumerate(getattr(tensor, "placements", ()))
+    return {axis: placement.dim for axis, placement in placements if hasattr(placement, "dim")}
+
+
+def _offsets(tensor: Any) -> tuple[int, ...]:
+    """FSDP cuts what the inner axes have cut. DTensor's own sums go wrong where both are uneven."""
+    offsets, sizes = [0] * tensor.ndim, list(tensor.shape)
+    for axis, dim in reversed(split_dimensions(tensor).items()):
+        mesh = tensor.device_mesh
+        share = Team(mesh.size(axis), mesh.get_local_rank(axis)).share(sizes[dim])
+        offsets[dim], sizes[dim] = offsets[dim] + share.start, len(share)
+    return tuple(offsets)
+
+
 def part_of(tensor: Tensor, like: Tensor | None = None) -> Part:
     """With `like`, the tensor is laid out as that parameter is, and may be just its local part."""
     like = tensor if like is None else like
-    local, offsets = compat.local(tensor).detach(), compat.local_offset(like)
+    local, offsets = compat.local(tensor).detach(), _offsets(like)
     pieces = [Piece(offsets, local)]
     if segments := getattr(like, _ORDER, None):
         first, pieces = offsets[0], []
@@ -65,9 +82,10 @@ def part_of(tensor: Tensor, like: Tensor | None = None) -> Part:
 
 def whole_of(tensor: Any, like: Tensor | None = None) -> Tensor:
     """The ranks that hold its parts call this together."""
-    whole = tensor.detach()
-    whole = whole if compat.local(whole) is whole else whole.full_tensor()
-    if segments := getattr(tensor if like is None else like, _ORDER, None):
-        ordered = sorted(segments, key=lambda segment: segment.start)
-        whole = torch.cat([whole[s.stored : s.stored + s.length] for s in ordered])
+    part = part_of(tensor, like)
+    whole = part.local.new_zeros(part.shape)
+    for piece in part.pieces:
+        piece.within(whole).copy_(piece.tensor)
+    for axis in split_dimensions(tensor):
+        dist.all_reduce(whole, group=tensor.device_mesh.get_group(axis))
     return whole

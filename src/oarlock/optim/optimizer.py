@@ -29,6 +29,10 @@ class Update:
     grad_norm: Tensor
     skipped: Tensor | None
 
+    def is_finite(self) -> bool:
+        """An overflow that was skipped has done no harm. It waits for the device."""
+        return bool((self.grad_norm if self.skipped is None else self.total).isfinite())
+
 
 def create_optimizer(block: Block, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
     target = block.target()
@@ -144,6 +148,10 @@ class Optimizer:
                 if name in states:
                     whole["state"][number] = whole["state"].get(number, {}) | states[name]
         self.inner.load_state_dict(whole)
+        for name, state in states.items():  # That has cast even scalars to the parameter's type.
+            scalars = {k: v for k, v in state.items() if isinstance(v, Tensor) and v.ndim == 0}
+            scalars.pop("step", None)
+            self.inner.state[self.tensors[name]].update(scalars if self.tensors[name].ndim else {})
 
     def clear_gradients(self) -> None:
         for parameter in self.parameters.values():

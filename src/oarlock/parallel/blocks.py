@@ -14,6 +14,8 @@ from oarlock.random.scope import Call, Scope
 
 log = logging.getLogger(__name__)
 
+_LARGE = 1 << 16
+
 
 class Compiler:
     """`torch.compile` for training passes, and eager execution where kernels cannot be built."""
@@ -55,33 +57,54 @@ def wrap_blocks(
 
         def wrap(eager: Call, block: nn.Module = block) -> Call:
             run = compiler(eager, type(block)) if compile else eager
+            run = _Recomputed(run, block) if recompute else run
 
             def for_training(*args: Any) -> Any:
                 # Evaluation stays eager: its last batch and its mode would each compile again.
                 if not torch.is_grad_enabled():
                     return eager(*args)
-                return _recomputed(run, block, args) if recompute else run(*args)
+                return run(*args)
 
             return for_training
 
         scope.wrap_block(path, block, wrap)
 
 
-def _recomputed(run: Call, block: nn.Module, args: tuple[Any, ...]) -> Any:
-    is_rerun = False
+class _Recomputed:
+    """The rerun works on copies of the buffers as they were, so that it neither sees nor repeats
+    what the first run did to them."""
 
-    def run_once_for_buffers(*args: Any) -> Any:
-        """The rerun updates copies, or batch norm would count each micro-batch twice."""
-        nonlocal is_rerun
-        norms = [m for m in block.modules() if isinstance(m, compat.BatchNorm)] if is_rerun else []
-        kept = [(m, name, b) for m in norms for name, b in m.named_buffers(recurse=False)]
-        is_rerun = True
-        for module, name, buffer in kept:
-            setattr(module, name, buffer.clone())
-        try:
-            return run(*args)
-        finally:
-            for module, name, buffer in kept:
-                setattr(module, name, buffer)
+    def __init__(self, run: Call, block: nn.Module) -> None:
+        self._run = run
+        self._slots = [(m, n) for m in block.modules() for n, _ in m.named_buffers(recurse=False)]
+        self._has_run = False
 
-    return checkpoint(run_once_for_buffers, *args, use_reentrant=False)
+    def __call__(self, *args: Any) -> Any:
+        live = [(m, name, getattr(m, name)) for m, name in self._slots]
+        copies = [buffer.clone() for _, _, buffer in live]
+        versions = [compat.version_of(buffer) for _, _, buffer in live]
+        is_rerun = False
+
+        def run(*args: Any) -> Any:
+            nonlocal is_rerun
+            was_rerun, is_rerun = is_rerun, True
+            swapped = [(m, name, getattr(m, name)) for m, name, _ in live] if was_rerun else []
+            for (module, name, _), copy in zip(swapped, copies, strict=False):
+                setattr(module, name, copy)
+            try:
+                return self._run(*args)
+            finally:
+                for module, name, buffer in swapped:
+                    setattr(module, name, buffer)
+
+        output = checkpoint(run, *args, use_reentrant=False)
+        if not self._has_run:  # A large table that a pass leaves alone is not copied again.
+            self._has_run = True
+            self._slots = [
+                (m, name)
+                for (m, name, buffer), version in zip(live, versions, strict=True)
+                if buffer.numel() < _LARGE
+                or getattr(m, name) is not buffer
+                or compat.version_of(buffer) != version
+            ]
+        return output

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from oarlock.mesh import Mesh
+from oarlock.mesh.parts import split_dimensions
 from oarlock.parallel.replicate import Replicas
 
 if TYPE_CHECKING:
@@ -17,9 +18,9 @@ if TYPE_CHECKING:
 
 
 def _split_axes(parameter: Any) -> dict[str, int]:
-    placements = enumerate(getattr(parameter, "placements", ()))
-    split = [axis for axis, placement in placements if not placement.is_replicate()]
-    return {parameter.device_mesh.mesh_dim_names[n]: parameter.device_mesh.size(n) for n in split}
+    mesh = getattr(parameter, "device_mesh", None)
+    axes = split_dimensions(parameter)
+    return {mesh.mesh_dim_names[axis]: mesh.size(axis) for axis in axes} if mesh else {}
 
 
 class Gradients:

@@ -22,7 +22,7 @@ class Lockstep:
     """Ranks confer at each turn that no pass has taken before. Known paths cost no traffic."""
 
     def __init__(self, mesh: Mesh) -> None:
-        self._group, self._rank = mesh.new_host_group("shard"), mesh.rank
+        self._group, self._rank = mesh.new_host_group("replicate", "shard"), mesh.rank
         # What followed each beginning of a pass, on all ranks. None where passes have differed.
         self._next: dict[int, str | None] = {}
         self._path: int | None = None
@@ -59,5 +59,5 @@ class Lockstep:
             f"Sharded ranks took different paths through the model: rank {self._rank} reached "
             f"{event}, and another did not. Every rank must run the same blocks in the same "
             "order. Set plan.blocks to modules that hold the branches inside them "
-            "(plan.blocks=[] for the whole model), or use mesh.replicate."
+            "(plan.blocks=[] for the whole model), or use mesh.replicate without offloading."
         )

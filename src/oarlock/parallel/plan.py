@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from pydantic import ValidationError
 from torch import nn
@@ -32,6 +33,10 @@ class Plan:
     parts: dict[str, list[int]]
     sequence_parallel: bool
     sequence_fields: list[str]
+    joined_at: tuple[str, ...] = ()
+    """Under sequence parallel, modules that get the whole sequence. A trial finds them."""
+    within_columns: frozenset[str] = frozenset()
+    """The chain's modules whose input is split by columns. A trial finds these too."""
 
     def within_chain(self) -> "Plan":
         """A pipeline calls the chain's modules, so nothing around them can be a block."""
@@ -51,7 +56,7 @@ def resolve_plan(model: nn.Module, given: schema.Plan) -> Plan:
         raise as_input_error(error, schema.Plan, f"{type(model).__name__}.plan") from None
     plan = plan.model_copy(update={name: entry for name, entry in given if entry is not None})
     paths = [path for path, _ in model.named_modules(remove_duplicate=False) if path]
-    found = {
+    found: dict[str, Any] = {
         name: patterns.select(getattr(plan, name) or [], paths, f"plan.{name}")
         for name in _PATTERNS
     }

@@ -33,6 +33,17 @@ def _shared_parameters(model: nn.Module, units: list[str]) -> set[nn.Parameter]:
     return {parameter for parameter, count in holders.items() if count > 1}
 
 
+def _without_views(_module: nn.Module, _inputs: Any, output: Any) -> Any:
+    """A view that is later changed in place loses the hook that gathers the weights again."""
+
+    def is_view(leaf: Any) -> bool:
+        return isinstance(leaf, Tensor) and leaf.requires_grad and compat.is_view(leaf)
+
+    if not any(map(is_view, compat.tree_leaves(output))):
+        return None
+    return compat.tree_map(lambda leaf: leaf.clone() if is_view(leaf) else leaf, output)
+
+
 class Shards:
     def __init__(
         self,
@@ -49,7 +60,7 @@ class Shards:
         self._root: Any = model
         self._keep_gathered = settings.keep_gathered or mesh.layout.pipeline > 1
         self._lockstep = (
-            Lockstep(mesh) if mesh.layout.shard > 1 and any(mesh.gather(bool(units))) else None
+            Lockstep(mesh) if mesh.layout.data_ranks > 1 and any(mesh.gather(bool(units))) else None
         )
         self._watched: set[nn.Parameter] = set()
         self._units: list[Any] = []
@@ -67,6 +78,8 @@ class Shards:
         # FSDP cannot cut a scalar, and cuts only what is contiguous.
         scalars = {parameter for parameter in model.parameters() if parameter.ndim == 0}
         for parameter in model.parameters():
+            if parameter.ndim == 0 and not parameter.is_meta and not settings.offload:
+                parameter.data = parameter.data.to(mesh.device)
             if not parameter.is_contiguous():
                 parameter.data = parameter.data.contiguous()
         shared = _shared_parameters(model, units)
@@ -74,7 +87,9 @@ class Shards:
         for path in paths:
             unit, prefix = model.get_submodule(path), "expert_" if path in experts else ""
             axes = [f"{prefix}replicate"] if getattr(mesh.layout, f"{prefix}replicate") > 1 else []
-            if path and self._lockstep:  # Before FSDP's own hook, which this must precede.
+            # These come before FSDP's own hook.
+            unit.register_forward_hook(_without_views)
+            if path and self._lockstep:
                 unit.register_forward_hook(functools.partial(self._leaving, path))
             shard(
                 unit,
@@ -87,6 +102,8 @@ class Shards:
                     functools.partial(self._entering, path), prepend=True
                 )
             self._units.append(unit)
+        self._is_in_pass = False
+        model.register_forward_hook(self._release_outside_passes)
         self._names = {parameter: names[name] for name, parameter in model.named_parameters()}
         self.managed = {name for parameter, name in self._names.items() if parameter.ndim}
         self._unwatched = {
@@ -98,6 +115,11 @@ class Shards:
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
             compat.reduce_unused_parameters(unit)
+
+    def _release_outside_passes(self, *_: Any) -> None:
+        """The loop's body may run the model and then change a weight, which must be the shard."""
+        if not self._is_in_pass and not torch.is_grad_enabled():
+            self.release()
 
     def _watch_gathered(self, path: str, unit: nn.Module, _: Any) -> None:
         """Gradients arrive at FSDP's gathered parameters, which exist from the first pass on."""
@@ -142,7 +164,7 @@ class Shards:
 
     @contextlib.contextmanager
     def holding(self) -> Iterator[None]:
-        """For a pipeline, whose passes overlap: one gather at the start, one reduction at the end."""
+        """For a pipeline, whose passes overlap: one gather first, and one reduction last."""
         self.used = set()
         self.release()
         self._root.set_requires_gradient_sync(False)
@@ -153,10 +175,12 @@ class Shards:
         compat.reduce_held_gradients(self._root)
 
     def begin(self, kind: str) -> None:
+        self._is_in_pass = True
         if self._lockstep:
             self._lockstep.begin(kind)
 
     def after_pass(self) -> None:
+        self._is_in_pass = False
         if self._lockstep:
             self._lockstep.end()
 

@@ -29,7 +29,7 @@ class _Split(nn.Module):
 class Columns(nn.Linear, _Split):
     def forward(self, input: Tensor) -> Tensor:
         self.places.columns = input.ndim
-        if self.places.in_split_block:
+        if self.places.in_split_block and not self.places.is_joined:
             input = self._whole_sequence(input)
         return F.linear(input, compat.to_local(self.weight), compat.to_local(self.bias))
 
@@ -46,9 +46,13 @@ class Rows(nn.Linear, _Split):
     def forward(self, input: Tensor) -> Tensor:
         places, team = self.places, self.team
         if not places.columns and input.shape[-1] == self.in_features:  # Nothing has split it yet.
-            input = gathered(input, 1, team) if places.in_split_block else input
+            input = (
+                gathered(input, 1, team)
+                if places.in_split_block and not places.is_joined
+                else input
+            )
             input = input.chunk(team.size, -1)[team.rank]
-        places.columns, places.gathered = 0, None
+        places.columns, places.is_joined, places.gathered = 0, False, None
         partial = F.linear(input, compat.to_local(self.weight))
         output = scattered(partial, 1, team) if places.in_split_block else summed(partial, team)
         return output if self.bias is None else output + self.bias.to(output.dtype)
@@ -154,7 +158,7 @@ def split_tensors(
             module.register_parameter(name, done[whole][2])
             orders |= {f"{path}.{name}": segments} if segments else {}
         if kind is not None:
-            module.__class__ = _with_forward_of(kind, type(module))
+            module.__class__ = _with_forward_of(kind, module.__class__)
         module.team, module.places = team, places
     for name, parameter in model.named_parameters():
         if parameter in done:
@@ -183,40 +187,3 @@ def _split(
 @functools.cache
 def _with_forward_of(kind: type, original: type) -> type:
     return kind if issubclass(kind, original) else type(original.__name__, (kind, original), {})
-
-
-def split_sequences(model: nn.Module, blocks: list[str], team: Team, places: Places) -> None:
-    """The sequence is split before the first block of a stack, and joined after the last."""
-    for _, stack in itertools.groupby(blocks, key=lambda path: path.rpartition(".")[0]):
-        modules = [model.get_submodule(path) for path in stack]
-        for module in modules:
-            enter = functools.partial(_enter, team, places, module is modules[0])
-            module.register_forward_pre_hook(enter, with_kwargs=True)
-            module.register_forward_hook(
-                functools.partial(_leave, team, places, module is modules[-1])
-            )
-
-
-def _enter(team: Team, places: Places, is_first: bool, _: nn.Module, args: Any, kwargs: Any) -> Any:
-    places.in_split_block = places.splits_sequences
-    if not (is_first and places.splits_sequences):
-        return None
-    name = None if args else next(iter(kwargs))
-    x = kwargs[name] if name else args[0]
-    if x.shape[1] % team.size:
-        working = [n for n in range(2, x.shape[1] + 1) if x.shape[1] % n == 0]
-        raise InputError(
-            f"plan.sequence_parallel: a length of {x.shape[1]} does not divide among "
-            f"mesh.tensor={team.size} ranks. It divides by {listing([1, *working], 10)}."
-        )
-    mine = x.chunk(team.size, 1)[team.rank].clone(memory_format=torch.contiguous_format)
-    return (args, kwargs | {name: mine}) if name else ((mine, *args[1:]), kwargs)
-
-
-def _leave(team: Team, places: Places, is_last: bool, _: nn.Module, _args: Any, output: Any) -> Any:
-    places.in_split_block = False
-    if not (is_last and places.splits_sequences):
-        return None
-    if isinstance(output, Tensor):
-        return gathered(output, 1, team)
-    return (gathered(output[0], 1, team), *output[1:])

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 
 from oarlock.errors import InputError, LayoutMismatch, OarlockError, listing
 from oarlock.mesh.collectives import Team
-from oarlock.parallel import experts, tensor
+from oarlock.parallel import experts, sequence, tensor
 from oarlock.parallel.pipeline.chain import Chain, trace_chain
 from oarlock.parallel.plan import Plan
 from oarlock.random.places import Places
@@ -58,35 +59,45 @@ def trace_chains(model: nn.Module, plan: Plan, arguments: Arguments) -> dict[boo
     return {training: trace(_HOST, training) for training in (True, False)}
 
 
-def try_tensor_degree(model: nn.Module, plan: Plan, degree: int, arguments: Arguments) -> set[str]:
-    """Refuses a degree that fails. Returns the chain's modules whose input is split by columns."""
+def try_tensor_degree(model: nn.Module, plan: Plan, degree: int, arguments: Arguments) -> Plan:
+    """Refuses a degree that fails. Returns the plan, with what the trial has shown."""
     inside: set[str] = set()
 
-    def problem(degree: int) -> str | None:
+    def problem(plan: Plan, degree: int) -> str | None:
         found = tensor.indivisible(model, plan, degree)
-        return found or (
-            _simulate(model, plan, degree, arguments, inside) if runs_on_meta else None
-        )
+        return found or (_simulate(model, plan, degree, arguments, inside) if can_try else None)
 
     try:
-        runs_on_meta = _simulate(model, plan, 1, arguments, set()) is None
+        can_try = _simulate(model, plan, 1, arguments, set()) is None
     except OarlockError:
         raise
     except Exception:  # It cannot be copied.
-        runs_on_meta = False
-    if (cause := problem(degree)) is None:
-        return inside
-    working = [n for n in range(2, max(_MOST_DEGREES_TRIED, degree) + 1) if problem(n) is None]
+        can_try = False
+    ways = [plan]
+    if can_try and plan.sequence_parallel:
+        ways.insert(0, replace(plan, joined_at=tuple(sequence.whole_stretches(plan))))
+    for way in ways:
+        if (cause := problem(way, degree)) is None:
+            return replace(way, within_columns=frozenset(inside))
+    degrees = range(2, max(_MOST_DEGREES_TRIED, degree) + 1)
+    working = [n for n in degrees if any(problem(way, n) is None for way in ways)]
     if working or tensor.indivisible(model, plan, degree):
         raise InputError(
             f"mesh.tensor={degree} does not fit the model: {cause}.\n"
             f"Use one of these degrees: {listing([1, *working], 12)}."
         )
+    if plan.sequence_parallel and problem(replace(plan, sequence_parallel=False), degree) is None:
+        raise LayoutMismatch(
+            f"plan.sequence_parallel does not fit the model: {cause}.\n"
+            "A block's input has only part of the sequence, and the output of its columns has all "
+            "of it. Take the length from the latter, or give attention a module of its own."
+        )
     raise LayoutMismatch(
         f"mesh.tensor={degree} does not fit the model, and no other degree does: {cause}.\n"
         "A rank has only some of the heads, so attention must not reshape by a fixed head count or "
         "width. Write x.unflatten(-1, (-1, head_size)), and x.flatten(2) afterwards. "
-        "A fused projection needs an entry in plan.parts, and must be split by proportions."
+        "A fused projection needs an entry in plan.parts, and must be split by proportions.",
+        str(cause).removeprefix("in ").partition(",")[0],
     )
 
 
@@ -96,7 +107,8 @@ def _simulate(
     twin, places, team = _twin(model, _META), Places((0, degree)), Team(degree)
     if degree > 1:
         tensor.split_tensors(twin, plan, team, places, lambda mine, shape, dim: mine)
-        tensor.split_sequences(twin, plan.blocks if plan.sequence_parallel else [], team, places)
+        if plan.sequence_parallel:
+            sequence.split_sequences(twin, plan, team, places)
         experts.share_tokens(twin, team, places)
     running: list[str] = []
     opened = ""

@@ -25,15 +25,17 @@ class Places:
         """From a `columns` module to the next `rows` one, the rank of the former's output."""
         self.in_split_block = False
         """Whether tensor ranks each have a part of the sequence, outside such stretches."""
+        self.is_joined = False
+        """Whether the sequence has been gathered ahead of the next stretch."""
         self.gathered: tuple[Tensor, int, Tensor] | None = None
 
     @property
-    def split(self) -> tuple[int, bool]:
-        return self.columns, self.in_split_block
+    def split(self) -> tuple[int, bool, bool]:
+        return self.columns, self.in_split_block, self.is_joined
 
-    def return_to(self, split: tuple[int, bool]) -> None:
+    def return_to(self, split: tuple[int, bool, bool]) -> None:
         """For recomputation, which has to start where the first run did."""
-        self.columns, self.in_split_block = split
+        self.columns, self.in_split_block, self.is_joined = split
         self.gathered = None
 
     def positions(self, length: int, device: torch.device) -> Tensor:
@@ -47,7 +49,7 @@ class Places:
         # Attention's own tensors have the heads, not the features, split.
         has_heads = self.columns and len(shape) >= max(self.columns, 3)
         if len(shape) > 1 and not has_heads:
-            if self.in_split_block and not self.columns:
+            if self.in_split_block and not self.columns and not self.is_joined:
                 whole = self.positions(shape[0] * self.tensor_size, device)
                 found[0] = whole.chunk(self.tensor_size)[self.tensor_rank]
             elif self.splits_sequences and self.context_size > 1:

@@ -27,6 +27,8 @@ class Block:
     bases: dict[str, Path] = field(default_factory=dict)
     # Arguments that were written for a type that a later file or override replaced.
     leftovers: set[str] = field(default_factory=set)
+    # Arguments that follow from another setting, and so are not written out.
+    implied: set[str] = field(default_factory=set)
 
     @classmethod
     def parse(cls, value: Any) -> "Block":

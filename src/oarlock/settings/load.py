@@ -1,5 +1,6 @@
 """From a target, keywords and overrides to checked settings, and back to YAML."""
 
+import functools
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -118,9 +119,13 @@ def to_data(value: Any) -> Any:
     if isinstance(value, Block):
         if hasattr(value.type, "as_settings") and not isinstance(value.type, type):
             return to_data(value.type.as_settings())
+        if isinstance(value.type, functools.partial):
+            given = {"args": value.type.args} if value.type.args else {}
+            return to_data(Block(value.type.func, given | value.type.keywords | value.arguments))
         is_object = not isinstance(value.type, str) and not value.is_factory()
         name = f"<{describe(value.type)}>" if is_object else to_data(value.type)
-        return {"type": name, **to_data(value.arguments)}
+        written = {n: item for n, item in value.arguments.items() if n not in value.implied}
+        return {"type": name, **to_data(written)}
     if isinstance(value, dict):
         return {
             name if type(name) in _SCALARS else str(name): to_data(item)

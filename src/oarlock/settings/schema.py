@@ -34,7 +34,7 @@ class Data(Section):
     prefetch: Count = 2
     """Steps that each worker loads ahead."""
     share: bool = False
-    """Has one of the tensor and context ranks that need a batch read it, and send it to the others."""
+    """Of the tensor and context ranks that need a batch, one reads it and sends it on."""
     pin_memory: bool = True
     """Page-locks batches, so that their copy to a GPU overlaps with computation."""
 
@@ -111,7 +111,7 @@ class Plan(Section):
     vocabulary: Names | None = None
     """Embeddings and output layers whose entries can be split."""
     sequence_parallel: bool | None = None
-    """Has tensor ranks also split the sequence, in those parts of the blocks that all would repeat."""
+    """Tensor ranks also split the sequence, in the parts of a block that all would repeat."""
     chain: Names | None = None
     """The modules that `forward` applies in turn."""
     sequence_fields: Names | None = None
@@ -132,7 +132,7 @@ class Pipeline(Section):
     stages_per_rank: Count | None = None
     """For the interleaved and looped schedules. 2 by default."""
     cuts: Names | None = None
-    """The modules with which the second and later stages begin. By default they balance the cost."""
+    """The modules with which the later stages begin. By default they balance the cost."""
 
 
 class Log(Section):

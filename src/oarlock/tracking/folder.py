@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
@@ -15,6 +16,7 @@ from oarlock.durable import write_whole
 from oarlock.errors import InputError, listing
 
 _MARK = "# The resolved settings of an Oarlock run.\n"
+_OUTPUT = re.compile(r"[\w-]*-\d{8,}\.(txt|png)")
 # The data workers of a killed job hold its lock until they notice, which takes up to 5 seconds.
 _LOCK_PATIENCE = 6
 
@@ -43,7 +45,8 @@ class RunFolder:
 
     def _written(self) -> list[Path]:
         """The settings come last: a folder is a run's for as long as they are in it."""
-        paths = self.scratch, self.outputs, self.metrics, self.log, self._progress, self.settings
+        outputs = [path for path in self.outputs.glob("*") if _OUTPUT.fullmatch(path.name)]
+        paths = self.scratch, *outputs, self.metrics, self.log, self._progress, self.settings
         return [path for path in paths if path.exists()]
 
     def holds_a_run(self) -> bool:
@@ -51,6 +54,9 @@ class RunFolder:
             return False
         with self.settings.open("rb") as file:
             return file.readline(200).strip() == _MARK.strip().encode()
+
+    def saves_to(self, location: str) -> bool:
+        return self.holds_a_run() and self.progress().location == location
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:

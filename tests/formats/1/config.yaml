@@ -14,6 +14,7 @@ data:
   collate: null
   workers: null
   prefetch: 2
+  share: false
   pin_memory: true
 batch:
   size: 8
@@ -51,7 +52,15 @@ plan:
   blocks: null
   columns: null
   rows: null
+  parts: null
+  vocabulary: null
+  sequence_parallel: null
   chain: null
+  sequence_fields: null
+pipeline:
+  schedule: 1f1b
+  stages_per_rank: null
+  cuts: null
 log:
   every: 4
 evaluate:

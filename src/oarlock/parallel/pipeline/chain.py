@@ -80,7 +80,8 @@ class _Watch:
         after = f"after {self._paths[len(self.calls) - 1]}" if self.calls else "at its start"
         raise LayoutMismatch(
             f"plan.chain: forward does work outside the chain, {after}: it {use} {kind}. "
-            "A pipeline would skip that. Move the work into a module, and list it in plan.chain."
+            "A pipeline would skip that. Move the work into a module, and list it in plan.chain.",
+            f"forward, {after}",
         )
 
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> None:

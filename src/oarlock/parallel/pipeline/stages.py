@@ -36,7 +36,7 @@ def cut(
         starts = [0, *map(paths.index, given)]
         if len(starts) != count or starts != sorted(set(starts)):
             raise InputError(
-                f"pipeline.cuts: {count} stages need {count - 1} cuts, in the chain's order and "
+                f"pipeline.cuts: {count} stages need {count - 1} cuts, in order and "
                 f"after its start. Given: {listing(given)}."
             )
     return [range(start, stop) for start, stop in itertools.pairwise([*starts, len(paths)])]
@@ -93,8 +93,8 @@ class Stages:
             if not self.has(path):
                 parent, _, name = path.rpartition(".")
                 self._absent.append((model.get_submodule(parent), name, model.get_submodule(path)))
-        for parent, name, _ in self._absent:
-            parent.register_module(name, None)
+        for holder, name, _ in self._absent:
+            holder.register_module(name, None)
         kept = set(model.modules())
         for module in {m for _, _, absent in self._absent for m in absent.modules()} - kept:
             parameters, buffers = compat.tensor_tables(module)

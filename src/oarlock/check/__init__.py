@@ -1,0 +1,1 @@
+"""`oarlock check`: a few steps on a layout, against the same in one process."""

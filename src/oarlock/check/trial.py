@@ -1,0 +1,115 @@
+"""Runs a few steps on this rank, and keeps all that there is to compare."""
+
+import contextlib
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from oarlock.check.witness import Testimony, Witness
+from oarlock.checkpoint.saver import Saver
+from oarlock.checkpoint.snapshot import Snapshot
+from oarlock.checkpoint.storage import folder_name, open_store
+from oarlock.data.fingerprint import digest_of_sample
+from oarlock.data.sources import is_collated
+from oarlock.data.transfer import map_tensors
+from oarlock.engine.job import Job
+from oarlock.engine.trainer import Trainer
+from oarlock.mesh.parts import part_of
+from oarlock.parallel.plan import Plan
+from oarlock.settings import Settings
+from oarlock.tracking.folder import RunFolder
+
+STEPS = 3
+
+
+@dataclass
+class Trial:
+    """Its tensors are in `folder`, as checkpoints, so that no rank has to gather them."""
+
+    folder: Path
+    layout: str
+    batch: str
+    plan: Plan
+    trainable: list[str]
+    losses: dict[int, float] = field(default_factory=dict)
+    samples: dict[int, str] = field(default_factory=dict)
+    testimonies: list[Testimony] = field(default_factory=list)
+
+
+class _WatchedTask:
+    def __init__(self, task: Any, witness: Witness) -> None:
+        self._task, self._witness = task, witness
+
+    def __call__(self, output: Any, batch: Any, context: Any, samples: int) -> Any:
+        self._witness.has_drawn()
+        metrics, testimony = self._task(output, batch, context, samples), self._witness.testimony
+        testimony.task_draws |= self._witness.has_drawn()
+        testimony.counts_samples &= bool(metrics["loss"].count == samples)
+        return metrics
+
+
+def run_trial(
+    settings: Settings,
+    folder: Path,
+) -> Trial:
+    """All of the steps, or only the last if the folder has been handed a checkpoint."""
+    run = RunFolder(folder / "run")
+    with contextlib.ExitStack() as cleanup:
+        job = Job(settings, run, False, {}, cleanup, is_quiet=True)
+        trainer = job.trainer
+        mesh, model, saver = trainer.mesh, trainer.model, Saver(trainer.mesh)
+        trainable = [name for name, (_, is_trained) in model.sizes.items() if is_trained]
+        trial = Trial(folder, str(mesh.layout), str(trainer.data.shares), model.plan, trainable)
+        trainer.data.train.source.observe = lambda *read: trial.samples.update(_digests(*read))
+        witness = Witness(model.module, model.scope, mesh.place)
+        if trainer.finished_steps == 0:
+            _dump(trainer, saver, folder)
+        for micro_batches in job.batches():
+            with contextlib.ExitStack() as watch:
+                if trainer.finished_steps == 0:
+                    watch.enter_context(witness.watching())
+                    watch.callback(setattr, trainer.passes, "task", trainer.passes.task)
+                    trainer.passes.task = _WatchedTask(trainer.task, witness)
+                step = job.make_step(trainer.step(micro_batches))
+            trial.losses[step.number] = step.loss
+            _dump(trainer, saver, folder)
+            if step.number == STEPS:
+                break
+            if step.number == STEPS - 1:
+                step.save()
+            job.after(step)
+        for samples in mesh.gather(trial.samples):
+            # Ranks that have the same position must have the same sample.
+            trial.samples |= {
+                n: d if trial.samples.get(n, d) == d else "" for n, d in samples.items()
+            }
+        trial.testimonies = mesh.gather_on_main(witness.testimony)
+    return trial
+
+
+def hand_over_checkpoint(source: Trial, folder: Path) -> None:
+    name = Path("run", "checkpoints", folder_name(STEPS - 1))
+    shutil.copytree(source.folder / name, folder / name)
+
+
+def _digests(positions: range, samples: Any) -> dict[int, str]:
+    if is_collated(samples, len(positions)):
+        samples = [_row(samples, number) for number in range(len(positions))]
+    return {n: digest_of_sample(sample) for n, sample in zip(positions, samples, strict=False)}
+
+
+def _row(batch: Any, number: int) -> Any:
+    return map_tensors(lambda field: field[number] if field.ndim else field, batch)
+
+
+@torch.no_grad()
+def _dump(trainer: Trainer, saver: Saver, folder: Path) -> None:
+    snapshot = Snapshot({"step": trainer.finished_steps})
+    for name, parameter in trainer.model.parameters.items():
+        snapshot.shared[f"weight/{name}"] = part_of(parameter)
+        if parameter.grad is not None:
+            snapshot.shared[f"gradient/{name}"] = part_of(parameter.grad, like=parameter)
+    saver.save(open_store(folder / "tensors"), trainer.finished_steps, snapshot, wait=True)

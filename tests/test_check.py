@@ -1,0 +1,103 @@
+"""`oarlock check` passes what is right, and names what is not."""
+
+import json
+import os
+
+import pytest
+from support.files import write
+from support.processes import command
+
+FLAWED, FUSED = "model.type=support.flawed:Flawed", "model.type=support.attention:Fused"
+
+
+def verdict(*arguments, status):
+    return json.loads(
+        command("check", write("run.yaml"), "--json", *arguments, status=status).stdout
+    )
+
+
+def test_a_sound_layout_passes_and_writes_nothing():
+    shown = command(
+        "check", write("run.yaml"), "mesh.tensor=2", "mesh.pipeline=2", "precision=bf16"
+    ).stdout
+    assert shown.count(" same") == 7
+    assert "Warning" not in shown
+    assert os.listdir() == ["run.yaml"]
+
+
+def test_a_recipe_passes_and_so_does_one_process():
+    small = (
+        "model.width=32",
+        "model.depth=2",
+        "vars.length=8",
+        "batch.size=4",
+        "task.sample_tokens=0",
+    )
+    text = write("text.txt", "the cat sat " * 50)
+    command("check", "lm-moe", f"data.path={text}", *small, "mesh.expert=2", "mesh.context=2")
+    found = verdict(FLAWED, "model.flaw=none", "steps=1", status=0)
+    assert (found["ok"], found["reference"]) == (True, "12 samples = 1 rank x 3 passes x 4 samples")
+    assert found["warnings"] == [
+        "These trainable parameters got no gradient: spare.weight, spare.bias."
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "module", "cause"),
+    [
+        (
+            [FUSED, "model.how=fixed count", "mesh.tensor=2"],
+            "blocks.0.attention",
+            "fixed head count",
+        ),
+        (
+            [FUSED, "model.how=fixed shape", "mesh.tensor=2"],
+            "blocks.0.attention",
+            "fixed head count",
+        ),
+        (
+            [FUSED, "plan.parts={}", "mesh.tensor=2"],
+            "blocks.0.attention",
+            "parts: {blocks.*.attention.qkv: 3}",
+        ),
+        (
+            [FLAWED, "model.flaw=outside", "mesh.pipeline=2"],
+            "forward, after output",
+            "outside the chain",
+        ),
+        ([FLAWED, "model.flaw=batch norm", "--nproc=2"], "last_norm.norm", "Batch norm"),
+        ([FLAWED, "model.flaw=noise", "mesh.shard=2"], "last_norm", "global random generator"),
+        (
+            ["task.type=support.flawed:plain_mean", "--nproc=2"],
+            "task",
+            "oarlock.Mean(total, count)",
+        ),
+        (
+            ["task.type=support.flawed:Forgetful"],
+            "the model or the task",
+            "A checkpoint lacks some state",
+        ),
+        (
+            ["data.train.type=support.flawed:OwnGenerator", "--nproc=2"],
+            "data.train",
+            "function of its position",
+        ),
+    ],
+)
+def test_a_flaw_is_located_and_explained(arguments, module, cause):
+    found = verdict(*arguments, status=1)
+    assert (found["ok"], found["module"]) == (False, module)
+    assert cause in found["cause"]
+
+
+def test_the_table_shows_where_the_results_part():
+    arguments = "task.type=support.flawed:plain_mean", "batch.micro=5"
+    lines = command("check", write("run.yaml"), *arguments, status=1).stdout.splitlines()
+    outcomes = {line[:23].strip(): line[23:34].strip() for line in lines[3:8]}
+    assert list(outcomes.values()) == ["same", "same", "DIFFERENT", "DIFFERENT", "DIFFERENT"]
+    assert "The results first part in task." in lines
+
+
+def test_a_mistake_in_the_settings_is_no_verdict():
+    for mistake in ("model.widht=3", "mesh.tensor=3"):
+        assert command("check", write("run.yaml"), "--json", mistake, status=2).stdout == ""

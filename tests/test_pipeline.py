@@ -1,0 +1,236 @@
+"""Chains, cuts and schedules."""
+
+import functools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import models
+from support.matrix import SCHEDULES
+from support.models import regression_settings, transformer_settings
+from support.processes import on_ranks
+from support.traces import assert_same, joined, plain_loop, traced
+from torch import nn
+from torch.utils.data import default_collate
+
+import oarlock
+from oarlock.parallel.pipeline.schedules import Schedule
+from oarlock.parallel.pipeline.stages import cut
+from oarlock.settings.schema import Pipeline
+
+TWO = "mesh.pipeline=2"
+
+
+def lopsided():
+    """The last stage's gradients are about 100 times the first's."""
+    model = nn.Sequential(nn.Linear(5, 4), nn.ReLU(inplace=True), nn.Linear(4, 2))
+    model[2].weight.data /= 100
+    return model
+
+
+def test_clipping_uses_one_global_norm():
+    expected = plain_loop(lopsided, models.Points(), models.squared_error, 8, clip=0.01)
+    gradients = expected.gradients[0]
+    assert gradients["2.weight"].norm() > 50 * gradients["0.weight"].norm()
+    settings = regression_settings(model=lopsided, clip=0.01, plan={"chain": ["*"]})
+    assert_same(traced(settings, TWO, "pipeline.cuts='1'", ranks=2), expected)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zbv"])
+def test_tied_and_sharded_weights_on_the_first_and_last_stage(schedule):
+    expected = plain_loop(models.Transformer, models.Sequences(), models.token_loss, clip=0.5)
+    layout = TWO, "mesh.shard=2", f"pipeline.schedule={schedule}"
+    parts = [
+        traced(transformer_settings(clip=0.5), *layout, ranks=4, out="run", last_step=n)
+        for n in (1, None)
+    ]
+    assert_same(joined(*parts), expected)
+
+
+def test_a_frozen_first_stage():
+    def frozen():
+        model = models.Transformer(tied=False)
+        model.table.requires_grad_(False)
+        return model
+
+    expected = plain_loop(frozen, models.Sequences(), models.token_loss)
+    settings = transformer_settings(freeze="table", **{"model.tied": False})
+    assert_same(traced(settings, TWO, "pipeline.cuts=layers.0", "mesh.shard=2", ranks=4), expected)
+
+
+def trimmed(samples):
+    batch = default_collate(samples)
+    length = (batch["labels"] != models.UNSCORED).sum(1).max()
+    return {name: field[:, :length] for name, field in batch.items()}
+
+
+def test_the_length_may_change_with_every_micro_batch():
+    expected = plain_loop(models.Transformer, models.Sequences(), models.token_loss)
+    settings = transformer_settings(**{"data.collate": trimmed, "batch.micro": 2})
+    assert_same(traced(settings, TWO, "pipeline.schedule=interleaved_1f1b", ranks=2), expected)
+
+
+class Mixer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(16, 16)
+
+    def forward(self, x, skip, tokens, context, squash=False):
+        mixed = self.linear(x + skip) + tokens[..., None] / 10 + context.randn(1, 16)
+        return {"hidden": mixed.tanh() if squash else mixed, "penalty": mixed.square().mean((1, 2))}
+
+
+class Skipping(nn.Module):
+    """Modules take batch fields, constants, and the output of any module before them."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.layer = nn.Embedding(14, 16), models.Layer(16, 0.2)
+        self.mixer, self.output = Mixer(), nn.Linear(16, 14)
+        self.plan = {"chain": ["table", "layer", "mixer", "output"]}
+
+    def forward(self, tokens, context):
+        start = self.table(tokens)
+        mixed = self.mixer(
+            self.layer(start), start, tokens=tokens, context=context, squash=self.training
+        )
+        return self.output(mixed["hidden"]), mixed["penalty"]
+
+
+def penalised(output, batch):
+    loss = models.token_loss(output[0], batch)["loss"]
+    return oarlock.Mean(loss.total + output[1].sum(), loss.count)
+
+
+def test_a_chain_with_fields_skips_and_several_outputs():
+    settings = transformer_settings(
+        model=Skipping, task=penalised, **{"data.validation": models.Sequences(5)}
+    )
+    found, expected = traced(settings, "mesh.pipeline=4", ranks=4), traced(settings)
+    assert_same(found, expected)
+    assert found.records[-1] == pytest.approx(expected.records[-1], abs=1e-12)
+
+
+class Outside(models.Transformer):
+    def __init__(self, how: str):
+        super().__init__()
+        self.how = how
+
+    def forward(self, tokens):
+        x = self.table(tokens + 0 if self.how == "first" else tokens)
+        x = x.mul_(2) if self.how == "in place" else x
+        x = x * 2 if self.how == "in training" and self.training else x
+        for layer in self.layers[::-1] if self.how == "reversed" else self.layers:
+            x = layer(x)
+        logits = self.output(x if self.how == "skipped" else self.last_norm(x))
+        return logits / 2 if self.how == "last" and logits.sum().item() else logits
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [
+        ("first", "outside the chain, at its start: it gives table a tensor"),
+        ("in place", "outside the chain, after table"),
+        ("in training", "outside the chain, after table"),
+        ("reversed", "calls layers.1 where the chain has layers.0"),
+        ("skipped", "calls output where the chain has last_norm"),
+        ("last", "after output: it returns a tensor"),
+    ],
+)
+def test_a_chain_that_is_not_what_forward_does_is_refused(how, message):
+    with pytest.raises(oarlock.OarlockError, match=message) as caught:
+        traced(transformer_settings(model={"type": Outside, "how": how}), TWO, ranks=2)
+    assert caught.value.exit_status == 2
+
+
+@pytest.mark.parametrize(
+    ("layout", "message"),
+    [
+        (
+            "plan.chain=[]",
+            r"(?s)Add something like.*chain: \[table, layers.\*, last_norm, output\]",
+        ),
+        ("pipeline.cuts=[layer.1]", "Did you mean 'layers.1'"),
+        ("pipeline.cuts=[layers.0,layers.1]", "2 stages need 1 cuts"),
+        ("pipeline.schedule=looped_bfs pipeline.stages_per_rank=3", "5 stages at most"),
+        ("pipeline.stages_per_rank=2", "1f1b has 1, not 2"),
+        ("pipeline.schedule=dualpipev batch.size=3", "needs 4 micro-batches.*Use 4"),
+        ("pipeline.schedule=zbv compile=true", "compiled code cannot"),
+    ],
+)
+def test_a_pipeline_that_cannot_be_is_refused(layout, message):
+    with pytest.raises(oarlock.OarlockError, match=message):
+        traced(transformer_settings(), TWO, *layout.split(), ranks=2)
+
+
+@given(st.lists(st.integers(0, 50), min_size=3, max_size=8))
+def test_cuts_make_the_slowest_stage_as_cheap_as_can_be(costs):
+    def slowest(starts):
+        return max(
+            sum(costs[a:b]) + b - a for a, b in zip(starts, [*starts[1:], len(costs)], strict=True)
+        )
+
+    stages = cut([str(n) for n in range(len(costs))], costs, 3, None, ())
+    every = [[0, a, b] for a in range(1, len(costs)) for b in range(a + 1, len(costs))]
+    assert slowest([stage.start for stage in stages]) == min(map(slowest, every))
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_every_schedule_finishes_for_every_count_that_it_takes(name):
+    for ranks, count in [(ranks, count) for ranks in (2, 3, 4) for count in range(1, 14)]:
+        schedule = Schedule.of(Pipeline(schedule=name), ranks)
+        if not schedule.takes(count):
+            continue
+        queues, done = [schedule.actions(rank, count) for rank in range(ranks)], set()
+        last = len(schedule.owners) - 1
+        while any(queues):
+            before = len(done)
+            for rank, queue in enumerate(queues):
+                for kind, stage, micro in queue[:1]:
+                    needs = {"F": ("F", stage - 1), "W": ("I", stage)}.get(
+                        kind, ("I", stage + 1) if stage < last else ("F", stage)
+                    )
+                    if needs == ("F", -1) or (*needs, micro) in done:
+                        assert schedule.owners[stage] == rank
+                        done |= {(part, stage, micro) for part in kind.replace("B", "IW")}
+                        queue.pop(0)
+            assert len(done) > before, (ranks, count)
+        assert len(done) == 3 * (last + 1) * count
+
+
+def _order_of_work(out, schedule):
+    events = []
+
+    def note(kind, *_):
+        events.append(kind)
+
+    settings = transformer_settings(steps=2, batch={"size": 4}, **{"model.depth": 4})
+    for step in oarlock.train(
+        None, TWO, "runtime.device=cpu", f"pipeline.schedule={schedule}", out=out, **settings
+    ):
+        layer = [layer for layer in step.model.layers if layer is not None][-1]
+        layer.register_forward_hook(functools.partial(note, "F"))
+        layer.first_norm.bias.register_hook(functools.partial(note, "b"))
+        layer.widen.weight.register_hook(functools.partial(note, "w"))
+    return "".join(events)
+
+
+def test_the_schedules_really_differ():
+    orders = {name: on_ranks(2, _order_of_work, name, name) for name in ("gpipe", "1f1b", "zbv")}
+    assert orders["gpipe"][0] == "FFFF" + "wb" * 4
+    assert orders["1f1b"] == ["FFwbFwbFwbwb", "Fwb" * 4]
+    # The later layer's weight gets its gradient after the pass has gone by.
+    assert all(order.index("b") < order.index("w") for order in orders["zbv"])
+
+
+def test_a_stream_is_not_used_up_by_the_trial():
+    expected = plain_loop(models.perceptron, models.Points(40), models.squared_error, 8)
+    settings = regression_settings(
+        plan={"chain": ["*"]},
+        **{
+            "data.train": functools.partial(
+                iter, list(zip(models.Points().inputs, models.Points().targets, strict=True))
+            )
+        },
+    )
+    assert_same(traced(settings, TWO, ranks=2), expected)

@@ -1,0 +1,84 @@
+"""Tensor and sequence parallel."""
+
+import functools
+
+import pytest
+import torch
+from support import matrix, models
+from support.attention import Fused
+from support.models import transformer_settings
+from support.processes import on_ranks
+from support.traces import assert_same, plain_loop, traced
+
+import oarlock
+
+SP = matrix.SEQUENCE_PARALLEL
+
+
+def _replicated_weights(out):
+    settings = transformer_settings(
+        model={"type": Fused, "how": "normed"}, precision="fp32", optimizer="adamw"
+    )
+    run = oarlock.train(None, "mesh.tensor=4", SP, "runtime.device=cpu", out=out, **settings)
+    run.finish()
+    return {n: p.detach() for n, p in run.model.named_parameters() if not hasattr(p, "placements")}
+
+
+def test_sequence_parallel_with_a_norm_on_queries_and_keys(tmp_path):
+    normed = functools.partial(Fused, "normed")
+    expected = plain_loop(normed, models.Sequences(), models.token_loss)
+    assert_same(traced(transformer_settings(model=normed), "mesh.tensor=2", SP, ranks=2), expected)
+    first, *others = on_ranks(4, _replicated_weights, tmp_path)
+    assert "blocks.0.attention.head_norm.weight" in first
+    torch.testing.assert_close(others, [first] * 3, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("layout", ["", f"{SP} recompute=true"])
+def test_dropout_on_attention_weights(layout):
+    settings = transformer_settings(model={"type": Fused, "dropout": 0.3})
+    assert_same(traced(settings, "mesh.tensor=2", *layout.split(), ranks=2), traced(settings))
+
+
+def test_rows_without_columns():
+    expected = plain_loop(models.Transformer, models.Sequences(), models.token_loss)
+    assert_same(
+        traced(transformer_settings(), "mesh.tensor=2", "plan.columns=[]", ranks=2), expected
+    )
+
+
+@pytest.mark.parametrize("field", ["tokens", "labels"])
+def test_an_id_outside_a_split_vocabulary_still_fails(field):
+    data = matrix.Packed()
+    getattr(data, field)[5, 0] = 13
+    with pytest.raises(oarlock.OarlockError, match=r"out of (range|bounds)"):
+        traced(matrix.SUBJECTS["lm"].settings(**{"data.train": data}), "mesh.tensor=2", ranks=2)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout", "message"),
+    [
+        (3, "", r"(?s)16 features of layers.0.query do not divide by 3.*degrees: 1, 2, 4\."),
+        (
+            2,
+            "model.width=12",
+            r"(?s)mesh.tensor=2 does not fit the model: in layers.0.*degrees: 1, 3\.",
+        ),
+        (5, f"model.width=40 {SP}", r"(?s)length of 12 does not divide.*degrees: 1, 2\."),
+        (
+            2,
+            "plan.columns=[] plan.rows=[]",
+            r"(?s)Add something like.*columns: \[layers\.\*\.query",
+        ),
+        (2, "plan.columns=[layers.*.first_norm]", "is a LayerNorm, not an nn.Linear"),
+        (2, "plan.vocabulary=[output]", "table.weight is tied to output"),
+        (
+            2,
+            "plan.columns=[output] plan.rows=[] model.tied=false",
+            "never reaches a module in plan.rows",
+        ),
+    ],
+)
+def test_a_split_that_cannot_be_is_refused(ranks, layout, message):
+    with pytest.raises(oarlock.OarlockError, match=message) as caught:
+        traced(transformer_settings(), f"mesh.tensor={ranks}", *layout.split(), ranks=ranks)
+    assert caught.value.exit_status == 2
