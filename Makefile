@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 # Copies of the data sets, for a machine that cannot download them.
 MNIST ?=
 SHAKESPEARE ?=
@@ -11,7 +12,7 @@ demo: .venv/installed
 	$(BIN)/oarlock train lm --out runs/demo --overwrite
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	$(PYTEST)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -20,7 +21,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 matrix: .venv/installed-dev
-	$(BIN)/pytest -m "long or not long" tests/test_matrix.py tests/test_compile.py
+	$(PYTEST) -m "long or not long" tests/test_matrix.py tests/test_compile.py
 
 recipes: .venv/installed
 	$(BIN)/python -m acceptance.recipes $(if $(MNIST),--mnist "$(MNIST)") \

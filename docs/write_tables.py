@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from pathlib import Path
 
 from oarlock.settings.problems import section_in
@@ -31,7 +32,38 @@ def settings_table():
     return ["| Key | Meaning | Default |", "|---|---|---|", *_setting_rows(Settings)]
 
 
-TABLES = {"settings.md": settings_table}
+def support_table():
+    sys.path.append(str(DOCS.parent / "tests"))
+    from support.matrix import CASES, SUBJECTS
+
+    def cell(cases):
+        names = {"": "yes", "true": "sequence parallel"}
+        values = [case.extra.rpartition("=")[2] for case in cases]
+        return [names.get(value, value) for value in values]
+
+    rows = {}
+    for case in CASES:
+        if case.precision == "fp64":
+            rows.setdefault(frozenset(case.axes), []).append(case)
+    lines = [
+        f"| Axes | {' | '.join(f'`{name}`' for name in SUBJECTS)} |",
+        "|---" * (len(SUBJECTS) + 1) + "|",
+    ]
+    for cases in sorted(rows.values(), key=lambda cases: len(cases[0].axes)):
+        cells = [cell([case for case in cases if case.subject == name]) for name in SUBJECTS]
+        lines.append(f"| {' + '.join(cases[0].axes)} | {' | '.join(map(_shortened, cells))} |")
+    return lines
+
+
+def _shortened(cell):
+    from support.matrix import SCHEDULES
+
+    if set(SCHEDULES) - set(cell) == {Settings.model_fields["pipeline"].default.schedule}:
+        cell = [entry for entry in cell if entry not in SCHEDULES] + ["every schedule"]
+    return ", ".join(cell)
+
+
+TABLES = {"settings.md": settings_table, "axes.md": support_table}
 
 
 def rewritten(page):

@@ -1,7 +1,10 @@
 import pytest
+import torch
 from hypothesis import settings
 
 pytest.register_assert_rewrite("support")
+
+torch.set_num_threads(1)  # Tests run side by side, on tiny models.
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import faulthandler
+import gc
 import multiprocessing
 import os
 import pickle
@@ -101,6 +102,7 @@ def _rank(work: Callable[[], Any], variables: dict[str, str], pipe: Connection) 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The launcher gets it too, and ends the ranks.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     _end_with_launcher()
+    gc.freeze()  # Searching what the fork inherited would copy every page of it.
     with contextlib.suppress(OSError, ValueError):  # Standard error may not be a file.
         faulthandler.enable()
     os.environ.update(variables)

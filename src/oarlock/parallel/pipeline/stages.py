@@ -43,7 +43,7 @@ def cut(
 
 
 def _balanced(costs: list[int], allowed: list[int], count: int) -> list[int]:
-    """The slowest stage sets the pace, so it is made as cheap as it can be; then the others even."""
+    """The slowest stage sets the pace, so it is made as cheap as can be; then the rest even."""
     before = list(itertools.accumulate((cost + 1 for cost in costs), initial=0))
     best = {stop: (before[stop], before[stop] ** 2, [0]) for stop in [*allowed, len(costs)]}
     for _ in range(count - 1):
