@@ -65,7 +65,7 @@ def test_a_recipe_passes_and_so_does_one_process():
             "forward, after output",
             "outside the chain",
         ),
-        ([FLAWED, "model.flaw=batch norm", "--nproc=2"], "last_norm.norm", "Batch norm"),
+        ([FLAWED, "model.flaw=batch norm", "mesh.tensor=2"], "last_norm.norm", "Batch norm"),
         ([FLAWED, "model.flaw=noise", "mesh.shard=2"], "last_norm", "global random generator"),
         (
             ["task.type=support.flawed:plain_mean", "--nproc=2"],

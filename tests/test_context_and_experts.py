@@ -16,8 +16,9 @@ from oarlock.random.places import zigzag
 
 
 class Encoder(nn.Module):
-    def __init__(self, causal: bool):
+    def __init__(self, causal: bool, dropout: float = 0.0):
         super().__init__()
+        self.dropout = nn.Dropout(dropout)
         self.table, self.places = nn.Embedding(models.VOCABULARY, 8), nn.Embedding(models.LENGTH, 8)
         self.positions, self.attend = oarlock.nn.Positions(), oarlock.nn.Attention(causal)
         self.qkv, self.output = nn.Linear(8, 24), nn.Linear(8, models.VOCABULARY)
@@ -25,7 +26,7 @@ class Encoder(nn.Module):
     def forward(self, tokens):
         x = self.table(tokens) + self.places(self.positions(tokens))
         heads = self.qkv(x).unflatten(-1, (3, 2, 4)).permute(2, 0, 3, 1, 4)
-        return self.output(self.attend(*heads).transpose(1, 2).flatten(2))
+        return self.output(self.dropout(self.attend(*heads)).transpose(1, 2).flatten(2))
 
 
 @pytest.mark.parametrize("causal", [True, False])
@@ -34,6 +35,14 @@ def test_a_users_model_with_learnt_positions_on_three_ranks(causal):
     expected = plain_loop(model, models.Sequences(), models.token_loss)
     settings = transformer_settings(model=model, plan={"sequence_fields": ["tokens", "labels"]})
     assert_same(traced(settings, "mesh.context=3", ranks=3), expected)
+
+
+def test_dropout_on_the_heads_and_a_misspelt_field():
+    settings = transformer_settings(model={"type": Encoder, "causal": True, "dropout": 0.3})
+    settings["plan"] = {"sequence_fields": ["tokens", "labels"]}
+    assert_same(traced(settings, "mesh.context=2", ranks=2), traced(settings))
+    with pytest.raises(oarlock.OarlockError, match="Did you mean 'labels'"):
+        traced(settings, "mesh.context=2", "plan.sequence_fields=[tokens,lables]", ranks=2)
 
 
 def test_documents_of_three_seven_and_six_tokens_do_not_see_each_other():

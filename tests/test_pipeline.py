@@ -1,8 +1,10 @@
 """Chains, cuts and schedules."""
 
+import dataclasses
 import functools
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import models
@@ -111,12 +113,52 @@ def test_a_chain_with_fields_skips_and_several_outputs():
     assert found.records[-1] == pytest.approx(expected.records[-1], abs=1e-12)
 
 
+@dataclasses.dataclass
+class Hidden:
+    values: torch.Tensor
+
+
+class Wrapping(nn.Linear):
+    def forward(self, x, shift):
+        return Hidden(super().forward(x.values if isinstance(x, Hidden) else x).tanh() + shift)
+
+
+class Unwrapping(nn.Linear):
+    def forward(self, hidden, scale):
+        return super().forward(hidden.values) * scale
+
+
+class Unusual(nn.Module):
+    """A backbone without gradients, a module called twice, a dataclass, and its own tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.backbone, self.twice, self.head = nn.Linear(5, 4), Wrapping(4, 4), Unwrapping(4, 2)
+        self.shift = nn.Parameter(torch.randn(4))
+        self.register_buffer("scale", torch.tensor([2.0, 3.0]))
+        self.plan = {"chain": ["backbone", "twice", "twice", "head"]}
+
+    def forward(self, inputs):
+        with torch.no_grad():
+            features = self.backbone(inputs)
+        return self.head(self.twice(self.twice(features, self.shift), self.shift), self.scale)
+
+
+def test_an_unusual_but_sound_chain():
+    expected = plain_loop(Unusual, models.Points(), models.squared_error, 8)
+    assert expected.gradients[0]["backbone.weight"] is None
+    assert_same(traced(regression_settings(model=Unusual), "mesh.pipeline=3", ranks=3), expected)
+
+
 class Outside(models.Transformer):
     def __init__(self, how: str):
         super().__init__()
         self.how = how
+        if how == "hook":
+            self.register_forward_hook(lambda *_: None)
 
-    def forward(self, tokens):
+    def forward(self, tokens, context):
+        tokens = tokens.flip(1) if self.how == "later" and context.step > 5 else tokens
         x = self.table(tokens + 0 if self.how == "first" else tokens)
         x = x.mul_(2) if self.how == "in place" else x
         x = x * 2 if self.how == "in training" and self.training else x
@@ -130,6 +172,8 @@ class Outside(models.Transformer):
     ("how", "message"),
     [
         ("first", "outside the chain, at its start: it gives table a tensor"),
+        ("later", "it reads context.step"),
+        ("hook", "the model has a forward hook"),
         ("in place", "outside the chain, after table"),
         ("in training", "outside the chain, after table"),
         ("reversed", "calls layers.1 where the chain has layers.0"),

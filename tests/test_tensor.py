@@ -9,6 +9,7 @@ from support.attention import Fused
 from support.models import transformer_settings
 from support.processes import on_ranks
 from support.traces import assert_same, plain_loop, traced
+from torch import nn
 
 import oarlock
 
@@ -82,3 +83,27 @@ def test_a_split_that_cannot_be_is_refused(ranks, layout, message):
     with pytest.raises(oarlock.OarlockError, match=message) as caught:
         traced(transformer_settings(), f"mesh.tensor={ranks}", *layout.split(), ranks=ranks)
     assert caught.value.exit_status == 2
+
+
+class Interleaved(nn.Module):
+    def __init__(self, dropout: float = 0.0, normed: bool = False):
+        super().__init__()
+        self.up, self.down = (
+            nn.ModuleList(nn.Linear(*size) for _ in "ab") for size in [(5, 4), (4, 2)]
+        )
+        self.dropout, self.plan = nn.Dropout(dropout), {"columns": "up.*", "rows": "down.*"}
+        if normed:
+            nn.utils.parametrizations.weight_norm(self.up[0])
+
+    def forward(self, inputs):
+        hidden = [up(inputs).tanh() for up in self.up]
+        return sum(down(self.dropout(h)) for down, h in zip(self.down, hidden, strict=True))
+
+
+def test_interleaved_stretches_work_or_are_refused():
+    settings = models.regression_settings(model=Interleaved)
+    expected = plain_loop(Interleaved, models.Points(), models.squared_error, 8)
+    assert_same(traced(settings, "mesh.tensor=2", ranks=2), expected)
+    for change, message in [("dropout=0.5", "between two rows"), ("normed=true", "is computed")]:
+        with pytest.raises(oarlock.OarlockError, match=message):
+            traced(settings, "mesh.tensor=2", f"model.{change}", ranks=2)

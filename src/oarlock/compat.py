@@ -70,6 +70,10 @@ def tensor_tables(module: nn.Module) -> list[dict[str, Any]]:
     return [module._parameters, module._buffers]
 
 
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def unsplittable_classes(model: nn.Module) -> list[str]:
     """The names of the classes that a `transformers` model calls its blocks."""
     return list(getattr(model, "_no_split_modules", None) or ())

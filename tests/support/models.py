@@ -155,3 +155,15 @@ def regression_settings(**changes):
     data = {"train": {"type": Points}, "shuffle": False}
     base = {"model": {"type": perceptron}, "task": squared_error, "data": data}
     return transformer_settings(**{**base, "batch": {"size": 8}, **changes})
+
+
+# Everything that has state, at once.
+FULL = transformer_settings(
+    steps=8,
+    optimizer={"type": "adamw", "lr": 0.01},
+    schedule={"type": "warmup_cosine", "warmup": 2},
+    clip=1.0,
+    log={"every": 2},
+    evaluate={"every": 3},
+    **{"model.dropout": 0.2, "data.shuffle": True, "data.validation": Sequences(5)},
+)

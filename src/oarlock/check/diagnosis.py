@@ -48,7 +48,7 @@ def _first_difference(one: Testimony, others: list[Testimony]) -> Event | None:
 
 
 def diagnose(one: Trial, other: Trial, findings: list[Finding]) -> Diagnosis:
-    first = next(finding for finding in findings if not finding.is_same)
+    first = min((f for f in findings if not f.is_same), key=lambda finding: finding.step)
     owner = first.where.rpartition(".")[0] or "the model"
     witness = one.testimonies[0]
     if first.name == "initial weights":
@@ -73,7 +73,7 @@ def diagnose(one: Trial, other: Trial, findings: list[Finding]) -> Diagnosis:
     if witness.batch_norms:
         return _of_batch_norm(min(witness.batch_norms))
     if first.step == 1 and (first.name == "loss" or witness.counts_samples):
-        return Diagnosis("task", _of_task(witness))
+        return Diagnosis("task", _of_task(witness, other))
     if first.name == "updated weights":
         return Diagnosis(
             owner, "The optimizer treats a rank's part of a tensor as if it were the whole."
@@ -87,7 +87,15 @@ def diagnose(one: Trial, other: Trial, findings: list[Finding]) -> Diagnosis:
     )
 
 
-def _of_task(witness: Testimony) -> str:
+def _of_task(witness: Testimony, other: Trial) -> str:
+    split = (
+        "Under mesh.context it has only some of each sequence's tokens, in two runs. It must not "
+        "shift or pool them, or draw by their number: shift the labels in the dataset. Or else: "
+    )
+    return split * any(t.place["context"] for t in other.testimonies) + _of_totals(witness)
+
+
+def _of_totals(witness: Testimony) -> str:
     coupled = "compares the samples of a micro-batch with each other."
     if witness.counts_samples:
         return (
@@ -125,6 +133,8 @@ def _of_forward(event: Event, witness: Testimony, other: Trial) -> Diagnosis:
         if side == "output" and path in plan.columns + plan.rows:
             opened = [*opened, path] if path in plan.columns else []
     if opened and any(testimony.place["tensor"] for testimony in other.testimonies):
+        # Oarlock's own layer is given heads that its caller has made.
+        place = place.rpartition(".")[0] if place in witness.own_layers else place
         return Diagnosis(place, _of_columns(opened, order[len(so_far) - 1 :], witness, other))
     if plan.sequence_parallel and any(testimony.place["tensor"] for testimony in other.testimonies):
         cause = (
@@ -153,7 +163,8 @@ def _of_columns(opened: list[str], later: list[Event], witness: Testimony, other
         return (
             f"{opened[0]} is a fused projection that is split as plain columns, so a rank does not "
             "get its share of each part. Add:\n"
-            f"plan:\n  parts: {{{generalise(opened[0])}: {parts}}}"
+            f"plan:\n  parts: {{{generalise(opened[0])}: {parts}}}\n"
+            "If its rows go head by head, it needs no parts: look for a fixed head count instead."
         )
     return (
         f"A rank has only part of the features of {opened[0]}. Most likely attention reshapes them "

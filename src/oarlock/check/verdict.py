@@ -15,7 +15,9 @@ from oarlock.check import comparison
 from oarlock.check.comparison import Finding
 from oarlock.check.diagnosis import Diagnosis, diagnose
 from oarlock.check.trial import STEPS, Trial, hand_over_checkpoint, run_trial
+from oarlock.data.shares import Shares
 from oarlock.engine.checks import check_settings
+from oarlock.engine.datasets import shares_for
 from oarlock.errors import InputError, LayoutMismatch, listing
 from oarlock.launch.failures import RankFailed
 from oarlock.launch.local import run_on_ranks
@@ -81,7 +83,7 @@ def check(target: str, overrides: Sequence[str], nproc: int | None) -> Verdict:
     verdict = Verdict(str(layout))
     with tempfile.TemporaryDirectory(prefix="oarlock-check-") as scratch:
         folder = Path(scratch)
-        whole, one = _reference(settings, given, ranks, folder)
+        whole, one = _reference(settings, shares_for(split, layout), folder)
         verdict.reference = one.batch
         if unused := comparison.without_gradient(one):
             verdict.warnings.append(
@@ -99,11 +101,10 @@ def check(target: str, overrides: Sequence[str], nproc: int | None) -> Verdict:
 
 
 def _reference(
-    settings: Callable[..., Settings], given: Settings, ranks: int, folder: Path
+    settings: Callable[..., Settings], shares: Shares, folder: Path
 ) -> tuple[Settings, Trial]:
     """One process, with the batch whole where that fits and is not what is being checked."""
-    size = given.batch.size
-    share = min(given.batch.micro or size, -(-size // ranks))
+    size, share = shares.size, -(-shares.largest_share // shares.passes)
     micro = size if share < size else max(1, (size - 1) // 2)
     while True:
         whole = settings("mesh=null", "sharding=null", "recompute=false", f"batch.micro={micro}")

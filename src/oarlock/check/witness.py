@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from oarlock import compat
+from oarlock.nn.attention import Attention
 from oarlock.random.scope import Scope
 from oarlock.random.seeds import generator_state
 
@@ -41,7 +42,7 @@ class Testimony:
     task_draws: bool = False
     counts_samples: bool = True
     """Whether the loss's count was always the number of samples."""
-    classes: dict[str, str] = field(default_factory=dict)
+    own_layers: set[str] = field(default_factory=set)
     batch_norms: set[str] = field(default_factory=set)
     widths: dict[str, tuple[int, int]] = field(default_factory=dict)
 
@@ -58,7 +59,7 @@ class Witness:
         testimony = self.testimony
         with contextlib.ExitStack() as hooks:
             for path, module in self._model.named_modules():
-                testimony.classes[path] = type(module).__name__
+                testimony.own_layers |= {path} if isinstance(module, Attention) else set()
                 testimony.batch_norms |= {path} if isinstance(module, compat.BatchNorm) else set()
                 if isinstance(module, nn.Linear):
                     testimony.widths[path] = module.in_features, module.out_features

@@ -102,9 +102,8 @@ class Model:
         check_serves(module, plan, layout)
         experts.check_experts(module, layout.expert, plan.columns + plan.rows)
         if layout.context > 1:
-            context.check_serves(
-                module, self._sample.batch, plan.sequence_fields, self.teams["context"]
-            )
+            fields = plan.sequence_fields, self._settings.plan.sequence_fields or []
+            context.check_serves(module, self._sample.batch, *fields, self.teams["context"])
         if layout.tensor > 1:
             self.plan = plan = trial.try_tensor_degree(
                 module, plan, layout.tensor, self._trial_arguments

@@ -122,6 +122,7 @@ def _explaining_sharded_access() -> Iterator[None]:
             error.add_note(
                 "A sharded parameter is whole only during the forward of the block that holds "
                 "it, and only what that returns can be differentiated. Use it there and return "
-                "the result, or set plan.blocks to leave its module out."
+                "the result, or set plan.blocks to leave its module out. A weight that the tensor "
+                "plan splits can be used only by calling its module."
             )
         raise

@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from oarlock import compat
 from oarlock.data.loader import MicroBatch
 from oarlock.data.transfer import map_tensors
 from oarlock.engine.model import Model
@@ -18,7 +17,7 @@ from oarlock.engine.task import Task
 from oarlock.errors import InputError
 from oarlock.mesh import Mesh
 from oarlock.parallel.pipeline.deferred import Deferral, Pending, settle
-from oarlock.parallel.pipeline.links import Links, tensors_in
+from oarlock.parallel.pipeline.links import Links, Message
 from oarlock.parallel.pipeline.schedules import Schedule
 from oarlock.random.context import Mode
 from oarlock.settings import Settings
@@ -87,8 +86,8 @@ class PipelinedPasses(Passes):
         self, step: int, mode: Mode, stage: int, number: int, micro: MicroBatch
     ) -> tuple[Metrics, _InFlight]:
         model, stages = self._model, self._stages
-        received = self._links.receive(stage, stage - 1, ("F", number)) if stage else {}
-        inputs = [tensor for tensor in tensors_in(received) if tensor.requires_grad]
+        message = self._links.receive(stage, stage - 1, ("F", number)) if stage else Message.of({})
+        inputs, received = message.differentiable(), message.open()
         with model.gradients.forward_pass(f"{mode} {stage}"), self.keyed(mode, micro.positions):
             batch, context = self._prepared(step, mode, micro)
             named = (
@@ -96,28 +95,26 @@ class PipelinedPasses(Passes):
                 if batch is None
                 else self._named(*self.inputs.of(batch, context))
             )
-            # A leaf cannot be changed in place, and the stage's first module may do that.
-            received = map_tensors(lambda t: t.clone() if t.requires_grad else t, received)
             with self.autocast():
                 output = model.module(_StageCall(stages.run, model.module, stage, received, named))
                 if stage == stages.last:
                     metrics, root = self._scored(output, batch, context, mode, micro)
                     return metrics, _InFlight(inputs, [] if root is None else [root])
-        self._links.send(stage + 1, ("F", number), output)
-        return {}, _InFlight(inputs, [t for t in tensors_in(output) if t.requires_grad])
+        self._links.send(stage + 1, ("F", number), message := Message.of(output))
+        return {}, _InFlight(inputs, message.differentiable())
 
     def _stage_backward(self, stage: int, number: int, flight: _InFlight, factor: Tensor) -> None:
         if stage == self._stages.last:
             gradients = [factor.to(flight.outputs[0].dtype)]
         else:
-            gradients = self._links.receive(stage, stage + 1, ("B", number))
+            gradients = self._links.receive(stage, stage + 1, ("B", number)).open()
         pairs = [
             pair for pair in zip(flight.outputs, gradients, strict=True) if pair[1] is not None
         ]
         if pairs:
             torch.autograd.backward([output for output, _ in pairs], [given for _, given in pairs])
         if stage:
-            self._links.send(stage - 1, ("B", number), [tensor.grad for tensor in flight.inputs])
+            self._links.send(stage - 1, ("B", number), Message.of([x.grad for x in flight.inputs]))
 
     def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         named = self.inputs.by_name(args, kwargs)
@@ -137,12 +134,12 @@ class PipelinedPasses(Passes):
         stages, named, box = self._stages, self._named(args, kwargs), [None]
         with torch.no_grad():
             for stage in stages.mine:
-                received = self._links.receive(stage, stage - 1, "call") if stage else {}
+                received = self._links.receive(stage, stage - 1, "call").open() if stage else {}
                 output = stages.run(self._model.module, stage, received, named)
                 if stage == stages.last:
                     box = [map_tensors(Tensor.cpu, output)]
                 else:
-                    self._links.send(stage + 1, "call", output)
+                    self._links.send(stage + 1, "call", Message.of(output))
         self._links.flush()
         dist.broadcast_object_list(box, group=self._group, group_src=stages.owners[-1])
-        return compat.tree_map(lambda x: x.to(self._device) if isinstance(x, Tensor) else x, box[0])
+        return map_tensors(lambda tensor: tensor.to(self._device), box[0])

@@ -45,6 +45,7 @@ class Attention(nn.Module):
         team = self.team
         if team.size == 1 or not self.places.splits_sequences:
             return _attend(query, key, value, self.causal, documents, documents)
+        self.places.attended_length = query.shape[2]
         # Queries stay where they are. Keys and values are the smaller part, and one gather.
         both = self._whole(torch.cat([key, value], -1), 2)
         key, value = both.split([key.shape[-1], value.shape[-1]], -1)

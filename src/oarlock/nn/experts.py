@@ -81,6 +81,8 @@ class MixtureOfExperts(nn.Module):
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """Tokens where `mask` is false, such as padding, do not count towards the load."""
         rows, team = x.reshape(-1, x.shape[-1]), self.tensor_team
+        if mask is not None and self.places.in_split_block and mask.shape[1] != x.shape[1]:
+            mask = mask.chunk(team.size, 1)[team.rank]
         counted = None if mask is None else mask.reshape(-1)
         if team.size == 1 or self.places.in_split_block:
             return self._mixed(rows, counted).view(x.shape)

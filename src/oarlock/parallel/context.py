@@ -26,7 +26,10 @@ def _fields(batch: Any) -> dict[str, Any]:
     return {str(n): n for n in range(len(batch))} if isinstance(batch, tuple | list) else {}
 
 
-def check_serves(model: nn.Module, batch: Any, names: list[str], team: Team) -> None:
+def check_serves(
+    model: nn.Module, batch: Any, names: list[str], required: list[str], team: Team
+) -> None:
+    """The model's own plan may name optional fields. Those of the settings are `required`."""
     if not any(isinstance(module, Attention) for module in model.modules()):
         raise InputError(
             "mesh.context: the model has no oarlock.nn.Attention, which is how ranks see each "
@@ -35,10 +38,11 @@ def check_serves(model: nn.Module, batch: Any, names: list[str], team: Team) -> 
             "    mixed = self.attend(query, key, value)"
         )
     fields = _fields(batch)
-    if isinstance(batch, Tensor) or any(name in fields for name in names):
+    missing = [name for name in required if name not in fields]
+    if isinstance(batch, Tensor) or (not missing and any(name in fields for name in names)):
         split_batch(batch, names, team)
         return
-    if names:
+    if names := missing or names:
         raise InputError(
             f"plan.sequence_fields: the batch has no '{names[0]}'. {suggest(names[0], fields)}"
         )

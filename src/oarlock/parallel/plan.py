@@ -72,6 +72,8 @@ def resolve_plan(model: nn.Module, given: schema.Plan) -> Plan:
             model, list(_find_blocks(model, "", compat.unsplittable_classes(model)))
         )
         found["units"] = found["blocks"] or _layers(model)
+    # A module that forward calls twice is listed twice.
+    found["chain"] = [p for link in plan.chain or [] for p in patterns.select([link], paths, "")]
     _checked(model, found["chain"], "chain")
     sequences = plan.sequence_fields or []
     return Plan(
@@ -101,6 +103,13 @@ def check_serves(model: nn.Module, plan: Plan, layout: Layout) -> None:
         raise InputError(
             "plan.sequence_parallel splits the input of plan.blocks, and there are none."
         )
+    for path, module in model.named_modules() if layout.pipeline > 1 else ():
+        is_around = any(link.startswith(f"{path}.".lstrip(".")) for link in plan.chain)
+        if is_around and compat.has_forward_hooks(module):
+            raise InputError(
+                f"mesh.pipeline: {path or 'the model'} has a forward hook, but no rank runs all of "
+                "it. Put the hook on a module of plan.chain."
+            )
     if layout.pipeline > 1 and not plan.chain:
         children = [
             f"{name}.*" if isinstance(child, nn.ModuleList | nn.Sequential) else name

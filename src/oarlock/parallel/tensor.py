@@ -28,7 +28,7 @@ class _Split(nn.Module):
 
 class Columns(nn.Linear, _Split):
     def forward(self, input: Tensor) -> Tensor:
-        self.places.columns = input.ndim
+        self.places.columns, self.places.drew_as_whole = input.ndim, False
         if self.places.in_split_block and not self.places.is_joined:
             input = self._whole_sequence(input)
         return F.linear(input, compat.to_local(self.weight), compat.to_local(self.bias))
@@ -52,6 +52,11 @@ class Rows(nn.Linear, _Split):
                 else input
             )
             input = input.chunk(team.size, -1)[team.rank]
+        elif not places.columns and places.drew_as_whole:
+            raise InputError(
+                "plan.rows: dropout comes between two rows modules whose columns both came before, "
+                "so it is not known whether its input is split. Finish one stretch first."
+            )
         places.columns, places.is_joined, places.gathered = 0, False, None
         partial = F.linear(input, compat.to_local(self.weight))
         output = scattered(partial, 1, team) if places.in_split_block else summed(partial, team)
@@ -85,6 +90,13 @@ def _kinds(model: nn.Module, plan: Plan) -> dict[str, tuple[str, type | None]]:
             module, is_vocabulary = model.get_submodule(path), entry == "vocabulary"
             if path in kinds:
                 raise InputError(f"plan.{entry}: '{path}' is under plan.{kinds[path][0]} too.")
+            if isinstance(module, nn.Linear | nn.Embedding) and "weight" not in dict(
+                module.named_parameters()
+            ):
+                raise InputError(
+                    f"plan.{entry}: the weight of '{path}' is computed, as weight_norm's is, "
+                    "and so cannot be split."
+                )
             if type(module).forward is nn.Linear.forward:
                 kinds[path] = entry, {"columns": Columns, "rows": Rows, "vocabulary": Logits}[entry]
             elif is_vocabulary and isinstance(module, LinearCrossEntropy):

@@ -31,6 +31,9 @@ def _twin(model: nn.Module, device: torch.device) -> nn.Module:
             id(p): nn.Parameter(p.detach().to(_META), p.requires_grad) for p in model.parameters()
         }
         memo |= {id(buffer): buffer.to(_META) for buffer in model.buffers()}
+    # A computed attribute, such as the weight under the older weight_norm, refuses to be copied.
+    computed = [t for m in model.modules() for t in vars(m).values() if isinstance(t, torch.Tensor)]
+    memo |= {id(t): t.detach().to(device) for t in computed if not t.is_leaf}
     return copy.deepcopy(model, memo)
 
 
@@ -76,9 +79,11 @@ def try_tensor_degree(model: nn.Module, plan: Plan, degree: int, arguments: Argu
     ways = [plan]
     if can_try and plan.sequence_parallel:
         ways.insert(0, replace(plan, joined_at=tuple(sequence.whole_stretches(plan))))
+    cause = None
     for way in ways:
-        if (cause := problem(way, degree)) is None:
+        if (found := problem(way, degree)) is None:
             return replace(way, within_columns=frozenset(inside))
+        cause = cause or found
     degrees = range(2, max(_MOST_DEGREES_TRIED, degree) + 1)
     working = [n for n in degrees if any(problem(way, n) is None for way in ways)]
     if working or tensor.indivisible(model, plan, degree):

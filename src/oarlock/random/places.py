@@ -27,6 +27,9 @@ class Places:
         """Whether tensor ranks each have a part of the sequence, outside such stretches."""
         self.is_joined = False
         """Whether the sequence has been gathered ahead of the next stretch."""
+        self.drew_as_whole = False
+        """Whether dropout has taken a tensor for whole since the last `columns` module."""
+        self.attended_length = 0
         self.gathered: tuple[Tensor, int, Tensor] | None = None
 
     @property
@@ -36,7 +39,7 @@ class Places:
     def return_to(self, split: tuple[int, bool, bool]) -> None:
         """For recomputation, which has to start where the first run did."""
         self.columns, self.in_split_block, self.is_joined = split
-        self.gathered = None
+        self.gathered, self.drew_as_whole = None, False
 
     def positions(self, length: int, device: torch.device) -> Tensor:
         if self.splits_sequences and self.context_size > 1:
@@ -48,7 +51,15 @@ class Places:
         found: dict[int, Tensor] = {}
         # Attention's own tensors have the heads, not the features, split.
         has_heads = self.columns and len(shape) >= max(self.columns, 3)
-        if len(shape) > 1 and not has_heads:
+        if self.tensor_size > 1 and not self.columns:
+            self.drew_as_whole = True
+        if (
+            len(shape) > 2
+            and self.context_size > 1
+            and shape[0] != shape[1] == self.attended_length
+        ):
+            found[1] = self.positions(shape[1], device)  # The heads come first.
+        elif len(shape) > 1 and not has_heads:
             if self.in_split_block and not self.columns and not self.is_joined:
                 whole = self.positions(shape[0] * self.tensor_size, device)
                 found[0] = whole.chunk(self.tensor_size)[self.tensor_rank]

@@ -6,11 +6,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from oarlock import compat
 from oarlock.errors import LayoutMismatch, listing
+
+# The maker of the model's own parameters and buffers.
+OWN = "self"
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,8 @@ class Chain:
     """Each link's arguments, made of origins and constants."""
     result: Any
     costs: list[int]
+    without_gradients: set[int]
+    """The links that `forward` calls under `torch.no_grad()`."""
     given: set[str]
     """The parameters of `forward` that had a value."""
 
@@ -54,6 +60,7 @@ class _Watch:
         self._depth = 0
         self.calls: list[Any] = []
         self.costs: list[int] = []
+        self.without_gradients: set[int] = set()
 
     def learn(self, maker: str | int, value: Any) -> None:
         items: Any = value.items() if isinstance(value, Mapping) else ()
@@ -77,12 +84,19 @@ class _Watch:
             if isinstance(value, Tensor)
             else f"a {type(value).__name__}"
         )
+        raise self.outside(f"{use} {kind}")
+
+    def outside(self, what: str) -> LayoutMismatch:
         after = f"after {self._paths[len(self.calls) - 1]}" if self.calls else "at its start"
-        raise LayoutMismatch(
-            f"plan.chain: forward does work outside the chain, {after}: it {use} {kind}. "
-            "A pipeline would skip that. Move the work into a module, and list it in plan.chain.",
+        return LayoutMismatch(
+            f"plan.chain: forward does work outside the chain, {after}: it {what}. "
+            "A pipeline would not repeat that. Move it into a module that plan.chain lists.",
             f"forward, {after}",
         )
+
+    @property
+    def is_outside(self) -> bool:
+        return self._depth == 0
 
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         self._depth += 1
@@ -93,6 +107,9 @@ class _Watch:
             found = next(path for path in self._paths if self._model.get_submodule(path) is module)
             expected = f"where the chain has {due[0]}" if due else "after the end of the chain"
             raise LayoutMismatch(f"plan.chain: forward calls {found} {expected}.")
+        if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+            raise self.outside("switches autocast on")
+        self.without_gradients |= set() if torch.is_grad_enabled() else {len(self.calls)}
         self.calls.append(
             (self.origins(args, f"gives {due[0]}"), self.origins(kwargs, f"gives {due[0]}"))
         )
@@ -116,6 +133,18 @@ class _Watch:
             yield
 
 
+class _GuardedContext:
+    """What `forward` reads from it changes with the step, and a pipeline's calls do not."""
+
+    def __init__(self, context: Any, watch: _Watch) -> None:
+        self._context, self._watch = context, watch
+
+    def __getattr__(self, name: str) -> Any:
+        if self._watch.is_outside:
+            raise self._watch.outside(f"reads context.{name}")
+        return getattr(self._context, name)
+
+
 def _version(value: Any) -> int:
     return compat.version_of(value) if isinstance(value, Tensor) else 0
 
@@ -125,11 +154,20 @@ def trace_chain(
 ) -> Chain:
     """`named` has the same arguments, by the names of `forward`'s parameters."""
     watch = _Watch(model, paths, flops := FlopCounterMode(display=False))
+    if "context" in kwargs:
+        guarded = {"context": _GuardedContext(kwargs["context"], watch)}
+        kwargs, named = kwargs | guarded, {**named, **guarded}
+    # Every rank keeps the tensors that are outside the chain's modules.
+    tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+    inside = tuple(f"{path}." for path in paths)
+    watch.learn(OWN, {name: t for name, t in tensors.items() if not name.startswith(inside)})
     for name, value in named.items():
         watch.learn(name, value)
-    with watch.hooked(), flops:
+    with watch.hooked(), flops, torch.enable_grad():
         output = model(*args, **kwargs)
     if uncalled := paths[len(watch.calls) :]:
         raise LayoutMismatch(f"plan.chain: forward does not call {listing(uncalled)}.")
     given = {name for name, value in named.items() if value is not None}
-    return Chain(watch.calls, watch.origins(output, "returns"), watch.costs, given)
+    return Chain(
+        watch.calls, watch.origins(output, "returns"), watch.costs, watch.without_gradients, given
+    )

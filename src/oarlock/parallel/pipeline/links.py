@@ -1,34 +1,67 @@
 """Messages between stages. Each says its own shapes, so that any micro-batch may differ."""
 
 import collections
+import io
 import itertools
 import pickle
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from oarlock import compat
 from oarlock.mesh import Mesh
 
 _HEADER_BYTES = 1024
 
 
-@dataclass(frozen=True)
-class _Form:
+class _Form(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
+    is_on_host: bool
     requires_grad: bool
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in compat.tree_leaves(value) if isinstance(leaf, Tensor)]
+class Message(NamedTuple):
+    """Any object, with the tensors taken out of it, however deep they were."""
+
+    shell: bytes
+    tensors: list[Tensor]
+
+    @classmethod
+    def of(cls, value: Any) -> "Message":
+        pickler = _Pickler(shell := io.BytesIO())
+        pickler.dump(value)
+        return cls(shell.getvalue(), pickler.tensors)
+
+    def differentiable(self) -> list[Tensor]:
+        return [tensor for tensor in self.tensors if tensor.requires_grad]
+
+    def open(self) -> Any:
+        """With copies of leaves, because a leaf cannot be changed in place."""
+        return _Unpickler(self).load()
 
 
-def _cut_off(leaf: Any) -> Any:
-    return leaf.detach().requires_grad_(leaf.requires_grad) if isinstance(leaf, Tensor) else leaf
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.tensors: list[Tensor] = []
+
+    def persistent_id(self, item: Any) -> int | None:
+        if not isinstance(item, Tensor):
+            return None
+        self.tensors.append(item)
+        return len(self.tensors) - 1
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, message: Message) -> None:
+        super().__init__(io.BytesIO(message.shell))
+        self._tensors = message.tensors
+
+    def persistent_load(self, number: Any) -> Tensor:
+        tensor = self._tensors[number]
+        return tensor.clone() if tensor.requires_grad else tensor
 
 
 class Links:
@@ -45,32 +78,29 @@ class Links:
             )[0]
             for a, b in sorted(neighbours | {pair[::-1] for pair in neighbours})
         }
-        self._arrived: dict[Any, Any] = {}
+        self._arrived: dict[Any, Message] = {}
         self._sent: collections.Counter[int] = collections.Counter()
         self._received: collections.Counter[int] = collections.Counter()
         self._under_way: dict[int, collections.deque[tuple[int, list[Any]]]] = {}
 
-    def send(self, stage: int, label: Any, value: Any) -> None:
-        peer = self._owners[stage]
+    def send(self, stage: int, label: Any, message: Message) -> None:
+        peer, tensors = self._owners[stage], message.tensors
         if peer == self._rank:
-            self._arrived[stage, label] = compat.tree_map(_cut_off, value)
+            leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
+            self._arrived[stage, label] = Message(message.shell, leaves)
             return
-
-        def form(leaf: Any) -> Any:
-            is_tensor = isinstance(leaf, Tensor)
-            return _Form(tuple(leaf.shape), leaf.dtype, leaf.requires_grad) if is_tensor else leaf
-
-        text = pickle.dumps((stage, label, self._received[peer], compat.tree_map(form, value)))
+        forms = [_Form(tuple(t.shape), t.dtype, t.is_cpu, t.requires_grad) for t in tensors]
+        text = pickle.dumps((stage, label, self._received[peer], message.shell, forms))
         header = bytearray(len(text).to_bytes(8, "little") + text).ljust(_HEADER_BYTES, b"\0")
         # The header stays on the host, so reading it is not waiting for the device.
         parts = list(torch.frombuffer(header, dtype=torch.uint8).tensor_split([_HEADER_BYTES]))
-        parts += [t.detach().to(self._device).contiguous() for t in tensors_in(value)]
+        parts += [tensor.detach().contiguous() for tensor in tensors]
         group, rank = self._groups[self._rank, peer], self._ranks[peer]
         works = [(dist.isend(part, rank, group), part) for part in parts if part.numel()]
         self._sent[peer] += 1
         self._under_way.setdefault(peer, collections.deque()).append((self._sent[peer], works))
 
-    def receive(self, stage: int, source: int, label: Any) -> Any:
+    def receive(self, stage: int, source: int, label: Any) -> Message:
         """Its tensors are leaves, which need gradients where those that were sent did."""
         while (stage, label) not in self._arrived:
             self._read(self._owners[source])
@@ -82,17 +112,16 @@ class Links:
                 dist.recv(tensor, self._ranks[peer], self._groups[peer, self._rank])
             return tensor
 
-        def filled(leaf: Any) -> Any:
-            if not isinstance(leaf, _Form):
-                return leaf
-            empty = torch.empty(leaf.shape, dtype=leaf.dtype, device=self._device)
-            return take(empty).requires_grad_(leaf.requires_grad)
+        def filled(form: _Form) -> Tensor:
+            device = "cpu" if form.is_on_host else self._device
+            empty = torch.empty(form.shape, dtype=form.dtype, device=device)
+            return take(empty).requires_grad_(form.requires_grad)
 
         header = take(torch.empty(_HEADER_BYTES, dtype=torch.uint8)).numpy().tobytes()
         rest = max(0, 8 + int.from_bytes(header[:8], "little") - _HEADER_BYTES)
         header += take(torch.empty(rest, dtype=torch.uint8)).numpy().tobytes()
-        stage, label, acknowledged, forms = pickle.loads(header[8:])
-        self._arrived[stage, label] = compat.tree_map(filled, forms)
+        stage, label, acknowledged, shell, forms = pickle.loads(header[8:])
+        self._arrived[stage, label] = Message(shell, list(map(filled, forms)))
         self._received[peer] += 1
         self._release(peer, acknowledged)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -10,15 +11,17 @@ from torch import nn
 
 from oarlock import compat
 from oarlock.errors import InputError, listing, suggest
-from oarlock.parallel.pipeline.chain import Chain, Origin, origins_in
+from oarlock.parallel.pipeline.chain import OWN, Chain, Origin, origins_in
 
 
 def cut(
     paths: list[str], costs: list[int], count: int, given: list[str] | None, barred: Collection[str]
 ) -> list[range]:
     """The links of each stage. None may begin with one of the `barred`."""
+    # The calls of one module stay together, because its draws are numbered through them.
+    allowed = [n for n in range(1, len(paths)) if set(paths[:n]).isdisjoint(paths[n:])]
+    allowed = [n for n in allowed if paths[n] not in barred]
     if given is None:
-        allowed = [n for n, path in enumerate(paths) if n and path not in barred]
         if len(allowed) < count - 1:
             raise InputError(
                 f"mesh.pipeline: plan.chain can be cut into {len(allowed) + 1} stages at most, "
@@ -31,8 +34,11 @@ def cut(
                 raise InputError(
                     f"pipeline.cuts: '{path}' is not in plan.chain. {suggest(path, paths)}"
                 )
-            if path in barred:
-                raise InputError(f"pipeline.cuts: '{path}' comes between columns and their rows.")
+            if paths.index(path) not in (0, *allowed):
+                raise InputError(
+                    f"pipeline.cuts: '{path}' comes between columns and their rows, "
+                    "or between two calls of one module."
+                )
         starts = [0, *map(paths.index, given)]
         if len(starts) != count or starts != sorted(set(starts)):
             raise InputError(
@@ -75,8 +81,8 @@ class Stages:
 
     def has(self, path: str) -> bool:
         """Whether the module at this path is on this rank, or is outside the chain."""
-        link = next((n for n, p in enumerate(self.paths) if f"{path}.".startswith(f"{p}.")), None)
-        return link is None or any(link in self.links[stage] for stage in self.mine)
+        links = [n for n, link in enumerate(self.paths) if f"{path}.".startswith(f"{link}.")]
+        return not links or any(links[0] in self.links[stage] for stage in self.mine)
 
     def needs_batch(self) -> bool:
         """The last stage does, for the task."""
@@ -84,7 +90,9 @@ class Stages:
             c.calls[n] for c in self._chains.values() for s in self.mine for n in self.links[s]
         ]
         read = [
-            o.maker for o in origins_in(calls) if isinstance(o.maker, str) and o.maker != "context"
+            o.maker
+            for o in origins_in(calls)
+            if isinstance(o.maker, str) and o.maker not in ("context", OWN)
         ]
         return bool(read) or 0 in self.mine or self.last in self.mine
 
@@ -128,13 +136,16 @@ class Stages:
         def value(origin: Any) -> Any:
             if not isinstance(origin, Origin):
                 return origin
+            if origin.maker == OWN:
+                return operator.attrgetter(origin.item)(model)
             if isinstance(origin.maker, str):
                 return origin.take(named[origin.maker])
             return origin.take(outputs[origin.maker]) if origin.maker in links else received[origin]
 
         for link in links:
             args, kwargs = compat.tree_map(value, chain.calls[link])
-            outputs[link] = model.get_submodule(self.paths[link])(*args, **kwargs)
+            with torch.no_grad() if link in chain.without_gradients else contextlib.nullcontext():
+                outputs[link] = model.get_submodule(self.paths[link])(*args, **kwargs)
             for finished in outputs.keys() - chain.makers_read_after[link + 1]:
                 del outputs[finished]
         if stage == self.last:
