@@ -30,6 +30,7 @@ _FOR_A_TRIAL = [
     *("precision=fp64", "loss_scale=null", "runtime.device=cpu", "compile=false", "schedule=null"),
     *("data.validation=null", "data.workers=0", "evaluate=null", "checkpoint=null"),
 ]
+_ASSUMED_STEPS = 1_000_000
 _OUT_OF_MEMORY = ("can't allocate memory", "MemoryError", "SIGKILL")
 
 
@@ -66,15 +67,11 @@ def check(target: str, overrides: Sequence[str], nproc: int | None) -> Verdict:
     if "WORLD_SIZE" in os.environ:
         raise InputError("oarlock check starts its own ranks. Run it without torchrun.")
     given = load_settings(target, overrides)
-    # Its own length, where that is enough, because the task and the groups may depend on it.
-    length = (
-        []
-        if (given.steps or 0) > STEPS
-        else [f"steps={STEPS + 1}" if given.steps else "steps=1000"]
-    )
+    # The run's own length where it is known, because the task may depend on it.
+    length = f"steps={max(given.steps or _ASSUMED_STEPS, STEPS + 1)}"
 
     def settings(*changes: str) -> Settings:
-        return load_settings(target, [*overrides, *_FOR_A_TRIAL, *length, *changes])
+        return load_settings(target, [*overrides, *_FOR_A_TRIAL, length, *changes])
 
     split, ranks = settings(), nproc or Layout.ranks_needed(given.mesh)
     layout = Layout.fit(given.mesh, ranks)
