@@ -49,6 +49,7 @@ def url(port, monkeypatch):
     for name, value in variables.items():
         monkeypatch.setenv(f"AWS_{name}", value)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    fsspec.get_filesystem_class("s3").clear_instance_cache()  # It may know an earlier server.
     bucket = uuid.uuid4().hex
     fsspec.filesystem("s3").mkdir(bucket)
     return f"s3://{bucket}/runs/one"

@@ -45,6 +45,7 @@ def weights_at(step, folder="run"):
 def _die_at_call(number, out):
     """Counts every call by which a save changes or flushes the file system."""
     calls = []
+    torch.set_num_threads(1)  # As in the test's own process, so that sums round alike.
 
     def deadly(function):
         def call(*args, **kwargs):

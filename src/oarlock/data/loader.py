@@ -4,6 +4,7 @@ import itertools
 import sys
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
+from threading import current_thread, main_thread
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from oarlock.data.shares import Shares
 from oarlock.data.sources import Source, Stream
 from oarlock.errors import InputError
+from oarlock.orphans import end_with_parent
 
 
 class MicroBatch(NamedTuple):
@@ -54,6 +56,8 @@ class Loader:
                 num_workers=workers,
                 prefetch_factor=self.prefetch if workers else None,
                 pin_memory=self.pin_memory,
+                # Linux would end them with the thread that made them, which may be brief.
+                worker_init_fn=_start_worker if current_thread() is main_thread() else None,
                 generator=torch.Generator(),  # Or it would draw from the global one.
                 multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
             )
@@ -61,6 +65,10 @@ class Loader:
             if isinstance(item, InputError):
                 raise item
             yield item
+
+
+def _start_worker(_: int) -> None:
+    end_with_parent()
 
 
 def _as_it_is(item: Any) -> Any:

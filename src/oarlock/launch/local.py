@@ -1,7 +1,6 @@
 """Starts ranks on this host. They meet through a file, and talk on loopback only."""
 
 import contextlib
-import ctypes
 import faulthandler
 import gc
 import multiprocessing
@@ -10,7 +9,6 @@ import pickle
 import signal
 import sys
 import tempfile
-import threading
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -18,6 +16,7 @@ from typing import Any, TypeVar
 
 from oarlock.launch.failures import Failure, RankFailed
 from oarlock.mesh.mesh import STORE_FILE
+from oarlock.orphans import end_with_parent
 
 Result = TypeVar("Result")
 
@@ -101,7 +100,7 @@ def _exit_on_sigterm() -> Iterator[None]:
 def _rank(work: Callable[[], Any], variables: dict[str, str], pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The launcher gets it too, and ends the ranks.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    _end_with_launcher()
+    end_with_parent()
     gc.freeze()  # Searching what the fork inherited would copy every page of it.
     with contextlib.suppress(OSError, ValueError):  # Standard error may not be a file.
         faulthandler.enable()
@@ -114,20 +113,3 @@ def _rank(work: Callable[[], Any], variables: dict[str, str], pipe: Connection) 
     sys.stdout.flush()
     sys.stderr.flush()
     pipe.send_bytes(outcome)
-
-
-def _end_with_launcher() -> None:
-    launcher = multiprocessing.parent_process()
-    assert launcher is not None
-    if sys.platform == "linux" and launcher.pid == os.getppid():
-        set_parent_death_signal = 1  # From prctl.h.
-        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
-        if launcher.pid != os.getppid():
-            os._exit(1)
-        return
-
-    def watch() -> None:
-        launcher.join()
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()

@@ -17,7 +17,7 @@ from oarlock.errors import InputError, listing
 
 _MARK = "# The resolved settings of an Oarlock run.\n"
 _OUTPUT = re.compile(r"[\w-]*-\d{8,}\.(txt|png)")
-# The data workers of a killed job hold its lock until they notice, which takes up to 5 seconds.
+# The processes of a killed job hold its lock until all have ended, which may take 5 seconds.
 _LOCK_PATIENCE = 6
 
 
