@@ -3,13 +3,15 @@
 import argparse
 import functools
 import logging
+import os
 import statistics
-import tempfile
+from pathlib import Path
 
 import oarlock
 from benchmarks import plain_lm as workload
 from benchmarks.harness import Stopwatch, interleaved, ratio
 from oarlock.mesh.devices import device_type
+from oarlock.mesh.mesh import STORE_FILE
 
 
 def recipe(steps, precision, kind, overrides):
@@ -28,12 +30,12 @@ def recipe(steps, precision, kind, overrides):
         "runtime": {"device": kind},
     }
     watch = Stopwatch(workload.WARMUP)
-    with tempfile.TemporaryDirectory() as out:
-        for step in oarlock.train(None, *overrides, out=out, **settings):
-            if step.number in (workload.WARMUP, step.steps):
-                _ = step.loss  # Waits for the device.
-            watch.tick()
-            measured = workload.figures(watch, step.model, kind) if step.every(None) else None
+    out = Path(os.environ[STORE_FILE]).with_name("run")  # The ranks' own temporary folder.
+    for step in oarlock.train(None, *overrides, out=out, **settings):
+        if step.number in (workload.WARMUP, step.steps):
+            _ = step.loss  # Waits for the device.
+        watch.tick()
+        measured = workload.figures(watch, step.model, kind) if step.every(None) else None
     return measured
 
 
