@@ -33,6 +33,7 @@ class Attention(nn.Module):
 
     Keys and values may have fewer heads, each shared by a group of neighbouring query heads. With
     `documents`, shaped `[batch, length]`, a token sees only those that have the same number.
+    Keys and values may begin with those of earlier tokens, as from a cache.
     """
 
     def __init__(self, causal: bool = True) -> None:
@@ -81,9 +82,9 @@ def _attend(
     length, seen = query.shape[2], key.shape[2]
     is_compiling, grouped = torch.compiler.is_compiling(), query.shape[1] != key.shape[1]
     by_matmul = query.is_cpu and is_compiling and seen <= _LONGEST_UNFUSED
-    if owners is None and not by_matmul and (length == seen or not causal):
+    if owners is None and not by_matmul and (length == seen or length == 1 or not causal):
         return F.scaled_dot_product_attention(
-            query, key, value, is_causal=causal, enable_gqa=grouped
+            query, key, value, is_causal=causal and length != 1, enable_gqa=grouped
         )
     allowed: Any = None
     if owners is None and not is_compiling and not query.is_meta:

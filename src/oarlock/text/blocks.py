@@ -1,10 +1,37 @@
 """The layers of a modern decoder."""
 
+import math
+from collections.abc import Mapping
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import oarlock.nn
+
+
+class Cache:
+    """The keys and values of the tokens so far, so that a model needs only those that follow."""
+
+    def __init__(self) -> None:
+        self._layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+
+    def length(self, layer: nn.Module) -> int:
+        return self._layers[layer][0].shape[2] if layer in self._layers else 0
+
+    def extend(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Adds the layer's, shaped `[batch, heads, length, size]`, and returns all of them."""
+        if layer in self._layers:
+            keys, values = self._layers[layer]
+            key, value = torch.cat([keys, key], 2), torch.cat([values, value], 2)
+        self._layers[layer] = key, value
+        return key, value
+
+    def copy(self, samples: Tensor | None = None) -> "Cache":
+        """One that goes its own way from here: of these samples, which may repeat, or of all."""
+        other, rows = Cache(), slice(None) if samples is None else samples
+        other._layers = {layer: (k[rows], v[rows]) for layer, (k, v) in self._layers.items()}
+        return other
 
 
 class RMSNorm(nn.Module):
@@ -22,26 +49,45 @@ class RMSNorm(nn.Module):
         return F.rms_norm(exact, x.shape[-1:], self.weight.to(exact.dtype), self.eps).to(x.dtype)
 
 
+def _slowed(
+    speeds: Tensor,
+    factor: float,
+    low_freq_factor: float | None = None,
+    high_freq_factor: float = 4.0,
+    original_max_position_embeddings: float = 8192,
+) -> Tensor:
+    """Slows every pair by `factor`, or as Llama 3 does, those that turn few times in a sequence."""
+    if low_freq_factor is None:
+        return speeds / factor
+    turns = original_max_position_embeddings * speeds / (2 * math.pi)
+    kept = ((turns - low_freq_factor) / (high_freq_factor - low_freq_factor)).clamp(0, 1)
+    return speeds * (kept + (1 - kept) / factor)
+
+
 class Rotary(nn.Module):
     """Turns each pair of channels `(i, i + size/2)` by an angle that grows with position."""
 
     cos: Tensor
     sin: Tensor
 
-    def __init__(self, head_size: int, length: int, base: float) -> None:
+    def __init__(
+        self, head_size: int, length: int, base: float, scaling: Mapping[str, float] | None = None
+    ) -> None:
         super().__init__()
         speeds = base ** -(torch.arange(0, head_size, 2, dtype=torch.float64) / head_size)
+        speeds = _slowed(speeds, **scaling) if scaling else speeds
         angles = torch.arange(length, dtype=torch.float64)[:, None, None] * speeds
         self.register_buffer("cos", angles.cos().float(), persistent=False)
         self.register_buffer("sin", angles.sin().float(), persistent=False)
         self.positions = oarlock.nn.Positions()
 
-    def forward(self, x: Tensor) -> Tensor:
-        """On `[batch, length, heads, size]`."""
-        length = x.shape[1]
+    def forward(self, x: Tensor, positions: Tensor | None = None, start: int = 0) -> Tensor:
+        """On `[batch, length, heads, size]`. Without `positions`, tokens count from `start`."""
+        length = start + x.shape[1]
         if length > len(self.cos):
             raise oarlock.InputError(f"model.length is {len(self.cos)}, but got {length} tokens.")
-        positions = self.positions(x)
+        if positions is None:
+            positions = self.positions(x) + start if start else self.positions(x)
         cos, sin = self.cos[positions], self.sin[positions]
         first, second = x.chunk(2, -1)
         return torch.cat([first * cos - second * sin, first * sin + second * cos], -1).to(x.dtype)
@@ -51,22 +97,43 @@ class Attention(nn.Module):
     """Causal grouped-query attention. Queries, keys and values come from one matrix."""
 
     def __init__(
-        self, width: int, heads: int, kv_heads: int, rotary: Rotary, qk_norm: bool, eps: float
+        self,
+        width: int,
+        heads: int,
+        kv_heads: int,
+        rotary: Rotary,
+        qk_norm: bool,
+        eps: float,
+        head_size: int | None = None,
+        qkv_bias: bool = False,
+        out_bias: bool = False,
     ) -> None:
         super().__init__()
-        self.head_size, self.group = width // heads, heads // kv_heads
-        self.qkv = nn.Linear(width, (heads + 2 * kv_heads) * self.head_size, bias=False)
-        self.out = nn.Linear(width, width, bias=False)
+        self.head_size, self.group = head_size or width // heads, heads // kv_heads
+        self.qkv = nn.Linear(width, (heads + 2 * kv_heads) * self.head_size, bias=qkv_bias)
+        self.out = nn.Linear(heads * self.head_size, width, bias=out_bias)
         self.query_norm = RMSNorm(self.head_size, eps) if qk_norm else nn.Identity()
         self.key_norm = RMSNorm(self.head_size, eps) if qk_norm else nn.Identity()
         self.rotary, self.attend = rotary, oarlock.nn.Attention()
 
-    def forward(self, x: Tensor, documents: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        documents: Tensor | None = None,
+        positions: Tensor | None = None,
+        cache: Cache | None = None,
+    ) -> Tensor:
         heads = self.qkv(x).unflatten(-1, (-1, self.head_size))
         kv_heads = heads.shape[2] // (self.group + 2)
         query, key, value = heads.split([self.group * kv_heads, kv_heads, kv_heads], 2)
-        query, key = self.rotary(self.query_norm(query)), self.rotary(self.key_norm(key))
+        start = 0 if cache is None else cache.length(self)
+        query = self.rotary(self.query_norm(query), positions, start)
+        key = self.rotary(self.key_norm(key), positions, start)
         query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        if cache is not None:
+            if documents is not None:
+                raise ValueError("A cache holds one document in each sample, so give no documents.")
+            key, value = cache.extend(self, key, value)
         mixed = self.attend(query, key, value, documents)
         return self.out(mixed.transpose(1, 2).flatten(2))
 
@@ -91,8 +158,14 @@ class Block(nn.Module):
         self.feed_forward_norm, self.feed_forward = RMSNorm(width, eps), feed_forward
         self.dropout = dropout
 
-    def forward(self, x: Tensor, documents: Tensor | None = None) -> Tensor:
-        change = self.attention(self.attention_norm(x), documents)
+    def forward(
+        self,
+        x: Tensor,
+        documents: Tensor | None = None,
+        positions: Tensor | None = None,
+        cache: Cache | None = None,
+    ) -> Tensor:
+        change = self.attention(self.attention_norm(x), documents, positions, cache)
         x = x + F.dropout(change, self.dropout, self.training)
         change = self.feed_forward(self.feed_forward_norm(x))
         return x + F.dropout(change, self.dropout, self.training)

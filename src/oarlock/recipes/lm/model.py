@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 import oarlock.nn
-from oarlock.text.blocks import Attention, Block, RMSNorm, Rotary, SwiGLU
+from oarlock.text.blocks import Attention, Block, Cache, RMSNorm, Rotary, SwiGLU
 
 
 def _plan(group: int, is_dense: bool) -> dict[str, Any]:
@@ -21,7 +21,7 @@ def _plan(group: int, is_dense: bool) -> dict[str, Any]:
         "rows": rows,
         "vocabulary": ["embed", "head"],
         "chain": ["embed", "blocks.*", "norm", "head"],
-        "sequence_fields": ["tokens", "labels", "documents"],
+        "sequence_fields": ["tokens", "labels", "documents", "positions"],
     }
 
 
@@ -86,10 +86,18 @@ class Decoder(nn.Module):
                 nn.init.normal_(parameter, std=self.init_std / shrink)
 
     def forward(
-        self, tokens: Tensor, labels: Tensor | None = None, documents: Tensor | None = None
+        self,
+        tokens: Tensor,
+        labels: Tensor | None = None,
+        documents: Tensor | None = None,
+        positions: Tensor | None = None,
+        cache: Cache | None = None,
     ) -> Tensor:
-        """Attention stays within a document, where `documents` numbers each token's."""
+        """Attention stays within a document, where `documents` numbers each token's.
+
+        With a `cache`, the tokens follow those that it has, and join them.
+        """
         x = self.embed(tokens)
         for block in self.blocks:
-            x = block(x, documents)
+            x = block(x, documents, positions, cache)
         return self.head(self.norm(x), labels)
