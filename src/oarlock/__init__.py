@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from oarlock.errors import InputError, OarlockError
+from oarlock.errors import InputError, OarlockError, import_extra
 
 if TYPE_CHECKING:
     from oarlock import nn
@@ -29,6 +29,7 @@ __all__ = [
     "decode_text",
     "download",
     "export",
+    "import_extra",
     "nn",
     "register",
     "train",

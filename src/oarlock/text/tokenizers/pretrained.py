@@ -1,0 +1,124 @@
+"""Any tokenizer that `transformers` loads, with its chat template."""
+
+import copy
+import functools
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import oarlock
+from oarlock.text.tokenizers.base import END_OF_TEXT, Ids, Message, Tokenizer
+
+_USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+
+
+class Pretrained(Tokenizer):
+    def __init__(self, inner: Any) -> None:
+        self._inner, self.size = inner, max(inner.get_vocab().values()) + 1
+        self._backend = getattr(inner, "backend_tokenizer", None)
+        if self._backend is not None:
+            self._backend.no_truncation()
+            self._backend.no_padding()
+        added = inner.added_tokens_decoder.items()
+        self._added = {token.content: n for n, token in added if token.content.strip()}
+        ends = [inner.eos_token_id, inner.sep_token_id, *map(self._added.get, _USUAL_ENDS)]
+        self.end_of_text = next((end for end in ends if end is not None), None)
+        marked, bare = inner.encode("a"), inner.encode("a", add_special_tokens=False)
+        self.start = marked[0] if bare and marked[0] != bare[0] else None
+
+    @classmethod
+    def load(cls, name_or_path: str | os.PathLike[str]) -> "Pretrained":
+        name = os.fspath(name_or_path)
+        if Path(name).is_absolute() and not Path(name).exists():
+            raise oarlock.InputError(f"There is no tokenizer at {name}.")
+        transformers = oarlock.import_extra("transformers", "text", f"The tokenizer {name}")
+        is_file = Path(name).is_file()
+        try:
+            if is_file and not Path(name).with_name("tokenizer_config.json").exists():
+                inner = transformers.PreTrainedTokenizerFast(tokenizer_file=name)
+            else:
+                source = Path(name).parent if is_file else name
+                inner = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        except Exception as error:  # The Rust library raises nothing more specific.
+            raise oarlock.InputError(
+                f"Cannot load the tokenizer '{name}'. Give bytes, characters, bpe, a name on the "
+                f"Hugging Face hub or a folder. {str(error).strip().splitlines()[0]}"
+            ) from error
+        if len(inner) <= len(inner.added_tokens_decoder):
+            raise oarlock.InputError(f"{name} has no tokenizer files.")
+        return cls(inner)
+
+    def encode(self, text: str) -> Ids:
+        return np.array(self._inner.encode(text, add_special_tokens=False, verbose=False), np.int64)
+
+    def encode_batch(self, texts: list[str]) -> Sequence[Ids | list[int]]:
+        if self._backend is None:
+            return super().encode_batch(texts)
+        return [e.ids for e in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_with_places(self, texts: list[str]) -> list[tuple[list[int], list[tuple[int, int]]]]:
+        """Each text's ids, and the characters at which each of them begins and ends."""
+        if self._backend is None:
+            raise oarlock.InputError("Chat data needs a tokenizer that has a tokenizer.json.")
+        encodings = self._backend.encode_batch(texts, add_special_tokens=False)
+        return [(encoding.ids, encoding.offsets) for encoding in encodings]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._inner.decode(list(map(int, ids)), clean_up_tokenization_spaces=False)
+
+    def definition(self) -> str:
+        if self._backend is None:
+            return json.dumps([type(self._inner).__name__, self._inner.get_vocab()], sort_keys=True)
+        return self._backend.to_str()
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        self._inner.save_pretrained(folder)
+
+    @property
+    def chat_template(self) -> Any:
+        return self._inner.chat_template
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self.chat_template)
+
+    def with_template(self, template: str) -> "Pretrained":
+        inner = copy.deepcopy(self._inner)
+        inner.chat_template = template
+        if inner.eos_token is None and self.end_of_text is not None:
+            inner.eos_token = self.decode([self.end_of_text])
+        return Pretrained(inner)
+
+    def render(self, messages: Sequence[Message], asks: bool = False, tools: Any = None) -> str:
+        """With `asks`, the text goes on to where the assistant's answer begins."""
+        try:
+            return self._inner.apply_chat_template(
+                list(messages), tools, tokenize=False, add_generation_prompt=asks
+            )
+        except Exception as error:  # A template can raise anything.
+            raise oarlock.InputError(f"The chat template fails: {error}") from error
+
+    def chat_prompt(self, messages: Sequence[Message]) -> Ids:
+        if not self.has_chat_template:
+            return super().chat_prompt(messages)
+        return self.encode(self.render(messages, asks=True))
+
+    @functools.cached_property
+    def special_token(self) -> re.Pattern[str]:
+        """Matches one, with any space before it."""
+        longest_first = sorted(self._added, key=len, reverse=True)
+        return re.compile(rf"\s*({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    @functools.cached_property
+    def stops(self) -> set[int]:
+        stops = super().stops | {self._added[end] for end in _USUAL_ENDS[:2] if end in self._added}
+        if self.has_chat_template:
+            turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\ue000"}]
+            if closing := self.special_token.match(self.render(turns).rpartition("\ue000")[2]):
+                stops.add(self._added[closing[1]])
+        return stops
