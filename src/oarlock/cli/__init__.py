@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from oarlock.cli import check, eval, export, train
+from oarlock.cli import check, eval, export, generate, train
 from oarlock.errors import InputError, OarlockError, suggest
 
-_COMMANDS = {"train": train, "check": check, "eval": eval, "export": export}
+_COMMANDS = {"train": train, "check": check, "eval": eval, "generate": generate, "export": export}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

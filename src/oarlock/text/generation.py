@@ -1,27 +1,62 @@
-"""Continues a prompt, one token at a time."""
+"""Continues a prompt one token at a time, and turns the tokens into text as they come."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from oarlock.text.blocks import Cache
+from oarlock.text.sampling import Sampler
+from oarlock.text.tokenizers import Tokenizer
+
+# A long prompt enters the cache in runs of this many tokens, which bounds the logits in memory.
+_RUN = 512
+# How many tokens before one can change how it is spelled.
+_CONTEXT = 8
+_UNFINISHED = "\ufffd"
 
 
-def generate(
-    model: Callable[[Tensor], Tensor],
-    prompt: Tensor,
-    draws: Tensor,
+def continuation(
+    model: nn.Module,
+    prompt: Sequence[int],
+    draws: Iterable[Tensor],
+    sampler: Sampler,
     length: int,
     vocabulary: int,
-    temperature: float,
-) -> Tensor:
-    """Appends a token for each column of uniform `draws`. The model sees the last `length`."""
-    tokens = prompt
-    for draw in draws.unbind(1):
-        logits = model(tokens[:, -length:])[:, -1, :vocabulary].double()
-        if temperature:
-            below = (logits / temperature).softmax(-1).cumsum(-1) < draw[:, None]
-            chosen = below.sum(-1).clamp(max=vocabulary - 1)
+) -> Iterator[tuple[int, float]]:
+    """A token for each uniform draw, with the log of the probability that the model gave it.
+
+    The model sees the last `length` tokens. Until there are more, it gets a cache if its `forward`
+    names one. That of a pipeline names none.
+    """
+    cache = Cache() if "cache" in inspect.signature(model.forward).parameters else None
+    tokens, cached = list(prompt), 0
+    for draw in draws:
+        if cache is None or len(tokens) > length:
+            logits = model(torch.tensor([tokens[-length:]], device=draw.device))
         else:
-            chosen = logits.argmax(-1)
-        tokens = torch.cat([tokens, chosen[:, None]], 1)
-    return tokens
+            for run in torch.tensor([tokens[cached:]], device=draw.device).split(_RUN, 1):
+                logits = model(run, cache=cache)
+            cached = len(tokens)
+        logits = logits[0, -1, :vocabulary].double()
+        tokens.append(int(sampler(logits, draw)))
+        yield tokens[-1], logits.log_softmax(-1)[tokens[-1]].item()
+
+
+def text_pieces(
+    tokenizer: Tokenizer, tokens: Iterable[int], before: Sequence[int] = ()
+) -> Iterator[str]:
+    """The text that the tokens add to those `before`. A character waits for its last byte."""
+    shown, waiting = list(before[-_CONTEXT:]), []
+
+    def added() -> str:
+        return tokenizer.decode(shown + waiting)[len(tokenizer.decode(shown)) :]
+
+    for token in tokens:
+        waiting.append(token)
+        if (piece := added()) and not piece.endswith(_UNFINISHED):
+            yield piece
+            shown, waiting = waiting, []
+    if piece := added():
+        yield piece

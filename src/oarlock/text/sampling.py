@@ -1,4 +1,4 @@
-"""Chooses tokens from logits. The caller brings the randomness, so that a choice can be repeated."""
+"""Chooses tokens from logits. The caller brings the randomness, so a choice can be repeated."""
 
 import math
 from dataclasses import dataclass

@@ -23,13 +23,13 @@ def printable(text: str) -> str:
 
 
 @contextlib.contextmanager
-def results_only() -> Iterator[Callable[[str], None]]:
+def results_only() -> Iterator[Callable[..., None]]:
     """Gives the one way to print to standard output. All else goes to standard error."""
     sys.stdout.flush()
     with open(os.dup(1), "w", encoding="utf-8") as results, contextlib.redirect_stdout(sys.stderr):
         os.dup2(2, 1)
         try:
-            yield lambda line: print(line, file=results, flush=True)
+            yield lambda text, end="\n": print(text, end=end, file=results, flush=True)
         finally:
             os.dup2(results.fileno(), 1)
 

@@ -1,33 +1,49 @@
 """Next-token prediction, with a sample of text at each evaluation."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 import oarlock
 from oarlock.text.corpus import IGNORED
-from oarlock.text.generation import generate
-from oarlock.text.tokenizers import Tokenizer
+from oarlock.text.generation import continuation, text_pieces
+from oarlock.text.sampling import Sampler
+from oarlock.text.tokenizers import Tokenizer, load_tokenizer
 
 
 class NextToken:
-    """For a model that gives logits, or that takes `labels` and gives their summed loss."""
+    """For a model that gives logits, or that takes `labels` and gives their summed loss.
+
+    With `chat`, a prompt is a user's message, and goes through the tokenizer's template. That is
+    the default where the tokenizer has one.
+    """
 
     def __init__(
         self,
-        tokenizer: Tokenizer | None = None,
-        length: int = 256,
+        tokenizer: Tokenizer | str | None = None,
+        length: int | None = None,
         prompt: str | None = None,
         sample_tokens: int = 200,
         temperature: float = 0.8,
+        chat: bool | None = None,
     ) -> None:
         if sample_tokens < 0 or temperature < 0:
             raise ValueError("sample_tokens and temperature cannot be negative")
-        self._tokenizer, self._length = tokenizer, length
+        self._given = load_tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer
+        self._length, self._prompt, self._chat = length, prompt or "", chat
         self._sample_tokens, self._temperature = sample_tokens, temperature
-        self._prompt = [] if tokenizer is None else _encoded(tokenizer, prompt)
+        if tokenizer is not None:  # A prompt that cannot be encoded is refused before training.
+            self._encoded(self._prompt, self._is_chat(chat))
+
+    @property
+    def _tokenizer(self) -> Tokenizer:
+        if self._given is None:
+            raise oarlock.InputError("task.tokenizer is not set, so text cannot become tokens.")
+        return self._given
 
     def __call__(self, output: Tensor, batch: dict[str, Tensor]) -> dict[str, Any]:
         labels = batch["labels"]
@@ -36,22 +52,84 @@ class NextToken:
         count = (labels != IGNORED).sum()
         return {"loss": oarlock.Mean(output, count), "tokens": oarlock.Sum(count, rate=True)}
 
-    def sample(self, model: torch.nn.Module, context: oarlock.Context) -> dict[str, str]:
-        if self._tokenizer is None or not self._sample_tokens:
+    def sample(self, model: nn.Module, context: oarlock.Context) -> dict[str, str]:
+        if self._given is None or not self._sample_tokens:
             return {}
-        draws = context.rand(self._sample_tokens)
-        prompt = torch.tensor([self._prompt], device=draws.device)
-        tokens = generate(
-            model, prompt, draws, self._length, self._tokenizer.size, self._temperature
-        )
-        return {"sample": self._tokenizer.decode(tokens[0].tolist())}
+        ids = self._encoded(self._prompt, self._is_chat(self._chat))
+        draws, sampler = context.rand(self._sample_tokens)[0], Sampler(self._temperature)
+        # To the last draw: were ranks ever to choose differently, none would wait for another.
+        made = [token for token, _ in self._continuation(model, ids, draws, sampler)]
+        kept = itertools.takewhile(lambda token: token not in self._tokenizer.stops, made)
+        return {"sample": self._tokenizer.decode([*ids, *kept])}
 
+    def generate(
+        self,
+        model: nn.Module,
+        prompt: str,
+        tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = 0,
+        samples: int = 1,
+        chat: bool | None = None,
+        system: str | None = None,
+    ) -> Iterator[str | dict[str, Any]]:
+        sampler = Sampler(self._temperature if temperature is None else temperature, top_k, top_p)
+        chat = self._is_chat(self._chat if chat is None else chat)
+        if system is not None and not chat:
+            raise oarlock.InputError("--system is for chats, and this prompt is plain text.")
+        ids, device = self._encoded(prompt, chat, system), next(model.parameters()).device
+        generator = torch.Generator().manual_seed(seed % 2**64)
+        for _ in range(samples):
+            draws = torch.rand(tokens or self._sample_tokens or 200, generator=generator)
+            yield from [] if chat else [prompt]
+            yield from self._streamed(
+                self._continuation(model, ids, draws.to(device), sampler), prompt, ids, len(draws)
+            )
 
-def _encoded(tokenizer: Tokenizer, prompt: str | None) -> list[int]:
-    """Without a prompt, a sample starts on a new line, if the tokenizer knows of such a thing."""
-    try:
-        return tokenizer.encode(prompt or "\n").tolist()
-    except oarlock.InputError:
-        if prompt:
-            raise
-        return [0]
+    def _streamed(
+        self, made: Iterator[tuple[int, float]], prompt: str, ids: list[int], most: int
+    ) -> Iterator[str | dict[str, Any]]:
+        scores, text = [], ""
+
+        def until_stop() -> Iterator[int]:
+            for token, score in made:
+                if token in self._tokenizer.stops:
+                    return
+                scores.append(score)
+                yield token
+
+        for piece in text_pieces(self._tokenizer, until_stop(), ids):
+            text += piece
+            yield piece
+        figures = {"tokens": len(scores), "log_probability": sum(scores)}
+        yield {"prompt": prompt, "text": text, **figures, "stopped": len(scores) < most}
+
+    def _continuation(
+        self, model: nn.Module, ids: list[int], draws: Tensor, sampler: Sampler
+    ) -> Iterator[tuple[int, float]]:
+        length = self._length or getattr(model, "length", 256)
+        return continuation(model, ids, draws, sampler, length, self._tokenizer.size)
+
+    def _is_chat(self, asked: bool | None) -> bool:
+        if asked and not self._tokenizer.has_chat_template:
+            raise oarlock.InputError("This prompt cannot be a chat: the tokenizer has no template.")
+        return self._tokenizer.has_chat_template if asked is None else asked
+
+    def _encoded(self, prompt: str, chat: bool, system: str | None = None) -> list[int]:
+        tokenizer = self._tokenizer
+        if chat:
+            turns = [("system", system), ("user", prompt)]
+            messages = [{"role": role, "content": text} for role, text in turns if text is not None]
+            return [int(token) for token in tokenizer.chat_prompt(messages)]
+        start = [] if tokenizer.start is None else [tokenizer.start]
+        if prompt or start:
+            return start + tokenizer.encode(prompt).tolist()
+        # Without a prompt, start a new text or line, if the tokenizer knows of such a thing.
+        if tokenizer.end_of_text is not None:
+            return [tokenizer.end_of_text]
+        try:
+            return tokenizer.encode("\n").tolist()
+        except oarlock.InputError:
+            return [0]

@@ -1,0 +1,80 @@
+"""Runs the task's `generate` method, on a checkpoint's weights or those of `init_from`."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from oarlock.checkpoint.reader import Checkpoint
+from oarlock.engine.checks import check_settings
+from oarlock.engine.evaluation import _chosen, load_for_use
+from oarlock.engine.saved_run import Choice, SavedRun
+from oarlock.engine.trainer import Trainer
+from oarlock.errors import InputError, listing
+from oarlock.mesh import Mesh
+from oarlock.mesh.devices import process_switches
+from oarlock.settings import Block, Settings
+from oarlock.settings.arguments import Signature
+from oarlock.settings.blocks import FACT
+from oarlock.settings.load import to_data
+
+_SUPPLIED = ("self", "model", "prompt", "context")
+
+
+def generations(
+    run: SavedRun | None,
+    settings: Settings,
+    choice: Choice,
+    prompt: str,
+    options: Mapping[str, Any],
+) -> Iterator[str | Mapping[str, Any]]:
+    """Pieces of text, and a record after each sample's. All ranks get the same."""
+    mesh = Mesh(settings)
+    with process_switches(settings, mesh.device):
+        with mesh.together():
+            drop_unused_data(settings)
+            check_settings(settings, mesh.size)
+            if isinstance(kind := settings.task.target(), type):  # Before the model is loaded.
+                _checked(kind, settings.task.name, options)
+        if run is None:
+            trainer = Trainer(settings, mesh, weights_follow=False)
+        else:
+            step = _chosen(run, mesh, choice)
+            with mesh.together():
+                checkpoint = Checkpoint(run.store, step)
+            trainer = Trainer(settings, mesh, not checkpoint.run["left_out"])
+            load_for_use(trainer, checkpoint)
+        task, passes = trainer.task.object, trainer.passes
+        options = _checked(task, settings.task.name, options)
+        if "context" in Signature(task.generate).parameters:
+            options["context"] = passes.context(trainer.finished_steps, "predict", range(1))
+        with trainer._evaluating(), passes.keyed("predict", range(1)), passes.autocast():
+            yield from task.generate(trainer.model.module, prompt, **options)
+
+
+def drop_unused_data(settings: Settings) -> None:
+    """So that it need not be at hand. It stays for its facts, and for the axes that try a batch."""
+    others = {key: value for key, value in to_data(settings).items() if key != "data"}
+    axes = settings.mesh
+    settings.data.validation = settings.evaluate.samples = None
+    settings.checkpoint.keep_lowest = settings.checkpoint.keep_highest = None
+    if axes.tensor == axes.pipeline == axes.context == 1 and not FACT.search(str(others)):
+        settings.data = type(settings.data).model_validate({"train": Block([0])})
+
+
+def _checked(task: Any, name: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    if not callable(getattr(task, "generate", None)):
+        raise InputError(f"task: {name} has no method generate(model, prompt).")
+    signature = Signature(task.generate)
+    known = [parameter for parameter in signature.parameters if parameter not in _SUPPLIED]
+    for option in options:
+        if option not in known:
+            raise InputError(
+                f"{_flag(option)} is not an option of {name}.generate, "
+                f"which takes {listing(map(_flag, known), 30) or 'none'}."
+            )
+    if missing := [n for n in signature.required() if n in known and n not in options]:
+        raise InputError(f"{name}.generate needs {_flag(missing[0])}.")
+    return {n: signature.checked(n, value, _flag(n)) for n, value in options.items()}
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
