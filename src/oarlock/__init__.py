@@ -7,6 +7,7 @@ from oarlock.errors import InputError, OarlockError, import_extra
 
 if TYPE_CHECKING:
     from oarlock import nn
+    from oarlock.checkpoint.hub import model_folder
     from oarlock.data.download import download
     from oarlock.engine.exporting import export
     from oarlock.engine.run import Run, train
@@ -30,6 +31,7 @@ __all__ = [
     "download",
     "export",
     "import_extra",
+    "model_folder",
     "nn",
     "register",
     "train",
@@ -46,6 +48,7 @@ _HOMES = {
     "decode_text": "settings.syntax",
     "download": "data.download",
     "export": "engine.exporting",
+    "model_folder": "checkpoint.hub",
     "register": "settings.registry",
     "train": "engine.run",
 }

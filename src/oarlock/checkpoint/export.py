@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -16,7 +17,9 @@ from oarlock.errors import InputError, OarlockError
 
 SHARD_BYTES = 5 * 10**9
 _SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
-_STEP = "oarlock_step"
+_STEP, _BESIDE = "oarlock_step", "oarlock_files"
+
+WriteFiles = Callable[[Path], None]
 
 
 def write_export(
@@ -25,8 +28,12 @@ def write_export(
     step: int,
     dtype: torch.dtype | None = None,
     shard_bytes: int = SHARD_BYTES,
+    write_files: WriteFiles | None = None,
 ) -> None:
-    """It holds one shard at a time. The export appears whole or not at all."""
+    """It holds one shard at a time. The export appears whole or not at all.
+
+    `write_files` puts what goes with the weights into the folder that it is given.
+    """
     to = to.expanduser().resolve()
     try:
         earlier = _earlier_export(to)
@@ -35,28 +42,45 @@ def write_export(
         scratch = Path(tempfile.mkdtemp(prefix=".export-", dir=home))
         try:
             # A folder within, because a temporary one is private to its owner.
-            (scratch / "new").mkdir()
-            names = _write_files(weights, scratch / "new", step, dtype, shard_bytes)
-            _publish(scratch / "new", names, to, earlier)
+            (new := scratch / "new").mkdir()
+            if write_files is not None:
+                write_files(new)
+            beside = _files_beside(new, to, earlier)
+            notes = {"format": "pt", _STEP: str(step), _BESIDE: json.dumps(beside)}
+            _publish(
+                new, beside + _write_files(weights, new, notes, dtype, shard_bytes), to, earlier
+            )
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
     except (OSError, SafetensorError) as error:
         raise OarlockError(f"Cannot write the export {to}: {error}") from None
 
 
-def _earlier_export(folder: Path) -> list[Path]:
+def _files_beside(new: Path, to: Path, earlier: list[str]) -> list[str]:
+    files = sorted(file for file in new.rglob("*") if file.is_file())
+    names = [file.relative_to(new).as_posix() for file in files]
+    for name in names:
+        if name not in earlier and (to / name).exists():
+            raise InputError(f"{to / name} is not from an Oarlock export. Choose another folder.")
+        sync_file(new / name)
+    return names
+
+
+def _earlier_export(folder: Path) -> list[str]:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. An export is a folder.")
     files = [file for file in folder.glob("model*") if _SHARD.fullmatch(file.name)]
+    listed: set[str] = set()
     for file in files:
         try:
             with safe_open(file, "pt") as content:
-                is_ours = _STEP in (content.metadata() or {})
+                notes = content.metadata() or {}
         except SafetensorError:
-            is_ours = False
-        if not is_ours:
+            notes = {}
+        if _STEP not in notes:
             raise InputError(f"{file} is not from an Oarlock export. Choose another folder.")
-    return files
+        listed |= {file.name, *json.loads(notes.get(_BESIDE, "[]"))}
+    return [name for name in listed if (folder / name).resolve().is_relative_to(folder)]
 
 
 def _shards(sizes: dict[str, int], limit: int) -> list[list[str]]:
@@ -72,7 +96,11 @@ def _shards(sizes: dict[str, int], limit: int) -> list[list[str]]:
 
 
 def _write_files(
-    weights: Weights, folder: Path, step: int, dtype: torch.dtype | None, shard_bytes: int
+    weights: Weights,
+    folder: Path,
+    notes: dict[str, str],
+    dtype: torch.dtype | None,
+    shard_bytes: int,
 ) -> list[str]:
     """The names of the files. Readers start from the last."""
     dtypes = {
@@ -86,7 +114,7 @@ def _write_files(
     files = dict(zip(numbered if len(shards) > 1 else [SINGLE_FILE], shards, strict=True))
     for file, names in files.items():
         tensors = {name: _cast(name, weights.read(name), dtypes[name]) for name in names}
-        save_file(tensors, folder / file, {"format": "pt", _STEP: str(step)})
+        save_file(tensors, folder / file, notes)
         del tensors
         (folder / file).chmod(folder.stat().st_mode & 0o666)  # The library makes it private.
         sync_file(folder / file)
@@ -105,7 +133,7 @@ def _cast(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return cast
 
 
-def _publish(new: Path, names: list[str], to: Path, earlier: list[Path]) -> None:
+def _publish(new: Path, names: list[str], to: Path, earlier: list[str]) -> None:
     sync_folder(new)
     if not to.exists():
         new.rename(to)
@@ -114,8 +142,8 @@ def _publish(new: Path, names: list[str], to: Path, earlier: list[Path]) -> None
     # Among the user's other files. Without its index, no reader mixes old shards with new.
     (to / INDEX).unlink(missing_ok=True)
     for name in names:
+        (to / name).parent.mkdir(parents=True, exist_ok=True)
         (new / name).replace(to / name)
-    for file in earlier:
-        if file.name not in names:
-            file.unlink()
+    for name in set(earlier) - set(names):
+        (to / name).unlink(missing_ok=True)
     sync_folder(to)

@@ -1,7 +1,7 @@
 """Renames and reshapes weights between a file's layout and the model's, in either direction."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from oarlock.checkpoint.weights import Weights
 from oarlock.errors import InputError, listing, suggest
-from oarlock.mesh.parts import Part
+from oarlock.mesh.parts import Part, Piece
 from oarlock.settings.weight_rules import PLACEHOLDER, WeightRule, placeholders
 
 
@@ -54,6 +54,56 @@ class _Group:
             for number, layer in enumerate(layers)
             for target, tensor in zip(targets, layer, strict=True)
         }
+
+    def boxes(
+        self, name: str, piece: Piece, forms: Mapping[str, Tensor]
+    ) -> Iterator[tuple[str, Piece]]:
+        """Where in the file's tensors a piece of the model's lies. It yields views of the piece."""
+        rule, stack = self.rule, self.rule.stack
+        number, values = next(
+            (number, values)
+            for number, pattern in enumerate(rule.model)
+            if (values := _match(pattern, name)) is not None
+            and self.values.items() <= values.items()
+        )
+        is_file_stacked = stack in values
+        layers = [(values, piece)]
+        if stack is not None and not is_file_stacked:
+            first, *rest = piece.offsets
+            layers = [
+                (values | {stack: str(first + n)}, Piece(tuple(rest), layer))
+                for n, layer in enumerate(piece.tensor)
+            ]
+        for place, layer in layers:
+            files = [_filled(pattern, place) for pattern in rule.file]
+            shapes = [forms[file][0] if is_file_stacked else forms[file] for file in files]
+            shapes = [shape.mT if rule.transpose else shape for shape in shapes]
+            for file, (offsets, tensor) in self._cut(
+                layer, number, dict(zip(files, shapes, strict=True))
+            ):
+                if rule.transpose:
+                    offsets, tensor = (*offsets[:-2], offsets[-1], offsets[-2]), tensor.mT
+                if stack is not None and is_file_stacked:
+                    offsets, tensor = (int(values[stack]), *offsets), tensor[None]
+                yield file, Piece(offsets, tensor)
+
+    def _cut(
+        self, piece: Piece, number: int, files: dict[str, Tensor]
+    ) -> Iterator[tuple[str, Piece]]:
+        """Along `dim`, the files' tensors joined are the model's joined. This is the `number`th."""
+        dim, count = self.rule.dim, len(self.rule.model)
+        if count == len(files):
+            yield next(iter(files)), piece
+            return
+        lengths = [form.shape[dim] for form in files.values()]
+        before = (self._lengths(lengths[0], count) or [])[:number] if count > 1 else []
+        start, offsets = sum(before) + piece.offsets[dim], list(piece.offsets)
+        for file, length in zip(files, lengths, strict=True):
+            low, high = max(start, 0), min(start + piece.tensor.shape[dim], length)
+            if low < high:
+                offsets[dim] = low
+                yield file, Piece(tuple(offsets), piece.tensor.narrow(dim, low - start, high - low))
+            start -= length
 
     def _reshaped(self, tensors: list[Tensor], count: int) -> list[Tensor]:
         """`dim` is the model's, so a file's tensors are transposed first on the way in."""
@@ -126,10 +176,23 @@ class MappedWeights(Weights):
         return self._last.pop(name).clone(memory_format=torch.contiguous_format)
 
     def read_into(self, name: str, part: Part) -> None:
-        if name in self._groups:
+        """On the way to the model, it reads no more of the source than the part."""
+        group, source = self._groups.get(name), self._source
+        if group is None:
+            source.read_into(name, part)
+        elif not group.to_model:
             super().read_into(name, part)
         else:
-            self._source.read_into(name, part)
+            wanted: dict[str, list[Piece]] = {}
+            for piece in part.pieces:
+                for file, box in group.boxes(name, piece, source.forms):
+                    wanted.setdefault(file, []).append(box)
+            for file, boxes in wanted.items():
+                source.read_into(file, Part(tuple(source.forms[file].shape), part.local, boxes))
+
+
+def takes_any(rules: Sequence[WeightRule], file: Weights) -> bool:
+    return any(_group_of(name, rules, True, {}) for name in file.forms)
 
 
 def _group_of(

@@ -2,6 +2,7 @@
 
 import abc
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -25,6 +26,18 @@ class Weights(abc.ABC):
 
     def read_into(self, name: str, part: Part) -> None:
         part.copy_from(self.read(name))
+
+
+class TensorWeights(Weights):
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = tensors
+        self.forms = {name: tensor.to("meta") for name, tensor in tensors.items()}
+
+    def read(self, name: str) -> Tensor:
+        return self._tensors[name].clone()
+
+    def read_into(self, name: str, part: Part) -> None:
+        part.copy_from(self._tensors[name])
 
 
 class CheckpointWeights(Weights):
@@ -70,6 +83,12 @@ class SafetensorsWeights(Weights):
     def read(self, name: str) -> Tensor:
         with safe_open(self._files[name], "pt") as content:
             return content.get_tensor(name)
+
+    def read_into(self, name: str, part: Part) -> None:
+        with safe_open(self._files[name], "pt") as content:
+            for offsets, tensor in part.pieces:
+                box = tuple(slice(a, a + n) for a, n in zip(offsets, tensor.shape, strict=True))
+                tensor.copy_(content.get_slice(name)[box] if box else content.get_tensor(name))
 
 
 def _files_of(path: Path) -> list[Path]:

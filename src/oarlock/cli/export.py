@@ -4,14 +4,10 @@ import argparse
 import re
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from oarlock.cli.arguments import add_step, add_subject, subject_and_overrides
 from oarlock.errors import InputError
-from oarlock.settings.problems import as_input_error
-from oarlock.settings.section import Section
 from oarlock.settings.syntax import read_settings_file
-from oarlock.settings.weight_rules import WeightRule
+from oarlock.settings.weight_rules import WeightRule, checked_rules
 
 _DTYPES = {"fp64": "float64", "fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -41,18 +37,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
 
 
-class _MapFile(Section):
-    weight_map: list[WeightRule]
-
-
 def _rules(file: Path) -> list[WeightRule]:
     rules = read_settings_file(file).get("weight_map")
     if not rules:
         raise InputError(f"{file} has no weight_map.")
-    try:
-        return _MapFile.model_validate({"weight_map": rules}).weight_map
-    except ValidationError as error:
-        raise as_input_error(error, _MapFile) from None
+    return checked_rules(rules)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -100,7 +100,9 @@ def _generate(
         messages_to(Terminal(stderr=True) if is_main else logging.NullHandler()),
     ):
         gap, has_streamed = "", False
-        for item in generations(SavedRun(folder) if folder else None, settings, step, prompt, options):
+        for item in generations(
+            SavedRun(folder) if folder else None, settings, step, prompt, options
+        ):
             is_piece = isinstance(item, str)
             if is_main and not as_json:
                 text = item if isinstance(item, str) else "" if has_streamed else item["text"]

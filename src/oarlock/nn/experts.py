@@ -1,5 +1,7 @@
 """A mixture-of-experts layer that drops no token."""
 
+from typing import Literal
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -52,6 +54,9 @@ class MixtureOfExperts(nn.Module):
     The bias steers the choice only, never the weights of the mix. Once a step it moves by
     `balance_rate` towards an even load. Oarlock does that from the loads of the global batch; in a
     loop of your own, call `balance`. A `shared` expert of that hidden size takes every token.
+
+    The chosen scores weigh the mix. With `normalise`, the default for a `top_k` above 1, they are
+    first made to sum to 1.
     """
 
     routing_bias: Tensor
@@ -64,16 +69,22 @@ class MixtureOfExperts(nn.Module):
         top_k: int = 2,
         shared: int = 0,
         balance_rate: float = 1e-3,
+        scoring: Literal["sigmoid", "softmax"] = "sigmoid",
+        normalise: bool | None = None,
     ) -> None:
         super().__init__()
         if not 1 <= top_k <= experts:
             raise ValueError(f"top_k is {top_k}, but it should be from 1 to experts ({experts})")
         self.count, self.top_k, self.balance_rate = experts, top_k, balance_rate
+        # A lone weight that was normalised would give the router no gradient.
+        self.scoring, self.normalise = scoring, top_k > 1 if normalise is None else normalise
         self.router = nn.Linear(width, experts, bias=False)
         self.experts = Experts(experts, width, hidden)
         self.shared_gate_up = nn.Linear(width, 2 * shared, bias=False) if shared else None
         self.shared_down = nn.Linear(shared, width, bias=False) if shared else None
-        self.register_buffer("routing_bias", torch.zeros(experts))
+        # Without a bias that moves, softmax routing has the weights that it has elsewhere.
+        is_saved = scoring == "sigmoid" or bool(balance_rate)
+        self.register_buffer("routing_bias", torch.zeros(experts), persistent=is_saved)
         self.load: Tensor | None = None
         """The tokens that each expert has had in training since the last `balance`."""
         self.team, self.tensor_team, self.places = Team(), Team(), Places()
@@ -114,13 +125,13 @@ class MixtureOfExperts(nn.Module):
         """In fp32 at least, because rounding would change the choice."""
         exact = torch.promote_types(rows.dtype, torch.float32)
         with torch.autocast("cpu" if rows.is_meta else rows.device.type, enabled=False):
-            scores = F.linear(rows.to(exact), self.router.weight.to(exact)).sigmoid()
+            scores = F.linear(rows.to(exact), self.router.weight.to(exact))
+        scores = scores.sigmoid() if self.scoring == "sigmoid" else scores.softmax(-1)
         chosen = (scores.detach() + self.routing_bias).topk(self.top_k).indices
         weights = scores.gather(1, chosen)
-        # A lone weight that was normalised would give the router no gradient.
-        return weights / (
-            weights.sum(1, keepdim=True) + 1e-20
-        ) if self.top_k > 1 else weights, chosen
+        if self.normalise:
+            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        return weights, chosen
 
     def _tally(self, chosen: Tensor, counted: Tensor | None = None) -> Tensor:
         ones = (
@@ -146,7 +157,7 @@ class MixtureOfExperts(nn.Module):
 
     @torch.no_grad()
     def balance(self) -> None:
-        if self.load is not None:
+        if self.load is not None and self.balance_rate:
             excess = self.load * self.count - self.load.sum()
             self.routing_bias.sub_(
                 excess.sign().to(self.routing_bias.dtype), alpha=self.balance_rate

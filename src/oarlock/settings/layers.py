@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.errors import InputError, suggest
-from oarlock.settings.paths import absolute, absolute_source
+from oarlock.settings.paths import absolute, absolute_source, is_hub_name
 from oarlock.settings.syntax import parse_yaml, read_settings_file
 
 RECIPES = Path(__file__).parent.parent / "recipes"
@@ -162,7 +162,11 @@ def _anchored(value: Any, key: str, base: Path) -> Any:
         return value
     if name == "type" or key == "imports":
         return absolute_source(value, base)
-    return absolute(value, base) if key in PATHS else value
+    return settled_path(key, value, base) if key in PATHS else value
+
+
+def settled_path(key: str, path: str, base: Path) -> str:
+    return path if key == "init_from.path" and is_hub_name(path, base) else absolute(path, base)
 
 
 def _override_value(text: str, override: str) -> Any:

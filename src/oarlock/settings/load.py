@@ -11,8 +11,8 @@ from pydantic import ValidationError
 
 from oarlock.errors import InputError, suggest
 from oarlock.settings.blocks import FACT, Block
-from oarlock.settings.layers import PATHS, Layers, find_target
-from oarlock.settings.paths import absolute, absolute_source
+from oarlock.settings.layers import PATHS, Layers, find_target, settled_path
+from oarlock.settings.paths import absolute_source
 from oarlock.settings.problems import as_input_error
 from oarlock.settings.registry import describe
 from oarlock.settings.schema import Settings
@@ -47,7 +47,7 @@ def load_settings(
     for key in PATHS:
         section = getattr(settings, key.removesuffix(".path"))
         if section is not None and section.path is not None:
-            section.path = absolute(section.path, layers.base_of(key))
+            section.path = settled_path(key, section.path, layers.base_of(key))
     for key, block in settings.type_blocks():
         block.key = key
         if isinstance(block.type, str):

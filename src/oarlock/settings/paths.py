@@ -13,6 +13,12 @@ def absolute(path: str, base: Path) -> str:
     return path if "://" in path else os.path.normpath(base / os.path.expanduser(path))  # noqa: PTH111
 
 
+def is_hub_name(text: str, base: Path) -> bool:
+    """Whether it is `owner/name`, and no mistyped path: nothing here is called `owner`."""
+    match = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*(?<!\.safetensors)(?<!\.json)", text)
+    return match is not None and not os.path.lexists(base / match[1])
+
+
 def absolute_source(source: str, base: Path) -> str:
     """A module's name as it is, or the absolute path of `file.py` or `file.py:Name`."""
     file, colon, name = source.rpartition(":")

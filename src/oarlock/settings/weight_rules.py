@@ -1,9 +1,11 @@
 """The rules of a weight map."""
 
 import re
+from typing import Any
 
-from pydantic import model_validator
+from pydantic import ValidationError, model_validator
 
+from oarlock.settings.problems import as_input_error
 from oarlock.settings.section import Count, Names, Section
 
 PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)(\.\.\.)?\}")
@@ -37,3 +39,14 @@ class WeightRule(Section):
         if max(map(len, sides)) > 1 or sides[0].pop() ^ sides[1].pop() != stacked:
             raise ValueError("all names need the same placeholders, and one side that of 'stack'")
         return self
+
+
+class _Map(Section):
+    weight_map: list[WeightRule]
+
+
+def checked_rules(rules: Any, owner: str = "") -> list[WeightRule]:
+    try:
+        return _Map.model_validate({"weight_map": rules}).weight_map
+    except ValidationError as error:
+        raise as_input_error(error, _Map, owner) from None

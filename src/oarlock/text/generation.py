@@ -12,8 +12,6 @@ from oarlock.text.tokenizers import Tokenizer
 
 # A long prompt enters the cache in runs of this many tokens, which bounds the logits in memory.
 _RUN = 512
-# How many tokens before one can change how it is spelled.
-_CONTEXT = 8
 _UNFINISHED = "\ufffd"
 
 
@@ -28,9 +26,10 @@ def continuation(
     """A token for each uniform draw, with the log of the probability that the model gave it.
 
     The model sees the last `length` tokens. Until there are more, it gets a cache if its `forward`
-    names one. That of a pipeline names none.
+    names one. That of a pipeline names none. A model with `new_cache` makes its own.
     """
-    cache = Cache() if "cache" in inspect.signature(model.forward).parameters else None
+    takes_cache = "cache" in inspect.signature(model.forward).parameters
+    cache = getattr(model, "new_cache", Cache)() if takes_cache else None
     tokens, cached = list(prompt), 0
     for draw in draws:
         if cache is None or len(tokens) > length:
@@ -48,9 +47,9 @@ def text_pieces(
     tokenizer: Tokenizer, tokens: Iterable[int], before: Sequence[int] = ()
 ) -> Iterator[str]:
     """The text that the tokens add to those `before`. A character waits for its last byte."""
-    shown, waiting = list(before[-_CONTEXT:]), []
+    shown, waiting = list(before), list[int]()
 
-    def added() -> str:
+    def added() -> str:  # How a token is spelled can depend on the one before.
         return tokenizer.decode(shown + waiting)[len(tokenizer.decode(shown)) :]
 
     for token in tokens:

@@ -15,6 +15,7 @@ task:
   type: oarlock.recipes.lm.task:NextToken
   tokenizer: ${facts.tokenizer}
   prompt: ${facts.prompt}
+  chat: false
   length: ${vars.length}
 data:
   train:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import oarlock
+from oarlock.text.configs import write_tokenizer
 from oarlock.text.corpus import IGNORED
 from oarlock.text.generation import continuation, text_pieces
 from oarlock.text.sampling import Sampler
@@ -34,10 +36,10 @@ class NextToken:
         if sample_tokens < 0 or temperature < 0:
             raise ValueError("sample_tokens and temperature cannot be negative")
         self._given = load_tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer
-        self._length, self._prompt, self._chat = length, prompt or "", chat
+        self._length, self._chat = length, chat
         self._sample_tokens, self._temperature = sample_tokens, temperature
-        if tokenizer is not None:  # A prompt that cannot be encoded is refused before training.
-            self._encoded(self._prompt, self._is_chat(chat))
+        is_chat = tokenizer is not None and self._is_chat(chat) and bool(prompt)
+        self._prompt = [] if tokenizer is None else self._encoded(prompt or "", is_chat)
 
     @property
     def _tokenizer(self) -> Tokenizer:
@@ -55,12 +57,11 @@ class NextToken:
     def sample(self, model: nn.Module, context: oarlock.Context) -> dict[str, str]:
         if self._given is None or not self._sample_tokens:
             return {}
-        ids = self._encoded(self._prompt, self._is_chat(self._chat))
         draws, sampler = context.rand(self._sample_tokens)[0], Sampler(self._temperature)
         # To the last draw: were ranks ever to choose differently, none would wait for another.
-        made = [token for token, _ in self._continuation(model, ids, draws, sampler)]
+        made = [token for token, _ in self._continuation(model, self._prompt, draws, sampler)]
         kept = itertools.takewhile(lambda token: token not in self._tokenizer.stops, made)
-        return {"sample": self._tokenizer.decode([*ids, *kept])}
+        return {"sample": self._tokenizer.decode([*self._prompt, *kept])}
 
     def generate(
         self,
@@ -87,6 +88,10 @@ class NextToken:
             yield from self._streamed(
                 self._continuation(model, ids, draws.to(device), sampler), prompt, ids, len(draws)
             )
+
+    def write_files(self, folder: Path) -> None:
+        if self._given is not None:
+            write_tokenizer(folder, self._given)
 
     def _streamed(
         self, made: Iterator[tuple[int, float]], prompt: str, ids: list[int], most: int
@@ -126,10 +131,7 @@ class NextToken:
         start = [] if tokenizer.start is None else [tokenizer.start]
         if prompt or start:
             return start + tokenizer.encode(prompt).tolist()
-        # Without a prompt, start a new text or line, if the tokenizer knows of such a thing.
-        if tokenizer.end_of_text is not None:
-            return [tokenizer.end_of_text]
-        try:
+        try:  # Without a prompt, start a new line, if the tokenizer knows of such a thing.
             return tokenizer.encode("\n").tolist()
         except oarlock.InputError:
             return [0]

@@ -1,0 +1,38 @@
+"""Finds a model's files, in a folder or on the Hugging Face Hub."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from oarlock.errors import InputError, import_extra
+from oarlock.settings.paths import is_hub_name
+
+_CONFIGS = ["config.json", "generation_config.json"]
+_WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model*-of-*.safetensors"]
+
+
+def model_folder(source: str | os.PathLike[str], weights: bool = False) -> Path:
+    """The folder itself, or the cached copy of `owner/name`: its configs, and weights if asked."""
+    if not is_hub_name(os.fspath(source), Path.cwd()):
+        if not Path(source).expanduser().is_dir():
+            raise InputError(f"there is no folder {source}. A hub name has the form owner/name.")
+        return Path(source).expanduser()
+    folder = _snapshot(os.fspath(source), _CONFIGS + _WEIGHTS if weights else _CONFIGS)
+    if weights and not any(folder.glob("*.safetensors")):
+        folder = _snapshot(os.fspath(source), ["*.safetensors", "*.safetensors.index.json"])
+    if weights and not any(folder.glob("*.safetensors")):
+        raise InputError(f"{source} has no safetensors file, and Oarlock never loads pickles.")
+    return folder
+
+
+def _snapshot(name: str, files: list[str]) -> Path:
+    hub = import_extra("huggingface_hub", "text", f"The hub name {name}")
+    try:
+        with hub.utils.disable_progress_bars() if files == _CONFIGS else contextlib.nullcontext():
+            return Path(hub.snapshot_download(name, allow_patterns=files, ignore_patterns=["*/*"]))
+    except Exception as error:  # Its HTTP client's errors share no base with its own.
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise InputError(
+            f"there is no file or folder {name}, and the hub does not give it: {cause}\n"
+            "Check the name. For a gated or private model, accept its terms and run: hf auth login"
+        ) from None

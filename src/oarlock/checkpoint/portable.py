@@ -1,0 +1,56 @@
+"""What a model may say of its own files: `weight_map`, `read_files` and `write_files`."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from oarlock.checkpoint.weight_map import MappedWeights, takes_any
+from oarlock.checkpoint.weights import TensorWeights, Weights
+from oarlock.settings.arguments import Signature
+from oarlock.settings.weight_rules import WeightRule, checked_rules
+
+
+def is_portable(model: Any) -> bool:
+    return bool(getattr(model, "weight_map", None)) or hasattr(model, "write_files")
+
+
+def rules_of(model: Any) -> list[WeightRule]:
+    return checked_rules(list(getattr(model, "weight_map", None) or ()), type(model).__name__)
+
+
+def imported(
+    model: Any, names: Collection[str], weights: Weights, folder: Path | None, source: str
+) -> Weights:
+    """The weights under the model's `names`, whether the files have those or the mapped ones."""
+    if 2 * sum(name in names for name in weights.forms) > len(weights.forms):
+        return weights
+    reads = folder is not None and hasattr(model, "read_files")
+    if reads and (tensors := model.read_files(folder, source)) is not None:
+        return TensorWeights(tensors)
+    rules = rules_of(model)
+    return MappedWeights(weights, rules, to_model=True) if takes_any(rules, weights) else weights
+
+
+@dataclass(frozen=True)
+class Portable:
+    """A model that has a layout of its own for an export, and its task."""
+
+    model: Any
+    task: Any
+
+    def mapped(self, weights: Weights, firsts: Mapping[str, str]) -> Weights:
+        """Other libraries want a tied weight once. `firsts` has the first name of each."""
+        if not (rules := rules_of(self.model)):
+            return weights
+        weights.forms = {n: form for n, form in weights.forms.items() if firsts.get(n, n) == n}
+        return MappedWeights(weights, rules, to_model=False)
+
+    def write_files(self, folder: Path, dtype: torch.dtype) -> None:
+        for owner in (self.model, self.task):
+            if (write := getattr(owner, "write_files", None)) is not None:
+                write(
+                    folder, **({"dtype": dtype} if "dtype" in Signature(write).parameters else {})
+                )

@@ -1,0 +1,51 @@
+"""The model that a config.json describes. Its weights come through `init_from`."""
+
+from typing import Any
+
+from torch import nn
+
+import oarlock
+from oarlock.recipes.lm.model import Decoder
+from oarlock.text import families
+from oarlock.text.configs import CONFIG, GENERATION, read_config
+from oarlock.text.foreign import CausalLM
+
+# The rotary table grows with the length, so it is only longer than this for data that is.
+_AMPLE_LENGTH = 2**15
+
+
+def language_model(
+    source: str,
+    length: int | None = None,
+    native: bool | None = None,
+    config: dict[str, Any] | None = None,
+) -> nn.Module:
+    """From a hub name or folder: the native decoder for its families, else that of `transformers`.
+
+    `length` is that of the training sequences. `config` replaces entries of config.json.
+    """
+    folder = oarlock.model_folder(source)
+    described, generation = read_config(folder / CONFIG), read_config(folder / GENERATION)
+    if "model_type" not in described:
+        raise oarlock.InputError(f"{source} has no {CONFIG} with a model_type.")
+    described |= config or {}
+    model: Decoder | CausalLM
+    if described["model_type"] in families.FAMILIES if native is None else native:
+        try:
+            arguments = families.arguments_of(described)
+        except oarlock.InputError as error:
+            raise oarlock.InputError(
+                f"the native decoder would not compute what {source} does: in {CONFIG}, {error}. "
+                "To train the transformers model as it is, add model.native=false."
+            ) from None
+        arguments["length"] = min(arguments["length"], max(length or 0, _AMPLE_LENGTH))
+        model = Decoder(**arguments)
+        model.configs = described, generation
+    else:
+        model = CausalLM(described, generation)
+    if length is not None and length > model.length:
+        raise oarlock.InputError(
+            f"sequences have {length} tokens, but {source} attends to {model.length} at most. "
+            "Shorten them with vars.length."
+        )
+    return model

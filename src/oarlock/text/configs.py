@@ -1,0 +1,55 @@
+"""The JSON files that stand beside a language model's weights."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import oarlock
+from oarlock.text.tokenizers import Tokenizer
+
+CONFIG, GENERATION = "config.json", "generation_config.json"
+
+
+def read_config(file: Path) -> dict[str, Any]:
+    """Empty where there is no such file."""
+    if not file.is_file():
+        return {}
+    try:
+        config = json.loads(oarlock.decode_text(file.read_bytes(), str(file)))
+    except (ValueError, OSError) as error:
+        raise oarlock.InputError(f"Cannot read {file}: {error}") from None
+    if not isinstance(config, dict):
+        raise oarlock.InputError(f"{file} should hold one JSON object.")
+    return config
+
+
+def _write(file: Path, config: Mapping[str, Any]) -> None:
+    file.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+
+def write_configs(
+    folder: Path, config: Mapping[str, Any], generation: Mapping[str, Any], dtype: torch.dtype
+) -> None:
+    name = str(dtype).removeprefix("torch.")
+    _write(folder / CONFIG, {**config, "dtype": name, "torch_dtype": name})
+    if generation:
+        _write(folder / GENERATION, generation)
+
+
+def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
+    """Also tells the configs that are there, or should be, where a text starts and stops."""
+    tokenizer.save(folder)
+    if not (config := read_config(folder / CONFIG)):
+        return
+    ids = {"bos_token_id": tokenizer.start, "eos_token_id": tokenizer.end_of_text}
+    config |= {key: token for key, token in ids.items() if config.get(key) is None}
+    generation = read_config(folder / GENERATION) or {key: config[key] for key in ids}
+    known = generation.get("eos_token_id")
+    stops = known if isinstance(known, list) else [] if known is None else [known]
+    if added := sorted(tokenizer.stops - set(stops)):
+        generation["eos_token_id"] = [*stops, *added]
+    _write(folder / CONFIG, config)
+    _write(folder / GENERATION, generation)
