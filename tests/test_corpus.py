@@ -26,11 +26,11 @@ def test_without_a_path_it_reads_the_standard_library():
 def text_of(path, **arguments):
     """What the windows of both splits score, behind each split's first token."""
     text = []
-    for split in ("train", "validation"):
-        corpus = Corpus(Path(path), split, length=5, held_out=0.3, **arguments)
+    train = Corpus(path, length=5, held_out=0.3, **arguments)
+    for corpus in (train, train.validation()):
         labels = torch.cat([window["labels"] for window in corpus])
         text += [corpus[0]["tokens"][0].item(), *labels[labels != -100].tolist()]
-    return corpus.facts["tokenizer"].decode(text)
+    return corpus.facts["tokenizer"].decode(text).replace("<|endoftext|>", "")
 
 
 @pytest.mark.parametrize("tokenizer", ["bytes", "characters"])
@@ -63,6 +63,6 @@ def test_shakespeare_downloads_its_text(tmp_path, monkeypatch):
     file = write("site/input.txt", LINE * 50)
     monkeypatch.setattr(shakespeare, "SHA256", hashlib.sha256(file.read_bytes()).hexdigest())
     with serving(tmp_path / "site") as site:
-        urls = [f"data.{split}.url={site}/input.txt" for split in ("train", "validation")]
+        urls = [f"data.train.url={site}/input.txt"]
         record = oarlock.train("shakespeare", *urls, *SMALL, "steps=2").finish()["validation"]
     assert record["tokens"] == len(LINE) * 5 - 1

@@ -8,25 +8,30 @@ from oarlock.errors import InputError, OarlockError, import_extra
 if TYPE_CHECKING:
     from oarlock import nn
     from oarlock.checkpoint.hub import model_folder
+    from oarlock.data.cache import cached
     from oarlock.data.download import download
+    from oarlock.data.mixture import Mixture
     from oarlock.engine.exporting import export
     from oarlock.engine.run import Run, train
     from oarlock.engine.step import Step
     from oarlock.metrics.values import Mean, Sum
     from oarlock.optim.schedule import Schedule
     from oarlock.random.context import Context
+    from oarlock.settings.decoding import decode_blocks, decode_text
     from oarlock.settings.registry import register
-    from oarlock.settings.syntax import decode_text
 
 __all__ = [
     "Context",
     "InputError",
     "Mean",
+    "Mixture",
     "OarlockError",
     "Run",
     "Schedule",
     "Step",
     "Sum",
+    "cached",
+    "decode_blocks",
     "decode_text",
     "download",
     "export",
@@ -41,11 +46,14 @@ __all__ = [
 _HOMES = {
     "Context": "random.context",
     "Mean": "metrics.values",
+    "Mixture": "data.mixture",
     "Run": "engine.run",
     "Schedule": "optim.schedule",
     "Step": "engine.step",
     "Sum": "metrics.values",
-    "decode_text": "settings.syntax",
+    "cached": "data.cache",
+    "decode_blocks": "settings.decoding",
+    "decode_text": "settings.decoding",
     "download": "data.download",
     "export": "engine.exporting",
     "model_folder": "checkpoint.hub",

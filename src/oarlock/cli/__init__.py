@@ -6,10 +6,18 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from oarlock.cli import check, eval, export, generate, train
+from oarlock.cli import check, eval, export, generate, prepare, samples, train
 from oarlock.errors import InputError, OarlockError, suggest
 
-_COMMANDS = {"train": train, "check": check, "eval": eval, "generate": generate, "export": export}
+_COMMANDS = {
+    "train": train,
+    "check": check,
+    "eval": eval,
+    "generate": generate,
+    "export": export,
+    "prepare": prepare,
+    "samples": samples,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

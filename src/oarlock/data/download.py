@@ -2,23 +2,17 @@
 
 import hashlib
 import http.client
-import os
 import urllib.request
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from filelock import FileLock
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TransferSpeedColumn
 
+from oarlock.data.cache import cache_folder
+from oarlock.data.progress import progress
 from oarlock.errors import InputError
 
 _PATIENCE = 30
-
-
-def cache_folder() -> Path:
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("OARLOCK_CACHE") or caches / "oarlock")
 
 
 def _sha256(path: Path) -> str:
@@ -52,12 +46,10 @@ def download(
 
 
 def _fetch(url: str, path: Path, title: str) -> None:
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn()
     with (
         urllib.request.urlopen(url, timeout=_PATIENCE) as response,
         path.open("wb") as file,
-        Progress(*columns, TransferSpeedColumn(), console=Console(stderr=True)) as progress,
+        progress(title, response.length) as advance,
     ):
-        task = progress.add_task(title, total=response.length)
         while chunk := response.read(1 << 16):
-            progress.advance(task, file.write(chunk))
+            advance(file.write(chunk))

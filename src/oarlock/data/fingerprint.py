@@ -23,7 +23,8 @@ def fingerprint(source: Source) -> dict[str, Any]:
     if own is not None:
         found["own"] = str(own() if callable(own) else own)
     elif isinstance(source, Indexed):
-        indices = sorted({(source.size - 1) * n // (_SAMPLES - 1) for n in range(_SAMPLES)})
+        last = len(source.dataset) - 1
+        indices = sorted({last * n // (_SAMPLES - 1) for n in range(_SAMPLES)})
         # Samples that draw from a generator of their own say nothing of the data.
         if _digest(source, indices[:4]) == _digest(source, indices[:4]):
             found |= _digest(source, indices)

@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from threading import current_thread, main_thread
 from typing import Any, NamedTuple
@@ -39,11 +39,12 @@ class Loader:
     def training(self, position: int, steps: int) -> Generator[list[MicroBatch], None, None]:
         """The batches of this many steps, from the run's sample `position` on."""
         size = self.shares.size
-        return self._load(_Batches(self, range(position, position + steps * size), whole=True))
+        return self._load(_Batches(self, [range(position, position + steps * size)], whole=True))
 
     def one_epoch(self, most: int | None) -> Generator[list[MicroBatch], None, None]:
         """Each sample once, over all ranks. Every rank gets the same number of micro-batches."""
-        return self._load(_Batches(self, range(most or sys.maxsize), whole=False))
+        spans = _spans(self.source.parts or [sys.maxsize], most or sys.maxsize)
+        return self._load(_Batches(self, spans, whole=False))
 
     def _load(self, batches: "_Batches") -> Generator[list[MicroBatch], None, None]:
         workers = min(self.workers, 1) if isinstance(self.source, Stream) else self.workers
@@ -67,6 +68,16 @@ class Loader:
             yield item
 
 
+def _spans(sizes: Sequence[int], most: int) -> list[range]:
+    """The start of each part. They share `most` evenly, as far as their sizes allow."""
+    spans = []
+    parts = sorted(zip(sizes, itertools.accumulate(sizes, initial=0), strict=False))
+    for number, (size, start) in enumerate(parts):
+        spans.append(range(start, start + min(size, most // (len(parts) - number))))
+        most -= len(spans[-1])
+    return sorted(spans, key=lambda span: span.start)
+
+
 def _start_worker(_: int) -> None:
     end_with_parent()
 
@@ -78,8 +89,8 @@ def _as_it_is(item: Any) -> Any:
 class _Batches(IterableDataset[Any]):
     """Workers take batches in turn, which is the order in which DataLoader collects them."""
 
-    def __init__(self, loader: Loader, positions: range, whole: bool) -> None:
-        self._loader, self._positions, self._whole = loader, positions, whole
+    def __init__(self, loader: Loader, spans: list[range], whole: bool) -> None:
+        self._loader, self._spans, self._whole = loader, spans, whole
 
     def __iter__(self) -> Iterator[Any]:
         worker = get_worker_info()
@@ -91,8 +102,9 @@ class _Batches(IterableDataset[Any]):
 
     def _every(self, first: int, stride: int) -> Iterator[list[MicroBatch]]:
         source, shares = self._loader.source, self._loader.shares
-        for number in itertools.count(first, stride):
-            positions = self._positions[number * shares.size : (number + 1) * shares.size]
+        size = shares.size
+        batches = (span[n : n + size] for span in self._spans for n in range(0, len(span), size))
+        for positions in itertools.islice(batches, first, None, stride):
             if not self._whole:
                 positions = source.available(positions)
             if not positions:

@@ -3,13 +3,14 @@
 import abc
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
 
+from oarlock.data.mixture import Mixture
 from oarlock.data.order import Order
 from oarlock.errors import InputError
 from oarlock.random.seeds import derive, generator_state, seed_generators
@@ -35,6 +36,8 @@ class Source(abc.ABC):
 
     size: int | None
     """Samples in one epoch, if that is known."""
+    parts: Sequence[int] = ()
+    """The sizes of consecutive parts that are evaluated in batches of their own."""
 
     def __init__(self, dataset: Any, key: str, seed: int, collate: Collate | None) -> None:
         self.dataset, self.key, self.collate = dataset, key, collate
@@ -86,17 +89,20 @@ class Indexed(Source):
         self, dataset: Any, key: str, seed: int, collate: Collate | None, shuffle: bool
     ) -> None:
         super().__init__(dataset, key, seed, collate)
-        self.size = len(dataset)
-        if self.size == 0:
+        if len(dataset) == 0:
             raise InputError(f"{key}: the dataset is empty.")
-        self._order = Order(self.size, seed, shuffle)
+        if isinstance(dataset, Mixture):
+            self.order, self.parts = dataset.order(seed, shuffle), dataset.consecutive_parts
+        else:
+            self.order = Order(len(dataset), seed, shuffle)
+        self.size = self.order.size
         # A Subset has `__getitems__` even where it only calls `__getitem__` in a loop.
         while isinstance(dataset, Subset):
             dataset = dataset.dataset
         self._in_one_call = callable(getattr(dataset, "__getitems__", None))
 
     def read(self, positions: range) -> Any:
-        indices = self._order.indices(positions)
+        indices = self.order.indices(positions)
         if self._in_one_call:
             seed_generators(self._seed + positions.start)
             samples = self.dataset.__getitems__(indices)
@@ -120,9 +126,9 @@ class Indexed(Source):
 class Absent(Source):
     """For a rank that needs the positions of its samples, and not the samples."""
 
-    def __init__(self, size: int | None) -> None:
+    def __init__(self, size: int | None, parts: Sequence[int] = ()) -> None:
         super().__init__(None, "", 0, None)
-        self.size = size
+        self.size, self.parts = size, parts
 
     def read(self, positions: range) -> None:
         return None

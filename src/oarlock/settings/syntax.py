@@ -1,6 +1,5 @@
 """Reads YAML and JSON as plain data, without YAML 1.1's surprises about numbers."""
 
-import codecs
 import json
 import re
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 import yaml
 
 from oarlock.errors import InputError
+from oarlock.settings.decoding import decode_text
 
 MOST_BYTES = 1 << 20
 MOST_VALUES = 100_000
@@ -114,24 +114,6 @@ def _parse_json(text: str, source: str) -> Any:
     except RecursionError:
         raise InputError(f"{source}: settings may be nested {MOST_DEPTH} deep at most.") from None
     return data
-
-
-def decode_text(content: bytes, source: object) -> str:
-    """UTF-8, or what a byte-order mark says, with every kind of line end read as a newline."""
-    encoding = "utf-8-sig"
-    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        name = encoding.removesuffix("-sig").upper()
-        raise InputError(f"{source}, line {line}: not {name} text. Save it as UTF-8.") from None
-    if "\0" in text:
-        raise InputError(f"{source} is not text: it holds NUL bytes. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_settings_file(path: Path) -> dict[str, Any]:

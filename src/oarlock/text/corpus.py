@@ -1,84 +1,129 @@
-"""A text as a dataset of windows, each with the tokens that follow its own."""
+"""Text or token files as a dataset of packed windows, each with the tokens that follow its own."""
 
-import functools
-import hashlib
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 import oarlock
-from oarlock.text import files
-from oarlock.text.tokenizers import Bytes, Characters, Tokenizer
+from oarlock.text.dataset import IGNORED, TextDataset, source_losses, validation_of
+from oarlock.text.learning import learn_characters, learn_subwords
+from oarlock.text.preparation import tokenized
+from oarlock.text.readers import RECORDS, File, Format
+from oarlock.text.sources import Location, Source, find_sources, refuse_idle
+from oarlock.text.standard_library import standard_library
+from oarlock.text.token_files import Tokens, open_token_file
+from oarlock.text.tokenizers import Tokenizer, load_tokenizer
+from oarlock.text.windows import Marks, Windows, hold_out
 
-IGNORED = -100
+__all__ = ["IGNORED", "Corpus", "source_losses", "validation_of"]
 
-Split = Literal["train", "validation"]
-TokenizerName = Literal["bytes", "characters"]
-
-
-@functools.lru_cache(maxsize=1)
-def _tokenized(path: Path | None, name: str, _changed: object) -> tuple[NDArray[Any], Tokenizer]:
-    """Remembered, because both splits ask for it."""
-    text = files.standard_library() if path is None else files.read_text(path)
-    tokenizer: Tokenizer = Bytes() if name == "bytes" else Characters(text)
-    return tokenizer.encode(text), tokenizer
+_BPE_SIZE = 8192
 
 
-def _last_change(path: Path | None) -> object:
-    found = [path, *path.rglob("*")] if path else []
-    return tuple((s.st_mtime_ns, s.st_size) for s in (p.stat() for p in found if p.exists()))
+class Corpus(TextDataset):
+    """docs/text-data.md describes the arguments. Lists have an entry for each path."""
 
-
-class Corpus:
-    """The end of the text, a fraction `held_out`, is the validation split.
-
-    Windows start every `stride` tokens. By default they follow one another, and so cover each
-    token once; a last one that is short is padded, and its padding is not scored.
-    """
+    default_path: str | None = None
+    """For a recipe to set. Without any path, the text is Python's standard library."""
 
     def __init__(
         self,
-        path: Path | None = None,
-        split: Split = "train",
+        path: Location | list[Location] | None = None,
         length: int = 256,
-        stride: int | None = None,
-        tokenizer: TokenizerName = "bytes",
+        tokenizer: str | Tokenizer | None = "bytes",
+        vocabulary: int | None = None,
         held_out: float = 0.02,
+        validation: Location | list[Location | None] | None = None,
+        weights: list[float] | None = None,
+        repeats: list[float] | None = None,
+        names: str | list[str | None] | None = None,
+        format: Format | list[Format | None] | None = None,
+        subset: str | list[str | None] | None = None,
+        field: str | list[str | None] | None = None,
+        separator: str | list[str | None] | None = None,
+        confine: bool = False,
+        stride: int | None = None,
+        dtype: Literal["uint16", "uint32"] | None = None,
+        end_of_text: int | None = None,
     ) -> None:
         if length < 1 or (stride is not None and stride < 1) or not 0 <= held_out < 1:
             raise ValueError("length and stride should be above 0, and held_out from 0 to below 1")
-        tokens, made = _tokenized(path, tokenizer, _last_change(path))
-        boundary = int(len(tokens) * (1 - held_out))
-        boundary = min(boundary, max(len(tokens) - 2, 0)) if held_out else boundary
-        self._tokens = tokens[:boundary] if split == "train" else tokens[boundary:]
-        if len(self._tokens) < 2:
-            raise oarlock.InputError(
-                f"{path} has {len(tokens)} tokens, which leaves too few for the {split} split."
-            )
-        self._length, self._stride = length, stride or length
-        self._settings = f"{self._length} tokens every {self._stride}"
-        prompt = "\n\ndef " if path is None else None
-        self.facts = {"vocabulary": made.size, "tokenizer": made, "prompt": prompt}
+        path = self.default_path if path is None else path
+        if path is None:
+            sources = [Source("standard library", standard_library(), [])]
+        else:
+            reading = {"format": format, "subset": subset, "field": field, "separator": separator}
+            sources = find_sources(path, names=names, validation=validation, **reading)
+        self.check([source.name for source in sources], weights, repeats)
+        idle = {"field": (field, RECORDS), "separator": (separator, ["text"])}
+        refuse_idle(sources, {**idle, "dtype": (dtype, ["tokens"])})
+        made, size = _tokenizer(tokenizer, vocabulary, sources)
+        if end_of_text is None and made:
+            end_of_text = made.end_of_text
+        marks = Marks(made.start if made else None, end_of_text)
 
-    def fingerprint(self) -> str:
-        return f"{hashlib.sha256(self._tokens.data).hexdigest()}, {self._settings}"
+        def tokens(source: Source, files: list[File]) -> Tokens:
+            if files[0].format == "tokens":
+                return Tokens([open_token_file(file.path, size, dtype) for file in files])
+            if made is None:
+                raise oarlock.InputError(f"{files[0].path} is text, and needs a tokenizer.")
+            return Tokens([tokenized(source.name, files, source.field, source.separator, made)])
 
-    def __len__(self) -> int:
-        beyond_first = max(0, len(self._tokens) - 1 - self._length)
-        padded = self._stride <= self._length
-        return 1 + (-(-beyond_first // self._stride) if padded else beyond_first // self._stride)
+        def windows(tokens: Tokens, span: range, step: int) -> Windows:
+            return Windows(tokens, span, length, step, marks if confine else None)
 
-    def __getitems__(self, indices: list[int]) -> dict[str, Tensor]:
-        places = np.array(indices)[:, None] * self._stride + np.arange(self._length + 1)
-        windows = torch.from_numpy(self._tokens.take(places, mode="clip").astype(np.int64))
-        is_padding = torch.from_numpy(places[:, 1:] >= len(self._tokens))
-        tokens = windows[:, :-1].contiguous()
-        return {"tokens": tokens, "labels": windows[:, 1:].masked_fill(is_padding, IGNORED)}
+        parts = {}
+        for source in sources:
+            train, held = tokens(source, source.train), None
+            boundary = len(train) if source.validation else hold_out(train, held_out, marks)
+            if source.validation:
+                apart = tokens(source, source.validation)
+                held = windows(apart, range(len(apart)), length)
+            elif held_out:
+                held = windows(train, range(boundary, len(train)), length)
+            parts[source.name] = windows(train, range(boundary), stride or length), held
+            for split, part in zip(("training", "validation"), parts[source.name], strict=True):
+                if part is not None:
+                    part.check(f"The {split} split of {source.name}")
+        self._length, prompt = length, "\n\ndef " if path is None else None
+        facts = {"vocabulary": size, "end_of_text": end_of_text, "prompt": prompt}
+        super().__init__(parts, weights, repeats, made, facts)
 
-    def __getitem__(self, index: int) -> dict[str, Tensor]:
-        index = range(len(self))[index]
-        return {name: field[0] for name, field in self.__getitems__([index]).items()}
+    def width(self, longest: int) -> int:
+        return self._length
+
+    def verify(self) -> None:
+        """Reads all of each token file that is used in place. A run checks only what it reads."""
+        for part in self.datasets:
+            for file in part.tokens.files:
+                file.verify()
+
+    def describe(self, sample: Mapping[str, Tensor]) -> str:
+        """The window's text, with the token that follows it."""
+        ids = [*sample["tokens"].tolist(), int(sample["labels"][-1])]
+        scored = (sample["labels"] != IGNORED).nonzero()
+        return self.decode(ids[: 2 + int(scored.max()) if len(scored) else 1])
+
+
+def _tokenizer(
+    choice: Any, vocabulary: int | None, sources: list[Source]
+) -> tuple[Tokenizer | None, int]:
+    """With the size of the vocabulary. Token files need no more than that."""
+    are_ids = all(source.train[0].format == "tokens" for source in sources)
+    if choice is None or (choice == "bytes" and are_ids and vocabulary):
+        if not vocabulary:
+            raise oarlock.InputError("Without a tokenizer, give data.train.vocabulary.")
+        return None, vocabulary
+    made: Tokenizer
+    if bpe := re.fullmatch(r"bpe(?::(\d+))?", str(choice)):
+        made = learn_subwords(sources, int(bpe[1] or _BPE_SIZE))
+    elif choice == "characters":
+        made = learn_characters(sources)
+    else:
+        made = load_tokenizer(choice) if isinstance(choice, str | Path) else choice
+    if vocabulary is not None and vocabulary < made.size:
+        raise oarlock.InputError(f"vocabulary is {vocabulary}, but the tokenizer has {made.size}.")
+    return made, vocabulary or made.size

@@ -24,11 +24,8 @@ data:
     tokenizer: ${vars.tokenizer}
     held_out: ${vars.held_out}
   validation:
-    type: oarlock.text.corpus:Corpus
-    split: validation
-    length: ${vars.length}
-    tokenizer: ${vars.tokenizer}
-    held_out: ${vars.held_out}
+    type: oarlock.text.corpus:validation_of
+    corpus: ${facts.corpus}
 batch: {size: 16}
 steps: 600
 optimizer: {type: adamw, lr: 4e-3, betas: [0.9, 0.95], weight_decay: 0.1}

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import oarlock
 from oarlock.text.configs import write_tokenizer
-from oarlock.text.corpus import IGNORED
+from oarlock.text.corpus import IGNORED, source_losses
 from oarlock.text.generation import continuation, text_pieces
 from oarlock.text.sampling import Sampler
 from oarlock.text.tokenizers import Tokenizer, load_tokenizer
@@ -52,7 +52,8 @@ class NextToken:
         if output.ndim:
             output = F.cross_entropy(output.flatten(0, 1), labels.flatten(), reduction="sum")
         count = (labels != IGNORED).sum()
-        return {"loss": oarlock.Mean(output, count), "tokens": oarlock.Sum(count, rate=True)}
+        loss = oarlock.Mean(output, count)
+        return {"loss": loss, **source_losses(loss, batch), "tokens": oarlock.Sum(count, rate=True)}
 
     def sample(self, model: nn.Module, context: oarlock.Context) -> dict[str, str]:
         if self._given is None or not self._sample_tokens:

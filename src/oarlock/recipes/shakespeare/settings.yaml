@@ -4,7 +4,6 @@ vars: {length: 64, tokenizer: characters, held_out: 0.1}
 model: {hidden: 344, tied: true}
 data:
   train: {type: "oarlock.recipes.shakespeare.data:plays", stride: 1}
-  validation: {type: "oarlock.recipes.shakespeare.data:plays"}
 batch: {size: 12}
 steps: 2000
 optimizer: {lr: 2e-3, betas: [0.9, 0.99]}

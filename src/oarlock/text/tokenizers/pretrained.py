@@ -80,12 +80,13 @@ class Pretrained(Tokenizer):
         self._inner.save_pretrained(folder)
 
     @property
-    def chat_template(self) -> Any:
-        return self._inner.chat_template
+    def template_inputs(self) -> str:
+        """All that `render` depends on, but for the messages."""
+        return repr([self._inner.chat_template, sorted(self._inner.special_tokens_map.items())])
 
     @property
     def has_chat_template(self) -> bool:
-        return bool(self.chat_template)
+        return bool(self._inner.chat_template)
 
     def with_template(self, template: str) -> "Pretrained":
         inner = copy.deepcopy(self._inner)

@@ -1,0 +1,45 @@
+"""Shows how far a long read has come: a bar on a terminal, and a line now and then elsewhere."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    DownloadColumn,
+    Progress,
+    TextColumn,
+    TimeRemainingColumn,
+    TransferSpeedColumn,
+)
+
+log = logging.getLogger(__name__)
+
+Advance = Callable[[int], None]
+
+_SECONDS_BETWEEN_LINES = 15
+
+
+@contextlib.contextmanager
+def progress(title: str, total: int | None) -> Iterator[Advance]:
+    """Gives a function that any thread can call with a number of bytes."""
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn()
+    bar = Progress(
+        *columns, TransferSpeedColumn(), TimeRemainingColumn(), console=console, transient=True
+    )
+    task, lock, shown = bar.add_task(title, total=total), threading.Lock(), time.monotonic()
+
+    def advance(size: int) -> None:
+        nonlocal shown
+        bar.advance(task, size)
+        with lock:
+            if not console.is_interactive and time.monotonic() > shown + _SECONDS_BETWEEN_LINES:
+                shown, whole = time.monotonic(), f" of {total / 1e6:,.0f}" if total else ""
+                log.info("%s: %s%s MB", title, f"{bar.tasks[0].completed / 1e6:,.0f}", whole)
+
+    with bar if console.is_interactive else contextlib.nullcontext():
+        yield advance

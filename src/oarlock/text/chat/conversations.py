@@ -1,0 +1,106 @@
+"""Records as lists of messages: `messages`, ShareGPT, or a prompt and a response."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from oarlock.text.readers import File, Record, Watcher, read_records
+
+_LISTS = ("messages", "conversations", "conversation")
+_PAIRS = (
+    ("prompt", "completion"),
+    ("prompt", "response"),
+    ("question", "answer"),
+    ("instruction", "output"),
+    ("instruction", "response"),
+    ("input", "output"),
+)
+# Alpaca and Dolly keep what an instruction is about in a field of its own.
+_MATERIAL = ("input", "context")
+_ROLES = {
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function"), "tool"),
+    **{role: role for role in ("system", "developer", "ipython")},
+}
+_HINT = "Name two fields in data.train.prompt and .response, or a list's in data.train.field."
+
+
+class Layout(NamedTuple):
+    """What the user has said of the records. What is None is found by its usual names."""
+
+    field: str | None
+    prompt: str | None
+    response: str | None
+    system: str | None
+
+
+class Conversation(NamedTuple):
+    messages: list[dict[str, Any]]
+    tools: Any
+    record: Record
+
+
+def conversations(file: File, layout: Layout, watcher: Watcher) -> Iterator[Conversation]:
+    choices: list[tuple[str, ...]] = [*((name,) for name in _LISTS), *_PAIRS]
+    optional = ["system", "tools", *_MATERIAL]
+    if layout.prompt and layout.response:
+        choices = [(layout.prompt, layout.response)]
+    elif layout.field:
+        choices = [(layout.field,)]
+    for record in read_records(file, *choices, optional=optional, hint=_HINT, watcher=watcher):
+        choice = next(
+            c for c in choices if c[0] == next(iter(record.values)) and c[-1] in record.values
+        )
+        messages = _listed(record, choice[0]) if len(choice) == 1 else _paired(record, *choice)
+        system = record.text("system") if record.values.get("system") else layout.system
+        if system and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": system})
+        if not any(message["role"] == "assistant" for message in messages):
+            raise record.error("no message is the assistant's, so there is nothing to learn")
+        yield Conversation(messages, _parsed(record, "tools") or None, record)
+
+
+def _parsed(record: Record, field: str) -> Any:
+    """Tables hold a list as JSON text."""
+    value = record.values.get(field)
+    try:
+        return json.loads(value) if value and isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise record.error(f"'{field}' is text, and not a list in JSON ({error})") from None
+
+
+def _paired(record: Record, prompt: str, response: str) -> list[dict[str, Any]]:
+    def turns(field: str, role: str) -> list[dict[str, Any]]:
+        if isinstance(record.values[field], list):
+            return _listed(record, field)
+        return [{"role": role, "content": record.text(field)}]
+
+    asked = turns(prompt, "user")
+    for field in _MATERIAL if prompt == "instruction" else ():
+        if field != response and record.values.get(field):
+            asked[-1]["content"] += f"\n\n{record.text(field)}"
+    return asked + turns(response, "assistant")
+
+
+def _listed(record: Record, field: str) -> list[dict[str, Any]]:
+    messages = _parsed(record, field)
+    if not isinstance(messages, list) or not messages:
+        raise record.error(f"'{field}' should be a list of messages, but is {messages!r:.60}")
+    return [_message(record, message, f"message {n}") for n, message in enumerate(messages, 1)]
+
+
+def _message(record: Record, given: Any, what: str) -> dict[str, Any]:
+    if not isinstance(given, dict):
+        raise record.error(f"{what} is {given!r:.60}, not an object with a role and content")
+    # Parquet gives every message the keys of all, with null for those that it lacks.
+    message = {key.strip().lower(): value for key, value in given.items() if value is not None}
+    role = message.pop("from", message.get("role"))
+    if str(role).strip().lower() not in _ROLES:
+        raise record.error(f"{what} has the role {role!r:.40}, not user, assistant, system or tool")
+    content = message.pop("value", message.get("content", "" if "tool_calls" in message else None))
+    if isinstance(content, list):
+        parts = (part.get("text") if isinstance(part, dict) else part for part in content)
+        content = "".join(record.as_text(part, f"a part of {what}") for part in parts)
+    content = record.as_text(content, f"the content of {what}")
+    return message | {"role": _ROLES[role.strip().lower()], "content": content}

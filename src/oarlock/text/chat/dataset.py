@@ -1,0 +1,133 @@
+"""Conversations as a dataset in which only the assistant's tokens are scored."""
+
+import itertools
+import logging
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+import oarlock
+from oarlock.text.chat.conversations import Layout
+from oarlock.text.chat.examples import examples
+from oarlock.text.chat.rows import Rows
+from oarlock.text.dataset import IGNORED, TextDataset
+from oarlock.text.readers import Format
+from oarlock.text.sources import Location, find_sources, for_each
+from oarlock.text.tokenizers import Pretrained, Tokenizer, load_tokenizer
+
+log = logging.getLogger(__name__)
+
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ message.role | capitalize }}:\n{{ message.content }}"
+    "{{ eos_token if message.role == 'assistant' }}{{ '\n\n' }}"
+    "{% endfor %}"
+    "{{ 'Assistant:\n' if add_generation_prompt }}"
+)
+
+
+class Chat(TextDataset):
+    """docs/text-data.md describes the arguments. Lists have an entry for each path."""
+
+    def __init__(
+        self,
+        path: Location | list[Location],
+        tokenizer: str | Tokenizer,
+        length: int = 1024,
+        held_out: float = 0.02,
+        validation: Location | list[Location | None] | None = None,
+        weights: list[float] | None = None,
+        repeats: list[float] | None = None,
+        names: str | list[str | None] | None = None,
+        format: Format | list[Format | None] | None = None,
+        subset: str | list[str | None] | None = None,
+        field: str | list[str | None] | None = None,
+        prompt: str | list[str | None] | None = None,
+        response: str | list[str | None] | None = None,
+        system: str | list[str | None] | None = None,
+        template: str | None = None,
+        pack: bool = False,
+        pad_to: int = 8,
+    ) -> None:
+        if length < 1 or pad_to < 1 or not 0 <= held_out < 1:
+            raise ValueError("length and pad_to should be above 0, and held_out from 0 to below 1")
+        sources = find_sources(
+            path, names=names, validation=validation, format=format, subset=subset
+        )
+        self.check([source.name for source in sources], weights, repeats)
+        given = {"field": field, "prompt": prompt, "response": response, "system": system}
+        columns = (for_each(key, value, len(sources)) for key, value in given.items())
+        layouts = list(itertools.starmap(Layout, zip(*columns, strict=True)))
+        if any(bool(x.prompt) != bool(x.response) or (x.field and x.prompt) for x in layouts):
+            raise oarlock.InputError(
+                "Give both prompt and response, or else field, or none of them."
+            )
+        made, parts = _with_template(tokenizer, template), {}
+        for source, layout in zip(sources, layouts, strict=True):
+            train = held = examples(source.name, source.train, layout, made)
+            numbers = np.arange(len(train.index))
+            if source.validation:
+                held = examples(source.name, source.validation, layout, made)
+                apart = np.arange(len(held.index))
+            else:
+                apart = _spread(len(numbers), held_out)
+                numbers = np.delete(numbers, apart)
+            parts[source.name] = (
+                Rows(train, numbers, length, pack, source.name),
+                Rows(held, apart, length, pack, f"{source.name}, validation")
+                if source.validation or held_out
+                else None,
+            )
+        self._length, self._pad_to = length, length if pack else pad_to
+        facts = {"vocabulary": made.size, "end_of_text": made.end_of_text, "prompt": None}
+        super().__init__(parts, weights, repeats, made, facts)
+
+    def width(self, longest: int) -> int:
+        return min(self._length, -(-longest // self._pad_to) * self._pad_to)
+
+    def describe(self, sample: Mapping[str, Tensor]) -> str:
+        """The text, with what is scored in double brackets."""
+        tokens, labels = sample["tokens"].tolist(), sample["labels"].tolist()
+        starts = sample["positions"] == 0 if "positions" in sample else [False] * len(tokens)
+        marked = []
+        for place, (token, label) in enumerate(zip(tokens, labels, strict=True)):
+            if not place or starts[place] or labels[place - 1] == IGNORED:
+                marked.append((False, token))
+            if label != IGNORED:
+                marked.append((True, label))
+        runs = [(k, [t for _, t in run]) for k, run in itertools.groupby(marked, lambda m: m[0])]
+        if not runs[-1][0]:  # Padding repeats the last token.
+            while len(runs[-1][1]) > 0 and runs[-1][1][-1] == tokens[-1]:
+                runs[-1][1].pop()
+        return "".join(f"[[{self.decode(ids)}]]" if k else self.decode(ids) for k, ids in runs)
+
+
+def _spread(count: int, fraction: float) -> NDArray[np.int64]:
+    """Evenly, because such files are often sorted by subject."""
+    held = min(count, max(1, round(count * fraction))) if fraction else 0
+    return np.arange(1, held + 1) * count // max(held, 1) - 1
+
+
+def _with_template(choice: str | Tokenizer, template: str | None) -> Pretrained:
+    is_named = isinstance(choice, str | Path) and not re.fullmatch(
+        r"characters|bpe(:\d+)?", str(choice)
+    )
+    tokenizer = load_tokenizer(str(choice)) if is_named else choice
+    if not isinstance(tokenizer, Pretrained):
+        raise oarlock.InputError(
+            "Chat data needs a Hugging Face tokenizer: a name on the hub, or a folder."
+        )
+    if template is not None:
+        is_text = "{{" in template or "{%" in template
+        return tokenizer.with_template(
+            template if is_text else oarlock.decode_text(Path(template).read_bytes(), template)
+        )
+    if tokenizer.has_chat_template:
+        return tokenizer
+    log.info("The tokenizer has no chat template, so turns are headed 'User:' and 'Assistant:'.")
+    start = "" if tokenizer.start is None else tokenizer.decode([tokenizer.start])
+    return tokenizer.with_template(start + PLAIN_TEMPLATE)

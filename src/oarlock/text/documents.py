@@ -1,0 +1,95 @@
+"""A file's documents, in pieces that are small enough to tokenise side by side."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import oarlock
+from oarlock.text.readers import File, Watcher, read_records, text_blocks
+from oarlock.text.readers.streams import split_at
+from oarlock.text.tokenizers import END_OF_TEXT
+
+PIECE = 1 << 14
+
+_CONTEXT = 16
+_HEAD = 1 << 18
+_USUAL_FIELDS = ("text", "content")
+# Where tokenizers end a word anyway, the surest first.
+_CUTS = [
+    re.compile(cut) for cut in (r"(?<=\S)(?= \S)", r"(?<=\S\n)(?=\S)", r"(?<=\w)[,.\uff0c\u3002]")
+]
+
+
+class Piece(NamedTuple):
+    text: str
+    before: str
+    """The end of the document's previous piece. It is empty for the first."""
+    is_last: bool
+
+
+def pieces(
+    file: File, field: str | None, separator: str | None, watcher: Watcher
+) -> Iterator[Piece]:
+    if file.format == "text":
+        return _of_plain_text(file, separator, watcher)
+    return _of_records(file, field, watcher)
+
+
+def _of_records(file: File, field: str | None, watcher: Watcher) -> Iterator[Piece]:
+    choices = [[name] for name in ([field] if field else _USUAL_FIELDS)]
+    hint = "Name the one that holds the text in data.train.field."
+    empty, first = 0, ""
+    for record in read_records(file, *choices, hint=hint, watcher=watcher):
+        text = record.text(next(iter(record.values)))
+        if text and not text.isspace():
+            yield from _cut([text])
+        else:
+            empty, first = empty + 1, first or record.where
+    if empty:
+        watcher.warn(f"Records without text were left out: {empty:,}. The first is {first}.")
+
+
+def _of_plain_text(file: File, separator: str | None, watcher: Watcher) -> Iterator[Piece]:
+    blocks = _with_final_newline(text_blocks(file.path, watcher))
+    try:
+        head = next(blocks, "")
+    except oarlock.InputError as error:
+        if not (file.may_be_binary and "not text" in str(error)):
+            raise
+        watcher.warn(f"Left out, because {error}")
+        return
+    while len(head) < _HEAD and (more := next(blocks, "")):
+        head += more
+    if separator is None and f"\n{END_OF_TEXT}\n" in f"\n{head[:_HEAD]}":
+        separator = END_OF_TEXT
+    whole = itertools.chain([head], blocks)
+    if not separator:
+        yield from _cut(whole)
+        return
+    for part in split_at(separator, whole, file.path):
+        if part and not part.isspace():
+            yield from _cut([part.strip("\n")])
+
+
+def _with_final_newline(blocks: Iterator[str]) -> Iterator[str]:
+    block = "\n"
+    for block in blocks:
+        yield block
+    if not block.endswith("\n"):
+        yield "\n"
+
+
+def _cut(blocks: Iterable[str]) -> Iterator[Piece]:
+    """One document. The cuts depend on its text alone, and not on how that arrives."""
+    rest = before = ""
+    for block in blocks:
+        rest, start = rest + block, 0
+        while len(rest) - start > 2 * PIECE:
+            found = (cut.search(rest, start + PIECE, start + 2 * PIECE) for cut in _CUTS)
+            end = next((match.start() for match in found if match), start + 2 * PIECE)
+            yield Piece(rest[start:end], before, False)
+            start, before = end, rest[end - _CONTEXT : end]
+        rest = rest[start:]
+    if rest:
+        yield Piece(rest, before, True)

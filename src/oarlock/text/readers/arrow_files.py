@@ -1,0 +1,61 @@
+"""Parquet and Arrow files. Values go straight to Python, so that large integers stay exact."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import oarlock
+from oarlock.text.readers.records import Record, Wanted
+from oarlock.text.readers.streams import MOST_CHARACTERS, Watcher, too_long
+
+_BATCH_BYTES, _MOST_ROWS = 1 << 22, 1024
+
+_Batches = Iterator[tuple[Any, float]]
+"""Record batches, each with the fraction of the file that has been read."""
+
+
+def _parquet(path: Path, wanted: Wanted) -> _Batches:
+    parquet = oarlock.import_extra("pyarrow.parquet", "parquet", f"Reading {path.name}")
+    with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+        names, done = file.schema_arrow.names, 0
+        columns = [names[n] for n in wanted.places(names, str(path)).values()]
+        for group in range(file.num_row_groups):
+            sizes = file.metadata.row_group(group)
+            rows = sizes.num_rows * _BATCH_BYTES // max(1, sizes.total_byte_size)
+            for batch in file.iter_batches(min(max(rows, 1), _MOST_ROWS), [group], columns):
+                done += len(batch)
+                yield batch, done / file.metadata.num_rows
+
+
+def _arrow(path: Path, pyarrow: Any) -> _Batches:
+    with pyarrow.OSFile(str(path)) as file:
+        is_indexed = file.read(6) == b"ARROW1"
+        file.seek(0)
+        if is_indexed:
+            reader = pyarrow.ipc.open_file(file)
+            for number in range(reader.num_record_batches):
+                yield reader.get_batch(number), (number + 1) / reader.num_record_batches
+        else:
+            for batch in pyarrow.ipc.open_stream(file):
+                yield batch, file.tell() / file.size()
+
+
+def arrow_records(
+    path: Path, wanted: Wanted, watcher: Watcher, is_parquet: bool
+) -> Iterator[Record]:
+    pyarrow = oarlock.import_extra("pyarrow", "parquet", f"Reading {path.name}")
+    row = read = 0
+    try:
+        size = path.stat().st_size
+        for batch, fraction in _parquet(path, wanted) if is_parquet else _arrow(path, pyarrow):
+            places = wanted.places(batch.schema.names, str(path))
+            for values in zip(*(batch.column(n).to_pylist() for n in places.values()), strict=True):
+                row += 1
+                if any(isinstance(v, str | bytes) and len(v) > MOST_CHARACTERS for v in values):
+                    raise too_long(f"{path}, row {row}")
+                yield Record(dict(zip(places, values, strict=True)), path, row, "row")
+            watcher.advance(int(size * fraction) - read)
+            read = int(size * fraction)
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        place, kind = f" after row {row}" if row else "", "Parquet" if is_parquet else "Arrow"
+        raise oarlock.InputError(f"Cannot read {path} as {kind}{place}: {error}") from None

@@ -1,0 +1,110 @@
+"""CSV and TSV as spreadsheets and scripts write them. Every value stays text."""
+
+import csv
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+
+import oarlock
+from oarlock.text.readers.records import Record, Wanted
+from oarlock.text.readers.streams import MOST_CHARACTERS, Watcher, split_at, text_blocks, too_long
+
+_DELIMITERS = "\t,;|"
+_NO_DELIMITER = "\x1f"
+_LINES_FOR_A_TITLE = 30
+
+
+class _Lines:
+    """Feeds the parser, and keeps the lines of the row that it is reading."""
+
+    def __init__(self, path: Path, watcher: Watcher) -> None:
+        self.path, self._source = path, split_at("\n", text_blocks(path, watcher), path)
+        self.ahead = deque(itertools.islice(self._source, _LINES_FOR_A_TITLE))
+        self.taken: list[str] = []
+        self.first, self._size = 1, 0
+
+    def __iter__(self) -> "_Lines":
+        return self
+
+    def __next__(self) -> str:
+        self.taken.append(self.ahead.popleft() if self.ahead else next(self._source))
+        self._size += len(self.taken[-1]) + 1
+        if self._size > MOST_CHARACTERS:
+            raise too_long(f"{self.path}, line {self.first}", "Is a closing quote missing")
+        return self.taken[-1] + "\n"
+
+    def next_row(self) -> None:
+        self.first, self.taken, self._size = self.first + len(self.taken), [], 0
+
+
+def _rows(lines: _Lines, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Those that are not blank, with the line on which each begins."""
+    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    while True:
+        lines.next_row()
+        try:
+            row = next(reader, None)
+        except csv.Error as error:
+            if delimiter != "\t":
+                raise oarlock.InputError(
+                    f"{lines.path}, line {lines.first}: a quote is not closed, or text follows it "
+                    f'({error}). Within quotes, write a quote as "".'
+                ) from None
+            # Most programs that write tabs know nothing of quoting.
+            lines.ahead.extendleft(reversed(lines.taken[1:]))
+            del lines.taken[1:]
+            row = lines.taken[0].split("\t")
+        if row is None:
+            return
+        if any(map(str.strip, row)):
+            yield lines.first, row
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _find_header(lines: _Lines, wanted: Wanted, watcher: Watcher) -> tuple[list[str], str]:
+    """The first line that names the wanted fields, and the delimiter with which it does."""
+    above: list[str] = []
+    while lines.ahead:
+        line = next(lines).removesuffix("\n")
+        for delimiter in (*(d for d in _DELIMITERS if d in line), _NO_DELIMITER):
+            if wanted.choice_among(names := _cells(line, delimiter)):
+                if above:
+                    watcher.warn(
+                        f"{lines.path}: the header is on line {len(lines.taken)}. "
+                        f"What is above it was left out: {above[0]!r:.60}"
+                    )
+                return names, delimiter
+        above += [line] if line.strip(_DELIMITERS + " ") else []
+    splits = (_cells(line, delimiter) for line in above[:5] for delimiter in _DELIMITERS)
+    names = max(splits, key=lambda cells: sum(c.isidentifier() for c in cells), default=[])
+    raise wanted.missing(names, f"{lines.path}, line 1")
+
+
+def csv_records(path: Path, wanted: Wanted, watcher: Watcher, header: bool) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * MOST_CHARACTERS))
+    lines = _Lines(path, watcher)
+    first = next(filter(str.strip, lines.ahead), None)
+    if first is None and len(lines.ahead) < _LINES_FOR_A_TITLE:
+        return
+    if header:
+        names, delimiter = _find_header(lines, wanted, watcher)
+    else:
+        names = list(wanted.choices[0])
+        fits = (d for d in _DELIMITERS if len(_cells(first or "", d)) == len(names))
+        delimiter = next(fits, "\t")
+    places = wanted.places(names, f"{path}, line {len(lines.taken)}")
+    width = max(n for n, name in enumerate(names) if name.strip()) + 1
+    for line, row in _rows(lines, delimiter):
+        if len(row) < width or any(map(str.strip, row[len(names) :])):
+            raise oarlock.InputError(
+                f"{path}, line {line}: the row has {len(row)} fields, and should have {width}. "
+                f"Put quotes around text that holds {delimiter!r} or a line break."
+            )
+        if header and row == names and width > 1:
+            watcher.warn(f"{path}, line {line}: the header comes again, and was left out.")
+        else:
+            yield Record({field: row[n] for field, n in places.items()}, path, line)

@@ -1,0 +1,80 @@
+"""A record, and how the fields that a caller wants are found among those of a file."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import oarlock
+
+
+class Record(NamedTuple):
+    values: dict[str, Any]
+    """Under the names that were asked for. An optional field may be absent or None."""
+    path: Path
+    number: int
+    unit: str = "line"
+
+    @property
+    def where(self) -> str:
+        return f"{self.path}, {self.unit} {self.number}"
+
+    def error(self, cause: str) -> oarlock.InputError:
+        return oarlock.InputError(f"{self.where}: {cause}.")
+
+    def text(self, name: str) -> str:
+        return self.as_text(self.values[name], f"'{name}'")
+
+    def as_text(self, value: Any, what: str) -> str:
+        """Numbers are spelled out, and bytes are UTF-8."""
+        try:
+            if isinstance(value, str):
+                if not value.isascii():
+                    value.encode()  # JSON can spell half of a surrogate pair.
+                return value
+            if isinstance(value, bytes):
+                return value.decode()
+        except UnicodeError as error:
+            raise self.error(f"{what} is not valid Unicode: {error}") from None
+        if type(value) in (int, float) and value == value:
+            return str(value)
+        raise self.error(f"{what} is {'null' if value is None else f'{value!r:.60}'}, not text")
+
+
+def folded(name: str) -> str:
+    return name.strip().casefold()
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """Of the `choices`, the first whose fields a file has is read from all of its records."""
+
+    choices: Sequence[Sequence[str]]
+    optional: Sequence[str] = ()
+    hint: str = ""
+
+    def choice_among(self, names: Iterable[str]) -> Sequence[str] | None:
+        present = set(map(folded, names))
+        return next((c for c in self.choices if present.issuperset(map(folded, c))), None)
+
+    def places(self, names: Sequence[str], where: str) -> dict[str, int]:
+        """Where each wanted field is among the `names`. Case counts only to settle a tie."""
+        choice = self.choice_among(names)
+        if choice is None:
+            raise self.missing(names, where)
+        places = {}
+        for field in (*choice, *self.optional):
+            found = [n for n, name in enumerate(names) if name == field]
+            found = found or [n for n, name in enumerate(names) if folded(name) == folded(field)]
+            if len(found) > 1:
+                raise oarlock.InputError(f"{where}: {len(found)} fields are named '{field}'.")
+            if found:
+                places[field] = found[0]
+        return places
+
+    def missing(self, names: Sequence[str], where: str) -> oarlock.InputError:
+        wanted = " or ".join(" with ".join(map(repr, choice)) for choice in self.choices)
+        present = ", ".join(f"'{name:.40}'" for name in names[:20]) or "none"
+        return oarlock.InputError(
+            f"{where}: there is no field {wanted}. It has: {present}. {self.hint}".strip()
+        )

@@ -1,0 +1,113 @@
+"""A file's text in blocks or lines, whatever its compression and encoding."""
+
+import bz2
+import gzip
+import logging
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import oarlock
+
+log = logging.getLogger(__name__)
+
+MOST_CHARACTERS = 1 << 25
+"""In one record."""
+
+_BLOCK = 1 << 18
+_OPENERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh[1-9]1AY&SY": bz2.open,
+    rb"\xfd7zXZ\0": lzma.open,
+}
+_ZSTD = rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"
+
+
+@dataclass(frozen=True)
+class Watcher:
+    """Hears of each number of bytes that was read from disk, and of all that is left out."""
+
+    advance: Callable[[int], None] = lambda size: None
+    warn: Callable[[str], None] = log.warning
+
+    def quiet(self) -> "Watcher":
+        """For files that will be read again."""
+        return Watcher(self.advance, lambda message: None)
+
+
+def too_long(where: str, hint: str = "Split it") -> oarlock.InputError:
+    return oarlock.InputError(
+        f"{where}: the record is over the limit of {MOST_CHARACTERS:,} characters. {hint}."
+    )
+
+
+def text_blocks(path: Path, watcher: Watcher) -> Iterator[str]:
+    return oarlock.decode_blocks(_byte_blocks(path, watcher), path, watcher.warn)
+
+
+def split_at(separator: str, blocks: Iterable[str], path: Path) -> Iterator[str]:
+    """As `str.split` would, holding one part at a time."""
+    rest, line = "", 1
+    for block in blocks:
+        searched, rest = max(0, len(rest) - len(separator)), rest + block
+        parts = rest.split(separator) if rest.find(separator, searched) >= 0 else [rest]
+        if len(parts[0]) > MOST_CHARACTERS:
+            raise too_long(f"{path}, line {line}", f"It should end at a {separator!r}")
+        if len(parts) > 1:
+            line += rest.count("\n") - parts[-1].count("\n")
+        rest = parts.pop()
+        yield from parts
+    yield rest
+
+
+def _byte_blocks(path: Path, watcher: Watcher) -> Iterator[bytes]:
+    try:
+        with path.open("rb") as file:
+            place = 0
+            for block in _decompressed(file, file.peek(16), path):
+                watcher.advance(file.tell() - place)
+                place = file.tell()
+                yield block
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        cause = getattr(error, "strerror", None) or f"it is cut short or damaged ({error})"
+        raise oarlock.InputError(f"Cannot read {path}: {cause}.") from None
+
+
+def _decompressed(file: IO[bytes], head: bytes, path: Path) -> Iterator[bytes]:
+    """The content decides, because browsers unpack a file and keep its name."""
+    if head.startswith(b"PK\3\4"):
+        raise oarlock.InputError(
+            f"{path} is not text, but a zip archive or an Office file. Unpack it, or save it as "
+            "text or CSV."
+        )
+    if re.match(_ZSTD, head):
+        return _from_zstd(file, path)
+    opener = next((opener for magic, opener in _OPENERS.items() if re.match(magic, head)), None)
+    stream = opener(file) if opener else file
+    return iter(lambda: stream.read(_BLOCK), b"")
+
+
+def _from_zstd(file: IO[bytes], path: Path) -> Iterator[bytes]:
+    """Frame by frame, because the library's own reader takes a truncated file for a whole one."""
+    zstandard = oarlock.import_extra("zstandard", "text", f"Reading {path.name}")
+    decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
+    frame, block = decompressor.decompressobj(), bytearray()
+    # A little at a time, because it can grow 30,000 times.
+    while packed := file.read(1024):
+        while packed:
+            frame = decompressor.decompressobj() if frame.eof else frame
+            try:
+                block += frame.decompress(packed)
+            except zstandard.ZstdError as error:
+                raise OSError(str(error)) from None
+            packed = frame.unused_data if frame.eof else b""
+        while len(block) >= _BLOCK:
+            yield bytes(block[:_BLOCK])
+            del block[:_BLOCK]
+    if not frame.eof:
+        raise EOFError("it ends within a frame")
+    yield bytes(block)

@@ -1,0 +1,92 @@
+"""Where a dataset's text comes from: one path, or several that are mixed."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import oarlock
+from oarlock.text.readers import File, Format, find_files
+
+# Text as well, because a Path would spoil an address that has `://` in it.
+Location = str | Path
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    train: list[File]
+    validation: list[File]
+    field: str | None = None
+    separator: str | None = None
+
+
+def for_each(key: str, value: Any, count: int) -> list[Any]:
+    """A setting that is given once for all paths, or as a list with an entry for each."""
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) != count:
+        raise oarlock.InputError(f"{key} has {len(value)} entries, but path has {count}.")
+    return list(value)
+
+
+def find_sources(path: Location | Sequence[Location], **settings: Any) -> list[Source]:
+    """The `settings` are those of `_source`, each as `for_each` takes it."""
+    paths = [path] if isinstance(path, Location) else list(path)
+    if not paths:
+        raise oarlock.InputError("path is an empty list.")
+    columns = {key: for_each(key, value, len(paths)) for key, value in settings.items()}
+    names = _distinct_names(paths, columns.pop("names"))
+    return [
+        _source(name, location, **{key: column[n] for key, column in columns.items()})
+        for n, (name, location) in enumerate(zip(names, paths, strict=True))
+    ]
+
+
+def _distinct_names(paths: list[Location], given: list[str | None]) -> list[str]:
+    """The last part of each path up to its first dot, behind the folders that tell them apart."""
+    parts = [[p for p in Path(path).parts[:-1] if not re.search(r"[*?[]", p)] for path in paths]
+    for path, folders in zip(paths, parts, strict=True):
+        folders += filter(None, [re.split(r"[.@*?[]", Path(path).name)[0].rstrip("_-")])
+    for depth in (1, 2, 3):
+        names = [name or "/".join(p[-depth:]) for name, p in zip(given, parts, strict=True)]
+        if len(set(names)) == len(names):
+            return names
+    return [
+        f"{name or ''.join(p[-1:])}-{n}"
+        for n, (name, p) in enumerate(zip(given, parts, strict=True), 1)
+    ]
+
+
+def _source(
+    name: str,
+    path: Location,
+    validation: Location | None,
+    format: Format | None,
+    subset: str | None,
+    field: str | None = None,
+    separator: str | None = None,
+) -> Source:
+    train, held = find_files(path, format, subset)
+    if validation is not None:
+        apart = find_files(validation, format)
+        held = apart.validation or apart.train
+        paths = {file.path.resolve() for file in held}
+        train = [file for file in train if file.path.resolve() not in paths]
+        if not train:
+            raise oarlock.InputError(f"validation names every file of {path}. None is left.")
+    if separator is not None:  # As it is typed in a shell.
+        separator = separator.replace("\\n", "\n").replace("\\t", "\t")
+    return Source(name, train, held, field, separator)
+
+
+def refuse_idle(sources: list[Source], settings: Mapping[str, tuple[Any, Sequence[str]]]) -> None:
+    """Each of the `settings` is a value, and the formats on which it has an effect."""
+    present = {file.format for s in sources for file in s.train + s.validation}
+    for key, (value, formats) in settings.items():
+        if value is not None and present.isdisjoint(formats):
+            raise oarlock.InputError(
+                f"{key} has no effect: it is for {' or '.join(formats)} files, and these are read "
+                f"as {' and '.join(sorted(present))}. data.train.format changes that."
+            )
