@@ -6,13 +6,16 @@ PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 MNIST ?=
 SHAKESPEARE ?=
 
-.PHONY: demo test lint matrix recipes chaos benchmark
+.PHONY: demo test test-long lint matrix recipes chaos benchmark
 
 demo: .venv/installed
 	$(BIN)/oarlock train lm --out runs/demo --overwrite
 
 test: .venv/installed-dev
 	$(PYTEST)
+
+test-long: .venv/installed-dev
+	$(PYTEST) -m long --ignore tests/test_matrix.py --ignore tests/test_compile.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -23,9 +23,8 @@ def _setting_rows(section, prefix=""):
             )
             yield f"| `{prefix}{name}` | {' '.join(field.description.split())} | {shown} |"
         if inner:
-            yield from _setting_rows(
-                inner, f"{prefix}{name}." + ("N." if field.default == [] else "")
-            )
+            entry = "N." if field.default == [] else "NAME." if field.default == {} else ""
+            yield from _setting_rows(inner, f"{prefix}{name}.{entry}")
 
 
 def settings_table():

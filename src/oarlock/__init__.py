@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from oarlock.engine.exporting import export
     from oarlock.engine.run import Run, train
     from oarlock.engine.step import Step
+    from oarlock.metrics.own_loss import OwnLoss
     from oarlock.metrics.values import Mean, Sum
     from oarlock.optim.schedule import Schedule
     from oarlock.random.context import Context
@@ -26,6 +27,7 @@ __all__ = [
     "Mean",
     "Mixture",
     "OarlockError",
+    "OwnLoss",
     "Run",
     "Schedule",
     "Step",
@@ -47,6 +49,7 @@ _HOMES = {
     "Context": "random.context",
     "Mean": "metrics.values",
     "Mixture": "data.mixture",
+    "OwnLoss": "metrics.own_loss",
     "Run": "engine.run",
     "Schedule": "optim.schedule",
     "Step": "engine.step",

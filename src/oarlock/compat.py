@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map"]
+__all__ = ["TorchDispatchMode", "tree_flatten", "tree_leaves", "tree_map", "tree_unflatten"]
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 scoped_library = torch.library._scoped_library
 never_compiled = torch._disable_dynamo
 foreach_norm = torch._foreach_norm
+foreach_lerp_ = torch._foreach_lerp_
 foreach_multiply_ = torch._foreach_mul_
 
 

@@ -61,13 +61,8 @@ def plain_loop(
     seed=0,
 ):
     """One process, whole batches in order, and nothing but PyTorch."""
-    torch.manual_seed(seed)
-    model = make_model().to(dtype)
-    made = optimizer(model) if optimizer else torch.optim.SGD(model.parameters(), lr=0.1)
-    optimizer, scheduler = made if isinstance(made, tuple) else (made, None)
-    trace = Trace()
-    for step in range(steps):
-        batch = default_collate([dataset[(step * size + n) % len(dataset)] for n in range(size)])
+
+    def loss_of(model, batch):
         if isinstance(batch, dict):
             output = model(
                 **{
@@ -81,7 +76,28 @@ def plain_loop(
             output = model(batch[0])
         loss = task(output, batch)
         loss = loss["loss"] if isinstance(loss, dict) else loss
-        loss = loss if isinstance(loss, torch.Tensor) else loss.total / loss.count
+        return loss if isinstance(loss, torch.Tensor) else loss.total / loss.count
+
+    batches = batches_in_order(dataset, size, steps)
+    return reference_loop(make_model, batches, loss_of, clip, dtype, optimizer, seed)
+
+
+def batches_in_order(dataset, size, steps=3):
+    for step in range(steps):
+        yield default_collate([dataset[(step * size + n) % len(dataset)] for n in range(size)])
+
+
+def reference_loop(
+    make_model, batches, loss_of, clip=None, dtype=torch.float64, optimizer=None, seed=0
+):
+    """The same, with a loss that is any function of the model and the batch."""
+    torch.manual_seed(seed)
+    model = make_model().to(dtype)
+    made = optimizer(model) if optimizer else torch.optim.SGD(model.parameters(), lr=0.1)
+    optimizer, scheduler = made if isinstance(made, tuple) else (made, None)
+    trace = Trace()
+    for batch in batches:
+        loss = loss_of(model, batch)
         optimizer.zero_grad()
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip or float("inf"))

@@ -96,7 +96,7 @@ def _of_task(witness: Testimony, other: Trial) -> str:
 
 
 def _of_totals(witness: Testimony) -> str:
-    coupled = "compares the samples of a micro-batch with each other."
+    coupled = "compares samples with each other, and should say how many in its 'coupled'."
     if witness.counts_samples:
         return (
             "It returns a plain mean, which is then weighted by samples. If that is a mean over a "
@@ -106,7 +106,10 @@ def _of_totals(witness: Testimony) -> str:
 
 
 def _of_batch_norm(path: str) -> Diagnosis:
-    cause = "Batch norm takes its statistics from each micro-batch. GroupNorm and LayerNorm do not."
+    cause = (
+        "Batch norm takes its statistics from each pass. Set sync_batch_norm=true and make one "
+        "pass a step, or use GroupNorm or LayerNorm."
+    )
     return Diagnosis(path, cause)
 
 

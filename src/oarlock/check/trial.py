@@ -43,11 +43,15 @@ class _WatchedTask:
     def __init__(self, task: Any, witness: Witness) -> None:
         self._task, self._witness = task, witness
 
-    def __call__(self, output: Any, batch: Any, context: Any, samples: int) -> Any:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._task, name)
+
+    def __call__(self, output: Any, batch: Any, context: Any, samples: int, counts: Any) -> Any:
         self._witness.has_drawn()
-        metrics, testimony = self._task(output, batch, context, samples), self._witness.testimony
+        metrics = self._task(output, batch, context, samples, counts)
+        testimony = self._witness.testimony
         testimony.task_draws |= self._witness.has_drawn()
-        testimony.counts_samples &= bool(metrics["loss"].count == samples)
+        testimony.counts_samples &= counts is None and bool(metrics["loss"].count == samples)
         return metrics
 
 
@@ -71,8 +75,8 @@ def run_trial(
             with contextlib.ExitStack() as watch:
                 if trainer.finished_steps == 0:
                     watch.enter_context(witness.watching())
-                    watch.callback(setattr, trainer.passes, "task", trainer.passes.task)
-                    trainer.passes.task = _WatchedTask(trainer.task, witness)
+                    watch.callback(setattr, trainer.objective, "task", trainer.task)
+                    vars(trainer.objective)["task"] = _WatchedTask(trainer.task, witness)
                 step = job.make_step(trainer.step(micro_batches))
             trial.losses[step.number] = step.loss
             _dump(trainer, saver, folder)

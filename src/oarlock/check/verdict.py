@@ -69,9 +69,10 @@ def check(target: str, overrides: Sequence[str], nproc: int | None) -> Verdict:
     given = load_settings(target, overrides)
     # The run's own length where it is known, because the task may depend on it.
     length = f"steps={max(given.steps or _ASSUMED_STEPS, STEPS + 1)}"
+    exact = [f"companions.{name}.precision=null" for name in given.companions]
 
     def settings(*changes: str) -> Settings:
-        return load_settings(target, [*overrides, *_FOR_A_TRIAL, length, *changes])
+        return load_settings(target, [*overrides, *_FOR_A_TRIAL, *exact, length, *changes])
 
     split, ranks = settings(), nproc or Layout.ranks_needed(given.mesh)
     layout = Layout.fit(given.mesh, ranks)
@@ -101,7 +102,7 @@ def _reference(
     settings: Callable[..., Settings], shares: Shares, folder: Path
 ) -> tuple[Settings, Trial]:
     """One process, with the batch whole where that fits and is not what is being checked."""
-    size, share = shares.size, -(-shares.largest_share // shares.passes)
+    size, share = shares.size, shares.largest_pass
     micro = size if share < size else max(1, (size - 1) // 2)
     while True:
         whole = settings("mesh=null", "sharding=null", "recompute=false", f"batch.micro={micro}")

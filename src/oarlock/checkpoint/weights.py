@@ -12,9 +12,10 @@ from torch import Tensor
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.errors import InputError
 from oarlock.mesh.parts import Part
+from oarlock.settings.schema import WeightsKind
 
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
-MODEL = "model/"
+MODEL, AVERAGE = "model/", "ema/"
 
 
 class Weights(abc.ABC):
@@ -40,14 +41,31 @@ class TensorWeights(Weights):
         part.copy_from(self._tensors[name])
 
 
+def chosen_weights(checkpoint: Checkpoint, wanted: WeightsKind | None) -> WeightsKind | None:
+    """By default those that the run evaluates. None if it has no average, and so no choice."""
+    measured = checkpoint.run.get("measured")
+    if wanted == "ema" and measured is None:
+        raise InputError(f"{checkpoint.location} has no 'ema' weights: the run kept no average.")
+    return measured and (wanted or measured)
+
+
+def weight_key(checkpoint: Checkpoint, name: str, kind: WeightsKind | None) -> str:
+    """Buffers and frozen parameters have no average."""
+    return (
+        AVERAGE + name if kind == "ema" and AVERAGE + name in checkpoint.tensors else MODEL + name
+    )
+
+
 class CheckpointWeights(Weights):
     """The model's `state_dict`, with a tied weight under each of its names."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, kind: WeightsKind | None = None) -> None:
         self._checkpoint = checkpoint
         names = checkpoint.run["names"]
         self._keys = {
-            n: MODEL + first for n, first in names.items() if MODEL + first in checkpoint.tensors
+            n: weight_key(checkpoint, first, kind)
+            for n, first in names.items()
+            if MODEL + first in checkpoint.tensors
         }
         stored = {name: checkpoint.tensors[key] for name, key in self._keys.items()}
         self.forms = {

@@ -27,6 +27,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--dtype", choices=_DTYPES, help="cast floating tensors (default: as saved)"
     )
     parser.add_argument(
+        "--weights", choices=["trained", "ema"], help="default: those that the run evaluates"
+    )
+    parser.add_argument(
         "--shard-size", type=size, default="5GB", metavar="SIZE", help="the most in one file (5GB)"
     )
     parser.add_argument(
@@ -57,6 +60,13 @@ def run(arguments: argparse.Namespace) -> None:
     dtype = getattr(torch, _DTYPES[arguments.dtype]) if arguments.dtype else None
     with messages_to(Terminal(stderr=True)):
         step = export(
-            folder, arguments.to, arguments.step, dtype, arguments.shard_size, rules, overrides
+            folder,
+            arguments.to,
+            arguments.step,
+            dtype,
+            arguments.shard_size,
+            rules,
+            overrides,
+            arguments.weights,
         )
     print(f"Exported step {step} to {arguments.to}")

@@ -21,6 +21,8 @@ class MicroBatch(NamedTuple):
     size: int
     """Zero for a stand-in, which a rank with no samples runs only to keep step with the others."""
     batch: Any
+    splits_groups: bool = False
+    """Whether the task needs its samples together with those of other passes."""
 
     @property
     def positions(self) -> range:
@@ -111,6 +113,8 @@ class _Batches(IterableDataset[Any]):
                 return
             needed = shares.for_size(len(positions))
             yield [
-                MicroBatch(part.start, len(part), source.read(part or range(1)))
+                MicroBatch(
+                    part.start, len(part), source.read(part or range(1)), needed.splits_groups
+                )
                 for part in needed.micro_batches(positions, self._loader.rank)
             ]

@@ -1,14 +1,14 @@
 """Cuts a run of positions among the ranks, and each rank's share into micro-batches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from oarlock.errors import InputError
 
 
-def cut(positions: range, parts: int) -> list[range]:
-    """Consecutive parts whose lengths differ by one at most, the longer ones first."""
-    length, longer = divmod(len(positions), parts)
-    bounds = [part * length + min(part, longer) for part in range(parts + 1)]
+def cut(positions: range, parts: int, unit: int = 1) -> list[range]:
+    """Consecutive parts whose lengths differ by one unit at most, the longer ones first."""
+    length, longer = divmod(-(-len(positions) // unit), parts)
+    bounds = [(part * length + min(part, longer)) * unit for part in range(parts + 1)]
     return [positions[bounds[part] : bounds[part + 1]] for part in range(parts)]
 
 
@@ -20,25 +20,47 @@ class Shares:
     micro: int | None
     ranks: int
     given_passes: int | None = None
+    group: int = 1
+    """How many consecutive samples the task needs together."""
+    splits_groups: bool = False
 
     @property
-    def largest_share(self) -> int:
-        return -(-self.size // self.ranks)
+    def unit(self) -> int:
+        """The samples that are never parted."""
+        return 1 if self.splits_groups else self.group
+
+    @property
+    def fewest_units(self) -> int:
+        """In a rank's share."""
+        return -(-self.size // self.unit) // self.ranks
+
+    @property
+    def _most_units(self) -> int:
+        return -(-self.size // (self.unit * self.ranks))
 
     @property
     def passes(self) -> int:
-        return self.given_passes or (-(-self.largest_share // self.micro) if self.micro else 1)
+        by_size = -(-self._most_units // max(1, self.micro // self.unit)) if self.micro else 1
+        return self.given_passes or by_size
+
+    @property
+    def largest_pass(self) -> int:
+        return -(-self._most_units // self.passes) * self.unit
+
+    @property
+    def fits(self) -> bool:
+        """Whether every rank has something for every pass."""
+        return self.fewest_units >= self.passes and self.unit <= (self.micro or self.unit)
 
     def for_size(self, size: int) -> "Shares":
         """For a last, smaller batch: passes that are no larger."""
-        return (
-            self
-            if size == self.size
-            else Shares(size, -(-self.largest_share // self.passes), self.ranks)
-        )
+        if size == self.size:
+            return self
+        smaller = replace(self, size=size, micro=self.largest_pass, given_passes=None)
+        return smaller if smaller.fits or self.group == 1 else replace(smaller, splits_groups=True)
 
     def check(self) -> None:
-        if self.size // self.ranks >= self.passes:
+        if self.fits:
             return
         below = self.size // self.ranks * self.ranks
         sizes = " or ".join(str(size) for size in (below, below + self.ranks) if size)
@@ -50,16 +72,17 @@ class Shares:
 
     def micro_batches(self, positions: range, rank: int) -> list[range]:
         """Some are empty when `positions` is less than a whole batch."""
-        share = cut(positions, self.ranks)[rank]
-        return cut(share, self.passes)
+        share = cut(positions, self.ranks, self.unit)[rank]
+        return cut(share, self.passes, self.unit)
 
     def __str__(self) -> str:
         everyone = [self.micro_batches(range(self.size), rank) for rank in (0, self.ranks - 1)]
         lengths = sorted({len(part) for parts in everyone for part in parts})
+        how = "gathered into" if self.splits_groups else "in"
         return (
             f"{self.size} samples = {_counted(self.ranks, 'rank', 'ranks')} x "
             f"{_counted(self.passes, 'pass', 'passes')} x {' or '.join(map(str, lengths))} samples"
-        )
+        ) + (f", {how} groups of {self.group}" if self.group > 1 else "")
 
 
 def _counted(number: int, one: str, many: str) -> str:

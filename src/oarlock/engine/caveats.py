@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from oarlock import compat
 from oarlock.errors import listing
 from oarlock.mesh import Mesh
+from oarlock.parallel.batch_norm import BatchNorms
+from oarlock.parallel.buffers import Stamp
 from oarlock.random.seeds import generator_state
 from oarlock.settings.patterns import generalise
 
@@ -21,14 +23,25 @@ def _paths(found: Iterable[str]) -> str:
     return listing(dict.fromkeys(generalise(path) or "the model" for path in found))
 
 
+def warn_of_batch_norm(norms: BatchNorms, passes: int) -> None:
+    paths = _paths(path for path, layer in norms.layers.items() if layer.training)
+    if paths and norms.is_synchronised:
+        log.log(
+            logging.WARNING if passes > 1 else logging.INFO,
+            "Batch norm (%s) is synchronised across ranks. Accumulation still changes its "
+            "statistics, which are those of one pass, and a step here has %d.",
+            *(paths, passes),
+        )
+    elif paths:
+        log.warning(
+            "Batch norm (%s) takes its statistics from each micro-batch, so the result depends on "
+            "accumulation (batch.micro) and, unless sync_batch_norm=true, on the number of ranks.",
+            paths,
+        )
+
+
 def warn_of_layers(model: nn.Module) -> None:
     modules = dict(model.named_modules())
-    if norms := [p for p, m in modules.items() if isinstance(m, compat.BatchNorm) and m.training]:
-        log.warning(
-            "Batch norm (%s) takes its statistics from each micro-batch, so the result depends "
-            "on the number of ranks and on batch.micro.",
-            _paths(norms),
-        )
     drops = any(isinstance(module, nn.Dropout) and module.p for module in modules.values())
     late = [p for p, m in modules.items() if isinstance(m, _SEQUENCE_LAYERS) and not m.batch_first]
     if drops and late:
@@ -59,21 +72,20 @@ class Lookout:
             if list(module.buffers(recurse=False)) and not isinstance(module, compat.BatchNorm)
         }
 
-    def _buffers(self) -> dict[str, tuple[Tensor, int]]:
+    def _buffers(self) -> dict[str, Tensor]:
         return {
-            name: (buffer, compat.version_of(buffer))
+            name: buffer
             for path, module in self._holders.items()
             for name, buffer in module.named_buffers(path, recurse=False)
         }
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        state, before = generator_state(self._mesh.device), self._buffers()
+        state = generator_state(self._mesh.device)
+        before = {name: Stamp(buffer) for name, buffer in self._buffers().items()}
         yield
         changed = [
-            name
-            for name, (buffer, version) in self._buffers().items()
-            if name in before and (before[name][0] is not buffer or before[name][1] != version)
+            n for n, b in self._buffers().items() if n in before and not before[n].matches(b)
         ]
         reports = self._mesh.gather((generator_state(self._mesh.device) != state, changed))
         if any(has_drawn for has_drawn, _ in reports):

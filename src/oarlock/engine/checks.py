@@ -32,6 +32,11 @@ def check_settings(settings: Settings, ranks: int) -> None:
             f"compile: pipeline.schedule={settings.pipeline.schedule} splits the backward pass in "
             "two, which compiled code cannot do. Use interleaved_1f1b, or compile=false."
         )
+    if layout.pipeline > 1 and settings.companions:
+        raise InputError(
+            f"mesh.pipeline cannot serve companions ({listing(settings.companions)}): no stage "
+            "runs a whole model. Use mesh.shard or mesh.tensor."
+        )
     _refuse_idle_settings(settings)
     for source in settings.imports:
         registry.import_source(source, "imports")
@@ -81,6 +86,9 @@ def _refuse_idle_settings(settings: Settings) -> None:
         ),
         "loss_scale has no effect unless precision is fp16.": (
             settings.precision != "fp16" and settings.loss_scale != schema.LossScale()
+        ),
+        "evaluate.weights=ema needs an average to be kept, as with ema.decay=0.999.": (
+            settings.evaluate.weights == "ema" and settings.ema is None
         ),
         "evaluate.samples has no effect without data.validation.": (
             settings.evaluate.samples is not None and settings.data.validation is None

@@ -35,13 +35,20 @@ def construct(settings: Settings, facts: Mapping[str, Any]) -> nn.Module:
     for module in model.modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
             module.sparse = False  # The same values, in a form that can be summed and clipped.
-    freeze(model, settings.freeze)
-    _start_training(model)
     return model.double() if settings.precision == "fp64" else model.float()
 
 
-def _start_training(model: nn.Module) -> None:
+def put_to_rest(model: nn.Module, dtype: torch.dtype | None) -> None:
+    """Buffers that are not saved, such as rotary tables, keep their precision."""
+    model.requires_grad_(False).eval()
+    for tensor in model.state_dict(keep_vars=True).values() if dtype else ():
+        if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
+            tensor.data = tensor.data.to(dtype)
+
+
+def start_training(model: nn.Module, settings: Settings) -> None:
     """A part that is frozen and was put in evaluation mode stays in it."""
+    freeze(model, settings.freeze)
     resting = [m for m in model.modules() if not m.training and list(m.parameters())]
     resting = [m for m in resting if not any(p.requires_grad for p in m.parameters())]
     model.train()

@@ -1,5 +1,6 @@
 """Builds the datasets, and this rank's loaders for them."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Generator, Iterator, Mapping
@@ -31,12 +32,20 @@ def _facts_of(dataset: Any) -> Mapping[str, Any]:
     return facts if isinstance(facts, Mapping) else {}
 
 
-def shares_for(settings: Settings, layout: Layout) -> Shares:
-    shares = Shares(settings.batch.size, settings.batch.micro, layout.data_ranks)
+def shares_for(settings: Settings, layout: Layout, group: int = 1) -> Shares:
+    """Groups are split only where the ranks' passes cannot all be made of whole ones."""
+    shares = Shares(settings.batch.size, settings.batch.micro, layout.data_ranks, group=group)
+    if group > 1:
+        with contextlib.suppress(InputError):
+            return _scheduled(shares, settings, layout)
+    return _scheduled(replace(shares, splits_groups=group > 1), settings, layout)
+
+
+def _scheduled(shares: Shares, settings: Settings, layout: Layout) -> Shares:
     shares.check()
     if layout.pipeline == 1:
         return shares
-    schedule, most = Schedule.of(settings.pipeline, layout.pipeline), shares.size // shares.ranks
+    schedule, most = Schedule.of(settings.pipeline, layout.pipeline), shares.fewest_units
     passes = schedule.micro_batches(shares.micro and shares.passes, most)
     if passes is None:
         enough = next(n for n in itertools.count(max(shares.passes, most)) if schedule.takes(n))
@@ -106,15 +115,18 @@ class Datasets:
             facts, self.train.source.size, validation.size, isinstance(validation, Stream)
         )
 
+    def couple(self, group: int) -> None:
+        self.shares = shares_for(self._settings, self._mesh.layout, group)
+        self.train = replace(self.train, shares=self.shares)
+        self._validation = replace(self._validation, shares=self.shares)
+
     def sample(self) -> MicroBatch | None:
         """A small batch, for the axes that try the model before they split it."""
         layout = self._mesh.layout
         if layout.tensor == layout.pipeline == layout.context == 1:
             return None
-        size = min(2, self.shares.size)
-        with self._mesh.together():
-            batch = self.train.source.peek(size) if self._mesh.is_main else None
-        return MicroBatch(0, size, self._mesh.from_main(batch))
+        size = max(min(2, self.shares.size), self.shares.unit)
+        return MicroBatch(0, size, self._mesh.on_main(lambda: self.train.source.peek(size)))
 
     def open_where_needed(self, needs_batches: bool) -> None:
         self._needs_batches = needs_batches

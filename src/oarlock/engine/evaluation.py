@@ -1,5 +1,6 @@
 """Evaluates a run's checkpoints, apart from the run."""
 
+import functools
 import logging
 import time
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from typing import Any
 
 from oarlock.checkpoint.manifest import Damaged
 from oarlock.checkpoint.reader import Checkpoint
+from oarlock.checkpoint.weights import chosen_weights
 from oarlock.engine.checks import check_settings
 from oarlock.engine.model_state import check_left_out
 from oarlock.engine.run_state import read_objects, stateful_objects
@@ -32,7 +34,8 @@ def load_for_use(trainer: Trainer, checkpoint: Checkpoint) -> None:
             raise InputError(
                 f"{checkpoint.location} is not of this model: {'; '.join(problems[:5])}."
             )
-        state.restore(checkpoint, None, mesh.device)
+        trainer.measured = chosen_weights(checkpoint, trainer.settings.evaluate.weights)
+        state.restore(checkpoint, None, mesh.device, trainer.measured)
         task = {k: item for k, item in stateful_objects(trainer, {}).items() if k == "task"}
         read_objects(task, checkpoint, None, mesh.device)()
     trainer.finished_steps, trainer.steps = checkpoint.step, checkpoint.run["steps"]
@@ -68,17 +71,11 @@ def evaluations(
 
 def _chosen(run: SavedRun, mesh: Mesh, choice: Choice) -> int:
     """One rank looks, because a live run may save between two ranks' looks."""
-    with mesh.together():
-        step = run.open(choice).step if mesh.is_main else 0
-    return mesh.from_main(step)
+    return mesh.on_main(lambda: run.open(choice).step)
 
 
 def _following(run: SavedRun, mesh: Mesh, choice: Choice) -> Iterator[int]:
-    def look() -> list[int]:
-        with mesh.together():
-            steps = run.store.steps() if mesh.is_main else []
-        return mesh.from_main(steps)
-
+    look = functools.partial(mesh.on_main, run.store.steps)
     start = _chosen(run, mesh, choice) if choice is not None else max(look(), default=0)
     while True:
         if later := [step for step in look() if step >= start]:

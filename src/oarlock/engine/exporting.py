@@ -15,13 +15,14 @@ from oarlock.checkpoint.saver import Saver
 from oarlock.checkpoint.snapshot import Snapshot
 from oarlock.checkpoint.storage import open_store
 from oarlock.checkpoint.weight_map import MappedWeights
-from oarlock.checkpoint.weights import CheckpointWeights, Weights
+from oarlock.checkpoint.weights import CheckpointWeights, Weights, chosen_weights
 from oarlock.engine.checks import check_settings
 from oarlock.engine.evaluation import load_for_use
 from oarlock.engine.saved_run import Choice, SavedRun
 from oarlock.engine.trainer import Trainer
 from oarlock.errors import InputError, listing
 from oarlock.mesh import Mesh
+from oarlock.settings.schema import WeightsKind
 from oarlock.settings.weight_rules import WeightRule
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,9 @@ class _BuiltWeights(Weights):
     """For a checkpoint that left the frozen parameters out: the model is built to have them."""
 
     def __init__(self, run: SavedRun, checkpoint: Checkpoint, overrides: Sequence[str]) -> None:
-        settings = run.settings(["runtime.device=cpu", "sharding=null", *overrides])
+        settings = run.settings(
+            ["runtime.device=cpu", "sharding=null", "companions=null", *overrides]
+        )
         check_settings(settings, 1)
         trainer = Trainer(settings, Mesh(settings), weights_follow=False)
         load_for_use(trainer, checkpoint)
@@ -51,6 +54,7 @@ def export(
     shard_bytes: int = SHARD_BYTES,
     weight_map: Sequence[WeightRule] = (),
     overrides: Sequence[str] = (),
+    weights: WeightsKind | None = None,
 ) -> int:
     """Writes a run's weights as safetensors, in one process. Returns their step."""
     saved = SavedRun(run)
@@ -60,15 +64,17 @@ def export(
             raise InputError(
                 f"{overrides[0]} has no effect: this export needs only the checkpoint."
             )
-        weights: Weights = (
-            _BuiltWeights(saved, checkpoint, overrides)
+        if kind := chosen_weights(checkpoint, weights):
+            log.info("Exporting the '%s' weights.", kind)
+        source: Weights = (
+            _BuiltWeights(saved, checkpoint, [*overrides, f"evaluate.weights={kind or 'null'}"])
             if is_partial
-            else CheckpointWeights(checkpoint)
+            else CheckpointWeights(checkpoint, kind)
         )
-        if lost := [name for name in checkpoint.run["names"] if name not in weights.forms]:
+        if lost := [name for name in checkpoint.run["names"] if name not in source.forms]:
             log.warning("Left out, because safetensors holds only tensors: %s", listing(lost))
-        weights = MappedWeights(weights, weight_map, to_model=False) if weight_map else weights
-        write_export(weights, Path(to), checkpoint.step, dtype, shard_bytes)
+        source = MappedWeights(source, weight_map, to_model=False) if weight_map else source
+        write_export(source, Path(to), checkpoint.step, dtype, shard_bytes)
     return checkpoint.step
 
 

@@ -55,7 +55,7 @@ class Job:
             self._store = open_store(settings.checkpoint.path or folder.checkpoints)
         self._resume = resume = Resume(settings, mesh, folder, self._store, anew=overwrite)
         self.trainer = trainer = Trainer(settings, mesh, resume.has_all_weights)
-        cleanup.callback(trainer.model.close)
+        cleanup.callback(trainer.close)
         trainer.create_optimizer(is_new_run=resume.checkpoint is None)
         self.journal = Journal(trainer, self._recorder)
         state = RunState(trainer, self.journal, objects)

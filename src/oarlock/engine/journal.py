@@ -67,6 +67,15 @@ class Journal:
             lines["Stages"] = f"{trainer.model.stages}, under {settings.pipeline.schedule}"
         for title, line in lines.items():
             log.info("%-7s %s", title, line)
+        for name, companion in trainer.companions.models.items():
+            size = sum(size for size, _ in companion.sizes.values())
+            log.info(
+                "Frozen  %s: %s, %s parameters",
+                name,
+                type(companion.module).__name__.removeprefix("FSDP"),
+                f"{size:,}",
+            )
+        caveats.warn_of_batch_norm(trainer.model.batch_norms, trainer.data.shares.passes)
         stages = trainer.model.stages
         with stages.whole_for_a_moment() if stages else contextlib.nullcontext():
             caveats.warn_of_layers(trainer.model.module)
@@ -116,8 +125,7 @@ class Journal:
         self.log(self._trainer.ask_task("sample"))
         sampled, self.numbers = self.take_numbers(), pending
         if record is not None or sampled:
-            head = {"step": self._trainer.finished_steps, "split": "validation"}
-            self._write(head | (record or {}) | sampled)
+            self._write(self._trainer.validation_head() | (record or {}) | sampled)
 
     @contextlib.contextmanager
     def clock_stopped(self) -> Iterator[None]:

@@ -41,7 +41,7 @@ class _Timer:
         now = time.monotonic()
         left, pace = self._started + self._seconds - now, (now - self._asked) / self._waited
         steps = min(left / 2 / max(pace, 1e-6), 2 * self._waited, _MOST_STEPS_UNCHECKED)
-        is_due, self._wait = self._mesh.gather((left <= 0, max(1, int(steps))))[0]
+        is_due, self._wait = self._mesh.from_main((left <= 0, max(1, int(steps))))
         self._asked, self._waited = now, 1
         return is_due
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from oarlock.data.transfer import to_device
-from oarlock.engine.construct import agree_on_weights, construct
+from oarlock.engine.construct import agree_on_weights, construct, put_to_rest, start_training
 from oarlock.engine.inputs import Inputs
 from oarlock.engine.model_state import ModelState, first_names
 from oarlock.errors import InputError, OarlockError, listing
@@ -19,6 +19,7 @@ from oarlock.mesh.devices import COMPUTE_DTYPES
 from oarlock.mesh.parts import Segment, note_row_order
 from oarlock.optim.groups import sort_into_groups
 from oarlock.parallel import context, experts, meta, sequence, tensor, trial
+from oarlock.parallel.batch_norm import BatchNorms
 from oarlock.parallel.blocks import wrap_blocks
 from oarlock.parallel.gradients import Gradients
 from oarlock.parallel.pipeline.schedules import Schedule
@@ -31,27 +32,46 @@ from oarlock.random.scope import Scope
 from oarlock.settings import Settings
 
 
+def weights_dtype(settings: Settings) -> torch.dtype:
+    return torch.float64 if settings.precision == "fp64" else torch.float32
+
+
 class Model:
     """The user's module, laid out on the mesh."""
 
     def __init__(
-        self, settings: Settings, mesh: Mesh, facts: Mapping[str, Any], sample: Any
+        self,
+        settings: Settings,
+        mesh: Mesh,
+        facts: Mapping[str, Any],
+        sample: Any,
+        is_companion: bool = False,
+        stored_in: torch.dtype | None = None,
     ) -> None:
         """`sample` is a small batch. Only the tensor, pipeline and context axes need one."""
         self._settings, self._mesh, self._sample, layout = settings, mesh, sample, mesh.layout
-        self.dtype = torch.float64 if settings.precision == "fp64" else torch.float32
-        self.compute_dtype = COMPUTE_DTYPES.get(settings.precision)
+        self.dtype = weights_dtype(settings)
+        self.compute_dtype = None if stored_in else COMPUTE_DTYPES.get(settings.precision)
+        self.device, self._is_companion = mesh.device, is_companion
         self.teams = {axis: mesh.team(axis) for axis in ("tensor", "context", "expert")}
         with mesh.together():
             self.module = module = construct(settings, facts)
+            if is_companion:
+                put_to_rest(module, stored_in)
+            else:
+                start_training(module, settings)
             self.inputs, self.plan = Inputs(module), resolve_plan(module, settings.plan)
             self.groups = sort_into_groups(module, settings)
             self.stages = self._checked_stages()
-        self.state = ModelState(module, first_names(module))
-        self._names = _first_names_of_tensors(module)
+        self.state = ModelState(module)
+        tensors = module.named_parameters, module.named_buffers
+        self._names = first_names(
+            pair for named in tensors for pair in named(remove_duplicate=False)
+        )
         self.sizes = {name: (p.numel(), p.requires_grad) for name, p in module.named_parameters()}
         if mesh.size > 1:
             agree_on_weights(module, mesh)
+        self.batch_norms = BatchNorms(module, mesh, settings.sync_batch_norm)
 
         plan = self.plan.within_chain() if self.stages else self.plan
         wrapped = plan.blocks or (list(dict.fromkeys(plan.chain)) if self.stages else [""])
@@ -92,7 +112,7 @@ class Model:
         scope = Scope(nn.Module(), [], device, Places())
         with scope.samples(0, positions):
             numbers = torch.arange(len(positions), device=device)
-            given = Context(1, 1, "train", numbers, self.dtype, scope)
+            given = Context(1, 1, "train", numbers, {}, self.dtype, scope)
             args, kwargs = self.inputs.of(to_device(sample, device, self.dtype), given)
             yield args, kwargs, self.inputs.by_name(args, kwargs)
 
@@ -100,7 +120,8 @@ class Model:
         """Refuses a layout that the model cannot take."""
         module, plan, layout = self.module, self.plan, self._mesh.layout
         check_serves(module, plan, layout)
-        experts.check_experts(module, layout.expert, plan.columns + plan.rows)
+        if not self._is_companion or experts.mixtures(module):
+            experts.check_experts(module, layout.expert, plan.columns + plan.rows)
         if layout.context > 1:
             fields = plan.sequence_fields, self._settings.plan.sequence_fields or []
             context.check_serves(module, self._sample.batch, *fields, self.teams["context"])
@@ -183,12 +204,3 @@ class Model:
     def close(self) -> None:
         self.gradients.close()
         self.scope.close()
-
-
-def _first_names_of_tensors(module: nn.Module) -> dict[str, str]:
-    firsts: dict[int, str] = {}
-    named = [
-        *module.named_parameters(remove_duplicate=False),
-        *module.named_buffers(remove_duplicate=False),
-    ]
-    return {name: firsts.setdefault(id(item), name) for name, item in named}

@@ -1,6 +1,6 @@
 """The model's weights and buffers, into a snapshot and out of a checkpoint."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -9,29 +9,28 @@ from torch import Tensor, nn
 from oarlock import compat
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.snapshot import Snapshot
-from oarlock.checkpoint.weights import MODEL
+from oarlock.checkpoint.weights import MODEL, weight_key
 from oarlock.errors import InputError, listing
 from oarlock.mesh import Mesh
 from oarlock.mesh.parts import part_of
+from oarlock.parallel.buffers import Stamp
+from oarlock.settings.schema import WeightsKind
 
 _BUFFER = "buffer/"
 
 
-def first_names(module: nn.Module) -> dict[str, str]:
-    """For each `state_dict` name, the first under which the same tensor appears."""
+def first_names(named: Iterable[tuple[str, Any]]) -> dict[str, str]:
+    """For each name, the first under which the same tensor appears."""
     firsts: dict[int, str] = {}
-    state = module.state_dict(keep_vars=True)
-    return {
-        n: firsts.setdefault(id(v), n) if isinstance(v, Tensor) else n for n, v in state.items()
-    }
+    return {n: firsts.setdefault(id(v), n) if isinstance(v, Tensor) else n for n, v in named}
 
 
 class ModelState:
-    def __init__(self, module: nn.Module, names: Mapping[str, str]) -> None:
-        self._module, self.names = module, names
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self.names = module, first_names(module.state_dict(keep_vars=True).items())
 
     def note_start(self) -> None:
-        self._as_built = {n: (b, compat.version_of(b)) for n, b in self._unlisted_buffers().items()}
+        self._as_built = {n: Stamp(b) for n, b in self._unlisted_buffers().items()}
 
     def _unlisted_buffers(self) -> dict[str, Tensor]:
         return {n: b for n, b in self._module.named_buffers() if n not in self.names}
@@ -60,8 +59,7 @@ class ModelState:
                 snapshot.add_tree(MODEL + name, value)
         # Those that are not persistent are saved only if the run has changed them.
         for name, buffer in self._unlisted_buffers().items():
-            built, version = self._as_built.get(name, (None, 0))
-            if built is not buffer or version != compat.version_of(buffer):
+            if name not in self._as_built or not self._as_built[name].matches(buffer):
                 snapshot.add_tensor(_BUFFER + name, buffer)
 
     def problems(self, checkpoint: Checkpoint) -> list[str]:
@@ -77,10 +75,16 @@ class ModelState:
         return found
 
     @torch.no_grad()
-    def restore(self, checkpoint: Checkpoint, rank: int | None, device: torch.device) -> None:
+    def restore(
+        self,
+        checkpoint: Checkpoint,
+        rank: int | None,
+        device: torch.device,
+        kind: WeightsKind | None = None,
+    ) -> None:
         entries = self.entries()
         for name, value in entries.items():
-            key = checkpoint.key_for(MODEL + name, rank)
+            key = checkpoint.key_for(weight_key(checkpoint, name, kind), rank)
             if checkpoint.has_tree(key):
                 entries[name] = checkpoint.tree(MODEL + name, rank, device)
             elif key in checkpoint.tensors:

@@ -1,8 +1,8 @@
-"""Runs micro-batches through the model and the task."""
+"""Runs micro-batches through the model, and hands each output to whoever scores it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,28 +11,39 @@ from oarlock import compat
 from oarlock.data.loader import MicroBatch
 from oarlock.data.transfer import to_device
 from oarlock.engine.model import Model
-from oarlock.engine.task import Task
 from oarlock.errors import InputError
-from oarlock.mesh import Mesh
 from oarlock.parallel.context import split_batch
 from oarlock.random.context import Context, Mode
-from oarlock.random.seeds import derive
+from oarlock.random.seeds import derive, remember_generators
 
 Metrics = dict[str, Any]
 
 
+class Pass(NamedTuple):
+    """A finished forward pass."""
+
+    output: Any
+    batch: Any
+    context: Context | None
+    micro: MicroBatch
+
+
+# Gives metrics, and in training the tensor that the backward pass starts from.
+Score = Callable[[Pass], tuple[Metrics, Tensor | None]]
+
+
 class Passes:
     def __init__(
-        self, model: Model, task: Task, mesh: Mesh, seed: int, steps: Callable[[], int]
+        self, model: Model, companions: Mapping[str, Any], seed: int, steps: Callable[[], int]
     ) -> None:
-        self._model, self._device, self._steps = model, mesh.device, steps
-        self.task: Callable[..., Metrics] = task
-        self.inputs = model.inputs
-        self._wants_context = self.inputs.wants_context or task.wants_context
+        self._model, self._companions, self._steps = model, companions, steps
+        self._device, self.inputs = model.device, model.inputs
+        self.wants_context = self.inputs.wants_context
         self._keys = {mode: derive(seed, mode) for mode in ("train", "validation", "predict")}
+        self._rewinds: dict[tuple[int, int], Callable[[], None]] | None = None
 
     def train(
-        self, step: int, micro_batches: list[MicroBatch], factor: Tensor
+        self, step: int, micro_batches: list[MicroBatch], factor: Tensor, score: Score
     ) -> Iterator[Metrics]:
         """Adds the gradient of each loss total, times `factor`, to the parameters'."""
         for micro in micro_batches:
@@ -41,63 +52,85 @@ class Passes:
                 self._model.gradients.training_pass(is_first, is_last),
                 self.keyed("train", micro.positions),
             ):
-                metrics, root = self._forward(step, "train", micro)
+                metrics, root = self._forward(step, "train", micro, score)
                 assert root is not None
-                with _explaining_sharded_access():
+                with explaining_sharded_access():
                     root.backward(factor.to(root.dtype))
             yield metrics
 
-    def evaluate(self, step: int, micro_batches: list[MicroBatch]) -> Iterator[Metrics]:
+    def forward(
+        self, step: int, mode: Mode, micro_batches: list[MicroBatch], score: Score
+    ) -> Iterator[Metrics]:
         for micro in micro_batches:
-            if micro.size or self._model.gradients.needs_every_rank:
-                with (
-                    self._model.gradients.forward_pass(),
-                    self.keyed("validation", micro.positions),
-                ):
-                    metrics, _ = self._forward(step, "validation", micro)
+            if self._is_needed(micro):
+                with self._model.gradients.forward_pass(mode), self.keyed(mode, micro.positions):
+                    metrics, _ = self._forward(step, mode, micro, score)
                 yield metrics
 
+    def _is_needed(self, micro: MicroBatch) -> bool:
+        return bool(micro.size or micro.splits_groups or self._model.gradients.needs_every_rank)
+
     @contextlib.contextmanager
-    def keyed(self, mode: Mode, positions: range) -> Iterator[None]:
-        scope, key = self._model.scope, self._keys[mode]
+    def keyed(self, mode: Mode, positions: range, is_whole: bool = False) -> Iterator[None]:
+        """`is_whole` is for calls whose sequences the context axis has not split."""
+        model = self._model
         with (
-            scope.samples(key, positions, splits_sequences=mode != "predict"),
-            self._model.dropout.active(),
+            model.scope.samples(self._keys[mode], positions, splits_sequences=not is_whole),
+            model.dropout.active(),
+            model.batch_norms.active() if mode == "train" else contextlib.nullcontext(),
         ):
             yield
+
+    @contextlib.contextmanager
+    def repeating_draws(self) -> Iterator[None]:
+        """Within it, a micro-batch's second pass finds the global generators as its first did."""
+        self._rewinds = {}
+        try:
+            yield
+        finally:
+            self._rewinds = None
+
+    def _rewind(self, stage: int, micro: MicroBatch) -> None:
+        if self._rewinds is not None:
+            self._rewinds.setdefault((stage, micro.start), remember_generators(self._device))()
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         dtype = self._model.compute_dtype
         return torch.autocast(self._device.type, dtype) if dtype else contextlib.nullcontext()
 
     def context(self, step: int, mode: Mode, positions: range) -> Context:
-        numbers = torch.arange(positions.start, positions.stop, device=self._device)
-        return Context(step, self._steps(), mode, numbers, self._model.dtype, self._model.scope)
+        numbers, model = (
+            torch.arange(positions.start, positions.stop, device=self._device),
+            self._model,
+        )
+        return Context(
+            step, self._steps(), mode, numbers, self._companions, model.dtype, model.scope
+        )
 
-    def _prepared(self, step: int, mode: Mode, micro: MicroBatch) -> tuple[Any, Context | None]:
-        model, batch = self._model, micro.batch
-        if model.teams["context"].size > 1 and batch is not None:
-            batch = split_batch(batch, model.plan.sequence_fields, model.teams["context"])
-        context = self.context(step, mode, micro.positions) if self._wants_context else None
-        return to_device(batch, self._device, model.dtype), context
+    def own_tokens(self, batch: Any) -> Any:
+        team = self._model.teams["context"]
+        if team.size == 1 or batch is None:
+            return batch
+        return split_batch(batch, self._model.plan.sequence_fields, team)
 
-    def _forward(self, step: int, mode: Mode, micro: MicroBatch) -> tuple[Metrics, Tensor | None]:
-        batch, context = self._prepared(step, mode, micro)
-        args, kwargs = self.inputs.of(batch, context)
-        with self.autocast(), _explaining_sharded_access():
-            output = self._model.module(*args, **kwargs)
-            return self._scored(output, batch, context, mode, micro)
+    def prepared(self, step: int, mode: Mode, micro: MicroBatch) -> tuple[Any, Context | None]:
+        context = self.context(step, mode, micro.positions) if self.wants_context else None
+        return to_device(self.own_tokens(micro.batch), self._device, self._model.dtype), context
 
-    def _scored(
-        self, output: Any, batch: Any, context: Context | None, mode: Mode, micro: MicroBatch
+    def _forward(
+        self, step: int, mode: Mode, micro: MicroBatch, score: Score
     ) -> tuple[Metrics, Tensor | None]:
-        """The task's metrics, and in training the tensor that the backward pass starts from."""
+        self._rewind(0, micro)
+        batch, context = self.prepared(step, mode, micro)
+        args, kwargs = self.inputs.of(batch, context)
+        with self.autocast(), explaining_sharded_access():
+            output = self._model.module(*args, **kwargs)
+            self._refuse_split_output()
+            return score(Pass(output, batch, context, micro))
+
+    def _refuse_split_output(self) -> None:
         if self._model.scope.places.columns:
             raise InputError("plan.columns: the model's output is split, and reaches no plan.rows.")
-        if not micro.size:
-            return {}, None
-        metrics = self.task(output, batch, context, micro.size)
-        return metrics, backward_root(metrics["loss"].total, output) if mode == "train" else None
 
 
 def backward_root(total: Tensor | float, output: Any) -> Tensor:
@@ -114,7 +147,7 @@ def backward_root(total: Tensor | float, output: Any) -> Tensor:
 
 
 @contextlib.contextmanager
-def _explaining_sharded_access() -> Iterator[None]:
+def explaining_sharded_access() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

@@ -12,8 +12,7 @@ from torch import Tensor
 from oarlock.data.loader import MicroBatch
 from oarlock.data.transfer import map_tensors
 from oarlock.engine.model import Model
-from oarlock.engine.passes import Metrics, Passes
-from oarlock.engine.task import Task
+from oarlock.engine.passes import Metrics, Pass, Passes, Score
 from oarlock.errors import InputError
 from oarlock.mesh import Mesh
 from oarlock.parallel.pipeline.deferred import Deferral, Pending, settle
@@ -38,13 +37,12 @@ class PipelinedPasses(Passes):
     def __init__(
         self,
         model: Model,
-        task: Task,
         mesh: Mesh,
         settings: Settings,
         steps: Callable[[], int],
         passes: int,
     ) -> None:
-        super().__init__(model, task, mesh, settings.seed, steps)
+        super().__init__(model, {}, settings.seed, steps)
         assert model.stages is not None
         self._stages, self._links = model.stages, Links(mesh, model.stages.owners)
         self._group = mesh.new_host_group("pipeline")
@@ -53,7 +51,7 @@ class PipelinedPasses(Passes):
         vars(model.module)["forward"] = self._call
 
     def train(
-        self, step: int, micro_batches: list[MicroBatch], factor: Tensor
+        self, step: int, micro_batches: list[MicroBatch], factor: Tensor, score: Score
     ) -> Iterator[Metrics]:
         in_flight: dict[tuple[int, int], _InFlight] = {}
         put_off: dict[tuple[int, int], Pending] = {}
@@ -64,7 +62,7 @@ class PipelinedPasses(Passes):
                 micro, place = micro_batches[number], (stage, number)
                 if kind == "F":
                     metrics, in_flight[place] = self._stage_forward(
-                        step, "train", stage, number, micro
+                        step, "train", stage, number, micro, score
                     )
                     yield from [metrics] if metrics else ()
                 if kind in "BI":
@@ -75,21 +73,24 @@ class PipelinedPasses(Passes):
                     settle(put_off.pop(place))
         self._links.flush()
 
-    def evaluate(self, step: int, micro_batches: list[MicroBatch]) -> Iterator[Metrics]:
+    def forward(
+        self, step: int, mode: Mode, micro_batches: list[MicroBatch], score: Score
+    ) -> Iterator[Metrics]:
         for stage in self._stages.mine:
             for number, micro in enumerate(micro_batches):
-                if micro.size or self._model.gradients.needs_every_rank:
-                    yield self._stage_forward(step, "validation", stage, number, micro)[0]
+                if self._is_needed(micro):
+                    yield self._stage_forward(step, mode, stage, number, micro, score)[0]
         self._links.flush()
 
     def _stage_forward(
-        self, step: int, mode: Mode, stage: int, number: int, micro: MicroBatch
+        self, step: int, mode: Mode, stage: int, number: int, micro: MicroBatch, score: Score
     ) -> tuple[Metrics, _InFlight]:
         model, stages = self._model, self._stages
         message = self._links.receive(stage, stage - 1, ("F", number)) if stage else Message.of({})
         inputs, received = message.differentiable(), message.open()
         with model.gradients.forward_pass(f"{mode} {stage}"), self.keyed(mode, micro.positions):
-            batch, context = self._prepared(step, mode, micro)
+            self._rewind(stage, micro)
+            batch, context = self.prepared(step, mode, micro)
             named = (
                 {"context": context}
                 if batch is None
@@ -98,7 +99,8 @@ class PipelinedPasses(Passes):
             with self.autocast():
                 output = model.module(_StageCall(stages.run, model.module, stage, received, named))
                 if stage == stages.last:
-                    metrics, root = self._scored(output, batch, context, mode, micro)
+                    self._refuse_split_output()
+                    metrics, root = score(Pass(output, batch, context, micro))
                     return metrics, _InFlight(inputs, [] if root is None else [root])
         self._links.send(stage + 1, ("F", number), message := Message.of(output))
         return {}, _InFlight(inputs, message.differentiable())

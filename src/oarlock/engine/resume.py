@@ -26,32 +26,29 @@ class Resume:
     ) -> None:
         self._settings, self._mesh, self._folder, self._store = settings, mesh, folder, store
         self.damaged: dict[int, str] = {}
-        self._untried: list[int] = []
-        with mesh.together():
-            if mesh.is_main and not anew:
-                self._untried = store.steps()
-                self._account_for_absence()
-        self._untried = mesh.from_main(self._untried)
+        self._untried = [] if anew else mesh.on_main(self._saved_steps)
         self.checkpoint = self._open_next()
         if self.checkpoint is not None:
             self._changes = self._checked_changes(self.checkpoint)
 
-    def _account_for_absence(self) -> None:
-        progress = self._folder.progress()
-        if progress.saved is not None and not self._untried:
+    def _saved_steps(self) -> list[int]:
+        """Accounts for those that should be there, and are not."""
+        steps, progress = self._store.steps(), self._folder.progress()
+        if progress.saved is not None and not steps:
             elsewhere = progress.location != self._store.location
             raise InputError(
                 f"The run in {self._folder.path} saved step {progress.saved} to "
                 f"{progress.location}, but {self._store.location if elsewhere else 'that'} "
                 "has no checkpoint now. Put them back, or add --overwrite to start anew."
             )
-        if self._untried and (progress.saved or 0) > self._untried[-1]:
+        if steps and (progress.saved or 0) > steps[-1]:
             log.warning("The checkpoint of step %d was saved, but is gone.", progress.saved)
-        if self._folder.holds_a_run() and not self._untried:
+        if self._folder.holds_a_run() and not steps:
             log.warning(
                 "The run in %s stopped before its first checkpoint. It starts again.",
                 self._folder.path,
             )
+        return steps
 
     def _open_next(self) -> Checkpoint | None:
         while self._untried:
@@ -120,8 +117,13 @@ class Resume:
                 self._changes = self._checked_changes(self.checkpoint)
 
     def _check_fit(self, checkpoint: Checkpoint, trainer: Trainer, state: RunState) -> None:
-        accepted = self._settings.resume.accept
+        accepted, now = self._settings.resume.accept, trainer.companions.checksums
         with self._mesh.together():
+            for name, before in checkpoint.run.get("companions", {}).items():
+                key = f"companions.{name}"
+                if now.get(name, before) != before and not changes.is_accepted(key, accepted):
+                    problems = [f"{key} does not have the weights that it had."]
+                    raise changes.refusal(self._folder.path, problems, [*accepted, key])
             problem = fingerprint.difference(checkpoint.run["data"], state.fingerprint)
             if problem and not changes.is_accepted("data.train", accepted):
                 shown = [

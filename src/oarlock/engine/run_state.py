@@ -13,14 +13,16 @@ from oarlock import compat
 from oarlock.checkpoint import trees
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.snapshot import Snapshot
+from oarlock.checkpoint.weights import AVERAGE
 from oarlock.data.fingerprint import fingerprint
 from oarlock.data.sources import Indexed
 from oarlock.engine import optimizer_state
 from oarlock.engine.journal import Journal
 from oarlock.engine.model_state import check_left_out
 from oarlock.engine.trainer import Trainer
-from oarlock.errors import InputError
+from oarlock.errors import InputError, listing
 from oarlock.mesh.parts import part_of
+from oarlock.optim.average import Average
 from oarlock.settings import Settings
 from oarlock.settings.load import to_data
 from oarlock.settings.registry import explain
@@ -97,6 +99,16 @@ def read_objects(
     return apply
 
 
+def _restore_average(average: Average, checkpoint: Checkpoint) -> None:
+    parts = average.parts()
+    new = [name for name in parts if AVERAGE + name not in checkpoint.tensors]
+    for name in parts.keys() - new:
+        checkpoint.read_into(AVERAGE + name, parts[name])
+    if new:
+        log.info("The average of %s starts from step %d.", listing(new, 3), checkpoint.step)
+        average.restart(new)
+
+
 class RunState:
     def __init__(self, trainer: Trainer, journal: Journal, objects: Mapping[str, Any]) -> None:
         self._trainer, self._journal, mesh = trainer, journal, trainer.mesh
@@ -104,8 +116,8 @@ class RunState:
             self._objects = stateful_objects(trainer, objects)
             for key, item in self._objects.items():  # Now, rather than hours from now.
                 trees.encode(_state_of(item), key, lambda key, tensor: None)
-            found = fingerprint(trainer.data.train.source) if mesh.is_main else {}
-        self.fingerprint: dict[str, Any] = mesh.from_main(found)
+        self.fingerprint = mesh.on_main(lambda: fingerprint(trainer.data.train.source))
+        self._versions = {name: version(name) for name in ("oarlock", "torch")}
         self._settings = settings_as_json(trainer.settings)
         self._left_out: dict[str, Any] | None = None
         if trainer.settings.checkpoint.only_trainable:
@@ -130,19 +142,23 @@ class RunState:
                 "optimizer": trainer.settings.optimizer.name,
                 "rates": optimizer.rates_at(trainer.finished_steps),
                 "left_out": self._left_out,
-                "versions": {name: version(name) for name in ("oarlock", "torch")},
+                "measured": trainer.measured,
+                "companions": trainer.companions.checksums,
+                "versions": self._versions,
                 "settings": self._settings,
                 **extra,
             }
         )
         trainer.model.state.capture(snapshot, (self._left_out or {}).get("checksums", ()))
         optimizer_state.capture(optimizer, snapshot)
+        if trainer.average:
+            snapshot.shared |= {AVERAGE + n: part for n, part in trainer.average.parts().items()}
         snapshot.add_tree("loss_scale", optimizer.scale.state())
         snapshot.add_tree("validation_losses", optimizer.validation_losses)
         snapshot.add_tree("totals", trainer.totals.state())
         snapshot.add_tree("journal", self._journal.state())
         for key, item in self._objects.items():
-            if key != "task" or trainer.runs_task:
+            if key != "task" or trainer.objective.runs_task:
                 snapshot.add_tree(key, _state_of(item))
         return snapshot
 
@@ -155,6 +171,8 @@ class RunState:
         rank = mesh.rank if run["layout"] == str(mesh.layout) else None
         with mesh.together(), checkpoint:
             trainer.model.state.restore(checkpoint, rank, device)
+            if trainer.average:
+                _restore_average(trainer.average, checkpoint)
             updates = [
                 optimizer_state.read(optimizer, checkpoint),
                 read_objects(self._objects, checkpoint, rank, device),

@@ -80,7 +80,7 @@ class SavedRun:
                 "Override the keys that used it."
             )
         for key, block in settings.type_blocks():
-            is_needed = key.startswith(("model", "task", "data"))
+            is_needed = key.startswith(("model", "task", "data", "companions"))
             if is_needed and _PYTHON_OBJECT.search(dump_yaml(to_data(block))):
                 raise InputError(
                     f"{key}: the run was given it as a Python object, which cannot be built again. "

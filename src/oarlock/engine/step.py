@@ -1,5 +1,6 @@
 """What the loop hands to its body."""
 
+import contextlib
 import math
 import os
 from collections.abc import Callable, Mapping
@@ -15,6 +16,7 @@ from oarlock.engine.journal import Journal
 from oarlock.engine.trainer import Trainer
 from oarlock.mesh.parts import whole_of
 from oarlock.optim.optimizer import Update
+from oarlock.settings.schema import WeightsKind
 
 
 class Step:
@@ -71,6 +73,10 @@ class Step:
             mine = theirs | mine
         return {name: mine[name] for name in model.sizes if name in mine}
 
+    def using(self, weights: WeightsKind | None) -> contextlib.AbstractContextManager[None]:
+        """Within it the model has the `ema` weights, or the `trained` ones."""
+        return self._trainer.using(weights)
+
     def every(self, period: int | None) -> bool:
         """Whether something with this period is due. Everything is, at the last step."""
         return self.number == self.steps or (period is not None and self.number % period == 0)
@@ -90,6 +96,12 @@ class Step:
         """Saves a checkpoint when the body ends, with the body's state as it is then."""
         self.wants_saving = True
 
-    def export(self, to: str | os.PathLike[str], dtype: torch.dtype | None = None) -> None:
-        """Writes the weights as safetensors, now."""
-        export_live(self._trainer, self._saver, self._scratch, Path(to), dtype)
+    def export(
+        self,
+        to: str | os.PathLike[str],
+        dtype: torch.dtype | None = None,
+        weights: WeightsKind | None = None,
+    ) -> None:
+        """Writes the weights as safetensors, now: by default those that the run evaluates."""
+        with self.using(weights):
+            export_live(self._trainer, self._saver, self._scratch, Path(to), dtype)

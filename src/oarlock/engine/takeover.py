@@ -28,12 +28,13 @@ def _delete_earlier_run(folder: RunFolder, store: Store, settings: Settings) -> 
         )
     if folder.holds_a_run():
         stores = {s.location: s for s in (store, open_store(folder.checkpoints)) if s.steps()}
-        source = Path(settings.init_from.path) if settings.init_from else None
-        if source and stores and (source == folder.path or any(map(source.is_relative_to, stores))):
-            raise InputError(
-                f"init_from: --overwrite would delete {source}, the only copy of the starting "
-                "weights. Choose another --out, or start from an export."
-            )
+        starts = [settings.init_from, *(given.init_from for given in settings.companions.values())]
+        for source in (Path(start.path) for start in starts if start and stores):
+            if source == folder.path or any(map(source.is_relative_to, stores)):
+                raise InputError(
+                    f"init_from: --overwrite would delete {source}, the only copy of the starting "
+                    "weights. Choose another --out, or start from an export."
+                )
         folder.note_progress(saved=None)
         for each in stores.values():
             for step in each.steps():

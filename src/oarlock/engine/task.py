@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from oarlock.errors import InputError, listing
 from oarlock.metrics.objects import is_metric_object
-from oarlock.metrics.values import Mean, Sum
+from oarlock.metrics.values import Mean, Sum, Term
 from oarlock.random.context import Context
 from oarlock.settings import Block
 from oarlock.settings.arguments import Signature
 
-RECORD_KEYS = ("step", "split", "samples", "grad_norm", "lr")
+RECORD_KEYS = ("step", "split", "samples", "weights", "grad_norm", "lr")
 
 
 class Task:
@@ -23,7 +23,16 @@ class Task:
     ) -> None:
         self.object: Any = block.build_function(2, facts)
         signature = Signature(getattr(self.object, "forward", self.object))
-        self.wants_context = "context" in signature.parameters
+        self._takes_context = "context" in signature.parameters
+        # A function may have these attributes too, and may have been given arguments.
+        declared = getattr(self.object, "func", self.object)
+        self.coupled: Any = getattr(declared, "coupled", None)
+        self._counts: Any = getattr(declared, "counts", ())
+        self.has_terms = callable(self._counts)
+        self._counts_take_context = (
+            self.has_terms and "context" in Signature(self._counts).parameters
+        )
+        self.wants_context = self._takes_context or self._counts_take_context
         held = [self.object, *getattr(self.object, "__dict__", {}).values()]
         self.modules = [item for item in held if isinstance(item, nn.Module)]
         for method in ("sample", "finish"):
@@ -42,15 +51,46 @@ class Task:
         found = (entry for module in self.modules for entry in module.named_parameters())
         return list({name: None for name, p in found if p.requires_grad and p not in trained})
 
+    def group(self, batch_size: int) -> int:
+        """How many consecutive samples it needs together."""
+        group = 1 if self.coupled is None else batch_size if self.coupled == "all" else self.coupled
+        if type(group) is not int or group < 1:
+            raise InputError(
+                f"task: coupled is {self.coupled!r:.80}. Give a number of samples, or 'all'."
+            )
+        if batch_size % group:
+            below = batch_size // group * group
+            sizes = " or ".join(str(size) for size in (below, below + group) if size)
+            raise InputError(
+                f"batch.size: the task couples groups of {group} samples, which do not make "
+                f"{batch_size}. Use {sizes}."
+            )
+        return group
+
+    def counts(self, batch: Any, context: Context | None) -> dict[str, Tensor | float]:
+        found = self._counts(batch, **({"context": context} if self._counts_take_context else {}))
+        if not isinstance(found, Mapping) or not found:
+            raise InputError("task: counts should return a dict, with a number for each loss term.")
+        return {name: _scalar(f"the count of {name}", count) for name, count in found.items()}
+
     def __call__(
-        self, output: Any, batch: Any, context: Context | None, samples: int
+        self,
+        output: Any,
+        batch: Any,
+        context: Context | None,
+        samples: int,
+        counts: Mapping[str, Tensor | float] | None,
     ) -> dict[str, Any]:
-        extra = {"context": context} if self.wants_context else {}
+        """With `counts`, the result has the loss's terms in place of the loss."""
+        extra = {"context": context} if self._takes_context else {}
         result = self.object(output, batch, **extra)
         if not isinstance(result, Mapping):
             result = {"loss": result}
         if "loss" not in result:
             raise InputError(f"task: it returned {listing(result) or 'nothing'}, but no 'loss'.")
+        if counts is not None or isinstance(result["loss"], Mapping):
+            others = {str(n): as_metric(n, v, samples) for n, v in result.items() if n != "loss"}
+            return others | _terms(result["loss"], counts)
         metrics = {str(name): as_metric(name, value, samples) for name, value in result.items()}
         if not isinstance(metrics["loss"], Mean):
             raise InputError("task: the loss should be an oarlock.Mean or a scalar tensor.")
@@ -64,6 +104,23 @@ class Task:
         signature = Signature(function)
         result = function(**{n: value for n, value in offered.items() if n in signature.parameters})
         return result if isinstance(result, Mapping) else {} if result is None else {method: result}
+
+
+def _terms(totals: Any, counts: Mapping[str, Tensor | float] | None) -> dict[str, Term]:
+    if counts is None:
+        raise InputError(
+            "task: a loss of several terms needs a method counts(batch), which returns how many "
+            f"things each is a sum over: {listing(totals)}."
+        )
+    if not isinstance(totals, Mapping) or totals.keys() != counts.keys():
+        found = listing(totals) if isinstance(totals, Mapping) else "no terms"
+        raise InputError(
+            f"task: counts gave {listing(counts)}, but the loss has {found}. "
+            "Return {'loss': {name: total, ...}}, with the same names."
+        )
+    if means := [name for name, total in totals.items() if isinstance(total, Mean)]:
+        raise InputError(f"task: give the term '{means[0]}' as its total. counts has its count.")
+    return {f"loss/{n}": Term(_scalar(n, totals[n]), count, n) for n, count in counts.items()}
 
 
 def as_metric(name: str, value: Any, samples: int) -> Any:

@@ -8,19 +8,23 @@ import torch
 
 from oarlock.data.loader import MicroBatch
 from oarlock.engine.caveats import Lookout
+from oarlock.engine.companions import Companions
 from oarlock.engine.datasets import Datasets
-from oarlock.engine.model import Model
+from oarlock.engine.model import Model, weights_dtype
+from oarlock.engine.objective import Objective
 from oarlock.engine.passes import Passes
 from oarlock.engine.pipelined import PipelinedPasses
 from oarlock.engine.task import Task
-from oarlock.engine.warm_start import WarmStart
+from oarlock.engine.warm_start import WarmStart, initialise
 from oarlock.errors import InputError
 from oarlock.mesh import Mesh
 from oarlock.metrics.totals import Tally, Totals
 from oarlock.metrics.values import Sum
+from oarlock.optim.average import Average
 from oarlock.optim.optimizer import Optimizer, Update
 from oarlock.random.seeds import derive, seed_generators
 from oarlock.settings import Settings
+from oarlock.settings.schema import WeightsKind
 
 _LEAST_STEPS_UNWATCHED = 50
 
@@ -35,46 +39,54 @@ class Trainer:
             self._warm_start = (
                 WarmStart(settings) if settings.init_from and not weights_follow else None
             )
-        self.data = Datasets(settings, mesh)
-        self.steps = self.data.steps()
-        self.model = Model(settings, mesh, self.data.facts, self.data.sample())
-        stages = self.model.stages
-        self.data.open_where_needed(stages is None or stages.needs_batch())
-        self.runs_task = stages is None or stages.last in stages.mine
-        self._is_copy = mesh.place["tensor"] > 0
-        self._initialise(weights_follow)
+        self.data = data = Datasets(settings, mesh)
+        dtype = weights_dtype(settings)
         with mesh.together():
             self._seed("task")
-            self.task = Task(settings.task, self.data.facts, mesh.device, self.model.dtype)
+            self.task = Task(settings.task, data.facts, mesh.device, dtype)
+            data.couple(self.task.group(settings.batch.size))
+        self.steps, sample = data.steps(), data.sample()
+        # First, because one may be a copy of a model that was given as an object.
+        self.companions = Companions(settings, mesh, data.facts, sample)
+        self.model = model = Model(settings, mesh, data.facts, sample)
+        self.companions.join(model)
+        data.open_where_needed(model.stages is None or model.stages.needs_batch())
+        initialise(model, self._warm_start, mesh, weights_follow)
         self.passes = self._passes()
+        self.objective = Objective(
+            model, self.task, self.passes, data.shares, mesh, self.companions.need_every_rank
+        )
+        self._is_copy = mesh.place["tensor"] > 0
         self.totals = Totals()
         self.finished_steps = 0
         self.position = 0
         """How many samples the run has consumed."""
-        self._lookout = Lookout(self.model.module, mesh)
+        self.average: Average | None = None
+        self.measured: WeightsKind | None = None
+        """Which weights are evaluated, where there is a choice."""
+        self._lookout = Lookout(model.module, mesh)
 
     def _passes(self) -> Passes:
-        parts = self.model, self.task, self.mesh
-        if self.model.stages is None:
-            return Passes(*parts, self.settings.seed, lambda: self.steps)
-        return PipelinedPasses(*parts, self.settings, lambda: self.steps, self.data.shares.passes)
+        model, settings = self.model, self.settings
+        if model.stages is None:
+            return Passes(model, self.companions, settings.seed, lambda: self.steps)
+        passes = self.data.shares.passes
+        return PipelinedPasses(model, self.mesh, settings, lambda: self.steps, passes)
 
-    def _initialise(self, weights_follow: bool) -> None:
-        model, warm_start = self.model, self._warm_start
-        with self.mesh.together():
-            loaded = warm_start.match(model.state) if warm_start else ()
-        with self.mesh.together():
-            model.fill(model.state.names if weights_follow else loaded)
-            if warm_start:
-                warm_start.load_weights(model.state)
+    def close(self) -> None:
+        self.model.close()
+        self.companions.close()
 
     def create_optimizer(self, is_new_run: bool) -> None:
+        model, settings = self.model, self.settings
         with self.mesh.together():
-            model = self.model
             held = model.groups, model.parameters, model.gradients.copies
-            self.optimizer = Optimizer(*held, self.settings, self.steps, self.mesh)
+            self.optimizer = Optimizer(*held, settings, self.steps, self.mesh)
             if self._warm_start and is_new_run:
                 self._warm_start.load_optimizer(self.optimizer)
+        if settings.ema:
+            self.average = Average(model.parameters, settings.ema)
+            self.measured = settings.evaluate.weights or "ema"
 
     def move_to(self, finished_steps: int, position: int) -> None:
         self.finished_steps, self.position = finished_steps, position
@@ -96,47 +108,72 @@ class Trainer:
             number == 1 or number % max(self.settings.log.every, _LEAST_STEPS_UNWATCHED) == 0
         )
         with self._lookout.watching() if is_watched else contextlib.nullcontext():
-            for metrics in self.passes.train(number, micro_batches, self.optimizer.scale.factor):
+            factor = self.optimizer.scale.factor
+            for metrics in filter(None, self.objective.train(number, micro_batches, factor)):
                 total.add(metrics["loss"].total)
                 count.add(metrics["loss"].count)
                 self.totals.add(metrics, self._is_copy)
         self.model.gradients.finish_step()
         update = self.optimizer.update(number, total.on(device), count.on(device))
+        if self.average:
+            self.average.update(number)
+        self.model.batch_norms.finish_step()
         loads = self.model.balancer.finish_step()
         self.totals.add({f"load/{path}": Sum(load) for path, load in loads.items()})
         self.finished_steps, self.position = number, self.position + self.data.shares.size
         return update
 
     @contextlib.contextmanager
-    def _evaluating(self) -> Iterator[None]:
+    def using(self, weights: WeightsKind | None) -> Iterator[None]:
+        """The model has these weights meanwhile: by default those that the run evaluates."""
+        if weights not in (None, "trained", *(["ema"] if self.average else [])):
+            raise InputError(
+                f"There are no '{weights}' weights. A run has 'trained' ones, and with a setting "
+                "such as ema.decay=0.999, 'ema' ones."
+            )
+        before = self._hold(self.average is not None and (weights or self.measured) == "ema")
+        try:
+            yield
+        finally:
+            self._hold(before)
+
+    def _hold(self, averaged: bool) -> bool:
+        self.model.gradients.release()
+        return self.average is not None and self.average.put_in_model(averaged)
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
         roots = [self.model.module, *self.task.modules]
         # Not in a dict, because the hash of a torchmetrics object changes with its state.
         modes = [(module, module.training) for root in roots for module in root.modules()]
         try:
             for root in roots:
                 root.eval()
-            with torch.no_grad():
+            with torch.no_grad(), self.using(None):
                 yield
         finally:
-            self.model.gradients.release()
             # Through `train`, which a module may override, and then one by one as they were.
             self.model.module.train(modes[0][1])
             for module, mode in modes:
                 module.training = mode
+
+    def validation_head(self) -> dict[str, Any]:
+        head = {"step": self.finished_steps, "split": "validation"}
+        return head | ({"weights": self.measured} if self.measured else {})
 
     def evaluate(self) -> dict[str, Any]:
         """The validation record. Each sample counts once, whatever the layout."""
         if not self.data.has_validation:
             raise InputError("There is nothing to evaluate on: data.validation is not set.")
         totals, samples = Totals(), 0
-        with self._evaluating():
+        with self.evaluating():
             for micro_batches in self.data.validation():
                 self._seed("validation", micro_batches[0].start)
                 samples += sum(micro.size for micro in micro_batches)
-                for metrics in self.passes.evaluate(self.finished_steps, micro_batches):
+                for metrics in self.objective.evaluate(self.finished_steps, micro_batches):
                     totals.add(metrics, self._is_copy)
         values = totals.read(self.mesh)
-        head = {"step": self.finished_steps, "split": "validation", "loss": values["loss"]}
+        head = self.validation_head() | {"loss": values["loss"]}
         repeats = self.mesh.size // self.mesh.layout.data_ranks
         return head | values | {"samples": sum(self.mesh.gather(samples)) // repeats}
 
@@ -145,6 +182,7 @@ class Trainer:
         if not hasattr(self.task.object, method):
             return {}
         self._seed(method)
-        with self._evaluating(), self.passes.keyed("predict", range(1)), self.passes.autocast():
+        keyed = self.passes.keyed("predict", range(1), is_whole=True)
+        with self.evaluating(), keyed, self.passes.autocast():
             context = self.passes.context(self.finished_steps, "predict", range(1))
             return self.task.call_if_defined(method, model=self.model.module, context=context)

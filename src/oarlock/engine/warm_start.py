@@ -11,11 +11,18 @@ from torch import Tensor
 from oarlock.checkpoint.manifest import Damaged
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.weight_map import MappedWeights
-from oarlock.checkpoint.weights import CheckpointWeights, SafetensorsWeights, Weights
+from oarlock.checkpoint.weights import (
+    CheckpointWeights,
+    SafetensorsWeights,
+    Weights,
+    chosen_weights,
+)
 from oarlock.engine import optimizer_state
+from oarlock.engine.model import Model
 from oarlock.engine.model_state import ModelState
 from oarlock.engine.saved_run import SavedRun
 from oarlock.errors import InputError, listing, suggest
+from oarlock.mesh import Mesh
 from oarlock.mesh.parts import part_of
 from oarlock.optim.optimizer import Optimizer
 from oarlock.settings import Settings, patterns, schema
@@ -45,8 +52,10 @@ class WarmStart:
         if not SavedRun.is_at(given.path):
             if not Path(given.path).exists():
                 raise InputError(f"there is no file or folder {given.path}.")
-            if given.optimizer or given.step is not None:
-                raise InputError(f"'optimizer' and 'step' need a run, and {given.path} is none.")
+            if given.optimizer or given.weights or given.step is not None:
+                raise InputError(
+                    f"'optimizer', 'step' and 'weights' need a run, and {given.path} is none."
+                )
             return SafetensorsWeights(Path(given.path))
         self._checkpoint = checkpoint = SavedRun(given.path).open(given.step)
         if checkpoint.run["left_out"]:
@@ -59,7 +68,9 @@ class WarmStart:
             raise InputError("the optimizer's state cannot go through a weight_map.")
         if given.optimizer and theirs.lower() != ours.lower():
             raise InputError(f"{given.path} has the state of {theirs}, which {ours} cannot use.")
-        return CheckpointWeights(checkpoint)
+        # The optimizer's state belongs with the weights that it was updating.
+        kind = given.weights or ("trained" if given.optimizer else None)
+        return CheckpointWeights(checkpoint, chosen_weights(checkpoint, kind))
 
     def match(self, state: ModelState) -> dict[str, list[str]]:
         """For each of the model's tensors that the source has, the names that it has there."""
@@ -113,6 +124,18 @@ class WarmStart:
         if self._given.optimizer and self._checkpoint:
             with self._named():
                 optimizer_state.read(optimizer, self._checkpoint, self._sources)()
+
+
+def initialise(
+    model: Model, warm_start: WarmStart | None, mesh: Mesh, weights_follow: bool
+) -> None:
+    """With `weights_follow`, the caller will load all of them from a checkpoint."""
+    with mesh.together():
+        loaded = warm_start.match(model.state) if warm_start else ()
+    with mesh.together():
+        model.fill(model.state.names if weights_follow else loaded)
+        if warm_start:
+            warm_start.load_weights(model.state)
 
 
 def _allowed(name: str, allowed: list[str]) -> bool:

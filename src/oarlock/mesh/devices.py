@@ -16,6 +16,7 @@ from oarlock.mesh.widening import widened_products
 from oarlock.settings import Settings
 
 COMPUTE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {**COMPUTE_DTYPES, "fp32": torch.float32, "fp64": torch.float64}
 
 
 def device_type(choice: str) -> str:
@@ -78,9 +79,10 @@ def process_switches(settings: Settings, device: torch.device) -> Iterator[None]
             torch.use_deterministic_algorithms(True)
         if device.type == "cpu" and settings.runtime.keep_freed_memory:
             _keep_freed_memory()
-        dtype = COMPUTE_DTYPES.get(settings.precision)
-        if device.type == "cpu" and dtype and not compat.cpu_multiplies_in(dtype):
-            restore.enter_context(widened_products(dtype))
+        used = [settings.precision, *(given.precision for given in settings.companions.values())]
+        for name, dtype in COMPUTE_DTYPES.items():
+            if device.type == "cpu" and name in used and not compat.cpu_multiplies_in(dtype):
+                restore.enter_context(widened_products(dtype))
         yield
 
 

@@ -8,6 +8,7 @@ from oarlock.settings import schema
 
 # From the outermost to the innermost, whose ranks are neighbours and so share a host.
 AXES = ("pipeline", "replicate", "shard", "context", "tensor")
+STAGE_AXES = AXES[1:]
 # The same ranks, as the experts see them.
 EXPERT_AXES = ("pipeline", "expert_replicate", "expert_shard", "expert")
 
@@ -23,7 +24,7 @@ class Layout:
 
     @staticmethod
     def ranks_needed(degrees: schema.Mesh) -> int:
-        in_stage = math.prod(getattr(degrees, axis) or 1 for axis in AXES[1:])
+        in_stage = math.prod(getattr(degrees, axis) or 1 for axis in STAGE_AXES)
         return degrees.pipeline * math.lcm(in_stage, degrees.expert)
 
     @classmethod

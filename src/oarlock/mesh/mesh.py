@@ -94,6 +94,10 @@ class Mesh:
         """The ranks that differ from this one only along these axes. All ranks ask together."""
         return dist.new_subgroups_by_enumeration(self.layout.groups(axes))[0]
 
+    def new_team(self, *axes: str) -> tuple[dist.ProcessGroup, Team]:
+        group = self.new_group(*axes)
+        return group, Team(group.size(), group.rank(), group.group_name)
+
     def device_mesh(self, *axes: str) -> "DeviceMesh":
         """All ranks ask together, the first time that any needs one of these axes' family."""
         from torch.distributed.device_mesh import init_device_mesh
@@ -172,10 +176,6 @@ class Mesh:
             return False
         return True
 
-    def barrier(self) -> None:
-        if self.size > 1:
-            dist.barrier(group=self.host)
-
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """Waits for all ranks to run the body. A named error on any of them is raised on all."""
@@ -187,6 +187,12 @@ class Mesh:
         first = next(filter(None, self.gather(mine)), None)
         if first is not None:
             raise mine or first
+
+    def on_main(self, action: Callable[[], Value]) -> Value:
+        """The first rank acts, and all get its result or its named error."""
+        with self.together():
+            result: Any = action() if self.is_main else None
+        return self.from_main(result)
 
     def one_rank_first(self, action: Callable[[], None] | None) -> None:
         """On each host one rank acts before the others, so that it alone fills caches."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from oarlock.errors import InputError
 from oarlock.mesh import Mesh
 from oarlock.metrics import objects
-from oarlock.metrics.values import Mean, Sum
+from oarlock.metrics.values import Mean, Sum, Term
 
 
 class Tally:
@@ -53,6 +53,12 @@ class Tally:
         return self.on(self._tensors[0].device).tolist() if self._tensors else self._number
 
 
+def discard(metrics: Mapping[str, Any]) -> None:
+    for value in metrics.values():
+        if not isinstance(value, Mean | Sum):
+            value.reset()
+
+
 class Totals:
     """The metrics of one split, since they were last read. Ranks need not have the same names."""
 
@@ -64,15 +70,14 @@ class Totals:
         """A copy of what another rank has does not count."""
         for name, value in () if is_copy else metrics.items():
             if isinstance(value, Mean):
-                self._add(name, "mean", value.total, value.count)
+                self._add(
+                    name, "term" if isinstance(value, Term) else "mean", value.total, value.count
+                )
             elif isinstance(value, Sum):
                 self._add(name, "rate" if value.rate else "sum", value.total, 0)
             else:
                 self._objects.setdefault(name, objects.Parts()).take(value)
-        # Only now, because one object may stand under two names.
-        for value in metrics.values():
-            if not isinstance(value, Mean | Sum):
-                value.reset()
+        discard(metrics)  # Only now, because one object may stand under two names.
 
     def _add(self, name: str, kind: str, total: Tensor | float, count: Tensor | float) -> None:
         if name not in self._sums:
@@ -110,11 +115,17 @@ class Totals:
         """The values over all ranks, which all call this together. Starts the totals afresh."""
         whole = self._gathered(mesh)
         values: dict[str, Any] = {}
+        terms = []
         for name, (kind, totals, counts) in whole._sums.items():
             total, count = totals.read(), counts.read()
-            values[name] = total if kind != "mean" else total / count if count else math.nan
+            values[name] = (
+                total if kind in ("sum", "rate") else total / count if count else math.nan
+            )
+            terms += [values[name]] if kind == "term" and count else []
             if kind == "rate" and seconds:
                 values[f"{name}_per_second"] = total / seconds
+        if any(kind == "term" for kind, _, _ in whole._sums.values()):
+            values["loss"] = sum(terms) if terms else math.nan
         if whole._objects:
             # A rank that had no samples has no object to compute with.
             mine: dict[str, Any] = {}

@@ -14,6 +14,13 @@ class Mean:
 
 
 @dataclass(frozen=True)
+class Term(Mean):
+    """One of the means whose sum is the loss."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class Sum:
     """A metric that adds up. With `rate`, training records also give `<name>_per_second`."""
 

@@ -1,5 +1,6 @@
 """Compiles and recomputes the model, one block at a time."""
 
+import contextlib
 import logging
 import types
 from typing import Any
@@ -10,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from oarlock import compat
 from oarlock.nn.fused import Fused
+from oarlock.parallel.buffers import Stamp, replaced, slots_of
 from oarlock.random.scope import Call, Scope
 
 log = logging.getLogger(__name__)
@@ -76,35 +78,27 @@ class _Recomputed:
 
     def __init__(self, run: Call, block: nn.Module) -> None:
         self._run = run
-        self._slots = [(m, n) for m in block.modules() for n, _ in m.named_buffers(recurse=False)]
+        self._slots = slots_of(block)
         self._has_run = False
 
     def __call__(self, *args: Any) -> Any:
-        live = [(m, name, getattr(m, name)) for m, name in self._slots]
-        copies = [buffer.clone() for _, _, buffer in live]
-        versions = [compat.version_of(buffer) for _, _, buffer in live]
+        slots = self._slots
+        buffers = [getattr(*slot) for slot in slots]
+        copies, stamps = [buffer.clone() for buffer in buffers], list(map(Stamp, buffers))
         is_rerun = False
 
         def run(*args: Any) -> Any:
             nonlocal is_rerun
             was_rerun, is_rerun = is_rerun, True
-            swapped = [(m, name, getattr(m, name)) for m, name, _ in live] if was_rerun else []
-            for (module, name, _), copy in zip(swapped, copies, strict=False):
-                setattr(module, name, copy)
-            try:
+            with replaced(slots, copies) if was_rerun else contextlib.nullcontext():
                 return self._run(*args)
-            finally:
-                for module, name, buffer in swapped:
-                    setattr(module, name, buffer)
 
         output = checkpoint(run, *args, use_reentrant=False)
         if not self._has_run:  # A large table that a pass leaves alone is not copied again.
             self._has_run = True
             self._slots = [
-                (m, name)
-                for (m, name, buffer), version in zip(live, versions, strict=True)
-                if buffer.numel() < _LARGE
-                or getattr(m, name) is not buffer
-                or compat.version_of(buffer) != version
+                slot
+                for slot, buffer, stamp in zip(slots, buffers, stamps, strict=True)
+                if buffer.numel() < _LARGE or not stamp.matches(getattr(*slot))
             ]
         return output

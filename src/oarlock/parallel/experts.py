@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from oarlock.errors import InputError, listing
 from oarlock.mesh import Mesh
 from oarlock.mesh.collectives import Team
+from oarlock.mesh.layout import STAGE_AXES
 from oarlock.nn.experts import MixtureOfExperts
 from oarlock.parallel.tensor import Distribute
 from oarlock.random.places import Places
@@ -57,7 +58,7 @@ class Balancer:
         self._layers = mixtures(model)
         self._group = None
         if mesh.layout.stage_ranks > 1 and any(mesh.gather(bool(self._layers))):
-            self._group = mesh.new_group("replicate", "shard", "context", "tensor")
+            self._group = mesh.new_group(*STAGE_AXES)
 
     def begin_step(self) -> None:
         for layer in self._layers.values():

@@ -110,6 +110,16 @@ class Gradients:
         if self._shards:
             self._shards.after_pass()
 
+    def reach(self, event: str) -> None:
+        """Something that all sharded ranks have to do at the same point of a pass."""
+        if self._shards:
+            self._shards.reach(event)
+
+    def gather_outside_blocks(self) -> None:
+        """For a method other than `forward`, which runs none of FSDP's hooks on the model."""
+        if self._shards:
+            self._shards.gather_root()
+
     def release(self) -> None:
         if self._shards:
             self._shards.release()

@@ -134,9 +134,15 @@ class Shards:
         if parameter.grad is not None:
             self.used.add(name)
 
+    def reach(self, event: str) -> None:
+        if self._lockstep:
+            self._lockstep.reach(event)
+
+    def gather_root(self) -> None:
+        self._root.unshard()
+
     def _entering(self, path: str, *_: Any) -> None:
-        assert self._lockstep is not None
-        self._lockstep.reach(f"the forward pass of {path}")
+        self.reach(f"the forward pass of {path}")
 
     def _leaving(self, path: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
         lockstep, pending = self._lockstep, [f"the backward pass of {path}"]

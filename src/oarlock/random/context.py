@@ -1,7 +1,8 @@
 """What a task or `forward` gets by naming a parameter `context`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -24,6 +25,8 @@ class Context:
     mode: Mode
     positions: Tensor
     """Each sample's global position: in the run when training, else in the dataset."""
+    companions: Mapping[str, Any] = field(repr=False)
+    """The frozen models that the settings name."""
     _dtype: torch.dtype = field(repr=False)
     _scope: Scope = field(repr=False)
 

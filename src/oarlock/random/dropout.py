@@ -76,13 +76,19 @@ class KeyedDropout:
             for name, value in space.items()
             if id(value) in keyed
         ] + _generator_state_with_keys(scope)
+        self._is_active = False
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
+        if self._is_active:
+            yield
+            return
+        self._is_active = True
         for space, name, _, keyed in self._bindings:
             space[name] = keyed
         try:
             yield
         finally:
+            self._is_active = False
             for space, name, plain, _ in self._bindings:
                 space[name] = plain

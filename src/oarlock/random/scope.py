@@ -92,14 +92,18 @@ class Scope:
         keys = keys_for(key, np.arange(positions.start, positions.stop)) >> np.uint64(32)
         sample_keys = torch.from_numpy(keys.astype(np.int64)).to(self._device, non_blocking=True)
         site_keys = self._outside.site_keys((), self._device)
+        outer, was_splitting = self.frame, self.places.splits_sequences
+        around = self._calls, self._key, self.positions
         self.frame, self._calls = Frame(sample_keys, site_keys, len(self._outside.paths)), {}
         self._key, self.positions = key, positions
         self.places.reset(splits_sequences)
         try:
             yield
         finally:
-            self.frame = None
-            self.places.reset(splits_sequences=False)
+            self.frame = outer
+            self.places.reset(was_splitting)
+            if outer is not None:  # Coupled samples are scored in the middle of a pass.
+                self._calls, self._key, self.positions = around
 
     def bookmark(self) -> Callable[[], None]:
         """A function that takes the draws back to this point, for as long as the pass lasts."""

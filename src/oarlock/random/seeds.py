@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import random
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -36,13 +37,28 @@ def seed_generators(seed: int, device: torch.device | None = None) -> None:
         _device_generator(device).manual_seed(seed)
 
 
+def _generators(device: torch.device) -> list[torch.Generator]:
+    return [torch.default_generator, *([] if device.type == "cpu" else [_device_generator(device)])]
+
+
+def remember_generators(device: torch.device) -> Callable[[], None]:
+    """A function that puts the global generators back as they are now."""
+    pythons, numpys = random.getstate(), np.random.get_state()
+    states = [(generator, generator.get_state()) for generator in _generators(device)]
+
+    def restore() -> None:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
+        for generator, state in states:
+            generator.set_state(state)
+
+    return restore
+
+
 def generator_state(device: torch.device) -> int:
     """Changes whenever something draws from a global generator."""
-    generators = [torch.default_generator]
-    if device.type != "cpu":
-        generators.append(_device_generator(device))
     _, numpy_words, numpy_place, *_ = np.random.get_state()
-    states = [generator.get_state().numpy().tobytes() for generator in generators]
+    states = [generator.get_state().numpy().tobytes() for generator in _generators(device)]
     return hash((random.getstate(), np.asarray(numpy_words).tobytes(), numpy_place, *states))
 
 

@@ -25,6 +25,11 @@ _BLOCKS = (
 )
 
 
+def _as_the_models(key: str) -> str:
+    """A companion's `model` and `init_from` are written as the run's own are."""
+    return re.sub(r"^companions\.[^.]+\.", "", key)
+
+
 def _recipes() -> dict[str, Path]:
     """`lm/settings.yaml` is `lm`, and its variant `lm/8b.yaml` is `lm-8b`."""
     files = RECIPES.glob("*/*.yaml")
@@ -102,7 +107,7 @@ class Layers:
                 child = node[place] if isinstance(node, list) else node.get(place)
                 if not isinstance(child, dict | list):
                     # `model: net.py:Net` is short for a block without arguments.
-                    is_type = key[:-1] in _BLOCKS and child is not None
+                    is_type = _as_the_models(key[:-1]) in _BLOCKS and child is not None
                     child = node[place] = {"type": child} if is_type else {}
                 node = child
             self._merge(node, _place(node, name, key), value, key + name, base, written)
@@ -111,11 +116,12 @@ class Layers:
         self, node: Any, place: Any, value: Any, key: str, base: Path, written: set[str]
     ) -> None:
         old = node[place] if isinstance(node, list) else node.get(place)
-        if isinstance(value, str) and key in _BLOCKS and "${" not in value:
+        kind = _as_the_models(key)
+        if isinstance(value, str) and kind in _BLOCKS and "${" not in value:
             value = {"type": value}
-        if isinstance(value, str | os.PathLike) and key == "init_from":
+        if isinstance(value, str | os.PathLike) and kind == "init_from":
             value = {"path": value}
-        if isinstance(value, Mapping) and (type(value) is dict or key not in _BLOCKS):
+        if isinstance(value, Mapping) and (type(value) is dict or kind not in _BLOCKS):
             if not isinstance(old, dict):
                 node[place] = {}
             for name, item in value.items():
@@ -149,24 +155,24 @@ def _place(node: Any, part: str, key: str) -> Any:
 
 def _anchored(value: Any, key: str, base: Path) -> Any:
     """A copy of the value, with the paths that are known to be paths made absolute."""
-    name = key.rpartition(".")[2]
+    name, is_path = key.rpartition(".")[2], _as_the_models(key) in PATHS
     if isinstance(value, os.PathLike):
         return absolute(os.fspath(value), base)
     if type(value) is list and key not in ("data.train", "data.validation"):
         return [_anchored(item, key, base) for item in value]
     if type(value) is dict:
         return {inner: _anchored(item, f"{key}.{inner}", base) for inner, item in value.items()}
-    if key in PATHS and type(value) is int:
+    if is_path and type(value) is int:
         value = str(value)
     if not isinstance(value, str) or value.startswith("${"):
         return value
     if name == "type" or key == "imports":
         return absolute_source(value, base)
-    return settled_path(key, value, base) if key in PATHS else value
+    return settled_path(key, value, base) if is_path else value
 
 
 def settled_path(key: str, path: str, base: Path) -> str:
-    return path if key == "init_from.path" and is_hub_name(path, base) else absolute(path, base)
+    return path if key.endswith("init_from.path") and is_hub_name(path, base) else absolute(path, base)
 
 
 def _override_value(text: str, override: str) -> Any:

@@ -44,8 +44,10 @@ def load_settings(
         raise as_input_error(error, Settings) from None
     if settings.steps is None and settings.epochs is None:
         raise InputError("steps is missing: give the run's length as steps or as epochs.")
-    for key in PATHS:
-        section = getattr(settings, key.removesuffix(".path"))
+    sections = {key: getattr(settings, key.removesuffix(".path")) for key in PATHS}
+    for name, companion in settings.companions.items():
+        sections[f"companions.{name}.init_from.path"] = companion.init_from
+    for key, section in sections.items():
         if section is not None and section.path is not None:
             section.path = settled_path(key, section.path, layers.base_of(key))
     for key, block in settings.type_blocks():
@@ -59,7 +61,9 @@ def load_settings(
 
 def _is_set(key: str, value: Any) -> bool:
     known = Settings.model_fields.get(key)
-    return value is not None or known is None or not isinstance(known.default, Section | list)
+    return (
+        value is not None or known is None or not isinstance(known.default, Section | list | dict)
+    )
 
 
 def _map_leaves(value: Any, change: Callable[[Any], Any], key: str = "") -> Any:

@@ -59,9 +59,13 @@ def section_in(annotation: Any) -> type[Section] | None:
 
 def _section_at(root: type[Section], location: Sequence[str | int]) -> type[Section] | None:
     section: type[Section] | None = root
+    is_entry = False
     for part in location:
-        if section and isinstance(part, str):
+        if is_entry:  # A name of the user's, for one of several sections.
+            is_entry = False
+        elif section and isinstance(part, str):
             found = section.model_fields.get(part)
+            is_entry = found is not None and typing.get_origin(found.annotation) is dict
             section = section_in(found.annotation) if found else None
     return section
 

@@ -21,6 +21,7 @@ _BUILT_IN = {
         "sgd": "torch.optim:SGD",
         "adagrad": "torch.optim:Adagrad",
     },
+    "task": {"own_loss": "oarlock.metrics.own_loss:OwnLoss"},
     "schedule": {
         name: f"oarlock.optim.schedule:Schedule.{method}"
         for name, method in {

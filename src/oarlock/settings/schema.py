@@ -14,8 +14,12 @@ from oarlock.settings.section import (
     TypeBlock,
     Whole,
     Wholes,
+    WithoutNulls,
 )
 from oarlock.settings.weight_rules import WeightRule
+
+Precision = Literal["fp32", "bf16", "fp16", "fp64"]
+WeightsKind = Literal["trained", "ema"]
 
 
 class Data(Section):
@@ -145,6 +149,15 @@ class Evaluate(Section):
     """Steps between evaluations. Only at the last step by default."""
     samples: Count | None = None
     """Evaluates only this many samples, from the start of the dataset."""
+    weights: WeightsKind | None = None
+    """Those that are evaluated, sampled from and exported. `ema` by default, if there is one."""
+
+
+class Ema(Section):
+    decay: Annotated[float, Field(ge=0, lt=1), Number]
+    """Keeps a moving average of the weights. Each step keeps this share of it."""
+    warmup: bool = False
+    """Holds the decay to `step / (9 + step)` at most, so that the first weights fade quickly."""
 
 
 class Checkpoint(Section):
@@ -182,12 +195,27 @@ class InitFrom(Section):
     """A safetensors file, an export or a run to start from. `init_from: PATH` is short for it."""
     step: Whole | Literal["last", "best"] | None = None
     """Which of a run's checkpoints. The last by default."""
+    weights: WeightsKind | None = None
+    """Which of a run's weights. Those that it evaluates by default."""
     optimizer: bool = False
     """Takes the run's optimizer state too."""
     missing: Names = []
     """Patterns of weights that the source may lack, or have in another shape."""
     unexpected: Names = []
     """Patterns of weights in the source that the model may lack."""
+
+
+class Companion(Section):
+    model: TypeBlock | None = None
+    """A frozen model, for `context.companions`. By default a copy of `model` as it starts."""
+    init_from: InitFrom | None = None
+    weight_map: list[WeightRule] = []
+    """As for the model."""
+    precision: Precision | None = None
+    """The type in which it is stored and computes. By default it runs as the model does."""
+    meta_device: bool = False
+    """As for the model."""
+    plan: Plan = Plan()
 
 
 class Runtime(Section):
@@ -210,6 +238,7 @@ class Settings(Section):
     """The `nn.Module`."""
     task: TypeBlock
     """`(output, batch) -> loss`."""
+    companions: Annotated[dict[str, Companion], WithoutNulls] = {}
     data: Data
     batch: Batch
     steps: Count | None = None
@@ -228,7 +257,10 @@ class Settings(Section):
     """The learning-rate multiplier. Constant by default."""
     clip: Positive | None = None
     """The largest global gradient norm."""
-    precision: Literal["fp32", "bf16", "fp16", "fp64"] = "fp32"
+    ema: Ema | None = None
+    sync_batch_norm: bool = False
+    """Batch norm takes its statistics from the samples of all ranks in a pass."""
+    precision: Precision = "fp32"
     """`bf16` and `fp16` are mixed, with fp32 master weights. `fp64` covers floating inputs too."""
     loss_scale: LossScale = LossScale()
     tf32: bool = False

@@ -23,6 +23,11 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | int) else value
 
 
+def _without_nulls(value: Any) -> Any:
+    return {n: v for n, v in value.items() if v is not None} if isinstance(value, dict) else value
+
+
+WithoutNulls = BeforeValidator(_without_nulls)
 Number = BeforeValidator(_not_boolean)
 Count = Annotated[int, Field(gt=0), Number]
 Whole = Annotated[int, Field(ge=0), Number]
@@ -42,8 +47,8 @@ class Section(BaseModel):
         """Every `type` block in the section, with its key."""
         for name in type(self).model_fields:
             value = getattr(self, name)
-            items = enumerate(value) if isinstance(value, list) else [(None, value)]
-            for index, item in items:
+            value = dict(enumerate(value)) if isinstance(value, list) else value
+            for index, item in value.items() if isinstance(value, dict) else [(None, value)]:
                 key = prefix + name + ("" if index is None else f".{index}")
                 if isinstance(item, Block):
                     yield key, item

@@ -40,7 +40,8 @@ def summary(record: Mapping[str, Any]) -> str:
         for name, value in record.items()
         if isinstance(value, int | float) and name != "step"
     }
-    return "  ".join(f"{name} {_number(value)}" for name, value in shown.items())
+    weights = [f"({record['weights']} weights)"] if "weights" in record else []
+    return "  ".join([*(f"{name} {_number(value)}" for name, value in shown.items()), *weights])
 
 
 def _number(value: float) -> str:

@@ -1,0 +1,57 @@
+"""Direct preference optimisation, plus next-token prediction on the chosen answers."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import oarlock
+
+DIGITS, LENGTH = 10, 12
+
+
+class Pairs:
+    """Two answers to one digit: the chosen one counts up from it, and the other one down."""
+
+    def __init__(self, size):
+        self.starts, self.lengths = (
+            torch.randint(DIGITS, (size,)),
+            torch.randint(1, LENGTH, (size,)),
+        )
+
+    def __len__(self):
+        return len(self.starts)
+
+    def __getitem__(self, index):
+        places = torch.arange(LENGTH)
+        tokens = (self.starts[index] + torch.stack([places, -places])) % DIGITS
+        return {"tokens": tokens, "scored": places[1:] <= self.lengths[index]}
+
+
+class Policy(nn.Module):
+    def __init__(self, width=32):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(DIGITS, width), nn.Linear(width, DIGITS)
+        self.recur = nn.GRU(width, width, batch_first=True)
+
+    def forward(self, tokens):
+        """The log-probability of each token but the first, as `[pairs, 2, length - 1]`."""
+        states, _ = self.recur(self.embed(tokens[..., :-1]).flatten(0, 1))
+        logits = self.head(states).unflatten(0, (-1, 2))
+        return logits.log_softmax(-1).gather(-1, tokens[..., 1:, None]).squeeze(-1)
+
+
+class Prefer:
+    def __init__(self, beta=0.1, token_weight=0.5):
+        self.beta, self.token_weight = beta, token_weight
+
+    def counts(self, batch):
+        return {"pairs": len(batch["tokens"]), "tokens": batch["scored"].sum()}
+
+    def __call__(self, output, batch, context):
+        reference = context.companions["reference"](batch["tokens"])
+        chosen, rejected = ((output - reference) * batch["scored"][:, None]).sum(-1).unbind(1)
+        terms = {
+            "pairs": -F.logsigmoid(self.beta * (chosen - rejected)).sum(),
+            "tokens": -self.token_weight * (output[:, 0] * batch["scored"]).sum(),
+        }
+        return {"loss": terms, "accuracy": oarlock.Mean((chosen > rejected).sum(), len(chosen))}

@@ -1,0 +1,46 @@
+"""A token classifier from `transformers`, which returns its own loss, on padded batches."""
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import BertConfig, BertForTokenClassification
+
+WORDS, TAGS, LONGEST = 30, 3, 16
+PADDING = {"input_ids": 0, "attention_mask": 0, "labels": -100}
+
+
+def bert(width=32, dropout=0.1):
+    config = BertConfig(
+        vocab_size=WORDS,
+        num_labels=TAGS,
+        hidden_size=width,
+        intermediate_size=2 * width,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        max_position_embeddings=LONGEST,
+        hidden_dropout_prob=dropout,
+        attention_probs_dropout_prob=0,  # Dropout inside fused attention depends on the layout.
+    )
+    return BertForTokenClassification(config)
+
+
+class Sentences:
+    """Of any length. A word's tag is its remainder, and every fifth word has none."""
+
+    def __init__(self, size):
+        lengths = torch.randint(2, LONGEST + 1, (size,)).tolist()
+        self.sentences = [torch.randint(1, WORDS, (length,)) for length in lengths]
+
+    def __len__(self):
+        return len(self.sentences)
+
+    def __getitem__(self, index):
+        words = self.sentences[index]
+        labels = (words % TAGS).masked_fill(words % 5 == 0, PADDING["labels"])
+        return {"input_ids": words, "attention_mask": torch.ones_like(words), "labels": labels}
+
+
+def pad(samples):
+    return {
+        name: pad_sequence([sample[name] for sample in samples], True, value)
+        for name, value in PADDING.items()
+    }
