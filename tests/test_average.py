@@ -63,7 +63,10 @@ def test_it_is_kept_across_layouts_and_is_what_is_measured_and_exported(tmp_path
 
 def test_the_body_can_use_either_and_training_is_untouched():
     trace, average = expected([0.1, 2 / 11, 0.2, 0.2])
-    settings = AVERAGING | {"ema": {"decay": 0.2, "warmup": True}, "evaluate": {"weights": "trained"}}
+    settings = AVERAGING | {
+        "ema": {"decay": 0.2, "warmup": True},
+        "evaluate": {"weights": "trained"},
+    }
     for step in oarlock.train(**settings):
         with step.using("ema"):
             seen = step.model.state_dict()["table.weight"].clone()

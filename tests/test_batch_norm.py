@@ -17,7 +17,9 @@ class WithActivation(nn.BatchNorm1d):
 
 def normed(last=nn.BatchNorm1d):
     return nn.Sequential(
-        nn.Sequential(nn.Linear(5, 8), nn.Unflatten(1, (2, 2, 2)), nn.BatchNorm2d(2, momentum=None)),
+        nn.Sequential(
+            nn.Linear(5, 8), nn.Unflatten(1, (2, 2, 2)), nn.BatchNorm2d(2, momentum=None)
+        ),
         nn.Sequential(nn.Flatten(), nn.Linear(8, 4), WithActivation(4, affine=False)),
         nn.Sequential(nn.Linear(4, 2), last(2)),
     )

@@ -144,9 +144,14 @@ def _held_by_this_rank(out, precision, run_precision):
 
 @pytest.mark.parametrize(
     ("precision", "run_precision", "stored", "given"),
-    [("bf16", "fp32", torch.bfloat16, torch.float32), ("fp32", "bf16", torch.float32, torch.float32)],
+    [
+        ("bf16", "fp32", torch.bfloat16, torch.float32),
+        ("fp32", "bf16", torch.float32, torch.float32),
+    ],
 )
-def test_it_is_sharded_and_has_a_precision_of_its_own(precision, run_precision, stored, given, tmp_path):
+def test_it_is_sharded_and_has_a_precision_of_its_own(
+    precision, run_precision, stored, given, tmp_path
+):
     half = sum(parameter.numel() for parameter in teacher().parameters()) // 2
     for seen in on_ranks(2, _held_by_this_rank, tmp_path / "run", precision, run_precision):
         assert seen == {"size": half, "stored": {stored}, "given": given, "training": False}
@@ -171,7 +176,10 @@ def test_a_resume_notices_other_weights():
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("companions.teacher.init_from=gone.safetensors", "companions.teacher: init_from: there is no"),
+        (
+            "companions.teacher.init_from=gone.safetensors",
+            "companions.teacher: init_from: there is no",
+        ),
         ("companions.teacher.model.width=4", "companions.teacher: init_from: .* does not fit"),
         ("companions.teacher.model.widht=4", "companions.teacher.model.widht: .* 'width'"),
         ("companions.teacher.precison=bf16", "Did you mean 'companions.teacher.precision'"),
@@ -186,7 +194,10 @@ def test_mistakes_are_named(override, message):
 
 @pytest.mark.parametrize(
     ("axis", "message"),
-    [("pipeline", "mesh.pipeline cannot serve companions"), ("tensor", "companions.judge: mesh.tensor")],
+    [
+        ("pipeline", "mesh.pipeline cannot serve companions"),
+        ("tensor", "companions.judge: mesh.tensor"),
+    ],
 )
 def test_an_axis_that_cannot_serve_one_is_refused(axis, message):
     settings = transformer_settings(companions={"judge": {"model": Judge}})

@@ -34,7 +34,9 @@ class Rank:
 
     def __call__(self, output, batch):
         total = 0
-        for outputs, targets in zip(output.split(self.group), batch[1].split(self.group), strict=True):
+        for outputs, targets in zip(
+            output.split(self.group), batch[1].split(self.group), strict=True
+        ):
             own = torch.arange(len(outputs))
             total = total + F.cross_entropy(outputs @ targets.T, own, reduction="sum")
         return oarlock.Mean(total, len(output))
@@ -69,8 +71,16 @@ def test_groups_are_scored_together(coupled, ranks, overrides, how):
     assert found.records[-1]["samples"] == 17
 
 
-@given(st.integers(1, 6), st.integers(1, 8), st.integers(1, 4), st.none() | st.integers(1, 20), st.data())
-def test_passes_cover_the_batch_and_keep_the_groups_that_they_claim_to(group, groups, ranks, micro, data):
+@given(
+    st.integers(1, 6),
+    st.integers(1, 8),
+    st.integers(1, 4),
+    st.none() | st.integers(1, 20),
+    st.data(),
+)
+def test_passes_cover_the_batch_and_keep_the_groups_that_they_claim_to(
+    group, groups, ranks, micro, data
+):
     size = group * groups
     settings = load_settings(keywords=regression_settings(batch={"size": size, "micro": micro}))
     try:
@@ -81,7 +91,9 @@ def test_passes_cover_the_batch_and_keep_the_groups_that_they_claim_to(group, gr
         assert not shares.splits_groups
     last = data.draw(st.integers(1, size))
     for cutter, length in ((shares, size), (shares.for_size(last), last)):
-        parts = [part for rank in range(ranks) for part in cutter.micro_batches(range(length), rank)]
+        parts = [
+            part for rank in range(ranks) for part in cutter.micro_batches(range(length), rank)
+        ]
         assert [position for part in parts for position in part] == list(range(length))
         assert max(map(len, parts)) <= (micro or size)
         if group > 1 and not cutter.splits_groups:
@@ -101,7 +113,9 @@ class PerPairAndPerToken:
 
 
 def two_terms(model, batch):
-    losses = F.cross_entropy(model(batch["tokens"]).transpose(1, 2), batch["labels"], reduction="none")
+    losses = F.cross_entropy(
+        model(batch["tokens"]).transpose(1, 2), batch["labels"], reduction="none"
+    )
     pairs = losses.sum(1).view(-1, 2)
     return 0.1 * F.softplus(pairs[:, 0] - pairs[:, 1]).mean() + losses[batch["labels"] >= 0].mean()
 
@@ -214,7 +228,9 @@ reads_by_value.coupled = 6
 
 
 def test_fields_are_gathered_as_the_task_reads_them():
-    settings = regression_settings(task=reads_by_value, batch={"size": 12}, **{"data.train": Labelled})
+    settings = regression_settings(
+        task=reads_by_value, batch={"size": 12}, **{"data.train": Labelled}
+    )
     assert_same(traced(settings, ranks=3), traced(settings))
 
 
@@ -237,11 +253,17 @@ class Returning(nn.Linear):
     [
         ({"task": Rank(5)}, "groups of 5 samples, which do not make 8. Use 5 or 10"),
         ({"task": Rank("pairs")}, "coupled is 'pairs'"),
-        ({"task": Rank("all"), "model": Returning(lambda x: x.sum(0))}, r"shape \[2\] for 3 samples"),
+        (
+            {"task": Rank("all"), "model": Returning(lambda x: x.sum(0))},
+            r"shape \[2\] for 3 samples",
+        ),
         ({"task": Rank("all"), "model": Returning(lambda x: x @ x.T)}, r"\[samples, 3\] in one"),
         ({"task": Rank("all"), "model": Returning(lambda x: (x, x.sum()))}, "the scalar .* in one"),
         ({"task": coupled(lambda out, batch: out.detach().sum())}, "does not depend on any"),
-        ({"task": lambda out, batch: {"loss": {"a": out.sum()}}}, r"needs a method counts\(batch\)"),
+        (
+            {"task": lambda out, batch: {"loss": {"a": out.sum()}}},
+            r"needs a method counts\(batch\)",
+        ),
         (
             {"task": coupled(lambda out, batch: out.sum(), 1, lambda batch: {"a": 1})},
             "counts gave a, but the loss has no terms",

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from oarlock import compat
 from oarlock.data.transfer import map_tensors
@@ -51,8 +51,12 @@ class Companion:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        found = getattr(self._model.module, name)
-        return functools.partial(self._run, found) if inspect.ismethod(found) else found
+        module = self._model.module
+        if name == "forward":
+            return self
+        if not inspect.ismethod(found := getattr(module, name)) or hasattr(nn.Module, name):
+            return found
+        return functools.partial(self._run, self._model.gradients.like_forward(module, name))
 
     @compat.never_compiled
     def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -65,8 +69,6 @@ class Companion:
         if self._dtype is not None:
             args, kwargs = _cast((args, kwargs), self._dtype)
         with model.gradients.forward_pass(), self._precision():
-            if function is not model.module:
-                model.gradients.gather_outside_blocks()
             output = function(*args, **kwargs)
         if not any(getattr(leaf, "requires_grad", False) for leaf in compat.tree_leaves(output)):
             model.gradients.release()

@@ -11,7 +11,7 @@ from oarlock.data.loader import MicroBatch
 from oarlock.data.shares import Shares, cut
 from oarlock.engine.gathering import Gathering, Joined, given_gradients
 from oarlock.engine.model import Model
-from oarlock.engine.passes import Metrics, Pass, Passes, backward_root, explaining_sharded_access
+from oarlock.engine.passes import Metrics, Pass, Passes, backward_root
 from oarlock.engine.task import Task
 from oarlock.engine.terms import Counts, Terms
 from oarlock.mesh import Mesh
@@ -135,7 +135,7 @@ class Objective:
             gathering.settle()
             own = {name: 0.0 if is_copy else count for name, count in counts.items()}
             self._terms.weigh([own], 0 if is_copy else len(positions))
-        with keyed(), explaining_sharded_access():
+        with keyed():
             with passes.autocast():
                 metrics = self._scored(output, batch, context, len(positions))
             gathering.settle()

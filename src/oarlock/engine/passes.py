@@ -54,7 +54,7 @@ class Passes:
             ):
                 metrics, root = self._forward(step, "train", micro, score)
                 assert root is not None
-                with explaining_sharded_access():
+                with _explaining_sharded_access():
                     root.backward(factor.to(root.dtype))
             yield metrics
 
@@ -123,7 +123,7 @@ class Passes:
         self._rewind(0, micro)
         batch, context = self.prepared(step, mode, micro)
         args, kwargs = self.inputs.of(batch, context)
-        with self.autocast(), explaining_sharded_access():
+        with self.autocast(), _explaining_sharded_access():
             output = self._model.module(*args, **kwargs)
             self._refuse_split_output()
             return score(Pass(output, batch, context, micro))
@@ -147,7 +147,7 @@ def backward_root(total: Tensor | float, output: Any) -> Tensor:
 
 
 @contextlib.contextmanager
-def explaining_sharded_access() -> Iterator[None]:
+def _explaining_sharded_access() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

@@ -115,10 +115,9 @@ class Gradients:
         if self._shards:
             self._shards.reach(event)
 
-    def gather_outside_blocks(self) -> None:
-        """For a method other than `forward`, which runs none of FSDP's hooks on the model."""
-        if self._shards:
-            self._shards.gather_root()
+    def like_forward(self, module: nn.Module, name: str) -> Any:
+        """A method of the model, around which weights are gathered as they are for `forward`."""
+        return self._shards.like_forward(name) if self._shards else getattr(module, name)
 
     def release(self) -> None:
         if self._shards:

@@ -13,6 +13,7 @@ from torch.distributed.fsdp import (
     MixedPrecisionPolicy,
     OffloadPolicy,
     fully_shard,
+    register_fsdp_forward_method,
 )
 
 from oarlock import compat
@@ -138,8 +139,9 @@ class Shards:
         if self._lockstep:
             self._lockstep.reach(event)
 
-    def gather_root(self) -> None:
-        self._root.unshard()
+    def like_forward(self, name: str) -> Any:
+        register_fsdp_forward_method(self._root, name)
+        return vars(self._root).pop(name)
 
     def _entering(self, path: str, *_: Any) -> None:
         self.reach(f"the forward pass of {path}")

@@ -172,7 +172,9 @@ def _anchored(value: Any, key: str, base: Path) -> Any:
 
 
 def settled_path(key: str, path: str, base: Path) -> str:
-    return path if key.endswith("init_from.path") and is_hub_name(path, base) else absolute(path, base)
+    return (
+        path if key.endswith("init_from.path") and is_hub_name(path, base) else absolute(path, base)
+    )
 
 
 def _override_value(text: str, override: str) -> Any:
