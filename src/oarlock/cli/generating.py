@@ -46,7 +46,11 @@ def generations(
         options = _checked(task, settings.task.name, options)
         if "context" in Signature(task.generate).parameters:
             options["context"] = passes.context(trainer.finished_steps, "predict", range(1))
-        with trainer._evaluating(), passes.keyed("predict", range(1)), passes.autocast():
+        with (
+            trainer.evaluating(),
+            passes.keyed("predict", range(1), is_whole=True),
+            passes.autocast(),
+        ):
             yield from task.generate(trainer.model.module, prompt, **options)
 
 
