@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 MNIST ?=
 SHAKESPEARE ?=
 
-.PHONY: demo test test-long lint matrix recipes chaos benchmark
+.PHONY: demo test test-long lint matrix recipes pretrained chaos benchmark
 
 demo: .venv/installed
 	$(BIN)/oarlock train lm --out runs/demo --overwrite
@@ -29,6 +29,9 @@ matrix: .venv/installed-dev
 recipes: .venv/installed
 	$(BIN)/python -m acceptance.recipes $(if $(MNIST),--mnist "$(MNIST)") \
 		$(if $(SHAKESPEARE),--shakespeare "$(SHAKESPEARE)")
+
+pretrained: .venv/installed-dev
+	$(BIN)/python -m acceptance.pretrained
 
 chaos: .venv/installed-dev
 	$(BIN)/python -m acceptance.chaos

@@ -33,6 +33,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--shard-size", type=size, default="5GB", metavar="SIZE", help="the most in one file (5GB)"
     )
     parser.add_argument(
+        "--plain", action="store_true", help="write only the weights, under their state_dict names"
+    )
+    parser.add_argument(
         "--map",
         type=Path,
         metavar="FILE",
@@ -68,5 +71,6 @@ def run(arguments: argparse.Namespace) -> None:
             rules,
             overrides,
             arguments.weights,
+            arguments.plain,
         )
     print(f"Exported step {step} to {arguments.to}")

@@ -12,6 +12,7 @@ from oarlock.cli.arguments import add_nproc, add_step, add_subject, positive, su
 from oarlock.errors import InputError
 from oarlock.settings import Settings, load_settings
 from oarlock.settings.layers import recipe_names
+from oarlock.settings.paths import is_hub_name
 
 if TYPE_CHECKING:
     from oarlock.engine.saved_run import Choice
@@ -32,7 +33,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_subject(parser, "RUN", "a run folder, or a settings file or recipe with init_from")
+    add_subject(parser, "RUN", "a run folder, a hub name, an export, or settings with init_from")
     parser.add_argument("--prompt", default="", metavar="TEXT", help="the text to start from")
     add_step(parser)
     add_nproc(parser, "what the mesh needs, else 1")
@@ -47,7 +48,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from oarlock.engine.saved_run import SavedRun
     from oarlock.launch.job import launch
     from oarlock.mesh import Layout
 
@@ -60,22 +60,28 @@ def run(arguments: argparse.Namespace) -> None:
         options[name.replace("-", "_")] = value
     if arguments.to and os.environ.get("RANK", "0") == "0" and arguments.to.exists():
         raise InputError(f"{arguments.to} exists. Choose another name, or delete it.")
-    folder = None
-    if subject in recipe_names() or Path(subject).is_file():
-        folder = subject if SavedRun.is_at(subject) else None
-    else:
-        folder = subject
-    if folder is not None:
-        settings = SavedRun(folder).settings(overrides)
-    else:
-        settings = load_settings(subject, overrides)
-        if settings.init_from is None:
-            raise InputError(f"{subject} has no weights. Name a run folder, or add init_from=...")
-        if arguments.step is not None:
-            raise InputError(f"--step needs a run folder, and {subject} is none.")
+    folder, settings = _run_and_settings(subject, overrides)
+    if folder is None and arguments.step is not None:
+        raise InputError(f"--step needs a run folder, and {subject} is none.")
     given = arguments.step, arguments.prompt, options, arguments.json, arguments.to
     ranks = arguments.nproc or ("RANK" not in os.environ and Layout.ranks_needed(settings.mesh))
     launch(functools.partial(_generate, folder, settings, *given), settings, ranks or None)
+
+
+def _run_and_settings(subject: str, overrides: list[str]) -> tuple[str | None, Settings]:
+    from oarlock.engine.saved_run import SavedRun
+
+    path, is_run = Path(subject), SavedRun.is_at(subject)
+    if not is_run and (is_hub_name(subject, Path.cwd()) or (path / "config.json").is_file()):
+        return None, load_settings(
+            "lm-pretrained", overrides, {"init_from": subject, "model.length": None}
+        )
+    if is_run or not (path.is_file() or subject in recipe_names()):
+        return subject, SavedRun(subject).settings(overrides)
+    settings = load_settings(subject, overrides)
+    if settings.init_from is None:
+        raise InputError(f"{subject} has no weights. Name a run folder, or add init_from=...")
+    return None, settings
 
 
 def _generate(
@@ -89,7 +95,7 @@ def _generate(
 ) -> None:
     import logging
 
-    from oarlock.cli.generating import generations
+    from oarlock.engine.generating import generations
     from oarlock.engine.saved_run import SavedRun
     from oarlock.tracking.recorder import messages_to, to_json
     from oarlock.tracking.terminal import Terminal, printable, results_only

@@ -99,8 +99,7 @@ class Companions(Mapping[str, Companion]):
         for name, given in settings.companions.items():
             own, dtype = _settings_of(given, settings), DTYPES.get(given.precision or "")
             with _named(name):
-                with mesh.together():
-                    warm_start = WarmStart(own) if own.init_from else None
+                warm_start = WarmStart.of(own, mesh)
                 model = Model(own, mesh, facts, sample, is_companion=True, stored_in=dtype)
                 initialise(model, warm_start, mesh, weights_follow=False)
             self.models[name], self._companions[name] = model, Companion(model, dtype)

@@ -1,5 +1,6 @@
 """Exports the weights of a checkpoint, or of a model in training."""
 
+import functools
 import logging
 import os
 import shutil
@@ -10,40 +11,56 @@ import torch
 from torch import Tensor
 
 from oarlock.checkpoint.export import SHARD_BYTES, write_export
+from oarlock.checkpoint.portable import Portable
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.saver import Saver
 from oarlock.checkpoint.snapshot import Snapshot
 from oarlock.checkpoint.storage import open_store
 from oarlock.checkpoint.weight_map import MappedWeights
-from oarlock.checkpoint.weights import CheckpointWeights, Weights, chosen_weights
+from oarlock.checkpoint.weights import CheckpointWeights, TensorWeights, Weights, chosen_weights
 from oarlock.engine.checks import check_settings
+from oarlock.engine.datasets import Datasets
 from oarlock.engine.evaluation import load_for_use
-from oarlock.engine.saved_run import Choice, SavedRun
+from oarlock.engine.saved_run import Choice, SavedRun, drop_unused_data
 from oarlock.engine.trainer import Trainer
 from oarlock.errors import InputError, listing
 from oarlock.mesh import Mesh
+from oarlock.parallel import meta
+from oarlock.settings import Settings
 from oarlock.settings.schema import WeightsKind
 from oarlock.settings.weight_rules import WeightRule
 
 log = logging.getLogger(__name__)
 
 
-class _BuiltWeights(Weights):
+def _settings_for_export(run: SavedRun, overrides: Sequence[str]) -> Settings:
+    settings = run.settings(["runtime.device=cpu", "sharding=null", "companions=null", *overrides])
+    drop_unused_data(settings)
+    check_settings(settings, 1)
+    return settings
+
+
+def _built_weights(settings: Settings, checkpoint: Checkpoint) -> Weights:
     """For a checkpoint that left the frozen parameters out: the model is built to have them."""
+    trainer = Trainer(settings, Mesh(settings), weights_follow=False)
+    load_for_use(trainer, checkpoint)
+    state = trainer.model.module.state_dict()
+    return TensorWeights({n: value for n, value in state.items() if isinstance(value, Tensor)})
 
-    def __init__(self, run: SavedRun, checkpoint: Checkpoint, overrides: Sequence[str]) -> None:
-        settings = run.settings(
-            ["runtime.device=cpu", "sharding=null", "companions=null", *overrides]
-        )
-        check_settings(settings, 1)
-        trainer = Trainer(settings, Mesh(settings), weights_follow=False)
-        load_for_use(trainer, checkpoint)
-        state = trainer.model.module.state_dict()
-        self._tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
-        self.forms = {name: tensor.to("meta") for name, tensor in self._tensors.items()}
 
-    def read(self, name: str) -> Tensor:
-        return self._tensors[name].clone()
+def _built_portable(run: SavedRun, overrides: Sequence[str]) -> Portable:
+    """The model as its constructor makes it, but without memory, and the task."""
+    try:
+        settings = _settings_for_export(run, overrides)
+        facts = Datasets(settings, Mesh(settings)).facts
+        with meta.parameters_on_meta():
+            model = settings.model.build(facts=facts)
+        return Portable(model, settings.task.build_function(2, facts))
+    except InputError as error:
+        raise InputError(
+            f"{error}\nThis export builds the model and the task, for the files that they add. "
+            "With --plain it writes the weights alone."
+        ) from None
 
 
 def export(
@@ -55,41 +72,70 @@ def export(
     weight_map: Sequence[WeightRule] = (),
     overrides: Sequence[str] = (),
     weights: WeightsKind | None = None,
+    plain: bool = False,
 ) -> int:
-    """Writes a run's weights as safetensors, in one process. Returns their step."""
+    """Writes a run's weights as safetensors, in one process. Returns their step.
+
+    A model's own layout is used, unless `plain` or a `weight_map` is given.
+    """
+    if plain and weight_map:
+        raise InputError("An export has plain names or those of a map, not both.")
     saved = SavedRun(run)
     with saved.open(step) as checkpoint:
         is_partial = checkpoint.run["left_out"]
-        if overrides and not is_partial:
+        is_portable = checkpoint.run.get("portable") and not plain and not weight_map
+        if overrides and not is_partial and not is_portable:
             raise InputError(
                 f"{overrides[0]} has no effect: this export needs only the checkpoint."
             )
+        portable = _built_portable(saved, overrides) if is_portable else None
         if kind := chosen_weights(checkpoint, weights):
             log.info("Exporting the '%s' weights.", kind)
-        source: Weights = (
-            _BuiltWeights(saved, checkpoint, [*overrides, f"evaluate.weights={kind or 'null'}"])
-            if is_partial
-            else CheckpointWeights(checkpoint, kind)
-        )
-        if lost := [name for name in checkpoint.run["names"] if name not in source.forms]:
-            log.warning("Left out, because safetensors holds only tensors: %s", listing(lost))
-        source = MappedWeights(source, weight_map, to_model=False) if weight_map else source
-        write_export(source, Path(to), checkpoint.step, dtype, shard_bytes)
+        source: Weights = CheckpointWeights(checkpoint, kind)
+        if is_partial:
+            chosen = f"evaluate.weights={kind or 'null'}"
+            source = _built_weights(_settings_for_export(saved, [*overrides, chosen]), checkpoint)
+        _write(source, checkpoint, Path(to), dtype, portable, weight_map, shard_bytes)
     return checkpoint.step
 
 
+def _write(
+    source: Weights,
+    checkpoint: Checkpoint,
+    to: Path,
+    dtype: torch.dtype | None,
+    portable: Portable | None,
+    weight_map: Sequence[WeightRule] = (),
+    shard_bytes: int = SHARD_BYTES,
+) -> None:
+    names, write_files = checkpoint.run["names"], None
+    if lost := [name for name in names if name not in source.forms]:
+        log.warning("Left out, because safetensors holds only tensors: %s", listing(lost))
+    if weight_map:
+        source = MappedWeights(source, weight_map, to_model=False)
+    elif portable is not None:
+        source = portable.mapped(source, names)
+        floating = (form.dtype for form in source.forms.values() if form.is_floating_point())
+        written = dtype or next(floating, torch.float32)
+        write_files = functools.partial(portable.write_files, dtype=written)
+    write_export(source, to, checkpoint.step, dtype, shard_bytes, write_files)
+
+
 def export_live(
-    trainer: Trainer, saver: Saver, scratch: Path, to: Path, dtype: torch.dtype | None
+    trainer: Trainer, saver: Saver, scratch: Path, to: Path, dtype: torch.dtype | None, plain: bool
 ) -> None:
     """By way of a checkpoint of the weights alone, so that no rank gathers the model."""
     step, mesh = trainer.finished_steps, trainer.mesh
     snapshot = Snapshot({"step": step, "left_out": None})
     trainer.model.state.capture(snapshot)
+    is_portable = snapshot.run["portable"] and not plain
+    portable = Portable(trainer.model.module, trainer.task.object) if is_portable else None
     try:
         saver.save(open_store(scratch), step, snapshot, wait=True)
         with mesh.together():
             if mesh.is_main:
-                export(scratch, to, step, dtype)
+                with SavedRun(scratch).open(step) as checkpoint:
+                    _write(CheckpointWeights(checkpoint), checkpoint, to, dtype, portable)
     finally:
         if mesh.is_main:
             shutil.rmtree(scratch, ignore_errors=True)

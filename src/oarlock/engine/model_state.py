@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from oarlock import compat
+from oarlock.checkpoint.portable import is_portable
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.snapshot import Snapshot
 from oarlock.checkpoint.weights import MODEL, weight_key
@@ -48,6 +49,7 @@ class ModelState:
 
     def capture(self, snapshot: Snapshot, leave_out: Collection[str] = ()) -> None:
         snapshot.run["names"] = dict(self.names)
+        snapshot.run["portable"] = is_portable(self._module)
         for name, value in self.entries().items():
             if name in leave_out:
                 continue

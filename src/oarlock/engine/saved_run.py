@@ -8,7 +8,8 @@ from oarlock.checkpoint.manifest import MANIFEST
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.storage import open_store, step_in
 from oarlock.errors import InputError, listing
-from oarlock.settings import Settings, load_settings
+from oarlock.settings import Block, Settings, load_settings
+from oarlock.settings.blocks import FACT
 from oarlock.settings.load import to_data
 from oarlock.settings.syntax import dump_yaml
 from oarlock.tracking.folder import RunFolder
@@ -87,3 +88,13 @@ class SavedRun:
                     f"Name it in an override, as in {key}.type=file.py:Name."
                 )
         return settings
+
+
+def drop_unused_data(settings: Settings) -> None:
+    """So that it need not be at hand. It stays for its facts, and for the axes that try a batch."""
+    others = {key: value for key, value in to_data(settings).items() if key != "data"}
+    axes = settings.mesh
+    settings.data.validation = settings.evaluate.samples = None
+    settings.checkpoint.keep_lowest = settings.checkpoint.keep_highest = None
+    if axes.tensor == axes.pipeline == axes.context == 1 and not FACT.search(str(others)):
+        settings.data = type(settings.data).model_validate({"train": Block([0])})

@@ -101,7 +101,8 @@ class Step:
         to: str | os.PathLike[str],
         dtype: torch.dtype | None = None,
         weights: WeightsKind | None = None,
+        plain: bool = False,
     ) -> None:
         """Writes the weights as safetensors, now: by default those that the run evaluates."""
         with self.using(weights):
-            export_live(self._trainer, self._saver, self._scratch, Path(to), dtype)
+            export_live(self._trainer, self._saver, self._scratch, Path(to), dtype, plain)

@@ -35,10 +35,7 @@ class Trainer:
     def __init__(self, settings: Settings, mesh: Mesh, weights_follow: bool) -> None:
         """With `weights_follow`, the caller will load all of them from a checkpoint."""
         self.settings, self.mesh = settings, mesh
-        with mesh.together():
-            self._warm_start = (
-                WarmStart(settings) if settings.init_from and not weights_follow else None
-            )
+        self._warm_start = None if weights_follow else WarmStart.of(settings, mesh)
         self.data = data = Datasets(settings, mesh)
         dtype = weights_dtype(settings)
         with mesh.together():

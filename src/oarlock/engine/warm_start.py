@@ -1,4 +1,4 @@
-"""`init_from`: starting weights from a safetensors file, an export or another run."""
+"""`init_from`: starting weights from a safetensors file, an export, a run or the hub."""
 
 import contextlib
 import logging
@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from oarlock.checkpoint.hub import model_folder
 from oarlock.checkpoint.manifest import Damaged
+from oarlock.checkpoint.portable import imported
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.weight_map import MappedWeights
 from oarlock.checkpoint.weights import (
@@ -26,6 +28,7 @@ from oarlock.mesh import Mesh
 from oarlock.mesh.parts import part_of
 from oarlock.optim.optimizer import Optimizer
 from oarlock.settings import Settings, patterns, schema
+from oarlock.settings.paths import is_hub_name
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +38,19 @@ class WarmStart:
         assert settings.init_from is not None
         self._settings, self._given = settings, settings.init_from
         self._checkpoint: Checkpoint | None = None
+        self._folder: Path | None = None
         with self._named():
             self._weights = self._open(self._given)
             if settings.weight_map:
                 self._weights = MappedWeights(self._weights, settings.weight_map, to_model=True)
+
+    @classmethod
+    def of(cls, settings: Settings, mesh: Mesh) -> "WarmStart | None":
+        """All ranks call this together. On each host, one downloads for the others."""
+        made: list[WarmStart] = []
+        if settings.init_from is not None:
+            mesh.one_rank_first(lambda: made.append(cls(settings)))
+        return made[0] if made else None
 
     @contextlib.contextmanager
     def _named(self) -> Iterator[None]:
@@ -50,13 +62,18 @@ class WarmStart:
 
     def _open(self, given: schema.InitFrom) -> Weights:
         if not SavedRun.is_at(given.path):
-            if not Path(given.path).exists():
-                raise InputError(f"there is no file or folder {given.path}.")
+            path, is_name = Path(given.path), is_hub_name(given.path, Path.cwd())
+            if not is_name and not path.exists():
+                raise InputError(
+                    f"there is no file or folder {given.path}. A hub name has the form owner/name."
+                )
             if given.optimizer or given.weights or given.step is not None:
                 raise InputError(
                     f"'optimizer', 'step' and 'weights' need a run, and {given.path} is none."
                 )
-            return SafetensorsWeights(Path(given.path))
+            if is_name or path.is_dir():
+                path = self._folder = model_folder(given.path, weights=True)
+            return SafetensorsWeights(path)
         self._checkpoint = checkpoint = SavedRun(given.path).open(given.step)
         if checkpoint.run["left_out"]:
             raise InputError(
@@ -72,9 +89,15 @@ class WarmStart:
         kind = given.weights or ("trained" if given.optimizer else None)
         return CheckpointWeights(checkpoint, chosen_weights(checkpoint, kind))
 
-    def match(self, state: ModelState) -> dict[str, list[str]]:
+    def match(self, module: nn.Module, state: ModelState) -> dict[str, list[str]]:
         """For each of the model's tensors that the source has, the names that it has there."""
-        forms, given = self._weights.forms, self._given
+        given = self._given
+        if self._checkpoint is None and not self._settings.weight_map:
+            with self._named():
+                self._weights = imported(
+                    module, state.names, self._weights, self._folder, given.path
+                )
+        forms = self._weights.forms
         sources: dict[str, list[str]] = {}
         for name, first in state.names.items():
             if name in forms:
@@ -109,13 +132,16 @@ class WarmStart:
         entries = state.entries()
         with self._named():
             for name, (first, *others) in self._sources.items():
-                self._weights.read_into(first, part_of(entries[name]))
+                self._weights.read_into(first, part := part_of(entries[name]))
                 for other in others:
-                    if not torch.equal(self._weights.read(first), self._weights.read(other)):
+                    before = part.local.clone()
+                    self._weights.read_into(other, part)
+                    if not torch.equal(before, part.local):
                         raise InputError(
                             f"the model ties {first} and {other}, but they differ there."
                         )
         state.hand_over({name: entries[name] for name in self._sources})
+        del self._weights  # A model that read the files itself may have them all in memory.
         where = self._checkpoint.location if self._checkpoint else self._given.path
         kept = [name for name in entries if name not in self._sources]
         log.info("Weights from %s%s", where, f", but for {listing(kept)}" if kept else "")
@@ -131,7 +157,7 @@ def initialise(
 ) -> None:
     """With `weights_follow`, the caller will load all of them from a checkpoint."""
     with mesh.together():
-        loaded = warm_start.match(model.state) if warm_start else ()
+        loaded = warm_start.match(model.module, model.state) if warm_start else ()
     with mesh.together():
         model.fill(model.state.names if weights_follow else loaded)
         if warm_start:

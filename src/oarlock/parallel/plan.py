@@ -11,6 +11,7 @@ from torch import nn
 from oarlock import compat
 from oarlock.errors import InputError
 from oarlock.mesh import Layout
+from oarlock.parallel.library_plan import library_plan
 from oarlock.settings import patterns, schema
 from oarlock.settings.problems import as_input_error
 
@@ -60,6 +61,8 @@ def resolve_plan(model: nn.Module, given: schema.Plan) -> Plan:
         name: patterns.select(getattr(plan, name) or [], paths, f"plan.{name}")
         for name in _PATTERNS
     }
+    if plan.columns is None and plan.rows is None:
+        found |= {k: v for k, v in library_plan(model).items() if getattr(plan, k) is None}
     parts = {
         path: [1] * sizes if isinstance(sizes, int) else sizes
         for pattern, sizes in (plan.parts or {}).items()

@@ -192,7 +192,7 @@ class Resume(Section):
 
 class InitFrom(Section):
     path: str
-    """A safetensors file, an export or a run to start from. `init_from: PATH` is short for it."""
+    """A safetensors file, an export, a run or a hub name. `init_from: PATH` is short for it."""
     step: Whole | Literal["last", "best"] | None = None
     """Which of a run's checkpoints. The last by default."""
     weights: WeightsKind | None = None

@@ -68,10 +68,11 @@ class CausalLM(nn.Module):
                 f"transformers {library.__version__} has no model_type {config['model_type']!r}."
             )
         made = library.CONFIG_MAPPING[config["model_type"]].from_dict(dict(config))
-        if made.is_encoder_decoder or type(made) not in library.MODEL_FOR_CAUSAL_LM_MAPPING:
+        # An encoder would load, and see the tokens that it should predict.
+        is_masked = type(made) in library.MODEL_FOR_MASKED_LM_MAPPING
+        has_encoder = made.is_encoder_decoder or (is_masked and not config.get("is_decoder"))
+        if has_encoder or type(made) not in library.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise oarlock.InputError(f"a {made.model_type} is not a causal language model.")
-        if getattr(made, "is_decoder", True) is False and "MaskedLM" in str(made.architectures):
-            raise oarlock.InputError(f"a {made.architectures[0]} is not a causal language model.")
         self.inner: Any = library.AutoModelForCausalLM.from_config(made, dtype=torch.float32)
         if generation:
             self.inner.generation_config = library.GenerationConfig.from_dict(dict(generation))

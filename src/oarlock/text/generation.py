@@ -35,7 +35,8 @@ def continuation(
         if cache is None or len(tokens) > length:
             logits = model(torch.tensor([tokens[-length:]], device=draw.device))
         else:
-            for run in torch.tensor([tokens[cached:]], device=draw.device).split(_RUN, 1):
+            new = torch.tensor([tokens[cached:]], device=draw.device)
+            for run in new.split(_RUN, 1) if isinstance(cache, Cache) else [new]:
                 logits = model(run, cache=cache)
             cached = len(tokens)
         logits = logits[0, -1, :vocabulary].double()

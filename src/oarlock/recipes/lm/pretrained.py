@@ -27,7 +27,9 @@ def language_model(
     folder = oarlock.model_folder(source)
     described, generation = read_config(folder / CONFIG), read_config(folder / GENERATION)
     if "model_type" not in described:
-        raise oarlock.InputError(f"{source} has no {CONFIG} with a model_type.")
+        raise oarlock.InputError(
+            f"{source} has no {CONFIG} with a model_type. To start from a run, export it first."
+        )
     described |= config or {}
     model: Decoder | CausalLM
     if described["model_type"] in families.FAMILIES if native is None else native:

@@ -5,16 +5,14 @@ from typing import Any
 
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.engine.checks import check_settings
-from oarlock.engine.evaluation import _chosen, load_for_use
-from oarlock.engine.saved_run import Choice, SavedRun
+from oarlock.engine.evaluation import load_for_use
+from oarlock.engine.saved_run import Choice, SavedRun, drop_unused_data
 from oarlock.engine.trainer import Trainer
 from oarlock.errors import InputError, listing
 from oarlock.mesh import Mesh
 from oarlock.mesh.devices import process_switches
-from oarlock.settings import Block, Settings
+from oarlock.settings import Settings
 from oarlock.settings.arguments import Signature
-from oarlock.settings.blocks import FACT
-from oarlock.settings.load import to_data
 
 _SUPPLIED = ("self", "model", "prompt", "context")
 
@@ -37,7 +35,7 @@ def generations(
         if run is None:
             trainer = Trainer(settings, mesh, weights_follow=False)
         else:
-            step = _chosen(run, mesh, choice)
+            step = mesh.on_main(lambda: run.open(choice).step)
             with mesh.together():
                 checkpoint = Checkpoint(run.store, step)
             trainer = Trainer(settings, mesh, not checkpoint.run["left_out"])
@@ -46,22 +44,9 @@ def generations(
         options = _checked(task, settings.task.name, options)
         if "context" in Signature(task.generate).parameters:
             options["context"] = passes.context(trainer.finished_steps, "predict", range(1))
-        with (
-            trainer.evaluating(),
-            passes.keyed("predict", range(1), is_whole=True),
-            passes.autocast(),
-        ):
+        keyed = passes.keyed("predict", range(1), is_whole=True)
+        with trainer.evaluating(), keyed, passes.autocast():
             yield from task.generate(trainer.model.module, prompt, **options)
-
-
-def drop_unused_data(settings: Settings) -> None:
-    """So that it need not be at hand. It stays for its facts, and for the axes that try a batch."""
-    others = {key: value for key, value in to_data(settings).items() if key != "data"}
-    axes = settings.mesh
-    settings.data.validation = settings.evaluate.samples = None
-    settings.checkpoint.keep_lowest = settings.checkpoint.keep_highest = None
-    if axes.tensor == axes.pipeline == axes.context == 1 and not FACT.search(str(others)):
-        settings.data = type(settings.data).model_validate({"train": Block([0])})
 
 
 def _checked(task: Any, name: str, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""A pretrained model, trained further on conversations."""
