@@ -6,13 +6,14 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from oarlock.cli import check, eval, export, generate, prepare, samples, train
+from oarlock.cli import check, eval, export, generate, predict, prepare, samples, train
 from oarlock.errors import InputError, OarlockError, suggest
 
 _COMMANDS = {
     "train": train,
     "check": check,
     "eval": eval,
+    "predict": predict,
     "generate": generate,
     "export": export,
     "prepare": prepare,

@@ -48,6 +48,13 @@ class Loader:
         spans = _spans(self.source.parts or [sys.maxsize], most or sys.maxsize)
         return self._load(_Batches(self, spans, whole=False))
 
+    def rest_of_epoch(
+        self, start: int, most: int | None
+    ) -> Generator[list[MicroBatch], None, None]:
+        """The same, from the batch that has the position `start`, and with no regard to parts."""
+        first = start // self.shares.size * self.shares.size
+        return self._load(_Batches(self, [range(first, most or sys.maxsize)], whole=False))
+
     def _load(self, batches: "_Batches") -> Generator[list[MicroBatch], None, None]:
         workers = min(self.workers, 1) if isinstance(self.source, Stream) else self.workers
         loader: Iterable[Any] = batches

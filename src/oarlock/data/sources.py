@@ -193,7 +193,9 @@ class Stream(Source):
         # The first sample stays, for a rank that has none of its own to pass through the model.
         self._held = {0: self._held[0]} if self._held else {}
         while (position := self._next_position) < positions.stop:
-            self._held.update((position, sample) for sample in self._advance(repeat=False))
+            for sample in self._advance(repeat=False):
+                if position >= positions.start or position == 0:
+                    self._held[position] = sample
             if position == self._next_position:
                 break
         return range(positions.start, self._next_position)

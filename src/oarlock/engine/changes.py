@@ -14,6 +14,7 @@ _UNSET = "(not set)"
 # Other arguments of these would read the saved state, or the position in the data, differently.
 _OPTIMIZER_STATE = ("optimizer.type", "optimizer.amsgrad", "optimizer.centered")
 _ORDER = ("seed", "data.shuffle")
+_WEIGHTS = ("model.", "lora.alpha")
 
 
 class Change(NamedTuple):
@@ -45,7 +46,7 @@ def corrupts(change: Change, data_is_fingerprinted: bool) -> bool:
         return not data_is_fingerprinted
     if _unmoved(change.before) == _unmoved(change.after):
         return False
-    if key.startswith("model."):
+    if key.startswith(_WEIGHTS):
         # The number of heads, for one, changes what the weights mean but not their shapes.
         return "drop" not in key.rpartition(".")[2]
     if key == "data.train.type":

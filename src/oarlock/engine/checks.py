@@ -65,7 +65,9 @@ def _hand_out_path(settings: Settings, blocks: list[Block]) -> None:
     path = settings.data.path
     if path is None:
         return
-    for block in filter(None, (settings.data.train, settings.data.validation)):
+    for block in filter(
+        None, (settings.data.train, settings.data.validation, settings.data.predict)
+    ):
         takes_path = block.is_factory() and "path" in Signature(block.target()).parameters
         if takes_path and block.arguments.get("path") is None:
             block.arguments["path"] = path

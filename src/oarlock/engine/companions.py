@@ -34,7 +34,12 @@ def _settings_of(given: schema.Companion, settings: Settings) -> Settings:
             own["weight_map"] = given.weight_map
     if not model.is_factory() and model.type is settings.model.type:
         model = replace(model, type=copy.deepcopy(model.type))
-    fixed = {"freeze": [], "parameter_groups": [], "compile": False, "recompute": False}
+    fixed: dict[str, Any] = {
+        "lora": None,
+        "parameter_groups": [],
+        "compile": False,
+        "recompute": False,
+    }
     return settings.model_copy(update={**own, **fixed, "model": model})
 
 

@@ -85,7 +85,7 @@ class Datasets:
             if not self._is_open:
                 self.facts = outline.facts
                 self.train = self._loader(Absent(outline.size))
-                self._validation = self._loader(Absent(outline.validation_size))
+                self.held_out = self._loader(Absent(outline.validation_size))
             if layout.pipeline > 1 and outline.validation_is_stream:
                 self._stages = mesh.new_host_group("pipeline")
 
@@ -105,12 +105,12 @@ class Datasets:
             )
             if isinstance(source.dataset, Iterator):
                 raise InputError("data.validation: it can be iterated only once. Give an iterable.")
-        self._validation, self._is_open = self._loader(source), True
+        self.held_out, self._is_open = self._loader(source), True
 
     def _outline(self) -> _Outline:
         wanted = FACT.findall(str(to_data(self._settings)))
         facts = {name: fact if name in wanted else None for name, fact in self.facts.items()}
-        validation = self._validation.source
+        validation = self.held_out.source
         return _Outline(
             facts, self.train.source.size, validation.size, isinstance(validation, Stream)
         )
@@ -118,7 +118,7 @@ class Datasets:
     def couple(self, group: int) -> None:
         self.shares = shares_for(self._settings, self._mesh.layout, group)
         self.train = replace(self.train, shares=self.shares)
-        self._validation = replace(self._validation, shares=self.shares)
+        self.held_out = replace(self.held_out, shares=self.shares)
 
     def sample(self) -> MicroBatch | None:
         """A small batch, for the axes that try the model before they split it."""
@@ -137,7 +137,7 @@ class Datasets:
         return self._shared(self.train.training(position, steps))
 
     def validation(self) -> Iterator[list[MicroBatch]]:
-        batches = self._shared(self._validation.one_epoch(self._settings.evaluate.samples))
+        batches = self._shared(self.held_out.one_epoch(self._settings.evaluate.samples))
         if self._stages is None:
             return batches
         # Only a rank that reads a stream sees where it ends.

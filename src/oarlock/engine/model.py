@@ -1,4 +1,4 @@
-"""Builds the model in one fixed order: construct, cut stages, split, recompute, compile, shard."""
+"""Builds the model in one fixed order: construct, adapt, cut, split, recompute, compile, shard."""
 
 import contextlib
 import functools
@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from oarlock.data.transfer import to_device
+from oarlock.engine.adapting import adapt
 from oarlock.engine.construct import agree_on_weights, construct, put_to_rest, start_training
 from oarlock.engine.inputs import Inputs
 from oarlock.engine.model_state import ModelState, first_names
@@ -17,6 +18,7 @@ from oarlock.errors import InputError, OarlockError, listing
 from oarlock.mesh import Mesh
 from oarlock.mesh.devices import COMPUTE_DTYPES
 from oarlock.mesh.parts import Segment, note_row_order
+from oarlock.nn import lora
 from oarlock.optim.groups import sort_into_groups
 from oarlock.parallel import context, experts, meta, sequence, tensor, trial
 from oarlock.parallel.batch_norm import BatchNorms
@@ -59,6 +61,7 @@ class Model:
             if is_companion:
                 put_to_rest(module, stored_in)
             else:
+                adapt(module, settings)
                 start_training(module, settings)
             self.inputs, self.plan = Inputs(module), resolve_plan(module, settings.plan)
             self.groups = sort_into_groups(module, settings)
@@ -185,7 +188,8 @@ class Model:
                 self._names[n]: t for n, t in (*module.named_parameters(), *module.named_buffers())
             }
             empty = {name: tensors[name] for name in self._unfilled}
-            with self.stages.whole_for_a_moment() if self.stages else contextlib.nullcontext():
+            whole = self.stages.whole_for_a_moment() if self.stages else contextlib.nullcontext()
+            with whole, lora.hidden(module):
                 missing = meta.reset_parameters(module, self._names, empty, self._settings.seed)
         if missing := [name for name in missing if name not in to_be_loaded]:
             raise InputError(

@@ -1,6 +1,7 @@
 """The model's weights and buffers, into a snapshot and out of a checkpoint."""
 
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from oarlock.checkpoint.weights import MODEL, weight_key
 from oarlock.errors import InputError, listing
 from oarlock.mesh import Mesh
 from oarlock.mesh.parts import part_of
+from oarlock.nn.lora import adapter_of
 from oarlock.parallel.buffers import Stamp
 from oarlock.settings.schema import WeightsKind
 
@@ -29,6 +31,8 @@ def first_names(named: Iterable[tuple[str, Any]]) -> dict[str, str]:
 class ModelState:
     def __init__(self, module: nn.Module) -> None:
         self._module, self.names = module, first_names(module.state_dict(keep_vars=True).items())
+        layers = module.named_modules(remove_duplicate=False)
+        self.adapters = {path: a for path, layer in layers if (a := adapter_of(layer))}
 
     def note_start(self) -> None:
         self._as_built = {n: Stamp(b) for n, b in self._unlisted_buffers().items()}
@@ -50,6 +54,7 @@ class ModelState:
     def capture(self, snapshot: Snapshot, leave_out: Collection[str] = ()) -> None:
         snapshot.run["names"] = dict(self.names)
         snapshot.run["portable"] = is_portable(self._module)
+        snapshot.run["adapters"] = {path: asdict(each) for path, each in self.adapters.items()}
         for name, value in self.entries().items():
             if name in leave_out:
                 continue

@@ -39,7 +39,7 @@ class Trainer:
         self.data = data = Datasets(settings, mesh)
         dtype = weights_dtype(settings)
         with mesh.together():
-            self._seed("task")
+            self.seed("task")
             self.task = Task(settings.task, data.facts, mesh.device, dtype)
             data.couple(self.task.group(settings.batch.size))
         self.steps, sample = data.steps(), data.sample()
@@ -90,13 +90,13 @@ class Trainer:
         self.steps = self.data.steps(finished_steps, position)
         self.optimizer.set_length(max(self.steps, finished_steps))
 
-    def _seed(self, *place: object) -> None:
+    def seed(self, *place: object) -> None:
         """The global generators are a function of the place in the run, so they need no saving."""
         seed_generators(derive(self.settings.seed, *place) >> 1, self.mesh.device)
 
     def step(self, micro_batches: list[MicroBatch]) -> Update:
         number, device = self.finished_steps + 1, self.mesh.device
-        self._seed("step", number, self.mesh.data_rank, self.mesh.place["context"])
+        self.seed("step", number, self.mesh.data_rank, self.mesh.place["context"])
         self.model.balancer.begin_step()
         self.model.refuse_thawing()
         self.optimizer.clear_gradients()
@@ -165,7 +165,7 @@ class Trainer:
         totals, samples = Totals(), 0
         with self.evaluating():
             for micro_batches in self.data.validation():
-                self._seed("validation", micro_batches[0].start)
+                self.seed("validation", micro_batches[0].start)
                 samples += sum(micro.size for micro in micro_batches)
                 for metrics in self.objective.evaluate(self.finished_steps, micro_batches):
                     totals.add(metrics, self._is_copy)
@@ -178,7 +178,7 @@ class Trainer:
         """Runs an optional method of the task. All ranks do, alike, because sharded ones must."""
         if not hasattr(self.task.object, method):
             return {}
-        self._seed(method)
+        self.seed(method)
         keyed = self.passes.keyed("predict", range(1), is_whole=True)
         with self.evaluating(), keyed, self.passes.autocast():
             context = self.passes.context(self.finished_steps, "predict", range(1))

@@ -26,11 +26,14 @@ from oarlock.engine.saved_run import SavedRun
 from oarlock.errors import InputError, listing, suggest
 from oarlock.mesh import Mesh
 from oarlock.mesh.parts import part_of
+from oarlock.nn import lora
 from oarlock.optim.optimizer import Optimizer
 from oarlock.settings import Settings, patterns, schema
 from oarlock.settings.paths import is_hub_name
 
 log = logging.getLogger(__name__)
+
+_ADAPTERS = [f"**.{lora.DOWN}", f"**.{lora.UP}"]
 
 
 class WarmStart:
@@ -104,7 +107,7 @@ class WarmStart:
                 sources.setdefault(first, []).append(name)
         shapes = {n: v.shape for n, v in state.entries().items() if isinstance(v, Tensor)}
         misshapen = [n for n in shapes if n in sources and forms[sources[n][0]].shape != shapes[n]]
-        may_miss = {f for n, f in state.names.items() if _allowed(n, given.missing)}
+        may_miss = {f for n, f in state.names.items() if _allowed(n, [*given.missing, *_ADAPTERS])}
         problems = [
             f"{n} is {list(forms[sources[n][0]].shape)} there and {list(shapes[n])} here. "
             "To leave it as constructed, add it to init_from.missing."
@@ -143,7 +146,7 @@ class WarmStart:
         state.hand_over({name: entries[name] for name in self._sources})
         del self._weights  # A model that read the files itself may have them all in memory.
         where = self._checkpoint.location if self._checkpoint else self._given.path
-        kept = [name for name in entries if name not in self._sources]
+        kept = [n for n in entries if n not in self._sources and not _allowed(n, _ADAPTERS)]
         log.info("Weights from %s%s", where, f", but for {listing(kept)}" if kept else "")
 
     def load_optimizer(self, optimizer: Optimizer) -> None:

@@ -17,7 +17,7 @@ class Group:
     parameters: list[str]
 
 
-def _matching(model: nn.Module, wanted: list[str], key: str) -> set[str]:
+def matching(model: nn.Module, wanted: list[str], key: str) -> set[str]:
     """A tied parameter matches under any of its names, and is returned under its first."""
     every_name = dict(model.named_parameters(remove_duplicate=False))
     found = {id(every_name[name]) for name in patterns.select(wanted, every_name, key, below=True)}
@@ -25,7 +25,7 @@ def _matching(model: nn.Module, wanted: list[str], key: str) -> set[str]:
 
 
 def freeze(model: nn.Module, wanted: list[str]) -> None:
-    for name in _matching(model, wanted, "freeze"):
+    for name in matching(model, wanted, "freeze"):
         model.get_parameter(name).requires_grad_(False)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError(f"{'freeze' if wanted else 'model'}: there is no parameter left to train.")
@@ -37,7 +37,7 @@ def sort_into_groups(model: nn.Module, settings: Settings) -> list[Group]:
     groups = []
     for number, group in enumerate(settings.parameter_groups):
         key = f"parameter_groups.{number}"
-        named = left if group.match is None else _matching(model, group.match, f"{key}.match")
+        named = left if group.match is None else matching(model, group.match, f"{key}.match")
         names = [n for n, p in left.items() if n in named and p.ndim in (group.ndim or [p.ndim])]
         # A recipe's rule by rank may find nothing in a variant of its model.
         if not names and group.match is not None:

@@ -13,6 +13,7 @@ from oarlock import compat
 from oarlock.errors import InputError, listing
 from oarlock.mesh.collectives import Team, gathered, gathered_shares, scattered, summed
 from oarlock.mesh.parts import Segment
+from oarlock.nn import lora
 from oarlock.nn.loss import LinearCrossEntropy
 from oarlock.parallel.plan import Plan
 from oarlock.random.places import Places
@@ -24,14 +25,33 @@ Distribute = Callable[[Tensor, torch.Size, int], Tensor]
 class _Split(nn.Module):
     team: Team
     places: Places
+    applies_adapter = True
+
+    def _adapters_input(self, x: Tensor, is_split: bool) -> Tensor | None:
+        """With the mask that it has in one process, whatever stretch was last opened."""
+        if (adapter := lora.adapter_of(self)) is None:
+            return None
+        before = self.places.columns, self.places.drew_as_whole
+        self.places.columns = x.ndim if is_split else 0
+        x = adapter.dropped(self, x)
+        self.places.columns, self.places.drew_as_whole = before
+        return x
+
+    def _adapted(self, output: Tensor, x: Tensor | None, joins: bool = False) -> Tensor:
+        if x is None or (adapter := lora.adapter_of(self)) is None:
+            return output
+        low = adapter.down(self, x)
+        return output + adapter.up(self, gathered(low, 1, self.team) if joins else low)
 
 
 class Columns(nn.Linear, _Split):
     def forward(self, input: Tensor) -> Tensor:
+        aside = self._adapters_input(input, is_split=False)
         self.places.columns, self.places.drew_as_whole = input.ndim, False
-        if self.places.in_split_block and not self.places.is_joined:
+        if joins := self.places.in_split_block and not self.places.is_joined:
             input = self._whole_sequence(input)
-        return F.linear(input, compat.to_local(self.weight), compat.to_local(self.bias))
+        output = F.linear(input, compat.to_local(self.weight), compat.to_local(self.bias))
+        return self._adapted(output, aside, joins)
 
     def _whole_sequence(self, x: Tensor) -> Tensor:
         """Queries, keys and values share one gather."""
@@ -45,27 +65,30 @@ class Columns(nn.Linear, _Split):
 class Rows(nn.Linear, _Split):
     def forward(self, input: Tensor) -> Tensor:
         places, team = self.places, self.team
-        if not places.columns and input.shape[-1] == self.in_features:  # Nothing has split it yet.
-            input = (
-                gathered(input, 1, team)
-                if places.in_split_block and not places.is_joined
-                else input
-            )
-            input = input.chunk(team.size, -1)[team.rank]
+        is_split = bool(places.columns) or input.shape[-1] != self.in_features
+        aside = self._adapters_input(input, is_split)
+        if not is_split:
+            input, aside = self._share(input), None if aside is None else self._share(aside)
         elif not places.columns and places.drew_as_whole:
             raise InputError(
                 "plan.rows: dropout comes between two rows modules whose columns both came before, "
                 "so it is not known whether its input is split. Finish one stretch first."
             )
         places.columns, places.is_joined, places.gathered = 0, False, None
-        partial = F.linear(input, compat.to_local(self.weight))
+        partial = self._adapted(F.linear(input, compat.to_local(self.weight)), aside)
         output = scattered(partial, 1, team) if places.in_split_block else summed(partial, team)
         return output if self.bias is None else output + self.bias.to(output.dtype)
+
+    def _share(self, x: Tensor) -> Tensor:
+        if self.places.in_split_block and not self.places.is_joined:
+            x = gathered(x, 1, self.team)
+        return x.chunk(self.team.size, -1)[self.team.rank]
 
 
 class Logits(nn.Linear, _Split):
     def forward(self, input: Tensor) -> Tensor:
         mine = F.linear(input, compat.to_local(self.weight), compat.to_local(self.bias))
+        mine = self._adapted(mine, self._adapters_input(input, is_split=False))
         return gathered_shares(mine, -1, self.out_features, self.team)
 
 
@@ -158,7 +181,7 @@ def split_tensors(
             continue
         dim, parts = int(entry == "rows"), plan.parts.get(path)
         for name, whole in list(module.named_parameters(recurse=False)):
-            if name == "bias" and dim:
+            if name in (("bias", lora.UP) if dim else (lora.DOWN,)):
                 continue
             segments = _segments(len(whole), parts, team.size) if parts else None
             if whole not in done:

@@ -19,6 +19,7 @@ _BLOCKS = (
     "task",
     "data.train",
     "data.validation",
+    "data.predict",
     "data.collate",
     "optimizer",
     "schedule",

@@ -27,6 +27,8 @@ class Data(Section):
     """The training dataset."""
     validation: TypeBlock | None = None
     """The validation dataset."""
+    predict: TypeBlock | None = None
+    """The dataset for `oarlock predict`. The validation one by default."""
     path: str | None = None
     """Where your data is. It goes to each dataset that takes a `path` and was given none."""
     shuffle: bool = True
@@ -69,6 +71,19 @@ class ParameterGroup(Section):
         if self.match is None and self.ndim is None:
             raise ValueError("it needs 'match', 'ndim' or both")
         return self
+
+
+class Lora(Section):
+    rank: Count
+    """Trains adapters of this rank beside linear layers, and freezes the rest of the model."""
+    match: Names | None = None
+    """Patterns of linear layers, or of modules that hold them. Those in the blocks by default."""
+    alpha: Positive | None = None
+    """An adapter's output is multiplied by `alpha / rank`. The rank by default."""
+    dropout: Annotated[float, Field(ge=0, lt=1), Number] = 0
+    """On an adapter's input."""
+    train: Names = []
+    """Patterns of modules or parameters that are trained fully."""
 
 
 class LossScale(Section):
@@ -253,6 +268,7 @@ class Settings(Section):
     """Parameters with their own optimizer arguments or schedule. The first group that fits wins."""
     freeze: Names = []
     """Patterns of parameters, or of modules, that are not trained."""
+    lora: Lora | None = None
     schedule: ScheduleBlock | None = None
     """The learning-rate multiplier. Constant by default."""
     clip: Positive | None = None

@@ -20,11 +20,13 @@ def to_json(record: Mapping[str, Any]) -> str:
     """JSON has no NaN or infinity, so they are written as null."""
 
     def finite(value: Any) -> Any:
-        if isinstance(value, list):
+        if isinstance(value, Mapping):
+            return {name: finite(item) for name, item in value.items()}
+        if isinstance(value, list | tuple):
             return [finite(item) for item in value]
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
-    return json.dumps({name: finite(value) for name, value in record.items()})
+    return json.dumps(finite(record))
 
 
 @contextlib.contextmanager

@@ -1,0 +1,78 @@
+"""`lora`: chooses the layers that get adapters, and freezes the rest of the model."""
+
+from collections import Counter
+
+from torch import nn
+
+from oarlock.errors import InputError
+from oarlock.nn import lora
+from oarlock.nn.experts import MixtureOfExperts
+from oarlock.nn.loss import LinearCrossEntropy
+from oarlock.optim.groups import matching
+from oarlock.parallel.plan import resolve_plan
+from oarlock.random.seeds import derive
+from oarlock.settings import Settings, patterns
+
+
+def _is_transposed(layer: nn.Module) -> bool:
+    return type(layer).__name__ == "Conv1D" and type(layer).__module__.startswith("transformers.")
+
+
+def _obstacles(model: nn.Module) -> dict[str, str | None]:
+    """For each linear layer, why it can have no adapter."""
+    holders = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
+    found: dict[str, str | None] = {}
+    for path, layer in model.named_modules():
+        if isinstance(layer, nn.Linear) or _is_transposed(layer):
+            parent = model.get_submodule(path.rpartition(".")[0])
+            is_router = isinstance(parent, MixtureOfExperts) and layer is parent.router
+            weight = dict(layer.named_parameters(recurse=False)).get("weight")
+            if (
+                is_router
+                or isinstance(parent, nn.MultiheadAttention)
+                or isinstance(layer, LinearCrossEntropy)
+            ):
+                found[path] = "its weight is used directly, and not through a product with it"
+            elif weight is None or holders[weight] > 1:
+                found[path] = "its weight is tied or computed, so nothing could be merged into it"
+            else:
+                found[path] = None
+    return found
+
+
+def _chosen(model: nn.Module, settings: Settings) -> list[str]:
+    assert settings.lora is not None
+    obstacles, wanted = _obstacles(model), settings.lora.match
+    blocks = resolve_plan(model, settings.plan).blocks if wanted is None else []
+    paths = [path for path, _ in model.named_modules() if path]
+    chosen: list[str] = []
+    for pattern in wanted or [""]:
+        named = patterns.select([pattern], paths, "lora.match") if pattern else blocks or [""]
+        inside = [
+            p for p in obstacles if any(f"{p}.".startswith(f"{n}.".lstrip(".")) for n in named)
+        ]
+        if blocked := [path for path in inside if path in named and obstacles[path]]:
+            raise InputError(
+                f"lora.match: '{blocked[0]}' can have no adapter: {obstacles[blocked[0]]}. "
+                "List it under lora.train to train it fully."
+            )
+        if not (usable := [path for path in inside if not obstacles[path]]):
+            where = f"'{pattern}'" if pattern else "the model"
+            raise InputError(f"lora.match: there is no linear layer to adapt in {where}.")
+        chosen += usable
+    return list(dict.fromkeys(chosen))
+
+
+def adapt(model: nn.Module, settings: Settings) -> None:
+    if (given := settings.lora) is None:
+        return
+    paths, trained = _chosen(model, settings), matching(model, given.train, "lora.train")
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name in trained)
+    if not (paths := [path for path in paths if f"{path}.weight".lstrip(".") not in trained]):
+        raise InputError("lora.train: it has every layer that would get an adapter.")
+    scale = (given.alpha or given.rank) / given.rank
+    for path in paths:
+        layer = model.get_submodule(path)
+        adapter = lora.Adapter(scale, given.dropout, _is_transposed(layer))
+        lora.attach(layer, adapter, given.rank, derive(settings.seed, "lora", path) >> 1)

@@ -1,0 +1,66 @@
+"""Low-rank adapters: two small matrices beside a linear layer's frozen weight."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from oarlock import compat
+
+DOWN, UP = "lora_a", "lora_b"
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """It is the layer's forward hook. The matrices are the layer's own, so its names stay."""
+
+    scale: float
+    dropout: float
+    is_transposed: bool
+    """Whether the layer keeps its weight as `[inputs, outputs]`, as GPT-2's do."""
+
+    def dropped(self, layer: nn.Module, x: Tensor) -> Tensor:
+        return F.dropout(x, self.dropout, layer.training) if self.dropout else x
+
+    def down(self, layer: nn.Module, x: Tensor) -> Tensor:
+        return F.linear(x, compat.to_local(getattr(layer, DOWN))) * self.scale
+
+    def up(self, layer: nn.Module, low: Tensor) -> Tensor:
+        return F.linear(low, compat.to_local(getattr(layer, UP)))
+
+    def __call__(self, layer: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
+        if getattr(layer, "applies_adapter", False):  # It is split, and adds before it sums.
+            return output
+        x = args[0] if args else next(iter(kwargs.values()))
+        return output + self.up(layer, self.down(layer, self.dropped(layer, x)))
+
+
+def adapter_of(layer: nn.Module) -> Adapter | None:
+    return getattr(layer, "lora", None)
+
+
+def attach(layer: Any, adapter: Adapter, rank: int, seed: int) -> None:
+    """As `peft` starts them: the first like a linear layer's weight, and the second at zero."""
+    outputs, inputs = layer.weight.shape[:: -1 if adapter.is_transposed else 1]
+    generator = torch.Generator().manual_seed(seed)
+    down = torch.empty(rank, inputs).uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
+    layer.register_parameter(DOWN, nn.Parameter(down.to(layer.weight.dtype)))
+    layer.register_parameter(UP, nn.Parameter(torch.zeros(outputs, rank, dtype=layer.weight.dtype)))
+    layer.lora = adapter
+    layer.register_forward_hook(adapter, with_kwargs=True, prepend=True)
+
+
+@contextlib.contextmanager
+def hidden(model: nn.Module) -> Iterator[None]:
+    """From a `reset_parameters` that goes through all of a model's parameters."""
+    tables = [compat.tensor_tables(layer)[0] for layer in model.modules() if adapter_of(layer)]
+    taken = [{name: table.pop(name) for name in (DOWN, UP)} for table in tables]
+    try:
+        yield
+    finally:
+        for table, parameters in zip(tables, taken, strict=True):
+            table.update(parameters)

@@ -1,0 +1,169 @@
+"""Writes predictions in order, as parts that survive a kill and in the end become one file."""
+
+import contextlib
+import json
+import shutil
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+
+from oarlock.durable import sync_file, sync_folder, write_whole
+from oarlock.errors import InputError, OarlockError, import_extra, listing
+from oarlock.tracking.recorder import to_json
+
+# For each name, an array or a list with a row for each sample.
+Columns = Mapping[str, Any]
+
+_MOST_SECONDS, _MOST_BYTES = 5, 64 << 20
+
+
+class _JsonLines:
+    def encoded(self, columns: Columns) -> bytes:
+        lists = [c.tolist() if isinstance(c, np.ndarray) else c for c in columns.values()]
+        rows = (dict(zip(columns, row, strict=True)) for row in zip(*lists, strict=True))
+        return "".join(to_json(row) + "\n" for row in rows).encode()
+
+    def size_of(self, block: bytes) -> int:
+        return len(block)
+
+    def write(self, blocks: list[bytes], path: Path) -> None:
+        path.write_bytes(b"".join(blocks))
+
+    def join(self, parts: list[Path], path: Path) -> None:
+        with path.open("wb") as whole:
+            whole.writelines(part.read_bytes() for part in parts)
+
+
+class _Parquet:
+    def __init__(self) -> None:
+        self._arrow = import_extra("pyarrow", "parquet", "Writing Parquet")
+        self._parquet = import_extra("pyarrow.parquet", "parquet", "Writing Parquet")
+
+    def _array(self, column: Any) -> Any:
+        if not isinstance(column, np.ndarray) or column.ndim == 1:
+            return self._arrow.array(column)
+        # Not lists of a fixed size, because padding may differ from batch to batch.
+        rows, length, *rest = column.shape
+        inner = self._array(column.reshape(rows * length, *rest))
+        return self._arrow.ListArray.from_arrays(np.arange(rows + 1) * length, inner)
+
+    def encoded(self, columns: Columns) -> Any:
+        return self._arrow.table({name: self._array(column) for name, column in columns.items()})
+
+    def size_of(self, block: Any) -> int:
+        return block.nbytes
+
+    def write(self, blocks: list[Any], path: Path) -> None:
+        table = self._arrow.concat_tables(blocks, promote_options="permissive")
+        self._parquet.write_table(table, path)
+
+    def join(self, parts: list[Path], path: Path) -> None:
+        schemas = [self._parquet.read_schema(part) for part in parts]
+        schema = self._arrow.unify_schemas(schemas, promote_options="permissive")
+        with self._parquet.ParquetWriter(path, schema) as writer:
+            for part in parts:
+                writer.write_table(self._parquet.ParquetFile(part).read().cast(schema))
+
+
+_FORMATS: dict[str, Any] = {".jsonl": _JsonLines, ".ndjson": _JsonLines, ".parquet": _Parquet}
+
+
+class Predictions:
+    """A part is named for the number of samples that are written with it."""
+
+    def __init__(self, path: Path, overwrite: bool) -> None:
+        self.path, self._overwrite = path, overwrite
+        if path.suffix.lower() not in _FORMATS or path.is_dir():
+            raise InputError(f"--to: {path} should be a file that ends in .parquet or .jsonl.")
+        self._format = _FORMATS[path.suffix.lower()]()
+        self._folder = path.with_name(f"{path.name}.parts")
+        self._origin = self._folder / "origin.json"
+        if path.exists() and not overwrite and not self._origin.exists():
+            raise InputError(f"{path} exists. Choose another --to, or add --overwrite.")
+        self.count = self._held_bytes = 0
+        self._held: list[Any] = []
+        self._names: list[str] | None = None
+        self._flushed = time.monotonic()
+
+    def _parts(self) -> list[Path]:
+        return sorted(self._folder.glob("*.part"), key=lambda part: int(part.stem))
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OarlockError(f"Cannot write {self.path}: {error}") from None
+        except (TypeError, ValueError) as error:  # Arrow's errors are of these kinds too.
+            raise InputError(f"task: its predictions cannot be written: {error}") from None
+
+    def claim(self, cleanup: contextlib.ExitStack) -> None:
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(self._folder / ".lock").acquire(timeout=0)
+        except filelock.Timeout:
+            raise InputError(f"Another job is writing {self.path}.") from None
+        except OSError as error:
+            raise InputError(f"Cannot write {self.path}: {error}") from None
+        cleanup.enter_context(lock)
+        cleanup.callback(self._leave)
+
+    def _leave(self) -> None:
+        if not self._parts():
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def earlier_origin(self) -> dict[str, Any] | None:
+        """What the parts that are there were made from."""
+        is_resumed = not self._overwrite and self._origin.exists() and self._parts()
+        return json.loads(self._origin.read_bytes()) if is_resumed else None
+
+    def begin(self, origin: Mapping[str, Any]) -> None:
+        if self.earlier_origin() is not None:
+            self.count = int(self._parts()[-1].stem)
+            return
+        with self._explained():
+            for part in reversed(self._parts()):
+                part.unlink()
+            write_whole(self._origin, json.dumps(origin).encode())
+
+    def add(self, start: int, size: int, columns: Columns) -> None:
+        """Rows that are written already are passed over."""
+        if (known := self.count - start) >= size:
+            return
+        self._names = self._names or list(columns)
+        if list(columns) != self._names:
+            raise InputError(
+                f"task: it predicted {listing(self._names)} before, and {listing(columns)} now."
+            )
+        rows = {"index": np.arange(start, start + size), **columns}
+        with self._explained():
+            self._held.append(self._format.encoded({n: c[known:] for n, c in rows.items()}))
+        self._held_bytes += self._format.size_of(self._held[-1])
+        self.count = start + size
+        if self._held_bytes > _MOST_BYTES or time.monotonic() > self._flushed + _MOST_SECONDS:
+            self.flush()
+
+    def _publish(self, written: Path, to: Path) -> None:
+        sync_file(written)
+        written.replace(to)
+        sync_folder(to.parent)
+
+    def flush(self) -> None:
+        held, self._held = self._held, []
+        if held:
+            with self._explained():
+                self._format.write(held, self._folder / "new")
+                self._publish(self._folder / "new", self._folder / f"{self.count}.part")
+        self._held_bytes, self._flushed = 0, time.monotonic()
+
+    def finish(self) -> None:
+        self.flush()
+        with self._explained():
+            self._format.join(self._parts(), self._folder / "new")
+            self._publish(self._folder / "new", self.path)
+            self._origin.unlink()  # First, so that a folder that is half removed resumes nothing.
+            shutil.rmtree(self._folder, ignore_errors=True)

@@ -1,0 +1,26 @@
+"""Tasks that say what to predict."""
+
+import os
+import signal
+
+from oarlock.tracking import predictions
+from support.models import squared_error
+
+
+class Described:
+    """With `OARLOCK_DIE_AT` set, its rank is killed at that sample."""
+
+    def __call__(self, output, batch):
+        return squared_error(output, batch)
+
+    def predict(self, output, batch, context):
+        predictions._MOST_SECONDS = 0
+        positions = context.positions.tolist()
+        if int(os.environ.get("OARLOCK_DIE_AT", -1)) in positions:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return {
+            "point": output,
+            "noise": context.rand(),
+            "text": [f'=n{n}, "é"\n' for n in positions],
+            "ragged": [list(range(n // 8)) for n in positions],
+        }
