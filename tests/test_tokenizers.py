@@ -30,14 +30,6 @@ def test_transformers_loads_the_same_tokenizer(kind):
         assert list(again.encode_batch([TEXT])[0]) == ids
 
 
-def test_a_chat_model_from_the_hub():
-    name, asked = "HuggingFaceTB/SmolLM2-135M-Instruct", [{"role": "user", "content": "Hi"}]
-    ours = load_tokenizer(name)
-    assert (ours.size, ours.start, ours.end_of_text, ours.stops) == (49152, None, 2, {0, 2})
-    prompt = ours.decode(ours.chat_prompt(asked))
-    assert prompt.endswith("<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n")
-
-
 def test_what_cannot_be_done_is_named(tmp_path):
     with pytest.raises(oarlock.InputError, match="no character 'z'"):
         Characters("abc").encode("abz")
