@@ -36,9 +36,10 @@ pretrained: .venv/installed-dev
 chaos: .venv/installed-dev
 	$(BIN)/python -m acceptance.chaos
 
-benchmark: .venv/installed
+benchmark: .venv/installed-dev
 	$(BIN)/python -m benchmarks.lm
 	$(BIN)/python -m benchmarks.checkpoint
+	$(BIN)/python -m benchmarks.prepare
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -56,7 +56,7 @@ def tokenizer_alone(path, definition):
 
 def preparation(path, definition):
     """From the file on disk to the flushed cache, with the file's checksum."""
-    tokenizer = Subwords(definition)
+    tokenizer = Subwords(definition) if definition else "bytes"
     with tempfile.TemporaryDirectory(dir=path.parent) as os.environ["OARLOCK_CACHE"]:
         start = time.perf_counter()
         Corpus(path, tokenizer=tokenizer)
@@ -96,7 +96,7 @@ def measure_memory(folder, texts, definition, sizes):
         path = write_json_lines(folder / "text.jsonl", texts, megabytes)
         (figures,) = interleaved({f"{megabytes} MB": preparation}, 1, 1, path, definition).values()
         peaks.append(f"{figures['MiB'][0]:.0f} MiB for {megabytes:,} MB")
-    return f"Peak memory: {', '.join(peaks)}"
+    return f"Peak memory, {'in subwords' if definition else 'byte by byte'}: {', '.join(peaks)}"
 
 
 def measure_start(folder, rounds):
@@ -111,15 +111,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokenizer", help="default: a BPE that is trained on the text")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--megabytes", type=int, default=25, help="of text, for the speed")
-    parser.add_argument("--sizes", type=int, nargs="*", default=[100, 1000], help="for the memory")
+    parser.add_argument("--megabytes", type=int, default=20, help="of text, for the speed")
+    sizes = {"type": int, "nargs": "+", "metavar": "MB"}
+    parser.add_argument("--byte-sizes", default=[100, 1000], help="for the memory", **sizes)
+    parser.add_argument("--subword-sizes", default=[20, 200], help="the same, slower", **sizes)
     given, texts = parser.parse_args(), documents()
     named = given.tokenizer and load_tokenizer(given.tokenizer)
     definition = (named or Subwords.train(texts, VOCABULARY)).definition()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         print(measure_speed(folder, texts, definition, given.megabytes, given.rounds), flush=True)
-        print(measure_memory(folder, texts, definition, given.sizes), flush=True)
+        print(measure_memory(folder, texts, None, given.byte_sizes), flush=True)
+        print(measure_memory(folder, texts, definition, given.subword_sizes), flush=True)
         print(measure_start(folder, given.rounds))
 
 

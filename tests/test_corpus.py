@@ -101,7 +101,7 @@ def like_sentencepiece(text):
 
 @pytest.mark.parametrize("train", [lambda text: Subwords.train([text], 400), like_sentencepiece])
 def test_a_long_document_has_the_tokens_that_it_has_whole(train):
-    text = Path(__file__).read_text("utf-8").replace(END, "")
+    text = "".join(f"{STORIES[0][:n]}\n\n    f({n})  {LINE}" for n in range(40))
     tokenizer = train(text)
     with mock.patch.object(documents, "PIECE", 100):
         corpus = Corpus(save("long.txt", text), tokenizer=tokenizer, held_out=0)

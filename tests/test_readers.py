@@ -6,12 +6,14 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import yaml
 import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 from support.texts import COMPRESSORS, json_lines, save, save_records, table
 
 import oarlock
+from oarlock.settings.syntax import read_settings_file
 from oarlock.text.readers import MOST_CHARACTERS, find_files, read_records, streams
 
 AWKWARD = st.sampled_from("\n\t ,;|\"'\\[]{}\u2028\u2029\x85\x0c\ufeffé猫\U0001f6a3ab")
@@ -153,6 +155,15 @@ def test_an_endless_record_is_refused_at_the_limit(name, start):
     with pytest.raises(oarlock.InputError, match=f"{name}, line 2: .* limit of 33,554,432"):
         values(save(name, content), watcher=streams.Watcher(read.append))
     assert sum(read) < len(content) / 10
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_settings_files_get_the_same_tolerance(encoding):
+    untidy = "\nExtends: lm\n\nSTEPS: 7\nvars: {Name: café}\nData:\n  Train: {Type: 'a:B', Path: C}"
+    clean = "extends: lm\nsteps: 7\nvars: {Name: café}\ndata:\n  train: {type: 'a:B', Path: C}\n"
+    assert read_settings_file(save("a.yaml", untidy, encoding, "\r\n")) == yaml.safe_load(clean)
+    with pytest.raises(oarlock.InputError, match="'steps' is repeated"):
+        read_settings_file(save("a.yaml", "steps: 1\nSteps: 2"))
 
 
 def found(source):

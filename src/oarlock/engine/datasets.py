@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -62,6 +62,7 @@ class _Outline(NamedTuple):
     facts: Mapping[str, Any]
     size: int | None
     validation_size: int | None
+    validation_parts: Sequence[int]
     validation_is_stream: bool
 
 
@@ -85,7 +86,8 @@ class Datasets:
             if not self._is_open:
                 self.facts = outline.facts
                 self.train = self._loader(Absent(outline.size))
-                self.held_out = self._loader(Absent(outline.validation_size))
+                held_out = Absent(outline.validation_size, outline.validation_parts)
+                self.held_out = self._loader(held_out)
             if layout.pipeline > 1 and outline.validation_is_stream:
                 self._stages = mesh.new_host_group("pipeline")
 
@@ -112,7 +114,11 @@ class Datasets:
         facts = {name: fact if name in wanted else None for name, fact in self.facts.items()}
         validation = self.held_out.source
         return _Outline(
-            facts, self.train.source.size, validation.size, isinstance(validation, Stream)
+            facts,
+            self.train.source.size,
+            validation.size,
+            validation.parts,
+            isinstance(validation, Stream),
         )
 
     def couple(self, group: int) -> None:

@@ -9,6 +9,7 @@ import yaml
 
 from oarlock.errors import InputError
 from oarlock.settings.decoding import decode_text
+from oarlock.settings.letter_case import in_lower_case
 
 MOST_BYTES = 1 << 20
 MOST_VALUES = 100_000
@@ -130,4 +131,4 @@ def read_settings_file(path: Path) -> dict[str, Any]:
         raise InputError(f"The settings file {path} is empty.")
     if not isinstance(data, dict):
         raise InputError(f"{path} is not a settings file: it should map keys to values.")
-    return data
+    return in_lower_case(data, path)

@@ -17,7 +17,8 @@ _HEAD = 1 << 18
 _USUAL_FIELDS = ("text", "content")
 # Where tokenizers end a word anyway, the surest first.
 _CUTS = [
-    re.compile(cut) for cut in (r"(?<=\S)(?= \S)", r"(?<=\S\n)(?=\S)", r"(?<=\w)[,.\uff0c\u3002]")
+    re.compile(cut)
+    for cut in (r"(?<=\S)(?= \S)", r"(?<=\S\n)(?=\S)", r"(?<=\w)[\n,.()\uff0c\u3002]")
 ]
 
 

@@ -91,7 +91,14 @@ def find_files(
 
 def _report(unused: list[str], source: object) -> None:
     more = f" and {len(unused) - 5} more" if len(unused) > 5 else ""
-    log.info("Left out of %s: %s%s", source, ", ".join(unused[:5]), more)
+    is_data = not all(_ABOUT_THE_DATA.fullmatch(Path(name).name.lower()) for name in unused)
+    log.log(
+        logging.WARNING if is_data else logging.INFO,
+        "Left out of %s: %s%s",
+        source,
+        ", ".join(unused[:5]),
+        more,
+    )
 
 
 def _files_in(path: Path) -> Iterator[Path]:
@@ -151,14 +158,19 @@ def _typed(paths: list[Path], format: Format | None) -> list[File]:
     tokens = [path for path in paths if format_of(path) == "tokens"]
     if 4 * _size(tokens) > _size(paths):
         return [File(path, "tokens") for path in tokens]
-    known = [p for p in paths if _suffix(p) in _FORMATS and format_of(p) != "tokens"]
-    if any(format_of(path) != "text" for path in known) and 2 * _size(known) > _size(paths):
-        return [File(path, format_of(path), format_of(path) == "text") for path in known]
-    # A package.json among source files is text like the rest.
-    return [
-        File(path, "json") if _suffix(path) == ".jsonl" else File(path, "text", may_be_binary=True)
-        for path in paths
-    ]
+    if 2 * _size([path for path in paths if format_of(path) in RECORDS]) > _size(paths):
+        kept = [p for p in paths if format_of(p) in RECORDS or _suffix(p) in (".txt", ".md")]
+        return [File(path, format_of(path), format_of(path) == "text") for path in kept]
+    is_loose = any(_suffix(path) not in _FORMATS for path in paths)
+
+    def typed(path: Path) -> File:
+        # A package.json among source files is text like the rest.
+        is_like_the_rest = is_loose and path.suffix.lower() in (".json", ".csv", ".tsv")
+        if format_of(path) in RECORDS and not is_like_the_rest:
+            return File(path, format_of(path))
+        return File(path, "text", may_be_binary=True)
+
+    return list(map(typed, paths))
 
 
 def _from_hub(name: str, files: dict[str, list[Path]]) -> Splits:

@@ -1,0 +1,36 @@
+"""A settings file may spell the schema's keys in any letter case. Other names stay as given."""
+
+import typing
+from typing import Any
+
+from oarlock.errors import InputError
+from oarlock.settings.blocks import Block
+from oarlock.settings.schema import Settings
+from oarlock.settings.section import Section
+
+
+def _kind(annotation: Any) -> Any:
+    """The section or block that a field holds, alone or in a list."""
+    if annotation is Block or (isinstance(annotation, type) and issubclass(annotation, Section)):
+        return annotation
+    if typing.get_origin(annotation) is dict:
+        return None
+    return next(filter(None, map(_kind, typing.get_args(annotation))), None)
+
+
+def in_lower_case(value: Any, source: object, kind: Any = Settings) -> Any:
+    if isinstance(value, list) and kind is not None:
+        return [in_lower_case(item, source, kind) for item in value]
+    if not isinstance(value, dict) or kind is None:
+        return value
+    fields: dict[str, Any] = {"type": None} if kind is Block else {}
+    if kind is not Block:
+        fields = {name: _kind(field.annotation) for name, field in kind.model_fields.items()}
+        fields |= {"extends": None} if kind is Settings else {}
+    settled = {}
+    for key, item in value.items():
+        name = str(key).lower() if str(key).lower() in fields else key
+        if name in settled:
+            raise InputError(f"{source}: the key '{name}' is repeated, in another letter case.")
+        settled[name] = in_lower_case(item, source, fields.get(name))
+    return settled
