@@ -5,8 +5,9 @@ PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 # Copies of the data sets, for a machine that cannot download them.
 MNIST ?=
 SHAKESPEARE ?=
+GSM8K ?=
 
-.PHONY: demo test test-long lint matrix recipes pretrained chaos benchmark
+.PHONY: demo test test-long lint matrix recipes pretrained finetune chaos benchmark
 
 demo: .venv/installed
 	$(BIN)/oarlock train lm --out runs/demo --overwrite
@@ -32,6 +33,9 @@ recipes: .venv/installed
 
 pretrained: .venv/installed-dev
 	$(BIN)/python -m acceptance.pretrained
+
+finetune: .venv/installed-dev
+	$(BIN)/python -m acceptance.finetune "$(GSM8K)"
 
 chaos: .venv/installed-dev
 	$(BIN)/python -m acceptance.chaos

@@ -3,7 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
+from support import hub_models
+from support.files import write
 from support.models import Sequences, Transformer, token_loss, transformer_settings
 from support.traces import assert_same, joined, plain_loop, traced
 from torch import nn
@@ -112,3 +114,65 @@ def test_it_starts_as_the_model_it_adapts_and_resumes_from_the_adapters_alone():
 def test_mistakes_are_named(override, message):
     with pytest.raises(oarlock.InputError, match=message):
         traced(transformer_settings(lora=LORA), override)
+
+
+def test_a_merged_export_is_the_plain_model_and_so_is_a_new_runs_start():
+    found = traced(transformer_settings(lora=LORA), out="run")
+    adapted, plain, tokens = (
+        with_adapters(found.weights[-1]).double(),
+        Transformer().double(),
+        Sequences().tokens,
+    )
+    adapted.load_state_dict(found.weights[-1])
+    oarlock.export("run", "merged")
+    plain.load_state_dict(load_file("merged/model.safetensors"))
+    torch.testing.assert_close(plain(tokens), adapted(tokens), rtol=1e-12, atol=1e-12)
+    started = traced(transformer_settings(init_from="run"), "optimizer.lr=0", "steps=1")
+    torch.testing.assert_close(started.weights[0], plain.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "train"),
+    [
+        ("qwen2", "[embed, norm]"),
+        ("gpt2", "[]"),
+        pytest.param("qwen3-moe", "[]", marks=pytest.mark.long),
+    ],
+)
+def test_peft_and_transformers_give_the_same_logits_from_the_exports(name, train):
+    import peft
+
+    base, tokens = hub_models.saved(name, "base"), Sequences().tokens[:2]
+    before = base(tokens).logits
+    write("text.txt", "row, row, row your boat\n" * 20)
+    short = (
+        "data.path=text.txt",
+        "vars.length=16",
+        "steps=3",
+        "task.sample_tokens=0",
+        "batch.size=4",
+    )
+    lora = "lora.rank=2", "lora.alpha=5", f"lora.train={train}", "checkpoint.only_trainable=true"
+    run = oarlock.train(
+        "lm-pretrained", "init_from=base", *short, *lora, "optimizer.lr=0.05", out="run"
+    )
+    run.finish()
+    expected = run.model.eval()(tokens)
+    assert (expected - before).abs().max() > 0.1
+    oarlock.export("run", "merged")
+    oarlock.export("run", "adapter", adapter=True)
+    for model in (hub_models.loaded("merged"), peft.PeftModel.from_pretrained(base, "adapter")):
+        torch.testing.assert_close(model(tokens).logits, expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("lora=null", "did not use lora"),
+        ("lora.train=last_norm.bias", "rest of its module was not"),
+    ],
+)
+def test_what_is_no_adapter_is_refused(override, message):
+    traced(transformer_settings(lora=LORA, steps=1), override, out="run")
+    with pytest.raises(oarlock.InputError, match=message):
+        oarlock.export("run", "adapter", adapter=True)

@@ -16,7 +16,7 @@ from oarlock.durable import sync_file, sync_folder, write_flushed
 from oarlock.errors import InputError, OarlockError
 
 SHARD_BYTES = 5 * 10**9
-_SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
+_SHARD = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors")
 _STEP, _BESIDE = "oarlock_step", "oarlock_files"
 
 WriteFiles = Callable[[Path], None]
@@ -29,6 +29,7 @@ def write_export(
     dtype: torch.dtype | None = None,
     shard_bytes: int = SHARD_BYTES,
     write_files: WriteFiles | None = None,
+    single_file: str = SINGLE_FILE,
 ) -> None:
     """It holds one shard at a time. The export appears whole or not at all.
 
@@ -47,9 +48,8 @@ def write_export(
                 write_files(new)
             beside = _files_beside(new, to, earlier)
             notes = {"format": "pt", _STEP: str(step), _BESIDE: json.dumps(beside)}
-            _publish(
-                new, beside + _write_files(weights, new, notes, dtype, shard_bytes), to, earlier
-            )
+            names = _write_files(weights, new, notes, dtype, shard_bytes, single_file)
+            _publish(new, beside + names, to, earlier)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
     except (OSError, SafetensorError) as error:
@@ -69,7 +69,7 @@ def _files_beside(new: Path, to: Path, earlier: list[str]) -> list[str]:
 def _earlier_export(folder: Path) -> list[str]:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. An export is a folder.")
-    files = [file for file in folder.glob("model*") if _SHARD.fullmatch(file.name)]
+    files = [file for file in folder.glob("*.safetensors") if _SHARD.fullmatch(file.name)]
     listed: set[str] = set()
     for file in files:
         try:
@@ -101,6 +101,7 @@ def _write_files(
     notes: dict[str, str],
     dtype: torch.dtype | None,
     shard_bytes: int,
+    single_file: str,
 ) -> list[str]:
     """The names of the files. Readers start from the last."""
     dtypes = {
@@ -111,7 +112,7 @@ def _write_files(
     numbered = [
         f"model-{n:05d}-of-{len(shards):05d}.safetensors" for n in range(1, len(shards) + 1)
     ]
-    files = dict(zip(numbered if len(shards) > 1 else [SINGLE_FILE], shards, strict=True))
+    files = dict(zip(numbered if len(shards) > 1 else [single_file], shards, strict=True))
     for file, names in files.items():
         tensors = {name: _cast(name, weights.read(name), dtypes[name]) for name in names}
         save_file(tensors, folder / file, notes)
@@ -119,7 +120,7 @@ def _write_files(
         (folder / file).chmod(folder.stat().st_mode & 0o666)  # The library makes it private.
         sync_file(folder / file)
     if len(shards) == 1:
-        return [SINGLE_FILE]
+        return [single_file]
     places = {name: file for file, names in files.items() for name in names}
     index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
     write_flushed(folder / INDEX, [json.dumps(index, indent=2).encode()])

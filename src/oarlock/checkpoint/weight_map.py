@@ -195,6 +195,12 @@ def takes_any(rules: Sequence[WeightRule], file: Weights) -> bool:
     return any(_group_of(name, rules, True, {}) for name in file.forms)
 
 
+def rule_for(name: str, rules: Sequence[WeightRule]) -> WeightRule | None:
+    """The one that takes this name of the model's."""
+    group = _group_of(name, rules, False, {})
+    return group.rule if group else None
+
+
 def _group_of(
     name: str, rules: Sequence[WeightRule], to_model: bool, groups: dict[str, _Group]
 ) -> _Group | None:

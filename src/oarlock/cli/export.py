@@ -36,6 +36,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--plain", action="store_true", help="write only the weights, under their state_dict names"
     )
     parser.add_argument(
+        "--adapter", action="store_true", help="write LoRA alone, for peft (default: merge it)"
+    )
+    parser.add_argument(
         "--map",
         type=Path,
         metavar="FILE",
@@ -72,5 +75,6 @@ def run(arguments: argparse.Namespace) -> None:
             overrides,
             arguments.weights,
             arguments.plain,
+            arguments.adapter,
         )
     print(f"Exported step {step} to {arguments.to}")

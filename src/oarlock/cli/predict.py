@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from oarlock.cli.arguments import add_nproc, add_step, add_subject, subject_and_overrides
-from oarlock.errors import InputError
 from oarlock.settings import Settings
 
 if TYPE_CHECKING:
@@ -27,18 +26,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from oarlock.engine.saved_run import SavedRun
+    from oarlock.engine.saved_run import SavedRun, prepare_to_predict
     from oarlock.launch.job import launch
 
     folder, overrides = subject_and_overrides(arguments)
     settings = SavedRun(folder).settings(["evaluate.samples=null", "data.share=false", *overrides])
-    data = settings.data
-    data.validation, data.predict = data.predict or data.validation, None
-    if data.validation is None:
-        raise InputError(
-            f"{folder} has no data.predict or data.validation. Give one in an override, "
-            "as in data.predict=file.py:Name."
-        )
+    prepare_to_predict(settings)
     to = arguments.to.expanduser().absolute()
     work = functools.partial(_predict, folder, settings, arguments.step, to, arguments.overwrite)
     launch(work, settings, arguments.nproc)

@@ -1,17 +1,20 @@
 """Exports the weights of a checkpoint, or of a model in training."""
 
 import functools
+import json
 import logging
 import os
 import shutil
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from oarlock.checkpoint.adapters import PEFT_CONFIG, PEFT_FILE, MergedWeights, as_peft
 from oarlock.checkpoint.export import SHARD_BYTES, write_export
-from oarlock.checkpoint.portable import Portable
+from oarlock.checkpoint.portable import Portable, rules_of
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.saver import Saver
 from oarlock.checkpoint.snapshot import Snapshot
@@ -73,16 +76,20 @@ def export(
     overrides: Sequence[str] = (),
     weights: WeightsKind | None = None,
     plain: bool = False,
+    adapter: bool = False,
 ) -> int:
     """Writes a run's weights as safetensors, in one process. Returns their step.
 
-    A model's own layout is used, unless `plain` or a `weight_map` is given.
+    A model's own layout is used, unless `plain` or a `weight_map` is given. LoRA is merged into
+    the weights, or with `adapter` is written alone, for `peft`.
     """
     if plain and weight_map:
         raise InputError("An export has plain names or those of a map, not both.")
     saved = SavedRun(run)
     with saved.open(step) as checkpoint:
-        is_partial = checkpoint.run["left_out"]
+        if adapter and not checkpoint.run.get("lora"):
+            raise InputError(f"{checkpoint.location} has no adapter: the run did not use lora.")
+        is_partial = checkpoint.run["left_out"] and not adapter
         is_portable = checkpoint.run.get("portable") and not plain and not weight_map
         if overrides and not is_partial and not is_portable:
             raise InputError(
@@ -95,8 +102,30 @@ def export(
         if is_partial:
             chosen = f"evaluate.weights={kind or 'null'}"
             source = _built_weights(_settings_for_export(saved, [*overrides, chosen]), checkpoint)
-        _write(source, checkpoint, Path(to), dtype, portable, weight_map, shard_bytes)
+        if adapter:
+            _write_adapter(source, checkpoint, Path(to), dtype, portable, weight_map)
+        else:
+            _write(source, checkpoint, Path(to), dtype, portable, weight_map, shard_bytes)
     return checkpoint.step
+
+
+def _write_adapter(
+    source: Weights,
+    checkpoint: Checkpoint,
+    to: Path,
+    dtype: torch.dtype | None,
+    portable: Portable | None,
+    weight_map: Sequence[WeightRule],
+) -> None:
+    rules = rules_of(portable.model) if portable else weight_map
+    tensors, config = as_peft(source, checkpoint.run, rules)
+
+    def write_files(folder: Path) -> None:
+        (folder / PEFT_CONFIG).write_text(json.dumps(config, indent=2))
+        if portable:  # Not the model's, or the folder would pass for a whole one.
+            Portable(None, portable.task).write_files(folder, dtype or torch.float32)
+
+    write_export(tensors, to, checkpoint.step, dtype, sys.maxsize, write_files, PEFT_FILE)
 
 
 def _write(
@@ -111,6 +140,8 @@ def _write(
     names, write_files = checkpoint.run["names"], None
     if lost := [name for name in names if name not in source.forms]:
         log.warning("Left out, because safetensors holds only tensors: %s", listing(lost))
+    if lora := checkpoint.run.get("lora"):
+        source = MergedWeights(source, lora["layers"])
     if weight_map:
         source = MappedWeights(source, weight_map, to_model=False)
     elif portable is not None:

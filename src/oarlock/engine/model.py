@@ -66,7 +66,7 @@ class Model:
             self.inputs, self.plan = Inputs(module), resolve_plan(module, settings.plan)
             self.groups = sort_into_groups(module, settings)
             self.stages = self._checked_stages()
-        self.state = ModelState(module)
+        self.state = ModelState(module, settings.init_from.path if settings.init_from else None)
         tensors = module.named_parameters, module.named_buffers
         self._names = first_names(
             pair for named in tensors for pair in named(remove_duplicate=False)

@@ -28,11 +28,22 @@ def first_names(named: Iterable[tuple[str, Any]]) -> dict[str, str]:
     return {n: firsts.setdefault(id(v), n) if isinstance(v, Tensor) else n for n, v in named}
 
 
+def _describe_lora(module: nn.Module, base: str | None) -> dict[str, Any] | None:
+    """What an export needs to know."""
+    layers = {
+        f"{path}.weight".lstrip("."): asdict(adapter)
+        for path, layer in module.named_modules(remove_duplicate=False)
+        if (adapter := adapter_of(layer))
+    }
+    is_trained = {n: p.requires_grad for n, p in module.named_parameters(remove_duplicate=False)}
+    return {"base": base, "layers": layers, "is_trained": is_trained} if layers else None
+
+
 class ModelState:
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, base: str | None) -> None:
+        """`base` is where the starting weights come from."""
         self._module, self.names = module, first_names(module.state_dict(keep_vars=True).items())
-        layers = module.named_modules(remove_duplicate=False)
-        self.adapters = {path: a for path, layer in layers if (a := adapter_of(layer))}
+        self._lora = _describe_lora(module, base)
 
     def note_start(self) -> None:
         self._as_built = {n: Stamp(b) for n, b in self._unlisted_buffers().items()}
@@ -54,7 +65,7 @@ class ModelState:
     def capture(self, snapshot: Snapshot, leave_out: Collection[str] = ()) -> None:
         snapshot.run["names"] = dict(self.names)
         snapshot.run["portable"] = is_portable(self._module)
-        snapshot.run["adapters"] = {path: asdict(each) for path, each in self.adapters.items()}
+        snapshot.run["lora"] = self._lora
         for name, value in self.entries().items():
             if name in leave_out:
                 continue

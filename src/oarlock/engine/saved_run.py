@@ -1,5 +1,6 @@
 """Finds a checkpoint of a run, for those who only read it."""
 
+import copy
 import os
 import re
 from pathlib import Path
@@ -90,11 +91,27 @@ class SavedRun:
         return settings
 
 
+def _uses_facts(settings: Settings, *apart_from: str) -> bool:
+    return bool(FACT.search(str([v for k, v in to_data(settings).items() if k not in apart_from])))
+
+
+def prepare_to_predict(settings: Settings) -> None:
+    """Puts the dataset in the place of validation's. Training's stays only for its facts."""
+    data = settings.data
+    data.validation, data.predict = data.predict or data.validation, None
+    if data.validation is None:
+        raise InputError(
+            "The run has no data.predict or data.validation. Give one in an override, "
+            "as in data.predict=file.py:Name."
+        )
+    if not _uses_facts(settings):
+        data.train = copy.deepcopy(data.validation)
+
+
 def drop_unused_data(settings: Settings) -> None:
     """So that it need not be at hand. It stays for its facts, and for the axes that try a batch."""
-    others = {key: value for key, value in to_data(settings).items() if key != "data"}
     axes = settings.mesh
     settings.data.validation = settings.evaluate.samples = None
     settings.checkpoint.keep_lowest = settings.checkpoint.keep_highest = None
-    if axes.tensor == axes.pipeline == axes.context == 1 and not FACT.search(str(others)):
+    if axes.tensor == axes.pipeline == axes.context == 1 and not _uses_facts(settings, "data"):
         settings.data = type(settings.data).model_validate({"train": Block([0])})

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from oarlock.checkpoint.adapters import MergedWeights, is_adapters
 from oarlock.checkpoint.hub import model_folder
 from oarlock.checkpoint.manifest import Damaged
 from oarlock.checkpoint.portable import imported
@@ -26,14 +27,12 @@ from oarlock.engine.saved_run import SavedRun
 from oarlock.errors import InputError, listing, suggest
 from oarlock.mesh import Mesh
 from oarlock.mesh.parts import part_of
-from oarlock.nn import lora
 from oarlock.optim.optimizer import Optimizer
 from oarlock.settings import Settings, patterns, schema
+from oarlock.settings.load import to_data
 from oarlock.settings.paths import is_hub_name
 
 log = logging.getLogger(__name__)
-
-_ADAPTERS = [f"**.{lora.DOWN}", f"**.{lora.UP}"]
 
 
 class WarmStart:
@@ -90,7 +89,13 @@ class WarmStart:
             raise InputError(f"{given.path} has the state of {theirs}, which {ours} cannot use.")
         # The optimizer's state belongs with the weights that it was updating.
         kind = given.weights or ("trained" if given.optimizer else None)
-        return CheckpointWeights(checkpoint, chosen_weights(checkpoint, kind))
+        weights, lora = (
+            CheckpointWeights(checkpoint, chosen_weights(checkpoint, kind)),
+            checkpoint.run.get("lora"),
+        )
+        # Adapters go on as they are only under the same settings.
+        is_same = checkpoint.run["settings"].get("lora") == to_data(self._settings.lora)
+        return MergedWeights(weights, lora["layers"]) if lora and not is_same else weights
 
     def match(self, module: nn.Module, state: ModelState) -> dict[str, list[str]]:
         """For each of the model's tensors that the source has, the names that it has there."""
@@ -107,7 +112,9 @@ class WarmStart:
                 sources.setdefault(first, []).append(name)
         shapes = {n: v.shape for n, v in state.entries().items() if isinstance(v, Tensor)}
         misshapen = [n for n in shapes if n in sources and forms[sources[n][0]].shape != shapes[n]]
-        may_miss = {f for n, f in state.names.items() if _allowed(n, [*given.missing, *_ADAPTERS])}
+        may_miss = {
+            f for n, f in state.names.items() if is_adapters(n) or _allowed(n, given.missing)
+        }
         problems = [
             f"{n} is {list(forms[sources[n][0]].shape)} there and {list(shapes[n])} here. "
             "To leave it as constructed, add it to init_from.missing."
@@ -146,7 +153,7 @@ class WarmStart:
         state.hand_over({name: entries[name] for name in self._sources})
         del self._weights  # A model that read the files itself may have them all in memory.
         where = self._checkpoint.location if self._checkpoint else self._given.path
-        kept = [n for n in entries if n not in self._sources and not _allowed(n, _ADAPTERS)]
+        kept = [n for n in entries if n not in self._sources and not is_adapters(n)]
         log.info("Weights from %s%s", where, f", but for {listing(kept)}" if kept else "")
 
     def load_optimizer(self, optimizer: Optimizer) -> None:

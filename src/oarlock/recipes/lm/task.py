@@ -55,6 +55,14 @@ class NextToken:
         loss = oarlock.Mean(output, count)
         return {"loss": loss, **source_losses(loss, batch), "tokens": oarlock.Sum(count, rate=True)}
 
+    def predict(self, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Each sample's mean loss, and the number of tokens that it is over."""
+        inputs = {name: batch[name] for name in ("documents", "positions") if name in batch}
+        logits, labels = model(batch["tokens"], **inputs), batch["labels"]
+        losses = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
+        counts = (labels != IGNORED).sum(1)
+        return {"loss": losses.view_as(labels).sum(1) / counts, "tokens": counts}
+
     def sample(self, model: nn.Module, context: oarlock.Context) -> dict[str, str]:
         if self._given is None or not self._sample_tokens:
             return {}

@@ -1,0 +1,95 @@
+"""The weights of a run with LoRA: merged into the model's, or as an adapter that `peft` loads."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oarlock.checkpoint.weight_map import MappedWeights, rule_for
+from oarlock.checkpoint.weights import TensorWeights, Weights
+from oarlock.errors import InputError
+from oarlock.nn.lora import DOWN, UP
+from oarlock.settings.weight_rules import WeightRule
+
+PEFT_CONFIG, PEFT_FILE = "adapter_config.json", "adapter_model.safetensors"
+_PEFT_PREFIX = "base_model.model."
+
+
+def _sibling(name: str, other: str) -> str:
+    return f"{name.rpartition('.')[0]}.{other}".lstrip(".")
+
+
+def is_adapters(name: str) -> bool:
+    return name.rpartition(".")[2] in (DOWN, UP)
+
+
+class MergedWeights(Weights):
+    """`layers` has what a checkpoint notes of each adapter, by the name of its layer's weight."""
+
+    def __init__(self, source: Weights, layers: Mapping[str, Any]) -> None:
+        self._source, self._layers = source, layers
+        self.forms = {name: form for name, form in source.forms.items() if not is_adapters(name)}
+
+    def read(self, name: str) -> Tensor:
+        weight = self._source.read(name)
+        if (adapter := self._layers.get(name)) is None:
+            return weight
+        up, down = (self._source.read(_sibling(name, part)) for part in (UP, DOWN))
+        factors = (down.T, up.T) if adapter["is_transposed"] else (up, down)
+        return torch.addmm(weight, *factors, alpha=adapter["scale"])
+
+
+def as_peft(
+    source: Weights, run: Mapping[str, Any], rules: Sequence[WeightRule]
+) -> tuple[Weights, dict[str, Any]]:
+    """The tensors and the config. The rules give the layers the names of the base model's."""
+    layers, tensors, targets = run["lora"]["layers"], {}, []
+    for name in layers:
+        up, down = (source.read(_sibling(name, part)) for part in (UP, DOWN))
+        # A fused layer's parts each take their rows of the one matrix, and all of the other.
+        for path, rows in _renamed(name, up, rules).items():
+            targets.append(path.removesuffix(".weight"))
+            tensors[f"{targets[-1]}.lora_A.weight"] = down
+            tensors[f"{targets[-1]}.lora_B.weight"] = rows
+    whole: dict[str, Tensor] = {}
+    for name in _of_trained_modules(run, source):
+        whole |= _renamed(name, source.read(name), rules)
+    adapter, rank = next(iter(layers.values())), len(down)
+    config = {
+        "peft_type": "LORA",
+        "base_model_name_or_path": run["lora"]["base"],
+        "r": rank,
+        "lora_alpha": adapter["scale"] * rank,
+        "lora_dropout": adapter["dropout"],
+        "fan_in_fan_out": adapter["is_transposed"],
+        "target_modules": targets,
+        "modules_to_save": list(dict.fromkeys(name.rpartition(".")[0] for name in whole)) or None,
+        "inference_mode": True,
+    }
+    return TensorWeights({_PEFT_PREFIX + n: t for n, t in (tensors | whole).items()}), config
+
+
+def _of_trained_modules(run: Mapping[str, Any], source: Weights) -> list[str]:
+    """`peft` replaces whole modules."""
+    is_trained, found = run["lora"]["is_trained"], []
+    for name in (n for n, trained in is_trained.items() if trained and not is_adapters(n)):
+        inside = [n for n in run["names"] if n.startswith(_sibling(name, ""))]
+        if any(is_adapters(n) or not is_trained.get(n, True) for n in inside):
+            raise _no_adapter(f"{name} was trained, but the rest of its module was not")
+        found += [n for n in inside if n in source.forms]
+    return list(dict.fromkeys(found))
+
+
+def _renamed(name: str, tensor: Tensor, rules: Sequence[WeightRule]) -> dict[str, Tensor]:
+    found = {name: tensor}
+    if rule := rule_for(name, rules):
+        if rule.transpose or rule.stack or rule.dim or len(rule.model) > 1:
+            raise _no_adapter(f"the base model holds {name} in another shape")
+        mapped = MappedWeights(TensorWeights(found), [rule], to_model=False)
+        found = {new: mapped.read(new) for new in mapped.forms}
+    return found
+
+
+def _no_adapter(cause: str) -> InputError:
+    return InputError(f"peft cannot take this run as an adapter: {cause}. Export it merged.")
