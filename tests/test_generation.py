@@ -12,6 +12,7 @@ from support.files import write
 from support.processes import command
 
 import oarlock
+from oarlock.cli import main
 from oarlock.recipes.lm.model import Decoder
 from oarlock.text.blocks import Cache
 from oarlock.text.generation import continuation, text_pieces
@@ -96,20 +97,26 @@ def test_streaming_loses_nothing_of_bytes_that_are_no_text(data):
     assert "".join(text_pieces(tokenizer, data)) == tokenizer.decode(data)
 
 
-def test_generate_continues_a_prompt_from_a_run():
+def test_generate_continues_a_prompt_from_a_run(capfd):
+    def generate(*words, status=0):
+        capfd.readouterr()
+        assert main(["generate", *map(str, words)]) == status
+        return capfd.readouterr()[bool(status)]
+
+    def texts(lines):
+        return [json.loads(line)["text"] for line in lines.removesuffix("\n").split("\n")]
+
     write("text.txt", LINE * 100)
     small = "model.width=32", "model.depth=2", "vars.length=16", "task.sample_tokens=0"
     oarlock.train("lm", "data.path=text.txt", *small, "steps=60", "optimizer.lr=2e-2").finish()
-    start = "generate", "runs/lm", "--prompt", "rów", "--tokens", 2 * len(LINE.encode()) - 4
-    assert command(*start, "--temperature", 0).stdout == LINE * 2 + "\n"
-    hot = *start, "--temperature", 3, "--samples", 2, "--json"
-    printed = command(*hot, "--to", "samples.jsonl").stdout
-    first, second = map(json.loads, printed.removesuffix("\n").split("\n"))
-    assert first["text"] != second["text"] and first["log_probability"] < 0
-    assert Path("samples.jsonl").read_text() == printed
-    split = command(*hot, "mesh.pipeline=2").stdout.split("\n")
-    assert json.loads(split[1])["text"] == second["text"]
-    assert json.loads(command(*hot, "--seed", 1).stdout.split("\n")[0])["text"] != first["text"]
-    assert "exists" in command(*hot, "--to", "samples.jsonl", status=2).stderr
-    assert "--goal is not an option" in command(*start, "--goal", "x", status=2).stderr
-    assert "has no weights" in command("generate", "lm", status=2).stderr
+    start = "runs/lm", "--prompt", "rów", "--tokens", 2 * len(LINE.encode()) - 4
+    assert generate(*start, "--temperature", 0) == LINE * 2 + "\n"
+    hot = *start, "--with", "temperature=3", "--samples", 2, "--json"
+    printed = generate(*hot, "--to", "samples.jsonl")
+    assert Path("samples.jsonl").read_text() == printed and len(set(texts(printed))) == 2
+    assert texts(command("generate", *hot, "mesh.pipeline=2").stdout) == texts(printed)
+    assert texts(generate(*hot, "--seed", 1)) != texts(printed)
+    assert "exists" in generate(*hot, "--to", "samples.jsonl", status=2)
+    assert "--goal is not an option" in generate(*start, "--goal", "x", status=2)
+    assert "has no template" in generate(*start, "--chat", status=2)
+    assert "has no weights" in generate("lm", status=2)

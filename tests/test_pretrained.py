@@ -140,6 +140,23 @@ def test_a_model_that_is_no_causal_one_trains_and_exports():
         language_model("source")
 
 
+def test_finetune_learns_a_chat_and_its_export_answers_and_stops(capfd):
+    import transformers
+
+    hub_models.saved("qwen3", "source")
+    line = json.dumps({"prompt": "Oar?", "response": "Lock."})
+    quick = "steps=40", "optimizer.lr=3e-2", "batch.size=2", "vars.length=48", "task.prompt=Oar?"
+    write("chats.jsonl", f"{line}\n" * 8)
+    trained("finetune", "init_from=source", "data.path=chats.jsonl", *quick, "task.sample_tokens=0")
+    oarlock.export("run", "export")
+    capfd.readouterr()
+    assert main(["generate", "run", "--prompt=Oar?", "--temperature=0"]) == 0
+    assert capfd.readouterr().out == "Lock.\n"
+    chat = transformers.pipeline("text-generation", "export", do_sample=False)
+    (answer,) = chat([{"role": "user", "content": "Oar?"}], max_new_tokens=20)
+    assert answer["generated_text"][-1]["content"] == "Lock."
+
+
 @pytest.mark.parametrize("name", ["gpt2", "mamba"])
 def test_packed_documents_are_kept_apart_or_refused(name):
     hub_models.saved(name, "source")

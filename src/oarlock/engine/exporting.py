@@ -51,8 +51,14 @@ def _built_weights(settings: Settings, checkpoint: Checkpoint) -> Weights:
     return TensorWeights({n: value for n, value in state.items() if isinstance(value, Tensor)})
 
 
-def _built_portable(run: SavedRun, overrides: Sequence[str]) -> Portable:
+def _built_portable(run: SavedRun, overrides: Sequence[str]) -> Portable | None:
     """The model as its constructor makes it, but without memory, and the task."""
+    try:
+        run.settings([])
+    except InputError as error:
+        if not overrides:
+            log.warning("The export has only the weights, under their plain names. %s", error)
+            return None
     try:
         settings = _settings_for_export(run, overrides)
         facts = Datasets(settings, Mesh(settings)).facts
