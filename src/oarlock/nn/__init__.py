@@ -2,6 +2,7 @@
 
 from oarlock.nn.attention import Attention, Positions
 from oarlock.nn.experts import MixtureOfExperts
+from oarlock.nn.fused import Fused
 from oarlock.nn.loss import LinearCrossEntropy
 
-__all__ = ["Attention", "LinearCrossEntropy", "MixtureOfExperts", "Positions"]
+__all__ = ["Attention", "Fused", "LinearCrossEntropy", "MixtureOfExperts", "Positions"]

@@ -66,6 +66,8 @@ class _ChunkedLoss(torch.autograd.Function):
         )
         dtype = torch.get_autocast_dtype(device) if mixed else weight.dtype
         exact = torch.promote_types(dtype, torch.float32)
+        if hidden.is_cpu and dtype != exact and not compat.cpu_multiplies_in(dtype):
+            dtype = exact  # The products would be widened, so rounding the logits only costs time.
         inputs, matrix = hidden.to(dtype), weight.to(dtype)
         total = hidden.new_zeros((), dtype=exact)
         to_hidden = torch.empty_like(inputs) if wanted[0] else None
@@ -74,9 +76,12 @@ class _ChunkedLoss(torch.autograd.Function):
         rows, team = layer.rows_in_chunk(hidden), layer.team
         first = team.share(layer.out_features).start
         how = (layer.ignore_index, *((team, first, layer.out_features) if team.size > 1 else ()))
+        room = inputs.new_empty(rows, len(matrix))
         for start in range(0, len(inputs), rows):
             part = slice(start, start + rows)
-            loss, to_logits = losses(inputs[part] @ matrix.T, labels[part], *how)
+            # Given a place for its result, a product is left alone by autocast.
+            logits = torch.mm(inputs[part], matrix.T, out=room[: len(labels[part])])
+            loss, to_logits = losses(logits, labels[part], *how)
             total += loss
             if to_hidden is not None:
                 torch.mm(to_logits, matrix, out=to_hidden[part])
