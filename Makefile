@@ -6,8 +6,9 @@ PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 MNIST ?=
 SHAKESPEARE ?=
 GSM8K ?=
+TINYSTORIES ?=
 
-.PHONY: demo test test-long lint matrix recipes pretrained finetune chaos benchmark
+.PHONY: demo test test-long lint matrix recipes pretrained finetune stargraph endings chaos benchmark
 
 demo: .venv/installed
 	$(BIN)/oarlock train lm --out runs/demo --overwrite
@@ -37,11 +38,18 @@ pretrained: .venv/installed-dev
 finetune: .venv/installed-dev
 	$(BIN)/python -m acceptance.finetune "$(GSM8K)"
 
+stargraph: .venv/installed
+	$(BIN)/python -m acceptance.stargraph
+
+endings: .venv/installed-dev
+	$(BIN)/python -m acceptance.endings "$(TINYSTORIES)"
+
 chaos: .venv/installed-dev
 	$(BIN)/python -m acceptance.chaos
 
 benchmark: .venv/installed-dev
 	$(BIN)/python -m benchmarks.lm
+	$(BIN)/python -m benchmarks.bst
 	$(BIN)/python -m benchmarks.checkpoint
 	$(BIN)/python -m benchmarks.prepare
 

@@ -1,0 +1,78 @@
+"""Trains `bst` on stories, and fails unless it learns, and a story's ending helps it near there."""
+
+import argparse
+import itertools
+import math
+import sys
+
+import torch
+
+import oarlock
+from oarlock.recipes.bst.reader import Gap, Reader
+from oarlock.settings import load_settings
+from oarlock.text.corpus import IGNORED
+
+SETTINGS = ["vars.tokenizer=bpe:1000", "vars.held_out=0.1", "task.prompt=Once upon a time"]
+ENDING, NEAR, MOST_STORIES = 8, 4, 300
+"""Tokens in an ending, and tokens before it that are scored."""
+
+
+def scored_tokens(dataset, most):
+    windows = (dataset[n]["labels"] for n in range(min(len(dataset), most)))
+    labels = torch.cat(list(windows))
+    return labels[labels != IGNORED]
+
+
+def whole_stories(tokens, end):
+    ends = (tokens == end).nonzero()[:, 0].tolist()
+    stories = (tokens[first : last + 1].tolist() for first, last in itertools.pairwise(ends))
+    return [story for story in stories if len(story) > ENDING + NEAR + 2][:MOST_STORIES]
+
+
+def losses_near_endings(model, stories, suffixes):
+    """For each story, the mean loss of the last tokens before its ending, given its suffix."""
+    losses = []
+    for story, suffix in zip(stories, suffixes, strict=True):
+        before = story[-model.shape.length - 1 : -ENDING - 1]
+        reader = Reader(model, Gap(before[:-NEAR], suffix, NEAR), False, model.shape.vocabulary)
+        losses.append(-reader.read(before[-NEAR:]) / NEAR)
+    return torch.tensor(losses)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stories", help="a file or folder of TinyStories")
+    parser.add_argument("overrides", nargs="*")
+    given = parser.parse_args()
+    if not given.stories:
+        parser.error("name the stories, as in: make endings TINYSTORIES=stories.txt")
+    overrides = [f"data.path={given.stories}", *SETTINGS, *given.overrides]
+    for step in oarlock.train("bst", *overrides, out="runs/acceptance/endings", overwrite=True):
+        record = step.evaluate() if step.every(None) else None
+    data, model = load_settings("bst", overrides).data, step.model.cpu().eval()
+    train = data.train.build()
+    held_out = scored_tokens(data.validation.build(facts=train.facts), 5000)
+    counts = 1 + scored_tokens(train, 20000).bincount(minlength=model.shape.vocabulary)
+    unigram = -(counts / counts.sum()).log()[held_out].mean().item()
+    print(
+        f"Next-token loss {record['next_loss']:.3f}, previous-token loss "
+        f"{record['previous_loss']:.3f}. Token frequencies alone give {unigram:.3f}."
+    )
+    is_met = max(record["next_loss"], record["previous_loss"]) < unigram - 1
+
+    stories = whole_stories(held_out, model.shape.end_of_text)
+    endings = [story[-ENDING - 1 :] for story in stories]
+    others = {"an empty suffix": [e[-1:] for e in endings], "another's": endings[1:] + endings[:1]}
+    with torch.no_grad():
+        true = losses_near_endings(model, stories, endings)
+        print(f"Near the endings of {len(stories)} stories, with the true one: {true.mean():.3f}")
+        for name, suffixes in others.items():
+            gains = losses_near_endings(model, stories, suffixes) - true
+            gain, error = gains.mean().item(), gains.std().item() / math.sqrt(len(gains))
+            print(f"With {name}: {true.mean() + gain:.3f}, or {gain:+.3f} +- {error:.3f}")
+            is_met &= gain > 2 * error
+    return 0 if is_met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,37 @@
+# A small Belief State Transformer, on data.path or else on Python's standard library.
+vars:
+  length: 64
+  tokenizer: bytes
+  held_out: 0.02
+model:
+  type: oarlock.recipes.bst.model:network
+  vocabulary: ${facts.vocabulary}
+  end_of_text: ${facts.end_of_text}
+  length: ${vars.length}
+  width: 96
+  depth: 2
+  heads: 4
+  pair_rate: 0.05
+task:
+  type: oarlock.recipes.bst.task:FillTheGap
+  tokenizer: ${facts.tokenizer}
+  prompt: ${facts.prompt}
+  sample_tokens: 100
+data:
+  train:
+    type: oarlock.text.corpus:Corpus
+    length: ${vars.length}
+    tokenizer: ${vars.tokenizer}
+    held_out: ${vars.held_out}
+  validation:
+    type: oarlock.text.corpus:validation_of
+    corpus: ${facts.corpus}
+batch: {size: 16}
+steps: 1000
+optimizer: {type: adamw, lr: 4e-3, betas: [0.9, 0.95], weight_decay: 0.1}
+parameter_groups:
+  - {ndim: [0, 1], weight_decay: 0}
+schedule: {type: warmup_stable_decay, warmup: 0.05, decay: 0.4, end: 0.02}
+clip: 1.0
+log: {every: 25}
+evaluate: {every: 500, samples: 256}

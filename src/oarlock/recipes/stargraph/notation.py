@@ -1,0 +1,94 @@
+"""Lines such as `7,2|4,9|4,7|9,1/4,2=4,7,2`: edges, then a source and a goal, then the path."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+import oarlock
+from oarlock.recipes.stargraph.graphs import Nodes
+from oarlock.text.tokenizers import END_OF_TEXT, Ids, Tokenizer
+
+EXAMPLE = "7,2|4,9|4,7|9,1/4,2=4,7,2"
+_MARKS = ("|", "/", "=", END_OF_TEXT)
+_NODE = re.compile(r"\s*[0-9]{1,18}\s*")
+
+
+def parse_nodes(text: str, what: str, count: int | None = None) -> list[int]:
+    parts = text.split(",") if text.strip() else []
+    if not all(map(_NODE.fullmatch, parts)) or count not in (None, len(parts)):
+        wanted = "two whole numbers with a comma" if count else "whole numbers with commas"
+        raise oarlock.InputError(f"{what} is {text.strip()!r:.60}, but should be {wanted} between")
+    return [int(part) for part in parts]
+
+
+@dataclass(frozen=True)
+class Line:
+    edges: list[list[int]]
+    path: list[int]
+    """From the source to the goal, along the edges."""
+    written: list[int]
+    """What stands after the `=`."""
+
+    @classmethod
+    def parse(cls, text: str) -> "Line":
+        """The answer may be left out, with or without its `=`."""
+        question, _, answer = text.partition("=")
+        listed, slash, ends = question.partition("/")
+        if not slash:
+            raise oarlock.InputError(f"it has no '/' after its edges. A line is like {EXAMPLE}")
+        edges = [parse_nodes(edge, "an edge", 2) for edge in listed.split("|")]
+        source, goal = parse_nodes(ends, "the source and goal", 2)
+        parents = {child: parent for parent, child in edges}
+        if len(parents) < len(edges):
+            children = [child for _, child in edges]
+            twice = next(child for child in children if children.count(child) > 1)
+            raise oarlock.InputError(f"two edges lead to {twice}, so it is not a star graph")
+        path = [goal]
+        while path[-1] != source:
+            if path[-1] not in parents:
+                raise oarlock.InputError(
+                    f"no edges lead from the source {source} to the goal {goal}"
+                )
+            path.append(parents.pop(path[-1]))
+        return cls(edges, path[::-1], parse_nodes(answer, "the path"))
+
+
+class Notation(Tokenizer):
+    """A token for each label, and for `|`, `/` and `=`. Commas have none."""
+
+    def __init__(self, labels: Sequence[int]) -> None:
+        self.labels = np.array(labels, np.int64)
+        self._words = [*map(str, labels), *_MARKS]
+        self._ids = {word: number for number, word in enumerate(self._words)}
+        self.size, self.end_of_text = len(self._words), len(self._words) - 1
+
+    def encode(self, text: str) -> Ids:
+        words = [str(int(w)) if w.isdecimal() else w for w in re.findall(r"[0-9]+|[^\s,]", text)]
+        if unknown := [word for word in words if word not in self._ids]:
+            raise oarlock.InputError(
+                f"{unknown[0]} is none of the data's {len(self.labels)} labels, "
+                f"which are from {self.labels[0]} to {self.labels[-1]}."
+            )
+        return np.array([self._ids[word] for word in words], np.int64)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return re.sub(r"(?<=\d) (?=\d)", ",", " ".join(self._words[n] for n in ids)).replace(
+            " ", ""
+        )
+
+    def definition(self) -> str:
+        model = {"type": "WordLevel", "vocab": self._ids, "unk_token": "?"}
+        words = {"type": "Split", "pattern": {"Regex": "[0-9]+|[|/=]"}, "behavior": "Removed"}
+        return json.dumps(
+            {"version": "1.0", "model": model, "pre_tokenizer": words | {"invert": True}}
+        )
+
+    def samples(self, edges: Nodes, paths: Nodes) -> Nodes:
+        """Whole lines between two end-of-texts, from the ids of their nodes."""
+        bar, slash, equals, end = (np.full((len(paths), 1), self._ids[mark]) for mark in _MARKS)
+        listed = np.concatenate([edges, np.broadcast_to(bar[:, None], edges[..., :1].shape)], 2)
+        listed = listed.reshape(len(paths), -1)[:, :-1]
+        return np.concatenate([end, listed, slash, paths[:, [0, -1]], equals, paths, end], 1)

@@ -1,0 +1,52 @@
+# A Belief State Transformer that learns to find paths in star graphs, in minutes on a laptop.
+vars:
+  arms: 2
+  path_length: 4
+  labels: 10
+  held_out: 0.1
+model:
+  type: oarlock.recipes.bst.model:network
+  vocabulary: ${facts.vocabulary}
+  end_of_text: ${facts.end_of_text}
+  length: ${facts.length}
+  context_length: ${facts.context_length}
+  packed: false
+  min_gap: 2
+  width: 48
+  depth: 6
+  backward_depth: 1
+  heads: 2
+  hidden: 32
+  qk_norm: false
+  head_hidden: 128
+  rotary_base: 100
+  init_std: 0.1
+  embedding_std: 1
+task:
+  type: oarlock.recipes.stargraph.task:FindThePath
+  tokenizer: ${facts.tokenizer}
+  example: ${facts.prompt}
+data:
+  train: &graphs
+    type: oarlock.recipes.stargraph.data:star_graphs
+    arms: ${vars.arms}
+    path_length: ${vars.path_length}
+    labels: ${vars.labels}
+    held_out: ${vars.held_out}
+  validation:
+    <<: *graphs
+    split: validation
+batch: {size: 64}
+steps: 4000
+optimizer:
+  type: oarlock.recipes.stargraph.muon:Muon
+  lr: 5e-3
+  betas: [0.9, 0.98]
+  weight_decay: 0.1
+parameter_groups:
+  - {name: norms, ndim: [0, 1], weight_decay: 0, orthogonal: false}
+  - {name: tables, match: [embed, "**.vocabulary"], orthogonal: false}
+schedule: {type: warmup_stable_decay, warmup: 0.02, decay: 0.2}
+clip: 1.0
+log: {every: 100}
+evaluate: {every: 250}
