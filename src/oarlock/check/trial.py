@@ -114,6 +114,6 @@ def _dump(trainer: Trainer, saver: Saver, folder: Path) -> None:
     snapshot = Snapshot({"step": trainer.finished_steps})
     for name, parameter in trainer.model.parameters.items():
         snapshot.shared[f"weight/{name}"] = part_of(parameter)
-        if parameter.grad is not None:
-            snapshot.shared[f"gradient/{name}"] = part_of(parameter.grad, like=parameter)
+        if (gradient := trainer.model.gradient_of(name)) is not None:
+            snapshot.shared[f"gradient/{name}"] = part_of(gradient, like=parameter)
     saver.save(open_store(folder / "tensors"), trainer.finished_steps, snapshot, wait=True)

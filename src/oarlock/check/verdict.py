@@ -70,6 +70,7 @@ def check(target: str, overrides: Sequence[str], nproc: int | None) -> Verdict:
     # The run's own length where it is known, because the task may depend on it.
     length = f"steps={max(given.steps or _ASSUMED_STEPS, STEPS + 1)}"
     exact = [f"companions.{name}.precision=null" for name in given.companions]
+    exact += [f"tables.{number}.precision=null" for number in range(len(given.tables))]
 
     def settings(*changes: str) -> Settings:
         return load_settings(target, [*overrides, *_FOR_A_TRIAL, *exact, length, *changes])

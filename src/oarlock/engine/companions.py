@@ -36,6 +36,7 @@ def _settings_of(given: schema.Companion, settings: Settings) -> Settings:
         model = replace(model, type=copy.deepcopy(model.type))
     fixed: dict[str, Any] = {
         "lora": None,
+        "tables": [],
         "parameter_groups": [],
         "compile": False,
         "recompute": False,

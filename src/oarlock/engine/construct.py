@@ -12,6 +12,7 @@ from oarlock.errors import InputError, listing
 from oarlock.mesh import Mesh
 from oarlock.optim.groups import freeze
 from oarlock.parallel import meta
+from oarlock.parallel.tables import check_tables, deferring_tables, tables_in
 from oarlock.random.seeds import seed_generators
 from oarlock.settings import Settings
 
@@ -20,7 +21,8 @@ def construct(settings: Settings, facts: Mapping[str, Any]) -> nn.Module:
     """The plain model, with the weights that its constructor makes under the seed."""
     seed_generators(settings.seed)
     torch.manual_seed(settings.seed)
-    with meta.parameters_on_meta() if settings.meta_device else contextlib.nullcontext():
+    on_meta = meta.parameters_on_meta() if settings.meta_device else contextlib.nullcontext()
+    with on_meta, deferring_tables(every=settings.meta_device):
         model = settings.model.build(facts=facts)
     if not isinstance(model, nn.Module):
         kind = type(model).__name__
@@ -30,7 +32,9 @@ def construct(settings: Settings, facts: Mapping[str, Any]) -> nn.Module:
             f"model: the shape of {listing(lazy)} is not known yet. "
             "Call the model once on a sample in the function that builds it."
         )
-    if not settings.meta_device and any(p.is_meta for p in model.parameters()):
+    check_tables(model, settings.meta_device)
+    dense = set(model.parameters()) - {table.weight for table in tables_in(model).values()}
+    if not settings.meta_device and any(parameter.is_meta for parameter in dense):
         raise InputError("model: it has parameters on the meta device. Set meta_device=true.")
     for module in model.modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):

@@ -27,6 +27,7 @@ from oarlock.parallel.gradients import Gradients
 from oarlock.parallel.pipeline.schedules import Schedule
 from oarlock.parallel.pipeline.stages import Stages, cut
 from oarlock.parallel.plan import check_serves, resolve_plan
+from oarlock.parallel.tables import Tables, entries_for, tables_in
 from oarlock.random.context import Context
 from oarlock.random.dropout import KeyedDropout
 from oarlock.random.places import Places
@@ -64,7 +65,9 @@ class Model:
                 adapt(module, settings)
                 start_training(module, settings)
             self.inputs, self.plan = Inputs(module), resolve_plan(module, settings.plan)
-            self.groups = sort_into_groups(module, settings)
+            with self._without_tables():
+                self.groups = sort_into_groups(module, settings)
+            tables = entries_for(module, settings)
             self.stages = self._checked_stages()
         self.state = ModelState(module, settings.init_from.path if settings.init_from else None)
         tensors = module.named_parameters, module.named_buffers
@@ -86,14 +89,10 @@ class Model:
         with mesh.together():
             orders = self._split(places)
         wrap_blocks(module, self._here(wrapped), self.scope, settings.compile, settings.recompute)
-        shards = self._shard(self._here(plan.units))
-
-        home = torch.device("cpu") if settings.sharding.offload else mesh.device
-        self._unfilled = [self._names[name] for name in meta.allocate(module, home, mesh.device)]
-        if shards is None:
-            module.to(mesh.device)
-        else:
-            shards.settle()
+        self.tables = Tables(module, tables, mesh, self.dtype)
+        with self._without_tables():
+            shards = self._shard(self._here(plan.units))
+            self._allocate(shards)
         self.parameters = {self._names[name]: p for name, p in module.named_parameters()}
         """This rank's, under the names that they have in the whole model."""
         for name, segments in orders.items():
@@ -101,8 +100,26 @@ class Model:
                 note_row_order(self.parameters[self._names[name]], segments)
         self._frozen = [(n, p) for n, p in self.parameters.items() if not p.requires_grad]
         self.state.note_start()
-        self.gradients = Gradients(self.parameters, mesh, shards)
+        self.dense = {n: p for n, p in self.parameters.items() if n not in self.tables.rows}
+        self.gradients = Gradients(self.dense, mesh, shards, self.tables)
         self.balancer = experts.Balancer(module, mesh)
+
+    def _without_tables(self) -> contextlib.AbstractContextManager[None]:
+        return meta.hidden((table, "weight") for table in tables_in(self.module).values())
+
+    def _allocate(self, shards: Any) -> None:
+        device = self._mesh.device
+        home = torch.device("cpu") if self._settings.sharding.offload else device
+        self._unfilled = [self._names[name] for name in meta.allocate(self.module, home, device)]
+        if shards is None:
+            self.module.to(device)
+        else:
+            shards.settle()
+
+    def gradient_of(self, name: str) -> torch.Tensor | None:
+        """This rank's part, to look at."""
+        rows = self.tables.rows.get(name)
+        return rows.dense_gradient() if rows else self.parameters[name].grad
 
     def _here(self, paths: list[str]) -> list[str]:
         return [path for path in paths if self.stages is None or self.stages.has(path)]
@@ -183,13 +200,16 @@ class Model:
     def fill(self, to_be_loaded: Collection[str]) -> None:
         """Gives values to what was built on the meta device."""
         module, missing = self.module, []
+        self.tables.fill(to_be_loaded)
         if any(name not in to_be_loaded for name in self._unfilled):
             tensors = {
                 self._names[n]: t for n, t in (*module.named_parameters(), *module.named_buffers())
             }
             empty = {name: tensors[name] for name in self._unfilled}
             whole = self.stages.whole_for_a_moment() if self.stages else contextlib.nullcontext()
-            with whole, lora.hidden(module):
+            adapted = (layer for layer in module.modules() if lora.adapter_of(layer))
+            adapters = ((layer, name) for layer in adapted for name in (lora.DOWN, lora.UP))
+            with whole, meta.hidden(adapters), self._without_tables():
                 missing = meta.reset_parameters(module, self._names, empty, self._settings.seed)
         if missing := [name for name in missing if name not in to_be_loaded]:
             raise InputError(

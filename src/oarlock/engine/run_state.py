@@ -16,7 +16,7 @@ from oarlock.checkpoint.snapshot import Snapshot
 from oarlock.checkpoint.weights import AVERAGE
 from oarlock.data.fingerprint import fingerprint
 from oarlock.data.sources import Indexed
-from oarlock.engine import optimizer_state
+from oarlock.engine import optimizer_state, table_state
 from oarlock.engine.journal import Journal
 from oarlock.engine.model_state import check_left_out
 from oarlock.engine.trainer import Trainer
@@ -151,6 +151,7 @@ class RunState:
         )
         trainer.model.state.capture(snapshot, (self._left_out or {}).get("checksums", ()))
         optimizer_state.capture(optimizer, snapshot)
+        table_state.capture(optimizer, snapshot)
         if trainer.average:
             snapshot.shared |= {AVERAGE + n: part for n, part in trainer.average.parts().items()}
         snapshot.add_tree("loss_scale", optimizer.scale.state())
@@ -163,7 +164,7 @@ class RunState:
         return snapshot
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """If it is damaged, only weights have been touched, and another checkpoint can follow."""
+        """If it is damaged, only tensors have been touched, and another checkpoint can follow."""
         trainer, mesh, run = self._trainer, self._trainer.mesh, checkpoint.run
         optimizer, device = trainer.optimizer, mesh.device
         if run["left_out"]:
@@ -171,6 +172,7 @@ class RunState:
         rank = mesh.rank if run["layout"] == str(mesh.layout) else None
         with mesh.together(), checkpoint:
             trainer.model.state.restore(checkpoint, rank, device)
+            table_state.restore(optimizer, checkpoint)
             if trainer.average:
                 _restore_average(trainer.average, checkpoint)
             updates = [

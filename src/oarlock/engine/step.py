@@ -54,16 +54,16 @@ class Step:
 
     def weights(self) -> dict[str, Tensor]:
         """Every parameter, whole and on the host, on any layout. For models that fit there."""
-        return self._whole(lambda parameter: parameter)
+        return self._whole(self._trainer.model.parameters.get)
 
     def gradients(self) -> dict[str, Tensor]:
         """The same for this step's gradients, after clipping. A parameter may have none."""
-        return self._whole(lambda parameter: parameter.grad)
+        return self._whole(self._trainer.model.gradient_of)
 
-    def _whole(self, choose: Callable[[Tensor], Tensor | None]) -> dict[str, Tensor]:
+    def _whole(self, choose: Callable[[str], Tensor | None]) -> dict[str, Tensor]:
         model, mesh = self._trainer.model, self._trainer.mesh
         model.gradients.release()
-        chosen = {name: (choose(p), p) for name, p in model.parameters.items()}
+        chosen = {name: (choose(name), p) for name, p in model.parameters.items()}
         mine = {
             n: whole_of(t, p).to("cpu", copy=True) for n, (t, p) in chosen.items() if t is not None
         }

@@ -22,6 +22,7 @@ from oarlock.metrics.totals import Tally, Totals
 from oarlock.metrics.values import Sum
 from oarlock.optim.average import Average
 from oarlock.optim.optimizer import Optimizer, Update
+from oarlock.optim.rows import RowOptimizer
 from oarlock.random.seeds import derive, seed_generators
 from oarlock.settings import Settings
 from oarlock.settings.schema import WeightsKind
@@ -78,11 +79,16 @@ class Trainer:
         model, settings = self.model, self.settings
         with self.mesh.together():
             held = model.groups, model.parameters, model.gradients.copies
-            self.optimizer = Optimizer(*held, settings, self.steps, self.mesh)
+            tables = {
+                name: RowOptimizer(name, entry, model.tables.rows.get(name), settings)
+                for name, entry in model.tables.entries.items()
+                if model.sizes[name][1]
+            }
+            self.optimizer = Optimizer(*held, tables, settings, self.steps, self.mesh)
             if self._warm_start and is_new_run:
                 self._warm_start.load_optimizer(self.optimizer)
         if settings.ema:
-            self.average = Average(model.parameters, settings.ema)
+            self.average = Average(model.dense, settings.ema)
             self.measured = settings.evaluate.weights or "ema"
 
     def move_to(self, finished_steps: int, position: int) -> None:
@@ -98,6 +104,7 @@ class Trainer:
         number, device = self.finished_steps + 1, self.mesh.device
         self.seed("step", number, self.mesh.data_rank, self.mesh.place["context"])
         self.model.balancer.begin_step()
+        self.model.tables.begin_step()
         self.model.refuse_thawing()
         self.optimizer.clear_gradients()
         total, count = Tally(), Tally()

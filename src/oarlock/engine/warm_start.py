@@ -20,7 +20,7 @@ from oarlock.checkpoint.weights import (
     Weights,
     chosen_weights,
 )
-from oarlock.engine import optimizer_state
+from oarlock.engine import optimizer_state, table_state
 from oarlock.engine.model import Model
 from oarlock.engine.model_state import ModelState
 from oarlock.engine.saved_run import SavedRun
@@ -107,7 +107,9 @@ class WarmStart:
                 )
         forms = self._weights.forms
         sources: dict[str, list[str]] = {}
-        for name, first in state.names.items():
+        wanted = patterns.select(given.only or ["**"], state.names, "init_from.only", below=True)
+        for name in wanted:
+            first = state.names[name]
             if name in forms:
                 sources.setdefault(first, []).append(name)
         shapes = {n: v.shape for n, v in state.entries().items() if isinstance(v, Tensor)}
@@ -115,6 +117,7 @@ class WarmStart:
         may_miss = {
             f for n, f in state.names.items() if is_adapters(n) or _allowed(n, given.missing)
         }
+        may_miss |= shapes.keys() - {state.names[name] for name in wanted}
         problems = [
             f"{n} is {list(forms[sources[n][0]].shape)} there and {list(shapes[n])} here. "
             "To leave it as constructed, add it to init_from.missing."
@@ -123,6 +126,7 @@ class WarmStart:
         ][:5]
         missing = [name for name in shapes if name not in sources and name not in may_miss]
         extra = [n for n in forms if n not in state.names and not _allowed(n, given.unexpected)]
+        extra = [] if given.only else extra
         if missing:
             problems.append(f"It lacks {listing(missing)}. Allow that with init_from.missing.")
         if extra:
@@ -160,6 +164,7 @@ class WarmStart:
         if self._given.optimizer and self._checkpoint:
             with self._named():
                 optimizer_state.read(optimizer, self._checkpoint, self._sources)()
+                table_state.restore(optimizer, self._checkpoint, self._sources)
 
 
 def initialise(

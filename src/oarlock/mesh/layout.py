@@ -11,6 +11,8 @@ AXES = ("pipeline", "replicate", "shard", "context", "tensor")
 STAGE_AXES = AXES[1:]
 # The same ranks, as the experts see them.
 EXPERT_AXES = ("pipeline", "expert_replicate", "expert_shard", "expert")
+# And as embedding tables do.
+TABLE_AXES = ("pipeline", "table")
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,10 @@ class Layout:
     @property
     def stage_ranks(self) -> int:
         return self.ranks // self.pipeline
+
+    @property
+    def table(self) -> int:
+        return self.stage_ranks
 
     @property
     def expert_shard(self) -> int:
@@ -92,4 +98,4 @@ class Layout:
 
 
 def family_of(axes: tuple[str, ...]) -> tuple[str, ...]:
-    return AXES if set(axes) <= set(AXES) else EXPERT_AXES
+    return next(f for f in (AXES, EXPERT_AXES, TABLE_AXES) if set(axes) <= set(f))

@@ -80,12 +80,13 @@ def part_of(tensor: Tensor, like: Tensor | None = None) -> Part:
     return Part(tuple(like.shape), local, [piece for piece in pieces if piece.tensor.numel()])
 
 
-def whole_of(tensor: Any, like: Tensor | None = None) -> Tensor:
+def whole_of(tensor: Any, like: Any = None) -> Tensor:
     """The ranks that hold its parts call this together."""
     part = part_of(tensor, like)
     whole = part.local.new_zeros(part.shape)
     for piece in part.pieces:
         piece.within(whole).copy_(piece.tensor)
-    for axis in split_dimensions(tensor):
-        dist.all_reduce(whole, group=tensor.device_mesh.get_group(axis))
+    laid_out = tensor if like is None else like
+    for axis in split_dimensions(laid_out):
+        dist.all_reduce(whole, group=laid_out.device_mesh.get_group(axis))
     return whole

@@ -4,5 +4,6 @@ from oarlock.nn.attention import Attention, Positions
 from oarlock.nn.experts import MixtureOfExperts
 from oarlock.nn.fused import Fused
 from oarlock.nn.loss import LinearCrossEntropy
+from oarlock.nn.table import Table
 
-__all__ = ["Attention", "Fused", "LinearCrossEntropy", "MixtureOfExperts", "Positions"]
+__all__ = ["Attention", "Fused", "LinearCrossEntropy", "MixtureOfExperts", "Positions", "Table"]

@@ -1,7 +1,5 @@
 """Low-rank adapters: two small matrices beside a linear layer's frozen weight."""
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,15 +50,3 @@ def attach(layer: Any, adapter: Adapter, rank: int, seed: int) -> None:
     layer.register_parameter(UP, nn.Parameter(torch.zeros(outputs, rank, dtype=layer.weight.dtype)))
     layer.lora = adapter
     layer.register_forward_hook(adapter, with_kwargs=True, prepend=True)
-
-
-@contextlib.contextmanager
-def hidden(model: nn.Module) -> Iterator[None]:
-    """From a `reset_parameters` that goes through all of a model's parameters."""
-    tables = [compat.tensor_tables(layer)[0] for layer in model.modules() if adapter_of(layer)]
-    taken = [{name: table.pop(name) for name in (DOWN, UP)} for table in tables]
-    try:
-        yield
-    finally:
-        for table, parameters in zip(tables, taken, strict=True):
-            table.update(parameters)

@@ -46,4 +46,5 @@ def sort_into_groups(model: nn.Module, settings: Settings) -> list[Group]:
         schedule = group.schedule or settings.schedule
         groups.append(Group(group.name or str(number), group.model_extra or {}, schedule, names))
     rest = Group("default", {}, settings.schedule, list(left))
-    return [group for group in (rest, *groups) if group.parameters]
+    # PyTorch wants a group even where a model has nothing but tables.
+    return [group for group in (rest, *groups) if group.parameters] or [rest]

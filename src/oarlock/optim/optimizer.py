@@ -13,6 +13,7 @@ from oarlock.errors import InputError
 from oarlock.mesh import Mesh
 from oarlock.optim.groups import Group
 from oarlock.optim.rates import SCHEDULED, Rates
+from oarlock.optim.rows import RowOptimizer
 from oarlock.optim.scaling import loss_scale
 from oarlock.settings import Block, Settings
 
@@ -76,12 +77,14 @@ class Optimizer:
         groups: list[Group],
         parameters: Mapping[str, nn.Parameter],
         copies: Mapping[str, int],
+        tables: Mapping[str, RowOptimizer],
         settings: Settings,
         steps: int,
         mesh: Mesh,
     ) -> None:
         """The groups are the whole model's. Of this rank's parameters, `copies` ranks have each."""
-        self._mesh, self._clip = mesh, settings.clip
+        self._mesh, self._clip, self.tables = mesh, settings.clip, tables
+        self._names = [group.name for group in groups if group.parameters]
         self.groups = [
             replace(g, parameters=[n for n in g.parameters if n in parameters]) for g in groups
         ]
@@ -118,12 +121,16 @@ class Optimizer:
     def set_length(self, steps: int) -> None:
         pairs = zip(self.groups, self._options, strict=True)
         self._rates = [Rates(group.schedule, options, steps) for group, options in pairs]
+        for table in self.tables.values():
+            table.set_length(steps)
+        self._rates += [table.rates for table in self.tables.values()]
 
     def rates_at(self, step: int) -> dict[str, float]:
-        """`lr` for the first group, and `lr/<name>` for each but the default one."""
+        """`lr` for the first group, and `lr/<name>` for each table, and group but the default."""
         options = [rates.at(max(step, 1), self.validation_losses) for rates in self._rates]
-        pairs = zip(self.groups, options, strict=True)
-        rates = {f"lr/{g.name}": float(o["lr"]) for g, o in pairs if o.get("lr") is not None}
+        names = [*(self._names or [""]), *(table.path for table in self.tables.values())]
+        pairs = zip(names, options, strict=True)
+        rates = {f"lr/{n}": float(o["lr"]) for n, o in pairs if n and o.get("lr") is not None}
         first = {"lr": next(iter(rates.values()))} if rates else {}
         return first | {name: rate for name, rate in rates.items() if name != "lr/default"}
 
@@ -166,8 +173,9 @@ class Optimizer:
             copies: [compat.local(p.grad) for p in parameters if p.grad is not None]
             for copies, parameters in self._by_copies.items()
         }
+        rows = [table.rows for table in self.tables.values() if table.rows is not None]
         squares = torch.zeros_like(total)
-        for copies, some in gradients.items():
+        for copies, some in [*gradients.items(), *((r.copies, [r.gradient]) for r in rows)]:
             if some:
                 norms = torch.stack(compat.foreach_norm(some)).double()
                 squares += (norms.square().sum() / copies).to(total.device, non_blocking=True)
@@ -180,10 +188,15 @@ class Optimizer:
             # Offloaded gradients are on the host.
             factor = correction.to(every[0].device, every[0].dtype.to_real())
             compat.foreach_multiply_(every, factor)
+        for each in rows:
+            each.gradient.mul_(correction.to(each.gradient.device, each.gradient.dtype))
         skipped = self.scale.overflowed(norm, count)
-        for options, rates in zip(self.inner.param_groups, self._rates, strict=True):
+        for options, rates in zip(self.inner.param_groups, self._rates, strict=False):
             options.update(rates.at(step, self.validation_losses))
         self._step(skipped)
+        if self.tables and (skipped is None or not skipped.item()):
+            for table in self.tables.values():
+                table.step(step, self.validation_losses)
         return Update(total, count, norm, skipped)
 
     def _step(self, skipped: Tensor | None) -> None:

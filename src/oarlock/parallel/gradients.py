@@ -12,6 +12,7 @@ from torch import nn
 from oarlock.mesh import Mesh
 from oarlock.mesh.parts import split_dimensions
 from oarlock.parallel.replicate import Replicas
+from oarlock.parallel.tables import Tables
 
 if TYPE_CHECKING:
     from oarlock.parallel.shard import Shards
@@ -27,9 +28,13 @@ class Gradients:
     """Each is summed over all the ranks that hold the same part of its parameter."""
 
     def __init__(
-        self, parameters: Mapping[str, nn.Parameter], mesh: Mesh, shards: "Shards | None"
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        mesh: Mesh,
+        shards: "Shards | None",
+        tables: Tables,
     ) -> None:
-        self._mesh, self._shards = mesh, shards
+        self._mesh, self._shards, self._tables = mesh, shards, tables
         self._parameters = {n: p for n, p in parameters.items() if p.requires_grad}
         self._managed = shards.managed if shards else set()
         stages: dict[str, set[int]] = {}
@@ -81,7 +86,7 @@ class Gradients:
     @property
     def needs_every_rank(self) -> bool:
         """Whether a rank with no samples must still take part in each forward pass."""
-        return self._shards is not None or self._mesh.layout.expert > 1
+        return self._shards is not None or self._mesh.layout.expert > 1 or self._tables.are_sharded
 
     def close(self) -> None:
         for replicas in self._sums:
@@ -125,11 +130,12 @@ class Gradients:
 
     def finish_step(self) -> None:
         """As in one process, a parameter that no sample used ends with no gradient, not zeros."""
+        self._tables.finish_step()
         if self._mesh.size == 1 and not self._shards:
             return
         used = {n for n, p in self._parameters.items() if p.grad is not None} - self._managed
         used |= self._shards.used if self._shards else set()
-        if self._mesh.size > 1:
+        if self._mesh.size > 1 and self._every_name:
             flags = torch.tensor([name in used for name in self._every_name], dtype=torch.uint8)
             if self._usage:
                 self._usage.wait()

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,18 @@ def parameters_on_meta() -> Iterator[None]:
 
     with register_module_parameter_registration_hook(to_meta):
         yield
+
+
+@contextlib.contextmanager
+def hidden(parameters: Iterable[tuple[nn.Module, str]]) -> Iterator[None]:
+    """Takes these out of their modules meanwhile, away from code that goes through them all."""
+    slots = [(compat.tensor_tables(module)[0], name) for module, name in parameters]
+    taken = [table.pop(name) for table, name in slots]
+    try:
+        yield
+    finally:
+        for (table, name), parameter in zip(slots, taken, strict=True):
+            table[name] = parameter
 
 
 def allocate(model: nn.Module, device: torch.device, buffer_device: torch.device) -> list[str]:

@@ -19,6 +19,7 @@ from oarlock.settings.section import (
 from oarlock.settings.weight_rules import WeightRule
 
 Precision = Literal["fp32", "bf16", "fp16", "fp64"]
+Share = Annotated[float, Field(ge=0, lt=1), Number]
 WeightsKind = Literal["trained", "ema"]
 
 
@@ -73,6 +74,27 @@ class ParameterGroup(Section):
         return self
 
 
+class Table(Section):
+    match: Names | None = None
+    """Patterns of tables, or of the modules that hold them. All by default."""
+    optimizer: Literal["sgd", "adagrad", "rowwise_adagrad", "adam"] | None = None
+    """By default the sparse form of the run's, with the run's `lr`, `eps` and `betas`."""
+    lr: Annotated[float, Field(ge=0, allow_inf_nan=False), Number] | None = None
+    """As in PyTorch."""
+    eps: Positive | None = None
+    """As in PyTorch."""
+    betas: tuple[Share, Share] | None = None
+    """As in PyTorch."""
+    schedule: ScheduleBlock | None = None
+    """Replaces the run's schedule."""
+    precision: Literal["bf16", "fp16"] | None = None
+    """Stores the rows in 16 bits."""
+    on_host: bool = False
+    """Keeps the rows and their optimizer state in host memory."""
+    replicate: bool = False
+    """Every rank has all the rows."""
+
+
 class Lora(Section):
     rank: Count
     """Trains adapters of this rank beside linear layers, and freezes the rest of the model."""
@@ -80,7 +102,7 @@ class Lora(Section):
     """Patterns of linear layers, or of modules that hold them. Those in the blocks by default."""
     alpha: Positive | None = None
     """An adapter's output is multiplied by `alpha / rank`. The rank by default."""
-    dropout: Annotated[float, Field(ge=0, lt=1), Number] = 0
+    dropout: Share = 0
     """On an adapter's input."""
     train: Names = []
     """Patterns of modules or parameters that are trained fully."""
@@ -169,7 +191,7 @@ class Evaluate(Section):
 
 
 class Ema(Section):
-    decay: Annotated[float, Field(ge=0, lt=1), Number]
+    decay: Share
     """Keeps a moving average of the weights. Each step keeps this share of it."""
     warmup: bool = False
     """Holds the decay to `step / (9 + step)` at most, so that the first weights fade quickly."""
@@ -214,6 +236,8 @@ class InitFrom(Section):
     """Which of a run's weights. Those that it evaluates by default."""
     optimizer: bool = False
     """Takes the run's optimizer state too."""
+    only: Names = []
+    """Patterns of the only weights to take, such as single tables. Others stay as constructed."""
     missing: Names = []
     """Patterns of weights that the source may lack, or have in another shape."""
     unexpected: Names = []
@@ -266,6 +290,8 @@ class Settings(Section):
     """`adamw` (the default), `adam`, `sgd`, `adagrad` or any type, with PyTorch's arguments."""
     parameter_groups: list[ParameterGroup] = []
     """Parameters with their own optimizer arguments or schedule. The first group that fits wins."""
+    tables: list[Table] = []
+    """Settings for `oarlock.nn.Table` layers. The first entry that matches a table is its own."""
     freeze: Names = []
     """Patterns of parameters, or of modules, that are not trained."""
     lora: Lora | None = None

@@ -1,0 +1,151 @@
+"""One table's rows on this rank: lookups from all ranks, and the gradients that come back."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from oarlock import compat
+from oarlock.errors import InputError, OarlockError
+from oarlock.mesh.collectives import Team, exchanged
+from oarlock.nn.table import Table
+
+
+class _Lookup(NamedTuple):
+    rows: Tensor
+    """A leaf. Its gradient is sent when the step ends, so the backward pass waits for no rank."""
+    served: Tensor
+    """The rows of this rank's part that the lookup read, for whichever rank."""
+    sizes: tuple[list[int], list[int]] | None = None
+
+
+class Router:
+    """Tells each rank how much to expect, and checks that all are at the same point."""
+
+    def __init__(self, team: Team, device: torch.device) -> None:
+        self.team, self.device, self._events = team, device, ["the end of the step"]
+
+    def register(self, event: str) -> int:
+        self._events.append(event)
+        return len(self._events) - 1
+
+    def sizes(self, sent: Tensor, event: int) -> tuple[list[int], list[int]]:
+        header, ones = torch.stack([sent, torch.full_like(sent, event)], 1), [1] * self.team.size
+        theirs = exchanged(header, ones, ones, self.team)
+        mine, received, events = torch.cat([sent[None], theirs.T]).tolist()
+        if (other := next((n for n in events if n != event), None)) is not None:
+            raise OarlockError(
+                f"One rank reached {self._events[event]} while another reached "
+                f"{self._events[other]}. All ranks must look up sharded tables in the same order, "
+                "if need be with no ids. A table with replicate=true is free of that."
+            )
+        return mine, received
+
+    def end_step(self) -> None:
+        self.sizes(torch.zeros(self.team.size, dtype=torch.long, device=self.device), 0)
+
+
+class Rows:
+    def __init__(
+        self, path: str, table: Table, router: Router, is_sharded: bool, dtype: torch.dtype
+    ) -> None:
+        self.path, self.table, self.is_sharded = path, table, is_sharded
+        self._router, self._team, self._dtype = router, router.team, dtype
+        self._event = router.register(f"the table {path}")
+        self.copies = 1 if is_sharded else self._team.size
+        self.mine = self._team.share(table.rows) if is_sharded else range(table.rows)
+        self._lookups: list[_Lookup] | None = None
+        self.touched: Tensor | None = None
+        """After a step, the rows of this rank's part that it used, each once."""
+        self.gradient: Tensor | None = None
+        """Theirs."""
+
+    @property
+    def local(self) -> Tensor:
+        return compat.local(self.table.weight).detach()
+
+    def fetch(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
+        places = sizes = None
+        if self.is_sharded:
+            unique, places = ids.unique(return_inverse=True)
+            most = len(Team(self._team.size).share(self.table.rows))
+            bounds = torch.arange(self._team.size + 1, device=ids.device) * most
+            sent = torch.searchsorted(unique, bounds.clamp(max=self.table.rows)).diff()
+            sizes = self._router.sizes(sent, self._event)
+            if sum(sizes[0]) != len(unique):
+                raise self._out_of_range(ids)
+            served = (exchanged(unique, *sizes, self._team) - self.mine.start).to(self.local.device)
+            rows = self.local.index_select(0, served).to(ids.device)
+            rows = exchanged(rows, sizes[1], sizes[0], self._team)
+        else:
+            served = ids.to(self.local.device, copy=True)
+            try:
+                rows = self.local.index_select(0, served).to(ids.device)
+            except IndexError:
+                raise self._out_of_range(ids) from None
+        rows = rows.to(self._dtype)
+        if self._lookups is not None and torch.is_grad_enabled():
+            rows.requires_grad_()
+            if not compat.is_in_backward():  # Recomputation gives its gradient to the first run.
+                self._lookups.append(_Lookup(rows, served, sizes))
+        return rows, places
+
+    def _out_of_range(self, ids: Tensor) -> InputError:
+        stray = ids[(ids < 0) | (ids >= self.table.rows)][0].item()
+        return InputError(
+            f"The table {self.path} has {self.table.rows:,} rows, but got id {stray}."
+        )
+
+    def begin_step(self) -> None:
+        self._lookups = [] if self.table.weight.requires_grad else None
+        self.touched = self.gradient = None
+
+    def finish_step(self) -> None:
+        lookups, self._lookups = self._lookups, None
+        if lookups is None:
+            return
+        if self.table.weight.grad is not None:
+            raise OarlockError(
+                f"{self.path}.weight was used directly, but a rank has only some of it. "
+                "Call the table with the ids that are needed."
+            )
+        device = self.local.device
+        ids = [torch.empty(0, dtype=torch.long, device=device)]
+        gradients = [torch.empty(0, self.table.width, dtype=self._dtype, device=device)]
+        while lookups:
+            rows, served, sizes = lookups.pop()
+            gradient = torch.zeros_like(rows) if rows.grad is None else rows.grad
+            ids.append(served)
+            gradients.append(
+                (exchanged(gradient, *sizes, self._team) if sizes else gradient).to(device)
+            )
+        self._sum(_joined(ids), _joined(gradients))
+        if self.copies > 1:
+            self._sum_over_copies()
+
+    def _sum(self, ids: Tensor, gradients: Tensor) -> None:
+        """By sorting, so that the order of the terms is the same on any device and any rank."""
+        shape = len(self.mine), self.table.width
+        summed = torch.sparse_coo_tensor(
+            ids[None], gradients, shape, check_invariants=False
+        ).coalesce()
+        self.touched, self.gradient = summed.indices()[0], summed.values()
+
+    def _sum_over_copies(self) -> None:
+        assert self.touched is not None and self.gradient is not None
+        mine = [part.to(self._router.device) for part in (self.touched, self.gradient)]
+        sizes = self._router.sizes(mine[0].new_full((self.copies,), len(mine[0])), self._event)
+        parts = (exchanged(torch.cat([part] * self.copies), *sizes, self._team) for part in mine)
+        self._sum(*(part.to(self.local.device) for part in parts))
+
+    def dense_gradient(self) -> Tensor | None:
+        """Of this rank's part. Only to look at: no step makes it."""
+        if self.touched is None or self.gradient is None:
+            return None
+        zeros = torch.zeros_like(self.local, dtype=self.gradient.dtype)
+        return zeros.index_copy_(0, self.touched, self.gradient)
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    """The first is empty."""
+    return parts[1] if len(parts) == 2 else torch.cat(parts)

@@ -1,0 +1,133 @@
+"""Lays a model's embedding tables out: each rank of a stage holds a run of every table's rows."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from oarlock import compat
+from oarlock.errors import InputError
+from oarlock.mesh import Mesh
+from oarlock.mesh.devices import DTYPES
+from oarlock.nn.table import Table
+from oarlock.parallel.table_rows import Router, Rows
+from oarlock.settings import Settings, patterns, schema
+
+MOST_VALUES_BUILT_WHOLE = 1 << 24
+
+
+@contextlib.contextmanager
+def deferring_tables(every: bool) -> Iterator[None]:
+    """Large tables are constructed without memory."""
+
+    def defer(module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
+        if isinstance(module, Table) and (every or parameter.numel() > MOST_VALUES_BUILT_WHOLE):
+            module.is_deferred = True
+
+    with register_module_parameter_registration_hook(defer):
+        yield
+
+
+def tables_in(model: nn.Module) -> dict[str, Table]:
+    return {path: module for path, module in model.named_modules() if isinstance(module, Table)}
+
+
+def check_tables(model: nn.Module, is_meta: bool) -> None:
+    holders = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
+    for path, table in tables_in(model).items():
+        if holders[table.weight] > 1:
+            raise InputError(
+                f"model: the weight of the table {path} is tied to another layer's. "
+                "Use the table itself in both places."
+            )
+        if table.weight.is_meta and compat.version_of(table.weight) and not is_meta:
+            raise InputError(
+                f"model: the constructor writes to the table {path}, which is too large to be "
+                "built whole. Give the table an init_std, or load it with init_from."
+            )
+
+
+def entries_for(model: nn.Module, settings: Settings) -> dict[Table, tuple[str, schema.Table]]:
+    """Each table's path, and the first entry that matches it."""
+    paths, found = tables_in(model), dict[str, schema.Table]()
+    for number, entry in enumerate(settings.tables):
+        if not paths:
+            raise InputError("tables: the model has no oarlock.nn.Table.")
+        matched = patterns.select(entry.match or ["**"], paths, f"tables.{number}.match", True)
+        if not (new := [path for path in matched if path not in found]):
+            raise InputError(f"tables.{number} is empty: what it matches is in an earlier entry.")
+        found |= dict.fromkeys(new, entry)
+    return {table: (path, found.get(path, schema.Table())) for path, table in paths.items()}
+
+
+class Tables:
+    """All ranks make it together, from the whole model's `entries` and their stage's `model`."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        entries: dict[Table, tuple[str, schema.Table]],
+        mesh: Mesh,
+        dtype: torch.dtype,
+    ) -> None:
+        self.rows: dict[str, Rows] = {}
+        """This stage's, by the name of the weight."""
+        self.entries = {f"{path}.weight".lstrip("."): entry for path, entry in entries.values()}
+        self._unfilled: list[str] = []
+        if not entries:
+            return
+        self._router = Router(mesh.team("table"), mesh.device)
+        here = set(model.modules())
+        for (table, (path, entry)), name in zip(entries.items(), self.entries, strict=True):
+            if table in here:
+                is_sharded = mesh.layout.table > 1 and not entry.replicate
+                self.rows[name] = rows = Rows(path, table, self._router, is_sharded, dtype)
+                self._unfilled += [name] if table.weight.is_meta else []
+                _place(rows, entry, mesh)
+        stages = dict(mesh.gather((mesh.place["pipeline"], list(self.rows))))
+        for name, count in Counter(name for names in stages.values() for name in names).items():
+            if count > 1:
+                raise InputError(
+                    f"mesh.pipeline: the table {name.removesuffix('.weight')} is on several "
+                    "stages. Put it within one module of plan.chain."
+                )
+
+    @property
+    def are_sharded(self) -> bool:
+        return any(rows.is_sharded for rows in self.rows.values())
+
+    def fill(self, to_be_loaded: Collection[str]) -> None:
+        for name in self._unfilled:
+            if name not in to_be_loaded:
+                self.rows[name].table.fill(self.rows[name].local, self.rows[name].mine.start)
+
+    def begin_step(self) -> None:
+        for rows in self.rows.values():
+            rows.begin_step()
+
+    def finish_step(self) -> None:
+        if self.are_sharded:
+            self._router.end_step()
+        for rows in self.rows.values():
+            rows.finish_step()
+
+
+def _place(rows: Rows, entry: schema.Table, mesh: Mesh) -> None:
+    table, whole = rows.table, rows.table.weight
+    how: dict[str, Any] = {
+        "device": "cpu" if entry.on_host else mesh.device,
+        "dtype": DTYPES.get(entry.precision or "", whole.dtype),
+    }
+    if whole.is_meta:
+        mine = torch.empty(len(rows.mine), table.width, **how)
+    else:
+        mine = whole.detach()[rows.mine.start : rows.mine.stop].to(**how, copy=rows.is_sharded)
+    if rows.is_sharded:
+        outline = mesh.distribute("table", mine.to("meta"), whole.shape, 0)
+        mine = compat.laid_out_as(outline, mine)
+    compat.tensor_tables(table)[0]["weight"] = nn.Parameter(mine, whole.requires_grad)
+    table.fetch = rows.fetch
