@@ -17,6 +17,7 @@ from oarlock.cli import main
 from oarlock.recipes.lm.pretrained import language_model
 from oarlock.settings import load_settings
 from oarlock.text import families
+from oarlock.text.configs import changed
 from oarlock.text.tokenizers import load_tokenizer
 
 long = functools.partial(pytest.param, marks=pytest.mark.long)
@@ -247,6 +248,13 @@ def test_what_would_be_computed_differently_is_refused(changes, message):
     write("source/config.json", json.dumps(described("qwen3_moe", **changes)))
     with pytest.raises(oarlock.InputError, match=message):
         language_model("source", length=16)
+
+
+@pytest.mark.parametrize("change", [{"rope_theta": 7.0}, {"rope_parameters": {"rope_theta": 7.0}}])
+def test_a_change_to_the_config_keeps_the_rest(change):
+    config = described("llama", rope_parameters=hub_models.LLAMA_3)
+    expected = families.arguments_of(config) | {"rotary_base": 7.0}
+    assert families.arguments_of(changed(config, change)) == expected
 
 
 @pytest.mark.parametrize(

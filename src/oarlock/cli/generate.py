@@ -1,6 +1,7 @@
 """Continue a prompt, with a run's model or a pretrained one."""
 
 import argparse
+import contextlib
 import functools
 import os
 import sys
@@ -102,6 +103,7 @@ def _generate(
 
     is_main, on_terminal = os.environ.get("RANK", "0") == "0", sys.stdout.isatty()
     with (
+        contextlib.suppress(BrokenPipeError),  # The reader has had enough.
         results_only() as show,
         messages_to(Terminal(stderr=True) if is_main else logging.NullHandler()),
     ):

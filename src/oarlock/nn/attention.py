@@ -82,9 +82,11 @@ def _attend(
     length, seen = query.shape[2], key.shape[2]
     is_compiling, grouped = torch.compiler.is_compiling(), query.shape[1] != key.shape[1]
     by_matmul = query.is_cpu and is_compiling and seen <= _LONGEST_UNFUSED
-    if owners is None and not by_matmul and (length == seen or length == 1 or not causal):
+    if length == 1 and owners is None:  # The last token sees them all.
+        causal = False
+    if owners is None and not by_matmul and (length == seen or not causal):
         return F.scaled_dot_product_attention(
-            query, key, value, is_causal=causal and length != 1, enable_gqa=grouped
+            query, key, value, is_causal=causal, enable_gqa=grouped
         )
     allowed: Any = None
     if owners is None and not is_compiling and not query.is_meta:

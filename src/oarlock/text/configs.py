@@ -3,12 +3,13 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 import oarlock
 from oarlock.text.tokenizers import Tokenizer
+
+if TYPE_CHECKING:
+    import torch
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
 
@@ -26,12 +27,25 @@ def read_config(file: Path) -> dict[str, Any]:
     return config
 
 
+def changed(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Mappings merge key by key. The rotary base is changed wherever the config has it."""
+    merged = dict(config)
+    if "rope_theta" in changes and config.get("rope_parameters"):
+        merged["rope_parameters"] = config["rope_parameters"] | {
+            "rope_theta": changes["rope_theta"]
+        }
+    for key, value in changes.items():
+        is_nested = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = changed(merged[key], value) if is_nested else value
+    return merged
+
+
 def _write(file: Path, config: Mapping[str, Any]) -> None:
     file.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 
 def write_configs(
-    folder: Path, config: Mapping[str, Any], generation: Mapping[str, Any], dtype: torch.dtype
+    folder: Path, config: Mapping[str, Any], generation: Mapping[str, Any], dtype: "torch.dtype"
 ) -> None:
     name = str(dtype).removeprefix("torch.")
     _write(folder / CONFIG, {**config, "dtype": name, "torch_dtype": name})

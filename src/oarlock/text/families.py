@@ -70,6 +70,9 @@ def arguments_of(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _arguments(family: str, given: dict[str, Any]) -> dict[str, Any]:
     sizes = {ours: given[theirs] for ours, theirs in _SIZES.items()}
+    for ours, size in sizes.items():
+        if type(size) is not int or size < 1:
+            raise oarlock.InputError(f"{_SIZES[ours]} is {size!r}")
     # Up to the size of a sliding window, attention is the same without one.
     if given.get("sliding_window") and (family == "mistral" or given.get("use_sliding_window")):
         sizes["length"] = min(sizes["length"], given["sliding_window"])

@@ -12,6 +12,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 import oarlock
+from oarlock.text.configs import GENERATION
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _MASKS_BY_POSITION = re.compile(r"""position_ids["']?[=:] ?\w*position_ids""")
@@ -24,11 +25,11 @@ def _library() -> Any:
 def _write_files(model: Any, folder: Path, dtype: torch.dtype) -> None:
     config = model.config.__class__.from_dict(model.config.to_dict())
     config.dtype, config.architectures = dtype, [model.__class__.__name__.removeprefix("FSDP")]
-    config.use_cache = True if hasattr(config, "use_cache") else None
+    if hasattr(config, "use_cache"):
+        config.use_cache = True
     config.save_pretrained(folder)
     if model.can_generate():
-        model.generation_config.use_cache = True
-        model.generation_config.to_json_file(folder / "generation_config.json")
+        model.generation_config.to_json_file(folder / GENERATION)
 
 
 def from_pretrained(source: str, auto: str = "AutoModel", **config: Any) -> nn.Module:

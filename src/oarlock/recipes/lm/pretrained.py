@@ -7,7 +7,7 @@ from torch import nn
 import oarlock
 from oarlock.recipes.lm.model import Decoder
 from oarlock.text import families
-from oarlock.text.configs import CONFIG, GENERATION, read_config
+from oarlock.text.configs import CONFIG, GENERATION, changed, read_config
 from oarlock.text.foreign import CausalLM
 
 # The rotary table grows with the length, so it is only longer than this for data that is.
@@ -30,7 +30,7 @@ def language_model(
         raise oarlock.InputError(
             f"{source} has no {CONFIG} with a model_type. To start from a run, export it first."
         )
-    described |= config or {}
+    described = changed(described, config or {})
     model: Decoder | CausalLM
     if described["model_type"] in families.FAMILIES if native is None else native:
         try:
