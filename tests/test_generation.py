@@ -120,3 +120,22 @@ def test_generate_continues_a_prompt_from_a_run(capfd):
     assert "--goal is not an option" in generate(*start, "--goal", "x", status=2)
     assert "has no template" in generate(*start, "--chat", status=2)
     assert "has no weights" in generate("lm", status=2)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("layout", "ranks"),
+    [
+        ("mesh.tensor=2 plan.sequence_parallel=true mesh.shard=2 recompute=true", 4),
+        ("mesh.context=2 mesh.expert=2", 2),
+        ("mesh.pipeline=2", 2),
+    ],
+)
+def test_a_runs_sample_is_the_same_on_every_layout(layout, ranks):
+    write("text.txt", LINE * 20)
+    small = "model.width=16", "model.depth=2", "vars.length=16", "task.sample_tokens=24"
+    start = "train", "lm-moe", "data.path=text.txt", *small, "steps=2", "precision=fp64"
+    command(*start, "model.init_std=0.5", "--out", "one")
+    command(*start, "model.init_std=0.5", *layout.split(), "--nproc", ranks, "--out", "many")
+    (one,), (many,) = (list(Path(run, "outputs").rglob("*.txt")) for run in ("one", "many"))
+    assert one.read_bytes() == many.read_bytes() and len(one.read_bytes()) > 12
