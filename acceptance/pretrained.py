@@ -74,12 +74,12 @@ def sharded():
 
 
 def main():
-    results = [
-        (name, *result) for name, part in ((NATIVE, native), (OTHER, sharded)) for result in part()
-    ]
-    for name, finding, holds in results:
-        print(f"{'ok' if holds else 'FAILED'}  {name}: {finding}")
-    return 0 if all(holds for _, _, holds in results) else 1
+    parts, all_hold = {NATIVE: native, OTHER: sharded}, True
+    for name in sys.argv[1:] or parts:
+        for finding, holds in parts[name]():
+            print(f"{'ok' if holds else 'FAILED'}  {name}: {finding}", flush=True)
+            all_hold &= holds
+    return 0 if all_hold else 1
 
 
 if __name__ == "__main__":

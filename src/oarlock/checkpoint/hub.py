@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub."""
 
 import contextlib
+import importlib
 import os
 from pathlib import Path
 
@@ -27,8 +28,9 @@ def model_folder(source: str | os.PathLike[str], weights: bool = False) -> Path:
 
 def _snapshot(name: str, files: list[str]) -> Path:
     hub = import_extra("huggingface_hub", "text", f"The hub name {name}")
+    utils = importlib.import_module("huggingface_hub.utils")
     try:
-        with hub.utils.disable_progress_bars() if files == _CONFIGS else contextlib.nullcontext():
+        with utils.disable_progress_bars() if files == _CONFIGS else contextlib.nullcontext():
             return Path(hub.snapshot_download(name, allow_patterns=files, ignore_patterns=["*/*"]))
     except Exception as error:  # Its HTTP client's errors share no base with its own.
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
