@@ -7,8 +7,9 @@ MNIST ?=
 SHAKESPEARE ?=
 GSM8K ?=
 TINYSTORIES ?=
+C4 ?=
 
-.PHONY: demo test test-long lint matrix recipes pretrained finetune stargraph endings chaos benchmark
+.PHONY: demo test test-long lint matrix recipes stories pretrained finetune stargraph endings chaos benchmark
 
 demo: .venv/installed
 	$(BIN)/oarlock train lm --out runs/demo --overwrite
@@ -31,6 +32,9 @@ matrix: .venv/installed-dev
 recipes: .venv/installed
 	$(BIN)/python -m acceptance.recipes $(if $(MNIST),--mnist "$(MNIST)") \
 		$(if $(SHAKESPEARE),--shakespeare "$(SHAKESPEARE)")
+
+stories: .venv/installed-dev
+	$(BIN)/python -m acceptance.stories "$(TINYSTORIES)" "$(C4)"
 
 pretrained: .venv/installed-dev
 	$(BIN)/python -m acceptance.pretrained

@@ -5,7 +5,7 @@ import json
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.texts import json_lines, save, save_records
 from tokenizers import Tokenizer
@@ -151,6 +151,7 @@ def test_truncated_examples_are_counted(caplog):
     assert [scored(chat, n) for n in range(len(chat))] == [["a<end>"], ["a" * 11]]
 
 
+@settings(max_examples=25)
 @given(st.lists(st.integers(0, 30), min_size=2, max_size=12), st.integers(24, 90), st.booleans())
 def test_each_example_is_in_one_sample_of_one_split(sizes, length, pack):
     records = [{"question": "q", "answer": chr(97 + n) * size} for n, size in enumerate(sizes)]

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import tokenizers
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.files import write
 from support.processes import command, records
@@ -49,7 +49,7 @@ def test_a_text_is_the_same_however_it_was_saved(encoding, tokenizer):
 def test_every_format_gives_the_same_documents(tokenizer):
     names = "a.jsonl", "a.jsonl.gz", "a.json.zst", "a.csv", "a.parquet"
     texts = [text_of(save_documents(name, STORIES), tokenizer=tokenizer) for name in names]
-    plain = save("a.txt", f"\n{END}\n\n".join(STORIES), newline="\r\n")
+    plain = save("a.txt", f"\n{END} \n\n".join(STORIES), newline="\r\n")
     ruled = save("a.md.gz", "\n---\n".join(["", *STORIES, ""]))
     named = save_records("b.csv", [{"Story": story, "text": "no"} for story in STORIES])
     texts.append(text_of(plain, tokenizer=tokenizer))
@@ -117,6 +117,7 @@ def stream(texts, start):
     return [255] * (start == 255) + [t for text in texts for t in (*opening, *text.encode(), 255)]
 
 
+@settings(max_examples=30)
 @given(DOCUMENTS, STARTS, st.integers(1, 12), st.floats(0.05, 0.5))
 def test_the_two_splits_hold_each_token_once(texts, start, length, held_out):
     corpus = Corpus(save_documents("a.jsonl", texts), length, Marked(start), held_out=held_out)

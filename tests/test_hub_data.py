@@ -40,6 +40,7 @@ def texts(corpus):
     return [bytes(ids_of(split)).split(b"\xff")[0] for split in (corpus, corpus.validation())]
 
 
+@pytest.mark.long
 def test_a_data_sets_own_subsets_and_splits_are_used(tmp_path, monkeypatch):
     import datasets
 

@@ -67,7 +67,9 @@ def mix():
     ]
 
 
-@pytest.mark.parametrize("layout", ["mesh.replicate=2", "mesh.pipeline=3"])
+@pytest.mark.parametrize(
+    "layout", ["mesh.replicate=2", pytest.param("mesh.pipeline=3", marks=pytest.mark.long)]
+)
 def test_each_sources_loss_is_that_of_it_alone_on_any_layout(mix, layout):
     still = "steps=1", "optimizer.lr=0", "precision=fp64"
     command("train", "lm", *mix, *still, layout, "--out", "mixed")

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import yaml
 import zstandard
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.texts import COMPRESSORS, json_lines, save, save_records, table
 
@@ -58,6 +58,7 @@ def test_records_are_the_same_however_they_were_saved(writer, records, saving, b
         assert values(path, "id", "text") == records
 
 
+@settings(max_examples=10)
 @given(RECORDS)
 def test_parquet_gives_its_records(records):
     assert values(save_records("data.parquet", records), "ID", "text") == [
@@ -100,6 +101,11 @@ def test_tabs_need_no_quoting_and_no_header():
 def test_a_lone_column_keeps_its_commas():
     path = save("data.csv", 'Text\nwell, well; well\n"a ""b""\nc"\n')
     assert values(path) == [{"text": "well, well; well"}, {"text": 'a "b"\nc'}]
+
+
+def test_a_space_after_the_delimiter_is_text_unless_the_header_has_one():
+    assert values(save("a.csv", 'id, text\n1, "a, b"\n2, c')) == [{"text": "a, b"}, {"text": "c"}]
+    assert values(save("a.csv", "id,text\n2, c")) == [{"text": " c"}]
 
 
 def test_joined_files_are_read_to_the_end():

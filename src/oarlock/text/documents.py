@@ -14,6 +14,7 @@ PIECE = 1 << 14
 
 _CONTEXT = 16
 _HEAD = 1 << 18
+_END_LINE = re.compile(rf"^{re.escape(END_OF_TEXT)}[ \t]*$", re.MULTILINE)
 _USUAL_FIELDS = ("text", "content")
 # Where tokenizers end a word anyway, the surest first.
 _CUTS = [
@@ -62,7 +63,7 @@ def _of_plain_text(file: File, separator: str | None, watcher: Watcher) -> Itera
         return
     while len(head) < _HEAD and (more := next(blocks, "")):
         head += more
-    if separator is None and f"\n{END_OF_TEXT}\n" in f"\n{head[:_HEAD]}":
+    if separator is None and _END_LINE.search(head, 0, _HEAD):
         separator = END_OF_TEXT
     whole = itertools.chain([head], blocks)
     if not separator:
@@ -70,7 +71,14 @@ def _of_plain_text(file: File, separator: str | None, watcher: Watcher) -> Itera
         return
     for part in split_at(separator, whole, file.path):
         if part and not part.isspace():
-            yield from _cut([part.strip("\n")])
+            yield from _cut([_without_blank_edges(part)])
+
+
+def _without_blank_edges(text: str) -> str:
+    """The first line keeps its indentation."""
+    start = text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1
+    end = text.find("\n", len(text.rstrip()))
+    return text[start : end if end >= 0 else None]
 
 
 def _with_final_newline(blocks: Iterator[str]) -> Iterator[str]:

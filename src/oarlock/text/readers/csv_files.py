@@ -38,9 +38,9 @@ class _Lines:
         self.first, self.taken, self._size = self.first + len(self.taken), [], 0
 
 
-def _rows(lines: _Lines, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def _rows(lines: _Lines, delimiter: str, is_spaced: bool) -> Iterator[tuple[int, list[str]]]:
     """Those that are not blank, with the line on which each begins."""
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     while True:
         lines.next_row()
         try:
@@ -98,7 +98,9 @@ def csv_records(path: Path, wanted: Wanted, watcher: Watcher, header: bool) -> I
         delimiter = next(fits, "\t")
     places = wanted.places(names, f"{path}, line {len(lines.taken)}")
     width = max(n for n, name in enumerate(names) if name.strip()) + 1
-    for line, row in _rows(lines, delimiter):
+    # Only the header can show that a space after each delimiter is no part of the text.
+    is_spaced = header and f"{delimiter} " in lines.taken[-1]
+    for line, row in _rows(lines, delimiter, is_spaced):
         if len(row) < width or any(map(str.strip, row[len(names) :])):
             raise oarlock.InputError(
                 f"{path}, line {line}: the row has {len(row)} fields, and should have {width}. "
