@@ -1,6 +1,7 @@
 """Text as packed windows, and the recipes that train on them."""
 
 import hashlib
+import json
 import math
 from pathlib import Path
 from unittest import mock
@@ -172,6 +173,16 @@ def test_a_validation_file_is_not_trained_on():
     corpus = Corpus("d", tokenizer="characters", validation="d/c.txt")
     assert corpus.tokenizer.decode(ids_of(corpus)) == f"aaa\n{END}bbb\n{END}"
     assert corpus.tokenizer.decode(ids_of(corpus.validation())) == "ccc\n"
+
+
+def test_a_run_is_evaluated_on_other_text_with_its_own_tokenizer():
+    paths = save("a.txt", LINE * 50), save("b.txt", LINE * 7)
+    run = oarlock.train("lm", f"data.path={paths[0]}", "vars.tokenizer=bpe", *SMALL, "steps=1")
+    run.finish()
+    shown = command("eval", "runs/lm", f"data.train.validation={paths[1]}", "--json").stdout
+    assert json.loads(shown)["tokens"] == 7 * len(
+        ["row", ",", " row", ",", " row", " your", " boat", "\n"]
+    )
 
 
 def test_without_a_path_it_reads_the_standard_library():

@@ -87,7 +87,8 @@ def test_an_id_outside_the_vocabulary_is_located():
     with pytest.raises(oarlock.InputError) as refusal:
         ids_of(opened(path, 50, length=1000))
     assert message in str(refusal.value)
-    overrides = f"data.path={path}", "data.train.vocabulary=50"
+    good = save_tokens("nanogpt", [[1, 2, 3]], "uint16", "good")
+    overrides = f"data.path={good}", f"data.train.validation={path}", "data.train.vocabulary=50"
     assert message in command("prepare", "lm", *overrides, status=2).stderr
 
 

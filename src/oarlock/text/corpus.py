@@ -53,6 +53,8 @@ class Corpus(TextDataset):
             raise ValueError("length and stride should be above 0, and held_out from 0 to below 1")
         path = self.default_path if path is None else path
         if path is None:
+            if (validation, names, format, subset, separator) != (None,) * 5:
+                raise oarlock.InputError("The settings say how to read a path, but give none.")
             sources = [Source("standard library", standard_library(), [])]
         else:
             reading = {"format": format, "subset": subset, "field": field, "separator": separator}
@@ -97,9 +99,9 @@ class Corpus(TextDataset):
 
     def verify(self) -> None:
         """Reads all of each token file that is used in place. A run checks only what it reads."""
-        for part in self.datasets:
-            for file in part.tokens.files:
-                file.verify()
+        parts: list[Any] = [*self.datasets, *self._held.values()]
+        for file in dict.fromkeys(file for part in parts for file in part.tokens.files):
+            file.verify()
 
     def describe(self, sample: Mapping[str, Tensor]) -> str:
         """The window's text, with the token that follows it."""
