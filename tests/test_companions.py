@@ -106,7 +106,8 @@ class Judge(nn.Module):
 
 def perceptual(output, batch, context):
     judge = context.companions["judge"]
-    return (judge.features(output) - judge.features(batch[1])).sum(0).square().sum() / 8
+    wanted = judge.blocks[1](judge.blocks[0](judge.first(batch[1])))
+    return (judge.features(output) - wanted).sum(0).square().sum() / 8
 
 
 perceptual.coupled = "all"

@@ -11,6 +11,7 @@ from support.models import (
     UNSCORED,
     Points,
     Sequences,
+    Streamed,
     Transformer,
     index_of,
     perceptron,
@@ -19,6 +20,7 @@ from support.models import (
 )
 from support.traces import assert_same, batches_in_order, plain_loop, reference_loop, traced
 from torch import nn
+from torch.utils.data import default_collate
 
 import oarlock
 from oarlock.engine.datasets import shares_for
@@ -97,7 +99,7 @@ def test_passes_cover_the_batch_and_keep_the_groups_that_they_claim_to(
         assert [position for part in parts for position in part] == list(range(length))
         assert max(map(len, parts)) <= (micro or size)
         if group > 1 and not cutter.splits_groups:
-            assert all(part and part.start % group == 0 for part in parts)
+            assert all(part.start % group == 0 for part in parts if part)
 
 
 class PerPairAndPerToken:
@@ -248,17 +250,80 @@ class Returning(nn.Linear):
         return self.change(super().forward(inputs))
 
 
+def returning(change, task=lambda output, batch: (2 * output).sum()):
+    return {"task": coupled(task), "model": Returning(change)}
+
+
+def test_what_cannot_be_joined_does_no_harm_unused_and_a_square_is_warned_of():
+    def task(output, batch):
+        rows, scale, _ = output
+        rows /= scale
+        return (rows @ rows.T).square().mean()
+
+    def run(*overrides):
+        torch.manual_seed(0)
+        changes = returning(
+            lambda x: (x, x.new_full([1], 2), {"cache": object(), "own": x.sum()}), task
+        )
+        return traced(regression_settings(**changes), *overrides)
+
+    split = run("batch.micro=3")
+    assert_same(split, run())
+    assert "CLIP" not in split.log and "shape [2, 2]" in run("batch.micro=2").log
+
+
+class Redundancy(nn.Module):
+    """As Barlow Twins, with a batch norm of its own."""
+
+    coupled, func = "all", staticmethod(F.mse_loss)
+
+    def forward(self, output, batch):
+        normed = F.batch_norm(output, None, None, training=True)
+        return self.func(normed.T @ normed, torch.eye(2, dtype=normed.dtype)) + normed.pow(3).sum()
+
+
+def normed():
+    return nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3), nn.Tanh(), nn.Linear(3, 2))
+
+
+def test_a_tasks_own_batch_norm_sees_the_gathered_rows_once():
+    settings = regression_settings(model=normed, task=Redundancy, sync_batch_norm=True)
+    assert_same(traced(settings, ranks=2), plain_loop(normed, Points(), Redundancy(), size=8), 1e-9)
+
+
+def padded_by_size(samples):
+    inputs, targets = default_collate(samples)
+    return inputs[:, None].expand(-1, int(index_of(inputs).max()) + 1, -1), targets
+
+
+def against_the_start(output, batch, context):
+    gains = (output - context.companions["start"](batch[0]))[:, 0, 0].view(-1, 4)
+    return (gains + batch[1][:, 0].view(-1, 4)).logsumexp(1).mean()
+
+
+against_the_start.coupled = 4
+
+
+def test_groups_stay_whole_in_a_last_batch_that_leaves_a_rank_without_one():
+    changes = {
+        "data.validation": Streamed(12),
+        "data.collate": padded_by_size,
+        "companions": {"start": {}},
+    }
+    settings = regression_settings(task=against_the_start, **changes)
+    found = traced(settings, "mesh.shard=2", ranks=2).records[-1]
+    assert found["loss"] == pytest.approx(traced(settings).records[-1]["loss"], rel=1e-12)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"task": Rank(5)}, "groups of 5 samples, which do not make 8. Use 5 or 10"),
         ({"task": Rank("pairs")}, "coupled is 'pairs'"),
-        (
-            {"task": Rank("all"), "model": Returning(lambda x: x.sum(0))},
-            r"shape \[2\] for 3 samples",
-        ),
-        ({"task": Rank("all"), "model": Returning(lambda x: x @ x.T)}, r"\[samples, 3\] in one"),
-        ({"task": Rank("all"), "model": Returning(lambda x: (x, x.sum()))}, "the scalar .* in one"),
+        (returning(lambda x: x.sum(0)[None]), r"shape \[1, 2\] for 3 samples"),
+        (returning(lambda x: x @ x.T), r"shape \[3, 3\] for 3 samples in one pass and shape"),
+        (returning(lambda x: x.sum()), r"has -?[\d.]+ in one pass and"),
+        (returning(lambda x: [row[None] for row in x]), "3 parts in one pass and 2 parts"),
         ({"task": coupled(lambda out, batch: out.detach().sum())}, "does not depend on any"),
         (
             {"task": lambda out, batch: {"loss": {"a": out.sum()}}},

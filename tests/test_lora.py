@@ -6,7 +6,13 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from support import hub_models
 from support.files import write
-from support.models import Sequences, Transformer, token_loss, transformer_settings
+from support.models import (
+    Sequences,
+    Transformer,
+    regression_settings,
+    token_loss,
+    transformer_settings,
+)
 from support.traces import assert_same, joined, plain_loop, traced
 from torch import nn
 
@@ -175,4 +181,32 @@ def test_peft_and_transformers_give_the_same_logits_from_the_exports(name, train
 def test_what_is_no_adapter_is_refused(override, message):
     traced(transformer_settings(lora=LORA, steps=1), override, out="run")
     with pytest.raises(oarlock.InputError, match=message):
+        oarlock.export("run", "adapter", adapter=True)
+
+
+class Scaled(nn.Linear):
+    def forward(self, x):
+        return F.linear(x, 0.5 * self.weight, self.bias)
+
+
+class Unusual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.read, self.scaled, self.norm = nn.Linear(5, 4), Scaled(4, 4), nn.LayerNorm(4)
+        self.block = nn.ModuleDict({"norm": nn.LayerNorm(4), "out": nn.Linear(4, 2)})
+
+    def forward(self, x):
+        return self.block.out(
+            self.block.norm(self.norm(self.scaled(F.linear(x, self.read.weight))))
+        )
+
+
+def test_layers_that_an_adapter_would_not_serve_are_named():
+    settings = regression_settings(model=Unusual, lora={"rank": 2, "train": "norm"})
+    found = traced(settings, out="run")
+    assert "The adapters of read got no gradient" in found.log
+    assert "scaled.lora_a" not in found.weights[0]
+    with pytest.raises(oarlock.InputError, match="not a plain product"):
+        traced(settings, "lora.match=scaled")
+    with pytest.raises(oarlock.InputError, match=r"would take block\.norm for norm"):
         oarlock.export("run", "adapter", adapter=True)

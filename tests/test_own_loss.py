@@ -26,7 +26,7 @@ class Scoring(Transformer):
         losses = F.cross_entropy(logits.transpose(1, 2), labels, reduction="none")
         loss = losses.sum() / (labels >= 0).sum()
         forms = {"causal": CausalLMOutput(loss, logits), "dict": {"loss": loss, "logits": logits}}
-        return (forms | {"by samples": losses.mean(), "none": logits})[self.form]
+        return (forms | {"bare": 2 * loss, "by samples": losses.mean(), "none": logits})[self.form]
 
 
 def scoring(form, **task):
@@ -36,7 +36,8 @@ def scoring(form, **task):
 
 
 @pytest.mark.parametrize(
-    ("form", "labels"), [("causal", "labels"), ("dict", "labels"), ("by samples", None)]
+    ("form", "labels"),
+    [("causal", "labels"), ("dict", "labels"), ("bare", "labels"), ("by samples", None)],
 )
 def test_the_loss_is_that_of_the_whole_batch_even_where_a_pass_scores_nothing(form, labels):
     def loss(model, batch):

@@ -100,3 +100,11 @@ def test_mistakes_are_named_and_lose_nothing():
     assert "no data.predict or data.validation" in unset.stderr
     command("predict", "run", "--to", "mine.jsonl", "--overwrite", "evaluate.samples=3")
     assert len(rows("mine.jsonl")) == 3
+
+
+def test_sharded_ranks_may_call_the_model_different_numbers_of_times():
+    model = trained(perceptron(dropout=0.5), described(), "task=support.predicting:Repeating")
+    command("predict", "run", "--to", "out.jsonl", "mesh.shard=2")
+    found = [row["output"] for row in rows("out.jsonl")]
+    assert len(found) == 29 and found[3] is None
+    assert found[28] == pytest.approx(model(Points(29).inputs[28].double() * 6).tolist())

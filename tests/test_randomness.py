@@ -179,3 +179,28 @@ def drawing_late(output, batch, context):
 def test_draws_in_the_collate_function_or_late_in_the_run_are_named():
     assert "data.collate draws" in traced(regression_settings(**{"data.collate": masking})).log
     assert "global random generator" in traced(regression_settings(task=drawing_late, steps=50)).log
+
+
+class Momentum(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.online, self.slow = nn.Linear(5, 2), nn.Linear(5, 2).requires_grad_(False)
+
+    def forward(self, x):
+        self.slow.weight.data.lerp_(self.online.weight.data, 0.1)
+        return F.dropout(self.online(torch.cat([x, -x])))[: len(x)]
+
+
+class Centred(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(2))
+
+    def forward(self, output, batch):
+        self.centre = output.detach().mean(0)
+        return output.square().mean()
+
+
+def test_momentum_weights_a_tasks_buffers_and_joined_views_are_named():
+    log = traced(regression_settings(model=Momentum, task=Centred)).log
+    assert "(task.centre, slow.weight)" in log and "torch.cat([a, b])" in log

@@ -25,7 +25,7 @@ class Squares:
 
 
 class Towers(nn.Module):
-    def __init__(self, words, width=32, dropout=0.1):
+    def __init__(self, words, width=48, dropout=0.1):
         super().__init__()
         self.seeing = nn.Sequential(
             *(nn.Conv2d(COLOURS, 8, 3, padding=1), nn.GELU(), nn.Flatten()),

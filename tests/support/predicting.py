@@ -24,3 +24,12 @@ class Described:
             "text": [f'=n{n}, "é"\n' for n in positions],
             "ragged": [list(range(n // 8)) for n in positions],
         }
+
+
+class Repeating(Described):
+    """Calls the model more often for later samples, as decoding until an end does."""
+
+    def predict(self, model, batch):
+        times = (batch[0][:, 0] * 64).round().long() // 4
+        outputs = [model(batch[0] * n) for n in range(int(times.max()))]
+        return [outputs[n - 1][row] if n else None for row, n in enumerate(times.tolist())]

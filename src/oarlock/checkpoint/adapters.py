@@ -55,6 +55,12 @@ def as_peft(
     whole: dict[str, Tensor] = {}
     for name in _of_trained_modules(run, source):
         whole |= _renamed(name, source.read(name), rules)
+    modules = list(dict.fromkeys(name.rpartition(".")[0] for name in whole))
+    for other in set() if rules else {n.rpartition(".")[0] for n in run["names"]} - set(modules):
+        if taken := next((module for module in modules if other.endswith(module)), None):
+            raise _no_adapter(
+                f"it finds modules by their endings, and would take {other} for {taken}"
+            )
     adapter, rank = next(iter(layers.values())), len(down)
     config = {
         "peft_type": "LORA",
@@ -64,7 +70,7 @@ def as_peft(
         "lora_dropout": adapter["dropout"],
         "fan_in_fan_out": adapter["is_transposed"],
         "target_modules": targets,
-        "modules_to_save": list(dict.fromkeys(name.rpartition(".")[0] for name in whole)) or None,
+        "modules_to_save": modules or None,
         "inference_mode": True,
     }
     return TensorWeights({_PEFT_PREFIX + n: t for n, t in (tensors | whole).items()}), config

@@ -23,10 +23,12 @@ class MicroBatch(NamedTuple):
     batch: Any
     splits_groups: bool = False
     """Whether the task needs its samples together with those of other passes."""
+    stand_ins: int = 1
+    """How many samples a stand-in has."""
 
     @property
     def positions(self) -> range:
-        return range(self.start, self.start + max(self.size, 1))
+        return range(self.start, self.start + (self.size or self.stand_ins))
 
 
 @dataclass(frozen=True)
@@ -119,9 +121,8 @@ class _Batches(IterableDataset[Any]):
             if not positions:
                 return
             needed = shares.for_size(len(positions))
+            how = needed.splits_groups, needed.unit
             yield [
-                MicroBatch(
-                    part.start, len(part), source.read(part or range(1)), needed.splits_groups
-                )
+                MicroBatch(part.start, len(part), source.read(part or range(needed.unit)), *how)
                 for part in needed.micro_batches(positions, self._loader.rank)
             ]

@@ -56,8 +56,7 @@ class Shares:
         """For a last, smaller batch: passes that are no larger."""
         if size == self.size:
             return self
-        smaller = replace(self, size=size, micro=self.largest_pass, given_passes=None)
-        return smaller if smaller.fits or self.group == 1 else replace(smaller, splits_groups=True)
+        return replace(self, size=size, micro=self.largest_pass, given_passes=None)
 
     def check(self) -> None:
         if self.fits:

@@ -178,7 +178,7 @@ class Stream(Source):
     def read(self, positions: range) -> Any:
         if positions.start in self._held:
             seed_generators(self._seed + positions.start)
-            return self._collated([self._held[position] for position in positions])
+            return self._collated([self._held.get(n, self._held[0]) for n in positions])
         samples = []
         while (position := self._next_position) < positions.stop:
             sample = next(self._advance(repeat=True))

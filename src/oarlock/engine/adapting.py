@@ -1,7 +1,10 @@
 """`lora`: chooses the layers that get adapters, and freezes the rest of the model."""
 
+import functools
 from collections import Counter
 
+import torch
+import torch.nn.functional as F
 from torch import nn
 
 from oarlock.errors import InputError
@@ -16,6 +19,20 @@ from oarlock.settings import Settings, patterns
 
 def _is_transposed(layer: nn.Module) -> bool:
     return type(layer).__name__ == "Conv1D" and type(layer).__module__.startswith("transformers.")
+
+
+def _is_a_product(layer: nn.Module) -> bool:
+    """Whether a subclass with a `forward` of its own computes what `nn.Linear` does."""
+    if type(layer).forward is nn.Linear.forward or _is_transposed(layer):
+        return True
+    draw = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    values = {name: draw(p.shape) for name, p in layer.named_parameters()}
+    x = draw(2, values["weight"].shape[1])
+    try:
+        found = torch.func.functional_call(layer, values, (x,))
+        return torch.allclose(found, F.linear(x, values["weight"], values.get("bias")), 1e-3, 1e-2)
+    except (RuntimeError, TypeError):
+        return False
 
 
 def _obstacles(model: nn.Module) -> dict[str, str | None]:
@@ -35,6 +52,8 @@ def _obstacles(model: nn.Module) -> dict[str, str | None]:
                 found[path] = "its weight is used directly, and not through a product with it"
             elif weight is None or holders[weight] > 1:
                 found[path] = "its weight is tied or computed, so nothing could be merged into it"
+            elif not _is_a_product(layer):
+                found[path] = "its forward is not a plain product, so a merge would change it"
             else:
                 found[path] = None
     return found

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from oarlock import compat
+from oarlock.checkpoint.reader import Checkpoint
 from oarlock.data.transfer import map_tensors
 from oarlock.engine.model import Model
 from oarlock.engine.warm_start import WarmStart, initialise
@@ -45,24 +46,34 @@ def _settings_of(given: schema.Companion, settings: Settings) -> Settings:
 
 
 class Companion:
-    """Is called as the module is, and has its methods and attributes."""
+    """Is called as the module is, and has its methods, parts and attributes."""
 
     def __init__(self, model: Model, dtype: torch.dtype | None) -> None:
         self._model, self._dtype = model, dtype
         self._beside: Model = model
+        self._part: Any = model.module
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._run(self._model.module, *args, **kwargs)
+        return self._run(self._part, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        module = self._model.module
         if name == "forward":
             return self
-        if not inspect.ismethod(found := getattr(module, name)) or hasattr(nn.Module, name):
+        found = getattr(self._part, name)
+        is_own_method = inspect.ismethod(found) and not hasattr(nn.Module, name)
+        return functools.partial(self._run, found) if is_own_method else self._wrapped(found)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._wrapped(self._part[index])
+
+    def _wrapped(self, found: Any) -> Any:
+        if not isinstance(found, nn.Module):
             return found
-        return functools.partial(self._run, self._model.gradients.like_forward(module, name))
+        part = copy.copy(self)
+        part._part = found
+        return part
 
     @compat.never_compiled
     def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -74,6 +85,8 @@ class Companion:
         model.scope.places.reset(beside.scope.places.splits_sequences)
         if self._dtype is not None:
             args, kwargs = _cast((args, kwargs), self._dtype)
+        if function is not model.module:
+            function = model.gradients.like_forward(function)
         with model.gradients.forward_pass(), self._precision():
             output = function(*args, **kwargs)
         if not any(getattr(leaf, "requires_grad", False) for leaf in compat.tree_leaves(output)):
@@ -125,6 +138,10 @@ class Companions(Mapping[str, Companion]):
             name: derive(sorted(model.state.frozen_checksums(self._mesh).items())) >> 12
             for name, model in self.models.items()
         }
+
+    def changed_since(self, checkpoint: Checkpoint) -> list[str]:
+        now, before = self.checksums, checkpoint.run.get("companions", {})
+        return [name for name in now if before.get(name, now[name]) != now[name]]
 
     def close(self) -> None:
         for model in self.models.values():

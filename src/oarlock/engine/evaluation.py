@@ -29,6 +29,8 @@ def load_for_use(trainer: Trainer, checkpoint: Checkpoint) -> None:
     mesh, state = trainer.mesh, trainer.model.state
     if checkpoint.run["left_out"]:
         check_left_out(checkpoint, state.frozen_checksums(mesh))
+    for name in trainer.companions.changed_since(checkpoint):
+        log.warning("companions.%s does not have the weights that it had in training.", name)
     with mesh.together(), checkpoint:
         if problems := state.problems(checkpoint):
             raise InputError(

@@ -1,6 +1,6 @@
 """Joins the outputs and batches of all ranks' passes, and hands the gradients back to each."""
 
-import functools
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,24 +13,13 @@ from torch import Tensor
 from oarlock import compat
 from oarlock.data.loader import MicroBatch
 from oarlock.data.transfer import to_device
+from oarlock.engine import joining
 from oarlock.engine.passes import Pass, backward_root
 from oarlock.errors import InputError
 from oarlock.mesh import Mesh
 from oarlock.mesh.collectives import gathered
 
-
-def _is_per_sample(value: Any, samples: int) -> bool:
-    """Whether it is a list with an item for each sample, as of texts, and not a list of fields."""
-    if type(value) not in (list, tuple) or len(value) != samples:
-        return False
-    tensors = [leaf for leaf in compat.tree_leaves(value) if isinstance(leaf, Tensor)]
-    return not tensors or any(tensor.ndim and len(tensor) != samples for tensor in tensors)
-
-
-def _flattened(value: Any, micro: MicroBatch) -> tuple[list[Any], Any]:
-    return compat.tree_flatten(
-        value, functools.partial(_is_per_sample, samples=len(micro.positions))
-    )
+log = logging.getLogger(__name__)
 
 
 class _Outline(NamedTuple):
@@ -38,27 +27,30 @@ class _Outline(NamedTuple):
 
     start: int
     size: int
-    forms: list[str]
+    forms: list[joining.Form]
     lists: dict[int, Any]
-    problem: str | None
 
 
 @dataclass
 class Joined:
     positions: range
     leaves: list[Any]
+    with_rows: set[int]
     structure: Any
     micro_batches: list[MicroBatch]
     """This rank's."""
 
-    def rows(self, leaf: Any, start: int, size: int) -> Any:
-        has_rows = leaf.ndim if isinstance(leaf, Tensor) else type(leaf) in (list, tuple)
+    def rows(self, number: int, whole: Any, start: int, size: int) -> Any:
         first = start - self.positions.start
-        return leaf[first : first + size] if has_rows else leaf
+        return whole[first : first + size] if number in self.with_rows else whole
 
     def at(self, positions: range) -> Any:
-        leaves = [self.rows(leaf, positions.start, len(positions)) for leaf in self.leaves]
-        return compat.tree_unflatten(leaves, self.structure)
+        parts = (
+            self.rows(*leaf, positions.start, len(positions)) for leaf in enumerate(self.leaves)
+        )
+        # Copies, which the task may change in place.
+        copies = [part.clone() if isinstance(part, Tensor) else part for part in parts]
+        return compat.tree_unflatten(copies, self.structure)
 
 
 class Gathering:
@@ -70,7 +62,7 @@ class Gathering:
         if self.size > 1:
             self._host = mesh.new_host_group("replicate", "shard")
             self._group, self._team = mesh.new_team("replicate", "shard")
-        self._has_compared = False
+        self._has_warned, self._pass_sizes = False, set[int]()
         self._micro_batches: list[MicroBatch] = []
         self._fields: dict[Any, Joined] = {}
 
@@ -81,50 +73,47 @@ class Gathering:
         return values
 
     def outputs(self, done: list[Pass], differentiable: bool) -> Joined:
-        joined = self._join([d.output for d in done], [d.micro for d in done], "the model's output")
-        self._has_compared = True
+        joined = self._join([d.output for d in done], [d.micro for d in done], None)
         for leaf in joined.leaves if differentiable else ():
             if isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex()):
                 leaf.requires_grad_()
         return joined
 
-    def _outline(self, leaves: list[Any], micro: MicroBatch) -> _Outline:
-        forms, problem, samples = [], None, len(micro.positions)
-        for leaf in leaves:
-            if not isinstance(leaf, Tensor):
-                forms.append(type(leaf).__name__)
-                if not isinstance(leaf, list | tuple | str | int | float | None):
-                    problem = f"has a {forms[-1]}. Use tensors, in dicts, lists or tuples"
-            elif leaf.ndim:
-                forms.append(f"{leaf.dtype}{['samples', *leaf.shape[1:]]}".replace("'", ""))
-                if len(leaf) != samples:
-                    problem = (
-                        f"has shape {list(leaf.shape)} for {samples} samples. A tensor needs a "
-                        "row for each sample, or no dimensions if it is the same for all"
-                    )
-            else:  # Reading it waits for the device, so that is done once.
-                forms.append("a scalar" if self._has_compared else f"the scalar {leaf.item()}")
-        lists = {n: x[: micro.size] for n, x in enumerate(leaves) if type(x) in (list, tuple)}
-        return _Outline(micro.start, micro.size, forms, lists, problem)
-
     @torch.no_grad()
-    def _join(self, values: list[Any], micro_batches: list[MicroBatch], what: str) -> Joined:
-        flat = [_flattened(*pair) for pair in zip(values, micro_batches, strict=True)]
-        mine = [self._outline(f[0], micro) for f, micro in zip(flat, micro_batches, strict=True)]
+    def _join(
+        self, values: list[Any], micro_batches: list[MicroBatch], field: str | None
+    ) -> Joined:
+        """Of the batch's `field`, or without one of the model's outputs."""
+        passes, mine = [], []
+        for value, micro in zip(values, micro_batches, strict=True):
+            leaves, structure = joining.flattened(value, len(micro.positions), field is None)
+            forms = [joining.Form.of(leaf, len(micro.positions)) for leaf in leaves]
+            lists = {n: x[: micro.size] for n, x in enumerate(leaves) if type(x) in (list, tuple)}
+            passes.append(leaves)
+            mine.append(_Outline(micro.start, micro.size, forms, lists))
         ranks: list[list[_Outline]] = self._from_all(mine)
-        outlines = [outline for theirs in ranks for outline in theirs]
-        _refuse_mismatch(outlines, what)
+        outlines, what = [o for theirs in ranks for o in theirs], field or "the model's output"
+        if len({len(outline.forms) for outline in outlines}) > 1:
+            raise InputError(joining.refusal(what, [f"{len(o.forms)} parts" for o in outlines]))
         sizes = [sum(outline.size for outline in theirs) for theirs in ranks]
-        leaves = []
-        for number, leaf in enumerate(flat[0][0]):
-            if number in mine[0].lists:
-                leaf = type(leaf)(item for outline in outlines for item in outline.lists[number])
-            elif isinstance(leaf, Tensor) and leaf.ndim:
-                rows = [f[0][number][: m.size] for f, m in zip(flat, micro_batches, strict=True)]
-                leaf = self._rows_of_all(torch.cat(rows), sizes)
+        leaves, with_rows = [], set()
+        for number, leaf in enumerate(passes[0]):
+            forms = [outline.forms[number] for outline in outlines]
+            if joining.has_rows(forms):
+                with_rows.add(number)
+                if isinstance(leaf, Tensor):
+                    rows = [p[number][: o.size] for p, o in zip(passes, mine, strict=True)]
+                    leaf = self._rows_of_all(torch.cat(rows), sizes)
+                else:
+                    leaf = type(leaf)(
+                        item for outline in outlines for item in outline.lists[number]
+                    )
+            elif not joining.is_shared(forms):
+                leaf = joining.Unjoined(joining.refusal(what, [form.shown for form in forms]))
             leaves.append(leaf.detach() if isinstance(leaf, Tensor) else leaf)
-        start = outlines[0].start
-        return Joined(range(start, start + sum(sizes)), leaves, flat[0][1], micro_batches)
+        self._pass_sizes = {max(outline.size, 1) for outline in outlines}
+        positions = range(outlines[0].start, outlines[0].start + sum(sizes))
+        return Joined(positions, leaves, with_rows, structure, micro_batches)
 
     def _rows_of_all(self, rows: Tensor, sizes: list[int]) -> Tensor:
         if self.size == 1:
@@ -145,7 +134,7 @@ class Gathering:
 
         if isinstance(first, Mapping):
             return _LazyMapping(list(first), field)
-        if type(first) in (list, tuple) and not _is_per_sample(
+        if type(first) in (list, tuple) and not joining.is_per_sample(
             first, len(micro_batches[0].positions)
         ):
             return _LazySequence(len(first), field)
@@ -169,7 +158,7 @@ class Gathering:
     def gradients(self, joined: Joined) -> dict[int, list[Tensor | None]]:
         """By the first position of each of this rank's passes, that of each leaf of its output."""
         self._fields = {}
-        found = [getattr(leaf, "grad", None) for leaf in joined.leaves]
+        found = [leaf.grad if isinstance(leaf, Tensor) else None for leaf in joined.leaves]
         flags = self._from_all([gradient is not None for gradient in found])
         for number, leaf in enumerate(joined.leaves):
             if self.size > 1 and any(theirs[number] for theirs in flags):
@@ -177,30 +166,29 @@ class Gathering:
                 dist.all_reduce(mine, group=self._group)
                 found[number] = mine
 
-        def share(gradient: Tensor | None, micro: MicroBatch) -> Tensor | None:
-            if gradient is None or gradient.ndim:
-                return joined.rows(gradient, micro.start, micro.size)
-            return gradient * (micro.start == joined.positions.start)  # A scalar counts once.
+        self._warn_of_squares([found[number] for number in sorted(joined.with_rows)])
 
-        return {m.start: [share(gradient, m) for gradient in found] for m in joined.micro_batches}
+        def share(number: int, gradient: Tensor | None, micro: MicroBatch) -> Tensor | None:
+            if gradient is None:
+                return None
+            if number in joined.with_rows:
+                return joined.rows(number, gradient, micro.start, micro.size)
+            return gradient * (micro.start == joined.positions.start)  # It counts once.
 
+        return {m.start: [share(*g, m) for g in enumerate(found)] for m in joined.micro_batches}
 
-def _refuse_mismatch(outlines: list[_Outline], what: str) -> None:
-    first = outlines[0].forms
-    problem = next(filter(None, (outline.problem for outline in outlines)), None)
-    if other := next((outline.forms for outline in outlines if outline.forms != first), None):
-        ours, theirs = next(
-            (pair for pair in zip(first, other, strict=False) if pair[0] != pair[1]),
-            (f"{len(first)} parts", f"{len(other)}"),
-        )
-        problem = problem or (
-            f"has {ours} in one and {theirs} in another. Pad to a fixed length, or have forward "
-            "return one value of a fixed shape for each sample"
-        )
-    if problem:
-        raise InputError(
-            f"task: coupled samples are joined from several passes, but {what} {problem}."
-        )
+    def _warn_of_squares(self, used: list[Tensor | None]) -> None:
+        """Where all passes have one size, a shape cannot show which dimensions are the samples'."""
+        size, *others = self._pass_sizes
+        squares = [x for x in used if x is not None and size > 1 and size in x.shape[1:]]
+        if squares and not others and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "The task uses an output of shape %s, from passes of %d samples. If it compares "
+                "those with each other, as CLIP's logits do, it misses the samples of other "
+                "passes: compare them in the task.",
+                *([size, *squares[0].shape[1:]], size),
+            )
 
 
 class _LazyMapping(Mapping[Any, Any]):
@@ -210,6 +198,12 @@ class _LazyMapping(Mapping[Any, Any]):
     def __getitem__(self, name: Any) -> Any:
         if name not in self._names:
             raise KeyError(name)
+        return self._field(name)
+
+    def __getattr__(self, name: str) -> Any:
+        """As a tokenizer's batch allows."""
+        if name.startswith("_") or name not in self._names:
+            raise AttributeError(name)
         return self._field(name)
 
     def __contains__(self, name: object) -> bool:
@@ -249,7 +243,7 @@ class _Given(torch.autograd.Function):
 
 def given_gradients(done: Pass, gradients: Mapping[int, list[Tensor | None]]) -> Tensor:
     """The tensor from which this pass's backward starts."""
-    leaves, _ = _flattened(done.output, done.micro)
+    leaves, _ = joining.flattened(done.output, len(done.micro.positions), is_output=True)
     pairs = zip(leaves, gradients[done.micro.start], strict=True)
     used = [(leaf, given) for leaf, given in pairs if given is not None and leaf.requires_grad]
     if not used:

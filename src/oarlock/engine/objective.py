@@ -82,7 +82,7 @@ class Objective:
         if done.micro.size:
             return self._scored(*done[:3], done.micro.size), None
         if self._in_step:
-            discard(self._scored(*done[:3], 1))
+            discard(self._scored(*done[:3], len(done.micro.positions)))
         return {}, None
 
     def _outputs(self, step: int, mode: Mode, micro_batches: list[MicroBatch]) -> list[Pass]:
@@ -135,7 +135,8 @@ class Objective:
             gathering.settle()
             own = {name: 0.0 if is_copy else count for name, count in counts.items()}
             self._terms.weigh([own], 0 if is_copy else len(positions))
-        with keyed():
+        # These rows are those of all ranks already.
+        with keyed(), self._model.batch_norms.active(across_ranks=False):
             with passes.autocast():
                 metrics = self._scored(output, batch, context, len(positions))
             gathering.settle()

@@ -77,7 +77,7 @@ class Passes:
         with (
             model.scope.samples(self._keys[mode], positions, splits_sequences=not is_whole),
             model.dropout.active(),
-            model.batch_norms.active() if mode == "train" else contextlib.nullcontext(),
+            model.batch_norms.active(across_ranks=mode == "train"),
         ):
             yield
 

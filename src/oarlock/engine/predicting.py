@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 10
 # What predictions depend on, beside the weights and the samples.
-_DECISIVE = ("model", "task", "companions", "seed", "precision", "evaluate")
+_DECISIVE = ("model", "lora", "task", "companions", "seed", "precision", "evaluate")
 
 
 def predict(run: SavedRun, settings: Settings, choice: Choice, to: Path, overwrite: bool) -> None:
@@ -61,8 +61,9 @@ def _origin(trainer: Trainer, checkpoint: Checkpoint) -> dict[str, Any]:
     weights = {key: [c.crc32 for c in stored.chunks] for key, stored in checkpoint.tensors.items()}
     return {
         "step": checkpoint.step,
-        "weights": derive(sorted(weights.items())),
-        "settings": {key: settings[key] for key in _DECISIVE},
+        "weights": derive(sorted(weights.items()), trainer.companions.checksums),
+        "settings": {key: settings[key] for key in _DECISIVE}
+        | {"data.collate": settings["data"]["collate"]},
         "data": fingerprint.fingerprint(trainer.data.held_out.source),
     }
 

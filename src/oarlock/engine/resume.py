@@ -117,11 +117,13 @@ class Resume:
                 self._changes = self._checked_changes(self.checkpoint)
 
     def _check_fit(self, checkpoint: Checkpoint, trainer: Trainer, state: RunState) -> None:
-        accepted, now = self._settings.resume.accept, trainer.companions.checksums
+        accepted, others = (
+            self._settings.resume.accept,
+            trainer.companions.changed_since(checkpoint),
+        )
         with self._mesh.together():
-            for name, before in checkpoint.run.get("companions", {}).items():
-                key = f"companions.{name}"
-                if now.get(name, before) != before and not changes.is_accepted(key, accepted):
+            for key in (f"companions.{name}" for name in others):
+                if not changes.is_accepted(key, accepted):
                     problems = [f"{key} does not have the weights that it had."]
                     raise changes.refusal(self._folder.path, problems, [*accepted, key])
             problem = fingerprint.difference(checkpoint.run["data"], state.fingerprint)

@@ -1,5 +1,6 @@
 """Calls the user's task, and reads what it returns as totals with counts."""
 
+import functools
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -25,7 +26,7 @@ class Task:
         signature = Signature(getattr(self.object, "forward", self.object))
         self._takes_context = "context" in signature.parameters
         # A function may have these attributes too, and may have been given arguments.
-        declared = getattr(self.object, "func", self.object)
+        declared = self.object.func if isinstance(self.object, functools.partial) else self.object
         self.coupled: Any = getattr(declared, "coupled", None)
         self._counts: Any = getattr(declared, "counts", ())
         self.has_terms = callable(self._counts)

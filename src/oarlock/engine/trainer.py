@@ -62,7 +62,7 @@ class Trainer:
         self.average: Average | None = None
         self.measured: WeightsKind | None = None
         """Which weights are evaluated, where there is a choice."""
-        self._lookout = Lookout(model.module, mesh)
+        self._lookout = Lookout(model, self.task, mesh)
 
     def _passes(self) -> Passes:
         model, settings = self.model, self.settings
@@ -117,7 +117,7 @@ class Trainer:
                 total.add(metrics["loss"].total)
                 count.add(metrics["loss"].count)
                 self.totals.add(metrics, self._is_copy)
-        self.model.gradients.finish_step()
+            self.model.gradients.finish_step()
         update = self.optimizer.update(number, total.on(device), count.on(device))
         if self.average:
             self.average.update(number)

@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-from oarlock import compat
 from oarlock.errors import InputError, suggest
 from oarlock.metrics.values import Mean
 
@@ -37,10 +36,23 @@ class OwnLoss:
         count = (batch[self._labels][..., int(shift) :] != self._ignore_index).sum()
         if count:
             return Mean(loss.double() * count, count)
-        # A mean over nothing is NaN, and its gradient may be. The zero takes another way back.
-        leaves = [t for t in compat.tree_leaves(output) if getattr(t, "requires_grad", False)]
-        other = next((leaf for leaf in leaves if leaf is not loss), loss)
-        return Mean(other.flatten()[:0].sum().double(), 0)
+        _keep_gradients_zero(loss)
+        return Mean(loss.flatten()[:0].sum().double(), 0)
+
+
+def _keep_gradients_zero(loss: Tensor) -> None:
+    """Other ranks need this backward pass, but a mean over nothing turns its zeros into NaN."""
+
+    def cleaned(gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
+        return tuple(None if found is None else found.nan_to_num(0, 0, 0) for found in gradients)
+
+    pending, seen = [loss.grad_fn], set()
+    while pending:
+        # One with nothing after it is a parameter's, and outlives the pass.
+        if (node := pending.pop()) is not None and node not in seen and node.next_functions:
+            seen.add(node)
+            node.register_hook(cleaned)
+            pending += [following for following, _ in node.next_functions]
 
 
 def _loss_in(output: Any) -> Tensor:

@@ -66,14 +66,16 @@ class BatchNorms:
                 vars(layer)["forward"] = functools.partial(compat.BatchNorm.forward, layer)
         self.is_synchronised, layout = synchronise, mesh.layout
         self._stand_in = self._group = None
+        self._plain = F.batch_norm
         if self.layers and layout.data_ranks * layout.context > 1:
             self._group, team = mesh.new_team("replicate", "shard", "context")
             self._stand_in = _synchronised(F.batch_norm, team) if synchronise else None
 
     @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
+    def active(self, across_ranks: bool) -> Iterator[None]:
         before = F.batch_norm
-        F.batch_norm = self._stand_in or before
+        if self._stand_in:
+            F.batch_norm = self._stand_in if across_ranks else self._plain
         try:
             yield
         finally:

@@ -120,9 +120,9 @@ class Gradients:
         if self._shards:
             self._shards.reach(event)
 
-    def like_forward(self, module: nn.Module, name: str) -> Any:
-        """A method of the model, around which weights are gathered as they are for `forward`."""
-        return self._shards.like_forward(name) if self._shards else getattr(module, name)
+    def like_forward(self, function: Any) -> Any:
+        """Around this method or part of the model, weights are gathered as for `forward`."""
+        return self._shards.like_forward(function) if self._shards else function
 
     def release(self) -> None:
         if self._shards:

@@ -139,9 +139,10 @@ class Shards:
         if self._lockstep:
             self._lockstep.reach(event)
 
-    def like_forward(self, name: str) -> Any:
-        register_fsdp_forward_method(self._root, name)
-        return vars(self._root).pop(name)
+    def like_forward(self, function: Any) -> Any:
+        vars(self._root)["like_forward"] = lambda *args, **kwargs: function(*args, **kwargs)
+        register_fsdp_forward_method(self._root, "like_forward")
+        return vars(self._root).pop("like_forward")
 
     def _entering(self, path: str, *_: Any) -> None:
         self.reach(f"the forward pass of {path}")

@@ -30,6 +30,7 @@ def _keyed(plain: Callable[..., Tensor], channel_rank: int | None, scope: Scope)
         shape = input.shape if channel_rank is None else (*input.shape[:2], *[1] * (input.ndim - 2))
         # Heads or tokens may be folded into the first dimension, behind the sample.
         folded = () if shape[0] == samples else (shape[0] // samples,)
+        scope.has_unfolded = scope.has_unfolded or bool(folded)
         each = (*folded, *shape[1:])
         places = None if channel_rank else scope.places.coordinates(each, input.device)
         keep = bits.keep_mask(frame.next_keys(), each, p, places).reshape(shape)

@@ -64,6 +64,8 @@ class Scope:
         self.places, self._device = places, device
         self.positions = range(0)
         """Those of the samples in the pass under way."""
+        self.has_unfolded = False
+        """Whether dropout has met a first dimension with several rows for each sample."""
         self._key = 0
         self._calls: dict[str, tuple[int, ...]] = {}
         self._regions = {path: Region([path]) for path in blocks}

@@ -135,6 +135,8 @@ class Predictions:
         if (known := self.count - start) >= size:
             return
         self._names = self._names or list(columns)
+        if size == 1:  # In a pass of one sample, a lone value looks like a row.
+            columns = {name: column for name, column in columns.items() if name in self._names}
         if list(columns) != self._names:
             raise InputError(
                 f"task: it predicted {listing(self._names)} before, and {listing(columns)} now."
