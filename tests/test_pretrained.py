@@ -14,8 +14,10 @@ from support.traces import assert_same, plain_loop, traced
 
 import oarlock
 from oarlock.cli import main
+from oarlock.parallel.plan import resolve_plan
 from oarlock.recipes.lm.pretrained import language_model
 from oarlock.settings import load_settings
+from oarlock.settings.schema import Plan
 from oarlock.text import families
 from oarlock.text.configs import changed
 from oarlock.text.tokenizers import load_tokenizer
@@ -106,7 +108,7 @@ def test_an_import_trains_on_any_layout_as_in_transformers(name, layout, ranks):
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        ("qwen3", "mesh.tensor=2"),
+        long("qwen3", "mesh.tensor=2"),
         long("gpt2", "mesh.shard=2 recompute=true"),
         long("qwen2", "mesh.tensor=2 mesh.shard=2"),
         *(long(name, "mesh.tensor=2") for name in ("gpt-neox", "phi3", "gemma2", "mixtral")),
@@ -118,6 +120,17 @@ def test_a_transformers_model_has_the_gradients_of_a_plain_loop(name, layout):
     settings = imported("source", native=False, config={"experts_implementation": "eager"})
     found = traced(settings, *layout.split(), ranks=2 ** layout.count("=2"))
     assert_same(found, expected, 1e-5)
+
+
+def test_the_librarys_tensor_plan_becomes_oarlocks():
+    hub_models.saved("qwen2", "source")
+    plan = resolve_plan(language_model("source", native=False), Plan())
+    split = [{path.rpartition(".")[2] for path in paths} for paths in (plan.columns, plan.rows)]
+    assert split == [
+        {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"},
+        {"o_proj", "down_proj"},
+    ]
+    assert set(plan.vocabulary) == {"inner.model.embed_tokens", "inner.lm_head"}
 
 
 def classes(logits, batch):
