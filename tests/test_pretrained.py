@@ -43,7 +43,11 @@ def trained(recipe, *overrides, export=None):
 
 
 @pytest.mark.parametrize(
-    "name", [*hub_models.NATIVE, "gpt2", "mixtral", *map(long, ("phi3", "gemma2", "mamba"))]
+    "name",
+    [
+        *("llama-2", "llama-3", "mistral", "qwen2", "qwen3", "qwen3-moe", "gpt2"),
+        *map(long, ("llama-biased", "qwen3-moe-raw", "mixtral", "phi3", "gemma2", "mamba")),
+    ],
 )
 def test_an_import_computes_and_generates_the_same_and_exports_bit_for_bit(name, capfd):
     theirs = hub_models.saved(name, "source", torch.bfloat16, max_shard_size="10KB")
@@ -188,8 +192,8 @@ def test_packed_documents_are_kept_apart_or_refused(name):
     [
         [],
         ["model.qk_norm=false", "model.tied=true", "model.kv_heads=2", "vars.tokenizer=characters"],
-        ["model.qk_norm=false", "model.qkv_bias=true", "model.rotary_scaling={factor: 2}"],
-        ["model.experts=4", "model.scoring=softmax", "model.balance_rate=0"],
+        long(["model.qk_norm=false", "model.qkv_bias=true", "model.rotary_scaling={factor: 2}"]),
+        long(["model.experts=4", "model.scoring=softmax", "model.balance_rate=0"]),
     ],
 )
 def test_a_model_trained_from_scratch_loads_in_transformers_and_back(changes):
