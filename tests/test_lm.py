@@ -1,5 +1,9 @@
 """The `lm` and `shakespeare` recipes."""
 
+import json
+from pathlib import Path
+
+import pytest
 import torch
 import torch.nn.functional as F
 from support import models
@@ -7,10 +11,12 @@ from support.files import write
 from support.processes import command, records
 from support.traces import assert_same, plain_loop, traced
 
+from oarlock.engine.checks import check_settings
 from oarlock.recipes.lm.model import Decoder
 from oarlock.recipes.lm.task import NextToken
 from oarlock.settings import load_settings
 from oarlock.text.blocks import Rotary
+from oarlock.text.tokenizers import load_tokenizer
 
 SMALL = ["model.width=32", "model.depth=1", "vars.length=16", "task.sample_tokens=30"]
 LINE = "row, row, row your boat\n"
@@ -63,3 +69,28 @@ def test_the_task_also_serves_a_model_that_gives_logits():
     torch.testing.assert_close(
         loss.total / loss.count, F.cross_entropy(logits[0], batch["labels"][0])
     )
+
+
+def test_a_tokenizer_that_was_learned_from_other_text_is_refused():
+    write("text.txt", LINE * 20)
+    write("other.txt", LINE.upper() * 20)
+    command("train", "lm", "data.path=text.txt", "vars.tokenizer=characters", *SMALL, "steps=1")
+    for words in (["eval"], ["export", "--to", "export"]):
+        done = command(*words, "runs/lm", "data.path=other.txt", status=2)
+        assert "not the one that the run was trained with" in done.stderr
+
+
+def test_a_path_in_a_variable_starts_from_where_it_was_written(tmp_path):
+    load_tokenizer("bytes").save("saved")
+    settings = load_settings("lm", ["vars.tokenizer=./saved"])
+    check_settings(settings, 1)
+    assert str(settings.data.train.arguments["tokenizer"]) == str(tmp_path / "saved")
+
+
+def test_predictions_add_up_to_the_validation_loss():
+    write("text.txt", LINE * 100)
+    command("train", "lm", "data.path=text.txt", *SMALL, "steps=1")
+    command("predict", "runs/lm", "--to", "losses.jsonl")
+    rows = [json.loads(line) for line in Path("losses.jsonl").read_text().splitlines()]
+    mean = sum(row["loss"] * row["tokens"] for row in rows) / sum(row["tokens"] for row in rows)
+    assert len(rows) > 1 and mean == pytest.approx(records("runs/lm")[-1]["loss"], rel=1e-5)

@@ -24,6 +24,7 @@ from oarlock.checkpoint.weights import CheckpointWeights, TensorWeights, Weights
 from oarlock.engine.checks import check_settings
 from oarlock.engine.datasets import Datasets
 from oarlock.engine.evaluation import load_for_use
+from oarlock.engine.run_state import read_objects
 from oarlock.engine.saved_run import Choice, SavedRun, drop_unused_data
 from oarlock.engine.trainer import Trainer
 from oarlock.errors import InputError, listing
@@ -51,7 +52,9 @@ def _built_weights(settings: Settings, checkpoint: Checkpoint) -> Weights:
     return TensorWeights({n: value for n, value in state.items() if isinstance(value, Tensor)})
 
 
-def _built_portable(run: SavedRun, overrides: Sequence[str]) -> Portable | None:
+def _built_portable(
+    run: SavedRun, checkpoint: Checkpoint, overrides: Sequence[str]
+) -> Portable | None:
     """The model as its constructor makes it, but without memory, and the task."""
     try:
         run.settings([])
@@ -64,7 +67,10 @@ def _built_portable(run: SavedRun, overrides: Sequence[str]) -> Portable | None:
         facts = Datasets(settings, Mesh(settings)).facts
         with meta.parameters_on_meta():
             model = settings.model.build(facts=facts)
-        return Portable(model, settings.task.build_function(2, facts))
+        task = settings.task.build_function(2, facts)
+        if checkpoint.has_tree("task") and hasattr(task, "load_state_dict"):
+            read_objects({"task": task}, checkpoint, None, torch.device("cpu"))()
+        return Portable(model, task)
     except InputError as error:
         raise InputError(
             f"{error}\nThis export builds the model and the task, for the files that they add. "
@@ -101,7 +107,7 @@ def export(
             raise InputError(
                 f"{overrides[0]} has no effect: this export needs only the checkpoint."
             )
-        portable = _built_portable(saved, overrides) if is_portable else None
+        portable = _built_portable(saved, checkpoint, overrides) if is_portable else None
         if kind := chosen_weights(checkpoint, weights):
             log.info("Exporting the '%s' weights.", kind)
         source: Weights = CheckpointWeights(checkpoint, kind)

@@ -138,6 +138,14 @@ class Layers:
         self.bases[key] = base
         self.leftovers.discard(key)
 
+    def origin(self, key: str) -> str:
+        """The key at which a value was written, if `key` only refers to it."""
+        node: Any = self.tree
+        for part in key.split("."):
+            node = node.get(part) if isinstance(node, dict) else None
+        found = re.fullmatch(r"\$\{([\w.]+)\}", node) if isinstance(node, str) else None
+        return self.origin(found[1]) if found else key
+
     def base_of(self, key: str) -> Path:
         """The folder of the file that set `key`, or something above or below it."""
         for known in reversed(self.bases):

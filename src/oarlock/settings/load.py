@@ -54,7 +54,7 @@ def load_settings(
         block.key = key
         if isinstance(block.type, str):
             block.type = absolute_source(block.type, layers.base_of(f"{key}.type"))
-        block.bases = {name: layers.base_of(f"{key}.{name}") for name in block.arguments}
+        block.bases = {n: layers.base_of(layers.origin(f"{key}.{n}")) for n in block.arguments}
         block.leftovers = {name for name in block.arguments if f"{key}.{name}" in layers.leftovers}
     return settings
 

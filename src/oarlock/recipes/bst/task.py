@@ -1,7 +1,6 @@
 """The model's scores as metrics, and text that leads from a prompt to a goal."""
 
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -13,6 +12,7 @@ from oarlock.recipes.bst.search import Rollout, draw, goal_scores, search
 from oarlock.recipes.bst.stack import Network, Scores
 from oarlock.text.generation import text_pieces
 from oarlock.text.sampling import Sampler
+from oarlock.text.task import TextTask
 from oarlock.text.tokenizers import Tokenizer
 
 Mode = Literal["greedy", "sample", "search", "plan"]
@@ -29,7 +29,7 @@ _TOP_K, _ROLLOUTS, _TOKENS = 4, 16, 200
 _TOP_P_OF_PLANS = 0.95
 
 
-class FillTheGap:
+class FillTheGap(TextTask):
     """The arguments describe the sample at each evaluation.
 
     `mode`, `temperature` and `sample_tokens` are also the defaults of `generate`.
@@ -47,17 +47,12 @@ class FillTheGap:
     ) -> None:
         if sample_tokens < 0 or temperature < 0:
             raise ValueError("sample_tokens and temperature cannot be negative")
-        self._given, self._prompt, self._goal = tokenizer, prompt or "", goal or ""
+        super().__init__(tokenizer)
+        self._prompt, self._goal = prompt or "", goal or ""
         self._mode, self._reverse = mode, reverse
         self._sample_tokens, self._temperature = sample_tokens, temperature
         if tokenizer is not None and sample_tokens:  # A mistake shows now, not after training.
             self._gap(self._prompt, self._goal, None, mode, reverse)
-
-    @property
-    def _tokenizer(self) -> Tokenizer:
-        if self._given is None:
-            raise oarlock.InputError("task.tokenizer is not set, so text cannot become tokens.")
-        return self._given
 
     def __call__(self, output: Scores, batch: dict[str, Tensor]) -> dict[str, Any]:
         means = {n: oarlock.Mean(*s) for n, s in output.items() if not n.endswith("all_right")}
@@ -123,10 +118,6 @@ class FillTheGap:
         ranked = sorted(zip(scores, found, strict=True), key=lambda scored: -scored[0])
         for score, rollout in ranked[: samples or 1]:
             yield from self._shown(gap, reverse, rollout.tokens, rollout, {name: score})
-
-    def write_files(self, folder: Path) -> None:
-        if self._given is not None:
-            self._given.save(folder)
 
     def _gap(self, prompt: str, goal: str, tokens: int | None, mode: Mode, reverse: bool) -> Gap:
         if mode == "plan" and not (prompt if reverse else goal):

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,14 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import oarlock
-from oarlock.text.configs import write_tokenizer
 from oarlock.text.corpus import IGNORED, source_losses
 from oarlock.text.generation import continuation, text_pieces
 from oarlock.text.sampling import Sampler
-from oarlock.text.tokenizers import Tokenizer, load_tokenizer
+from oarlock.text.task import TextTask
+from oarlock.text.tokenizers import Tokenizer
 
 
-class NextToken:
+class NextToken(TextTask):
     """For a model that gives logits, or that takes `labels` and gives their summed loss.
 
     With `chat`, a prompt is a user's message, and goes through the tokenizer's template. That is
@@ -35,17 +34,11 @@ class NextToken:
     ) -> None:
         if sample_tokens < 0 or temperature < 0:
             raise ValueError("sample_tokens and temperature cannot be negative")
-        self._given = load_tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer
+        super().__init__(tokenizer)
         self._length, self._chat = length, chat
         self._sample_tokens, self._temperature = sample_tokens, temperature
         is_chat = tokenizer is not None and self._is_chat(chat) and bool(prompt)
         self._prompt = [] if tokenizer is None else self._encoded(prompt or "", is_chat)
-
-    @property
-    def _tokenizer(self) -> Tokenizer:
-        if self._given is None:
-            raise oarlock.InputError("task.tokenizer is not set, so text cannot become tokens.")
-        return self._given
 
     def __call__(self, output: Tensor, batch: dict[str, Tensor]) -> dict[str, Any]:
         labels = batch["labels"]
@@ -97,10 +90,6 @@ class NextToken:
             yield from self._streamed(
                 self._continuation(model, ids, draws.to(device), sampler), prompt, ids, len(draws)
             )
-
-    def write_files(self, folder: Path) -> None:
-        if self._given is not None:
-            write_tokenizer(folder, self._given)
 
     def _streamed(
         self, made: Iterator[tuple[int, float]], prompt: str, ids: list[int], most: int

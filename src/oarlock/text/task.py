@@ -1,0 +1,40 @@
+"""What the tasks of the language recipes share: a tokenizer that has to stay the same."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import oarlock
+from oarlock.text.configs import write_tokenizer
+from oarlock.text.tokenizers import Characters, Subwords, Tokenizer, load_tokenizer
+
+
+class TextTask:
+    def __init__(self, tokenizer: Tokenizer | str | None) -> None:
+        self._given = load_tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer
+        self._learned: str | None = None
+        if isinstance(self._given, Characters | Subwords):
+            spellings = [self._given.decode([token]) for token in range(self._given.size)]
+            self._learned = hashlib.sha256(ascii(spellings).encode()).hexdigest()
+
+    @property
+    def _tokenizer(self) -> Tokenizer:
+        if self._given is None:
+            raise oarlock.InputError("task.tokenizer is not set, so text cannot become tokens.")
+        return self._given
+
+    def state_dict(self) -> dict[str, str | None]:
+        return {"learned_tokenizer": self._learned}
+
+    def load_state_dict(self, state: Mapping[str, str | None]) -> None:
+        """Other text gives other ids, though the model's shapes may fit them."""
+        if state["learned_tokenizer"] != self._learned:
+            raise oarlock.InputError(
+                "The tokenizer is not the one that the run was trained with. 'bpe' and "
+                "'characters' are made from the training data, so keep data.path. To read other "
+                "text, name it in data.train.validation."
+            )
+
+    def write_files(self, folder: Path) -> None:
+        if self._given is not None:
+            write_tokenizer(folder, self._given)
