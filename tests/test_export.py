@@ -156,7 +156,7 @@ def test_eval_takes_another_data_path():
     small = "model.width=16", "model.depth=1", "vars.length=8", "steps=1", "task.sample_tokens=0"
     command("train", "lm", f"data.path={write('text2', 'ab' * 500)}", *small, "--out", "run")
     other = command("eval", "run", f"data.path={write('text', 'ab' * 1000)}", "--json")
-    assert (records("run")[-1]["tokens"], json.loads(other.stdout)["tokens"]) == (19, 39)
+    assert (records("run")[-1]["tokens"], json.loads(other.stdout)["tokens"]) == (20, 40)
     assert "has no effect" in command("eval", "run", "vars.length=4", status=2).stderr
 
 
