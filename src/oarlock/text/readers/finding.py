@@ -78,7 +78,7 @@ def find_files(
             f"There is no file or folder {source}. A data set on the Hugging Face hub is written "
             f"{hub.PREFIX}owner/name."
         )
-    paths = sorted({file for match in matches for file in _files_in(Path(match))})
+    paths = sorted({file for match in matches for file in files_in(Path(match))})
     if not paths:
         raise oarlock.InputError(f"{source} holds no files.")
     root = Path(os.path.commonpath([file.parent for file in paths]))
@@ -101,7 +101,7 @@ def _report(unused: list[str], source: object) -> None:
     )
 
 
-def _files_in(path: Path) -> Iterator[Path]:
+def files_in(path: Path) -> Iterator[Path]:
     if not path.is_dir():
         yield path
     seen = {path.resolve()}
@@ -122,7 +122,7 @@ def _is_shown(name: str) -> bool:
     return not name.startswith((".", "__MACOSX", "~$"))
 
 
-def _split_of(name: str) -> str | None:
+def split_of(name: str) -> str | None:
     found = {_SPLIT_OF_WORD.get(word) for word in re.findall("[a-z]+", name.lower())} - {None}
     return found.pop() if len(found) == 1 else None
 
@@ -136,7 +136,7 @@ def _by_split(paths: list[Path], root: Path, format: Format | None) -> Splits:
     data = [p for p in paths if not _ABOUT_THE_DATA.fullmatch(p.name.lower())]
     for path in data:
         if format or _suffix(path) in _FORMATS:
-            split = _split_of(path.name) or _split_of(str(path.parent.relative_to(root)))
+            split = split_of(path.name) or split_of(str(path.parent.relative_to(root)))
             named.setdefault(split, []).append(path)
     train, validation = named["train"], named["validation"] or named["test"]
     # Among many other files, such names are chance.
@@ -176,7 +176,7 @@ def _typed(paths: list[Path], format: Format | None) -> list[File]:
 def _from_hub(name: str, files: dict[str, list[Path]]) -> Splits:
     def first(*kinds: str) -> str | None:
         names = sorted(files, key=lambda split: split not in _SPLIT_OF_WORD)
-        return next((n for kind in kinds for n in names if _split_of(n) == kind), None)
+        return next((n for kind in kinds for n in names if split_of(n) == kind), None)
 
     train = next(iter(files)) if len(files) == 1 else first("train")
     if train is None:

@@ -1,0 +1,9 @@
+"""Embeddings of a graph's entities and relations: its edges, a model, and a task."""
+
+from oarlock.graph.edges import Edges
+from oarlock.graph.held_out import HeldOut
+from oarlock.graph.model import Embeddings
+from oarlock.graph.schema import Graph, Relation
+from oarlock.graph.task import PredictLinks
+
+__all__ = ["Edges", "Embeddings", "Graph", "HeldOut", "PredictLinks", "Relation"]

@@ -1,0 +1,98 @@
+"""The edges that a run trains on."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import oarlock
+from oarlock.graph import preparation
+from oarlock.graph.files import Layout
+from oarlock.graph.numbering import Block
+from oarlock.graph.planted import Planted
+from oarlock.graph.schema import Declared, Graph
+
+
+class Split:
+    """A prepared graph's edges, as batches of `lhs`, `rel` and `rhs`."""
+
+    def __init__(self, graph: Graph, split: str) -> None:
+        if graph.folder is None:
+            raise oarlock.InputError("graph has no edges. Give ${facts.graph}.")
+        self.graph, self._folder, self._split = graph, graph.folder, split
+
+    @functools.cached_property
+    def _edges(self) -> Block:
+        return preparation.edges_of(self._folder, self._split)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A data worker maps the files itself."""
+        mapped = functools.cached_property
+        return {n: v for n, v in vars(self).items() if type(getattr(type(self), n, 0)) != mapped}
+
+    def __len__(self) -> int:
+        return len(self._edges)
+
+    def __getitems__(self, indices: Sequence[int]) -> dict[str, Tensor]:
+        edges = self._edges.take(np.asarray(indices, np.int64), axis=0)
+        return dict(zip(("lhs", "rel", "rhs"), torch.from_numpy(edges.T.copy()), strict=True))
+
+    def describe(self, sample: Mapping[str, Any]) -> str:
+        relation, ids = self.graph.relations[int(sample["rel"])], self.graph.ids()
+        lhs, rhs = (
+            f"{kind} {ids[kind].at(int(row)) if ids else int(row)}"
+            for kind, row in ((relation.lhs, sample["lhs"]), (relation.rhs, sample["rhs"]))
+        )
+        return f"{lhs}\t{relation.name}\t{rhs}"
+
+
+class Edges(Split):
+    """From the files at `path`, or else from a graph that is generated as `planted` says.
+
+    `entities` gives each type's rows, and `relations` lists `{name, lhs, rhs}`. Without them there
+    is one type, and the files name the relations. `held_out` is the share that is set aside where
+    no file is for validation.
+    """
+
+    def __init__(
+        self,
+        path: Path | None = None,
+        entities: dict[str, int | None] | list[str] | None = None,
+        relations: list[dict[str, Any]] | None = None,
+        columns: list[str] | None = None,
+        header: bool | None = None,
+        ids: Literal["rows", "text"] | None = None,
+        held_out: float = 0.02,
+        planted: dict[str, int | float] | None = None,
+    ) -> None:
+        if not 0 <= held_out < 1:
+            raise oarlock.InputError(f"held_out is {held_out}. Give a share from 0 to below 1.")
+        if columns is not None and (len(columns) not in (2, 3) or header is False):
+            raise oarlock.InputError(
+                "columns names a header's source, relation and target, or its source and target."
+            )
+        if path is None:
+            if any(value is not None for value in (entities, relations, columns, header, ids)):
+                raise oarlock.InputError("data.path is missing: say where the edges are.")
+            graph = preparation.from_planted(_planted(planted or {}), held_out)
+        elif planted:
+            raise oarlock.InputError("planted has no effect, because data.path gives the edges.")
+        else:
+            declared, layout = Declared.checked(entities, relations), Layout(columns, header)
+            graph = preparation.from_files(path, declared, layout, ids, held_out)
+        super().__init__(graph, "train")
+        self.facts = {"graph": graph}
+        self.fingerprint = preparation.digest_of_training(self._folder)
+
+
+def _planted(given: Mapping[str, Any]) -> Planted:
+    for name, value in given.items():
+        if name not in Planted._fields:
+            raise oarlock.InputError(f"planted has {', '.join(Planted._fields)}, but no {name}.")
+        if not (0 <= value <= 1 if name == "noise" else type(value) is int and value > 0):
+            raise oarlock.InputError(f"planted.{name} cannot be {value}.")
+    return Planted(**given)

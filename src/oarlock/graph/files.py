@@ -1,0 +1,113 @@
+"""Finds the files of a graph's splits, and reads the edges that they name by text."""
+
+import glob
+import itertools
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import oarlock
+from oarlock.text.readers import Record, Watcher, files_in, format_of, read_records, split_of
+
+log = logging.getLogger(__name__)
+
+SPLITS = ("train", "validation", "test")
+
+_FIELDS = ("lhs", "rel", "rhs")
+_ENDS = [
+    ("lhs", "rhs"),
+    ("head", "tail"),
+    ("source", "target"),
+    ("source", "destination"),
+    ("subject", "object"),
+    ("src", "dst"),
+    ("from", "to"),
+]
+_RELATIONS = ("rel", "relation", "predicate", "relationship", "edge_type", "type")
+_NOT_EDGES = ("readme", "license", "licence", "citation", "_")
+
+
+class Layout(NamedTuple):
+    """Which columns hold an edge."""
+
+    columns: Sequence[str] | None
+    header: bool | None
+
+    def choices(self) -> list[Sequence[str]]:
+        """Those with a relation come first."""
+        if self.columns is not None:
+            return [self.columns]
+        triples = [(lhs, rel, rhs) for lhs, rhs in _ENDS for rel in _RELATIONS]
+        return [*triples, ("h", "r", "t"), *_ENDS]
+
+
+def find_splits(source: str | os.PathLike[str]) -> dict[str, list[Path]]:
+    """From a file, a folder or a glob. Files that no name gives a split are for training."""
+    name = os.fspath(source)
+    if Path(name).is_file():
+        return {"train": [Path(name)]}
+    matches = [name] if Path(name).is_dir() else glob.glob(name, recursive=True)  # noqa: PTH207
+    found = sorted({file for match in matches for file in files_in(Path(match))})
+    paths = [path for path in found if not path.name.lower().startswith(_NOT_EDGES)]
+    if not paths:
+        raise oarlock.InputError(f"There are no files at {name}.")
+    root = Path(os.path.commonpath([path.parent for path in paths]))
+    named: dict[str | None, list[Path]] = {}
+    for path in paths:
+        split = split_of(path.name) or split_of(str(path.parent.relative_to(root)))
+        named.setdefault(split, []).append(path)
+    if "train" not in named and None not in named:
+        raise oarlock.InputError(f"{name} has no file of training edges, such as train.txt.")
+    named.setdefault("train", named.get(None, []))
+    splits = {split: _plainest(named[split]) for split in SPLITS if split in named}
+    used = set(itertools.chain(*splits.values()))
+    if unused := [str(path.relative_to(root)) for path in paths if path not in used]:
+        log.warning("Left out of %s: %s", name, ", ".join(unused[:8]))
+    return splits
+
+
+def _plainest(paths: list[Path]) -> list[Path]:
+    """Beside `valid.txt`, a `valid_negatives.txt` is something else."""
+    stems = {path: path.name.partition(".")[0] for path in paths}
+    return [path for path, stem in stems.items() if stem.isalpha() and split_of(stem)] or paths
+
+
+class Named(NamedTuple):
+    lhs: str
+    rel: str | None
+    rhs: str
+    record: Record
+
+
+def named_edges(path: Path, layout: Layout, watcher: Watcher) -> Iterator[Named]:
+    for record in _records(path, layout, watcher):
+        names = [record.text(field).strip() for field in record.values]
+        if not all(names):
+            raise record.error(f"'{list(record.values)[names.index('')]}' is empty")
+        yield Named(names[0], names[1] if len(names) == 3 else None, names[-1], record)
+
+
+def _records(path: Path, layout: Layout, watcher: Watcher) -> Iterator[Record]:
+    """Of the first form in which the file's first edge can be read."""
+    has_names = format_of(path) not in ("text", "csv")
+    forms: list[tuple[list[Sequence[str]], bool]] = []
+    if layout.header is not False or has_names:
+        forms.append((layout.choices(), True))
+    if not layout.header and not has_names:
+        forms += [([fields], False) for fields in (_FIELDS, _FIELDS[::2])]
+    errors = []
+    for choices, header in forms:
+        records = read_records(path, *choices, header=header, watcher=watcher)
+        try:
+            return itertools.chain(list(itertools.islice(records, 1)), records)
+        except oarlock.InputError as error:
+            errors.append(str(error))
+    cause = errors[max(len(errors) - 2, 0)]
+    if layout.columns is None and "there is no field" in cause:
+        cause = f"{path} has no fields lhs, rel, rhs. {cause[cause.rindex('It has') :]}"
+    raise oarlock.InputError(f"{cause} {COLUMNS_HINT}")
+
+
+COLUMNS_HINT = "To name the columns of a header, add data.train.columns=[source,relation,target]."

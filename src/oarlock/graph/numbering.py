@@ -1,0 +1,237 @@
+"""Turns the edges of files into row and relation numbers, a block at a time."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import oarlock
+from oarlock.graph.files import COLUMNS_HINT, Layout, Named, named_edges
+from oarlock.graph.schema import Declared, Graph, Relation
+from oarlock.text.readers import Watcher, format_of
+
+Block = NDArray[np.int64]
+"""Edges as `[lhs, rel, rhs]`. An entity that has no row is -1."""
+
+BLOCK = 1 << 18
+_ONLY_RELATION = "edge"
+_MOST_ROWS_FOR_AN_EDGE = 100
+_EDGES_TO_TELL_A_HEADER = 8
+
+
+class _Numbering:
+    """The training files are read first, and only they add entities and relations."""
+
+    def __init__(self, declared: Declared, layout: Layout) -> None:
+        self._declared, self._layout = declared, layout
+        self._relations = list(declared.relations or ())
+        self._numbers = {relation.name: n for n, relation in enumerate(self._relations)}
+        self.ids: dict[str, dict[str, int]] = {}
+
+    def _relation(self, name: str | None, is_training: bool) -> int | None:
+        if name is None and len(self._relations) == 1:
+            return 0
+        name = _ONLY_RELATION if name is None and not self._relations else name
+        may_add = is_training and self._declared.relations is None
+        if name is not None and name not in self._numbers and may_add:
+            (only,) = self._declared.entities
+            self._numbers[name] = len(self._relations)
+            self._relations.append(Relation(name, only, only))
+        return self._numbers.get(name or "")
+
+    def _unknown(self, name: object) -> str:
+        known = ", ".join(relation.name for relation in self._relations[:12])
+        known += ", ..." * (len(self._relations) > 12)
+        if name is None:
+            return f"the edge names no relation, and there are several: {known}"
+        source = "training edges" if self._declared.relations is None else "settings"
+        return f"the relation {name!r} is unknown. The {source} have {known}"
+
+
+class ByName(_Numbering):
+    """Entities get rows in the order in which the training edges name them."""
+
+    def __init__(self, declared: Declared, layout: Layout) -> None:
+        super().__init__(declared, layout)
+        if sized := [name for name, rows in declared.entities.items() if rows is not None]:
+            raise oarlock.InputError(
+                f"entities.{sized[0]}: these files have text ids, so they decide the number of "
+                "rows. Give null, or leave entities out."
+            )
+        self.ids = {name: {} for name in declared.entities}
+
+    def read(self, path: Path, is_training: bool, watcher: Watcher) -> Iterator[Block]:
+        edges = named_edges(path, self._layout, watcher)
+        first = next(edges, None)
+        if first is None:
+            return
+        numbered = (
+            self._edge(edge, is_training, first) for edge in itertools.chain([first], edges)
+        )
+        opening, uses, count = None, 0, 0
+        while len(block := np.array(list(itertools.islice(numbered, BLOCK)), np.int64)):
+            opening = block[0] if opening is None else opening
+            uses += np.isin(block[:, ::2], opening[::2]).sum() + (block[:, 1] == opening[1]).sum()
+            count += len(block)
+            yield block
+        # All that the first line names stands nowhere else.
+        is_alone = uses == 3 and count >= _EDGES_TO_TELL_A_HEADER and first.record.number == 1
+        if is_alone and self._layout == (None, None) and self._declared.relations is None:
+            raise first.record.error(
+                f"is {first.lhs!r}, {first.rel!r}, {first.rhs!r} a header? {COLUMNS_HINT} "
+                "If it is an edge, add data.train.header=false"
+            )
+
+    def _edge(self, edge: Named, is_training: bool, first: Named) -> tuple[int, int, int]:
+        number = self._relation(edge.rel, is_training)
+        if number is None:
+            hint = f". {COLUMNS_HINT[:-1]}" if edge is first else ""
+            raise edge.record.error(self._unknown(edge.rel) + hint)
+        left, right = self.ids[self._relations[number].lhs], self.ids[self._relations[number].rhs]
+        if is_training:
+            lhs = left.setdefault(edge.lhs, len(left))
+            return lhs, number, right.setdefault(edge.rhs, len(right))
+        return left.get(edge.lhs, -1), number, right.get(edge.rhs, -1)
+
+    def graph(self, edges: int) -> Graph:
+        if empty := [name for name, ids in self.ids.items() if not ids]:
+            raise oarlock.InputError(f"No training edge has an entity of type '{empty[0]}'.")
+        return Graph({name: len(ids) for name, ids in self.ids.items()}, self._relations)
+
+
+class ByRow(_Numbering):
+    """Parquet of row numbers. A type of no given size ends at the largest of any split."""
+
+    def __init__(self, declared: Declared, layout: Layout) -> None:
+        super().__init__(declared, layout)
+        self._types = list(declared.entities)
+        self._limits = np.array([rows or 2**63 - 1 for rows in declared.entities.values()])
+        self._largest = np.zeros(len(self._types), np.int64)
+
+    def read(self, path: Path, is_training: bool, watcher: Watcher) -> Iterator[Block]:
+        pyarrow, first = _pyarrow(path), 1
+        try:
+            with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+                names = _columns(file.schema_arrow.names, self._layout)
+                if names is None:
+                    raise oarlock.InputError(f"{path} has no columns lhs, rel, rhs. {COLUMNS_HINT}")
+                for batch in file.iter_batches(BLOCK, columns=names):
+                    columns = {name: batch.column(name) for name in names}
+                    yield self._block(columns, is_training, _Place(path, first))
+                    first += len(batch)
+                    watcher.advance(path.stat().st_size * len(batch) // file.metadata.num_rows)
+        except (pyarrow.ArrowException, OSError) as error:
+            raise oarlock.InputError(f"Cannot read {path} as Parquet: {error}") from None
+
+    def _block(self, columns: dict[str, Any], is_training: bool, place: "_Place") -> Block:
+        for name, column in columns.items():
+            if (nulls := column.is_null(nan_is_null=True)).true_count:
+                raise place.error(nulls.to_numpy(zero_copy_only=False), f"'{name}' is null")
+        lhs, *rel, rhs = columns
+        block = np.empty((len(columns[lhs]), 3), np.int64)
+        block[:, 1] = self._relations_of(columns[rel[0]] if rel else None, is_training, place)
+        ends = Graph(dict.fromkeys(self._types, 0), self._relations).types_of_ends()
+        for side, name in enumerate((lhs, rhs)):
+            rows, types = _whole_numbers(columns[name], name, place), ends[block[:, 1], side]
+            if (is_stray := (rows < 0) | (rows >= self._limits[types])).any():
+                kind = self._types[types[is_stray][0]]
+                size = self._declared.entities[kind]
+                span = f"has rows 0 to {size - 1:,}" if size else "has rows from 0"
+                raise place.error(is_stray, f"'{name}' is {rows[is_stray][0]}, but {kind} {span}")
+            block[:, 2 * side] = rows
+            np.maximum.at(self._largest, types, block[:, 2 * side])
+        return block
+
+    def _relations_of(self, column: Any, is_training: bool, place: "_Place") -> Any:
+        if column is None:
+            if (only := self._relation(None, is_training)) is None:
+                raise place.error(np.ones(1, bool), self._unknown(None))
+            return only
+        column = _decoded(column)
+        if _is_number(column.type):
+            values, places = np.unique(_whole_numbers(column, "rel", place), return_inverse=True)
+            names = values.tolist()
+        else:
+            coded = column.dictionary_encode()
+            names, places = coded.dictionary.to_pylist(), coded.indices.to_numpy()
+        found = [self._relation_of(name, is_training) for name in names]
+        numbers = np.array([-1 if number is None else number for number in found])[places]
+        if (is_unknown := numbers < 0).any():
+            raise place.error(is_unknown, self._unknown(names[places[is_unknown][0]]))
+        return numbers
+
+    def _relation_of(self, value: Any, is_training: bool) -> int | None:
+        """A number is a place in the settings' list, if there is one."""
+        if isinstance(value, str):
+            return self._relation(value.strip(), is_training)
+        if self._declared.relations is not None:
+            return int(value) if 0 <= value < len(self._relations) else None
+        return self._relation(str(int(value)), is_training) if value >= 0 else None
+
+    def graph(self, edges: int) -> Graph:
+        sizes = {}
+        for (name, rows), largest in zip(
+            self._declared.entities.items(), self._largest.tolist(), strict=True
+        ):
+            if rows is None and largest > max(_MOST_ROWS_FOR_AN_EDGE * edges, 2**20):
+                raise oarlock.InputError(
+                    f"The ids of {name} reach {largest:,} in {edges:,} edges. If they are not row "
+                    f"numbers, add data.train.ids=text. If they are, give the table's size, as in "
+                    f"data.train.entities={{{name}: {largest + 1}}}."
+                )
+            sizes[name] = rows or largest + 1
+        return Graph(sizes, self._relations)
+
+
+class _Place:
+    def __init__(self, path: Path, first: int) -> None:
+        self._path, self._first = path, first
+
+    def error(self, is_wrong: NDArray[np.bool_], cause: str) -> oarlock.InputError:
+        return oarlock.InputError(f"{self._path}, row {self._first + is_wrong.argmax()}: {cause}.")
+
+
+def _pyarrow(path: Path) -> Any:
+    oarlock.import_extra("pyarrow.parquet", "parquet", f"Reading {path.name}")
+    return oarlock.import_extra("pyarrow", "parquet", f"Reading {path.name}")
+
+
+def _columns(names: list[str], layout: Layout) -> list[str] | None:
+    present = {name.strip().casefold(): name for name in names}
+    choices = ([present.get(field.casefold(), "") for field in c] for c in layout.choices())
+    return next(filter(all, choices), None)
+
+
+def _decoded(column: Any) -> Any:
+    return column.dictionary_decode() if hasattr(column, "dictionary_decode") else column
+
+
+def _is_number(arrow_type: Any) -> bool:
+    name = str(getattr(arrow_type, "value_type", arrow_type))
+    return name.startswith(("int", "uint", "float", "double"))
+
+
+def _whole_numbers(column: Any, name: str, place: _Place) -> NDArray[Any]:
+    """pandas keeps a column of integers as floats, once it has had a gap."""
+    if not _is_number(column.type):
+        cause = f"'{name}' is {column.type}, where the first file has row numbers"
+        raise place.error(np.ones(1, bool), cause)
+    values = _decoded(column).to_numpy()
+    if values.dtype.kind == "f" and (is_split := values != np.floor(values)).any():
+        raise place.error(is_split, f"'{name}' is {values[is_split][0]}, which is no row number")
+    return values
+
+
+def has_row_numbers(path: Path, layout: Layout) -> bool:
+    if format_of(path) != "parquet":
+        return False
+    pyarrow = _pyarrow(path)
+    try:
+        schema = pyarrow.parquet.read_schema(path)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise oarlock.InputError(f"Cannot read {path} as Parquet: {error}") from None
+    names = _columns(schema.names, layout)
+    return names is not None and all(_is_number(schema.field(names[n]).type) for n in (0, -1))

@@ -1,0 +1,110 @@
+"""Writes a graph's edges once, as files of numbers that every run maps into memory."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+import oarlock
+from oarlock.graph.files import Layout, find_splits
+from oarlock.graph.numbering import BLOCK, Block, ByName, ByRow, has_row_numbers
+from oarlock.graph.planted import Planted
+from oarlock.graph.schema import Declared, Graph, Ids, ids_file
+from oarlock.text.readers import Watcher
+
+_FORMAT = "edges 1"
+_DESCRIPTION, _DIGEST = "graph.json", "train.sha256"
+_EDGE_BYTES = 24
+MOST_HELD_OUT = 10_000
+
+
+def from_files(
+    source: str | os.PathLike[str],
+    declared: Declared,
+    layout: Layout,
+    ids: Literal["rows", "text"] | None,
+    held_out: float,
+) -> Graph:
+    splits = find_splits(source)
+
+    def build(folder: Path, advance: Callable[[int], None]) -> None:
+        by_row = ids == "rows" if ids else has_row_numbers(splits["train"][0], layout)
+        numbering, watcher = (ByRow if by_row else ByName)(declared, layout), Watcher(advance)
+        for split, paths in splits.items():
+            blocks = (b for path in paths for b in numbering.read(path, split == "train", watcher))
+            _write(folder, split, blocks)
+            if not (edges := len(edges_of(folder, "train"))):
+                raise oarlock.InputError(f"{paths[0]} has no edges.")
+        for number, names in enumerate(numbering.ids.values()):
+            for part, array in Ids.of(names)._asdict().items():
+                np.save(ids_file(folder, number, part), array)
+        _finish(folder, numbering.graph(edges), held_out)
+
+    files = [path for paths in splits.values() for path in paths]
+    counts = {split: len(paths) for split, paths in splits.items()}
+    key = [_FORMAT, counts, list(declared.entities.items()), declared.relations, layout, ids]
+    return _opened(oarlock.cached("Numbering the edges", [*key, held_out], files, build))
+
+
+def from_planted(planted: Planted, held_out: float) -> Graph:
+    def build(folder: Path, advance: Callable[[int], None]) -> None:
+        _write(folder, "train", [planted.edges()])
+        _finish(folder, planted.graph(), held_out)
+
+    return _opened(oarlock.cached("Generating a graph", [_FORMAT, planted, held_out], [], build))
+
+
+def _file(folder: Path, split: str) -> Path:
+    return folder / f"{split}.edges"
+
+
+def _write(folder: Path, split: str, blocks: Iterable[Block]) -> None:
+    with _file(folder, split).open("wb") as file:
+        for block in blocks:
+            file.write(block.tobytes())
+
+
+def _finish(folder: Path, graph: Graph, held_out: float) -> None:
+    if held_out and not any(len(edges_of(folder, split)) for split in ("validation", "test")):
+        _hold_out(folder, held_out)
+    with _file(folder, "train").open("rb") as file:
+        (folder / _DIGEST).write_text(hashlib.file_digest(file, "sha256").hexdigest())
+    (folder / _DESCRIPTION).write_text(json.dumps(graph.as_data()))
+
+
+def _hold_out(folder: Path, fraction: float) -> None:
+    """The last edges move into the gaps, so that the file is not written again."""
+    edges = np.memmap(_file(folder, "train"), np.int64, "r+").reshape(-1, 3)
+    count = min(max(round(fraction * len(edges)), 1), MOST_HELD_OUT, len(edges) - 1)
+    chosen = np.random.default_rng(0).choice(len(edges), count, replace=False)
+    _write(folder, "validation", [edges[chosen]])
+    kept = len(edges) - count
+    edges[chosen[chosen < kept]] = edges[np.setdiff1d(np.arange(kept, len(edges)), chosen)]
+    del edges
+    os.truncate(_file(folder, "train"), kept * _EDGE_BYTES)
+
+
+def _opened(folder: Path) -> Graph:
+    return Graph.from_data(json.loads((folder / _DESCRIPTION).read_bytes()), folder)
+
+
+def digest_of_training(folder: Path) -> str:
+    return (folder / _DIGEST).read_text()
+
+
+def edges_of(folder: Path, split: str) -> Block:
+    file = _file(folder, split)
+    if not file.exists() or not file.stat().st_size:
+        return np.empty((0, 3), np.int64)
+    return np.asarray(np.memmap(file, np.int64, "r")).reshape(-1, 3)
+
+
+def blocks_of(folder: Path, split: str) -> Iterator[Block]:
+    """Read and not mapped, so that a pass over them leaves nothing resident."""
+    for start in range(0, len(edges_of(folder, split)), BLOCK):
+        block = np.fromfile(_file(folder, split), np.int64, 3 * BLOCK, offset=start * _EDGE_BYTES)
+        yield block.reshape(-1, 3)

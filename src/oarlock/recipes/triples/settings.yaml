@@ -1,0 +1,23 @@
+# ComplEx, on the train.txt, valid.txt and test.txt in data.path.
+model:
+  type: oarlock.graph:Embeddings
+  graph: ${facts.graph}
+  width: 256
+  scoring: complex
+  reciprocal: true
+  negatives: all
+  penalty: 0.02
+  init_std: 1e-3
+task:
+  type: oarlock.graph:PredictLinks
+  negatives: ${model.negatives}
+data:
+  train: {type: "oarlock.graph:Edges"}
+  validation:
+    type: oarlock.graph:HeldOut
+    graph: ${facts.graph}
+batch: {size: 512}
+epochs: 20
+optimizer: {type: adagrad, lr: 0.1}
+log: {every: 100}
+evaluate: {every: 500}

@@ -1,0 +1,1 @@
+"""Embeddings of a graph with several types of entity."""

@@ -1,0 +1,24 @@
+# TwHIN, on the typed edges in data.path, or else on a generated graph with planted communities.
+model:
+  type: oarlock.graph:Embeddings
+  graph: ${facts.graph}
+  width: 128
+  scoring: translation
+  negatives: both
+  init_std: 0.01
+task:
+  type: oarlock.graph:PredictLinks
+  negatives: ${model.negatives}
+  loss: logistic
+data:
+  train: {type: "oarlock.graph:Edges"}
+  validation:
+    type: oarlock.graph:HeldOut
+    graph: ${facts.graph}
+batch: {size: 1024}
+epochs: 5
+optimizer: {type: adagrad, lr: 0.01}
+tables:
+  - {optimizer: rowwise_adagrad, lr: 0.05}
+log: {every: 50}
+evaluate: {every: 1000}
