@@ -8,11 +8,13 @@ from oarlock.errors import InputError, OarlockError, import_extra
 if TYPE_CHECKING:
     from oarlock import nn
     from oarlock.checkpoint.hub import model_folder
+    from oarlock.checkpoint.row_ids import Ids
     from oarlock.data.cache import cached
     from oarlock.data.download import download
     from oarlock.data.mixture import Mixture
     from oarlock.engine.exporting import export
     from oarlock.engine.run import Run, train
+    from oarlock.engine.saved_weights import SavedWeights
     from oarlock.engine.step import Step
     from oarlock.metrics.own_loss import OwnLoss
     from oarlock.metrics.values import Mean, Sum
@@ -23,12 +25,14 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Context",
+    "Ids",
     "InputError",
     "Mean",
     "Mixture",
     "OarlockError",
     "OwnLoss",
     "Run",
+    "SavedWeights",
     "Schedule",
     "Step",
     "Sum",
@@ -47,10 +51,12 @@ __all__ = [
 # Imported on first use, so that `oarlock --help` and a mistake in the settings wait for no PyTorch.
 _HOMES = {
     "Context": "random.context",
+    "Ids": "checkpoint.row_ids",
     "Mean": "metrics.values",
     "Mixture": "data.mixture",
     "OwnLoss": "metrics.own_loss",
     "Run": "engine.run",
+    "SavedWeights": "engine.saved_weights",
     "Schedule": "optim.schedule",
     "Step": "engine.step",
     "Sum": "metrics.values",

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 
+from oarlock.checkpoint.staging import CHUNK_BYTES
 from oarlock.checkpoint.weights import INDEX, SINGLE_FILE, Weights
 from oarlock.durable import sync_file, sync_folder, write_flushed
 from oarlock.errors import InputError, OarlockError
@@ -114,9 +115,12 @@ def _write_files(
     ]
     files = dict(zip(numbered if len(shards) > 1 else [single_file], shards, strict=True))
     for file, names in files.items():
-        tensors = {name: _cast(name, weights.read(name), dtypes[name]) for name in names}
-        save_file(tensors, folder / file, notes)
-        del tensors
+        if any(sizes[name] > CHUNK_BYTES for name in names):
+            _save_by_blocks(weights, {name: dtypes[name] for name in names}, folder / file, notes)
+        else:
+            tensors = {name: _cast(name, weights.read(name), dtypes[name]) for name in names}
+            save_file(tensors, folder / file, notes)
+            del tensors
         (folder / file).chmod(folder.stat().st_mode & 0o666)  # The library makes it private.
         sync_file(folder / file)
     if len(shards) == 1:
@@ -125,6 +129,28 @@ def _write_files(
     index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
     write_flushed(folder / INDEX, [json.dumps(index, indent=2).encode()])
     return [*files, INDEX]
+
+
+def _save_by_blocks(
+    weights: Weights, dtypes: dict[str, torch.dtype], file: Path, notes: dict[str, str]
+) -> None:
+    """The library wants whole tensors, and a table may not fit. It still makes the header."""
+    empty = save({name: torch.empty(0, dtype=dtype) for name, dtype in dtypes.items()}, notes)
+    header, end = json.loads(empty[8:]), 0
+    names = sorted(dtypes, key=lambda name: -dtypes[name].itemsize)
+    for name in names:
+        form, start = weights.forms[name], end
+        end += form.numel() * dtypes[name].itemsize
+        header[name] |= {"shape": list(form.shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with file.open("wb") as opened:
+        opened.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            for _, rows in weights.blocks(name):
+                opened.write(
+                    _cast(name, rows, dtypes[name]).view(-1).view(torch.uint8).numpy().data
+                )
 
 
 def _cast(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 import abc
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -10,8 +10,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from oarlock.checkpoint.reader import Checkpoint
+from oarlock.checkpoint.staging import CHUNK_BYTES
 from oarlock.errors import InputError
-from oarlock.mesh.parts import Part
+from oarlock.mesh.parts import Part, Piece
 from oarlock.settings.schema import WeightsKind
 
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -27,6 +28,10 @@ class Weights(abc.ABC):
 
     def read_into(self, name: str, part: Part) -> None:
         part.copy_from(self.read(name))
+
+    def blocks(self, name: str) -> Iterator[tuple[int, Tensor]]:
+        """Its rows in order, each block with the number of its first."""
+        yield 0, self.read(name)
 
 
 class TensorWeights(Weights):
@@ -77,6 +82,22 @@ class CheckpointWeights(Weights):
 
     def read_into(self, name: str, part: Part) -> None:
         self._checkpoint.read_into(self._keys[name], part)
+
+    def rows(self, name: str, span: slice) -> Tensor:
+        form = self.forms[name]
+        rows = torch.empty_like(form[span], device="cpu")
+        offsets = (span.indices(len(form))[0], *[0] * (form.ndim - 1))
+        self.read_into(name, Part(tuple(form.shape), rows, [Piece(offsets, rows)]))
+        return rows
+
+    def blocks(self, name: str) -> Iterator[tuple[int, Tensor]]:
+        form = self.forms[name]
+        if form.nbytes <= CHUNK_BYTES:
+            yield 0, self.read(name)
+            return
+        length = max(1, CHUNK_BYTES // form[0].nbytes)
+        for first in range(0, len(form), length):
+            yield first, self.rows(name, slice(first, first + length))
 
 
 class SafetensorsWeights(Weights):

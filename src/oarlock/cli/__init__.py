@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from oarlock.cli import check, eval, export, generate, predict, prepare, samples, train
+from oarlock.cli import check, eval, export, generate, neighbours, predict, prepare, samples, train
 from oarlock.errors import InputError, OarlockError, suggest
 
 _COMMANDS = {
@@ -15,6 +15,7 @@ _COMMANDS = {
     "eval": eval,
     "predict": predict,
     "generate": generate,
+    "neighbours": neighbours,
     "export": export,
     "prepare": prepare,
     "samples": samples,

@@ -1,6 +1,5 @@
 """Exports the weights of a checkpoint, or of a model in training."""
 
-import functools
 import json
 import logging
 import os
@@ -16,6 +15,7 @@ from oarlock.checkpoint.adapters import PEFT_CONFIG, PEFT_FILE, MergedWeights, a
 from oarlock.checkpoint.export import SHARD_BYTES, write_export
 from oarlock.checkpoint.portable import Portable, rules_of
 from oarlock.checkpoint.reader import Checkpoint
+from oarlock.checkpoint.row_ids import write_parquet
 from oarlock.checkpoint.saver import Saver
 from oarlock.checkpoint.snapshot import Snapshot
 from oarlock.checkpoint.storage import open_store
@@ -117,7 +117,7 @@ def export(
         if adapter:
             _write_adapter(source, checkpoint, Path(to), dtype, portable, weight_map)
         else:
-            _write(source, checkpoint, Path(to), dtype, portable, weight_map, shard_bytes)
+            _write(source, checkpoint, Path(to), dtype, portable, plain, weight_map, shard_bytes)
     return checkpoint.step
 
 
@@ -146,21 +146,28 @@ def _write(
     to: Path,
     dtype: torch.dtype | None,
     portable: Portable | None,
+    plain: bool,
     weight_map: Sequence[WeightRule] = (),
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
-    names, write_files = checkpoint.run["names"], None
+    names = checkpoint.run["names"]
     if lost := [name for name in names if name not in source.forms]:
         log.warning("Left out, because safetensors holds only tensors: %s", listing(lost))
     if lora := checkpoint.run.get("lora"):
         source = MergedWeights(source, lora["layers"])
+    unmapped = source
     if weight_map:
         source = MappedWeights(source, weight_map, to_model=False)
     elif portable is not None:
         source = portable.mapped(source, names)
-        floating = (form.dtype for form in source.forms.values() if form.is_floating_point())
-        written = dtype or next(floating, torch.float32)
-        write_files = functools.partial(portable.write_files, dtype=written)
+
+    def write_files(folder: Path) -> None:
+        if portable is not None:
+            floating = (form.dtype for form in source.forms.values() if form.is_floating_point())
+            portable.write_files(folder, dtype or next(floating, torch.float32))
+        if not plain:
+            write_parquet(checkpoint, unmapped, folder, dtype)
+
     write_export(source, to, checkpoint.step, dtype, shard_bytes, write_files)
 
 
@@ -178,7 +185,7 @@ def export_live(
         with mesh.together():
             if mesh.is_main:
                 with SavedRun(scratch).open(step) as checkpoint:
-                    _write(CheckpointWeights(checkpoint), checkpoint, to, dtype, portable)
+                    _write(CheckpointWeights(checkpoint), checkpoint, to, dtype, portable, plain)
     finally:
         if mesh.is_main:
             shutil.rmtree(scratch, ignore_errors=True)

@@ -1,5 +1,6 @@
 """The model's weights and buffers, into a snapshot and out of a checkpoint."""
 
+import json
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from oarlock import compat
+from oarlock.checkpoint import row_ids
 from oarlock.checkpoint.portable import is_portable
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.snapshot import Snapshot
@@ -44,6 +46,11 @@ class ModelState:
         """`base` is where the starting weights come from."""
         self._module, self.names = module, first_names(module.state_dict(keep_vars=True).items())
         self._lora = _describe_lora(module, base)
+        self.row_ids = row_ids.row_ids_of(module)
+        try:
+            self._notes = json.loads(json.dumps(getattr(module, "checkpoint_notes", None)))
+        except TypeError as error:
+            raise InputError(f"model: checkpoint_notes should be plain data. {error}.") from None
 
     def note_start(self) -> None:
         self._as_built = {n: Stamp(b) for n, b in self._unlisted_buffers().items()}
@@ -65,7 +72,8 @@ class ModelState:
     def capture(self, snapshot: Snapshot, leave_out: Collection[str] = ()) -> None:
         snapshot.run["names"] = dict(self.names)
         snapshot.run["portable"] = is_portable(self._module)
-        snapshot.run["lora"] = self._lora
+        snapshot.run["lora"], snapshot.run["notes"] = self._lora, self._notes
+        row_ids.capture(self.row_ids, snapshot)
         for name, value in self.entries().items():
             if name in leave_out:
                 continue
@@ -90,7 +98,7 @@ class ModelState:
             stored = checkpoint.tensors.get(MODEL + name)
             if stored and isinstance(value, nn.Parameter) and stored.shape != value.shape:
                 found.append(f"{name} was {list(stored.shape)}, and is {list(value.shape)}")
-        return found
+        return found or row_ids.differences(self.row_ids, checkpoint)
 
     @torch.no_grad()
     def restore(

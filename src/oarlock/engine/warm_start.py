@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from oarlock.checkpoint import row_ids
 from oarlock.checkpoint.adapters import MergedWeights, is_adapters
 from oarlock.checkpoint.hub import model_folder
 from oarlock.checkpoint.manifest import Damaged
@@ -135,6 +136,11 @@ class WarmStart:
             )
         if missing and extra and (hint := suggest(missing[0], extra)).startswith("Did"):
             problems.append(f"A weight_map can rename them. For '{missing[0]}': {hint}")
+        if self._checkpoint and not self._settings.weight_map:
+            taken = {n: i for n, i in state.row_ids.items() if n in sources and n not in misshapen}
+            with self._named():
+                moved = row_ids.differences(taken, self._checkpoint)
+            problems += [f"There, {found}. Leave it out with init_from.only." for found in moved]
         if problems:
             lines = "".join(f"\n  {problem}" for problem in problems)
             raise InputError(f"init_from: {given.path} does not fit the model.{lines}")

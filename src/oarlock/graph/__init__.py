@@ -3,7 +3,8 @@
 from oarlock.graph.edges import Edges
 from oarlock.graph.held_out import HeldOut
 from oarlock.graph.model import Embeddings
+from oarlock.graph.nearest import neighbours
 from oarlock.graph.schema import Graph, Relation
 from oarlock.graph.task import PredictLinks
 
-__all__ = ["Edges", "Embeddings", "Graph", "HeldOut", "PredictLinks", "Relation"]
+__all__ = ["Edges", "Embeddings", "Graph", "HeldOut", "PredictLinks", "Relation", "neighbours"]

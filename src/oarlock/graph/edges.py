@@ -1,6 +1,7 @@
 """The edges that a run trains on."""
 
 import functools
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -16,6 +17,8 @@ from oarlock.graph.numbering import Block
 from oarlock.graph.planted import Planted
 from oarlock.graph.schema import Declared, Graph
 
+log = logging.getLogger(__name__)
+
 
 class Split:
     """A prepared graph's edges, as batches of `lhs`, `rel` and `rhs`."""
@@ -30,9 +33,8 @@ class Split:
         return preparation.edges_of(self._folder, self._split)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A data worker maps the files itself."""
-        mapped = functools.cached_property
-        return {n: v for n, v in vars(self).items() if type(getattr(type(self), n, 0)) != mapped}
+        """Without the cached properties: a data worker maps the files itself."""
+        return {name: value for name, value in vars(self).items() if not hasattr(type(self), name)}
 
     def __len__(self) -> int:
         return len(self._edges)
@@ -71,10 +73,6 @@ class Edges(Split):
     ) -> None:
         if not 0 <= held_out < 1:
             raise oarlock.InputError(f"held_out is {held_out}. Give a share from 0 to below 1.")
-        if columns is not None and (len(columns) not in (2, 3) or header is False):
-            raise oarlock.InputError(
-                "columns names a header's source, relation and target, or its source and target."
-            )
         if path is None:
             if any(value is not None for value in (entities, relations, columns, header, ids)):
                 raise oarlock.InputError("data.path is missing: say where the edges are.")
@@ -83,8 +81,13 @@ class Edges(Split):
             raise oarlock.InputError("planted has no effect, because data.path gives the edges.")
         else:
             declared, layout = Declared.checked(entities, relations), Layout(columns, header)
+            layout.check()
             graph = preparation.from_files(path, declared, layout, ids, held_out)
         super().__init__(graph, "train")
+        sizes = ", ".join(f"{name} {rows:,}" for name, rows in graph.entities.items())
+        log.info(
+            "Graph   edges %s; relations %d; %s", f"{len(self):,}", len(graph.relations), sizes
+        )
         self.facts = {"graph": graph}
         self.fingerprint = preparation.digest_of_training(self._folder)
 

@@ -14,6 +14,10 @@ from oarlock.text.readers import Record, Watcher, files_in, format_of, read_reco
 log = logging.getLogger(__name__)
 
 SPLITS = ("train", "validation", "test")
+COLUMNS_HINT = (
+    "Name a header's columns as in data.train.columns=[user,action,item], or give the order of "
+    "others as in data.train.header=false data.train.columns=[lhs,rhs,rel,time]."
+)
 
 _FIELDS = ("lhs", "rel", "rhs")
 _ENDS = [
@@ -34,6 +38,22 @@ class Layout(NamedTuple):
 
     columns: Sequence[str] | None
     header: bool | None
+
+    @property
+    def gives_order(self) -> bool:
+        """Whether `columns` says what each column is, in files that have no header."""
+        return self.columns is not None and self.header is False
+
+    def check(self) -> None:
+        columns = self.columns or _FIELDS
+        if self.gives_order and not {"lhs", "rhs"} <= set(columns):
+            raise oarlock.InputError(
+                "Without a header, columns lists them all in order, as in [lhs, rhs, rel, time]."
+            )
+        if len(set(columns)) < len(columns) or not (self.gives_order or len(columns) in (2, 3)):
+            raise oarlock.InputError(
+                "columns names the source, the relation if there is one, and the target, each once."
+            )
 
     def choices(self) -> list[Sequence[str]]:
         """Those with a relation come first."""
@@ -82,10 +102,12 @@ class Named(NamedTuple):
 
 
 def named_edges(path: Path, layout: Layout, watcher: Watcher) -> Iterator[Named]:
+    fields = [f for f in _FIELDS if f in (layout.columns or ())] if layout.gives_order else None
     for record in _records(path, layout, watcher):
-        names = [record.text(field).strip() for field in record.values]
+        fields = fields or list(record.values)
+        names = [record.text(field).strip() for field in fields]
         if not all(names):
-            raise record.error(f"'{list(record.values)[names.index('')]}' is empty")
+            raise record.error(f"'{fields[names.index('')]}' is empty")
         yield Named(names[0], names[1] if len(names) == 3 else None, names[-1], record)
 
 
@@ -95,7 +117,9 @@ def _records(path: Path, layout: Layout, watcher: Watcher) -> Iterator[Record]:
     forms: list[tuple[list[Sequence[str]], bool]] = []
     if layout.header is not False or has_names:
         forms.append((layout.choices(), True))
-    if not layout.header and not has_names:
+    if layout.gives_order and not has_names:
+        forms.append((layout.choices(), False))
+    elif not layout.header and not has_names and layout.columns is None:
         forms += [([fields], False) for fields in (_FIELDS, _FIELDS[::2])]
     errors = []
     for choices, header in forms:
@@ -108,6 +132,3 @@ def _records(path: Path, layout: Layout, watcher: Watcher) -> Iterator[Record]:
     if layout.columns is None and "there is no field" in cause:
         cause = f"{path} has no fields lhs, rel, rhs. {cause[cause.rindex('It has') :]}"
     raise oarlock.InputError(f"{cause} {COLUMNS_HINT}")
-
-
-COLUMNS_HINT = "To name the columns of a header, add data.train.columns=[source,relation,target]."

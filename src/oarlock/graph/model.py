@@ -1,5 +1,6 @@
 """A table for each type of entity, and a vector for each relation."""
 
+from dataclasses import asdict
 from typing import Any, Literal
 
 import torch
@@ -16,6 +17,10 @@ Negatives = Literal["batch", "uniform", "both", "all"]
 ENDS = ("lhs", "rhs")
 
 _TRANSE_MARGIN = 6.0
+
+
+def table_name(entity_type: str) -> str:
+    return f"entities.{entity_type}.weight"
 
 
 class Embeddings(nn.Module):
@@ -68,6 +73,15 @@ class Embeddings(nn.Module):
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.relations, std=self.init_std)
+
+    def row_ids(self) -> dict[str, Any]:
+        ids, names = self.graph.ids(), [relation.name for relation in self.graph.relations]
+        names += [f"{name} (inverse)" for name in names] * self.scoring.reciprocal
+        return {table_name(n): ids.get(n) for n in self.graph.entities} | {"relations": names}
+
+    @property
+    def checkpoint_notes(self) -> dict[str, Any]:
+        return {"graph": self.graph.as_data(), "scoring": asdict(self.scoring)}
 
     def _tables(self) -> list[Table]:
         return [table for table in self.entities.children() if isinstance(table, Table)]

@@ -18,6 +18,7 @@ Block = NDArray[np.int64]
 
 BLOCK = 1 << 18
 _ONLY_RELATION = "edge"
+_TEXT_HINT = "If the ids are not row numbers, add data.train.ids=text"
 _MOST_ROWS_FOR_AN_EDGE = 100
 _EDGES_TO_TELL_A_HEADER = 8
 
@@ -68,6 +69,8 @@ class ByName(_Numbering):
         first = next(edges, None)
         if first is None:
             return
+        if first.rel is None and self._declared.relations is None and self._layout.columns is None:
+            watcher.warn(f"{path} has no column of relations, so its edges are all of one.")
         numbered = (
             self._edge(edge, is_training, first) for edge in itertools.chain([first], edges)
         )
@@ -139,7 +142,7 @@ class ByRow(_Numbering):
             if (is_stray := (rows < 0) | (rows >= self._limits[types])).any():
                 kind = self._types[types[is_stray][0]]
                 size = self._declared.entities[kind]
-                span = f"has rows 0 to {size - 1:,}" if size else "has rows from 0"
+                span = f"has rows 0 to {size - 1:,}" if size else f"has no such row. {_TEXT_HINT}"
                 raise place.error(is_stray, f"'{name}' is {rows[is_stray][0]}, but {kind} {span}")
             block[:, 2 * side] = rows
             np.maximum.at(self._largest, types, block[:, 2 * side])
@@ -178,8 +181,8 @@ class ByRow(_Numbering):
         ):
             if rows is None and largest > max(_MOST_ROWS_FOR_AN_EDGE * edges, 2**20):
                 raise oarlock.InputError(
-                    f"The ids of {name} reach {largest:,} in {edges:,} edges. If they are not row "
-                    f"numbers, add data.train.ids=text. If they are, give the table's size, as in "
+                    f"The ids of {name} reach {largest:,} in {edges:,} edges. {_TEXT_HINT}. "
+                    "If they are, give the table's size, as in "
                     f"data.train.entities={{{name}: {largest + 1}}}."
                 )
             sizes[name] = rows or largest + 1

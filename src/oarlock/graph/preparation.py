@@ -13,7 +13,7 @@ import oarlock
 from oarlock.graph.files import Layout, find_splits
 from oarlock.graph.numbering import BLOCK, Block, ByName, ByRow, has_row_numbers
 from oarlock.graph.planted import Planted
-from oarlock.graph.schema import Declared, Graph, Ids, ids_file
+from oarlock.graph.schema import Declared, Graph, ids_file
 from oarlock.text.readers import Watcher
 
 _FORMAT = "edges 1"
@@ -40,7 +40,7 @@ def from_files(
             if not (edges := len(edges_of(folder, "train"))):
                 raise oarlock.InputError(f"{paths[0]} has no edges.")
         for number, names in enumerate(numbering.ids.values()):
-            for part, array in Ids.of(names)._asdict().items():
+            for part, array in oarlock.Ids.of(names)._asdict().items():
                 np.save(ids_file(folder, number, part), array)
         _finish(folder, numbering.graph(edges), held_out)
 

@@ -1,7 +1,7 @@
 """A graph's entity types and relations, and the ids that its entities had in the user's files."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import oarlock
+from oarlock import Ids
 
 ONLY_TYPE = "entity"
 
@@ -18,29 +19,6 @@ class Relation(NamedTuple):
     name: str
     lhs: str
     rhs: str
-
-
-class Ids(NamedTuple):
-    """A text for each row, laid out as Arrow does."""
-
-    text: NDArray[np.uint8]
-    offsets: NDArray[np.int64]
-
-    @classmethod
-    def of(cls, names: Iterable[str]) -> "Ids":
-        encoded = [name.encode() for name in names]
-        offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
-        return cls(np.frombuffer(b"".join(encoded), np.uint8), offsets)
-
-    def at(self, row: int) -> str:
-        return self.text[self.offsets[row] : self.offsets[row + 1]].tobytes().decode()
-
-    def row_of(self, name: str) -> int | None:
-        wanted = name.encode(errors="replace")
-        rows = np.flatnonzero(np.diff(self.offsets) == len(wanted))
-        for place, byte in enumerate(wanted):
-            rows = rows[self.text[self.offsets[rows] + place] == byte]
-        return int(rows[0]) if len(rows) else None
 
 
 @dataclass(frozen=True)

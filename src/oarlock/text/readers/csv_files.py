@@ -84,6 +84,17 @@ def _find_header(lines: _Lines, wanted: Wanted, watcher: Watcher) -> tuple[list[
     raise wanted.missing(names, f"{lines.path}, line 1")
 
 
+def _find_delimiter(lines: _Lines, width: int, watcher: Watcher) -> str:
+    """For a file with no header, by its first row. Comments above that are passed over."""
+    while lines.ahead and (not lines.ahead[0].strip() or lines.ahead[0][:2] in ("# ", "#")):
+        if line := next(lines).strip():
+            watcher.warn(f"{lines.path}: the comment {line!r:.60} was left out.")
+    first = lines.ahead[0] if lines.ahead else ""
+    present = ["\t"] if "\t" in first else [d for d in _DELIMITERS if d in first] or [" "]
+    fits = (d for d in present if len(_cells(first.rstrip(d + " "), d)) == width)
+    return next(fits, present[0])
+
+
 def csv_records(path: Path, wanted: Wanted, watcher: Watcher, header: bool) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MOST_CHARACTERS))
     lines = _Lines(path, watcher)
@@ -94,12 +105,11 @@ def csv_records(path: Path, wanted: Wanted, watcher: Watcher, header: bool) -> I
         names, delimiter = _find_header(lines, wanted, watcher)
     else:
         names = list(wanted.choices[0])
-        fits = (d for d in _DELIMITERS if len(_cells(first or "", d)) == len(names))
-        delimiter = next(fits, "\t")
+        delimiter = _find_delimiter(lines, len(names), watcher)
     places = wanted.places(names, f"{path}, line {len(lines.taken)}")
     width = max(n for n, name in enumerate(names) if name.strip()) + 1
     # Only the header can show that a space after each delimiter is no part of the text.
-    is_spaced = header and f"{delimiter} " in lines.taken[-1]
+    is_spaced = delimiter == " " or (header and f"{delimiter} " in lines.taken[-1])
     for line, row in _rows(lines, delimiter, is_spaced):
         if len(row) < width or any(map(str.strip, row[len(names) :])):
             raise oarlock.InputError(

@@ -1,0 +1,140 @@
+"""A small typed graph in files, and graph embeddings written densely, one edge at a time."""
+
+import pyarrow
+import pyarrow.parquet
+import torch
+import torch.nn.functional as F
+
+from oarlock.graph import Embeddings
+
+ENTITIES = {"user": 7, "film": 5, "genre": 2}
+RELATIONS = [
+    {"name": "follows", "lhs": "user", "rhs": "user"},
+    {"name": "likes", "lhs": "user", "rhs": "film"},
+    {"name": "is", "lhs": "film", "rhs": "genre"},
+]
+SCHEMA = {"entities": ENTITIES, "relations": RELATIONS}
+
+
+def typed_edges(count, seed):
+    """Only the last has a genre, so most ranks never ask for one."""
+    draws, edges = torch.Generator().manual_seed(seed), []
+    for number in range(count):
+        rel = 2 if number == count - 1 else int(torch.randint(2, (), generator=draws))
+        sizes = (ENTITIES[RELATIONS[rel][end]] for end in ("lhs", "rhs"))
+        lhs, rhs = (int(torch.randint(size, (), generator=draws)) for size in sizes)
+        edges.append((lhs, rel, rhs))
+    return edges
+
+
+SPLITS = {"train": typed_edges(36, 0), "valid": typed_edges(17, 1), "test": typed_edges(9, 2)}
+
+
+def write_parquet(file, edges, names=("lhs", "rel", "rhs"), **options):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    columns = dict(zip(names, map(list, zip(*edges, strict=True)), strict=True))
+    pyarrow.parquet.write_table(pyarrow.table(columns), file, **options)
+    return file
+
+
+def write_splits(folder):
+    for name, edges in SPLITS.items():
+        write_parquet(folder / f"{name}.parquet", edges)
+    return folder
+
+
+class Noting(Embeddings):
+    """Leaves its uniform draws in a folder, by the edge's position."""
+
+    folder = None
+
+    def _ends(self, ids, rel, context):
+        ends = super()._ends(ids, rel, context)
+        if self.draws and context.mode == "train":
+            for n, position in enumerate(context.positions.tolist()):
+                drawn = {name: end["drawn_ids"][n].tolist() for name, end in ends.items()}
+                torch.save(drawn, self.folder / f"{position}.pt")
+        return ends
+
+
+def noting(folder, **arguments):
+    model = Noting(**arguments)
+    model.folder = folder
+    return model
+
+
+def score(weights, edge, end, scoring="translation", reciprocal=False, margin=6.0, **_):
+    """As the papers write it. `end` is the one that is asked for."""
+    lhs, rel, rhs = edge
+    source = weights[f"entities.{RELATIONS[rel]['lhs']}.weight"][lhs]
+    target = weights[f"entities.{RELATIONS[rel]['rhs']}.weight"][rhs]
+    if reciprocal and end == "lhs":
+        source, rel, target = target, rel + len(RELATIONS), source
+    vector = weights["relations"][rel]
+    if scoring == "translation":
+        return (source + vector) @ target
+    if scoring == "transe":
+        return margin - (source + vector - target).norm()
+    if scoring == "distmult":
+        return (source * vector * target).sum()
+    source, vector, target = (torch.complex(*row.chunk(2)) for row in (source, vector, target))
+    return (source * vector * target.conj()).sum().real
+
+
+def replaced(edge, end, entity):
+    return (entity, *edge[1:]) if end == "lhs" else (*edge[:2], entity)
+
+
+def _own(edge, end):
+    return edge[0 if end == "lhs" else 2]
+
+
+def _negatives(edge, end, chunk, negatives):
+    """`chunk` has pairs of an edge and its draws."""
+    kind = RELATIONS[edge[1]][end]
+    if negatives == "all":
+        found = range(ENTITIES[kind])
+    else:
+        alike = [(other, drawn) for other, drawn in chunk if RELATIONS[other[1]][end] == kind]
+        found = [_own(other, end) for other, _ in alike] * (negatives != "uniform")
+        found += [n for _, drawn in alike for n in drawn[end]] if negatives != "batch" else []
+    return [entity for entity in found if entity != _own(edge, end)]
+
+
+def _penalty(weights, edge, end, scoring="translation", reciprocal=False, **_):
+    lhs, rel, rhs = edge
+    rows = [
+        weights[f"entities.{RELATIONS[rel]['lhs']}.weight"][lhs],
+        weights["relations"][rel + len(RELATIONS) * (reciprocal and end == "lhs")],
+        weights[f"entities.{RELATIONS[rel]['rhs']}.weight"][rhs],
+    ]
+    rows = [torch.complex(*row.chunk(2)) if scoring == "complex" else row for row in rows]
+    return sum((row.abs() ** 3).sum() for row in rows)
+
+
+def dense_loss(weights, edges, draws, model, loss, chunk):
+    terms, pairs = [], list(zip(edges, draws, strict=True))
+    for number, edge in enumerate(edges):
+        for end in ("lhs", "rhs"):
+            mates = pairs[number // chunk * chunk :][:chunk]
+            entities = [_own(edge, end), *_negatives(edge, end, mates, model["negatives"])]
+            scores = torch.stack(
+                [score(weights, replaced(edge, end, n), end, **model) for n in entities]
+            )
+            if loss == "softmax":
+                term = F.cross_entropy(scores, torch.tensor(0))
+            else:
+                others = len(entities) - 1
+                labels = scores.new_tensor([1] + [0] * others)
+                shares = scores.new_tensor([bool(others) / 2] + [0.5 / (others or 1)] * others)
+                term = F.binary_cross_entropy_with_logits(scores, labels, shares, reduction="sum")
+            terms.append(term + model.get("penalty", 0) * _penalty(weights, edge, end, **model))
+    return torch.stack(terms).mean()
+
+
+def dense_standings(weights, edge, end, known, model):
+    """The answer's rank, and the share of its rivals that it beats."""
+    kind, own = RELATIONS[edge[1]][end], score(weights, edge, end, **model)
+    others = {replaced(edge, end, n) for n in range(ENTITIES[kind])} - known - {edge}
+    lost = sum((own < (s := score(weights, o, end, **model))) + (own == s) / 2 for o in others)
+    return 1 + float(lost), 1 - float(lost) / len(others) if others else 1
