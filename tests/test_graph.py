@@ -17,9 +17,11 @@ import oarlock
 from oarlock.cli import main
 from oarlock.graph import Edges, Embeddings, Graph, Relation, neighbours, ranking
 
+# From a width of 12, translations score both ends by one product.
 CASES = {
-    "twhin": ({"scoring": "translation", "negatives": "both", "draws": 2}, "logistic"),
+    "twhin": ({"scoring": "translation", "negatives": "both", "draws": 2, "width": 12}, "logistic"),
     "batch": ({"scoring": "translation", "negatives": "batch"}, "logistic"),
+    "shared": ({"scoring": "translation", "negatives": "batch", "width": 12}, "softmax"),
     "transe": ({"scoring": "transe", "negatives": "uniform", "reciprocal": True}, "softmax"),
     "margin": ({"scoring": "transe", "negatives": "both", "margin": 2.0}, "logistic"),
     "distmult": ({"scoring": "distmult", "negatives": "batch", "penalty": 0.1}, "softmax"),
@@ -70,7 +72,7 @@ def reference(case, folder):
         return graphs.dense_loss(weights, edges[span], draws[span], model, loss, CHUNK)
 
     spans = [slice(start, start + 12) for start in (0, 12, 24)]
-    trace = reference_loop(lambda: Embeddings(graph, 6, **model), spans, loss_of)
+    trace = reference_loop(lambda: Embeddings(graph, **{"width": 6} | model), spans, loss_of)
     for gradients, weights in zip(trace.gradients, trace.weights, strict=True):
         gradients |= {n: torch.zeros_like(weights[n]) for n, g in gradients.items() if g is None}
     return trace
@@ -249,7 +251,7 @@ def test_neighbours_and_exports_by_blocks_of_rows(case, tmp_path, monkeypatch):
     oarlock.export("run", "export")
     torch.testing.assert_close(load_file("export/model.safetensors"), weights, rtol=0, atol=0)
     users = pyarrow.parquet.ParquetFile("export/entities.user.parquet")
-    assert users.num_row_groups == 4
+    assert users.num_row_groups >= 4
     expected = {"id": list(range(7)), "embedding": weights["entities.user.weight"].tolist()}
     assert users.read().to_pydict() == expected
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pyarrow
 import pytest
+from support import graphs
 
 import oarlock
 from oarlock.graph import Edges, HeldOut, numbering, preparation
-from support import graphs
 
 EDGES = [("007", "knows", "NA"), ("NA", "knows", "1e3"), ("1e3", "is in", "New York")]
 

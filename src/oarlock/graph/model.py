@@ -10,7 +10,7 @@ import oarlock
 from oarlock.graph import scoring as scorings
 from oarlock.graph.ranking import Questions, normalisers, standings
 from oarlock.graph.schema import Graph
-from oarlock.graph.scoring import Scoring
+from oarlock.graph.scoring import Scoring, paired
 from oarlock.nn import Table
 
 Negatives = Literal["batch", "uniform", "both", "all"]
@@ -58,6 +58,8 @@ class Embeddings(nn.Module):
         self.graph, self.scoring = graph, Scoring(scoring, reciprocal, margin)
         self.negatives, self.draws = negatives, (draws or 1) * is_drawing
         self.penalty, self.penalty_power = penalty, penalty_power
+        is_from_batch, are_few = negatives in ("batch", "both"), 4 * len(graph.relations) <= width
+        self._shares_products = self.scoring.only_shifts and is_from_batch and are_few
         self.entities = nn.Module()
         for name, rows in graph.entities.items():
             if hasattr(self.entities, name):
@@ -108,10 +110,9 @@ class Embeddings(nn.Module):
     ) -> dict[str, Any]:
         ends = self._ends({"lhs": lhs, "rhs": rhs}, rel, context)
         vectors = self.scoring.vectors(self.relations, rel)
-        for name, other in zip(ENDS, ENDS[::-1], strict=True):
-            query, bias = self.scoring.query(ends[other]["answer"], vectors[name], name)
-            ends[name] |= {"query": query, "bias": bias}
+        self._ask(ends, vectors, rel)
         output: dict[str, Any] = {**ends, "is_distance": self.scoring.is_distance}
+        output["sizes"] = dict(self.graph.entities)
         if self.penalty:
             output["penalty"] = self._penalty(ends, vectors)
         if self.negatives == "all":
@@ -139,6 +140,23 @@ class Embeddings(nn.Module):
         for (end, key, some), part in zip(wanted, parts, strict=True):
             end[key] = part.view(*some.shape, -1)
         return ends
+
+    def _ask(
+        self, ends: dict[str, dict[str, Tensor]], vectors: dict[str, Tensor], rel: Tensor
+    ) -> None:
+        """Gives each end its query, that query's bias, and the edge's score."""
+        scoring, lhs, rhs = self.scoring, ends["lhs"], ends["rhs"]
+        rhs["query"], rhs["bias"] = scoring.query(lhs["answer"], vectors["rhs"], "rhs")
+        if self._shares_products:
+            with torch.autocast(rel.device.type, enabled=False):
+                shifts = rhs["answer"] @ self.relations.T
+            bias = shifts.gather(1, rel[:, None])[:, 0]
+            lhs |= {"query": rhs["answer"], "bias": bias, "shifts": shifts, "rel": rel}
+        else:
+            lhs["query"], lhs["bias"] = scoring.query(rhs["answer"], vectors["lhs"], "lhs")
+        for end in (rhs, lhs) if scoring.reciprocal else (rhs,):
+            end["score"] = paired(end["query"], end["answer"], scoring.is_distance) + end["bias"]
+        lhs.setdefault("score", rhs["score"])
 
     def _penalty(self, ends: dict[str, dict[str, Tensor]], vectors: dict[str, Tensor]) -> Tensor:
         lhs, rhs = (self.scoring.size(ends[name]["answer"], self.penalty_power) for name in ENDS)

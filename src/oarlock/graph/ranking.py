@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from oarlock.graph.scoring import crossed
+from oarlock.graph.sums import logsumexp
 from oarlock.nn import Table
 
 _BLOCK = 2048
@@ -42,7 +43,7 @@ def normalisers(tables: Sequence[Table], asked: Questions) -> Tensor:
         (mine,) = (asked.types == number).nonzero(as_tuple=True)
         queries = asked.queries.index_select(0, mine)
         parts = [
-            crossed(queries, table(ids), asked.is_distance).logsumexp(-1)
+            logsumexp(crossed(queries, table(ids), asked.is_distance))
             for ids in _blocks(table, None, queries.device)
         ]
         found = found.index_copy(0, mine, torch.stack(parts).logsumexp(0))

@@ -24,6 +24,11 @@ class Scoring:
     def is_distance(self) -> bool:
         return self.name == "transe"
 
+    @property
+    def only_shifts(self) -> bool:
+        """Whether the relation adds the same to an edge's score whichever its source is."""
+        return self.name == "translation" and not self.reciprocal
+
     def vectors(self, relations: Tensor, rel: Tensor) -> dict[str, Tensor]:
         """For each end that is asked for, the edges' rows of `relations`."""
         forth = relations.index_select(0, rel)

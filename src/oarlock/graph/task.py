@@ -4,14 +4,11 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import oarlock
 from oarlock.graph.model import ENDS, Negatives
-from oarlock.graph.scoring import crossed, paired
-
-End = Mapping[str, Tensor]
+from oarlock.graph.negatives import End, Pool, barred, from_batch, from_draws, logistic, softmax
 
 _CHUNK = 128
 
@@ -33,7 +30,8 @@ class PredictLinks:
             )
         if chunk is not None and chunk < 1 + (negatives == "batch"):
             raise oarlock.InputError(f"A chunk of {chunk} leaves an edge no negative.")
-        self._negatives, self._loss, self._unseen = negatives, loss, unseen
+        self._negatives, self._unseen = negatives, unseen
+        self._loss = softmax if loss == "softmax" else logistic
         self.coupled = 1 if negatives == "all" else chunk or _CHUNK
 
     def __call__(self, output: Mapping[str, Any], batch: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -41,53 +39,45 @@ class PredictLinks:
         given = "normaliser" in ends[0], "drawn" in ends[0]
         if given != (self._negatives == "all", self._negatives in ("uniform", "both")):
             raise oarlock.InputError(f"task.negatives is {self._negatives}, unlike the model's.")
-        lhs, rhs = (self._losses(end, output["is_distance"]) for end in ends)
-        losses = {"loss": (lhs + rhs) / 2}
+        losses = {"loss": self._losses(output)}
         if "penalty" in output:
             losses = {"loss": losses["loss"] + output["penalty"], "penalty": output["penalty"]}
         if "wins" not in ends[0]:
             means = {name: oarlock.Mean(each.sum(), len(each)) for name, each in losses.items()}
-            return means | {"edges": oarlock.Sum(len(lhs), rate=True)}
-        is_seen = ~batch.get("unseen", torch.zeros_like(lhs, dtype=torch.bool))
+            return means | {"edges": oarlock.Sum(len(losses["loss"]), rate=True)}
+        is_seen = ~_unseen(batch)
         means = {n: oarlock.Mean(each[is_seen].sum(), is_seen.sum()) for n, each in losses.items()}
         return means | self._metrics(ends, is_seen, "sampled_" * ("candidates" in batch))
 
-    def _losses(self, end: End, is_distance: bool) -> Tensor:
-        positive = paired(end["query"], end["answer"], is_distance)
+    def _losses(self, output: Mapping[str, Any]) -> Tensor:
+        """Each edge's, as the mean over its two ends."""
+        ends = [output[name] for name in ENDS]
         if self._negatives == "all":
-            return end["normaliser"] - positive
-        # Only the last chunk of a validation set can be short.
-        end, whole = {**end, "positive": positive}, len(positive) // self.coupled * self.coupled
-        if whole in (0, len(positive)):
-            return self._within_chunks(end, is_distance)
-        parts = (
-            {n: t[span] for n, t in end.items()} for span in (slice(whole), slice(whole, None))
-        )
-        return torch.cat([self._within_chunks(part, is_distance) for part in parts])
+            lhs, rhs = (end["normaliser"] + end["bias"] - end["score"] for end in ends)
+            return (lhs + rhs) / 2
+        whole, rest = divmod(len(ends[0]["id"]), self.coupled)
+        if not (whole and rest):
+            return self._within_chunks(ends, output)
+        # Only the last chunk of a validation set is short.
+        spans = slice(-rest), slice(-rest, None)
+        parts = ([{n: t[span] for n, t in end.items()} for end in ends] for span in spans)
+        return torch.cat([self._within_chunks(part, output) for part in parts])
 
-    def _within_chunks(self, end: End, is_distance: bool) -> Tensor:
-        size = min(self.coupled, len(end["id"]))
-        end = {name: tensor.unflatten(0, (-1, size)) for name, tensor in end.items()}
-        pools = [(end["answer"], end["id"], end["type"])] * (self._negatives != "uniform")
-        if "drawn" in end:
-            types = end["type"].repeat_interleave(end["drawn"].shape[2], 1)
-            pools.append((end["drawn"].flatten(1, 2), end["drawn_ids"].flatten(1), types))
-        rows, ids, types = (
-            torch.cat(p, 1) if len(p) > 1 else p[0] for p in zip(*pools, strict=True)
+    def _within_chunks(self, ends: list[End], output: Mapping[str, Any]) -> Tensor:
+        shape = -1, min(self.coupled, len(ends[0]["id"]))
+        ends = [{name: tensor.unflatten(0, shape) for name, tensor in e.items()} for e in ends]
+        pools: list[list[Pool]] = [[], []]
+        if self._negatives != "uniform":
+            for found, pool in zip(pools, from_batch(*ends, output["is_distance"]), strict=True):
+                found.append(pool)
+        if self._negatives != "batch":
+            for found, end in zip(pools, ends, strict=True):
+                found.append(from_draws(end, output["is_distance"]))
+        lhs, rhs = (
+            self._loss(end, [(pool.scores, barred(end, pool, output["sizes"])) for pool in found])
+            for end, found in zip(ends, pools, strict=True)
         )
-        is_barred = (ids[:, None] == end["id"][..., None]) | (
-            types[:, None] != end["type"][..., None]
-        )
-        scores = crossed(end["query"], rows, is_distance)
-        if self._loss == "softmax":
-            scores = scores.masked_fill(is_barred, torch.finfo(scores.dtype).min)
-            return F.softplus(scores.logsumexp(-1) - end["positive"], threshold=40).flatten()
-        scores = (scores + end["bias"][..., None]).masked_fill(is_barred, -torch.inf)
-        counts = (~is_barred).sum(-1)
-        negative = F.softplus(scores, threshold=40).sum(-1) / counts.clamp(min=1)
-        return (
-            (negative - F.logsigmoid(end["positive"] + end["bias"])) * (counts > 0) / 2
-        ).flatten()
+        return (lhs + rhs).flatten() / 2
 
     def _metrics(self, ends: list[End], is_seen: Tensor, prefix: str) -> dict[str, Any]:
         rivals, wins = (torch.stack([end[key] for end in ends]) for key in ("rivals", "wins"))
@@ -103,10 +93,16 @@ class PredictLinks:
 
     def predict(self, output: Mapping[str, Any], batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Each edge's score and ranks, which are NaN if it names an unseen entity."""
-        end = output["rhs"]
-        found = {"score": paired(end["query"], end["answer"], output["is_distance"]) + end["bias"]}
+        found = {"score": output["rhs"]["score"]}
         found |= {
             f"{name}_rank": 1 + output[name]["rivals"] - output[name]["wins"] for name in ENDS
         }
-        is_unseen = batch.get("unseen", torch.zeros_like(end["id"], dtype=torch.bool))
-        return {name: values.masked_fill(is_unseen, torch.nan) for name, values in found.items()}
+        return {
+            name: values.masked_fill(_unseen(batch), torch.nan) for name, values in found.items()
+        }
+
+
+def _unseen(batch: Mapping[str, Tensor]) -> Tensor:
+    return (
+        batch["unseen"] if "unseen" in batch else torch.zeros_like(batch["rel"], dtype=torch.bool)
+    )

@@ -1,7 +1,7 @@
 """An embedding table whose rows ranks share out, and of which a step updates only those it used."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,18 @@ from oarlock.random.seeds import derive
 Fetch = Callable[[Tensor], tuple[Tensor, Tensor | None]]
 
 _VALUES_IN_A_DRAW = 1 << 20
+
+
+class _Changeable(torch.autograd.Function):
+    """Lets the model change fetched rows in place, with no copy. Only their gradient is read."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor) -> Tensor:
+        return rows.data
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
 
 
 class Table(nn.Module):
@@ -81,8 +93,7 @@ class Table(nn.Module):
         if self.fetch is None:
             return F.embedding(ids.long(), self.weight, sparse=True)
         rows, places = self.fetch(ids.long())
-        # A copy, so that the model may change it in place.
-        return rows.clone() if places is None else rows.index_select(0, places)
+        return _Changeable.apply(rows) if places is None else rows.index_select(0, places)
 
     def _pooled(self, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
         rows, places = (self.weight, ids.long()) if self.fetch is None else self.fetch(ids.long())

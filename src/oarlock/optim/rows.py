@@ -82,22 +82,22 @@ class RowOptimizer:
             return
         options = self._options | self.rates.at(step, validation_losses)
         local, touched = self.rows.local, self.rows.touched
-        direction = getattr(self, f"_{self.kind}")(touched, self.rows.gradient, options)
-        if local.dtype == direction.dtype:
-            local.index_add_(0, touched, direction, alpha=-options["lr"])
+        change = getattr(self, f"_{self.kind}")(touched, self.rows.gradient, options)
+        if local.dtype == change.dtype:
+            local.index_add_(0, touched, change)  # With an alpha, a CPU takes twice as long.
         else:
-            exact = local.index_select(0, touched).to(direction.dtype)
-            exact.sub_(direction, alpha=options["lr"])
+            exact = local.index_select(0, touched).to(change.dtype).add_(change)
             keys = bits.mix((touched + self.rows.mine.start).int()) ^ derive(self._key, step) >> 33
             local.index_copy_(0, touched, _rounded_at_random(exact, local.dtype, keys))
 
     def _sgd(self, touched: Tensor, gradient: Tensor, options: Mapping[str, Any]) -> Tensor:
-        return gradient
+        return gradient * -options["lr"]
 
     def _adagrad(self, touched: Tensor, gradient: Tensor, options: Mapping[str, Any]) -> Tensor:
         squares = self._state["sum"].index_select(0, touched).to(gradient.dtype)
         self._store("sum", touched, squares.addcmul_(gradient, gradient))
-        return torch.div(gradient, squares.sqrt_().add_(options["eps"]), out=squares)
+        divisors = squares.sqrt_().add_(options["eps"])
+        return torch.div(gradient, divisors, out=divisors).mul_(-options["lr"])
 
     def _rowwise_adagrad(
         self, touched: Tensor, gradient: Tensor, options: Mapping[str, Any]
@@ -105,7 +105,7 @@ class RowOptimizer:
         mean_squares = torch.linalg.vector_norm(gradient, dim=1).square_() / gradient.shape[1]
         squares = self._state["sum"].index_select(0, touched) + mean_squares
         self._store("sum", touched, squares)
-        return gradient * squares.sqrt_().add_(options["eps"]).reciprocal_()[:, None]
+        return gradient * (-options["lr"] / squares.sqrt_().add_(options["eps"]))[:, None]
 
     def _adam(self, touched: Tensor, gradient: Tensor, options: Mapping[str, Any]) -> Tensor:
         """As `torch.optim.SparseAdam`: the moments of other rows do not decay."""
@@ -116,7 +116,7 @@ class RowOptimizer:
         self._store("exp_avg", touched, mean.lerp_(gradient, 1 - first))
         self._store("exp_avg_sq", touched, square.lerp_(gradient.square(), 1 - second))
         correction = math.sqrt(1 - second**self.updates) / (1 - first**self.updates)
-        return mean.div_(square.sqrt_().add_(options["eps"])).mul_(correction)
+        return mean.div_(square.sqrt_().add_(options["eps"])).mul_(-options["lr"] * correction)
 
     def _store(self, key: str, touched: Tensor, values: Tensor) -> None:
         self._state[key].index_copy_(0, touched, values.to(self._state[key].dtype))

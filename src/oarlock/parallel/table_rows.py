@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from oarlock import compat
@@ -125,11 +126,9 @@ class Rows:
 
     def _sum(self, ids: Tensor, gradients: Tensor) -> None:
         """By sorting, so that the order of the terms is the same on any device and any rank."""
-        shape = len(self.mine), self.table.width
-        summed = torch.sparse_coo_tensor(
-            ids[None], gradients, shape, check_invariants=False
-        ).coalesce()
-        self.touched, self.gradient = summed.indices()[0], summed.values()
+        ordered, order = ids.sort(stable=True)
+        self.touched, counts = ordered.unique_consecutive(return_counts=True)
+        self.gradient = F.embedding_bag(order, gradients, counts.cumsum(0) - counts, mode="sum")
 
     def _sum_over_copies(self) -> None:
         assert self.touched is not None and self.gradient is not None
