@@ -8,8 +8,9 @@ SHAKESPEARE ?=
 GSM8K ?=
 TINYSTORIES ?=
 C4 ?=
+GRAPHS ?=
 
-.PHONY: demo test test-long lint matrix recipes stories pretrained finetune stargraph endings chaos benchmark
+.PHONY: demo test test-long lint matrix recipes stories pretrained finetune stargraph endings graphs chaos benchmark
 
 demo: .venv/installed
 	$(BIN)/oarlock train lm --out runs/demo --overwrite
@@ -48,12 +49,16 @@ stargraph: .venv/installed
 endings: .venv/installed-dev
 	$(BIN)/python -m acceptance.endings "$(TINYSTORIES)"
 
+graphs: .venv/installed-dev
+	$(BIN)/python -m acceptance.graphs "$(GRAPHS)"
+
 chaos: .venv/installed-dev
 	$(BIN)/python -m acceptance.chaos
 
 benchmark: .venv/installed-dev
 	$(BIN)/python -m benchmarks.lm
 	$(BIN)/python -m benchmarks.bst
+	$(BIN)/python -m benchmarks.graph
 	$(BIN)/python -m benchmarks.checkpoint
 	$(BIN)/python -m benchmarks.prepare
 

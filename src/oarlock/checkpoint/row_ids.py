@@ -79,7 +79,7 @@ def differences(row_ids: RowIds, checkpoint: Checkpoint) -> list[str]:
         f"the rows of {name} stand for other ids"
         for name, ids in row_ids.items()
         if ids and (saved := saved_ids(checkpoint, name))
-        if not all(map(np.array_equal, ids, saved))
+        if not (np.array_equal(ids.text, saved.text) and np.array_equal(ids.offsets, saved.offsets))
     ]
 
 

@@ -18,10 +18,10 @@ _RELATIONS = {
 class Planted(NamedTuple):
     """Row `n` of each type is in community `n % communities`."""
 
-    communities: int = 100
-    users: int = 40
+    communities: int = 40
+    users: int = 25
     """In each community, like the next two."""
-    posts: int = 80
+    posts: int = 50
     topics: int = 2
     noise: float = 0.1
     """The share of edges that lead to any community."""

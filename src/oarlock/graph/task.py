@@ -1,6 +1,6 @@
 """Tells each end of an edge from negatives, and reports how it ranks."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -63,13 +63,12 @@ class PredictLinks:
         parts = ([{n: t[span] for n, t in end.items()} for end in ends] for span in spans)
         return torch.cat([self._within_chunks(part, output) for part in parts])
 
-    def _within_chunks(self, ends: list[End], output: Mapping[str, Any]) -> Tensor:
+    def _within_chunks(self, ends: Sequence[End], output: Mapping[str, Any]) -> Tensor:
         shape = -1, min(self.coupled, len(ends[0]["id"]))
         ends = [{name: tensor.unflatten(0, shape) for name, tensor in e.items()} for e in ends]
         pools: list[list[Pool]] = [[], []]
         if self._negatives != "uniform":
-            for found, pool in zip(pools, from_batch(*ends, output["is_distance"]), strict=True):
-                found.append(pool)
+            pools = [[pool] for pool in from_batch(ends[0], ends[1], output["is_distance"])]
         if self._negatives != "batch":
             for found, end in zip(pools, ends, strict=True):
                 found.append(from_draws(end, output["is_distance"]))

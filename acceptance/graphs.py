@@ -1,0 +1,145 @@
+"""Trains the graph recipes on CoDEx-S, WN18RR and MovieTweetings, against their targets.
+
+The settings were chosen with `--split validation`.
+"""
+
+import argparse
+import logging
+import random
+import sys
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet
+
+import oarlock
+from oarlock.graph import Relation
+
+OUT = Path("runs/acceptance")
+# The folder, the least filtered MRR, and overrides of `triples`.
+KNOWLEDGE = {
+    "complex": ("codex-s", 0.44, ""),
+    "transe": (
+        "codex-s",
+        0.354,
+        "model.scoring=transe model.negatives=uniform task.chunk=256 model.penalty=0.002 "
+        "model.init_std=0.03 epochs=30",
+    ),
+    "distmult": (
+        "wn18rr",
+        0.42,
+        "model.scoring=distmult model.negatives=uniform model.draws=2 task.chunk=512 "
+        "model.penalty=0.1 optimizer.lr=0.2 epochs=15",
+    ),
+}
+FILMS = (
+    "model.width=32 model.negatives=uniform task.loss=softmax "
+    "model.penalty=0.05 model.penalty_power=2 epochs=6"
+)
+RELATIONS = [
+    Relation("likes", "user", "film"),
+    Relation("rates_lower", "user", "film"),
+    Relation("has_genre", "film", "genre"),
+]
+LEAST_LIKE, LEAST_LIKES_TO_HOLD_OUT, TOP = 8, 5, 10
+
+
+def knowledge(name, data, split, overrides):
+    folder, target, own = KNOWLEDGE[name]
+    given = f"data.path={data / folder}", f"data.validation.split={split}", "evaluate.every=null"
+    run = oarlock.train("triples", *given, *own.split(), *overrides, out=OUT / name, overwrite=True)
+    record = run.finish()["validation"]
+    figures = ", ".join(f"{key} {record[key]:.4f}" for key in ("mrr", "hits@1", "hits@10"))
+    print(f"{name} on {folder}: {figures}, {record['unseen']:.0f} unseen; the target is {target}")
+    return record["mrr"] >= target
+
+
+def film_edges(folder):
+    """Of a user with enough likes, one in ten is for validation and one in ten for the test."""
+    ratings, films = (
+        [line.split("::") for line in (folder / name).read_text("utf-8").splitlines()]
+        for name in ("ratings.dat", "movies.dat")
+    )
+    likes = Counter(user for user, _, rating, _ in ratings if int(rating) >= LEAST_LIKE)
+    splits, draws = defaultdict(list), random.Random(0)
+    for user, film, rating, _ in ratings:
+        is_like, split = int(rating) >= LEAST_LIKE, "train"
+        if is_like and likes[user] >= LEAST_LIKES_TO_HOLD_OUT:
+            (split,) = draws.choices(["train", "validation", "test"], [8, 1, 1])
+        splits[split].append((user, "likes" if is_like else "rates_lower", film))
+    splits["train"] += [(f, "has_genre", g) for f, _, each in films for g in each.split("|") if g]
+    return splits
+
+
+def recall(scores_for, films, splits, split):
+    """The mean over users of the share of their held-out likes in their top ten unrated films."""
+    rated, wanted, rows = defaultdict(list), defaultdict(set), {f: n for n, f in enumerate(films)}
+    for user, relation, film in splits["train"] + splits["validation"] * (split == "test"):
+        rated[user] += [rows[film]] if relation != "has_genre" and film in rows else []
+    for user, _, film in splits[split]:
+        wanted[user].add(film)
+    shares = []
+    for user, liked in wanted.items():
+        scores = scores_for(user).copy()
+        scores[rated[user]] = -np.inf
+        top = {films[row] for row in np.argpartition(-scores, TOP)[:TOP]}
+        shares.append(len(top & liked) / len(liked))
+    return np.array(shares)
+
+
+def exported(folder, name):
+    table = pyarrow.parquet.read_table(folder / f"{name}.parquet").to_pydict()
+    return dict(zip(table["id"], np.array(table["embedding"]), strict=True))
+
+
+def films(data, split, overrides):
+    splits, out = film_edges(data / "movietweetings-100k"), OUT / "films"
+    (edges := OUT / "films.tsv").write_text("\n".join(map("\t".join, splits["train"])), "utf-8")
+    train = {"relations": [relation._asdict() for relation in RELATIONS], "held_out": 0}
+    settings = {"path": str(edges), "train": train, "validation": None}
+    oarlock.train(
+        "twhin", *FILMS.split(), *overrides, data=settings, out=out, overwrite=True
+    ).finish()
+    oarlock.export(out, out / "export")
+    users, items, relations = (
+        exported(out / "export", name) for name in ("entities.user", "entities.film", "relations")
+    )
+    names, rows = list(items), np.stack(list(items.values()))
+    likes = Counter(film for _, relation, film in splits["train"] if relation == "likes")
+    counts = np.array([likes[film] for film in names], float)
+    ours = recall(
+        lambda user: rows @ (users.get(user, 0) + relations["likes"]), names, splits, split
+    )
+    popular = recall(lambda user: counts, names, splits, split)
+    error = (ours - popular).std() / len(ours) ** 0.5
+    print(
+        f"twhin on movietweetings-100k: recall@{TOP} {ours.mean():.4f}, against "
+        f"{popular.mean():.4f} by popularity; {len(ours):,} users; the gap is +-{error:.4f}"
+    )
+    return ours.mean() > popular.mean()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="holds codex-s, wn18rr and movietweetings-100k")
+    parser.add_argument("overrides", nargs="*", help="for every run, such as seed=1")
+    names = [*KNOWLEDGE, "films"]
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--split", choices=["validation", "test"], default="test")
+    given = parser.parse_args()
+    logging.getLogger("oarlock").setLevel(logging.WARNING)
+    OUT.mkdir(parents=True, exist_ok=True)
+    missed = []
+    for name in given.only:
+        start, how = time.process_time(), (given.data, given.split, given.overrides)
+        is_met = films(*how) if name == "films" else knowledge(name, *how)
+        print(f"  {time.process_time() - start:.0f} CPU s", flush=True)
+        missed += [] if is_met else [name]
+    print(f"Missed: {', '.join(missed)}." if missed else "All targets are met.")
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
