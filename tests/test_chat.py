@@ -136,6 +136,24 @@ def test_a_tool_call_is_scored_and_its_result_is_not():
     assert chat.describe(chat[0]).startswith('[{"name": "add"}]')
 
 
+def test_a_template_that_would_lose_a_tool_call_is_refused():
+    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "add"}]}
+    with pytest.raises(oarlock.InputError, match="line 1: the chat template leaves out tool_calls"):
+        chat_of([{"messages": [TALK[1], call]}])
+
+
+def test_empty_turns_are_counted_and_unweighted_ones_are_not_scored(caplog):
+    records = [
+        {"question": "q", "answer": " "},
+        {"question": "q", "answer": "a", "history": [["p", "b"]]},
+    ]
+    chat = chat_of(records)
+    assert len(chat) == 1 and scored(chat) == ["b<end>", "a<end>"]
+    assert "empty turn were left out: 1" in caplog.text
+    messages = [TALK[1], TALK[2] | {"weight": 0}, TALK[1], TALK[2]]
+    assert scored(chat_of([{"messages": messages}], "other.jsonl")) == ["Four.<end>"]
+
+
 def test_a_tokenizer_without_a_template_gets_one_that_it_saves():
     chat = chat_of([{"question": "Q", "answer": "A"}], tokenizer=tokenizer(None), system="S")
     assert chat.describe(chat[0]) == "<|endoftext|>System:\nS\n\nUser:\nQ\n\nAssistant:\n[[A</s>]]"
@@ -152,7 +170,7 @@ def test_truncated_examples_are_counted(caplog):
 
 
 @settings(max_examples=25)
-@given(st.lists(st.integers(0, 30), min_size=2, max_size=12), st.integers(24, 90), st.booleans())
+@given(st.lists(st.integers(1, 30), min_size=2, max_size=12), st.integers(24, 90), st.booleans())
 def test_each_example_is_in_one_sample_of_one_split(sizes, length, pack):
     records = [{"question": "q", "answer": chr(97 + n) * size} for n, size in enumerate(sizes)]
     train = chat_of(records, length=length, pack=pack, held_out=0.3)

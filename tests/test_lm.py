@@ -71,13 +71,23 @@ def test_the_task_also_serves_a_model_that_gives_logits():
     )
 
 
-def test_a_tokenizer_that_was_learned_from_other_text_is_refused():
+@pytest.mark.parametrize("tokenizer", ["characters", "bpe:260"])
+def test_a_learned_tokenizer_stays_with_the_run_and_no_other_is_taken(tokenizer):
     write("text.txt", LINE * 20)
     write("other.txt", LINE.upper() * 20)
-    command("train", "lm", "data.path=text.txt", "vars.tokenizer=characters", *SMALL, "steps=1")
-    for words in (["eval"], ["export", "--to", "export"]):
-        done = command(*words, "runs/lm", "data.path=other.txt", status=2)
-        assert "not the one that the run was trained with" in done.stderr
+    command("train", "lm", "data.path=text.txt", f"vars.tokenizer={tokenizer}", *SMALL, "steps=1")
+    done = command("eval", "runs/lm", "data.path=other.txt", status=2)
+    assert "not the one that the run was trained with" in done.stderr
+    Path("text.txt").unlink()
+    assert command("generate", "runs/lm", "--prompt", "row").stdout.startswith("row")
+    command("export", "runs/lm", "--to", "export")
+    assert '"w"' in Path("export/tokenizer.json").read_text()
+
+
+def test_data_path_may_list_several():
+    paths = [write(name, LINE * 50) for name in ("a.txt", "b.txt")]
+    command("train", "lm", f"data.path=[{paths[0]},{paths[1]}]", *SMALL, "steps=1")
+    assert {"loss/a", "loss/b"} < records("runs/lm")[-1].keys()
 
 
 def test_a_path_in_a_variable_starts_from_where_it_was_written(tmp_path):

@@ -283,3 +283,14 @@ def test_a_hub_name_is_told_from_a_path(given, is_name):
     settings = load_settings("finetune", [f"init_from={given}"])
     expected = given if is_name else str(Path(given).absolute())
     assert settings.init_from.path == settings.model.arguments["source"] == expected
+
+
+def test_a_config_that_changed_after_training_is_noticed():
+    hub_models.saved("qwen3", "source")
+    trained("lm-pretrained", "init_from=source", *SHORT)
+    config = Path("source/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"rms_norm_eps": 0.5}))
+    with pytest.raises(oarlock.InputError, match="The model is not the one that"):
+        oarlock.export("run", "export")
+    with pytest.raises(oarlock.InputError, match=r"resume\.accept=model"):
+        oarlock.train("lm-pretrained", "init_from=source", *SHORT, "steps=2", out="run").finish()

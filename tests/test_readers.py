@@ -115,6 +115,24 @@ def test_joined_files_are_read_to_the_end():
         assert len(values("data.jsonl")) == 3, name
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        'a,b\n1,2\n\ufeff"A",b\n3,4\n',
+        "a,b\n1,2\nb,a\n4,3\n",
+        "a, b, 2024\nid,a,b\n0,1,2\n0,3,4\n",
+    ],
+)
+def test_later_headers_and_titles_with_a_fields_name_are_no_records(content):
+    Path("data.csv").write_text(content)
+    assert values("data.csv", "a", "b") == [{"a": "1", "b": "2"}, {"a": "3", "b": "4"}]
+
+
+def test_quotes_in_different_rows_of_an_unquoted_table_do_not_join_them():
+    rows = values(save("a.tsv", 'id\ttext\n1\t"It began\n2\tsecond\n3\ta nail of 5"\n'))
+    assert [row["text"] for row in rows] == ['"It began', "second", 'a nail of 5"']
+
+
 def test_what_lies_above_a_header_is_reported(caplog):
     values(save("data.csv", "Stories\n\nid,text\n1,a\n"))
     assert "the header is on line 3" in caplog.text and "'Stories'" in caplog.text
@@ -182,6 +200,17 @@ def found(source):
         ("train.jsonl test.jsonl README.md", ["train.jsonl json"], ["test.jsonl json"]),
         ("train/a.csv.gz val/a.csv test/a.csv", ["train/a.csv.gz csv"], ["val/a.csv csv"]),
         ("train.bin val.bin input.txt meta.pkl", ["train.bin tokens"], ["val.bin tokens"]),
+        ("w.train.raw w.valid.raw w.test.raw", ["w.train.raw text"], ["w.valid.raw text"]),
+        (
+            "data.jsonl.txt validation.jsonl test.jsonl",
+            ["data.jsonl.txt json"],
+            ["validation.jsonl json"],
+        ),
+        (
+            "train/dev_diary.md val/b.md test/a_train.md",
+            ["train/dev_diary.md text"],
+            ["val/b.md text"],
+        ),
         ("a.bin a.idx", ["a.bin tokens"], []),
         ("b.parquet a.txt LICENSE .git/x.txt", ["a.txt text", "b.parquet parquet"], []),
         ("p.json test.py train.py", ["p.json text", "test.py text", "train.py text"], []),

@@ -63,7 +63,7 @@ def _check_block(key: str, block: Block) -> list[str]:
 
 def _hand_out_path(settings: Settings, blocks: list[Block]) -> None:
     path = settings.data.path
-    if path is None:
+    if not path:
         return
     for block in filter(
         None, (settings.data.train, settings.data.validation, settings.data.predict)
@@ -72,7 +72,7 @@ def _hand_out_path(settings: Settings, blocks: list[Block]) -> None:
         if takes_path and block.arguments.get("path") is None:
             block.arguments["path"] = path
             block.implied.add("path")
-    mention = re.compile(re.escape(path) + r"(?![^/'])")
+    mention = re.compile(re.escape(str(path)) + r"(?![^/'])")
     if not any(mention.search(str(v)) for block in blocks for v in block.arguments.values()):
         raise InputError(
             f"data.path: nothing reads {path}. It goes to datasets that take a 'path' and are "

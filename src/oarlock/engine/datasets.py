@@ -14,14 +14,13 @@ from oarlock.data.loader import Loader, MicroBatch
 from oarlock.data.relay import relayed
 from oarlock.data.shares import Shares
 from oarlock.data.sources import Absent, Source, Stream, open_source
+from oarlock.engine.kept_facts import used_facts
 from oarlock.errors import InputError
 from oarlock.mesh import Layout, Mesh
 from oarlock.mesh.devices import cores_per_rank
 from oarlock.parallel.pipeline.schedules import Schedule
 from oarlock.random.seeds import derive, seed_generators
 from oarlock.settings import Block, Settings
-from oarlock.settings.blocks import FACT
-from oarlock.settings.load import to_data
 
 
 def _facts_of(dataset: Any) -> Mapping[str, Any]:
@@ -110,7 +109,7 @@ class Datasets:
         self.held_out, self._is_open = self._loader(source), True
 
     def _outline(self) -> _Outline:
-        wanted = FACT.findall(str(to_data(self._settings)))
+        wanted = used_facts(self._settings)
         facts = {name: fact if name in wanted else None for name, fact in self.facts.items()}
         validation = self.held_out.source
         return _Outline(

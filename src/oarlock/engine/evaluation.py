@@ -10,7 +10,7 @@ from oarlock.checkpoint.manifest import Damaged
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.weights import chosen_weights
 from oarlock.engine.checks import check_settings
-from oarlock.engine.model_state import check_left_out
+from oarlock.engine.model_state import check_left_out, check_same_model
 from oarlock.engine.run_state import read_objects, stateful_objects
 from oarlock.engine.saved_run import Choice, SavedRun
 from oarlock.engine.trainer import Trainer
@@ -32,6 +32,7 @@ def load_for_use(trainer: Trainer, checkpoint: Checkpoint) -> None:
     for name in trainer.companions.changed_since(checkpoint):
         log.warning("companions.%s does not have the weights that it had in training.", name)
     with mesh.together(), checkpoint:
+        check_same_model(trainer.model.module, checkpoint, trainer.settings)
         if problems := state.problems(checkpoint):
             raise InputError(
                 f"{checkpoint.location} is not of this model: {'; '.join(problems[:5])}."

@@ -24,6 +24,7 @@ from oarlock.checkpoint.weights import CheckpointWeights, TensorWeights, Weights
 from oarlock.engine.checks import check_settings
 from oarlock.engine.datasets import Datasets
 from oarlock.engine.evaluation import load_for_use
+from oarlock.engine.model_state import check_same_model
 from oarlock.engine.run_state import read_objects
 from oarlock.engine.saved_run import Choice, SavedRun, drop_unused_data
 from oarlock.engine.trainer import Trainer
@@ -39,7 +40,7 @@ log = logging.getLogger(__name__)
 
 def _settings_for_export(run: SavedRun, overrides: Sequence[str]) -> Settings:
     settings = run.settings(["runtime.device=cpu", "sharding=null", "companions=null", *overrides])
-    drop_unused_data(settings)
+    drop_unused_data(settings, run)
     check_settings(settings, 1)
     return settings
 
@@ -67,6 +68,7 @@ def _built_portable(
         facts = Datasets(settings, Mesh(settings)).facts
         with meta.parameters_on_meta():
             model = settings.model.build(facts=facts)
+        check_same_model(model, checkpoint, settings)
         task = settings.task.build_function(2, facts)
         if checkpoint.has_tree("task") and hasattr(task, "load_state_dict"):
             read_objects({"task": task}, checkpoint, None, torch.device("cpu"))()

@@ -28,7 +28,7 @@ def generations(
     mesh = Mesh(settings)
     with process_switches(settings, mesh.device):
         with mesh.together():
-            drop_unused_data(settings)
+            drop_unused_data(settings, run)
             check_settings(settings, mesh.size)
             if isinstance(kind := settings.task.target(), type):  # Before the model is loaded.
                 _checked(kind, settings.task.name, options)

@@ -11,6 +11,7 @@ from oarlock.data.loader import MicroBatch
 from oarlock.engine.checks import check_settings
 from oarlock.engine.journal import Journal
 from oarlock.engine.keeper import Keeper
+from oarlock.engine.kept_facts import keep_facts
 from oarlock.engine.resume import Resume
 from oarlock.engine.run_state import RunState
 from oarlock.engine.step import Step
@@ -93,6 +94,7 @@ class Job:
                 take_over(
                     self._folder, self._store, self._settings, resumed_at, mesh.layout.data_ranks
                 )
+                keep_facts(self._folder.facts, self._settings, self.trainer.data.facts)
             self._recorder.begin(self.trainer.finished_steps, self.trainer.steps)
         recorded = self.journal.latest.get("validation", {}).get("step")
         if checkpoint and checkpoint.run["evaluation_failed"] and recorded != checkpoint.step:

@@ -14,11 +14,13 @@ from oarlock.checkpoint.portable import is_portable
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.snapshot import Snapshot
 from oarlock.checkpoint.weights import MODEL, weight_key
+from oarlock.engine.changes import is_accepted
 from oarlock.errors import InputError, listing
 from oarlock.mesh import Mesh
 from oarlock.mesh.parts import part_of
 from oarlock.nn.lora import adapter_of
 from oarlock.parallel.buffers import Stamp
+from oarlock.settings import Settings
 from oarlock.settings.schema import WeightsKind
 
 _BUFFER = "buffer/"
@@ -39,6 +41,22 @@ def _describe_lora(module: nn.Module, base: str | None) -> dict[str, Any] | None
     }
     is_trained = {n: p.requires_grad for n, p in module.named_parameters(remove_duplicate=False)}
     return {"base": base, "layers": layers, "is_trained": is_trained} if layers else None
+
+
+def _fingerprint(module: nn.Module) -> str | None:
+    found = getattr(module, "fingerprint", None)
+    return found if isinstance(found, str) else None
+
+
+def check_same_model(module: nn.Module, checkpoint: Checkpoint, settings: Settings) -> None:
+    """A model that its constructor reads from elsewhere may change while its settings do not."""
+    now = _fingerprint(module)
+    before = checkpoint.run.get("model") or now
+    if now and now != before and not is_accepted("model", settings.resume.accept):
+        raise InputError(
+            f"The model is not the one that {checkpoint.location} was trained as: what it is built "
+            "from, such as a config.json, has changed. To go on anyway, add resume.accept=model."
+        )
 
 
 class ModelState:
@@ -71,6 +89,7 @@ class ModelState:
 
     def capture(self, snapshot: Snapshot, leave_out: Collection[str] = ()) -> None:
         snapshot.run["names"] = dict(self.names)
+        snapshot.run["model"] = _fingerprint(self._module)
         snapshot.run["portable"] = is_portable(self._module)
         snapshot.run["lora"], snapshot.run["notes"] = self._lora, self._notes
         row_ids.capture(self.row_ids, snapshot)

@@ -8,6 +8,7 @@ from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.storage import Store
 from oarlock.data import fingerprint
 from oarlock.engine import changes
+from oarlock.engine.model_state import check_same_model
 from oarlock.engine.run_state import RunState, settings_as_json
 from oarlock.engine.trainer import Trainer
 from oarlock.errors import InputError, OarlockError
@@ -133,6 +134,7 @@ class Resume:
                 ]
                 problems = [f"The training data is not the same: {problem}.", *shown]
                 raise changes.refusal(self._folder.path, problems, [*accepted, "data"])
+            check_same_model(trainer.model.module, checkpoint, self._settings)
             if problems := trainer.model.state.problems(checkpoint):
                 raise changes.refusal(self._folder.path, problems[:8], [])
 

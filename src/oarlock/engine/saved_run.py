@@ -8,9 +8,9 @@ from pathlib import Path
 from oarlock.checkpoint.manifest import MANIFEST
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.storage import open_store, step_in
+from oarlock.engine.kept_facts import NoData, kept_facts, used_facts
 from oarlock.errors import InputError, listing
 from oarlock.settings import Block, Settings, load_settings
-from oarlock.settings.blocks import FACT
 from oarlock.settings.load import to_data
 from oarlock.settings.syntax import dump_yaml
 from oarlock.tracking.folder import RunFolder
@@ -25,11 +25,11 @@ class SavedRun:
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.location = text = os.fspath(location).rstrip("/") or "/"
-        self._folder, self._step = RunFolder(text), None
-        if "://" not in text and not self._folder.path.is_dir():
+        self.folder, self._step = RunFolder(text), None
+        if "://" not in text and not self.folder.path.is_dir():
             raise InputError(f"There is no run folder {text}.")
-        if self._folder.holds_a_run() or self._folder.checkpoints.is_dir():
-            text = self._folder.progress().location
+        if self.folder.holds_a_run() or self.folder.checkpoints.is_dir():
+            text = self.folder.progress().location
         elif (step := step_in(text.rpartition("/")[2])) is not None:
             text, self._step = text.rpartition("/")[0] or ".", step
         self.store = open_store(text)
@@ -67,15 +67,15 @@ class SavedRun:
 
     def settings(self, overrides: list[str]) -> Settings:
         """The run's own, on no particular layout, under the overrides."""
-        if not self._folder.holds_a_run():
+        if not self.folder.holds_a_run():
             raise InputError(
                 f"{self.location} is not a run folder: it has no config.yaml of a run."
             )
-        own = load_settings(self._folder.settings)
+        own = load_settings(self.folder.settings)
         # No larger passes than in training, on however few ranks.
-        micro = own.batch.micro or -(-own.batch.size // self._folder.progress().data_ranks)
+        micro = own.batch.micro or -(-own.batch.size // self.folder.progress().data_ranks)
         defaults = {"mesh": None, "batch.micro": micro}
-        settings = load_settings(self._folder.settings, overrides, defaults)
+        settings = load_settings(self.folder.settings, overrides, defaults)
         if idle := [key for key, value in own.vars.items() if settings.vars.get(key) != value]:
             raise InputError(
                 f"vars.{idle[0]} has no effect, because a run's settings are resolved already. "
@@ -91,10 +91,6 @@ class SavedRun:
         return settings
 
 
-def _uses_facts(settings: Settings, *apart_from: str) -> bool:
-    return bool(FACT.search(str([v for k, v in to_data(settings).items() if k not in apart_from])))
-
-
 def prepare_to_predict(settings: Settings) -> None:
     """Puts the dataset in the place of validation's. Training's stays only for its facts."""
     data = settings.data
@@ -104,14 +100,16 @@ def prepare_to_predict(settings: Settings) -> None:
             "The run has no data.predict or data.validation. Give one in an override, "
             "as in data.predict=file.py:Name."
         )
-    if not _uses_facts(settings):
+    if not used_facts(settings):
         data.train = copy.deepcopy(data.validation)
 
 
-def drop_unused_data(settings: Settings) -> None:
-    """So that it need not be at hand. It stays for its facts, and for the axes that try a batch."""
-    axes = settings.mesh
+def drop_unused_data(settings: Settings, run: SavedRun | None) -> None:
+    """So that it need not be at hand. It stays for the axes that try a batch."""
+    axes, names = settings.mesh, used_facts(settings, "data")
     settings.data.validation = settings.evaluate.samples = None
     settings.checkpoint.keep_lowest = settings.checkpoint.keep_highest = None
-    if axes.tensor == axes.pipeline == axes.context == 1 and not _uses_facts(settings, "data"):
-        settings.data = type(settings.data).model_validate({"train": Block([0])})
+    if axes.tensor == axes.pipeline == axes.context == 1 and (run or not names):
+        facts = kept_facts(run.folder.facts, names) if run else {}
+        if facts is not None:
+            settings.data = type(settings.data).model_validate({"train": Block(NoData(facts))})

@@ -49,7 +49,8 @@ def load_settings(
         sections[f"companions.{name}.init_from.path"] = companion.init_from
     for key, section in sections.items():
         if section is not None and section.path is not None:
-            section.path = settled_path(key, section.path, layers.base_of(key))
+            settled = functools.partial(settled_path, key, base=layers.base_of(key))
+            section.path = _map_leaves(section.path, settled)
     for key, block in settings.type_blocks():
         block.key = key
         if isinstance(block.type, str):

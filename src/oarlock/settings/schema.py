@@ -30,7 +30,7 @@ class Data(Section):
     """The validation dataset."""
     predict: TypeBlock | None = None
     """The dataset for `oarlock predict`. The validation one by default."""
-    path: str | None = None
+    path: str | list[str] | None = None
     """Where your data is. It goes to each dataset that takes a `path` and was given none."""
     shuffle: bool = True
     """A fresh order each epoch."""

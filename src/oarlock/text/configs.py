@@ -1,15 +1,18 @@
 """The JSON files that stand beside a language model's weights."""
 
 import json
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import oarlock
-from oarlock.text.tokenizers import Tokenizer
+from oarlock.text.tokenizers import Pretrained, Tokenizer
 
 if TYPE_CHECKING:
     import torch
+
+log = logging.getLogger(__name__)
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
 
@@ -34,6 +37,8 @@ def changed(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, 
         merged["rope_parameters"] = config["rope_parameters"] | {
             "rope_theta": changes["rope_theta"]
         }
+    if changes.get("rope_scaling") and config.get("rope_parameters"):
+        merged.setdefault("rope_theta", merged["rope_parameters"].get("rope_theta"))
     for key, value in changes.items():
         is_nested = isinstance(value, dict) and isinstance(merged.get(key), dict)
         merged[key] = changed(merged[key], value) if is_nested else value
@@ -58,6 +63,11 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
     tokenizer.save(folder)
     if not (config := read_config(folder / CONFIG)):
         return
+    if config.get("model_type") == "qwen2" and not isinstance(tokenizer, Pretrained):
+        log.warning(
+            "AutoTokenizer would split text as Qwen2 does, and give other ids than in training. "
+            "Load this export's tokenizer with transformers.PreTrainedTokenizerFast."
+        )
     ids = {"bos_token_id": tokenizer.start, "eos_token_id": tokenizer.end_of_text}
     config |= {key: token for key, token in ids.items() if config.get(key) is None}
     generation = read_config(folder / GENERATION) or {key: config[key] for key in ids}

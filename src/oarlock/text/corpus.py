@@ -24,10 +24,10 @@ _BPE_SIZE = 8192
 
 
 class Corpus(TextDataset):
-    """docs/text-data.md describes the arguments. Lists have an entry for each path."""
+    """docs/text-data.md describes the arguments. Lists have an entry for each path.
 
-    default_path: str | None = None
-    """For a recipe to set. Without any path, the text is Python's standard library."""
+    Without any path, the text is Python's standard library.
+    """
 
     def __init__(
         self,
@@ -105,9 +105,11 @@ class Corpus(TextDataset):
 
     def describe(self, sample: Mapping[str, Tensor]) -> str:
         """The window's text, with the token that follows it."""
-        ids = [*sample["tokens"].tolist(), int(sample["labels"][-1])]
-        scored = (sample["labels"] != IGNORED).nonzero()
-        return self.decode(ids[: 2 + int(scored.max()) if len(scored) else 1])
+        tokens, scored = sample["tokens"].tolist(), (sample["labels"] != IGNORED).nonzero()
+        if not len(scored):
+            return self.decode(tokens[:1])
+        last = int(scored.max())
+        return self.decode([*tokens[: last + 1], int(sample["labels"][last])])
 
 
 def _tokenizer(

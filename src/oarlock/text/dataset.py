@@ -34,6 +34,9 @@ class Part(Protocol):
 class TextDataset(oarlock.Mixture):
     """The training split. It publishes itself as the fact `corpus`, for `validation_of`."""
 
+    default_path: str | None = None
+    """For a recipe to set."""
+
     def __init__(
         self,
         parts: Mapping[str, tuple[Part, Part | None]],

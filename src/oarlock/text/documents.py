@@ -84,7 +84,7 @@ def _without_blank_edges(text: str) -> str:
 def _with_final_newline(blocks: Iterator[str]) -> Iterator[str]:
     block = "\n"
     for block in blocks:
-        yield block
+        yield block.replace("\n\ufeff", "\n")  # Files that were joined keep their marks.
     if not block.endswith("\n"):
         yield "\n"
 

@@ -61,4 +61,4 @@ def learn_subwords(sources: list[Source], size: int) -> Subwords:
     files = _refuse_token_files([file for source in sources for file in source.train], "bpe")
     key = ["bpe", size, [(s.field, s.separator, len(s.train)) for s in sources]]
     folder = prepare("Training a BPE", key, files, build).folder
-    return Subwords((folder / "tokenizer.json").read_text("utf-8"))
+    return Subwords.load(folder)

@@ -8,6 +8,7 @@ from typing import Any
 
 import oarlock
 from oarlock.text.readers import File, Format, find_files
+from oarlock.text.readers.finding import warn_of_held_out
 
 # Text as well, because a Path would spoil an address that has `://` in it.
 Location = str | Path
@@ -76,6 +77,8 @@ def _source(
         train = [file for file in train if file.path.resolve() not in paths]
         if not train:
             raise oarlock.InputError(f"validation names every file of {path}. None is left.")
+    if not held:
+        warn_of_held_out(train)
     if separator is not None:  # As it is typed in a shell.
         separator = separator.replace("\\n", "\n").replace("\\t", "\t")
     return Source(name, train, held, field, separator)

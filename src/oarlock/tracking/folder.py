@@ -39,6 +39,7 @@ class RunFolder:
         self.log = self.path / "train.log"
         self.outputs = self.path / "outputs"
         self.checkpoints = self.path / "checkpoints"
+        self.facts = self.path / "facts"
         self.scratch = self.path / ".scratch"
         self._progress = self.path / "progress.json"
         self._lock = self.path / ".lock"
@@ -46,7 +47,8 @@ class RunFolder:
     def _written(self) -> list[Path]:
         """The settings come last: a folder is a run's for as long as they are in it."""
         outputs = [path for path in self.outputs.glob("*") if _OUTPUT.fullmatch(path.name)]
-        paths = self.scratch, *outputs, self.metrics, self.log, self._progress, self.settings
+        made = self.scratch, *outputs, self.facts
+        paths = *made, self.metrics, self.log, self._progress, self.settings
         return [path for path in paths if path.exists()]
 
     def holds_a_run(self) -> bool:

@@ -1,5 +1,7 @@
 """The model that a config.json describes. Its weights come through `init_from`."""
 
+import hashlib
+import json
 from typing import Any
 
 from torch import nn
@@ -12,6 +14,7 @@ from oarlock.text.foreign import CausalLM
 
 # The rotary table grows with the length, so it is only longer than this for data that is.
 _AMPLE_LENGTH = 2**15
+_OF_THE_FILES = ("_name_or_path", "transformers_version", "dtype", "torch_dtype")
 
 
 def language_model(
@@ -30,6 +33,8 @@ def language_model(
         raise oarlock.InputError(
             f"{source} has no {CONFIG} with a model_type. To start from a run, export it first."
         )
+    meaningful = {key: value for key, value in described.items() if key not in _OF_THE_FILES}
+    fingerprint = hashlib.sha256(json.dumps(meaningful, sort_keys=True).encode()).hexdigest()
     described = changed(described, config or {})
     model: Decoder | CausalLM
     if described["model_type"] in families.FAMILIES if native is None else native:
@@ -50,4 +55,5 @@ def language_model(
             f"sequences have {length} tokens, but {source} attends to {model.length} at most. "
             "Shorten them with vars.length."
         )
+    vars(model)["fingerprint"] = fingerprint
     return model

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from oarlock.text.readers import File, Record, Watcher, read_records
+from oarlock.text.readers.records import folded
 
 _LISTS = ("messages", "conversations", "conversation")
 _PAIRS = (
@@ -43,11 +44,12 @@ class Conversation(NamedTuple):
 
 def conversations(file: File, layout: Layout, watcher: Watcher) -> Iterator[Conversation]:
     choices: list[tuple[str, ...]] = [*((name,) for name in _LISTS), *_PAIRS]
-    optional = ["system", "tools", *_MATERIAL]
+    optional = ["system", "tools", "history", *_MATERIAL]
     if layout.prompt and layout.response:
         choices = [(layout.prompt, layout.response)]
     elif layout.field:
         choices = [(layout.field,)]
+    empty, first = 0, ""
     for record in read_records(file, *choices, optional=optional, hint=_HINT, watcher=watcher):
         choice = next(
             c for c in choices if c[0] == next(iter(record.values)) and c[-1] in record.values
@@ -56,9 +58,34 @@ def conversations(file: File, layout: Layout, watcher: Watcher) -> Iterator[Conv
         system = record.text("system") if record.values.get("system") else layout.system
         if system and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
-        if not any(message["role"] == "assistant" for message in messages):
+        if not any(map(is_answer, messages)):
             raise record.error("no message is the assistant's, so there is nothing to learn")
-        yield Conversation(messages, _parsed(record, "tools") or None, record)
+        if any(map(_is_empty, messages)):
+            empty, first = empty + 1, first or record.where
+            continue
+        tools = _parsed(record, "tools") or None
+        if record.unit == "row":
+            messages, tools = _without_nulls(messages), _without_nulls(tools)
+        yield Conversation(messages, tools, record)
+    if empty:
+        watcher.warn(f"Records with an empty turn were left out: {empty:,}. The first is {first}.")
+
+
+def is_answer(message: dict[str, Any]) -> bool:
+    """OpenAI's format gives a weight of 0 to one that is not to be learned."""
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def _is_empty(message: dict[str, Any]) -> bool:
+    says_nothing = not message["content"].strip() and not message.get("tool_calls")
+    return says_nothing and message["role"] in ("user", "assistant")
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives every object the keys of all, with null for those that it lacks."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _parsed(record: Record, field: str) -> Any:
@@ -77,10 +104,22 @@ def _paired(record: Record, prompt: str, response: str) -> list[dict[str, Any]]:
         return [{"role": role, "content": record.text(field)}]
 
     asked = turns(prompt, "user")
-    for field in _MATERIAL if prompt == "instruction" else ():
-        if field != response and record.values.get(field):
+    for field in _MATERIAL if folded(prompt) in ("instruction", "question") else ():
+        if field != folded(response) and record.values.get(field):
             asked[-1]["content"] += f"\n\n{record.text(field)}"
-    return asked + turns(response, "assistant")
+    return _history(record) + asked + turns(response, "assistant")
+
+
+def _history(record: Record) -> list[dict[str, Any]]:
+    """Alpaca's earlier turns."""
+    pairs = _parsed(record, "history") or []
+    if not isinstance(pairs, list) or any(type(p) is not list or len(p) != 2 for p in pairs):
+        raise record.error("'history' should be a list of [prompt, response] pairs")
+    return [
+        {"role": role, "content": record.as_text(text, "a turn of 'history'")}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
 
 
 def _listed(record: Record, field: str) -> list[dict[str, Any]]:
@@ -93,7 +132,6 @@ def _listed(record: Record, field: str) -> list[dict[str, Any]]:
 def _message(record: Record, given: Any, what: str) -> dict[str, Any]:
     if not isinstance(given, dict):
         raise record.error(f"{what} is {given!r:.60}, not an object with a role and content")
-    # Parquet gives every message the keys of all, with null for those that it lacks.
     message = {key.strip().lower(): value for key, value in given.items() if value is not None}
     role = message.pop("from", message.get("role"))
     if str(role).strip().lower() not in _ROLES:

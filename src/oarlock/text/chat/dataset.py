@@ -35,8 +35,8 @@ class Chat(TextDataset):
 
     def __init__(
         self,
-        path: Location | list[Location],
-        tokenizer: str | Tokenizer,
+        path: Location | list[Location] | None = None,
+        tokenizer: str | Tokenizer | None = None,
         length: int = 1024,
         held_out: float = 0.02,
         validation: Location | list[Location | None] | None = None,
@@ -55,6 +55,9 @@ class Chat(TextDataset):
     ) -> None:
         if length < 1 or pad_to < 1 or not 0 <= held_out < 1:
             raise ValueError("length and pad_to should be above 0, and held_out from 0 to below 1")
+        path = self.default_path if path is None else path
+        if path is None or tokenizer is None:
+            raise oarlock.InputError("Chat data needs a path and a tokenizer.")
         sources = find_sources(
             path, names=names, validation=validation, format=format, subset=subset
         )

@@ -4,7 +4,7 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import oarlock
-from oarlock.text.chat.conversations import Conversation
+from oarlock.text.chat.conversations import Conversation, is_answer
 from oarlock.text.tokenizers import Pretrained
 
 _STAND_IN = "\ue000?\ue001"
@@ -30,9 +30,10 @@ def _rendered(messages: list[dict[str, Any]], tools: Any, tokenizer: Pretrained)
     turns, or move the system message to the last.
     """
     text, spans = tokenizer.render(messages, tools=tools), []
+    _refuse_lost_tools(text, messages, tools, tokenizer)
     ending = ""
     for number, message in enumerate(messages):
-        if message["role"] != "assistant":
+        if not is_answer(message):
             continue
         other = [
             *messages[:number],
@@ -58,6 +59,19 @@ def _rendered(messages: list[dict[str, Any]], tools: Any, tokenizer: Pretrained)
             end = len(text) - len(text[end:].lstrip("\n"))
         spans.append((start, end))
     return Rendered(text + ending, spans)
+
+
+def _refuse_lost_tools(
+    text: str, messages: list[dict[str, Any]], tools: Any, tokenizer: Pretrained
+) -> None:
+    """Or the model would learn to answer with nothing, or to call what it was never shown."""
+    advice = "Give one that writes them in data.train.template"
+    if any(message.get("tool_calls") for message in messages):
+        without = [{k: v for k, v in message.items() if k != "tool_calls"} for message in messages]
+        if tokenizer.render(without, tools=tools) == text:
+            raise oarlock.InputError(f"the chat template leaves out tool_calls. {advice}")
+    if tools and tokenizer.render(messages) == text:
+        raise oarlock.InputError(f"the chat template leaves out tools. {advice}")
 
 
 def _shared(one: str, other: str) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import oarlock
-from oarlock.text.readers.records import Record, Wanted
+from oarlock.text.readers.records import Record, Wanted, folded
 from oarlock.text.readers.streams import MOST_CHARACTERS, Watcher, split_at, text_blocks, too_long
 
 _DELIMITERS = "\t,;|"
@@ -38,7 +38,16 @@ class _Lines:
         self.first, self.taken, self._size = self.first + len(self.taken), [], 0
 
 
-def _rows(lines: _Lines, delimiter: str, is_spaced: bool) -> Iterator[tuple[int, list[str]]]:
+def _unquoted(lines: _Lines) -> list[str]:
+    """The first of the lines that were taken. The others are read again."""
+    lines.ahead.extendleft(reversed(lines.taken[1:]))
+    del lines.taken[1:]
+    return lines.taken[0].split("\t")
+
+
+def _rows(
+    lines: _Lines, width: int, delimiter: str, is_spaced: bool
+) -> Iterator[tuple[int, list[str]]]:
     """Those that are not blank, with the line on which each begins."""
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     while True:
@@ -52,11 +61,12 @@ def _rows(lines: _Lines, delimiter: str, is_spaced: bool) -> Iterator[tuple[int,
                     f'({error}). Within quotes, write a quote as "".'
                 ) from None
             # Most programs that write tabs know nothing of quoting.
-            lines.ahead.extendleft(reversed(lines.taken[1:]))
-            del lines.taken[1:]
-            row = lines.taken[0].split("\t")
+            row = _unquoted(lines)
         if row is None:
             return
+        tabs = {line.count("\t") for line in lines.taken}
+        if delimiter == "\t" and len(lines.taken) > 1 and tabs == {width - 1} != {0}:
+            row = _unquoted(lines)  # Each line is a whole row, so its quotes are only text.
         if any(map(str.strip, row)):
             yield lines.first, row
 
@@ -65,19 +75,40 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
+def _bare(cells: list[str]) -> list[str]:
+    return [folded(cell[:200].lstrip("\ufeff").strip('"')) for cell in cells]
+
+
+def _as_header(line: str, wanted: Wanted) -> tuple[list[str], str] | None:
+    delimiters = *(d for d in _DELIMITERS if d in line), _NO_DELIMITER
+    splits = ((_cells(line, delimiter), delimiter) for delimiter in delimiters)
+    return next((split for split in splits if wanted.choice_among(split[0])), None)
+
+
+def _is_title(names: list[str], lines: _Lines, wanted: Wanted) -> bool:
+    """A title may have a field's name in it. Then the next line is a header, and a likelier one."""
+    below = _as_header(next(filter(str.strip, lines.ahead), ""), wanted)
+
+    def are_names(cells: list[str]) -> bool:
+        return all(cell.strip()[:1].isalpha() for cell in cells)
+
+    return bool(
+        below and are_names(below[0]) and (len(below[0]) > len(names) or not are_names(names))
+    )
+
+
 def _find_header(lines: _Lines, wanted: Wanted, watcher: Watcher) -> tuple[list[str], str]:
     """The first line that names the wanted fields, and the delimiter with which it does."""
     above: list[str] = []
     while lines.ahead:
         line = next(lines).removesuffix("\n")
-        for delimiter in (*(d for d in _DELIMITERS if d in line), _NO_DELIMITER):
-            if wanted.choice_among(names := _cells(line, delimiter)):
-                if above:
-                    watcher.warn(
-                        f"{lines.path}: the header is on line {len(lines.taken)}. "
-                        f"What is above it was left out: {above[0]!r:.60}"
-                    )
-                return names, delimiter
+        if (found := _as_header(line, wanted)) and not _is_title(found[0], lines, wanted):
+            if above:
+                watcher.warn(
+                    f"{lines.path}: the header is on line {len(lines.taken)}. "
+                    f"What is above it was left out: {above[0]!r:.60}"
+                )
+            return found
         above += [line] if line.strip(_DELIMITERS + " ") else []
     splits = (_cells(line, delimiter) for line in above[:5] for delimiter in _DELIMITERS)
     names = max(splits, key=lambda cells: sum(c.isidentifier() for c in cells), default=[])
@@ -110,13 +141,17 @@ def csv_records(path: Path, wanted: Wanted, watcher: Watcher, header: bool) -> I
     width = max(n for n, name in enumerate(names) if name.strip()) + 1
     # Only the header can show that a space after each delimiter is no part of the text.
     is_spaced = delimiter == " " or (header and f"{delimiter} " in lines.taken[-1])
-    for line, row in _rows(lines, delimiter, is_spaced):
+    known = set(_bare(names))
+    for line, row in _rows(lines, width, delimiter, is_spaced):
         if len(row) < width or any(map(str.strip, row[len(names) :])):
             raise oarlock.InputError(
                 f"{path}, line {line}: the row has {len(row)} fields, and should have {width}. "
                 f"Put quotes around text that holds {delimiter!r} or a line break."
             )
-        if header and row == names and width > 1:
+        # Files that were joined with `cat` each bring a header, perhaps in another order.
+        may_be_header = header and (width > 1 or row[0].startswith("\ufeff"))
+        if may_be_header and _bare(row[:1])[0] in known and set(again := _bare(row)) == known:
+            places = wanted.places(again, f"{path}, line {line}")
             watcher.warn(f"{path}, line {line}: the header comes again, and was left out.")
         else:
             yield Record({field: row[n] for field, n in places.items()}, path, line)

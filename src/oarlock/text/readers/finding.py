@@ -48,7 +48,9 @@ class Splits(NamedTuple):
 
 
 def _suffix(path: Path) -> str:
-    return Path(_COMPRESSION.sub("", path.name.lower())).suffix
+    # Notepad adds its own to any name.
+    name = re.sub(r"(\.(jsonl|json|csv|tsv))\.txt$", r"\1", _COMPRESSION.sub("", path.name.lower()))
+    return Path(name).suffix
 
 
 def format_of(path: Path) -> Format:
@@ -127,25 +129,38 @@ def split_of(name: str) -> str | None:
     return found.pop() if len(found) == 1 else None
 
 
+def warn_of_held_out(train: list[File]) -> None:
+    """For files that are all trained on, because their names made no whole set of splits."""
+    names = {f"{file.path.parent.name}/{file.path.name}": file.path for file in train}
+    in_one_folder = len({path.parent for path in names.values()}) == 1
+    splits = {name: split_of(path.name if in_one_folder else name) for name, path in names.items()}
+    held = [name for name, split in splits.items() if split in ("validation", "test")]
+    if 0 < len(held) < len(train):
+        log.warning(
+            "Files that are named as if held out are trained on: %d, such as %s. To hold some out, "
+            "name them in data.train.validation.",
+            *(len(held), held[0]),
+        )
+
+
 def _size(paths: list[Path]) -> int:
     return sum(path.stat().st_size for path in paths)
 
 
 def _by_split(paths: list[Path], root: Path, format: Format | None) -> Splits:
-    named: dict[str | None, list[Path]] = {"train": [], "validation": [], "test": []}
     data = [p for p in paths if not _ABOUT_THE_DATA.fullmatch(p.name.lower())]
-    for path in data:
-        if format or _suffix(path) in _FORMATS:
-            split = split_of(path.name) or split_of(str(path.parent.relative_to(root)))
-            named.setdefault(split, []).append(path)
-    train, validation = named["train"], named["validation"] or named["test"]
+    splits = {p: split_of(str(p.parent.relative_to(root))) or split_of(p.name) for p in data}
+    # Source code has its train.py and its tests too, but other files beside them.
+    is_all_named = all(splits.values())
+    known = [p for p in data if is_all_named or format or _suffix(p) in _FORMATS]
+    train, validation, test, unnamed = (
+        [p for p in known if splits[p] == split] for split in ("train", "validation", "test", None)
+    )
+    if not train and all(format_of(path) != "text" for path in validation + test + unnamed):
+        train = unnamed
     # Among many other files, such names are chance.
-    if (
-        train
-        and validation
-        and 4 * _size(train + named["validation"] + named["test"]) > _size(data)
-    ):
-        return Splits(_typed(train, format), _typed(validation, format))
+    if train and validation + test and 4 * _size(train + validation + test) > _size(data):
+        return Splits(_typed(train, format), _typed(validation or test, format))
     is_prose = format is None and all(format_of(path) == "text" for path in data)
     return Splits(_typed(paths if is_prose or not data else data, format), [])
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,10 @@ class Bytes(Tokenizer):
 
     size = 256
     end_of_text = 255
+
+    @classmethod
+    def load(cls, folder: Path) -> "Bytes":
+        return cls()
 
     def encode(self, text: str) -> Ids:
         return np.frombuffer(text.encode().replace(END_OF_TEXT.encode(), b"\xff"), np.uint8)
@@ -57,6 +62,11 @@ class Characters(Tokenizer):
         points = _code_points("".join(alphabet))
         self._ids = np.full(int(points.max(initial=0)) + 2, -1, np.int32)
         self._ids[points] = np.arange(len(points))
+
+    @classmethod
+    def load(cls, folder: Path) -> "Characters":
+        tokens = json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"]
+        return cls(tokens.keys() - {END_OF_TEXT}, END_OF_TEXT in tokens)
 
     def encode(self, text: str) -> Ids:
         if self.end_of_text is not None and END_OF_TEXT in text:

@@ -1,6 +1,7 @@
 """Any tokenizer that `transformers` loads, with its chat template."""
 
 import copy
+import datetime
 import functools
 import json
 import os
@@ -15,6 +16,8 @@ import oarlock
 from oarlock.text.tokenizers.base import END_OF_TEXT, Ids, Message, Tokenizer
 
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+# For templates that write the date, or the data would differ from day to day.
+_TODAY = datetime.datetime(2024, 7, 26)
 
 
 class Pretrained(Tokenizer):
@@ -99,7 +102,11 @@ class Pretrained(Tokenizer):
         """With `asks`, the text goes on to where the assistant's answer begins."""
         try:
             return self._inner.apply_chat_template(
-                list(messages), tools, tokenize=False, add_generation_prompt=asks
+                list(messages),
+                tools,
+                tokenize=False,
+                add_generation_prompt=asks,
+                strftime_now=_TODAY.strftime,
             )
         except Exception as error:  # A template can raise anything.
             raise oarlock.InputError(f"The chat template fails: {error}") from error

@@ -1,6 +1,7 @@
 """A byte-level BPE that is trained on the corpus."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from types import ModuleType
 
 import numpy as np
@@ -23,6 +24,10 @@ class Subwords(Tokenizer):
     def __init__(self, definition: str) -> None:
         self._backend = _library().Tokenizer.from_str(definition)
         self.size = self._backend.get_vocab_size()
+
+    @classmethod
+    def load(cls, folder: Path) -> "Subwords":
+        return cls((folder / "tokenizer.json").read_text("utf-8"))
 
     @classmethod
     def train(cls, texts: Iterable[str], size: int) -> "Subwords":
