@@ -279,6 +279,7 @@ def test_memory_does_not_grow_with_the_pairs():
         ({"context_length": 8}, "leave no pair"),
         ({"pair_rate": 1.5}, "pair_rate"),
         ({"chunk": 0}, "chunk should be above 0"),
+        ({"end_of_text": None}, "data.train.end_of_text"),
         ({"heads": 3}, "multiple of heads"),
     ],
 )

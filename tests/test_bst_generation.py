@@ -148,6 +148,12 @@ def test_texts_may_be_longer_than_the_model(kind):
     assert -200 < found["goal_log_probability"] < -10
 
 
+@pytest.mark.parametrize("kind", ["belief", "forward", "fim"])
+def test_a_prompt_may_be_shorter_than_the_context(kind):
+    (found,) = generated(seeded(kind=kind, context_length=4), "a", goal="bc", mode="plan", tokens=5)
+    assert found["goal_log_probability"] < 0
+
+
 @pytest.mark.parametrize(
     ("kind", "options", "message"),
     [

@@ -12,7 +12,7 @@ SIZES = {"width": 8, "depth": 1, "heads": 2, "hidden": 8, "head_hidden": 6, "ini
 
 
 def small(length=8, **changes):
-    return network(VOCABULARY, END, length=length, **SIZES | changes)
+    return network(VOCABULARY, length=length, **{"end_of_text": END, **SIZES, **changes})
 
 
 def seeded(**changes):

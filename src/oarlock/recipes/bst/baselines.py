@@ -99,7 +99,7 @@ class FillInTheMiddle(ForwardOnly):
     def _continued(self, tokens: Tensor, reading: Reading) -> Tensor:
         if reading.encoded is not None:
             return super()._continued(tokens, reading)
-        start, suffix = self.shape.context_length + 1, tokens[:, :0]
+        start, suffix = min(self.shape.context_length + 1, tokens.shape[1]), tokens[:, :0]
         if reading.other is not None:
             suffix = reading.other[:, :-1][:, : self.shape.length].expand(len(tokens), -1)
         reading.encoded = torch.cat([suffix, torch.full_like(tokens[:, :1], self.marker)], 1)

@@ -10,7 +10,7 @@ from oarlock.recipes.bst.stack import Network, Shape
 
 def network(
     vocabulary: int,
-    end_of_text: int,
+    end_of_text: int | None,
     kind: Literal["belief", "forward", "fim"] = "belief",
     length: int = 256,
     context_length: int = 0,
@@ -33,6 +33,11 @@ def network(
     embedding_std: float | None = None,
 ) -> Network:
     """Without `packed`, each sample must be one whole document, and attention needs no mask."""
+    if end_of_text is None:
+        raise oarlock.InputError(
+            "the data has no end-of-text token, which stands for an empty prefix or suffix. Use a "
+            "tokenizer that has one, or for token files give its id in data.train.end_of_text."
+        )
     sizes = {
         "vocabulary": vocabulary,
         "length": length,

@@ -1,6 +1,8 @@
 """What the Belief State Transformer and its baselines share: a shape, an encoder and scores."""
 
-from dataclasses import dataclass, field, replace
+import json
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -96,6 +98,10 @@ class Network(nn.Module):
                 is_table = name == "embed.weight"
                 std = self.shape.embedding_std if is_table else self.shape.init_std
                 nn.init.normal_(parameter, std=std)
+
+    def write_files(self, folder: Path) -> None:
+        """What an export's weights do not say of themselves. The task then adds its tokenizer."""
+        (folder / "shape.json").write_text(json.dumps(asdict(self.shape), indent=2))
 
 
 def token_scores(name: str, vocabulary: nn.Linear, hidden: Tensor, labels: Tensor) -> Scores:

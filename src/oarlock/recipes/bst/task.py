@@ -16,6 +16,8 @@ from oarlock.text.task import TextTask
 from oarlock.text.tokenizers import Tokenizer
 
 Mode = Literal["greedy", "sample", "search", "plan"]
+Sides = tuple[list[int], list[int], int]
+"""The tokens before a gap and after it, and the most that it may take."""
 Generated = Iterator[str | dict[str, Any]]
 
 _OPTIONS = {
@@ -52,7 +54,7 @@ class FillTheGap(TextTask):
         self._mode, self._reverse = mode, reverse
         self._sample_tokens, self._temperature = sample_tokens, temperature
         if tokenizer is not None and sample_tokens:  # A mistake shows now, not after training.
-            self._gap(self._prompt, self._goal, None, mode, reverse)
+            self._sides(self._prompt, self._goal, None, mode, reverse)
 
     def __call__(self, output: Scores, batch: dict[str, Tensor]) -> dict[str, Any]:
         means = {n: oarlock.Mean(*s) for n, s in output.items() if not n.endswith("all_right")}
@@ -95,7 +97,9 @@ class FillTheGap(TextTask):
             raise oarlock.InputError(
                 "A forward-only model cannot read a goal. --mode plan ranks its rollouts by one."
             )
-        gap = self._gap(prompt, goal, tokens, mode, reverse)
+        before, after, most = self._sides(prompt, goal, tokens, mode, reverse)
+        end = model.shape.end_of_text
+        gap = Gap([end, *before], [*after, end], most)
         reader = Reader(model, gap, reverse, self._tokenizer.size)
         if mode in ("greedy", "sample"):
             temperature = self._temperature if temperature is None else temperature
@@ -103,14 +107,12 @@ class FillTheGap(TextTask):
             generator = torch.Generator().manual_seed((seed or 0) % 2**64)
             for _ in range(samples or 1):
                 rollout, draws = Rollout(), torch.rand(gap.most, generator=generator)
-                made = draw(reader.copy(), rollout, draws, sampler, model.shape.end_of_text)
+                made = draw(reader.copy(), rollout, draws, sampler, end)
                 yield from self._shown(gap, reverse, made, rollout, {})
             return
         count = max(rollouts or _ROLLOUTS, samples or 1)
         top_p = _TOP_P_OF_PLANS if top_p is None and mode == "plan" else top_p
-        found = search(
-            reader, gap.most, Sampler(1, top_k or _TOP_K, top_p), count, model.shape.end_of_text
-        )
+        found = search(reader, gap.most, Sampler(1, top_k or _TOP_K, top_p), count, end)
         name, scores = "mean_log_probability", [rollout.mean_score() for rollout in found]
         if mode == "plan":
             name = "goal_log_probability"
@@ -119,18 +121,18 @@ class FillTheGap(TextTask):
         for score, rollout in ranked[: samples or 1]:
             yield from self._shown(gap, reverse, rollout.tokens, rollout, {name: score})
 
-    def _gap(self, prompt: str, goal: str, tokens: int | None, mode: Mode, reverse: bool) -> Gap:
+    def _sides(
+        self, prompt: str, goal: str, tokens: int | None, mode: Mode, reverse: bool
+    ) -> Sides:
         if mode == "plan" and not (prompt if reverse else goal):
             needed = "in reverse needs a prompt" if reverse else "needs a goal"
             raise oarlock.InputError(f"The mode plan {needed}, to rank its rollouts by.")
         tokenizer, most = self._tokenizer, tokens or self._sample_tokens or _TOKENS
-        if tokenizer.end_of_text is None:
-            raise oarlock.InputError("The tokenizer has no end-of-text token to bound a text with.")
         before, after = (tokenizer.encode(text).tolist() for text in (prompt, goal))
         # In reverse, an empty prompt leaves the start token to the model.
         if tokenizer.start not in (None, tokenizer.end_of_text) and (prompt or not reverse):
             before = [tokenizer.start, *before]
-        return Gap([tokenizer.end_of_text, *before], [*after, tokenizer.end_of_text], most)
+        return before, after, most
 
     def _shown(
         self, gap: Gap, reverse: bool, made: Iterable[int], rollout: Rollout, rank: dict[str, float]

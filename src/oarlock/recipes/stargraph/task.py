@@ -5,9 +5,8 @@ from typing import Any
 from torch import Tensor
 
 import oarlock
-from oarlock.recipes.bst.reader import Gap
 from oarlock.recipes.bst.stack import Scores
-from oarlock.recipes.bst.task import FillTheGap, Mode
+from oarlock.recipes.bst.task import FillTheGap, Mode, Sides
 from oarlock.recipes.stargraph.notation import Line, Notation, parse_nodes
 
 
@@ -34,7 +33,9 @@ class FindThePath(FillTheGap):
             metrics["path_accuracy"] = oarlock.Mean(*output["next_all_right"])
         return metrics
 
-    def _gap(self, prompt: str, goal: str, tokens: int | None, mode: Mode, reverse: bool) -> Gap:
+    def _sides(
+        self, prompt: str, goal: str, tokens: int | None, mode: Mode, reverse: bool
+    ) -> Sides:
         """A prompt may give the first nodes, and a goal the last. A whole answer is ignored."""
         try:
             line, last = Line.parse(prompt), parse_nodes(goal, "the goal")
@@ -55,7 +56,7 @@ class FindThePath(FillTheGap):
             raise oarlock.InputError(f"A path has {nodes} nodes, so none is left to generate.")
         before = prompt.partition("=")[0] + "=" + ",".join(map(str, first))
         most = min(missing, tokens or missing)
-        return super()._gap(before, ",".join(map(str, last)), most, mode, reverse)
+        return super()._sides(before, ",".join(map(str, last)), most, mode, reverse)
 
     def _verdict(self, tokens: list[int]) -> dict[str, Any]:
         question, _, path = self._tokenizer.decode(tokens).partition("=")
