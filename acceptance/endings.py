@@ -8,9 +8,10 @@ import sys
 import torch
 
 import oarlock
+from oarlock.engine.data_only import open_data
 from oarlock.recipes.bst.reader import Gap, Reader
 from oarlock.settings import load_settings
-from oarlock.text.corpus import IGNORED
+from oarlock.text.corpus import IGNORED, validation_of
 
 SETTINGS = ["vars.tokenizer=bpe:1000", "vars.held_out=0.1", "task.prompt=Once upon a time"]
 ENDING, NEAR, MOST_STORIES = 8, 4, 300
@@ -30,28 +31,18 @@ def whole_stories(tokens, end):
 
 
 def losses_near_endings(model, stories, suffixes):
-    """For each story, the mean loss of the last tokens before its ending, given its suffix."""
+    """`[stories, NEAR]`: the loss of each token before the ending, the nearest first."""
     losses = []
     for story, suffix in zip(stories, suffixes, strict=True):
         before = story[-model.shape.length - 1 : -ENDING - 1]
         reader = Reader(model, Gap(before[:-NEAR], suffix, NEAR), False, model.shape.vocabulary)
-        losses.append(-reader.read(before[-NEAR:]) / NEAR)
-    return torch.tensor(losses)
+        losses.append([-reader.read([token]) for token in before[-NEAR:]])
+    return torch.tensor(losses).flip(1)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stories", help="a file or folder of TinyStories")
-    parser.add_argument("overrides", nargs="*")
-    given = parser.parse_args()
-    if not given.stories:
-        parser.error("name the stories, as in: make endings TINYSTORIES=stories.txt")
-    overrides = [f"data.path={given.stories}", *SETTINGS, *given.overrides]
-    for step in oarlock.train("bst", *overrides, out="runs/acceptance/endings", overwrite=True):
-        record = step.evaluate() if step.every(None) else None
-    data, model = load_settings("bst", overrides).data, step.model.cpu().eval()
-    train = data.train.build()
-    held_out = scored_tokens(data.validation.build(facts=train.facts), 5000)
+def meets_targets(model, record, overrides):
+    train = open_data(load_settings("bst", overrides)).train.source.dataset
+    held_out = scored_tokens(validation_of(train), 5000)
     counts = 1 + scored_tokens(train, 20000).bincount(minlength=model.shape.vocabulary)
     unigram = -(counts / counts.sum()).log()[held_out].mean().item()
     print(
@@ -68,10 +59,24 @@ def main():
         print(f"Near the endings of {len(stories)} stories, with the true one: {true.mean():.3f}")
         for name, suffixes in others.items():
             gains = losses_near_endings(model, stories, suffixes) - true
-            gain, error = gains.mean().item(), gains.std().item() / math.sqrt(len(gains))
+            gain, error = gains.mean().item(), gains.mean(1).std().item() / math.sqrt(len(gains))
             print(f"With {name}: {true.mean() + gain:.3f}, or {gain:+.3f} +- {error:.3f}")
+            print("  from the nearest token back:", *(f"{each:+.3f}" for each in gains.mean(0)))
             is_met &= gain > 2 * error
-    return 0 if is_met else 1
+    return is_met
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stories", help="a file or folder of TinyStories")
+    parser.add_argument("overrides", nargs="*")
+    given = parser.parse_args()
+    if not given.stories:
+        parser.error("name the stories, as in: make endings TINYSTORIES=stories.txt")
+    overrides = [f"data.path={given.stories}", *SETTINGS, *given.overrides]
+    for step in oarlock.train("bst", *overrides, out="runs/acceptance/endings", overwrite=True):
+        record = step.evaluate() if step.every(None) else None
+    return 0 if meets_targets(step.model.cpu().eval(), record, overrides) else 1
 
 
 if __name__ == "__main__":

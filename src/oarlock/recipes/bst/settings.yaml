@@ -1,6 +1,6 @@
 # A small Belief State Transformer, on data.path or else on Python's standard library.
 vars:
-  length: 64
+  length: 32
   tokenizer: bytes
   held_out: 0.02
 model:
@@ -11,7 +11,7 @@ model:
   width: 96
   depth: 2
   heads: 4
-  pair_rate: 0.05
+  pair_rate: 0.2
 task:
   type: oarlock.recipes.bst.task:FillTheGap
   tokenizer: ${facts.tokenizer}
@@ -26,12 +26,12 @@ data:
   validation:
     type: oarlock.text.corpus:validation_of
     corpus: ${facts.corpus}
-batch: {size: 16}
-steps: 1000
+batch: {size: 24}
+steps: 1200
 optimizer: {type: adamw, lr: 4e-3, betas: [0.9, 0.95], weight_decay: 0.1}
 parameter_groups:
   - {ndim: [0, 1], weight_decay: 0}
 schedule: {type: warmup_stable_decay, warmup: 0.05, decay: 0.4, end: 0.02}
 clip: 1.0
 log: {every: 25}
-evaluate: {every: 500, samples: 256}
+evaluate: {every: 600, samples: 512}

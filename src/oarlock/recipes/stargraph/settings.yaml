@@ -37,7 +37,7 @@ data:
     <<: *graphs
     split: validation
 batch: {size: 64}
-steps: 4000
+steps: 8000
 optimizer:
   type: oarlock.recipes.stargraph.muon:Muon
   lr: 5e-3
@@ -46,7 +46,7 @@ optimizer:
 parameter_groups:
   - {name: norms, ndim: [0, 1], weight_decay: 0, orthogonal: false}
   - {name: tables, match: [embed, "**.vocabulary"], orthogonal: false}
-schedule: {type: warmup_stable_decay, warmup: 0.02, decay: 0.2}
+schedule: {type: warmup_stable_decay, warmup: 0.01, decay: 0.2}
 clip: 1.0
 log: {every: 100}
-evaluate: {every: 250}
+evaluate: {every: 500}
