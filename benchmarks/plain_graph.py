@@ -3,13 +3,16 @@
 TwHIN's score and logistic loss, with the other edges of a chunk as negatives at both ends.
 """
 
-import resource
+import os
 import time
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
+
+from benchmarks.harness import peak_megabytes
+from oarlock.mesh.mesh import STORE_FILE
 
 WIDTH, RELATIONS, BATCH, CHUNK, EDGES, WARMUP, LR = 128, 4, 4096, 128, 1 << 20, 10, 0.05
 
@@ -33,9 +36,7 @@ class Clocks:
 
     def figures(self):
         wall, cpu = np.diff(self._times[WARMUP - 1 :], axis=0).mean(0)
-        with open("/proc/self/statm") as status:
-            resident = int(status.read().split()[1]) * resource.getpagesize() / 2**20
-        return {"seconds": wall, "CPU seconds": cpu, "MiB": resident}
+        return {"seconds": wall, "CPU seconds": cpu, "MiB": peak_megabytes()}
 
 
 def loss_of(sources, translations, targets, lhs, rhs):
@@ -78,14 +79,10 @@ def sparse_embedding(nodes, steps):
 
 def with_torchrec(nodes, steps):
     """The sharding is its planner's choice, and the table has its fused row-wise Adagrad."""
-    import os
-
     import torch.distributed as dist
     import torchrec
     from torch.distributed.optim import _apply_optimizer_in_backward
     from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
-
-    from oarlock.mesh.mesh import STORE_FILE
 
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     dist.init_process_group("gloo", f"file://{os.environ[STORE_FILE]}", rank=rank, world_size=ranks)

@@ -15,7 +15,7 @@ from support.traces import assert_same, reference_loop, traced
 
 import oarlock
 from oarlock.cli import main
-from oarlock.graph import Edges, Embeddings, Graph, Relation, neighbours, ranking
+from oarlock.graph import Edges, Embeddings, Graph, Relation, negatives, neighbours, ranking
 
 # From a width of 12, translations score both ends by one product.
 CASES = {
@@ -184,7 +184,7 @@ def test_a_sample_of_candidates(tmp_path):
     assert "mrr" not in record
     assert (record["sampled_mrr"], record["auc"]) == pytest.approx((1 / 6, 0.5))
     whole = evaluated_with(1, *given, "data.validation.candidates=1000")
-    assert whole["sampled_mrr"] == pytest.approx(1 / 200)
+    assert whole["mrr"] == pytest.approx(1 / 200)
 
 
 def test_unseen_entities_are_reported_and_count_as_asked(tmp_path):
@@ -280,6 +280,41 @@ def test_weights_are_refused_for_rows_that_stand_for_other_ids(tmp_path, capfd):
 def test_settings_that_do_not_fit_are_refused(overrides, message, tmp_path):
     with pytest.raises(oarlock.InputError, match=message):
         _train(ring(tmp_path / "ring"), "steps=1", *overrides, out="run")
+
+
+def test_rows_beyond_the_integers_of_fp32_are_told_apart():
+    ids, types = torch.tensor([[2**24, 2**24 + 1]]), torch.zeros(1, 2, dtype=torch.long)
+    pool = negatives.Pool(torch.zeros(1, 2, 2), ids, types)
+    found = negatives.barred({"id": ids, "type": types}, pool, {"node": 2**25})
+    assert found.tolist() == [[[1, 0], [0, 1]]]
+
+
+def test_mixed_precision_resumes_exactly_and_predicts(tmp_path):
+    given = ["twhin", ring(tmp_path / "ring"), "precision=bf16", "steps=4", "task.chunk=4"]
+    given += ["batch.size=8", "tables.0.precision=bf16"]
+    unbroken = oarlock.train(*given, out="unbroken").finish()["validation"]
+    for step in oarlock.train(*given, out="run"):
+        if step.number == 2:
+            break
+    assert oarlock.train(*given, out="run").finish()["validation"] == unbroken
+    assert main(["predict", "run", "--to", "ranks.jsonl"]) == 0
+    edge = json.loads(Path("ranks.jsonl").read_text())
+    assert (1 / edge["lhs_rank"] + 1 / edge["rhs_rank"]) / 2 == pytest.approx(unbroken["mrr"])
+    oarlock.export("run", "export")
+    rows = pyarrow.parquet.read_table("export/entities.entity.parquet")["embedding"].to_pylist()
+    assert rows == load_file("export/model.safetensors")["entities.entity.weight"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("ids", "message"),
+    [({"weight": "abc"}, "has 2 rows, but row_ids gives 3"), ({"bias": None}, "no parameter with")],
+)
+def test_any_models_ids_must_fit_its_rows(ids, message):
+    model = torch.nn.Linear(3, 2)
+    model.row_ids = lambda: ids
+    given = {"data": {"train": [torch.ones(3)]}, "batch": {"size": 1}, "steps": 1, "out": "run"}
+    with pytest.raises(oarlock.InputError, match=message):
+        oarlock.train(model=model, task=lambda output, batch: output.sum(), **given).finish()
 
 
 def test_a_type_may_not_have_a_name_of_pytorchs():

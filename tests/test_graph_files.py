@@ -63,6 +63,12 @@ def test_a_header_of_other_names_is_asked_about():
         read(content, columns=["whom", "does", "what"])
 
 
+def test_words_above_two_columns_of_numbers_are_asked_about():
+    with pytest.raises(oarlock.InputError, match=r"is 'user', 'film' a header\?"):
+        read("user,film\n1,2\n3,1\n4,2", relations=graphs.RELATIONS[1:2])
+    assert len(read("ann,up\nbo,jaws\ncy,alien\ndi,heat")) == 4
+
+
 def test_columns_give_the_order_where_there_is_no_header():
     content = text(edges=[(lhs, rhs, rel, "2020") for lhs, rel, rhs in EDGES])
     assert named(read(content, header=False, columns=["lhs", "rhs", "rel", "year"])) == EDGES

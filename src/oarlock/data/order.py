@@ -30,11 +30,14 @@ class Order:
 
     def _shuffled(self, positions: NDArray[np.int64]) -> NDArray[np.uint64]:
         epochs, places = np.divmod(positions, self.size)
-        keys, indices = keys_for(self._key, epochs), places.astype(np.uint64)
+        is_one_epoch = epochs[0] == epochs[-1]  # Then one key serves all, and halves the work.
+        keys = keys_for(self._key, epochs[:1] if is_one_epoch else epochs)
+        indices = places.astype(np.uint64)
         # The grid has a few cells to spare. Permuting those again until they land keeps it 1-to-1.
         outside = np.ones(len(indices), bool)
         while outside.any():
-            indices[outside] = self._permuted(indices[outside], keys[outside])
+            theirs = keys if is_one_epoch else keys[outside]
+            indices[outside] = self._permuted(indices[outside], theirs)
             outside = indices >= self.size
         return indices
 

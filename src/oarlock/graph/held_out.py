@@ -24,7 +24,7 @@ _COLUMNS = {"lhs": 0, "rhs": 2}
 
 
 class HeldOut(Split):
-    """With `candidates`, each end is ranked among that many entities of its type, and not all."""
+    """With `candidates`, each end is ranked among at most that many entities of its type."""
 
     def __init__(
         self,
@@ -45,6 +45,8 @@ class HeldOut(Split):
             log.warning("There are no validation edges, so the test edges stand in for them.")
         if candidates is not None and candidates < 1:
             raise oarlock.InputError(f"candidates is {candidates}. Give at least 1, or null.")
+        if candidates is not None and candidates >= max(graph.entities.values()):
+            candidates = None
         self._candidates, self._filtered = candidates, filtered
         key = ["answers 1", self._folder.name, self._split, filtered]
         self._found = oarlock.cached("Finding the true answers", key, [], self._build)

@@ -15,6 +15,7 @@ from oarlock.nn import Table
 
 Negatives = Literal["batch", "uniform", "both", "all"]
 ENDS = ("lhs", "rhs")
+Ends = dict[str, dict[str, Tensor]]
 
 _TRANSE_MARGIN = 6.0
 
@@ -58,6 +59,7 @@ class Embeddings(nn.Module):
         self.graph, self.scoring = graph, Scoring(scoring, reciprocal, margin)
         self.negatives, self.draws = negatives, (draws or 1) * is_drawing
         self.penalty, self.penalty_power = penalty, penalty_power
+        # Then the task can score both ends by one product, given each target's with the relations.
         is_from_batch, are_few = negatives in ("batch", "both"), 4 * len(graph.relations) <= width
         self._shares_products = self.scoring.only_shifts and is_from_batch and are_few
         self.entities = nn.Module()
@@ -118,14 +120,11 @@ class Embeddings(nn.Module):
         if self.negatives == "all":
             _share_out(ends, normaliser=normalisers(self._tables(), self._questions(ends)))
         if context.mode != "train":
-            self._rank(
-                ends, [other_lhs, other_rhs], None if candidates is None else int(candidates)
-            )
+            most = None if candidates is None else int(candidates)
+            self._rank(ends, [other_lhs, other_rhs], most)
         return output
 
-    def _ends(
-        self, ids: dict[str, Tensor], rel: Tensor, context: oarlock.Context
-    ) -> dict[str, dict[str, Tensor]]:
+    def _ends(self, ids: dict[str, Tensor], rel: Tensor, context: oarlock.Context) -> Ends:
         types = self.types[rel]
         ends = {name: {"id": ids[name], "type": types[:, n]} for n, name in enumerate(ENDS)}
         wanted = [(end, "answer", end["id"]) for end in ends.values()]
@@ -141,9 +140,7 @@ class Embeddings(nn.Module):
             end[key] = part.view(*some.shape, -1)
         return ends
 
-    def _ask(
-        self, ends: dict[str, dict[str, Tensor]], vectors: dict[str, Tensor], rel: Tensor
-    ) -> None:
+    def _ask(self, ends: Ends, vectors: dict[str, Tensor], rel: Tensor) -> None:
         """Gives each end its query, that query's bias, and the edge's score."""
         scoring, lhs, rhs = self.scoring, ends["lhs"], ends["rhs"]
         rhs["query"], rhs["bias"] = scoring.query(lhs["answer"], vectors["rhs"], "rhs")
@@ -158,17 +155,15 @@ class Embeddings(nn.Module):
             end["score"] = paired(end["query"], end["answer"], scoring.is_distance) + end["bias"]
         lhs.setdefault("score", rhs["score"])
 
-    def _penalty(self, ends: dict[str, dict[str, Tensor]], vectors: dict[str, Tensor]) -> Tensor:
+    def _penalty(self, ends: Ends, vectors: dict[str, Tensor]) -> Tensor:
         lhs, rhs = (self.scoring.size(ends[name]["answer"], self.penalty_power) for name in ENDS)
         back, forth = (self.scoring.size(vectors[name], self.penalty_power) for name in ENDS)
         return self.penalty * (lhs + rhs + (back + forth) / 2)
 
-    def _questions(self, ends: dict[str, dict[str, Tensor]]) -> Questions:
+    def _questions(self, ends: Ends) -> Questions:
         return Questions(_both(ends, "query"), _both(ends, "type"), self.scoring.is_distance)
 
-    def _rank(
-        self, ends: dict[str, dict[str, Tensor]], others: list[Tensor | None], most: int | None
-    ) -> None:
+    def _rank(self, ends: Ends, others: list[Tensor | None], most: int | None) -> None:
         ids = _both(ends, "id")
         true = [torch.stack([torch.arange(len(ids), device=ids.device), ids], 1)]
         for first, pairs in zip((0, len(ids) // 2), others, strict=True):
@@ -180,10 +175,10 @@ class Embeddings(nn.Module):
         _share_out(ends, rivals=rivals, wins=wins)
 
 
-def _both(ends: dict[str, dict[str, Tensor]], key: str) -> Tensor:
+def _both(ends: Ends, key: str) -> Tensor:
     return torch.cat([ends[name][key] for name in ENDS])
 
 
-def _share_out(ends: dict[str, dict[str, Tensor]], **found: Tensor) -> None:
+def _share_out(ends: Ends, **found: Tensor) -> None:
     for key, both in found.items():
         ends["lhs"][key], ends["rhs"][key] = both.chunk(2)

@@ -20,7 +20,8 @@ BLOCK = 1 << 18
 _ONLY_RELATION = "edge"
 _TEXT_HINT = "If the ids are not row numbers, add data.train.ids=text"
 _MOST_ROWS_FOR_AN_EDGE = 100
-_EDGES_TO_TELL_A_HEADER = 8
+_EDGES_FOR_EACH_RELATION = 3
+"""With fewer, a relation that stands once is no sign of a header."""
 
 
 class _Numbering:
@@ -74,19 +75,29 @@ class ByName(_Numbering):
         numbered = (
             self._edge(edge, is_training, first) for edge in itertools.chain([first], edges)
         )
-        opening, uses, count = None, 0, 0
+        may_be_header = is_training and not any(self.ids.values()) and self._layout == (None, None)
         while len(block := np.array(list(itertools.islice(numbered, BLOCK)), np.int64)):
-            opening = block[0] if opening is None else opening
-            uses += np.isin(block[:, ::2], opening[::2]).sum() + (block[:, 1] == opening[1]).sum()
-            count += len(block)
+            if may_be_header and self._looks_like_a_header(first, block):
+                names = ", ".join(repr(name) for name in first[:3] if name)
+                raise first.record.error(
+                    f"is {names} a header? {COLUMNS_HINT} "
+                    "If it is an edge, add data.train.header=false"
+                )
+            may_be_header = False
             yield block
-        # All that the first line names stands nowhere else.
-        is_alone = uses == 3 and count >= _EDGES_TO_TELL_A_HEADER and first.record.number == 1
-        if is_alone and self._layout == (None, None) and self._declared.relations is None:
-            raise first.record.error(
-                f"is {first.lhs!r}, {first.rel!r}, {first.rhs!r} a header? {COLUMNS_HINT} "
-                "If it is an edge, add data.train.header=false"
-            )
+
+    def _looks_like_a_header(self, first: Named, block: Block) -> bool:
+        """What it names stands nowhere else, or it is words above numbers."""
+        if first.record.unit != "line" or first.record.number > 1:
+            return False
+        if len(block) < _EDGES_FOR_EACH_RELATION * len(self._relations):
+            return False
+        if first.rel is None:
+            words = {name for ids in self.ids.values() for name in ids if not name.isdecimal()}
+            is_odd = words == {first.lhs, first.rhs}
+        else:
+            is_odd = self._declared.relations is None and (block[:, 1] == block[0, 1]).sum() == 1
+        return bool(is_odd and not (block[1:, ::2] == block[0, ::2]).any())
 
     def _edge(self, edge: Named, is_training: bool, first: Named) -> tuple[int, int, int]:
         number = self._relation(edge.rel, is_training)

@@ -26,7 +26,7 @@ class Scoring:
 
     @property
     def only_shifts(self) -> bool:
-        """Whether the relation adds the same to an edge's score whichever its source is."""
+        """Whether a score is `source . target`, plus a term that the source has no part in."""
         return self.name == "translation" and not self.reciprocal
 
     def vectors(self, relations: Tensor, rel: Tensor) -> dict[str, Tensor]:

@@ -12,6 +12,7 @@ from torch.autograd.function import once_differentiable
 _FAR = 1e30
 # Its exponential is below rounding even in fp64. Lower ones would bring slow subnormal numbers.
 _FLOOR = -40.0
+_FOLDS = 3
 
 
 def _scaled(ctx: Any, factors: Tensor) -> Tensor:
@@ -25,8 +26,13 @@ class _SoftplusSum(torch.autograd.Function):
         work = torch.add(scores, barred, alpha=-_FAR, out=barred.detach())
         chances = work.add_(bias[..., None]).clamp_(min=_FLOOR).sigmoid()
         ctx.save_for_backward(chances)
-        # softplus(x) = x - log(sigmoid(x)), which costs less than half of PyTorch's.
-        return work.sub_(chances.log()).sum(-1)
+        # softplus(x) = relu(x) - log(sigmoid(|x|)), and one logarithm serves a product of many.
+        sums = work.relu_().sum(-1)
+        factors = torch.sub(chances, 0.5, out=work).abs_().add_(0.5)
+        for _ in range(_FOLDS):
+            if factors.shape[-1] % 2 == 0:
+                factors = torch.mul(*factors.chunk(2, -1))
+        return sums - factors.log().sum(-1)
 
     @staticmethod
     @once_differentiable

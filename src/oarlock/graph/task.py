@@ -80,7 +80,7 @@ class PredictLinks:
 
     def _metrics(self, ends: list[End], is_seen: Tensor, prefix: str) -> dict[str, Any]:
         rivals, wins = (torch.stack([end[key] for end in ends]) for key in ("rivals", "wins"))
-        ranks = 1 + rivals - wins
+        ranks = torch.stack([_ranks(end) for end in ends])
         each = {
             f"{prefix}mrr": 1 / ranks,
             **{f"{prefix}hits@{k}": ranks <= k for k in (1, 3, 10)},
@@ -93,15 +93,13 @@ class PredictLinks:
     def predict(self, output: Mapping[str, Any], batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Each edge's score and ranks, which are NaN if it names an unseen entity."""
         found = {"score": output["rhs"]["score"]}
-        found |= {
-            f"{name}_rank": 1 + output[name]["rivals"] - output[name]["wins"] for name in ENDS
-        }
-        return {
-            name: values.masked_fill(_unseen(batch), torch.nan) for name, values in found.items()
-        }
+        found |= {f"{name}_rank": _ranks(output[name]) for name in ENDS}
+        return {name: each.masked_fill(_unseen(batch), torch.nan) for name, each in found.items()}
+
+
+def _ranks(end: End) -> Tensor:
+    return 1 + end["rivals"] - end["wins"]
 
 
 def _unseen(batch: Mapping[str, Tensor]) -> Tensor:
-    return (
-        batch["unseen"] if "unseen" in batch else torch.zeros_like(batch["rel"], dtype=torch.bool)
-    )
+    return batch.get("unseen", torch.zeros_like(batch["rel"], dtype=torch.bool))

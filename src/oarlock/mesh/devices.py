@@ -2,11 +2,13 @@
 
 import contextlib
 import ctypes
+import math
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -17,6 +19,7 @@ from oarlock.settings import Settings
 
 COMPUTE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 DTYPES = {**COMPUTE_DTYPES, "fp32": torch.float32, "fp64": torch.float64}
+_CACHE_LINE = 64
 
 
 def device_type(choice: str) -> str:
@@ -93,3 +96,15 @@ def _keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(trim_threshold, 2**31 - 1)
         mallopt(mmap_max, 0)
+
+
+def empty_for_lookups(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device | str
+) -> torch.Tensor:
+    """On the host it is NumPy's, which asks Linux for huge pages: random reads then miss less."""
+    size = math.prod(shape) * dtype.itemsize
+    if torch.device(device).type != "cpu" or not size:
+        return torch.empty(*shape, dtype=dtype, device=device)
+    spare = np.empty(size + _CACHE_LINE, np.uint8)
+    aligned = spare[-spare.ctypes.data % _CACHE_LINE :][:size]
+    return torch.frombuffer(aligned, dtype=dtype).view(*shape)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from oarlock.errors import InputError
+from oarlock.mesh.devices import empty_for_lookups
 from oarlock.mesh.parts import Part, Piece
 from oarlock.optim.rates import Rates
 from oarlock.random import bits
@@ -60,7 +61,9 @@ class RowOptimizer:
             local, exact = rows.local, torch.promote_types(rows.local.dtype, torch.float32)
             names = {"sgd": [], "adam": ["exp_avg", "exp_avg_sq"]}.get(self.kind, ["sum"])
             shape = local.shape[:1] if self.kind == "rowwise_adagrad" else local.shape
-            self._state = {key: local.new_zeros(shape, dtype=exact) for key in names}
+            self._state = {
+                key: empty_for_lookups(shape, exact, local.device).zero_() for key in names
+            }
 
     def set_length(self, steps: int) -> None:
         self.rates = Rates(self._schedule, self._options, steps)

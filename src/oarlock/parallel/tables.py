@@ -12,7 +12,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from oarlock import compat
 from oarlock.errors import InputError
 from oarlock.mesh import Mesh
-from oarlock.mesh.devices import DTYPES
+from oarlock.mesh.devices import DTYPES, empty_for_lookups
 from oarlock.nn.table import Table
 from oarlock.parallel.table_rows import Router, Rows
 from oarlock.settings import Settings, patterns, schema
@@ -123,7 +123,7 @@ def _place(rows: Rows, entry: schema.Table, mesh: Mesh) -> None:
         "dtype": DTYPES.get(entry.precision or "", whole.dtype),
     }
     if whole.is_meta:
-        mine = torch.empty(len(rows.mine), table.width, **how)
+        mine = empty_for_lookups((len(rows.mine), table.width), **how)
     else:
         mine = whole.detach()[rows.mine.start : rows.mine.stop].to(**how, copy=rows.is_sharded)
     if rows.is_sharded:

@@ -6,7 +6,7 @@ model:
   scoring: complex
   reciprocal: true
   negatives: all
-  penalty: 0.02
+  penalty: 0.01
   init_std: 1e-3
 task:
   type: oarlock.graph:PredictLinks
@@ -17,7 +17,7 @@ data:
     type: oarlock.graph:HeldOut
     graph: ${facts.graph}
 batch: {size: 512}
-epochs: 20
+epochs: 15
 optimizer: {type: adagrad, lr: 0.1}
 log: {every: 100}
 evaluate: {every: 500}

@@ -15,10 +15,11 @@ data:
   validation:
     type: oarlock.graph:HeldOut
     graph: ${facts.graph}
+    candidates: 100000
 batch: {size: 1024}
 epochs: 5
 optimizer: {type: adagrad, lr: 0.01}
 tables:
   - {optimizer: rowwise_adagrad, lr: 0.05}
 log: {every: 50}
-evaluate: {every: 1000}
+evaluate: {every: 10000}
