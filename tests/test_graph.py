@@ -300,6 +300,7 @@ def test_mixed_precision_resumes_exactly_and_predicts(tmp_path):
     assert main(["predict", "run", "--to", "ranks.jsonl"]) == 0
     edge = json.loads(Path("ranks.jsonl").read_text())
     assert (1 / edge["lhs_rank"] + 1 / edge["rhs_rank"]) / 2 == pytest.approx(unbroken["mrr"])
+    assert "\t".join(edge[n] for n in ("lhs", "rel", "rhs")) in Path("ring/valid.txt").read_text()
     oarlock.export("run", "export")
     rows = pyarrow.parquet.read_table("export/entities.entity.parquet")["embedding"].to_pylist()
     assert rows == load_file("export/model.safetensors")["entities.entity.weight"].tolist()

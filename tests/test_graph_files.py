@@ -4,7 +4,7 @@ import gzip
 import pickle
 from pathlib import Path
 
-import pyarrow
+import pyarrow.parquet
 import pytest
 from support import graphs
 
@@ -130,7 +130,8 @@ def test_a_glob_of_parquet_is_read_by_blocks_and_some_is_held_out(tmp_path):
     assert named(Edges(tmp_path / "part-*", held_out=0, **graphs.SCHEMA)) == edges
     train = Edges(tmp_path / "part-*", held_out=0.25, relations=graphs.RELATIONS)
     held_out = HeldOut(train.graph)
-    assert len(held_out) == 9 and sorted(named(train) + named(held_out)) == sorted(edges)
+    assert len(held_out) == 9
+    assert sorted(named(train)) == sorted(edge for edge in edges if edge not in named(held_out))
     assert train.graph.entities["user"] == 7
     copy = pickle.loads(pickle.dumps(held_out))
     assert "_edges" not in vars(copy) and named(copy) == named(held_out)
@@ -166,3 +167,26 @@ def test_parquet_of_text_ids_or_of_numbers_that_are_no_rows(tmp_path):
     file.write_bytes(file.read_bytes()[:-9])
     with pytest.raises(oarlock.InputError, match=r"Cannot read .*b.parquet as Parquet"):
         Edges(file)
+
+
+def test_no_copy_of_a_held_out_edge_is_trained_on_and_a_given_leak_is_named(caplog):
+    lines = text(edges=[(f"a{n % 40}", "r", f"b{n // 40}") for n in range(200)])
+    Path("twice.txt").write_text(2 * lines)
+    edges = Edges(Path("twice.txt"), held_out=0.1)
+    held, trained = set(named(HeldOut(edges.graph))), named(edges)
+    assert held.isdisjoint(trained) and len(trained) == 2 * (200 - len(held))
+    Path("d").mkdir()
+    Path("d/citations_train.txt").write_text(lines)
+    Path("d/citations_valid.txt").write_text("a1\tr\tb0\n")
+    assert len(Edges(Path("d"))) == 200 and "1 training edges are validation edges" in caplog.text
+
+
+def test_parquet_that_is_partitioned_by_relation_keeps_its_relations():
+    table = pyarrow.table({"lhs": [0, 1, 2], "rel": [0, 1, 1], "rhs": [1, 2, 0]})
+    pyarrow.parquet.write_to_dataset(table, "edges", partition_cols=["rel"])
+    assert named(Edges(Path("edges"), held_out=0)) == [(0, 0, 1), (1, 1, 2), (2, 1, 0)]
+
+
+def test_an_edge_that_reads_like_a_header_and_marks_between_files_change_nothing():
+    edges = [*EDGES, ("head", "antonym", "tail"), *EDGES]
+    assert named(read(text(edges=edges) + "\ufeff" + text())) == edges + EDGES

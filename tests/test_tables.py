@@ -9,6 +9,7 @@ from support.models import regression_settings, squared_error
 from support.processes import on_ranks
 from support.traces import assert_same, batches_in_order, joined, reference_loop, traced
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import oarlock
 from oarlock.parallel import tables
@@ -229,6 +230,13 @@ class Misused(Recommender):
     def forward(self, ids):
         if self.how == "branch" and torch.distributed.get_rank():
             self.lookups.items(ids[:, 1:])
+        if self.how == "reentrant":
+            ones = torch.ones((), dtype=torch.float64, requires_grad=True)
+            return self.layers(
+                checkpoint(lambda x: x * self.lookups(ids), ones, use_reentrant=True)
+            )
+        if self.how == "last" and not self.training and torch.distributed.get_rank():
+            return self.layers(self.lookups.users(ids[:, 0]))
         read = self.lookups.users.weight.sum() if self.how == "read" else 0
         return super().forward(ids + 7 * (self.how == "stray")) + read
 
@@ -239,6 +247,7 @@ class Misused(Recommender):
         ("stray", 1, "lookups.users has 7 rows, but got id"),
         ("stray", 2, "lookups.users has 7 rows, but got id"),
         ("branch", 2, "must look up sharded tables in the same order"),
+        ("last", 2, "must look up sharded tables in the same order"),
         ("read", 1, "lookups.users.weight was used directly"),
         ("tied", 1, "tied to another layer's"),
         ("written", 1, "too large to be built whole"),
@@ -262,3 +271,21 @@ def test_misuse_is_named(how, ranks, message, monkeypatch):
 def test_mistakes_in_the_settings_are_named(override, message):
     with pytest.raises(oarlock.InputError, match=message):
         traced(settings_with(), override)
+
+
+def test_a_lookup_that_a_sharded_rank_skips_is_named():
+    with pytest.raises(oarlock.OarlockError, match=r"same (blocks|order)"):
+        traced(settings_with(model={"type": Misused, "how": "branch"}), "mesh.shard=2", ranks=2)
+
+
+def test_a_table_trains_under_reentrant_checkpointing():
+    found = traced(settings_with(model={"type": Misused, "how": "reentrant"}))
+    assert_same(found, traced(settings_with()))
+
+
+def test_adam_leaves_a_row_alone_that_only_padding_has_looked_up():
+    def masked(rows, ids, context):
+        return (rows.sum(1) * ((ids > 0) | (context.step == 1))).mean()
+
+    first, *_, last = traced(only_a_table(task=masked, tables=[{"optimizer": "adam"}])).weights
+    assert last["weight"][0].equal(first["weight"][0]) and not last["weight"].equal(first["weight"])

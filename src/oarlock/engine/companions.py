@@ -37,7 +37,7 @@ def _settings_of(given: schema.Companion, settings: Settings) -> Settings:
         model = replace(model, type=copy.deepcopy(model.type))
     fixed: dict[str, Any] = {
         "lora": None,
-        "tables": [],
+        "tables": [] if given.model else settings.tables,
         "parameter_groups": [],
         "compile": False,
         "recompute": False,

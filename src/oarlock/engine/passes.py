@@ -125,6 +125,7 @@ class Passes:
         args, kwargs = self.inputs.of(batch, context)
         with self.autocast(), _explaining_sharded_access():
             output = self._model.module(*args, **kwargs)
+            self._model.gradients.end_forward(is_training=mode == "train")
             self._refuse_split_output()
             return score(Pass(output, batch, context, micro))
 

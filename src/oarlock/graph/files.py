@@ -4,12 +4,21 @@ import glob
 import itertools
 import logging
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import oarlock
-from oarlock.text.readers import Record, Watcher, files_in, format_of, read_records, split_of
+from oarlock.text.readers import (
+    Record,
+    Watcher,
+    files_in,
+    format_of,
+    read_records,
+    split_of,
+    text_blocks,
+)
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +38,10 @@ _ENDS = [
     ("src", "dst"),
     ("from", "to"),
 ]
-_RELATIONS = ("rel", "relation", "predicate", "relationship", "edge_type", "type")
-_NOT_EDGES = ("readme", "license", "licence", "citation", "_")
+RELATIONS = ("rel", "relation", "predicate", "relationship", "edge_type", "type")
+_NOT_EDGES = re.compile(
+    r"(readme|licen[cs]e)(\..*)?|citation(\.(cff|bib|md|txt))?|_.*", re.IGNORECASE
+)
 
 
 class Layout(NamedTuple):
@@ -59,7 +70,7 @@ class Layout(NamedTuple):
         """Those with a relation come first."""
         if self.columns is not None:
             return [self.columns]
-        triples = [(lhs, rel, rhs) for lhs, rhs in _ENDS for rel in _RELATIONS]
+        triples = [(lhs, rel, rhs) for lhs, rhs in _ENDS for rel in RELATIONS]
         return [*triples, ("h", "r", "t"), *_ENDS]
 
 
@@ -70,13 +81,13 @@ def find_splits(source: str | os.PathLike[str]) -> dict[str, list[Path]]:
         return {"train": [Path(name)]}
     matches = [name] if Path(name).is_dir() else glob.glob(name, recursive=True)  # noqa: PTH207
     found = sorted({file for match in matches for file in files_in(Path(match))})
-    paths = [path for path in found if not path.name.lower().startswith(_NOT_EDGES)]
+    paths = [path for path in found if not _NOT_EDGES.fullmatch(path.name)]
     if not paths:
         raise oarlock.InputError(f"There are no files at {name}.")
     root = Path(os.path.commonpath([path.parent for path in paths]))
     named: dict[str | None, list[Path]] = {}
     for path in paths:
-        split = split_of(path.name) or split_of(str(path.parent.relative_to(root)))
+        split = split_of(str(path.parent.relative_to(root))) or split_of(path.name)
         named.setdefault(split, []).append(path)
     if "train" not in named and None not in named:
         raise oarlock.InputError(f"{name} has no file of training edges, such as train.txt.")
@@ -101,14 +112,30 @@ class Named(NamedTuple):
     record: Record
 
 
+def _name(record: Record, field: str) -> str:
+    """pandas makes floats of integers after a gap, and joined files keep byte-order marks."""
+    value = record.values[field]
+    is_whole = isinstance(value, float) and value.is_integer()
+    return str(int(value)) if is_whole else record.text(field).lstrip("\ufeff").strip()
+
+
 def named_edges(path: Path, layout: Layout, watcher: Watcher) -> Iterator[Named]:
     fields = [f for f in _FIELDS if f in (layout.columns or ())] if layout.gives_order else None
     for record in _records(path, layout, watcher):
         fields = fields or list(record.values)
-        names = [record.text(field).strip() for field in fields]
+        names = [_name(record, field) for field in fields]
         if not all(names):
             raise record.error(f"'{fields[names.index('')]}' is empty")
         yield Named(names[0], names[1] if len(names) == 3 else None, names[-1], record)
+
+
+def _is_among_edges(path: Path, first: Record) -> bool:
+    """Whether a line such as `head antonym tail` has been taken for a header below other edges."""
+    lines = next(text_blocks(path, Watcher(warn=lambda _: None)), "").split("\n")
+    *above, header = [line for line in lines[: first.number - 1] if line.strip()] or [""]
+    delimiter = max("\t,; ", key=header.count)
+    rows = (line for line in above if not line.startswith(("#", "%")))
+    return sum(line.count(delimiter) == header.count(delimiter) for line in rows) > 1
 
 
 def _records(path: Path, layout: Layout, watcher: Watcher) -> Iterator[Record]:
@@ -125,7 +152,9 @@ def _records(path: Path, layout: Layout, watcher: Watcher) -> Iterator[Record]:
     for choices, header in forms:
         records = read_records(path, *choices, header=header, watcher=watcher)
         try:
-            return itertools.chain(list(itertools.islice(records, 1)), records)
+            first = list(itertools.islice(records, 1))
+            if not (header and len(forms) > 1 and first and _is_among_edges(path, first[0])):
+                return itertools.chain(first, records)
         except oarlock.InputError as error:
             errors.append(str(error))
     cause = errors[max(len(errors) - 2, 0)]

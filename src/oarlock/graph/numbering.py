@@ -4,12 +4,13 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 from numpy.typing import NDArray
 
 import oarlock
-from oarlock.graph.files import COLUMNS_HINT, Layout, Named, named_edges
+from oarlock.graph.files import COLUMNS_HINT, RELATIONS, Layout, Named, named_edges
 from oarlock.graph.schema import Declared, Graph, Relation
 from oarlock.text.readers import Watcher, format_of
 
@@ -101,6 +102,10 @@ class ByName(_Numbering):
 
     def _edge(self, edge: Named, is_training: bool, first: Named) -> tuple[int, int, int]:
         number = self._relation(edge.rel, is_training)
+        is_number = edge.rel is not None and edge.rel.isdecimal() and edge.record.unit == "row"
+        if number is None and self._declared.relations and is_number:
+            place = int(edge.rel or 0)
+            number = place if place < len(self._relations) else None
         if number is None:
             hint = f". {COLUMNS_HINT[:-1]}" if edge is first else ""
             raise edge.record.error(self._unknown(edge.rel) + hint)
@@ -132,8 +137,23 @@ class ByRow(_Numbering):
                 names = _columns(file.schema_arrow.names, self._layout)
                 if names is None:
                     raise oarlock.InputError(f"{path} has no columns lhs, rel, rhs. {COLUMNS_HINT}")
+                given = _partition(path) if len(names) == 2 else None
+                if (
+                    len(names) == 2
+                    and given is None
+                    and is_training
+                    and self._layout.columns is None
+                ):
+                    unused = ", ".join(n for n in file.schema_arrow.names if n not in names)
+                    others = f" It has: {unused}. {COLUMNS_HINT}" if unused else ""
+                    watcher.warn(
+                        f"{path} has no column of relations, so its edges are all of one.{others}"
+                    )
                 for batch in file.iter_batches(BLOCK, columns=names):
                     columns = {name: batch.column(name) for name in names}
+                    if given is not None:
+                        lhs, rhs = columns.items()
+                        columns = dict([lhs, ("rel", pyarrow.repeat(given, len(batch))), rhs])
                     yield self._block(columns, is_training, _Place(path, first))
                     first += len(batch)
                     watcher.advance(path.stat().st_size * len(batch) // file.metadata.num_rows)
@@ -211,6 +231,14 @@ class _Place:
 def _pyarrow(path: Path) -> Any:
     oarlock.import_extra("pyarrow.parquet", "parquet", f"Reading {path.name}")
     return oarlock.import_extra("pyarrow", "parquet", f"Reading {path.name}")
+
+
+def _partition(path: Path) -> int | str | None:
+    """The relation, where it is a folder such as `rel=2`, as pandas and Spark write them."""
+    for name, _, value in (folder.partition("=") for folder in reversed(path.parent.parts)):
+        if name.casefold() in RELATIONS and value:
+            return int(value) if value.isdecimal() else unquote(value)
+    return None
 
 
 def _columns(names: list[str], layout: Layout) -> list[str] | None:

@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 import oarlock
 from oarlock.graph.files import Layout, find_splits
@@ -15,6 +17,8 @@ from oarlock.graph.numbering import BLOCK, Block, ByName, ByRow, has_row_numbers
 from oarlock.graph.planted import Planted
 from oarlock.graph.schema import Declared, Graph, ids_file
 from oarlock.text.readers import Watcher
+
+log = logging.getLogger(__name__)
 
 _FORMAT = "edges 1"
 _DESCRIPTION, _DIGEST = "graph.json", "train.sha256"
@@ -46,7 +50,16 @@ def from_files(
 
     files = [path for paths in splits.values() for path in paths]
     counts = {split: len(paths) for split, paths in splits.items()}
-    key = [_FORMAT, counts, list(declared.entities.items()), declared.relations, layout, ids]
+    partitions = [part for file in files for part in file.parent.parts if "=" in part]
+    key = [
+        _FORMAT,
+        counts,
+        partitions,
+        list(declared.entities.items()),
+        declared.relations,
+        layout,
+        ids,
+    ]
     return _opened(oarlock.cached("Numbering the edges", [*key, held_out], files, build))
 
 
@@ -71,6 +84,9 @@ def _write(folder: Path, split: str, blocks: Iterable[Block]) -> None:
 def _finish(folder: Path, graph: Graph, held_out: float) -> None:
     if held_out and not any(len(edges_of(folder, split)) for split in ("validation", "test")):
         _hold_out(folder, held_out)
+        _drop_repeats(folder)
+    else:
+        _warn_of_leaks(folder)
     with _file(folder, "train").open("rb") as file:
         (folder / _DIGEST).write_text(hashlib.file_digest(file, "sha256").hexdigest())
     (folder / _DESCRIPTION).write_text(json.dumps(graph.as_data()))
@@ -86,6 +102,36 @@ def _hold_out(folder: Path, fraction: float) -> None:
     edges[chosen[chosen < kept]] = edges[np.setdiff1d(np.arange(kept, len(edges)), chosen)]
     del edges
     os.truncate(_file(folder, "train"), kept * _EDGE_BYTES)
+
+
+def _are_among(edges: Block, others: Block) -> NDArray[np.bool_]:
+    found = np.isin(edges[:, 0], others[:, 0]) & np.isin(edges[:, 2], others[:, 2])
+    whole, theirs = (
+        np.ascontiguousarray(e).view(f"V{_EDGE_BYTES}")[:, 0] for e in (edges[found], others)
+    )
+    found[found] = np.isin(whole, theirs)
+    return found
+
+
+def _drop_repeats(folder: Path) -> None:
+    """Of the held-out edges, from those for training. Logs often have an edge many times."""
+    held, kept = np.array(edges_of(folder, "validation")), 0
+    with _file(folder, "train").open("r+b") as file:
+        for block in blocks_of(folder, "train"):
+            kept += file.write(block[~_are_among(block, held)].tobytes())
+        file.truncate(kept)
+    if not kept:
+        raise oarlock.InputError("Holding edges out leaves none to train on. Set held_out=0.")
+
+
+def _warn_of_leaks(folder: Path) -> None:
+    for split in ("validation", "test"):
+        held = edges_of(folder, split)
+        blocks = blocks_of(folder, "train") if len(held) else ()
+        if leaks := sum(int(_are_among(block, held).sum()) for block in blocks):
+            log.warning(
+                "%d training edges are %s edges too, which flatters the model.", leaks, split
+            )
 
 
 def _opened(folder: Path) -> Graph:

@@ -86,4 +86,4 @@ def standings(
             scores[hidden, columns[is_here]] = torch.nan
             rivals[mine] += len(ids) - hidden.bincount(minlength=len(mine))
             halves[mine] += (scores < low[:, None]).sum(-1) + (scores <= high[:, None]).sum(-1)
-    return rivals, halves.to(score.dtype) / 2
+    return rivals, halves.double() / 2  # fp32 cannot count so many.

@@ -9,6 +9,7 @@ from torch import Tensor
 import oarlock
 from oarlock.graph.model import ENDS, Negatives
 from oarlock.graph.negatives import End, Pool, barred, from_batch, from_draws, logistic, softmax
+from oarlock.graph.schema import Graph
 
 _CHUNK = 128
 
@@ -22,6 +23,7 @@ class PredictLinks:
         loss: Literal["logistic", "softmax"] = "softmax",
         chunk: int | None = None,
         unseen: Literal["miss", "skip"] = "miss",
+        graph: Graph | None = None,
     ) -> None:
         if negatives == "all" and (loss != "softmax" or chunk is not None):
             raise oarlock.InputError(
@@ -30,7 +32,7 @@ class PredictLinks:
             )
         if chunk is not None and chunk < 1 + (negatives == "batch"):
             raise oarlock.InputError(f"A chunk of {chunk} leaves an edge no negative.")
-        self._negatives, self._unseen = negatives, unseen
+        self._negatives, self._unseen, self._graph = negatives, unseen, graph
         self._loss = softmax if loss == "softmax" else logistic
         self.coupled = 1 if negatives == "all" else chunk or _CHUNK
 
@@ -90,11 +92,24 @@ class PredictLinks:
         means = {name: oarlock.Mean(found[:, is_seen].sum(), count) for name, found in each.items()}
         return means | {"unseen": oarlock.Sum((~is_seen).sum())}
 
-    def predict(self, output: Mapping[str, Any], batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Each edge's score and ranks, which are NaN if it names an unseen entity."""
+    def predict(self, output: Mapping[str, Any], batch: Mapping[str, Tensor]) -> dict[str, Any]:
+        """Each edge with its score and ranks, which are NaN if it names an unseen entity."""
         found = {"score": output["rhs"]["score"]}
         found |= {f"{name}_rank": _ranks(output[name]) for name in ENDS}
-        return {name: each.masked_fill(_unseen(batch), torch.nan) for name, each in found.items()}
+        found = {name: each.masked_fill(_unseen(batch), torch.nan) for name, each in found.items()}
+        return (_named(self._graph, batch) if self._graph else {}) | found
+
+
+def _named(graph: Graph, batch: Mapping[str, Tensor]) -> dict[str, Any]:
+    """An unseen entity has no row, and so no id that is known here."""
+    relations, ids = [graph.relations[n] for n in batch["rel"].tolist()], graph.ids()
+
+    def names(end: str) -> Any:
+        edges = zip(relations, batch[end].tolist(), _unseen(batch).tolist(), strict=True)
+        return [None if unseen else ids[getattr(r, end)].at(row) for r, row, unseen in edges]
+
+    lhs, rhs = (names(end) if ids else batch[end] for end in ENDS)
+    return {"lhs": lhs, "rel": [relation.name for relation in relations], "rhs": rhs}
 
 
 def _ranks(end: End) -> Tensor:

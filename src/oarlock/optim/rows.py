@@ -84,8 +84,11 @@ class RowOptimizer:
         if self.rows is None:
             return
         options = self._options | self.rates.at(step, validation_losses)
-        local, touched = self.rows.local, self.rows.touched
-        change = getattr(self, f"_{self.kind}")(touched, self.rows.gradient, options)
+        local, touched, gradient = self.rows.local, self.rows.touched, self.rows.gradient
+        if self.kind == "adam":  # Or momentum would move a row that only padding has looked up.
+            is_used = gradient.any(1)
+            touched, gradient = touched[is_used], gradient[is_used]
+        change = getattr(self, f"_{self.kind}")(touched, gradient, options)
         if local.dtype == change.dtype:
             local.index_add_(0, touched, change)  # With an alpha, a CPU takes twice as long.
         else:

@@ -35,6 +35,7 @@ class Gradients:
         tables: Tables,
     ) -> None:
         self._mesh, self._shards, self._tables = mesh, shards, tables
+        tables.announce_to(self.reach)
         self._parameters = {n: p for n, p in parameters.items() if p.requires_grad}
         self._managed = shards.managed if shards else set()
         stages: dict[str, set[int]] = {}
@@ -114,6 +115,12 @@ class Gradients:
         yield
         if self._shards:
             self._shards.after_pass()
+
+    def end_forward(self, is_training: bool) -> None:
+        """Replicas in training wait for nothing until the step ends, and are checked then."""
+        if self._shards or not is_training:
+            self.reach("the end of forward")
+            self._tables.end_pass()
 
     def reach(self, event: str) -> None:
         """Something that all sharded ranks have to do at the same point of a pass."""

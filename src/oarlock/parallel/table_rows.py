@@ -1,5 +1,6 @@
 """One table's rows on this rank: lookups from all ranks, and the gradients that come back."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -24,7 +25,9 @@ class Router:
     """Tells each rank how much to expect, and checks that all are at the same point."""
 
     def __init__(self, team: Team, device: torch.device) -> None:
-        self.team, self.device, self._events = team, device, ["the end of the step"]
+        self.team, self.device, self._events = team, device, ["the end of the pass"]
+        self.announce: Callable[[str], None] = lambda event: None
+        """Hears of each lookup first, in case another rank is waiting for a block's weights."""
 
     def register(self, event: str) -> int:
         self._events.append(event)
@@ -42,7 +45,7 @@ class Router:
             )
         return mine, received
 
-    def end_step(self) -> None:
+    def end_pass(self) -> None:
         self.sizes(torch.zeros(self.team.size, dtype=torch.long, device=self.device), 0)
 
 
@@ -68,6 +71,7 @@ class Rows:
     def fetch(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
         places = sizes = None
         if self.is_sharded:
+            self._router.announce(f"the table {self.path}")
             unique, places = ids.unique(return_inverse=True)
             most = len(Team(self._team.size).share(self.table.rows))
             bounds = torch.arange(self._team.size + 1, device=ids.device) * most
@@ -87,8 +91,11 @@ class Rows:
         rows = rows.to(self._dtype)
         if self._lookups is not None and torch.is_grad_enabled():
             rows.requires_grad_()
-            if not compat.is_in_backward():  # Recomputation gives its gradient to the first run.
-                self._lookups.append(_Lookup(rows, served, sizes))
+            note = self._lookups.append
+            if not compat.is_in_backward():
+                note(_Lookup(rows, served, sizes))
+            else:  # A rerun gets the gradient only under reentrant checkpointing.
+                rows.register_post_accumulate_grad_hook(lambda x: note(_Lookup(x, served, sizes)))
         return rows, places
 
     def _out_of_range(self, ids: Tensor) -> InputError:

@@ -1,8 +1,9 @@
 """Lays a model's embedding tables out: each rank of a stage holds a run of every table's rows."""
 
 import contextlib
+import logging
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from oarlock.mesh.devices import DTYPES, empty_for_lookups
 from oarlock.nn.table import Table
 from oarlock.parallel.table_rows import Router, Rows
 from oarlock.settings import Settings, patterns, schema
+
+log = logging.getLogger(__name__)
 
 MOST_VALUES_BUILT_WHOLE = 1 << 24
 
@@ -103,15 +106,24 @@ class Tables:
     def fill(self, to_be_loaded: Collection[str]) -> None:
         for name in self._unfilled:
             if name not in to_be_loaded:
+                log.info("Each rank draws its own rows of %s, from the table's init_std.", name)
                 self.rows[name].table.fill(self.rows[name].local, self.rows[name].mine.start)
 
     def begin_step(self) -> None:
         for rows in self.rows.values():
             rows.begin_step()
 
-    def finish_step(self) -> None:
+    def announce_to(self, listener: Callable[[str], None]) -> None:
+        if self.rows:
+            self._router.announce = listener
+
+    def end_pass(self) -> None:
+        """Stops the run if another rank is still waiting for a lookup."""
         if self.are_sharded:
-            self._router.end_step()
+            self._router.end_pass()
+
+    def finish_step(self) -> None:
+        self.end_pass()
         for rows in self.rows.values():
             rows.finish_step()
 

@@ -11,6 +11,7 @@ model:
 task:
   type: oarlock.graph:PredictLinks
   negatives: ${model.negatives}
+  graph: ${facts.graph}
 data:
   train: {type: "oarlock.graph:Edges"}
   validation:

@@ -9,6 +9,7 @@ model:
 task:
   type: oarlock.graph:PredictLinks
   negatives: ${model.negatives}
+  graph: ${facts.graph}
   loss: logistic
 data:
   train: {type: "oarlock.graph:Edges"}
