@@ -24,19 +24,20 @@ KNOWLEDGE = {
     "transe": (
         "codex-s",
         0.354,
-        "model.scoring=transe model.negatives=uniform task.chunk=256 model.penalty=0.002 "
-        "model.init_std=0.03 epochs=30",
+        "model.scoring=transe model.negatives=uniform task.chunk=256 model.penalty=0 "
+        "model.init_std=0.03 optimizer.lr=0.05 epochs=30",
     ),
     "distmult": (
         "wn18rr",
         0.42,
-        "model.scoring=distmult model.negatives=uniform model.draws=2 task.chunk=512 "
-        "model.penalty=0.1 optimizer.lr=0.2 epochs=15",
+        "model.scoring=distmult model.negatives=uniform model.draws=2 task.chunk=1024 "
+        "batch.size=1024 model.penalty=0.1 optimizer.lr=0.3 epochs=10 "
+        "schedule.type=warmup_stable_decay schedule.warmup=0 schedule.decay=0.5",
     ),
 }
 FILMS = (
     "model.width=32 model.negatives=uniform task.loss=softmax "
-    "model.penalty=0.05 model.penalty_power=2 epochs=6"
+    "model.penalty=0.02 model.penalty_power=2 optimizer.lr=0.05 epochs=15"
 )
 RELATIONS = [
     Relation("likes", "user", "film"),
