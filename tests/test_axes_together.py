@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 from support import matrix, models
 from support.files import write
+from support.marks import long
 from support.matrix import SUBJECTS
 from support.processes import command, on_ranks, records
 from support.traces import assert_same, joined, traced
@@ -32,16 +33,16 @@ def mesh(text):
 @pytest.mark.parametrize(
     ("settings", "ranks", "layout"),
     [
-        (USERS, 4, "tensor=2"),
+        long(USERS, 4, "tensor=2"),
         (USERS, 4, "tensor=2 recompute=true"),
         (USERS, 4, f"tensor=2 pipeline=2 {SP} recompute=true pipeline.schedule=zbv"),
-        (USERS, 4, "tensor=4 plan.vocabulary=[table,output]"),
+        long(USERS, 4, "tensor=4 plan.vocabulary=[table,output]"),
         (DENSE, 4, f"tensor=2 context=2 {SP} recompute=true"),
         (DENSE, 3, "pipeline=3 batch.micro=5"),
-        (DENSE, 6, "tensor=2 shard=3 sharding.offload=true"),
+        long(DENSE, 6, "tensor=2 shard=3 sharding.offload=true"),
         (MOE, 4, "expert=2 shard=4 recompute=true batch.micro=3"),
-        (MOE, 4, "expert=4 context=4"),
-        (MOE, 4, "expert=2 shard=2 pipeline=2 recompute=true pipeline.schedule=dualpipev"),
+        long(MOE, 4, "expert=4 context=4"),
+        long(MOE, 4, "expert=2 shard=2 pipeline=2 recompute=true pipeline.schedule=dualpipev"),
         (
             SUBJECTS["mnist"].settings(model=functools.partial(matrix.Perceptron, 9, 10, (8, 6))),
             4,
@@ -116,7 +117,9 @@ def test_one_run_across_all_axes_and_its_export():
     torch.testing.assert_close(started.weights[0], parts[-1].weights[-1], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("layout", ["tensor=2 shard=2 expert=2", "pipeline=2 context=2 expert=2"])
+@pytest.mark.parametrize(
+    "layout", ["tensor=2 shard=2 expert=2", long("pipeline=2 context=2 expert=2")]
+)
 def test_a_resume_on_the_same_layout_is_bit_identical(layout):
     settings = RESUMING | {"optimizer": "adamw", "precision": "fp32", "steps": 4}
     expected = traced(settings, *mesh(layout), ranks=4)

@@ -41,6 +41,7 @@ def test_a_compiled_model_has_the_eager_gradients_dropout_included(ranks, layout
     assert_same(found, expected)
 
 
+@pytest.mark.long
 def test_without_a_compiler_it_warns_and_runs_eagerly(tmp_path):
     file = write("run.yaml")
     environment = {"CXX": "/no/compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "kernels")}

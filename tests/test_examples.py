@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from support.marks import long
 from support.processes import command, records
 from support.traces import assert_same, joined, reference_loop, traced
 from torch.utils.data import default_collate
@@ -126,7 +127,7 @@ def test_gradients_are_those_of_a_plain_loop(name, layout):
     assert_same(traced(plain_settings(name), *overrides, ranks=ranks), expected)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES[:-1], long("tagging")])
 def test_a_resume_is_exact(name):
     validation = {"data.validation.size": 7, "evaluate": {"every": 2}, "log": {"every": 2}}
     settings = {"extends": str(EXAMPLES / name / "run.yaml"), "steps": 5, **validation}
@@ -140,9 +141,7 @@ def test_a_resume_is_exact(name):
     ]
 
 
-@pytest.mark.parametrize(
-    "name", [NAMES[0], *(pytest.param(n, marks=pytest.mark.long) for n in NAMES[1:])]
-)
+@pytest.mark.parametrize("name", [NAMES[0], *map(long, NAMES[1:])])
 def test_check_passes(name):
     done = command(
         "check", EXAMPLES / name / "run.yaml", "mesh.shard=3", "batch.size=14", "batch.micro=3"

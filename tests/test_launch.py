@@ -65,6 +65,7 @@ def test_torchrun():
     assert_same_losses("two", "runs/run")
 
 
+@pytest.mark.long
 def test_torchrun_shows_a_failure_once():
     done = torchrun("-m", "oarlock", "train", write("run.yaml"), FAILING, "task.how=raise")
     assert done.returncode == 1

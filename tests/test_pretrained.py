@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 from support import hub_models, models
 from support.files import write
+from support.marks import long
 from support.traces import assert_same, plain_loop, traced
 
 import oarlock
@@ -22,7 +23,6 @@ from oarlock.text import families
 from oarlock.text.configs import changed
 from oarlock.text.tokenizers import load_tokenizer
 
-long = functools.partial(pytest.param, marks=pytest.mark.long)
 TEXT = "row, row, row your boat\n" * 20
 SHORT = "data.path=text.txt", "vars.length=16", "steps=1", "task.sample_tokens=3", "batch.size=4"
 TINY = *SHORT, "model.width=16", "model.depth=2"

@@ -12,6 +12,7 @@ import torch.distributed as dist
 import yaml
 from support import models
 from support.files import write
+from support.marks import long
 from support.models import FULL, regression_settings, transformer_settings
 from support.processes import command, on_ranks, records, wait_until
 from support.traces import assert_same, joined, plain_loop, traced
@@ -43,13 +44,13 @@ def assert_resumes_exactly(settings, *layout, ranks=1, at=3):
         (1, "data.workers=2 data.prefetch=3 batch.micro=5"),
         (1, "precision=fp16 loss_scale.initial=1e6 loss_scale.growth_every=2"),
         (3, "precision=fp32 data.workers=1"),
-        (3, "precision=bf16 mesh.shard=3 sharding.gather_in=compute"),
+        long(3, "precision=bf16 mesh.shard=3 sharding.gather_in=compute"),
         (4, "mesh.shard=2 batch.micro=2 recompute=true meta_device=true"),
         (2, "mesh.shard=2 sharding.offload=true optimizer.type=adagrad"),
-        (2, "mesh.shard=2 optimizer.type=torch.optim:RMSprop"),
-        (2, "optimizer.type=torch.optim:Adafactor"),
+        long(2, "mesh.shard=2 optimizer.type=torch.optim:RMSprop"),
+        long(2, "optimizer.type=torch.optim:Adafactor"),
         (1, "optimizer.type=torch.optim:NAdam"),
-        (4, "mesh.tensor=2 mesh.pipeline=2 precision=bf16"),
+        long(4, "mesh.tensor=2 mesh.pipeline=2 precision=bf16"),
     ],
 )
 def test_eight_steps_equal_three_and_five(ranks, layout):

@@ -334,6 +334,7 @@ def test_the_checkpoint_of_each_format_still_loads():
         assert found.records[-1]["loss"] == pytest.approx(expected.records[-1]["loss"], abs=1e-6)
 
 
+@pytest.mark.long
 def test_random_kills_change_nothing(tmp_path):
     outcome = chaos.run(tmp_path, kills=6, seed=0, context=FORKSERVER)
     assert outcome.problems == []

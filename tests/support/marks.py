@@ -1,0 +1,7 @@
+"""Marks for cases within a parametrised test."""
+
+import functools
+
+import pytest
+
+long = functools.partial(pytest.param, marks=pytest.mark.long)
