@@ -1,6 +1,7 @@
 """The moving average of the weights."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -100,3 +101,16 @@ def test_frozen_parameters_are_exported_beside_it():
 def test_asking_for_an_average_that_is_not_kept_is_refused():
     with pytest.raises(oarlock.InputError, match=r"ema\.decay"):
         traced(AVERAGING, "ema=null", "evaluate.weights=ema")
+
+
+@pytest.mark.parametrize("kind", ["ema", "trained"])
+def test_predictions_are_made_with_the_weights_that_are_asked_for(kind):
+    trace, average = expected()
+    traced(AVERAGING, out="run")
+    asked = [] if kind == "ema" else ["evaluate.weights=trained"]
+    assert f"its '{kind}' weights" in command("predict", "run", "--to", "out.jsonl", *asked).stdout
+    rows = [json.loads(line)["output"] for line in Path("out.jsonl").read_text().splitlines()]
+    model = Transformer().double()
+    model.load_state_dict(average if kind == "ema" else trace.weights[-1])
+    found = torch.tensor(rows, dtype=torch.float64)
+    torch.testing.assert_close(found, model(Sequences(5, seed=1).tokens), rtol=1e-12, atol=1e-12)

@@ -73,6 +73,7 @@ def settings_with(**changes):
     [
         (1, ["batch.micro=3", "recompute=true"]),
         (2, ["batch.micro=3", "tables=[{match: lookups.users, replicate: true}]"]),
+        (2, ["tables=[{on_host: true}]"]),
         (3, ["mesh.shard=3", "recompute=true"]),
         (4, ["mesh.tensor=2", "mesh.pipeline=2"]),
     ],
