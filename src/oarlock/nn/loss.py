@@ -12,18 +12,18 @@ from oarlock.mesh.collectives import Team, gathered, gathered_shares, summed
 from oarlock.nn.fused import Fused
 
 # Logits in a chunk: about what a CPU's cache holds, and enough to keep a GPU busy.
-_CHUNK_LOGITS_ON_CPU, _CHUNK_LOGITS = 2**22, 2**27
+_CHUNK_LOGITS_ON_CPU, _CHUNK_LOGITS = 2**23, 2**27
 
 
 def _losses(logits: Tensor, labels: Tensor, ignored: int) -> tuple[Tensor, Tensor]:
-    """A chunk's summed loss, and its gradient with respect to the logits."""
+    """A chunk's summed loss and the logits' gradient, which may take their place."""
     exact = logits.to(torch.promote_types(logits.dtype, torch.float32))
     scored = (labels != ignored).unsqueeze(1)
     targets = torch.where(scored, labels.unsqueeze(1), 0)
-    largest = exact.amax(1, keepdim=True)
-    weights = (exact - largest).exp_()
+    largest, picked = exact.amax(1, keepdim=True), exact.gather(1, targets)
+    weights = (exact - largest if torch.compiler.is_compiling() else exact.sub_(largest)).exp_()
     mass = weights.sum(1, keepdim=True)
-    total = torch.where(scored, mass.log() + largest - exact.gather(1, targets), 0).sum()
+    total = torch.where(scored, mass.log() + largest - picked, 0).sum()
     if torch.compiler.is_compiling():  # The comparison fuses into the loop. A scatter would not.
         is_target = torch.arange(logits.shape[1], device=logits.device) == targets
         gradient = weights * (scored / mass) - (is_target & scored).to(exact.dtype)
