@@ -6,12 +6,27 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from oarlock.cli import check, eval, export, generate, neighbours, predict, prepare, samples, train
+from oarlock.cli import (
+    check,
+    eval,
+    export,
+    generate,
+    neighbours,
+    plan,
+    predict,
+    prepare,
+    reader,
+    report,
+    samples,
+    train,
+)
 from oarlock.errors import InputError, OarlockError, suggest
 
 _COMMANDS = {
     "train": train,
     "check": check,
+    "plan": plan,
+    "report": report,
     "eval": eval,
     "predict": predict,
     "generate": generate,
@@ -19,6 +34,7 @@ _COMMANDS = {
     "export": export,
     "prepare": prepare,
     "samples": samples,
+    "reader": reader,
 }
 
 

@@ -12,6 +12,7 @@ from oarlock.engine.checks import check_settings
 from oarlock.engine.journal import Journal
 from oarlock.engine.keeper import Keeper
 from oarlock.engine.kept_facts import keep_facts
+from oarlock.engine.pulse import Pulse
 from oarlock.engine.resume import Resume
 from oarlock.engine.run_state import RunState
 from oarlock.engine.step import Step
@@ -23,7 +24,7 @@ from oarlock.mesh.devices import process_switches
 from oarlock.optim.optimizer import Update
 from oarlock.settings import Settings
 from oarlock.tracking.folder import RunFolder
-from oarlock.tracking.recorder import FolderRecorder, Recorder
+from oarlock.tracking.recorder import Recorder, recorder_for
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,10 @@ class Job:
         self._settings, self._folder, self._cleanup = settings, folder, cleanup
         self._mesh = mesh = Mesh(settings)
         cleanup.enter_context(process_switches(settings, mesh.device))
-        self._recorder = FolderRecorder(folder) if mesh.is_main and not is_quiet else Recorder()
+        self._recorder = (
+            Recorder() if is_quiet else recorder_for(folder, settings, mesh.rank, mesh.size)
+        )
+        self.pulse = Pulse()
         with mesh.together():
             if mesh.is_main:
                 cleanup.enter_context(folder.claimed())
@@ -58,7 +62,8 @@ class Job:
         self.trainer = trainer = Trainer(settings, mesh, resume.has_all_weights)
         cleanup.callback(trainer.close)
         trainer.create_optimizer(is_new_run=resume.checkpoint is None)
-        self.journal = Journal(trainer, self._recorder)
+        self.journal = Journal(trainer, self._recorder, self.pulse)
+        cleanup.callback(self.journal.close)
         state = RunState(trainer, self.journal, objects)
         resume.restore(trainer, state)
         self._keeper = Keeper(settings.checkpoint, mesh, folder, self._store, state)
@@ -84,7 +89,17 @@ class Job:
         if trainer.finished_steps == 0 and self._keeper.is_due(0):
             self._keeper.save(0, None)
         self.journal.start_clock()
-        return itertools.chain([first], batches)
+        return self._paced(itertools.chain([first], batches), left)
+
+    def _paced(self, batches: Iterator[list[MicroBatch]], count: int) -> Iterator[list[MicroBatch]]:
+        for _ in range(count):
+            self.pulse.step = number = self.trainer.finished_steps + 1
+            self.journal.begin_step(number)
+            self.pulse.enter("data")
+            micro_batches = next(batches)
+            self.pulse.enter("compute")
+            yield micro_batches
+            self.journal.end_step(number)
 
     def _take_over_folder(self) -> None:
         checkpoint, mesh = self._resume.checkpoint, self._mesh
@@ -101,10 +116,12 @@ class Job:
             self._evaluate(None)
 
     def make_step(self, update: Update) -> Step:
+        self.pulse.enter("body")
         return Step(self.trainer, self.journal, update, self._keeper.saver, self._folder.scratch)
 
     def after(self, step: Step, is_leaving: bool = False) -> None:
         journal, settings = self.journal, self._settings
+        self.pulse.enter("compute")  # A record waits for the device.
         self._recorder.advance(step.number)
         if step.every(settings.log.every):
             journal.record_training(step.update)
@@ -118,12 +135,14 @@ class Job:
                 raise
         is_asked = step.every(settings.checkpoint.every) or step.wants_saving or is_leaving
         if self._keeper.is_due(step.number) or is_asked:
+            self.pulse.enter("save")
             self._keeper.save(
                 step.number, step.update, wait=is_leaving or step.number == step.steps
             )
 
     def _evaluate(self, record: dict[str, Any] | None) -> None:
         trainer = self.trainer
+        self.pulse.enter("evaluate")
         with self.journal.clock_stopped():
             record = record or (trainer.evaluate() if trainer.data.has_validation else None)
             self.journal.record_evaluation(record)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from oarlock.engine import caveats
+from oarlock.engine.pulse import Pulse
 from oarlock.engine.task import RECORD_KEYS, as_metric
 from oarlock.engine.trainer import Trainer
 from oarlock.errors import InputError
@@ -25,8 +26,8 @@ def _is_number(value: Any) -> bool:
 
 
 class Journal:
-    def __init__(self, trainer: Trainer, recorder: Recorder) -> None:
-        self._trainer, self._recorder = trainer, recorder
+    def __init__(self, trainer: Trainer, recorder: Recorder, pulse: Pulse) -> None:
+        self._trainer, self._recorder, self._pulse = trainer, recorder, pulse
         self.latest: dict[str, dict[str, Any]] = {}
         """The last record of each split."""
         self.numbers: dict[str, Any] = {}
@@ -36,6 +37,15 @@ class Journal:
 
     def start_clock(self) -> None:
         self._since = time.perf_counter() - self._seconds_before_resume
+
+    def begin_step(self, number: int) -> None:
+        """Before its batch is fetched."""
+
+    def end_step(self, number: int) -> None:
+        """After its body, records, evaluation and saving."""
+
+    def close(self) -> None:
+        """However the run ends."""
 
     def state(self) -> dict[str, Any]:
         self.numbers = self.take_numbers()

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, model_validator
 
+from oarlock.settings.readers import Readers
 from oarlock.settings.section import (
     Count,
     Names,
@@ -16,6 +17,7 @@ from oarlock.settings.section import (
     Wholes,
     WithoutNulls,
 )
+from oarlock.settings.watching import Log, Profile
 from oarlock.settings.weight_rules import WeightRule
 
 Precision = Literal["fp32", "bf16", "fp16", "fp64"]
@@ -44,6 +46,7 @@ class Data(Section):
     """Of the tensor and context ranks that need a batch, one reads it and sends it on."""
     pin_memory: bool = True
     """Page-locks batches, so that their copy to a GPU overlaps with computation."""
+    readers: Readers | None = None
 
 
 class Batch(Section):
@@ -174,11 +177,6 @@ class Pipeline(Section):
     """For the interleaved and looped schedules. 2 by default."""
     cuts: Names | None = None
     """The modules with which the later stages begin. By default they balance the cost."""
-
-
-class Log(Section):
-    every: Count = 10
-    """Steps between training records."""
 
 
 class Evaluate(Section):
@@ -320,6 +318,7 @@ class Settings(Section):
     plan: Plan = Plan()
     pipeline: Pipeline = Pipeline()
     log: Log = Log()
+    profile: Profile = Profile()
     evaluate: Evaluate = Evaluate()
     checkpoint: Checkpoint = Checkpoint()
     resume: Resume = Resume()

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -36,6 +37,7 @@ class RunFolder:
         self.path = Path(path).expanduser().absolute()
         self.settings = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"
+        self.events = self.path / "events.jsonl"
         self.log = self.path / "train.log"
         self.outputs = self.path / "outputs"
         self.checkpoints = self.path / "checkpoints"
@@ -48,7 +50,7 @@ class RunFolder:
         """The settings come last: a folder is a run's for as long as they are in it."""
         outputs = [path for path in self.outputs.glob("*") if _OUTPUT.fullmatch(path.name)]
         made = self.scratch, *outputs, self.facts
-        paths = *made, self.metrics, self.log, self._progress, self.settings
+        paths = *made, self.metrics, self.events, self.log, self._progress, self.settings
         return [path for path in paths if path.exists()]
 
     def holds_a_run(self) -> bool:
@@ -113,6 +115,12 @@ class RunFolder:
         if noted["location"] == str(self.checkpoints):
             noted["location"] = None  # The folder may be moved.
         write_whole(self._progress, json.dumps(noted).encode())
+
+    def note_event(self, event: str, step: int, **details: Any) -> None:
+        """Unlike records, events outlast a resume: they say what happened, not what counts."""
+        line = json.dumps({"event": event, "step": step, "time": time.time(), **details})
+        with self.events.open("a", encoding="utf-8") as file:
+            file.write(line + "\n")
 
     def _records_until(self, step: int) -> Iterator[tuple[dict[str, Any] | None, int]]:
         """Each line's record, and where the line ends. A last line that was cut short is none."""

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from oarlock.settings import Settings
 from oarlock.tracking.folder import RunFolder
 from oarlock.tracking.outputs import write_output
 from oarlock.tracking.terminal import Terminal, summary
@@ -59,6 +60,12 @@ class Recorder:
     def advance(self, step: int) -> None:
         pass
 
+    def rewind(self, step: int) -> None:
+        """The run has gone back to this step, and will record the later ones again."""
+
+    def event(self, event: str, step: int, **details: Any) -> None:
+        """Any thread may call it."""
+
     def record(self, record: Mapping[str, Any]) -> None:
         pass
 
@@ -100,6 +107,12 @@ class FolderRecorder(Recorder):
     def advance(self, step: int) -> None:
         self._terminal.advance(step)
 
+    def rewind(self, step: int) -> None:
+        self._folder.cut_records_after(step)
+
+    def event(self, event: str, step: int, **details: Any) -> None:
+        self._folder.note_event(event, step, **details)
+
     def record(self, record: Mapping[str, Any]) -> None:
         self._metrics.write(to_json(record) + "\n")
         self._metrics.flush()
@@ -113,3 +126,7 @@ class FolderRecorder(Recorder):
     def output(self, name: str, step: int, value: Any) -> None:
         path = write_output(self._folder.outputs, name, step, value)
         log.info("%s at step %d:\n%s", name, step, value if isinstance(value, str) else path)
+
+
+def recorder_for(folder: RunFolder, settings: Settings, rank: int, ranks: int) -> Recorder:
+    return FolderRecorder(folder) if rank == 0 else Recorder()

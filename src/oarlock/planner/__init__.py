@@ -1,0 +1,1 @@
+"""Estimates a run's memory and speed, on hardware that need not be there."""

@@ -1,0 +1,1 @@
+"""One offline page about one run or several."""
