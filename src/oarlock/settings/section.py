@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, TypeAdapter
 
 from oarlock.settings.blocks import Block
 
@@ -27,6 +27,14 @@ def _without_nulls(value: Any) -> Any:
     return {n: v for n, v in value.items() if v is not None} if isinstance(value, dict) else value
 
 
+def _count_or_all(value: Any) -> Any:
+    try:
+        return value if value == "all" else TypeAdapter(Count).validate_python(value)
+    except ValueError:
+        raise ValueError("it should be a whole number above 0, or 'all'") from None
+
+
+CountOrAll = PlainValidator(_count_or_all)
 WithoutNulls = BeforeValidator(_without_nulls)
 Number = BeforeValidator(_not_boolean)
 Count = Annotated[int, Field(gt=0), Number]
