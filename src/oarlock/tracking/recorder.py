@@ -54,6 +54,9 @@ class Recorder:
         with messages_to(logging.NullHandler()):
             yield
 
+    def prepare(self) -> None:
+        """Once the settings are checked, and before anything slow is built."""
+
     def begin(self, done: int, steps: int) -> None:
         """From here on the folder is the run's to write in."""
 
@@ -74,8 +77,8 @@ class Recorder:
 
 
 class FolderRecorder(Recorder):
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder, self._terminal = folder, Terminal()
+    def __init__(self, folder: RunFolder, settings: Settings) -> None:
+        self._folder, self._terminal = folder, Terminal(has_bar=settings.log.progress_bar)
         # Holds the messages of the start, until there is a file for them.
         self._log = logging.handlers.MemoryHandler(capacity=1)
         self._files = contextlib.ExitStack()
@@ -129,4 +132,4 @@ class FolderRecorder(Recorder):
 
 
 def recorder_for(folder: RunFolder, settings: Settings, rank: int, ranks: int) -> Recorder:
-    return FolderRecorder(folder) if rank == 0 else Recorder()
+    return FolderRecorder(folder, settings) if rank == 0 else Recorder()

@@ -49,8 +49,9 @@ def _number(value: float) -> str:
 
 
 class Terminal(logging.Handler):
-    def __init__(self, stderr: bool = False) -> None:
+    def __init__(self, stderr: bool = False, has_bar: bool = True) -> None:
         super().__init__()
+        self._has_bar = has_bar
         self._console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
         self._bar: Progress | None = None
         self._steps = self._first_step = 0
@@ -68,7 +69,7 @@ class Terminal(logging.Handler):
 
     def start(self, done: int, steps: int) -> None:
         self._steps = steps
-        if self._console.is_interactive:
+        if self._has_bar and self._console.is_interactive:
             # Drawn from the loop: a thread might hold a lock when a data worker is forked.
             self._bar = Progress(
                 MofNCompleteColumn(),

@@ -1,0 +1,36 @@
+"""Keeps the keys that are in the environment out of all that a run writes."""
+
+import os
+import re
+from typing import Any
+
+_SECRET_NAME = re.compile(r"(^|_)((API)?KEY|TOKEN|SECRET|PASSWORD|PASSWD)(_|$)", re.IGNORECASE)
+_PLACE_NAME = re.compile(r"_(FILE|PATH|DIR|URL|NAME)$", re.IGNORECASE)
+# Shorter values, such as "true" or "<eos>", are in ordinary text too.
+_LEAST_LENGTH = 10
+
+
+def keys_in_environment() -> dict[str, str]:
+    """By the names of their variables."""
+    names = [n for n in list(os.environ) if _SECRET_NAME.search(n) and not _PLACE_NAME.search(n)]
+    values = {name: os.environ.get(name, "").strip() for name in names}
+    return {
+        name: value
+        for name, value in values.items()
+        if len(value) >= _LEAST_LENGTH and not (value.startswith("/") and os.path.lexists(value))
+    }
+
+
+def redacted(value: Any, keys: dict[str, str] | None = None) -> Any:
+    """Text, bytes or plain data, with `<NAME>` in place of the key in the variable `NAME`."""
+    keys = keys_in_environment() if keys is None else keys
+    if isinstance(value, dict):
+        return {name: redacted(item, keys) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [redacted(item, keys) for item in value]
+    for name, key in sorted(keys.items(), key=lambda entry: -len(entry[1])):
+        if isinstance(value, str):
+            value = value.replace(key, f"<{name}>")
+        elif isinstance(value, bytes):
+            value = value.replace(os.fsencode(key), os.fsencode(f"<{name}>"))
+    return value
