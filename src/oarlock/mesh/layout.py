@@ -26,28 +26,28 @@ class Layout:
 
     @staticmethod
     def ranks_needed(degrees: schema.Mesh) -> int:
-        in_stage = math.prod(getattr(degrees, axis) or 1 for axis in STAGE_AXES)
+        in_stage = math.prod(_least(getattr(degrees, axis)) for axis in STAGE_AXES)
         return degrees.pipeline * math.lcm(in_stage, degrees.expert)
 
     @classmethod
     def fit(cls, degrees: schema.Mesh, ranks: int) -> "Layout":
-        """The layout on this many ranks, of which the spare ones replicate."""
-        given = {axis: getattr(degrees, axis) or 1 for axis in AXES}
+        """The layout on this many ranks, of which the spare ones replicate or shard."""
+        given = {axis: _least(getattr(degrees, axis)) for axis in AXES}
+        spare = "shard" if degrees.shard == "all" else "replicate"
         product, needed = math.prod(given.values()), cls.ranks_needed(degrees)
-        exact = given["replicate"] > 1
+        exact = given[spare] > 1
         if exact and product != needed:
             raise InputError(
                 f"mesh.expert={degrees.expert} reuses the ranks of a pipeline stage, so it has to "
                 f"divide their number, {product // degrees.pipeline}."
             )
         if ranks % needed or (exact and ranks != needed):
-            asked = ", ".join(f"mesh.{axis}={n}" for axis, n in degrees if (n or 1) > 1)
+            asked = ", ".join(f"mesh.{axis}={n}" for axis, n in degrees if _least(n) > 1)
             raise InputError(
                 f"{asked} needs {'' if exact else 'a multiple of '}{needed} ranks, but the job "
                 f"has {ranks}. Start {needed} with --nproc or torchrun, or change the mesh."
             )
-        replicate = given["replicate"] * ranks // product
-        return cls(**{**given, "replicate": replicate}, expert=degrees.expert)
+        return cls(**{**given, spare: given[spare] * ranks // product}, expert=degrees.expert)
 
     @property
     def stage_ranks(self) -> int:
@@ -95,6 +95,10 @@ class Layout:
         axes = [f"{axis} {getattr(self, axis)}" for axis in AXES if getattr(self, axis) > 1]
         experts = f", expert {self.expert}" if self.expert > 1 else ""
         return f"{self.ranks} ranks ({' x '.join(axes)}{experts})" if axes else "1 rank"
+
+
+def _least(degree: int | str | None) -> int:
+    return degree if isinstance(degree, int) else 1
 
 
 def family_of(axes: tuple[str, ...]) -> tuple[str, ...]:

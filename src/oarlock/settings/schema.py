@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field, model_validator
 from oarlock.settings.readers import Readers
 from oarlock.settings.section import (
     Count,
+    CountOrAll,
     Names,
     Number,
     Positive,
@@ -121,8 +122,9 @@ class LossScale(Section):
 class Mesh(Section):
     replicate: Count | None = None
     """Copies of the model. Spare ranks replicate."""
-    shard: Count = 1
-    """Ranks that share one copy's weights, gradients and optimizer state."""
+    shard: Annotated[int | Literal["all"], CountOrAll] = 1
+    """Ranks that share one copy's weights, gradients and optimizer state. `all` takes the spare
+    ones."""
     tensor: Count = 1
     """Ranks that split the matrices in `plan.columns` and `plan.rows`."""
     pipeline: Count = 1
@@ -271,6 +273,8 @@ class Settings(Section):
     """Files or modules to import first, for the names that they register."""
     vars: dict[str, Any] = {}
     """Your own values, for `${vars.name}`."""
+    ds_config: Any = None
+    """A DeepSpeed file or block, which is [translated](other-tools.md#ds_config) into settings."""
     model: TypeBlock
     """The `nn.Module`."""
     task: TypeBlock
