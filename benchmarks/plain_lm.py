@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks.harness import Stopwatch, peak_megabytes
-from oarlock.mesh.mesh import STORE_FILE, stay_on_loopback
+from oarlock.launchers import STORE_FILE
+from oarlock.mesh.meeting import stay_on_loopback
 
 DEPTH, WIDTH, HEADS, HIDDEN, VOCABULARY, LENGTH, BATCH = 4, 256, 4, 768, 8192, 256, 16
 WARMUP = 2

@@ -105,7 +105,7 @@ def is_running(process):
 def test_no_process_outlives_the_launcher(number):
     job, processes = endless("data.workers=1")
     os.kill(job.pid, number)
-    assert len(processes) == 4
+    assert len(processes) == 5  # Two ranks, their workers, and the process that clears up.
     assert job.wait().status == (-number if number == signal.SIGKILL else 128 + number)
     assert "Traceback" not in job.stderr
     wait_until(lambda: not any(map(is_running, processes)), seconds=10)

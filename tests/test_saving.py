@@ -266,16 +266,6 @@ def test_large_tensors_are_cut_into_chunks(monkeypatch):
     )
 
 
-def diverging(output, batch, context):
-    return models.squared_error(output, batch) * (torch.nan if context.step == 3 else 1)
-
-
-def test_a_run_that_diverges_keeps_its_last_finite_checkpoint():
-    settings = regression_settings(task=diverging, steps=8, checkpoint={"every": 1, "keep": 2})
-    assert "The gradient norm at step 3 is nan" in traced(settings, out="run").log
-    assert saved_steps() == [2, 7, 8]
-
-
 def test_another_runs_checkpoints_and_its_own_source_are_safe_from_a_run():
     traced(SETTINGS, "checkpoint.path=shared", out="first", last_step=2)
     with pytest.raises(oarlock.InputError, match=r"checkpoints of the run in .*first"):

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import types
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -16,8 +17,11 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 scoped_library = torch.library._scoped_library
 never_compiled = torch._disable_dynamo
 foreach_norm = torch._foreach_norm
+foreach_copy_ = torch._foreach_copy_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_multiply_ = torch._foreach_mul_
+OPERATOR_FILE = "torch/_ops.py"
+COMPILER_FILES = ("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py")
 
 
 def import_ahead(is_split: bool) -> None:
@@ -36,6 +40,11 @@ def cpu_multiplies_in(dtype: torch.dtype) -> bool:
 
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def set_timeout(group: Any, timeout: timedelta) -> None:
+    """The groups of a device mesh get their backend's default, whatever the job's is."""
+    torch.distributed.distributed_c10d._set_pg_timeout(timeout, group)
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -69,6 +78,10 @@ def is_in_backward() -> bool:
 def tensor_tables(module: nn.Module) -> list[dict[str, Any]]:
     """The module's own parameters and buffers. Writing to these runs no registration hook."""
     return [module._parameters, module._buffers]
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
 
 
 def has_forward_hooks(module: nn.Module) -> bool:

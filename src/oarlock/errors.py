@@ -18,6 +18,17 @@ class InputError(OarlockError):
     exit_status = 2
 
 
+class Diverged(OarlockError):
+    """The gradients stay unusable, and would again after a restart."""
+
+
+class Stopped(SystemExit):
+    """A signal has stopped the run, and its last step is saved."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__(128 + signal)
+
+
 class LayoutMismatch(InputError):
     """On this layout, the model would not compute what it does in one process."""
 

@@ -8,14 +8,21 @@ import sys
 import threading
 
 
+def end_with_process(parent: int) -> bool:
+    """Whether the system will see to it, which Linux does for a direct child."""
+    if sys.platform != "linux" or parent != os.getppid():
+        return False
+    set_parent_death_signal = 1  # From prctl.h.
+    ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+    if parent != os.getppid():
+        os._exit(1)
+    return True
+
+
 def end_with_parent() -> None:
     parent = multiprocessing.parent_process()
-    assert parent is not None
-    if sys.platform == "linux" and parent.pid == os.getppid():
-        set_parent_death_signal = 1  # From prctl.h.
-        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
-        if parent.pid != os.getppid():
-            os._exit(1)
+    assert parent is not None and parent.pid is not None
+    if end_with_process(parent.pid):
         return
 
     def watch() -> None:

@@ -1,6 +1,8 @@
 """The `oarlock` command."""
 
 import argparse
+import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -40,13 +42,26 @@ _COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
-        return _run(list(sys.argv[1:] if arguments is None else arguments))
+        return _run(_without_local_rank(sys.argv[1:] if arguments is None else arguments))
     except OarlockError as error:
         print(f"Error: {error}", file=sys.stderr)
         return error.exit_status
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT
+
+
+def _without_local_rank(arguments: Sequence[str]) -> list[str]:
+    """DeepSpeed's launcher and torch.distributed.launch add that flag, even before the command."""
+    kept, words = [], iter(arguments)
+    for word in words:
+        if found := re.fullmatch(r"--local[-_]rank(?:=(.*))?", word):
+            number = next(words, "") if found[1] is None else found[1]
+            if number.isdecimal():  # -1 stands for no launcher.
+                os.environ.setdefault("LOCAL_RANK", number)
+        else:
+            kept.append(word)
+    return kept
 
 
 def _run(arguments: list[str]) -> int:

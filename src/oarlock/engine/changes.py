@@ -44,7 +44,7 @@ def corrupts(change: Change, data_is_fingerprinted: bool) -> bool:
     key = change.key
     if key.startswith(("data.train.", "data.path")) and key != "data.train.type":
         return not data_is_fingerprinted
-    if _unmoved(change.before) == _unmoved(change.after):
+    if unmoved(change.before) == unmoved(change.after):
         return False
     if key.startswith(_WEIGHTS):
         # The number of heads, for one, changes what the weights mean but not their shapes.
@@ -56,7 +56,7 @@ def corrupts(change: Change, data_is_fingerprinted: bool) -> bool:
     return key in (*_OPTIMIZER_STATE, *_ORDER)
 
 
-def _unmoved(value: Any) -> Any:
+def unmoved(value: Any) -> Any:
     """A file that is now in another folder, or code that is now in another file, is no change."""
     if not isinstance(value, str):
         return value

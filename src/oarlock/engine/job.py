@@ -8,12 +8,16 @@ from typing import Any
 
 from oarlock.checkpoint.storage import open_store
 from oarlock.data.loader import MicroBatch
+from oarlock.engine import agreement, stopping
+from oarlock.engine.attempts import Attempt
 from oarlock.engine.checks import check_settings
+from oarlock.engine.guard import Guard
 from oarlock.engine.journal import Journal
 from oarlock.engine.keeper import Keeper
 from oarlock.engine.kept_facts import keep_facts
-from oarlock.engine.pulse import Pulse
+from oarlock.engine.oversight import Oversight
 from oarlock.engine.resume import Resume
+from oarlock.engine.rollback import restore_before, write_repeat
 from oarlock.engine.run_state import RunState
 from oarlock.engine.step import Step
 from oarlock.engine.takeover import take_over
@@ -46,103 +50,186 @@ class Job:
         is_quiet: bool = False,
     ) -> None:
         self._settings, self._folder, self._cleanup = settings, folder, cleanup
+        self._stopper, self._stopped_by = stopping.Stopper(settings.timeout.run), 0
         self._mesh = mesh = Mesh(settings)
+        self._oversight = cleanup.enter_context(Oversight(settings, mesh, folder))
+        self._pulse, self._is_quiet = self._oversight.pulse, is_quiet
+        agreement.confirm_settings(settings, mesh)
         cleanup.enter_context(process_switches(settings, mesh.device))
         self._recorder = (
             Recorder() if is_quiet else recorder_for(folder, settings, mesh.rank, mesh.size)
         )
-        self.pulse = Pulse()
         with mesh.together():
             if mesh.is_main:
                 cleanup.enter_context(folder.claimed())
             cleanup.enter_context(self._recorder.listening())
             check_settings(settings, mesh.size)
+            self._recorder.prepare()
             self._store = open_store(settings.checkpoint.path or folder.checkpoints)
-        self._resume = resume = Resume(settings, mesh, folder, self._store, anew=overwrite)
-        self.trainer = trainer = Trainer(settings, mesh, resume.has_all_weights)
+        agreement.confirm_code(mesh)
+        self._attempt = Attempt(folder, mesh)
+        anew = overwrite and not self._attempt.is_restart
+        self._resume = resume = Resume(settings, mesh, folder, self._store, anew)
+        self.trainer = trainer = Trainer(settings, mesh, resume.has_all_weights, self._pulse)
         cleanup.callback(trainer.close)
         trainer.create_optimizer(is_new_run=resume.checkpoint is None)
-        self.journal = Journal(trainer, self._recorder, self.pulse)
+        trainer.wishes_to_stop = self._stopper.wish
+        self.journal = Journal(trainer, self._recorder, self._pulse)
         cleanup.callback(self.journal.close)
-        state = RunState(trainer, self.journal, objects)
-        resume.restore(trainer, state)
-        self._keeper = Keeper(settings.checkpoint, mesh, folder, self._store, state)
-        cleanup.callback(self._keeper.saver.wait, _SECONDS_FOR_A_LAST_WRITE)
+        self._guard = Guard(trainer, self._recorder)
+        self._state = RunState(trainer, self.journal, self._guard, objects)
+        resume.restore(trainer, self._state)
+        self._keeper = Keeper(settings.checkpoint, mesh, folder, self._store, self._state)
+        cleanup.push(self._finish_last_write)
+        cleanup.push(self._oversight)  # Again, so that the others hear of an error at once.
         if resume.checkpoint is not None:
             self._keeper.continue_from(resume.checkpoint.run, resume.damaged)
-            self.journal.latest |= mesh.from_main(
-                folder.last_records(trainer.finished_steps) if mesh.is_main else {}
-            )
+            self._recall_records()
+
+    def _finish_last_write(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._keeper.saver.wait(1 if kind is KeyboardInterrupt else _SECONDS_FOR_A_LAST_WRITE)
+
+    def _recall_records(self) -> None:
+        mesh, step = self._mesh, self.trainer.finished_steps
+        self.journal.latest.clear()
+        self.journal.latest |= mesh.from_main(
+            self._folder.last_records(step) if mesh.is_main else {}
+        )
 
     def batches(self) -> Iterator[list[MicroBatch]]:
-        """Those of the steps that are left."""
-        trainer, left = self.trainer, self.trainer.steps - self.trainer.finished_steps
-        if left <= 0:
-            return iter(())
-        batches = trainer.data.training(trainer.position, left)
-        self._cleanup.callback(batches.close)
-        with self._mesh.together():
-            first = next(batches)
-            self.journal.introduce(first[0].batch)
-            self._resume.report(trainer)
-        self._take_over_folder()
-        if trainer.finished_steps == 0 and self._keeper.is_due(0):
-            self._keeper.save(0, None)
-        self.journal.start_clock()
-        return self._paced(itertools.chain([first], batches), left)
-
-    def _paced(self, batches: Iterator[list[MicroBatch]], count: int) -> Iterator[list[MicroBatch]]:
-        for _ in range(count):
-            self.pulse.step = number = self.trainer.finished_steps + 1
+        """Those of the steps that are left, until the run is stopped."""
+        trainer, pulse = self.trainer, self._pulse
+        if trainer.finished_steps < trainer.steps:
+            self._begin()
+        while trainer.finished_steps < trainer.steps and not self._stopped_by:
+            pulse.step = number = trainer.finished_steps + 1
             self.journal.begin_step(number)
-            self.pulse.enter("data")
-            micro_batches = next(batches)
-            self.pulse.enter("compute")
+            is_first = number == self._first_step  # It starts workers, compiles and tunes.
+            pulse.enter("data", is_first)
+            micro_batches = next(self._batches)
+            pulse.enter("compute", is_first)
             yield micro_batches
             self.journal.end_step(number)
 
+    def _open_batches(self) -> None:
+        trainer = self.trainer
+        self._first_step = trainer.finished_steps + 1
+        self._loading = trainer.data.training(
+            trainer.position, trainer.steps - trainer.finished_steps
+        )
+        self._batches: Iterator[list[MicroBatch]] = self._loading
+
+    def _begin(self) -> None:
+        trainer = self.trainer
+        self._open_batches()
+        self._cleanup.callback(lambda: self._loading.close())
+        with self._mesh.together():
+            first = next(self._batches)
+            self.journal.introduce(first[0].batch)
+            self._resume.report(trainer)
+        self._batches = itertools.chain([first], self._batches)
+        if not self._is_quiet:
+            self._cleanup.enter_context(self._stopper.listening())
+        self._take_over_folder()
+        if trainer.finished_steps == 0 and (self._keeper.is_due(0) or self._guard.reach):
+            self._keeper.save(0)
+        self.journal.start_clock()
+
     def _take_over_folder(self) -> None:
-        checkpoint, mesh = self._resume.checkpoint, self._mesh
+        checkpoint, mesh, trainer = self._resume.checkpoint, self._mesh, self.trainer
         with mesh.together():
             if mesh.is_main:
                 resumed_at = checkpoint.step if checkpoint else None
                 take_over(
                     self._folder, self._store, self._settings, resumed_at, mesh.layout.data_ranks
                 )
-                keep_facts(self._folder.facts, self._settings, self.trainer.data.facts)
-            self._recorder.begin(self.trainer.finished_steps, self.trainer.steps)
+                keep_facts(self._folder.facts, self._settings, trainer.data.facts)
+                self._attempt.note()
+            self._record_decisions()
+            self._recorder.begin(trainer.finished_steps, trainer.steps)
+        hosts, restart = len(set(self._oversight.hosts)), self._attempt.is_restart
+        layout = {"layout": str(mesh.layout), "ranks": mesh.size, "hosts": hosts}
+        self._recorder.event("start", trainer.finished_steps, **layout, restart=restart)
         recorded = self.journal.latest.get("validation", {}).get("step")
         if checkpoint and checkpoint.run["evaluation_failed"] and recorded != checkpoint.step:
             self._evaluate(None)
 
+    def _record_decisions(self) -> None:
+        self._recorded_decisions = len(self._guard.decided)
+        if self._mesh.is_main:
+            write_repeat(self._folder, self._settings, self._guard.decided)
+
     def make_step(self, update: Update) -> Step:
-        self.pulse.enter("body")
+        self._guard.note(update)
+        self._pulse.enter("body")
         return Step(self.trainer, self.journal, update, self._keeper.saver, self._folder.scratch)
 
     def after(self, step: Step, is_leaving: bool = False) -> None:
-        journal, settings = self.journal, self._settings
-        self.pulse.enter("compute")  # A record waits for the device.
+        settings = self._settings
+        self._pulse.enter("compute", step.number == self._first_step)  # It waits for the device.
         self._recorder.advance(step.number)
-        if step.every(settings.log.every):
-            journal.record_training(step.update)
-        if step.validation is not None or step.every(settings.evaluate.every):
-            try:
-                self._evaluate(step.validation)
-            except Exception:
-                # The training is sound. If all ranks have failed alike, they can still save it.
-                if self._keeper.saver.meet(_SECONDS_FOR_ALL_TO_FAIL):
-                    self._keeper.save(step.number, step.update, wait=True, evaluation_failed=True)
-                raise
-        is_asked = step.every(settings.checkpoint.every) or step.wants_saving or is_leaving
-        if self._keeper.is_due(step.number) or is_asked:
-            self.pulse.enter("save")
-            self._keeper.save(
-                step.number, step.update, wait=is_leaving or step.number == step.steps
+        self._oversight.warn_of_stragglers(self._recorder)
+        logs = step.every(settings.log.every)
+        evaluates = step.validation is not None or step.every(settings.evaluate.every)
+        saves = step.every(settings.checkpoint.every) or step.wants_saving or is_leaving
+        saves |= self._keeper.is_due(step.number)
+        if not self._review(up_to_now=logs or evaluates or saves):
+            return
+        wishes = self._guard.is_asked_to_stop or (self._mesh.size == 1 and self._stopper.wish())
+        stops = bool(wishes) and step.number < step.steps
+        if stops and not self._review(up_to_now=True):
+            return
+        if logs:
+            self.journal.record_training(step.update)
+        if evaluates:
+            self._evaluate_or_save(step)
+        if saves or stops or self._keeper.is_best(step.number):
+            self._pulse.enter("save")
+            self._keeper.save(step.number, wait=is_leaving or stops or step.number == step.steps)
+        if stops and not is_leaving:
+            self._stopped_by = max(
+                self._mesh.gather(self._stopper.wish()), key=lambda w: (w != 0, w)
             )
+
+    def _review(self, up_to_now: bool) -> bool:
+        """Whether the step stands. If not, the run has gone back to a checkpoint."""
+        rollback = self._guard.review(up_to_now)
+        if rollback is not None:
+            self._roll_back(rollback.steps)
+        if len(self._guard.decided) != self._recorded_decisions:
+            self._record_decisions()
+        return rollback is None
+
+    def _roll_back(self, steps: range) -> None:
+        self._pulse.enter("save")
+        self._keeper.saver.wait()
+        self._loading.close()
+        checkpoint = restore_before(steps.start, self.trainer, self._state, self._store)
+        self._keeper.continue_from(checkpoint.run, ())
+        self._mesh.on_main(lambda: self._keeper.remove_after(checkpoint.step))
+        self._recorder.rewind(checkpoint.step)
+        self._recorder.event("rollback", steps[-1], to=checkpoint.step, passed_over=list(steps))
+        log.warning(
+            "Going back to step %d, and passing over steps %d to %d.",
+            *(checkpoint.step, steps[0], steps[-1]),
+        )
+        self._recall_records()
+        self._open_batches()
+        self.journal.start_clock()
+
+    def _evaluate_or_save(self, step: Step) -> None:
+        try:
+            self._evaluate(step.validation)
+        except Exception:
+            # The training is sound. If all ranks have failed alike, they can still save it.
+            self._pulse.enter("save")
+            if self._keeper.saver.meet(_SECONDS_FOR_ALL_TO_FAIL):
+                self._keeper.save(step.number, wait=True, evaluation_failed=True)
+            raise
 
     def _evaluate(self, record: dict[str, Any] | None) -> None:
         trainer = self.trainer
-        self.pulse.enter("evaluate")
+        self._pulse.enter("evaluate")
         with self.journal.clock_stopped():
             record = record or (trainer.evaluate() if trainer.data.has_validation else None)
             self.journal.record_evaluation(record)
@@ -158,13 +245,28 @@ class Job:
                 "Nothing was saved. All ranks must break at the same step."
             )
         self.after(step, is_leaving=True)
-        if step.number == step.steps:
+        if self.is_finished:
             self.finish()
         else:
-            log.info("Stopped at step %d, and saved. The same command resumes.", step.number)
+            self._keeper.save(self.trainer.finished_steps, wait=True)
+            self._note_stop("break")
+
+    @property
+    def is_finished(self) -> bool:
+        return self.trainer.finished_steps >= self.trainer.steps
+
+    def _note_stop(self, reason: str) -> None:
+        step, by = self.trainer.finished_steps, "" if reason == "break" else f" by {reason}"
+        self._recorder.event("stop", step, reason=reason)
+        log.info("Stopped%s at step %d, and saved. The same command resumes.", by, step)
 
     def finish(self) -> None:
         trainer, folder, checkpoint = self.trainer, self._folder, self._resume.checkpoint
+        self._pulse.enter("finish")
+        if self._stopped_by:
+            self._note_stop(stopping.reason_for(self._stopped_by))
+            stopping.exit_for(self._stopped_by)
+            return
         if checkpoint is not None and checkpoint.step == trainer.finished_steps:
             # It may have been cut off between its last save and the task's `finish`.
             is_open = self._mesh.is_main and folder.holds_a_run() and not folder.progress().finished
@@ -179,4 +281,5 @@ class Job:
         self.journal.log(trainer.ask_task("finish"))
         if self._mesh.is_main:
             folder.note_progress(finished=True)
+        self._recorder.event("finish", trainer.finished_steps)
         log.info("Finished. The run is in %s", folder.path)

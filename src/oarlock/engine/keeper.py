@@ -13,7 +13,6 @@ from oarlock.durable import sync_file
 from oarlock.engine.run_state import RunState
 from oarlock.errors import suggest
 from oarlock.mesh import Mesh
-from oarlock.optim.optimizer import Update
 from oarlock.settings import schema
 from oarlock.tracking.folder import RunFolder
 
@@ -60,15 +59,14 @@ class Keeper:
         self._timer = _Timer(settings.minutes, mesh) if settings.minutes else None
         self._metric = settings.keep_lowest or settings.keep_highest
         self._best: dict[str, Any] | None = None
+        self._bests: list[int] = []
         self._for_good = set(settings.keep_steps)
         self._damaged: set[int] = set()
         self._saved: int | None = None
-        self._last_finite: int | None = None
-        """Kept, or a run that has diverged would prune all that it could go back to."""
 
     def continue_from(self, run: Mapping[str, Any], damaged: Collection[int]) -> None:
         self._saved, self._damaged = run["step"], set(damaged)
-        self._last_finite = run["last_finite"]
+        self._bests = [best for best in self._bests if best <= run["step"]]
         self._for_good |= set(run["kept_steps"])
         best, is_lowest = run["best"], self._settings.keep_lowest is not None
         if (
@@ -99,25 +97,25 @@ class Keeper:
         """Apart from the period in steps."""
         self.saver.raise_if_failed()
         is_time = self._timer is not None and step > 0 and self._timer.is_due()
-        return is_time or step in self._for_good or step == (self._best or {}).get("step")
+        return is_time or step in self._for_good
 
-    def save(
-        self, step: int, update: Update | None, wait: bool = False, evaluation_failed: bool = False
-    ) -> None:
+    def is_best(self, step: int) -> bool:
+        return step == (self._best or {}).get("step")
+
+    def save(self, step: int, wait: bool = False, evaluation_failed: bool = False) -> None:
         if step == self._saved:
             if wait:
                 self.saver.wait()
             return
         kept = sorted(kept for kept in self._for_good if kept <= step)
-        self._last_finite = step if update is None or update.is_finite() else self._last_finite
         snapshot = self._state.capture(
             best=self._best,
             kept_steps=kept,
-            last_finite=self._last_finite,
             evaluation_failed=evaluation_failed,
             folder=str(self._folder.path),
         )
-        spared = {*kept, (self._best or {}).get("step"), self._last_finite}
+        # A run that is diverging would prune all that it could go back to.
+        spared = None if self._state.guard.in_a_row else {*kept, *self._recent_bests(step)}
         self._damaged.discard(step)
         after_commit = functools.partial(self._prune, step, spared, set(self._damaged))
         before_commit = functools.partial(sync_file, self._folder.metrics)
@@ -126,12 +124,32 @@ class Keeper:
         if self._timer:
             self._timer.restart()
 
-    def _prune(self, newest: int, spared: set[Any], damaged: set[int]) -> None:
+    def _recent_bests(self, step: int) -> list[int]:
+        """The best step, and those that a rollback would make the best again."""
+        if self._best and self._best["step"] not in self._bests:
+            self._bests.append(self._best["step"])
+        oldest = step - (self._state.guard.reach or 0)
+        del self._bests[: max(0, sum(best <= oldest for best in self._bests) - 1)]
+        return self._bests
+
+    def _prune(self, newest: int, spared: set[int] | None, damaged: set[int]) -> None:
         """By step, never by file time. A damaged checkpoint does not count as one that is kept."""
         self._folder.note_progress(saved=newest)
+        self._folder.note_event("checkpoint", newest)
         log.debug("Saved step %d", newest)
+        if spared is None:
+            return
         steps = [step for step in self._store.steps() if step <= newest]
-        recent = [step for step in steps if step not in damaged][-self._settings.keep :]
+        whole = [step for step in steps if step not in damaged]
+        if reach := self._state.guard.reach:
+            spared |= {max((step for step in whole if step <= newest - reach), default=whole[0])}
+            spared |= {step for step in whole if step > newest - reach}
         for step in steps:
-            if step < recent[0] and step not in spared:
+            if step < whole[-self._settings.keep :][0] and step not in spared:
                 self._store.remove(step)
+
+    def remove_after(self, step: int) -> None:
+        """The newest first, so that a run that is killed meanwhile has an earlier state left."""
+        self._folder.note_progress(saved=step)
+        for later in reversed([later for later in self._store.steps() if later > step]):
+            self._store.remove(later)

@@ -12,6 +12,7 @@ from torch import nn
 from oarlock.data.transfer import to_device
 from oarlock.engine.adapting import adapt
 from oarlock.engine.construct import agree_on_weights, construct, put_to_rest, start_training
+from oarlock.engine.flops import peak_of
 from oarlock.engine.inputs import Inputs
 from oarlock.engine.model_state import ModelState, first_names
 from oarlock.errors import InputError, OarlockError, listing
@@ -75,6 +76,9 @@ class Model:
             pair for named in tensors for pair in named(remove_duplicate=False)
         )
         self.sizes = {name: (p.numel(), p.requires_grad) for name, p in module.named_parameters()}
+        is_counted = mesh.is_main and not is_companion and peak_of(settings, mesh.device)
+        self.twin = trial.meta_twin(module) if is_counted else None
+        """The whole model without memory, on which the journal counts operations."""
         if mesh.size > 1:
             agree_on_weights(module, mesh)
         self.batch_norms = BatchNorms(module, mesh, settings.sync_batch_norm)

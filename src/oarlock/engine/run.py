@@ -57,6 +57,8 @@ class Run:
         self._overwrite, self._state = overwrite, state or {}
         self.records: dict[str, dict[str, Any]] = {}
         """The last record of each split."""
+        self.is_finished = False
+        """Whether the loop has ended at the last step, and not by `break` or `timeout.run`."""
 
     @property
     def folder(self) -> Path:
@@ -94,10 +96,12 @@ class Run:
                     # After an exception the body's own state may be half changed.
                     if not caller_is_raising():
                         job.leave(step)
+                        self.is_finished = job.is_finished
                     raise
                 job.after(step)
                 collect_garbage(step.number)
             job.finish()
+            self.is_finished = job.is_finished
 
     def _start(self, cleanup: contextlib.ExitStack) -> Job:
         job = Job(self.settings, self._folder, self._overwrite, self._state, cleanup)

@@ -14,9 +14,10 @@ from oarlock.checkpoint import trees
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.snapshot import Snapshot
 from oarlock.checkpoint.weights import AVERAGE
-from oarlock.data.fingerprint import fingerprint
 from oarlock.data.sources import Indexed
 from oarlock.engine import optimizer_state, table_state
+from oarlock.engine.agreement import confirmed_fingerprint
+from oarlock.engine.guard import Guard
 from oarlock.engine.journal import Journal
 from oarlock.engine.model_state import check_left_out
 from oarlock.engine.trainer import Trainer
@@ -110,13 +111,16 @@ def _restore_average(average: Average, checkpoint: Checkpoint) -> None:
 
 
 class RunState:
-    def __init__(self, trainer: Trainer, journal: Journal, objects: Mapping[str, Any]) -> None:
+    def __init__(
+        self, trainer: Trainer, journal: Journal, guard: Guard, objects: Mapping[str, Any]
+    ) -> None:
         self._trainer, self._journal, mesh = trainer, journal, trainer.mesh
+        self.guard = guard
         with mesh.together():
             self._objects = stateful_objects(trainer, objects)
             for key, item in self._objects.items():  # Now, rather than hours from now.
                 trees.encode(_state_of(item), key, lambda key, tensor: None)
-        self.fingerprint = mesh.on_main(lambda: fingerprint(trainer.data.train.source))
+        self.fingerprint = confirmed_fingerprint(trainer.data.train.source, mesh)
         self._versions = {name: version(name) for name in ("oarlock", "torch")}
         self._settings = settings_as_json(trainer.settings)
         self._left_out: dict[str, Any] | None = None
@@ -144,6 +148,7 @@ class RunState:
                 "left_out": self._left_out,
                 "measured": trainer.measured,
                 "companions": trainer.companions.checksums,
+                "guard": self.guard.state(),
                 "versions": self._versions,
                 "settings": self._settings,
                 **extra,
@@ -155,6 +160,7 @@ class RunState:
         if trainer.average:
             snapshot.shared |= {AVERAGE + n: part for n, part in trainer.average.parts().items()}
         snapshot.add_tree("loss_scale", optimizer.scale.state())
+        snapshot.add_tree("gate", optimizer.gate.state())
         snapshot.add_tree("validation_losses", optimizer.validation_losses)
         snapshot.add_tree("totals", trainer.totals.state())
         snapshot.add_tree("journal", self._journal.state())
@@ -183,6 +189,7 @@ class RunState:
                 checkpoint.tree(key, rank, device)
                 for key in ("loss_scale", "validation_losses", "journal")
             )
+            gate = checkpoint.tree("gate", rank, device) if checkpoint.has_tree("gate") else {}
             # Totals are summed over ranks in the end, so any rank can carry any other's.
             carried = range(mesh.rank, run["ranks"], mesh.size)
             totals = [checkpoint.tree("totals", saver, device) for saver in carried]
@@ -192,6 +199,8 @@ class RunState:
             for state in totals:
                 trainer.totals.absorb(state, device)
             optimizer.scale.load(scale)
+            optimizer.gate.load(gate)
+            self.guard.load(run.get("guard", {}))
             optimizer.validation_losses = losses
             trainer.move_to(run["step"], run["position"])
             self._journal.load(journal)

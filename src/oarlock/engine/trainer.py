@@ -1,7 +1,7 @@
 """The parts of a run on this rank, and what they do together: a step and an evaluation."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from oarlock.data.loader import MicroBatch
 from oarlock.engine.caveats import Lookout
 from oarlock.engine.companions import Companions
 from oarlock.engine.datasets import Datasets
+from oarlock.engine.kept_buffers import KeptBuffers
 from oarlock.engine.model import Model, weights_dtype
 from oarlock.engine.objective import Objective
 from oarlock.engine.passes import Passes
@@ -26,6 +27,7 @@ from oarlock.optim.rows import RowOptimizer
 from oarlock.random.seeds import derive, seed_generators
 from oarlock.settings import Settings
 from oarlock.settings.schema import WeightsKind
+from oarlock.watch.pulse import Pulse
 
 _LEAST_STEPS_UNWATCHED = 50
 
@@ -33,9 +35,13 @@ _LEAST_STEPS_UNWATCHED = 50
 class Trainer:
     optimizer: Optimizer
 
-    def __init__(self, settings: Settings, mesh: Mesh, weights_follow: bool) -> None:
+    def __init__(
+        self, settings: Settings, mesh: Mesh, weights_follow: bool, pulse: Pulse | None = None
+    ) -> None:
         """With `weights_follow`, the caller will load all of them from a checkpoint."""
-        self.settings, self.mesh = settings, mesh
+        self.settings, self.mesh, self.pulse = settings, mesh, pulse or Pulse()
+        self.wishes_to_stop: Callable[[], object] = bool
+        """It is asked at each update, whose sum over the ranks carries the answer."""
         self._warm_start = None if weights_follow else WarmStart.of(settings, mesh)
         self.data = data = Datasets(settings, mesh)
         dtype = weights_dtype(settings)
@@ -63,6 +69,7 @@ class Trainer:
         self.measured: WeightsKind | None = None
         """Which weights are evaluated, where there is a choice."""
         self._lookout = Lookout(model, self.task, mesh)
+        self._buffers = KeptBuffers(model.module)
 
     def _passes(self) -> Passes:
         model, settings = self.model, self.settings
@@ -91,6 +98,13 @@ class Trainer:
             self.average = Average(model.dense, settings.ema)
             self.measured = settings.evaluate.weights or "ema"
 
+    def forget(self) -> None:
+        """Leaves nothing that a checkpoint's state would be added to, and not replace."""
+        self.model.gradients.release()
+        self.optimizer.clear_gradients()
+        self.create_optimizer(is_new_run=False)
+        self.totals = Totals()
+
     def move_to(self, finished_steps: int, position: int) -> None:
         self.finished_steps, self.position = finished_steps, position
         self.steps = self.data.steps(finished_steps, position)
@@ -107,22 +121,26 @@ class Trainer:
         self.model.tables.begin_step()
         self.model.refuse_thawing()
         self.optimizer.clear_gradients()
+        self._buffers.begin_step()
         total, count = Tally(), Tally()
         is_watched = (
             number == 1 or number % max(self.settings.log.every, _LEAST_STEPS_UNWATCHED) == 0
         )
         with self._lookout.watching() if is_watched else contextlib.nullcontext():
             factor = self.optimizer.scale.factor
-            for metrics in filter(None, self.objective.train(number, micro_batches, factor)):
-                total.add(metrics["loss"].total)
-                count.add(metrics["loss"].count)
-                self.totals.add(metrics, self._is_copy)
+            with self.pulse.timing(device):
+                for metrics in filter(None, self.objective.train(number, micro_batches, factor)):
+                    total.add(metrics["loss"].total)
+                    count.add(metrics["loss"].count)
+                    self.totals.add(metrics, self._is_copy)
             self.model.gradients.finish_step()
-        update = self.optimizer.update(number, total.on(device), count.on(device))
+        vote = bool(self.wishes_to_stop())
+        update = self.optimizer.update(number, total.on(device), count.on(device), vote)
         if self.average:
             self.average.update(number)
         self.model.batch_norms.finish_step()
         loads = self.model.balancer.finish_step()
+        self._buffers.finish_step(update.skipped)
         self.totals.add({f"load/{path}": Sum(load) for path, load in loads.items()})
         self.finished_steps, self.position = number, self.position + self.data.shares.size
         return update
@@ -170,8 +188,9 @@ class Trainer:
         if not self.data.has_validation:
             raise InputError("There is nothing to evaluate on: data.validation is not set.")
         totals, samples = Totals(), 0
-        with self.evaluating():
-            for micro_batches in self.data.validation():
+        with self.pulse.during("evaluate"), self.evaluating():
+            for number, micro_batches in enumerate(self.data.validation()):
+                self.pulse.enter("evaluate", is_patient=number == 0)
                 self.seed("validation", micro_batches[0].start)
                 samples += sum(micro.size for micro in micro_batches)
                 for metrics in self.objective.evaluate(self.finished_steps, micro_batches):

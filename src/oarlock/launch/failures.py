@@ -1,37 +1,63 @@
-"""How a rank failed, in a form that can leave its process."""
+"""How a rank ended early, in a form that can leave its process."""
 
 import signal
 import time
 import traceback
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Literal
 
-from oarlock.errors import OarlockError
+from oarlock.errors import Diverged, InputError, OarlockError, Stopped
+from oarlock.tracking.secrets import redacted
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
 @dataclass(frozen=True)
 class Failure:
     message: str
     status: int = 1
-    time: float = field(default_factory=time.monotonic)
+    kind: Literal["error", "final", "silent", "stop"] = "error"
+    """A restart would repeat a `final` error. No rank has logged a `silent` one."""
+    time: float = field(default_factory=time.time)
+    step: int = 0
 
     @classmethod
     def of(cls, error: BaseException, rank: int) -> "Failure":
+        if isinstance(error, Stopped):
+            return cls("", int(error.code or 0), "stop")
         if isinstance(error, OarlockError):
-            return cls(str(error), error.exit_status)
-        return cls(f"rank {rank} failed.\n{''.join(traceback.format_exception(error)).rstrip()}")
+            is_final = isinstance(error, InputError | Diverged)
+            return cls(redacted(str(error)), error.exit_status, "final" if is_final else "error")
+        story = "".join(traceback.format_exception(error)).rstrip()
+        return cls(f"rank {rank} failed.\n{redacted(story)}")
 
     @classmethod
     def of_exit(cls, code: int, rank: int) -> "Failure":
-        """A rank that died without a word did so before the others noticed."""
         if code >= 0:
-            return cls(f"rank {rank} exited early, with status {code}.", time=0)
-        name = signal.Signals(-code).name
-        hint = " The system may have run out of memory." if name == "SIGKILL" else ""
-        status = 128 - code if name in ("SIGTERM", "SIGINT", "SIGHUP") else 1
-        return cls(f"rank {rank} was killed by {name}.{hint}", status, time=0)
+            return cls(f"rank {rank} exited early, with status {code}", kind="silent")
+        names = {number.value: number.name for number in signal.Signals}
+        message = f"rank {rank} was killed by {names.get(-code, f'signal {-code}')}"
+        return cls(message, 128 - code if -code in (*STOP_SIGNALS, signal.SIGHUP) else 1, "silent")
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether a restart might get past it."""
+        return self.status == 1 and self.kind != "final"
+
+
+def first_cause(failures: Iterable[Failure | None]) -> Failure | None:
+    """A rank that ended without a word did so before the others noticed, and failed in turn."""
+    order = {"silent": 0, "final": 1, "error": 2, "stop": 3}
+    return min(filter(None, failures), key=lambda f: (order[f.kind], f.time), default=None)
 
 
 class RankFailed(OarlockError):
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.message)
         self.exit_status = failure.status
+
+
+def raise_for(failure: Failure | None) -> None:
+    if failure is not None:
+        raise Stopped(failure.status - 128) if failure.kind == "stop" else RankFailed(failure)

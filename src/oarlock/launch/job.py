@@ -4,50 +4,110 @@ import functools
 import os
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
-from oarlock import compat
+from oarlock import compat, launchers
 from oarlock.engine.checks import check_settings
 from oarlock.errors import InputError
+from oarlock.launch.agent import Agent
 from oarlock.launch.failures import Failure, RankFailed
 from oarlock.launch.local import run_on_ranks
+from oarlock.launch.options import Cluster
 from oarlock.mesh import Layout
 from oarlock.mesh.devices import device_count
 from oarlock.settings import Settings
+from oarlock.tracking.folder import RunFolder
 from oarlock.tracking.terminal import results_only
 
 Result = TypeVar("Result")
 
 # torchrun ends all ranks when one exits, so the silent ones wait for the one that reports.
 _SECONDS_TO_REPORT = 5
+_RESTARTS_ON_CLUSTERS = 3
 
 
 def launch(work: Callable[[], Result], settings: Settings, nproc: int | None) -> Result | None:
-    """The first rank's result, or None on another rank of a job that torchrun started."""
-    if "WORLD_SIZE" in os.environ and "RANK" in os.environ:
+    """The first rank's result, or None on another rank of a job that another launcher started."""
+    if launchers.is_a_rank():
         return _join(work, nproc)
-    ranks = nproc or Layout.ranks_needed(settings.mesh)
-    may_have_gpus = torch.accelerator.current_accelerator() is not None
-    if ranks == 1 and (nproc or not may_have_gpus):
-        return work()
-    compat.import_ahead(
-        is_split=Layout.ranks_needed(settings.mesh) > (settings.mesh.replicate or 1)
-    )
-    # Apart, because the user's code may start CUDA or OpenMP, and neither survives a fork.
-    (ranks,) = run_on_ranks(functools.partial(_checked_ranks, settings, nproc), 1)
+    ranks = _ranks_here(settings, nproc)
     return work() if ranks == 1 else run_on_ranks(work, ranks)[0]
 
 
-def _checked_ranks(settings: Settings, nproc: int | None) -> int:
+def launch_training(
+    train: Callable[[Settings], None],
+    settings: Settings,
+    out: Path,
+    nproc: int | None,
+    restarts: int | None,
+    cluster: Cluster | None,
+) -> None:
+    """The same, with an agent that keeps the run going."""
+    cluster = cluster or _slurm_hosts()
+    if cluster is None and launchers.is_a_rank():
+        if restarts is not None:
+            raise InputError(
+                "--restarts: another launcher has started this rank, so restarts are its job. "
+                "torchrun has --max-restarts."
+            )
+        return _join(functools.partial(train, settings), nproc)
+    if restarts is None:
+        restarts = _RESTARTS_ON_CLUSTERS if cluster else 0
+    ranks = _ranks_here(settings, nproc, cluster)
+    if ranks == 1 and not restarts and cluster is None:
+        return train(settings)
+    _import_ahead(settings)
+    return Agent(train, settings, RunFolder(out), ranks, restarts, cluster).run()
+
+
+def check_apart(settings: Settings) -> None:
+    """For a job that will run elsewhere, so that a mistake does not wait in a queue."""
+    run_on_ranks(functools.partial(_check, settings, Layout.ranks_needed(settings.mesh)), 1)
+
+
+def _slurm_hosts() -> Cluster | None:
+    """Where srun starts one task on each host, that task starts the host's ranks."""
+    step = None if "RANK" in os.environ else launchers.SlurmStep.here()
+    if step is None or not 1 < step.hosts == step.tasks:
+        return None
+    return Cluster(step.hosts, step.hosts, step.first_host, step.port)
+
+
+def _import_ahead(settings: Settings) -> None:
     needed = Layout.ranks_needed(settings.mesh)
+    is_split = needed > (settings.mesh.replicate or 1) or settings.mesh.shard != 1
+    compat.import_ahead(is_split)
+
+
+def _ranks_here(settings: Settings, nproc: int | None, cluster: Cluster | None = None) -> int:
+    may_have_gpus = torch.accelerator.current_accelerator() is not None
+    is_one = (nproc or Layout.ranks_needed(settings.mesh)) == 1
+    if is_one and (nproc or not may_have_gpus) and cluster is None:
+        return 1
+    _import_ahead(settings)
+    # Apart, because the user's code may start CUDA or OpenMP, and neither survives a fork.
+    hosts = cluster.most if cluster else None
+    return run_on_ranks(functools.partial(_checked_ranks, settings, nproc, hosts), 1)[0]
+
+
+def _checked_ranks(settings: Settings, nproc: int | None, hosts: int | None) -> int:
+    needed, devices = Layout.ranks_needed(settings.mesh), device_count(settings.runtime.device)
+    if hosts:  # They may differ in their ranks, so the layout is fitted once they have met.
+        _check(settings, needed)
+        return nproc or (devices if devices > 1 else -(-needed // hosts))
     is_free = needed == 1 and settings.mesh.replicate is None
-    ranks = nproc or (device_count(settings.runtime.device) if is_free else needed)
+    ranks = nproc or (devices if is_free else needed)
+    _check(settings, ranks)
+    return ranks
+
+
+def _check(settings: Settings, ranks: int) -> None:
     with results_only():
         check_settings(settings, ranks)
-    return ranks
 
 
 def _join(work: Callable[[], Result], nproc: int | None) -> Result | None:

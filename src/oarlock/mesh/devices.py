@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from oarlock import compat
+from oarlock import compat, launchers
 from oarlock.errors import InputError
 from oarlock.mesh.widening import widened_products
 from oarlock.settings import Settings
@@ -45,6 +45,8 @@ def claim_device(choice: str) -> torch.device:
     if kind == "cpu":
         return torch.device(kind)
     index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.accelerator.device_count()
+    if launchers.has_bound_devices():
+        index %= count
     if index >= count:
         raise InputError(
             f"This host has {count} {kind} devices for {local_ranks()} ranks. "

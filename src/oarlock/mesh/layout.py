@@ -49,6 +49,17 @@ class Layout:
             )
         return cls(**{**given, spare: given[spare] * ranks // product}, expert=degrees.expert)
 
+    @classmethod
+    def shrunk(cls, degrees: schema.Mesh, ranks: int) -> schema.Mesh:
+        """The nearest mesh for fewer ranks: fewer replicas first, and then fewer shards."""
+        if ranks % cls.ranks_needed(degrees):
+            fewer = range(min(_least(degrees.shard), ranks), 0, -1)
+            for shard in ["all"] if degrees.shard == "all" else fewer:
+                smaller = degrees.model_copy(update={"replicate": None, "shard": shard})
+                if ranks % cls.ranks_needed(smaller) == 0:
+                    return smaller
+        return degrees
+
     @property
     def stage_ranks(self) -> int:
         return self.ranks // self.pipeline

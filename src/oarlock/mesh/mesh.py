@@ -1,9 +1,7 @@
 """This rank's place in the layout, and its process groups."""
 
-import atexit
 import contextlib
 import copy
-import os
 import socket
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -13,10 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from oarlock import compat
 from oarlock.errors import OarlockError
 from oarlock.mesh.collectives import Team
 from oarlock.mesh.devices import claim_device
 from oarlock.mesh.layout import Layout, family_of
+from oarlock.mesh.meeting import job_size, join_job
 from oarlock.settings import Settings
 
 if TYPE_CHECKING:
@@ -24,45 +24,8 @@ if TYPE_CHECKING:
 
 Value = TypeVar("Value")
 
-# Set by the local launcher: the file through which its ranks find each other.
-STORE_FILE = "OARLOCK_STORE_FILE"
-# Ranks wait on the host while one of them downloads or prepares data.
-_HOST_TIMEOUT = timedelta(hours=24)
-
-
-def job_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
-
-
-def stay_on_loopback() -> None:
-    names = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]
-    if names:
-        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = names[0]
-
-
-def _join_job(device: torch.device) -> None:
-    """The job's default group lasts as long as the process: sharded weights outlive the loop."""
-    if dist.is_initialized():
-        return
-    rank, size = int(os.environ.get("RANK", 0)), job_size()
-    store: dist.Store
-    if size == 1 or STORE_FILE in os.environ:
-        stay_on_loopback()
-        store = dist.HashStore() if size == 1 else dist.FileStore(os.environ[STORE_FILE], size)
-    else:
-        store, rank, size = next(dist.rendezvous("env://"))
-        # torchrun's store outlives restarts, and still holds the dead workers' addresses.
-        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
-    on_host = device.type == "cpu"
-    own = "" if on_host else f",{device.type}:{dist.get_default_backend_for_device(device)}"
-    dist.init_process_group(
-        "gloo" if on_host else f"cpu:gloo{own}",
-        store=store,
-        rank=rank,
-        world_size=size,
-        device_id=None if on_host else device,
-    )
-    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+# The watchdog must come first, because it can say which rank is behind.
+_SECONDS_FOR_THE_WATCHDOG = 60
 
 
 class Mesh:
@@ -72,8 +35,10 @@ class Mesh:
         self.layout = Layout.fit(settings.mesh, job_size())
         self.device = claim_device(settings.runtime.device)
         self.size = self.layout.ranks
+        longest = max(settings.timeout.start, settings.timeout.step)
+        self._patience = timedelta(seconds=min(longest, 1e9) + _SECONDS_FOR_THE_WATCHDOG)
         if self.size > 1:
-            _join_job(self.device)
+            join_job(self.device, self._patience)
         self.rank = dist.get_rank() if self.size > 1 else 0
         self.place = self.layout.coordinates(self.rank)
         self.data_rank = self.place["replicate"] * self.layout.shard + self.place["shard"]
@@ -88,11 +53,11 @@ class Mesh:
     def new_host_group(self, *axes: str) -> dist.ProcessGroup:
         """A gloo group of its own, over these axes or over all ranks."""
         groups = self.layout.groups(axes) if axes else [list(range(self.size))]
-        return dist.new_subgroups_by_enumeration(groups, _HOST_TIMEOUT, backend="gloo")[0]
+        return dist.new_subgroups_by_enumeration(groups, self._patience, backend="gloo")[0]
 
     def new_group(self, *axes: str) -> dist.ProcessGroup:
         """The ranks that differ from this one only along these axes. All ranks ask together."""
-        return dist.new_subgroups_by_enumeration(self.layout.groups(axes))[0]
+        return dist.new_subgroups_by_enumeration(self.layout.groups(axes), self._patience)[0]
 
     def new_team(self, *axes: str) -> tuple[dist.ProcessGroup, Team]:
         group = self.new_group(*axes)
@@ -102,7 +67,7 @@ class Mesh:
         """All ranks ask together, the first time that any needs one of these axes' family."""
         from torch.distributed.device_mesh import init_device_mesh
 
-        _join_job(self.device)
+        join_job(self.device, self._patience)
         family = family_of(axes)
         if family not in self._device_meshes:
             # An axis of one rank is left out unless FSDP will need it, because groups cost memory.
@@ -111,6 +76,8 @@ class Mesh:
             self._device_meshes[family] = init_device_mesh(
                 self.device.type, shape, mesh_dim_names=kept
             )
+            for group in self._device_meshes[family].get_all_groups():
+                compat.set_timeout(group, self._patience)
         return self._device_meshes[family][axes]
 
     def team(self, axis: str) -> Team:

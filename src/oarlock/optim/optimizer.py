@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from oarlock import compat
 from oarlock.errors import InputError
 from oarlock.mesh import Mesh
+from oarlock.optim.gate import Gate
 from oarlock.optim.groups import Group
 from oarlock.optim.rates import SCHEDULED, Rates
 from oarlock.optim.rows import RowOptimizer
@@ -28,11 +29,9 @@ class Update:
     total: Tensor
     count: Tensor
     grad_norm: Tensor
-    skipped: Tensor | None
-
-    def is_finite(self) -> bool:
-        """An overflow that was skipped has done no harm. It waits for the device."""
-        return bool((self.grad_norm if self.skipped is None else self.total).isfinite())
+    skipped: Tensor
+    votes: Tensor
+    """How many ranks wish to stop."""
 
 
 def create_optimizer(block: Block, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
@@ -109,6 +108,7 @@ class Optimizer:
         if settings.data.validation is None and any(r.needs_validation for r in self._rates):
             raise InputError("schedule: ReduceLROnPlateau needs data.validation.")
         self.scale = loss_scale(settings, mesh.device)
+        self.gate = Gate(settings.guard, mesh.device)
         self.validation_losses: dict[int, float] = {}
         self._by_copies: dict[int, list[nn.Parameter]] = {}
         for name, parameter in self.parameters.items():
@@ -167,8 +167,8 @@ class Optimizer:
             shard.grad = None
 
     @torch.no_grad()
-    def update(self, step: int, total: Tensor, count: Tensor) -> Update:
-        """`total` and `count` are this rank's. The gradients are already summed over all ranks."""
+    def update(self, step: int, total: Tensor, count: Tensor, vote: bool) -> Update:
+        """The figures are this rank's. The gradients are already summed over all ranks."""
         gradients = {
             copies: [compat.local(p.grad) for p in parameters if p.grad is not None]
             for copies, parameters in self._by_copies.items()
@@ -179,7 +179,8 @@ class Optimizer:
             if some:
                 norms = torch.stack(compat.foreach_norm(some)).double()
                 squares += (norms.square().sum() / copies).to(total.device, non_blocking=True)
-        total, count, squares = self._mesh.sum_(torch.stack([total, count, squares]))
+        mine = torch.stack([total, count, squares, torch.full_like(total, vote)])
+        total, count, squares, votes = self._mesh.sum_(mine)
         correction = torch.where(count != 0, 1 / (self.scale.factor * count), 0)
         norm = squares.sqrt() * correction
         if self._clip is not None:
@@ -190,23 +191,25 @@ class Optimizer:
             compat.foreach_multiply_(every, factor)
         for each in rows:
             each.gradient.mul_(correction.to(each.gradient.device, each.gradient.dtype))
-        skipped = self.scale.overflowed(norm, count)
+        self.scale.adapt(norm, count)
+        skipped = self.gate.skips(step, norm)
         for options, rates in zip(self.inner.param_groups, self._rates, strict=False):
             options.update(rates.at(step, self.validation_losses))
         self._step(skipped)
-        if self.tables and (skipped is None or not skipped.item()):
+        if self.tables and not skipped.item():
             for table in self.tables.values():
                 table.step(step, self.validation_losses)
-        return Update(total, count, norm, skipped)
+        return Update(total, count, norm, skipped, votes)
 
-    def _step(self, skipped: Tensor | None) -> None:
+    def _step(self, skipped: Tensor) -> None:
         for parameter, shard in self._shards:
             shard.grad = None if parameter.grad is None else compat.local(parameter.grad)
-        if skipped is not None:
-            if compat.skips_on_device(self.inner):
-                vars(self.inner)["found_inf"] = skipped.float()
-            elif skipped.item():
-                return
+        if self.tensors and compat.skips_on_device(self.inner):
+            # Offloaded weights are on the host, and PyTorch would not wait for this copy.
+            home = compat.local(next(iter(self.tensors.values()))).device
+            vars(self.inner)["found_inf"] = skipped.to(home, torch.float32)
+        elif skipped.item():
+            return
         try:
             self.inner.step()
         except RuntimeError as error:

@@ -15,9 +15,8 @@ class FixedScale:
         estimate = 2.0 ** round(math.log2(settings.batch.size))
         self.factor = torch.tensor(1 / estimate, dtype=torch.float64, device=device)
 
-    def overflowed(self, norm: Tensor, count: Tensor) -> Tensor | None:
-        """Learns from a finished step. Returns whether to skip its update, if it ever does."""
-        return None
+    def adapt(self, norm: Tensor, count: Tensor) -> None:
+        """Learns from a finished step."""
 
     def state(self) -> dict[str, Tensor]:
         return {}
@@ -41,7 +40,7 @@ class DynamicScale(FixedScale):
         self._clean_steps = torch.zeros_like(self.factor)
         self._growth_every = settings.loss_scale.growth_every
 
-    def overflowed(self, norm: Tensor, count: Tensor) -> Tensor:
+    def adapt(self, norm: Tensor, count: Tensor) -> None:
         overflow = ~norm.isfinite()
         estimate = torch.where(count > 0, count.log2().round().exp2(), self.scale / self.factor)
         self._clean_steps.add_(1).masked_fill_(overflow, 0)
@@ -50,7 +49,6 @@ class DynamicScale(FixedScale):
         self.scale.mul_(torch.where(overflow, 0.5, torch.where(grow, 2.0, 1.0)))
         self.scale.clamp_(2.0**-24, 2.0**48)
         self.factor.copy_(self.scale / estimate)
-        return overflow
 
     def state(self) -> dict[str, Tensor]:
         return {"factor": self.factor, "scale": self.scale, "clean_steps": self._clean_steps}

@@ -37,6 +37,13 @@ def _twin(model: nn.Module, device: torch.device) -> nn.Module:
     return copy.deepcopy(model, memo)
 
 
+def meta_twin(model: nn.Module) -> nn.Module | None:
+    try:
+        return _twin(model, _META)
+    except Exception:  # It cannot be copied.
+        return None
+
+
 @contextlib.contextmanager
 def _running(arguments: Arguments, device: torch.device) -> Iterator[tuple[Any, Any, Any]]:
     with arguments(device) as given, device, torch.no_grad():

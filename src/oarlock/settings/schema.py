@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, model_validator
 
+from oarlock.settings.faults import Guard, Timeout
 from oarlock.settings.readers import Readers
 from oarlock.settings.section import (
     Count,
@@ -326,6 +327,8 @@ class Settings(Section):
     evaluate: Evaluate = Evaluate()
     checkpoint: Checkpoint = Checkpoint()
     resume: Resume = Resume()
+    guard: Guard = Guard()
+    timeout: Timeout = Timeout()
     init_from: InitFrom | None = None
     weight_map: list[WeightRule] = []
     """Rules that turn the names and shapes of `init_from` into the model's."""

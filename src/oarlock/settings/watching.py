@@ -16,11 +16,11 @@ class Log(Section):
     """Steps between training records."""
     progress_bar: bool = True
     """On a terminal, shows a bar in place of a line for each training record."""
-    trackers: Annotated[list[TypeBlock], BeforeValidator(_listed)] = []  # noqa: RUF012
+    trackers: Annotated[list[TypeBlock], BeforeValidator(_listed)] = []
     """`csv`, `tensorboard`, `wandb` or any type, which also get the records and outputs."""
     wait_for_trackers: Positive = 60
     """The most seconds that the end of a run waits for them."""
-    statistics: Names = []  # noqa: RUF012
+    statistics: Names = []
     """Patterns of modules or parameters whose weights and gradients the records describe."""
     peak_flops: Positive | None = None
     """One device's FLOP/s at its peak. That of a well-known GPU is known."""
@@ -31,7 +31,7 @@ class Log(Section):
 
 
 class Profile(Section):
-    steps: Annotated[list[Count], BeforeValidator(_listed)] = []  # noqa: RUF012
+    steps: Annotated[list[Count], BeforeValidator(_listed)] = []
     """Steps at which a trace begins."""
     every: Count | None = None
     """Steps between the beginnings of traces."""

@@ -1,0 +1,71 @@
+"""Undoes what a skipped step did to the model's buffers, such as batch norm's statistics."""
+
+import torch
+from torch import Tensor, nn
+
+from oarlock import compat
+from oarlock.parallel.buffers import Slot, slots_of
+
+# A larger buffer that the first step leaves alone is taken for a constant, such as a mask.
+_MOST_ELEMENTS_ALWAYS_KEPT = 2**16
+
+
+class KeptBuffers:
+    """It takes a few kernels for each type, however many buffers there are, and waits for none."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._slots = [slot for slot in slots_of(model) if compat.is_persistent(*slot)]
+        self._before: dict[Slot, Tensor] = {}
+        self._is_first = True
+
+    def _buffers(self) -> dict[Slot, Tensor]:
+        found = {slot: compat.local(getattr(*slot)) for slot in self._slots}
+        return {
+            slot: buffer.detach()
+            for slot, buffer in found.items()
+            if buffer is not None and buffer.layout == torch.strided and not buffer.is_meta
+        }
+
+    def begin_step(self) -> None:
+        self._before = {}
+        for kind in _by_kind(self._buffers()):
+            self._before |= zip(kind, _pieces(_flat(kind), kind), strict=True)
+
+    def finish_step(self, skipped: Tensor) -> None:
+        before, self._before = self._before, {}
+        now = {
+            slot: buffer
+            for slot, buffer in self._buffers().items()
+            if slot in before and _form(buffer) == _form(before[slot])
+        }
+        if self._is_first:
+            for slot in [s for s in now if now[s].numel() > _MOST_ELEMENTS_ALWAYS_KEPT]:
+                if torch.equal(now[slot], before[slot]):
+                    self._slots.remove(slot)
+            self._is_first = False
+        if skipped.is_cpu and not skipped:
+            return
+        for kind in _by_kind(now):
+            old = _flat({slot: before[slot] for slot in kind})
+            chosen = torch.where(skipped.to(old.device), old, _flat(kind))
+            compat.foreach_copy_(list(kind.values()), _pieces(chosen, kind))
+
+
+def _form(buffer: Tensor) -> tuple[object, ...]:
+    return buffer.dtype, buffer.device, buffer.shape
+
+
+def _by_kind(buffers: dict[Slot, Tensor]) -> list[dict[Slot, Tensor]]:
+    kinds: dict[object, dict[Slot, Tensor]] = {}
+    for slot, buffer in buffers.items():
+        kinds.setdefault(_form(buffer)[:2], {})[slot] = buffer
+    return list(kinds.values())
+
+
+def _flat(buffers: dict[Slot, Tensor]) -> Tensor:
+    return torch.cat([buffer.flatten() for buffer in buffers.values()])
+
+
+def _pieces(flat: Tensor, like: dict[Slot, Tensor]) -> list[Tensor]:
+    pieces = flat.split([buffer.numel() for buffer in like.values()])
+    return [piece.view_as(buffer) for piece, buffer in zip(pieces, like.values(), strict=True)]

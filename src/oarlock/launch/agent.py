@@ -1,0 +1,186 @@
+"""Keeps a run going on this host: restarts its ranks, and regroups them as hosts come and go."""
+
+import functools
+import itertools
+import os
+import sys
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from oarlock import launchers
+from oarlock.engine.datasets import shares_for
+from oarlock.engine.oversight import note_failure
+from oarlock.errors import InputError, listing
+from oarlock.launch.failures import Failure, first_cause, raise_for
+from oarlock.launch.local import attend
+from oarlock.launch.options import Cluster
+from oarlock.launch.peers import SECONDS_UNTIL_LOST, Note, Peers
+from oarlock.launch.ranks import Ranks
+from oarlock.launch.signals import Signals
+from oarlock.mesh import Layout
+from oarlock.settings import Settings
+from oarlock.tracking.folder import RunFolder
+from oarlock.tracking.terminal import printable
+from oarlock.watch.memory import remedies
+
+if TYPE_CHECKING:
+    from oarlock.launch.rendezvous import Rendezvous
+
+
+class Agent:
+    def __init__(
+        self,
+        train: Callable[[Settings], None],
+        settings: Settings,
+        folder: RunFolder,
+        ranks: int,
+        restarts: int,
+        cluster: Cluster | None,
+    ) -> None:
+        self._train, self._settings, self._folder = train, settings, folder
+        self._ranks, self._restarts, self._cluster = ranks, restarts, cluster
+        self._variables = {
+            launchers.JOB: os.environ.get(launchers.JOB) or uuid.uuid4().hex,
+            launchers.STARTED: str(launchers.start_time()),
+        }
+        self._failures, self._saved = 0, folder.progress().saved
+
+    def run(self) -> None:
+        with Signals() as self._signals:
+            if self._cluster is None:
+                raise_for(self._rounds(None))
+            else:
+                self._run_with_others(self._cluster)
+
+    def _run_with_others(self, cluster: Cluster) -> None:
+        from oarlock.launch.rendezvous import JobOver, Rendezvous
+
+        rendezvous = Rendezvous(cluster, self._folder.path.name, self._settings.timeout.start)
+        try:
+            failure = self._rounds(rendezvous)
+        except JobOver as over:
+            _say("The job has ended while this host was waiting to join it.")
+            raise SystemExit(over.status) from None
+        rendezvous.close(failure.status if failure else 0)
+        raise_for(failure)
+
+    def _rounds(self, rendezvous: "Rendezvous | None") -> Failure | None:
+        while True:
+            signals, ranks = self._signals, self._ranks
+            peers = rendezvous.next_round(ranks, signals) if rendezvous else Peers(Note(ranks))
+            try:
+                failure = self._round(peers)
+            finally:
+                peers.close()
+            is_cut_off = peers.index in peers.lost()
+            if rendezvous and is_cut_off:
+                rendezvous.forget()
+            is_fault = failure is not None and failure.kind != "stop" and failure.status != 2
+            if failure and is_fault and peers.index == 0 and not is_cut_off:
+                note_failure(self._folder, failure.step, failure.message, failure.kind != "silent")
+            if failure is None or signals.first or not self._goes_on(failure, peers, is_cut_off):
+                return failure
+
+    def _round(self, peers: Peers) -> Failure | None:
+        """How it ended for the whole job."""
+        try:
+            settings, mine, variables = self._share(peers)
+        except InputError as error:
+            own: Failure | None = Failure.of(error, 0)
+        else:
+            own = self._run_ranks(settings, mine, variables, peers)
+        saved = self._folder.progress().saved
+        self._failures, self._saved = self._failures if saved == self._saved else 0, saved
+        may_restart, is_leaving = self._failures < self._restarts, bool(self._signals.first)
+        peers.tell(has_ended=True, failure=own, may_restart=may_restart, is_leaving=is_leaving)
+        while True:
+            lost = peers.lost()
+            if all(note.has_ended or n in lost for n, note in enumerate(peers.notes)):
+                break
+            time.sleep(0.05)
+        cause = first_cause([own, *(note.failure for note in peers.notes)])
+        if missing := [n for n in lost if not peers.notes[n].has_ended]:
+            return Failure(_loss(peers, missing), kind="silent", step=cause.step if cause else 0)
+        return cause
+
+    def _share(self, peers: Peers) -> tuple[Settings, range, dict[str, str]]:
+        """Of as many hosts as the layout can use. The others stand by."""
+        if self._cluster is None:
+            return self._settings, range(self._ranks), self._variables
+        bounds = [0, *itertools.accumulate(note.ranks for note in peers.notes)]
+        errors = []
+        for size in reversed(bounds[1:]):
+            is_elastic = self._cluster.least < self._cluster.most
+            mesh = Layout.shrunk(self._settings.mesh, size) if is_elastic else self._settings.mesh
+            settings = self._settings.model_copy(update={"mesh": mesh})
+            try:
+                shares_for(settings, Layout.fit(mesh, size))
+            except InputError as error:
+                errors.append(error)
+                if is_elastic:
+                    continue
+                break
+            mine = range(bounds[peers.index], min(bounds[peers.index + 1], size))
+            return settings, mine, self._variables | peers.variables | {"WORLD_SIZE": str(size)}
+        raise errors[0]
+
+    def _run_ranks(
+        self, settings: Settings, mine: range, variables: dict[str, str], peers: Peers
+    ) -> Failure | None:
+        def should_stop() -> bool:
+            return peers.notes[0].has_newcomers
+
+        def should_end() -> bool:
+            failures = (note.failure for note in peers.notes)
+            has_failed = any(f and (f.kind != "stop" or not f.step) for f in failures)
+            return bool(peers.lost()) or has_failed
+
+        if not mine:
+            _say("The layout has no use for this host's ranks now, so it stands by.")
+            while not (peers.notes[0].has_ended or should_end()):
+                if self._signals.first:
+                    return Failure("", 128 + self._signals.first, "stop")
+                time.sleep(0.1)
+            return None
+        with Ranks(functools.partial(self._train, settings), mine, variables) as ranks:
+            failure = attend(ranks, self._signals, should_stop, should_end)
+        if failure and ranks.has_run_out_of_memory:
+            size = int(variables.get("WORLD_SIZE", len(mine)))
+            advice = remedies(settings, size, is_starting=not failure.step)
+            return replace(failure, message=f"{failure.message}\n{advice}")
+        return failure
+
+    def _goes_on(self, failure: Failure, peers: Peers, is_cut_off: bool) -> bool:
+        """The first host decides, so that all do alike."""
+        first = peers.notes[0]
+        if failure.kind == "stop":
+            leaving = [note.name for note in peers.notes if note.is_leaving]
+            least = self._cluster.least if self._cluster else 1
+            if first.is_leaving or len(peers.notes) - len(leaving) < least:
+                return False
+            if leaving or first.has_newcomers:
+                _say(f"Going on without {listing(leaving)}." if leaving else "A host is joining.")
+            return bool(leaving) or first.has_newcomers
+        if not failure.may_pass or not (self._restarts if is_cut_off else first.may_restart):
+            return False
+        self._failures += 1
+        _say(f"{failure.message}\nRestarting, {self._failures} of {self._restarts} times in a row.")
+        return True
+
+
+def _loss(peers: Peers, missing: list[int]) -> str:
+    if peers.index in missing:
+        return f"This host has not heard from the rendezvous for {SECONDS_UNTIL_LOST} s."
+    starts = [0, *itertools.accumulate(note.ranks for note in peers.notes)]
+    ranks = [rank for n in missing for rank in range(starts[n], starts[n + 1])]
+    return (
+        f"Lost {listing(peers.notes[n].name for n in missing)}, with rank{'s' * (len(ranks) > 1)} "
+        f"{listing(ranks)}: no sign of life for {SECONDS_UNTIL_LOST} s."
+    )
+
+
+def _say(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)

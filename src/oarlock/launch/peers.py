@@ -1,0 +1,118 @@
+"""This host's view of the others that it trains with, from one rendezvous to the next."""
+
+import contextlib
+import json
+import socket
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from oarlock.launch.failures import Failure
+from oarlock.watch.judge import Clock
+
+SECONDS_UNTIL_LOST = 15
+
+
+@dataclass(frozen=True)
+class Note:
+    """What a host tells the others."""
+
+    ranks: int
+    serves: bool = True
+    """Whether the rendezvous is there."""
+    name: str = socket.gethostname()
+    address: str = "127.0.0.1"
+    beat: int = 0
+    has_ended: bool = False
+    failure: Failure | None = None
+    may_restart: bool = False
+    is_leaving: bool = False
+    """It has had a signal."""
+    has_newcomers: bool = False
+    has_heard_all: bool = False
+
+    def as_text(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def of(cls, text: bytes) -> "Note":
+        given = json.loads(text)
+        return cls(**given | {"failure": given["failure"] and Failure(**given["failure"])})
+
+
+class Peers:
+    """A job on one host has only itself. `notes` are in the order of the hosts' ranks."""
+
+    def __init__(self, note: Note) -> None:
+        self.notes, self.index, self._own = [note], 0, note
+        self.variables: dict[str, str] = {}
+        """For the ranks' environment."""
+
+    def tell(self, **news: Any) -> None:
+        self._own = replace(self._own, **news)
+        self.notes = [self._own]
+
+    def lost(self) -> list[int]:
+        return []
+
+    def close(self) -> None:
+        pass
+
+
+class RemotePeers(Peers):
+    """A thread talks to the store, because a call over a cut link may not return for minutes."""
+
+    def __init__(
+        self, note: Note, store: Any, index: int, hosts: int, newcomers: Callable[[], int]
+    ) -> None:
+        super().__init__(note)
+        self._store, self._key, self._newcomers = store, f"host/{index}", newcomers
+        store.set(self._key, note.as_text())
+        keys = [f"host/{number}" for number in range(hosts)]
+        notes = dict(zip(keys, map(Note.of, store.multi_get(keys)), strict=True))
+        self._keys = sorted(keys, key=lambda key: (not notes[key].serves, notes[key].name))
+        self.notes, self.index = [notes[key] for key in self._keys], self._keys.index(self._key)
+        self._beats, self._silence = [-1] * hosts, [0.0] * hosts
+        self._clock, self._is_closed = Clock(), False
+        self._period = min(max(0.2, hosts / 200), SECONDS_UNTIL_LOST / 4)
+        self._thread = threading.Thread(target=self._exchange, name="oarlock-peers", daemon=True)
+        self._thread.start()
+
+    def tell(self, **news: Any) -> None:
+        self._own = replace(self._own, **news)
+
+    def _exchange(self) -> None:
+        beat, has_newcomers, is_last = 0, False, False
+        with contextlib.suppress(Exception):  # The store has gone, which shows as silence.
+            while not is_last:
+                is_last, beat = self._is_closed, beat + 1
+                if self.index == 0 and not self._own.has_ended:
+                    has_newcomers = has_newcomers or self._newcomers() > 0
+                own = replace(self._own, beat=beat, has_newcomers=has_newcomers)
+                self._store.set(self._key, own.as_text())
+                self.notes = [Note.of(text) for text in self._store.multi_get(self._keys)]
+                time.sleep(0 if is_last else self._period)
+
+    def lost(self) -> list[int]:
+        """The hosts that have fallen silent. This one is among them if it hears nothing at all."""
+        seconds = self._clock.lap()
+        for index, note in enumerate(self.notes):
+            is_new = note.beat != self._beats[index] or (note.has_ended and index != self.index)
+            self._silence[index] = 0 if is_new else self._silence[index] + seconds
+            self._beats[index] = note.beat
+        return [
+            index for index, silence in enumerate(self._silence) if silence > SECONDS_UNTIL_LOST
+        ]
+
+    def close(self) -> None:
+        """The first host waits for the others to have heard, because the store may end with it."""
+        self.tell(has_heard_all=True)
+        end = time.monotonic() + 3 * self._period + 1
+        while self.index == 0 and time.monotonic() < end:
+            if all(note.has_heard_all for note in self.notes):
+                break
+            time.sleep(0.02)
+        self._is_closed = True
+        self._thread.join(self._period + 0.5)

@@ -1,0 +1,135 @@
+"""How the ranks of a job find each other."""
+
+import atexit
+import contextlib
+import functools
+import os
+import socket
+import time
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from oarlock import launchers
+from oarlock.errors import InputError, OarlockError
+
+_LOOPBACK = ("127.0.0.1", "localhost")
+
+
+def job_size() -> int:
+    if dist.is_initialized():
+        return dist.get_world_size()
+    return int(os.environ["WORLD_SIZE"]) if launchers.is_a_rank() else 1
+
+
+def stay_on_loopback() -> None:
+    names = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]
+    if names:
+        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = names[0]
+
+
+def serve_store(host: str, port: int, timeout: timedelta, is_local: bool) -> dist.TCPStore:
+    """Left to itself, PyTorch's server listens on every interface, whatever the address."""
+    is_local = is_local and host in _LOOPBACK
+    has_both = not is_local and socket.has_dualstack_ipv6()
+    listener = socket.create_server(
+        (_LOOPBACK[0] if is_local else "", port),
+        family=socket.AF_INET6 if has_both else socket.AF_INET,
+        backlog=socket.SOMAXCONN,
+        dualstack_ipv6=has_both,
+    )
+    return dist.TCPStore(
+        _LOOPBACK[0], port, None, True, timeout, False, master_listen_fd=listener.detach()
+    )
+
+
+def join_job(device: torch.device, patience: timedelta) -> None:
+    """The job's default group lasts as long as the process: sharded weights outlive the loop."""
+    if dist.is_initialized():
+        return
+    size = job_size()
+    rank = int(os.environ["RANK"]) if size > 1 else 0
+    store: dist.Store
+    if size == 1 or launchers.STORE_FILE in os.environ:
+        stay_on_loopback()
+        file = os.environ.get(launchers.STORE_FILE)
+        store = dist.FileStore(file, size) if file and size > 1 else dist.HashStore()
+        store.set_timeout(patience)
+    else:
+        store = _store_on_network(rank, size, patience)
+    on_host = device.type == "cpu"
+    own = "" if on_host else f",{device.type}:{dist.get_default_backend_for_device(device)}"
+    dist.init_process_group(
+        "gloo" if on_host else f"cpu:gloo{own}",
+        store=store,
+        rank=rank,
+        world_size=size,
+        timeout=patience,
+        device_id=None if on_host else device,
+    )
+    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+
+
+def _store_on_network(rank: int, size: int, patience: timedelta) -> dist.Store:
+    given = os.environ
+    if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not given.get(name)]:
+        raise InputError(
+            f"This is rank {rank} of {size}, but the environment has no {' or '.join(missing)}. "
+            "They say where the ranks meet: a host that has rank 0, and a free port there."
+        )
+    host, port = given["MASTER_ADDR"], int(given["MASTER_PORT"])
+    is_local = given.get("LOCAL_WORLD_SIZE") == str(size)
+    if is_local and "GLOO_SOCKET_IFNAME" not in given:
+        stay_on_loopback()
+    is_served = launchers.ROUND in given or given.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    try:
+        if rank == 0 and not is_served:
+            store = serve_store(host, port, patience, is_local)
+        else:
+            store = dist.TCPStore(host, port, timeout=patience)
+    except (OSError, dist.DistError) as error:
+        raise OarlockError(
+            f"Rank {rank} cannot meet the others at {host}:{port}: {error}"
+        ) from None
+    name = given.get(launchers.ROUND) or _new_round(store, rank, size, patience)
+    return dist.PrefixStore(name, store)
+
+
+def _new_round(store: dist.Store, rank: int, size: int, patience: timedelta) -> str:
+    """torchrun's store outlives restarts, and still holds the dead workers' addresses.
+
+    Its count of restarts differs between hosts, so each rank draws a ticket for rank 0 to answer.
+    """
+    count = functools.partial(_count, store)
+    if rank:
+        name = store.get(f"oarlock/answer/{count('tickets', 1)}").decode()
+        count(f"arrived/{name}", 1)
+        return name
+    name, end = f"round{count('rounds', 1)}", time.monotonic() + patience.total_seconds()
+    while (arrived := count(f"arrived/{name}") + 1) < size:
+        for _ in range(count("tickets") - count("answered")):
+            store.set(f"oarlock/answer/{count('answered', 1)}", name)
+        if time.monotonic() > end:
+            raise OarlockError(f"Only {arrived} of {size} ranks have come within timeout.start.")
+        time.sleep(0.01)
+    return name
+
+
+def _count(store: dist.Store, name: str, more: int = 0) -> int:
+    return store.add(f"oarlock/{name}", more)
+
+
+def interface_towards(address: str) -> str | None:
+    """The name of the network interface by which this host reaches an IPv4 address."""
+    import fcntl
+
+    get_address = 0x8915  # SIOCGIFADDR, on Linux.
+    with socket.socket(type=socket.SOCK_DGRAM) as probe, contextlib.suppress(OSError):
+        probe.connect((address, 9))  # That chooses a route, and sends nothing.
+        own = socket.inet_aton(probe.getsockname()[0])
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):
+                if fcntl.ioctl(probe, get_address, name.encode().ljust(64, b"\0"))[20:24] == own:
+                    return name
+    return None

@@ -1,0 +1,1 @@
+"""Notices a rank that hangs, has gone or is slow, and says which it is."""

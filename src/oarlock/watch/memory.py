@@ -1,0 +1,84 @@
+"""What to say when memory runs out."""
+
+import contextlib
+import mmap
+import re
+import resource
+import sys
+from pathlib import Path
+
+import torch
+
+from oarlock.errors import OarlockError
+from oarlock.settings import Settings
+
+_REFUSALS = re.compile(r"out of memory|can't allocate memory|std::bad_alloc|ALLOC_FAILED", re.I)
+
+
+class OutOfMemory(OarlockError, torch.OutOfMemoryError):
+    pass
+
+
+def gibibytes(count: float) -> str:
+    return f"{count / 2**30:,.2f} GiB"
+
+
+def resident_bytes() -> int:
+    with contextlib.suppress(OSError):
+        return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, OarlockError):
+        return False
+    is_refusal = isinstance(error, RuntimeError) and bool(_REFUSALS.search(str(error)))
+    return is_refusal or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def memory_in_use(device: torch.device) -> str:
+    on_host = f"{gibibytes(resident_bytes())} of the host's memory"
+    if device.type == "cpu":
+        return on_host
+    now, peak = torch.accelerator.memory_allocated(), torch.accelerator.max_memory_allocated()
+    held = gibibytes(torch.accelerator.memory_reserved())
+    return f"{gibibytes(now)} on {device} (peak {gibibytes(peak)}, reserved {held}), and {on_host}"
+
+
+def remedies(settings: Settings, ranks: int, is_starting: bool) -> str:
+    """The settings that would lower it, without those that are already so."""
+    mesh = settings.mesh
+    data_ranks = max(1, ranks // (mesh.tensor * mesh.pipeline * mesh.context))
+    samples = -(-settings.batch.size // data_ranks)
+    samples = min(samples, settings.batch.micro or samples)
+    shards = mesh.shard if isinstance(mesh.shard, int) else data_ranks
+    is_wide = settings.precision in ("fp32", "fp64")
+    offers = {
+        f"batch.micro={max(1, samples // 2)}": (
+            samples > 1 and not is_starting,
+            f"fewer samples in a pass than these {samples}, with the same result",
+        ),
+        "recompute=true": (
+            not settings.recompute and not is_starting,
+            "keeps few activations, for about a third more compute",
+        ),
+        "precision=bf16": (is_wide and not is_starting, "smaller activations"),
+        f"mesh.shard={max(data_ranks, 2 * shards)}": (
+            True,
+            "splits weights, gradients and optimizer state over that many ranks",
+        ),
+        "sharding.keep_gathered=false": (settings.sharding.keep_gathered, "frees weights sooner"),
+        "sharding.offload=true": (
+            not settings.sharding.offload and torch.accelerator.current_accelerator() is not None,
+            "keeps those in host memory",
+        ),
+        "meta_device=true": (
+            is_starting and not settings.meta_device,
+            "builds only each rank's share of the model",
+        ),
+        "data.workers=0": (bool(settings.data.workers), "no copies of the dataset in workers"),
+    }
+    lines = [f"\n  {key:30}{effect}" for key, (helps, effect) in offers.items() if helps]
+    return f"These would lower it:{''.join(lines)}\n`oarlock plan` says what fits."

@@ -1,0 +1,178 @@
+"""The threads by which a rank reports on itself, hears of the others, and ends a job that hangs."""
+
+import collections
+import contextlib
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+
+from oarlock import compat, launchers
+from oarlock.errors import OarlockError
+from oarlock.mesh import Mesh
+from oarlock.settings.faults import Timeout
+from oarlock.watch import stacks
+from oarlock.watch.judge import Clock, Judge
+from oarlock.watch.memory import resident_bytes
+from oarlock.watch.pulse import Pulse
+from oarlock.watch.status import VERDICT, Board, FolderBoard, Status, StoreBoard, statuses_on
+from oarlock.watch.stragglers import SECONDS_BETWEEN_SAMPLES, Straggler, Stragglers
+
+_DEPUTY_DELAY, _SECONDS_TO_UNWIND = 1.0, 3
+
+
+class Watchdog:
+    """The first rank judges, and the last stands in for it. It costs a step no collective."""
+
+    def __init__(
+        self, pulse: Pulse, mesh: Mesh, timeout: Timeout, on_verdict: Callable[[str], None]
+    ) -> None:
+        self._pulse, self._rank, self._size = pulse, mesh.rank, mesh.size
+        self._on_verdict, self._loop = on_verdict, threading.get_ident()
+        self._status = Status(
+            socket.gethostname(), mesh.place["pipeline"], timeout.start, timeout.step
+        )
+        self._period = min(1, max(timeout.step / 6, 0.1)) * max(1, mesh.size / 2048)
+        folder = launchers.folder()
+        self._launcher = FolderBoard(folder, mesh.rank) if folder else None
+        self._board: Board | None = self._launcher if launchers.STORE_FILE in os.environ else None
+        if self._board is None and mesh.size > 1:
+            self._board = StoreBoard(compat.default_store().clone())
+        is_judge = mesh.rank in (0, mesh.size - 1)
+        self._judge = Judge(_DEPUTY_DELAY if mesh.rank else 0) if is_judge else None
+        self._stragglers = Stragglers() if mesh.is_main and mesh.size > 1 else None
+        self.stragglers: collections.deque[Straggler] = collections.deque()
+        self._since, self._unanswered, self._verdict = pulse.since, 0.0, ""
+        self._is_closed, self._is_due = threading.Event(), threading.Event()
+        self._post()
+        # Afterwards no status is left from an earlier run in these processes.
+        self.hosts = mesh.gather(self._status.host)
+        self._can_interrupt = mesh.size == 1 and not folder and self._take_alarm_signal()
+        # Apart, because the board may be on a host that has been cut off.
+        self._threads = [
+            threading.Thread(target=work, name="oarlock-watch", daemon=True)
+            for work in (self._observe, self._exchange)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def close(self, error: BaseException | None) -> None:
+        """Only the first call counts."""
+        if self._is_closed.is_set():
+            return
+        is_failure = isinstance(error, Exception)
+        self._status.ending = f"{type(error).__name__}: {error}" if is_failure else ""
+        self._is_closed.set()
+        self._is_due.set()
+        for thread in self._threads:
+            thread.join(1)
+        if self._can_interrupt and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGUSR2, signal.SIG_DFL)
+
+    def _take_alarm_signal(self) -> bool:
+        """A lone process may be a notebook's, so an error is better than an exit."""
+
+        def interrupt(number: int, frame: FrameType | None) -> None:
+            if self._verdict:
+                raise OarlockError(self._verdict)
+
+        is_main = threading.current_thread() is threading.main_thread()
+        is_free = is_main and signal.getsignal(signal.SIGUSR2) == signal.SIG_DFL
+        if is_free:
+            signal.signal(signal.SIGUSR2, interrupt)
+        return is_free
+
+    def _observe(self) -> None:
+        clock, seconds = Clock(), 0.0
+        interval = SECONDS_BETWEEN_SAMPLES if self._size > 1 else self._period
+        while not self._is_closed.wait(interval):
+            lap, pulse, status = clock.lap(), self._pulse, self._status
+            if self._size > 1 and not pulse.is_patient:
+                status.watched += lap
+                is_own = not stacks.is_waiting(stacks.frame_of(self._loop))
+                busy = status.busy.get(pulse.phase, 0) + lap * is_own
+                status.busy = status.busy | {pulse.phase: busy, "device": pulse.device_seconds}
+            if (seconds := seconds + lap) >= self._period:
+                self._refresh(seconds)
+                seconds = 0
+
+    def _refresh(self, seconds: float) -> None:
+        pulse, status, frame = self._pulse, self._status, stacks.frame_of(self._loop)
+        is_stalled, self._since = pulse.since == self._since, pulse.since
+        is_patient = pulse.is_patient or (is_stalled and stacks.is_compiling())
+        is_held = is_stalled and stacks.is_being_debugged(frame)
+        # Alone, a loop's body keeps nobody waiting. It may be a prompt.
+        is_held |= self._size == 1 and pulse.phase == "body"
+        is_stalled &= not is_held and is_patient == status.is_patient
+        status.stalled = status.stalled + seconds if is_stalled else 0
+        status.step, status.phase, status.is_patient = (
+            pulse.step,
+            pulse.phase,
+            is_patient or is_held,
+        )
+        status.is_waiting = stacks.is_waiting(frame)
+        is_suspect = status.stalled > min(status.step_timeout, status.start_timeout) / 4
+        status.stack = stacks.stack_text(frame) if is_suspect else ""
+        status.memory, status.tick = resident_bytes(), status.tick + 1
+        self._unanswered += seconds
+        self._is_due.set()
+        is_late = status.stalled > status.step_timeout and not status.is_patient
+        if is_late and self._unanswered > status.step_timeout + _DEPUTY_DELAY:
+            self._end(
+                f"The job hangs: rank {self._rank} waits {status.place}, and the host at which the "
+                f"ranks met ({os.environ.get('MASTER_ADDR')}) has not answered for timeout.step "
+                f"({status.step_timeout:g} s).\n{status.stack}"
+            )
+
+    def _post(self) -> None:
+        for board in {self._launcher, self._board}:
+            if board is not None:
+                board.post(str(self._rank), self._status.as_text())
+
+    def _exchange(self) -> None:
+        while self._is_due.wait():
+            self._is_due.clear()
+            is_last = self._is_closed.is_set()
+            with contextlib.suppress(RuntimeError):  # The store has gone, so it stays unanswered.
+                self._post()
+                if not is_last:
+                    self._listen()
+                self._unanswered = 0
+            if is_last:
+                return
+
+    def _listen(self) -> None:
+        board = self._board
+        if board and (given := board.read([VERDICT])):
+            self._end(given[0], is_news=False)
+        if self._judge is None:
+            return
+        statuses = statuses_on(board, range(self._size)) if board else [self._status]
+        if statuses and self._stragglers:
+            self.stragglers += self._stragglers.look(statuses)
+        if statuses and (verdict := self._judge.verdict(statuses)):
+            self._end(verdict, tell=board)
+
+    def _end(self, verdict: str, is_news: bool = True, tell: Board | None = None) -> None:
+        if self._is_closed.is_set():
+            return
+        if self._can_interrupt:
+            self._verdict = verdict
+            signal.pthread_kill(self._loop, signal.SIGUSR2)
+            if self._is_closed.wait(_SECONDS_TO_UNWIND):
+                return
+        try:
+            if self._launcher:
+                self._launcher.post(VERDICT, verdict)
+            elif is_news:
+                print(f"Error: {verdict}", file=sys.stderr, flush=True)
+                self._on_verdict(verdict)
+            if tell and tell is not self._launcher:
+                tell.post(VERDICT, verdict)
+                time.sleep(1.2 * self._period)  # The store may end with this process.
+        finally:
+            os._exit(1)
