@@ -61,6 +61,7 @@ benchmark: .venv/installed-dev
 	$(BIN)/python -m benchmarks.graph
 	$(BIN)/python -m benchmarks.checkpoint
 	$(BIN)/python -m benchmarks.prepare
+	$(BIN)/python -m benchmarks.report
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
