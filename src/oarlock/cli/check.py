@@ -5,7 +5,7 @@ import json
 import math
 from typing import TYPE_CHECKING
 
-from oarlock.cli.arguments import add_nproc, add_subject, subject_and_overrides
+from oarlock.cli.arguments import add_nproc, add_target, subject_and_overrides, translated_batch
 from oarlock.settings import load_settings
 
 if TYPE_CHECKING:
@@ -13,18 +13,24 @@ if TYPE_CHECKING:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_subject(parser, "TARGET", "a YAML or JSON file, or a recipe")
+    add_target(parser)
     add_nproc(parser, default="what the mesh needs")
     parser.add_argument("--json", action="store_true", help="print only the verdict, as JSON")
 
 
 def run(arguments: argparse.Namespace) -> int:
     target, overrides = subject_and_overrides(arguments)
-    load_settings(target, overrides)  # A mistake in them waits for no PyTorch.
+    settings = load_settings(target, overrides)  # A mistake in them waits for no PyTorch.
 
     from oarlock.check.verdict import check
+    from oarlock.mesh import Layout
 
-    verdict = check(target, overrides, arguments.nproc)
+    # Sharding over all ranks needs two to show anything.
+    ranks = arguments.nproc or Layout.ranks_needed(settings.mesh) * (
+        1 + (settings.mesh.shard == "all")
+    )
+    batch = translated_batch(settings, Layout.fit(settings.mesh, ranks).data_ranks, arguments.json)
+    verdict = check(target, [*overrides, *batch], ranks)
     print(json.dumps(verdict.as_data()) if arguments.json else "\n".join(_lines(verdict)))
     return 0 if verdict.diagnosis is None else 1
 

@@ -13,8 +13,8 @@ from oarlock.settings import Block
 from oarlock.settings.arguments import Signature
 
 SCHEDULED = ("lr", "momentum", "betas")
-# PyTorch's names for the run's length, which Oarlock fills in where they are not given.
-_LENGTH_ARGUMENTS = ("T_max", "total_steps")
+# Schedulers' names for the run's length, which Oarlock fills in where they are not given.
+_LENGTH_ARGUMENTS = ("T_max", "total_steps", "total_num_steps")
 
 
 def wants_optimizer(block: Block) -> bool:

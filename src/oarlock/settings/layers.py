@@ -1,15 +1,22 @@
 """Stacks defaults, files and overrides, and remembers where each value came from."""
 
+import itertools
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from oarlock.errors import InputError, suggest
+from oarlock.settings import hocon
+from oarlock.settings.hocon import Assignment
+from oarlock.settings.letter_case import with_type
 from oarlock.settings.paths import absolute, absolute_source, is_hub_name
-from oarlock.settings.syntax import parse_yaml, read_settings_file
+from oarlock.settings.schema import Settings
+from oarlock.settings.substitutions import ABSENT, Substitutions, overlaps
+from oarlock.settings.syntax import parse_word, parse_yaml, read_settings_file
 
 RECIPES = Path(__file__).parent.parent / "recipes"
 PATHS = ("data.path", "checkpoint.path", "init_from.path")
@@ -50,7 +57,8 @@ def find_target(target: str | os.PathLike[str], base: Path) -> Path:
         return _recipes()[str(target)]
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a settings file, such as {path}/config.yaml.")
-    files = [f.name for kind in ("yaml", "yml", "json") for f in path.parent.glob(f"*.{kind}")]
+    kinds = (".yaml", ".yml", ".json", *hocon.SUFFIXES)
+    files = [file.name for kind in kinds for file in path.parent.glob(f"*{kind}")]
     hint = suggest(path.name, [*recipe_names(), *files])
     raise InputError(f"'{target}' is neither a settings file nor a built-in recipe. {hint}")
 
@@ -61,57 +69,107 @@ def default_folder(target: str | os.PathLike[str] | None) -> Path:
     return Path("runs", name if target or (not name.startswith("-") and name) else "run")
 
 
-class Layers:
-    """Mappings merge key by key. Anything else, a list too, replaces what was there."""
+@dataclass
+class Layer:
+    """A file, the keywords, or all the overrides."""
 
-    def __init__(self) -> None:
-        self.tree: dict[str, Any] = {"optimizer": {"type": "adamw"}}
-        self.bases: dict[str, Path] = {}
-        self.leftovers: set[str] = set()
-        self._overridden: set[str] = set()
+    assignments: list[Assignment]
+    is_overrides: bool = False
 
-    def add_file(self, path: Path, within: tuple[Path, ...] = ()) -> None:
-        if path.resolve() in within:
-            loop = " -> ".join(file.name for file in (*within, path))
-            raise InputError(f"extends: the files extend each other in a loop: {loop}.")
-        self.add_extending(read_settings_file(path), path.parent, (*within, path.resolve()))
 
-    def add_extending(
-        self, layer: Mapping[str, Any], base: Path, within: tuple[Path, ...] = ()
-    ) -> None:
-        parents = layer.get("extends") or []
-        for parent in parents if isinstance(parents, list) else [parents]:
-            self.add_file(find_target(str(parent), base), within)
-        self.add({key: value for key, value in layer.items() if key != "extends"}, base)
+def file_layers(path: Path, within: tuple[Path, ...] = ()) -> list[Layer]:
+    """Those of the files that it extends, and then its own."""
+    if path.resolve() in within:
+        loop = " -> ".join(file.name for file in (*within, path))
+        raise InputError(f"extends: the files extend each other in a loop: {loop}.")
+    if path.suffix.lower() in hocon.SUFFIXES:
+        own = hocon.Reader().read(path)
+    else:
+        own = assignments_of(read_settings_file(path), path.parent)
+    return extending(own, (*within, path.resolve()))
 
-    def add_override(self, override: str) -> None:
+
+def extending(own: list[Assignment], within: tuple[Path, ...] = ()) -> list[Layer]:
+    parents, base = None, Path()
+    substitutions = Substitutions(own)
+    for number in (n for n, assignment in enumerate(own) if assignment.key[0] == "extends"):
+        if (found := substitutions.final(number)).value is not ABSENT:
+            _, parents, base = found
+    layers = [
+        layer
+        for parent in (parents if isinstance(parents, list) else [parents] if parents else [])
+        for layer in file_layers(find_target(str(parent), base), within)
+    ]
+    return [*layers, Layer([assignment for assignment in own if assignment.key[0] != "extends"])]
+
+
+def assignments_of(values: Mapping[str, Any], base: Path) -> list[Assignment]:
+    """Top-level keys may be dotted."""
+    return [
+        Assignment(tuple(re.sub(r"\.type_\b", ".type", str(k)).split(".")), v, base)
+        for k, v in values.items()
+    ]
+
+
+def override_layer(overrides: Sequence[str]) -> Layer:
+    assignments = []
+    for override in overrides:
         key, equals, text = override.partition("=")
         key = re.sub(r"\[(\d+)\]", r".\1", key.strip())
         if not equals or not all(key.split(".")):
             raise InputError(f"'{override}' is not an override. Write key=value, as in steps=100.")
-        self.add({key: _override_value(text, override)}, Path.cwd(), self._overridden)
+        assignments += assignments_of({key: _override_value(text, override)}, Path.cwd())
+    return Layer(assignments, is_overrides=True)
 
-    def add(self, layer: Mapping[str, Any], base: Path, written: set[str] | None = None) -> None:
-        """Top-level keys may be dotted. `written` holds the keys that this layer has set so far."""
-        if all(layer.get(key) is not None for key in _LENGTHS):
+
+class Layers:
+    """Mappings merge key by key. Anything else, a list too, replaces what was there."""
+
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        self.tree: dict[str, Any] = {"optimizer": {"type": "adamw"}}
+        self.bases: dict[str, Path] = {}
+        self.leftovers: set[str] = set()
+        # The number of the layer that set each key last.
+        self.levels: dict[str, int] = {}
+        self._level = 0
+        every = [assignment for layer in layers for assignment in layer.assignments]
+        substitutions = Substitutions(every)
+        resolved = map(substitutions.final, itertools.count())
+        for layer in layers:
+            self._level += 1
+            given = itertools.islice(resolved, len(layer.assignments))
+            self._add_layer([each for each in given if each.value is not ABSENT], layer)
+        # HOCON files keep their own values at the top level. A stray override is none of them.
+        used = substitutions.used
+        overridden = (a.key for layer in layers if layer.is_overrides for a in layer.assignments)
+        stray = {key[0] for key in overridden if not any(overlaps(key, each) for each in used)}
+        self.variables = {key[0] for key in used} - stray - Settings.model_fields.keys()
+
+    def _add_layer(self, assignments: list[Assignment], layer: Layer) -> None:
+        last = {key[0]: value for key, value, _ in assignments}
+        if not layer.is_overrides and all(last.get(key) is not None for key in _LENGTHS):
             raise InputError("steps and epochs both give the run's length. Keep one of them.")
-        written = set() if written is None else written
-        for dotted, value in layer.items():
-            if dotted in _LENGTHS and value is not None:
-                self.tree.pop(_LENGTHS[dotted], None)
-            *parents, name = str(dotted).split(".")
-            node: Any = self.tree
-            key = ""
-            for parent in parents:
-                place = _place(node, parent, key)
-                key += parent + "."
-                child = node[place] if isinstance(node, list) else node.get(place)
-                if not isinstance(child, dict | list):
-                    # `model: net.py:Net` is short for a block without arguments.
-                    is_type = _as_the_models(key[:-1]) in _BLOCKS and child is not None
-                    child = node[place] = {"type": child} if is_type else {}
-                node = child
-            self._merge(node, _place(node, name, key), value, key + name, base, written)
+        written: set[str] = set()
+        for assignment in assignments:
+            self.add(assignment, written)
+
+    def add(self, assignment: Assignment, written: set[str]) -> None:
+        """`written` holds the keys that its layer has set so far."""
+        (*parents, name), value, base = assignment
+        if not parents and name in _LENGTHS and value is not None:
+            self.tree.pop(_LENGTHS[name], None)
+        node: Any = self.tree
+        key = ""
+        for parent in parents:
+            place = _place(node, parent, key)
+            key += parent + "."
+            child = node[place] if isinstance(node, list) else node.get(place)
+            if not isinstance(child, dict | list):
+                # `model: net.py:Net` is short for a block without arguments.
+                is_type = _as_the_models(key[:-1]) in _BLOCKS and child is not None
+                child = node[place] = {"type": child} if is_type else {}
+            node = child
+        self._merge(node, _place(node, name, key), value, key + name, base, written)
 
     def _merge(
         self, node: Any, place: Any, value: Any, key: str, base: Path, written: set[str]
@@ -122,10 +180,12 @@ class Layers:
             value = {"type": value}
         if isinstance(value, str | os.PathLike) and kind == "init_from":
             value = {"path": value}
+        if isinstance(value, str | os.PathLike) and key == "ds_config":
+            old, value = None, {"file": value}
         if isinstance(value, Mapping) and (type(value) is dict or kind not in _BLOCKS):
             if not isinstance(old, dict):
                 node[place] = {}
-            for name, item in value.items():
+            for name, item in with_type(value).items():
                 self._merge(node[place], name, item, f"{key}.{name}", base, written)
             return
         value = _anchored(value, key, base)
@@ -134,6 +194,8 @@ class Layers:
             self.leftovers |= {f"{block}{name}" for name in node} - written
         node[place] = value
         written.add(key)
+        is_class = kind in _BLOCKS and isinstance(value, type)
+        self.levels[key + ".type" * is_class] = self._level
         self.bases.pop(key, None)
         self.bases[key] = base
         self.leftovers.discard(key)
@@ -170,7 +232,7 @@ def _anchored(value: Any, key: str, base: Path) -> Any:
     if type(value) is list and key not in ("data.train", "data.validation"):
         return [_anchored(item, key, base) for item in value]
     if type(value) is dict:
-        return {inner: _anchored(item, f"{key}.{inner}", base) for inner, item in value.items()}
+        return {n: _anchored(item, f"{key}.{n}", base) for n, item in with_type(value).items()}
     if is_path and type(value) is int:
         value = str(value)
     if not isinstance(value, str) or value.startswith("${"):
@@ -188,12 +250,11 @@ def settled_path(key: str, path: str, base: Path) -> str:
 
 def _override_value(text: str, override: str) -> Any:
     """Lists, mappings, quoted text, numbers, booleans and null as in YAML; else the text itself."""
-    if text.startswith(("[", "{", '"', "'")) or re.fullmatch(r"[\w.+~-]+", text):
-        try:
-            value = parse_yaml(text, f"The override {override}")
-        except InputError:
-            if text.startswith(("[", "{")):
-                raise
-            return text
-        return text if text in ("-", "---", "...") else value
-    return text
+    if not text.startswith(("[", "{", '"', "'")):
+        return parse_word(text)
+    try:
+        return parse_yaml(text, f"The override {override}")
+    except InputError:
+        if text.startswith(("[", "{")):
+            raise
+        return text

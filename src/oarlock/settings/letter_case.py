@@ -1,6 +1,7 @@
 """A settings file may spell the schema's keys in any letter case. Other names stay as given."""
 
 import typing
+from collections.abc import Mapping
 from typing import Any
 
 from oarlock.errors import InputError
@@ -23,7 +24,7 @@ def in_lower_case(value: Any, source: object, kind: Any = Settings) -> Any:
         return [in_lower_case(item, source, kind) for item in value]
     if not isinstance(value, dict) or kind is None:
         return value
-    fields: dict[str, Any] = {"type": None} if kind is Block else {}
+    fields: dict[str, Any] = {"type": None, "type_": None} if kind is Block else {}
     if kind is not Block:
         fields = {name: _kind(field.annotation) for name, field in kind.model_fields.items()}
         fields |= {"extends": None} if kind is Settings else {}
@@ -34,3 +35,21 @@ def in_lower_case(value: Any, source: object, kind: Any = Settings) -> Any:
             raise InputError(f"{source}: the key '{name}' is repeated, in another letter case.")
         settled[name] = in_lower_case(item, source, fields.get(name))
     return settled
+
+
+def path_in_lower_case(key: tuple[str, ...]) -> tuple[str, ...]:
+    """The same for the parts of one key, with `type_` as `type`."""
+    tree: Any = None
+    for name in reversed(key):
+        tree = {name: tree}
+    tree, names = in_lower_case(tree, ""), []
+    while tree:
+        ((name, tree),) = with_type(tree).items()
+        names.append(name)
+    return tuple(names)
+
+
+def with_type(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
+    """`type_` is another spelling of `type`. Beside a `type`, it is an argument like any other."""
+    spelling = {} if "type" in mapping else {"type_": "type"}
+    return {spelling.get(name, name): item for name, item in mapping.items()}

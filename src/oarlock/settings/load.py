@@ -11,13 +11,23 @@ from pydantic import ValidationError
 
 from oarlock.errors import InputError, suggest
 from oarlock.settings.blocks import FACT, Block
-from oarlock.settings.layers import PATHS, Layers, find_target, settled_path
+from oarlock.settings.ds_config import Translation, translate
+from oarlock.settings.layers import (
+    PATHS,
+    Layers,
+    assignments_of,
+    extending,
+    file_layers,
+    find_target,
+    override_layer,
+    settled_path,
+)
 from oarlock.settings.paths import absolute_source
 from oarlock.settings.problems import as_input_error
 from oarlock.settings.registry import describe
 from oarlock.settings.schema import Settings
 from oarlock.settings.section import Section
-from oarlock.settings.syntax import dump_yaml
+from oarlock.settings.syntax import dump_yaml, escaped, flatten
 
 _SCALARS = (bool, int, float, str, type(None))
 _HELD = "\0held:"
@@ -30,13 +40,19 @@ def load_settings(
     keywords: Mapping[str, Any] | None = None,
 ) -> Settings:
     """Checks everything that can be checked without importing the code that the blocks name."""
-    layers = Layers()
-    if target is not None:
-        layers.add_file(find_target(target, Path.cwd()))
-    layers.add_extending(keywords or {}, Path.cwd())
-    for override in overrides:
-        layers.add_override(override)
-    tree = _interpolated(layers.tree)
+    files = [] if target is None else file_layers(find_target(target, Path.cwd()))
+    from_python = extending(assignments_of(keywords or {}, Path.cwd()))
+    layers = Layers([*files, *from_python, override_layer(overrides)])
+    if "zero_optimization" in layers.tree or "train_batch_size" in layers.tree:
+        raise InputError(
+            "These are DeepSpeed's keys. Put them under ds_config, or name their file in an "
+            "override, as in ds_config=ds_config.json."
+        )
+    translation = None
+    if layers.tree.get("ds_config") is not None:
+        translation = translate(_interpolated(layers.tree, only="ds_config"), layers)
+    tree = _interpolated(layers.tree) | {"ds_config": translation}
+    tree = {key: value for key, value in tree.items() if key not in layers.variables}
     try:
         # An empty section, or one set to null, means its defaults.
         settings = Settings.model_validate({k: v for k, v in tree.items() if _is_set(k, v)})
@@ -75,7 +91,7 @@ def _map_leaves(value: Any, change: Callable[[Any], Any], key: str = "") -> Any:
     return change(value)
 
 
-def _interpolated(tree: dict[str, Any]) -> dict[str, Any]:
+def _interpolated(tree: dict[str, Any], only: str | None = None) -> Any:
     """Resolves `${a.b}`. Python objects, and facts that no dataset has given yet, pass through."""
     held: list[Any] = []
     references: list[str] = []
@@ -94,12 +110,15 @@ def _interpolated(tree: dict[str, Any]) -> dict[str, Any]:
 
     plain = _map_leaves(tree, hold)
     if not references:
-        return tree
+        return tree[only] if only else tree
     from omegaconf import OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 
     try:
-        return _map_leaves(OmegaConf.to_container(OmegaConf.create(plain), resolve=True), release)
+        whole = OmegaConf.create(plain)
+        part = whole[only] if only else whole
+        data = OmegaConf.to_container(part, resolve=True) if OmegaConf.is_config(part) else part
+        return _map_leaves(data, release)
     except (OmegaConfBaseException, RecursionError) as error:
         problem = str(error).splitlines()[0]
         missing = re.search(r"Interpolation key '(.*)' not found", problem)
@@ -107,20 +126,12 @@ def _interpolated(tree: dict[str, Any]) -> dict[str, Any]:
         raise InputError(f"{getattr(error, 'full_key', 'settings')}: {problem}. {hint}") from None
 
 
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in tree.items():
-        if isinstance(value, dict) and value:
-            flat |= flatten(value, f"{prefix}{name}.")
-        else:
-            flat[f"{prefix}{name}"] = value
-    return flat
-
-
 def to_data(value: Any) -> Any:
     """Settings as plain data. An object given from Python appears as `<module:Class>`."""
     if isinstance(value, Section):
         return {name: to_data(item) for name, item in value}
+    if isinstance(value, Translation):  # The other settings hold all that it said.
+        return None
     if isinstance(value, Block):
         if hasattr(value.type, "as_settings") and not isinstance(value.type, type):
             return to_data(value.type.as_settings())
@@ -147,10 +158,4 @@ def to_data(value: Any) -> Any:
 
 def to_yaml(settings: Settings) -> str:
     """A settings file that repeats the run."""
-
-    def escaped(value: Any) -> Any:
-        if not isinstance(value, str):
-            return value
-        return re.sub(r"(\\*)\$\{(?!facts\.\w+\})", r"\1\1\\${", value)
-
     return dump_yaml(_map_leaves(to_data(settings), escaped))

@@ -1,13 +1,15 @@
 """Reads YAML and JSON as plain data, without YAML 1.1's surprises about numbers."""
 
+import contextlib
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from oarlock.errors import InputError
+from oarlock.errors import InputError, import_extra
 from oarlock.settings.decoding import decode_text
 from oarlock.settings.letter_case import in_lower_case
 
@@ -92,11 +94,38 @@ def parse_yaml(text: str, source: str) -> Any:
         raise InputError(f"{source}: settings may be nested {MOST_DEPTH} deep at most.") from None
 
 
+def parse_word(text: str) -> Any:
+    """A number, a boolean or null as in YAML, or else the text itself."""
+    is_word = re.fullmatch(r"[\w.+~-]+", text) and text not in ("-", "---", "...")
+    with contextlib.suppress(InputError):
+        return parse_yaml(text, text) if is_word else text
+    return text
+
+
+def escaped(value: Any) -> Any:
+    """Text in which nothing is taken for a reference, but for facts."""
+    if not isinstance(value, str):
+        return value
+    return re.sub(r"(\\*)\$\{(?!facts\.\w+\})", r"\1\1\\${", value)
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        if isinstance(value, dict) and value:
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = value
+    return flat
+
+
 def dump_yaml(data: Any) -> str:
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
 
 
-def _parse_json(text: str, source: str) -> Any:
+def parse_json(text: str, source: str, is_loose: bool = False) -> Any:
+    """If `is_loose`, it may be Hjson, which has comments and trailing commas."""
+
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         mapping: dict[str, Any] = {}
         for key, value in pairs:
@@ -106,7 +135,17 @@ def _parse_json(text: str, source: str) -> Any:
         return mapping
 
     try:
-        data = json.loads(text, object_pairs_hook=unique)
+        try:
+            data = json.loads(text, object_pairs_hook=unique)
+        except json.JSONDecodeError as error:
+            if not is_loose:
+                raise
+            fault = f"{source}, line {error.lineno}: {error.msg}. Reading more than plain JSON"
+            hjson = import_extra("hjson", "hjson", fault)
+            try:
+                data = hjson.loads(text, object_pairs_hook=unique)
+            except hjson.HjsonDecodeError as loose:
+                raise InputError(f"{source}, line {loose.lineno}: {loose.msg}.") from None
         _check_size(_Dumper(None).represent_data(data))  # type: ignore[arg-type]
     except json.JSONDecodeError as error:
         raise InputError(f"{source}, line {error.lineno}: {error.msg}.") from None
@@ -117,7 +156,7 @@ def _parse_json(text: str, source: str) -> Any:
     return data
 
 
-def read_settings_file(path: Path) -> dict[str, Any]:
+def read_settings_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             content = file.read(MOST_BYTES + 1)
@@ -125,8 +164,13 @@ def read_settings_file(path: Path) -> dict[str, Any]:
         raise InputError(f"Cannot read the settings file {path}: {error.strerror}.") from None
     if len(content) > MOST_BYTES:
         raise InputError(f"{path} is too large for a settings file: the limit is 1 MiB.")
-    parse = _parse_json if path.suffix.lower() == ".json" else parse_yaml
-    data = parse(decode_text(content, path), str(path))
+    return decode_text(content, path)
+
+
+def read_settings_file(path: Path) -> dict[str, Any]:
+    """A YAML or JSON one."""
+    parse = parse_json if path.suffix.lower() == ".json" else parse_yaml
+    data = parse(read_settings_text(path), str(path))
     if data is None:
         raise InputError(f"The settings file {path} is empty.")
     if not isinstance(data, dict):

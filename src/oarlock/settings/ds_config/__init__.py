@@ -1,0 +1,90 @@
+"""Translates a DeepSpeed configuration into settings."""
+
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from oarlock.errors import InputError, suggest
+from oarlock.settings.ds_config import keys, layout, updates
+from oarlock.settings.ds_config.sheet import AUTO, Sheet, refusal
+from oarlock.settings.ds_config.translation import Translation, fit_batch
+from oarlock.settings.layers import Layers
+from oarlock.settings.paths import absolute
+from oarlock.settings.substitutions import merged, within
+from oarlock.settings.syntax import flatten, parse_json, parse_yaml, read_settings_text
+
+__all__ = ["Translation", "fit_batch", "translate"]
+
+
+def translate(given: Any, layers: Layers) -> Translation:
+    """Writes the settings into the layers, just below the layer that has the `ds_config`."""
+    if not isinstance(given, dict):
+        raise InputError(f"ds_config: {given!r} is not allowed: it should be a file or a block.")
+    config, source = given.get("file") or {}, "ds_config"
+    if isinstance(config, str):
+        path = Path(absolute(config, layers.base_of(layers.origin("ds_config.file"))))
+        text, source = read_settings_text(path), path.name
+        is_yaml = path.suffix.lower() in (".yaml", ".yml")
+        config = parse_yaml(text, str(path)) if is_yaml else parse_json(text, str(path), True)
+    if not isinstance(config, dict) or not (config or given.keys() - {"file"}):
+        raise InputError(
+            f"{source} is not a DeepSpeed configuration: it should map keys to values."
+        )
+    config = merged(config, {key: value for key, value in given.items() if key != "file"})
+    if "bfloat16" in config:  # Older spellings.
+        config["bf16"] = merged(config.pop("bfloat16"), config.get("bf16") or {})
+    if isinstance(config.get("zero_optimization"), bool):
+        config["zero_optimization"] = {"stage": int(config["zero_optimization"])}
+    sheet = Sheet(config, layers, Translation(source))
+    layout.batch(sheet)
+    layout.zero(sheet)
+    layout.precision(sheet)
+    updates.gradients(sheet)
+    updates.optimizer(sheet)
+    updates.scheduler(sheet)
+    _account_for_rest(sheet)
+    lists = {'"auto", so as the settings have it': sheet.auto, "Unused": sheet.unused}
+    sheet.result.remarks = [
+        f"{title}: {', '.join(dict.fromkeys(names))}" for title, names in lists.items() if names
+    ]
+    return sheet.result
+
+
+def _account_for_rest(sheet: Sheet) -> None:
+    problems = []
+    for key in sheet.left:
+        feature = keys.covering(key, keys.REFUSED)
+        if feature and _is_on(within(sheet.config, tuple(feature.split(".")))):
+            problems.append(str(refusal(feature, keys.REFUSED[feature])))
+        elif feature or keys.is_tuning(key):
+            top = key.partition(".")[0]
+            hint = f"{top} (see {keys.INSTEAD[top]})" if top in keys.INSTEAD else None
+            sheet.unused.append(feature or hint or key)
+        else:
+            known = [*sheet.known, *keys.REFUSED, *keys.TUNING]
+            # A misspelt tuning key does no harm, and such files are common.
+            if (near := difflib.get_close_matches(key, known, 1, 0.9)) and keys.is_tuning(near[0]):
+                sheet.unused.append(key)
+                continue
+            hint = f" Did you mean '{near[0]}'?" if near else _nearest(key, known)
+            problems.append(
+                f"ds_config.{key} is not a key that Oarlock knows.{hint} "
+                f"To go on without it, add ds_config.{key}=null."
+            )
+    if problems:
+        raise InputError("\n".join(dict.fromkeys(problems)))
+
+
+def _nearest(key: str, known: list[str]) -> str:
+    hint = suggest(key, known)
+    return f" {hint}" if hint.startswith("Did") else ""
+
+
+def _is_on(value: Any) -> bool:
+    if not isinstance(value, Mapping):
+        return str(value).lower() not in ("false", "0", "none", AUTO)
+    if "enabled" in value:
+        return _is_on(value["enabled"])
+    switches = [on for key, on in flatten(value).items() if key.endswith(".enabled")]
+    return any(map(_is_on, switches)) if switches else bool(value)

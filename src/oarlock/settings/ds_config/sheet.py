@@ -1,0 +1,84 @@
+"""A configuration's keys, which are taken one by one, and the settings that they become."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from oarlock.errors import InputError
+from oarlock.settings.ds_config import keys
+from oarlock.settings.ds_config.translation import Translation, shown
+from oarlock.settings.hocon import Assignment
+from oarlock.settings.layers import Layers
+from oarlock.settings.section import Number
+from oarlock.settings.substitutions import ABSENT, within
+from oarlock.settings.syntax import escaped, flatten, parse_word
+
+AUTO = "auto"
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), Number]
+
+
+class Sheet:
+    def __init__(self, config: dict[str, Any], layers: Layers, result: Translation) -> None:
+        self.config, self.layers, self.result = config, layers, result
+        self.left = {key: v for key, v in flatten(config).items() if v is not None and v != {}}
+        self.known: list[str] = []
+        self.auto: list[str] = []
+        self.unused: list[str] = []
+        self._written: set[str] = set()
+        self._levels = dict(layers.levels)
+        named = [level for key, level in self._levels.items() if key.startswith("ds_config")]
+        self._named_at = self._levels.get("ds_config.file", min(named, default=1))
+
+    def take(self, key: str, kind: Any) -> Any:
+        """Its value, `auto`, or None if it is not there."""
+        self.known.append(key)
+        value = self.left.pop(key, None)
+        if isinstance(value, str) and value.strip().lower() == AUTO:
+            self.auto.append(key)
+            return AUTO
+        try:
+            return None if value is None else TypeAdapter(kind).validate_python(value)
+        except ValidationError as error:
+            reason = error.errors()[0]["msg"].removeprefix("Value error, ").replace("Input", "it")
+            raise InputError(f"ds_config.{key}: {value!r} is not allowed: {reason}.") from None
+
+    def given(self, key: str, kind: Any) -> Any:
+        value = self.take(key, kind)
+        return None if value == AUTO else value
+
+    def parameters(self, section: str) -> dict[str, Any]:
+        prefix = f"{section}.params."
+        names = [key for key in self.left if key.startswith(prefix) and not keys.is_tuning(key)]
+        found = {key.removeprefix(prefix): self.take(key, Any) for key in names}
+        return {name: parse_word(v) if isinstance(v, str) else v for name, v in found.items()}
+
+    def now(self, key: str) -> Any:
+        value = within(self.layers.tree, tuple(key.split(".")))
+        return None if value is ABSENT else value
+
+    def level(self, key: str) -> int:
+        """Of the last layer that set the key, or something above or below it."""
+        levels = self._levels.items()
+        related = (n for k, n in levels if f"{key}.".startswith(f"{k}.") or k.startswith(f"{key}."))
+        return max(related, default=0)
+
+    def gives_way(self, key: str, source: str) -> bool:
+        return self.level(key) >= max(self._named_at, self.level(f"ds_config.{source}"))
+
+    def set(self, key: str, value: Any, source: str, why: str | None = None) -> bool:
+        if self.gives_way(key, source):
+            if self.now(key) != value:
+                why = f"as the settings have it, not {shown(value)} from {source}"
+                self.result.rows[key] = (self.now(key), why)
+            return False
+        self.layers.add(Assignment(tuple(key.split(".")), escaped(value), Path()), self._written)
+        self.result.rows[key] = (value, why or source)
+        return True
+
+
+def refusal(key: str, reason: str) -> InputError:
+    return InputError(
+        f"ds_config.{key} changes the mathematics, and has no equivalent: {reason}. "
+        f"To train without it, add ds_config.{key}=null."
+    )
