@@ -14,3 +14,12 @@ settings.load_profile("quick")
 def _in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OARLOCK_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def _no_command_is_left_running():
+    from support.processes import Command
+
+    yield
+    while Command.started:
+        Command.started.pop().kill()

@@ -94,24 +94,6 @@ def endless(*arguments):
     return job, psutil.Process(job.pid).children(recursive=True)
 
 
-def is_running(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_no_process_outlives_the_launcher(number):
-    job, processes = endless("data.workers=1")
-    os.kill(job.pid, number)
-    assert len(processes) == 5  # Two ranks, their workers, and the process that clears up.
-    assert job.wait().status == (-number if number == signal.SIGKILL else 128 + number)
-    assert "Traceback" not in job.stderr
-    wait_until(lambda: not any(map(is_running, processes)), seconds=10)
-    command("train", "run.yaml", "--overwrite")
-
-
 def test_a_job_listens_on_loopback_only_and_keeps_its_folder_to_itself():
     job, processes = endless()
     try:

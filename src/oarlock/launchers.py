@@ -39,7 +39,9 @@ def start_time() -> float:
 
 def announce_stop() -> None:
     with contextlib.suppress(OSError):  # Not `print`, which a signal handler may have interrupted.
-        os.write(2, b"\nSaving after this step. Press Ctrl-C again to stop at once.\n")
+        os.write(
+            2, b"\nStopping after this step, and saving. Press Ctrl-C again to stop at once.\n"
+        )
 
 
 def is_a_rank() -> bool:

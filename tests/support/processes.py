@@ -4,10 +4,13 @@ import functools
 import json
 import multiprocessing
 import os
+import socket
 import sys
 import tempfile
 import time
 from pathlib import Path
+
+import psutil
 
 from oarlock.cli import main
 from oarlock.launch.local import run_on_ranks
@@ -53,6 +56,8 @@ def _run_command(arguments, streams, environment):
 class Command:
     """The `oarlock` command, started in a process of its own."""
 
+    started = []  # noqa: RUF012
+
     def __init__(self, *arguments, environment=None):
         self._folder = tempfile.TemporaryDirectory()
         self._streams = Path(self._folder.name)
@@ -64,6 +69,7 @@ class Command:
         )
         self._process.start()
         self.pid = self._process.pid
+        self.started.append(self._process)
 
     @property
     def stdout(self):
@@ -101,3 +107,21 @@ def wait_until(condition, seconds=60):
 def records(folder, split=None):
     lines = (Path(folder) / "metrics.jsonl").read_text().splitlines()
     return [record for record in map(json.loads, lines) if split in (None, record["split"])]
+
+
+def events(folder, kind):
+    file = Path(folder) / "events.jsonl"
+    lines = file.read_text().split("\n")[:-1] if file.exists() else []
+    return [event for event in map(json.loads, lines) if event["event"] == kind]
+
+
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]

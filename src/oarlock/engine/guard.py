@@ -19,6 +19,11 @@ log = logging.getLogger(__name__)
 _MOST_OVERFLOWS = 40
 
 
+def lag_on(device: torch.device) -> int:
+    """An accelerator is asked about the step before, so that it never runs out of work."""
+    return 0 if device.type == "cpu" else 1
+
+
 class _Readout:
     """An update's figures on their way to the host."""
 
@@ -47,8 +52,7 @@ class Guard:
     def __init__(self, trainer: Trainer, recorder: Recorder) -> None:
         self._trainer, self._recorder, self._settings = trainer, recorder, trainer.settings.guard
         self._pending: collections.deque[_Readout] = collections.deque()
-        self.lag = 0 if trainer.mesh.device.type == "cpu" else 1
-        """An accelerator is asked about the step before, so that it never waits for the host."""
+        self._lag = lag_on(trainer.mesh.device)
         self.in_a_row = self._rollbacks = 0
         self.decided: set[int] = set()
         """The steps whose updates it has left out, though they were finite."""
@@ -79,7 +83,7 @@ class Guard:
         self._pending.append(_Readout(trainer.finished_steps, positions, update))
 
     def review(self, up_to_now: bool) -> Rollback | None:
-        while len(self._pending) > (0 if up_to_now else self.lag):
+        while len(self._pending) > (0 if up_to_now else self._lag):
             readout = self._pending.popleft()
             loss, norm, skipped, votes = readout.read()
             self.is_asked_to_stop |= votes > 0

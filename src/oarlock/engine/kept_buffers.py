@@ -43,12 +43,16 @@ class KeptBuffers:
                 if torch.equal(now[slot], before[slot]):
                     self._slots.remove(slot)
             self._is_first = False
-        if skipped.is_cpu and not skipped:
+        if _is_known_false(skipped):
             return
         for kind in _by_kind(now):
             old = _flat({slot: before[slot] for slot in kind})
             chosen = torch.where(skipped.to(old.device), old, _flat(kind))
             compat.foreach_copy_(list(kind.values()), _pieces(chosen, kind))
+
+
+def _is_known_false(flag: Tensor) -> bool:
+    return flag.is_cpu and not flag
 
 
 def _form(buffer: Tensor) -> tuple[object, ...]:

@@ -38,8 +38,7 @@ def attend(
         if not has_asked and (signals.first or should_stop()):
             has_asked = True
             ranks.send(signals.first or signal.SIGUSR1)
-            if ranks.step():
-                signals.announce()
+            signals.announce()
     failure = ranks.failure
     if failure and failure.kind == "silent" and failure.status > 128 and has_asked:
         return replace(failure, kind="stop")  # They had not begun, so there was nothing to save.
