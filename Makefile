@@ -10,7 +10,7 @@ TINYSTORIES ?=
 C4 ?=
 GRAPHS ?=
 
-.PHONY: demo test test-long lint matrix recipes stories pretrained finetune stargraph endings graphs chaos benchmark
+.PHONY: demo test test-long lint matrix recipes stories pretrained finetune stargraph endings graphs chaos benchmark deepspeed
 
 demo: .venv/installed
 	$(BIN)/oarlock train lm --out runs/demo --overwrite
@@ -62,6 +62,14 @@ benchmark: .venv/installed-dev
 	$(BIN)/python -m benchmarks.checkpoint
 	$(BIN)/python -m benchmarks.prepare
 	$(BIN)/python -m benchmarks.report
+
+# DeepSpeed stays outside the environment, with the packages that only it needs.
+deepspeed: .venv/installed-dev build/deepspeed
+	PATH="$(CURDIR)/build/deepspeed/bin:$$PATH" PYTHONPATH=build/deepspeed \
+		TORCH_EXTENSIONS_DIR=build/deepspeed/kernels $(BIN)/python -m benchmarks.deepspeed_losses
+
+build/deepspeed: | .venv/installed
+	$(INSTALL) --no-deps --target $@ deepspeed==0.20.3 einops msgpack ninja py-cpuinfo
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -4,21 +4,18 @@ import argparse
 import functools
 from pathlib import Path
 
-from oarlock.cli.arguments import add_nproc, add_subject, subject_and_overrides
+from oarlock.cli.arguments import add_nproc, add_target, subject_and_overrides
 from oarlock.errors import InputError
 from oarlock.launch.options import Cluster, endpoint, host_counts
 from oarlock.settings import Settings, load_settings
-from oarlock.settings.layers import default_folder, recipe_names
+from oarlock.settings.layers import default_folder
 
 # What each way to start a job does not go with.
 _EXCLUDED = {"slurm": ("hosts", "nnodes", "rendezvous"), "hosts": ("rendezvous",)}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_subject(parser, "TARGET", f"a YAML or JSON file, or a recipe: {', '.join(recipe_names())}")
-    parser.add_argument(
-        "--out", type=Path, metavar="DIR", help="the run folder (default: runs/<target's name>)"
-    )
+    add_target(parser, trains=True)
     add_nproc(parser)
     parser.add_argument(
         "--overwrite", action="store_true", help="delete the run in the folder, and start anew"

@@ -13,6 +13,7 @@ from oarlock.optim.optimizer import create_optimizer
 from oarlock.parallel.pipeline.schedules import Schedule
 from oarlock.settings import Block, Settings, registry, schema
 from oarlock.settings.arguments import Signature
+from oarlock.settings.ds_config import fit_batch
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +23,9 @@ _FUNCTION_INPUTS = {"task": 2, "data.collate": 1}
 def check_settings(settings: Settings, ranks: int) -> None:
     """Also settles each block's arguments, so it comes before anything is built."""
     layout = Layout.fit(settings.mesh, ranks)
+    if settings.ds_config is not None:
+        fit_batch(settings, layout.data_ranks)
+        log.info("%s", settings.ds_config)
     shares_for(settings, layout)
     if (
         layout.pipeline > 1

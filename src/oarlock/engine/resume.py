@@ -14,6 +14,7 @@ from oarlock.engine.trainer import Trainer
 from oarlock.errors import InputError, OarlockError
 from oarlock.mesh import Mesh
 from oarlock.settings import Settings
+from oarlock.settings.ds_config import fit_batch
 from oarlock.tracking.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -74,7 +75,9 @@ class Resume:
             log.warning("%s Falling back to step %d.", error, self._untried[-1])
 
     def _checked_changes(self, checkpoint: Checkpoint) -> list[changes.Change]:
-        found = changes.changes(checkpoint.run["settings"], settings_as_json(self._settings))
+        saved = checkpoint.run["settings"]
+        fit_batch(self._settings, self._mesh.layout.data_ranks, saved["batch"]["size"])
+        found = changes.changes(saved, settings_as_json(self._settings))
         is_known = bool(checkpoint.run["data"].keys() & {"own", "exact"})
         accepted = self._settings.resume.accept
         origin, place = checkpoint.run["folder"], self._store.location
