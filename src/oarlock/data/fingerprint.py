@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oarlock.data.sources import Indexed, Source
+from oarlock.data.sources import Indexed, Source, is_collated
+from oarlock.data.transfer import map_tensors
 from oarlock.random.seeds import seed_generators
 
 _SAMPLES, _MOST_FIELDS = 64, 16
@@ -18,6 +19,8 @@ _SAMPLES, _MOST_FIELDS = 64, 16
 
 def fingerprint(source: Source) -> dict[str, Any]:
     """The size, the dataset's own `fingerprint` if it has one, or else a digest of some samples."""
+    if source.given_fingerprint is not None:
+        return source.given_fingerprint
     found: dict[str, Any] = {"size": source.size}
     own = getattr(source.dataset, "fingerprint", None)
     if own is not None:
@@ -41,6 +44,17 @@ def difference(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
     if moved or any(saved[name] != now[name] for name in both & {"own", "exact"}):
         return "its content differs"
     return None
+
+
+def digests_by_position(positions: range, samples: Any) -> dict[int, str]:
+    """Of what a source shows to its observer."""
+    if is_collated(samples, len(positions)):
+        samples = [_row(samples, number) for number in range(len(positions))]
+    return {n: digest_of_sample(sample) for n, sample in zip(positions, samples, strict=False)}
+
+
+def _row(batch: Any, number: int) -> Any:
+    return map_tensors(lambda field: field[number] if field.ndim else field, batch)
 
 
 def digest_of_sample(sample: Any) -> str:

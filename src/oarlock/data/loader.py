@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from threading import current_thread, main_thread
 from typing import Any, NamedTuple
@@ -43,21 +43,22 @@ class Loader:
     def training(self, position: int, steps: int) -> Generator[list[MicroBatch], None, None]:
         """The batches of this many steps, from the run's sample `position` on."""
         size = self.shares.size
-        return self._load(_Batches(self, [range(position, position + steps * size)], whole=True))
+        return self._load([range(position, position + steps * size)], whole=True)
 
     def one_epoch(self, most: int | None) -> Generator[list[MicroBatch], None, None]:
         """Each sample once, over all ranks. Every rank gets the same number of micro-batches."""
         spans = _spans(self.source.parts or [sys.maxsize], most or sys.maxsize)
-        return self._load(_Batches(self, spans, whole=False))
+        return self._load(spans, whole=False)
 
     def rest_of_epoch(
         self, start: int, most: int | None
     ) -> Generator[list[MicroBatch], None, None]:
         """The same, from the batch that has the position `start`, and with no regard to parts."""
         first = start // self.shares.size * self.shares.size
-        return self._load(_Batches(self, [range(first, most or sys.maxsize)], whole=False))
+        return self._load([range(first, most or sys.maxsize)], whole=False)
 
-    def _load(self, batches: "_Batches") -> Generator[list[MicroBatch], None, None]:
+    def _load(self, spans: list[range], whole: bool) -> Generator[list[MicroBatch], None, None]:
+        batches = Batches(self, spans, whole)
         workers = min(self.workers, 1) if isinstance(self.source, Stream) else self.workers
         loader: Iterable[Any] = batches
         if workers or self.pin_memory:
@@ -97,7 +98,7 @@ def _as_it_is(item: Any) -> Any:
     return item
 
 
-class _Batches(IterableDataset[Any]):
+class Batches(IterableDataset[Any]):
     """Workers take batches in turn, which is the order in which DataLoader collects them."""
 
     def __init__(self, loader: Loader, spans: list[range], whole: bool) -> None:
@@ -107,11 +108,13 @@ class _Batches(IterableDataset[Any]):
         worker = get_worker_info()
         first, stride = (worker.id, worker.num_workers) if worker else (0, 1)
         try:
-            yield from self._every(first, stride)
+            yield from self.every(self._loader.source.read, first, stride)
         except InputError as error:
             yield error  # Raised in a worker, it would arrive wrapped in a traceback.
 
-    def _every(self, first: int, stride: int) -> Iterator[list[MicroBatch]]:
+    def every(
+        self, read: Callable[[range], Any], first: int = 0, stride: int = 1
+    ) -> Iterator[list[MicroBatch]]:
         source, shares = self._loader.source, self._loader.shares
         size = shares.size
         batches = (span[n : n + size] for span in self._spans for n in range(0, len(span), size))
@@ -123,6 +126,6 @@ class _Batches(IterableDataset[Any]):
             needed = shares.for_size(len(positions))
             how = needed.splits_groups, needed.unit
             yield [
-                MicroBatch(part.start, len(part), source.read(part or range(needed.unit)), *how)
+                MicroBatch(part.start, len(part), read(part or range(needed.unit)), *how)
                 for part in needed.micro_batches(positions, self._loader.rank)
             ]

@@ -38,6 +38,8 @@ class Source(abc.ABC):
     """Samples in one epoch, if that is known."""
     parts: Sequence[int] = ()
     """The sizes of consecutive parts that are evaluated in batches of their own."""
+    given_fingerprint: dict[str, Any] | None = None
+    """That of a dataset which is not at hand."""
 
     def __init__(self, dataset: Any, key: str, seed: int, collate: Collate | None) -> None:
         self.dataset, self.key, self.collate = dataset, key, collate
@@ -45,6 +47,10 @@ class Source(abc.ABC):
         """Sees the samples of each read, before they are collated."""
         self._collate_is_checked = False
         self._seed = derive(seed, key) >> 1
+
+    @property
+    def is_observed(self) -> bool:
+        return self.observe is not _ignore
 
     @abc.abstractmethod
     def read(self, positions: range) -> Any:

@@ -1,4 +1,4 @@
-"""A run's data without its model, in this one process, whatever the run's layout."""
+"""A run's data without its model, in this one process, whatever its layout and its readers."""
 
 import reprlib
 from collections.abc import Iterator, Mapping
@@ -13,17 +13,24 @@ from oarlock.engine.checks import check_settings
 from oarlock.engine.datasets import Datasets
 from oarlock.errors import InputError
 from oarlock.mesh import Layout, Mesh
-from oarlock.mesh.mesh import job_size
+from oarlock.mesh.meeting import job_size
 from oarlock.settings import Settings
 
 
 def open_data(settings: Settings) -> Datasets:
+    alone = checked_for_one_process(settings)
+    return Datasets(alone, Mesh(alone))
+
+
+def checked_for_one_process(settings: Settings) -> Settings:
     if job_size() > 1:
         raise InputError("This command needs one process. Run it without torchrun.")
     check_settings(settings, Layout.ranks_needed(settings.mesh))
     on_host = settings.runtime.model_copy(update={"device": "cpu"})
-    alone = settings.model_copy(update={"mesh": type(settings.mesh)(), "runtime": on_host})
-    return Datasets(alone, Mesh(alone))
+    here = settings.data.model_copy(update={"readers": None})
+    return settings.model_copy(
+        update={"mesh": type(settings.mesh)(), "runtime": on_host, "data": here}
+    )
 
 
 def samples_of_step(data: Datasets, step: int) -> Iterator[dict[str, Any]]:

@@ -12,6 +12,8 @@ from torch.utils.data import Subset
 
 from oarlock.data.loader import Loader, MicroBatch
 from oarlock.data.relay import relayed
+from oarlock.data.remote.loading import Remote, RemoteLoader, facts_from, share_of_workers
+from oarlock.data.remote.pool import Pool
 from oarlock.data.shares import Shares
 from oarlock.data.sources import Absent, Source, Stream, open_source
 from oarlock.engine.kept_facts import used_facts
@@ -78,6 +80,7 @@ class Datasets:
             self._sharing = mesh.new_host_group("context", "tensor")
         self._is_open, self._needs_batches = False, True
         is_gradual = layout.pipeline > 1 or self._sharing is not None
+        self._pool = self._meet_readers() if settings.data.readers else None
         mesh.one_rank_first(self._open if mesh.is_main or not is_gradual else None)
         if is_gradual:
             outline = mesh.from_main(self._outline() if mesh.is_main else None)
@@ -90,15 +93,28 @@ class Datasets:
             if layout.pipeline > 1 and outline.validation_is_stream:
                 self._stages = mesh.new_host_group("pipeline")
 
+    def _meet_readers(self) -> Pool:
+        with self._mesh.together():
+            pool = Pool(self._settings, self._mesh.rank)
+        pool.standard = self._mesh.on_main(pool.meet)
+        return pool
+
     def _open(self) -> None:
+        train, held_out = self._sources() if self._pool is None else self._remote(self._pool)
+        self.train, self.held_out, self._is_open = self._loader(train), self._loader(held_out), True
+
+    def _remote(self, pool: Pool) -> tuple[Source, Source]:
+        self.facts = facts_from(pool, used_facts(self._settings, "data"))
+        held_out = Remote(pool, "data.validation") if self.has_validation else Absent(0)
+        return Remote(pool, "data.train"), held_out
+
+    def _sources(self) -> tuple[Source, Source]:
         settings, data = self._settings, self._settings.data
         self.facts = {}
         dataset = self._build(data.train)
         self.facts = _facts_of(dataset)
         collate = data.collate.build_function(1, self.facts) if data.collate else None
-        self.train = self._loader(
-            open_source(dataset, "data.train", settings.seed, collate, data.shuffle)
-        )
+        train = open_source(dataset, "data.train", settings.seed, collate, data.shuffle)
         source: Source = Absent(0)
         if data.validation is not None:
             source = open_source(
@@ -106,7 +122,7 @@ class Datasets:
             )
             if isinstance(source.dataset, Iterator):
                 raise InputError("data.validation: it can be iterated only once. Give an iterable.")
-        self.held_out, self._is_open = self._loader(source), True
+        return train, source
 
     def _outline(self) -> _Outline:
         wanted = used_facts(self._settings)
@@ -162,13 +178,20 @@ class Datasets:
 
     def _loader(self, source: Source) -> Loader:
         data, on_host = self._settings.data, self._mesh.device.type == "cpu"
-        workers = data.workers
+        workers, pin_memory, rank = (
+            data.workers,
+            data.pin_memory and not on_host,
+            self._mesh.data_rank,
+        )
+        if isinstance(source, Remote):
+            if workers is None:
+                workers = share_of_workers(source.pool, self.shares.ranks)
+            return RemoteLoader(source, self.shares, rank, workers, data.prefetch, pin_memory)
         if workers is None:
             workers = 0 if on_host else min(4, cores_per_rank() - 1)
-        pin_memory = data.pin_memory and not on_host
         if isinstance(source, Absent):
             workers, pin_memory = 0, False
-        return Loader(source, self.shares, self._mesh.data_rank, workers, data.prefetch, pin_memory)
+        return Loader(source, self.shares, rank, workers, data.prefetch, pin_memory)
 
     def steps(self, finished: int = 0, position: int = 0) -> int:
         """The run's length. The steps so far may have had another batch size."""

@@ -1,7 +1,37 @@
 """The settings for data that other machines load."""
 
-from oarlock.settings.section import Section
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from oarlock.settings.section import Positive, Section
+
+PORT = 8815
+TOKEN = "OARLOCK_READER_TOKEN"
+_ADDRESS = re.compile(r"(\w[\w.-]*|\[[0-9a-fA-F:.]+\])(?::(\d{1,5}))?", re.ASCII)
+
+
+def _listed(value: Any) -> Any:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+def _with_port(text: str) -> str:
+    found = _ADDRESS.fullmatch(text)
+    if not found or found[1].isdecimal() or not 0 < int(found[2] or PORT) < 2**16:
+        raise ValueError(f"it should be like node7:{PORT}, 10.0.0.7:{PORT} or [::1]:{PORT}")
+    return f"{found[1]}:{int(found[2] or PORT)}"
+
+
+Address = Annotated[str, AfterValidator(_with_port)]
 
 
 class Readers(Section):
-    pass
+    addresses: Annotated[list[Address], BeforeValidator(_listed), Field(min_length=1)]
+    """Each reader's `host:port`. `data.readers: [ADDRESS, ...]` is short for it."""
+    timeout: Annotated[Positive, Field(le=10**6)] = 30
+    """Seconds that a reader has for a micro-batch, before another is asked."""
+    patience: Positive = 300
+    """Seconds without an answer from any reader, after which the run fails."""
+    certificate: str | None = None
+    """Turns on TLS. A PEM file with the readers' certificate, or that of its authority."""

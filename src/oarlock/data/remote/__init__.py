@@ -1,0 +1,1 @@
+"""Readers: processes that load a job's data, and hand it to trainers over Arrow Flight."""

@@ -1,0 +1,70 @@
+"""What trainers and readers say to each other.
+
+The Flight action `greet` gives a `Greeting`, as JSON. `do_get` takes a `Request`, as JSON, and
+gives a column of bytes, in which `wire` has put an outcome and its content.
+"""
+
+import hashlib
+import os
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+
+from oarlock.data.remote.identity import Identity
+from oarlock.errors import import_extra
+from oarlock.settings.readers import TOKEN
+
+GREET = "greet"
+HEADER = "authorization"
+
+Outcome = Literal[
+    "done",
+    "busy",  # No worker was free for a quarter of the time.
+    "lost",  # The reader cannot serve this trainer for now.
+    "died",  # The worker's process did.
+    "refused",  # The rest are errors in the data: an InputError, an OSError and any other.
+    "unreadable",
+    "raised",
+]
+
+
+class Outline(BaseModel):
+    size: int
+    parts: list[int]
+    fingerprint: dict[str, Any]
+
+
+class Greeting(BaseModel):
+    identity: Identity
+    datasets: dict[str, Outline]
+    workers: Annotated[int, Field(gt=0)]
+    instance: str
+    """New at each start, so that a trainer notices another reader at the same address."""
+
+
+class Request(BaseModel):
+    want: Literal["batch", "facts", "outlines"]
+    key: str = ""
+    start: Annotated[int, Field(ge=0)] = 0
+    size: Annotated[int, Field(ge=0, le=2**26)] = 0
+    with_digests: bool = False
+    facts: list[str] = []
+    instance: str = ""
+    seconds: Annotated[float, Field(gt=0, le=10**6)] = 10**6
+
+    def __str__(self) -> str:
+        if self.want != "batch":
+            return f"the data's {self.want}"
+        return f"positions {self.start} to {self.start + self.size - 1} of {self.key}"
+
+
+def flight_library() -> Any:
+    # gRPC would log each failed connection, and the errors here say what it does.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    return import_extra("pyarrow.flight", "readers", "A reader")
+
+
+def credential() -> str | None:
+    """A digest of the token, which a header can carry whatever characters the token has."""
+    token = os.environ.get(TOKEN, "").strip()
+    return f"Bearer {hashlib.sha256(os.fsencode(token)).hexdigest()}" if token else None

@@ -1,0 +1,72 @@
+"""A reader's Flight server, which passes each request to a worker."""
+
+import hmac
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from oarlock.data.remote.listening import Listening
+from oarlock.data.remote.protocol import GREET, HEADER, Greeting, Request, flight_library
+from oarlock.data.remote.service import reply
+from oarlock.data.remote.workers import Workers
+from oarlock.errors import InputError, import_extra
+
+flight, pa = flight_library(), import_extra("pyarrow", "readers", "A reader")
+
+_MESSAGE_BYTES = 1 << 22
+
+
+class _Gate(flight.ServerMiddlewareFactory):  # type: ignore[misc, name-defined]
+    def __init__(self, credential: str) -> None:
+        self._credential = credential.encode()
+
+    def start_call(self, info: Any, headers: Mapping[str, list[str]]) -> None:
+        given = "".join(headers.get(HEADER, ())).encode(errors="replace")
+        if not hmac.compare_digest(given, self._credential):
+            raise flight.FlightUnauthenticatedError("The token is wrong or missing.")
+
+
+class Server(flight.FlightServerBase):  # type: ignore[misc, name-defined]
+    """It serves from the moment that it is made."""
+
+    def __init__(self, listening: Listening, greeting: Greeting, workers: Workers) -> None:
+        self._greeting, self._workers = greeting, workers
+        self._free = threading.Semaphore(workers.count)
+        self._is_stuck = self.is_stopping = False
+        gates = {"token": _Gate(listening.credential)} if listening.credential else {}
+        try:
+            super().__init__(listening.location, tls_certificates=listening.tls, middleware=gates)
+        except (pa.ArrowException, flight.FlightError, OSError) as error:
+            raise InputError(f"Cannot listen at {listening.location}: {error}") from None
+
+    def do_action(self, context: Any, action: Any) -> Iterator[bytes]:
+        if action.type != GREET or self.is_stopping:
+            raise flight.FlightUnavailableError("It does not take that action now.")
+        return iter([self._greeting.model_dump_json().encode()])
+
+    def do_get(self, context: Any, ticket: Any) -> Any:
+        try:
+            request = Request.model_validate_json(ticket.ticket)
+        except ValueError:
+            raise flight.FlightServerError("That is not a request for a reader.") from None
+        content = pa.py_buffer(self._answer(request))
+        column = pa.Array.from_buffers(pa.uint8(), content.size, [None, content])
+        parts = [column.slice(n, _MESSAGE_BYTES) for n in range(0, len(column), _MESSAGE_BYTES)]
+        batches = [pa.RecordBatch.from_arrays([part], ["bytes"]) for part in parts]
+        return flight.RecordBatchStream(pa.Table.from_batches(batches))
+
+    def _answer(self, request: Request) -> bytes | memoryview:
+        if request.instance != self._greeting.instance:
+            return b"".join(reply("lost", "it was restarted"))
+        # Were requests to wait here until they time out, a busy reader would finish none of them.
+        if not self._free.acquire(timeout=request.seconds / 4):
+            return b"".join(reply("lost", "its workers hang") if self._is_stuck else reply("busy"))
+        try:
+            answer = self._workers.ask(request)
+            self._is_stuck = False
+            return answer
+        except OSError:
+            self._is_stuck = True
+            return b"".join(reply("lost", "it is stopping") if self.is_stopping else reply("died"))
+        finally:
+            self._free.release()
