@@ -10,7 +10,7 @@ TINYSTORIES ?=
 C4 ?=
 GRAPHS ?=
 
-.PHONY: demo test test-long lint matrix recipes stories pretrained finetune stargraph endings graphs chaos benchmark deepspeed
+.PHONY: demo test test-long lint matrix recipes stories pretrained finetune stargraph endings graphs chaos cluster benchmark deepspeed
 
 demo: .venv/installed
 	$(BIN)/oarlock train lm --out runs/demo --overwrite
@@ -54,6 +54,10 @@ graphs: .venv/installed-dev
 
 chaos: .venv/installed-dev
 	$(BIN)/python -m acceptance.chaos
+
+# As root. It installs sshd and SLURM, so use a machine that you can throw away.
+cluster: .venv/installed-dev
+	$(BIN)/pytest -rP acceptance/cluster
 
 benchmark: .venv/installed-dev
 	$(BIN)/python -m benchmarks.lm

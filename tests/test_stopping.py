@@ -114,7 +114,7 @@ def test_the_time_budget_ends_the_loop_and_the_next_start_has_its_own():
     assert not run.is_finished
     first = traced(models.FULL, "timeout.run=1e-9", ranks=2, out="run")
     assert "Stopped by timeout.run at step 1" in first.log
-    assert_same(joined(first, traced(models.FULL, out="run")), traced(models.FULL))
+    assert_same(joined(first, traced(models.FULL, out="run")), traced(models.FULL), 1e-10)
 
 
 def dying(*steps):

@@ -1,4 +1,4 @@
-"""Ends a child process when its parent ends, however that happens."""
+"""Ends a child process when its parent ends, however that happens, and no sooner."""
 
 import ctypes
 import multiprocessing
@@ -30,3 +30,19 @@ def end_with_parent() -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def leave_stopping_to_parent() -> None:
+    """A scheduler signals every process, but a rank needs its workers until it has saved."""
+    for number in (signal.SIGINT, signal.SIGUSR1):
+        signal.signal(number, lambda number, frame: None)
+    if sys.platform != "linux":
+        return
+
+    def obey_only_parent() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    threading.Thread(target=obey_only_parent, daemon=True).start()

@@ -117,7 +117,9 @@ class Agent:
             mesh = Layout.shrunk(self._settings.mesh, size) if is_elastic else self._settings.mesh
             settings = self._settings.model_copy(update={"mesh": mesh})
             try:
-                shares_for(settings, Layout.fit(mesh, size))
+                layout = Layout.fit(mesh, size)
+                if settings.ds_config is None:  # Or the batch may be the checkpoint's.
+                    shares_for(settings, layout)
             except InputError as error:
                 errors.append(error)
                 if is_elastic:

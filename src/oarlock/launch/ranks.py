@@ -33,7 +33,9 @@ _SECONDS_TO_EXIT, _SECONDS_FOR_ECHOES, _SECONDS_BETWEEN_LOOKS = 10, 0.2, 0.5
 # The launcher judges last. It is needed when no rank can.
 _JUDGE_DELAY = 2
 # It outlives the launcher just long enough to end what the ranks' own code has started.
-_REAPER = 'read -r _; folder=$1; shift; kill -s KILL -- "$@" 2>/dev/null; rm -rf -- "$folder"'
+_REAPER = """trap '' HUP INT TERM USR1; folder=$1; shift; read -r _
+kill -s KILL -- "$@" 2>/dev/null; rm -rf -- "$folder"
+"""
 
 
 class Ranks:

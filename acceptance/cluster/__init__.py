@@ -1,0 +1,1 @@
+"""Real hosts in network namespaces, with sshd and SLURM. `make cluster` runs these, as root."""
