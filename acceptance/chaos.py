@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import os
 import random
+import re
 import signal
 import sys
 import tempfile
@@ -76,7 +77,8 @@ def _kill_at_some_moment(job, out, generator):
 
 def _records(out):
     records = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
-    return [{k: v for k, v in record.items() if "_per_second" not in k} for record in records]
+    measured = re.compile("_per_second$|^seconds/|^peak_")
+    return [{k: v for k, v in record.items() if not measured.search(k)} for record in records]
 
 
 def run(folder, kills, seed, context):

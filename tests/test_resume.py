@@ -14,7 +14,7 @@ from support import models
 from support.files import write
 from support.marks import long
 from support.models import FULL, regression_settings, transformer_settings
-from support.processes import command, on_ranks, records, wait_until
+from support.processes import command, is_measured, on_ranks, records, wait_until
 from support.traces import assert_same, joined, plain_loop, traced
 from torch import nn
 
@@ -23,7 +23,7 @@ from oarlock.engine import job
 
 
 def timeless(found):
-    return [{k: v for k, v in r.items() if not k.endswith("_per_second")} for r in found]
+    return [{k: v for k, v in r.items() if not is_measured(k)} for r in found]
 
 
 def assert_resumes_exactly(settings, *layout, ranks=1, at=3):

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from oarlock.random.context import Context
     from oarlock.settings.decoding import decode_blocks, decode_text
     from oarlock.settings.registry import register
+    from oarlock.tracking.trackers.interface import TrackedRun, Tracker
 
 __all__ = [
     "Context",
@@ -36,6 +37,8 @@ __all__ = [
     "Schedule",
     "Step",
     "Sum",
+    "TrackedRun",
+    "Tracker",
     "cached",
     "decode_blocks",
     "decode_text",
@@ -60,6 +63,8 @@ _HOMES = {
     "Schedule": "optim.schedule",
     "Step": "engine.step",
     "Sum": "metrics.values",
+    "TrackedRun": "tracking.trackers.interface",
+    "Tracker": "tracking.trackers.interface",
     "cached": "data.cache",
     "decode_blocks": "settings.decoding",
     "decode_text": "settings.decoding",

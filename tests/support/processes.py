@@ -125,3 +125,8 @@ def is_running(process):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+def is_measured(key):
+    """Whether a record's entry is a time or a size that differs from run to run."""
+    return key.endswith("_per_second") or key.startswith(("seconds/", "peak_"))

@@ -14,14 +14,18 @@ from oarlock.parallel.pipeline.schedules import Schedule
 from oarlock.settings import Block, Settings, registry, schema
 from oarlock.settings.arguments import Signature
 from oarlock.settings.ds_config import fit_batch
+from oarlock.settings.load import flatten, to_data
+from oarlock.tracking.secrets import keys_in_environment
 
 log = logging.getLogger(__name__)
 
 _FUNCTION_INPUTS = {"task": 2, "data.collate": 1}
+_KEY_ARGUMENT = re.compile(r"^key$|(api_?key|token|secret|password)$", re.IGNORECASE)
 
 
 def check_settings(settings: Settings, ranks: int) -> None:
     """Also settles each block's arguments, so it comes before anything is built."""
+    _refuse_keys(settings)
     layout = Layout.fit(settings.mesh, ranks)
     if settings.ds_config is not None:
         fit_batch(settings, layout.data_ranks)
@@ -52,6 +56,19 @@ def check_settings(settings: Settings, ranks: int) -> None:
     if dropped := [name for key, block in blocks for name in _check_block(key, block)]:
         log.info("Left out, because the new type does not take them: %s", listing(dropped, 20))
     _check_groups(settings)
+
+
+def _refuse_keys(settings: Settings) -> None:
+    """Settings are written into the run folder and its checkpoints. No message shows the key."""
+    advice = "Settings are written to files, so a tracker reads its key from the environment"
+    for number, block in enumerate(settings.log.trackers):
+        if names := [name for name in block.arguments if _KEY_ARGUMENT.search(name)]:
+            raise InputError(f"log.trackers.{number}.{names[0]}: {advice}, as from WANDB_API_KEY.")
+    keys = keys_in_environment()
+    for key, value in flatten(to_data(settings)).items() if keys else ():
+        for name, secret in keys.items():
+            if (name == "WANDB_API_KEY" or key == "log.trackers") and secret in str(value):
+                raise InputError(f"{key} holds the value of {name}. {advice} itself.")
 
 
 def _check_block(key: str, block: Block) -> list[str]:

@@ -2,27 +2,42 @@
 
 import contextlib
 import logging
-import math
 import numbers
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from oarlock.engine import caveats
-from oarlock.engine.pulse import Pulse
-from oarlock.engine.task import RECORD_KEYS, as_metric
+from oarlock.engine.flops import count_flops, peak_of
+from oarlock.engine.statistics import Moments, Statistics
+from oarlock.engine.task import PHASES, RECORD_KEYS, as_metric
 from oarlock.engine.trainer import Trainer
 from oarlock.errors import InputError
 from oarlock.metrics.objects import is_metric_object
+from oarlock.metrics.totals import Share
 from oarlock.metrics.values import Mean, Sum
 from oarlock.optim.optimizer import Update
-from oarlock.tracking.recorder import Recorder
+from oarlock.settings.registry import explain
+from oarlock.tracking.memory import peak_memory
+from oarlock.tracking.recorder import Message, Recorder
+from oarlock.watch.pulse import Phase, Pulse
 
 log = logging.getLogger(__name__)
 
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) or getattr(value, "shape", None) in ((), (1,))
+
+
+class _Report(NamedTuple):
+    """What one rank brings to a training record."""
+
+    totals: Share
+    spent: dict[str, float]
+    memory: int | None
+    moments: Moments
+    flops_per_sample: float | None
+    messages: list[Message]
 
 
 class Journal:
@@ -34,27 +49,71 @@ class Journal:
         """What has been logged by hand since the last training record."""
         self._since, self._since_position = time.perf_counter(), 0
         self._seconds_before_resume = 0.0
+        self._spent_before, self._spent_before_resume = self._spent_ever(), dict[str, float]()
+        wanted, mesh = trainer.settings.log.statistics, trainer.mesh
+        self._statistics = Statistics(wanted, trainer.model, mesh) if wanted else None
+        self._peak = peak_of(trainer.settings, mesh.device)
+        self._flops_per_sample: float | None = None
+        self._why_uncounted = "it cannot be copied"
+        if recorder.profiler:
+            self._check_profile()
+
+    def _check_profile(self) -> None:
+        profile, trainer = self._trainer.settings.profile, self._trainer
+        if max(profile.ranks or [0]) >= trainer.mesh.size:
+            raise InputError(f"profile.ranks: the run's last rank is {trainer.mesh.size - 1}.")
+        if late := [step for step in (*profile.steps, profile.every or 0) if step > trainer.steps]:
+            log.warning("profile: the run ends before step %d, and so it has no trace.", late[0])
 
     def start_clock(self) -> None:
         self._since = time.perf_counter() - self._seconds_before_resume
+        self._spent_before = {
+            phase: seconds - self._spent_before_resume.get(phase, 0)
+            for phase, seconds in self._spent_ever().items()
+        }
+
+    def _spent_ever(self) -> dict[str, float]:
+        pulse = self._pulse
+        running = time.monotonic() - pulse.since
+        return {
+            p: s + running * (p == pulse.phase) for p, s in pulse.seconds.items() if p in PHASES
+        }
+
+    def _spent(self) -> dict[str, float]:
+        """Since the last training record."""
+        ever = self._spent_ever()
+        return {phase: max(0.0, ever[phase] - self._spent_before[phase]) for phase in PHASES}
 
     def begin_step(self, number: int) -> None:
         """Before its batch is fetched."""
+        self._recorder.begin_step()
+        if profiler := self._recorder.profiler:
+            if profiler.begins_at(number):
+                with self.clock_stopped("body"):
+                    profiler.start(number, self._trainer.mesh.device)
+            profiler.label(number)
 
     def end_step(self, number: int) -> None:
         """After its body, records, evaluation and saving."""
+        if (profiler := self._recorder.profiler) and profiler.is_due(number):
+            with self.clock_stopped("body"):
+                profiler.finish()
 
     def close(self) -> None:
         """However the run ends."""
+        if self._recorder.profiler:
+            self._recorder.profiler.finish()
 
     def state(self) -> dict[str, Any]:
         self.numbers = self.take_numbers()
-        seconds = time.perf_counter() - self._since
-        return {"numbers": self.numbers, "seconds": seconds, "position": self._since_position}
+        times = {"seconds": time.perf_counter() - self._since, "spent": self._spent()}
+        return {"numbers": self.numbers, **times, "position": self._since_position}
 
     def load(self, state: Mapping[str, Any]) -> None:
         self.numbers, self._since_position = state["numbers"], state["position"]
         self._seconds_before_resume = state["seconds"]
+        self._spent_before_resume = state.get("spent", {})
+        self.start_clock()
 
     def introduce(self, first_batch: Any) -> None:
         trainer, settings = self._trainer, self._trainer.settings
@@ -85,6 +144,7 @@ class Journal:
                 type(companion.module).__name__.removeprefix("FSDP"),
                 f"{size:,}",
             )
+        self._count_flops(first_batch)
         caveats.warn_of_batch_norm(trainer.model.batch_norms, trainer.data.shares.passes)
         stages = trainer.model.stages
         with stages.whole_for_a_moment() if stages else contextlib.nullcontext():
@@ -113,10 +173,18 @@ class Journal:
         return {n: value.item() if hasattr(value, "item") else value for n, value in taken.items()}
 
     def record_training(self, update: Update) -> None:
-        trainer = self._trainer
+        trainer, mesh = self._trainer, self._trainer.mesh
         grad_norm = update.grad_norm.item()  # Waits for the device, so the clock comes after.
-        seconds = time.perf_counter() - self._since
-        values = trainer.totals.read(trainer.mesh, seconds)
+        moments = self._statistics.measure() if self._statistics else {}
+        seconds, spent = time.perf_counter() - self._since, self._spent()
+        self._spent_before = self._spent_ever()
+        mine = _Report(
+            *(trainer.totals.share(), spent, peak_memory(mesh.device), moments),
+            *(self._flops_per_sample, self._recorder.take_messages()),
+        )
+        reports = mesh.gather(mine)  # The only collective that a record needs.
+        self._recorder.relay([report.messages for report in reports])
+        values = trainer.totals.read(mesh, seconds, [report.totals for report in reports])
         record = {"step": trainer.finished_steps, "split": "train", "loss": values["loss"]}
         record |= {
             "grad_norm": grad_norm,
@@ -124,10 +192,43 @@ class Journal:
             **values,
         }
         record |= trainer.optimizer.scale.figures() | self.take_numbers()
-        record["samples_per_second"] = (trainer.position - self._since_position) / seconds
-        if not math.isfinite(grad_norm) and update.skipped is None:
-            log.warning("The gradient norm at step %d is %s.", trainer.finished_steps, grad_norm)
+        samples, counted = trainer.position - self._since_position, reports[0].flops_per_sample
+        record["samples_per_second"] = samples / seconds
+        record |= self._speed(values.get("flops", counted and counted * samples), seconds)
+        record["peak_memory"] = max(report.memory or 0 for report in reports) or None
+        # The others' compute includes their wait for the rank that has had most else to do.
+        slowest = min((report.spent for report in reports), key=lambda spent: spent["compute"])
+        record |= {f"seconds/{phase}": slowest[phase] for phase in PHASES}
+        if self._statistics:
+            clip = trainer.settings.clip
+            clipped_by = max((grad_norm + 1e-6) / clip, 1) if clip else 1
+            record |= self._statistics.figures([report.moments for report in reports], clipped_by)
         self._write(record)
+
+    def _count_flops(self, first_batch: Any) -> None:
+        model, shares = self._trainer.model, self._trainer.data.shares
+        twin, model.twin = model.twin, None
+        if twin is not None:
+            samples = len(shares.micro_batches(range(shares.size), 0)[0])
+            try:
+                count = count_flops(twin, first_batch, samples, model.dtype)
+                self._flops_per_sample = count / samples
+            except Exception as error:  # It reads values, which the meta device does not have.
+                self._why_uncounted = explain(error)
+
+    def _speed(self, flops: float | None, seconds: float) -> dict[str, float]:
+        if self._peak is None:
+            return {}
+        if flops is None:
+            log.info(
+                "Records have no share of the peak FLOP/s, because the model does not run on the "
+                "meta device: %s\nThe task can return its own count, as flops=oarlock.Sum(n).",
+                self._why_uncounted,
+            )
+            self._peak = None
+            return {}
+        share = flops / seconds / (self._peak * self._trainer.mesh.size)
+        return {"flops_per_second": flops / seconds, "peak_flops_share": share}
 
     def record_evaluation(self, record: dict[str, Any] | None) -> None:
         """Adds what the task samples. Numbers among that join the validation record."""
@@ -138,10 +239,11 @@ class Journal:
             self._write(self._trainer.validation_head() | (record or {}) | sampled)
 
     @contextlib.contextmanager
-    def clock_stopped(self) -> Iterator[None]:
+    def clock_stopped(self, phase: Phase = "evaluate") -> Iterator[None]:
         """Speeds are those of training, without evaluation."""
         started = time.perf_counter()
-        yield
+        with self._pulse.during(phase):
+            yield
         self._since += time.perf_counter() - started
 
     def _write(self, record: dict[str, Any]) -> None:

@@ -15,7 +15,11 @@ from oarlock.random.context import Context
 from oarlock.settings import Block
 from oarlock.settings.arguments import Signature
 
-RECORD_KEYS = ("step", "split", "samples", "weights", "grad_norm", "lr")
+PHASES = ("data", "compute", "save", "evaluate", "body")
+RECORD_KEYS = (
+    *("step", "split", "samples", "weights", "grad_norm", "lr", "peak_memory", "peak_flops_share"),
+    *(f"seconds/{phase}" for phase in PHASES),
+)
 
 
 class Task:

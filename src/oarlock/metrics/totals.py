@@ -1,7 +1,7 @@
 """Adds up metrics on the device, and reads them only when a record is due."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from oarlock.errors import InputError
 from oarlock.mesh import Mesh
 from oarlock.metrics import objects
 from oarlock.metrics.values import Mean, Sum, Term
+
+Share = tuple[dict[str, tuple[str, Any, Any]], dict[str, objects.States]]
 
 
 class Tally:
@@ -100,20 +102,29 @@ class Totals:
         for name, states in state["objects"].items():
             self._objects.setdefault(name, objects.Parts()).extend(states)
 
-    def _gathered(self, mesh: Mesh) -> "Totals":
+    def share(self) -> Share:
+        """This rank's. It waits for the device."""
         sums = {n: (kind, a.read(), b.read()) for n, (kind, a, b) in self._sums.items()}
-        states = {name: parts.on_host() for name, parts in self._objects.items()}
+        return sums, {name: parts.on_host() for name, parts in self._objects.items()}
+
+    @staticmethod
+    def _joined(shares: Sequence[Share]) -> "Totals":
         whole = Totals()
-        for their_sums, their_states in mesh.gather((sums, states)):
+        for their_sums, their_states in shares:
             for name, entry in their_sums.items():
                 whole._add(name, *entry)
             for name, state in their_states.items():
                 whole._objects.setdefault(name, objects.Parts()).extend(state)
         return whole
 
-    def read(self, mesh: Mesh, seconds: float | None = None) -> dict[str, Any]:
-        """The values over all ranks, which all call this together. Starts the totals afresh."""
-        whole = self._gathered(mesh)
+    def read(
+        self, mesh: Mesh, seconds: float | None = None, shares: Sequence[Share] = ()
+    ) -> dict[str, Any]:
+        """The values over all ranks, which all call this together. Starts the totals afresh.
+
+        A caller that gathers something else anyway can bring every rank's share with it.
+        """
+        whole = self._joined(shares or mesh.gather(self.share()))
         values: dict[str, Any] = {}
         terms = []
         for name, (kind, totals, counts) in whole._sums.items():

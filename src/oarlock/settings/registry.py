@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import importlib.util
+import re
 import sys
 import traceback
 from collections.abc import Callable
@@ -22,6 +23,11 @@ _BUILT_IN = {
         "adagrad": "torch.optim:Adagrad",
     },
     "task": {"own_loss": "oarlock.metrics.own_loss:OwnLoss"},
+    "trackers": {
+        "csv": "oarlock.tracking.trackers.table:Csv",
+        "tensorboard": "oarlock.tracking.trackers.board:TensorBoard",
+        "wandb": "oarlock.tracking.trackers.weights_and_biases:WeightsAndBiases",
+    },
     "schedule": {
         name: f"oarlock.optim.schedule:Schedule.{method}"
         for name, method in {
@@ -33,6 +39,7 @@ _BUILT_IN = {
         }.items()
     },
 }
+_TRACKER = re.compile(r"log\.trackers\.\d+")
 _registered: dict[str, Callable[..., Any]] = {}
 
 
@@ -44,7 +51,7 @@ def register(name: str) -> Callable[[Named], Named]:
     def record(target: Named) -> Named:
         # The same definition may run again, as in a notebook.
         taken = name in _registered and describe(_registered[name]) != describe(target)
-        if taken or any(name in names for names in _BUILT_IN.values()):
+        if taken or any(name in names for kind, names in _BUILT_IN.items() if kind != "trackers"):
             raise InputError(f"The type name '{name}' is taken. Register another.")
         _registered[name] = target
         return target
@@ -65,8 +72,8 @@ def names_code(name: object) -> bool:
 
 def find(name: str, key: str) -> Any:
     """What `name` stands for in the block at `key`."""
-    built_in = _BUILT_IN.get(key.rpartition(".")[2], {})
-    if name in _registered:
+    built_in = _BUILT_IN.get("trackers" if _TRACKER.fullmatch(key) else key.rpartition(".")[2], {})
+    if name in _registered and name not in built_in:  # A dataset may be called csv too.
         return _registered[name]
     source, colon, attributes = built_in.get(name.lower(), name).rpartition(":")
     if not colon:

@@ -8,6 +8,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,11 @@ from filelock import FileLock, Timeout
 
 from oarlock.durable import write_whole
 from oarlock.errors import InputError, listing
+from oarlock.tracking.log_file import is_a_runs_log
+from oarlock.tracking.secrets import redacted
 
 _MARK = "# The resolved settings of an Oarlock run.\n"
-_OUTPUT = re.compile(r"[\w-]*-\d{8,}\.(txt|png)")
+_OUTPUT = re.compile(r"([\w-]*)-(\d{8,})\.(txt|png)")
 # The processes of a killed job hold its lock until all have ended, which may take 5 seconds.
 _LOCK_PATIENCE = 6
 
@@ -40,6 +43,9 @@ class RunFolder:
         self.events = self.path / "events.jsonl"
         self.log = self.path / "train.log"
         self.outputs = self.path / "outputs"
+        self.origin = self.path / "origin"
+        self.trackers = self.path / "trackers"
+        self.profiles = self.path / "profiles"
         self.checkpoints = self.path / "checkpoints"
         self.facts = self.path / "facts"
         self.scratch = self.path / ".scratch"
@@ -48,10 +54,15 @@ class RunFolder:
 
     def _written(self) -> list[Path]:
         """The settings come last: a folder is a run's for as long as they are in it."""
-        outputs = [path for path in self.outputs.glob("*") if _OUTPUT.fullmatch(path.name)]
-        made = self.scratch, *outputs, self.facts
+        outputs = [path for _, _, path in self.logged_outputs()]
+        made = self.scratch, *outputs, self.facts, self.origin, self.trackers
         paths = *made, self.metrics, self.events, self.log, self._progress, self.settings
         return [path for path in paths if path.exists()]
+
+    def logged_outputs(self) -> list[tuple[str, int, Path]]:
+        """The name, the step and the file of each."""
+        found = ((_OUTPUT.fullmatch(path.name), path) for path in sorted(self.outputs.glob("*")))
+        return [(match[1], int(match[2]), path) for match, path in found if match]
 
     def holds_a_run(self) -> bool:
         if not self.settings.is_file():
@@ -79,7 +90,9 @@ class RunFolder:
                 f"Cannot write the run folder {self.path}: {error.strerror}."
             ) from None
         try:
-            if not self.holds_a_run() and (taken := self._written()):
+            # A start that crashed has left only its log.
+            taken = [] if self.holds_a_run() else self._written()
+            if taken := [path for path in taken if path != self.log or not is_a_runs_log(path)]:
                 raise InputError(
                     f"{self.path} is not a run folder, and a run would write over its "
                     f"{listing(path.name for path in taken)}. Choose another --out."
@@ -93,8 +106,15 @@ class RunFolder:
                 for folder in created:
                     folder.rmdir()
 
-    def clear(self) -> None:
-        for path in self._written():
+    def has_settings(self, text: str) -> bool:
+        return self.holds_a_run() and self.settings.read_bytes() == (_MARK + text).encode()
+
+    def clear(self, is_repeat: bool = False) -> None:
+        """A run that begins again as it was keeps the story of its earlier starts."""
+        kept = (self.log, self.events, self.origin, self.trackers, self.settings) * is_repeat
+        for path in (*self.profiles.glob("step-*-rank-*.json.gz"), *self._written()):
+            if path in kept:
+                continue
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)
             else:
@@ -118,7 +138,7 @@ class RunFolder:
 
     def note_event(self, event: str, step: int, **details: Any) -> None:
         """Unlike records, events outlast a resume: they say what happened, not what counts."""
-        line = json.dumps({"event": event, "step": step, "time": time.time(), **details})
+        line = json.dumps({"event": event, "step": step, "time": time.time(), **redacted(details)})
         with self.events.open("a", encoding="utf-8") as file:
             file.write(line + "\n")
 
@@ -133,6 +153,10 @@ class RunFolder:
                 except (ValueError, KeyError, TypeError):
                     record = None
                 yield record, file.tell()
+
+    def records_by_step(self, after: int, until: int) -> Iterator[tuple[int, list[dict[str, Any]]]]:
+        records = (r for r, _ in self._records_until(until) if r is not None and r["step"] > after)
+        return ((step, list(same)) for step, same in groupby(records, lambda r: r["step"]))
 
     def last_records(self, step: int) -> dict[str, dict[str, Any]]:
         return {r.get("split", ""): r for r, _ in self._records_until(step) if r is not None}

@@ -9,11 +9,14 @@ import torch
 from oarlock.errors import InputError, import_extra
 
 
+def output_name(name: str) -> str:
+    return re.sub(r"[^\w-]", "_", name)
+
+
 def write_output(folder: Path, name: str, step: int, value: Any) -> Path:
     is_text = isinstance(value, str)
     image = None if is_text else _as_image(name, value)
-    safe_name = re.sub(r"[^\w-]", "_", name)
-    path = folder / f"{safe_name}-{step:08d}.{'txt' if is_text else 'png'}"
+    path = folder / f"{output_name(name)}-{step:08d}.{'txt' if is_text else 'png'}"
     folder.mkdir(exist_ok=True)
     if image is None:
         path.write_text(value, encoding="utf-8", errors="replace")

@@ -13,8 +13,12 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from oarlock.tracking.secrets import redacted
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SECONDS_BETWEEN_DRAWS = 0.1
+_APART = ("step", "flops", "flops_per_second", "peak_flops_share", "peak_memory")
+_DETAILS = ("seconds/", "weights/", "gradients/")
 
 
 def printable(text: str) -> str:
@@ -38,10 +42,14 @@ def summary(record: Mapping[str, Any]) -> str:
     shown = {
         name.replace("_per_second", "/s"): value
         for name, value in record.items()
-        if isinstance(value, int | float) and name != "step"
+        if isinstance(value, int | float) and name not in _APART and not name.startswith(_DETAILS)
     }
-    weights = [f"({record['weights']} weights)"] if "weights" in record else []
-    return "  ".join([*(f"{name} {_number(value)}" for name, value in shown.items()), *weights])
+    parts = [f"{name} {_number(value)}" for name, value in shown.items()]
+    if "peak_flops_share" in record:
+        parts.append(f"{record['peak_flops_share']:.1%} of peak FLOP/s")
+    if record.get("peak_memory"):
+        parts.append(f"{record['peak_memory'] / 2**30:.3g} GiB")
+    return "  ".join([*parts, *([f"({record['weights']} weights)"] if "weights" in record else [])])
 
 
 def _number(value: float) -> str:
@@ -54,7 +62,7 @@ class Terminal(logging.Handler):
         self._has_bar = has_bar
         self._console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
         self._bar: Progress | None = None
-        self._steps = self._first_step = 0
+        self._steps = self._step = self._first_step = 0
         self._first_time = self._drawn = 0.0
         self._figures = ""
 
@@ -62,7 +70,8 @@ class Terminal(logging.Handler):
         if self._bar is not None and getattr(record, "is_progress", False):
             return
         is_warning = record.levelno >= logging.WARNING
-        text = printable(("Warning: " if is_warning else "") + record.getMessage())
+        rank = f"rank {record.rank}: " if hasattr(record, "rank") else ""
+        text = printable(("Warning: " if is_warning else "") + rank + redacted(record.getMessage()))
         encoding = self._console.encoding
         text = text.encode(encoding, "replace").decode(encoding)
         self._console.print(text, style="yellow" if is_warning else None, soft_wrap=True)
@@ -83,8 +92,10 @@ class Terminal(logging.Handler):
 
     def advance(self, step: int) -> None:
         now = time.monotonic()
-        if not self._first_step:  # The first step also compiles and warms up.
+        # The first step also compiles and warms up. An earlier one follows a rollback.
+        if not self._first_step or step < self._step:
             self._first_step, self._first_time = step, now
+        self._step = step
         if self._bar and (now - self._drawn > _SECONDS_BETWEEN_DRAWS or step == self._steps):
             text = f"{self._figures}  {self.time_left(step)}"
             self._bar.update(self._task, completed=step, description=text, refresh=True)
@@ -97,7 +108,7 @@ class Terminal(logging.Handler):
         self.advance(record["step"])
 
     def time_left(self, step: int) -> str:
-        if step in (self._first_step, self._steps):
+        if step <= self._first_step or step == self._steps:
             return ""
         pace = (time.monotonic() - self._first_time) / (step - self._first_step)
         return f"{timedelta(seconds=round(pace * (self._steps - step)))} left"

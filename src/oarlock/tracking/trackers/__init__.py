@@ -1,0 +1,1 @@
+"""Other places for a run's records: the interface, its threads, and the trackers built in."""

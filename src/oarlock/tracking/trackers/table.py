@@ -1,0 +1,69 @@
+"""A CSV file with a row for each step."""
+
+import contextlib
+import csv
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from oarlock.tracking.trackers.interface import TrackedRun, Tracker, Values
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
+_MOST_CHARACTERS = 32_000  # What a spreadsheet's cell holds.
+
+
+def _as_text(text: str) -> str:
+    """After an apostrophe, a spreadsheet takes nothing for a formula."""
+    text = text.replace("\0", "\ufffd")[:_MOST_CHARACTERS]
+    is_live = text.startswith(("\t", "\r")) or text.lstrip().startswith(_FORMULA_STARTS)
+    return "'" + text if is_live else text
+
+
+def _opened(path: Path, mode: str) -> IO[str]:
+    return path.open(mode, encoding="utf-8", errors="replace", newline="")
+
+
+class Csv(Tracker):
+    def start(self, run: TrackedRun) -> int:
+        """Anew, because a kill may have cut a row short, or a spreadsheet saved it its own way."""
+        self._path, self._columns = run.folder / "metrics.csv", ["step"]
+        self._file = _opened(self._path, "w")
+        return 0
+
+    def _rows(self) -> Iterator[list[str]]:
+        with contextlib.suppress(FileNotFoundError), _opened(self._path, "r") as file:
+            yield from itertools.islice(csv.reader(file), 1, None)
+
+    def _rewrite(self, until: int) -> None:
+        partial, width = self._path.with_name(".metrics.csv.partial"), len(self._columns)
+        with _opened(partial, "w") as file:
+            writer = csv.writer(file)
+            writer.writerow(map(_as_text, self._columns))
+            kept = (row for row in self._rows() if int(row[0]) <= until)
+            writer.writerows(row + [""] * (width - len(row)) for row in kept)
+        self._file.close()
+        partial.replace(self._path)
+        self._file = _opened(self._path, "a")
+
+    def _cell(self, value: Any) -> Any:
+        if isinstance(value, Path):
+            value = os.path.relpath(value, self._path.parent)
+        return _as_text(value) if isinstance(value, str) else value
+
+    def log(self, step: int, values: Values) -> None:
+        known = set(self._columns)
+        if new := [name for name in values if name not in known]:
+            self._columns += new
+            self._rewrite(step)
+        cells = (self._cell(values.get(name)) for name in self._columns[1:])
+        csv.writer(self._file).writerow([step, *cells])
+        self._file.flush()
+
+    def rewind(self, step: int) -> bool:
+        self._rewrite(step)
+        return True
+
+    def close(self, failed: bool) -> None:
+        self._file.close()

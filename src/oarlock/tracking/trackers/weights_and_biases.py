@@ -1,0 +1,92 @@
+"""Weights & Biases."""
+
+import html
+import logging
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+from oarlock.errors import import_extra
+from oarlock.tracking.trackers.interface import TrackedRun, Tracker, Values
+
+log = logging.getLogger(__name__)
+
+_CREDENTIALS = ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE")
+# The origin record has these, without keys. And the process's streams are not a tracker's to take.
+_LEFT_ALONE = {
+    "console": "off",
+    "silent": True,
+    "save_code": False,
+    "disable_code": True,
+    "disable_git": True,
+    "x_disable_meta": True,
+    "x_save_requirements": False,
+    "x_transaction_log_flush_interval": 1,
+}
+
+
+class WeightsAndBiases(Tracker):
+    """What is not given here comes from wandb's own variables, such as `WANDB_PROJECT`."""
+
+    def __init__(
+        self,
+        project: str | None = None,
+        entity: str | None = None,
+        name: str | None = None,
+        group: str | None = None,
+        tags: list[str] | None = None,
+        notes: str | None = None,
+        mode: Literal["online", "offline"] | None = None,
+        system_metrics: bool = False,
+    ) -> None:
+        self._wandb = import_extra("wandb", "wandb", "This tracker")
+        self._given = {"entity": entity, "group": group, "tags": tags, "notes": notes}
+        self._given["project"] = project or os.environ.get("WANDB_PROJECT") or "oarlock"
+        self._name = name or os.environ.get("WANDB_NAME")
+        self._mode = mode or os.environ.get("WANDB_MODE") or "online"
+        self._system_metrics = system_metrics
+        self._run: Any = None
+
+    def start(self, run: TrackedRun) -> int | None:
+        if self._mode == "online" and not any(map(os.environ.get, _CREDENTIALS)):
+            self._mode = "offline"
+            log.warning(
+                "WANDB_API_KEY is not set, so the run is kept offline. To send it, run: "
+                "wandb sync %s",
+                run.folder / "wandb" / "offline-run-*",
+            )
+        self._run = self._wandb.init(
+            **self._given,
+            id=run.id,
+            name=self._name or run.name,
+            dir=run.folder,
+            config=run.settings,
+            mode=self._mode,
+            resume="allow",
+            reinit="create_new",  # The user's script may have a run of its own.
+            settings=self._wandb.Settings(
+                **_LEFT_ALONE,
+                x_disable_stats=not self._system_metrics,
+                x_disable_machine_info=not self._system_metrics,
+            ),
+        )
+        if self._mode != "online":
+            return None
+        log.info("Tracked at %s", self._run.url)
+        return max(0, self._run.step - 1)
+
+    def _entry(self, value: float | str | Path) -> Any:
+        if isinstance(value, Path):
+            return self._wandb.Image(str(value))
+        if isinstance(value, str):
+            text = html.escape(value.encode(errors="replace").decode())
+            return self._wandb.Html(f'<pre style="white-space: pre-wrap">{text}</pre>')
+        return value
+
+    def log(self, step: int, values: Values) -> None:
+        entries = {name: self._entry(value) for name, value in values.items()}
+        self._run.log(entries, step=step, commit=True)
+
+    def close(self, failed: bool) -> None:
+        if self._run is not None:
+            self._run.finish(exit_code=int(failed))
