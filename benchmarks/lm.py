@@ -14,7 +14,7 @@ from oarlock.mesh.devices import device_type
 from oarlock.mesh.mesh import STORE_FILE
 
 
-def recipe(steps, precision, kind, overrides):
+def recipe(steps, precision, kind, overrides, after_step=lambda: None):
     logging.getLogger("oarlock").setLevel(logging.WARNING)
     shape = {"depth": workload.DEPTH, "width": workload.WIDTH, "heads": workload.HEADS}
     shape |= {"hidden": workload.HIDDEN, "vocabulary": workload.VOCABULARY}
@@ -35,6 +35,7 @@ def recipe(steps, precision, kind, overrides):
         if step.number in (workload.WARMUP, step.steps):
             _ = step.loss  # Waits for the device.
         watch.tick()
+        after_step()
         measured = workload.figures(watch, step.model, kind) if step.every(None) else None
     return measured
 

@@ -17,11 +17,10 @@ import pytest
 import torch
 from support.files import RUN, write
 from support.models import Points, regression_settings
-from support.processes import Command, command, records, wait_until
+from support.processes import Command, command, events, is_running, records, wait_until
 from support.tracked import KEY, board, csv_rows, offline_runs, serving
 
 import oarlock
-from oarlock.engine.journal import Journal
 from oarlock.tracking.trackers import feed
 
 FILES = ["csv", "tensorboard"]
@@ -79,12 +78,12 @@ def losses(split="train", run="run"):
 
 
 def assert_files_agree(run="run"):
-    rows, events = csv_rows(run), board(run)
+    rows, shown = csv_rows(run), board(run)
     assert [int(row["step"]) for row in rows] == sorted({r["step"] for r in records(run)})
     for split in ("train", "validation"):
         name, expected = f"{split}/loss", losses(split, run)
         assert [(int(row["step"]), float(row[name])) for row in rows if row[name]] == expected
-        found = [(event.step, event.value) for event in events.Scalars(name)]
+        found = [(event.step, event.value) for event in shown.Scalars(name)]
         assert found == [(step, pytest.approx(loss)) for step, loss in expected]
 
 
@@ -96,17 +95,17 @@ def test_files_hold_numbers_text_and_images():
         if step.number == 6:
             step.log(picture=torch.ones(3, 2, 5), nothing=math.nan)
     assert_files_agree()
-    rows, events = csv_rows("run"), board("run")
+    rows, shown = csv_rows("run"), board("run")
     guarded = ["'" + text for text in texts[:3]] + ['a,"b"\r\n\nc\ufffd', texts[4]]
     assert [row["note"] for row in rows[:5]] == guarded
     assert (rows[0]["train/=named"], rows[5]["train/nothing"]) == ("-2.5", "nan")
     assert Path("run/trackers", rows[5]["picture"]).samefile("run/outputs/picture-00000006.png")
-    assert [(i.step, i.width, i.height) for i in events.Images("picture")] == [(6, 5, 2)]
+    assert [(i.step, i.width, i.height) for i in shown.Images("picture")] == [(6, 5, 2)]
 
     from tensorboard.plugin_util import markdown_to_safe_html
 
-    shown = markdown_to_safe_html(events.Tensors("note")[4].tensor_proto.string_val[0])
-    assert shown == "<pre><code>*d*\n\n&lt;i&gt;é&lt;/i&gt;\n</code></pre>"
+    page = markdown_to_safe_html(shown.Tensors("note")[4].tensor_proto.string_val[0])
+    assert page == "<pre><code>*d*\n\n&lt;i&gt;é&lt;/i&gt;\n</code></pre>"
 
 
 def test_a_resume_gives_no_step_twice_and_a_new_tracker_catches_up():
@@ -131,21 +130,17 @@ def test_a_resume_gives_no_step_twice_and_a_new_tracker_catches_up():
     assert not Path("run/trackers/metrics.csv").exists()
 
 
-def test_a_live_run_that_goes_back_doubles_no_step(monkeypatch):
-    def go_back(journal, number):
-        if number == 6 and not went_back:
-            went_back.append(number)
-            journal._recorder.rewind(4)
-            for step in (5, 6):
-                journal._recorder.record({"step": step, "split": "train", "loss": -step})
-                journal._recorder.begin_step()
+def test_a_run_that_is_rolled_back_doubles_no_step():
+    def task(output, batch, context):
+        return output.square().mean() * (math.nan if context.step == 7 else 1)
 
-    went_back, kept, erasable = [], Notebook(), Erasable()
-    monkeypatch.setattr(Journal, "end_step", go_back)
-    train(kept, erasable, *FILES).finish()
+    kept, erasable = Notebook(), Erasable()
+    train(kept, erasable, *FILES, task=task, guard={"rollback": 3, "most_skipped": 1}).finish()
+    assert events("run", "rollback")[0]["to"] == 4
     assert kept.steps == erasable.steps == list(range(1, 9))
-    assert kept.values[5]["train/loss"] > 0 > erasable.values[5]["train/loss"]
-    assert_files_agree()
+    assert kept.values[6]["train/loss"] != erasable.values[6]["train/loss"] == losses()[5][1]
+    assert [row["train/loss"] for row in csv_rows("run")][5:7] == [str(losses()[5][1]), "nan"]
+    assert [event.step for event in board("run").Scalars("train/loss")] == kept.steps
 
 
 def test_an_evaluation_that_is_made_up_for_joins_its_step():
@@ -222,15 +217,8 @@ def killed_at_step_6(has_step_6, *more, environment):
     family = psutil.Process(job.pid).children(recursive=True)
     assert not [process for process in family if KEY in " ".join(process.cmdline())]
     os.kill(job.pid, signal.SIGKILL)
-    wait_until(lambda: not any(map(is_alive, family)), seconds=10)
+    wait_until(lambda: not any(map(is_running, family)), seconds=10)
     return words
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def every_byte(*folders):
