@@ -67,8 +67,8 @@ def test_a_crash_before_the_first_step_is_logged_and_does_not_spoil_the_folder()
     for _ in range(2):
         with pytest.raises(RuntimeError):
             oarlock.train(out="run", **regression_settings(model=broken)).finish()
-    assert said()[0].count("RuntimeError: too large") == 2
     oarlock.train(out="run", **regression_settings(model=perceptron)).finish()
+    assert said()[0].count("RuntimeError: too large") == 2
     assert "Finished" in said()[0]
 
 

@@ -111,7 +111,8 @@ class RunFolder:
 
     def clear(self, is_repeat: bool = False) -> None:
         """A run that begins again as it was keeps the story of its earlier starts."""
-        kept = (self.log, self.events, self.origin, self.trackers, self.settings) * is_repeat
+        story = [self.log, self.events, self.origin, self.trackers, self.settings]
+        kept = story if is_repeat else [] if self.holds_a_run() else [self.log]
         for path in (*self.profiles.glob("step-*-rank-*.json.gz"), *self._written()):
             if path in kept:
                 continue
