@@ -1,6 +1,7 @@
 """Runs a function on every rank of a job."""
 
 import functools
+import importlib
 import os
 import time
 from collections.abc import Callable
@@ -81,6 +82,7 @@ def _import_ahead(settings: Settings) -> None:
     needed = Layout.ranks_needed(settings.mesh)
     is_split = needed > (settings.mesh.replicate or 1) or settings.mesh.shard != 1
     compat.import_ahead(is_split)
+    importlib.import_module("oarlock.engine.run")
 
 
 def _ranks_here(settings: Settings, nproc: int | None, cluster: Cluster | None = None) -> int:
