@@ -61,6 +61,7 @@ cluster: .venv/installed-dev
 
 benchmark: .venv/installed-dev
 	$(BIN)/python -m benchmarks.lm
+	$(BIN)/python -m benchmarks.trackers
 	$(BIN)/python -m benchmarks.bst
 	$(BIN)/python -m benchmarks.graph
 	$(BIN)/python -m benchmarks.checkpoint

@@ -72,6 +72,23 @@ def test_a_crash_before_the_first_step_is_logged_and_does_not_spoil_the_folder()
     assert "Finished" in said()[0]
 
 
+def test_a_run_that_fails_before_its_first_checkpoint_keeps_its_story():
+    def task(output, batch, context):
+        assert context.step < 3 or is_mended, "a passing fault"
+        return squared_error(output, batch)
+
+    is_mended, settings = False, regression_settings(task=task, **{"log.trackers": "csv"})
+    with pytest.raises(AssertionError):
+        oarlock.train(out="run", **settings).finish()
+    is_mended, first = True, Path("run/trackers/id").read_text()
+    oarlock.train(out="run", **settings).finish()
+    assert said()[0].count("AssertionError: a passing fault") == 1
+    assert Path("run/trackers/id").read_text() == first
+    assert len(list(Path("run/origin").iterdir())) == 2
+    oarlock.train(out="run", overwrite=True, **settings).finish()
+    assert "a passing fault" not in said()[0]
+
+
 @pytest.mark.long
 def test_an_error_in_the_loops_body_reaches_the_log():
     write("net.py", MODELS.read_text())

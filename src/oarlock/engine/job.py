@@ -68,7 +68,7 @@ class Job:
             self._store = open_store(settings.checkpoint.path or folder.checkpoints)
         agreement.confirm_code(mesh)
         self._attempt = Attempt(folder, mesh)
-        anew = overwrite and not self._attempt.is_restart
+        self._anew = anew = overwrite and not self._attempt.is_restart
         self._resume = resume = Resume(settings, mesh, folder, self._store, anew)
         self.trainer = trainer = Trainer(settings, mesh, resume.has_all_weights, self._pulse)
         cleanup.callback(trainer.close)
@@ -82,6 +82,7 @@ class Job:
         self._keeper = Keeper(settings.checkpoint, mesh, folder, self._store, self._state)
         cleanup.push(self._finish_last_write)
         cleanup.push(self._oversight)  # Again, so that the others hear of an error at once.
+        cleanup.push(self._recorder.note_ending)
         if resume.checkpoint is not None:
             self._keeper.continue_from(resume.checkpoint.run, resume.damaged)
             self._recall_records()
@@ -140,9 +141,8 @@ class Job:
         with mesh.together():
             if mesh.is_main:
                 resumed_at = checkpoint.step if checkpoint else None
-                take_over(
-                    self._folder, self._store, self._settings, resumed_at, mesh.layout.data_ranks
-                )
+                ranks = mesh.layout.data_ranks
+                take_over(self._folder, self._store, self._settings, resumed_at, ranks, self._anew)
                 keep_facts(self._folder.facts, self._settings, trainer.data.facts)
                 self._attempt.note()
             self._record_decisions()

@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import logging
-import time
 from types import TracebackType
 
 from oarlock import launchers
 from oarlock.errors import InputError
 from oarlock.mesh import Mesh
 from oarlock.settings import Settings
+from oarlock.tracking import log_file
 from oarlock.tracking.folder import RunFolder
 from oarlock.tracking.recorder import Recorder
 from oarlock.tracking.secrets import redacted
@@ -30,8 +30,7 @@ def note_failure(folder: RunFolder, step: int, message: str, is_logged: bool) ->
         if folder.holds_a_run():
             folder.note_event("failure", step, message=message)
             if not is_logged:
-                with folder.log.open("a", encoding="utf-8", errors="replace") as file:
-                    file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} ERROR {message}\n")
+                log_file.append(folder.log, log_file.lines_of(message, None, "ERROR"))
 
 
 class Oversight(contextlib.AbstractContextManager["Oversight"]):
@@ -68,10 +67,11 @@ class Oversight(contextlib.AbstractContextManager["Oversight"]):
         self._has_ended, given = True, error
         if error is not None and memory.is_out_of_memory(error):
             error = self._explained(error)
-        self._watchdog.close(error)
+        ending = redacted(f"{type(error).__name__}: {error}")
+        self._watchdog.close(ending if isinstance(error, Exception) else "")
         is_failure = isinstance(error, Exception) and not isinstance(error, InputError)
         if is_failure and self._mesh.is_main and self.pulse.step and not launchers.folder():
-            self._note(f"{type(error).__name__}: {error}", is_logged=True)
+            self._note(ending, is_logged=True)
         if error is not None and error is not given:
             raise error from given
 

@@ -9,18 +9,24 @@ from oarlock.tracking.folder import RunFolder
 
 
 def take_over(
-    folder: RunFolder, store: Store, settings: Settings, resumed_at: int | None, data_ranks: int
+    folder: RunFolder,
+    store: Store,
+    settings: Settings,
+    resumed_at: int | None,
+    data_ranks: int,
+    anew: bool,
 ) -> None:
     store.check_writable()
     if resumed_at is None:
-        _delete_earlier_run(folder, store, settings)
+        _delete_earlier_checkpoints(folder, store, settings)
+        folder.clear(is_repeat=not anew and folder.has_settings(to_yaml(settings)))
     store.sweep()
     folder.cut_records_after(resumed_at or 0)
     folder.write_settings(to_yaml(settings))
     folder.note_progress(location=store.location, data_ranks=data_ranks, finished=False)
 
 
-def _delete_earlier_run(folder: RunFolder, store: Store, settings: Settings) -> None:
+def _delete_earlier_checkpoints(folder: RunFolder, store: Store, settings: Settings) -> None:
     if store.steps() and not folder.saves_to(store.location):
         raise InputError(
             f"{store.location} has checkpoints, but not of a run in {folder.path}. "
@@ -39,4 +45,3 @@ def _delete_earlier_run(folder: RunFolder, store: Store, settings: Settings) -> 
         for each in stores.values():
             for step in each.steps():
                 each.remove(step)
-    folder.clear()

@@ -60,12 +60,11 @@ class Watchdog:
         for thread in self._threads:
             thread.start()
 
-    def close(self, error: BaseException | None) -> None:
-        """Only the first call counts."""
+    def close(self, ending: str) -> None:
+        """With the rank's error, if it has one. Only the first call counts."""
         if self._is_closed.is_set():
             return
-        is_failure = isinstance(error, Exception)
-        self._status.ending = f"{type(error).__name__}: {error}" if is_failure else ""
+        self._status.ending = ending
         self._is_closed.set()
         self._is_due.set()
         for thread in self._threads:
