@@ -66,6 +66,7 @@ benchmark: .venv/installed-dev
 	$(BIN)/python -m benchmarks.graph
 	$(BIN)/python -m benchmarks.checkpoint
 	$(BIN)/python -m benchmarks.prepare
+	$(BIN)/python -m benchmarks.readers
 	$(BIN)/python -m benchmarks.report
 
 # DeepSpeed stays outside the environment, with the packages that only it needs.

@@ -12,9 +12,7 @@ from oarlock.check.witness import Testimony, Witness
 from oarlock.checkpoint.saver import Saver
 from oarlock.checkpoint.snapshot import Snapshot
 from oarlock.checkpoint.storage import folder_name, open_store
-from oarlock.data.fingerprint import digest_of_sample
-from oarlock.data.sources import is_collated
-from oarlock.data.transfer import map_tensors
+from oarlock.data.fingerprint import digests_by_position
 from oarlock.engine.job import Job
 from oarlock.engine.trainer import Trainer
 from oarlock.mesh.parts import part_of
@@ -67,7 +65,8 @@ def run_trial(
         mesh, model, saver = trainer.mesh, trainer.model, Saver(trainer.mesh)
         trainable = [name for name, (_, is_trained) in model.sizes.items() if is_trained]
         trial = Trial(folder, str(mesh.layout), str(trainer.data.shares), model.plan, trainable)
-        trainer.data.train.source.observe = lambda *read: trial.samples.update(_digests(*read))
+        source = trainer.data.train.source
+        source.observe = lambda *read: trial.samples.update(digests_by_position(*read))
         witness = Witness(model.module, model.scope, mesh.place)
         if trainer.finished_steps == 0:
             _dump(trainer, saver, folder)
@@ -97,16 +96,6 @@ def run_trial(
 def hand_over_checkpoint(source: Trial, folder: Path) -> None:
     name = Path("run", "checkpoints", folder_name(STEPS - 1))
     shutil.copytree(source.folder / name, folder / name)
-
-
-def _digests(positions: range, samples: Any) -> dict[int, str]:
-    if is_collated(samples, len(positions)):
-        samples = [_row(samples, number) for number in range(len(positions))]
-    return {n: digest_of_sample(sample) for n, sample in zip(positions, samples, strict=False)}
-
-
-def _row(batch: Any, number: int) -> Any:
-    return map_tensors(lambda field: field[number] if field.ndim else field, batch)
 
 
 @torch.no_grad()

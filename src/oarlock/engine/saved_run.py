@@ -94,13 +94,15 @@ class SavedRun:
 def prepare_to_predict(settings: Settings) -> None:
     """Puts the dataset in the place of validation's. Training's stays only for its facts."""
     data = settings.data
+    if data.predict is not None:
+        data.readers = None  # They serve only the other two.
     data.validation, data.predict = data.predict or data.validation, None
     if data.validation is None:
         raise InputError(
             "The run has no data.predict or data.validation. Give one in an override, "
             "as in data.predict=file.py:Name."
         )
-    if not used_facts(settings):
+    if not used_facts(settings) and data.readers is None:
         data.train = copy.deepcopy(data.validation)
 
 

@@ -1,6 +1,8 @@
 """A graph's entity types and relations, and the ids that its entities had in the user's files."""
 
+import json
 import re
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,6 +54,16 @@ class Graph:
     @classmethod
     def from_data(cls, data: Mapping[str, Any], folder: Path | None = None) -> "Graph":
         return cls(dict(data["entities"]), [Relation(*r) for r in data["relations"]], folder)
+
+    def save(self, folder: Path) -> None:
+        """All but the edges."""
+        (folder / "graph.json").write_text(json.dumps(self.as_data()), "utf-8")
+        for file in self.folder.glob("ids-*.npy") if self.folder else ():
+            shutil.copyfile(file, folder / file.name)
+
+    @classmethod
+    def load(cls, folder: Path) -> "Graph":
+        return cls.from_data(json.loads((folder / "graph.json").read_bytes()), folder)
 
 
 def ids_file(folder: Path, type_number: int, part: str) -> Path:

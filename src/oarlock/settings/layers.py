@@ -180,6 +180,8 @@ class Layers:
             value = {"type": value}
         if isinstance(value, str | os.PathLike) and kind == "init_from":
             value = {"path": value}
+        if isinstance(value, str | list) and key == "data.readers":
+            value = {"addresses": value}
         if isinstance(value, str | os.PathLike) and key == "ds_config":
             old, value = None, {"file": value}
         if isinstance(value, Mapping) and (type(value) is dict or kind not in _BLOCKS):
@@ -239,6 +241,7 @@ def _anchored(value: Any, key: str, base: Path) -> Any:
         return value
     if name == "type" or key == "imports":
         return absolute_source(value, base)
+    is_path |= key == "data.readers.certificate"
     return settled_path(key, value, base) if is_path else value
 
 

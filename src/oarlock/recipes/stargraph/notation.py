@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -64,6 +65,11 @@ class Notation(Tokenizer):
         self._words = [*map(str, labels), *_MARKS]
         self._ids = {word: number for number, word in enumerate(self._words)}
         self.size, self.end_of_text = len(self._words), len(self._words) - 1
+
+    @classmethod
+    def load(cls, folder: Path) -> "Notation":
+        words = json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"]
+        return cls([int(word) for word in words if word not in _MARKS])
 
     def encode(self, text: str) -> Ids:
         words = [str(int(w)) if w.isdecimal() else w for w in re.findall(r"[0-9]+|[^\s,]", text)]
