@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from oarlock.metrics.values import Mean, Sum
     from oarlock.optim.schedule import Schedule
     from oarlock.random.context import Context
+    from oarlock.report.of_runs import plot_runs
+    from oarlock.report.of_schedules import plot_schedule
     from oarlock.settings.decoding import decode_blocks, decode_text
     from oarlock.settings.registry import register
     from oarlock.tracking.trackers.interface import TrackedRun, Tracker
@@ -47,6 +49,8 @@ __all__ = [
     "import_extra",
     "model_folder",
     "nn",
+    "plot_runs",
+    "plot_schedule",
     "register",
     "train",
 ]
@@ -71,6 +75,8 @@ _HOMES = {
     "download": "data.download",
     "export": "engine.exporting",
     "model_folder": "checkpoint.hub",
+    "plot_runs": "report.of_runs",
+    "plot_schedule": "report.of_schedules",
     "register": "settings.registry",
     "train": "engine.run",
 }
