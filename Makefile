@@ -68,6 +68,7 @@ benchmark: .venv/installed-dev
 	$(BIN)/python -m benchmarks.prepare
 	$(BIN)/python -m benchmarks.readers
 	$(BIN)/python -m benchmarks.report
+	$(BIN)/python -m benchmarks.restarts
 
 # DeepSpeed stays outside the environment, with the packages that only it needs.
 deepspeed: .venv/installed-dev build/deepspeed

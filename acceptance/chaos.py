@@ -70,7 +70,8 @@ def _kill_at_some_moment(job, out, generator):
         time.sleep(generator.uniform(0, 0.01 if draw < 0.55 else 0.05))
     with contextlib.suppress(psutil.NoSuchProcess):
         launcher = psutil.Process(job.pid)
-        generator.choice([launcher, *launcher.children()]).send_signal(signal.SIGKILL)
+        ranks = [child for child in launcher.children() if child.name() != "sh"]
+        generator.choice([launcher, *ranks]).send_signal(signal.SIGKILL)
     job.join()
     return partial.exists()
 
