@@ -10,8 +10,8 @@ from pathlib import Path
 import oarlock
 from benchmarks import plain_lm as workload
 from benchmarks.harness import Stopwatch, interleaved, ratio
+from oarlock.launchers import STORE_FILE
 from oarlock.mesh.devices import device_type
-from oarlock.mesh.mesh import STORE_FILE
 
 
 def recipe(steps, precision, kind, overrides, after_step=lambda: None):
