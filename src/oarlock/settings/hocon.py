@@ -21,6 +21,7 @@ _warn_once = functools.cache(logging.getLogger(__name__).warning)
 
 SUFFIXES = (".conf", ".hocon")
 _MOST_INCLUDES = 100
+_SPACING = re.compile(r'("""[\s\S]*?""")|("(?:[^"\\\n]|\\.)*")|[^\S\n]')
 
 Key = tuple[str, ...]
 
@@ -120,7 +121,9 @@ class Reader:
             elif isinstance(token, self._library.ConfigSubstitution):
                 yield Assignment(key, Joined([Object([]), self._reference(token)]), file.parent)
             else:
-                raise InputError(f"{file}: {'.'.join(key)} joins an object to something else.")
+                raise InputError(
+                    f"{file}: {'.'.join(key)} has no value, or joins an object to text."
+                )
 
     def _included(self, include: _Include, at: Key) -> Iterator[Assignment]:
         file, name = self._open[-1][0], include.name
@@ -213,6 +216,8 @@ def _parse(library: Any, text: str, file: Path) -> Any:
     def include(name: str, required: bool, **_: Any) -> list[_Include]:
         return [_Include(name, required)]
 
+    # pyhocon takes no-break spaces for errors, and would expand a tab in quotes.
+    text = _SPACING.sub(lambda m: m[1] or (m[2] or " ").replace("\t", "\\t"), text)
     try:
         with (
             patch.object(library.ConfigParser, "resolve_package_path", refuse),

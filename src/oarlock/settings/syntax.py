@@ -140,12 +140,7 @@ def parse_json(text: str, source: str, is_loose: bool = False) -> Any:
         except json.JSONDecodeError as error:
             if not is_loose:
                 raise
-            fault = f"{source}, line {error.lineno}: {error.msg}. Reading more than plain JSON"
-            hjson = import_extra("hjson", "hjson", fault)
-            try:
-                data = hjson.loads(text, object_pairs_hook=unique)
-            except hjson.HjsonDecodeError as loose:
-                raise InputError(f"{source}, line {loose.lineno}: {loose.msg}.") from None
+            data = _parse_hjson(text, source, error, unique)
         _check_size(_Dumper(None).represent_data(data))  # type: ignore[arg-type]
     except json.JSONDecodeError as error:
         raise InputError(f"{source}, line {error.lineno}: {error.msg}.") from None
@@ -154,6 +149,17 @@ def parse_json(text: str, source: str, is_loose: bool = False) -> Any:
     except RecursionError:
         raise InputError(f"{source}: settings may be nested {MOST_DEPTH} deep at most.") from None
     return data
+
+
+def _parse_hjson(text: str, source: str, as_json: json.JSONDecodeError, gather: Any) -> Any:
+    fault = f"{source}, line {as_json.lineno}: {as_json.msg}."
+    hjson = import_extra("hjson", "hjson", f"{fault} Reading more than plain JSON")
+    try:
+        return hjson.loads(text, object_pairs_hook=gather)
+    except hjson.HjsonDecodeError as error:
+        raise InputError(f"{source}, line {error.lineno}: {error.msg}.") from None
+    except IndexError:  # It runs off the end of a comment or a text that is not closed.
+        raise InputError(fault) from None
 
 
 def read_settings_text(path: Path) -> str:

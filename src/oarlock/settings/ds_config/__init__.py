@@ -32,8 +32,8 @@ def translate(given: Any, layers: Layers) -> Translation:
             f"{source} is not a DeepSpeed configuration: it should map keys to values."
         )
     config = merged(config, {key: value for key, value in given.items() if key != "file"})
-    if "bfloat16" in config:  # Older spellings.
-        config["bf16"] = merged(config.pop("bfloat16"), config.get("bf16") or {})
+    if "bfloat16" in config and "bf16" not in config:  # Older spellings.
+        config["bf16"] = config.pop("bfloat16")
     if isinstance(config.get("zero_optimization"), bool):
         config["zero_optimization"] = {"stage": int(config["zero_optimization"])}
     sheet = Sheet(config, layers, Translation(source))
@@ -61,6 +61,8 @@ def _account_for_rest(sheet: Sheet) -> None:
             top = key.partition(".")[0]
             hint = f"{top} (see {keys.INSTEAD[top]})" if top in keys.INSTEAD else None
             sheet.unused.append(feature or hint or key)
+        elif inner := next((each for each in sheet.known if each.startswith(f"{key}.")), None):
+            problems.append(f"ds_config.{key} should be a block, with keys such as {inner}.")
         else:
             known = [*sheet.known, *keys.REFUSED, *keys.TUNING]
             # A misspelt tuning key does no harm, and such files are common.

@@ -34,7 +34,8 @@ class Sheet:
         """Its value, `auto`, or None if it is not there."""
         self.known.append(key)
         value = self.left.pop(key, None)
-        if isinstance(value, str) and value.strip().lower() == AUTO:
+        value = value.strip() if isinstance(value, str) else value
+        if isinstance(value, str) and value.lower() == AUTO:
             self.auto.append(key)
             return AUTO
         try:
@@ -50,8 +51,10 @@ class Sheet:
     def parameters(self, section: str) -> dict[str, Any]:
         prefix = f"{section}.params."
         names = [key for key in self.left if key.startswith(prefix) and not keys.is_tuning(key)]
+        if f"{prefix}type" in names:
+            raise InputError(f"ds_config.{prefix}type is no parameter. Give it as {section}.type.")
         found = {key.removeprefix(prefix): self.take(key, Any) for key in names}
-        return {name: parse_word(v) if isinstance(v, str) else v for name, v in found.items()}
+        return {name: _unquoted(value) for name, value in found.items()}
 
     def now(self, key: str) -> Any:
         value = within(self.layers.tree, tuple(key.split(".")))
@@ -75,6 +78,13 @@ class Sheet:
         self.layers.add(Assignment(tuple(key.split(".")), escaped(value), Path()), self._written)
         self.result.rows[key] = (value, why or source)
         return True
+
+
+def _unquoted(value: Any) -> Any:
+    """Templates often leave numbers and booleans in quotes."""
+    if isinstance(value, list):
+        return [_unquoted(item) for item in value]
+    return parse_word(value) if isinstance(value, str) else value
 
 
 def refusal(key: str, reason: str) -> InputError:

@@ -30,7 +30,7 @@ def optimizer(sheet: Sheet) -> None:
     is_replaced = sheet.gives_way("optimizer.type", "optimizer.type")
     if not is_replaced and (name.lower() in keys.OWN_OPTIMIZERS or not name.isidentifier()):
         raise InputError(
-            f"ds_config.optimizer.type: Oarlock has no {name}. Name a class in its place, "
+            f"ds_config.optimizer.type: Oarlock has no '{name}'. Name a class in its place, "
             "as in optimizer.type=adamw or optimizer.type=package.module:Name."
         )
     defaults: dict[str, Any] = {}
