@@ -34,7 +34,7 @@ def fit_batch(settings: Settings, data_ranks: int, saved_size: int | None = None
         return
     if (each := translation.samples_per_rank) is not None:
         batch.size = each * data_ranks
-        translation.rows["batch.size"] = (batch.size, f"{each} samples on each of {data_ranks}")
+        translation.rows["batch.size"] = (batch.size, f"{each} samples for each rank")
         if saved_size is not None and saved_size != batch.size:
             log.info(
                 "batch.size stays %d, as in the saved run. Override it to make it %d.",
