@@ -16,7 +16,7 @@ def run_on_ranks(
     work: Callable[[], Result], ranks: int, method: str = START_METHOD
 ) -> list[Result]:
     """Every rank's result. If one fails, all end, and the first failure is raised."""
-    with Signals() as signals, Ranks(work, range(ranks), {}, method) as started:
+    with Signals(saves=False) as signals, Ranks(work, range(ranks), {}, method) as started:
         raise_for(attend(started, signals))
         return started.results()
 
@@ -38,7 +38,6 @@ def attend(
         if not has_asked and (signals.first or should_stop()):
             has_asked = True
             ranks.send(signals.first or signal.SIGUSR1)
-            signals.announce()
     failure = ranks.failure
     if failure and failure.kind == "silent" and failure.status > 128 and has_asked:
         return replace(failure, kind="stop")  # They had not begun, so there was nothing to save.

@@ -14,8 +14,8 @@ from oarlock.launch.failures import STOP_SIGNALS
 class Signals:
     """The first is noted, for the launcher to pass on. A second Ctrl-C is raised."""
 
-    def __init__(self) -> None:
-        self.first = 0
+    def __init__(self, saves: bool = True) -> None:
+        self.first, self._saves = 0, saves
         self.pause: Callable[[int], None] = lambda number: None
         """Gets SIGSTOP at a Ctrl-Z, and SIGCONT afterwards."""
         self._restore = contextlib.ExitStack()
@@ -33,13 +33,11 @@ class Signals:
     def _note(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT and self.first:
             raise KeyboardInterrupt
+        if number == signal.SIGINT and self._saves:
+            launchers.announce_stop()
         self.first = self.first or number
 
     def _suspend(self, number: int, frame: FrameType | None) -> None:
         self.pause(signal.SIGSTOP)
         os.kill(os.getpid(), signal.SIGSTOP)
         self.pause(signal.SIGCONT)
-
-    def announce(self) -> None:
-        if self.first == signal.SIGINT:
-            launchers.announce_stop()

@@ -131,7 +131,6 @@ class Fleet:
                     self._start(host, rendezvous)
             if signals.first and not is_told:
                 is_told = True
-                signals.announce()
                 self._tell(str(signal.SIGTERM if signals.first == signal.SIGINT else signals.first))
             if now > last_beat + 2:
                 last_beat = now
