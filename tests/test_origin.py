@@ -14,6 +14,8 @@ from support.files import MODELS, RUN, write
 from support.processes import command
 from support.tracked import KEY
 
+from oarlock.tracking.secrets import redacted
+
 KEPT = ["conf/run.yaml", "data/loader.py", "local.py", "net.py", "tools/keep.yaml", "tools/new.py"]
 LEFT_OUT = [
     *(".env", "prod.env", "credentials.json", "notes.txt", "data/train.json", "corpus/a.yaml"),
@@ -87,6 +89,14 @@ def test_a_copy_without_git_still_leaves_out_ignored_files_and_keeps_to_the_limi
     assert "log.source_megabytes" in done.stdout
     train("--overwrite", "log.origin=false")
     assert not start.parent.exists()
+
+
+def test_only_what_may_be_a_key_is_taken_out(monkeypatch):
+    kept = {"PAD_TOKEN": "<|endoftext|>", "KEY_COLUMN": "customer_name", "USE_TOKEN": "true"}
+    kept["SSH_KEY"] = str(write("identity"))
+    for name, value in (kept | {"HF_TOKEN": "hf_0123456789\n"}).items():
+        monkeypatch.setenv(name, value)
+    assert redacted([*kept.values(), "a hf_0123456789."]) == [*kept.values(), "a <HF_TOKEN>."]
 
 
 @pytest.mark.long

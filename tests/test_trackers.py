@@ -4,6 +4,7 @@ import base64
 import json
 import math
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -284,9 +285,8 @@ def test_wandb_has_each_step_once_after_a_kill(mode):
             assert [row["train/loss"] for rows in starts for row in rows] == [
                 *dict(losses()).values()
             ]
-            kept = sorted(Path("run/trackers/wandb").glob("offline-run-*"))
-            sync = [sys.executable, "-m", "wandb", "sync", *kept]
-            subprocess.run(sync, env=os.environ | environment, check=True, timeout=120)
+            sync = f"{sys.executable} -m {re.search('wandb sync .*', done.stdout)[0]}"
+            subprocess.run(sync, shell=True, env=os.environ | environment, check=True, timeout=120)
     (run,) = server.runs.values()
     assert [(row["_step"], row["train/loss"]) for row in run["history"]] == losses()
 

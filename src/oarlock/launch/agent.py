@@ -164,7 +164,11 @@ class Agent:
             if first.is_leaving or len(peers.notes) - len(leaving) < least:
                 return False
             if leaving or first.has_newcomers:
-                _say(f"Going on without {listing(leaving)}." if leaving else "Going on with a new host.")
+                _say(
+                    f"Going on without {listing(leaving)}."
+                    if leaving
+                    else "Going on with a new host."
+                )
             return bool(leaving) or first.has_newcomers
         if not failure.may_pass or not (self._restarts if is_cut_off else first.may_restart):
             return False

@@ -4,21 +4,21 @@ import os
 import re
 from typing import Any
 
-_SECRET_NAME = re.compile(r"(^|_)((API)?KEY|TOKEN|SECRET|PASSWORD|PASSWD)(_|$)", re.IGNORECASE)
-_PLACE_NAME = re.compile(r"_(FILE|PATH|DIR|URL|NAME)$", re.IGNORECASE)
-# Shorter values, such as "true" or "<eos>", are in ordinary text too.
+_SECRET_NAME = re.compile(r"(^|_)((API)?KEY|TOKEN|SECRET|PASSWORD|PASSWD)$", re.IGNORECASE)
+# Shorter values, such as "true", are in ordinary text too.
 _LEAST_LENGTH = 10
 
 
 def keys_in_environment() -> dict[str, str]:
     """By the names of their variables."""
-    names = [n for n in list(os.environ) if _SECRET_NAME.search(n) and not _PLACE_NAME.search(n)]
-    values = {name: os.environ.get(name, "").strip() for name in names}
-    return {
-        name: value
-        for name, value in values.items()
-        if len(value) >= _LEAST_LENGTH and not (value.startswith("/") and os.path.lexists(value))
-    }
+    values = {n: os.environ.get(n, "").strip() for n in list(os.environ) if _SECRET_NAME.search(n)}
+    return {name: value for name, value in values.items() if _may_be_a_key(value)}
+
+
+def _may_be_a_key(value: str) -> bool:
+    is_a_file = value.startswith("/") and os.path.lexists(value)
+    is_a_special_token = value.startswith("<") and value.endswith(">")
+    return len(value) >= _LEAST_LENGTH and not is_a_file and not is_a_special_token
 
 
 def redacted(value: Any, keys: dict[str, str] | None = None) -> Any:

@@ -3,6 +3,7 @@
 import html
 import logging
 import os
+import shlex
 from pathlib import Path
 from typing import Any, Literal
 
@@ -43,17 +44,17 @@ class WeightsAndBiases(Tracker):
         self._given = {"entity": entity, "group": group, "tags": tags, "notes": notes}
         self._given["project"] = project or os.environ.get("WANDB_PROJECT") or "oarlock"
         self._name = name or os.environ.get("WANDB_NAME")
-        self._mode = mode or os.environ.get("WANDB_MODE") or "online"
+        self._mode = mode or os.environ.get("WANDB_MODE")
         self._system_metrics = system_metrics
         self._run: Any = None
 
     def start(self, run: TrackedRun) -> int | None:
-        if self._mode == "online" and not any(map(os.environ.get, _CREDENTIALS)):
+        if self._mode in (None, "online") and not any(map(os.environ.get, _CREDENTIALS)):
             self._mode = "offline"
             log.warning(
                 "WANDB_API_KEY is not set, so the run is kept offline. To send it, run: "
-                "wandb sync %s",
-                run.folder / "wandb" / "offline-run-*",
+                "wandb sync %s/offline-run-*",
+                shlex.quote(str(run.folder / "wandb")),
             )
         self._run = self._wandb.init(
             **self._given,
@@ -70,7 +71,7 @@ class WeightsAndBiases(Tracker):
                 x_disable_machine_info=not self._system_metrics,
             ),
         )
-        if self._mode != "online":
+        if self._run.offline or self._run.disabled:
             return None
         log.info("Tracked at %s", self._run.url)
         return max(0, self._run.step - 1)
