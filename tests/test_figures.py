@@ -155,7 +155,8 @@ def assert_statistics(record, paths, weights, gradients):
     ("name", "ranks", "overrides"),
     [
         ("lm", 1, []),
-        ("lm", 4, ["mesh.pipeline=2", "mesh.tensor=2"]),
+        ("lm", 2, ["mesh.pipeline=2"]),
+        long("lm", 4, ["mesh.pipeline=2", "mesh.tensor=2"]),
         long("lm", 3, ["mesh.shard=3", "sharding.keep_gathered=true"]),
         long("lm", 4, ["mesh.shard=2", "mesh.tensor=2", "plan.sequence_parallel=true"]),
         long("lm", 4, ["mesh.replicate=2", "mesh.context=2"]),
