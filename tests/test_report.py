@@ -22,11 +22,10 @@ from support.reports import write_run
 from torch.optim import lr_scheduler
 
 import oarlock
+from oarlock import plot_runs, plot_schedule
 from oarlock.cli import main
 from oarlock.report import records as reading
 from oarlock.report.comparison import compare
-from oarlock.report.of_runs import plot_runs
-from oarlock.report.of_schedules import plot_schedule
 from oarlock.report.records import Series
 from oarlock.report.thinning import thinned
 from oarlock.report.words import duration, without_secrets
@@ -77,13 +76,15 @@ def test_a_real_run_that_stopped_and_resumed():
     assert "finished 1 restart Steps 8 of 8" in text_of(page, "summary")
     assert "Once upon step 7" in text_of(page, "samples")
     assert page.html.count('src="data:image/png') == 8
+    assert "Compute" in text_of(page, "time")
     assert "batch.size 2" in text_of(page, "settings")
+    assert text_of(page, "origin").count(f"torch {torch.__version__}") == 2
 
 
 def test_neither_the_command_nor_a_plot_of_phases_imports_pytorch():
     write_run("run", losses(2, 1), outputs={"picture-00000002.png": Image.new("RGB", (4, 4))})
     script = (
-        "import sys, oarlock.cli; from oarlock.report.of_schedules import plot_schedule\n"
+        "import sys, oarlock.cli; from oarlock import plot_schedule\n"
         "assert oarlock.cli.main(['report', 'run']) == 0\n"
         "plot_schedule(oarlock.Schedule().cosine(0), steps=10); assert 'torch' not in sys.modules"
     )
@@ -204,14 +205,15 @@ def test_events_are_marked_once_and_the_last_one_says_how_the_run_stands():
 
 
 def test_time_is_summed_by_phase_and_drawn_by_step():
-    spent = {"seconds/compute": 90, "seconds/data": 10, "seconds/save": 0}
+    spent = {"seconds/compute": 90, "seconds/data": 10, "seconds/save": 0, "peak_memory": None}
     events = [{"event": "start", "step": 0, "time": 1000}]
     events += [{"event": "finish", "step": 30, "time": 1230}]
     page = plot_runs(write_run("run", [{"step": 10, **spent}, {"step": 30, **spent}], events))
     assert text_of(page, "time").endswith(
-        "3 min 20 s in recorded steps, and 30 s more in starts, pauses and repeated steps "
-        "Compute 90.0% 3 min 0 s Waiting for data 10.0% 20 s"
+        "3 min 20 s in recorded steps, and 30 s more in starts, pauses, repeated steps and the "
+        "last evaluation Compute 90.0% 3 min 0 s Waiting for data 10.0% 20 s"
     )
+    assert ("peak_memory", "train", 0) not in curves(page)  # Unknown, which is not a NaN.
     assert curves(page)["seconds/compute", "train", 0]["y"] == [9, 4.5]
     assert drawn(page)["runs"][0]["clock"] == {"x": [0, 10, 30], "y": [0, 100, 200]}
     spelt = [duration(seconds) for seconds in (0.02, 59.99, 3599.7, 200_000)]
@@ -231,7 +233,7 @@ def test_settings_are_told_apart():
 
 def test_keys_stay_out_of_a_page_that_is_passed_around():
     data = {"hf_token": "hunter2", "path": "s3://me:hunter2@store/a?sig=hunter2&part=1"}
-    kept = {"tokenizer": "gpt2", "eos_token": "</s>", "max_tokens": 5, "key": "text"}
+    kept = {"tokenizer": "gpt2", "image_token": "</s>", "max_tokens": 5, "key": "text"}
     page = plot_runs(write_run("run", settings={"data": data | kept}))
     assert "hunter2" not in page.html
     assert all(f"data.{key} {value}" in text_of(page, "settings") for key, value in kept.items())

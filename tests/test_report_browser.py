@@ -10,8 +10,7 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 from support.reports import write_run
 
-from oarlock.report.of_runs import plot_runs
-from oarlock.report.of_schedules import plot_schedule
+from oarlock import plot_runs, plot_schedule
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
@@ -168,11 +167,18 @@ def test_hostile_text_stays_text(show):
     assert settled(tab).evaluate("document.documentElement.scrollWidth") == 360
 
 
-def test_schedules_draw_in_a_notebooks_frame(show):
+def test_schedules_and_runs_draw_in_a_notebooks_frame(show):
     page = plot_schedule("warmup_cosine", "constant", steps=100, lr=0.5, names=[HOSTILE, "flat"])
-    Path("notebook.html").write_text(page._repr_html_(), "utf-8")
-    frame = show(Path("notebook.html")).frame_locator("iframe")
+    report = plot_runs(write_run("run", [{"step": 1, "loss": 2}]))
+    Path("notebook.html").write_text(page._repr_html_() + report._repr_html_(), "utf-8")
+    frame, below = (
+        one.content_frame for one in show(Path("notebook.html")).locator("iframe").all()
+    )
     expect(frame.locator("path.js-line")).to_have_count(2, timeout=60_000)
     expect(frame.locator(".switch")).to_have_text([HOSTILE, "flat"])
     assert frame.locator(".plot").evaluate("plot => plot.data[0].y[5]") == 0.5
     assert frame.locator("html").evaluate("page => page.scrollHeight <= innerHeight")
+    below.locator(".plot").scroll_into_view_if_needed()
+    expect(below.locator(".point")).to_have_count(1, timeout=60_000)
+    below.get_by_role("link", name="Settings").click()
+    expect(below.locator("#settings")).to_be_in_viewport()

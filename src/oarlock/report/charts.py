@@ -54,8 +54,10 @@ def arrange(runs: Sequence[Splits], notes: list[str]) -> list[dict[str, Any]]:
 
 
 def _says_nothing_new(name: str, runs: Sequence[Splits]) -> bool:
-    """A group's rate that is the same as `lr`, or a count of what has its speed drawn."""
+    """A group's rate that is `lr`, a count whose speed is drawn, or a peak that is not known."""
     trains = [splits.get("train", {}) for splits in runs]
+    if name in ("peak_memory", "peak_flops_share"):
+        return all(np.isnan(train[name].values).all() for train in trains if name in train)
     if name.startswith("lr/"):
         return all(
             "lr" in train and np.array_equal(train[name].values, train["lr"].values)

@@ -46,8 +46,9 @@ def _detail(kind: str, event: dict[str, Any]) -> str:
     given = {n: v for n, v in event.items() if n not in ("event", "step", "time") and v is not None}
     parts = [str(given.pop(name)) for name in ("reason", "message", "layout") if name in given]
     if kind in ("start", "restart"):
+        parts += ["restarted by its launcher"] if given.pop("restart", False) else []
         # The layout says how many ranks there are.
-        usual = {"restart": 0, "hosts": 1, "ranks": given.get("ranks") if parts else None}
+        usual = {"hosts": 1, "ranks": given.get("ranks") if parts else None}
         given = {name: value for name, value in given.items() if value != usual.get(name)}
     if kind == "rollback" and "to" in given:
         parts.append(f"to step {number(given.pop('to'))}")

@@ -74,7 +74,7 @@ def time_spent(run: RecordedRun) -> dict[str, float]:
 
 
 def time_elapsed(run: RecordedRun, happened: Sequence[Happening], is_over: bool) -> float | None:
-    """Since the first start: with start-ups, pauses, and steps that had to be repeated."""
+    """Since the first start. No record has pauses, repeated steps, or what follows the last."""
     times = [one.time for one in happened if one.time]
     if times and not is_over:
         with contextlib.suppress(OSError):

@@ -5,12 +5,14 @@ import re
 from datetime import UTC, datetime
 from typing import Any
 
-_SECRET = r"(?:token|secret|password|passwd|(?:api|access|secret|private)_?key|credentials?)"
-# `eos_token` and its like are parts of a vocabulary.
-_NAMED_SECRET = rf"(?<![a-z])(?<!os_)(?<!pad_)(?<!unk_)(?<!sep_)(?<!mask_)(?<!stop_){_SECRET}"
+# Other tokens and keys, such as `eos_token` and `text_key`, are about the data.
+_NAMED_SECRET = (
+    r"(?:(?<![\w-])token|(?:hf|hub|auth|access|api|session|bearer)[_-]?token"
+    r"|(?:api|access|secret|private)[_-]?key|secret|password|passwd|credentials?)"
+)
 _SECRET_KEY = re.compile(rf"{_NAMED_SECRET}$", re.IGNORECASE)
 _SECRET_VALUE = re.compile(
-    rf"(://)[^/@\s]+(?=@)|((?:{_NAMED_SECRET}|signature|\bsig)[\"']?(?:=|: ))[^\s&,}}]+",
+    rf"(://)[^/@\s]+(?=@)|((?:{_NAMED_SECRET}|-token|signature|\bsig)[\"']?(?:=|: ))[^\s&,}}]+",
     re.IGNORECASE,
 )
 HIDDEN = "(hidden)"

@@ -234,6 +234,13 @@ function markLines(marks, faint, top, [left, right]) {
   }));
 }
 
+/** Over one to three decades Plotly would label every digit. This asks for 1, 2 and 5. */
+function logTicks(chart, traces) {
+  const levels = chart.range ?? traces.flatMap(({ y }) => y.filter((y) => y > 0).map(Math.log10));
+  const decades = least(levels, (level) => -level) - least(levels, (level) => level);
+  return decades > 0.8 && decades < 3 ? "D2" : undefined;
+}
+
 function figureOf(chart, height, { faint, line }) {
   const [range, marks] = [axisRange(), marksOn(chart)];
   const curves = shownCurves(chart).flatMap((curve) => curveTraces(chart, curve, range));
@@ -265,6 +272,7 @@ function figureOf(chart, height, { faint, line }) {
       rangemode: chart.fromZero && !view.range ? "tozero" : "normal",
       domain: [0, top],
       nticks: 7,
+      dtick: chart.log ? logTicks(chart, curves) : undefined,
       ticksuffix: scaleOf(chart)[1],
       exponentformat: isTiny || chart.log ? "e" : "SI",
       minorloglabels: "complete",
@@ -496,6 +504,12 @@ function connectControls() {
   on("#filter", "input", (node) => filterCharts(node.value));
   on("#reset", "click", () => zoom(null));
   on(".group", "toggle", drawStale);
+  // In a notebook's frame, a link to "#curves" would load the notebook's own address.
+  one("nav")?.addEventListener("click", (event) => {
+    if (!event.target.hash || location.protocol !== "about:") return;
+    event.preventDefault();
+    one(event.target.hash).scrollIntoView();
+  });
   addEventListener("scroll", hideTip);
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => redraw());
 }
