@@ -16,11 +16,11 @@ model: {{type: "{__file__}:network"}}
 task: {{type: "{__file__}:fit"}}
 data: {{train: {{type: "{__file__}:Points"}}}}
 batch: {{size: 12}}
-steps: 1500
+steps: 400
 optimizer: {{type: adamw, lr: 1e-3}}
 precision: fp64
-log: {{every: 50}}
-checkpoint: {{every: 20}}
+log: {{every: 20}}
+checkpoint: {{every: 8}}
 runtime: {{device: cpu, threads: 1}}
 """
 
@@ -42,7 +42,7 @@ class Points:
 
 def fit(output, batch, context, note: str = ""):
     if not Path("hurry").exists():
-        time.sleep(0.25)
+        time.sleep(0.5)
     if note and context.step == 1:
         seen = {"note": note, **{n: os.environ.get(n) for n in ("PASSED_ON", "KEPT_BACK")}}
         Path(f"seen-{os.environ['RANK']}.json").write_text(json.dumps(seen))

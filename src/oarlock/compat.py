@@ -47,6 +47,11 @@ def set_timeout(group: Any, timeout: timedelta) -> None:
     torch.distributed.distributed_c10d._set_pg_timeout(timeout, group)
 
 
+def stop_heartbeats(rendezvous: Any) -> None:
+    """Its `shutdown` would also close the rendezvous, for every host."""
+    rendezvous._stop_heartbeats()
+
+
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor that may be distributed. `to_local` costs an autograd node."""
     return getattr(tensor, "_local_tensor", tensor)

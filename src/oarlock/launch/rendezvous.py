@@ -18,7 +18,7 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
     RendezvousTimeout,
 )
 
-from oarlock import launchers
+from oarlock import compat, launchers
 from oarlock.errors import InputError, OarlockError, Stopped
 from oarlock.launch.options import Cluster
 from oarlock.launch.peers import SECONDS_UNTIL_LOST, Note, Peers, RemotePeers
@@ -74,7 +74,8 @@ class Rendezvous:
                 except rendezvous.RendezvousTimeoutError:
                     return None
                 except (OSError, RuntimeError, rendezvous.RendezvousError) as error:
-                    problem[0], self._handler = f" The last error was: {error}", None
+                    problem[0] = f" The last error was: {error}"
+                    self.forget()
                     time.sleep(1)
 
         threading.Thread(target=meet, name="oarlock-rendezvous", daemon=True).start()
@@ -120,7 +121,9 @@ class Rendezvous:
 
     def forget(self) -> None:
         """Its connection may be stuck, so the next round makes a new one."""
-        self._handler = None
+        handler, self._handler = self._handler, None
+        if handler is not None:
+            threading.Thread(target=compat.stop_heartbeats, args=[handler], daemon=True).start()
 
     def close(self, status: int) -> None:
         """Tells the hosts that are waiting to join, who would otherwise wait on."""
