@@ -300,3 +300,8 @@ def test_a_server_that_refuses_the_key_only_warns():
     assert "The tracker wandb has failed, and training goes on" in done.stdout
     assert len(records("runs/run", "train")) == 4
     assert [name for name, content in every_byte(".") if KEY.encode() in content] == []
+
+
+def test_a_run_is_evaluated_without_its_trackers():
+    oarlock.train(write("run.yaml"), out="run", log={"trackers": [Notebook()]}).finish()
+    assert json.loads(command("eval", "run", "--json").stdout)["step"] == 4
