@@ -38,6 +38,8 @@ class Plan:
     """Under sequence parallel, modules that get the whole sequence. A trial finds them."""
     within_columns: frozenset[str] = frozenset()
     """The chain's modules whose input is split by columns. A trial finds these too."""
+    was_tried: bool = False
+    """Whether the trial could run `forward`. If not, only a step shows that the degree fits."""
 
     def within_chain(self) -> "Plan":
         """A pipeline calls the chain's modules, so nothing around them can be a block."""

@@ -89,7 +89,7 @@ def try_tensor_degree(model: nn.Module, plan: Plan, degree: int, arguments: Argu
     cause = None
     for way in ways:
         if (found := problem(way, degree)) is None:
-            return replace(way, within_columns=frozenset(inside))
+            return replace(way, within_columns=frozenset(inside), was_tried=can_try)
         cause = cause or found
     degrees = range(2, max(_MOST_DEGREES_TRIED, degree) + 1)
     working = [n for n in degrees if any(problem(way, n) is None for way in ways)]

@@ -1,1 +1,1 @@
-"""Estimates a run's memory and speed, on hardware that need not be there."""
+"""Estimates memory and time without running the model, and ranks layouts."""
