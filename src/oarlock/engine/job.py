@@ -1,4 +1,4 @@
-"""Starts a run on this rank, and does what is due after each step."""
+"""Feeds the loop its batches, and does what is due after each step."""
 
 import contextlib
 import itertools
@@ -6,35 +6,19 @@ import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from oarlock.checkpoint.storage import open_store
 from oarlock.data.loader import MicroBatch
-from oarlock.engine import agreement, stopping
-from oarlock.engine.attempts import Attempt
-from oarlock.engine.checks import check_settings
-from oarlock.engine.guard import Guard
-from oarlock.engine.journal import Journal
-from oarlock.engine.keeper import Keeper
-from oarlock.engine.kept_facts import keep_facts
-from oarlock.engine.oversight import Oversight
-from oarlock.engine.resume import Resume
-from oarlock.engine.rollback import restore_before, write_repeat
-from oarlock.engine.run_state import RunState
+from oarlock.engine import stopping
+from oarlock.engine.assembly import Assembly
 from oarlock.engine.step import Step
-from oarlock.engine.takeover import take_over
-from oarlock.engine.trainer import Trainer
 from oarlock.errors import OarlockError
-from oarlock.mesh import Mesh
-from oarlock.mesh.devices import process_switches
 from oarlock.optim.optimizer import Update
 from oarlock.settings import Settings
 from oarlock.tracking.folder import RunFolder
-from oarlock.tracking.recorder import Recorder, recorder_for
 
 log = logging.getLogger(__name__)
 
 _SECONDS_FOR_ALL_TO_BREAK = 600
 _SECONDS_FOR_ALL_TO_FAIL = 5
-_SECONDS_FOR_A_LAST_WRITE = 300
 
 
 class Job:
@@ -51,51 +35,11 @@ class Job:
     ) -> None:
         self._settings, self._folder, self._cleanup = settings, folder, cleanup
         self._stopper, self._stopped_by = stopping.Stopper(settings.timeout.run), 0
-        self._mesh = mesh = Mesh(settings)
-        self._oversight = cleanup.enter_context(Oversight(settings, mesh, folder))
-        self._pulse, self._is_quiet = self._oversight.pulse, is_quiet
-        agreement.confirm_settings(settings, mesh)
-        cleanup.enter_context(process_switches(settings, mesh.device))
-        self._recorder = (
-            Recorder() if is_quiet else recorder_for(folder, settings, mesh.rank, mesh.size)
-        )
-        with mesh.together():
-            if mesh.is_main:
-                cleanup.enter_context(folder.claimed())
-            cleanup.enter_context(self._recorder.listening())
-            check_settings(settings, mesh.size)
-            self._recorder.prepare()
-            self._store = open_store(settings.checkpoint.path or folder.checkpoints)
-        agreement.confirm_code(mesh)
-        self._attempt = Attempt(folder, mesh)
-        self._anew = anew = overwrite and not self._attempt.is_restart
-        self._resume = resume = Resume(settings, mesh, folder, self._store, anew)
-        self.trainer = trainer = Trainer(settings, mesh, resume.has_all_weights, self._pulse)
-        cleanup.callback(trainer.close)
-        trainer.create_optimizer(is_new_run=resume.checkpoint is None)
-        trainer.wishes_to_stop = self._stopper.wish
-        self.journal = Journal(trainer, self._recorder, self._pulse)
-        cleanup.callback(self.journal.close)
-        self._guard = Guard(trainer, self._recorder)
-        self._state = RunState(trainer, self.journal, self._guard, objects)
-        resume.restore(trainer, self._state)
-        self._keeper = Keeper(settings.checkpoint, mesh, folder, self._store, self._state)
-        cleanup.push(self._finish_last_write)
-        cleanup.push(self._oversight)  # Again, so that the others hear of an error at once.
-        cleanup.push(self._recorder.note_ending)
-        if resume.checkpoint is not None:
-            self._keeper.continue_from(resume.checkpoint.run, resume.damaged)
-            self._recall_records()
-
-    def _finish_last_write(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._keeper.saver.wait(1 if kind is KeyboardInterrupt else _SECONDS_FOR_A_LAST_WRITE)
-
-    def _recall_records(self) -> None:
-        mesh, step = self._mesh, self.trainer.finished_steps
-        self.journal.latest.clear()
-        self.journal.latest |= mesh.from_main(
-            self._folder.last_records(step) if mesh.is_main else {}
-        )
+        self._parts = parts = Assembly(settings, folder, overwrite, objects, cleanup, is_quiet)
+        self.trainer, self.journal, self._mesh = parts.trainer, parts.journal, parts.mesh
+        self._keeper, self._recorder, self._guard = parts.keeper, parts.recorder, parts.guard
+        self._pulse, self._is_quiet = parts.oversight.pulse, is_quiet
+        self.trainer.wishes_to_stop = self._stopper.wish
 
     def batches(self) -> Iterator[list[MicroBatch]]:
         """Those of the steps that are left, until the run is stopped."""
@@ -127,7 +71,7 @@ class Job:
         with self._mesh.together():
             first = next(self._batches)
             self.journal.introduce(first[0].batch)
-            self._resume.report(trainer)
+            self._parts.resume.report(trainer)
         self._batches = itertools.chain([first], self._batches)
         if not self._is_quiet:
             self._cleanup.enter_context(self._stopper.listening())
@@ -137,27 +81,11 @@ class Job:
         self.journal.start_clock()
 
     def _take_over_folder(self) -> None:
-        checkpoint, mesh, trainer = self._resume.checkpoint, self._mesh, self.trainer
-        with mesh.together():
-            if mesh.is_main:
-                resumed_at = checkpoint.step if checkpoint else None
-                ranks = mesh.layout.data_ranks
-                take_over(self._folder, self._store, self._settings, resumed_at, ranks, self._anew)
-                keep_facts(self._folder.facts, self._settings, trainer.data.facts)
-                self._attempt.note()
-            self._record_decisions()
-            self._recorder.begin(trainer.finished_steps, trainer.steps)
-        hosts, restart = len(set(self._oversight.hosts)), self._attempt.is_restart
-        layout = {"layout": str(mesh.layout), "ranks": mesh.size, "hosts": hosts}
-        self._recorder.event("start", trainer.finished_steps, **layout, restart=restart)
+        self._parts.take_over_folder()
+        checkpoint = self._parts.resume.checkpoint
         recorded = self.journal.latest.get("validation", {}).get("step")
         if checkpoint and checkpoint.run["evaluation_failed"] and recorded != checkpoint.step:
             self._evaluate(None)
-
-    def _record_decisions(self) -> None:
-        self._recorded_decisions = len(self._guard.decided)
-        if self._mesh.is_main:
-            write_repeat(self._folder, self._settings, self._guard.decided)
 
     def make_step(self, update: Update) -> Step:
         self._guard.note(update)
@@ -168,7 +96,7 @@ class Job:
         settings = self._settings
         self._pulse.enter("compute", step.number == self._first_step)  # It waits for the device.
         self._recorder.advance(step.number)
-        self._oversight.warn_of_stragglers(self._recorder)
+        self._parts.oversight.warn_of_stragglers(self._recorder)
         logs = step.every(settings.log.every)
         evaluates = step.validation is not None or step.every(settings.evaluate.every)
         saves = step.every(settings.checkpoint.every) or step.wants_saving or is_leaving
@@ -187,35 +115,19 @@ class Job:
             self._pulse.enter("save")
             self._keeper.save(step.number, wait=is_leaving or stops or step.number == step.steps)
         if stops and not is_leaving:
-            self._stopped_by = max(
-                self._mesh.gather(self._stopper.wish()), key=lambda w: (w != 0, w)
-            )
+            self._stopped_by = max(filter(None, self._mesh.gather(self._stopper.wish())))
 
     def _review(self, up_to_now: bool) -> bool:
         """Whether the step stands. If not, the run has gone back to a checkpoint."""
         rollback = self._guard.review(up_to_now)
         if rollback is not None:
-            self._roll_back(rollback.steps)
-        if len(self._guard.decided) != self._recorded_decisions:
-            self._record_decisions()
+            self._pulse.enter("save")
+            self._loading.close()
+            self._parts.roll_back(rollback.steps)
+            self._open_batches()
+            self.journal.start_clock()
+        self._parts.record_decisions()
         return rollback is None
-
-    def _roll_back(self, steps: range) -> None:
-        self._pulse.enter("save")
-        self._keeper.saver.wait()
-        self._loading.close()
-        checkpoint = restore_before(steps.start, self.trainer, self._state, self._store)
-        self._keeper.continue_from(checkpoint.run, ())
-        self._mesh.on_main(lambda: self._keeper.remove_after(checkpoint.step))
-        self._recorder.rewind(checkpoint.step)
-        self._recorder.event("rollback", steps[-1], to=checkpoint.step, passed_over=list(steps))
-        log.warning(
-            "Going back to step %d, and passing over steps %d to %d.",
-            *(checkpoint.step, steps[0], steps[-1]),
-        )
-        self._recall_records()
-        self._open_batches()
-        self.journal.start_clock()
 
     def _evaluate_or_save(self, step: Step) -> None:
         try:
@@ -261,7 +173,7 @@ class Job:
         log.info("Stopped%s at step %d, and saved. The same command resumes.", by, step)
 
     def finish(self) -> None:
-        trainer, folder, checkpoint = self.trainer, self._folder, self._resume.checkpoint
+        trainer, folder, checkpoint = self.trainer, self._folder, self._parts.resume.checkpoint
         self._pulse.enter("finish")
         if self._stopped_by:
             self._note_stop(stopping.reason_for(self._stopped_by))

@@ -1,5 +1,6 @@
 """Takes a live run back to a checkpoint, and records how to repeat what the guard decided."""
 
+import contextlib
 import logging
 
 from oarlock.checkpoint.manifest import Damaged
@@ -14,6 +15,8 @@ from oarlock.settings.syntax import dump_yaml
 from oarlock.tracking.folder import RunFolder
 
 log = logging.getLogger(__name__)
+
+_MARK = b"# Repeats this run, with the decisions of its guard.\n"
 
 
 def restore_before(first: int, trainer: Trainer, state: RunState, store: Store) -> Checkpoint:
@@ -38,11 +41,13 @@ def write_repeat(folder: RunFolder, settings: Settings, decided: set[int]) -> No
     """Settings that make the same decisions, even where rounding would tip one."""
     file = folder.path / "repeat.yaml"
     if not decided:
-        file.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            if file.read_bytes().startswith(_MARK):
+                file.unlink()
         return
     given = settings.guard
     guard = type(given)(
         most_skipped=given.most_skipped, pass_over=sorted({*given.pass_over, *decided})
     )
     tree = {"extends": folder.settings.name, "guard": guard.model_dump()}
-    write_whole(file, dump_yaml(tree).encode())
+    write_whole(file, _MARK + dump_yaml(tree).encode())

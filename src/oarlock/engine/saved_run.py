@@ -74,7 +74,7 @@ class SavedRun:
         own = load_settings(self.folder.settings)
         # No larger passes than in training, on however few ranks.
         micro = own.batch.micro or -(-own.batch.size // self.folder.progress().data_ranks)
-        defaults = {"mesh": None, "batch.micro": micro, "log.trackers": []}
+        defaults: dict[str, object] = {"mesh": None, "batch.micro": micro, "log.trackers": []}
         settings = load_settings(self.folder.settings, overrides, defaults)
         if idle := [key for key, value in own.vars.items() if settings.vars.get(key) != value]:
             raise InputError(
