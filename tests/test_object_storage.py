@@ -67,7 +67,8 @@ def test_save_resume_elsewhere_prune_and_export(url):
         SETTINGS, f"checkpoint.path={url}", "mesh.shard=2", ranks=2, out="run", last_step=3
     )
     assert not Path("run/checkpoints").exists()
-    assert b"a-secret-value" not in b"".join(path.read_bytes() for path in Path("run").iterdir())
+    written = [path.read_bytes() for path in Path("run").rglob("*") if path.is_file()]
+    assert b"a-secret-value" not in b"".join(written)
     shutil.rmtree("run")  # As on a new machine.
     second = traced(SETTINGS, f"checkpoint.path={url}", out="run")
     assert_same(joined(first, second), expected, tolerance=1e-9)
