@@ -54,12 +54,12 @@ def slurm(network, monkeypatch):
 
 
 def test_a_job_saves_and_requeues_before_its_time_limit(slurm, assert_as_one_process):
-    options = "nodes=2 time=2 signal=USR1@60"
+    options = "nodes=2 time=3 signal=USR1@60"
     said = slurm.run(sys.executable, "-m", "oarlock", *TRAIN, "mesh.shard=4", f"--slurm={options}")
     assert "Submitted job 1." in said
-    wait_until(lambda: len(events("start")) == 2, 420)
+    wait_until(lambda: events("stop"))
     hurry()
-    wait_until(lambda: "JobState=COMPLETED" in slurm.run("scontrol", "show", "job", "1"))
+    wait_until(lambda: "JobState=COMPLETED" in slurm.run("scontrol", "show", "job", "1"), 300)
     print(Path("run.slurm.log").read_text())
     (stop,), starts = events("stop"), events("start")
     assert stop["reason"] == "SIGUSR1"

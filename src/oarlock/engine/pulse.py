@@ -1,3 +1,0 @@
-from oarlock.watch.pulse import Phase, Pulse
-
-__all__ = ["Phase", "Pulse"]
