@@ -179,20 +179,21 @@ class Pool:
                 in_background(self._greet, reader)
 
     def _greet(self, reader: _Reader) -> None:
+        has_begun = any(each.last_asked for each in self._readers)  # Until then, `meet` reports.
         try:
             # A new connection, because gRPC waits ever longer before it tries an old one again.
             link = Link(reader.address, self._certificates)
             greeting = link.greet(min(self._limits.timeout, _SECONDS_TO_GREET))
             with self._changed:
                 self._check(Standard(reader.address, greeting))
-                if reader.problem and reader.instance != greeting.instance and reader.last_asked:
-                    log.info("The reader at %s is back.", reader.address)
+                if reader.problem and has_begun:
+                    log.info("The reader at %s answers now.", reader.address)
                 reader.instance, reader.workers = greeting.instance, greeting.workers
                 reader.link, reader.is_refused = link, False
         except Exception as error:
             is_news = isinstance(error, Refused) and not reader.is_refused
             reader.problem, reader.is_refused = str(error), isinstance(error, Refused)
-            if is_news and any(other.last_asked for other in self._readers):
+            if is_news and has_begun:
                 log.warning("The reader at %s is refused: %s.", reader.address, error)
         finally:
             with self._changed:
