@@ -104,10 +104,8 @@ class Pool:
         tried, unable = set[_Reader](), dict[_Reader, OarlockError]()
         while chosen := self._choose(deadline, closed, tried, set(unable)):
             reader, link, instance = chosen
-            began, changes = (
-                time.monotonic(),
-                {"instance": instance, "seconds": self._limits.timeout},
-            )
+            began = time.monotonic()
+            changes = {"instance": instance, "seconds": self._limits.timeout}
             try:
                 answer = wire.Loading(link.get(request.model_copy(update=changes)), pinned)
                 outcome, text, notes = answer.next()
