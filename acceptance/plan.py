@@ -1,8 +1,10 @@
 """Compares `oarlock plan` with the memory of real runs, and times it on the 8B model."""
 
 import argparse
+import bisect
 import functools
 import json
+import math
 import os
 import subprocess
 import sys
@@ -61,9 +63,24 @@ def measured_peak(out, target, *overrides):
         with record_function("second step"):
             next(steps)
         steps.close()
-    events = within(watch.profiler.kineto_results.experimental_event_tree())
+    events = list(within(watch.profiler.kineto_results.experimental_event_tree()))
     (step,) = (event for event in events if event.name == "second step")
-    return max(e.extra_fields.total_allocated for e in within([step]) if e.name == "[memory]")
+    changes = sorted((e for e in events if e.name == "[memory]"), key=lambda e: e.start_time_ns)
+    pairs = zip(changes, levels(change.extra_fields for change in changes), strict=True)
+    return max(n for e, n in pairs if step.start_time_ns <= e.start_time_ns <= step.end_time_ns)
+
+
+def levels(changes):
+    """The profiler misses what gloo's threads free. That is gone once its memory is used again."""
+    blocks, level = [], 0
+    for change in changes:
+        start, stop = change.ptr, change.ptr + abs(change.alloc_size)
+        first = bisect.bisect_right(blocks, start, key=lambda block: block.stop)
+        gone = slice(first, bisect.bisect_left(blocks, stop, key=lambda block: block.start))
+        new = [range(start, stop)] * (change.alloc_size > 0)
+        level += sum(map(len, new)) - sum(map(len, blocks[gone]))
+        blocks[gone] = new
+        yield level
 
 
 def errors(plan, peaks):
@@ -77,7 +94,7 @@ def errors(plan, peaks):
 def replicated(ranks, overrides):
     """With the replicas named, so that the plan is for these ranks and ranks no layouts."""
     degrees = [int(word.partition("=")[2]) for word in overrides if word.startswith("mesh.")]
-    return [*overrides, f"mesh.replicate={ranks // functools.reduce(int.__mul__, degrees, 1)}"]
+    return [*overrides, f"mesh.replicate={ranks // math.prod(degrees)}"]
 
 
 def planned(*words):
