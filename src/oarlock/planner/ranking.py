@@ -15,7 +15,7 @@ from oarlock.settings import Settings, schema
 
 _SHOWN, _SHOWN_OF_A_KIND = 6, 2
 # Once one layout is found to fit, more are rehearsed only within this many operators in all.
-_OPERATORS = 40_000
+_OPERATORS = 30_000
 _MOST_MISSES = 12
 # The formulas may be this far off, either way.
 _DOUBT = 1.15
