@@ -13,7 +13,12 @@ from oarlock.recipes.bst.reader import Gap, Reader
 from oarlock.settings import load_settings
 from oarlock.text.corpus import IGNORED, validation_of
 
-SETTINGS = ["vars.tokenizer=bpe:1000", "vars.held_out=0.1", "task.prompt=Once upon a time"]
+SETTINGS = [
+    "vars.tokenizer=bpe:1000",
+    "vars.held_out=0.1",
+    "steps=3000",
+    "task.prompt=Once upon a time",
+]
 ENDING, NEAR, MOST_STORIES = 8, 4, 300
 """Tokens in an ending, and tokens before it that are scored."""
 

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import os
 
 import numpy as np
 import pytest
@@ -156,3 +157,24 @@ def test_facts_and_the_data_path_reach_those_who_ask():
 def test_data_that_cannot_be_used_is_refused(change, message):
     with pytest.raises(oarlock.InputError, match=message):
         traced(regression_settings(**change))
+
+
+class OpenedAtFirstUse:
+    """As HDF5 and LMDB datasets are written, so that each worker gets its own handle."""
+
+    opened_by = None
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        self.opened_by = self.opened_by or os.getpid()
+        assert self.opened_by == os.getpid()
+        return torch.full((5,), index / 40), torch.zeros(2)
+
+
+def test_nothing_is_read_before_the_workers_are_forked():
+    dataset = OpenedAtFirstUse()
+    settings = models.regression_settings(data={"train": dataset, "workers": 1})
+    assert len(traced(settings).losses) == 3
+    assert dataset.opened_by is None

@@ -186,3 +186,14 @@ def test_a_rollback_gets_past_steps_that_are_not_finite_but_not_for_ever():
 def test_guard_settings_without_an_effect_are_refused():
     with pytest.raises(oarlock.InputError, match=r"window has no effect without guard\.spike"):
         traced(settings_for([]), "guard.window=5")
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        points = Spoiled([14], 1e4)
+        return (points[n] for n in range(len(points)))
+
+
+def test_a_rollback_reads_a_stream_again():
+    settings = ROLLING | {"data": {"train": Stream()}}
+    assert_rolled_back(traced(settings, "checkpoint.every=5", out="run"), 10)

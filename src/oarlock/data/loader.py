@@ -5,15 +5,17 @@ import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from threading import current_thread, main_thread
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from oarlock.data.shares import Shares
-from oarlock.data.sources import Source, Stream
+from oarlock.data.sources import Indexed, Source, Stream
 from oarlock.errors import InputError
-from oarlock.orphans import end_with_parent
+from oarlock.orphans import end_with_parent, leave_stopping_to_parent
+
+Value = TypeVar("Value")
 
 
 class MicroBatch(NamedTuple):
@@ -60,24 +62,37 @@ class Loader:
     def _load(self, spans: list[range], whole: bool) -> Generator[list[MicroBatch], None, None]:
         batches = Batches(self, spans, whole)
         workers = min(self.workers, 1) if isinstance(self.source, Stream) else self.workers
-        loader: Iterable[Any] = batches
-        if workers or self.pin_memory:
-            loader = DataLoader(
-                batches,
-                batch_size=None,
-                collate_fn=_as_it_is,
-                num_workers=workers,
-                prefetch_factor=self.prefetch if workers else None,
-                pin_memory=self.pin_memory,
-                # Linux would end them with the thread that made them, which may be brief.
-                worker_init_fn=_start_worker if current_thread() is main_thread() else None,
-                generator=torch.Generator(),  # Or it would draw from the global one.
-                multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
-            )
-        for item in loader:
-            if isinstance(item, InputError):
-                raise item
-            yield item
+        is_plain = not workers and not self.pin_memory
+        yield from _raising(batches if is_plain else self._in_workers(batches, workers))
+
+    def aside(self, read: Callable[[Source], Value]) -> Value:
+        """In a worker, if there are any. They would all share a file that a read here opened."""
+        if not self.workers or not isinstance(self.source, Indexed) or sys.platform != "linux":
+            return read(self.source)
+        (value,) = _raising(self._in_workers(_Once(lambda: read(self.source)), 1))
+        return value
+
+    def _in_workers(self, items: IterableDataset[Any], workers: int) -> Iterable[Any]:
+        # Linux would end them with the thread that made them, which may be brief.
+        is_lasting = current_thread() is main_thread()
+        return DataLoader(
+            items,
+            batch_size=None,
+            collate_fn=_as_it_is,
+            num_workers=workers,
+            prefetch_factor=self.prefetch if workers else None,
+            pin_memory=self.pin_memory,
+            worker_init_fn=_start_worker if is_lasting else None,
+            generator=torch.Generator(),  # Or it would draw from the global one.
+            multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
+        )
+
+
+def _raising(items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        if isinstance(item, InputError):
+            raise item
+        yield item
 
 
 def _spans(sizes: Sequence[int], most: int) -> list[range]:
@@ -92,10 +107,22 @@ def _spans(sizes: Sequence[int], most: int) -> list[range]:
 
 def _start_worker(_: int) -> None:
     end_with_parent()
+    leave_stopping_to_parent()
 
 
 def _as_it_is(item: Any) -> Any:
     return item
+
+
+class _Once(IterableDataset[Any]):
+    def __init__(self, work: Callable[[], Any]) -> None:
+        self._work = work
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            yield self._work()
+        except InputError as error:
+            yield error
 
 
 class Batches(IterableDataset[Any]):

@@ -144,7 +144,7 @@ class Absent(Source):
 
 
 class Stream(Source):
-    """Every rank reads the whole stream and keeps its own positions, so they must not go back."""
+    """Every rank reads the whole stream and keeps its own positions. To go back it starts anew."""
 
     def __init__(self, dataset: Any, key: str, seed: int, collate: Collate | None) -> None:
         super().__init__(dataset, key, seed, collate)
@@ -185,6 +185,8 @@ class Stream(Source):
         if positions.start in self._held:
             seed_generators(self._seed + positions.start)
             return self._collated([self._held.get(n, self._held[0]) for n in positions])
+        if positions.start < self._next_position:  # After a rollback.
+            self._rewind()
         samples = []
         while (position := self._next_position) < positions.stop:
             sample = next(self._advance(repeat=True))

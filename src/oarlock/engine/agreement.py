@@ -13,7 +13,8 @@ from typing import Any
 
 from oarlock import launchers
 from oarlock.data import fingerprint
-from oarlock.data.sources import Absent, Source
+from oarlock.data.loader import Loader
+from oarlock.data.sources import Absent
 from oarlock.engine.changes import unmoved
 from oarlock.errors import InputError
 from oarlock.mesh import Mesh
@@ -43,7 +44,7 @@ def confirm_code(mesh: Mesh) -> None:
         _confirm("code", mine, lambda a, b: _differences(a, b, a.keys() & b.keys()), mesh)
 
 
-def confirmed_fingerprint(source: Source, mesh: Mesh) -> dict[str, Any]:
+def confirmed_fingerprint(loader: Loader, mesh: Mesh) -> dict[str, Any]:
     def differences(first: Any, mine: Any) -> Differences:
         if mine is None or not fingerprint.difference(first, mine):
             return ()
@@ -52,7 +53,7 @@ def confirmed_fingerprint(source: Source, mesh: Mesh) -> dict[str, Any]:
         return (("the fingerprint", _digest(first), _digest(mine)),)
 
     with mesh.together():
-        mine = None if isinstance(source, Absent) else fingerprint.fingerprint(source)
+        mine = None if isinstance(loader.source, Absent) else loader.aside(fingerprint.fingerprint)
     return _confirm("training data", mine, differences, mesh)
 
 

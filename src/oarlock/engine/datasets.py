@@ -1,6 +1,7 @@
 """Builds the datasets, and this rank's loaders for them."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Generator, Iterator, Mapping, Sequence
@@ -147,7 +148,8 @@ class Datasets:
         if layout.tensor == layout.pipeline == layout.context == 1:
             return None
         size = max(min(2, self.shares.size), self.shares.unit)
-        return MicroBatch(0, size, self._mesh.on_main(lambda: self.train.source.peek(size)))
+        peek = functools.partial(self.train.aside, lambda source: source.peek(size))
+        return MicroBatch(0, size, self._mesh.on_main(peek))
 
     def open_where_needed(self, needs_batches: bool) -> None:
         self._needs_batches = needs_batches

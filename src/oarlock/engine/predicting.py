@@ -64,7 +64,7 @@ def _origin(trainer: Trainer, checkpoint: Checkpoint) -> dict[str, Any]:
         "weights": derive(sorted(weights.items()), trainer.companions.checksums),
         "settings": {key: settings[key] for key in _DECISIVE}
         | {"data.collate": settings["data"]["collate"]},
-        "data": fingerprint.fingerprint(trainer.data.held_out.source),
+        "data": trainer.data.held_out.aside(fingerprint.fingerprint),
     }
 
 

@@ -120,7 +120,7 @@ class RunState:
             self._objects = stateful_objects(trainer, objects)
             for key, item in self._objects.items():  # Now, rather than hours from now.
                 trees.encode(_state_of(item), key, lambda key, tensor: None)
-        self.fingerprint = confirmed_fingerprint(trainer.data.train.source, mesh)
+        self.fingerprint = confirmed_fingerprint(trainer.data.train, mesh)
         self._versions = {name: version(name) for name in ("oarlock", "torch")}
         self._settings = settings_as_json(trainer.settings)
         self._left_out: dict[str, Any] | None = None

@@ -119,7 +119,7 @@ class Fleet:
                 if status in _GONE and not signals.first:
                     return None
                 self._follow()
-                return 128 + signals.first if status in _GONE else status
+                return 128 + signals.first if signals.first and status > 128 else status
             if 2 in statuses.values():  # Bad input there, which the others may never hear of.
                 self._follow()
                 return 2
