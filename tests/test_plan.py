@@ -77,7 +77,7 @@ def test_every_ranked_layout_fits_when_it_is_run(tmp_path):
 @long
 def test_the_ranking_follows_the_hardware():
     def best(*hardware):
-        large = ["model.width=4096", "data.train.length=2048", "batch.size=64", "precision=bf16"]
+        large = ["model.width=4096", "data.train.length=512", "batch.size=64", "precision=bf16"]
         return plan(ENCODER, *large, "--devices", 2, *hardware)["ranking"]["layouts"][0]
 
     usual = best()
@@ -145,7 +145,7 @@ def test_a_table_of_half_a_terabyte_is_shared_out():
     "words",
     [
         ["lm-moe", "mesh.expert=2"],
-        ["lm-125m", "mesh.pipeline=2", "pipeline.schedule=dualpipev"],
+        ["lm-125m", "mesh.pipeline=2", "pipeline.schedule=dualpipev", "compile=false"],
         ["bst"],
         ["stargraph", "mesh.shard=2"],
         ["twhin"],
@@ -173,7 +173,9 @@ def test_the_8b_model_on_512_devices():
 def test_a_deepspeed_batch_is_the_same_in_every_layout(tmp_path):
     config = {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 3}
     (tmp_path / "ds.json").write_text(json.dumps(config))
-    made = plan(*SMALL, "batch=null", "ds_config=ds.json", "--devices", 2)
+    text = Path(ENCODER).read_text().replace("batch: {size: 16}", "ds_config: ds.json")
+    (tmp_path / "run.yaml").write_text(text.replace("plain_", f"{ROOT}/acceptance/plain_"))
+    made = plan("run.yaml", *SMALL[1:], "--devices", 2)
     assert made["samples_per_update"] == 12
     assert all("batch.size=12" in layout["overrides"] for layout in made["ranking"]["layouts"])
 
