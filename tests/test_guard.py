@@ -94,6 +94,25 @@ def test_a_skipped_step_leaves_the_buffers_as_they_were(asks_the_host, monkeypat
     assert not torch.equal(seen[2]["1.running_mean"], seen[0]["1.running_mean"])
 
 
+def test_a_large_buffer_is_kept_from_the_time_that_it_changes():
+    class Queue(nn.Linear):
+        def __init__(self):
+            super().__init__(5, 2)
+            self.register_buffer("queue", torch.zeros(2**17))
+
+        def forward(self, inputs, context):
+            if context.step > 1:
+                self.queue += inputs.sum()
+            return super().forward(inputs)
+
+    settings = settings_for([], model=Queue, steps=3)
+    settings["data"]["train"].inputs[17] = math.inf
+    *_, last = oarlock.train(out="run", **settings)
+    assert last.model.queue[0].item() == pytest.approx(
+        settings["data"]["train"].inputs[8:16].sum().item()
+    )
+
+
 def test_too_many_in_a_row_stop_the_run_and_spare_its_checkpoints(lag):
     settings = settings_for([2, 3, 5, 6, 7], steps=20, guard={"most_skipped": 3})
     with pytest.raises(Diverged, match=r"(?s)at step 7, after 3 skipped.*began at step 5"):

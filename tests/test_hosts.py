@@ -73,6 +73,32 @@ def test_a_host_joins_leaves_and_is_lost():
     assert_as_one_process()
 
 
+@pytest.mark.long
+def test_a_newcomer_that_differs_leaves_and_the_job_goes_on():
+    write("run.yaml")
+    port, more = free_port(), ("task.type=support.faulty:slow", "task.seconds=0.1", "steps=100000")
+    first = agent(port, "1:2", *more)
+    wait_until(lambda: events(OUT, "start"))
+    odd = agent(port, "1:2", *more, "seed=1").wait()
+    assert odd.status == 2
+    assert "seed: 1, against 0" in odd.stderr
+    wait_until(lambda: len(events(OUT, "start")) == 2)
+    assert "rank 1 differs" in events(OUT, "failure")[0]["message"]
+
+
+@pytest.mark.long
+def test_a_spare_waits_for_as_long_as_the_job_runs():
+    write("run.yaml")
+    port, more = free_port(), ("task.type=support.faulty:slow", "task.seconds=0.1", "steps=100000")
+    first = agent(port, 1, *more, "timeout.start=10")
+    wait_until(lambda: events(OUT, "start"))
+    spare = agent(port, 1, *more, "timeout.start=10")
+    wait_until(lambda: records(OUT)[-1:] and records(OUT)[-1]["step"] > 160)
+    assert spare.status is None
+    os.kill(first.pid, signal.SIGTERM)
+    assert [first.wait().status, spare.wait().status] == [143, 143]
+
+
 def test_a_host_that_waits_in_vain_says_for_what():
     write("run.yaml")
     done = agent(free_port(), 2, "timeout.start=0.5").wait()

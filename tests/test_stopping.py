@@ -139,3 +139,23 @@ def test_restarts_end_where_they_get_no_further_and_skip_what_cannot_pass():
     run = "train", write("run.yaml"), "--restarts=1"
     assert command(*run, *dying(2, 3), status=1).stderr.count("Restarting") == 1
     assert "Restarting" not in command(*run, "model.width=x", "--out=b", status=2).stderr
+
+
+def signalled_in_evaluation(output, batch, context, step: int):
+    if context.mode != "train" and context.step == step and not Path("signalled").exists():
+        Path("signalled").touch()
+        os.kill(os.getpid(), signal.SIGTERM)
+    return models.token_loss(output, batch)
+
+
+@pytest.mark.parametrize("step", [3, 8])
+def test_a_signal_cuts_an_evaluation_short_and_the_resume_makes_it(step):
+    settings = models.FULL | {"task": {"type": signalled_in_evaluation, "step": step}}
+    settings |= {"data.validation": models.Sequences(60)}
+    with pytest.raises(SystemExit, match="143"):
+        traced(settings, out="run")
+    assert saved_steps("run") == [step]
+    assert step not in [record["step"] for record in records("run", "validation")]
+    traced(settings, out="run")
+    traced(settings, out="unbroken")
+    assert losses("run") == losses("unbroken")

@@ -29,6 +29,15 @@ class Stopped(SystemExit):
         super().__init__(128 + signal)
 
 
+class Disagreement(InputError):
+    """Ranks differ in their settings, code or data."""
+
+    def __init__(self, message: str, ranks: tuple[int, ...] = ()) -> None:
+        super().__init__(message)
+        self.ranks = ranks
+        """Those that differ from the first."""
+
+
 class LayoutMismatch(InputError):
     """On this layout, the model would not compute what it does in one process."""
 

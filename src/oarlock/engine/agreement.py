@@ -16,7 +16,7 @@ from oarlock.data import fingerprint
 from oarlock.data.loader import Loader
 from oarlock.data.sources import Absent
 from oarlock.engine.changes import unmoved
-from oarlock.errors import InputError
+from oarlock.errors import Disagreement
 from oarlock.mesh import Mesh
 from oarlock.settings import Settings
 from oarlock.settings.load import flatten, to_data
@@ -72,9 +72,10 @@ def _confirm(what: str, mine: Any, compare: Callable[[Any, Any], Differences], m
         f"\n  {key}: {a if usual else b}, against {b if usual else a}"
         for key, a, b in found[:_MOST_SHOWN]
     )
-    raise InputError(
+    raise Disagreement(
         f"The ranks do not agree on their {what}: {named(odd, hosts)} "
-        f"differ{'s' * (len(odd) == 1)} from {named(alike[usual], hosts)}.{lines}"
+        f"differ{'s' * (len(odd) == 1)} from {named(alike[usual], hosts)}.{lines}",
+        tuple(rank for differences, ranks in alike.items() if differences for rank in ranks),
     )
 
 

@@ -47,18 +47,18 @@ class Assembly:
         self.oversight = cleanup.enter_context(Oversight(settings, mesh, folder))
         agreement.confirm_settings(settings, mesh)
         cleanup.enter_context(process_switches(settings, mesh.device))
+        self._attempt = Attempt(folder, mesh)
         self.recorder = (
             Recorder() if is_quiet else recorder_for(folder, settings, mesh.rank, mesh.size)
         )
         with mesh.together():
             if mesh.is_main:
-                cleanup.enter_context(folder.claimed())
+                cleanup.enter_context(folder.claimed(self._attempt.is_restart))
             cleanup.enter_context(self.recorder.listening())
             check_settings(settings, mesh.size)
             self.recorder.prepare()
             self._store = open_store(settings.checkpoint.path or folder.checkpoints)
         agreement.confirm_code(mesh)
-        self._attempt = Attempt(folder, mesh)
         self._anew = overwrite and not self._attempt.is_restart
         self.resume = Resume(settings, mesh, folder, self._store, self._anew)
         self._build(objects, cleanup)

@@ -13,14 +13,16 @@ class Attempt:
         self._file, self._names = folder.path / ".launchers", dict[str, str]()
         for theirs in mesh.gather(launchers.attempts()):
             self._names |= theirs
-        self.is_restart = bool(self._names) and mesh.on_main(self._has_been_here)
+        noted = mesh.on_main(self._noted) if self._names else {}
+        self.is_restart = any(noted.get(key, name) != name for key, name in self._names.items())
+        if self.is_restart:  # A host that is away now may be the only one here next time.
+            self._names = noted | self._names
 
-    def _has_been_here(self) -> bool:
+    def _noted(self) -> dict[str, str]:
         try:
-            noted = dict(json.loads(self._file.read_bytes()))
+            return dict(json.loads(self._file.read_bytes()))
         except (OSError, ValueError, TypeError):
-            return False
-        return any(noted.get(launcher, name) != name for launcher, name in self._names.items())
+            return {}
 
     def note(self) -> None:
         """Once the folder is this run's."""

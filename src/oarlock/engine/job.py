@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from oarlock.data.loader import MicroBatch
@@ -19,6 +19,11 @@ log = logging.getLogger(__name__)
 
 _SECONDS_FOR_ALL_TO_BREAK = 600
 _SECONDS_FOR_ALL_TO_FAIL = 5
+_BATCHES_BETWEEN_LOOKS = 4
+
+
+class _Interrupted(Exception):
+    """An evaluation may take longer than a scheduler allows after its signal."""
 
 
 class Job:
@@ -83,9 +88,12 @@ class Job:
     def _take_over_folder(self) -> None:
         self._parts.take_over_folder()
         checkpoint = self._parts.resume.checkpoint
-        recorded = self.journal.latest.get("validation", {}).get("step")
-        if checkpoint and checkpoint.run["evaluation_failed"] and recorded != checkpoint.step:
-            self._evaluate(None)
+        recorded = self.journal.latest.get("validation", {})
+        if checkpoint and checkpoint.run["evaluation_failed"]:
+            if recorded.get("step") != checkpoint.step:
+                self._evaluate(None)
+            elif recorded.get("loss") is not None:  # An earlier resume made it, and saved nothing.
+                self._note_validation(recorded)
 
     def make_step(self, update: Update) -> Step:
         self._guard.note(update)
@@ -109,13 +117,16 @@ class Job:
             return
         if logs:
             self.journal.record_training(step.update)
-        if evaluates:
-            self._evaluate_or_save(step)
+        if evaluates and not self._evaluate_or_save(step, may_stop=not is_leaving):
+            return
         if saves or stops or self._keeper.is_best(step.number):
             self._pulse.enter("save")
             self._keeper.save(step.number, wait=is_leaving or stops or step.number == step.steps)
         if stops and not is_leaving:
-            self._stopped_by = max(filter(None, self._mesh.gather(self._stopper.wish())))
+            self._stopped_by = self._agreed_wish()
+
+    def _agreed_wish(self) -> int:
+        return max(filter(None, self._mesh.gather(self._stopper.wish())), default=0)
 
     def _review(self, up_to_now: bool) -> bool:
         """Whether the step stands. If not, the run has gone back to a checkpoint."""
@@ -129,9 +140,21 @@ class Job:
         self._parts.record_decisions()
         return rollback is None
 
-    def _evaluate_or_save(self, step: Step) -> None:
+    def _evaluate_or_save(self, step: Step, may_stop: bool) -> bool:
+        """Whether it got to the end. If not, the step is saved, and a resume evaluates it."""
+
+        def stop_if_asked(batch: int) -> None:
+            if may_stop and batch % _BATCHES_BETWEEN_LOOKS == 0 and (wish := self._agreed_wish()):
+                raise _Interrupted(wish)
+
         try:
-            self._evaluate(step.validation)
+            self._evaluate(step.validation, stop_if_asked)
+            return True
+        except _Interrupted as stop:
+            self._pulse.enter("save")
+            self._keeper.save(step.number, wait=True, evaluation_failed=True)
+            (self._stopped_by,) = stop.args
+            return False
         except Exception:
             # The training is sound. If all ranks have failed alike, they can still save it.
             self._pulse.enter("save")
@@ -139,15 +162,22 @@ class Job:
                 self._keeper.save(step.number, wait=True, evaluation_failed=True)
             raise
 
-    def _evaluate(self, record: dict[str, Any] | None) -> None:
+    def _evaluate(
+        self, record: dict[str, Any] | None, *before_batch: Callable[[int], None]
+    ) -> None:
         trainer = self.trainer
         self._pulse.enter("evaluate")
         with self.journal.clock_stopped():
-            record = record or (trainer.evaluate() if trainer.data.has_validation else None)
+            record = record or (
+                trainer.evaluate(*before_batch) if trainer.data.has_validation else None
+            )
             self.journal.record_evaluation(record)
         if record is not None:
-            trainer.optimizer.note_validation(trainer.finished_steps, record)
-            self._keeper.note_validation(self.journal.latest["validation"])
+            self._note_validation(self.journal.latest["validation"])
+
+    def _note_validation(self, record: dict[str, Any]) -> None:
+        self.trainer.optimizer.note_validation(self.trainer.finished_steps, record)
+        self._keeper.note_validation(record)
 
     def leave(self, step: Step) -> None:
         """After a `break`."""
@@ -165,7 +195,7 @@ class Job:
 
     @property
     def is_finished(self) -> bool:
-        return self.trainer.finished_steps >= self.trainer.steps
+        return self.trainer.finished_steps >= self.trainer.steps and not self._stopped_by
 
     def _note_stop(self, reason: str) -> None:
         step, by = self.trainer.finished_steps, "" if reason == "break" else f" by {reason}"

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from oarlock import compat
-from oarlock.parallel.buffers import Slot, slots_of
+from oarlock.parallel.buffers import Slot, Stamp, slots_of
 
-# A larger buffer that the first step leaves alone is taken for a constant, such as a mask.
+# A larger buffer that the first step leaves alone is taken for a constant, until it changes.
 _MOST_ELEMENTS_ALWAYS_KEPT = 2**16
 
 
@@ -16,6 +16,7 @@ class KeptBuffers:
     def __init__(self, model: nn.Module) -> None:
         self._slots = [slot for slot in slots_of(model) if compat.is_persistent(*slot)]
         self._before: dict[Slot, Tensor] = {}
+        self._constants: dict[Slot, Stamp] = {}
         self._is_first = True
 
     def _buffers(self) -> dict[Slot, Tensor]:
@@ -27,6 +28,9 @@ class KeptBuffers:
         }
 
     def begin_step(self) -> None:
+        for slot in [s for s, stamp in self._constants.items() if not stamp.matches(getattr(*s))]:
+            self._slots.append(slot)
+            del self._constants[slot]
         self._before = {}
         for kind in _by_kind(self._buffers()):
             self._before |= zip(kind, _pieces(_flat(kind), kind), strict=True)
@@ -42,6 +46,8 @@ class KeptBuffers:
             for slot in [s for s in now if now[s].numel() > _MOST_ELEMENTS_ALWAYS_KEPT]:
                 if torch.equal(now[slot], before[slot]):
                     self._slots.remove(slot)
+                    self._constants[slot] = Stamp(getattr(*slot))
+                    del now[slot]
             self._is_first = False
         if _is_known_false(skipped):
             return

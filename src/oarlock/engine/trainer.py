@@ -136,6 +136,7 @@ class Trainer:
             self.model.gradients.finish_step()
         vote = bool(self.wishes_to_stop())
         update = self.optimizer.update(number, total.on(device), count.on(device), vote)
+        self.pulse.mark(device)
         if self.average:
             self.average.update(number)
         self.model.batch_norms.finish_step()
@@ -183,7 +184,7 @@ class Trainer:
         head = {"step": self.finished_steps, "split": "validation"}
         return head | ({"weights": self.measured} if self.measured else {})
 
-    def evaluate(self) -> dict[str, Any]:
+    def evaluate(self, before_batch: Callable[[int], None] = lambda number: None) -> dict[str, Any]:
         """The validation record. Each sample counts once, whatever the layout."""
         if not self.data.has_validation:
             raise InputError("There is nothing to evaluate on: data.validation is not set.")
@@ -191,6 +192,7 @@ class Trainer:
         with self.pulse.during("evaluate"), self.evaluating():
             for number, micro_batches in enumerate(self.data.validation()):
                 self.pulse.enter("evaluate", is_patient=number == 0)
+                before_batch(number)
                 self.seed("validation", micro_batches[0].start)
                 samples += sum(micro.size for micro in micro_batches)
                 for metrics in self.objective.evaluate(self.finished_steps, micro_batches):

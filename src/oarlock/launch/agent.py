@@ -1,7 +1,6 @@
 """Keeps a run going on this host: restarts its ranks, and regroups them as hosts come and go."""
 
 import functools
-import itertools
 import os
 import sys
 import time
@@ -78,10 +77,14 @@ class Agent:
             is_cut_off = peers.index in peers.lost()
             if rendezvous and is_cut_off:
                 rendezvous.forget()
-            is_fault = failure is not None and failure.kind != "stop" and failure.status != 2
-            if failure and is_fault and peers.index == 0 and not is_cut_off:
-                note_failure(self._folder, failure.step, failure.message, failure.kind != "silent")
-            if failure is None or signals.first or not self._goes_on(failure, peers, is_cut_off):
+            if failure is None:
+                return None
+            goes_on = not signals.first and self._goes_on(failure, peers, is_cut_off)
+            is_fault = failure.kind != "stop" and (failure.status != 2 or goes_on)
+            if is_fault and peers.index == 0 and not is_cut_off:
+                is_logged = failure.status == 1 and failure.kind in ("error", "final")
+                note_failure(self._folder, failure.step, failure.message, is_logged)
+            if not goes_on:
                 return failure
 
     def _round(self, peers: Peers) -> Failure | None:
@@ -110,9 +113,8 @@ class Agent:
         """Of as many hosts as the layout can use. The others stand by."""
         if self._cluster is None:
             return self._settings, range(self._ranks), self._variables
-        bounds = [0, *itertools.accumulate(note.ranks for note in peers.notes)]
-        errors = []
-        for size in reversed(bounds[1:]):
+        shares, errors = peers.ranks(), []
+        for size in (share.stop for share in reversed(shares)):
             is_elastic = self._cluster.least < self._cluster.most
             mesh = Layout.shrunk(self._settings.mesh, size) if is_elastic else self._settings.mesh
             settings = self._settings.model_copy(update={"mesh": mesh})
@@ -125,7 +127,7 @@ class Agent:
                 if is_elastic:
                     continue
                 break
-            mine = range(bounds[peers.index], min(bounds[peers.index + 1], size))
+            mine = range(shares[peers.index].start, min(shares[peers.index].stop, size))
             return settings, mine, self._variables | peers.variables | {"WORLD_SIZE": str(size)}
         raise errors[0]
 
@@ -146,9 +148,14 @@ class Agent:
                 if self._signals.first:
                     return Failure("", 128 + self._signals.first, "stop")
                 time.sleep(0.1)
-            return None
+            is_lost = not peers.notes[0].has_ended
+            return Failure("The hosts lost touch for a while.", kind="echo") if is_lost else None
         with Ranks(functools.partial(self._train, settings), mine, variables) as ranks:
             failure = attend(ranks, self._signals, should_stop, should_end)
+        if ranks.stuck:
+            _say(failure.message if failure else "")
+            _say(f"Error: rank {ranks.stuck[0]} cannot be killed, so this host leaves the job.")
+            os._exit(1)  # Python would wait for it.
         if failure and ranks.has_run_out_of_memory:
             size = int(variables.get("WORLD_SIZE", len(mine)))
             advice = remedies(settings, size, is_starting=not failure.step)
@@ -157,10 +164,17 @@ class Agent:
 
     def _goes_on(self, failure: Failure, peers: Peers, is_cut_off: bool) -> bool:
         """The first host decides, so that all do alike."""
-        first = peers.notes[0]
+        first, least = peers.notes[0], self._cluster.least if self._cluster else 1
+        if failure.strangers:
+            odd = [n for n, own in enumerate(peers.ranks()) if set(own) & set(failure.strangers)]
+            if 0 in odd or peers.index in odd or len(peers.notes) - len(odd) < least:
+                return False
+            _say(
+                f"{failure.message}\nGoing on without {listing(peers.notes[n].name for n in odd)}."
+            )
+            return True
         if failure.kind == "stop":
             leaving = [note.name for note in peers.notes if note.is_leaving]
-            least = self._cluster.least if self._cluster else 1
             if first.is_leaving or len(peers.notes) - len(leaving) < least:
                 return False
             if leaving or first.has_newcomers:
@@ -180,8 +194,7 @@ class Agent:
 def _loss(peers: Peers, missing: list[int]) -> str:
     if peers.index in missing:
         return f"This host has not heard from the rendezvous for {SECONDS_UNTIL_LOST} s."
-    starts = [0, *itertools.accumulate(note.ranks for note in peers.notes)]
-    ranks = [rank for n in missing for rank in range(starts[n], starts[n + 1])]
+    ranks = [rank for n in missing for rank in peers.ranks()[n]]
     return (
         f"Lost {listing(peers.notes[n].name for n in missing)}, with rank{'s' * (len(ranks) > 1)} "
         f"{listing(ranks)}: no sign of life for {SECONDS_UNTIL_LOST} s."

@@ -3,11 +3,11 @@
 import signal
 import time
 import traceback
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from oarlock.errors import Diverged, InputError, OarlockError, Stopped
+from oarlock.errors import Disagreement, Diverged, InputError, OarlockError, Stopped
 from oarlock.tracking.secrets import redacted
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
@@ -17,10 +17,13 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 class Failure:
     message: str
     status: int = 1
-    kind: Literal["error", "final", "silent", "stop"] = "error"
-    """A restart would repeat a `final` error. No rank has logged a `silent` one."""
+    kind: Literal["error", "final", "silent", "stop", "echo"] = "error"
+    """A restart would repeat a `final` error. No rank has logged a `silent` one. An `echo` is of
+    ranks that were ended for what happened on another host."""
     time: float = field(default_factory=time.time)
     step: int = 0
+    strangers: Sequence[int] = ()
+    """The ranks without which it would not have happened."""
 
     @classmethod
     def of(cls, error: BaseException, rank: int) -> "Failure":
@@ -28,7 +31,10 @@ class Failure:
             return cls("", int(error.code or 0), "stop")
         if isinstance(error, OarlockError):
             is_final = isinstance(error, InputError | Diverged)
-            return cls(redacted(str(error)), error.exit_status, "final" if is_final else "error")
+            failure = cls(redacted(str(error)), error.exit_status, "final" if is_final else "error")
+            return (
+                replace(failure, strangers=error.ranks) if type(error) is Disagreement else failure
+            )
         story = "".join(traceback.format_exception(error)).rstrip()
         return cls(f"rank {rank} failed.\n{redacted(story)}")
 
@@ -48,7 +54,7 @@ class Failure:
 
 def first_cause(failures: Iterable[Failure | None]) -> Failure | None:
     """A rank that ended without a word did so before the others noticed, and failed in turn."""
-    order = {"silent": 0, "final": 1, "error": 2, "stop": 3}
+    order = {"silent": 0, "final": 1, "error": 2, "stop": 3, "echo": 4}
     return min(filter(None, failures), key=lambda f: (order[f.kind], f.time), default=None)
 
 

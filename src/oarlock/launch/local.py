@@ -32,8 +32,8 @@ def attend(
     while not ranks.have_ended():
         if should_end():
             if not ranks.have_ended(0.3):  # One of these may have been the first to fail.
-                ranks.kill()
-                return None
+                message = "The hosts lost touch with each other for a while."
+                ranks.failure = Failure(message, kind="echo", step=ranks.step())
             break
         if not has_asked and (signals.first or should_stop()):
             has_asked = True

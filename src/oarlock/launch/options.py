@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from oarlock.errors import InputError
 
 DEFAULT_PORT = 29400
+MOST_SECONDS_TO_MEET = 900
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """This host's view of the others that it trains with, from one rendezvous to the next."""
 
 import contextlib
+import itertools
 import json
 import socket
 import threading
@@ -53,6 +54,11 @@ class Peers:
     def tell(self, **news: Any) -> None:
         self._own = replace(self._own, **news)
         self.notes = [self._own]
+
+    def ranks(self) -> list[range]:
+        """Each host's."""
+        bounds = itertools.accumulate((note.ranks for note in self.notes), initial=0)
+        return [range(*pair) for pair in itertools.pairwise(bounds)]
 
     def lost(self) -> list[int]:
         return []

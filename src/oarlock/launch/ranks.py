@@ -30,6 +30,7 @@ from oarlock.watch.status import VERDICT, FolderBoard, Status, statuses_on
 # A fork inherits the launcher's imports, which take seconds.
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 _SECONDS_TO_EXIT, _SECONDS_FOR_ECHOES, _SECONDS_BETWEEN_LOOKS = 10, 0.2, 0.5
+_SECONDS_TO_DIE = 60
 # The launcher judges last. It is needed when no rank can.
 _JUDGE_DELAY = 2
 # It outlives the launcher just long enough to end what the ranks' own code has started.
@@ -59,6 +60,8 @@ class Ranks:
         self._reaper: subprocess.Popen[bytes] | None = None
         self.failure: Failure | None = None
         self.has_run_out_of_memory = False
+        self.stuck: list[int] = []
+        """Those that even SIGKILL has not ended, as in a driver that hangs."""
 
     def __enter__(self) -> Self:
         self._folder = Path(tempfile.mkdtemp(prefix="oarlock-"))
@@ -96,7 +99,7 @@ class Ranks:
         if self.failure is None or self.failure.kind == "stop":
             for rank in self._outcomes:
                 self._processes[rank].join(_SECONDS_TO_EXIT)
-        self.kill()
+        self._kill()
         if self._reaper is not None:
             self._reaper.kill()
             self._reaper.communicate()
@@ -104,12 +107,14 @@ class Ranks:
             pipe.close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def kill(self) -> None:
+    def _kill(self) -> None:
         self.signal_groups(signal.SIGKILL)
         for process in self._processes.values():
             process.kill()
+        end = time.monotonic() + _SECONDS_TO_DIE
         for process in self._processes.values():
-            process.join()
+            process.join(max(0, end - time.monotonic()))
+        self.stuck = [rank for rank, process in self._processes.items() if process.is_alive()]
 
     def send(self, number: int) -> None:
         """To the ranks that are still at work, and not to their data workers."""

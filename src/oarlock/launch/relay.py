@@ -7,6 +7,7 @@ line of JSON, and after that a signal's number, or an empty line as a sign of li
 import json
 import os
 import select
+import signal
 import subprocess
 import sys
 import time
@@ -37,17 +38,22 @@ def main() -> int:
     except OSError as error:
         print(f"Error: cannot work in {given['folder']}: {error.strerror}.", file=sys.stderr)
         return 2
-    heard = time.monotonic()
+    heard, signals, passed_on = time.monotonic(), list[int](), 0
+    for number in (signal.SIGTERM, signal.SIGUSR1):  # This host is going down.
+        signal.signal(number, lambda number, frame: signals.append(number))
     while agent.poll() is None:
         *lines, received = received.split(b"\n")
-        for line in filter(None, lines):
-            agent.send_signal(int(line))
+        for asked in {*signals[passed_on:], *map(int, filter(None, lines))}:
+            agent.send_signal(asked)
+        passed_on = len(signals)
         if select.select([0], [], [], 0.2)[0]:
             more, heard = os.read(0, 65536), time.monotonic()
             received += more
         if not more or time.monotonic() > heard + SECONDS_OF_SILENCE:
             agent.kill()
             return LOST
+    if signals and agent.returncode:
+        return LOST
     return agent.returncode if agent.returncode >= 0 else 128 - agent.returncode
 
 

@@ -20,14 +20,14 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
 
 from oarlock import compat, launchers
 from oarlock.errors import InputError, OarlockError, Stopped
-from oarlock.launch.options import Cluster
+from oarlock.launch.options import MOST_SECONDS_TO_MEET, Cluster
 from oarlock.launch.peers import SECONDS_UNTIL_LOST, Note, Peers, RemotePeers
 from oarlock.launch.signals import Signals
 from oarlock.mesh.meeting import interface_towards, serve_store
 
 log = logging.getLogger(__name__)
 
-_MOST_SECONDS_TO_MEET, _LAST_CALL = 900, timedelta(seconds=5)
+_LAST_CALL = timedelta(seconds=5)
 _STORE_TIMEOUT = timedelta(seconds=2 * SECONDS_UNTIL_LOST)
 _SECONDS_FOR_SPARES_TO_HEAR = 1.5
 
@@ -42,7 +42,7 @@ class JobOver(Exception):
 class Rendezvous:
     def __init__(self, cluster: Cluster, name: str, seconds: float) -> None:
         self._cluster, self._name = cluster, name
-        self._seconds = min(seconds, _MOST_SECONDS_TO_MEET)
+        self._seconds = min(seconds, MOST_SECONDS_TO_MEET)
         self._place = f"{cluster.host}:{cluster.port}"
         self._handler: DynamicRendezvousHandler | None = None
         self._server = self._serve()
@@ -63,34 +63,41 @@ class Rendezvous:
 
     def next_round(self, ranks: int, signals: Signals) -> Peers:
         """In a thread, so that signals are seen even while a link is cut."""
-        end, found, problem = time.monotonic() + self._seconds, Future[Peers](), [""]
+        found = Future[Peers]()
 
         def meet() -> None:
-            while time.monotonic() < end:
-                try:
-                    return found.set_result(self._meet(ranks, end - time.monotonic()))
-                except JobOver as error:
-                    return found.set_exception(error)
-                except rendezvous.RendezvousTimeoutError:
-                    return None
-                except (OSError, RuntimeError, rendezvous.RendezvousError) as error:
-                    problem[0] = f" The last error was: {error}"
-                    self.forget()
-                    time.sleep(1)
+            try:
+                found.set_result(self._keep_trying(ranks))
+            except Exception as error:
+                found.set_exception(error)
 
         threading.Thread(target=meet, name="oarlock-rendezvous", daemon=True).start()
         while not wait([found], 0.1).done:
             if signals.first:
                 raise Stopped(signals.first)
-            if time.monotonic() > end + 2:
-                raise OarlockError(
-                    f"After {self._seconds:g} s, this host has not met the {self._cluster.least} "
-                    f"that the job needs, at {self._place}. All must reach that port, and have "
-                    f"the same --nnodes and the same name for --out.{problem[0]}"
-                )
         return found.result()
 
-    def _meet(self, ranks: int, seconds: float) -> Peers:
+    def _keep_trying(self, ranks: int) -> Peers:
+        """A spare waits for as long as the rendezvous answers."""
+        end, problem = time.monotonic() + self._seconds, ""
+        while time.monotonic() < end:
+            try:
+                return self._meet(ranks)
+            except rendezvous.RendezvousTimeoutError:
+                break
+            except (OSError, RuntimeError, rendezvous.RendezvousError) as error:
+                if isinstance(error, rendezvous.RendezvousConnectionError):
+                    end = time.monotonic() + self._seconds
+                problem = f" The last error was: {error}"
+                self.forget()
+                time.sleep(1)
+        raise OarlockError(
+            f"After {self._seconds:g} s, this host has not met the {self._cluster.least} that the "
+            f"job needs, at {self._place}. All must reach that port, and have the same --nnodes "
+            f"and the same name for --out.{problem}"
+        )
+
+    def _meet(self, ranks: int) -> Peers:
         cluster = self._cluster
         if self._handler is None:
             # PyTorch would fill the screen with each failure to connect.
@@ -104,7 +111,7 @@ class Rendezvous:
                 cluster.least,
                 cluster.most,
                 socket.gethostname(),
-                RendezvousTimeout(join=timedelta(seconds=max(seconds, 1)), last_call=_LAST_CALL),
+                RendezvousTimeout(join=timedelta(seconds=self._seconds), last_call=_LAST_CALL),
             )
         handler = self._handler
         try:

@@ -67,7 +67,11 @@ def submit(arguments: Sequence[str], options: str, out: Path) -> str:
         raise InputError(f"--slurm: the job was refused.\n{done.stderr.strip()}")
     is_ours = not any(word.startswith(("--output", "-o")) for word in given)
     where = f" Its output goes to {log}" if is_ours else ""
-    return f"{done.stderr}Submitted job {done.stdout.strip().partition(';')[0]}.{where}"
+    has_cores = any(word.startswith(("--cpus-per", "-c", "--exclusive")) for word in given)
+    advice = (
+        "" if has_cores else "\nWithout cpus-per-task or exclusive, a node may give it one core."
+    )
+    return f"{done.stderr}Submitted job {done.stdout.strip().partition(';')[0]}.{where}{advice}"
 
 
 def _lacks_dashes(word: str, before: list[str]) -> bool:

@@ -16,6 +16,7 @@ from pathlib import Path
 from oarlock import launchers
 from oarlock.errors import InputError, OarlockError, Stopped, listing
 from oarlock.launch.host_file import Host
+from oarlock.launch.options import MOST_SECONDS_TO_MEET
 from oarlock.launch.relay import LOST, SECONDS_OF_SILENCE
 from oarlock.launch.signals import Signals
 
@@ -52,13 +53,23 @@ class Fleet:
     def run(self) -> int:
         with Signals() as signals:
             try:
-                while (status := self._attend(self._first_host(signals), signals)) is None:
+                first = self._first_host(signals)
+                while (status := self._attend(first, signals)) is None:
                     _say("The host at which the others met is lost. They will meet at another.")
                     self._close()
                     _sleep(SECONDS_OF_SILENCE, signals)  # Until its own ranks have given up.
+                    first = self._wait_for_hosts(signals)
                 return status
             finally:
                 self._close()
+
+    def _wait_for_hosts(self, signals: Signals) -> Host:
+        end = time.monotonic() + MOST_SECONDS_TO_MEET
+        while time.monotonic() < end:
+            with contextlib.suppress(OarlockError):
+                return self._first_host(signals)
+            _sleep(_SECONDS_BETWEEN_TRIES, signals)
+        return self._first_host(signals)
 
     def _first_host(self, signals: Signals) -> Host:
         """A host that cannot be reached, or has no Oarlock, shows before anything starts."""
@@ -120,7 +131,8 @@ class Fleet:
                     return None
                 self._follow()
                 return 128 + signals.first if signals.first and status > 128 else status
-            if 2 in statuses.values():  # Bad input there, which the others may never hear of.
+            # The others may never hear of bad input on a host.
+            if len(self._hosts) - list(statuses.values()).count(2) < self._least:
                 self._follow()
                 return 2
             for host in () if signals.first else self._hosts:

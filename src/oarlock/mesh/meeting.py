@@ -79,7 +79,8 @@ def _store_on_network(rank: int, size: int, patience: timedelta) -> dist.Store:
             "They say where the ranks meet: a host that has rank 0, and a free port there."
         )
     host, port = given["MASTER_ADDR"], int(given["MASTER_PORT"])
-    is_local = given.get("LOCAL_WORLD_SIZE") == str(size)
+    # Not by "localhost", which some operators give to the first of many pods.
+    is_local = int(given.get("LOCAL_WORLD_SIZE") or size * (host == _LOOPBACK[0])) == size
     if is_local and "GLOO_SOCKET_IFNAME" not in given:
         stay_on_loopback()
     is_served = launchers.ROUND in given or given.get("TORCHELASTIC_USE_AGENT_STORE") == "True"

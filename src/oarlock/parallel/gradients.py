@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator, Mapping
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -92,8 +93,10 @@ class Gradients:
     def close(self) -> None:
         for replicas in self._sums:
             replicas.close()
-        if self._usage:
-            self._usage.wait()
+        # After an error it may never end, and its own would hide that one.
+        with contextlib.suppress(RuntimeError):
+            if self._usage:
+                self._usage.wait(timedelta(seconds=5))
 
     @contextlib.contextmanager
     def training_pass(self, is_first: bool, is_last: bool) -> Iterator[None]:

@@ -23,6 +23,8 @@ _MARK = "# The resolved settings of an Oarlock run.\n"
 _OUTPUT = re.compile(r"([\w-]*)-(\d{8,})\.(txt|png)")
 # The processes of a killed job hold its lock until all have ended, which may take 5 seconds.
 _LOCK_PATIENCE = 6
+# A network file system keeps the lock of a host that is lost, for about 90 seconds.
+_LEASE = 180
 
 
 @dataclass(frozen=True)
@@ -74,13 +76,13 @@ class RunFolder:
         return self.holds_a_run() and self.progress().location == location
 
     @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
+    def claimed(self, is_restart: bool = False) -> Iterator[None]:
         """Locks the folder. If no run begins in it, it is left as it was found."""
         created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         lock = FileLock(self._lock)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=_LOCK_PATIENCE)
+            lock.acquire(timeout=_LEASE if is_restart else _LOCK_PATIENCE)
         except Timeout:
             raise InputError(
                 f"{self.path} is in use by another job. Wait for it, or choose another --out."

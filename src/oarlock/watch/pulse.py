@@ -24,6 +24,7 @@ class Pulse:
         """On the host's clock, since this process began the run. The present phase is not in it."""
         self.device_seconds = 0.0
         """What the passes took on an accelerator."""
+        self._mark: torch.Event | None = None
         self._timed: collections.deque[list[torch.Event]] = collections.deque()
 
     def enter(self, phase: Phase, is_patient: bool = True) -> None:
@@ -39,6 +40,19 @@ class Pulse:
             yield
         finally:
             self.enter(*before)
+
+    def mark(self, device: torch.device) -> None:
+        """After the step's last collective."""
+        if device.type != "cpu":
+            mark = torch.Event(device)
+            mark.record()
+            self._mark = mark
+
+    def is_device_behind(self) -> bool:
+        """If it stays so, the device waits for other ranks, wherever the host has got to."""
+        with contextlib.suppress(RuntimeError):  # The loop will get that error too.
+            return self._mark is not None and not self._mark.query()
+        return False
 
     @contextlib.contextmanager
     def timing(self, device: torch.device) -> Iterator[None]:

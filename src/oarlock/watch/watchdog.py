@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable
 from types import FrameType
 
+import torch
+
 from oarlock import compat, launchers
 from oarlock.errors import OarlockError
 from oarlock.mesh import Mesh
@@ -32,7 +34,7 @@ class Watchdog:
         self, pulse: Pulse, mesh: Mesh, timeout: Timeout, on_verdict: Callable[[str], None]
     ) -> None:
         self._pulse, self._rank, self._size = pulse, mesh.rank, mesh.size
-        self._on_verdict, self._loop = on_verdict, threading.get_ident()
+        self._on_verdict, self._loop, self._device = on_verdict, threading.get_ident(), mesh.device
         self._status = Status(
             socket.gethostname(), mesh.place["pipeline"], timeout.start, timeout.step
         )
@@ -64,6 +66,7 @@ class Watchdog:
         """With the rank's error, if it has one. Only the first call counts."""
         if self._is_closed.is_set():
             return
+        self._status.step, self._status.phase = self._pulse.step, self._pulse.phase
         self._status.ending = ending
         self._is_closed.set()
         self._is_due.set()
@@ -86,6 +89,8 @@ class Watchdog:
         return is_free
 
     def _observe(self) -> None:
+        if self._device.type != "cpu":  # Or this thread would open the first device too.
+            torch.accelerator.set_device_index(self._device)
         clock, seconds = Clock(), 0.0
         interval = SECONDS_BETWEEN_SAMPLES if self._size > 1 else self._period
         while not self._is_closed.wait(interval):
@@ -113,7 +118,7 @@ class Watchdog:
             pulse.phase,
             is_patient or is_held,
         )
-        status.is_waiting = stacks.is_waiting(frame)
+        status.is_waiting = stacks.is_waiting(frame) or (is_stalled and pulse.is_device_behind())
         is_suspect = status.stalled > min(status.step_timeout, status.start_timeout) / 4
         status.stack = stacks.stack_text(frame) if is_suspect else ""
         status.memory, status.tick = resident_bytes(), status.tick + 1
