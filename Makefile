@@ -10,7 +10,7 @@ TINYSTORIES ?=
 C4 ?=
 GRAPHS ?=
 
-.PHONY: demo test test-long lint matrix recipes stories pretrained finetune stargraph endings graphs chaos cluster benchmark deepspeed
+.PHONY: demo test test-long lint matrix recipes stories pretrained finetune stargraph endings graphs plan chaos cluster benchmark deepspeed
 
 demo: .venv/installed
 	$(BIN)/oarlock train lm --out runs/demo --overwrite
@@ -51,6 +51,9 @@ endings: .venv/installed-dev
 
 graphs: .venv/installed-dev
 	$(BIN)/python -m acceptance.graphs "$(GRAPHS)"
+
+plan: .venv/installed
+	$(BIN)/python -m acceptance.plan
 
 chaos: .venv/installed-dev
 	$(BIN)/python -m acceptance.chaos

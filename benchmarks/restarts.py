@@ -43,7 +43,7 @@ class Job:
 
     def ranks(self):
         children = psutil.Process(self.process.pid).children()
-        return [child for child in children if "oarlock-reaper" not in child.cmdline()]
+        return [child for child in children if child.name() != "sh"]
 
 
 def steps_per_second(folder, given, generator, kills):

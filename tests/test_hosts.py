@@ -28,7 +28,7 @@ def assert_as_one_process(*overrides):
 
 def agent(port, hosts, *more):
     flags = f"--nnodes={hosts}", f"--rendezvous=127.0.0.1:{port}"
-    return Command("train", "run.yaml", "precision=fp64", *flags, *more)
+    return Command("train", "run.yaml", "precision=fp64", "runtime.threads=1", *flags, *more)
 
 
 def test_hosts_with_different_numbers_of_ranks_restart_together():
@@ -77,7 +77,7 @@ def test_a_host_joins_leaves_and_is_lost():
 def test_a_newcomer_that_differs_leaves_and_the_job_goes_on():
     write("run.yaml")
     port, more = free_port(), ("task.type=support.faulty:slow", "task.seconds=0.1", "steps=100000")
-    first = agent(port, "1:2", *more)
+    agent(port, "1:2", *more)
     wait_until(lambda: events(OUT, "start"))
     odd = agent(port, "1:2", *more, "seed=1").wait()
     assert odd.status == 2

@@ -89,7 +89,9 @@ def test_one_ranks_failure_ends_the_job_and_is_shown_once(how, message):
 
 
 def endless(*arguments):
-    job = Command("train", write("run.yaml"), "steps=1000000", "--nproc", 2, *arguments)
+    job = Command(
+        "train", write("run.yaml"), "steps=1000000", "log.origin=false", "--nproc", 2, *arguments
+    )
     wait_until(lambda: "step 2/" in job.stdout)
     return job, psutil.Process(job.pid).children(recursive=True)
 

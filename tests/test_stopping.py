@@ -46,7 +46,7 @@ def test_a_signal_to_one_rank_saves_that_step_and_it_resumes_exactly(number, lay
 
 
 def endless(*arguments):
-    job = Command("train", write("run.yaml"), "steps=1000000", *arguments)
+    job = Command("train", write("run.yaml"), "steps=1000000", "log.origin=false", *arguments)
     wait_until(lambda: "step 2/" in job.stdout)
     return job, psutil.Process(job.pid).children(recursive=True)
 

@@ -20,7 +20,7 @@ foreach_norm = torch._foreach_norm
 foreach_copy_ = torch._foreach_copy_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_multiply_ = torch._foreach_mul_
-OPERATOR_FILE = "torch/_ops.py"
+DISPATCHER_FILES = ("torch/_ops.py", "torch/_library/autograd.py")
 COMPILER_FILES = ("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py")
 
 

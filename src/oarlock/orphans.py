@@ -7,6 +7,8 @@ import signal
 import sys
 import threading
 
+_SECONDS_OF_GRACE = 60
+
 
 def end_with_process(parent: int) -> bool:
     """Whether the system will see to it, which Linux does for a direct child."""
@@ -36,13 +38,11 @@ def leave_stopping_to_parent() -> None:
     """A scheduler signals every process, but a rank needs its workers until it has saved."""
     for number in (signal.SIGINT, signal.SIGUSR1):
         signal.signal(number, lambda number, frame: None)
-    if sys.platform != "linux":
-        return
 
-    def obey_only_parent() -> None:
-        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
-            pass
-        os._exit(0)
+    def end_later(number: int, frame: object) -> None:
+        # Not never, because that is also how a parent ends a worker that it has lost track of.
+        timer = threading.Timer(_SECONDS_OF_GRACE, os._exit, [0])
+        timer.daemon = True
+        timer.start()
 
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    threading.Thread(target=obey_only_parent, daemon=True).start()
+    signal.signal(signal.SIGTERM, end_later)

@@ -119,7 +119,9 @@ def reference_loop(
 
 def _trace_here(settings, overrides, out, last_step):
     trace = Trace()
-    for step in oarlock.train(None, "runtime.device=cpu", *overrides, out=out, **settings):
+    for step in oarlock.train(
+        None, "runtime.device=cpu", "log.origin=false", *overrides, out=out, **settings
+    ):
         weights = step.weights()
         names = {
             n: first for n, first in step._trainer.model.state.names.items() if first in weights

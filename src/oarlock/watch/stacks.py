@@ -33,7 +33,7 @@ def _waits_at(file: str, line: int) -> bool:
 
 def is_waiting(frame: FrameType | None) -> bool:
     """Whether it waits for other ranks. A wait for a thread or a data worker is its own work."""
-    if frame is not None and frame.f_code.co_filename.endswith(compat.OPERATOR_FILE):
+    while frame is not None and frame.f_code.co_filename.endswith(compat.DISPATCHER_FILES):
         frame = frame.f_back
     if (
         frame is None
