@@ -44,7 +44,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return _run(_without_local_rank(sys.argv[1:] if arguments is None else arguments))
     except OarlockError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        from oarlock.tracking.terminal import printable
+
+        print(printable(f"Error: {error}"), file=sys.stderr)
         return error.exit_status
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

@@ -1,5 +1,6 @@
 """Keeps a run going on this host: restarts its ranks, and regroups them as hosts come and go."""
 
+import contextlib
 import functools
 import os
 import sys
@@ -45,7 +46,12 @@ class Agent:
             launchers.JOB: os.environ.get(launchers.JOB) or uuid.uuid4().hex,
             launchers.STARTED: str(launchers.start_time()),
         }
-        self._failures, self._saved = 0, folder.progress().saved
+        self._failures, self._saved = 0, self._saved_step()
+
+    def _saved_step(self) -> int | None:
+        with contextlib.suppress(OSError):  # The ranks will say what is wrong with the folder.
+            return self._folder.progress().saved
+        return None
 
     def run(self) -> None:
         with Signals() as self._signals:
@@ -95,7 +101,7 @@ class Agent:
             own: Failure | None = Failure.of(error, 0)
         else:
             own = self._run_ranks(settings, mine, variables, peers)
-        saved = self._folder.progress().saved
+        saved = self._saved_step()
         self._failures, self._saved = self._failures if saved == self._saved else 0, saved
         may_restart, is_leaving = self._failures < self._restarts, bool(self._signals.first)
         peers.tell(has_ended=True, failure=own, may_restart=may_restart, is_leaving=is_leaving)
