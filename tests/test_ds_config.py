@@ -134,6 +134,7 @@ def test_auto_leaves_the_settings_as_they_are():
     expected = [0, 0, 0.25, 0.25 * math.log2(3), 0.5, 0.5, 5 / 12, 4 / 12, 3 / 12, 2 / 12]
     assert [rates.at(step, {})["lr"] for step in range(1, 11)] == pytest.approx(expected)
     assert load(AUTO, "precision=fp16").loss_scale.initial == 4096
+    assert load(AUTO, "schedule.warmup=2").schedule.arguments["warmup_num_steps"] == 2
 
 
 def test_clipping_is_on_by_default_as_in_deepspeed():

@@ -116,6 +116,24 @@ def test_the_share_of_the_peak_agrees_with_arithmetic(name, ranks, overrides):
     assert record["peak_flops_share"] == pytest.approx(record["flops_per_second"] / ranks / 1e9)
 
 
+def test_counting_leaves_nothing_in_a_cache_outside_the_model():
+    table = functools.cache(lambda size: torch.arange(size).sin())
+
+    class Cached(nn.Linear):
+        def forward(self, inputs):
+            return super().forward(inputs + table(5).to(inputs.device))
+
+    found = traced(regression_settings(model=lambda: Cached(5, 2)), "log.peak_flops=1e9")
+    assert flops_per_sample(found.records[-1]) == pytest.approx(2 * 2 * 5 * 2)
+
+
+def test_gradient_statistics_are_taken_before_the_optimizer_writes_over_them():
+    nesterov = {"type": "sgd", "lr": 0.1, "momentum": 0.9, "nesterov": True, "foreach": True}
+    settings = regression_settings(model=lambda: nn.Sequential(nn.Linear(5, 2)), optimizer=nesterov)
+    record = traced(settings, "log.statistics=['0']").records[-1]
+    assert record["gradients/0/norm"] == pytest.approx(record["grad_norm"])
+
+
 def test_a_model_that_cannot_be_counted_says_so_and_its_task_can_count():
     def counting(output, batch):
         return {"loss": squared_error(output, batch), "flops": oarlock.Sum(100 * len(output))}

@@ -20,6 +20,7 @@ KEPT = ["conf/run.yaml", "data/loader.py", "local.py", "net.py", "tools/keep.yam
 LEFT_OUT = [
     *(".env", "prod.env", "credentials.json", "notes.txt", "data/train.json", "corpus/a.yaml"),
     *("scratch/try.py", "tools/old.yaml", "env/lib/thing.py", ".hidden/a.py", "ignored.py"),
+    "secrets/cloud.json",
 ]
 
 
@@ -57,11 +58,14 @@ def zipped(start):
 def test_each_start_records_its_code_and_no_key(monkeypatch):
     project(monkeypatch)
     git("init", "--quiet", "--initial-branch=trunk")
-    git("add", "--force", "net.py", ".env")
+    Path("picture.bin").write_bytes(b"\0a")
+    git("add", "--force", "net.py", ".env", "secrets", "picture.bin")
     git("commit", "--quiet", "--message=Begin")
     train()
     write("net.py", Path("net.py").read_text() + f"# changed, with {KEY}\n")
     write(".env", "OTHER=private too")
+    write("secrets/cloud.json", "private too")
+    Path("picture.bin").write_bytes(b"\0b")
     train("steps=5")
     first, second = sorted(Path("runs/run/origin").iterdir())
     before, after = (json.loads((start / "origin.json").read_text()) for start in (first, second))

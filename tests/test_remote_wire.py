@@ -17,9 +17,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
+from support.files import write
 
 from oarlock import InputError
 from oarlock.data.remote import wire
+from oarlock.data.remote.identity import Identity
+from oarlock.settings import load_settings
 
 
 class Pair(NamedTuple):
@@ -201,3 +204,10 @@ def test_only_containers_are_made_and_no_package_is_imported(node, message, monk
     with pytest.raises((ValueError, InputError), match=message):
         wire.Loading([memoryview(len(text).to_bytes(8, "little") + text + bytes(8))]).next()
     assert "colorsys" not in sys.modules
+
+
+def test_a_module_from_which_only_a_constant_is_taken_is_compared_too():
+    write("only_constants.py", "LENGTH = 3\n")
+    write("uses_them.py", "from only_constants import LENGTH\n\ndef data():\n    return [LENGTH]\n")
+    settings = load_settings(write("run.yaml"), ["data.train.type=uses_them.py:data"])
+    assert "The module only_constants" in Identity.of(settings).code

@@ -69,6 +69,12 @@ def _refuse_keys(settings: Settings) -> None:
         for name, secret in keys.items():
             if (name == "WANDB_API_KEY" or key == "log.trackers") and secret in str(value):
                 raise InputError(f"{key} holds the value of {name}. {advice} itself.")
+            if secret in str(value):
+                log.warning(
+                    "%s holds the value of %s, which so goes into config.yaml and the checkpoints. "
+                    "Have your code read it from the environment.",
+                    *(key, name),
+                )
 
 
 def _check_block(key: str, block: Block) -> list[str]:

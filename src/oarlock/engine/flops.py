@@ -1,6 +1,9 @@
 """How much of the devices' peak speed a run uses."""
 
 import math
+import multiprocessing
+import os
+from multiprocessing.connection import wait
 from typing import Any
 
 import torch
@@ -9,13 +12,20 @@ from torch import Tensor, nn
 from oarlock import compat
 from oarlock.data.transfer import to_device
 from oarlock.engine.inputs import Inputs
+from oarlock.orphans import end_with_parent
 from oarlock.random.context import Context
 from oarlock.random.places import Places
 from oarlock.random.scope import Scope
 from oarlock.settings import Settings
+from oarlock.settings.registry import explain
 from oarlock.tracking.peaks import peak_flops
 
 _META = torch.device("meta")
+_MOST_SECONDS = 120
+
+
+class Uncounted(Exception):
+    pass
 
 
 def peak_of(settings: Settings, device: torch.device) -> float | None:
@@ -31,7 +41,35 @@ def _added_product(_sum: Any, left: Any, right: Any, **_: Any) -> int:
 
 
 def count_flops(twin: nn.Module, batch: Any, samples: int, dtype: torch.dtype) -> int:
-    """Those of products, convolutions and attention, in a forward and a backward pass."""
+    """Those of products, convolutions and attention, in a forward and a backward pass.
+
+    In a fork, because a cache that the model fills outside itself would keep meta tensors.
+    """
+    context = multiprocessing.get_context("fork")
+    reader, writer = context.Pipe(duplex=False)
+
+    def count() -> None:
+        end_with_parent()
+        try:
+            with torch.autograd.set_multithreading_enabled(False):
+                writer.send(_count(twin, batch, samples, dtype))
+        except Exception as error:  # It reads values, which the meta device does not have.
+            writer.send(explain(error))
+        os._exit(0)
+
+    process = context.Process(target=count)
+    with reader, writer:
+        process.start()
+        is_done = reader in wait([reader, process.sentinel], _MOST_SECONDS)
+        answer = reader.recv() if is_done else "it gave no result"
+    process.kill()
+    process.join()
+    if isinstance(answer, str):
+        raise Uncounted(answer)
+    return answer
+
+
+def _count(twin: nn.Module, batch: Any, samples: int, dtype: torch.dtype) -> int:
     from torch.utils.flop_counter import FlopCounterMode
 
     scope = Scope(nn.Module(), [], _META, Places())

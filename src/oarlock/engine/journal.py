@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from oarlock.engine import caveats
-from oarlock.engine.flops import count_flops, peak_of
+from oarlock.engine.flops import Uncounted, count_flops, peak_of
 from oarlock.engine.statistics import Moments, Statistics
 from oarlock.engine.task import PHASES, RECORD_KEYS, as_metric
 from oarlock.engine.trainer import Trainer
@@ -17,7 +17,6 @@ from oarlock.metrics.objects import is_metric_object
 from oarlock.metrics.totals import Share
 from oarlock.metrics.values import Mean, Sum
 from oarlock.optim.optimizer import Update
-from oarlock.settings.registry import explain
 from oarlock.tracking.memory import peak_memory
 from oarlock.tracking.recorder import Message, Recorder
 from oarlock.watch.pulse import Phase, Pulse
@@ -87,6 +86,10 @@ class Journal:
     def begin_step(self, number: int) -> None:
         """Before its batch is fetched."""
         self._recorder.begin_step()
+        trainer = self._trainer
+        is_logged = number % trainer.settings.log.every == 0 or number == trainer.steps
+        if self._statistics:
+            trainer.optimizer.before_step = self._statistics.note_gradients if is_logged else None
         if profiler := self._recorder.profiler:
             if profiler.begins_at(number):
                 with self.clock_stopped("body"):
@@ -213,8 +216,8 @@ class Journal:
             try:
                 count = count_flops(twin, first_batch, samples, model.dtype)
                 self._flops_per_sample = count / samples
-            except Exception as error:  # It reads values, which the meta device does not have.
-                self._why_uncounted = explain(error)
+            except (Uncounted, OSError) as error:
+                self._why_uncounted = str(error)
 
     def _speed(self, flops: float | None, seconds: float) -> dict[str, float]:
         if self._peak is None:

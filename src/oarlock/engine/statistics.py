@@ -1,7 +1,7 @@
 """The size and spread of chosen modules' weights and gradients, on any layout."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -38,6 +38,7 @@ def _joined(parts: Sequence[tuple[float, ...]]) -> tuple[float, ...]:
 class Statistics:
     def __init__(self, wanted: list[str], model: Model, mesh: Mesh) -> None:
         self._model = model
+        self._gradients: dict[str, Tensor] = {}
         members: dict[str, dict[str, None]] = {}
         for alias, name in model.state.names.items():
             parts = alias.split(".")
@@ -54,22 +55,26 @@ class Statistics:
         earlier = mesh.gather(places)[: mesh.rank]
         self._mine = [n for n, at in places.items() if all(t.get(n) != at for t in earlier)]
 
+    def note_gradients(self) -> None:
+        # A table's gradient has only the rows that were used. The others are zero.
+        rows, parameters = self._model.tables.rows, self._model.parameters
+        self._gradients = self._on_device(
+            {n: rows[n].gradient if n in rows else parameters[n].grad for n in self._mine}
+        )
+
     @torch.no_grad()
+    def _on_device(self, tensors: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
+        return {name: _moments(compat.local(t)) for name, t in tensors.items() if t is not None}
+
     def measure(self) -> Moments:
-        """This rank's part. It waits for each device once."""
-        model = self._model
-        model.gradients.release()
+        """This rank's part, with the gradients last noted. It waits for each device once."""
+        self._model.gradients.release()
+        weights = {name: compat.local(self._model.parameters[name]) for name in self._mine}
+        counts = {name: w.numel() * (2 if w.is_complex() else 1) for name, w in weights.items()}
         found: dict[torch.device, dict[tuple[str, str], Tensor]] = {}
-        counts = {}
-        for name in self._mine:
-            weight, rows = compat.local(model.parameters[name]), model.tables.rows.get(name)
-            # A table's gradient has only the rows that were used. The others are zero.
-            gradient = rows.gradient if rows else model.parameters[name].grad
-            counts[name] = weight.numel() * (2 if weight.is_complex() else 1)
-            for kind, tensor in (("weights", weight), ("gradients", gradient)):
-                if tensor is not None:
-                    moments = _moments(compat.local(tensor))
-                    found.setdefault(moments.device, {})[kind, name] = moments
+        for kind, some in (("weights", self._on_device(weights)), ("gradients", self._gradients)):
+            for name, moments in some.items():
+                found.setdefault(moments.device, {})[kind, name] = moments
         read = {
             key: (counts[key[1]], *values)
             for some in found.values()

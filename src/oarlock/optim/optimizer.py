@@ -1,7 +1,7 @@
 """Creates the optimizer, and turns summed gradients into one update."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -108,6 +108,8 @@ class Optimizer:
         if settings.data.validation is None and any(r.needs_validation for r in self._rates):
             raise InputError("schedule: ReduceLROnPlateau needs data.validation.")
         self.scale = loss_scale(settings, mesh.device)
+        self.before_step: Callable[[], None] | None = None
+        """It sees the clipped gradients, which some optimizers then write over."""
         self.gate = Gate(settings.guard, mesh.device)
         self.validation_losses: dict[int, float] = {}
         self._by_copies: dict[int, list[nn.Parameter]] = {}
@@ -195,6 +197,8 @@ class Optimizer:
         skipped = self.gate.skips(step, norm)
         for options, rates in zip(self.inner.param_groups, self._rates, strict=False):
             options.update(rates.at(step, self.validation_losses))
+        if self.before_step:
+            self.before_step()
         self._step(skipped)
         if self.tables and not skipped.item():
             for table in self.tables.values():

@@ -5,14 +5,17 @@ import re
 from datetime import UTC, datetime
 from typing import Any
 
+from oarlock.tracking.secrets import redacted
+
 # Other tokens and keys, such as `eos_token` and `text_key`, are about the data.
 _NAMED_SECRET = (
     r"(?:(?<![\w-])token|(?:hf|hub|auth|access|api|session|bearer)[_-]?token"
-    r"|(?:api|access|secret|private)[_-]?key|secret|password|passwd|credentials?)"
+    r"|(?:api|access|secret|private|openai|wandb)[_-]?key|secret|password|passwd|credentials?|authorization)"
 )
 _SECRET_KEY = re.compile(rf"{_NAMED_SECRET}$", re.IGNORECASE)
 _SECRET_VALUE = re.compile(
-    rf"(://)[^/@\s]+(?=@)|((?:{_NAMED_SECRET}|-token|signature|\bsig)[\"']?(?:=|: ))[^\s&,}}]+",
+    rf"(://)[^/@\s]+(?=@)|((?:{_NAMED_SECRET}|-token|signature|\bsig)[\"']?(?:=|: )"
+    rf"|--(?:[\w-]*?{_NAMED_SECRET}|token)\s+(?!-)|\bBearer )(?:Bearer )?[^\s&,}}]+",
     re.IGNORECASE,
 )
 HIDDEN = "(hidden)"
@@ -20,7 +23,9 @@ HIDDEN = "(hidden)"
 
 def without_secrets(text: str, key: str = "") -> str:
     """Reports are passed around. Settings may have taken a key from the environment."""
-    return HIDDEN if _SECRET_KEY.search(key) else _SECRET_VALUE.sub(rf"\1\2{HIDDEN}", text)
+    if _SECRET_KEY.search(key):
+        return HIDDEN
+    return _SECRET_VALUE.sub(rf"\1\2{HIDDEN}", redacted(text))
 
 
 def number(value: Any) -> str:

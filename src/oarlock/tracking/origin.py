@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import platform
+import re
 import shlex
 import sys
 import threading
@@ -110,11 +111,14 @@ class Origin:
         if not top or not head:
             self._note(git=None)
             return
-        left_out = [f":(exclude,glob,icase)**/{pattern}" for pattern in PRIVATE]
+        left_out = [f":(exclude,glob,icase)**/{p}{below}" for p in PRIVATE for below in ("", "/**")]
         # Unlike `git diff`, this runs none of the user's drivers, which may decrypt files.
         diff = commands.git(top, "diff-index", "--patch", "HEAD", "--", ".", *left_out)
         commit, branch = os.fsdecode(head).split()
         changed = None if diff is None else bool(diff)
+        # An entry for a binary file would make `git apply` refuse them all.
+        entries = re.split(rb"(?m)^(?=diff --git )", diff or b"")
+        diff = b"".join(entry for entry in entries if not re.search(rb"(?m)^Binary files ", entry))
         found = {"folder": str(top), "commit": commit, "branch": branch, "changed": changed}
         if diff:
             self._write("changes.diff", redacted(diff, self._keys)[: self._most_bytes])

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from torch import profiler
+from torch.autograd import DeviceType
 
 from oarlock.settings.registry import explain
 from oarlock.settings.watching import Profile
@@ -67,7 +68,9 @@ class Profiler:
 
     def _show(self, trace: profiler.profile, path: Path) -> None:
         clock = "self_cpu_time_total" if self._device.type == "cpu" else "self_device_time_total"
-        found = [(getattr(e, clock), e.count, e.key) for e in trace.key_averages()]
+        # A kernel has a row too, with the time that its operator already has.
+        operators = (e for e in trace.key_averages() if e.device_type == DeviceType.CPU)
+        found = [(getattr(e, clock), e.count, e.key) for e in operators]
         found = sorted((entry for entry in found if not entry[2].startswith("step ")), reverse=True)
         total = sum(micros for micros, _, _ in found) or 1
         rows = [

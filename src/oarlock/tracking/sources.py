@@ -38,6 +38,12 @@ def _fits(path: Path, patterns: tuple[str, ...]) -> bool:
     return any(fnmatch.fnmatchcase(path.name.lower(), pattern) for pattern in patterns)
 
 
+def _is_private(path: Path, root: Path) -> bool:
+    """By its name, or that of a folder which is not the project's own or above it."""
+    folders = (folder for folder in path.parents if not root.is_relative_to(folder))
+    return any(_fits(part, PRIVATE) for part in (path, *folders))
+
+
 def _users_files(names: list[Any]) -> list[Path]:
     libraries = sysconfig.get_path("stdlib"), _OARLOCK, Path(torch.__file__).parent
     prefixes = tuple(f"{folder}{os.sep}" for folder in libraries)
@@ -112,8 +118,9 @@ class Sources:
         data = flatten(to_data(settings.data)).values()
         paths = itertools.chain.from_iterable(v if isinstance(v, list) else [v] for v in data)
         self._data = {Path(path) for path in paths if isinstance(path, str)}
-        given = [word for word in sys.argv[1:] if word.endswith(_SETTINGS)]
-        self._named = [p for p in _users_files([*code, *given]) if p not in self._data]
+        given = [Path(word) for word in sys.argv[1:] if word.endswith(_SETTINGS)]
+        given = [path for path in given if not _is_private(path.absolute(), here)]
+        self._named = [p for p in _users_files([*code, *map(str, given)]) if p not in self._data]
         self._imported = _users_files([_file_of(module) for module in list(sys.modules.values())])
         bases = {base for block in blocks for base in block.bases.values() if base != here}
         folders = [path.parent for path in self._named]
@@ -173,4 +180,4 @@ class Sources:
                 return False
             if path.stat().st_size > _MOST_SETTINGS_BYTES:
                 return False
-        return path.is_file() and not _fits(path, PRIVATE) and not self._ignored.has(path)
+        return path.is_file() and not _is_private(path, self.root) and not self._ignored.has(path)

@@ -1,7 +1,9 @@
 """All that decides the samples, but for the files: what a trainer and a reader must agree on."""
 
+import ast
 import functools
 import hashlib
+import importlib.util
 import inspect
 import json
 import os
@@ -127,12 +129,22 @@ def _with_their_imports(named: list[ModuleType]) -> list[ModuleType]:
         return not any(file.is_relative_to(folder) for folder in libraries)
 
     for module in found:  # It grows meanwhile.
-        for item in list(vars(module).values()) if is_own(module) else ():
+        items = [*vars(module).values(), *_imported_from(module)] if is_own(module) else []
+        for item in items:
             is_code = inspect.isclass(item) or inspect.isfunction(item)
             used = sys.modules.get(item.__module__) if is_code else item
             if isinstance(used, ModuleType) and used not in found and is_own(used):
                 found.append(used)
     return found
+
+
+def _imported_from(module: ModuleType) -> Iterator[ModuleType | None]:
+    """A constant does not say which module it came from, but the source does."""
+    file = _source_of(module)
+    for node in ast.parse(file.read_bytes()).body if file else ():
+        if isinstance(node, ast.ImportFrom):
+            name = "." * node.level + (node.module or "")
+            yield sys.modules.get(importlib.util.resolve_name(name, module.__package__))
 
 
 def _source_of(module: ModuleType | None) -> Path | None:

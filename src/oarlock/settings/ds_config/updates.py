@@ -75,7 +75,8 @@ def scheduler(sheet: Sheet) -> None:
         hint = suggest(name, keys.SCHEDULERS)
         raise InputError(f"ds_config.scheduler.type: '{name}' is not a scheduler. {hint}")
     peak, default = keys.SCHEDULERS.get(name, (None, None))
-    if given.get("warmup_num_steps") == AUTO:
+    used = ["warmup"] if given.get("warmup_num_steps") == AUTO else []
+    if used:
         has_warmup = str(sheet.now("schedule.type")).startswith("warmup_")
         warmup = sheet.now("schedule.warmup")
         given["warmup_num_steps"] = 0.05 * has_warmup if warmup is None else warmup
@@ -83,7 +84,7 @@ def scheduler(sheet: Sheet) -> None:
     sheet.layers.tree["schedule"] = {
         key: value
         for key, value in earlier.items()
-        if sheet.gives_way(f"schedule.{key}", "scheduler.type")
+        if key not in used and sheet.gives_way(f"schedule.{key}", "scheduler.type")
     }
     module = "oarlock.optim.ds_rates" if is_own else "torch.optim.lr_scheduler"
     sheet.set("schedule.type", f"{module}:{name}", "scheduler.type")
