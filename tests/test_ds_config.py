@@ -258,6 +258,7 @@ def test_a_batch_for_each_rank_survives_a_resume_and_is_in_the_saved_settings():
     write("ds.json", json.dumps(config))
     write("run.yaml", RUN + "ds_config: ds.json")
     shown = command("train", "run.yaml", "steps=3", "--nproc", "2").stdout
+    assert "origin" not in shown
     for part in ("batch.size=12", "2 ranks (shard 2)", "Unused: zero_optimization.overlap_comm"):
         assert shown.count(part) == 1
     assert "batch.size stays 12" in command("train", "run.yaml", "steps=6").stdout

@@ -49,7 +49,7 @@ def _die_at_call(number, out):
 
     def deadly(function):
         def call(*args, **kwargs):
-            if threading.current_thread() is not threading.main_thread():
+            if threading.current_thread().name == "oarlock-save":
                 calls.append(function)
                 if len(calls) == number:
                     os.kill(os.getpid(), signal.SIGKILL)
@@ -59,7 +59,9 @@ def _die_at_call(number, out):
 
     for name in ("mkdir", "fsync", "rename", "replace", "unlink", "rmdir"):
         setattr(os, name, deadly(getattr(os, name)))
-    oarlock.train(None, "checkpoint.keep=1", "runtime.device=cpu", out=out, **SETTINGS).finish()
+    oarlock.train(
+        None, "checkpoint.keep=1", "runtime.device=cpu", "log.origin=false", out=out, **SETTINGS
+    ).finish()
 
 
 def test_killed_at_each_stage_of_a_save():

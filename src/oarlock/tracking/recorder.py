@@ -193,7 +193,7 @@ class FolderRecorder(RankRecorder):
         if self._settings.log.origin:
             try:
                 self._origin = Origin(self._folder, self._settings, done, self._ranks)
-            except OSError as error:
+            except (OSError, ValueError) as error:
                 log.warning("The run's origin is not recorded: %s", error)
         self._trackers.start(done)
         self._terminal.start(done, steps)

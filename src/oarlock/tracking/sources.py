@@ -122,7 +122,7 @@ class Sources:
         given = [path for path in given if not _is_private(path.absolute(), here)]
         self._named = [p for p in _users_files([*code, *map(str, given)]) if p not in self._data]
         self._imported = _users_files([_file_of(module) for module in list(sys.modules.values())])
-        bases = {base for block in blocks for base in block.bases.values() if base != here}
+        bases = {here / base for block in blocks for base in block.bases.values()} - {here}
         folders = [path.parent for path in self._named]
         folders += sorted(base for base in bases if not base.is_relative_to(_OARLOCK))
         self.folders = list(dict.fromkeys([*folders, here]))

@@ -1,6 +1,8 @@
 """Weights & Biases."""
 
+import contextlib
 import html
+import importlib
 import logging
 import os
 import shlex
@@ -40,6 +42,9 @@ class WeightsAndBiases(Tracker):
         mode: Literal["online", "offline"] | None = None,
         system_metrics: bool = False,
     ) -> None:
+        # Now, because wandb's thread would take a module that the loop is still importing.
+        with contextlib.suppress(ImportError):
+            importlib.import_module("PIL.Image")
         self._wandb = import_extra("wandb", "wandb", "This tracker")
         self._given = {"entity": entity, "group": group, "tags": tags, "notes": notes}
         self._given["project"] = project or os.environ.get("WANDB_PROJECT") or "oarlock"
