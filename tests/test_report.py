@@ -238,8 +238,9 @@ def test_keys_stay_out_of_a_page_that_is_passed_around():
     assert "hunter2" not in page.html
     assert all(f"data.{key} {value}" in text_of(page, "settings") for key, value in kept.items())
     assert without_secrets("train a.api_key=hunter2 b=1") == "train a.api_key=(hidden) b=1"
-    words = "--token {0} --db-password {0} --tokens 5 --eos-token x Authorization: Bearer {0}"
+    words = "--token {0} --db-password {0} --tokens 5 --eos-token x --header Bearer {0}"
     assert without_secrets(words.format("hunter2")) == words.format("(hidden)")
+    assert without_secrets("Authorization: Bearer hunter2") == "Authorization: (hidden)"
 
 
 def test_each_start_shows_where_it_came_from_but_not_its_code():

@@ -10,7 +10,8 @@ from oarlock.tracking.secrets import redacted
 # Other tokens and keys, such as `eos_token` and `text_key`, are about the data.
 _NAMED_SECRET = (
     r"(?:(?<![\w-])token|(?:hf|hub|auth|access|api|session|bearer)[_-]?token"
-    r"|(?:api|access|secret|private|openai|wandb)[_-]?key|secret|password|passwd|credentials?|authorization)"
+    r"|(?:api|access|secret|private|openai|wandb)[_-]?key"
+    r"|secret|password|passwd|credentials?|authorization)"
 )
 _SECRET_KEY = re.compile(rf"{_NAMED_SECRET}$", re.IGNORECASE)
 _SECRET_VALUE = re.compile(
