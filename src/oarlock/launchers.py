@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import signal
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,6 +19,8 @@ JOB = "OARLOCK_JOB"
 STARTED = "OARLOCK_STARTED"
 STORE_FILE = "OARLOCK_STORE_FILE"
 """Where all ranks are on one host, the file through which they find each other."""
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 _LEAST_SPECIAL_STEP = 0xFFFFFFF0  # Such as a batch script's, or an interactive shell's.
 _OPEN_MPI = {

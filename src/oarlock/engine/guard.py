@@ -4,7 +4,7 @@ import collections
 import logging
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -39,11 +39,6 @@ class _Readout:
         if self._arrival is not None:
             self._arrival.synchronize()
         return self._figures.tolist()
-
-
-class Rollback(NamedTuple):
-    steps: range
-    """Those to pass over."""
 
 
 class Guard:
@@ -82,7 +77,8 @@ class Guard:
         positions = range(trainer.position - trainer.data.shares.size, trainer.position)
         self._pending.append(_Readout(trainer.finished_steps, positions, update))
 
-    def review(self, up_to_now: bool) -> Rollback | None:
+    def review(self, up_to_now: bool) -> range | None:
+        """The steps to pass over, if the run has to roll back."""
         while len(self._pending) > (0 if up_to_now else self._lag):
             readout = self._pending.popleft()
             loss, norm, skipped, votes = readout.read()
@@ -93,7 +89,7 @@ class Guard:
                 return rollback
         return None
 
-    def _skipped(self, step: int, positions: range, loss: float, norm: float) -> Rollback | None:
+    def _skipped(self, step: int, positions: range, loss: float, norm: float) -> range | None:
         settings, reason = self._settings, self._reason(step, loss, norm)
         bounds, shown = [positions.start, positions.stop], norm if math.isfinite(norm) else None
         self._recorder.event("skipped", step, reason=reason, positions=bounds, grad_norm=shown)
@@ -132,7 +128,7 @@ class Guard:
         is_scaled = self._trainer.settings.precision == "fp16"
         return "overflow" if is_scaled and math.isfinite(loss) else "not finite"
 
-    def _rollback(self, step: int, length: int) -> Rollback:
+    def _rollback(self, step: int, length: int) -> range:
         first_bad = step - min(self.in_a_row, self._settings.most_skipped) + 1
         if self._rollbacks >= self._settings.most_rollbacks:
             raise Diverged(
@@ -143,7 +139,7 @@ class Guard:
         self._rollbacks += 1
         self.decided.update(steps)
         self._rolled_over.update(steps)
-        return Rollback(steps)
+        return steps
 
 
 def _advice(first_bad: int) -> str:

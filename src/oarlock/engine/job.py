@@ -134,7 +134,7 @@ class Job:
         if rollback is not None:
             self._pulse.enter("save")
             self._loading.close()
-            self._parts.roll_back(rollback.steps)
+            self._parts.roll_back(rollback)
             self._open_batches()
             self.journal.start_clock()
         self._parts.record_decisions()

@@ -25,7 +25,6 @@ _WORK = {"data": "loading data", "compute": "its own work", "device": "its devic
 
 def note_failure(folder: RunFolder, step: int, message: str, is_logged: bool) -> None:
     """For whoever learns first how a job has ended: a rank, or their launcher."""
-    message = redacted(message)
     with contextlib.suppress(OSError):
         if folder.holds_a_run():
             folder.note_event("failure", step, message=message)

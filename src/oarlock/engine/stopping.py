@@ -11,7 +11,6 @@ from types import FrameType
 from oarlock import launchers
 from oarlock.errors import Stopped
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _OUT_OF_TIME = -1
 
 
@@ -25,7 +24,8 @@ class Stopper:
     def listening(self) -> Iterator[None]:
         """A signal that the program handles or ignores is left to it."""
         with contextlib.ExitStack() as restore:
-            for number in SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            is_main = threading.current_thread() is threading.main_thread()
+            for number in launchers.STOP_SIGNALS if is_main else ():
                 if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
                     restore.callback(signal.signal, number, signal.signal(number, self._note))
             yield

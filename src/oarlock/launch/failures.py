@@ -8,9 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from oarlock.errors import Disagreement, Diverged, InputError, OarlockError, Stopped
+from oarlock.launchers import STOP_SIGNALS
 from oarlock.tracking.secrets import redacted
-
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
 @dataclass(frozen=True)

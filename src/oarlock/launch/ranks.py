@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from oarlock import launchers
-from oarlock.launch.failures import STOP_SIGNALS, Failure, first_cause
+from oarlock.launch.failures import Failure, first_cause
 from oarlock.orphans import end_with_parent
 from oarlock.watch.judge import Judge
 from oarlock.watch.memory import gibibytes
@@ -213,7 +213,7 @@ def _kills_for_memory() -> int | None:
 
 def _rank(work: Callable[[], Any], variables: dict[str, str], pipe: Connection) -> None:
     os.setpgid(0, 0)
-    for number in (*STOP_SIGNALS, signal.SIGTSTP):  # Until there is something to save.
+    for number in (*launchers.STOP_SIGNALS, signal.SIGTSTP):  # Until there is something to save.
         signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # It writes to the terminal from the background.
     end_with_parent()

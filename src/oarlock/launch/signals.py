@@ -8,7 +8,6 @@ from types import FrameType
 from typing import Self
 
 from oarlock import launchers
-from oarlock.launch.failures import STOP_SIGNALS
 
 
 class Signals:
@@ -21,7 +20,8 @@ class Signals:
         self._restore = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
-        handlers = dict.fromkeys(STOP_SIGNALS, self._note) | {signal.SIGTSTP: self._suspend}
+        handlers = dict.fromkeys(launchers.STOP_SIGNALS, self._note)
+        handlers |= {signal.SIGTSTP: self._suspend}
         for number, handler in handlers.items():
             if signal.getsignal(number) != signal.SIG_IGN:
                 self._restore.callback(signal.signal, number, signal.signal(number, handler))
