@@ -10,7 +10,7 @@ TINYSTORIES ?=
 C4 ?=
 GRAPHS ?=
 
-.PHONY: demo test test-long lint matrix recipes stories pretrained finetune stargraph endings graphs plan chaos cluster benchmark deepspeed
+.PHONY: demo test test-long lint matrix recipes stories pretrained finetune stargraph endings graphs plan chaos cluster bench benchmark deepspeed
 
 demo: .venv/installed
 	$(BIN)/oarlock train lm --out runs/demo --overwrite
@@ -62,8 +62,10 @@ chaos: .venv/installed-dev
 cluster: .venv/installed-dev
 	$(BIN)/pytest -rP acceptance/cluster
 
+bench: .venv/installed-dev
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
 benchmark: .venv/installed-dev
-	$(BIN)/python -m benchmarks.lm
 	$(BIN)/python -m benchmarks.trackers
 	$(BIN)/python -m benchmarks.bst
 	$(BIN)/python -m benchmarks.graph

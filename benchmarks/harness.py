@@ -45,7 +45,12 @@ def interleaved(contenders, ranks, rounds, *arguments):
     return figures
 
 
-def ratio(numerators, denominators):
+def spread(values, form):
     """The median and the range, over the rounds."""
-    ratios = [a / b for a, b in zip(numerators, denominators, strict=True)]
-    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+    values = list(values)
+    median, least, most = (form.format(f(values)) for f in (statistics.median, min, max))
+    return median if least == most else f"{median} ({least.rstrip('x')} to {most.rstrip('x')})"
+
+
+def ratio(numerators, denominators):
+    return spread((a / b for a, b in zip(numerators, denominators, strict=True)), "{:.2f}x")

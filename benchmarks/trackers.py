@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import logging
 import os
 import statistics
 import tempfile
@@ -10,9 +11,9 @@ import time
 
 import psutil
 
-from benchmarks import plain_lm as workload
 from benchmarks.harness import interleaved
-from benchmarks.lm import recipe
+from benchmarks.speed import llama
+from benchmarks.speed.problem import Problem, language_model, under_oarlock
 from oarlock.mesh.devices import device_type
 from tests.support.tracked import serving
 
@@ -28,13 +29,16 @@ def _trackers_seconds():
 
 
 def measured(steps, precision, kind, overrides):
-    marks = []
+    logging.getLogger("oarlock").setLevel(logging.WARNING)
+    size, marks = llama.SIZES["small"], []
 
     def mark():
-        is_edge = len(marks) + 1 in (workload.WARMUP, workload.WARMUP + steps)
+        is_edge = len(marks) + 1 in (Problem.warmup, Problem.warmup + steps)
         marks.append((_trackers_seconds(), time.process_time()) if is_edge else None)
 
-    seconds = recipe(steps, precision, kind, overrides, mark)["seconds"]
+    recipe = functools.partial(llama.recipe_settings, size)
+    problem = language_model(size, precision, kind, steps)
+    seconds = under_oarlock(problem, overrides, recipe, mark)["seconds"]
     theirs, whole = (end - start for start, end in zip(*filter(None, marks), strict=True))
     return {"seconds": seconds, "CPU seconds": whole / steps, "trackers' seconds": theirs / steps}
 
@@ -66,7 +70,7 @@ def main():
             contenders, given.ranks, given.rounds, given.steps, *run
         ).values()
     last = [stored["history"][-1]["_step"] for stored in server.runs.values()]
-    assert last == [workload.WARMUP + given.steps] * given.rounds, "W&B has not got every run."
+    assert last == [Problem.warmup + given.steps] * given.rounds, "W&B has not got every run."
     slowdowns = [a / b - 1 for a, b in zip(tracked["seconds"], plain["seconds"], strict=True)]
     median, least, most = statistics.median(slowdowns), min(slowdowns), max(slowdowns)
     print(f"Slowdown: {median:+.1%} ({least:+.1%} to {most:+.1%})")

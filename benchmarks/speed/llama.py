@@ -1,0 +1,161 @@
+"""The `lm` workload: a plain Llama, its data, and Oarlock's `Decoder` with the same weights."""
+
+from dataclasses import asdict, dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+EPS, CLIP = 1e-5, 1.0
+
+
+@dataclass(frozen=True)
+class Size:
+    depth: int
+    width: int
+    heads: int
+    kv_heads: int
+    hidden: int
+    vocabulary: int
+    length: int
+    tied: bool = False
+    rotary_base: float = 1e4
+    batch: int = 16
+    """Over all ranks."""
+    lr: float = 1e-3
+
+    @property
+    def adamw(self):
+        return {"lr": self.lr, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1}
+
+    @property
+    def flops_per_token(self):
+        """Of the products in both passes. Attention counts only the causal half."""
+        keys = self.width // self.heads * self.kv_heads
+        layer = self.width * (2 * self.width + 2 * keys + 3 * self.hidden + self.length)
+        return 6 * (self.depth * layer + self.width * self.vocabulary)
+
+
+SIZES = {
+    "tiny": Size(2, 32, 4, 2, 64, 256, 32, lr=1e-2),
+    "small": Size(4, 256, 4, 4, 768, 8192, 256),
+    # The shape of the lm-1b recipe. Its batch is for each device.
+    "1b": Size(16, 2048, 32, 8, 8192, 128000, 2048, True, 5e5, batch=4, lr=3e-5),
+}
+
+
+class Tokens:
+    """Zipf's law, over a part of the vocabulary that differs from row to row. So the loss falls
+    from the first step on, and depends on the batch."""
+
+    def __init__(self, size, rows):
+        # In one call, so that a shorter run has the first rows of a longer one.
+        draws = torch.rand(rows, size.length + 2, generator=torch.Generator().manual_seed(0))
+        self.rows = (size.vocabulary ** (draws[:, :1] * draws[:, 1:])).long() - 1
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitems__(self, indices):
+        rows = self.rows[indices]
+        return {"tokens": rows[:, :-1].contiguous(), "labels": rows[:, 1:].contiguous()}
+
+
+def cross_entropy(logits, labels):
+    return F.cross_entropy(logits.flatten(0, -2).float(), labels.flatten())
+
+
+def rotate(x, cos, sin):
+    first, second = x.chunk(2, -1)
+    return torch.cat([first * cos - second * sin, first * sin + second * cos], -1).to(x.dtype)
+
+
+class Layer(nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        width, self.head_size = size.width, size.width // size.heads
+        self.first_norm, self.second_norm = nn.RMSNorm(width, EPS), nn.RMSNorm(width, EPS)
+        self.q, self.o = (nn.Linear(width, width, bias=False) for _ in range(2))
+        keys = size.kv_heads * self.head_size
+        self.k, self.v = (nn.Linear(width, keys, bias=False) for _ in range(2))
+        self.gate, self.up = (nn.Linear(width, size.hidden, bias=False) for _ in range(2))
+        self.down = nn.Linear(size.hidden, width, bias=False)
+
+    def attend(self, q, k, v):
+        is_grouped = q.shape[1] != k.shape[1]
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=is_grouped)
+
+    def forward(self, x, cos, sin):
+        h = self.first_norm(x)
+        q, k, v = (
+            f(h).unflatten(-1, (-1, self.head_size)).transpose(1, 2)
+            for f in (self.q, self.k, self.v)
+        )
+        mixed = self.attend(rotate(q, cos, sin), rotate(k, cos, sin), v)
+        x = x + self.o(mixed.transpose(1, 2).flatten(2))
+        h = self.second_norm(x)
+        return x + self.down(F.silu(self.gate(h)) * self.up(h))
+
+
+class Llama(nn.Module):
+    """Its initial weights are always the same."""
+
+    def __init__(self, size):
+        super().__init__()
+        self.embed = nn.Embedding(size.vocabulary, size.width)
+        self.layers = nn.ModuleList(Layer(size) for _ in range(size.depth))
+        self.norm = nn.RMSNorm(size.width, EPS)
+        self.head = nn.Linear(size.width, size.vocabulary, bias=False)
+        if size.tied:
+            self.head.weight = self.embed.weight
+        head_size = size.width // size.heads
+        speeds = size.rotary_base ** -(torch.arange(0, head_size, 2).double() / head_size)
+        angles = torch.arange(size.length)[:, None] * speeds
+        self.register_buffer("cos", angles.cos().float(), persistent=False)
+        self.register_buffer("sin", angles.sin().float(), persistent=False)
+        generator = torch.Generator().manual_seed(0)
+        for parameter in self.parameters():
+            if parameter.ndim > 1:
+                nn.init.normal_(parameter, std=0.02, generator=generator)
+
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        for layer in self.layers:
+            x = layer(x, self.cos, self.sin)
+        return self.head(self.norm(x))
+
+
+_PARTS = {
+    "attention_norm": ["first_norm"],
+    "attention.qkv": ["q", "k", "v"],
+    "attention.out": ["o"],
+    "feed_forward_norm": ["second_norm"],
+    "feed_forward.gate_up": ["gate", "up"],
+    "feed_forward.down": ["down"],
+}
+
+
+def decoder(size):
+    """The model of the `lm` recipe, which computes what `Llama(size)` does."""
+    from oarlock.recipes.lm.model import Decoder
+
+    plain = Llama(size).state_dict()
+    weights = {name: plain[name] for name in ("embed.weight", "norm.weight", "head.weight")}
+    for number in range(size.depth):
+        for name, parts in _PARTS.items():
+            joined = torch.cat([plain.pop(f"layers.{number}.{part}.weight") for part in parts])
+            weights[f"blocks.{number}.{name}.weight"] = joined
+    shape = {name: value for name, value in asdict(size).items() if name not in ("batch", "lr")}
+    model = Decoder(**shape, eps=EPS)
+    model.load_state_dict(weights)
+    return model
+
+
+def recipe_settings(size):
+    """What makes Oarlock train `decoder(size)` as the `lm` recipe would."""
+    return {
+        "model": lambda: decoder(size),
+        "task": "oarlock.recipes.lm.task:NextToken",
+        "compile": True,
+        "sharding": {"gather_in": "compute"},
+    }
