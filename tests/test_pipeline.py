@@ -16,8 +16,10 @@ from torch import nn
 from torch.utils.data import default_collate
 
 import oarlock
+from oarlock.parallel.pipeline.chain import trace_chain
 from oarlock.parallel.pipeline.schedules import Schedule
 from oarlock.parallel.pipeline.stages import cut
+from oarlock.recipes.lm.model import Decoder
 from oarlock.settings.schema import Pipeline
 
 TWO = "mesh.pipeline=2"
@@ -217,6 +219,30 @@ def test_cuts_make_the_slowest_stage_as_cheap_as_can_be(costs):
     stages = cut([str(n) for n in range(len(costs))], costs, 3, None, ())
     every = [[0, a, b] for a in range(1, len(costs)) for b in range(a + 1, len(costs))]
     assert slowest([stage.start for stage in stages]) == min(map(slowest, every))
+
+
+def _costs(model, paths, *inputs):
+    named = dict(zip(("tokens", "labels"), inputs, strict=False))
+    return trace_chain(model, paths, inputs, {}, named).costs
+
+
+def test_a_link_costs_its_forward_and_backward_products():
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)), nn.Identity(), nn.Linear(4, 4))
+    model[0].requires_grad_(False), model[2].requires_grad_(False)
+    product = 2 * 5 * 4 * 4
+    assert _costs(model, list("01234"), torch.ones(5, 4)) == [n * product for n in (1, 2, 2, 0, 3)]
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_an_output_layer_worth_two_blocks_is_cut_as_such(tied):
+    """It makes its gradients in the forward pass, which must not make it look heavier."""
+    paths = ["embed", *(f"blocks.{n}" for n in range(4)), "norm", "head"]
+    with torch.device("meta"):
+        tokens = torch.zeros(2, 256, dtype=torch.long)
+        costs = _costs(Decoder(8192, tied=tied), paths, tokens, tokens.clone())
+    assert costs[-1] == 6 * tokens.numel() * 256 * 8192
+    assert paths[cut(paths, costs, 2, None, ())[1].start] == "blocks.3"
 
 
 @pytest.mark.parametrize("name", SCHEDULES)

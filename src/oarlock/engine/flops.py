@@ -1,6 +1,5 @@
 """How much of the devices' peak speed a run uses."""
 
-import math
 import multiprocessing
 import os
 from multiprocessing.connection import wait
@@ -13,6 +12,7 @@ from oarlock import compat
 from oarlock.data.transfer import to_device
 from oarlock.engine.inputs import Inputs
 from oarlock.orphans import end_with_parent
+from oarlock.parallel.counting import flop_counter
 from oarlock.random.context import Context
 from oarlock.random.places import Places
 from oarlock.random.scope import Scope
@@ -34,10 +34,6 @@ def peak_of(settings: Settings, device: torch.device) -> float | None:
         return settings.log.peak_flops
     precision = "tf32" if settings.tf32 and settings.precision == "fp32" else settings.precision
     return peak_flops(torch.cuda.get_device_name(device), precision)
-
-
-def _added_product(_sum: Any, left: Any, right: Any, **_: Any) -> int:
-    return 2 * math.prod(left) * right[-1]
 
 
 def count_flops(twin: nn.Module, batch: Any, samples: int, dtype: torch.dtype) -> int:
@@ -70,10 +66,7 @@ def count_flops(twin: nn.Module, batch: Any, samples: int, dtype: torch.dtype) -
 
 
 def _count(twin: nn.Module, batch: Any, samples: int, dtype: torch.dtype) -> int:
-    from torch.utils.flop_counter import FlopCounterMode
-
-    scope = Scope(nn.Module(), [], _META, Places())
-    counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm_: _added_product})
+    scope, counter = Scope(nn.Module(), [], _META, Places()), flop_counter()
     with scope.samples(0, range(samples)), torch.enable_grad(), counter:
         context = Context(1, 1, "train", torch.arange(samples, device=_META), {}, dtype, scope)
         args, kwargs = Inputs(twin).of(to_device(batch, _META, dtype), context)

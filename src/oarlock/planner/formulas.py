@@ -20,7 +20,7 @@ from oarlock.settings import Settings
 Figures = dict[str, Any]
 # Operators that the engine adds for each pass of a layer, block or stage that communicates.
 _CALLS_TO_SEND = 20
-_FORWARD = ("forward inside", "forward outside")
+_FLOPS = ("forward inside", "forward outside", "backward inside", "backward outside")
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Formulas:
         links, owners = self._profile.links, schedule.owners
         spans = [range(len(links))]
         if schedule.ranks > 1:
-            costs = [sum(n for k, n in link.items() if k.startswith(_FORWARD)) for link in links]
+            costs = [sum(n for k, n in link.items() if k.startswith(_FLOPS)) for link in links]
             spans = cut(self._plan.chain, costs, len(owners), list(cuts) if cuts else None, ())
         figures: Figures = defaultdict(lambda: np.zeros(schedule.ranks))
         for place in range(schedule.ranks):

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from oarlock import compat
 from oarlock.errors import LayoutMismatch, listing
+from oarlock.parallel.counting import flop_counter
 
 # The maker of the model's own parameters and buffers.
 OWN = "self"
@@ -34,6 +34,7 @@ class Chain:
     """Each link's arguments, made of origins and constants."""
     result: Any
     costs: list[int]
+    """Each link's floating-point operations: in training, those of both passes."""
     without_gradients: set[int]
     """The links that `forward` calls under `torch.no_grad()`."""
     given: set[str]
@@ -54,10 +55,11 @@ def origins_in(value: Any) -> list[Origin]:
 
 
 class _Watch:
-    def __init__(self, model: nn.Module, paths: list[str], flops: FlopCounterMode) -> None:
-        self._model, self._paths, self._flops = model, paths, flops
+    def __init__(self, model: nn.Module, paths: list[str]) -> None:
+        self._model, self._paths, self.flops = model, paths, flop_counter()
         self._known: dict[int, tuple[Origin, Any, int]] = {}
         self._depth = 0
+        self._last_nodes: list[list[Any]] = []
         self.calls: list[Any] = []
         self.costs: list[int] = []
         self.without_gradients: set[int] = set()
@@ -113,13 +115,34 @@ class _Watch:
         self.calls.append(
             (self.origins(args, f"gives {due[0]}"), self.origins(kwargs, f"gives {due[0]}"))
         )
-        self.costs.append(-self._flops.get_total_flops())
+        self.costs.append(-self.flops.get_total_flops())
 
     def after(self, _module: nn.Module, _args: Any, output: Any) -> None:
         self._depth -= 1
         if self._depth == 0:
-            self.costs[-1] += self._flops.get_total_flops()
+            self.costs[-1] += self.flops.get_total_flops()
             self.learn(len(self.calls) - 1, output)
+            self._last_nodes.append([tensor.grad_fn for tensor in _computed(output)])
+
+    def count_backward(self, output: Any) -> None:
+        """It is not twice the forward pass where weights are frozen, or a loss is fused."""
+        costs, link, counted = self.costs.copy(), len(self.costs) - 1, self.flops.get_total_flops()
+
+        def reach(earlier: int, *_: Any) -> None:
+            nonlocal link, counted
+            costs[link] += self.flops.get_total_flops() - counted
+            link, counted = min(link, earlier), self.flops.get_total_flops()
+
+        # Autograd runs the latest nodes first, and so finishes each link before the one before.
+        for number, nodes in enumerate(self._last_nodes):
+            for node in nodes:
+                node.register_prehook(functools.partial(reach, number))
+        roots, weights = _computed(output), [p for p in self._model.parameters() if p.requires_grad]
+        # An operator may have no backward pass on this device. The forward costs then have to do.
+        with contextlib.suppress(Exception), torch.autograd.set_multithreading_enabled(False):
+            torch.autograd.grad(roots, weights, [*map(torch.ones_like, roots)], allow_unused=True)
+            reach(0)
+            self.costs = costs
 
     @contextlib.contextmanager
     def hooked(self) -> Iterator[None]:
@@ -145,6 +168,10 @@ class _GuardedContext:
         return getattr(self._context, name)
 
 
+def _computed(value: Any) -> list[Tensor]:
+    return [leaf for leaf in compat.tree_leaves(value) if getattr(leaf, "grad_fn", None)]
+
+
 def _version(value: Any) -> int:
     return compat.version_of(value) if isinstance(value, Tensor) else 0
 
@@ -153,7 +180,7 @@ def trace_chain(
     model: nn.Module, paths: list[str], args: Any, kwargs: Any, named: Mapping[str, Any]
 ) -> Chain:
     """`named` has the same arguments, by the names of `forward`'s parameters."""
-    watch = _Watch(model, paths, flops := FlopCounterMode(display=False))
+    watch = _Watch(model, paths)
     if "context" in kwargs:
         guarded = {"context": _GuardedContext(kwargs["context"], watch)}
         kwargs, named = kwargs | guarded, {**named, **guarded}
@@ -163,8 +190,11 @@ def trace_chain(
     watch.learn(OWN, {name: t for name, t in tensors.items() if not name.startswith(inside)})
     for name, value in named.items():
         watch.learn(name, value)
-    with watch.hooked(), flops, torch.enable_grad():
-        output = model(*args, **kwargs)
+    with watch.flops, torch.enable_grad():
+        with watch.hooked():
+            output = model(*args, **kwargs)
+        if model.training and watch.calls:
+            watch.count_backward(output)
     if uncalled := paths[len(watch.calls) :]:
         raise LayoutMismatch(f"plan.chain: forward does not call {listing(uncalled)}.")
     given = {name for name, value in named.items() if value is not None}
