@@ -17,6 +17,7 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 scoped_library = torch.library._scoped_library
 never_compiled = torch._disable_dynamo
 foreach_norm = torch._foreach_norm
+foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_multiply_ = torch._foreach_mul_
@@ -154,6 +155,10 @@ def fill_unused_gradients(unit: Any) -> None:
 def skips_on_device(optimizer: torch.optim.Optimizer) -> bool:
     """Whether its kernel reads the optimizer's `found_inf`, and then leaves everything alone."""
     return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def promise_to_skip_on_device(optimizer: torch.optim.Optimizer) -> None:
+    vars(optimizer)["_step_supports_amp_scaling"] = True
 
 
 def settle_shards(root: Any) -> None:

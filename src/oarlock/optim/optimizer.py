@@ -103,6 +103,8 @@ class Optimizer:
         )
         if len(self.inner.param_groups) != len(self.groups):
             raise InputError("optimizer: the factory must keep the groups that it is given.")
+        if lay_out := getattr(self.inner, "lay_out_on_mesh", None):  # Muon shares its work out.
+            lay_out(mesh, self.groups, settings)
         self._options = [_without_parameters(group) for group in self.inner.param_groups]
         self.set_length(steps)
         if settings.data.validation is None and any(r.needs_validation for r in self._rates):
