@@ -15,7 +15,6 @@ import oarlock
 from oarlock.recipes.bst.model import network
 from oarlock.recipes.stargraph.__main__ import main as write_graphs
 from oarlock.recipes.stargraph.data import star_graphs
-from oarlock.recipes.stargraph.muon import Muon
 from oarlock.recipes.stargraph.notation import EXAMPLE, Line, Notation
 from oarlock.recipes.stargraph.task import FindThePath
 from oarlock.settings import load_settings
@@ -211,26 +210,6 @@ def test_the_recipe_trains_on_files_and_generates_on_shards():
     assert json.loads(Path("export/shape.json").read_text())["context_length"] == 15
     exported = Tokenizer.from_file("export/tokenizer.json").encode(EXAMPLE).ids
     assert exported == Notation(range(10)).encode(EXAMPLE).tolist()
-
-
-def test_muon_steps_as_pytorchs_does():
-    torch.manual_seed(0)
-    ours, theirs = (
-        [torch.nn.Parameter(torch.ones(shape)) for shape in ((6, 4), (6, 4), (3, 8), (5,))]
-        for _ in range(2)
-    )
-    rates = {"lr": 0.1, "weight_decay": 0.1}
-    optimizers = [
-        Muon([{"params": ours[:3]}, {"params": ours[3:], "orthogonal": False}], **rates),
-        torch.optim.Muon(theirs[:3], adjust_lr_fn="match_rms_adamw", **rates),
-        torch.optim.AdamW(theirs[3:], **rates),
-    ]
-    for _ in range(3):
-        for mine, other in zip(ours, theirs, strict=True):
-            mine.grad = other.grad = torch.randn_like(mine)
-        for optimizer in optimizers:
-            optimizer.step()
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0.01)  # PyTorch's works in bf16.
 
 
 @pytest.mark.long

@@ -1,11 +1,15 @@
 """Sorts the trainable parameters into groups."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
-from oarlock.errors import InputError
+from oarlock.errors import InputError, listing
+from oarlock.optim.muon import ADAMW_ONLY, MUON_ONLY, Muon
+from oarlock.optim.muon_rule import Matrices, read_model
 from oarlock.settings import Block, Settings, patterns
 
 
@@ -15,6 +19,8 @@ class Group:
     options: dict[str, Any]
     schedule: Block | None
     parameters: list[str]
+    matrices: dict[str, Matrices] | None = None
+    """Under Muon, how it would read each of the model's parameters that is no vector."""
 
 
 def matching(model: nn.Module, wanted: list[str], key: str) -> set[str]:
@@ -46,5 +52,67 @@ def sort_into_groups(model: nn.Module, settings: Settings) -> list[Group]:
         schedule = group.schedule or settings.schedule
         groups.append(Group(group.name or str(number), group.model_extra or {}, schedule, names))
     rest = Group("default", {}, settings.schedule, list(left))
+    groups, target = [rest, *groups], settings.optimizer.target()
+    if isinstance(target, type) and issubclass(target, Muon):
+        groups = _by_method(groups, model, settings.optimizer.arguments)
+    elif target is torch.optim.Muon:
+        _check_pytorchs_muon(model, settings)
     # PyTorch wants a group even where a model has nothing but tables.
-    return [group for group in (rest, *groups) if group.parameters] or [rest]
+    return [group for group in groups if group.parameters] or [rest]
+
+
+def _by_method(groups: list[Group], model: nn.Module, arguments: dict[str, Any]) -> list[Group]:
+    """Cuts each group into what Muon takes and what AdamW does."""
+    (shapes, hidden), halves = read_model(model), []
+    for number, group in enumerate(groups, -1):
+        wish = (arguments | group.options).get("orthogonal")
+        taken = hidden if wish is None else shapes if wish else ()
+        matrices = [name for name in group.parameters if name in taken]
+        others = [name for name in group.parameters if name not in taken]
+        idle = [*(() if matrices else MUON_ONLY), *(() if others else ADAMW_ONLY)]
+        idle += ["orthogonal"] if wish and not matrices else []
+        if group.parameters and (idle := [name for name in idle if name in group.options]):
+            raise InputError(
+                f"parameter_groups.{number}.{idle[0]} has no effect, because all of the group "
+                f"({listing(group.parameters, 3)}) is {'Muon' if matrices else 'AdamW'}'s. "
+                "AdamW takes betas, adamw_lr and adamw_eps. With orthogonal, a group chooses "
+                "the method for its matrices."
+            )
+        rates = group.options.get("adamw_lr"), group.options.get("lr"), arguments.get("adamw_lr")
+        rate = next(({"lr": rate} for rate in rates if rate is not None), {})
+        name = f"{group.name}/adamw".removeprefix("default/") if matrices else group.name
+        ours, adamws = group.options | {"orthogonal": True}, rate | {"orthogonal": False}
+        halves.append(Group(group.name, ours, group.schedule, matrices, shapes))
+        halves.append(Group(name, ours | adamws, group.schedule, others, shapes))
+    return halves
+
+
+def _check_pytorchs_muon(model: nn.Module, settings: Settings) -> None:
+    """On parts of a matrix it fails, or sums their products in bf16 and so takes other steps."""
+    if any(p.ndim != 2 for p in model.parameters() if p.requires_grad):
+        problem = "takes nothing but matrices"
+    elif (settings.mesh.shard, settings.mesh.tensor) != (1, 1):
+        problem = "cannot update parameters that are split between ranks"
+    else:
+        return
+    raise InputError(
+        f"optimizer: PyTorch's Muon {problem}. Use optimizer.type=muon, which has its arguments."
+    )
+
+
+def methods(groups: list[Group]) -> dict[str, str]:
+    """Under Muon, which parameters each method updates. Numbered layers are named once."""
+    if (matrices := groups[0].matrices) is None:
+        return {}
+    lines = {}
+    for method, is_orthogonal in (("Muon", True), ("AdamW", False)):
+        chosen = [group for group in groups if group.options["orthogonal"] is is_orthogonal]
+        names = [name for group in chosen for name in group.parameters]
+        alike: dict[str, list[str]] = {}
+        for name in filter(matrices.get, names):
+            alike.setdefault(re.sub(r"(?<=\.)\d+(?=\.)", "*", name), []).append(name)
+        shown = [s[0] if len(s) == 1 else f"{pattern} ({len(s)})" for pattern, s in alike.items()]
+        if vectors := sum(name not in matrices for name in names):
+            shown.insert(0, f"vectors ({vectors})")
+        lines[method] = listing(shown, 12) or "nothing"
+    return lines

@@ -10,6 +10,7 @@ from torch import Tensor
 from oarlock.errors import InputError
 from oarlock.mesh.devices import empty_for_lookups
 from oarlock.mesh.parts import Part, Piece
+from oarlock.optim.muon import Muon
 from oarlock.optim.rates import Rates
 from oarlock.random import bits
 from oarlock.random.seeds import derive
@@ -20,6 +21,7 @@ _COUNTERPARTS = {
     torch.optim.Adagrad: "adagrad",
     torch.optim.Adam: "adam",
     torch.optim.AdamW: "adam",
+    Muon: "adam",
 }
 # PyTorch's.
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -38,9 +40,12 @@ def _options(path: str, entry: schema.Table, settings: Settings) -> tuple[str, d
             f"tables: {settings.optimizer.name} has no sparse form for {path}. "
             "Add tables=[{optimizer: rowwise_adagrad, lr: 0.1}], or sgd, adagrad or adam."
         )
-    options = dict(_DEFAULTS[kind])
+    options, arguments = dict(_DEFAULTS[kind]), settings.optimizer.arguments
+    if settings.optimizer.target() is Muon:
+        rate = arguments.get("lr") if arguments.get("adamw_lr") is None else arguments["adamw_lr"]
+        arguments = arguments | {"lr": rate, "eps": arguments.get("adamw_eps")}
     for name in ("lr", "eps", "betas"):
-        own, runs = getattr(entry, name), settings.optimizer.arguments.get(name)
+        own, runs = getattr(entry, name), arguments.get(name)
         if own is not None and name not in options:
             raise InputError(f"tables: {name} has no effect on {path}, whose optimizer is {kind}.")
         given = runs if own is None and entry.optimizer is None else own

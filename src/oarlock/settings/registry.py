@@ -21,6 +21,7 @@ _BUILT_IN = {
         "adam": "torch.optim:Adam",
         "sgd": "torch.optim:SGD",
         "adagrad": "torch.optim:Adagrad",
+        "muon": "oarlock.optim.muon:Muon",
     },
     "task": {"own_loss": "oarlock.metrics.own_loss:OwnLoss"},
     "trackers": {

@@ -39,13 +39,13 @@ data:
 batch: {size: 64}
 steps: 8000
 optimizer:
-  type: oarlock.recipes.stargraph.muon:Muon
+  type: muon  # It leaves the task's long plateaus sooner than AdamW does.
+  adjust_lr_fn: match_rms_adamw
   lr: 5e-3
   betas: [0.9, 0.98]
   weight_decay: 0.1
 parameter_groups:
-  - {name: norms, ndim: [0, 1], weight_decay: 0, orthogonal: false}
-  - {name: tables, match: [embed, "**.vocabulary"], orthogonal: false}
+  - {name: norms, ndim: [0, 1], weight_decay: 0}
 schedule: {type: warmup_stable_decay, warmup: 0.01, decay: 0.2}
 clip: 1.0
 log: {every: 100}
