@@ -34,6 +34,16 @@ def test_dropout_is_the_same_on_every_layout(ranks, layout):
     assert_same(traced(DROPPING, *layout.split(), ranks=ranks), expected)
 
 
+def blocks_with_a_shared_part():
+    shared = nn.Sequential(nn.Tanh(), nn.Dropout(0.5))
+    return nn.Sequential(*(nn.Sequential(nn.Linear(5, n), shared) for n in (5, 5, 2)))
+
+
+def test_dropout_within_a_module_that_blocks_share():
+    settings = regression_settings(model=blocks_with_a_shared_part, plan={"blocks": ["*"]})
+    assert_same(traced(settings, "recompute=true"), traced(settings))
+
+
 class Masks(nn.Module):
     """Shows what three dropouts do to ones, of which the second and third are one module."""
 

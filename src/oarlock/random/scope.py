@@ -72,9 +72,10 @@ class Scope:
         self._outside = Region(["<task>"])
         self._undo = contextlib.ExitStack()
         parents = Counter(child for parent in model.modules() for child in parent.children())
+        shared = {m for module, count in parents.items() if count > 1 for m in module.modules()}
         for path, module in model.named_modules():
-            # A module that several parents share draws on its caller's account.
-            if path in self._regions or parents[module] > 1 or not _may_draw(module):
+            # A module that several parents share draws on its caller's account, as its parts do.
+            if path in self._regions or module in shared or not _may_draw(module):
                 continue
             inside = (r for block, r in self._regions.items() if path.startswith(block + "."))
             region = self._regions.get("") or next(inside, self._outside)
