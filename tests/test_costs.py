@@ -69,19 +69,25 @@ def needed(layout):
         "one rank": {},
         "replicate": {("sum", weights): 1},  # However many passes there are.
         "shard": {
-            **{("gather", block // 2): 2 * DEPTH, ("scatter", block): DEPTH},
-            **{("gather", rest // 2): 1, ("scatter", rest): 1},
+            ("gather", block // 2): 2 * DEPTH,
+            ("scatter", block): DEPTH,
+            ("gather", rest // 2): 1,
+            ("scatter", rest): 1,
         },
         # As in Megatron: two each way for a block, and one at either end of the model.
         "tensor": {("sum", hidden): 4 * DEPTH + 2, **split_loss},
         "sequence": {
-            **{("gather", hidden // 2): 4 * DEPTH + 1, ("scatter", hidden): 4 * DEPTH + 1},
-            **{("sum", hidden): 2, **split_loss},
+            ("gather", hidden // 2): 4 * DEPTH + 1,
+            ("scatter", hidden): 4 * DEPTH + 1,
+            ("sum", hidden): 2,
+            **split_loss,
         },
         # Each of 8 micro-batches goes one way and its gradient the other, after a header.
         "pipeline": {(way, size): 8 for way in ("send", "receive") for size in (1024, hidden // 8)},
         "context": {
-            **{("gather", keys // 2): DEPTH, ("scatter", keys): DEPTH, ("sum", weights): 1},
+            ("gather", keys // 2): DEPTH,
+            ("scatter", keys): DEPTH,
+            ("sum", weights): 1,
             ("gather", tokens // 2 * 8): DEPTH,  # The documents' numbers.
         },
     }[layout]
