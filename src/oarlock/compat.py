@@ -1,8 +1,11 @@
 """Every private PyTorch name that Oarlock uses, and every difference between its versions."""
 
+import contextlib
 import functools
 import importlib
 import types
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -14,7 +17,6 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflat
 __all__ = ["TorchDispatchMode", "tree_flatten", "tree_leaves", "tree_map", "tree_unflatten"]
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
-scoped_library = torch.library._scoped_library
 never_compiled = torch._disable_dynamo
 foreach_norm = torch._foreach_norm
 foreach_add_ = torch._foreach_add_
@@ -37,6 +39,20 @@ def cpu_multiplies_in(dtype: torch.dtype) -> bool:
         return False
     name = "bf16" if dtype == torch.bfloat16 else "fp16"
     return getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
+
+
+@contextlib.contextmanager
+def replaced_cpu_kernels(makers: Mapping[str, Callable[[Any], Any]]) -> Iterator[None]:
+    """For each `namespace::operator`, a function of its kernel that makes the one to use."""
+    with contextlib.ExitStack() as stack:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered")
+            for operator, make in makers.items():
+                space, name = operator.split("::")
+                kernel = make(torch.library.get_kernel(operator, "CPU"))
+                library = stack.enter_context(torch.library._scoped_library(space, "IMPL"))
+                library.impl(name, kernel, "CPU", with_keyset=True)
+        yield
 
 
 def default_store() -> Any:
@@ -172,6 +188,37 @@ def reduce_held_gradients(root: Any) -> None:
 
 
 _collectives = torch.ops._c10d_functional
+COLLECTIVES = {
+    "sum_in_place": "c10d::allreduce_",
+    "gather_to_list": "c10d::allgather_",
+    "gather_into": "c10d::_allgather_base_",
+    "scatter_into": "c10d::_reduce_scatter_base_",
+    "summed": "_c10d_functional::all_reduce",
+    "summed_in_place": "_c10d_functional::all_reduce_",
+    "gathered": "_c10d_functional::all_gather_into_tensor",
+    "scattered": "_c10d_functional::reduce_scatter_tensor",
+    "exchanged": "_c10d_functional::all_to_all_single",
+}
+
+
+def group_of(given: Any) -> Any:
+    """The process group that an operator was given, boxed or by name."""
+    if isinstance(given, str):
+        return torch.distributed.distributed_c10d._resolve_process_group(given)  # type: ignore[arg-type]
+    is_boxed = isinstance(given, torch.ScriptObject)
+    return torch.distributed.ProcessGroup.unbox(given) if is_boxed else given
+
+
+def number_of_reduction(boxed: Any) -> int:
+    """That of a `ReduceOp`, or -1 if this version of PyTorch does not tell."""
+    try:
+        return boxed.op()
+    except AttributeError:
+        return -1
+
+
+def finished_work() -> Any:
+    return torch._C._distributed_c10d.FakeWork().boxed()
 
 
 def all_reduce(x: Tensor, group: str) -> Tensor:

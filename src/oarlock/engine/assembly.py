@@ -20,7 +20,6 @@ from oarlock.engine.run_state import RunState
 from oarlock.engine.takeover import take_over
 from oarlock.engine.trainer import Trainer
 from oarlock.mesh import Mesh
-from oarlock.mesh.devices import process_switches
 from oarlock.settings import Settings
 from oarlock.tracking.folder import RunFolder
 from oarlock.tracking.recorder import Recorder, recorder_for
@@ -46,7 +45,7 @@ class Assembly:
         self.mesh = mesh = Mesh(settings)
         self.oversight = cleanup.enter_context(Oversight(settings, mesh, folder))
         agreement.confirm_settings(settings, mesh)
-        cleanup.enter_context(process_switches(settings, mesh.device))
+        cleanup.enter_context(mesh.tuned())
         self._attempt = Attempt(folder, mesh)
         self.recorder = (
             Recorder() if is_quiet else recorder_for(folder, settings, mesh.rank, mesh.size)

@@ -16,7 +16,6 @@ from oarlock.engine.saved_run import Choice, SavedRun
 from oarlock.engine.trainer import Trainer
 from oarlock.errors import InputError
 from oarlock.mesh import Mesh
-from oarlock.mesh.devices import process_switches
 from oarlock.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -49,7 +48,7 @@ def evaluations(
 ) -> Iterator[dict[str, Any]]:
     """The chosen checkpoint's record, or with `follow` the newest's and those of all after it."""
     mesh = Mesh(settings)
-    with process_switches(settings, mesh.device):
+    with mesh.tuned():
         with mesh.together():
             check_settings(settings, mesh.size)
         trainer = None

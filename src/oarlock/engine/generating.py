@@ -10,7 +10,6 @@ from oarlock.engine.saved_run import Choice, SavedRun, drop_unused_data
 from oarlock.engine.trainer import Trainer
 from oarlock.errors import InputError, listing
 from oarlock.mesh import Mesh
-from oarlock.mesh.devices import process_switches
 from oarlock.settings import Settings
 from oarlock.settings.arguments import Signature
 
@@ -26,7 +25,7 @@ def generations(
 ) -> Iterator[str | Mapping[str, Any]]:
     """Pieces of text, and a record after each sample's. All ranks get the same."""
     mesh = Mesh(settings)
-    with process_switches(settings, mesh.device):
+    with mesh.tuned():
         with mesh.together():
             drop_unused_data(settings, run)
             check_settings(settings, mesh.size)

@@ -17,7 +17,6 @@ from oarlock.engine.saved_run import Choice, SavedRun
 from oarlock.engine.trainer import Trainer
 from oarlock.errors import InputError
 from oarlock.mesh import Mesh
-from oarlock.mesh.devices import process_switches
 from oarlock.random.seeds import derive
 from oarlock.settings import Settings
 from oarlock.tracking.predictions import Predictions
@@ -33,7 +32,7 @@ def predict(run: SavedRun, settings: Settings, choice: Choice, to: Path, overwri
     """`data.validation` is the dataset."""
     mesh = Mesh(settings)
     with contextlib.ExitStack() as cleanup:
-        cleanup.enter_context(process_switches(settings, mesh.device))
+        cleanup.enter_context(mesh.tuned())
         with mesh.together():
             check_settings(settings, mesh.size)
             if predictions := Predictions(to, overwrite) if mesh.is_main else None:

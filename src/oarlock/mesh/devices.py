@@ -60,9 +60,16 @@ def local_ranks() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def cores_per_rank() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, (cores or 1) // local_ranks())
+    return max(1, _cores() // local_ranks())
+
+
+def has_a_core_for_each_rank() -> bool:
+    return "LOCAL_WORLD_SIZE" in os.environ and local_ranks() <= _cores()
 
 
 @contextlib.contextmanager

@@ -14,9 +14,10 @@ from torch import Tensor
 from oarlock import compat
 from oarlock.errors import OarlockError
 from oarlock.mesh.collectives import Team
-from oarlock.mesh.devices import claim_device
+from oarlock.mesh.devices import claim_device, has_a_core_for_each_rank, process_switches
 from oarlock.mesh.layout import Layout, family_of
 from oarlock.mesh.meeting import job_size, join_job
+from oarlock.mesh.shared_memory.routing import Routes, through_shared_memory
 from oarlock.settings import Settings
 
 if TYPE_CHECKING:
@@ -45,6 +46,23 @@ class Mesh:
         self._device_meshes: dict[tuple[str, ...], DeviceMesh] = {}
         # For what the host must know: waiting on this group is not waiting for the device.
         self.host = self.new_host_group() if self.size > 1 else None
+        self._settings = settings
+        self._routes: Routes | None = None
+
+    @contextlib.contextmanager
+    def tuned(self) -> Iterator[None]:
+        """Sets the process up for the run, and back afterwards. All ranks enter together."""
+        with contextlib.ExitStack() as restore:
+            restore.enter_context(process_switches(self._settings, self.device))
+            if self.size > 1 and self.device.type == "cpu" and self._settings.runtime.shared_memory:
+                how = self._patience.total_seconds(), has_a_core_for_each_rank()
+                self._routes = restore.enter_context(through_shared_memory(*how))
+                restore.callback(setattr, self, "_routes", None)
+            yield
+
+    def shares_memory(self, group: dist.ProcessGroup | None) -> bool:
+        """If so, a collective that blocks is far cheaper than one that does not. Ask together."""
+        return bool(self._routes and group and self._routes.room_of(group))
 
     @property
     def is_main(self) -> bool:

@@ -5,8 +5,8 @@ the same on either route: 16-bit inputs, sums in fp32, and a 16-bit result.
 """
 
 import contextlib
-import warnings
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,8 +19,7 @@ _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _OTHERS = ("convolution", "convolution_backward", _ATTENTION, f"{_ATTENTION}_backward")
 
 
-def _widened(name: str, dtype: torch.dtype) -> Callable[..., Any]:
-    plain = torch.library.get_kernel(f"aten::{name}", "CPU")
+def _widened(name: str, dtype: torch.dtype, plain: Any) -> Callable[..., Any]:
     operator = getattr(torch.ops.aten, name.removesuffix(".out"))
 
     def widen(value: Any) -> Any:
@@ -46,11 +45,8 @@ def _widened(name: str, dtype: torch.dtype) -> Callable[..., Any]:
     return kernel
 
 
-@contextlib.contextmanager
-def widened_products(dtype: torch.dtype) -> Iterator[None]:
-    with compat.scoped_library("aten", "IMPL") as library:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered")
-            for name in (*_PRODUCTS, *(f"{name}.out" for name in _PRODUCTS), *_OTHERS):
-                library.impl(name, _widened(name, dtype), "CPU", with_keyset=True)
-        yield
+def widened_products(dtype: torch.dtype) -> contextlib.AbstractContextManager[None]:
+    names = (*_PRODUCTS, *(f"{name}.out" for name in _PRODUCTS), *_OTHERS)
+    return compat.replaced_cpu_kernels(
+        {f"aten::{name}": functools.partial(_widened, name, dtype) for name in names}
+    )

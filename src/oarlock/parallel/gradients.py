@@ -51,6 +51,7 @@ class Gradients:
         """How many ranks hold the same part as this one."""
         self._sums = self._sums_within_stage() + self._sums_across_stages(stages)
         self._usage: dist.Work | None = None
+        self._blocks = mesh.shares_memory(mesh.host)
 
     def _sums_within_stage(self) -> list[Replicas]:
         layout, kinds = self._mesh.layout, dict[Any, dict[str, nn.Parameter]]()
@@ -70,7 +71,10 @@ class Gradients:
         # A group for each: these sums may start at different times on different ranks.
         wanted = sorted({kind for theirs in self._mesh.gather(list(kinds)) for kind in theirs})
         groups = {kind: self._mesh.new_group(*kind[1:]) for kind in wanted}
-        return [Replicas(kinds[k], groups[k], watch=not k[0]) for k in wanted if k in kinds]
+        return [self._replicas(kinds[k], groups[k], watch=not k[0]) for k in wanted if k in kinds]
+
+    def _replicas(self, held: Mapping[str, nn.Parameter], group: Any, watch: bool) -> Replicas:
+        return Replicas(held, group, watch, overlap=not self._mesh.shares_memory(group))
 
     def _sums_across_stages(self, stages: Mapping[str, set[int]]) -> list[Replicas]:
         """For tied weights."""
@@ -82,7 +86,7 @@ class Gradients:
                 tied = {
                     n: self._parameters[n] for n, held in stages.items() if held == set(holders)
                 }
-                sums.append(Replicas(tied, group, watch=False))
+                sums.append(self._replicas(tied, group, watch=False))
         return sums
 
     @property
@@ -145,17 +149,18 @@ class Gradients:
             return
         used = {n for n, p in self._parameters.items() if p.grad is not None} - self._managed
         used |= self._shards.used if self._shards else set()
-        if self._mesh.size > 1 and self._every_name:
+        if (host := self._mesh.host) and self._every_name:
             flags = torch.tensor([name in used for name in self._every_name], dtype=torch.uint8)
             if self._usage:
                 self._usage.wait()
-            self._usage = dist.all_reduce(flags, dist.ReduceOp.MAX, self._mesh.host, async_op=True)
+            self._usage = dist.all_reduce(flags, dist.ReduceOp.MAX, host, async_op=not self._blocks)
         for replicas in self._sums:
             replicas.finish()
         if len(used) == len(self._parameters):
             return  # This rank knows the answer, and need not wait for it.
-        if self._usage:
-            self._usage.wait()
+        if host:
+            if self._usage:
+                self._usage.wait()
             used = {
                 name for name, flag in zip(self._every_name, flags.tolist(), strict=True) if flag
             }

@@ -56,12 +56,19 @@ def _buckets(parameters: Mapping[str, nn.Parameter]) -> list[_Bucket]:
 
 class Replicas:
     def __init__(
-        self, parameters: Mapping[str, nn.Parameter], group: dist.ProcessGroup, watch: bool
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        group: dist.ProcessGroup,
+        watch: bool,
+        overlap: bool = True,
     ) -> None:
-        """Without `watch`, the gradients come from another sum, and this one follows it."""
-        self._parameters, self._group = parameters, group
+        """Without `watch`, the gradients come from another sum, and this one follows it.
+
+        Without `overlap`, nothing is sent before `finish`.
+        """
+        self._parameters, self._group, self._overlap = parameters, group, overlap
         self._buckets = _buckets(parameters)
-        self._sums: list[dist.Work] = []
+        self._sums: list[dist.Work | None] = []
         self._is_last_pass = False
         self._hooks = contextlib.ExitStack()
         for number, bucket in enumerate(self._buckets if watch else ()):
@@ -73,8 +80,8 @@ class Replicas:
         self._hooks.close()
 
     def before_pass(self, is_last: bool) -> None:
-        self._is_last_pass = is_last
-        for bucket in self._buckets if is_last else ():
+        self._is_last_pass = is_last and self._overlap
+        for bucket in self._buckets if self._is_last_pass else ():
             bucket.waiting_for = set(bucket.views)
 
     def _arrived(self, number: int, name: str, parameter: Tensor) -> None:
@@ -98,11 +105,13 @@ class Replicas:
                 return
             for name, view in bucket.views.items():
                 _move_gradient(self._parameters[name], view)
-            self._sums.append(dist.all_reduce(bucket.flat, group=self._group, async_op=True))
+            self._sums.append(
+                dist.all_reduce(bucket.flat, group=self._group, async_op=self._overlap)
+            )
 
     def finish(self) -> None:
         self._send(only_ready=False)
-        for work in self._sums:
+        for work in filter(None, self._sums):
             work.wait()  # On a GPU this orders streams, and the host goes on.
         self._sums, self._is_last_pass = [], False
 

@@ -265,6 +265,8 @@ class Runtime(Section):
     """CPU threads for each rank. By default the ranks share the cores."""
     keep_freed_memory: bool = True
     """On a CPU with glibc, reuses freed memory rather than returning it to the system."""
+    shared_memory: bool = True
+    """CPU ranks of one Linux host exchange tensors through shared memory, not through gloo."""
     collect_garbage_every: Count = 100
     """Steps between runs of Python's garbage collector, which all ranks make together."""
 

@@ -1,0 +1,142 @@
+"""Memory that the ranks of one Linux host share, with a barrier that sleeps."""
+
+import ctypes
+import errno
+import fcntl
+import mmap
+import os
+import secrets
+import socket
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from oarlock.errors import OarlockError
+
+SLOT_BYTES = 1 << 20
+"""What a rank shows at one time. It stays in the cache between the write and the reads."""
+
+_HEAD_BYTES = 256  # For each rank: a semaphore, then what it is doing in each of two turns.
+_DOING = 128
+_SECONDS_AWAKE, _SECONDS_ASLEEP = 5e-4, 0.25
+
+
+def _neighbourhood() -> tuple[str, ...]:
+    """Where it is equal, process numbers mean the same, and no network lies between."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    spaces = (str(Path(f"/proc/self/ns/{kind}").readlink()) for kind in ("pid", "net"))
+    return socket.gethostname(), boot, *spaces
+
+
+def open_room(group: dist.ProcessGroup, patience: float, spins: bool) -> "Room | None":
+    """All the group's ranks ask together. They get none unless all can enter."""
+    name, file, room, place = f"oarlock-{secrets.token_hex(8)}", None, None, None
+    try:
+        place = _neighbourhood()
+        # It has no name to be left behind by a kill, and no limit from the size of /dev/shm.
+        file = os.memfd_create(name) if group.rank() == 0 else None
+    except OSError:
+        place = None
+    offers: list[tuple[object, str, str]] = [(None, "", "")] * group.size()
+    dist.all_gather_object(offers, (place, name, f"/proc/{os.getpid()}/fd/{file}"), group)
+    _, name, path = offers[0]
+    try:
+        is_near = place is not None and all(offer[0] == place for offer in offers)
+        if is_near and name in str(Path(path).readlink()):
+            file = os.open(path, os.O_RDWR) if file is None else file
+            room = Room(file, group, patience, spins)
+    except OSError:
+        room = None
+    has_entered = [False] * group.size()
+    dist.all_gather_object(has_entered, room is not None, group)
+    if all(has_entered):
+        return room
+    if file is not None:
+        os.close(file)
+    return None
+
+
+class Room:
+    """Each rank has two slots, for alternate turns, so that one barrier a turn is enough."""
+
+    def __init__(self, file: int, group: dist.ProcessGroup, patience: float, spins: bool) -> None:
+        self.rank, self.size = rank, size = group.rank(), group.size()
+        self._file, self._patience, self._spins = file, patience, spins
+        self._names = dist.get_process_group_ranks(group)
+        os.ftruncate(file, size * (_HEAD_BYTES + 2 * SLOT_BYTES))
+        memory = mmap.mmap(file, 0)
+        # A rank's lock goes when it does, however it ends.
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, rank)
+        whole = torch.frombuffer(memory, dtype=torch.uint8)
+        self._slots = whole[size * _HEAD_BYTES :].view(2, size, SLOT_BYTES)
+        self._views: dict[tuple[int, torch.dtype, int], tuple[Tensor, ...]] = {}
+        self._words, self._turn = memoryview(memory).cast("q"), 0
+        bells = [ctypes.c_void_p(whole.data_ptr() + n * _HEAD_BYTES) for n in range(size)]
+        self._bell, self._others = bells.pop(rank), bells
+        # A call into the second keeps Python's lock, which another thread might be slow to return.
+        self._libc, self._quick = ctypes.CDLL(None, use_errno=True), ctypes.PyDLL(None)
+        if self._libc.sem_init(self._bell, 1, 0):
+            raise OSError(ctypes.get_errno(), "sem_init")
+
+    def close(self) -> None:
+        os.close(self._file)
+
+    def slots(self, dtype: torch.dtype, length: int) -> tuple[Tensor, ...]:
+        """Every rank's, for the next turn. Write this rank's, `meet`, and read any."""
+        key = self._turn, dtype, length
+        if key not in self._views:
+            if len(self._views) > 256:  # Exchanges come in every length.
+                self._views.clear()
+            with torch.inference_mode(False):
+                self._views[key] = self._slots[self._turn].view(dtype)[:, :length].unbind()
+        return self._views[key]
+
+    def meet(self, doing: int) -> None:
+        """Ends the turn. Ranks that differ in `doing` would read each other's bytes wrongly."""
+        first, stride = _DOING // 8 + self._turn, _HEAD_BYTES // 8
+        self._words[first + self.rank * stride] = doing
+        self._turn ^= 1
+        for bell in self._others:
+            self._quick.sem_post(bell)
+        for _ in self._others:
+            if self._quick.sem_trywait(self._bell):
+                self._await_one()
+        for rank in range(self.size):
+            if self._words[first + rank * stride] != doing:
+                raise OarlockError(
+                    f"Ranks {self._names[self.rank]} and {self._names[rank]} are in different "
+                    "collectives, or give them tensors of different sizes or types. All ranks "
+                    "must make the same calls in the same order."
+                )
+
+    def _await_one(self) -> None:
+        # The watchdog knows a rank that waits for others by the name `wait`.
+        wait, until = self._libc.sem_trywait, time.perf_counter() + _SECONDS_AWAKE * self._spins
+        while time.perf_counter() < until:
+            if not wait(self._bell):
+                return
+        wait, gone = self._libc.sem_timedwait, None
+        # In naps, so that Ctrl-Z uses up no patience.
+        for _ in range(int(self._patience / _SECONDS_ASLEEP) + 1):
+            seconds, fraction = divmod(time.time() + _SECONDS_ASLEEP, 1)
+            if not wait(self._bell, (ctypes.c_long * 2)(int(seconds), int(fraction * 1e9))):
+                return
+            if ctypes.get_errno() not in (errno.ETIMEDOUT, errno.EINTR):
+                raise OSError(ctypes.get_errno(), "sem_timedwait")
+            if gone is not None:  # After one more nap, because it may have rung as it left.
+                raise RuntimeError(f"Rank {gone} has left in the middle of a collective.")
+            gone = self._gone()
+        raise RuntimeError(f"A collective of ranks {self._names} has timed out.")
+
+    def _gone(self) -> int | None:
+        for rank in range(self.size):
+            if rank != self.rank:
+                try:
+                    fcntl.lockf(self._file, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, rank)
+                except OSError:
+                    continue
+                return self._names[rank]
+        return None

@@ -1,0 +1,169 @@
+"""Stands in for the CPU's kernels of the collective operators, so that callers are as on a GPU.
+
+Left to gloo are calls that do not block, those of other threads, and groups that span hosts.
+"""
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from oarlock import compat
+from oarlock.mesh.shared_memory import collectives
+from oarlock.mesh.shared_memory.collectives import Combine
+from oarlock.mesh.shared_memory.room import Room, open_room
+
+_COMBINE: dict[str, Combine] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+_BY_NUMBER = {int(getattr(dist.ReduceOp, name.upper())): how for name, how in _COMBINE.items()}
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    """Like gloo's, writes to it are hidden from autograd, on which FSDP relies."""
+    return tensor.data.contiguous().view(-1)
+
+
+@contextlib.contextmanager
+def _written(tensor: Tensor) -> Iterator[Tensor]:
+    flat = _flat(tensor)
+    yield flat
+    if not tensor.is_contiguous():
+        tensor.data.copy_(flat.view(tensor.shape))
+
+
+class Routes:
+    """Each method is named for an operator, and returns None for a call that gloo should take.
+
+    That depends only on what all of a group's ranks have alike.
+    """
+
+    def __init__(self, patience: float, spins: bool) -> None:
+        self._open = functools.partial(open_room, patience=patience, spins=spins)
+        self._rooms: dict[dist.ProcessGroup, Room | None] = {}
+        self._thread, self._done = threading.get_ident(), compat.finished_work()
+
+    def room_of(self, group: dist.ProcessGroup) -> Room | None:
+        """The first time, all the group's ranks ask together."""
+        if threading.get_ident() != self._thread:
+            return None
+        if group not in self._rooms:
+            self._rooms[group] = None  # They meet by way of gloo.
+            self._rooms[group] = self._open(group) if group.size() > 1 else None
+        return self._rooms[group]
+
+    def close(self) -> None:
+        for room in filter(None, self._rooms.values()):
+            room.close()
+
+    def _room(self, group: Any, is_async: bool = False) -> Room | None:
+        return None if is_async else self.room_of(compat.group_of(group))
+
+    def sum_in_place(
+        self, tensors: list[Tensor], group: Any, how: Any, _: Any, is_async: bool = True, *__: Any
+    ) -> Any:
+        combine = _BY_NUMBER.get(compat.number_of_reduction(how))
+        if len(tensors) > 1 or not combine or not (room := self._room(group, is_async)):
+            return None
+        with _written(tensors[0]) as flat:
+            collectives.all_reduce(room, flat, combine)
+        return tensors, self._done
+
+    def gather_to_list(
+        self,
+        outs: list[list[Tensor]],
+        ins: list[Tensor],
+        group: Any,
+        is_async: bool = True,
+        *_: Any,
+    ) -> Any:
+        if len(ins) > 1 or not (room := self._room(group, is_async)):
+            return None
+        with contextlib.ExitStack() as stack:
+            places = [stack.enter_context(_written(out)) for out in outs[0]]
+            collectives.all_gather(room, places, _flat(ins[0]))
+        return outs, self._done
+
+    def gather_into(
+        self, out: Tensor, mine: Tensor, group: Any, is_async: bool = True, *_: Any
+    ) -> Any:
+        if not (room := self._room(group, is_async)):
+            return None
+        with _written(out) as flat:
+            collectives.all_gather(room, flat.view(room.size, mine.numel()).unbind(), _flat(mine))
+        return out, self._done
+
+    def scatter_into(
+        self, out: Tensor, whole: Tensor, group: Any, how: Any, is_async: bool = True, *_: Any
+    ) -> Any:
+        combine = _BY_NUMBER.get(compat.number_of_reduction(how))
+        if not combine or not (room := self._room(group, is_async)):
+            return None
+        with _written(out) as flat:
+            collectives.reduce_scatter(room, flat, _flat(whole), combine)
+        return out, self._done
+
+    def summed(self, mine: Tensor, how: str, group: Any) -> Tensor | None:
+        return self.summed_in_place(mine.clone(memory_format=torch.contiguous_format), how, group)
+
+    def summed_in_place(self, mine: Tensor, how: str, group: Any) -> Tensor | None:
+        if how not in _COMBINE or not (room := self._room(group)):
+            return None
+        with _written(mine) as flat:
+            collectives.all_reduce(room, flat, _COMBINE[how])
+        return mine
+
+    def gathered(self, mine: Tensor, size: int, group: Any) -> Tensor | None:
+        if not mine.ndim:
+            return None
+        out = mine.new_empty(size * len(mine), *mine.shape[1:])
+        return out if self.gather_into(out, mine, group, False) else None
+
+    def scattered(self, whole: Tensor, how: str, size: int, group: Any) -> Tensor | None:
+        if how not in _COMBINE or not (room := self._room(group)):
+            return None
+        out = whole.new_empty(len(whole) // size, *whole.shape[1:])
+        collectives.reduce_scatter(room, _flat(out), _flat(whole), _COMBINE[how])
+        return out
+
+    def exchanged(
+        self, rows: Tensor, received: list[int], sent: list[int], group: Any
+    ) -> Tensor | None:
+        if not (room := self._room(group)):
+            return None
+        out = rows.new_empty(sum(received), *rows.shape[1:])
+        collectives.all_to_all(room, out, rows.data.contiguous(), received, sent)
+        return out
+
+
+def _kernel(route: Callable[..., Any], plain: Any) -> Callable[..., Any]:
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        result = route(*args, **kwargs)
+        return plain.call_boxed(keys, *args, **kwargs) if result is None else result
+
+    return kernel
+
+
+@contextlib.contextmanager
+def through_shared_memory(patience: float, spins: bool) -> Iterator[Routes | None]:
+    """All ranks enter together. With `spins` a rank first waits awake, so it needs a core."""
+    if sys.platform != "linux":
+        yield None
+        return
+    routes = Routes(patience, spins)
+    kernels = {
+        operator: functools.partial(_kernel, getattr(routes, name))
+        for name, operator in compat.COLLECTIVES.items()
+    }
+    with compat.replaced_cpu_kernels(kernels):
+        try:
+            yield routes
+        except GeneratorExit:
+            routes.close()
+            raise
+        # Not after an error: the others would fail for want of this rank before it has told why.
+        routes.close()
