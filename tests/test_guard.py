@@ -13,8 +13,9 @@ from support.traces import assert_same, batches_in_order, joined, reference_loop
 from torch import nn
 
 import oarlock
-from oarlock.engine import guard, kept_buffers
+from oarlock.engine import kept_buffers
 from oarlock.errors import Diverged
+from oarlock.mesh import figures
 
 ADAM = {"type": "adamw", "lr": 0.01}
 
@@ -54,8 +55,8 @@ def saved_steps():
 
 @pytest.fixture(params=[0, 1], ids=["at once", "a step late"])
 def lag(request, monkeypatch):
-    """An accelerator's figures are read a step late."""
-    monkeypatch.setattr(guard, "lag_on", lambda device: request.param)
+    """An accelerator's figures stay tensors, and are read a step late."""
+    monkeypatch.setattr(figures, "is_free_to_read", lambda device: not request.param)
 
 
 @pytest.mark.parametrize(

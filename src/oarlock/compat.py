@@ -23,6 +23,7 @@ foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_multiply_ = torch._foreach_mul_
+_ADAM_STATE = ("exp_avg", "exp_avg_sq", "step")
 DISPATCHER_FILES = ("torch/_ops.py", "torch/_library/autograd.py")
 COMPILER_FILES = ("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py")
 
@@ -91,6 +92,15 @@ def version_of(tensor: Tensor) -> int:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
+
+
+def backward(root: Tensor, gradient: Tensor) -> None:
+    """`root.backward(gradient)` for a scalar, without the checks of shapes."""
+    if type(root) is not Tensor or root.ndim:
+        return root.backward(gradient)
+    torch.autograd.graph._engine_run_backward(
+        (root,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
 
 
 def is_in_backward() -> bool:
@@ -171,6 +181,48 @@ def fill_unused_gradients(unit: Any) -> None:
 def skips_on_device(optimizer: torch.optim.Optimizer) -> bool:
     """Whether its kernel reads the optimizer's `found_inf`, and then leaves everything alone."""
     return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def adam_shortcut(optimizer: torch.optim.Optimizer) -> Callable[[], bool] | None:
+    """Calls fused Adam's CPU kernel without the Python around it, which a small model notices.
+
+    It says whether it could. A parameter's first step, which makes its state, is the optimizer's.
+    """
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or not all(
+        group["fused"]
+        and not group["amsgrad"]
+        and all(p.is_cpu and p.dtype == group["params"][0].dtype for p in group["params"])
+        for group in optimizer.param_groups
+    ):
+        return None
+    one = torch.ones((), dtype=torch.float32, device="cpu")
+
+    def step() -> bool:
+        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+            return False
+        groups = optimizer.param_groups
+        used = [[p for p in group["params"] if p.grad is not None] for group in groups]
+        states = [[optimizer.state.get(p, {}) for p in tensors] for tensors in used]
+        if not all(map(all, states)):
+            return False
+        for group, tensors, theirs in zip(groups, used, states, strict=True):
+            if not tensors:
+                continue
+            means, squares, steps = ([s[n] for s in theirs] for n in _ADAM_STATE)
+            torch._foreach_add_(steps, [one] * len(steps))  # Thrice as fast as a number.
+            (torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_)(
+                *(tensors, [p.grad for p in tensors], means, squares, [], steps),
+                lr=float(group["lr"]),
+                beta1=float(group["betas"][0]),
+                beta2=float(group["betas"][1]),
+                weight_decay=group["weight_decay"],
+                eps=group["eps"],
+                amsgrad=False,
+                maximize=group["maximize"],
+            )
+        return True
+
+    return step
 
 
 def promise_to_skip_on_device(optimizer: torch.optim.Optimizer) -> None:

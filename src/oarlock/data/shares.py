@@ -7,6 +7,8 @@ from oarlock.errors import InputError
 
 def cut(positions: range, parts: int, unit: int = 1) -> list[range]:
     """Consecutive parts whose lengths differ by one unit at most, the longer ones first."""
+    if parts == 1:
+        return [positions]
     length, longer = divmod(-(-len(positions) // unit), parts)
     bounds = [(part * length + min(part, longer)) * unit for part in range(parts + 1)]
     return [positions[bounds[part] : bounds[part + 1]] for part in range(parts)]

@@ -32,8 +32,12 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
 def to_device(batch: Any, device: torch.device, dtype: torch.dtype) -> Any:
     """Floating inputs follow the weights into fp64, and out of NumPy's fp64 into fp32."""
 
+    is_for_host = device.type == "cpu"
+
     def move(tensor: Tensor) -> Tensor:
         follows = tensor.is_floating_point() and torch.float64 in (dtype, tensor.dtype)
+        if not follows and tensor.is_cpu and is_for_host:
+            return tensor
         return tensor.to(device, dtype if follows else None, non_blocking=True)
 
     moved = map_tensors(move, batch)

@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from oarlock.engine.trainer import Trainer
 from oarlock.errors import Diverged
+from oarlock.mesh import figures
 from oarlock.optim.optimizer import Update
 from oarlock.tracking.recorder import Recorder
 
@@ -19,26 +21,24 @@ log = logging.getLogger(__name__)
 _MOST_OVERFLOWS = 40
 
 
-def lag_on(device: torch.device) -> int:
-    """An accelerator is asked about the step before, so that it never runs out of work."""
-    return 0 if device.type == "cpu" else 1
-
-
 class _Readout:
     """An update's figures on their way to the host."""
 
     def __init__(self, step: int, positions: range, update: Update) -> None:
         self.step, self.positions = step, positions
-        figures = torch.stack([update.total, update.grad_norm, update.skipped, update.votes])
-        self._figures = figures.to("cpu", non_blocking=True)
-        self._arrival = None if figures.is_cpu else torch.Event(figures.device)
-        if self._arrival is not None:
-            self._arrival.record()
+        self._figures: Any = [update.total, update.grad_norm, update.skipped, update.votes]
+        self._arrival = None
+        if isinstance(update.total, Tensor):
+            device = update.total.device
+            self._figures = figures.stacked(self._figures, device).to("cpu", non_blocking=True)
+            if device.type != "cpu":
+                self._arrival = torch.Event(device)
+                self._arrival.record()
 
     def read(self) -> list[float]:
         if self._arrival is not None:
             self._arrival.synchronize()
-        return self._figures.tolist()
+        return self._figures.tolist() if isinstance(self._figures, Tensor) else self._figures
 
 
 class Guard:
@@ -47,7 +47,8 @@ class Guard:
     def __init__(self, trainer: Trainer, recorder: Recorder) -> None:
         self._trainer, self._recorder, self._settings = trainer, recorder, trainer.settings.guard
         self._pending: collections.deque[_Readout] = collections.deque()
-        self._lag = lag_on(trainer.mesh.device)
+        # An accelerator is asked about the step before, so that it never runs out of work.
+        self._lag = 0 if figures.is_free_to_read(trainer.mesh.device) else 1
         self.in_a_row = self._rollbacks = 0
         self.decided: set[int] = set()
         """The steps whose updates it has left out, though they were finite."""

@@ -177,7 +177,7 @@ class Journal:
 
     def record_training(self, update: Update) -> None:
         trainer, mesh = self._trainer, self._trainer.mesh
-        grad_norm = update.grad_norm.item()  # Waits for the device, so the clock comes after.
+        grad_norm = float(update.grad_norm)  # Waits for the device, so the clock comes after.
         moments = self._statistics.measure() if self._statistics else {}
         seconds, spent = time.perf_counter() - self._since, self._spent()
         self._spent_before = self._spent_ever()

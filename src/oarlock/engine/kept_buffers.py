@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from oarlock import compat
+from oarlock.mesh.figures import Figure
 from oarlock.parallel.buffers import Slot, Stamp, slots_of
 
 # A larger buffer that the first step leaves alone is taken for a constant, until it changes.
@@ -32,10 +33,12 @@ class KeptBuffers:
             self._slots.append(slot)
             del self._constants[slot]
         self._before = {}
-        for kind in _by_kind(self._buffers()):
+        for kind in _by_kind(self._buffers()) if self._slots else ():
             self._before |= zip(kind, _pieces(_flat(kind), kind), strict=True)
 
-    def finish_step(self, skipped: Tensor) -> None:
+    def finish_step(self, skipped: Figure) -> None:
+        if not self._before:
+            return
         before, self._before = self._before, {}
         now = {
             slot: buffer
@@ -49,16 +52,14 @@ class KeptBuffers:
                     self._constants[slot] = Stamp(getattr(*slot))
                     del now[slot]
             self._is_first = False
-        if _is_known_false(skipped):
+        if not isinstance(skipped, Tensor):
+            for slot, buffer in now.items() if skipped else ():
+                buffer.copy_(before[slot])
             return
         for kind in _by_kind(now):
             old = _flat({slot: before[slot] for slot in kind})
             chosen = torch.where(skipped.to(old.device), old, _flat(kind))
             compat.foreach_copy_(list(kind.values()), _pieces(chosen, kind))
-
-
-def _is_known_false(flag: Tensor) -> bool:
-    return flag.is_cpu and not flag
 
 
 def _form(buffer: Tensor) -> tuple[object, ...]:

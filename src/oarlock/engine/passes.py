@@ -54,8 +54,11 @@ class Passes:
             ):
                 metrics, root = self._forward(step, "train", micro, score)
                 assert root is not None
-                with _explaining_sharded_access():
-                    root.backward(factor.to(root.dtype))
+                try:
+                    compat.backward(root, factor.to(root.dtype))
+                except RuntimeError as error:
+                    _explain_sharded_access(error)
+                    raise
             yield metrics
 
     def forward(
@@ -123,11 +126,15 @@ class Passes:
         self._rewind(0, micro)
         batch, context = self.prepared(step, mode, micro)
         args, kwargs = self.inputs.of(batch, context)
-        with self.autocast(), _explaining_sharded_access():
-            output = self._model.module(*args, **kwargs)
-            self._model.gradients.end_forward(is_training=mode == "train")
-            self._refuse_split_output()
-            return score(Pass(output, batch, context, micro))
+        try:
+            with self.autocast():
+                output = self._model.module(*args, **kwargs)
+                self._model.gradients.end_forward(is_training=mode == "train")
+                self._refuse_split_output()
+                return score(Pass(output, batch, context, micro))
+        except RuntimeError as error:
+            _explain_sharded_access(error)
+            raise
 
     def _refuse_split_output(self) -> None:
         if self._model.scope.places.columns:
@@ -147,16 +154,11 @@ def backward_root(total: Tensor | float, output: Any) -> Tensor:
     return torch.stack([tensor.flatten()[:0].sum().float() for tensor in outputs]).sum()
 
 
-@contextlib.contextmanager
-def _explaining_sharded_access() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if "mixed torch.Tensor and DTensor" in str(error) or "storage of size 0" in str(error):
-            error.add_note(
-                "A sharded parameter is whole only during the forward of the block that holds "
-                "it, and only what that returns can be differentiated. Use it there and return "
-                "the result, or set plan.blocks to leave its module out. A weight that the tensor "
-                "plan splits can be used only by calling its module."
-            )
-        raise
+def _explain_sharded_access(error: RuntimeError) -> None:
+    if "mixed torch.Tensor and DTensor" in str(error) or "storage of size 0" in str(error):
+        error.add_note(
+            "A sharded parameter is whole only during the forward of the block that holds "
+            "it, and only what that returns can be differentiated. Use it there and return "
+            "the result, or set plan.blocks to leave its module out. A weight that the tensor "
+            "plan splits can be used only by calling its module."
+        )

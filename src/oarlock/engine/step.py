@@ -40,13 +40,13 @@ class Step:
     @property
     def loss(self) -> float:
         """This step's, over the global batch. Reading it waits for the device."""
-        count = self.update.count.item()
-        return self.update.total.item() / count if count else math.nan
+        count = float(self.update.count)
+        return float(self.update.total) / count if count else math.nan
 
     @property
     def grad_norm(self) -> float:
         """Before clipping. Reading it waits for the device."""
-        return self.update.grad_norm.item()
+        return float(self.update.grad_norm)
 
     @property
     def lr(self) -> float:

@@ -135,10 +135,17 @@ def as_metric(name: str, value: Any, samples: int) -> Any:
         return Mean(_scalar(name, value.total), _scalar(name, value.count))
     if isinstance(value, Sum):
         return Sum(_scalar(name, value.total), value.rate)
-    if is_metric_object(value):
+    if not isinstance(value, Tensor) and is_metric_object(value):
         return value
     mean = _scalar(name, value)
-    return Mean((mean.double() if isinstance(mean, Tensor) else mean) * samples, samples)
+    return Mean(mean * (_in_fp64(samples) if isinstance(mean, Tensor) else samples), samples)
+
+
+@functools.lru_cache(maxsize=64)
+def _in_fp64(number: int) -> Tensor:
+    """A product with it widens a scalar on any device, in one operator."""
+    with torch.inference_mode(False):
+        return torch.tensor(number, dtype=torch.float64, device="cpu")
 
 
 def _scalar(name: str, value: Any) -> Tensor | float:

@@ -135,14 +135,15 @@ class Trainer:
                     self.totals.add(metrics, self._is_copy)
             self.model.gradients.finish_step()
         vote = bool(self.wishes_to_stop())
-        update = self.optimizer.update(number, total.on(device), count.on(device), vote)
+        update = self.optimizer.update(number, total.figure(device), count.figure(device), vote)
         self.pulse.mark(device)
         if self.average:
             self.average.update(number)
         self.model.batch_norms.finish_step()
         loads = self.model.balancer.finish_step()
         self._buffers.finish_step(update.skipped)
-        self.totals.add({f"load/{path}": Sum(load) for path, load in loads.items()})
+        if loads:
+            self.totals.add({f"load/{path}": Sum(load) for path, load in loads.items()})
         self.finished_steps, self.position = number, self.position + self.data.shares.size
         return update
 

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -13,8 +13,10 @@ from torch import Tensor
 
 from oarlock import compat
 from oarlock.errors import OarlockError
+from oarlock.mesh import figures
 from oarlock.mesh.collectives import Team
 from oarlock.mesh.devices import claim_device, has_a_core_for_each_rank, process_switches
+from oarlock.mesh.figures import Figure
 from oarlock.mesh.layout import Layout, family_of
 from oarlock.mesh.meeting import job_size, join_job
 from oarlock.mesh.shared_memory.routing import Routes, through_shared_memory
@@ -113,11 +115,14 @@ class Mesh:
             mine, self.device_mesh(axis), [Shard(dim)], shape=shape, stride=stride
         )
 
-    def sum_(self, tensor: Tensor) -> Tensor:
-        """Sums over all ranks, in place and on the device."""
+    def sum_figures(self, mine: Sequence[Figure]) -> Sequence[Figure]:
+        """Each over all ranks, in one collective on the device."""
+        if self.size == 1 and figures.is_free_to_read(self.device):
+            return mine
+        together = figures.stacked(mine, self.device)
         if self.size > 1:
-            dist.all_reduce(tensor)
-        return tensor
+            dist.all_reduce(together)
+        return figures.parted(together)
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, by way of the host."""

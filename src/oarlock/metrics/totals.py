@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from oarlock.errors import InputError
-from oarlock.mesh import Mesh
+from oarlock.mesh import Mesh, figures
 from oarlock.metrics import objects
 from oarlock.metrics.values import Mean, Sum, Term
 
@@ -28,6 +28,9 @@ class Tally:
         if not isinstance(term, Tensor):
             self._number += term
             return
+        if not term.ndim and figures.is_free_to_read(term.device):
+            self._number += term.item()
+            return
         self._tensors.append(term.detach())
         if len(self._tensors) >= 256:
             self._tensors = [self._sum(term.device)]
@@ -40,6 +43,9 @@ class Tally:
         if not self._tensors:
             return torch.full((), self._number, dtype=torch.float64, device=device)
         return self._sum(device) + self._number if self._number else self._sum(device)
+
+    def figure(self, device: torch.device) -> figures.Figure:
+        return self.on(device) if self._tensors else self._number
 
     def terms(self) -> tuple[float, list[Any]]:
         """Not their sum, which would round differently from that of an unbroken run."""

@@ -1,10 +1,13 @@
 """Decides on the device whether a step's update is made."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from oarlock.mesh import figures
+from oarlock.mesh.figures import Figure
 from oarlock.settings.faults import Guard
 
 _LEAST_STEPS_SEEN = 10
@@ -18,12 +21,17 @@ class Gate:
         """The mean logarithm of recent gradient norms."""
         self._seen = torch.zeros_like(self._usual)
 
-    def skips(self, step: int, norm: Tensor) -> Tensor:
+    def skips(self, step: int, norm: Figure) -> Figure:
         if step in self.passed_over:
-            return torch.ones_like(norm, dtype=torch.bool)
-        is_finite, spike, window = norm < math.inf, self._settings.spike, self._settings.window
-        if spike is None:
-            return ~is_finite
+            return True
+        is_broken: Any = ~norm.isfinite() if isinstance(norm, Tensor) else not math.isfinite(norm)
+        if self._settings.spike is None:
+            return is_broken
+        norm = figures.as_tensor(norm, self._usual.device)
+        return is_broken | figures.read_if_free(self._is_spike(norm, self._settings.spike))
+
+    def _is_spike(self, norm: Tensor, spike: float) -> Tensor:
+        window = self._settings.window
         is_known = self._seen >= min(window, _LEAST_STEPS_SEEN)
         limit, size = torch.where(is_known, self._usual + math.log(spike), math.inf), norm.log()
         counts = size.isfinite()
@@ -31,7 +39,7 @@ class Gate:
         # A spike counts as far as the limit, so a lasting rise becomes the usual norm.
         change = (size.minimum(limit) - self._usual) / self._seen.clamp(1, window)
         self._usual += torch.where(counts, change, 0)
-        return ~is_finite | (size > limit)
+        return size > limit
 
     def state(self) -> dict[str, Tensor]:
         return {"usual": self._usual, "seen": self._seen}

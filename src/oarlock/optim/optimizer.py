@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from oarlock import compat
 from oarlock.errors import InputError
-from oarlock.mesh import Mesh
+from oarlock.mesh import Mesh, figures
+from oarlock.mesh.figures import Figure
 from oarlock.optim.gate import Gate
 from oarlock.optim.groups import Group
 from oarlock.optim.rates import SCHEDULED, Rates
@@ -22,15 +23,15 @@ from oarlock.settings import Block, Settings
 _ELEMENTWISE = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD, torch.optim.Adagrad)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Update:
-    """A step's figures over the global batch. They are on the device, and equal on all ranks."""
+    """A step's figures over the global batch. They are equal on all ranks."""
 
-    total: Tensor
-    count: Tensor
-    grad_norm: Tensor
-    skipped: Tensor
-    votes: Tensor
+    total: Figure
+    count: Figure
+    grad_norm: Figure
+    skipped: Figure
+    votes: Figure
     """How many ranks wish to stop."""
 
 
@@ -106,6 +107,7 @@ class Optimizer:
         if lay_out := getattr(self.inner, "lay_out_on_mesh", None):  # Muon shares its work out.
             lay_out(mesh, self.groups, settings)
         self._options = [_without_parameters(group) for group in self.inner.param_groups]
+        self._shortcut = compat.adam_shortcut(self.inner)
         self.set_length(steps)
         if settings.data.validation is None and any(r.needs_validation for r in self._rates):
             raise InputError("schedule: ReduceLROnPlateau needs data.validation.")
@@ -170,51 +172,44 @@ class Optimizer:
         for _, shard in self._shards:
             shard.grad = None
 
-    @torch.no_grad()
-    def update(self, step: int, total: Tensor, count: Tensor, vote: bool) -> Update:
+    def update(self, step: int, total: Figure, count: Figure, vote: bool) -> Update:
         """The figures are this rank's. The gradients are already summed over all ranks."""
-        gradients = {
-            copies: [compat.local(p.grad) for p in parameters if p.grad is not None]
+        gradients = [
+            (copies, [compat.local(p.grad) for p in parameters if p.grad is not None])
             for copies, parameters in self._by_copies.items()
-        }
+        ]
         rows = [table.rows for table in self.tables.values() if table.rows is not None]
-        squares = torch.zeros_like(total)
-        for copies, some in [*gradients.items(), *((r.copies, [r.gradient]) for r in rows)]:
-            if some:
-                norms = torch.stack(compat.foreach_norm(some)).double()
-                squares += (norms.square().sum() / copies).to(total.device, non_blocking=True)
-        mine = torch.stack([total, count, squares, torch.full_like(total, vote)])
-        total, count, squares, votes = self._mesh.sum_(mine)
-        correction = torch.where(count != 0, 1 / (self.scale.factor * count), 0)
-        norm = squares.sqrt() * correction
-        if self._clip is not None:
-            correction = correction * (self._clip / (norm + 1e-6)).clamp(max=1)
-        if every := [gradient for some in gradients.values() for gradient in some]:
-            # Offloaded gradients are on the host.
-            factor = correction.to(every[0].device, every[0].dtype.to_real())
-            compat.foreach_multiply_(every, factor)
-        for each in rows:
-            each.gradient.mul_(correction.to(each.gradient.device, each.gradient.dtype))
-        self.scale.adapt(norm, count)
-        skipped = self.gate.skips(step, norm)
-        for options, rates in zip(self.inner.param_groups, self._rates, strict=False):
-            options.update(rates.at(step, self.validation_losses))
-        if self.before_step:
-            self.before_step()
-        self._step(skipped)
-        if self.tables and not skipped.item():
-            for table in self.tables.values():
-                table.step(step, self.validation_losses)
+        gradients = [g for g in gradients if g[1]] + [(r.copies, [r.gradient]) for r in rows]
+        with torch.set_grad_enabled(False):
+            squares = sum(figures.sum_of_squares(some) / copies for copies, some in gradients)
+            total, count, squares, votes = self._mesh.sum_figures([total, count, squares, vote])
+            scaled = figures.read_if_free(self.scale.factor) * count
+            correction = (count != 0) / (scaled + (count == 0))  # No count, no gradient.
+            norm = squares**0.5 * correction
+            if self._clip is not None:
+                correction = correction * figures.at_most(self._clip / (norm + 1e-6), 1.0)
+            for _, some in gradients:
+                figures.multiply_(some, correction)
+            self.scale.adapt(norm, count)
+            skipped = self.gate.skips(step, norm)
+            for options, rates in zip(self.inner.param_groups, self._rates, strict=False):
+                options.update(rates.at(step, self.validation_losses))
+            if self.before_step:
+                self.before_step()
+            self._step(skipped)
+            if self.tables and not skipped:
+                for table in self.tables.values():
+                    table.step(step, self.validation_losses)
         return Update(total, count, norm, skipped, votes)
 
-    def _step(self, skipped: Tensor) -> None:
+    def _step(self, skipped: Figure) -> None:
         for parameter, shard in self._shards:
             shard.grad = None if parameter.grad is None else compat.local(parameter.grad)
-        if self.tensors and compat.skips_on_device(self.inner):
+        if isinstance(skipped, Tensor) and self.tensors and compat.skips_on_device(self.inner):
             # Offloaded weights are on the host, and PyTorch would not wait for this copy.
             home = compat.local(next(iter(self.tensors.values()))).device
             vars(self.inner)["found_inf"] = skipped.to(home, torch.float32)
-        elif skipped.item():
+        elif skipped or (self._shortcut and self._shortcut()):
             return
         try:
             self.inner.step()

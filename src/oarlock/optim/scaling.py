@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from oarlock.mesh.figures import Figure, as_tensor
 from oarlock.settings import Settings
 
 
@@ -15,7 +16,7 @@ class FixedScale:
         estimate = 2.0 ** round(math.log2(settings.batch.size))
         self.factor = torch.tensor(1 / estimate, dtype=torch.float64, device=device)
 
-    def adapt(self, norm: Tensor, count: Tensor) -> None:
+    def adapt(self, norm: Figure, count: Figure) -> None:
         """Learns from a finished step."""
 
     def state(self) -> dict[str, Tensor]:
@@ -40,7 +41,8 @@ class DynamicScale(FixedScale):
         self._clean_steps = torch.zeros_like(self.factor)
         self._growth_every = settings.loss_scale.growth_every
 
-    def adapt(self, norm: Tensor, count: Tensor) -> None:
+    def adapt(self, norm: Figure, count: Figure) -> None:
+        norm, count = (as_tensor(figure, self.factor.device) for figure in (norm, count))
         overflow = ~norm.isfinite()
         estimate = torch.where(count > 0, count.log2().round().exp2(), self.scale / self.factor)
         self._clean_steps.add_(1).masked_fill_(overflow, 0)

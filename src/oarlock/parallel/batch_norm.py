@@ -71,25 +71,28 @@ class BatchNorms:
             self._group, team = mesh.new_team("replicate", "shard", "context")
             self._stand_in = _synchronised(F.batch_norm, team) if synchronise else None
 
+    def active(self, across_ranks: bool) -> contextlib.AbstractContextManager[None]:
+        if self._stand_in is None:
+            return contextlib.nullcontext()
+        return self._standing_in(self._stand_in if across_ranks else self._plain)
+
     @contextlib.contextmanager
-    def active(self, across_ranks: bool) -> Iterator[None]:
-        before = F.batch_norm
-        if self._stand_in:
-            F.batch_norm = self._stand_in if across_ranks else self._plain
+    def _standing_in(self, function: Any) -> Iterator[None]:
+        before, F.batch_norm = F.batch_norm, function
         try:
             yield
         finally:
             F.batch_norm = before
 
-    @torch.no_grad()
     def finish_step(self) -> None:
         """Where each rank has kept statistics of its own, all take their mean."""
         if self._group is None or self.is_synchronised:
             return
         layers = (m for m in self._model.modules() if isinstance(m, compat.BatchNorm))
         if buffers := [b for layer in layers if layer.training for b in layer.buffers(False)]:
-            flat = torch.cat([buffer.flatten().double() for buffer in buffers])
+            flat = torch.cat([buffer.detach().flatten().double() for buffer in buffers])
             dist.all_reduce(flat, group=self._group)
             means = (flat / self._group.size()).split([buffer.numel() for buffer in buffers])
             for buffer, mean in zip(buffers, means, strict=True):
-                buffer.copy_((mean if buffer.is_floating_point() else mean.ceil()).view_as(buffer))
+                mean = mean if buffer.is_floating_point() else mean.ceil()
+                buffer.detach().copy_(mean.view_as(buffer))

@@ -16,6 +16,8 @@ _LOWER_RIGHT = "torch.nn.attention.bias.causal_lower_right"
 
 
 def of_device(is_cpu: bool) -> Iterator[contextlib.AbstractContextManager[Any]]:
+    # Hollow tensors have no values to read.
+    yield mock.patch("oarlock.mesh.figures.is_free_to_read", lambda device: False)
     for module in ("oarlock.parallel.tables", "oarlock.optim.rows"):
         yield mock.patch(f"{module}.empty_for_lookups", _empty)
     if is_cpu:

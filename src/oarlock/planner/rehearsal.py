@@ -221,7 +221,7 @@ class Rehearser:
                 torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             )
         with mock.patch.object(rank.optimizer, "tables", {}):
-            rank.optimizer.update(1, one := torch.ones((), dtype=torch.float64), one, vote=False)
+            rank.optimizer.update(1, 1.0, 1.0, vote=False)
         return [range(start, rank.ledger.now())]
 
 

@@ -18,6 +18,7 @@ from oarlock.random.seeds import derive, keys_for
 Call = Callable[..., Any]
 
 _CALL_STRIDE = 0x2545F491
+_WINDOW = 4096
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 
 
@@ -67,6 +68,7 @@ class Scope:
         self.has_unfolded = False
         """Whether dropout has met a first dimension with several rows for each sample."""
         self._key = 0
+        self._windows: dict[int, tuple[range, Tensor | None]] = {}
         self._calls: dict[str, tuple[int, ...]] = {}
         self._regions = {path: Region([path]) for path in blocks}
         self._outside = Region(["<task>"])
@@ -89,11 +91,22 @@ class Scope:
         """Leaves the model as it was found."""
         self._undo.close()
 
+    def _sample_keys(self, key: int, positions: range) -> Tensor:
+        """Many are made at once, so that most passes neither call NumPy nor copy to the device."""
+        window, keys = self._windows.get(key, (range(0), None))
+        if keys is None or positions.start < window.start or positions.stop > window.stop:
+            window = range(positions.start, max(positions.stop, positions.start + _WINDOW))
+            made = keys_for(key, np.arange(window.start, window.stop)) >> np.uint64(32)
+            with torch.inference_mode(False):
+                keys = torch.from_numpy(made.astype(np.int64)).to(self._device, non_blocking=True)
+            self._windows[key] = window, keys
+        # A copy, because compiled code tells views apart by their base.
+        return keys.narrow_copy(0, positions.start - window.start, len(positions))
+
     @contextlib.contextmanager
     def samples(self, key: int, positions: range, splits_sequences: bool = False) -> Iterator[None]:
         """One pass over the samples at these positions."""
-        keys = keys_for(key, np.arange(positions.start, positions.stop)) >> np.uint64(32)
-        sample_keys = torch.from_numpy(keys.astype(np.int64)).to(self._device, non_blocking=True)
+        sample_keys = self._sample_keys(key, positions)
         site_keys = self._outside.site_keys((), self._device)
         outer, was_splitting = self.frame, self.places.splits_sequences
         around = self._calls, self._key, self.positions
@@ -160,6 +173,8 @@ class Scope:
 
 def _may_draw(module: nn.Module) -> bool:
     is_pytorchs = type(module).__module__.startswith("torch.nn.")
+    if type(module) is nn.Sequential:  # A shared child would draw on its account.
+        return any(map(_may_draw, module.children()))
     return not is_pytorchs or isinstance(module, _DROPOUTS) or any(True for _ in module.children())
 
 
