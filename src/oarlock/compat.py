@@ -253,6 +253,32 @@ COLLECTIVES = {
 }
 
 
+@contextlib.contextmanager
+def intercepted_on_cpu(routes: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Each `namespace::operator` first offers a call to its function, which may return None.
+
+    It stands before the CPU's kernel and not in its place, because a replaced kernel can be called
+    only with Python's lock held, and gloo then deadlocks with its own threads.
+    """
+    keys = torch._C.DispatchKey
+    below = torch._C._dispatch_keyset_full_after(keys.BackendSelect)
+
+    def kernel(route: Any, operator: Any, given: Any, *args: Any, **kwargs: Any) -> Any:
+        left = given & below
+        result = route(*args, **kwargs) if left.highestPriorityTypeId() == keys.CPU else None
+        return operator.redispatch(left, *args, **kwargs) if result is None else result
+
+    with contextlib.ExitStack() as stack:
+        for full_name, route in routes.items():
+            space, name = full_name.split("::")
+            made = functools.partial(
+                kernel, route, getattr(getattr(torch.ops, space), name).default
+            )
+            library = stack.enter_context(torch.library._scoped_library(space, "IMPL"))
+            library.impl(name, made, "BackendSelect", with_keyset=True)
+        yield
+
+
 def group_of(given: Any) -> Any:
     """The process group that an operator was given, boxed or by name."""
     if isinstance(given, str):

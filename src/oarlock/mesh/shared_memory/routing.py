@@ -1,4 +1,4 @@
-"""Stands in for the CPU's kernels of the collective operators, so that callers are as on a GPU.
+"""Takes calls to PyTorch's collective operators, so that the callers' code is that for a GPU.
 
 Left to gloo are calls that do not block, those of other threads, and groups that span hosts.
 """
@@ -7,7 +7,7 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -140,14 +140,6 @@ class Routes:
         return out
 
 
-def _kernel(route: Callable[..., Any], plain: Any) -> Callable[..., Any]:
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        result = route(*args, **kwargs)
-        return plain.call_boxed(keys, *args, **kwargs) if result is None else result
-
-    return kernel
-
-
 @contextlib.contextmanager
 def through_shared_memory(patience: float, spins: bool) -> Iterator[Routes | None]:
     """All ranks enter together. With `spins` a rank first waits awake, so it needs a core."""
@@ -155,11 +147,8 @@ def through_shared_memory(patience: float, spins: bool) -> Iterator[Routes | Non
         yield None
         return
     routes = Routes(patience, spins)
-    kernels = {
-        operator: functools.partial(_kernel, getattr(routes, name))
-        for name, operator in compat.COLLECTIVES.items()
-    }
-    with compat.replaced_cpu_kernels(kernels):
+    chosen = {operator: getattr(routes, name) for name, operator in compat.COLLECTIVES.items()}
+    with compat.intercepted_on_cpu(chosen):
         try:
             yield routes
         except GeneratorExit:

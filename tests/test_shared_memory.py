@@ -1,0 +1,148 @@
+"""Collectives through shared memory, against gloo's and against plain arithmetic."""
+
+import os
+import signal
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.processes import on_ranks
+
+from oarlock import compat
+from oarlock.errors import OarlockError
+from oarlock.mesh.meeting import join_job
+from oarlock.mesh.shared_memory import room
+from oarlock.mesh.shared_memory.routing import through_shared_memory
+
+SLOT = room.SLOT_BYTES // 8
+
+
+def joined(patience=60):
+    join_job(torch.device("cpu"), timedelta(seconds=60))
+    return through_shared_memory(patience, spins=False)
+
+
+def values(rank, *shape, dtype=torch.float64):
+    """Whole numbers, whose sums are exact in any order."""
+    return torch.randint(20, shape, generator=torch.Generator().manual_seed(rank)).to(dtype)
+
+
+def every_collective(length, dtype):
+    rank, size, name = dist.get_rank(), dist.get_world_size(), dist.group.WORLD.group_name
+    mine, found = values(rank, size, length, dtype=dtype), {}
+    for how in ("SUM", "MAX", "MIN"):
+        dist.all_reduce(found.setdefault(how, mine.clone()), getattr(dist.ReduceOp, how))
+    dist.all_gather(parts := [torch.empty_like(mine) for _ in range(size)], mine)
+    dist.all_gather_into_tensor(whole := mine.new_empty(size * size, length), mine)
+    dist.reduce_scatter_tensor(part := mine.new_empty(1, length), mine)
+    found |= {"list": torch.stack(parts), "whole": whole, "part": part}
+    found["summed"] = compat.all_reduce(mine, name)
+    found["gathered"] = compat.all_gather(mine, size, name)
+    found["scattered"] = compat.reduce_scatter(mine, size, name)
+    sent, received = ([(a * rank + b * n) % 4 for n in range(size)] for a, b in ((1, 2), (2, 1)))
+    rows = values(rank, sum(sent), length, dtype=dtype)
+    found["exchanged"] = compat.all_to_all(rows, sent, received, name)
+    return found | {"untouched": mine}
+
+
+def compare_with_gloo():
+    cases = [(n, torch.float64) for n in (1, 5, SLOT // 3 + 1, SLOT + 7)]
+    cases += [(3, dtype) for dtype in (torch.bfloat16, torch.int64, torch.uint8)]
+    with joined() as routes:
+        group = dist.group.WORLD
+        assert routes.room_of(group)
+        before = group._get_sequence_number_for_group()
+        shared = [every_collective(*case) for case in cases]
+        assert group._get_sequence_number_for_group() == before, "gloo took some."
+    torch.testing.assert_close(shared, [every_collective(*c) for c in cases], rtol=0, atol=0)
+    assert group._get_sequence_number_for_group() > before
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 5])
+def test_every_collective_gives_what_gloo_does(ranks):
+    on_ranks(ranks, compare_with_gloo)
+
+
+def odd_calls():
+    with joined():
+        rank = dist.get_rank()
+        mine = values(rank, 3, 4)
+        strided = mine.T.contiguous().T if rank else mine.clone()
+        dist.all_reduce(strided)
+        dist.all_reduce(torch.empty(0))
+        dist.all_reduce(product := mine.clone(), dist.ReduceOp.PRODUCT)
+        dist.all_reduce(later := mine.clone(), async_op=True).wait()
+        thread = threading.Thread(target=dist.all_reduce, args=(aside := mine.clone(),))
+        thread.start()
+        thread.join()
+        with torch.inference_mode():
+            dist.all_reduce(inferred := values(rank, 7))
+        dist.all_reduce(again := values(rank, 7))
+        dist.all_reduce(again.clone())
+        dist.all_gather_object(words := [None, None], "é" * rank)
+    return [t.tolist() for t in (strided, later, aside, product, inferred, again)], words
+
+
+def test_strides_threads_and_other_reductions():
+    a, b, short = values(0, 3, 4), values(1, 3, 4), values(0, 7) + values(1, 7)
+    expected = [t.tolist() for t in (a + b, a + b, a + b, a * b, short, short)], ["", "é"]
+    assert on_ranks(2, odd_calls) == [expected] * 2
+
+
+def mismatched():
+    with joined(), pytest.raises(OarlockError, match="in different collectives"):
+        dist.all_reduce(torch.zeros(2 + dist.get_rank()))
+
+
+def test_ranks_that_disagree_are_told_so():
+    on_ranks(2, mismatched)
+
+
+def left_alone(how):
+    with joined(patience=60 if how == "leaves" else 0.3) as routes:
+        routes.room_of(dist.group.WORLD)
+        if dist.get_rank() == 0:
+            with pytest.raises(RuntimeError) as raised:
+                dist.all_reduce(torch.zeros(1))
+            dist.barrier()
+            return str(raised.value)
+        if how == "stays":
+            dist.barrier()
+    if how == "leaves":
+        dist.barrier()
+
+
+@pytest.mark.parametrize(
+    ("how", "message"), [("leaves", "Rank 1 has left"), ("stays", "timed out")]
+)
+def test_nobody_waits_for_ever(how, message):
+    assert message in on_ranks(2, left_alone, how)[0]
+
+
+def signalled():
+    with joined() as routes:
+        routes.room_of(dist.group.WORLD)
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.setitimer(signal.ITIMER_REAL, 0.05 * (dist.get_rank() == 0))
+        time.sleep(0.3 * dist.get_rank())
+        dist.all_reduce(total := torch.ones(1))
+    return total.item()
+
+
+def test_a_handled_signal_does_not_end_a_wait():
+    assert on_ranks(2, signalled) == [2, 2]
+
+
+def apart():
+    if os.environ["RANK"] == "1":
+        room._neighbourhood = lambda: ("another host",)
+    with joined() as routes:
+        dist.all_reduce(total := torch.ones(1))
+        return routes.room_of(dist.group.WORLD), total.item()
+
+
+def test_ranks_on_other_hosts_keep_gloo():
+    assert on_ranks(3, apart) == [(None, 3)] * 3
