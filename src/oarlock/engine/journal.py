@@ -16,6 +16,7 @@ from oarlock.errors import InputError
 from oarlock.metrics.objects import is_metric_object
 from oarlock.metrics.totals import Share
 from oarlock.metrics.values import Mean, Sum
+from oarlock.optim.groups import methods
 from oarlock.optim.optimizer import Update
 from oarlock.tracking.memory import peak_memory
 from oarlock.tracking.recorder import Message, Recorder
@@ -137,7 +138,7 @@ class Journal:
         lines = {"Model": model, "Layout": ", ".join(layout), "Batch": batch, "Length": length}
         if trainer.model.stages:
             lines["Stages"] = f"{trainer.model.stages}, under {settings.pipeline.schedule}"
-        for title, line in lines.items():
+        for title, line in (lines | methods(trainer.model.groups)).items():
             log.info("%-7s %s", title, line)
         for name, companion in trainer.companions.models.items():
             size = sum(size for size, _ in companion.sizes.values())
