@@ -9,10 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import oarlock.nn
 from oarlock.mesh.widening import widened_products
+from oarlock.nn import attention, loss
 
 
-def loss_and_gradients(loss, *tensors):
-    return loss, *torch.autograd.grad(loss * 0.3, tensors)
+def loss_and_gradients(total, *tensors):
+    return total, *torch.autograd.grad(total * 0.3, tensors)
 
 
 @pytest.mark.parametrize("chunk", [1, 4, None])
@@ -27,6 +28,22 @@ def test_the_chunked_loss_is_cross_entropy(chunk):
         loss_and_gradients(plain, hidden, layer.weight),
         rtol=1e-12,
         atol=1e-12,
+    )
+
+
+@pytest.mark.parametrize("kernel", [loss._losses, loss._losses_in_place])
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float64, 1e-12), (torch.bfloat16, 4e-3)])
+def test_both_kernels_of_the_loss_in_several_tiles(kernel, dtype, error, monkeypatch):
+    monkeypatch.setattr(loss, "_TILE_LOGITS", 25)
+    torch.manual_seed(0)
+    logits = (20 * torch.randn(29, 11)).to(dtype)
+    logits[:, 0] = -torch.inf
+    labels = torch.randint(1, 11, (29,)).masked_fill(torch.rand(29) < 0.3, -100)
+    exact = logits.double().clone().requires_grad_()
+    plain = F.cross_entropy(exact, labels, reduction="sum")
+    found = [tensor.double() for tensor in kernel(logits, labels, -100)]
+    torch.testing.assert_close(
+        found, [plain, *torch.autograd.grad(plain, exact)], rtol=error, atol=error
     )
 
 
@@ -53,6 +70,7 @@ def test_the_chunked_loss_never_holds_all_logits():
 @pytest.mark.parametrize("causal", [True, False])
 def test_each_route_of_attention_is_the_definition(causal, documents, is_compiling, monkeypatch):
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: is_compiling)
+    monkeypatch.setattr(attention, "_LEAST_BAND", 1)
     torch.manual_seed(0)
     query, key, value = (torch.randn(2, heads, 5, 4, dtype=torch.float64) for heads in (6, 2, 2))
     scores = query @ key.repeat_interleave(3, 1).mT / 2

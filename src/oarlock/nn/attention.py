@@ -12,6 +12,7 @@ from oarlock.random.places import Places
 
 # Past this length, keeping the scores costs more memory than the speed is worth.
 _LONGEST_UNFUSED = 512
+_MOST_BANDS, _LEAST_BAND = 4, 64
 
 
 class Positions(nn.Module):
@@ -100,18 +101,35 @@ def _attend(
         same = asking[:, None, :, None] == owners[:, None, None, :]
         allowed = same if allowed is None else same & allowed
     if by_matmul:
-        return _by_matmul(query, key, value, allowed)
+        return _by_matmul(query, key, value, allowed, causal)
     if grouped:  # The kernels that take a mask do not take groups.
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     return F.scaled_dot_product_attention(query, key, value, allowed)
 
 
-def _by_matmul(query: Tensor, key: Tensor, value: Tensor, allowed: Tensor | None) -> Tensor:
-    """Compiled, this beats the CPU's fused kernel, whose backward pass is slow."""
-    batch, heads, length, size = query.shape
-    scores = query.reshape(batch, key.shape[1], -1, size) @ key.transpose(-1, -2)
-    scores = scores.unflatten(2, (-1, length)).to(torch.promote_types(scores.dtype, torch.float32))
-    if allowed is not None:
-        scores = scores.masked_fill(~allowed.unsqueeze(-3), -math.inf)
-    weights = (scores * size**-0.5).softmax(-1).to(value.dtype)
-    return (weights.flatten(2, 3) @ value).view(batch, heads, length, -1)
+def _by_matmul(
+    query: Tensor, key: Tensor, value: Tensor, allowed: Tensor | None, causal: bool
+) -> Tensor:
+    """Compiled, this beats the CPU's fused kernel, whose backward pass is slow.
+
+    Causal queries go in bands, each of which leaves out the keys that come after it.
+    """
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    length, size = query.shape[2:]
+    is_banded = causal and has_static_value(length)
+    bands = max(1, min(_MOST_BANDS, length // _LEAST_BAND)) if is_banded else 1
+    exact = torch.promote_types(query.dtype, torch.float32)
+    # Scaled and masked like this, the compiler does not swap in a slower form of softmax.
+    bias = None if allowed is None else torch.where(allowed, 0.0, -math.inf).unsqueeze(-3)
+    query = (query * size**-0.5).unflatten(1, (key.shape[1], -1))
+    key, value, outputs = key.contiguous(), value.contiguous(), []
+    for band in range(bands):
+        start, stop = length * band // bands, length * (band + 1) // bands
+        seen = key.shape[2] - length + stop
+        scores = query[..., start:stop, :].flatten(2, 3) @ key[:, :, :seen].mT
+        scores = scores.unflatten(2, (-1, stop - start)).to(exact)
+        weights = (scores if bias is None else scores + bias[..., start:stop, :seen]).softmax(-1)
+        mixed = weights.to(value.dtype).flatten(2, 3) @ value[:, :, :seen]
+        outputs.append(mixed.unflatten(2, (-1, stop - start)))
+    return torch.cat(outputs, 3).flatten(1, 2)

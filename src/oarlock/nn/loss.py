@@ -1,5 +1,6 @@
 """A linear layer and cross-entropy in one, which never holds all the logits."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,25 +12,49 @@ from oarlock import compat
 from oarlock.mesh.collectives import Team, gathered, gathered_shares, summed
 from oarlock.nn.fused import Fused
 
-# Logits in a chunk: about what a CPU's cache holds, and enough to keep a GPU busy.
-_CHUNK_LOGITS_ON_CPU, _CHUNK_LOGITS = 2**23, 2**27
+# Logits in a chunk: about what a CPU's last cache holds, and enough to keep a GPU busy.
+_CHUNK_LOGITS_ON_CPU, _CHUNK_LOGITS = 2**22, 2**27
+_LEAST_ROWS = 256  # With fewer, the products wait for the weights to be read.
+_TILE_LOGITS = 2**17  # For each thread: what its core's own cache holds.
+_LOG2_E = math.log2(math.e)
 
 
 def _losses(logits: Tensor, labels: Tensor, ignored: int) -> tuple[Tensor, Tensor]:
-    """A chunk's summed loss and the logits' gradient, which may take their place."""
+    """A chunk's summed loss and the logits' gradient, in a form that compiles to one kernel."""
     exact = logits.to(torch.promote_types(logits.dtype, torch.float32))
     scored = (labels != ignored).unsqueeze(1)
     targets = torch.where(scored, labels.unsqueeze(1), 0)
     largest, picked = exact.amax(1, keepdim=True), exact.gather(1, targets)
-    weights = (exact - largest if torch.compiler.is_compiling() else exact.sub_(largest)).exp_()
+    weights = (exact - largest).exp()
     mass = weights.sum(1, keepdim=True)
     total = torch.where(scored, mass.log() + largest - picked, 0).sum()
-    if torch.compiler.is_compiling():  # The comparison fuses into the loop. A scatter would not.
-        is_target = torch.arange(logits.shape[1], device=logits.device) == targets
-        gradient = weights * (scored / mass) - (is_target & scored).to(exact.dtype)
-    else:
-        gradient = weights.mul_(scored / mass).scatter_add_(1, targets, -scored.to(exact.dtype))
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets
+    gradient = weights * (scored / mass) - (is_target & scored).to(exact.dtype)
     return total, gradient.to(logits.dtype)
+
+
+def _losses_in_place(logits: Tensor, labels: Tensor, ignored: int) -> tuple[Tensor, Tensor]:
+    """The same without a compiler. A CPU takes a few rows at a time, which stay in its cache."""
+    dtype = torch.promote_types(logits.dtype, torch.float32)
+    scored = (labels != ignored).unsqueeze(1)
+    targets = torch.where(scored, labels.unsqueeze(1), 0)
+    counts, picked = scored.to(dtype), logits.gather(1, targets)
+    fitting = max(1, _TILE_LOGITS * torch.get_num_threads() // logits.shape[1])
+    rows = min(fitting, len(logits)) if logits.is_cpu else len(logits)
+    peaks, masses = [], []
+    for tile, target, count, less in zip(
+        *(whole.split(rows) for whole in (logits, targets, counts, -counts)), strict=True
+    ):
+        exact = tile.to(dtype)
+        peaks.append(exact.amax(1, keepdim=True))
+        exact.sub_(peaks[-1])
+        weights = exact.mul_(_LOG2_E).exp2_() if tile.is_cpu else exact.exp_()  # Twice as fast.
+        masses.append(weights.sum(1, keepdim=True))
+        weights.mul_(count / masses[-1]).scatter_add_(1, target, less)
+        if exact is not tile:
+            tile.copy_(exact)
+    losses = torch.cat(masses).log() + torch.cat(peaks) - picked
+    return torch.where(scored, losses, 0).sum(), logits
 
 
 def _split_losses(
@@ -49,6 +74,12 @@ def _split_losses(
     log_mass, picked = everyones[:, 0].logsumexp(0), everyones[:, 1].sum(0)
     gradient = (exact - log_mass).exp() * scored - is_target.to(exact.dtype)
     return torch.where(scored, log_mass - picked, 0).sum(), gradient.to(logits.dtype)
+
+
+def _room_for_logits(like: Tensor, rows: int, classes: int, team: Team) -> Tensor:
+    """Rows that are a power of two apart would compete for the same few lines of a CPU's cache."""
+    spare = 80 if like.is_cpu and team.size == 1 and classes % 512 == 0 else 0
+    return like.new_empty(rows, classes + spare)[:, :classes]
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -72,11 +103,11 @@ class _ChunkedLoss(torch.autograd.Function):
         total = hidden.new_zeros((), dtype=exact)
         to_hidden = torch.empty_like(inputs) if wanted[0] else None
         to_weight = torch.zeros_like(weight, dtype=exact) if wanted[1] else None
-        losses = layer.losses if any(wanted) else layer.eager_losses()
+        losses = layer.kernel(hidden, is_training=any(wanted))
         rows, team = layer.rows_in_chunk(hidden), layer.team
         first = team.share(layer.out_features).start
         how = (layer.ignore_index, *((team, first, layer.out_features) if team.size > 1 else ()))
-        room = inputs.new_empty(rows, len(matrix))
+        room = _room_for_logits(inputs, min(rows, len(inputs)), len(matrix), team)
         for start in range(0, len(inputs), rows):
             part = slice(start, start + rows)
             # Given a place for its result, a product is left alone by autocast.
@@ -119,19 +150,20 @@ class LinearCrossEntropy(nn.Linear, Fused):
         self.team = Team()
         self._compiled: Callable[..., tuple[Tensor, Tensor]] | None = None
 
-    def eager_losses(self) -> Callable[..., tuple[Tensor, Tensor]]:
-        return _losses if self.team.size == 1 else _split_losses
-
-    def losses(self, *arguments: Any) -> tuple[Tensor, Tensor]:
-        return (self._compiled or self.eager_losses())(*arguments)
-
     def compile_kernels(self, compile: Callable[[Any], Callable[..., Any]]) -> None:
-        self._compiled = compile(self.eager_losses())
+        self._compiled = compile(_losses if self.team.size == 1 else _split_losses)
+
+    def kernel(self, hidden: Tensor, is_training: bool) -> Callable[..., tuple[Tensor, Tensor]]:
+        is_split = self.team.size > 1
+        # On a CPU the compiled one is slower. Evaluation's last batch would compile it again.
+        if self._compiled and is_training and (is_split or not hidden.is_cpu):
+            return self._compiled
+        return _split_losses if is_split else _losses_in_place
 
     def rows_in_chunk(self, hidden: Tensor) -> int:
         """Equal chunks where the rows divide, so that one compiled kernel serves them all."""
         logits = _CHUNK_LOGITS_ON_CPU if hidden.is_cpu else _CHUNK_LOGITS
-        most = self.chunk or max(128, logits // self.out_features)
+        most = self.chunk or max(_LEAST_ROWS, logits // self.out_features)
         chunks = max(1, -(-len(hidden) // most))
         return max(1, -(-len(hidden) // chunks))
 

@@ -27,6 +27,7 @@ def of_device(is_cpu: bool) -> Iterator[contextlib.AbstractContextManager[Any]]:
     # Step by step, an LSTM keeps its gates and states, and not the workspace of the CPU's kernel.
     yield torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
     yield mock.patch("oarlock.nn.loss._CHUNK_LOGITS_ON_CPU", _CHUNK_LOGITS)
+    yield mock.patch("oarlock.nn.loss._TILE_LOGITS", 2**62)
     yield mock.patch("oarlock.compat.cpu_multiplies_in", lambda dtype: True)
     fused = functools.partial(_without_dropout, F.scaled_dot_product_attention)
     yield mock.patch.object(F, "scaled_dot_product_attention", fused)
