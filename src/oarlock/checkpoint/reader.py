@@ -7,12 +7,6 @@ from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import (
-    ChunkStorageMetadata,
-    TensorProperties,
-    TensorStorageMetadata,
-)
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from oarlock.checkpoint import trees
 from oarlock.checkpoint.manifest import MANIFEST, Chunk, Damaged, Manifest, data_file, own_key
@@ -23,8 +17,15 @@ from oarlock.mesh.parts import Part, Piece, part_of
 _MOST_OPEN_FILES = 64
 
 
-def _box(offsets: Any, sizes: Any) -> ChunkStorageMetadata:
-    return ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
+def _overlap(chunk: Chunk, piece: Piece) -> list[range] | None:
+    """The box of the whole tensor that is in both."""
+    sides = zip(chunk.offsets, chunk.sizes, piece.offsets, piece.tensor.shape, strict=True)
+    box = [range(max(a, b), min(a + size, b + other)) for a, size, b, other in sides]
+    return box if all(box) else None
+
+
+def _within(tensor: Tensor, offsets: tuple[int, ...], box: list[range]) -> Tensor:
+    return tensor[tuple(slice(s.start - n, s.stop - n) for s, n in zip(box, offsets, strict=True))]
 
 
 class Checkpoint:
@@ -84,26 +85,15 @@ class Checkpoint:
         return raw.view(self.tensors[key].dtype).view(chunk.sizes)
 
     def read_into(self, key: str, part: Part) -> None:
-        """PyTorch's planner finds where the stored chunks overlap this rank's pieces."""
-        stored = self.tensors[key]
-        boxes = [_box(chunk.offsets, chunk.sizes) for chunk in stored.chunks]
-        metadata = TensorStorageMetadata(
-            TensorProperties(stored.dtype), torch.Size(stored.shape), boxes
-        )
-        wanted = [_box(piece.offsets, piece.tensor.shape) for piece in part.pieces]
-        overlaps: dict[int, list[Any]] = {}
-        for item in create_read_items_for_chunk_list(key, metadata, wanted) if wanted else ():
-            overlaps.setdefault(item.storage_index.index or 0, []).append(item)
+        """Only the stored chunks that overlap this rank's pieces are read."""
         missing = sum(piece.tensor.numel() for piece in part.pieces)
-        for number, items in sorted(overlaps.items()):
-            chunk = self._read_chunk(key, stored.chunks[number])
-            for item in items:
-                box = torch.empty(item.lengths, device="meta")
-                target = Piece(item.dest_offsets, box).within(
-                    part.pieces[item.dest_index.index].tensor
-                )
-                target.copy_(Piece(item.storage_offsets, box).within(chunk))
-                missing -= target.numel()
+        for chunk in self.tensors[key].chunks:
+            boxes = [(p, box) for p in part.pieces if (box := _overlap(chunk, p)) is not None]
+            if boxes:
+                stored = self._read_chunk(key, chunk)
+            for (offsets, tensor), box in boxes:
+                target = _within(tensor, offsets, box)
+                missing -= target.copy_(_within(stored, chunk.offsets, box)).numel()
         if missing:
             raise Damaged(f"{self.location} is damaged: it does not cover all of {key}.")
 

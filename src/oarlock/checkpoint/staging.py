@@ -1,18 +1,12 @@
 """Decides which rank writes what, and copies that into a buffer that every save reuses."""
 
+import heapq
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import DefaultSavePlanner, SavePlan, WriteItem
-from torch.distributed.checkpoint.metadata import (
-    ChunkStorageMetadata,
-    MetadataIndex,
-    TensorProperties,
-)
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 
 from oarlock.checkpoint.snapshot import Snapshot
 from oarlock.mesh import Mesh
@@ -20,6 +14,23 @@ from oarlock.mesh.parts import Part, Piece, part_of
 
 # A chunk is read whole to check it, so this bounds what a load reads in vain and holds at once.
 CHUNK_BYTES = 32 << 20
+
+# The key and the offsets of each chunk that a rank writes.
+Share = set[tuple[str, tuple[int, ...]]]
+
+
+class Offered(NamedTuple):
+    """A chunk that a rank could write."""
+
+    key: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.sizes) * self.dtype.itemsize
 
 
 class Staged(NamedTuple):
@@ -42,25 +53,52 @@ def _chunks(part: Part) -> Iterator[Piece]:
             yield Piece((piece.offsets[0] + number * rows, *piece.offsets[1:]), rows_of)
 
 
-def _write_item(key: str, shape: Any, dtype: torch.dtype, offsets: Any, sizes: Any) -> WriteItem:
-    chunk = ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
-    data = TensorWriteData(chunk, TensorProperties(dtype), torch.Size(shape))
-    return WriteItem(MetadataIndex(key, offsets), WriteItemType.SHARD, tensor_data=data)
+def _dealt(offer: list[Offered], ranks: int) -> list[Share]:
+    """Where every rank holds every chunk. The largest go first, each to the rank with least."""
+    shares, loads = [Share() for _ in range(ranks)], [(0, rank) for rank in range(ranks)]
+    for chunk in sorted(offer, key=lambda chunk: -chunk.length):
+        load, rank = loads[0]
+        shares[rank].add((chunk.key, chunk.offsets))
+        heapq.heapreplace(loads, (load + chunk.length, rank))
+    return shares
+
+
+def _are_whole(offer: list[Offered]) -> bool:
+    lacking = {chunk.key: math.prod(chunk.shape) for chunk in offer}
+    for chunk in offer:
+        lacking[chunk.key] -= math.prod(chunk.sizes)
+    return not any(lacking.values())
+
+
+def _planned(offers: list[list[Offered]]) -> list[Share]:
+    """PyTorch's planner shares out the replicated chunks, and checks that all are covered."""
+    # Late, because they bring in DTensor, FSDP and SymPy, which take most of a second.
+    from torch.distributed.checkpoint import DefaultSavePlanner, SavePlan, metadata, planner
+
+    def item(chunk: Offered) -> planner.WriteItem:
+        box = metadata.ChunkStorageMetadata(torch.Size(chunk.offsets), torch.Size(chunk.sizes))
+        form = metadata.TensorProperties(chunk.dtype), torch.Size(chunk.shape)
+        index, kind = metadata.MetadataIndex(chunk.key, chunk.offsets), planner.WriteItemType.SHARD
+        return planner.WriteItem(index, kind, tensor_data=planner.TensorWriteData(box, *form))
+
+    plans = [SavePlan([item(chunk) for chunk in theirs]) for theirs in offers]
+    plans, _ = DefaultSavePlanner(flatten_state_dict=False).create_global_plan(plans)
+    return [{(i.index.fqn, tuple(i.index.offset or ())) for i in plan.items} for plan in plans]
 
 
 class Stage:
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
         self._buffer = torch.empty(0, dtype=torch.uint8)
-        self._offer: list[Any] | None = None
-        self._mine: set[tuple[str, tuple[int, ...]]] = set()
+        self._offer: list[Offered] | None = None
+        self._mine = Share()
 
     def fill(self, snapshot: Snapshot) -> list[Staged]:
         """All ranks call this together. What it returns is valid until the next call."""
         shared = [(key, piece) for key, part in snapshot.shared.items() for piece in _chunks(part)]
         self._plan(
             [
-                (k, snapshot.shared[k].shape, p.tensor.dtype, p.offsets, p.tensor.shape)
+                Offered(k, snapshot.shared[k].shape, p.tensor.dtype, p.offsets, p.tensor.shape)
                 for k, p in shared
             ]
         )
@@ -87,14 +125,11 @@ class Stage:
             # With room to spare, because metrics and users' state vary in size.
             self._buffer = torch.empty(math.ceil(size * 1.01), dtype=torch.uint8, pin_memory=pinned)
 
-    def _plan(self, offer: list[Any]) -> None:
-        """PyTorch's planner shares out the replicated chunks, and checks that all are covered."""
+    def _plan(self, offer: list[Offered]) -> None:
         if not any(self._mesh.gather(offer != self._offer)):
             return
-        offers = self._mesh.gather_on_main(offer)
-        shares: list[Any] = []
+        offers, shares = self._mesh.gather_on_main(offer), []
         if offers:
-            plans = [SavePlan([_write_item(*entry) for entry in theirs]) for theirs in offers]
-            plans, _ = DefaultSavePlanner(flatten_state_dict=False).create_global_plan(plans)
-            shares = [{(i.index.fqn, tuple(i.index.offset or ())) for i in p.items} for p in plans]
+            is_unsplit = all(theirs == offer for theirs in offers) and _are_whole(offer)
+            shares = _dealt(offer, len(offers)) if is_unsplit else _planned(offers)
         self._offer, self._mine = offer, self._mesh.scatter(shares)
