@@ -1,5 +1,8 @@
 """Rewrites the tables that the docs take from the code. A test fails if they are out of date."""
 
+import ast
+import inspect
+import itertools
 import json
 import re
 import sys
@@ -7,21 +10,34 @@ from pathlib import Path
 
 from oarlock.settings.problems import section_in
 from oarlock.settings.schema import Settings
+from oarlock.settings.section import Section
 
 DOCS = Path(__file__).parent
 
 
+def _meanings(section):
+    """The docstring under each field. pydantic could read them, but would at every start."""
+    found = {}
+    for kind in reversed(section.__mro__[: section.__mro__.index(Section)]):
+        (definition,) = ast.parse(inspect.getsource(kind)).body
+        for field, after in itertools.pairwise(definition.body):
+            if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr):
+                found[field.target.id] = " ".join(after.value.value.split())
+    return found
+
+
 def _setting_rows(section, prefix=""):
+    meanings = _meanings(section)
     for name, field in section.model_fields.items():
         inner = section_in(field.annotation)
-        if field.description:
+        if name in meanings:
             default = "" if field.is_required() else field.default
             shown = (
                 f"`{json.dumps(default)}`".replace('"', "")
                 if default not in ("", None, [], {})
                 else ""
             )
-            yield f"| `{prefix}{name}` | {' '.join(field.description.split())} | {shown} |"
+            yield f"| `{prefix}{name}` | {meanings[name]} | {shown} |"
         if inner:
             entry = "N." if field.default == [] else "NAME." if field.default == {} else ""
             yield from _setting_rows(inner, f"{prefix}{name}.{entry}")

@@ -1,43 +1,25 @@
 """The `oarlock` command."""
 
 import argparse
+import ast
+import gc
+import importlib
 import os
 import re
 import signal
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
+from pathlib import Path
+from typing import NoReturn
 
-from oarlock.cli import (
-    check,
-    eval,
-    export,
-    generate,
-    neighbours,
-    plan,
-    predict,
-    prepare,
-    reader,
-    report,
-    samples,
-    train,
-)
+from oarlock.engine.garbage import importing
 from oarlock.errors import InputError, OarlockError, suggest
 
-_COMMANDS = {
-    "train": train,
-    "check": check,
-    "plan": plan,
-    "report": report,
-    "eval": eval,
-    "predict": predict,
-    "generate": generate,
-    "neighbours": neighbours,
-    "export": export,
-    "prepare": prepare,
-    "samples": samples,
-    "reader": reader,
-}
+# Each is a module here. Only the one that runs is imported.
+_COMMANDS = (
+    *("train", "check", "plan", "report", "eval", "predict", "generate", "neighbours"),
+    *("export", "prepare", "samples", "reader"),
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -51,6 +33,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT
+    finally:
+        gc.unfreeze()  # The imports may hold the user's objects, such as files yet to be flushed.
 
 
 def _without_local_rank(arguments: Sequence[str]) -> list[str]:
@@ -67,20 +51,29 @@ def _without_local_rank(arguments: Sequence[str]) -> list[str]:
 
 
 def _run(arguments: list[str]) -> int:
+    if not arguments or arguments[0].startswith("-"):
+        _introduce(arguments or ["--help"])
+    name, *rest = arguments
+    if name not in _COMMANDS:
+        raise InputError(f"'{name}' is not a command. {suggest(name, _COMMANDS)}")
+    with importing():
+        command = importlib.import_module(f"{__name__}.{name}")
+    parser = argparse.ArgumentParser(f"oarlock {name}", None, command.__doc__, allow_abbrev=False)
+    command.configure(parser)
+    return command.run(parser.parse_intermixed_args(rest)) or 0
+
+
+def _introduce(arguments: list[str]) -> NoReturn:
+    """Prints the help or the version, or refuses a flag that stands before the command."""
+    from importlib.metadata import version
+
     parser = argparse.ArgumentParser(
         prog="oarlock", description="Train any PyTorch model, from a laptop to a cluster."
     )
     parser.add_argument("--version", action="version", version=f"oarlock {version('oarlock')}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, module in _COMMANDS.items():
-        summary = module.__doc__
-        module.configure(
-            commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        )
-    if not arguments or arguments[0].startswith("-"):
-        parser.parse_args(arguments or ["--help"])
-    if arguments[0] not in _COMMANDS:
-        raise InputError(f"'{arguments[0]}' is not a command. {suggest(arguments[0], _COMMANDS)}")
-    # A parser with subcommands cannot take flags among its positional arguments.
-    parsed = commands.choices[arguments[0]].parse_intermixed_args(arguments[1:])
-    return _COMMANDS[arguments[0]].run(parsed) or 0
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name in _COMMANDS:
+        source = Path(__file__).with_name(f"{name}.py").read_bytes()
+        commands.add_parser(name, help=ast.get_docstring(ast.parse(source)))
+    parser.parse_args(arguments[:1])
+    parser.error("the command comes first")

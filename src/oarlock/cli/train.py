@@ -5,6 +5,7 @@ import functools
 from pathlib import Path
 
 from oarlock.cli.arguments import add_nproc, add_target, subject_and_overrides
+from oarlock.engine.garbage import importing
 from oarlock.errors import InputError
 from oarlock.launch.options import Cluster, endpoint, host_counts
 from oarlock.settings import Settings, load_settings
@@ -46,7 +47,8 @@ def run(arguments: argparse.Namespace) -> int | None:
     if arguments.rendezvous:
         cluster = Cluster(*host_counts(arguments.nnodes), *endpoint(arguments.rendezvous))
 
-    from oarlock.launch.job import launch_training
+    with importing():
+        from oarlock.launch.job import launch_training
 
     train = functools.partial(_train, out=out, overwrite=arguments.overwrite)
     launch_training(train, settings, out, arguments.nproc, arguments.restarts, cluster)
@@ -95,6 +97,7 @@ def _start_elsewhere(
 
 
 def _train(settings: Settings, out: Path, overwrite: bool) -> None:
-    from oarlock.engine.run import Run
+    with importing():
+        from oarlock.engine.run import Run
 
     Run(settings, out, overwrite).finish()

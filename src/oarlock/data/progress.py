@@ -6,16 +6,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    DownloadColumn,
-    Progress,
-    TextColumn,
-    TimeRemainingColumn,
-    TransferSpeedColumn,
-)
-
 log = logging.getLogger(__name__)
 
 Advance = Callable[[int], None]
@@ -26,6 +16,16 @@ _SECONDS_BETWEEN_LINES = 15
 @contextlib.contextmanager
 def progress(title: str, total: int | None) -> Iterator[Advance]:
     """Gives a function that any thread can call with a number of bytes."""
+    from rich.console import Console
+    from rich.progress import (
+        BarColumn,
+        DownloadColumn,
+        Progress,
+        TextColumn,
+        TimeRemainingColumn,
+        TransferSpeedColumn,
+    )
+
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn()
     bar = Progress(

@@ -6,6 +6,19 @@ from collections.abc import Callable, Iterator
 
 
 @contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """What imports make will last. Searching it would be a quarter of their time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if was_enabled:
+            gc.enable()
+
+
+@contextlib.contextmanager
 def collecting_every(period: int) -> Iterator[Callable[[int], None]]:
     """Gives a function to call after each step."""
     was_enabled, is_frozen = gc.isenabled(), False

@@ -17,12 +17,13 @@ def take_over(
     anew: bool,
 ) -> None:
     store.check_writable()
+    text = to_yaml(settings)
     if resumed_at is None:
         _delete_earlier_checkpoints(folder, store, settings)
-        folder.clear(is_repeat=not anew and folder.has_settings(to_yaml(settings)))
+        folder.clear(is_repeat=not anew and folder.has_settings(text))
     store.sweep()
     folder.cut_records_after(resumed_at or 0)
-    folder.write_settings(to_yaml(settings))
+    folder.write_settings(text)
     folder.note_progress(location=store.location, data_ranks=data_ranks, finished=False)
 
 

@@ -1,7 +1,11 @@
 """Runs a function on every rank of a job."""
 
+import atexit
+import copy
 import functools
+import gc
 import importlib
+import logging
 import os
 import time
 from collections.abc import Callable
@@ -13,15 +17,18 @@ import torch.distributed as dist
 
 from oarlock import compat, launchers
 from oarlock.engine.checks import check_settings
+from oarlock.engine.garbage import importing
 from oarlock.errors import InputError
 from oarlock.launch.agent import Agent
 from oarlock.launch.failures import Failure, RankFailed
 from oarlock.launch.local import run_on_ranks
 from oarlock.launch.options import Cluster
 from oarlock.mesh import Layout
-from oarlock.mesh.devices import device_count
+from oarlock.mesh.devices import claim_device, device_count
+from oarlock.mesh.meeting import job_size
 from oarlock.settings import Settings
 from oarlock.tracking.folder import RunFolder
+from oarlock.tracking.recorder import messages_to
 from oarlock.tracking.terminal import results_only
 
 Result = TypeVar("Result")
@@ -36,7 +43,10 @@ def launch(work: Callable[[], Result], settings: Settings, nproc: int | None) ->
     if launchers.is_a_rank():
         return _join(work, nproc)
     ranks = _ranks_here(settings, nproc)
-    return work() if ranks == 1 else run_on_ranks(work, ranks)[0]
+    if ranks == 1:
+        return work()
+    _import_ahead(settings)
+    return run_on_ranks(functools.partial(_checked_first, settings, work), ranks)[0]
 
 
 def launch_training(
@@ -62,6 +72,10 @@ def launch_training(
     if ranks == 1 and not restarts and cluster is None:
         return train(settings)
     _import_ahead(settings)
+    if cluster:  # A host with a mistake should not disturb the others.
+        check_apart(settings)
+    else:
+        train = functools.partial(_train_checked, train)
     return Agent(train, settings, RunFolder(out), ranks, restarts, cluster).run()
 
 
@@ -79,32 +93,44 @@ def _slurm_hosts() -> Cluster | None:
 
 
 def _import_ahead(settings: Settings) -> None:
+    """What each rank is sure to need. Plain replicas never import PyTorch's compiler."""
     needed = Layout.ranks_needed(settings.mesh)
     is_split = needed > (settings.mesh.replicate or 1) or settings.mesh.shard != 1
-    compat.import_ahead(is_split)
-    importlib.import_module("oarlock.engine.run")
+    is_plain = str(settings.optimizer.type).lower() in ("adamw", "adam", "sgd") and not (
+        settings.compile or settings.recompute or settings.meta_device or settings.companions
+    )
+    with importing():
+        importlib.import_module("oarlock.engine.run")
+        if is_split or not is_plain:
+            compat.import_ahead(is_split)
+    # The user's code runs only in the ranks, so nothing here has to be finalised at exit.
+    atexit.register(gc.freeze)
 
 
 def _ranks_here(settings: Settings, nproc: int | None, cluster: Cluster | None = None) -> int:
-    may_have_gpus = torch.accelerator.current_accelerator() is not None
-    is_one = (nproc or Layout.ranks_needed(settings.mesh)) == 1
-    if is_one and (nproc or not may_have_gpus) and cluster is None:
-        return 1
-    _import_ahead(settings)
-    # Apart, because the user's code may start CUDA or OpenMP, and neither survives a fork.
-    hosts = cluster.most if cluster else None
-    return run_on_ranks(functools.partial(_checked_ranks, settings, nproc, hosts), 1)[0]
-
-
-def _checked_ranks(settings: Settings, nproc: int | None, hosts: int | None) -> int:
-    needed, devices = Layout.ranks_needed(settings.mesh), device_count(settings.runtime.device)
-    if hosts:  # They may differ in their ranks, so the layout is fitted once they have met.
-        _check(settings, needed)
-        return nproc or (devices if devices > 1 else -(-needed // hosts))
+    needed = Layout.ranks_needed(settings.mesh)
+    if cluster:  # Hosts may differ in their ranks, so the layout is fitted once they have met.
+        return nproc or (n if (n := _devices(settings)) > 1 else -(-needed // cluster.most))
     is_free = needed == 1 and settings.mesh.replicate is None
-    ranks = nproc or (devices if is_free else needed)
-    _check(settings, ranks)
-    return ranks
+    return Layout.fit(settings.mesh, nproc or (_devices(settings) if is_free else needed)).ranks
+
+
+def _devices(settings: Settings) -> int:
+    count = functools.partial(device_count, settings.runtime.device)
+    # Apart, because asking starts CUDA, which does not survive a fork.
+    return count() if torch.accelerator.current_accelerator() is None else run_on_ranks(count, 1)[0]
+
+
+def _train_checked(train: Callable[[Settings], None], settings: Settings) -> None:
+    _checked_first(settings, functools.partial(train, settings))
+
+
+def _checked_first(settings: Settings, work: Callable[[], Result]) -> Result:
+    """Before the ranks meet. The launcher cannot: the user's code may start CUDA or OpenMP."""
+    claim_device(settings.runtime.device)
+    with messages_to(logging.NullHandler()):  # They come again, once there is a log.
+        check_settings(copy.deepcopy(settings), job_size())
+    return work()
 
 
 def _check(settings: Settings, ranks: int) -> None:

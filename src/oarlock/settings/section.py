@@ -47,9 +47,8 @@ ScheduleBlock = Annotated[Block, PlainValidator(_schedule_block)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", use_attribute_docstrings=True, coerce_numbers_to_str=True
-    )
+    # Deferred, because a command should wait for one validator, not for one for each section.
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, defer_build=True)
 
     def type_blocks(self, prefix: str = "") -> Iterator[tuple[str, Block]]:
         """Every `type` block in the section, with its key."""
