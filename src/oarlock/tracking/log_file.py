@@ -6,12 +6,14 @@ import os
 import re
 import time
 from pathlib import Path
+from typing import BinaryIO
 
 from oarlock.tracking.secrets import redacted
 from oarlock.tracking.terminal import printable
 
 _HEAD = re.compile(rb"^\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3} (rank \d+|job) [A-Z]+ ", re.MULTILINE)
 _BYTES_SEARCHED = 1 << 16
+_FORMATTER = logging.Formatter()
 
 
 def lines_of(text: str, rank: int | None, level: str, when: float | None = None) -> str:
@@ -45,7 +47,7 @@ def append_error(path: Path, lines: str, since: int) -> None:
 
 
 def text_of(record: logging.LogRecord) -> str:
-    return logging.Formatter().format(record)
+    return _FORMATTER.format(record)
 
 
 class LogFile(logging.Handler):
@@ -55,6 +57,7 @@ class LogFile(logging.Handler):
         super().__init__()
         self._path, self._rank = path, rank
         self._held: list[str] | None = []
+        self._file: BinaryIO | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
         rank = getattr(record, "rank", self._rank)
@@ -63,10 +66,17 @@ class LogFile(logging.Handler):
             self._held.append(lines)
             return
         try:
-            append(self._path, lines)
+            self._file = self._file or self._path.open("ab", buffering=0)
+            self._file.write(lines.encode(errors="replace"))
         except OSError:
             self.handleError(record)
 
     def open(self) -> None:
         held, self._held = self._held, None
         append(self._path, "".join(held or ()))
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+            self._file = None
+        super().close()

@@ -28,6 +28,7 @@ Message = tuple[int, str]
 # Someone waits for a job that has failed or been told to stop.
 _SECONDS_AFTER_A_FAILURE, _SECONDS_AFTER_A_SIGNAL = 3, 10
 _MOST_MESSAGES = 100
+_STRICT_JSON = json.JSONEncoder(allow_nan=False)
 
 
 def to_json(record: Mapping[str, Any]) -> str:
@@ -40,7 +41,10 @@ def to_json(record: Mapping[str, Any]) -> str:
             return [finite(item) for item in value]
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
-    return json.dumps(finite(record))
+    try:
+        return _STRICT_JSON.encode(record)
+    except (ValueError, TypeError):
+        return json.dumps(finite(record))
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Keeps the keys that are in the environment out of all that a run writes."""
 
+import functools
 import os
 import re
 from typing import Any
@@ -11,8 +12,14 @@ _LEAST_LENGTH = 10
 
 def keys_in_environment() -> dict[str, str]:
     """By the names of their variables."""
-    values = {n: os.environ.get(n, "").strip() for n in list(os.environ) if _SECRET_NAME.search(n)}
+    values = {name: os.environ.get(name, "").strip() for name in _secret_among(tuple(os.environb))}
     return {name: value for name, value in values.items() if _may_be_a_key(value)}
+
+
+@functools.lru_cache(maxsize=1)
+def _secret_among(names: tuple[bytes, ...]) -> list[str]:
+    """Each line of the log asks, and the names seldom change."""
+    return list(filter(_SECRET_NAME.search, map(os.fsdecode, names)))
 
 
 def _may_be_a_key(value: str) -> bool:

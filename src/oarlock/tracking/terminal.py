@@ -1,6 +1,7 @@
 """A progress bar on a terminal, and plain lines anywhere else."""
 
 import contextlib
+import functools
 import logging
 import os
 import re
@@ -8,15 +9,17 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
-from typing import Any
-
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from typing import TYPE_CHECKING, Any, TextIO
 
 from oarlock.tracking.secrets import redacted
 
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.progress import Progress
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_SECONDS_BETWEEN_DRAWS = 0.1
+_SECONDS_BETWEEN_DRAWS = 0.2
+_AS_IF_A_TERMINAL = ("FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE")
 _APART = ("step", "flops", "flops_per_second", "peak_flops_share", "peak_memory")
 _DETAILS = ("seconds/", "weights/", "gradients/")
 
@@ -38,13 +41,18 @@ def results_only() -> Iterator[Callable[..., None]]:
             os.dup2(results.fileno(), 1)
 
 
+@functools.lru_cache(maxsize=4096)
+def _label(name: str) -> str | None:
+    is_shown = name not in _APART and not name.startswith(_DETAILS)
+    return name.replace("_per_second", "/s") if is_shown else None
+
+
 def summary(record: Mapping[str, Any]) -> str:
-    shown = {
-        name.replace("_per_second", "/s"): value
+    parts = [
+        f"{label} {_number(value)}"
         for name, value in record.items()
-        if isinstance(value, int | float) and name not in _APART and not name.startswith(_DETAILS)
-    }
-    parts = [f"{name} {_number(value)}" for name, value in shown.items()]
+        if (label := _label(name)) and isinstance(value, int | float)
+    ]
     if "peak_flops_share" in record:
         parts.append(f"{record['peak_flops_share']:.1%} of peak FLOP/s")
     if record.get("peak_memory"):
@@ -53,32 +61,55 @@ def summary(record: Mapping[str, Any]) -> str:
 
 
 def _number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 1000 and abs(value) < 1e12 else f"{value:.4g}"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
 class Terminal(logging.Handler):
     def __init__(self, stderr: bool = False, has_bar: bool = True) -> None:
         super().__init__()
-        self._has_bar = has_bar
-        self._console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+        self._is_stderr, self._has_bar = stderr, has_bar
         self._bar: Progress | None = None
         self._steps = self._step = self._first_step = 0
-        self._first_time = self._drawn = 0.0
-        self._figures = ""
+        self._first_time = self._drawn = self._recorded = 0.0
+        self._record: Mapping[str, Any] = {}
+
+    @property
+    def _stream(self) -> TextIO | None:
+        return sys.stderr if self._is_stderr else sys.stdout
+
+    @functools.cached_property
+    def _console(self) -> "Console | None":
+        """None for a file or a pipe: rich is slow to import, and slow for each line."""
+        is_terminal = getattr(self._stream, "isatty", bool)()
+        if not is_terminal and not any(map(os.environ.get, _AS_IF_A_TERMINAL)):
+            return None
+        from rich.console import Console
+
+        return Console(stderr=self._is_stderr, markup=False, emoji=False, highlight=False)
 
     def emit(self, record: logging.LogRecord) -> None:
         if self._bar is not None and getattr(record, "is_progress", False):
             return
-        is_warning = record.levelno >= logging.WARNING
+        is_warning, stream = record.levelno >= logging.WARNING, self._stream
         rank = f"rank {record.rank}: " if hasattr(record, "rank") else ""
         text = printable(("Warning: " if is_warning else "") + rank + redacted(record.getMessage()))
-        encoding = self._console.encoding
+        encoding = getattr(stream, "encoding", None) or "utf-8"
         text = text.encode(encoding, "replace").decode(encoding)
-        self._console.print(text, style="yellow" if is_warning else None, soft_wrap=True)
+        if self._console:
+            self._console.print(text, style="yellow" if is_warning else None, soft_wrap=True)
+        elif stream:
+            try:
+                stream.write(text + "\n")
+                stream.flush()
+            except BrokenPipeError:  # Ctrl-C ends `tee` at once, and the run has yet to save.
+                with open(os.devnull, "wb") as nowhere:
+                    os.dup2(nowhere.fileno(), stream.fileno())
 
     def start(self, done: int, steps: int) -> None:
         self._steps = steps
-        if self._has_bar and self._console.is_interactive:
+        if self._has_bar and self._console and self._console.is_interactive:
+            from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
             # Drawn from the loop: a thread might hold a lock when a data worker is forked.
             self._bar = Progress(
                 MofNCompleteColumn(),
@@ -97,15 +128,22 @@ class Terminal(logging.Handler):
             self._first_step, self._first_time = step, now
         self._step = step
         if self._bar and (now - self._drawn > _SECONDS_BETWEEN_DRAWS or step == self._steps):
-            text = f"{self._figures}  {self.time_left(step)}"
-            self._bar.update(self._task, completed=step, description=text, refresh=True)
-            self._drawn = now
+            self._draw(self._bar)
 
     def show_figures(self, record: Mapping[str, Any]) -> None:
+        """Where records come fast, the next step that draws will show them."""
+        if self._bar:
+            before, self._recorded, self._record = self._recorded, time.monotonic(), record
+            if self._recorded - before > _SECONDS_BETWEEN_DRAWS or self._step == self._steps:
+                self._draw(self._bar)
+
+    def _draw(self, bar: "Progress") -> None:
+        record = self._record
         speeds = [name for name in record if name.endswith("_per_second")]
-        self._figures = summary({name: record[name] for name in ("loss", *speeds[:1])})
-        self._drawn = 0.0
-        self.advance(record["step"])
+        figures = summary({name: record.get(name) for name in ("loss", *speeds[:1])})
+        text = f"{figures}  {self.time_left(self._step)}"
+        bar.update(self._task, completed=self._step, description=text, refresh=True)
+        self._drawn = time.monotonic()
 
     def time_left(self, step: int) -> str:
         if step <= self._first_step or step == self._steps:
@@ -115,6 +153,8 @@ class Terminal(logging.Handler):
 
     def close(self) -> None:
         if self._bar:
+            if self._step:
+                self._draw(self._bar)
             self._bar.stop()
             self._bar = None
         super().close()
