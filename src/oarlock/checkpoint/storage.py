@@ -89,7 +89,7 @@ class FolderStore(Store):
         self._partial, self._removed = self._root / ".partial", self._root / ".removed"
 
     def steps(self) -> list[int]:
-        folders = self._root.iterdir() if self._root.is_dir() else ()
+        folders = os.scandir(self._root) if self._root.is_dir() else ()
         return sorted(step for f in folders if (step := step_in(f.name)) is not None and f.is_dir())
 
     def open(self, step: int, file: str) -> BinaryIO:
@@ -153,10 +153,12 @@ class ObjectStore(Store):
     def _path(self, step: int, file: str = "") -> str:
         return f"{self._root}/{folder_name(step)}/{file}".rstrip("/")
 
-    def _contents(self) -> dict[int, list[str]]:
+    def _contents(self, only: int | None = None) -> dict[int, list[str]]:
+        """The files of each step, or of only one."""
         self._files.invalidate_cache()
+        top, depth = (self._root, 2) if only is None else (self._path(only), 1)
         try:
-            paths = self._files.find(self._root, maxdepth=2)
+            paths = self._files.find(top, maxdepth=depth)
         except FileNotFoundError:
             paths = []
         except Exception as error:  # Each store's library has errors of its own.
@@ -195,7 +197,7 @@ class ObjectStore(Store):
         self._files.pipe_file(self._path(step, MANIFEST), manifest)
 
     def remove(self, step: int) -> None:
-        files = self._contents().get(step, [])
+        files = self._contents(step).get(step, [])
         for file in sorted(files, key=lambda file: file != MANIFEST):
             self._files.rm_file(self._path(step, file))
 

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.storage import open_store
 from oarlock.engine import agreement
 from oarlock.engine.attempts import Attempt
@@ -66,7 +67,7 @@ class Assembly:
         cleanup.push(self.recorder.note_ending)
         if self.resume.checkpoint is not None:
             self.keeper.continue_from(self.resume.checkpoint.run, self.resume.damaged)
-            self._recall_records()
+            self._recall_records(self.resume.checkpoint)
 
     def _build(self, objects: Mapping[str, Any], cleanup: contextlib.ExitStack) -> None:
         settings, mesh, resume, pulse = self._settings, self.mesh, self.resume, self.oversight.pulse
@@ -84,11 +85,12 @@ class Assembly:
     def _finish_last_write(self, kind: type[BaseException] | None, *_: object) -> None:
         self.keeper.saver.wait(1 if kind is KeyboardInterrupt else _SECONDS_FOR_A_LAST_WRITE)
 
-    def _recall_records(self) -> None:
-        mesh, step = self.mesh, self.trainer.finished_steps
+    def _recall_records(self, checkpoint: Checkpoint) -> None:
+        """Its own step may have been evaluated since, by a resume."""
+        mesh, steps = self.mesh, {*checkpoint.run.get("recorded", {}).values(), checkpoint.step}
         self.journal.latest.clear()
         self.journal.latest |= mesh.from_main(
-            self._folder.last_records(step) if mesh.is_main else {}
+            self._folder.records_at(steps) if mesh.is_main else {}
         )
 
     def take_over_folder(self) -> None:
@@ -124,4 +126,4 @@ class Assembly:
             "Going back to step %d, and passing over steps %d to %d.",
             *(checkpoint.step, steps[0], steps[-1]),
         )
-        self._recall_records()
+        self._recall_records(checkpoint)

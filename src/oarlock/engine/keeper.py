@@ -1,5 +1,6 @@
 """Decides when to save, and which checkpoints to keep."""
 
+import bisect
 import functools
 import logging
 import math
@@ -63,6 +64,7 @@ class Keeper:
         self._for_good = set(settings.keep_steps)
         self._damaged: set[int] = set()
         self._saved: int | None = None
+        self._stored: list[int] = []
 
     def continue_from(self, run: Mapping[str, Any], damaged: Collection[int]) -> None:
         self._saved, self._damaged = run["step"], set(damaged)
@@ -137,19 +139,23 @@ class Keeper:
         self._folder.note_progress(saved=newest)
         self._folder.note_event("checkpoint", newest)
         log.debug("Saved step %d", newest)
+        # Listed once, because a run may keep thousands, in a bucket.
+        steps = self._stored = self._stored or self._store.steps()
+        end = bisect.bisect_left(steps, newest)
+        steps[end : bisect.bisect_right(steps, newest)] = [newest]
         if spared is None:
             return
-        steps = [step for step in self._store.steps() if step <= newest]
-        whole = [step for step in steps if step not in damaged]
-        if reach := self._state.guard.reach:
-            spared |= {max((step for step in whole if step <= newest - reach), default=whole[0])}
-            spared |= {step for step in whole if step > newest - reach}
-        for step in steps:
-            if step < whole[-self._settings.keep :][0] and step not in spared:
-                self._store.remove(step)
+        reach, whole = self._state.guard.reach, [n for n in steps[: end + 1] if n not in damaged]
+        oldest = whole[-self._settings.keep :][0]
+        if reach:
+            oldest = min(oldest, whole[max(0, bisect.bisect_right(whole, newest - reach) - 1)])
+        for step in [step for step in steps[: steps.index(oldest)] if step not in spared]:
+            self._store.remove(step)
+            steps.remove(step)
 
     def remove_after(self, step: int) -> None:
         """The newest first, so that a run that is killed meanwhile has an earlier state left."""
         self._folder.note_progress(saved=step)
+        self._stored = []
         for later in reversed([later for later in self._store.steps() if later > step]):
             self._store.remove(later)

@@ -149,6 +149,7 @@ class RunState:
                 "measured": trainer.measured,
                 "companions": trainer.companions.checksums,
                 "guard": self.guard.state(),
+                "recorded": {split: r["step"] for split, r in self._journal.latest.items()},
                 "versions": self._versions,
                 "settings": self._settings,
                 **extra,

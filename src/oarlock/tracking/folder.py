@@ -6,11 +6,11 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
-from itertools import groupby
+from itertools import groupby, takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
@@ -145,26 +145,46 @@ class RunFolder:
         with self.events.open("a", encoding="utf-8") as file:
             file.write(line + "\n")
 
-    def _records_until(self, step: int) -> Iterator[tuple[dict[str, Any] | None, int]]:
-        """Each line's record, and where the line ends. A last line that was cut short is none."""
-        with contextlib.suppress(FileNotFoundError), self.metrics.open("rb") as file:
-            while (line := file.readline()).endswith(b"\n"):
-                try:
-                    record = json.loads(line)
-                    if record["step"] > step:
-                        return
-                except (ValueError, KeyError, TypeError):
-                    record = None
-                yield record, file.tell()
-
     def records_by_step(self, after: int, until: int) -> Iterator[tuple[int, list[dict[str, Any]]]]:
-        records = (r for r, _ in self._records_until(until) if r is not None and r["step"] > after)
-        return ((step, list(same)) for step, same in groupby(records, lambda r: r["step"]))
+        with contextlib.suppress(FileNotFoundError), self.metrics.open("rb") as file:
+            file.seek(_end_of_step(file, after))
+            records = takewhile(lambda r: r["step"] <= until, _records(file))
+            for step, same in groupby(records, lambda r: r["step"]):
+                yield step, list(same)
 
-    def last_records(self, step: int) -> dict[str, dict[str, Any]]:
-        return {r.get("split", ""): r for r, _ in self._records_until(step) if r is not None}
+    def records_at(self, steps: Iterable[int]) -> dict[str, dict[str, Any]]:
+        """The last record of each split, among those of these steps."""
+        groups = (group for step in sorted(steps) for group in self.records_by_step(step - 1, step))
+        return {record.get("split", ""): record for _, same in groups for record in same}
 
     def cut_records_after(self, step: int) -> None:
         """Those steps will be run, and recorded, again."""
-        if self.metrics.exists():
-            os.truncate(self.metrics, max((end for _, end in self._records_until(step)), default=0))
+        with contextlib.suppress(FileNotFoundError), self.metrics.open("r+b") as file:
+            file.truncate(_end_of_step(file, step))
+
+
+def _records(file: BinaryIO) -> Iterator[dict[str, Any]]:
+    """Those from here on. A last line that was cut short is none."""
+    while (line := file.readline()).endswith(b"\n"):
+        try:
+            record = json.loads(line)
+        except ValueError:
+            continue
+        if isinstance(record, dict) and isinstance(record.get("step"), int | float):
+            yield record
+
+
+def _end_of_step(file: BinaryIO, step: int) -> int:
+    """Where the records up to this step end. They are in order, so few lines have to be read."""
+    low, high = 0, file.seek(0, os.SEEK_END)
+    while low < high:
+        middle = (low + high) // 2
+        file.seek(max(middle - 1, 0))
+        if middle:
+            file.readline()
+        found = next(_records(file), None)
+        if found and found["step"] <= step:
+            low = file.tell()
+        else:
+            high = middle
+    return low

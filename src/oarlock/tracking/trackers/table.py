@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import itertools
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,10 +28,21 @@ def _opened(path: Path, mode: str) -> IO[str]:
 
 class Csv(Tracker):
     def start(self, run: TrackedRun) -> int:
-        """Anew, because a kill may have cut a row short, or a spreadsheet saved it its own way."""
-        self._path, self._columns = run.folder / "metrics.csv", ["step"]
-        self._file = _opened(self._path, "w")
-        return 0
+        """Anew unless it is as it was left: a kill may cut a row short, and a spreadsheet saves
+        it its own way."""
+        self._path, self._note = run.folder / "metrics.csv", run.folder / ".metrics.csv.left"
+        self._columns, self._last, self._is_whole = ["step"], 0, True
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            stamp, last, columns = json.loads(self._note.read_bytes())
+            if stamp == self._stamp() and last <= run.step:
+                self._columns, self._last = columns, last
+        self._note.unlink(missing_ok=True)
+        self._file = _opened(self._path, "a" if self._last else "w")
+        return self._last
+
+    def _stamp(self) -> list[int]:
+        status = self._path.stat()
+        return [status.st_size, status.st_mtime_ns]
 
     def _rows(self) -> Iterator[list[str]]:
         with contextlib.suppress(FileNotFoundError), _opened(self._path, "r") as file:
@@ -53,17 +65,24 @@ class Csv(Tracker):
         return _as_text(value) if isinstance(value, str) else value
 
     def log(self, step: int, values: Values) -> None:
-        known = set(self._columns)
+        known, was_whole, self._is_whole = set(self._columns), self._is_whole, False
         if new := [name for name in values if name not in known]:
             self._columns += new
             self._rewrite(step)
         cells = (self._cell(values.get(name)) for name in self._columns[1:])
         csv.writer(self._file).writerow([step, *cells])
         self._file.flush()
+        self._last, self._is_whole = step, was_whole
 
     def rewind(self, step: int) -> bool:
+        self._last = min(self._last, step)
         self._rewrite(step)
         return True
 
     def close(self, failed: bool) -> None:
-        self._file.close()
+        """A spreadsheet that saves the file during the run puts another in its place."""
+        with self._file:
+            ours = os.fstat(self._file.fileno())
+        if self._is_whole and self._last:
+            stamp = [ours.st_size, ours.st_mtime_ns]
+            self._note.write_text(json.dumps([stamp, self._last, self._columns]))
