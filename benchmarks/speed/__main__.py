@@ -17,6 +17,8 @@ from oarlock.mesh.devices import device_count, device_type
 # Each is a module here and its function, which takes the options and a `report.Section`.
 WORKLOADS = {
     "lm": "lm:in_bf16",
+    "start": "start:measure",
+    "growth": "growth:measure",
 }
 
 
