@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import inspect
 import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -32,6 +33,17 @@ def import_ahead(is_split: bool) -> None:
     """Imports what every rank would, so that ranks forked afterwards start at once."""
     for module in ("torch._dynamo", *(["torch.distributed.fsdp"] if is_split else [])):
         importlib.import_module(module)
+
+
+@functools.cache
+def without_compiler(optimizer: type[torch.optim.Optimizer]) -> Any:
+    """One of PyTorch's own, without the wrappers that hide it from `torch.compile`.
+
+    They import the compiler, which takes as long as all the rest of PyTorch.
+    """
+    names = "add_param_group", "state_dict", "load_state_dict", "zero_grad", "step"
+    plain = {name: inspect.unwrap(getattr(optimizer, name)) for name in names}
+    return type(optimizer.__name__, (optimizer,), plain | {"step": torch.no_grad()(plain["step"])})
 
 
 def cpu_multiplies_in(dtype: torch.dtype) -> bool:
@@ -188,7 +200,8 @@ def adam_shortcut(optimizer: torch.optim.Optimizer) -> Callable[[], bool] | None
 
     It says whether it could. A parameter's first step, which makes its state, is the optimizer's.
     """
-    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or not all(
+    kinds = torch.optim.Adam, torch.optim.AdamW
+    if type(optimizer) not in (*kinds, *map(without_compiler, kinds)) or not all(
         group["fused"]
         and not group["amsgrad"]
         and all(p.is_cpu and p.dtype == group["params"][0].dtype for p in group["params"])

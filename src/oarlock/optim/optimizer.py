@@ -47,7 +47,7 @@ def create_optimizer(block: Block, groups: list[dict[str, Any]]) -> torch.optim.
         and all(tensor.is_floating_point() for tensor in tensors)
         and not any(o.get(n) for o in options for n in ("foreach", "differentiable", "dampening"))
     ):
-        fused = {"fused": True}
+        fused, block = {"fused": True}, replace(block, type=compat.without_compiler(target))
     optimizer = block.build(groups, **fused)
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise InputError(

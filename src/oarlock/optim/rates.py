@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from oarlock import compat
 from oarlock.errors import InputError
 from oarlock.optim.schedule import Schedule
 from oarlock.settings import Block
@@ -83,6 +84,6 @@ class Rates:
         return {name: group[name] for name in SCHEDULED if name in group}
 
 
-class _StandIn(torch.optim.Optimizer):
+class _StandIn(compat.without_compiler(torch.optim.Optimizer)):  # type: ignore[misc]
     def step(self, closure: Any = None) -> Any:
         """Nothing to update. Schedulers only check that it has been called."""

@@ -125,12 +125,12 @@ def _import_file(path: Path, key: str) -> ModuleType:
     path = path.resolve()
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # The file may import its neighbours.
-    importlib.invalidate_caches()
     # Under its own name where that is free, so that a neighbour's import gives the same module.
     name = path.stem
     if not name.isidentifier() or _file_of(name) != path:
         name = f"oarlock_file_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
     if name not in sys.modules:
+        importlib.invalidate_caches()
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None and spec.loader is not None
         sys.modules[name] = importlib.util.module_from_spec(spec)
