@@ -105,7 +105,7 @@ def test_a_step_makes_only_the_collectives_that_it_needs(layout):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_step_without_a_record_reads_the_device_once(layout):
     """That is the guard, which on an accelerator reads the step before, and so stalls nothing."""
-    of_the_host = {"engine/kept_buffers.py": 1, "parallel/pipeline/links.py": 16}
+    of_the_host = {"engine/kept_buffers.py": 1, "parallel/pipeline/links.py": 8}
     for _, reads in costs_of(layout):
         assert reads - Counter(of_the_host) == {"engine/guard.py": 1}
 

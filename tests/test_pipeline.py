@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import models
+from support.marks import long
 from support.matrix import SCHEDULES
 from support.models import regression_settings, transformer_settings
 from support.processes import on_ranks
@@ -16,6 +17,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 import oarlock
+from oarlock.engine.pipelined import PipelinedPasses
 from oarlock.parallel.pipeline.chain import trace_chain
 from oarlock.parallel.pipeline.schedules import Schedule
 from oarlock.parallel.pipeline.stages import cut
@@ -251,7 +253,7 @@ def test_every_schedule_finishes_for_every_count_that_it_takes(name):
         schedule = Schedule.of(Pipeline(schedule=name), ranks)
         if not schedule.takes(count):
             continue
-        queues, done = [schedule.actions(rank, count) for rank in range(ranks)], set()
+        queues, done = schedule.training(count), set()
         last = len(schedule.owners) - 1
         while any(queues):
             before = len(done)
@@ -266,6 +268,25 @@ def test_every_schedule_finishes_for_every_count_that_it_takes(name):
                         queue.pop(0)
             assert len(done) > before, (ranks, count)
         assert len(done) == 3 * (last + 1) * count
+
+
+def _waiting_for_its_sends():
+    """As on a GPU, where whatever waits for the whole device waits for those too."""
+    keyed = PipelinedPasses.keyed
+    PipelinedPasses.keyed = lambda self, *a, **k: self._links.flush() or keyed(self, *a, **k)
+    return models.Transformer(depth=4)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "ranks"),
+    [("zbv", 2), *(long(name, 3) for name in SCHEDULES)],
+)
+def test_ranks_that_wait_for_their_sends_before_each_pass_do_not_hang(schedule, ranks):
+    model = functools.partial(models.Transformer, depth=4)
+    expected = plain_loop(model, models.Sequences(), models.token_loss)
+    changes = {"model": _waiting_for_its_sends, "data.validation": models.Sequences(12)}
+    layout = f"mesh.pipeline={ranks}", f"pipeline.schedule={schedule}", "timeout.start=60"
+    assert_same(traced(transformer_settings(**changes), *layout, ranks=ranks), expected)
 
 
 def _order_of_work(out, schedule):

@@ -17,7 +17,7 @@ from oarlock.errors import InputError
 from oarlock.mesh import Mesh
 from oarlock.parallel.pipeline.deferred import Deferral, Pending, settle
 from oarlock.parallel.pipeline.links import Links, Message
-from oarlock.parallel.pipeline.schedules import Schedule
+from oarlock.parallel.pipeline.schedules import Action, Delivery, Schedule
 from oarlock.random.context import Mode
 from oarlock.settings import Settings
 
@@ -47,7 +47,8 @@ class PipelinedPasses(Passes):
         self._stages, self._links = model.stages, Links(mesh, model.stages.owners)
         self._group = mesh.new_host_group("pipeline")
         self._schedule = Schedule.of(settings.pipeline, mesh.layout.pipeline)
-        self._actions = self._schedule.actions(mesh.place["pipeline"], passes)
+        self._place, orders = mesh.place["pipeline"], self._schedule.training(passes)
+        self._deliveries = self._schedule.deliveries(orders, self._place)
         vars(model.module)["forward"] = self._call
 
     def train(
@@ -58,7 +59,7 @@ class PipelinedPasses(Passes):
         deferral = Deferral()
         deferring = deferral.active() if self._schedule.defers_weights else contextlib.nullcontext()
         with self._model.gradients.overlapping_passes(), deferring:
-            for kind, stage, number in self._actions:
+            for kind, stage, number in self._actions(self._deliveries):
                 micro, place = micro_batches[number], (stage, number)
                 if kind == "F":
                     metrics, in_flight[place] = self._stage_forward(
@@ -76,11 +77,17 @@ class PipelinedPasses(Passes):
     def forward(
         self, step: int, mode: Mode, micro_batches: list[MicroBatch], score: Score
     ) -> Iterator[Metrics]:
-        for stage in self._stages.mine:
-            for number, micro in enumerate(micro_batches):
-                if self._is_needed(micro):
-                    yield self._stage_forward(step, mode, stage, number, micro, score)[0]
+        needed = list(filter(self._is_needed, micro_batches))
+        deliveries = self._schedule.deliveries(self._schedule.evaluation(len(needed)), self._place)
+        for _, stage, number in self._actions(deliveries):
+            yield self._stage_forward(step, mode, stage, number, needed[number], score)[0]
         self._links.flush()
+
+    def _actions(self, deliveries: dict[Action, list[Delivery]]) -> Iterator[Action]:
+        for action, before in deliveries.items():
+            for delivery in before:
+                self._links.expect(*delivery)
+            yield action
 
     def _stage_forward(
         self, step: int, mode: Mode, stage: int, number: int, micro: MicroBatch, score: Score

@@ -9,7 +9,7 @@ import torch
 from oarlock.data.loader import MicroBatch
 from oarlock.engine.pipelined import PipelinedPasses
 from oarlock.parallel.pipeline.links import Message
-from oarlock.parallel.pipeline.schedules import Action
+from oarlock.parallel.pipeline.schedules import Action, Delivery
 from oarlock.planner.ledger import Ledger
 
 # A stage's first pass gathers weights and makes gradients. Its later ones are all alike.
@@ -42,9 +42,11 @@ class ShortPasses(PipelinedPasses):
     """Takes each action of the schedule once or twice, and notes its span in the ledger."""
 
     def shorten(self, post: Any, ledger: Ledger, passes: int) -> None:
-        self._whole_schedule, self._spans = self._actions, dict[Action, range]()
-        actions: Any = self._noted(ledger, passes)
-        self._links, self._actions = post, actions
+        self._links, self._spans = post, dict[Action, range]()
+        self._short = self._noted(ledger, passes)
+
+    def _actions(self, deliveries: dict[Action, list[Delivery]]) -> Iterator[Action]:
+        return self._short if deliveries is self._deliveries else iter(deliveries)
 
     def _parts(self, kind: str) -> Any:
         return "IW" if kind == "B" and self._schedule.defers_weights else kind
@@ -67,7 +69,7 @@ class ShortPasses(PipelinedPasses):
         """The step's spans in the order, and as often, as the whole schedule would have them."""
         taken, seen = list(self._spans.values()), set()
         yield range(step.start, taken[0].start)
-        for kind, stage, _ in self._whole_schedule:
+        for kind, stage, _ in self._deliveries:
             for part in self._parts(kind):
                 yield self._spans[Action(part, stage, (part, stage) in seen)]
                 seen.add((part, stage))

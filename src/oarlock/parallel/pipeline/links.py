@@ -78,7 +78,7 @@ class Links:
             )[0]
             for a, b in sorted(neighbours | {pair[::-1] for pair in neighbours})
         }
-        self._arrived: dict[Any, Message] = {}
+        self._arriving: dict[Any, tuple[Message, list[Any]]] = {}
         self._sent: collections.Counter[int] = collections.Counter()
         self._received: collections.Counter[int] = collections.Counter()
         self._under_way: dict[int, collections.deque[tuple[int, list[Any]]]] = {}
@@ -87,7 +87,7 @@ class Links:
         peer, tensors = self._owners[stage], message.tensors
         if peer == self._rank:
             leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
-            self._arrived[stage, label] = Message(message.shell, leaves)
+            self._arriving[stage, label] = Message(message.shell, leaves), []
             return
         forms = [_Form(tuple(t.shape), t.dtype, t.is_cpu, t.requires_grad) for t in tensors]
         text = pickle.dumps((stage, label, self._received[peer], message.shell, forms))
@@ -100,28 +100,38 @@ class Links:
         self._sent[peer] += 1
         self._under_way.setdefault(peer, collections.deque()).append((self._sent[peer], works))
 
+    def expect(self, stage: int, source: int, label: Any) -> None:
+        """Waits until the message has been sent, and lets its tensors start on their way."""
+        while (stage, label) not in self._arriving:
+            self._read(self._owners[source])
+
     def receive(self, stage: int, source: int, label: Any) -> Message:
         """Its tensors are leaves, which need gradients where those that were sent did."""
-        while (stage, label) not in self._arrived:
-            self._read(self._owners[source])
-        return self._arrived.pop((stage, label))
+        self.expect(stage, source, label)
+        message, works = self._arriving.pop((stage, label))
+        for work in works:
+            work.wait()
+        return message
 
     def _read(self, peer: int) -> None:
-        def take(tensor: Tensor) -> Tensor:
-            if tensor.numel():
-                dist.recv(tensor, self._ranks[peer], self._groups[peer, self._rank])
-            return tensor
+        rank, group, works = self._ranks[peer], self._groups[peer, self._rank], []
+
+        def text(length: int) -> bytes:
+            dist.recv(room := torch.empty(length, dtype=torch.uint8), rank, group)
+            return room.numpy().tobytes()
 
         def filled(form: _Form) -> Tensor:
             device = "cpu" if form.is_on_host else self._device
             empty = torch.empty(form.shape, dtype=form.dtype, device=device)
-            return take(empty).requires_grad_(form.requires_grad)
+            if empty.numel():
+                works.append(dist.irecv(empty, rank, group))
+            return empty.detach().requires_grad_(form.requires_grad)
 
-        header = take(torch.empty(_HEADER_BYTES, dtype=torch.uint8)).numpy().tobytes()
-        rest = max(0, 8 + int.from_bytes(header[:8], "little") - _HEADER_BYTES)
-        header += take(torch.empty(rest, dtype=torch.uint8)).numpy().tobytes()
+        header = text(_HEADER_BYTES)
+        if (rest := 8 + int.from_bytes(header[:8], "little") - _HEADER_BYTES) > 0:
+            header += text(rest)
         stage, label, acknowledged, shell, forms = pickle.loads(header[8:])
-        self._arrived[stage, label] = Message(shell, list(map(filled, forms)))
+        self._arriving[stage, label] = Message(shell, list(map(filled, forms))), works
         self._received[peer] += 1
         self._release(peer, acknowledged)
 

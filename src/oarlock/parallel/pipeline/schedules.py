@@ -1,5 +1,6 @@
 """The order in which a rank works through its stages and the micro-batches."""
 
+import collections
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -23,6 +24,26 @@ class Action(NamedTuple):
     """Forward; backward; or backward to the inputs alone, and later to the weights."""
     stage: int
     micro: int
+
+
+class Delivery(NamedTuple):
+    """A message that one stage needs from its neighbour."""
+
+    stage: int
+    source: int
+    label: tuple[str, int]
+
+
+def _messages(action: Action, stages: int) -> tuple[Delivery | None, Delivery | None]:
+    """The one that the action needs, and the one that it sends."""
+    kind, stage, micro = action
+    way, label = (1, ("F", micro)) if kind == "F" else (-1, ("B", micro))
+
+    def to(target: int) -> Delivery | None:
+        exists = kind != "W" and 0 <= target < stages and 0 <= target - way < stages
+        return Delivery(target, target - way, label) if exists else None
+
+    return to(stage), to(stage + way)
 
 
 @dataclass(frozen=True)
@@ -65,10 +86,47 @@ class Schedule:
         counts = range(least, most + 1) if least else range(min(4 * self.ranks, most), 0, -1)
         return next(filter(self.takes, counts), None)
 
-    def actions(self, rank: int, count: int) -> list[Action]:
-        if self.name in _CLASSES:
-            order = compat.pipeline_order(_CLASSES[self.name], self.ranks, self.per_rank, count)
-            return [Action(*action) for action in order[rank]]
+    def training(self, count: int) -> list[list[Action]]:
+        """Each rank's actions, for this many micro-batches."""
+        if self.name not in _CLASSES:
+            return [self._of_one_stage(rank, count) for rank in range(self.ranks)]
+        order = compat.pipeline_order(_CLASSES[self.name], self.ranks, self.per_rank, count)
+        return [[Action(*action) for action in order[rank]] for rank in range(self.ranks)]
+
+    def evaluation(self, count: int) -> list[list[Action]]:
+        orders: list[list[Action]] = [[] for _ in range(self.ranks)]
+        for stage, owner in enumerate(self.owners):
+            orders[owner] += [Action("F", stage, micro) for micro in range(count)]
+        return orders
+
+    def deliveries(self, orders: list[list[Action]], rank: int) -> dict[Action, list[Delivery]]:
+        """Before each of the rank's actions, what has been sent to it by then, if stages are even.
+
+        It starts to receive these at once, so they travel while it computes. And on a GPU, a send
+        that nobody receives yet would block whatever waits for the whole device, as tuning or
+        loading a kernel does: two ranks could then wait for each other.
+        """
+        owners, queues = self.owners, [collections.deque(order) for order in orders]
+        clocks, starts, sent = [0] * self.ranks, dict[Action, int](), dict[Delivery, int]()
+        while any(queues):
+            for place, queue in enumerate(queues):
+                while queue:
+                    needed, made = _messages(queue[0], len(owners))
+                    if needed and needed not in sent:
+                        break
+                    action = queue.popleft()
+                    starts[action] = max(clocks[place], sent[needed] if needed else 0)
+                    clocks[place] = starts[action] + 1 + (action.kind == "B")
+                    sent |= {made: clocks[place]} if made else {}
+        mine = [delivery for delivery in sent if owners[delivery.stage] == rank]
+        due = collections.deque(sorted(mine, key=sent.__getitem__))
+        before: dict[Action, list[Delivery]] = {action: [] for action in orders[rank]}
+        for action, deliveries in before.items():
+            while due and sent[due[0]] <= starts[action]:
+                deliveries.append(due.popleft())
+        return before
+
+    def _of_one_stage(self, rank: int, count: int) -> list[Action]:
         ahead = count if self.name == "gpipe" else min(self.ranks - rank, count)
         actions = [Action("F", rank, micro) for micro in range(ahead)]
         for micro in range(count):
