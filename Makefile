@@ -9,6 +9,8 @@ GSM8K ?=
 TINYSTORIES ?=
 C4 ?=
 GRAPHS ?=
+# For `make bench`, such as ARGS="lm --rounds 5".
+ARGS ?=
 
 .PHONY: demo test test-long lint matrix recipes stories pretrained finetune stargraph endings graphs plan chaos cluster bench benchmark deepspeed
 
@@ -62,7 +64,7 @@ chaos: .venv/installed-dev
 cluster: .venv/installed-dev
 	$(BIN)/pytest -rP acceptance/cluster
 
-bench: .venv/installed-dev
+bench: .venv/installed-dev build/peers
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 benchmark: .venv/installed-dev
@@ -75,13 +77,14 @@ benchmark: .venv/installed-dev
 	$(BIN)/python -m benchmarks.report
 	$(BIN)/python -m benchmarks.restarts
 
-# DeepSpeed stays outside the environment, with the packages that only it needs.
-deepspeed: .venv/installed-dev build/deepspeed
-	PATH="$(CURDIR)/build/deepspeed/bin:$$PATH" PYTHONPATH=build/deepspeed \
-		TORCH_EXTENSIONS_DIR=build/deepspeed/kernels $(BIN)/python -m benchmarks.deepspeed_losses
+deepspeed: .venv/installed-dev build/peers
+	PATH="$(CURDIR)/build/peers/bin:$$PATH" PYTHONPATH=build/peers \
+		TORCH_EXTENSIONS_DIR=build/peers/kernels $(BIN)/python -m benchmarks.deepspeed_losses
 
-build/deepspeed: | .venv/installed
-	$(INSTALL) --no-deps --target $@ deepspeed==0.20.3 einops msgpack ninja py-cpuinfo
+# The peers stay outside the environment, with the packages that only they need. They use its torch.
+build/peers: | .venv/installed
+	$(INSTALL) --no-deps --target $@ accelerate deepspeed lightning transformers \
+		einops msgpack ninja py-cpuinfo
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

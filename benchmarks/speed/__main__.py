@@ -15,8 +15,13 @@ from oarlock.errors import InputError, OarlockError, suggest
 from oarlock.mesh.devices import device_count, device_type
 
 # Each is a module here and its function, which takes the options and a `report.Section`.
+# Its CPU ranks find a module's `IMPORTS` made already: a list, or a function of the options.
 WORKLOADS = {
     "lm": "lm:in_bf16",
+    "lm-fp32": "lm:in_fp32",
+    "lm-sharded": "lm:sharded",
+    "overhead": "overhead:on_one_rank",
+    "overhead-2": "overhead:on_two_ranks",
     "start": "start:measure",
     "growth": "growth:measure",
 }
@@ -50,6 +55,7 @@ def parse(arguments=None):
         help="of contenders, with commas and wildcards, such as 'oarlock,tuned*'",
     )
     add("--out", type=Path, default=Path("build/bench"), help="the folder for results and logs")
+    add("--peers", type=Path, default=Path("build/peers"), help="where `make bench` installs them")
     options = parser.parse_intermixed_args(arguments)
     options.overrides = [word for word in options.words if "=" in word]
     options.workloads = [word for word in options.words if "=" not in word] or list(WORKLOADS)
@@ -62,6 +68,10 @@ def parse(arguments=None):
         parser.error(str(error).replace("runtime.device", "--device"))
     options.devices = device_count(options.device)
     options.ranks = options.ranks or (2 if options.device == "cpu" else options.devices)
+    if options.device == "cpu" and options.size == "1b":
+        parser.error("--size 1b is for GPUs.")
+    if options.device != "cpu" and options.ranks > options.devices:
+        parser.error(f"--ranks: there are only {options.devices} devices.")
     return options
 
 
@@ -69,7 +79,8 @@ def main(arguments=None):
     options = parse(arguments)
     places = {name: WORKLOADS[name].split(":") for name in options.workloads}
     modules = {n: importlib.import_module(f"benchmarks.speed.{m}") for n, (m, _) in places.items()}
-    runner.import_ahead(n for module in modules.values() for n in getattr(module, "IMPORTS", ()))
+    asked = [getattr(module, "IMPORTS", []) for module in modules.values()]
+    runner.prepare(options, [n for a in asked for n in (a(options) if callable(a) else a)])
     report = Report(options)
     for name, (_, function) in places.items():
         with report.section(name) as section:

@@ -1,6 +1,6 @@
 """The `lm` workload: a plain Llama, its data, and Oarlock's `Decoder` with the same weights."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -42,6 +42,11 @@ SIZES = {
     # The shape of the lm-1b recipe. Its batch is for each device.
     "1b": Size(16, 2048, 32, 8, 8192, 128000, 2048, True, 5e5, batch=4, lr=3e-5),
 }
+
+
+def size_for(options):
+    size = SIZES[options.size]
+    return replace(size, batch=size.batch * options.ranks) if options.size == "1b" else size
 
 
 class Tokens:

@@ -1,4 +1,4 @@
-"""A Llama-style decoder."""
+"""A Llama-style decoder: in bf16, in fp32, and sharded."""
 
 from functools import partial
 
@@ -7,23 +7,119 @@ from benchmarks.speed.peak import matmul_peak
 from benchmarks.speed.problem import language_model, under_oarlock
 from benchmarks.speed.report import TOLERANCE
 from benchmarks.speed.runner import Contender
+from oarlock.errors import InputError
+
+IMPORTS = peers.imports
+
+_SECONDS, _LEAST_STEPS, _MOST_STEPS, _STEPS_COMPARED = 3, 4, 100, 8
+
+
+class Race:
+    """Oarlock's recipe model and some peers, on the options' ranks."""
+
+    def __init__(self, options, section, precision):
+        self._options, self._section, self._size = options, section, llama.size_for(options)
+        if self._size.batch % options.ranks:
+            raise InputError(f"--ranks should divide the batch of {self._size.batch}.")
+        self._tokens = self._size.batch * self._size.length
+        self._flops = self._tokens * self._size.flops_per_token
+        self._measure_peak = partial(matmul_peak, options.device, precision, options.ranks)
+        self._peak = self._measure_peak()
+        at_half_peak = round(_SECONDS * self._peak / 2 / self._flops)
+        steps = options.steps or min(max(at_half_peak, _LEAST_STEPS), _MOST_STEPS)
+        self.problem = language_model(self._size, precision, options.device, steps)
+
+    def peers(self, named, tuned):
+        return peers.contenders(named, self.problem, self._options.ranks, tuned)
+
+    def oarlock(self, *overrides, name="Oarlock", is_plain=False):
+        settings = dict if is_plain else partial(llama.recipe_settings, self._size)
+        overrides = [*overrides, *self._options.overrides]
+        work = partial(under_oarlock, self.problem, overrides, settings)
+        return Contender(name, work, self._options.ranks)
+
+    def share_of_peak(self, figures):
+        return self._flops / figures["seconds"] / self._peak
+
+    def run(self, contenders):
+        section, problem, size = self._section, self.problem, self._size
+        results = section.run(contenders)
+        if not results:
+            return results
+        # The higher of the two, so that a slow moment flatters nobody.
+        self._peak = max(self._peak, self._measure_peak())
+        section.say(
+            f"{size.depth} layers of width {size.width}, and {size.batch} sequences of "
+            f"{size.length} tokens, in {problem.precision}. Ranks: {self._options.ranks}. A run "
+            f"times {problem.steps} steps after {problem.warmup}. A token costs "
+            f"{size.flops_per_token / 1e6:,.1f} MFLOP, and the matmul peak is "
+            f"{self._peak / 1e9:,.0f} GFLOP/s."
+        )
+        if peers.is_hopeless(problem):
+            slow = [each.name for each in contenders if each.once and each.name in results]
+            section.say(
+                "This CPU has no bf16 instructions, so the peak is that of fp32 products, which "
+                "Oarlock and the tuned peers use. Untuned peers get PyTorch's slow fallback. "
+                + (f"{', '.join(slow)}: 1 step after 1, in one round." if slow else "None ran.")
+            )
+        columns = {
+            "Tokens/s": ("{:,.0f}", lambda figures: self._tokens / figures["seconds"]),
+            "Share of peak": ("{:.0%}", self.share_of_peak),
+            "MiB": ("{:,.0f}", lambda figures: figures["MiB"]),
+        }
+        section.figures(results, columns)
+        section.check_losses(results, TOLERANCE[problem.precision], _STEPS_COMPARED)
+        return results
+
+
+def _names(contenders):
+    return [contender.name for contender in contenders]
+
+
+def _compare_memory(section, others, most=None):
+    leanest = section.best(others, "MiB")
+    title = "Peak memory, against the leanest peer" + (f" ({leanest})" if leanest else "")
+    section.target(title, section.ratios("Oarlock", leanest, "MiB"), most=most)
 
 
 def in_bf16(options, section):
-    size = llama.SIZES[options.size]
-    problem = language_model(size, "bf16", options.device, options.steps or 4)
-    recipe = partial(llama.recipe_settings, size)
-    works = {
-        "tuned DDP": partial(peers.by_hand, problem, tuned=True),
-        "Oarlock": partial(under_oarlock, problem, options.overrides, recipe),
-    }
-    peak, tokens = matmul_peak(options.device, "bf16", options.ranks), size.batch * size.length
-    section.say(f"The matmul peak is {peak / 1e9:,.0f} GFLOP/s.")
-    section.run([Contender(name, work, options.ranks) for name, work in works.items()])
-    columns = {
-        "Tokens/s": ("{:,.0f}", lambda figures: tokens / figures["seconds"]),
-        "MiB": ("{:,.0f}", lambda figures: figures["MiB"]),
-    }
-    section.figures(works, columns)
-    section.check_losses(works, TOLERANCE["bf16"])
-    section.speedup("Speed, against tuned DDP", "Oarlock", ["tuned DDP"], 1.3)
+    race, named = Race(options, section, "bf16"), peers.replicated(options.ranks)
+    plain, tuned = race.peers(named, tuned=False), race.peers(named, tuned=True)
+    results = race.run([*plain, *tuned, race.oarlock()])
+    plain, tuned = _names(plain), _names(tuned)
+    is_large = options.size == "1b"
+    untuned_goal, tuned_goal, share_goal = (None, None, 0.5) if is_large else (2.0, 1.3, 0.6)
+    section.speedup("Against the fastest peer as it comes", "Oarlock", plain, untuned_goal)
+    section.speedup("Against the fastest tuned peer", "Oarlock", tuned, tuned_goal)
+    if is_large:
+        section.speedup("Against the tuned hand-written loop", "Oarlock", tuned[:1], 1.2)
+    shares = map(race.share_of_peak, results["Oarlock"].rounds if "Oarlock" in results else [])
+    section.target("Share of the matmul peak", list(shares), share_goal, form="{:.0%}")
+    _compare_memory(section, plain + tuned, 1.0)
+
+
+def in_fp32(options, section):
+    race, named = Race(options, section, "fp32"), peers.replicated(options.ranks)
+    plain, tuned = race.peers(named, tuned=False), race.peers(named, tuned=True)
+    module = race.oarlock(name="Oarlock with a plain module", is_plain=True)
+    race.run([*plain, module, *tuned, race.oarlock()])
+    plain, tuned = _names(plain), _names(tuned)
+    section.speedup(f"Against eager {plain[0]}", "Oarlock", plain[:1], 1.5)
+    section.speedup("Against the fastest tuned peer", "Oarlock", tuned)
+    title = "A plain module with default settings, against the fastest peer as it comes"
+    section.speedup(title, module.name, plain, 1.4)
+    _compare_memory(section, plain + tuned)
+
+
+def sharded(options, section):
+    if options.ranks < 2:
+        section.say("It needs 2 ranks or more.")
+        return
+    race = Race(options, section, "bf16")
+    others = race.peers(peers.SHARDED, tuned=True)
+    if not peers.is_hopeless(race.problem):
+        others = race.peers(peers.SHARDED, tuned=False) + others
+    race.run([*others, race.oarlock("mesh.shard=all")])
+    section.speedup("Against tuned ZeRO-3", "Oarlock", ["tuned ZeRO-3"], 1.3)
+    section.speedup("Against tuned FSDP2", "Oarlock", ["tuned FSDP2"])
+    _compare_memory(section, _names(others))

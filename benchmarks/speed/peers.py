@@ -1,26 +1,287 @@
-"""The peers. Each trains a `Problem`, as it comes or tuned."""
+"""The peers. Each trains a `Problem`, as it comes or tuned.
+
+Tuned means a compiled model and loss, a fused optimizer, the settings of `rank.joined`, and the
+switches that the peer's own documentation offers for speed.
+"""
+
+import os
+from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler
 
 from benchmarks.speed import llama, rank
+from benchmarks.speed.runner import Contender, is_chosen
+
+_TUNED_DDP = {"gradient_as_bucket_view": True, "broadcast_buffers": False}
+_LOG_EVERY = 10  # As Oarlock does.
 
 
-def by_hand(problem, tuned):
-    with rank.joined(problem.kind, tuned, problem.precision) as device:
-        model = nn.parallel.DistributedDataParallel(problem.model().to(device))
-        optimizer = torch.optim.AdamW(model.parameters(), **problem.adamw)
-        data, meter = problem.dataset(), problem.meter()
-        for step in range(meter.total):
-            rows = range(step * problem.batch, (step + 1) * problem.batch)
-            batch = data.__getitems__(list(rows[dist.get_rank() :: dist.get_world_size()]))
-            with torch.autocast(problem.kind, torch.bfloat16, problem.precision == "bf16"):
-                logits = model(batch["tokens"].to(device))
-                loss = llama.cross_entropy(logits, batch["labels"].to(device))
-            loss.backward()
+class Scored(nn.Module):
+    """The model and its loss."""
+
+    def __init__(self, problem, tuned):
+        super().__init__()
+        self.model, self.loss = problem.model(), llama.cross_entropy
+        self.layers = list(getattr(self.model, "layers", []))
+        # By layer, which also suits sharding. An MLP has none, and is faster as it is.
+        if tuned and self.layers:
+            self.loss = torch.compile(self.loss)
+            for module in (*self.layers, self.model.norm):
+                module.forward = torch.compile(module.forward)
+
+    def forward(self, inputs, labels):
+        return {"loss": self.loss(self.model(inputs), labels)}
+
+
+def _named(batch):
+    return dict(zip(("inputs", "labels"), batch.values(), strict=True))
+
+
+def _adamw(model, problem, tuned):
+    return torch.optim.AdamW(model.parameters(), **problem.adamw, fused=tuned or None)
+
+
+def _share(problem):
+    return problem.batch // dist.get_world_size()
+
+
+def _batches(problem, device, tuned):
+    data, share = problem.dataset(), _share(problem)
+    for first in range(dist.get_rank() * share, len(data), problem.batch):
+        batch = _named(data.__getitems__(list(range(first, first + share))))
+        if tuned and device.type != "cpu":
+            yield {n: t.pin_memory().to(device, non_blocking=True) for n, t in batch.items()}
+        else:
+            yield {name: tensor.to(device) for name, tensor in batch.items()}
+
+
+def _loader(problem, tuned, is_split=False):
+    data, pins = problem.dataset(), tuned and problem.kind != "cpu"
+    sampler = DistributedSampler(data, shuffle=False) if is_split else None
+    return DataLoader(data, _share(problem), sampler=sampler, collate_fn=_named, pin_memory=pins)
+
+
+def _loop(model, problem, tuned, device, meter, autocasts):
+    optimizer = _adamw(model, problem, tuned)
+    forward = torch.autocast(device.type, torch.bfloat16)(model) if autocasts else model
+    for batch in _batches(problem, device, tuned):
+        loss = forward(**batch)["loss"]
+        loss.backward()
+        if problem.clip:
             nn.utils.clip_grad_norm_(model.parameters(), problem.clip)
-            optimizer.step()
-            optimizer.zero_grad()
-            meter.tick(loss)
+        optimizer.step()
+        optimizer.zero_grad()
+        meter.tick(loss)
+
+
+def by_hand(model, problem, tuned, device, meter):
+    model.to(device)
+    if dist.get_world_size() > 1:
+        model = nn.parallel.DistributedDataParallel(model, **_TUNED_DDP if tuned else {})
+    _loop(model, problem, tuned, device, meter, problem.precision == "bf16")
+
+
+def fsdp2(model, problem, tuned, device, meter):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    dtype = torch.bfloat16 if problem.precision == "bf16" else None
+    policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+    for module in (*model.layers, model):
+        fully_shard(module, mesh=mesh, mp_policy=policy)
+    _loop(model, problem, tuned, device, meter, autocasts=False)
+
+
+def lightning(model, problem, tuned, device, meter):
+    import lightning as L
+    from lightning.pytorch.plugins.environments import LightningEnvironment
+    from lightning.pytorch.strategies import DDPStrategy
+
+    class Module(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.scored = model
+
+        def training_step(self, batch):
+            loss = self.scored(**batch)["loss"]
+            self.log("loss", loss)
+            return loss
+
+        def on_train_batch_end(self, outputs, *_):
+            meter.tick(outputs["loss"])
+
+        def configure_optimizers(self):
+            return _adamw(self, problem, tuned)
+
+        def configure_gradient_clipping(self, *_, **__):
+            # Lightning's own refuses a fused optimizer under mixed precision.
+            if problem.clip:
+                nn.utils.clip_grad_norm_(self.parameters(), problem.clip)
+
+    ranks = dist.get_world_size()
+    trainer = L.Trainer(
+        accelerator=problem.kind,
+        devices=ranks,
+        strategy=DDPStrategy(**_TUNED_DDP if tuned else {}) if ranks > 1 else "auto",
+        plugins=[LightningEnvironment()],  # Not that of a scheduler that this may run under.
+        precision="bf16-mixed" if problem.precision == "bf16" else "32-true",
+        max_epochs=1,
+        log_every_n_steps=_LOG_EVERY,
+        enable_progress_bar=not tuned,
+        enable_checkpointing=False,
+        default_root_dir=rank.scratch(),
+    )
+    trainer.fit(Module(), _loader(problem, tuned, is_split=True))
+
+
+def accelerate(model, problem, tuned, device, meter):
+    from accelerate import Accelerator, DataLoaderConfiguration, DistributedDataParallelKwargs
+
+    accelerator = Accelerator(
+        cpu=problem.kind == "cpu",
+        mixed_precision="bf16" if problem.precision == "bf16" else "no",
+        dataloader_config=DataLoaderConfiguration(non_blocking=tuned),
+        kwargs_handlers=[DistributedDataParallelKwargs(**_TUNED_DDP)] if tuned else [],
+    )
+    model.to(device)
+    model, optimizer, loader = accelerator.prepare(
+        model, _adamw(model, problem, tuned), _loader(problem, tuned)
+    )
+    for batch in loader:
+        loss = model(**batch)["loss"]
+        accelerator.backward(loss)
+        if problem.clip:
+            accelerator.clip_grad_norm_(model.parameters(), problem.clip)
+        optimizer.step()
+        optimizer.zero_grad()
+        meter.tick(loss)
+
+
+def trainer(model, problem, tuned, device, meter):
+    """Its optimizer is fused as it comes."""
+    import transformers
+
+    class Trainer(transformers.Trainer):
+        def get_decay_parameter_names(self, model):
+            return [name for name, _ in model.named_parameters()]
+
+        def training_step(self, *arguments):
+            self.loss = super().training_step(*arguments)
+            return self.loss
+
+    class Tick(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            meter.tick(made.loss)
+
+    tuning = {
+        "ddp_find_unused_parameters": False,
+        "ddp_broadcast_buffers": False,
+        "accelerator_config": {"non_blocking": True},
+        "logging_nan_inf_filter": False,  # It waits for the device at every step.
+        "disable_tqdm": True,
+    }
+    arguments = transformers.TrainingArguments(
+        output_dir=str(rank.scratch()),
+        use_cpu=problem.kind == "cpu",
+        bf16=problem.precision == "bf16",
+        per_device_train_batch_size=_share(problem),
+        max_steps=meter.total,
+        train_sampling_strategy="sequential",
+        learning_rate=problem.adamw["lr"],
+        adam_beta1=problem.adamw["betas"][0],
+        adam_beta2=problem.adamw["betas"][1],
+        adam_epsilon=problem.adamw["eps"],
+        weight_decay=problem.adamw["weight_decay"],
+        lr_scheduler_type="constant",
+        max_grad_norm=problem.clip or 0,
+        logging_steps=_LOG_EVERY,
+        save_strategy="no",
+        report_to="none",
+        remove_unused_columns=False,
+        **tuning if tuned else {},
+    )
+    made = Trainer(model, arguments, _named, problem.dataset(), callbacks=[Tick])
+    made.train()
+
+
+def deepspeed(model, problem, tuned, device, meter, stage=None):
+    """Unless it is to shard, it runs at ZeRO-1 in bf16, for fp32 master weights, else at ZeRO-0."""
+    import deepspeed
+
+    # Training does not use its all-reduce through shared memory, whose threads spin.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    zero = {"stage": stage or int(problem.precision == "bf16")}
+    if tuned:
+        # The default buckets are made for billions of parameters.
+        bucket = min(sum(parameter.numel() for parameter in model.parameters()), 5 * 10**8)
+        zero |= {"reduce_bucket_size": bucket, "overlap_comm": problem.kind != "cpu"}
+    if tuned and stage == 3:  # Each layer is gathered at once, so that it compiles whole.
+        deepspeed.utils.set_z3_leaf_modules(model, [llama.Layer])
+    config = {
+        "train_batch_size": problem.batch,
+        "gradient_clipping": problem.clip or 0,
+        "bf16": {"enabled": problem.precision == "bf16"},
+        "zero_optimization": zero,
+    }
+    engine = deepspeed.initialize(
+        model=model.to(device),
+        model_parameters=model.parameters(),
+        optimizer=_adamw(model, problem, tuned) if tuned else None,
+        config=config
+        | ({} if tuned else {"optimizer": {"type": "AdamW", "params": problem.adamw}}),
+        dist_init_required=False,
+    )[0]
+    for batch in _batches(problem, device, tuned):
+        loss = engine(**batch)["loss"]
+        engine.backward(loss)
+        engine.step()
+        meter.tick(loss)
+
+
+_LIBRARIES = {"Lightning": lightning, "Accelerate": accelerate, "Trainer": trainer}
+SHARDED = {"FSDP2": fsdp2, "ZeRO-3": partial(deepspeed, stage=3)}
+_MODULES = {
+    "Lightning": "lightning",
+    "Accelerate": "accelerate",
+    "Trainer": "transformers.trainer",
+    "DeepSpeed": "deepspeed",
+    "ZeRO-3": "deepspeed",
+}
+
+
+def replicated(ranks):
+    """The hand-written loop is the first."""
+    return {"DDP" if ranks > 1 else "bare loop": by_hand, **_LIBRARIES, "DeepSpeed": deepspeed}
+
+
+def imports(options):
+    chosen = (n for n in _MODULES if is_chosen(n, options) or is_chosen(f"tuned {n}", options))
+    return [_MODULES[name] for name in chosen]
+
+
+def train(peer, problem, tuned):
+    with rank.joined(problem.kind, tuned, problem.precision) as device:
+        if dist.get_world_size() == 1 and peer in _LIBRARIES.values():
+            del os.environ["LOCAL_RANK"]  # Or they would use DDP, as under a launcher.
+        meter = problem.meter()
+        peer(Scored(problem, tuned), problem, tuned, device, meter)
     return meter.figures()
+
+
+def is_hopeless(problem):
+    """Whether an untuned peer gets PyTorch's fallback for bf16, which is some 15 times slower."""
+    return problem.precision == "bf16" and rank.lacks_bf16(problem.kind)
+
+
+def contenders(peers, problem, ranks, tuned):
+    once = not tuned and is_hopeless(problem)
+    problem = replace(problem, warmup=1, steps=1) if once else problem
+    return [
+        Contender("tuned " * tuned + name, partial(train, peer, problem, tuned), ranks, once)
+        for name, peer in peers.items()
+    ]
