@@ -3,6 +3,7 @@
 import collections
 import itertools
 import os
+import random
 
 import numpy as np
 import pytest
@@ -13,11 +14,12 @@ from support import models
 from support.models import Streamed, regression_settings
 from support.traces import assert_same, plain_loop, traced
 from torch import nn
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 import oarlock
 from oarlock.data.order import Order
 from oarlock.data.shares import Shares
+from oarlock.data.sources import Indexed
 
 
 @given(st.integers(1, 3000), st.integers(0, 2**63 - 1), st.integers(0, 5))
@@ -178,3 +180,43 @@ def test_nothing_is_read_before_the_workers_are_forked():
     settings = models.regression_settings(data={"train": dataset, "workers": 1})
     assert len(traced(settings).losses) == 3
     assert dataset.opened_by is None
+
+
+class DrawsAt:
+    """From PyTorch's generator always, and from another at some indices."""
+
+    def __init__(self, draw, indices):
+        self.draw, self.indices, self.reads = draw, indices, 0
+
+    def __len__(self):
+        return 48
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return torch.rand(()).item() + (self.draw() if index in self.indices else 0)
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.randn])
+@pytest.mark.parametrize(
+    ("indices", "read_twice"), [((), 0), (range(48), 0), ((15, 16), 0), ((20, 40), 14)]
+)
+def test_a_batch_has_the_samples_that_each_would_be_alone(draw, indices, read_twice):
+    def collate(samples):
+        return [*samples, draw()]
+
+    dataset = DrawsAt(draw, indices)
+    source = Indexed(dataset, "data.validation", 3, collate, shuffle=False)
+    batches = [source.read(range(start, start + 16)) for start in (0, 16, 32)]
+    assert dataset.reads == 48 + read_twice
+    alone = [source.read(range(n, n + 1)) for n in range(48)]
+    assert [value for batch in batches for value in batch[:-1]] == [one[0] for one in alone]
+    assert [batch[-1] for batch in batches] == [one[-1] for one in alone[15::16]]
+
+
+def test_a_tensor_dataset_is_indexed_once_for_a_batch(monkeypatch):
+    whole = TensorDataset(torch.randn(3, 2, 20).permute(2, 0, 1), torch.arange(20))
+    part = Subset(Subset(whole, torch.arange(19, 0, -1)), [5, 0, -1, 7])
+    expected = default_collate([part[n % 4] for n in range(6)])
+    monkeypatch.delattr(TensorDataset, "__getitem__")
+    found = Indexed(part, "data.train", 0, None, shuffle=False).read(range(6))
+    torch.testing.assert_close(found, expected, check_stride=True)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
 
+from oarlock.data.fetching import OneByOne, is_columns, rows_of
 from oarlock.data.mixture import Mixture
 from oarlock.data.order import Order
 from oarlock.errors import InputError
@@ -102,6 +103,7 @@ class Indexed(Source):
         else:
             self.order = Order(len(dataset), seed, shuffle)
         self.size = self.order.size
+        self._fetcher, self._is_columns = OneByOne(dataset), is_columns(dataset)
         # A Subset has `__getitems__` even where it only calls `__getitem__` in a loop.
         while isinstance(dataset, Subset):
             dataset = dataset.dataset
@@ -115,10 +117,9 @@ class Indexed(Source):
             self.observe(positions, samples)
             is_batch = self.collate is None and is_collated(samples, len(indices))
             return samples if is_batch else self._collated(samples)
-        samples = []
-        for position, index in zip(positions, indices, strict=True):
-            seed_generators(self._seed + position)
-            samples.append(self.dataset[index])
+        if self._is_columns and self.collate is None and not self.is_observed:
+            return rows_of(self.dataset, indices)
+        samples = self._fetcher.fetch(indices, self._seed + positions.start)
         self.observe(positions, samples)
         return self._collated(samples)
 

@@ -57,9 +57,14 @@ def remember_generators(device: torch.device) -> Callable[[], None]:
 
 def generator_state(device: torch.device) -> int:
     """Changes whenever something draws from a global generator."""
-    _, numpy_words, numpy_place, *_ = np.random.get_state()
     states = [generator.get_state().numpy().tobytes() for generator in _generators(device)]
-    return hash((random.getstate(), np.asarray(numpy_words).tobytes(), numpy_place, *states))
+    return hash((state_outside_torch(), *states))
+
+
+def state_outside_torch() -> object:
+    """That of Python's and NumPy's global generators."""
+    _, numpy_words, numpy_place, *_ = np.random.get_state()
+    return random.getstate(), np.asarray(numpy_words).tobytes(), numpy_place
 
 
 @functools.cache
