@@ -9,8 +9,10 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from support.models import regression_settings
 from support.processes import on_ranks
 
+import oarlock
 from oarlock import compat
 from oarlock.errors import OarlockError
 from oarlock.mesh.meeting import join_job
@@ -146,3 +148,32 @@ def apart():
 
 def test_ranks_on_other_hosts_keep_gloo():
     assert on_ranks(3, apart) == [(None, 3)] * 3
+
+
+def one_leaves_while_another_is_late():
+    with joined() as routes:
+        mine = routes.room_of(dist.group.WORLD)
+        if dist.get_rank() == 2:  # It is held up between ringing rank 0 and rank 1.
+            post, pauses = mine._quick.sem_post, [0, 1]
+            mine._quick.sem_post = lambda bell: time.sleep(pauses.pop(0)) or post(bell)
+        dist.all_reduce(total := torch.ones(1))
+    return total.item()
+
+
+def test_a_rank_may_leave_once_it_has_its_result():
+    assert on_ranks(3, one_leaves_while_another_is_late) == [3] * 3
+
+
+def two_runs_at_once(folder):
+    first, second = (
+        oarlock.train(None, "precision=bf16", out=f"{folder}/{name}", **regression_settings())
+        for name in "ab"
+    )
+    return [(a.loss, b.loss) for a, b in zip(first, second, strict=True)]
+
+
+def test_two_runs_can_take_turns_in_one_process(tmp_path):
+    ours, theirs = on_ranks(2, two_runs_at_once, tmp_path)
+    assert ours == theirs
+    assert len(ours) > 1
+    assert all(a == b for a, b in ours)

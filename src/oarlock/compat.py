@@ -7,8 +7,9 @@ import inspect
 import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -55,17 +56,24 @@ def cpu_multiplies_in(dtype: torch.dtype) -> bool:
 
 
 @contextlib.contextmanager
-def replaced_cpu_kernels(makers: Mapping[str, Callable[[Any], Any]]) -> Iterator[None]:
-    """For each `namespace::operator`, a function of its kernel that makes the one to use."""
+def _registered(kernels: Mapping[str, Callable[..., Any]], key: str) -> Iterator[None]:
+    """Over whatever is there, which may be another run's."""
     with contextlib.ExitStack() as stack:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered")
-            for operator, make in makers.items():
+            for operator, kernel in kernels.items():
                 space, name = operator.split("::")
-                kernel = make(torch.library.get_kernel(operator, "CPU"))
                 library = stack.enter_context(torch.library._scoped_library(space, "IMPL"))
-                library.impl(name, kernel, "CPU", with_keyset=True)
+                library.impl(name, kernel, key, with_keyset=True, allow_override=True)
         yield
+
+
+def replaced_cpu_kernels(
+    makers: Mapping[str, Callable[[Any], Any]],
+) -> AbstractContextManager[None]:
+    """For each `namespace::operator`, a function of its kernel that makes the one to use."""
+    made = {name: make(torch.library.get_kernel(name, "CPU")) for name, make in makers.items()}
+    return _registered(made, "CPU")
 
 
 def default_store() -> Any:
@@ -266,8 +274,7 @@ COLLECTIVES = {
 }
 
 
-@contextlib.contextmanager
-def intercepted_on_cpu(routes: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+def intercepted_on_cpu(routes: Mapping[str, Callable[..., Any]]) -> AbstractContextManager[None]:
     """Each `namespace::operator` first offers a call to its function, which may return None.
 
     It stands before the CPU's kernel and not in its place, because a replaced kernel can be called
@@ -281,15 +288,11 @@ def intercepted_on_cpu(routes: Mapping[str, Callable[..., Any]]) -> Iterator[Non
         result = route(*args, **kwargs) if left.highestPriorityTypeId() == keys.CPU else None
         return operator.redispatch(left, *args, **kwargs) if result is None else result
 
-    with contextlib.ExitStack() as stack:
-        for full_name, route in routes.items():
-            space, name = full_name.split("::")
-            made = functools.partial(
-                kernel, route, getattr(getattr(torch.ops, space), name).default
-            )
-            library = stack.enter_context(torch.library._scoped_library(space, "IMPL"))
-            library.impl(name, made, "BackendSelect", with_keyset=True)
-        yield
+    def made(name: str) -> Callable[..., Any]:
+        operator = functools.reduce(getattr, name.split("::"), torch.ops)
+        return functools.partial(kernel, routes[name], cast(Any, operator).default)
+
+    return _registered({name: made(name) for name in routes}, "BackendSelect")
 
 
 def group_of(given: Any) -> Any:

@@ -146,6 +146,6 @@ class Guard:
 def _advice(first_bad: int) -> str:
     return (
         f"The trouble began at step {first_bad}, and the checkpoints from before it are intact. "
-        "`oarlock samples` shows the samples at given positions. If they are sound, lower the "
+        "`oarlock samples TARGET --step N` shows a step's samples. If they are sound, lower the "
         "learning rate, or set clip or guard.rollback."
     )

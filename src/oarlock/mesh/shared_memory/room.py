@@ -2,11 +2,11 @@
 
 import ctypes
 import errno
-import fcntl
 import mmap
 import os
 import secrets
 import socket
+import sys
 import time
 from pathlib import Path
 
@@ -16,11 +16,15 @@ from torch import Tensor
 
 from oarlock.errors import OarlockError
 
+if sys.platform == "linux":
+    import fcntl
+
 SLOT_BYTES = 1 << 20
 """What a rank shows at one time. It stays in the cache between the write and the reads."""
 
-_HEAD_BYTES = 256  # For each rank: a semaphore, then what it is doing in each of two turns.
-_DOING = 128
+# A rank's head, in words: a semaphore, what it does in each of two turns, and its count of turns.
+_DOING, _ENDED, _HEAD_WORDS = 16, 18, 32
+_HEAD_BYTES = 8 * _HEAD_WORDS
 _SECONDS_AWAKE, _SECONDS_ASLEEP = 5e-4, 0.25
 
 
@@ -38,7 +42,7 @@ def open_room(group: dist.ProcessGroup, patience: float, spins: bool) -> "Room |
         place = _neighbourhood()
         # It has no name to be left behind by a kill, and no limit from the size of /dev/shm.
         file = os.memfd_create(name) if group.rank() == 0 else None
-    except OSError:
+    except (OSError, AttributeError):  # Some builds of Python have no memfd_create.
         place = None
     offers: list[tuple[object, str, str]] = [(None, "", "")] * group.size()
     dist.all_gather_object(offers, (place, name, f"/proc/{os.getpid()}/fd/{file}"), group)
@@ -86,26 +90,26 @@ class Room:
 
     def slots(self, dtype: torch.dtype, length: int) -> tuple[Tensor, ...]:
         """Every rank's, for the next turn. Write this rank's, `meet`, and read any."""
-        key = self._turn, dtype, length
+        key = self._turn % 2, dtype, length
         if key not in self._views:
             if len(self._views) > 256:  # Exchanges come in every length.
                 self._views.clear()
             with torch.inference_mode(False):
-                self._views[key] = self._slots[self._turn].view(dtype)[:, :length].unbind()
+                self._views[key] = self._slots[key[0]].view(dtype)[:, :length].unbind()
         return self._views[key]
 
     def meet(self, doing: int) -> None:
         """Ends the turn. Ranks that differ in `doing` would read each other's bytes wrongly."""
-        first, stride = _DOING // 8 + self._turn, _HEAD_BYTES // 8
-        self._words[first + self.rank * stride] = doing
-        self._turn ^= 1
+        words, first = self._words, _DOING + self._turn % 2
+        words[first + self.rank * _HEAD_WORDS] = doing
         for bell in self._others:
             self._quick.sem_post(bell)
+        words[_ENDED + self.rank * _HEAD_WORDS] = self._turn = self._turn + 1
         for _ in self._others:
             if self._quick.sem_trywait(self._bell):
                 self._await_one()
         for rank in range(self.size):
-            if self._words[first + rank * stride] != doing:
+            if words[first + rank * _HEAD_WORDS] != doing:
                 raise OarlockError(
                     f"Ranks {self._names[self.rank]} and {self._names[rank]} are in different "
                     "collectives, or give them tensors of different sizes or types. All ranks "
@@ -132,8 +136,9 @@ class Room:
         raise RuntimeError(f"A collective of ranks {self._names} has timed out.")
 
     def _gone(self) -> int | None:
+        """A rank that has not come, and never will."""
         for rank in range(self.size):
-            if rank != self.rank:
+            if self._words[_ENDED + rank * _HEAD_WORDS] < self._turn:
                 try:
                     fcntl.lockf(self._file, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, rank)
                 except OSError:
