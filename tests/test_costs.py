@@ -13,6 +13,7 @@ from support.marks import long
 from support.processes import on_ranks
 
 import oarlock
+from oarlock.mesh import figures
 
 SAMPLES, LENGTH, WIDTH, DEPTH, KEYS = 16, 16, 32, 2, 16
 MODEL = functools.partial(matrix.decoder, vocabulary=64, depth=DEPTH, tied=False, qk_norm=False)
@@ -40,6 +41,7 @@ def _on_every_rank(layout, work):
 
 
 def _third_step(layout, out):
+    figures.is_free_to_read = lambda device: False  # As on an accelerator. The process is our own.
     with contextlib.ExitStack() as counting:
         for step in _steps(layout, out, steps=3, **{"log.every": 100}):
             if step.number == 2:
