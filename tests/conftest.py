@@ -1,8 +1,14 @@
+import os
+
 import pytest
 import torch
 from hypothesis import settings
 
 pytest.register_assert_rewrite("support")
+
+# Most tests start more ranks than a host has GPUs.
+if os.environ.setdefault("OARLOCK_TEST_DEVICE", "cpu") == "cpu":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 torch.set_num_threads(1)  # Tests run side by side, on tiny models.
 

@@ -76,7 +76,7 @@ class Sequences:
 
 def token_loss(logits, batch):
     labels = batch["labels"]
-    total = F.cross_entropy(logits.transpose(1, 2), labels, reduction="sum")
+    total = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
     count = (labels != UNSCORED).sum()
     hits = (logits.argmax(-1) == labels).sum()
     return {"loss": oarlock.Mean(total, count), "accuracy": oarlock.Mean(hits, count)}

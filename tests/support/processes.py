@@ -4,6 +4,7 @@ import functools
 import json
 import multiprocessing
 import os
+import re
 import socket
 import sys
 import tempfile
@@ -11,9 +12,13 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 from oarlock.cli import main
 from oarlock.launch.local import run_on_ranks
+
+# Where `traced` runs. On a GPU, a test that needs more of them than there are is skipped.
+DEVICE = os.environ.get("OARLOCK_TEST_DEVICE", "cpu")
 
 FORKSERVER = multiprocessing.get_context("forkserver")
 FORKSERVER.set_forkserver_preload(
@@ -93,6 +98,8 @@ class Command:
 
 def command(*arguments, status=0, environment=None):
     done = Command(*arguments, environment=environment).wait()
+    if shortage := re.search(r"This host has \d+ \w+ devices for \d+ ranks", done.stderr):
+        pytest.skip(shortage[0])
     assert done.status == status, f"{done.stdout}\n{done.stderr}"
     return done
 

@@ -4,11 +4,13 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils.data import default_collate
 
 import oarlock
-from support.processes import on_ranks, records
+from oarlock.mesh.devices import device_count
+from support.processes import DEVICE, on_ranks, records
 
 
 @dataclass
@@ -119,9 +121,9 @@ def reference_loop(
 
 def _trace_here(settings, overrides, out, last_step):
     trace = Trace()
-    for step in oarlock.train(
-        None, "runtime.device=cpu", "log.origin=false", *overrides, out=out, **settings
-    ):
+    # Tests compare runs bit for bit, which only the CPU allows as it is.
+    device = [f"runtime.device={DEVICE}", *(["deterministic=true"] if DEVICE != "cpu" else [])]
+    for step in oarlock.train(None, *device, "log.origin=false", *overrides, out=out, **settings):
         weights = step.weights()
         names = {
             n: first for n, first in step._trainer.model.state.names.items() if first in weights
@@ -134,6 +136,8 @@ def _trace_here(settings, overrides, out, last_step):
 
 def traced(settings, *overrides, ranks=1, out=None, last_step=None):
     """One rank runs in this process. Several must all report the same."""
+    if DEVICE != "cpu" and ranks > device_count(DEVICE):
+        pytest.skip(f"It needs {ranks} devices.")
     with tempfile.TemporaryDirectory() as folder:
         out = Path(out or folder)
         if ranks == 1 and "sharding.offload=true" not in overrides:
