@@ -22,6 +22,7 @@ WORKLOADS = {
     "lm-sharded": "lm:sharded",
     "overhead": "overhead:on_one_rank",
     "overhead-2": "overhead:on_two_ranks",
+    "layouts": "layouts:against_hand_written",
     "start": "start:measure",
     "growth": "growth:measure",
 }
