@@ -1,0 +1,1 @@
+"""Everything that has to be tried on a GPU, in one command."""
