@@ -54,7 +54,7 @@ def _run(options, timed, steps, samples=10**8, **more):
         "data": {"train": _Samples(samples)},
         "batch": {"size": 16},
         "log": {"every": 1},
-        "runtime": {"device": options.device},
+        "runtime": {"device": options.device, "threads": 1},
         **more,
     }
 
