@@ -25,6 +25,7 @@ WORKLOADS = {
     "layouts": "layouts:against_hand_written",
     "start": "start:measure",
     "growth": "growth:measure",
+    "shakespeare": "shakespeare:time_to_loss",
 }
 
 
