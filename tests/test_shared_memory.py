@@ -16,7 +16,7 @@ import oarlock
 from oarlock import compat
 from oarlock.errors import OarlockError
 from oarlock.mesh.meeting import join_job
-from oarlock.mesh.shared_memory import room
+from oarlock.mesh.shared_memory import collectives, room
 from oarlock.mesh.shared_memory.routing import through_shared_memory
 
 SLOT = room.SLOT_BYTES // 8
@@ -92,6 +92,19 @@ def test_strides_threads_and_other_reductions():
     a, b, short = values(0, 3, 4), values(1, 3, 4), values(0, 7) + values(1, 7)
     expected = [t.tolist() for t in (a + b, a + b, a + b, a * b, short, short)], ["", "é"]
     assert on_ranks(2, odd_calls) == [expected] * 2
+
+
+def long_and_short_objects():
+    with joined() as routes:
+        mine = routes.room_of(dist.group.WORLD)
+        near_a_slot = range(room.SLOT_BYTES - 30, room.SLOT_BYTES)
+        for pair in [(0, 2 * room.SLOT_BYTES + 5), *((length, 3) for length in near_a_slot)]:
+            texts = [(b"ab" * length)[:length] for length in pair]
+            assert collectives.gather_objects(mine, texts[dist.get_rank()]) == texts
+
+
+def test_objects_of_any_length():
+    on_ranks(2, long_and_short_objects)
 
 
 def mismatched():

@@ -19,6 +19,8 @@ from oarlock.mesh.devices import claim_device, has_a_core_for_each_rank, process
 from oarlock.mesh.figures import Figure
 from oarlock.mesh.layout import Layout, family_of
 from oarlock.mesh.meeting import job_size, join_job
+from oarlock.mesh.shared_memory.collectives import gather_objects
+from oarlock.mesh.shared_memory.room import Room
 from oarlock.mesh.shared_memory.routing import Routes, through_shared_memory
 from oarlock.settings import Settings
 
@@ -64,7 +66,10 @@ class Mesh:
 
     def shares_memory(self, group: dist.ProcessGroup | None) -> bool:
         """If so, a collective that blocks is far cheaper than one that does not. Ask together."""
-        return bool(self._routes and group and self._routes.room_of(group))
+        return self._room_of(group) is not None
+
+    def _room_of(self, group: dist.ProcessGroup | None) -> Room | None:
+        return self._routes.room_of(group) if self._routes and group else None
 
     @property
     def is_main(self) -> bool:
@@ -117,8 +122,11 @@ class Mesh:
 
     def sum_figures(self, mine: Sequence[Figure]) -> Sequence[Figure]:
         """Each over all ranks, in one collective on the device."""
-        if self.size == 1 and figures.is_free_to_read(self.device):
-            return mine
+        if figures.is_free_to_read(self.device):
+            if self.size == 1:
+                return mine
+            if self.shares_memory(self.host):
+                return list(map(sum, zip(*self.gather(list(map(float, mine))), strict=True)))
         together = figures.stacked(mine, self.device)
         if self.size > 1:
             dist.all_reduce(together)
@@ -126,6 +134,8 @@ class Mesh:
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, by way of the host."""
+        if room := self._room_of(self.host):
+            return gather_objects(room, value)
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.host)

@@ -1,8 +1,9 @@
 """Joins the axes, so that after a step every gradient is the sum over the global batch."""
 
 import contextlib
+import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -51,7 +52,6 @@ class Gradients:
         """How many ranks hold the same part as this one."""
         self._sums = self._sums_within_stage() + self._sums_across_stages(stages)
         self._usage: dist.Work | None = None
-        self._blocks = mesh.shares_memory(mesh.host)
 
     def _sums_within_stage(self) -> list[Replicas]:
         layout, kinds = self._mesh.layout, dict[Any, dict[str, nn.Parameter]]()
@@ -149,20 +149,28 @@ class Gradients:
             return
         used = {n for n, p in self._parameters.items() if p.grad is not None} - self._managed
         used |= self._shards.used if self._shards else set()
-        if (host := self._mesh.host) and self._every_name:
-            flags = torch.tensor([name in used for name in self._every_name], dtype=torch.uint8)
-            if self._usage:
-                self._usage.wait()
-            self._usage = dist.all_reduce(flags, dist.ReduceOp.MAX, host, async_op=not self._blocks)
+        used_anywhere = self._compare_usage(used)
         for replicas in self._sums:
             replicas.finish()
-        if len(used) == len(self._parameters):
-            return  # This rank knows the answer, and need not wait for it.
-        if host:
-            if self._usage:
-                self._usage.wait()
-            used = {
-                name for name, flag in zip(self._every_name, flags.tolist(), strict=True) if flag
-            }
-        for name in self._parameters.keys() - used:
-            self._parameters[name].grad = None
+        if len(used) < len(self._parameters):  # Or this rank need not wait for the answer.
+            for name in self._parameters.keys() - used_anywhere():
+                self._parameters[name].grad = None
+
+    def _compare_usage(self, used: set[str]) -> Callable[[], set[str]]:
+        """Starts to, on the host, and gives a function that waits for the end."""
+        mesh, names = self._mesh, self._every_name
+        if mesh.size == 1 or not names:
+            return lambda: used
+        if mesh.shares_memory(mesh.host):
+            everyones = mesh.gather(used)
+            return lambda: used.union(*everyones)
+        flags = torch.tensor([name in used for name in names], dtype=torch.uint8)
+        if self._usage:
+            self._usage.wait()
+        self._usage = work = dist.all_reduce(flags, dist.ReduceOp.MAX, mesh.host, async_op=True)
+
+        def answer() -> set[str]:
+            work.wait()
+            return set(itertools.compress(names, flags.tolist()))
+
+        return answer

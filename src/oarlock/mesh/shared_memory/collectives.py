@@ -1,7 +1,9 @@
 """The collectives themselves, a slot at a time. Tensors are flat, but for those of `all_to_all`."""
 
 import itertools
+import pickle
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -52,6 +54,21 @@ def all_gather(room: Room, outs: Sequence[Tensor], flat: Tensor) -> None:
         room.meet(doing)
         for place, slot in zip(places, slots, strict=True):
             place.copy_(slot)
+
+
+def gather_objects(room: Room, value: Any) -> list[Any]:
+    """Without a tensor or an operator, it takes a tenth of the time of `all_gather_object`."""
+    left, most = memoryview(pickle.dumps(value)), SLOT_BYTES - 8
+    found, lengths = [bytearray() for _ in range(room.size)], [most + 1]
+    while max(lengths) > most:
+        slots, piece = room.slots_as_bytes(), left[:most]
+        slots[room.rank][:8] = len(left).to_bytes(8)
+        slots[room.rank][8 : 8 + len(piece)], left = piece, left[most:]
+        room.meet(-1)
+        lengths = [int.from_bytes(slot[:8]) for slot in slots]
+        for theirs, slot, length in zip(found, slots, lengths, strict=True):
+            theirs += slot[8 : 8 + length]
+    return list(map(pickle.loads, found))
 
 
 def reduce_scatter(room: Room, out: Tensor, flat: Tensor, combine: Combine) -> None:

@@ -78,6 +78,8 @@ class Room:
         self._slots = whole[size * _HEAD_BYTES :].view(2, size, SLOT_BYTES)
         self._views: dict[tuple[int, torch.dtype, int], tuple[Tensor, ...]] = {}
         self._words, self._turn = memoryview(memory).cast("q"), 0
+        starts = range(size * _HEAD_BYTES, len(memory), SLOT_BYTES)
+        self._bytes = [memoryview(memory)[start : start + SLOT_BYTES] for start in starts]
         bells = [ctypes.c_void_p(whole.data_ptr() + n * _HEAD_BYTES) for n in range(size)]
         self._bell, self._others = bells.pop(rank), bells
         # A call into the second keeps Python's lock, which another thread might be slow to return.
@@ -97,6 +99,10 @@ class Room:
             with torch.inference_mode(False):
                 self._views[key] = self._slots[key[0]].view(dtype)[:, :length].unbind()
         return self._views[key]
+
+    def slots_as_bytes(self) -> list[memoryview]:
+        first = self._turn % 2 * self.size
+        return self._bytes[first : first + self.size]
 
     def meet(self, doing: int) -> None:
         """Ends the turn. Ranks that differ in `doing` would read each other's bytes wrongly."""
