@@ -9,6 +9,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from support.matrix import SUBJECTS
 from support.models import regression_settings
 from support.processes import on_ranks
 
@@ -190,3 +191,23 @@ def test_two_runs_can_take_turns_in_one_process(tmp_path):
     assert ours == theirs
     assert len(ours) > 1
     assert all(a == b for a, b in ours)
+
+
+def gloo_calls_in_later_steps(folder, *overrides):
+    subject, counts = SUBJECTS["lm-moe"], []
+    overrides = "steps=4", "log.every=1", "checkpoint.minutes=null", *overrides
+    for _ in oarlock.train(None, *overrides, out=folder, **subject.settings()):
+        groups = dist.distributed_c10d._world.pg_map
+        counts.append(sum(group._get_sequence_number_for_group() for group in groups))
+    return counts[-1] - counts[1]
+
+
+@pytest.mark.parametrize(
+    "layout", ["mesh.replicate=2", "mesh.shard=2 mesh.expert=2", "mesh.tensor=2", "mesh.context=2"]
+)
+def test_a_logged_step_leaves_nothing_to_gloo(layout, tmp_path):
+    assert on_ranks(2, gloo_calls_in_later_steps, tmp_path, *layout.split()) == [0, 0]
+
+
+def test_it_can_be_switched_off(tmp_path):
+    assert all(on_ranks(2, gloo_calls_in_later_steps, tmp_path, "runtime.shared_memory=false"))
