@@ -31,7 +31,8 @@ LAYOUTS = {
 def _steps(layout, out, **changes):
     own = {"model": MODEL, "precision": "fp32", "optimizer": "adamw", "checkpoint.minutes": None}
     settings = matrix.SUBJECTS["lm"].settings(**own | changes)
-    overrides = ["runtime.device=cpu", "log.origin=false", *LAYOUTS[layout].split()]
+    overrides = ["runtime.device=cpu", "runtime.shared_memory=false", "log.origin=false"]
+    overrides += LAYOUTS[layout].split()
     return oarlock.train(None, *overrides, out=out, **settings)
 
 
