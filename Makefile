@@ -9,10 +9,10 @@ GSM8K ?=
 TINYSTORIES ?=
 C4 ?=
 GRAPHS ?=
-# For `make bench`, such as ARGS="lm --rounds 5".
+# For `make bench` and `make gpu`, such as ARGS="lm --rounds 5".
 ARGS ?=
 
-.PHONY: demo test test-long lint matrix recipes stories pretrained finetune stargraph endings graphs plan chaos cluster bench benchmark deepspeed
+.PHONY: demo test test-long lint matrix recipes stories pretrained finetune stargraph endings graphs plan chaos cluster gpu bench benchmark deepspeed
 
 demo: .venv/installed
 	$(BIN)/oarlock train lm --out runs/demo --overwrite
@@ -63,6 +63,9 @@ chaos: .venv/installed-dev
 # As root. It installs sshd and SLURM, so use a machine that you can throw away.
 cluster: .venv/installed-dev
 	$(BIN)/pytest -rP acceptance/cluster
+
+gpu: .venv/installed-dev
+	$(BIN)/python -m acceptance.gpu $(ARGS)
 
 bench: .venv/installed-dev build/peers
 	$(BIN)/python -m benchmarks.speed $(ARGS)
