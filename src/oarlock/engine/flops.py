@@ -36,11 +36,20 @@ def peak_of(settings: Settings, device: torch.device) -> float | None:
     return peak_flops(torch.cuda.get_device_name(device), precision)
 
 
-def count_flops(twin: nn.Module, batch: Any, samples: int, dtype: torch.dtype) -> int:
+def count_flops(
+    twin: nn.Module, batch: Any, samples: int, dtype: torch.dtype, was_traced: bool = False
+) -> int:
     """Those of products, convolutions and attention, in a forward and a backward pass.
 
-    In a fork, because a cache that the model fills outside itself would keep meta tensors.
+    In a fork, because a cache that the model fills outside itself would keep meta tensors. But a
+    pipeline's model has run on the meta device already, backward too, and on a host with a GPU
+    autograd refuses to work in a fork after that.
     """
+    if was_traced:
+        try:
+            return _count(twin, batch, samples, dtype)
+        except Exception as error:
+            raise Uncounted(explain(error)) from None
     context = multiprocessing.get_context("fork")
     reader, writer = context.Pipe(duplex=False)
 

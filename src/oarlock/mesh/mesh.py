@@ -82,7 +82,11 @@ class Mesh:
 
     def new_group(self, *axes: str) -> dist.ProcessGroup:
         """The ranks that differ from this one only along these axes. All ranks ask together."""
-        return dist.new_subgroups_by_enumeration(self.layout.groups(axes), self._patience)[0]
+        return self.new_group_among(self.layout.groups(axes))
+
+    def new_group_among(self, groups: list[list[int]]) -> dist.ProcessGroup:
+        """The one of these that has this rank, with the job's timeout. All ranks ask together."""
+        return dist.new_subgroups_by_enumeration(groups, self._patience)[0]
 
     def new_team(self, *axes: str) -> tuple[dist.ProcessGroup, Team]:
         group = self.new_group(*axes)

@@ -81,7 +81,7 @@ class Gradients:
         sums, pipelines = [], self._mesh.layout.groups(("pipeline",))
         for holders in sorted({tuple(sorted(held)) for held in stages.values() if len(held) > 1}):
             ranks = [[pipeline[stage] for stage in holders] for pipeline in pipelines]
-            group = dist.new_subgroups_by_enumeration(ranks)[0]
+            group = self._mesh.new_group_among(ranks)
             if self._mesh.place["pipeline"] in holders:
                 tied = {
                     n: self._parameters[n] for n, held in stages.items() if held == set(holders)

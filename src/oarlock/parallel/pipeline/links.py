@@ -73,9 +73,7 @@ class Links:
         self._ranks = next(ranks for ranks in pipelines if mesh.rank in ranks)
         neighbours = {pair for pair in itertools.pairwise(owners) if pair[0] != pair[1]}
         self._groups = {
-            (a, b): dist.new_subgroups_by_enumeration(
-                [[ranks[a], ranks[b]] for ranks in pipelines]
-            )[0]
+            (a, b): mesh.new_group_among([[ranks[a], ranks[b]] for ranks in pipelines])
             for a, b in sorted(neighbours | {pair[::-1] for pair in neighbours})
         }
         self._arriving: dict[Any, tuple[Message, list[Any]]] = {}
