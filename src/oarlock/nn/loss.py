@@ -33,17 +33,18 @@ def _losses(logits: Tensor, labels: Tensor, ignored: int) -> tuple[Tensor, Tenso
     return total, gradient.to(logits.dtype)
 
 
-def _losses_in_place(logits: Tensor, labels: Tensor, ignored: int) -> tuple[Tensor, Tensor]:
-    """The same without a compiler. A CPU takes a few rows at a time, which stay in its cache."""
+def _softmax_in_place(logits: Tensor, scored: Tensor, targets: Tensor, hits: Tensor) -> Tensor:
+    """Makes scored rows their softmax, less 1 at each target that `hits`. Returns log-masses.
+
+    A CPU takes a few rows at a time, which stay in its cache.
+    """
     dtype = torch.promote_types(logits.dtype, torch.float32)
-    scored = (labels != ignored).unsqueeze(1)
-    targets = torch.where(scored, labels.unsqueeze(1), 0)
-    counts, picked = scored.to(dtype), logits.gather(1, targets)
     fitting = max(1, _TILE_LOGITS * torch.get_num_threads() // logits.shape[1])
     rows = min(fitting, len(logits)) if logits.is_cpu else len(logits)
     peaks, masses = [], []
     for tile, target, count, less in zip(
-        *(whole.split(rows) for whole in (logits, targets, counts, -counts)), strict=True
+        *(whole.split(rows) for whole in (logits, targets, scored.to(dtype), -hits.to(dtype))),
+        strict=True,
     ):
         exact = tile.to(dtype)
         peaks.append(exact.amax(1, keepdim=True))
@@ -53,7 +54,15 @@ def _losses_in_place(logits: Tensor, labels: Tensor, ignored: int) -> tuple[Tens
         weights.mul_(count / masses[-1]).scatter_add_(1, target, less)
         if exact is not tile:
             tile.copy_(exact)
-    losses = torch.cat(masses).log() + torch.cat(peaks) - picked
+    return torch.cat(masses).log() + torch.cat(peaks)
+
+
+def _losses_in_place(logits: Tensor, labels: Tensor, ignored: int) -> tuple[Tensor, Tensor]:
+    """The same without a compiler."""
+    scored = (labels != ignored).unsqueeze(1)
+    targets = torch.where(scored, labels.unsqueeze(1), 0)
+    picked = logits.gather(1, targets)
+    losses = _softmax_in_place(logits, scored, targets, scored) - picked
     return torch.where(scored, losses, 0).sum(), logits
 
 
@@ -63,22 +72,32 @@ def _split_losses(
     """The same from this rank's classes, which start at `first`. Ranks trade two numbers a row."""
     exact = logits.to(torch.promote_types(logits.dtype, torch.float32))
     scored, targets = (labels != ignored).unsqueeze(1), labels.unsqueeze(1) - first
-    is_target = (torch.arange(logits.shape[1], device=logits.device) == targets) & scored
     # A label that no rank has stays as it is, and so still fails.
     is_stray = scored & ((targets < -first) | (targets >= classes - first))
-    mine = is_target.any(1, keepdim=True)
-    picked = torch.where(mine, exact.gather(1, torch.where(mine | is_stray, targets, 0)), 0)
-    everyones = gathered(
-        torch.stack([exact.logsumexp(1, keepdim=True), picked]).unsqueeze(0), 0, team
+    mine = scored & (targets >= 0) & (targets < logits.shape[1])
+    targets = torch.where(mine | is_stray, targets, 0)
+    picked, is_compiling = (
+        torch.where(mine, exact.gather(1, targets), 0),
+        torch.compiler.is_compiling(),
     )
+    if is_compiling:
+        own_mass = exact.logsumexp(1, keepdim=True)
+    else:
+        own_mass = _softmax_in_place(exact, scored, targets, torch.zeros_like(mine))
+    everyones = gathered(torch.stack([own_mass, picked]).unsqueeze(0), 0, team)
     log_mass, picked = everyones[:, 0].logsumexp(0), everyones[:, 1].sum(0)
-    gradient = (exact - log_mass).exp() * scored - is_target.to(exact.dtype)
+    if is_compiling:
+        is_target = (torch.arange(logits.shape[1], device=logits.device) == targets) & mine
+        gradient = (exact - log_mass).exp() * scored - is_target.to(exact.dtype)
+    else:
+        share = (own_mass - log_mass).exp()
+        gradient = exact.mul_(share).scatter_add_(1, targets, -mine.to(exact.dtype))
     return torch.where(scored, log_mass - picked, 0).sum(), gradient.to(logits.dtype)
 
 
-def _room_for_logits(like: Tensor, rows: int, classes: int, team: Team) -> Tensor:
+def _room_for_logits(like: Tensor, rows: int, classes: int) -> Tensor:
     """Rows that are a power of two apart would compete for the same few lines of a CPU's cache."""
-    spare = 80 if like.is_cpu and team.size == 1 and classes % 512 == 0 else 0
+    spare = 80 if like.is_cpu and classes % 512 == 0 else 0
     return like.new_empty(rows, classes + spare)[:, :classes]
 
 
@@ -107,7 +126,7 @@ class _ChunkedLoss(torch.autograd.Function):
         rows, team = layer.rows_in_chunk(hidden), layer.team
         first = team.share(layer.out_features).start
         how = (layer.ignore_index, *((team, first, layer.out_features) if team.size > 1 else ()))
-        room = _room_for_logits(inputs, min(rows, len(inputs)), len(matrix), team)
+        room = _room_for_logits(inputs, min(rows, len(inputs)), len(matrix))
         for start in range(0, len(inputs), rows):
             part = slice(start, start + rows)
             # Given a place for its result, a product is left alone by autocast.
@@ -154,16 +173,15 @@ class LinearCrossEntropy(nn.Linear, Fused):
         self._compiled = compile(_losses if self.team.size == 1 else _split_losses)
 
     def kernel(self, hidden: Tensor, is_training: bool) -> Callable[..., tuple[Tensor, Tensor]]:
-        is_split = self.team.size > 1
         # On a CPU the compiled one is slower. Evaluation's last batch would compile it again.
-        if self._compiled and is_training and (is_split or not hidden.is_cpu):
+        if self._compiled and is_training and not hidden.is_cpu:
             return self._compiled
-        return _split_losses if is_split else _losses_in_place
+        return _split_losses if self.team.size > 1 else _losses_in_place
 
     def rows_in_chunk(self, hidden: Tensor) -> int:
         """Equal chunks where the rows divide, so that one compiled kernel serves them all."""
         logits = _CHUNK_LOGITS_ON_CPU if hidden.is_cpu else _CHUNK_LOGITS
-        most = self.chunk or max(_LEAST_ROWS, logits // self.out_features)
+        most = self.chunk or max(_LEAST_ROWS, logits * self.team.size // self.out_features)
         chunks = max(1, -(-len(hidden) // most))
         return max(1, -(-len(hidden) // chunks))
 
