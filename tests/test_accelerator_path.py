@@ -1,8 +1,10 @@
 """A CPU takes shortcuts. Here it takes an accelerator's way, with gloo in the place of NCCL.
 
-So a step's figures stay tensors, an update is skipped inside the optimizer's kernel, and gradients
-are summed while the backward pass goes on.
+So a step's figures stay tensors, an update is skipped inside the optimizer's kernel, gradients are
+summed while the backward pass goes on, and the loss has the form that is compiled.
 """
+
+from unittest import mock
 
 import pytest
 import torch
@@ -12,9 +14,16 @@ from support.processes import on_ranks
 from support.traces import assert_same, plain_loop, traced
 
 from oarlock.mesh import figures
+from oarlock.nn import loss
+
+
+def losses_as_compiled(*arguments):
+    with mock.patch.object(torch.compiler, "is_compiling", lambda: True):
+        return (loss._losses if len(arguments) == 3 else loss._split_losses)(*arguments)
 
 
 def as_on_an_accelerator(settings, overrides, out):
+    loss.LinearCrossEntropy.kernel = lambda *_, **__: losses_as_compiled
     figures.is_free_to_read = lambda device: False
     return traces._trace_here(settings, ["runtime.shared_memory=false", *overrides], out, None)
 

@@ -76,10 +76,8 @@ def _split_losses(
     is_stray = scored & ((targets < -first) | (targets >= classes - first))
     mine = scored & (targets >= 0) & (targets < logits.shape[1])
     targets = torch.where(mine | is_stray, targets, 0)
-    picked, is_compiling = (
-        torch.where(mine, exact.gather(1, targets), 0),
-        torch.compiler.is_compiling(),
-    )
+    picked = torch.where(mine, exact.gather(1, targets), 0)
+    is_compiling = torch.compiler.is_compiling()
     if is_compiling:
         own_mass = exact.logsumexp(1, keepdim=True)
     else:
