@@ -81,12 +81,12 @@ benchmark: .venv/installed-dev
 	$(BIN)/python -m benchmarks.restarts
 
 deepspeed: .venv/installed-dev build/peers
-	PATH="$(CURDIR)/build/peers/bin:$$PATH" PYTHONPATH=build/peers \
+	PATH="$(CURDIR)/build/peers/site-packages/bin:$$PATH" PYTHONPATH=build/peers/site-packages \
 		TORCH_EXTENSIONS_DIR=build/peers/kernels $(BIN)/python -m benchmarks.deepspeed_losses
 
 # The peers stay outside the environment, with the packages that only they need. They use its torch.
 build/peers: | .venv/installed
-	$(INSTALL) --no-deps --target $@ accelerate deepspeed lightning transformers \
+	$(INSTALL) --no-deps --target $@/site-packages accelerate deepspeed lightning transformers \
 		einops msgpack ninja py-cpuinfo
 
 .venv/installed: pyproject.toml constraints.txt

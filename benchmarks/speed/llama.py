@@ -22,7 +22,8 @@ class Size:
     rotary_base: float = 1e4
     batch: int = 16
     """Over all ranks."""
-    lr: float = 1e-3
+    lr: float = 2e-4
+    """Low enough that a higher one makes the first step gain more, which shows a wrong one."""
 
     @property
     def adamw(self):
@@ -37,7 +38,7 @@ class Size:
 
 
 SIZES = {
-    "tiny": Size(2, 32, 4, 2, 64, 256, 32, lr=1e-2),
+    "tiny": Size(2, 32, 4, 2, 64, 256, 32, lr=2e-3),
     "small": Size(4, 256, 4, 4, 768, 8192, 256),
     # The shape of the lm-1b recipe. Its batch is for each device.
     "1b": Size(16, 2048, 32, 8, 8192, 128000, 2048, True, 5e5, batch=4, lr=3e-5),

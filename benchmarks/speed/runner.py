@@ -46,11 +46,12 @@ class Result:
 
 def prepare(options, imports):
     """Ranks will find the peers. On a CPU they fork from a server that has made the imports."""
-    peers = options.peers.resolve()
+    # Under another name, Oarlock would record them with each run as the user's own source.
+    peers = options.peers.resolve() / "site-packages"
     sys.path.insert(0, str(peers))
     for name, folder in {"PYTHONPATH": peers, "PATH": peers / "bin"}.items():
         os.environ[name] = os.pathsep.join(filter(None, [str(folder), os.environ.get(name)]))
-    os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(peers / "kernels"))
+    os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(peers.parent / "kernels"))
     os.environ |= {"DS_ACCELERATOR": options.device, "BENCHMARK_IMPORTS": " ".join(imports)}
     common = ["torch._dynamo", "torch.distributed.fsdp", "oarlock.engine.run", __name__]
     multiprocessing.set_forkserver_preload([*common, "benchmarks.speed.ahead"])
