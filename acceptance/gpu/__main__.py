@@ -26,7 +26,7 @@ from benchmarks.speed.runner import on_ranks
 from oarlock.errors import InputError, Stopped
 from oarlock.settings import load_settings
 
-_RANKS_IN_REHEARSAL = 2
+_RANKS_IN_REHEARSAL = 8
 _OF_A_CASE = {
     "check": training.checked_on_the_host,
     "train": training.against_the_host,
@@ -131,7 +131,6 @@ def main(arguments=None):
     except OSError as error:
         print(f"--out: {error}", file=sys.stderr)
         return 2
-    multiprocessing.set_forkserver_preload(["torch._dynamo", "oarlock.engine.run"])
     words = sys.argv[1:] if arguments is None else arguments
     head = (
         f"# Oarlock on a GPU\n\n- Command: python -m acceptance.gpu {shlex.join(words)}\n"
@@ -166,4 +165,5 @@ def main(arguments=None):
 
 
 if __name__ == "__main__":
+    multiprocessing.set_forkserver_preload(["torch._dynamo", "oarlock.engine.run"])
     sys.exit(main())
