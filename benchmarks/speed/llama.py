@@ -123,6 +123,8 @@ class Llama(nn.Module):
         for parameter in self.parameters():
             if parameter.ndim > 1:
                 nn.init.normal_(parameter, std=0.02, generator=generator)
+                # DeepSpeed makes its master weights from rounded ones, so all start from those.
+                parameter.detach().copy_(parameter.detach().bfloat16())
 
     def forward(self, tokens):
         x = self.embed(tokens)
