@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import sys
 import time
 import uuid
 from collections.abc import Callable
@@ -23,7 +22,7 @@ from oarlock.launch.signals import Signals
 from oarlock.mesh import Layout
 from oarlock.settings import Settings
 from oarlock.tracking.folder import RunFolder
-from oarlock.tracking.terminal import printable
+from oarlock.tracking.terminal import say
 from oarlock.watch.memory import remedies
 
 if TYPE_CHECKING:
@@ -67,7 +66,7 @@ class Agent:
         try:
             failure = self._rounds(rendezvous)
         except JobOver as over:
-            _say("The job has ended while this host was waiting to join it.")
+            say("The job has ended while this host was waiting to join it.")
             raise SystemExit(over.status) from None
         rendezvous.close(failure.status if failure else 0)
         raise_for(failure)
@@ -149,7 +148,7 @@ class Agent:
             return bool(peers.lost()) or has_failed
 
         if not mine:
-            _say("The layout has no use for this host's ranks now, so it stands by.")
+            say("The layout has no use for this host's ranks now, so it stands by.")
             while not (peers.notes[0].has_ended or should_end()):
                 if self._signals.first:
                     return Failure("", 128 + self._signals.first, "stop")
@@ -159,8 +158,8 @@ class Agent:
         with Ranks(functools.partial(self._train, settings), mine, variables) as ranks:
             failure = attend(ranks, self._signals, should_stop, should_end)
         if ranks.stuck:
-            _say(failure.message if failure else "")
-            _say(f"Error: rank {ranks.stuck[0]} cannot be killed, so this host leaves the job.")
+            say(failure.message if failure else "")
+            say(f"Error: rank {ranks.stuck[0]} cannot be killed, so this host leaves the job.")
             os._exit(1)  # Python would wait for it.
         if failure and ranks.has_run_out_of_memory:
             size = int(variables.get("WORLD_SIZE", len(mine)))
@@ -175,16 +174,14 @@ class Agent:
             odd = [n for n, own in enumerate(peers.ranks()) if set(own) & set(failure.strangers)]
             if 0 in odd or peers.index in odd or len(peers.notes) - len(odd) < least:
                 return False
-            _say(
-                f"{failure.message}\nGoing on without {listing(peers.notes[n].name for n in odd)}."
-            )
+            say(f"{failure.message}\nGoing on without {listing(peers.notes[n].name for n in odd)}.")
             return True
         if failure.kind == "stop":
             leaving = [note.name for note in peers.notes if note.is_leaving]
             if first.is_leaving or len(peers.notes) - len(leaving) < least:
                 return False
             if leaving or first.has_newcomers:
-                _say(
+                say(
                     f"Going on without {listing(leaving)}."
                     if leaving
                     else "Going on with a new host."
@@ -193,7 +190,7 @@ class Agent:
         if not failure.may_pass or not (self._restarts if is_cut_off else first.may_restart):
             return False
         self._failures += 1
-        _say(f"{failure.message}\nRestarting, {self._failures} of {self._restarts} times in a row.")
+        say(f"{failure.message}\nRestarting, {self._failures} of {self._restarts} times in a row.")
         return True
 
 
@@ -205,7 +202,3 @@ def _loss(peers: Peers, missing: list[int]) -> str:
         f"Lost {listing(peers.notes[n].name for n in missing)}, with rank{'s' * (len(ranks) > 1)} "
         f"{listing(ranks)}: no sign of life for {SECONDS_UNTIL_LOST} s."
     )
-
-
-def _say(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)

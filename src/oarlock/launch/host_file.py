@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from oarlock.errors import InputError
-from oarlock.settings.decoding import decode_text
+from oarlock.settings.decoding import read_small_file
 
 # No name starts with a dash, which ssh would take for an option.
 _LINE = re.compile(r"((?:\w[\w.\\-]*@)?\w[\w.:-]*)(?:\s+slots\s*=\s*([1-9][0-9]*))?")
-_MOST_BYTES = 2**20
 
 
 class Host(NamedTuple):
@@ -19,15 +18,8 @@ class Host(NamedTuple):
 
 
 def read_hosts(path: Path) -> list[Host]:
-    try:
-        with path.open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"--hosts: cannot read {path}: {error.strerror}.") from None
-    if len(content) > _MOST_BYTES:
-        raise InputError(f"--hosts: {path} is too large for a list of hosts.")
     hosts: dict[str, Host] = {}
-    for number, line in enumerate(decode_text(content, path).splitlines(), 1):
+    for number, line in enumerate(read_small_file(path, "list of hosts").splitlines(), 1):
         if not (entry := line.partition("#")[0].strip()):
             continue
         place, found = f"--hosts: {path}, line {number}", _LINE.fullmatch(entry)

@@ -19,6 +19,7 @@ from oarlock.launch.host_file import Host
 from oarlock.launch.options import MOST_SECONDS_TO_MEET
 from oarlock.launch.relay import LOST, SECONDS_OF_SILENCE
 from oarlock.launch.signals import Signals
+from oarlock.tracking.terminal import say
 
 _OPTIONS = ("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=3")
 _SECONDS_BETWEEN_TRIES, _SECONDS_TO_FOLLOW = 10, 15
@@ -55,7 +56,7 @@ class Fleet:
             try:
                 first = self._first_host(signals)
                 while (status := self._attend(first, signals)) is None:
-                    _say("The host at which the others met is lost. They will meet at another.")
+                    say("The host at which the others met is lost. They will meet at another.")
                     self._close()
                     _sleep(SECONDS_OF_SILENCE, signals)  # Until its own ranks have given up.
                     first = self._wait_for_hosts(signals)
@@ -89,7 +90,7 @@ class Fleet:
                 + "".join(problems.values())
             )
         if problems:
-            _say("Starting without these hosts, until they answer:" + "".join(problems.values()))
+            say("Starting without these hosts, until they answer:" + "".join(problems.values()))
         return ready[0]
 
     def _open(self, host: Host, command: str, errors: int | None) -> subprocess.Popen[bytes]:
@@ -178,7 +179,3 @@ def _sleep(seconds: float, signals: Signals) -> None:
         time.sleep(0.1)
     if signals.first:
         raise Stopped(signals.first)
-
-
-def _say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)

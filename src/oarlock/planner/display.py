@@ -197,7 +197,7 @@ def _ranking(plan: Mapping[str, Any], words: Sequence[str]) -> Iterator[str]:
     if layouts:
         yield from _layout("Best", layouts[0], plan)
         if (hosts := -(-hardware["devices"] // hardware["devices_per_host"])) > 1:
-            yield f"To train so, start this on each of {hosts} hosts, with torchrun or Slurm:"
+            yield f"To train so on {hosts} hosts, add --hosts FILE or --slurm to this:"
         else:
             yield "To train so:"
         yield f"  oarlock train {shlex.join([*words, *layouts[0]['overrides']])}"

@@ -73,7 +73,8 @@ class Rehearser:
         self.steps = self.batches.data.steps()
         halves = COMPUTE_DTYPES.values() if hardware.is_cpu else ()
         self.mode = Hollow([dtype for dtype in halves if not compat.cpu_multiplies_in(dtype)])
-        self.mode.specials = collectives(self.mode, on_gloo=hardware.is_cpu)
+        on_gloo = hardware.is_cpu and not settings.runtime.shared_memory
+        self.mode.specials = collectives(self.mode, on_gloo)
         self._trials: dict[Any, Any] = {}
         self.has_left_passes_out, self._operators_in_a_pass = False, 1
         self.operators = 0

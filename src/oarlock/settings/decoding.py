@@ -5,6 +5,7 @@ import io
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
 from oarlock.errors import InputError
 
@@ -17,8 +18,20 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
     codecs.BOM_UTF8: "utf-8",
 }
+MOST_BYTES = 1 << 20
 _PLAIN = bytes(range(32, 127)) + b"\t\n\r"
 _NOT_IN_WINDOWS_1252 = b"\0\x81\x8d\x8f\x90\x9d"
+
+
+def read_small_file(path: Path, kind: str) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read the {kind} {path}: {error.strerror}.") from None
+    if len(content) > MOST_BYTES:
+        raise InputError(f"{path} is too large for a {kind}: the limit is 1 MiB.")
+    return decode_text(content, path)
 
 
 def decode_text(content: bytes, source: object) -> str:

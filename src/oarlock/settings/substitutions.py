@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.errors import InputError, suggest
+from oarlock.settings.decoding import MOST_BYTES
 from oarlock.settings.hocon import Assignment, Joined, Key, Object, Reference
-from oarlock.settings.syntax import MOST_BYTES, escaped, flatten, parse_word
+from oarlock.settings.syntax import escaped, flatten, parse_word
 
 # What an optional substitution gives when nothing is set.
 ABSENT: Any = object()

@@ -10,10 +10,9 @@ from typing import Any
 import yaml
 
 from oarlock.errors import InputError, import_extra
-from oarlock.settings.decoding import decode_text
+from oarlock.settings.decoding import read_small_file
 from oarlock.settings.letter_case import in_lower_case
 
-MOST_BYTES = 1 << 20
 MOST_VALUES = 100_000
 MOST_DEPTH = 32
 
@@ -163,14 +162,7 @@ def _parse_hjson(text: str, source: str, as_json: json.JSONDecodeError, gather: 
 
 
 def read_settings_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read the settings file {path}: {error.strerror}.") from None
-    if len(content) > MOST_BYTES:
-        raise InputError(f"{path} is too large for a settings file: the limit is 1 MiB.")
-    return decode_text(content, path)
+    return read_small_file(path, "settings file")
 
 
 def read_settings_file(path: Path) -> dict[str, Any]:

@@ -29,6 +29,11 @@ def printable(text: str) -> str:
     return _CONTROL.sub("\ufffd", text)
 
 
+def say(message: str) -> None:
+    """For a launcher, which has no log."""
+    print(printable(message), file=sys.stderr, flush=True)
+
+
 @contextlib.contextmanager
 def results_only() -> Iterator[Callable[..., None]]:
     """Gives the one way to print to standard output. All else goes to standard error."""
