@@ -196,7 +196,13 @@ class DrawsAt:
         return torch.rand(()).item() + (self.draw() if index in self.indices else 0)
 
 
-@pytest.mark.parametrize("draw", [random.random, np.random.randn])
+def draw_and_rewind():
+    state, value = np.random.get_state(), np.random.rand()
+    np.random.set_state(state)
+    return value
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.randn, draw_and_rewind])
 @pytest.mark.parametrize(
     ("indices", "read_twice"), [((), 0), (range(48), 0), ((15, 16), 0), ((20, 40), 14)]
 )

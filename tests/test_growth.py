@@ -90,7 +90,7 @@ def test_the_search_in_the_records_finds_what_reading_them_all_would(
 
 @pytest.mark.parametrize("keep", [2, 100])
 @pytest.mark.parametrize("place", ["kept", "memory://growth"])
-def test_the_checkpoints_are_not_listed_for_each_save(place, keep, monkeypatch):
+def test_checkpoints_that_pile_up_are_not_listed_for_each_save(place, keep, monkeypatch):
     place, is_url = f"{place}-{keep}", "://" in place
     listing = (storage.ObjectStore, "_contents") if is_url else (storage.FolderStore, "steps")
     calls = calls_of(monkeypatch, *listing)
@@ -98,7 +98,7 @@ def test_the_checkpoints_are_not_listed_for_each_save(place, keep, monkeypatch):
     for step in train("steps=12", *settings):
         if step.number == 3:
             calls.clear()
-    assert [call for call in calls if len(call) == 1] == []
+    assert any(len(call) == 1 for call in calls) == (keep == 2)  # Only before one is removed.
     assert storage.open_store(place).steps() == list(range(1, 13))[-keep:]
 
 

@@ -47,6 +47,14 @@ def test_both_kernels_of_the_loss_in_several_tiles(kernel, dtype, error, monkeyp
     )
 
 
+def test_the_chunked_loss_compiles_as_part_of_a_larger_graph():
+    layer, graphs = oarlock.nn.LinearCrossEntropy(4, 1024), []
+    hidden, labels = torch.randn(600, 4, requires_grad=True), torch.randint(1024, (600,))
+    compiled = torch.compile(layer, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    torch.testing.assert_close(compiled(hidden, labels), layer(hidden, labels))
+    assert "exp2_" not in graphs[0].print_readable(print_output=False)
+
+
 class LargestTensor(TorchDispatchMode):
     largest = 0
 

@@ -1,10 +1,13 @@
 """What the loop adds to a small model's step on a CPU, counted in operators."""
 
 import collections
+import pickle
 
 import torch
 import torch.nn.functional as F
+from support.models import regression_settings
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import TensorDataset
 
 import oarlock
@@ -57,3 +60,13 @@ def test_a_step_has_few_more_operators_than_a_bare_fused_loop():
     added = third_step(iter(run)) - third_step(by_hand(data))
     # The samples' keys, the loss as a total and back, and the gradients' norm and scale.
     assert added.total() <= 6, added
+
+
+def test_the_optimizers_shortcuts_keep_its_hooks_and_pickles():
+    seen = []
+    with register_optimizer_step_post_hook(lambda optimizer, *_: seen.append(optimizer)):
+        oarlock.train(**regression_settings(optimizer="adamw", steps=3)).finish()
+    assert len(seen) == 3
+    copy = pickle.loads(pickle.dumps(seen[0]))
+    assert type(copy) is torch.optim.AdamW
+    torch.testing.assert_close(copy.state_dict()["state"], seen[0].state_dict()["state"])

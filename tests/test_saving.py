@@ -332,3 +332,13 @@ def test_random_kills_change_nothing(tmp_path):
     assert outcome.problems == []
     assert outcome.kills == 6
     assert outcome.during_a_save > 0
+
+
+def test_checkpoints_that_were_moved_away_do_not_count_as_kept():
+    settings = regression_settings(steps=6, **{"checkpoint.every": 1, "checkpoint.keep": 3})
+    for step in oarlock.train(out="run", **settings):
+        if step.number == 6:
+            step._saver.wait()
+            for number in (4, 5):
+                Path(f"run/checkpoints/step-{number:08}").rename(f"step-{number}")
+    assert saved_steps() == [3, 6]

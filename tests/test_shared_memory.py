@@ -9,6 +9,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.nn.functional
 from support.matrix import SUBJECTS
 from support.models import regression_settings
 from support.processes import on_ranks
@@ -82,7 +83,9 @@ def odd_calls():
         thread.start()
         thread.join()
         with torch.inference_mode():
-            dist.all_reduce(inferred := values(rank, 7))
+            dist.all_reduce(values(rank, 7))
+            inferred = values(rank, 7)
+        dist.all_reduce(inferred)
         dist.all_reduce(again := values(rank, 7))
         dist.all_reduce(again.clone())
         dist.all_gather_object(words := [None, None], "é" * rank)
@@ -93,6 +96,19 @@ def test_strides_threads_and_other_reductions():
     a, b, short = values(0, 3, 4), values(1, 3, 4), values(0, 7) + values(1, 7)
     expected = [t.tolist() for t in (a + b, a + b, a + b, a * b, short, short)], ["", "é"]
     assert on_ranks(2, odd_calls) == [expected] * 2
+
+
+def after_a_graph_break():
+    @torch.compile(backend="eager")
+    def total(x):
+        return torch.distributed.nn.functional.all_reduce(x + 1)
+
+    with joined():
+        return [total(torch.ones(length)).sum().item() for length in (3, 5, 7)]
+
+
+def test_the_compiler_does_not_trace_into_it():
+    assert on_ranks(2, after_a_graph_break) == [[12, 20, 28]] * 2
 
 
 def long_and_short_objects():

@@ -34,6 +34,13 @@ def data():
 def task(output, batch):
     return output.square().mean()
 """
+SETS_A_SWITCH = """
+torch.backends.cuda.matmul.allow_tf32 = True
+
+@torch.nn.modules.module.register_module_forward_hook
+def check(*_):
+    assert torch.backends.cuda.matmul.allow_tf32
+"""
 SETTINGS = """
 model: net.py:model
 task: net.py:task
@@ -76,8 +83,13 @@ def test_plain_training_imports_pytorch_once_and_its_slow_parts_never():
     assert not (together | resumed).keys() & SLOW
 
 
-def test_ranks_refuse_a_mistake_in_a_block_before_they_meet():
-    write("net.py", CODE + "assert not torch.distributed.is_initialized()\n")
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_switch_that_the_users_file_sets_holds_on_any_number_of_ranks(ranks):
+    write("net.py", CODE + SETS_A_SWITCH)
+    command("train", "run.yaml", f"--nproc={ranks}")
+
+
+def test_ranks_refuse_a_mistake_in_a_block_once_and_leave_nothing():
     done = command("train", "run.yaml", "model.wdith=2", "--nproc=2", status=2)
     assert done.stderr.count("Did you mean 'width'?") == 1
     assert not Path("runs").exists()

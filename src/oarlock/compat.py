@@ -39,7 +39,10 @@ def without_compiler(optimizer: type[torch.optim.Optimizer]) -> Any:
     """
     names = "add_param_group", "state_dict", "load_state_dict", "zero_grad", "step"
     plain = {name: inspect.unwrap(getattr(optimizer, name)) for name in names}
-    return type(optimizer.__name__, (optimizer,), plain | {"step": torch.no_grad()(plain["step"])})
+    plain["step"] = torch.no_grad()(plain["step"])
+    # A copy or a pickle is of PyTorch's class.
+    plain["__reduce__"] = lambda self: (object.__new__, (optimizer,), self.__getstate__())
+    return type(optimizer.__name__, (optimizer,), plain)
 
 
 def cpu_multiplies_in(dtype: torch.dtype) -> bool:

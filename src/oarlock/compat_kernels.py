@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -9,7 +10,7 @@ from typing import Any, cast
 
 import torch
 
-from oarlock.compat import without_compiler
+from oarlock.compat import never_compiled, without_compiler
 
 _ADAM_STATE = ("exp_avg", "exp_avg_sq", "step")
 COLLECTIVES = {
@@ -60,9 +61,15 @@ def intercepted_on_cpu(routes: Mapping[str, Callable[..., Any]]) -> AbstractCont
         result = route(*args, **kwargs) if left.highestPriorityTypeId() == keys.CPU else None
         return operator.redispatch(left, *args, **kwargs) if result is None else result
 
+    hidden = never_compiled(kernel)
+
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        # After a graph break the compiler would trace it. Hiding it imports the compiler.
+        return (hidden if "torch._dynamo" in sys.modules else kernel)(*args, **kwargs)
+
     def made(name: str) -> Callable[..., Any]:
         operator = functools.reduce(getattr, name.split("::"), torch.ops)
-        return functools.partial(kernel, routes[name], cast(Any, operator).default)
+        return functools.partial(entry, routes[name], cast(Any, operator).default)
 
     return _registered({name: made(name) for name in routes}, "BackendSelect")
 
@@ -100,10 +107,13 @@ def adam_shortcut(optimizer: torch.optim.Optimizer) -> Callable[[], bool] | None
         for group in optimizer.param_groups
     ):
         return None
+    common = vars(sys.modules["torch.optim.optimizer"])
+    hooks = [common[f"_global_optimizer_{when}_hooks"] for when in ("pre", "post")]
+    hooks += [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
     one = torch.ones((), dtype=torch.float32, device="cpu")
 
     def step() -> bool:
-        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        if any(hooks):
             return False
         groups = optimizer.param_groups
         used = [[p for p in group["params"] if p.grad is not None] for group in groups]

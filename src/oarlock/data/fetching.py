@@ -1,8 +1,12 @@
 """Gets samples from a dataset that has only `__getitem__`, at little cost for each."""
 
-from collections.abc import Sequence
+import contextlib
+import functools
+import random
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
@@ -35,15 +39,32 @@ class OneByOne:
     def _while_none_draws(self, indices: Sequence[int], first_seed: int) -> list[Any]:
         seed_generators(first_seed)
         untouched, dataset = state_outside_torch(), self._dataset
-        samples = [dataset[indices[0]]]
-        if state_outside_torch() == untouched:
-            for seed, index in enumerate(indices[1:], first_seed + 1):
-                torch.default_generator.manual_seed(seed)
-                samples.append(dataset[index])
-            if state_outside_torch() == untouched:
-                return samples
+        with _noting_rewinds() as rewinds:
+            samples = [dataset[indices[0]]]
+            if not rewinds and state_outside_torch() == untouched:
+                for seed, index in enumerate(indices[1:], first_seed + 1):
+                    torch.default_generator.manual_seed(seed)
+                    samples.append(dataset[index])
+                if not rewinds and state_outside_torch() == untouched:
+                    return samples
         self._draws = True
         return samples[:1]
+
+
+@contextlib.contextmanager
+def _noting_rewinds() -> Iterator[list[Any]]:
+    """A dataset may draw, and then put the generator back as it was."""
+    rewinds: list[Any] = []
+    plain = random.setstate, np.random.set_state
+
+    def noting(rewind: Callable[[Any], Any], state: Any) -> None:
+        rewinds.append(rewind(state))
+
+    random.setstate, np.random.set_state = (functools.partial(noting, each) for each in plain)  # type: ignore[arg-type]
+    try:
+        yield rewinds
+    finally:
+        random.setstate, np.random.set_state = plain
 
 
 def is_columns(dataset: Any) -> bool:

@@ -139,19 +139,23 @@ class Keeper:
         self._folder.note_progress(saved=newest)
         self._folder.note_event("checkpoint", newest)
         log.debug("Saved step %d", newest)
-        # Listed once, because a run may keep thousands, in a bucket.
-        steps = self._stored = self._stored or self._store.steps()
-        end = bisect.bisect_left(steps, newest)
-        steps[end : bisect.bisect_right(steps, newest)] = [newest]
-        if spared is None:
+        # A run may keep thousands, in a bucket, so they are listed only when one may have to go.
+        if self._stored:
+            self._stored.append(newest)
+        if spared is None or (self._stored and not self._surplus(newest, spared, damaged)):
             return
-        reach, whole = self._state.guard.reach, [n for n in steps[: end + 1] if n not in damaged]
+        self._stored = self._store.steps()  # The user may have moved some away.
+        for step in self._surplus(newest, spared, damaged):
+            self._store.remove(step)
+            self._stored.remove(step)
+
+    def _surplus(self, newest: int, spared: set[int], damaged: set[int]) -> list[int]:
+        steps, reach = sorted({*self._stored, newest}), self._state.guard.reach
+        whole = [step for step in steps if step <= newest and step not in damaged]
         oldest = whole[-self._settings.keep :][0]
         if reach:
             oldest = min(oldest, whole[max(0, bisect.bisect_right(whole, newest - reach) - 1)])
-        for step in [step for step in steps[: steps.index(oldest)] if step not in spared]:
-            self._store.remove(step)
-            steps.remove(step)
+        return [step for step in steps[: steps.index(oldest)] if step not in spared]
 
     def remove_after(self, step: int) -> None:
         """The newest first, so that a run that is killed meanwhile has an earlier state left."""

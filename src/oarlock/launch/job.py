@@ -1,11 +1,9 @@
 """Runs a function on every rank of a job."""
 
 import atexit
-import copy
 import functools
 import gc
 import importlib
-import logging
 import os
 import time
 from collections.abc import Callable
@@ -24,11 +22,9 @@ from oarlock.launch.failures import Failure, RankFailed
 from oarlock.launch.local import run_on_ranks
 from oarlock.launch.options import Cluster
 from oarlock.mesh import Layout
-from oarlock.mesh.devices import claim_device, device_count
-from oarlock.mesh.meeting import job_size
+from oarlock.mesh.devices import device_count
 from oarlock.settings import Settings
 from oarlock.tracking.folder import RunFolder
-from oarlock.tracking.recorder import messages_to
 from oarlock.tracking.terminal import results_only
 
 Result = TypeVar("Result")
@@ -46,7 +42,7 @@ def launch(work: Callable[[], Result], settings: Settings, nproc: int | None) ->
     if ranks == 1:
         return work()
     _import_ahead(settings)
-    return run_on_ranks(functools.partial(_checked_first, settings, work), ranks)[0]
+    return run_on_ranks(work, ranks)[0]
 
 
 def launch_training(
@@ -74,8 +70,6 @@ def launch_training(
     _import_ahead(settings)
     if cluster:  # A host with a mistake should not disturb the others.
         check_apart(settings)
-    else:
-        train = functools.partial(_train_checked, train)
     return Agent(train, settings, RunFolder(out), ranks, restarts, cluster).run()
 
 
@@ -119,18 +113,6 @@ def _devices(settings: Settings) -> int:
     count = functools.partial(device_count, settings.runtime.device)
     # Apart, because asking starts CUDA, which does not survive a fork.
     return count() if torch.accelerator.current_accelerator() is None else run_on_ranks(count, 1)[0]
-
-
-def _train_checked(train: Callable[[Settings], None], settings: Settings) -> None:
-    _checked_first(settings, functools.partial(train, settings))
-
-
-def _checked_first(settings: Settings, work: Callable[[], Result]) -> Result:
-    """Before the ranks meet. The launcher cannot: the user's code may start CUDA or OpenMP."""
-    claim_device(settings.runtime.device)
-    with messages_to(logging.NullHandler()):  # They come again, once there is a log.
-        check_settings(copy.deepcopy(settings), job_size())
-    return work()
 
 
 def _check(settings: Settings, ranks: int) -> None:

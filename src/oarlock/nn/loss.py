@@ -95,8 +95,9 @@ def _split_losses(
 
 def _room_for_logits(like: Tensor, rows: int, classes: int) -> Tensor:
     """Rows that are a power of two apart would compete for the same few lines of a CPU's cache."""
-    spare = 80 if like.is_cpu and classes % 512 == 0 else 0
-    return like.new_empty(rows, classes + spare)[:, :classes]
+    if like.is_cpu and classes % 512 == 0 and not torch.compiler.is_compiling():
+        return like.new_empty(rows, classes + 80)[:, :classes]
+    return like.new_empty(rows, classes)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -171,6 +172,8 @@ class LinearCrossEntropy(nn.Linear, Fused):
         self._compiled = compile(_losses if self.team.size == 1 else _split_losses)
 
     def kernel(self, hidden: Tensor, is_training: bool) -> Callable[..., tuple[Tensor, Tensor]]:
+        if torch.compiler.is_compiling():  # As part of something larger.
+            return _split_losses if self.team.size > 1 else _losses
         # On a CPU the compiled one is slower. Evaluation's last batch would compile it again.
         if self._compiled and is_training and not hidden.is_cpu:
             return self._compiled

@@ -12,12 +12,13 @@ _LEAST_LENGTH = 10
 
 def keys_in_environment() -> dict[str, str]:
     """By the names of their variables."""
-    values = {name: os.environ.get(name, "").strip() for name in _secret_among(tuple(os.environb))}
+    names = tuple(getattr(os, "environb", os.environ))  # Bytes need no decoding.
+    values = {name: os.environ.get(name, "").strip() for name in _secret_among(names)}
     return {name: value for name, value in values.items() if _may_be_a_key(value)}
 
 
 @functools.lru_cache(maxsize=1)
-def _secret_among(names: tuple[bytes, ...]) -> list[str]:
+def _secret_among(names: tuple[bytes | str, ...]) -> list[str]:
     """Each line of the log asks, and the names seldom change."""
     return list(filter(_SECRET_NAME.search, map(os.fsdecode, names)))
 

@@ -30,6 +30,10 @@ def _flat(tensor: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def _written(tensor: Tensor) -> Iterator[Tensor]:
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():  # gloo does not mind.
+        with torch.inference_mode(), _written(tensor) as flat:
+            yield flat
+        return
     flat = _flat(tensor)
     yield flat
     if not tensor.is_contiguous():
