@@ -60,7 +60,7 @@ def _noting_rewinds() -> Iterator[list[Any]]:
     def noting(rewind: Callable[[Any], Any], state: Any) -> None:
         rewinds.append(rewind(state))
 
-    random.setstate, np.random.set_state = (functools.partial(noting, each) for each in plain)  # type: ignore[arg-type]
+    random.setstate, np.random.set_state = (functools.partial(noting, each) for each in plain)
     try:
         yield rewinds
     finally:
