@@ -5,9 +5,14 @@ import subprocess
 import sys
 
 import pytest
+import torch
+import torch.nn.functional as F
 from support.files import write
 from support.processes import command, records
 from support.traces import assert_same, traced
+
+from oarlock import compat_kernels
+from oarlock.parallel.blocks import Compiler
 
 TINY_LM = [
     *("model.width=16", "model.heads=4", "model.kv_heads=2", "model.depth=3", "model.dropout=0.2"),
@@ -39,6 +44,35 @@ def test_a_compiled_model_has_the_eager_gradients_dropout_included(ranks, layout
     found = traced({"extends": "lm"}, *TINY_LM, "compile=true", *layout.split(), ranks=ranks)
     assert "Cannot compile" not in found.log
     assert_same(found, expected)
+
+
+def products(x, weight, bias):
+    hidden = F.linear(x, weight, bias).tanh()
+    return torch.baddbmm(bias[:3], hidden[:, :, ::2], hidden[:, :, 1::2].mT, alpha=0.5)
+
+
+def test_compiled_code_widens_its_own_products(caplog):
+    def refusing(plain):
+        def kernel(keys, *args, **kwargs):
+            assert args[1].dtype == torch.float32
+            return plain.call_boxed(keys, *args, **kwargs)
+
+        return kernel
+
+    def result_and_gradients(function, dtype):
+        torch.manual_seed(0)
+        shapes = (2, 3, 5), (8, 5), (8,)
+        inputs = [(torch.randn(s) / 2).bfloat16().to(dtype).requires_grad_() for s in shapes]
+        result = function(*inputs)
+        assert result.dtype == dtype
+        return [t.float() for t in (result, *torch.autograd.grad(result.square().sum(), inputs))]
+
+    names = [f"aten::{n}{form}" for n in ("mm", "addmm", "bmm", "baddbmm") for form in ("", ".out")]
+    with compat_kernels.replaced_cpu_kernels(dict.fromkeys(names, refusing)):
+        found = result_and_gradients(Compiler([torch.bfloat16])(products), torch.bfloat16)
+    assert "Cannot compile" not in caplog.text
+    expected = result_and_gradients(products, torch.float32)
+    torch.testing.assert_close(found, expected, rtol=0.03, atol=0.03)
 
 
 @pytest.mark.long

@@ -17,13 +17,13 @@ from oarlock.engine.inputs import Inputs
 from oarlock.engine.model_state import ModelState, first_names
 from oarlock.errors import InputError, OarlockError, listing
 from oarlock.mesh import Mesh
-from oarlock.mesh.devices import COMPUTE_DTYPES
+from oarlock.mesh.devices import COMPUTE_DTYPES, widened_types
 from oarlock.mesh.parts import Segment, note_row_order
 from oarlock.nn import lora
 from oarlock.optim.groups import sort_into_groups
 from oarlock.parallel import context, experts, meta, sequence, tensor, trial
 from oarlock.parallel.batch_norm import BatchNorms
-from oarlock.parallel.blocks import wrap_blocks
+from oarlock.parallel.blocks import Compiler, wrap_blocks
 from oarlock.parallel.gradients import Gradients
 from oarlock.parallel.pipeline.schedules import Schedule
 from oarlock.parallel.pipeline.stages import Stages, cut
@@ -92,7 +92,8 @@ class Model:
         self.dropout = KeyedDropout(module, self.scope)
         with mesh.together():
             orders = self._split(places)
-        wrap_blocks(module, self._here(wrapped), self.scope, settings.compile, settings.recompute)
+        compiler = Compiler(widened_types(settings, mesh.device)) if settings.compile else None
+        wrap_blocks(module, self._here(wrapped), self.scope, compiler, settings.recompute)
         self.tables = Tables(module, tables, mesh, self.dtype)
         with self._without_tables():
             shards = self._shard(self._here(plan.units))

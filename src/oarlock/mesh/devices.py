@@ -91,11 +91,18 @@ def process_switches(settings: Settings, device: torch.device) -> Iterator[None]
             torch.use_deterministic_algorithms(True)
         if device.type == "cpu" and settings.runtime.keep_freed_memory:
             _keep_freed_memory()
-        used = [settings.precision, *(given.precision for given in settings.companions.values())]
-        for name, dtype in COMPUTE_DTYPES.items():
-            if device.type == "cpu" and name in used and not compat.cpu_multiplies_in(dtype):
-                restore.enter_context(widened_products(dtype))
+        for dtype in widened_types(settings, device):
+            restore.enter_context(widened_products(dtype))
         yield
+
+
+def widened_types(settings: Settings, device: torch.device) -> list[torch.dtype]:
+    """The run's 16-bit types for which this CPU has no instructions."""
+    used = [settings.precision, *(given.precision for given in settings.companions.values())]
+    halves = (dtype for name, dtype in COMPUTE_DTYPES.items() if name in used)
+    return [
+        dtype for dtype in halves if device.type == "cpu" and not compat.cpu_multiplies_in(dtype)
+    ]
 
 
 def _keep_freed_memory() -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import types
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,8 +23,13 @@ _LARGE = 1 << 16
 class Compiler:
     """`torch.compile` for training passes, and eager execution where kernels cannot be built."""
 
-    def __init__(self) -> None:
-        self._works = True
+    def __init__(self, widened: Sequence[torch.dtype] = ()) -> None:
+        """Products in the `widened` types run through fp32."""
+        self._works, self._options = True, None
+        if widened:
+            from oarlock.compat_widening import compiler_options
+
+            self._options = compiler_options(list(widened))
         self._code: dict[Any, types.CodeType] = {}
 
     def __call__(self, function: Any, kind: Any = None) -> Call:
@@ -32,7 +38,7 @@ class Compiler:
         copy = types.FunctionType(
             code, function.__globals__, None, function.__defaults__, function.__closure__
         )
-        compiled = torch.compile(copy)
+        compiled = torch.compile(copy, options=self._options)
 
         def run(*args: Any) -> Any:
             if self._works and not torch.compiler.is_compiling():
@@ -48,17 +54,16 @@ class Compiler:
 
 
 def wrap_blocks(
-    model: nn.Module, blocks: list[str], scope: Scope, compile: bool, recompute: bool
+    model: nn.Module, blocks: list[str], scope: Scope, compiler: Compiler | None, recompute: bool
 ) -> None:
-    compiler = Compiler()
-    for module in model.modules() if compile else ():
-        if isinstance(module, Fused):
+    for module in model.modules():
+        if compiler and isinstance(module, Fused):
             module.compile_kernels(compiler)
     for path in blocks:
         block = model.get_submodule(path)
 
         def wrap(eager: Call, block: nn.Module = block) -> Call:
-            run = compiler(eager, type(block)) if compile else eager
+            run = compiler(eager, type(block)) if compiler else eager
             run = _Recomputed(run, block) if recompute else run
 
             def for_training(*args: Any) -> Any:
