@@ -13,7 +13,6 @@ from support.traces import assert_same, batches_in_order, joined, reference_loop
 from torch import nn
 
 import oarlock
-from oarlock.engine import kept_buffers
 from oarlock.errors import Diverged
 from oarlock.mesh import figures
 
@@ -80,12 +79,10 @@ def test_a_step_that_is_not_finite_on_one_rank_is_skipped_on_all(ranks, override
     assert "positions 24 to 31" in trace.log
 
 
-@pytest.mark.parametrize("asks_the_host", [True, False])
-def test_a_skipped_step_leaves_the_buffers_as_they_were(asks_the_host, monkeypatch):
+def test_a_skipped_step_leaves_the_buffers_as_they_were(lag):
     def model():
         return nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3), nn.Linear(3, 2))
 
-    monkeypatch.setattr(kept_buffers, "_is_known_false", lambda x: asks_the_host and not x)
     settings, seen = settings_for([], model=model, steps=3), []
     settings["data"]["train"].inputs[9] = math.inf
     for step in oarlock.train(out="run", **settings):
