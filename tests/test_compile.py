@@ -75,6 +75,16 @@ def test_compiled_code_widens_its_own_products(caplog):
     torch.testing.assert_close(found, expected, rtol=0.03, atol=0.03)
 
 
+def test_widened_products_still_take_rounded_operands():
+    def product(left, right):
+        return (left.bfloat16() @ right.bfloat16()).float() + 2**-20
+
+    # In bf16 the first is 1, and so is the second's product with ones.
+    left, right = torch.tensor([[1 + 2**-10, -1], [1, 2**-10]]), torch.ones(2, 2)
+    found = Compiler([torch.bfloat16])(product)(left, right)
+    assert (found - 2**-20).tolist() == [[0, 0], [1, 1]]
+
+
 @pytest.mark.long
 def test_without_a_compiler_it_warns_and_runs_eagerly(tmp_path):
     file = write("run.yaml")

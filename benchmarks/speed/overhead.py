@@ -12,7 +12,9 @@ from benchmarks.speed.runner import Contender
 
 IMPORTS = peers.imports
 
-_PIXELS, _CLASSES, _BATCH, _IMAGES, _WARMUP = 784, 10, 64, 8192, 20
+_PIXELS, _CLASSES, _BATCH, _IMAGES = 784, 10, 64, 8192
+# A run records its origin in a thread, during its first few hundred such steps.
+_WARMUP, _STEPS_COMPARED = 300, 20
 _ADAMW = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 
 
@@ -58,7 +60,7 @@ def _race(options, section, ranks, steps, goal):
         "MiB": ("{:,.0f}", lambda figures: figures["MiB"]),
     }
     section.figures(results, columns)
-    section.check_losses(results, TOLERANCE["fp32"], _WARMUP)
+    section.check_losses(results, TOLERANCE["fp32"], _STEPS_COMPARED)
     by_hand = others[0].name
     section.speedup(f"Against {by_hand}", "Oarlock", [by_hand], goal)
     section.speedup(f"Against tuned {by_hand}", "Oarlock", [f"tuned {by_hand}"])
@@ -66,11 +68,11 @@ def _race(options, section, ranks, steps, goal):
 
 
 def on_one_rank(options, section):
-    _race(options, section, ranks=1, steps=800, goal=1.0)
+    _race(options, section, ranks=1, steps=1000, goal=1.0)
 
 
 def on_two_ranks(options, section):
     if options.device != "cpu" and options.devices < 2:
         section.say("It needs 2 devices.")
     else:
-        _race(options, section, ranks=2, steps=250, goal=2.0)
+        _race(options, section, ranks=2, steps=400, goal=2.0)

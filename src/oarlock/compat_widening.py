@@ -48,4 +48,5 @@ class _Widening(CustomGraphPass):
 
 
 def compiler_options(dtypes: list[torch.dtype]) -> dict[str, Any]:
-    return {"post_grad_custom_pre_pass": _Widening(dtypes)}
+    # Without the second it would drop each cast to 16 bits and back, and so compute in fp32.
+    return {"post_grad_custom_pre_pass": _Widening(dtypes), "emulate_precision_casts": True}

@@ -13,6 +13,8 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     """A copy of nested containers, of the same types, with each tensor changed."""
     if isinstance(value, Tensor):
         return change(value)
+    if type(value) is dict:
+        return {name: map_tensors(change, item) for name, item in value.items()}
     if isinstance(value, Mapping):
         mapped = copy.copy(value) if isinstance(value, MutableMapping) else {}
         for name, item in value.items():
