@@ -147,3 +147,15 @@ def test_products_by_way_of_fp32_are_those_of_pytorch():
     with widened_products(torch.bfloat16):
         torch.testing.assert_close(results(), expected, rtol=0.02, atol=0.02)
     torch.testing.assert_close(results(), expected, rtol=0, atol=0)
+
+
+def test_compiled_attention_takes_bands_at_one_length_and_one_graph_for_all_others():
+    graphs, attend = [], oarlock.nn.Attention()
+    compiled = torch.compile(attend, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    for length in (259, 130, 77, 300):
+        inputs = [torch.randn(2, n, length, 4).double().requires_grad_() for n in (4, 2, 2)]
+        found, expected = (
+            loss_and_gradients(f(*inputs).square().sum(), *inputs) for f in (compiled, attend)
+        )
+        torch.testing.assert_close(found, expected)
+    assert [graph.code.count(".softmax(") for graph in graphs] == [4, 1]

@@ -122,14 +122,18 @@ def _by_matmul(
     exact = torch.promote_types(query.dtype, torch.float32)
     # Scaled and masked like this, the compiler does not swap in a slower form of softmax.
     bias = None if allowed is None else torch.where(allowed, 0.0, -math.inf).unsqueeze(-3)
-    query = (query * size**-0.5).unflatten(1, (key.shape[1], -1))
-    key, value, outputs = key.contiguous(), value.contiguous(), []
-    for band in range(bands):
-        start, stop = length * band // bands, length * (band + 1) // bands
-        seen = key.shape[2] - length + stop
-        scores = query[..., start:stop, :].flatten(2, 3) @ key[:, :, :seen].mT
-        scores = scores.unflatten(2, (-1, stop - start)).to(exact)
-        weights = (scores if bias is None else scores + bias[..., start:stop, :seen]).softmax(-1)
-        mixed = weights.to(value.dtype).flatten(2, 3) @ value[:, :, :seen]
-        outputs.append(mixed.unflatten(2, (-1, stop - start)))
+    queries = (query * size**-0.5).unflatten(1, (key.shape[1], -1)).chunk(bands, 3)
+    # Split and joined, not sliced: a slice's gradient is padded, and so compiles to masked loads.
+    lengths = [band.shape[3] for band in queries]
+    lengths[0] += key.shape[2] - length
+    keys, values = key.split(lengths, 2), value.split(lengths, 2)
+    outputs, start = [], 0
+    for count, band in enumerate(queries, 1):
+        scores = band.flatten(2, 3) @ torch.cat(keys[:count], 2).mT
+        scores = scores.unflatten(2, band.shape[2:4]).to(exact)
+        if bias is not None:
+            scores = scores + bias[..., start : start + band.shape[3], : scores.shape[-1]]
+        mixed = scores.softmax(-1).to(value.dtype).flatten(2, 3) @ torch.cat(values[:count], 2)
+        outputs.append(mixed.unflatten(2, band.shape[2:4]))
+        start += band.shape[3]
     return torch.cat(outputs, 3).flatten(1, 2)

@@ -89,8 +89,9 @@ class Rotary(nn.Module):
         if positions is None:
             positions = self.positions(x) + start if start else self.positions(x)
         cos, sin = self.cos[positions], self.sin[positions]
-        first, second = x.chunk(2, -1)
-        return torch.cat([first * cos - second * sin, first * sin + second * cos], -1).to(x.dtype)
+        # A flip, not two halves put together: fewer kernels, and compiled ones without masks.
+        pairs, signed = x.unflatten(-1, (2, -1)), torch.stack([-sin, sin], -2)
+        return (pairs * cos.unsqueeze(-2) + pairs.flip(-2) * signed).flatten(-2).to(x.dtype)
 
 
 class Attention(nn.Module):
