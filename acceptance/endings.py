@@ -8,7 +8,7 @@ import sys
 import torch
 
 import oarlock
-from oarlock.engine.data_only import open_data
+from oarlock.engine.building.data_only import open_data
 from oarlock.recipes.bst.reader import Gap, Reader
 from oarlock.settings import load_settings
 from oarlock.text.corpus import IGNORED, validation_of

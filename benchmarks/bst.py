@@ -15,9 +15,9 @@ import oarlock
 from benchmarks import plain_bst
 from benchmarks.harness import Stopwatch, interleaved, peak_megabytes, ratio
 from oarlock import compat
-from oarlock.launchers import STORE_FILE
 from oarlock.mesh.widening import widened_products
 from oarlock.recipes.bst.model import network
+from oarlock.system.launchers import STORE_FILE
 
 BATCH, END, RATE = 4, 0, 0.01
 

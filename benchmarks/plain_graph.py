@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks.harness import peak_megabytes
-from oarlock.launchers import STORE_FILE
+from oarlock.system.launchers import STORE_FILE
 
 WIDTH, RELATIONS, BATCH, CHUNK, EDGES, WARMUP, LR = 128, 4, 4096, 128, 1 << 20, 10, 0.05
 

@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.harness import interleaved, ratio
-from oarlock.engine.checks import check_settings
-from oarlock.engine.datasets import Datasets
+from oarlock.engine.building.checks import check_settings
+from oarlock.engine.building.datasets import Datasets
 from oarlock.mesh import Mesh
 from oarlock.settings import load_settings
 

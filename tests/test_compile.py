@@ -11,7 +11,7 @@ from support.files import write
 from support.processes import command, records
 from support.traces import assert_same, traced
 
-from oarlock import compat_kernels
+from oarlock.compat import cpu_kernels
 from oarlock.parallel.blocks import Compiler
 
 TINY_LM = [
@@ -68,7 +68,7 @@ def test_compiled_code_widens_its_own_products(caplog):
         return [t.float() for t in (result, *torch.autograd.grad(result.square().sum(), inputs))]
 
     names = [f"aten::{n}{form}" for n in ("mm", "addmm", "bmm", "baddbmm") for form in ("", ".out")]
-    with compat_kernels.replaced_cpu_kernels(dict.fromkeys(names, refusing)):
+    with cpu_kernels.replaced_cpu_kernels(dict.fromkeys(names, refusing)):
         found = result_and_gradients(Compiler([torch.bfloat16])(products), torch.bfloat16)
     assert "Cannot compile" not in caplog.text
     expected = result_and_gradients(products, torch.float32)

@@ -23,7 +23,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 import oarlock
-from oarlock.engine.datasets import shares_for
+from oarlock.engine.building.datasets import shares_for
 from oarlock.mesh import Layout
 from oarlock.settings import load_settings
 

@@ -10,7 +10,7 @@ import yaml
 from support.files import MODELS, write
 from support.processes import command, records
 
-from oarlock.engine.checks import check_settings
+from oarlock.engine.building.checks import check_settings
 from oarlock.errors import InputError
 from oarlock.mesh import Layout
 from oarlock.optim.rates import Rates

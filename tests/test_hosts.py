@@ -10,11 +10,12 @@ import pytest
 from support.files import MODELS, RUN, write
 from support.processes import Command, command, events, free_port, records, wait_until
 
-from oarlock import InputError, launchers
+from oarlock import InputError
 from oarlock.cli import main
 from oarlock.launch.host_file import Host, read_hosts
 from oarlock.mesh import Layout
 from oarlock.settings import schema
+from oarlock.system import launchers
 
 OUT = "runs/run"
 

@@ -11,7 +11,7 @@ from support.files import write
 from support.processes import command, records
 from support.traces import assert_same, plain_loop, traced
 
-from oarlock.engine.checks import check_settings
+from oarlock.engine.building.checks import check_settings
 from oarlock.recipes.lm.model import Decoder
 from oarlock.recipes.lm.task import NextToken
 from oarlock.settings import load_settings

@@ -20,8 +20,9 @@ from torch.optim import lr_scheduler
 import oarlock
 from oarlock import compat
 from oarlock.mesh import figures
-from oarlock.optim import muon, muon_work
-from oarlock.optim.muon_rule import read_model
+from oarlock.optim.muon import optimizer as muon
+from oarlock.optim.muon import work
+from oarlock.optim.muon.rule import read_model
 
 MUON = {"type": "muon", "lr": 0.02, "adamw_lr": 0.003, "adamw_eps": 1e-4}
 ON_CPU = "runtime.device=cpu"
@@ -389,11 +390,11 @@ def _watch_a_step(at_once, overrides):
         with mock.patch.multiple(dist, **{n: noting(n, getattr(dist, n)) for n in names}), Reads():
             plain_step(self)
 
-    def work(x, *how):
+    def orthogonalised(x, *how):
         batches.append(tuple(x.shape))
         return plain_work(x, *how)
 
-    muon.Muon.step, muon.orthogonalised, muon_work.ELEMENTS_AT_ONCE = step, work, at_once
+    muon.Muon.step, muon.orthogonalised, work.ELEMENTS_AT_ONCE = step, orthogonalised, at_once
     settings = models.transformer_settings(optimizer=MUON, steps=1, **{"model.depth": 4})
     for done in oarlock.train(None, ON_CPU, *overrides, out=f"run-{at_once}", **settings):
         weights = done.weights()

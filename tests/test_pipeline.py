@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 import oarlock
-from oarlock.engine.pipelined import PipelinedPasses
+from oarlock.engine.training.pipelined import PipelinedPasses
 from oarlock.parallel.pipeline.chain import trace_chain
 from oarlock.parallel.pipeline.schedules import Schedule
 from oarlock.parallel.pipeline.stages import cut

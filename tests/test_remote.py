@@ -22,9 +22,9 @@ from support.readers import Reader, using, write_job
 from oarlock import InputError, OarlockError
 from oarlock.data.fingerprint import fingerprint
 from oarlock.data.remote.listening import Listening
-from oarlock.engine.checks import check_settings
-from oarlock.engine.data_only import open_data
-from oarlock.engine.datasets import Datasets
+from oarlock.engine.building.checks import check_settings
+from oarlock.engine.building.data_only import open_data
+from oarlock.engine.building.datasets import Datasets
 from oarlock.mesh import Mesh
 from oarlock.settings import load_settings
 from oarlock.settings.readers import TOKEN

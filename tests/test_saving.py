@@ -230,7 +230,7 @@ def test_retention_across_a_resume(rule, best):
 def _with_a_clock(out):
     """The second rank's clock stands still."""
     now = [0.0]
-    from oarlock.engine import keeper
+    from oarlock.engine.keeping import keeper
 
     keeper.time = type("Clock", (), {"monotonic": lambda: now[0]})
     settings = regression_settings(

@@ -11,7 +11,7 @@ from support.files import RUN, write
 from support.processes import records
 
 from oarlock.cli import main
-from oarlock.engine.checks import check_settings
+from oarlock.engine.building.checks import check_settings
 from oarlock.settings import load_settings
 from oarlock.settings.load import to_data
 

@@ -76,7 +76,7 @@ def test_help_imports_no_library_and_a_misspelt_key_only_those_that_find_it():
 
 def test_plain_training_imports_pytorch_once_and_its_slow_parts_never():
     together = imports_of("train", "run.yaml", "--nproc=2")
-    assert together["torch.nn.modules.linear"] == together["oarlock.engine.trainer"] == 1
+    assert together["torch.nn.modules.linear"] == together["oarlock.engine.training.trainer"] == 1
     assert sorted(Path("imports.txt").read_text().split()) == ["0", "1"]
     resumed = imports_of("train", "run.yaml", "steps=3")
     assert [record["step"] for record in records("runs/run", "train")] == [2, 3]

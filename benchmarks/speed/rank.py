@@ -10,10 +10,10 @@ import torch.distributed as dist
 
 from benchmarks.harness import peak_megabytes
 from oarlock import compat
-from oarlock.launchers import FOLDER, STORE_FILE
 from oarlock.mesh import devices
 from oarlock.mesh.meeting import stay_on_loopback
 from oarlock.settings import load_settings
+from oarlock.system.launchers import FOLDER, STORE_FILE
 
 _megabytes_at_start = 0.0
 

@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     from oarlock.data.cache import cached
     from oarlock.data.download import download
     from oarlock.data.mixture import Mixture
-    from oarlock.engine.exporting import export
+    from oarlock.engine.inference.exporting import export
     from oarlock.engine.run import Run, train
-    from oarlock.engine.saved_weights import SavedWeights
     from oarlock.engine.step import Step
+    from oarlock.engine.stored.saved_weights import SavedWeights
     from oarlock.metrics.own_loss import OwnLoss
     from oarlock.metrics.values import Mean, Sum
     from oarlock.optim.schedule import Schedule
@@ -63,7 +63,7 @@ _HOMES = {
     "Mixture": "data.mixture",
     "OwnLoss": "metrics.own_loss",
     "Run": "engine.run",
-    "SavedWeights": "engine.saved_weights",
+    "SavedWeights": "engine.stored.saved_weights",
     "Schedule": "optim.schedule",
     "Step": "engine.step",
     "Sum": "metrics.values",
@@ -73,7 +73,7 @@ _HOMES = {
     "decode_blocks": "settings.decoding",
     "decode_text": "settings.decoding",
     "download": "data.download",
-    "export": "engine.exporting",
+    "export": "engine.inference.exporting",
     "model_folder": "checkpoint.hub",
     "plot_runs": "report.of_runs",
     "plot_schedule": "report.of_schedules",

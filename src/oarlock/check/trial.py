@@ -14,7 +14,7 @@ from oarlock.checkpoint.snapshot import Snapshot
 from oarlock.checkpoint.storage import folder_name, open_store
 from oarlock.data.fingerprint import digests_by_position
 from oarlock.engine.job import Job
-from oarlock.engine.trainer import Trainer
+from oarlock.engine.training.trainer import Trainer
 from oarlock.mesh.parts import part_of
 from oarlock.parallel.plan import Plan
 from oarlock.settings import Settings

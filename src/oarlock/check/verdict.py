@@ -16,8 +16,8 @@ from oarlock.check.comparison import Finding
 from oarlock.check.diagnosis import Diagnosis, diagnose
 from oarlock.check.trial import STEPS, Trial, hand_over_checkpoint, run_trial
 from oarlock.data.shares import Shares
-from oarlock.engine.checks import check_settings
-from oarlock.engine.datasets import shares_for
+from oarlock.engine.building.checks import check_settings
+from oarlock.engine.building.datasets import shares_for
 from oarlock.errors import InputError, LayoutMismatch, listing
 from oarlock.launch.failures import RankFailed
 from oarlock.launch.local import run_on_ranks

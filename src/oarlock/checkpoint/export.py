@@ -13,8 +13,8 @@ from safetensors.torch import save, save_file
 
 from oarlock.checkpoint.staging import CHUNK_BYTES
 from oarlock.checkpoint.weights import INDEX, SINGLE_FILE, Weights
-from oarlock.durable import sync_file, sync_folder, write_flushed
 from oarlock.errors import InputError, OarlockError
+from oarlock.system.durable import sync_file, sync_folder, write_flushed
 
 SHARD_BYTES = 5 * 10**9
 _SHARD = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors")

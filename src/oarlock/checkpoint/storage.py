@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from oarlock.checkpoint.manifest import MANIFEST
-from oarlock.durable import sync_folder, write_flushed
 from oarlock.errors import InputError
+from oarlock.system.durable import sync_folder, write_flushed
 
 _NAME = re.compile(r"step-(\d{8,})")
 _FILE = re.compile(rf"rank-\d+\.bin|{re.escape(MANIFEST)}")

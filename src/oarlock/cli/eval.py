@@ -10,7 +10,7 @@ from oarlock.errors import InputError
 from oarlock.settings import Settings
 
 if TYPE_CHECKING:
-    from oarlock.engine.saved_run import Choice
+    from oarlock.engine.stored.saved_run import Choice
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from oarlock.engine.saved_run import SavedRun
+    from oarlock.engine.stored.saved_run import SavedRun
     from oarlock.launch.job import launch
 
     folder, overrides = subject_and_overrides(arguments)
@@ -41,8 +41,8 @@ def run(arguments: argparse.Namespace) -> None:
 def _evaluate(folder: str, settings: Settings, step: "Choice", follow: bool, as_json: bool) -> None:
     import logging
 
-    from oarlock.engine.evaluation import evaluations
-    from oarlock.engine.saved_run import SavedRun
+    from oarlock.engine.inference.evaluation import evaluations
+    from oarlock.engine.stored.saved_run import SavedRun
     from oarlock.tracking.recorder import messages_to, to_json
     from oarlock.tracking.terminal import Terminal, results_only, summary
 

@@ -59,7 +59,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     import torch
 
-    from oarlock.engine.exporting import export
+    from oarlock.engine.inference.exporting import export
     from oarlock.tracking.recorder import messages_to
     from oarlock.tracking.terminal import Terminal
 

@@ -16,7 +16,7 @@ from oarlock.settings.layers import recipe_names
 from oarlock.settings.paths import is_hub_name
 
 if TYPE_CHECKING:
-    from oarlock.engine.saved_run import Choice
+    from oarlock.engine.stored.saved_run import Choice
 
 _OPTIONS: dict[str, dict[str, Any]] = {
     "tokens": {"type": positive, "metavar": "N", "help": "the most tokens in a sample"},
@@ -70,7 +70,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _run_and_settings(subject: str, overrides: list[str]) -> tuple[str | None, Settings]:
-    from oarlock.engine.saved_run import SavedRun
+    from oarlock.engine.stored.saved_run import SavedRun
 
     path, is_run = Path(subject), SavedRun.is_at(subject)
     if not is_run and (is_hub_name(subject, Path.cwd()) or (path / "config.json").is_file()):
@@ -96,8 +96,8 @@ def _generate(
 ) -> None:
     import logging
 
-    from oarlock.engine.generating import generations
-    from oarlock.engine.saved_run import SavedRun
+    from oarlock.engine.inference.generating import generations
+    from oarlock.engine.stored.saved_run import SavedRun
     from oarlock.tracking.recorder import messages_to, to_json
     from oarlock.tracking.terminal import Terminal, printable, results_only
 

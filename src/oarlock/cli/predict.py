@@ -10,7 +10,7 @@ from oarlock.cli.arguments import add_nproc, add_step, add_subject, subject_and_
 from oarlock.settings import Settings
 
 if TYPE_CHECKING:
-    from oarlock.engine.saved_run import Choice
+    from oarlock.engine.stored.saved_run import Choice
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from oarlock.engine.saved_run import SavedRun, prepare_to_predict
+    from oarlock.engine.stored.saved_run import SavedRun, prepare_to_predict
     from oarlock.launch.job import launch
 
     folder, overrides = subject_and_overrides(arguments)
@@ -40,8 +40,8 @@ def run(arguments: argparse.Namespace) -> None:
 def _predict(folder: str, settings: Settings, step: "Choice", to: Path, overwrite: bool) -> None:
     import logging
 
-    from oarlock.engine.predicting import predict
-    from oarlock.engine.saved_run import SavedRun
+    from oarlock.engine.inference.predicting import predict
+    from oarlock.engine.stored.saved_run import SavedRun
     from oarlock.tracking.recorder import messages_to
     from oarlock.tracking.terminal import Terminal
 

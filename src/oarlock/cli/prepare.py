@@ -13,7 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     settings = load_settings(*subject_and_overrides(arguments))
 
-    from oarlock.engine.data_only import open_data
+    from oarlock.engine.building.data_only import open_data
     from oarlock.tracking.recorder import messages_to
     from oarlock.tracking.terminal import Terminal
 

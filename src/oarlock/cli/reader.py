@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     listening = Listening(arguments.host, arguments.port, arguments.certificate, arguments.key)
 
-    from oarlock.engine.serving import serve
+    from oarlock.launch.serving import serve
     from oarlock.tracking.recorder import messages_to
     from oarlock.tracking.terminal import Terminal
 

@@ -19,7 +19,7 @@ def run(arguments: argparse.Namespace) -> None:
     saved = Path(target, "config.yaml")
     settings = load_settings(saved if saved.is_file() else target, overrides)
 
-    from oarlock.engine.data_only import open_data, samples_of_step
+    from oarlock.engine.building.data_only import open_data, samples_of_step
     from oarlock.tracking.recorder import messages_to
     from oarlock.tracking.terminal import Terminal, printable, results_only
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from oarlock.data.progress import Advance, progress
-from oarlock.durable import sync_file, sync_folder, write_whole
 from oarlock.errors import InputError
+from oarlock.system.durable import sync_file, sync_folder, write_whole
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from oarlock.data.shares import Shares
 from oarlock.data.sources import Indexed, Source, Stream
 from oarlock.errors import InputError
-from oarlock.orphans import end_with_parent, leave_stopping_to_parent
+from oarlock.system.orphans import end_with_parent, leave_stopping_to_parent
 
 Value = TypeVar("Value")
 

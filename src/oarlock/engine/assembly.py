@@ -7,19 +7,19 @@ from typing import Any
 
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.storage import open_store
-from oarlock.engine import agreement
-from oarlock.engine.attempts import Attempt
-from oarlock.engine.checks import check_settings
-from oarlock.engine.guard import Guard
-from oarlock.engine.journal import Journal
-from oarlock.engine.keeper import Keeper
-from oarlock.engine.kept_facts import keep_facts
+from oarlock.engine.building.checks import check_settings
+from oarlock.engine.keeping import agreement
+from oarlock.engine.keeping.attempts import Attempt
+from oarlock.engine.keeping.journal import Journal
+from oarlock.engine.keeping.keeper import Keeper
+from oarlock.engine.keeping.resume import Resume
+from oarlock.engine.keeping.rollback import restore_before, write_repeat
+from oarlock.engine.keeping.run_state import RunState
+from oarlock.engine.keeping.takeover import take_over
 from oarlock.engine.oversight import Oversight
-from oarlock.engine.resume import Resume
-from oarlock.engine.rollback import restore_before, write_repeat
-from oarlock.engine.run_state import RunState
-from oarlock.engine.takeover import take_over
-from oarlock.engine.trainer import Trainer
+from oarlock.engine.stored.kept_facts import keep_facts
+from oarlock.engine.training.guard import Guard
+from oarlock.engine.training.trainer import Trainer
 from oarlock.mesh import Mesh
 from oarlock.settings import Settings
 from oarlock.tracking.folder import RunFolder

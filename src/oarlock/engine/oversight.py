@@ -5,10 +5,10 @@ import functools
 import logging
 from types import TracebackType
 
-from oarlock import launchers
 from oarlock.errors import InputError
 from oarlock.mesh import Mesh
 from oarlock.settings import Settings
+from oarlock.system import launchers
 from oarlock.tracking import log_file
 from oarlock.tracking.folder import RunFolder
 from oarlock.tracking.recorder import Recorder

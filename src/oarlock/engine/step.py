@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from oarlock.checkpoint.saver import Saver
-from oarlock.engine.exporting import export_live
-from oarlock.engine.journal import Journal
-from oarlock.engine.trainer import Trainer
+from oarlock.engine.inference.exporting import export_live
+from oarlock.engine.keeping.journal import Journal
+from oarlock.engine.training.trainer import Trainer
 from oarlock.mesh.parts import whole_of
 from oarlock.optim.optimizer import Update
 from oarlock.settings.schema import WeightsKind

@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterator
 from types import FrameType
 
-from oarlock import launchers
 from oarlock.errors import Stopped
+from oarlock.system import launchers
 
 _OUT_OF_TIME = -1
 

@@ -9,8 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from oarlock import launchers
-from oarlock.engine.datasets import shares_for
+from oarlock.engine.building.datasets import shares_for
 from oarlock.engine.oversight import note_failure
 from oarlock.errors import InputError, listing
 from oarlock.launch.failures import Failure, first_cause, raise_for
@@ -21,6 +20,7 @@ from oarlock.launch.ranks import Ranks
 from oarlock.launch.signals import Signals
 from oarlock.mesh import Layout
 from oarlock.settings import Settings
+from oarlock.system import launchers
 from oarlock.tracking.folder import RunFolder
 from oarlock.tracking.terminal import say
 from oarlock.watch.memory import remedies

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from oarlock.errors import Disagreement, Diverged, InputError, OarlockError, Stopped
-from oarlock.launchers import STOP_SIGNALS
+from oarlock.system.launchers import STOP_SIGNALS
 from oarlock.tracking.secrets import redacted
 
 

@@ -13,8 +13,8 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from oarlock import compat, launchers
-from oarlock.engine.checks import check_settings
+from oarlock import compat
+from oarlock.engine.building.checks import check_settings
 from oarlock.engine.garbage import importing
 from oarlock.errors import InputError
 from oarlock.launch.agent import Agent
@@ -24,6 +24,7 @@ from oarlock.launch.options import Cluster
 from oarlock.mesh import Layout
 from oarlock.mesh.devices import device_count
 from oarlock.settings import Settings
+from oarlock.system import launchers
 from oarlock.tracking.folder import RunFolder
 from oarlock.tracking.terminal import results_only
 

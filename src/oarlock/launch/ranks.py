@@ -20,9 +20,9 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, Self
 
-from oarlock import launchers
 from oarlock.launch.failures import Failure, first_cause
-from oarlock.orphans import end_with_parent
+from oarlock.system import launchers
+from oarlock.system.orphans import end_with_parent
 from oarlock.watch.judge import Judge
 from oarlock.watch.memory import gibibytes
 from oarlock.watch.status import VERDICT, FolderBoard, Status, statuses_on

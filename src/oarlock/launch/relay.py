@@ -12,7 +12,7 @@ import subprocess
 import sys
 import time
 
-from oarlock.orphans import end_with_process
+from oarlock.system.orphans import end_with_process
 
 SECONDS_OF_SILENCE = 20
 LOST = 255

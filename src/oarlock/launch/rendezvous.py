@@ -18,12 +18,13 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
     RendezvousTimeout,
 )
 
-from oarlock import compat, launchers
+from oarlock import compat
 from oarlock.errors import InputError, OarlockError, Stopped
 from oarlock.launch.options import MOST_SECONDS_TO_MEET, Cluster
 from oarlock.launch.peers import SECONDS_UNTIL_LOST, Note, Peers, RemotePeers
 from oarlock.launch.signals import Signals
 from oarlock.mesh.meeting import interface_towards, serve_store
+from oarlock.system import launchers
 
 log = logging.getLogger(__name__)
 

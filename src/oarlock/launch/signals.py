@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Self
 
-from oarlock import launchers
+from oarlock.system import launchers
 
 
 class Signals:

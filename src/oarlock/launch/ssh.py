@@ -13,12 +13,12 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from oarlock import launchers
 from oarlock.errors import InputError, OarlockError, Stopped, listing
 from oarlock.launch.host_file import Host
 from oarlock.launch.options import MOST_SECONDS_TO_MEET
 from oarlock.launch.relay import LOST, SECONDS_OF_SILENCE
 from oarlock.launch.signals import Signals
+from oarlock.system import launchers
 from oarlock.tracking.terminal import say
 
 _OPTIONS = ("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=3")

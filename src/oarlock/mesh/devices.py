@@ -12,10 +12,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from oarlock import compat, launchers
+from oarlock import compat
 from oarlock.errors import InputError
 from oarlock.mesh.widening import widened_products
 from oarlock.settings import Settings
+from oarlock.system import launchers
 
 COMPUTE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 DTYPES = {**COMPUTE_DTYPES, "fp32": torch.float32, "fp64": torch.float64}

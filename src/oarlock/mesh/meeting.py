@@ -11,8 +11,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from oarlock import launchers
 from oarlock.errors import InputError, OarlockError
+from oarlock.system import launchers
 
 _LOOPBACK = ("127.0.0.1", "localhost")
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oarlock import compat_kernels
+from oarlock.compat import cpu_kernels
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
@@ -47,6 +47,6 @@ def _widened(name: str, dtype: torch.dtype, plain: Any) -> Callable[..., Any]:
 
 def widened_products(dtype: torch.dtype) -> contextlib.AbstractContextManager[None]:
     names = (*_PRODUCTS, *(f"{name}.out" for name in _PRODUCTS), *_OTHERS)
-    return compat_kernels.replaced_cpu_kernels(
+    return cpu_kernels.replaced_cpu_kernels(
         {f"aten::{name}": functools.partial(_widened, name, dtype) for name in names}
     )

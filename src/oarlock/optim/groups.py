@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from oarlock.errors import InputError, listing
-from oarlock.optim.muon import ADAMW_ONLY, MUON_ONLY, Muon
-from oarlock.optim.muon_rule import Matrices, read_model
+from oarlock.optim.muon.optimizer import ADAMW_ONLY, MUON_ONLY, Muon
+from oarlock.optim.muon.rule import Matrices, read_model
 from oarlock.settings import Block, Settings, patterns
 
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from oarlock import compat, compat_kernels
+from oarlock import compat
+from oarlock.compat import cpu_kernels
 from oarlock.errors import InputError
 from oarlock.mesh import Mesh, figures
 from oarlock.mesh.figures import Figure
@@ -107,7 +108,7 @@ class Optimizer:
         if lay_out := getattr(self.inner, "lay_out_on_mesh", None):  # Muon shares its work out.
             lay_out(mesh, self.groups, settings)
         self._options = [_without_parameters(group) for group in self.inner.param_groups]
-        self._shortcut = compat_kernels.adam_shortcut(self.inner)
+        self._shortcut = cpu_kernels.adam_shortcut(self.inner)
         self.set_length(steps)
         if settings.data.validation is None and any(r.needs_validation for r in self._rates):
             raise InputError("schedule: ReduceLROnPlateau needs data.validation.")

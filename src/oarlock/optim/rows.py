@@ -10,7 +10,7 @@ from torch import Tensor
 from oarlock.errors import InputError
 from oarlock.mesh.devices import empty_for_lookups
 from oarlock.mesh.parts import Part, Piece
-from oarlock.optim.muon import Muon
+from oarlock.optim.muon.optimizer import Muon
 from oarlock.optim.rates import Rates
 from oarlock.random import bits
 from oarlock.random.seeds import derive

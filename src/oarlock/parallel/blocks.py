@@ -27,7 +27,7 @@ class Compiler:
         """Products in the `widened` types run through fp32."""
         self._works, self._options = True, None
         if widened:
-            from oarlock.compat_widening import compiler_options
+            from oarlock.compat.widening import compiler_options
 
             self._options = compiler_options(list(widened))
         self._code: dict[Any, types.CodeType] = {}

@@ -9,7 +9,7 @@ from oarlock.data.loader import MicroBatch
 from oarlock.data.shares import Shares
 from oarlock.data.sources import Stream
 from oarlock.data.transfer import map_tensors
-from oarlock.engine.data_only import open_data
+from oarlock.engine.building.data_only import open_data
 from oarlock.settings import Block, Settings, schema
 
 _MOST_READS, _ENOUGH_SAMPLES, _MOST_BYTES = 8, 512, 128 << 20

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from oarlock.engine.datasets import shares_for
-from oarlock.engine.model import Model
+from oarlock.engine.building.datasets import shares_for
+from oarlock.engine.building.model import Model
 from oarlock.errors import InputError
 from oarlock.mesh import Layout
 from oarlock.mesh.collectives import Team

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from oarlock import compat, compat_tracing
+from oarlock import compat
+from oarlock.compat import tracing
 
 PLAIN, _LISTS = {Tensor, nn.Parameter}, {list, tuple}
 
@@ -66,9 +67,9 @@ class Operator:
     """What is worked out once for each of PyTorch's."""
 
     def __init__(self, call: Any) -> None:
-        self.call, self.name = call, (name := compat_tracing.name_of(call))
-        self.namespace, self._written = name.partition("::")[0], compat_tracing.written_places(call)
-        self.returns_nothing = compat_tracing.returns_nothing(call)
+        self.call, self.name = call, (name := tracing.name_of(call))
+        self.namespace, self._written = name.partition("::")[0], tracing.written_places(call)
+        self.returns_nothing = tracing.returns_nothing(call)
         in_place = torch.Tag.inplace_view in call.tags and "resize" not in name
         self.only_relabels = call.is_view or in_place or self.namespace in ("profiler", "prim")
         """It reads and writes no values, and takes no memory."""
@@ -103,7 +104,7 @@ def _on_meta(operator: Any, args: Any, kwargs: dict[str, Any]) -> Outcome:
     inputs = tensors_in([args, *kwargs.values()])
     kwargs |= {"device": torch.device("meta")} if "device" in kwargs else {}
     kwargs |= {name: None for name in ("generator", "pin_memory") if name in kwargs}
-    result = compat_tracing.call_on_meta(operator, args, kwargs)
+    result = tracing.call_on_meta(operator, args, kwargs)
 
     def form(x: Tensor) -> Form:
         storage = x.untyped_storage()
@@ -114,5 +115,5 @@ def _on_meta(operator: Any, args: Any, kwargs: dict[str, Any]) -> Outcome:
 
     leaves, structure = compat.tree_flatten(result)
     results = [form(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-    flops = compat_tracing.flops_of(operator, args, kwargs, result)
+    flops = tracing.flops_of(operator, args, kwargs, result)
     return Outcome(results, None if isinstance(result, Tensor) else structure, flops)

@@ -21,7 +21,9 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from oarlock import compat, compat_tracing
+import oarlock
+from oarlock import compat
+from oarlock.compat import tracing
 from oarlock.planner.forms import PLAIN, Form, Operator, Outcome, mapped, operator_for, tensors_in
 from oarlock.planner.ledger import Allocation, Ledger
 
@@ -31,7 +33,7 @@ _MOST_REAL_BYTES = 256 << 20
 _MOST_GUESSES = 10_000
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # From mman.h.
 _TORCH, _OARLOCK, _PLANNER = (
-    f"{Path(file).parent}{os.sep}" for file in (torch.__file__, compat.__file__, __file__)
+    f"{Path(file).parent}{os.sep}" for file in (torch.__file__, oarlock.__file__, __file__)
 )
 _MASKS = (torch.bool, torch.uint8)
 
@@ -138,7 +140,7 @@ class Hollow(compat.TorchDispatchMode):
 
     def __torch_dispatch__(self, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operator, kwargs = operator_for(call), kwargs or {}
-        if compat_tracing.is_faking():
+        if tracing.is_faking():
             return call(*args, **kwargs)
         if not PLAIN.issuperset(types):
             return NotImplemented  # A DTensor comes back as operators on its local part.
@@ -156,7 +158,7 @@ class Hollow(compat.TorchDispatchMode):
     def _run(self, operator: Operator, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
         name, sources = operator.name, list(map(self._found, inputs))
         states = set[str](() if operator.is_blind else (found.values for found in sources if found))
-        if name in (compat_tracing.READ_SCALAR, "aten::equal"):
+        if name in (tracing.READ_SCALAR, "aten::equal"):
             return self._scalar(operator, args, states)
         if name == "aten::index" and any(i is not None and i.dtype in _MASKS for i in args[1]):
             args = args[0], self._positions(args[1])
@@ -182,7 +184,7 @@ class Hollow(compat.TorchDispatchMode):
         if of_weights and not name.startswith("aten::new_"):
             for made in filter(None, map(self._found, tensors_in([result]))):
                 made.is_of_weights = True
-        if inputs and inputs[0].dtype in self._widened and compat_tracing.is_widened(operator.call):
+        if inputs and inputs[0].dtype in self._widened and tracing.is_widened(operator.call):
             self._note_wide_copies(inputs, tensors_in([result]))
         return result
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from oarlock import compat
-from oarlock.engine.trainer import Trainer
+from oarlock.engine.training.trainer import Trainer
 from oarlock.planner.hollow import Hollow
 from oarlock.planner.ledger import Kind, Ledger, highest
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from oarlock import compat_tracing
+from oarlock.compat import tracing
 from oarlock.planner.forms import tensors_in
 from oarlock.planner.hollow import Hollow, Special
 
@@ -28,7 +28,7 @@ def _gather_copies(values: list[Any], mine: Any, *_: Any, **__: Any) -> None:
 @contextlib.contextmanager
 def pretend_job(ranks: int) -> Iterator[None]:
     with mock.patch.object(sys, "excepthook", sys.excepthook):  # Joining would add a rank to it.
-        compat_tracing.join_pretend_job(ranks)
+        tracing.join_pretend_job(ranks)
     try:
         with mock.patch.multiple(
             dist,
@@ -51,14 +51,14 @@ def collectives(mode: Hollow, on_gloo: bool) -> dict[str, Special]:
             copy.resize(0)
 
     def in_place(operator: Any, *args: Any, **_: Any) -> Any:
-        return compat_tracing.finished_collective(operator, args)
+        return tracing.finished_collective(operator, args)
 
     def sharding(operator: Any, *args: Any, **kwargs: Any) -> Any:
         tensors = list(tensors_in([args, *kwargs.values()]))
         for tensor in tensors:
             allocation = mode.allocation_of(tensor)
             allocation.kind, allocation.values = "gathered", "unknown"
-        if compat_tracing.returns_nothing(operator):
+        if tracing.returns_nothing(operator):
             return None
         with_copy(max(tensors, key=Tensor.numel))
         return in_place(operator, *args)
@@ -78,11 +78,11 @@ def collectives(mode: Hollow, on_gloo: bool) -> dict[str, Special]:
             return torch.cat([rows[: sent[0]]] * len(sent))
         return rows.new_empty(sum(received), *rows.shape[1:])
 
-    return dict.fromkeys(compat_tracing.SHARDING, sharding) | {
+    return dict.fromkeys(tracing.SHARDING, sharding) | {
         "c10d": in_place,
-        compat_tracing.ALL_REDUCE: lambda _, mine, *__: mine.clone(),
-        compat_tracing.ALL_GATHER: gather,
-        compat_tracing.REDUCE_SCATTER: scatter,
-        compat_tracing.ALL_TO_ALL: exchange,
-        compat_tracing.WAIT: lambda _, tensor: tensor,
+        tracing.ALL_REDUCE: lambda _, mine, *__: mine.clone(),
+        tracing.ALL_GATHER: gather,
+        tracing.REDUCE_SCATTER: scatter,
+        tracing.ALL_TO_ALL: exchange,
+        tracing.WAIT: lambda _, tensor: tensor,
     }

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from oarlock import compat, compat_tracing
+from oarlock import compat
+from oarlock.compat import tracing
 from oarlock.nn import Attention, MixtureOfExperts, Table
 from oarlock.planner.hollow import Hollow
 from oarlock.planner.memory import Memory
@@ -75,11 +76,11 @@ class Profiler:
         """The backward pass finds its way by the numbers of autograd's nodes."""
         if not compat.is_in_backward():
             self._ledger.place = self._ledger.place._replace(**changes)
-            self._numbers.append(compat_tracing.next_node_number())
+            self._numbers.append(tracing.next_node_number())
             self._places.append(self._ledger.place)
 
     def _count(self, flops: float) -> None:
-        place, number = self._ledger.place, compat_tracing.running_node_number()
+        place, number = self._ledger.place, tracing.running_node_number()
         if number is not None:
             self._turn = self._turn or self._ledger.now()
             # Nodes that store gradients have the highest number of all.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from oarlock.engine.checks import check_settings
+from oarlock.engine.building.checks import check_settings
 from oarlock.errors import InputError, OarlockError
 from oarlock.mesh import Layout
 from oarlock.planner.choices import overrides_for

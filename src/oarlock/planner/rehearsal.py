@@ -15,11 +15,11 @@ import torch
 
 from oarlock import compat
 from oarlock.data.loader import MicroBatch
-from oarlock.engine.checks import check_settings
-from oarlock.engine.model import Model
-from oarlock.engine.passes import Passes
-from oarlock.engine.task import Task
-from oarlock.engine.trainer import Trainer
+from oarlock.engine.building.checks import check_settings
+from oarlock.engine.building.model import Model
+from oarlock.engine.building.task import Task
+from oarlock.engine.training.passes import Passes
+from oarlock.engine.training.trainer import Trainer
 from oarlock.errors import InputError, OarlockError
 from oarlock.mesh import Layout, Mesh
 from oarlock.mesh.devices import COMPUTE_DTYPES

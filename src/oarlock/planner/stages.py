@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from oarlock.data.loader import MicroBatch
-from oarlock.engine.pipelined import PipelinedPasses
+from oarlock.engine.training.pipelined import PipelinedPasses
 from oarlock.parallel.pipeline.links import Message
 from oarlock.parallel.pipeline.schedules import Action, Delivery
 from oarlock.planner.ledger import Ledger

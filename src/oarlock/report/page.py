@@ -12,9 +12,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from oarlock.durable import write_whole
 from oarlock.errors import InputError, import_extra
 from oarlock.report import words
+from oarlock.system.durable import write_whole
 
 _HEAD = b"<!doctype html>\n<!-- An Oarlock report. -->\n"
 _COLOURS = ("#2f6fde", "#e8710a", "#12a074", "#a24bd6", "#d8418c", "#0aa2c4", "#9a8a10", "#8a5a44")

@@ -21,7 +21,7 @@ _BUILT_IN = {
         "adam": "torch.optim:Adam",
         "sgd": "torch.optim:SGD",
         "adagrad": "torch.optim:Adagrad",
-        "muon": "oarlock.optim.muon:Muon",
+        "muon": "oarlock.optim.muon.optimizer:Muon",
     },
     "task": {"own_loss": "oarlock.metrics.own_loss:OwnLoss"},
     "trackers": {

@@ -14,8 +14,8 @@ from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
-from oarlock.durable import write_whole
 from oarlock.errors import InputError, listing
+from oarlock.system.durable import write_whole
 from oarlock.tracking.log_file import is_a_runs_log
 from oarlock.tracking.secrets import redacted
 

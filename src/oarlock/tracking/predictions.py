@@ -11,8 +11,8 @@ from typing import Any
 import filelock
 import numpy as np
 
-from oarlock.durable import sync_file, sync_folder, write_whole
 from oarlock.errors import InputError, OarlockError, import_extra, listing
+from oarlock.system.durable import sync_file, sync_folder, write_whole
 from oarlock.tracking.recorder import to_json
 
 # For each name, an array or a list with a row for each sample.

@@ -13,10 +13,11 @@ from types import FrameType
 
 import torch
 
-from oarlock import compat, launchers
+from oarlock import compat
 from oarlock.errors import OarlockError
 from oarlock.mesh import Mesh
 from oarlock.settings.faults import Timeout
+from oarlock.system import launchers
 from oarlock.watch import stacks
 from oarlock.watch.judge import Clock, Judge
 from oarlock.watch.memory import resident_bytes

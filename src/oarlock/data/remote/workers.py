@@ -22,7 +22,7 @@ import torch
 
 from oarlock.data.remote.protocol import Request
 from oarlock.data.remote.wire import LENGTH_BYTES
-from oarlock.orphans import end_with_parent
+from oarlock.system.orphans import end_with_parent
 
 log = logging.getLogger(__name__)
 

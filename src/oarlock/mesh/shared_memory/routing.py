@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from oarlock import compat_kernels
+from oarlock.compat import cpu_kernels
 from oarlock.mesh.shared_memory import collectives
 from oarlock.mesh.shared_memory.collectives import Combine
 from oarlock.mesh.shared_memory.room import Room, open_room
@@ -49,7 +49,7 @@ class Routes:
     def __init__(self, patience: float, spins: bool) -> None:
         self._open = functools.partial(open_room, patience=patience, spins=spins)
         self._rooms: dict[dist.ProcessGroup, Room | None] = {}
-        self._thread, self._done = threading.get_ident(), compat_kernels.finished_work()
+        self._thread, self._done = threading.get_ident(), cpu_kernels.finished_work()
 
     def room_of(self, group: dist.ProcessGroup) -> Room | None:
         """The first time, all the group's ranks ask together."""
@@ -65,12 +65,12 @@ class Routes:
             room.close()
 
     def _room(self, group: Any, is_async: bool = False) -> Room | None:
-        return None if is_async else self.room_of(compat_kernels.group_of(group))
+        return None if is_async else self.room_of(cpu_kernels.group_of(group))
 
     def sum_in_place(
         self, tensors: list[Tensor], group: Any, how: Any, _: Any, is_async: bool = True, *__: Any
     ) -> Any:
-        combine = _BY_NUMBER.get(compat_kernels.number_of_reduction(how))
+        combine = _BY_NUMBER.get(cpu_kernels.number_of_reduction(how))
         if len(tensors) > 1 or not combine or not (room := self._room(group, is_async)):
             return None
         with _written(tensors[0]) as flat:
@@ -104,7 +104,7 @@ class Routes:
     def scatter_into(
         self, out: Tensor, whole: Tensor, group: Any, how: Any, is_async: bool = True, *_: Any
     ) -> Any:
-        combine = _BY_NUMBER.get(compat_kernels.number_of_reduction(how))
+        combine = _BY_NUMBER.get(cpu_kernels.number_of_reduction(how))
         if not combine or not (room := self._room(group, is_async)):
             return None
         with _written(out) as flat:
@@ -151,10 +151,8 @@ def through_shared_memory(patience: float, spins: bool) -> Iterator[Routes | Non
         yield None
         return
     routes = Routes(patience, spins)
-    chosen = {
-        operator: getattr(routes, name) for name, operator in compat_kernels.COLLECTIVES.items()
-    }
-    with compat_kernels.intercepted_on_cpu(chosen):
+    chosen = {operator: getattr(routes, name) for name, operator in cpu_kernels.COLLECTIVES.items()}
+    with cpu_kernels.intercepted_on_cpu(chosen):
         try:
             yield routes
         except GeneratorExit:

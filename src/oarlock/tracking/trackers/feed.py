@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from oarlock.durable import write_whole
 from oarlock.errors import InputError
 from oarlock.settings import Settings
 from oarlock.settings.load import to_data
 from oarlock.settings.registry import explain
+from oarlock.system.durable import write_whole
 from oarlock.tracking.folder import RunFolder
 from oarlock.tracking.outputs import output_name
 from oarlock.tracking.secrets import redacted

@@ -1,0 +1,1 @@
+"""Makes the model, the task and the data from the settings."""

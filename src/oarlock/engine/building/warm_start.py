@@ -1,0 +1,189 @@
+"""`init_from`: starting weights from a safetensors file, an export, a run or the hub."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from oarlock.checkpoint import row_ids
+from oarlock.checkpoint.adapters import MergedWeights, is_adapters
+from oarlock.checkpoint.hub import model_folder
+from oarlock.checkpoint.manifest import Damaged
+from oarlock.checkpoint.portable import imported
+from oarlock.checkpoint.reader import Checkpoint
+from oarlock.checkpoint.weight_map import MappedWeights
+from oarlock.checkpoint.weights import (
+    CheckpointWeights,
+    SafetensorsWeights,
+    Weights,
+    chosen_weights,
+)
+from oarlock.engine.building.model import Model
+from oarlock.engine.stored import optimizer_state, table_state
+from oarlock.engine.stored.model_state import ModelState
+from oarlock.engine.stored.saved_run import SavedRun
+from oarlock.errors import InputError, listing, suggest
+from oarlock.mesh import Mesh
+from oarlock.mesh.parts import part_of
+from oarlock.optim.optimizer import Optimizer
+from oarlock.settings import Settings, patterns, schema
+from oarlock.settings.load import to_data
+from oarlock.settings.paths import is_hub_name
+
+log = logging.getLogger(__name__)
+
+
+class WarmStart:
+    def __init__(self, settings: Settings) -> None:
+        assert settings.init_from is not None
+        self._settings, self._given = settings, settings.init_from
+        self._checkpoint: Checkpoint | None = None
+        self._folder: Path | None = None
+        with self._named():
+            self._weights = self._open(self._given)
+            if settings.weight_map:
+                self._weights = MappedWeights(self._weights, settings.weight_map, to_model=True)
+
+    @classmethod
+    def of(cls, settings: Settings, mesh: Mesh) -> "WarmStart | None":
+        """All ranks call this together. On each host, one downloads for the others."""
+        made: list[WarmStart] = []
+        if settings.init_from is not None:
+            mesh.one_rank_first(lambda: made.append(cls(settings)))
+        return made[0] if made else None
+
+    @contextlib.contextmanager
+    def _named(self) -> Iterator[None]:
+        try:
+            with self._checkpoint or contextlib.nullcontext():
+                yield
+        except (InputError, Damaged) as error:
+            raise InputError(f"init_from: {error}") from None
+
+    def _open(self, given: schema.InitFrom) -> Weights:
+        if not SavedRun.is_at(given.path):
+            path, is_name = Path(given.path), is_hub_name(given.path, Path.cwd())
+            if not is_name and not path.exists():
+                raise InputError(
+                    f"there is no file or folder {given.path}. A hub name has the form owner/name."
+                )
+            if given.optimizer or given.weights or given.step is not None:
+                raise InputError(
+                    f"'optimizer', 'step' and 'weights' need a run, and {given.path} is none."
+                )
+            if is_name or path.is_dir():
+                path = self._folder = model_folder(given.path, weights=True)
+            return SafetensorsWeights(path)
+        self._checkpoint = checkpoint = SavedRun(given.path).open(given.step)
+        if checkpoint.run["left_out"]:
+            raise InputError(
+                f"{checkpoint.location} holds only the trainable parameters. "
+                "Start from an export of it, which has them all."
+            )
+        theirs, ours = checkpoint.run["optimizer"], self._settings.optimizer.name
+        if given.optimizer and self._settings.weight_map:
+            raise InputError("the optimizer's state cannot go through a weight_map.")
+        if given.optimizer and theirs.lower() != ours.lower():
+            raise InputError(f"{given.path} has the state of {theirs}, which {ours} cannot use.")
+        # The optimizer's state belongs with the weights that it was updating.
+        kind = given.weights or ("trained" if given.optimizer else None)
+        weights, lora = (
+            CheckpointWeights(checkpoint, chosen_weights(checkpoint, kind)),
+            checkpoint.run.get("lora"),
+        )
+        # Adapters go on as they are only under the same settings.
+        is_same = checkpoint.run["settings"].get("lora") == to_data(self._settings.lora)
+        return MergedWeights(weights, lora["layers"]) if lora and not is_same else weights
+
+    def match(self, module: nn.Module, state: ModelState) -> dict[str, list[str]]:
+        """For each of the model's tensors that the source has, the names that it has there."""
+        given = self._given
+        if self._checkpoint is None and not self._settings.weight_map:
+            with self._named():
+                self._weights = imported(
+                    module, state.names, self._weights, self._folder, given.path
+                )
+        forms = self._weights.forms
+        sources: dict[str, list[str]] = {}
+        wanted = patterns.select(given.only or ["**"], state.names, "init_from.only", below=True)
+        for name in wanted:
+            first = state.names[name]
+            if name in forms:
+                sources.setdefault(first, []).append(name)
+        shapes = {n: v.shape for n, v in state.entries().items() if isinstance(v, Tensor)}
+        misshapen = [n for n in shapes if n in sources and forms[sources[n][0]].shape != shapes[n]]
+        may_miss = {
+            f for n, f in state.names.items() if is_adapters(n) or _allowed(n, given.missing)
+        }
+        may_miss |= shapes.keys() - {state.names[name] for name in wanted}
+        problems = [
+            f"{n} is {list(forms[sources[n][0]].shape)} there and {list(shapes[n])} here. "
+            "To leave it as constructed, add it to init_from.missing."
+            for n in misshapen
+            if n not in may_miss
+        ][:5]
+        missing = [name for name in shapes if name not in sources and name not in may_miss]
+        extra = [n for n in forms if n not in state.names and not _allowed(n, given.unexpected)]
+        extra = [] if given.only else extra
+        if missing:
+            problems.append(f"It lacks {listing(missing)}. Allow that with init_from.missing.")
+        if extra:
+            problems.append(
+                f"The model has no {listing(extra)}. Allow that with init_from.unexpected."
+            )
+        if missing and extra and (hint := suggest(missing[0], extra)).startswith("Did"):
+            problems.append(f"A weight_map can rename them. For '{missing[0]}': {hint}")
+        if self._checkpoint and not self._settings.weight_map:
+            taken = {n: i for n, i in state.row_ids.items() if n in sources and n not in misshapen}
+            with self._named():
+                moved = row_ids.differences(taken, self._checkpoint)
+            problems += [f"There, {found}. Leave it out with init_from.only." for found in moved]
+        if problems:
+            lines = "".join(f"\n  {problem}" for problem in problems)
+            raise InputError(f"init_from: {given.path} does not fit the model.{lines}")
+        self._sources = {n: sources[n] for n in shapes if n in sources and n not in misshapen}
+        return self._sources
+
+    @torch.no_grad()
+    def load_weights(self, state: ModelState) -> None:
+        entries = state.entries()
+        with self._named():
+            for name, (first, *others) in self._sources.items():
+                self._weights.read_into(first, part := part_of(entries[name]))
+                for other in others:
+                    before = part.local.clone()
+                    self._weights.read_into(other, part)
+                    if not torch.equal(before, part.local):
+                        raise InputError(
+                            f"the model ties {first} and {other}, but they differ there."
+                        )
+        state.hand_over({name: entries[name] for name in self._sources})
+        del self._weights  # A model that read the files itself may have them all in memory.
+        where = self._checkpoint.location if self._checkpoint else self._given.path
+        kept = [n for n in entries if n not in self._sources and not is_adapters(n)]
+        log.info("Weights from %s%s", where, f", but for {listing(kept)}" if kept else "")
+
+    def load_optimizer(self, optimizer: Optimizer) -> None:
+        if self._given.optimizer and self._checkpoint:
+            with self._named():
+                optimizer_state.read(optimizer, self._checkpoint, self._sources)()
+                table_state.restore(optimizer, self._checkpoint, self._sources)
+
+
+def initialise(
+    model: Model, warm_start: WarmStart | None, mesh: Mesh, weights_follow: bool
+) -> None:
+    """With `weights_follow`, the caller will load all of them from a checkpoint."""
+    with mesh.together():
+        loaded = warm_start.match(model.module, model.state) if warm_start else ()
+    with mesh.together():
+        model.fill(model.state.names if weights_follow else loaded)
+        if warm_start:
+            warm_start.load_weights(model.state)
+
+
+def _allowed(name: str, allowed: list[str]) -> bool:
+    return any(patterns.matches(pattern, name, below=True) for pattern in allowed)

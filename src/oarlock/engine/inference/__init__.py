@@ -1,0 +1,1 @@
+"""Uses trained weights: to evaluate, predict, generate and export."""

@@ -1,0 +1,193 @@
+"""Exports the weights of a checkpoint, or of a model in training."""
+
+import json
+import logging
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from oarlock.checkpoint.adapters import PEFT_CONFIG, PEFT_FILE, MergedWeights, as_peft
+from oarlock.checkpoint.export import SHARD_BYTES, write_export
+from oarlock.checkpoint.portable import Portable, rules_of
+from oarlock.checkpoint.reader import Checkpoint
+from oarlock.checkpoint.row_ids import write_parquet
+from oarlock.checkpoint.saver import Saver
+from oarlock.checkpoint.snapshot import Snapshot
+from oarlock.checkpoint.storage import open_store
+from oarlock.checkpoint.weight_map import MappedWeights
+from oarlock.checkpoint.weights import CheckpointWeights, TensorWeights, Weights, chosen_weights
+from oarlock.engine.building.checks import check_settings
+from oarlock.engine.building.datasets import Datasets
+from oarlock.engine.inference.evaluation import load_for_use
+from oarlock.engine.keeping.run_state import read_objects
+from oarlock.engine.stored.model_state import check_same_model
+from oarlock.engine.stored.saved_run import Choice, SavedRun, drop_unused_data
+from oarlock.engine.training.trainer import Trainer
+from oarlock.errors import InputError, listing
+from oarlock.mesh import Mesh
+from oarlock.parallel import meta
+from oarlock.settings import Settings
+from oarlock.settings.schema import WeightsKind
+from oarlock.settings.weight_rules import WeightRule
+
+log = logging.getLogger(__name__)
+
+
+def _settings_for_export(run: SavedRun, overrides: Sequence[str]) -> Settings:
+    settings = run.settings(["runtime.device=cpu", "sharding=null", "companions=null", *overrides])
+    drop_unused_data(settings, run)
+    check_settings(settings, 1)
+    return settings
+
+
+def _built_weights(settings: Settings, checkpoint: Checkpoint) -> Weights:
+    """For a checkpoint that left the frozen parameters out: the model is built to have them."""
+    trainer = Trainer(settings, Mesh(settings), weights_follow=False)
+    load_for_use(trainer, checkpoint)
+    state = trainer.model.module.state_dict()
+    return TensorWeights({n: value for n, value in state.items() if isinstance(value, Tensor)})
+
+
+def _built_portable(
+    run: SavedRun, checkpoint: Checkpoint, overrides: Sequence[str]
+) -> Portable | None:
+    """The model as its constructor makes it, but without memory, and the task."""
+    try:
+        run.settings([])
+    except InputError as error:
+        if not overrides:
+            log.warning("The export has only the weights, under their plain names. %s", error)
+            return None
+    try:
+        settings = _settings_for_export(run, overrides)
+        facts = Datasets(settings, Mesh(settings)).facts
+        with meta.parameters_on_meta():
+            model = settings.model.build(facts=facts)
+        check_same_model(model, checkpoint, settings)
+        task = settings.task.build_function(2, facts)
+        if checkpoint.has_tree("task") and hasattr(task, "load_state_dict"):
+            read_objects({"task": task}, checkpoint, None, torch.device("cpu"))()
+        return Portable(model, task)
+    except InputError as error:
+        raise InputError(
+            f"{error}\nThis export builds the model and the task, for the files that they add. "
+            "With --plain it writes the weights alone."
+        ) from None
+
+
+def export(
+    run: str | os.PathLike[str],
+    to: str | os.PathLike[str],
+    step: Choice = None,
+    dtype: torch.dtype | None = None,
+    shard_bytes: int = SHARD_BYTES,
+    weight_map: Sequence[WeightRule] = (),
+    overrides: Sequence[str] = (),
+    weights: WeightsKind | None = None,
+    plain: bool = False,
+    adapter: bool = False,
+) -> int:
+    """Writes a run's weights as safetensors, in one process. Returns their step.
+
+    A model's own layout is used, unless `plain` or a `weight_map` is given. LoRA is merged into
+    the weights, or with `adapter` is written alone, for `peft`.
+    """
+    if plain and weight_map:
+        raise InputError("An export has plain names or those of a map, not both.")
+    saved = SavedRun(run)
+    with saved.open(step) as checkpoint:
+        if adapter and not checkpoint.run.get("lora"):
+            raise InputError(f"{checkpoint.location} has no adapter: the run did not use lora.")
+        is_partial = checkpoint.run["left_out"] and not adapter
+        is_portable = checkpoint.run.get("portable") and not plain and not weight_map
+        if overrides and not is_partial and not is_portable:
+            raise InputError(
+                f"{overrides[0]} has no effect: this export needs only the checkpoint."
+            )
+        portable = _built_portable(saved, checkpoint, overrides) if is_portable else None
+        if kind := chosen_weights(checkpoint, weights):
+            log.info("Exporting the '%s' weights.", kind)
+        source: Weights = CheckpointWeights(checkpoint, kind)
+        if is_partial:
+            chosen = f"evaluate.weights={kind or 'null'}"
+            source = _built_weights(_settings_for_export(saved, [*overrides, chosen]), checkpoint)
+        if adapter:
+            _write_adapter(source, checkpoint, Path(to), dtype, portable, weight_map)
+        else:
+            _write(source, checkpoint, Path(to), dtype, portable, plain, weight_map, shard_bytes)
+    return checkpoint.step
+
+
+def _write_adapter(
+    source: Weights,
+    checkpoint: Checkpoint,
+    to: Path,
+    dtype: torch.dtype | None,
+    portable: Portable | None,
+    weight_map: Sequence[WeightRule],
+) -> None:
+    rules = rules_of(portable.model) if portable else weight_map
+    tensors, config = as_peft(source, checkpoint.run, rules)
+
+    def write_files(folder: Path) -> None:
+        (folder / PEFT_CONFIG).write_text(json.dumps(config, indent=2))
+        if portable:  # Not the model's, or the folder would pass for a whole one.
+            Portable(None, portable.task).write_files(folder, dtype or torch.float32)
+
+    write_export(tensors, to, checkpoint.step, dtype, sys.maxsize, write_files, PEFT_FILE)
+
+
+def _write(
+    source: Weights,
+    checkpoint: Checkpoint,
+    to: Path,
+    dtype: torch.dtype | None,
+    portable: Portable | None,
+    plain: bool,
+    weight_map: Sequence[WeightRule] = (),
+    shard_bytes: int = SHARD_BYTES,
+) -> None:
+    names = checkpoint.run["names"]
+    if lost := [name for name in names if name not in source.forms]:
+        log.warning("Left out, because safetensors holds only tensors: %s", listing(lost))
+    if lora := checkpoint.run.get("lora"):
+        source = MergedWeights(source, lora["layers"])
+    unmapped = source
+    if weight_map:
+        source = MappedWeights(source, weight_map, to_model=False)
+    elif portable is not None:
+        source = portable.mapped(source, names)
+
+    def write_files(folder: Path) -> None:
+        if portable is not None:
+            floating = (form.dtype for form in source.forms.values() if form.is_floating_point())
+            portable.write_files(folder, dtype or next(floating, torch.float32))
+        if not plain:
+            write_parquet(checkpoint, unmapped, folder, dtype)
+
+    write_export(source, to, checkpoint.step, dtype, shard_bytes, write_files)
+
+
+def export_live(
+    trainer: Trainer, saver: Saver, scratch: Path, to: Path, dtype: torch.dtype | None, plain: bool
+) -> None:
+    """By way of a checkpoint of the weights alone, so that no rank gathers the model."""
+    step, mesh = trainer.finished_steps, trainer.mesh
+    snapshot = Snapshot({"step": step, "left_out": None})
+    trainer.model.state.capture(snapshot)
+    is_portable = snapshot.run["portable"] and not plain
+    portable = Portable(trainer.model.module, trainer.task.object) if is_portable else None
+    try:
+        saver.save(open_store(scratch), step, snapshot, wait=True)
+        with mesh.together():
+            if mesh.is_main:
+                with SavedRun(scratch).open(step) as checkpoint:
+                    _write(CheckpointWeights(checkpoint), checkpoint, to, dtype, portable, plain)
+    finally:
+        if mesh.is_main:
+            shutil.rmtree(scratch, ignore_errors=True)

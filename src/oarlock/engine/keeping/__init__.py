@@ -1,0 +1,1 @@
+"""Keeps a run's records and checkpoints, and continues from them."""

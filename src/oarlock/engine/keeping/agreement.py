@@ -1,0 +1,112 @@
+"""Confirms that all ranks have the same settings, code and data, or names those that do not."""
+
+import hashlib
+import json
+import os
+import socket
+import sys
+import sysconfig
+from collections.abc import Callable, Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from oarlock.data import fingerprint
+from oarlock.data.loader import Loader
+from oarlock.data.sources import Absent
+from oarlock.engine.stored.changes import unmoved
+from oarlock.errors import Disagreement
+from oarlock.mesh import Mesh
+from oarlock.settings import Settings
+from oarlock.settings.load import flatten, to_data
+from oarlock.system import launchers
+from oarlock.watch.status import named
+
+_OF_THE_HOST = ("runtime.", "data.workers", "data.prefetch", "data.pin_memory", "data.readers.")
+_MOST_SHOWN = 6
+
+Differences = tuple[tuple[str, str, str], ...]
+"""What differs, with the first rank's value and another's."""
+
+
+def confirm_settings(settings: Settings, mesh: Mesh) -> None:
+    """Files may be in other folders on other hosts."""
+    if mesh.size > 1:
+        given = flatten(to_data(settings)).items()
+        mine = {key: _shown(value) for key, value in given if not key.startswith(_OF_THE_HOST)}
+        _confirm("settings", mine, lambda a, b: _differences(a, b, {**a, **b}), mesh)
+
+
+def confirm_code(mesh: Mesh) -> None:
+    """Ranks that one launcher has forked have it from the same files."""
+    if mesh.size > 1 and launchers.STORE_FILE not in os.environ:
+        mine = {name: version(name) for name in ("oarlock", "torch")} | _digests_of_sources()
+        _confirm("code", mine, lambda a, b: _differences(a, b, a.keys() & b.keys()), mesh)
+
+
+def confirmed_fingerprint(loader: Loader, mesh: Mesh) -> dict[str, Any]:
+    def differences(first: Any, mine: Any) -> Differences:
+        if mine is None or not fingerprint.difference(first, mine):
+            return ()
+        if first["size"] != mine["size"]:
+            return (("the number of samples", str(first["size"]), str(mine["size"])),)
+        return (("the fingerprint", _digest(first), _digest(mine)),)
+
+    with mesh.together():
+        mine = None if isinstance(loader.source, Absent) else loader.aside(fingerprint.fingerprint)
+    return _confirm("training data", mine, differences, mesh)
+
+
+def _confirm(what: str, mine: Any, compare: Callable[[Any, Any], Differences], mesh: Mesh) -> Any:
+    """Returns the first rank's. The ranks that are named are those that the most differ from."""
+    first, alike = mesh.from_main(mine), dict[Differences, list[int]]()
+    for rank, differences in enumerate(mesh.gather(compare(first, mine))):
+        alike.setdefault(differences, []).append(rank)
+    if len(alike) == 1:
+        return first
+    hosts = mesh.gather(socket.gethostname())
+    usual = max(alike, key=lambda differences: len(alike[differences]))
+    found = usual or next(filter(None, alike))
+    odd = alike[()] if usual else alike[found]
+    lines = "".join(
+        f"\n  {key}: {a if usual else b}, against {b if usual else a}"
+        for key, a, b in found[:_MOST_SHOWN]
+    )
+    raise Disagreement(
+        f"The ranks do not agree on their {what}: {named(odd, hosts)} "
+        f"differ{'s' * (len(odd) == 1)} from {named(alike[usual], hosts)}.{lines}",
+        tuple(rank for differences, ranks in alike.items() if differences for rank in ranks),
+    )
+
+
+def _differences(first: Mapping[str, str], mine: Mapping[str, str], keys: Any) -> Differences:
+    values = ((key, first.get(key, "not set"), mine.get(key, "not set")) for key in sorted(keys))
+    return tuple(entry for entry in values if entry[1] != entry[2])
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_shown, value))}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{name}: {_shown(item)}' for name, item in value.items())}}}"
+    return json.dumps(unmoved(value), ensure_ascii=False)
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(value if type(value) is bytes else repr(value).encode()).hexdigest()[:10]
+
+
+def _digests_of_sources() -> dict[str, str]:
+    """Of Oarlock's imported files and the user's, which change while their versions do not."""
+    installed = (sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"))
+    digests = {}
+    for module in list(sys.modules.values()):
+        given = getattr(module, "__dict__", {})  # Asking a lazy module would import it.
+        file, package = given.get("__file__"), given.get("__package__") or ""
+        if not isinstance(file, str) or not file.endswith(".py"):
+            continue
+        is_library = file.startswith(installed) or "-packages" + os.sep in file
+        if (not is_library or package.partition(".")[0] == "oarlock") and Path(file).is_file():
+            name = "/".join([*filter(None, package.split(".")), Path(file).name])
+            digests[name] = _digest(Path(file).read_bytes().replace(b"\r\n", b"\n"))
+    return digests

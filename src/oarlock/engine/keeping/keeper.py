@@ -1,0 +1,165 @@
+"""Decides when to save, and which checkpoints to keep."""
+
+import bisect
+import functools
+import logging
+import math
+import time
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from oarlock.checkpoint.saver import Saver
+from oarlock.checkpoint.storage import Store
+from oarlock.engine.keeping.run_state import RunState
+from oarlock.errors import suggest
+from oarlock.mesh import Mesh
+from oarlock.settings import schema
+from oarlock.system.durable import sync_file
+from oarlock.tracking.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+_MOST_STEPS_UNCHECKED = 100
+
+
+class _Timer:
+    """Ranks go by the first one's clock. They ask it only as often as they may be due."""
+
+    def __init__(self, minutes: float, mesh: Mesh) -> None:
+        self._seconds, self._mesh = minutes * 60, mesh
+        self._started = self._asked = time.monotonic()
+        self._wait = self._waited = 1
+
+    def restart(self) -> None:
+        self._started, self._wait = time.monotonic(), self._waited + 1
+
+    def is_due(self) -> bool:
+        """Call it once a step."""
+        if self._waited < self._wait:
+            self._waited += 1
+            return False
+        now = time.monotonic()
+        left, pace = self._started + self._seconds - now, (now - self._asked) / self._waited
+        steps = min(left / 2 / max(pace, 1e-6), 2 * self._waited, _MOST_STEPS_UNCHECKED)
+        is_due, self._wait = self._mesh.from_main((left <= 0, max(1, int(steps))))
+        self._asked, self._waited = now, 1
+        return is_due
+
+
+class Keeper:
+    def __init__(
+        self,
+        settings: schema.Checkpoint,
+        mesh: Mesh,
+        folder: RunFolder,
+        store: Store,
+        state: RunState,
+    ) -> None:
+        self._settings, self._folder, self._store, self._state = settings, folder, store, state
+        self.saver = Saver(mesh)
+        self._timer = _Timer(settings.minutes, mesh) if settings.minutes else None
+        self._metric = settings.keep_lowest or settings.keep_highest
+        self._best: dict[str, Any] | None = None
+        self._bests: list[int] = []
+        self._for_good = set(settings.keep_steps)
+        self._damaged: set[int] = set()
+        self._saved: int | None = None
+        self._stored: list[int] = []
+
+    def continue_from(self, run: Mapping[str, Any], damaged: Collection[int]) -> None:
+        self._saved, self._damaged = run["step"], set(damaged)
+        self._bests = [best for best in self._bests if best <= run["step"]]
+        self._for_good |= set(run["kept_steps"])
+        best, is_lowest = run["best"], self._settings.keep_lowest is not None
+        if (
+            best
+            and self._metric
+            and (best["metric"], best["is_lowest"]) != (self._metric, is_lowest)
+        ):
+            self._for_good.add(best["step"])
+        else:
+            self._best = best
+
+    def note_validation(self, record: Mapping[str, Any]) -> None:
+        if self._metric is None:
+            return
+        value, is_lowest = record.get(self._metric), self._settings.keep_lowest is not None
+        if not isinstance(value, int | float):
+            hint = suggest(self._metric, [name for name in record if name not in ("step", "split")])
+            log.warning(
+                "No best checkpoint is kept: validation gave no '%s'. %s", self._metric, hint
+            )
+        elif math.isfinite(value):
+            before = self._best["value"] if self._best else None
+            if before is None or (value < before if is_lowest else value > before):
+                self._best = {"metric": self._metric, "is_lowest": is_lowest}
+                self._best |= {"step": record["step"], "value": value}
+
+    def is_due(self, step: int) -> bool:
+        """Apart from the period in steps."""
+        self.saver.raise_if_failed()
+        is_time = self._timer is not None and step > 0 and self._timer.is_due()
+        return is_time or step in self._for_good
+
+    def is_best(self, step: int) -> bool:
+        return step == (self._best or {}).get("step")
+
+    def save(self, step: int, wait: bool = False, evaluation_failed: bool = False) -> None:
+        if step == self._saved:
+            if wait:
+                self.saver.wait()
+            return
+        kept = sorted(kept for kept in self._for_good if kept <= step)
+        snapshot = self._state.capture(
+            best=self._best,
+            kept_steps=kept,
+            evaluation_failed=evaluation_failed,
+            folder=str(self._folder.path),
+        )
+        # A run that is diverging would prune all that it could go back to.
+        spared = None if self._state.guard.in_a_row else {*kept, *self._recent_bests(step)}
+        self._damaged.discard(step)
+        after_commit = functools.partial(self._prune, step, spared, set(self._damaged))
+        before_commit = functools.partial(sync_file, self._folder.metrics)
+        self.saver.save(self._store, step, snapshot, wait, before_commit, after_commit)
+        self._saved = step
+        if self._timer:
+            self._timer.restart()
+
+    def _recent_bests(self, step: int) -> list[int]:
+        """The best step, and those that a rollback would make the best again."""
+        if self._best and self._best["step"] not in self._bests:
+            self._bests.append(self._best["step"])
+        oldest = step - (self._state.guard.reach or 0)
+        del self._bests[: max(0, sum(best <= oldest for best in self._bests) - 1)]
+        return self._bests
+
+    def _prune(self, newest: int, spared: set[int] | None, damaged: set[int]) -> None:
+        """By step, never by file time. A damaged checkpoint does not count as one that is kept."""
+        self._folder.note_progress(saved=newest)
+        self._folder.note_event("checkpoint", newest)
+        log.debug("Saved step %d", newest)
+        # A run may keep thousands, in a bucket, so they are listed only when one may have to go.
+        if self._stored:
+            self._stored.append(newest)
+        if spared is None or (self._stored and not self._surplus(newest, spared, damaged)):
+            return
+        self._stored = self._store.steps()  # The user may have moved some away.
+        for step in self._surplus(newest, spared, damaged):
+            self._store.remove(step)
+            self._stored.remove(step)
+
+    def _surplus(self, newest: int, spared: set[int], damaged: set[int]) -> list[int]:
+        steps, reach = sorted({*self._stored, newest}), self._state.guard.reach
+        whole = [step for step in steps if step <= newest and step not in damaged]
+        oldest = whole[-self._settings.keep :][0]
+        if reach:
+            oldest = min(oldest, whole[max(0, bisect.bisect_right(whole, newest - reach) - 1)])
+        return [step for step in steps[: steps.index(oldest)] if step not in spared]
+
+    def remove_after(self, step: int) -> None:
+        """The newest first, so that a run that is killed meanwhile has an earlier state left."""
+        self._folder.note_progress(saved=step)
+        self._stored = []
+        for later in reversed([later for later in self._store.steps() if later > step]):
+            self._store.remove(later)

@@ -1,0 +1,1 @@
+"""One step: the passes, the objective and the update."""

@@ -1,0 +1,214 @@
+"""The parts of a run on this rank, and what they do together: a step and an evaluation."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from oarlock.data.loader import MicroBatch
+from oarlock.engine.building.caveats import Lookout
+from oarlock.engine.building.companions import Companions
+from oarlock.engine.building.datasets import Datasets
+from oarlock.engine.building.model import Model, weights_dtype
+from oarlock.engine.building.task import Task
+from oarlock.engine.building.warm_start import WarmStart, initialise
+from oarlock.engine.training.kept_buffers import KeptBuffers
+from oarlock.engine.training.objective import Objective
+from oarlock.engine.training.passes import Passes
+from oarlock.engine.training.pipelined import PipelinedPasses
+from oarlock.errors import InputError
+from oarlock.mesh import Mesh
+from oarlock.metrics.totals import Tally, Totals
+from oarlock.metrics.values import Sum
+from oarlock.optim.average import Average
+from oarlock.optim.optimizer import Optimizer, Update
+from oarlock.optim.rows import RowOptimizer
+from oarlock.random.seeds import derive, seed_generators
+from oarlock.settings import Settings
+from oarlock.settings.schema import WeightsKind
+from oarlock.watch.pulse import Pulse
+
+_LEAST_STEPS_UNWATCHED = 50
+
+
+class Trainer:
+    optimizer: Optimizer
+
+    def __init__(
+        self, settings: Settings, mesh: Mesh, weights_follow: bool, pulse: Pulse | None = None
+    ) -> None:
+        """With `weights_follow`, the caller will load all of them from a checkpoint."""
+        self.settings, self.mesh, self.pulse = settings, mesh, pulse or Pulse()
+        self.wishes_to_stop: Callable[[], object] = bool
+        """It is asked at each update, whose sum over the ranks carries the answer."""
+        self._warm_start = None if weights_follow else WarmStart.of(settings, mesh)
+        self.data = data = Datasets(settings, mesh)
+        dtype = weights_dtype(settings)
+        with mesh.together():
+            self.seed("task")
+            self.task = Task(settings.task, data.facts, mesh.device, dtype)
+            data.couple(self.task.group(settings.batch.size))
+        self.steps, sample = data.steps(), data.sample()
+        # First, because one may be a copy of a model that was given as an object.
+        self.companions = Companions(settings, mesh, data.facts, sample)
+        self.model = model = Model(settings, mesh, data.facts, sample)
+        self.companions.join(model)
+        data.open_where_needed(model.stages is None or model.stages.needs_batch())
+        initialise(model, self._warm_start, mesh, weights_follow)
+        self.passes = self._passes()
+        self.objective = Objective(
+            model, self.task, self.passes, data.shares, mesh, self.companions.need_every_rank
+        )
+        self._is_copy = mesh.place["tensor"] > 0
+        self.totals = Totals()
+        self.finished_steps = 0
+        self.position = 0
+        """How many samples the run has consumed."""
+        self.average: Average | None = None
+        self.measured: WeightsKind | None = None
+        """Which weights are evaluated, where there is a choice."""
+        self._lookout = Lookout(model, self.task, mesh)
+        self._buffers = KeptBuffers(model.module)
+
+    def _passes(self) -> Passes:
+        model, settings = self.model, self.settings
+        if model.stages is None:
+            return Passes(model, self.companions, settings.seed, lambda: self.steps)
+        passes = self.data.shares.passes
+        return PipelinedPasses(model, self.mesh, settings, lambda: self.steps, passes)
+
+    def close(self) -> None:
+        self.model.close()
+        self.companions.close()
+
+    def create_optimizer(self, is_new_run: bool) -> None:
+        model, settings = self.model, self.settings
+        with self.mesh.together():
+            held = model.groups, model.parameters, model.gradients.copies
+            tables = {
+                name: RowOptimizer(name, entry, model.tables.rows.get(name), settings)
+                for name, entry in model.tables.entries.items()
+                if model.sizes[name][1]
+            }
+            self.optimizer = Optimizer(*held, tables, settings, self.steps, self.mesh)
+            if self._warm_start and is_new_run:
+                self._warm_start.load_optimizer(self.optimizer)
+        if settings.ema:
+            self.average = Average(model.dense, settings.ema)
+            self.measured = settings.evaluate.weights or "ema"
+
+    def forget(self) -> None:
+        """Leaves nothing that a checkpoint's state would be added to, and not replace."""
+        self.model.gradients.release()
+        self.optimizer.clear_gradients()
+        self.create_optimizer(is_new_run=False)
+        self.totals = Totals()
+
+    def move_to(self, finished_steps: int, position: int) -> None:
+        self.finished_steps, self.position = finished_steps, position
+        self.steps = self.data.steps(finished_steps, position)
+        self.optimizer.set_length(max(self.steps, finished_steps))
+
+    def seed(self, *place: object) -> None:
+        """The global generators are a function of the place in the run, so they need no saving."""
+        seed_generators(derive(self.settings.seed, *place) >> 1, self.mesh.device)
+
+    def step(self, micro_batches: list[MicroBatch]) -> Update:
+        number, device = self.finished_steps + 1, self.mesh.device
+        self.seed("step", number, self.mesh.data_rank, self.mesh.place["context"])
+        self.model.balancer.begin_step()
+        self.model.tables.begin_step()
+        self.model.refuse_thawing()
+        self.optimizer.clear_gradients()
+        self._buffers.begin_step()
+        total, count = Tally(), Tally()
+        is_watched = (
+            number == 1 or number % max(self.settings.log.every, _LEAST_STEPS_UNWATCHED) == 0
+        )
+        with self._lookout.watching() if is_watched else contextlib.nullcontext():
+            factor = self.optimizer.scale.factor
+            with self.pulse.timing(device):
+                for metrics in filter(None, self.objective.train(number, micro_batches, factor)):
+                    total.add(metrics["loss"].total)
+                    count.add(metrics["loss"].count)
+                    self.totals.add(metrics, self._is_copy)
+            self.model.gradients.finish_step()
+        vote = bool(self.wishes_to_stop())
+        update = self.optimizer.update(number, total.figure(device), count.figure(device), vote)
+        self.pulse.mark(device)
+        if self.average:
+            self.average.update(number)
+        self.model.batch_norms.finish_step()
+        loads = self.model.balancer.finish_step()
+        self._buffers.finish_step(update.skipped)
+        if loads:
+            self.totals.add({f"load/{path}": Sum(load) for path, load in loads.items()})
+        self.finished_steps, self.position = number, self.position + self.data.shares.size
+        return update
+
+    @contextlib.contextmanager
+    def using(self, weights: WeightsKind | None) -> Iterator[None]:
+        """The model has these weights meanwhile: by default those that the run evaluates."""
+        if weights not in (None, "trained", *(["ema"] if self.average else [])):
+            raise InputError(
+                f"There are no '{weights}' weights. A run has 'trained' ones, and with a setting "
+                "such as ema.decay=0.999, 'ema' ones."
+            )
+        before = self._hold(self.average is not None and (weights or self.measured) == "ema")
+        try:
+            yield
+        finally:
+            self._hold(before)
+
+    def _hold(self, averaged: bool) -> bool:
+        self.model.gradients.release()
+        return self.average is not None and self.average.put_in_model(averaged)
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        roots = [self.model.module, *self.task.modules]
+        # Not in a dict, because the hash of a torchmetrics object changes with its state.
+        modes = [(module, module.training) for root in roots for module in root.modules()]
+        try:
+            for root in roots:
+                root.eval()
+            with torch.no_grad(), self.using(None):
+                yield
+        finally:
+            # Through `train`, which a module may override, and then one by one as they were.
+            self.model.module.train(modes[0][1])
+            for module, mode in modes:
+                module.training = mode
+
+    def validation_head(self) -> dict[str, Any]:
+        head = {"step": self.finished_steps, "split": "validation"}
+        return head | ({"weights": self.measured} if self.measured else {})
+
+    def evaluate(self, before_batch: Callable[[int], None] = lambda number: None) -> dict[str, Any]:
+        """The validation record. Each sample counts once, whatever the layout."""
+        if not self.data.has_validation:
+            raise InputError("There is nothing to evaluate on: data.validation is not set.")
+        totals, samples = Totals(), 0
+        with self.pulse.during("evaluate"), self.evaluating():
+            for number, micro_batches in enumerate(self.data.validation()):
+                self.pulse.enter("evaluate", is_patient=number == 0)
+                before_batch(number)
+                self.seed("validation", micro_batches[0].start)
+                samples += sum(micro.size for micro in micro_batches)
+                for metrics in self.objective.evaluate(self.finished_steps, micro_batches):
+                    totals.add(metrics, self._is_copy)
+        values = totals.read(self.mesh)
+        head = self.validation_head() | {"loss": values["loss"]}
+        repeats = self.mesh.size // self.mesh.layout.data_ranks
+        return head | values | {"samples": sum(self.mesh.gather(samples)) // repeats}
+
+    def ask_task(self, method: str) -> Mapping[str, Any]:
+        """Runs an optional method of the task. All ranks do, alike, because sharded ones must."""
+        if not hasattr(self.task.object, method):
+            return {}
+        self.seed(method)
+        keyed = self.passes.keyed("predict", range(1), is_whole=True)
+        with self.evaluating(), keyed, self.passes.autocast():
+            context = self.passes.context(self.finished_steps, "predict", range(1))
+            return self.task.call_if_defined(method, model=self.model.module, context=context)

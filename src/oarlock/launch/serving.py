@@ -1,0 +1,87 @@
+"""Runs a reader, until a signal ends it."""
+
+import contextlib
+import logging
+import os
+import secrets
+import sys
+import threading
+from typing import NoReturn
+
+from oarlock.data.remote import wire
+from oarlock.data.remote.identity import Identity
+from oarlock.data.remote.listening import Listening
+from oarlock.data.remote.protocol import Greeting, Request
+from oarlock.data.remote.server import Server
+from oarlock.data.remote.service import Service
+from oarlock.data.remote.workers import Workers
+from oarlock.engine.building.data_only import checked_for_one_process
+from oarlock.engine.building.datasets import Datasets
+from oarlock.errors import InputError, OarlockError
+from oarlock.mesh import Mesh
+from oarlock.mesh.devices import cores_per_rank
+from oarlock.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_SECONDS_TO_STOP = 3
+
+
+def serve(settings: Settings, listening: Listening, count: int | None) -> NoReturn:
+    listening.try_port()
+    settings = checked_for_one_process(settings)
+    identity = Identity.of(settings)  # Now, while the files hold the code that was imported.
+    data = Datasets(settings, Mesh(settings))
+    sources = {"data.train": data.train.source}
+    if data.has_validation:
+        sources["data.validation"] = data.held_out.source
+    workers = Workers(Service(sources, data.facts).answer, count or cores_per_rank())
+    with contextlib.closing(workers):
+        greeting = _greeting(identity, workers)
+        server = Server(listening, greeting, workers)
+        try:
+            if not listening.is_local and not listening.tls:
+                log.warning("Without --certificate, the token and the data travel unencrypted.")
+            sizes = (f"{key} ({each.size:,} samples)" for key, each in greeting.datasets.items())
+            log.info(
+                "Serving %s with %d worker%s at %s",
+                *(" and ".join(sizes), workers.count, "s" * (workers.count > 1)),
+                listening.address(server.port),
+            )
+            # Briefly, because one of gRPC's threads may take a signal that this one must handle.
+            while not workers.have_ended(within=0.2):
+                pass
+            raise OarlockError("The process that keeps this reader's workers has ended.")
+        finally:
+            _stop(server, workers)
+
+
+def _greeting(identity: Identity, workers: Workers) -> Greeting:
+    """A worker reads the fingerprints, or all would share any file that the dataset then opens."""
+    try:
+        answer = wire.Loading([workers.ask(Request(want="outlines"))])
+    except OSError:
+        raise OarlockError("A worker died while it read the first samples.") from None
+    outcome, _, _ = answer.next()
+    if outcome != "done":
+        kind = InputError if outcome == "refused" else OarlockError
+        raise kind("The first samples cannot be read, for the reason above.")
+    return Greeting(
+        identity=identity,
+        datasets=answer.next(),
+        workers=workers.count,
+        instance=secrets.token_hex(8),
+    )
+
+
+def _stop(server: Server, workers: Workers) -> None:
+    server.is_stopping = True
+    workers.close()
+    stopping = threading.Thread(target=server.shutdown, daemon=True)
+    stopping.start()
+    stopping.join(_SECONDS_TO_STOP)
+    if (
+        stopping.is_alive()
+    ):  # gRPC waits for a frozen trainer to take its answer, and so would exit.
+        ending = sys.exception()
+        os._exit(ending.code if isinstance(ending, SystemExit) and type(ending.code) is int else 1)

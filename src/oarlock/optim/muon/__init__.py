@@ -1,0 +1,1 @@
+"""Muon, on any layout."""

@@ -1,0 +1,1 @@
+"""What Oarlock needs of the operating system and of launchers."""
