@@ -15,7 +15,7 @@ import oarlock
 from benchmarks import plain_bst
 from benchmarks.harness import Stopwatch, interleaved, peak_megabytes, ratio
 from oarlock import compat
-from oarlock.mesh.widening import widened_products
+from oarlock.cpu.widening import widened_products
 from oarlock.recipes.bst.model import network
 from oarlock.system.launchers import STORE_FILE
 

@@ -13,8 +13,10 @@ from support.matrix import SUBJECTS
 from support.processes import on_ranks
 from support.traces import assert_same, plain_loop, traced
 
-from oarlock.mesh import figures
 from oarlock.nn import loss
+from oarlock.settings.schema import CpuSwitches
+
+ALL_OFF = [f"runtime.cpu.{name}=false" for name in CpuSwitches.model_fields]
 
 
 def losses_as_compiled(*arguments):
@@ -24,8 +26,7 @@ def losses_as_compiled(*arguments):
 
 def as_on_an_accelerator(settings, overrides, out):
     loss.LinearCrossEntropy.kernel = lambda *_, **__: losses_as_compiled
-    figures.is_free_to_read = lambda device: False
-    return traces._trace_here(settings, ["runtime.shared_memory=false", *overrides], out, None)
+    return traces._trace_here(settings, [*ALL_OFF, *overrides], out, None)
 
 
 @pytest.mark.parametrize(

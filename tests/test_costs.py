@@ -13,7 +13,6 @@ from support.marks import long
 from support.processes import on_ranks
 
 import oarlock
-from oarlock.mesh import figures
 
 SAMPLES, LENGTH, WIDTH, DEPTH, KEYS = 16, 16, 32, 2, 16
 MODEL = functools.partial(matrix.decoder, vocabulary=64, depth=DEPTH, tied=False, qk_norm=False)
@@ -26,12 +25,13 @@ LAYOUTS = {
     "pipeline": "mesh.pipeline=2",
     "context": "mesh.context=2",
 }
+AS_ON_AN_ACCELERATOR = {"runtime.cpu.plain_scalars": False, "log.every": 100}
 
 
 def _steps(layout, out, **changes):
     own = {"model": MODEL, "precision": "fp32", "optimizer": "adamw", "checkpoint.minutes": None}
     settings = matrix.SUBJECTS["lm"].settings(**own | changes)
-    overrides = ["runtime.device=cpu", "runtime.shared_memory=false", "log.origin=false"]
+    overrides = ["runtime.device=cpu", "runtime.cpu.shared_memory=false", "log.origin=false"]
     overrides += LAYOUTS[layout].split()
     return oarlock.train(None, *overrides, out=out, **settings)
 
@@ -42,9 +42,8 @@ def _on_every_rank(layout, work):
 
 
 def _third_step(layout, out):
-    figures.is_free_to_read = lambda device: False  # As on an accelerator. The process is our own.
     with contextlib.ExitStack() as counting:
-        for step in _steps(layout, out, steps=3, **{"log.every": 100}):
+        for step in _steps(layout, out, steps=3, **AS_ON_AN_ACCELERATOR):
             if step.number == 2:
                 costs = counting.enter_context(Costs().counting())
             elif step.number == 3:

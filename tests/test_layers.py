@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import oarlock.nn
-from oarlock.mesh.widening import widened_products
-from oarlock.nn import attention, loss
+from oarlock.cpu import banded_attention, tiled_loss
+from oarlock.cpu.widening import widened_products
+from oarlock.nn import loss
 
 
 def loss_and_gradients(total, *tensors):
@@ -34,7 +35,7 @@ def test_the_chunked_loss_is_cross_entropy(chunk):
 @pytest.mark.parametrize("kernel", [loss._losses, loss._losses_in_place])
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float64, 1e-12), (torch.bfloat16, 4e-3)])
 def test_both_kernels_of_the_loss_in_several_tiles(kernel, dtype, error, monkeypatch):
-    monkeypatch.setattr(loss, "_TILE_LOGITS", 25)
+    monkeypatch.setattr(tiled_loss, "_TILE_LOGITS", 25)
     torch.manual_seed(0)
     logits = (20 * torch.randn(29, 11)).to(dtype)
     logits[:, 0] = -torch.inf
@@ -78,7 +79,7 @@ def test_the_chunked_loss_never_holds_all_logits():
 @pytest.mark.parametrize("causal", [True, False])
 def test_each_route_of_attention_is_the_definition(causal, documents, is_compiling, monkeypatch):
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: is_compiling)
-    monkeypatch.setattr(attention, "_LEAST_BAND", 1)
+    monkeypatch.setattr(banded_attention, "_LEAST_BAND", 1)
     torch.manual_seed(0)
     query, key, value = (torch.randn(2, heads, 5, 4, dtype=torch.float64) for heads in (6, 2, 2))
     scores = query @ key.repeat_interleave(3, 1).mT / 2
@@ -150,6 +151,7 @@ def test_products_by_way_of_fp32_are_those_of_pytorch():
 
 
 def test_compiled_attention_takes_bands_at_one_length_and_one_graph_for_all_others():
+    torch.compiler.reset()  # It remembers the shapes of other tests.
     graphs, attend = [], oarlock.nn.Attention()
     compiled = torch.compile(attend, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
     for length in (259, 130, 77, 300):

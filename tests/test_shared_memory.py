@@ -226,4 +226,4 @@ def test_a_logged_step_leaves_nothing_to_gloo(layout, tmp_path):
 
 
 def test_it_can_be_switched_off(tmp_path):
-    assert all(on_ranks(2, gloo_calls_in_later_steps, tmp_path, "runtime.shared_memory=false"))
+    assert all(on_ranks(2, gloo_calls_in_later_steps, tmp_path, "runtime.cpu.shared_memory=false"))

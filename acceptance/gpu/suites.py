@@ -8,7 +8,7 @@ from acceptance.gpu.findings import Finding
 # Those that compare runs with a plain loop or with each other, on the device that is named.
 TESTS = (
     *("step", "optimizers", "randomness", "evaluation", "guard", "resume", "average"),
-    *("batch_norm", "coupling", "companions", "lora", "tables", "compile", "start"),
+    *("batch_norm", "coupling", "companions", "lora", "tables", "compile", "start", "overlap"),
     *("tensor", "pipeline", "context_and_experts", "axes_together", "matrix"),
 )
 

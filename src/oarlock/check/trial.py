@@ -13,6 +13,7 @@ from oarlock.checkpoint.saver import Saver
 from oarlock.checkpoint.snapshot import Snapshot
 from oarlock.checkpoint.storage import folder_name, open_store
 from oarlock.data.fingerprint import digests_by_position
+from oarlock.engine.assembly import Assembly
 from oarlock.engine.job import Job
 from oarlock.engine.training.trainer import Trainer
 from oarlock.mesh.parts import part_of
@@ -60,7 +61,7 @@ def run_trial(
     """All of the steps, or only the last if the folder has been handed a checkpoint."""
     run = RunFolder(folder / "run")
     with contextlib.ExitStack() as cleanup:
-        job = Job(settings, run, False, {}, cleanup, is_quiet=True)
+        job = Job(Assembly(settings, run, False, {}, cleanup, is_quiet=True))
         trainer = job.trainer
         mesh, model, saver = trainer.mesh, trainer.model, Saver(trainer.mesh)
         trainable = [name for name, (_, is_trained) in model.sizes.items() if is_trained]

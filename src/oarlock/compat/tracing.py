@@ -106,6 +106,6 @@ def flops_of(operator: Any, args: Any, kwargs: Any, result: Any) -> float:
 
 
 def is_widened(operator: Any) -> bool:
-    """Whether `mesh.widening` runs it in fp32."""
+    """Whether `cpu.widening` runs it in fp32."""
     name = name_of(operator).partition("::")[2].removesuffix("_backward")
     return name in ("mm", "addmm", "bmm", "baddbmm", "convolution", _ATTENTION)

@@ -1,6 +1,6 @@
 """The private PyTorch names with which compiled code widens its 16-bit products itself.
 
-The compiler then fuses the casts into the kernels around each product. See `mesh/widening.py`.
+The compiler then fuses the casts into the kernels around each product. See `cpu/widening.py`.
 """
 
 import functools

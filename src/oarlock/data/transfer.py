@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
@@ -40,8 +41,25 @@ def to_device(batch: Any, device: torch.device, dtype: torch.dtype) -> Any:
         follows = tensor.is_floating_point() and torch.float64 in (dtype, tensor.dtype)
         if not follows and tensor.is_cpu and is_for_host:
             return tensor
+        if device.type == "cuda" and tensor.layout == torch.strided and tensor.is_pinned():
+            tensor = _copied_beside_compute(tensor, device)
         return tensor.to(device, dtype if follows else None, non_blocking=True)
 
     moved = map_tensors(move, batch)
     # A batch of a class of its own, such as a graph, may know how to move.
     return batch.to(device) if moved is batch and hasattr(batch, "to") else moved
+
+
+def _copied_beside_compute(pinned: Tensor, device: torch.device) -> Tensor:
+    """The host runs ahead of a GPU, so the copy is made while earlier passes still compute."""
+    copying, computing = _copy_stream(device), torch.cuda.current_stream(device)
+    with torch.cuda.stream(copying):
+        moved = pinned.to(device, non_blocking=True)
+    computing.wait_stream(copying)
+    moved.record_stream(computing)  # Or the next copy could take its memory while it is read.
+    return moved
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

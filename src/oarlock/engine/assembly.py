@@ -17,6 +17,7 @@ from oarlock.engine.keeping.rollback import restore_before, write_repeat
 from oarlock.engine.keeping.run_state import RunState
 from oarlock.engine.keeping.takeover import take_over
 from oarlock.engine.oversight import Oversight
+from oarlock.engine.stopping import Stopper
 from oarlock.engine.stored.kept_facts import keep_facts
 from oarlock.engine.training.guard import Guard
 from oarlock.engine.training.trainer import Trainer
@@ -40,9 +41,10 @@ class Assembly:
         overwrite: bool,
         objects: Mapping[str, Any],
         cleanup: contextlib.ExitStack,
-        is_quiet: bool,
+        is_quiet: bool = False,
     ) -> None:
-        self._settings, self._folder = settings, folder
+        self.settings, self.folder, self.cleanup = settings, folder, cleanup
+        self.is_quiet, self.stopper = is_quiet, Stopper(settings.timeout.run)
         self.mesh = mesh = Mesh(settings)
         self.oversight = cleanup.enter_context(Oversight(settings, mesh, folder))
         agreement.confirm_settings(settings, mesh)
@@ -70,7 +72,7 @@ class Assembly:
             self._recall_records(self.resume.checkpoint)
 
     def _build(self, objects: Mapping[str, Any], cleanup: contextlib.ExitStack) -> None:
-        settings, mesh, resume, pulse = self._settings, self.mesh, self.resume, self.oversight.pulse
+        settings, mesh, resume, pulse = self.settings, self.mesh, self.resume, self.oversight.pulse
         self.trainer = trainer = Trainer(settings, mesh, resume.has_all_weights, pulse)
         cleanup.callback(trainer.close)
         trainer.create_optimizer(is_new_run=resume.checkpoint is None)
@@ -79,7 +81,7 @@ class Assembly:
         self.guard = Guard(trainer, self.recorder)
         self._state = RunState(trainer, self.journal, self.guard, objects)
         resume.restore(trainer, self._state)
-        self.keeper = Keeper(settings.checkpoint, mesh, self._folder, self._store, self._state)
+        self.keeper = Keeper(settings.checkpoint, mesh, self.folder, self._store, self._state)
         self._recorded_decisions: int | None = None
 
     def _finish_last_write(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -89,9 +91,7 @@ class Assembly:
         """Its own step may have been evaluated since, by a resume."""
         mesh, steps = self.mesh, {*checkpoint.run.get("recorded", {}).values(), checkpoint.step}
         self.journal.latest.clear()
-        self.journal.latest |= mesh.from_main(
-            self._folder.records_at(steps) if mesh.is_main else {}
-        )
+        self.journal.latest |= mesh.from_main(self.folder.records_at(steps) if mesh.is_main else {})
 
     def take_over_folder(self) -> None:
         checkpoint, mesh, trainer = self.resume.checkpoint, self.mesh, self.trainer
@@ -99,8 +99,8 @@ class Assembly:
             if mesh.is_main:
                 resumed_at = checkpoint.step if checkpoint else None
                 ranks = mesh.layout.data_ranks
-                take_over(self._folder, self._store, self._settings, resumed_at, ranks, self._anew)
-                keep_facts(self._folder.facts, self._settings, trainer.data.facts)
+                take_over(self.folder, self._store, self.settings, resumed_at, ranks, self._anew)
+                keep_facts(self.folder.facts, self.settings, trainer.data.facts)
                 self._attempt.note()
             self.record_decisions()
             self.recorder.begin(trainer.finished_steps, trainer.steps)
@@ -112,7 +112,7 @@ class Assembly:
         """The guard's, if it has made new ones."""
         if self.mesh.is_main and len(self.guard.decided) != self._recorded_decisions:
             self._recorded_decisions = len(self.guard.decided)
-            write_repeat(self._folder, self._settings, self.guard.decided)
+            write_repeat(self.folder, self.settings, self.guard.decided)
 
     def roll_back(self, steps: range) -> None:
         """To before these steps, which will be passed over."""

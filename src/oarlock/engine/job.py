@@ -1,9 +1,8 @@
 """Feeds the loop its batches, and does what is due after each step."""
 
-import contextlib
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from oarlock.data.loader import MicroBatch
@@ -12,8 +11,6 @@ from oarlock.engine.assembly import Assembly
 from oarlock.engine.step import Step
 from oarlock.errors import OarlockError
 from oarlock.optim.optimizer import Update
-from oarlock.settings import Settings
-from oarlock.tracking.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -29,21 +26,12 @@ class _Interrupted(Exception):
 class Job:
     """The folder is not written to until the first batch has been read and found to fit."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        folder: RunFolder,
-        overwrite: bool,
-        objects: Mapping[str, Any],
-        cleanup: contextlib.ExitStack,
-        is_quiet: bool = False,
-    ) -> None:
-        self._settings, self._folder, self._cleanup = settings, folder, cleanup
-        self._stopper, self._stopped_by = stopping.Stopper(settings.timeout.run), 0
-        self._parts = parts = Assembly(settings, folder, overwrite, objects, cleanup, is_quiet)
+    def __init__(self, parts: Assembly) -> None:
+        self._parts, self._stopper, self._stopped_by = parts, parts.stopper, 0
+        self._settings, self._folder, self._cleanup = parts.settings, parts.folder, parts.cleanup
         self.trainer, self.journal, self._mesh = parts.trainer, parts.journal, parts.mesh
         self._keeper, self._recorder, self._guard = parts.keeper, parts.recorder, parts.guard
-        self._pulse, self._is_quiet = parts.oversight.pulse, is_quiet
+        self._pulse, self._is_quiet = parts.oversight.pulse, parts.is_quiet
         self.trainer.wishes_to_stop = self._stopper.wish
 
     def batches(self) -> Iterator[list[MicroBatch]]:

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import nn
 
+from oarlock.engine.assembly import Assembly
 from oarlock.engine.garbage import collecting_every
 from oarlock.engine.job import Job
 from oarlock.engine.leaving import caller_is_raising
@@ -104,7 +105,7 @@ class Run:
             self.is_finished = job.is_finished
 
     def _start(self, cleanup: contextlib.ExitStack) -> Job:
-        job = Job(self.settings, self._folder, self._overwrite, self._state, cleanup)
+        job = Job(Assembly(self.settings, self._folder, self._overwrite, self._state, cleanup))
         self.model, self.records = job.trainer.model.module, job.journal.latest
         # An iterator that is kept in a variable is not closed by `break`.
         atexit.register(self._close)

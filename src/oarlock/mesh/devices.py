@@ -1,26 +1,22 @@
 """Chooses this rank's device, and sets the process up for it."""
 
 import contextlib
-import ctypes
-import math
 import os
-import platform
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
-from oarlock import compat
+from oarlock.cpu.allocator import keep_freed_memory
+from oarlock.cpu.switches import switched
+from oarlock.cpu.widening import is_widened, widened_products
 from oarlock.errors import InputError
-from oarlock.mesh.widening import widened_products
 from oarlock.settings import Settings
 from oarlock.system import launchers
 
 COMPUTE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 DTYPES = {**COMPUTE_DTYPES, "fp32": torch.float32, "fp64": torch.float64}
-_CACHE_LINE = 64
 
 
 def device_type(choice: str) -> str:
@@ -90,38 +86,16 @@ def process_switches(settings: Settings, device: torch.device) -> Iterator[None]
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             restore.callback(torch.use_deterministic_algorithms, False)
             torch.use_deterministic_algorithms(True)
-        if device.type == "cpu" and settings.runtime.keep_freed_memory:
-            _keep_freed_memory()
+        restore.enter_context(switched(settings.runtime.cpu))
+        if device.type == "cpu" and settings.runtime.cpu.keep_freed_memory:
+            keep_freed_memory()
         for dtype in widened_types(settings, device):
             restore.enter_context(widened_products(dtype))
         yield
 
 
 def widened_types(settings: Settings, device: torch.device) -> list[torch.dtype]:
-    """The run's 16-bit types for which this CPU has no instructions."""
+    """The run's 16-bit types whose products go by way of fp32."""
     used = [settings.precision, *(given.precision for given in settings.companions.values())]
     halves = (dtype for name, dtype in COMPUTE_DTYPES.items() if name in used)
-    return [
-        dtype for dtype in halves if device.type == "cpu" and not compat.cpu_multiplies_in(dtype)
-    ]
-
-
-def _keep_freed_memory() -> None:
-    """glibc unmaps large blocks when they are freed, so every step would fault them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # From malloc.h.
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(trim_threshold, 2**31 - 1)
-        mallopt(mmap_max, 0)
-
-
-def empty_for_lookups(
-    shape: Sequence[int], dtype: torch.dtype, device: torch.device | str
-) -> torch.Tensor:
-    """On the host it is NumPy's, which asks Linux for huge pages: random reads then miss less."""
-    size = math.prod(shape) * dtype.itemsize
-    if torch.device(device).type != "cpu" or not size:
-        return torch.empty(*shape, dtype=dtype, device=device)
-    spare = np.empty(size + _CACHE_LINE, np.uint8)
-    aligned = spare[-spare.ctypes.data % _CACHE_LINE :][:size]
-    return torch.frombuffer(aligned, dtype=dtype).view(*shape)
+    return [dtype for dtype in halves if device.type == "cpu" and is_widened(dtype)]

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from oarlock import compat
+from oarlock.cpu.switches import is_on
 
 Figure = float | Tensor
 
 
 def is_free_to_read(device: torch.device) -> bool:
-    """Whether nothing is queued there. Tests replace it, to take an accelerator's path."""
-    return device.type == "cpu"
+    """Whether nothing is queued there."""
+    return device.type == "cpu" and is_on.plain_scalars
 
 
 def as_tensor(figure: Figure, device: torch.device) -> Tensor:

@@ -58,7 +58,8 @@ class Mesh:
         """Sets the process up for the run, and back afterwards. All ranks enter together."""
         with contextlib.ExitStack() as restore:
             restore.enter_context(process_switches(self._settings, self.device))
-            if self.size > 1 and self.device.type == "cpu" and self._settings.runtime.shared_memory:
+            is_shared = self.device.type == "cpu" and self._settings.runtime.cpu.shared_memory
+            if is_shared and self.size > 1:
                 how = self._patience.total_seconds(), has_a_core_for_each_rank()
                 self._routes = restore.enter_context(through_shared_memory(*how))
                 restore.callback(setattr, self, "_routes", None)

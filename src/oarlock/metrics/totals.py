@@ -41,7 +41,7 @@ class Tally:
 
     def on(self, device: torch.device) -> Tensor:
         if not self._tensors:
-            return torch.full((), self._number, dtype=torch.float64, device=device)
+            return figures.as_tensor(self._number, device)
         return self._sum(device) + self._number if self._number else self._sum(device)
 
     def figure(self, device: torch.device) -> figures.Figure:

@@ -1,6 +1,5 @@
 """A linear layer and cross-entropy in one, which never holds all the logits."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,14 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oarlock import compat
+from oarlock.cpu import tiled_loss
+from oarlock.cpu.widening import is_widened
 from oarlock.mesh.collectives import Team, gathered, gathered_shares, summed
 from oarlock.nn.fused import Fused
 
-# Logits in a chunk: about what a CPU's last cache holds, and enough to keep a GPU busy.
-_CHUNK_LOGITS_ON_CPU, _CHUNK_LOGITS = 2**22, 2**27
+_CHUNK_LOGITS = 2**27  # Enough to keep a GPU busy.
 _LEAST_ROWS = 256  # With fewer, the products wait for the weights to be read.
-_TILE_LOGITS = 2**17  # For each thread: what its core's own cache holds.
-_LOG2_E = math.log2(math.e)
 
 
 def _losses(logits: Tensor, labels: Tensor, ignored: int) -> tuple[Tensor, Tensor]:
@@ -34,13 +32,10 @@ def _losses(logits: Tensor, labels: Tensor, ignored: int) -> tuple[Tensor, Tenso
 
 
 def _softmax_in_place(logits: Tensor, scored: Tensor, targets: Tensor, hits: Tensor) -> Tensor:
-    """Makes scored rows their softmax, less 1 at each target that `hits`. Returns log-masses.
-
-    A CPU takes a few rows at a time, which stay in its cache.
-    """
+    """Makes scored rows their softmax, less 1 at each target that `hits`. Returns log-masses."""
     dtype = torch.promote_types(logits.dtype, torch.float32)
-    fitting = max(1, _TILE_LOGITS * torch.get_num_threads() // logits.shape[1])
-    rows = min(fitting, len(logits)) if logits.is_cpu else len(logits)
+    is_tiled = tiled_loss.suits(logits)
+    rows = tiled_loss.rows_in_tile(logits) if is_tiled else len(logits)
     peaks, masses = [], []
     for tile, target, count, less in zip(
         *(whole.split(rows) for whole in (logits, targets, scored.to(dtype), -hits.to(dtype))),
@@ -49,7 +44,7 @@ def _softmax_in_place(logits: Tensor, scored: Tensor, targets: Tensor, hits: Ten
         exact = tile.to(dtype)
         peaks.append(exact.amax(1, keepdim=True))
         exact.sub_(peaks[-1])
-        weights = exact.mul_(_LOG2_E).exp2_() if tile.is_cpu else exact.exp_()  # Twice as fast.
+        weights = tiled_loss.exp_(exact) if is_tiled else exact.exp_()
         masses.append(weights.sum(1, keepdim=True))
         weights.mul_(count / masses[-1]).scatter_add_(1, target, less)
         if exact is not tile:
@@ -93,13 +88,6 @@ def _split_losses(
     return torch.where(scored, log_mass - picked, 0).sum(), gradient.to(logits.dtype)
 
 
-def _room_for_logits(like: Tensor, rows: int, classes: int) -> Tensor:
-    """Rows that are a power of two apart would compete for the same few lines of a CPU's cache."""
-    if like.is_cpu and classes % 512 == 0 and not torch.compiler.is_compiling():
-        return like.new_empty(rows, classes + 80)[:, :classes]
-    return like.new_empty(rows, classes)
-
-
 class _ChunkedLoss(torch.autograd.Function):
     """The sum's gradient is known but for a factor, so it is made while the logits are at hand."""
 
@@ -115,7 +103,7 @@ class _ChunkedLoss(torch.autograd.Function):
         )
         dtype = torch.get_autocast_dtype(device) if mixed else weight.dtype
         exact = torch.promote_types(dtype, torch.float32)
-        if hidden.is_cpu and dtype != exact and not compat.cpu_multiplies_in(dtype):
+        if hidden.is_cpu and dtype != exact and is_widened(dtype):
             dtype = exact  # The products would be widened, so rounding the logits only costs time.
         inputs, matrix = hidden.to(dtype), weight.to(dtype)
         total = hidden.new_zeros((), dtype=exact)
@@ -125,7 +113,8 @@ class _ChunkedLoss(torch.autograd.Function):
         rows, team = layer.rows_in_chunk(hidden), layer.team
         first = team.share(layer.out_features).start
         how = (layer.ignore_index, *((team, first, layer.out_features) if team.size > 1 else ()))
-        room = _room_for_logits(inputs, min(rows, len(inputs)), len(matrix))
+        spare = tiled_loss.padding(len(matrix)) if tiled_loss.suits(hidden) else 0
+        room = inputs.new_empty(min(rows, len(inputs)), len(matrix) + spare)[:, : len(matrix)]
         for start in range(0, len(inputs), rows):
             part = slice(start, start + rows)
             # Given a place for its result, a product is left alone by autocast.
@@ -174,14 +163,14 @@ class LinearCrossEntropy(nn.Linear, Fused):
     def kernel(self, hidden: Tensor, is_training: bool) -> Callable[..., tuple[Tensor, Tensor]]:
         if torch.compiler.is_compiling():  # As part of something larger.
             return _split_losses if self.team.size > 1 else _losses
-        # On a CPU the compiled one is slower. Evaluation's last batch would compile it again.
-        if self._compiled and is_training and not hidden.is_cpu:
+        # The tiled one is faster. Evaluation's last batch would compile it again.
+        if self._compiled and is_training and not tiled_loss.suits(hidden):
             return self._compiled
         return _split_losses if self.team.size > 1 else _losses_in_place
 
     def rows_in_chunk(self, hidden: Tensor) -> int:
         """Equal chunks where the rows divide, so that one compiled kernel serves them all."""
-        logits = _CHUNK_LOGITS_ON_CPU if hidden.is_cpu else _CHUNK_LOGITS
+        logits = tiled_loss.CHUNK_LOGITS if tiled_loss.suits(hidden) else _CHUNK_LOGITS
         most = self.chunk or max(_LEAST_ROWS, logits * self.team.size // self.out_features)
         chunks = max(1, -(-len(hidden) // most))
         return max(1, -(-len(hidden) // chunks))

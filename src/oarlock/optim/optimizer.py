@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from oarlock import compat
-from oarlock.compat import cpu_kernels
+from oarlock.compat.direct_adam import direct_step
 from oarlock.errors import InputError
 from oarlock.mesh import Mesh, figures
 from oarlock.mesh.figures import Figure
@@ -108,7 +108,7 @@ class Optimizer:
         if lay_out := getattr(self.inner, "lay_out_on_mesh", None):  # Muon shares its work out.
             lay_out(mesh, self.groups, settings)
         self._options = [_without_parameters(group) for group in self.inner.param_groups]
-        self._shortcut = cpu_kernels.adam_shortcut(self.inner)
+        self._shortcut = direct_step(self.inner) if settings.runtime.cpu.direct_adam else None
         self.set_length(steps)
         if settings.data.validation is None and any(r.needs_validation for r in self._rates):
             raise InputError("schedule: ReduceLROnPlateau needs data.validation.")

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oarlock.cpu.huge_pages import empty_for_lookups
 from oarlock.errors import InputError
-from oarlock.mesh.devices import empty_for_lookups
 from oarlock.mesh.parts import Part, Piece
 from oarlock.optim.muon.optimizer import Muon
 from oarlock.optim.rates import Rates

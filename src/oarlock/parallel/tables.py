@@ -11,9 +11,10 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from oarlock import compat
+from oarlock.cpu.huge_pages import empty_for_lookups
 from oarlock.errors import InputError
 from oarlock.mesh import Mesh
-from oarlock.mesh.devices import DTYPES, empty_for_lookups
+from oarlock.mesh.devices import DTYPES
 from oarlock.nn.table import Table
 from oarlock.parallel.table_rows import Router, Rows
 from oarlock.settings import Settings, patterns, schema

@@ -10,31 +10,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from oarlock.nn.loss import _CHUNK_LOGITS
+from oarlock.cpu.switches import switched
+from oarlock.settings.schema import CpuSwitches
 
 _LOWER_RIGHT = "torch.nn.attention.bias.causal_lower_right"
 
 
-def of_device(is_cpu: bool) -> Iterator[contextlib.AbstractContextManager[Any]]:
-    # Hollow tensors have no values to read.
-    yield mock.patch("oarlock.mesh.figures.is_free_to_read", lambda device: False)
-    for module in ("oarlock.parallel.tables", "oarlock.optim.rows"):
-        yield mock.patch(f"{module}.empty_for_lookups", _empty)
+def of_device(
+    is_cpu: bool, chosen: CpuSwitches
+) -> Iterator[contextlib.AbstractContextManager[Any]]:
+    # Hollow tensors have no values to read, and no memory of NumPy's.
+    off = ("plain_scalars", "huge_pages") if is_cpu else CpuSwitches.model_fields
+    yield switched(chosen.model_copy(update=dict.fromkeys(off, False)))
     if is_cpu:
         yield mock.patch(_LOWER_RIGHT, _lower_right)
         return
     yield mock.patch(_LOWER_RIGHT, lambda queries, keys: None)  # The fused kernels need no mask.
     # Step by step, an LSTM keeps its gates and states, and not the workspace of the CPU's kernel.
     yield torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
-    yield mock.patch("oarlock.nn.loss._CHUNK_LOGITS_ON_CPU", _CHUNK_LOGITS)
-    yield mock.patch("oarlock.nn.loss._TILE_LOGITS", 2**62)
     yield mock.patch("oarlock.compat.cpu_multiplies_in", lambda dtype: True)
     fused = functools.partial(_without_dropout, F.scaled_dot_product_attention)
     yield mock.patch.object(F, "scaled_dot_product_attention", fused)
-
-
-def _empty(shape: Any, dtype: torch.dtype, device: Any) -> Tensor:
-    return torch.empty(*shape, dtype=dtype, device=device)
 
 
 def _lower_right(queries: int, keys: int) -> Tensor:

@@ -71,9 +71,10 @@ class Rehearser:
     def __init__(self, settings: Settings, hardware: Hardware) -> None:
         self.batches, self._hardware = Batches(settings), hardware
         self.steps = self.batches.data.steps()
-        halves = COMPUTE_DTYPES.values() if hardware.is_cpu else ()
+        self._chosen = chosen = settings.runtime.cpu
+        halves = COMPUTE_DTYPES.values() if hardware.is_cpu and chosen.widen_products else ()
         self.mode = Hollow([dtype for dtype in halves if not compat.cpu_multiplies_in(dtype)])
-        on_gloo = hardware.is_cpu and not settings.runtime.shared_memory
+        on_gloo = hardware.is_cpu and not chosen.shared_memory
         self.mode.specials = collectives(self.mode, on_gloo)
         self._trials: dict[Any, Any] = {}
         self.has_left_passes_out, self._operators_in_a_pass = False, 1
@@ -131,7 +132,7 @@ class Rehearser:
         return settings.model_copy(update=changes | unloaded)
 
     def _switches(self, layout: Layout) -> Iterator[contextlib.AbstractContextManager[Any]]:
-        yield from kernels.of_device(self._hardware.is_cpu)
+        yield from kernels.of_device(self._hardware.is_cpu, self._chosen)
         yield mock.patch.object(Model, "fill")
         for name in ("trace_chains", "try_tensor_degree"):
             yield mock.patch.object(trial, name, self._once(getattr(trial, name), layout.context))

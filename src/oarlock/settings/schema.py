@@ -258,17 +258,33 @@ class Companion(Section):
     plan: Plan = Plan()
 
 
+class CpuSwitches(Section):
+    keep_freed_memory: bool = True
+    """With glibc, reuses freed memory rather than returning it to the system."""
+    huge_pages: bool = True
+    """Asks Linux for huge pages for the rows of tables."""
+    shared_memory: bool = True
+    """Ranks of one Linux host exchange tensors through shared memory, not through gloo."""
+    widen_products: bool = True
+    """Without 16-bit instructions, 16-bit matrix products run in fp32 kernels."""
+    banded_attention: bool = True
+    """Compiled `oarlock.nn.Attention` uses matrix products, up to 512 tokens."""
+    tiled_loss: bool = True
+    """`oarlock.nn.LinearCrossEntropy` works in pieces that fit the caches."""
+    direct_adam: bool = True
+    """Calls fused Adam's kernel without the Python around it."""
+    plain_scalars: bool = True
+    """A step's loss, count and norm are Python numbers, not tensors."""
+
+
 class Runtime(Section):
     device: str = "auto"
     """`cpu`, or a kind of accelerator such as `cuda`. `auto` prefers an accelerator."""
     threads: Count | None = None
     """CPU threads for each rank. By default the ranks share the cores."""
-    keep_freed_memory: bool = True
-    """On a CPU with glibc, reuses freed memory rather than returning it to the system."""
-    shared_memory: bool = True
-    """CPU ranks of one Linux host exchange tensors through shared memory, not through gloo."""
     collect_garbage_every: Count = 100
     """Steps between runs of Python's garbage collector, which all ranks make together."""
+    cpu: CpuSwitches = CpuSwitches()
 
 
 class Settings(Section):

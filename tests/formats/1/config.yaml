@@ -82,5 +82,4 @@ weight_map: []
 runtime:
   device: cpu
   threads: null
-  keep_freed_memory: true
   collect_garbage_every: 100

@@ -23,6 +23,13 @@ _COMBINE: dict[str, Combine] = {"sum": torch.add, "max": torch.maximum, "min": t
 _BY_NUMBER = {int(getattr(dist.ReduceOp, name.upper())): how for name, how in _COMBINE.items()}
 
 
+def _combination(how: Any) -> Combine | None:
+    """An operator is given its reduction by name, or boxed."""
+    if isinstance(how, str):
+        return _COMBINE.get(how)
+    return _BY_NUMBER.get(cpu_kernels.number_of_reduction(how))
+
+
 def _flat(tensor: Tensor) -> Tensor:
     """Like gloo's, writes to it are hidden from autograd, on which FSDP relies."""
     return tensor.data.contiguous().view(-1)
@@ -70,7 +77,7 @@ class Routes:
     def sum_in_place(
         self, tensors: list[Tensor], group: Any, how: Any, _: Any, is_async: bool = True, *__: Any
     ) -> Any:
-        combine = _BY_NUMBER.get(cpu_kernels.number_of_reduction(how))
+        combine = _combination(how)
         if len(tensors) > 1 or not combine or not (room := self._room(group, is_async)):
             return None
         with _written(tensors[0]) as flat:
@@ -104,7 +111,7 @@ class Routes:
     def scatter_into(
         self, out: Tensor, whole: Tensor, group: Any, how: Any, is_async: bool = True, *_: Any
     ) -> Any:
-        combine = _BY_NUMBER.get(cpu_kernels.number_of_reduction(how))
+        combine = _combination(how)
         if not combine or not (room := self._room(group, is_async)):
             return None
         with _written(out) as flat:
@@ -112,14 +119,12 @@ class Routes:
         return out, self._done
 
     def summed(self, mine: Tensor, how: str, group: Any) -> Tensor | None:
+        if how not in _COMBINE or not self._room(group):
+            return None
         return self.summed_in_place(mine.clone(memory_format=torch.contiguous_format), how, group)
 
     def summed_in_place(self, mine: Tensor, how: str, group: Any) -> Tensor | None:
-        if how not in _COMBINE or not (room := self._room(group)):
-            return None
-        with _written(mine) as flat:
-            collectives.all_reduce(room, flat, _COMBINE[how])
-        return mine
+        return mine if self.sum_in_place([mine], group, how, None, False) else None
 
     def gathered(self, mine: Tensor, size: int, group: Any) -> Tensor | None:
         if not mine.ndim:
@@ -128,11 +133,8 @@ class Routes:
         return out if self.gather_into(out, mine, group, False) else None
 
     def scattered(self, whole: Tensor, how: str, size: int, group: Any) -> Tensor | None:
-        if how not in _COMBINE or not (room := self._room(group)):
-            return None
         out = whole.new_empty(len(whole) // size, *whole.shape[1:])
-        collectives.reduce_scatter(room, _flat(out), _flat(whole), _COMBINE[how])
-        return out
+        return out if self.scatter_into(out, whole, group, how, False) else None
 
     def exchanged(
         self, rows: Tensor, received: list[int], sent: list[int], group: Any

@@ -12,11 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oarlock import compat
 from oarlock.compat import cpu_kernels
+from oarlock.cpu.switches import is_on
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _OTHERS = ("convolution", "convolution_backward", _ATTENTION, f"{_ATTENTION}_backward")
+
+
+def is_widened(dtype: torch.dtype) -> bool:
+    """For a 16-bit type."""
+    return is_on.widen_products and not compat.cpu_multiplies_in(dtype)
 
 
 def _widened(name: str, dtype: torch.dtype, plain: Any) -> Callable[..., Any]:
