@@ -12,10 +12,10 @@ from support.belief import END, batch_of, seeded, small
 from support.traces import Trace, assert_same, traced
 
 import oarlock
+from oarlock.recipes.bst import FillTheGap
 from oarlock.recipes.bst import pairs as pairs_module
 from oarlock.recipes.bst.pairs import Pairs
 from oarlock.recipes.bst.stack import Reading
-from oarlock.recipes.bst.task import FillTheGap
 from oarlock.recipes.bst.windows import Windows
 
 ROWS = [

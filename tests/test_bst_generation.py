@@ -12,11 +12,11 @@ from support.files import write
 from support.processes import command, records
 
 import oarlock
+from oarlock.recipes.bst import FillTheGap
 from oarlock.recipes.bst.reader import Gap, Reader
 from oarlock.recipes.bst.search import search
-from oarlock.recipes.bst.task import FillTheGap
 from oarlock.settings import load_settings
-from oarlock.text.sampling import Sampler
+from oarlock.text import Sampler
 from oarlock.text.tokenizers import Characters
 
 

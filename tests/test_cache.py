@@ -11,7 +11,7 @@ from support.processes import Command, command, wait_until
 from support.texts import ids_of, save, save_documents
 
 import oarlock
-from oarlock.text.corpus import Corpus
+from oarlock.text import Corpus
 
 
 class Copier:

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
 import oarlock
-from oarlock.text.chat import Chat
+from oarlock.text import Chat, HeldOut
 from oarlock.text.tokenizers import Pretrained, Subwords, load_tokenizer
 
 # Each has the habit of a family of models that makes its turns hard to find.
@@ -118,7 +118,7 @@ def test_every_layout_gives_the_same_example():
         chat_of([{"Question": "Add:\n\n2+2", "Answer": 4}], "b.jsonl"),
         chat_of([{"instruction": "Add:", "input": "2+2", "output": "4"}], "c.jsonl"),
         chat_of([{"prompt": turns[:1], "completion": turns[1:]}], "d.jsonl"),
-        chat_of([{"a": "4", "q": "Add:\n\n2+2"}], "b.csv", prompt="q", response="a"),
+        chat_of([{"a": "4", "q": "Add:\n\n2+2"}], "b.csv", prompt_field="q", response_field="a"),
     ]
     expected = "<go>user\nAdd:\n\n2+2<end>\n<go>assistant\n[[4<end>]]"
     assert [chat.describe(chat[0]) for chat in chats] == [expected] * len(chats)
@@ -175,10 +175,7 @@ def test_each_example_is_in_one_sample_of_one_split(sizes, length, pack):
     records = [{"question": "q", "answer": chr(97 + n) * size} for n, size in enumerate(sizes)]
     train = chat_of(records, length=length, pack=pack, held_out=0.3)
     found = [
-        run
-        for chat in (train, train.validation())
-        for n in range(len(chat))
-        for run in scored(chat, n)
+        run for chat in (train, HeldOut(train)) for n in range(len(chat)) for run in scored(chat, n)
     ]
     ends = [
         (r["answer"] + "<end>" if len(r["answer"]) < length - 19 else r["answer"][: length - 19])
@@ -212,4 +209,4 @@ def test_a_faulty_conversation_is_located(messages, message):
     strict = "{{ raise_exception('Take turns') if messages[0] == messages[1] }}"
     path = save("chat.jsonl", json_lines([{"messages": TALK}, {"messages": messages}]))
     with pytest.raises(oarlock.InputError, match=f"chat.jsonl, line 2: {message}"):
-        Chat(path, tokenizer(strict + TEMPLATES["nothing ends a turn"][0]))
+        Chat(path, tokenizer=tokenizer(strict + TEMPLATES["nothing ends a turn"][0]))

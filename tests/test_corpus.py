@@ -17,10 +17,9 @@ from support.server import serving
 from support.texts import ids_of, save, save_documents, save_records
 
 import oarlock
-from oarlock.recipes.lm.model import Decoder
 from oarlock.recipes.shakespeare import data as shakespeare
-from oarlock.text import documents
-from oarlock.text.corpus import Corpus
+from oarlock.text import Corpus, Decoder, HeldOut
+from oarlock.text.datasets.corpus import documents
 from oarlock.text.tokenizers import Bytes, Subwords
 
 SMALL = ["model.width=32", "model.depth=1", "vars.length=16", "task.sample_tokens=5"]
@@ -122,7 +121,7 @@ def stream(texts, start):
 @given(DOCUMENTS, STARTS, st.integers(1, 12), st.floats(0.05, 0.5))
 def test_the_two_splits_hold_each_token_once(texts, start, length, held_out):
     corpus = Corpus(save_documents("a.jsonl", texts), length, Marked(start), held_out=held_out)
-    whole, held = stream(texts, start), ids_of(corpus.validation())
+    whole, held = stream(texts, start), ids_of(HeldOut(corpus))
     assert ids_of(corpus) + held == whole
     assert held_out * len(whole) <= len(held) <= max(4, 2 * math.ceil(held_out * len(whole)) + 2)
     assert corpus[len(corpus) - 1]["tokens"].shape == (length,)
@@ -164,7 +163,7 @@ def test_a_confined_document_has_the_loss_that_it_has_alone():
 
 def test_no_document_is_in_both_splits():
     corpus = Corpus(save_documents("a.jsonl", ["a" * 9] * 9 + ["b" * 9]), held_out=0.08)
-    assert corpus.tokenizer.decode(ids_of(corpus.validation())) == f"{END}{'b' * 9}{END}"
+    assert corpus.tokenizer.decode(ids_of(HeldOut(corpus))) == f"{END}{'b' * 9}{END}"
 
 
 def test_a_validation_file_is_not_trained_on():
@@ -172,7 +171,7 @@ def test_a_validation_file_is_not_trained_on():
         save(f"d/{name}.txt", name * 3)
     corpus = Corpus("d", tokenizer="characters", validation="d/c.txt")
     assert corpus.tokenizer.decode(ids_of(corpus)) == f"aaa\n{END}bbb\n{END}"
-    assert corpus.tokenizer.decode(ids_of(corpus.validation())) == "ccc\n"
+    assert corpus.tokenizer.decode(ids_of(HeldOut(corpus))) == "ccc\n"
 
 
 def test_a_run_is_evaluated_on_other_text_with_its_own_tokenizer():
@@ -194,7 +193,8 @@ def test_shakespeare_downloads_its_text(tmp_path, monkeypatch):
     file = write("site/input.txt", LINE * 50)
     monkeypatch.setattr(shakespeare, "SHA256", hashlib.sha256(file.read_bytes()).hexdigest())
     with serving(tmp_path / "site") as site:
-        run = oarlock.train("shakespeare", f"data.train.url={site}/input.txt", *SMALL, "steps=2")
+        monkeypatch.setattr(shakespeare, "URL", f"{site}/input.txt")
+        run = oarlock.train("shakespeare", *SMALL, "steps=2")
         record = run.finish()["validation"]
     assert record["tokens"] == len(LINE) * 5 - 1
 

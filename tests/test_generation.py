@@ -13,10 +13,9 @@ from support.processes import command
 
 import oarlock
 from oarlock.cli import main
-from oarlock.recipes.lm.model import Decoder
+from oarlock.text import Decoder, Sampler
 from oarlock.text.blocks import Cache
-from oarlock.text.generation import continuation, text_pieces
-from oarlock.text.sampling import Sampler
+from oarlock.text.tasks.generation import continuation, text_pieces
 from oarlock.text.tokenizers import load_tokenizer
 
 LINE = "rów, 漕 your boat\n"

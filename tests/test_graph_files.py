@@ -9,7 +9,8 @@ import pytest
 from support import graphs
 
 import oarlock
-from oarlock.graph import Edges, HeldOut, numbering, preparation
+from oarlock.graph import Edges, HeldOut
+from oarlock.graph.datasets import numbering, preparation
 
 EDGES = [("007", "knows", "NA"), ("NA", "knows", "1e3"), ("1e3", "is in", "New York")]
 

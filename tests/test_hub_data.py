@@ -13,7 +13,7 @@ from support.server import serving
 from support.texts import ids_of, save, save_documents
 
 import oarlock
-from oarlock.text.corpus import Corpus
+from oarlock.text import Corpus, HeldOut
 
 CARD = """\
 ---
@@ -37,7 +37,7 @@ def data_set(folder):
 
 
 def texts(corpus):
-    return [bytes(ids_of(split)).split(b"\xff")[0] for split in (corpus, corpus.validation())]
+    return [bytes(ids_of(split)).split(b"\xff")[0] for split in (corpus, HeldOut(corpus))]
 
 
 @pytest.mark.long

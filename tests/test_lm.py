@@ -12,9 +12,8 @@ from support.processes import command, records
 from support.traces import assert_same, plain_loop, traced
 
 from oarlock.engine.building.checks import check_settings
-from oarlock.recipes.lm.model import Decoder
-from oarlock.recipes.lm.task import NextToken
 from oarlock.settings import load_settings
+from oarlock.text import Decoder, NextToken
 from oarlock.text.blocks import Rotary
 from oarlock.text.tokenizers import load_tokenizer
 

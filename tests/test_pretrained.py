@@ -16,11 +16,11 @@ from support.traces import assert_same, plain_loop, traced
 import oarlock
 from oarlock.cli import main
 from oarlock.parallel.plan import resolve_plan
-from oarlock.recipes.lm.pretrained import language_model
 from oarlock.settings import load_settings
 from oarlock.settings.schema import Plan
-from oarlock.text import families
-from oarlock.text.configs import changed
+from oarlock.text import language_model
+from oarlock.text.models import families
+from oarlock.text.models.configs import changed
 from oarlock.text.tokenizers import load_tokenizer
 
 TEXT = "row, row, row your boat\n" * 20
@@ -82,7 +82,7 @@ class Logits(torch.nn.Module):
 
 def imported(folder, **arguments):
     model = {"type": language_model, "source": folder, **arguments}
-    task = "oarlock.recipes.lm.task:NextToken"
+    task = "oarlock.text:NextToken"
     return models.transformer_settings(model=model, task=task, init_from=folder, meta_device=True)
 
 
@@ -147,7 +147,7 @@ def test_a_model_that_is_no_causal_one_trains_and_exports():
     config = transformers.BertConfig(**hub_models.SIZES, intermediate_size=8)
     transformers.BertModel(config).save_pretrained("source")
     auto = "AutoModelForSequenceClassification"
-    model = {"type": "oarlock.text.foreign:from_pretrained", "source": "source", "auto": auto}
+    model = {"type": "oarlock.text:from_pretrained", "source": "source", "auto": auto}
     data = {"train": {"type": lambda: [{"input_ids": row} for row in TOKENS]}}
     settings = models.transformer_settings(model=model | {"num_labels": 3}, task=classes, data=data)
     for step in oarlock.train(**settings | {"precision": "fp32"}):

@@ -14,7 +14,9 @@ from support.texts import COMPRESSORS, json_lines, save, save_records, table
 
 import oarlock
 from oarlock.settings.syntax import read_settings_file
-from oarlock.text.readers import MOST_CHARACTERS, find_files, read_records, streams
+from oarlock.text import find_files, read_records
+from oarlock.text.readers import streams
+from oarlock.text.readers.streams import MOST_CHARACTERS
 
 AWKWARD = st.sampled_from("\n\t ,;|\"'\\[]{}\u2028\u2029\x85\x0c\ufeffé猫\U0001f6a3ab")
 TEXTS = st.text(AWKWARD | st.characters(codec="utf-8", exclude_characters="\r\0"), max_size=12)

@@ -12,11 +12,9 @@ from support.processes import command, records
 from tokenizers import Tokenizer
 
 import oarlock
-from oarlock.recipes.bst.model import network
-from oarlock.recipes.stargraph.__main__ import main as write_graphs
-from oarlock.recipes.stargraph.data import star_graphs
+from oarlock.recipes.bst import network
+from oarlock.recipes.stargraph import FindThePath, star_graphs
 from oarlock.recipes.stargraph.notation import EXAMPLE, Line, Notation
-from oarlock.recipes.stargraph.task import FindThePath
 from oarlock.settings import load_settings
 
 TINY = ["vars.path_length=3", "vars.labels=10", "model.width=16", "model.depth=1", "batch.size=8"]
@@ -24,8 +22,14 @@ TINY += ["evaluate.samples=16"]
 
 
 def lines(graphs, count=None):
-    tokens = graphs.__getitems__(list(range(count or len(graphs))))["tokens"]
-    return [graphs.facts["tokenizer"].decode(row[1:]) for row in tokens.tolist()]
+    batch = graphs.__getitems__(list(range(count or len(graphs))))
+    return [graphs.describe({"tokens": row}) for row in batch["tokens"]]
+
+
+def write_graphs(train, validation, **sizes):
+    for split, count in (("train", train), ("validation", validation)):
+        written = lines(star_graphs(None, split, **sizes), count)
+        write(f"graphs/{split}.txt", "".join(f"{line}\n" for line in written))
 
 
 def edge_sets(texts):
@@ -81,13 +85,11 @@ def test_validation_graphs_are_never_trained_on_in_any_order():
     ],
 )
 def test_files_read_as_they_were_written_however_they_were_saved(saved):
-    write_graphs(["graphs", "--train", "30", "--validation", "7"])
+    write_graphs(30, 7)
     for file in Path("graphs").iterdir():
         file.write_bytes(saved(file.read_text()))
     for split, count in (("train", 30), ("validation", 7)):
         assert lines(star_graphs(Path("graphs"), split)) == lines(star_graphs(None, split), count)
-    with pytest.raises(SystemExit):
-        write_graphs(["graphs"])
 
 
 def test_one_file_is_split_by_graph_and_sets_the_sizes():
@@ -201,7 +203,7 @@ def test_a_prompt_that_does_not_fit_is_refused(prompt, message):
 
 
 def test_the_recipe_trains_on_files_and_generates_on_shards():
-    write_graphs(["graphs", "--train", "50", "--path-length", "3", "--labels", "10"])
+    write_graphs(50, 16, path_length=3)
     command("train", "stargraph", *TINY, "data.path=graphs", "steps=3", "mesh.shard=2")
     assert 0 <= records("runs/stargraph", "validation")[-1]["path_accuracy"] < 0.5
     done = command("generate", "runs/stargraph", "--prompt", EXAMPLE, "--mode", "plan", "--json")

@@ -10,7 +10,7 @@ from support.processes import command
 from support.texts import ids_of, save, save_documents, save_tokens
 
 import oarlock
-from oarlock.text.corpus import Corpus
+from oarlock.text import Corpus, HeldOut
 from oarlock.text.tokenizers import Characters
 
 NARROW = [[65535, 300, 7], [0, 256], [9, 8, 7, 6] * 5 + [1]]
@@ -58,7 +58,7 @@ def test_shards_follow_one_another_and_val_is_held_out():
     }.items():
         save_tokens("llm.c", [ids], "uint16", stem)
     corpus = opened("d/x_*.bin", 9)
-    assert (ids_of(corpus), ids_of(corpus.validation())) == ([1, 2, 3, 4, 5, 6], [7, 8])
+    assert (ids_of(corpus), ids_of(HeldOut(corpus))) == ([1, 2, 3, 4, 5, 6], [7, 8])
 
 
 @pytest.mark.parametrize("name", ["tokens", "tokens.idx"])

@@ -15,6 +15,7 @@ import oarlock
 from oarlock import Ids
 
 ONLY_TYPE = "entity"
+_ID_PARTS = ("text", "offsets")
 
 
 class Relation(NamedTuple):
@@ -33,10 +34,10 @@ class Graph:
 
     def ids(self) -> dict[str, Ids]:
         """By type. There are none if the files had row numbers."""
-        if self.folder is None or not ids_file(self.folder, 0, "text").exists():
+        if self.folder is None or not _ids_file(self.folder, 0, "text").exists():
             return {}
         return {
-            name: Ids(*(np.load(ids_file(self.folder, n, part), "c") for part in Ids._fields))
+            name: Ids(*(np.load(_ids_file(self.folder, n, part), "c") for part in _ID_PARTS))
             for n, name in enumerate(self.entities)
         }
 
@@ -66,8 +67,13 @@ class Graph:
         return cls.from_data(json.loads((folder / "graph.json").read_bytes()), folder)
 
 
-def ids_file(folder: Path, type_number: int, part: str) -> Path:
+def _ids_file(folder: Path, type_number: int, part: str) -> Path:
     return folder / f"ids-{type_number}-{part}.npy"
+
+
+def save_ids(folder: Path, type_number: int, ids: Ids) -> None:
+    for part in _ID_PARTS:
+        np.save(_ids_file(folder, type_number, part), getattr(ids, part))
 
 
 class Declared(NamedTuple):

@@ -1,1 +1,1 @@
-"""Built-in recipes. Each is a settings file with its model, data and task, on the public API."""
+"""Built-in recipes: settings files, each beside any code that only it needs, on the public API."""

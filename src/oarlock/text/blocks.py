@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 import oarlock.nn
 
+__all__ = ["Attention", "Block", "Cache", "RMSNorm", "Rotary", "SwiGLU"]
+
 
 class Cache:
     """The keys and values of the tokens so far, so that a model needs only those that follow."""

@@ -7,7 +7,7 @@ import oarlock
 import oarlock.nn
 from oarlock.recipes.bst.stack import Network, Reading, Scores, Shape, Stack, token_scores
 from oarlock.recipes.bst.windows import Windows, next_marked
-from oarlock.text.corpus import IGNORED
+from oarlock.text import IGNORED
 
 Arranged = tuple[Tensor, Tensor]
 """Tokens as the decoder reads them, and their labels."""

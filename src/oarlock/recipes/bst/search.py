@@ -7,7 +7,7 @@ from torch import Tensor
 
 from oarlock.recipes.bst.reader import Gap, Reader
 from oarlock.recipes.bst.stack import Network
-from oarlock.text.sampling import Sampler
+from oarlock.text import Sampler
 
 
 @dataclass

@@ -4,7 +4,7 @@ vars:
   tokenizer: bytes
   held_out: 0.02
 model:
-  type: oarlock.recipes.bst.model:network
+  type: oarlock.recipes.bst:network
   vocabulary: ${facts.vocabulary}
   end_of_text: ${facts.end_of_text}
   length: ${vars.length}
@@ -13,18 +13,18 @@ model:
   heads: 4
   pair_rate: 0.2
 task:
-  type: oarlock.recipes.bst.task:FillTheGap
+  type: oarlock.recipes.bst:FillTheGap
   tokenizer: ${facts.tokenizer}
   prompt: ${facts.prompt}
   sample_tokens: 100
 data:
   train:
-    type: oarlock.text.corpus:Corpus
+    type: oarlock.text:Corpus
     length: ${vars.length}
     tokenizer: ${vars.tokenizer}
     held_out: ${vars.held_out}
   validation:
-    type: oarlock.text.corpus:validation_of
+    type: oarlock.text:HeldOut
     corpus: ${facts.corpus}
 batch: {size: 24}
 steps: 1200

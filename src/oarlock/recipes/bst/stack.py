@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oarlock.recipes.bst.windows import Windows, documents_and_positions
+from oarlock.text import IGNORED
 from oarlock.text.blocks import Attention, Block, Cache, RMSNorm, Rotary, SwiGLU
-from oarlock.text.corpus import IGNORED
 
 Scores = dict[str, tuple[Tensor, Tensor | int]]
 """Totals with their counts."""

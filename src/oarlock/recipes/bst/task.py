@@ -10,9 +10,7 @@ import oarlock
 from oarlock.recipes.bst.reader import Gap, Reader
 from oarlock.recipes.bst.search import Rollout, draw, goal_scores, search
 from oarlock.recipes.bst.stack import Network, Scores
-from oarlock.text.generation import text_pieces
-from oarlock.text.sampling import Sampler
-from oarlock.text.task import TextTask
+from oarlock.text import Sampler, TextTask, text_pieces
 from oarlock.text.tokenizers import Tokenizer
 
 Mode = Literal["greedy", "sample", "search", "plan"]
@@ -61,7 +59,7 @@ class FillTheGap(TextTask):
         return means | {"targets": oarlock.Sum(output["loss"][1], rate=True)}
 
     def sample(self, model: Network) -> dict[str, str]:
-        if self._given is None or not self._sample_tokens:
+        if not self.has_tokenizer or not self._sample_tokens:
             return {}
         # A baseline does what it can of the request, so that one setting still swaps it in.
         reverse = self._reverse and model.reads_backward
@@ -100,7 +98,7 @@ class FillTheGap(TextTask):
         before, after, most = self._sides(prompt, goal, tokens, mode, reverse)
         end = model.shape.end_of_text
         gap = Gap([end, *before], [*after, end], most)
-        reader = Reader(model, gap, reverse, self._tokenizer.size)
+        reader = Reader(model, gap, reverse, self.tokenizer.size)
         if mode in ("greedy", "sample"):
             temperature = self._temperature if temperature is None else temperature
             sampler = Sampler(0 if mode == "greedy" else temperature, top_k, top_p)
@@ -116,7 +114,7 @@ class FillTheGap(TextTask):
         name, scores = "mean_log_probability", [rollout.mean_score() for rollout in found]
         if mode == "plan":
             name = "goal_log_probability"
-            scores = goal_scores(model, gap, reverse, self._tokenizer.size, found)
+            scores = goal_scores(model, gap, reverse, self.tokenizer.size, found)
         ranked = sorted(zip(scores, found, strict=True), key=lambda scored: -scored[0])
         for score, rollout in ranked[: samples or 1]:
             yield from self._shown(gap, reverse, rollout.tokens, rollout, {name: score})
@@ -127,7 +125,7 @@ class FillTheGap(TextTask):
         if mode == "plan" and not (prompt if reverse else goal):
             needed = "in reverse needs a prompt" if reverse else "needs a goal"
             raise oarlock.InputError(f"The mode plan {needed}, to rank its rollouts by.")
-        tokenizer, most = self._tokenizer, tokens or self._sample_tokens or _TOKENS
+        tokenizer, most = self.tokenizer, tokens or self._sample_tokens or _TOKENS
         before, after = (tokenizer.encode(text).tolist() for text in (prompt, goal))
         # In reverse, an empty prompt leaves the start token to the model.
         if tokenizer.start not in (None, tokenizer.end_of_text) and (prompt or not reverse):
@@ -138,7 +136,7 @@ class FillTheGap(TextTask):
         self, gap: Gap, reverse: bool, made: Iterable[int], rollout: Rollout, rank: dict[str, float]
     ) -> Generated:
         """`made` gives the rollout's tokens, and may still be making them."""
-        tokenizer, before, after = self._tokenizer, gap.prefix[1:], gap.suffix[:-1]
+        tokenizer, before, after = self.tokenizer, gap.prefix[1:], gap.suffix[:-1]
         before = [token for token in before if token != tokenizer.start]
         made = (t for t in (list(made)[::-1] if reverse else made) if t != tokenizer.start)
         prompt, text, goal = tokenizer.decode(before), "", tokenizer.decode(after)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import oarlock
-from oarlock.text.corpus import IGNORED
+from oarlock.text import IGNORED
 
 
 def documents_and_positions(opens: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,8 @@
 """The recipe's conversations, by default those of the Capybara data set."""
 
-from oarlock.text.chat import Chat
+from oarlock.text import Chat
 
 
 class Conversations(Chat):
-    default_path = "hf://trl-lib/Capybara"
+    def default_path(self) -> str:
+        return "hf://trl-lib/Capybara"

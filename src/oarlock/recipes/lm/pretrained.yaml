@@ -6,7 +6,7 @@ init_from:
 meta_device: true
 vars: {length: 512, tokenizer: "${init_from.path}"}
 model: null  # None of the sizes of lm stays.
-model.type: oarlock.recipes.lm.pretrained:language_model
+model.type: oarlock.text:language_model
 model.source: ${init_from.path}
 model.length: ${vars.length}
 task: {tokenizer: "${vars.tokenizer}", length: null, prompt: null, sample_tokens: 64, chat: null}

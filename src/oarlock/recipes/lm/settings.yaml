@@ -4,7 +4,7 @@ vars:
   tokenizer: bytes
   held_out: 0.02
 model:
-  type: oarlock.recipes.lm.model:Decoder
+  type: oarlock.text:Decoder
   vocabulary: ${facts.vocabulary}
   length: ${vars.length}
   width: 128
@@ -12,19 +12,19 @@ model:
   heads: 4
   qk_norm: true
 task:
-  type: oarlock.recipes.lm.task:NextToken
+  type: oarlock.text:NextToken
   tokenizer: ${facts.tokenizer}
   prompt: ${facts.prompt}
   chat: false
   length: ${vars.length}
 data:
   train:
-    type: oarlock.text.corpus:Corpus
+    type: oarlock.text:Corpus
     length: ${vars.length}
     tokenizer: ${vars.tokenizer}
     held_out: ${vars.held_out}
   validation:
-    type: oarlock.text.corpus:validation_of
+    type: oarlock.text:HeldOut
     corpus: ${facts.corpus}
 batch: {size: 16}
 steps: 600

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import oarlock
-from oarlock.text.corpus import Corpus
+from oarlock.text import Corpus
 
 URL = (
     "https://raw.githubusercontent.com/karpathy/char-rnn/"
@@ -12,13 +12,6 @@ URL = (
 SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 
 
-def plays(
-    path: Path | None = None,
-    length: int = 64,
-    stride: int | None = None,
-    tokenizer: str = "characters",
-    held_out: float = 0.1,
-    url: str = URL,
-) -> Corpus:
-    path = path or oarlock.download("tinyshakespeare.txt", [url], SHA256)
-    return Corpus(path, length, tokenizer, held_out=held_out, stride=stride)
+class Plays(Corpus):
+    def default_path(self) -> Path:
+        return oarlock.download("tinyshakespeare.txt", [URL], SHA256)

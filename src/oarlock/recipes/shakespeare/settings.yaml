@@ -3,7 +3,7 @@ extends: lm
 vars: {length: 64, tokenizer: characters, held_out: 0.1}
 model: {hidden: 344, tied: true}
 data:
-  train: {type: "oarlock.recipes.shakespeare.data:plays", stride: 1}
+  train: {type: "oarlock.recipes.shakespeare:Plays", stride: 1}
 batch: {size: 12}
 steps: 2000
 optimizer: {lr: 2e-3, betas: [0.9, 0.99]}

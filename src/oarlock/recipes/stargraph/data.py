@@ -3,6 +3,7 @@
 import abc
 import functools
 import hashlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -14,12 +15,11 @@ import oarlock
 from oarlock.recipes.stargraph.files import read_graphs
 from oarlock.recipes.stargraph.graphs import Nodes, Stars, is_held_out
 from oarlock.recipes.stargraph.notation import Notation
-from oarlock.text.readers import find_files
+from oarlock.text import find_files
 
 Split = Literal["train", "validation"]
 
 _COUNTS = {"train": 2**30, "validation": 2000}
-_WRITTEN_AT_ONCE = 10_000
 
 
 class Graphs(abc.ABC):
@@ -54,13 +54,9 @@ class Graphs(abc.ABC):
         batch = self.__getitems__([range(self._count)[index]])
         return {name: field[0] for name, field in batch.items()}
 
-    def write(self, path: Path) -> None:
-        """One line for each graph, in a new file."""
-        with path.open("x", encoding="utf-8") as file:
-            for start in range(0, self._count, _WRITTEN_AT_ONCE):
-                numbers = np.arange(start, min(start + _WRITTEN_AT_ONCE, self._count))
-                samples = self._notation.samples(*self._graphs(numbers))[:, 1:-1].tolist()
-                file.writelines(self._notation.decode(sample) + "\n" for sample in samples)
+    def describe(self, sample: Mapping[str, Tensor]) -> str:
+        """Its line, as a file would have it."""
+        return self._notation.decode(sample["tokens"][1:].tolist())
 
 
 class _Generated(Graphs):

@@ -9,8 +9,7 @@ import numpy as np
 import oarlock
 from oarlock.recipes.stargraph.graphs import Nodes
 from oarlock.recipes.stargraph.notation import Line
-from oarlock.text.readers import Watcher, text_blocks
-from oarlock.text.readers.streams import split_at
+from oarlock.text import read_lines
 
 
 def _checked(text: str, like: Line | None) -> Line:
@@ -32,7 +31,7 @@ def read_graphs(paths: Iterable[Path]) -> list[tuple[Nodes, Nodes]]:
     first, found = None, []
     for path in paths:
         nodes = array.array("q")
-        for number, text in enumerate(split_at("\n", text_blocks(path, Watcher()), path), 1):
+        for number, text in enumerate(read_lines(path), 1):
             if not text.strip():
                 continue
             try:

@@ -10,7 +10,7 @@ import numpy as np
 
 import oarlock
 from oarlock.recipes.stargraph.graphs import Nodes
-from oarlock.text.tokenizers import END_OF_TEXT, Ids, Tokenizer
+from oarlock.text.tokenizers import END_OF_TEXT, Tokenizer
 
 EXAMPLE = "7,2|4,9|4,7|9,1/4,2=4,7,2"
 _MARKS = ("|", "/", "=", END_OF_TEXT)
@@ -71,7 +71,7 @@ class Notation(Tokenizer):
         words = json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"]
         return cls([int(word) for word in words if word not in _MARKS])
 
-    def encode(self, text: str) -> Ids:
+    def encode(self, text: str) -> Nodes:
         words = [str(int(w)) if w.isdecimal() else w for w in re.findall(r"[0-9]+|[^\s,]", text)]
         if unknown := [word for word in words if word not in self._ids]:
             raise oarlock.InputError(

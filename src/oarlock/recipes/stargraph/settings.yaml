@@ -5,7 +5,7 @@ vars:
   labels: 10
   held_out: 0.1
 model:
-  type: oarlock.recipes.bst.model:network
+  type: oarlock.recipes.bst:network
   vocabulary: ${facts.vocabulary}
   end_of_text: ${facts.end_of_text}
   length: ${facts.length}
@@ -23,12 +23,12 @@ model:
   init_std: 0.1
   embedding_std: 1
 task:
-  type: oarlock.recipes.stargraph.task:FindThePath
+  type: oarlock.recipes.stargraph:FindThePath
   tokenizer: ${facts.tokenizer}
   example: ${facts.prompt}
 data:
   train: &graphs
-    type: oarlock.recipes.stargraph.data:star_graphs
+    type: oarlock.recipes.stargraph:star_graphs
     arms: ${vars.arms}
     path_length: ${vars.path_length}
     labels: ${vars.labels}

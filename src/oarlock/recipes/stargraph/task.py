@@ -59,5 +59,5 @@ class FindThePath(FillTheGap):
         return super()._sides(before, ",".join(map(str, last)), most, mode, reverse)
 
     def _verdict(self, tokens: list[int]) -> dict[str, Any]:
-        question, _, path = self._tokenizer.decode(tokens).partition("=")
+        question, _, path = self.tokenizer.decode(tokens).partition("=")
         return {"path": path, "correct": path == ",".join(map(str, Line.parse(question).path))}

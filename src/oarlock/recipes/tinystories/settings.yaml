@@ -4,6 +4,6 @@ vars: {length: 256, tokenizer: "bpe:4096"}
 model: {tied: true}
 task: {prompt: Once upon a time, sample_tokens: 120}
 data:
-  train: {type: "oarlock.recipes.tinystories.data:Stories"}
+  train: {type: "oarlock.recipes.tinystories:Stories"}
 steps: 500
 evaluate: {every: 250, samples: 256}

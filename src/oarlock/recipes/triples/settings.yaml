@@ -1,4 +1,5 @@
 # ComplEx, on the train.txt, valid.txt and test.txt in data.path.
+vars: {held_out: 0.02}
 model:
   type: oarlock.graph:Embeddings
   graph: ${facts.graph}
@@ -13,7 +14,7 @@ task:
   negatives: ${model.negatives}
   graph: ${facts.graph}
 data:
-  train: {type: "oarlock.graph:Edges"}
+  train: {type: "oarlock.graph:Edges", held_out: "${vars.held_out}"}
   validation:
     type: oarlock.graph:HeldOut
     graph: ${facts.graph}

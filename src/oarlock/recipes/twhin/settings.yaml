@@ -1,4 +1,5 @@
 # TwHIN, on the typed edges in data.path, or else on a generated graph with planted communities.
+vars: {held_out: 0.02}
 model:
   type: oarlock.graph:Embeddings
   graph: ${facts.graph}
@@ -12,7 +13,7 @@ task:
   graph: ${facts.graph}
   loss: logistic
 data:
-  train: {type: "oarlock.graph:Edges"}
+  train: {type: "oarlock.graph:Edges", held_out: "${vars.held_out}"}
   validation:
     type: oarlock.graph:HeldOut
     graph: ${facts.graph}

@@ -4,7 +4,6 @@ from oarlock.text.readers.finding import (
     RECORDS,
     File,
     Format,
-    Splits,
     files_in,
     find_files,
     format_of,
@@ -12,20 +11,20 @@ from oarlock.text.readers.finding import (
 )
 from oarlock.text.readers.reading import read_records
 from oarlock.text.readers.records import Record
-from oarlock.text.readers.streams import MOST_CHARACTERS, Watcher, text_blocks
+from oarlock.text.readers.streams import Watcher, read_lines, split_at, text_blocks
 
 __all__ = [
-    "MOST_CHARACTERS",
     "RECORDS",
     "File",
     "Format",
     "Record",
-    "Splits",
     "Watcher",
     "files_in",
     "find_files",
     "format_of",
+    "read_lines",
     "read_records",
+    "split_at",
     "split_of",
     "text_blocks",
 ]

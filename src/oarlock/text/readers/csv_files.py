@@ -8,7 +8,7 @@ from pathlib import Path
 
 import oarlock
 from oarlock.text.readers.records import Record, Wanted, folded
-from oarlock.text.readers.streams import MOST_CHARACTERS, Watcher, split_at, text_blocks, too_long
+from oarlock.text.readers.streams import MOST_CHARACTERS, Watcher, read_lines, too_long
 
 _DELIMITERS = "\t,;|"
 _NO_DELIMITER = "\x1f"
@@ -19,7 +19,7 @@ class _Lines:
     """Feeds the parser, and keeps the lines of the row that it is reading."""
 
     def __init__(self, path: Path, watcher: Watcher) -> None:
-        self.path, self._source = path, split_at("\n", text_blocks(path, watcher), path)
+        self.path, self._source = path, read_lines(path, watcher)
         self.ahead = deque(itertools.islice(self._source, _LINES_FOR_A_TITLE))
         self.taken: list[str] = []
         self.first, self._size = 1, 0

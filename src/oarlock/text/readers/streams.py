@@ -4,6 +4,7 @@ import bz2
 import gzip
 import logging
 import lzma
+import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -47,6 +48,11 @@ def too_long(where: str, hint: str = "Split it") -> oarlock.InputError:
 
 def text_blocks(path: Path, watcher: Watcher) -> Iterator[str]:
     return oarlock.decode_blocks(_byte_blocks(path, watcher), path, watcher.warn)
+
+
+def read_lines(path: str | os.PathLike[str], watcher: Watcher = Watcher()) -> Iterator[str]:
+    """Without their ends. After a final one comes an empty line, as with `str.split`."""
+    return split_at("\n", text_blocks(Path(path), watcher), Path(path))
 
 
 def split_at(separator: str, blocks: Iterable[str], path: Path) -> Iterator[str]:

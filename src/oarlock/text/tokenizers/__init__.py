@@ -2,7 +2,7 @@
 
 import os
 
-from oarlock.text.tokenizers.base import END_OF_TEXT, Ids, Message, Tokenizer
+from oarlock.text.tokenizers.base import END_OF_TEXT, Tokenizer
 from oarlock.text.tokenizers.plain import Bytes, Characters
 from oarlock.text.tokenizers.pretrained import Pretrained
 from oarlock.text.tokenizers.subwords import Subwords
@@ -11,8 +11,6 @@ __all__ = [
     "END_OF_TEXT",
     "Bytes",
     "Characters",
-    "Ids",
-    "Message",
     "Pretrained",
     "Subwords",
     "Tokenizer",

@@ -16,7 +16,7 @@ import oarlock
 
 END_OF_TEXT = "<|endoftext|>"
 
-Ids = NDArray[np.integer[Any]]
+TokenIds = NDArray[np.integer[Any]]
 Message = Mapping[str, Any]
 
 
@@ -27,7 +27,7 @@ class Tokenizer(abc.ABC):
     end_of_text: int | None = None
 
     @abc.abstractmethod
-    def encode(self, text: str) -> Ids:
+    def encode(self, text: str) -> TokenIds:
         """No special token is added. One that is written out in the text becomes its id."""
 
     @abc.abstractmethod
@@ -37,7 +37,7 @@ class Tokenizer(abc.ABC):
     def definition(self) -> str:
         """The content of its `tokenizer.json`."""
 
-    def encode_batch(self, texts: list[str]) -> Sequence[Ids | list[int]]:
+    def encode_batch(self, texts: list[str]) -> Sequence[TokenIds | list[int]]:
         return [self.encode(text) for text in texts]
 
     @property
@@ -49,7 +49,7 @@ class Tokenizer(abc.ABC):
     def has_chat_template(self) -> bool:
         return False
 
-    def chat_prompt(self, messages: Sequence[Message]) -> Ids:
+    def chat_prompt(self, messages: Sequence[Message]) -> TokenIds:
         """The conversation so far, up to where the assistant's answer begins."""
         raise oarlock.InputError("This tokenizer has no chat template.")
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import oarlock
-from oarlock.text.tokenizers.base import END_OF_TEXT, Ids, Tokenizer
+from oarlock.text.tokenizers.base import END_OF_TEXT, TokenIds, Tokenizer
 
 
 def _definition(tokens: list[str], end_of_text: int | None, **stages: Any) -> str:
@@ -30,7 +30,7 @@ class Bytes(Tokenizer):
     def load(cls, folder: Path) -> "Bytes":
         return cls()
 
-    def encode(self, text: str) -> Ids:
+    def encode(self, text: str) -> TokenIds:
         return np.frombuffer(text.encode().replace(END_OF_TEXT.encode(), b"\xff"), np.uint8)
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -46,7 +46,7 @@ class Bytes(Tokenizer):
         return _definition([*tokens, END_OF_TEXT], 255, pre_tokenizer=stage, decoder=stage)
 
 
-def _code_points(text: str) -> Ids:
+def _code_points(text: str) -> TokenIds:
     return np.frombuffer(text.encode("utf-32-le"), np.dtype("<u4"))
 
 
@@ -68,7 +68,7 @@ class Characters(Tokenizer):
         tokens = json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"]
         return cls(tokens.keys() - {END_OF_TEXT}, END_OF_TEXT in tokens)
 
-    def encode(self, text: str) -> Ids:
+    def encode(self, text: str) -> TokenIds:
         if self.end_of_text is not None and END_OF_TEXT in text:
             end = np.array([self.end_of_text])
             parts = [ids for part in text.split(END_OF_TEXT) for ids in (self.encode(part), end)]

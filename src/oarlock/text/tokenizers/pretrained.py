@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import oarlock
-from oarlock.text.tokenizers.base import END_OF_TEXT, Ids, Message, Tokenizer
+from oarlock.text.tokenizers.base import END_OF_TEXT, Message, TokenIds, Tokenizer
 
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 # For templates that write the date, or the data would differ from day to day.
@@ -56,10 +56,10 @@ class Pretrained(Tokenizer):
             raise oarlock.InputError(f"{name} has no tokenizer files.")
         return cls(inner)
 
-    def encode(self, text: str) -> Ids:
+    def encode(self, text: str) -> TokenIds:
         return np.array(self._inner.encode(text, add_special_tokens=False, verbose=False), np.int64)
 
-    def encode_batch(self, texts: list[str]) -> Sequence[Ids | list[int]]:
+    def encode_batch(self, texts: list[str]) -> Sequence[TokenIds | list[int]]:
         if self._backend is None:
             return super().encode_batch(texts)
         return [e.ids for e in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
@@ -111,7 +111,7 @@ class Pretrained(Tokenizer):
         except Exception as error:  # A template can raise anything.
             raise oarlock.InputError(f"The chat template fails: {error}") from error
 
-    def chat_prompt(self, messages: Sequence[Message]) -> Ids:
+    def chat_prompt(self, messages: Sequence[Message]) -> TokenIds:
         if not self.has_chat_template:
             return super().chat_prompt(messages)
         return self.encode(self.render(messages, asks=True))

@@ -7,7 +7,7 @@ from types import ModuleType
 import numpy as np
 
 import oarlock
-from oarlock.text.tokenizers.base import END_OF_TEXT, Ids, Tokenizer
+from oarlock.text.tokenizers.base import END_OF_TEXT, TokenIds, Tokenizer
 
 LEAST_SIZE = 257
 
@@ -54,7 +54,7 @@ class Subwords(Tokenizer):
         backend.train_from_iterator(texts, trainer)
         return cls(backend.to_str())
 
-    def encode(self, text: str) -> Ids:
+    def encode(self, text: str) -> TokenIds:
         return np.array(self._backend.encode(text, add_special_tokens=False).ids, np.int64)
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:

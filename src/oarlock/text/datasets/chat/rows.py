@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import oarlock
-from oarlock.text.chat.examples import Examples
-from oarlock.text.dataset import IGNORED, Row, shifted
+from oarlock.text.datasets.base import IGNORED, Row, shifted
+from oarlock.text.datasets.chat.examples import Examples
 
 log = logging.getLogger(__name__)
 

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import oarlock
-from oarlock.text.configs import write_tokenizer
+from oarlock.text.models.configs import write_tokenizer
 from oarlock.text.tokenizers import Characters, Subwords, Tokenizer, load_tokenizer
 
 
 class TextTask:
+    """A base for tasks. It exports the tokenizer, and refuses a checkpoint of another."""
+
     def __init__(self, tokenizer: Tokenizer | str | None) -> None:
         self._given = load_tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer
         self._learned: str | None = None
@@ -18,7 +20,12 @@ class TextTask:
             self._learned = hashlib.sha256(ascii(spellings).encode()).hexdigest()
 
     @property
-    def _tokenizer(self) -> Tokenizer:
+    def has_tokenizer(self) -> bool:
+        """Token files can be trained on without one."""
+        return self._given is not None
+
+    @property
+    def tokenizer(self) -> Tokenizer:
         if self._given is None:
             raise oarlock.InputError("task.tokenizer is not set, so text cannot become tokens.")
         return self._given

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import oarlock
-from oarlock.text.chat.conversations import Layout
-from oarlock.text.chat.examples import examples
-from oarlock.text.chat.rows import Rows
-from oarlock.text.dataset import IGNORED, TextDataset
+from oarlock.text.datasets.base import IGNORED, TextDataset
+from oarlock.text.datasets.chat.conversations import Layout
+from oarlock.text.datasets.chat.examples import examples
+from oarlock.text.datasets.chat.rows import Rows
+from oarlock.text.datasets.sources import Location, find_sources, for_each
 from oarlock.text.readers import Format
-from oarlock.text.sources import Location, find_sources, for_each
 from oarlock.text.tokenizers import Pretrained, Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
@@ -36,8 +36,9 @@ class Chat(TextDataset):
     def __init__(
         self,
         path: Location | list[Location] | None = None,
-        tokenizer: str | Tokenizer | None = None,
         length: int = 1024,
+        tokenizer: str | Tokenizer | None = None,
+        *,
         held_out: float = 0.02,
         validation: Location | list[Location | None] | None = None,
         weights: list[float] | None = None,
@@ -46,8 +47,8 @@ class Chat(TextDataset):
         format: Format | list[Format | None] | None = None,
         subset: str | list[str | None] | None = None,
         field: str | list[str | None] | None = None,
-        prompt: str | list[str | None] | None = None,
-        response: str | list[str | None] | None = None,
+        prompt_field: str | list[str | None] | None = None,
+        response_field: str | list[str | None] | None = None,
         system: str | list[str | None] | None = None,
         template: str | None = None,
         pack: bool = False,
@@ -55,19 +56,24 @@ class Chat(TextDataset):
     ) -> None:
         if length < 1 or pad_to < 1 or not 0 <= held_out < 1:
             raise ValueError("length and pad_to should be above 0, and held_out from 0 to below 1")
-        path = self.default_path if path is None else path
+        path = self.default_path() if path is None else path
         if path is None or tokenizer is None:
             raise oarlock.InputError("Chat data needs a path and a tokenizer.")
         sources = find_sources(
             path, names=names, validation=validation, format=format, subset=subset
         )
         self.check([source.name for source in sources], weights, repeats)
-        given = {"field": field, "prompt": prompt, "response": response, "system": system}
+        given = {
+            "field": field,
+            "prompt_field": prompt_field,
+            "response_field": response_field,
+            "system": system,
+        }
         columns = (for_each(key, value, len(sources)) for key, value in given.items())
         layouts = list(itertools.starmap(Layout, zip(*columns, strict=True)))
         if any(bool(x.prompt) != bool(x.response) or (x.field and x.prompt) for x in layouts):
             raise oarlock.InputError(
-                "Give both prompt and response, or else field, or none of them."
+                "Give both prompt_field and response_field, or else field, or none of them."
             )
         made, parts = _with_template(tokenizer, template), {}
         for source, layout in zip(sources, layouts, strict=True):
@@ -89,7 +95,7 @@ class Chat(TextDataset):
         facts = {"vocabulary": made.size, "end_of_text": made.end_of_text, "prompt": None}
         super().__init__(parts, weights, repeats, made, facts)
 
-    def width(self, longest: int) -> int:
+    def _width(self, longest: int) -> int:
         return min(self._length, -(-longest // self._pad_to) * self._pad_to)
 
     def describe(self, sample: Mapping[str, Tensor]) -> str:
@@ -106,7 +112,7 @@ class Chat(TextDataset):
         if not runs[-1][0]:  # Padding repeats the last token.
             while len(runs[-1][1]) > 0 and runs[-1][1][-1] == tokens[-1]:
                 runs[-1][1].pop()
-        return "".join(f"[[{self.decode(ids)}]]" if k else self.decode(ids) for k, ids in runs)
+        return "".join(f"[[{self._decode(ids)}]]" if k else self._decode(ids) for k, ids in runs)
 
 
 def _spread(count: int, fraction: float) -> NDArray[np.int64]:

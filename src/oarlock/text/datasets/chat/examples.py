@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock.text.chat.conversations import Layout, conversations
-from oarlock.text.chat.spans import Rendered, rendered
-from oarlock.text.preparation import id_type, in_batches, prepare
+from oarlock.text.datasets.chat.conversations import Layout, conversations
+from oarlock.text.datasets.chat.spans import Rendered, rendered
+from oarlock.text.datasets.preparation import id_type, in_batches, prepare
+from oarlock.text.datasets.token_files import Array
 from oarlock.text.readers import File, Watcher
-from oarlock.text.token_files import Array
 from oarlock.text.tokenizers import Pretrained
 
 # For each example: where it starts, and the places in it of its first and last scored token.

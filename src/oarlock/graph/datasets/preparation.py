@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 import oarlock
-from oarlock.graph.files import Layout, find_splits
-from oarlock.graph.numbering import BLOCK, Block, ByName, ByRow, has_row_numbers
-from oarlock.graph.planted import Planted
-from oarlock.graph.schema import Declared, Graph, ids_file
+from oarlock.graph.datasets.files import Layout, find_splits
+from oarlock.graph.datasets.numbering import BLOCK, Block, ByName, ByRow, has_row_numbers
+from oarlock.graph.datasets.planted import Planted
+from oarlock.graph.schema import Declared, Graph, save_ids
 from oarlock.text.readers import Watcher
 
 log = logging.getLogger(__name__)
@@ -44,8 +44,7 @@ def from_files(
             if not (edges := len(edges_of(folder, "train"))):
                 raise oarlock.InputError(f"{paths[0]} has no edges.")
         for number, names in enumerate(numbering.ids.values()):
-            for part, array in oarlock.Ids.of(names)._asdict().items():
-                np.save(ids_file(folder, number, part), array)
+            save_ids(folder, number, oarlock.Ids.of(names))
         _finish(folder, numbering.graph(edges), held_out)
 
     files = [path for paths in splits.values() for path in paths]

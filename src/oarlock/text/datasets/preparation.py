@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 import oarlock
-from oarlock.text.documents import Piece, pieces
+from oarlock.text.datasets.corpus.documents import Piece, pieces
+from oarlock.text.datasets.token_files import Array, TokenFile
 from oarlock.text.readers import File, Watcher
-from oarlock.text.token_files import Array, TokenFile
-from oarlock.text.tokenizers import Ids, Tokenizer
+from oarlock.text.tokenizers.base import TokenIds, Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -126,7 +126,7 @@ def _open_if_alone(found: Iterator[Piece]) -> Iterator[Piece]:
     yield from found
 
 
-def _encoded(batch: list[Piece], tokenizer: Tokenizer) -> Ids:
+def _encoded(batch: list[Piece], tokenizer: Tokenizer) -> TokenIds:
     """A later piece is tokenised behind what came before, or it would be taken for a new text."""
     start, end, dtype = tokenizer.start, tokenizer.end_of_text, id_type(tokenizer)
     opening = np.array([] if start in (None, end) else [start], dtype)

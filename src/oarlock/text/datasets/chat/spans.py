@@ -4,7 +4,7 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import oarlock
-from oarlock.text.chat.conversations import Conversation, is_answer
+from oarlock.text.datasets.chat.conversations import Conversation, is_answer
 from oarlock.text.tokenizers import Pretrained
 
 _STAND_IN = "\ue000?\ue001"

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 import oarlock
-from oarlock.text.configs import GENERATION
+from oarlock.text.models.configs import GENERATION
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _MASKS_BY_POSITION = re.compile(r"""position_ids["']?[=:] ?\w*position_ids""")

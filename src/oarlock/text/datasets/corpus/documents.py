@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import oarlock
-from oarlock.text.readers import File, Watcher, read_records, text_blocks
-from oarlock.text.readers.streams import split_at
+from oarlock.text.readers import File, Watcher, read_records, split_at, text_blocks
 from oarlock.text.tokenizers import END_OF_TEXT
 
 PIECE = 1 << 14

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 import oarlock
-from oarlock.graph import preparation
-from oarlock.graph.files import Layout
-from oarlock.graph.numbering import Block
-from oarlock.graph.planted import Planted
+from oarlock.graph.datasets import preparation
+from oarlock.graph.datasets.files import Layout
+from oarlock.graph.datasets.numbering import Block
+from oarlock.graph.datasets.planted import Planted
 from oarlock.graph.schema import Declared, Graph
 
 log = logging.getLogger(__name__)
@@ -63,6 +63,7 @@ class Edges(Split):
     def __init__(
         self,
         path: Path | None = None,
+        *,
         entities: dict[str, int | None] | list[str] | None = None,
         relations: list[dict[str, Any]] | None = None,
         columns: list[str] | None = None,

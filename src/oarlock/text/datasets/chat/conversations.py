@@ -24,7 +24,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "observation", "function"), "tool"),
     **{role: role for role in ("system", "developer", "ipython")},
 }
-_HINT = "Name two fields in data.train.prompt and .response, or a list's in data.train.field."
+_HINT = "Name two in data.train.prompt_field and .response_field, or a list's in data.train.field."
 
 
 class Layout(NamedTuple):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oarlock.graph.numbering import Block
+from oarlock.graph.datasets.numbering import Block
 from oarlock.graph.schema import Graph, Relation
 
 # With the edges that each entity on the left has.

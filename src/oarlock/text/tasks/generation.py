@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from oarlock.text.blocks import Cache
-from oarlock.text.sampling import Sampler
+from oarlock.text.tasks.sampling import Sampler
 from oarlock.text.tokenizers import Tokenizer
 
 # A long prompt enters the cache in runs of this many tokens, which bounds the logits in memory.

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import oarlock
-from oarlock.text.tokenizers import Ids
+from oarlock.text.tokenizers.base import TokenIds
 
 _LLMC_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLMC_HEADER = 1024
@@ -76,7 +76,7 @@ class TokenFile:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def read(self, start: int, stop: int) -> Ids:
+    def read(self, start: int, stop: int) -> TokenIds:
         ids = self.ids.whole()[start:stop]
         if len(ids) and (ids.max() >= self.vocabulary or ids.min() < 0):
             place = start + int(((ids >= self.vocabulary) | (ids < 0)).argmax())

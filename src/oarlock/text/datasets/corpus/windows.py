@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import oarlock
-from oarlock.text.dataset import IGNORED, Row, shifted
-from oarlock.text.token_files import Tokens
+from oarlock.text.datasets.base import IGNORED, Row, shifted
+from oarlock.text.datasets.token_files import Tokens
 
 _FURTHEST_MOVE = 1 << 16
 

@@ -8,17 +8,15 @@ from typing import Any, Literal
 from torch import Tensor
 
 import oarlock
-from oarlock.text.dataset import IGNORED, TextDataset, source_losses, validation_of
-from oarlock.text.learning import learn_characters, learn_subwords
-from oarlock.text.preparation import tokenized
+from oarlock.text.datasets.base import IGNORED, TextDataset
+from oarlock.text.datasets.corpus.learning import learn_characters, learn_subwords
+from oarlock.text.datasets.corpus.standard_library import standard_library
+from oarlock.text.datasets.corpus.windows import Marks, Windows, hold_out
+from oarlock.text.datasets.preparation import tokenized
+from oarlock.text.datasets.sources import Location, Source, find_sources, refuse_idle
+from oarlock.text.datasets.token_files import Tokens, open_token_file
 from oarlock.text.readers import RECORDS, File, Format
-from oarlock.text.sources import Location, Source, find_sources, refuse_idle
-from oarlock.text.standard_library import standard_library
-from oarlock.text.token_files import Tokens, open_token_file
 from oarlock.text.tokenizers import Tokenizer, load_tokenizer
-from oarlock.text.windows import Marks, Windows, hold_out
-
-__all__ = ["IGNORED", "Corpus", "source_losses", "validation_of"]
 
 _BPE_SIZE = 8192
 
@@ -34,6 +32,7 @@ class Corpus(TextDataset):
         path: Location | list[Location] | None = None,
         length: int = 256,
         tokenizer: str | Tokenizer | None = "bytes",
+        *,
         vocabulary: int | None = None,
         held_out: float = 0.02,
         validation: Location | list[Location | None] | None = None,
@@ -51,7 +50,7 @@ class Corpus(TextDataset):
     ) -> None:
         if length < 1 or (stride is not None and stride < 1) or not 0 <= held_out < 1:
             raise ValueError("length and stride should be above 0, and held_out from 0 to below 1")
-        path = self.default_path if path is None else path
+        path = self.default_path() if path is None else path
         if path is None:
             if (validation, names, format, subset, separator) != (None,) * 5:
                 raise oarlock.InputError("The settings say how to read a path, but give none.")
@@ -94,7 +93,7 @@ class Corpus(TextDataset):
         facts = {"vocabulary": size, "end_of_text": end_of_text, "prompt": prompt}
         super().__init__(parts, weights, repeats, made, facts)
 
-    def width(self, longest: int) -> int:
+    def _width(self, longest: int) -> int:
         return self._length
 
     def verify(self) -> None:
@@ -107,9 +106,9 @@ class Corpus(TextDataset):
         """The window's text, with the token that follows it."""
         tokens, scored = sample["tokens"].tolist(), (sample["labels"] != IGNORED).nonzero()
         if not len(scored):
-            return self.decode(tokens[:1])
+            return self._decode(tokens[:1])
         last = int(scored.max())
-        return self.decode([*tokens[: last + 1], int(sample["labels"][last])])
+        return self._decode([*tokens[: last + 1], int(sample["labels"][last])])
 
 
 def _tokenizer(

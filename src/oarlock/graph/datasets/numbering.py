@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import oarlock
-from oarlock.graph.files import COLUMNS_HINT, RELATIONS, Layout, Named, named_edges
+from oarlock.graph.datasets.files import COLUMNS_HINT, RELATIONS, Layout, Named, named_edges
 from oarlock.graph.schema import Declared, Graph, Relation
 from oarlock.text.readers import Watcher, format_of
 

@@ -7,10 +7,10 @@ from typing import Any
 from torch import nn
 
 import oarlock
-from oarlock.recipes.lm.model import Decoder
-from oarlock.text import families
-from oarlock.text.configs import CONFIG, GENERATION, changed, read_config
-from oarlock.text.foreign import CausalLM
+from oarlock.text.models import families
+from oarlock.text.models.configs import CONFIG, GENERATION, changed, read_config
+from oarlock.text.models.decoder import Decoder
+from oarlock.text.models.foreign import CausalLM
 
 # The rotary table grows with the length, so it is only longer than this for data that is.
 _AMPLE_LENGTH = 2**15

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import oarlock
-from oarlock.text.documents import pieces
-from oarlock.text.preparation import prepare
+from oarlock.text.datasets.corpus.documents import pieces
+from oarlock.text.datasets.preparation import prepare
+from oarlock.text.datasets.sources import Source
 from oarlock.text.readers import File, Watcher
-from oarlock.text.sources import Source
 from oarlock.text.tokenizers import Characters, Subwords
 
 _SAMPLE_CHARACTERS = 100_000_000

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import oarlock
-from oarlock.graph.edges import Split
-from oarlock.graph.files import SPLITS
-from oarlock.graph.numbering import Block
-from oarlock.graph.preparation import blocks_of, edges_of
+from oarlock.graph.datasets.edges import Split
+from oarlock.graph.datasets.files import SPLITS
+from oarlock.graph.datasets.numbering import Block
+from oarlock.graph.datasets.preparation import blocks_of, edges_of
 from oarlock.graph.schema import Graph
 
 log = logging.getLogger(__name__)

@@ -1,0 +1,1 @@
+"""Chat and instruction data, through the tokenizer's chat template."""

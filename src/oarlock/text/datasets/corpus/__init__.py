@@ -1,0 +1,1 @@
+"""Documents and token files, packed into windows."""

@@ -1,0 +1,1 @@
+"""The native decoder, the models of `transformers`, and the files that describe either."""

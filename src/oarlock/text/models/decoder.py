@@ -1,0 +1,162 @@
+"""A decoder in the manner of Llama."""
+
+import logging
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+import oarlock.nn
+from oarlock.text.blocks import Attention, Block, Cache, RMSNorm, Rotary, SwiGLU
+from oarlock.text.models import families
+from oarlock.text.models.configs import CONFIG, read_config, write_configs
+
+log = logging.getLogger(__name__)
+
+# Shapes show a difference in these, and init_from can allow it.
+_MAY_DIFFER = ("vocabulary", "length", "depth", "tied")
+
+
+def _plan(group: int, is_dense: bool) -> dict[str, Any]:
+    parts = {"blocks.*.attention.qkv": [group, 1, 1]}
+    rows = ["blocks.*.attention.out"]
+    if is_dense:
+        parts["blocks.*.feed_forward.gate_up"] = [1, 1]
+        rows.append("blocks.*.feed_forward.down")
+    return {
+        "blocks": ["blocks.*"],
+        "columns": list(parts),
+        "parts": parts,
+        "rows": rows,
+        "vocabulary": ["embed", "head"],
+        "chain": ["embed", "blocks.*", "norm", "head"],
+        "sequence_fields": ["tokens", "labels", "documents", "positions"],
+    }
+
+
+class Decoder(nn.Module):
+    """Gives logits, or with `labels` their summed cross-entropy, without holding all the logits."""
+
+    def __init__(
+        self,
+        vocabulary: int,
+        length: int = 256,
+        width: int = 256,
+        depth: int = 4,
+        heads: int = 4,
+        kv_heads: int | None = None,
+        hidden: int | None = None,
+        experts: int = 0,
+        top_k: int = 2,
+        shared_expert: bool = False,
+        balance_rate: float = 1e-3,
+        tied: bool = False,
+        qk_norm: bool = False,
+        dropout: float = 0.0,
+        rotary_base: float = 10000.0,
+        eps: float = 1e-5,
+        init_std: float = 0.02,
+        head_size: int | None = None,
+        qkv_bias: bool = False,
+        out_bias: bool = False,
+        rotary_scaling: dict[str, float] | None = None,
+        scoring: Literal["sigmoid", "softmax"] = "sigmoid",
+        normalise: bool | None = None,
+    ) -> None:
+        super().__init__()
+        kv_heads, hidden = kv_heads or heads, hidden or 3 * width
+        if min(vocabulary, length, width, depth, heads, kv_heads, hidden) < 1:
+            raise ValueError("every size should be above 0")
+        if (width % (2 * heads) if head_size is None else head_size % 2) or heads % kv_heads:
+            raise ValueError(
+                f"width ({width}) should be an even multiple of heads ({heads}), "
+                f"or head_size even; and heads a multiple of kv_heads ({kv_heads})"
+            )
+        head_size = head_size or width // heads
+        normalise = top_k > 1 if normalise is None else normalise
+        self._arguments = {n: v for n, v in locals().items() if n not in ("self", "__class__")}
+        self.length, self.init_std = length, init_std
+        rotary = Rotary(head_size, length, rotary_base, rotary_scaling)
+        self.embed = nn.Embedding(vocabulary, width)
+        self.blocks = nn.ModuleList()
+        for _ in range(depth):
+            attention = Attention(
+                width, heads, kv_heads, rotary, qk_norm, eps, head_size, qkv_bias, out_bias
+            )
+            feed_forward: nn.Module
+            if experts:
+                mixture = experts, top_k, hidden * shared_expert, balance_rate, scoring, normalise
+                feed_forward = oarlock.nn.MixtureOfExperts(width, hidden, *mixture)
+            else:
+                feed_forward = SwiGLU(width, hidden)
+            self.blocks.append(Block(width, attention, feed_forward, dropout, eps))
+        self.norm = RMSNorm(width, eps)
+        self.head = oarlock.nn.LinearCrossEntropy(width, vocabulary)
+        if tied:
+            self.head.weight = self.embed.weight
+        self.plan = _plan(heads // kv_heads, is_dense=not experts)
+        self._family = families.family_of(self._arguments)
+        self.weight_map = families.weight_map(heads // kv_heads) if self._family else []
+        self.configs: tuple[dict[str, Any], dict[str, Any]] | None = None
+        """The config and generation config of the model that this one was made from."""
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for name, parameter in self.named_parameters():
+            if parameter.ndim > 1:
+                # What writes to the residual stream starts smaller, the more there are that do.
+                writes = name.endswith(("out.weight", "down.weight", "experts.down"))
+                shrink = (2 * len(self.blocks)) ** 0.5 if writes else 1
+                nn.init.normal_(parameter, std=self.init_std / shrink)
+            elif name.endswith("bias"):
+                nn.init.zeros_(parameter)
+
+    def forward(
+        self,
+        tokens: Tensor,
+        labels: Tensor | None = None,
+        documents: Tensor | None = None,
+        positions: Tensor | None = None,
+        cache: Cache | None = None,
+    ) -> Tensor:
+        """Attention stays within a document, where `documents` numbers each token's.
+
+        With a `cache`, the tokens follow those that it has, and join them.
+        """
+        x = self.embed(tokens)
+        for block in self.blocks:
+            x = block(x, documents, positions, cache)
+        return self.head(self.norm(x), labels)
+
+    def read_files(self, folder: Path, source: str) -> None:
+        """Refuses the weights of another architecture, though their shapes may fit."""
+        if self.configs or "model_type" not in (config := read_config(folder / CONFIG)):
+            return
+        try:
+            theirs = families.arguments_of(config)
+            differences = [
+                f"{name} is {value} there and {self._arguments[name]} here"
+                for name, value in theirs.items()
+                if name not in _MAY_DIFFER and value != self._arguments[name]
+            ]
+        except oarlock.InputError as error:
+            differences = [str(error)]
+        if differences:
+            raise oarlock.InputError(
+                f"{source} is not the model that these settings build: "
+                f"{'; '.join(differences[:3])}.\n"
+                "To take the model and the tokenizer from it, run:\n"
+                f"  oarlock train lm-pretrained init_from={source} data.path=YOUR_TEXT\n"
+                "or for chats, the same with finetune."
+            )
+
+    def write_files(self, folder: Path, dtype: torch.dtype) -> None:
+        if self._family is None:
+            log.warning(
+                "transformers has no model like this one, so the export has plain names and no "
+                "config.json."
+            )
+            return
+        configs = self.configs or (families.config_of(self._family, self._arguments), {})
+        write_configs(folder, *configs, dtype)

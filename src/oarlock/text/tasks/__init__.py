@@ -1,0 +1,1 @@
+"""Losses over tokens, and text from a model."""

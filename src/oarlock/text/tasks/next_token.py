@@ -1,0 +1,135 @@
+"""Next-token prediction, with a sample of text at each evaluation."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import oarlock
+from oarlock.text.datasets.base import IGNORED, source_losses
+from oarlock.text.tasks.base import TextTask
+from oarlock.text.tasks.generation import continuation, text_pieces
+from oarlock.text.tasks.sampling import Sampler
+from oarlock.text.tokenizers import Tokenizer
+
+
+class NextToken(TextTask):
+    """For a model that gives logits, or that takes `labels` and gives their summed loss.
+
+    With `chat`, a prompt is a user's message, and goes through the tokenizer's template. That is
+    the default where the tokenizer has one.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer | str | None = None,
+        length: int | None = None,
+        prompt: str | None = None,
+        sample_tokens: int = 200,
+        temperature: float = 0.8,
+        chat: bool | None = None,
+    ) -> None:
+        if sample_tokens < 0 or temperature < 0:
+            raise ValueError("sample_tokens and temperature cannot be negative")
+        super().__init__(tokenizer)
+        self._length, self._chat = length, chat
+        self._sample_tokens, self._temperature = sample_tokens, temperature
+        is_chat = tokenizer is not None and self._is_chat(chat) and bool(prompt)
+        self._prompt = [] if tokenizer is None else self._encoded(prompt or "", is_chat)
+
+    def __call__(self, output: Tensor, batch: dict[str, Tensor]) -> dict[str, Any]:
+        labels = batch["labels"]
+        if output.ndim:
+            output = F.cross_entropy(output.flatten(0, 1), labels.flatten(), reduction="sum")
+        count = (labels != IGNORED).sum()
+        loss = oarlock.Mean(output, count)
+        return {"loss": loss, **source_losses(loss, batch), "tokens": oarlock.Sum(count, rate=True)}
+
+    def predict(self, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Each sample's mean loss, and the number of tokens that it is over."""
+        inputs = {name: batch[name] for name in ("documents", "positions") if name in batch}
+        logits, labels = model(batch["tokens"], **inputs), batch["labels"]
+        losses = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
+        counts = (labels != IGNORED).sum(1)
+        return {"loss": losses.view_as(labels).sum(1) / counts, "tokens": counts}
+
+    def sample(self, model: nn.Module, context: oarlock.Context) -> dict[str, str]:
+        if not self.has_tokenizer or not self._sample_tokens:
+            return {}
+        draws, sampler = context.rand(self._sample_tokens)[0], Sampler(self._temperature)
+        # To the last draw: were ranks ever to choose differently, none would wait for another.
+        made = [token for token, _ in self._continuation(model, self._prompt, draws, sampler)]
+        kept = itertools.takewhile(lambda token: token not in self.tokenizer.stops, made)
+        return {"sample": self.tokenizer.decode([*self._prompt, *kept])}
+
+    def generate(
+        self,
+        model: nn.Module,
+        prompt: str,
+        tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = 0,
+        samples: int = 1,
+        chat: bool | None = None,
+        system: str | None = None,
+    ) -> Iterator[str | dict[str, Any]]:
+        sampler = Sampler(self._temperature if temperature is None else temperature, top_k, top_p)
+        chat = self._is_chat(self._chat if chat is None else chat)
+        if system is not None and not chat:
+            raise oarlock.InputError("--system is for chats, and this prompt is plain text.")
+        ids, device = self._encoded(prompt, chat, system), next(model.parameters()).device
+        generator = torch.Generator().manual_seed(seed % 2**64)
+        for _ in range(samples):
+            draws = torch.rand(tokens or self._sample_tokens or 200, generator=generator)
+            yield from [] if chat else [prompt]
+            yield from self._streamed(
+                self._continuation(model, ids, draws.to(device), sampler), prompt, ids, len(draws)
+            )
+
+    def _streamed(
+        self, made: Iterator[tuple[int, float]], prompt: str, ids: list[int], most: int
+    ) -> Iterator[str | dict[str, Any]]:
+        scores, text = [], ""
+
+        def until_stop() -> Iterator[int]:
+            for token, score in made:
+                if token in self.tokenizer.stops:
+                    return
+                scores.append(score)
+                yield token
+
+        for piece in text_pieces(self.tokenizer, until_stop(), ids):
+            text += piece
+            yield piece
+        figures = {"tokens": len(scores), "log_probability": sum(scores)}
+        yield {"prompt": prompt, "text": text, **figures, "stopped": len(scores) < most}
+
+    def _continuation(
+        self, model: nn.Module, ids: list[int], draws: Tensor, sampler: Sampler
+    ) -> Iterator[tuple[int, float]]:
+        length = self._length or getattr(model, "length", 256)
+        return continuation(model, ids, draws, sampler, length, self.tokenizer.size)
+
+    def _is_chat(self, asked: bool | None) -> bool:
+        if asked and not self.tokenizer.has_chat_template:
+            raise oarlock.InputError("This prompt cannot be a chat: the tokenizer has no template.")
+        return self.tokenizer.has_chat_template if asked is None else asked
+
+    def _encoded(self, prompt: str, chat: bool, system: str | None = None) -> list[int]:
+        tokenizer = self.tokenizer
+        if chat:
+            turns = [("system", system), ("user", prompt)]
+            messages = [{"role": role, "content": text} for role, text in turns if text is not None]
+            return [int(token) for token in tokenizer.chat_prompt(messages)]
+        start = [] if tokenizer.start is None else [tokenizer.start]
+        if prompt or start:
+            return start + tokenizer.encode(prompt).tolist()
+        try:  # Without a prompt, start a new line, if the tokenizer knows of such a thing.
+            return tokenizer.encode("\n").tolist()
+        except oarlock.InputError:
+            return [0]
