@@ -21,8 +21,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-import oarlock
-from oarlock import compat
+from oarlock import compat, errors
 from oarlock.compat import tracing
 from oarlock.planner.forms import PLAIN, Form, Operator, Outcome, mapped, operator_for, tensors_in
 from oarlock.planner.ledger import Allocation, Ledger
@@ -33,7 +32,7 @@ _MOST_REAL_BYTES = 256 << 20
 _MOST_GUESSES = 10_000
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # From mman.h.
 _TORCH, _OARLOCK, _PLANNER = (
-    f"{Path(file).parent}{os.sep}" for file in (torch.__file__, oarlock.__file__, __file__)
+    f"{Path(file).parent}{os.sep}" for file in (torch.__file__, errors.__file__, __file__)
 )
 _MASKS = (torch.bool, torch.uint8)
 
