@@ -11,7 +11,7 @@ import oarlock
 from oarlock.engine.building.data_only import open_data
 from oarlock.recipes.bst.reader import Gap, Reader
 from oarlock.settings import load_settings
-from oarlock.text.corpus import IGNORED, validation_of
+from oarlock.text import IGNORED, HeldOut
 
 SETTINGS = [
     "vars.tokenizer=bpe:1000",
@@ -47,7 +47,7 @@ def losses_near_endings(model, stories, suffixes):
 
 def meets_targets(model, record, overrides):
     train = open_data(load_settings("bst", overrides)).train.source.dataset
-    held_out = scored_tokens(validation_of(train), 5000)
+    held_out = scored_tokens(HeldOut(train), 5000)
     counts = 1 + scored_tokens(train, 20000).bincount(minlength=model.shape.vocabulary)
     unigram = -(counts / counts.sum()).log()[held_out].mean().item()
     print(

@@ -7,15 +7,14 @@ import torch
 
 import oarlock
 from oarlock.settings import load_settings
+from oarlock.text import HeldOut
 
 
 def counting_losses(overrides):
     """Each source's held-out loss under its own training tokens' frequencies."""
     corpus = load_settings("tinystories", overrides).data.train.build()
     size, losses = corpus.facts["vocabulary"], {}
-    for name, *splits in zip(
-        corpus.names, corpus.datasets, corpus.validation().datasets, strict=True
-    ):
+    for name, *splits in zip(corpus.names, corpus.datasets, HeldOut(corpus).datasets, strict=True):
         seen, held = (
             torch.cat([torch.from_numpy(part[n]["labels"]) for n in range(min(len(part), 4096))])
             for part in splits

@@ -16,7 +16,7 @@ from benchmarks import plain_bst
 from benchmarks.harness import Stopwatch, interleaved, peak_megabytes, ratio
 from oarlock import compat
 from oarlock.cpu.widening import widened_products
-from oarlock.recipes.bst.model import network
+from oarlock.recipes.bst import network
 from oarlock.system.launchers import STORE_FILE
 
 BATCH, END, RATE = 4, 0, 0.01
@@ -52,7 +52,7 @@ def recipe_steps(given, length, steps):
     rows = documents(length, given.vocabulary)
     settings = {
         "model": functools.partial(model_of, length, given.vocabulary),
-        "task": "oarlock.recipes.bst.task:FillTheGap",
+        "task": "oarlock.recipes.bst:FillTheGap",
         "data": {"train": [{"tokens": row[:-1], "labels": row[1:]} for row in rows]},
         "batch": {"size": BATCH},
         "steps": steps,

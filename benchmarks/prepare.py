@@ -14,8 +14,8 @@ import numpy as np
 
 import oarlock
 from benchmarks.harness import interleaved, peak_megabytes, ratio
-from oarlock.text.corpus import Corpus
-from oarlock.text.standard_library import standard_library
+from oarlock.text import Corpus
+from oarlock.text.datasets.corpus.standard_library import standard_library
 from oarlock.text.tokenizers import Subwords, load_tokenizer
 
 DOCUMENT, BATCH, VOCABULARY = 2500, 1000, 32768

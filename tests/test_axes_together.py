@@ -16,8 +16,8 @@ from support.traces import assert_same, joined, traced
 
 import oarlock
 from oarlock import compat
-from oarlock.recipes.lm.model import Decoder
 from oarlock.settings import load_settings
+from oarlock.text import Decoder
 
 MOE = SUBJECTS["lm-moe"].settings(model=functools.partial(matrix.mixture, dropout=0.2))
 DENSE = SUBJECTS["lm"].settings(model=functools.partial(matrix.decoder, dropout=0.2))

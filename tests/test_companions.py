@@ -19,7 +19,7 @@ from support.traces import assert_same, batches_in_order, reference_loop, traced
 from torch import nn
 
 import oarlock
-from oarlock.recipes.lm.model import Decoder
+from oarlock.text import Decoder
 
 TEACHER = {"type": Transformer, "width": 8, "depth": 3, "dropout": 0.5, "tied": False}
 

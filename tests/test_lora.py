@@ -17,8 +17,7 @@ from support.traces import assert_same, joined, plain_loop, traced
 from torch import nn
 
 import oarlock
-from oarlock.recipes.lm.model import Decoder
-from oarlock.recipes.lm.task import NextToken
+from oarlock.text import Decoder, NextToken
 
 LORA = {"rank": 3, "alpha": 6, "match": ["layers.0", "layers.1.merge"], "train": ["last_norm"]}
 

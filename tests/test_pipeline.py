@@ -21,8 +21,8 @@ from oarlock.engine.training.pipelined import PipelinedPasses
 from oarlock.parallel.pipeline.chain import trace_chain
 from oarlock.parallel.pipeline.schedules import Schedule
 from oarlock.parallel.pipeline.stages import cut
-from oarlock.recipes.lm.model import Decoder
 from oarlock.settings.schema import Pipeline
+from oarlock.text import Decoder
 
 TWO = "mesh.pipeline=2"
 

@@ -1,7 +1,7 @@
 # A small decoder whose heads are of a size that the fused attention kernels take.
 vars: {vocabulary: 1024, length: 256}
 model:
-  type: oarlock.recipes.lm.model:Decoder
+  type: oarlock.text:Decoder
   vocabulary: ${vars.vocabulary}
   length: ${vars.length}
   width: 256
@@ -10,7 +10,7 @@ model:
   kv_heads: 2
   tied: true
   dropout: 0.1
-task: oarlock.recipes.lm.task:NextToken
+task: oarlock.text:NextToken
 data:
   train: {type: "documents.py:Documents", vocabulary: "${vars.vocabulary}", length: "${vars.length}"}
 batch: {size: 16}

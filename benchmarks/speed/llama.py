@@ -145,7 +145,7 @@ _PARTS = {
 
 def decoder(size):
     """The model of the `lm` recipe, which computes what `Llama(size)` does."""
-    from oarlock.recipes.lm.model import Decoder
+    from oarlock.text import Decoder
 
     plain = Llama(size).state_dict()
     weights = {name: plain[name] for name in ("embed.weight", "norm.weight", "head.weight")}
@@ -163,7 +163,7 @@ def recipe_settings(size):
     """What makes Oarlock train `decoder(size)` as the `lm` recipe would."""
     return {
         "model": lambda: decoder(size),
-        "task": "oarlock.recipes.lm.task:NextToken",
+        "task": "oarlock.text:NextToken",
         "compile": True,
         "sharding": {"gather_in": "compute"},
     }

@@ -5,7 +5,7 @@ import itertools
 import torch
 import torch.nn.functional as F
 
-from oarlock.recipes.bst.model import network
+from oarlock.recipes.bst import network
 
 END, VOCABULARY = 0, 7
 SIZES = {"width": 8, "depth": 1, "heads": 2, "hidden": 8, "head_hidden": 6, "init_std": 0.3}

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from oarlock.recipes.lm.model import Decoder
-from oarlock.recipes.lm.task import NextToken
-from oarlock.recipes.mnist.model import Perceptron, classify
+from oarlock.recipes.mnist import Perceptron, classify
+from oarlock.text import Decoder, NextToken
 from support import models
 
 AXES = ("replicate", "shard", "tensor", "pipeline", "context", "expert")

@@ -1,1 +1,0 @@
-"""A modern decoder that predicts the next token."""

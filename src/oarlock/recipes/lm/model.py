@@ -1,3 +1,0 @@
-from oarlock.text import Decoder
-
-__all__ = ["Decoder"]

@@ -1,3 +1,0 @@
-from oarlock.text import NextToken
-
-__all__ = ["NextToken"]

@@ -1,1 +1,0 @@
-"""Embeddings of a knowledge graph."""

@@ -1,1 +1,0 @@
-"""Embeddings of a graph with several types of entity."""
