@@ -16,7 +16,7 @@ from test_tables import settings_with
 from torch import nn
 
 import oarlock
-from oarlock.tracking.peaks import peak_flops
+from oarlock.tracking.speed.peaks import peak_flops
 
 PHASES = ("data", "compute", "save", "evaluate", "body")
 NAP = 0.05

@@ -18,7 +18,7 @@ import oarlock
 from oarlock import compat
 from oarlock.cli import main
 from oarlock.tracking import terminal
-from oarlock.tracking.memory import peak_memory
+from oarlock.tracking.speed.memory import peak_memory
 
 CODE = """
 import os, torch
@@ -147,7 +147,7 @@ def test_a_run_whose_reader_has_gone_still_saves(monkeypatch):
 
 
 def test_peak_memory_is_not_the_parents():
-    program = "import torch; from oarlock.tracking.memory import peak_memory as peak\n"
+    program = "import torch; from oarlock.tracking.speed.memory import peak_memory as peak\n"
     program += "cpu = torch.device('cpu'); before = peak(cpu); torch.ones(2**24)\n"
     program += "print(before, peak(cpu) - before)"
     held = torch.ones(2**26)

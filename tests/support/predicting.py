@@ -3,7 +3,7 @@
 import os
 import signal
 
-from oarlock.tracking import predictions
+from oarlock.engine.inference import prediction_file
 from support.models import squared_error
 
 
@@ -14,7 +14,7 @@ class Described:
         return squared_error(output, batch)
 
     def predict(self, output, batch, context):
-        predictions._MOST_SECONDS = 0
+        prediction_file._MOST_SECONDS = 0
         positions = context.positions.tolist()
         if int(os.environ.get("OARLOCK_DIE_AT", -1)) in positions:
             os.kill(os.getpid(), signal.SIGKILL)

@@ -114,7 +114,7 @@ def _hardware(arguments: argparse.Namespace, settings: Settings, ranks_layouts: 
 def _device_here(precision: str) -> str:
     import torch
 
-    from oarlock.tracking.peaks import peak_flops
+    from oarlock.tracking.speed.peaks import peak_flops
 
     if not torch.cuda.is_available():
         return "cpu"

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from oarlock.errors import InputError
-from oarlock.tracking.peaks import peak_flops
+from oarlock.tracking.speed.peaks import peak_flops
 
 GiB = 1 << 30
 USUAL_GPU = "H100"

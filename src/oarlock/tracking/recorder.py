@@ -15,8 +15,8 @@ from oarlock.tracking.folder import RunFolder
 from oarlock.tracking.log_file import LogFile, text_of
 from oarlock.tracking.origin import Origin
 from oarlock.tracking.outputs import output_name, write_output
-from oarlock.tracking.profiling import Profiler
 from oarlock.tracking.secrets import redacted
+from oarlock.tracking.speed.profiling import Profiler
 from oarlock.tracking.terminal import Terminal, summary
 from oarlock.tracking.trackers.feed import Trackers
 

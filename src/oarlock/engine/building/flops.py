@@ -18,7 +18,7 @@ from oarlock.random.scope import Scope
 from oarlock.settings import Settings
 from oarlock.settings.registry import explain
 from oarlock.system.orphans import end_with_parent
-from oarlock.tracking.peaks import peak_flops
+from oarlock.tracking.speed.peaks import peak_flops
 
 _META = torch.device("meta")
 _MOST_SECONDS = 120

@@ -10,6 +10,7 @@ from oarlock.checkpoint.reader import Checkpoint
 from oarlock.data import fingerprint
 from oarlock.engine.building.checks import check_settings
 from oarlock.engine.inference.evaluation import load_for_use
+from oarlock.engine.inference.prediction_file import Predictions
 from oarlock.engine.inference.predictor import Predictor
 from oarlock.engine.keeping.run_state import settings_as_json
 from oarlock.engine.stored import changes
@@ -19,7 +20,6 @@ from oarlock.errors import InputError
 from oarlock.mesh import Mesh
 from oarlock.random.seeds import derive
 from oarlock.settings import Settings
-from oarlock.tracking.predictions import Predictions
 
 log = logging.getLogger(__name__)
 

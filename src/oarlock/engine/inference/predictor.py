@@ -13,11 +13,11 @@ from torch import Tensor
 from oarlock import compat
 from oarlock.data.loader import MicroBatch
 from oarlock.data.transfer import to_device
+from oarlock.engine.inference.prediction_file import Columns
 from oarlock.engine.training.trainer import Trainer
 from oarlock.errors import InputError, listing
 from oarlock.random.context import Context
 from oarlock.settings.arguments import Signature
-from oarlock.tracking.predictions import Columns
 
 log = logging.getLogger(__name__)
 

@@ -18,8 +18,8 @@ from oarlock.metrics.totals import Share
 from oarlock.metrics.values import Mean, Sum
 from oarlock.optim.groups import methods
 from oarlock.optim.optimizer import Update
-from oarlock.tracking.memory import peak_memory
 from oarlock.tracking.recorder import Message, Recorder
+from oarlock.tracking.speed.memory import peak_memory
 from oarlock.watch.pulse import Phase, Pulse
 
 log = logging.getLogger(__name__)

@@ -1,0 +1,1 @@
+"""What records say of speed and memory, and traces of steps."""
