@@ -86,7 +86,12 @@ class Job:
     def make_step(self, update: Update) -> Step:
         self._guard.note(update)
         self._pulse.enter("body")
-        return Step(self.trainer, self.journal, update, self._keeper.saver, self._folder.scratch)
+        self._update, self._body_saves = update, False
+        saver, scratch = self._keeper.saver, self._folder.scratch
+        return Step(self.trainer, self.journal, update, saver, scratch, self._ask_to_save)
+
+    def _ask_to_save(self) -> None:
+        self._body_saves = True
 
     def after(self, step: Step, is_leaving: bool = False) -> None:
         settings = self._settings
@@ -95,7 +100,7 @@ class Job:
         self._parts.oversight.warn_of_stragglers(self._recorder)
         logs = step.every(settings.log.every)
         evaluates = step.validation is not None or step.every(settings.evaluate.every)
-        saves = step.every(settings.checkpoint.every) or step.wants_saving or is_leaving
+        saves = step.every(settings.checkpoint.every) or self._body_saves or is_leaving
         saves |= self._keeper.is_due(step.number)
         if not self._review(up_to_now=logs or evaluates or saves):
             return
@@ -104,7 +109,7 @@ class Job:
         if stops and not self._review(up_to_now=True):
             return
         if logs:
-            self.journal.record_training(step.update)
+            self.journal.record_training(self._update)
         if evaluates and not self._evaluate_or_save(step, may_stop=not is_leaving):
             return
         if saves or stops or self._keeper.is_best(step.number):

@@ -54,7 +54,7 @@ class Run:
         state: Mapping[str, Any] | None = None,
     ) -> None:
         self._has_started = False
-        self.settings, self._folder = settings, RunFolder(out)
+        self._settings, self._folder = settings, RunFolder(out)
         self._overwrite, self._state = overwrite, state or {}
         self.records: dict[str, dict[str, Any]] = {}
         """The last record of each split."""
@@ -87,7 +87,7 @@ class Run:
     def _loop(self) -> Generator[Step, None, None]:
         with contextlib.ExitStack() as cleanup:
             job = self._start(cleanup)
-            period = self.settings.runtime.collect_garbage_every
+            period = self._settings.runtime.collect_garbage_every
             collect_garbage = cleanup.enter_context(collecting_every(period))
             for micro_batches in job.batches():
                 step = job.make_step(job.trainer.step(micro_batches))
@@ -105,7 +105,7 @@ class Run:
             self.is_finished = job.is_finished
 
     def _start(self, cleanup: contextlib.ExitStack) -> Job:
-        job = Job(Assembly(self.settings, self._folder, self._overwrite, self._state, cleanup))
+        job = Job(Assembly(self._settings, self._folder, self._overwrite, self._state, cleanup))
         self.model, self.records = job.trainer.model.module, job.journal.latest
         # An iterator that is kept in a variable is not closed by `break`.
         atexit.register(self._close)

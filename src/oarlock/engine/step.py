@@ -23,7 +23,13 @@ class Step:
     """A step whose update is made. All ranks must call its methods together, but for `log`."""
 
     def __init__(
-        self, trainer: Trainer, journal: Journal, update: Update, saver: Saver, scratch: Path
+        self,
+        trainer: Trainer,
+        journal: Journal,
+        update: Update,
+        saver: Saver,
+        scratch: Path,
+        ask_to_save: Callable[[], None],
     ) -> None:
         self.number = trainer.finished_steps
         """From 1."""
@@ -34,19 +40,19 @@ class Step:
         """As this rank has it. Its parameters still have this step's gradients, after clipping."""
         self.validation: dict[str, Any] | None = None
         """The record that `evaluate` made at this step."""
-        self.update, self.wants_saving = update, False
+        self._update, self._ask_to_save = update, ask_to_save
         self._trainer, self._journal, self._saver, self._scratch = trainer, journal, saver, scratch
 
     @property
     def loss(self) -> float:
         """This step's, over the global batch. Reading it waits for the device."""
-        count = float(self.update.count)
-        return float(self.update.total) / count if count else math.nan
+        count = float(self._update.count)
+        return float(self._update.total) / count if count else math.nan
 
     @property
     def grad_norm(self) -> float:
         """Before clipping. Reading it waits for the device."""
-        return float(self.update.grad_norm)
+        return float(self._update.grad_norm)
 
     @property
     def lr(self) -> float:
@@ -94,11 +100,12 @@ class Step:
 
     def save(self) -> None:
         """Saves a checkpoint when the body ends, with the body's state as it is then."""
-        self.wants_saving = True
+        self._ask_to_save()
 
     def export(
         self,
         to: str | os.PathLike[str],
+        *,
         dtype: torch.dtype | None = None,
         weights: WeightsKind | None = None,
         plain: bool = False,
