@@ -2,8 +2,9 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import ModuleType
+from typing import Any
 
 
 class OarlockError(Exception):
@@ -46,13 +47,29 @@ class LayoutMismatch(InputError):
         self.module = module
 
 
+def nearest(name: object, known: Iterable[str], cutoff: float = 0.55) -> str | None:
+    """The known name that is most like it, if any is like it."""
+    by_lower_case = {known_name.lower(): known_name for known_name in known}
+    found = difflib.get_close_matches(str(name).lower(), by_lower_case, 1, cutoff)
+    return by_lower_case[found[0]] if found else None
+
+
 def suggest(name: object, known: Iterable[str]) -> str:
     """A sentence that offers the nearest of the known names, or lists them."""
     names = list(dict.fromkeys(known))
-    by_lower_case = {known_name.lower(): known_name for known_name in names}
-    if nearest := difflib.get_close_matches(str(name).lower(), by_lower_case, n=1, cutoff=0.55):
-        return f"Did you mean '{by_lower_case[nearest[0]]}'?"
+    if found := nearest(name, names):
+        return f"Did you mean '{found}'?"
     return f"Choose from: {listing(names, most=30)}." if names else "There are none."
+
+
+def not_allowed(key: str, value: object, finding: Mapping[str, Any]) -> str:
+    """One of pydantic's findings, in words."""
+    reason = finding["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    return f"{key}: {brief(value)} is not allowed: {reason}."
+
+
+def brief(value: object) -> str:
+    return text if len(text := repr(value)) <= 100 else f"{text[:60]}...{text[-30:]}"
 
 
 def listing(names: Iterable[object], most: int = 6) -> str:

@@ -1,8 +1,9 @@
 """Settings: the schema, files, overrides and `type` blocks. Importing this loads no PyTorch."""
 
 from oarlock.settings.blocks import Block
-from oarlock.settings.load import load_settings, to_yaml
-from oarlock.settings.registry import register
+from oarlock.settings.load import load_settings
+from oarlock.settings.plain import to_data, to_yaml
 from oarlock.settings.schema import Settings
+from oarlock.settings.trees import flatten
 
-__all__ = ["Block", "Settings", "load_settings", "register", "to_yaml"]
+__all__ = ["Block", "Settings", "flatten", "load_settings", "to_data", "to_yaml"]

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
-from oarlock.errors import InputError
+from oarlock.errors import InputError, not_allowed
 
 _PLAIN = (bool, int, float, str, type(None), Path)
 _CONTAINERS = (list, tuple, Sequence, dict, Mapping)
@@ -65,8 +65,7 @@ class Signature:
                 raise InputError(f"{key}: {str(value).lower()} is not a number.")
             return TypeAdapter(annotation).validate_python(value)
         except ValidationError as error:
-            reason = error.errors()[0]["msg"].replace("Input should", "it should")
-            raise InputError(f"{key}: {value!r} is not allowed: {reason}.") from None
+            raise InputError(not_allowed(key, value, error.errors()[0])) from None
 
 
 def _mentions_path(annotation: Any) -> bool:

@@ -4,10 +4,12 @@ import codecs
 import io
 import itertools
 import logging
+import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from oarlock.errors import InputError
+from oarlock.settings.limits import MOST_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -18,20 +20,26 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
     codecs.BOM_UTF8: "utf-8",
 }
-MOST_BYTES = 1 << 20
 _PLAIN = bytes(range(32, 127)) + b"\t\n\r"
 _NOT_IN_WINDOWS_1252 = b"\0\x81\x8d\x8f\x90\x9d"
 
 
 def read_small_file(path: Path, kind: str) -> str:
     try:
-        with path.open("rb") as file:
+        with open(path, "rb", opener=_without_waiting) as file:
             content = file.read(MOST_BYTES + 1)
     except OSError as error:
         raise InputError(f"Cannot read the {kind} {path}: {error.strerror}.") from None
     if len(content) > MOST_BYTES:
         raise InputError(f"{path} is too large for a {kind}: the limit is 1 MiB.")
     return decode_text(content, path)
+
+
+def _without_waiting(path: str, flags: int) -> int:
+    """A pipe that nobody writes to is then empty, and not a wait without end."""
+    descriptor = os.open(path, flags | os.O_NONBLOCK)
+    os.set_blocking(descriptor, True)
+    return descriptor
 
 
 def decode_text(content: bytes, source: object) -> str:

@@ -4,15 +4,15 @@ from typing import Annotated
 
 from pydantic import Field, model_validator
 
-from oarlock.settings.section import Count, Number, Positive, Section, Wholes
+from oarlock.settings.section import Count, Number, Seconds, Section, Wholes
 
 
 class Timeout(Section):
-    start: Positive = 7200
+    start: Seconds = 7200
     """Seconds for starting and preparing, and for compiling, saving or a loop's body."""
-    step: Positive = 600
+    step: Seconds = 600
     """Seconds for loading or computing a batch, and for a rank that gives no sign of life."""
-    run: Positive | None = None
+    run: Seconds | None = None
     """Seconds after which the job finishes its step, saves and ends."""
 
 

@@ -3,123 +3,27 @@
 import itertools
 import os
 import re
-import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from oarlock.errors import InputError, suggest
-from oarlock.settings import hocon
-from oarlock.settings.hocon import Assignment
+from oarlock.errors import InputError
+from oarlock.settings.hocon import Substitutions
 from oarlock.settings.letter_case import with_type
 from oarlock.settings.paths import absolute, absolute_source, is_hub_name
 from oarlock.settings.schema import Settings
-from oarlock.settings.substitutions import ABSENT, Substitutions, overlaps
-from oarlock.settings.syntax import parse_word, parse_yaml, read_settings_file
+from oarlock.settings.sources import Layer
+from oarlock.settings.targets import default_folder as default_folder
+from oarlock.settings.trees import ABSENT, DATASETS, Assignment, overlaps, within
 
-RECIPES = Path(__file__).parent.parent / "recipes"
 PATHS = ("data.path", "checkpoint.path", "init_from.path")
 _LENGTHS = {"steps": "epochs", "epochs": "steps"}
-_BLOCKS = (
-    "model",
-    "task",
-    "data.train",
-    "data.validation",
-    "data.predict",
-    "data.collate",
-    "optimizer",
-    "schedule",
-)
+_BLOCKS = ("model", "task", *DATASETS, "data.collate", "optimizer", "schedule")
 
 
 def _as_the_models(key: str) -> str:
     """A companion's `model` and `init_from` are written as the run's own are."""
     return re.sub(r"^companions\.[^.]+\.", "", key)
-
-
-def _recipes() -> dict[str, Path]:
-    """`lm/settings.yaml` is `lm`, and its variant `lm/8b.yaml` is `lm-8b`."""
-    files = RECIPES.glob("*/*.yaml")
-    return {f"{file.parent.name}-{file.stem}".removesuffix("-settings"): file for file in files}
-
-
-def recipe_names() -> list[str]:
-    return sorted(_recipes())
-
-
-def find_target(target: str | os.PathLike[str], base: Path) -> Path:
-    """The settings file that a path or a recipe's name stands for."""
-    path = Path(absolute(str(target), base))
-    if path.exists() and not path.is_dir():
-        return path
-    if str(target) in recipe_names():
-        return _recipes()[str(target)]
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Name a settings file, such as {path}/config.yaml.")
-    kinds = (".yaml", ".yml", ".json", *hocon.SUFFIXES)
-    files = [file.name for kind in kinds for file in path.parent.glob(f"*{kind}")]
-    hint = suggest(path.name, [*recipe_names(), *files])
-    raise InputError(f"'{target}' is neither a settings file nor a built-in recipe. {hint}")
-
-
-def default_folder(target: str | os.PathLike[str] | None) -> Path:
-    """`runs/` and the name of the target, or without one, of the script."""
-    name = Path(target or sys.argv[0]).stem
-    return Path("runs", name if target or (not name.startswith("-") and name) else "run")
-
-
-@dataclass
-class Layer:
-    """A file, the keywords, or all the overrides."""
-
-    assignments: list[Assignment]
-    is_overrides: bool = False
-
-
-def file_layers(path: Path, within: tuple[Path, ...] = ()) -> list[Layer]:
-    """Those of the files that it extends, and then its own."""
-    if path.resolve() in within:
-        loop = " -> ".join(file.name for file in (*within, path))
-        raise InputError(f"extends: the files extend each other in a loop: {loop}.")
-    if path.suffix.lower() in hocon.SUFFIXES:
-        own = hocon.Reader().read(path)
-    else:
-        own = assignments_of(read_settings_file(path), path.parent)
-    return extending(own, (*within, path.resolve()))
-
-
-def extending(own: list[Assignment], within: tuple[Path, ...] = ()) -> list[Layer]:
-    parents, base = None, Path()
-    substitutions = Substitutions(own)
-    for number in (n for n, assignment in enumerate(own) if assignment.key[0] == "extends"):
-        if (found := substitutions.final(number)).value is not ABSENT:
-            _, parents, base = found
-    layers = [
-        layer
-        for parent in (parents if isinstance(parents, list) else [parents] if parents else [])
-        for layer in file_layers(find_target(str(parent), base), within)
-    ]
-    return [*layers, Layer([assignment for assignment in own if assignment.key[0] != "extends"])]
-
-
-def assignments_of(values: Mapping[str, Any], base: Path) -> list[Assignment]:
-    """Top-level keys may be dotted."""
-    return [
-        Assignment(tuple(re.sub(r"\.type_\b", ".type", str(k)).split(".")), v, base)
-        for k, v in values.items()
-    ]
-
-
-def override_layer(overrides: Sequence[str]) -> Layer:
-    assignments = []
-    for override in overrides:
-        key, equals, text = override.partition("=")
-        key = re.sub(r"\[(\d+)\]", r".\1", key.strip())
-        if not equals or not all(key.split(".")):
-            raise InputError(f"'{override}' is not an override. Write key=value, as in steps=100.")
-        assignments += assignments_of({key: _override_value(text, override)}, Path.cwd())
-    return Layer(assignments, is_overrides=True)
 
 
 class Layers:
@@ -204,16 +108,14 @@ class Layers:
 
     def origin(self, key: str) -> str:
         """The key at which a value was written, if `key` only refers to it."""
-        node: Any = self.tree
-        for part in key.split("."):
-            node = node.get(part) if isinstance(node, dict) else None
+        node = within(self.tree, tuple(key.split(".")))
         found = re.fullmatch(r"\$\{([\w.]+)\}", node) if isinstance(node, str) else None
         return self.origin(found[1]) if found else key
 
     def base_of(self, key: str) -> Path:
         """The folder of the file that set `key`, or something above or below it."""
         for known in reversed(self.bases):
-            if f"{key}.".startswith(f"{known}.") or known.startswith(f"{key}."):
+            if overlaps(key.split("."), known.split(".")):
                 return self.bases[known]
         return Path.cwd()
 
@@ -221,7 +123,7 @@ class Layers:
 def _place(node: Any, part: str, key: str) -> Any:
     if not isinstance(node, list):
         return part
-    if not part.isdigit() or int(part) >= len(node):
+    if not part.isdecimal() or float(part) >= len(node):
         raise InputError(f"{key}{part}: {key[:-1]} is a list of {len(node)}, numbered from 0.")
     return int(part)
 
@@ -231,7 +133,7 @@ def _anchored(value: Any, key: str, base: Path) -> Any:
     name, is_path = key.rpartition(".")[2], _as_the_models(key) in PATHS
     if isinstance(value, os.PathLike):
         return absolute(os.fspath(value), base)
-    if type(value) is list and key not in ("data.train", "data.validation"):
+    if type(value) is list and key not in DATASETS:
         return [_anchored(item, key, base) for item in value]
     if type(value) is dict:
         return {n: _anchored(item, f"{key}.{n}", base) for n, item in with_type(value).items()}
@@ -246,18 +148,8 @@ def _anchored(value: Any, key: str, base: Path) -> Any:
 
 
 def settled_path(key: str, path: str, base: Path) -> str:
-    return (
-        path if key.endswith("init_from.path") and is_hub_name(path, base) else absolute(path, base)
-    )
-
-
-def _override_value(text: str, override: str) -> Any:
-    """Lists, mappings, quoted text, numbers, booleans and null as in YAML; else the text itself."""
-    if not text.startswith(("[", "{", '"', "'")):
-        return parse_word(text)
-    try:
-        return parse_yaml(text, f"The override {override}")
-    except InputError:
-        if text.startswith(("[", "{")):
-            raise
-        return text
+    if key.endswith("init_from.path") and is_hub_name(path, base):
+        return path
+    if not path:
+        raise InputError(f"{key} is empty. Give a path, or null for none.")
+    return absolute(path, base)

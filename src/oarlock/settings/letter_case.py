@@ -1,5 +1,6 @@
 """A settings file may spell the schema's keys in any letter case. Other names stay as given."""
 
+import functools
 import typing
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +9,7 @@ from oarlock.errors import InputError
 from oarlock.settings.blocks import Block
 from oarlock.settings.schema import Settings
 from oarlock.settings.section import Section
+from oarlock.settings.trees import Key, nested
 
 
 def _kind(annotation: Any) -> Any:
@@ -19,15 +21,20 @@ def _kind(annotation: Any) -> Any:
     return next(filter(None, map(_kind, typing.get_args(annotation))), None)
 
 
+@functools.cache
+def _fields(kind: Any) -> dict[str, Any]:
+    if kind is Block:
+        return {"type": None, "type_": None}
+    fields = {name: _kind(field.annotation) for name, field in kind.model_fields.items()}
+    return fields | ({"extends": None} if kind is Settings else {})
+
+
 def in_lower_case(value: Any, source: object, kind: Any = Settings) -> Any:
     if isinstance(value, list) and kind is not None:
         return [in_lower_case(item, source, kind) for item in value]
     if not isinstance(value, dict) or kind is None:
         return value
-    fields: dict[str, Any] = {"type": None, "type_": None} if kind is Block else {}
-    if kind is not Block:
-        fields = {name: _kind(field.annotation) for name, field in kind.model_fields.items()}
-        fields |= {"extends": None} if kind is Settings else {}
+    fields = _fields(kind)
     settled = {}
     for key, item in value.items():
         name = str(key).lower() if str(key).lower() in fields else key
@@ -37,12 +44,9 @@ def in_lower_case(value: Any, source: object, kind: Any = Settings) -> Any:
     return settled
 
 
-def path_in_lower_case(key: tuple[str, ...]) -> tuple[str, ...]:
+def path_in_lower_case(key: Key) -> Key:
     """The same for the parts of one key, with `type_` as `type`."""
-    tree: Any = None
-    for name in reversed(key):
-        tree = {name: tree}
-    tree, names = in_lower_case(tree, ""), []
+    tree, names = in_lower_case(nested(key, None), ""), []
     while tree:
         ((name, tree),) = with_type(tree).items()
         names.append(name)

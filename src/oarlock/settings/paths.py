@@ -5,12 +5,29 @@ import os
 import re
 from pathlib import Path
 
+from oarlock.errors import InputError
+
 _PATH_NAME = re.compile(r"(^|_)(path|file|filename|root|dir|directory|folder)s?$")
 _FOLDER_NAME = re.compile(r"(^|_)(root|dir|directory|folder)$")
 
 
 def absolute(path: str, base: Path) -> str:
+    if "\0" in path:
+        raise InputError(f"{path!r} is no path: it has a NUL in it.")
     return path if "://" in path else os.path.normpath(base / os.path.expanduser(path))  # noqa: PTH111
+
+
+def check_reachable(path: str | os.PathLike[str]) -> None:
+    """Refuses a path of which not even `exists()` can be asked. It need not exist."""
+    if not os.fspath(path):
+        raise InputError("The path is empty. Is a shell variable not set?")
+    try:
+        os.stat(path)  # noqa: PTH116
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise InputError(f"Cannot use the path {os.fspath(path)[:300]!r}: {cause}.") from None
 
 
 def is_hub_name(text: str, base: Path) -> bool:

@@ -1,14 +1,14 @@
 """Puts the schema's findings in words: the key, the bad value and the nearest right name."""
 
 import re
-import reprlib
 import typing
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pydantic import ValidationError
 
-from oarlock.errors import InputError, suggest
+from oarlock.errors import InputError, brief, not_allowed, suggest
+from oarlock.settings.limits import MOST_PROBLEMS
 from oarlock.settings.section import Section
 
 
@@ -17,11 +17,13 @@ def as_input_error(error: ValidationError, root: type[Section], prefix: str = ""
     # A key that seems to be missing is usually the misspelt one beside it.
     misspelt = {f["loc"][:-1] for f in findings if f["type"] == "extra_forbidden"}
     findings = [f for f in findings if f["type"] != "missing" or f["loc"][:-1] not in misspelt]
-    return InputError("\n".join(_describe(finding, root, prefix) for finding in findings))
+    lines = [_describe(finding, root, prefix) for finding in findings[:MOST_PROBLEMS]]
+    more = [f"And {len(findings) - len(lines):,} more."] * (len(findings) > len(lines))
+    return InputError("\n".join(lines + more))
 
 
 def _describe(finding: Mapping[str, Any], root: type[Section], prefix: str) -> str:
-    location, value = finding["loc"], reprlib.repr(finding["input"])
+    location, value = finding["loc"], brief(finding["input"])
     key = ".".join(map(str, [prefix, *location])).lstrip(".")
     section = _section_at(root, location)
     match finding["type"]:
@@ -35,8 +37,7 @@ def _describe(finding: Mapping[str, Any], root: type[Section], prefix: str) -> s
         case "literal_error":
             choices = re.findall(r"'([^']*)'", finding["ctx"]["expected"])
             return f"{key}: {value} is not allowed. {suggest(finding['input'], choices)}"
-    reason = finding["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-    return f"{key}: {value} is not allowed: {reason}."
+    return not_allowed(key, finding["input"], finding)
 
 
 def _nearest_key(root: type[Section], location: Sequence[str | int]) -> str:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from oarlock.settings.section import Positive, Section
+from oarlock.settings.section import Positive, Seconds, Section
 
 PORT = 8815
 TOKEN = "OARLOCK_READER_TOKEN"
@@ -31,7 +31,7 @@ class Readers(Section):
     """Each reader's `host:port`. `data.readers: [ADDRESS, ...]` is short for it."""
     timeout: Annotated[Positive, Field(le=10**6)] = 30
     """Seconds that a reader has for a micro-batch, before another is asked."""
-    patience: Positive = 300
+    patience: Seconds = 300
     """Seconds without an answer from any reader, after which the run fails."""
     certificate: str | None = None
     """Turns on TLS. A PEM file with the readers' certificate, or that of its authority."""

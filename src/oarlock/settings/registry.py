@@ -63,7 +63,17 @@ def register(name: str) -> Callable[[Named], Named]:
 def describe(target: Any) -> str:
     """The `module:Name` of a class or function, or of an object's class."""
     named = target if hasattr(target, "__qualname__") else type(target)
-    return f"{named.__module__}:{named.__qualname__}"
+    return f"{_home(named.__module__, named.__qualname__)}:{named.__qualname__}"
+
+
+def _home(module: str, name: str) -> str:
+    """For a name of Oarlock's, the package that makes it public. Its file may move."""
+    parts = module.split(".") if str(module).startswith("oarlock.") else []
+    for package in (".".join(parts[:length]) for length in range(1, len(parts))):
+        found, first = sys.modules[package], name.partition(".")[0]
+        if first in getattr(found, "__all__", ()) and getattr(found, first).__module__ == module:
+            return package
+    return module
 
 
 def names_code(name: object) -> bool:

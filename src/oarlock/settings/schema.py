@@ -8,7 +8,6 @@ from oarlock.settings.faults import Guard, Timeout
 from oarlock.settings.readers import Readers
 from oarlock.settings.section import (
     Count,
-    CountOrAll,
     Names,
     Number,
     Positive,
@@ -18,12 +17,14 @@ from oarlock.settings.section import (
     Whole,
     Wholes,
     WithoutNulls,
+    either,
 )
 from oarlock.settings.watching import Log, Profile
 from oarlock.settings.weight_rules import WeightRule
 
 Precision = Literal["fp32", "bf16", "fp16", "fp64"]
 Share = Annotated[float, Field(ge=0, lt=1), Number]
+Parts = Annotated[Count | list[Count], either("a whole number above 0, or a list of them")]
 WeightsKind = Literal["trained", "ema"]
 
 
@@ -34,7 +35,7 @@ class Data(Section):
     """The validation dataset."""
     predict: TypeBlock | None = None
     """The dataset for `oarlock predict`. The validation one by default."""
-    path: str | list[str] | None = None
+    path: Annotated[str | list[str] | None, either("a path, or a list of paths")] = None
     """Where your data is. It goes to each dataset that takes a `path` and was given none."""
     shuffle: bool = True
     """A fresh order each epoch."""
@@ -123,7 +124,7 @@ class LossScale(Section):
 class Mesh(Section):
     replicate: Count | None = None
     """Copies of the model. Spare ranks replicate."""
-    shard: Annotated[int | Literal["all"], CountOrAll] = 1
+    shard: Annotated[Count | Literal["all"], either("a whole number above 0, or 'all'")] = 1
     """Ranks that share one copy's weights, gradients and optimizer state. `all` takes the spare
     ones."""
     tensor: Count = 1
@@ -153,7 +154,7 @@ class Plan(Section):
     """Linear layers whose outputs can be split."""
     rows: Names | None = None
     """Linear layers whose inputs can be split."""
-    parts: dict[str, Count | list[Count]] | None = None
+    parts: dict[str, Parts] | None = None
     """For fused `columns`, the number of equal parts, or their proportions."""
     vocabulary: Names | None = None
     """Embeddings and output layers whose entries can be split."""
@@ -231,7 +232,7 @@ class Resume(Section):
 class InitFrom(Section):
     path: str
     """A safetensors file, an export, a run or a hub name. `init_from: PATH` is short for it."""
-    step: Whole | Literal["last", "best"] | None = None
+    step: Annotated[Whole | Literal["last", "best"] | None, either("a step, last or best")] = None
     """Which of a run's checkpoints. The last by default."""
     weights: WeightsKind | None = None
     """Which of a run's weights. Those that it evaluates by default."""

@@ -1,11 +1,12 @@
 """What the schema is built from."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, TypeAdapter
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, WrapValidator
 
 from oarlock.settings.blocks import Block
+from oarlock.settings.limits import LARGEST_COUNT
 
 
 def _not_boolean(value: Any) -> Any:
@@ -23,23 +24,33 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | int) else value
 
 
+def _listed(value: Any) -> Any:
+    return [] if value is None else value if isinstance(value, list | tuple) else [value]
+
+
 def _without_nulls(value: Any) -> Any:
     return {n: v for n, v in value.items() if v is not None} if isinstance(value, dict) else value
 
 
-def _count_or_all(value: Any) -> Any:
-    try:
-        return value if value == "all" else TypeAdapter(Count).validate_python(value)
-    except ValueError:
-        raise ValueError("it should be a whole number above 0, or 'all'") from None
+def either(meaning: str) -> WrapValidator:
+    """For a union, of which pydantic would report each member's complaint."""
+
+    def validate(value: Any, as_annotated: Callable[[Any], Any]) -> Any:
+        try:
+            return as_annotated(value)
+        except ValueError:
+            raise ValueError(f"it should be {meaning}") from None
+
+    return WrapValidator(validate)
 
 
-CountOrAll = PlainValidator(_count_or_all)
+Listed = BeforeValidator(_listed)
 WithoutNulls = BeforeValidator(_without_nulls)
 Number = BeforeValidator(_not_boolean)
-Count = Annotated[int, Field(gt=0), Number]
-Whole = Annotated[int, Field(ge=0), Number]
+Count = Annotated[int, Field(gt=0, le=LARGEST_COUNT), Number]
+Whole = Annotated[int, Field(ge=0, le=LARGEST_COUNT), Number]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), Number]
+Seconds = Annotated[Positive, Field(le=10**9)]
 Names = Annotated[list[str], BeforeValidator(_as_list)]
 Wholes = Annotated[list[Whole], BeforeValidator(_as_list)]
 TypeBlock = Annotated[Block, PlainValidator(Block.parse)]

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +11,11 @@ import yaml
 from oarlock.errors import InputError, import_extra
 from oarlock.settings.decoding import read_small_file
 from oarlock.settings.letter_case import in_lower_case
-
-MOST_VALUES = 100_000
-MOST_DEPTH = 32
+from oarlock.settings.limits import Allowance, too_deep
 
 _TAG = "tag:yaml.org,2002:"
-_INTEGER = re.compile(r"[-+]?(0|[1-9][0-9_]*|0x[0-9a-fA-F]+)$")
+_PLAIN_TAGS = ("null", "bool", "int", "float", "str", "seq", "map")
+_INTEGER = re.compile(r"[-+]?(0|[1-9][0-9_]{0,99}|0x[0-9a-fA-F]{1,99})$")
 _FLOAT = re.compile(
     r"[-+]?(([0-9][0-9_]*\.[0-9_]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+"
     r"|\.(inf|Inf|INF|nan|NaN|NAN))$"
@@ -29,7 +27,7 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
             if isinstance(key, yaml.ScalarNode) and key.tag != _TAG + "merge":
                 if key.value in seen:
                     problem = f"the key '{key.value}' is repeated"
@@ -37,9 +35,13 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
-    def construct_document(self, node: yaml.Node) -> Any:
-        _check_size(node)
-        return super().construct_document(node)
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        tag = node.tag.removeprefix(_TAG)
+        if tag in _PLAIN_TAGS:
+            with contextlib.suppress(LookupError, ValueError):
+                return super().construct_object(node, deep)
+        problem = f"not a valid {tag}" if tag in _PLAIN_TAGS else f"settings take no tag '{tag}'"
+        raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -62,35 +64,22 @@ for _side in (_Loader, _Dumper):
     _side.add_implicit_resolver(_TAG + "float", _FLOAT, list("-+.0123456789"))
 
 
-def _check_size(root: yaml.Node) -> None:
-    """Counts values with aliases expanded, so that a small file cannot stand for a huge one."""
-    pending, count = [(root, 0)], 0
-    while pending:
-        node, depth = pending.pop()
-        count += 1
-        if count > MOST_VALUES or depth > MOST_DEPTH:
-            raise yaml.YAMLError(
-                f"settings may hold at most {MOST_VALUES:,} values, nested {MOST_DEPTH} deep"
-            )
-        if isinstance(node, yaml.MappingNode):
-            pending += [(part, depth + 1) for pair in node.value for part in pair]
-        elif isinstance(node, yaml.SequenceNode):
-            pending += [(item, depth + 1) for item in node.value]
-
-
 def parse_yaml(text: str, source: str) -> Any:
     try:
-        return yaml.load(text, _Loader)
+        root = yaml.compose(text, _Loader)
+        Allowance().spend(root, source)
+        return root and _Loader("").construct_document(root)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = ". Indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
         if "{" in str(error.problem) and "${" in text:
             hint = '. Inside braces or brackets, put quotes around "${...}"'
-        raise InputError(f"{source}{line}: {error.problem}{hint}.") from None
-    except (yaml.YAMLError, ValueError) as error:
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        raise InputError(f"{source}{line}: {problem}{hint}.") from None
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise InputError(f"{source}: {str(error).splitlines()[0]}.") from None
     except RecursionError:
-        raise InputError(f"{source}: settings may be nested {MOST_DEPTH} deep at most.") from None
+        raise too_deep(source) from None
 
 
 def parse_word(text: str) -> Any:
@@ -99,23 +88,6 @@ def parse_word(text: str) -> Any:
     with contextlib.suppress(InputError):
         return parse_yaml(text, text) if is_word else text
     return text
-
-
-def escaped(value: Any) -> Any:
-    """Text in which nothing is taken for a reference, but for facts."""
-    if not isinstance(value, str):
-        return value
-    return re.sub(r"(\\*)\$\{(?!facts\.\w+\})", r"\1\1\\${", value)
-
-
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in tree.items():
-        if isinstance(value, dict) and value:
-            flat |= flatten(value, f"{prefix}{name}.")
-        else:
-            flat[f"{prefix}{name}"] = value
-    return flat
 
 
 def dump_yaml(data: Any) -> str:
@@ -140,13 +112,13 @@ def parse_json(text: str, source: str, is_loose: bool = False) -> Any:
             if not is_loose:
                 raise
             data = _parse_hjson(text, source, error, unique)
-        _check_size(_Dumper(None).represent_data(data))  # type: ignore[arg-type]
     except json.JSONDecodeError as error:
         raise InputError(f"{source}, line {error.lineno}: {error.msg}.") from None
-    except yaml.YAMLError as error:
-        raise InputError(f"{source}: {error}.") from None
+    except (ValueError, OverflowError):
+        raise InputError(f"{source} holds a number that is too large.") from None
     except RecursionError:
-        raise InputError(f"{source}: settings may be nested {MOST_DEPTH} deep at most.") from None
+        raise too_deep(source) from None
+    Allowance().spend(data, source)
     return data
 
 
@@ -168,7 +140,8 @@ def read_settings_text(path: Path) -> str:
 def read_settings_file(path: Path) -> dict[str, Any]:
     """A YAML or JSON one."""
     parse = parse_json if path.suffix.lower() == ".json" else parse_yaml
-    data = parse(read_settings_text(path), str(path))
+    text = read_settings_text(path)
+    data = parse(text, str(path)) if text.strip() else None
     if data is None:
         raise InputError(f"The settings file {path} is empty.")
     if not isinstance(data, dict):

@@ -1,14 +1,19 @@
 """The settings that say what is recorded of a run."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import model_validator
 
-from oarlock.settings.section import Count, Names, Positive, Section, TypeBlock, Wholes
-
-
-def _listed(value: Any) -> Any:
-    return [] if value is None else value if isinstance(value, list | tuple) else [value]
+from oarlock.settings.section import (
+    Count,
+    Listed,
+    Names,
+    Positive,
+    Seconds,
+    Section,
+    TypeBlock,
+    Wholes,
+)
 
 
 class Log(Section):
@@ -16,9 +21,9 @@ class Log(Section):
     """Steps between training records."""
     progress_bar: bool = True
     """On a terminal, shows a bar in place of a line for each training record."""
-    trackers: Annotated[list[TypeBlock], BeforeValidator(_listed)] = []
+    trackers: Annotated[list[TypeBlock], Listed] = []
     """`csv`, `tensorboard`, `wandb` or any type, which also get the records and outputs."""
-    wait_for_trackers: Positive = 60
+    wait_for_trackers: Seconds = 60
     """The most seconds that the end of a run waits for them."""
     statistics: Names = []
     """Patterns of modules or parameters whose weights and gradients the records describe."""
@@ -31,7 +36,7 @@ class Log(Section):
 
 
 class Profile(Section):
-    steps: Annotated[list[Count], BeforeValidator(_listed)] = []
+    steps: Annotated[list[Count], Listed] = []
     """Steps at which a trace begins."""
     every: Count | None = None
     """Steps between the beginnings of traces."""

@@ -1,18 +1,18 @@
 """Translates a DeepSpeed configuration into settings."""
 
-import difflib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from oarlock.errors import InputError, suggest
+from oarlock.errors import InputError, nearest
 from oarlock.settings.ds_config import keys, layout, updates
 from oarlock.settings.ds_config.sheet import AUTO, Sheet, refusal
 from oarlock.settings.ds_config.translation import Translation, fit_batch
 from oarlock.settings.layers import Layers
+from oarlock.settings.limits import MOST_PROBLEMS
 from oarlock.settings.paths import absolute
-from oarlock.settings.substitutions import merged, within
-from oarlock.settings.syntax import flatten, parse_json, parse_yaml, read_settings_text
+from oarlock.settings.syntax import parse_json, parse_yaml, read_settings_text
+from oarlock.settings.trees import flatten, merged, within
 
 __all__ = ["Translation", "fit_batch", "translate"]
 
@@ -52,8 +52,10 @@ def translate(given: Any, layers: Layers) -> Translation:
 
 
 def _account_for_rest(sheet: Sheet) -> None:
-    problems = []
+    problems: list[str] = []
     for key in sheet.left:
+        if len(problems) == MOST_PROBLEMS:
+            break
         feature = keys.covering(key, keys.REFUSED)
         if feature and _is_on(within(sheet.config, tuple(feature.split(".")))):
             problems.append(str(refusal(feature, keys.REFUSED[feature])))
@@ -66,21 +68,16 @@ def _account_for_rest(sheet: Sheet) -> None:
         else:
             known = [*sheet.known, *keys.REFUSED, *keys.TUNING]
             # A misspelt tuning key does no harm, and such files are common.
-            if (near := difflib.get_close_matches(key, known, 1, 0.9)) and keys.is_tuning(near[0]):
+            if (near := nearest(key, known, cutoff=0.9)) and keys.is_tuning(near):
                 sheet.unused.append(key)
                 continue
-            hint = f" Did you mean '{near[0]}'?" if near else _nearest(key, known)
+            hint = f" Did you mean '{near}'?" if (near := nearest(key, known)) else ""
             problems.append(
                 f"ds_config.{key} is not a key that Oarlock knows.{hint} "
                 f"To go on without it, add ds_config.{key}=null."
             )
     if problems:
         raise InputError("\n".join(dict.fromkeys(problems)))
-
-
-def _nearest(key: str, known: list[str]) -> str:
-    hint = suggest(key, known)
-    return f" {hint}" if hint.startswith("Did") else ""
 
 
 def _is_on(value: Any) -> bool:

@@ -5,14 +5,14 @@ from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from oarlock.errors import InputError
+from oarlock.errors import InputError, not_allowed
 from oarlock.settings.ds_config import keys
 from oarlock.settings.ds_config.translation import Translation, shown
-from oarlock.settings.hocon import Assignment
+from oarlock.settings.interpolation import escaped
 from oarlock.settings.layers import Layers
 from oarlock.settings.section import Number
-from oarlock.settings.substitutions import ABSENT, within
-from oarlock.settings.syntax import escaped, flatten, parse_word
+from oarlock.settings.syntax import parse_word
+from oarlock.settings.trees import ABSENT, Assignment, flatten, overlaps, within
 
 AUTO = "auto"
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), Number]
@@ -41,8 +41,7 @@ class Sheet:
         try:
             return None if value is None else TypeAdapter(kind).validate_python(value)
         except ValidationError as error:
-            reason = error.errors()[0]["msg"].removeprefix("Value error, ").replace("Input", "it")
-            raise InputError(f"ds_config.{key}: {value!r} is not allowed: {reason}.") from None
+            raise InputError(not_allowed(f"ds_config.{key}", value, error.errors()[0])) from None
 
     def given(self, key: str, kind: Any) -> Any:
         value = self.take(key, kind)
@@ -63,7 +62,7 @@ class Sheet:
     def level(self, key: str) -> int:
         """Of the last layer that set the key, or something above or below it."""
         levels = self._levels.items()
-        related = (n for k, n in levels if f"{key}.".startswith(f"{k}.") or k.startswith(f"{key}."))
+        related = (n for k, n in levels if overlaps(key.split("."), k.split(".")))
         return max(related, default=0)
 
     def gives_way(self, key: str, source: str) -> bool:

@@ -9,21 +9,18 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, NamedTuple, NoReturn
+from typing import Any
 
 from oarlock.errors import InputError, import_extra
+from oarlock.settings.hocon.grammar import Fields, Include, Joined, parse, refuse_include
+from oarlock.settings.interpolation import escaped
 from oarlock.settings.letter_case import path_in_lower_case
-from oarlock.settings.paths import absolute
-from oarlock.settings.syntax import MOST_DEPTH, MOST_VALUES, escaped, read_settings_text
+from oarlock.settings.limits import MOST_DEPTH, MOST_FILES, Allowance, too_deep
+from oarlock.settings.paths import absolute, check_reachable
+from oarlock.settings.syntax import read_settings_text
+from oarlock.settings.trees import Assignment, Key
 
 _warn_once = functools.cache(logging.getLogger(__name__).warning)
-
-SUFFIXES = (".conf", ".hocon")
-_MOST_INCLUDES = 100
-_SPACING = re.compile(r'("""[\s\S]*?""")|("(?:[^"\\\n]|\\.)*")|[^\S\n]')
-
-Key = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -35,38 +32,15 @@ class Reference:
 
 
 @dataclass(frozen=True)
-class Joined:
-    """Pieces side by side: text, references, lists of `Joined`, or objects."""
-
-    pieces: list[Any]
-
-
-class Assignment(NamedTuple):
-    key: Key
-    value: Any
-    base: Path
-    """The folder that its relative paths start from."""
-
-
-@dataclass(frozen=True)
 class Object:
     """One in a list. The others are taken apart into their assignments."""
 
     assignments: list[Assignment]
 
 
-class _Fields(NamedTuple):
-    entries: list[Any]
-
-
-class _Include(NamedTuple):
-    name: str
-    is_required: bool
-
-
 class Reader:
     def __init__(self) -> None:
-        self._includes = self._values = 0
+        self._includes, self._allowance = 0, Allowance()
         self._library: Any = import_extra("pyhocon.config_parser", "hocon", "A HOCON file")
         # The files that are being read, each with the key at which it is included.
         self._open: list[tuple[Path, Key]] = []
@@ -75,8 +49,8 @@ class Reader:
         if any(file.resolve() == other.resolve() for other, _ in self._open):
             loop = " -> ".join(other.name for other, _ in (*self._open, (file, at)))
             raise InputError(f"The files include each other in a loop: {loop}.")
-        fields = _parse(self._library, read_settings_text(file), file)
-        if not isinstance(fields, _Fields):
+        fields = parse(self._library, read_settings_text(file), file)
+        if not isinstance(fields, Fields):
             raise InputError(f"{file} is not a settings file: it should map keys to values.")
         if not fields.entries and not self._open:
             raise InputError(f"The settings file {file} is empty.")
@@ -85,20 +59,15 @@ class Reader:
         self._open.pop()
         return assignments
 
-    def _assignments(self, fields: _Fields, at: Key) -> Iterator[Assignment]:
+    def _assignments(self, fields: Fields, at: Key) -> Iterator[Assignment]:
         file = self._open[-1][0]
         for entry in fields.entries:
             if isinstance(entry, self._library.ConfigInclude):
                 yield from self._included(entry.tokens[0], at)
                 continue
             name, *operator, value = entry
-            key = path_in_lower_case((*at, *_split(name)))
-            self._values += 1
-            if len(key) > MOST_DEPTH or self._values > MOST_VALUES:
-                raise InputError(
-                    f"{file}: settings may hold at most {MOST_VALUES:,} values, "
-                    f"nested {MOST_DEPTH} deep."
-                )
+            key = _key((*at, *_split(name)), file)
+            self._allowance.spend(name, file)
             tokens = value.pieces if isinstance(value, Joined) else [value]
             if operator == ["+="]:
                 # pyhocon adds a list's items, and the standard adds anything else as one item.
@@ -106,7 +75,7 @@ class Reader:
                 items = added.pieces if tokens and isinstance(tokens[0], list) else [[added]]
                 earlier = Reference((key,), True, str(file))
                 yield Assignment(key, Joined([earlier, *items]), file.parent)
-            elif not any(isinstance(token, _Fields) for token in tokens):
+            elif not any(isinstance(token, Fields) for token in tokens):
                 yield Assignment(key, self._joined(tokens), file.parent)
             else:
                 yield from self._objects(tokens, key)
@@ -115,7 +84,7 @@ class Reader:
         """Objects side by side merge, as they do when they are assigned in turn."""
         file = self._open[-1][0]
         for token in tokens:
-            if isinstance(token, _Fields):
+            if isinstance(token, Fields):
                 yield Assignment(key, {}, file.parent)
                 yield from self._assignments(token, key)
             elif isinstance(token, self._library.ConfigSubstitution):
@@ -125,11 +94,12 @@ class Reader:
                     f"{file}: {'.'.join(key)} has no value, or joins an object to text."
                 )
 
-    def _included(self, include: _Include, at: Key) -> Iterator[Assignment]:
+    def _included(self, include: Include, at: Key) -> Iterator[Assignment]:
         file, name = self._open[-1][0], include.name
         if "://" in name:
-            _refuse_include(file, name)
+            refuse_include(file, name)
         path = Path(absolute(name, file.parent))
+        check_reachable(path)
         found = [path, *(Path(f"{path}{suffix}") for suffix in (".json", ".conf"))]
         if "*" in name or "?" in name:
             matches = glob.glob(name, root_dir=file.parent, recursive=True)  # noqa: PTH207
@@ -140,8 +110,8 @@ class Reader:
             _warn_once(f"{file.name} includes {path}, which is left out: there is no such file.")
         for each in found:
             self._includes += 1
-            if self._includes > _MOST_INCLUDES:
-                raise InputError(f"{file}: settings may include {_MOST_INCLUDES} files at most.")
+            if self._includes > MOST_FILES:
+                raise InputError(f"{file}: settings may include {MOST_FILES} files at most.")
             if each.suffix.lower() in (".yaml", ".yml"):
                 raise InputError(f"{file}: {name} is YAML. Name it in extends, not in an include.")
             yield from self.read(each, at)
@@ -169,8 +139,8 @@ class Reader:
             is_bare = is_last and isinstance(token, library.ConfigUnquotedString)
             return escaped(token.rstrip(" \t") if is_bare else str(token))
         if isinstance(token, library.ConfigInclude):
-            token = _Fields([token])
-        if isinstance(token, _Fields):
+            token = Fields([token])
+        if isinstance(token, Fields):
             inside = self._assignments(token, ("",))  # No key of the schema is called that.
             return Object([each._replace(key=each.key[1:]) for each in inside])
         if isinstance(token, list):
@@ -180,63 +150,17 @@ class Reader:
     def _reference(self, token: Any) -> Reference:
         (file, at), key = self._open[-1], _split(token.variable)
         line = token.instring.count("\n", 0, token.loc) + 1
-        keys = dict.fromkeys(path_in_lower_case(each) for each in ((*at, *key), key))
+        keys = dict.fromkeys(_key(each, file) for each in ((*at, *key), key))
         return Reference(tuple(keys), token.optional, f"{file}, line {line}")
+
+
+def _key(parts: Key, file: Path) -> Key:
+    if len(parts) > MOST_DEPTH:
+        raise too_deep(file)
+    return path_in_lower_case(parts)
 
 
 def _split(name: str) -> Key:
     """`a."b.c"` is two parts."""
     parts = re.findall(r'"((?:[^"\\]|\\.)*)"|([^".]+)', name.strip())
     return tuple(quoted or bare for quoted, bare in parts) or (name,)
-
-
-def _refuse_include(file: Path, name: str) -> NoReturn:
-    raise InputError(f"{file}: it includes {name}, but only files can be included. Save a copy.")
-
-
-def _parse(library: Any, text: str, file: Path) -> Any:
-    """pyhocon's grammar without its actions.
-
-    They have no hooks, and would fetch URLs, import packages, turn `5m` into a duration, and merge
-    keys before the overrides are known.
-    """
-    from unittest.mock import patch
-
-    pyparsing = import_extra("pyparsing", "hocon", "A HOCON file")
-
-    def gathering(kind: Any) -> Any:
-        def gather(grammar: Any, root: bool = False) -> Any:
-            return pyparsing.Group(grammar).set_parse_action(lambda found: [kind(list(found[0]))])
-
-        return gather
-
-    def refuse(name: str, **_: Any) -> NoReturn:
-        _refuse_include(file, name)
-
-    def include(name: str, required: bool, **_: Any) -> list[_Include]:
-        return [_Include(name, required)]
-
-    # pyhocon takes no-break spaces for errors, and would expand a tab in quotes.
-    text = _SPACING.sub(lambda m: m[1] or (m[2] or " ").replace("\t", "\\t"), text)
-    try:
-        with (
-            patch.object(library.ConfigParser, "resolve_package_path", refuse),
-            patch.multiple(
-                library,
-                ConfigFactory=SimpleNamespace(parse_file=include, parse_URL=refuse),
-                ConfigTreeParser=gathering(_Fields),
-                ConcatenatedValueParser=gathering(Joined),
-                get_period_expr=pyparsing.NoMatch,
-                glob=lambda pattern, recursive: [pattern],
-                urlopen=refuse,
-            ),
-            pyparsing.testing.reset_pyparsing_context(),  # An error would leave its spaces changed.
-        ):
-            return library.ConfigParser.parse(text, resolve=False)
-    except pyparsing.ParseBaseException as error:
-        found = error.line[error.column - 1 :].strip()[:40]
-        hint = ". Text with any of $ { } [ ] = , + # ` ^ ? ! @ * & needs quotes" * bool(found)
-        what = f"cannot read {found!r}" if found else "a value or a closing bracket is missing"
-        raise InputError(f"{file}, line {error.lineno}: {what}{hint}.") from None
-    except RecursionError:
-        raise InputError(f"{file}: the settings are nested too deep.") from None

@@ -2,35 +2,26 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from oarlock.errors import InputError, suggest
-from oarlock.settings.decoding import MOST_BYTES
-from oarlock.settings.hocon import Assignment, Joined, Key, Object, Reference
-from oarlock.settings.syntax import escaped, flatten, parse_word
-
-# What an optional substitution gives when nothing is set.
-ABSENT: Any = object()
-
-
-def merged(old: Any, new: Any) -> Any:
-    """Mappings merge key by key, and one with numbers for keys goes into a list."""
-    if not isinstance(new, dict):
-        return new
-    if isinstance(old, list) and new and all(str(name).isdecimal() for name in new):
-        return [merged(item, new[str(n)]) if str(n) in new else item for n, item in enumerate(old)]
-    old = old if isinstance(old, dict) else {}
-    return old | {name: merged(old.get(name), item) for name, item in new.items()}
-
-
-def nested(key: Key, value: Any) -> Any:
-    return {key[0]: nested(key[1:], value)} if key else value
-
-
-def overlaps(one: Key, other: Key) -> bool:
-    return one[: len(other)] == other[: len(one)]
+from oarlock.settings.hocon.grammar import Joined
+from oarlock.settings.hocon.reader import Object, Reference
+from oarlock.settings.interpolation import escaped
+from oarlock.settings.limits import Allowance
+from oarlock.settings.syntax import parse_word
+from oarlock.settings.trees import (
+    ABSENT,
+    Assignment,
+    Key,
+    flatten,
+    merged,
+    nested,
+    overlaps,
+    within,
+)
 
 
 class Substitutions:
@@ -38,6 +29,7 @@ class Substitutions:
         self._assignments = assignments
         self._done: dict[int, Assignment] = {}
         self._begun: set[int] = set()
+        self._allowance = Allowance()
         self.used: set[Key] = set()
 
     def final(self, number: int) -> Assignment:
@@ -84,13 +76,13 @@ class Substitutions:
                 value = value + piece if isinstance(value, list) else merged(value, piece)
             else:
                 value = _text(value) + _text(piece)
-        if _size(value, MOST_BYTES) > MOST_BYTES:
-            raise InputError(f"{name}: its substitutions make it larger than 1 MiB.")
         return value, base
 
     def _piece(self, piece: Any, number: int) -> tuple[Any, Path | None]:
         if isinstance(piece, Reference):
-            return self._look_up(piece, number)
+            value, base = self._look_up(piece, number)
+            self._allowance.spend(value, piece.place)
+            return value, base
         if isinstance(piece, list):
             items = (self._join(item, number)[0] for item in piece)
             return [item for item in items if item is not ABSENT], None
@@ -149,24 +141,5 @@ class Substitutions:
         return value, found[0][1] if found else None
 
 
-def within(value: Any, key: Key) -> Any:
-    for name in key:
-        if isinstance(value, list):
-            value = {str(number): item for number, item in enumerate(value)}
-        value = value.get(name, ABSENT) if isinstance(value, Mapping) else ABSENT
-    return value
-
-
 def _text(value: Any) -> str:
     return json.dumps(value) if isinstance(value, bool | None) else str(value)
-
-
-def _size(value: Any, most: int) -> int:
-    """It stops counting past `most`, since a few substitutions can stand for a huge value."""
-    pending, size = [value], 0
-    while pending and size <= most:
-        item = pending.pop()
-        size += 10 + len(item) if isinstance(item, str) else 10
-        if isinstance(item, dict | list):
-            pending += item.values() if isinstance(item, dict) else item
-    return size

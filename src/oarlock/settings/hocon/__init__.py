@@ -1,0 +1,8 @@
+"""HOCON files, as assignments whose substitutions are resolved after all layers."""
+
+from oarlock.settings.hocon.reader import Reader
+from oarlock.settings.hocon.substitutions import Substitutions
+
+SUFFIXES = (".conf", ".hocon")
+
+__all__ = ["SUFFIXES", "Reader", "Substitutions"]

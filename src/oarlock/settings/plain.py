@@ -1,0 +1,49 @@
+"""From checked settings back to plain data, and to YAML."""
+
+import functools
+import os
+from typing import Any
+
+from oarlock.settings.blocks import Block
+from oarlock.settings.ds_config import Translation
+from oarlock.settings.interpolation import escaped
+from oarlock.settings.registry import describe
+from oarlock.settings.schema import Settings
+from oarlock.settings.section import Section
+from oarlock.settings.syntax import dump_yaml
+from oarlock.settings.trees import SCALARS, map_leaves
+
+
+def to_data(value: Any) -> Any:
+    """Settings as plain data. An object given from Python appears as `<module:Class>`."""
+    if isinstance(value, Section):
+        return {name: to_data(item) for name, item in value}
+    if isinstance(value, Translation):  # The other settings hold all that it said.
+        return None
+    if isinstance(value, Block):
+        if hasattr(value.type, "as_settings") and not isinstance(value.type, type):
+            return to_data(value.type.as_settings())
+        if isinstance(value.type, functools.partial):
+            given = {"args": value.type.args} if value.type.args else {}
+            return to_data(Block(value.type.func, given | value.type.keywords | value.arguments))
+        is_object = not isinstance(value.type, str) and not value.is_factory()
+        name = f"<{describe(value.type)}>" if is_object else to_data(value.type)
+        written = {n: item for n, item in value.arguments.items() if n not in value.implied}
+        return {"type": name, **to_data(written)}
+    if isinstance(value, dict):
+        return {
+            name if type(name) in SCALARS else str(name): to_data(item)
+            for name, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [to_data(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if type(value) in SCALARS:
+        return value
+    return describe(value) if hasattr(value, "__qualname__") else f"<{describe(value)}>"
+
+
+def to_yaml(settings: Settings) -> str:
+    """A settings file that repeats the run."""
+    return dump_yaml(map_leaves(to_data(settings), escaped))

@@ -1,0 +1,88 @@
+"""Reads files, keywords and overrides as layers of assignments."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from oarlock.errors import InputError
+from oarlock.settings import hocon
+from oarlock.settings.limits import MOST_DEPTH, MOST_FILES, too_deep
+from oarlock.settings.syntax import parse_word, parse_yaml, read_settings_file
+from oarlock.settings.targets import find_target
+from oarlock.settings.trees import ABSENT, Assignment
+
+
+@dataclass
+class Layer:
+    """A file, the keywords, or all the overrides."""
+
+    assignments: list[Assignment]
+    is_overrides: bool = False
+
+
+def file_layers(path: Path, within: tuple[Path, ...] = ()) -> list[Layer]:
+    """Those of the files that it extends, and then its own."""
+    if path.resolve() in within:
+        loop = " -> ".join(file.name for file in (*within, path))
+        raise InputError(f"extends: the files extend each other in a loop: {loop}.")
+    if path.suffix.lower() in hocon.SUFFIXES:
+        own = hocon.Reader().read(path)
+    else:
+        own = _assignments(read_settings_file(path), path.parent)
+    return _extending(own, (*within, path.resolve()))
+
+
+def keyword_layers(keywords: Mapping[str, Any]) -> list[Layer]:
+    return _extending(_assignments(keywords, Path.cwd()), ())
+
+
+def override_layer(overrides: Sequence[str]) -> Layer:
+    assignments = []
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        key = re.sub(r"\[(\d+)\]", r".\1", key.strip())
+        if not equals or not all(key.split(".")):
+            raise InputError(f"'{override}' is not an override. Write key=value, as in steps=100.")
+        if key == "extends":
+            raise InputError("extends is no override. Write it in a settings file.")
+        assignments += _assignments({key: _override_value(text, override)}, Path.cwd())
+    return Layer(assignments, is_overrides=True)
+
+
+def _extending(own: list[Assignment], within: tuple[Path, ...]) -> list[Layer]:
+    parents, base = None, Path()
+    substitutions = hocon.Substitutions(own)
+    for number in (n for n, assignment in enumerate(own) if assignment.key[0] == "extends"):
+        if (found := substitutions.final(number)).value is not ABSENT:
+            _, parents, base = found
+    layers: list[Layer] = []
+    for parent in parents if isinstance(parents, list) else [parents] if parents else []:
+        if len(within) + len(layers) >= MOST_FILES:
+            raise InputError(f"extends: settings may come from {MOST_FILES} files at most.")
+        layers += file_layers(find_target(str(parent), base), within)
+    return [*layers, Layer([assignment for assignment in own if assignment.key[0] != "extends"])]
+
+
+def _assignments(values: Mapping[str, Any], base: Path) -> list[Assignment]:
+    """Top-level keys may be dotted."""
+    assignments = []
+    for name, value in values.items():
+        key = tuple(re.sub(r"\.type_\b", ".type", str(name)).split("."))
+        if len(key) > MOST_DEPTH:
+            raise too_deep(key[0])
+        assignments.append(Assignment(key, value, base))
+    return assignments
+
+
+def _override_value(text: str, override: str) -> Any:
+    """Lists, mappings, quoted text, numbers, booleans and null as in YAML; else the text itself."""
+    if not text.startswith(("[", "{", '"', "'")):
+        return parse_word(text)
+    try:
+        return parse_yaml(text, f"The override {override[:200]}")
+    except InputError:
+        if text.startswith(("[", "{")):
+            raise
+        return text
