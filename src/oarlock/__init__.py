@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from oarlock.settings.registry import register
     from oarlock.tracking.trackers.interface import TrackedRun, Tracker
 
+    __version__: str
+
 __all__ = [
     "Context",
     "Ids",
@@ -86,6 +88,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name == "nn":
             return importlib.import_module("oarlock.nn")
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version("oarlock")
         if name not in _HOMES:
             raise AttributeError(f"module 'oarlock' has no attribute '{name}'")
         globals()[name] = getattr(importlib.import_module(f"oarlock.{_HOMES[name]}"), name)

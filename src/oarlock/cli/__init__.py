@@ -10,31 +10,57 @@ import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import NoReturn
 
+from oarlock.cli.output import open_closed_streams, say
 from oarlock.engine.garbage import importing
-from oarlock.errors import InputError, OarlockError, suggest
+from oarlock.errors import InputError, OarlockError, nearest, suggest
 
 # Each is a module here. Only the one that runs is imported.
-_COMMANDS = (
+COMMANDS = (
     *("train", "check", "plan", "report", "eval", "predict", "generate", "neighbours"),
     *("export", "prepare", "samples", "reader"),
 )
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    open_closed_streams()
     try:
         return _run(_without_local_rank(sys.argv[1:] if arguments is None else arguments))
     except OarlockError as error:
-        from oarlock.tracking.terminal import printable
-
-        print(printable(f"Error: {error}"), file=sys.stderr)
+        say(f"Error: {error}", stderr=True)
         return error.exit_status
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        say("Interrupted.", stderr=True)
         return 128 + signal.SIGINT
     finally:
         gc.unfreeze()  # The imports may hold the user's objects, such as files yet to be flushed.
+
+
+def parser_of(name: str) -> argparse.ArgumentParser:
+    command = _command(name)
+    parser = _Parser(f"oarlock {name}", description=command.__doc__, allow_abbrev=False)
+    command.configure(parser)
+    return parser
+
+
+def _command(name: str) -> ModuleType:
+    if name not in COMMANDS:
+        raise InputError(f"'{name}' is not a command. {suggest(name, COMMANDS)}")
+    with importing():
+        return importlib.import_module(f"{__name__}.{name}")
+
+
+class _Parser(argparse.ArgumentParser):
+    """Its mistakes are reported as all others are."""
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message.removeprefix('argument ')}. See {self.prog} --help.")
+
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        say("", end="")  # The help may be left in the buffer of a closed pipe.
+        super().exit(status, message)
 
 
 def _without_local_rank(arguments: Sequence[str]) -> list[str]:
@@ -54,26 +80,37 @@ def _run(arguments: list[str]) -> int:
     if not arguments or arguments[0].startswith("-"):
         _introduce(arguments or ["--help"])
     name, *rest = arguments
-    if name not in _COMMANDS:
-        raise InputError(f"'{name}' is not a command. {suggest(name, _COMMANDS)}")
-    with importing():
-        command = importlib.import_module(f"{__name__}.{name}")
-    parser = argparse.ArgumentParser(f"oarlock {name}", None, command.__doc__, allow_abbrev=False)
-    command.configure(parser)
-    return command.run(parser.parse_intermixed_args(rest)) or 0
+    parser = parser_of(name)
+    given, unknown = parser.parse_known_intermixed_args(rest)
+    if unknown:
+        _refuse(parser, next((word for word in unknown if word.startswith("-")), unknown[0]))
+    try:
+        Path.cwd()
+    except FileNotFoundError:
+        raise InputError("The working folder has been deleted. Change to another.") from None
+    return _command(name).run(given) or 0
+
+
+def _refuse(parser: argparse.ArgumentParser, word: str) -> NoReturn:
+    if not word.startswith("-"):
+        parser.error(f"'{word}' is one argument too many")
+    flag, usage = word.partition("=")[0], parser.format_help()
+    hint = nearest(flag, re.findall(r"(?<=[ \[])--[\w-]+", usage), cutoff=0.8)
+    if hint:
+        raise InputError(f"{flag} is not a flag of {parser.prog}. Did you mean {hint}?")
+    advice = f". A setting is written {flag.lstrip('-')}=VALUE" * ("key=value" in usage)
+    parser.error(f"{flag} is not a flag{advice}")
 
 
 def _introduce(arguments: list[str]) -> NoReturn:
     """Prints the help or the version, or refuses a flag that stands before the command."""
     from importlib.metadata import version
 
-    parser = argparse.ArgumentParser(
-        prog="oarlock", description="Train any PyTorch model, from a laptop to a cluster."
-    )
+    parser = _Parser("oarlock", description="Train any PyTorch model, from a laptop to a cluster.")
     parser.add_argument("--version", action="version", version=f"oarlock {version('oarlock')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name in _COMMANDS:
+    for name in COMMANDS:
         source = Path(__file__).with_name(f"{name}.py").read_bytes()
         commands.add_parser(name, help=ast.get_docstring(ast.parse(source)))
-    parser.parse_args(arguments[:1])
-    parser.error("the command comes first")
+    parser.parse_known_args(arguments[:1])
+    parser.error(f"The command comes first, before {arguments[0]}")

@@ -5,7 +5,13 @@ import json
 import math
 from typing import TYPE_CHECKING
 
-from oarlock.cli.arguments import add_nproc, add_target, subject_and_overrides, translated_batch
+from oarlock.cli.arguments import (
+    add_nproc,
+    add_training_target,
+    subject_and_overrides,
+    translated_batch,
+)
+from oarlock.cli.output import say
 from oarlock.settings import load_settings
 
 if TYPE_CHECKING:
@@ -13,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_target(parser)
+    add_training_target(parser)
     add_nproc(parser, default="what the mesh needs")
     parser.add_argument("--json", action="store_true", help="print only the verdict, as JSON")
 
@@ -26,12 +32,11 @@ def run(arguments: argparse.Namespace) -> int:
     from oarlock.mesh import Layout
 
     # Sharding over all ranks needs two to show anything.
-    ranks = arguments.nproc or Layout.ranks_needed(settings.mesh) * (
-        1 + (settings.mesh.shard == "all")
-    )
-    batch = translated_batch(settings, Layout.fit(settings.mesh, ranks).data_ranks, arguments.json)
+    least = Layout.ranks_needed(settings.mesh) * (2 if settings.mesh.shard == "all" else 1)
+    ranks = arguments.nproc or least
+    batch = translated_batch(settings, ranks, arguments.json)
     verdict = check(target, [*overrides, *batch], ranks)
-    print(json.dumps(verdict.as_data()) if arguments.json else "\n".join(_lines(verdict)))
+    say(json.dumps(verdict.as_data()) if arguments.json else "\n".join(_lines(verdict)))
     return 0 if verdict.diagnosis is None else 1
 
 

@@ -2,10 +2,10 @@
 
 import argparse
 import functools
-import os
 from typing import TYPE_CHECKING
 
-from oarlock.cli.arguments import add_nproc, add_step, add_subject, subject_and_overrides
+from oarlock.cli.arguments import add_nproc, add_run, add_step, subject_and_overrides
+from oarlock.cli.output import messages, results
 from oarlock.errors import InputError
 from oarlock.settings import Settings
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_subject(parser, "RUN", "a run folder")
+    add_run(parser)
     add_nproc(parser)
     add_step(parser)
     parser.add_argument(
@@ -28,8 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
     from oarlock.launch.job import launch
 
     folder, overrides = subject_and_overrides(arguments)
-    saved = SavedRun(folder)
-    settings = saved.settings(overrides)
+    settings = SavedRun(folder).settings(overrides)
     if settings.data.validation is None:
         raise InputError(f"{folder} has no data.validation. Give one in an override.")
     work = functools.partial(
@@ -39,18 +38,11 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _evaluate(folder: str, settings: Settings, step: "Choice", follow: bool, as_json: bool) -> None:
-    import logging
-
     from oarlock.engine.inference.evaluation import evaluations
     from oarlock.engine.stored.saved_run import SavedRun
-    from oarlock.tracking.recorder import messages_to, to_json
-    from oarlock.tracking.terminal import Terminal, results_only, summary
+    from oarlock.tracking.recorder import to_json
+    from oarlock.tracking.terminal import summary
 
-    is_main = os.environ.get("RANK", "0") == "0"
-    with (
-        results_only() as show,
-        messages_to(Terminal(stderr=True) if is_main else logging.NullHandler()),
-    ):
+    with results() as show, messages(stderr=True):
         for record in evaluations(SavedRun(folder), settings, step, follow):
-            if is_main:
-                show(to_json(record) if as_json else f"step {record['step']}  {summary(record)}")
+            show(to_json(record) if as_json else f"step {record['step']}  {summary(record)}")

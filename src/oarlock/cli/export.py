@@ -1,10 +1,11 @@
 """Write a run's weights as safetensors."""
 
 import argparse
-import re
 from pathlib import Path
 
-from oarlock.cli.arguments import add_step, add_subject, subject_and_overrides
+from oarlock.cli import values
+from oarlock.cli.arguments import add_run, add_step, subject_and_overrides
+from oarlock.cli.output import messages, say
 from oarlock.errors import InputError
 from oarlock.settings.syntax import read_settings_file
 from oarlock.settings.weight_rules import WeightRule, checked_rules
@@ -12,25 +13,26 @@ from oarlock.settings.weight_rules import WeightRule, checked_rules
 _DTYPES = {"fp64": "float64", "fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
-def size(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
-    if match is None:
-        raise argparse.ArgumentTypeError(f"'{text}' is not a size, such as 5GB or 512MiB")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
-
-
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_subject(parser, "RUN", "a run folder, or the folder or URL of its checkpoints")
-    parser.add_argument("--to", type=Path, required=True, metavar="DIR", help="the folder to write")
+    add_run(parser, "a run folder, or the folder or URL of its checkpoints")
+    parser.add_argument(
+        "--to", type=values.path, required=True, metavar="DIR", help="the folder to write"
+    )
     add_step(parser)
     parser.add_argument(
         "--dtype", choices=_DTYPES, help="cast floating tensors (default: as saved)"
     )
     parser.add_argument(
-        "--weights", choices=["trained", "ema"], help="default: those that the run evaluates"
+        "--weights",
+        choices=["trained", "ema"],
+        help="which weights to write (default: those that the run evaluates)",
     )
     parser.add_argument(
-        "--shard-size", type=size, default="5GB", metavar="SIZE", help="the most in one file (5GB)"
+        "--shard-size",
+        type=values.amount("B", "5GB or 512MiB"),
+        default="5GB",
+        metavar="SIZE",
+        help="the most in one file (default: 5GB)",
     )
     parser.add_argument(
         "--plain", action="store_true", help="write only the weights, under their state_dict names"
@@ -40,7 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--map",
-        type=Path,
+        type=values.path,
         metavar="FILE",
         help="apply the weight_map of a settings file in reverse, such as RUN/config.yaml",
     )
@@ -60,21 +62,18 @@ def run(arguments: argparse.Namespace) -> None:
     import torch
 
     from oarlock.engine.inference.exporting import export
-    from oarlock.tracking.recorder import messages_to
-    from oarlock.tracking.terminal import Terminal
 
-    dtype = getattr(torch, _DTYPES[arguments.dtype]) if arguments.dtype else None
-    with messages_to(Terminal(stderr=True)):
+    with messages(stderr=True):
         step = export(
             folder,
             arguments.to,
-            arguments.step,
-            dtype,
-            arguments.shard_size,
-            rules,
-            overrides,
-            arguments.weights,
-            arguments.plain,
-            arguments.adapter,
+            step=arguments.step,
+            dtype=getattr(torch, _DTYPES[arguments.dtype]) if arguments.dtype else None,
+            weights=arguments.weights,
+            plain=arguments.plain,
+            adapter=arguments.adapter,
+            shard_bytes=int(arguments.shard_size),
+            weight_map=rules,
+            overrides=overrides,
         )
-    print(f"Exported step {step} to {arguments.to}")
+    say(f"Exported step {step} to {arguments.to}")

@@ -1,30 +1,38 @@
 """Continue a prompt, with a run's model or a pretrained one."""
 
 import argparse
-import contextlib
 import functools
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from oarlock.cli.arguments import add_nproc, add_step, add_subject, positive, subject_and_overrides
+from oarlock.cli import values
+from oarlock.cli.arguments import add_nproc, add_run, add_step, subject_and_overrides
+from oarlock.cli.output import is_first_rank, messages, results
 from oarlock.errors import InputError
 from oarlock.settings import Settings, load_settings
-from oarlock.settings.layers import recipe_names
 from oarlock.settings.paths import is_hub_name
+from oarlock.settings.targets import recipe_names
 
 if TYPE_CHECKING:
     from oarlock.engine.stored.saved_run import Choice
 
+# A piece of a sample's text, or the record that ends the sample.
+_Item = str | Mapping[str, Any]
+
 _OPTIONS: dict[str, dict[str, Any]] = {
-    "tokens": {"type": positive, "metavar": "N", "help": "the most tokens in a sample"},
-    "temperature": {"type": float, "metavar": "T", "help": "0 is greedy"},
-    "top_k": {"type": positive, "metavar": "K", "help": "choose among the K likeliest tokens"},
+    "tokens": {"type": values.positive, "metavar": "N", "help": "the most tokens in a sample"},
+    "temperature": {"type": float, "metavar": "T", "help": "divides the logits. 0 is greedy"},
+    "top_k": {
+        "type": values.positive,
+        "metavar": "K",
+        "help": "choose among the K likeliest tokens",
+    },
     "top_p": {"type": float, "metavar": "P", "help": "choose among the likeliest that sum to P"},
-    "seed": {"type": int, "metavar": "N", "help": "decides the draws"},
-    "samples": {"type": positive, "metavar": "N", "help": "how many to generate"},
+    "seed": {"type": values.between(0, 2**63 - 1), "metavar": "N", "help": "decides the draws"},
+    "samples": {"type": values.positive, "metavar": "N", "help": "how many to generate"},
     "chat": {"action": argparse.BooleanOptionalAction, "help": "use the chat template"},
     "system": {"metavar": "TEXT", "help": "a chat's system message"},
     "goal": {"metavar": "TEXT", "help": "the text to end with"},
@@ -34,12 +42,14 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_subject(parser, "RUN", "a run folder, a hub name, an export, or settings with init_from")
+    add_run(parser, "a run folder, a hub name, an export, or settings with init_from")
     parser.add_argument("--prompt", default="", metavar="TEXT", help="the text to start from")
     add_step(parser)
     add_nproc(parser, "what the mesh needs, else 1")
     parser.add_argument("--json", action="store_true", help="print each sample as a line of JSON")
-    parser.add_argument("--to", type=Path, metavar="FILE", help="write those lines to a new file")
+    parser.add_argument(
+        "--to", type=values.path, metavar="FILE", help="write those lines to a new file"
+    )
     group = parser.add_argument_group("options, for a task whose generate method names them")
     for name, how in _OPTIONS.items():
         group.add_argument("--" + name.replace("_", "-"), default=None, **how)
@@ -49,24 +59,30 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    subject, overrides = subject_and_overrides(arguments)
+    options = _options(arguments)
+    if arguments.to and is_first_rank() and arguments.to.exists():
+        raise InputError(f"{arguments.to} exists. Choose another name, or delete it.")
+
     from oarlock.launch.job import launch
     from oarlock.mesh import Layout
 
-    subject, overrides = subject_and_overrides(arguments)
-    options = {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
-    for other in arguments.others or ():
-        name, equals, value = other.partition("=")
-        if not equals:
-            raise InputError(f"--with {other}: write NAME=VALUE.")
-        options[name.replace("-", "_")] = value
-    if arguments.to and os.environ.get("RANK", "0") == "0" and arguments.to.exists():
-        raise InputError(f"{arguments.to} exists. Choose another name, or delete it.")
     folder, settings = _run_and_settings(subject, overrides)
     if folder is None and arguments.step is not None:
         raise InputError(f"--step needs a run folder, and {subject} is none.")
     given = arguments.step, arguments.prompt, options, arguments.json, arguments.to
     ranks = arguments.nproc or ("RANK" not in os.environ and Layout.ranks_needed(settings.mesh))
     launch(functools.partial(_generate, folder, settings, *given), settings, ranks or None)
+
+
+def _options(arguments: argparse.Namespace) -> dict[str, Any]:
+    options = {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
+    for other in arguments.others or ():
+        name, equals, value = other.partition("=")
+        if not (name and equals):
+            raise InputError(f"--with {other}: write NAME=VALUE.")
+        options[name.replace("-", "_")] = value
+    return options
 
 
 def _run_and_settings(subject: str, overrides: list[str]) -> tuple[str | None, Settings]:
@@ -94,39 +110,40 @@ def _generate(
     as_json: bool,
     to: Path | None,
 ) -> None:
-    import logging
-
     from oarlock.engine.inference.generating import generations
     from oarlock.engine.stored.saved_run import SavedRun
-    from oarlock.tracking.recorder import messages_to, to_json
-    from oarlock.tracking.terminal import Terminal, printable, results_only
+    from oarlock.tracking.recorder import to_json
+    from oarlock.tracking.terminal import printable
 
-    is_main, on_terminal = os.environ.get("RANK", "0") == "0", sys.stdout.isatty()
-    with (
-        contextlib.suppress(BrokenPipeError),  # The reader has had enough.
-        results_only() as show,
-        messages_to(Terminal(stderr=True) if is_main else logging.NullHandler()),
-    ):
-        gap, has_streamed = "", False
-        for item in generations(
-            SavedRun(folder) if folder else None, settings, step, prompt, options
-        ):
-            is_piece = isinstance(item, str)
-            if is_main and not as_json:
-                text = item if isinstance(item, str) else "" if has_streamed else item["text"]
-                show(gap + (printable(text) if on_terminal else text), end="" if is_piece else "\n")
-                gap, has_streamed = "" if is_piece else "\n", is_piece
-            if is_main and not isinstance(item, str):
-                if as_json:
-                    show(to_json(item))
-                if to is not None:
-                    _append(to, to_json(item))
+    as_text = printable if sys.stdout.isatty() else str
+    with results() as show, messages(stderr=True):
+        items = generations(SavedRun(folder) if folder else None, settings, step, prompt, options)
+        if not as_json:
+            items = _shown(items, lambda text: show(as_text(text), end=""))
+        for line in (to_json(item) for item in items if not isinstance(item, str)):
+            if as_json:
+                show(line)
+            if to is not None and is_first_rank():
+                _append(to, line)
+
+
+def _shown(items: Iterable[_Item], write: Callable[[str], None]) -> Iterator[_Item]:
+    """Writes the text as it passes, with an empty line between samples."""
+    gap, has_streamed = "", False
+    for item in items:
+        if isinstance(item, str):
+            write(gap + item)
+            gap, has_streamed = "", True
+        else:
+            write(gap + ("" if has_streamed else item["text"]) + "\n")
+            gap, has_streamed = "\n", False
+        yield item
 
 
 def _append(file: Path, line: str) -> None:
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        with file.open("a", encoding="utf-8") as opened:
+        with file.open("a", encoding="utf-8", errors="backslashreplace") as opened:
             print(line, file=opened)
     except OSError as error:
         raise InputError(f"Cannot write {file}: {error}") from None

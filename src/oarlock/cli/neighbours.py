@@ -3,24 +3,33 @@
 import argparse
 import json
 
-from oarlock.cli.arguments import add_step, positive
+from oarlock.cli import values
+from oarlock.cli.arguments import add_step
+from oarlock.cli.output import say
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="RUN", help="a run folder, or its checkpoints")
+    parser.add_argument(
+        "folder", type=values.location, metavar="RUN", help="a run folder, or its checkpoints"
+    )
     parser.add_argument("entity", metavar="ENTITY", help="its id, as in the edges' files")
     parser.add_argument("--relation", metavar="NAME", help="needed if the graph has several")
-    parser.add_argument("--top", type=positive, default=10, metavar="K", help="how many (10)")
+    parser.add_argument(
+        "--top",
+        type=values.positive,
+        default=10,
+        metavar="K",
+        help="how many to list (default: 10)",
+    )
     parser.add_argument(
         "--reverse", action="store_true", help="take the entity as a target, and list sources"
     )
     add_step(parser)
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--json", action="store_true", help="print only the neighbours, as JSON")
 
 
 def run(arguments: argparse.Namespace) -> None:
     from oarlock.graph import neighbours
-    from oarlock.tracking.terminal import printable
 
     found = neighbours(
         arguments.folder,
@@ -31,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.step,
     )
     if arguments.json:
-        print(json.dumps({"neighbours": [neighbour._asdict() for neighbour in found]}))
+        say(json.dumps({"neighbours": [neighbour._asdict() for neighbour in found]}))
     else:
         for neighbour in found:
-            print(f"{printable(str(neighbour.id))}\t{neighbour.score:.4f}")
+            say(f"{neighbour.id}\t{neighbour.score:.4f}")

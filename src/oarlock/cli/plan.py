@@ -2,48 +2,29 @@
 
 import argparse
 import json
-from collections.abc import Callable
 
-from oarlock.cli.arguments import add_target, positive, subject_and_overrides, translated_batch
+from oarlock.cli import values
+from oarlock.cli.arguments import add_training_target, subject_and_overrides, translated_batch
+from oarlock.cli.output import results
 from oarlock.errors import InputError
-from oarlock.planner.hardware import USUAL_GPU, Hardware, parse_amount
+from oarlock.planner.hardware import USUAL_GPU, Hardware
 from oarlock.settings import Settings, load_settings
 
+_MOST_DEVICES = 1 << 20
 _FIGURES = ("memory", "flops", "efficiency", "devices_per_host", "within_host", "between_hosts")
 
 
-def _amount(unit: str, example: str) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        try:
-            return parse_amount(text, unit)
-        except ValueError:
-            message = f"'{text}' is not an amount with a unit, such as {example}"
-            raise argparse.ArgumentTypeError(message) from None
-
-    return parse
-
-
-def _share(text: str) -> float:
-    try:
-        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-    except ValueError:
-        share = 0
-    if not 0 < share <= 1:
-        raise argparse.ArgumentTypeError(f"'{text}' is not a share, such as 0.4 or 40%")
-    return share
-
-
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_target(parser)
+    add_training_target(parser)
     parser.add_argument(
         "--devices",
-        type=positive,
+        type=values.between(1, _MOST_DEVICES),
         metavar="N",
         help="rank the layouts on this many (default: what the mesh needs)",
     )
     parser.add_argument(
         "--memory",
-        type=_amount("B", "80GiB"),
+        type=values.amount("B", "80GiB"),
         metavar="SIZE",
         help="rank the layouts that fit in this much on each device, as in 80GiB",
     )
@@ -56,19 +37,29 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--flops",
-        type=_amount("FLOP/s", "989T"),
+        type=values.amount("FLOP/s", "989T"),
         metavar="RATE",
         help="a device's peak in the run's precision, as in 989T (default: the maker's)",
     )
-    add("--efficiency", type=_share, metavar="SHARE", help="of that peak (default: 0.5)")
-    add("--devices-per-host", type=positive, metavar="N", help="(default: 8)")
+    add(
+        "--efficiency",
+        type=values.share,
+        metavar="SHARE",
+        help="how much of that peak it reaches (default: 0.5)",
+    )
+    add(
+        "--devices-per-host",
+        type=values.positive,
+        metavar="N",
+        help="how many share a host (default: 8)",
+    )
     for flag, where, default in (
         ("--within-host", "the others of its host", "NVLink's, else 25GB/s"),
         ("--between-hosts", "other hosts", "50GB/s, which is 400Gb/s"),
     ):
         add(
             flag,
-            type=_amount("B/s", "50GB/s or 400Gb/s"),
+            type=values.amount("B/s", "50GB/s or 400Gb/s"),
             metavar="RATE",
             help=f"what one device can send to {where} (default: {default})",
         )
@@ -83,15 +74,12 @@ def run(arguments: argparse.Namespace) -> None:
     from oarlock.mesh import Layout
     from oarlock.planner.display import lines
     from oarlock.planner.outline import Planner
-    from oarlock.tracking.terminal import printable, results_only
+    from oarlock.tracking.terminal import printable
 
-    devices, pinned = arguments.devices or Layout.ranks_needed(settings.mesh), []
-    if settings.ds_config is not None:
-        pinned = translated_batch(
-            settings, Layout.fit(settings.mesh, devices).data_ranks, arguments.json
-        )
-    with results_only() as show:
-        planner = Planner(target, [*overrides, *pinned], hardware)
+    devices = arguments.devices or Layout.ranks_needed(settings.mesh)
+    batch = translated_batch(settings, devices, arguments.json)
+    with results() as show:
+        planner = Planner(target, [*overrides, *batch], hardware)
         plan = planner.plan(devices, ranks_layouts)
         if arguments.json:
             show(json.dumps(plan))

@@ -2,11 +2,12 @@
 
 import argparse
 import functools
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from oarlock.cli.arguments import add_nproc, add_step, add_subject, subject_and_overrides
+from oarlock.cli import values
+from oarlock.cli.arguments import add_nproc, add_run, add_step, subject_and_overrides
+from oarlock.cli.output import messages
 from oarlock.settings import Settings
 
 if TYPE_CHECKING:
@@ -14,9 +15,9 @@ if TYPE_CHECKING:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_subject(parser, "RUN", "a run folder")
+    add_run(parser)
     parser.add_argument(
-        "--to", type=Path, required=True, metavar="PATH", help="a .parquet or .jsonl file"
+        "--to", type=values.path, required=True, metavar="PATH", help="a .parquet or .jsonl file"
     )
     add_nproc(parser)
     add_step(parser)
@@ -32,19 +33,14 @@ def run(arguments: argparse.Namespace) -> None:
     folder, overrides = subject_and_overrides(arguments)
     settings = SavedRun(folder).settings(["evaluate.samples=null", "data.share=false", *overrides])
     prepare_to_predict(settings)
-    to = arguments.to.expanduser().absolute()
+    to = arguments.to.absolute()
     work = functools.partial(_predict, folder, settings, arguments.step, to, arguments.overwrite)
     launch(work, settings, arguments.nproc)
 
 
 def _predict(folder: str, settings: Settings, step: "Choice", to: Path, overwrite: bool) -> None:
-    import logging
-
     from oarlock.engine.inference.predicting import predict
     from oarlock.engine.stored.saved_run import SavedRun
-    from oarlock.tracking.recorder import messages_to
-    from oarlock.tracking.terminal import Terminal
 
-    is_main = os.environ.get("RANK", "0") == "0"
-    with messages_to(Terminal() if is_main else logging.NullHandler()):
+    with messages():
         predict(SavedRun(folder), settings, step, to, overwrite)

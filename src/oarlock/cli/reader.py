@@ -4,15 +4,17 @@ import argparse
 import os
 import signal
 import sys
-from pathlib import Path
 
-from oarlock.cli.arguments import add_subject, positive, subject_and_overrides
-from oarlock.settings import load_settings
+from oarlock.cli import values
+from oarlock.cli.arguments import add_data_target, data_settings
+from oarlock.cli.output import messages
 from oarlock.settings.readers import PORT, TOKEN
+
+_MOST_WORKERS = 1024
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_subject(parser, "TARGET", "a settings file, a recipe or a run folder")
+    add_data_target(parser)
     parser.add_argument(
         "--host",
         default="127.0.0.1",
@@ -20,32 +22,42 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help=f"where to listen (default: 127.0.0.1). Any but loopback needs ${TOKEN}",
     )
     parser.add_argument(
-        "--port", type=int, default=PORT, metavar="N", help=f"0 takes a free one (default: {PORT})"
+        "--port",
+        type=int,
+        default=PORT,
+        metavar="N",
+        help=f"the port. 0 takes a free one (default: {PORT})",
     )
     parser.add_argument(
-        "--workers", type=positive, metavar="N", help="processes that load (default: one per core)"
+        "--workers",
+        type=values.between(1, _MOST_WORKERS),
+        metavar="N",
+        help="processes that load (default: one per core)",
     )
-    parser.add_argument("--certificate", type=Path, metavar="FILE", help="for TLS, as PEM")
-    parser.add_argument("--key", type=Path, metavar="FILE", help="the certificate's private key")
+    parser.add_argument(
+        "--certificate",
+        type=values.path,
+        metavar="FILE",
+        help="turns on TLS, with this certificate as PEM",
+    )
+    parser.add_argument(
+        "--key", type=values.path, metavar="FILE", help="the certificate's private key"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    target, overrides = subject_and_overrides(arguments)
-    saved = Path(target, "config.yaml")
-    settings = load_settings(saved if saved.is_file() else target, overrides)
+    settings = data_settings(arguments)
 
     from oarlock.data.remote.listening import Listening
 
     listening = Listening(arguments.host, arguments.port, arguments.certificate, arguments.key)
 
     from oarlock.launch.serving import serve
-    from oarlock.tracking.recorder import messages_to
-    from oarlock.tracking.terminal import Terminal
 
     os.environ.update(RANK="0", WORLD_SIZE="1")  # Under srun, each task is a reader of its own.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, _stop)
-    with messages_to(Terminal()):
+    with messages():
         serve(settings, listening, arguments.workers)
 
 

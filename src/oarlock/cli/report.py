@@ -2,22 +2,27 @@
 
 import argparse
 import os
-import sys
 from pathlib import Path
 
+from oarlock.cli import values
+from oarlock.cli.output import say
 from oarlock.errors import InputError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "runs", nargs="+", metavar="RUN", help="a run folder, finished or not, or a folder of them"
+        "runs",
+        nargs="+",
+        type=values.location,
+        metavar="RUN",
+        help="a run folder, finished or not, or a folder of them",
     )
     parser.add_argument(
         "--to",
-        "--out",
-        "-o",
+        type=values.location,
         metavar="FILE",
-        help="(default: report.html in the folder if one is named, else in the working directory)",
+        help="the page to write (default: report.html, in the folder if one is named and can be "
+        "written to, else in the working directory)",
     )
 
 
@@ -25,17 +30,20 @@ def run(arguments: argparse.Namespace) -> None:
     from oarlock.report.of_runs import plot_runs
     from oarlock.report.page import destination
     from oarlock.report.runs import find_runs
-    from oarlock.tracking.terminal import printable
 
     find_runs(arguments.runs)  # Mistakes in both are refused before the long read.
-    only = Path(arguments.runs[0]).expanduser()
-    folder = Path() if len(arguments.runs) > 1 else only if only.is_dir() else only.parent
-    file = destination(arguments.to or folder)
+    file = destination(arguments.to or _default_folder(arguments.runs))
     page = plot_runs(*arguments.runs)
     for note in page.notes:
-        print(printable(f"Warning: {note}"), file=sys.stderr)
+        say(f"Warning: {note}", stderr=True)
     try:
         page.save(file)
     except InputError as error:
         raise InputError(f"{error} Name another place with --to.") from None
-    print(printable(os.fsencode(file).decode(errors="replace")))
+    say(os.fsencode(file).decode(errors="replace"))
+
+
+def _default_folder(runs: list[str]) -> Path:
+    first = Path(runs[0])
+    folder = first if first.is_dir() else first.parent
+    return folder if len(runs) == 1 and os.access(folder, os.W_OK) else Path()

@@ -4,19 +4,21 @@ import argparse
 import functools
 from pathlib import Path
 
-from oarlock.cli.arguments import add_nproc, add_target, subject_and_overrides
+from oarlock.cli import values
+from oarlock.cli.arguments import add_nproc, add_training_target, subject_and_overrides
+from oarlock.cli.output import say
 from oarlock.engine.garbage import importing
 from oarlock.errors import InputError
 from oarlock.launch.options import Cluster, endpoint, host_counts
 from oarlock.settings import Settings, load_settings
-from oarlock.settings.layers import default_folder
+from oarlock.settings.targets import default_folder
 
 # What each way to start a job does not go with.
 _EXCLUDED = {"slurm": ("hosts", "nnodes", "rendezvous"), "hosts": ("rendezvous",)}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_target(parser, trains=True)
+    add_training_target(parser, trains=True)
     add_nproc(parser)
     parser.add_argument(
         "--overwrite", action="store_true", help="delete the run in the folder, and start anew"
@@ -24,13 +26,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("clusters and faults").add_argument
     add(
         "--restarts",
-        type=int,
+        type=values.between(0),
         metavar="N",
         help="restarts in a row with no new checkpoint (default: 3 on several hosts, else 0)",
     )
     add("--nnodes", metavar="MIN:MAX", help="how many hosts train, as a number or a range")
-    add("--rendezvous", metavar="HOST:PORT", help="the one of them at which they meet")
-    add("--hosts", type=Path, metavar="FILE", help="start it over ssh, on each host in the file")
+    add("--rendezvous", metavar="HOST:PORT", help="the host at which they meet")
+    add(
+        "--hosts",
+        type=values.path,
+        metavar="FILE",
+        help="start it over ssh, on each host in the file",
+    )
     add("--env", action="append", metavar="NAME", help="a variable that --hosts passes on")
     add("--ssh", metavar="COMMAND", help="how --hosts runs ssh (default: ssh)")
     add("--slurm", metavar="OPTIONS", help='submit it, as in --slurm "nodes=2 time=4:00:00"')
@@ -44,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int | None:
     if arguments.hosts or arguments.slurm is not None:
         return _start_elsewhere(arguments, settings, [target, *overrides], out)
     cluster = None
-    if arguments.rendezvous:
+    if arguments.rendezvous is not None:
         cluster = Cluster(*host_counts(arguments.nnodes), *endpoint(arguments.rendezvous))
 
     with importing():
@@ -65,8 +72,6 @@ def _check_flags(arguments: argparse.Namespace) -> None:
             raise InputError(f"--{min(idle)} has no effect without --hosts.")
         if ("nnodes" in given) != ("rendezvous" in given):
             raise InputError("Give both --nnodes and --rendezvous on each host, or else --hosts.")
-    if (arguments.restarts or 0) < 0:
-        raise InputError("--restarts cannot be negative.")
 
 
 def _start_elsewhere(
@@ -92,7 +97,7 @@ def _start_elsewhere(
     check_apart(settings)
     if fleet:
         return fleet.run()
-    print(slurm.submit(words, arguments.slurm, out))
+    say(slurm.submit(words, arguments.slurm, out))
     return None
 
 
