@@ -1,26 +1,150 @@
-"""The docs and examples are those of today's code."""
+"""The manual is that of today's code: its blocks run, and what its text names exists."""
 
+import pkgutil
 import re
 import runpy
 import sys
 from pathlib import Path
 
-from support.processes import command, records
+import pytest
+from support.manual import BLOCK, PAGES, ROOT, Follower
+from support.marks import long
+from support.processes import command, events, records
 
-ROOT = Path(__file__).parent.parent
+import oarlock
+from oarlock.cli import COMMANDS, parser_of
+from oarlock.settings.problems import section_in
+from oarlock.settings.schema import Settings
+from oarlock.settings.section import Section
+from oarlock.settings.targets import recipe_names
+
+QUICK = ("own-model", "data", "settings", "checkpoints", "weights", "objectives", "optimizing")
+# Pages with an assertion of their own below, or with nothing that can run here.
+APART = ("README", "architecture", "checkpoint-format", "clusters", "gpu", "reference", "speed")
+# Of the bare command, and of other programs.
+OTHER_FLAGS = {"--version", "--local_rank", "--num_gpus"}
 
 
-def test_generated_tables_are_up_to_date():
-    tables = runpy.run_path(str(ROOT / "docs/write_tables.py"))
-    for page in tables["TABLES"]:
-        assert tables["rewritten"](page) == (ROOT / "docs" / page).read_text()
+def follow(name, runs):
+    folder = "." if name == "README" else "examples/regression"
+    Follower(runs).follow(PAGES[name].read_text(), folder)
 
 
-def test_links_lead_somewhere():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    links = [(p, link) for p in pages for link in re.findall(r"\]\(([^)#:]+)[)#]", p.read_text())]
-    assert links
-    assert [(page, link) for page, link in links if not (page.parent / link).exists()] == []
+@pytest.mark.parametrize("name", PAGES)
+def test_every_block_is_understood(name):
+    follow(name, runs=False)
+
+
+@pytest.mark.parametrize("name", [n if n in QUICK else long(n) for n in PAGES if n not in APART])
+def test_a_page_can_be_followed(name):
+    follow(name, runs=True)
+    assert list(Path("runs").glob("*/metrics.jsonl")) or name in ("guarantees", "check-and-plan")
+
+
+def test_the_readme_can_be_followed(tmp_path):
+    follow("README", runs=True)
+    assert len((tmp_path / "train.py").read_text().splitlines()) <= 25
+    starts = events(tmp_path / "runs/train", "start")
+    assert [(start["step"], start["ranks"]) for start in starts] == [(0, 1), (2, 2)]
+    assert Path("runs/run/report.html").exists()
+
+
+def test_the_tracker_of_the_architecture_page_gets_the_loss():
+    follow("architecture", runs=True)
+    (record,) = records("runs/run", "train")
+    assert Path("runs/run/trackers/lines.txt").read_text() == f"2 {record['loss']}\n"
+
+
+@pytest.mark.parametrize(
+    ("block", "error"),
+    [
+        ("```sh\nfrobnicate\n```", "Nothing runs"),
+        ("```rust\nfn main() {}\n```", "Nothing runs"),
+        ("```text\noarlock train run.yaml\n```", "belong in a block of sh"),
+        ("```python\n# unused.py\n```", "No later block"),
+        ("- ```sh\n  make test\n  ```", "indented"),
+        ("```sh\nmake coffee\n```", "has no coffee"),
+        ("```python\nimport oarlock.oars\n```", "oarlock.oars"),
+        ("```yaml\nextends: run.yaml\nmodel: {oars: 2}\n```", "oars"),
+        ("<!-- not run: why -->\n```sh\noarlock train run.yaml mesh.oars=2\n```", "mesh.oars"),
+        ("<!-- not run: why -->\n```sh\noarlock train run.yaml --oars\n```", "--oars"),
+    ],
+)
+def test_a_wrong_or_unknown_block_fails(block, error):
+    with pytest.raises((AssertionError, oarlock.OarlockError), match=error):
+        Follower(runs=True).follow(block)
+
+
+def test_generated_parts_are_up_to_date():
+    rewritten = runpy.run_path(str(ROOT / "docs/write_tables.py"))["rewritten"]
+    stale = [page.name for page in PAGES.values() if rewritten(page) != page.read_text()]
+    assert stale == [], "Run python docs/write_tables.py."
+
+
+def prose(page):
+    return BLOCK.sub("", page.read_text())
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
+def test_links_lead_somewhere(page):
+    broken = []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{path}#{anchor}")
+    assert broken == []
+
+
+def test_every_page_and_recipe_is_listed():
+    readme, recipes = prose(PAGES["README"]), prose(PAGES["recipes"])
+    assert [name for name in PAGES if f"(docs/{name}.md)" not in readme] == ["README"]
+    assert [name for name in recipe_names() if f"`{name}`" not in recipes] == []
+
+
+def is_a_key(parts, section=Settings):
+    """What is inside a `type` block or a user's mapping is not the schema's to know."""
+    if not parts or not (section and issubclass(section, Section)):
+        return True
+    field = section.model_fields.get(parts[0])
+    if field is None:
+        return section.model_config.get("extra") == "allow"
+    return is_a_key(parts[1 + (field.default in ([], {})) :], section_in(field.annotation))
+
+
+def exists(code, flags):
+    """True too if it is no setting, flag, Python name, make target or file of the project."""
+    if found := re.match(r"oarlock(\.\w+)+(:\w+)?", code):
+        try:
+            return "NAME" in code or pkgutil.resolve_name(found[0]) is not None
+        except (ImportError, AttributeError):
+            return False
+    if found := re.match(r"step\.(\w+)", code):
+        return f"| `{found[1]}" in prose(PAGES["reference"]).partition("### `Step`")[2]
+    if found := re.match(r"make ([\w-]+)", code):
+        return f"\n{found[1]}:" in (ROOT / "Makefile").read_text()
+    if re.fullmatch(r"\w+/[\w/]+\.py", code):
+        return any((base / code).exists() for base in (ROOT, ROOT / "src/oarlock"))
+    if re.match(r"oarlock |--", code):
+        return set(re.findall(r"--[\w-]+", code)) <= flags
+    found = re.fullmatch(r"(\w+(?:\.\w+)+)([=:].*)?", code)
+    parts = found[1].split(".") if found else [""]
+    return parts[0] not in Settings.model_fields or is_a_key(parts)
+
+
+@pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
+def test_the_text_names_only_what_exists(page):
+    helps = "".join(parser_of(name).format_help() for name in COMMANDS)
+    if page.stem == "speed":
+        helps += "".join(file.read_text() for file in ROOT.glob("benchmarks/**/*.py"))
+    flags = set(re.findall(r"--[\w-]+", helps)) | OTHER_FLAGS
+    assert not any(exists(code, flags) for code in ("mesh.oars=2", "--oars", "oarlock.Oar"))
+    named = set(re.findall(r"`([^`\n]+)`", prose(page)))
+    assert sorted(code for code in named if not exists(code, flags)) == []
 
 
 def test_the_example_learns_from_its_settings():
