@@ -20,7 +20,7 @@ KEPT = ["conf/run.yaml", "data/loader.py", "local.py", "net.py", "tools/keep.yam
 LEFT_OUT = [
     *(".env", "prod.env", "credentials.json", "notes.txt", "data/train.json", "corpus/a.yaml"),
     *("scratch/try.py", "tools/old.yaml", "env/lib/thing.py", ".hidden/a.py", "ignored.py"),
-    "secrets/cloud.json",
+    *("secrets/cloud.json", "vendor/package/part.py", "installed.py"),
 ]
 
 
@@ -34,7 +34,9 @@ def project(monkeypatch):
     monkeypatch.chdir("project")
     for name in (*KEPT, *LEFT_OUT, "env/pyvenv.cfg"):
         write(name, "# private\n" if name in LEFT_OUT else "")
-    write("net.py", "import ignored, local\n" + MODELS.read_text())
+    write("net.py", "import ignored, installed, local\n" + MODELS.read_text())
+    write("vendor/package-1.dist-info/RECORD", "package/part.py,,")  # As by pip install --target.
+    write("installed-1.dist-info/RECORD", "installed.py,,")
     write("local.py", f"KEY = '{KEY}'\n")
     write("conf/run.yaml", RUN.replace(str(MODELS), "../net.py"))
     write("labels.json", "[" + "0," * 40_000 + "0]")

@@ -13,7 +13,7 @@ from oarlock.settings import Settings
 from oarlock.tracking.failures import Failures
 from oarlock.tracking.folder import RunFolder
 from oarlock.tracking.log_file import LogFile, text_of
-from oarlock.tracking.origin import Origin
+from oarlock.tracking.origin.record import Origin
 from oarlock.tracking.outputs import output_name, write_output
 from oarlock.tracking.secrets import redacted
 from oarlock.tracking.speed.profiling import Profiler

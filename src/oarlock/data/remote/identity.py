@@ -2,14 +2,12 @@
 
 import ast
 import functools
-import hashlib
 import importlib.util
 import inspect
 import json
 import os
 import sys
-import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 from types import ModuleType
@@ -21,8 +19,8 @@ from oarlock.data.remote.classes import module_name
 from oarlock.errors import InputError
 from oarlock.settings import Block, Settings, registry
 from oarlock.settings.load import to_data
+from oarlock.system.sources import OARLOCK, digest_of, file_of, is_users
 
-_OARLOCK = Path(__file__).parents[2]
 _UNSET = "not set"
 
 
@@ -43,11 +41,11 @@ class Identity(BaseModel):
         leaves = [leaf for pair in given.items() for leaf in _leaves(*pair, modules)]
         bases = _bases(settings)
         code = {
-            "Oarlock": f"{version('oarlock')}, {_digest(sorted(_OARLOCK.rglob('*.py')))}",
+            "Oarlock": f"{version('oarlock')}, {digest_of(sorted(OARLOCK.rglob('*.py')))}",
             "PyTorch": version("torch").partition("+")[0],  # A reader needs no GPU build.
         }
         for module in _with_their_imports(modules):
-            code[f"The module {module_name(module)}"] = _digest([Path(str(module.__file__))])
+            code[f"The module {module_name(module)}"] = digest_of([Path(str(module.__file__))])
         return cls(settings={key: _spellings(value, bases) for key, value in leaves}, code=code)
 
     def differences(self, reader: "Identity") -> list[str]:
@@ -110,43 +108,22 @@ def _spellings(value: Any, bases: set[Path]) -> list[str]:
     return [json.dumps(each, ensure_ascii=False) for each in found]
 
 
-def _digest(files: Iterable[Path]) -> str:
-    digest = hashlib.sha256()
-    for file in files:
-        digest.update(file.read_bytes().replace(b"\r\n", b"\n"))
-    return digest.hexdigest()[:12]
-
-
 def _with_their_imports(named: list[ModuleType]) -> list[ModuleType]:
     """Follows imports through the user's own code, and not into installed libraries."""
-    libraries = [_OARLOCK, Path(sysconfig.get_path("stdlib"))]
-    found = [module for module in dict.fromkeys(named) if _source_of(module)]
-
-    def is_own(module: ModuleType | None) -> bool:
-        file = _source_of(module)
-        if file is None or {"site-packages", "dist-packages"} & set(file.parts):
-            return False
-        return not any(file.is_relative_to(folder) for folder in libraries)
-
+    found = [m for m in dict.fromkeys(named) if (file := file_of(m)) and Path(file).is_file()]
     for module in found:  # It grows meanwhile.
-        items = [*vars(module).values(), *_imported_from(module)] if is_own(module) else []
-        for item in items:
+        is_own = is_users(file_of(module))
+        for item in [*vars(module).values(), *_imported_from(module)] if is_own else []:
             is_code = inspect.isclass(item) or inspect.isfunction(item)
             used = sys.modules.get(item.__module__) if is_code else item
-            if isinstance(used, ModuleType) and used not in found and is_own(used):
+            if isinstance(used, ModuleType) and used not in found and is_users(file_of(used)):
                 found.append(used)
     return found
 
 
 def _imported_from(module: ModuleType) -> Iterator[ModuleType | None]:
     """A constant does not say which module it came from, but the source does."""
-    file = _source_of(module)
-    for node in ast.parse(file.read_bytes()).body if file else ():
+    for node in ast.parse(Path(str(module.__file__)).read_bytes()).body:
         if isinstance(node, ast.ImportFrom):
             name = "." * node.level + (node.module or "")
             yield sys.modules.get(importlib.util.resolve_name(name, module.__package__))
-
-
-def _source_of(module: ModuleType | None) -> Path | None:
-    file = vars(module).get("__file__") if module else None
-    return Path(file) if file and file.endswith(".py") and Path(file).is_file() else None

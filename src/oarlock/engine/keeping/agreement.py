@@ -5,7 +5,6 @@ import json
 import os
 import socket
 import sys
-import sysconfig
 from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from pathlib import Path
@@ -20,6 +19,7 @@ from oarlock.mesh import Mesh
 from oarlock.settings import Settings
 from oarlock.settings.load import flatten, to_data
 from oarlock.system import launchers
+from oarlock.system.sources import OARLOCK, digest_of, file_of, is_users
 from oarlock.watch.status import named
 
 _OF_THE_HOST = ("runtime.", "data.workers", "data.prefetch", "data.pin_memory", "data.readers.")
@@ -93,20 +93,15 @@ def _shown(value: Any) -> str:
 
 
 def _digest(value: Any) -> str:
-    return hashlib.sha256(value if type(value) is bytes else repr(value).encode()).hexdigest()[:10]
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:10]
 
 
 def _digests_of_sources() -> dict[str, str]:
     """Of Oarlock's imported files and the user's, which change while their versions do not."""
-    installed = (sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"))
-    digests = {}
+    digests, ours = {}, f"{OARLOCK}{os.sep}"
     for module in list(sys.modules.values()):
-        given = getattr(module, "__dict__", {})  # Asking a lazy module would import it.
-        file, package = given.get("__file__"), given.get("__package__") or ""
-        if not isinstance(file, str) or not file.endswith(".py"):
-            continue
-        is_library = file.startswith(installed) or "-packages" + os.sep in file
-        if (not is_library or package.partition(".")[0] == "oarlock") and Path(file).is_file():
+        if (file := file_of(module)) and (file.startswith(ours) or is_users(file)):
+            package = vars(module).get("__package__") or ""
             name = "/".join([*filter(None, package.split(".")), Path(file).name])
-            digests[name] = _digest(Path(file).read_bytes().replace(b"\r\n", b"\n"))
+            digests[name] = digest_of([Path(file)])
     return digests

@@ -18,10 +18,10 @@ from typing import Any
 
 from oarlock.settings import Settings, to_yaml
 from oarlock.settings.registry import explain
-from oarlock.tracking import commands
 from oarlock.tracking.folder import RunFolder
+from oarlock.tracking.origin import commands
+from oarlock.tracking.origin.sources import PRIVATE, Sources
 from oarlock.tracking.secrets import keys_in_environment, redacted
-from oarlock.tracking.sources import PRIVATE, Sources
 
 log = logging.getLogger(__name__)
 

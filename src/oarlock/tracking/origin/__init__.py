@@ -1,0 +1,1 @@
+"""Where each start of a run came from: its command, code and packages."""
