@@ -11,6 +11,7 @@ from support import models
 from support.files import write
 from support.models import transformer_settings
 from support.processes import Command, command, on_ranks, records, wait_until
+from support.runs import contents
 from support.traces import traced
 
 import oarlock
@@ -69,7 +70,7 @@ def test_an_export_that_fails_leaves_what_was_there(monkeypatch):
 
     monkeypatch.setattr(export, "save_file", fill_the_disk)
     for to in ("export", "fresh"):
-        with pytest.raises(oarlock.OarlockError, match="No space left"):
+        with pytest.raises(oarlock.InputError, match="No space left"):
             oarlock.export("run", to, shard_bytes=2000)
     assert sorted(os.listdir()) == ["export", "run"]
     assert os.listdir("export") == ["model.safetensors"]
@@ -137,10 +138,10 @@ def test_eval_gives_the_runs_own_record_on_any_layout(layout):
         "task.type=test_export:noisy_task",
     )
     command("train", write("run.yaml"), "mesh.shard=2", *settings, "--out", "run")
-    before = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
+    before = contents("run")
     found = json.loads(command("eval", "run", "--json", "--step", 2, *layout.split()).stdout)
     assert found == pytest.approx(records("run", "validation")[0], abs=1e-12)
-    assert before == {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
+    assert before == contents("run")
 
 
 def test_eval_takes_other_data_and_names_what_it_cannot_build():

@@ -17,7 +17,7 @@ from support.tracked import csv_rows
 import oarlock
 from oarlock.checkpoint import storage
 from oarlock.data.order import Order
-from oarlock.tracking import folder
+from oarlock.tracking import records as reading
 from oarlock.tracking.trackers.table import Csv
 
 SETTINGS = regression_settings(**{"data.validation": Points(5), "log.origin": False})
@@ -54,7 +54,7 @@ def test_a_resume_parses_few_of_the_records_and_still_knows_the_last_of_each_spl
             break
     metrics, before = Path("run/metrics.jsonl"), records("run")
     metrics.write_text(20_000 * (json.dumps(before[0] | {"step": 0}) + "\n") + metrics.read_text())
-    parsed, run = calls_of(monkeypatch, folder.json, "loads"), train("steps=9", "log.every=1")
+    parsed, run = calls_of(monkeypatch, reading.json, "loads"), train("steps=9", "log.every=1")
     for _ in run:
         assert run.records == {"train": before[-1], "validation": before[-2]}
         assert len(parsed) < 200
@@ -67,13 +67,13 @@ JUNK = [b"\n", b"\0\0\0\n", b"[1]\n", b'{"step": "x"}\n', b'{"step": 1\n', b"\xf
 
 @given(
     lines=st.lists(st.integers(0, 2) | st.sampled_from(JUNK), max_size=12),
-    end=st.sampled_from([b"", b'{"step": 0}', b'{"st']),
+    end=st.sampled_from([b"", b'{"st', b"\0"]),
     step=st.integers(0, 8),
 )
 def test_the_search_in_the_records_finds_what_reading_them_all_would(
     tmp_path_factory, lines, end, step
 ):
-    run, text, kept, steps = folder.RunFolder(tmp_path_factory.mktemp("run")), b"", b"", [0]
+    file, text, kept, steps = tmp_path_factory.mktemp("run") / "metrics.jsonl", b"", b"", [0]
     for line in lines:
         if isinstance(line, bytes):
             text += line
@@ -81,11 +81,11 @@ def test_the_search_in_the_records_finds_what_reading_them_all_would(
             steps.append(steps[-1] + line)
             text += json.dumps({"step": steps[-1], "pad": "x" * len(text)}).encode() + b"\n"
             kept = text if steps[-1] <= step else kept
-    run.metrics.write_bytes(text + end)
-    later = [n for n, same in run.records_by_step(step, step + 3) for _ in same]
+    file.write_bytes(text + end)
+    later = [n for n, same in reading.records_by_step(file, step, step + 3) for _ in same]
     assert later == [n for n in steps if step < n <= step + 3]
-    run.cut_records_after(step)
-    assert run.metrics.read_bytes() == kept
+    reading.cut_after(file, step)
+    assert file.read_bytes() == kept
 
 
 @pytest.mark.parametrize("keep", [2, 100])

@@ -9,6 +9,7 @@ import yaml
 from support import models
 from support.marks import long
 from support.processes import events, records
+from support.runs import saved_steps
 from support.traces import assert_same, batches_in_order, joined, reference_loop, traced
 from torch import nn
 
@@ -46,10 +47,6 @@ def weights_without(left_out, steps):
 
 def assert_close(found, expected):
     torch.testing.assert_close(found, expected, rtol=1e-11, atol=1e-11)
-
-
-def saved_steps():
-    return sorted(int(path.name[5:]) for path in Path("run/checkpoints").glob("step-*"))
 
 
 @pytest.fixture(params=[0, 1], ids=["at once", "a step late"])

@@ -210,7 +210,7 @@ def test_host_files_as_people_save_them():
         Path("hosts").write_bytes(text.encode(encoding))
         expected = [Host("a.example", 8), Host("me@10.0.0.2", None), Host("fe80::1", None)]
         assert read_hosts(Path("hosts")) == expected
-    for line in ("-oProxyCommand=x", "a; b", "b:22", "b slots=0", "a"):
+    for line in ("-oProxyCommand=x", "a; b", "b:22", "b slots=0", f"b slots={10**4}", "a"):
         with pytest.raises(InputError, match="hosts, line 2"):
             read_hosts(write("hosts", f"a\n{line}"))
 

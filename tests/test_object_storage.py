@@ -58,7 +58,7 @@ def url(port, monkeypatch):
 def objects(url):
     files = fsspec.filesystem("s3")
     files.invalidate_cache()
-    return sorted(path.split("/one/")[1] for path in files.find(url))
+    return sorted(path.split("/one/")[1] for path in files.find(url) if "/step-" in path)
 
 
 def test_save_resume_elsewhere_prune_and_export(url):

@@ -108,3 +108,17 @@ def test_sharded_ranks_may_call_the_model_different_numbers_of_times():
     found = [row["output"] for row in rows("out.jsonl")]
     assert len(found) == 29 and found[3] is None
     assert found[28] == pytest.approx(model(Points(29).inputs[28].double() * 6).tolist())
+
+
+def test_parts_that_are_lost_or_cut_are_made_again():
+    traced(described(), out="run")
+    command("predict", "run", "--to", "a.jsonl", environment={"OARLOCK_DIE_AT": "25"}, status=-9)
+    origin = Path("a.jsonl.parts/origin.json")
+    noted = origin.read_text()
+    for text, cause in (("[", "is damaged"), ('{"format": 99}', "Upgrade Oarlock")):
+        origin.write_text(text)
+        assert cause in command("predict", "run", "--to", "a.jsonl", status=2).stderr
+    origin.write_text(noted)
+    next(origin.parent.glob("8-*.part")).write_text("{")
+    assert "Resuming after 8" in command("predict", "run", "--to", "a.jsonl").stdout
+    assert [row["index"] for row in rows("a.jsonl")] == list(range(29))

@@ -15,6 +15,7 @@ from support.files import write
 from support.marks import long
 from support.models import FULL, regression_settings, transformer_settings
 from support.processes import command, is_measured, on_ranks, records, wait_until
+from support.runs import saved_steps
 from support.traces import assert_same, joined, plain_loop, traced
 from torch import nn
 
@@ -277,10 +278,6 @@ def test_state_that_would_need_a_pickle_is_refused_at_the_start():
     with pytest.raises(oarlock.InputError, match="state/mine/where is a PosixPath"):
         oarlock.train(out="run", state={"mine": {"where": Path()}}, **FULL).finish()
     assert not Path("run").exists()
-
-
-def saved_steps(folder="run"):
-    return sorted(int(path.name[5:]) for path in Path(folder).glob("checkpoints/step-*"))
 
 
 def passing_on(steps):

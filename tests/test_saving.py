@@ -20,6 +20,7 @@ from support import models
 from support.files import write
 from support.models import regression_settings, transformer_settings
 from support.processes import FORKSERVER, command, on_ranks, records
+from support.runs import saved_steps
 from support.traces import traced
 
 import oarlock
@@ -30,10 +31,6 @@ from oarlock.checkpoint.weights import CheckpointWeights
 
 SETTINGS = transformer_settings(steps=6, optimizer="adamw", checkpoint={"every": 2})
 NEWEST = Path("run/checkpoints/step-00000004")
-
-
-def saved_steps(folder="run"):
-    return storage.open_store(Path(folder, "checkpoints")).steps()
 
 
 def weights_at(step, folder="run"):
@@ -80,7 +77,7 @@ def test_killed_at_each_stage_of_a_save():
         resumed_from.append(6 - len(found.losses))
         torch.testing.assert_close(found.weights[-1], expected.weights[-1], rtol=0, atol=0)
         assert [record["step"] for record in found.records] == [1, 2, 3, 4, 5, 6]
-        assert all(path.name.startswith("step-") for path in Path(out, "checkpoints").iterdir())
+        assert [path.name for path in Path(out).glob("checkpoints/.*")] == [".owner.json"]
     assert resumed_from == sorted(resumed_from)
     assert min(resumed_from.count(2), resumed_from.count(4)) > 4
 
@@ -147,7 +144,7 @@ def test_with_no_usable_checkpoint_the_run_stops():
     words = "train", write("run.yaml"), "checkpoint.keep=1", "--out", "run"
     command(*words)
     DAMAGE["a flipped byte"]()
-    assert "step-00000004 is damaged" in command(*words, "steps=6", status=1).stderr
+    assert "step-00000004 is damaged" in command(*words, "steps=6", status=2).stderr
     shutil.rmtree("run/checkpoints")
     assert "--overwrite" in command(*words, "steps=6", status=2).stderr
     assert len(records("run", "train")) == 4
@@ -174,7 +171,7 @@ def test_a_failed_write_is_loud_and_costs_no_older_checkpoint(ranks):
         oarlock.OarlockError, match=f"(?s)step-00000004.*{os.strerror(errno.EFBIG)}"
     ):
         on_ranks(ranks, _with_a_full_disk, "run", ranks - 1)
-    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-00000002"]
+    assert sorted(os.listdir("run/checkpoints")) == [".owner.json", "step-00000002"]
     assert len(traced(SETTINGS, out="run").losses) == 4
 
 
@@ -224,7 +221,7 @@ def test_retention_across_a_resume(rule, best):
     traced(settings, "checkpoint.keep_steps=[1]", out="run", last_step=4)
     traced(settings, out="run")
     assert saved_steps() == [1, best, 6, 8]
-    assert oarlock.export("run", "export", "best") == best
+    assert oarlock.export("run", "export", step="best") == best
 
 
 def _with_a_clock(out):
@@ -291,8 +288,8 @@ def test_overwrite_deletes_the_runs_checkpoints_and_no_others():
     traced(SETTINGS, out="run")
     write("run/checkpoints/mine.txt")
     oarlock.train(None, "steps=1", out="run", overwrite=True, **SETTINGS).finish()
-    assert sorted(os.listdir("run/checkpoints")) == ["mine.txt", "step-00000001"]
-    with pytest.raises(oarlock.InputError, match="not of a run in"):
+    assert sorted(os.listdir("run/checkpoints")) == [".owner.json", "mine.txt", "step-00000001"]
+    with pytest.raises(oarlock.InputError, match="checkpoints of the run in"):
         oarlock.train(
             None, "checkpoint.path=run/checkpoints", out="other", overwrite=True, **SETTINGS
         ).finish()
@@ -312,18 +309,6 @@ KEYS = st.text("a/$", max_size=3) | st.integers() | st.sampled_from(["$tensor", 
 def test_state_survives_json(state):
     text = json.dumps(trees.encode(state, "state", None), allow_nan=False)
     assert repr(trees.decode(json.loads(text), None, None)) == repr(state)
-
-
-def test_the_checkpoint_of_each_format_still_loads():
-    folders = sorted(Path(__file__).with_name("formats").iterdir())
-    assert [folder.name for folder in folders] == [str(n + 1) for n in range(manifest.FORMAT)]
-    settings = regression_settings(steps=4, optimizer="adamw", log={"every": 4})
-    expected = traced(settings)
-    for folder in folders:
-        shutil.copytree(folder, folder.name)
-        found = traced(settings, out=folder.name)
-        torch.testing.assert_close(found.weights, expected.weights[2:], rtol=0, atol=1e-6)
-        assert found.records[-1]["loss"] == pytest.approx(expected.records[-1]["loss"], abs=1e-6)
 
 
 @pytest.mark.long

@@ -9,6 +9,7 @@ import pytest
 from support import faulty, models
 from support.files import write
 from support.marks import long
+from support.runs import saved_steps
 from support.processes import Command, command, events, is_running, records, wait_until
 from support.traces import assert_same, joined, traced
 
@@ -19,10 +20,6 @@ FULL = "precision=fp64", "steps=8"
 
 def losses(folder):
     return [(record["step"], record["loss"]) for record in records(folder)]
-
-
-def saved_steps(folder="runs/run"):
-    return sorted(int(path.name[5:]) for path in Path(folder, "checkpoints").glob("step-*"))
 
 
 @pytest.mark.parametrize(
@@ -39,7 +36,7 @@ def test_a_signal_to_one_rank_saves_that_step_and_it_resumes_exactly(number, lay
     done = command(*run, *signalling, status=128 + number)
     assert f"Stopped by {number.name} at step 3, and saved" in done.stdout
     assert done.stderr == ""
-    assert saved_steps() == [3]
+    assert saved_steps("runs/run") == [3]
     command(*run)
     command(*run, "--out=unbroken")
     assert losses("runs/run") == losses("unbroken")
@@ -68,7 +65,7 @@ def test_a_signal_to_the_launcher_or_to_every_process_saves(number, ranks, to_al
         os.kill(pid, number)
     assert job.wait().status == 128 + number
     assert "Traceback" not in job.stderr
-    assert saved_steps() == [records("runs/run")[-1]["step"]]
+    assert saved_steps("runs/run") == [records("runs/run")[-1]["step"]]
     assert events("runs/run", "stop")[0]["reason"] == number.name
     wait_until(lambda: not any(map(is_running, processes)), seconds=10)
 

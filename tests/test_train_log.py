@@ -80,10 +80,10 @@ def test_a_run_that_fails_before_its_first_checkpoint_keeps_its_story():
     is_mended, settings = False, regression_settings(task=task, **{"log.trackers": "csv"})
     with pytest.raises(AssertionError):
         oarlock.train(out="run", **settings).finish()
-    is_mended, first = True, Path("run/trackers/id").read_text()
+    is_mended, first = True, Path("run/trackers/run.json").read_text()
     oarlock.train(out="run", **settings).finish()
     assert said()[0].count("AssertionError: a passing fault") == 1
-    assert Path("run/trackers/id").read_text() == first
+    assert Path("run/trackers/run.json").read_text() == first
     assert len(list(Path("run/origin").iterdir())) == 2
     oarlock.train(out="run", overwrite=True, **settings).finish()
     assert "a passing fault" not in said()[0]

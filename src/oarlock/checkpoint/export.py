@@ -1,6 +1,7 @@
 """Writes weights as safetensors, in the layout that Hugging Face's libraries read."""
 
 import json
+import os
 import re
 import shutil
 import tempfile
@@ -13,8 +14,9 @@ from safetensors.torch import save, save_file
 
 from oarlock.checkpoint.staging import CHUNK_BYTES
 from oarlock.checkpoint.weights import INDEX, SINGLE_FILE, Weights
-from oarlock.errors import InputError, OarlockError
+from oarlock.errors import InputError
 from oarlock.system.durable import sync_file, sync_folder, write_flushed
+from oarlock.system.places import explained, refuse_url
 
 SHARD_BYTES = 5 * 10**9
 _SHARD = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors")
@@ -36,8 +38,9 @@ def write_export(
 
     `write_files` puts what goes with the weights into the folder that it is given.
     """
-    to = to.expanduser().resolve()
-    try:
+    refuse_url(to, "an export")
+    to = Path(os.path.realpath(to.expanduser()))
+    with explained(f"Cannot write the export {to}"):
         earlier = _earlier_export(to)
         home = to if to.exists() else to.parent
         home.mkdir(parents=True, exist_ok=True)
@@ -51,10 +54,10 @@ def write_export(
             notes = {"format": "pt", _STEP: str(step), _BESIDE: json.dumps(beside)}
             names = _write_files(weights, new, notes, dtype, shard_bytes, single_file)
             _publish(new, beside + names, to, earlier)
+        except SafetensorError as error:
+            raise OSError(error) from None
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
-    except (OSError, SafetensorError) as error:
-        raise OarlockError(f"Cannot write the export {to}: {error}") from None
 
 
 def _files_beside(new: Path, to: Path, earlier: list[str]) -> list[str]:
@@ -62,7 +65,7 @@ def _files_beside(new: Path, to: Path, earlier: list[str]) -> list[str]:
     names = [file.relative_to(new).as_posix() for file in files]
     for name in names:
         if name not in earlier and (to / name).exists():
-            raise InputError(f"{to / name} is not from an Oarlock export. Choose another folder.")
+            raise _foreign(to / name)
         sync_file(new / name)
     return names
 
@@ -71,17 +74,20 @@ def _earlier_export(folder: Path) -> list[str]:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. An export is a folder.")
     files = [file for file in folder.glob("*.safetensors") if _SHARD.fullmatch(file.name)]
+    if (folder / INDEX).exists() and not files:
+        raise _foreign(folder / INDEX)
     listed: set[str] = set()
     for file in files:
         try:
             with safe_open(file, "pt") as content:
-                notes = content.metadata() or {}
-        except SafetensorError:
-            notes = {}
-        if _STEP not in notes:
-            raise InputError(f"{file} is not from an Oarlock export. Choose another folder.")
-        listed |= {file.name, *json.loads(notes.get(_BESIDE, "[]"))}
+                listed |= {file.name, *json.loads((content.metadata() or {})[_BESIDE])}
+        except (SafetensorError, KeyError, ValueError, TypeError):
+            raise _foreign(file) from None
     return [name for name in listed if (folder / name).resolve().is_relative_to(folder)]
+
+
+def _foreign(file: Path) -> InputError:
+    return InputError(f"{file} is not from an Oarlock export. Choose another folder.")
 
 
 def _shards(sizes: dict[str, int], limit: int) -> list[list[str]]:

@@ -3,17 +3,20 @@
 import hashlib
 import json
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
-from oarlock.errors import InputError, OarlockError
+from oarlock.errors import InputError
+from oarlock.system.notes import refuse_newer
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+_HEAD_BYTES = 256
 
 
-class Damaged(OarlockError):
+class Damaged(InputError):
     """A checkpoint is not what was written."""
 
 
@@ -57,21 +60,31 @@ class Manifest:
         return json.dumps({"sha256": _checksum(content), **content}).encode()
 
     @classmethod
-    def parse(cls, text: bytes, source: str) -> "Manifest":
+    def read(cls, file: BinaryIO, source: str) -> "Manifest":
+        head = file.read(_HEAD_BYTES)
         try:
-            content = json.loads(text)
+            # Another kind of file may be too large to read.
+            content = json.loads(head + file.read() if _starts_one(head) else b"")
             # Before the version, so that a flipped bit does not pass for a newer format.
             if content.pop("sha256") != _checksum(content):
                 raise Damaged(f"{source} is damaged: its content does not match its checksum.")
-            if content["format"] > FORMAT:
-                raise InputError(
-                    f"{source} has format {content['format']}, and this version of Oarlock reads "
-                    f"up to {FORMAT}. Upgrade Oarlock."
-                )
+            refuse_newer(content, FORMAT, source)
             tensors = {key: _stored(**entry) for key, entry in content["tensors"].items()}
             return cls(content["run"], tensors, content["trees"], content["file_sizes"])
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise Damaged(f"{source} is damaged: it is not a manifest in JSON.") from None
+
+
+def has_manifest(folder: Path) -> bool:
+    """Other programs have files of that name too."""
+    if not (folder / MANIFEST).is_file():
+        return False
+    with (folder / MANIFEST).open("rb") as file:
+        return _starts_one(file.read(_HEAD_BYTES))
+
+
+def _starts_one(head: bytes) -> bool:
+    return b'"sha256"' in head and b'"format"' in head and b"\0" not in head
 
 
 def data_file(rank: int) -> str:

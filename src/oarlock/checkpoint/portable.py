@@ -9,6 +9,7 @@ import torch
 
 from oarlock.checkpoint.weight_map import MappedWeights, takes_any
 from oarlock.checkpoint.weights import TensorWeights, Weights
+from oarlock.errors import InputError
 from oarlock.settings.arguments import Signature
 from oarlock.settings.weight_rules import WeightRule, checked_rules
 
@@ -27,6 +28,11 @@ def imported(
     """The weights under the model's `names`, whether the files have those or the mapped ones."""
     if 2 * sum(name in names for name in weights.forms) > len(weights.forms):
         return weights
+    if any(".lora_A." in name and name not in names for name in weights.forms):
+        raise InputError(
+            f"{source} is an adapter, and not a model's weights. Start from the run that trained "
+            "it, or from an export in which it is merged."
+        )
     reads = folder is not None and hasattr(model, "read_files")
     if reads and (tensors := model.read_files(folder, source)) is not None:
         return TensorWeights(tensors)

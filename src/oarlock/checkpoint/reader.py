@@ -11,7 +11,8 @@ from torch import Tensor
 from oarlock.checkpoint import trees
 from oarlock.checkpoint.manifest import MANIFEST, Chunk, Damaged, Manifest, data_file, own_key
 from oarlock.checkpoint.storage import Store
-from oarlock.errors import OarlockError
+from oarlock.errors import InputError, OarlockError
+from oarlock.mesh import Mesh
 from oarlock.mesh.parts import Part, Piece, part_of
 
 _MOST_OPEN_FILES = 64
@@ -33,7 +34,7 @@ class Checkpoint:
         self.store, self.step, self.location = store, step, store.where(step)
         self._files: dict[int, BinaryIO] = {}
         with self._reading(MANIFEST), store.open(step, MANIFEST) as file:
-            self._manifest = Manifest.parse(file.read(), store.where(step, MANIFEST))
+            self._manifest = Manifest.read(file, store.where(step, MANIFEST))
         self.run, self.tensors = self._manifest.run, self._manifest.tensors
         if self.run["step"] != step:
             raise Damaged(f"{self.location} is misnamed: it holds step {self.run['step']}.")
@@ -56,8 +57,11 @@ class Checkpoint:
             yield
         except FileNotFoundError:
             raise Damaged(f"{self.location} is damaged: {file} is missing.") from None
+        except IsADirectoryError:
+            raise Damaged(f"{self.location} is damaged: {file} is a folder.") from None
         except OSError as error:
-            raise OarlockError(f"Cannot read {self.location}/{file}: {error}") from None
+            kind = InputError if isinstance(error, PermissionError) else OarlockError
+            raise kind(f"Cannot read {self.location}/{file}: {error.strerror or error}.") from None
 
     def _file(self, rank: int) -> BinaryIO:
         if rank not in self._files:
@@ -123,3 +127,9 @@ class Checkpoint:
         """By default its tensors are read whole."""
         load = load or (lambda path: self.read(self.key_for(path, rank)))
         return trees.decode(self._manifest.trees[self.key_for(key, rank)], load, device)
+
+
+def open_together(store: Store, step: int, mesh: Mesh) -> Checkpoint:
+    """Damage that one rank finds is raised on all."""
+    with mesh.together():
+        return Checkpoint(store, step)

@@ -1,8 +1,9 @@
 """What the rows of a weight stand for, as a model's `row_ids` method says. Checkpoints keep it."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,10 +15,11 @@ from oarlock.checkpoint.weights import Weights
 from oarlock.errors import InputError, import_extra
 from oarlock.mesh.parts import part_of
 
-_PREFIX = "row_ids/"
+_PREFIX, _FIELDS = "row_ids/", ("text", "offsets")
 
 
-class Ids(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Ids:
     """A text for each row, laid out as Arrow does, so that the arrays can be mapped from files."""
 
     text: NDArray[np.uint8]
@@ -62,12 +64,13 @@ def row_ids_of(model: Any) -> RowIds:
 def capture(row_ids: RowIds, snapshot: Snapshot) -> None:
     snapshot.run["row_ids"] = list(row_ids)
     for name, ids in row_ids.items():
-        for field, array in ids._asdict().items() if ids else ():
+        for field in _FIELDS if ids else ():
+            array = getattr(ids, field)
             snapshot.shared[f"{_PREFIX}{name}/{field}"] = part_of(torch.from_numpy(array))
 
 
 def saved_ids(checkpoint: Checkpoint, name: str) -> Ids | None:
-    keys = [f"{_PREFIX}{name}/{field}" for field in Ids._fields]
+    keys = [f"{_PREFIX}{name}/{field}" for field in _FIELDS]
     if keys[0] not in checkpoint.tensors:
         return None
     return Ids(*(checkpoint.read(key).numpy() for key in keys))
@@ -87,7 +90,7 @@ def write_parquet(
     checkpoint: Checkpoint, weights: Weights, folder: Path, dtype: torch.dtype | None
 ) -> None:
     """A file of `id` and `embedding` for each weight that has ids, a block of rows at a time."""
-    for name in checkpoint.run.get("row_ids", ()):
+    for name in checkpoint.run["row_ids"]:
         purpose = "An export of rows with their ids, which --plain leaves out,"
         arrow, parquet = (
             import_extra(m, "parquet", purpose) for m in ("pyarrow", "pyarrow.parquet")

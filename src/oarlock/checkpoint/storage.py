@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -9,12 +10,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from oarlock.checkpoint.manifest import MANIFEST
+from oarlock.checkpoint.manifest import MANIFEST, Manifest
 from oarlock.errors import InputError
-from oarlock.system.durable import sync_folder, write_flushed
+from oarlock.system.durable import sync_folder, write_flushed, write_whole
+from oarlock.system.notes import read_note
+from oarlock.system.places import explained
 
-_NAME = re.compile(r"step-(\d{8,})")
+_NAME = re.compile(r"step-(\d{8}|[1-9]\d{8,})")
 _FILE = re.compile(rf"rank-\d+\.bin|{re.escape(MANIFEST)}")
+_OWNER = ".owner.json"
 _UPLOAD_BYTES = 64 << 20
 
 
@@ -64,15 +68,19 @@ class Store(abc.ABC):
     def sweep(self) -> None:
         """Removes what interrupted saves and removals have left."""
 
-    def check_writable(self) -> None:
-        """So that a wrong bucket or a missing permission shows before any training."""
+    @abc.abstractmethod
+    def owner(self) -> str | None:
+        """The folder of the run that last claimed it."""
+
+    def claim(self, folder: str) -> None:
+        """A wrong bucket or a missing permission shows here, before any training."""
         try:
-            self._try_writing()
+            self._write_owner(json.dumps({"folder": folder}).encode())
         except Exception as error:
             raise InputError(f"checkpoint.path: cannot write to {self.location}: {error}") from None
 
     @abc.abstractmethod
-    def _try_writing(self) -> None: ...
+    def _write_owner(self, note: bytes) -> None: ...
 
 
 def open_store(location: str | os.PathLike[str]) -> Store:
@@ -89,8 +97,12 @@ class FolderStore(Store):
         self._partial, self._removed = self._root / ".partial", self._root / ".removed"
 
     def steps(self) -> list[int]:
-        folders = os.scandir(self._root) if self._root.is_dir() else ()
-        return sorted(step for f in folders if (step := step_in(f.name)) is not None and f.is_dir())
+        with explained(f"Cannot list the checkpoints in {self.location}"):
+            try:
+                folders = [entry.name for entry in os.scandir(self._root) if entry.is_dir()]
+            except FileNotFoundError:
+                return []
+        return sorted(step for step in map(step_in, folders) if step is not None)
 
     def open(self, step: int, file: str) -> BinaryIO:
         return Path(self.where(step, file)).open("rb")
@@ -132,9 +144,29 @@ class FolderStore(Store):
         elif folder.exists():
             shutil.rmtree(folder)
 
-    def _try_writing(self) -> None:
-        self.begin(0)
-        self.sweep()
+    def owner(self) -> str | None:
+        with explained(f"Cannot read the checkpoints in {self.location}"):
+            found = read_note(self._root / _OWNER).get("folder")
+        return found if isinstance(found, str) else None
+
+    def _write_owner(self, note: bytes) -> None:
+        self._root.mkdir(parents=True, exist_ok=True)
+        write_whole(self._root / _OWNER, note)
+
+
+class LoneCheckpoint(FolderStore):
+    """One that was copied out under another name, to be read."""
+
+    def __init__(self, location: str) -> None:
+        super().__init__(location)
+        with self.open(0, MANIFEST) as file:
+            self._step = Manifest.read(file, self.where(0, MANIFEST)).run["step"]
+
+    def where(self, step: int, file: str = "") -> str:
+        return f"{self.location}/{file}".rstrip("/")
+
+    def steps(self) -> list[int]:
+        return [self._step]
 
 
 class ObjectStore(Store):
@@ -206,6 +238,11 @@ class ObjectStore(Store):
             if MANIFEST not in files:
                 self.remove(step)
 
-    def _try_writing(self) -> None:
-        self._files.pipe_file(f"{self._root}/.probe", b"")
-        self._files.rm_file(f"{self._root}/.probe")
+    def owner(self) -> str | None:
+        lost = contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError)
+        with explained(f"Cannot read the checkpoints in {self.location}"), lost:
+            return str(json.loads(self._files.cat_file(f"{self._root}/{_OWNER}"))["folder"])
+        return None
+
+    def _write_owner(self, note: bytes) -> None:
+        self._files.pipe_file(f"{self._root}/{_OWNER}", note)

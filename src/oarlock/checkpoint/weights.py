@@ -1,7 +1,7 @@
 """Named tensors that are read one at a time: from safetensors files, or from a checkpoint."""
 
 import abc
-import json
+import contextlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -11,12 +11,15 @@ from torch import Tensor
 
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.staging import CHUNK_BYTES
-from oarlock.errors import InputError
+from oarlock.errors import InputError, listing
 from oarlock.mesh.parts import Part, Piece
 from oarlock.settings.schema import WeightsKind
+from oarlock.system.notes import read_note
+from oarlock.system.places import explained
 
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 MODEL, AVERAGE = "model/", "ema/"
+_PICKLES = (".bin", ".ckpt", ".pt", ".pth")
 
 
 class Weights(abc.ABC):
@@ -48,10 +51,10 @@ class TensorWeights(Weights):
 
 def chosen_weights(checkpoint: Checkpoint, wanted: WeightsKind | None) -> WeightsKind | None:
     """By default those that the run evaluates. None if it has no average, and so no choice."""
-    measured = checkpoint.run.get("measured")
-    if wanted == "ema" and measured is None:
+    evaluated = checkpoint.run["evaluated_weights"]
+    if wanted == "ema" and evaluated is None:
         raise InputError(f"{checkpoint.location} has no 'ema' weights: the run kept no average.")
-    return measured and (wanted or measured)
+    return evaluated and (wanted or evaluated)
 
 
 def weight_key(checkpoint: Checkpoint, name: str, kind: WeightsKind | None) -> str:
@@ -104,20 +107,17 @@ class SafetensorsWeights(Weights):
     """A file, an index of shards, or a folder with either under its usual name."""
 
     def __init__(self, path: Path) -> None:
-        self.forms, self._files = {}, {}
-        for file in _files_of(path):
-            try:
-                with safe_open(file, "pt") as content:
-                    for name in content.keys():  # noqa: SIM118
-                        # Mapped, so no value is read.
-                        self.forms[name], self._files[name] = (
-                            content.get_tensor(name).to("meta"),
-                            file,
-                        )
-            except SafetensorError as error:
-                raise InputError(_not_safetensors(file, error)) from None
-            except OSError as error:
-                raise InputError(f"Cannot read {file}: {error}") from None
+        self.forms, self._files = {}, dict[str, Path]()
+        with explained(f"Cannot read {path}"):
+            path = _main_file(path) if path.is_dir() else path
+            places = _places_in(path) if path.suffix == ".json" else {}
+            for file in sorted(set(places.values())) or [path]:
+                # An index decides between files that have the same name.
+                forms = {n: f for n, f in _forms_in(file).items() if places.get(n, file) == file}
+                self.forms |= forms
+                self._files |= dict.fromkeys(forms, file)
+        if lost := next((name for name in places if name not in self.forms), None):
+            raise InputError(f"{path} lists {lost} in {places[lost].name}, which does not have it.")
 
     def read(self, name: str) -> Tensor:
         with safe_open(self._files[name], "pt") as content:
@@ -130,27 +130,35 @@ class SafetensorsWeights(Weights):
                 tensor.copy_(content.get_slice(name)[box] if box else content.get_tensor(name))
 
 
-def _files_of(path: Path) -> list[Path]:
-    if path.is_dir():
-        found = [file for file in (path / INDEX, path / SINGLE_FILE) if file.exists()]
-        found = (
-            found
-            or sorted(path.glob("*.safetensors.index.json"))[:2]
-            or sorted(path.glob("*.safetensors"))
-        )
-        if not found or (len(found) > 1 and found[0].name != INDEX):
-            raise InputError(f"{path} is not a run, and has neither {SINGLE_FILE} nor {INDEX}.")
-        path = found[0]
-    if path.suffix != ".json":
-        return [path]
+def _main_file(folder: Path) -> Path:
+    for pattern in (INDEX, SINGLE_FILE, "[!.]*.safetensors.index.json", "[!.]*.safetensors"):
+        if len(found := sorted(folder.glob(pattern))) > 1:
+            raise InputError(f"{folder} has {listing(f.name for f in found)}. Name one of them.")
+        if found:
+            return found[0]
+    pickles = sorted(file for file in folder.iterdir() if file.suffix in _PICKLES)
+    advice = f" {_not_safetensors(pickles[0], 'it is another kind')}" if pickles else ""
+    raise InputError(f"{folder} is not a run, and has neither {SINGLE_FILE} nor {INDEX}.{advice}")
+
+
+def _places_in(index: Path) -> dict[str, Path]:
+    with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
+        if places := {n: index.with_name(f) for n, f in read_note(index)["weight_map"].items()}:
+            return places
+    raise InputError(f"{index} is not an index of safetensors files beside it.")
+
+
+def _forms_in(file: Path) -> dict[str, Tensor]:
+    file.open("rb").close()  # The library says of any file that it cannot open that it is missing.
     try:
-        names = set(json.loads(path.read_bytes())["weight_map"].values())
-        return [path.with_name(name) for name in sorted(names)]
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise InputError(f"{path} is not an index of safetensors files beside it.") from None
+        with safe_open(file, "pt") as content:
+            # Mapped, so no value is read.
+            return {name: content.get_tensor(name).to("meta") for name in content.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise InputError(_not_safetensors(file, error)) from None
 
 
-def _not_safetensors(file: Path, error: Exception) -> str:
+def _not_safetensors(file: Path, error: object) -> str:
     with file.open("rb") as opened:
         start = opened.read(64)
     if start.startswith((b"PK\x03\x04", b"\x80")):

@@ -8,7 +8,7 @@ from oarlock.errors import InputError
 from oarlock.settings.decoding import read_small_file
 
 # No name starts with a dash, which ssh would take for an option.
-_LINE = re.compile(r"((?:\w[\w.\\-]*@)?\w[\w.:-]*)(?:\s+slots\s*=\s*([1-9][0-9]*))?")
+_LINE = re.compile(r"((?:\w[\w.\\-]*@)?\w[\w.:-]*)(?:\s+slots\s*=\s*([1-9][0-9]{0,3}))?")
 
 
 class Host(NamedTuple):

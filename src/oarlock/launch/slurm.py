@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from oarlock.errors import InputError
+from oarlock.system.places import explained
 
 _SECONDS_OF_WARNING = 180
 
@@ -42,10 +43,8 @@ def submit(arguments: Sequence[str], options: str, out: Path) -> str:
     ]
     out = out.expanduser().absolute()
     log = out.with_name(f"{out.name}.slurm.log")
-    try:
+    with explained(f"Cannot write the run folder {out}"):
         out.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot write the run folder {out}: {error.strerror}.") from None
     defaults = [f"--job-name={out.name}", f"--output={str(log).replace('%', '%%')}"]
     defaults += ["--open-mode=append", "--requeue", f"--signal=USR1@{_SECONDS_OF_WARNING}"]
     script = _SCRIPT.format(

@@ -27,7 +27,7 @@ def read_origins(run: RecordedRun, share: float) -> list[dict[str, Any]]:
         start = starts[place]
         try:
             noted = dict(json.loads(_text(start / "origin.json")))
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, RecursionError):
             run.notes.append(f"origin/{start.name}/origin.json is damaged.")
             continue
         facts = _facts(start, noted)
@@ -71,7 +71,7 @@ def _changed_settings(*starts: Path) -> str:
 def _text(path: Path, most: int = 10 * _MOST_CHARACTERS) -> str:
     """A run that has just started has not written them all."""
     try:
-        with path.open(encoding="utf-8", errors="replace") as file:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
             return file.read(most)
     except OSError:
         return ""

@@ -2,7 +2,6 @@
 
 import base64
 import io
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,7 +11,6 @@ from oarlock.errors import import_extra
 from oarlock.report.runs import RecordedRun
 from oarlock.report.words import shortened
 
-_OUTPUT = re.compile(r"([\w-]*)-(\d{8,15})\.(txt|png)")
 _BYTES_IN_ALL = 2_500_000
 _MOST_STEPS = 40
 _MOST_CHARACTERS = 20_000
@@ -24,9 +22,8 @@ def gather(runs: Sequence[RecordedRun], notes: list[str]) -> list[dict[str, Any]
     """For each name: its steps, and each run's outputs at those."""
     files: dict[str, dict[int, list[tuple[int, Path]]]] = defaultdict(lambda: defaultdict(list))
     for number, run in enumerate(runs):
-        for path in sorted(run.folder.outputs.glob("*")):
-            if match := _OUTPUT.fullmatch(path.name):
-                files[match[1]][int(match[2])].append((number, path))
+        for name, step, path in run.folder.logged_outputs():
+            files[name][step].append((number, path))
     turns = sorted(
         (turn, name, step, number, path)
         for name, steps in files.items()
@@ -70,7 +67,8 @@ def _by_importance(files: dict[int, list[tuple[int, Path]]]) -> Iterator[tuple[i
 def _read(path: Path, notes: list[str]) -> dict[str, str] | None:
     try:
         if path.suffix == ".txt":
-            return {"text": shortened(path.read_text("utf-8", "replace"), _MOST_CHARACTERS)}
+            with path.open(encoding="utf-8", errors="replace") as file:
+                return {"text": shortened(file.read(50 * _MOST_CHARACTERS), _MOST_CHARACTERS)}
         return {"image": _image_address(path)}
     except (OSError, ValueError, SyntaxError):  # Pillow raises each of these for a cut file.
         notes.append(f"outputs/{path.name} cannot be read, or is not whole yet.")

@@ -15,6 +15,7 @@ from typing import Any
 from oarlock.errors import InputError, import_extra
 from oarlock.report import words
 from oarlock.system.durable import write_whole
+from oarlock.system.places import explained, refuse_url
 
 _HEAD = b"<!doctype html>\n<!-- An Oarlock report. -->\n"
 _COLOURS = ("#2f6fde", "#e8710a", "#12a074", "#a24bd6", "#d8418c", "#0aa2c4", "#9a8a10", "#8a5a44")
@@ -31,11 +32,9 @@ class Page:
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Replaces an earlier report, and no other file."""
         file = destination(path)
-        try:
+        with explained(f"Cannot write the report {file}"):
             file.parent.mkdir(parents=True, exist_ok=True)
             write_whole(file, self.html.encode())
-        except OSError as error:
-            raise InputError(f"Cannot write the report {file}: {error.strerror}.") from None
         return file
 
     def _repr_html_(self) -> str:
@@ -57,13 +56,12 @@ def is_page(path: Path) -> bool:
 
 def destination(path: str | os.PathLike[str]) -> Path:
     file = Path(path).expanduser().absolute()
-    try:
+    refuse_url(file, "a report")
+    with explained(f"Cannot write the report {file}"):
         if file.is_dir() or os.fspath(path).endswith(("/", os.sep)):
             file /= "report.html"
         if file.exists() and not (file.is_file() and (is_page(file) or not file.stat().st_size)):
             raise InputError(f"{file} exists, and is not a report. Remove it, or name another.")
-    except OSError as error:
-        raise InputError(f"Cannot write the report {file}: {error.strerror}.") from None
     return file
 
 

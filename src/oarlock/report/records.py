@@ -13,6 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import from_json
 
+from oarlock.tracking.records import MOST_BYTES_IN_A_LINE
+
 Numbers = NDArray[np.float64]
 
 # So few that their objects stay in the cache, and are gone before the garbage collector wakes.
@@ -42,11 +44,16 @@ def read_lines(path: Path, notes: list[str]) -> Iterator[list[dict[str, Any]]]:
     damaged = 0
     try:
         with path.open("rb") as file:
-            while lines := file.readlines(_BYTES_AT_ONCE):
+            while block := file.read(_BYTES_AT_ONCE) + file.readline(MOST_BYTES_IN_A_LINE):
+                lines = block.removesuffix(b"\n").split(b"\n")
                 objects = _parsed(lines)
                 sound = [o for o in objects if type(o) is dict and is_step(o.get("step"))]
-                is_cut = not lines[-1].endswith(b"\n")
-                damaged += len(objects) - len(sound) - (is_cut and objects[-1:] == [None])
+                is_cut = not block.endswith(b"\n")
+                damaged += (
+                    len(objects)
+                    - len(sound)
+                    - (is_cut and objects[-1:] == [None] and len(block) < MOST_BYTES_IN_A_LINE)
+                )
                 yield sound
                 if is_cut:  # If the rest has come by now, it is no line of its own.
                     break

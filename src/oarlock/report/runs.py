@@ -1,5 +1,6 @@
 """Finds run folders, and reads what they hold now. It never writes in one, or locks it."""
 
+import contextlib
 import os
 import re
 from collections import Counter
@@ -13,6 +14,7 @@ from oarlock.errors import InputError
 from oarlock.report.page import is_page
 from oarlock.report.records import Series, read_lines, read_records
 from oarlock.settings.syntax import read_settings_file
+from oarlock.system.places import explained
 from oarlock.tracking.folder import RunFolder
 
 _CHECKPOINT = re.compile(r"step-(\d{8,15})")
@@ -22,6 +24,8 @@ _PHASE = "seconds/"
 class RecordedRun:
     def __init__(self, name: str, path: Path) -> None:
         self.name, self.folder = name, RunFolder(path)
+        with contextlib.suppress(OSError):
+            self.folder.progress()  # It refuses a newer format.
         self.notes: list[str] = []
         """What the report had to leave out, and why."""
         self.settings = self._read_settings()
@@ -72,11 +76,9 @@ def find_runs(locations: Sequence[str | os.PathLike[str]]) -> dict[str, Path]:
     """By name. A folder that is no run stands for the runs inside it."""
     found: dict[Path, Path] = {}
     for location in locations:
-        try:
+        with explained(f"Cannot read {location}"):
             for path in _runs_at(os.fspath(location)):
                 found.setdefault(path.resolve(), path)
-        except OSError as error:
-            raise InputError(f"Cannot read {location}: {error.strerror}.") from None
     if not found:
         raise InputError("Name at least one run folder.")
     return _named(list(found.values()))

@@ -1,5 +1,6 @@
 """Writes that survive a crash or a power cut."""
 
+import contextlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,8 +17,13 @@ def write_flushed(path: Path, blocks: Iterable[Any]) -> None:
 def write_whole(path: Path, content: bytes) -> None:
     """Readers see the old content or the new, never a part."""
     partial = path.with_name(f".{path.name}.partial")
-    write_flushed(partial, [content])
-    partial.replace(path)
+    try:
+        write_flushed(partial, [content])
+        partial.replace(path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise
 
 
 def sync_file(path: Path) -> None:

@@ -6,21 +6,27 @@ import os
 import re
 import shutil
 import time
+import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, replace
-from itertools import groupby, takewhile
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from filelock import FileLock, Timeout
 
-from oarlock.errors import InputError, listing
+from oarlock.errors import InputError, OarlockError, listing
+from oarlock.settings.decoding import read_small_file
 from oarlock.system.durable import write_whole
+from oarlock.system.notes import read_note, refuse_newer
+from oarlock.system.places import explained, is_same_place, refuse_url
+from oarlock.tracking import records
 from oarlock.tracking.log_file import is_a_runs_log
 from oarlock.tracking.secrets import redacted
 
+FORMAT = 1
 _MARK = "# The resolved settings of an Oarlock run.\n"
-_OUTPUT = re.compile(r"([\w-]*)-(\d{8,})\.(txt|png)")
+_OUTPUT = re.compile(r"([\w-]*)-(\d{8,15})\.(txt|png)")
 # The processes of a killed job hold its lock until all have ended, which may take 5 seconds.
 _LOCK_PATIENCE = 6
 # A network file system keeps the lock of a host that is lost, for about 90 seconds.
@@ -35,6 +41,7 @@ class Progress:
     saved: int | None = None
     finished: bool = False
     data_ranks: int = 1
+    settings_crc32: int | None = None
 
 
 class RunFolder:
@@ -67,49 +74,74 @@ class RunFolder:
         return [(match[1], int(match[2]), path) for match, path in found if match]
 
     def holds_a_run(self) -> bool:
-        if not self.settings.is_file():
-            return False
-        with self.settings.open("rb") as file:
-            return file.readline(200).strip() == _MARK.strip().encode()
+        """By the comment in its settings, or where those are lost by its progress."""
+        head = b""
+        if self.settings.is_file():
+            with self.settings.open("rb") as file:
+                head = file.read(4096)
+        # Without NULs, for an editor that has saved it as UTF-16.
+        is_marked = _MARK.strip().encode() in head.replace(b"\0", b"")
+        return is_marked or (not head and self.has_progress())
 
     def saves_to(self, location: str) -> bool:
-        return self.holds_a_run() and self.progress().location == location
+        is_a_run = self.holds_a_run() or self.has_progress()
+        return is_a_run and is_same_place(self.progress().location, location)
+
+    def writing(self, kind: type[OarlockError] = InputError) -> AbstractContextManager[None]:
+        return explained(f"Cannot write the run folder {self.path}", kind)
 
     @contextlib.contextmanager
     def claimed(self, is_restart: bool = False) -> Iterator[None]:
         """Locks the folder. If no run begins in it, it is left as it was found."""
-        created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        refuse_url(self.path, "a run folder")
+        created = [f for f in (self.path, *self.path.parents) if not os.path.lexists(f)]
         lock = FileLock(self._lock)
-        try:
+        with self.writing():
             self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=_LEASE if is_restart else _LOCK_PATIENCE)
-        except Timeout:
-            raise InputError(
-                f"{self.path} is in use by another job. Wait for it, or choose another --out."
-            ) from None
-        except OSError as error:
-            raise InputError(
-                f"Cannot write the run folder {self.path}: {error.strerror}."
-            ) from None
-        try:
-            # A start that crashed has left only its log.
-            taken = [] if self.holds_a_run() else self._written()
-            if taken := [path for path in taken if path != self.log or not is_a_runs_log(path)]:
+            try:
+                lock.acquire(timeout=_LEASE if is_restart else _LOCK_PATIENCE)
+            except Timeout:
                 raise InputError(
-                    f"{self.path} is not a run folder, and a run would write over its "
-                    f"{listing(path.name for path in taken)}. Choose another --out."
-                )
+                    f"{self.path} is in use by another job. Wait for it, or choose another --out."
+                ) from None
+        try:
+            with self.writing():
+                self._refuse_foreign()
             yield
         finally:
-            if not self.holds_a_run():
-                self._lock.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                if not self.holds_a_run():
+                    self._lock.unlink()
             lock.release()
             with contextlib.suppress(OSError):
                 for folder in created:
                     folder.rmdir()
 
+    def _refuse_foreign(self) -> None:
+        self.progress()  # It refuses a newer format.
+        if self.holds_a_run():
+            for path in filter(Path.is_dir, (self.metrics, self.events, self.log, self.settings)):
+                raise InputError(f"{path} is a folder, where the run has a file. Move it away.")
+            return
+        if self.has_progress():
+            raise InputError(
+                f"{self.settings} is not as the run wrote it, and the run would write over it. "
+                "Move it out of the run folder."
+            )
+        # A start that crashed has left only its log.
+        if taken := [p for p in self._written() if p != self.log or not is_a_runs_log(p)]:
+            raise InputError(
+                f"{self.path} is not a run folder, and a run would write over its "
+                f"{listing(path.name for path in taken)}. Choose another --out."
+            )
+
     def has_settings(self, text: str) -> bool:
-        return self.holds_a_run() and self.settings.read_bytes() == (_MARK + text).encode()
+        """Whether it was last started with these."""
+        return self.progress().settings_crc32 == _checksum(_MARK + text)
+
+    def settings_were_edited(self) -> bool:
+        noted = self.progress().settings_crc32
+        return noted not in (None, _checksum(read_small_file(self.settings, "settings file")))
 
     def clear(self, is_repeat: bool = False) -> None:
         """A run that begins again as it was keeps the story of its earlier starts."""
@@ -123,21 +155,30 @@ class RunFolder:
             else:
                 path.unlink()
 
-    def write_settings(self, text: str) -> None:
+    def write_settings(self, text: str, **progress: Any) -> None:
         write_whole(self.settings, (_MARK + text).encode())
+        self.note_progress(**progress, settings_crc32=_checksum(_MARK + text))
+
+    def has_progress(self) -> bool:
+        return read_note(self._progress).keys() >= {"format", "location", "saved"}
 
     def progress(self) -> Progress:
-        try:
-            noted = Progress(**json.loads(self._progress.read_bytes()))
-        except (FileNotFoundError, ValueError, TypeError):
-            return Progress(str(self.checkpoints))
-        return replace(noted, location=noted.location or str(self.checkpoints))
+        """If the note is lost, that of a run which has yet to save."""
+        noted = read_note(self._progress)
+        refuse_newer(noted, FORMAT, self._progress)
+        values: list[Any] = [noted.get(field.name) for field in fields(Progress)]
+        match values:
+            case [str(place), int() | None, bool(), int(ranks), int() | None] if ranks > 0:
+                place = place if "://" in place else str(self.path / place)
+                return Progress(place, *values[1:])
+        return Progress(str(self.checkpoints))
 
     def note_progress(self, **changes: Any) -> None:
-        noted = asdict(replace(self.progress(), **changes))
-        if noted["location"] == str(self.checkpoints):
-            noted["location"] = None  # The folder may be moved.
-        write_whole(self._progress, json.dumps(noted).encode())
+        with self.writing():
+            noted = asdict(replace(self.progress(), **changes))
+            # From the folder, which may be moved.
+            noted["location"] = noted["location"].removeprefix(f"{self.path}{os.sep}")
+            write_whole(self._progress, json.dumps({"format": FORMAT, **noted}).encode())
 
     def note_event(self, event: str, step: int, **details: Any) -> None:
         """Unlike records, events outlast a resume: they say what happened, not what counts."""
@@ -145,46 +186,12 @@ class RunFolder:
         with self.events.open("a", encoding="utf-8") as file:
             file.write(line + "\n")
 
-    def records_by_step(self, after: int, until: int) -> Iterator[tuple[int, list[dict[str, Any]]]]:
-        with contextlib.suppress(FileNotFoundError), self.metrics.open("rb") as file:
-            file.seek(_end_of_step(file, after))
-            records = takewhile(lambda r: r["step"] <= until, _records(file))
-            for step, same in groupby(records, lambda r: r["step"]):
-                yield step, list(same)
-
-    def records_at(self, steps: Iterable[int]) -> dict[str, dict[str, Any]]:
+    def records_at(self, steps: Iterable[int]) -> dict[str, records.Record]:
         """The last record of each split, among those of these steps."""
-        groups = (group for step in sorted(steps) for group in self.records_by_step(step - 1, step))
-        return {record.get("split", ""): record for _, same in groups for record in same}
-
-    def cut_records_after(self, step: int) -> None:
-        """Those steps will be run, and recorded, again."""
-        with contextlib.suppress(FileNotFoundError), self.metrics.open("r+b") as file:
-            file.truncate(_end_of_step(file, step))
+        with explained(f"Cannot read {self.metrics}"):
+            found = [records.records_by_step(self.metrics, n - 1, n) for n in sorted(steps)]
+            return {str(r.get("split")): r for some in found for _, same in some for r in same}
 
 
-def _records(file: BinaryIO) -> Iterator[dict[str, Any]]:
-    """Those from here on. A last line that was cut short is none."""
-    while (line := file.readline()).endswith(b"\n"):
-        try:
-            record = json.loads(line)
-        except ValueError:
-            continue
-        if isinstance(record, dict) and isinstance(record.get("step"), int | float):
-            yield record
-
-
-def _end_of_step(file: BinaryIO, step: int) -> int:
-    """Where the records up to this step end. They are in order, so few lines have to be read."""
-    low, high = 0, file.seek(0, os.SEEK_END)
-    while low < high:
-        middle = (low + high) // 2
-        file.seek(max(middle - 1, 0))
-        if middle:
-            file.readline()
-        found = next(_records(file), None)
-        if found and found["step"] <= step:
-            low = file.tell()
-        else:
-            high = middle
-    return low
+def _checksum(text: str) -> int:
+    return zlib.crc32(text.strip().encode())

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from oarlock.tracking.secrets import redacted
-from oarlock.tracking.terminal import printable
+from oarlock.tracking.terminal import printable, say
 
 _HEAD = re.compile(rb"^\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3} (rank \d+|job) [A-Z]+ ", re.MULTILINE)
 _BYTES_SEARCHED = 1 << 16
@@ -58,6 +58,7 @@ class LogFile(logging.Handler):
         self._path, self._rank = path, rank
         self._held: list[str] | None = []
         self._file: BinaryIO | None = None
+        self._has_failed = False
 
     def emit(self, record: logging.LogRecord) -> None:
         rank = getattr(record, "rank", self._rank)
@@ -68,8 +69,10 @@ class LogFile(logging.Handler):
         try:
             self._file = self._file or self._path.open("ab", buffering=0)
             self._file.write(lines.encode(errors="replace"))
-        except OSError:
-            self.handleError(record)
+        except OSError as error:
+            if not self._has_failed:
+                say(f"Warning: Cannot write {self._path}: {error.strerror}.")
+            self._has_failed = True
 
     def open(self) -> None:
         held, self._held = self._held, None

@@ -1,20 +1,19 @@
 """Sends a run's messages, records and outputs to the terminal and the run folder."""
 
 import contextlib
-import json
 import logging
-import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from oarlock.errors import Stopped
+from oarlock.errors import OarlockError, Stopped
 from oarlock.settings import Settings
 from oarlock.tracking.failures import Failures
 from oarlock.tracking.folder import RunFolder
 from oarlock.tracking.log_file import LogFile, text_of
 from oarlock.tracking.origin.record import Origin
 from oarlock.tracking.outputs import output_name, write_output
+from oarlock.tracking.records import cut_after, to_json
 from oarlock.tracking.secrets import redacted
 from oarlock.tracking.speed.profiling import Profiler
 from oarlock.tracking.terminal import Terminal, summary
@@ -28,23 +27,6 @@ Message = tuple[int, str]
 # Someone waits for a job that has failed or been told to stop.
 _SECONDS_AFTER_A_FAILURE, _SECONDS_AFTER_A_SIGNAL = 3, 10
 _MOST_MESSAGES = 100
-_STRICT_JSON = json.JSONEncoder(allow_nan=False)
-
-
-def to_json(record: Mapping[str, Any]) -> str:
-    """JSON has no NaN or infinity, so they are written as null."""
-
-    def finite(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {name: finite(item) for name, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [finite(item) for item in value]
-        return None if isinstance(value, float) and not math.isfinite(value) else value
-
-    try:
-        return _STRICT_JSON.encode(record)
-    except (ValueError, TypeError):
-        return json.dumps(finite(record))
 
 
 @contextlib.contextmanager
@@ -191,15 +173,17 @@ class FolderRecorder(RankRecorder):
 
     def begin(self, done: int, steps: int) -> None:
         super().begin(done, steps)
-        self._log.open()
-        self._metrics = self._files.enter_context(self._folder.metrics.open("a", encoding="utf-8"))
+        with self._folder.writing():
+            self._log.open()
+            self._metrics = self._files.enter_context(self._folder.metrics.open("ab", buffering=0))
         self._steps = steps
         if self._settings.log.origin:
             try:
                 self._origin = Origin(self._folder, self._settings, done, self._ranks)
             except (OSError, ValueError) as error:
                 log.warning("The run's origin is not recorded: %s", error)
-        self._trackers.start(done)
+        with self._folder.writing():
+            self._trackers.start(done)
         self._terminal.start(done, steps)
 
     def begin_step(self) -> None:
@@ -211,15 +195,20 @@ class FolderRecorder(RankRecorder):
         self._terminal.advance(step)
 
     def rewind(self, step: int) -> None:
-        self._folder.cut_records_after(step)
+        cut_after(self._folder.metrics, step)
         self._trackers.rewind(step)
 
     def event(self, event: str, step: int, **details: Any) -> None:
-        self._folder.note_event(event, step, **details)
+        with self._folder.writing(OarlockError):
+            self._folder.note_event(event, step, **details)
 
     def record(self, record: Mapping[str, Any]) -> None:
-        self._metrics.write(to_json(record) + "\n")
-        self._metrics.flush()
+        line = f"{to_json(record)}\n".encode()
+        try:
+            while line:
+                line = line[self._metrics.write(line) :]
+        except OSError as error:
+            raise OarlockError(f"Cannot write {self._folder.metrics}: {error.strerror}.") from None
         self._trackers.record(record)
         step, is_progress = record["step"], record["split"] == "train"
         parts = [f"step {step}/{self._steps}", record["split"], summary(record)]
@@ -230,7 +219,8 @@ class FolderRecorder(RankRecorder):
 
     def output(self, name: str, step: int, value: Any) -> None:
         value = redacted(value) if isinstance(value, str) else value
-        path = write_output(self._folder.outputs, name, step, value)
+        with self._folder.writing(OarlockError):
+            path = write_output(self._folder.outputs, name, step, value)
         self._trackers.add(step, {output_name(name): value if isinstance(value, str) else path})
         log.info("%s at step %d:\n%s", name, step, value if isinstance(value, str) else path)
 

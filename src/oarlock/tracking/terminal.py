@@ -30,7 +30,7 @@ def printable(text: str) -> str:
 
 
 def say(message: str) -> None:
-    """For a launcher, which has no log."""
+    """For what has no log, such as a launcher."""
     print(printable(message), file=sys.stderr, flush=True)
 
 

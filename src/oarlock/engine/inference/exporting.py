@@ -5,8 +5,9 @@ import logging
 import os
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ from oarlock.checkpoint.weight_map import MappedWeights
 from oarlock.checkpoint.weights import CheckpointWeights, TensorWeights, Weights, chosen_weights
 from oarlock.engine.building.checks import check_settings
 from oarlock.engine.building.datasets import Datasets
-from oarlock.engine.inference.evaluation import load_for_use
+from oarlock.engine.inference.loading import trainer_at
 from oarlock.engine.keeping.run_state import read_objects
 from oarlock.engine.stored.model_state import check_same_model
 from oarlock.engine.stored.saved_run import Choice, SavedRun, drop_unused_data
@@ -32,8 +33,10 @@ from oarlock.errors import InputError, listing
 from oarlock.mesh import Mesh
 from oarlock.parallel import meta
 from oarlock.settings import Settings
+from oarlock.settings.load import to_data
 from oarlock.settings.schema import WeightsKind
-from oarlock.settings.weight_rules import WeightRule
+from oarlock.settings.weight_rules import WeightRule, checked_rules
+from oarlock.system.places import is_same_place
 
 log = logging.getLogger(__name__)
 
@@ -47,9 +50,7 @@ def _settings_for_export(run: SavedRun, overrides: Sequence[str]) -> Settings:
 
 def _built_weights(settings: Settings, checkpoint: Checkpoint) -> Weights:
     """For a checkpoint that left the frozen parameters out: the model is built to have them."""
-    trainer = Trainer(settings, Mesh(settings), weights_follow=False)
-    load_for_use(trainer, checkpoint)
-    state = trainer.model.module.state_dict()
+    state = trainer_at(checkpoint, settings, Mesh(settings)).model.module.state_dict()
     return TensorWeights({n: value for n, value in state.items() if isinstance(value, Tensor)})
 
 
@@ -57,10 +58,10 @@ def _built_portable(
     run: SavedRun, checkpoint: Checkpoint, overrides: Sequence[str]
 ) -> Portable | None:
     """The model as its constructor makes it, but without memory, and the task."""
-    try:
-        run.settings([])
-    except InputError as error:
-        if not overrides:
+    if not overrides:
+        try:
+            run.settings([])
+        except InputError as error:
             log.warning("The export has only the weights, under their plain names. %s", error)
             return None
     try:
@@ -83,10 +84,11 @@ def _built_portable(
 def export(
     run: str | os.PathLike[str],
     to: str | os.PathLike[str],
+    *,
     step: Choice = None,
     dtype: torch.dtype | None = None,
     shard_bytes: int = SHARD_BYTES,
-    weight_map: Sequence[WeightRule] = (),
+    weight_map: Sequence[Mapping[str, Any] | WeightRule] = (),
     overrides: Sequence[str] = (),
     weights: WeightsKind | None = None,
     plain: bool = False,
@@ -99,12 +101,13 @@ def export(
     """
     if plain and weight_map:
         raise InputError("An export has plain names or those of a map, not both.")
-    saved = SavedRun(run)
+    saved, rules = SavedRun(run), checked_rules(list(weight_map))
     with saved.open(step) as checkpoint:
-        if adapter and not checkpoint.run.get("lora"):
+        _spare_sources(checkpoint.run["settings"], Path(to))
+        if adapter and not checkpoint.run["lora"]:
             raise InputError(f"{checkpoint.location} has no adapter: the run did not use lora.")
         is_partial = checkpoint.run["left_out"] and not adapter
-        is_portable = checkpoint.run.get("portable") and not plain and not weight_map
+        is_portable = checkpoint.run["portable"] and not plain and not weight_map
         if overrides and not is_partial and not is_portable:
             raise InputError(
                 f"{overrides[0]} has no effect: this export needs only the checkpoint."
@@ -117,10 +120,26 @@ def export(
             chosen = f"evaluate.weights={kind or 'null'}"
             source = _built_weights(_settings_for_export(saved, [*overrides, chosen]), checkpoint)
         if adapter:
-            _write_adapter(source, checkpoint, Path(to), dtype, portable, weight_map)
+            _write_adapter(source, checkpoint, Path(to), dtype, portable, rules)
         else:
-            _write(source, checkpoint, Path(to), dtype, portable, plain, weight_map, shard_bytes)
+            _write(source, checkpoint, Path(to), dtype, portable, plain, rules, shard_bytes)
     return checkpoint.step
+
+
+def _spare_sources(settings: Mapping[str, Any], to: Path) -> None:
+    """Frozen weights that are in no checkpoint are read from their source at each resume."""
+    starts = [companion["init_from"] for companion in settings["companions"].values()]
+    if settings["checkpoint"]["only_trainable"] or None in starts:
+        starts.append(settings["init_from"])
+    for source in (Path(start["path"]) for start in starts if start):
+        is_export = not SavedRun.is_at(str(source))
+        if is_export and is_same_place(
+            source.parent if source.is_file() else source, to.expanduser()
+        ):
+            raise InputError(
+                f"{to} has the weights that the run started from, which it still needs. "
+                "Choose another folder."
+            )
 
 
 def _write_adapter(
@@ -155,7 +174,7 @@ def _write(
     names = checkpoint.run["names"]
     if lost := [name for name in names if name not in source.forms]:
         log.warning("Left out, because safetensors holds only tensors: %s", listing(lost))
-    if lora := checkpoint.run.get("lora"):
+    if lora := checkpoint.run["lora"]:
         source = MergedWeights(source, lora["layers"])
     unmapped = source
     if weight_map:
@@ -178,15 +197,16 @@ def export_live(
 ) -> None:
     """By way of a checkpoint of the weights alone, so that no rank gathers the model."""
     step, mesh = trainer.finished_steps, trainer.mesh
-    snapshot = Snapshot({"step": step, "left_out": None})
+    mesh.on_main(lambda: _spare_sources(to_data(trainer.settings), to))
+    snapshot, store = Snapshot({"step": step}), open_store(scratch)
     trainer.model.state.capture(snapshot)
     is_portable = snapshot.run["portable"] and not plain
     portable = Portable(trainer.model.module, trainer.task.object) if is_portable else None
     try:
-        saver.save(open_store(scratch), step, snapshot, wait=True)
+        saver.save(store, step, snapshot, wait=True)
         with mesh.together():
             if mesh.is_main:
-                with SavedRun(scratch).open(step) as checkpoint:
+                with Checkpoint(store, step) as checkpoint:
                     _write(CheckpointWeights(checkpoint), checkpoint, to, dtype, portable, plain)
     finally:
         if mesh.is_main:

@@ -3,9 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from oarlock.checkpoint.reader import Checkpoint
 from oarlock.engine.building.checks import check_settings
-from oarlock.engine.inference.evaluation import load_for_use
+from oarlock.engine.inference.loading import chosen, trainer_at
 from oarlock.engine.stored.saved_run import Choice, SavedRun, drop_unused_data
 from oarlock.engine.training.trainer import Trainer
 from oarlock.errors import InputError, listing
@@ -34,11 +33,7 @@ def generations(
         if run is None:
             trainer = Trainer(settings, mesh, weights_follow=False)
         else:
-            step = mesh.on_main(lambda: run.open(choice).step)
-            with mesh.together():
-                checkpoint = Checkpoint(run.store, step)
-            trainer = Trainer(settings, mesh, not checkpoint.run["left_out"])
-            load_for_use(trainer, checkpoint)
+            trainer = trainer_at(chosen(run, mesh, choice), settings, mesh)
         task, passes = trainer.task.object, trainer.passes
         options = _checked(task, settings.task.name, options)
         if "context" in Signature(task.generate).parameters:

@@ -9,7 +9,7 @@ from typing import Any
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.data import fingerprint
 from oarlock.engine.building.checks import check_settings
-from oarlock.engine.inference.evaluation import load_for_use
+from oarlock.engine.inference.loading import chosen, trainer_at
 from oarlock.engine.inference.prediction_file import Predictions
 from oarlock.engine.inference.predictor import Predictor
 from oarlock.engine.keeping.run_state import settings_as_json
@@ -40,11 +40,8 @@ def predict(run: SavedRun, settings: Settings, choice: Choice, to: Path, overwri
         earlier = mesh.on_main(lambda: predictions.earlier_origin() if predictions else None)
         # A run that is still training may have a newer checkpoint by now.
         choice = earlier["step"] if earlier and choice is None else choice
-        step = mesh.on_main(lambda: run.open(choice).step)
-        with mesh.together():
-            checkpoint = Checkpoint(run.store, step)
-        trainer = Trainer(settings, mesh, not checkpoint.run["left_out"])
-        load_for_use(trainer, checkpoint)
+        checkpoint = chosen(run, mesh, choice)
+        trainer = trainer_at(checkpoint, settings, mesh)
         trainer.data.open_where_needed(needs_batches=True)
         with mesh.together():
             if predictions:

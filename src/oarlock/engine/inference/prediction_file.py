@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import re
 import shutil
 import time
 from collections.abc import Iterator, Mapping
@@ -11,14 +13,19 @@ from typing import Any
 import filelock
 import numpy as np
 
-from oarlock.errors import InputError, OarlockError, import_extra, listing
+from oarlock.errors import InputError, import_extra, listing
 from oarlock.system.durable import sync_file, sync_folder, write_whole
-from oarlock.tracking.recorder import to_json
+from oarlock.system.notes import read_note, refuse_newer
+from oarlock.system.places import explained
+from oarlock.tracking.records import to_json
 
 # For each name, an array or a list with a row for each sample.
 Columns = Mapping[str, Any]
 
+_FORMAT = 1
 _MOST_SECONDS, _MOST_BYTES = 5, 64 << 20
+_PART = re.compile(r"(\d+)-(\d+)-(\d+)\.part")
+_OTHER_FILES = ("origin.json", ".origin.json.partial", ".lock", "new")
 
 
 class _JsonLines:
@@ -69,66 +76,80 @@ class _Parquet:
                 writer.write_table(self._parquet.ParquetFile(part).read().cast(schema))
 
 
-_FORMATS: dict[str, Any] = {".jsonl": _JsonLines, ".ndjson": _JsonLines, ".parquet": _Parquet}
+_KINDS: dict[str, Any] = {".jsonl": _JsonLines, ".ndjson": _JsonLines, ".parquet": _Parquet}
 
 
 class Predictions:
-    """A part is named for the number of samples that are written with it."""
+    """A part is named for its first sample, the one after its last, and its bytes."""
 
     def __init__(self, path: Path, overwrite: bool) -> None:
         self.path, self._overwrite = path, overwrite
-        if path.suffix.lower() not in _FORMATS or path.is_dir():
+        if path.suffix.lower() not in _KINDS or os.path.isdir(path):  # noqa: PTH112
             raise InputError(f"--to: {path} should be a file that ends in .parquet or .jsonl.")
-        self._format = _FORMATS[path.suffix.lower()]()
+        self._kind = _KINDS[path.suffix.lower()]()
         self._folder = path.with_name(f"{path.name}.parts")
         self._origin = self._folder / "origin.json"
-        if path.exists() and not overwrite and not self._origin.exists():
-            raise InputError(f"{path} exists. Choose another --to, or add --overwrite.")
-        self.count = self._held_bytes = 0
+        self.count = self._written = self._held_bytes = 0
         self._held: list[Any] = []
         self._names: list[str] | None = None
         self._flushed = time.monotonic()
 
-    def _parts(self) -> list[Path]:
-        return sorted(self._folder.glob("*.part"), key=lambda part: int(part.stem))
+    def _parts(self) -> dict[int, Path]:
+        """By the number of samples up to the end of each. They stop at one that is lost or cut."""
+        found = [(m, path) for path in self._folder.iterdir() if (m := _PART.fullmatch(path.name))]
+        whole = {int(m[1]): (int(m[2]), p) for m, p in found if int(m[3]) == p.stat().st_size}
+        parts, count = {}, 0
+        while count in whole:
+            count, path = whole.pop(count)
+            parts[count] = path
+        return parts
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
         try:
-            yield
-        except OSError as error:
-            raise OarlockError(f"Cannot write {self.path}: {error}") from None
+            with explained(f"Cannot write {self.path}"):
+                yield
         except (TypeError, ValueError) as error:  # Arrow's errors are of these kinds too.
             raise InputError(f"task: its predictions cannot be written: {error}") from None
 
     def claim(self, cleanup: contextlib.ExitStack) -> None:
-        try:
+        with self._explained():
+            if self.path.exists() and not self._overwrite and not self._origin.exists():
+                raise InputError(f"{self.path} exists. Choose another --to, or add --overwrite.")
             self._folder.mkdir(parents=True, exist_ok=True)
-            lock = filelock.FileLock(self._folder / ".lock").acquire(timeout=0)
-        except filelock.Timeout:
-            raise InputError(f"Another job is writing {self.path}.") from None
-        except OSError as error:
-            raise InputError(f"Cannot write {self.path}: {error}") from None
+            for path in self._folder.iterdir():
+                if path.name not in _OTHER_FILES and not _PART.fullmatch(path.name):
+                    raise InputError(f"{path} is in the way. Move it, or choose another --to.")
+            try:
+                lock = filelock.FileLock(self._folder / ".lock").acquire(timeout=0)
+            except filelock.Timeout:
+                raise InputError(f"Another job is writing {self.path}.") from None
         cleanup.enter_context(lock)
         cleanup.callback(self._leave)
 
     def _leave(self) -> None:
-        if not self._parts():
+        if not any(self._folder.glob("*.part")):
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def earlier_origin(self) -> dict[str, Any] | None:
         """What the parts that are there were made from."""
-        is_resumed = not self._overwrite and self._origin.exists() and self._parts()
-        return json.loads(self._origin.read_bytes()) if is_resumed else None
+        if self._overwrite or not self._origin.exists() or not self._parts():
+            return None
+        with explained(f"Cannot read {self._origin}"):
+            origin = read_note(self._origin)
+        refuse_newer(origin, _FORMAT, self._origin)
+        match origin:
+            case {"step": int(), "weights": int(), "settings": {}, "data": {"size": _}}:
+                return origin
+        raise InputError(f"{self._origin} is damaged. Add --overwrite to start anew.")
 
     def begin(self, origin: Mapping[str, Any]) -> None:
-        if self.earlier_origin() is not None:
-            self.count = int(self._parts()[-1].stem)
-            return
         with self._explained():
-            for part in reversed(self._parts()):
+            kept = self._parts() if self.earlier_origin() else {}
+            self.count = self._written = max(kept, default=0)
+            for part in set(self._folder.glob("*.part")) - set(kept.values()):
                 part.unlink()
-            write_whole(self._origin, json.dumps(origin).encode())
+            write_whole(self._origin, json.dumps({"format": _FORMAT, **origin}).encode())
 
     def add(self, start: int, size: int, columns: Columns) -> None:
         """Rows that are written already are passed over."""
@@ -143,8 +164,8 @@ class Predictions:
             )
         rows = {"index": np.arange(start, start + size), **columns}
         with self._explained():
-            self._held.append(self._format.encoded({n: c[known:] for n, c in rows.items()}))
-        self._held_bytes += self._format.size_of(self._held[-1])
+            self._held.append(self._kind.encoded({n: c[known:] for n, c in rows.items()}))
+        self._held_bytes += self._kind.size_of(self._held[-1])
         self.count = start + size
         if self._held_bytes > _MOST_BYTES or time.monotonic() > self._flushed + _MOST_SECONDS:
             self.flush()
@@ -158,14 +179,18 @@ class Predictions:
         held, self._held = self._held, []
         if held:
             with self._explained():
-                self._format.write(held, self._folder / "new")
-                self._publish(self._folder / "new", self._folder / f"{self.count}.part")
+                self._kind.write(held, new := self._folder / "new")
+                name = f"{self._written}-{self.count}-{new.stat().st_size}.part"
+                self._publish(new, self._folder / name)
+            self._written = self.count
         self._held_bytes, self._flushed = 0, time.monotonic()
 
     def finish(self) -> None:
         self.flush()
         with self._explained():
-            self._format.join(self._parts(), self._folder / "new")
+            if self.count not in (parts := self._parts()):
+                raise InputError(f"A part in {self._folder} has gone. The same command resumes.")
+            self._kind.join(list(parts.values()), self._folder / "new")
             self._publish(self._folder / "new", self.path)
             self._origin.unlink()  # First, so that a folder that is half removed resumes nothing.
             shutil.rmtree(self._folder, ignore_errors=True)

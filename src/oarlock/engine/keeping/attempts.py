@@ -1,15 +1,18 @@
 """Tells a launcher's restart from a new command, so that `overwrite` deletes a run only once."""
 
+import contextlib
 import json
 
 from oarlock.mesh import Mesh
 from oarlock.system import launchers
 from oarlock.system.durable import write_whole
+from oarlock.system.notes import read_note
 from oarlock.tracking.folder import RunFolder
 
 
 class Attempt:
     def __init__(self, folder: RunFolder, mesh: Mesh) -> None:
+        self._folder = folder
         self._file, self._names = folder.path / ".launchers", dict[str, str]()
         for theirs in mesh.gather(launchers.attempts()):
             self._names |= theirs
@@ -19,14 +22,14 @@ class Attempt:
             self._names = noted | self._names
 
     def _noted(self) -> dict[str, str]:
-        try:
-            return dict(json.loads(self._file.read_bytes()))
-        except (OSError, ValueError, TypeError):
-            return {}
+        with contextlib.suppress(OSError):  # Claiming the folder will say what is wrong with it.
+            return read_note(self._file)
+        return {}
 
     def note(self) -> None:
         """Once the folder is this run's."""
-        if self._names:
-            write_whole(self._file, json.dumps(self._names).encode())
-        else:
-            self._file.unlink(missing_ok=True)
+        with self._folder.writing():
+            if self._names:
+                write_whole(self._file, json.dumps(self._names).encode())
+            else:
+                self._file.unlink(missing_ok=True)

@@ -116,7 +116,7 @@ class Journal:
     def load(self, state: Mapping[str, Any]) -> None:
         self.numbers, self._since_position = state["numbers"], state["position"]
         self._seconds_before_resume = state["seconds"]
-        self._spent_before_resume = state.get("spent", {})
+        self._spent_before_resume = state["spent"]
         self.start_clock()
 
     def introduce(self, first_batch: Any) -> None:

@@ -111,10 +111,7 @@ class Keeper:
             return
         kept = sorted(kept for kept in self._for_good if kept <= step)
         snapshot = self._state.capture(
-            best=self._best,
-            kept_steps=kept,
-            evaluation_failed=evaluation_failed,
-            folder=str(self._folder.path),
+            best=self._best, kept_steps=kept, evaluation_failed=evaluation_failed
         )
         # A run that is diverging would prune all that it could go back to.
         spared = None if self._state.guard.in_a_row else {*kept, *self._recent_bests(step)}

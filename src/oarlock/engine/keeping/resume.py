@@ -4,15 +4,16 @@ import logging
 import math
 
 from oarlock.checkpoint.manifest import Damaged
-from oarlock.checkpoint.reader import Checkpoint
+from oarlock.checkpoint.reader import Checkpoint, open_together
 from oarlock.checkpoint.storage import Store
 from oarlock.data import fingerprint
+from oarlock.engine.keeping.ownership import refuse_anothers
 from oarlock.engine.keeping.run_state import RunState, settings_as_json
 from oarlock.engine.stored import changes
 from oarlock.engine.stored.model_state import check_same_model
 from oarlock.engine.training.trainer import Trainer
-from oarlock.errors import InputError, OarlockError
-from oarlock.mesh import Mesh
+from oarlock.errors import InputError
+from oarlock.mesh import Layout, Mesh
 from oarlock.settings import Settings
 from oarlock.settings.ds_config import fit_batch
 from oarlock.tracking.folder import RunFolder
@@ -28,14 +29,17 @@ class Resume:
     ) -> None:
         self._settings, self._mesh, self._folder, self._store = settings, mesh, folder, store
         self.damaged: dict[int, str] = {}
-        self._untried = [] if anew else mesh.on_main(self._saved_steps)
+        self._untried = mesh.on_main(lambda: self._saved_steps(anew))
         self.checkpoint = self._open_next()
         if self.checkpoint is not None:
             self._changes = self._checked_changes(self.checkpoint)
 
-    def _saved_steps(self) -> list[int]:
+    def _saved_steps(self, anew: bool) -> list[int]:
         """Accounts for those that should be there, and are not."""
         steps, progress = self._store.steps(), self._folder.progress()
+        refuse_anothers(self._store, self._folder, self._settings)
+        if anew:
+            return []
         if progress.saved is not None and not steps:
             elsewhere = progress.location != self._store.location
             raise InputError(
@@ -46,24 +50,29 @@ class Resume:
         if steps and (progress.saved or 0) > steps[-1]:
             log.warning("The checkpoint of step %d was saved, but is gone.", progress.saved)
         if self._folder.holds_a_run() and not steps:
-            log.warning(
-                "The run in %s stopped before its first checkpoint. It starts again.",
-                self._folder.path,
-            )
+            self._check_never_saved(self._folder)
         return steps
+
+    def _check_never_saved(self, folder: RunFolder) -> None:
+        if not folder.has_progress() and folder.metrics.is_file() and folder.metrics.stat().st_size:
+            raise InputError(
+                f"The run in {folder.path} has records, but no checkpoint in "
+                f"{self._store.location}. Put them back, or add --overwrite to start anew."
+            )
+        log.warning(
+            "The run in %s stopped before its first checkpoint. It starts again.", folder.path
+        )
 
     def _open_next(self) -> Checkpoint | None:
         while self._untried:
             step = self._untried.pop()
             try:
-                with self._mesh.together():
-                    checkpoint = Checkpoint(self._store, step)
-                return checkpoint
+                return open_together(self._store, step, self._mesh)
             except Damaged as error:
                 self._note_damage(step, error)
         if self.damaged:
             lines = "".join(f"\n  {problem}" for problem in self.damaged.values())
-            raise OarlockError(
+            raise InputError(
                 f"The run in {self._folder.path} has no usable checkpoint.{lines}\n"
                 "Restore one from a copy, or add --overwrite to start anew."
             )
@@ -78,17 +87,8 @@ class Resume:
         saved = checkpoint.run["settings"]
         fit_batch(self._settings, self._mesh.layout.data_ranks, saved["batch"]["size"])
         found = changes.changes(saved, settings_as_json(self._settings))
-        is_known = bool(checkpoint.run["data"].keys() & {"own", "exact"})
+        is_known = bool(checkpoint.run["data_fingerprint"].keys() & {"own", "exact"})
         accepted = self._settings.resume.accept
-        origin, place = checkpoint.run["folder"], self._store.location
-        is_ours = origin == str(self._folder.path) or self._folder.saves_to(place)
-        is_ours = self._mesh.from_main(is_ours or place == str(self._folder.checkpoints))
-        if not is_ours and not changes.is_accepted("checkpoint.path", accepted):
-            raise InputError(
-                f"{place} has the checkpoints of the run in {origin}. Give this run a "
-                "checkpoint.path of its own, or take that run over with "
-                "resume.accept=checkpoint.path."
-            )
         bad = [
             c
             for c in found
@@ -110,8 +110,8 @@ class Resume:
 
     def restore(self, trainer: Trainer, state: RunState) -> None:
         while self.checkpoint is not None:
-            self._check_fit(self.checkpoint, trainer, state)
             try:
+                self._check_fit(self.checkpoint, trainer, state)
                 state.restore(self.checkpoint)
                 return
             except Damaged as error:
@@ -125,12 +125,12 @@ class Resume:
             self._settings.resume.accept,
             trainer.companions.changed_since(checkpoint),
         )
-        with self._mesh.together():
+        with self._mesh.together(), checkpoint:
             for key in (f"companions.{name}" for name in others):
                 if not changes.is_accepted(key, accepted):
                     problems = [f"{key} does not have the weights that it had."]
                     raise changes.refusal(self._folder.path, problems, [*accepted, key])
-            problem = fingerprint.difference(checkpoint.run["data"], state.fingerprint)
+            problem = fingerprint.difference(checkpoint.run["data_fingerprint"], state.fingerprint)
             if problem and not changes.is_accepted("data.train", accepted):
                 shown = [
                     str(c) for c in self._changes if c.key.startswith(("data.train", "data.path"))
@@ -145,8 +145,9 @@ class Resume:
         if self.checkpoint is None:
             return
         run, step = self.checkpoint.run, self.checkpoint.step
-        layout = "" if run["layout"] == str(trainer.mesh.layout) else f", saved on {run['layout']}"
-        log.info("Resuming from step %d%s", step, layout)
+        saved_on = Layout(**run["layout"])
+        other = "" if saved_on == trainer.mesh.layout else f", saved on {saved_on}"
+        log.info("Resuming from step %d%s", step, other)
         for change in self._changes:
             log.info("Changed %s", change)
         for name, rate in trainer.optimizer.rates_at(step).items():

@@ -4,7 +4,7 @@ import contextlib
 import logging
 
 from oarlock.checkpoint.manifest import Damaged
-from oarlock.checkpoint.reader import Checkpoint
+from oarlock.checkpoint.reader import Checkpoint, open_together
 from oarlock.checkpoint.storage import Store
 from oarlock.engine.keeping.run_state import RunState
 from oarlock.engine.training.trainer import Trainer
@@ -24,8 +24,7 @@ def restore_before(first: int, trainer: Trainer, state: RunState, store: Store) 
     mesh = trainer.mesh
     for step in reversed([step for step in mesh.on_main(store.steps) if step < first]):
         try:
-            with mesh.together():
-                checkpoint = Checkpoint(store, step)
+            checkpoint = open_together(store, step, mesh)
             trainer.forget()
             state.restore(checkpoint)
             return checkpoint

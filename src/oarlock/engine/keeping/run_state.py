@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
@@ -22,6 +23,7 @@ from oarlock.engine.stored.model_state import check_left_out
 from oarlock.engine.training.guard import Guard
 from oarlock.engine.training.trainer import Trainer
 from oarlock.errors import InputError, listing
+from oarlock.mesh import Layout
 from oarlock.mesh.parts import part_of
 from oarlock.optim.average import Average
 from oarlock.settings import Settings
@@ -140,13 +142,12 @@ class RunState:
                 "step": trainer.finished_steps,
                 "steps": trainer.steps,
                 "position": trainer.position,
-                "ranks": trainer.mesh.size,
-                "layout": str(trainer.mesh.layout),
-                "data": self.fingerprint,
+                "layout": asdict(trainer.mesh.layout),
+                "data_fingerprint": self.fingerprint,
                 "optimizer": trainer.settings.optimizer.name,
                 "rates": optimizer.rates_at(trainer.finished_steps),
                 "left_out": self._left_out,
-                "measured": trainer.measured,
+                "evaluated_weights": trainer.measured,
                 "companions": trainer.companions.checksums,
                 "guard": self.guard.state(),
                 "recorded": {split: r["step"] for split, r in self._journal.latest.items()},
@@ -176,7 +177,8 @@ class RunState:
         optimizer, device = trainer.optimizer, mesh.device
         if run["left_out"]:
             check_left_out(checkpoint, self._frozen_checksums)
-        rank = mesh.rank if run["layout"] == str(mesh.layout) else None
+        saved_on = Layout(**run["layout"])
+        rank = mesh.rank if saved_on == mesh.layout else None
         with mesh.together(), checkpoint:
             trainer.model.state.restore(checkpoint, rank, device)
             table_state.restore(optimizer, checkpoint)
@@ -186,13 +188,12 @@ class RunState:
                 optimizer_state.read(optimizer, checkpoint),
                 read_objects(self._objects, checkpoint, rank, device),
             ]
-            scale, losses, journal = (
+            scale, gate, losses, journal = (
                 checkpoint.tree(key, rank, device)
-                for key in ("loss_scale", "validation_losses", "journal")
+                for key in ("loss_scale", "gate", "validation_losses", "journal")
             )
-            gate = checkpoint.tree("gate", rank, device) if checkpoint.has_tree("gate") else {}
             # Totals are summed over ranks in the end, so any rank can carry any other's.
-            carried = range(mesh.rank, run["ranks"], mesh.size)
+            carried = range(mesh.rank, saved_on.ranks, mesh.size)
             totals = [checkpoint.tree("totals", saver, device) for saver in carried]
         with mesh.together():
             for update in updates:
@@ -201,7 +202,7 @@ class RunState:
                 trainer.totals.absorb(state, device)
             optimizer.scale.load(scale)
             optimizer.gate.load(gate)
-            self.guard.load(run.get("guard", {}))
+            self.guard.load(run["guard"])
             optimizer.validation_losses = losses
             trainer.move_to(run["step"], run["position"])
             self._journal.load(journal)

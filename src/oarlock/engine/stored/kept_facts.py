@@ -1,16 +1,20 @@
 """Keeps the facts that the model and the task use, so that a run is usable without its data."""
 
 import json
+import logging
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from oarlock.errors import InputError
 from oarlock.settings import Settings, registry
 from oarlock.settings.blocks import FACT
 from oarlock.settings.load import to_data
 from oarlock.system.durable import sync_file, sync_folder
+from oarlock.system.notes import read_note
+from oarlock.system.places import explained
+
+log = logging.getLogger(__name__)
 
 _INDEX = "facts.json"
 
@@ -28,6 +32,11 @@ def _is_plain(fact: Any) -> bool:
 
 def keep_facts(folder: Path, settings: Settings, facts: Mapping[str, Any]) -> None:
     """Plain data, and objects that have `save(folder)` and a class method `load(folder)`."""
+    with explained(f"Cannot write {folder}"):
+        _keep(folder, settings, facts)
+
+
+def _keep(folder: Path, settings: Settings, facts: Mapping[str, Any]) -> None:
     new, index = folder.with_name(f".{folder.name}.partial"), dict[str, Any]()
     shutil.rmtree(new, ignore_errors=True)
     for name in sorted(used_facts(settings, "data") & facts.keys()):
@@ -51,11 +60,14 @@ def keep_facts(folder: Path, settings: Settings, facts: Mapping[str, Any]) -> No
 def kept_facts(folder: Path, names: set[str]) -> dict[str, Any] | None:
     """None unless all of them were kept."""
     try:
-        index = json.loads((folder / _INDEX).read_bytes()) if names else {}
+        index = read_note(folder / _INDEX)
         if not names <= index.keys():
             return None
         return {name: _loaded(index[name], folder / name) for name in names}
-    except (OSError, ValueError, InputError):
+    except Exception as error:  # Each `load` has errors of its own.
+        log.warning(
+            "%s is damaged, so the data is read instead. %s", folder, registry.explain(error)
+        )
         return None
 
 

@@ -51,7 +51,7 @@ def _fingerprint(module: nn.Module) -> str | None:
 def check_same_model(module: nn.Module, checkpoint: Checkpoint, settings: Settings) -> None:
     """A model that its constructor reads from elsewhere may change while its settings do not."""
     now = _fingerprint(module)
-    before = checkpoint.run.get("model") or now
+    before = checkpoint.run["model_fingerprint"] or now
     if now and now != before and not is_accepted("model", settings.resume.accept):
         raise InputError(
             f"The model is not the one that {checkpoint.location} was trained as: what it is built "
@@ -89,7 +89,7 @@ class ModelState:
 
     def capture(self, snapshot: Snapshot, leave_out: Collection[str] = ()) -> None:
         snapshot.run["names"] = dict(self.names)
-        snapshot.run["model"] = _fingerprint(self._module)
+        snapshot.run["model_fingerprint"] = _fingerprint(self._module)
         snapshot.run["portable"] = is_portable(self._module)
         snapshot.run["lora"], snapshot.run["notes"] = self._lora, self._notes
         row_ids.capture(self.row_ids, snapshot)

@@ -1,19 +1,24 @@
 """Finds a checkpoint of a run, for those who only read it."""
 
 import copy
+import functools
+import logging
 import os
 import re
 from pathlib import Path
 
-from oarlock.checkpoint.manifest import MANIFEST
+from oarlock.checkpoint.manifest import has_manifest
 from oarlock.checkpoint.reader import Checkpoint
-from oarlock.checkpoint.storage import open_store, step_in
+from oarlock.checkpoint.storage import LoneCheckpoint, Store, open_store, step_in
 from oarlock.engine.stored.kept_facts import NoData, kept_facts, used_facts
 from oarlock.errors import InputError, listing
 from oarlock.settings import Block, Settings, load_settings
 from oarlock.settings.load import to_data
 from oarlock.settings.syntax import dump_yaml
+from oarlock.system.places import explained, is_same_place
 from oarlock.tracking.folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 _PYTHON_OBJECT = re.compile(r"\b__main__:|<[\w.]+:|<(lambda|locals)>")
 
@@ -25,30 +30,53 @@ class SavedRun:
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.location = text = os.fspath(location).rstrip("/") or "/"
-        self.folder, self._step = RunFolder(text), None
-        if "://" not in text and not self.folder.path.is_dir():
-            raise InputError(f"There is no run folder {text}.")
-        if self.folder.holds_a_run() or self.folder.checkpoints.is_dir():
-            text = self.folder.progress().location
-        elif (step := step_in(text.rpartition("/")[2])) is not None:
-            text, self._step = text.rpartition("/")[0] or ".", step
-        self.store = open_store(text)
+        self.folder = RunFolder(text)
+        self._step: int | None = None
+        with explained(f"Cannot read {text}"):
+            self.store = self._find_store(text if "://" in text else os.path.expanduser(text))  # noqa: PTH111
+            above = RunFolder(Path(os.path.abspath(self.store.location)).parent)  # noqa: PTH100
+            if not self.folder.holds_a_run() and above.saves_to(self.store.location):
+                self.folder = above
+
+    def _find_store(self, text: str) -> Store:
+        folder, path = self.folder, self.folder.path
+        if "://" not in text:
+            if path.is_file():
+                raise InputError(f"{text} is a file. Name a run's folder.")
+            if not path.is_dir():
+                raise InputError(f"There is no run folder {text}.")
+            if folder.holds_a_run() or folder.has_progress() or folder.checkpoints.is_dir():
+                return open_store(folder.progress().location)
+            if step_in(path.name) is None and has_manifest(path):
+                text = os.path.realpath(text)  # It may be a link to one of a run's.
+                if step_in(Path(text).name) is None:
+                    return LoneCheckpoint(text)
+        above, _, name = text.rpartition("/")
+        self._step = step_in(name)
+        return open_store(text if self._step is None else above or ".")
 
     @staticmethod
     def is_at(location: str) -> bool:
-        path = Path(location)
-        marks = (
-            path / MANIFEST,
-            *path.glob(f"step-*/{MANIFEST}"),
-            *path.glob("checkpoints/step-*"),
-        )
-        return "://" in location or RunFolder(path).holds_a_run() or any(m.exists() for m in marks)
+        if "://" in location:
+            return True
+        folder = RunFolder(location)
+        with explained(f"Cannot read {location}"):
+            if not folder.path.is_dir():
+                return False
+            inside = (*folder.path.glob("step-*"), *folder.checkpoints.glob("step-*"))
+            is_a_run = folder.holds_a_run() or folder.has_progress()
+            return is_a_run or any(map(has_manifest, (folder.path, *inside)))
 
     def open(self, choice: Choice = None) -> Checkpoint:
+        return Checkpoint(self.store, self.step(choice))
+
+    def step(self, choice: Choice) -> int:
         """A step, `best`, or by default the last."""
         steps, choice = self.store.steps(), self._step if choice is None else choice
         if not steps:
-            raise InputError(f"{self.location} has no checkpoint.")
+            is_apart = not is_same_place(self.store.location, self.location)
+            place = f" in {self.store.location}" if is_apart else ""
+            raise InputError(f"{self.location} has no checkpoint{place}.")
         if choice in (None, "last"):
             choice = steps[-1]
         elif choice == "best":
@@ -63,15 +91,11 @@ class SavedRun:
             raise InputError(
                 f"{self.location} has no checkpoint of step {choice}. It has {listing(steps, 30)}."
             )
-        return Checkpoint(self.store, choice)
+        return choice
 
     def settings(self, overrides: list[str]) -> Settings:
         """The run's own, on no particular layout, under the overrides."""
-        if not self.folder.holds_a_run():
-            raise InputError(
-                f"{self.location} is not a run folder: it has no config.yaml of a run."
-            )
-        own = load_settings(self.folder.settings)
+        own = self._own_settings
         # No larger passes than in training, on however few ranks.
         micro = own.batch.micro or -(-own.batch.size // self.folder.progress().data_ranks)
         defaults: dict[str, object] = {"mesh": None, "batch.micro": micro, "log.trackers": []}
@@ -89,6 +113,25 @@ class SavedRun:
                     f"Name it in an override, as in {key}.type=file.py:Name."
                 )
         return settings
+
+    @functools.cached_property
+    def _own_settings(self) -> Settings:
+        folder = self.folder
+        if not folder.holds_a_run() and not folder.has_progress():
+            raise InputError(
+                f"{self.location} is not a run folder: it has no config.yaml of a run."
+            )
+        if not folder.settings.is_file() or not folder.settings.stat().st_size:
+            copies = sorted(folder.origin.glob("*/settings.yaml"))
+            advice = f" {copies[-1]} is a copy of it." if copies else ""
+            raise InputError(f"{folder.settings} is missing or empty.{advice}")
+        if folder.settings_were_edited():
+            log.warning("%s is not as the run wrote it, and is used as it is now.", folder.settings)
+        try:
+            return load_settings(folder.settings)
+        except InputError as error:
+            is_named = str(folder.settings) in str(error)
+            raise error if is_named else InputError(f"{folder.settings}: {error}") from None
 
 
 def prepare_to_predict(settings: Settings) -> None:

@@ -19,7 +19,7 @@ class SavedWeights:
         self._checkpoint = checkpoint = SavedRun(run).open(step)
         self._weights = CheckpointWeights(checkpoint, chosen_weights(checkpoint, None))
         self.step: int = checkpoint.step
-        self.notes: Any = checkpoint.run.get("notes")
+        self.notes: Any = checkpoint.run["notes"]
         """The model's `checkpoint_notes`."""
 
     def __enter__(self) -> "SavedWeights":
@@ -31,6 +31,8 @@ class SavedWeights:
     def _known(self, name: str) -> str:
         if name not in self._weights.forms:
             hint = suggest(name, self._weights.forms)
+            if name in self._checkpoint.run["names"] and self._checkpoint.run["left_out"]:
+                hint = "It holds only the trainable parameters."
             raise InputError(f"{self._checkpoint.location} has no weight {name}. {hint}")
         return name
 

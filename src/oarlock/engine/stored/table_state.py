@@ -22,7 +22,7 @@ def restore(
 ) -> None:
     """In place, because a second copy may not fit. A table that was frozen starts afresh."""
     for name, table in optimizer.tables.items():
-        saved = checkpoint.run.get("tables", {}).get(name)
+        saved = checkpoint.run["tables"].get(name)
         if saved is None or (only is not None and name not in only):
             continue
         if saved["optimizer"] != table.kind:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import json
 import logging
 import math
 import queue
@@ -18,8 +19,10 @@ from oarlock.settings import Settings
 from oarlock.settings.load import to_data
 from oarlock.settings.registry import explain
 from oarlock.system.durable import write_whole
+from oarlock.system.notes import read_note
 from oarlock.tracking.folder import RunFolder
 from oarlock.tracking.outputs import output_name
+from oarlock.tracking.records import records_by_step
 from oarlock.tracking.secrets import redacted
 from oarlock.tracking.trackers.interface import TrackedRun, Tracker, Values
 
@@ -60,7 +63,7 @@ def _recorded(folder: RunFolder, after: int, until: int) -> Iterator[tuple[int, 
             for name, path in outputs.get(step, ())
         }
 
-    for step, records in folder.records_by_step(after, until):
+    for step, records in records_by_step(folder.metrics, after, until):
         while waiting and waiting[0] <= step:
             if (earlier := waiting.popleft()) < step:
                 yield earlier, outputs_at(earlier)
@@ -187,9 +190,10 @@ class Trackers:
             return
         home = self._folder.trackers
         home.mkdir(exist_ok=True)
-        if not (home / "id").exists():
-            write_whole(home / "id", uuid.uuid4().hex[:16].encode())
-        identity = (home / "id").read_text().strip()
+        identity = read_note(home / "run.json").get("id")
+        if not isinstance(identity, str):
+            identity = uuid.uuid4().hex[:16]
+            write_whole(home / "run.json", json.dumps({"id": identity}).encode())
         for name, tracker in self._made.items():
             settings = redacted(to_data(self._settings))
             self._feeds.append(feed := _Feed(tracker, name, self._folder))

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from oarlock.system.notes import read_note
 from oarlock.tracking.trackers.interface import TrackedRun, Tracker, Values
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
@@ -32,10 +33,10 @@ class Csv(Tracker):
         it its own way."""
         self._path, self._note = run.folder / "metrics.csv", run.folder / ".metrics.csv.left"
         self._columns, self._last, self._is_whole = ["step"], 0, True
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            stamp, last, columns = json.loads(self._note.read_bytes())
-            if stamp == self._stamp() and last <= run.step:
-                self._columns, self._last = columns, last
+        with contextlib.suppress(OSError, KeyError, TypeError):
+            left = read_note(self._note)
+            if left["stamp"] == self._stamp() and left["step"] <= run.step:
+                self._columns, self._last = left["columns"], left["step"]
         self._note.unlink(missing_ok=True)
         self._file = _opened(self._path, "a" if self._last else "w")
         return self._last
@@ -85,4 +86,5 @@ class Csv(Tracker):
             ours = os.fstat(self._file.fileno())
         if self._is_whole and self._last:
             stamp = [ours.st_size, ours.st_mtime_ns]
-            self._note.write_text(json.dumps([stamp, self._last, self._columns]))
+            left = {"stamp": stamp, "step": self._last, "columns": self._columns}
+            self._note.write_text(json.dumps(left))

@@ -1,33 +1,48 @@
 # The resolved settings of an Oarlock run.
 imports: []
 vars: {}
+ds_config: null
 model:
-  type: support.models:perceptron
+  type: formats.model:Net
+  rows: ${facts.rows}
+  tokenizer: ${facts.tokenizer}
 task:
-  type: support.models:squared_error
+  type: formats.model:Task
+companions: {}
 data:
   train:
-    type: support.models:Points
-  validation: null
+    type: formats.model:Pairs
+  validation:
+    type: formats.model:Pairs
+    size: 3
+  predict: null
   path: null
-  shuffle: false
+  shuffle: true
   collate: null
   workers: null
   prefetch: 2
   share: false
   pin_memory: true
+  readers: null
 batch:
-  size: 8
+  size: 4
   micro: null
-steps: 4
+steps: 5
 epochs: null
 seed: 0
 optimizer:
   type: adamw
+  lr: 0.1
 parameter_groups: []
+tables: []
 freeze: []
+lora: null
 schedule: null
 clip: null
+ema:
+  decay: 0.5
+  warmup: false
+sync_batch_norm: false
 precision: fp64
 loss_scale:
   initial: 65536.0
@@ -62,24 +77,60 @@ pipeline:
   stages_per_rank: null
   cuts: null
 log:
-  every: 4
-evaluate:
+  every: 2
+  progress_bar: true
+  trackers: []
+  wait_for_trackers: 60
+  statistics: []
+  peak_flops: null
+  origin: false
+  source_megabytes: 10
+profile:
+  steps: []
   every: null
+  length: 1
+  ranks: null
+  memory: false
+  shapes: false
+  stacks: false
+evaluate:
+  every: 3
   samples: null
+  weights: null
 checkpoint:
   every: null
   minutes: 30
   keep: 3
   keep_steps: []
-  keep_lowest: null
+  keep_lowest: loss
   keep_highest: null
   only_trainable: false
   path: null
 resume:
   accept: []
+guard:
+  most_skipped: 10
+  spike: 100.0
+  window: 50
+  rollback: null
+  most_rollbacks: 10
+  pass_over: []
+timeout:
+  start: 7200
+  step: 600
+  run: null
 init_from: null
 weight_map: []
 runtime:
   device: cpu
   threads: null
   collect_garbage_every: 100
+  cpu:
+    keep_freed_memory: true
+    huge_pages: true
+    shared_memory: true
+    widen_products: true
+    banded_attention: true
+    tiled_loss: true
+    direct_adam: true
+    plain_scalars: true
