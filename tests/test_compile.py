@@ -51,7 +51,7 @@ def products(x, weight, bias):
     return torch.baddbmm(bias[:3], hidden[:, :, ::2], hidden[:, :, 1::2].mT, alpha=0.5)
 
 
-@pytest.mark.skipif(torch.__version__ < (2, 13), reason="Its compiler would drop the rounding.")
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="Its compiler would drop the rounding.")
 def test_compiled_code_widens_its_own_products(caplog):
     def refusing(plain):
         def kernel(keys, *args, **kwargs):

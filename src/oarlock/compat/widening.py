@@ -48,7 +48,7 @@ class _Widening(CustomGraphPass):
 
 
 def compiler_options(dtypes: list[torch.dtype]) -> dict[str, Any]:
-    if torch.__version__ < (2, 13):  # It would drop the rounding, so the kernels do the widening.
+    if torch.__version__ < "2.13":  # It would drop the rounding, so the kernels do the widening.
         return {}
     # Without the second it would drop each cast to 16 bits and back, and so compute in fp32.
     return {"post_grad_custom_pre_pass": _Widening(dtypes), "emulate_precision_casts": True}
