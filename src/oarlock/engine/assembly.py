@@ -89,7 +89,7 @@ class Assembly:
 
     def _recall_records(self, checkpoint: Checkpoint) -> None:
         """Its own step may have been evaluated since, by a resume."""
-        mesh, steps = self.mesh, {*checkpoint.run.get("recorded", {}).values(), checkpoint.step}
+        mesh, steps = self.mesh, {*checkpoint.run["recorded"].values(), checkpoint.step}
         self.journal.latest.clear()
         self.journal.latest |= mesh.from_main(self.folder.records_at(steps) if mesh.is_main else {})
 
