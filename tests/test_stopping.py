@@ -9,8 +9,8 @@ import pytest
 from support import faulty, models
 from support.files import write
 from support.marks import long
-from support.runs import saved_steps
 from support.processes import Command, command, events, is_running, records, wait_until
+from support.runs import saved_steps
 from support.traces import assert_same, joined, traced
 
 import oarlock
