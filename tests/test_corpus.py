@@ -73,7 +73,7 @@ def test_a_folder_is_read_in_order_and_says_what_it_leaves_out(caplog):
     ("name", "content", "override", "message"),
     [
         ("a.txt", None, "seed=0", "no file or folder"),
-        ("a.txt", "", "seed=0", "0 tokens, which is too few"),
+        ("a.txt", "", "seed=0", "There is no text in .*a.txt"),
         ("a.txt", b"\1\2\0\0", "seed=0", "not text"),
         ("a.txt", LINE, "data.train.field=text", "field has no effect"),
         ("a.txt", LINE, "vars.held_out=0", "data.validation=null"),

@@ -10,7 +10,7 @@ from support import graphs
 
 import oarlock
 from oarlock.graph import Edges, HeldOut
-from oarlock.graph.datasets import numbering, preparation
+from oarlock.graph.datasets import by_name, by_row, preparation
 
 EDGES = [("007", "knows", "NA"), ("NA", "knows", "1e3"), ("1e3", "is in", "New York")]
 
@@ -118,7 +118,7 @@ def test_a_folder_gives_the_splits_and_other_files_are_left_out(tmp_path):
 
 @pytest.fixture
 def _small_blocks(monkeypatch):
-    for module in (numbering, preparation):
+    for module in (by_name, by_row, preparation):
         monkeypatch.setattr(module, "BLOCK", 4)
 
 

@@ -121,7 +121,7 @@ def test_what_is_no_ids_is_refused():
         ("floats.npy", "whole numbers"),
         ("pickled.npy", "Cannot read"),
         (save("tokens.bin.gz", bytes(100)), "compressed"),
-        (save("empty.bin", b""), "0 tokens"),
+        (save("empty.bin", b""), "no text in"),
     ]:
         with pytest.raises(oarlock.InputError, match=message):
             opened(path, 9)

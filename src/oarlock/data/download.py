@@ -2,14 +2,13 @@
 
 import hashlib
 import http.client
+import os
 import urllib.request
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from filelock import FileLock
-
-from oarlock.data.cache import cache_folder
-from oarlock.data.progress import progress
+from oarlock.data.cache.folder import cache_folder, is_out_of_room, locked
+from oarlock.data.cache.progress import progress
 from oarlock.errors import InputError
 
 _PATIENCE = 30
@@ -25,10 +24,15 @@ def download(
 ) -> Path:
     """The cached file `name`, from the first of the `urls` whose content has the checksum."""
     path = cache_folder() / "downloads" / name
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(path.name + ".partial")
-    with FileLock(path.with_name(path.name + ".lock")):
-        if path.exists() and digest(path) == checksum:
+
+    def is_there() -> bool:
+        return os.access(path, os.R_OK) and path.is_file() and digest(path) == checksum
+
+    if is_there():  # Without the lock, which a read-only cache cannot give.
+        return path
+    with locked(path, f"Downloading {path.name}"):
+        if is_there():
             return path
         problems = []
         for url in urls:
@@ -38,6 +42,8 @@ def download(
                     return partial.replace(path)
                 problems.append(f"{url}: its checksum is {found}, not {checksum}")
             except (OSError, http.client.HTTPException) as error:
+                if isinstance(error, OSError) and is_out_of_room(error):
+                    raise
                 problems.append(f"{url}: {getattr(error, 'reason', error)}")
             finally:
                 partial.unlink(missing_ok=True)
@@ -49,7 +55,7 @@ def _fetch(url: str, path: Path, title: str) -> None:
     with (
         urllib.request.urlopen(url, timeout=_PATIENCE) as response,
         path.open("wb") as file,
-        progress(title, response.length) as advance,
+        progress(title, getattr(response, "length", None)) as advance,
     ):
         while chunk := response.read(1 << 16):
             advance(file.write(chunk))

@@ -82,7 +82,8 @@ class Shares:
         how = "gathered into" if self.splits_groups else "in"
         return (
             f"{self.size} samples = {_counted(self.ranks, 'rank', 'ranks')} x "
-            f"{_counted(self.passes, 'pass', 'passes')} x {' or '.join(map(str, lengths))} samples"
+            f"{_counted(self.passes, 'pass', 'passes')} x {' or '.join(map(str, lengths))} "
+            f"sample{'s' * (lengths != [1])}"
         ) + (f", {how} groups of {self.group}" if self.group > 1 else "")
 
 

@@ -95,8 +95,8 @@ class Declared(NamedTuple):
         for name, rows in types.items():
             if not re.fullmatch(r"[\w-]+", name):
                 raise oarlock.InputError(f"entities: name '{name}' with letters, digits, _ and -.")
-            if rows is not None and rows < 1:
-                raise oarlock.InputError(f"entities.{name} needs at least one row, not {rows}.")
+            if rows is not None and not 0 < rows < 2**48:
+                raise oarlock.InputError(f"entities.{name} cannot have {rows:,} rows.")
             if listed and name not in used:
                 raise oarlock.InputError(f"entities.{name} is in no relation.")
         if unknown := [name for name in used if name not in types]:

@@ -9,7 +9,9 @@ from oarlock.text.datasets.corpus.dataset import Corpus
 from oarlock.text.models.decoder import Decoder
 from oarlock.text.models.foreign import from_pretrained
 from oarlock.text.models.pretrained import language_model
-from oarlock.text.readers import find_files, read_lines, read_records
+from oarlock.text.readers.finding import find_files
+from oarlock.text.readers.reading import read_records
+from oarlock.text.readers.streams import read_lines
 from oarlock.text.tasks.base import TextTask
 from oarlock.text.tasks.generation import text_pieces
 from oarlock.text.tasks.next_token import NextToken

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.data.cache import cached
-from oarlock.data.progress import Advance
+from oarlock.data.cache.progress import Advance
 from oarlock.data.remote import classes, wire
 from oarlock.errors import InputError, OarlockError
 

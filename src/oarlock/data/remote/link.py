@@ -13,6 +13,7 @@ from oarlock.data.remote.protocol import (
     Request,
     credential,
     flight_library,
+    pem_content,
 )
 from oarlock.errors import InputError, OarlockError
 from oarlock.settings.readers import TOKEN
@@ -29,15 +30,16 @@ class Refused(Unanswered):
 
 
 def trusted_certificates(path: str | None) -> bytes | None:
+    if path is None:
+        return None
     try:
-        if path is not None:
-            ssl.create_default_context(cafile=path)
-        return None if path is None else Path(path).read_bytes()
-    except OSError as error:
-        problem = (
-            "it is not a PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
-        )
-        raise InputError(f"data.readers.certificate: cannot use {path}: {problem}.") from None
+        content = pem_content(Path(path))
+        ssl.create_default_context(cafile=path)
+    except InputError as error:
+        raise InputError(f"data.readers.certificate: {error}") from None
+    except ssl.SSLError:
+        raise InputError(f"data.readers.certificate: {path} is not a PEM certificate.") from None
+    return content
 
 
 def refuse_if_forked() -> None:

@@ -5,7 +5,7 @@ import socket
 import ssl
 from pathlib import Path
 
-from oarlock.data.remote.protocol import credential
+from oarlock.data.remote.protocol import credential, pem_content
 from oarlock.errors import InputError
 from oarlock.settings.readers import TOKEN
 
@@ -54,13 +54,11 @@ class Listening:
 
 
 def _checked_pair(certificate: Path, key: Path) -> tuple[bytes, bytes]:
+    pair = pem_content(certificate), pem_content(key)
     try:
-        pair = certificate.read_bytes(), key.read_bytes()
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
     except ssl.SSLError:
         raise InputError(
             f"{certificate} and {key} are not a PEM certificate and its unencrypted key."
         ) from None
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
     return pair

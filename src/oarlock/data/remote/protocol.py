@@ -6,16 +6,19 @@ gives a column of bytes, in which `wire` has put an outcome and its content.
 
 import hashlib
 import os
+import stat
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
 from oarlock.data.remote.identity import Identity
-from oarlock.errors import import_extra
+from oarlock.errors import InputError, import_extra
 from oarlock.settings.readers import TOKEN
 
 GREET = "greet"
 HEADER = "authorization"
+_MOST_PEM_BYTES = 4 << 20
 
 Outcome = Literal[
     "done",
@@ -68,3 +71,14 @@ def credential() -> str | None:
     """A digest of the token, which a header can carry whatever characters the token has."""
     token = os.environ.get(TOKEN, "").strip()
     return f"Bearer {hashlib.sha256(os.fsencode(token)).hexdigest()}" if token else None
+
+
+def pem_content(path: Path) -> bytes:
+    """TLS libraries would open it again, wait for a pipe, and read a file of any size."""
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode) or status.st_size > _MOST_PEM_BYTES:
+            raise InputError(f"{path} is not a PEM file of 4 MiB or less.")
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None

@@ -1,26 +1,18 @@
 """Finds the files of a graph's splits, and reads the edges that they name by text."""
 
-import glob
 import itertools
-import logging
 import os
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import oarlock
-from oarlock.text.readers import (
-    Record,
-    Watcher,
-    files_in,
-    format_of,
-    read_records,
-    split_of,
-    text_blocks,
-)
-
-log = logging.getLogger(__name__)
+from oarlock.text.readers.formats import format_of
+from oarlock.text.readers.listing import files_at
+from oarlock.text.readers.reading import read_records
+from oarlock.text.readers.records import Record
+from oarlock.text.readers.splits import named_splits, report_unused, split_of
+from oarlock.text.readers.streams import Watcher, text_blocks
 
 SPLITS = ("train", "validation", "test")
 COLUMNS_HINT = (
@@ -39,9 +31,6 @@ _ENDS = [
     ("from", "to"),
 ]
 RELATIONS = ("rel", "relation", "predicate", "relationship", "edge_type", "type")
-_NOT_EDGES = re.compile(
-    r"(readme|licen[cs]e)(\..*)?|citation(\.(cff|bib|md|txt))?|_.*", re.IGNORECASE
-)
 
 
 class Layout(NamedTuple):
@@ -76,26 +65,15 @@ class Layout(NamedTuple):
 
 def find_splits(source: str | os.PathLike[str]) -> dict[str, list[Path]]:
     """From a file, a folder or a glob. Files that no name gives a split are for training."""
-    name = os.fspath(source)
-    if Path(name).is_file():
-        return {"train": [Path(name)]}
-    matches = [name] if Path(name).is_dir() else glob.glob(name, recursive=True)  # noqa: PTH207
-    found = sorted({file for match in matches for file in files_in(Path(match))})
-    paths = [path for path in found if not _NOT_EDGES.fullmatch(path.name)]
-    if not paths:
-        raise oarlock.InputError(f"There are no files at {name}.")
-    root = Path(os.path.commonpath([path.parent for path in paths]))
-    named: dict[str | None, list[Path]] = {}
-    for path in paths:
-        split = split_of(str(path.parent.relative_to(root))) or split_of(path.name)
+    if Path(source).is_file():
+        return {"train": [Path(source)]}
+    paths, named = files_at(source), dict[str | None, list[Path]]()
+    for path, split in named_splits(paths).items():
         named.setdefault(split, []).append(path)
-    if "train" not in named and None not in named:
-        raise oarlock.InputError(f"{name} has no file of training edges, such as train.txt.")
-    named.setdefault("train", named.get(None, []))
+    if not named.setdefault("train", named.get(None, [])):
+        raise oarlock.InputError(f"{source} has no file of training edges, such as train.txt.")
     splits = {split: _plainest(named[split]) for split in SPLITS if split in named}
-    used = set(itertools.chain(*splits.values()))
-    if unused := [str(path.relative_to(root)) for path in paths if path not in used]:
-        log.warning("Left out of %s: %s", name, ", ".join(unused[:8]))
+    report_unused(source, paths, itertools.chain(*splits.values()))
     return splits
 
 
@@ -160,4 +138,4 @@ def _records(path: Path, layout: Layout, watcher: Watcher) -> Iterator[Record]:
     cause = errors[max(len(errors) - 2, 0)]
     if layout.columns is None and "there is no field" in cause:
         cause = f"{path} has no fields lhs, rel, rhs. {cause[cause.rindex('It has') :]}"
-    raise oarlock.InputError(f"{cause} {COLUMNS_HINT}")
+    raise oarlock.InputError(f"{cause} {COLUMNS_HINT}" if " field" in cause else cause)

@@ -12,11 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 import oarlock
+from oarlock.graph.datasets.by_name import ByName
+from oarlock.graph.datasets.by_row import ByRow, has_row_numbers
 from oarlock.graph.datasets.files import Layout, find_splits
-from oarlock.graph.datasets.numbering import BLOCK, Block, ByName, ByRow, has_row_numbers
+from oarlock.graph.datasets.numbering import BLOCK, Block
 from oarlock.graph.datasets.planted import Planted
 from oarlock.graph.schema import Declared, Graph, save_ids
-from oarlock.text.readers import Watcher
+from oarlock.text.readers.streams import Watcher
 
 log = logging.getLogger(__name__)
 

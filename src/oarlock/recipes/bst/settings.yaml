@@ -30,7 +30,7 @@ batch: {size: 24}
 steps: 1200
 optimizer: {type: adamw, lr: 4e-3, betas: [0.9, 0.95], weight_decay: 0.1}
 parameter_groups:
-  - {ndim: [0, 1], weight_decay: 0}
+  - {name: norms, ndim: [0, 1], weight_decay: 0}
 schedule: {type: warmup_stable_decay, warmup: 0.05, decay: 0.4, end: 0.02}
 clip: 1.0
 log: {every: 25}

@@ -2,6 +2,7 @@
 
 import gzip
 import hashlib
+import io
 import math
 import struct
 import zlib
@@ -25,6 +26,8 @@ MD5 = {
     "t10k-images-idx3-ubyte": "2646ac647ad5339dbf082846283269ea",
     "t10k-labels-idx1-ubyte": "27ae3e4e09519cfbb04c329615203637",
 }
+_MOST_BYTES = 8 << 30
+_DAMAGE = (gzip.BadGzipFile, EOFError, zlib.error)
 
 
 class Digits:
@@ -56,26 +59,36 @@ class Digits:
 
 
 def read_idx(path: Path, dimensions: int) -> Tensor:
+    """No further than its header says, whatever it would unpack to."""
     try:
-        content = _decompressed(path)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        with _opened(path) as file:
+            header, content = file.read(4 + 4 * dimensions), bytearray()
+            if len(header) < 4 + 4 * dimensions or header[:4] != bytes([0, 0, 8, dimensions]):
+                raise oarlock.InputError(
+                    f"{path} is not an IDX file of bytes in {dimensions} dimensions."
+                )
+            shape = struct.unpack(f">{dimensions}I", header[4:])
+            if (size := math.prod(shape)) > _MOST_BYTES:
+                raise oarlock.InputError(f"{path} is over 8 GiB: its header says {list(shape)}.")
+            while len(content) <= size and (block := file.read(1 << 20)):
+                content += block
+    except _DAMAGE as error:
         raise oarlock.InputError(f"{path} is a damaged gzip file: {error}.") from None
-    header = 4 + 4 * dimensions
-    if len(content) < header or content[:4] != bytes([0, 0, 8, dimensions]):
-        raise oarlock.InputError(f"{path} is not an IDX file of bytes in {dimensions} dimensions.")
-    shape = struct.unpack(f">{dimensions}I", content[4:header])
-    if len(content) - header != math.prod(shape) or 0 in shape:
+    except OSError as error:
+        raise oarlock.InputError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(content) != size or not size:
+        found = "more" if len(content) > size else f"{len(content):,}"
         raise oarlock.InputError(
             f"{path} is cut short, damaged or empty: its header says {list(shape)}, "
-            f"but {len(content) - header:,} bytes follow."
+            f"but {found} bytes follow."
         )
-    return torch.frombuffer(bytearray(content), dtype=torch.uint8, offset=header).view(shape)
+    return torch.frombuffer(content, dtype=torch.uint8).view(shape)
 
 
-def _decompressed(path: Path) -> bytes:
+def _opened(path: Path) -> gzip.GzipFile | io.BufferedReader:
     """By content, because a browser may unpack a download and keep its name."""
-    content = path.read_bytes()
-    return gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+    with path.open("rb") as file:
+        return gzip.open(path) if file.read(2) == b"\x1f\x8b" else path.open("rb")
 
 
 def _find(folder: Path, name: str) -> Path:
@@ -93,8 +106,10 @@ def _find(folder: Path, name: str) -> Path:
 def _download(name: str, mirrors: Sequence[str]) -> Path:
     def digest(path: Path) -> str:
         try:
-            return hashlib.md5(_decompressed(path), usedforsecurity=False).hexdigest()
-        except (gzip.BadGzipFile, EOFError, zlib.error):
+            with _opened(path) as file:
+                md5 = hashlib.md5(usedforsecurity=False)
+                return hashlib.file_digest(file, lambda: md5).hexdigest()
+        except _DAMAGE:
             return "that of a damaged file"
 
     urls = [f"{mirror.rstrip('/')}/{name}.gz" for mirror in mirrors]

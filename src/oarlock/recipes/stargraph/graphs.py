@@ -10,6 +10,7 @@ import oarlock
 Nodes = NDArray[np.int64]
 
 _MOST_ATTEMPTS = 2000
+_MOST_LABELS = 1_000_000
 
 
 def _mixed(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -44,6 +45,8 @@ class Stars:
             raise oarlock.InputError(
                 "A star graph needs 1 arm or more, and paths of 2 nodes or more."
             )
+        if self.labels > _MOST_LABELS:
+            raise oarlock.InputError(f"labels is {self.labels:,}. The limit is {_MOST_LABELS:,}.")
         if self.labels < 1 + self.edges:
             raise oarlock.InputError(
                 f"G({self.arms},{self.path_length}) has {1 + self.edges} nodes, "

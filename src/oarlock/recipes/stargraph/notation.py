@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,8 +45,7 @@ class Line:
         source, goal = parse_nodes(ends, "the source and goal", 2)
         parents = {child: parent for parent, child in edges}
         if len(parents) < len(edges):
-            children = [child for _, child in edges]
-            twice = next(child for child in children if children.count(child) > 1)
+            twice = Counter(child for _, child in edges).most_common(1)[0][0]
             raise oarlock.InputError(f"two edges lead to {twice}, so it is not a star graph")
         path = [goal]
         while path[-1] != source:

@@ -15,7 +15,7 @@ batch: {size: 256}
 steps: 100000
 optimizer: {type: adamw, lr: 1e-4}
 parameter_groups:
-  - {ndim: [0, 1], weight_decay: 0}
+  - {name: norms, ndim: [0, 1], weight_decay: 0}
 precision: bf16
 compile: true
 evaluate: {every: 1000}

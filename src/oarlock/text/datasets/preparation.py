@@ -14,7 +14,8 @@ import numpy as np
 import oarlock
 from oarlock.text.datasets.corpus.documents import Piece, pieces
 from oarlock.text.datasets.token_files import Array, TokenFile
-from oarlock.text.readers import File, Watcher
+from oarlock.text.readers.formats import File
+from oarlock.text.readers.streams import Watcher
 from oarlock.text.tokenizers.base import TokenIds, Tokenizer
 
 log = logging.getLogger(__name__)

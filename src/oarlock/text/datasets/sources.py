@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import oarlock
-from oarlock.text.readers import File, Format, find_files
-from oarlock.text.readers.finding import warn_of_held_out
+from oarlock.text.readers.finding import find_files
+from oarlock.text.readers.formats import File, Format
+from oarlock.text.readers.splits import warn_of_held_out
 
 # Text as well, because a Path would spoil an address that has `://` in it.
 Location = str | Path
@@ -78,7 +79,7 @@ def _source(
         if not train:
             raise oarlock.InputError(f"validation names every file of {path}. None is left.")
     if not held:
-        warn_of_held_out(train)
+        warn_of_held_out([file.path for file in train])
     if separator is not None:  # As it is typed in a shell.
         separator = separator.replace("\\n", "\n").replace("\\t", "\t")
     return Source(name, train, held, field, separator)

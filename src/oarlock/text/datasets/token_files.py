@@ -13,13 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 import oarlock
+from oarlock.text.readers.streams import POINTER
 from oarlock.text.tokenizers.base import TokenIds
 
 _LLMC_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLMC_HEADER = 1024
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-_NOT_TOKENS = (b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd", b"PK\3\4", b"version https://git-lfs")
+_NOT_TOKENS = (b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd", b"PK\3\4", POINTER)
 _PROBES, _PROBE = 8, 2048
 _SCAN = 1 << 24
 
@@ -94,12 +95,17 @@ class TokenFile:
         offsets, sequences = (array.whole() for array in self.index)
 
         def place(sequence: int) -> int:
-            is_end = sequence >= len(offsets)
+            is_end = not 0 <= sequence < len(offsets)
             return len(self) if is_end else int(offsets[sequence]) // self.ids.dtype.itemsize
 
         # NumPy's own search would first copy these arrays, which are not aligned.
         first, last = (bisect.bisect_left(sequences, end, key=place) for end in (start, stop))
-        return [place(sequence) for sequence in sequences[first:last]]
+        places = [place(sequence) for sequence in sequences[first:last]]
+        if not all(start <= found < stop for found in places):
+            raise oarlock.InputError(
+                f"{self.index[0].path} is damaged: its offsets are not in order."
+            )
+        return places
 
     def probes(self) -> list[tuple[int, int]]:
         """A few spans from start to end, so that a large file opens as fast as a small one."""
@@ -118,8 +124,7 @@ class TokenFile:
 
 def open_token_file(path: Path, vocabulary: int, dtype: str | None) -> TokenFile:
     """`dtype` is for a file that does not say its own. By default the vocabulary decides."""
-    with path.open("rb") as file:
-        head = file.read(32)
+    head = _head(path, 32)
     hint = "Name the tokenizer that made the file in vars.tokenizer."
     ids, index = _with_header(path, head)
     if ids is None:
@@ -140,10 +145,18 @@ def open_token_file(path: Path, vocabulary: int, dtype: str | None) -> TokenFile
     return tokens
 
 
+def _head(path: Path, size: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(size).ljust(size)
+    except OSError as error:
+        raise oarlock.InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
 def _with_header(path: Path, head: bytes) -> tuple[Array | None, tuple[Array, Array] | None]:
     if head.startswith(b"\x93NUMPY"):
         return _numpy(path), None
-    magic, version, count = struct.unpack_from("<iiI", head.ljust(12))
+    magic, version, count = struct.unpack_from("<iiI", head)
     if magic in {known for known, _ in _LLMC_TYPES}:
         if (magic, version) not in _LLMC_TYPES:
             raise oarlock.InputError(
@@ -166,7 +179,7 @@ def _to_the_end(ids: Array) -> Array:
 def _numpy(path: Path) -> Array:
     try:
         array = np.load(path, mmap_mode="r", allow_pickle=False)
-    except ValueError as error:
+    except Exception as error:  # Its header goes through Python's own parser.
         raise oarlock.InputError(f"Cannot read {path} as an array of ids: {error}") from None
     if array.dtype.kind not in "iu" or array.ndim != 1:
         raise oarlock.InputError(
@@ -177,8 +190,7 @@ def _numpy(path: Path) -> Array:
 
 
 def _megatron(path: Path, index: Path) -> tuple[Array, tuple[Array, Array]]:
-    with index.open("rb") as file:
-        head = file.read(_MEGATRON_HEADER.size).ljust(_MEGATRON_HEADER.size)
+    head = _head(index, _MEGATRON_HEADER.size)
     magic, version, code, count, documents = _MEGATRON_HEADER.unpack(head)
     if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in _MEGATRON_TYPES:
         raise oarlock.InputError(f"{index} is not a Megatron index of token ids, in version 1.")

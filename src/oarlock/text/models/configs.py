@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import oarlock
+from oarlock.text.readers.streams import read_whole
 from oarlock.text.tokenizers import Pretrained, Tokenizer
 
 if TYPE_CHECKING:
@@ -22,9 +23,9 @@ def read_config(file: Path) -> dict[str, Any]:
     if not file.is_file():
         return {}
     try:
-        config = json.loads(oarlock.decode_text(file.read_bytes(), str(file)))
-    except (ValueError, OSError) as error:
-        raise oarlock.InputError(f"Cannot read {file}: {error}") from None
+        config = json.loads(read_whole(file))
+    except (ValueError, RecursionError) as error:
+        raise oarlock.InputError(f"{file} is not valid JSON: {error}") from None
     if not isinstance(config, dict):
         raise oarlock.InputError(f"{file} should hold one JSON object.")
     return config
@@ -72,7 +73,7 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
     config |= {key: token for key, token in ids.items() if config.get(key) is None}
     generation = read_config(folder / GENERATION) or {key: config[key] for key in ids}
     known = generation.get("eos_token_id")
-    stops = known if isinstance(known, list) else [] if known is None else [known]
+    stops = [n for n in (known if isinstance(known, list) else [known]) if isinstance(n, int)]
     if added := sorted(tokenizer.stops - set(stops)):
         generation["eos_token_id"] = [*stops, *added]
     _write(folder / CONFIG, config)

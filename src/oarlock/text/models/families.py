@@ -1,5 +1,6 @@
 """Translates between the native decoder and the `transformers` families that compute the same."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -47,6 +48,17 @@ _SCALING = {
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
 }
+_COUNTS = (
+    *_SIZES.values(),
+    *("num_key_value_heads", "head_dim", "intermediate_size", "sliding_window"),
+    *("moe_intermediate_size", "num_experts", "num_local_experts", "num_experts_per_tok"),
+)
+_MAY_BE_0 = ("sliding_window", "num_experts", "num_local_experts", "num_experts_per_tok")
+_REALS = ("rope_theta", "rms_norm_eps", *_SCALING["llama3"])
+_NUMBERS: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys(_COUNTS, (int,)),
+    **dict.fromkeys(_REALS, (int, float)),
+}
 
 
 def arguments_of(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,15 +66,23 @@ def arguments_of(config: Mapping[str, Any]) -> dict[str, Any]:
     family = config.get("model_type")
     if family not in FAMILIES:
         raise oarlock.InputError(f"model_type is {family!r}, and not one of {', '.join(FAMILIES)}")
-    rope = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
+    rope_key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    if not isinstance(config.get(rope_key) or {}, dict):
+        raise oarlock.InputError(f"{rope_key} is {config[rope_key]!r:.60}")
+    rope = dict(config.get(rope_key) or {})
     rope["rope_type"] = rope.get("rope_type", rope.get("type", "default"))
     given = _DEFAULTS[family] | {**config, **rope}
     allowed = _FIXED | {"architectures": ([_CLASSES[family]],)}
     for key, values in allowed.items():
         if given.get(key) is not None and given[key] not in values:
-            raise oarlock.InputError(f"{key} is {given[key]!r}")
-    given.setdefault("original_max_position_embeddings", given["max_position_embeddings"])
+            raise oarlock.InputError(f"{key} is {given[key]!r:.60}")
+    given = {key: value for key, value in given.items() if value is not None}
+    for key in sorted(given.keys() & _NUMBERS.keys()):
+        is_number = type(given[key]) in _NUMBERS[key] and 0 < given[key] < math.inf
+        if not is_number and not (key in _MAY_BE_0 and given[key] == 0):
+            raise oarlock.InputError(f"{key} is {given[key]!r:.60}")
     try:
+        given.setdefault("original_max_position_embeddings", given["max_position_embeddings"])
         return _arguments(family, given)
     except KeyError as error:
         raise oarlock.InputError(f"{error.args[0]} is missing") from None
@@ -70,9 +90,6 @@ def arguments_of(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _arguments(family: str, given: dict[str, Any]) -> dict[str, Any]:
     sizes = {ours: given[theirs] for ours, theirs in _SIZES.items()}
-    for ours, size in sizes.items():
-        if type(size) is not int or size < 1:
-            raise oarlock.InputError(f"{_SIZES[ours]} is {size!r}")
     # Up to the size of a sliding window, attention is the same without one.
     if given.get("sliding_window") and (family == "mistral" or given.get("use_sliding_window")):
         sizes["length"] = min(sizes["length"], given["sliding_window"])
@@ -88,7 +105,8 @@ def _arguments(family: str, given: dict[str, Any]) -> dict[str, Any]:
         "qkv_bias": has_biases or family == "qwen2",
         "out_bias": has_biases,
         "rotary_base": given.get("rope_theta", 10000.0),
-        "rotary_scaling": {key: given[key] for key in _SCALING.get(given["rope_type"], ())} or None,
+        "rotary_scaling": {key: given[key] for key in _SCALING.get(given.get("rope_type", ""), ())}
+        or None,
         "eps": given.get("rms_norm_eps", 1e-6),
     }
     if not is_mixture:

@@ -29,7 +29,7 @@ def language_model(
     """
     folder = oarlock.model_folder(source)
     described, generation = read_config(folder / CONFIG), read_config(folder / GENERATION)
-    if "model_type" not in described:
+    if not isinstance(described.get("model_type"), str):
         raise oarlock.InputError(
             f"{source} has no {CONFIG} with a model_type. To start from a run, export it first."
         )
@@ -49,7 +49,15 @@ def language_model(
         model = Decoder(**arguments)
         model.configs = described, generation
     else:
-        model = CausalLM(described, generation)
+        try:
+            model = CausalLM(described, generation)
+        except oarlock.InputError:
+            raise
+        except Exception as error:  # Each of its models checks a config in a way of its own.
+            raise oarlock.InputError(
+                f"transformers cannot build {source} from its {CONFIG}. "
+                f"{type(error).__name__}: {error}"
+            ) from error
     if length is not None and length > model.length:
         raise oarlock.InputError(
             f"sequences have {length} tokens, but {source} attends to {model.length} at most. "

@@ -1,14 +1,23 @@
 """Parquet and Arrow files. Values go straight to Python, so that large integers stay exact."""
 
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import oarlock
 from oarlock.text.readers.records import Record, Wanted
-from oarlock.text.readers.streams import MOST_CHARACTERS, Watcher, too_long
+from oarlock.text.readers.streams import (
+    MOST_CHARACTERS,
+    ONLY_A_POINTER,
+    POINTER,
+    Watcher,
+    refuse_unless_file,
+    too_long,
+)
 
 _BATCH_BYTES, _MOST_ROWS = 1 << 22, 1024
+_MOST_BYTES = 4 * MOST_CHARACTERS
 
 _Batches = Iterator[tuple[Any, float]]
 """Record batches, each with the fraction of the file that has been read."""
@@ -21,6 +30,10 @@ def _parquet(path: Path, wanted: Wanted) -> _Batches:
         columns = [names[n] for n in wanted.places(names, str(path)).values()]
         for group in range(file.num_row_groups):
             sizes = file.metadata.row_group(group)
+            chunks = map(sizes.column, range(sizes.num_columns))
+            unpacked = (c.total_uncompressed_size for c in chunks if c.path_in_schema in columns)
+            if max(unpacked, default=0) > _MOST_BYTES * max(sizes.num_rows, 1):
+                raise too_long(f"{path}, row {done + 1}" + " or later" * (sizes.num_rows > 1))
             rows = sizes.num_rows * _BATCH_BYTES // max(1, sizes.total_byte_size)
             for batch in file.iter_batches(min(max(rows, 1), _MOST_ROWS), [group], columns):
                 done += len(batch)
@@ -45,6 +58,7 @@ def arrow_records(
 ) -> Iterator[Record]:
     pyarrow = oarlock.import_extra("pyarrow", "parquet", f"Reading {path.name}")
     row = read = 0
+    refuse_unless_file(path)
     try:
         size = path.stat().st_size
         for batch, fraction in _parquet(path, wanted) if is_parquet else _arrow(path, pyarrow):
@@ -56,6 +70,13 @@ def arrow_records(
                 yield Record(dict(zip(places, values, strict=True)), path, row, "row")
             watcher.advance(int(size * fraction) - read)
             read = int(size * fraction)
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        place, kind = f" after row {row}" if row else "", "Parquet" if is_parquet else "Arrow"
-        raise oarlock.InputError(f"Cannot read {path} as {kind}{place}: {error}") from None
+    except (pyarrow.ArrowException, OSError, OverflowError, ValueError) as error:
+        kind = "Parquet" if is_parquet else "Arrow"
+        raise unreadable(path, kind + f" after row {row}" * bool(row), error) from None
+
+
+def unreadable(path: Path, kind: str, error: Exception) -> oarlock.InputError:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if file.read(len(POINTER)) == POINTER:
+            return oarlock.InputError(f"{path} is {ONLY_A_POINTER}.")
+    return oarlock.InputError(f"Cannot read {path} as {kind}: {error}")

@@ -7,7 +7,7 @@ from pathlib import Path
 import oarlock
 from oarlock.text.readers.arrow_files import arrow_records
 from oarlock.text.readers.csv_files import csv_records
-from oarlock.text.readers.finding import File, format_of
+from oarlock.text.readers.formats import File, format_of
 from oarlock.text.readers.json_files import json_records
 from oarlock.text.readers.records import Record, Wanted
 from oarlock.text.readers.streams import Watcher
@@ -36,8 +36,11 @@ def read_records(
         records = arrow_records(path, wanted, watcher, file.format == "parquet")
     else:
         records = csv_records(path, wanted, watcher, header)
+    record = None
     for record in records:
         for name, value in record.values.items():
             if value is None and name not in optional:
                 raise record.error(f"'{name}' is null")
         yield record
+    if record is None:
+        watcher.warn(f"{path} has no records.")

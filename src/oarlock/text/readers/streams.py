@@ -6,6 +6,7 @@ import logging
 import lzma
 import os
 import re
+import stat
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -26,6 +27,15 @@ _OPENERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     rb"\xfd7zXZ\0": lzma.open,
 }
 _ZSTD = rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"
+POINTER = b"version https://git-lfs"
+ONLY_A_POINTER = "only a pointer to a file. Fetch that with 'git lfs pull'"
+_NOT_TEXT = {
+    rb"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save it as text or CSV",
+    rb"PAR1\x15": "Parquet. End its name with .parquet",
+    rb"ARROW1\0": "Arrow. End its name with .arrow",
+    rb"\x93NUMPY": "a NumPy array. If it holds token ids, end its name with .npy",
+    POINTER: ONLY_A_POINTER,
+}
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,25 @@ def too_long(where: str, hint: str = "Split it") -> oarlock.InputError:
     return oarlock.InputError(
         f"{where}: the record is over the limit of {MOST_CHARACTERS:,} characters. {hint}."
     )
+
+
+def refuse_unless_file(path: Path) -> None:
+    try:
+        is_file = stat.S_ISREG(path.stat().st_mode)
+    except OSError as error:
+        link = f", a link to {path.readlink()}" if os.path.islink(path) else ""  # noqa: PTH114
+        raise oarlock.InputError(f"Cannot read {path}{link}: {error.strerror}.") from None
+    if not is_file:
+        kind = "a folder" if path.is_dir() else "a pipe or a device, which can be read only once"
+        raise oarlock.InputError(f"{path} is not a file, but {kind}.")
+
+
+def read_whole(path: Path) -> str:
+    text = ""
+    for block in text_blocks(path, Watcher()):
+        if len(text := text + block) > MOST_CHARACTERS:
+            raise oarlock.InputError(f"{path} is over the limit of {MOST_CHARACTERS:,} characters.")
+    return text
 
 
 def text_blocks(path: Path, watcher: Watcher) -> Iterator[str]:
@@ -71,10 +100,11 @@ def split_at(separator: str, blocks: Iterable[str], path: Path) -> Iterator[str]
 
 
 def _byte_blocks(path: Path, watcher: Watcher) -> Iterator[bytes]:
+    refuse_unless_file(path)
     try:
         with path.open("rb") as file:
             place = 0
-            for block in _decompressed(file, file.peek(16), path):
+            for block in _decompressed(file, file.peek(32), path):
                 watcher.advance(file.tell() - place)
                 place = file.tell()
                 yield block
@@ -85,11 +115,9 @@ def _byte_blocks(path: Path, watcher: Watcher) -> Iterator[bytes]:
 
 def _decompressed(file: IO[bytes], head: bytes, path: Path) -> Iterator[bytes]:
     """The content decides, because browsers unpack a file and keep its name."""
-    if head.startswith(b"PK\3\4"):
-        raise oarlock.InputError(
-            f"{path} is not text, but a zip archive or an Office file. Unpack it, or save it as "
-            "text or CSV."
-        )
+    for magic, kind in _NOT_TEXT.items():
+        if re.match(magic, head):
+            raise oarlock.InputError(f"{path} is not text, but {kind}.")
     if re.match(_ZSTD, head):
         return _from_zstd(file, path)
     opener = next((opener for magic, opener in _OPENERS.items() if re.match(magic, head)), None)

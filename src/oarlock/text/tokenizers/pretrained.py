@@ -48,9 +48,11 @@ class Pretrained(Tokenizer):
                 source = Path(name).parent if is_file else name
                 inner = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         except Exception as error:  # The Rust library raises nothing more specific.
+            cause = repr(error) if isinstance(error, KeyError) else str(error).strip()
+            cause = cause.partition("\n")[0].rstrip(".")
+            hint = " Give bytes, characters, bpe, a name on the Hugging Face hub or a folder."
             raise oarlock.InputError(
-                f"Cannot load the tokenizer '{name}'. Give bytes, characters, bpe, a name on the "
-                f"Hugging Face hub or a folder. {str(error).strip().splitlines()[0]}"
+                f"Cannot load the tokenizer '{name}': {cause}.{'' if Path(name).exists() else hint}"
             ) from error
         if len(inner) <= len(inner.added_tokens_decoder):
             raise oarlock.InputError(f"{name} has no tokenizer files.")

@@ -9,7 +9,7 @@ import numpy as np
 import oarlock
 from oarlock.text.tokenizers.base import END_OF_TEXT, TokenIds, Tokenizer
 
-LEAST_SIZE = 257
+_LEAST_SIZE, _MOST_SIZE = 257, 10_000_000
 
 
 def _library() -> ModuleType:
@@ -32,10 +32,10 @@ class Subwords(Tokenizer):
     @classmethod
     def train(cls, texts: Iterable[str], size: int) -> "Subwords":
         """It is smaller than `size` if the texts run out of pairs to merge."""
-        if size < LEAST_SIZE:
+        if not _LEAST_SIZE <= size <= _MOST_SIZE:
             raise oarlock.InputError(
-                f"A BPE needs a vocabulary of {LEAST_SIZE} or more, for the bytes and the end of a "
-                f"text, but {size} was given."
+                f"A BPE needs a vocabulary of {_LEAST_SIZE} or more, for the bytes and the end of "
+                f"a text, and of {_MOST_SIZE:,} at most, but {size} was given."
             )
         library = _library()
         byte_level = library.pre_tokenizers.ByteLevel

@@ -4,8 +4,10 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from oarlock.text.readers import File, Record, Watcher, read_records
-from oarlock.text.readers.records import folded
+from oarlock.text.readers.formats import File
+from oarlock.text.readers.reading import read_records
+from oarlock.text.readers.records import Record, folded
+from oarlock.text.readers.streams import Watcher
 
 _LISTS = ("messages", "conversations", "conversation")
 _PAIRS = (

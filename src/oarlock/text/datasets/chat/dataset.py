@@ -16,7 +16,8 @@ from oarlock.text.datasets.chat.conversations import Layout
 from oarlock.text.datasets.chat.examples import examples
 from oarlock.text.datasets.chat.rows import Rows
 from oarlock.text.datasets.sources import Location, find_sources, for_each
-from oarlock.text.readers import Format
+from oarlock.text.readers.formats import Format
+from oarlock.text.readers.streams import read_whole
 from oarlock.text.tokenizers import Pretrained, Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
@@ -121,6 +122,10 @@ def _spread(count: int, fraction: float) -> NDArray[np.int64]:
     return np.arange(1, held + 1) * count // max(held, 1) - 1
 
 
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
 def _with_template(choice: str | Tokenizer, template: str | None) -> Pretrained:
     is_named = isinstance(choice, str | Path) and not re.fullmatch(
         r"characters|bpe(:\d+)?", str(choice)
@@ -131,10 +136,10 @@ def _with_template(choice: str | Tokenizer, template: str | None) -> Pretrained:
             "Chat data needs a Hugging Face tokenizer: a name on the hub, or a folder."
         )
     if template is not None:
-        is_text = "{{" in template or "{%" in template
-        return tokenizer.with_template(
-            template if is_text else oarlock.decode_text(Path(template).read_bytes(), template)
-        )
+        text = template if _is_jinja(template) else read_whole(Path(template))
+        if not _is_jinja(text):
+            raise oarlock.InputError(f"{template} is not a Jinja template.")
+        return tokenizer.with_template(text)
     if tokenizer.has_chat_template:
         return tokenizer
     log.info("The tokenizer has no chat template, so turns are headed 'User:' and 'Assistant:'.")

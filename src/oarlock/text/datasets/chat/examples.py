@@ -13,7 +13,8 @@ from oarlock.text.datasets.chat.conversations import Layout, conversations
 from oarlock.text.datasets.chat.spans import Rendered, rendered
 from oarlock.text.datasets.preparation import id_type, in_batches, prepare
 from oarlock.text.datasets.token_files import Array
-from oarlock.text.readers import File, Watcher
+from oarlock.text.readers.formats import File
+from oarlock.text.readers.streams import Watcher
 from oarlock.text.tokenizers import Pretrained
 
 # For each example: where it starts, and the places in it of its first and last scored token.

@@ -18,9 +18,10 @@ class Rendered(NamedTuple):
 
 def rendered(conversation: Conversation, tokenizer: Pretrained) -> Rendered:
     try:
-        return _rendered(conversation.messages, conversation.tools, tokenizer)
+        text, spans = _rendered(conversation.messages, conversation.tools, tokenizer)
     except oarlock.InputError as error:
         raise conversation.record.error(str(error).removesuffix(".")) from None
+    return Rendered(conversation.record.as_text(text, "its text"), spans)
 
 
 def _rendered(messages: list[dict[str, Any]], tools: Any, tokenizer: Pretrained) -> Rendered:

@@ -15,7 +15,7 @@ from oarlock.text.datasets.corpus.windows import Marks, Windows, hold_out
 from oarlock.text.datasets.preparation import tokenized
 from oarlock.text.datasets.sources import Location, Source, find_sources, refuse_idle
 from oarlock.text.datasets.token_files import Tokens, open_token_file
-from oarlock.text.readers import RECORDS, File, Format
+from oarlock.text.readers.formats import RECORDS, File, Format
 from oarlock.text.tokenizers import Tokenizer, load_tokenizer
 
 _BPE_SIZE = 8192
@@ -64,6 +64,8 @@ class Corpus(TextDataset):
         made, size = _tokenizer(tokenizer, vocabulary, sources)
         if end_of_text is None and made:
             end_of_text = made.end_of_text
+        if end_of_text is not None and not 0 <= end_of_text < size:
+            raise oarlock.InputError(f"end_of_text is {end_of_text}, in a vocabulary of {size}.")
         marks = Marks(made.start if made else None, end_of_text)
 
         def tokens(source: Source, files: list[File]) -> Tokens:
@@ -79,6 +81,9 @@ class Corpus(TextDataset):
         parts = {}
         for source in sources:
             train, held = tokens(source, source.train), None
+            if not len(train):
+                more = f" and {len(source.train) - 1:,} more files" if source.train[1:] else ""
+                raise oarlock.InputError(f"There is no text in {source.train[0].path}{more}.")
             boundary = len(train) if source.validation else hold_out(train, held_out, marks)
             if source.validation:
                 apart = tokens(source, source.validation)

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import oarlock
-from oarlock.text.readers import File, Watcher, read_records, split_at, text_blocks
+from oarlock.text.readers.formats import File
+from oarlock.text.readers.reading import read_records
+from oarlock.text.readers.streams import Watcher, split_at, text_blocks
 from oarlock.text.tokenizers import END_OF_TEXT
 
 PIECE = 1 << 14

@@ -8,7 +8,8 @@ import oarlock
 from oarlock.text.datasets.corpus.documents import pieces
 from oarlock.text.datasets.preparation import prepare
 from oarlock.text.datasets.sources import Source
-from oarlock.text.readers import File, Watcher
+from oarlock.text.readers.formats import File
+from oarlock.text.readers.streams import Watcher
 from oarlock.text.tokenizers import Characters, Subwords
 
 _SAMPLE_CHARACTERS = 100_000_000

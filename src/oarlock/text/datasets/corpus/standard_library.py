@@ -4,7 +4,7 @@ import sysconfig
 from pathlib import Path
 
 import oarlock
-from oarlock.text.readers import File
+from oarlock.text.readers.formats import File
 
 # Tests, and tables that programs wrote.
 _NOT_TYPICAL = {

@@ -1,0 +1,183 @@
+"""Checks the edges of Parquet files that give their entities' rows."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+from numpy.typing import NDArray
+
+import oarlock
+from oarlock.graph.datasets.files import COLUMNS_HINT, RELATIONS, Layout
+from oarlock.graph.datasets.numbering import BLOCK, NO_RELATIONS, Block, Numbering
+from oarlock.graph.schema import Declared, Graph
+from oarlock.text.readers.arrow_files import unreadable
+from oarlock.text.readers.formats import format_of
+from oarlock.text.readers.records import Wanted
+from oarlock.text.readers.streams import Watcher
+
+_TEXT_HINT = "If the ids are not row numbers, add data.train.ids=text"
+_MOST_ROWS_FOR_AN_EDGE = 100
+_FIRST = np.ones(1, bool)
+
+
+class ByRow(Numbering):
+    """Parquet of row numbers. A type of no given size ends at the largest of any split."""
+
+    def __init__(self, declared: Declared, layout: Layout) -> None:
+        super().__init__(declared, layout)
+        self._types = list(declared.entities)
+        self._limits = np.array([rows or 2**63 - 1 for rows in declared.entities.values()])
+        self._largest = np.zeros(len(self._types), np.int64)
+
+    def read(self, path: Path, is_training: bool, watcher: Watcher) -> Iterator[Block]:
+        pyarrow, first = _pyarrow(path), 1
+        try:
+            with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+                names = _columns(file.schema_arrow.names, self._layout, path)
+                if names is None:
+                    raise oarlock.InputError(f"{path} has no columns lhs, rel, rhs. {COLUMNS_HINT}")
+                given = _partition(path) if len(names) == 2 else None
+                if len(names) == 2 and given is None and is_training and not self._layout.columns:
+                    unused = ", ".join(n for n in file.schema_arrow.names if n not in names)
+                    others = f" It has: {unused}. {COLUMNS_HINT}" if unused else ""
+                    watcher.warn(f"{path} {NO_RELATIONS}{others}")
+                for batch in file.iter_batches(BLOCK, columns=names):
+                    columns = {name: batch.column(name) for name in names}
+                    if given is not None:
+                        lhs, rhs = columns.items()
+                        columns = dict([lhs, ("rel", pyarrow.repeat(given, len(batch))), rhs])
+                    yield self._block(columns, is_training, _Place(path, first))
+                    first += len(batch)
+                    watcher.advance(path.stat().st_size * len(batch) // file.metadata.num_rows)
+        except (pyarrow.ArrowException, OSError) as error:
+            raise unreadable(path, "Parquet", error) from None
+
+    def _block(self, columns: dict[str, Any], is_training: bool, place: "_Place") -> Block:
+        for name, column in columns.items():
+            if (nulls := column.is_null(nan_is_null=True)).true_count:
+                raise place.error(nulls.to_numpy(zero_copy_only=False), f"'{name}' is null")
+        lhs, *rel, rhs = columns
+        block = np.empty((len(columns[lhs]), 3), np.int64)
+        block[:, 1] = self._relations_of(columns[rel[0]] if rel else None, is_training, place)
+        ends = Graph(dict.fromkeys(self._types, 0), self._relations).types_of_ends()
+        for side, name in enumerate((lhs, rhs)):
+            rows, types = _whole_numbers(columns[name], name, place), ends[block[:, 1], side]
+            if (is_stray := (rows < 0) | (rows >= self._limits[types])).any():
+                kind = self._types[types[is_stray][0]]
+                size = self._declared.entities[kind]
+                span = f"has rows 0 to {size - 1:,}" if size else f"has no such row. {_TEXT_HINT}"
+                raise place.error(is_stray, f"'{name}' is {rows[is_stray][0]}, but {kind} {span}")
+            block[:, 2 * side] = rows
+            np.maximum.at(self._largest, types, block[:, 2 * side])
+        return block
+
+    def _relations_of(self, column: Any, is_training: bool, place: "_Place") -> Any:
+        if column is None:
+            if (only := self._relation(None, is_training)) is None:
+                raise place.error(_FIRST, self._unknown(None))
+            return only
+        column = _decoded(column)
+        if _is_number(column.type):
+            values, places = np.unique(_whole_numbers(column, "rel", place), return_inverse=True)
+            names = values.tolist()
+        else:
+            if not str(column.type).endswith(("string", "binary", "string_view", "bool")):
+                raise place.error(_FIRST, f"'rel' is {column.type}, not a name or a number")
+            # Hive and Impala keep text as bytes.
+            coded = (
+                column.cast("string") if "binary" in str(column.type) else column
+            ).dictionary_encode()
+            names, places = coded.dictionary.to_pylist(), coded.indices.to_numpy()
+        found = [self._relation_of(name, is_training) for name in names]
+        numbers = np.array([-1 if number is None else number for number in found])[places]
+        if (is_unknown := numbers < 0).any():
+            raise place.error(is_unknown, self._unknown(names[places[is_unknown][0]]))
+        return numbers
+
+    def _relation_of(self, value: Any, is_training: bool) -> int | None:
+        """A number is a place in the settings' list, if there is one."""
+        if isinstance(value, str):
+            return self._relation(value.strip(), is_training) if value.strip() else None
+        if self._declared.relations is not None:
+            return int(value) if 0 <= value < len(self._relations) else None
+        return self._relation(str(int(value)), is_training) if value >= 0 else None
+
+    def graph(self, edges: int) -> Graph:
+        sizes = {}
+        for (name, rows), largest in zip(
+            self._declared.entities.items(), self._largest.tolist(), strict=True
+        ):
+            if rows is None and largest > max(_MOST_ROWS_FOR_AN_EDGE * edges, 2**20):
+                raise oarlock.InputError(
+                    f"The ids of {name} reach {largest:,} in {edges:,} edges. {_TEXT_HINT}. "
+                    "If they are, give the table's size, as in "
+                    f"data.train.entities={{{name}: {largest + 1}}}."
+                )
+            sizes[name] = rows or largest + 1
+        return Graph(sizes, self._relations)
+
+
+class _Place:
+    def __init__(self, path: Path, first: int) -> None:
+        self._path, self._first = path, first
+
+    def error(self, is_wrong: NDArray[np.bool_], cause: str) -> oarlock.InputError:
+        return oarlock.InputError(f"{self._path}, row {self._first + is_wrong.argmax()}: {cause}.")
+
+
+def _pyarrow(path: Path) -> Any:
+    oarlock.import_extra("pyarrow.parquet", "parquet", f"Reading {path.name}")
+    return oarlock.import_extra("pyarrow", "parquet", f"Reading {path.name}")
+
+
+def _partition(path: Path) -> int | str | None:
+    """The relation, where it is a folder such as `rel=2`, as pandas and Spark write them."""
+    for name, _, value in (folder.partition("=") for folder in reversed(path.parent.parts)):
+        if name.casefold() in RELATIONS and value:
+            return int(value) if value.isdecimal() else unquote(value)
+    return None
+
+
+def _columns(names: list[str], layout: Layout, path: Path) -> list[str] | None:
+    wanted = Wanted(layout.choices())
+    if wanted.choice_among(names) is None:
+        return None
+    return [names[place] for place in wanted.places(names, str(path)).values()]
+
+
+def _decoded(column: Any) -> Any:
+    return column.dictionary_decode() if hasattr(column, "dictionary_decode") else column
+
+
+def _is_number(arrow_type: Any) -> bool:
+    is_coded = hasattr(arrow_type, "index_type")
+    name = str(arrow_type.value_type if is_coded else arrow_type)
+    return name.startswith(("int", "uint", "float", "double"))
+
+
+def _whole_numbers(column: Any, name: str, place: _Place) -> NDArray[Any]:
+    """pandas keeps a column of integers as floats, once it has had a gap."""
+    if not _is_number(column.type):
+        cause = f"'{name}' is {column.type}, where the first file has row numbers"
+        raise place.error(_FIRST, cause)
+    values = _decoded(column).to_numpy()
+    if (
+        values.dtype.kind == "f"
+        and (is_split := np.isinf(values) | (values != np.floor(values))).any()
+    ):
+        raise place.error(is_split, f"'{name}' is {values[is_split][0]}, which is no row number")
+    return values
+
+
+def has_row_numbers(path: Path, layout: Layout) -> bool:
+    if format_of(path) != "parquet":
+        return False
+    pyarrow = _pyarrow(path)
+    try:
+        schema = pyarrow.parquet.read_schema(path)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise unreadable(path, "Parquet", error) from None
+    names = _columns(schema.names, layout, path)
+    return names is not None and all(_is_number(schema.field(names[n]).type) for n in (0, -1))
