@@ -9,6 +9,7 @@ from oarlock.check.trial import Trial
 from oarlock.check.witness import Event, Sketch, Testimony
 from oarlock.settings.patterns import generalise
 
+_MODEL_INPUT = Event("", "input", 0)
 _RANDOM = (
     "It draws from a global random generator, so the draws depend on the layout. Use F.dropout on "
     "tensors that have the batch first, or name a 'context' parameter and call context.rand."
@@ -37,7 +38,7 @@ def _differs(whole: Sketch, parts: dict[int, list[Sketch]]) -> bool:
 
 def _first_difference(one: Testimony, others: list[Testimony]) -> Event | None:
     for event, wholes in one.sketches.items():
-        for position, whole in wholes.items() if event.path else ():
+        for position, whole in wholes.items() if event.path or event == _MODEL_INPUT else ():
             parts: dict[int, list[Sketch]] = {}
             for other in others:
                 if sketch := other.sketches.get(event, {}).get(position):
@@ -64,14 +65,25 @@ def diagnose(one: Trial, other: Trial, findings: list[Finding]) -> Diagnosis:
     if first.name.startswith("resume"):
         cause = "A checkpoint lacks some state. Keep it in a buffer, or in the task's state_dict."
         return Diagnosis("the model or the task", cause)
-    if event := _first_difference(witness, other.testimonies):
+    event = _first_difference(witness, other.testimonies)
+    if event == _MODEL_INPUT:
+        cause = (
+            "It draws at random or mixes samples, as mixup does, and gets one micro-batch at a "
+            "time. Do that for each sample, in the dataset's __getitem__."
+        )
+        return Diagnosis("data.collate", cause)
+    is_alike = one.norms_whole_batch and other.norms_whole_batch
+    norms = set() if is_alike else witness.batch_norms
+    if event and (place := _place_before(event, list(witness.sketches))) in norms:
+        return _of_batch_norm(place, other)
+    if event:
         return _of_forward(event, witness, other)
     if drawing := next((e for e in witness.sketches if e in witness.draws), None):
         return Diagnosis(_place_before(drawing, list(witness.sketches)), _RANDOM)
     if witness.task_draws:
         return Diagnosis("task", _RANDOM)
-    if witness.batch_norms:
-        return _of_batch_norm(min(witness.batch_norms))
+    if norms:
+        return _of_batch_norm(min(norms), other)
     if first.step == 1 and (first.name == "loss" or witness.counts_samples):
         return Diagnosis("task", _of_task(witness, other))
     if first.name == "updated weights":
@@ -100,17 +112,20 @@ def _of_totals(witness: Testimony) -> str:
     if witness.counts_samples:
         return (
             "It returns a plain mean, which is then weighted by samples. If that is a mean over a "
-            f"varying number of tokens, return oarlock.Mean(total, count). Or else it {coupled}"
+            "varying number of tokens, or with class weights, return oarlock.Mean(total, count). "
+            f"Or else it {coupled}"
         )
     return f"Its total is not a sum over the things that it counts, or it {coupled}"
 
 
-def _of_batch_norm(path: str) -> Diagnosis:
-    cause = (
-        "Batch norm takes its statistics from each pass. Set sync_batch_norm=true and make one "
-        "pass a step, or use GroupNorm or LayerNorm."
-    )
-    return Diagnosis(path, cause)
+def _of_batch_norm(path: str, other: Trial) -> Diagnosis:
+    advice = "Set sync_batch_norm=true and make one pass a step, or use GroupNorm or LayerNorm."
+    if other.norms_whole_batch:
+        advice = (
+            "This layout makes one pass a step, but is compared with several. To check one that "
+            "keeps the result, add sync_batch_norm=true --nproc 2."
+        )
+    return Diagnosis(path, f"Batch norm takes its statistics from each pass. {advice}")
 
 
 def _place_before(event: Event, order: list[Event]) -> str:
@@ -127,8 +142,6 @@ def _place_before(event: Event, order: list[Event]) -> str:
 def _of_forward(event: Event, witness: Testimony, other: Trial) -> Diagnosis:
     order, plan = list(witness.sketches), other.plan
     place, so_far = _place_before(event, order), order[: order.index(event) + 1]
-    if place in witness.batch_norms:
-        return _of_batch_norm(place)
     if drawing := next((earlier for earlier in so_far if earlier in witness.draws), None):
         return Diagnosis(_place_before(drawing, order), _RANDOM)
     opened: list[str] = []

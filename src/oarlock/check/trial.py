@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from oarlock.check.widening import fp32_as_fp64
 from oarlock.check.witness import Testimony, Witness
 from oarlock.checkpoint.saver import Saver
 from oarlock.checkpoint.snapshot import Snapshot
@@ -33,6 +34,8 @@ class Trial:
     batch: str
     plan: Plan
     trainable: list[str]
+    norms_whole_batch: bool
+    """Whether batch norm has the statistics of the whole batch."""
     losses: dict[int, float] = field(default_factory=dict)
     samples: dict[int, str] = field(default_factory=dict)
     testimonies: list[Testimony] = field(default_factory=list)
@@ -54,18 +57,19 @@ class _WatchedTask:
         return metrics
 
 
-def run_trial(
-    settings: Settings,
-    folder: Path,
-) -> Trial:
+def run_trial(settings: Settings, folder: Path, widens: bool) -> Trial:
     """All of the steps, or only the last if the folder has been handed a checkpoint."""
     run = RunFolder(folder / "run")
     with contextlib.ExitStack() as cleanup:
+        if widens:
+            cleanup.enter_context(fp32_as_fp64())
         job = Job(Assembly(settings, run, False, {}, cleanup, is_quiet=True))
         trainer = job.trainer
         mesh, model, saver = trainer.mesh, trainer.model, Saver(trainer.mesh)
         trainable = [name for name, (_, is_trained) in model.sizes.items() if is_trained]
-        trial = Trial(folder, str(mesh.layout), str(trainer.data.shares), model.plan, trainable)
+        shares, is_joined = trainer.data.shares, model.batch_norms.is_synchronised
+        is_whole = shares.passes == 1 and (is_joined or shares.ranks * mesh.layout.context == 1)
+        trial = Trial(folder, str(mesh.layout), str(shares), model.plan, trainable, is_whole)
         source = trainer.data.train.source
         source.observe = lambda *read: trial.samples.update(digests_by_position(*read))
         witness = Witness(model.module, model.scope, mesh.place)

@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -32,6 +33,8 @@ _FOR_A_TRIAL = [
 ]
 _ASSUMED_STEPS = 1_000_000
 _OUT_OF_MEMORY = ("can't allocate memory", "MemoryError", "SIGKILL")
+_MIXED_TYPES = re.compile(r"RuntimeError: .*(double|float64)", re.IGNORECASE)
+_Run = Callable[[Settings, Path], Trial]
 
 
 @dataclass
@@ -82,14 +85,14 @@ def check(target: str, overrides: Sequence[str], nproc: int | None) -> Verdict:
     verdict = Verdict(str(layout))
     with tempfile.TemporaryDirectory(prefix="oarlock-check-") as scratch:
         folder = Path(scratch)
-        whole, one = _reference(settings, shares_for(split, layout), folder)
+        run, whole, one = _reference(settings, shares_for(split, layout), folder)
         verdict.reference = one.batch
         if unused := comparison.without_gradient(one):
             verdict.warnings.append(
                 f"These trainable parameters got no gradient: {listing(unused, 10)}."
             )
         try:
-            _compare(verdict, one, whole, split, ranks, folder)
+            _compare(verdict, run, one, whole, split, ranks, folder)
         except LayoutMismatch as error:
             verdict.diagnosis = Diagnosis(error.module, str(error))
         except RankFailed as error:
@@ -101,24 +104,36 @@ def check(target: str, overrides: Sequence[str], nproc: int | None) -> Verdict:
 
 def _reference(
     settings: Callable[..., Settings], shares: Shares, folder: Path
-) -> tuple[Settings, Trial]:
+) -> tuple[_Run, Settings, Trial]:
     """One process, with the batch whole where that fits and is not what is being checked."""
     size, share = shares.size, shares.largest_pass
     micro = size if share < size else max(1, (size - 1) // 2)
+    widens = False
     while True:
         whole = settings("mesh=null", "sharding=null", "recompute=false", f"batch.micro={micro}")
+        run = functools.partial(run_trial, widens=widens)
         try:
-            return whole, _apart(functools.partial(run_trial, whole, folder / f"one-{micro}"), 1)
+            work = functools.partial(run, whole, folder / f"one-{micro}-{widens}")
+            return run, whole, _apart(work, 1)
         except RankFailed as error:
-            if micro <= share or not any(sign in str(error) for sign in _OUT_OF_MEMORY):
+            if not widens and _MIXED_TYPES.search(str(error)):
+                widens = True
+            elif micro > share and any(sign in str(error) for sign in _OUT_OF_MEMORY):
+                micro = max(1, micro // 2 - 1)
+            else:
                 raise
-        micro = max(1, micro // 2 - 1)
 
 
 def _compare(
-    verdict: Verdict, one: Trial, whole: Settings, split: Settings, ranks: int, folder: Path
+    verdict: Verdict,
+    run: _Run,
+    one: Trial,
+    whole: Settings,
+    split: Settings,
+    ranks: int,
+    folder: Path,
 ) -> None:
-    other = _apart(functools.partial(run_trial, split, folder / "other"), ranks)
+    other = _apart(functools.partial(run, split, folder / "other"), ranks)
     verdict.layout = f"{other.layout}: {other.batch}"
     verdict.findings = _apart(functools.partial(comparison.compare, one, other), 1)
     crossings = {
@@ -128,7 +143,7 @@ def _compare(
     for name, (source, settings, count) in crossings.items():
         if all(finding.is_same for finding in verdict.findings):
             hand_over_checkpoint(source, folder / name)
-            resumed = _apart(functools.partial(run_trial, settings, folder / name), count)
+            resumed = _apart(functools.partial(run, settings, folder / name), count)
             verdict.findings.append(
                 _apart(functools.partial(comparison.resumed, name, one, resumed), 1)
             )

@@ -60,7 +60,8 @@ class Witness:
         with contextlib.ExitStack() as hooks:
             for path, module in self._model.named_modules():
                 testimony.own_layers |= {path} if isinstance(module, Attention) else set()
-                testimony.batch_norms |= {path} if isinstance(module, compat.BatchNorm) else set()
+                if isinstance(module, compat.BatchNorm) and module.training:
+                    testimony.batch_norms.add(path)
                 if isinstance(module, nn.Linear):
                     testimony.widths[path] = module.in_features, module.out_features
                 before = functools.partial(self._before, path)
