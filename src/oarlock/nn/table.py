@@ -46,20 +46,23 @@ class Table(nn.Module):
         init_std: float | None = None,
     ) -> None:
         super().__init__()
-        if rows < 1 or width < 1 or pooling not in (None, "sum", "mean"):
-            raise ValueError("a table needs rows and width above 0, and pooling 'sum' or 'mean'")
+        if rows < 1 or width < 1:
+            raise ValueError(f"A table needs rows and width above 0, but got {rows} and {width}.")
+        if pooling not in (None, "sum", "mean"):
+            raise ValueError(f"A table's pooling is 'sum', 'mean' or None, not {pooling!r}.")
         self.rows, self.width, self.pooling = rows, width, pooling
         self.init_std = width**-0.5 if init_std is None else init_std
         self._seed = int(torch.randint(2**62, (), device="cpu"))
-        self.fetch: Fetch | None = None
-        self.is_deferred = False
+        self._fetch: Fetch | None = None
+        """Set by a run, whose ranks share the rows out."""
+        self._is_deferred = False
         """Set as the weight is registered, by a run in which each rank will make its own rows."""
         self.weight = nn.Parameter(torch.empty(rows, width, device="meta"))
-        if not self.is_deferred:
+        if not self._is_deferred:
             self.weight = nn.Parameter(torch.empty(rows, width))
-            self.fill(self.weight.data, 0)
+            self._fill(self.weight.data, 0)
 
-    def fill(self, rows: Tensor, first: int) -> None:
+    def _fill(self, rows: Tensor, first: int) -> None:
         """Writes the initial values of the rows from `first` on. Each block has its own seed."""
         length = max(1, _VALUES_IN_A_DRAW // self.width)
         for start in range(first // length * length, first + len(rows), length):
@@ -90,19 +93,19 @@ class Table(nn.Module):
         return bags.view(*ids.shape[:-1], self.width)
 
     def _looked_up(self, ids: Tensor) -> Tensor:
-        if self.fetch is None:
+        if self._fetch is None:
             return F.embedding(ids.long(), self.weight, sparse=True)
-        rows, places = self.fetch(ids.long())
+        rows, places = self._fetch(ids.long())
         return _Changeable.apply(rows) if places is None else rows.index_select(0, places)
 
     def _pooled(self, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
-        rows, places = (self.weight, ids.long()) if self.fetch is None else self.fetch(ids.long())
+        rows, places = (self.weight, ids.long()) if self._fetch is None else self._fetch(ids.long())
         return F.embedding_bag(
             torch.arange(len(ids), device=ids.device) if places is None else places,
             rows,
             offsets.long(),
             mode=self.pooling or "",
-            sparse=self.fetch is None,
+            sparse=self._fetch is None,
             per_sample_weights=None if weights is None else weights.to(rows.dtype),
         )
 

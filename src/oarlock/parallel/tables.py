@@ -30,7 +30,7 @@ def deferring_tables(every: bool) -> Iterator[None]:
 
     def defer(module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
         if isinstance(module, Table) and (every or parameter.numel() > MOST_VALUES_BUILT_WHOLE):
-            module.is_deferred = True
+            module._is_deferred = True
 
     with register_module_parameter_registration_hook(defer):
         yield
@@ -108,7 +108,7 @@ class Tables:
         for name in self._unfilled:
             if name not in to_be_loaded:
                 log.info("Each rank draws its own rows of %s, from the table's init_std.", name)
-                self.rows[name].table.fill(self.rows[name].local, self.rows[name].mine.start)
+                self.rows[name].table._fill(self.rows[name].local, self.rows[name].mine.start)
 
     def begin_step(self) -> None:
         for rows in self.rows.values():
@@ -143,4 +143,4 @@ def _place(rows: Rows, entry: schema.Table, mesh: Mesh) -> None:
         outline = mesh.distribute("table", mine.to("meta"), whole.shape, 0)
         mine = compat.laid_out_as(outline, mine)
     compat.tensor_tables(table)[0]["weight"] = nn.Parameter(mine, whole.requires_grad)
-    table.fetch = rows.fetch
+    table._fetch = rows.fetch
