@@ -20,7 +20,7 @@ import oarlock
 from oarlock.engine.training.pipelined import PipelinedPasses
 from oarlock.parallel.pipeline.chain import trace_chain
 from oarlock.parallel.pipeline.schedules import Schedule
-from oarlock.parallel.pipeline.stages import cut
+from oarlock.parallel.pipeline.stages import costs_of, cut
 from oarlock.settings.schema import Pipeline
 from oarlock.text import Decoder
 
@@ -234,6 +234,17 @@ def test_a_link_costs_its_forward_and_backward_products():
     product = 2 * 5 * 4 * 4
     assert _costs(model, list("01234"), torch.ones(5, 4)) == [n * product for n in (1, 2, 2, 0, 3)]
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_a_recomputed_link_costs_another_forward_pass_if_it_has_a_backward_one():
+    model, paths, x = (
+        nn.Sequential(*(nn.Linear(4, 4) for _ in range(4))),
+        list("0123"),
+        torch.ones(5, 4),
+    )
+    model[0].requires_grad_(False)
+    chains = {on: trace_chain(model.train(on), paths, (x,), {}, {"x": x}) for on in (True, False)}
+    assert costs_of(paths, chains, ["0", "2"]) == [n * 2 * 5 * 4 * 4 for n in (1, 2, 4, 3)]
 
 
 @pytest.mark.parametrize("tied", [False, True])

@@ -17,6 +17,11 @@ def is_metric_object(value: Any) -> bool:
     return library is not None and isinstance(value, library.Metric | library.MetricCollection)
 
 
+def has_state(metric: Any) -> bool:
+    """Whether it has been updated since it was last reset."""
+    return any(getattr(module, "update_called", False) for module in metric.modules())
+
+
 def _states(metric: Any) -> Iterator[tuple[str, Any, str]]:
     """Each state's key, with the metric that holds it and its name there."""
     library = sys.modules["torchmetrics"]

@@ -17,13 +17,16 @@ def mixtures(model: nn.Module) -> dict[str, MixtureOfExperts]:
     return {path: m for path, m in model.named_modules() if isinstance(m, MixtureOfExperts)}
 
 
-def check_experts(model: nn.Module, degree: int, split_modules: list[str]) -> None:
-    layers = mixtures(model)
-    if degree > 1 and not layers:
+def require_experts(model: nn.Module, degree: int) -> None:
+    if degree > 1 and not mixtures(model):
         raise InputError(
             "mesh.expert: the model has no experts to spread. They are those of layers like this:\n"
             "    self.feed_forward = oarlock.nn.MixtureOfExperts(width, hidden, experts=8)"
         )
+
+
+def check_experts(model: nn.Module, degree: int, split_modules: list[str]) -> None:
+    layers = mixtures(model)
     counts = {layer.count for layer in layers.values()}
     if any(count % degree for count in counts):
         working = [n for n in range(1, min(counts) + 1) if not any(count % n for count in counts)]

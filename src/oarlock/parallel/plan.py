@@ -91,19 +91,26 @@ def resolve_plan(model: nn.Module, given: schema.Plan) -> Plan:
 
 def check_serves(model: nn.Module, plan: Plan, layout: Layout) -> None:
     """An axis that the plan has nothing for is refused, with a guess at the lines to add."""
-
-    def line(key: str, paths: list[str]) -> str:
-        return f"\n  {key}: [{', '.join(dict.fromkeys(map(patterns.generalise, paths)))}]"
-
+    needs: list[str] = []
+    guess: dict[str, list[str]] = {}
     if layout.tensor > 1 and not (plan.columns or plan.rows or plan.vocabulary):
-        linears = [path for path, module in model.named_modules() if isinstance(module, nn.Linear)]
-        linears = [p for p in linears if any(p.startswith(f"{b}.") for b in plan.blocks)] or linears
-        rows = [path for path in linears if _ROW_NAMES.search(path)] or linears[1::2]
-        lines = line("columns", [path for path in linears if path not in rows]) + line("rows", rows)
-        raise InputError(
+        needs.append(
             "mesh.tensor needs the linear layers to split: columns open a stretch, such as "
-            f"attention, and rows close it. Add something like:\nplan:{lines}"
+            "attention, and rows close it."
         )
+        guess |= _guessed_stretches(model, plan.blocks)
+    if layout.pipeline > 1 and not plan.chain:
+        needs.append("mesh.pipeline needs the modules that forward applies in turn.")
+        guess["chain"] = [
+            f"{name}.*" if isinstance(child, nn.ModuleList | nn.Sequential) else name
+            for name, child in model.named_children()
+        ]
+    if needs:
+        lines = (
+            f"\n  {key}: [{', '.join(dict.fromkeys(map(patterns.generalise, paths)))}]"
+            for key, paths in guess.items()
+        )
+        raise InputError(f"{' '.join(needs)} Add something like:\nplan:{''.join(lines)}")
     if layout.tensor > 1 and plan.sequence_parallel and not plan.blocks:
         raise InputError(
             "plan.sequence_parallel splits the input of plan.blocks, and there are none."
@@ -115,15 +122,13 @@ def check_serves(model: nn.Module, plan: Plan, layout: Layout) -> None:
                 f"mesh.pipeline: {path or 'the model'} has a forward hook, but no rank runs all of "
                 "it. Put the hook on a module of plan.chain."
             )
-    if layout.pipeline > 1 and not plan.chain:
-        children = [
-            f"{name}.*" if isinstance(child, nn.ModuleList | nn.Sequential) else name
-            for name, child in model.named_children()
-        ]
-        raise InputError(
-            "mesh.pipeline needs the modules that forward applies in turn. "
-            f"Add something like:\nplan:{line('chain', children)}"
-        )
+
+
+def _guessed_stretches(model: nn.Module, blocks: list[str]) -> dict[str, list[str]]:
+    linears = [path for path, module in model.named_modules() if isinstance(module, nn.Linear)]
+    linears = [p for p in linears if any(p.startswith(f"{b}.") for b in blocks)] or linears
+    rows = [path for path in linears if _ROW_NAMES.search(path)] or linears[1::2]
+    return {"columns": [path for path in linears if path not in rows], "rows": rows}
 
 
 def _has_parameters(module: nn.Module) -> bool:

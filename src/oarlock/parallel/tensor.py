@@ -152,7 +152,20 @@ def indivisible(model: nn.Module, plan: Plan, degree: int) -> str | None:
         if any(length * part % (sum(parts) * degree) for part in parts):
             inside = f", in parts of {listing(parts)}," if len(parts) > 1 else ""
             return f"the {length} features of {path}{inside} do not divide by {degree}"
+        heads = _heads(model, path) if entry == "columns" and len(parts) == 1 else 0
+        if heads % degree:
+            return f"the {heads} heads of {path} do not divide by {degree}"
     return None
+
+
+def _heads(model: nn.Module, path: str) -> int:
+    """Of a projection in the attention of `transformers`, which no trial can run. Otherwise 0."""
+    attention = model.get_submodule(path.rpartition(".")[0])
+    size = getattr(attention, "head_dim", None)
+    if not isinstance(size, int) or not path.endswith((".q_proj", ".k_proj", ".v_proj")):
+        return 0
+    heads, rest = divmod(len(model.get_parameter(f"{path}.weight")), size)
+    return 0 if rest else heads
 
 
 def _segments(length: int, parts: list[int], degree: int) -> list[Segment]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,7 @@ from torch import nn
 from oarlock.errors import InputError, LayoutMismatch, OarlockError, listing
 from oarlock.mesh.collectives import Team
 from oarlock.parallel import experts, sequence, tensor
+from oarlock.parallel.apart import FailedApart, apart
 from oarlock.parallel.pipeline.chain import Chain, trace_chain
 from oarlock.parallel.plan import Plan
 from oarlock.random.places import Places
@@ -51,26 +53,31 @@ def _running(arguments: Arguments, device: torch.device) -> Iterator[tuple[Any, 
 
 
 def trace_chains(model: nn.Module, plan: Plan, arguments: Arguments) -> dict[bool, Chain]:
-    def trace(device: torch.device, training: bool) -> Chain:
-        twin = _twin(model, device).train(training)
-        with _running(arguments, device) as given:
-            return trace_chain(twin, plan.chain, *given)
+    def trace(device: torch.device) -> dict[bool, Chain]:
+        chains = {}
+        for training in (True, False):
+            twin = _twin(model, device).train(training)
+            with _running(arguments, device) as given:
+                chains[training] = trace_chain(twin, plan.chain, *given)
+        return chains
 
     try:
-        return {training: trace(_META, training) for training in (True, False)}
-    except OarlockError:
-        raise
-    except Exception as error:  # The model reads values, which the meta device does not have.
+        return apart(functools.partial(trace, _META))
+    except FailedApart as error:
         if any(parameter.is_meta for parameter in model.parameters()):
             raise InputError(
                 "mesh.pipeline: with meta_device, forward has to run once on the meta device, "
                 f"and it cannot: {error}"
             ) from error
-    return {training: trace(_HOST, training) for training in (True, False)}
+    return trace(_HOST)
 
 
 def try_tensor_degree(model: nn.Module, plan: Plan, degree: int, arguments: Arguments) -> Plan:
     """Refuses a degree that fails. Returns the plan, with what the trial has shown."""
+    return apart(functools.partial(_tried, model, plan, degree, arguments))
+
+
+def _tried(model: nn.Module, plan: Plan, degree: int, arguments: Arguments) -> Plan:
     inside: set[str] = set()
 
     def problem(plan: Plan, degree: int) -> str | None:

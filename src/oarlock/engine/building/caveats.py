@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from oarlock import compat
 from oarlock.checkpoint.adapters import is_adapters
+from oarlock.engine.building.construct import WAS_SPARSE
 from oarlock.engine.building.model import Model
 from oarlock.engine.building.task import Task
 from oarlock.errors import listing
@@ -22,6 +23,8 @@ from oarlock.settings.patterns import generalise
 log = logging.getLogger(__name__)
 
 _SEQUENCE_LAYERS = (nn.MultiheadAttention, nn.RNNBase)
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+_LEAST_STEPS_UNWATCHED = 50
 
 
 def _paths(found: Iterable[str]) -> str:
@@ -55,6 +58,19 @@ def warn_of_layers(model: nn.Module) -> None:
             "Masks on such tensors repeat on the same layout only.",
             _paths(late),
         )
+    embeddings = {p: m for p, m in modules.items() if isinstance(m, _EMBEDDINGS)}
+    if per_pass := [p for p, m in embeddings.items() if m.max_norm or m.scale_grad_by_freq]:
+        log.warning(
+            "max_norm and scale_grad_by_freq (%s) act on the ids of each micro-batch, so the "
+            "result depends on the layout.",
+            _paths(per_pass),
+        )
+    if sparse := [path for path, m in embeddings.items() if vars(m).get(WAS_SPARSE)]:
+        log.warning(
+            "sparse=True is switched off (%s), so each step updates every row. "
+            "oarlock.nn.Table updates only those that were looked up.",
+            _paths(sparse),
+        )
 
 
 def warn_of_task_parameters(names: list[str]) -> None:
@@ -69,8 +85,9 @@ def warn_of_task_parameters(names: list[str]) -> None:
 class Lookout:
     """Watches some steps for what shows only as the model runs. It warns of each thing once."""
 
-    def __init__(self, model: Model, task: Task, mesh: Mesh) -> None:
-        self._model, self._mesh, self._warned = model, mesh, set[str]()
+    def __init__(self, model: Model, task: Task, mesh: Mesh, log_every: int) -> None:
+        self._model, self._task, self._mesh, self._warned = model, task, mesh, set[str]()
+        self._period = max(log_every, _LEAST_STEPS_UNWATCHED)
         roots = [("", model.module)]
         if task.coupled != "all":  # Such a task runs once a step, on every layout.
             roots += [("task", module) for module in task.modules]
@@ -100,8 +117,12 @@ class Lookout:
         norms = torch.stack(compat.foreach_norm(list(frozen.values()))).tolist() if frozen else []
         return dict(zip(frozen, map(repr, norms), strict=True))
 
+    def watching(self, step: int) -> contextlib.AbstractContextManager[None]:
+        is_due = step == 1 or step % self._period == 0
+        return self._watching() if is_due else contextlib.nullcontext()
+
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def _watching(self) -> Iterator[None]:
         state, norms = generator_state(self._mesh.device), self._frozen_norms()
         before = {name: Stamp(buffer) for name, buffer in self._buffers().items()}
         yield
@@ -111,8 +132,8 @@ class Lookout:
         changed += [name for name, norm in self._frozen_norms().items() if norm != norms[name]]
         idle = [n for n, p in self._model.dense.items() if is_adapters(n) and p.grad is None]
         has_drawn = generator_state(self._mesh.device) != state
-        reports = self._mesh.gather((has_drawn, self._model.scope.has_unfolded, changed, idle))
-        drawing, unfolding, changes, idling = zip(*reports, strict=True)
+        mine = has_drawn, self._model.scope.has_unfolded, changed, idle, self._task.unreturned()
+        drawing, unfolding, changes, idling, keeping = zip(*self._mesh.gather(mine), strict=True)
         if any(drawing):
             self._warn(
                 "The model or the task draws from a global random generator (as dropout inside "
@@ -137,6 +158,13 @@ class Lookout:
                 "The adapters of %s got no gradient. A layer has to be called for its adapter to "
                 "run: it is not enough to use its weight.",
                 _paths(idle),
+            )
+        if kept := [name for names in keeping for name in names]:
+            self._warn(
+                "The task updates %s, but does not return the object. Its values then cover only "
+                "what one rank has seen, and a mean of them is not the metric of the whole. Call "
+                "its update method, and return the object itself beside the loss.",
+                _paths(kept),
             )
 
     def _warn(self, message: str, *arguments: str) -> None:

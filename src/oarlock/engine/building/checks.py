@@ -78,11 +78,22 @@ def _refuse_keys(settings: Settings) -> None:
 
 
 def _check_block(key: str, block: Block) -> list[str]:
+    is_plain_task = key == "task" and block.is_function_of(1) and not block.arguments
+    needs = (
+        [n for n in Signature(block.target()).required() if n != "context"] if is_plain_task else []
+    )
+    if is_plain_task and len(needs) != 2:
+        raise InputError(
+            f"task: {block.name} takes ({', '.join(needs)}), but a task takes (output, batch)."
+            + " Give the others in its block, or unpack them from the batch." * (len(needs) > 2)
+        )
     if key in _FUNCTION_INPUTS and block.is_function_of(_FUNCTION_INPUTS[key]):
         return block.check(_FUNCTION_INPUTS[key], ["context"])
-    if key == "task" and block.is_function_of(1) and not block.arguments:
-        needs = ", ".join(Signature(block.target()).required())
-        raise InputError(f"task: {block.name} takes ({needs}), but a task takes (output, batch).")
+    if key == "optimizer" and block.target() is torch.optim.SparseAdam:
+        raise InputError(
+            "optimizer: SparseAdam needs sparse gradients, and a run makes them dense. Use adam, "
+            "and oarlock.nn.Table for the embeddings: their rows then get its sparse form."
+        )
     if key.endswith("schedule") and rates.wants_optimizer(block):
         return block.check(1, rates.length_arguments(block))
     return block.check(1 if key == "optimizer" else 0)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from oarlock import compat
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.data.transfer import map_tensors
+from oarlock.engine.building.construct import construct, put_to_rest
 from oarlock.engine.building.model import Model
 from oarlock.engine.building.warm_start import WarmStart, initialise
 from oarlock.errors import InputError, suggest
@@ -42,6 +43,8 @@ def _settings_of(given: schema.Companion, settings: Settings) -> Settings:
         "compile": False,
         "recompute": False,
     }
+    if given.precision and settings.precision != "fp64":  # Sharding is to cast nothing.
+        fixed["precision"] = "fp32"
     return settings.model_copy(update={**own, **fixed, "model": model})
 
 
@@ -119,7 +122,9 @@ class Companions(Mapping[str, Companion]):
             own, dtype = _settings_of(given, settings), DTYPES.get(given.precision or "")
             with _named(name):
                 warm_start = WarmStart.of(own, mesh)
-                model = Model(own, mesh, facts, sample, is_companion=True, stored_in=dtype)
+                with mesh.together():
+                    put_to_rest(module := construct(own, facts), dtype)
+                model = Model(module, own, mesh, sample)
                 initialise(model, warm_start, mesh, weights_follow=False)
             self.models[name], self._companions[name] = model, Companion(model, dtype)
 

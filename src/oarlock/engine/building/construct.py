@@ -16,6 +16,8 @@ from oarlock.parallel.tables import check_tables, deferring_tables, tables_in
 from oarlock.random.seeds import seed_generators
 from oarlock.settings import Settings
 
+WAS_SPARSE = "_oarlock_was_sparse"
+
 
 def construct(settings: Settings, facts: Mapping[str, Any]) -> nn.Module:
     """The plain model, with the weights that its constructor makes under the seed."""
@@ -36,9 +38,6 @@ def construct(settings: Settings, facts: Mapping[str, Any]) -> nn.Module:
     dense = set(model.parameters()) - {table.weight for table in tables_in(model).values()}
     if not settings.meta_device and any(parameter.is_meta for parameter in dense):
         raise InputError("model: it has parameters on the meta device. Set meta_device=true.")
-    for module in model.modules():
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-            module.sparse = False  # The same values, in a form that can be summed and clipped.
     return model.double() if settings.precision == "fp64" else model.float()
 
 
@@ -53,11 +52,20 @@ def put_to_rest(model: nn.Module, dtype: torch.dtype | None) -> None:
 def start_training(model: nn.Module, settings: Settings) -> None:
     """A part that is frozen and was put in evaluation mode stays in it."""
     freeze(model, settings.freeze)
+    _make_gradients_dense(model)
     resting = [m for m in model.modules() if not m.training and list(m.parameters())]
     resting = [m for m in resting if not any(p.requires_grad for p in m.parameters())]
     model.train()
     for module in resting:
         module.eval()
+
+
+def _make_gradients_dense(model: nn.Module) -> None:
+    """The same values, in a form that can be summed and clipped."""
+    for module in model.modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
+            module.sparse = False
+            vars(module)[WAS_SPARSE] = module.weight.requires_grad
 
 
 def agree_on_weights(model: nn.Module, mesh: Mesh) -> None:

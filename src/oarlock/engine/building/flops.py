@@ -1,23 +1,17 @@
 """How much of the devices' peak speed a run uses."""
 
-import multiprocessing
-import os
-from multiprocessing.connection import wait
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from oarlock import compat
-from oarlock.data.transfer import to_device
 from oarlock.engine.building.inputs import Inputs
+from oarlock.errors import OarlockError
+from oarlock.parallel.apart import FailedApart, apart
 from oarlock.parallel.counting import flop_counter
-from oarlock.random.context import Context
-from oarlock.random.places import Places
-from oarlock.random.scope import Scope
 from oarlock.settings import Settings
-from oarlock.settings.registry import explain
-from oarlock.system.orphans import end_with_parent
 from oarlock.tracking.speed.peaks import peak_flops
 
 _META = torch.device("meta")
@@ -39,46 +33,16 @@ def peak_of(settings: Settings, device: torch.device) -> float | None:
 def count_flops(
     twin: nn.Module, batch: Any, samples: int, dtype: torch.dtype, was_traced: bool = False
 ) -> int:
-    """Those of products, convolutions and attention, in a forward and a backward pass.
-
-    In a fork, because a cache that the model fills outside itself would keep meta tensors. But a
-    pipeline's model has run on the meta device already, backward too, and on a host with a GPU
-    autograd refuses to work in a fork after that.
-    """
-    if was_traced:
-        try:
-            return _count(twin, batch, samples, dtype)
-        except Exception as error:
-            raise Uncounted(explain(error)) from None
-    context = multiprocessing.get_context("fork")
-    reader, writer = context.Pipe(duplex=False)
-
-    def count() -> None:
-        end_with_parent()
-        try:
-            with torch.autograd.set_multithreading_enabled(False):
-                writer.send(_count(twin, batch, samples, dtype))
-        except Exception as error:  # It reads values, which the meta device does not have.
-            writer.send(explain(error))
-        os._exit(0)
-
-    process = context.Process(target=count)
-    with reader, writer:
-        process.start()
-        is_done = reader in wait([reader, process.sentinel], _MOST_SECONDS)
-        answer = reader.recv() if is_done else "it gave no result"
-    process.kill()
-    process.join()
-    if isinstance(answer, str):
-        raise Uncounted(answer)
-    return answer
+    """Those of products, convolutions and attention, in a forward and a backward pass."""
+    try:
+        return apart(functools.partial(_count, twin, batch, samples, dtype), _MOST_SECONDS)
+    except (FailedApart, OarlockError) as error:
+        raise Uncounted(str(error)) from None
 
 
 def _count(twin: nn.Module, batch: Any, samples: int, dtype: torch.dtype) -> int:
-    scope, counter = Scope(nn.Module(), [], _META, Places()), flop_counter()
-    with scope.samples(0, range(samples)), torch.enable_grad(), counter:
-        context = Context(1, 1, "train", torch.arange(samples, device=_META), {}, dtype, scope)
-        args, kwargs = Inputs(twin).of(to_device(batch, _META, dtype), context)
+    given = Inputs(twin).for_a_trial(batch, range(samples), _META, dtype)
+    with given as (args, kwargs, _), torch.enable_grad(), flop_counter() as counter:
         with _META:
             leaves = compat.tree_leaves(twin(*args, **kwargs))
         outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad]

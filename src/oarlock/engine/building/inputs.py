@@ -1,12 +1,17 @@
 """Decides what of a batch the model's `forward` gets."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
+from oarlock.data.transfer import to_device
 from oarlock.errors import InputError, listing, suggest
 from oarlock.random.context import Context
+from oarlock.random.places import Places
+from oarlock.random.scope import Scope
 from oarlock.settings.arguments import Signature
 
 
@@ -46,6 +51,18 @@ class Inputs:
         """With the defaults of those that were not passed."""
         return self._defaults | dict(zip(self._order, args, strict=False)) | dict(kwargs)
 
+    @contextlib.contextmanager
+    def for_a_trial(
+        self, batch: Any, positions: range, device: torch.device, dtype: torch.dtype
+    ) -> Iterator[tuple[Any, Any, Any]]:
+        """Arguments, keywords, and both by name, for a call that is no part of the run."""
+        scope = Scope(nn.Module(), [], device, Places())
+        with scope.samples(0, positions):
+            numbers = torch.arange(len(positions), device=device)
+            context = Context(1, 1, "train", numbers, {}, dtype, scope)
+            args, kwargs = self.of(to_device(batch, device, dtype), context)
+            yield args, kwargs, self.by_name(args, kwargs)
+
     def describe(self, batch: Any) -> str:
         """Also refuses a batch that `forward` cannot be called with."""
         if isinstance(batch, Mapping) and not self._takes_whole(batch):
@@ -55,7 +72,7 @@ class Inputs:
         if len(self._required) > 1:
             raise InputError(
                 f"model: forward needs {listing(self._required)}, but it gets only the first item "
-                "of a tuple. Have the dataset return a mapping with those names."
+                "of a tuple. Have the dataset, or data.collate, return a dict with those names."
             )
         if isinstance(batch, tuple | list):
             return f"forward gets the first of the batch's {len(batch)} items"

@@ -2,21 +2,15 @@
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from oarlock.data.transfer import to_device
 from oarlock.engine.building.adapting import adapt
-from oarlock.engine.building.construct import (
-    agree_on_weights,
-    construct,
-    put_to_rest,
-    start_training,
-)
+from oarlock.engine.building.construct import agree_on_weights, construct, start_training
 from oarlock.engine.building.flops import peak_of
 from oarlock.engine.building.inputs import Inputs
 from oarlock.engine.stored.model_state import ModelState, first_names
@@ -31,10 +25,9 @@ from oarlock.parallel.batch_norm import BatchNorms
 from oarlock.parallel.blocks import Compiler, wrap_blocks
 from oarlock.parallel.gradients import Gradients
 from oarlock.parallel.pipeline.schedules import Schedule
-from oarlock.parallel.pipeline.stages import Stages, cut
-from oarlock.parallel.plan import check_serves, resolve_plan
+from oarlock.parallel.pipeline.stages import Stages, costs_of, cut
+from oarlock.parallel.plan import Plan, check_serves, resolve_plan
 from oarlock.parallel.tables import Tables, entries_for, tables_in
-from oarlock.random.context import Context
 from oarlock.random.dropout import KeyedDropout
 from oarlock.random.places import Places
 from oarlock.random.scope import Scope
@@ -45,31 +38,37 @@ def weights_dtype(settings: Settings) -> torch.dtype:
     return torch.float64 if settings.precision == "fp64" else torch.float32
 
 
+def model_to_train(
+    settings: Settings, mesh: Mesh, facts: Mapping[str, Any], sample: Any
+) -> "Model":
+    with mesh.together():
+        module = construct(settings, facts)
+        adapt(module, settings)
+        start_training(module, settings)
+        experts.require_experts(module, mesh.layout.expert)
+    is_counted = mesh.is_main and peak_of(settings, mesh.device)
+    return Model(module, settings, mesh, sample, trial.meta_twin(module) if is_counted else None)
+
+
 class Model:
     """The user's module, laid out on the mesh."""
 
     def __init__(
         self,
+        module: nn.Module,
         settings: Settings,
         mesh: Mesh,
-        facts: Mapping[str, Any],
         sample: Any,
-        is_companion: bool = False,
-        stored_in: torch.dtype | None = None,
+        twin: nn.Module | None = None,
     ) -> None:
         """`sample` is a small batch. Only the tensor, pipeline and context axes need one."""
         self._settings, self._mesh, self._sample, layout = settings, mesh, sample, mesh.layout
-        self.dtype = weights_dtype(settings)
-        self.compute_dtype = None if stored_in else COMPUTE_DTYPES.get(settings.precision)
-        self.device, self._is_companion = mesh.device, is_companion
+        self.module, self.device, self.dtype = module, mesh.device, weights_dtype(settings)
+        self.compute_dtype = COMPUTE_DTYPES.get(settings.precision)
         self.teams = {axis: mesh.team(axis) for axis in ("tensor", "context", "expert")}
+        self.twin = twin
+        """The whole model without memory, on which the journal counts operations."""
         with mesh.together():
-            self.module = module = construct(settings, facts)
-            if is_companion:
-                put_to_rest(module, stored_in)
-            else:
-                adapt(module, settings)
-                start_training(module, settings)
             self.inputs, self.plan = Inputs(module), resolve_plan(module, settings.plan)
             with self._without_tables():
                 self.groups = sort_into_groups(module, settings)
@@ -81,16 +80,11 @@ class Model:
             pair for named in tensors for pair in named(remove_duplicate=False)
         )
         self.sizes = {name: (p.numel(), p.requires_grad) for name, p in module.named_parameters()}
-        is_counted = mesh.is_main and not is_companion and peak_of(settings, mesh.device)
-        self.twin = trial.meta_twin(module) if is_counted else None
-        """The whole model without memory, on which the journal counts operations."""
         if mesh.size > 1:
             agree_on_weights(module, mesh)
         self.batch_norms = BatchNorms(module, mesh, settings.sync_batch_norm)
 
-        plan = self.plan.within_chain() if self.stages else self.plan
-        wrapped = plan.blocks or (list(dict.fromkeys(plan.chain)) if self.stages else [""])
-        wrapped = wrapped if settings.compile or settings.recompute else []
+        wrapped = self._blocks() if settings.compile or settings.recompute else []
         places = Places(*((mesh.place[a], getattr(layout, a)) for a in ("tensor", "context")))
         # Before the cut, so that every stage keys its draws as the whole model would.
         self.scope = Scope(module, wrapped, mesh.device, places)
@@ -101,7 +95,7 @@ class Model:
         wrap_blocks(module, self._here(wrapped), self.scope, compiler, settings.recompute)
         self.tables = Tables(module, tables, mesh, self.dtype)
         with self._without_tables():
-            shards = self._shard(self._here(plan.units))
+            shards = self._shard(self._here(self._usable_plan().units))
             self._allocate(shards)
         self.parameters = {self._names[name]: p for name, p in module.named_parameters()}
         """This rank's, under the names that they have in the whole model."""
@@ -113,6 +107,14 @@ class Model:
         self.dense = {n: p for n, p in self.parameters.items() if n not in self.tables.rows}
         self.gradients = Gradients(self.dense, mesh, shards, self.tables)
         self.balancer = experts.Balancer(module, mesh)
+
+    def _usable_plan(self) -> Plan:
+        return self.plan.within_chain() if self._mesh.layout.pipeline > 1 else self.plan
+
+    def _blocks(self) -> list[str]:
+        """What is compiled and recomputed at a time."""
+        links = list(dict.fromkeys(self.plan.chain)) if self._mesh.layout.pipeline > 1 else [""]
+        return self._usable_plan().blocks or links
 
     def _without_tables(self) -> contextlib.AbstractContextManager[None]:
         return meta.hidden((table, "weight") for table in tables_in(self.module).values())
@@ -134,24 +136,17 @@ class Model:
     def _here(self, paths: list[str]) -> list[str]:
         return [path for path in paths if self.stages is None or self.stages.has(path)]
 
-    @contextlib.contextmanager
-    def _trial_arguments(self, device: torch.device) -> Iterator[tuple[Any, Any, Any]]:
-        sample, positions = self._sample.batch, self._sample.positions
+    def _trial_arguments(self, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+        batch = self._sample.batch
         if self._mesh.layout.context > 1:
-            sample = context.split_batch(sample, self.plan.sequence_fields, self.teams["context"])
-        scope = Scope(nn.Module(), [], device, Places())
-        with scope.samples(0, positions):
-            numbers = torch.arange(len(positions), device=device)
-            given = Context(1, 1, "train", numbers, {}, self.dtype, scope)
-            args, kwargs = self.inputs.of(to_device(sample, device, self.dtype), given)
-            yield args, kwargs, self.inputs.by_name(args, kwargs)
+            batch = context.split_batch(batch, self.plan.sequence_fields, self.teams["context"])
+        return self.inputs.for_a_trial(batch, self._sample.positions, device, self.dtype)
 
     def _checked_stages(self) -> Stages | None:
         """Refuses a layout that the model cannot take."""
         module, plan, layout = self.module, self.plan, self._mesh.layout
         check_serves(module, plan, layout)
-        if not self._is_companion or experts.mixtures(module):
-            experts.check_experts(module, layout.expert, plan.columns + plan.rows)
+        experts.check_experts(module, layout.expert, plan.columns + plan.rows)
         if layout.context > 1:
             fields = plan.sequence_fields, self._settings.plan.sequence_fields or []
             context.check_serves(module, self._sample.batch, *fields, self.teams["context"])
@@ -163,13 +158,9 @@ class Model:
             return None
         chains = trial.trace_chains(module, plan, self._trial_arguments)
         owners = Schedule.of(self._settings.pipeline, layout.pipeline).owners
-        links = cut(
-            plan.chain,
-            chains[True].costs,
-            len(owners),
-            self._settings.pipeline.cuts,
-            plan.within_columns,
-        )
+        costs = costs_of(plan.chain, chains, self._blocks() if self._settings.recompute else [])
+        cuts = self._settings.pipeline.cuts
+        links = cut(plan.chain, costs, len(owners), cuts, plan.within_columns)
         return Stages(plan.chain, chains, links, owners, self._mesh.place["pipeline"])
 
     def _split(self, places: Places) -> dict[str, list[Segment]]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from oarlock.errors import InputError, listing
-from oarlock.metrics.objects import is_metric_object
+from oarlock.metrics.objects import has_state, is_metric_object
 from oarlock.metrics.values import Mean, Sum, Term
 from oarlock.random.context import Context
 from oarlock.settings import Block
@@ -56,6 +56,14 @@ class Task:
         found = (entry for module in self.modules for entry in module.named_parameters())
         return list({name: None for name, p in found if p.requires_grad and p not in trained})
 
+    def unreturned(self) -> list[str]:
+        """After a step, its torchmetrics objects whose state the run has not taken over."""
+        held = getattr(self.object, "__dict__", {})
+        held = held | dict(
+            self.object.named_children() if isinstance(self.object, nn.Module) else ()
+        )
+        return [name for name, item in held.items() if is_metric_object(item) and has_state(item)]
+
     def group(self, batch_size: int) -> int:
         """How many consecutive samples it needs together."""
         group = 1 if self.coupled is None else batch_size if self.coupled == "all" else self.coupled
@@ -88,7 +96,16 @@ class Task:
     ) -> dict[str, Any]:
         """With `counts`, the result has the loss's terms in place of the loss."""
         extra = {"context": context} if self._takes_context else {}
-        result = self.object(output, batch, **extra)
+        try:
+            result = self.object(output, batch, **extra)
+        except (TypeError, AttributeError, LookupError) as error:
+            error.add_note(
+                "A task gets the model's output and the whole batch. "
+                f"Here the output is {_outline(output)}, and the batch is {_outline(batch)}."
+            )
+            raise
+        if type(result) is tuple:
+            raise InputError("task: it returned a tuple. Return {'loss': loss, 'a metric': value}.")
         if not isinstance(result, Mapping):
             result = {"loss": result}
         if "loss" not in result:
@@ -109,6 +126,16 @@ class Task:
         signature = Signature(function)
         result = function(**{n: value for n, value in offered.items() if n in signature.parameters})
         return result if isinstance(result, Mapping) else {} if result is None else {method: result}
+
+
+def _outline(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"Tensor{list(value.shape)}"
+    if isinstance(value, dict):
+        return "{" + listing(f"{key!r}: {_outline(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, tuple | list):
+        return f"({listing(map(_outline, value))})"
+    return type(value).__name__
 
 
 def _terms(totals: Any, counts: Mapping[str, Tensor | float] | None) -> dict[str, Term]:

@@ -57,7 +57,7 @@ class Passes:
                 try:
                     compat.backward(root, factor.to(root.dtype))
                 except RuntimeError as error:
-                    _explain_sharded_access(error)
+                    _explain(error)
                     raise
             yield metrics
 
@@ -133,7 +133,7 @@ class Passes:
                 self._refuse_split_output()
                 return score(Pass(output, batch, context, micro))
         except RuntimeError as error:
-            _explain_sharded_access(error)
+            _explain(error)
             raise
 
     def _refuse_split_output(self) -> None:
@@ -154,7 +154,12 @@ def backward_root(total: Tensor | float, output: Any) -> Tensor:
     return torch.stack([tensor.flatten()[:0].sum().float() for tensor in outputs]).sum()
 
 
-def _explain_sharded_access(error: RuntimeError) -> None:
+def _explain(error: RuntimeError) -> None:
+    if "backward through the graph a second time" in str(error):
+        error.add_note(
+            "The run calls backward itself, so a task only returns its loss. "
+            "A tensor that is kept from one pass to the next has to be detached."
+        )
     if "mixed torch.Tensor and DTensor" in str(error) or "storage of size 0" in str(error):
         error.add_note(
             "A sharded parameter is whole only during the forward of the block that holds "

@@ -10,7 +10,7 @@ from oarlock.data.loader import MicroBatch
 from oarlock.engine.building.caveats import Lookout
 from oarlock.engine.building.companions import Companions
 from oarlock.engine.building.datasets import Datasets
-from oarlock.engine.building.model import Model, weights_dtype
+from oarlock.engine.building.model import model_to_train, weights_dtype
 from oarlock.engine.building.task import Task
 from oarlock.engine.building.warm_start import WarmStart, initialise
 from oarlock.engine.training.kept_buffers import KeptBuffers
@@ -28,8 +28,6 @@ from oarlock.random.seeds import derive, seed_generators
 from oarlock.settings import Settings
 from oarlock.settings.schema import WeightsKind
 from oarlock.watch.pulse import Pulse
-
-_LEAST_STEPS_UNWATCHED = 50
 
 
 class Trainer:
@@ -52,7 +50,7 @@ class Trainer:
         self.steps, sample = data.steps(), data.sample()
         # First, because one may be a copy of a model that was given as an object.
         self.companions = Companions(settings, mesh, data.facts, sample)
-        self.model = model = Model(settings, mesh, data.facts, sample)
+        self.model = model = model_to_train(settings, mesh, data.facts, sample)
         self.companions.join(model)
         data.open_where_needed(model.stages is None or model.stages.needs_batch())
         initialise(model, self._warm_start, mesh, weights_follow)
@@ -68,7 +66,7 @@ class Trainer:
         self.average: Average | None = None
         self.measured: WeightsKind | None = None
         """Which weights are evaluated, where there is a choice."""
-        self._lookout = Lookout(model, self.task, mesh)
+        self._lookout = Lookout(model, self.task, mesh, settings.log.every)
         self._buffers = KeptBuffers(model.module)
 
     def _passes(self) -> Passes:
@@ -116,36 +114,43 @@ class Trainer:
 
     def step(self, micro_batches: list[MicroBatch]) -> Update:
         number, device = self.finished_steps + 1, self.mesh.device
+        self._begin_step(number)
+        with self._lookout.watching(number):
+            total, count = self._run_passes(number, micro_batches)
+            self.model.gradients.finish_step()
+        vote = bool(self.wishes_to_stop())
+        update = self.optimizer.update(number, total.figure(device), count.figure(device), vote)
+        self.pulse.mark(device)
+        self._follow_update(number, update)
+        self.finished_steps, self.position = number, self.position + self.data.shares.size
+        return update
+
+    def _begin_step(self, number: int) -> None:
         self.seed("step", number, self.mesh.data_rank, self.mesh.place["context"])
         self.model.balancer.begin_step()
         self.model.tables.begin_step()
         self.model.refuse_thawing()
         self.optimizer.clear_gradients()
         self._buffers.begin_step()
-        total, count = Tally(), Tally()
-        is_watched = (
-            number == 1 or number % max(self.settings.log.every, _LEAST_STEPS_UNWATCHED) == 0
-        )
-        with self._lookout.watching() if is_watched else contextlib.nullcontext():
-            factor = self.optimizer.scale.factor
-            with self.pulse.timing(device):
-                for metrics in filter(None, self.objective.train(number, micro_batches, factor)):
-                    total.add(metrics["loss"].total)
-                    count.add(metrics["loss"].count)
-                    self.totals.add(metrics, self._is_copy)
-            self.model.gradients.finish_step()
-        vote = bool(self.wishes_to_stop())
-        update = self.optimizer.update(number, total.figure(device), count.figure(device), vote)
-        self.pulse.mark(device)
+
+    def _run_passes(self, number: int, micro_batches: list[MicroBatch]) -> tuple[Tally, Tally]:
+        """Forward and backward. Returns the total and the count of this rank's loss."""
+        total, count, factor = Tally(), Tally(), self.optimizer.scale.factor
+        with self.pulse.timing(self.mesh.device):
+            for metrics in filter(None, self.objective.train(number, micro_batches, factor)):
+                total.add(metrics["loss"].total)
+                count.add(metrics["loss"].count)
+                self.totals.add(metrics, self._is_copy)
+        return total, count
+
+    def _follow_update(self, number: int, update: Update) -> None:
+        """Moves the state that no optimizer moves."""
         if self.average:
             self.average.update(number)
         self.model.batch_norms.finish_step()
-        loads = self.model.balancer.finish_step()
-        self._buffers.finish_step(update.skipped)
-        if loads:
+        if loads := self.model.balancer.finish_step():
             self.totals.add({f"load/{path}": Sum(load) for path, load in loads.items()})
-        self.finished_steps, self.position = number, self.position + self.data.shares.size
-        return update
+        self._buffers.finish_step(update.skipped)
 
     @contextlib.contextmanager
     def using(self, weights: WeightsKind | None) -> Iterator[None]:

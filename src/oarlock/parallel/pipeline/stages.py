@@ -14,6 +14,15 @@ from oarlock.errors import InputError, listing, suggest
 from oarlock.parallel.pipeline.chain import OWN, Chain, Origin, origins_in
 
 
+def costs_of(paths: list[str], chains: Mapping[bool, Chain], recomputed: list[str]) -> list[int]:
+    """Each link's in a step. The backward pass of a recomputed one repeats its forward pass."""
+    costs = []
+    for path, both, forward in zip(paths, chains[True].costs, chains[False].costs, strict=True):
+        repeats = both > forward and any(f"{block}.".startswith(f"{path}.") for block in recomputed)
+        costs.append(both + forward * repeats)
+    return costs
+
+
 def cut(
     paths: list[str], costs: list[int], count: int, given: list[str] | None, barred: Collection[str]
 ) -> list[range]:
