@@ -9,10 +9,10 @@ GSM8K ?=
 TINYSTORIES ?=
 C4 ?=
 GRAPHS ?=
-# For `make bench` and `make gpu`, such as ARGS="lm --rounds 5".
+# For `make bench`, `make gpu` and `make installs`, such as ARGS="lm --rounds 5".
 ARGS ?=
 
-.PHONY: demo test test-long lint matrix recipes stories pretrained finetune stargraph endings graphs plan chaos cluster gpu bench benchmark deepspeed
+.PHONY: demo test test-long lint matrix installs recipes stories pretrained finetune stargraph endings graphs plan chaos cluster gpu bench benchmark deepspeed
 
 demo: .venv/installed
 	$(BIN)/oarlock train lm --out runs/demo --overwrite
@@ -31,6 +31,10 @@ lint: .venv/installed-dev
 
 matrix: .venv/installed-dev
 	$(PYTEST) -m "long or not long" tests/test_matrix.py tests/test_compile.py
+
+# It makes environments of its own, from the last commit.
+installs:
+	$(PYTHON) -m acceptance.install $(if $(MNIST),--mnist "$(MNIST)") $(ARGS)
 
 recipes: .venv/installed
 	$(BIN)/python -m acceptance.recipes $(if $(MNIST),--mnist "$(MNIST)") \
