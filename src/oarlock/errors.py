@@ -2,7 +2,9 @@
 
 import difflib
 import importlib
+import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -47,6 +49,14 @@ class LayoutMismatch(InputError):
         self.module = module
 
 
+def is_users_code(file: str) -> bool:
+    """Whether a frame's file is neither Oarlock's, nor Python's, nor an installed library's."""
+    others = (Path(__file__).parent, Path(os.__file__).parent)
+    path = Path(file)
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    return not (file.startswith("<") or is_installed or any(map(path.is_relative_to, others)))
+
+
 def nearest(name: object, known: Iterable[str], cutoff: float = 0.55) -> str | None:
     """The known name that is most like it, if any is like it."""
     by_lower_case = {known_name.lower(): known_name for known_name in known}
@@ -84,5 +94,5 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     except ImportError as error:
         raise InputError(
             f"{purpose} needs the '{extra}' extra ({error}). "
-            f'In Oarlock\'s folder, run: pip install ".[{extra}]"'
+            f'Install Oarlock again with it, as in: pip install ".[{extra}]"'
         ) from error

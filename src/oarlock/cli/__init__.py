@@ -10,12 +10,12 @@ import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, TracebackType
 from typing import NoReturn
 
 from oarlock.cli.output import open_closed_streams, say
 from oarlock.engine.garbage import importing
-from oarlock.errors import InputError, OarlockError, nearest, suggest
+from oarlock.errors import InputError, OarlockError, is_users_code, nearest, suggest
 
 # Each is a module here. Only the one that runs is imported.
 COMMANDS = (
@@ -34,6 +34,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         say("Interrupted.", stderr=True)
         return 128 + signal.SIGINT
+    except Exception as error:
+        error.__traceback__ = _from_users_code(error.__traceback__) or error.__traceback__
+        raise
     finally:
         gc.unfreeze()  # The imports may hold the user's objects, such as files yet to be flushed.
 
@@ -61,6 +64,13 @@ class _Parser(argparse.ArgumentParser):
     def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
         say("", end="")  # The help may be left in the buffer of a closed pipe.
         super().exit(status, message)
+
+
+def _from_users_code(trace: TracebackType | None) -> TracebackType | None:
+    """The engine's frames above the user's own say nothing about the fault."""
+    while trace and not is_users_code(trace.tb_frame.f_code.co_filename):
+        trace = trace.tb_next
+    return trace
 
 
 def _without_local_rank(arguments: Sequence[str]) -> list[str]:

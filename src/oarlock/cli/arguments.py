@@ -64,7 +64,7 @@ def add_nproc(
 ) -> None:
     parser.add_argument(
         "--nproc",
-        type=values.positive,
+        type=values.processes,
         metavar="N",
         help=f"ranks to start here (default: {default})",
     )

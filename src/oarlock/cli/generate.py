@@ -34,8 +34,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "seed": {"type": values.between(0, 2**63 - 1), "metavar": "N", "help": "decides the draws"},
     "samples": {"type": values.positive, "metavar": "N", "help": "how many to generate"},
     "chat": {"action": argparse.BooleanOptionalAction, "help": "use the chat template"},
-    "system": {"metavar": "TEXT", "help": "a chat's system message"},
-    "goal": {"metavar": "TEXT", "help": "the text to end with"},
+    "system": {"type": values.utf8, "metavar": "TEXT", "help": "a chat's system message"},
+    "goal": {"type": values.utf8, "metavar": "TEXT", "help": "the text to end with"},
     "mode": {"metavar": "NAME", "help": "one of the task's ways to generate"},
     "reverse": {"action": "store_true", "help": "generate backwards"},
 }
@@ -43,7 +43,9 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_run(parser, "a run folder, a hub name, an export, or settings with init_from")
-    parser.add_argument("--prompt", default="", metavar="TEXT", help="the text to start from")
+    parser.add_argument(
+        "--prompt", type=values.utf8, default="", metavar="TEXT", help="the text to start from"
+    )
     add_step(parser)
     add_nproc(parser, "what the mesh needs, else 1")
     parser.add_argument("--json", action="store_true", help="print each sample as a line of JSON")
@@ -54,13 +56,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     for name, how in _OPTIONS.items():
         group.add_argument("--" + name.replace("_", "-"), default=None, **how)
     group.add_argument(
-        "--with", action="append", dest="others", metavar="NAME=VALUE", help="any other option"
+        "--with",
+        type=_other_option,
+        action="append",
+        dest="others",
+        metavar="NAME=VALUE",
+        help="any other option",
     )
 
 
 def run(arguments: argparse.Namespace) -> None:
     subject, overrides = subject_and_overrides(arguments)
-    options = _options(arguments)
+    options = {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
+    options.update(arguments.others or ())
     if arguments.to and is_first_rank() and arguments.to.exists():
         raise InputError(f"{arguments.to} exists. Choose another name, or delete it.")
 
@@ -75,14 +83,13 @@ def run(arguments: argparse.Namespace) -> None:
     launch(functools.partial(_generate, folder, settings, *given), settings, ranks or None)
 
 
-def _options(arguments: argparse.Namespace) -> dict[str, Any]:
-    options = {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
-    for other in arguments.others or ():
-        name, equals, value = other.partition("=")
-        if not (name and equals):
-            raise InputError(f"--with {other}: write NAME=VALUE.")
-        options[name.replace("-", "_")] = value
-    return options
+def _other_option(text: str) -> tuple[str, Any]:
+    name, equals, value = values.utf8(text).partition("=")
+    if not (name and equals):
+        raise argparse.ArgumentTypeError(f"write NAME=VALUE, not '{text}'")
+    name = name.replace("-", "_")
+    kind = _OPTIONS.get(name, {}).get("type", str)
+    return name, value if kind is float else kind(value)
 
 
 def _run_and_settings(subject: str, overrides: list[str]) -> tuple[str | None, Settings]:

@@ -12,8 +12,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "folder", type=values.location, metavar="RUN", help="a run folder, or its checkpoints"
     )
-    parser.add_argument("entity", metavar="ENTITY", help="its id, as in the edges' files")
-    parser.add_argument("--relation", metavar="NAME", help="needed if the graph has several")
+    parser.add_argument(
+        "entity", type=values.utf8, metavar="ENTITY", help="its id, as in the edges' files"
+    )
+    parser.add_argument(
+        "--relation", type=values.utf8, metavar="NAME", help="needed if the graph has several"
+    )
     parser.add_argument(
         "--top",
         type=values.positive,

@@ -10,8 +10,6 @@ from oarlock.cli.arguments import add_data_target, data_settings
 from oarlock.cli.output import messages
 from oarlock.settings.readers import PORT, TOKEN
 
-_MOST_WORKERS = 1024
-
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_data_target(parser)
@@ -30,18 +28,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--workers",
-        type=values.between(1, _MOST_WORKERS),
+        type=values.processes,
         metavar="N",
         help="processes that load (default: one per core)",
     )
     parser.add_argument(
         "--certificate",
-        type=values.path,
+        type=values.existing_file,
         metavar="FILE",
         help="turns on TLS, with this certificate as PEM",
     )
     parser.add_argument(
-        "--key", type=values.path, metavar="FILE", help="the certificate's private key"
+        "--key", type=values.existing_file, metavar="FILE", help="the certificate's private key"
     )
 
 

@@ -7,20 +7,22 @@ from pathlib import Path
 
 from oarlock.errors import InputError
 from oarlock.planner.hardware import parse_amount
-from oarlock.settings.limits import LARGEST_COUNT
+from oarlock.settings.limits import LARGEST_COUNT, MOST_PROCESSES
 from oarlock.settings.paths import check_reachable
 
 
 def between(least: int, most: int = LARGEST_COUNT) -> Callable[[str], int]:
     def whole_number(text: str) -> int:
-        if not text.isdecimal() or not least <= float(text) <= most:
-            raise ArgumentTypeError(f"'{text}' is not a whole number from {least} to {most:,}")
+        if not text.isdecimal() or int(text[:30]) < least:
+            raise ArgumentTypeError(f"'{text}' is not a whole number of {least} or more")
+        if int(text[:30]) > most:
+            raise ArgumentTypeError(f"{text} is too large: the limit is {most:,}")
         return int(text)
 
     return whole_number
 
 
-positive = between(1)
+positive, processes = between(1), between(1, MOST_PROCESSES)
 
 
 def step(text: str) -> int | str:
@@ -52,6 +54,14 @@ def amount(unit: str, example: str) -> Callable[[str], float]:
     return with_unit
 
 
+def utf8(text: str) -> str:
+    """Bytes that the locale cannot read reach Python as lone surrogates."""
+    try:
+        return text.encode(errors="surrogateescape").decode()
+    except UnicodeError:
+        raise ArgumentTypeError(f"{text!a} is not text in UTF-8") from None
+
+
 def location(text: str) -> str:
     """A path or a URL. The shell leaves the `~` of `--to=~/file` as it is."""
     try:
@@ -65,3 +75,9 @@ def path(text: str) -> Path:
     if "://" in text:
         raise ArgumentTypeError(f"'{text}' is a URL, and only a path of this host will do")
     return Path(location(text))
+
+
+def existing_file(text: str) -> Path:
+    if not (file := path(text)).is_file():
+        raise ArgumentTypeError(f"'{text}' is not a file")
+    return file

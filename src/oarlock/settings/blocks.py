@@ -96,6 +96,8 @@ class Block:
     def _settled(self, name: str, value: Any, is_path: bool) -> Any:
         base = self.bases.get(name, Path.cwd())
         if isinstance(value, str) and not FACT.search(value):
+            if is_path and not value:
+                raise InputError(f"{self.key}.{name} is empty. Give a path.")
             return absolute(value, base) if is_path else absolute_if_path(name, value, base)
         if type(value) is list:
             return [self._settled(name, item, is_path) for item in value]

@@ -57,6 +57,8 @@ def _resolved(plain: dict[str, Any], only: str | None) -> Any:
         return OmegaConf.to_container(part, resolve=True) if OmegaConf.is_config(part) else part
     except errors.OmegaConfBaseException as error:
         problem, hint = str(error).splitlines()[0], ""
+        if "RecursionError" in problem:  # Before 2.4, OmegaConf wraps it.
+            raise RecursionError from None
         if missing := re.search(r"Interpolation key '(.*)' not found", problem):
             hint = " " + suggest(missing[1], flatten(plain))
         elif isinstance(error, errors.GrammarParseError | errors.UnsupportedInterpolationType):

@@ -11,6 +11,8 @@ MOST_VALUES = 100_000
 MOST_DEPTH = 32
 MOST_FILES = 100
 LARGEST_COUNT = 10**15
+# Of any one kind, on one host.
+MOST_PROCESSES = 1024
 # That one message lists.
 MOST_PROBLEMS = 10
 

@@ -20,7 +20,7 @@ def absolute(path: str, base: Path) -> str:
 def check_reachable(path: str | os.PathLike[str]) -> None:
     """Refuses a path of which not even `exists()` can be asked. It need not exist."""
     if not os.fspath(path):
-        raise InputError("The path is empty. Is a shell variable not set?")
+        raise InputError("The path is empty, as when a shell variable is not set.")
     try:
         os.stat(path)  # noqa: PTH116
     except (FileNotFoundError, NotADirectoryError):

@@ -9,9 +9,11 @@ from oarlock.errors import InputError, suggest
 
 @functools.cache
 def _compiled(pattern: str, below: bool) -> re.Pattern[str]:
+    # Repeated wildcards mean no more than one, but would take exponential time.
+    names = re.sub(r"(?<![^.])(\*\*\.)+(?=\*\*(\.|$))", "", pattern).split(".")
     parts = [
-        r"(?:[^.]+\.)*" if part == "**" else re.escape(part).replace(r"\*", "[^.]*") + r"\."
-        for part in pattern.split(".")
+        r"(?:[^.]+\.)*" if name == "**" else re.sub(r"(\\\*)+", "[^.]*", re.escape(name)) + r"\."
+        for name in names
     ]
     return re.compile("".join(parts) + (".*" if below else ""))
 

@@ -11,11 +11,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
-from oarlock.errors import InputError, suggest
+from oarlock.errors import InputError, is_users_code, suggest
 
 Named = TypeVar("Named", bound=Callable[..., Any])
 
-_BUILT_IN = {
+BUILT_IN = {
     "optimizer": {
         "adamw": "torch.optim:AdamW",
         "adam": "torch.optim:Adam",
@@ -52,7 +52,7 @@ def register(name: str) -> Callable[[Named], Named]:
     def record(target: Named) -> Named:
         # The same definition may run again, as in a notebook.
         taken = name in _registered and describe(_registered[name]) != describe(target)
-        if taken or any(name in names for kind, names in _BUILT_IN.items() if kind != "trackers"):
+        if taken or any(name in names for kind, names in BUILT_IN.items() if kind != "trackers"):
             raise InputError(f"The type name '{name}' is taken. Register another.")
         _registered[name] = target
         return target
@@ -83,10 +83,12 @@ def names_code(name: object) -> bool:
 
 def find(name: str, key: str) -> Any:
     """What `name` stands for in the block at `key`."""
-    built_in = _BUILT_IN.get("trackers" if _TRACKER.fullmatch(key) else key.rpartition(".")[2], {})
+    built_in = BUILT_IN.get("trackers" if _TRACKER.fullmatch(key) else key.rpartition(".")[2], {})
     if name in _registered and name not in built_in:  # A dataset may be called csv too.
         return _registered[name]
     source, colon, attributes = built_in.get(name.lower(), name).rpartition(":")
+    if not colon and name.endswith(".py"):
+        raise InputError(f"{key}.type: say what to take from the file, as in {name}:Name.")
     if not colon:
         known = [*built_in, *_registered]
         raise InputError(
@@ -116,20 +118,28 @@ def import_source(source: str, key: str) -> ModuleType:
         return importlib.import_module(source)
     except InputError:
         raise
+    except SystemExit as error:
+        if isinstance(error.code, int) and error.code > 128:  # A signal's handler.
+            raise
+        raise InputError(
+            f"{key}: {source} exits as it is imported. Put what it does as a script under "
+            'if __name__ == "__main__".'
+        ) from error
     except Exception as error:
         raise InputError(f"{key}: cannot import {source}: {explain(error)}") from error
 
 
 def explain(error: BaseException) -> str:
-    """An error from the user's code on one line, with the place that raised it."""
+    """An error on one line, with its last place in the user's code, or else in any."""
     frames = [f for f in traceback.extract_tb(error.__traceback__) if "importlib" not in f.filename]
-    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if len(frames) > 2 else ""
+    frames = [frame for frame in frames if is_users_code(frame.filename)] or frames[2:]
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {error}{place}"
 
 
 def _import_file(path: Path, key: str) -> ModuleType:
     if not path.is_file():
-        nearby = [file.name for file in path.parent.glob("*.py")]
+        nearby = [file.name for file in path.parent.glob("*.py") if file.is_file()]
         hint = suggest(path.name, nearby) if nearby else ""
         raise InputError(f"{key}: there is no file {path}. {hint}")
     path = path.resolve()

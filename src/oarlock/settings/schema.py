@@ -5,11 +5,13 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, model_validator
 
 from oarlock.settings.faults import Guard, Timeout
+from oarlock.settings.limits import MOST_PROCESSES
 from oarlock.settings.readers import Readers
 from oarlock.settings.section import (
     Count,
     Names,
     Number,
+    OptimizerBlock,
     Positive,
     ScheduleBlock,
     Section,
@@ -41,9 +43,9 @@ class Data(Section):
     """A fresh order each epoch."""
     collate: TypeBlock | None = None
     """Turns a list of samples into a micro-batch. PyTorch's by default."""
-    workers: Whole | None = None
+    workers: Annotated[Whole, Field(le=MOST_PROCESSES)] | None = None
     """Background processes that load data for each rank: up to 4 for a GPU, none for a CPU."""
-    prefetch: Count = 2
+    prefetch: Annotated[Count, Field(le=1024)] = 2
     """Steps that each worker loads ahead."""
     share: bool = False
     """Of the tensor and context ranks that need a batch, one reads it and sends it on."""
@@ -115,7 +117,7 @@ class Lora(Section):
 
 
 class LossScale(Section):
-    initial: Positive = 65536.0
+    initial: Annotated[Positive, Field(le=2**64)] = 65536.0
     """The first scale under `fp16`. An overflow halves it, and skips the update."""
     growth_every: Count = 2000
     """The scale doubles after this many steps without an overflow."""
@@ -281,7 +283,7 @@ class CpuSwitches(Section):
 class Runtime(Section):
     device: str = "auto"
     """`cpu`, or a kind of accelerator such as `cuda`. `auto` prefers an accelerator."""
-    threads: Count | None = None
+    threads: Annotated[Count, Field(le=4096)] | None = None
     """CPU threads for each rank. By default the ranks share the cores."""
     collect_garbage_every: Count = 100
     """Steps between runs of Python's garbage collector, which all ranks make together."""
@@ -304,11 +306,11 @@ class Settings(Section):
     batch: Batch
     steps: Count | None = None
     """The run's length in batches."""
-    epochs: Positive | None = None
+    epochs: Annotated[Positive, Field(le=10**9)] | None = None
     """The run's length in passes over the data, rounded up to whole steps."""
     seed: Annotated[int, Field(ge=0, lt=2**63), Number] = 0
     """Decides the initial weights, the order of samples and all other randomness."""
-    optimizer: TypeBlock
+    optimizer: OptimizerBlock
     """`adamw` (the default), `adam`, `sgd`, `adagrad` or any type, with PyTorch's arguments."""
     parameter_groups: list[ParameterGroup] = []
     """Parameters with their own optimizer arguments or schedule. The first group that fits wins."""

@@ -1,5 +1,6 @@
 """What the schema is built from."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
@@ -18,6 +19,14 @@ def _not_boolean(value: Any) -> Any:
 def _schedule_block(value: Any) -> Block:
     phases = {"type": "phases", "phases": value}
     return Block.parse(phases if isinstance(value, list) else value)
+
+
+def _optimizer_block(value: Any) -> Block:
+    block = Block.parse(value)
+    for name in ("lr", "weight_decay", "eps"):  # PyTorch refuses only those below 0.
+        if isinstance(number := block.arguments.get(name), float) and not math.isfinite(number):
+            raise ValueError(f"its {name} should be a finite number")
+    return block
 
 
 def _as_list(value: Any) -> Any:
@@ -54,6 +63,7 @@ Seconds = Annotated[Positive, Field(le=10**9)]
 Names = Annotated[list[str], BeforeValidator(_as_list)]
 Wholes = Annotated[list[Whole], BeforeValidator(_as_list)]
 TypeBlock = Annotated[Block, PlainValidator(Block.parse)]
+OptimizerBlock = Annotated[Block, PlainValidator(_optimizer_block)]
 ScheduleBlock = Annotated[Block, PlainValidator(_schedule_block)]
 
 

@@ -71,15 +71,23 @@ def parse_yaml(text: str, source: str) -> Any:
         return root and _Loader("").construct_document(root)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = ". Indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
-        if "{" in str(error.problem) and "${" in text:
-            hint = '. Inside braces or brackets, put quotes around "${...}"'
         problem = ", ".join(filter(None, (error.context, error.problem)))
-        raise InputError(f"{source}{line}: {problem}{hint}.") from None
+        raise InputError(f"{source}{line}: {problem}{_yaml_hint(error, text)}.") from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise InputError(f"{source}: {str(error).splitlines()[0]}.") from None
     except RecursionError:
         raise too_deep(source) from None
+
+
+def _yaml_hint(error: yaml.MarkedYAMLError, text: str) -> str:
+    problem, number = str(error.problem), error.problem_mark.line if error.problem_mark else 0
+    if "'\\t'" in problem:
+        return ". Indent with spaces, not tabs"
+    if "{" in problem and "${" in text:
+        return '. Inside braces or brackets, put quotes around "${...}"'
+    if "\xa0" in "".join(text.split("\n")[max(0, number - 1) : number + 1]):
+        return ". There is a no-break space here or in the line before. Type a plain one"
+    return ""
 
 
 def parse_word(text: str) -> Any:
@@ -113,13 +121,20 @@ def parse_json(text: str, source: str, is_loose: bool = False) -> Any:
                 raise
             data = _parse_hjson(text, source, error, unique)
     except json.JSONDecodeError as error:
-        raise InputError(f"{source}, line {error.lineno}: {error.msg}.") from None
+        raise InputError(f"{source}, line {error.lineno}: {_json_problem(error)}") from None
     except (ValueError, OverflowError):
         raise InputError(f"{source} holds a number that is too large.") from None
     except RecursionError:
         raise too_deep(source) from None
     Allowance().spend(data, source)
     return data
+
+
+def _json_problem(error: json.JSONDecodeError) -> str:
+    found = error.doc[error.pos :].partition("\n")[0][:40]
+    hint = " JSON has no comments, and no comma before a closing bracket."
+    place = repr(found) if found else "the end of the line"
+    return f"{error.msg.removesuffix(' at')} at {place}.{hint * found.startswith((*'/#}],',))}"
 
 
 def _parse_hjson(text: str, source: str, as_json: json.JSONDecodeError, gather: Any) -> Any:
@@ -137,13 +152,18 @@ def read_settings_text(path: Path) -> str:
     return read_small_file(path, "settings file")
 
 
+def empty_file(path: Path) -> InputError:
+    why = " It is a pipe, which can be read only once. Save it as a file." * path.is_fifo()
+    return InputError(f"The settings file {path} is empty.{why}")
+
+
 def read_settings_file(path: Path) -> dict[str, Any]:
     """A YAML or JSON one."""
     parse = parse_json if path.suffix.lower() == ".json" else parse_yaml
     text = read_settings_text(path)
     data = parse(text, str(path)) if text.strip() else None
     if data is None:
-        raise InputError(f"The settings file {path} is empty.")
+        raise empty_file(path)
     if not isinstance(data, dict):
         raise InputError(f"{path} is not a settings file: it should map keys to values.")
     return in_lower_case(data, path)

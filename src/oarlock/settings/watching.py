@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from oarlock.settings.section import (
     Count,
@@ -31,7 +31,7 @@ class Log(Section):
     """One device's FLOP/s at its peak. That of a well-known GPU is known."""
     origin: bool = True
     """Records each start's command, commit, diff, packages, environment and source files."""
-    source_megabytes: Positive = 10
+    source_megabytes: Annotated[Positive, Field(le=10**6)] = 10
     """The most that those source files take, before compression. The diff has as much."""
 
 

@@ -17,7 +17,7 @@ from oarlock.settings.interpolation import escaped
 from oarlock.settings.letter_case import path_in_lower_case
 from oarlock.settings.limits import MOST_DEPTH, MOST_FILES, Allowance, too_deep
 from oarlock.settings.paths import absolute, check_reachable
-from oarlock.settings.syntax import read_settings_text
+from oarlock.settings.syntax import empty_file, read_settings_text
 from oarlock.settings.trees import Assignment, Key
 
 _warn_once = functools.cache(logging.getLogger(__name__).warning)
@@ -53,7 +53,7 @@ class Reader:
         if not isinstance(fields, Fields):
             raise InputError(f"{file} is not a settings file: it should map keys to values.")
         if not fields.entries and not self._open:
-            raise InputError(f"The settings file {file} is empty.")
+            raise empty_file(file)
         self._open.append((file, at))
         assignments = list(self._assignments(fields, at))
         self._open.pop()
