@@ -41,6 +41,7 @@ def read(content, name="edges.txt", **arguments):
         text(";", end=";\n"),
         text(",", ("Head", "Relation", "Tail"), "\r\n").encode("utf-8-sig"),
         text(header=("lhs", "rel", "rhs")).encode("utf-16"),
+        "A report,,\n,,\n" + text(",", ("head", "relation", "tail")),
         text(",", ("w", "object", "predicate", "subject"), edges=[("1", *e[::-1]) for e in EDGES]),
         "\n" + text(" \t ", end="\n\n").rstrip(),
         "# Made by a script.\n# From\tKind\tTo\n" + text(),
@@ -48,7 +49,7 @@ def read(content, name="edges.txt", **arguments):
         text(" ").replace("is in", '"is in"').replace("New York", '"New York"'),
         gzip.compress(text().encode()),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_untidy_files_read_like_clean_ones(content):
     assert named(read(content)) == EDGES

@@ -60,8 +60,8 @@ def _outline(file: Path) -> list[int]:
     """Its size, and a checksum: of all of it, or of a few blocks if it is large."""
     size, checksum = file.stat().st_size, 0
     with file.open("rb") as content:
-        for number in range(_PROBES):
-            content.seek(max(size - _PROBE, 0) * number // (_PROBES - 1))
+        for start in sorted({max(size - _PROBE, 0) * n // (_PROBES - 1) for n in range(_PROBES)}):
+            content.seek(start)
             checksum = zlib.crc32(content.read(_PROBE), checksum)
     return [size, checksum]
 

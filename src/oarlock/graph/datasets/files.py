@@ -113,7 +113,9 @@ def _is_among_edges(path: Path, first: Record) -> bool:
     *above, header = [line for line in lines[: first.number - 1] if line.strip()] or [""]
     delimiter = max("\t,; ", key=header.count)
     rows = (line for line in above if not line.startswith(("#", "%")))
-    return sum(line.count(delimiter) == header.count(delimiter) for line in rows) > 1
+    # A spreadsheet pads its title with empty cells.
+    width, *widths = (line.rstrip(delimiter).count(delimiter) for line in (header, *rows))
+    return widths.count(width) > 1
 
 
 def _records(path: Path, layout: Layout, watcher: Watcher) -> Iterator[Record]:
