@@ -24,6 +24,7 @@ from oarlock.settings.syntax import dump_yaml
 TRAIN, NEWEST = "train run.yaml --out run", "run/checkpoints/step-00000003"
 START = "train run.yaml --out new init_from=given"
 INDEX = "given/model.safetensors.index.json"
+needs_a_full_device = pytest.mark.skipif(not Path("/dev/full").exists(), reason="There is none.")
 
 
 @pytest.fixture(scope="module")
@@ -79,10 +80,15 @@ REFUSED = [
     (lambda: (remove("run/train.log"), write("run/train.log/a")), TRAIN, "train.log is a folder"),
     (lambda: write(f"{NEWEST}/manifest.json", "[" * 10**5), "eval run", "not a manifest"),
     (lambda: os.truncate(f"{NEWEST}/rank-00000.bin", 9), "export run --to new", "has 9 bytes"),
+    (dict, "eval run mesh.shard=100000", "one host starts at most"),
     (dict, "eval run/config.yaml", "is a file"),
     (dict, "train run.yaml --out run.yaml/new", "A file is where a folder should be"),
     (dict, "train run.yaml --out new checkpoint.path=run.yaml", "A file is where a folder"),
     (dict, "train run.yaml --out new checkpoint.path=run/checkpoints --overwrite", "run in"),
+    (lambda: Path("new").symlink_to("gone/a"), "train run.yaml --out new", "A broken link is"),
+    (dict, "train run.yaml --out new checkpoint.path=new/facts", "the run empties"),
+    (dict, f"train run.yaml --out {NEWEST}", "is a checkpoint"),
+    (dict, f"export run --to {NEWEST}/export", "is a checkpoint"),
     (dict, "export run --to run.yaml/new", "A file is where a folder should be"),
     (dict, "predict run --to run.yaml/new.jsonl", "A file is where a folder should be"),
     (lambda: write(INDEX, "{}"), "export run --to given", "not from an Oarlock export"),
@@ -215,7 +221,7 @@ def test_the_weights_that_a_run_still_needs_are_not_exported_over(said):
     assert "the only copy" in said(f"{TRAIN} init_from=link --overwrite", status=2)
 
 
-@pytest.mark.skipif(not Path("/dev/full").exists(), reason="It needs a device that is full.")
+@needs_a_full_device
 @pytest.mark.parametrize(
     ("file", "status"), [(".config.yaml.partial", 2), ("events.jsonl", 1), ("train.log", 2)]
 )
@@ -225,6 +231,13 @@ def test_a_full_disk_is_named(file, status, said):
     assert "No space left on device" in said(TRAIN, status)
     Path("run", file).unlink(missing_ok=True)
     assert saved_steps() == [2, 3] and "Resuming from step 3" in said(TRAIN)
+
+
+@needs_a_full_device
+def test_a_run_outlives_the_disk_that_its_output_goes_to(monkeypatch):
+    with open("/dev/full", "w") as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", full)
+        assert main(TRAIN.split()) == 0
 
 
 def _without_privileges(commands):

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save, save_file
 
 from oarlock.checkpoint.staging import CHUNK_BYTES
+from oarlock.checkpoint.storage import refuse_inside_checkpoint
 from oarlock.checkpoint.weights import INDEX, SINGLE_FILE, Weights
 from oarlock.errors import InputError
 from oarlock.system.durable import sync_file, sync_folder, write_flushed
@@ -41,6 +42,7 @@ def write_export(
     refuse_url(to, "an export")
     to = Path(os.path.realpath(to.expanduser()))
     with explained(f"Cannot write the export {to}"):
+        refuse_inside_checkpoint(to)
         earlier = _earlier_export(to)
         home = to if to.exists() else to.parent
         home.mkdir(parents=True, exist_ok=True)

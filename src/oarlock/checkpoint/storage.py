@@ -10,11 +10,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from oarlock.checkpoint.manifest import MANIFEST, Manifest
+from oarlock.checkpoint.manifest import MANIFEST, Manifest, has_manifest
 from oarlock.errors import InputError
 from oarlock.system.durable import sync_folder, write_flushed, write_whole
 from oarlock.system.notes import read_note
-from oarlock.system.places import explained
+from oarlock.system.places import cause_of, explained
 
 _NAME = re.compile(r"step-(\d{8}|[1-9]\d{8,})")
 _FILE = re.compile(rf"rank-\d+\.bin|{re.escape(MANIFEST)}")
@@ -28,6 +28,15 @@ def folder_name(step: int) -> str:
 
 def step_in(name: str) -> int | None:
     return int(match[1]) if (match := _NAME.fullmatch(name)) else None
+
+
+def refuse_inside_checkpoint(path: Path) -> None:
+    for folder in (path, *path.parents):
+        if step_in(folder.name) is not None and has_manifest(folder):
+            raise InputError(
+                f"{folder} is a checkpoint, and pruning deletes all that is in one. "
+                "Choose another folder."
+            )
 
 
 class Store(abc.ABC):
@@ -77,7 +86,8 @@ class Store(abc.ABC):
         try:
             self._write_owner(json.dumps({"folder": folder}).encode())
         except Exception as error:
-            raise InputError(f"checkpoint.path: cannot write to {self.location}: {error}") from None
+            cause = cause_of(error, self.location) if isinstance(error, OSError) else error
+            raise InputError(f"checkpoint.path: cannot write to {self.location}: {cause}") from None
 
     @abc.abstractmethod
     def _write_owner(self, note: bytes) -> None: ...

@@ -24,6 +24,7 @@ from oarlock.launch.options import Cluster
 from oarlock.mesh import Layout
 from oarlock.mesh.devices import device_count
 from oarlock.settings import Settings
+from oarlock.settings.limits import MOST_PROCESSES
 from oarlock.system import launchers
 from oarlock.tracking.folder import RunFolder
 from oarlock.tracking.terminal import results_only
@@ -105,9 +106,18 @@ def _import_ahead(settings: Settings) -> None:
 def _ranks_here(settings: Settings, nproc: int | None, cluster: Cluster | None = None) -> int:
     needed = Layout.ranks_needed(settings.mesh)
     if cluster:  # Hosts may differ in their ranks, so the layout is fitted once they have met.
-        return nproc or (n if (n := _devices(settings)) > 1 else -(-needed // cluster.most))
-    is_free = needed == 1 and settings.mesh.replicate is None
-    return Layout.fit(settings.mesh, nproc or (_devices(settings) if is_free else needed)).ranks
+        ranks = nproc or (n if (n := _devices(settings)) > 1 else -(-needed // cluster.most))
+    else:
+        is_free = needed == 1 and settings.mesh.replicate is None
+        ranks = Layout.fit(
+            settings.mesh, nproc or (_devices(settings) if is_free else needed)
+        ).ranks
+    if ranks > MOST_PROCESSES:
+        raise InputError(
+            f"mesh: it needs {ranks:,} ranks here, and one host starts at most {MOST_PROCESSES:,}. "
+            "Use --hosts or --slurm, or see what it would take with oarlock plan."
+        )
+    return ranks
 
 
 def _devices(settings: Settings) -> int:

@@ -15,11 +15,18 @@ def explained(failure: str, kind: type[OarlockError] = InputError) -> Iterator[N
     try:
         yield
     except OSError as error:
-        cause, file = error.strerror or str(error), error.filename
-        if isinstance(error, FileExistsError | NotADirectoryError):
-            cause = "A file is where a folder should be"
-        place = f" ({file})" if isinstance(file, str) and file not in failure else ""
-        raise kind(f"{failure}: {cause}{place}.") from None
+        raise kind(f"{failure}: {cause_of(error, failure)}.") from None
+
+
+def cause_of(error: OSError, said: str) -> str:
+    """With its file, unless that has been said."""
+    cause, file = error.strerror or str(error), error.filename
+    if not isinstance(file, str):
+        return cause
+    if isinstance(error, FileExistsError | NotADirectoryError):
+        is_broken = os.path.lexists(file) and not os.path.exists(file)  # noqa: PTH110
+        cause = f"A {'broken link' if is_broken else 'file'} is where a folder should be"
+    return cause if file in said else f"{cause} ({file})"
 
 
 def refuse_url(path: Path, what: str) -> None:
@@ -34,5 +41,8 @@ def refuse_url(path: Path, what: str) -> None:
 
 def is_same_place(one: str | os.PathLike[str], other: str | os.PathLike[str]) -> bool:
     """Paths that lead to the same, or equal URLs."""
-    is_url = "://" in os.fspath(one)
-    return one == other if is_url else os.path.realpath(one) == os.path.realpath(other)
+    if "://" in os.fspath(one):
+        return one == other
+    with contextlib.suppress(OSError):  # It also knows a folder that is mounted twice.
+        return Path(one).samefile(other)
+    return os.path.realpath(one) == os.path.realpath(other)

@@ -100,15 +100,15 @@ class Terminal(logging.Handler):
         text = printable(("Warning: " if is_warning else "") + rank + redacted(record.getMessage()))
         encoding = getattr(stream, "encoding", None) or "utf-8"
         text = text.encode(encoding, "replace").decode(encoding)
-        if self._console:
-            self._console.print(text, style="yellow" if is_warning else None, soft_wrap=True)
-        elif stream:
-            try:
+        try:
+            if self._console:
+                self._console.print(text, style="yellow" if is_warning else None, soft_wrap=True)
+            elif stream:
                 stream.write(text + "\n")
                 stream.flush()
-            except BrokenPipeError:  # Ctrl-C ends `tee` at once, and the run has yet to save.
-                with open(os.devnull, "wb") as nowhere:
-                    os.dup2(nowhere.fileno(), stream.fileno())
+        except OSError:  # Ctrl-C ends `tee` at once, or its disk fills. The run has yet to save.
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), (stream or nowhere).fileno())
 
     def start(self, done: int, steps: int) -> None:
         self._steps = steps

@@ -1,8 +1,10 @@
-"""Keeps two runs from saving to one place, where each would replace and prune the other's."""
+"""Keeps a run from saving where it, or another run, would delete what is saved."""
 
 import contextlib
+import os
+from pathlib import Path
 
-from oarlock.checkpoint.storage import Store
+from oarlock.checkpoint.storage import Store, refuse_inside_checkpoint
 from oarlock.engine.stored.changes import is_accepted
 from oarlock.errors import InputError
 from oarlock.settings import Settings
@@ -10,7 +12,16 @@ from oarlock.system.places import is_same_place
 from oarlock.tracking.folder import RunFolder
 
 
-def refuse_anothers(store: Store, folder: RunFolder, settings: Settings) -> None:
+def check_places(store: Store, folder: RunFolder, settings: Settings) -> None:
+    with folder.writing():
+        refuse_inside_checkpoint(folder.path)
+    for own in (folder.facts, folder.origin, folder.trackers, folder.scratch):
+        if Path(os.path.realpath(store.location)).is_relative_to(os.path.realpath(own)):
+            raise InputError(f"checkpoint.path: the run empties {own}. Choose another folder.")
+    _refuse_anothers(store, folder, settings)
+
+
+def _refuse_anothers(store: Store, folder: RunFolder, settings: Settings) -> None:
     """A run folder that was moved still owns its checkpoints. A copy of it does not."""
     owner, place = store.owner(), store.location
     if owner is None or is_same_place(owner, folder.path):

@@ -7,7 +7,7 @@ from oarlock.checkpoint.manifest import Damaged
 from oarlock.checkpoint.reader import Checkpoint, open_together
 from oarlock.checkpoint.storage import Store
 from oarlock.data import fingerprint
-from oarlock.engine.keeping.ownership import refuse_anothers
+from oarlock.engine.keeping.ownership import check_places
 from oarlock.engine.keeping.run_state import RunState, settings_as_json
 from oarlock.engine.stored import changes
 from oarlock.engine.stored.model_state import check_same_model
@@ -37,7 +37,7 @@ class Resume:
     def _saved_steps(self, anew: bool) -> list[int]:
         """Accounts for those that should be there, and are not."""
         steps, progress = self._store.steps(), self._folder.progress()
-        refuse_anothers(self._store, self._folder, self._settings)
+        check_places(self._store, self._folder, self._settings)
         if anew:
             return []
         if progress.saved is not None and not steps:

@@ -1,7 +1,7 @@
 """Makes the run folder and the store ready for the steps to come. The first rank does this."""
 
 from oarlock.checkpoint.storage import Store, open_store
-from oarlock.engine.keeping.ownership import refuse_anothers
+from oarlock.engine.keeping.ownership import check_places
 from oarlock.engine.stored.saved_run import SavedRun
 from oarlock.errors import InputError
 from oarlock.settings import Settings, to_yaml
@@ -18,7 +18,7 @@ def take_over(
     data_ranks: int,
     anew: bool,
 ) -> None:
-    refuse_anothers(store, folder, settings)  # Again, because the build may have taken long.
+    check_places(store, folder, settings)  # Again, because the build may have taken long.
     text = to_yaml(settings)
     with folder.writing():
         earlier = [] if resumed_at is not None else _to_empty(folder, store, settings)
