@@ -37,7 +37,7 @@ def refusal(capsys, *words):
         (lambda file: file.write_text('{"seed": [1,'), "line 1"),
         (lambda file: file.write_text("[1]"), "should map keys to values"),
         (lambda file: file.write_bytes(bytes(range(256))), "not text"),
-        (lambda file: file.write_text('{"a":' * 2000), "nested"),
+        (lambda file: file.write_text('{"a":' * 2000 + "1" + "}" * 2000), "nested"),
         (lambda file: file.symlink_to("/dev/zero"), "the limit is 1 MiB"),
         (lambda file: file.symlink_to(file), "symbolic links"),
         (Path.mkdir, "is a folder"),

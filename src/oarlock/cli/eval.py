@@ -24,10 +24,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    folder, overrides = subject_and_overrides(arguments)
+
     from oarlock.engine.stored.saved_run import SavedRun
     from oarlock.launch.job import launch
 
-    folder, overrides = subject_and_overrides(arguments)
     settings = SavedRun(folder).settings(overrides)
     if settings.data.validation is None:
         raise InputError(f"{folder} has no data.validation. Give one in an override.")

@@ -27,10 +27,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    folder, overrides = subject_and_overrides(arguments)
+
     from oarlock.engine.stored.saved_run import SavedRun, prepare_to_predict
     from oarlock.launch.job import launch
 
-    folder, overrides = subject_and_overrides(arguments)
     settings = SavedRun(folder).settings(["evaluate.samples=null", "data.share=false", *overrides])
     prepare_to_predict(settings)
     to = arguments.to.absolute()
