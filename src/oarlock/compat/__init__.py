@@ -82,6 +82,12 @@ def laid_out_as(parameter: Any, mine: Tensor) -> Tensor:
     return type(parameter)(mine, parameter._spec, requires_grad=False)
 
 
+def is_about_split_tensors(error: RuntimeError) -> bool:
+    """Whether DTensor has refused an operator."""
+    signs = "DTensor", "Sharding propagation", "placement changes"
+    return any(sign in str(error) for sign in signs)
+
+
 def version_of(tensor: Tensor) -> int:
     """It goes up with each change in place."""
     return 0 if tensor.is_inference() else tensor._version

@@ -215,7 +215,7 @@ class Optimizer:
         try:
             self.inner.step()
         except RuntimeError as error:
-            if "DTensor" not in str(error) and "Sharding propagation" not in str(error):
+            if not compat.is_about_split_tensors(error):
                 raise
             raise InputError(
                 f"optimizer: {type(self.inner).__name__} cannot update parameters that are split "
