@@ -73,7 +73,7 @@ def settings():
 
 def _argument_row(action):
     value = "|".join(action.choices) if action.choices else action.metavar or ""
-    meaning = action.help % vars(action)
+    meaning = (action.help % vars(action)).replace("<", r"\<")
     return f"`{' '.join(filter(None, [', '.join(action.option_strings), value]))}`", meaning
 
 

@@ -150,8 +150,13 @@ class Follower:
 
     def _type(self, words, runs):
         match list(itertools.dropwhile(re.compile(r"[A-Z_]+=").match, words)):
-            case [] | ["export", _] | ["openssl", "req", *_] if not (runs and words):
+            case []:
                 pass
+            case ["export", _] if not runs:
+                pass
+            case ["openssl", "req", *_, "-keyout", key, "-out", certificate] if not runs:
+                Path(key).touch()
+                Path(certificate).touch()
             case ["cd", folder]:
                 os.chdir(folder)
             case ["make", target, *variables]:
