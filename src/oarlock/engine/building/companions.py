@@ -145,7 +145,7 @@ class Companions(Mapping[str, Companion]):
         }
 
     def changed_since(self, checkpoint: Checkpoint) -> list[str]:
-        now, before = self.checksums, checkpoint.run.get("companions", {})
+        now, before = self.checksums, checkpoint.run["companions"]
         return [name for name in now if before.get(name, now[name]) != now[name]]
 
     def close(self) -> None:

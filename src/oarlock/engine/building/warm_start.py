@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from oarlock.checkpoint import row_ids
 from oarlock.checkpoint.adapters import MergedWeights, is_adapters
 from oarlock.checkpoint.hub import model_folder
-from oarlock.checkpoint.manifest import Damaged
 from oarlock.checkpoint.portable import imported
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.weight_map import MappedWeights
@@ -60,7 +59,7 @@ class WarmStart:
         try:
             with self._checkpoint or contextlib.nullcontext():
                 yield
-        except (InputError, Damaged) as error:
+        except InputError as error:
             raise InputError(f"init_from: {error}") from None
 
     def _open(self, given: schema.InitFrom) -> Weights:
@@ -92,7 +91,7 @@ class WarmStart:
         kind = given.weights or ("trained" if given.optimizer else None)
         weights, lora = (
             CheckpointWeights(checkpoint, chosen_weights(checkpoint, kind)),
-            checkpoint.run.get("lora"),
+            checkpoint.run["lora"],
         )
         # Adapters go on as they are only under the same settings.
         is_same = checkpoint.run["settings"].get("lora") == to_data(self._settings.lora)

@@ -67,10 +67,10 @@ class Guard:
     def load(self, state: Mapping[str, Any]) -> None:
         """Adds to its decisions, because a rollback loads a state from before some of them."""
         self._pending.clear()
-        self.in_a_row = state.get("in_a_row", 0)
-        self._rollbacks = max(self._rollbacks, state.get("rollbacks", 0))
-        self.decided.update(state.get("decided", ()))
-        self._rolled_over.update(state.get("rolled_over", ()))
+        self.in_a_row = state["in_a_row"]
+        self._rollbacks = max(self._rollbacks, state["rollbacks"])
+        self.decided.update(state["decided"])
+        self._rolled_over.update(state["rolled_over"])
         self._trainer.optimizer.gate.passed_over |= self._rolled_over
 
     def note(self, update: Update) -> None:
