@@ -46,7 +46,7 @@ def run(*words):
 def environment_with(folder, *requirements):
     run(sys.executable, "-m", "venv", folder)
     for words in requirements:
-        run(folder / "bin/python", "-m", "pip", "install", "--quiet", *words)
+        run(folder / "bin/python", "-m", "pip", "install", "--quiet", "--no-compile", *words)
     return folder / "bin"
 
 
@@ -83,7 +83,7 @@ def faults_in(programs, clone, home, has_extras, mnist):
     (home / "my-text").mkdir()
     shutil.copy(clone / "LICENSE", home / "my-text/license.txt")
     (home / "edges.tsv").write_text("".join(f"{n % 50}\tnext\t{n % 47}\n" for n in range(2000)))
-    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
     variables["PATH"] = f"{programs}{os.pathsep}{variables['PATH']}"
     variables["OARLOCK_CACHE"] = str(home / "cache")
     commands = list(readme_commands(clone, home, mnist))
@@ -114,7 +114,8 @@ def main():
     with tempfile.TemporaryDirectory(prefix="oarlock-install-") as scratch:
         clone = Path(scratch, "clone")
         run("git", "clone", "--quiet", ROOT, clone)
-        urls = {"wheel": built_wheel(clone, Path(scratch)).as_uri(), "git": f"git+{clone.as_uri()}"}
+        git_url = f"git+file://localhost{clone}"  # Older pips refuse a URL with no host.
+        urls = {"wheel": built_wheel(clone, Path(scratch)).as_uri(), "git": git_url}
         for name in given.only:
             print(name, flush=True)
             (source, extras, is_oldest), folder = INSTALLS[name], Path(scratch, name)
