@@ -167,7 +167,8 @@ def checked(*arguments, status):
     return json.loads(command("check", file, *settings, *arguments, "--json", status=status).stdout)
 
 
-@pytest.mark.parametrize("cast", [long(0), long(1), 2])
+@pytest.mark.long
+@pytest.mark.parametrize("cast", range(3))
 def test_check_runs_a_model_that_asks_for_fp32(cast):
     assert checked(f"model.cast={cast}", "--nproc=2", status=0)["ok"]
 
@@ -176,7 +177,7 @@ def test_check_runs_a_model_that_asks_for_fp32(cast):
     ("arguments", "module", "cause"),
     [
         (["task.type=test_newcomers:weighted", "--nproc=2"], "task", "class weights"),
-        (["data.collate=test_newcomers:mixup", "--nproc=2"], "data.collate", "mixup"),
+        long(["data.collate=test_newcomers:mixup", "--nproc=2"], "data.collate", "mixup"),
         long([], "1", "add sync_batch_norm=true --nproc 2"),
     ],
 )
