@@ -30,9 +30,7 @@ def peak_of(settings: Settings, device: torch.device) -> float | None:
     return peak_flops(torch.cuda.get_device_name(device), precision)
 
 
-def count_flops(
-    twin: nn.Module, batch: Any, samples: int, dtype: torch.dtype, was_traced: bool = False
-) -> int:
+def count_flops(twin: nn.Module, batch: Any, samples: int, dtype: torch.dtype) -> int:
     """Those of products, convolutions and attention, in a forward and a backward pass."""
     try:
         return apart(functools.partial(_count, twin, batch, samples, dtype), _MOST_SECONDS)

@@ -215,7 +215,7 @@ class Journal:
         if twin is not None:
             samples = len(shares.micro_batches(range(shares.size), 0)[0])
             try:
-                count = count_flops(twin, first_batch, samples, model.dtype, bool(model.stages))
+                count = count_flops(twin, first_batch, samples, model.dtype)
                 self._flops_per_sample = count / samples
             except (Uncounted, OSError) as error:
                 self._why_uncounted = str(error)
