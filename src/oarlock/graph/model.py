@@ -35,6 +35,7 @@ class Embeddings(nn.Module):
         self,
         graph: Graph,
         width: int = 128,
+        *,
         scoring: scorings.Name = "translation",
         reciprocal: bool = False,
         negatives: Negatives = "both",

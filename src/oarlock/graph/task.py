@@ -19,6 +19,7 @@ class PredictLinks:
 
     def __init__(
         self,
+        *,
         negatives: Negatives = "both",
         loss: Literal["logistic", "softmax"] = "softmax",
         chunk: int | None = None,

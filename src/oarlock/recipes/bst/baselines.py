@@ -20,16 +20,10 @@ class ForwardOnly(Network):
         self.vocabulary = oarlock.nn.LinearCrossEntropy(shape.width, shape.vocabulary)
         self.reset_parameters()
 
-    def forward(
-        self,
-        tokens: Tensor,
-        labels: Tensor | None = None,
-        context: oarlock.Context | None = None,
-        reading: Reading | None = None,
-    ) -> Scores | Tensor:
-        if labels is None:
-            return self.vocabulary(self._continued(tokens, reading or Reading()))
-        windows = self.shape.windows(tokens, labels)
+    def _logits(self, tokens: Tensor, reading: Reading) -> Tensor:
+        return self.vocabulary(self._continued(tokens, reading))
+
+    def _scores(self, windows: Windows, context: oarlock.Context | None) -> Scores:
         hidden, labels = self._read(*self._for_training(windows, context))
         scores: Scores = {"loss": (self.vocabulary(hidden, labels), (labels != IGNORED).sum())}
         if self.training:

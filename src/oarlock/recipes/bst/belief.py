@@ -34,18 +34,9 @@ class BeliefStateTransformer(Network):
         self.head = PairHead(shape.width, head_hidden, shape.vocabulary)
         self.reset_parameters()
 
-    def forward(
-        self,
-        tokens: Tensor,
-        labels: Tensor | None = None,
-        context: oarlock.Context | None = None,
-        reading: Reading | None = None,
-    ) -> Scores | Tensor:
-        if labels is None:
-            return self._logits(tokens, reading or Reading())
-        windows = self.shape.windows(tokens, labels)
+    def _scores(self, windows: Windows, context: oarlock.Context | None) -> Scores:
         # No pair's suffix starts before this place, so the backward stack stops there.
-        first = min(self.shape.context_length + self.shape.min_gap, tokens.shape[1])
+        first = min(self.shape.context_length + self.shape.min_gap, windows.tokens.shape[1] - 1)
         x = self.embed(windows.tokens)
         f = self.prefixes(x[:, :-1], windows.is_end[:, :-1])
         b = self.suffixes(x[:, first:].flip(1), windows.stops[:, first:].flip(1)).flip(1)

@@ -10,6 +10,7 @@ from oarlock.recipes.bst.stack import Network, Shape
 
 def network(
     vocabulary: int,
+    *,
     end_of_text: int | None,
     kind: Literal["belief", "forward", "fim"] = "belief",
     length: int = 256,

@@ -1,5 +1,6 @@
 """What the Belief State Transformer and its baselines share: a shape, an encoder and scores."""
 
+import abc
 import json
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import oarlock
 from oarlock.recipes.bst.windows import Windows, documents_and_positions
 from oarlock.text import IGNORED
 from oarlock.text.blocks import Attention, Block, Cache, RMSNorm, Rotary, SwiGLU
@@ -35,9 +37,6 @@ class Shape:
     rotary_base: float
     init_std: float
     embedding_std: float
-
-    def windows(self, tokens: Tensor, labels: Tensor) -> Windows:
-        return Windows.of(tokens, labels, self.end_of_text, self.context_length)
 
 
 @dataclass
@@ -82,8 +81,8 @@ class Stack(nn.Module):
         return self.norm(x)
 
 
-class Network(nn.Module):
-    """Given `labels`, a subclass returns `Scores`. Without, it returns logits for a `Reading`."""
+class Network(nn.Module, abc.ABC):
+    """Given `labels`, it returns `Scores`. Without, it returns logits for a `Reading`."""
 
     reads_goals = reads_backward = False
 
@@ -98,6 +97,26 @@ class Network(nn.Module):
                 is_table = name == "embed.weight"
                 std = self.shape.embedding_std if is_table else self.shape.init_std
                 nn.init.normal_(parameter, std=std)
+
+    def forward(
+        self,
+        tokens: Tensor,
+        labels: Tensor | None = None,
+        context: oarlock.Context | None = None,
+        reading: Reading | None = None,
+    ) -> Scores | Tensor:
+        if labels is None:
+            return self._logits(tokens, reading or Reading())
+        shape = self.shape
+        return self._scores(
+            Windows.of(tokens, labels, shape.end_of_text, shape.context_length), context
+        )
+
+    @abc.abstractmethod
+    def _scores(self, windows: Windows, context: oarlock.Context | None) -> Scores: ...
+
+    @abc.abstractmethod
+    def _logits(self, tokens: Tensor, reading: Reading) -> Tensor: ...
 
     def write_files(self, folder: Path) -> None:
         """What an export's weights do not say of themselves. The task then adds its tokenizer."""

@@ -38,6 +38,7 @@ class FillTheGap(TextTask):
     def __init__(
         self,
         tokenizer: Tokenizer | None = None,
+        *,
         prompt: str | None = None,
         goal: str | None = None,
         mode: Mode = "sample",

@@ -107,6 +107,7 @@ def _from_files(path: Path, split: Split, held_out: float, count: int | None) ->
 def star_graphs(
     path: Path | None = None,
     split: Split = "train",
+    *,
     arms: int = 2,
     path_length: int = 4,
     labels: int = 10,

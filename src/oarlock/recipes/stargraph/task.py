@@ -15,6 +15,7 @@ class FindThePath(FillTheGap):
         self,
         tokenizer: Notation,
         example: str,
+        *,
         prompt: str | None = None,
         goal: str | None = None,
         mode: Mode = "greedy",
@@ -23,7 +24,14 @@ class FindThePath(FillTheGap):
     ) -> None:
         """`example` is a line of the data: the default prompt, and the size of any other."""
         self._example, self._example_text = Line.parse(example), example
-        super().__init__(tokenizer, prompt or example, goal, mode, reverse, temperature=temperature)
+        super().__init__(
+            tokenizer,
+            prompt=prompt or example,
+            goal=goal,
+            mode=mode,
+            reverse=reverse,
+            temperature=temperature,
+        )
 
     def __call__(self, output: Scores, batch: dict[str, Tensor]) -> dict[str, Any]:
         metrics = super().__call__(output, batch)

@@ -44,6 +44,7 @@ class Decoder(nn.Module):
         length: int = 256,
         width: int = 256,
         depth: int = 4,
+        *,
         heads: int = 4,
         kv_heads: int | None = None,
         hidden: int | None = None,

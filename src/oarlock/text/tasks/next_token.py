@@ -26,6 +26,7 @@ class NextToken(TextTask):
     def __init__(
         self,
         tokenizer: Tokenizer | str | None = None,
+        *,
         length: int | None = None,
         prompt: str | None = None,
         sample_tokens: int = 200,

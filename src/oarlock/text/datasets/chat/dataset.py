@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from oarlock.text.datasets.base import IGNORED, TextDataset
 from oarlock.text.datasets.chat.conversations import Layout
 from oarlock.text.datasets.chat.examples import examples
 from oarlock.text.datasets.chat.rows import Rows
+from oarlock.text.datasets.corpus.learning import LEARNED
 from oarlock.text.datasets.sources import Location, find_sources, for_each
 from oarlock.text.readers.formats import Format
 from oarlock.text.readers.streams import read_whole
@@ -127,9 +127,7 @@ def _is_jinja(text: str) -> bool:
 
 
 def _with_template(choice: str | Tokenizer, template: str | None) -> Pretrained:
-    is_named = isinstance(choice, str | Path) and not re.fullmatch(
-        r"characters|bpe(:\d+)?", str(choice)
-    )
+    is_named = isinstance(choice, str | Path) and not LEARNED.fullmatch(str(choice))
     tokenizer = load_tokenizer(str(choice)) if is_named else choice
     if not isinstance(tokenizer, Pretrained):
         raise oarlock.InputError(

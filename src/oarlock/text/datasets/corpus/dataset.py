@@ -1,6 +1,5 @@
 """Text or token files as a dataset of packed windows, each with the tokens that follow its own."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -9,7 +8,7 @@ from torch import Tensor
 
 import oarlock
 from oarlock.text.datasets.base import IGNORED, TextDataset
-from oarlock.text.datasets.corpus.learning import learn_characters, learn_subwords
+from oarlock.text.datasets.corpus.learning import LEARNED, learn
 from oarlock.text.datasets.corpus.standard_library import standard_library
 from oarlock.text.datasets.corpus.windows import Marks, Windows, hold_out
 from oarlock.text.datasets.preparation import tokenized
@@ -17,8 +16,6 @@ from oarlock.text.datasets.sources import Location, Source, find_sources, refuse
 from oarlock.text.datasets.token_files import Tokens, open_token_file
 from oarlock.text.readers.formats import RECORDS, File, Format
 from oarlock.text.tokenizers import Tokenizer, load_tokenizer
-
-_BPE_SIZE = 8192
 
 
 class Corpus(TextDataset):
@@ -125,11 +122,8 @@ def _tokenizer(
         if not vocabulary:
             raise oarlock.InputError("Without a tokenizer, give data.train.vocabulary.")
         return None, vocabulary
-    made: Tokenizer
-    if bpe := re.fullmatch(r"bpe(?::(\d+))?", str(choice)):
-        made = learn_subwords(sources, int(bpe[1] or _BPE_SIZE))
-    elif choice == "characters":
-        made = learn_characters(sources)
+    if LEARNED.fullmatch(str(choice)):
+        made = learn(choice, sources)
     else:
         made = load_tokenizer(choice) if isinstance(choice, str | Path) else choice
     if vocabulary is not None and vocabulary < made.size:

@@ -1,5 +1,6 @@
 """Tokenizers that are made from the corpus: its characters, or a BPE."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,17 @@ from oarlock.text.datasets.preparation import prepare
 from oarlock.text.datasets.sources import Source
 from oarlock.text.readers.formats import File
 from oarlock.text.readers.streams import Watcher
-from oarlock.text.tokenizers import Characters, Subwords
+from oarlock.text.tokenizers import Characters, Subwords, Tokenizer
 
+LEARNED = re.compile(r"characters|bpe(:\d+)?")
+_BPE_SIZE = 8192
 _SAMPLE_CHARACTERS = 100_000_000
+
+
+def learn(name: str, sources: list[Source]) -> Tokenizer:
+    if name == "characters":
+        return _learn_characters(sources)
+    return _learn_subwords(sources, int(name.partition(":")[2] or _BPE_SIZE))
 
 
 def _refuse_token_files(files: list[File], tokenizer: str) -> list[File]:
@@ -24,7 +33,7 @@ def _refuse_token_files(files: list[File], tokenizer: str) -> list[File]:
     return files
 
 
-def learn_characters(sources: list[Source]) -> Characters:
+def _learn_characters(sources: list[Source]) -> Characters:
     """Validation files count too. There is an end-of-text token if there are several documents."""
 
     def build(folder: Path, watcher: Watcher) -> dict[str, Any]:
@@ -42,7 +51,7 @@ def learn_characters(sources: list[Source]) -> Characters:
     return Characters(notes["characters"], notes["ends_texts"])
 
 
-def learn_subwords(sources: list[Source], size: int) -> Subwords:
+def _learn_subwords(sources: list[Source], size: int) -> Subwords:
     """From the start of each training file, with an equal allowance for each source."""
 
     def sample(watcher: Watcher) -> Iterator[str]:
