@@ -18,7 +18,7 @@ from oarlock.settings.schema import Settings
 from oarlock.settings.section import Section
 from oarlock.settings.targets import recipe_names
 
-QUICK = ("own-model", "data", "settings", "checkpoints", "weights", "objectives", "optimizing")
+QUICK = ("own-model", "data", "settings", "checkpoints", "weights", "objectives")
 # Pages with an assertion of their own below, or with nothing that can run here.
 APART = ("README", "architecture", "checkpoint-format", "clusters", "gpu", "reference", "speed")
 # Of the bare command, and of other programs.
