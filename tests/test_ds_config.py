@@ -242,6 +242,7 @@ def test_a_refusal_can_be_overridden_as_it_says():
 )
 def test_schedulers(name, params, rates):
     settings = load(adam(lr=8) | {"scheduler": {"type": name, "params": params}})
+    assert settings.schedule.type.startswith(("deepspeed_", "torch."))  # It goes into config.yaml.
     found = Rates(settings.schedule, settings.optimizer.arguments, 10)
     assert [found.at(step, {})["lr"] for step in range(1, 7)] == pytest.approx(rates)
 

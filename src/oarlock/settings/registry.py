@@ -30,14 +30,16 @@ BUILT_IN = {
         "wandb": "oarlock.tracking.trackers.weights_and_biases:WeightsAndBiases",
     },
     "schedule": {
-        name: f"oarlock.optim.schedule:Schedule.{method}"
-        for name, method in {
-            "constant": "constant",
-            "phases": "from_phases",
-            "warmup_cosine": "warmup_cosine",
-            "warmup_stable_decay": "warmup_stable_decay",
-            "step_drops": "step_drops",
-        }.items()
+        "constant": "oarlock:Schedule.constant",
+        "phases": "oarlock:Schedule.from_phases",
+        "warmup_cosine": "oarlock:Schedule.warmup_cosine",
+        "warmup_stable_decay": "oarlock:Schedule.warmup_stable_decay",
+        "step_drops": "oarlock:Schedule.step_drops",
+        "deepspeed_warmup": "oarlock.optim.ds_rates:WarmupLR",
+        "deepspeed_warmup_decay": "oarlock.optim.ds_rates:WarmupDecayLR",
+        "deepspeed_warmup_cosine": "oarlock.optim.ds_rates:WarmupCosineLR",
+        "deepspeed_one_cycle": "oarlock.optim.ds_rates:OneCycle",
+        "deepspeed_range_test": "oarlock.optim.ds_rates:LRRangeTest",
     },
 }
 _TRACKER = re.compile(r"log\.trackers\.\d+")

@@ -73,13 +73,13 @@ OWN_OPTIMIZERS = (
     *("onebitadam", "onebitlamb", "zerooneadam"),
 )
 
-# For each scheduler, the parameter that stands for the optimizer's rate, and its default.
+# For each scheduler: its type, the parameter that is the optimizer's rate, and that one's default.
 SCHEDULERS = {
-    "WarmupLR": ("warmup_max_lr", None),
-    "WarmupDecayLR": ("warmup_max_lr", 0.001),
-    "WarmupCosineLR": (None, None),
-    "OneCycle": ("cycle_max_lr", None),
-    "LRRangeTest": ("lr_range_test_min_lr", 0.001),
+    "WarmupLR": ("deepspeed_warmup", "warmup_max_lr", None),
+    "WarmupDecayLR": ("deepspeed_warmup_decay", "warmup_max_lr", 0.001),
+    "WarmupCosineLR": ("deepspeed_warmup_cosine", None, None),
+    "OneCycle": ("deepspeed_one_cycle", "cycle_max_lr", None),
+    "LRRangeTest": ("deepspeed_range_test", "lr_range_test_min_lr", 0.001),
 }
 
 # What to use in place of a key that is unused.

@@ -74,7 +74,9 @@ def scheduler(sheet: Sheet) -> None:
     if not is_own and (name.lower().startswith("warmup") or not name.isidentifier()):
         hint = suggest(name, keys.SCHEDULERS)
         raise InputError(f"ds_config.scheduler.type: '{name}' is not a scheduler. {hint}")
-    peak, default = keys.SCHEDULERS.get(name, (None, None))
+    kind, peak, default = keys.SCHEDULERS.get(
+        name, (f"torch.optim.lr_scheduler:{name}", None, None)
+    )
     used = ["warmup"] if given.get("warmup_num_steps") == AUTO else []
     if used:
         has_warmup = str(sheet.now("schedule.type")).startswith("warmup_")
@@ -86,8 +88,7 @@ def scheduler(sheet: Sheet) -> None:
         for key, value in earlier.items()
         if key not in used and sheet.gives_way(f"schedule.{key}", "scheduler.type")
     }
-    module = "oarlock.optim.ds_rates" if is_own else "torch.optim.lr_scheduler"
-    sheet.set("schedule.type", f"{module}:{name}", "scheduler.type")
+    sheet.set("schedule.type", kind, "scheduler.type")
     # As the optimizer's, so that optimizer.lr=... still has its effect.
     if peak and (rate := given.pop(peak, default)) not in (None, AUTO):
         if isinstance(rate, list):
