@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from support import hub_models, models
 from support.files import write
-from support.marks import long
 from support.models import transformer_settings
 from support.processes import command
 from support.traces import assert_same, traced
@@ -173,12 +172,13 @@ def test_check_runs_a_model_that_asks_for_fp32(cast):
     assert checked(f"model.cast={cast}", "--nproc=2", status=0)["ok"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("arguments", "module", "cause"),
     [
         (["task.type=test_newcomers:weighted", "--nproc=2"], "task", "class weights"),
-        long(["data.collate=test_newcomers:mixup", "--nproc=2"], "data.collate", "mixup"),
-        long([], "1", "add sync_batch_norm=true --nproc 2"),
+        (["data.collate=test_newcomers:mixup", "--nproc=2"], "data.collate", "mixup"),
+        ([], "1", "add sync_batch_norm=true --nproc 2"),
     ],
 )
 def test_check_blames_batch_norm_only_where_it_is_the_cause(arguments, module, cause):

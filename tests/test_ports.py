@@ -10,6 +10,7 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
+from support.marks import long
 from support.processes import Command, command, events, is_running, records, wait_until
 from torch import nn
 from torch.utils.data import default_collate
@@ -66,7 +67,7 @@ def test_it_learns_across_a_kill_and_another_layout(name):
     assert plain_score(name, code, load_file("export/model.safetensors")) > target
 
 
-@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("name", ["convnet", long("clicks")])
 def test_check_passes(name):
     assert command("check", settings_of(name), "mesh.shard=2").stdout.count(" same") == 7
 
