@@ -13,7 +13,10 @@ _WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model*-of-*.sa
 
 
 def model_folder(source: str | os.PathLike[str], weights: bool = False) -> Path:
-    """The folder itself, or the cached copy of `owner/name`: its configs, and weights if asked."""
+    """The local folder of a model on the hub, which is downloaded if need be.
+
+    The folder itself, or the cached copy of `owner/name`: its configs, and weights if asked.
+    """
     if not is_hub_name(os.fspath(source), Path.cwd()):
         if not Path(source).expanduser().is_dir():
             raise InputError(f"there is no folder {source}. A hub name has the form owner/name.")

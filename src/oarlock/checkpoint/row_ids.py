@@ -20,21 +20,27 @@ _PREFIX, _FIELDS = "row_ids/", ("text", "offsets")
 
 @dataclass(frozen=True, eq=False)
 class Ids:
-    """A text for each row, laid out as Arrow does, so that the arrays can be mapped from files."""
+    """The id of each row of a weight.
+
+    A text for each row, laid out as Arrow does, so that the arrays can be mapped from files.
+    """
 
     text: NDArray[np.uint8]
     offsets: NDArray[np.int64]
 
     @classmethod
     def of(cls, names: Iterable[object]) -> "Ids":
+        """From a list of names, which become text."""
         encoded = [str(name).encode() for name in names]
         offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
         return cls(np.frombuffer(bytearray().join(encoded), np.uint8), offsets)
 
     def at(self, row: int) -> str:
+        """The id of a row."""
         return self.text[self.offsets[row] : self.offsets[row + 1]].tobytes().decode()
 
     def row_of(self, name: str) -> int | None:
+        """The row that has this id, or None."""
         wanted = name.encode(errors="replace")
         rows = np.flatnonzero(np.diff(self.offsets) == len(wanted))
         for place, byte in enumerate(wanted):

@@ -13,7 +13,9 @@ from oarlock.random.seeds import derive
 
 
 class Mixture:
-    """Indexes the datasets one after another. A run draws from them as `weights` or `repeats` say.
+    """Several datasets as one, each drawn at a rate of its own.
+
+    Indexes the datasets one after another. A run draws from them as `weights` or `repeats` say.
 
     A weight is a dataset's share of the samples, and an epoch is then as long as all the datasets
     together. A repeat factor is the number of passes over a dataset in an epoch. Either way, each

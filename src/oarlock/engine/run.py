@@ -63,6 +63,7 @@ class Run:
 
     @property
     def folder(self) -> Path:
+        """The run folder."""
         return self._folder.path
 
     def finish(self) -> dict[str, dict[str, Any]]:

@@ -36,6 +36,7 @@ class Step:
         self.steps = trainer.steps
         """The run's length."""
         self.rank = trainer.mesh.rank
+        """This process's rank."""
         self.model: nn.Module = trainer.model.module
         """As this rank has it. Its parameters still have this step's gradients, after clipping."""
         self.validation: dict[str, Any] | None = None
@@ -56,6 +57,7 @@ class Step:
 
     @property
     def lr(self) -> float:
+        """The learning rate of the ungrouped parameters at this step."""
         return self._trainer.optimizer.rates_at(self.number).get("lr", math.nan)
 
     def weights(self) -> dict[str, Tensor]:

@@ -25,7 +25,9 @@ def table_name(entity_type: str) -> str:
 
 
 class Embeddings(nn.Module):
-    """Gives, for each end of each edge, what the task needs in order to tell it from negatives.
+    """The model: a vector for each entity and relation.
+
+    Gives, for each end of each edge, what the task needs in order to tell it from negatives.
 
     All of that belongs to the edge alone, its `draws` uniform negatives included. The task shares
     them out within chunks, so the layout has no say in which an edge meets.

@@ -19,6 +19,8 @@ _ID_PARTS = ("text", "offsets")
 
 
 class Relation(NamedTuple):
+    """A relation's name, and the types of its source and its target."""
+
     name: str
     lhs: str
     rhs: str
@@ -26,6 +28,8 @@ class Relation(NamedTuple):
 
 @dataclass(frozen=True)
 class Graph:
+    """A graph's types of entity, with their sizes, and its relations."""
+
     entities: Mapping[str, int]
     """Each type's number of rows."""
     relations: Sequence[Relation]

@@ -15,7 +15,10 @@ _CHUNK = 128
 
 
 class PredictLinks:
-    """`negatives` is the model's. Each `chunk` consecutive edges of the batch share theirs."""
+    """The task of telling true edges from negatives.
+
+    `negatives` is the model's. Each `chunk` consecutive edges of the batch share theirs.
+    """
 
     def __init__(
         self,

@@ -10,7 +10,9 @@ from oarlock.metrics.values import Mean
 
 
 class OwnLoss:
-    """Takes the mean that `forward` returns: itself, as its `loss`, or first in a tuple.
+    """The task for a model that returns its own mean loss.
+
+    Takes the mean that `forward` returns: itself, as its `loss`, or first in a tuple.
 
     It is weighted by samples, or by the entries of the field `labels` that are not `ignore_index`.
     With `shift`, each sequence's first label is not scored. By default that holds for the outputs

@@ -29,7 +29,9 @@ class _Changeable(torch.autograd.Function):
 
 
 class Table(nn.Module):
-    """Gives a row for each id, or with `pooling` one for each bag of ids.
+    """An embedding layer whose rows are spread over the ranks.
+
+    Gives a row for each id, or with `pooling` one for each bag of ids.
 
     Bags are the last dimension of `ids`, in which negative ones are padding; or with `offsets`,
     runs of a flat list, as in `nn.EmbeddingBag`. `weights` multiply the rows of a sum.

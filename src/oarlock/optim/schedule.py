@@ -56,35 +56,41 @@ class _Span:
 
 
 class Schedule:
-    """A chainable builder: `Schedule(start=0).linear(1, steps=100).cosine(0.1)`."""
+    """A learning-rate multiplier, built as in `Schedule(start=0).linear(1, steps=9).cosine(0)`."""
 
     def __init__(self, start: float = 1.0, phases: Sequence[Phase] = ()) -> None:
         self._start, self._phases = start, tuple(phases)
 
     def hold(self, *, steps: int | None = None, until: float | None = None) -> "Schedule":
+        """Keeps the value for `steps`, or `until` a fraction of the run, or else for the rest."""
         return self._then(steps=steps, until=until)
 
     def jump(self, to: float) -> "Schedule":
+        """Changes the value at once."""
         return self._then(start=to, steps=0)
 
     def linear(
         self, end: float, *, steps: int | None = None, until: float | None = None
     ) -> "Schedule":
+        """Moves to `end` in a straight line."""
         return self._then(end=end, steps=steps, until=until)
 
     def cosine(
         self, end: float, *, steps: int | None = None, until: float | None = None
     ) -> "Schedule":
+        """Moves to `end` along half a cosine wave."""
         return self._then(curve="cosine", end=end, steps=steps, until=until)
 
     def polynomial(
         self, end: float, power: float, *, steps: int | None = None, until: float | None = None
     ) -> "Schedule":
+        """Moves to `end` as the progress to this `power`."""
         return self._then(curve="polynomial", end=end, power=power, steps=steps, until=until)
 
     def exponential(
         self, end: float, *, steps: int | None = None, until: float | None = None
     ) -> "Schedule":
+        """Moves to `end` by the same factor at each step."""
         return self._then(curve="exponential", end=end, steps=steps, until=until)
 
     def _then(self, **phase: Any) -> "Schedule":
@@ -95,10 +101,12 @@ class Schedule:
 
     @staticmethod
     def constant() -> "Schedule":
+        """The multiplier 1."""
         return Schedule()
 
     @staticmethod
     def from_phases(phases: list[dict[str, Any]]) -> "Schedule":
+        """From a list of phases, as settings give them."""
         schedule = Schedule()
         if not isinstance(phases, list) or not all(isinstance(phase, dict) for phase in phases):
             raise InputError(
@@ -110,7 +118,10 @@ class Schedule:
 
     @staticmethod
     def warmup_cosine(warmup: float = 0.05, end: float = 0.0) -> "Schedule":
-        """In the presets, a number below 1 is a fraction of the run, and any other counts steps."""
+        """Rises from 0 in a straight line, then falls to `end` along a cosine.
+
+        In the presets, a number below 1 is a fraction of the run, and any other counts steps.
+        """
         return _warmed_up(warmup).cosine(end)
 
     @staticmethod
@@ -164,6 +175,7 @@ class Schedule:
         return multiplier
 
     def as_settings(self) -> dict[str, Any]:
+        """The schedule as a `type` block."""
         phases = [phase.model_dump(exclude_defaults=True) for phase in self._phases]
         phases = phases or [{}]
         return {"type": "phases", "phases": [{"start": self._start, **phases[0]}, *phases[1:]]}

@@ -23,6 +23,7 @@ class Context:
     steps: int
     """The run's length."""
     mode: Mode
+    """`train`, `validation` or `predict`."""
     positions: Tensor
     """Each sample's global position: in the run when training, else in the dataset."""
     companions: Mapping[str, Any] = field(repr=False)

@@ -21,7 +21,9 @@ _MOST_STEPS = 200_000
 def plot_schedule(
     *schedules: Any, steps: int, lr: float | None = None, names: Sequence[str] | None = None
 ) -> Page:
-    """The rate at each step of a run of this length, or without `lr` the multiplier.
+    """A page that draws learning-rate schedules.
+
+    The rate at each step of a run of this length, or without `lr` the multiplier.
 
     A schedule is whatever the `schedule` setting takes: an `oarlock.Schedule`, a preset's name, a
     `type` block, a list of phases, a PyTorch scheduler's class, or a function that makes one.

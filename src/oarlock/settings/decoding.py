@@ -43,13 +43,17 @@ def _without_waiting(path: str, flags: int) -> int:
 
 
 def decode_text(content: bytes, source: object) -> str:
+    """A file's bytes as text, as `decode_blocks` reads them. `source` names it in messages."""
     return "".join(decode_blocks([content], source))
 
 
 def decode_blocks(
     blocks: Iterable[bytes], source: object, warn: Callable[[str], None] = log.warning
 ) -> Iterator[str]:
-    """UTF-8, Windows-1252 or what a byte-order mark says, with every line end as a newline."""
+    """Turns blocks of a file's bytes into text, in any of the usual encodings.
+
+    UTF-8, Windows-1252 or what a byte-order mark says, with every line end as a newline.
+    """
     blocks, head = iter(blocks), b""
     while len(head) < 4 and (more := next(blocks, None)) is not None:
         head += more

@@ -13,12 +13,16 @@ from oarlock.errors import InputError, suggest
 
 
 class SavedWeights:
-    """Those that the run evaluates, at a step, at `best`, or by default at the last."""
+    """Reads weights from a run's checkpoint, without the model or its data.
+
+    Those that the run evaluates, at a step, at `best`, or by default at the last.
+    """
 
     def __init__(self, run: str | os.PathLike[str], step: Choice = None) -> None:
         self._checkpoint = checkpoint = SavedRun(run).open(step)
         self._weights = CheckpointWeights(checkpoint, chosen_weights(checkpoint, None))
         self.step: int = checkpoint.step
+        """The checkpoint's step."""
         self.notes: Any = checkpoint.run["notes"]
         """The model's `checkpoint_notes`."""
 
@@ -37,6 +41,7 @@ class SavedWeights:
         return name
 
     def rows(self, name: str, start: int = 0, stop: int | None = None) -> Tensor:
+        """A range of the rows of a weight."""
         return self._weights.rows(self._known(name), slice(start, stop))
 
     def blocks(self, name: str) -> Iterator[tuple[int, Tensor]]:

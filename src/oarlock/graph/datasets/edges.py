@@ -53,7 +53,9 @@ class Split:
 
 
 class Edges(Split):
-    """From the files at `path`, or else from a graph that is generated as `planted` says.
+    """The dataset of a graph's training edges.
+
+    From the files at `path`, or else from a graph that is generated as `planted` says.
 
     `entities` gives each type's rows, and `relations` lists `{name, lhs, rhs}`. Without them there
     is one type, and the files name the relations. `held_out` is the share that is set aside where

@@ -24,7 +24,10 @@ _COLUMNS = {"lhs": 0, "rhs": 2}
 
 
 class HeldOut(Split):
-    """With `candidates`, each end is ranked among at most that many entities of its type."""
+    """The dataset of a graph's validation or test edges.
+
+    With `candidates`, each end is ranked among at most that many entities of its type.
+    """
 
     def __init__(
         self,

@@ -36,7 +36,10 @@ def _plan(group: int, is_dense: bool) -> dict[str, Any]:
 
 
 class Decoder(nn.Module):
-    """Gives logits, or with `labels` their summed cross-entropy, without holding all the logits."""
+    """A Llama-style language model.
+
+    Gives logits, or with `labels` their summed cross-entropy, without holding all the logits.
+    """
 
     def __init__(
         self,

@@ -33,7 +33,9 @@ def _write_files(model: Any, folder: Path, dtype: torch.dtype) -> None:
 
 
 def from_pretrained(source: str, auto: str = "AutoModel", **config: Any) -> nn.Module:
-    """Any model of the library, with its weights, its own `forward`, and an export that it loads.
+    """A pretrained `transformers` model of any kind.
+
+    Any model of the library, with its weights, its own `forward`, and an export that it loads.
 
     `auto` names the class that loads it. Other arguments change its config, as `num_labels` does.
     """

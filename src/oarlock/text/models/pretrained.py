@@ -23,7 +23,9 @@ def language_model(
     native: bool | None = None,
     config: dict[str, Any] | None = None,
 ) -> nn.Module:
-    """From a hub name or folder: the native decoder for its families, else that of `transformers`.
+    """A pretrained causal language model.
+
+    From a hub name or folder: the native decoder for its families, else that of `transformers`.
 
     `length` is that of the training sequences. `config` replaces entries of config.json.
     """

@@ -27,7 +27,10 @@ class Splits(NamedTuple):
 def find_files(
     source: str | os.PathLike[str], format: Format | None = None, subset: str | None = None
 ) -> Splits:
-    """Names such as `train` and `val` give the splits. `test` stands in for a missing `val`."""
+    """The data files that a path stands for, sorted into splits.
+
+    Names such as `train` and `val` give the splits. `test` stands in for a missing `val`.
+    """
     name = os.fspath(source)
     if name.startswith(hub.PREFIX):
         address = hub.Address.parse(name)

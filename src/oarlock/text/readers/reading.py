@@ -21,7 +21,9 @@ def read_records(
     hint: str = "",
     watcher: Watcher = Watcher(),  # noqa: B008
 ) -> Iterator[Record]:
-    """Reads the first of the `choices` of fields that the file has, in any letter case.
+    """The records of a JSON, CSV, Parquet or Arrow file.
+
+    Reads the first of the `choices` of fields that the file has, in any letter case.
 
     A null in one of them is an error. Text that is not JSON is read as a table. Without a `header`,
     its columns are the fields of the first choice. `hint` follows the error for a missing field.

@@ -80,7 +80,10 @@ def text_blocks(path: Path, watcher: Watcher) -> Iterator[str]:
 
 
 def read_lines(path: str | os.PathLike[str], watcher: Watcher = Watcher()) -> Iterator[str]:
-    """Without their ends. After a final one comes an empty line, as with `str.split`."""
+    """The lines of a text file, which may be compressed.
+
+    Without their ends. After a final one comes an empty line, as with `str.split`.
+    """
     return split_at("\n", text_blocks(Path(path), watcher), Path(path))
 
 

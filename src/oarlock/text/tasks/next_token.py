@@ -17,7 +17,9 @@ from oarlock.text.tokenizers import Tokenizer
 
 
 class NextToken(TextTask):
-    """For a model that gives logits, or that takes `labels` and gives their summed loss.
+    """The task of predicting the next token, with samples and generation.
+
+    For a model that gives logits, or that takes `labels` and gives their summed loss.
 
     With `chat`, a prompt is a user's message, and goes through the tokenizer's template. That is
     the default where the tokenizer has one.

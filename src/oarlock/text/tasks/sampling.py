@@ -11,7 +11,10 @@ import oarlock
 
 @dataclass(frozen=True)
 class Sampler:
-    """A temperature of 0 is greedy. `top_k` applies first, and `top_p` to what it leaves."""
+    """Chooses tokens from logits and uniform draws.
+
+    A temperature of 0 is greedy. `top_k` applies first, and `top_p` to what it leaves.
+    """
 
     temperature: float = 1.0
     top_k: int | None = None

@@ -10,6 +10,8 @@ Values = dict[str, float | str | Path]
 
 @dataclass(frozen=True)
 class TrackedRun:
+    """What a tracker's `start` is told about the run."""
+
     id: str
     """Random, and the same after a resume."""
     name: str
@@ -17,12 +19,16 @@ class TrackedRun:
     folder: Path
     """For the trackers' own files. `--overwrite` deletes it."""
     settings: dict[str, Any]
+    """The run's resolved settings."""
     step: int
     """Where this start takes the run up: 0, or a checkpoint's step."""
 
 
 class Tracker:
-    """Only `log` is needed, and not this base class. A thread of the first rank calls it."""
+    """A base for trackers, which get a run's records and outputs.
+
+    Only `log` is needed, and not this base class. A thread of the first rank calls it.
+    """
 
     def start(self, run: TrackedRun) -> int | None:
         """May return the last step that it holds. Otherwise that is the last that it was given."""

@@ -32,7 +32,10 @@ PLAIN_TEMPLATE = (
 
 
 class Chat(TextDataset):
-    """docs/text-data.md describes the arguments. Lists have an entry for each path."""
+    """A dataset of conversations, in which the assistant's turns are scored.
+
+    docs/text-data.md describes the arguments. Lists have an entry for each path.
+    """
 
     def __init__(
         self,

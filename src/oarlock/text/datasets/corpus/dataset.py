@@ -19,7 +19,9 @@ from oarlock.text.tokenizers import Tokenizer, load_tokenizer
 
 
 class Corpus(TextDataset):
-    """docs/text-data.md describes the arguments. Lists have an entry for each path.
+    """A dataset of windows of tokens, from text files or token files.
+
+    docs/text-data.md describes the arguments. Lists have an entry for each path.
 
     Without any path, the text is Python's standard library.
     """
