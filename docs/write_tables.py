@@ -16,9 +16,9 @@ import oarlock
 import oarlock.graph
 import oarlock.text
 from oarlock.cli import COMMANDS, parser_of
-from oarlock.settings.problems import section_in
 from oarlock.settings.schema import Settings
-from oarlock.settings.section import Section
+from oarlock.settings.schema.problems import section_in
+from oarlock.settings.schema.section import Section
 
 DOCS = Path(__file__).parent
 ROOT = DOCS.parent

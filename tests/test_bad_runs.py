@@ -19,7 +19,7 @@ from support.runs import contents, saved_steps
 import oarlock
 from oarlock.checkpoint.weights import SafetensorsWeights
 from oarlock.cli import main
-from oarlock.settings.syntax import dump_yaml
+from oarlock.settings.reading.syntax import dump_yaml
 
 TRAIN, NEWEST = "train run.yaml --out run", "run/checkpoints/step-00000003"
 START = "train run.yaml --out new init_from=given"

@@ -13,10 +13,10 @@ from support.processes import command, events, records
 
 import oarlock
 from oarlock.cli import COMMANDS, parser_of
-from oarlock.settings.problems import section_in
+from oarlock.settings.reading.targets import recipe_names
 from oarlock.settings.schema import Settings
-from oarlock.settings.section import Section
-from oarlock.settings.targets import recipe_names
+from oarlock.settings.schema.problems import section_in
+from oarlock.settings.schema.section import Section
 
 QUICK = ("own-model", "data", "settings", "checkpoints", "weights", "objectives")
 # Pages with an assertion of their own below, or with nothing that can run here.

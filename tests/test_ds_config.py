@@ -14,8 +14,7 @@ from oarlock.engine.building.checks import check_settings
 from oarlock.errors import InputError
 from oarlock.mesh import Layout
 from oarlock.optim.rates import Rates
-from oarlock.settings import load_settings
-from oarlock.settings.load import flatten, to_data
+from oarlock.settings import flatten, load_settings, to_data
 
 RUN = f"""\
 model: "{MODELS}:perceptron"

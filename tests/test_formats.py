@@ -16,7 +16,7 @@ from support.runs import contents
 import oarlock
 from oarlock.checkpoint import manifest
 from oarlock.cli import main
-from oarlock.settings import registry
+from oarlock.settings.blocks import registry
 from oarlock.tracking import folder
 
 SAMPLES = [Path(write.__file__).with_name(str(n + 1)) for n in range(manifest.FORMAT)]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from oarlock.checkpoint.weight_map import MappedWeights
 from oarlock.checkpoint.weights import TensorWeights
 from oarlock.mesh.parts import Part, Piece
-from oarlock.settings.weight_rules import WeightRule
+from oarlock.settings.schema.weight_rules import WeightRule
 
 SIZES = {"sizes": [2, 1]}
 RULES = [

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from support.texts import COMPRESSORS, json_lines, save, save_records, table
 
 import oarlock
-from oarlock.settings.syntax import read_settings_file
+from oarlock.settings.reading.syntax import read_settings_file
 from oarlock.text import find_files, read_records
 from oarlock.text.readers import streams
 from oarlock.text.readers.streams import MOST_CHARACTERS

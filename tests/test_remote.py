@@ -27,7 +27,7 @@ from oarlock.engine.building.data_only import open_data
 from oarlock.engine.building.datasets import Datasets
 from oarlock.mesh import Mesh
 from oarlock.settings import load_settings
-from oarlock.settings.readers import TOKEN
+from oarlock.settings.schema.readers import TOKEN
 
 long = pytest.mark.long
 

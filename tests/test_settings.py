@@ -12,8 +12,7 @@ from support.processes import records
 
 from oarlock.cli import main
 from oarlock.engine.building.checks import check_settings
-from oarlock.settings import load_settings
-from oarlock.settings.load import to_data
+from oarlock.settings import load_settings, to_data
 
 OWN_CODE = """\
 from pathlib import Path

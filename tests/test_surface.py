@@ -21,9 +21,10 @@ from pydantic import BaseModel
 import oarlock
 import oarlock.recipes
 from oarlock.cli import COMMANDS, parser_of
-from oarlock.settings import Block, Settings, registry
-from oarlock.settings.problems import section_in
-from oarlock.settings.targets import recipe_names
+from oarlock.settings import Block, Settings
+from oarlock.settings.blocks import registry
+from oarlock.settings.reading.targets import recipe_names
+from oarlock.settings.schema.problems import section_in
 from oarlock.system import launchers
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")

@@ -16,7 +16,7 @@ import oarlock
 from oarlock.checkpoint.weight_map import MappedWeights
 from oarlock.checkpoint.weights import SafetensorsWeights
 from oarlock.cli import main
-from oarlock.settings.weight_rules import WeightRule
+from oarlock.settings.schema.weight_rules import WeightRule
 
 STILL = transformer_settings(steps=1, seed=9, **{"optimizer.lr": 0})
 

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from oarlock.errors import InputError, OarlockError, import_extra
+from oarlock.errors import InputError, OarlockError
 
 if TYPE_CHECKING:
     from oarlock import nn
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from oarlock.random.context import Context
     from oarlock.report.of_runs import plot_runs
     from oarlock.report.of_schedules import plot_schedule
-    from oarlock.settings.decoding import decode_blocks, decode_text
-    from oarlock.settings.registry import register
+    from oarlock.settings.blocks.registry import register
+    from oarlock.settings.reading.decoding import decode_blocks, decode_text
     from oarlock.tracking.trackers.interface import TrackedRun, Tracker
 
     __version__: str
@@ -48,7 +48,6 @@ __all__ = [
     "decode_text",
     "download",
     "export",
-    "import_extra",
     "model_folder",
     "nn",
     "plot_runs",
@@ -72,14 +71,14 @@ _HOMES = {
     "TrackedRun": "tracking.trackers.interface",
     "Tracker": "tracking.trackers.interface",
     "cached": "data.cache",
-    "decode_blocks": "settings.decoding",
-    "decode_text": "settings.decoding",
+    "decode_blocks": "settings.reading.decoding",
+    "decode_text": "settings.reading.decoding",
     "download": "data.download",
     "export": "engine.inference.exporting",
     "model_folder": "checkpoint.hub",
     "plot_runs": "report.of_runs",
     "plot_schedule": "report.of_schedules",
-    "register": "settings.registry",
+    "register": "settings.blocks.registry",
     "train": "engine.run",
 }
 

@@ -1,11 +1,9 @@
 """Errors whose message is the whole story, so that the command line shows no traceback."""
 
 import difflib
-import importlib
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 
@@ -86,13 +84,3 @@ def listing(names: Iterable[object], most: int = 6) -> str:
     items = [str(name) for name in names]
     more = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(items[:most]) + more
-
-
-def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise InputError(
-            f"{purpose} needs the '{extra}' extra ({error}). "
-            f'Install Oarlock again with it, as in: pip install ".[{extra}]"'
-        ) from error

@@ -2,7 +2,7 @@
 
 import json
 
-from oarlock.settings.syntax import dump_yaml
+from oarlock.settings.reading.syntax import dump_yaml
 from oarlock.tracking.folder import RunFolder
 
 

@@ -10,7 +10,7 @@ from oarlock.checkpoint.weight_map import MappedWeights, rule_for
 from oarlock.checkpoint.weights import TensorWeights, Weights
 from oarlock.errors import InputError
 from oarlock.nn.lora import DOWN, UP
-from oarlock.settings.weight_rules import WeightRule
+from oarlock.settings.schema.weight_rules import WeightRule
 
 PEFT_CONFIG, PEFT_FILE = "adapter_config.json", "adapter_model.safetensors"
 _PEFT_PREFIX = "base_model.model."

@@ -5,7 +5,8 @@ import importlib
 import os
 from pathlib import Path
 
-from oarlock.errors import InputError, import_extra
+from oarlock.errors import InputError
+from oarlock.extras import import_extra
 from oarlock.settings.paths import is_hub_name
 
 _CONFIGS = ["config.json", "generation_config.json"]

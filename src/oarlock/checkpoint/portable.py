@@ -10,8 +10,8 @@ import torch
 from oarlock.checkpoint.weight_map import MappedWeights, takes_any
 from oarlock.checkpoint.weights import TensorWeights, Weights
 from oarlock.errors import InputError
-from oarlock.settings.arguments import Signature
-from oarlock.settings.weight_rules import WeightRule, checked_rules
+from oarlock.settings.blocks.arguments import Signature
+from oarlock.settings.schema.weight_rules import WeightRule, checked_rules
 
 
 def is_portable(model: Any) -> bool:

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.snapshot import Snapshot
 from oarlock.checkpoint.weights import Weights
-from oarlock.errors import InputError, import_extra
+from oarlock.errors import InputError
+from oarlock.extras import import_extra
 from oarlock.mesh.parts import part_of
 
 _PREFIX, _FIELDS = "row_ids/", ("text", "offsets")

@@ -10,7 +10,7 @@ from torch import Tensor
 from oarlock.checkpoint.weights import Weights
 from oarlock.errors import InputError, listing, suggest
 from oarlock.mesh.parts import Part, Piece
-from oarlock.settings.weight_rules import PLACEHOLDER, WeightRule, placeholders
+from oarlock.settings.schema.weight_rules import PLACEHOLDER, WeightRule, placeholders
 
 
 def _match(pattern: str, name: str) -> dict[str, str] | None:

@@ -10,7 +10,7 @@ from oarlock.errors import InputError
 from oarlock.settings import Settings, load_settings
 from oarlock.settings.ds_config import fit_batch
 from oarlock.settings.paths import check_reachable
-from oarlock.settings.targets import recipe_names
+from oarlock.settings.reading.targets import recipe_names
 
 
 def _add_overrides(parser: argparse.ArgumentParser) -> None:

@@ -7,8 +7,8 @@ from oarlock.cli import values
 from oarlock.cli.arguments import add_run, add_step, subject_and_overrides
 from oarlock.cli.output import messages, say
 from oarlock.errors import InputError
-from oarlock.settings.syntax import read_settings_file
-from oarlock.settings.weight_rules import WeightRule, checked_rules
+from oarlock.settings.reading.syntax import read_settings_file
+from oarlock.settings.schema.weight_rules import WeightRule, checked_rules
 
 _DTYPES = {"fp64": "float64", "fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 

@@ -14,7 +14,7 @@ from oarlock.cli.output import is_first_rank, messages, results
 from oarlock.errors import InputError
 from oarlock.settings import Settings, load_settings
 from oarlock.settings.paths import is_hub_name
-from oarlock.settings.targets import recipe_names
+from oarlock.settings.reading.targets import recipe_names
 
 if TYPE_CHECKING:
     from oarlock.engine.stored.saved_run import Choice

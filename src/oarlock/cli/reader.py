@@ -8,7 +8,7 @@ import sys
 from oarlock.cli import values
 from oarlock.cli.arguments import add_data_target, data_settings
 from oarlock.cli.output import messages
-from oarlock.settings.readers import PORT, TOKEN
+from oarlock.settings.schema.readers import PORT, TOKEN
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

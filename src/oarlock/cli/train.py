@@ -11,7 +11,7 @@ from oarlock.engine.garbage import importing
 from oarlock.errors import InputError
 from oarlock.launch.options import Cluster, endpoint, host_counts
 from oarlock.settings import Settings, load_settings
-from oarlock.settings.targets import default_folder
+from oarlock.settings.reading.targets import default_folder
 
 # What each way to start a job does not go with.
 _EXCLUDED = {"slurm": ("hosts", "nnodes", "rendezvous"), "hosts": ("rendezvous",)}

@@ -19,7 +19,7 @@ from oarlock.engine.leaving import caller_is_raising
 from oarlock.engine.step import Step
 from oarlock.errors import OarlockError
 from oarlock.settings import Settings, load_settings
-from oarlock.settings.layers import default_folder
+from oarlock.settings.reading.targets import default_folder
 from oarlock.tracking.folder import RunFolder
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from oarlock.errors import InputError
-from oarlock.settings.decoding import read_small_file
+from oarlock.settings.reading.decoding import read_small_file
 
 # No name starts with a dash, which ssh would take for an option.
 _LINE = re.compile(r"((?:\w[\w.\\-]*@)?\w[\w.:-]*)(?:\s+slots\s*=\s*([1-9][0-9]{0,3}))?")

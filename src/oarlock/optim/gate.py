@@ -8,7 +8,7 @@ from torch import Tensor
 
 from oarlock.mesh import figures
 from oarlock.mesh.figures import Figure
-from oarlock.settings.faults import Guard
+from oarlock.settings.schema.faults import Guard
 
 _LEAST_STEPS_SEEN = 10
 

@@ -11,7 +11,7 @@ from oarlock import compat
 from oarlock.errors import InputError
 from oarlock.optim.schedule import Schedule
 from oarlock.settings import Block
-from oarlock.settings.arguments import Signature
+from oarlock.settings.blocks.arguments import Signature
 
 SCHEDULED = ("lr", "momentum", "betas")
 # Schedulers' names for the run's length, which Oarlock fills in where they are not given.

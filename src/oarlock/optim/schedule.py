@@ -8,8 +8,8 @@ from typing import Any, Literal
 from pydantic import Field, ValidationError, model_validator
 
 from oarlock.errors import InputError
-from oarlock.settings.problems import as_input_error
-from oarlock.settings.section import Positive, Section, Whole
+from oarlock.settings.schema.problems import as_input_error
+from oarlock.settings.schema.section import Positive, Section, Whole
 
 Curve = Literal["linear", "cosine", "polynomial", "exponential"]
 

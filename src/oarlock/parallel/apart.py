@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 
 from oarlock.errors import OarlockError
-from oarlock.settings.registry import explain
+from oarlock.settings.blocks.registry import explain
 from oarlock.system.orphans import end_with_parent
 
 Result = TypeVar("Result")

@@ -13,7 +13,7 @@ from oarlock.errors import InputError
 from oarlock.mesh import Layout
 from oarlock.parallel.library_plan import library_plan
 from oarlock.settings import patterns, schema
-from oarlock.settings.problems import as_input_error
+from oarlock.settings.schema.problems import as_input_error
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _PATTERNS = ("blocks", "columns", "rows", "vocabulary", "chain")

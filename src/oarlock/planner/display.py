@@ -13,8 +13,7 @@ from pydantic import BaseModel
 from oarlock.errors import listing
 from oarlock.planner import hardware as assumed
 from oarlock.planner.hardware import amount
-from oarlock.settings import Settings
-from oarlock.settings.load import to_data
+from oarlock.settings import Settings, to_data
 
 _WIDTH, _INDENT, _CURVE_COLUMNS, _CURVE_ROWS, _MOST_CURVES = 100, 12, 64, 6, 4
 _EIGHTHS = " ▁▂▃▄▅▆▇█"

@@ -18,8 +18,7 @@ from oarlock.planner.hardware import GiB, Hardware, amount
 from oarlock.planner.profile import Profiler
 from oarlock.planner.ranking import Ranking
 from oarlock.planner.rehearsal import Rank, Rehearsal, Rehearser, silence
-from oarlock.settings import load_settings, schema
-from oarlock.settings.load import to_data
+from oarlock.settings import load_settings, schema, to_data
 
 _RATES_SEEN, _RATES_KEPT = 2000, 100
 _MOST_SAMPLES_PROFILED = 8

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from oarlock.report.words import shortened, without_secrets
-from oarlock.settings import Settings
-from oarlock.settings.load import to_data
-from oarlock.settings.section import Section
+from oarlock.settings import Settings, to_data
+from oarlock.settings.schema.section import Section
 
 Row = tuple[str, list[str | None]]
 

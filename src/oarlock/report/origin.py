@@ -9,7 +9,7 @@ from oarlock.errors import InputError, listing
 from oarlock.report.comparison import compare
 from oarlock.report.runs import RecordedRun
 from oarlock.report.words import number, shortened, without_secrets
-from oarlock.settings.syntax import read_settings_file
+from oarlock.settings.reading.syntax import read_settings_file
 
 _MOST_STARTS = 10
 _MOST_CHARACTERS = 20_000

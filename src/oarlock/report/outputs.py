@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from oarlock.errors import import_extra
+from oarlock.extras import import_extra
 from oarlock.report.runs import RecordedRun
 from oarlock.report.words import shortened
 

@@ -12,7 +12,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from oarlock.errors import InputError, import_extra
+from oarlock.errors import InputError
+from oarlock.extras import import_extra
 from oarlock.report import words
 from oarlock.system.durable import write_whole
 from oarlock.system.places import explained, refuse_url

@@ -13,7 +13,7 @@ import numpy as np
 from oarlock.errors import InputError
 from oarlock.report.page import is_page
 from oarlock.report.records import Series, read_lines, read_records
-from oarlock.settings.syntax import read_settings_file
+from oarlock.settings.reading.syntax import read_settings_file
 from oarlock.system.places import explained
 from oarlock.tracking.folder import RunFolder
 

@@ -10,16 +10,14 @@ from pydantic import ValidationError
 
 from oarlock.errors import InputError
 from oarlock.settings.ds_config import translate
-from oarlock.settings.interpolation import interpolated
-from oarlock.settings.layers import PATHS, Layers, settled_path
 from oarlock.settings.paths import absolute_source
-from oarlock.settings.plain import to_data as to_data
-from oarlock.settings.problems import as_input_error
+from oarlock.settings.reading.interpolation import interpolated
+from oarlock.settings.reading.layers import PATHS, Layers, settled_path
+from oarlock.settings.reading.sources import file_layers, keyword_layers, override_layer
+from oarlock.settings.reading.targets import find_target
 from oarlock.settings.schema import Settings
-from oarlock.settings.section import Section
-from oarlock.settings.sources import file_layers, keyword_layers, override_layer
-from oarlock.settings.targets import find_target
-from oarlock.settings.trees import flatten as flatten
+from oarlock.settings.schema.problems import as_input_error
+from oarlock.settings.schema.section import Section
 from oarlock.settings.trees import map_leaves
 
 

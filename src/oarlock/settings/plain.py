@@ -5,12 +5,12 @@ import os
 from typing import Any
 
 from oarlock.settings.blocks import Block
+from oarlock.settings.blocks.registry import describe
 from oarlock.settings.ds_config import Translation
-from oarlock.settings.interpolation import escaped
-from oarlock.settings.registry import describe
+from oarlock.settings.reading.interpolation import escaped
+from oarlock.settings.reading.syntax import dump_yaml
 from oarlock.settings.schema import Settings
-from oarlock.settings.section import Section
-from oarlock.settings.syntax import dump_yaml
+from oarlock.settings.schema.section import Section
 from oarlock.settings.trees import SCALARS, map_leaves
 
 

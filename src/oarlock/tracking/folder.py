@@ -16,7 +16,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from oarlock.errors import InputError, OarlockError, listing
-from oarlock.settings.decoding import read_small_file
+from oarlock.settings.reading.decoding import read_small_file
 from oarlock.system.durable import write_whole
 from oarlock.system.notes import read_note, refuse_newer
 from oarlock.system.places import explained, is_same_place, refuse_url

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from oarlock.errors import InputError, import_extra
+from oarlock.errors import InputError
+from oarlock.extras import import_extra
 
 
 def output_name(name: str) -> str:

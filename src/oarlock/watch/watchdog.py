@@ -16,7 +16,7 @@ import torch
 from oarlock import compat
 from oarlock.errors import OarlockError
 from oarlock.mesh import Mesh
-from oarlock.settings.faults import Timeout
+from oarlock.settings.schema.faults import Timeout
 from oarlock.system import launchers
 from oarlock.watch import stacks
 from oarlock.watch.judge import Clock, Judge

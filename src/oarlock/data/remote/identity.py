@@ -17,8 +17,8 @@ from pydantic import BaseModel
 
 from oarlock.data.remote.classes import module_name
 from oarlock.errors import InputError
-from oarlock.settings import Block, Settings, registry
-from oarlock.settings.load import to_data
+from oarlock.settings import Block, Settings, to_data
+from oarlock.settings.blocks import registry
 from oarlock.system.sources import OARLOCK, digest_of, file_of, is_users
 
 _UNSET = "not set"

@@ -16,7 +16,7 @@ from oarlock.data.remote.protocol import (
     pem_content,
 )
 from oarlock.errors import InputError, OarlockError
-from oarlock.settings.readers import TOKEN
+from oarlock.settings.schema.readers import TOKEN
 
 _users_of_grpc: set[int] = set()
 

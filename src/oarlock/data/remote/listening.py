@@ -7,7 +7,7 @@ from pathlib import Path
 
 from oarlock.data.remote.protocol import credential, pem_content
 from oarlock.errors import InputError
-from oarlock.settings.readers import TOKEN
+from oarlock.settings.schema.readers import TOKEN
 
 
 def _is_loopback(host: str) -> bool:

@@ -13,8 +13,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from oarlock.data.remote.identity import Identity
-from oarlock.errors import InputError, import_extra
-from oarlock.settings.readers import TOKEN
+from oarlock.errors import InputError
+from oarlock.extras import import_extra
+from oarlock.settings.schema.readers import TOKEN
 
 GREET = "greet"
 HEADER = "authorization"

@@ -9,7 +9,8 @@ from oarlock.data.remote.listening import Listening
 from oarlock.data.remote.protocol import GREET, HEADER, Greeting, Request, flight_library
 from oarlock.data.remote.service import reply
 from oarlock.data.remote.workers import Workers
-from oarlock.errors import InputError, import_extra
+from oarlock.errors import InputError
+from oarlock.extras import import_extra
 
 flight, pa = flight_library(), import_extra("pyarrow", "readers", "A reader")
 

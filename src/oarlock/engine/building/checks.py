@@ -11,10 +11,10 @@ from oarlock.mesh import Layout
 from oarlock.optim import rates
 from oarlock.optim.optimizer import create_optimizer
 from oarlock.parallel.pipeline.schedules import Schedule
-from oarlock.settings import Block, Settings, registry, schema
-from oarlock.settings.arguments import Signature
+from oarlock.settings import Block, Settings, flatten, schema, to_data
+from oarlock.settings.blocks import registry
+from oarlock.settings.blocks.arguments import Signature
 from oarlock.settings.ds_config import fit_batch
-from oarlock.settings.load import flatten, to_data
 from oarlock.tracking.secrets import keys_in_environment
 
 log = logging.getLogger(__name__)

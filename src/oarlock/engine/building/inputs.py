@@ -12,7 +12,7 @@ from oarlock.errors import InputError, listing, suggest
 from oarlock.random.context import Context
 from oarlock.random.places import Places
 from oarlock.random.scope import Scope
-from oarlock.settings.arguments import Signature
+from oarlock.settings.blocks.arguments import Signature
 
 
 class Inputs:

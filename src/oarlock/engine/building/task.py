@@ -13,7 +13,7 @@ from oarlock.metrics.objects import has_state, is_metric_object
 from oarlock.metrics.values import Mean, Sum, Term
 from oarlock.random.context import Context
 from oarlock.settings import Block
-from oarlock.settings.arguments import Signature
+from oarlock.settings.blocks.arguments import Signature
 
 PHASES = ("data", "compute", "save", "evaluate", "body")
 RECORD_KEYS = (

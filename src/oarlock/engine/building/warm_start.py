@@ -28,8 +28,7 @@ from oarlock.errors import InputError, listing, suggest
 from oarlock.mesh import Mesh
 from oarlock.mesh.parts import part_of
 from oarlock.optim.optimizer import Optimizer
-from oarlock.settings import Settings, patterns, schema
-from oarlock.settings.load import to_data
+from oarlock.settings import Settings, patterns, schema, to_data
 from oarlock.settings.paths import is_hub_name
 
 log = logging.getLogger(__name__)

@@ -32,10 +32,9 @@ from oarlock.engine.training.trainer import Trainer
 from oarlock.errors import InputError, listing
 from oarlock.mesh import Mesh
 from oarlock.parallel import meta
-from oarlock.settings import Settings
-from oarlock.settings.load import to_data
+from oarlock.settings import Settings, to_data
 from oarlock.settings.schema import WeightsKind
-from oarlock.settings.weight_rules import WeightRule, checked_rules
+from oarlock.settings.schema.weight_rules import WeightRule, checked_rules
 from oarlock.system.places import is_same_place
 
 log = logging.getLogger(__name__)

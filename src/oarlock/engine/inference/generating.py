@@ -10,7 +10,7 @@ from oarlock.engine.training.trainer import Trainer
 from oarlock.errors import InputError, listing
 from oarlock.mesh import Mesh
 from oarlock.settings import Settings
-from oarlock.settings.arguments import Signature
+from oarlock.settings.blocks.arguments import Signature
 
 _SUPPLIED = ("self", "model", "prompt", "context")
 

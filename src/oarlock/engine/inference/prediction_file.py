@@ -13,7 +13,8 @@ from typing import Any
 import filelock
 import numpy as np
 
-from oarlock.errors import InputError, import_extra, listing
+from oarlock.errors import InputError, listing
+from oarlock.extras import import_extra
 from oarlock.system.durable import sync_file, sync_folder, write_whole
 from oarlock.system.notes import read_note, refuse_newer
 from oarlock.system.places import explained

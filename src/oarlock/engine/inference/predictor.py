@@ -17,7 +17,7 @@ from oarlock.engine.inference.prediction_file import Columns
 from oarlock.engine.training.trainer import Trainer
 from oarlock.errors import InputError, listing
 from oarlock.random.context import Context
-from oarlock.settings.arguments import Signature
+from oarlock.settings.blocks.arguments import Signature
 
 log = logging.getLogger(__name__)
 

@@ -16,8 +16,7 @@ from oarlock.data.sources import Absent
 from oarlock.engine.stored.changes import unmoved
 from oarlock.errors import Disagreement
 from oarlock.mesh import Mesh
-from oarlock.settings import Settings
-from oarlock.settings.load import flatten, to_data
+from oarlock.settings import Settings, flatten, to_data
 from oarlock.system import launchers
 from oarlock.system.sources import OARLOCK, digest_of, file_of, is_users
 from oarlock.watch.status import named

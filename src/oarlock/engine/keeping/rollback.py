@@ -10,7 +10,7 @@ from oarlock.engine.keeping.run_state import RunState
 from oarlock.engine.training.trainer import Trainer
 from oarlock.errors import Diverged
 from oarlock.settings import Settings
-from oarlock.settings.syntax import dump_yaml
+from oarlock.settings.reading.syntax import dump_yaml
 from oarlock.system.durable import write_whole
 from oarlock.tracking.folder import RunFolder
 

@@ -26,9 +26,8 @@ from oarlock.errors import InputError, listing
 from oarlock.mesh import Layout
 from oarlock.mesh.parts import part_of
 from oarlock.optim.average import Average
-from oarlock.settings import Settings
-from oarlock.settings.load import to_data
-from oarlock.settings.registry import explain
+from oarlock.settings import Settings, to_data
+from oarlock.settings.blocks.registry import explain
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from oarlock.errors import InputError
-from oarlock.settings import patterns
-from oarlock.settings.load import flatten
+from oarlock.settings import flatten, patterns
 
 _UNSET = "(not set)"
 # Other arguments of these would read the saved state, or the position in the data, differently.

@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from oarlock.settings import Settings, registry
-from oarlock.settings.blocks import FACT
-from oarlock.settings.load import to_data
+from oarlock.settings import Settings, to_data
+from oarlock.settings.blocks import FACT, registry
 from oarlock.system.durable import sync_file, sync_folder
 from oarlock.system.notes import read_note
 from oarlock.system.places import explained

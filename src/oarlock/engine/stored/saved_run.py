@@ -12,9 +12,8 @@ from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.storage import LoneCheckpoint, Store, open_store, step_in
 from oarlock.engine.stored.kept_facts import NoData, kept_facts, used_facts
 from oarlock.errors import InputError, listing
-from oarlock.settings import Block, Settings, load_settings
-from oarlock.settings.load import to_data
-from oarlock.settings.syntax import dump_yaml
+from oarlock.settings import Block, Settings, load_settings, to_data
+from oarlock.settings.reading.syntax import dump_yaml
 from oarlock.system.places import explained, is_same_place
 from oarlock.tracking.folder import RunFolder
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import oarlock
+from oarlock.extras import import_extra
 from oarlock.graph.datasets.files import COLUMNS_HINT, RELATIONS, Layout
 from oarlock.graph.datasets.numbering import BLOCK, NO_RELATIONS, Block, Numbering
 from oarlock.graph.schema import Declared, Graph
@@ -128,8 +129,8 @@ class _Place:
 
 
 def _pyarrow(path: Path) -> Any:
-    oarlock.import_extra("pyarrow.parquet", "parquet", f"Reading {path.name}")
-    return oarlock.import_extra("pyarrow", "parquet", f"Reading {path.name}")
+    import_extra("pyarrow.parquet", "parquet", f"Reading {path.name}")
+    return import_extra("pyarrow", "parquet", f"Reading {path.name}")
 
 
 def _partition(path: Path) -> int | str | None:

@@ -8,10 +8,10 @@ from oarlock.errors import InputError, nearest
 from oarlock.settings.ds_config import keys, layout, updates
 from oarlock.settings.ds_config.sheet import AUTO, Sheet, refusal
 from oarlock.settings.ds_config.translation import Translation, fit_batch
-from oarlock.settings.layers import Layers
 from oarlock.settings.limits import MOST_PROBLEMS
 from oarlock.settings.paths import absolute
-from oarlock.settings.syntax import parse_json, parse_yaml, read_settings_text
+from oarlock.settings.reading.layers import Layers
+from oarlock.settings.reading.syntax import parse_json, parse_yaml, read_settings_text
 from oarlock.settings.trees import flatten, merged, within
 
 __all__ = ["Translation", "fit_batch", "translate"]

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from oarlock.errors import InputError, suggest
 from oarlock.settings.ds_config.sheet import AUTO, Amount, Sheet
-from oarlock.settings.section import Count, Whole
+from oarlock.settings.schema.section import Count, Whole
 from oarlock.settings.trees import flatten
 
 _TOTAL, _MICRO = "train_batch_size", "train_micro_batch_size_per_gpu"

@@ -8,10 +8,10 @@ from pydantic import Field, TypeAdapter, ValidationError
 from oarlock.errors import InputError, not_allowed
 from oarlock.settings.ds_config import keys
 from oarlock.settings.ds_config.translation import Translation, shown
-from oarlock.settings.interpolation import escaped
-from oarlock.settings.layers import Layers
-from oarlock.settings.section import Number
-from oarlock.settings.syntax import parse_word
+from oarlock.settings.reading.interpolation import escaped
+from oarlock.settings.reading.layers import Layers
+from oarlock.settings.reading.syntax import parse_word
+from oarlock.settings.schema.section import Number
 from oarlock.settings.trees import ABSENT, Assignment, flatten, overlaps, within
 
 AUTO = "auto"

@@ -12,6 +12,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 import oarlock
+from oarlock.extras import import_extra
 from oarlock.text.models.configs import GENERATION
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
@@ -19,7 +20,7 @@ _MASKS_BY_POSITION = re.compile(r"""position_ids["']?[=:] ?\w*position_ids""")
 
 
 def _library() -> Any:
-    return oarlock.import_extra("transformers", "text", "A transformers model")
+    return import_extra("transformers", "text", "A transformers model")
 
 
 def _write_files(model: Any, folder: Path, dtype: torch.dtype) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import oarlock
+from oarlock.extras import import_extra
 from oarlock.text.readers.records import Record, Wanted
 from oarlock.text.readers.streams import (
     MOST_CHARACTERS,
@@ -24,7 +25,7 @@ _Batches = Iterator[tuple[Any, float]]
 
 
 def _parquet(path: Path, wanted: Wanted) -> _Batches:
-    parquet = oarlock.import_extra("pyarrow.parquet", "parquet", f"Reading {path.name}")
+    parquet = import_extra("pyarrow.parquet", "parquet", f"Reading {path.name}")
     with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
         names, done = file.schema_arrow.names, 0
         columns = [names[n] for n in wanted.places(names, str(path)).values()]
@@ -56,7 +57,7 @@ def _arrow(path: Path, pyarrow: Any) -> _Batches:
 def arrow_records(
     path: Path, wanted: Wanted, watcher: Watcher, is_parquet: bool
 ) -> Iterator[Record]:
-    pyarrow = oarlock.import_extra("pyarrow", "parquet", f"Reading {path.name}")
+    pyarrow = import_extra("pyarrow", "parquet", f"Reading {path.name}")
     row = read = 0
     refuse_unless_file(path)
     try:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import oarlock
+from oarlock.extras import import_extra
 
 PREFIX = "hf://"
 _ADDRESS = re.compile(r"(?:datasets/)?([^/@]+(?:/[^/@]+)?)(?:@([^/]+))?(?:/(.*))?")
@@ -35,7 +36,7 @@ def _failure(address: Address, error: Exception) -> oarlock.InputError:
 
 def download_files(address: Address) -> str:
     """The path or pattern that the files have in the hub's cache."""
-    hub = oarlock.import_extra("huggingface_hub", "text", f"The data set {address.name}")
+    hub = import_extra("huggingface_hub", "text", f"The data set {address.name}")
     assert address.files is not None
     place = {"repo_type": "dataset", "revision": address.revision}
     try:
@@ -50,7 +51,7 @@ def download_files(address: Address) -> str:
 
 def arrow_files(address: Address, subset: str | None) -> dict[str, list[Path]]:
     """Each split's files, as the `datasets` library keeps them."""
-    datasets = oarlock.import_extra("datasets", "text", f"The data set {address.name}")
+    datasets = import_extra("datasets", "text", f"The data set {address.name}")
     try:
         splits = datasets.load_dataset(address.name, subset, revision=address.revision)
     except Exception as error:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import oarlock
+from oarlock.extras import import_extra
 
 log = logging.getLogger(__name__)
 
@@ -130,7 +131,7 @@ def _decompressed(file: IO[bytes], head: bytes, path: Path) -> Iterator[bytes]:
 
 def _from_zstd(file: IO[bytes], path: Path) -> Iterator[bytes]:
     """Frame by frame, because the library's own reader takes a truncated file for a whole one."""
-    zstandard = oarlock.import_extra("zstandard", "text", f"Reading {path.name}")
+    zstandard = import_extra("zstandard", "text", f"Reading {path.name}")
     decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
     frame, block = decompressor.decompressobj(), bytearray()
     # A little at a time, because it can grow 30,000 times.

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 import oarlock
+from oarlock.extras import import_extra
 from oarlock.text.tokenizers.base import END_OF_TEXT, Message, TokenIds, Tokenizer
 
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
@@ -39,7 +40,7 @@ class Pretrained(Tokenizer):
         name = os.fspath(name_or_path)
         if Path(name).is_absolute() and not Path(name).exists():
             raise oarlock.InputError(f"There is no tokenizer at {name}.")
-        transformers = oarlock.import_extra("transformers", "text", f"The tokenizer {name}")
+        transformers = import_extra("transformers", "text", f"The tokenizer {name}")
         is_file = Path(name).is_file()
         try:
             if is_file and not Path(name).with_name("tokenizer_config.json").exists():

@@ -7,13 +7,14 @@ from types import ModuleType
 import numpy as np
 
 import oarlock
+from oarlock.extras import import_extra
 from oarlock.text.tokenizers.base import END_OF_TEXT, TokenIds, Tokenizer
 
 _LEAST_SIZE, _MOST_SIZE = 257, 10_000_000
 
 
 def _library() -> ModuleType:
-    return oarlock.import_extra("tokenizers", "text", "A BPE tokenizer")
+    return import_extra("tokenizers", "text", "A BPE tokenizer")
 
 
 class Subwords(Tokenizer):

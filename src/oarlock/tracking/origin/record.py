@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.settings import Settings, to_yaml
-from oarlock.settings.registry import explain
+from oarlock.settings.blocks.registry import explain
 from oarlock.tracking.folder import RunFolder
 from oarlock.tracking.origin import commands
 from oarlock.tracking.origin.sources import PRIVATE, Sources

@@ -9,8 +9,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from oarlock.settings import Settings
-from oarlock.settings.load import flatten, to_data
+from oarlock.settings import Settings, flatten, to_data
 from oarlock.system.sources import OARLOCK, file_of, is_installed, is_users
 from oarlock.tracking.folder import RunFolder
 from oarlock.tracking.origin.ignored import Ignored

@@ -8,8 +8,8 @@ import torch
 from torch import profiler
 from torch.autograd import DeviceType
 
-from oarlock.settings.registry import explain
-from oarlock.settings.watching import Profile
+from oarlock.settings.blocks.registry import explain
+from oarlock.settings.schema.watching import Profile
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from oarlock.errors import import_extra
+from oarlock.extras import import_extra
 from oarlock.tracking.trackers.interface import TrackedRun, Tracker, Values
 
 # A record is its length, a checksum of that, the event and a checksum of the event.

@@ -15,9 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.errors import InputError
-from oarlock.settings import Settings
-from oarlock.settings.load import to_data
-from oarlock.settings.registry import explain
+from oarlock.settings import Settings, to_data
+from oarlock.settings.blocks.registry import explain
 from oarlock.system.durable import write_whole
 from oarlock.system.notes import read_note
 from oarlock.tracking.folder import RunFolder

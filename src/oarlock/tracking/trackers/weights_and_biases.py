@@ -9,7 +9,7 @@ import shlex
 from pathlib import Path
 from typing import Any, Literal
 
-from oarlock.errors import import_extra
+from oarlock.extras import import_extra
 from oarlock.tracking.trackers.interface import TrackedRun, Tracker, Values
 
 log = logging.getLogger(__name__)

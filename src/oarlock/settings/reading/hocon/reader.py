@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from oarlock.errors import InputError, import_extra
-from oarlock.settings.hocon.grammar import Fields, Include, Joined, parse, refuse_include
-from oarlock.settings.interpolation import escaped
-from oarlock.settings.letter_case import path_in_lower_case
+from oarlock.errors import InputError
+from oarlock.extras import import_extra
 from oarlock.settings.limits import MOST_DEPTH, MOST_FILES, Allowance, too_deep
 from oarlock.settings.paths import absolute, check_reachable
-from oarlock.settings.syntax import empty_file, read_settings_text
+from oarlock.settings.reading.hocon.grammar import Fields, Include, Joined, parse, refuse_include
+from oarlock.settings.reading.interpolation import escaped
+from oarlock.settings.reading.letter_case import path_in_lower_case
+from oarlock.settings.reading.syntax import empty_file, read_settings_text
 from oarlock.settings.trees import Assignment, Key
 
 _warn_once = functools.cache(logging.getLogger(__name__).warning)

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.errors import InputError, suggest
-from oarlock.settings import registry
-from oarlock.settings.arguments import Signature
+from oarlock.settings.blocks import registry
+from oarlock.settings.blocks.arguments import Signature
 from oarlock.settings.paths import absolute, absolute_if_path
 
 FACT = re.compile(r"\$\{facts\.(\w+)\}")

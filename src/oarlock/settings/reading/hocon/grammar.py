@@ -6,7 +6,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
-from oarlock.errors import InputError, import_extra
+from oarlock.errors import InputError
+from oarlock.extras import import_extra
 
 # pyparsing takes most of a millisecond for each key.
 _MOST_CHARACTERS = 1 << 17

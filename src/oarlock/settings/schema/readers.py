@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from oarlock.settings.section import Positive, Seconds, Section
+from oarlock.settings.schema.section import Positive, Seconds, Section
 
 PORT = 8815
 TOKEN = "OARLOCK_READER_TOKEN"

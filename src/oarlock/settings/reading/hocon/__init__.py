@@ -1,7 +1,7 @@
 """HOCON files, as assignments whose substitutions are resolved after all layers."""
 
-from oarlock.settings.hocon.reader import Reader
-from oarlock.settings.hocon.substitutions import Substitutions
+from oarlock.settings.reading.hocon.reader import Reader
+from oarlock.settings.reading.hocon.substitutions import Substitutions
 
 SUFFIXES = (".conf", ".hocon")
 

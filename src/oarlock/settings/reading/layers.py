@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.errors import InputError
-from oarlock.settings.hocon import Substitutions
-from oarlock.settings.letter_case import with_type
 from oarlock.settings.paths import absolute, absolute_source, is_hub_name
+from oarlock.settings.reading.hocon import Substitutions
+from oarlock.settings.reading.letter_case import with_type
+from oarlock.settings.reading.sources import Layer
 from oarlock.settings.schema import Settings
-from oarlock.settings.sources import Layer
-from oarlock.settings.targets import default_folder as default_folder
 from oarlock.settings.trees import ABSENT, DATASETS, Assignment, overlaps, within
 
 PATHS = ("data.path", "checkpoint.path", "init_from.path")

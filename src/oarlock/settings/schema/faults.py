@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, model_validator
 
-from oarlock.settings.section import Count, Number, Seconds, Section, Wholes
+from oarlock.settings.schema.section import Count, Number, Seconds, Section, Wholes
 
 
 class Timeout(Section):

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.errors import InputError
-from oarlock.settings import hocon
 from oarlock.settings.limits import MOST_DEPTH, MOST_FILES, too_deep
-from oarlock.settings.syntax import parse_word, parse_yaml, read_settings_file
-from oarlock.settings.targets import find_target
+from oarlock.settings.reading import hocon
+from oarlock.settings.reading.syntax import parse_word, parse_yaml, read_settings_file
+from oarlock.settings.reading.targets import find_target
 from oarlock.settings.trees import ABSENT, Assignment
 
 

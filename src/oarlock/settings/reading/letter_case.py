@@ -8,7 +8,7 @@ from typing import Any
 from oarlock.errors import InputError
 from oarlock.settings.blocks import Block
 from oarlock.settings.schema import Settings
-from oarlock.settings.section import Section
+from oarlock.settings.schema.section import Section
 from oarlock.settings.trees import Key, nested
 
 

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from oarlock.errors import InputError, brief, not_allowed, suggest
 from oarlock.settings.limits import MOST_PROBLEMS
-from oarlock.settings.section import Section
+from oarlock.settings.schema.section import Section
 
 
 def as_input_error(error: ValidationError, root: type[Section], prefix: str = "") -> InputError:

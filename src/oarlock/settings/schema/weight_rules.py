@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import ValidationError, model_validator
 
-from oarlock.settings.problems import as_input_error
-from oarlock.settings.section import Count, Names, Section
+from oarlock.settings.schema.problems import as_input_error
+from oarlock.settings.schema.section import Count, Names, Section
 
 PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)(\.\.\.)?\}")
 

@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, model_validator
 
-from oarlock.settings.faults import Guard, Timeout
 from oarlock.settings.limits import MOST_PROCESSES
-from oarlock.settings.readers import Readers
-from oarlock.settings.section import (
+from oarlock.settings.schema.faults import Guard, Timeout
+from oarlock.settings.schema.readers import Readers
+from oarlock.settings.schema.section import (
     Count,
     Names,
     Number,
@@ -21,8 +21,8 @@ from oarlock.settings.section import (
     WithoutNulls,
     either,
 )
-from oarlock.settings.watching import Log, Profile
-from oarlock.settings.weight_rules import WeightRule
+from oarlock.settings.schema.watching import Log, Profile
+from oarlock.settings.schema.weight_rules import WeightRule
 
 Precision = Literal["fp32", "bf16", "fp16", "fp64"]
 Share = Annotated[float, Field(ge=0, lt=1), Number]

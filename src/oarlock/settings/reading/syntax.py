@@ -8,10 +8,11 @@ from typing import Any
 
 import yaml
 
-from oarlock.errors import InputError, import_extra
-from oarlock.settings.decoding import read_small_file
-from oarlock.settings.letter_case import in_lower_case
+from oarlock.errors import InputError
+from oarlock.extras import import_extra
 from oarlock.settings.limits import Allowance, too_deep
+from oarlock.settings.reading.decoding import read_small_file
+from oarlock.settings.reading.letter_case import in_lower_case
 
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = ("null", "bool", "int", "float", "str", "seq", "map")

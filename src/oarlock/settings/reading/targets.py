@@ -5,10 +5,10 @@ import sys
 from pathlib import Path
 
 from oarlock.errors import InputError, suggest
-from oarlock.settings import hocon
 from oarlock.settings.paths import absolute, check_reachable
+from oarlock.settings.reading import hocon
 
-_RECIPES = Path(__file__).parent.parent / "recipes"
+_RECIPES = Path(__file__).parents[2] / "recipes"
 
 
 def _recipes() -> dict[str, Path]:

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.errors import InputError, suggest
-from oarlock.settings.hocon.grammar import Joined
-from oarlock.settings.hocon.reader import Object, Reference
-from oarlock.settings.interpolation import escaped
 from oarlock.settings.limits import Allowance
-from oarlock.settings.syntax import parse_word
+from oarlock.settings.reading.hocon.grammar import Joined
+from oarlock.settings.reading.hocon.reader import Object, Reference
+from oarlock.settings.reading.interpolation import escaped
+from oarlock.settings.reading.syntax import parse_word
 from oarlock.settings.trees import (
     ABSENT,
     Assignment,
