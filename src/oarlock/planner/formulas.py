@@ -76,11 +76,15 @@ class Formulas:
         self._gathered_ratio = 0.5 if is_half else 1
         self._figures = functools.cache(self._add_up)
 
-    def _add_up(self, schedule: Schedule, cuts: tuple[str, ...] | None) -> Figures:
+    def _add_up(self, schedule: Schedule, cuts: tuple[str, ...] | None, recompute: bool) -> Figures:
         links, owners = self._profile.links, schedule.owners
         spans = [range(len(links))]
         if schedule.ranks > 1:
-            costs = [sum(n for k, n in link.items() if k.startswith(_FLOPS)) for link in links]
+            work = [*_FLOPS, *["forward inside"] * recompute]
+            costs = [
+                sum(n for kind in work for key, n in link.items() if key.startswith(kind))
+                for link in links
+            ]
             spans = cut(self._plan.chain, costs, len(owners), list(cuts) if cuts else None, ())
         figures: Figures = defaultdict(lambda: np.zeros(schedule.ranks))
         for place in range(schedule.ranks):
@@ -128,7 +132,8 @@ class Formulas:
     def memory(self, choice: Choice) -> float:
         """On the rank with most."""
         profile, layout, ratio = self._profile, choice.layout, self._gathered_ratio
-        figures, standing = self._figures(choice.schedule, choice.cuts), profile.standing
+        figures = self._figures(choice.schedule, choice.cuts, choice.recompute)
+        standing = profile.standing
         held: Any = standing["whole"] + standing["tables"] / layout.table
         held += standing["companions"] / layout.shard * (not choice.offload)
         is_sharded = layout.shard > 1 or choice.offload
@@ -162,7 +167,8 @@ class Formulas:
         return float(np.max(held + each * _in_flight(choice.schedule, choice.shares.passes) + once))
 
     def seconds(self, choice: Choice) -> Seconds:
-        figures, passes = self._figures(choice.schedule, choice.cuts), choice.shares.passes
+        figures = self._figures(choice.schedule, choice.cuts, choice.recompute)
+        passes = choice.shares.passes
         compute, traffic = self._compute(choice, figures), _Traffic(self._hardware, choice.layout)
         self._send_activations(choice, figures, traffic)
         bubble = np.max(compute + traffic.seconds.sum(0)) * _idle_passes(choice.schedule, passes)
