@@ -90,6 +90,37 @@ def test_a_glob_may_lie_in_any_folder_and_goes_round_no_loop():
         assert [found.path for found in find_files(f"é à [1]*/{pattern}").train] == [file]
 
 
+def test_a_final_double_star_stands_for_folders_only():
+    save("data/top.txt", "no"), save("data/part/a.txt", "yes")
+    assert [file.path for file in find_files("data/*/**")[0]] == [Path("data/part/a.txt")]
+
+
+def test_a_pattern_passes_over_a_folder_that_it_may_not_read(monkeypatch, caplog):
+    save("data/a.txt", "yes"), save("data/shut/b.log", "no")
+    scan = os.scandir
+
+    def refusing(path):  # No folder is shut to root, as whom tests may run.
+        if Path(path).name == "shut":
+            raise PermissionError(13, "Permission denied", path)
+        return scan(path)
+
+    monkeypatch.setattr(os, "scandir", refusing)
+    assert [file.path for file in find_files("data/**/*.txt")[0]] == [Path("data/a.txt")]
+    assert "Cannot look in data/shut" in caplog.text
+
+
+def test_a_train_folder_beside_a_readme_is_all_for_training():
+    for name in ("README.md", "train/books.txt", "train/dev.txt"):
+        save(f"data/{name}", "words")
+    train, validation = find_files("data")
+    assert "dev.txt" in [file.path.name for file in train] and not validation
+
+
+def test_a_tools_notes_are_no_edges():
+    save("graph/edges.txt", "a\tr\tb\nb\tr\tc\n"), save("graph/_notes.txt", "made\tby\thand\n")
+    assert len(Edges(Path("graph"), held_out=0)) == 2
+
+
 def test_text_and_graphs_leave_out_the_same_files(caplog):
     for name in ("train/part-0.csv", "val/part-0.csv"):
         save(f"d/{name}", f"lhs,rhs,text\na,{name},some text\n")

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from support.files import RUN, write
 
 import oarlock
 from oarlock.cli import main
-from oarlock.settings import load_settings, patterns, to_data
+from oarlock.settings import load_settings, patterns, to_data, to_yaml
 
 TOO_MUCH, TOO_DEEP = "every alias and reference written out", "nested 32 deep at most"
 EXTENDS = "extends = base.yaml\n"
@@ -38,7 +39,7 @@ def refusal(capsys, *words):
         (lambda file: file.write_text("[1]"), "should map keys to values"),
         (lambda file: file.write_bytes(bytes(range(256))), "not text"),
         (lambda file: file.write_text('{"a":' * 2000 + "1" + "}" * 2000), "nested"),
-        (lambda file: file.symlink_to("/dev/zero"), "the limit is 1 MiB"),
+        (lambda file: file.symlink_to("/dev/zero"), "the limit is 4 MiB"),
         (lambda file: file.symlink_to(file), "symbolic links"),
         (Path.mkdir, "is a folder"),
         (os.mkfifo, "It is a pipe"),
@@ -53,7 +54,7 @@ def test_what_is_no_settings_file(name, make, expected, capsys):
 
 FILES = {
     "aliases.yaml": ("a0: &a0 [1]\n" + doubling("NEW: &NEW [*OLD, *OLD]\n"), TOO_MUCH),
-    "text aliases.yaml": (f"a: &a {'x' * 20_000}\nb: [{'*a,' * 100}]", TOO_MUCH),
+    "text aliases.yaml": (f"a: &a {'x' * 80_000}\nb: [{'*a,' * 100}]", TOO_MUCH),
     "own alias.yaml": ("a: &a [*a]", TOO_DEEP),
     "texts.yaml": (doubling("NEW: ${OLD}${OLD}\n", range(25, -1, -1)) + "a0: x", TOO_MUCH),
     "lists.yaml": ("v:\n a0: [1]\n" + doubling(" NEW: ['${..OLD}', '${v[OLD]}']\n"), TOO_MUCH),
@@ -69,8 +70,8 @@ FILES = {
     "digits.json": ('{"seed": ' + "9" * 5000 + "}", "a number that is too large"),
     "dots.json": (json.dumps({"a" + ".a" * 2000: 1}), TOO_DEEP),
     "data.json": (json.dumps({f"word{n}": n for n in range(2000)}), "And 1,990 more"),
-    "large.conf": ("a = 1\n" * 30_000, "the limit is 128 KiB"),
-    "wide.conf": (EXTENDS + f"vars.a = {'x' * 20_000}\nvars.b = " + "${vars.a}" * 100, TOO_MUCH),
+    "large.conf": ("a = 1\n" * 30_000, "too many for HOCON"),
+    "wide.conf": (EXTENDS + f"vars.a = {'x' * 80_000}\nvars.b = " + "${vars.a}" * 100, TOO_MUCH),
     "deep.conf": (EXTENDS + "a0 = 1\n" + doubling("NEW = [[${OLD}]]\n"), TOO_DEEP),
     "quotes.conf": ('a = "' + '\\"' * 30_000, "quotes.conf, line 1"),
     "include.conf": (f'include "{"a" * 300}"', "too long"),
@@ -159,9 +160,24 @@ def test_the_limits_spare_what_is_ordinary():
     settings = load_settings(f"/dev/fd/{reading}", ["vars.b=${vars.a0.size}"])
     os.close(reading)
     assert (settings.vars["a299"], settings.vars["b"]) == ({"size": 12}, 12)
-    words = "word " * 300_000
+    words = "word " * 900_000
     settings = load_settings(write("run.yaml"), ["seed=${steps}"], {"vars": {"words": words}})
     assert (settings.seed, settings.vars["words"]) == (4, words)
+
+
+def test_a_pipes_writer_may_come_late():
+    os.mkfifo("run.yaml")
+    threading.Timer(0.2, Path("run.yaml").write_text, [RUN]).start()
+    assert load_settings("run.yaml").steps == 4
+
+
+def test_long_lists_of_data_files_load_and_load_again():
+    paths = [f"/{'folder/' * 30}train-{number:05}.parquet" for number in range(5000)]
+    given = load_settings(write("base.yaml"), keywords={"vars": {"paths": paths}})
+    assert load_settings(write("config.yaml", to_yaml(given))).vars["paths"] == paths
+    listed = f"{EXTENDS}vars.paths = {json.dumps(paths[:700])}\n"
+    listed += "".join(f'vars.paths += "{path}"\n' for path in paths[700:715])
+    assert load_settings(write("run.conf", listed)).vars["paths"] == paths[:715]
 
 
 def test_oarlocks_own_classes_are_written_under_their_public_names():

@@ -6,7 +6,7 @@ import yaml
 
 from oarlock.errors import InputError
 
-MOST_BYTES = 1 << 20
+MOST_BYTES = 4 << 20  # Enough to list tens of thousands of data files.
 MOST_VALUES = 100_000
 MOST_DEPTH = 32
 MOST_FILES = 100
@@ -41,7 +41,7 @@ class Allowance:
             if self._values > MOST_VALUES or self._characters > MOST_BYTES:
                 raise InputError(
                     f"{source}: settings may hold at most {MOST_VALUES:,} keys and values, and "
-                    "1 MiB of text, with every alias and reference written out."
+                    "4 MiB of text, with every alias and reference written out."
                 )
             if isinstance(item, list):
                 pending += [(part, depth + 1) for part in item]

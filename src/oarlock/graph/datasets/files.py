@@ -69,7 +69,8 @@ def find_splits(source: str | os.PathLike[str]) -> dict[str, list[Path]]:
         return {"train": [Path(source)]}
     paths, named = files_at(source), dict[str | None, list[Path]]()
     for path, split in named_splits(paths).items():
-        named.setdefault(split, []).append(path)
+        if not path.name.startswith("_"):  # Tools that write tables keep their notes in these.
+            named.setdefault(split, []).append(path)
     if not named.setdefault("train", named.get(None, [])):
         raise oarlock.InputError(f"{source} has no file of training edges, such as train.txt.")
     splits = {split: _plainest(named[split]) for split in SPLITS if split in named}

@@ -5,6 +5,8 @@ import io
 import itertools
 import logging
 import os
+import select
+import stat
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
@@ -20,6 +22,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
     codecs.BOM_UTF8: "utf-8",
 }
+_SECONDS_FOR_A_WRITER = 2
 _PLAIN = bytes(range(32, 127)) + b"\t\n\r"
 _NOT_IN_WINDOWS_1252 = b"\0\x81\x8d\x8f\x90\x9d"
 
@@ -31,13 +34,15 @@ def read_small_file(path: Path, kind: str) -> str:
     except OSError as error:
         raise InputError(f"Cannot read the {kind} {path}: {error.strerror}.") from None
     if len(content) > MOST_BYTES:
-        raise InputError(f"{path} is too large for a {kind}: the limit is 1 MiB.")
+        raise InputError(f"{path} is too large for a {kind}: the limit is 4 MiB.")
     return decode_text(content, path)
 
 
 def _without_waiting(path: str, flags: int) -> int:
     """A pipe that nobody writes to is then empty, and not a wait without end."""
     descriptor = os.open(path, flags | os.O_NONBLOCK)
+    if stat.S_ISFIFO(os.fstat(descriptor).st_mode):
+        select.select([descriptor], [], [], _SECONDS_FOR_A_WRITER)
     os.set_blocking(descriptor, True)
     return descriptor
 

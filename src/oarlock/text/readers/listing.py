@@ -3,7 +3,7 @@
 import glob
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import oarlock
@@ -30,12 +30,14 @@ def files_at(source: str | os.PathLike[str], hint: str = "") -> list[Path]:
 
 def _matches(folder: Path, parts: Sequence[str]) -> list[Path]:
     """A part that exists is no pattern, so a glob may lie in a folder such as `[old]`."""
-    if not parts or tuple(parts) == ("**",):
+    if not parts:
         return [folder]
+    if tuple(parts) == ("**",):
+        return [folder] if folder.is_dir() else []
     if os.path.lexists(folder / parts[0]):
         found = [folder / parts[0]]
     elif parts[0] == "**":  # The library's would go round a loop of links.
-        found = [inner for inner, _ in _walk(folder)]
+        found = [inner for inner, _ in _walk(folder, _warn_of_unreadable)]
     else:
         found = [folder / name for name in glob.glob(parts[0], root_dir=folder)]  # noqa: PTH207
     return [match for path in found for match in _matches(path, parts[1:])]
@@ -45,7 +47,7 @@ def _files_in(path: Path) -> Iterator[Path]:
     if not path.is_dir():
         refuse_unless_file(path)
         yield path
-    for folder, names in _walk(path):
+    for folder, names in _walk(path, _refuse_unreadable):
         for file in (folder / name for name in names):
             try:
                 refuse_unless_file(file)
@@ -56,10 +58,10 @@ def _files_in(path: Path) -> Iterator[Path]:
                 log.warning("%s It was left out.", error)
 
 
-def _walk(top: Path) -> Iterator[tuple[Path, list[str]]]:
+def _walk(top: Path, on_error: Callable[[OSError], None]) -> Iterator[tuple[Path, list[str]]]:
     """Each folder once, through links too, with the names of its files. None is hidden."""
     seen = {Path(os.path.realpath(top))}
-    for folder, inner, names in os.walk(top, onerror=_refuse_unreadable, followlinks=True):
+    for folder, inner, names in os.walk(top, onerror=on_error, followlinks=True):
         places = {Path(folder, name).resolve(): name for name in sorted(inner) if _is_shown(name)}
         inner[:] = [name for place, name in places.items() if place not in seen]
         seen.update(places)
@@ -71,5 +73,11 @@ def _refuse_unreadable(error: OSError) -> None:
         raise oarlock.InputError(f"Cannot read {error.filename}: {error.strerror}.")
 
 
+def _warn_of_unreadable(error: OSError) -> None:
+    """A pattern need not mean anything in there."""
+    if not isinstance(error, NotADirectoryError):
+        log.warning("Cannot look in %s: %s.", error.filename, error.strerror)
+
+
 def _is_shown(name: str) -> bool:
-    return not name.startswith((".", "__MACOSX", "~$"))
+    return not name.startswith((".", "__MACOSX", "~$", "lost+found"))

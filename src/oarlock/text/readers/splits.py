@@ -33,8 +33,11 @@ def _within_their_folder(paths: list[Path]) -> dict[Path, Path]:
 
 def named_splits(paths: list[Path]) -> dict[Path, str | None]:
     """Of all but a README and the like. A folder's name counts before a file's."""
-    data = _within_their_folder([p for p in paths if not _ABOUT_THE_DATA.fullmatch(p.name)])
-    return {p: split_of(str(short.parent)) or split_of(p.name) for p, short in data.items()}
+    return {
+        path: split_of(str(short.parent)) or split_of(path.name)
+        for path, short in _within_their_folder(paths).items()
+        if not _ABOUT_THE_DATA.fullmatch(path.name)
+    }
 
 
 def report_unused(source: object, found: list[Path], used: Iterable[Path]) -> None:

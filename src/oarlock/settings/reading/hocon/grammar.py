@@ -10,7 +10,8 @@ from oarlock.errors import InputError
 from oarlock.extras import import_extra
 
 # pyparsing takes most of a millisecond for each key.
-_MOST_CHARACTERS = 1 << 17
+_MOST_TOKENS = 60_000
+_TOKEN = re.compile(r'"(?:[^"\\\n]|\\.)*"?|[\w./-]+|\S')
 # Text in quotes, closed or not, and else a space of any kind.
 _SPACING = re.compile(r'("""[\s\S]*?(?:"""|\Z))|("(?:[^"\\\n]|\\.)*"?)|[^\S\n]')
 
@@ -43,8 +44,10 @@ def parse(library: Any, text: str, file: Path) -> Any:
     """
     from unittest.mock import patch
 
-    if len(text) > _MOST_CHARACTERS:
-        raise InputError(f"{file} is too large for a HOCON file: the limit is 128 KiB.")
+    if len(_TOKEN.findall(text)) > _MOST_TOKENS:
+        raise InputError(
+            f"{file} has more than {_MOST_TOKENS:,} words and signs, too many for HOCON."
+        )
     pyparsing = import_extra("pyparsing", "hocon", "A HOCON file")
 
     def gathering(kind: Any) -> Any:
