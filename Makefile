@@ -11,8 +11,10 @@ C4 ?=
 GRAPHS ?=
 # For `make bench`, `make gpu` and `make installs`, such as ARGS="lm --rounds 5".
 ARGS ?=
+# What `make figures` runs. FIGURES="plan chaos" chooses some.
+FIGURES ?= recipes stories pretrained finetune stargraph endings graphs plan chaos deepspeed benchmark bench
 
-.PHONY: demo test test-long lint matrix installs recipes stories pretrained finetune stargraph endings graphs plan chaos cluster gpu bench benchmark deepspeed
+.PHONY: demo test test-long lint matrix installs recipes stories pretrained finetune stargraph endings graphs plan chaos cluster gpu bench benchmark deepspeed figures
 
 demo: .venv/installed
 	$(BIN)/oarlock train lm --out runs/demo --overwrite
@@ -87,6 +89,13 @@ benchmark: .venv/installed-dev
 deepspeed: .venv/installed-dev build/peers
 	PATH="$(CURDIR)/build/peers/site-packages/bin:$$PATH" PYTHONPATH=build/peers/site-packages \
 		TORCH_EXTENSIONS_DIR=build/peers/kernels $(BIN)/python -m benchmarks.deepspeed_losses
+
+# Every figure in the docs but those of `cluster` and `gpu`, in turn, with a log for each.
+figures:
+	mkdir -p build/figures
+	failed=; for target in $(FIGURES); do \
+		$(MAKE) $$target >build/figures/$$target.log 2>&1 || failed="$$failed $$target"; \
+	done; test -z "$$failed" || { echo "Failed:$$failed. See build/figures."; exit 1; }
 
 # The peers stay outside the environment, with the packages that only they need. They use its torch.
 build/peers: | .venv/installed
