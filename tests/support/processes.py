@@ -74,7 +74,10 @@ class Command:
         )
         self._process.start()
         self.pid = self._process.pid
-        self.started.append(self._process)
+        self.started.append(self)  # Its streams last as long as it does.
+
+    def kill(self):
+        self._process.kill()
 
     @property
     def stdout(self):
