@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import re
+import signal
 import socket
 import sys
 import tempfile
@@ -52,6 +53,7 @@ def _in_environment(environment, work):
 
 
 def _run_command(arguments, streams, environment):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
     os.environ.update(environment)
     for number, name in enumerate(("stdout", "stderr"), 1):
         os.dup2(os.open(streams / name, os.O_WRONLY | os.O_APPEND), number)
