@@ -77,9 +77,9 @@ bench: .venv/installed-dev build/peers
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 benchmark: .venv/installed-dev
-	$(BIN)/python -m benchmarks.trackers
-	$(BIN)/python -m benchmarks.bst
-	$(BIN)/python -m benchmarks.graph
+	$(BIN)/python -m benchmarks.trackers --rounds 5 --steps 15
+	$(BIN)/python -m benchmarks.bst --rounds 7 --steps 2
+	$(BIN)/python -m benchmarks.graph --steps 60
 	$(BIN)/python -m benchmarks.checkpoint
 	$(BIN)/python -m benchmarks.prepare
 	$(BIN)/python -m benchmarks.readers
