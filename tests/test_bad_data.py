@@ -1,11 +1,9 @@
 """Each kind of data file, with each fault that is not one of its own format."""
 
-import contextlib
 import gzip
 import hashlib
 import json
 import os
-import resource
 import struct
 from pathlib import Path
 
@@ -13,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from support.full_disk import room_for
 from support.texts import ids_of, save, save_documents, save_records, save_tokens
 
 import oarlock
@@ -217,16 +216,6 @@ def test_odd_columns_of_edges_are_refused(name, column, message):
 def test_relations_may_be_named_in_bytes():
     pq.write_table(pa.table({"lhs": [0], "rel": [b"likes"], "rhs": [1]}), "e.parquet")
     assert Edges(Path("e.parquet"), held_out=0).graph.relations[0].name == "likes"
-
-
-@contextlib.contextmanager
-def room_for(size):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def download(path):

@@ -1,11 +1,11 @@
 """A save is whole or does not count, and damage never passes in silence."""
 
+import contextlib
 import errno
 import json
 import os
 import pickle
 import random
-import resource
 import shutil
 import signal
 import threading
@@ -18,6 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import models
 from support.files import write
+from support.full_disk import room_for
 from support.models import regression_settings, transformer_settings
 from support.processes import FORKSERVER, command, on_ranks, records
 from support.runs import saved_steps
@@ -159,9 +160,11 @@ def test_a_newer_format_is_not_mistaken_for_damage(monkeypatch):
 
 
 def _with_a_full_disk(out, full_rank):
-    for step in oarlock.train(None, "checkpoint.keep=1", "runtime.device=cpu", out=out, **SETTINGS):
-        if step.rank == full_rank:
-            resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, resource.RLIM_INFINITY))
+    run = oarlock.train(None, "checkpoint.keep=1", "runtime.device=cpu", out=out, **SETTINGS)
+    with contextlib.ExitStack() as stack:
+        for step in run:
+            if step.rank == full_rank:
+                stack.enter_context(room_for(20_000))
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
