@@ -26,8 +26,26 @@ def model_folder(source: str | os.PathLike[str], weights: bool = False) -> Path:
     if weights and not any(folder.glob("*.safetensors")):
         folder = _snapshot(os.fspath(source), ["*.safetensors", "*.safetensors.index.json"])
     if weights and not any(folder.glob("*.safetensors")):
-        raise InputError(f"{source} has no safetensors file, and Oarlock never loads pickles.")
+        raise InputError(_why_no_weights(os.fspath(source)))
     return folder
+
+
+def _why_no_weights(name: str) -> str:
+    """When the hub fails to list a model's files, its client returns what is cached, in silence."""
+    hub = import_extra("huggingface_hub", "text", f"The hub name {name}")
+    try:
+        files = hub.list_repo_files(name)
+    except Exception as error:
+        cause = _cause(error)
+    else:
+        if not any(file.endswith(".safetensors") and "/" not in file for file in files):
+            return f"{name} has no safetensors file, and Oarlock never loads pickles."
+        cause = "it lists them, but the download did not start. Try again."
+    return f"the cached copy of {name} has no weights, and the hub does not give them: {cause}"
+
+
+def _cause(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def _snapshot(name: str, files: list[str]) -> Path:
@@ -37,8 +55,7 @@ def _snapshot(name: str, files: list[str]) -> Path:
         with utils.disable_progress_bars() if files == _CONFIGS else contextlib.nullcontext():
             return Path(hub.snapshot_download(name, allow_patterns=files, ignore_patterns=["*/*"]))
     except Exception as error:  # Its HTTP client's errors share no base with its own.
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise InputError(
-            f"there is no file or folder {name}, and the hub does not give it: {cause}\n"
+            f"there is no file or folder {name}, and the hub does not give it: {_cause(error)}\n"
             "Check the name. For a gated or private model, accept its terms and run: hf auth login"
         ) from None
