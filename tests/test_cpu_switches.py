@@ -11,6 +11,7 @@ import oarlock
 from oarlock import compat
 from oarlock.cpu.huge_pages import empty_for_lookups
 from oarlock.cpu.switches import is_on, switched
+from oarlock.cpu.widening import is_widened
 from oarlock.settings.schema import CpuSwitches
 
 # A function that only the shortcut calls.
@@ -51,3 +52,18 @@ def test_rows_are_in_numpys_memory_or_pytorchs(on):
     with switched(CpuSwitches(huge_pages=on)):
         rows = empty_for_lookups((5, 3), torch.float32, "cpu")
     assert rows.untyped_storage().resizable() != on
+
+
+@pytest.mark.parametrize(
+    ("avx512", "instructions", "widened"),
+    [(True, False, True), (True, True, False), (False, False, False)],
+    ids=["emulated on AVX-512", "AVX-512 with bf16", "Arm with bf16"],
+)
+def test_bf16_that_pytorch_admits_is_widened_only_if_emulated(
+    avx512, instructions, widened, monkeypatch
+):
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True, raising=False)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_supported", lambda: avx512)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: instructions)
+    assert is_widened(torch.bfloat16) == widened

@@ -49,6 +49,9 @@ def cpu_multiplies_in(dtype: torch.dtype) -> bool:
     """Whether PyTorch has fast matrix products in this 16-bit type, on this CPU."""
     if not torch.backends.mkldnn.is_available():
         return False
+    # oneDNN admits bf16 on every CPU with AVX-512, and emulates the instructions that one lacks.
+    if torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported():
+        return False
     name = "bf16" if dtype == torch.bfloat16 else "fp16"
     return getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
 

@@ -1,6 +1,6 @@
 """16-bit matrix products by way of fp32, for CPUs that have no 16-bit instructions.
 
-PyTorch's fallback kernels there are 4 to 70 times slower than its fp32 ones. The arithmetic is
+PyTorch's fallback kernels there are 3 to 70 times slower than its fp32 ones. The arithmetic is
 the same on either route: 16-bit inputs, sums in fp32, and a 16-bit result.
 """
 
