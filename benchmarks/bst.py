@@ -29,7 +29,7 @@ def documents(length, vocabulary):
 
 
 def model_of(length, vocabulary):
-    return network(vocabulary, END, length=length, width=128, depth=2)
+    return network(vocabulary, end_of_text=END, length=length, width=128, depth=2)
 
 
 def plain_steps(given, length, steps):
