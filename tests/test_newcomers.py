@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import save_file
 from support import hub_models, models
 from support.files import write
 from support.models import transformer_settings
@@ -140,7 +141,14 @@ def pixels():
 
 
 class Pixels(nn.Sequential):
-    CASTS = (lambda x: x.float() / 255, lambda x: x / 255, lambda x: x.to(torch.float32) / 255)
+    CASTS = (
+        lambda x: x.float() / 255,
+        lambda x: x / 255,
+        lambda x: x.to(torch.float32) / 255,
+        lambda x: torch.sin(x * torch.arange(4, dtype=torch.float32)),
+        lambda x: x.new_ones(4, dtype=torch.float) * x.cumsum(1, dtype=torch.float) / 255,
+        lambda x: F.softmax(x / 255, -1, dtype=torch.float32),
+    )
 
     def __init__(self, cast: int = 0):
         super().__init__(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 3))
@@ -167,9 +175,34 @@ def checked(*arguments, status):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("cast", range(3))
+@pytest.mark.parametrize("cast", range(len(Pixels.CASTS)))
 def test_check_runs_a_model_that_asks_for_fp32(cast):
     assert checked(f"model.cast={cast}", "--nproc=2", status=0)["ok"]
+
+
+class Waves(nn.Linear):
+    """As a diffusion model embeds its time step."""
+
+    def __init__(self):
+        super().__init__(4, 4, dtype=torch.float32)
+
+    def forward(self, x):
+        waves = torch.linspace(1, 2, 4, dtype=torch.float32).sin()
+        return x * super().forward(waves).tanh() / 255
+
+
+def with_waves():
+    return nn.Sequential(Waves(), nn.Linear(4, 3))
+
+
+@pytest.mark.parametrize(
+    "layout", ["mesh.shard=2", pytest.param("mesh.pipeline=2", marks=pytest.mark.long)]
+)
+def test_check_recomputes_a_block_that_makes_fp32_and_starts_from_a_file_in_fp32(layout):
+    save_file(with_waves().state_dict(), "start.safetensors")
+    start = "model.type=test_newcomers:with_waves", "init_from=start.safetensors"
+    plan = "plan={blocks: ['0'], chain: ['0', '1']}", "recompute=true", "meta_device=true"
+    assert checked(*start, *plan, "sync_batch_norm=false", layout, status=0)["ok"]
 
 
 @pytest.mark.long
