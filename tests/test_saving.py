@@ -29,6 +29,7 @@ from acceptance import chaos
 from oarlock.checkpoint import manifest, staging, storage, trees
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.weights import CheckpointWeights
+from oarlock.errors import OarlockError
 
 SETTINGS = transformer_settings(steps=6, optimizer="adamw", checkpoint={"every": 2})
 NEWEST = Path("run/checkpoints/step-00000004")
@@ -285,6 +286,25 @@ def test_another_runs_checkpoints_and_its_own_source_are_safe_from_a_run():
         SETTINGS, "checkpoint.path=shared", "resume.accept=checkpoint.path", out="second"
     )
     assert len(taken_over.losses) == 4
+
+
+def test_a_run_whose_place_was_taken_stops_before_it_writes_there():
+    first = iter(oarlock.train(None, "checkpoint.path=shared", out="first", **SETTINGS))
+    next(first)
+    # As if both had found the place free, and this one had claimed it last.
+    storage.open_store(Path("shared").absolute()).claim("/elsewhere/second")
+    write("shared/.partial/being-written")
+    before = sorted(Path("shared").rglob("*"))
+    with pytest.raises(OarlockError, match=r"run in /elsewhere/second has taken .*shared"):
+        list(first)
+    assert sorted(Path("shared").rglob("*")) == before
+
+
+def test_a_run_goes_on_saving_without_the_note_of_its_claim():
+    for step in oarlock.train(None, out="run", **SETTINGS):
+        if step.number == 1:
+            Path("run/checkpoints/.owner.json").unlink()
+    assert saved_steps() == [2, 4, 6]
 
 
 def test_overwrite_deletes_the_runs_checkpoints_and_no_others():

@@ -44,12 +44,14 @@ class Saver:
         write = _Write(self._mesh, store, step, snapshot, self._stage.fill(snapshot))
 
         def run() -> None:
+            advice = "Give each run a checkpoint.path of its own."
             try:
+                write.confirm_place()
+                advice = "Earlier checkpoints are intact. The same command resumes from the last."
                 write.run(before_commit, after_commit)
             except Exception as error:
                 self._error = OarlockError(
-                    f"Cannot save the checkpoint {store.where(step)}: {error}\n"
-                    "Earlier checkpoints are intact. The same command resumes from the last."
+                    f"Cannot save the checkpoint {store.where(step)}: {error}\n{advice}"
                 )
 
         if wait:
@@ -84,6 +86,9 @@ class _Write:
         self._run, self._trees = snapshot.run, snapshot.trees
         self._shared: Forms = {k: (p.local.dtype, p.shape) for k, p in snapshot.shared.items()}
         self._own: Forms = {k: (t.dtype, tuple(t.shape)) for k, t in snapshot.own.items()}
+
+    def confirm_place(self) -> None:
+        self._together(lambda: self._store.confirm_claim() if self._mesh.is_main else None)
 
     def run(self, before_commit: Callable[[], None], after_commit: Callable[[], None]) -> None:
         store, is_main = self._store, self._mesh.is_main

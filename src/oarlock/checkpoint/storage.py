@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from oarlock.checkpoint.manifest import MANIFEST, Manifest, has_manifest
-from oarlock.errors import InputError
+from oarlock.errors import InputError, OarlockError
 from oarlock.system.durable import sync_folder, write_flushed, write_whole
 from oarlock.system.notes import read_note
 from oarlock.system.places import cause_of, explained
@@ -44,6 +44,7 @@ class Store(abc.ABC):
 
     def __init__(self, location: str) -> None:
         self.location = location.rstrip("/")
+        self._claimed_for: str | None = None
 
     def where(self, step: int, file: str = "") -> str:
         return f"{self.location}/{folder_name(step)}/{file}".rstrip("/")
@@ -88,6 +89,17 @@ class Store(abc.ABC):
         except Exception as error:
             cause = cause_of(error, self.location) if isinstance(error, OSError) else error
             raise InputError(f"checkpoint.path: cannot write to {self.location}: {cause}") from None
+        self._claimed_for = folder
+
+    def confirm_claim(self) -> None:
+        """Runs that start together may each find it free. The last to claim it keeps it."""
+        owner = None
+        with contextlib.suppress(InputError):  # A note that is lost is no reason not to save.
+            owner = self._claimed_for and self.owner()
+        if owner not in (None, self._claimed_for):
+            raise OarlockError(
+                f"the run in {owner} has taken {self.location} since this one began."
+            )
 
     @abc.abstractmethod
     def _write_owner(self, note: bytes) -> None: ...
