@@ -52,6 +52,25 @@ def test_from_a_file_that_has_a_tied_weight_once_and_in_half_precision():
     )
 
 
+def test_quantised_weights_are_refused_and_a_buffer_may_be_of_any_type():
+    def model():
+        net = torch.nn.Sequential(torch.nn.Linear(2, 2))
+        net.register_buffer("mask", torch.zeros(2))
+        return net
+
+    weights = model().state_dict() | {"mask": torch.ones(2, dtype=torch.uint8)}
+    save_file(weights, "plain.safetensors")
+    save_file(weights | {"0.weight": torch.ones(2, 2, dtype=torch.int8)}, "int8.safetensors")
+    settings = {"model": model, "task": lambda output, batch: output.mean(), "steps": 1}
+    settings |= {"data": {"train": [(torch.ones(2),)]}, "batch": {"size": 1}}
+    oarlock.train(None, "init_from=plain.safetensors", out="run", **settings).finish()
+    oarlock.export("run", "export")
+    assert load_file("export/model.safetensors")["mask"].tolist() == [1, 1]
+    with pytest.raises(oarlock.InputError, match=r"whole numbers in 0\.weight\. .*quantised"):
+        traced(settings, "init_from=int8.safetensors")
+    assert traced(settings, "init_from=int8.safetensors", "init_from.only=[0.bias]").losses
+
+
 def test_with_and_without_the_optimizers_state():
     settings = transformer_settings(
         optimizer="adamw", checkpoint={"every": 1}, **{"data.train.size": 12}

@@ -111,7 +111,8 @@ class WarmStart:
             first = state.names[name]
             if name in forms:
                 sources.setdefault(first, []).append(name)
-        shapes = {n: v.shape for n, v in state.entries().items() if isinstance(v, Tensor)}
+        entries = state.entries()
+        shapes = {n: v.shape for n, v in entries.items() if isinstance(v, Tensor)}
         misshapen = [n for n in shapes if n in sources and forms[sources[n][0]].shape != shapes[n]]
         may_miss = {
             f for n, f in state.names.items() if is_adapters(n) or _allowed(n, given.missing)
@@ -126,6 +127,12 @@ class WarmStart:
         missing = [name for name in shapes if name not in sources and name not in may_miss]
         extra = [n for n in forms if n not in state.names and not _allowed(n, given.unexpected)]
         extra = [] if given.only else extra
+        taken = [name for name in shapes if name in sources and name not in misshapen]
+        if whole := [n for n in taken if _is_quantised(forms[sources[n][0]], entries[n])]:
+            problems.append(
+                f"It has whole numbers in {listing(whole)}. If it is quantised, start from its "
+                "weights in floating point."
+            )
         if missing:
             problems.append(f"It lacks {listing(missing)}. Allow that with init_from.missing.")
         if extra:
@@ -135,14 +142,14 @@ class WarmStart:
         if missing and extra and (hint := suggest(missing[0], extra)).startswith("Did"):
             problems.append(f"A weight_map can rename them. For '{missing[0]}': {hint}")
         if self._checkpoint and not self._settings.weight_map:
-            taken = {n: i for n, i in state.row_ids.items() if n in sources and n not in misshapen}
+            ids = {name: found for name, found in state.row_ids.items() if name in taken}
             with self._named():
-                moved = row_ids.differences(taken, self._checkpoint)
+                moved = row_ids.differences(ids, self._checkpoint)
             problems += [f"There, {found}. Leave it out with init_from.only." for found in moved]
         if problems:
             lines = "".join(f"\n  {problem}" for problem in problems)
             raise InputError(f"init_from: {given.path} does not fit the model.{lines}")
-        self._sources = {n: sources[n] for n in shapes if n in sources and n not in misshapen}
+        self._sources = {name: sources[name] for name in taken}
         return self._sources
 
     @torch.no_grad()
@@ -181,6 +188,12 @@ def initialise(
         model.fill(model.state.names if weights_follow else loaded)
         if warm_start:
             warm_start.load_weights(model.state)
+
+
+def _is_quantised(stored: Tensor, own: Tensor) -> bool:
+    """Buffers are exempt, because files hold masks in all sorts of types."""
+    is_whole = not (stored.is_floating_point() or stored.is_complex())
+    return is_whole and isinstance(own, nn.Parameter) and own.is_floating_point()
 
 
 def _allowed(name: str, allowed: list[str]) -> bool:
