@@ -1,8 +1,10 @@
 """Each kind of data file, with each fault that is not one of its own format."""
 
+import bz2
 import gzip
 import hashlib
 import json
+import lzma
 import os
 import struct
 from pathlib import Path
@@ -11,10 +13,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import zstandard
 from support.full_disk import room_for
 from support.texts import ids_of, save, save_documents, save_records, save_tokens
 
 import oarlock
+from oarlock.data.cache.folder import cache_folder
 from oarlock.data.remote.link import trusted_certificates
 from oarlock.data.remote.listening import Listening
 from oarlock.graph import Edges
@@ -154,6 +158,17 @@ def test_a_parquet_value_over_the_limit_is_not_unpacked(monkeypatch):
     monkeypatch.setattr(arrow_files, "_MOST_BYTES", 1000)
     with refused("a.parquet, row 1: .* over the limit"):
         Corpus(save_documents("a.parquet", ["a" * 2000]))
+
+
+@pytest.mark.parametrize("pack", [gzip.compress, bz2.compress, lzma.compress, zstandard.compress])
+def test_a_file_that_unpacks_without_end_is_refused_and_a_large_one_is_not(pack, monkeypatch):
+    monkeypatch.setattr(streams, "_ANY_FILE_MAY_GIVE", 2**20)
+    with refused("a.txt unpacks to over 500 times its size"):
+        Corpus(save("a.txt", pack(b"a" * 2**22)))
+    assert not list(cache_folder().rglob("tokens.bin"))
+    # It begins as densely, but is judged by the whole.
+    text = "a" * 2**21 + np.random.default_rng(0).bytes(2**14).hex()
+    assert streams.read_whole(save("b.txt", pack(text.encode()))) == text
 
 
 def test_a_template_is_jinja_of_a_bounded_size_and_its_text_is_unicode(monkeypatch):

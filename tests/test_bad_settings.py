@@ -7,7 +7,9 @@ import threading
 from pathlib import Path
 
 import pytest
+import torch
 from support.files import RUN, write
+from support.processes import command
 
 import oarlock
 from oarlock.cli import main
@@ -178,6 +180,37 @@ def test_long_lists_of_data_files_load_and_load_again():
     listed = f"{EXTENDS}vars.paths = {json.dumps(paths[:700])}\n"
     listed += "".join(f'vars.paths += "{path}"\n' for path in paths[700:715])
     assert load_settings(write("run.conf", listed)).vars["paths"] == paths[:715]
+
+
+@pytest.mark.parametrize(
+    "huge",
+    [list(range(100_001)), ["é" * 2**20] * 3, "a" * (2**22 + 1)],
+    ids=["many", "wide", "text"],
+)
+def test_what_python_gave_and_no_file_can_hold_is_written_as_an_object(huge):
+    keywords = {"data.train.ids": huge, "data.train.names": ["a", "b"]}
+    text = to_yaml(load_settings(write("base.yaml"), keywords=keywords))
+    arguments = load_settings(write("config.yaml", text)).data.train.arguments
+    assert arguments == {"ids": f"<builtins:{type(huge).__name__}>", "names": ["a", "b"]}
+
+
+def numbered(ids):
+    return [(torch.full((2,), float(number)),) for number in ids[:4]]
+
+
+def mean(output, batch):
+    return output.mean()
+
+
+def test_a_run_that_was_given_a_huge_list_is_evaluated_with_another(capsys):
+    data = {"train": {"type": numbered, "ids": list(range(100_001))}}
+    data["validation"] = {"type": numbered, "ids": [1, 2, 3]}
+    model = {"type": "torch.nn:Linear", "in_features": 2, "out_features": 1}
+    settings = {"model": model, "task": mean, "data": data, "batch": {"size": 2}, "steps": 1}
+    oarlock.train(None, out="run", **settings).finish()
+    assert main(["eval", "run"]) == 2
+    assert "as in data.train.ids=VALUE" in capsys.readouterr().err
+    assert json.loads(command("eval", "run", "data.train.ids=[1]", "--json").stdout)["samples"] == 3
 
 
 def test_oarlocks_own_classes_are_written_under_their_public_names():

@@ -4,14 +4,18 @@ import functools
 import os
 from typing import Any
 
+from oarlock.errors import InputError
 from oarlock.settings.blocks import Block
 from oarlock.settings.blocks.registry import describe
 from oarlock.settings.ds_config import Translation
+from oarlock.settings.limits import MOST_BYTES, Allowance
 from oarlock.settings.reading.interpolation import escaped
 from oarlock.settings.reading.syntax import dump_yaml
 from oarlock.settings.schema import Settings
 from oarlock.settings.schema.section import Section
-from oarlock.settings.trees import SCALARS, map_leaves
+from oarlock.settings.trees import SCALARS, map_leaves, within
+
+_LONG, _ROOM_FOR_A_COMMENT = 10_000, 100
 
 
 def to_data(value: Any) -> Any:
@@ -45,5 +49,27 @@ def to_data(value: Any) -> Any:
 
 
 def to_yaml(settings: Settings) -> str:
-    """A settings file that repeats the run."""
-    return dump_yaml(map_leaves(to_data(settings), escaped))
+    """A settings file that repeats the run. What is too large for one appears as an object."""
+    data = map_leaves(to_data(settings), escaped)
+    for part, name in _long_arguments(settings, data):
+        if _fits_in_a_file(data):
+            break
+        part[name] = f"<{describe(part[name])}>"
+    return dump_yaml(data)
+
+
+def _long_arguments(settings: Settings, data: Any) -> list[tuple[dict[str, Any], str]]:
+    """Where they are in `data`, the longest first."""
+    keys = ["vars", *(key for key, _ in settings.type_blocks())]
+    parts = [part for key in keys if isinstance(part := within(data, tuple(key.split("."))), dict)]
+    found = [(len(repr(value)), part, name) for part in parts for name, value in part.items()]
+    found.sort(key=lambda each: -each[0])
+    return [(part, name) for length, part, name in found if length > _LONG]
+
+
+def _fits_in_a_file(data: Any) -> bool:
+    try:
+        Allowance().spend(data, "settings")
+    except InputError:
+        return False
+    return len(dump_yaml(data).encode()) + _ROOM_FOR_A_COMMENT <= MOST_BYTES

@@ -105,12 +105,8 @@ class SavedRun:
                 "Override the keys that used it."
             )
         for key, block in settings.type_blocks():
-            is_needed = key.startswith(("model", "task", "data", "companions"))
-            if is_needed and _PYTHON_OBJECT.search(dump_yaml(to_data(block))):
-                raise InputError(
-                    f"{key}: the run was given it as a Python object, which cannot be built again. "
-                    f"Name it in an override, as in {key}.type=file.py:Name."
-                )
+            if key.startswith(("model", "task", "data", "companions")):
+                _refuse_python_objects(key, block)
         return settings
 
     @functools.cached_property
@@ -131,6 +127,16 @@ class SavedRun:
         except InputError as error:
             is_named = str(folder.settings) in str(error)
             raise error if is_named else InputError(f"{folder.settings}: {error}") from None
+
+
+def _refuse_python_objects(key: str, block: Block) -> None:
+    for name, value in to_data(block).items():
+        if _PYTHON_OBJECT.search(dump_yaml(value)):
+            what, example = (key, "file.py:Name") if name == "type" else (f"{key}.{name}", "VALUE")
+            raise InputError(
+                f"{what}: the run was given it as a Python object, which cannot be built again. "
+                f"Name it in an override, as in {key}.{name}={example}."
+            )
 
 
 def prepare_to_predict(settings: Settings) -> None:

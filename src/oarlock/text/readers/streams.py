@@ -22,6 +22,8 @@ MOST_CHARACTERS = 1 << 25
 """In one record."""
 
 _BLOCK = 1 << 18
+# Text packs about 5 to 1, and logs 50. A file of one letter would fill the cache's disk.
+_MOST_GROWTH, _ANY_FILE_MAY_GIVE = 500, 1 << 28
 _OPENERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh[1-9]1AY&SY": bz2.open,
@@ -107,8 +109,14 @@ def _byte_blocks(path: Path, watcher: Watcher) -> Iterator[bytes]:
     refuse_unless_file(path)
     try:
         with path.open("rb") as file:
-            place = 0
+            place = unpacked = 0
+            most = max(_ANY_FILE_MAY_GIVE, _MOST_GROWTH * os.fstat(file.fileno()).st_size)
             for block in _decompressed(file, file.peek(32), path):
+                if (unpacked := unpacked + len(block)) > most:
+                    raise oarlock.InputError(
+                        f"{path} unpacks to over {_MOST_GROWTH} times its size. "
+                        "If that is as it should be, unpack it first."
+                    )
                 watcher.advance(file.tell() - place)
                 place = file.tell()
                 yield block
