@@ -76,6 +76,11 @@ def not_allowed(key: str, value: object, finding: Mapping[str, Any]) -> str:
     return f"{key}: {brief(value)} is not allowed: {reason}."
 
 
+def first_line(error: BaseException) -> str:
+    """What a library's error says, without the advice that follows, or else its kind."""
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
 def brief(value: object) -> str:
     return text if len(text := repr(value)) <= 100 else f"{text[:60]}...{text[-30:]}"
 

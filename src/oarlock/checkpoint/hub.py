@@ -5,7 +5,7 @@ import importlib
 import os
 from pathlib import Path
 
-from oarlock.errors import InputError
+from oarlock.errors import InputError, first_line
 from oarlock.extras import import_extra
 from oarlock.settings.paths import is_hub_name
 
@@ -36,16 +36,12 @@ def _why_no_weights(name: str) -> str:
     try:
         files = hub.list_repo_files(name)
     except Exception as error:
-        cause = _cause(error)
+        cause = first_line(error)
     else:
         if not any(file.endswith(".safetensors") and "/" not in file for file in files):
             return f"{name} has no safetensors file, and Oarlock never loads pickles."
-        cause = "it lists them, but the download did not start. Try again."
-    return f"the cached copy of {name} has no weights, and the hub does not give them: {cause}"
-
-
-def _cause(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+        cause = "it lists them, but the download did not start. Try again"
+    return f"the cached copy of {name} has no weights, and the hub does not give them: {cause}."
 
 
 def _snapshot(name: str, files: list[str]) -> Path:
@@ -56,6 +52,7 @@ def _snapshot(name: str, files: list[str]) -> Path:
             return Path(hub.snapshot_download(name, allow_patterns=files, ignore_patterns=["*/*"]))
     except Exception as error:  # Its HTTP client's errors share no base with its own.
         raise InputError(
-            f"there is no file or folder {name}, and the hub does not give it: {_cause(error)}\n"
+            f"there is no file or folder {name}, and the hub does not give it: "
+            f"{first_line(error)}.\n"
             "Check the name. For a gated or private model, accept its terms and run: hf auth login"
         ) from None

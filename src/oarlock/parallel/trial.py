@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from oarlock.errors import InputError, LayoutMismatch, OarlockError, listing
+from oarlock.errors import InputError, LayoutMismatch, OarlockError, first_line, listing
 from oarlock.mesh.collectives import Team
 from oarlock.parallel import experts, sequence, tensor
 from oarlock.parallel.apart import FailedApart, apart
@@ -151,9 +151,7 @@ def _simulate(
             twin(*args, **kwargs)
     except Exception as error:
         place = (running[-1] if running else "") or "forward"
-        return (
-            f"in {place}, {str(error).splitlines()[0].rstrip('.') if str(error) else repr(error)}"
-        )
+        return f"in {place}, {first_line(error)}"
     if places.columns:
         raise InputError(
             f"plan.columns: the output of {opened} is split, and never reaches a module in "

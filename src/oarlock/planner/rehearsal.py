@@ -20,7 +20,7 @@ from oarlock.engine.building.model import Model
 from oarlock.engine.building.task import Task
 from oarlock.engine.training.passes import Passes
 from oarlock.engine.training.trainer import Trainer
-from oarlock.errors import InputError, OarlockError
+from oarlock.errors import InputError, OarlockError, first_line
 from oarlock.mesh import Layout, Mesh
 from oarlock.mesh.devices import COMPUTE_DTYPES
 from oarlock.parallel import trial
@@ -239,8 +239,7 @@ def _naming_constructor() -> Iterator[None]:
 
 def _explained(error: Exception) -> str:
     line = users_line(reversed(list(traceback.walk_tb(error.__traceback__))))
-    cause = str(error).strip().partition("\n")[0][:300].rstrip(".")
-    return f"{f'at {line}, ' if line else ''}{cause or type(error).__name__}"
+    return f"{f'at {line}, ' if line else ''}{first_line(error)[:300]}"
 
 
 @contextlib.contextmanager

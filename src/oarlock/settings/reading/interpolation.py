@@ -4,7 +4,7 @@ import re
 import uuid
 from typing import Any
 
-from oarlock.errors import InputError, suggest
+from oarlock.errors import InputError, first_line, suggest
 from oarlock.settings.blocks import FACT
 from oarlock.settings.limits import Allowance
 from oarlock.settings.trees import ABSENT, SCALARS, Key, flatten, map_leaves, within
@@ -56,7 +56,7 @@ def _resolved(plain: dict[str, Any], only: str | None) -> Any:
         part = whole[only] if only else whole
         return OmegaConf.to_container(part, resolve=True) if OmegaConf.is_config(part) else part
     except errors.OmegaConfBaseException as error:
-        problem, hint = str(error).splitlines()[0], ""
+        problem, hint = first_line(error), ""
         if "RecursionError" in problem:  # Before 2.4, OmegaConf wraps it.
             raise RecursionError from None
         if missing := re.search(r"Interpolation key '(.*)' not found", problem):

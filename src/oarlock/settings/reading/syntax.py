@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from oarlock.errors import InputError
+from oarlock.errors import InputError, first_line
 from oarlock.extras import import_extra
 from oarlock.settings.limits import Allowance, too_deep
 from oarlock.settings.reading.decoding import read_small_file
@@ -75,7 +75,7 @@ def parse_yaml(text: str, source: str) -> Any:
         problem = ", ".join(filter(None, (error.context, error.problem)))
         raise InputError(f"{source}{line}: {problem}{_yaml_hint(error, text)}.") from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:
-        raise InputError(f"{source}: {str(error).splitlines()[0]}.") from None
+        raise InputError(f"{source}: {first_line(error)}.") from None
     except RecursionError:
         raise too_deep(source) from None
 
