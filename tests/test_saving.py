@@ -288,16 +288,22 @@ def test_another_runs_checkpoints_and_its_own_source_are_safe_from_a_run():
     assert len(taken_over.losses) == 4
 
 
-def test_a_run_whose_place_was_taken_stops_before_it_writes_there():
-    first = iter(oarlock.train(None, "checkpoint.path=shared", out="first", **SETTINGS))
-    next(first)
-    # As if both had found the place free, and this one had claimed it last.
-    storage.open_store(Path("shared").absolute()).claim("/elsewhere/second")
-    write("shared/.partial/being-written")
-    before = sorted(Path("shared").rglob("*"))
-    with pytest.raises(OarlockError, match=r"run in /elsewhere/second has taken .*shared"):
-        list(first)
-    assert sorted(Path("shared").rglob("*")) == before
+def lose_the_place():
+    with pytest.raises(OarlockError) as refusal:
+        for step in oarlock.train(None, "checkpoint.path=shared", out="first", **SETTINGS):
+            if step.number == 1 and os.environ.get("RANK", "0") == "0":
+                # As if both had found the place free, and this one had claimed it last.
+                storage.open_store(Path("shared").absolute()).claim("/elsewhere/second")
+                write("shared/.partial/being-written")
+    return str(refusal.value)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_run_whose_place_was_taken_stops_before_it_writes_there(ranks):
+    for message in on_ranks(ranks, lose_the_place):
+        assert "the run in /elsewhere/second has taken" in message
+    left = sorted(path.name for path in Path("shared").rglob("*"))
+    assert left == [".owner.json", ".partial", "being-written"]
 
 
 def test_a_run_goes_on_saving_without_the_note_of_its_claim():

@@ -44,14 +44,19 @@ class Saver:
         write = _Write(self._mesh, store, step, snapshot, self._stage.fill(snapshot))
 
         def run() -> None:
-            advice = "Give each run a checkpoint.path of its own."
+            failure = f"Cannot save the checkpoint {store.where(step)}"
             try:
-                write.confirm_place()
-                advice = "Earlier checkpoints are intact. The same command resumes from the last."
-                write.run(before_commit, after_commit)
+                if other := self._mesh.from_main(store.taken_by() if self._mesh.is_main else None):
+                    self._error = OarlockError(
+                        f"{failure}: the run in {other} has taken {store.location} since this one "
+                        "began. Give each run a checkpoint.path of its own."
+                    )
+                else:
+                    write.run(before_commit, after_commit)
             except Exception as error:
                 self._error = OarlockError(
-                    f"Cannot save the checkpoint {store.where(step)}: {error}\n{advice}"
+                    f"{failure}: {error}\n"
+                    "Earlier checkpoints are intact. The same command resumes from the last."
                 )
 
         if wait:
@@ -86,9 +91,6 @@ class _Write:
         self._run, self._trees = snapshot.run, snapshot.trees
         self._shared: Forms = {k: (p.local.dtype, p.shape) for k, p in snapshot.shared.items()}
         self._own: Forms = {k: (t.dtype, tuple(t.shape)) for k, t in snapshot.own.items()}
-
-    def confirm_place(self) -> None:
-        self._together(lambda: self._store.confirm_claim() if self._mesh.is_main else None)
 
     def run(self, before_commit: Callable[[], None], after_commit: Callable[[], None]) -> None:
         store, is_main = self._store, self._mesh.is_main

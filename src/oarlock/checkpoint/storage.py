@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from oarlock.checkpoint.manifest import MANIFEST, Manifest, has_manifest
-from oarlock.errors import InputError, OarlockError
+from oarlock.errors import InputError
 from oarlock.system.durable import sync_folder, write_flushed, write_whole
 from oarlock.system.notes import read_note
 from oarlock.system.places import cause_of, explained
@@ -91,15 +91,13 @@ class Store(abc.ABC):
             raise InputError(f"checkpoint.path: cannot write to {self.location}: {cause}") from None
         self._claimed_for = folder
 
-    def confirm_claim(self) -> None:
-        """Runs that start together may each find it free. The last to claim it keeps it."""
-        owner = None
-        with contextlib.suppress(InputError):  # A note that is lost is no reason not to save.
-            owner = self._claimed_for and self.owner()
-        if owner not in (None, self._claimed_for):
-            raise OarlockError(
-                f"the run in {owner} has taken {self.location} since this one began."
-            )
+    def taken_by(self) -> str | None:
+        """The run that has claimed it since ours did. Two that start together both find it free."""
+        # A note that cannot be read is no reason not to save. Each store has errors of its own.
+        with contextlib.suppress(Exception):
+            if self._claimed_for and (owner := self.owner()) != self._claimed_for:
+                return owner
+        return None
 
     @abc.abstractmethod
     def _write_owner(self, note: bytes) -> None: ...
