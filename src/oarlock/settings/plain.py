@@ -52,8 +52,8 @@ def to_yaml(settings: Settings) -> str:
     """A settings file that repeats the run. What is too large for one appears as an object."""
     data = map_leaves(to_data(settings), escaped)
     for part, name in _long_arguments(settings, data):
-        if _fits_in_a_file(data):
-            break
+        if text := _yaml_within_limits(data):
+            return text
         part[name] = f"<{describe(part[name])}>"
     return dump_yaml(data)
 
@@ -67,9 +67,11 @@ def _long_arguments(settings: Settings, data: Any) -> list[tuple[dict[str, Any],
     return [(part, name) for length, part, name in found if length > _LONG]
 
 
-def _fits_in_a_file(data: Any) -> bool:
+def _yaml_within_limits(data: Any) -> str | None:
+    """None if a settings file could not hold it."""
     try:
         Allowance().spend(data, "settings")
     except InputError:
-        return False
-    return len(dump_yaml(data).encode()) + _ROOM_FOR_A_COMMENT <= MOST_BYTES
+        return None
+    text = dump_yaml(data)
+    return text if len(text.encode()) + _ROOM_FOR_A_COMMENT <= MOST_BYTES else None
