@@ -14,13 +14,14 @@ ARGS ?=
 # What `make figures` runs. FIGURES="plan chaos" chooses some.
 FIGURES ?= recipes stories pretrained finetune stargraph endings graphs plan chaos deepspeed benchmark bench
 
-.PHONY: demo test test-long lint matrix installs recipes stories pretrained finetune stargraph endings graphs plan chaos cluster gpu bench benchmark deepspeed figures
+.PHONY: demo test test-long lint matrix versions installs recipes stories pretrained finetune stargraph endings graphs plan chaos cluster gpu bench benchmark deepspeed figures
 
 demo: .venv/installed
 	$(BIN)/oarlock train lm --out runs/demo --overwrite
 
 test: .venv/installed-dev
 	$(PYTEST)
+	OARLOCK_TEST_DEVICE=pretend $(PYTEST) -rs tests/gpu
 
 test-long: .venv/installed-dev
 	$(PYTEST) -m long --ignore tests/test_matrix.py --ignore tests/test_compile.py
@@ -33,6 +34,10 @@ lint: .venv/installed-dev
 
 matrix: .venv/installed-dev
 	$(PYTEST) -m "long or not long" tests/test_matrix.py tests/test_compile.py
+
+# It makes environments of its own, under build/versions.
+versions:
+	$(PYTHON) -m acceptance.versions $(ARGS)
 
 # It makes environments of its own, from the last commit.
 installs:
