@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from support.device import DEVICE
+
 MODELS = Path(__file__).with_name("models.py")
 
 RUN = f"""\
@@ -13,7 +15,7 @@ data:
 batch: {{size: 12}}
 steps: 4
 log: {{every: 1}}
-runtime: {{device: cpu}}
+runtime: {{device: {DEVICE}}}
 """
 
 

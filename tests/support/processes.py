@@ -18,9 +18,6 @@ import pytest
 from oarlock.cli import main
 from oarlock.launch.local import run_on_ranks
 
-# Where `traced` runs. On a GPU, a test that needs more of them than there are is skipped.
-DEVICE = os.environ.get("OARLOCK_TEST_DEVICE", "cpu")
-
 FORKSERVER = multiprocessing.get_context("forkserver")
 FORKSERVER.set_forkserver_preload(
     [

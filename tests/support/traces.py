@@ -10,7 +10,8 @@ from torch.utils.data import default_collate
 
 import oarlock
 from oarlock.mesh.devices import device_count
-from support.processes import DEVICE, on_ranks, records
+from support.device import DEVICE
+from support.processes import on_ranks, records
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""Tests that need a `cuda` device, real or pretend."""
