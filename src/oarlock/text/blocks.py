@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -122,7 +123,7 @@ class Attention(nn.Module):
     def forward(
         self,
         x: Tensor,
-        documents: Tensor | None = None,
+        documents: Tensor | oarlock.nn.DocumentMask | None = None,
         positions: Tensor | None = None,
         cache: Cache | None = None,
     ) -> Tensor:
@@ -152,6 +153,15 @@ class SwiGLU(nn.Module):
         return self.down(F.silu(gate) * up)
 
 
+def _with_shared_mask(block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """A hook runs outside the compiled `forward`, so that all blocks get one mask for a batch."""
+    if len(args) < 2 or not isinstance(args[1], Tensor) or type(block.attention) is not Attention:
+        return None
+    x, documents, *others = args
+    attend = block.attention.attend
+    return (x, attend.mask(documents), *others) if type(attend) is oarlock.nn.Attention else None
+
+
 class Block(nn.Module):
     def __init__(
         self, width: int, attention: nn.Module, feed_forward: nn.Module, dropout: float, eps: float
@@ -160,11 +170,12 @@ class Block(nn.Module):
         self.attention_norm, self.attention = RMSNorm(width, eps), attention
         self.feed_forward_norm, self.feed_forward = RMSNorm(width, eps), feed_forward
         self.dropout = dropout
+        self.register_forward_pre_hook(_with_shared_mask)
 
     def forward(
         self,
         x: Tensor,
-        documents: Tensor | None = None,
+        documents: Tensor | oarlock.nn.DocumentMask | None = None,
         positions: Tensor | None = None,
         cache: Cache | None = None,
     ) -> Tensor:
