@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
-from oarlock.random.seeds import seed_generators, state_outside_torch
+from oarlock.random.seeds import seed_generators, seed_torch, state_outside_torch
 
 _LEAST_FOR_A_SHORTCUT = 8
 
@@ -43,7 +43,7 @@ class OneByOne:
             samples = [dataset[indices[0]]]
             if not rewinds and state_outside_torch() == untouched:
                 for seed, index in enumerate(indices[1:], first_seed + 1):
-                    torch.default_generator.manual_seed(seed)
+                    seed_torch(seed)
                     samples.append(dataset[index])
                 if not rewinds and state_outside_torch() == untouched:
                     return samples
@@ -80,5 +80,8 @@ def rows_of(dataset: Any, indices: Sequence[int]) -> list[Tensor]:
     """What collating those samples of such a dataset gives."""
     if type(dataset) is Subset:
         return rows_of(dataset.dataset, [int(dataset.indices[index]) for index in indices])
-    rows = torch.tensor(indices)
-    return [tensor[rows].contiguous() for tensor in dataset.tensors]
+    rows = torch.tensor(indices, device="cpu")
+    # Indexing a GPU's tensor with the host's would wait for the GPU.
+    return [
+        tensor[rows.to(tensor.device, non_blocking=True)].contiguous() for tensor in dataset.tensors
+    ]

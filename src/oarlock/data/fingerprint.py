@@ -82,7 +82,7 @@ def _digest(source: Indexed, indices: list[int]) -> dict[str, Any]:
             exact.update(repr(list(leaf.shape)).encode())
             if leaf.is_floating_point():
                 values = leaf.double().nan_to_num(0, 0, 0).clamp(-1e100, 1e100)
-                factors = torch.rand(values.shape, dtype=torch.float64, generator=weights) - 0.5
+                factors = values.new_empty(values.shape).uniform_(generator=weights) - 0.5
                 # Apart, or a large field would hide a change in a small one.
                 sums = fields.setdefault(min(number, _MOST_FIELDS), [0.0, 0.0])
                 sums[0] += (values * factors).sum().item()

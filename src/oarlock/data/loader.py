@@ -1,6 +1,7 @@
 """Yields a rank's micro-batches step by step, from this process or from background workers."""
 
 import itertools
+import logging
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,12 +9,16 @@ from threading import current_thread, main_thread
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from oarlock.data.shares import Shares
 from oarlock.data.sources import Indexed, Source, Stream
+from oarlock.data.transfer import map_tensors, pinned
 from oarlock.errors import InputError
 from oarlock.system.orphans import end_with_parent, leave_stopping_to_parent
+
+log = logging.getLogger(__name__)
 
 Value = TypeVar("Value")
 
@@ -31,6 +36,10 @@ class MicroBatch(NamedTuple):
     @property
     def positions(self) -> range:
         return range(self.start, self.start + (self.size or self.stand_ins))
+
+    def pin_memory(self) -> "MicroBatch":
+        """A `DataLoader` calls this from its pinning thread."""
+        return self._replace(batch=pinned(self.batch))
 
 
 @dataclass(frozen=True)
@@ -62,15 +71,42 @@ class Loader:
     def _load(self, spans: list[range], whole: bool) -> Generator[list[MicroBatch], None, None]:
         batches = Batches(self, spans, whole)
         workers = min(self.workers, 1) if isinstance(self.source, Stream) else self.workers
-        is_plain = not workers and not self.pin_memory
-        yield from _raising(batches if is_plain else self._in_workers(batches, workers))
+        yield from _raising(self._read(batches, workers))
 
     def aside(self, read: Callable[[Source], Value]) -> Value:
         """In a worker, if there are any. They would all share a file that a read here opened."""
         if not self.workers or not isinstance(self.source, Indexed) or sys.platform != "linux":
             return read(self.source)
-        (value,) = _raising(self._in_workers(_Once(lambda: read(self.source)), 1))
+        (value,) = _raising(self._read(_Once(lambda: read(self.source)), 1))
         return value
+
+    def _read(self, items: IterableDataset[Any], workers: int) -> Iterator[Any]:
+        """Yields the items from workers, or from this process if they need its GPU."""
+        has_host_default = torch.get_default_device().type == "cpu"
+        if not workers or not has_host_default or self.source.fails_in_workers:
+            yield from self._here(items)
+            return
+        from_workers = iter(self._in_workers(_OnHost(items), workers))
+        try:
+            first = list(_raising(itertools.islice(from_workers, 1)))
+        except Exception:
+            if not torch.cuda.is_initialized():
+                raise
+        else:
+            yield from itertools.chain(first, from_workers)
+            return
+        # A fork cannot use CUDA. If the cause was another, this process meets it as well.
+        del from_workers
+        from_here = self._here(items)
+        first = list(_raising(itertools.islice(from_here, 1)))
+        self.source.fails_in_workers = True
+        log.info("%s is loaded without workers, which cannot use a GPU.", self.source.key)
+        yield from itertools.chain(first, from_here)
+
+    def _here(self, items: IterableDataset[Any]) -> Iterator[Any]:
+        for item in items:
+            is_pinned = self.pin_memory and isinstance(items, Batches) and isinstance(item, list)
+            yield [micro.pin_memory() for micro in item] if is_pinned else item
 
     def _in_workers(self, items: IterableDataset[Any], workers: int) -> Iterable[Any]:
         # Linux would end them with the thread that made them, which may be brief.
@@ -80,11 +116,11 @@ class Loader:
             batch_size=None,
             collate_fn=_as_it_is,
             num_workers=workers,
-            prefetch_factor=self.prefetch if workers else None,
+            prefetch_factor=self.prefetch,
             pin_memory=self.pin_memory,
             worker_init_fn=_start_worker if is_lasting else None,
             generator=torch.Generator(),  # Or it would draw from the global one.
-            multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
+            multiprocessing_context="fork" if sys.platform == "linux" else None,
         )
 
 
@@ -112,6 +148,24 @@ def _start_worker(_: int) -> None:
 
 def _as_it_is(item: Any) -> Any:
     return item
+
+
+class _OnHost(IterableDataset[Any]):
+    """Refuses a device's tensor, which a worker would fail to send without anyone being told."""
+
+    def __init__(self, items: IterableDataset[Any]) -> None:
+        self._items = items
+
+    def __iter__(self) -> Iterator[Any]:
+        for item in self._items:
+            map_tensors(self._check, item)
+            yield item
+
+    @staticmethod
+    def _check(tensor: Tensor) -> Tensor:
+        if not tensor.is_cpu:
+            raise RuntimeError(f"A sample is on {tensor.device}. Set data.workers=0.")
+        return tensor
 
 
 class _Once(IterableDataset[Any]):

@@ -5,6 +5,11 @@ from collections.abc import Generator, Iterator
 import torch.distributed as dist
 
 from oarlock.data.loader import MicroBatch
+from oarlock.data.transfer import to_host
+
+
+def _sent(micro: MicroBatch, positions_only: bool) -> MicroBatch:
+    return micro._replace(batch=None if positions_only else to_host(micro.batch))
 
 
 def relayed(
@@ -15,7 +20,7 @@ def relayed(
     """Ranks with no `batches` of their own get those of the group's first."""
     while True:
         mine = None if batches is None else next(batches, None)
-        box = [mine and [micro._replace(batch=None) for micro in mine] if positions_only else mine]
+        box = [mine and [_sent(micro, positions_only) for micro in mine]]
         dist.broadcast_object_list(box, group=group, group_src=0)
         micro_batches = box[0] if batches is None else mine
         if micro_batches is None:

@@ -41,6 +41,8 @@ class Source(abc.ABC):
     """The sizes of consecutive parts that are evaluated in batches of their own."""
     given_fingerprint: dict[str, Any] | None = None
     """That of a dataset which is not at hand."""
+    fails_in_workers = False
+    """Whether it has turned out to need this process, as a dataset that uses a GPU does."""
 
     def __init__(self, dataset: Any, key: str, seed: int, collate: Collate | None) -> None:
         self.dataset, self.key, self.collate = dataset, key, collate

@@ -32,7 +32,14 @@ def seed_generators(seed: int, device: torch.device | None = None) -> None:
     """Seeds Python, NumPy and PyTorch, at a fraction of the cost of `torch.manual_seed`."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
+    seed_torch(seed, device)
+
+
+def seed_torch(seed: int, device: torch.device | None = None) -> None:
+    """Seeds the generators of the host and of the device, which by default is any GPU in use."""
     torch.default_generator.manual_seed(seed)
+    if device is None and torch.cuda.is_initialized():
+        device = torch.device("cuda", torch.cuda.current_device())
     if device is not None and device.type != "cpu":
         _device_generator(device).manual_seed(seed)
 

@@ -17,6 +17,7 @@ from oarlock.data.remote.loading import Remote, RemoteLoader, facts_from, share_
 from oarlock.data.remote.pool import Pool
 from oarlock.data.shares import Shares
 from oarlock.data.sources import Absent, Source, Stream, open_source
+from oarlock.data.transfer import to_host
 from oarlock.engine.stored.kept_facts import used_facts
 from oarlock.errors import InputError
 from oarlock.mesh import Layout, Mesh
@@ -148,7 +149,7 @@ class Datasets:
         if layout.tensor == layout.pipeline == layout.context == 1:
             return None
         size = max(min(2, self.shares.size), self.shares.unit)
-        peek = functools.partial(self.train.aside, lambda source: source.peek(size))
+        peek = functools.partial(self.train.aside, lambda source: to_host(source.peek(size)))
         return MicroBatch(0, size, self._mesh.on_main(peek))
 
     def open_where_needed(self, needs_batches: bool) -> None:
@@ -190,7 +191,9 @@ class Datasets:
                 workers = share_of_workers(source.pool, self.shares.ranks)
             return RemoteLoader(source, self.shares, rank, workers, data.prefetch, pin_memory)
         if workers is None:
-            workers = 0 if on_host else min(4, cores_per_rank() - 1)
+            # What a worker took from an iterator before it failed might be lost to this process.
+            is_read_once = isinstance(source.dataset, Iterator)
+            workers = 0 if on_host or is_read_once else min(4, cores_per_rank() - 1)
         if isinstance(source, Absent):
             workers, pin_memory = 0, False
         return Loader(source, self.shares, rank, workers, data.prefetch, pin_memory)
