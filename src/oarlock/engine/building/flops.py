@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from oarlock import compat
+from oarlock.compat.graph_walk import rehearse_backward
+from oarlock.data.transfer import to_host
 from oarlock.engine.building.inputs import Inputs
 from oarlock.errors import OarlockError
 from oarlock.parallel.apart import FailedApart, apart
@@ -32,8 +34,9 @@ def peak_of(settings: Settings, device: torch.device) -> float | None:
 
 def count_flops(twin: nn.Module, batch: Any, samples: int, dtype: torch.dtype) -> int:
     """Those of products, convolutions and attention, in a forward and a backward pass."""
+    count = functools.partial(_count, twin, to_host(batch), samples, dtype)
     try:
-        return apart(functools.partial(_count, twin, batch, samples, dtype), _MOST_SECONDS)
+        return apart(count, _MOST_SECONDS)
     except (FailedApart, OarlockError) as error:
         raise Uncounted(str(error)) from None
 
@@ -44,5 +47,5 @@ def _count(twin: nn.Module, batch: Any, samples: int, dtype: torch.dtype) -> int
         with _META:
             leaves = compat.tree_leaves(twin(*args, **kwargs))
         outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad]
-        torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
+        rehearse_backward(outputs)
     return counter.get_total_flops()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from oarlock import compat
+from oarlock.compat.graph_walk import rehearse_backward
 from oarlock.errors import LayoutMismatch, listing
 from oarlock.parallel.counting import flop_counter
 
@@ -59,7 +60,7 @@ class _Watch:
         self._model, self._paths, self.flops = model, paths, flop_counter()
         self._known: dict[int, tuple[Origin, Any, int]] = {}
         self._depth = 0
-        self._last_nodes: list[list[Any]] = []
+        self._link_of_node: dict[Any, int] = {}
         self.calls: list[Any] = []
         self.costs: list[int] = []
         self.without_gradients: set[int] = set()
@@ -122,26 +123,26 @@ class _Watch:
         if self._depth == 0:
             self.costs[-1] += self.flops.get_total_flops()
             self.learn(len(self.calls) - 1, output)
-            self._last_nodes.append([tensor.grad_fn for tensor in _computed(output)])
+            for tensor in _computed(output):
+                self._link_of_node.setdefault(tensor.grad_fn, len(self.calls) - 1)
 
     def count_backward(self, output: Any) -> None:
         """It is not twice the forward pass where weights are frozen, or a loss is fused."""
-        costs, link, counted = self.costs.copy(), len(self.costs) - 1, self.flops.get_total_flops()
+        costs = self.costs.copy()
+        link = len(costs) - 1
+        counted = self.flops.get_total_flops()
 
-        def reach(earlier: int, *_: Any) -> None:
+        def reach(node: Any) -> None:
             nonlocal link, counted
             costs[link] += self.flops.get_total_flops() - counted
-            link, counted = min(link, earlier), self.flops.get_total_flops()
+            counted = self.flops.get_total_flops()
+            # The latest nodes run first, so each link is finished before the one before.
+            link = min(link, self._link_of_node.get(node, link))
 
-        # Autograd runs the latest nodes first, and so finishes each link before the one before.
-        for number, nodes in enumerate(self._last_nodes):
-            for node in nodes:
-                node.register_prehook(functools.partial(reach, number))
-        roots, weights = _computed(output), [p for p in self._model.parameters() if p.requires_grad]
         # An operator may have no backward pass on this device. The forward costs then have to do.
-        with contextlib.suppress(Exception), torch.autograd.set_multithreading_enabled(False):
-            torch.autograd.grad(roots, weights, [*map(torch.ones_like, roots)], allow_unused=True)
-            reach(0)
+        with contextlib.suppress(Exception):
+            rehearse_backward(_computed(output), reach)
+            reach(None)
             self.costs = costs
 
     @contextlib.contextmanager
