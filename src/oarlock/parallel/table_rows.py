@@ -84,6 +84,9 @@ class Rows:
             rows = exchanged(rows, sizes[1], sizes[0], self._team)
         else:
             served = ids.to(self.local.device, copy=True)
+            # A GPU's kernel would assert, after which the process could not use the GPU again.
+            if not served.is_cpu and self._are_stray(served).any():
+                raise self._out_of_range(ids)
             try:
                 rows = self.local.index_select(0, served).to(ids.device)
             except IndexError:
@@ -98,8 +101,11 @@ class Rows:
                 rows.register_post_accumulate_grad_hook(lambda x: note(_Lookup(x, served, sizes)))
         return rows, places
 
+    def _are_stray(self, ids: Tensor) -> Tensor:
+        return (ids < 0) | (ids >= self.table.rows)
+
     def _out_of_range(self, ids: Tensor) -> InputError:
-        stray = ids[(ids < 0) | (ids >= self.table.rows)][0].item()
+        stray = ids[self._are_stray(ids)][0].item()
         return InputError(
             f"The table {self.path} has {self.table.rows:,} rows, but got id {stray}."
         )
