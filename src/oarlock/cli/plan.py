@@ -9,6 +9,7 @@ from oarlock.cli.output import results
 from oarlock.errors import InputError
 from oarlock.planner.hardware import USUAL_GPU, Hardware
 from oarlock.settings import Settings, load_settings
+from oarlock.tracking.speed.peaks import peak_flops
 
 _MOST_DEVICES = 1 << 20
 _FIGURES = ("memory", "flops", "efficiency", "devices_per_host", "within_host", "between_hosts")
@@ -69,7 +70,10 @@ def run(arguments: argparse.Namespace) -> None:
     target, overrides = subject_and_overrides(arguments)
     settings = load_settings(target, overrides)
     ranks_layouts = bool(arguments.devices or arguments.memory)
-    hardware = _hardware(arguments, settings, ranks_layouts)
+    name = _hardware_name(arguments, settings, ranks_layouts)
+    chosen = _precision_for(name, settings)
+    settings = load_settings(target, [*overrides, *chosen]) if chosen else settings
+    hardware = _hardware(name, arguments, settings, ranks_layouts)
 
     from oarlock.mesh import Layout
     from oarlock.planner.display import lines
@@ -79,7 +83,7 @@ def run(arguments: argparse.Namespace) -> None:
     devices = arguments.devices or Layout.ranks_needed(settings.mesh)
     batch = translated_batch(settings, devices, arguments.json)
     with results() as show:
-        planner = Planner(target, [*overrides, *batch], hardware)
+        planner = Planner(target, [*overrides, *chosen, *batch], hardware)
         plan = planner.plan(devices, ranks_layouts)
         if arguments.json:
             show(json.dumps(plan))
@@ -87,13 +91,32 @@ def run(arguments: argparse.Namespace) -> None:
             show(printable("\n".join(lines(plan, planner.settings, [target, *overrides]))))
 
 
-def _hardware(arguments: argparse.Namespace, settings: Settings, ranks_layouts: bool) -> Hardware:
-    figures, device = {n: getattr(arguments, n) for n in _FIGURES}, settings.runtime.device
-    name = arguments.hardware or ("cpu" if device == "cpu" else USUAL_GPU)
-    precision = "tf32" if settings.tf32 and settings.precision == "fp32" else settings.precision
-    if not (arguments.hardware or ranks_layouts or any(figures.values())) and device == "auto":
-        name = _device_here(precision)
-    hardware = Hardware.of(name, precision, **figures)
+def _hardware_name(arguments: argparse.Namespace, settings: Settings, ranks_layouts: bool) -> str:
+    device = settings.runtime.device
+    is_described = ranks_layouts or any(getattr(arguments, name) for name in _FIGURES)
+    if not (arguments.hardware or is_described) and device == "auto":
+        return _device_here(_products_in(settings))
+    return arguments.hardware or ("cpu" if device == "cpu" else USUAL_GPU)
+
+
+def _products_in(settings: Settings) -> str:
+    precision = "fp32" if settings.precision == "auto" else settings.precision
+    return "tf32" if settings.tf32 and precision == "fp32" else precision
+
+
+def _precision_for(name: str, settings: Settings) -> list[str]:
+    """Returns the override that says what `auto` is there. An unknown GPU is taken to have bf16."""
+    if settings.precision != "auto":
+        return []
+    is_old = peak_flops(name, "fp32") and not peak_flops(name, "bf16")
+    return ["precision=fp32" if name.lower() == "cpu" or is_old else "precision=bf16"]
+
+
+def _hardware(
+    name: str, arguments: argparse.Namespace, settings: Settings, ranks_layouts: bool
+) -> Hardware:
+    figures = {figure: getattr(arguments, figure) for figure in _FIGURES}
+    hardware = Hardware.of(name, _products_in(settings), **figures)
     if ranks_layouts and hardware.memory is None and not hardware.is_cpu:
         raise InputError(f"--memory: that of '{name}' is not known. Give it, as in --memory 24GiB.")
     return hardware
@@ -101,8 +124,6 @@ def _hardware(arguments: argparse.Namespace, settings: Settings, ranks_layouts: 
 
 def _device_here(precision: str) -> str:
     import torch
-
-    from oarlock.tracking.speed.peaks import peak_flops
 
     if not torch.cuda.is_available():
         return "cpu"

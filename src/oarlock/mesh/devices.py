@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,6 +11,7 @@ from oarlock.cpu.allocator import keep_freed_memory
 from oarlock.cpu.switches import switched
 from oarlock.cpu.widening import is_widened, widened_products
 from oarlock.errors import InputError
+from oarlock.mesh.tf32 import allowing_tf32
 from oarlock.settings import Settings
 from oarlock.system import launchers
 
@@ -53,6 +53,11 @@ def claim_device(choice: str) -> torch.device:
     return torch.device(kind, index)
 
 
+def has_bf16(device: torch.device) -> bool:
+    """Whether it is a GPU with instructions for bf16, on which `precision: auto` chooses that."""
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def local_ranks() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
@@ -78,10 +83,7 @@ def process_switches(settings: Settings, device: torch.device) -> Iterator[None]
         # PyTorch's own choice already respects OMP_NUM_THREADS and leaves out hyperthreads.
         shared = threads if "OMP_NUM_THREADS" in os.environ else max(1, threads // local_ranks())
         torch.set_num_threads(settings.runtime.threads or shared)
-        backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
-        for backend in backends:
-            restore.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
-            backend.allow_tf32 = settings.tf32
+        restore.enter_context(allowing_tf32(settings.tf32 and device.type != "cpu"))
         if settings.deterministic and not torch.are_deterministic_algorithms_enabled():
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             restore.callback(torch.use_deterministic_algorithms, False)

@@ -54,7 +54,10 @@ def remedies(settings: Settings, ranks: int, is_starting: bool) -> str:
     samples = -(-settings.batch.size // data_ranks)
     samples = min(samples, settings.batch.micro or samples)
     shards = mesh.shard if isinstance(mesh.shard, int) else data_ranks
-    is_wide = settings.precision in ("fp32", "fp64")
+    is_on_host = not torch.cuda.is_initialized()
+    is_wide = settings.precision in ("fp32", "fp64") or (
+        settings.precision == "auto" and is_on_host
+    )
     offers = {
         f"batch.micro={max(1, samples // 2)}": (
             samples > 1 and not is_starting,

@@ -53,7 +53,7 @@ def predict(run: SavedRun, settings: Settings, choice: Choice, to: Path, overwri
 
 
 def _origin(trainer: Trainer, checkpoint: Checkpoint) -> dict[str, Any]:
-    settings = settings_as_json(trainer.settings)
+    settings = settings_as_json(trainer.resolved)
     weights = {key: [c.crc32 for c in stored.chunks] for key, stored in checkpoint.tensors.items()}
     return {
         "step": checkpoint.step,

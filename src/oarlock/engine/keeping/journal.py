@@ -52,7 +52,7 @@ class Journal:
         self._spent_before, self._spent_before_resume = self._spent_ever(), dict[str, float]()
         wanted, mesh = trainer.settings.log.statistics, trainer.mesh
         self._statistics = Statistics(wanted, trainer.model, mesh) if wanted else None
-        self._peak = peak_of(trainer.settings, mesh.device)
+        self._peak = peak_of(trainer.resolved, mesh.device)
         self._flops_per_sample: float | None = None
         self._why_uncounted = "it cannot be copied"
         if recorder.profiler:
@@ -120,7 +120,7 @@ class Journal:
         self.start_clock()
 
     def introduce(self, first_batch: Any) -> None:
-        trainer, settings = self._trainer, self._trainer.settings
+        trainer, settings = self._trainer, self._trainer.resolved
         if first_batch is None:  # A stage that reads no data.
             return
         inputs, sizes = trainer.passes.inputs.describe(first_batch), trainer.model.sizes.values()

@@ -19,6 +19,7 @@ from oarlock.engine.training.passes import Passes
 from oarlock.engine.training.pipelined import PipelinedPasses
 from oarlock.errors import InputError
 from oarlock.mesh import Mesh
+from oarlock.mesh.devices import has_bf16
 from oarlock.metrics.totals import Tally, Totals
 from oarlock.metrics.values import Sum
 from oarlock.optim.average import Average
@@ -30,6 +31,13 @@ from oarlock.settings.schema import WeightsKind
 from oarlock.watch.pulse import Pulse
 
 
+def _with_precision_chosen(settings: Settings, mesh: Mesh) -> Settings:
+    if settings.precision != "auto":
+        return settings
+    precision = "bf16" if all(mesh.gather(has_bf16(mesh.device))) else "fp32"
+    return settings.model_copy(update={"precision": precision})
+
+
 class Trainer:
     optimizer: Optimizer
 
@@ -38,6 +46,8 @@ class Trainer:
     ) -> None:
         """With `weights_follow`, the caller will load all of them from a checkpoint."""
         self.settings, self.mesh, self.pulse = settings, mesh, pulse or Pulse()
+        settings = self.resolved = _with_precision_chosen(settings, mesh)
+        """The settings on these devices. Those that are saved keep `auto`, for other devices."""
         self.wishes_to_stop: Callable[[], object] = bool
         """It is asked at each update, whose sum over the ranks carries the answer."""
         self._warm_start = None if weights_follow else WarmStart.of(settings, mesh)
@@ -81,7 +91,7 @@ class Trainer:
         self.companions.close()
 
     def create_optimizer(self, is_new_run: bool) -> None:
-        model, settings = self.model, self.settings
+        model, settings = self.model, self.resolved
         with self.mesh.together():
             held = model.groups, model.parameters, model.gradients.copies
             tables = {

@@ -33,5 +33,6 @@ parameter_groups:
   - {name: norms, ndim: [0, 1], weight_decay: 0}
 schedule: {type: warmup_stable_decay, warmup: 0.05, decay: 0.4, end: 0.02}
 clip: 1.0
+precision: auto
 log: {every: 25}
 evaluate: {every: 600, samples: 512}

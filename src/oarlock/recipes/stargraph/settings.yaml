@@ -48,5 +48,6 @@ parameter_groups:
   - {name: norms, ndim: [0, 1], weight_decay: 0}
 schedule: {type: warmup_stable_decay, warmup: 0.01, decay: 0.2}
 clip: 1.0
+precision: auto
 log: {every: 100}
 evaluate: {every: 500}

@@ -81,7 +81,8 @@ def precision(sheet: Sheet) -> None:
         raise InputError(f"ds_config enables both {' and '.join(chosen)}. Keep one of them.")
     for kind, precision in chosen.items():
         sheet.set("precision", precision, f"{kind}.enabled")
-    if not chosen and enabled.get(now := str(sheet.now("precision"))) is False:
+    now = "bf16" if sheet.now("precision") == "auto" else str(sheet.now("precision"))
+    if not chosen and enabled.get(now) is False:
         sheet.set("precision", "fp32", f"{now}.enabled")
     if sheet.now("precision") != "fp16" or "fp16" not in sheet.config:
         return

@@ -326,8 +326,8 @@ class Settings(Section):
     ema: Ema | None = None
     sync_batch_norm: bool = False
     """Batch norm takes its statistics from the samples of all ranks in a pass."""
-    precision: Precision = "fp32"
-    """`bf16` and `fp16` are mixed, with fp32 master weights. `fp64` covers floating inputs too."""
+    precision: Literal[Precision, "auto"] = "fp32"
+    """`bf16` and `fp16` are mixed. `auto` is `bf16` on a GPU that has it, and otherwise `fp32`."""
     loss_scale: LossScale = LossScale()
     tf32: bool = False
     """Lets a GPU round the inputs of fp32 matrix products and convolutions to TF32."""
