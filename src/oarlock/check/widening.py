@@ -47,7 +47,8 @@ def _making_fp64(make: Callable[..., Any]) -> Callable[..., Any]:
 def fp32_as_fp64() -> Iterator[None]:
     """By patches, because a `TorchFunctionMode` is off while a backward pass recomputes."""
     with torch.device("meta"):
-        torch.empty(0)  # Its first use lists the functions that it serves, which must be torch's.
+        # Its first use lists the functions that it serves, which must be torch's.
+        torch.empty(0, device="cpu")
     with contextlib.ExitStack() as undo:
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float64)

@@ -143,7 +143,9 @@ def _save_by_blocks(
     weights: Weights, dtypes: dict[str, torch.dtype], file: Path, notes: dict[str, str]
 ) -> None:
     """The library wants whole tensors, and a table may not fit. It still makes the header."""
-    empty = save({name: torch.empty(0, dtype=dtype) for name, dtype in dtypes.items()}, notes)
+    empty = save(
+        {name: torch.empty(0, dtype=dtype, device="cpu") for name, dtype in dtypes.items()}, notes
+    )
     header, end = json.loads(empty[8:]), 0
     names = sorted(dtypes, key=lambda name: -dtypes[name].itemsize)
     for name in names:

@@ -76,7 +76,7 @@ class Checkpoint:
         return self._files[rank]
 
     def _read_chunk(self, key: str, chunk: Chunk) -> Tensor:
-        raw = torch.empty(chunk.length, dtype=torch.uint8)
+        raw = torch.empty(chunk.length, dtype=torch.uint8, device="cpu")
         with self._reading(data_file(chunk.rank)):
             file: Any = self._file(chunk.rank)
             file.seek(chunk.start)
@@ -105,7 +105,7 @@ class Checkpoint:
         stored = self.tensors[key]
         if [chunk.sizes for chunk in stored.chunks] == [stored.shape]:
             return self._read_chunk(key, stored.chunks[0])
-        whole = torch.empty(stored.shape, dtype=stored.dtype)
+        whole = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
         self.read_into(key, part_of(whole))
         return whole
 

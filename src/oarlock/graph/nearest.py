@@ -34,13 +34,14 @@ def neighbours(
         _, given, asked = graph.relations[number]
         given, asked, end = (asked, given, "lhs") if reverse else (given, asked, "rhs")
         row = _row(saved, given, graph.entities[given], str(entity))
-        vectors = scoring.vectors(saved.rows("relations"), torch.tensor([number]))[end]
+        relations = torch.tensor([number], device="cpu")
+        vectors = scoring.vectors(saved.rows("relations"), relations)[end]
         own = saved.rows(table_name(given), row, row + 1).to(vectors.dtype)
         query, bias = scoring.query(own, vectors, end)
-        scores, rows = vectors.new_empty(0), torch.empty(0, dtype=torch.long)
+        scores, rows = vectors.new_empty(0), vectors.new_empty(0, dtype=torch.long)
         for first, block in saved.blocks(table_name(asked)):
             found = crossed(query, block.to(query.dtype), scoring.is_distance)[0] + bias
-            numbers = torch.arange(first, first + len(block))
+            numbers = torch.arange(first, first + len(block), device="cpu")
             is_other = (numbers != row) | (given != asked)
             scores, rows = _best(
                 torch.cat([scores, found[is_other]]), torch.cat([rows, numbers[is_other]]), top

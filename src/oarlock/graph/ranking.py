@@ -27,13 +27,13 @@ def _blocks(table: Table, most: int | None, device: torch.device) -> Iterator[Te
     """Row numbers in order: all, or one from each of `most` equal stretches, always the same."""
     count, draws = min(most or table.rows, table.rows), torch.Generator().manual_seed(0)
     for start in range(0, count, _BLOCK):
-        bounds = torch.arange(start, min(start + _BLOCK, count) + 1)
+        bounds = torch.arange(start, min(start + _BLOCK, count) + 1, device="cpu")
         if count == table.rows:
             yield bounds[:-1].to(device)
         else:
             bounds = bounds * table.rows // count
-            shifts = torch.randint(2**62, (len(bounds) - 1,), generator=draws) % bounds.diff()
-            yield (bounds[:-1] + shifts).to(device)
+            shifts = torch.randint(2**62, (len(bounds) - 1,), generator=draws, device="cpu")
+            yield (bounds[:-1] + shifts % bounds.diff()).to(device)
 
 
 def normalisers(tables: Sequence[Table], asked: Questions) -> Tensor:

@@ -22,13 +22,14 @@ def is_free_to_read(device: torch.device) -> bool:
 
 def as_tensor(figure: Figure, device: torch.device) -> Tensor:
     if isinstance(figure, Tensor):
-        return figure.to(device, torch.float64, non_blocking=True)
+        # The host would read a copy from a device that it had not waited for.
+        return figure.to(device, torch.float64, non_blocking=device.type != "cpu")
     return torch.full((), figure, dtype=torch.float64, device=device)  # A copy would wait.
 
 
 def stacked(figures: Sequence[Figure], device: torch.device) -> Tensor:
     if is_free_to_read(device):
-        return torch.tensor(figures, dtype=torch.float64)
+        return torch.tensor(figures, dtype=torch.float64, device=device)
     return torch.stack([as_tensor(figure, device) for figure in figures])
 
 

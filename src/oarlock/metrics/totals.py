@@ -24,7 +24,7 @@ class Tally:
 
     def add(self, term: Tensor | float | list[float]) -> None:
         if isinstance(term, list):
-            term = torch.tensor(term, dtype=torch.float64)
+            term = torch.tensor(term, dtype=torch.float64, device="cpu")
         if not isinstance(term, Tensor):
             self._number += term
             return
@@ -36,7 +36,7 @@ class Tally:
             self._tensors = [self._sum(term.device)]
 
     def _sum(self, device: torch.device) -> Tensor:
-        terms = [term.to(device, torch.float64, non_blocking=True) for term in self._tensors]
+        terms = [figures.as_tensor(term, device) for term in self._tensors]
         return terms[0] if len(terms) == 1 else torch.stack(terms).sum(0)
 
     def on(self, device: torch.device) -> Tensor:

@@ -45,8 +45,11 @@ def attach(layer: Any, adapter: Adapter, rank: int, seed: int) -> None:
     """As `peft` starts them: the first like a linear layer's weight, and the second at zero."""
     outputs, inputs = layer.weight.shape[:: -1 if adapter.is_transposed else 1]
     generator = torch.Generator().manual_seed(seed)
-    down = torch.empty(rank, inputs).uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
-    layer.register_parameter(DOWN, nn.Parameter(down.to(layer.weight.dtype)))
-    layer.register_parameter(UP, nn.Parameter(torch.zeros(outputs, rank, dtype=layer.weight.dtype)))
+    down = torch.empty(rank, inputs, device="cpu")
+    down.uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
+    up = torch.zeros(outputs, rank, device="cpu")
+    device = "cpu" if layer.weight.is_meta else layer.weight.device
+    layer.register_parameter(DOWN, nn.Parameter(down.to(device, layer.weight.dtype)))
+    layer.register_parameter(UP, nn.Parameter(up.to(device, layer.weight.dtype)))
     layer.lora = adapter
     layer.register_forward_hook(adapter, with_kwargs=True, prepend=True)

@@ -36,7 +36,8 @@ class Region:
                 (derive(path) + count * _CALL_STRIDE) % 2**32
                 for path, count in zip_longest(self.paths, calls, fillvalue=0)
             ]
-            self._site_keys[calls, device] = torch.tensor(keys).to(device, non_blocking=True)
+            on_host = torch.tensor(keys, device="cpu")
+            self._site_keys[calls, device] = on_host.to(device, non_blocking=True)
         return self._site_keys[calls, device]
 
 

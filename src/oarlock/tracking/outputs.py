@@ -31,7 +31,7 @@ def _as_image(name: str, value: Any) -> Any:
     pillow = import_extra("PIL.Image", "images", "Logging an image")
     if isinstance(value, pillow.Image):
         return value
-    pixels = torch.as_tensor(value).detach().cpu() if hasattr(value, "shape") else torch.empty(0)
+    pixels = torch.as_tensor(value if hasattr(value, "shape") else [], device="cpu").detach()
     if pixels.ndim == 3 and pixels.shape[0] in (1, 3, 4):
         pixels = pixels.permute(1, 2, 0)
     if pixels.ndim != 2 and not (pixels.ndim == 3 and pixels.shape[2] in (1, 3, 4)):

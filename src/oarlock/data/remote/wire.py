@@ -239,7 +239,9 @@ class Loading:
         ((form, parts),) = node.items()
         match [form, *parts]:
             case ["tensor", dtype, shape, order, needs_grad]:
-                tensor = torch.empty(shape, dtype=_DTYPES[dtype], pin_memory=self._pinned)
+                tensor = torch.empty(
+                    shape, dtype=_DTYPES[dtype], device="cpu", pin_memory=self._pinned
+                )
                 self._fill(_memory_of(tensor))
                 tensor = tensor.permute(np.argsort(order).tolist()) if order else tensor
                 return tensor.requires_grad_() if needs_grad else tensor

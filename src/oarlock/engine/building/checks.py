@@ -159,7 +159,7 @@ def _check_groups(settings: Settings) -> None:
         trial = Block(block.type, {**block.arguments, **options}, block.key)
         try:
             optimizer = create_optimizer(
-                trial, [{"params": [torch.zeros(2, 2, requires_grad=True)]}]
+                trial, [{"params": [torch.zeros(2, 2, device="cpu", requires_grad=True)]}]
             )
         except TypeError as error:
             raise InputError(f"{key}: {block.name} refuses {trial.arguments}: {error}") from None

@@ -94,11 +94,11 @@ class HeldOut(Split):
 
     def __getitems__(self, indices: Sequence[int]) -> dict[str, Tensor]:
         batch = {name: ids.clamp(min=0) for name, ids in super().__getitems__(indices).items()}
-        batch["unseen"] = torch.tensor(self._index["unseen"][list(indices)])
+        batch["unseen"] = torch.tensor(self._index["unseen"][list(indices)], device="cpu")
         for end in _COLUMNS if self._filtered else ():
             batch[f"other_{end}"] = torch.from_numpy(self._others(self._edges[list(indices)], end))
         if self._candidates is not None:
-            batch["candidates"] = torch.tensor(self._candidates)
+            batch["candidates"] = torch.tensor(self._candidates, device="cpu")
         return batch
 
     def _others(self, edges: Block, end: str) -> NDArray[np.int64]:

@@ -87,8 +87,8 @@ def all_to_all(room: Room, out: Tensor, rows: Tensor, received: list[int], sent:
         return [count * tensor.shape[1:].numel() for count in counts]
 
     flat, most = rows.view(-1), SLOT_BYTES // rows.element_size()
-    bounds = torch.empty(room.size, room.size + 1, dtype=torch.int64)
-    mine = torch.tensor([0, *itertools.accumulate(lengths(rows, sent))])
+    bounds = torch.empty(room.size, room.size + 1, dtype=torch.int64, device="cpu")
+    mine = torch.tensor([0, *itertools.accumulate(lengths(rows, sent))], device="cpu")
     all_gather(room, bounds.unbind(), mine)
     spans = [range(*theirs[room.rank : room.rank + 2]) for theirs in bounds.tolist()]
     if list(map(len, spans)) != lengths(out, received):

@@ -105,7 +105,8 @@ class FillTheGap(TextTask):
             sampler = Sampler(0 if mode == "greedy" else temperature, top_k, top_p)
             generator = torch.Generator().manual_seed((seed or 0) % 2**64)
             for _ in range(samples or 1):
-                rollout, draws = Rollout(), torch.rand(gap.most, generator=generator)
+                rollout = Rollout()
+                draws = torch.rand(gap.most, generator=generator, device="cpu")
                 made = draw(reader.copy(), rollout, draws, sampler, end)
                 yield from self._shown(gap, reverse, made, rollout, {})
             return

@@ -55,7 +55,7 @@ class Digits:
         return {"images": self.images[index] / 255, "labels": self.labels[index]}
 
     def __getitems__(self, indices: list[int]) -> dict[str, Tensor]:
-        return self[torch.tensor(indices)]
+        return self[torch.tensor(indices, device="cpu")]
 
 
 def read_idx(path: Path, dimensions: int) -> Tensor:

@@ -88,7 +88,9 @@ class NextToken(TextTask):
         ids, device = self._encoded(prompt, chat, system), next(model.parameters()).device
         generator = torch.Generator().manual_seed(seed % 2**64)
         for _ in range(samples):
-            draws = torch.rand(tokens or self._sample_tokens or 200, generator=generator)
+            draws = torch.rand(
+                tokens or self._sample_tokens or 200, generator=generator, device="cpu"
+            )
             yield from [] if chat else [prompt]
             yield from self._streamed(
                 self._continuation(model, ids, draws.to(device), sampler), prompt, ids, len(draws)
