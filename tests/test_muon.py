@@ -1,6 +1,7 @@
 """Muon, against PyTorch's and against a plain one that takes a matrix at a time."""
 
 import functools
+import inspect
 import json
 import math
 import re
@@ -106,6 +107,38 @@ def test_every_layout_takes_the_steps_of_a_plain_loop(ranks, overrides):
     assert_same_steps(found, plain_experts())
 
 
+class WithoutRounding(compat.TorchDispatchMode):
+    """PyTorch's Muon iterates in bf16. Here a cast to that type, however spelt, only copies."""
+
+    def __torch_dispatch__(self, call, types, args=(), kwargs=None):
+        if call is torch.ops.aten._to_copy.default and kwargs.get("dtype") == torch.bfloat16:
+            return args[0].clone()
+        return call(*args, **(kwargs or {}))
+
+
+def wide_then_narrow():
+    return nn.Sequential(nn.Linear(5, 9, bias=False), nn.Tanh(), nn.Linear(9, 2, bias=False))
+
+
+def test_every_argument_of_pytorchs_is_there_with_its_default():
+    ours, theirs = (inspect.signature(kind).parameters for kind in (muon.Muon, torch.optim.Muon))
+    assert {n: ours[n].default for n in theirs} == {n: p.default for n, p in theirs.items()}
+
+
+def test_the_unclamped_rate_shrinks_that_of_a_wide_matrix():
+    def change(adjust_lr_fn):
+        optimizer = {"type": "muon", "orthogonal": True, "adjust_lr_fn": adjust_lr_fn}
+        settings = models.regression_settings(model=wide_then_narrow, optimizer=optimizer, steps=1)
+        after = traced(settings, "optimizer.weight_decay=0").weights[0]
+        torch.manual_seed(0)
+        return [after[n] - weight for n, weight in wide_then_narrow().state_dict().items()]
+
+    tall, wide = change("original")
+    torch.testing.assert_close(
+        change("spectral_unclamped"), [tall, wide * (2 / 9) ** 0.5], rtol=0, atol=1e-12
+    )
+
+
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -113,16 +146,20 @@ def test_every_layout_takes_the_steps_of_a_plain_loop(ranks, overrides):
         {"lr": 0.01, "adjust_lr_fn": "match_rms_adamw", "momentum": 0.5, "weight_decay": 3},
         {"lr": 0.01, "nesterov": False, "ns_steps": 8, "ns_coefficients": [2, -1.5, 0.5]},
         {"lr": 0.01, "eps": 10.0, "adjust_lr_fn": "original"},
+        pytest.param(
+            {"lr": 0.01, "adjust_lr_fn": "spectral_unclamped"},
+            marks=pytest.mark.skipif(
+                "spectral_unclamped" not in torch.optim.Muon.__doc__, reason="This PyTorch lacks it."
+            ),
+        ),
     ],
 )
 def test_the_arguments_and_defaults_are_pytorchs(arguments):
-    def make():
-        return nn.Sequential(nn.Linear(5, 9, bias=False), nn.Tanh(), nn.Linear(9, 2, bias=False))
-
     def theirs(model):
         return torch.optim.Muon(model.parameters(), **arguments)
 
-    with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):  # Without its rounding.
+    make = wide_then_narrow
+    with WithoutRounding():
         expected = plain_loop(make, models.Points(), models.squared_error, 8, optimizer=theirs)
     optimizer = {"type": "muon", "orthogonal": True, **arguments}
     assert_same(traced(models.regression_settings(model=make, optimizer=optimizer)), expected)
@@ -300,7 +337,7 @@ def test_a_scheduler_moves_the_momentum_of_each_method():
         optimizer = torch.optim.Muon(model.parameters())
         return optimizer, lr_scheduler.OneCycleLR(optimizer, 0.1, 8)
 
-    with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
+    with WithoutRounding():
         expected = plain_loop(make, models.Points(), models.squared_error, 8, 8, optimizer=theirs)
     settings = models.regression_settings(
         model=make,

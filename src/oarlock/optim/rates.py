@@ -42,7 +42,7 @@ class Rates:
         self._scheduler: LRScheduler | None = None
         if block is not None and wants_optimizer(block):
             # Each group has a stand-in optimizer, so that groups can have different schedulers.
-            stand_in = _StandIn([torch.zeros(())], dict(self._options))
+            stand_in = _StandIn([torch.zeros((), device="cpu")], dict(self._options))
             lengths: dict[str, Any] = dict.fromkeys(length_arguments(block), steps)
             self._scheduler, self._step = block.build(stand_in, **lengths), 1
             self._check_length(block, steps)

@@ -60,7 +60,7 @@ class Muon(torch.optim.Optimizer):
         ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
         eps: float = 1e-7,
         ns_steps: int = 5,
-        adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None,
+        adjust_lr_fn: Literal["original", "match_rms_adamw", "spectral_unclamped"] | None = None,
         betas: tuple[float, float] = (0.9, 0.999),
         adamw_lr: float | None = None,
         adamw_eps: float = 1e-8,
@@ -104,7 +104,9 @@ class Muon(torch.optim.Optimizer):
         self._is_fused = compat.has_fused_kernel(torch.optim.AdamW, self._home.type) and all(
             tensor.is_floating_point() for tensor in tensors
         )
-        self.found_inf = torch.zeros((), device=self._home)
+        for group in self.param_groups:  # Loading reads this, to put AdamW's steps in their place.
+            group["fused"] = self._is_fused
+        self.found_inf = torch.zeros((), dtype=torch.float32, device=self._home)
         if self._is_fused:
             compat.promise_to_skip_on_device(self)
 
@@ -128,7 +130,8 @@ class Muon(torch.optim.Optimizer):
                 self.state[parameter] = {name: torch.zeros_like(parameter) for name in names}
                 if "exp_avg" in names:
                     device = self._home if self._is_fused else "cpu"
-                    self.state[parameter]["step"] = torch.zeros((), device=device)
+                    step = torch.zeros((), dtype=torch.float32, device=device)
+                    self.state[parameter]["step"] = step
 
     def _adamw(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
         def each(name: str) -> list[Tensor]:
@@ -205,4 +208,6 @@ class Muon(torch.optim.Optimizer):
 def _scale(adjust_lr_fn: str | None, rows: int, columns: int) -> float:
     if adjust_lr_fn == "match_rms_adamw":
         return 0.2 * math.sqrt(max(rows, columns))
+    if adjust_lr_fn == "spectral_unclamped":
+        return math.sqrt(rows / columns)
     return math.sqrt(max(1, rows / columns))
