@@ -3,16 +3,18 @@
 import json
 import math
 import os
+from argparse import Namespace
 from dataclasses import replace
 from functools import partial
 
 import pytest
+import torch
 from support import processes  # noqa: F401  Ranks fork from the tests' own server.
 
 from benchmarks.speed import __main__ as command
-from benchmarks.speed import llama, peers
+from benchmarks.speed import llama, lm, peers
 from benchmarks.speed.problem import language_model, under_oarlock
-from benchmarks.speed.report import TOLERANCE, Report, loss_gap
+from benchmarks.speed.report import TOLERANCE, Report, Section, loss_gap
 from benchmarks.speed.runner import Contender
 
 TINY = llama.SIZES["tiny"]
@@ -78,3 +80,29 @@ def test_a_contender_that_dies_is_reported_and_the_rest_go_on(tmp_path):
     ]
     assert "dead: rank 0 exited early, with status 3" in (report.folder / "results.md").read_text()
     assert report.finish() == 1
+
+
+def test_the_124m_size_has_the_matrices_of_gpt2():
+    with torch.device("meta"):
+        model = llama.Llama(llama.SIZES["124m"])
+    matrices = sum(weight.numel() for weight in model.parameters() if weight.ndim > 1)
+    assert matrices == 12 * 12 * 768**2 + 50304 * 768
+
+
+@pytest.mark.parametrize(
+    ("device_name", "size", "tokens_per_second", "verdict"),
+    [
+        ("NVIDIA H100 80GB HBM3", "124m", 469_000, "met"),
+        ("NVIDIA H100 80GB HBM3", "124m", 467_000, "missed"),
+        ("NVIDIA H100 80GB HBM3", "1b", 50_000, ""),
+        ("NVIDIA A100-SXM4-80GB", "124m", 200_000, ""),
+        ("An unknown GPU", "124m", 200_000, ""),
+    ],
+)
+def test_gpt2s_target_is_for_each_h100(tmp_path, device_name, size, tokens_per_second, verdict):
+    options = Namespace(size=size, ranks=2)
+    section = Section("lm", options, tmp_path, device_name)
+    tokens = llama.SIZES[size].batch * llama.SIZES[size].length
+    lm.report_device_speed(options, section, [tokens / tokens_per_second])
+    speed = section.targets[0]
+    assert (speed["shown"], speed["verdict"]) == (f"{tokens_per_second:,}", verdict)

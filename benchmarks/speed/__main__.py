@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.speed import runner
-from benchmarks.speed.llama import SIZES
+from benchmarks.speed.llama import GPU_SIZES, SIZES
 from benchmarks.speed.report import Report
 from oarlock.errors import InputError, OarlockError, suggest
 from oarlock.mesh.devices import device_count, device_type
@@ -70,8 +70,8 @@ def parse(arguments=None):
         parser.error(str(error).replace("runtime.device", "--device"))
     options.devices = device_count(options.device)
     options.ranks = options.ranks or (2 if options.device == "cpu" else options.devices)
-    if options.device == "cpu" and options.size == "1b":
-        parser.error("--size 1b is for GPUs.")
+    if options.device == "cpu" and options.size in GPU_SIZES:
+        parser.error(f"--size {options.size} is for GPUs.")
     if options.device != "cpu" and options.ranks > options.devices:
         parser.error(f"--ranks: there are only {options.devices} devices.")
     return options

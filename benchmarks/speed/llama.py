@@ -1,10 +1,12 @@
 """The `lm` workload: a plain Llama, its data, and Oarlock's `Decoder` with the same weights."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 EPS, CLIP = 1e-5, 1.0
 
@@ -40,14 +42,19 @@ class Size:
 SIZES = {
     "tiny": Size(2, 32, 4, 2, 64, 256, 32, lr=2e-3),
     "small": Size(4, 256, 4, 4, 768, 8192, 256),
-    # The shape of the lm-1b recipe. Its batch is for each device.
+    # GPT-2's shape, with the vocabulary padded as in llm.c. A gated feed-forward of 2,048 has the
+    # parameters and the products of GPT-2's own.
+    "124m": Size(12, 768, 12, 12, 2048, 50304, 1024, True, batch=32, lr=1e-4),
+    # The shape of the lm-1b recipe.
     "1b": Size(16, 2048, 32, 8, 8192, 128000, 2048, True, 5e5, batch=4, lr=3e-5),
 }
+# The batch of these is for each device.
+GPU_SIZES = ("124m", "1b")
 
 
 def size_for(options):
     size = SIZES[options.size]
-    return replace(size, batch=size.batch * options.ranks) if options.size == "1b" else size
+    return replace(size, batch=size.batch * options.ranks) if options.size in GPU_SIZES else size
 
 
 class Tokens:
@@ -103,15 +110,31 @@ class Layer(nn.Module):
         return x + self.down(F.silu(self.gate(h)) * self.up(h))
 
 
+class _SkipInitialisation(TorchFunctionMode):
+    """Skips the layers' own draws, which are replaced anyway, and take long at a billion."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function in (nn.init.kaiming_uniform_, nn.init.normal_):
+            return kwargs["tensor"]
+        return function(*args, **kwargs or {})
+
+
+def _draw(seed, weight):
+    weight.normal_(std=0.02, generator=torch.Generator().manual_seed(seed))
+    # DeepSpeed makes its master weights from rounded ones, so all start from those.
+    weight.copy_(weight.bfloat16())
+
+
 class Llama(nn.Module):
     """Its initial weights are always the same."""
 
     def __init__(self, size):
         super().__init__()
-        self.embed = nn.Embedding(size.vocabulary, size.width)
-        self.layers = nn.ModuleList(Layer(size) for _ in range(size.depth))
-        self.norm = nn.RMSNorm(size.width, EPS)
-        self.head = nn.Linear(size.width, size.vocabulary, bias=False)
+        with _SkipInitialisation():
+            self.embed = nn.Embedding(size.vocabulary, size.width)
+            self.layers = nn.ModuleList(Layer(size) for _ in range(size.depth))
+            self.norm = nn.RMSNorm(size.width, EPS)
+            self.head = nn.Linear(size.width, size.vocabulary, bias=False)
         if size.tied:
             self.head.weight = self.embed.weight
         head_size = size.width // size.heads
@@ -119,12 +142,9 @@ class Llama(nn.Module):
         angles = torch.arange(size.length)[:, None] * speeds
         self.register_buffer("cos", angles.cos().float(), persistent=False)
         self.register_buffer("sin", angles.sin().float(), persistent=False)
-        generator = torch.Generator().manual_seed(0)
-        for parameter in self.parameters():
-            if parameter.ndim > 1:
-                nn.init.normal_(parameter, std=0.02, generator=generator)
-                # DeepSpeed makes its master weights from rounded ones, so all start from those.
-                parameter.detach().copy_(parameter.detach().bfloat16())
+        matrices = [parameter.detach() for parameter in self.parameters() if parameter.ndim > 1]
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            list(pool.map(_draw, range(len(matrices)), matrices))
 
     def forward(self, tokens):
         x = self.embed(tokens)
@@ -154,7 +174,8 @@ def decoder(size):
             joined = torch.cat([plain.pop(f"layers.{number}.{part}.weight") for part in parts])
             weights[f"blocks.{number}.{name}.weight"] = joined
     shape = {name: value for name, value in asdict(size).items() if name not in ("batch", "lr")}
-    model = Decoder(**shape, eps=EPS)
+    with _SkipInitialisation():
+        model = Decoder(**shape, eps=EPS)
     model.load_state_dict(weights)
     return model
 

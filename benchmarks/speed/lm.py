@@ -8,10 +8,13 @@ from benchmarks.speed.problem import language_model, under_oarlock
 from benchmarks.speed.report import TOLERANCE
 from benchmarks.speed.runner import Contender
 from oarlock.errors import InputError
+from oarlock.tracking.speed.peaks import peak_flops
 
 IMPORTS = peers.imports
 
 _SECONDS, _LEAST_STEPS, _MOST_STEPS, _STEPS_COMPARED = 3, 4, 100, 8
+# llm.c's figure for GPT-2 124M.
+_TOKENS_PER_SECOND_ON_H100 = 468_000
 
 
 class Race:
@@ -23,7 +26,8 @@ class Race:
             raise InputError(f"--ranks should divide the batch of {self._size.batch}.")
         self._tokens = self._size.batch * self._size.length
         self._flops = self._tokens * self._size.flops_per_token
-        self._measure_peak = partial(matmul_peak, options.device, precision, options.ranks)
+        is_tiny = options.size == "tiny"
+        self._measure_peak = partial(matmul_peak, options.device, precision, options.ranks, is_tiny)
         self._peak = self._measure_peak()
         at_half_peak = round(_SECONDS * self._peak / 2 / self._flops)
         steps = options.steps or min(max(at_half_peak, _LEAST_STEPS), _MOST_STEPS)
@@ -82,19 +86,35 @@ def _compare_memory(section, others, most=None):
     section.target(title, section.ratios("Oarlock", leanest, "MiB"), most=most)
 
 
+def report_device_speed(options, section, seconds):
+    """Gives one device's speed in bf16, from the seconds that a step took in each round."""
+    size = llama.size_for(options)
+    speeds = [size.batch * size.length / options.ranks / each for each in seconds]
+    peak = peak_flops(section.device_name, "bf16")
+    has_goal = options.size == "124m" and peak == peak_flops("H100", "bf16")
+    goal = _TOKENS_PER_SECOND_ON_H100 if has_goal else None
+    section.target("Tokens/s for each device", speeds, goal, form="{:,.0f}")
+    if peak:
+        shares = [speed * size.flops_per_token / peak for speed in speeds]
+        section.target("Share of the maker's peak", shares, form="{:.0%}")
+
+
 def in_bf16(options, section):
     race, named = Race(options, section, "bf16"), peers.replicated(options.ranks)
     plain, tuned = race.peers(named, tuned=False), race.peers(named, tuned=True)
     results = race.run([*plain, *tuned, race.oarlock()])
     plain, tuned = _names(plain), _names(tuned)
-    is_large = options.size == "1b"
-    untuned_goal, tuned_goal, share_goal = (None, None, 0.5) if is_large else (2.0, 1.3, 0.6)
+    untuned_goal, tuned_goal = (None, None) if options.size in llama.GPU_SIZES else (2.0, 1.3)
     section.speedup("Against the fastest peer as it comes", "Oarlock", plain, untuned_goal)
     section.speedup("Against the fastest tuned peer", "Oarlock", tuned, tuned_goal)
-    if is_large:
+    if options.size == "1b":
         section.speedup("Against the tuned hand-written loop", "Oarlock", tuned[:1], 1.2)
-    shares = map(race.share_of_peak, results["Oarlock"].rounds if "Oarlock" in results else [])
-    section.target("Share of the matmul peak", list(shares), share_goal, form="{:.0%}")
+    rounds = results["Oarlock"].rounds if "Oarlock" in results else []
+    share_goal = {"124m": None, "1b": 0.55}.get(options.size, 0.6)
+    shares = [race.share_of_peak(figures) for figures in rounds]
+    section.target("Share of the matmul peak", shares, share_goal, form="{:.0%}")
+    if options.device != "cpu":
+        report_device_speed(options, section, [figures["seconds"] for figures in rounds])
     _compare_memory(section, plain + tuned, 1.0)
 
 

@@ -11,12 +11,14 @@ from benchmarks.speed import rank, runner
 _WINDOWS, _SECONDS = 3, 0.1
 
 
-def matmul_peak(kind, precision, ranks):
+def matmul_peak(kind, precision, ranks, is_tiny=False):
     """FLOP/s over all ranks, in the best of some short windows, sizes and backends."""
     dtype = torch.bfloat16 if precision == "bf16" and not rank.lacks_bf16(kind) else torch.float32
     # Threads that share a product wait for each other, so each core gets its own.
     workers = torch.get_num_threads() if kind == "cpu" else ranks
-    rates = runner.on_ranks(functools.partial(_rates, kind, dtype), workers, kind)
+    sizes = (512, 1024) if kind == "cpu" else (8192, 16384)
+    work = functools.partial(_rates, kind, dtype, (128,) if is_tiny else sizes)
+    rates = runner.on_ranks(work, workers, kind)
     return max(map(sum, zip(*rates, strict=True)))
 
 
@@ -30,12 +32,12 @@ def _products(size, dtype, device):
         yield lambda: torch.ops.mkldnn._linear_pointwise(left, packed, None, "none", [], "")
 
 
-def _rates(kind, dtype):
+def _rates(kind, dtype, sizes):
     wait = (lambda: None) if kind == "cpu" else torch.accelerator.synchronize
     rates = []
     with rank.joined(kind, tuned=True) as device:
         torch.set_num_threads(1)
-        for size in (512, 1024) if kind == "cpu" else (8192, 16384):
+        for size in sizes:
             for product in _products(size, dtype, device):
                 product()
                 for _ in range(_WINDOWS):

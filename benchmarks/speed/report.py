@@ -35,8 +35,11 @@ class Section:
     """What one workload reports. Its methods name contenders, and pass over those that did not
     run."""
 
-    def __init__(self, name, options, logs):
-        self.name, self._options, self._logs = name, options, logs
+    def __init__(self, name, options, logs, device_name):
+        self.name = name
+        self.device_name = device_name
+        self._options = options
+        self._logs = logs
         self.results, self.targets, self.failures = {}, [], []
         self._blocks, self._names = [f"## {name}"], []
 
@@ -155,9 +158,10 @@ class Report:
         self._options, self._sections = options, []
         self.folder = options.out / time.strftime("%Y%m%d-%H%M%S")
         self.folder.mkdir(parents=True, exist_ok=True)
+        self._device_name = _device_name(options.device)
         self._facts = {
             "Command": shlex.join(["python", "-m", "benchmarks.speed", *sys.argv[1:]]),
-            "Hardware": _hardware(options),
+            "Hardware": _hardware(options, self._device_name),
             "Versions": _versions(),
             "Figures": f"medians and ranges over the interleaved rounds ({options.rounds})",
             "Memory": "what a rank's peak resident size gains after the libraries' imports"
@@ -169,7 +173,7 @@ class Report:
 
     @contextlib.contextmanager
     def section(self, name):
-        section = Section(name, self._options, self.folder / name)
+        section = Section(name, self._options, self.folder / name, self._device_name)
         yield section
         self._sections.append(section)
         blocks = [self._head, *(each.markdown() for each in self._sections)]
@@ -190,20 +194,22 @@ class Report:
         return 1 if failed else 0
 
 
-def _hardware(options):
+def _hardware(options, device_name):
     name = platform.processor() or platform.machine()
     with contextlib.suppress(OSError, TypeError):
         name = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())[1]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     bf16 = "no bf16 instructions" if rank.lacks_bf16("cpu") else "bf16 instructions"
     host = f"{cores} cores of {name} ({torch.backends.cpu.get_cpu_capability()}, {bf16})"
-    if options.device == "cpu":
-        return host
+    return host if options.device == "cpu" else f"{options.devices} x {device_name}; {host}"
+
+
+def _device_name(kind):
     # In another process, so that this one takes none of the device's memory.
-    return f"{options.devices} x {runner.on_ranks(_device_name, 1, 'any')[0]}; {host}"
+    return "CPU" if kind == "cpu" else runner.on_ranks(_name_of_own_device, 1, kind)[0]
 
 
-def _device_name():
+def _name_of_own_device():
     return torch.get_device_module().get_device_name()
 
 

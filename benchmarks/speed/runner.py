@@ -126,7 +126,7 @@ def _turn(contender, device, log):
         return contender.work()
     for _ in range(2):
         figures = _of_all_ranks(on_ranks(contender.work, contender.ranks, device, log))
-        # Compiling takes memory, which whoever finds the cache filled is spared.
-        if not figures.pop("filled the cache", False):
+        # Compiling takes the host's memory, which whoever finds the cache filled is spared.
+        if not figures.pop("filled the cache", False) or device != "cpu":
             break
     return figures
