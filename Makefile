@@ -11,10 +11,14 @@ C4 ?=
 GRAPHS ?=
 # For `make bench`, `make gpu` and `make installs`, such as ARGS="lm --rounds 5".
 ARGS ?=
+# The host that `make gpu-pack` packs for, and the parts that `make gpu-rehearsal` runs.
+PACK_PYTHON ?= 3.12
+PACK_MACHINE ?= x86_64
+PARTS ?= training tests speed
 # What `make figures` runs. FIGURES="plan chaos" chooses some.
 FIGURES ?= recipes stories pretrained finetune stargraph endings graphs plan chaos deepspeed benchmark bench
 
-.PHONY: demo test test-long lint matrix versions installs recipes stories pretrained finetune stargraph endings graphs plan chaos cluster gpu bench benchmark deepspeed figures
+.PHONY: demo test test-long lint matrix versions installs recipes stories pretrained finetune stargraph endings graphs plan chaos cluster gpu gpu-pack gpu-rehearsal bench benchmark deepspeed figures
 
 demo: .venv/installed
 	$(BIN)/oarlock train lm --out runs/demo --overwrite
@@ -77,6 +81,32 @@ cluster: .venv/installed-dev
 
 gpu: .venv/installed-dev
 	$(BIN)/python -m acceptance.gpu $(ARGS)
+
+# What a host with only torch, pytest and transformers lacks: for Oarlock, and then for the tests.
+gpu-pack:
+	rm -rf build/gpu-pack
+	$(PYTHON) -m pip download --quiet --no-deps -c constraints.txt --dest build/gpu-pack \
+		--only-binary :all: --implementation cp --python-version $(PACK_PYTHON) \
+		--platform manylinux2014_$(PACK_MACHINE) --platform manylinux_2_28_$(PACK_MACHINE) \
+		annotated-types omegaconf pathspec pydantic pydantic_core typing_extensions \
+		typing-inspection execnet hypothesis psutil pytest-xdist sortedcontainers
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir build/gpu-pack .
+
+# That host's commands, on the CPU, in a network namespace that has only loopback.
+gpu-rehearsal: gpu-pack build/gpu-host/installed
+	failed=; for part in $(PARTS); do \
+		env -u PYTHONPATH unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' - \
+			build/gpu-host/bin/python -m acceptance.gpu.offline $$part --device cpu \
+			--time-limit 1800 --deadline 7200 $(ARGS) || failed="$$failed $$part"; \
+	done; test -z "$$failed" || { echo "Failed:$$failed."; exit 1; }
+
+# Some releases of what transformers needs bring pydantic with them, which that host lacks.
+build/gpu-host/installed:
+	python$(PACK_PYTHON) -m venv build/gpu-host
+	build/gpu-host/bin/python -m pip install --quiet "torch==2.11.*" pytest transformers
+	build/gpu-host/bin/python -m pip uninstall --quiet --yes annotated-types pydantic \
+		pydantic_core typing-inspection
+	touch $@
 
 bench: .venv/installed-dev build/peers
 	$(BIN)/python -m benchmarks.speed $(ARGS)

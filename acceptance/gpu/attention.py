@@ -7,7 +7,7 @@ import torch
 
 import oarlock.nn
 from acceptance.gpu.findings import TOLERANCE, Finding, difference
-from benchmarks.speed.runner import on_ranks
+from acceptance.gpu.host import on_ranks
 from oarlock.mesh.devices import DTYPES
 
 _HEADS, _KEY_HEADS, _HEAD_SIZE = 8, 2, 64
@@ -44,8 +44,9 @@ def _worst_difference(kind, precision, lengths, is_compiled):
 
 
 def packed_documents(trial, precision, is_compiled):
+    host = trial.host
     # The second is no multiple of any kernel's tile.
-    lengths = (16, 21) if trial.is_rehearsal else (1024, 333)
-    work = functools.partial(_worst_difference, trial.kind, precision, lengths, is_compiled)
-    (worst,) = on_ranks(work, 1, trial.kind, trial.log)
+    lengths = (16, 21) if host.is_rehearsal else (1024, 333)
+    work = functools.partial(_worst_difference, host.kind, precision, lengths, is_compiled)
+    (worst,) = on_ranks(work, 1, host.kind)
     yield Finding.within("output and gradients", worst, TOLERANCE[precision])

@@ -1,11 +1,15 @@
-"""What a check is given, and what it finds."""
+"""What a check is, what it is given, and what it finds."""
 
 import math
+import re
 import subprocess
 import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
+
+from acceptance.gpu.host import Host
 
 # The most by which a result may differ from that in fp64, as a share of its norm.
 TOLERANCE = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}
@@ -14,30 +18,29 @@ ROOT = Path(__file__).parents[2]
 
 @dataclass(frozen=True)
 class Trial:
-    kind: str
-    """Of device."""
-    devices: int
+    """What a check is given."""
+
+    host: Host
     overrides: list[str]
-    log: Path
+    folder: Path
+    """What the check leaves here goes into the archive of logs."""
 
     @property
-    def is_rehearsal(self):
-        return self.kind == "cpu"
+    def log(self):
+        """The file that has the output of all the check's processes."""
+        return self.folder / "output.log"
 
-    def python(self, *words, environment=None):
-        """Runs a module, with its output in the log, and returns its exit status."""
-        with open(self.log, "a") as log:
-            command = [sys.executable, "-m", *map(str, words)]
-            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-            return subprocess.call(command, cwd=ROOT, env=environment, **streams)
+    def python(self, *words):
+        """Runs a module, and returns its exit status."""
+        return subprocess.call([sys.executable, "-m", *map(str, words)], cwd=ROOT)
 
-    def last_words(self):
-        return (self.log.read_text(errors="replace").strip() or "no output").splitlines()[-1]
+    def log_lines(self):
+        return self.log.read_text(errors="replace").strip().splitlines() or ["no output"]
 
 
 class Finding(NamedTuple):
     title: str
-    verdict: Literal["passed", "failed", "missed", "skipped", "noted"]
+    verdict: Literal["passed", "failed", "missed", "unfinished", "skipped", "noted"]
     detail: str = ""
 
     @classmethod
@@ -47,6 +50,28 @@ class Finding(NamedTuple):
     @classmethod
     def within(cls, title, value, limit):
         return cls.of(title, value <= limit, f"differ by {value:.1e}, for a limit of {limit:.0e}")
+
+    @property
+    def is_bad(self):
+        return self.verdict in ("failed", "missed", "unfinished")
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    findings: Callable[[Trial], Iterator[Finding]]
+    needs: int = 1
+    """On a host with fewer devices than this, it is skipped."""
+    devices: int = 1
+    """How many it is given. It may have to share a single one, but has several to itself."""
+    processes: int = 1
+    """How many it keeps busy at a time."""
+    is_timed: bool = False
+    """Whether it measures speed, so that no other check may run beside it."""
+
+    @property
+    def folder_name(self):
+        return re.sub(r"\W+", "-", self.name)
 
 
 def difference(found, expected):

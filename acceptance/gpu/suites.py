@@ -2,44 +2,82 @@
 
 import json
 import os
+import re
+import statistics
 
-from acceptance.gpu.findings import Finding
+import pytest
+
+from acceptance.gpu.findings import ROOT, Finding
 
 # Those that compare runs with a plain loop or with each other, on the device that is named.
 TESTS = (
-    *("step", "optimizers", "randomness", "evaluation", "guard", "resume", "average"),
-    *("batch_norm", "coupling", "companions", "lora", "tables", "compile", "start", "overlap"),
-    *("tensor", "pipeline", "context_and_experts", "axes_together", "matrix"),
+    *("compile", "matrix", "resume", "step", "optimizers", "randomness", "evaluation", "guard"),
+    *("average", "batch_norm", "coupling", "companions", "lora", "tables", "start", "overlap"),
+    *("tensor", "pipeline", "context_and_experts", "axes_together"),
 )
+_SECONDS_BEFORE_STACKS = 120
 
 
-def tests(trial, name):
-    environment = os.environ | {"OARLOCK_TEST_DEVICE": trial.kind}
-    status = trial.python("pytest", "-q", "-rfEs", f"tests/test_{name}.py", environment=environment)
-    summary = trial.last_words()
-    if status == 0 and "passed" not in summary:
+def test_files():
+    """Returns every file of tests/gpu and those of `TESTS`, each under its name."""
+    on_gpu = sorted(ROOT.glob("tests/gpu/test_*.py"))
+    files = {f"gpu/{file.stem.removeprefix('test_')}": file for file in on_gpu}
+    return files | {name: ROOT / f"tests/test_{name}.py" for name in TESTS}
+
+
+def tests(trial, file, workers):
+    os.environ["OARLOCK_TEST_DEVICE"] = trial.host.target
+    # A host may have plugins that take seconds to import.
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    # Without this, the summary cuts each error to the width of a terminal.
+    os.environ["COLUMNS"] = "300"
+    options = ["-p", "no:cacheprovider", "-p", "acceptance.gpu.optional_libraries"]
+    if workers > 1:
+        options += ["-p", "xdist.plugin", "-n", workers, "--dist", "worksteal"]
+    # The log names a test that hangs, and has the output of all, where a compile may fall back.
+    options += ["-v", "-rfEsP", "--color=no", "--durations=5"]
+    options += ["-o", f"faulthandler_timeout={_SECONDS_BEFORE_STACKS}"]
+    status = trial.python("pytest", *options, file)
+    lines = trial.log_lines()
+    summaries = [line.strip("= ") for line in lines if re.match(r"=+ .* in [\d.]+s", line)]
+    summary = (summaries or lines)[-1]
+    has_no_failure = status in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
+    if has_no_failure and "skipped" in summary and "passed" not in summary:
         yield Finding("", "skipped", summary)
     else:
-        yield Finding.of("", status == 0, summary)
+        yield Finding.of("", status == pytest.ExitCode.OK, summary)
+    for line in lines:
+        if failure := re.match(r"(?:FAILED|ERROR) \S+?\.py(?:::)?(.*?)(?: - (.*))?$", line):
+            yield Finding(failure[1], "failed", failure[2] or "")
 
 
-def benchmark(trial, workload):
-    out = trial.log.with_suffix("")
-    size = (
-        ["--size", "tiny", "--rounds", 1, "--steps", 2] if trial.is_rehearsal else ["--size", "1b"]
-    )
-    # Libraries that wrap the hand-written loop are no faster than it, and need installing.
-    only = ["--only", "Oarlock,tuned DDP,tuned bare loop"] if workload == "lm" else []
-    options = *size, *only, "--device", trial.kind, "--out", out
-    status = trial.python("benchmarks.speed", workload, *options)
-    files = sorted(out.glob("*/results.json"))
+def benchmark(trial, workload, size, contenders):
+    host = trial.host
+    sizes = ["--size", "tiny", "--steps", 2] if host.is_rehearsal else ["--size", size]
+    options = ["--rounds", 1, "--only", contenders, "--device", host.kind, "--out", trial.folder]
+    status = trial.python("benchmarks.speed", workload, *sizes, *options)
+    files = list(trial.folder.glob("*/results.json"))
     if not files:
-        yield Finding("", "failed", trial.last_words())
+        yield Finding("", "failed", trial.log_lines()[-1])
         return
-    results = json.loads(files[-1].read_text())["workloads"][workload]
-    yield Finding.of("runs, with equal losses", status == 0, "; ".join(results["failures"]))
+    results = json.loads(files[0].read_text())["workloads"][workload]
+    title = "runs, with equal losses" if len(results["contenders"]) > 1 else "runs"
+    yield Finding.of(title, status == 0, "; ".join(results["failures"]))
+    if "Oarlock" in results["contenders"]:
+        for figures in results["contenders"]["Oarlock"]["rounds"]:
+            yield _judged_losses(figures["losses"])
+    verdicts = {} if host.is_rehearsal else {"met": "passed", "missed": "missed"}
     for target in results["targets"]:
         if target["values"]:
-            verdicts = {} if trial.is_rehearsal else {"met": "passed", "missed": "missed"}
             detail = ", for ".join(filter(None, [target["shown"], target["target"]]))
             yield Finding(target["title"], verdicts.get(target["verdict"], "noted"), detail)
+
+
+def _judged_losses(losses):
+    """Fails unless the model has learnt, without which its speed means nothing."""
+    half = len(losses) // 2
+    first = statistics.fmean(losses[:half])
+    second = statistics.fmean(losses[half:])
+    return Finding.of(
+        "the loss falls", second < first, f"from a mean of {first:.2f} to {second:.2f}"
+    )

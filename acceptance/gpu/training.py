@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from torch._dynamo.utils import counters
 
 import oarlock
 from acceptance.gpu.findings import TOLERANCE, Finding, difference
-from benchmarks.speed.runner import on_ranks
+from acceptance.gpu.host import on_ranks
 from oarlock.settings import load_settings
 
 SETTINGS = Path(__file__).with_name("run.yaml")
@@ -87,50 +88,57 @@ def _train(overrides, out, last_step=None, counts_waits=False):
                 found["weights"] = step.weights()
             if step.number == last_step:
                 break
+    found["graphs"] = counters["stats"]["unique_graphs"]
     return (found if step.rank == 0 else {}) | {"losses": [s.loss for s in steps], "waits": waits}
 
 
 def _run(trial, ranks, overrides, out=None, kind=None, **how):
     """In new processes. The first rank's results, with the waits of the rank that has most."""
-    kind = kind or trial.kind
+    kind = kind or trial.host.kind
     with tempfile.TemporaryDirectory() as folder:
         work = functools.partial(
             _train, [*overrides, f"runtime.device={kind}"], out or folder, **how
         )
-        results = on_ranks(work, ranks, kind, trial.log)
+        results = on_ranks(work, ranks, kind)
     return results[0] | {"waits": max((result["waits"] for result in results), key=len)}
 
 
 def _overrides(trial, case):
-    return [*(TINY if trial.is_rehearsal else []), *case.overrides.split(), *trial.overrides]
+    return [*(TINY if trial.host.is_rehearsal else []), *case.overrides.split(), *trial.overrides]
 
 
 def checked_on_the_host(trial, case):
     words = *_overrides(trial, case), "vars.length=16", "--nproc", case.ranks
     status = trial.python("oarlock", "check", SETTINGS, *words)
-    yield Finding.of("oarlock check", status == 0, trial.last_words())
+    yield Finding.of("oarlock check", status == 0, trial.log_lines()[-1])
 
 
 def against_the_host(trial, case):
     overrides = _overrides(trial, case)
+    settings = load_settings(SETTINGS, overrides)
     plain = [word for word in overrides if word.startswith(("vars.", "model.", "data.train."))]
     expected = _run(trial, 1, [*plain, "precision=fp64", "compile=false"], kind="cpu")
-    found = _run(trial, case.ranks, overrides, counts_waits=not trial.is_rehearsal)
+    counts_waits = trial.host.kind != "cpu"
+    found = _run(trial, case.ranks, overrides, counts_waits=counts_waits)
     # Rounding sends a few tokens to other experts.
-    limit = TOLERANCE[load_settings(SETTINGS, overrides).precision]
+    limit = TOLERANCE[settings.precision]
     limit *= 10 if _EXPERTS in case.overrides else 1
     gaps = {n: difference(found["gradients"][n], g) for n, g in expected["gradients"].items()}
     worst = max(gaps, key=gaps.get)
     yield Finding.within(f"gradients, at worst {worst}", gaps[worst], limit)
     losses = (torch.tensor(run["losses"], dtype=torch.float64) for run in (found, expected))
     yield Finding.within("losses", difference(*losses), limit / 10)
-    yield _judged_waits(found["waits"], case, trial.is_rehearsal)
+    if settings.compile:
+        # Dynamo says nothing if it is switched off, or passes over a whole block.
+        yield Finding.of("compiles", found["graphs"] > 0, f"{found['graphs']} graphs")
+    if counts_waits:
+        yield _judged_waits(found["waits"], case)
+    else:
+        yield Finding("waits of the host", "skipped", "a CPU has none to count")
 
 
-def _judged_waits(places, case, is_rehearsal):
+def _judged_waits(places, case):
     title = "waits of the host"
-    if is_rehearsal:
-        return Finding(title, "skipped", "a CPU has none to count")
     if not places:
         return Finding(title, "failed", "PyTorch did not report even a deliberate one")
     *places, _deliberate = places
