@@ -19,8 +19,8 @@ from support.processes import is_running, wait_until
 
 from acceptance.gpu import __main__ as command
 from acceptance.gpu import checks, suites, training
-from acceptance.gpu.findings import ROOT, Check, Finding, difference
-from acceptance.gpu.host import Host
+from acceptance.gpu.findings import Check, Finding, difference
+from acceptance.gpu.host import ROOT, Host
 from acceptance.gpu.resources import Resources
 
 # Its child leaves the session, and loses its parent.

@@ -35,7 +35,7 @@ def _parser():
         metavar="PART or key=value",
         help=f"of: {', '.join(PARTS)} (all by default); and overrides for check, train and resume",
     )
-    add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu is a tiny rehearsal")
+    add("--device", choices=["cuda", "pretend", "cpu"], default="cuda", help="or a tiny rehearsal")
     add("--only", default="*", metavar="NAMES", help="such as 'train/*,resume/tensor'")
     add("--list", action="store_true", help="show the names of the checks, and run none")
     add("--out", type=Path, default=Path("build/gpu"), help="the folder for the report and logs")

@@ -27,7 +27,7 @@ def _training(host):
 
 def _tests(host):
     # A test takes as many devices as it finds, up to 8.
-    devices = 1 if host.kind == "cpu" else min(host.devices, 8)
+    devices = 1 if host.is_rehearsal else min(host.devices, 8)
     for name, file in suites.test_files().items():
         is_spread = name.startswith("gpu/") and devices == 1 and not host.is_rehearsal
         workers = _WORKERS_FOR_A_LONG_FILE if is_spread else 1
@@ -36,8 +36,7 @@ def _tests(host):
 
 
 def _speed(host):
-    alone = {"devices": min(host.devices, 2) if host.is_rehearsal else host.devices}
-    alone["is_timed"] = True
+    alone = {"devices": host.devices, "is_timed": True}
     # Each contender costs a start and its compiles: 2 graphs for Oarlock, and 3 for the loop. The
     # libraries that wrap that loop are no faster than it, and need installing.
     with_loop = "Oarlock,tuned DDP,tuned bare loop"

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from acceptance.gpu.host import Host
+from acceptance.gpu.host import ROOT, Host
 
 # The most by which a result may differ from that in fp64, as a share of its norm.
 TOLERANCE = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}
-ROOT = Path(__file__).parents[2]
 
 
 @dataclass(frozen=True)

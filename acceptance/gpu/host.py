@@ -1,23 +1,32 @@
-"""The devices that the checks run on: this host's GPUs, or those of a rehearsal."""
+"""The devices that the checks run on: this host's GPUs, the tests' pretend ones, or the CPU."""
 
 import json
 import os
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
 from oarlock.launch.local import run_on_ranks
 
+ROOT = Path(__file__).resolve().parents[2]
 _DEVICES_IN_REHEARSAL = 8
-_SECONDS_TO_OPEN = 120
+_CAVEAT = "This is a rehearsal at tiny sizes, on no real GPU"
+_SECONDS_TO_OPEN = 300
 # For a CUDA context, the libraries' kernels and a small model.
 _BYTES_FOR_A_PROCESS = 3 * 2**30
 _DESCRIBE = """
 import json, torch
 cards = [torch.cuda.get_device_properties(n) for n in range(torch.cuda.device_count())]
 print(json.dumps([(card.name, card.total_memory) for card in cards]))
+"""
+_PLUG_IN = """
+import json, os, pretend_gpu
+before = dict(os.environ)
+pretend_gpu.plug_in()
+print(json.dumps(dict(os.environ.items() - before.items())))
 """
 
 
@@ -33,6 +42,8 @@ class Host:
     description: str
     processes_per_device: int = sys.maxsize
     """How many have room in one device's memory."""
+    environment: dict[str, str] = field(default_factory=dict)
+    """The variables without which a process does not have the devices."""
 
     @property
     def kind(self):
@@ -48,30 +59,43 @@ class Host:
         if self.target == "cpu":
             return {"CUDA_VISIBLE_DEVICES": ""}
         given = os.environ.get("CUDA_VISIBLE_DEVICES")
-        names = given.split(",") if given else range(self.devices)
-        return {"CUDA_VISIBLE_DEVICES": ",".join(str(names[index]) for index in indices)}
+        names = given.split(",") if given and self.target == "cuda" else range(self.devices)
+        visible = ",".join(str(names[index]) for index in indices)
+        return self.environment | {"CUDA_VISIBLE_DEVICES": visible}
 
 
 def find_host(target):
-    """Counts the devices in another process, since a process that has used CUDA cannot fork."""
     if target == "cpu":
-        description = "the CPU. This is a rehearsal at tiny sizes, and shows nothing about a GPU"
-        return Host(target, _DEVICES_IN_REHEARSAL, description)
-    if not torch.backends.cuda.is_built():
+        return Host(target, _DEVICES_IN_REHEARSAL, f"the CPU. {_CAVEAT}")
+    if target == "cuda" and not torch.backends.cuda.is_built():
         raise NoDevice(f"This needs a GPU, and PyTorch {torch.__version__} is built without CUDA.")
-    command = [sys.executable, "-c", _DESCRIBE]
+    environment = _ask(_PLUG_IN, {}, ROOT / "tests") if target == "pretend" else {}
+    cards = _ask(_DESCRIBE, environment, ROOT)
+    if not cards:
+        raise NoDevice(f"This needs a GPU, and PyTorch {torch.__version__} sees no GPU.")
+    names, sizes = zip(*cards, strict=True)
+    description = f"{len(cards)} x {' or '.join(sorted(set(names)))}"
+    description += f". {_CAVEAT}" if target == "pretend" else f", with CUDA {torch.version.cuda}"
+    processes = max(1, min(sizes) // _BYTES_FOR_A_PROCESS)
+    return Host(target, len(cards), description, processes, environment)
+
+
+def _ask(script, environment, folder):
+    """Returns the JSON that a script prints. A process that used CUDA itself could not fork."""
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=_SECONDS_TO_OPEN)
+        done = subprocess.run(
+            [sys.executable, "-c", script],
+            cwd=folder,
+            env=os.environ | environment,
+            capture_output=True,
+            text=True,
+            timeout=_SECONDS_TO_OPEN,
+        )
     except subprocess.TimeoutExpired:
         raise NoDevice(f"The GPUs did not answer within {_SECONDS_TO_OPEN} s.") from None
     if done.returncode:
         raise NoDevice(f"The GPUs cannot be opened:\n{done.stderr.strip()}")
-    cards = json.loads(done.stdout.splitlines()[-1])
-    if not cards:
-        raise NoDevice(f"This needs a GPU, and PyTorch {torch.__version__} sees no GPU.")
-    names, sizes = zip(*cards, strict=True)
-    description = f"{len(cards)} x {' or '.join(sorted(set(names)))}, CUDA {torch.version.cuda}"
-    return Host(target, len(cards), description, max(1, min(sizes) // _BYTES_FOR_A_PROCESS))
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def count_cores():

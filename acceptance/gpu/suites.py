@@ -7,7 +7,8 @@ import statistics
 
 import pytest
 
-from acceptance.gpu.findings import ROOT, Finding
+from acceptance.gpu.findings import Finding
+from acceptance.gpu.host import ROOT
 
 # Those that compare runs with a plain loop or with each other, on the device that is named.
 TESTS = (
@@ -53,7 +54,8 @@ def tests(trial, file, workers):
 
 def benchmark(trial, workload, size, contenders):
     host = trial.host
-    sizes = ["--size", "tiny", "--steps", 2] if host.is_rehearsal else ["--size", size]
+    tiny = ["--size", "tiny", "--steps", 4, "--ranks", 1]
+    sizes = tiny if host.is_rehearsal else ["--size", size]
     options = ["--rounds", 1, "--only", contenders, "--device", host.kind, "--out", trial.folder]
     status = trial.python("benchmarks.speed", workload, *sizes, *options)
     files = list(trial.folder.glob("*/results.json"))
