@@ -14,6 +14,7 @@ from oarlock.mesh.parts import Part, Piece, part_of
 
 # A chunk is read whole to check it, so this bounds what a load reads in vain and holds at once.
 CHUNK_BYTES = 32 << 20
+_PAGE_BYTES = 4096
 
 # The key and the offsets of each chunk that a rank writes.
 Share = set[tuple[str, tuple[int, ...]]]
@@ -86,10 +87,65 @@ def _planned(offers: list[list[Offered]]) -> list[Share]:
     return [{(i.index.fqn, tuple(i.index.offset or ())) for i in plan.items} for plan in plans]
 
 
+def _cut(piece: Piece, room: int) -> tuple[Piece, Piece]:
+    """Cuts a piece after as many rows as fit in `room` bytes, or else after the first.
+
+    A piece of one row is cut along its next dimension.
+    """
+    offsets, tensor = piece
+    dim = next(dim for dim, size in enumerate(tensor.shape) if size > 1)
+    rows = max(1, room // (tensor.nbytes // tensor.shape[dim]))
+    head, rest = tensor.tensor_split([rows], dim)
+    moved = (*offsets[:dim], offsets[dim] + rows, *offsets[dim + 1 :])
+    return Piece(offsets, head), Piece(moved, rest)
+
+
+class _Buffer:
+    """Host memory of the size of the largest save so far, to the page.
+
+    PyTorch rounds each pinned allocation up to a power of two, and keeps it when it is freed. So
+    pinned blocks have such sizes, and a buffer grows by more blocks instead of being replaced.
+    """
+
+    def __init__(self, is_pinned: bool) -> None:
+        self._is_pinned = is_pinned
+        self._blocks: list[Tensor] = []
+
+    def _reserve(self, size: int) -> None:
+        pages = -(-size // _PAGE_BYTES) - sum(map(len, self._blocks)) // _PAGE_BYTES
+        while pages > 0:
+            taken = 1 << (pages.bit_length() - 1) if self._is_pinned else pages
+            block = torch.empty(
+                taken * _PAGE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=self._is_pinned
+            )
+            self._blocks.append(block)
+            pages -= taken
+
+    def fill(self, pieces: list[tuple[str, bool, Piece]]) -> list[Staged]:
+        """Starts to copy the pieces in, end to end. One that overruns a block is cut."""
+        self._reserve(sum(piece.tensor.nbytes for _, _, piece in pieces))
+        free = self._blocks[::-1]
+        pending = pieces[::-1]
+        staged = []
+        while pending:
+            key, is_own, piece = pending.pop()
+            offsets, tensor = piece
+            if tensor.nbytes > len(free[-1]):
+                pending += [(key, is_own, part) for part in reversed(_cut(piece, len(free[-1])))]
+                continue
+            room, rest = free.pop().tensor_split([tensor.nbytes])
+            copy = room.view(tensor.dtype).view(tensor.shape)
+            staged.append(Staged(key, is_own, offsets, copy.copy_(tensor, non_blocking=True)))
+            if len(rest):
+                free.append(rest)
+        return staged
+
+
 class Stage:
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
-        self._buffer = torch.empty(0, dtype=torch.uint8)
+        self._for_host = _Buffer(is_pinned=False)
+        self._for_device = _Buffer(is_pinned=True)
         self._offer: list[Offered] | None = None
         self._mine = Share()
 
@@ -108,22 +164,11 @@ class Stage:
         pieces += [(key, True, p) for key, t in snapshot.own.items() for p in _chunks(part_of(t))]
         # Wide types first, so that every copy is aligned without padding.
         pieces.sort(key=lambda entry: -entry[2].tensor.element_size())
-        self._reserve(sum(piece.tensor.nbytes for _, _, piece in pieces))
-        staged, start = [], 0
-        for key, is_own, (offsets, tensor) in pieces:
-            copy = self._buffer[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-            staged.append(Staged(key, is_own, offsets, copy.copy_(tensor, non_blocking=True)))
-            start += tensor.nbytes
+        staged = self._for_host.fill([entry for entry in pieces if entry[2].tensor.is_cpu])
+        staged += self._for_device.fill([entry for entry in pieces if not entry[2].tensor.is_cpu])
         if self._mesh.device.type != "cpu":
             torch.accelerator.synchronize()
         return staged
-
-    def _reserve(self, size: int) -> None:
-        if size > len(self._buffer):
-            pinned = self._mesh.device.type != "cpu"
-            self._buffer = torch.empty(0, dtype=torch.uint8)  # Frees the old one first.
-            # With room to spare, because metrics and users' state vary in size.
-            self._buffer = torch.empty(math.ceil(size * 1.01), dtype=torch.uint8, pin_memory=pinned)
 
     def _plan(self, offer: list[Offered]) -> None:
         if not any(self._mesh.gather(offer != self._offer)):

@@ -23,6 +23,9 @@ from oarlock.settings import Block, Settings
 # These treat each element alone, so they can run on a rank's plain shard, past DTensor's dispatch.
 _ELEMENTWISE = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD, torch.optim.Adagrad)
 
+COUNTERS = ("step", "mu_product")
+"""State that PyTorch's optimizers keep on the host, unless they are fused or capturable."""
+
 
 @dataclass(slots=True)
 class Update:
@@ -162,10 +165,13 @@ class Optimizer:
                 if name in states:
                     whole["state"][number] = whole["state"].get(number, {}) | states[name]
         self.inner.load_state_dict(whole)
-        for name, state in states.items():  # That has cast even scalars to the parameter's type.
-            scalars = {k: v for k, v in state.items() if isinstance(v, Tensor) and v.ndim == 0}
-            scalars.pop("step", None)
-            self.inner.state[self.tensors[name]].update(scalars if self.tensors[name].ndim else {})
+        # That has given even scalars the parameter's type and device. It leaves `step` as it should.
+        for name, state in states.items():
+            tensor = self.tensors[name]
+            for key, value in state.items():
+                is_scalar = isinstance(value, Tensor) and value.ndim == 0
+                if is_scalar and key != "step" and (tensor.ndim or key in COUNTERS):
+                    self.inner.state[tensor][key] = value
 
     def clear_gradients(self) -> None:
         for parameter in self.parameters.values():

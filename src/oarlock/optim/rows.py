@@ -90,9 +90,6 @@ class RowOptimizer:
             return
         options = self._options | self.rates.at(step, validation_losses)
         local, touched, gradient = self.rows.local, self.rows.touched, self.rows.gradient
-        if self.kind == "adam":  # Or momentum would move a row that only padding has looked up.
-            is_used = gradient.any(1)
-            touched, gradient = touched[is_used], gradient[is_used]
         change = getattr(self, f"_{self.kind}")(touched, gradient, options)
         if local.dtype == change.dtype:
             local.index_add_(0, touched, change)  # With an alpha, a CPU takes twice as long.
@@ -124,10 +121,14 @@ class RowOptimizer:
         mean, square = (
             state.index_select(0, touched).to(gradient.dtype) for state in self._state.values()
         )
-        self._store("exp_avg", touched, mean.lerp_(gradient, 1 - first))
-        self._store("exp_avg_sq", touched, square.lerp_(gradient.square(), 1 - second))
+        # Momentum must not move a row that only padding has looked up. Leaving such rows out would
+        # wait for the device, so they get weights of 0.
+        used = gradient.any(1, keepdim=True).to(gradient.dtype)
+        self._store("exp_avg", touched, mean.lerp_(gradient, used * (1 - first)))
+        self._store("exp_avg_sq", touched, square.lerp_(gradient.square(), used * (1 - second)))
         correction = math.sqrt(1 - second**self.updates) / (1 - first**self.updates)
-        return mean.div_(square.sqrt_().add_(options["eps"])).mul_(-options["lr"] * correction)
+        divisors = square.sqrt_().add_(options["eps"] + (1 - used))
+        return mean.div_(divisors).mul_(used * (-options["lr"] * correction))
 
     def _store(self, key: str, touched: Tensor, values: Tensor) -> None:
         self._state[key].index_copy_(0, touched, values.to(self._state[key].dtype))

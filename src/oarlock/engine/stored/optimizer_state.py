@@ -12,7 +12,7 @@ from oarlock.checkpoint import trees
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.snapshot import Snapshot
 from oarlock.mesh.parts import part_of
-from oarlock.optim.optimizer import Optimizer
+from oarlock.optim.optimizer import COUNTERS, Optimizer
 
 PREFIX = "optimizer/"
 
@@ -47,7 +47,7 @@ def read(
     def load(name: str, key: str) -> Tensor:
         parameter: Any = optimizer.parameters[name]
         held, stored = optimizer.tensors[name], checkpoint.tensors[key]
-        if stored.shape == parameter.shape:
+        if stored.shape and stored.shape == parameter.shape:
             loaded = torch.empty_like(held, dtype=stored.dtype, requires_grad=False)
             checkpoint.read_into(key, part_of(loaded, like=parameter))
             return loaded
@@ -62,6 +62,38 @@ def read(
         for name, held in optimizer.tensors.items()
         if checkpoint.has_tree(PREFIX + name) and (only is None or name in only)
     }
-    device = optimizer.scale.factor.device
-    options = checkpoint.tree("optimizer_groups", None, device)
+    home = next((held.device for held in optimizer.tensors.values()), torch.device("cpu"))
+    options = checkpoint.tree("optimizer_groups", None, home)
+    was_on_host = all(_is_from_host(checkpoint, PREFIX + name) for name in states)
+    for group, own in zip(optimizer.groups, optimizer.inner.param_groups, strict=True):
+        _place(options.get(group.name, {}), own, home, was_on_host)
+        for name in states.keys() & group.parameters:
+            _place(states[name], own, optimizer.tensors[name].device, was_on_host)
     return functools.partial(optimizer.load, states, options)
+
+
+def _is_from_host(checkpoint: Checkpoint, key: str) -> bool:
+    """Returns whether all of a tree's tensors were on the host, without reading them."""
+    outline = checkpoint.tree(
+        key, None, torch.device("meta"), lambda _: torch.empty(0, device="cpu")
+    )
+    return all(leaf.is_cpu for leaf in compat.tree_leaves(outline) if isinstance(leaf, Tensor))
+
+
+def _place(
+    state: dict[str, Any], group: dict[str, Any], home: torch.device, was_on_host: bool
+) -> None:
+    """Moves tensors to where the optimizer would have made them, for weights on `home`.
+
+    Those of a run on a device are already there, or on the host if that is where it kept them. A
+    run on the host does not tell the two apart, so all but PyTorch's counters follow the weights.
+    """
+    for key, value in state.items():
+        if not isinstance(value, Tensor) or compat.local(value) is not value:
+            continue
+        if key not in COUNTERS:
+            state[key] = value.to(home) if was_on_host else value
+        elif group.get("fused") or group.get("capturable"):
+            state[key] = value.to(home)
+        elif "fused" in group:  # It may have been fused before. Now it reads them at each step.
+            state[key] = value.cpu()
