@@ -61,8 +61,9 @@ def default_store() -> Any:
 
 
 def set_timeout(group: Any, timeout: timedelta) -> None:
-    """The groups of a device mesh get their backend's default, whatever the job's is."""
-    torch.distributed.distributed_c10d._set_pg_timeout(timeout, group)
+    """Sets the timeout of all the group's backends. Torch 2.14 made the function public."""
+    c10d = torch.distributed.distributed_c10d
+    (getattr(torch.distributed, "set_timeout", None) or c10d._set_pg_timeout)(timeout, group)
 
 
 def stop_heartbeats(rendezvous: Any) -> None:
@@ -111,6 +112,11 @@ def backward(root: Tensor, gradient: Tensor) -> None:
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def number_of_node(node: Any) -> int:
+    """Autograd numbers its nodes as they are made, and runs the ready one with the highest."""
+    return node._sequence_nr()
 
 
 def tensor_tables(module: nn.Module) -> list[dict[str, Any]]:
@@ -176,8 +182,9 @@ def fill_unused_gradients(unit: Any) -> None:
 
     def fill_then_reduce(*unused: Any) -> None:
         for state in group.fsdp_params:
-            whole = getattr(state, "_unsharded_param", None)
-            if whole is not None and whole.requires_grad and whole.grad is None:
+            whole: Any = getattr(state, "_unsharded_param", None)
+            is_unused = whole is not None and whole.requires_grad and whole.grad is None
+            if is_unused and group.reduce_grads:
                 whole.grad = torch.zeros_like(whole)
         post_backward(*unused)
 
@@ -196,11 +203,6 @@ def promise_to_skip_on_device(optimizer: torch.optim.Optimizer) -> None:
 def settle_shards(root: Any) -> None:
     """Runs FSDP's lazy set-up now. It may move each shard to new, padded or pinned, memory."""
     root._get_fsdp_state()._lazy_init()
-
-
-def reduce_held_gradients(root: Any) -> None:
-    """Reduces what FSDP has accumulated without synchronising, as PyTorch's pipelines do."""
-    root._get_fsdp_state()._root_post_backward_final_callback()
 
 
 _collectives = torch.ops._c10d_functional

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import functools
+import math
 import socket
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
@@ -17,6 +19,7 @@ from oarlock.mesh import figures
 from oarlock.mesh.collectives import Team
 from oarlock.mesh.devices import claim_device, has_a_core_for_each_rank, process_switches
 from oarlock.mesh.figures import Figure
+from oarlock.mesh.groups import ProcessGroups
 from oarlock.mesh.layout import Layout, family_of
 from oarlock.mesh.meeting import job_size, join_job
 from oarlock.mesh.shared_memory.collectives import gather_objects
@@ -63,7 +66,17 @@ class Mesh:
                 how = self._patience.total_seconds(), has_a_core_for_each_rank()
                 self._routes = restore.enter_context(through_shared_memory(*how))
                 restore.callback(setattr, self, "_routes", None)
+            restore.push(self._release_groups)
             yield
+
+    @functools.cached_property
+    def _groups(self) -> ProcessGroups:
+        return ProcessGroups(self._patience)
+
+    def _release_groups(self, error: type[BaseException] | None, *_: object) -> None:
+        """Leaves them to the next run, unless an error may have cut a collective short."""
+        if error in (None, GeneratorExit) and "_groups" in vars(self):
+            self._groups.release()
 
     def shares_memory(self, group: dist.ProcessGroup | None) -> bool:
         """If so, a collective that blocks is far cheaper than one that does not. Ask together."""
@@ -79,7 +92,7 @@ class Mesh:
     def new_host_group(self, *axes: str) -> dist.ProcessGroup:
         """A gloo group of its own, over these axes or over all ranks."""
         groups = self.layout.groups(axes) if axes else [list(range(self.size))]
-        return dist.new_subgroups_by_enumeration(groups, self._patience, backend="gloo")[0]
+        return self._groups.acquire(groups, backend="gloo")
 
     def new_group(self, *axes: str) -> dist.ProcessGroup:
         """The ranks that differ from this one only along these axes. All ranks ask together."""
@@ -87,7 +100,7 @@ class Mesh:
 
     def new_group_among(self, groups: list[list[int]]) -> dist.ProcessGroup:
         """The one of these that has this rank, with the job's timeout. All ranks ask together."""
-        return dist.new_subgroups_by_enumeration(groups, self._patience)[0]
+        return self._groups.acquire(groups)
 
     def new_team(self, *axes: str) -> tuple[dist.ProcessGroup, Team]:
         group = self.new_group(*axes)
@@ -95,7 +108,7 @@ class Mesh:
 
     def device_mesh(self, *axes: str) -> "DeviceMesh":
         """All ranks ask together, the first time that any needs one of these axes' family."""
-        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.device_mesh import DeviceMesh
 
         join_job(self.device, self._patience)
         family = family_of(axes)
@@ -103,12 +116,23 @@ class Mesh:
             # An axis of one rank is left out unless FSDP will need it, because groups cost memory.
             kept = tuple(a for a in family if getattr(self.layout, a) > 1 or a.endswith("shard"))
             shape = tuple(getattr(self.layout, axis) for axis in kept)
-            self._device_meshes[family] = init_device_mesh(
-                self.device.type, shape, mesh_dim_names=kept
+            # `init_device_mesh` would split NCCL's default group. Up to torch 2.13 it names the
+            # parts by how many groups a rank is in, and hangs where that differs between ranks.
+            self._device_meshes[family] = DeviceMesh.from_group(
+                [self._group_along(axis) for axis in kept],
+                self.device.type,
+                torch.arange(math.prod(shape), device="cpu").view(shape),
+                mesh_dim_names=kept,
             )
-            for group in self._device_meshes[family].get_all_groups():
-                compat.set_timeout(group, self._patience)
         return self._device_meshes[family][axes]
+
+    def _group_along(self, axis: str) -> dist.ProcessGroup:
+        """Returns the default group for an axis that has all ranks, which saves a communicator."""
+        world = dist.group.WORLD
+        if world is None or getattr(self.layout, axis) < self.size:
+            return self.new_group(axis)
+        compat.set_timeout(world, self._patience)
+        return world
 
     def team(self, axis: str) -> Team:
         if getattr(self.layout, axis) == 1:

@@ -3,16 +3,18 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from oarlock.mesh import Mesh
+from oarlock.mesh.layout import STAGE_AXES
 from oarlock.mesh.parts import split_dimensions
+from oarlock.parallel.overlap import Overlap
 from oarlock.parallel.replicate import Replicas
 from oarlock.parallel.tables import Tables
 
@@ -51,7 +53,11 @@ class Gradients:
         }
         """How many ranks hold the same part as this one."""
         self._sums = self._sums_within_stage() + self._sums_across_stages(stages)
+        self._overlap = self._overlap_if_useful()
         self._usage: dist.Work | None = None
+        self._is_last_pass = False
+        self._complete: Set[str] = frozenset()
+        """The parameters whose stages have made their last pass of this step."""
 
     def _sums_within_stage(self) -> list[Replicas]:
         layout, kinds = self._mesh.layout, dict[Any, dict[str, nn.Parameter]]()
@@ -68,13 +74,27 @@ class Gradients:
             ]
             if axes := [axis for axis in axes if getattr(layout, axis) > 1]:
                 kinds.setdefault((is_managed, *axes), {})[name] = parameter
-        # A group for each: these sums may start at different times on different ranks.
         wanted = sorted({kind for theirs in self._mesh.gather(list(kinds)) for kind in theirs})
         groups = {kind: self._mesh.new_group(*kind[1:]) for kind in wanted}
         return [self._replicas(kinds[k], groups[k], watch=not k[0]) for k in wanted if k in kinds]
 
     def _replicas(self, held: Mapping[str, nn.Parameter], group: Any, watch: bool) -> Replicas:
-        return Replicas(held, group, watch, overlap=not self._mesh.shares_memory(group))
+        return Replicas(held, group, watch, is_async=not self._mesh.shares_memory(group))
+
+    def _overlap_if_useful(self) -> Overlap | None:
+        """A sum that blocks gains nothing from an early start, and a lone one has none."""
+        mesh = self._mesh
+        if mesh.layout.stage_ranks == 1:
+            return None
+        watched = (bucket for replicas in self._sums for bucket in replicas.watched)
+        # The gradient of an offloaded scalar arrives on another of autograd's threads.
+        buckets = [b for b in watched if b.is_async and b.flat.device == mesh.device]
+        # Outside a pipeline, FSDP reduces within every backward pass.
+        is_held = mesh.layout.pipeline > 1 and not mesh.shares_memory(mesh.host)
+        shards = self._shards if is_held and self._parameters else None
+        if not any(mesh.gather(len(buckets) > 1 or shards is not None)):
+            return None
+        return Overlap(self._parameters, buckets, shards, mesh.new_host_group(*STAGE_AXES))
 
     def _sums_across_stages(self, stages: Mapping[str, set[int]]) -> list[Replicas]:
         """For tied weights."""
@@ -104,13 +124,31 @@ class Gradients:
 
     @contextlib.contextmanager
     def training_pass(self, is_first: bool, is_last: bool) -> Iterator[None]:
-        for replicas in self._sums:
-            replicas.before_pass(is_last)
+        self._is_last_pass = is_last
         if self._shards:
             self._shards.before_pass(is_first, is_last)
         yield
         if self._shards:
             self._shards.after_pass()
+
+    def backward_pass(self, root: Tensor) -> contextlib.AbstractContextManager[None]:
+        """Wraps the backward pass of a `training_pass`. The last one starts the sums."""
+        return self.last_backward([root], self._parameters.keys() if self._is_last_pass else set())
+
+    def last_backward(
+        self, roots: Sequence[Tensor], final: Set[str]
+    ) -> contextlib.AbstractContextManager[None]:
+        """Wraps a backward pass after which the gradients in `final` change no more."""
+        if self._overlap is None or not final:
+            return contextlib.nullcontext()
+        self._tables.end_pass()  # Or a rank that is still at a lookup would never come.
+        return self._overlap.last_backward(roots, final, self._complete)
+
+    def finish_stage(self, final: Set[str], compute: Callable[[set[Tensor]], None]) -> None:
+        """Starts the sums of the gradients in `final`, each once `compute` has finished it."""
+        self._complete = final
+        if self._overlap:
+            self._overlap.start_sums(final, compute)
 
     def overlapping_passes(self) -> contextlib.AbstractContextManager[None]:
         return self._shards.holding() if self._shards else contextlib.nullcontext()
@@ -144,6 +182,7 @@ class Gradients:
 
     def finish_step(self) -> None:
         """As in one process, a parameter that no sample used ends with no gradient, not zeros."""
+        self._complete = frozenset()
         self._tables.finish_step()
         if self._mesh.size == 1 and not self._shards:
             return
@@ -164,7 +203,7 @@ class Gradients:
         if mesh.shares_memory(mesh.host):
             everyones = mesh.gather(used)
             return lambda: used.union(*everyones)
-        flags = torch.tensor([name in used for name in names], dtype=torch.uint8)
+        flags = torch.tensor([name in used for name in names], dtype=torch.uint8, device="cpu")
         if self._usage:
             self._usage.wait()
         self._usage = work = dist.all_reduce(flags, dist.ReduceOp.MAX, mesh.host, async_op=True)

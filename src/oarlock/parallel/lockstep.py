@@ -46,7 +46,7 @@ class Lockstep:
 
     def _confer(self, event: str, expected: str | None) -> None:
         code = derive(event) >> 2
-        extremes = torch.tensor([code, -code])
+        extremes = torch.tensor([code, -code], device="cpu")
         work = dist.all_reduce(extremes, dist.ReduceOp.MAX, self._group, async_op=True)
         done = threading.Event()
         work.get_future().add_done_callback(lambda _: done.set())

@@ -1,13 +1,12 @@
-"""Sums the gradients of ranks that hold the same parameters, during the backward pass or after.
+"""Sums the gradients of ranks that hold the same parameters, a bucket at a time.
 
 Unlike DDP's, the buckets never change, so a resumed run adds in the same order as an unbroken
-one; and any rank may leave any parameter unused.
+one; and any rank may leave any parameter unused. `overlap.py` decides which sums start early.
 """
 
 import contextlib
 import functools
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
 
 import torch
 import torch.distributed as dist
@@ -19,28 +18,71 @@ from oarlock.errors import OarlockError
 BUCKET_BYTES = 24 << 20
 
 
-@dataclass
-class _Bucket:
-    flat: Tensor
-    views: dict[str, Tensor]
-    waiting_for: set[str] = field(default_factory=set)
+class Bucket:
+    """Gradients that lie in one flat tensor, and are summed by one all-reduce."""
+
+    def __init__(
+        self, parameters: Mapping[str, nn.Parameter], group: dist.ProcessGroup, is_async: bool
+    ) -> None:
+        self.names = frozenset(parameters)
+        self.is_async = is_async
+        self.is_started = False
+        self.on_gradient: Callable[[str], None] | None = None
+        """Is called with a parameter's name whenever a backward pass has reached it."""
+        self._parameters = parameters
+        self._group = group
+        self._work: dist.Work | None = None
+        mine = [compat.local(parameter) for parameter in parameters.values()]
+        sizes = [tensor.numel() for tensor in mine]
+        self.flat = torch.zeros(sum(sizes), dtype=mine[0].dtype, device=mine[0].device)
+        self._views = {}
+        for (name, parameter), tensor, part in zip(
+            parameters.items(), mine, self.flat.split(sizes), strict=True
+        ):
+            # Fused optimizers need a gradient with its parameter's strides, such as channels-last.
+            view = part.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride())
+            self._views[name] = view if tensor is parameter else compat.laid_out_as(parameter, view)
+
+    def watch(self, hooks: contextlib.ExitStack) -> None:
+        """Moves each gradient into the bucket as it arrives, until `hooks` is closed."""
+        for name, parameter in self._parameters.items():
+            hook = functools.partial(self._arrived, name)
+            hooks.enter_context(parameter.register_post_accumulate_grad_hook(hook))
+
+    def _arrived(self, name: str, parameter: Tensor) -> None:
+        if self.is_started:
+            raise late_gradient(name)
+        if parameter.grad is not None:
+            _move_gradient(parameter, self._views[name])
+        if self.on_gradient:
+            self.on_gradient(name)
+
+    def start(self) -> None:
+        """Starts this step's sum, unless it has been started."""
+        if self.is_started:
+            return
+        for name, view in self._views.items():
+            _move_gradient(self._parameters[name], view)
+        self._work = dist.all_reduce(self.flat, group=self._group, async_op=self.is_async)
+        self.is_started = True
+
+    def wait(self) -> None:
+        """Waits for the sum. On a GPU this orders streams, and the host goes on."""
+        if self._work is not None:
+            self._work.wait()
+        self._work = None
+        self.is_started = False
 
 
-def _bucket(parameters: Mapping[str, nn.Parameter]) -> _Bucket:
-    mine = [compat.local(parameter) for parameter in parameters.values()]
-    sizes = [tensor.numel() for tensor in mine]
-    flat = torch.zeros(sum(sizes), dtype=mine[0].dtype, device=mine[0].device)
-    views = {}
-    for (name, parameter), tensor, part in zip(
-        parameters.items(), mine, flat.split(sizes), strict=True
-    ):
-        # Fused optimizers need a gradient with its parameter's strides, such as channels-last.
-        view = part.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride())
-        views[name] = view if tensor is parameter else compat.laid_out_as(parameter, view)
-    return _Bucket(flat, views)
+def late_gradient(name: str) -> OarlockError:
+    return OarlockError(
+        f"{name} got another gradient after its sum over the ranks had started. If the model "
+        "calls torch.utils.checkpoint, pass use_reentrant=False. In a pipeline, use a parameter "
+        "only in a module that holds it, or pass it to the module as an argument."
+    )
 
 
-def _buckets(parameters: Mapping[str, nn.Parameter]) -> list[_Bucket]:
+def _cut_into_buckets(parameters: Mapping[str, nn.Parameter]) -> list[dict[str, nn.Parameter]]:
     """In reverse order of definition, which is about the order in which gradients arrive."""
     runs: list[dict[str, nn.Parameter]] = []
     size, dtype = 0, None
@@ -51,69 +93,35 @@ def _buckets(parameters: Mapping[str, nn.Parameter]) -> list[_Bucket]:
             size, dtype = 0, parameter.dtype
         runs[-1][name] = parameter
         size += weight
-    return [_bucket(run) for run in runs]
+    return runs
 
 
 class Replicas:
+    """The buckets of all the parameters that one group of ranks sums."""
+
     def __init__(
         self,
         parameters: Mapping[str, nn.Parameter],
         group: dist.ProcessGroup,
         watch: bool,
-        overlap: bool = True,
+        is_async: bool,
     ) -> None:
-        """Without `watch`, the gradients come from another sum, and this one follows it.
-
-        Without `overlap`, nothing is sent before `finish`.
-        """
-        self._parameters, self._group, self._overlap = parameters, group, overlap
-        self._buckets = _buckets(parameters)
-        self._sums: list[dist.Work | None] = []
-        self._is_last_pass = False
+        """Without `watch`, the gradients come from another sum, and this one follows it."""
+        self._buckets = [Bucket(run, group, is_async) for run in _cut_into_buckets(parameters)]
+        self.watched = self._buckets if watch else []
         self._hooks = contextlib.ExitStack()
-        for number, bucket in enumerate(self._buckets if watch else ()):
-            for name in bucket.views:
-                hook = functools.partial(self._arrived, number, name)
-                self._hooks.enter_context(parameters[name].register_post_accumulate_grad_hook(hook))
+        for bucket in self.watched:
+            bucket.watch(self._hooks)
 
     def close(self) -> None:
         self._hooks.close()
 
-    def before_pass(self, is_last: bool) -> None:
-        self._is_last_pass = is_last and self._overlap
-        for bucket in self._buckets if self._is_last_pass else ():
-            bucket.waiting_for = set(bucket.views)
-
-    def _arrived(self, number: int, name: str, parameter: Tensor) -> None:
-        if number < len(self._sums):
-            raise OarlockError(
-                f"{name} got a second gradient in one backward pass, after the first had been "
-                "sent. If the model calls torch.utils.checkpoint, pass use_reentrant=False."
-            )
-        bucket = self._buckets[number]
-        if parameter.grad is None:
-            return
-        _move_gradient(parameter, bucket.views[name])
-        if self._is_last_pass:
-            bucket.waiting_for.discard(name)
-            self._send(only_ready=True)
-
-    def _send(self, only_ready: bool) -> None:
-        """Every rank sends the buckets in the same order, whichever are ready first."""
-        for bucket in self._buckets[len(self._sums) :]:
-            if only_ready and bucket.waiting_for:
-                return
-            for name, view in bucket.views.items():
-                _move_gradient(self._parameters[name], view)
-            self._sums.append(
-                dist.all_reduce(bucket.flat, group=self._group, async_op=self._overlap)
-            )
-
     def finish(self) -> None:
-        self._send(only_ready=False)
-        for work in filter(None, self._sums):
-            work.wait()  # On a GPU this orders streams, and the host goes on.
-        self._sums, self._is_last_pass = [], False
+        """Starts the sums that are left, in a fixed order, and waits for all."""
+        for bucket in self._buckets:
+            bucket.start()
+        for bucket in self._buckets:
+            bucket.wait()
 
 
 def _move_gradient(parameter: Tensor, view: Tensor) -> None:

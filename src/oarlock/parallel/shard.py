@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ from torch.distributed.fsdp import (
 from oarlock import compat
 from oarlock.mesh import Mesh
 from oarlock.parallel.lockstep import Lockstep
+from oarlock.parallel.prefetch import ExpertPrefetch
+from oarlock.parallel.replicate import late_gradient
 from oarlock.settings.schema import Sharding
 
 
@@ -63,8 +65,12 @@ class Shards:
         self._lockstep = (
             Lockstep(mesh) if mesh.layout.data_ranks > 1 and any(mesh.gather(bool(units))) else None
         )
-        self._watched: set[nn.Parameter] = set()
-        self._units: list[Any] = []
+        self.gathered: dict[Tensor, str] = {}
+        """The names of FSDP's whole parameters, at which gradients arrive."""
+        self._device = mesh.device
+        self._units: dict[str, Any] = {}
+        self._reduced: set[str] = set()
+        """The parameters whose reduction a pipeline has started in this step."""
         precision = MixedPrecisionPolicy(cast_forward_inputs=False)
         if settings.gather_in == "compute" and compute_dtype is not None:
             precision = MixedPrecisionPolicy(
@@ -79,11 +85,12 @@ class Shards:
         # FSDP cannot cut a scalar, and cuts only what is contiguous.
         scalars = {parameter for parameter in model.parameters() if parameter.ndim == 0}
         for parameter in model.parameters():
-            if parameter.ndim == 0 and not parameter.is_meta and not settings.offload:
-                parameter.data = parameter.data.to(mesh.device)
+            if parameter.ndim == 0 and not parameter.is_meta:
+                parameter.data = parameter.data.to("cpu" if settings.offload else mesh.device)
             if not parameter.is_contiguous():
                 parameter.data = parameter.data.contiguous()
         shared = _shared_parameters(model, units)
+        shared_names = {names[name] for name, p in model.named_parameters() if p in shared}
         paths = list(dict.fromkeys([*experts, *units, ""]))
         for path in paths:
             unit, prefix = model.get_submodule(path), "expert_" if path in experts else ""
@@ -102,7 +109,11 @@ class Shards:
                 unit.register_forward_pre_hook(
                     functools.partial(self._entering, path), prepend=True
                 )
-            self._units.append(unit)
+            self._units[path] = unit
+        if experts and mesh.layout.expert_shard > 1:
+            blocks = {path: self._units[path] for path in units if path and path not in experts}
+            spread = {path: self._units[path] for path in experts}
+            ExpertPrefetch(model, blocks, spread, self._keep_gathered)
         self._is_in_pass = False
         model.register_forward_hook(self._release_outside_passes)
         self._names = {parameter: names[name] for name, parameter in model.named_parameters()}
@@ -110,12 +121,23 @@ class Shards:
         self._unwatched = {
             path: dict(model.get_submodule(path).named_parameters()) for path in paths
         }
-        for path, unit in zip(paths, self._units, strict=True):
+        self._trained = self._trained_by_unit(shared_names)
+        for path, unit in self._units.items():
             unit.register_forward_pre_hook(functools.partial(self._watch_gathered, path))
             # The step divides by the global count. FSDP's own division is wrong in some layouts.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
             compat.reduce_unused_parameters(unit)
+
+    def _trained_by_unit(self, shared_names: set[str]) -> dict[str, set[str]]:
+        """Returns the names of the parameters that each unit reduces, if it has any."""
+        left = {n for p, n in self._names.items() if p.requires_grad and p.ndim}
+        found = {}
+        for path, unit in self._units.items():
+            names = left.intersection(self._names[parameter] for parameter in unit.parameters())
+            found[path] = names - shared_names if path else names
+            left -= found[path]
+        return {path: names for path, names in found.items() if names}
 
     def _release_outside_passes(self, *_: Any) -> None:
         """The loop's body may run the model and then change a weight, which must be the shard."""
@@ -126,12 +148,14 @@ class Shards:
         """Gradients arrive at FSDP's gathered parameters, which exist from the first pass on."""
         for inner, shard in self._unwatched.pop(path, {}).items():
             parameter = unit.get_parameter(inner)
-            if parameter is not shard and shard.requires_grad and parameter not in self._watched:
-                self._watched.add(parameter)
+            if parameter is not shard and shard.requires_grad and parameter not in self.gathered:
+                self.gathered[parameter] = self._names[shard]
                 hook = functools.partial(self._arrived, self._names[shard])
                 parameter.register_post_accumulate_grad_hook(hook)
 
     def _arrived(self, name: str, parameter: Tensor) -> None:
+        if name in self._reduced:
+            raise late_gradient(name)
         if parameter.grad is not None:
             self.used.add(name)
 
@@ -173,15 +197,66 @@ class Shards:
 
     @contextlib.contextmanager
     def holding(self) -> Iterator[None]:
-        """For a pipeline, whose passes overlap: one gather first, and one reduction last."""
+        """For a pipeline, whose passes overlap: each unit is gathered once, and reduced once.
+
+        Units that `reducing` and `reduce` have not taken are reduced at the end.
+        """
         self.used = set()
         self.release()
         self._root.set_requires_gradient_sync(False)
         self._root.set_reshard_after_backward(False)
+        self._root.set_is_last_backward(False)  # Or each pass would wait for the reductions.
         yield
-        self._root.set_requires_gradient_sync(True)
         self._root.set_reshard_after_backward(True)
-        compat.reduce_held_gradients(self._root)
+        self._root.set_is_last_backward(True)
+        with self._synchronising(list(self.held(self.managed))):
+            self._run_empty_backward()
+        self._root.set_requires_gradient_sync(True)
+        self._reduced = set()
+
+    def held(self, final: Set[str]) -> dict[str, set[str]]:
+        """Returns the parameters of each unreduced unit that has only `final` ones."""
+        return {
+            path: names
+            for path, names in reversed(self._trained.items())
+            if names <= final and names.isdisjoint(self._reduced)
+        }
+
+    @contextlib.contextmanager
+    def reducing(self, final: Set[str], reached: Set[str]) -> Iterator[None]:
+        """Wraps a backward pass, which then reduces each `held` unit as it leaves it.
+
+        `reached` are the parameters in the pass's graph, which must be alike on all ranks.
+        """
+        due = {path: names for path, names in self.held(final).items() if names & reached}
+        with self._synchronising(list(due)):
+            yield
+        # FSDP does not hear of a pass that reaches a weight by way of no unit's output.
+        missed = {name for parameter, name in self.gathered.items() if parameter.grad is not None}
+        self._reduced.update(*(names for names in due.values() if names.isdisjoint(missed)))
+
+    def reduce(self, path: str) -> None:
+        """Starts the reduction of a `held` unit, between passes."""
+        with self._synchronising([path]):
+            self._run_empty_backward()
+        self._reduced |= self._trained[path]
+
+    @contextlib.contextmanager
+    def _synchronising(self, paths: list[str]) -> Iterator[None]:
+        for path in paths:
+            self._units[path].set_requires_gradient_sync(True, recurse=False)
+        yield
+        for path in paths:
+            self._units[path].set_requires_gradient_sync(False, recurse=False)
+
+    def _run_empty_backward(self) -> None:
+        """Has FSDP end a backward pass, when it reduces every unit that is set to synchronise.
+
+        No other public call does that for chosen units, in any release.
+        """
+        with torch.enable_grad():
+            leaf = torch.zeros((), device=self._device, requires_grad=True)
+            self.like_forward(torch.clone)(leaf).backward()
 
     def begin(self, kind: str) -> None:
         self._is_in_pass = True
@@ -195,5 +270,5 @@ class Shards:
 
     def release(self) -> None:
         """Frees gathered weights that no backward pass will."""
-        for unit in self._units:
+        for unit in self._units.values():
             unit.reshard()

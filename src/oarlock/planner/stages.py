@@ -43,6 +43,7 @@ class ShortPasses(PipelinedPasses):
 
     def shorten(self, post: Any, ledger: Ledger, passes: int) -> None:
         self._links, self._spans = post, dict[Action, range]()
+        self._final = {}  # No pass here is a stage's last, so all sums follow the passes.
         self._short = self._noted(ledger, passes)
 
     def _actions(self, deliveries: dict[Action, list[Delivery]]) -> Iterator[Action]:

@@ -68,6 +68,34 @@ def _make_gradients_dense(model: nn.Module) -> None:
             vars(module)[WAS_SPARSE] = module.weight.requires_grad
 
 
+def move_from_accelerators(model: nn.Module, device: torch.device) -> list[tuple[nn.Module, str]]:
+    """Moves what the constructor has put on any accelerator to `device`.
+
+    Returns the tensors among those that are plain attributes, which `nn.Module.to` passes over.
+    """
+
+    def is_on_accelerator(value: Any) -> bool:
+        return isinstance(value, torch.Tensor) and not (value.is_cpu or value.is_meta)
+
+    for tensor in filter(is_on_accelerator, (*model.parameters(), *model.buffers())):
+        if tensor.device != device:
+            tensor.grad = None
+            tensor.data = tensor.data.to(device)
+    attributes = [
+        (module, name)
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if is_on_accelerator(value)
+    ]
+    move_attributes(attributes, device)
+    return attributes
+
+
+def move_attributes(attributes: list[tuple[nn.Module, str]], device: torch.device) -> None:
+    for module, name in attributes:
+        vars(module)[name] = vars(module)[name].to(device)
+
+
 def agree_on_weights(model: nn.Module, mesh: Mesh) -> None:
     """A model made before the run began, or from an unseeded source, differs between ranks."""
     tensors = [t.detach() for t in (*model.parameters(), *model.buffers()) if not t.is_meta]
@@ -77,5 +105,5 @@ def agree_on_weights(model: nn.Module, mesh: Mesh) -> None:
     for tensor, *theirs in zip(tensors, *sums, strict=True):
         if len(set(theirs)) > 1:
             whole = tensor.contiguous()
-            dist.broadcast(whole, 0)
+            dist.broadcast(whole, 0, mesh.host if whole.is_cpu else None)
             tensor.copy_(whole)

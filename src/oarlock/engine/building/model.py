@@ -10,7 +10,13 @@ import torch
 from torch import nn
 
 from oarlock.engine.building.adapting import adapt
-from oarlock.engine.building.construct import agree_on_weights, construct, start_training
+from oarlock.engine.building.construct import (
+    agree_on_weights,
+    construct,
+    move_attributes,
+    move_from_accelerators,
+    start_training,
+)
 from oarlock.engine.building.flops import peak_of
 from oarlock.engine.building.inputs import Inputs
 from oarlock.engine.stored.model_state import ModelState, first_names
@@ -32,6 +38,8 @@ from oarlock.random.dropout import KeyedDropout
 from oarlock.random.places import Places
 from oarlock.random.scope import Scope
 from oarlock.settings import Settings
+
+_HOST = torch.device("cpu")
 
 
 def weights_dtype(settings: Settings) -> torch.dtype:
@@ -68,12 +76,16 @@ class Model:
         self.teams = {axis: mesh.team(axis) for axis in ("tensor", "context", "expert")}
         self.twin = twin
         """The whole model without memory, on which the journal counts operations."""
+        # The tensor and pipeline axes try the model in a fork, which cannot use a GPU.
+        needs_host = layout.tensor > 1 or layout.pipeline > 1 or settings.sharding.offload
+        attributes = move_from_accelerators(module, _HOST if needs_host else mesh.device)
         with mesh.together():
             self.inputs, self.plan = Inputs(module), resolve_plan(module, settings.plan)
             with self._without_tables():
                 self.groups = sort_into_groups(module, settings)
             tables = entries_for(module, settings)
             self.stages = self._checked_stages()
+        move_attributes(attributes, mesh.device)
         self.state = ModelState(module, settings.init_from.path if settings.init_from else None)
         tensors = module.named_parameters, module.named_buffers
         self._names = first_names(
@@ -121,7 +133,7 @@ class Model:
 
     def _allocate(self, shards: Any) -> None:
         device = self._mesh.device
-        home = torch.device("cpu") if self._settings.sharding.offload else device
+        home = _HOST if self._settings.sharding.offload else device
         self._unfilled = [self._names[name] for name in meta.allocate(self.module, home, device)]
         if shards is None:
             self.module.to(device)

@@ -55,7 +55,8 @@ class Passes:
                 metrics, root = self._forward(step, "train", micro, score)
                 assert root is not None
                 try:
-                    compat.backward(root, factor.to(root.dtype))
+                    with self._model.gradients.backward_pass(root):
+                        compat.backward(root, factor.to(root.dtype))
                 except RuntimeError as error:
                     _explain(error)
                     raise

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -49,7 +49,19 @@ class PipelinedPasses(Passes):
         self._schedule = Schedule.of(settings.pipeline, mesh.layout.pipeline)
         self._place, orders = mesh.place["pipeline"], self._schedule.training(passes)
         self._deliveries = self._schedule.deliveries(orders, self._place)
+        self._final = self._final_gradients(orders[self._place])
         vars(model.module)["forward"] = self._call
+
+    def _final_gradients(self, order: list[Action]) -> dict[Action, Set[str]]:
+        """Returns, for each stage's last action, the parameters that no later action reaches."""
+        model = self._model
+        last_actions = {action.stage: action for action in order}
+        final: dict[Action, Set[str]] = {}
+        later: set[Tensor] = set()
+        for action in sorted(last_actions.values(), key=order.index, reverse=True):
+            final[action] = {name for name, p in model.dense.items() if p not in later}
+            later |= self._stages.tensors_of(model.module, action.stage)
+        return final
 
     def train(
         self, step: int, micro_batches: list[MicroBatch], factor: Tensor, score: Score
@@ -58,8 +70,10 @@ class PipelinedPasses(Passes):
         put_off: dict[tuple[int, int], Pending] = {}
         deferral = Deferral()
         deferring = deferral.active() if self._schedule.defers_weights else contextlib.nullcontext()
-        with self._model.gradients.overlapping_passes(), deferring:
-            for kind, stage, number in self._actions(self._deliveries):
+        gradients = self._model.gradients
+        with gradients.overlapping_passes(), deferring:
+            for action in self._actions(self._deliveries):
+                kind, stage, number = action
                 micro, place = micro_batches[number], (stage, number)
                 if kind == "F":
                     metrics, in_flight[place] = self._stage_forward(
@@ -68,10 +82,14 @@ class PipelinedPasses(Passes):
                     yield from [metrics] if metrics else ()
                 if kind in "BI":
                     with self.keyed("train", micro.positions):
-                        self._stage_backward(stage, number, in_flight.pop(place), factor)
+                        self._stage_backward(action, in_flight.pop(place), factor)
                     put_off[place] = deferral.take()
                 if kind in "BW":
-                    settle(put_off.pop(place))
+                    pending = put_off.pop(place)
+                    if action in self._final:
+                        compute = functools.partial(settle, pending)
+                        gradients.finish_stage(self._final[action], compute)
+                    settle(pending)
         self._links.flush()
 
     def forward(
@@ -112,7 +130,8 @@ class PipelinedPasses(Passes):
         self._links.send(stage + 1, ("F", number), message := Message.of(output))
         return {}, _InFlight(inputs, message.differentiable())
 
-    def _stage_backward(self, stage: int, number: int, flight: _InFlight, factor: Tensor) -> None:
+    def _stage_backward(self, action: Action, flight: _InFlight, factor: Tensor) -> None:
+        _, stage, number = action
         if stage == self._stages.last:
             gradients = [factor.to(flight.outputs[0].dtype)]
         else:
@@ -120,8 +139,12 @@ class PipelinedPasses(Passes):
         pairs = [
             pair for pair in zip(flight.outputs, gradients, strict=True) if pair[1] is not None
         ]
-        if pairs:
-            torch.autograd.backward([output for output, _ in pairs], [given for _, given in pairs])
+        roots = [output for output, _ in pairs]
+        # Where the weights' gradients are put off, this pass finishes none.
+        final = set() if self._schedule.defers_weights else self._final.get(action, set())
+        with self._model.gradients.last_backward(roots, final):
+            if pairs:
+                torch.autograd.backward(roots, [given for _, given in pairs])
         if stage:
             self._links.send(stage - 1, ("B", number), Message.of([x.grad for x in flight.inputs]))
 

@@ -1,12 +1,14 @@
 """Puts off the weight gradients of linear layers, for zero-bubble schedules to fill gaps with."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from oarlock.parallel.backward_order import leaf_of
 
 Pending = list[tuple[Tensor, Tensor, Tensor]]
 
@@ -74,7 +76,14 @@ class Deferral:
         return taken
 
 
-def settle(pending: Pending) -> None:
-    while pending:
-        weight, inputs, gradients = pending.pop()
-        weight.backward((gradients.T @ inputs).to(weight.dtype))
+def settle(pending: Pending, leaves: Set[Tensor] | None = None) -> None:
+    """Computes the gradients that were put off: all, or only those that may reach `leaves`."""
+    for number in reversed(range(len(pending))):
+        if leaves is None or _may_reach(pending[number][0], leaves):
+            weight, inputs, gradients = pending.pop(number)
+            weight.backward((gradients.T @ inputs).to(weight.dtype))
+
+
+def _may_reach(weight: Tensor, leaves: Set[Tensor]) -> bool:
+    leaf = weight if weight.grad_fn is None else leaf_of(weight.grad_fn.next_functions[0][0])
+    return leaf is None or leaf in leaves

@@ -115,7 +115,8 @@ class Links:
         rank, group, works = self._ranks[peer], self._groups[peer, self._rank], []
 
         def text(length: int) -> bytes:
-            dist.recv(room := torch.empty(length, dtype=torch.uint8), rank, group)
+            room = torch.empty(length, dtype=torch.uint8, device="cpu")
+            dist.recv(room, rank, group)
             return room.numpy().tobytes()
 
         def filled(form: _Form) -> Tensor:

@@ -93,6 +93,21 @@ class Stages:
         links = [n for n, link in enumerate(self.paths) if f"{path}.".startswith(f"{link}.")]
         return not links or any(links[0] in self.links[stage] for stage in self.mine)
 
+    def tensors_of(self, model: nn.Module, stage: int) -> set[torch.Tensor]:
+        """Returns the tensors of the model that one of this rank's stages may give a gradient."""
+        modules = [model.get_submodule(self.paths[link]) for link in self.links[stage]]
+        found: set[torch.Tensor] = {p for module in modules for p in module.parameters()}
+        calls = [chain.calls[link] for chain in self._chains.values() for link in self.links[stage]]
+        for origin in origins_in(calls):
+            if origin.maker == OWN:
+                found.add(operator.attrgetter(origin.item)(model))
+        if stage == self.last:  # The result, and so the task, may have those outside the chain.
+            chained = (model.get_submodule(path) for path in self.paths if self.has(path))
+            found |= set(model.parameters()).difference(*(m.parameters() for m in chained))
+            results = origins_in([chain.result for chain in self._chains.values()])
+            found |= {operator.attrgetter(o.item)(model) for o in results if o.maker == OWN}
+        return found
+
     def needs_batch(self) -> bool:
         """The last stage does, for the task."""
         calls = [
