@@ -51,11 +51,11 @@ def test_the_pairs_are_those_of_the_definition(rows, context, min_gap, max_gap, 
         for _, i, j, _ in belief.pairs(row, context, *bounds)
     ]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pairs_module, "_MADE_AT_ONCE_ON_CPU", 7)
+        patch.setattr(pairs_module, "_CANDIDATES_AT_ONCE", 20)
         pairs = Pairs(Windows.of(*batch_of(rows).values(), END, context), *bounds)
         assert listed(pairs, size) == expected
         assert all(len(chunk) == size for chunk in list(pairs.chunks(size))[:-1])
-        count, *used = pairs.survey()
+        count, used = pairs.survey()
     assert count == len(expected)
     for side, marks in enumerate(used, 1):
         assert set(marks.nonzero()[:, 0].tolist()) == {9 * p[0] + p[side] for p in expected}

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from oarlock.engine.run import Run, train
     from oarlock.engine.step import Step
     from oarlock.engine.stored.saved_weights import SavedWeights
+    from oarlock.host_copies import on_host
     from oarlock.metrics.own_loss import OwnLoss
     from oarlock.metrics.values import Mean, Sum
     from oarlock.optim.schedule import Schedule
@@ -50,6 +51,7 @@ __all__ = [
     "export",
     "model_folder",
     "nn",
+    "on_host",
     "plot_runs",
     "plot_schedule",
     "register",
@@ -76,6 +78,7 @@ _HOMES = {
     "download": "data.download",
     "export": "engine.inference.exporting",
     "model_folder": "checkpoint.hub",
+    "on_host": "host_copies",
     "plot_runs": "report.of_runs",
     "plot_schedule": "report.of_schedules",
     "register": "settings.blocks.registry",

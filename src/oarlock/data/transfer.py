@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from oarlock.host_copies import remember
+
 
 def _map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
     """Returns a copy of nested containers, of the same types, with everything else changed."""
@@ -72,10 +74,12 @@ def to_device(batch: Any, device: torch.device, dtype: torch.dtype) -> Any:
         follows = leaf.is_floating_point() and torch.float64 in (dtype, leaf.dtype)
         if not follows and leaf.is_cpu and is_for_host:
             return leaf
+        moved = leaf
         if device.type == "cuda" and leaf.layout == torch.strided and leaf.is_pinned():
-            leaf = _copied_beside_compute(leaf, device)
+            moved = _copied_beside_compute(leaf, device)
         # A copy to the host that did not block would be read before it had arrived.
-        return leaf.to(device, dtype if follows else None, non_blocking=not is_for_host)
+        moved = moved.to(device, dtype if follows else None, non_blocking=not is_for_host)
+        return remember(moved, leaf)
 
     return _map_leaves(move, batch)
 

@@ -31,19 +31,19 @@ class Context:
     _dtype: torch.dtype = field(repr=False)
     _scope: Scope = field(repr=False)
 
-    def rand(self, *shape: int) -> Tensor:
-        """Uniform in (0, 1), shaped `[samples, *shape]`."""
-        return bits.uniform(self._keys(), shape, self._dtype)
+    def rand(self, *shape: int, on_host: bool = False) -> Tensor:
+        """Uniform in (0, 1), shaped `[samples, *shape]`. `on_host` makes them on the CPU."""
+        return bits.uniform(self._keys(on_host), shape, self._dtype)
 
-    def randn(self, *shape: int) -> Tensor:
+    def randn(self, *shape: int, on_host: bool = False) -> Tensor:
         """Standard normal, shaped `[samples, *shape]`."""
-        return bits.normal(self._keys(), shape, self._dtype)
+        return bits.normal(self._keys(on_host), shape, self._dtype)
 
-    def randint(self, high: int | Tensor, *shape: int) -> Tensor:
+    def randint(self, high: int | Tensor, *shape: int, on_host: bool = False) -> Tensor:
         """Integers from 0 up to but not including `high`, shaped `[samples, *shape]`."""
-        return bits.integers(self._keys(), shape, high)
+        return bits.integers(self._keys(on_host), shape, high)
 
-    def _keys(self) -> Tensor:
+    def _keys(self, on_host: bool) -> Tensor:
         if self._scope.frame is None:
             raise OarlockError("A context can draw only during the call that it was passed to.")
-        return self._scope.frame.next_keys()
+        return self._scope.frame.next_keys(on_host)

@@ -6,12 +6,13 @@ import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from oarlock import host_copies
 from oarlock.random.places import Places
 from oarlock.random.seeds import derive, keys_for
 
@@ -37,7 +38,8 @@ class Region:
                 for path, count in zip_longest(self.paths, calls, fillvalue=0)
             ]
             on_host = torch.tensor(keys, device="cpu")
-            self._site_keys[calls, device] = on_host.to(device, non_blocking=True)
+            on_device = on_host.to(device, non_blocking=True)
+            self._site_keys[calls, device] = host_copies.remember(on_device, on_host)
         return self._site_keys[calls, device]
 
 
@@ -49,11 +51,22 @@ class Frame:
         self.calls = [0] * sites
         self.running = [0]
 
-    def next_keys(self) -> Tensor:
+    def next_keys(self, on_host: bool = False) -> Tensor:
+        sample_keys = host_copies.on_host(self.sample_keys) if on_host else self.sample_keys
+        site_keys = host_copies.on_host(self.site_keys) if on_host else self.site_keys
         site = self.running[-1]
-        key = self.site_keys[site] + self.calls[site] * _CALL_STRIDE
+        key = site_keys[site] + self.calls[site] * _CALL_STRIDE
         self.calls[site] += 1
-        return (self.sample_keys + key).int()
+        return (sample_keys + key).int()
+
+
+class _Window(NamedTuple):
+    """The keys of the samples from `start` up to `stop`."""
+
+    start: int
+    stop: int
+    on_host: Tensor
+    on_device: Tensor
 
 
 class Scope:
@@ -69,7 +82,7 @@ class Scope:
         self.has_unfolded = False
         """Whether dropout has met a first dimension with several rows for each sample."""
         self._key = 0
-        self._windows: dict[int, tuple[range, Tensor | None]] = {}
+        self._windows: dict[int, _Window] = {}
         self._calls: dict[str, tuple[int, ...]] = {}
         self._regions = {path: Region([path]) for path in blocks}
         self._outside = Region(["<task>"])
@@ -94,15 +107,21 @@ class Scope:
 
     def _sample_keys(self, key: int, positions: range) -> Tensor:
         """Many are made at once, so that most passes neither call NumPy nor copy to the device."""
-        window, keys = self._windows.get(key, (range(0), None))
-        if keys is None or positions.start < window.start or positions.stop > window.stop:
-            window = range(positions.start, max(positions.stop, positions.start + _WINDOW))
-            made = keys_for(key, np.arange(window.start, window.stop)) >> np.uint64(32)
+        window = self._windows.get(key)
+        if window is None or positions.start < window.start or positions.stop > window.stop:
+            stop = max(positions.stop, positions.start + _WINDOW)
+            made = keys_for(key, np.arange(positions.start, stop)) >> np.uint64(32)
             with torch.inference_mode(False):
-                keys = torch.from_numpy(made.astype(np.int64)).to(self._device, non_blocking=True)
-            self._windows[key] = window, keys
+                on_host = torch.from_numpy(made.astype(np.int64))
+                on_device = on_host.to(self._device, non_blocking=True)
+            window = _Window(positions.start, stop, on_host, on_device)
+            self._windows[key] = window
+        first = positions.start - window.start
         # A copy, because compiled code tells views apart by their base.
-        return keys.narrow_copy(0, positions.start - window.start, len(positions))
+        keys = window.on_device.narrow_copy(0, first, len(positions))
+        if not keys.is_cpu:
+            host_copies.remember(keys, window.on_host.narrow(0, first, len(positions)))
+        return keys
 
     @contextlib.contextmanager
     def samples(self, key: int, positions: range, splits_sequences: bool = False) -> Iterator[None]:

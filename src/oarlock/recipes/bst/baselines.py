@@ -86,7 +86,8 @@ class FillInTheMiddle(ForwardOnly):
         token_keys = documents + torch.where(marked, 0, torch.where(is_suffix, 1, 3))
         marker_keys = torch.where(marked, documents + 2, 4 * tokens.shape[1] + 4)
         order = torch.cat([token_keys, marker_keys], 1).argsort(dim=1, stable=True)
-        order = order[:, : tokens.shape[1] + int(marked.sum(1).max())]
+        most_markers = int(self._marked(windows.on_host).sum(1).max())
+        order = order[:, : tokens.shape[1] + most_markers]
         tokens = torch.cat([tokens, torch.full_like(tokens, self.marker)], 1)
         return tokens.gather(1, order[:, :-1]), targets.gather(1, order[:, 1:])
 

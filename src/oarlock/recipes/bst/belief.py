@@ -47,20 +47,25 @@ class BeliefStateTransformer(Network):
         self, windows: Windows, f: Tensor, b: Tensor, context: oarlock.Context | None
     ) -> tuple[Tensor, int]:
         tokens = windows.tokens.flatten()
-        draws = windows.draws(context) if self.pair_rate < 1 else None
-        pairs = Pairs(windows, self.shape.min_gap, self.max_gap, self.pair_rate, draws)
-        count, is_prefix, is_suffix = pairs.survey()
-        prefix_rows, suffix_rows = is_prefix.cumsum(0) - 1, is_suffix.cumsum(0) - 1
+        draws = windows.on_host.draws(context) if self.pair_rate < 1 else None
+        pairs = Pairs(windows.on_host, self.shape.min_gap, self.max_gap, self.pair_rate, draws)
+        count, is_used = pairs.survey()
+        prefix_rows, suffix_rows = windows.to_device(is_used.cumsum(1) - 1)
 
         def chunks() -> Iterator[Chunk]:
             for chunk in pairs.chunks(self.chunk or (_CHUNK_ON_CPU if f.is_cpu else _CHUNK)):
-                i, j = chunk.T
+                i, j = windows.to_device(chunk).T
                 targets = tokens[torch.stack([i + 1, j - 1], 1)]
                 targets.masked_fill_((j - i == 1)[:, None], self.shape.end_of_text)
                 yield prefix_rows[i], suffix_rows[j], targets
 
-        f = f[is_prefix.view(len(f), -1)[:, :-1]]
-        b = b[is_suffix.view(len(b), -1)[:, -b.shape[1] :]]
+        def used_rows(encodings: Tensor, is_wanted: Tensor) -> Tensor:
+            places = windows.to_device(is_wanted.flatten().nonzero().flatten())
+            return encodings.flatten(0, 1).index_select(0, places)
+
+        is_prefix, is_suffix = is_used.view(2, *windows.tokens.shape)
+        f = used_rows(f, is_prefix[:, :-1])
+        b = used_rows(b, is_suffix[:, -b.shape[1] :])
         return self.head.summed_loss(f, b, chunks()), count
 
     def _one_sided(self, windows: Windows, f: Tensor, b: Tensor) -> Scores:

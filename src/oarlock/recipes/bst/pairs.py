@@ -1,6 +1,7 @@
 """The pairs of a prefix and a suffix that a batch is scored on.
 
-There are O(T^2) of them, so they are numbered, and made a few at a time from their numbers.
+There are O(T^2) of them, so they are made for a few prefixes at a time. That is done on the host,
+which has to know how many there are, and would otherwise wait for a GPU to say so.
 """
 
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from oarlock.recipes.bst.windows import Windows, next_marked
 
-_MADE_AT_ONCE_ON_CPU, _MADE_AT_ONCE = 2**15, 2**22
+_CANDIDATES_AT_ONCE = 2**17
 
 
 class Pairs:
@@ -28,33 +29,43 @@ class Pairs:
         rate: float = 1.0,
         draws: Tensor | None = None,
     ) -> None:
-        self._is_end, self._min_gap = windows.is_end.flatten(), min_gap
-        self._rate, self._draws = rate, None if draws is None else draws.transpose(0, 1).flatten(1)
+        self._is_end = windows.is_end.flatten()
+        self._min_gap = min_gap
+        self._rate = rate
+        self._draws = None if draws is None else draws.transpose(0, 1).flatten(1)
         places = torch.arange(windows.stops.shape[1], device=windows.stops.device)
         widest = F.pad(next_marked(windows.stops)[:, 1:], (0, 1)) - places
         widest = widest if max_gap is None else widest.clamp(max=max_gap)
-        counts = ((widest - min_gap + 1).clamp(min=0) * windows.is_prefix).flatten()
-        self._ends = counts.cumsum(0)
-        self._starts, self._candidates = self._ends - counts, int(self._ends[-1])
+        self._suffix_counts = ((widest - min_gap + 1).clamp(min=0) * windows.is_prefix).flatten()
+        self._most_suffixes = int(self._suffix_counts.max())
+
+    def _at_suffixes(self, values: Tensor) -> Tensor:
+        """Returns a view whose row `i` has the values at the candidate suffixes of prefix `i`."""
+        padded = F.pad(values, (0, self._min_gap + self._most_suffixes))
+        return padded[self._min_gap :].unfold(0, self._most_suffixes, 1)
 
     def _runs(self) -> Iterator[Tensor]:
-        at_once = _MADE_AT_ONCE_ON_CPU if self._ends.is_cpu else _MADE_AT_ONCE
-        for start in range(0, self._candidates, at_once):
-            stop = min(start + at_once, self._candidates)
-            numbers = torch.arange(start, stop, device=self._ends.device)
-            i = torch.searchsorted(self._ends, numbers, right=True)
-            j = i + self._min_gap + numbers - self._starts[i]
-            pairs = torch.stack([i, j], 1)
-            if self._draws is not None:
+        if not self._most_suffixes:
+            return
+        offsets = torch.arange(self._most_suffixes, device=self._is_end.device)
+        suffix_is_end = self._at_suffixes(self._is_end)
+        suffix_draws = None if self._draws is None else self._at_suffixes(self._draws[1])
+        prefixes = self._suffix_counts.nonzero().flatten()
+        for run in prefixes.split(max(1, _CANDIDATES_AT_ONCE // self._most_suffixes)):
+            is_kept = offsets < self._suffix_counts[run, None]
+            if self._draws is not None and suffix_draws is not None:
                 # The sum of two draws, wrapped around, is uniform, and independent for any two
                 # pairs. So a draw for each place serves in place of one for each pair.
-                is_drawn = (self._draws[0, i] + self._draws[1, j]).frac() < self._rate
-                pairs = pairs[is_drawn | self._is_end[i] | self._is_end[j]]
-            yield pairs
+                draws = suffix_draws.index_select(0, run).add_(self._draws[0, run, None]).frac_()
+                is_at_end = suffix_is_end.index_select(0, run) | self._is_end[run, None]
+                is_kept &= (draws < self._rate) | is_at_end
+            rows, columns = is_kept.nonzero().T
+            i = run.index_select(0, rows)
+            yield torch.stack([i, i + self._min_gap + columns], 1)
 
     def chunks(self, size: int) -> Iterator[Tensor]:
         """Each is `[size, 2]`, whichever samples its pairs are from. The last may be shorter."""
-        waiting = self._ends.new_empty(0, 2)
+        waiting = self._suffix_counts.new_empty(0, 2)
         for run in self._runs():
             waiting = torch.cat([waiting, run])
             while len(waiting) >= size:
@@ -63,10 +74,18 @@ class Pairs:
         if len(waiting):
             yield waiting
 
-    def survey(self) -> tuple[int, Tensor, Tensor]:
-        """How many there are, and whether each place is some pair's prefix, and some's suffix."""
-        count, used = 0, self._is_end.new_zeros(2, len(self._is_end))
+    def survey(self) -> tuple[int, Tensor]:
+        """Returns their number, and `[2, places]` marks of those used as a prefix and a suffix."""
+        if self._draws is None:
+            # A prefix's suffixes are consecutive, so the pairs need not be made.
+            counts = self._suffix_counts
+            places = torch.arange(len(counts), device=counts.device)
+            is_reached = (places + counts).cummax(0).values > places
+            is_suffix = F.pad(is_reached, (self._min_gap, 0))[: len(places)]
+            return int(counts.sum()), torch.stack([counts > 0, is_suffix])
+        count = 0
+        is_used = self._is_end.new_zeros(2, len(self._is_end))
         for run in self._runs():
             count += len(run)
-            used.scatter_(1, run.T, True)
-        return count, used[0], used[1]
+            is_used.scatter_(1, run.T, True)
+        return count, is_used

@@ -33,9 +33,14 @@ class Windows:
     """No suffix reaches past these: end-of-text, the last token, and any padding after it."""
     is_prefix: Tensor
     """The places `i` whose next token is scored."""
+    _on_host: "Windows | None" = None
 
     @classmethod
     def of(cls, tokens: Tensor, labels: Tensor, end_of_text: int, context_length: int) -> "Windows":
+        on_host = None
+        if not tokens.is_cpu and not tokens.is_meta:
+            sources = oarlock.on_host(tokens), oarlock.on_host(labels)
+            on_host = cls.of(*sources, end_of_text, context_length)
         is_prefix = F.pad(labels != IGNORED, (0, 1))
         # A label holds the token itself even where the input has padding in its place.
         following = torch.where(is_prefix[:, :-1], labels, tokens.roll(-1, 1))
@@ -43,7 +48,18 @@ class Windows:
         is_end = whole == end_of_text
         nothing_follows = is_prefix.flip(1).cumsum(1).flip(1) == 0
         is_prefix[:, :context_length] = False
-        return cls(whole, is_end, is_end | nothing_follows, is_prefix)
+        return cls(whole, is_end, is_end | nothing_follows, is_prefix, on_host)
+
+    @property
+    def on_host(self) -> "Windows":
+        """The same on the CPU. Sizes are read from these, so that no step waits for a GPU."""
+        return self._on_host or self
+
+    def to_device(self, tensor: Tensor) -> Tensor:
+        """Sends a tensor that was made from `on_host` to where these windows are."""
+        if self.tokens.is_cuda:  # CUDA may finish all its work before it copies pageable memory.
+            tensor = tensor.pin_memory()
+        return tensor.to(self.tokens.device, non_blocking=True)
 
     def next_labels(self, min_gap: int) -> Tensor:
         """`[samples, length]`. Only a gap of 1 teaches where a document ends."""
@@ -61,4 +77,4 @@ class Windows:
         samples, places = self.tokens.shape
         if context is None:
             return torch.rand(samples, 2, places, device=self.tokens.device)
-        return context.rand(2, places)
+        return context.rand(2, places, on_host=self.tokens.is_cpu)
