@@ -64,6 +64,17 @@ def test_it_evaluates_predicts_exports_and_reports_as_it_did(name, capfd):
     assert page.notes == [] and "text" in page.html
 
 
+def test_weights_that_were_drawn_whole_and_left_out_are_made_again(capfd):
+    """Format 1 does not say `resets_in_tiles`. This run's model and companion depend on that."""
+    shutil.copytree(SAMPLES[0] / "drawn", "run")
+    for steps in (4, 5):
+        assert main(["eval", "run", "--json"]) == 0
+        assert lines(capfd.readouterr().out) == [figures(records("run")[-1])]
+        assert main(["train", "run/config.yaml", f"steps={steps}", "--out", "run"]) == 0
+        assert f"Resuming from step {steps - 1}" in Path("run/train.log").read_text()
+        capfd.readouterr()
+
+
 def _keys(value):
     return {k: _keys(item) for k, item in value.items()} if isinstance(value, dict) else None
 

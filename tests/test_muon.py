@@ -149,7 +149,8 @@ def test_the_unclamped_rate_shrinks_that_of_a_wide_matrix():
         pytest.param(
             {"lr": 0.01, "adjust_lr_fn": "spectral_unclamped"},
             marks=pytest.mark.skipif(
-                "spectral_unclamped" not in torch.optim.Muon.__doc__, reason="This PyTorch lacks it."
+                "spectral_unclamped" not in torch.optim.Muon.__doc__,
+                reason="This PyTorch lacks it.",
             ),
         ),
     ],

@@ -1,4 +1,4 @@
-"""What the stored runs were trained with. It must stay as it is, and it draws no random number."""
+"""What the stored runs were trained with. It must stay as it is. `Net` draws no random number."""
 
 import torch
 from torch import nn
@@ -38,6 +38,11 @@ class Net(nn.Module):
 
     def forward(self, ids):
         return self.last(self.first(self.table(ids)).tanh()) * self.gain
+
+
+def frozen_start():
+    """With `meta_device` its first layer is drawn, and `only_trainable` then leaves that out."""
+    return nn.Sequential(nn.Embedding(5, 2).requires_grad_(False), nn.Linear(2, 2))
 
 
 class Task:

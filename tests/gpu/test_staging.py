@@ -27,7 +27,7 @@ class PinnedBytes(compat.TorchDispatchMode):
 
 @pytest.fixture
 def stage():
-    return Stage(Mesh(Settings.model_construct(**SETTINGS)))
+    return Stage(Mesh(Settings.model_construct()))
 
 
 def state_of(rows):

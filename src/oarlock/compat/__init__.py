@@ -1,9 +1,11 @@
 """Every private PyTorch name that Oarlock uses, and every difference between its versions."""
 
+import contextlib
 import functools
 import importlib
 import inspect
 import types
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -140,6 +142,17 @@ def unsplittable_classes(model: nn.Module) -> list[str]:
 def reset_method(module: nn.Module) -> Any:
     """`nn.MultiheadAttention` and `nn.Transformer` keep theirs private."""
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
+@contextlib.contextmanager
+def wrapping_truncated_normal(wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Within it `nn.init.trunc_normal_` calls the wrapper, under whatever name it was imported."""
+    plain = nn.init._no_grad_trunc_normal_
+    nn.init._no_grad_trunc_normal_ = wrap(plain)
+    try:
+        yield
+    finally:
+        nn.init._no_grad_trunc_normal_ = plain
 
 
 def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

@@ -73,7 +73,8 @@ class Assembly:
 
     def _build(self, objects: Mapping[str, Any], cleanup: contextlib.ExitStack) -> None:
         settings, mesh, resume, pulse = self.settings, self.mesh, self.resume, self.oversight.pulse
-        self.trainer = trainer = Trainer(settings, mesh, resume.has_all_weights, pulse)
+        trainer = Trainer(settings, mesh, resume.has_all_weights, pulse, resume.checkpoint)
+        self.trainer = trainer
         cleanup.callback(trainer.close)
         trainer.create_optimizer(is_new_run=resume.checkpoint is None)
         self.journal = Journal(trainer, self.recorder, pulse)

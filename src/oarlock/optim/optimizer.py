@@ -165,7 +165,7 @@ class Optimizer:
                 if name in states:
                     whole["state"][number] = whole["state"].get(number, {}) | states[name]
         self.inner.load_state_dict(whole)
-        # That has given even scalars the parameter's type and device. It leaves `step` as it should.
+        # That gives even scalars the parameter's type and device, though it spares `step`.
         for name, state in states.items():
             tensor = self.tensors[name]
             for key, value in state.items():

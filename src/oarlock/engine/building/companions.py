@@ -113,7 +113,7 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
 
 class Companions(Mapping[str, Companion]):
     def __init__(
-        self, settings: Settings, mesh: Mesh, facts: Mapping[str, Any], sample: Any
+        self, settings: Settings, mesh: Mesh, facts: Mapping[str, Any], sample: Any, in_tiles: bool
     ) -> None:
         self._mesh = mesh
         self.models: dict[str, Model] = {}
@@ -125,7 +125,7 @@ class Companions(Mapping[str, Companion]):
                 with mesh.together():
                     put_to_rest(module := construct(own, facts), dtype)
                 model = Model(module, own, mesh, sample)
-                initialise(model, warm_start, mesh, weights_follow=False)
+                initialise(model, warm_start, mesh, weights_follow=False, in_tiles=in_tiles)
             self.models[name], self._companions[name] = model, Companion(model, dtype)
 
     def join(self, main: Model) -> None:

@@ -26,7 +26,7 @@ from oarlock.mesh.devices import COMPUTE_DTYPES, widened_types
 from oarlock.mesh.parts import Segment, note_row_order
 from oarlock.nn import lora
 from oarlock.optim.groups import sort_into_groups
-from oarlock.parallel import context, experts, meta, sequence, tensor, trial
+from oarlock.parallel import context, experts, meta, resets, sequence, tensor, trial
 from oarlock.parallel.batch_norm import BatchNorms
 from oarlock.parallel.blocks import Compiler, wrap_blocks
 from oarlock.parallel.gradients import Gradients
@@ -210,7 +210,7 @@ class Model:
             self.module, self._names, units, paths, mesh, settings.sharding, self.compute_dtype
         )
 
-    def fill(self, to_be_loaded: Collection[str]) -> None:
+    def fill(self, to_be_loaded: Collection[str], in_tiles: bool) -> None:
         """Gives values to what was built on the meta device."""
         module, missing = self.module, []
         self.tables.fill(to_be_loaded)
@@ -223,7 +223,8 @@ class Model:
             adapted = (layer for layer in module.modules() if lora.adapter_of(layer))
             adapters = ((layer, name) for layer in adapted for name in (lora.DOWN, lora.UP))
             with whole, meta.hidden(adapters), self._without_tables():
-                missing = meta.reset_parameters(module, self._names, empty, self._settings.seed)
+                seed = self._settings.seed
+                missing = resets.reset_parameters(module, self._names, empty, seed, in_tiles)
         if missing := [name for name in missing if name not in to_be_loaded]:
             raise InputError(
                 f"meta_device: no reset_parameters method gives values to {listing(missing)}. "

@@ -179,13 +179,13 @@ class WarmStart:
 
 
 def initialise(
-    model: Model, warm_start: WarmStart | None, mesh: Mesh, weights_follow: bool
+    model: Model, warm_start: WarmStart | None, mesh: Mesh, weights_follow: bool, in_tiles: bool
 ) -> None:
     """With `weights_follow`, the caller will load all of them from a checkpoint."""
     with mesh.together():
         loaded = warm_start.match(model.module, model.state) if warm_start else ()
     with mesh.together():
-        model.fill(model.state.names if weights_follow else loaded)
+        model.fill(model.state.names if weights_follow else loaded, in_tiles)
         if warm_start:
             warm_start.load_weights(model.state)
 

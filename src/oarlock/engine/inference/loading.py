@@ -21,7 +21,9 @@ def chosen(run: SavedRun, mesh: Mesh, choice: Choice) -> Checkpoint:
 
 
 def trainer_at(checkpoint: Checkpoint, settings: Settings, mesh: Mesh) -> Trainer:
-    trainer = Trainer(settings, mesh, weights_follow=not checkpoint.run["left_out"])
+    trainer = Trainer(
+        settings, mesh, weights_follow=not checkpoint.run["left_out"], saved=checkpoint
+    )
     load_for_use(trainer, checkpoint)
     return trainer
 

@@ -155,6 +155,9 @@ class RunState:
                 **extra,
             }
         )
+        models = trainer.settings, *trainer.settings.companions.values()
+        if trainer.resets_in_tiles and any(model.meta_device for model in models):
+            snapshot.run["resets_in_tiles"] = True
         trainer.model.state.capture(snapshot, (self._left_out or {}).get("checksums", ()))
         optimizer_state.capture(optimizer, snapshot)
         table_state.capture(optimizer, snapshot)

@@ -8,6 +8,7 @@ import torch
 
 from oarlock.data.loader import MicroBatch
 from oarlock.engine.building.caveats import Lookout
+from oarlock.checkpoint.reader import Checkpoint
 from oarlock.engine.building.companions import Companions
 from oarlock.engine.building.datasets import Datasets
 from oarlock.engine.building.model import model_to_train, weights_dtype
@@ -42,9 +43,16 @@ class Trainer:
     optimizer: Optimizer
 
     def __init__(
-        self, settings: Settings, mesh: Mesh, weights_follow: bool, pulse: Pulse | None = None
+        self,
+        settings: Settings,
+        mesh: Mesh,
+        weights_follow: bool,
+        pulse: Pulse | None = None,
+        saved: Checkpoint | None = None,
     ) -> None:
-        """With `weights_follow`, the caller will load all of them from a checkpoint."""
+        """With `weights_follow`, the caller will load all of them from the checkpoint `saved`."""
+        self.resets_in_tiles: bool = saved is None or saved.run.get("resets_in_tiles", False)
+        """Weights that a checkpoint leaves out have to be made again in the way that they were."""
         self.settings, self.mesh, self.pulse = settings, mesh, pulse or Pulse()
         settings = self.resolved = _with_precision_chosen(settings, mesh)
         """The settings on these devices. Those that are saved keep `auto`, for other devices."""
@@ -59,11 +67,11 @@ class Trainer:
             data.couple(self.task.group(settings.batch.size))
         self.steps, sample = data.steps(), data.sample()
         # First, because one may be a copy of a model that was given as an object.
-        self.companions = Companions(settings, mesh, data.facts, sample)
+        self.companions = Companions(settings, mesh, data.facts, sample, self.resets_in_tiles)
         self.model = model = model_to_train(settings, mesh, data.facts, sample)
         self.companions.join(model)
         data.open_where_needed(model.stages is None or model.stages.needs_batch())
-        initialise(model, self._warm_start, mesh, weights_follow)
+        initialise(model, self._warm_start, mesh, weights_follow, self.resets_in_tiles)
         self.passes = self._passes()
         self.objective = Objective(
             model, self.task, self.passes, data.shares, mesh, self.companions.need_every_rank
