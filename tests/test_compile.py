@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from support.files import write
 from support.processes import command, records
 from support.traces import assert_same, traced
+from torch.utils.checkpoint import checkpoint
 
+import oarlock
 from oarlock.compat import cpu_kernels
 from oarlock.parallel.blocks import Compiler
 
@@ -33,6 +35,7 @@ TINY_LM = [
                 (4, "mesh.tensor=2 mesh.pipeline=2 plan.sequence_parallel=true recompute=true"),
                 (4, "mesh.context=2 mesh.pipeline=2 pipeline.schedule=interleaved_1f1b"),
                 (4, "mesh.expert=2 mesh.shard=2 mesh.tensor=2 model.experts=4"),
+                (1, "model.experts=4 batch.micro=4"),
                 (2, "mesh.expert=2 model.experts=4 recompute=true"),
             ]
         ),
@@ -44,6 +47,27 @@ def test_a_compiled_model_has_the_eager_gradients_dropout_included(ranks, layout
     found = traced({"extends": "lm"}, *TINY_LM, "compile=true", *layout.split(), ranks=ranks)
     assert "Cannot compile" not in found.log
     assert_same(found, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_routing_is_compiled_and_recomputation_adds_no_load(dtype):
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    def results(function):
+        layer.load = torch.zeros(4, dtype=torch.long)
+        output = checkpoint(function, x, use_reentrant=False)
+        return output, torch.autograd.grad(output.square().sum(), layer.parameters()), layer.load
+
+    torch.manual_seed(0)
+    graphs = []
+    layer = oarlock.nn.MixtureOfExperts(16, 8, 4).to(dtype)
+    x = torch.randn(3, 8, 16, dtype=dtype)
+    compiled = torch.compile(layer, backend=backend, fullgraph=dtype == torch.bfloat16)
+    torch.testing.assert_close(results(compiled), results(layer))
+    assert layer.load.sum() == 2 * 24
+    assert sum("topk" in code and "argsort" in code for code in graphs) == 1
 
 
 def products(x, weight, bias):

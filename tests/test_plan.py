@@ -159,6 +159,16 @@ def test_recipes_and_examples_are_planned(words):
     assert made["ranking"]["layouts"][0]["fits"]
 
 
+def test_packed_documents_take_no_mask_on_a_gpu():
+    Path("text.txt").write_text("The oar rests in its lock. " * 4000)
+    words = "lm", "data.path=text.txt", "vars.length=4096", "batch.size=1", "model.depth=1"
+    plain, packed = (
+        plan(*words, f"data.train.confine={confine}")["as_set"]["memory"][0]["activations"]
+        for confine in (False, True)
+    )
+    assert packed < plain + 4096**2 / 4
+
+
 @long
 def test_the_8b_model_on_512_devices():
     made = plan("lm-8b", "model.vocabulary=128256", "--devices", 512, "--memory", "80GiB")

@@ -237,17 +237,13 @@ def all_to_all(x: Tensor, sent: list[int], received: list[int], group: str) -> T
     return _collectives.wait_tensor(_collectives.all_to_all_single(x, received, sent, group))
 
 
-def has_grouped_matmul(weights: Tensor) -> bool:
+def has_grouped_matmul(weights: Tensor, dtype: torch.dtype) -> bool:
     """The kernel needs rows of whole 16-byte words, and has no fp64."""
-    aligned = all(size * weights.element_size() % 16 == 0 for size in weights.shape[1:])
+    aligned = all(size * dtype.itemsize % 16 == 0 for size in weights.shape[1:])
     if weights.is_cuda:
-        return aligned and weights.dtype == torch.bfloat16 and _is_ampere(weights.device)
-    return aligned and weights.is_cpu and weights.dtype in (torch.float32, torch.bfloat16)
-
-
-@functools.cache
-def _is_ampere(device: torch.device) -> bool:
-    return torch.cuda.get_device_capability(device) >= (8, 0)
+        is_ampere = torch.cuda.get_device_capability(weights.device) >= (8, 0)
+        return aligned and dtype == torch.bfloat16 and is_ampere
+    return aligned and weights.is_cpu and dtype in (torch.float32, torch.bfloat16)
 
 
 def pipeline_order(name: str, ranks: int, per_rank: int, count: int) -> dict[int, list[Any]]:

@@ -24,20 +24,30 @@ class Experts(nn.Module):
         for weight in (self.gate_up, self.down):
             nn.init.uniform_(weight, -(weight.shape[2] ** -0.5), weight.shape[2] ** -0.5)
 
+    def is_compilable(self) -> bool:
+        """The compiler knows the grouped product only in bf16. Without it, sizes are read."""
+        dtype = _compute_dtype(self.down)
+        return dtype == torch.bfloat16 and compat.has_grouped_matmul(self.down, dtype)
+
     def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
         """The first `counts[0]` rows go through this rank's first expert, and so on."""
         gate, up = _grouped(rows, compat.to_local(self.gate_up), counts).chunk(2, -1)
         return _grouped(F.silu(gate) * up, compat.to_local(self.down), counts)
 
 
+def _compute_dtype(weights: Tensor) -> torch.dtype:
+    kind = weights.device.type
+    if torch.is_autocast_enabled(kind) and weights.dtype != torch.float64:
+        return torch.get_autocast_dtype(kind)
+    return weights.dtype
+
+
 def _grouped(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-    kind = rows.device.type
     if rows.is_meta:
         return rows @ weights[0].T
-    if torch.is_autocast_enabled(kind) and weights.dtype != torch.float64:
-        weights = weights.to(torch.get_autocast_dtype(kind))
+    weights = weights.to(_compute_dtype(weights))
     rows = rows.to(weights.dtype)
-    if len(rows) and compat.has_grouped_matmul(weights):
+    if len(rows) and compat.has_grouped_matmul(weights, weights.dtype):
         return F.grouped_mm(rows, weights.mT, offs=counts.cumsum(0, dtype=torch.int32))
     # An expert with no rows runs too, or the graph would differ between ranks.
     pairs = zip(rows.split(counts.tolist()), weights.unbind(), strict=True)
@@ -46,6 +56,15 @@ def _grouped(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
 
 def _inverse(order: Tensor) -> Tensor:
     return torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+
+
+def _add_load(total: Tensor, load: Tensor) -> None:
+    if not compat.is_in_backward():  # Recomputation adds no load.
+        total += load
+
+
+# As an operator it asks each time that compiled code runs, and not once as that is traced.
+_add_load_compiled = torch.library.custom_op("oarlock::add_load", _add_load, mutates_args=["total"])
 
 
 class MixtureOfExperts(nn.Module):
@@ -110,14 +129,20 @@ class MixtureOfExperts(nn.Module):
             mixed = mixed + self.shared_down(F.silu(gate) * up)
         return mixed
 
-    @compat.never_compiled
     def _routed(self, rows: Tensor, counted: Tensor | None) -> Tensor:
         weights, chosen = self._route(rows)
-        if self.training and not compat.is_in_backward():  # Recomputation adds no load.
-            load = self._tally(chosen, counted)
-            self.load = load if self.load is None else self.load + load
+        counts = self._tally(chosen)
+        if self.training and not rows.is_meta:
+            if self.load is None:
+                self.load = torch.zeros_like(counts)
+            add_load = _add_load_compiled if torch.compiler.is_compiling() else _add_load
+            add_load(self.load, counts if counted is None else self._tally(chosen, counted))
         order = chosen.flatten().argsort(stable=True)
-        outputs = self._dispatched(rows.index_select(0, order // self.top_k), self._tally(chosen))
+        rows = rows.index_select(0, order // self.top_k)
+        if torch.compiler.is_compiling() and self.team.size == 1 and self.experts.is_compilable():
+            outputs = self.experts(rows, counts)
+        else:
+            outputs = self._dispatched(rows, counts)
         outputs = outputs.index_select(0, _inverse(order)).view(*chosen.shape, rows.shape[1])
         return (outputs * weights.unsqueeze(-1)).sum(1).to(outputs.dtype)
 
@@ -141,6 +166,7 @@ class MixtureOfExperts(nn.Module):
         )
         return chosen.new_zeros(self.count).scatter_add_(0, chosen.flatten(), ones.flatten())
 
+    @compat.never_compiled
     def _dispatched(self, rows: Tensor, counts: Tensor) -> Tensor:
         """Takes rows, sorted by expert, to the ranks that have those experts, and back."""
         team = self.team

@@ -54,6 +54,10 @@ def split_experts(model: nn.Module, team: Team, distribute: Distribute) -> None:
             layer.experts.register_parameter(name, split)
 
 
+def _no_load(layer: MixtureOfExperts) -> Tensor:
+    return torch.zeros_like(layer.routing_bias, dtype=torch.long)
+
+
 class Balancer:
     """The ranks of a stage have different tokens, so their loads add up to the global batch's."""
 
@@ -65,14 +69,13 @@ class Balancer:
 
     def begin_step(self) -> None:
         for layer in self._layers.values():
-            layer.load = None
+            # Compiled code would have one more version for a load of None.
+            layer.load = _no_load(layer)
 
     def finish_step(self) -> dict[str, Tensor]:
         """Returns this rank's own loads."""
         mine = {
-            path: torch.zeros_like(layer.routing_bias, dtype=torch.long)
-            if layer.load is None
-            else layer.load
+            path: _no_load(layer) if layer.load is None else layer.load
             for path, layer in self._layers.items()
         }
         if mine:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from oarlock.cpu.switches import switched
+from oarlock.nn import attention
 from oarlock.settings.schema import CpuSwitches
 
 _LOWER_RIGHT = "torch.nn.attention.bias.causal_lower_right"
@@ -31,6 +32,7 @@ def of_device(
     yield mock.patch("oarlock.compat.cpu_multiplies_in", lambda dtype: True)
     fused = functools.partial(_without_dropout, F.scaled_dot_product_attention)
     yield mock.patch.object(F, "scaled_dot_product_attention", fused)
+    yield mock.patch.object(attention, "_attend", functools.partial(_unmasked, attention._attend))
 
 
 def _lower_right(queries: int, keys: int) -> Tensor:
@@ -38,7 +40,12 @@ def _lower_right(queries: int, keys: int) -> Tensor:
     return torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
 
 
-def _without_dropout(attention: Any, *args: Any, **kwargs: Any) -> Tensor:
+def _unmasked(attend: Any, query: Tensor, key: Tensor, value: Tensor, causal: bool, *_: Any) -> Any:
+    """FlexAttention keeps no mask of packed documents. The CPU's kernel would."""
+    return attend(query, key, value, causal, None)
+
+
+def _without_dropout(attend: Any, *args: Any, **kwargs: Any) -> Tensor:
     """With dropout, a GPU's kernel still keeps no scores. The CPU's would."""
     later = dict(zip(["is_causal", "scale", "enable_gqa"], args[5:], strict=False))
-    return attention(*args[:4], **later, **kwargs | {"dropout_p": 0.0})
+    return attend(*args[:4], **later, **kwargs | {"dropout_p": 0.0})

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from oarlock.checkpoint.reader import Checkpoint
 from oarlock.data.loader import MicroBatch
 from oarlock.engine.building.caveats import Lookout
-from oarlock.checkpoint.reader import Checkpoint
 from oarlock.engine.building.companions import Companions
 from oarlock.engine.building.datasets import Datasets
 from oarlock.engine.building.model import model_to_train, weights_dtype
