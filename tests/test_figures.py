@@ -11,8 +11,8 @@ from support.marks import long
 from support.matrix import SUBJECTS
 from support.models import Branches, Points, regression_settings, squared_error
 from support.processes import on_ranks, records
+from support.recommender import settings_with
 from support.traces import plain_loop, traced
-from test_tables import settings_with
 from torch import nn
 
 import oarlock

@@ -163,10 +163,10 @@ def test_packed_documents_take_no_mask_on_a_gpu():
     Path("text.txt").write_text("The oar rests in its lock. " * 4000)
     words = "lm", "data.path=text.txt", "vars.length=4096", "batch.size=1", "model.depth=1"
     plain, packed = (
-        plan(*words, f"data.train.confine={confine}")["as_set"]["memory"][0]["activations"]
+        plan(*words, f"data.train.confine={confine}", "--hardware=H100")["as_set"]["memory"][0]
         for confine in (False, True)
     )
-    assert packed < plain + 4096**2 / 4
+    assert packed["activations"] < plain["activations"] + 4096**2 / 4
 
 
 @long

@@ -42,7 +42,7 @@ OTHERS = {
     "triples": ["triples", "data.path=edges", "model.width=8", "batch.size=12"],
     "twhin": [
         *("twhin", "data.train.planted={communities: 4, users: 10, posts: 10}"),
-        *("model.width=16", "batch.size=64"),
+        *("model.width=16", "batch.size=256"),
     ],
 }
 QUIET = ["log.origin=false", "data.workers=0"]
@@ -100,7 +100,7 @@ def test_a_recipe_has_the_cpus_records(name, ranks):
     [
         ("lm", ["--temperature=0", "--tokens=8"]),
         ("lm", ["--seed=3", "--top-k=20", "--tokens=8"]),
-        ("bst", ["--goal=)", "--mode=plan", "--rollouts=2", "--tokens=3"]),
+        ("bst", ["--goal=)", "--mode=plan", "--with=rollouts=2", "--tokens=3"]),
         ("bst", ["--goal=)", "--reverse", "--tokens=4"]),
     ],
 )

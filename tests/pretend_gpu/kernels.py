@@ -1,5 +1,7 @@
 """What stands in for kernels that only CUDA has: Triton's, and the cells of recurrent layers."""
 
+import functools
+
 import torch
 
 _ATEN = torch.library.Library("aten", "IMPL")
@@ -27,8 +29,28 @@ def _lstm_cell(input_gates, hidden_gates, cell, input_bias=None, hidden_bias=Non
     return torch.sigmoid(emit) * torch.tanh(cell), cell, workspace
 
 
+def _without_waits(kernel, *args, **kwargs):
+    mode = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("default")
+    try:
+        return kernel(*args, **kwargs)
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+
+
+@functools.cache
+def _excuse_flex_attention():
+    """PyTorch's reference for it copies constants to the device. The Triton kernel does not."""
+    key = torch._C.DispatchKey.CompositeExplicitAutograd
+    operators = torch.ops.higher_order
+    for operator in (operators.flex_attention, operators.flex_attention_backward):
+        operator.py_kernels[key] = functools.partial(_without_waits, operator.py_kernels[key])
+        operator._dispatch_cache.clear()
+
+
 def _compile_without_triton(inductor, graph, inputs, **options):
     """Dynamo and AOTAutograd trace the code as they do for a GPU, and the graphs run as traced."""
+    _excuse_flex_attention()
     return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
 

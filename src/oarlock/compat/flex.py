@@ -17,4 +17,4 @@ def compiling_both_passes() -> contextlib.AbstractContextManager[Any]:
     """A backward kernel that cannot be built then fails early, while there is another way."""
     from torch._functorch import config
 
-    return config.patch(force_non_lazy_backward_lowering=True)  # type: ignore[attr-defined]
+    return config.patch(force_non_lazy_backward_lowering=True)

@@ -195,9 +195,10 @@ def _children_first(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn
 def _page(name: str, like: Tensor, home: Tensor | None) -> _Page:
     # In fp32 even for an fp64 run, as a constructor would make it.
     dtype = torch.float32 if like.is_floating_point() else like.dtype
+    # Under `deterministic`, `torch.empty` would fill the whole tensor.
     whole = torch.empty(0, dtype=dtype, device="cpu")
     whole.untyped_storage().resize_(like.numel() * dtype.itemsize)
-    whole.set_(whole.untyped_storage(), 0, like.shape)
+    whole = whole.as_strided((like.numel(),), (1,)).view(like.shape).detach()
     whole.untyped_storage().resize_(0)
     whole = nn.Parameter(whole, like.requires_grad) if isinstance(like, nn.Parameter) else whole
     return _Page(name, home, whole)

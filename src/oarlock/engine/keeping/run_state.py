@@ -155,8 +155,8 @@ class RunState:
                 **extra,
             }
         )
-        models = trainer.settings, *trainer.settings.companions.values()
-        if trainer.resets_in_tiles and any(model.meta_device for model in models):
+        on_meta = [companion.meta_device for companion in trainer.settings.companions.values()]
+        if trainer.resets_in_tiles and (trainer.settings.meta_device or any(on_meta)):
             snapshot.run["resets_in_tiles"] = True
         trainer.model.state.capture(snapshot, (self._left_out or {}).get("checksums", ()))
         optimizer_state.capture(optimizer, snapshot)
