@@ -29,6 +29,7 @@ test: .venv/installed-dev
 
 test-long: .venv/installed-dev
 	$(PYTEST) -m long --ignore tests/test_matrix.py --ignore tests/test_compile.py
+	OARLOCK_TEST_DEVICE=pretend $(PYTEST) -m long -rs tests/gpu
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
