@@ -90,7 +90,7 @@ gpu-pack:
 		--only-binary :all: --implementation cp --python-version $(PACK_PYTHON) \
 		--platform manylinux2014_$(PACK_MACHINE) --platform manylinux_2_28_$(PACK_MACHINE) \
 		annotated-types omegaconf pathspec pydantic pydantic_core typing_extensions \
-		typing-inspection execnet hypothesis psutil pytest-xdist sortedcontainers
+		typing-inspection webencodings execnet hypothesis psutil pytest-xdist sortedcontainers
 	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir build/gpu-pack .
 
 # That host's commands, on the CPU, in a network namespace that has only loopback.

@@ -39,7 +39,7 @@ def text_of(path, **arguments):
 
 
 @pytest.mark.parametrize("tokenizer", ["bytes", "characters"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_text_is_the_same_however_it_was_saved(encoding, tokenizer):
     path = save("text.txt", STORIES[0], encoding, "\r\n")
     assert text_of(path, tokenizer=tokenizer) == STORIES[0] + "\n"
@@ -59,6 +59,7 @@ def test_every_format_gives_the_same_documents(tokenizer):
 
 
 def test_a_folder_is_read_in_order_and_says_what_it_leaves_out(caplog):
+    caplog.set_level("INFO", "oarlock")
     for name, text in {"b.md": "second\n", "a/z.txt": "first", ".git/HEAD": "hidden"}.items():
         write(Path("folder", name), text)
     Path("folder/c.png").write_bytes(b"\x89PNG\0\0")
@@ -67,6 +68,37 @@ def test_a_folder_is_read_in_order_and_says_what_it_leaves_out(caplog):
         caplog.clear()
         assert text_of("folder") == f"first\n{END}second\n{END}third{END}"
         assert "c.png" in caplog.text and "left out: 2. The first is folder/d.jsonl" in caplog.text
+
+
+@pytest.mark.parametrize("tokenizer", ["bytes", "characters"])
+@pytest.mark.parametrize("name", ["a.txt", "a.txt.gz", "a.csv", "a.jsonl"])
+def test_another_encoding_is_refused_by_its_line_until_it_is_named(name, tokenizer):
+    contents = {".csv": "text\n{}", ".jsonl": '\n{{"text": "{}"}}'}
+    path = save(name, contents.get(Path(name).suffix, "a\n{}").format("poszedłem"), "cp1250")
+    with pytest.raises(oarlock.InputError, match=f"{name}, line 2: .*data.train.encoding"):
+        text_of(path, tokenizer=tokenizer)
+    assert "poszedłem" in text_of(path, tokenizer=tokenizer, encoding="cp1250")
+    assert "poszed³em" in text_of(path, tokenizer=tokenizer, encoding="latin-1")
+    with pytest.raises(oarlock.InputError, match="'polish', which Python does not know"):
+        text_of(path, encoding="polish")
+
+
+def test_one_bad_byte_does_not_take_a_file_out_of_a_folder():
+    save("folder/a.txt", LINE)
+    save("folder/b.md", "Köln\n".encode() * 1000 + b"\x92")
+    with pytest.raises(oarlock.InputError, match=r"b.md, line 1001: not text in UTF-8"):
+        text_of("folder")
+
+
+def test_held_out_text_is_neither_trained_on_nor_scored_twice():
+    for name, text in {"a.txt": "one", "b.txt": "two", "copy.txt": "one", "held.txt": "3"}.items():
+        save(name, text * 9)
+    with pytest.raises(oarlock.InputError, match=r"copy.txt is held out, but its copy a.txt is tr"):
+        Corpus("a.txt", validation="copy.txt")
+    with pytest.raises(oarlock.InputError, match="scored once for each path"):
+        Corpus(["a.txt", "b.txt"], validation="held.txt")
+    with pytest.raises(oarlock.InputError, match="scored twice"):
+        Corpus(["a.txt", "b.txt"], validation=["held.txt", "held.txt"])
 
 
 @pytest.mark.parametrize(
@@ -80,6 +112,7 @@ def test_a_folder_is_read_in_order_and_says_what_it_leaves_out(caplog):
         ("a.txt", LINE, "data.train.weights=[1,2]", "weights needs a number for each of: a"),
         ("a.jsonl", '{"text": "a"}\n{"text": ["b"]}', "vars.tokenizer=bpe", "line 2: 'text' is"),
         ("a.jsonl", '{"text": "\\ud83d"}', "seed=0", "line 1: 'text' is not valid Unicode"),
+        ("a.jsonl", '{"text": "a", "content": "b"}', "seed=0", "both 'text' and 'content'"),
         ("a.jsonl", '{"body": "a"}', "seed=0", "It has: 'body'.*data.train.field"),
     ],
 )

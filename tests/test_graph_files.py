@@ -1,12 +1,12 @@
 """Edges as people save them, and what is wrong with those that are refused."""
 
-import gzip
 import pickle
 from pathlib import Path
 
 import pyarrow.parquet
 import pytest
 from support import graphs
+from support.texts import save, save_records
 
 import oarlock
 from oarlock.graph import Edges, HeldOut
@@ -47,7 +47,7 @@ def read(content, name="edges.txt", **arguments):
         "# Made by a script.\n# From\tKind\tTo\n" + text(),
         text(",", edges=[[f'"{name}"' for name in edge] for edge in EDGES]),
         text(" ").replace("is in", '"is in"').replace("New York", '"New York"'),
-        gzip.compress(text().encode()),
+        "% asym unweighted\n% 3 4 4\n" + text() + "# The end.\n",
     ],
     ids=range(12),
 )
@@ -105,7 +105,11 @@ def test_bad_text_is_refused_with_its_place(content, arguments, message):
 
 
 def test_a_folder_gives_the_splits_and_other_files_are_left_out(tmp_path):
-    files = {"train.txt": EDGES, "valid.txt": EDGES[:1], "test.txt": EDGES[1:]}
+    files = {
+        "train.txt": EDGES,
+        "valid.txt": [("NA", "knows", "007")],
+        "test.txt": [("007", "is in", "New York")],
+    }
     for name, edges in (files | {"valid_negatives.txt": EDGES, "entities.dict": []}).items():
         (tmp_path / "kg").mkdir(exist_ok=True)
         (tmp_path / "kg" / name).write_text(text(edges=edges))
@@ -171,7 +175,7 @@ def test_parquet_of_text_ids_or_of_numbers_that_are_no_rows(tmp_path):
         Edges(file)
 
 
-def test_no_copy_of_a_held_out_edge_is_trained_on_and_a_given_leak_is_named(caplog):
+def test_no_copy_of_a_held_out_edge_is_trained_on_or_scored_twice():
     lines = text(edges=[(f"a{n % 40}", "r", f"b{n // 40}") for n in range(200)])
     Path("twice.txt").write_text(2 * lines)
     edges = Edges(Path("twice.txt"), held_out=0.1)
@@ -179,8 +183,14 @@ def test_no_copy_of_a_held_out_edge_is_trained_on_and_a_given_leak_is_named(capl
     assert held.isdisjoint(trained) and len(trained) == 2 * (200 - len(held))
     Path("d").mkdir()
     Path("d/citations_train.txt").write_text(lines)
-    Path("d/citations_valid.txt").write_text("a1\tr\tb0\n")
-    assert len(Edges(Path("d"))) == 200 and "1 training edges are validation edges" in caplog.text
+    Path("d/citations_valid.txt").write_text("a1\tr\tb0\n" * 2 + "new\tr\tb0\nnewer\tr\tb0\n")
+    Path("d/citations_test.txt").write_text("a2\tr\tb0\n")
+    edges = Edges(Path("d"))
+    assert len(edges) == 198 and len(HeldOut(edges.graph)) == 3
+    assert {("a1", "r", "b0"), ("a2", "r", "b0")}.isdisjoint(named(edges))
+    Path("d/citations_test.txt").write_text(lines)
+    with pytest.raises(oarlock.InputError, match="Every training edge is a test edge too"):
+        Edges(Path("d"))
 
 
 def test_parquet_that_is_partitioned_by_relation_keeps_its_relations():
@@ -192,3 +202,110 @@ def test_parquet_that_is_partitioned_by_relation_keeps_its_relations():
 def test_an_edge_that_reads_like_a_header_and_marks_between_files_change_nothing():
     edges = [*EDGES, ("head", "antonym", "tail"), *EDGES]
     assert named(read(text(edges=edges) + "\ufeff" + text())) == edges + EDGES
+
+
+PAIRS = [(n * 7 % 20, (n * n + n // 20) % 20) for n in range(60)]
+
+
+def lines(top, form):
+    rows = (form.format(*pair, n=n, r=n % 3, truth=n % 2) for n, pair in enumerate(PAIRS))
+    return top + "".join(row + "\n" for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("top", "form", "edge"),
+    [
+        ("% sym unweighted\n% 60 20 20\n", "{} {} ", "{} edge {}"),
+        ("# Directed graph\n# FromNodeId\tToNodeId\n", "{}\t{}", "{} edge {}"),
+        ("#source,target\n", "{},{}", "{} edge {}"),
+        ("%%MatrixMarket matrix coordinate pattern general\n20 20 60\n", "{} {}", "{} edge {}"),
+        ("", "#{} r{r} #{}", "#{} r{r} #{}"),
+        ("", "{} {r} {}", "{} {r} {}"),
+        (",0,1\n", "{n},{},{}", "{} edge {}"),
+        (",0,1,2\n", "{n},n{},r{r},n{}", "n{} r{r} n{}"),
+        (",source,target\n", "{n},{},{}", "{} edge {}"),
+        ("source,target,weight\n", "{},{},0.{n}", "{} edge {}"),
+        ("source;target;similarity\n", "{};{};0.{n}", "{} edge {}"),
+        ("node1,node2\n", "n{},n{}", "n{} edge n{}"),
+        ("source,label,target\n", "{},r{r},{}", "{} r{r} {}"),
+        ("Source,Target,Type,Label,Weight\n", "{},{},Directed,r{r},1", "{} r{r} {}"),
+        ("Source,Target,Type,Id,Label,Weight\n", "{},{},Undirected,{n},,1", "{} edge {}"),
+        ("source,target,type\n", "{},{},r{r}", "{} r{r} {}"),
+        ("source,target\n", "{},{}.0", "{} edge {}"),
+        ("# A dump.\n", '<x:{}> <x:r{r}> "no. {}"@en .', '<x:{}> <x:r{r}> "no.~{}"@en'),
+    ],
+)
+def test_edge_lists_of_other_tools_are_read_as_they_are_meant(top, form, edge):
+    expected = [line.split() for line in lines("", edge).splitlines()]
+    expected = [tuple(name.replace("~", " ") for name in names) for names in expected]
+    assert named(read(lines(top, form))) == expected
+
+
+@pytest.mark.parametrize(
+    ("top", "form", "message", "answer"),
+    [
+        ("", "{} {} 0.{n}1", r"columns=\[lhs,rhs,weight\]", "lhs rhs weight"),
+        ("", "{} {} {r}", r"columns=\[lhs,rhs,weight\]", "lhs rhs weight"),
+        ("", "{} {} 17000{n}", r"columns=\[lhs,rhs,weight\]", "lhs rhs weight"),
+        ("", "{} {} r{r}", r"columns=\[lhs,rhs,rel\]", "lhs rhs rel"),
+        ("", "r{r} {} {}", r"columns=\[rel,lhs,rhs\]", "rel lhs rhs"),
+        ("", "{n},{},{}", r"columns=\[index,lhs,rhs\]", "index lhs rhs"),
+        ("", "{} {} 1 17000{n}", "4 fields.*header=false", "lhs rhs weight time"),
+        ("buyer,seller\n", "{},{}", r"a header\?.*columns=\[buyer,seller\]", "buyer seller"),
+        ("src,dst,etype\n", "{},{},{r}", r"columns=\[src,etype,dst\]", "src etype dst"),
+        ("src,dst,label\n", "{},{},{truth}", "mark some edges as false", "src dst"),
+    ],
+)
+def test_an_ambiguous_edge_list_names_the_setting_that_settles_it(top, form, message, answer):
+    content = lines(top, form)
+    with pytest.raises(oarlock.InputError, match=f"edges.txt, line 1: .*{message}"):
+        read(content)
+    edges = named(read(content, header=bool(top), columns=answer.split()))
+    assert [(int(lhs), int(rhs)) for lhs, _, rhs in edges] == PAIRS
+
+
+def test_a_first_edge_that_reads_like_a_header_is_never_dropped():
+    edges = [("head", "antonym", "tail"), ("up", "antonym", "down")]
+    assert named(read(text(edges=edges))) == edges
+    content = text(edges=[("source", "target"), ("source", "pump"), ("pump", "target")])
+    with pytest.raises(oarlock.InputError, match=r"the header, or an edge\?"):
+        read(content)
+    assert [len(read(content, header=header)) for header in (True, False)] == [2, 3]
+
+
+def test_joined_files_may_each_bring_a_header():
+    content = "src,dst\n1,2\n\ufeffdst,src\n4,3\n"
+    assert named(read(content)) == [("1", "edge", "2"), ("3", "edge", "4")]
+
+
+@pytest.mark.parametrize(
+    ("content", "message", "arguments", "entities"),
+    [
+        ("a,7\nb,c\n7.0,a\n", "both the ids 7 and 7.0", {"ids": "text"}, 5),
+        ("5,7\n6,1.23457E+11\n", "line 2: .*saved as a float", {"ids": "text"}, 4),
+        ("% bip\n1 1\n", "bipartite", {"relations": graphs.RELATIONS[1:2]}, 2),
+        ("Łódź,r,b\n".encode("cp1250"), "line 1: not text in UTF-8", {"encoding": "cp1250"}, 2),
+    ],
+)
+def test_ids_that_could_be_misread_are_refused(content, message, arguments, entities):
+    with pytest.raises(oarlock.InputError, match=message):
+        read(content)
+    assert sum(read(content, **arguments).graph.entities.values()) == entities
+
+
+@pytest.mark.parametrize("name", ["edges.parquet", "edges.jsonl"])
+@pytest.mark.parametrize("kind", [int, str])
+def test_records_with_a_column_that_may_be_the_relation_are_asked_about(name, kind):
+    path = save_records(name, [{"src": kind(0), "dst": kind(1), "verb": "likes"}])
+    with pytest.raises(oarlock.InputError, match=r"columns=\[src,verb,dst\]"):
+        Edges(path)
+    assert Edges(path, columns=["src", "verb", "dst"], held_out=0).graph.relations[0][0] == "likes"
+
+
+def test_every_file_of_training_edges_is_read_or_asked_about():
+    save("kg/train.txt", text(edges=EDGES[:1]))
+    save("kg/train_2.txt", text(edges=EDGES[1:]))
+    assert named(Edges(Path("kg"), held_out=0)) == EDGES
+    save("kg/inverses.txt", text())
+    with pytest.raises(oarlock.InputError, match=r"Does kg/inverses.txt hold edges"):
+        Edges(Path("kg"))

@@ -1,16 +1,19 @@
 """Hugging Face data sets: a folder on this machine, and a hub on loopback."""
 
+import functools
 import subprocess
 import sys
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 from support.hub import COMMIT, Hub
 from support.server import serving
 from support.texts import ids_of, save, save_documents
 
 import oarlock
-from oarlock.text import Corpus, HeldOut
+from oarlock.text import Corpus, HeldOut, find_files
+from oarlock.text.readers import hub
 
 CARD = """\
 ---
@@ -81,3 +84,51 @@ def test_a_data_set_comes_from_the_hub_by_name(arguments, expected, tmp_path, mo
         words = sys.executable, "-m", "oarlock", "samples", *arguments, "batch.size=1"
         done = subprocess.run(words, capture_output=True, text=True, timeout=200)
     assert expected in done.stdout + done.stderr
+
+
+class Unsteady(Hub):
+    refusals = 0
+
+    def do_GET(self):
+        if "/api/" in self.path and Unsteady.refusals:
+            Unsteady.refusals -= 1
+            self.send_error(503)
+        else:
+            super().do_GET()
+
+
+@pytest.fixture
+def logs(tmp_path, monkeypatch):
+    """A data set on a hub, with files in folders."""
+    for name in ("a", "b", "late/c", ".hidden/d"):
+        save_documents(f"hub/boats/logs/data/{name}.jsonl", [name * 9])
+    with serving(tmp_path / "hub", Unsteady) as address:
+        client = huggingface_hub.HfApi(address)
+        download = functools.partial(client.hf_hub_download, cache_dir=tmp_path / "home")
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+        for name in ("dataset_info", "list_repo_files"):
+            monkeypatch.setattr(huggingface_hub, name, getattr(client, name))
+        monkeypatch.setattr(Unsteady, "refusals", 0)
+        monkeypatch.setattr(hub, "_PAUSES", (0, 0))
+        monkeypatch.setenv("OARLOCK_CACHE", str(tmp_path / "cache"))
+        yield "hf://boats/logs"
+
+
+def names_at(path):
+    return [file.path.name for file in find_files(path).train]
+
+
+@pytest.mark.parametrize(
+    "glob", ["data/**/*.jsonl", "data/*.jsonl", "data", "*/*/c.*", "**/[ac].*"]
+)
+def test_a_glob_on_the_hub_matches_as_a_local_one(glob, logs):
+    assert names_at(f"{logs}/{glob}") == names_at(f"hub/boats/logs/{glob}")
+
+
+def test_a_failed_listing_is_retried_and_never_taken_for_what_is_cached(logs):
+    assert names_at(f"{logs}/data/a.jsonl") == ["a.jsonl"]
+    Unsteady.refusals = 99
+    with pytest.raises(oarlock.InputError, match=r"(?s)Cannot get the data set boats/logs.*503"):
+        names_at(f"{logs}/data/*.jsonl")
+    for Unsteady.refusals in (2, 99):
+        assert names_at(f"{logs}/data/*.jsonl") == ["a.jsonl", "b.jsonl"]

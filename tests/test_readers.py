@@ -27,7 +27,7 @@ RECORDS = st.lists(
 )
 SAVINGS = st.fixed_dictionaries(
     {
-        "encoding": st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+        "encoding": st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
         "newline": st.sampled_from(["\n", "\r\n", "\r"]),
     }
 )
@@ -112,9 +112,9 @@ def test_a_space_after_the_delimiter_is_text_unless_the_header_has_one():
 
 def test_joined_files_are_read_to_the_end():
     part = b'\xef\xbb\xbf{"text": "a"}\n'
-    for name, compress in (("gz", gzip.compress), ("zst", zstandard.compress), ("x", bytes)):
-        Path("data.jsonl").write_bytes(compress(part) * 3)
-        assert len(values("data.jsonl")) == 3, name
+    for suffix, compress in COMPRESSORS.items():
+        Path(f"data.jsonl{suffix}").write_bytes(compress(part) * 3)
+        assert len(values(f"data.jsonl{suffix}")) == 3, suffix
 
 
 @pytest.mark.parametrize(
@@ -160,15 +160,19 @@ LINES = b'{"text": "a"}\n' * 5000
         ("a.csv", b"Text,TEXT\na,b\n", "line 1: 2 fields are named 'text'"),
         ("a.csv", "text\na\n".encode("utf-16-le"), "line 1: not text, but NUL"),
         ("a.csv", b"PK\3\4", "zip archive or an Office file"),
-        ("a.jsonl", gzip.compress(LINES, mtime=0)[:-9], "cut short"),
-        ("a.jsonl", zstandard.compress(LINES)[:-3], "cut short"),
+        ("a.jsonl.gz", gzip.compress(LINES, mtime=0)[:-9], "cut short"),
+        ("a.jsonl.zst", zstandard.compress(LINES)[:-3], "cut short"),
+        ("a.jsonl", gzip.compress(LINES, mtime=0), "End its name with .gz"),
+        ("a.jsonl.gz", LINES, "take .gz off its name"),
+        ("a.csv", b"1,a\n2,b\n3,text\n4,c\n", "line 3: is this the header"),
         ("a.parquet", b"PAR1", "as Parquet"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_fault_is_named_with_its_file_and_line(name, content, message):
+    Path(name).write_bytes(content)
     with pytest.raises(oarlock.InputError, match=f"{name}.*{message}"):
-        values(save(name, content))
+        values(name)
 
 
 @pytest.mark.parametrize(
@@ -178,12 +182,13 @@ def test_an_endless_record_is_refused_at_the_limit(name, start):
     filler = b"a" * 1023 + (b"\n" if name == "a.csv" else b"a")
     frame, read = zstandard.compress(filler * 2**14), []
     content = zstandard.compress(start) + frame * (100 * MOST_CHARACTERS >> 24)
-    with pytest.raises(oarlock.InputError, match=f"{name}, line 2: .* limit of 33,554,432"):
-        values(save(name, content), watcher=streams.Watcher(read.append))
+    Path(f"{name}.zst").write_bytes(content)
+    with pytest.raises(oarlock.InputError, match=f"{name}.zst, line 2: .* limit of 33,554,432"):
+        values(f"{name}.zst", watcher=streams.Watcher(read.append))
     assert sum(read) < len(content) / 10
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_settings_files_get_the_same_tolerance(encoding):
     untidy = "\nExtends: lm\n\nSTEPS: 7\nvars: {Name: café}\nData:\n  Train: {Type: 'a:B', Path: C}"
     clean = "extends: lm\nsteps: 7\nvars: {Name: café}\ndata:\n  train: {type: 'a:B', Path: C}\n"
@@ -216,6 +221,11 @@ def found(source):
         ("a.bin a.idx", ["a.bin tokens"], []),
         ("b.parquet a.txt LICENSE .git/x.txt", ["a.txt text", "b.parquet parquet"], []),
         ("p.json test.py train.py", ["p.json text", "test.py text", "train.py text"], []),
+        ("a.jsonl b.rst", ["a.jsonl json", "b.rst text"], []),
+        ("cooking.txt dog-training.txt", ["cooking.txt text", "dog-training.txt text"], []),
+        ("cooking.txt driving-test.txt", ["cooking.txt text", "driving-test.txt text"], []),
+        ("stories.txt test.txt", ["stories.txt text"], ["test.txt text"]),
+        ("a.txt a_val.txt b.txt", ["a.txt text", "b.txt text"], ["a_val.txt text"]),
         ("constraints.txt latest.txt", ["constraints.txt text", "latest.txt text"], []),
     ],
 )
@@ -235,3 +245,25 @@ def test_globs_links_and_brackets():
     assert found("e")[0] == ["e/[1].txt text", "e/linked/a.txt text"]
     with pytest.raises(oarlock.InputError, match=r"no file or folder d/\*\.csv"):
         found("d/*.csv")
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("train.txt valid.txt all.txt", r"Is d/all.txt for training\?"),
+        ("stories.jsonl blind_test.jsonl", r"Is d/blind_test.jsonl held out"),
+        ("a.bin b.txt", "a.bin is named as token ids, and d/b.txt is not"),
+    ],
+)
+def test_a_folder_whose_names_leave_a_doubt_is_refused(names, message):
+    for name in names.split():
+        save(Path("d", name), "some text")
+    with pytest.raises(oarlock.InputError, match=message):
+        found("d")
+
+
+def test_a_validation_path_settles_the_doubt():
+    for name in ("train.txt", "valid.txt", "more.txt"):
+        save(Path("d", name), name)
+    train, held = find_files("d", validation="d/valid.txt")
+    assert [file.path.name for file in train + held] == ["more.txt", "train.txt", "valid.txt"]

@@ -17,7 +17,8 @@ class Hub(SimpleHTTPRequestHandler):
         is_api = parts[0] == "api"
         name, rest = "/".join(parts[1 + is_api : 3 + is_api]), parts[3 + is_api :]
         folder = Path(self.directory, name)
-        files = {f.name: f.read_bytes() for f in folder.glob("*") if f.is_file()}
+        paths = filter(Path.is_file, folder.rglob("*"))
+        files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
         tree = [
             {
                 "type": "file",

@@ -7,13 +7,11 @@ from pathlib import Path
 import numpy as np
 
 import oarlock
-from oarlock.graph.datasets.files import COLUMNS_HINT, Layout, Named, named_edges
-from oarlock.graph.datasets.numbering import BLOCK, NO_RELATIONS, Block, Numbering
+from oarlock.graph.datasets.columns import COLUMNS_HINT, Layout
+from oarlock.graph.datasets.named_edges import Named, named_edges
+from oarlock.graph.datasets.numbering import BLOCK, Block, Numbering
 from oarlock.graph.schema import Declared, Graph
 from oarlock.text.readers.streams import Watcher
-
-_EDGES_FOR_EACH_RELATION = 3
-"""With fewer, a relation that stands once is no sign of a header."""
 
 
 class ByName(Numbering):
@@ -29,48 +27,23 @@ class ByName(Numbering):
         self.ids = {name: {} for name in declared.entities}
 
     def read(self, path: Path, is_training: bool, watcher: Watcher) -> Iterator[Block]:
-        edges = named_edges(path, self._layout, watcher)
-        first = next(edges, None)
-        if first is None:
-            return
-        if first.rel is None and self._declared.relations is None and self._layout.columns is None:
-            watcher.warn(f"{path} {NO_RELATIONS}")
-        numbered = (
-            self._edge(edge, is_training, first) for edge in itertools.chain([first], edges)
+        has_types = self._declared.relations is not None
+        edges = named_edges(
+            path, self._layout, watcher, is_training=is_training, has_types=has_types
         )
-        may_be_header = is_training and not any(self.ids.values()) and self._layout == (None, None)
+        numbered = (self._edge(edge, is_training, n == 0) for n, edge in enumerate(edges))
         while len(block := np.array(list(itertools.islice(numbered, BLOCK)), np.int64)):
-            if may_be_header and self._looks_like_a_header(first, block):
-                names = ", ".join(repr(name) for name in first[:3] if name)
-                raise first.record.error(
-                    f"is {names} a header? {COLUMNS_HINT} "
-                    "If it is an edge, add data.train.header=false"
-                )
-            may_be_header = False
             yield block
 
-    def _looks_like_a_header(self, first: Named, block: Block) -> bool:
-        """What it names stands nowhere else, or it is words above numbers."""
-        if first.record.unit != "line" or first.record.number > 1:
-            return False
-        if len(block) < _EDGES_FOR_EACH_RELATION * len(self._relations):
-            return False
-        if first.rel is None:
-            words = {name for ids in self.ids.values() for name in ids if not name.isdecimal()}
-            is_odd = words == {first.lhs, first.rhs}
-        else:
-            is_odd = self._declared.relations is None and (block[:, 1] == block[0, 1]).sum() == 1
-        return bool(is_odd and not (block[1:, ::2] == block[0, ::2]).any())
-
-    def _edge(self, edge: Named, is_training: bool, first: Named) -> tuple[int, int, int]:
+    def _edge(self, edge: Named, is_training: bool, is_first: bool) -> tuple[int, int, int]:
         number = self._relation(edge.rel, is_training)
-        is_number = edge.rel is not None and edge.rel.isdecimal() and edge.record.unit == "row"
+        is_number = edge.rel is not None and edge.rel.isdecimal() and edge.unit == "row"
         if number is None and self._declared.relations and is_number:
             place = int(edge.rel or 0)
             number = place if place < len(self._relations) else None
         if number is None:
-            hint = f". {COLUMNS_HINT[:-1]}" if edge is first else ""
-            raise edge.record.error(self._unknown(edge.rel) + hint)
+            hint = f". {COLUMNS_HINT[:-1]}" if is_first else ""
+            raise edge.error(self._unknown(edge.rel) + hint)
         left, right = self.ids[self._relations[number].lhs], self.ids[self._relations[number].rhs]
         if is_training:
             lhs = left.setdefault(edge.lhs, len(left))
@@ -80,4 +53,11 @@ class ByName(Numbering):
     def graph(self, edges: int) -> Graph:
         if empty := [name for name, ids in self.ids.items() if not ids]:
             raise oarlock.InputError(f"No training edge has an entity of type '{empty[0]}'.")
+        if self._layout.ids != "text":
+            for ids in self.ids.values():
+                if twins := [name for name in ids if name[-2:] == ".0" and name[:-2] in ids]:
+                    raise oarlock.InputError(
+                        f"The edges have both the ids {twins[0][:-2]} and {twins[0]}. If those are "
+                        "one entity, write it one way. If they are two, add data.train.ids=text."
+                    )
         return Graph({name: len(ids) for name, ids in self.ids.items()}, self._relations)

@@ -10,12 +10,11 @@ from numpy.typing import NDArray
 
 import oarlock
 from oarlock.extras import import_extra
-from oarlock.graph.datasets.files import COLUMNS_HINT, RELATIONS, Layout
-from oarlock.graph.datasets.numbering import BLOCK, NO_RELATIONS, Block, Numbering
+from oarlock.graph.datasets.columns import RELATIONS, SAMPLE, Layout, edge_places
+from oarlock.graph.datasets.numbering import BLOCK, Block, Numbering
 from oarlock.graph.schema import Declared, Graph
 from oarlock.text.readers.arrow_files import unreadable
 from oarlock.text.readers.formats import format_of
-from oarlock.text.readers.records import Wanted
 from oarlock.text.readers.streams import Watcher
 
 _TEXT_HINT = "If the ids are not row numbers, add data.train.ids=text"
@@ -36,14 +35,8 @@ class ByRow(Numbering):
         pyarrow, first = _pyarrow(path), 1
         try:
             with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-                names = _columns(file.schema_arrow.names, self._layout, path)
-                if names is None:
-                    raise oarlock.InputError(f"{path} has no columns lhs, rel, rhs. {COLUMNS_HINT}")
+                names = _columns(file, self._layout, path)
                 given = _partition(path) if len(names) == 2 else None
-                if len(names) == 2 and given is None and is_training and not self._layout.columns:
-                    unused = ", ".join(n for n in file.schema_arrow.names if n not in names)
-                    others = f" It has: {unused}. {COLUMNS_HINT}" if unused else ""
-                    watcher.warn(f"{path} {NO_RELATIONS}{others}")
                 for batch in file.iter_batches(BLOCK, columns=names):
                     columns = {name: batch.column(name) for name in names}
                     if given is not None:
@@ -141,11 +134,16 @@ def _partition(path: Path) -> int | str | None:
     return None
 
 
-def _columns(names: list[str], layout: Layout, path: Path) -> list[str] | None:
-    wanted = Wanted(layout.choices())
-    if wanted.choice_among(names) is None:
-        return None
-    return [names[place] for place in wanted.places(names, str(path)).values()]
+def _columns(file: Any, layout: Layout, path: Path) -> list[str]:
+    names = file.schema_arrow.names
+
+    def values_at(place: int) -> set[str]:
+        batch = next(file.iter_batches(SAMPLE, columns=[names[place]]), None)
+        if batch is None or _partition(path) is not None:
+            return set()
+        return set(map(str, batch.column(0).to_pylist())) - {"None", ""}
+
+    return [names[place] for place in edge_places(names, layout, values_at, str(path))]
 
 
 def _decoded(column: Any) -> Any:
@@ -177,8 +175,8 @@ def has_row_numbers(path: Path, layout: Layout) -> bool:
         return False
     pyarrow = _pyarrow(path)
     try:
-        schema = pyarrow.parquet.read_schema(path)
+        with pyarrow.parquet.ParquetFile(path) as file:
+            names = _columns(file, layout, path)
+            return all(_is_number(file.schema_arrow.field(names[n]).type) for n in (0, -1))
     except (pyarrow.ArrowException, OSError) as error:
         raise unreadable(path, "Parquet", error) from None
-    names = _columns(schema.names, layout, path)
-    return names is not None and all(_is_number(schema.field(names[n]).type) for n in (0, -1))

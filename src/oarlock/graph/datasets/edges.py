@@ -12,7 +12,7 @@ from torch import Tensor
 
 import oarlock
 from oarlock.graph.datasets import preparation
-from oarlock.graph.datasets.files import Layout
+from oarlock.graph.datasets.columns import Layout
 from oarlock.graph.datasets.numbering import Block
 from oarlock.graph.datasets.planted import Planted
 from oarlock.graph.schema import Declared, Graph
@@ -71,21 +71,23 @@ class Edges(Split):
         columns: list[str] | None = None,
         header: bool | None = None,
         ids: Literal["rows", "text"] | None = None,
+        encoding: str | None = None,
         held_out: float = 0.02,
         planted: dict[str, int | float] | None = None,
     ) -> None:
         if not 0 <= held_out < 1:
             raise oarlock.InputError(f"held_out is {held_out}. Give a share from 0 to below 1.")
         if path is None:
-            if any(value is not None for value in (entities, relations, columns, header, ids)):
+            if any(v is not None for v in (entities, relations, columns, header, ids, encoding)):
                 raise oarlock.InputError("data.path is missing: say where the edges are.")
             graph = preparation.from_planted(_planted(planted or {}), held_out)
         elif planted:
             raise oarlock.InputError("planted has no effect, because data.path gives the edges.")
         else:
-            declared, layout = Declared.checked(entities, relations), Layout(columns, header)
+            declared = Declared.checked(entities, relations)
+            layout = Layout(columns, header, ids, encoding)
             layout.check()
-            graph = preparation.from_files(path, declared, layout, ids, held_out)
+            graph = preparation.from_files(path, declared, layout, held_out)
         super().__init__(graph, "train")
         sizes = ", ".join(f"{name} {rows:,}" for name, rows in graph.entities.items())
         log.info(

@@ -3,14 +3,13 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock.graph.datasets.files import Layout
+from oarlock.graph.datasets.columns import Layout
 from oarlock.graph.schema import Declared, Relation
 
 Block = NDArray[np.int64]
 """Edges as `[lhs, rel, rhs]`. An entity that has no row is -1."""
 
 BLOCK = 1 << 18
-NO_RELATIONS = "has no column of relations, so its edges are all of one."
 _ONLY_RELATION = "edge"
 
 

@@ -6,7 +6,6 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +13,8 @@ from numpy.typing import NDArray
 import oarlock
 from oarlock.graph.datasets.by_name import ByName
 from oarlock.graph.datasets.by_row import ByRow, has_row_numbers
-from oarlock.graph.datasets.files import Layout, find_splits
+from oarlock.graph.datasets.columns import Layout
+from oarlock.graph.datasets.files import find_splits
 from oarlock.graph.datasets.numbering import BLOCK, Block
 from oarlock.graph.datasets.planted import Planted
 from oarlock.graph.schema import Declared, Graph, save_ids
@@ -22,7 +22,7 @@ from oarlock.text.readers.streams import Watcher
 
 log = logging.getLogger(__name__)
 
-_FORMAT = "edges 1"
+_FORMAT = "edges 2"
 _DESCRIPTION, _DIGEST = "graph.json", "train.sha256"
 _EDGE_BYTES = 24
 MOST_HELD_OUT = 10_000
@@ -32,14 +32,14 @@ def from_files(
     source: str | os.PathLike[str],
     declared: Declared,
     layout: Layout,
-    ids: Literal["rows", "text"] | None,
     held_out: float,
 ) -> Graph:
     splits = find_splits(source)
 
     def build(folder: Path, advance: Callable[[int], None]) -> None:
-        by_row = ids == "rows" if ids else has_row_numbers(splits["train"][0], layout)
-        numbering, watcher = (ByRow if by_row else ByName)(declared, layout), Watcher(advance)
+        by_row = layout.ids == "rows" if layout.ids else has_row_numbers(splits["train"][0], layout)
+        numbering = (ByRow if by_row else ByName)(declared, layout)
+        watcher = Watcher(advance)
         for split, paths in splits.items():
             blocks = (b for path in paths for b in numbering.read(path, split == "train", watcher))
             _write(folder, split, blocks)
@@ -59,7 +59,6 @@ def from_files(
         list(declared.entities.items()),
         declared.relations,
         layout,
-        ids,
     ]
     return _opened(oarlock.cached("Numbering the edges", [*key, held_out], files, build))
 
@@ -83,11 +82,16 @@ def _write(folder: Path, split: str, blocks: Iterable[Block]) -> None:
 
 
 def _finish(folder: Path, graph: Graph, held_out: float) -> None:
-    if held_out and not any(len(edges_of(folder, split)) for split in ("validation", "test")):
+    given = [split for split in ("validation", "test") if len(edges_of(folder, split))]
+    if held_out and not given:
         _hold_out(folder, held_out)
-        _drop_repeats(folder)
-    else:
-        _warn_of_leaks(folder)
+        _drop_repeats(folder, "validation")
+        _drop_from_training(folder, "validation", "Set held_out=0.")
+    for split in given:
+        if repeats := _drop_repeats(folder, split):
+            log.info("%d %s edges repeat others, and are scored once.", repeats, split)
+        if leaks := _drop_from_training(folder, split, "Give other edges to hold out."):
+            log.info("%d training edges are %s edges too, and are not trained on.", leaks, split)
     with _file(folder, "train").open("rb") as file:
         (folder / _DIGEST).write_text(hashlib.file_digest(file, "sha256").hexdigest())
     (folder / _DESCRIPTION).write_text(json.dumps(graph.as_data()))
@@ -114,25 +118,29 @@ def _are_among(edges: Block, others: Block) -> NDArray[np.bool_]:
     return found
 
 
-def _drop_repeats(folder: Path) -> None:
-    """Of the held-out edges, from those for training. Logs often have an edge many times."""
-    held, kept = np.array(edges_of(folder, "validation")), 0
+def _drop_repeats(folder: Path, split: str) -> int:
+    """Keeps the first copy of each edge, and returns how many went. Unseen ends may differ."""
+    edges = np.array(edges_of(folder, split))
+    is_kept = (edges < 0).any(1)
+    is_kept[np.unique(edges, return_index=True, axis=0)[1]] = True
+    _write(folder, split, [edges[is_kept]])
+    return int((~is_kept).sum())
+
+
+def _drop_from_training(folder: Path, split: str, advice: str) -> int:
+    """Takes every copy of the split's edges out of those for training, and returns how many."""
+    held = np.array(edges_of(folder, split))
+    before = len(edges_of(folder, "train"))
+    kept = 0
     with _file(folder, "train").open("r+b") as file:
         for block in blocks_of(folder, "train"):
             kept += file.write(block[~_are_among(block, held)].tobytes())
         file.truncate(kept)
     if not kept:
-        raise oarlock.InputError("Holding edges out leaves none to train on. Set held_out=0.")
-
-
-def _warn_of_leaks(folder: Path) -> None:
-    for split in ("validation", "test"):
-        held = edges_of(folder, split)
-        blocks = blocks_of(folder, "train") if len(held) else ()
-        if leaks := sum(int(_are_among(block, held).sum()) for block in blocks):
-            log.warning(
-                "%d training edges are %s edges too, which flatters the model.", leaks, split
-            )
+        raise oarlock.InputError(
+            f"Every training edge is a {split} edge too, so none is left to train on. {advice}"
+        )
+    return before - kept // _EDGE_BYTES
 
 
 def _opened(folder: Path) -> Graph:

@@ -1,30 +1,21 @@
-"""Bytes as text, however an editor or a spreadsheet saved them."""
+"""Turns a file's bytes into text. The encoding is never guessed."""
 
 import codecs
 import io
 import itertools
-import logging
 import os
 import select
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+import webencodings
 
 from oarlock.errors import InputError
 from oarlock.settings.limits import MOST_BYTES
 
-log = logging.getLogger(__name__)
-
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
 _SECONDS_FOR_A_WRITER = 2
-_PLAIN = bytes(range(32, 127)) + b"\t\n\r"
-_NOT_IN_WINDOWS_1252 = b"\0\x81\x8d\x8f\x90\x9d"
+_SAVE_AGAIN = "Save it as UTF-8."
 
 
 def read_small_file(path: Path, kind: str) -> str:
@@ -47,55 +38,50 @@ def _without_waiting(path: str, flags: int) -> int:
     return descriptor
 
 
-def decode_text(content: bytes, source: object) -> str:
-    """A file's bytes as text, as `decode_blocks` reads them. `source` names it in messages."""
-    return "".join(decode_blocks([content], source))
+def decode_text(content: bytes, source: object, *, encoding: str | None = None) -> str:
+    """Returns a file's bytes as text, as `decode_blocks` reads them."""
+    return "".join(decode_blocks([content], source, encoding=encoding))
 
 
 def decode_blocks(
-    blocks: Iterable[bytes], source: object, warn: Callable[[str], None] = log.warning
+    blocks: Iterable[bytes],
+    source: object,
+    *,
+    encoding: str | None = None,
+    advice: str = _SAVE_AGAIN,
 ) -> Iterator[str]:
-    """Turns blocks of a file's bytes into text, in any of the usual encodings.
+    """Turns blocks of a file's bytes into text, with every line end as a newline.
 
-    UTF-8, Windows-1252 or what a byte-order mark says, with every line end as a newline.
+    They are in UTF-8 or the `encoding`, unless a byte-order mark says otherwise. An error names the
+    `source` and the line, and ends with the `advice`.
     """
-    blocks, head = iter(blocks), b""
-    while len(head) < 4 and (more := next(blocks, None)) is not None:
-        head += more
-    mark = next((mark for mark in _MARKS if head.startswith(mark)), b"")
-    encoding = _MARKS.get(mark, "utf-8")
-    decoder = codecs.getincrementaldecoder(encoding)()
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    line, is_ascii, size = 1, not mark, 0
-    for block in itertools.chain([head[len(mark) :]], blocks, [None]):
-        is_last, size = block is None, size + len(block or b"")
-        try:
-            text = decoder.decode(block or b"", is_last)
-        except UnicodeDecodeError as error:
-            if not (is_ascii and _is_western(error.object, size)):
-                line += newlines.decode(error.object[: error.start].decode(encoding)).count("\n")
-                name = encoding.removesuffix("-le").removesuffix("-be").upper()
-                raise InputError(
-                    f"{source}, line {line}: not text in {name}. Save it as UTF-8."
-                ) from None
-            warn(f"{source} is not UTF-8, and was read as Windows-1252.")
-            encoding, is_ascii = "windows-1252", False
-            decoder = codecs.getincrementaldecoder(encoding)()
-            text = decoder.decode(error.object)
-        text = newlines.decode(text, is_last)
-        if "\0" in text:
-            line += text.count("\n", 0, text.index("\0"))
-            raise InputError(f"{source}, line {line}: not text, but NUL bytes. Save it as UTF-8.")
-        line, is_ascii = line + text.count("\n"), is_ascii and text.isascii()
-        if text:
-            yield text
+    line = 1
+    try:
+        for block in itertools.chain(_decoded(blocks, encoding or "utf-8"), [None]):
+            text = newlines.decode(block or "", final=block is None)
+            if "\0" in text:
+                line += text.count("\n", 0, text.index("\0"))
+                raise InputError(f"{source}, line {line}: not text, but NUL bytes. {advice}")
+            line += text.count("\n")
+            if text:
+                yield text
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            before = error.object[: error.start].decode(error.encoding, "replace")
+            line += newlines.decode(before, final=True).count("\n")
+        name = encoding or getattr(error, "encoding", "utf-8").upper()
+        raise InputError(f"{source}, line {line}: not text in {name}. {advice}") from None
 
 
-def _is_western(content: bytes, size: int) -> bool:
-    """Text from an older editor has a few accents among plain letters, and nothing in UTF-8."""
-    unusual = content.translate(None, _PLAIN)
-    return (
-        len(unusual) <= size // 5
-        and not any(byte in unusual for byte in _NOT_IN_WINDOWS_1252)
-        and content.decode(errors="ignore").isascii()
-    )
+def _decoded(blocks: Iterable[bytes], encoding: str) -> Iterator[str]:
+    try:
+        "a".encode(encoding)
+    except LookupError:
+        raise InputError(
+            f"encoding is '{encoding}', which Python does not know. Name one such as cp1252."
+        ) from None
+    codec = codecs.lookup(encoding)
+    if codec.name.startswith("utf-32"):  # The web has no UTF-32, and takes its mark for UTF-16's.
+        return codecs.iterdecode(blocks, encoding)
+    return webencodings.iter_decode(blocks, webencodings.Encoding(encoding, codec), "strict")[0]

@@ -49,11 +49,18 @@ def prepare(
         if len(warnings) > _WARNINGS_KEPT:
             (folder / "warnings.txt").write_text("\n".join(warnings) + "\n", "utf-8", "replace")
         shown = {"warnings": warnings[:_WARNINGS_KEPT], "more": len(warnings[_WARNINGS_KEPT:])}
-        (folder / "notes.json").write_text(json.dumps(notes | shown))
+        (folder / "notes.json").write_text(json.dumps(notes | shown | {"guesses": False}))
 
-    key = [_VERSION, *key, [(file.format, file.may_be_binary) for file in files]]
-    folder = oarlock.cached(title, key, [file.path for file in files], build_with_notes)
-    notes = json.loads((folder / "notes.json").read_text())
+    def load(*more: object) -> Prepared:
+        ways = [(f.format, f.is_loose, *filter(None, [f.encoding])) for f in files]
+        paths = [file.path for file in files]
+        folder = oarlock.cached(title, [_VERSION, *key, ways, *more], paths, build_with_notes)
+        return Prepared(folder, json.loads((folder / "notes.json").read_text()))
+
+    folder, notes = load()
+    # Version 0.1.0 warned of each guess, so its entries without a warning are still right.
+    if notes["warnings"] and notes.get("guesses", True):
+        folder, notes = load("without guesses")
     for warning in notes["warnings"]:
         log.warning("%s", warning)
     if notes["more"]:

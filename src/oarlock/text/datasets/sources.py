@@ -9,7 +9,7 @@ from typing import Any
 import oarlock
 from oarlock.text.readers.finding import find_files
 from oarlock.text.readers.formats import File, Format
-from oarlock.text.readers.splits import warn_of_held_out
+from oarlock.text.readers.splits import refuse_copies
 
 # Text as well, because a Path would spoil an address that has `://` in it.
 Location = str | Path
@@ -40,10 +40,18 @@ def find_sources(path: Location | Sequence[Location], **settings: Any) -> list[S
         raise oarlock.InputError("path is an empty list.")
     columns = {key: for_each(key, value, len(paths)) for key, value in settings.items()}
     names = _distinct_names(paths, columns.pop("names"))
-    return [
+    sources = [
         _source(name, location, **{key: column[n] for key, column in columns.items()})
         for n, (name, location) in enumerate(zip(names, paths, strict=True))
     ]
+    if len(paths) > 1 and isinstance(settings.get("validation"), Location):
+        raise oarlock.InputError(
+            "validation would be scored once for each path. Give a list with an entry for each, "
+            "and null where held_out is to apply."
+        )
+    train = [file.path for source in sources for file in source.train]
+    refuse_copies(train, [file.path for source in sources for file in source.validation])
+    return sources
 
 
 def _distinct_names(paths: list[Location], given: list[str | None]) -> list[str]:
@@ -67,19 +75,11 @@ def _source(
     validation: Location | None,
     format: Format | None,
     subset: str | None,
+    encoding: str | None,
     field: str | None = None,
     separator: str | None = None,
 ) -> Source:
-    train, held = find_files(path, format, subset)
-    if validation is not None:
-        apart = find_files(validation, format)
-        held = apart.validation or apart.train
-        paths = {file.path.resolve() for file in held}
-        train = [file for file in train if file.path.resolve() not in paths]
-        if not train:
-            raise oarlock.InputError(f"validation names every file of {path}. None is left.")
-    if not held:
-        warn_of_held_out([file.path for file in train])
+    train, held = find_files(path, format, subset, encoding=encoding, validation=validation)
     if separator is not None:  # As it is typed in a shell.
         separator = separator.replace("\\n", "\n").replace("\\t", "\t")
     return Source(name, train, held, field, separator)

@@ -3,10 +3,10 @@
 import csv
 import itertools
 from collections import deque
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
 
 import oarlock
+from oarlock.text.readers.formats import File
 from oarlock.text.readers.records import Record, Wanted, folded
 from oarlock.text.readers.streams import MOST_CHARACTERS, Watcher, read_lines, too_long
 
@@ -18,8 +18,15 @@ _LINES_FOR_A_TITLE = 30
 class _Lines:
     """Feeds the parser, and keeps the lines of the row that it is reading."""
 
-    def __init__(self, path: Path, watcher: Watcher) -> None:
-        self.path, self._source = path, read_lines(path, watcher)
+    def __init__(
+        self, file: File, watcher: Watcher, is_left_out: Callable[[int, str], bool] | None = None
+    ) -> None:
+        csv.field_size_limit(max(csv.field_size_limit(), 2 * MOST_CHARACTERS))
+        self.path = file.path
+        self._source = read_lines(file, watcher)
+        if is_left_out is not None:
+            numbered = enumerate(self._source, 1)
+            self._source = ("" if is_left_out(n, line) else line for n, line in numbered)
         self.ahead = deque(itertools.islice(self._source, _LINES_FOR_A_TITLE))
         self.taken: list[str] = []
         self.first, self._size = 1, 0
@@ -71,7 +78,7 @@ def _rows(
             yield lines.first, row
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
+def cells_of(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
@@ -81,7 +88,7 @@ def _bare(cells: list[str]) -> list[str]:
 
 def _as_header(line: str, wanted: Wanted) -> tuple[list[str], str] | None:
     delimiters = *(d for d in _DELIMITERS if d in line), _NO_DELIMITER
-    splits = ((_cells(line, delimiter), delimiter) for delimiter in delimiters)
+    splits = ((cells_of(line, delimiter), delimiter) for delimiter in delimiters)
     return next((split for split in splits if wanted.choice_among(split[0])), None)
 
 
@@ -97,6 +104,16 @@ def _is_title(names: list[str], lines: _Lines, wanted: Wanted) -> bool:
     )
 
 
+def _refuse_rows_above(lines: _Lines, names: list[str], delimiter: str) -> None:
+    """Lines that run right up to a header, and have its width, are likelier data than a title."""
+    widths = [sum(map(bool, cells_of(line, delimiter))) for line in lines.taken[-3:-1]]
+    if widths == [sum(map(bool, names))] * 2:
+        raise oarlock.InputError(
+            f"{lines.path}, line {len(lines.taken)}: is this the header? The lines above it look "
+            "like rows. Put the header on the first line."
+        )
+
+
 def _find_header(lines: _Lines, wanted: Wanted, watcher: Watcher) -> tuple[list[str], str]:
     """The first line that names the wanted fields, and the delimiter with which it does."""
     above: list[str] = []
@@ -104,13 +121,14 @@ def _find_header(lines: _Lines, wanted: Wanted, watcher: Watcher) -> tuple[list[
         line = next(lines).removesuffix("\n")
         if (found := _as_header(line, wanted)) and not _is_title(found[0], lines, wanted):
             if above:
+                _refuse_rows_above(lines, *found)
                 watcher.warn(
                     f"{lines.path}: the header is on line {len(lines.taken)}. "
                     f"What is above it was left out: {above[0]!r:.60}"
                 )
             return found
         above += [line] if line.strip(_DELIMITERS + " ") else []
-    splits = (_cells(line, delimiter) for line in above[:5] for delimiter in _DELIMITERS)
+    splits = (cells_of(line, delimiter) for line in above[:5] for delimiter in _DELIMITERS)
     names = max(splits, key=lambda cells: sum(c.isidentifier() for c in cells), default=[])
     raise wanted.missing(names, f"{lines.path}, line 1")
 
@@ -122,13 +140,35 @@ def _find_delimiter(lines: _Lines, width: int, watcher: Watcher) -> str:
             watcher.warn(f"{lines.path}: the comment {line!r:.60} was left out.")
     first = lines.ahead[0] if lines.ahead else ""
     present = ["\t"] if "\t" in first else [d for d in _DELIMITERS if d in first] or [" "]
-    fits = (d for d in present if len(_cells(first.rstrip(d + " "), d)) == width)
+    fits = (d for d in present if len(cells_of(first.rstrip(d + " "), d)) == width)
     return next(fits, present[0])
 
 
-def csv_records(path: Path, wanted: Wanted, watcher: Watcher, header: bool) -> Iterator[Record]:
-    csv.field_size_limit(max(csv.field_size_limit(), 2 * MOST_CHARACTERS))
-    lines = _Lines(path, watcher)
+def delimited_rows(
+    file: File,
+    watcher: Watcher,
+    delimiter: str,
+    width: int,
+    is_left_out: Callable[[int, str], bool],
+) -> Iterator[tuple[int, list[str]]]:
+    """Yields each row with its line. `is_left_out` gets each line's number and text beforehand."""
+    lines = _Lines(file, watcher, is_left_out)
+    for line, row in _rows(lines, width, delimiter, is_spaced=True):
+        _check_width(lines, row, width, width, delimiter)
+        yield line, row
+
+
+def _check_width(lines: _Lines, row: list[str], least: int, most: int, delimiter: str) -> None:
+    if len(row) < least or any(map(str.strip, row[most:])):
+        raise oarlock.InputError(
+            f"{lines.path}, line {lines.first}: the row has {len(row)} fields, and should have "
+            f"{least}. Put quotes around text that holds {delimiter!r} or a line break."
+        )
+
+
+def csv_records(file: File, wanted: Wanted, watcher: Watcher, header: bool) -> Iterator[Record]:
+    path = file.path
+    lines = _Lines(file, watcher)
     first = next(filter(str.strip, lines.ahead), None)
     if first is None and len(lines.ahead) < _LINES_FOR_A_TITLE:
         return
@@ -143,11 +183,7 @@ def csv_records(path: Path, wanted: Wanted, watcher: Watcher, header: bool) -> I
     is_spaced = delimiter == " " or (header and f"{delimiter} " in lines.taken[-1])
     known = set(_bare(names))
     for line, row in _rows(lines, width, delimiter, is_spaced):
-        if len(row) < width or any(map(str.strip, row[len(names) :])):
-            raise oarlock.InputError(
-                f"{path}, line {line}: the row has {len(row)} fields, and should have {width}. "
-                f"Put quotes around text that holds {delimiter!r} or a line break."
-            )
+        _check_width(lines, row, width, len(names), delimiter)
         # Files that were joined with `cat` each bring a header, perhaps in another order.
         may_be_header = header and (width > 1 or row[0].startswith("\ufeff"))
         if may_be_header and _bare(row[:1])[0] in known and set(again := _bare(row)) == known:

@@ -4,8 +4,11 @@ import re
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import oarlock
+
 Format = Literal["text", "json", "csv", "parquet", "arrow", "tokens"]
 RECORDS = ("json", "csv", "parquet", "arrow")
+ENCODED = ("text", "json", "csv")
 
 _FORMATS: dict[str, Format] = {
     ".txt": "text",
@@ -15,20 +18,40 @@ _FORMATS: dict[str, Format] = {
     **dict.fromkeys((".arrow", ".feather"), "arrow"),
     **dict.fromkeys((".bin", ".npy"), "tokens"),
 }
-_COMPRESSION = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
+_COMPRESSIONS = {
+    **dict.fromkeys((".gz", ".gzip"), "gzip"),
+    **dict.fromkeys((".zst", ".zstd"), "zstd"),
+    ".bz2": "bz2",
+    ".xz": "xz",
+}
+_PROSE = ("", ".md", ".rst", ".text", ".raw", ".tokens")
+_WITHOUT_TEXT = (
+    *(".bmp", ".gif", ".ico", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"),
+    *(".flac", ".mov", ".mp3", ".mp4", ".ogg", ".wav", ".otf", ".ttf", ".woff", ".woff2"),
+    *(".dll", ".dylib", ".o", ".pyc", ".so", ".idx"),
+)
 
 
 class File(NamedTuple):
     path: Path
     format: Format
-    may_be_binary: bool = False
-    """It only lay in a folder, and is left out if it is not text."""
+    is_loose: bool = False
+    """It is taken for plain text only because it lay in a folder, or matched a glob."""
+    encoding: str | None = None
+
+
+def compression_of(path: Path) -> str | None:
+    return _COMPRESSIONS.get(path.suffix.lower())
+
+
+def bare_name(path: Path) -> str:
+    """Returns its name in lower case, without a suffix for compression."""
+    name = (path.stem if compression_of(path) else path.name).lower()
+    return re.sub(r"(\.(jsonl|json|csv|tsv))\.txt$", r"\1", name)  # Notepad adds its own.
 
 
 def _suffix(path: Path) -> str:
-    # Notepad adds its own to any name.
-    name = re.sub(r"(\.(jsonl|json|csv|tsv))\.txt$", r"\1", _COMPRESSION.sub("", path.name.lower()))
-    return Path(name).suffix
+    return Path(bare_name(path)).suffix
 
 
 def format_of(path: Path) -> Format:
@@ -39,28 +62,36 @@ def has_known_suffix(path: Path) -> bool:
     return _suffix(path) in _FORMATS
 
 
-def size_of(paths: list[Path]) -> int:
+def may_be_code(path: Path) -> bool:
+    return not has_known_suffix(path) and _suffix(path) not in _PROSE
+
+
+def has_no_text(path: Path) -> bool:
+    """Whether it is a picture, a sound, a font, compiled code or the index of a token file."""
+    return _suffix(path) in _WITHOUT_TEXT
+
+
+def _size_of(paths: list[Path]) -> int:
     return sum(path.stat().st_size for path in paths)
 
 
-def with_formats(paths: list[Path], format: Format | None) -> list[File]:
-    """What most of the bytes are decides: token ids, records, or loose text such as source code."""
-    paths = [path for path in paths if path.suffix != ".idx"] or paths
+def with_formats(paths: list[Path], format: Format | None, encoding: str | None) -> list[File]:
+    """Gives every file its format. Among source code, a `package.json` is text like the rest."""
     if format is not None:
-        return [File(path, format) for path in paths]
+        return [File(path, format, encoding=encoding) for path in paths]
     tokens = [path for path in paths if format_of(path) == "tokens"]
-    if 4 * size_of(tokens) > size_of(paths):
-        return [File(path, "tokens") for path in tokens]
-    if 2 * size_of([path for path in paths if format_of(path) in RECORDS]) > size_of(paths):
-        kept = [p for p in paths if format_of(p) in RECORDS or _suffix(p) in (".txt", ".md")]
-        return [File(path, format_of(path), format_of(path) == "text") for path in kept]
-    is_loose = not all(map(has_known_suffix, paths))
+    if tokens and (other := next((path for path in paths if format_of(path) != "tokens"), None)):
+        raise oarlock.InputError(
+            f"{tokens[0]} is named as token ids, and {other} is not. One path cannot have both. "
+            f"Choose with a glob, such as '{tokens[0].parent}/*{tokens[0].suffix}'."
+        )
+    records = [path for path in paths if format_of(path) in RECORDS]
+    is_code = any(map(may_be_code, paths)) and 2 * _size_of(records) <= _size_of(paths)
 
     def typed(path: Path) -> File:
-        # A package.json among source files is text like the rest.
-        is_like_the_rest = is_loose and path.suffix.lower() in (".json", ".csv", ".tsv")
-        if format_of(path) in RECORDS and not is_like_the_rest:
-            return File(path, format_of(path))
-        return File(path, "text", may_be_binary=True)
+        is_like_the_rest = is_code and path.suffix.lower() in (".json", ".csv", ".tsv")
+        if format_of(path) != "text" and not is_like_the_rest:
+            return File(path, format_of(path), encoding=encoding)
+        return File(path, "text", is_loose=True, encoding=encoding)
 
     return list(map(typed, paths))

@@ -4,10 +4,10 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import oarlock
+from oarlock.text.readers.formats import File
 from oarlock.text.readers.records import Record, Wanted
 from oarlock.text.readers.streams import MOST_CHARACTERS, Watcher, text_blocks, too_long
 
@@ -18,8 +18,9 @@ _decode = json.JSONDecoder().raw_decode
 
 
 class _Scanner:
-    def __init__(self, path: Path, watcher: Watcher) -> None:
-        self._path, self._blocks = path, text_blocks(path, watcher)
+    def __init__(self, file: File, watcher: Watcher) -> None:
+        self._path = file.path
+        self._blocks = text_blocks(file, watcher)
         self._text, self._place, self.line = "", 0, 1
 
     def _read(self, least: int) -> bool:
@@ -98,10 +99,11 @@ def _values(scanner: _Scanner) -> Iterator[tuple[int, Any]]:
                 raise scanner.error("Expecting ',' or ']'")
 
 
-def json_records(path: Path, wanted: Wanted, watcher: Watcher) -> Iterator[Record]:
+def json_records(file: File, wanted: Wanted, watcher: Watcher) -> Iterator[Record]:
     """A bare string stands for a record of one field."""
+    path = file.path
     names: list[str] | None = None
-    for line, value in _values(_Scanner(path, watcher)):
+    for line, value in _values(_Scanner(file, watcher)):
         if isinstance(value, str) and len(wanted.choices[0]) == 1:
             value = {wanted.choices[0][0]: value}
         if not isinstance(value, dict):
@@ -109,5 +111,6 @@ def json_records(path: Path, wanted: Wanted, watcher: Watcher) -> Iterator[Recor
         if list(value) != names:
             names = list(value)
             places = wanted.places(names, f"{path}, line {line}")
-            wanted = replace(wanted, choices=[wanted.choice_among(names) or ()])
+            if not wanted.takes_all:
+                wanted = replace(wanted, choices=[wanted.choice_among(names) or ()])
         yield Record({field: value[names[n]] for field, n in places.items()}, path, line)

@@ -20,6 +20,7 @@ def read_records(
     header: bool = True,
     hint: str = "",
     watcher: Watcher = Watcher(),  # noqa: B008
+    encoding: str | None = None,
 ) -> Iterator[Record]:
     """The records of a JSON, CSV, Parquet or Arrow file.
 
@@ -28,21 +29,27 @@ def read_records(
     A null in one of them is an error. Text that is not JSON is read as a table. Without a `header`,
     its columns are the fields of the first choice. `hint` follows the error for a missing field.
     """
-    file = file if isinstance(file, File) else File(Path(file), format_of(Path(file)))
-    path, wanted = file.path, Wanted(choices, optional, hint)
-    if file.format == "tokens":
-        raise oarlock.InputError(f"{path} holds token ids, not records.")
-    if file.format == "json":
-        records = json_records(path, wanted, watcher)
-    elif file.format in ("parquet", "arrow"):
-        records = arrow_records(path, wanted, watcher, file.format == "parquet")
-    else:
-        records = csv_records(path, wanted, watcher, header)
-    record = None
-    for record in records:
+    if not isinstance(file, File):
+        file = File(Path(file), format_of(Path(file)), encoding=encoding)
+    for record in records_of(file, Wanted(choices, optional, hint), watcher, header):
         for name, value in record.values.items():
             if value is None and name not in optional:
                 raise record.error(f"'{name}' is null")
         yield record
+
+
+def records_of(file: File, wanted: Wanted, watcher: Watcher, header: bool) -> Iterator[Record]:
+    """Yields them with any nulls that they have."""
+    if file.format == "tokens":
+        raise oarlock.InputError(f"{file.path} holds token ids, not records.")
+    if file.format == "json":
+        records = json_records(file, wanted, watcher)
+    elif file.format in ("parquet", "arrow"):
+        records = arrow_records(file.path, wanted, watcher, file.format == "parquet")
+    else:
+        records = csv_records(file, wanted, watcher, header)
+    record = None
+    for record in records:
+        yield record
     if record is None:
-        watcher.warn(f"{path} has no records.")
+        watcher.warn(f"{file.path} has no records.")

@@ -52,6 +52,8 @@ class Wanted:
     choices: Sequence[Sequence[str]]
     optional: Sequence[str] = ()
     hint: str = ""
+    takes_all: bool = False
+    """Whether the other fields are read too, and each record of JSON has a choice of its own."""
 
     def choice_among(self, names: Iterable[str]) -> Sequence[str] | None:
         present = set(map(folded, names))
@@ -70,6 +72,9 @@ class Wanted:
                 raise oarlock.InputError(f"{where}: {len(found)} fields are named '{field}'.")
             if found:
                 places[field] = found[0]
+        if self.takes_all:
+            taken = set(places.values())
+            places |= {n: p for p, n in enumerate(names) if p not in taken and n not in places}
         return places
 
     def missing(self, names: Sequence[str], where: str) -> oarlock.InputError:

@@ -1,10 +1,15 @@
 """What the names of files say of their splits. The rules are the same for text and for graphs."""
 
+import filecmp
 import logging
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
+
+import oarlock
+from oarlock.text.readers.formats import bare_name, format_of, has_no_text, may_be_code
 
 log = logging.getLogger(__name__)
 
@@ -13,17 +18,28 @@ SPLIT_OF_WORD = {
     **dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation"),
     "test": "test",
 }
+# Beside a split's word, these say nothing that would make it a title.
+_FILLERS = {"data", "dataset", "corpus", "edges", "set", "split", "part", "shard", "of", "full"}
 _ABOUT_THE_DATA = re.compile(
-    r"(readme|licen[cs]e)(\..*)?|citation(\.(cff|bib|md|txt))?"
-    r"|(dataset_(infos?|dict)|state)\.json|cache-\w+\.arrow"  # The datasets library's.
+    r"(readme|licen[cs]e|citation)(\.(cff|bib|md|rst|txt))?|thumbs\.db|desktop\.ini"
+    r"|dataset_(infos?|dict)\.json|cache-\w+\.arrow"  # The datasets library's.
     r"|_(success|(common_)?metadata|(started|committed)_\d+)",  # Spark's.
     re.IGNORECASE,
 )
 
 
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+", name.lower())
+
+
 def split_of(name: str) -> str | None:
-    found = {SPLIT_OF_WORD.get(word) for word in re.findall("[a-z]+", name.lower())} - {None}
+    found = {SPLIT_OF_WORD.get(word) for word in _words(name)} - {None}
     return found.pop() if len(found) == 1 else None
+
+
+def is_about_the_data(path: Path) -> bool:
+    is_state = path.name == "state.json" and path.with_name("dataset_info.json").exists()
+    return is_state or bool(_ABOUT_THE_DATA.fullmatch(path.name))
 
 
 def _within_their_folder(paths: list[Path]) -> dict[Path, Path]:
@@ -31,13 +47,66 @@ def _within_their_folder(paths: list[Path]) -> dict[Path, Path]:
     return {path: path.relative_to(root) for path in paths}
 
 
-def named_splits(paths: list[Path]) -> dict[Path, str | None]:
-    """Of all but a README and the like. A folder's name counts before a file's."""
-    return {
-        path: split_of(str(short.parent)) or split_of(path.name)
-        for path, short in _within_their_folder(paths).items()
-        if not _ABOUT_THE_DATA.fullmatch(path.name)
+def _parsed(short: Path) -> tuple[str | None, tuple[str, ...]]:
+    """Returns the split that a path mentions, and the other words of that name.
+
+    A folder's name counts before a file's.
+    """
+    name = bare_name(short)
+    stem = name if split_of(Path(name).suffix) else Path(name).stem
+    name = next((part for part in short.parent.parts if split_of(part)), stem)
+    others = (word for word in _words(name) if word not in _FILLERS and word not in SPLIT_OF_WORD)
+    return split_of(name), tuple(others)
+
+
+def named_splits(paths: list[Path], may_doubt: bool = True) -> dict[Path, str | None]:
+    """Returns the split that each file is named for. A word such as `test` may also be chance.
+
+    It is not where it is the whole name, where another file differs only in it, or where the
+    other files show that names give splits here. Source code has its train.py and its tests too.
+    """
+    parsed = {path: _parsed(short) for path, short in _within_their_folder(paths).items()}
+    if all(split for split, _ in parsed.values()):
+        return {path: split for path, (split, _) in parsed.items()}
+    mentions = {path: split for path, (split, _) in parsed.items() if not may_be_code(path)}
+    relatives = defaultdict[tuple[str, ...], set[str | None]](set)
+    for path, split in mentions.items():
+        relatives[parsed[path][1]].add(split)
+    sure = {
+        path: split
+        for path, split in mentions.items()
+        if not parsed[path][1] or len(relatives[parsed[path][1]]) > 1
     }
+    named = mentions if "train" in sure.values() else sure
+    for path, split in mentions.items():
+        is_doubtful = split in ("validation", "test") and path not in named
+        if is_doubtful and may_doubt and format_of(path) != "text":
+            raise oarlock.InputError(
+                f"Is {path} held out, as its name suggests? If so, add "
+                f"data.train.validation={path}. If not, rename it."
+            )
+    return {path: named.get(path) for path in paths}
+
+
+def data_among(paths: list[Path]) -> list[Path]:
+    return [path for path in paths if not is_about_the_data(path) and not has_no_text(path)]
+
+
+def refuse_copies(train: Iterable[Path], held: Iterable[Path]) -> None:
+    """Refuses a held-out file that is also trained on or held out twice, under any name."""
+    by_size = defaultdict[int, list[tuple[Path, str]]](list)
+    for path in train:
+        by_size[path.stat().st_size].append((path, "is trained on"))
+    for path in held:
+        size = path.stat().st_size
+        for other, role in by_size[size]:
+            if size and filecmp.cmp(path, other, shallow=False):
+                twin = "it also" if other == path else f"its copy {other}"
+                raise oarlock.InputError(
+                    f"{path} is held out, but {twin} {role}. Name the files so that each is in one "
+                    "place only."
+                )
+        by_size[size].append((path, "is held out, so it would be scored twice"))
 
 
 def report_unused(source: object, found: list[Path], used: Iterable[Path]) -> None:
@@ -45,19 +114,4 @@ def report_unused(source: object, found: list[Path], used: Iterable[Path]) -> No
     if unused := sorted(names.keys() - used):
         shown = ", ".join(str(names[path]) for path in unused[:5])
         more = f" and {len(unused) - 5} more" if len(unused) > 5 else ""
-        level = logging.WARNING if named_splits(unused) else logging.INFO
-        log.log(level, "Left out of %s: %s%s", source, shown, more)
-
-
-def warn_of_held_out(train: list[Path]) -> None:
-    """For files that are all trained on, because their names made no whole set of splits."""
-    names = {f"{path.parent.name}/{path.name}": path for path in train}
-    in_one_folder = len({path.parent for path in names.values()}) == 1
-    splits = {name: split_of(path.name if in_one_folder else name) for name, path in names.items()}
-    held = [name for name, split in splits.items() if split in ("validation", "test")]
-    if 0 < len(held) < len(train):
-        log.warning(
-            "Files that are named as if held out are trained on: %d, such as %s. To hold some out, "
-            "name them in data.train.validation.",
-            *(len(held), held[0]),
-        )
+        log.info("Left out of %s: %s%s", source, shown, more)

@@ -1,11 +1,10 @@
-"""A file's text in blocks or lines, whatever its compression and encoding."""
+"""A file's text in blocks or lines, unpacked as its suffix says."""
 
 import bz2
 import gzip
 import logging
 import lzma
 import os
-import re
 import stat
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -15,6 +14,7 @@ from typing import IO, Any
 
 import oarlock
 from oarlock.extras import import_extra
+from oarlock.text.readers.formats import File, compression_of
 
 log = logging.getLogger(__name__)
 
@@ -24,19 +24,21 @@ MOST_CHARACTERS = 1 << 25
 _BLOCK = 1 << 18
 # Text packs about 5 to 1, and logs 50. A file of one letter would fill the cache's disk.
 _MOST_GROWTH, _ANY_FILE_MAY_GIVE = 500, 1 << 28
-_OPENERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh[1-9]1AY&SY": bz2.open,
-    rb"\xfd7zXZ\0": lzma.open,
+_OPENERS: dict[str, Callable[[IO[bytes]], Any]] = {
+    "gzip": gzip.open,
+    "bz2": bz2.open,
+    "xz": lzma.open,
 }
-_ZSTD = rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"
 POINTER = b"version https://git-lfs"
 ONLY_A_POINTER = "only a pointer to a file. Fetch that with 'git lfs pull'"
+# For messages only. The suffix alone decides how a file is read.
 _NOT_TEXT = {
-    rb"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save it as text or CSV",
-    rb"PAR1\x15": "Parquet. End its name with .parquet",
-    rb"ARROW1\0": "Arrow. End its name with .arrow",
-    rb"\x93NUMPY": "a NumPy array. If it holds token ids, end its name with .npy",
+    b"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save it as text or CSV",
+    b"PAR1\x15": "Parquet. End its name with .parquet",
+    b"ARROW1\0": "Arrow. End its name with .arrow",
+    b"\x93NUMPY": "a NumPy array. If it holds token ids, end its name with .npy",
+    b"\x1f\x8b": "packed with gzip. End its name with .gz",
+    b"\x28\xb5\x2f\xfd": "packed with zstd. End its name with .zst",
     POINTER: ONLY_A_POINTER,
 }
 
@@ -72,22 +74,29 @@ def refuse_unless_file(path: Path) -> None:
 
 def read_whole(path: Path) -> str:
     text = ""
-    for block in text_blocks(path, Watcher()):
+    for block in oarlock.decode_blocks(_byte_blocks(path, Watcher()), path):
         if len(text := text + block) > MOST_CHARACTERS:
             raise oarlock.InputError(f"{path} is over the limit of {MOST_CHARACTERS:,} characters.")
     return text
 
 
-def text_blocks(path: Path, watcher: Watcher) -> Iterator[str]:
-    return oarlock.decode_blocks(_byte_blocks(path, watcher), path, watcher.warn)
+def text_blocks(file: File, watcher: Watcher) -> Iterator[str]:
+    advice = "Save it as UTF-8, or name its encoding, as in data.train.encoding=cp1252."
+    if file.is_loose:
+        advice += " If it is not data, name the other files with a glob, such as '**/*.txt'."
+    blocks = _byte_blocks(file.path, watcher)
+    return oarlock.decode_blocks(blocks, file.path, encoding=file.encoding, advice=advice)
 
 
-def read_lines(path: str | os.PathLike[str], watcher: Watcher = Watcher()) -> Iterator[str]:
+def read_lines(
+    path: File | str | os.PathLike[str], watcher: Watcher = Watcher(), encoding: str | None = None
+) -> Iterator[str]:
     """The lines of a text file, which may be compressed.
 
     Without their ends. After a final one comes an empty line, as with `str.split`.
     """
-    return split_at("\n", text_blocks(Path(path), watcher), Path(path))
+    file = path if isinstance(path, File) else File(Path(path), "text", encoding=encoding)
+    return split_at("\n", text_blocks(file, watcher), file.path)
 
 
 def split_at(separator: str, blocks: Iterable[str], path: Path) -> Iterator[str]:
@@ -121,19 +130,21 @@ def _byte_blocks(path: Path, watcher: Watcher) -> Iterator[bytes]:
                 place = file.tell()
                 yield block
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        cause = getattr(error, "strerror", None) or f"it is cut short or damaged ({error})"
+        cause = getattr(error, "strerror", None) or (
+            f"it is cut short or damaged ({error}). If it is unpacked already, take "
+            f"{path.suffix} off its name"
+        )
         raise oarlock.InputError(f"Cannot read {path}: {cause}.") from None
 
 
 def _decompressed(file: IO[bytes], head: bytes, path: Path) -> Iterator[bytes]:
-    """The content decides, because browsers unpack a file and keep its name."""
+    compression = compression_of(path)
     for magic, kind in _NOT_TEXT.items():
-        if re.match(magic, head):
+        if head.startswith(magic) and (compression is None or magic == POINTER):
             raise oarlock.InputError(f"{path} is not text, but {kind}.")
-    if re.match(_ZSTD, head):
+    if compression == "zstd":
         return _from_zstd(file, path)
-    opener = next((opener for magic, opener in _OPENERS.items() if re.match(magic, head)), None)
-    stream = opener(file) if opener else file
+    stream = _OPENERS[compression](file) if compression else file
     return iter(lambda: stream.read(_BLOCK), b"")
 
 

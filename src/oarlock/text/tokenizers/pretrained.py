@@ -1,5 +1,6 @@
 """Any tokenizer that `transformers` loads, with its chat template."""
 
+import contextlib
 import copy
 import datetime
 import functools
@@ -15,6 +16,7 @@ import numpy as np
 import oarlock
 from oarlock.extras import import_extra
 from oarlock.text.tokenizers.base import END_OF_TEXT, Message, TokenIds, Tokenizer
+from oarlock.text.tokenizers.markers import Markers
 
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 # For templates that write the date, or the data would differ from day to day.
@@ -72,7 +74,28 @@ class Pretrained(Tokenizer):
         if self._backend is None:
             raise oarlock.InputError("Chat data needs a tokenizer that has a tokenizer.json.")
         encodings = self._backend.encode_batch(texts, add_special_tokens=False)
-        return [(encoding.ids, encoding.offsets) for encoding in encodings]
+        markers = self._markers
+        return [
+            markers.encode(text) if markers.has_disguise(text) else (found.ids, found.offsets)
+            for text, found in zip(texts, encodings, strict=True)
+        ]
+
+    def as_plain_text(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
+        """Returns messages whose typed markers `encode_with_places` will keep as text."""
+        return [self._markers.disguised(message) for message in messages]
+
+    @functools.cached_property
+    def _markers(self) -> Markers:
+        """Its special tokens, and any other added ones with which the template frames a turn."""
+        turns = [{"role": role, "content": "?"} for role in ("user", "assistant", "user")]
+        frames = ""
+        with contextlib.suppress(oarlock.InputError):
+            frames = self.render(turns, asks=True) if self.has_chat_template else ""
+        # Some frame only the turns of tools.
+        frames += "".join(re.findall(r"<[^<>\s]*tool[^<>\s]*>", str(self._inner.chat_template)))
+        added = self._inner.added_tokens_decoder.values() if self._backend else ()
+        markers = [t.content for t in added if t.special or t.content in frames]
+        return Markers(self._backend, [marker for marker in markers if marker.strip()])
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._inner.decode(list(map(int, ids)), clean_up_tokenization_spaces=False)
@@ -117,7 +140,10 @@ class Pretrained(Tokenizer):
     def chat_prompt(self, messages: Sequence[Message]) -> TokenIds:
         if not self.has_chat_template:
             return super().chat_prompt(messages)
-        return self.encode(self.render(messages, asks=True))
+        text = self.render(self.as_plain_text(messages), asks=True)
+        if self._markers.has_disguise(text):
+            return np.array(self._markers.encode(text)[0], np.int64)
+        return self.encode(text)
 
     @functools.cached_property
     def special_token(self) -> re.Pattern[str]:

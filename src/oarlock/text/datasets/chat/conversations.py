@@ -1,12 +1,12 @@
 """Records as lists of messages: `messages`, ShareGPT, or a prompt and a response."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from oarlock.text.readers.formats import File
-from oarlock.text.readers.reading import read_records
-from oarlock.text.readers.records import Record, folded
+from oarlock.text.readers.reading import records_of
+from oarlock.text.readers.records import Record, Wanted, folded
 from oarlock.text.readers.streams import Watcher
 
 _LISTS = ("messages", "conversations", "conversation")
@@ -19,7 +19,12 @@ _PAIRS = (
     ("input", "output"),
 )
 # Alpaca and Dolly keep what an instruction is about in a field of its own.
-_MATERIAL = ("input", "context")
+_MATERIAL = ("input", "context", "passage", "document")
+_SYSTEM = ("system", "system_prompt")
+_TEXT_FIELDS = {*(name for pair in _PAIRS for name in pair), *_MATERIAL}
+# A field of another name is taken for an id, a source or a label if it is shorter.
+_PROSE_WORDS = 6
+_PROSE_CHARACTERS = 40
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assistant"),
@@ -46,20 +51,19 @@ class Conversation(NamedTuple):
 
 def conversations(file: File, layout: Layout, watcher: Watcher) -> Iterator[Conversation]:
     choices: list[tuple[str, ...]] = [*((name,) for name in _LISTS), *_PAIRS]
-    optional = ["system", "tools", "history", *_MATERIAL]
     if layout.prompt and layout.response:
-        choices = [(layout.prompt, layout.response)]
+        choices = [(*layout.prompt.split("+"), layout.response)]
     elif layout.field:
         choices = [(layout.field,)]
+    optional = [*_SYSTEM, "tools", "history", "instruction", *_MATERIAL]
+    wanted = Wanted(choices, optional, _HINT, takes_all=True)
     empty, first = 0, ""
-    for record in read_records(file, *choices, optional=optional, hint=_HINT, watcher=watcher):
-        choice = next(
-            c for c in choices if c[0] == next(iter(record.values)) and c[-1] in record.values
-        )
-        messages = _listed(record, choice[0]) if len(choice) == 1 else _paired(record, *choice)
-        system = record.text("system") if record.values.get("system") else layout.system
-        if system and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": system})
+    for record in records_of(file, wanted, watcher, header=True):
+        choice = _choice_of(record, wanted)
+        messages = _listed(record, choice[0]) if len(choice) == 1 else _paired(record, choice)
+        _add_system(messages, record, layout)
+        if not layout.prompt and not layout.field:
+            _refuse_lost_text(record, choice, messages)
         if not any(map(is_answer, messages)):
             raise record.error("no message is the assistant's, so there is nothing to learn")
         if any(map(_is_empty, messages)):
@@ -71,6 +75,63 @@ def conversations(file: File, layout: Layout, watcher: Watcher) -> Iterator[Conv
         yield Conversation(messages, tools, record)
     if empty:
         watcher.warn(f"Records with an empty turn were left out: {empty:,}. The first is {first}.")
+
+
+def _choice_of(record: Record, wanted: Wanted) -> Sequence[str]:
+    choice = wanted.choice_among(record.values) or ()
+    if null := next((name for name in choice if record.values[name] is None), None):
+        raise record.error(f"'{null}' is null")
+    return choice
+
+
+def _add_system(messages: list[dict[str, Any]], record: Record, layout: Layout) -> None:
+    own = [record.text(name) for name in _SYSTEM if record.values.get(name)]
+    if messages[0]["role"] == "system":
+        own.append(messages[0]["content"])
+    elif own or layout.system:
+        messages.insert(0, {"role": "system", "content": layout.system})
+    if own:
+        messages[0]["content"] = "\n\n".join(dict.fromkeys(filter(None, own)))
+
+
+def _refuse_lost_text(
+    record: Record, choice: Sequence[str], messages: list[dict[str, Any]]
+) -> None:
+    """A field may repeat the conversation, as the `text` of Alpaca and UltraChat's `prompt` do."""
+    said = [message["content"].strip() for message in messages]
+    for name, value in record.values.items():
+        if name in (*choice, "tools", "history"):
+            continue
+        for text in _texts_in(value):
+            is_prose = len(text.split()) >= _PROSE_WORDS or (
+                len(text) >= _PROSE_CHARACTERS and not text.isascii()
+            )
+            is_repeat = any(text in turn for turn in said) or all(
+                turn[:_PROSE_CHARACTERS] in text
+                for turn, message in zip(said, messages, strict=True)
+                if message["role"] != "system"
+            )
+            if (is_prose or folded(name) in _TEXT_FIELDS) and not is_repeat:
+                raise record.error(
+                    f"the text in '{name}' would be left out. {_advice(name, choice)}"
+                )
+
+
+def _advice(name: str, choice: Sequence[str]) -> str:
+    if len(choice) == 1:
+        return f"Move it into '{choice[0]}', or to leave it out, add data.train.field={choice[0]}"
+    return (
+        f"To make it part of the prompt, add data.train.prompt_field={name}+{choice[0]} "
+        f"data.train.response_field={choice[1]}. To leave it out, add those without '{name}+'"
+    )
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value.strip()
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(item)
 
 
 def is_answer(message: dict[str, Any]) -> bool:
@@ -99,17 +160,32 @@ def _parsed(record: Record, field: str) -> Any:
         raise record.error(f"'{field}' is text, and not a list in JSON ({error})") from None
 
 
-def _paired(record: Record, prompt: str, response: str) -> list[dict[str, Any]]:
-    def turns(field: str, role: str) -> list[dict[str, Any]]:
-        if isinstance(record.values[field], list):
-            return _listed(record, field)
-        return [{"role": role, "content": record.text(field)}]
+def _paired(record: Record, choice: Sequence[str]) -> list[dict[str, Any]]:
+    """The prompt is the record's instruction, the chosen fields, and then its material."""
+    *prompts, response = choice
+    chosen = set(map(folded, choice))
+    before, after = (
+        [name for name in names if name not in chosen and record.values.get(name)]
+        for names in (["instruction"], _MATERIAL)
+    )
+    asked = [{"role": "user", "content": ""}]
+    if len(prompts) == 1 and isinstance(record.values[prompts[0]], list):
+        asked = _listed(record, prompts[0])
+        parts = [asked[-1]["content"]]
+    else:
+        parts = [_joined(record, name) for name in prompts]
+    parts = [*(_joined(record, n) for n in before), *parts, *(_joined(record, n) for n in after)]
+    asked[-1]["content"] = "\n\n".join(filter(None, parts))
+    if isinstance(record.values[response], list):
+        return _history(record) + asked + _listed(record, response)
+    return [*_history(record), *asked, {"role": "assistant", "content": record.text(response)}]
 
-    asked = turns(prompt, "user")
-    for field in _MATERIAL if folded(prompt) in ("instruction", "question") else ():
-        if field != folded(response) and record.values.get(field):
-            asked[-1]["content"] += f"\n\n{record.text(field)}"
-    return _history(record) + asked + turns(response, "assistant")
+
+def _joined(record: Record, field: str) -> str:
+    """A list, such as of passages or of answers to choose from, gives a line for each item."""
+    value = record.values[field]
+    items = value if isinstance(value, list) else [value]
+    return "\n".join(record.as_text(item, f"'{field}'") for item in items)
 
 
 def _history(record: Record) -> list[dict[str, Any]]:

@@ -15,8 +15,8 @@ from oarlock.text.datasets.chat.conversations import Layout
 from oarlock.text.datasets.chat.examples import examples
 from oarlock.text.datasets.chat.rows import Rows
 from oarlock.text.datasets.corpus.learning import LEARNED
-from oarlock.text.datasets.sources import Location, find_sources, for_each
-from oarlock.text.readers.formats import Format
+from oarlock.text.datasets.sources import Location, find_sources, for_each, refuse_idle
+from oarlock.text.readers.formats import ENCODED, Format
 from oarlock.text.readers.streams import read_whole
 from oarlock.text.tokenizers import Pretrained, Tokenizer, load_tokenizer
 
@@ -50,6 +50,7 @@ class Chat(TextDataset):
         names: str | list[str | None] | None = None,
         format: Format | list[Format | None] | None = None,
         subset: str | list[str | None] | None = None,
+        encoding: str | list[str | None] | None = None,
         field: str | list[str | None] | None = None,
         prompt_field: str | list[str | None] | None = None,
         response_field: str | list[str | None] | None = None,
@@ -64,8 +65,14 @@ class Chat(TextDataset):
         if path is None or tokenizer is None:
             raise oarlock.InputError("Chat data needs a path and a tokenizer.")
         sources = find_sources(
-            path, names=names, validation=validation, format=format, subset=subset
+            path,
+            names=names,
+            validation=validation,
+            format=format,
+            subset=subset,
+            encoding=encoding,
         )
+        refuse_idle(sources, {"encoding": (encoding, ENCODED)})
         self.check([source.name for source in sources], weights, repeats)
         given = {
             "field": field,

@@ -58,7 +58,7 @@ def examples(name: str, files: list[File], layout: Layout, tokenizer: Pretrained
                 start += len(ids)
         return {"digest": digest.hexdigest()}
 
-    key = ["chat", layout, tokenizer.fingerprint, tokenizer.template_inputs]
+    key = ["chat 2", layout, tokenizer.fingerprint, tokenizer.template_inputs]
     folder, notes = prepare(f"Tokenising {name}", key, files, build)
     arrays = {file: Array.at(folder / file, dtype) for file, dtype in dtypes.items()}
     return Examples(**arrays, digest=notes["digest"])

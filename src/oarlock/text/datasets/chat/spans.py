@@ -18,7 +18,8 @@ class Rendered(NamedTuple):
 
 def rendered(conversation: Conversation, tokenizer: Pretrained) -> Rendered:
     try:
-        text, spans = _rendered(conversation.messages, conversation.tools, tokenizer)
+        messages = tokenizer.as_plain_text(conversation.messages)
+        text, spans = _rendered(messages, conversation.tools, tokenizer)
     except oarlock.InputError as error:
         raise conversation.record.error(str(error).removesuffix(".")) from None
     return Rendered(conversation.record.as_text(text, "its text"), spans)
@@ -35,6 +36,7 @@ def _rendered(messages: list[dict[str, Any]], tools: Any, tokenizer: Pretrained)
     ending = ""
     for number, message in enumerate(messages):
         if not is_answer(message):
+            _refuse_lost_message(text, messages, number, tools, tokenizer)
             continue
         other = [
             *messages[:number],
@@ -60,6 +62,20 @@ def _rendered(messages: list[dict[str, Any]], tools: Any, tokenizer: Pretrained)
             end = len(text) - len(text[end:].lstrip("\n"))
         spans.append((start, end))
     return Rendered(text + ending, spans)
+
+
+def _refuse_lost_message(
+    text: str, messages: list[dict[str, Any]], number: int, tools: Any, tokenizer: Pretrained
+) -> None:
+    """A template may change a message's text, as by quoting it, but has to depend on it."""
+    message = messages[number]
+    if message["content"].strip() not in text:
+        other = [*messages[:number], message | {"content": _STAND_IN}, *messages[number + 1 :]]
+        if tokenizer.render(other, tools=tools) == text:
+            raise oarlock.InputError(
+                f"the chat template leaves out message {number + 1}, of the role "
+                f"{message['role']}. Give one that writes it in data.train.template"
+            )
 
 
 def _refuse_lost_tools(

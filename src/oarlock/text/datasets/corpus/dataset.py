@@ -14,7 +14,7 @@ from oarlock.text.datasets.corpus.windows import Marks, Windows, hold_out
 from oarlock.text.datasets.preparation import tokenized
 from oarlock.text.datasets.sources import Location, Source, find_sources, refuse_idle
 from oarlock.text.datasets.token_files import Tokens, open_token_file
-from oarlock.text.readers.formats import RECORDS, File, Format
+from oarlock.text.readers.formats import ENCODED, RECORDS, File, Format
 from oarlock.text.tokenizers import Tokenizer, load_tokenizer
 
 
@@ -40,6 +40,7 @@ class Corpus(TextDataset):
         names: str | list[str | None] | None = None,
         format: Format | list[Format | None] | None = None,
         subset: str | list[str | None] | None = None,
+        encoding: str | list[str | None] | None = None,
         field: str | list[str | None] | None = None,
         separator: str | list[str | None] | None = None,
         confine: bool = False,
@@ -51,15 +52,18 @@ class Corpus(TextDataset):
             raise ValueError("length and stride should be above 0, and held_out from 0 to below 1")
         path = self.default_path() if path is None else path
         if path is None:
-            if (validation, names, format, subset, separator) != (None,) * 5:
+            if (validation, names, format, subset, encoding, separator) != (None,) * 6:
                 raise oarlock.InputError("The settings say how to read a path, but give none.")
             sources = [Source("standard library", standard_library(), [])]
         else:
             reading = {"format": format, "subset": subset, "field": field, "separator": separator}
-            sources = find_sources(path, names=names, validation=validation, **reading)
+            sources = find_sources(
+                path, names=names, validation=validation, encoding=encoding, **reading
+            )
         self.check([source.name for source in sources], weights, repeats)
-        idle = {"field": (field, RECORDS), "separator": (separator, ["text"])}
-        refuse_idle(sources, {**idle, "dtype": (dtype, ["tokens"])})
+        idle: dict[str, Any] = {"field": (field, RECORDS), "separator": (separator, ["text"])}
+        idle |= {"encoding": (encoding, ENCODED), "dtype": (dtype, ["tokens"])}
+        refuse_idle(sources, idle)
         made, size = _tokenizer(tokenizer, vocabulary, sources)
         if end_of_text is None and made:
             end_of_text = made.end_of_text

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-import oarlock
 from oarlock.text.readers.formats import File
 from oarlock.text.readers.reading import read_records
 from oarlock.text.readers.streams import Watcher, split_at, text_blocks
@@ -43,10 +42,15 @@ def _of_records(file: File, field: str | None, watcher: Watcher) -> Iterator[Pie
     choices = [[name] for name in ([field] if field else _USUAL_FIELDS)]
     hint = "Name the one that holds the text in data.train.field."
     empty, first = 0, ""
-    for record in read_records(file, *choices, hint=hint, watcher=watcher):
-        text = record.text(next(iter(record.values)))
-        if text and not text.isspace():
-            yield from _cut([text])
+    rival = [] if field else _USUAL_FIELDS[1:]
+    for record in read_records(file, *choices, optional=rival, hint=hint, watcher=watcher):
+        name, *others = record.values
+        texts = {record.text(name), *(v for n in others if type(v := record.values[n]) is str)}
+        texts = {text for text in texts if text and not text.isspace()}
+        if len(texts) > 1:
+            raise record.error(f"both '{name}' and '{others[0]}' have text. {hint[:-1]}")
+        if texts:
+            yield from _cut(texts)
         else:
             empty, first = empty + 1, first or record.where
     if empty:
@@ -54,14 +58,8 @@ def _of_records(file: File, field: str | None, watcher: Watcher) -> Iterator[Pie
 
 
 def _of_plain_text(file: File, separator: str | None, watcher: Watcher) -> Iterator[Piece]:
-    blocks = _with_final_newline(text_blocks(file.path, watcher))
-    try:
-        head = next(blocks, "")
-    except oarlock.InputError as error:
-        if not (file.may_be_binary and "not text" in str(error)):
-            raise
-        watcher.warn(f"Left out, because {error}")
-        return
+    blocks = _with_final_newline(text_blocks(file, watcher))
+    head = ""
     while len(head) < _HEAD and (more := next(blocks, "")):
         head += more
     if separator is None and _END_LINE.search(head, 0, _HEAD):

@@ -27,4 +27,4 @@ def standard_library() -> list[File]:
     ]
     if not files:
         raise oarlock.InputError("This Python has no source files. Give data.path some text.")
-    return [File(file, "text", may_be_binary=True) for file in files]
+    return [File(file, "text", is_loose=True) for file in files]
