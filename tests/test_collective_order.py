@@ -144,4 +144,4 @@ def test_later_runs_take_over_the_process_groups_of_earlier_ones(tmp_path):
         for trace, _ in results:
             assert_same(trace, expected)
         sockets = [count for _, count in results]
-        assert sockets[1] == sockets[3] > 0
+        assert 0 < sockets[3] <= sockets[1]

@@ -141,6 +141,8 @@ def test_the_text_names_only_what_exists(page):
     helps = "".join(parser_of(name).format_help() for name in COMMANDS)
     if page.stem == "speed":
         helps += "".join(file.read_text() for file in ROOT.glob("benchmarks/**/*.py"))
+    if page.stem == "gpu":
+        helps += "".join(file.read_text() for file in ROOT.glob("acceptance/gpu/*.py"))
     flags = set(re.findall(r"--[\w-]+", helps)) | OTHER_FLAGS
     assert not any(exists(code, flags) for code in ("mesh.oars=2", "--oars", "oarlock.Oar"))
     named = set(re.findall(r"`([^`\n]+)`", prose(page)))

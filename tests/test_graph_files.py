@@ -220,6 +220,7 @@ def lines(top, form):
         ("#source,target\n", "{},{}", "{} edge {}"),
         ("%%MatrixMarket matrix coordinate pattern general\n20 20 60\n", "{} {}", "{} edge {}"),
         ("", "#{} r{r} #{}", "#{} r{r} #{}"),
+        ("", "{} {} 0.{n}1", "{} edge {}"),
         ("", "{} {r} {}", "{} {r} {}"),
         (",0,1\n", "{n},{},{}", "{} edge {}"),
         (",0,1,2\n", "{n},n{},r{r},n{}", "n{} r{r} n{}"),
@@ -244,7 +245,6 @@ def test_edge_lists_of_other_tools_are_read_as_they_are_meant(top, form, edge):
 @pytest.mark.parametrize(
     ("top", "form", "message", "answer"),
     [
-        ("", "{} {} 0.{n}1", r"columns=\[lhs,rhs,weight\]", "lhs rhs weight"),
         ("", "{} {} {r}", r"columns=\[lhs,rhs,weight\]", "lhs rhs weight"),
         ("", "{} {} 17000{n}", r"columns=\[lhs,rhs,weight\]", "lhs rhs weight"),
         ("", "{} {} r{r}", r"columns=\[lhs,rhs,rel\]", "lhs rhs rel"),

@@ -14,13 +14,14 @@ from support.files import MODELS, RUN, write
 from support.processes import command
 from support.tracked import KEY
 
-from oarlock.tracking.secrets import redacted
+from oarlock.secrets import redacted
 
-KEPT = ["conf/run.yaml", "data/loader.py", "local.py", "net.py", "tools/keep.yaml", "tools/new.py"]
+KEPT = ["conf/base.yaml", "conf/run.yaml", "late.py", "local.py", "net.py"]
 LEFT_OUT = [
     *(".env", "prod.env", "credentials.json", "notes.txt", "data/train.json", "corpus/a.yaml"),
     *("scratch/try.py", "tools/old.yaml", "env/lib/thing.py", ".hidden/a.py", "ignored.py"),
     *("secrets/cloud.json", "vendor/package/part.py", "installed.py"),
+    *("service-account.json", "env.sh", "unused.py", "conf/keys.yaml"),
 ]
 
 
@@ -34,14 +35,15 @@ def project(monkeypatch):
     monkeypatch.chdir("project")
     for name in (*KEPT, *LEFT_OUT, "env/pyvenv.cfg"):
         write(name, "# private\n" if name in LEFT_OUT else "")
-    write("net.py", "import ignored, installed, local\n" + MODELS.read_text())
+    late = "def loss(output, batch):\n    import late\n    return token_loss(output, batch)\n"
+    write("net.py", "import ignored, installed, local\n" + MODELS.read_text() + late)
     write("vendor/package-1.dist-info/RECORD", "package/part.py,,")  # As by pip install --target.
     write("installed-1.dist-info/RECORD", "installed.py,,")
     write("local.py", f"KEY = '{KEY}'\n")
-    write("conf/run.yaml", RUN.replace(str(MODELS), "../net.py"))
+    write("conf/base.yaml", RUN.replace(str(MODELS), "../net.py").replace("token_loss", "loss"))
+    write("conf/run.yaml", "extends: base.yaml")
     write("labels.json", "[" + "0," * 40_000 + "0]")
     write(".gitignore", "\ufeffscratch/\r\nignored.py\r\n!\r\n*.yaml\r\n!run.yaml\r\n")
-    write("tools/.gitignore", "!keep.yaml")
     Path("link.py").symlink_to(".env")
 
 
@@ -61,10 +63,11 @@ def test_each_start_records_its_code_and_no_key(monkeypatch):
     project(monkeypatch)
     git("init", "--quiet", "--initial-branch=trunk")
     Path("picture.bin").write_bytes(b"\0a")
-    git("add", "--force", "net.py", ".env", "secrets", "picture.bin")
+    git("add", "--force", "net.py", ".env", "secrets", "picture.bin", "env.sh")
     git("commit", "--quiet", "--message=Begin")
     train()
     write("net.py", Path("net.py").read_text() + f"# changed, with {KEY}\n")
+    write("env.sh", "private too")
     write(".env", "OTHER=private too")
     write("secrets/cloud.json", "private too")
     Path("picture.bin").write_bytes(b"\0b")
@@ -86,11 +89,12 @@ def test_each_start_records_its_code_and_no_key(monkeypatch):
 
 def test_a_copy_without_git_still_leaves_out_ignored_files_and_keeps_to_the_limit(monkeypatch):
     project(monkeypatch)
-    write("tools/generated.py", "#" * 20_000)
+    write("generated.py", "#" * 20_000)
+    write("local.py", "import generated")
     done = train("log.source_megabytes=0.02", "data.shuffle=false")
     start = Path("runs/run/origin/0001")
     origin = json.loads((start / "origin.json").read_text())
-    assert (origin["git"], origin["source"]["left_out"]) == (None, ["tools/generated.py"])
+    assert (origin["git"], origin["source"]["left_out"]) == (None, ["generated.py"])
     assert sorted(zipped(start)) == KEPT
     assert "log.source_megabytes" in done.stdout
     train("--overwrite", "log.origin=false")

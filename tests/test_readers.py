@@ -91,6 +91,13 @@ def test_large_ids_are_exact_and_a_null_is_located(name):
         next(records)
 
 
+def test_an_object_may_hold_the_records_in_its_only_list():
+    records = [{"text": "a"}, {"text": "b"}]
+    assert values(save("a.json", json.dumps({"version": 2, "data": records}))) == records
+    with pytest.raises(oarlock.InputError, match="It has: 'train', 'test'"):
+        values(save("a.json", json.dumps({"train": records, "test": records})))
+
+
 def test_tabs_need_no_quoting_and_no_header():
     path = save("triples.txt", '007\t"a" b\t1.50\n"open\tc\td\n\ne\tf\tg')
     assert [list(v.values()) for v in values(path, "head", "relation", "tail", header=False)] == [

@@ -19,8 +19,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from support.files import write
 
-from oarlock import InputError
-from oarlock.data.remote import wire
+from oarlock import InputError, wire
 from oarlock.data.remote.identity import Identity
 from oarlock.settings import load_settings
 
@@ -192,8 +191,8 @@ def test_what_cannot_travel_is_located():
 @pytest.mark.parametrize(
     ("node", "message"),
     [
-        ({"object": ["subprocess:Popen", [], {}]}, "No reader sends"),
-        ({"member": ["pathlib:Path", "a"]}, "No reader sends"),
+        ({"object": ["subprocess:Popen", [], {}]}, "sends no such"),
+        ({"member": ["pathlib:Path", "a"]}, "sends no such"),
         ({"object": ["colorsys:Color", [], {}]}, "has not imported. List .* under imports"),
         ({"array": ["|O", [1], []]}, "cannot be filled"),
     ],

@@ -6,11 +6,16 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from oarlock.secrets import redacted
+
 
 class OarlockError(Exception):
     """The run cannot go on, for a cause that the message names."""
 
     exit_status = 1
+
+    def __init__(self, *parts: object) -> None:
+        super().__init__(*redacted(parts))
 
 
 class InputError(OarlockError):
@@ -82,7 +87,7 @@ def first_line(error: BaseException) -> str:
 
 
 def brief(value: object) -> str:
-    return text if len(text := repr(value)) <= 100 else f"{text[:60]}...{text[-30:]}"
+    return text if len(text := redacted(repr(value))) <= 100 else f"{text[:60]}...{text[-30:]}"
 
 
 def listing(names: Iterable[object], most: int = 6) -> str:

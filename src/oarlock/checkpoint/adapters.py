@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oarlock import secrets
 from oarlock.checkpoint.weight_map import MappedWeights, rule_for
 from oarlock.checkpoint.weights import TensorWeights, Weights
 from oarlock.errors import InputError
@@ -64,7 +65,7 @@ def as_peft(
     adapter, rank = next(iter(layers.values())), len(down)
     config = {
         "peft_type": "LORA",
-        "base_model_name_or_path": run["lora"]["base"],
+        "base_model_name_or_path": run["lora"]["base"] and secrets.resolved(run["lora"]["base"]),
         "r": rank,
         "lora_alpha": adapter["scale"] * rank,
         "lora_dropout": adapter["dropout"],

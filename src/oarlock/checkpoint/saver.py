@@ -38,8 +38,12 @@ class Saver:
         wait: bool = False,
         before_commit: Callable[[], None] = lambda: None,
         after_commit: Callable[[], None] = lambda: None,
+        earlier: int | None = None,
     ) -> None:
-        """Returns once the state is copied. The two functions run on the first rank."""
+        """Returns once the state is copied. The two functions run on the first rank.
+
+        `earlier` is the step of the last checkpoint, for the message if this one fails.
+        """
         self.wait()  # The last save still needs the buffer.
         write = _Write(self._mesh, store, step, snapshot, self._stage.fill(snapshot))
 
@@ -54,10 +58,9 @@ class Saver:
                 else:
                     write.run(before_commit, after_commit)
             except Exception as error:
-                self._error = OarlockError(
-                    f"{failure}: {error}\n"
-                    "Earlier checkpoints are intact. The same command resumes from the last."
-                )
+                intact = f"\nStep {earlier} is saved intact, and the same command resumes from it."
+                advice = intact if earlier is not None and not write.is_committed else ""
+                self._error = OarlockError(f"{failure}: {error}{advice}")
 
         if wait:
             run()
@@ -87,6 +90,7 @@ class _Write:
         self, mesh: Mesh, store: Store, step: int, snapshot: Snapshot, staged: list[Staged]
     ) -> None:
         self._mesh, self._store, self._step, self._staged = mesh, store, step, staged
+        self.is_committed = False
         # Only descriptions: the snapshot's tensors move on with the training.
         self._run, self._trees = snapshot.run, snapshot.trees
         self._shared: Forms = {k: (p.local.dtype, p.shape) for k, p in snapshot.shared.items()}
@@ -104,6 +108,7 @@ class _Write:
                 with contextlib.suppress(Exception):  # It gives a full disk its space back.
                     store.sweep()
             raise
+        self.is_committed = True
         self._together(lambda: after_commit() if is_main else None)
 
     def _together(self, action: Callable[[], Result]) -> Result:

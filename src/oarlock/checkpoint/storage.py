@@ -5,21 +5,24 @@ import contextlib
 import json
 import os
 import re
-import shutil
+import time
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from oarlock.checkpoint.manifest import MANIFEST, Manifest, has_manifest
-from oarlock.errors import InputError
+from oarlock.errors import InputError, OarlockError
 from oarlock.system.durable import sync_folder, write_flushed, write_whole
 from oarlock.system.notes import read_note
 from oarlock.system.places import cause_of, explained
 
 _NAME = re.compile(r"step-(\d{8}|[1-9]\d{8,})")
-_FILE = re.compile(rf"rank-\d+\.bin|{re.escape(MANIFEST)}")
+_FILE = re.compile(rf"rank-\d{{5,}}\.bin|{re.escape(MANIFEST)}")
 _OWNER = ".owner.json"
 _UPLOAD_BYTES = 64 << 20
+_PAUSES = (0.5, 1, 2, 4)
+_LISTINGS_AT_ONCE = 8
 
 
 def folder_name(step: int) -> str:
@@ -33,10 +36,7 @@ def step_in(name: str) -> int | None:
 def refuse_inside_checkpoint(path: Path) -> None:
     for folder in (path, *path.parents):
         if step_in(folder.name) is not None and has_manifest(folder):
-            raise InputError(
-                f"{folder} is a checkpoint, and pruning deletes all that is in one. "
-                "Choose another folder."
-            )
+            raise InputError(f"{folder} is a checkpoint. Choose another folder.")
 
 
 class Store(abc.ABC):
@@ -108,6 +108,16 @@ def open_store(location: str | os.PathLike[str]) -> Store:
     return ObjectStore(text) if "://" in text else FolderStore(text)
 
 
+def _own_files(folder: Path) -> list[Path]:
+    """Returns those of the checkpoint in a folder, the manifest first. It may be damaged."""
+    try:
+        files = sorted(file for file in folder.iterdir() if _FILE.fullmatch(file.name))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    files = [file for file in files if not file.is_dir()]
+    return files if any(file.name != MANIFEST for file in files) or has_manifest(folder) else []
+
+
 class FolderStore(Store):
     """A checkpoint gets its name, and loses it, in one rename."""
 
@@ -122,7 +132,8 @@ class FolderStore(Store):
                 folders = [entry.name for entry in os.scandir(self._root) if entry.is_dir()]
             except FileNotFoundError:
                 return []
-        return sorted(step for step in map(step_in, folders) if step is not None)
+            steps = (step for step in map(step_in, folders) if step is not None)
+            return sorted(step for step in steps if _own_files(Path(self.where(step))))
 
     def open(self, step: int, file: str) -> BinaryIO:
         return Path(self.where(step, file)).open("rb")
@@ -132,7 +143,7 @@ class FolderStore(Store):
 
     def begin(self, step: int) -> None:
         self.sweep()
-        self._partial.mkdir(parents=True)
+        self._partial.mkdir(parents=True, exist_ok=True)
 
     def write(self, step: int, file: str, blocks: Iterable[Any]) -> None:
         self._partial.mkdir(parents=True, exist_ok=True)
@@ -145,24 +156,51 @@ class FolderStore(Store):
         write_flushed(self._partial / MANIFEST, [manifest])
         sync_folder(self._partial)
         self.remove(step)  # A damaged one, which the run has now passed again.
-        self._partial.rename(self.where(step))
+        folder = Path(self.where(step))
+        if not folder.exists():
+            self._partial.rename(folder)
+        elif (folder / MANIFEST).exists():
+            raise FileExistsError(f"{folder / MANIFEST} is not a checkpoint's. Move it away.")
+        else:  # Among the user's files.
+            for file in reversed(_own_files(self._partial)):
+                file.rename(folder / file.name)
+            sync_folder(folder)
+            self.sweep()
         sync_folder(self._root)
         sync_folder(self._root.parent)
 
     def remove(self, step: int) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            Path(self.where(step)).rename(self._removed)
-        self._delete(self._removed)
+        """Files that the user has put in its folder stay there."""
+        folder = Path(self.where(step))
+        own = _own_files(folder)
+        is_all_own = own and len(own) == len(os.listdir(folder))
+        if (is_all_own or (own and folder.is_symlink())) and not os.path.lexists(self._removed):
+            folder = folder.rename(self._removed)
+        self._delete(folder)
 
     def sweep(self) -> None:
-        self._delete(self._partial)
-        self._delete(self._removed)
+        self._delete(self._partial, is_unfinished=True)
+        self._delete(self._removed, is_unfinished=True)
 
-    def _delete(self, folder: Path) -> None:
+    def clear(self) -> None:
+        """Removes every checkpoint, and the folder if nothing else is in it."""
+        self.sweep()
+        for step in self.steps():
+            self.remove(step)
+        with contextlib.suppress(OSError):
+            self._root.rmdir()
+
+    def _delete(self, folder: Path, is_unfinished: bool = False) -> None:
+        own = _own_files(folder)
         if folder.is_symlink():
-            folder.unlink()
-        elif folder.exists():
-            shutil.rmtree(folder)
+            if own or is_unfinished:
+                folder.unlink()
+            return
+        for file in own or [folder / MANIFEST] * (is_unfinished and folder.is_dir()):
+            file.unlink(missing_ok=True)
+        if own or is_unfinished:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
 
     def owner(self) -> str | None:
         with explained(f"Cannot read the checkpoints in {self.location}"):
@@ -205,22 +243,34 @@ class ObjectStore(Store):
     def _path(self, step: int, file: str = "") -> str:
         return f"{self._root}/{folder_name(step)}/{file}".rstrip("/")
 
+    def _names_in(self, folder: str) -> list[str]:
+        """Not by `find`, which takes a folder that it cannot list for an empty one."""
+        for pause in (*_PAUSES, None):
+            try:
+                return [
+                    path.rstrip("/").rpartition("/")[2]
+                    for path in self._files.ls(folder, detail=False)
+                ]
+            except (FileNotFoundError, NotADirectoryError):
+                break
+            except Exception as error:  # Each store's library has errors of its own.
+                if pause is None or isinstance(error, PermissionError):
+                    kind = OarlockError if pause is None else InputError
+                    raise kind(f"Cannot list {self.location}: {error}") from None
+                time.sleep(pause)
+        return []
+
     def _contents(self, only: int | None = None) -> dict[int, list[str]]:
         """The files of each step, or of only one."""
         self._files.invalidate_cache()
-        top, depth = (self._root, 2) if only is None else (self._path(only), 1)
-        try:
-            paths = self._files.find(top, maxdepth=depth)
-        except FileNotFoundError:
-            paths = []
-        except Exception as error:  # Each store's library has errors of its own.
-            raise InputError(f"Cannot list {self.location}: {error}") from None
-        contents: dict[int, list[str]] = {}
-        for path in paths:
-            folder, file = ["", *path.split("/")][-2:]
-            if (step := step_in(folder)) is not None and _FILE.fullmatch(file):
-                contents.setdefault(step, []).append(file)
-        return contents
+        found = [only] if only is not None else map(step_in, self._names_in(self._root))
+        steps = [step for step in found if step is not None]
+        with ThreadPoolExecutor(_LISTINGS_AT_ONCE) as pool:
+            listings = pool.map(self._names_in, map(self._path, steps))
+            return {
+                step: list(filter(_FILE.fullmatch, names))
+                for step, names in zip(steps, listings, strict=True)
+            }
 
     def steps(self) -> list[int]:
         return sorted(step for step, files in self._contents().items() if MANIFEST in files)
@@ -255,7 +305,7 @@ class ObjectStore(Store):
 
     def sweep(self) -> None:
         for step, files in self._contents().items():
-            if MANIFEST not in files:
+            if files and MANIFEST not in files:
                 self.remove(step)
 
     def owner(self) -> str | None:

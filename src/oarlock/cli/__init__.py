@@ -8,6 +8,7 @@ import os
 import re
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType, TracebackType
@@ -16,6 +17,7 @@ from typing import NoReturn
 from oarlock.cli.output import open_closed_streams, say
 from oarlock.engine.garbage import importing
 from oarlock.errors import InputError, OarlockError, is_users_code, nearest, suggest
+from oarlock.secrets import redacted
 
 # Each is a module here. Only the one that runs is imported.
 COMMANDS = (
@@ -36,7 +38,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
     except Exception as error:
         error.__traceback__ = _from_users_code(error.__traceback__) or error.__traceback__
-        raise
+        story = "".join(traceback.format_exception(error))
+        if redacted(story) == story:
+            raise
+        say(redacted(story), end="", stderr=True)
+        return 1
     finally:
         gc.unfreeze()  # The imports may hold the user's objects, such as files yet to be flushed.
 

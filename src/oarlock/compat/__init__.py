@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import threading
 import types
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+from torch.utils.data._utils import signal_handling
 
 __all__ = ["TorchDispatchMode", "tree_flatten", "tree_leaves", "tree_map", "tree_unflatten"]
 
@@ -262,3 +264,16 @@ def pipeline_order(name: str, ranks: int, per_rank: int, count: int) -> dict[int
         ]
         for rank, actions in order.items()
     }
+
+
+def end_workers(batches: Any, patience: float) -> None:
+    """Shuts a `DataLoader`'s iterator down, and kills the workers that have not ended in time."""
+    if getattr(batches, "_worker_pids_set", False):  # Or their deaths would be raised as errors.
+        signal_handling._remove_worker_pids(id(batches))
+        batches._worker_pids_set = False
+    timer = threading.Timer(patience, lambda: [worker.kill() for worker in batches._workers])
+    timer.start()
+    try:
+        batches._shutdown_workers()
+    finally:
+        timer.cancel()

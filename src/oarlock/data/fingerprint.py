@@ -10,39 +10,51 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from oarlock.data.digest import differ
+from oarlock.data.holdings import Holdings, noting_opened_files
 from oarlock.data.sources import Indexed, Source, is_collated
 from oarlock.data.transfer import map_tensors
 from oarlock.random.seeds import seed_generators
+from oarlock.secrets import DISTINCT_LENGTH, placeholders, redacted
 
 _SAMPLES, _MOST_FIELDS = 64, 16
+_TOLERANCE_OF_SAMPLES = 1e-5
 
 
-def fingerprint(source: Source) -> dict[str, Any]:
-    """The size, the dataset's own `fingerprint` if it has one, or else a digest of some samples."""
+def fingerprint(source: Source, in_full: bool = True) -> dict[str, Any]:
+    """Returns the size, and the dataset's own `fingerprint` or else a digest of some samples.
+
+    `in_full` adds digests of all that it holds, which the samples alone would not cover.
+    """
     if source.given_fingerprint is not None:
         return source.given_fingerprint
     found: dict[str, Any] = {"size": source.size}
+    holdings = Holdings(source.dataset) if in_full and isinstance(source, Indexed) else None
+    opened: set[str] = set()
     own = getattr(source.dataset, "fingerprint", None)
     if own is not None:
-        found["own"] = str(own() if callable(own) else own)
+        found["own"] = redacted(str(own() if callable(own) else own), placeholders(DISTINCT_LENGTH))
     elif isinstance(source, Indexed):
         last = len(source.dataset) - 1
         indices = sorted({last * n // (_SAMPLES - 1) for n in range(_SAMPLES)})
-        # Samples that draw from a generator of their own say nothing of the data.
-        if _digest(source, indices[:4]) == _digest(source, indices[:4]):
-            found |= _digest(source, indices)
-    return found
+        with noting_opened_files() as opened:
+            # Samples that draw from a generator of their own say nothing of the data.
+            if _digest(source, indices[:4]) == _digest(source, indices[:4]):
+                found |= _digest(source, indices)
+    return found | {"held": holdings.summaries(opened)} if holdings else found
 
 
 def difference(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
     if saved["size"] != now["size"]:
         return f"it had {saved['size']} samples, and has {now['size']}"
     both = saved.keys() & now.keys()
-    # Another machine may round the same floats differently.
-    fields = zip(saved["floats"], now["floats"], strict=False) if "floats" in both else ()
-    moved = any(abs(before - after) > 1e-5 * norm for (before, norm), (after, _) in fields)
-    if moved or any(saved[name] != now[name] for name in both & {"own", "exact"}):
+    if "own" in both and saved["own"] != now["own"]:
         return "its content differs"
+    if "exact" in both and differ(saved, now, _TOLERANCE_OF_SAMPLES):
+        return "its content differs"
+    for key in sorted(saved["held"].keys() & now["held"].keys()) if "held" in both else ():
+        if differ(saved["held"][key], now["held"][key]):
+            return f"its content differs, in {key.strip() or 'its samples'}"
     return None
 
 

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from oarlock import compat
 from oarlock.data.shares import Shares
-from oarlock.data.sources import Indexed, Source, Stream
+from oarlock.data.sources import Given, Indexed, Source, Stream
 from oarlock.data.transfer import map_tensors, pinned
 from oarlock.errors import InputError
 from oarlock.system.orphans import end_with_parent, leave_stopping_to_parent
@@ -21,6 +22,8 @@ from oarlock.system.orphans import end_with_parent, leave_stopping_to_parent
 log = logging.getLogger(__name__)
 
 Value = TypeVar("Value")
+
+_SECONDS_FOR_A_WORKER_TO_END = 1
 
 
 class MicroBatch(NamedTuple):
@@ -32,6 +35,8 @@ class MicroBatch(NamedTuple):
     """Whether the task needs its samples together with those of other passes."""
     stand_ins: int = 1
     """How many samples a stand-in has."""
+    given: Given | None = None
+    """On the first rank, what a stream has given up to the end of this step."""
 
     @property
     def positions(self) -> range:
@@ -86,7 +91,7 @@ class Loader:
         if not workers or not has_host_default or self.source.fails_in_workers:
             yield from self._here(items)
             return
-        from_workers = iter(self._in_workers(_OnHost(items), workers))
+        from_workers = self._in_workers(_OnHost(items), workers)
         try:
             first = list(_raising(itertools.islice(from_workers, 1)))
         except Exception:
@@ -95,8 +100,9 @@ class Loader:
         else:
             yield from itertools.chain(first, from_workers)
             return
+        finally:
+            from_workers.close()
         # A fork cannot use CUDA. If the cause was another, this process meets it as well.
-        del from_workers
         from_here = self._here(items)
         first = list(_raising(itertools.islice(from_here, 1)))
         self.source.fails_in_workers = True
@@ -108,10 +114,10 @@ class Loader:
             is_pinned = self.pin_memory and isinstance(items, Batches) and isinstance(item, list)
             yield [micro.pin_memory() for micro in item] if is_pinned else item
 
-    def _in_workers(self, items: IterableDataset[Any], workers: int) -> Iterable[Any]:
+    def _in_workers(self, items: IterableDataset[Any], workers: int) -> Generator[Any, None, None]:
         # Linux would end them with the thread that made them, which may be brief.
         is_lasting = current_thread() is main_thread()
-        return DataLoader(
+        loader = DataLoader(
             items,
             batch_size=None,
             collate_fn=_as_it_is,
@@ -122,6 +128,11 @@ class Loader:
             generator=torch.Generator(),  # Or it would draw from the global one.
             multiprocessing_context="fork" if sys.platform == "linux" else None,
         )
+        batches = iter(loader)
+        try:
+            yield from batches
+        finally:
+            compat.end_workers(batches, _SECONDS_FOR_A_WORKER_TO_END)
 
 
 def _raising(items: Iterable[Any]) -> Iterator[Any]:
@@ -206,7 +217,10 @@ class Batches(IterableDataset[Any]):
                 return
             needed = shares.for_size(len(positions))
             how = needed.splits_groups, needed.unit
-            yield [
+            micro_batches = [
                 MicroBatch(part.start, len(part), read(part or range(needed.unit)), *how)
                 for part in needed.micro_batches(positions, self._loader.rank)
             ]
+            if self._whole and isinstance(source, Stream):
+                micro_batches[0] = micro_batches[0]._replace(given=source.given(positions.stop))
+            yield micro_batches

@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 from oarlock.data.loader import MicroBatch
 from oarlock.data.transfer import to_host
+from oarlock.mesh import objects
 
 
 def _sent(micro: MicroBatch, positions_only: bool) -> MicroBatch:
@@ -20,9 +21,9 @@ def relayed(
     """Ranks with no `batches` of their own get those of the group's first."""
     while True:
         mine = None if batches is None else next(batches, None)
-        box = [mine and [_sent(micro, positions_only) for micro in mine]]
-        dist.broadcast_object_list(box, group=group, group_src=0)
-        micro_batches = box[0] if batches is None else mine
+        sent = mine and [_sent(micro, positions_only) for micro in mine]
+        sent = objects.broadcast(sent, group, name="batch")
+        micro_batches = sent if batches is None else mine
         if micro_batches is None:
             return
         yield micro_batches

@@ -4,12 +4,13 @@ import abc
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
 
+from oarlock.data.digest import Digest, differ
 from oarlock.data.fetching import OneByOne, is_columns, rows_of
 from oarlock.data.mixture import Mixture
 from oarlock.data.order import Order
@@ -146,6 +147,15 @@ class Absent(Source):
         return range(positions.start, min(positions.stop, self.size or 0))
 
 
+class Given(NamedTuple):
+    """What a stream has given before a position."""
+
+    position: int
+    summary: dict[str, Any]
+    has_changed: bool = False
+    """Whether it has given something else than it had when the run was saved."""
+
+
 class Stream(Source):
     """Every rank reads the whole stream and keeps its own positions. To go back it starts anew."""
 
@@ -155,12 +165,37 @@ class Stream(Source):
             self.size = len(dataset)
         except TypeError:
             self.size = None
+        self._is_digested = False
+        self._expected: Given | None = None
+        self._has_changed = False
         self._rewind()
+
+    def keep_digest(self, expected: Given | None) -> None:
+        """Call it before the first read."""
+        self._is_digested = True
+        self._expected = expected
+
+    def given(self, position: int) -> Given | None:
+        """Reads on to that position, past the samples of other ranks."""
+        if not self._is_digested:
+            return None
+        while self._next_position < position:
+            self._take()
+        return Given(position, self._digest.summary(), self._has_changed)
+
+    def _take(self) -> Any:
+        sample = next(self._advance(repeat=True))
+        if self._is_digested:
+            self._digest.add(sample)
+            if self._expected and self._expected.position == self._next_position:
+                self._has_changed = differ(self._expected.summary, self._digest.summary())
+        return sample
 
     def _rewind(self) -> None:
         self._epoch: Iterator[Any] | None = None
         self._next_position = 0
         self._held: dict[int, Any] = {}
+        self._digest = Digest()
 
     def peek(self, count: int) -> Any:
         samples = [sample for _ in range(count) for sample in self._advance(repeat=False)]
@@ -192,7 +227,7 @@ class Stream(Source):
             self._rewind()
         samples = []
         while (position := self._next_position) < positions.stop:
-            sample = next(self._advance(repeat=True))
+            sample = self._take()
             if position >= positions.start:
                 samples.append(sample)
         self.observe(positions, samples)

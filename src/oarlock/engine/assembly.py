@@ -80,9 +80,9 @@ class Assembly:
         self.journal = Journal(trainer, self.recorder, pulse)
         cleanup.callback(self.journal.close)
         self.guard = Guard(trainer, self.recorder)
-        self._state = RunState(trainer, self.journal, self.guard, objects)
-        resume.restore(trainer, self._state)
-        self.keeper = Keeper(settings.checkpoint, mesh, self.folder, self._store, self._state)
+        self.state = RunState(trainer, self.journal, self.guard, objects)
+        resume.restore(trainer, self.state)
+        self.keeper = Keeper(settings.checkpoint, mesh, self.folder, self._store, self.state)
         self._recorded_decisions: int | None = None
 
     def _finish_last_write(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -93,6 +93,14 @@ class Assembly:
         mesh, steps = self.mesh, {*checkpoint.run["recorded"].values(), checkpoint.step}
         self.journal.latest.clear()
         self.journal.latest |= mesh.from_main(self.folder.records_at(steps) if mesh.is_main else {})
+        for split, step in checkpoint.run["recorded"].items():
+            if (
+                self.folder.metrics.exists()
+                and self.journal.latest.get(split, {}).get("step", -1) < step
+            ):
+                log.warning(
+                    "%s has lost the %s record of step %d.", self.folder.metrics, split, step
+                )
 
     def take_over_folder(self) -> None:
         checkpoint, mesh, trainer = self.resume.checkpoint, self.mesh, self.trainer
@@ -101,7 +109,7 @@ class Assembly:
                 resumed_at = checkpoint.step if checkpoint else None
                 ranks = mesh.layout.data_ranks
                 take_over(self.folder, self._store, self.settings, resumed_at, ranks, self._anew)
-                keep_facts(self.folder.facts, self.settings, trainer.data.facts)
+                keep_facts(self.folder, self.settings, trainer.data.facts)
                 self._attempt.note()
             self.record_decisions()
             self.recorder.begin(trainer.finished_steps, trainer.steps)
@@ -118,7 +126,7 @@ class Assembly:
     def roll_back(self, steps: range) -> None:
         """To before these steps, which will be passed over."""
         self.keeper.saver.wait()
-        checkpoint = restore_before(steps.start, self.trainer, self._state, self._store)
+        checkpoint = restore_before(steps.start, self.trainer, self.state, self._store)
         self.keeper.continue_from(checkpoint.run, ())
         self.mesh.on_main(lambda: self.keeper.remove_after(checkpoint.step))
         self.recorder.rewind(checkpoint.step)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from oarlock.data.loader import MicroBatch
+from oarlock.data.sources import Stream
 from oarlock.engine import stopping
 from oarlock.engine.assembly import Assembly
 from oarlock.engine.step import Step
@@ -15,6 +16,7 @@ from oarlock.optim.optimizer import Update
 log = logging.getLogger(__name__)
 
 _SECONDS_FOR_ALL_TO_BREAK = 600
+_SECONDS_FOR_ALL_TO_EXIT = 20
 _SECONDS_FOR_ALL_TO_FAIL = 5
 _BATCHES_BETWEEN_LOOKS = 4
 
@@ -45,6 +47,7 @@ class Job:
             is_first = number == self._first_step  # It starts workers, compiles and tunes.
             pulse.enter("data", is_first)
             micro_batches = next(self._batches)
+            self._parts.state.given = micro_batches[0].given
             pulse.enter("compute", is_first)
             yield micro_batches
             self.journal.end_step(number)
@@ -59,10 +62,14 @@ class Job:
 
     def _begin(self) -> None:
         trainer = self.trainer
+        if self._mesh.is_main and isinstance(source := trainer.data.train.source, Stream):
+            source.keep_digest(self._parts.state.given)
         self._open_batches()
         self._cleanup.callback(lambda: self._loading.close())
         with self._mesh.together():
             first = next(self._batches)
+            if first[0].given and first[0].given.has_changed:
+                self._parts.resume.refuse_another_stream()
             self.journal.introduce(first[0].batch)
             self._parts.resume.report(trainer)
         self._batches = itertools.chain([first], self._batches)
@@ -172,9 +179,10 @@ class Job:
         self.trainer.optimizer.note_validation(self.trainer.finished_steps, record)
         self._keeper.note_validation(record)
 
-    def leave(self, step: Step) -> None:
-        """After a `break`."""
-        if not self._keeper.saver.meet(_SECONDS_FOR_ALL_TO_BREAK):
+    def leave(self, step: Step, is_exiting: bool) -> None:
+        """After a `break`, or a `sys.exit`, which one rank may well have called alone."""
+        patience = _SECONDS_FOR_ALL_TO_EXIT if is_exiting else _SECONDS_FOR_ALL_TO_BREAK
+        if not self._keeper.saver.meet(patience):
             raise OarlockError(
                 f"Rank {self._mesh.rank} left the loop at step {step.number}, and others did not. "
                 "Nothing was saved. All ranks must break at the same step."
@@ -202,7 +210,11 @@ class Job:
             self._note_stop(stopping.reason_for(self._stopped_by))
             stopping.exit_for(self._stopped_by)
             return
-        if checkpoint is not None and checkpoint.step == trainer.finished_steps:
+        has_not_trained = checkpoint is not None and checkpoint.step == trainer.finished_steps
+        if has_not_trained:
+            self._parts.resume.refuse_idle_changes()
+        self._guard.refuse_if_mostly_skipped()
+        if checkpoint is not None and has_not_trained:
             # It may have been cut off between its last save and the task's `finish`.
             is_open = self._mesh.is_main and folder.holds_a_run() and not folder.progress().finished
             if not self._mesh.from_main(is_open) or checkpoint.step != checkpoint.run["steps"]:

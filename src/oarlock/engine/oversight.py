@@ -7,12 +7,12 @@ from types import TracebackType
 
 from oarlock.errors import InputError
 from oarlock.mesh import Mesh
+from oarlock.secrets import redacted
 from oarlock.settings import Settings
 from oarlock.system import launchers
 from oarlock.tracking import log_file
 from oarlock.tracking.folder import RunFolder
 from oarlock.tracking.recorder import Recorder
-from oarlock.tracking.secrets import redacted
 from oarlock.watch import memory
 from oarlock.watch.pulse import Pulse
 from oarlock.watch.status import named

@@ -15,7 +15,7 @@ from torch import nn
 from oarlock.engine.assembly import Assembly
 from oarlock.engine.garbage import collecting_every
 from oarlock.engine.job import Job
-from oarlock.engine.leaving import caller_is_raising
+from oarlock.engine.leaving import raise_in_caller, way_out
 from oarlock.engine.step import Step
 from oarlock.errors import OarlockError
 from oarlock.settings import Settings, load_settings
@@ -54,6 +54,7 @@ class Run:
         state: Mapping[str, Any] | None = None,
     ) -> None:
         self._has_started = False
+        self._is_left = False
         self._settings, self._folder = settings, RunFolder(out)
         self._overwrite, self._state = overwrite, state or {}
         self.records: dict[str, dict[str, Any]] = {}
@@ -86,6 +87,14 @@ class Run:
             warnings.warn(f"oarlock.train(...) has trained nothing. {advice}", stacklevel=2)
 
     def _loop(self) -> Generator[Step, None, None]:
+        try:
+            yield from self._steps()
+        except Exception as error:
+            if not self._is_left:
+                raise
+            raise_in_caller(error)
+
+    def _steps(self) -> Generator[Step, None, None]:
         with contextlib.ExitStack() as cleanup:
             job = self._start(cleanup)
             period = self._settings.runtime.collect_garbage_every
@@ -96,8 +105,9 @@ class Run:
                     yield step
                 except GeneratorExit:
                     # After an exception the body's own state may be half changed.
-                    if not caller_is_raising():
-                        job.leave(step)
+                    if (way := way_out()) != "exception":
+                        self._is_left = True
+                        job.leave(step, is_exiting=way == "exit")
                         self.is_finished = job.is_finished
                     raise
                 job.after(step)

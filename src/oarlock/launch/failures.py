@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from oarlock.errors import Disagreement, Diverged, InputError, OarlockError, Stopped
+from oarlock.secrets import redacted
 from oarlock.system.launchers import STOP_SIGNALS
-from oarlock.tracking.secrets import redacted
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Failure:
             return cls(f"rank {rank} exited early, with status {code}", kind="silent")
         names = {number.value: number.name for number in signal.Signals}
         message = f"rank {rank} was killed by {names.get(-code, f'signal {-code}')}"
-        return cls(message, 128 - code if -code in (*STOP_SIGNALS, signal.SIGHUP) else 1, "silent")
+        return cls(message, 128 - code if -code in STOP_SIGNALS else 1, "silent")
 
     @property
     def may_pass(self) -> bool:

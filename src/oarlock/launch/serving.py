@@ -8,7 +8,7 @@ import sys
 import threading
 from typing import NoReturn
 
-from oarlock.data.remote import wire
+from oarlock import wire
 from oarlock.data.remote.identity import Identity
 from oarlock.data.remote.listening import Listening
 from oarlock.data.remote.protocol import Greeting, Request

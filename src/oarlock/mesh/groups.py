@@ -11,6 +11,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from oarlock import compat
+from oarlock.mesh import objects
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,7 @@ class ProcessGroups:
         """Returns the partitions' numbers. An earlier run may have failed on only some ranks."""
         if not self._pool.made:
             return []
-        idle = [set[int]()] * dist.get_world_size()
-        dist.all_gather_object(idle, set(self._pool.idle))
+        idle = objects.all_gather(set(self._pool.idle), dist.group.WORLD)
         return sorted(set.intersection(*idle))
 
     def acquire(self, members: list[list[int]], backend: str | None = None) -> dist.ProcessGroup:

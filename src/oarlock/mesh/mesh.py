@@ -15,7 +15,7 @@ from torch import Tensor
 
 from oarlock import compat
 from oarlock.errors import OarlockError
-from oarlock.mesh import figures
+from oarlock.mesh import figures, objects
 from oarlock.mesh.collectives import Team
 from oarlock.mesh.devices import claim_device, has_a_core_for_each_rank, process_switches
 from oarlock.mesh.figures import Figure
@@ -165,30 +165,18 @@ class Mesh:
         """Every rank's value, by way of the host."""
         if room := self._room_of(self.host):
             return gather_objects(room, value)
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, group=self.host)
-        return values
+        return objects.all_gather(value, self.host) if self.size > 1 else [value]
 
     def from_main(self, value: Value) -> Value:
-        box = [value]
-        if self.size > 1:
-            dist.broadcast_object_list(box, group=self.host, group_src=0)
-        return box[0]
+        return objects.broadcast(value, self.host) if self.size > 1 else value
 
     def gather_on_main(self, value: Value) -> list[Value]:
         """Empty on the other ranks."""
-        values = [value] * self.size if self.is_main else []
-        if self.size > 1:
-            dist.gather_object(value, values or None, group=self.host, group_dst=0)
-        return values
+        return objects.gather(value, self.host) if self.size > 1 else [value]
 
     def scatter(self, values: list[Value]) -> Value:
         """This rank's, of the values that the first rank has."""
-        mine: list[Any] = values[:1] or [None]
-        if self.size > 1:
-            dist.scatter_object_list(mine, values or None, group=self.host, group_src=0)
-        return mine[0]
+        return objects.scatter(values, self.host) if self.size > 1 else values[0]
 
     def for_another_thread(self) -> "Mesh":
         """A twin whose collectives on the host are independent of this one's."""

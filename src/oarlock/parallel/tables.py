@@ -17,6 +17,7 @@ from oarlock.mesh import Mesh
 from oarlock.mesh.devices import DTYPES
 from oarlock.nn.table import Table
 from oarlock.parallel.table_rows import Router, Rows
+from oarlock.parallel.unbuilt import Unbuilt
 from oarlock.settings import Settings, patterns, schema
 
 log = logging.getLogger(__name__)
@@ -26,32 +27,33 @@ MOST_VALUES_BUILT_WHOLE = 1 << 24
 
 @contextlib.contextmanager
 def deferring_tables(every: bool) -> Iterator[None]:
-    """Large tables are constructed without memory."""
+    """Large tables are constructed without memory. With `every`, the whole model is."""
+    unbuilt = []
 
     def defer(module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
         if isinstance(module, Table) and (every or parameter.numel() > MOST_VALUES_BUILT_WHOLE):
             module._is_deferred = True
+            if parameter.is_meta and not every:
+                parameter.__class__ = Unbuilt
+                unbuilt.append(module)
 
     with register_module_parameter_registration_hook(defer):
         yield
+    for table in unbuilt:
+        table.weight.__class__ = nn.Parameter
 
 
 def tables_in(model: nn.Module) -> dict[str, Table]:
     return {path: module for path, module in model.named_modules() if isinstance(module, Table)}
 
 
-def check_tables(model: nn.Module, is_meta: bool) -> None:
+def check_tables(model: nn.Module) -> None:
     holders = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
     for path, table in tables_in(model).items():
         if holders[table.weight] > 1:
             raise InputError(
                 f"model: the weight of the table {path} is tied to another layer's. "
                 "Use the table itself in both places."
-            )
-        if table.weight.is_meta and compat.version_of(table.weight) and not is_meta:
-            raise InputError(
-                f"model: the constructor writes to the table {path}, which is too large to be "
-                "built whole. Give the table an init_std, or load it with init_from."
             )
 
 

@@ -18,7 +18,7 @@ from oarlock.planner.hardware import GiB, Hardware, amount
 from oarlock.planner.profile import Profiler
 from oarlock.planner.ranking import Ranking
 from oarlock.planner.rehearsal import Rank, Rehearsal, Rehearser, silence
-from oarlock.settings import load_settings, schema, to_data
+from oarlock.settings import load_settings, schema, to_stored_data
 
 _RATES_SEEN, _RATES_KEPT = 2000, 100
 _MOST_SAMPLES_PROFILED = 8
@@ -37,7 +37,11 @@ class Planner:
         # As in a run, what a cycle holds stays until after the step.
         with collecting_every(1) as collect_garbage, silence():
             collect_garbage(0)
-            plan = {"estimates": True, "settings": to_data(self.settings), **self._probe(devices)}
+            plan = {
+                "estimates": True,
+                "settings": to_stored_data(self.settings),
+                **self._probe(devices),
+            }
             try:
                 plan["as_set"] = self._as_set(devices)
             except InputError as error:

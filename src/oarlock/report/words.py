@@ -5,7 +5,7 @@ import re
 from datetime import UTC, datetime
 from typing import Any
 
-from oarlock.tracking.secrets import redacted
+from oarlock.secrets import redacted
 
 # Other tokens and keys, such as `eos_token` and `text_key`, are about the data.
 _NAMED_SECRET = (

@@ -1,5 +1,6 @@
 """From a target, keywords and overrides to checked settings."""
 
+import copy
 import functools
 import os
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ from pydantic import ValidationError
 
 from oarlock.errors import InputError
 from oarlock.settings.ds_config import translate
+from oarlock.settings.environment import Environment, current
 from oarlock.settings.paths import absolute_source
 from oarlock.settings.reading.interpolation import interpolated
 from oarlock.settings.reading.layers import PATHS, Layers, settled_path
@@ -18,6 +20,7 @@ from oarlock.settings.reading.targets import find_target
 from oarlock.settings.schema import Settings
 from oarlock.settings.schema.problems import as_input_error
 from oarlock.settings.schema.section import Section
+from oarlock.settings.spelling import spellings_within
 from oarlock.settings.trees import map_leaves
 
 
@@ -25,11 +28,22 @@ def load_settings(
     target: str | os.PathLike[str] | None = None,
     overrides: Sequence[str] = (),
     keywords: Mapping[str, Any] | None = None,
+    *,
+    may_lack_variables: bool = False,
 ) -> Settings:
-    """Checks everything that can be checked without importing the code that the blocks name."""
+    """Checks everything that can be checked without importing the code that the blocks name.
+
+    With `may_lack_variables`, one that is not set is refused only by a block that is built from it.
+    """
+    environment = Environment(may_lack=may_lack_variables)
+    current.set(environment)
     files = [] if target is None else file_layers(find_target(target, Path.cwd()))
     layers = Layers([*files, *keyword_layers(keywords or {}), override_layer(overrides)])
     settings = _checked(layers)
+    for key, borrowed in environment.borrowed.items():
+        base = layers.base_of(layers.origin(".".join(key)))
+        environment.borrowed[key] = borrowed._replace(base=str(base))
+    settings.environment = copy.deepcopy(environment)
     _note_origins(settings, layers)
     return settings
 
@@ -69,6 +83,10 @@ def _note_origins(settings: Settings, layers: Layers) -> None:
         if isinstance(block.type, str):
             block.type = absolute_source(block.type, layers.base_of(f"{key}.type"))
         block.bases = {n: layers.base_of(layers.origin(f"{key}.{n}")) for n in block.arguments}
+        block.spellings = spellings_within(key, layers.spellings)
+        for name in block.arguments:
+            if typed := layers.spellings.get(layers.origin(f"{key}.{name}")):
+                block.spellings[name] = typed
         block.leftovers = {name for name in block.arguments if f"{key}.{name}" in layers.leftovers}
 
 

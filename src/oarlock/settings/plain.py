@@ -2,8 +2,10 @@
 
 import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
+from oarlock import secrets
 from oarlock.errors import InputError
 from oarlock.settings.blocks import Block
 from oarlock.settings.blocks.registry import describe
@@ -13,7 +15,7 @@ from oarlock.settings.reading.interpolation import escaped
 from oarlock.settings.reading.syntax import dump_yaml
 from oarlock.settings.schema import Settings
 from oarlock.settings.schema.section import Section
-from oarlock.settings.trees import SCALARS, map_leaves, within
+from oarlock.settings.trees import SCALARS, leaves, map_leaves, within
 
 _LONG, _ROOM_FOR_A_COMMENT = 10_000, 100
 
@@ -48,9 +50,32 @@ def to_data(value: Any) -> Any:
     return describe(value) if hasattr(value, "__qualname__") else f"<{describe(value)}>"
 
 
+def to_stored_data(settings: Settings, change: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
+    """Returns `to_data` with references in the place of text from the environment.
+
+    A number stays, because the weights and the records depend on it. `change` gets all else.
+    """
+    keys = {key: secrets.reference(name) for name, key in secrets.keys_in_environment().items()}
+
+    def stored(leaf: Any) -> Any:
+        leaf = change(leaf)
+        return secrets.replaced(leaf, keys) if keys and isinstance(leaf, str) else leaf
+
+    plain = to_data(settings)
+    data = map_leaves(plain, stored)
+    for key, borrowed in settings.environment.borrowed.items():
+        value = within(plain, key)
+        holder = within(data, key[:-1])
+        has_text = any(isinstance(leaf, str) for _, leaf in leaves(value))
+        if has_text and isinstance(holder, dict | list):
+            place: Any = int(key[-1]) if isinstance(holder, list) else key[-1]
+            holder[place] = borrowed.written(value)
+    return data
+
+
 def to_yaml(settings: Settings) -> str:
     """A settings file that repeats the run. What is too large for one appears as an object."""
-    data = map_leaves(to_data(settings), escaped)
+    data = to_stored_data(settings, escaped)
     for part, name in _long_arguments(settings, data):
         if text := _yaml_within_limits(data):
             return text

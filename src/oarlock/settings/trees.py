@@ -1,6 +1,6 @@
 """Plain data of mappings and lists, in which a key's parts lead to a value."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,6 +55,15 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[f"{prefix}{name}"] = value
     return flat
+
+
+def leaves(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
+    """Yields each with its key, in which a list's items have numbers."""
+    if type(value) in (dict, list):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(item, (*key, str(name)))
+    else:
+        yield key, value
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any], key: str = "") -> Any:

@@ -20,7 +20,7 @@ STARTED = "OARLOCK_STARTED"
 STORE_FILE = "OARLOCK_STORE_FILE"
 """Where all ranks are on one host, the file through which they find each other."""
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 _LEAST_SPECIAL_STEP = 0xFFFFFFF0  # Such as a batch script's, or an interactive shell's.
 _OPEN_MPI = {

@@ -36,7 +36,7 @@ def end_with_parent() -> None:
 
 def leave_stopping_to_parent() -> None:
     """A scheduler signals every process, but a rank needs its workers until it has saved."""
-    for number in (signal.SIGINT, signal.SIGUSR1):
+    for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGHUP):
         signal.signal(number, lambda number, frame: None)
 
     def end_later(number: int, frame: object) -> None:

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import shutil
 import time
 import zlib
 from collections.abc import Iterable, Iterator
@@ -16,13 +15,14 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from oarlock.errors import InputError, OarlockError, listing
+from oarlock.secrets import redacted, resolved, with_references
 from oarlock.settings.reading.decoding import read_small_file
 from oarlock.system.durable import write_whole
 from oarlock.system.notes import read_note, refuse_newer
 from oarlock.system.places import explained, is_same_place, refuse_url
 from oarlock.tracking import records
 from oarlock.tracking.log_file import is_a_runs_log
-from oarlock.tracking.secrets import redacted
+from oarlock.tracking.written import Written
 
 FORMAT = 1
 _MARK = "# The resolved settings of an Oarlock run.\n"
@@ -58,19 +58,18 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.facts = self.path / "facts"
         self.scratch = self.path / ".scratch"
+        self.written = Written(self.path)
         self._progress = self.path / "progress.json"
         self._lock = self.path / ".lock"
 
-    def _written(self) -> list[Path]:
+    def _own_files(self) -> list[Path]:
         """The settings come last: a folder is a run's for as long as they are in it."""
-        outputs = [path for _, _, path in self.logged_outputs()]
-        made = self.scratch, *outputs, self.facts, self.origin, self.trackers
-        paths = *made, self.metrics, self.events, self.log, self._progress, self.settings
-        return [path for path in paths if path.exists()]
+        return [self.metrics, self.events, self.log, self._progress, self.settings]
 
     def logged_outputs(self) -> list[tuple[str, int, Path]]:
         """The name, the step and the file of each."""
-        found = ((_OUTPUT.fullmatch(path.name), path) for path in sorted(self.outputs.glob("*")))
+        paths = (path for path in sorted(self.written.paths()) if path.parent == self.outputs)
+        found = ((_OUTPUT.fullmatch(path.name), path) for path in paths if path.exists())
         return [(match[1], int(match[2]), path) for match, path in found if match]
 
     def holds_a_run(self) -> bool:
@@ -129,7 +128,8 @@ class RunFolder:
                 "Move it out of the run folder."
             )
         # A start that crashed has left only its log.
-        if taken := [p for p in self._written() if p != self.log or not is_a_runs_log(p)]:
+        needed = self.scratch, self.facts, self.origin, self.trackers, *self._own_files()
+        if taken := [p for p in needed if p.exists() and (p != self.log or not is_a_runs_log(p))]:
             raise InputError(
                 f"{self.path} is not a run folder, and a run would write over its "
                 f"{listing(path.name for path in taken)}. Choose another --out."
@@ -147,13 +147,11 @@ class RunFolder:
         """A run that begins again as it was keeps the story of its earlier starts."""
         story = [self.log, self.events, self.origin, self.trackers, self.settings]
         kept = story if is_repeat else [] if self.holds_a_run() else [self.log]
-        for path in (*self.profiles.glob("step-*-rank-*.json.gz"), *self._written()):
-            if path in kept:
-                continue
-            if path.is_dir() and not path.is_symlink():
-                shutil.rmtree(path)
-            else:
-                path.unlink()
+        folders = self.outputs, self.profiles, self.facts, self.origin, self.trackers
+        self.written.remove(*(folder for folder in folders if folder not in kept))
+        for path in self._own_files():
+            if path not in kept:
+                path.unlink(missing_ok=True)
 
     def write_settings(self, text: str, **progress: Any) -> None:
         write_whole(self.settings, (_MARK + text).encode())
@@ -169,7 +167,10 @@ class RunFolder:
         values: list[Any] = [noted.get(field.name) for field in fields(Progress)]
         match values:
             case [str(place), int() | None, bool(), int(ranks), int() | None] if ranks > 0:
-                place = place if "://" in place else str(self.path / place)
+                place = resolved(place)
+                place = (
+                    place if "://" in place or place.startswith("${") else str(self.path / place)
+                )
                 return Progress(place, *values[1:])
         return Progress(str(self.checkpoints))
 
@@ -177,7 +178,9 @@ class RunFolder:
         with self.writing():
             noted = asdict(replace(self.progress(), **changes))
             # From the folder, which may be moved.
-            noted["location"] = noted["location"].removeprefix(f"{self.path}{os.sep}")
+            noted["location"] = with_references(
+                noted["location"].removeprefix(f"{self.path}{os.sep}")
+            )
             write_whole(self._progress, json.dumps({"format": FORMAT, **noted}).encode())
 
     def note_event(self, event: str, step: int, **details: Any) -> None:

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import BinaryIO
 
-from oarlock.tracking.secrets import redacted
+from oarlock.secrets import redacted
 from oarlock.tracking.terminal import printable, say
 
 _HEAD = re.compile(rb"^\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3} (rank \d+|job) [A-Z]+ ", re.MULTILINE)

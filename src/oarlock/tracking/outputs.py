@@ -1,6 +1,7 @@
 """Text and images that a run logs, as files."""
 
-import re
+import itertools
+import os
 from pathlib import Path
 from typing import Any
 
@@ -8,22 +9,48 @@ import torch
 
 from oarlock.errors import InputError
 from oarlock.extras import import_extra
+from oarlock.tracking.folder import RunFolder
+from oarlock.tracking.written import output_name
 
 
-def output_name(name: str) -> str:
-    return re.sub(r"[^\w-]", "_", name)
+class Outputs:
+    """Gives each output a file of its own, and never one that the run has not written."""
 
+    def __init__(self, folder: RunFolder, done: int) -> None:
+        self._folder = folder
+        self._labels: dict[tuple[str, int], str] = {}
+        self.rewind(done)
 
-def write_output(folder: Path, name: str, step: int, value: Any) -> Path:
-    is_text = isinstance(value, str)
-    image = None if is_text else _as_image(name, value)
-    path = folder / f"{output_name(name)}-{step:08d}.{'txt' if is_text else 'png'}"
-    folder.mkdir(exist_ok=True)
-    if image is None:
-        path.write_text(value, encoding="utf-8", errors="replace")
-    else:
-        image.save(path)
-    return path
+    def rewind(self, step: int) -> None:
+        """Later steps will be made again, and may replace their files."""
+        logged = self._folder.logged_outputs()
+        self._replaceable = {path for _, at, path in logged if at > step}
+
+    def write(self, name: str, step: int, value: Any) -> tuple[str, Path]:
+        """Returns the name that it has in the folder, and its file."""
+        image = None if isinstance(value, str) else _as_image(name, value)
+        for turn in itertools.count():
+            label = self._label(name, turn)
+            path = self._folder.outputs / f"{label}-{step:08d}.{'png' if image else 'txt'}"
+            if path in self._replaceable or not os.path.lexists(path):
+                break
+        self._replaceable.discard(path)
+        self._folder.written.add(path)
+        path.parent.mkdir(exist_ok=True)
+        if image is None:
+            path.write_text(value, encoding="utf-8", errors="replace")
+        else:
+            image.save(path)
+        return label, path
+
+    def _label(self, name: str, turn: int) -> str:
+        """Names may differ only in letter case or in signs, and may come twice in a step."""
+        if (name, turn) not in self._labels:
+            taken = {label.casefold() for label in self._labels.values()}
+            plain = output_name(name)
+            labels = itertools.chain([plain], (f"{plain}_{n}" for n in itertools.count(2)))
+            self._labels[name, turn] = next(x for x in labels if x.casefold() not in taken)
+        return self._labels[name, turn]
 
 
 def _as_image(name: str, value: Any) -> Any:

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from oarlock.errors import OarlockError, Stopped
+from oarlock.secrets import redacted
 from oarlock.settings import Settings
 from oarlock.tracking.failures import Failures
 from oarlock.tracking.folder import RunFolder
 from oarlock.tracking.log_file import LogFile, text_of
 from oarlock.tracking.origin.record import Origin
-from oarlock.tracking.outputs import output_name, write_output
+from oarlock.tracking.outputs import Outputs
 from oarlock.tracking.records import cut_after, to_json
-from oarlock.tracking.secrets import redacted
 from oarlock.tracking.speed.profiling import Profiler
 from oarlock.tracking.terminal import Terminal, summary
 from oarlock.tracking.trackers.feed import Trackers
@@ -110,7 +110,7 @@ class RankRecorder(Recorder):
     def __init__(self, folder: RunFolder, settings: Settings, rank: int, ranks: int) -> None:
         self._failures, self._said = Failures(folder, rank, ranks), _Said()
         self._failures.unsaid = self.take_messages
-        self.profiler = Profiler(settings.profile, folder.profiles, rank)
+        self.profiler = Profiler(settings.profile, folder, rank)
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -177,6 +177,7 @@ class FolderRecorder(RankRecorder):
             self._log.open()
             self._metrics = self._files.enter_context(self._folder.metrics.open("ab", buffering=0))
         self._steps = steps
+        self._outputs = Outputs(self._folder, done)
         if self._settings.log.origin:
             try:
                 self._origin = Origin(self._folder, self._settings, done, self._ranks)
@@ -196,6 +197,7 @@ class FolderRecorder(RankRecorder):
 
     def rewind(self, step: int) -> None:
         cut_after(self._folder.metrics, step)
+        self._outputs.rewind(step)
         self._trackers.rewind(step)
 
     def event(self, event: str, step: int, **details: Any) -> None:
@@ -220,8 +222,8 @@ class FolderRecorder(RankRecorder):
     def output(self, name: str, step: int, value: Any) -> None:
         value = redacted(value) if isinstance(value, str) else value
         with self._folder.writing(OarlockError):
-            path = write_output(self._folder.outputs, name, step, value)
-        self._trackers.add(step, {output_name(name): value if isinstance(value, str) else path})
+            label, path = self._outputs.write(name, step, value)
+        self._trackers.add(step, {label: value if isinstance(value, str) else path})
         log.info("%s at step %d:\n%s", name, step, value if isinstance(value, str) else path)
 
     def take_messages(self) -> list[Message]:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TextIO
 
-from oarlock.tracking.secrets import redacted
+from oarlock.secrets import redacted
 
 if TYPE_CHECKING:
     from rich.console import Console

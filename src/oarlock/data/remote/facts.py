@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from oarlock import wire
 from oarlock.data.cache import cached
 from oarlock.data.cache.progress import Advance
-from oarlock.data.remote import classes, wire
 from oarlock.errors import InputError, OarlockError
+from oarlock.wire import classes
 
 
 def can_be_saved(kind: type) -> bool:

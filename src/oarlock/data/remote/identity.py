@@ -15,11 +15,12 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from oarlock.data.remote.classes import module_name
 from oarlock.errors import InputError
+from oarlock.secrets import redacted
 from oarlock.settings import Block, Settings, to_data
 from oarlock.settings.blocks import registry
 from oarlock.system.sources import OARLOCK, digest_of, file_of, is_users
+from oarlock.wire.classes import module_name
 
 _UNSET = "not set"
 
@@ -105,7 +106,7 @@ def _spellings(value: Any, bases: set[Path]) -> list[str]:
         found += sorted(os.path.relpath(value, base) for base in bases)
     elif isinstance(value, str) and "/" in value:  # A path stays as written where it is not found.
         found += [os.path.normpath(value)]
-    return [json.dumps(each, ensure_ascii=False) for each in found]
+    return [json.dumps(each, ensure_ascii=False) for each in redacted(found)]
 
 
 def _with_their_imports(named: list[ModuleType]) -> list[ModuleType]:

@@ -8,13 +8,13 @@ from typing import Any
 
 from oarlock.data.remote.protocol import (
     GREET,
-    HEADER,
+    INSTANCE,
     Greeting,
     Request,
-    credential,
     flight_library,
     pem_content,
 )
+from oarlock.data.remote.signatures import Signer, token
 from oarlock.errors import InputError, OarlockError
 from oarlock.settings.schema.readers import TOKEN
 
@@ -60,17 +60,19 @@ class Link:
         self._client = self._flight.connect(
             f"grpc+{'tls' if certificates else 'tcp'}://{address}",
             tls_root_certs=certificates,
-            # A proxy for the internet is no way to the next rack, and should not see the token.
+            # A proxy for the internet is no way to the next rack.
             generic_options=[("grpc.enable_http_proxy", 0)],
         )
-        self._headers = [(HEADER.encode(), token.encode())] if (token := credential()) else []
 
     def _options(self, seconds: float) -> Any:
-        return self._flight.FlightCallOptions(timeout=seconds, headers=self._headers)
+        return self._flight.FlightCallOptions(timeout=seconds)
 
     def greet(self, seconds: float) -> Greeting:
         try:
-            (result,) = self._client.do_action(GREET, self._options(seconds))
+            (result,) = self._client.do_action(INSTANCE, self._options(seconds))
+            self._signer = Signer(result.body.to_pybytes().decode())
+            action = GREET, self._signer.signed(b"")
+            (result,) = self._client.do_action(action, self._options(seconds))
             return Greeting.model_validate_json(result.body.to_pybytes())
         except Exception as error:  # PyArrow's have no base in common.
             problem = self._problem(error, seconds)
@@ -79,7 +81,7 @@ class Link:
             raise problem from None
 
     def get(self, request: Request) -> list[memoryview]:
-        ticket = self._flight.Ticket(request.model_dump_json())
+        ticket = self._flight.Ticket(self._signer.signed(request.model_dump_json().encode()))
         try:
             table = self._client.do_get(ticket, self._options(request.seconds)).read_all()
             return [memoryview(part.buffers()[1])[: len(part)] for part in table.column(0).chunks]
@@ -88,7 +90,7 @@ class Link:
 
     def _problem(self, error: Exception, seconds: float) -> Unanswered:
         if isinstance(error, self._flight.FlightUnauthenticatedError):
-            return Refused(f"its {TOKEN} is not " + ("ours" if self._headers else "set here"))
+            return Refused(f"its {TOKEN} is not " + ("ours" if token() else "set here"))
         if isinstance(error, self._flight.FlightTimedOutError):
             return Unanswered(f"it did not answer within {seconds:g} s")
         text = re.sub(r"(?s)^.*(with message|last error): |\.? (gRPC|Detail:).*", "", str(error))

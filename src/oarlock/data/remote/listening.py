@@ -5,7 +5,8 @@ import socket
 import ssl
 from pathlib import Path
 
-from oarlock.data.remote.protocol import credential, pem_content
+from oarlock.data.remote.protocol import pem_content
+from oarlock.data.remote.signatures import token
 from oarlock.errors import InputError
 from oarlock.settings.schema.readers import TOKEN
 
@@ -23,9 +24,9 @@ class Listening:
 
     def __init__(self, host: str, port: int, certificate: Path | None, key: Path | None) -> None:
         self._host = "127.0.0.1" if host == "localhost" else host.strip("[]")
-        self._port, self.credential = port, credential()
+        self._port = port
         self.is_local = _is_loopback(self._host)
-        if not self.is_local and self.credential is None:
+        if not self.is_local and not token():
             raise InputError(
                 f"--host {host} is not a loopback address, so anyone who can reach it could read "
                 f"the data. Set {TOKEN} to the same secret for the readers and the trainers."

@@ -7,8 +7,8 @@ from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from oarlock import wire
 from oarlock.data import fingerprint
-from oarlock.data.remote import wire
 from oarlock.data.remote.identity import Identity
 from oarlock.data.remote.link import (
     Link,

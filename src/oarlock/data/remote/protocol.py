@@ -1,10 +1,10 @@
 """What trainers and readers say to each other.
 
-The Flight action `greet` gives a `Greeting`, as JSON. `do_get` takes a `Request`, as JSON, and
-gives a column of bytes, in which `wire` has put an outcome and its content.
+The Flight action `instance` gives the name of this start of the reader, which the `signatures` of
+all else need. The action `greet` gives a `Greeting`, as JSON. `do_get` takes a `Request`, as JSON,
+and gives a column of bytes, in which `wire` has put an outcome and its content.
 """
 
-import hashlib
 import os
 import stat
 from pathlib import Path
@@ -15,10 +15,9 @@ from pydantic import BaseModel, Field
 from oarlock.data.remote.identity import Identity
 from oarlock.errors import InputError
 from oarlock.extras import import_extra
-from oarlock.settings.schema.readers import TOKEN
 
 GREET = "greet"
-HEADER = "authorization"
+INSTANCE = "instance"
 _MOST_PEM_BYTES = 4 << 20
 
 Outcome = Literal[
@@ -66,12 +65,6 @@ def flight_library() -> Any:
     # gRPC would log each failed connection, and the errors here say what it does.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     return import_extra("pyarrow.flight", "readers", "A reader")
-
-
-def credential() -> str | None:
-    """A digest of the token, which a header can carry whatever characters the token has."""
-    token = os.environ.get(TOKEN, "").strip()
-    return f"Bearer {hashlib.sha256(os.fsencode(token)).hexdigest()}" if token else None
 
 
 def pem_content(path: Path) -> bytes:

@@ -1,13 +1,13 @@
 """A reader's Flight server, which passes each request to a worker."""
 
-import hmac
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from oarlock.data.remote.listening import Listening
-from oarlock.data.remote.protocol import GREET, HEADER, Greeting, Request, flight_library
+from oarlock.data.remote.protocol import GREET, INSTANCE, Greeting, Request, flight_library
 from oarlock.data.remote.service import reply
+from oarlock.data.remote.signatures import Restarted, Verifier
 from oarlock.data.remote.workers import Workers
 from oarlock.errors import InputError
 from oarlock.extras import import_extra
@@ -17,16 +17,6 @@ flight, pa = flight_library(), import_extra("pyarrow", "readers", "A reader")
 _MESSAGE_BYTES = 1 << 22
 
 
-class _Gate(flight.ServerMiddlewareFactory):  # type: ignore[misc, name-defined]
-    def __init__(self, credential: str) -> None:
-        self._credential = credential.encode()
-
-    def start_call(self, info: Any, headers: Mapping[str, list[str]]) -> None:
-        given = "".join(headers.get(HEADER, ())).encode(errors="replace")
-        if not hmac.compare_digest(given, self._credential):
-            raise flight.FlightUnauthenticatedError("The token is wrong or missing.")
-
-
 class Server(flight.FlightServerBase):  # type: ignore[misc, name-defined]
     """It serves from the moment that it is made."""
 
@@ -34,20 +24,32 @@ class Server(flight.FlightServerBase):  # type: ignore[misc, name-defined]
         self._greeting, self._workers = greeting, workers
         self._free = threading.Semaphore(workers.count)
         self._is_stuck = self.is_stopping = False
-        gates = {"token": _Gate(listening.credential)} if listening.credential else {}
+        self._verifier = Verifier(greeting.instance)
         try:
-            super().__init__(listening.location, tls_certificates=listening.tls, middleware=gates)
+            super().__init__(listening.location, tls_certificates=listening.tls)
         except (pa.ArrowException, flight.FlightError, OSError) as error:
             raise InputError(f"Cannot listen at {listening.location}: {error}") from None
 
     def do_action(self, context: Any, action: Any) -> Iterator[bytes]:
-        if action.type != GREET or self.is_stopping:
+        if action.type not in (INSTANCE, GREET) or self.is_stopping:
             raise flight.FlightUnavailableError("It does not take that action now.")
+        if action.type == INSTANCE:
+            return iter([self._greeting.instance.encode()])
+        self._verified(action.body.to_pybytes())
         return iter([self._greeting.model_dump_json().encode()])
+
+    def _verified(self, message: bytes) -> bytes:
+        try:
+            content = self._verifier.content_of(message)
+        except Restarted:
+            raise flight.FlightUnavailableError("it was restarted") from None
+        if content is None:
+            raise flight.FlightUnauthenticatedError("The token is wrong or missing.")
+        return content
 
     def do_get(self, context: Any, ticket: Any) -> Any:
         try:
-            request = Request.model_validate_json(ticket.ticket)
+            request = Request.model_validate_json(self._verified(ticket.ticket))
         except ValueError:
             raise flight.FlightServerError("That is not a request for a reader.") from None
         content = pa.py_buffer(self._answer(request))

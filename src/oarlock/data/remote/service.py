@@ -7,8 +7,9 @@ from typing import Any
 
 from torch.nn import Module
 
+from oarlock import wire
 from oarlock.data.fingerprint import digests_by_position, fingerprint
-from oarlock.data.remote import facts, wire
+from oarlock.data.remote import facts
 from oarlock.data.remote.protocol import Outcome, Request
 from oarlock.data.sources import Indexed, Source
 from oarlock.errors import InputError

@@ -21,8 +21,8 @@ import numpy as np
 import torch
 
 from oarlock.data.remote.protocol import Request
-from oarlock.data.remote.wire import LENGTH_BYTES
 from oarlock.system.orphans import end_with_parent
+from oarlock.wire import LENGTH_BYTES
 
 log = logging.getLogger(__name__)
 

@@ -11,11 +11,11 @@ from oarlock.mesh import Layout
 from oarlock.optim import rates
 from oarlock.optim.optimizer import create_optimizer
 from oarlock.parallel.pipeline.schedules import Schedule
+from oarlock.secrets import keys_in_environment
 from oarlock.settings import Block, Settings, flatten, schema, to_data
 from oarlock.settings.blocks import registry
 from oarlock.settings.blocks.arguments import Signature
 from oarlock.settings.ds_config import fit_batch
-from oarlock.tracking.secrets import keys_in_environment
 
 log = logging.getLogger(__name__)
 
@@ -64,17 +64,10 @@ def _refuse_keys(settings: Settings) -> None:
     for number, block in enumerate(settings.log.trackers):
         if names := [name for name in block.arguments if _KEY_ARGUMENT.search(name)]:
             raise InputError(f"log.trackers.{number}.{names[0]}: {advice}, as from WANDB_API_KEY.")
-    keys = keys_in_environment()
-    for key, value in flatten(to_data(settings)).items() if keys else ():
-        for name, secret in keys.items():
+    for name, secret in keys_in_environment().items():
+        for key, value in flatten(to_data(settings)).items():
             if (name == "WANDB_API_KEY" or key == "log.trackers") and secret in str(value):
                 raise InputError(f"{key} holds the value of {name}. {advice} itself.")
-            if secret in str(value):
-                log.warning(
-                    "%s holds the value of %s, which so goes into config.yaml and the checkpoints. "
-                    "Have your code read it from the environment.",
-                    *(key, name),
-                )
 
 
 def _check_block(key: str, block: Block) -> list[str]:

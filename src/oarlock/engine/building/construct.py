@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from oarlock.engine.stored.structure import structure_of
 from oarlock.errors import InputError, listing
 from oarlock.mesh import Mesh
 from oarlock.optim.groups import freeze
@@ -34,7 +35,8 @@ def construct(settings: Settings, facts: Mapping[str, Any]) -> nn.Module:
             f"model: the shape of {listing(lazy)} is not known yet. "
             "Call the model once on a sample in the function that builds it."
         )
-    check_tables(model, settings.meta_device)
+    check_tables(model)
+    structure_of(model)  # Before anything here changes it.
     dense = set(model.parameters()) - {table.weight for table in tables_in(model).values()}
     if not settings.meta_device and any(parameter.is_meta for parameter in dense):
         raise InputError("model: it has parameters on the meta device. Set meta_device=true.")

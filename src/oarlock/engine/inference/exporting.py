@@ -1,9 +1,9 @@
 """Exports the weights of a checkpoint, or of a model in training."""
 
+import contextlib
 import json
 import logging
 import os
-import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oarlock import secrets
 from oarlock.checkpoint.adapters import PEFT_CONFIG, PEFT_FILE, MergedWeights, as_peft
 from oarlock.checkpoint.export import SHARD_BYTES, write_export
 from oarlock.checkpoint.portable import Portable, rules_of
@@ -19,7 +20,7 @@ from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.row_ids import write_parquet
 from oarlock.checkpoint.saver import Saver
 from oarlock.checkpoint.snapshot import Snapshot
-from oarlock.checkpoint.storage import open_store
+from oarlock.checkpoint.storage import FolderStore
 from oarlock.checkpoint.weight_map import MappedWeights
 from oarlock.checkpoint.weights import CheckpointWeights, TensorWeights, Weights, chosen_weights
 from oarlock.engine.building.checks import check_settings
@@ -130,7 +131,7 @@ def _spare_sources(settings: Mapping[str, Any], to: Path) -> None:
     starts = [companion["init_from"] for companion in settings["companions"].values()]
     if settings["checkpoint"]["only_trainable"] or None in starts:
         starts.append(settings["init_from"])
-    for source in (Path(start["path"]) for start in starts if start):
+    for source in (Path(secrets.resolved(start["path"])) for start in starts if start):
         is_export = not SavedRun.is_at(str(source))
         if is_export and is_same_place(
             source.parent if source.is_file() else source, to.expanduser()
@@ -197,7 +198,7 @@ def export_live(
     """By way of a checkpoint of the weights alone, so that no rank gathers the model."""
     step, mesh = trainer.finished_steps, trainer.mesh
     mesh.on_main(lambda: _spare_sources(to_data(trainer.settings), to))
-    snapshot, store = Snapshot({"step": step}), open_store(scratch)
+    snapshot, store = Snapshot({"step": step}), FolderStore(str(scratch))
     trainer.model.state.capture(snapshot)
     is_portable = snapshot.run["portable"] and not plain
     portable = Portable(trainer.model.module, trainer.task.object) if is_portable else None
@@ -209,4 +210,5 @@ def export_live(
                     _write(CheckpointWeights(checkpoint), checkpoint, to, dtype, portable, plain)
     finally:
         if mesh.is_main:
-            shutil.rmtree(scratch, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                store.clear()

@@ -12,14 +12,13 @@ from oarlock.engine.building.checks import check_settings
 from oarlock.engine.inference.loading import chosen, trainer_at
 from oarlock.engine.inference.prediction_file import Predictions
 from oarlock.engine.inference.predictor import Predictor
-from oarlock.engine.keeping.run_state import settings_as_json
 from oarlock.engine.stored import changes
 from oarlock.engine.stored.saved_run import Choice, SavedRun
 from oarlock.engine.training.trainer import Trainer
 from oarlock.errors import InputError
 from oarlock.mesh import Mesh
 from oarlock.random.seeds import derive
-from oarlock.settings import Settings
+from oarlock.settings import Settings, to_stored_data
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +52,7 @@ def predict(run: SavedRun, settings: Settings, choice: Choice, to: Path, overwri
 
 
 def _origin(trainer: Trainer, checkpoint: Checkpoint) -> dict[str, Any]:
-    settings = settings_as_json(trainer.resolved)
+    settings = changes.as_json(to_stored_data(trainer.resolved))
     weights = {key: [c.crc32 for c in stored.chunks] for key, stored in checkpoint.tensors.items()}
     return {
         "step": checkpoint.step,

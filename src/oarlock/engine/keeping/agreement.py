@@ -1,5 +1,6 @@
 """Confirms that all ranks have the same settings, code and data, or names those that do not."""
 
+import functools
 import hashlib
 import json
 import os
@@ -13,10 +14,10 @@ from typing import Any
 from oarlock.data import fingerprint
 from oarlock.data.loader import Loader
 from oarlock.data.sources import Absent
-from oarlock.engine.stored.changes import unmoved
+from oarlock.engine.stored.changes import environment_digests, unmoved
 from oarlock.errors import Disagreement
 from oarlock.mesh import Mesh
-from oarlock.settings import Settings, flatten, to_data
+from oarlock.settings import Settings, flatten, to_stored_data
 from oarlock.system import launchers
 from oarlock.system.sources import OARLOCK, digest_of, file_of, is_users
 from oarlock.watch.status import named
@@ -31,7 +32,7 @@ Differences = tuple[tuple[str, str, str], ...]
 def confirm_settings(settings: Settings, mesh: Mesh) -> None:
     """Files may be in other folders on other hosts."""
     if mesh.size > 1:
-        given = flatten(to_data(settings)).items()
+        given = (flatten(to_stored_data(settings)) | environment_digests(settings)).items()
         mine = {key: _shown(value) for key, value in given if not key.startswith(_OF_THE_HOST)}
         _confirm("settings", mine, lambda a, b: _differences(a, b, {**a, **b}), mesh)
 
@@ -49,10 +50,14 @@ def confirmed_fingerprint(loader: Loader, mesh: Mesh) -> dict[str, Any]:
             return ()
         if first["size"] != mine["size"]:
             return (("the number of samples", str(first["size"]), str(mine["size"])),)
-        return (("the fingerprint", _digest(first), _digest(mine)),)
+        return (
+            ("the fingerprint", _digest(first | {"held": None}), _digest(mine | {"held": None})),
+        )
 
     with mesh.together():
-        mine = None if isinstance(loader.source, Absent) else loader.aside(fingerprint.fingerprint)
+        # Only the first rank's is saved, and so only it reads all the files.
+        read = functools.partial(fingerprint.fingerprint, in_full=mesh.is_main)
+        mine = None if isinstance(loader.source, Absent) else loader.aside(read)
     return _confirm("training data", mine, differences, mesh)
 
 

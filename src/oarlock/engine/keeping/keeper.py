@@ -67,7 +67,8 @@ class Keeper:
         self._stored: list[int] = []
 
     def continue_from(self, run: Mapping[str, Any], damaged: Collection[int]) -> None:
-        self._saved, self._damaged = run["step"], set(damaged)
+        self._note_saved(run["step"])
+        self._damaged = set(damaged)
         self._bests = [best for best in self._bests if best <= run["step"]]
         self._for_good |= set(run["kept_steps"])
         best, is_lowest = run["best"], self._settings.keep_lowest is not None
@@ -79,6 +80,11 @@ class Keeper:
             self._for_good.add(best["step"])
         else:
             self._best = best
+
+    def _note_saved(self, step: int) -> None:
+        self._saved = step
+        if not self._state.guard.in_a_row:
+            self._state.guard.sound_checkpoint = step
 
     def note_validation(self, record: Mapping[str, Any]) -> None:
         if self._metric is None:
@@ -118,8 +124,8 @@ class Keeper:
         self._damaged.discard(step)
         after_commit = functools.partial(self._prune, step, spared, set(self._damaged))
         before_commit = functools.partial(sync_file, self._folder.metrics)
-        self.saver.save(self._store, step, snapshot, wait, before_commit, after_commit)
-        self._saved = step
+        self.saver.save(self._store, step, snapshot, wait, before_commit, after_commit, self._saved)
+        self._note_saved(step)
         if self._timer:
             self._timer.restart()
 

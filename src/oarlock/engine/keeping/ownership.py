@@ -17,7 +17,9 @@ def check_places(store: Store, folder: RunFolder, settings: Settings) -> None:
         refuse_inside_checkpoint(folder.path)
     for own in (folder.facts, folder.origin, folder.trackers, folder.scratch):
         if Path(os.path.realpath(store.location)).is_relative_to(os.path.realpath(own)):
-            raise InputError(f"checkpoint.path: the run empties {own}. Choose another folder.")
+            raise InputError(
+                f"checkpoint.path: {own} is for other files of the run. Choose another folder."
+            )
     _refuse_anothers(store, folder, settings)
 
 

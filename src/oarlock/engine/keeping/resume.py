@@ -8,8 +8,8 @@ from oarlock.checkpoint.reader import Checkpoint, open_together
 from oarlock.checkpoint.storage import Store
 from oarlock.data import fingerprint
 from oarlock.engine.keeping.ownership import check_places
-from oarlock.engine.keeping.run_state import RunState, settings_as_json
-from oarlock.engine.stored import changes
+from oarlock.engine.keeping.run_state import RunState
+from oarlock.engine.stored import changes, structure
 from oarlock.engine.stored.model_state import check_same_model
 from oarlock.engine.training.trainer import Trainer
 from oarlock.errors import InputError
@@ -86,7 +86,7 @@ class Resume:
     def _checked_changes(self, checkpoint: Checkpoint) -> list[changes.Change]:
         saved = checkpoint.run["settings"]
         fit_batch(self._settings, self._mesh.layout.data_ranks, saved["batch"]["size"])
-        found = changes.changes(saved, settings_as_json(self._settings))
+        found = changes.changes_since(checkpoint.run, self._settings)
         is_known = bool(checkpoint.run["data_fingerprint"].keys() & {"own", "exact"})
         accepted = self._settings.resume.accept
         bad = [
@@ -140,6 +140,30 @@ class Resume:
             check_same_model(trainer.model.module, checkpoint, self._settings)
             if problems := trainer.model.state.problems(checkpoint):
                 raise changes.refusal(self._folder.path, problems[:8], [])
+            before = checkpoint.run.get("structure", trainer.model.state.structure)
+            problems = structure.differences(before, trainer.model.state.structure)
+            # An accepted argument may change any module.
+            is_accepted = any(key.startswith("model.") for key in accepted)
+            if problems and not is_accepted and not changes.is_accepted("model", accepted):
+                raise changes.refusal(self._folder.path, problems[:8], [*accepted, "model"])
+
+    def refuse_another_stream(self) -> None:
+        accepted = self._settings.resume.accept
+        if not changes.is_accepted("data.train", accepted):
+            problem = "The training data is not the same: the stream gives other samples now."
+            raise changes.refusal(self._folder.path, [problem], [*accepted, "data"])
+
+    def refuse_idle_changes(self) -> None:
+        """A finished run would return its old records, as if these settings had made them."""
+        accepted = self._settings.resume.accept
+        idle = [c for c in self._changes if changes.shapes_the_result(c)]
+        if idle := [c for c in idle if not changes.is_accepted(c.key, accepted)]:
+            lines = "".join(f"\n  {change}" for change in idle)
+            raise InputError(
+                f"The run in {self._folder.path} is already finished, with other settings:{lines}\n"
+                "For a new run, give another --out, or add --overwrite. To train on with these, "
+                "raise steps."
+            )
 
     def report(self, trainer: Trainer) -> None:
         if self.checkpoint is None:

@@ -1,6 +1,5 @@
 """Takes a live run back to a checkpoint, and records how to repeat what the guard decided."""
 
-import contextlib
 import logging
 
 from oarlock.checkpoint.manifest import Damaged
@@ -39,10 +38,12 @@ def restore_before(first: int, trainer: Trainer, state: RunState, store: Store) 
 def write_repeat(folder: RunFolder, settings: Settings, decided: set[int]) -> None:
     """Settings that make the same decisions, even where rounding would tip one."""
     file = folder.path / "repeat.yaml"
+    if file.exists() and not file.read_bytes().startswith(_MARK):
+        if decided:
+            log.warning("%s is not the run's, so events.jsonl alone has the decisions.", file)
+        return
     if not decided:
-        with contextlib.suppress(OSError):
-            if file.read_bytes().startswith(_MARK):
-                file.unlink()
+        file.unlink(missing_ok=True)
         return
     given = settings.guard
     guard = type(given)(

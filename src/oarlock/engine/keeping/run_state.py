@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oarlock import compat
+from oarlock import compat, secrets
 from oarlock.checkpoint import trees
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.snapshot import Snapshot
 from oarlock.checkpoint.weights import AVERAGE
-from oarlock.data.sources import Indexed
+from oarlock.data.sources import Given, Indexed
 from oarlock.engine.keeping.agreement import confirmed_fingerprint
 from oarlock.engine.keeping.journal import Journal
-from oarlock.engine.stored import optimizer_state, table_state
+from oarlock.engine.stored import changes, optimizer_state, table_state
 from oarlock.engine.stored.model_state import check_left_out
 from oarlock.engine.training.guard import Guard
 from oarlock.engine.training.trainer import Trainer
@@ -26,14 +26,10 @@ from oarlock.errors import InputError, listing
 from oarlock.mesh import Layout
 from oarlock.mesh.parts import part_of
 from oarlock.optim.average import Average
-from oarlock.settings import Settings, to_data
+from oarlock.settings import to_stored_data
 from oarlock.settings.blocks.registry import explain
 
 log = logging.getLogger(__name__)
-
-
-def settings_as_json(settings: Settings) -> Any:
-    return trees.encode(to_data(settings), "settings", lambda key, tensor: None)
 
 
 def _has_state(item: Any) -> bool:
@@ -122,13 +118,19 @@ class RunState:
             for key, item in self._objects.items():  # Now, rather than hours from now.
                 trees.encode(_state_of(item), key, lambda key, tensor: None)
         self.fingerprint = confirmed_fingerprint(trainer.data.train, mesh)
+        self.given: Given | None = None
+        """What a stream has given so far."""
         self._versions = {name: version(name) for name in ("oarlock", "torch")}
-        self._settings = settings_as_json(trainer.settings)
+        self._settings = changes.as_json(to_stored_data(trainer.settings))
+        self._environment = changes.environment_digests(trainer.settings)
         self._left_out: dict[str, Any] | None = None
         if trainer.settings.checkpoint.only_trainable:
             given = trainer.settings.init_from
             source = given.path if given else f"the constructor under seed {trainer.settings.seed}"
-            self._left_out = {"source": source, "checksums": self._frozen_checksums}
+            self._left_out = {
+                "source": secrets.with_references(source),
+                "checksums": self._frozen_checksums,
+            }
 
     @functools.cached_property
     def _frozen_checksums(self) -> dict[str, int]:
@@ -155,6 +157,10 @@ class RunState:
                 **extra,
             }
         )
+        if self.given:
+            snapshot.run["stream"] = [self.given.position, self.given.summary]
+        if self._environment:
+            snapshot.run["environment"] = self._environment
         on_meta = [companion.meta_device for companion in trainer.settings.companions.values()]
         if trainer.resets_in_tiles and (trainer.settings.meta_device or any(on_meta)):
             snapshot.run["resets_in_tiles"] = True
@@ -208,6 +214,7 @@ class RunState:
             optimizer.validation_losses = losses
             trainer.move_to(run["step"], run["position"])
             self._journal.load(journal)
+            self.given = Given(*run["stream"]) if "stream" in run else None
         if self._left_out:  # What was trained before it was frozen cannot be made again.
             before = (run["left_out"] or {}).get("checksums", {})
             self._left_out = self._left_out | {"checksums": before}

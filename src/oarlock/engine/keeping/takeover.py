@@ -1,6 +1,6 @@
 """Makes the run folder and the store ready for the steps to come. The first rank does this."""
 
-from oarlock.checkpoint.storage import Store, open_store
+from oarlock.checkpoint.storage import FolderStore, Store, open_store
 from oarlock.engine.keeping.ownership import check_places
 from oarlock.engine.stored.saved_run import SavedRun
 from oarlock.errors import InputError
@@ -23,6 +23,8 @@ def take_over(
     with folder.writing():
         earlier = [] if resumed_at is not None else _to_empty(folder, store, settings)
         store.claim(str(folder.path))
+        folder.written.begin()
+        FolderStore(str(folder.scratch)).clear()
         if earlier:
             folder.note_progress(saved=None)
         for each in earlier:

@@ -6,14 +6,21 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from oarlock import secrets
+from oarlock.checkpoint import trees
 from oarlock.errors import InputError
-from oarlock.settings import flatten, patterns
+from oarlock.settings import Settings, flatten, patterns, to_data, to_stored_data
+from oarlock.settings.environment import digest_for
 
 _UNSET = "(not set)"
 # Other arguments of these would read the saved state, or the position in the data, differently.
 _OPTIMIZER_STATE = ("optimizer.type", "optimizer.amsgrad", "optimizer.centered")
 _ORDER = ("seed", "data.shuffle")
 _WEIGHTS = ("model.", "lora.alpha")
+_RESULT = (
+    *("model", "task", "lora", "freeze", "init_from", "data.collate", "batch.size", "precision"),
+    *("optimizer", "parameter_groups", "tables", "schedule", "clip", "ema", "sync_batch_norm"),
+)
 
 
 class Change(NamedTuple):
@@ -33,6 +40,41 @@ def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Change]
     return [
         c for c in found if c.before != c.after and not (c.before in empty and c.after in empty)
     ]
+
+
+def as_json(data: Any) -> Any:
+    return trees.encode(data, "settings", lambda key, tensor: None)
+
+
+def environment_digests(settings: Settings) -> dict[str, str]:
+    """Returns what shows a change in a value that is stored only as a reference."""
+    stored = flatten(as_json(to_stored_data(settings)))
+    actual = flatten(as_json(to_data(settings)))
+    borrowed = (key for key, value in stored.items() if actual.get(key, value) != value)
+    digests = {key: digest_for(key, unmoved(actual[key])) for key in borrowed}
+    return {key: digest for key, digest in digests.items() if digest}
+
+
+def changes_since(run: Mapping[str, Any], settings: Settings) -> list[Change]:
+    """Returns those since a checkpoint's `run`. None shows text from the environment."""
+    before = flatten(run["settings"])
+    stored = flatten(as_json(to_stored_data(settings)))
+    actual = flatten(as_json(to_data(settings)))
+    found = changes(before, stored)
+    digests = run.get("environment", {})
+    moved = {
+        key for key, old in digests.items() if old != digest_for(key, unmoved(actual.get(key)))
+    }
+
+    def is_same(change: Change) -> bool:
+        if change.key in digests:
+            return change.key not in moved
+        old = secrets.resolved(change.before) if isinstance(change.before, str) else change.before
+        return bool(old == actual.get(change.key, _UNSET))
+
+    unseen = sorted(moved - {change.key for change in found})
+    others = [Change(key, before[key], f"{before[key]}, with another value") for key in unseen]
+    return [change for change in found if not is_same(change)] + others
 
 
 def is_accepted(key: str, accepted: list[str]) -> bool:
@@ -55,9 +97,16 @@ def corrupts(change: Change, data_is_fingerprinted: bool) -> bool:
     return key in (*_OPTIMIZER_STATE, *_ORDER)
 
 
+def shapes_the_result(change: Change) -> bool:
+    is_decisive = any(f"{change.key}.".startswith(f"{key}.") for key in _RESULT)
+    return is_decisive and unmoved(change.before) != unmoved(change.after)
+
+
 def unmoved(value: Any) -> Any:
     """A file that is now in another folder, or code that is now in another file, is no change."""
     if not isinstance(value, str):
+        return value
+    if "${oc.env:" in value:
         return value
     if code := re.fullmatch(r"<?.+:([\w.]+)>?", value):
         return code[1].lower()

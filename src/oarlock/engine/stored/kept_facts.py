@@ -3,15 +3,20 @@
 import json
 import logging
 import shutil
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from oarlock.errors import InputError
+from oarlock.secrets import DISTINCT_LENGTH, placeholders, redacted
 from oarlock.settings import Settings, to_data
 from oarlock.settings.blocks import FACT, registry
 from oarlock.system.durable import sync_file, sync_folder
 from oarlock.system.notes import read_note
 from oarlock.system.places import explained
+from oarlock.tracking.folder import RunFolder
+from oarlock.tracking.written import files_in
 
 log = logging.getLogger(__name__)
 
@@ -29,31 +34,46 @@ def _is_plain(fact: Any) -> bool:
         return False
 
 
-def keep_facts(folder: Path, settings: Settings, facts: Mapping[str, Any]) -> None:
+def keep_facts(folder: RunFolder, settings: Settings, facts: Mapping[str, Any]) -> None:
     """Plain data, and objects that have `save(folder)` and a class method `load(folder)`."""
-    with explained(f"Cannot write {folder}"):
-        _keep(folder, settings, facts)
+    with (
+        explained(f"Cannot write {folder.facts}"),
+        tempfile.TemporaryDirectory(prefix=".facts-", dir=folder.path) as new,
+    ):
+        _write(Path(new), {n: facts[n] for n in used_facts(settings, "data") & facts.keys()})
+        # The index goes first and comes last, so that it never names what is not whole.
+        folder.written.remove(folder.facts / _INDEX)
+        folder.written.remove(folder.facts)
+        for file in sorted(files_in(Path(new)), key=lambda file: file.name == _INDEX):
+            _move(file, folder.facts / file.relative_to(new), folder)
 
 
-def _keep(folder: Path, settings: Settings, facts: Mapping[str, Any]) -> None:
-    new, index = folder.with_name(f".{folder.name}.partial"), dict[str, Any]()
-    shutil.rmtree(new, ignore_errors=True)
-    for name in sorted(used_facts(settings, "data") & facts.keys()):
-        fact = facts[name]
+def _write(folder: Path, facts: Mapping[str, Any]) -> None:
+    index: dict[str, Any] = {}
+    for name, fact in sorted(facts.items()):
         if _is_plain(fact):
-            index[name] = {"value": fact}
+            # One that holds a secret is left to the dataset.
+            if redacted(fact, placeholders(DISTINCT_LENGTH)) == fact:
+                index[name] = {"value": fact}
         elif hasattr(fact, "save") and hasattr(type(fact), "load"):
-            (new / name).mkdir(parents=True)
-            fact.save(new / name)
+            (folder / name).mkdir()
+            fact.save(folder / name)
             index[name] = {"type": registry.describe(type(fact))}
-    shutil.rmtree(folder, ignore_errors=True)
     if index:
-        new.mkdir(exist_ok=True)
-        (new / _INDEX).write_text(json.dumps(index), "utf-8")
-        for file in filter(Path.is_file, new.rglob("*")):
-            sync_file(file)
-        new.rename(folder)
-        sync_folder(folder.parent)
+        (folder / _INDEX).write_text(json.dumps(index), "utf-8")
+
+
+def _move(file: Path, to: Path, folder: RunFolder) -> None:
+    if to.exists() and not to.is_dir():
+        raise InputError(f"{to} is not the run's, and the run would write over it. Move it away.")
+    folder.written.add(to)
+    if file.is_dir():
+        to.mkdir(parents=True, exist_ok=True)
+    else:
+        to.parent.mkdir(exist_ok=True)
+        sync_file(file)
+        shutil.move(file, to)
+        sync_folder(to.parent)
 
 
 def kept_facts(folder: Path, names: set[str]) -> dict[str, Any] | None:

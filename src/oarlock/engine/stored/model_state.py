@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from oarlock import compat
+from oarlock import compat, secrets
 from oarlock.checkpoint import row_ids
 from oarlock.checkpoint.portable import is_portable
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.snapshot import Snapshot
 from oarlock.checkpoint.weights import MODEL, weight_key
 from oarlock.engine.stored.changes import is_accepted
+from oarlock.engine.stored.structure import structure_of
 from oarlock.errors import InputError, listing
 from oarlock.mesh import Mesh
 from oarlock.mesh.parts import part_of
@@ -63,7 +64,8 @@ class ModelState:
     def __init__(self, module: nn.Module, base: str | None) -> None:
         """`base` is where the starting weights come from."""
         self._module, self.names = module, first_names(module.state_dict(keep_vars=True).items())
-        self._lora = _describe_lora(module, base)
+        self._lora = _describe_lora(module, base and secrets.with_references(base))
+        self.structure = secrets.redacted(structure_of(module))
         self.row_ids = row_ids.row_ids_of(module)
         try:
             self._notes = json.loads(json.dumps(getattr(module, "checkpoint_notes", None)))
@@ -90,6 +92,7 @@ class ModelState:
     def capture(self, snapshot: Snapshot, leave_out: Collection[str] = ()) -> None:
         snapshot.run["names"] = dict(self.names)
         snapshot.run["model_fingerprint"] = _fingerprint(self._module)
+        snapshot.run["structure"] = self.structure
         snapshot.run["portable"] = is_portable(self._module)
         snapshot.run["lora"], snapshot.run["notes"] = self._lora, self._notes
         row_ids.capture(self.row_ids, snapshot)

@@ -98,7 +98,7 @@ class SavedRun:
         # No larger passes than in training, on however few ranks.
         micro = own.batch.micro or -(-own.batch.size // self.folder.progress().data_ranks)
         defaults: dict[str, object] = {"mesh": None, "batch.micro": micro, "log.trackers": []}
-        settings = load_settings(self.folder.settings, overrides, defaults)
+        settings = load_settings(self.folder.settings, overrides, defaults, may_lack_variables=True)
         if idle := [key for key, value in own.vars.items() if settings.vars.get(key) != value]:
             raise InputError(
                 f"vars.{idle[0]} has no effect, because a run's settings are resolved already. "
@@ -123,7 +123,7 @@ class SavedRun:
         if folder.settings_were_edited():
             log.warning("%s is not as the run wrote it, and is used as it is now.", folder.settings)
         try:
-            return load_settings(folder.settings)
+            return load_settings(folder.settings, may_lack_variables=True)
         except InputError as error:
             is_named = str(folder.settings) in str(error)
             raise error if is_named else InputError(f"{folder.settings}: {error}") from None

@@ -16,7 +16,7 @@ from oarlock.data.transfer import to_device
 from oarlock.engine.training import joining
 from oarlock.engine.training.passes import Pass, backward_root
 from oarlock.errors import InputError
-from oarlock.mesh import Mesh
+from oarlock.mesh import Mesh, objects
 from oarlock.mesh.collectives import gathered
 
 log = logging.getLogger(__name__)
@@ -67,10 +67,9 @@ class Gathering:
         self._fields: dict[Any, Joined] = {}
 
     def _from_all(self, value: Any) -> list[Any]:
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, group=self._host)
-        return values
+        if self.size == 1:
+            return [value]
+        return objects.all_gather(value, self._host, "What the task reads from other ranks")
 
     def outputs(self, done: list[Pass], differentiable: bool) -> Joined:
         joined = self._join([d.output for d in done], [d.micro for d in done], None)

@@ -19,6 +19,10 @@ log = logging.getLogger(__name__)
 
 # As many halvings as take a loss scale from its default to its least.
 _MOST_OVERFLOWS = 40
+_ADVICE = (
+    "`oarlock samples TARGET --step N` shows a step's samples. If they are sound, lower the "
+    "learning rate, or set clip or guard.rollback."
+)
 
 
 class _Readout:
@@ -50,6 +54,9 @@ class Guard:
         # An accelerator is asked about the step before, so that it never runs out of work.
         self._lag = 0 if figures.is_free_to_read(trainer.mesh.device) else 1
         self.in_a_row = self._rollbacks = 0
+        self._skips = {"all": 0, "overflow": 0}
+        self.sound_checkpoint: int | None = None
+        """The last step that was saved after a good update."""
         self.decided: set[int] = set()
         """The steps whose updates it has left out, though they were finite."""
         self._rolled_over: set[int] = set()
@@ -62,12 +69,14 @@ class Guard:
 
     def state(self) -> dict[str, Any]:
         lists = {"decided": sorted(self.decided), "rolled_over": sorted(self._rolled_over)}
-        return {"in_a_row": self.in_a_row, "rollbacks": self._rollbacks, **lists}
+        skips = {"skips": dict(self._skips)}
+        return {"in_a_row": self.in_a_row, "rollbacks": self._rollbacks, **lists} | skips
 
     def load(self, state: Mapping[str, Any]) -> None:
         """Adds to its decisions, because a rollback loads a state from before some of them."""
         self._pending.clear()
         self.in_a_row = state["in_a_row"]
+        self._skips = dict(state.get("skips", {"all": 0, "overflow": 0}))
         self._rollbacks = max(self._rollbacks, state["rollbacks"])
         self.decided.update(state["decided"])
         self._rolled_over.update(state["rolled_over"])
@@ -107,6 +116,8 @@ class Guard:
             *(step, causes[reason], positions[0], positions[-1]),
         )
         self.in_a_row += 1
+        self._skips["all"] += 1
+        self._skips["overflow"] += reason == "overflow"
         if reason == "spike":
             self.decided.add(step)
         allowed = settings.most_skipped + (_MOST_OVERFLOWS if reason == "overflow" else 0)
@@ -117,7 +128,7 @@ class Guard:
             raise Diverged(
                 f"The run has stopped at step {step}, after {self.in_a_row} skipped updates in a "
                 f"row (guard.most_skipped). In the last, {causes[reason]}.\n"
-                f"{_advice(step - self.in_a_row + 1)}"
+                f"{self._advice(step - self.in_a_row + 1)}"
             )
         return None
 
@@ -134,7 +145,7 @@ class Guard:
         if self._rollbacks >= self._settings.most_rollbacks:
             raise Diverged(
                 f"The run has stopped at step {step}, after {self._rollbacks} rollbacks "
-                f"(guard.most_rollbacks).\n{_advice(first_bad)}"
+                f"(guard.most_rollbacks).\n{self._advice(first_bad)}"
             )
         steps = range(max(1, first_bad - length + 1), step + 1)
         self._rollbacks += 1
@@ -142,10 +153,18 @@ class Guard:
         self._rolled_over.update(steps)
         return steps
 
+    def refuse_if_mostly_skipped(self) -> None:
+        """At the end. A short run in fp16 may spend many steps on finding its loss scale."""
+        steps = self._trainer.finished_steps
+        skipped = self._skips["all"]
+        if skipped == steps or 2 * (skipped - self._skips["overflow"]) > steps:
+            raise Diverged(
+                f"The run has ended, but {skipped} of its {steps} updates were skipped, so it has "
+                f"hardly trained. events.jsonl gives the cause of each. {_ADVICE}"
+            )
 
-def _advice(first_bad: int) -> str:
-    return (
-        f"The trouble began at step {first_bad}, and the checkpoints from before it are intact. "
-        "`oarlock samples TARGET --step N` shows a step's samples. If they are sound, lower the "
-        "learning rate, or set clip or guard.rollback."
-    )
+    def _advice(self, first_bad: int) -> str:
+        saved = self.sound_checkpoint
+        is_saved = saved is not None and saved < first_bad
+        before = f"The checkpoint of step {saved} is from before it. " if is_saved else ""
+        return f"The trouble began at step {first_bad}. {before}{_ADVICE}"

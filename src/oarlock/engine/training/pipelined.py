@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Set
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from oarlock.data.loader import MicroBatch
@@ -14,7 +13,7 @@ from oarlock.data.transfer import map_tensors
 from oarlock.engine.building.model import Model
 from oarlock.engine.training.passes import Metrics, Pass, Passes, Score
 from oarlock.errors import InputError
-from oarlock.mesh import Mesh
+from oarlock.mesh import Mesh, objects
 from oarlock.parallel.pipeline.deferred import Deferral, Pending, settle
 from oarlock.parallel.pipeline.links import Links, Message
 from oarlock.parallel.pipeline.schedules import Action, Delivery, Schedule
@@ -163,15 +162,17 @@ class PipelinedPasses(Passes):
         """The model's `forward`. All ranks call it together, and all get the output."""
         if args and isinstance(args[0], _StageCall):
             return args[0]()
-        stages, named, box = self._stages, self._named(args, kwargs), [None]
+        stages = self._stages
+        named = self._named(args, kwargs)
+        result = None
         with torch.no_grad():
             for stage in stages.mine:
                 received = self._links.receive(stage, stage - 1, "call").open() if stage else {}
                 output = stages.run(self._model.module, stage, received, named)
                 if stage == stages.last:
-                    box = [map_tensors(Tensor.cpu, output)]
+                    result = map_tensors(Tensor.cpu, output)
                 else:
                     self._links.send(stage + 1, "call", Message.of(output))
         self._links.flush()
-        dist.broadcast_object_list(box, group=self._group, group_src=stages.owners[-1])
-        return map_tensors(lambda tensor: tensor.to(self._device), box[0])
+        result = objects.broadcast(result, self._group, stages.owners[-1], "The model's output")
+        return map_tensors(lambda tensor: tensor.to(self._device), result)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from oarlock.engine.training.passes import Metrics
 from oarlock.errors import InputError, listing
-from oarlock.mesh import Mesh
+from oarlock.mesh import Mesh, objects
 from oarlock.mesh.layout import STAGE_AXES
 from oarlock.metrics.totals import Tally
 from oarlock.metrics.values import Mean, Term
@@ -45,8 +45,7 @@ class Terms:
     def _check_names(self, names: list[str]) -> None:
         seen = [self._names or names]
         if self._names is None and self._host is not None:
-            seen *= self._host.size()
-            dist.all_gather_object(seen, names, group=self._host)
+            seen = objects.all_gather(names, self._host)
         self._names = seen[0]
         if other := next((theirs for theirs in seen if theirs != names), None):
             raise InputError(

@@ -1,6 +1,6 @@
 """What a sample of rows can show against reading them as source, relation and target.
 
-Nothing here changes how a file is read. A doubt only makes the user say what the file is.
+A doubt never changes how a file is read. It makes the user say what the file is.
 """
 
 import math
@@ -47,6 +47,15 @@ def looks_like_a_header(first: Sequence[str], rest: Rows) -> bool:
     # The share of a column's values that stand once estimates the chance of meeting a new one.
     chances = ((list(column.values()).count(1) + 1) / (len(rest) + 1) for column in columns)
     return math.prod(chances) < _MOST_CHANCE_OF_A_HEADER
+
+
+def ends_in_weights(rows: Rows) -> bool:
+    """Whether three columns are beyond doubt two of like ids, and then fractions."""
+    first, middle, last = (set(column) for column in zip(*rows, strict=True))
+    if not all(map(is_number, last)) or all(float(value).is_integer() for value in last):
+        return False
+    are_alike = bool(first & middle) or all(map(str.isdecimal, first | middle))
+    return are_alike and (len(middle) > 1 or len(rows) == 1)
 
 
 def likelier_order(rows: Rows) -> str | None:

@@ -14,7 +14,7 @@ from oarlock.graph.datasets.columns import (
     has_ends,
     is_number,
 )
-from oarlock.graph.datasets.doubts import likelier_order, looks_like_a_header
+from oarlock.graph.datasets.doubts import ends_in_weights, likelier_order, looks_like_a_header
 from oarlock.text.readers.csv_files import cells_of, delimited_rows
 from oarlock.text.readers.formats import File
 from oarlock.text.readers.records import folded
@@ -94,6 +94,8 @@ class EdgeList:
             self._places = list(range(1, len(cells)))
         elif layout.header or layout.columns:
             self._places_in(cells, first)
+        elif len(cells) == 3 and ends_in_weights([r for r in self._rows.values() if len(r) == 3]):
+            self._places = [0, 1]
         elif len(cells) in (2, 3):
             self._places = list(range(len(cells)))
         else:

@@ -121,7 +121,7 @@ def _are_among(edges: Block, others: Block) -> NDArray[np.bool_]:
 def _drop_repeats(folder: Path, split: str) -> int:
     """Keeps the first copy of each edge, and returns how many went. Unseen ends may differ."""
     edges = np.array(edges_of(folder, split))
-    is_kept = (edges < 0).any(1)
+    is_kept = edges.min(1) < 0
     is_kept[np.unique(edges, return_index=True, axis=0)[1]] = True
     _write(folder, split, [edges[is_kept]])
     return int((~is_kept).sum())

@@ -1,13 +1,13 @@
 """The collectives themselves, a slot at a time. Tensors are flat, but for those of `all_to_all`."""
 
 import itertools
-import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from oarlock import wire
 from oarlock.mesh.shared_memory.room import SLOT_BYTES, Room
 
 Combine = Callable[..., Tensor]
@@ -57,8 +57,8 @@ def all_gather(room: Room, outs: Sequence[Tensor], flat: Tensor) -> None:
 
 
 def gather_objects(room: Room, value: Any) -> list[Any]:
-    """Without a tensor or an operator, it takes a tenth of the time of `all_gather_object`."""
-    left, most = memoryview(pickle.dumps(value)), SLOT_BYTES - 8
+    """Without a tensor or an operator, it is far quicker than a collective of gloo's."""
+    left, most = memoryview(wire.to_bytes(value, "What the ranks exchange")), SLOT_BYTES - 8
     found, lengths = [bytearray() for _ in range(room.size)], [most + 1]
     while max(lengths) > most:
         slots, piece = room.slots_as_bytes(), left[:most]
@@ -68,7 +68,7 @@ def gather_objects(room: Room, value: Any) -> list[Any]:
         lengths = [int.from_bytes(slot[:8]) for slot in slots]
         for theirs, slot, length in zip(found, slots, lengths, strict=True):
             theirs += slot[8 : 8 + length]
-    return list(map(pickle.loads, found))
+    return list(map(wire.from_bytes, found))
 
 
 def reduce_scatter(room: Room, out: Tensor, flat: Tensor, combine: Combine) -> None:

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from oarlock.errors import OarlockError
+from oarlock.mesh import objects
 
 if sys.platform == "linux":
     import fcntl
@@ -44,8 +45,7 @@ def open_room(group: dist.ProcessGroup, patience: float, spins: bool) -> "Room |
         file = os.memfd_create(name) if group.rank() == 0 else None
     except (OSError, AttributeError):  # Some builds of Python have no memfd_create.
         place = None
-    offers: list[tuple[object, str, str]] = [(None, "", "")] * group.size()
-    dist.all_gather_object(offers, (place, name, f"/proc/{os.getpid()}/fd/{file}"), group)
+    offers = objects.all_gather((place, name, f"/proc/{os.getpid()}/fd/{file}"), group)
     _, name, path = offers[0]
     try:
         is_near = place is not None and all(offer[0] == place for offer in offers)
@@ -54,9 +54,7 @@ def open_room(group: dist.ProcessGroup, patience: float, spins: bool) -> "Room |
             room = Room(file, group, patience, spins)
     except OSError:
         room = None
-    has_entered = [False] * group.size()
-    dist.all_gather_object(has_entered, room is not None, group)
-    if all(has_entered):
+    if all(objects.all_gather(room is not None, group)):
         return room
     if file is not None:
         os.close(file)

@@ -1,22 +1,21 @@
 """Messages between stages. Each says its own shapes, so that any micro-batch may differ."""
 
 import collections
-import io
 import itertools
-import pickle
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from oarlock import wire
 from oarlock.mesh import Mesh
 
 _HEADER_BYTES = 1024
 
 
 class _Form(NamedTuple):
-    shape: tuple[int, ...]
+    shape: list[int]
     dtype: torch.dtype
     is_on_host: bool
     requires_grad: bool
@@ -30,38 +29,16 @@ class Message(NamedTuple):
 
     @classmethod
     def of(cls, value: Any) -> "Message":
-        pickler = _Pickler(shell := io.BytesIO())
-        pickler.dump(value)
-        return cls(shell.getvalue(), pickler.tensors)
+        tensors: list[Tensor] = []
+        return cls(wire.to_bytes(value, "A stage's output", tensors), tensors)
 
     def differentiable(self) -> list[Tensor]:
         return [tensor for tensor in self.tensors if tensor.requires_grad]
 
     def open(self) -> Any:
         """With copies of leaves, because a leaf cannot be changed in place."""
-        return _Unpickler(self).load()
-
-
-class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
-        self.tensors: list[Tensor] = []
-
-    def persistent_id(self, item: Any) -> int | None:
-        if not isinstance(item, Tensor):
-            return None
-        self.tensors.append(item)
-        return len(self.tensors) - 1
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, message: Message) -> None:
-        super().__init__(io.BytesIO(message.shell))
-        self._tensors = message.tensors
-
-    def persistent_load(self, number: Any) -> Tensor:
-        tensor = self._tensors[number]
-        return tensor.clone() if tensor.requires_grad else tensor
+        copies = [tensor.clone() if tensor.requires_grad else tensor for tensor in self.tensors]
+        return wire.from_bytes(self.shell, copies)
 
 
 class Links:
@@ -87,8 +64,8 @@ class Links:
             leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
             self._arriving[stage, label] = Message(message.shell, leaves), []
             return
-        forms = [_Form(tuple(t.shape), t.dtype, t.is_cpu, t.requires_grad) for t in tensors]
-        text = pickle.dumps((stage, label, self._received[peer], message.shell, forms))
+        forms = [[list(t.shape), t.dtype, t.is_cpu, t.requires_grad] for t in tensors]
+        text = wire.to_bytes([stage, label, self._received[peer], message.shell, forms], "A header")
         header = bytearray(len(text).to_bytes(8, "little") + text).ljust(_HEADER_BYTES, b"\0")
         # The header stays on the host, so reading it is not waiting for the device.
         parts = list(torch.frombuffer(header, dtype=torch.uint8).tensor_split([_HEADER_BYTES]))
@@ -129,8 +106,11 @@ class Links:
         header = text(_HEADER_BYTES)
         if (rest := 8 + int.from_bytes(header[:8], "little") - _HEADER_BYTES) > 0:
             header += text(rest)
-        stage, label, acknowledged, shell, forms = pickle.loads(header[8:])
-        self._arriving[stage, label] = Message(shell, list(map(filled, forms))), works
+        stage, label, acknowledged, shell, forms = wire.from_bytes(header[8:])
+        self._arriving[stage, label] = (
+            Message(shell, [filled(_Form(*form)) for form in forms]),
+            works,
+        )
         self._received[peer] += 1
         self._release(peer, acknowledged)
 

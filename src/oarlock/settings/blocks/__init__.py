@@ -11,7 +11,9 @@ from typing import Any
 from oarlock.errors import InputError, suggest
 from oarlock.settings.blocks import registry
 from oarlock.settings.blocks.arguments import Signature
+from oarlock.settings.environment import refuse_unset
 from oarlock.settings.paths import absolute, absolute_if_path
+from oarlock.settings.spelling import Spellings, as_text_if_wanted, spellings_within
 
 FACT = re.compile(r"\$\{facts\.(\w+)\}")
 
@@ -29,6 +31,8 @@ class Block:
     leftovers: set[str] = field(default_factory=set)
     # Arguments that follow from another setting, and so are not written out.
     implied: set[str] = field(default_factory=set)
+    # How the arguments were typed, by their keys within the block.
+    spellings: Spellings = field(default_factory=dict)
 
     @classmethod
     def parse(cls, value: Any) -> "Block":
@@ -86,6 +90,8 @@ class Block:
                     f"{self.key}.{name}: {self.name} takes no such argument "
                     f"(given {value!r}). {suggest(name, known)}"
                 )
+            refuse_unset(f"{self.key}.{name}", value)
+            value = as_text_if_wanted(value, signature.annotation(name), name, self.spellings)
             value = self._settled(name, value, signature.is_path(name))
             self.arguments[name] = signature.checked(name, value, f"{self.key}.{name}")
         for name in signature.required():
@@ -104,6 +110,7 @@ class Block:
         if type(value) is dict and registry.names_code(value.get("type")):
             value = Block.parse(value)
             value.key, value.bases = f"{self.key}.{name}", dict.fromkeys(value.arguments, base)
+            value.spellings = spellings_within(name, self.spellings)
             if value.arguments or inspect.isclass(value.target()):
                 value.check()
         return value

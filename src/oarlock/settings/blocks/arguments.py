@@ -11,6 +11,7 @@ from typing import Any, Literal
 from pydantic import TypeAdapter, ValidationError
 
 from oarlock.errors import InputError, not_allowed
+from oarlock.settings.spelling import as_numbers_if_wanted
 
 _PLAIN = (bool, int, float, str, type(None), Path)
 _CONTAINERS = (list, tuple, Sequence, dict, Mapping)
@@ -48,18 +49,21 @@ class Signature:
         except Exception:
             return Any
 
+    def _default(self, name: str) -> Any:
+        return self.parameters[name].default if name in self.parameters else None
+
     def is_path(self, name: str) -> bool:
         return _mentions_path(self.annotation(name))
 
     def checked(self, name: str, value: Any, key: str) -> Any:
         """The value as its annotation wants it. Only annotations of plain data are enforced."""
         annotation = self.annotation(name)
-        if not _is_plain(annotation) or not _is_data(value):
+        if not _is_data(value):
             return value
+        if not _is_plain(annotation):
+            return as_numbers_if_wanted(value, annotation, self._default(name))
         if value is None and self.parameters[name].default is None:
             return None
-        if annotation in (str, str | None) and type(value) is int:
-            return str(value)
         try:
             if isinstance(value, bool) and annotation in (int, float, int | None, float | None):
                 raise InputError(f"{key}: {str(value).lower()} is not a number.")

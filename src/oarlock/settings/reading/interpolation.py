@@ -1,17 +1,23 @@
 """Resolves `${a.b}` through OmegaConf, once all layers are stacked."""
 
+import os
 import re
 import uuid
 from typing import Any
 
+from oarlock import secrets
 from oarlock.errors import InputError, first_line, suggest
 from oarlock.settings.blocks import FACT
+from oarlock.settings.environment import Borrowed, Environment, current, unset
 from oarlock.settings.limits import Allowance
-from oarlock.settings.trees import ABSENT, SCALARS, Key, flatten, map_leaves, within
+from oarlock.settings.trees import ABSENT, SCALARS, Key, flatten, leaves, map_leaves, within
 
 # The dots of a relative reference, and as much of the key as is spelt out.
 _REFERENCE = re.compile(r"(?<!\\)(?:\\\\)*\$\{\s*(?:oc\.[\w.]+:\s*)?(\.*)([^${}:,\s]*)")
 _MOST_IN_A_TEXT = 100
+_VARIABLE = re.compile(r"(?<!\\)((?:\\\\)*\$\{\s*)oc\.env(?=\s*:)")
+# OmegaConf's own resolver does not say which variables it has read.
+_RESOLVER = "oarlock.env"
 
 
 def escaped(value: Any) -> Any:
@@ -22,7 +28,10 @@ def escaped(value: Any) -> Any:
 
 
 def interpolated(tree: dict[str, Any], only: str | None = None) -> Any:
-    """Python objects, and facts that no dataset has given yet, pass through."""
+    """Python objects, and facts that no dataset has given yet, pass through.
+
+    What comes from environment variables is noted in the `current` environment.
+    """
     held: dict[str, Any] = {}
     references: list[str] = []
     mark = uuid.uuid4().hex
@@ -42,15 +51,65 @@ def interpolated(tree: dict[str, Any], only: str | None = None) -> Any:
     if not references:
         return tree[only] if only else tree
     try:
-        _Expansion(plain).check()
-        return map_leaves(_resolved(plain, only), release)
+        expansion = _Expansion(plain)
+        expansion.check()
+        resolved = _resolved(map_leaves(plain, _with_own_resolver), only)
+        if not only:
+            _note_borrowed(plain, resolved, expansion, current.get())
+        return map_leaves(resolved, release)
     except RecursionError:
         raise InputError("The settings' ${...} lead back to themselves, or too far.") from None
+
+
+def _with_own_resolver(value: Any) -> Any:
+    return _VARIABLE.sub(rf"\1{_RESOLVER}", value) if isinstance(value, str) else value
+
+
+def _variable(name: str, *default: Any) -> str | None:
+    from omegaconf.resolvers import oc
+
+    environment = current.get()
+    if name in os.environ:
+        environment.note(name, set())
+    elif environment.may_lack and not default:
+        return unset(name)
+    return oc.env(name, *default)
+
+
+def _note_borrowed(
+    plain: dict[str, Any], resolved: Any, expansion: "_Expansion", environment: Environment
+) -> None:
+    for key, written in leaves(plain):
+        sources = expansion.texts_of(key) if isinstance(written, str) and "${" in written else []
+        sources = list(filter(_VARIABLE.search, sources))
+        is_indirect = any(re.search(r"oc\.env\s*:[^,}]*\$\{", source) for source in sources)
+        names = [n for n in environment.parts if is_indirect or any(n in s for s in sources)]
+        if not names:
+            continue
+        references = {escaped(os.environ[name]): secrets.reference(name) for name in names}
+        value = within(resolved, key)
+        if isinstance(value, dict | list) and _VARIABLE.search(written):
+            environment.borrowed[key] = Borrowed("", written)
+        for inner, leaf in leaves(value):
+            text = str(leaf)
+            owners = [name for name in names if text in os.environ[name]]
+            if not owners and not any(os.environ[name] in text for name in names):
+                continue
+            for name in owners:
+                environment.note(name, {text} if isinstance(leaf, str) else set())
+            expression = secrets.replaced(escaped(text), references, words=0)
+            if not inner and (written.count("${") == written.count("oc.env") or owners):
+                expression = written
+            elif owners and not secrets.resolved(expression) == text != expression:
+                expression = f"{written[:-1]}.{'.'.join(inner)}}}"
+            environment.borrowed.setdefault((*key, *inner), Borrowed(text, expression))
 
 
 def _resolved(plain: dict[str, Any], only: str | None) -> Any:
     from omegaconf import OmegaConf, errors
 
+    if not OmegaConf.has_resolver(_RESOLVER):
+        OmegaConf.register_new_resolver(_RESOLVER, _variable)
     try:
         whole = OmegaConf.create(plain)
         part = whole[only] if only else whole
@@ -75,6 +134,10 @@ class _Expansion:
 
     def check(self) -> None:
         self._expand((), self._tree)
+
+    def texts_of(self, key: Key) -> list[str]:
+        """Returns the text at a key, and every text that it leads to."""
+        return [leaf for _, leaf in leaves(self._expanded.get(key)) if isinstance(leaf, str)]
 
     def _expand(self, key: Key, value: Any) -> Any:
         if key in self._expanded:

@@ -10,9 +10,10 @@ from typing import Any
 from oarlock.errors import InputError
 from oarlock.settings.paths import absolute, absolute_source, is_hub_name
 from oarlock.settings.reading.hocon import Substitutions
-from oarlock.settings.reading.letter_case import with_type
+from oarlock.settings.reading.letter_case import annotation_at, with_type
 from oarlock.settings.reading.sources import Layer
 from oarlock.settings.schema import Settings
+from oarlock.settings.spelling import Spellings, as_text_if_wanted
 from oarlock.settings.trees import ABSENT, DATASETS, Assignment, overlaps, within
 
 PATHS = ("data.path", "checkpoint.path", "init_from.path")
@@ -32,6 +33,8 @@ class Layers:
         self.tree: dict[str, Any] = {"optimizer": {"type": "adamw"}}
         self.bases: dict[str, Path] = {}
         self.leftovers: set[str] = set()
+        self.spellings: Spellings = {}
+        self._newest: Spellings = {}
         # The number of the layer that set each key last.
         self.levels: dict[str, int] = {}
         self._level = 0
@@ -53,8 +56,13 @@ class Layers:
         if not layer.is_overrides and all(last.get(key) is not None for key in _LENGTHS):
             raise InputError("steps and epochs both give the run's length. Keep one of them.")
         written: set[str] = set()
+        self._newest = layer.spellings
         for assignment in assignments:
             self.add(assignment, written)
+        for key in list(self.spellings):
+            if any(overlaps(key.split("."), other.split(".")) for other in written):
+                del self.spellings[key]
+        self.spellings |= layer.spellings
 
     def add(self, assignment: Assignment, written: set[str]) -> None:
         """`written` holds the keys that its layer has set so far."""
@@ -79,6 +87,8 @@ class Layers:
     ) -> None:
         old = node[place] if isinstance(node, list) else node.get(place)
         kind = _as_the_models(key)
+        wanted = str if kind == "init_from" and type(value) is not dict else annotation_at(kind)
+        value = as_text_if_wanted(value, wanted, key, self._newest)
         if isinstance(value, str) and kind in _BLOCKS and "${" not in value:
             value = {"type": value}
         if isinstance(value, str | os.PathLike) and kind == "init_from":
@@ -136,8 +146,6 @@ def _anchored(value: Any, key: str, base: Path) -> Any:
         return [_anchored(item, key, base) for item in value]
     if type(value) is dict:
         return {n: _anchored(item, f"{key}.{n}", base) for n, item in with_type(value).items()}
-    if is_path and type(value) is int:
-        value = str(value)
     if not isinstance(value, str) or value.startswith("${"):
         return value
     if name == "type" or key == "imports":

@@ -29,6 +29,18 @@ def _fields(kind: Any) -> dict[str, Any]:
     return fields | ({"extends": None} if kind is Settings else {})
 
 
+def annotation_at(key: str) -> Any:
+    """Returns that of a setting in the schema, and `Any` for a block's argument."""
+    kind: Any = Settings
+    annotation: Any = Any
+    for name in (part for part in key.split(".") if not part.isdecimal()):
+        if kind in (None, Block) or name not in kind.model_fields:
+            return Any
+        annotation = kind.model_fields[name].annotation
+        kind = _kind(annotation)
+    return annotation
+
+
 def in_lower_case(value: Any, source: object, kind: Any = Settings) -> Any:
     if isinstance(value, list) and kind is not None:
         return [in_lower_case(item, source, kind) for item in value]

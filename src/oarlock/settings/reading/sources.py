@@ -2,16 +2,26 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from oarlock import secrets
 from oarlock.errors import InputError
 from oarlock.settings.limits import MOST_DEPTH, MOST_FILES, too_deep
 from oarlock.settings.reading import hocon
-from oarlock.settings.reading.syntax import parse_word, parse_yaml, read_settings_file
+from oarlock.settings.reading.syntax import (
+    parse_word,
+    parse_yaml,
+    read_spelt_settings,
+    yaml_as_typed,
+)
 from oarlock.settings.reading.targets import find_target
+from oarlock.settings.spelling import Spellings, spellings_of
 from oarlock.settings.trees import ABSENT, Assignment
+
+# Such as "[INST] Hello" or "{name} says".
+_TEXT_AFTER_BRACKETS = re.compile(r"(\[[^][]*\]|\{[^{}]*\})\s*[^\s,\]}#]")
 
 
 @dataclass
@@ -20,6 +30,7 @@ class Layer:
 
     assignments: list[Assignment]
     is_overrides: bool = False
+    spellings: Spellings = field(default_factory=dict)
 
 
 def file_layers(path: Path, within: tuple[Path, ...] = ()) -> list[Layer]:
@@ -28,10 +39,11 @@ def file_layers(path: Path, within: tuple[Path, ...] = ()) -> list[Layer]:
         loop = " -> ".join(file.name for file in (*within, path))
         raise InputError(f"extends: the files extend each other in a loop: {loop}.")
     if path.suffix.lower() in hocon.SUFFIXES:
-        own = hocon.Reader().read(path)
-    else:
-        own = _assignments(read_settings_file(path), path.parent)
-    return _extending(own, (*within, path.resolve()))
+        return _extending(hocon.Reader().read(path), (*within, path.resolve()))
+    values, spellings = read_spelt_settings(path)
+    layers = _extending(_assignments(values, path.parent), (*within, path.resolve()))
+    layers[-1].spellings = spellings
+    return layers
 
 
 def keyword_layers(keywords: Mapping[str, Any]) -> list[Layer]:
@@ -40,6 +52,7 @@ def keyword_layers(keywords: Mapping[str, Any]) -> list[Layer]:
 
 def override_layer(overrides: Sequence[str]) -> Layer:
     assignments = []
+    spellings: Spellings = {}
     for override in overrides:
         key, equals, text = override.partition("=")
         key = re.sub(r"\[(\d+)\]", r".\1", key.strip())
@@ -47,8 +60,13 @@ def override_layer(overrides: Sequence[str]) -> Layer:
             raise InputError(f"'{override}' is not an override. Write key=value, as in steps=100.")
         if key == "extends":
             raise InputError("extends is no override. Write it in a settings file.")
-        assignments += _assignments({key: _override_value(text, override)}, Path.cwd())
-    return Layer(assignments, is_overrides=True)
+        value = _override_value(text, override)
+        assignments += _assignments({key: value}, Path.cwd())
+        spellings = {k: v for k, v in spellings.items() if not f"{k}.".startswith(f"{key}.")}
+        spellings |= spellings_of(key, value, text)
+        if isinstance(value, list | dict):
+            spellings |= spellings_of(key, value, yaml_as_typed(text))
+    return Layer(assignments, is_overrides=True, spellings=spellings)
 
 
 def _extending(own: list[Assignment], within: tuple[Path, ...]) -> list[Layer]:
@@ -61,7 +79,7 @@ def _extending(own: list[Assignment], within: tuple[Path, ...]) -> list[Layer]:
     for parent in parents if isinstance(parents, list) else [parents] if parents else []:
         if len(within) + len(layers) >= MOST_FILES:
             raise InputError(f"extends: settings may come from {MOST_FILES} files at most.")
-        layers += file_layers(find_target(str(parent), base), within)
+        layers += file_layers(find_target(secrets.resolved(str(parent)), base), within)
     return [*layers, Layer([assignment for assignment in own if assignment.key[0] != "extends"])]
 
 
@@ -83,6 +101,6 @@ def _override_value(text: str, override: str) -> Any:
     try:
         return parse_yaml(text, f"The override {override[:200]}")
     except InputError:
-        if text.startswith(("[", "{")):
+        if text.startswith(("[", "{")) and not _TEXT_AFTER_BRACKETS.match(text):
             raise
         return text

@@ -1,8 +1,9 @@
-"""Reads YAML and JSON as plain data, without YAML 1.1's surprises about numbers."""
+"""Reads YAML, JSON and TOML as plain data, without YAML 1.1's surprises about numbers."""
 
 import contextlib
 import json
 import re
+import tomllib
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,12 @@ import yaml
 
 from oarlock.errors import InputError, first_line
 from oarlock.extras import import_extra
+from oarlock.settings.environment import Environment, current
 from oarlock.settings.limits import Allowance, too_deep
 from oarlock.settings.reading.decoding import read_small_file
 from oarlock.settings.reading.letter_case import in_lower_case
+from oarlock.settings.spelling import Spellings, spellings_of
+from oarlock.settings.trees import SCALARS, map_leaves
 
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = ("null", "bool", "int", "float", "str", "seq", "map")
@@ -78,6 +82,11 @@ def parse_yaml(text: str, source: str) -> Any:
         raise InputError(f"{source}: {first_line(error)}.") from None
     except RecursionError:
         raise too_deep(source) from None
+
+
+def yaml_as_typed(text: str) -> Any:
+    """Returns what `parse_yaml` has accepted, with every scalar as its text."""
+    return yaml.load(text, yaml.BaseLoader)
 
 
 def _yaml_hint(error: yaml.MarkedYAMLError, text: str) -> str:
@@ -150,6 +159,7 @@ def _parse_hjson(text: str, source: str, as_json: json.JSONDecodeError, gather: 
 
 
 def read_settings_text(path: Path) -> str:
+    current.get(Environment()).files.append(str(path.absolute()))
     return read_small_file(path, "settings file")
 
 
@@ -158,13 +168,33 @@ def empty_file(path: Path) -> InputError:
     return InputError(f"The settings file {path} is empty.{why}")
 
 
-def read_settings_file(path: Path) -> dict[str, Any]:
-    """A YAML or JSON one."""
-    parse = parse_json if path.suffix.lower() == ".json" else parse_yaml
+def _parse_toml(text: str, source: str) -> Any:
+    try:
+        data = tomllib.loads(text)
+    except ValueError as error:
+        raise InputError(f"{source} is not valid TOML: {error}.") from None
+    except RecursionError:
+        raise too_deep(source) from None
+    Allowance().spend(data, source)
+    return map_leaves(data, lambda leaf: leaf if type(leaf) in SCALARS else leaf.isoformat())
+
+
+def read_spelt_settings(path: Path) -> tuple[dict[str, Any], Spellings]:
+    """Reads a JSON or TOML file by its suffix, and any other as YAML."""
+    readers: dict[str, Any] = {
+        ".json": (parse_json, lambda text: json.loads(text, parse_float=str)),
+        ".toml": (_parse_toml, lambda text: tomllib.loads(text, parse_float=str)),
+    }
+    parse, as_typed = readers.get(path.suffix.lower(), (parse_yaml, yaml_as_typed))
     text = read_settings_text(path)
     data = parse(text, str(path)) if text.strip() else None
     if data is None:
         raise empty_file(path)
     if not isinstance(data, dict):
         raise InputError(f"{path} is not a settings file: it should map keys to values.")
-    return in_lower_case(data, path)
+    data = in_lower_case(data, path)
+    return data, spellings_of("", data, in_lower_case(as_typed(text), path))
+
+
+def read_settings_file(path: Path) -> dict[str, Any]:
+    return read_spelt_settings(path)[0]

@@ -31,7 +31,7 @@ def find_target(target: str | os.PathLike[str], base: Path) -> Path:
         raise InputError(f"{path} is a folder. Name a settings file, such as {path}/config.yaml.")
     if path.exists():
         return path
-    kinds = (".yaml", ".yml", ".json", *hocon.SUFFIXES)
+    kinds = (".yaml", ".yml", ".json", ".toml", *hocon.SUFFIXES)
     files = [file.name for kind in kinds for file in path.parent.glob(f"*{kind}") if file != path]
     hint = suggest(path.name, [*recipe_names(), *files])
     raise InputError(f"'{target}' is neither a settings file nor a built-in recipe. {hint}")

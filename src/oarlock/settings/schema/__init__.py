@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field, PrivateAttr, model_validator
 
+from oarlock.settings.environment import Environment
 from oarlock.settings.limits import MOST_PROCESSES
 from oarlock.settings.schema.faults import Guard, Timeout
 from oarlock.settings.schema.readers import Readers
@@ -354,3 +355,13 @@ class Settings(Section):
     weight_map: list[WeightRule] = []
     """Rules that turn the names and shapes of `init_from` into the model's."""
     runtime: Runtime = Runtime()
+    _environment: Environment = PrivateAttr(default_factory=Environment)
+
+    @property
+    def environment(self) -> Environment:
+        """What these settings took from environment variables."""
+        return self._environment
+
+    @environment.setter
+    def environment(self, environment: Environment) -> None:
+        self._environment = environment

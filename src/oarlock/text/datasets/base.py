@@ -3,6 +3,7 @@
 import abc
 import logging
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -43,6 +44,11 @@ class _Batches(oarlock.Mixture, abc.ABC):
 
     @abc.abstractmethod
     def describe(self, sample: Mapping[str, torch.Tensor]) -> str: ...
+
+    @property
+    def data_files(self) -> list[Path]:
+        """Files of token ids, of which the fingerprint reads only a part."""
+        return [file for part in self.datasets for file in getattr(part, "data_files", ())]
 
     def fingerprint(self) -> str:
         return "; ".join([*(part.fingerprint() for part in self.datasets), self._mixing])

@@ -127,7 +127,7 @@ def _find_header(lines: _Lines, wanted: Wanted, watcher: Watcher) -> tuple[list[
                     f"What is above it was left out: {above[0]!r:.60}"
                 )
             return found
-        above += [line] if line.strip(_DELIMITERS + " ") else []
+        above += [line] if line.strip(_DELIMITERS + " ") not in ("", "sep=") else []
     splits = (cells_of(line, delimiter) for line in above[:5] for delimiter in _DELIMITERS)
     names = max(splits, key=lambda cells: sum(c.isidentifier() for c in cells), default=[])
     raise wanted.missing(names, f"{lines.path}, line 1")

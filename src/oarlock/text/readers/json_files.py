@@ -99,11 +99,22 @@ def _values(scanner: _Scanner) -> Iterator[tuple[int, Any]]:
                 raise scanner.error("Expecting ',' or ']'")
 
 
+def _unwrapped(values: Iterator[tuple[int, Any]], wanted: Wanted) -> Iterator[tuple[int, Any]]:
+    """An object may hold the records in its only list, as in `{"version": 2, "data": [...]}`."""
+    for line, value in values:
+        records = [value]
+        if isinstance(value, dict) and wanted.choice_among(value) is None:
+            lists = [item for item in value.values() if isinstance(item, list) and item]
+            if len(lists) == 1 and type(lists[0][0]) is dict and wanted.choice_among(lists[0][0]):
+                records = lists[0]
+        yield from ((line, record) for record in records)
+
+
 def json_records(file: File, wanted: Wanted, watcher: Watcher) -> Iterator[Record]:
     """A bare string stands for a record of one field."""
     path = file.path
     names: list[str] | None = None
-    for line, value in _values(_Scanner(file, watcher)):
+    for line, value in _unwrapped(_values(_Scanner(file, watcher)), wanted):
         if isinstance(value, str) and len(wanted.choices[0]) == 1:
             value = {wanted.choices[0][0]: value}
         if not isinstance(value, dict):

@@ -8,20 +8,22 @@ import os
 import platform
 import re
 import shlex
+import shutil
 import sys
 import threading
 import time
 import zipfile
+from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from oarlock.secrets import DISTINCT_LENGTH, placeholders, redacted
 from oarlock.settings import Settings, to_yaml
 from oarlock.settings.blocks.registry import explain
 from oarlock.tracking.folder import RunFolder
 from oarlock.tracking.origin import commands
-from oarlock.tracking.origin.sources import PRIVATE, Sources
-from oarlock.tracking.secrets import keys_in_environment, redacted
+from oarlock.tracking.origin.sources import Sources
 
 log = logging.getLogger(__name__)
 
@@ -62,27 +64,43 @@ class Origin:
     def __init__(self, folder: RunFolder, settings: Settings, step: int, ranks: int) -> None:
         earlier = [int(path.name) for path in folder.origin.glob("[0-9]*") if path.name.isdecimal()]
         self._folder = folder.origin / f"{max(earlier, default=0) + 1:04d}"
+        self._written = folder.written
         self._settings, self._sources = settings, Sources(settings)
         self._most_bytes = int(settings.log.source_megabytes * 1e6)
-        self._keys = keys_in_environment()
+        self._keys = placeholders(DISTINCT_LENGTH)  # Shorter ones would spoil the code.
         words = sys.argv if "--multiprocessing-fork" in sys.orig_argv else sys.orig_argv[1:]
         self._facts: dict[str, Any] = {
             "time": datetime.now().astimezone().isoformat(timespec="seconds"),
             "step": step,
-            "command": shlex.join(redacted([sys.executable, *words], self._keys)),
+            "command": shlex.join(redacted([sys.executable, *words])),
             "directory": str(Path.cwd()),
             "host": platform.node(),
             "ranks": ranks,
             "python": platform.python_version(),
         }
+        self._began = time.time()
+        self._has_ended = threading.Event()
+        self._files: list[Path] = []
         self._thread = threading.Thread(target=self._record, name="oarlock-origin", daemon=True)
         self._thread.start()
 
     def wait(self, deadline: float) -> None:
+        """At the end of the run, which may have imported more of the user's modules."""
+        self._has_ended.set()
         self._thread.join(max(0, deadline - time.monotonic()))
 
     def _record(self) -> None:
-        for part in (self._start, self._commit, self._archive, self._environment):
+        self._attempt(self._start, self._commit, self._archive, self._environment)
+        self._has_ended.wait()
+        self._attempt(self._add_late_imports)
+
+    def _add_late_imports(self) -> None:
+        late = [file for file in self._sources.files() if file not in self._files]
+        if late := [file for file in late if file.stat().st_mtime < self._began]:
+            self._archive(late)
+
+    def _attempt(self, *parts: Callable[[], None]) -> None:
+        for part in parts:
             try:
                 part()
             except Exception as error:
@@ -91,6 +109,7 @@ class Origin:
     def _write(self, name: str, content: str | bytes) -> None:
         raw = content.encode(errors="replace") if isinstance(content, str) else content
         partial = self._folder / f".{name}.partial"
+        self._written.add(partial, self._folder / name)
         partial.write_bytes(redacted(raw, self._keys))
         partial.replace(self._folder / name)
 
@@ -100,6 +119,7 @@ class Origin:
 
     def _start(self) -> None:
         self._folder.mkdir(parents=True)
+        self._files = self._sources.files()
         self._note()
         self._write("settings.yaml", to_yaml(self._settings))
         self._write("packages.txt", "".join(f"{line}\n" for line in _packages()))
@@ -111,11 +131,12 @@ class Origin:
         if not top or not head:
             self._note(git=None)
             return
-        left_out = [f":(exclude,glob,icase)**/{p}{below}" for p in PRIVATE for below in ("", "/**")]
+        used = [f":(literal){file}" for file in self._files if file.is_relative_to(top)]
         # Unlike `git diff`, this runs none of the user's drivers, which may decrypt files.
-        diff = commands.git(top, "diff-index", "--patch", "HEAD", "--", ".", *left_out)
+        diff = commands.git(top, "diff-index", "--patch", "HEAD", "--", *used) if used else b""
+        patch = commands.git(top, "diff-index", "--numstat", "HEAD")
         commit, branch = os.fsdecode(head).split()
-        changed = None if diff is None else bool(diff)
+        changed = None if patch is None else bool(patch)
         # An entry for a binary file would make `git apply` refuse them all.
         entries = re.split(rb"(?m)^(?=diff --git )", diff or b"")
         diff = b"".join(entry for entry in entries if not re.search(rb"(?m)^Binary files ", entry))
@@ -124,11 +145,17 @@ class Origin:
             self._write("changes.diff", redacted(diff, self._keys)[: self._most_bytes])
         self._note(git=found | {"diff_is_cut": len(diff or b"") > self._most_bytes})
 
-    def _archive(self) -> None:
-        files, room, left_out = self._sources.files(), self._most_bytes, []
+    def _archive(self, late: list[Path] | None = None) -> None:
+        """Late files are added to a copy, because the others may have been edited since."""
+        whole = self._folder / "source.zip"
         partial = self._folder / ".source.zip.partial"
-        with zipfile.ZipFile(partial, "w") as archive:
-            for path in files:
+        self._written.add(partial, whole)
+        if late:
+            shutil.copyfile(whole, partial)
+        left_out = list(self._facts.get("source", {}).get("left_out", ()))
+        with zipfile.ZipFile(partial, "a" if late else "w") as archive:
+            room = self._most_bytes - sum(entry.file_size for entry in archive.filelist)
+            for path in late or self._files:
                 name = self._sources.name_of(path)
                 if not os.access(path, os.R_OK) or (size := path.stat().st_size) > room:
                     left_out.append(name)
@@ -137,8 +164,8 @@ class Origin:
                 entry = zipfile.ZipInfo.from_file(path, name, strict_timestamps=False)
                 content = redacted(path.read_bytes(), self._keys)
                 archive.writestr(entry, content, zipfile.ZIP_DEFLATED, compresslevel=1)
-        partial.replace(self._folder / "source.zip")
-        counts = {"files": len(files) - len(left_out), "left_out": left_out[:_MOST_NAMED]}
+        partial.replace(whole)
+        counts = {"files": len(archive.filelist), "left_out": left_out[:_MOST_NAMED]}
         self._note(source={"folder": str(self._sources.root), **counts})
         if left_out:
             log.warning(

@@ -10,6 +10,7 @@ from torch.autograd import DeviceType
 
 from oarlock.settings.blocks.registry import explain
 from oarlock.settings.schema.watching import Profile
+from oarlock.tracking.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +18,7 @@ _OPERATORS_SHOWN = 10
 
 
 class Profiler:
-    def __init__(self, settings: Profile, folder: Path, rank: int) -> None:
+    def __init__(self, settings: Profile, folder: RunFolder, rank: int) -> None:
         self._settings, self._folder, self._rank = settings, folder, rank
         self._is_mine = settings.ranks is None or rank in settings.ranks
         self._trace: profiler.profile | None = None
@@ -56,10 +57,11 @@ class Profiler:
         if trace is None:
             return
         self._labels.close()
-        path = self._folder / f"step-{self._first:08d}-rank-{self._rank:05d}.json.gz"
+        path = self._folder.profiles / f"step-{self._first:08d}-rank-{self._rank:05d}.json.gz"
         try:
             trace.stop()
-            self._folder.mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._folder.written.add(path)
             trace.export_chrome_trace(str(path))
             if self._rank == min(self._settings.ranks or [0]):
                 self._show(trace, path)

@@ -15,15 +15,15 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.errors import InputError
-from oarlock.settings import Settings, to_data
+from oarlock.settings import Settings, to_stored_data
 from oarlock.settings.blocks.registry import explain
 from oarlock.system.durable import write_whole
 from oarlock.system.notes import read_note
 from oarlock.tracking.folder import RunFolder
-from oarlock.tracking.outputs import output_name
 from oarlock.tracking.records import records_by_step
-from oarlock.tracking.secrets import redacted
+from oarlock.tracking.trackers.belongings import Belongings
 from oarlock.tracking.trackers.interface import TrackedRun, Tracker, Values
+from oarlock.tracking.written import output_name
 
 log = logging.getLogger(__name__)
 
@@ -73,6 +73,7 @@ def _recorded(folder: RunFolder, after: int, until: int) -> Iterator[tuple[int, 
 class _Feed:
     def __init__(self, tracker: Any, name: str, folder: RunFolder) -> None:
         self._tracker, self.name, self._folder = tracker, name, folder
+        self._belongings = Belongings(folder)
         self._held = self._failures = 0
         self._has_started = self._is_given_up = False
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -80,7 +81,8 @@ class _Feed:
 
     def _call(self, method: str, *arguments: Any) -> Any:
         default = functools.partial(getattr(Tracker, method), self._tracker)
-        return getattr(self._tracker, method, default)(*arguments)
+        with self._belongings.watching(deeply=method != "log"):
+            return getattr(self._tracker, method, default)(*arguments)
 
     @contextlib.contextmanager
     def _forgiven(self) -> Iterator[None]:
@@ -108,7 +110,9 @@ class _Feed:
 
     def _start(self, run: TrackedRun) -> None:
         held = self._call("start", run)
-        (note := run.folder / f".{output_name(self.name)}.step").touch()
+        note = run.folder / f".{output_name(self.name)}.step"
+        self._folder.written.add(note)
+        note.touch()
         self._note = note.open("r+b", buffering=0)
         self._hold(held if type(held) is int else int(self._note.read().strip(b"\0") or 0))
         self._has_started = True
@@ -192,9 +196,10 @@ class Trackers:
         identity = read_note(home / "run.json").get("id")
         if not isinstance(identity, str):
             identity = uuid.uuid4().hex[:16]
+            self._folder.written.add(home / "run.json")
             write_whole(home / "run.json", json.dumps({"id": identity}).encode())
         for name, tracker in self._made.items():
-            settings = redacted(to_data(self._settings))
+            settings = to_stored_data(self._settings)
             self._feeds.append(feed := _Feed(tracker, name, self._folder))
             feed.start(TrackedRun(identity, self._folder.path.name, home, settings, step))
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from oarlock import secrets
 from oarlock.errors import InputError, suggest
 from oarlock.settings.limits import Allowance
 from oarlock.settings.reading.hocon.grammar import Joined
 from oarlock.settings.reading.hocon.reader import Object, Reference
-from oarlock.settings.reading.interpolation import escaped
 from oarlock.settings.reading.syntax import parse_word
 from oarlock.settings.trees import (
     ABSENT,
@@ -110,7 +110,11 @@ class Substitutions:
             text = os.environ[name]
             word = parse_word(text)
             is_part = len(self._assignments[number].value.pieces) > 1
-            return escaped(text) if is_part or isinstance(word, str) else word, Path.cwd()
+            if is_part or isinstance(word, str):
+                return secrets.reference(name), Path.cwd()
+            # A password may be all digits.
+            is_digits = str(word) == text and text.isdecimal() and len(text) < 20
+            return f"${{oc.decode:{secrets.reference(name)}}}" if is_digits else word, Path.cwd()
         if reference.is_optional:
             return ABSENT, None
         others = (each for each in self._assignments if each.key != own)

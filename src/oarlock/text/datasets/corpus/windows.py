@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -68,6 +69,10 @@ class Windows:
                 f"confine has no effect. {name} has no token that ends a document. For token "
                 "files, give it in data.train.end_of_text."
             )
+
+    @property
+    def data_files(self) -> list[Path]:
+        return [file.ids.path for file in self.tokens.files if not file.digest]
 
     def fingerprint(self) -> str:
         files = " ".join(file.fingerprint() for file in self.tokens.files)

@@ -1,6 +1,5 @@
 """Names a class on one machine, and finds it on another."""
 
-import functools
 import importlib
 import sys
 from pathlib import Path
@@ -8,11 +7,13 @@ from types import ModuleType
 
 from oarlock.errors import InputError
 
+_BY_PATH = ("oarlock_file_", "__main__", "__mp_main__")
+
 
 def module_name(module: ModuleType) -> str:
     """The same on every machine, wherever its file is."""
     file = getattr(module, "__file__", None)
-    is_by_path = module.__name__.startswith(("oarlock_file_", "__main__", "__mp_main__"))
+    is_by_path = module.__name__.startswith(_BY_PATH)
     return Path(file).stem if is_by_path and file else module.__name__
 
 
@@ -24,7 +25,6 @@ def name_of(kind: type) -> str | None:
     return f"{module_name(module)}:{kind.__qualname__}"
 
 
-@functools.cache
 def find(name: str) -> type:
     """Only in packages that are imported already: a name off the network brings in no other."""
     source, _, inner = name.partition(":")
@@ -34,13 +34,17 @@ def find(name: str) -> type:
         try:
             importlib.import_module(source)
         except ImportError as error:
-            raise InputError(f"A reader sent a {name}, which cannot be had: {error}") from error
-    for key, module in list(sys.modules.items()):
-        is_candidate = key == source or key.startswith(("oarlock_file_", "__main__"))
-        if is_candidate and module_name(module) == source and (kind := _within(module, inner)):
+            raise InputError(
+                f"Another process sent a {name}, which cannot be had: {error}"
+            ) from error
+    if source in sys.modules and (kind := _within(sys.modules[source], inner)):
+        return kind
+    # The newest first, because files of one name may have been loaded from several folders.
+    for key in reversed([key for key in list(sys.modules) if key.startswith(_BY_PATH)]):
+        if module_name(sys.modules[key]) == source and (kind := _within(sys.modules[key], inner)):
             return kind
     raise InputError(
-        f"A reader sent a {inner} from {source}, which the trainer has not imported. "
+        f"Another process sent a {inner} from {source}, which this one has not imported. "
         "List that module or file under imports."
     )
 
