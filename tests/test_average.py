@@ -70,12 +70,12 @@ def test_the_body_can_use_either_and_training_is_untouched():
     }
     for step in oarlock.train(**settings):
         with step.using("ema"):
-            seen = step.model.state_dict()["table.weight"].clone()
+            seen = step.model.state_dict()["table.weight"].cpu().clone()
             record = step.evaluate()
         step.export("live", weights="ema")
     torch.testing.assert_close(seen, average["table.weight"])
     torch.testing.assert_close(load_file("live/model.safetensors"), average)
-    torch.testing.assert_close(step.model.state_dict(), trace.weights[-1])
+    torch.testing.assert_close(step.model.state_dict(), trace.weights[-1], check_device=False)
     assert (record["weights"], record["loss"]) == ("trained", validation_loss(trace.weights[-1]))
 
 

@@ -28,7 +28,7 @@ def normed(last=nn.BatchNorm1d):
 def _buffers(settings, overrides, out):
     run = oarlock.train(None, *overrides, out=out, **settings)
     run.finish()
-    return {name: buffer.clone() for name, buffer in run.model.named_buffers()}
+    return {name: buffer.cpu().clone() for name, buffer in run.model.named_buffers()}
 
 
 @pytest.mark.parametrize(

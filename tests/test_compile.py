@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from support.device import DEVICE
 from support.files import write
 from support.processes import command, records
 from support.traces import assert_same, traced
@@ -76,6 +77,7 @@ def products(x, weight, bias):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="Its compiler would drop the rounding.")
+@pytest.mark.skipif(DEVICE != "cpu", reason="Only a CPU's products are widened.")
 def test_compiled_code_widens_its_own_products(caplog):
     def refusing(plain):
         def kernel(keys, *args, **kwargs):

@@ -39,7 +39,7 @@ class Rank:
         for outputs, targets in zip(
             output.split(self.group), batch[1].split(self.group), strict=True
         ):
-            own = torch.arange(len(outputs))
+            own = torch.arange(len(outputs), device=outputs.device)
             total = total + F.cross_entropy(outputs @ targets.T, own, reduction="sum")
         return oarlock.Mean(total, len(output))
 
@@ -173,7 +173,7 @@ class Restless(nn.Module):
 
     def forward(self, inputs):
         self.calls += 1
-        output = self.layers(inputs) + torch.rand(len(inputs), 2) + self.calls
+        output = self.layers(inputs) + torch.rand(len(inputs), 2, device=inputs.device) + self.calls
         self.outputs.append(output.detach())
         return output
 
@@ -279,7 +279,7 @@ class Redundancy(nn.Module):
 
     def forward(self, output, batch):
         normed = F.batch_norm(output, None, None, training=True)
-        return self.func(normed.T @ normed, torch.eye(2, dtype=normed.dtype)) + normed.pow(3).sum()
+        return self.func(normed.T @ normed, torch.eye(2).to(normed)) + normed.pow(3).sum()
 
 
 def normed():

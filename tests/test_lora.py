@@ -162,7 +162,7 @@ def test_peft_and_transformers_give_the_same_logits_from_the_exports(name, train
         "lm-pretrained", "init_from=base", *short, *lora, "optimizer.lr=0.05", out="run"
     )
     run.finish()
-    expected = run.model.eval()(tokens)
+    expected = run.model.eval().cpu()(tokens)
     assert (expected - before).abs().max() > 0.1
     oarlock.export("run", "merged")
     oarlock.export("run", "adapter", adapter=True)

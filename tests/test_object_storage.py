@@ -1,5 +1,6 @@
 """Checkpoints on an S3 server that runs on loopback."""
 
+import errno
 import os
 import shutil
 import signal
@@ -127,3 +128,24 @@ def test_a_damaged_object_is_named_and_a_missing_bucket_refused(url):
     assert "Falling back to step 2" in traced(SETTINGS, f"checkpoint.path={url}", out="run").log
     with pytest.raises(oarlock.InputError, match="cannot write to s3://no-such-bucket"):
         traced(SETTINGS, "checkpoint.path=s3://no-such-bucket/run")
+
+
+@pytest.mark.parametrize("folder", ["one", "step-00000006"])
+def test_a_failed_listing_is_retried_and_never_taken_for_an_empty_one(url, folder, monkeypatch):
+    traced(SETTINGS, f"checkpoint.path={url}", out="first")
+    files = type(fsspec.filesystem("s3"))
+    listing = files._iterdir
+    refusals = []
+
+    def unsteady(self, bucket, *arguments, prefix="", **options):
+        if prefix.rstrip("/").endswith(folder) and refusals:
+            raise OSError(refusals.pop(), "Reduce your request rate")
+        return listing(self, bucket, *arguments, prefix=prefix, **options)
+
+    monkeypatch.setattr(files, "_iterdir", unsteady)
+    monkeypatch.setattr(storage, "_PAUSES", (0, 0))
+    refusals += [errno.EBUSY] * 2
+    assert storage.open_store(url).steps() == [4, 6] and not refusals
+    refusals += [errno.EBUSY] * 3
+    with pytest.raises(oarlock.OarlockError, match=r"Cannot list .*Reduce your request rate"):
+        traced(SETTINGS, f"checkpoint.path={url}", "steps=7", out="second")

@@ -68,7 +68,7 @@ def masks_of(width=4000, **changes):
     data = {"train": [torch.ones(3, width)] * 4}
     settings = {"model": Masks, "task": task, "data": data, "batch": {"size": 4}, "optimizer.lr": 0}
     traced(transformer_settings(**settings | changes))
-    return torch.stack(seen)
+    return torch.stack(seen).cpu()
 
 
 def test_masks_have_the_right_rate_and_are_independent():
@@ -187,7 +187,9 @@ def drawing_late(output, batch, context):
 
 
 def test_draws_in_the_collate_function_or_late_in_the_run_are_named():
-    assert "data.collate draws" in traced(regression_settings(**{"data.collate": masking})).log
+    for workers in (0, 2):
+        settings = regression_settings(**{"data.collate": masking, "data.workers": workers})
+        assert traced(settings).log.count("data.collate draws") == 1
     assert "global random generator" in traced(regression_settings(task=drawing_late, steps=50)).log
 
 

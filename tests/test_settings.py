@@ -10,6 +10,7 @@ import yaml
 from support.files import RUN, write
 from support.processes import records
 
+from oarlock import InputError
 from oarlock.cli import main
 from oarlock.engine.building.checks import check_settings
 from oarlock.settings import load_settings, to_data
@@ -148,3 +149,53 @@ def test_a_misspelt_key_waits_for_no_pytorch():
     program = "import sys, oarlock.cli as cli\n"
     program += "print(cli.main(['train', 'lm', 'x=1']), 'torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "2 False\n"
+
+
+def typed(prompt: str = "", names: list[str] | None = None, rate=0.1, is_on=True, word="a"):
+    pass
+
+
+def arguments_from(target, *overrides):
+    settings = load_settings(target, overrides, {"task.type": typed})
+    settings.task.check()
+    return settings.task.arguments
+
+
+@pytest.mark.parametrize(
+    "text", ["1.10", "1e3", "1_000", "+5", "0x1F", "no", "True", "{name}", "[1, 2]", "[INST] Hi"]
+)
+def test_text_stays_as_it_was_typed(text):
+    assert arguments_from(write("run.yaml"), f"task.prompt={text}") == {"prompt": text}
+
+
+def test_so_does_text_in_files_lists_references_and_paths():
+    more = "extends: run.yaml\nvars: {v: 2.50}\ntask: {prompt: '${vars.v}', names: [1.10, no, 7]}"
+    write("run.yaml")
+    expected = {"prompt": "2.50", "names": ["1.10", "no", "7"]}
+    assert arguments_from(write("more.yaml", more)) == expected
+    assert arguments_from("more.yaml", "task.prompt=7")["prompt"] == "7"
+    as_json = write("more.json", '{"extends": "run.yaml", "task": {"prompt": 1.10}}')
+    assert arguments_from(as_json) == {"prompt": "1.10"}
+    settings = load_settings("run.yaml", ["data.path=2024_01", "init_from=1.10", "freeze=[0.10]"])
+    assert [Path(path).name for path in (settings.data.path, settings.init_from.path)] == [
+        "2024_01",
+        "1.10",
+    ]
+    assert settings.freeze == ["0.10"]
+
+
+def test_a_number_in_quotes_is_a_number_where_one_is_wanted():
+    optimizer = {"lr": "0.001", "betas": ["0.9", "0.95"]}
+    settings = load_settings(write("run.yaml"), (), {"optimizer": optimizer})
+    settings.optimizer.check(1)
+    assert settings.optimizer.arguments == {"lr": 0.001, "betas": [0.9, 0.95]}
+    found = arguments_from("run.yaml", "task.rate='1e-2'", "task.is_on='false'", "task.word='7'")
+    assert found == {"rate": 0.01, "is_on": False, "word": "7"}
+
+
+def test_toml_is_read_and_its_faults_are_named():
+    write("run.yaml")
+    settings = load_settings(write("run.toml", 'extends = "run.yaml"\n[batch]\nsize = 6\n'))
+    assert (settings.batch.size, settings.steps) == (6, 4)
+    with pytest.raises(InputError, match=r"run.toml is not valid TOML: .*line 1"):
+        load_settings(write("run.toml", "steps: 4"))

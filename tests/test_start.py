@@ -48,7 +48,7 @@ class WithBuffer(models.Transformer):
         self.layers[1].merge.weight[3] *= 2
 
     def forward(self, tokens):
-        assert torch.equal(self.slope.float(), torch.arange(models.LENGTH) / 7)
+        assert torch.equal(self.slope.float().cpu(), torch.arange(models.LENGTH) / 7)
         assert self.table.weight is self.output.weight
         return super().forward(tokens) * self.slope[:, None] + self.offset
 

@@ -275,7 +275,7 @@ def test_recomputation_neither_sees_nor_repeats_changes_to_buffers():
 
 
 def scaled(output, batch, by):
-    return F.mse_loss(output, batch[1]) * by
+    return F.mse_loss(output, batch[1]) * torch.as_tensor(by, device=output.device)
 
 
 @pytest.mark.parametrize(

@@ -129,12 +129,12 @@ def _own_rows(out):
 
     def large():
         seen.append(table := oarlock.nn.Table(5000, 512))
-        seen.append(table.weight.is_meta)
+        seen.append(table.weight.device.type == "meta")
         return table
 
     settings = only_a_table(steps=1, **{"optimizer.lr": 0}) | {"model": large}
     oarlock.train(**settings, out=out).finish()
-    return seen[1], seen[0].weight.to_local().detach().clone()
+    return seen[1], seen[0].weight.to_local().detach().cpu().clone()
 
 
 def test_each_rank_draws_only_its_own_rows_of_a_large_table(tmp_path):
@@ -238,3 +238,25 @@ def test_adam_leaves_a_row_alone_that_only_padding_has_looked_up():
 
     first, *_, last = traced(only_a_table(task=masked, tables=[{"optimizer": "adam"}])).weights
     assert last["weight"][0].equal(first["weight"][0]) and not last["weight"].equal(first["weight"])
+
+
+WRITES = {
+    "trunc_normal_": nn.init.trunc_normal_,
+    "orthogonal_": nn.init.orthogonal_,
+    "uniform_": nn.init.uniform_,
+    "copy_": lambda weight: weight.data.copy_(torch.ones(weight.shape)),
+    "a row": lambda weight: weight.data[0].zero_(),
+    "an item": lambda weight: weight.detach().__setitem__(0, 1),
+    "data": lambda weight: setattr(weight, "data", torch.ones(weight.shape)),
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_no_way_to_initialise_a_table_that_is_not_built_is_passed_over(write, monkeypatch):
+    monkeypatch.setattr(tables, "MOST_VALUES_BUILT_WHOLE", 0)
+    with tables.deferring_tables(every=False):
+        table = oarlock.nn.Table(5, 4).double().requires_grad_(False)
+        with pytest.raises(oarlock.InputError, match="too large to be built whole"):
+            write(table.weight)
+        torch.ones(table.weight.shape).mul_(2)
+    assert type(table.weight) is nn.Parameter and table.weight.is_meta

@@ -51,7 +51,7 @@ def test_rows_without_columns():
 def test_an_id_outside_a_split_vocabulary_still_fails(field):
     data = matrix.Packed()
     getattr(data, field)[5, 0] = 13
-    with pytest.raises(oarlock.OarlockError, match=r"out of (range|bounds)"):
+    with pytest.raises(oarlock.OarlockError, match=r"out of (range|bounds)|device-side assert"):
         traced(matrix.SUBJECTS["lm"].settings(**{"data.train": data}), "mesh.tensor=2", ranks=2)
 
 

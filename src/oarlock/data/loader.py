@@ -1,5 +1,6 @@
 """Yields a rank's micro-batches step by step, from this process or from background workers."""
 
+import contextlib
 import itertools
 import logging
 import sys
@@ -37,6 +38,7 @@ class MicroBatch(NamedTuple):
     """How many samples a stand-in has."""
     given: Given | None = None
     """On the first rank, what a stream has given up to the end of this step."""
+    warning: str = ""
 
     @property
     def positions(self) -> range:
@@ -76,7 +78,13 @@ class Loader:
     def _load(self, spans: list[range], whole: bool) -> Generator[list[MicroBatch], None, None]:
         batches = Batches(self, spans, whole)
         workers = min(self.workers, 1) if isinstance(self.source, Stream) else self.workers
-        yield from _raising(self._read(batches, workers))
+        warnings = {""}
+        with contextlib.closing(self._read(batches, workers)) as items:
+            for micro_batches in _raising(items):
+                if (warning := micro_batches[0].warning) not in warnings:
+                    warnings.add(warning)
+                    log.warning("%s", warning)
+                yield micro_batches
 
     def aside(self, read: Callable[[Source], Value]) -> Value:
         """In a worker, if there are any. They would all share a file that a read here opened."""
@@ -85,7 +93,7 @@ class Loader:
         (value,) = _raising(self._read(_Once(lambda: read(self.source)), 1))
         return value
 
-    def _read(self, items: IterableDataset[Any], workers: int) -> Iterator[Any]:
+    def _read(self, items: IterableDataset[Any], workers: int) -> Generator[Any, None, None]:
         """Yields the items from workers, or from this process if they need its GPU."""
         has_host_default = torch.get_default_device().type == "cpu"
         if not workers or not has_host_default or self.source.fails_in_workers:
@@ -223,4 +231,6 @@ class Batches(IterableDataset[Any]):
             ]
             if self._whole and isinstance(source, Stream):
                 micro_batches[0] = micro_batches[0]._replace(given=source.given(positions.stop))
+            if source.unsaid:
+                micro_batches[0] = micro_batches[0]._replace(warning=source.unsaid)
             yield micro_batches

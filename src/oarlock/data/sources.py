@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate, get_worker_info
 
 from oarlock.data.digest import Digest, differ
 from oarlock.data.fetching import OneByOne, is_columns, rows_of
@@ -44,6 +44,8 @@ class Source(abc.ABC):
     """That of a dataset which is not at hand."""
     fails_in_workers = False
     """Whether it has turned out to need this process, as a dataset that uses a GPU does."""
+    unsaid = ""
+    """A worker's warning, which goes with its next batch to the process that has the log."""
 
     def __init__(self, dataset: Any, key: str, seed: int, collate: Collate | None) -> None:
         self.dataset, self.key, self.collate = dataset, key, collate
@@ -85,10 +87,14 @@ class Source(abc.ABC):
         before = generator_state(torch.device("cpu"))
         batch, self._collate_is_checked = collate(samples), True
         if self.key == "data.train" and generator_state(torch.device("cpu")) != before:
-            log.warning(
+            warning = (
                 "data.collate draws random numbers, which repeat on the same layout only. "
                 "Those drawn in __getitem__ are the same on every layout."
             )
+            if get_worker_info():
+                self.unsaid = warning
+            else:
+                log.warning("%s", warning)
         return batch
 
 

@@ -41,7 +41,10 @@ class Signature:
 
     def annotation(self, name: str) -> Any:
         """One at a time, so that a name imported only for type checkers spoils no other."""
-        if name not in self.parameters:
+        if (
+            name not in self.parameters
+            or self.parameters[name].annotation is inspect.Parameter.empty
+        ):
             return Any
         holder = types.SimpleNamespace(__annotations__={name: self.parameters[name].annotation})
         try:

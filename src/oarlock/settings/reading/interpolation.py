@@ -100,16 +100,19 @@ def _note_borrowed(
             expression = secrets.replaced(escaped(text), references, words=0)
             if not inner and (written.count("${") == written.count("oc.env") or owners):
                 expression = written
-            elif owners and not secrets.resolved(expression) == text != expression:
-                expression = f"{written[:-1]}.{'.'.join(inner)}}}"
+            elif owners and text not in map(os.environ.get, owners):
+                environment.borrowed[key] = Borrowed("", written)
             environment.borrowed.setdefault((*key, *inner), Borrowed(text, expression))
 
 
 def _resolved(plain: dict[str, Any], only: str | None) -> Any:
-    from omegaconf import OmegaConf, errors
+    from omegaconf import OmegaConf, __version__, errors
 
     if not OmegaConf.has_resolver(_RESOLVER):
-        OmegaConf.register_new_resolver(_RESOLVER, _variable)
+        # The two names have changed places in 2.4.
+        is_old = tuple(map(int, __version__.split(".")[:2])) < (2, 4)
+        register = OmegaConf.register_new_resolver if is_old else OmegaConf.register_resolver
+        register(_RESOLVER, _variable)
     try:
         whole = OmegaConf.create(plain)
         part = whole[only] if only else whole
