@@ -83,3 +83,14 @@ def test_a_killed_preparation_leaves_nothing_that_passes_for_whole():
     assert "Tokenising" in again and "764,399 tokens; validation 15,601 tokens" in again
     assert "Tokenising" not in command(*arguments).stdout
     assert not list(Path("cache").glob("*/*.partial"))
+
+
+def test_an_entry_with_one_changed_byte_is_made_again():
+    def build(folder, advance):
+        (folder / "large").write_bytes(bytes(1 << 22))
+
+    file = oarlock.cached("Making", "key", [], build) / "large"
+    with file.open("r+b") as content:
+        content.seek(100_000)
+        content.write(b"x")
+    assert not any((oarlock.cached("Making", "key", [], build) / "large").read_bytes())

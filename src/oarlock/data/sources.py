@@ -55,6 +55,16 @@ class Source(abc.ABC):
         self._seed = derive(seed, key) >> 1
 
     @property
+    def has_state(self) -> bool:
+        """Whether reading may change what a checkpoint holds. A worker would keep that back."""
+        items = [self.collate, self.dataset if isinstance(self, Indexed) else None]
+        return any(
+            hasattr(item, "load_state_dict") and item.state_dict()
+            for item in items
+            if item is not None
+        )
+
+    @property
     def is_observed(self) -> bool:
         return self.observe is not _ignore
 

@@ -41,7 +41,7 @@ def serve(settings: Settings, listening: Listening, count: int | None) -> NoRetu
         server = Server(listening, greeting, workers)
         try:
             if not listening.is_local and not listening.tls:
-                log.warning("Without --certificate, the token and the data travel unencrypted.")
+                log.warning("Without --certificate, the data travels unencrypted.")
             sizes = (f"{key} ({each.size:,} samples)" for key, each in greeting.datasets.items())
             log.info(
                 "Serving %s with %d worker%s at %s",

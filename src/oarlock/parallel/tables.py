@@ -33,7 +33,7 @@ def deferring_tables(every: bool) -> Iterator[None]:
     def defer(module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
         if isinstance(module, Table) and (every or parameter.numel() > MOST_VALUES_BUILT_WHOLE):
             module._is_deferred = True
-            if parameter.is_meta and not every:
+            if parameter.is_meta:
                 parameter.__class__ = Unbuilt
                 unbuilt.append(module)
 

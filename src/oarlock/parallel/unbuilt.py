@@ -12,7 +12,8 @@ _HARMLESS = ("requires_grad_", "share_memory_")
 
 def _refusal() -> InputError:
     return InputError(
-        "the constructor writes to a table which is too large to be built whole. "
+        "the constructor writes to a table which is too large to be built whole, or is under "
+        "meta_device. "
         "Give the table an init_std, or load it with init_from."
     )
 

@@ -12,10 +12,12 @@ from oarlock.data.cache.folder import cache_folder, locked, name_for
 from oarlock.data.cache.progress import Advance, progress
 from oarlock.errors import InputError
 from oarlock.system.durable import sync_file, sync_folder, write_whole
+from oarlock.system.notes import read_note
 
 log = logging.getLogger(__name__)
 
 _SEAL = "seal.json"
+_DIGESTS = ".digests.json"
 _PROBES, _PROBE = 16, 1 << 16
 
 
@@ -66,11 +68,17 @@ def _outline(file: Path) -> list[int]:
     return [size, checksum]
 
 
+def _digests(files: list[Path]) -> list[str]:
+    return digests_of(files, list(map(stamp_of, files)))
+
+
 def _seal(folder: Path) -> None:
     files = [file for file in folder.rglob("*") if file.is_file()]
     for file in files:
         sync_file(file)
     outlines = {str(file.relative_to(folder)): _outline(file) for file in files}
+    digests = dict(zip(outlines, _digests(files), strict=True))
+    write_whole(folder / _DIGESTS, json.dumps(digests).encode())
     write_whole(folder / _SEAL, json.dumps(outlines).encode())
     sync_folder(folder)
 
@@ -78,6 +86,9 @@ def _seal(folder: Path) -> None:
 def _is_whole(folder: Path) -> bool:
     try:
         outlines = json.loads((folder / _SEAL).read_bytes())
-        return all(_outline(folder / name) == sealed for name, sealed in outlines.items())
-    except (OSError, ValueError, AttributeError):
+        if any(_outline(folder / name) != sealed for name, sealed in outlines.items()):
+            return False
+        digests = read_note(folder / _DIGESTS)  # Version 0.1.0 made none.
+        return _digests([folder / name for name in digests]) == list(digests.values())
+    except (OSError, ValueError, AttributeError, InputError):
         return False

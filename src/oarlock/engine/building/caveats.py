@@ -73,15 +73,6 @@ def warn_of_layers(model: nn.Module) -> None:
         )
 
 
-def warn_of_task_parameters(names: list[str]) -> None:
-    if names:
-        log.warning(
-            "The task has parameters (%s), but only the model's are trained. "
-            "Move them into the model, or freeze them.",
-            listing(names),
-        )
-
-
 class Lookout:
     """Watches some steps for what shows only as the model runs. It warns of each thing once."""
 

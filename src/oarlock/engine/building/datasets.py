@@ -193,7 +193,8 @@ class Datasets:
         if workers is None:
             # What a worker took from an iterator before it failed might be lost to this process.
             is_read_once = isinstance(source.dataset, Iterator)
-            workers = 0 if on_host or is_read_once else min(4, cores_per_rank() - 1)
+            needs_this_process = is_read_once or source.has_state
+            workers = 0 if on_host or needs_this_process else min(4, cores_per_rank() - 1)
         if isinstance(source, Absent):
             workers, pin_memory = 0, False
         return Loader(source, self.shares, rank, workers, data.prefetch, pin_memory)

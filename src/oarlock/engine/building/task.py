@@ -51,10 +51,14 @@ class Task:
             if dtype == torch.float64 and not is_metric_object(module):
                 module.double()
 
-    def untrained_parameters(self, model: nn.Module) -> list[str]:
+    def refuse_own_parameters(self, model: nn.Module) -> None:
         trained = set(model.parameters())
         found = (entry for module in self.modules for entry in module.named_parameters())
-        return list({name: None for name, p in found if p.requires_grad and p not in trained})
+        if names := {name: None for name, p in found if p.requires_grad and p not in trained}:
+            raise InputError(
+                f"task: it has parameters ({listing(names)}), but only the model's are trained. "
+                "Move them into the model, or freeze them with requires_grad_(False)."
+            )
 
     def unreturned(self) -> list[str]:
         """After a step, its torchmetrics objects whose state the run has not taken over."""

@@ -153,7 +153,7 @@ class Journal:
         stages = trainer.model.stages
         with stages.whole_for_a_moment() if stages else contextlib.nullcontext():
             caveats.warn_of_layers(trainer.model.module)
-        caveats.warn_of_task_parameters(trainer.task.untrained_parameters(trainer.model.module))
+        trainer.task.refuse_own_parameters(trainer.model.module)
 
     def log(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():

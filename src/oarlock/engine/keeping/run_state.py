@@ -50,7 +50,7 @@ def stateful_objects(trainer: Trainer, given: Mapping[str, Any]) -> dict[str, An
         "collate": source.collate,
     }
     data = {name: item for name, item in data.items() if _has_state(item)}
-    if data and trainer.data.train.workers:
+    if source.has_state and trainer.data.train.workers:
         log.warning(
             "What data workers change in the state of the %s is not saved.", " or ".join(data)
         )

@@ -3,7 +3,8 @@
 import glob
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import oarlock
@@ -37,8 +38,10 @@ def _matches(folder: Path, parts: Sequence[str]) -> list[Path]:
     if os.path.lexists(folder / parts[0]):
         found = [folder / parts[0]]
     elif parts[0] == "**":  # The library's would go round a loop of links.
-        found = [inner for inner, _ in _walk(folder, _warn_of_unreadable)]
+        found = [inner for inner, _ in _walk(folder)]
     else:
+        if re.search(r"[*?[]", parts[0]):
+            next(_walk(folder), None)  # The library takes a folder that it cannot read for empty.
         found = [folder / name for name in glob.glob(parts[0], root_dir=folder)]  # noqa: PTH207
     return [match for path in found for match in _matches(path, parts[1:])]
 
@@ -47,21 +50,22 @@ def _files_in(path: Path) -> Iterator[Path]:
     if not path.is_dir():
         refuse_unless_file(path)
         yield path
-    for folder, names in _walk(path, _refuse_unreadable):
+    for folder, names in _walk(path):
         for file in (folder / name for name in names):
             try:
                 refuse_unless_file(file)
                 yield file
             except oarlock.InputError as error:
-                if has_known_suffix(file):  # Or a shard on a disk that is away would go unmissed.
+                # Or a shard on a disk that is away would go unmissed.
+                if has_known_suffix(file) or not file.exists():
                     raise
                 log.warning("%s It was left out.", error)
 
 
-def _walk(top: Path, on_error: Callable[[OSError], None]) -> Iterator[tuple[Path, list[str]]]:
+def _walk(top: Path) -> Iterator[tuple[Path, list[str]]]:
     """Each folder once, through links too, with the names of its files. None is hidden."""
     seen = {Path(os.path.realpath(top))}
-    for folder, inner, names in os.walk(top, onerror=on_error, followlinks=True):
+    for folder, inner, names in os.walk(top, onerror=_refuse_unreadable, followlinks=True):
         places = {Path(folder, name).resolve(): name for name in sorted(inner) if _is_shown(name)}
         inner[:] = [name for place, name in places.items() if place not in seen]
         seen.update(places)
@@ -69,14 +73,8 @@ def _walk(top: Path, on_error: Callable[[OSError], None]) -> Iterator[tuple[Path
 
 
 def _refuse_unreadable(error: OSError) -> None:
-    if not isinstance(error, NotADirectoryError):
+    if not isinstance(error, NotADirectoryError | FileNotFoundError):
         raise oarlock.InputError(f"Cannot read {error.filename}: {error.strerror}.")
-
-
-def _warn_of_unreadable(error: OSError) -> None:
-    """A pattern need not mean anything in there."""
-    if not isinstance(error, NotADirectoryError):
-        log.warning("Cannot look in %s: %s.", error.filename, error.strerror)
 
 
 def _is_shown(name: str) -> bool:
