@@ -98,7 +98,8 @@ def test_a_final_double_star_stands_for_folders_only():
     assert [file.path for file in find_files("data/*/**")[0]] == [Path("data/part/a.txt")]
 
 
-def test_a_pattern_passes_over_a_folder_that_it_may_not_read(monkeypatch, caplog):
+@pytest.mark.parametrize("pattern", ["data/**/*.txt", "data/*/*.txt", "data"])
+def test_a_folder_that_cannot_be_read_is_not_taken_for_empty(pattern, monkeypatch):
     save("data/a.txt", "yes"), save("data/shut/b.log", "no")
     scan = os.scandir
 
@@ -108,8 +109,8 @@ def test_a_pattern_passes_over_a_folder_that_it_may_not_read(monkeypatch, caplog
         return scan(path)
 
     monkeypatch.setattr(os, "scandir", refusing)
-    assert [file.path for file in find_files("data/**/*.txt")[0]] == [Path("data/a.txt")]
-    assert "Cannot look in data/shut" in caplog.text
+    with refused("Cannot read data/shut: Permission denied"):
+        find_files(pattern)
 
 
 def test_a_train_folder_beside_a_readme_is_all_for_training():
@@ -126,7 +127,7 @@ def test_a_tools_notes_are_no_edges():
 
 def test_text_and_graphs_leave_out_the_same_files(caplog):
     for name in ("train/part-0.csv", "val/part-0.csv"):
-        save(f"d/{name}", f"lhs,rhs,text\na,{name},some text\n")
+        save(f"d/{name}", f"lhs,rel,rhs,text\na,r,{name},some text\n")
     for name in ("train/_SUCCESS", "README.md", "CITATION.cff"):
         save(f"d/{name}", "no data")
     assert (len(Edges(Path("d"))), list(map(len, find_files("d")))) == (1, [1, 1])
@@ -160,15 +161,22 @@ def test_a_parquet_value_over_the_limit_is_not_unpacked(monkeypatch):
         Corpus(save_documents("a.parquet", ["a" * 2000]))
 
 
-@pytest.mark.parametrize("pack", [gzip.compress, bz2.compress, lzma.compress, zstandard.compress])
-def test_a_file_that_unpacks_without_end_is_refused_and_a_large_one_is_not(pack, monkeypatch):
+PACKERS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "zst": zstandard.compress}
+
+
+@pytest.mark.parametrize("suffix", PACKERS)
+def test_a_file_that_unpacks_without_end_is_refused_and_a_large_one_is_not(suffix, monkeypatch):
+    def packed(content):
+        Path(f"a.{suffix}").write_bytes(PACKERS[suffix](content))
+        return Path(f"a.{suffix}")
+
     monkeypatch.setattr(streams, "_ANY_FILE_MAY_GIVE", 2**20)
-    with refused("a.txt unpacks to over 500 times its size"):
-        Corpus(save("a.txt", pack(b"a" * 2**22)))
+    with refused(f"a.{suffix} unpacks to over 500 times its size"):
+        Corpus(packed(b"a" * 2**22))
     assert not list(cache_folder().rglob("tokens.bin"))
     # It begins as densely, but is judged by the whole.
     text = "a" * 2**21 + np.random.default_rng(0).bytes(2**14).hex()
-    assert streams.read_whole(save("b.txt", pack(text.encode()))) == text
+    assert streams.read_whole(packed(text.encode())) == text
 
 
 def test_a_template_is_jinja_of_a_bounded_size_and_its_text_is_unicode(monkeypatch):

@@ -86,7 +86,7 @@ REFUSED = [
     (dict, "train run.yaml --out new checkpoint.path=run.yaml", "A file is where a folder"),
     (dict, "train run.yaml --out new checkpoint.path=run/checkpoints --overwrite", "run in"),
     (lambda: Path("new").symlink_to("gone/a"), "train run.yaml --out new", "A broken link is"),
-    (dict, "train run.yaml --out new checkpoint.path=new/facts", "the run empties"),
+    (dict, "train run.yaml --out new checkpoint.path=new/facts", "is for other files"),
     (dict, f"train run.yaml --out {NEWEST}", "is a checkpoint"),
     (dict, f"export run --to {NEWEST}/export", "is a checkpoint"),
     (dict, "export run --to run.yaml/new", "A file is where a folder should be"),

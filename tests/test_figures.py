@@ -203,8 +203,8 @@ def test_statistics_cover_tables_and_frozen_modules(ranks):
 def test_statistics_that_are_not_finite_are_null_and_a_wrong_pattern_is_refused():
     model = nn.Sequential(nn.Linear(5, 2))
     nn.init.constant_(model[0].bias, torch.nan)
-    for _ in oarlock.train(out="run", **regression_settings(model=model, log={"statistics": 0})):
-        pass
+    with pytest.raises(oarlock.OarlockError, match="3 of its 3 updates were skipped"):
+        oarlock.train(out="run", **regression_settings(model=model, log={"statistics": 0})).finish()
     assert {value for name, value in records("run")[0].items() if "/0/" in name} == {None}
     with pytest.raises(oarlock.InputError, match=r"log.statistics: 'block' matches nothing"):
         traced(SUBJECTS["lm"].settings(), "log.statistics=block")

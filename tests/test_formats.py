@@ -82,6 +82,10 @@ def _keys(value):
 def _shape_of(run):
     content = json.loads(next(run.glob("checkpoints/*/manifest.json")).read_text())
     del content["run"]["settings"]  # New ones have defaults.
+    # The samples lack these, and the tests above show that they open without them.
+    content["run"].pop("structure", None)
+    content["run"]["guard"].pop("skips", None)
+    content["run"]["data_fingerprint"].pop("held", None)
     notes = [json.loads((run / file).read_text()) for file in ("progress.json", "facts/facts.json")]
     notes[0]["settings_crc32"] = None
     return _keys(content), notes, {event["event"]: _keys(event) for event in _events(run)}

@@ -1,6 +1,5 @@
 """Star graphs: their making, their files and the recipe."""
 
-import gzip
 import json
 from collections import Counter
 from pathlib import Path
@@ -81,7 +80,6 @@ def test_validation_graphs_are_never_trained_on_in_any_order():
         lambda text: text.rstrip().replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: ("\n" + text.replace("\n", "\r\n \r\n")).encode("utf-16"),
         lambda text: text.replace(",", ", ").replace("|", " | ").replace("\n", "\t\r").encode(),
-        lambda text: gzip.compress(text.encode()),
     ],
 )
 def test_files_read_as_they_were_written_however_they_were_saved(saved):

@@ -127,6 +127,7 @@ def test_what_is_no_ids_is_refused():
             opened(path, 9)
 
 
+@pytest.mark.long
 def test_a_run_on_ten_billion_tokens_reads_only_its_own():
     path = save_tokens("nanogpt", NARROW[1:], "uint16")
     os.truncate(path, 2 * 10**10)

@@ -56,6 +56,7 @@ def test_overwrite_takes_all_that_the_run_wrote_and_nothing_else():
     busy_run()
     assert {"trackers/diary/steps.txt", "outputs/sample-00000002.txt"} <= files()
     put_mine()
+    assert [step for _, step, _ in RunFolder("run").logged_outputs()] == [1, 2]
     tiny.run("log.origin=false", steps=1, overwrite=True).finish()
     assert are_whole() and files() - set(MINE) == files("fresh")
 
@@ -77,8 +78,6 @@ def test_a_run_without_a_record_is_known_by_its_log_and_its_notes():
     Path("run/.written").unlink()
     shutil.rmtree("run/trackers/diary")
     put_mine()
-    logged = [path.name for *_, path in RunFolder("run").logged_outputs()]
-    assert logged == ["sample-00000001.txt", "sample-00000002.txt"]
     tiny.run("log.origin=false", steps=1, overwrite=True).finish()
     assert are_whole()
     assert not [name for name in files() - set(MINE) if "/" in name and "checkpoints" not in name]

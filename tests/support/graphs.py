@@ -27,7 +27,14 @@ def typed_edges(count, seed):
     return edges
 
 
-SPLITS = {"train": typed_edges(36, 0), "valid": typed_edges(17, 1), "test": typed_edges(9, 2)}
+def _splits():
+    """Training has repeats. No held-out edge is in any other place."""
+    train = typed_edges(36, 0)
+    others = [edge for edge in dict.fromkeys(typed_edges(99, 1)[::-1]) if edge not in train]
+    return {"train": train, "valid": others[:17][::-1], "test": others[17:26]}
+
+
+SPLITS = _splits()
 
 
 def write_parquet(file, edges, names=("lhs", "rel", "rhs"), **options):

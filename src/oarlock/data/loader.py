@@ -38,7 +38,7 @@ class MicroBatch(NamedTuple):
     """How many samples a stand-in has."""
     given: Given | None = None
     """On the first rank, what a stream has given up to the end of this step."""
-    warning: str = ""
+    warning: str | None = None
 
     @property
     def positions(self) -> range:
@@ -78,7 +78,7 @@ class Loader:
     def _load(self, spans: list[range], whole: bool) -> Generator[list[MicroBatch], None, None]:
         batches = Batches(self, spans, whole)
         workers = min(self.workers, 1) if isinstance(self.source, Stream) else self.workers
-        warnings = {""}
+        warnings: set[str | None] = {None}
         with contextlib.closing(self._read(batches, workers)) as items:
             for micro_batches in _raising(items):
                 if (warning := micro_batches[0].warning) not in warnings:

@@ -44,7 +44,7 @@ class Source(abc.ABC):
     """That of a dataset which is not at hand."""
     fails_in_workers = False
     """Whether it has turned out to need this process, as a dataset that uses a GPU does."""
-    unsaid = ""
+    unsaid: str | None = None
     """A worker's warning, which goes with its next batch to the process that has the log."""
 
     def __init__(self, dataset: Any, key: str, seed: int, collate: Collate | None) -> None:
@@ -57,7 +57,7 @@ class Source(abc.ABC):
     @property
     def has_state(self) -> bool:
         """Whether reading may change what a checkpoint holds. A worker would keep that back."""
-        items = [self.collate, self.dataset if isinstance(self, Indexed) else None]
+        items: list[Any] = [self.collate, self.dataset if isinstance(self, Indexed) else None]
         return any(
             hasattr(item, "load_state_dict") and item.state_dict()
             for item in items

@@ -211,7 +211,7 @@ class Job:
             stopping.exit_for(self._stopped_by)
             return
         has_not_trained = checkpoint is not None and checkpoint.step == trainer.finished_steps
-        if has_not_trained:
+        if checkpoint is not None and has_not_trained and not checkpoint.run["evaluation_failed"]:
             self._parts.resume.refuse_idle_changes()
         self._guard.refuse_if_mostly_skipped()
         if checkpoint is not None and has_not_trained:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from oarlock.compat import tracing
+from oarlock.mesh import objects
 from oarlock.planner.forms import tensors_in
 from oarlock.planner.hollow import Hollow, Special
 
@@ -21,8 +22,8 @@ def _own_group(groups: list[list[int]], *_: Any, **__: Any) -> tuple[Any, list[A
     return group, [group]
 
 
-def _gather_copies(values: list[Any], mine: Any, *_: Any, **__: Any) -> None:
-    values[:] = [mine] * len(values)
+def _gather_copies(mine: Any, group: dist.ProcessGroup | None, *_: Any) -> list[Any]:
+    return [mine] * dist.get_world_size(group)
 
 
 @contextlib.contextmanager
@@ -30,11 +31,10 @@ def pretend_job(ranks: int) -> Iterator[None]:
     with mock.patch.object(sys, "excepthook", sys.excepthook):  # Joining would add a rank to it.
         tracing.join_pretend_job(ranks)
     try:
-        with mock.patch.multiple(
-            dist,
-            new_subgroups_by_enumeration=_own_group,
-            all_gather_object=_gather_copies,
-            broadcast_object_list=lambda *_, **__: None,
+        with (
+            mock.patch.object(dist, "new_subgroups_by_enumeration", _own_group),
+            mock.patch.object(objects, "all_gather", _gather_copies),
+            mock.patch.object(objects, "broadcast", lambda value, *_, **__: value),
         ):
             yield
     finally:

@@ -11,7 +11,7 @@ from oarlock import secrets
 from oarlock.errors import InputError
 from oarlock.settings.trees import Key, leaves
 
-_UNSET = re.compile(r"<unset variable ([^>]+)>")
+_UNSET = re.compile(r"@unset@([\w.-]+)@")
 # These hold credentials. Rotating one changes no result, and even a short digest says too much.
 _NOT_COMPARED = re.compile(r"^(data|log|checkpoint|vars)\.|key|token$|secret|pass|credential", re.I)
 
@@ -63,7 +63,8 @@ current = contextvars.ContextVar[Environment]("environment")
 
 
 def unset(name: str) -> str:
-    return f"<unset variable {name}>"
+    """Returns what stands for the variable. `oc.decode` takes it for plain text."""
+    return f"@unset@{name}@"
 
 
 def refuse_unset(key: str, value: Any) -> None:

@@ -68,7 +68,8 @@ class RunFolder:
 
     def logged_outputs(self) -> list[tuple[str, int, Path]]:
         """The name, the step and the file of each."""
-        paths = (path for path in sorted(self.written.paths()) if path.parent == self.outputs)
+        known = self.written.paths() if self.written.file.exists() else self.outputs.glob("*")
+        paths = (path for path in sorted(known) if path.parent == self.outputs)
         found = ((_OUTPUT.fullmatch(path.name), path) for path in paths if path.exists())
         return [(match[1], int(match[2]), path) for match, path in found if match]
 

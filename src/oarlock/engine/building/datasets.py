@@ -13,6 +13,7 @@ from torch.utils.data import Subset
 
 from oarlock.data.loader import Loader, MicroBatch
 from oarlock.data.relay import relayed
+from oarlock.data.remote.facts import packed, unpacked
 from oarlock.data.remote.loading import Remote, RemoteLoader, facts_from, share_of_workers
 from oarlock.data.remote.pool import Pool
 from oarlock.data.shares import Shares
@@ -62,7 +63,8 @@ def _scheduled(shares: Shares, settings: Settings, layout: Layout) -> Shares:
 class _Outline(NamedTuple):
     """What a rank that opens no dataset needs to know of them."""
 
-    facts: Mapping[str, Any]
+    facts: Mapping[str, Any] | None
+    """Packed, unless one of them cannot be sent."""
     size: int | None
     validation_size: int | None
     validation_parts: Sequence[int]
@@ -87,8 +89,10 @@ class Datasets:
         if is_gradual:
             outline = mesh.from_main(self._outline() if mesh.is_main else None)
             assert outline is not None
-            if not self._is_open:
-                self.facts = outline.facts
+            if outline.facts is None:
+                mesh.one_rank_first(None if self._is_open else self._open)
+            elif not self._is_open:
+                self.facts = unpacked(outline.facts)
                 self.train = self._loader(Absent(outline.size))
                 held_out = Absent(outline.validation_size, outline.validation_parts)
                 self.held_out = self._loader(held_out)
@@ -127,8 +131,9 @@ class Datasets:
         return train, source
 
     def _outline(self) -> _Outline:
-        wanted = used_facts(self._settings)
-        facts = {name: fact if name in wanted else None for name, fact in self.facts.items()}
+        facts = None
+        with contextlib.suppress(InputError):
+            facts = packed(self.facts, used_facts(self._settings, "data"))
         validation = self.held_out.source
         return _Outline(
             facts,

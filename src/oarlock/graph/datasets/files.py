@@ -29,10 +29,11 @@ def find_splits(source: str | os.PathLike[str]) -> dict[str, list[Path]]:
     if Path(source).is_file():
         return {"train": [Path(source)]}
     paths = files_at(source)
-    data = data_among(paths)
+    # Tools that write tables keep their notes in files that start with an underscore.
+    data = [path for path in data_among(paths) if not path.name.startswith("_")]
     edges = [path for path in data if not _NO_EDGES.fullmatch(path.name)] or data
     named: dict[str | None, list[Path]] = {}
-    for path, split in named_splits(edges).items():
+    for path, split in named_splits(edges, paths).items():
         named.setdefault(split, []).append(path)
     doubtful = named.get(None, []) if "train" in named else sorted({*data} - {*edges})
     if doubtful:

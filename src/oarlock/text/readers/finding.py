@@ -84,7 +84,7 @@ def _chosen(
 ) -> tuple[list[Path], list[Path]]:
     """Returns the files to train and to validate on, without those that `validation` has taken."""
     data = data_among(paths) or [path for path in paths if is_about_the_data(path)]
-    splits = named_splits(data, may_doubt=taken is None)
+    splits = named_splits(data, paths, may_doubt=taken is None)
     left = [path for path in data if path.resolve() not in (taken or ())]
     train, validation, test, unnamed = (
         [path for path in left if splits[path] == split]

@@ -59,13 +59,17 @@ def _parsed(short: Path) -> tuple[str | None, tuple[str, ...]]:
     return split_of(name), tuple(others)
 
 
-def named_splits(paths: list[Path], may_doubt: bool = True) -> dict[Path, str | None]:
+def named_splits(
+    paths: list[Path], found: list[Path], may_doubt: bool = True
+) -> dict[Path, str | None]:
     """Returns the split that each file is named for. A word such as `test` may also be chance.
 
     It is not where it is the whole name, where another file differs only in it, or where the
     other files show that names give splits here. Source code has its train.py and its tests too.
+    Names count from the folder that has all that was `found`.
     """
-    parsed = {path: _parsed(short) for path, short in _within_their_folder(paths).items()}
+    shorts = _within_their_folder(found)
+    parsed = {path: _parsed(shorts[path]) for path in paths}
     if all(split for split, _ in parsed.values()):
         return {path: split for path, (split, _) in parsed.items()}
     mentions = {path: split for path, (split, _) in parsed.items() if not may_be_code(path)}
