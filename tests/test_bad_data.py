@@ -77,12 +77,14 @@ def test_what_only_looks_like_a_file_is_refused(name, fault):
         OPENERS[name](path)
 
 
-def test_a_broken_link_among_loose_files_and_an_empty_shard_are_reported(caplog):
+def test_a_broken_link_is_refused_and_an_empty_shard_is_reported(caplog):
     save_documents("d/a.jsonl", ["some text"] * 9)
     save("d/b.jsonl", "")
     Path("d/notes").symlink_to("away")
-    Corpus("d")
-    assert "d/notes, a link to away" in caplog.text and "d/b.jsonl has no records" in caplog.text
+    with refused("d/notes, a link to away"):
+        Corpus("d")
+    Corpus("d/*.jsonl")
+    assert "d/b.jsonl has no records" in caplog.text
 
 
 def test_a_glob_may_lie_in_any_folder_and_goes_round_no_loop():
