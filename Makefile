@@ -16,9 +16,9 @@ PACK_PYTHON ?= 3.12
 PACK_MACHINE ?= x86_64
 PARTS ?= training tests speed
 # What `make figures` runs. FIGURES="plan chaos" chooses some.
-FIGURES ?= recipes stories pretrained finetune stargraph endings graphs plan chaos deepspeed benchmark bench
+FIGURES ?= recipes stories pretrained templates families finetune stargraph endings graphs plan chaos deepspeed benchmark bench
 
-.PHONY: demo test test-long lint matrix versions installs recipes stories pretrained finetune stargraph endings graphs plan chaos cluster gpu gpu-pack gpu-rehearsal bench benchmark deepspeed figures
+.PHONY: demo test test-long lint matrix versions installs recipes stories pretrained templates families finetune stargraph endings graphs plan chaos cluster gpu gpu-pack gpu-rehearsal bench benchmark deepspeed figures
 
 demo: .venv/installed
 	$(BIN)/oarlock train lm --out runs/demo --overwrite
@@ -57,6 +57,12 @@ stories: .venv/installed-dev
 
 pretrained: .venv/installed-dev
 	$(BIN)/python -m acceptance.pretrained
+
+templates: .venv/installed-dev build/trl
+	$(BIN)/python -m acceptance.templates build/trl/trl/chat_templates $(ARGS)
+
+families: .venv/installed-dev
+	$(BIN)/python -m acceptance.families $(ARGS)
 
 finetune: .venv/installed-dev
 	$(BIN)/python -m acceptance.finetune "$(GSM8K)"
@@ -137,6 +143,10 @@ figures:
 build/peers: | .venv/installed
 	$(INSTALL) --no-deps --target $@/site-packages accelerate deepspeed lightning transformers \
 		einops msgpack ninja py-cpuinfo
+
+# Only its files are read.
+build/trl: | .venv/installed
+	$(INSTALL) --no-deps --target $@ trl
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -7,7 +7,7 @@ from oarlock.errors import InputError, OarlockError
 
 if TYPE_CHECKING:
     from oarlock import nn
-    from oarlock.checkpoint.hub import model_folder
+    from oarlock.checkpoint.hub import hub_revision, model_folder
     from oarlock.checkpoint.row_ids import Ids
     from oarlock.data.cache import cached
     from oarlock.data.download import download
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from oarlock.report.of_schedules import plot_schedule
     from oarlock.settings.blocks.registry import register
     from oarlock.settings.reading.decoding import decode_blocks, decode_text
+    from oarlock.system.pins import pinned
     from oarlock.tracking.trackers.interface import TrackedRun, Tracker
 
     __version__: str
@@ -49,9 +50,11 @@ __all__ = [
     "decode_text",
     "download",
     "export",
+    "hub_revision",
     "model_folder",
     "nn",
     "on_host",
+    "pinned",
     "plot_runs",
     "plot_schedule",
     "register",
@@ -77,6 +80,8 @@ _HOMES = {
     "decode_text": "settings.reading.decoding",
     "download": "data.download",
     "export": "engine.inference.exporting",
+    "hub_revision": "checkpoint.hub",
+    "pinned": "system.pins",
     "model_folder": "checkpoint.hub",
     "on_host": "host_copies",
     "plot_runs": "report.of_runs",

@@ -66,6 +66,7 @@ def as_peft(
     config = {
         "peft_type": "LORA",
         "base_model_name_or_path": run["lora"]["base"] and secrets.resolved(run["lora"]["base"]),
+        "revision": run.get("pins", {}).get(run["lora"]["base"]),
         "r": rank,
         "lora_alpha": adapter["scale"] * rank,
         "lora_dropout": adapter["dropout"],

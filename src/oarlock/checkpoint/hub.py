@@ -8,9 +8,21 @@ from pathlib import Path
 from oarlock.errors import InputError, first_line
 from oarlock.extras import import_extra
 from oarlock.settings.paths import is_hub_name
+from oarlock.system import pins
 
 _CONFIGS = ["config.json", "generation_config.json"]
 _WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model*-of-*.safetensors"]
+
+
+def hub_revision(source: str | os.PathLike[str]) -> str | None:
+    """The commit of a model on the hub that this run uses, or None for a local path.
+
+    It is the newest at the run's first start, and stays the same at every resume.
+    """
+    name = os.fspath(source)
+    if not is_hub_name(name, Path.cwd()):
+        return None
+    return pins.values.get(name) or _snapshot(name, _CONFIGS).name
 
 
 def model_folder(source: str | os.PathLike[str], weights: bool = False) -> Path:
@@ -34,7 +46,7 @@ def _why_no_weights(name: str) -> str:
     """When the hub fails to list a model's files, its client returns what is cached, in silence."""
     hub = import_extra("huggingface_hub", "text", f"The hub name {name}")
     try:
-        files = hub.list_repo_files(name)
+        files = hub.list_repo_files(name, revision=pins.values.get(name))
     except Exception as error:
         cause = first_line(error)
     else:
@@ -49,7 +61,14 @@ def _snapshot(name: str, files: list[str]) -> Path:
     utils = importlib.import_module("huggingface_hub.utils")
     try:
         with utils.disable_progress_bars() if files == _CONFIGS else contextlib.nullcontext():
-            return Path(hub.snapshot_download(name, allow_patterns=files, ignore_patterns=["*/*"]))
+            how = {
+                "allow_patterns": files,
+                "ignore_patterns": ["*/*"],
+                "revision": pins.values.get(name),
+            }
+            folder = Path(hub.snapshot_download(name, **how))
+        pins.values[name] = folder.name
+        return folder
     except Exception as error:  # Its HTTP client's errors share no base with its own.
         raise InputError(
             f"there is no file or folder {name}, and the hub does not give it: "

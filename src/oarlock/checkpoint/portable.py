@@ -1,5 +1,6 @@
 """What a model may say of its own files: `weight_map`, `read_files` and `write_files`."""
 
+import shutil
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 
+from oarlock.checkpoint.library import LibraryModel
 from oarlock.checkpoint.weight_map import MappedWeights, takes_any
 from oarlock.checkpoint.weights import TensorWeights, Weights
 from oarlock.errors import InputError
@@ -15,7 +17,8 @@ from oarlock.settings.schema.weight_rules import WeightRule, checked_rules
 
 
 def is_portable(model: Any) -> bool:
-    return bool(getattr(model, "weight_map", None)) or hasattr(model, "write_files")
+    has_own = bool(getattr(model, "weight_map", None)) or hasattr(model, "write_files")
+    return has_own or LibraryModel.of(model) is not None
 
 
 def rules_of(model: Any) -> list[WeightRule]:
@@ -26,12 +29,19 @@ def imported(
     model: Any, names: Collection[str], weights: Weights, folder: Path | None, source: str
 ) -> Weights:
     """The weights under the model's `names`, whether the files have those or the mapped ones."""
-    if 2 * sum(name in names for name in weights.forms) > len(weights.forms):
+    library = LibraryModel.of(model)
+    plain = sum(name in names for name in weights.forms)
+    # The library may fuse or rename only a few of its weights.
+    if plain == len(weights.forms) or (2 * plain > len(weights.forms) and library is None):
         return weights
     if any(".lora_A." in name and name not in names for name in weights.forms):
         raise InputError(
             f"{source} is an adapter, and not a model's weights. Start from the run that trained "
             "it, or from an export in which it is merged."
+        )
+    if library is not None:
+        return library.imported(
+            weights, max(getattr(model, "grown_weights", {}).values(), default=None)
         )
     reads = folder is not None and hasattr(model, "read_files")
     if reads and (tensors := model.read_files(folder, source)) is not None:
@@ -46,17 +56,42 @@ class Portable:
 
     model: Any
     task: Any
+    library: LibraryModel | None = None
+    tokenizer: Path | None = None
+    """A folder with the tokenizer of a library's model, for when the task writes none."""
+
+    @classmethod
+    def of(cls, model: Any, task: Any, tokenizer: Path | None) -> "Portable":
+        return cls(model, task, LibraryModel.of(model), tokenizer)
+
+    def rules(self) -> list[WeightRule]:
+        """Returns what gives layers the names that they have in the other library's model."""
+        if self.library is None:
+            return rules_of(self.model)
+        return checked_rules([{"file": "{name...}", "model": self.library.prefix + "{name...}"}])
+
+    def adapter_config(self) -> dict[str, Any]:
+        """Returns the entries by which `peft` finds the class of an adapter's base."""
+        if own := getattr(self.model, "adapter_config", None):
+            return dict(own)
+        return self.library.adapter_config() if self.library else {}
 
     def mapped(self, weights: Weights, firsts: Mapping[str, str]) -> Weights:
         """Other libraries want a tied weight once. `firsts` has the first name of each."""
+        if self.library is not None:
+            return self.library.exported(weights, firsts)
         if not (rules := rules_of(self.model)):
             return weights
         weights.forms = {n: form for n, form in weights.forms.items() if firsts.get(n, n) == n}
         return MappedWeights(weights, rules, to_model=False)
 
     def write_files(self, folder: Path, dtype: torch.dtype) -> None:
-        for owner in (self.model, self.task):
+        for owner in (self.library or self.model, self.task):
             if (write := getattr(owner, "write_files", None)) is not None:
                 write(
                     folder, **({"dtype": dtype} if "dtype" in Signature(write).parameters else {})
                 )
+        if self.tokenizer and self.tokenizer.is_dir() and not any(folder.glob("tokenizer*")):
+            shutil.copytree(
+                self.tokenizer, folder, dirs_exist_ok=True, copy_function=shutil.copyfile
+            )

@@ -131,7 +131,15 @@ class SafetensorsWeights(Weights):
 
 
 def _main_file(folder: Path) -> Path:
-    for pattern in (INDEX, SINGLE_FILE, "[!.]*.safetensors.index.json", "[!.]*.safetensors"):
+    """Returns the one that `transformers` would read, or else the only one."""
+    if (folder / "adapter_config.json").exists():
+        raise InputError(
+            f"{folder} is an adapter, and not a model's weights. Start from the run that trained "
+            "it, or from an export in which it is merged."
+        )
+    if isinstance(named := read_note(folder / "config.json").get("transformers_weights"), str):
+        return folder / Path(named).name
+    for pattern in (SINGLE_FILE, INDEX, "[!.]*.safetensors.index.json", "[!.]*.safetensors"):
         if len(found := sorted(folder.glob(pattern))) > 1:
             raise InputError(f"{folder} has {listing(f.name for f in found)}. Name one of them.")
         if found:

@@ -277,3 +277,17 @@ def end_workers(batches: Any, patience: float) -> None:
         batches._shutdown_workers()
     finally:
         timer.cancel()
+
+
+to_copy = torch.ops.aten._to_copy
+to_number = torch.ops.aten._local_scalar_dense
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
+def tensor_without_memory(kind: Any, shape: torch.Size, dtype: torch.dtype) -> Any:
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=torch.device("cpu"))
+
+
+def library_initialiser(model: Any) -> Callable[[nn.Module], None]:
+    """Returns what a `transformers` model initialises each of its modules with."""
+    return model._init_weights

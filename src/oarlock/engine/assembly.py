@@ -7,6 +7,7 @@ from typing import Any
 
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.storage import open_store
+from oarlock.engine.building import library
 from oarlock.engine.building.checks import check_settings
 from oarlock.engine.keeping import agreement
 from oarlock.engine.keeping.attempts import Attempt
@@ -109,13 +110,21 @@ class Assembly:
                 resumed_at = checkpoint.step if checkpoint else None
                 ranks = mesh.layout.data_ranks
                 take_over(self.folder, self._store, self.settings, resumed_at, ranks, self._anew)
-                keep_facts(self.folder, self.settings, trainer.data.facts)
+                keep_facts(self.folder, self.settings, trainer.data.facts, self._tokenizer())
                 self._attempt.note()
             self.record_decisions()
             self.recorder.begin(trainer.finished_steps, trainer.steps)
         hosts, restart = len(set(self.oversight.hosts)), self._attempt.is_restart
         layout = {"layout": str(mesh.layout), "ranks": mesh.size, "hosts": hosts}
         self.recorder.event("start", trainer.finished_steps, **layout, restart=restart)
+
+    def _tokenizer(self) -> Any:
+        trainer = self.trainer
+        if hasattr(trainer.task.object, "write_files"):
+            return None
+        source = trainer.data.train.source
+        holders = trainer.task.object, source.collate, source.dataset
+        return library.tokenizer_for(trainer.model.module, holders)
 
     def record_decisions(self) -> None:
         """The guard's, if it has made new ones."""

@@ -3,7 +3,10 @@
 import contextlib
 import functools
 import logging
+from traceback import walk_tb
 from types import TracebackType
+
+import torch.nn.functional as F
 
 from oarlock.errors import InputError
 from oarlock.mesh import Mesh
@@ -30,6 +33,16 @@ def note_failure(folder: RunFolder, step: int, message: str, is_logged: bool) ->
             folder.note_event("failure", step, message=message)
             if not is_logged:
                 log_file.append(folder.log, log_file.lines_of(message, None, "ERROR"))
+
+
+def _name_stray_id(error: IndexError) -> None:
+    """PyTorch says only that an index is out of range."""
+    for frame, _ in walk_tb(error.__traceback__):
+        if frame.f_code is F.embedding.__code__ and frame.f_locals["input"].numel():
+            ids = frame.f_locals["input"]
+            rows = len(frame.f_locals["weight"])
+            stray = int(ids.min() if ids.min() < 0 else ids.max())
+            error.args = (f"{error}: an embedding of {rows} rows was given the id {stray}.",)
 
 
 class Oversight(contextlib.AbstractContextManager["Oversight"]):
@@ -66,6 +79,8 @@ class Oversight(contextlib.AbstractContextManager["Oversight"]):
         self._has_ended, given = True, error
         if error is not None and memory.is_out_of_memory(error):
             error = self._explained(error)
+        elif isinstance(error, IndexError):
+            _name_stray_id(error)
         ending = redacted(f"{type(error).__name__}: {error}")
         self._watchdog.close(ending if isinstance(error, Exception) else "")
         is_failure = isinstance(error, Exception) and not isinstance(error, InputError)

@@ -53,3 +53,8 @@ def attach(layer: Any, adapter: Adapter, rank: int, seed: int) -> None:
     layer.register_parameter(UP, nn.Parameter(up.to(device, layer.weight.dtype)))
     layer.lora = adapter
     layer.register_forward_hook(adapter, with_kwargs=True, prepend=True)
+
+
+def trained_rows(model: nn.Module) -> dict[str, list[int]]:
+    """Returns, for each weight that is trained only in part, those of its rows that are."""
+    return getattr(model, "lora_rows", {})

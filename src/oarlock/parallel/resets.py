@@ -6,6 +6,7 @@ other operator gets real whole tensors, on the host, for as long as it uses them
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +18,7 @@ from oarlock import compat
 from oarlock.mesh.parts import part_of, whole_of
 from oarlock.parallel.tiles import Change, Write, box_at, box_of_view, unwritten, values_of
 from oarlock.random.seeds import derive, seed_generators
+from oarlock.system.libraries import is_library_model
 
 _aten = torch.ops.aten
 _DRAWS = (_aten.normal_, _aten.uniform_, _aten.bernoulli_, _aten.exponential_, _aten.log_normal_)
@@ -186,10 +188,21 @@ def _with_room(pages: list[_Page]) -> Iterator[None]:
             page.whole.untyped_storage().resize_(0)
 
 
-def _children_first(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+def _resets(
+    module: nn.Module, path: str = "", by_library: Callable[[nn.Module], None] | None = None
+) -> Iterator[tuple[str, nn.Module, list[Callable[[], None]]]]:
+    """Yields each module's, children first. A `transformers` model initialises all within it."""
+    if is_library_model(module):
+        by_library = compat.library_initialiser(module)
     for name, child in module.named_children():
-        yield from _children_first(child, f"{path}.{name}".lstrip("."))
-    yield path, module
+        yield from _resets(child, f"{path}.{name}".lstrip("."), by_library)
+    resets = [compat.reset_method(module), by_library and functools.partial(by_library, module)]
+    yield path, module, list(filter(None, resets))
+
+
+def _has_only_ties(module: nn.Module, path: str, names: Mapping[str, str]) -> bool:
+    own = [f"{path}.{name}".lstrip(".") for name, _ in module.named_parameters()]
+    return bool(own) and all(names.get(name, name) != name for name in own)
 
 
 def _page(name: str, like: Tensor, home: Tensor | None) -> _Page:
@@ -232,11 +245,14 @@ def reset_parameters(
     for table, name, page in slots:
         table[name] = page.whole
     pager = _Pager(list(pages.values()), in_tiles)
-    for path, module in _children_first(model):
-        if (reset := compat.reset_method(module)) and not concerned.isdisjoint(module.modules()):
+    for path, module, resets in _resets(model):
+        # The library ties its weights after it has initialised them, so the first name's count.
+        is_passed_over = len(resets) > 1 and _has_only_ties(module, path, names)
+        if resets and not is_passed_over and not concerned.isdisjoint(module.modules()):
             seed_generators(derive(seed, "reset", path))
             with pager, compat.wrapping_truncated_normal(pager.truncated_normal):
-                reset()
+                for reset in resets:
+                    reset()
             pager.keep_only([])
             _adopt_replacements(slots, storages, pager)
     for (table, name, _), tensor in zip(slots, originals, strict=True):

@@ -1,13 +1,15 @@
 """`lora`: chooses the layers that get adapters, and freezes the rest of the model."""
 
 import functools
+import logging
 from collections import Counter
+from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from oarlock.errors import InputError
+from oarlock.errors import InputError, listing
 from oarlock.nn import lora
 from oarlock.nn.experts import MixtureOfExperts
 from oarlock.nn.loss import LinearCrossEntropy
@@ -15,6 +17,8 @@ from oarlock.optim.groups import matching
 from oarlock.parallel.plan import resolve_plan
 from oarlock.random.seeds import derive
 from oarlock.settings import Settings, patterns
+
+log = logging.getLogger(__name__)
 
 
 def _is_transposed(layer: nn.Module) -> bool:
@@ -82,12 +86,18 @@ def _chosen(model: nn.Module, settings: Settings) -> list[str]:
     return list(dict.fromkeys(chosen))
 
 
-def adapt(model: nn.Module, settings: Settings) -> None:
+def adapt(model: nn.Module, settings: Settings, rows: Mapping[str, list[int]]) -> None:
+    """The `rows` of these weights are trained too."""
     if (given := settings.lora) is None:
         return
     paths, trained = _chosen(model, settings), matching(model, given.train, "lora.train")
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(name in trained)
+        parameter.requires_grad_(name in trained or name in rows)
+    vars(model)["lora_rows"] = {name: some for name, some in rows.items() if name not in trained}
+    for name, some in lora.trained_rows(model).items():
+        log.info(
+            "LoRA also trains rows %s of %s, which the model has not learnt.", listing(some), name
+        )
     if not (paths := [path for path in paths if f"{path}.weight".lstrip(".") not in trained]):
         raise InputError("lora.train: it has every layer that would get an adapter.")
     scale = (given.alpha or given.rank) / given.rank

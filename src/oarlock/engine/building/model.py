@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
+from oarlock import compat
+from oarlock.engine.building import library
 from oarlock.engine.building.adapting import adapt
 from oarlock.engine.building.construct import (
     agree_on_weights,
@@ -23,7 +25,7 @@ from oarlock.engine.stored.model_state import ModelState, first_names
 from oarlock.errors import InputError, OarlockError, listing
 from oarlock.mesh import Mesh
 from oarlock.mesh.devices import COMPUTE_DTYPES, widened_types
-from oarlock.mesh.parts import Segment, note_row_order
+from oarlock.mesh.parts import Segment, note_row_order, part_of
 from oarlock.nn import lora
 from oarlock.optim.groups import sort_into_groups
 from oarlock.parallel import context, experts, meta, resets, sequence, tensor, trial
@@ -47,11 +49,16 @@ def weights_dtype(settings: Settings) -> torch.dtype:
 
 
 def model_to_train(
-    settings: Settings, mesh: Mesh, facts: Mapping[str, Any], sample: Any
+    settings: Settings,
+    mesh: Mesh,
+    facts: Mapping[str, Any],
+    sample: Any,
+    prepare: Callable[[nn.Module], Mapping[str, list[int]]],
 ) -> "Model":
+    """`prepare` may change the plain model, and returns the rows that LoRA is to train too."""
     with mesh.together():
         module = construct(settings, facts)
-        adapt(module, settings)
+        adapt(module, settings, prepare(module))
         start_training(module, settings)
         experts.require_experts(module, mesh.layout.expert)
     is_counted = mesh.is_main and peak_of(settings, mesh.device)
@@ -105,6 +112,12 @@ class Model:
             orders = self._split(places)
         compiler = Compiler(widened_types(settings, mesh.device)) if settings.compile else None
         wrap_blocks(module, self._here(wrapped), self.scope, compiler, settings.recompute)
+        if settings.recompute:
+            library.train_without_caches(module)
+        if layout.ranks > layout.replicate or settings.sharding.offload:
+            library.refuse_saving(module, "is split between ranks")
+        elif settings.lora is not None:
+            library.refuse_saving(module, "has Oarlock's adapters")
         self.tables = Tables(module, tables, mesh, self.dtype)
         with self._without_tables():
             shards = self._shard(self._here(self._usable_plan().units))
@@ -115,10 +128,25 @@ class Model:
             if self._names[name] in self.parameters:
                 note_row_order(self.parameters[self._names[name]], segments)
         self._frozen = [(n, p) for n, p in self.parameters.items() if not p.requires_grad]
+        self._row_masks = dict(self._masks_of(lora.trained_rows(module)))
         self.state.note_start()
         self.dense = {n: p for n, p in self.parameters.items() if n not in self.tables.rows}
         self.gradients = Gradients(self.dense, mesh, shards, self.tables)
         self.balancer = experts.Balancer(module, mesh)
+
+    def _masks_of(self, rows: Mapping[str, list[int]]) -> Iterator[tuple[str, torch.Tensor]]:
+        for name in rows.keys() & self.parameters.keys():
+            part = part_of(self.parameters[name])
+            whole = torch.zeros(part.shape[0], *[1] * (len(part.shape) - 1), device="cpu")
+            whole[rows[name]] = 1
+            first = part.pieces[0].offsets[0] if part.pieces else 0
+            yield name, whole[first : first + len(part.local)].to(part.local)
+
+    def keep_rows_frozen(self) -> None:
+        """Call it when the gradients are summed."""
+        for name, mask in self._row_masks.items():
+            if (gradient := self.parameters[name].grad) is not None:
+                compat.local(gradient).mul_(mask)
 
     def _usable_plan(self) -> Plan:
         return self.plan.within_chain() if self._mesh.layout.pipeline > 1 else self.plan

@@ -31,7 +31,7 @@ class Task:
         self._takes_context = "context" in signature.parameters
         # A function may have these attributes too, and may have been given arguments.
         declared = self.object.func if isinstance(self.object, functools.partial) else self.object
-        self.coupled: Any = getattr(declared, "coupled", None)
+        self._declared = declared
         self._counts: Any = getattr(declared, "counts", ())
         self.has_terms = callable(self._counts)
         self._counts_take_context = (
@@ -50,6 +50,10 @@ class Task:
             module.to(device)
             if dtype == torch.float64 and not is_metric_object(module):
                 module.double()
+
+    @property
+    def coupled(self) -> Any:
+        return getattr(self._declared, "coupled", None)
 
     def refuse_own_parameters(self, model: nn.Module) -> None:
         trained = set(model.parameters())

@@ -2,8 +2,9 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from oarlock.checkpoint import row_ids
 from oarlock.checkpoint.adapters import MergedWeights, is_adapters
 from oarlock.checkpoint.hub import model_folder
+from oarlock.checkpoint.lazy import LazyWeights, lazy_tensors, rows_of, with_more_rows
 from oarlock.checkpoint.portable import imported
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.weight_map import MappedWeights
@@ -22,7 +24,7 @@ from oarlock.checkpoint.weights import (
 )
 from oarlock.engine.building.model import Model
 from oarlock.engine.stored import optimizer_state, table_state
-from oarlock.engine.stored.model_state import ModelState
+from oarlock.engine.stored.model_state import ModelState, first_names
 from oarlock.engine.stored.saved_run import SavedRun
 from oarlock.errors import InputError, listing, suggest
 from oarlock.mesh import Mesh
@@ -39,6 +41,7 @@ class WarmStart:
         assert settings.init_from is not None
         self._settings, self._given = settings, settings.init_from
         self._checkpoint: Checkpoint | None = None
+        self._is_converted = False
         self._folder: Path | None = None
         with self._named():
             self._weights = self._open(self._given)
@@ -96,14 +99,43 @@ class WarmStart:
         is_same = checkpoint.run["settings"].get("lora") == to_data(self._settings.lora)
         return MergedWeights(weights, lora["layers"]) if lora and not is_same else weights
 
+    def _convert(self, module: nn.Module) -> None:
+        """Brings the weights to the model's names and sizes, once."""
+        if self._is_converted:
+            return
+        self._is_converted = True
+        own = module.state_dict(keep_vars=True)
+        with self._named():
+            if self._checkpoint is None and not self._settings.weight_map:
+                self._weights = imported(module, own, self._weights, self._folder, self._given.path)
+            if grown := {id(own[name]) for name in getattr(module, "grown_weights", ())}:
+                tensors = lazy_tensors(self._weights)
+                for name in tensors.keys() & own.keys():
+                    if id(own[name]) in grown and len(tensors[name]) < len(own[name]):
+                        tensors[name] = with_more_rows(tensors[name], len(own[name]))
+                self._weights = LazyWeights(tensors)
+
+    def rows_to_train(self, module: nn.Module) -> dict[str, list[int]]:
+        """Asks the model, which may look at rows of its starting weights."""
+        if not hasattr(module, "rows_to_train"):
+            return {}
+        self._convert(module)
+        tensors = lazy_tensors(self._weights)
+        firsts = first_names(module.state_dict(keep_vars=True).items())
+
+        def read(name: str, rows: Sequence[int]) -> Tensor:
+            stored = next((t for n, t in tensors.items() if firsts.get(n) == name), None)
+            if stored is None or max(rows) >= len(stored):
+                return torch.empty(0, device="cpu")  # `match` will say what is wrong.
+            return torch.cat([rows_of(stored, range(row, row + 1)) for row in rows])
+
+        with self._named():
+            return cast(Any, module).rows_to_train(read)
+
     def match(self, module: nn.Module, state: ModelState) -> dict[str, list[str]]:
         """For each of the model's tensors that the source has, the names that it has there."""
         given = self._given
-        if self._checkpoint is None and not self._settings.weight_map:
-            with self._named():
-                self._weights = imported(
-                    module, state.names, self._weights, self._folder, given.path
-                )
+        self._convert(module)
         forms = self._weights.forms
         sources: dict[str, list[str]] = {}
         wanted = patterns.select(given.only or ["**"], state.names, "init_from.only", below=True)

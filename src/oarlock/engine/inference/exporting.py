@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,8 @@ from torch import Tensor
 from oarlock import secrets
 from oarlock.checkpoint.adapters import PEFT_CONFIG, PEFT_FILE, MergedWeights, as_peft
 from oarlock.checkpoint.export import SHARD_BYTES, write_export
-from oarlock.checkpoint.portable import Portable, rules_of
+from oarlock.checkpoint.library import LibraryModel
+from oarlock.checkpoint.portable import Portable
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.row_ids import write_parquet
 from oarlock.checkpoint.saver import Saver
@@ -27,6 +29,7 @@ from oarlock.engine.building.checks import check_settings
 from oarlock.engine.building.datasets import Datasets
 from oarlock.engine.inference.loading import trainer_at
 from oarlock.engine.keeping.run_state import read_objects
+from oarlock.engine.stored.kept_facts import TOKENIZER
 from oarlock.engine.stored.model_state import check_same_model
 from oarlock.engine.stored.saved_run import Choice, SavedRun, drop_unused_data
 from oarlock.engine.training.trainer import Trainer
@@ -36,7 +39,9 @@ from oarlock.parallel import meta
 from oarlock.settings import Settings, to_data
 from oarlock.settings.schema import WeightsKind
 from oarlock.settings.schema.weight_rules import WeightRule, checked_rules
+from oarlock.system import pins
 from oarlock.system.places import is_same_place
+from oarlock.tracking.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -58,12 +63,18 @@ def _built_portable(
     run: SavedRun, checkpoint: Checkpoint, overrides: Sequence[str]
 ) -> Portable | None:
     """The model as its constructor makes it, but without memory, and the task."""
+    tokenizer = run.folder.facts / TOKENIZER
     if not overrides:
         try:
             run.settings([])
         except InputError as error:
+            if described := checkpoint.run.get("library"):
+                with tempfile.TemporaryDirectory() as folder:
+                    library = LibraryModel.from_description(described, Path(folder))
+                return Portable(None, None, library, tokenizer)
             log.warning("The export has only the weights, under their plain names. %s", error)
             return None
+    pins.restore(checkpoint.run.get("pins", {}))
     try:
         settings = _settings_for_export(run, overrides)
         facts = Datasets(settings, Mesh(settings)).facts
@@ -71,9 +82,11 @@ def _built_portable(
             model = settings.model.build(facts=facts)
         check_same_model(model, checkpoint, settings)
         task = settings.task.build_function(2, facts)
+        if checkpoint.run.get("prepared") and hasattr(task, "prepare_model"):
+            task.prepare_model(model, facts)
         if checkpoint.has_tree("task") and hasattr(task, "load_state_dict"):
             read_objects({"task": task}, checkpoint, None, torch.device("cpu"))()
-        return Portable(model, task)
+        return Portable.of(model, task, tokenizer)
     except InputError as error:
         raise InputError(
             f"{error}\nThis export builds the model and the task, for the files that they add. "
@@ -150,13 +163,16 @@ def _write_adapter(
     portable: Portable | None,
     weight_map: Sequence[WeightRule],
 ) -> None:
-    rules = rules_of(portable.model) if portable else weight_map
+    rules = portable.rules() if portable else weight_map
     tensors, config = as_peft(source, checkpoint.run, rules)
+    config |= portable.adapter_config() if portable else {}
 
     def write_files(folder: Path) -> None:
         (folder / PEFT_CONFIG).write_text(json.dumps(config, indent=2))
         if portable:  # Not the model's, or the folder would pass for a whole one.
-            Portable(None, portable.task).write_files(folder, dtype or torch.float32)
+            Portable(None, portable.task, None, portable.tokenizer).write_files(
+                folder, dtype or torch.float32
+            )
 
     write_export(tensors, to, checkpoint.step, dtype, sys.maxsize, write_files, PEFT_FILE)
 
@@ -201,7 +217,10 @@ def export_live(
     snapshot, store = Snapshot({"step": step}), FolderStore(str(scratch))
     trainer.model.state.capture(snapshot)
     is_portable = snapshot.run["portable"] and not plain
-    portable = Portable(trainer.model.module, trainer.task.object) if is_portable else None
+    tokenizer = RunFolder(scratch.parent).facts / TOKENIZER
+    portable = (
+        Portable.of(trainer.model.module, trainer.task.object, tokenizer) if is_portable else None
+    )
     try:
         saver.save(store, step, snapshot, wait=True)
         with mesh.together():

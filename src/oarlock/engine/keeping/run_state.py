@@ -157,6 +157,10 @@ class RunState:
                 **extra,
             }
         )
+        if trainer.is_prepared:
+            snapshot.run["prepared"] = True
+        if trainer.pins:
+            snapshot.run["pins"] = trainer.pins
         if self.given:
             snapshot.run["stream"] = [self.given.position, self.given.summary]
         if self._environment:

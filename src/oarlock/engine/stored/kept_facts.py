@@ -21,6 +21,8 @@ from oarlock.tracking.written import files_in
 log = logging.getLogger(__name__)
 
 _INDEX = "facts.json"
+TOKENIZER = "transformers-tokenizer"
+"""The folder with the tokenizer of a library's model whose task exports none."""
 
 
 def used_facts(settings: Settings, *apart_from: str) -> set[str]:
@@ -34,13 +36,17 @@ def _is_plain(fact: Any) -> bool:
         return False
 
 
-def keep_facts(folder: RunFolder, settings: Settings, facts: Mapping[str, Any]) -> None:
+def keep_facts(
+    folder: RunFolder, settings: Settings, facts: Mapping[str, Any], tokenizer: Any
+) -> None:
     """Plain data, and objects that have `save(folder)` and a class method `load(folder)`."""
     with (
         explained(f"Cannot write {folder.facts}"),
         tempfile.TemporaryDirectory(prefix=".facts-", dir=folder.path) as new,
     ):
         _write(Path(new), {n: facts[n] for n in used_facts(settings, "data") & facts.keys()})
+        if tokenizer is not None:
+            tokenizer.save_pretrained(Path(new, TOKENIZER))
         # The index goes first and comes last, so that it never names what is not whole.
         folder.written.remove(folder.facts / _INDEX)
         folder.written.remove(folder.facts)

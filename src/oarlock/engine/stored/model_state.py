@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from oarlock import compat, secrets
 from oarlock.checkpoint import row_ids
+from oarlock.checkpoint.library import LibraryModel
 from oarlock.checkpoint.portable import is_portable
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.snapshot import Snapshot
@@ -19,7 +20,7 @@ from oarlock.engine.stored.structure import structure_of
 from oarlock.errors import InputError, listing
 from oarlock.mesh import Mesh
 from oarlock.mesh.parts import part_of
-from oarlock.nn.lora import adapter_of
+from oarlock.nn.lora import adapter_of, trained_rows
 from oarlock.parallel.buffers import Stamp
 from oarlock.settings import Settings
 from oarlock.settings.schema import WeightsKind
@@ -41,7 +42,8 @@ def _describe_lora(module: nn.Module, base: str | None) -> dict[str, Any] | None
         if (adapter := adapter_of(layer))
     }
     is_trained = {n: p.requires_grad for n, p in module.named_parameters(remove_duplicate=False)}
-    return {"base": base, "layers": layers, "is_trained": is_trained} if layers else None
+    rows = {"rows": trained_rows(module)} if trained_rows(module) else {}
+    return {"base": base, "layers": layers, "is_trained": is_trained, **rows} if layers else None
 
 
 def _fingerprint(module: nn.Module) -> str | None:
@@ -65,6 +67,8 @@ class ModelState:
         """`base` is where the starting weights come from."""
         self._module, self.names = module, first_names(module.state_dict(keep_vars=True).items())
         self._lora = _describe_lora(module, base and secrets.with_references(base))
+        library = LibraryModel.of(module)
+        self._library = library and library.described()
         self.structure = secrets.redacted(structure_of(module))
         self.row_ids = row_ids.row_ids_of(module)
         try:
@@ -94,6 +98,8 @@ class ModelState:
         snapshot.run["model_fingerprint"] = _fingerprint(self._module)
         snapshot.run["structure"] = self.structure
         snapshot.run["portable"] = is_portable(self._module)
+        if self._library:
+            snapshot.run["library"] = self._library
         snapshot.run["lora"], snapshot.run["notes"] = self._lora, self._notes
         row_ids.capture(self.row_ids, snapshot)
         for name, value in self.entries().items():

@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 
+from oarlock import secrets
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.data.loader import MicroBatch
 from oarlock.engine.building.caveats import Lookout
@@ -29,6 +31,7 @@ from oarlock.optim.rows import RowOptimizer
 from oarlock.random.seeds import derive, seed_generators
 from oarlock.settings import Settings
 from oarlock.settings.schema import WeightsKind
+from oarlock.system import pins
 from oarlock.watch.pulse import Pulse
 
 
@@ -37,6 +40,17 @@ def _with_precision_chosen(settings: Settings, mesh: Mesh) -> Settings:
         return settings
     precision = "bf16" if all(mesh.gather(has_bf16(mesh.device))) else "fp32"
     return settings.model_copy(update={"precision": precision})
+
+
+def _agreed_pins(mesh: Mesh) -> dict[str, str]:
+    for theirs in mesh.gather(dict(pins.values)):
+        for name, value in theirs.items():
+            if (mine := pins.values.setdefault(name, value)) != value:
+                raise InputError(
+                    f"The hosts do not agree on {name}: {mine} against {value}. Start again, with "
+                    "one time zone, and with one cache of the hub or a way to it for each."
+                )
+    return {secrets.with_references(name): value for name, value in pins.values.items()}
 
 
 class Trainer:
@@ -53,6 +67,10 @@ class Trainer:
         """With `weights_follow`, the caller will load all of them from the checkpoint `saved`."""
         self.resets_in_tiles: bool = saved is None or saved.run.get("resets_in_tiles", False)
         """Weights that a checkpoint leaves out have to be made again in the way that they were."""
+        self._saved = saved.run if saved else None
+        self.is_prepared = False
+        """Whether the task has had the model to prepare. A run of version 0.1.0 goes on without."""
+        pins.restore((self._saved or {}).get("pins", {}))
         self.settings, self.mesh, self.pulse = settings, mesh, pulse or Pulse()
         settings = self.resolved = _with_precision_chosen(settings, mesh)
         """The settings on these devices. Those that are saved keep `auto`, for other devices."""
@@ -68,10 +86,13 @@ class Trainer:
         self.steps, sample = data.steps(), data.sample()
         # First, because one may be a copy of a model that was given as an object.
         self.companions = Companions(settings, mesh, data.facts, sample, self.resets_in_tiles)
-        self.model = model = model_to_train(settings, mesh, data.facts, sample)
+        self.model = model = model_to_train(settings, mesh, data.facts, sample, self._prepare)
+        with mesh.together():
+            data.couple(self.task.group(settings.batch.size))
         self.companions.join(model)
         data.open_where_needed(model.stages is None or model.stages.needs_batch())
         initialise(model, self._warm_start, mesh, weights_follow, self.resets_in_tiles)
+        self.pins = _agreed_pins(mesh)
         self.passes = self._passes()
         self.objective = Objective(
             model, self.task, self.passes, data.shares, mesh, self.companions.need_every_rank
@@ -86,6 +107,17 @@ class Trainer:
         """Which weights are evaluated, where there is a choice."""
         self._lookout = Lookout(model, self.task, mesh, settings.log.every)
         self._buffers = KeptBuffers(model.module)
+
+    def _prepare(self, module: nn.Module) -> Mapping[str, list[int]]:
+        saved = self._saved
+        if hasattr(self.task.object, "prepare_model") and (saved is None or saved.get("prepared")):
+            self.task.object.prepare_model(module, self.data.facts)
+            self.is_prepared = True
+        if saved is not None:
+            return (saved["lora"] or {}).get("rows", {})
+        if self.settings.lora is None or self._warm_start is None:
+            return {}
+        return self._warm_start.rows_to_train(module)
 
     def _passes(self) -> Passes:
         model, settings = self.model, self.settings
@@ -136,6 +168,7 @@ class Trainer:
         with self._lookout.watching(number):
             total, count = self._run_passes(number, micro_batches)
             self.model.gradients.finish_step()
+        self.model.keep_rows_frozen()
         vote = bool(self.wishes_to_stop())
         update = self.optimizer.update(number, total.figure(device), count.figure(device), vote)
         self.pulse.mark(device)

@@ -1,5 +1,6 @@
 """A decoder in the manner of Llama."""
 
+import json
 import logging
 from pathlib import Path
 from typing import Any, Literal
@@ -10,7 +11,8 @@ from torch import Tensor, nn
 import oarlock.nn
 from oarlock.text.blocks import Attention, Block, Cache, RMSNorm, Rotary, SwiGLU
 from oarlock.text.models import families
-from oarlock.text.models.configs import CONFIG, read_config, write_configs
+from oarlock.text.models.configs import CONFIG, GENERATION, load_config, read_json
+from oarlock.text.models.files import write_config
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +104,7 @@ class Decoder(nn.Module):
         self.plan = _plan(heads // kv_heads, is_dense=not experts)
         self._family = families.family_of(self._arguments)
         self.weight_map = families.weight_map(heads // kv_heads) if self._family else []
-        self.configs: tuple[dict[str, Any], dict[str, Any]] | None = None
+        self.configs: tuple[Any, Any] | None = None
         """The config and generation config of the model that this one was made from."""
         self.reset_parameters()
 
@@ -133,11 +135,21 @@ class Decoder(nn.Module):
             x = block(x, documents, positions, cache)
         return self.head(self.norm(x), labels)
 
+    def vocabulary_layers(self) -> list[nn.Module]:
+        return [self.embed, self.head]
+
+    def note_vocabulary(self, size: int) -> None:
+        self._arguments["vocabulary"] = size
+        if self.configs:
+            self.configs[0].vocab_size = size
+
     def read_files(self, folder: Path, source: str) -> None:
         """Refuses the weights of another architecture, though their shapes may fit."""
-        if self.configs or "model_type" not in (config := read_config(folder / CONFIG)):
+        if self.configs or "model_type" not in (config := read_json(folder / CONFIG)):
             return
         try:
+            # The library leaves out its defaults. Oarlock's own exports have every entry.
+            config = load_config(folder).to_dict() if "transformers_version" in config else config
             theirs = families.arguments_of(config)
             differences = [
                 f"{name} is {value} there and {self._arguments[name]} here"
@@ -162,5 +174,10 @@ class Decoder(nn.Module):
                 "config.json."
             )
             return
-        configs = self.configs or (families.config_of(self._family, self._arguments), {})
-        write_configs(folder, *configs, dtype)
+        if self.configs is None:
+            write_config(folder, families.config_of(self._family, self._arguments), dtype)
+            return
+        config, generation = self.configs
+        written = json.loads(config.to_json_string())
+        write_config(folder, written | families.older_spelling(written), dtype)
+        generation.to_json_file(folder / GENERATION)

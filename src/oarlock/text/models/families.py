@@ -15,15 +15,6 @@ _CLASSES = {
 }
 FAMILIES = tuple(_CLASSES)
 
-# What `transformers` takes for a key that config.json leaves out.
-_QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": {"max_position_embeddings": 2048},
-    "mistral": {"max_position_embeddings": 2**17, "num_key_value_heads": 8, "sliding_window": 4096},
-    "qwen2": _QWEN,
-    "qwen3": _QWEN | {"head_dim": 128},
-    "qwen3_moe": _QWEN | {"num_key_value_heads": 4, "num_experts_per_tok": 8, "num_experts": 128},
-}
 _SIZES = {
     "vocabulary": "vocab_size",
     "width": "hidden_size",
@@ -62,7 +53,7 @@ _NUMBERS: dict[str, tuple[type, ...]] = {
 
 
 def arguments_of(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The decoder's arguments, from a config.json. What it would compute differently is refused."""
+    """The decoder's arguments, from a whole config. What it would not compute is refused."""
     family = config.get("model_type")
     if family not in FAMILIES:
         raise oarlock.InputError(f"model_type is {family!r}, and not one of {', '.join(FAMILIES)}")
@@ -71,7 +62,7 @@ def arguments_of(config: Mapping[str, Any]) -> dict[str, Any]:
         raise oarlock.InputError(f"{rope_key} is {config[rope_key]!r:.60}")
     rope = dict(config.get(rope_key) or {})
     rope["rope_type"] = rope.get("rope_type", rope.get("type", "default"))
-    given = _DEFAULTS[family] | {**config, **rope}
+    given = {**config, **rope}
     allowed = _FIXED | {"architectures": ([_CLASSES[family]],)}
     for key, values in allowed.items():
         if given.get(key) is not None and given[key] not in values:
@@ -99,7 +90,7 @@ def _arguments(family: str, given: dict[str, Any]) -> dict[str, Any]:
         "kv_heads": given.get("num_key_value_heads") or sizes["heads"],
         "head_size": given.get("head_dim") or sizes["width"] // sizes["heads"],
         "hidden": given["moe_intermediate_size" if is_mixture else "intermediate_size"],
-        "experts": given.get("num_local_experts", given["num_experts"]) if is_mixture else 0,
+        "experts": (given.get("num_local_experts") or given["num_experts"]) if is_mixture else 0,
         "tied": bool(given.get("tie_word_embeddings")),
         "qk_norm": family.startswith("qwen3"),
         "qkv_bias": has_biases or family == "qwen2",
@@ -162,6 +153,16 @@ def config_of(family: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
         "moe_intermediate_size": arguments["hidden"],
         "norm_topk_prob": arguments["normalise"],
     }
+
+
+def older_spelling(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the entries without which version 4 of the library would take its defaults."""
+    rotary = dict(config.get("rope_parameters") or {})
+    older: dict[str, Any] = {"architectures": [_CLASSES[config["model_type"]]]}
+    older |= {"rope_theta": rotary.pop("rope_theta")} if "rope_theta" in rotary else {}
+    older |= {"rope_scaling": rotary} if rotary.get("rope_type", "default") != "default" else {}
+    experts = config.get("num_local_experts")
+    return older | ({"num_experts": experts} if experts else {})
 
 
 def weight_map(group: int) -> list[dict[str, Any]]:

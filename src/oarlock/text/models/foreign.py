@@ -1,36 +1,19 @@
 """Models of the `transformers` library, as they are."""
 
-import functools
 import inspect
 import re
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 
 import oarlock
-from oarlock.extras import import_extra
-from oarlock.text.models.configs import GENERATION
+from oarlock.text.datasets.base import IGNORED
+from oarlock.text.models.auxiliary import Auxiliary
+from oarlock.text.models.configs import library
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _MASKS_BY_POSITION = re.compile(r"""position_ids["']?[=:] ?\w*position_ids""")
-
-
-def _library() -> Any:
-    return import_extra("transformers", "text", "A transformers model")
-
-
-def _write_files(model: Any, folder: Path, dtype: torch.dtype) -> None:
-    config = model.config.__class__.from_dict(model.config.to_dict())
-    config.dtype, config.architectures = dtype, [model.__class__.__name__.removeprefix("FSDP")]
-    if hasattr(config, "use_cache"):
-        config.use_cache = True
-    config.save_pretrained(folder)
-    if model.can_generate():
-        model.generation_config.to_json_file(folder / GENERATION)
 
 
 def from_pretrained(source: str, auto: str = "AutoModel", **config: Any) -> nn.Module:
@@ -40,15 +23,14 @@ def from_pretrained(source: str, auto: str = "AutoModel", **config: Any) -> nn.M
 
     `auto` names the class that loads it. Other arguments change its config, as `num_labels` does.
     """
-    if not hasattr(_library(), auto):
+    if not hasattr(library(), auto):
         raise oarlock.InputError(f"transformers has no class {auto}.")
-    how = {"dtype": torch.float32, "use_safetensors": True}
-    model = getattr(_library(), auto).from_pretrained(source, **how, **config)
-    if hasattr(model.config, "use_cache"):  # A recomputed block would add to the cache twice.
-        model.config.use_cache = False
-    model.weight_map = [{"file": "{name...}", "model": "{name...}"}]
-    model.write_files = functools.partial(_write_files, model)
-    return model
+    how = {
+        "dtype": torch.float32,
+        "use_safetensors": True,
+        "revision": oarlock.hub_revision(source),
+    }
+    return getattr(library(), auto).from_pretrained(source, **how | config)
 
 
 class _Cache:
@@ -60,27 +42,24 @@ class _Cache:
 class CausalLM(nn.Module):
     """Gives the logits of a causal model, for batches that are named as the native decoder's."""
 
-    weight_map = ({"file": "{name...}", "model": "inner.{name...}"},)
+    library_model = "inner"
 
-    def __init__(self, config: Mapping[str, Any], generation: Mapping[str, Any]) -> None:
+    def __init__(self, config: Any, generation: Any) -> None:
         super().__init__()
-        library = _library()
-        if config.get("quantization_config"):
+        if getattr(config, "quantization_config", None):
             raise oarlock.InputError("its weights are quantized, and so cannot be trained.")
-        if config["model_type"] not in library.CONFIG_MAPPING:
-            raise oarlock.InputError(
-                f"transformers {library.__version__} has no model_type {config['model_type']!r}."
-            )
-        made = library.CONFIG_MAPPING[config["model_type"]].from_dict(dict(config))
         # An encoder would load, and see the tokens that it should predict.
-        is_masked = type(made) in library.MODEL_FOR_MASKED_LM_MAPPING
-        has_encoder = made.is_encoder_decoder or (is_masked and not config.get("is_decoder"))
-        if has_encoder or type(made) not in library.MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise oarlock.InputError(f"a {made.model_type} is not a causal language model.")
-        self.inner: Any = library.AutoModelForCausalLM.from_config(made, dtype=torch.float32)
-        if generation:
-            self.inner.generation_config = library.GenerationConfig.from_dict(dict(generation))
-        self.length = getattr(made.get_text_config(), "max_position_embeddings", None) or 2**31
+        is_masked = type(config) in library().MODEL_FOR_MASKED_LM_MAPPING
+        is_encoder = is_masked and not getattr(
+            config, "is_decoder", getattr(config, "causal", False)
+        )
+        is_causal = type(config) in library().MODEL_FOR_CAUSAL_LM_MAPPING
+        if config.is_encoder_decoder or is_encoder or not is_causal:
+            raise oarlock.InputError(f"a {config.model_type} is not a causal language model.")
+        self.inner: Any = library().AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        self.inner.generation_config = generation
+        length = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
+        self.length = length if length > 0 else 2**31
         takes = inspect.signature(self.inner.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in takes), None)
         self._separates_documents = _separates_documents(self.inner)
@@ -95,36 +74,71 @@ class CausalLM(nn.Module):
         positions: Tensor | None = None,
         cache: _Cache | None = None,
     ) -> Tensor:
+        if cache is not None and self._cache_name:
+            output = self._run(tokens, use_cache=True, **{self._cache_name: cache.theirs})
+            cache.theirs = getattr(output, self._cache_name)
+            return output.logits
+        return self._run(tokens, documents, positions, use_cache=False).logits
+
+    def _run(
+        self,
+        tokens: Tensor,
+        documents: Tensor | None = None,
+        positions: Tensor | None = None,
+        **options: Any,
+    ) -> Any:
         if tokens.shape[1] > self.length:
             raise oarlock.InputError(
                 f"The model takes {self.length} tokens at most, but got {tokens.shape[1]}."
             )
-        if cache is not None and self._cache_name:
-            output = self.inner(tokens, use_cache=True, **{self._cache_name: cache.theirs})
-            cache.theirs = getattr(output, self._cache_name)
-            return output.logits
         if documents is not None and (positions is None or not self._separates_documents):
             raise oarlock.InputError(
                 f"A {type(self.inner).__name__} cannot keep packed documents apart here. "
                 "Give it one document in each sample, or let attention cross them."
             )
         given = {} if positions is None else {"position_ids": positions}
-        return self.inner(tokens, use_cache=False, **given).logits
+        return self.inner(input_ids=tokens, **given, **options)
 
-    def read_files(self, folder: Path, source: str) -> dict[str, Tensor]:
-        """The library knows each older spelling of a name. It maps the files where it can."""
-        loaded, report = _library().AutoModelForCausalLM.from_pretrained(
-            folder,
-            config=self.inner.config.__class__.from_dict(self.inner.config.to_dict()),
-            dtype=_stored_dtype(folder),
-            use_safetensors=True,
-            output_loading_info=True,
-        )
-        state = loaded.state_dict()
-        return {f"inner.{n}": state[n] for n in state if n not in report["missing_keys"]}
+    def vocabulary_layers(self) -> list[nn.Module]:
+        layers = self.inner.get_input_embeddings(), self.inner.get_output_embeddings()
+        return [layer for layer in layers if layer is not None]
 
-    def write_files(self, folder: Path, dtype: torch.dtype) -> None:
-        _write_files(self.inner, folder, dtype)
+    def note_vocabulary(self, size: int) -> None:
+        before = self.inner.config.get_text_config().vocab_size
+        self.inner.config.get_text_config().vocab_size = size
+        for module in self.inner.modules():
+            if vars(module).get("vocab_size") == before:
+                module.vocab_size = size
+
+
+class CausalLMWithAuxiliary(CausalLM):
+    """Gives each sample's sums instead of logits, once a task has said that it takes those."""
+
+    def __init__(self, config: Any, generation: Any) -> None:
+        super().__init__(config, generation)
+        self.auxiliary = Auxiliary(self.inner.config)
+        self.gives_sums = False
+        self._is_confirmed = False
+
+    def forward(  # type: ignore[override]
+        self,
+        tokens: Tensor,
+        documents: Tensor | None = None,
+        positions: Tensor | None = None,
+        cache: _Cache | None = None,
+        labels: Tensor | None = None,
+    ) -> Tensor | dict[str, Tensor]:
+        if labels is None or not self.gives_sums:
+            return super().forward(tokens, documents, positions, cache)
+        confirms = not self._is_confirmed and tokens.shape[1] > 1 and not tokens.is_meta
+        own = {"labels": tokens} if confirms else {}
+        output = self._run(tokens, documents, positions, use_cache=False, **own)
+        if confirms:
+            self.auxiliary.confirm(output, tokens)
+            self._is_confirmed = True
+        # Padding follows the last label.
+        is_real = (labels != IGNORED).flip(1).cumsum(1).flip(1) > 0
+        return self.auxiliary.sums(output, labels, is_real)
 
 
 def _separates_documents(model: Any) -> bool:
@@ -138,14 +152,3 @@ def _separates_documents(model: Any) -> bool:
     has_only_attention = kinds <= {"full_attention", "sliding_attention"}
     is_recurrent = getattr(model, "_is_stateful", False) or not has_only_attention
     return bool(masking and _MASKS_BY_POSITION.search(masking[0])) and not is_recurrent
-
-
-def _stored_dtype(folder: Path) -> torch.dtype:
-    """One that rounds no weight. The config's may not be that of the files."""
-    kinds = set()
-    for file in folder.glob("*.safetensors"):
-        with safe_open(file, "pt") as content:
-            kinds |= {content.get_slice(name).get_dtype() for name in content.keys()}  # noqa: SIM118
-    floats = kinds & {"BF16", "F16", "F32", "F64"}
-    halves = {"BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64}
-    return halves.get(floats.pop(), torch.float32) if len(floats) == 1 else torch.float32

@@ -1,13 +1,14 @@
 """Parquet and Arrow files. Values go straight to Python, so that large integers stay exact."""
 
 import contextlib
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import oarlock
 from oarlock.extras import import_extra
-from oarlock.text.readers.records import Record, Wanted
+from oarlock.text.readers.records import FromJson, Record, Wanted
 from oarlock.text.readers.streams import (
     MOST_CHARACTERS,
     ONLY_A_POINTER,
@@ -54,6 +55,26 @@ def _arrow(path: Path, pyarrow: Any) -> _Batches:
                 yield batch, file.tell() / file.size()
 
 
+def _values_of(column: Any) -> list[Any]:
+    values = column.to_pylist()
+    return (
+        [_decoded(v, column.type) for v in values] if "arrow.json" in str(column.type) else values
+    )
+
+
+def _decoded(value: Any, kind: Any) -> Any:
+    """`datasets` keeps objects of unlike keys as JSON text, at any depth."""
+    if value is None:
+        return None
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return json.loads(value, object_hook=FromJson)
+    if isinstance(value, dict):
+        return {name: _decoded(item, kind.field(name).type) for name, item in value.items()}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_decoded(item, kind.value_type) for item in value]
+    return value
+
+
 def arrow_records(
     path: Path, wanted: Wanted, watcher: Watcher, is_parquet: bool
 ) -> Iterator[Record]:
@@ -64,7 +85,7 @@ def arrow_records(
         size = path.stat().st_size
         for batch, fraction in _parquet(path, wanted) if is_parquet else _arrow(path, pyarrow):
             places = wanted.places(batch.schema.names, str(path))
-            for values in zip(*(batch.column(n).to_pylist() for n in places.values()), strict=True):
+            for values in zip(*(_values_of(batch.column(n)) for n in places.values()), strict=True):
                 row += 1
                 if any(isinstance(v, str | bytes) and len(v) > MOST_CHARACTERS for v in values):
                     raise too_long(f"{path}, row {row}")

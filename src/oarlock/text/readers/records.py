@@ -41,6 +41,10 @@ class Record(NamedTuple):
         raise self.error(f"{what} is {'null' if value is None else f'{value!r:.60}'}, not text")
 
 
+class FromJson(dict[str, Any]):
+    """An object that a table held as JSON, and so with no key that was not written."""
+
+
 def folded(name: str) -> str:
     return name.strip().casefold()
 

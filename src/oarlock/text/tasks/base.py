@@ -3,9 +3,13 @@
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, cast
+
+from torch import nn
 
 import oarlock
-from oarlock.text.models.configs import write_tokenizer
+from oarlock.text.models.files import write_tokenizer
+from oarlock.text.models.vocabulary import fit_vocabulary
 from oarlock.text.tokenizers import Characters, Subwords, Tokenizer, load_tokenizer
 
 
@@ -29,6 +33,19 @@ class TextTask:
         if self._given is None:
             raise oarlock.InputError("task.tokenizer is not set, so text cannot become tokens.")
         return self._given
+
+    def prepare_model(self, model: nn.Module, facts: Mapping[str, Any]) -> None:
+        """Gives a pretrained model a row for each of the tokenizer's tokens."""
+        if not hasattr(model, "fingerprint") or not hasattr(model, "vocabulary_layers"):
+            return
+        if self._given is not None:
+            fit_vocabulary(model, self._given)
+        rows = len(cast(Any, model).vocabulary_layers()[0].weight)
+        if (facts.get("vocabulary") or 0) > rows:
+            raise oarlock.InputError(
+                f"The data's ids reach {facts['vocabulary'] - 1}, but the model has {rows} rows. "
+                "Give the task and the data one tokenizer, in vars.tokenizer."
+            )
 
     def state_dict(self) -> dict[str, str | None]:
         return {"learned_tokenizer": self._learned}

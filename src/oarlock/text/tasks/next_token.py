@@ -1,7 +1,7 @@
 """Next-token prediction, with a sample of text at each evaluation."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 import oarlock
 from oarlock.text.datasets.base import IGNORED, source_losses
+from oarlock.text.models.auxiliary import Auxiliary
+from oarlock.text.models.foreign import CausalLMWithAuxiliary
 from oarlock.text.tasks.base import TextTask
 from oarlock.text.tasks.generation import continuation, text_pieces
 from oarlock.text.tasks.sampling import Sampler
@@ -38,12 +40,26 @@ class NextToken(TextTask):
         if sample_tokens < 0 or temperature < 0:
             raise ValueError("sample_tokens and temperature cannot be negative")
         super().__init__(tokenizer)
+        self._auxiliary: Auxiliary | None = None
         self._length, self._chat = length, chat
         self._sample_tokens, self._temperature = sample_tokens, temperature
         is_chat = tokenizer is not None and self._is_chat(chat) and bool(prompt)
         self._prompt = [] if tokenizer is None else self._encoded(prompt or "", is_chat)
 
-    def __call__(self, output: Tensor, batch: dict[str, Tensor]) -> dict[str, Any]:
+    def prepare_model(self, model: nn.Module, facts: Mapping[str, Any]) -> None:
+        super().prepare_model(model, facts)
+        if isinstance(model, CausalLMWithAuxiliary):
+            model.gives_sums = True
+            self._auxiliary = model.auxiliary
+            self.coupled = "all"
+
+    def __call__(self, output: Any, batch: dict[str, Tensor]) -> dict[str, Any]:
+        if self._auxiliary is not None:
+            count = output["count"].sum()
+            extra = self._auxiliary.extra_loss(output) * count
+            loss = oarlock.Mean(output["loss"].sum() + extra, count)
+            figures = {"auxiliary_loss": oarlock.Mean(extra, count), **source_losses(loss, batch)}
+            return {"loss": loss, **figures, "tokens": oarlock.Sum(count, rate=True)}
         labels = batch["labels"]
         if output.ndim:
             output = F.cross_entropy(output.flatten(0, 1), labels.flatten(), reduction="sum")
@@ -65,7 +81,8 @@ class NextToken(TextTask):
         draws, sampler = context.rand(self._sample_tokens)[0], Sampler(self._temperature)
         # To the last draw: were ranks ever to choose differently, none would wait for another.
         made = [token for token, _ in self._continuation(model, self._prompt, draws, sampler)]
-        kept = itertools.takewhile(lambda token: token not in self.tokenizer.stops, made)
+        stops = self._stops(model)
+        kept = itertools.takewhile(lambda token: token not in stops, made)
         return {"sample": self.tokenizer.decode([*self._prompt, *kept])}
 
     def generate(
@@ -92,18 +109,25 @@ class NextToken(TextTask):
                 tokens or self._sample_tokens or 200, generator=generator, device="cpu"
             )
             yield from [] if chat else [prompt]
-            yield from self._streamed(
-                self._continuation(model, ids, draws.to(device), sampler), prompt, ids, len(draws)
-            )
+            made = self._continuation(model, ids, draws.to(device), sampler)
+            yield from self._streamed(made, self._stops(model), prompt, ids, len(draws))
+
+    def _stops(self, model: nn.Module) -> set[int]:
+        return self.tokenizer.stops | getattr(model, "stops", set())
 
     def _streamed(
-        self, made: Iterator[tuple[int, float]], prompt: str, ids: list[int], most: int
+        self,
+        made: Iterator[tuple[int, float]],
+        stops: set[int],
+        prompt: str,
+        ids: list[int],
+        most: int,
     ) -> Iterator[str | dict[str, Any]]:
         scores, text = [], ""
 
         def until_stop() -> Iterator[int]:
             for token, score in made:
-                if token in self.tokenizer.stops:
+                if token in stops:
                     return
                 scores.append(score)
                 yield token

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import datetime
 import functools
+import importlib
 import json
 import os
 import re
@@ -19,8 +20,9 @@ from oarlock.text.tokenizers.base import END_OF_TEXT, Message, TokenIds, Tokeniz
 from oarlock.text.tokenizers.markers import Markers
 
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
-# For templates that write the date, or the data would differ from day to day.
-_TODAY = datetime.datetime(2024, 7, 26)
+_STAND_IN = "\ue000"
+_GENERATION_BLOCK = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+_DIRECTIVE = re.compile(r"%-?[a-zA-Z]")
 
 
 class Pretrained(Tokenizer):
@@ -45,11 +47,12 @@ class Pretrained(Tokenizer):
         transformers = import_extra("transformers", "text", f"The tokenizer {name}")
         is_file = Path(name).is_file()
         try:
+            how = {"trust_remote_code": False, "revision": oarlock.hub_revision(name)}
             if is_file and not Path(name).with_name("tokenizer_config.json").exists():
                 inner = transformers.PreTrainedTokenizerFast(tokenizer_file=name)
             else:
                 source = Path(name).parent if is_file else name
-                inner = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+                inner = transformers.AutoTokenizer.from_pretrained(source, **how)
         except Exception as error:  # The Rust library raises nothing more specific.
             cause = repr(error) if isinstance(error, KeyError) else str(error).strip()
             cause = cause.partition("\n")[0].rstrip(".")
@@ -111,7 +114,8 @@ class Pretrained(Tokenizer):
     @property
     def template_inputs(self) -> str:
         """All that `render` depends on, but for the messages."""
-        return repr([self._inner.chat_template, sorted(self._inner.special_tokens_map.items())])
+        tokens = sorted(self._inner.special_tokens_map.items())
+        return repr([self._inner.chat_template, tokens, self.date])
 
     @property
     def has_chat_template(self) -> bool:
@@ -132,10 +136,83 @@ class Pretrained(Tokenizer):
                 tools,
                 tokenize=False,
                 add_generation_prompt=asks,
-                strftime_now=_TODAY.strftime,
+                chat_template=self._template(tools),
             )
         except Exception as error:  # A template can raise anything.
             raise oarlock.InputError(f"The chat template fails: {error}") from error
+
+    @functools.cached_property
+    def date(self) -> str | None:
+        """The day that the template writes, if any: by default that of the run's first start."""
+        if "strftime_now" not in str(self._inner.chat_template):
+            return None
+        return oarlock.pinned("the date", lambda: datetime.date.today().isoformat())
+
+    def _template(self, tools: Any) -> str:
+        """The library takes no function for the date, so a macro hides its own."""
+        template: str = self._inner.get_chat_template(None, tools)
+        if self.date is None:
+            return template
+        day = datetime.date.fromisoformat(self.date)
+        directives = sorted(set(_DIRECTIVE.findall(template)))
+        filters = "".join(f" | replace({each!r}, {day.strftime(each)!r})" for each in directives)
+        return (
+            f"{{% macro strftime_now(form) %}}{{{{ form{filters} }}}}{{% endmacro %}}\n{template}"
+        )
+
+    def marked_spans(self, messages: Sequence[Message], tools: Any) -> list[tuple[int, int]] | None:
+        """Returns the characters in the template's `generation` blocks, or None if it has none."""
+        template = self._template(tools)
+        if not _GENERATION_BLOCK.search(template):
+            return None
+        templates = importlib.import_module("transformers.utils.chat_template_utils")
+        _, (spans,) = templates.render_jinja_template(
+            [list(messages)],
+            tools,
+            chat_template=template,
+            return_assistant_tokens_mask=True,
+            **self._inner.special_tokens_map,
+        )
+        return spans
+
+    @property
+    def added_ids(self) -> list[int]:
+        return sorted(self._added.values())
+
+    def turn_markers(self) -> set[int]:
+        """Returns the added tokens that the template writes around a question and its answer."""
+        return (
+            set(self.encode("".join(self._exchanges)).tolist()) & set(self._added.values())
+            | self.stops
+        )
+
+    @functools.cached_property
+    def _exchanges(self) -> list[str]:
+        """What the template writes before, between and after two questions and their answers."""
+        for content in (_STAND_IN, [{"type": "text", "text": _STAND_IN}]):
+            turns = [{"role": role, "content": content} for role in ("user", "assistant") * 2]
+            with contextlib.suppress(oarlock.InputError):
+                if len(parts := self.render(turns).split(_STAND_IN)) == 5:
+                    return parts
+        return [""] * 5
+
+    @functools.cached_property
+    def closing(self) -> tuple[list[str], str]:
+        """The markers that end the assistant's last turn, and what the template writes after them.
+
+        There are several if the next ones also end an earlier turn, and are in no prompt.
+        """
+        start, prompt, earlier, _, rest = self._exchanges
+        markers: list[str] = []
+        while marker := self.special_token.match(rest):
+            is_more = (
+                earlier.startswith("".join(markers) + marker[1]) and marker[1] not in start + prompt
+            )
+            if markers and not is_more:
+                break
+            markers.append(marker[1])
+            rest = rest[marker.end() :]
+        return markers, rest
 
     def chat_prompt(self, messages: Sequence[Message]) -> TokenIds:
         if not self.has_chat_template:
@@ -154,8 +231,5 @@ class Pretrained(Tokenizer):
     @functools.cached_property
     def stops(self) -> set[int]:
         stops = super().stops | {self._added[end] for end in _USUAL_ENDS[:2] if end in self._added}
-        if self.has_chat_template:
-            turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\ue000"}]
-            if closing := self.special_token.match(self.render(turns).rpartition("\ue000")[2]):
-                stops.add(self._added[closing[1]])
+        stops.update(self._added[marker] for marker in self.closing[0][-1:])
         return stops

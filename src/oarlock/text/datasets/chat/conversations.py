@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from oarlock.text.readers.formats import File
 from oarlock.text.readers.reading import records_of
-from oarlock.text.readers.records import Record, Wanted, folded
+from oarlock.text.readers.records import FromJson, Record, Wanted, folded
 from oarlock.text.readers.streams import Watcher
 
 _LISTS = ("messages", "conversations", "conversation")
@@ -20,6 +20,7 @@ _PAIRS = (
 )
 # Alpaca and Dolly keep what an instruction is about in a field of its own.
 _MATERIAL = ("input", "context", "passage", "document")
+_BESIDE_CONTENT = ("tool_calls", "reasoning_content", "reasoning", "thinking")
 _SYSTEM = ("system", "system_prompt")
 _TEXT_FIELDS = {*(name for pair in _PAIRS for name in pair), *_MATERIAL}
 # A field of another name is taken for an id, a source or a label if it is shorter.
@@ -72,9 +73,25 @@ def conversations(file: File, layout: Layout, watcher: Watcher) -> Iterator[Conv
         tools = _parsed(record, "tools") or None
         if record.unit == "row":
             messages, tools = _without_nulls(messages), _without_nulls(tools)
-        yield Conversation(messages, tools, record)
+        yield Conversation([_with_parsed_calls(m, record) for m in messages], tools, record)
     if empty:
         watcher.warn(f"Records with an empty turn were left out: {empty:,}. The first is {first}.")
+
+
+def _with_parsed_calls(message: dict[str, Any], record: Record) -> dict[str, Any]:
+    """OpenAI's format has a call's arguments as JSON text. Templates take them as an object."""
+    if not message.get("tool_calls"):
+        return {key: value for key, value in message.items() if key != "tool_calls"}
+    calls = _from_json(record, "tool_calls", message["tool_calls"])
+    parsed = []
+    for call in calls if isinstance(calls, list) else [calls]:
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise record.error(f"the tool call {call!r:.60} has no name")
+        if isinstance(arguments := function.get("arguments"), str):
+            function = function | {"arguments": _from_json(record, "arguments", arguments or "{}")}
+        parsed.append(call | {"function": function} if "function" in call else function)
+    return message | {"tool_calls": parsed}
 
 
 def _choice_of(record: Record, wanted: Wanted) -> Sequence[str]:
@@ -140,12 +157,14 @@ def is_answer(message: dict[str, Any]) -> bool:
 
 
 def _is_empty(message: dict[str, Any]) -> bool:
-    says_nothing = not message["content"].strip() and not message.get("tool_calls")
+    says_nothing = not message["content"].strip() and not any(map(message.get, _BESIDE_CONTENT))
     return says_nothing and message["role"] in ("user", "assistant")
 
 
 def _without_nulls(value: Any) -> Any:
     """Parquet gives every object the keys of all, with null for those that it lacks."""
+    if isinstance(value, FromJson):
+        return json.loads(json.dumps(value))
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
@@ -153,11 +172,15 @@ def _without_nulls(value: Any) -> Any:
 
 def _parsed(record: Record, field: str) -> Any:
     """Tables hold a list as JSON text."""
-    value = record.values.get(field)
+    return _from_json(record, field, record.values.get(field))
+
+
+def _from_json(record: Record, field: str, value: Any) -> Any:
     try:
         return json.loads(value) if value and isinstance(value, str) else value
     except (ValueError, RecursionError) as error:
-        raise record.error(f"'{field}' is text, and not a list in JSON ({error})") from None
+        kind = "an object" if field == "arguments" else "a list"
+        raise record.error(f"'{field}' is text, and not {kind} in JSON ({error})") from None
 
 
 def _paired(record: Record, choice: Sequence[str]) -> list[dict[str, Any]]:
@@ -214,7 +237,9 @@ def _message(record: Record, given: Any, what: str) -> dict[str, Any]:
     role = message.pop("from", message.get("role"))
     if str(role).strip().lower() not in _ROLES:
         raise record.error(f"{what} has the role {role!r:.40}, not user, assistant, system or tool")
-    content = message.pop("value", message.get("content", "" if "tool_calls" in message else None))
+    content = message.pop(
+        "value", message.get("content", "" if message.keys() & _BESIDE_CONTENT else None)
+    )
     if isinstance(content, list):
         parts = (part.get("text") if isinstance(part, dict) else part for part in content)
         content = "".join(record.as_text(part, f"a part of {what}") for part in parts)

@@ -1,5 +1,6 @@
 """Conversations as a dataset in which only the assistant's tokens are scored."""
 
+import datetime
 import itertools
 import logging
 from collections.abc import Mapping
@@ -56,6 +57,7 @@ class Chat(TextDataset):
         response_field: str | list[str | None] | None = None,
         system: str | list[str | None] | None = None,
         template: str | None = None,
+        date: str | None = None,
         pack: bool = False,
         pad_to: int = 8,
     ) -> None:
@@ -87,6 +89,10 @@ class Chat(TextDataset):
                 "Give both prompt_field and response_field, or else field, or none of them."
             )
         made, parts = _with_template(tokenizer, template), {}
+        if date is not None:
+            if made.date is None:
+                raise oarlock.InputError("date has no effect: the chat template writes none.")
+            made.date = datetime.date.fromisoformat(date).isoformat()
         for source, layout in zip(sources, layouts, strict=True):
             train = held = examples(source.name, source.train, layout, made)
             numbers = np.arange(len(train.index))
@@ -94,7 +100,10 @@ class Chat(TextDataset):
                 held = examples(source.name, source.validation, layout, made)
                 apart = np.arange(len(held.index))
             else:
-                apart = _spread(len(numbers), held_out)
+                # The examples of one conversation stay together.
+                owners = train.firsts.whole().cumsum() - 1
+                chosen = _spread(int(owners.max(initial=-1)) + 1, held_out)
+                apart = numbers[np.isin(owners, chosen)]
                 numbers = np.delete(numbers, apart)
             parts[source.name] = (
                 Rows(train, numbers, length, pack, source.name),

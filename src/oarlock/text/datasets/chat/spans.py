@@ -1,96 +1,159 @@
-"""Finds what the assistant says in a templated conversation, though the template marks nothing."""
+"""Finds what the model has to produce in a templated conversation, whether or not that is marked.
 
+A turn starts where the template's prompt for it ends, and ends where the template ends a last turn.
+Templates rewrite earlier turns, so texts are compared only from a message's own anchor onwards.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import oarlock
+from oarlock.text.datasets.chat.anchors import Anchor, Anchored, Messages, anchored
 from oarlock.text.datasets.chat.conversations import Conversation, is_answer
+from oarlock.text.datasets.chat.forms import fitted, refuse_lost_tools
 from oarlock.text.tokenizers import Pretrained
 
-_STAND_IN = "\ue000?\ue001"
+Span = tuple[int, int]
+
+_QUESTION = {"role": "user", "content": "Why"}
+_ANSWER = {"role": "assistant", "content": "Thus"}
 
 
 class Rendered(NamedTuple):
     text: str
-    spans: list[tuple[int, int]]
+    spans: list[Span]
     """The characters of each of the assistant's turns, with the token that ends it."""
+    has_unmarked: bool
+    """Whether the template's `generation` blocks leave out something that the assistant says."""
+    is_first: bool = False
+    """Whether it is the first example of its conversation."""
 
 
-def rendered(conversation: Conversation, tokenizer: Pretrained) -> Rendered:
+def rendered(conversation: Conversation, tokenizer: Pretrained) -> list[Rendered]:
+    """Returns the whole conversation, and a beginning of it for each turn that would be cut there.
+
+    Many templates keep reasoning only in the last turn. Such a turn is learnt where it is the last.
+    """
     try:
         messages = tokenizer.as_plain_text(conversation.messages)
-        text, spans = _rendered(messages, conversation.tools, tokenizer)
+        examples = list(_examples(messages, conversation.tools, tokenizer))
     except oarlock.InputError as error:
         raise conversation.record.error(str(error).removesuffix(".")) from None
-    return Rendered(conversation.record.as_text(text, "its text"), spans)
+    for example in examples:
+        conversation.record.as_text(example.text, "its text")
+    return [examples[0]._replace(is_first=True), *examples[1:]]
 
 
-def _rendered(messages: list[dict[str, Any]], tools: Any, tokenizer: Pretrained) -> Rendered:
-    """A turn is where the text differs from one that has a stand-in for it.
+def _examples(messages: Messages, tools: Any, tokenizer: Pretrained) -> Iterator[Rendered]:
+    left = [number for number, message in enumerate(messages) if is_answer(message)]
+    while left:
+        form, found = fitted(messages, tools, tokenizer)
+        refuse_lost_tools(form, tools, tokenizer, found.text)
+        cut = {anchor.message for anchor in found.lost}
+        if whole := [number for number in left if number not in cut]:
+            yield _Turns(form, found, tools, tokenizer).scored(whole)
+        left = [number for number in left if number in cut]
+        messages = messages[: max(left, default=0) + 1]
 
-    To compare the texts of ever longer beginnings would not do: some templates rewrite earlier
-    turns, or move the system message to the last.
-    """
-    text, spans = tokenizer.render(messages, tools=tools), []
-    _refuse_lost_tools(text, messages, tools, tokenizer)
-    ending = ""
-    for number, message in enumerate(messages):
-        if not is_answer(message):
-            _refuse_lost_message(text, messages, number, tools, tokenizer)
-            continue
-        other = [
-            *messages[:number],
-            {"role": "assistant", "content": _STAND_IN},
-            *messages[number + 1 :],
+
+@functools.lru_cache(maxsize=16)
+def _has_prompt(tokenizer: Pretrained) -> bool:
+    """Whether the template adds anything when asked for the start of the assistant's turn."""
+    (question, _), _ = fitted([_QUESTION, _ANSWER], None, tokenizer)
+    return tokenizer.render([question], asks=True) != tokenizer.render([question])
+
+
+class _Turns:
+    def __init__(
+        self, messages: Messages, found: Anchored, tools: Any, tokenizer: Pretrained
+    ) -> None:
+        self._messages = messages
+        self._found = found
+        self._text = found.text
+        self._tools = tools
+        self._tokenizer = tokenizer
+        self._ending = ""
+
+    def scored(self, numbers: list[int]) -> Rendered:
+        spans = [span for number in numbers for span in self._spans_of(number)]
+        marked = self._tokenizer.marked_spans(self._messages, self._tools)
+        if marked is None:
+            return Rendered(self._text + self._ending, spans, has_unmarked=False)
+        spans = list(_narrowed(spans, marked))
+        said = (place for number in numbers for place in self._found.of(number))
+        is_whole = all(any(start < place <= end for start, end in spans) for place in said)
+        return Rendered(self._text + self._ending, spans, has_unmarked=not is_whole)
+
+    def _spans_of(self, number: int) -> list[Span]:
+        message = self._messages[number]
+        own = self._found.of(number)
+        start = self._start(number)
+        content = self._found.places.get(Anchor(number, "c", 0), -1)
+        later = [place for a, place in self._found.places.items() if a.message > number]
+        has_results = message.get("tool_responses") or any(place < content for place in later)
+        calls = [p for a, p in self._found.places.items() if a[:2] == (number, "t")]
+        if not (has_results and calls and content > max(calls)):
+            return [(start, self._end(number, message, own[-1] if own else start))]
+        # The template writes the calls, then their results, and then the message's text.
+        text = message["content"]
+        words = (text[0]["text"] if isinstance(text, list) else text).strip()
+        resumed = self._text.rfind(words, 0, content + len(words))
+        after = self._tokenizer.special_token.search(self._text, resumed + len(words))
+        return [
+            (start, self._end(number, message | {"content": ""}, max(calls))),
+            (resumed if resumed >= 0 else content, after.end() if after else content),
         ]
-        before, found, after = tokenizer.render(other, tools=tools).partition(_STAND_IN)
-        if not found:
-            raise oarlock.InputError(f"the chat template leaves out message {number + 1}")
-        start = _shared(before, text)
-        end = max(start, len(text) - _shared(after[::-1], text[::-1]))
-        # What follows the prompt is the model's to write, such as an empty block of thoughts.
-        prompt = tokenizer.render(messages[:number], True, tools) if number else before
-        if len(prompt) < start and text.startswith(prompt):
-            is_prompted = prompt != tokenizer.render(messages[:number], False, tools)
-            start = len(prompt) if is_prompted else start
-        if closing := tokenizer.special_token.match(text, end):
-            end = closing.end()
-        elif number == len(messages) - 1 and tokenizer.end_of_text is not None:
-            ending = tokenizer.decode([tokenizer.end_of_text])
-            end = len(text + ending)
-        else:
-            end = len(text) - len(text[end:].lstrip("\n"))
-        spans.append((start, end))
-    return Rendered(text + ending, spans)
+
+    def _start(self, number: int) -> int:
+        before = self._messages[:number]
+        earlier = [(place, a) for a, place in self._found.places.items() if a.message < number]
+        limit = min(self._found.of(number), default=len(self._text))
+        place, anchor = max((each for each in earlier if each[0] < limit), default=(0, None))
+        if before and _has_prompt(self._tokenizer):
+            with contextlib.suppress(oarlock.InputError, KeyError):
+                prompt = anchored(before, self._tools, self._tokenizer, asks=True)
+                tail = prompt.text[prompt.places[anchor] if anchor else 0 :]
+                return place + self._shared(tail, place)
+        is_in_parts = isinstance(self._messages[0]["content"], list)
+        answer = [{"type": "text", "text": "Thus"}] if is_in_parts else "Thus"
+        plain = anchored([*before, _ANSWER | {"content": answer}], self._tools, self._tokenizer)
+        begin = plain.places.get(anchor, 0) if anchor else 0
+        return place + self._shared(plain.text[begin : plain.of(number)[-1] - len("Thus")], place)
+
+    def _end(self, number: int, message: dict[str, Any], place: int) -> int:
+        """`place` is that of the message's last anchor."""
+        text = self._text
+        special = self._tokenizer.special_token
+        message = {key: value for key, value in message.items() if key != "tool_responses"}
+        try:
+            last = anchored([*self._messages[:number], message], self._tools, self._tokenizer)
+            anchors = (a for a, at in self._found.places.items() if at == place)
+            tail = last.text[last.places[next(anchors)] :]
+        except (oarlock.InputError, KeyError, StopIteration):
+            # The template does not end a conversation here, as at a call that has no result yet.
+            following = special.search(text, place)
+            return following.end() if following else len(text)
+        markers, after = self._tokenizer.closing
+        if markers:
+            return place + self._shared(tail.removesuffix(after), place)
+        end = place + self._shared(tail.rstrip(), place)
+        if following := special.match(text, end):  # The next turn's marker ends this one.
+            return following.end()
+        if not text[end:].strip() and self._tokenizer.end_of_text is not None:
+            self._ending = self._tokenizer.decode([self._tokenizer.end_of_text])
+            return len(text + self._ending)
+        return len(text) - len(text[end:].lstrip("\n"))
+
+    def _shared(self, expected: str, place: int) -> int:
+        """Returns for how long the text, from that place, is as expected."""
+        return len(commonprefix([expected, self._text[place : place + len(expected)]]))  # noqa: RUF071
 
 
-def _refuse_lost_message(
-    text: str, messages: list[dict[str, Any]], number: int, tools: Any, tokenizer: Pretrained
-) -> None:
-    """A template may change a message's text, as by quoting it, but has to depend on it."""
-    message = messages[number]
-    if message["content"].strip() not in text:
-        other = [*messages[:number], message | {"content": _STAND_IN}, *messages[number + 1 :]]
-        if tokenizer.render(other, tools=tools) == text:
-            raise oarlock.InputError(
-                f"the chat template leaves out message {number + 1}, of the role "
-                f"{message['role']}. Give one that writes it in data.train.template"
-            )
-
-
-def _refuse_lost_tools(
-    text: str, messages: list[dict[str, Any]], tools: Any, tokenizer: Pretrained
-) -> None:
-    """Or the model would learn to answer with nothing, or to call what it was never shown."""
-    advice = "Give one that writes them in data.train.template"
-    if any(message.get("tool_calls") for message in messages):
-        without = [{k: v for k, v in message.items() if k != "tool_calls"} for message in messages]
-        if tokenizer.render(without, tools=tools) == text:
-            raise oarlock.InputError(f"the chat template leaves out tool_calls. {advice}")
-    if tools and tokenizer.render(messages) == text:
-        raise oarlock.InputError(f"the chat template leaves out tools. {advice}")
-
-
-def _shared(one: str, other: str) -> int:
-    """The length of their common beginning."""
-    return len(one) if other.startswith(one) else len(commonprefix([one, other]))  # noqa: RUF071
+def _narrowed(spans: list[Span], marked: list[Span]) -> Iterator[Span]:
+    """A template's `generation` blocks may leave out a turn, or its beginning, but not its end."""
+    for start, end in spans:
+        if starts := [first for first, last in marked if first < end and last > start]:
+            yield max(start, min(starts)), end

@@ -1,0 +1,63 @@
+"""What a `transformers` model needs in a run, wherever it is within the user's model."""
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from oarlock.errors import InputError
+from oarlock.system.libraries import is_library_model, library_models
+
+
+def _without_cache(model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    is_first_call = kwargs.get("past_key_values") is None and kwargs.get("cache_params") is None
+    return args, kwargs | {
+        "use_cache": False
+    } if torch.is_grad_enabled() and is_first_call else kwargs
+
+
+def train_without_caches(module: nn.Module) -> None:
+    """A recomputed block would add its keys and values to the cache twice."""
+    for model in filter(is_library_model, module.modules()):
+        if "use_cache" in inspect.signature(model.forward).parameters:
+            model.register_forward_pre_hook(_without_cache, with_kwargs=True)
+
+
+def _refuse(cause: str, *_: object, **__: object) -> NoReturn:
+    raise InputError(
+        f"save_pretrained cannot write a model that {cause}. In the loop, call step.export(folder) "
+        "on every rank, and afterwards oarlock.export(run, folder). Both write the same files."
+    )
+
+
+def refuse_saving(module: nn.Module, cause: str) -> None:
+    for model in library_models(module):
+        vars(model)["save_pretrained"] = functools.partial(_refuse, cause)
+
+
+def tokenizer_for(module: nn.Module, holders: Iterable[Any]) -> Any:
+    """Returns one that the run's objects hold, or else that of the model's source, if it fits."""
+    model: Any = module
+    if not is_library_model(model):
+        return None
+    library = sys.modules["transformers"]
+    for holder in holders:
+        held = [
+            *getattr(holder, "__dict__", {}).values(),
+            *getattr(holder, "keywords", {}).values(),
+        ]
+        if found := [item for item in held if isinstance(item, library.PreTrainedTokenizerBase)]:
+            return found[0]
+    how = {"local_files_only": True, "trust_remote_code": False}
+    with contextlib.suppress(Exception):  # It has no source, or that has no tokenizer.
+        source = library.AutoConfig.from_pretrained(model.name_or_path or None, **how)
+        tokenizer = library.AutoTokenizer.from_pretrained(model.name_or_path, **how)
+        is_whole = len(tokenizer) > len(tokenizer.added_tokens_decoder)
+        sizes = {config.get_text_config().vocab_size for config in (source, model.config)}
+        return tokenizer if is_whole and len(sizes) == 1 else None
+    return None
