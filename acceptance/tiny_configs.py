@@ -7,13 +7,15 @@ import transformers
 
 SIZES = {
     r"vocab_size.*": 256,
-    r"hidden_size|n_embd|d_model|emb_dim|embedding_size|embedding_dim|word_embed_proj_dim|lru_width": 32,
+    r"hidden_size|n_embd|d_model|emb_dim|embedding_size": 32,
+    r"embedding_dim|word_embed_proj_dim|lru_width": 32,
     r"attention_hidden_size|input_embedding_size|output_embedding_size|audio_hidden_size": 32,
-    r"num_attention_heads|n_heads?|num_heads|(de|en)coder_attention_heads|num_decoder_attention_heads": 4,
-    r"num_key_value_heads|num_kv_heads|kv_n_heads|num_global_key_value_heads|swa_num_key_value_heads": 4,
+    r"num_attention_heads|n_heads?|num_heads|(de|en)coder_attention_heads": 4,
+    r"num_decoder_attention_heads|swa_num_key_value_heads|swa_num_attention_heads": 4,
+    r"num_key_value_heads|num_kv_heads|kv_n_heads|num_global_key_value_heads": 4,
     r".*intermediate_size.*|.*ffn_dim|.*ffn_hidden_size|n_inner|d_inner|dff|d_ff|dim_ff": 32,
-    r"head_dim|d_head|dim_head|global_head_dim|v_head_dim|kv_channels|attention_head_dim|swa_head_dim": 8,
-    r"qk_rope_head_dim|rotary_dim": 8,
+    r"head_dim|d_head|dim_head|global_head_dim|v_head_dim|kv_channels": 8,
+    r"attention_head_dim|swa_head_dim|qk_rope_head_dim|rotary_dim": 8,
     r"qk_nope_head_dim|.*lora_rank|hidden_size_per_layer_input|laurel_rank|index_head_dim": 16,
     r"num_experts|num_local_experts|n_routed_experts|moe_num_experts|zero_expert_num": 4,
     r"num_experts_per_tok|moe_top_?k|moe_k|top_k_experts": 2,
@@ -41,7 +43,7 @@ OWN = {
 
 
 def shrunk(entries, depth):
-    layers = next((value for key, value in entries.items() if re.fullmatch(DEPTHS, key)), None)
+    layers = next((value for key, value in entries.items() if re.fullmatch(DEPTHS, str(key))), None)
     small = {}
     for key, value in entries.items():
         size = next((size for names, size in SIZES.items() if re.fullmatch(names, str(key))), None)

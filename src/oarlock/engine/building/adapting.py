@@ -63,6 +63,13 @@ def _obstacles(model: nn.Module) -> dict[str, str | None]:
     return found
 
 
+def _is_fused_in_a_mixer(model: nn.Module, path: str) -> bool:
+    """Mamba's kernels read these layers' weights directly, so `peft` takes no adapter for them."""
+    parent, _, name = path.rpartition(".")
+    is_mixer = all(hasattr(model.get_submodule(parent), part) for part in ("conv1d", "A_log", "D"))
+    return is_mixer and name in ("out_proj", "dt_proj")
+
+
 def _chosen(model: nn.Module, settings: Settings) -> list[str]:
     assert settings.lora is not None
     obstacles, wanted = _obstacles(model), settings.lora.match
@@ -79,6 +86,7 @@ def _chosen(model: nn.Module, settings: Settings) -> list[str]:
                 f"lora.match: '{blocked[0]}' can have no adapter: {obstacles[blocked[0]]}. "
                 "List it under lora.train to train it fully."
             )
+        inside = [path for path in inside if pattern or not _is_fused_in_a_mixer(model, path)]
         if not (usable := [path for path in inside if not obstacles[path]]):
             where = f"'{pattern}'" if pattern else "the model"
             raise InputError(f"lora.match: there is no linear layer to adapt in {where}.")

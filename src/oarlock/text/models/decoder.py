@@ -112,11 +112,14 @@ class Decoder(nn.Module):
         for name, parameter in self.named_parameters():
             if parameter.ndim > 1:
                 # What writes to the residual stream starts smaller, the more there are that do.
+                # A model from a config starts as the library starts it.
                 writes = name.endswith(("out.weight", "down.weight", "experts.down"))
-                shrink = (2 * len(self.blocks)) ** 0.5 if writes else 1
+                shrink = (2 * len(self.blocks)) ** 0.5 if writes and not self.configs else 1
                 nn.init.normal_(parameter, std=self.init_std / shrink)
             elif name.endswith("bias"):
                 nn.init.zeros_(parameter)
+        if self.embed.padding_idx is not None:
+            nn.init.zeros_(self.embed.weight[self.embed.padding_idx])
 
     def forward(
         self,

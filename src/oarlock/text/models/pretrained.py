@@ -57,9 +57,10 @@ def language_model(
                 "To train the transformers model as it is, add model.native=false."
             ) from None
         arguments["length"] = min(arguments["length"], max(length or 0, _AMPLE_LENGTH))
-        model = Decoder(**arguments)
+        model = Decoder(**arguments, init_std=made.initializer_range)
         model.configs = made, generation
         model.embed.padding_idx = _padding_row(made)
+        model.reset_parameters()
     else:
         try:
             model = (CausalLMWithAuxiliary if Auxiliary(made) else CausalLM)(made, generation)

@@ -79,8 +79,8 @@ def _rendered(
             yield example
     if unmarked:
         watcher.warn(
-            f"{file.path}: in {unmarked:,} examples, the template's generation blocks leave some of "
-            "the assistant's text or reasoning unscored."
+            f"{file.path}: in {unmarked:,} examples, the template's generation blocks leave some "
+            "of the assistant's text or reasoning unscored."
         )
 
 
