@@ -51,6 +51,9 @@ def logits_of(model):
 def stepped_by_the_library(folder):
     """Returns the loss, and the model after one step of SGD."""
     model = loaded(folder).train()
+    # `from_pretrained` thaws what a constructor has frozen, such as Marian's sinusoids.
+    for name, parameter in type(model)(model.config).named_parameters():
+        model.get_parameter(name).requires_grad_(parameter.requires_grad)
     output = model(input_ids=TOKENS[:, :-1], use_cache=False)
     loss = torch.nn.functional.cross_entropy(output.logits.flatten(0, 1), TOKENS[:, 1:].flatten())
     if getattr(model.config.get_text_config(), "output_router_logits", False):
@@ -147,7 +150,7 @@ def check_from_scratch(loss, model):
     ours = loaded("new").state_dict()
     theirs = transformers.AutoModelForCausalLM.from_config(loaded("source").config).state_dict()
     for name, weight in theirs.items():
-        if weight.is_floating_point() and weight.numel() > 1 and not weight.std():
+        if not weight.is_floating_point() or (weight.numel() > 1 and not weight.std()):
             compare(f"the initial {name}", ours[name], weight)
         elif (
             weight.numel() > 500 and not 0.7 < ours[name].float().std() / weight.float().std() < 1.4
@@ -162,7 +165,7 @@ def judged(family):
     try:
         loss, model = reference(family)
     except LookupError as error:
-        return "not trainable by the library", str(error)
+        return "not trained tiny by the library", str(error)
     verdict, details = "agrees", []
     for check in CHECKS:
         name = check.__name__.removeprefix("check_")
@@ -194,6 +197,7 @@ def main():
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
     mapping = transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     counts = collections.Counter()
     for family in names or sorted(mapping):

@@ -6,9 +6,9 @@ import re
 import transformers
 
 SIZES = {
-    r"vocab_size.*": 256,
+    r"(unpadded_)?vocab_size.*|ngram_vocab_size_base|encoder_hash_byte_group_vocab": 256,
     r"hidden_size|n_embd|d_model|emb_dim|embedding_size": 32,
-    r"embedding_dim|word_embed_proj_dim|lru_width": 32,
+    r"embedding_dim|word_embed_proj_dim|lru_width|hidden_size_global|adapter_in_dim": 32,
     r"attention_hidden_size|input_embedding_size|output_embedding_size|audio_hidden_size": 32,
     r"num_attention_heads|n_heads?|num_heads|(de|en)coder_attention_heads": 4,
     r"num_decoder_attention_heads|swa_num_key_value_heads|swa_num_attention_heads": 4,
@@ -18,8 +18,8 @@ SIZES = {
     r"attention_head_dim|swa_head_dim|qk_rope_head_dim|rotary_dim": 8,
     r"qk_nope_head_dim|.*lora_rank|hidden_size_per_layer_input|laurel_rank|index_head_dim": 16,
     r"num_experts|num_local_experts|n_routed_experts|moe_num_experts|zero_expert_num": 4,
-    r"num_experts_per_tok|moe_top_?k|moe_k|top_k_experts": 2,
-    r"n_groups?|topk_group|mamba_n_groups|first_k_dense_replace": 1,
+    r"num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts": 2,
+    r"n_groups?|num_expert_group|n_shared_experts|topk_group|mamba_n_groups|first_k_dense_replace": 1,
     r"mamba_n_heads|mamba_num_heads|n_mamba_heads|linear_num_(key|value)_heads|index_n_heads": 4,
     r"mamba_d_state|state_size|ssm_state_size|(mamba_)?chunk_size|linear_(key|value)_head_dim": 8,
     r"mamba_d_head|mamba_head_dim|mamba_headdim": 16,
@@ -28,10 +28,29 @@ SIZES = {
     r"num_kv_shared_layers|num_nextn_predict_layers": 0,
 }
 DEPTHS = r"num_hidden_layers|n_layers?|num_layers|(de|en)coder_layers|num_(de|en)coder_layers|depth"
+ROTARY = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+INDEXER = {
+    "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 8,
+    "indexer_budget": 8,
+    "indexer_compress_ratio": 2,
+}
 # What shrinking alone gets wrong.
 OWN = {
     "mamba2": {"num_heads": 8},
-    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "attention_layers": None},
+    "gpt_neo": {
+        "attention_types": [[["global", "local"], 1]],
+        "attention_layers": ["global", "local"],
+    },
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "longcat_flash": {"qk_head_dim": 24},
+    "zaya": {"num_experts_per_tok": 1},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 4, "clip_qkv": 8.0}},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": ROTARY}},
+    "qwen4_exp_text": INDEXER,
+    "qwen4_exp": INDEXER,
     "xlm": {"causal": True},
     "xmod": {"default_language": "en_XX"},
     "reformer": {
@@ -47,7 +66,9 @@ def shrunk(entries, depth):
     small = {}
     for key, value in entries.items():
         size = next((size for names, size in SIZES.items() if re.fullmatch(names, str(key))), None)
-        if isinstance(value, dict):
+        if key == "per_layer_config" and value:
+            value = {depth - 1: shrunk(value[max(value)], depth)}
+        elif isinstance(value, dict):
             value = shrunk(value, depth)
         elif isinstance(value, list) and len(value) == layers:
             # The last ones have the kinds of layer that the first lack.
@@ -72,7 +93,8 @@ def tiny_configs(family):
     for depth in (2, 4, 6):
         for more in ({}, {"output_router_logits": False}, {"head_dim": 16, "hidden_size": 64}):
             with contextlib.suppress(Exception):
-                entries = shrunk(kind().to_dict(), depth) | OWN.get(family, {})
+                entries = shrunk(kind().to_dict(), depth)
+                (entries.get("text_config") or entries).update(OWN.get(family, {}))
                 for part in (entries, entries.get("text_config") or {}):
                     part.update({key: value for key, value in more.items() if key in part})
                 yield kind.from_dict(entries)

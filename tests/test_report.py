@@ -4,6 +4,7 @@ import base64
 import functools
 import gzip
 import html
+import importlib.metadata
 import json
 import math
 import re
@@ -78,7 +79,7 @@ def test_a_real_run_that_stopped_and_resumed():
     assert page.html.count('src="data:image/png') == 8
     assert "Compute" in text_of(page, "time")
     assert "batch.size 2" in text_of(page, "settings")
-    assert text_of(page, "origin").count(f"torch {torch.__version__}") == 2
+    assert text_of(page, "origin").count(f"torch {importlib.metadata.version('torch')}") == 2
 
 
 def test_neither_the_command_nor_a_plot_of_phases_imports_pytorch():

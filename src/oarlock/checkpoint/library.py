@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import importlib
 import json
 import sys
@@ -85,6 +86,21 @@ class LibraryModel:
                 return {"task_type": task}
         kind = {"base_model_class": self._kind.__name__, "parent_library": self._kind.__module__}
         return {"auto_mapping": kind}
+
+    def adapter_name(self, name: str) -> str:
+        """`peft` renames an adapter's tensors as the library does a file's, which spoils a few."""
+        loading = importlib.import_module("transformers.core_model_loading")
+        forward = [rule for rule in self._conversions if isinstance(rule, loading.WeightRenaming)]
+        if loading.rename_source_key(name, forward, [])[0] == name:
+            return name
+        backward = [rule.reverse_transform() for rule in reversed(forward)]
+        on_disk = loading.rename_source_key(name, backward, [])[0]
+        return on_disk if loading.rename_source_key(on_disk, forward, [])[0] == name else name
+
+    @functools.cached_property
+    def _conversions(self) -> list[Any]:
+        mapping = importlib.import_module("transformers.conversion_mapping")
+        return list(mapping.get_model_conversion_mapping(self.model, add_legacy=False))
 
     def imported(self, weights: Weights, vocabulary: int | None) -> Weights:
         """Returns a file's weights as `from_pretrained` takes them, under the module's names.

@@ -18,7 +18,7 @@ from oarlock import compat
 from oarlock.mesh.parts import part_of, whole_of
 from oarlock.parallel.tiles import Change, Write, box_at, box_of_view, unwritten, values_of
 from oarlock.random.seeds import derive, seed_generators
-from oarlock.system.libraries import is_library_model
+from oarlock.system.libraries import is_library_model, library_models
 
 _aten = torch.ops.aten
 _DRAWS = (_aten.normal_, _aten.uniform_, _aten.bernoulli_, _aten.exponential_, _aten.log_normal_)
@@ -200,11 +200,6 @@ def _resets(
     yield path, module, list(filter(None, resets))
 
 
-def _has_only_ties(module: nn.Module, path: str, names: Mapping[str, str]) -> bool:
-    own = [f"{path}.{name}".lstrip(".") for name, _ in module.named_parameters()]
-    return bool(own) and all(names.get(name, name) != name for name in own)
-
-
 def _page(name: str, like: Tensor, home: Tensor | None) -> _Page:
     # In fp32 even for an fp64 run, as a constructor would make it.
     dtype = torch.float32 if like.is_floating_point() else like.dtype
@@ -231,13 +226,17 @@ def reset_parameters(
     """
     pages: dict[str, _Page] = {}
     slots, originals, concerned = [], [], set()
+    of_library = {module for part in library_models(model) for module in part.modules()}
     for path, module in model.named_modules():
         for table in compat.tensor_tables(module):
             for own_name, tensor in table.items():
                 name = f"{path}.{own_name}".lstrip(".")
-                name = names.get(name, name)
-                if tensor is not None and (name in empty or tensor.is_meta):
-                    pages[name] = pages.get(name) or _page(name, tensor, empty.get(name))
+                first = names.get(name, name)
+                if tensor is not None and (first in empty or tensor.is_meta):
+                    # The library ties weights after it has initialised them, so the first counts.
+                    name = name if module in of_library else first
+                    home = empty.get(first) if name == first else None
+                    pages[name] = pages.get(name) or _page(name, tensor, home)
                     slots.append((table, own_name, pages[name]))
                     originals.append(tensor)
                     concerned |= {module} if name in empty else set()
@@ -246,9 +245,7 @@ def reset_parameters(
         table[name] = page.whole
     pager = _Pager(list(pages.values()), in_tiles)
     for path, module, resets in _resets(model):
-        # The library ties its weights after it has initialised them, so the first name's count.
-        is_passed_over = len(resets) > 1 and _has_only_ties(module, path, names)
-        if resets and not is_passed_over and not concerned.isdisjoint(module.modules()):
+        if resets and not concerned.isdisjoint(module.modules()):
             seed_generators(derive(seed, "reset", path))
             with pager, compat.wrapping_truncated_normal(pager.truncated_normal):
                 for reset in resets:

@@ -14,18 +14,24 @@ from oarlock.errors import InputError
 from oarlock.system.libraries import is_library_model, library_models
 
 
-def _without_cache(model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _without_cache(
+    position: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
     is_first_call = kwargs.get("past_key_values") is None and kwargs.get("cache_params") is None
-    return args, kwargs | {
-        "use_cache": False
-    } if torch.is_grad_enabled() and is_first_call else kwargs
+    if not torch.is_grad_enabled() or not is_first_call:
+        return args, kwargs
+    if position < len(args):
+        return (*args[:position], False, *args[position + 1 :]), kwargs
+    return args, kwargs | {"use_cache": False}
 
 
 def train_without_caches(module: nn.Module) -> None:
     """A recomputed block would add its keys and values to the cache twice."""
     for model in filter(is_library_model, module.modules()):
-        if "use_cache" in inspect.signature(model.forward).parameters:
-            model.register_forward_pre_hook(_without_cache, with_kwargs=True)
+        takes = list(inspect.signature(model.forward).parameters)
+        if "use_cache" in takes:
+            hook = functools.partial(_without_cache, takes.index("use_cache"))
+            model.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 def _refuse(cause: str, *_: object, **__: object) -> NoReturn:

@@ -166,6 +166,14 @@ def _write_adapter(
     rules = portable.rules() if portable else weight_map
     tensors, config = as_peft(source, checkpoint.run, rules)
     config |= portable.adapter_config() if portable else {}
+    if portable and portable.library:
+        rename = portable.library.adapter_name
+        tensors = TensorWeights(
+            {
+                rename(name) if ".lora_" in name else name: tensors.read(name)
+                for name in tensors.forms
+            }
+        )
 
     def write_files(folder: Path) -> None:
         (folder / PEFT_CONFIG).write_text(json.dumps(config, indent=2))
