@@ -1,25 +1,22 @@
 """Chat data: only the assistant's tokens are scored, whatever the template."""
 
-import functools
 import json
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.texts import json_lines, save, save_records
-from tokenizers import Tokenizer
-from transformers import PreTrainedTokenizerFast
+from support.chats import TURNS, chat_of, scored, tokenizer
+from support.texts import json_lines, save
 
 import oarlock
 from oarlock.text import Chat, HeldOut
-from oarlock.text.tokenizers import Pretrained, Subwords, load_tokenizer
+from oarlock.text.tokenizers import load_tokenizer
 
 # Each has the habit of a family of models that makes its turns hard to find.
 TEMPLATES = {
     "a special token ends each turn": (
-        "{% for m in messages %}<go>{{ m.role }}\n{{ m.content }}<end>\n{% endfor %}"
-        "{{ '<go>assistant\n' if add_generation_prompt }}",
+        TURNS,
         ["Four.<end>", " Six. <end>"],
     ),
     "text is trimmed, and a prompt always follows": (
@@ -56,27 +53,6 @@ TALK = [
     {"role": "user", "content": "Four. And Six."},
     {"role": "assistant", "content": " Six. "},
 ]
-
-
-@functools.cache
-def tokenizer(template=TEMPLATES["a special token ends each turn"][0]):
-    backend = Tokenizer.from_str(Subwords.train([" Four Six" * 9], 262).definition())
-    backend.add_special_tokens(["<go>", "<end>", "</s>"])
-    inner = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", pad_token="<end>")
-    inner.chat_template = template
-    return Pretrained(inner)
-
-
-def scored(chat, index=0):
-    """Each run of scored tokens, as text."""
-    labels = chat[index]["labels"].tolist()
-    runs = " ".join("|" if label < 0 else str(label) for label in labels).split("|")
-    return [chat.tokenizer.decode(run.split()) for run in runs if run.strip()]
-
-
-def chat_of(records, name="chat.jsonl", **arguments):
-    arguments = {"tokenizer": tokenizer(), "held_out": 0} | arguments
-    return Chat(save_records(name, records), **arguments)
 
 
 @pytest.mark.parametrize("family", TEMPLATES)
@@ -138,7 +114,9 @@ def test_a_tool_call_is_scored_and_its_result_is_not():
 
 def test_a_template_that_would_lose_a_tool_call_is_refused():
     call = {"role": "assistant", "content": None, "tool_calls": [{"name": "add"}]}
-    with pytest.raises(oarlock.InputError, match="line 1: the chat template leaves out tool_calls"):
+    with pytest.raises(
+        oarlock.InputError, match="line 1: the chat template leaves out a tool call"
+    ):
         chat_of([{"messages": [TALK[1], call]}])
 
 

@@ -5,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from oarlock.checkpoint.lazy import LazyWeights, lazy_tensors
 from oarlock.checkpoint.weight_map import MappedWeights
 from oarlock.checkpoint.weights import TensorWeights
 from oarlock.mesh.parts import Part, Piece
@@ -50,3 +51,35 @@ def test_any_box_of_a_mapped_weight_is_read_alone(rule, data):
     MappedWeights(source, [rule], to_model=True).read_into(name, part)
     assert torch.equal(piece.tensor, piece.within(whole[name]))
     assert source.count == piece.tensor.numel()
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda a, b: torch.cat([a, b], 1),
+        lambda a, b: torch.stack([a, b]).transpose(1, 2).contiguous(),
+        lambda a, b: torch.cat([a.T, b.T]).chunk(3)[1].float(),
+        lambda a, b: torch.stack([a, b], -1).permute(2, 0, 1).split(1)[1].squeeze(0),
+    ],
+)
+@given(data=st.data())
+def test_any_box_of_a_lazily_converted_weight_is_read_alone(convert, data):
+    tensors = {"a": torch.randn(4, 6), "b": torch.randn(4, 6)}
+    source = Counting(tensors)
+    whole = convert(**tensors)
+    lazy = LazyWeights({"x": convert(**lazy_tensors(source))})
+    starts = [data.draw(st.integers(0, size - 1)) for size in whole.shape]
+    left = [size - start for size, start in zip(whole.shape, starts, strict=True)]
+    piece = Piece(tuple(starts), torch.zeros([data.draw(st.integers(1, most)) for most in left]))
+    lazy.read_into("x", Part(whole.shape, piece.tensor, [piece]))
+    assert torch.equal(piece.tensor, piece.within(whole))
+    assert source.count == piece.tensor.numel()
+
+
+def test_a_conversion_that_cannot_be_traced_still_gives_its_values():
+    def interleaved(weight):
+        return weight.reshape(2, 2, 6).transpose(0, 1).reshape(4, 6).neg()
+
+    weight = torch.randn(4, 6)
+    lazy = lazy_tensors(TensorWeights({"a": weight}))["a"]
+    assert torch.equal(LazyWeights({"x": interleaved(lazy)}).read("x"), interleaved(weight))

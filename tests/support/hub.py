@@ -12,8 +12,11 @@ COMMIT = "f54c09fd23315a6f9c86f9dc80f725de7d8f9c64"
 class Hub(SimpleHTTPRequestHandler):
     """As much of the hub's interface as its clients use, for the folders that it serves."""
 
+    commit = COMMIT
+
     def do_GET(self):
         parts = unquote(urlsplit(self.path).path).strip("/").split("/")
+        parts = parts if parts[0] in ("api", "datasets") else ["models", *parts]
         is_api = parts[0] == "api"
         name, rest = "/".join(parts[1 + is_api : 3 + is_api]), parts[3 + is_api :]
         folder = Path(self.directory, name)
@@ -30,13 +33,13 @@ class Hub(SimpleHTTPRequestHandler):
         ]
         content = files.get("/".join(rest[2:]))
         if is_api and files:
-            about = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": f} for f in files]}
+            about = {"id": name, "sha": self.commit, "siblings": [{"rfilename": f} for f in files]}
             is_listing = rest[:1] in (["tree"], ["paths-info"])
             content = None if rest[2:] else json.dumps(tree if is_listing else about).encode()
         self.send_response(404 if content is None else 200)
         if content is None:
             self.send_header("X-Error-Code", "EntryNotFound" if files else "RepoNotFound")
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", self.commit)
         self.send_header("ETag", hashlib.sha1(content or b"").hexdigest())
         self.send_header("Content-Length", str(len(content or b"")))
         self.end_headers()

@@ -47,6 +47,7 @@ OTHERS = {
     "gemma2": ("gemma2", GROUPED | {"head_dim": 8, "sliding_window": 4}),
     "mixtral": ("mixtral", GROUPED | {"num_local_experts": 4}),
     "mamba": ("mamba", {"state_size": 4}),
+    "mamba2": ("mamba2", {"state_size": 4, "num_heads": 4, "head_dim": 8, "n_groups": 1}),
 }
 
 

@@ -64,7 +64,7 @@ class Lazy(Tensor):
 
         def result(form: Tensor, number: int | None) -> Lazy:
             def computed(box: Box) -> Tensor:
-                whole = run(whole_of)
+                whole = run(lambda x: whole_of(x).contiguous())  # As a `view` takes it to be.
                 return _within(whole if number is None else whole[number], box)
 
             return Lazy(form, _traced(operator.overloadpacket, args, forms, number) or computed)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from oarlock.checkpoint.lazy import LazyWeights, lazy_tensors
 from oarlock.checkpoint.library import LibraryModel
 from oarlock.checkpoint.weight_map import MappedWeights, takes_any
 from oarlock.checkpoint.weights import TensorWeights, Weights
@@ -47,6 +48,10 @@ def imported(
     if reads and (tensors := model.read_files(folder, source)) is not None:
         return TensorWeights(tensors)
     rules = rules_of(model)
+    if not takes_any(rules, weights) and (prefix := getattr(model, "base_prefix", None)):
+        # A model that was saved without its head has names without the prefix.
+        within = LazyWeights({prefix + name: t for name, t in lazy_tensors(weights).items()})
+        weights = within if takes_any(rules, within) else weights
     return MappedWeights(weights, rules, to_model=True) if takes_any(rules, weights) else weights
 
 

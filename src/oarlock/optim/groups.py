@@ -1,13 +1,14 @@
 """Sorts the trainable parameters into groups."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from oarlock.errors import InputError, listing
+from oarlock.nn.lora import trained_rows
 from oarlock.optim.muon.optimizer import ADAMW_ONLY, MUON_ONLY, Muon
 from oarlock.optim.muon.rule import Matrices, read_model
 from oarlock.settings import Block, Settings, patterns
@@ -52,13 +53,26 @@ def sort_into_groups(model: nn.Module, settings: Settings) -> list[Group]:
         schedule = group.schedule or settings.schedule
         groups.append(Group(group.name or str(number), group.model_extra or {}, schedule, names))
     rest = Group("default", {}, settings.schedule, list(left))
-    groups, target = [rest, *groups], settings.optimizer.target()
+    groups = [part for group in (rest, *groups) for part in _rows_apart(group, model)]
+    target = settings.optimizer.target()
     if isinstance(target, type) and issubclass(target, Muon):
         groups = _by_method(groups, model, settings.optimizer.arguments)
     elif target is torch.optim.Muon:
         _check_pytorchs_muon(model, settings)
     # PyTorch wants a group even where a model has nothing but tables.
     return [group for group in groups if group.parameters] or [rest]
+
+
+def _rows_apart(group: Group, model: nn.Module) -> list[Group]:
+    """Decay would change the frozen rows of a weight that is trained only in part."""
+    in_part = [name for name in group.parameters if name in trained_rows(model)]
+    if not in_part:
+        return [group]
+    whole = [name for name in group.parameters if name not in in_part]
+    return [
+        replace(group, parameters=whole),
+        Group(f"{group.name}/rows", group.options | {"weight_decay": 0.0}, group.schedule, in_part),
+    ]
 
 
 def _by_method(groups: list[Group], model: nn.Module, arguments: dict[str, Any]) -> list[Group]:

@@ -103,8 +103,11 @@ def adapt(model: nn.Module, settings: Settings, rows: Mapping[str, list[int]]) -
         parameter.requires_grad_(name in trained or name in rows)
     vars(model)["lora_rows"] = {name: some for name, some in rows.items() if name not in trained}
     for name, some in lora.trained_rows(model).items():
-        log.info(
-            "LoRA also trains rows %s of %s, which the model has not learnt.", listing(some), name
+        log.warning(
+            "The model has not learnt tokens %s, so LoRA trains their rows of %s too. That weight "
+            "gets a gradient and optimizer state, and an adapter holds all of it.",
+            listing(some),
+            name,
         )
     if not (paths := [path for path in paths if f"{path}.weight".lstrip(".") not in trained]):
         raise InputError("lora.train: it has every layer that would get an adapter.")

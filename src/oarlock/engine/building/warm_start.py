@@ -99,8 +99,8 @@ class WarmStart:
         is_same = checkpoint.run["settings"].get("lora") == to_data(self._settings.lora)
         return MergedWeights(weights, lora["layers"]) if lora and not is_same else weights
 
-    def _convert(self, module: nn.Module) -> None:
-        """Brings the weights to the model's names and sizes, once."""
+    def convert(self, module: nn.Module) -> None:
+        """Brings the weights to the model's names and sizes, once, while the model is whole."""
         if self._is_converted:
             return
         self._is_converted = True
@@ -119,7 +119,6 @@ class WarmStart:
         """Asks the model, which may look at rows of its starting weights."""
         if not hasattr(module, "rows_to_train"):
             return {}
-        self._convert(module)
         tensors = lazy_tensors(self._weights)
         firsts = first_names(module.state_dict(keep_vars=True).items())
 
@@ -135,7 +134,7 @@ class WarmStart:
     def match(self, module: nn.Module, state: ModelState) -> dict[str, list[str]]:
         """For each of the model's tensors that the source has, the names that it has there."""
         given = self._given
-        self._convert(module)
+        self.convert(module)
         forms = self._weights.forms
         sources: dict[str, list[str]] = {}
         wanted = patterns.select(given.only or ["**"], state.names, "init_from.only", below=True)

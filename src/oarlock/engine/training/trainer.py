@@ -113,6 +113,8 @@ class Trainer:
         if hasattr(self.task.object, "prepare_model") and (saved is None or saved.get("prepared")):
             self.task.object.prepare_model(module, self.data.facts)
             self.is_prepared = True
+        if self._warm_start is not None:
+            self._warm_start.convert(module)
         if saved is not None:
             return (saved["lora"] or {}).get("rows", {})
         if self.settings.lora is None or self._warm_start is None:

@@ -104,6 +104,7 @@ class Decoder(nn.Module):
         self.plan = _plan(heads // kv_heads, is_dense=not experts)
         self._family = families.family_of(self._arguments)
         self.weight_map = families.weight_map(heads // kv_heads) if self._family else []
+        self.base_prefix = "model."
         self.configs: tuple[Any, Any] | None = None
         """The config and generation config of the model that this one was made from."""
         self.reset_parameters()
