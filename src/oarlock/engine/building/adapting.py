@@ -3,7 +3,8 @@
 import functools
 import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -63,14 +64,14 @@ def _obstacles(model: nn.Module) -> dict[str, str | None]:
     return found
 
 
-def _is_fused_in_a_mixer(model: nn.Module, path: str) -> bool:
+def _is_in_a_kernel(model: nn.Module, path: str) -> bool:
     """Mamba's kernels read these layers' weights directly, so `peft` takes no adapter for them."""
     parent, _, name = path.rpartition(".")
     is_mixer = all(hasattr(model.get_submodule(parent), part) for part in ("conv1d", "A_log", "D"))
     return is_mixer and name in ("out_proj", "dt_proj")
 
 
-def _chosen(model: nn.Module, settings: Settings) -> list[str]:
+def _chosen(model: nn.Module, settings: Settings, saved: Collection[str]) -> list[str]:
     assert settings.lora is not None
     obstacles, wanted = _obstacles(model), settings.lora.match
     blocks = resolve_plan(model, settings.plan).blocks if wanted is None else []
@@ -86,7 +87,8 @@ def _chosen(model: nn.Module, settings: Settings) -> list[str]:
                 f"lora.match: '{blocked[0]}' can have no adapter: {obstacles[blocked[0]]}. "
                 "List it under lora.train to train it fully."
             )
-        inside = [path for path in inside if pattern or not _is_fused_in_a_mixer(model, path)]
+        if not pattern:
+            inside = [p for p in inside if f"{p}.weight" in saved or not _is_in_a_kernel(model, p)]
         if not (usable := [path for path in inside if not obstacles[path]]):
             where = f"'{pattern}'" if pattern else "the model"
             raise InputError(f"lora.match: there is no linear layer to adapt in {where}.")
@@ -94,16 +96,19 @@ def _chosen(model: nn.Module, settings: Settings) -> list[str]:
     return list(dict.fromkeys(chosen))
 
 
-def adapt(model: nn.Module, settings: Settings, rows: Mapping[str, list[int]]) -> None:
-    """The `rows` of these weights are trained too."""
+def adapt(model: nn.Module, settings: Settings, wanted: Mapping[str, Any]) -> None:
+    """`wanted` may have the `rows` of weights to train too, and a checkpoint's adapted `layers`."""
     if (given := settings.lora) is None:
         return
-    paths, trained = _chosen(model, settings), matching(model, given.train, "lora.train")
+    rows = wanted.get("rows", {})
+    paths = _chosen(model, settings, wanted.get("layers", ()))
+    trained = matching(model, given.train, "lora.train")
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name in trained or name in rows)
     vars(model)["lora_rows"] = {name: some for name, some in rows.items() if name not in trained}
     for name, some in lora.trained_rows(model).items():
-        log.warning(
+        log.log(
+            logging.INFO if "layers" in wanted else logging.WARNING,
             "The model has not learnt tokens %s, so LoRA trains their rows of %s too. That weight "
             "gets a gradient and optimizer state, and an adapter holds all of it.",
             listing(some),

@@ -53,9 +53,9 @@ def model_to_train(
     mesh: Mesh,
     facts: Mapping[str, Any],
     sample: Any,
-    prepare: Callable[[nn.Module], Mapping[str, list[int]]],
+    prepare: Callable[[nn.Module], Mapping[str, Any]],
 ) -> "Model":
-    """`prepare` may change the plain model, and returns the rows that LoRA is to train too."""
+    """`prepare` may change the plain model, and returns what `adapt` has to know."""
     with mesh.together():
         module = construct(settings, facts)
         adapt(module, settings, prepare(module))

@@ -166,6 +166,8 @@ def _write_adapter(
     rules = portable.rules() if portable else weight_map
     tensors, config = as_peft(source, checkpoint.run, rules)
     config |= portable.adapter_config() if portable else {}
+    if portable and (changes := getattr(portable.model, "config_changes", None)):
+        log.warning("The adapter is for its base with these changes to the config: %s", changes)
     if portable and portable.library:
         rename = portable.library.adapter_name
         tensors = TensorWeights(

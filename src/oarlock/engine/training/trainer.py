@@ -108,7 +108,7 @@ class Trainer:
         self._lookout = Lookout(model, self.task, mesh, settings.log.every)
         self._buffers = KeptBuffers(model.module)
 
-    def _prepare(self, module: nn.Module) -> Mapping[str, list[int]]:
+    def _prepare(self, module: nn.Module) -> Mapping[str, Any]:
         saved = self._saved
         if hasattr(self.task.object, "prepare_model") and (saved is None or saved.get("prepared")):
             self.task.object.prepare_model(module, self.data.facts)
@@ -116,10 +116,10 @@ class Trainer:
         if self._warm_start is not None:
             self._warm_start.convert(module)
         if saved is not None:
-            return (saved["lora"] or {}).get("rows", {})
+            return saved["lora"] or {}
         if self.settings.lora is None or self._warm_start is None:
             return {}
-        return self._warm_start.rows_to_train(module)
+        return {"rows": self._warm_start.rows_to_train(module)}
 
     def _passes(self) -> Passes:
         model, settings = self.model, self.settings

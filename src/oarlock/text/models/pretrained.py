@@ -80,6 +80,7 @@ def language_model(
     stops = generation.eos_token_id
     vars(model)["stops"] = {*(stops if isinstance(stops, list) else [stops])} - {None}
     vars(model)["adapter_config"] = {"task_type": "CAUSAL_LM"}
+    vars(model)["config_changes"] = config or {}
     return model
 
 
