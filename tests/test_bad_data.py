@@ -198,11 +198,12 @@ def test_a_template_is_jinja_of_a_bounded_size_and_its_text_is_unicode(monkeypat
     [
         ("[" * 10**5, "is not valid JSON"),
         ({"model_type": []}, "no config.json with a model_type"),
-        ({"num_key_value_heads": "2"}, "num_key_value_heads is '2'"),
-        ({"rope_scaling": "linear"}, "rope_scaling is 'linear'"),
+        ({"num_key_value_heads": "2"}, "cannot read model/config.json.*'num_key_value_heads'"),
+        ({"rope_scaling": "linear"}, "cannot read model/config.json.*'rope_parameters'"),
         ({"rope_scaling": {"type": "linear", "factor": None}}, "factor is missing"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps is nan"),
-        ({"model_type": "gpt2", "n_layer": "one"}, "transformers cannot build"),
+        ({"model_type": "gpt2", "n_layer": "one"}, "cannot read model/config.json.*'n_layer'"),
+        ({"model_type": "gpt2", "n_embd": 7, "hidden_size": 7}, "transformers cannot build"),
     ],
     ids=lambda value: "" if len(value) > 50 else None,
 )

@@ -5,10 +5,12 @@ import datetime
 import datasets
 import pytest
 from support.chats import chat_of, scored, tokenizer
+from support.files import write
 from support.texts import save_records
 from transformers import AutoTokenizer
 
 import oarlock
+from oarlock.cli import main
 from oarlock.system import pins
 from oarlock.text import Chat, HeldOut
 
@@ -134,3 +136,16 @@ def test_what_a_template_would_drop_is_refused(record, lost):
     template = TOOLS.removeprefix("{{ tools | tojson if tools }}")
     with pytest.raises(oarlock.InputError, match=f"line 1: the chat template leaves out {lost}"):
         chat_of([record], tokenizer=tokenizer(template))
+
+
+def test_the_date_may_be_typed_on_the_command_line(capfd):
+    save_records("chat.jsonl", [with_a_call({"pier": 7})] * 2)
+    tokenizer(DATED).save("saved")
+    chat = "data.train.type=oarlock.text:Chat", "data.train.path=chat.jsonl"
+    more = "data.train.tokenizer=saved", "data.train.held_out=0", "data.train.date=2020-01-31"
+    write(
+        "run.yaml",
+        "model: {type: torch.nn:Identity}\ntask: builtins:max\nsteps: 1\nbatch: {size: 1}",
+    )
+    assert main(["samples", "run.yaml", *chat, *more]) == 0
+    assert "31 Jan 2020" in capfd.readouterr().out

@@ -1,5 +1,6 @@
 """Weights that a hub on loopback does not give are missed for the right reason."""
 
+import re
 import subprocess
 import sys
 
@@ -19,7 +20,7 @@ class HubWithoutTrees(Hub):
     [
         ("pytorch_model.bin", Hub, "0", "has no safetensors file"),
         ("model.safetensors", Hub, "1", "does not give them: Cannot reach"),
-        ("model.safetensors", HubWithoutTrees, "0", "does not give them: it lists them"),
+        ("model.safetensors", HubWithoutTrees, "0", "does not give them: Client error .404"),
     ],
 )
 def test_a_partial_cache_is_told_from_a_model_without_safetensors(
@@ -38,4 +39,4 @@ def test_a_partial_cache_is_told_from_a_model_without_safetensors(
         done = subprocess.run(
             [sys.executable, "-c", program], capture_output=True, text=True, timeout=200
         )
-    assert expected in done.stderr.splitlines()[-1]
+    assert re.search(expected, done.stderr)

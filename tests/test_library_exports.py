@@ -172,3 +172,10 @@ def test_a_default_adapter_loads_in_peft(family):
     assert not torch.allclose(hub_models.loaded("source")(TOKENS).logits, merged, atol=1e-3)
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained("adapter")
     torch.testing.assert_close(adapted(TOKENS).logits, merged, atol=1e-4, rtol=0)
+
+
+def test_an_adapter_says_that_its_base_had_another_config(caplog):
+    _, _, settings = chat_settings("qwen3", lora={"rank": 2}, steps=1)
+    oarlock.train(None, "model.config.rope_theta=7.0", **settings, out="run").finish()
+    oarlock.export("run", "adapter", adapter=True)
+    assert "changes to the config: {'rope_theta': 7.0}" in caplog.text

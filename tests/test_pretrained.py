@@ -20,7 +20,7 @@ from oarlock.settings import load_settings
 from oarlock.settings.schema import Plan
 from oarlock.text import language_model
 from oarlock.text.models import families
-from oarlock.text.models.configs import changed
+from oarlock.text.models.configs import changed, load_config
 from oarlock.text.tokenizers import load_tokenizer
 
 TEXT = "row, row, row your boat\n" * 20
@@ -58,8 +58,6 @@ def test_an_import_computes_and_generates_the_same_and_exports_bit_for_bit(name,
     oarlock.export("run", "export", dtype=torch.bfloat16)
     before, after = weights_in("source"), weights_in("export")
     again = hub_models.loaded("export")
-    if name in hub_models.OTHERS:  # The library may fuse what the files hold apart.
-        before, after = theirs.state_dict(), again.state_dict()
     torch.testing.assert_close(after, before, atol=0, rtol=0)
     assert torch.equal(again(tokens).logits, theirs(tokens).logits)
 
@@ -241,10 +239,13 @@ def described(family, **changes):
 def test_what_a_config_leaves_out_is_as_in_transformers(family):
     import transformers
 
-    config = described(family)
+    config = described(family, num_experts=4, num_experts_per_tok=2)
     del config["max_position_embeddings"]
-    full = transformers.AutoConfig.for_model(**config).to_dict()
-    assert families.arguments_of(config) == families.arguments_of(full)
+    write("short/config.json", json.dumps(config))
+    transformers.AutoConfig.for_model(**config).save_pretrained("full")
+    short, full = (language_model(folder).eval() for folder in ("short", "full"))
+    full.load_state_dict(short.state_dict())
+    assert short.length == full.length and torch.equal(short(TOKENS), full(TOKENS))
 
 
 @pytest.mark.parametrize(
@@ -269,9 +270,10 @@ def test_what_would_be_computed_differently_is_refused(changes, message):
 
 @pytest.mark.parametrize("change", [{"rope_theta": 7.0}, {"rope_parameters": {"rope_theta": 7.0}}])
 def test_a_change_to_the_config_keeps_the_rest(change):
-    config = described("llama", rope_parameters=hub_models.LLAMA_3)
-    expected = families.arguments_of(config) | {"rotary_base": 7.0}
-    assert families.arguments_of(changed(config, change)) == expected
+    write("source/config.json", json.dumps(described("llama", rope_parameters=hub_models.LLAMA_3)))
+    config = load_config(Path("source"))
+    expected = families.arguments_of(config.to_dict()) | {"rotary_base": 7.0}
+    assert families.arguments_of(changed(config, change).to_dict()) == expected
 
 
 @pytest.mark.parametrize(

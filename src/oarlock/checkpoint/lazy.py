@@ -172,8 +172,8 @@ def with_more_rows(tensor: Tensor, rows: int) -> Tensor:
 
     def mean(box: Box) -> Tensor:
         blocks = tensor.split(max(1, 2**22 * len(tensor) // tensor.numel()))
-        total = sum(whole_of(block).sum(0, dtype=torch.float64) for block in blocks)
-        return _within(torch.as_tensor(total / len(tensor)).expand(new.shape), box)
+        total = torch.stack([whole_of(b).sum(0, dtype=torch.float64) for b in blocks]).sum(0)
+        return _within((total / len(tensor)).expand(new.shape), box)
 
     new = torch.empty(rows - len(tensor), *tensor.shape[1:], dtype=tensor.dtype, device="meta")
     return torch.cat([tensor, Lazy(new, mean)])

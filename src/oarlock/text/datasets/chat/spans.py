@@ -62,8 +62,11 @@ def _examples(messages: Messages, tools: Any, tokenizer: Pretrained) -> Iterator
 @functools.lru_cache(maxsize=16)
 def _has_prompt(tokenizer: Pretrained) -> bool:
     """Whether the template adds anything when asked for the start of the assistant's turn."""
-    (question, _), _ = fitted([_QUESTION, _ANSWER], None, tokenizer)
-    return tokenizer.render([question], asks=True) != tokenizer.render([question])
+    try:
+        form, _ = fitted([_QUESTION, _ANSWER], None, tokenizer)
+    except oarlock.InputError:  # It may need a system message.
+        form, _ = fitted([_QUESTION | {"role": "system"}, _QUESTION, _ANSWER], None, tokenizer)
+    return tokenizer.render(form[:-1], asks=True) != tokenizer.render(form[:-1])
 
 
 class _Turns:
