@@ -203,7 +203,7 @@ def test_a_template_is_jinja_of_a_bounded_size_and_its_text_is_unicode(monkeypat
         ({"rope_scaling": {"type": "linear", "factor": None}}, "factor is missing"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps is nan"),
         ({"model_type": "gpt2", "n_layer": "one"}, "cannot read model/config.json.*'n_layer'"),
-        ({"model_type": "gpt2", "n_embd": 7, "hidden_size": 7}, "transformers cannot build"),
+        ({"model_type": "gpt2", "activation_function": "odd"}, "transformers cannot build"),
     ],
     ids=lambda value: "" if len(value) > 50 else None,
 )
