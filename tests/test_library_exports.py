@@ -179,3 +179,49 @@ def test_an_adapter_says_that_its_base_had_another_config(caplog):
     oarlock.train(None, "model.config.rope_theta=7.0", **settings, out="run").finish()
     oarlock.export("run", "adapter", adapter=True)
     assert "changes to the config: {'rope_theta': 7.0}" in caplog.text
+
+
+def test_the_adapter_of_a_scripts_model_names_its_base():
+    trained(hub_models.saved("gpt2", "source"), "lora.rank=2").finish()
+    oarlock.export("run", "merged")
+    oarlock.export("run", "adapter", adapter=True)
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained("adapter")
+    merged = hub_models.loaded("merged")
+    torch.testing.assert_close(adapted(TOKENS).logits, merged(TOKENS).logits, atol=1e-4, rtol=0)
+
+
+class Extended(transformers.MixtralForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        self.value = torch.nn.Linear(config.hidden_size, 1)
+
+
+class OwnConfig(transformers.PreTrainedConfig):
+    model_type = "own"
+
+
+class Own(transformers.PreTrainedModel):
+    config_class = OwnConfig
+    _tied_weights_keys = {"head.weight": "embed.weight"}  # noqa: RUF012
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.embed = torch.nn.Embedding(256, config.width)
+        self.head = torch.nn.Linear(config.width, 256)
+        self.post_init()
+
+    def forward(self, input_ids, labels):
+        loss = self.head(self.embed(input_ids)).square().mean()
+        return transformers.modeling_outputs.CausalLMOutput(loss=loss)
+
+
+@pytest.mark.parametrize("kind", [Extended, Own])
+def test_a_class_of_the_users_own_exports_what_save_pretrained_writes(kind):
+    hub_models.saved("mixtral", "source")
+    own = OwnConfig(width=4, tie_word_embeddings=True)
+    model = Own(own) if kind is Own else Extended.from_pretrained("source")
+    trained(model).finish()
+    oarlock.export("run", "export")
+    model.save_pretrained("theirs")
+    assert contents("export")[0] == contents("theirs")[0]
+    torch.testing.assert_close(contents("export")[1], contents("theirs")[1], atol=0, rtol=0)

@@ -63,10 +63,13 @@ def as_peft(
                 f"it finds modules by their endings, and would take {other} for {taken}"
             )
     adapter, rank = next(iter(layers.values())), len(down)
+    base = run["lora"]["base"]
+    if base is None and run.get("library"):  # The user's script loaded the weights.
+        base = run["library"]["source"] or None
     config = {
         "peft_type": "LORA",
-        "base_model_name_or_path": run["lora"]["base"] and secrets.resolved(run["lora"]["base"]),
-        "revision": run.get("pins", {}).get(run["lora"]["base"]),
+        "base_model_name_or_path": base and secrets.resolved(base),
+        "revision": run.get("pins", {}).get(base),
         "r": rank,
         "lora_alpha": adapter["scale"] * rank,
         "lora_dropout": adapter["dropout"],

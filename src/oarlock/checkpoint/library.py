@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oarlock import secrets
+from oarlock import compat, secrets
 from oarlock.checkpoint.lazy import LazyWeights, lazy_tensors
 from oarlock.checkpoint.weights import Weights
 from oarlock.errors import InputError, first_line
@@ -42,9 +42,13 @@ def _quiet() -> Iterator[None]:
 class LibraryModel:
     """A model of the library, which is the run's model or all that it wraps."""
 
-    def __init__(self, model: Any, prefix: str = "") -> None:
+    def __init__(
+        self, model: Any, prefix: str = "", saved: Mapping[str, Any] | None = None
+    ) -> None:
+        """With `saved`, from `described`, the model only stands in for the one that was trained."""
         self.model = model
         self.prefix = prefix
+        self._saved = saved
         # FSDP gives a model a class of its own.
         self._kind: Any = next(k for k in type(model).__mro__ if not k.__name__.startswith("FSDP"))
 
@@ -54,37 +58,68 @@ class LibraryModel:
         if name := getattr(module, "library_model", None):
             return cls(getattr(module, name), f"{name}.")
         has_own_layout = hasattr(module, "weight_map") or hasattr(module, "write_files")
-        return cls(module) if is_library_model(module) and not has_own_layout else None
-
-    def described(self) -> dict[str, Any] | None:
-        """Returns what an export needs, if it cannot build the model from the run's settings."""
-        if not self._kind.__module__.startswith("transformers."):
+        if has_own_layout or not is_library_model(module):
             return None
-        found = {"class": self._kind.__name__, "prefix": self.prefix}
-        found["config"] = self.model.config.to_json_string(use_diff=False)
-        if self.model.can_generate():
-            found["generation"] = self.model.generation_config.to_json_string()
-        return secrets.redacted(found, secrets.placeholders(secrets.DISTINCT_LENGTH))
+        try:
+            module.config.to_json_string()
+        except TypeError:  # The library could not save it either.
+            return None
+        return cls(module)
+
+    def _facts(self) -> Mapping[str, Any]:
+        if self._saved is not None:
+            return self._saved
+        model = self.model
+        # The user's own class may extend one of the library's, whose conversions it then has.
+        bases = [k for k in self._kind.__mro__ if k.__module__.startswith("transformers.models.")]
+        has_base = bases and type(model.config).__module__.startswith("transformers.models.")
+        return {
+            "class": self._kind.__name__,
+            "module": self._kind.__module__,
+            "base": bases[0].__name__ if has_base else None,
+            "prefix": self.prefix,
+            "config": model.config.to_json_string(),
+            "generation": model.generation_config.to_json_string()
+            if model.can_generate()
+            else None,
+            "tied": model.get_expanded_tied_weights_keys(all_submodels=True),
+            "ignored": sorted(compat.library_ignores_on_save(model)),
+            "task": self._peft_task(),
+        }
+
+    def described(self) -> dict[str, Any]:
+        """Returns what an export needs, if it cannot build the model from the run's settings."""
+        facts = secrets.redacted(dict(self._facts()), secrets.placeholders(secrets.DISTINCT_LENGTH))
+        source = self.model.name_or_path
+        if source and Path(source).is_dir():
+            source = str(Path(source).resolve())
+        return facts | {"source": secrets.with_references(source)}
 
     @classmethod
     def from_description(cls, described: Mapping[str, Any], folder: Path) -> "LibraryModel":
         """Builds it without memory. The library reads its own JSON, from that empty folder."""
         library = import_extra("transformers", "text", "Exporting a transformers model")
-        kind = getattr(library, described["class"])
+        kind = getattr(library, described["base"] or "", None)
         (folder / "config.json").write_text(described["config"], "utf-8")
         with torch.device("meta"), _quiet():
-            model = kind(library.AutoConfig.from_pretrained(folder, trust_remote_code=False))
-        if "generation" in described:
-            generation = json.loads(described["generation"])
-            model.generation_config = library.GenerationConfig.from_dict(generation)
-        return cls(model, described["prefix"])
+            if kind is None:
+                model = library.PreTrainedModel(library.PreTrainedConfig())
+            else:
+                model = kind(kind.config_class.from_pretrained(folder))
+        return cls(model, described["prefix"], described)
 
-    def adapter_config(self) -> dict[str, Any]:
+    def _peft_task(self) -> str | None:
         library = sys.modules["transformers"]
         for task, mapping in _PEFT_TASKS.items():
             if getattr(library, mapping).get(type(self.model.config), None) is self._kind:
-                return {"task_type": task}
-        kind = {"base_model_class": self._kind.__name__, "parent_library": self._kind.__module__}
+                return task
+        return None
+
+    def adapter_config(self) -> dict[str, Any]:
+        facts = self._facts()
+        if facts["task"]:
+            return {"task_type": facts["task"]}
+        kind = {"base_model_class": facts["class"], "parent_library": facts["module"]}
         return {"auto_mapping": kind}
 
     def adapter_name(self, name: str) -> str:
@@ -134,21 +169,23 @@ class LibraryModel:
     def exported(self, weights: Weights, firsts: Mapping[str, str]) -> Weights:
         """Returns what `save_pretrained` would write. `firsts` has a tied weight's first name."""
         loading = importlib.import_module("transformers.core_model_loading")
-        tied = self.model.get_expanded_tied_weights_keys(all_submodels=True)
-        ignored = set(getattr(self.model, "_keys_to_ignore_on_save", None) or ())
+        facts = self._facts()
+        tied = facts["tied"]
         state = {}
         for name, tensor in lazy_tensors(weights).items():
             inner = name.removeprefix(self.prefix)
             is_copy = inner in tied and firsts.get(name) == firsts.get(self.prefix + tied[inner])
-            if not is_copy and inner not in ignored:
+            if not is_copy and inner not in facts["ignored"]:
                 state[inner] = tensor
         return LazyWeights(loading.revert_weight_conversion(self.model, state))
 
     def write_files(self, folder: Path, dtype: torch.dtype) -> None:
-        config = copy.deepcopy(self.model.config)
-        config.dtype = dtype
-        config.architectures = [self._kind.__name__]
-        config.save_pretrained(folder)
-        if self.model.can_generate():
-            # `save_pretrained` refuses settings that many published models have.
-            self.model.generation_config.to_json_file(folder / "generation_config.json")
+        facts = self._facts()
+        config = json.loads(facts["config"])
+        config.pop("transformers_weights", None)
+        config["dtype"] = str(dtype).removeprefix("torch.")
+        config["architectures"] = [facts["class"]]
+        text = json.dumps(config, indent=2, sort_keys=True) + "\n"
+        (folder / "config.json").write_text(text, "utf-8")
+        if facts["generation"]:
+            (folder / "generation_config.json").write_text(facts["generation"], "utf-8")

@@ -291,3 +291,8 @@ def tensor_without_memory(kind: Any, shape: torch.Size, dtype: torch.dtype) -> A
 def library_initialiser(model: Any) -> Callable[[nn.Module], None]:
     """Returns what a `transformers` model initialises each of its modules with."""
     return model._init_weights
+
+
+def library_ignores_on_save(model: Any) -> set[str]:
+    """Returns the weights of a `transformers` model that `save_pretrained` leaves out."""
+    return set(model._keys_to_ignore_on_save or ())

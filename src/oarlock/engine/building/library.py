@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from oarlock.errors import InputError
-from oarlock.system.libraries import is_library_model, library_models
+from oarlock.system import pins
+from oarlock.system.libraries import is_library_model
 
 
 def _without_cache(
@@ -37,13 +38,15 @@ def train_without_caches(module: nn.Module) -> None:
 def _refuse(cause: str, *_: object, **__: object) -> NoReturn:
     raise InputError(
         f"save_pretrained cannot write a model that {cause}. In the loop, call step.export(folder) "
-        "on every rank, and afterwards oarlock.export(run, folder). Both write the same files."
+        "on every rank, and afterwards oarlock.export(run, folder)."
     )
 
 
 def refuse_saving(module: nn.Module, cause: str) -> None:
-    for model in library_models(module):
-        vars(model)["save_pretrained"] = functools.partial(_refuse, cause)
+    """Also for the models of `peft` and of other libraries that have such a method."""
+    for model in module.modules():
+        if hasattr(type(model), "save_pretrained"):
+            vars(model)["save_pretrained"] = functools.partial(_refuse, cause)
 
 
 def tokenizer_for(module: nn.Module, holders: Iterable[Any]) -> Any:
@@ -59,10 +62,12 @@ def tokenizer_for(module: nn.Module, holders: Iterable[Any]) -> Any:
         ]
         if found := [item for item in held if isinstance(item, library.PreTrainedTokenizerBase)]:
             return found[0]
-    how = {"local_files_only": True, "trust_remote_code": False}
+    how = {"revision": pins.values.get(model.name_or_path), "trust_remote_code": False}
     with contextlib.suppress(Exception):  # It has no source, or that has no tokenizer.
-        source = library.AutoConfig.from_pretrained(model.name_or_path or None, **how)
-        tokenizer = library.AutoTokenizer.from_pretrained(model.name_or_path, **how)
+        # The hub is asked only about a model that has come from it.
+        name = model.name_or_path or None
+        source = library.AutoConfig.from_pretrained(name, local_files_only=True, **how)
+        tokenizer = library.AutoTokenizer.from_pretrained(name, **how)
         is_whole = len(tokenizer) > len(tokenizer.added_tokens_decoder)
         sizes = {config.get_text_config().vocab_size for config in (source, model.config)}
         return tokenizer if is_whole and len(sizes) == 1 else None

@@ -79,8 +79,9 @@ def _first_loss(messages: Messages, found: Anchored) -> Anchor | None:
 
 
 def fitted(messages: Messages, tools: Any, tokenizer: Pretrained) -> tuple[Messages, Anchored]:
-    """Returns the first form that loses nothing, or refuses with the first form's cause."""
+    """Returns the first form that loses nothing, or refuses for the one that gets furthest."""
     causes = []
+    losses = []
     for form in _forms(messages):
         try:
             text = tokenizer.render(form, tools=tools)
@@ -89,19 +90,20 @@ def fitted(messages: Messages, tools: Any, tokenizer: Pretrained) -> tuple[Messa
             causes.append(str(error))
             continue
         if lost := _first_loss(form, found):
-            role = messages[lost.message]["role"]
-            causes.insert(
-                sum(cause.endswith(_ADVICE) for cause in causes),
-                f"the chat template leaves out {_WHAT[lost.kind]} of message {lost.message + 1}, "
-                f"which is the {role}'s. {_ADVICE}",
-            )
+            losses.append(lost)
         elif _prints_python(form, text):
             causes.append(f"the chat template writes a call's arguments as Python does. {_ADVICE}")
         elif found.text != text:
             causes.append("the chat template reads the messages, so their turns cannot be found")
         else:
             return form, found
-    raise oarlock.InputError(causes[0])
+    if not losses:
+        raise oarlock.InputError(causes[0])
+    lost = max(losses, key=lambda anchor: anchor.message)
+    raise oarlock.InputError(
+        f"the chat template leaves out {_WHAT[lost.kind]} of message {lost.message + 1}, which is "
+        f"the {messages[lost.message]['role']}'s. {_ADVICE}"
+    )
 
 
 def refuse_lost_tools(messages: Messages, tools: Any, tokenizer: Pretrained, text: str) -> None:
