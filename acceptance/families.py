@@ -27,6 +27,7 @@ from safetensors.torch import load_file
 
 import oarlock
 import oarlock.engine.run  # Once, for all the forks.
+import oarlock.text
 from acceptance.tiny_configs import tiny_configs
 
 RATE = 0.5
@@ -84,7 +85,7 @@ def reference(family):
             model.save_pretrained("source")
             return stepped_by_the_library("source")
         except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
+            cause = f"{type(error).__name__}: {error}".splitlines()[0]
     raise LookupError(cause)
 
 
@@ -158,7 +159,17 @@ def check_from_scratch(loss, model):
             raise Differs(f"the initial {name} has another deviation")
 
 
-CHECKS = check_step_and_export, check_adapter, check_recompute, check_from_scratch
+@torch.no_grad()
+def check_packing(loss, model):
+    """A model that cannot keep packed documents apart has to say so."""
+    ours = oarlock.text.language_model("source", native=False).eval()
+    places = torch.arange(13).expand(4, 13)
+    with contextlib.suppress(oarlock.InputError):
+        packed = ours(TOKENS, documents=places // 7, positions=places % 7)
+        compare("a packed document", packed[:, 7:], ours(TOKENS[:, 7:]))
+
+
+CHECKS = check_step_and_export, check_adapter, check_recompute, check_from_scratch, check_packing
 
 
 def judged(family):

@@ -157,7 +157,7 @@ def test_lora_trains_an_end_token_that_shares_its_row_with_spare_ones():
     assert "has not learnt tokens" in Path("run/train.log").read_text()
 
 
-@pytest.mark.parametrize("family", ["mamba2", "laguna", "falcon"])
+@pytest.mark.parametrize("family", ["mamba2", "laguna", "falcon", "inkling2_text"])
 def test_a_default_adapter_loads_in_peft(family):
     config = next(tiny_configs(family))
     config.output_router_logits = False

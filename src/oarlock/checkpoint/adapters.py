@@ -1,6 +1,6 @@
 """The weights of a run with LoRA: merged into the model's, or as an adapter that `peft` loads."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from oarlock.nn.lora import DOWN, UP
 from oarlock.settings.schema.weight_rules import WeightRule
 
 PEFT_CONFIG, PEFT_FILE = "adapter_config.json", "adapter_model.safetensors"
-_PEFT_PREFIX = "base_model.model."
+PEFT_PREFIX = "base_model.model."
 
 
 def _sibling(name: str, other: str) -> str:
@@ -42,7 +42,10 @@ class MergedWeights(Weights):
 
 
 def as_peft(
-    source: Weights, run: Mapping[str, Any], rules: Sequence[WeightRule]
+    source: Weights,
+    run: Mapping[str, Any],
+    rules: Sequence[WeightRule],
+    peft_name: Callable[[str], str | None],
 ) -> tuple[Weights, dict[str, Any]]:
     """The tensors and the config. The rules give the layers the names of the base model's."""
     layers, tensors, targets = run["lora"]["layers"], {}, []
@@ -51,8 +54,10 @@ def as_peft(
         # A fused layer's parts each take their rows of the one matrix, and all of the other.
         for path, rows in _renamed(name, up, rules).items():
             targets.append(path.removesuffix(".weight"))
-            tensors[f"{targets[-1]}.lora_A.weight"] = down
-            tensors[f"{targets[-1]}.lora_B.weight"] = rows
+            if (stored := peft_name(targets[-1])) is None:
+                raise _no_adapter(f"it renames the adapter of {targets[-1]}, and then misses it")
+            tensors[f"{stored}.lora_A.weight"] = down
+            tensors[f"{stored}.lora_B.weight"] = rows
     whole: dict[str, Tensor] = {}
     for name in _of_trained_modules(run, source):
         whole |= _renamed(name, source.read(name), rules)
@@ -78,7 +83,7 @@ def as_peft(
         "modules_to_save": modules or None,
         "inference_mode": True,
     }
-    return TensorWeights({_PEFT_PREFIX + n: t for n, t in (tensors | whole).items()}), config
+    return TensorWeights({PEFT_PREFIX + n: t for n, t in (tensors | whole).items()}), config
 
 
 def _of_trained_modules(run: Mapping[str, Any], source: Weights) -> list[str]:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from oarlock import compat, secrets
+from oarlock.checkpoint.adapters import PEFT_PREFIX
 from oarlock.checkpoint.lazy import LazyWeights, lazy_tensors
 from oarlock.checkpoint.weights import Weights
 from oarlock.errors import InputError, first_line
@@ -122,15 +123,21 @@ class LibraryModel:
         kind = {"base_model_class": facts["class"], "parent_library": facts["module"]}
         return {"auto_mapping": kind}
 
-    def adapter_name(self, name: str) -> str:
-        """`peft` renames an adapter's tensors as the library does a file's, which spoils a few."""
+    def peft_name(self, layer: str) -> str | None:
+        """Returns the name under which `peft` finds that layer's adapter, if there is one.
+
+        `peft` renames an adapter's tensors as the library does a file's, which spoils a few names.
+        """
         loading = importlib.import_module("transformers.core_model_loading")
         forward = [rule for rule in self._conversions if isinstance(rule, loading.WeightRenaming)]
-        if loading.rename_source_key(name, forward, [])[0] == name:
-            return name
-        backward = [rule.reverse_transform() for rule in reversed(forward)]
-        on_disk = loading.rename_source_key(name, backward, [])[0]
-        return on_disk if loading.rename_source_key(on_disk, forward, [])[0] == name else name
+        name = f"{PEFT_PREFIX}{layer}.lora_A.weight"
+        if not name.endswith(loading.rename_source_key(name, forward, [])[0]):
+            backward = [rule.reverse_transform() for rule in reversed(forward)]
+            on_disk = loading.rename_source_key(name, backward, [])[0]
+            if loading.rename_source_key(on_disk, forward, [])[0] != name:
+                return None
+            name = on_disk
+        return name.removeprefix(PEFT_PREFIX).removesuffix(".lora_A.weight")
 
     @functools.cached_property
     def _conversions(self) -> list[Any]:

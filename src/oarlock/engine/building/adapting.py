@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from oarlock.checkpoint.library import LibraryModel
 from oarlock.errors import InputError, listing
 from oarlock.nn import lora
 from oarlock.nn.experts import MixtureOfExperts
@@ -64,11 +65,13 @@ def _obstacles(model: nn.Module) -> dict[str, str | None]:
     return found
 
 
-def _is_in_a_kernel(model: nn.Module, path: str) -> bool:
-    """Mamba's kernels read these layers' weights directly, so `peft` takes no adapter for them."""
+def _loads_in_peft(model: nn.Module, path: str, library: LibraryModel | None) -> bool:
+    """Mamba's kernels read two layers' weights directly, so `peft` takes no adapter for them."""
     parent, _, name = path.rpartition(".")
     is_mixer = all(hasattr(model.get_submodule(parent), part) for part in ("conv1d", "A_log", "D"))
-    return is_mixer and name in ("out_proj", "dt_proj")
+    if is_mixer and name in ("out_proj", "dt_proj"):
+        return False
+    return library is None or library.peft_name(path.removeprefix(library.prefix)) is not None
 
 
 def _chosen(model: nn.Module, settings: Settings, saved: Collection[str]) -> list[str]:
@@ -76,6 +79,7 @@ def _chosen(model: nn.Module, settings: Settings, saved: Collection[str]) -> lis
     obstacles, wanted = _obstacles(model), settings.lora.match
     blocks = resolve_plan(model, settings.plan).blocks if wanted is None else []
     paths = [path for path, _ in model.named_modules() if path]
+    library = LibraryModel.of(model)
     chosen: list[str] = []
     for pattern in wanted or [""]:
         named = patterns.select([pattern], paths, "lora.match") if pattern else blocks or [""]
@@ -88,7 +92,9 @@ def _chosen(model: nn.Module, settings: Settings, saved: Collection[str]) -> lis
                 "List it under lora.train to train it fully."
             )
         if not pattern:
-            inside = [p for p in inside if f"{p}.weight" in saved or not _is_in_a_kernel(model, p)]
+            inside = [
+                p for p in inside if f"{p}.weight" in saved or _loads_in_peft(model, p, library)
+            ]
         if not (usable := [path for path in inside if not obstacles[path]]):
             where = f"'{pattern}'" if pattern else "the model"
             raise InputError(f"lora.match: there is no linear layer to adapt in {where}.")

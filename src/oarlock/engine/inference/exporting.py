@@ -164,18 +164,11 @@ def _write_adapter(
     weight_map: Sequence[WeightRule],
 ) -> None:
     rules = portable.rules() if portable else weight_map
-    tensors, config = as_peft(source, checkpoint.run, rules)
+    peft_name = portable.library.peft_name if portable and portable.library else str
+    tensors, config = as_peft(source, checkpoint.run, rules, peft_name)
     config |= portable.adapter_config() if portable else {}
     if portable and (changes := getattr(portable.model, "config_changes", None)):
         log.warning("The adapter is for its base with these changes to the config: %s", changes)
-    if portable and portable.library:
-        rename = portable.library.adapter_name
-        tensors = TensorWeights(
-            {
-                rename(name) if ".lora_" in name else name: tensors.read(name)
-                for name in tensors.forms
-            }
-        )
 
     def write_files(folder: Path) -> None:
         (folder / PEFT_CONFIG).write_text(json.dumps(config, indent=2))
