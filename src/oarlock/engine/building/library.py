@@ -14,16 +14,26 @@ from oarlock.errors import InputError
 from oarlock.system import pins
 from oarlock.system.libraries import is_library_model
 
+_CACHES = ("cache", "past_key_values", "cache_params")
+
 
 def _without_cache(
     position: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    is_first_call = kwargs.get("past_key_values") is None and kwargs.get("cache_params") is None
+    is_first_call = all(kwargs.get(name) is None for name in _CACHES)
     if not torch.is_grad_enabled() or not is_first_call:
         return args, kwargs
     if position < len(args):
         return (*args[:position], False, *args[position + 1 :]), kwargs
     return args, kwargs | {"use_cache": False}
+
+
+def _without_given_cache(
+    _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if torch.is_grad_enabled() and "cache" in kwargs:
+        return args, kwargs | {"cache": None}
+    return args, kwargs
 
 
 def train_without_caches(module: nn.Module) -> None:
@@ -33,6 +43,9 @@ def train_without_caches(module: nn.Module) -> None:
         if "use_cache" in takes:
             hook = functools.partial(_without_cache, takes.index("use_cache"))
             model.register_forward_pre_hook(hook, with_kwargs=True)
+        elif "cache" in takes and model.base_model is model:  # XLM always makes one.
+            for layer in list(model.modules())[1:]:
+                layer.register_forward_pre_hook(_without_given_cache, with_kwargs=True)
 
 
 def _refuse(cause: str, *_: object, **__: object) -> NoReturn:

@@ -150,5 +150,7 @@ def _separates_documents(model: Any) -> bool:
         r"(mask_kwargs = \{|create_\w*causal_mask\(|mask_function\().*?\n\s*[)}]\n", source, re.S
     )
     has_only_attention = kinds <= {"full_attention", "sliding_attention"}
+    if config.model_type == "blt":  # Its patches of bytes run across documents.
+        return False
     is_recurrent = getattr(model, "_is_stateful", False) or not has_only_attention
     return bool(masking and _MASKS_BY_POSITION.search(masking[0])) and not is_recurrent
