@@ -56,7 +56,8 @@ def _events(roots: Sequence[Tensor], names: Mapping[Tensor, str]) -> Iterator[tu
             pending += inputs[node]
     uses_left = Counter(child for children in inputs.values() for child in children)
     for node in sorted(filter(inputs.get, inputs), key=compat.number_of_node, reverse=True):
-        yield node.name(), False
+        # A slice is an alias on a rank where it takes everything, as one context rank's keys do.
+        yield node.name().replace("AliasBackward", "SliceBackward"), False
         for child in inputs[node]:
             uses_left[child] -= 1
             if not uses_left[child] and (leaf := leaf_of(child)) in names:
