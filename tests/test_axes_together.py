@@ -34,13 +34,13 @@ def mesh(text):
     ("settings", "ranks", "layout"),
     [
         long(USERS, 4, "tensor=2"),
-        (USERS, 4, "tensor=2 recompute=true"),
+        long(USERS, 4, "tensor=2 recompute=true"),
         (USERS, 4, f"tensor=2 pipeline=2 {SP} recompute=true pipeline.schedule=zbv"),
         long(USERS, 4, "tensor=4 plan.vocabulary=[table,output]"),
         (DENSE, 4, f"tensor=2 context=2 {SP} recompute=true"),
-        (DENSE, 3, "pipeline=3 batch.micro=5"),
+        long(DENSE, 3, "pipeline=3 batch.micro=5"),
         long(DENSE, 6, "tensor=2 shard=3 sharding.offload=true"),
-        (MOE, 4, "expert=2 shard=4 recompute=true batch.micro=3"),
+        long(MOE, 4, "expert=2 shard=4 recompute=true batch.micro=3"),
         long(MOE, 4, "expert=4 context=4"),
         long(MOE, 4, "expert=2 shard=2 pipeline=2 recompute=true pipeline.schedule=dualpipev"),
         (
@@ -55,6 +55,7 @@ def test_dropout_has_the_masks_of_one_process(settings, ranks, layout):
     assert_same(traced(settings, *mesh(layout), ranks=ranks), traced(settings))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "layout",
     [
@@ -75,6 +76,7 @@ def test_mixed_precision(layout, precision):
     assert (flat[0] - flat[1]).norm() < 0.2 * flat[1].norm()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("meta", [False, True])
 @pytest.mark.parametrize("layout", ["tensor=2 shard=2 expert=2", "tensor=2 pipeline=2"])
 def test_initial_weights_are_bit_identical(layout, meta):
@@ -117,9 +119,8 @@ def test_one_run_across_all_axes_and_its_export():
     torch.testing.assert_close(started.weights[0], parts[-1].weights[-1], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(
-    "layout", ["tensor=2 shard=2 expert=2", long("pipeline=2 context=2 expert=2")]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("layout", ["tensor=2 shard=2 expert=2", "pipeline=2 context=2 expert=2"])
 def test_a_resume_on_the_same_layout_is_bit_identical(layout):
     settings = RESUMING | {"optimizer": "adamw", "precision": "fp32", "steps": 4}
     expected = traced(settings, *mesh(layout), ranks=4)
@@ -142,6 +143,7 @@ def _held(out, settings, layout):
     return [sum(storage.nbytes() for storage in group) for group in storages]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("model", "ranks", "layout"),
     [
@@ -200,6 +202,7 @@ class NotedStream(torch.utils.data.IterableDataset):
         return (self.samples[n] for n in range(29))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("data", "ranks", "layout", "readers"),
     [
@@ -221,6 +224,7 @@ def test_only_ranks_that_need_the_data_open_it(data, ranks, layout, readers):
     assert found.records[-1] == pytest.approx(expected.records[-1], abs=1e-12)
 
 
+@pytest.mark.long
 def test_the_recipe_samples_the_same_text_on_every_layout():
     small = [
         "model.width=32",

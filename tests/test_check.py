@@ -25,6 +25,7 @@ def test_a_sound_layout_passes_and_writes_nothing():
     assert os.listdir() == ["run.yaml"]
 
 
+@pytest.mark.long
 def test_a_recipe_passes_and_so_does_one_process():
     small = (
         "model.width=32",

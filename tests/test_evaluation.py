@@ -98,6 +98,7 @@ def update(metrics, output, targets):
     metrics["pearson"].update(scores, targets[:, 0].float())
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(("samples", "ranks"), [(21, 1), (21, 3), (3, 4)])
 def test_torchmetrics_objects_see_all_samples(samples, ranks):

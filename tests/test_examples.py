@@ -127,7 +127,8 @@ def test_gradients_are_those_of_a_plain_loop(name, layout):
     assert_same(traced(plain_settings(name), *overrides, ranks=ranks), expected)
 
 
-@pytest.mark.parametrize("name", [*NAMES[:-1], long("tagging")])
+@pytest.mark.long
+@pytest.mark.parametrize("name", NAMES)
 def test_a_resume_is_exact(name):
     validation = {"data.validation.size": 7, "evaluate": {"every": 2}, "log": {"every": 2}}
     settings = {"extends": str(EXAMPLES / name / "run.yaml"), "steps": 5, **validation}

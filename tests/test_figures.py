@@ -58,6 +58,7 @@ class SlowToSave:
         pass
 
 
+@pytest.mark.long
 def test_a_record_says_where_the_time_went_even_across_a_resume():
     data = {"data.train": Slow(), "data.validation": Slow(8), "checkpoint.every": 2}
     settings = regression_settings(steps=5, log={"every": 4}, **data)

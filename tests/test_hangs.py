@@ -141,7 +141,8 @@ def test_only_a_rank_that_is_always_slower_than_its_stage_is_named_and_once():
     assert found_slow(lambda second, rank: 0.9 if rank == 2 else 0.3, stages=(0, 0, 1)) == []
 
 
-@pytest.mark.parametrize("layout", ["--nproc=2", long("mesh.shard=2")])
+@pytest.mark.long
+@pytest.mark.parametrize("layout", ["--nproc=2", "mesh.shard=2"])
 def test_a_slow_rank_is_named_in_the_log(layout):
     slow = "task.type=support.faulty:slow", "task.seconds=0.25", "task.rank=1"
     command("train", write("run.yaml"), *slow, layout, "steps=20", "timeout.step=3")

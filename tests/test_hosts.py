@@ -32,6 +32,7 @@ def agent(port, hosts, *more):
     return Command("train", "run.yaml", "precision=fp64", "runtime.threads=1", *flags, *more)
 
 
+@pytest.mark.long
 def test_hosts_with_different_numbers_of_ranks_restart_together():
     write("run.yaml")
     port, dying = free_port(), ("task.type=support.faulty:dying_once", "task.steps=[4]")

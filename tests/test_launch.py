@@ -55,6 +55,7 @@ def torchrun(*arguments):
     return subprocess.run(words, capture_output=True, text=True, env=environment, timeout=120)
 
 
+@pytest.mark.long
 def test_torchrun():
     file = write("run.yaml")
     done = torchrun(
@@ -111,6 +112,7 @@ def test_a_job_listens_on_loopback_only_and_keeps_its_folder_to_itself():
         job.wait()
 
 
+@pytest.mark.long
 def test_a_terminal_gets_a_progress_bar():
     ours, theirs = pty.openpty()
     words = [sys.executable, "-m", "oarlock", "train", write("run.yaml"), "steps=30"]

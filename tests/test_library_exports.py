@@ -129,7 +129,9 @@ def test_lora_trains_the_new_rows_alone_and_peft_gives_the_same_logits(name):
     torch.testing.assert_close(adapted(tokens).logits, merged(tokens).logits, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("layout", ["mesh.shard=2", "mesh.tensor=2", long("mesh.pipeline=2")])
+@pytest.mark.parametrize(
+    "layout", ["mesh.shard=2", *map(long, ("mesh.tensor=2", "mesh.pipeline=2"))]
+)
 def test_the_new_rows_are_trained_alike_on_any_layout_and_after_a_resume(layout):
     _, _, settings = chat_settings("qwen2", lora={"rank": 2}, precision="fp64")
     expected = traced(settings)

@@ -104,6 +104,7 @@ def with_a_cache():
     return model
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("axis", ["tensor", "pipeline"])
 def test_a_trial_on_the_meta_device_fills_no_cache_of_the_models(axis):
     settings = transformer_settings(model={"type": with_a_cache})
@@ -195,9 +196,8 @@ def with_waves():
     return nn.Sequential(Waves(), nn.Linear(4, 3))
 
 
-@pytest.mark.parametrize(
-    "layout", ["mesh.shard=2", pytest.param("mesh.pipeline=2", marks=pytest.mark.long)]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("layout", ["mesh.shard=2", "mesh.pipeline=2"])
 def test_check_recomputes_a_block_that_makes_fp32_and_starts_from_a_file_in_fp32(layout):
     save_file(with_waves().state_dict(), "start.safetensors")
     start = "model.type=test_newcomers:with_waves", "init_from=start.safetensors"

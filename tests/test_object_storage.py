@@ -109,6 +109,7 @@ def _die_while_uploading(url, moment):
     ).finish()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("moment", ["data", "manifest"])
 def test_an_interrupted_upload_does_not_count(url, moment):
     traced(SETTINGS, f"checkpoint.path={url}", out="run", last_step=2)

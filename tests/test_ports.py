@@ -50,6 +50,7 @@ def plain_score(name, code, weights):
     return (logits[clicked, None] > logits[~clicked]).float().mean()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", FILES)
 def test_it_learns_across_a_kill_and_another_layout(name):
     metric, target = TARGETS[name]

@@ -88,7 +88,7 @@ def imported(folder, **arguments):
     ("name", "layout", "ranks"),
     [
         ("qwen2", ["mesh.tensor=2", "mesh.shard=2"], 4),
-        ("qwen3-moe", ["mesh.pipeline=2", "mesh.expert=2"], 4),
+        long("qwen3-moe", ["mesh.pipeline=2", "mesh.expert=2"], 4),
         long("llama-3", ["mesh.shard=3"], 3),
         long("llama-3", ["mesh.pipeline=2", "mesh.context=2"], 4),
         long("llama-biased", ["mesh.tensor=2", "plan.sequence_parallel=true"], 2),

@@ -58,6 +58,7 @@ def test_eight_steps_equal_three_and_five(ranks, layout):
     assert_resumes_exactly(FULL, *layout.split(), ranks=ranks)
 
 
+@pytest.mark.long
 def test_one_run_over_many_layouts():
     expected, parts = traced(FULL), []
     layouts = [
@@ -84,6 +85,7 @@ def test_tied_shards_stay_one_parameter():
     assert_same(joined(first, second), expected)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("optimizer", ["{type: adamw}", "{type: sgd, lr: 0.1, momentum: 0.9}"])
 @pytest.mark.parametrize(("ranks", "shard"), [(1, 1), (2, 2)])
 def test_frozen_unused_and_late_parameters(ranks, shard, optimizer):

@@ -230,6 +230,7 @@ def every_byte(*folders):
                 yield from ((name, archive.read(name)) for name in archive.namelist())
 
 
+@pytest.mark.long
 def test_all_trackers_continue_one_run_after_a_kill():
     with serving() as server:
         environment = server.environment(Path("wandb-home").absolute())

@@ -146,6 +146,7 @@ def test_a_run_whose_reader_has_gone_still_saves(monkeypatch):
     assert Path("run/checkpoints/step-00000002").is_dir()
 
 
+@pytest.mark.long
 def test_peak_memory_is_not_the_parents():
     program = "import torch; from oarlock.tracking.speed.memory import peak_memory as peak\n"
     program += "cpu = torch.device('cpu'); before = peak(cpu); torch.ones(2**24)\n"
