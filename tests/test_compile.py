@@ -24,22 +24,18 @@ TINY_LM = [
 ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("ranks", "layout"),
     [
         (2, "batch.micro=2 mesh.shard=2 recompute=true"),
-        *(
-            pytest.param(ranks, layout, marks=pytest.mark.long)
-            for ranks, layout in [
-                (2, "batch.micro=2"),
-                (4, "mesh.tensor=2 mesh.shard=2"),
-                (4, "mesh.tensor=2 mesh.pipeline=2 plan.sequence_parallel=true recompute=true"),
-                (4, "mesh.context=2 mesh.pipeline=2 pipeline.schedule=interleaved_1f1b"),
-                (4, "mesh.expert=2 mesh.shard=2 mesh.tensor=2 model.experts=4"),
-                (1, "model.experts=4 batch.micro=4"),
-                (2, "mesh.expert=2 model.experts=4 recompute=true"),
-            ]
-        ),
+        (2, "batch.micro=2"),
+        (4, "mesh.tensor=2 mesh.shard=2"),
+        (4, "mesh.tensor=2 mesh.pipeline=2 plan.sequence_parallel=true recompute=true"),
+        (4, "mesh.context=2 mesh.pipeline=2 pipeline.schedule=interleaved_1f1b"),
+        (4, "mesh.expert=2 mesh.shard=2 mesh.tensor=2 model.experts=4"),
+        (1, "model.experts=4 batch.micro=4"),
+        (2, "mesh.expert=2 model.experts=4 recompute=true"),
     ],
 )
 def test_a_compiled_model_has_the_eager_gradients_dropout_included(ranks, layout):

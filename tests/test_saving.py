@@ -63,6 +63,7 @@ def _die_at_call(number, out):
     ).finish()
 
 
+@pytest.mark.long
 def test_killed_at_each_stage_of_a_save():
     expected = traced(SETTINGS)
     traced(SETTINGS, out="base", last_step=2)
