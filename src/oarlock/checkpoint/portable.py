@@ -11,8 +11,7 @@ import torch
 from oarlock.checkpoint.lazy import LazyWeights, lazy_tensors
 from oarlock.checkpoint.library import LibraryModel
 from oarlock.checkpoint.weight_map import MappedWeights, takes_any
-from oarlock.checkpoint.weights import TensorWeights, Weights
-from oarlock.errors import InputError
+from oarlock.checkpoint.weights import TensorWeights, Weights, adapter_error
 from oarlock.settings.blocks.arguments import Signature
 from oarlock.settings.schema.weight_rules import WeightRule, checked_rules
 
@@ -36,10 +35,7 @@ def imported(
     if plain == len(weights.forms) or (2 * plain > len(weights.forms) and library is None):
         return weights
     if any(".lora_A." in name and name not in names for name in weights.forms):
-        raise InputError(
-            f"{source} is an adapter, and not a model's weights. Start from the run that trained "
-            "it, or from an export in which it is merged."
-        )
+        raise adapter_error(source)
     if library is not None:
         return library.imported(
             weights, max(getattr(model, "grown_weights", {}).values(), default=None)

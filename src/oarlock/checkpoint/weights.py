@@ -130,13 +130,18 @@ class SafetensorsWeights(Weights):
                 tensor.copy_(content.get_slice(name)[box] if box else content.get_tensor(name))
 
 
+def adapter_error(source: Path | str) -> InputError:
+    """Returns the error for a `peft` adapter that was named as a model's weights."""
+    return InputError(
+        f"{source} is an adapter, and not a model's weights. Start from the run that trained "
+        "it, or from an export in which it is merged."
+    )
+
+
 def _main_file(folder: Path) -> Path:
     """Returns the one that `transformers` would read, or else the only one."""
     if (folder / "adapter_config.json").exists():
-        raise InputError(
-            f"{folder} is an adapter, and not a model's weights. Start from the run that trained "
-            "it, or from an export in which it is merged."
-        )
+        raise adapter_error(folder)
     if isinstance(named := read_note(folder / "config.json").get("transformers_weights"), str):
         return folder / Path(named).name
     for pattern in (SINGLE_FILE, INDEX, "[!.]*.safetensors.index.json", "[!.]*.safetensors"):

@@ -36,7 +36,7 @@ def note_failure(folder: RunFolder, step: int, message: str, is_logged: bool) ->
 
 
 def _name_stray_id(error: IndexError) -> None:
-    """PyTorch says only that an index is out of range."""
+    """Adds the id and the embedding's size to PyTorch's message that an index is out of range."""
     for frame, _ in walk_tb(error.__traceback__):
         if frame.f_code is F.embedding.__code__ and frame.f_locals["input"].numel():
             ids = frame.f_locals["input"]

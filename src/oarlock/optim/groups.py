@@ -64,7 +64,7 @@ def sort_into_groups(model: nn.Module, settings: Settings) -> list[Group]:
 
 
 def _rows_apart(group: Group, model: nn.Module) -> list[Group]:
-    """Decay would change the frozen rows of a weight that is trained only in part."""
+    """Moves partly trained weights to a group without decay, which would change frozen rows."""
     in_part = [name for name in group.parameters if name in trained_rows(model)]
     if not in_part:
         return [group]

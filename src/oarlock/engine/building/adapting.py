@@ -103,7 +103,10 @@ def _chosen(model: nn.Module, settings: Settings, saved: Collection[str]) -> lis
 
 
 def adapt(model: nn.Module, settings: Settings, wanted: Mapping[str, Any]) -> None:
-    """`wanted` may have the `rows` of weights to train too, and a checkpoint's adapted `layers`."""
+    """Freezes the model, and attaches LoRA's adapters.
+
+    `wanted` may have the `rows` of weights to train too, and a checkpoint's adapted `layers`.
+    """
     if (given := settings.lora) is None:
         return
     rows = wanted.get("rows", {})

@@ -37,7 +37,7 @@ def _without_given_cache(
 
 
 def train_without_caches(module: nn.Module) -> None:
-    """A recomputed block would add its keys and values to the cache twice."""
+    """Turns off key-value caches in training, because a recomputed block would fill them twice."""
     for model in filter(is_library_model, module.modules()):
         takes = list(inspect.signature(model.forward).parameters)
         if "use_cache" in takes:
@@ -56,7 +56,7 @@ def _refuse(cause: str, *_: object, **__: object) -> NoReturn:
 
 
 def refuse_saving(module: nn.Module, cause: str) -> None:
-    """Also for the models of `peft` and of other libraries that have such a method."""
+    """Makes `save_pretrained` raise an error, on each module that has such a method."""
     for model in module.modules():
         if hasattr(type(model), "save_pretrained"):
             vars(model)["save_pretrained"] = functools.partial(_refuse, cause)

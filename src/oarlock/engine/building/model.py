@@ -143,7 +143,7 @@ class Model:
             yield name, whole[first : first + len(part.local)].to(part.local)
 
     def keep_rows_frozen(self) -> None:
-        """Call it when the gradients are summed."""
+        """Zeroes the summed gradients of the embedding rows that LoRA leaves frozen."""
         for name, mask in self._row_masks.items():
             if (gradient := self.parameters[name].grad) is not None:
                 compat.local(gradient).mul_(mask)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from oarlock.text.datasets.chat.anchors import REASONING
 from oarlock.text.readers.formats import File
 from oarlock.text.readers.reading import records_of
 from oarlock.text.readers.records import FromJson, Record, Wanted, folded
@@ -20,7 +21,7 @@ _PAIRS = (
 )
 # Alpaca and Dolly keep what an instruction is about in a field of its own.
 _MATERIAL = ("input", "context", "passage", "document")
-_BESIDE_CONTENT = ("tool_calls", "reasoning_content", "reasoning", "thinking")
+_BESIDE_CONTENT = ("tool_calls", *REASONING)
 _SYSTEM = ("system", "system_prompt")
 _TEXT_FIELDS = {*(name for pair in _PAIRS for name in pair), *_MATERIAL}
 # A field of another name is taken for an id, a source or a label if it is shorter.
