@@ -176,11 +176,14 @@ def test_a_default_adapter_loads_in_peft(family):
     torch.testing.assert_close(adapted(TOKENS).logits, merged, atol=1e-4, rtol=0)
 
 
-def test_an_adapter_says_that_its_base_had_another_config(caplog):
+def test_an_adapter_is_refused_if_the_run_changed_what_its_base_computes():
     _, _, settings = chat_settings("qwen3", lora={"rank": 2}, steps=1)
     oarlock.train(None, "model.config.rope_theta=7.0", **settings, out="run").finish()
-    oarlock.export("run", "adapter", adapter=True)
-    assert "changes to the config: {'rope_theta': 7.0}" in caplog.text
+    with pytest.raises(oarlock.InputError, match=r"cannot hold model\.config\.rope_theta"):
+        oarlock.export("run", "adapter", adapter=True)
+    assert not Path("adapter").exists()
+    oarlock.train(None, "model.config.use_cache=false", **settings, out="other").finish()
+    oarlock.export("other", "adapter", adapter=True)
 
 
 def test_the_adapter_of_a_scripts_model_names_its_base():

@@ -168,7 +168,10 @@ def _write_adapter(
     tensors, config = as_peft(source, checkpoint.run, rules, peft_name)
     config |= portable.adapter_config() if portable else {}
     if portable and (changes := getattr(portable.model, "config_changes", None)):
-        log.warning("The adapter is for its base with these changes to the config: %s", changes)
+        raise InputError(
+            f"An adapter cannot hold model.config.{changes[0]}, so peft would compute other logits "
+            "than the run did. Export it merged, without --adapter."
+        )
 
     def write_files(folder: Path) -> None:
         (folder / PEFT_CONFIG).write_text(json.dumps(config, indent=2))

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from typing import Any
 
 from torch import nn
@@ -21,6 +22,8 @@ from oarlock.text.models.foreign import CausalLM, CausalLMWithAuxiliary
 
 # The rotary table grows with the length, so it is only longer than this for data that is.
 _AMPLE_LENGTH = 2**15
+# Entries of a config that leave the logits in evaluation as they are.
+_OF_TRAINING = re.compile(r"dropout|pdrop|_implementation$|_token_id$|loss|router_logits|use_cache")
 _OF_THE_FILES = ("_name_or_path", "transformers_version", "dtype", "torch_dtype")
 
 
@@ -80,7 +83,7 @@ def language_model(
     stops = generation.eos_token_id
     vars(model)["stops"] = {*(stops if isinstance(stops, list) else [stops])} - {None}
     vars(model)["adapter_config"] = {"task_type": "CAUSAL_LM"}
-    vars(model)["config_changes"] = config or {}
+    vars(model)["config_changes"] = [k for k in config or () if not _OF_TRAINING.search(k)]
     return model
 
 
