@@ -26,6 +26,7 @@ foreach_copy_ = torch._foreach_copy_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_multiply_ = torch._foreach_mul_
 DISPATCHER_FILES = ("torch/_ops.py", "torch/_library/autograd.py")
+COLLECTIVE_FILES = ("distributed/distributed_c10d.py", "distributed/_functional_collectives.py")
 COMPILER_FILES = ("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py")
 
 

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from oarlock import compat
+from oarlock.rank_waits import waits_for_ranks
 
 
 class CommonOrder(NamedTuple):
@@ -69,6 +70,7 @@ def leaf_of(node: Any) -> Any:
     return None if node.next_functions else getattr(node, "variable", None)
 
 
+@waits_for_ranks
 def _equal_on_all_ranks(numbers: list[int], group: dist.ProcessGroup) -> list[bool]:
     """Takes log2(ranks) rounds, where gloo's all-reduce goes twice round a ring of all ranks."""
     rank, size = group.rank(), group.size()

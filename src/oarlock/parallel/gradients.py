@@ -17,6 +17,7 @@ from oarlock.mesh.parts import split_dimensions
 from oarlock.parallel.overlap import Overlap
 from oarlock.parallel.replicate import Replicas
 from oarlock.parallel.tables import Tables
+from oarlock.rank_waits import waits_for_ranks
 
 if TYPE_CHECKING:
     from oarlock.parallel.shard import Shards
@@ -114,6 +115,7 @@ class Gradients:
         """Whether a rank with no samples must still take part in each forward pass."""
         return self._shards is not None or self._mesh.layout.expert > 1 or self._tables.are_sharded
 
+    @waits_for_ranks
     def close(self) -> None:
         for replicas in self._sums:
             replicas.close()
@@ -195,6 +197,7 @@ class Gradients:
             for name in self._parameters.keys() - used_anywhere():
                 self._parameters[name].grad = None
 
+    @waits_for_ranks
     def _compare_usage(self, used: set[str]) -> Callable[[], set[str]]:
         """Starts to, on the host, and gives a function that waits for the end."""
         mesh, names = self._mesh, self._every_name
@@ -208,6 +211,7 @@ class Gradients:
             self._usage.wait()
         self._usage = work = dist.all_reduce(flags, dist.ReduceOp.MAX, mesh.host, async_op=True)
 
+        @waits_for_ranks
         def answer() -> set[str]:
             work.wait()
             return set(itertools.compress(names, flags.tolist()))

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from oarlock.errors import OarlockError
 from oarlock.mesh import Mesh
 from oarlock.random.seeds import derive
+from oarlock.rank_waits import waits_for_ranks
 
 # How long a rank that leaves a known path waits for the others to leave it too.
 PATIENCE = timedelta(seconds=20)
@@ -44,6 +45,7 @@ class Lockstep:
                 self._next[self._path] = None if self._path in self._next else event
         self._path = derive(self._path, event)
 
+    @waits_for_ranks
     def _confer(self, event: str, expected: str | None) -> None:
         code = derive(event) >> 2
         extremes = torch.tensor([code, -code], device="cpu")

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from oarlock import compat
 from oarlock.errors import OarlockError
+from oarlock.rank_waits import waits_for_ranks
 
 BUCKET_BYTES = 24 << 20
 
@@ -66,6 +67,7 @@ class Bucket:
         self._work = dist.all_reduce(self.flat, group=self._group, async_op=self.is_async)
         self.is_started = True
 
+    @waits_for_ranks
     def wait(self) -> None:
         """Waits for the sum. On a GPU this orders streams, and the host goes on."""
         if self._work is not None:

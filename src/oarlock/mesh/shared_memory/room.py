@@ -16,6 +16,7 @@ from torch import Tensor
 
 from oarlock.errors import OarlockError
 from oarlock.mesh import objects
+from oarlock.rank_waits import waits_for_ranks
 
 if sys.platform == "linux":
     import fcntl
@@ -120,8 +121,8 @@ class Room:
                     "must make the same calls in the same order."
                 )
 
+    @waits_for_ranks
     def _await_one(self) -> None:
-        # The watchdog knows a rank that waits for others by the name `wait`.
         wait, until = self._libc.sem_trywait, time.perf_counter() + _SECONDS_AWAKE * self._spins
         while time.perf_counter() < until:
             if not wait(self._bell):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from oarlock import wire
 from oarlock.mesh import Mesh
+from oarlock.rank_waits import waits_for_ranks
 
 _HEADER_BYTES = 1024
 
@@ -80,6 +81,7 @@ class Links:
         while (stage, label) not in self._arriving:
             self._read(self._owners[source])
 
+    @waits_for_ranks
     def receive(self, stage: int, source: int, label: Any) -> Message:
         """Its tensors are leaves, which need gradients where those that were sent did."""
         self.expect(stage, source, label)
@@ -114,6 +116,7 @@ class Links:
         self._received[peer] += 1
         self._release(peer, acknowledged)
 
+    @waits_for_ranks
     def _release(self, peer: int, count: int) -> None:
         """Lets go of the tensors in the first `count` messages to the peer."""
         under_way = self._under_way.get(peer)
