@@ -28,7 +28,7 @@ test: .venv/installed-dev
 	OARLOCK_TEST_DEVICE=pretend $(PYTEST) -rs tests/gpu
 
 test-long: .venv/installed-dev
-	$(PYTEST) -m long --ignore tests/test_matrix.py --ignore tests/test_compile.py
+	$(PYTEST) -m long --ignore tests/parallel/test_matrix.py --ignore tests/parallel/test_compile.py
 	OARLOCK_TEST_DEVICE=pretend $(PYTEST) -m long -rs tests/gpu
 
 lint: .venv/installed-dev
@@ -38,7 +38,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 matrix: .venv/installed-dev
-	$(PYTEST) -m "long or not long" tests/test_matrix.py tests/test_compile.py
+	$(PYTEST) -m "long or not long" tests/parallel/test_matrix.py tests/parallel/test_compile.py
 
 # It makes environments of its own, under build/versions.
 versions:

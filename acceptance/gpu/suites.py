@@ -23,7 +23,8 @@ def test_files():
     """Returns every file of tests/gpu and those of `TESTS`, each under its name."""
     on_gpu = sorted(ROOT.glob("tests/gpu/test_*.py"))
     files = {f"gpu/{file.stem.removeprefix('test_')}": file for file in on_gpu}
-    return files | {name: ROOT / f"tests/test_{name}.py" for name in TESTS}
+    others = {file.stem: file for file in ROOT.glob("tests/*/test_*.py") if file not in on_gpu}
+    return files | {name: others[f"test_{name}"] for name in TESTS}
 
 
 def tests(trial, file, workers):

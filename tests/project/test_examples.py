@@ -15,7 +15,7 @@ from torch.utils.data import default_collate
 
 import oarlock
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 FILES = {
     "contrastive": "towers.py",
     "preference": "dpo.py",

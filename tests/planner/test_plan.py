@@ -12,10 +12,10 @@ from acceptance.plan import CASES, MODELS, errors, measured_peak, replicated
 from oarlock.errors import InputError
 from oarlock.planner.hardware import Hardware, parse_amount
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 ENCODER = MODELS["encoder"][0]
 SMALL = [ENCODER, "model.width=64", "model.depth=2", "data.train.length=12"]
-ODD = Path(__file__).parent / "support/hard_to_plan.py"
+ODD = Path(__file__).parents[1] / "support/hard_to_plan.py"
 QUICK = [("encoder", 2, "mesh.pipeline=2")]
 long = pytest.mark.long
 

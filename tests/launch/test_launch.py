@@ -14,7 +14,7 @@ from support.files import write
 from support.processes import Command, command, records, wait_until
 
 FAILING = "task.type=support.faulty:failing"
-TESTS = {"PYTHONPATH": str(Path(__file__).parent)}
+TESTS = {"PYTHONPATH": str(Path(__file__).parents[1])}
 
 
 def losses(folder):

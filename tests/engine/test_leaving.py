@@ -82,7 +82,7 @@ def test_a_save_that_fails_after_a_break_is_raised_at_the_break(last, monkeypatc
 def test_a_script_whose_last_save_fails_has_a_failing_status(steps):
     limit = "resource.setrlimit(resource.RLIMIT_FSIZE, (1500, 1500))"
     script = f"import resource\nfrom support import tiny\nfor _ in {steps}:\n    {limit}\n    break"
-    path = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
+    path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
     words = sys.executable, write("go.py", script)
     done = subprocess.run(words, env=os.environ | {"PYTHONPATH": path}, capture_output=True)
     assert done.returncode == 1 and b"Cannot save the checkpoint" in done.stderr

@@ -15,7 +15,7 @@ from support.processes import Command, command, events, is_running, records, wai
 from torch import nn
 from torch.utils.data import default_collate
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 FILES = {"convnet": "resnet.py", "clicks": "clicks.py"}
 TARGETS = {"convnet": ("accuracy", 0.95), "clicks": ("auc", 0.9)}
 
