@@ -54,12 +54,14 @@ def _wait(condition, job):
 
 def _kill_at_some_moment(job, out, generator):
     """A tenth of the kills come during the start, and half of the rest are aimed at a save."""
-    log, partial = out / "train.log", out / "checkpoints/.partial"
+    log = out / "train.log"
+    partial = out / "checkpoints/.partial"
 
     def steps_logged():
         return log.read_text().count(" INFO step ") if log.exists() else 0
 
-    before, draw = steps_logged(), generator.random()
+    before = steps_logged()
+    draw = generator.random()
     if draw < 0.1:
         time.sleep(generator.uniform(0, 1))
     else:
@@ -83,10 +85,12 @@ def _records(out):
 
 
 def run(folder, kills, seed, context):
-    generator, outcome = random.Random(seed), Outcome()
+    generator = random.Random(seed)
+    outcome = Outcome()
     (folder / "text.txt").write_text("".join(generator.choices("ab cd\n", k=5000)))
     steps = STEPS_FOR_A_KILL * kills
-    broken, unbroken = folder / "broken", folder / "unbroken"
+    broken = folder / "broken"
+    unbroken = folder / "unbroken"
 
     def start(out):
         arguments = [

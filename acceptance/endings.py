@@ -9,7 +9,7 @@ import torch
 
 import oarlock
 from oarlock.engine.building.data_only import open_data
-from oarlock.recipes.bst.reader import Gap, Reader
+from oarlock.recipes.bst.generation import Gap, GapDecoder
 from oarlock.settings import load_settings
 from oarlock.text import IGNORED, HeldOut
 
@@ -19,7 +19,9 @@ SETTINGS = [
     "steps=3000",
     "task.prompt=Once upon a time",
 ]
-ENDING, NEAR, MOST_STORIES = 8, 4, 300
+ENDING = 8
+NEAR = 4
+MOST_STORIES = 300
 """Tokens in an ending, and tokens before it that are scored."""
 
 
@@ -40,13 +42,13 @@ def losses_near_endings(model, stories, suffixes):
     losses = []
     for story, suffix in zip(stories, suffixes, strict=True):
         before = story[-model.shape.length - 1 : -ENDING - 1]
-        reader = Reader(model, Gap(before[:-NEAR], suffix, NEAR), False, model.shape.vocabulary)
+        reader = GapDecoder(model, Gap(before[:-NEAR], suffix, NEAR), False, model.shape.vocabulary)
         losses.append([-reader.read([token]) for token in before[-NEAR:]])
     return torch.tensor(losses).flip(1)
 
 
 def meets_targets(model, record, overrides):
-    train = open_data(load_settings("bst", overrides)).train.source.dataset
+    train = open_data(load_settings("bst", overrides)).train_loader.source.dataset
     held_out = scored_tokens(HeldOut(train), 5000)
     counts = 1 + scored_tokens(train, 20000).bincount(minlength=model.shape.vocabulary)
     unigram = -(counts / counts.sum()).log()[held_out].mean().item()
@@ -64,7 +66,8 @@ def meets_targets(model, record, overrides):
         print(f"Near the endings of {len(stories)} stories, with the true one: {true.mean():.3f}")
         for name, suffixes in others.items():
             gains = losses_near_endings(model, stories, suffixes) - true
-            gain, error = gains.mean().item(), gains.mean(1).std().item() / math.sqrt(len(gains))
+            gain = gains.mean().item()
+            error = gains.mean(1).std().item() / math.sqrt(len(gains))
             print(f"With {name}: {true.mean() + gain:.3f}, or {gain:+.3f} +- {error:.3f}")
             print("  from the nearest token back:", *(f"{each:+.3f}" for each in gains.mean(0)))
             is_met &= gain > 2 * error

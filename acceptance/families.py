@@ -110,7 +110,8 @@ def trained(out, *overrides):
 
 
 def compare(what, ours, theirs):
-    ours, theirs = torch.as_tensor(ours), torch.as_tensor(theirs)
+    ours = torch.as_tensor(ours)
+    theirs = torch.as_tensor(theirs)
     if ours.shape != theirs.shape or not torch.allclose(ours, theirs, rtol=1e-3, atol=2e-4):
         gap = (ours - theirs).abs().max() if ours.shape == theirs.shape else ours.shape
         raise Differs(f"{what}: by {gap}")
@@ -177,7 +178,8 @@ def judged(family):
         loss, model = reference(family)
     except LookupError as error:
         return "not trained tiny by the library", str(error)
-    verdict, details = "agrees", []
+    verdict = "agrees"
+    details = []
     for check in CHECKS:
         name = check.__name__.removeprefix("check_")
         try:

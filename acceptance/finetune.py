@@ -33,7 +33,8 @@ def held_out_loss(run, step):
 
 
 def main(data, folder):
-    run, settings = folder / "run", (f"data.path={data}", *SETTINGS, "checkpoint.keep_steps=0")
+    run = folder / "run"
+    settings = (f"data.path={data}", *SETTINGS, "checkpoint.keep_steps=0")
     command("train", "finetune-lora", *settings, "--nproc", 2, "--out", run)
     before = held_out_loss(run, 0)
     after = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])["loss"]
@@ -48,7 +49,8 @@ def main(data, folder):
     ]
     tokens = tokenizer.apply_chat_template(question, return_tensors="pt")["input_ids"]
     with torch.no_grad():
-        ours, untrained = finished.model.eval()(tokens), base(tokens).logits
+        ours = finished.model.eval()(tokens)
+        untrained = base(tokens).logits
         theirs = peft.PeftModel.from_pretrained(base, folder / "adapter")(tokens).logits
     gap, change = ((ours - other).abs().max().item() for other in (theirs, untrained))
     print(f"Held-out loss {before:.4f} -> {after:.4f}")

@@ -44,7 +44,9 @@ RELATIONS = [
     Relation("rates_lower", "user", "film"),
     Relation("has_genre", "film", "genre"),
 ]
-LEAST_LIKE, LEAST_LIKES_TO_HOLD_OUT, TOP = 8, 5, 10
+LEAST_LIKE = 8
+LEAST_LIKES_TO_HOLD_OUT = 5
+TOP = 10
 
 
 def knowledge(name, data, split, overrides):
@@ -64,9 +66,11 @@ def film_edges(folder):
         for name in ("ratings.dat", "movies.dat")
     )
     likes = Counter(user for user, _, rating, _ in ratings if int(rating) >= LEAST_LIKE)
-    splits, draws = defaultdict(list), random.Random(0)
+    splits = defaultdict(list)
+    draws = random.Random(0)
     for user, film, rating, _ in ratings:
-        is_like, split = int(rating) >= LEAST_LIKE, "train"
+        is_like = int(rating) >= LEAST_LIKE
+        split = "train"
         if is_like and likes[user] >= LEAST_LIKES_TO_HOLD_OUT:
             (split,) = draws.choices(["train", "validation", "test"], [8, 1, 1])
         splits[split].append((user, "likes" if is_like else "rates_lower", film))
@@ -76,7 +80,9 @@ def film_edges(folder):
 
 def recall(scores_for, films, splits, split):
     """The mean over users of the share of their held-out likes in their top ten unrated films."""
-    rated, wanted, rows = defaultdict(list), defaultdict(set), {f: n for n, f in enumerate(films)}
+    rated = defaultdict(list)
+    wanted = defaultdict(set)
+    rows = {f: n for n, f in enumerate(films)}
     for user, relation, film in splits["train"] + splits["validation"] * (split == "test"):
         rated[user] += [rows[film]] if relation != "has_genre" and film in rows else []
     for user, _, film in splits[split]:
@@ -96,7 +102,8 @@ def exported(folder, name):
 
 
 def films(data, split, overrides):
-    splits, out = film_edges(data / "movietweetings-100k"), OUT / "films"
+    splits = film_edges(data / "movietweetings-100k")
+    out = OUT / "films"
     (edges := OUT / "films.tsv").write_text("\n".join(map("\t".join, splits["train"])), "utf-8")
     train = {"relations": [relation._asdict() for relation in RELATIONS], "held_out": 0}
     settings = {"path": str(edges), "train": train, "validation": None}
@@ -107,7 +114,8 @@ def films(data, split, overrides):
     users, items, relations = (
         exported(out / "export", name) for name in ("entities.user", "entities.film", "relations")
     )
-    names, rows = list(items), np.stack(list(items.values()))
+    names = list(items)
+    rows = np.stack(list(items.values()))
     likes = Counter(film for _, relation, film in splits["train"] if relation == "likes")
     counts = np.array([likes[film] for film in names], float)
     ours = recall(
@@ -134,7 +142,8 @@ def main():
     OUT.mkdir(parents=True, exist_ok=True)
     missed = []
     for name in given.only:
-        start, how = time.process_time(), (given.data, given.split, given.overrides)
+        start = time.process_time()
+        how = (given.data, given.split, given.overrides)
         is_met = films(*how) if name == "films" else knowledge(name, *how)
         print(f"  {time.process_time() - start:.0f} CPU s", flush=True)
         missed += [] if is_met else [name]

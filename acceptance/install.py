@@ -64,7 +64,8 @@ def oldest_libraries(clone):
 
 def readme_commands(clone, home, mnist):
     """Each with its folder and its extra. Scripts are saved under the name in their first line."""
-    readme, here = (clone / "README.md").read_text(), home
+    readme = (clone / "README.md").read_text()
+    here = home
     for script, name in re.findall(r"```python\n(# (\S+\.py)\n.*?)```", readme, re.DOTALL):
         (home / name).write_text(script)
     for block in re.findall(r"```sh\n(.*?)```", readme, re.DOTALL):
@@ -94,12 +95,11 @@ def faults_in(programs, clone, home, has_extras, mnist):
             line, shell=True, cwd=here, env=variables, capture_output=True, text=True
         )
         if extra and not has_extras:
-            outcome, is_right = (
-                f"needs {extra}",
-                done.returncode == 2 and f"[{extra}]" in done.stderr,
-            )
+            outcome = f"needs {extra}"
+            is_right = done.returncode == 2 and f"[{extra}]" in done.stderr
         else:
-            outcome, is_right = "works", done.returncode == 0
+            outcome = "works"
+            is_right = done.returncode == 0
         print(f"  {outcome if is_right else 'FAILS':<18}{line}", flush=True)
         if not is_right:
             yield f"{line}\nended with status {done.returncode}.\n{done.stderr[-2000:]}"
@@ -109,7 +109,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=INSTALLS, nargs="+", default=list(INSTALLS))
     parser.add_argument("--mnist", type=os.path.abspath, help="a folder of IDX files")
-    given, faults = parser.parse_args(), []
+    given = parser.parse_args()
+    faults = []
     torch = re.search(r"^torch==.*", (ROOT / "constraints.txt").read_text(), re.MULTILINE)[0]
     with tempfile.TemporaryDirectory(prefix="oarlock-install-") as scratch:
         clone = Path(scratch, "clone")
@@ -118,7 +119,8 @@ def main():
         urls = {"wheel": built_wheel(clone, Path(scratch)).as_uri(), "git": git_url}
         for name in given.only:
             print(name, flush=True)
-            (source, extras, is_oldest), folder = INSTALLS[name], Path(scratch, name)
+            (source, extras, is_oldest) = INSTALLS[name]
+            folder = Path(scratch, name)
             package = [f"oarlock{extras} @ {urls[source]}", *oldest_libraries(clone) * is_oldest]
             programs = environment_with(folder / "venv", [torch], package)
             found = faults_in(programs, clone, folder / "home", bool(extras), given.mnist)

@@ -8,15 +8,18 @@ from torch import nn
 
 import oarlock
 
-VOCABULARY, UNSCORED = 1000, -100
+VOCABULARY = 1000
+UNSCORED = -100
 
 
 class Layer(nn.Module):
     def __init__(self, width):
         super().__init__()
-        self.first_norm, self.second_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.first_norm = nn.LayerNorm(width)
+        self.second_norm = nn.LayerNorm(width)
         self.query, self.key, self.value, self.merge = (nn.Linear(width, width) for _ in range(4))
-        self.widen, self.narrow = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.widen = nn.Linear(width, 4 * width)
+        self.narrow = nn.Linear(4 * width, width)
         self.drop = nn.Dropout(0.1)
 
     def forward(self, x):
@@ -40,7 +43,8 @@ class Encoder(nn.Module):
         super().__init__()
         self.embed = nn.Embedding(VOCABULARY, width)
         self.layers = nn.Sequential(*(Layer(width) for _ in range(depth)))
-        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, VOCABULARY, bias=False)
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, VOCABULARY, bias=False)
         self.head.weight = self.embed.weight
 
     def forward(self, tokens):

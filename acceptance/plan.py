@@ -13,7 +13,8 @@ import time
 from pathlib import Path
 from unittest import mock
 
-MiB, GiB = 1 << 20, 1 << 30
+MiB = 1 << 20
+GiB = 1 << 30
 HERE = Path(__file__).parent
 MODELS = {
     "lm": ["lm", "model.width=256", "vars.length=64", "task.sample_tokens=0", "evaluate.samples=8"],
@@ -72,9 +73,11 @@ def measured_peak(out, target, *overrides):
 
 def levels(changes):
     """The profiler misses what gloo's threads free. That is gone once its memory is used again."""
-    blocks, level = [], 0
+    blocks = []
+    level = 0
     for change in changes:
-        start, stop = change.ptr, change.ptr + abs(change.alloc_size)
+        start = change.ptr
+        stop = change.ptr + abs(change.alloc_size)
         first = bisect.bisect_right(blocks, start, key=lambda block: block.stop)
         gone = slice(first, bisect.bisect_left(blocks, stop, key=lambda block: block.start))
         new = [range(start, stop)] * (change.alloc_size > 0)
@@ -110,7 +113,8 @@ def planned(*words):
 def compare_memory():
     from oarlock.launch.local import run_on_ranks
 
-    rows, worst = [], 0
+    rows = []
+    worst = 0
     for model, ranks, given in CASES:
         words = [*MODELS[model], *replicated(ranks, given.split()), "runtime.device=cpu"]
         with tempfile.TemporaryDirectory() as out:
@@ -129,7 +133,8 @@ def compare_memory():
 
 def plan_large():
     plan, seconds, resident = planned(*LARGE)
-    best, count = plan["ranking"]["layouts"][0], plan["parameters"]["total"]
+    best = plan["ranking"]["layouts"][0]
+    count = plan["parameters"]["total"]
     parts = ("weights", "gradients", "optimizer")
     found = sum(stage[part] for stage in best["memory"] for part in parts)
     expected = 16 * count / (best["mesh"]["shard"] * best["mesh"]["tensor"])

@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 
 import oarlock
 
-NATIVE, OTHER = "HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"
+NATIVE = "HuggingFaceTB/SmolLM2-135M"
+OTHER = "distilbert/distilgpt2"
 HOME = Path("runs/acceptance/pretrained")
 TEXT = Path(__file__).parent.parent / "LICENSE"
 PROMPTS = ("The capital of France is", "def fibonacci(n):", "Größe und Gewicht: 漢字")
@@ -63,7 +64,8 @@ def native():
 
 
 def sharded():
-    out, length = HOME / "sharded", ("steps=8", "batch.size=4", "checkpoint.keep_steps=[0]")
+    out = HOME / "sharded"
+    length = ("steps=8", "batch.size=4", "checkpoint.keep_steps=[0]")
     settings = f"init_from={OTHER}", *DATA, *length, "mesh.shard=2"
     command("train", "lm-pretrained", *settings, "--out", out, "--overwrite")
     start, end = (json.loads(command("eval", out, "--step", n, "--json"))["loss"] for n in (0, 8))
@@ -74,7 +76,8 @@ def sharded():
 
 
 def main():
-    parts, all_hold = {NATIVE: native, OTHER: sharded}, True
+    parts = {NATIVE: native, OTHER: sharded}
+    all_hold = True
     for name in sys.argv[1:] or parts:
         for finding, holds in parts[name]():
             print(f"{'ok' if holds else 'FAILED'}  {name}: {finding}", flush=True)

@@ -8,12 +8,15 @@ import time
 import oarlock
 from oarlock.settings import load_settings
 
-TARGET, MOST_SECONDS, NEAR_CHANCE = 0.98, 15 * 60, 0.1
+TARGET = 0.98
+MOST_SECONDS = 15 * 60
+NEAR_CHANCE = 0.1
 
 
 def trained(kind, seed, overrides):
     """The final `path_accuracy`, and whether the run kept to its time."""
-    name, start = f"{kind}, seed {seed}", (time.process_time(), time.monotonic())
+    name = f"{kind}, seed {seed}"
+    start = (time.process_time(), time.monotonic())
 
     def spent():
         return time.process_time() - start[0], time.monotonic() - start[1]
@@ -23,7 +26,8 @@ def trained(kind, seed, overrides):
         print(f"{name}: {what} at step {step}, {cpu:.0f} CPU s, {wall:.0f} s", flush=True)
 
     settings = ["stargraph", *overrides, f"model.kind={kind}", f"seed={seed}"]
-    period, has_passed = load_settings(settings[0], settings[1:]).evaluate.every, False
+    period = load_settings(settings[0], settings[1:]).evaluate.every
+    has_passed = False
     out = f"runs/acceptance/stargraph-{kind}-{seed}"
     for step in oarlock.train(*settings, out=out, overwrite=True):
         if step.every(period):
@@ -43,7 +47,8 @@ def main():
     parser.add_argument("--baseline-seeds", type=int, nargs="*", default=[0])
     given = parser.parse_args()
     logging.getLogger("oarlock").setLevel(logging.WARNING)
-    chance, missed = 1 / load_settings("stargraph", given.overrides).vars["arms"], []
+    chance = 1 / load_settings("stargraph", given.overrides).vars["arms"]
+    missed = []
     for seed in given.seeds:
         accuracy, is_in_time = trained("belief", seed, given.overrides)
         missed += [f"Seed {seed} is below {TARGET}."] * (accuracy < TARGET)

@@ -13,7 +13,8 @@ from oarlock.text import HeldOut
 def counting_losses(overrides):
     """Each source's held-out loss under its own training tokens' frequencies."""
     corpus = load_settings("tinystories", overrides).data.train.build()
-    size, losses = corpus.facts["vocabulary"], {}
+    size = corpus.facts["vocabulary"]
+    losses = {}
     for name, *splits in zip(corpus.names, corpus.datasets, HeldOut(corpus).datasets, strict=True):
         seen, held = (
             torch.cat([torch.from_numpy(part[n]["labels"]) for n in range(min(len(part), 4096))])
@@ -26,7 +27,8 @@ def counting_losses(overrides):
 
 def passes(title, overrides):
     run = oarlock.train("tinystories", *overrides, out=f"runs/acceptance/{title}", overwrite=True)
-    record, targets = run.finish()["validation"], counting_losses(overrides)
+    record = run.finish()["validation"]
+    targets = counting_losses(overrides)
     losses = {name: record[f"loss/{name}" if len(targets) > 1 else "loss"] for name in targets}
     for name, loss in losses.items():
         print(f"{title}: loss {loss:.3f} on {name}, where token counts give {targets[name]:.3f}")

@@ -15,11 +15,13 @@ import oarlock
 from benchmarks import plain_bst
 from benchmarks.harness import Stopwatch, interleaved, peak_megabytes, ratio
 from oarlock import compat
-from oarlock.cpu.widening import widened_products
+from oarlock.cpu.upcast import upcast_matmuls
+from oarlock.distributed.launchers import STORE_FILE
 from oarlock.recipes.bst import network
-from oarlock.system.launchers import STORE_FILE
 
-BATCH, END, RATE = 4, 0, 0.01
+BATCH = 4
+END = 0
+RATE = 0.01
 
 
 def documents(length, vocabulary):
@@ -34,12 +36,14 @@ def model_of(length, vocabulary):
 
 def plain_steps(given, length, steps):
     torch.manual_seed(0)
-    model, rows = model_of(length, given.vocabulary), documents(length, given.vocabulary)
-    optimizer, is_mixed = torch.optim.SGD(model.parameters(), RATE), given.precision == "bf16"
+    model = model_of(length, given.vocabulary)
+    rows = documents(length, given.vocabulary)
+    optimizer = torch.optim.SGD(model.parameters(), RATE)
+    is_mixed = given.precision == "bf16"
     autocast = functools.partial(torch.autocast, "cpu", torch.bfloat16, enabled=is_mixed)
     # PyTorch's fallback would slow this loop many times over, and say nothing of the method.
-    needs_help = is_mixed and not compat.cpu_multiplies_in(torch.bfloat16)
-    with widened_products(torch.bfloat16) if needs_help else contextlib.nullcontext():
+    needs_help = is_mixed and not compat.cpu_has_fast_matmul(torch.bfloat16)
+    with upcast_matmuls(torch.bfloat16) if needs_help else contextlib.nullcontext():
         for _ in range(steps):
             optimizer.zero_grad()
             loss = plain_bst.backward(model, rows, autocast)
@@ -68,7 +72,9 @@ def recipe_steps(given, length, steps):
 def measured(contender, length, steps, given):
     """Memory is what the peak gains over that of a step on 2 tokens, which has the weights too."""
     list(contender(given, 2, 1))
-    before, watch, cpu = peak_megabytes(), Stopwatch(1), []
+    before = peak_megabytes()
+    watch = Stopwatch(1)
+    cpu = []
     for loss in contender(given, length, 1 + steps):
         watch.tick()
         cpu.append(time.process_time())

@@ -13,7 +13,9 @@ from torch import nn
 import oarlock
 from benchmarks.harness import interleaved, peak_megabytes, ratio
 
-WIDTH, LAYERS = 1024, 85  # With AdamW's two moments, 1 GiB.
+# With AdamW's two moments, 1 GiB.
+WIDTH = 1024
+LAYERS = 85
 
 
 def network():
@@ -25,7 +27,12 @@ def blocked(out, rounds):
     settings = {"model": network, "task": lambda output, batch: output.mean(), "batch": {"size": 1}}
     settings |= {"data": {"train": [torch.ones(WIDTH)]}, "checkpoint": {"keep": 1}}
     settings |= {"optimizer": {"type": "adamw", "lr": 1e-6}}
-    steps, left_at, saves, copies, state, buffer = rounds + 3, None, [], [], None, None
+    steps = rounds + 3
+    left_at = None
+    saves = []
+    copies = []
+    state = None
+    buffer = None
 
     def stamp(*_):
         if left_at is not None:
@@ -64,7 +71,9 @@ def main():
     with tempfile.TemporaryDirectory() as out:
         saves, copies, size = blocked(out, rounds)
         # The first save makes the buffer, and the loop collects garbage after the first step.
-        first, saves, copies = saves[0], saves[2:], copies[2:-1]
+        first = saves[0]
+        saves = saves[2:]
+        copies = copies[2:-1]
         print(f"State: {size / 2**30:.2f} GiB. The first save blocks for {first * 1000:.0f} ms.")
         print(f"A later save blocks for {statistics.median(saves) * 1000:.0f} ms.")
         print(f"A plain copy takes {statistics.median(copies) * 1000:.0f} ms.")

@@ -24,9 +24,13 @@ from torch import nn
 import oarlock
 from oarlock.launch.local import run_on_ranks
 
-RANKS, STEPS, WORDS, LENGTH = 2, 40, 32, 8
+RANKS = 2
+STEPS = 40
+WORDS = 32
+LENGTH = 8
 # For losses, and for rates as a share of the highest.
-LIMIT, RATE_LIMIT = 1e-4, 1e-12
+LIMIT = 1e-4
+RATE_LIMIT = 1e-12
 
 BASE = {
     "train_batch_size": 24,
@@ -157,13 +161,17 @@ def under_deepspeed(file):
     deepspeed.utils.logger.setLevel(logging.ERROR)
     # Its all-reduce through shared memory spins, which is very slow on a busy machine.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    model, data, figures = build_model(), samples(), []
+    model = build_model()
+    data = samples()
+    figures = []
     engine = deepspeed.initialize(
         model=model, model_parameters=model.parameters(), config=str(file), dist_init_required=False
     )[0]
-    passes, micro = engine.gradient_accumulation_steps(), engine.train_micro_batch_size_per_gpu()
+    passes = engine.gradient_accumulation_steps()
+    micro = engine.train_micro_batch_size_per_gpu()
     for step in range(STEPS):
-        total, rate = torch.zeros(()), engine.get_lr()[0]
+        total = torch.zeros(())
+        rate = engine.get_lr()[0]
         for number in range(passes):
             first = ((step * passes + number) * RANKS + dist.get_rank()) * micro
             batch = data[first : first + micro]
@@ -179,7 +187,8 @@ def under_deepspeed(file):
 def compare(names, folder):
     """The titles of the cases that failed. DeepSpeed uses the process group that Oarlock made."""
     warnings.simplefilter("ignore")
-    failures, file = [], Path(folder, f"{os.environ['RANK']}.json")
+    failures = []
+    file = Path(folder, f"{os.environ['RANK']}.json")
     for name in names:
         config = {key: value for key, value in (BASE | CASES[name]).items() if value is not None}
         file.write_text(json.dumps(config))

@@ -16,7 +16,7 @@ import pyarrow.parquet
 import oarlock
 from benchmarks import plain_graph as workload
 from benchmarks.harness import interleaved, ratio
-from oarlock.system.launchers import STORE_FILE
+from oarlock.distributed.launchers import STORE_FILE
 
 NODES = 1_000_000
 

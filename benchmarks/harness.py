@@ -13,7 +13,8 @@ class Stopwatch:
     """Call `tick` after each step. The first steps, which compile and warm up, are left out."""
 
     def __init__(self, warmup):
-        self._warmup, self._times = warmup, []
+        self._warmup = warmup
+        self._times = []
 
     def tick(self):
         self._times.append(time.perf_counter())

@@ -10,7 +10,8 @@ def backward(model, tokens, autocast):
     It uses the recipe's encoders and weights. The pairs' gradients gather at the encodings, so the
     encoders get one backward pass here too, and only one sequence's logits exist at a time.
     """
-    head, end = model.head, model.shape.end_of_text
+    head = model.head
+    end = model.shape.end_of_text
     i, j = torch.triu_indices(tokens.shape[1], tokens.shape[1], 1, device=tokens.device)
     with autocast():
         x = model.embed(tokens)

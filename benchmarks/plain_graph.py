@@ -12,9 +12,15 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks.harness import peak_megabytes
-from oarlock.system.launchers import STORE_FILE
+from oarlock.distributed.launchers import STORE_FILE
 
-WIDTH, RELATIONS, BATCH, CHUNK, EDGES, WARMUP, LR = 128, 4, 4096, 128, 1 << 20, 10, 0.05
+WIDTH = 128
+RELATIONS = 4
+BATCH = 4096
+CHUNK = 128
+EDGES = 1 << 20
+WARMUP = 10
+LR = 0.05
 
 
 def edges(nodes):
@@ -54,7 +60,8 @@ def loss_of(sources, translations, targets, lhs, rhs):
 
 
 def _loop(look_up, translations, optimizer, nodes, steps, share=slice(None), reduce=None):
-    columns, clocks = [torch.from_numpy(column) for column in edges(nodes).values()], Clocks()
+    columns = [torch.from_numpy(column) for column in edges(nodes).values()]
+    clocks = Clocks()
     order = torch.randperm(EDGES, generator=torch.Generator().manual_seed(0)).split(BATCH)
     for step in range(WARMUP + steps):
         lhs, rel, rhs = (column[order[step % len(order)][share]] for column in columns)
@@ -69,7 +76,8 @@ def _loop(look_up, translations, optimizer, nodes, steps, share=slice(None), red
 
 
 def sparse_embedding(nodes, steps):
-    table, translations = nn.Embedding(nodes, WIDTH, sparse=True), nn.Embedding(RELATIONS, WIDTH)
+    table = nn.Embedding(nodes, WIDTH, sparse=True)
+    translations = nn.Embedding(RELATIONS, WIDTH)
     for layer in (table, translations):
         layer.weight.data.mul_(0.01)
     optimizer = torch.optim.Adagrad([table.weight, translations.weight], lr=LR)
@@ -84,7 +92,8 @@ def with_torchrec(nodes, steps):
     from torch.distributed.optim import _apply_optimizer_in_backward
     from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
-    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    rank = int(os.environ["RANK"])
+    ranks = int(os.environ["WORLD_SIZE"])
     dist.init_process_group("gloo", f"file://{os.environ[STORE_FILE]}", rank=rank, world_size=ranks)
     config = torchrec.EmbeddingConfig(nodes, WIDTH, "nodes", feature_names=["node"])
     tables = torchrec.EmbeddingCollection([config], device=torch.device("meta"))

@@ -15,15 +15,17 @@ import numpy as np
 import oarlock
 from benchmarks.harness import interleaved, peak_megabytes, ratio
 from oarlock.text import Corpus
-from oarlock.text.datasets.corpus.standard_library import standard_library
+from oarlock.text.datasets.corpus import standard_library_files
 from oarlock.text.tokenizers import Subwords, load_tokenizer
 
-DOCUMENT, BATCH, VOCABULARY = 2500, 1000, 32768
+DOCUMENT = 2500
+BATCH = 1000
+VOCABULARY = 32768
 
 
 def documents():
     """Python's standard library, in parts of the size of a web page."""
-    text = "".join(file.path.read_text("utf-8", "replace") for file in standard_library())
+    text = "".join(file.path.read_text("utf-8", "replace") for file in standard_library_files())
     return [text[start : start + DOCUMENT] for start in range(0, len(text), DOCUMENT)]
 
 
@@ -115,7 +117,8 @@ def main():
     sizes = {"type": int, "nargs": "+", "metavar": "MB"}
     parser.add_argument("--byte-sizes", default=[100, 1000], help="for the memory", **sizes)
     parser.add_argument("--subword-sizes", default=[20, 200], help="the same, slower", **sizes)
-    given, texts = parser.parse_args(), documents()
+    given = parser.parse_args()
+    texts = documents()
     named = given.tokenizer and load_tokenizer(given.tokenizer)
     definition = (named or Subwords.train(texts, VOCABULARY)).definition()
     with tempfile.TemporaryDirectory() as name:

@@ -13,9 +13,9 @@ from pathlib import Path
 import torch
 
 from benchmarks.harness import interleaved, ratio
-from oarlock.engine.building.checks import check_settings
+from oarlock.distributed.mesh import Mesh
 from oarlock.engine.building.datasets import Datasets
-from oarlock.mesh import Mesh
+from oarlock.engine.building.settings_checks import check_settings
 from oarlock.settings import load_settings
 
 WARMUP = 10
@@ -41,7 +41,8 @@ class Ready:
     fingerprint = "ready"
 
     def __init__(self, megabytes: float, seconds: float):
-        self._batch, self._seconds = torch.ones(int(megabytes * 1e6), dtype=torch.uint8), seconds
+        self._batch = torch.ones(int(megabytes * 1e6), dtype=torch.uint8)
+        self._seconds = seconds
 
     def __len__(self):
         return 1
@@ -55,7 +56,7 @@ def fetch(overrides, file, steps, seconds):
     settings = load_settings(file, overrides)
     check_settings(settings, 1)
     for number, (micro,) in enumerate(
-        Datasets(settings, Mesh(settings)).training(0, WARMUP + steps)
+        Datasets(settings, Mesh(settings)).train_batches(0, WARMUP + steps)
     ):
         micro.batch[::4096].sum()  # A worker's shared memory is mapped only when it is touched.
         time.sleep(seconds)

@@ -12,15 +12,16 @@ from pathlib import Path
 
 import numpy as np
 
-from oarlock.tracking.folder import RunFolder
+from oarlock.tracking.run_folder import RunFolder
 
 
 def write_run(path, steps, seed=0):
     """Records with the keys and the precision of the `lm` recipe's, noisy so that none compress."""
-    folder, random = RunFolder(path), np.random.default_rng(seed)
+    folder = RunFolder(path)
+    random = np.random.default_rng(seed)
     folder.outputs.mkdir(parents=True)
     folder.write_settings(f"steps: {steps}\nseed: {seed}\n")
-    folder.note_event("start", 0)
+    folder.append_event("start", 0)
     period = max(steps // 1000, 1)
     with folder.metrics.open("w") as file:
         for first in range(1, steps + 1, period):
@@ -40,10 +41,10 @@ def write_run(path, steps, seed=0):
                 file.write(json.dumps(record).replace("NaN", "null") + "\n")
             validation = {"step": step, "split": "validation", "loss": 2.05 + 8 * step**-0.3}
             file.write(json.dumps(validation) + "\n")
-            folder.note_event("checkpoint", step)
+            folder.append_event("checkpoint", step)
             text = "".join(map(chr, random.integers(32, 127, 1000)))
             (folder.outputs / f"sample-{step:08d}.txt").write_text(text)
-    folder.note_event("finish", steps)
+    folder.append_event("finish", steps)
 
 
 def main():
@@ -53,7 +54,9 @@ def main():
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as out:
         write_run(out, arguments.steps)
-        records, reports, parses = Path(out, "metrics.jsonl"), [], []
+        records = Path(out, "metrics.jsonl")
+        reports = []
+        parses = []
         for _ in range(arguments.rounds):
             started = time.perf_counter()
             command = [sys.executable, "-m", "oarlock", "report", out]

@@ -59,7 +59,8 @@ def steps_per_second(folder, given, generator, kills):
     time.sleep(max(0, start + given.kills * given.period - time.monotonic()))
     job.process.terminate()
     job.process.communicate()
-    starts, (stop,) = job.events("start"), job.events("stop")
+    starts = job.events("start")
+    (stop,) = job.events("stop")
     assert len(starts) == 1 + given.kills * kills
     return stop["step"] / (stop["time"] - starts[0]["time"])
 
@@ -69,7 +70,8 @@ def seconds_to_end(folder, number, rank):
     job = Job(folder, "steps=1000000", f"timeout.step={STEP_TIMEOUT}")
     time.sleep(3)
     job.ranks()[rank].send_signal(number)
-    start, said = time.monotonic(), job.process.communicate()[1].decode()
+    start = time.monotonic()
+    said = job.process.communicate()[1].decode()
     assert job.process.returncode == 1 and f"rank {rank} " in said.splitlines()[0], said
     return time.monotonic() - start
 
@@ -80,7 +82,8 @@ def main():
     parser.add_argument("--kills", type=int, default=2)
     parser.add_argument("--period", type=float, default=60, help="seconds for each kill")
     parser.add_argument("--save-every", type=float, default=5, help="seconds")
-    given, generator = parser.parse_args(), random.Random(0)
+    given = parser.parse_args()
+    generator = random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
         speeds = {False: [], True: []}
         for _, kills in itertools.product(range(given.rounds), speeds):

@@ -14,7 +14,7 @@ import psutil
 from benchmarks.harness import interleaved
 from benchmarks.speed import llama
 from benchmarks.speed.problem import Problem, language_model, under_oarlock
-from oarlock.mesh.devices import device_type
+from oarlock.distributed.devices import device_type
 from tests.support.tracked import serving
 
 _THREADS = ("csv", "tensorboard", "wandb")
@@ -30,7 +30,8 @@ def _trackers_seconds():
 
 def measured(steps, precision, kind, overrides):
     logging.getLogger("oarlock").setLevel(logging.WARNING)
-    size, marks = llama.SIZES["small"], []
+    size = llama.SIZES["small"]
+    marks = []
 
     def mark():
         is_edge = len(marks) + 1 in (Problem.warmup, Problem.warmup + steps)
@@ -72,7 +73,9 @@ def main():
     last = [stored["history"][-1]["_step"] for stored in server.runs.values()]
     assert last == [Problem.warmup + given.steps] * given.rounds, "W&B has not got every run."
     slowdowns = [a / b - 1 for a, b in zip(tracked["seconds"], plain["seconds"], strict=True)]
-    median, least, most = statistics.median(slowdowns), min(slowdowns), max(slowdowns)
+    median = statistics.median(slowdowns)
+    least = min(slowdowns)
+    most = max(slowdowns)
     print(f"Slowdown: {median:+.1%} ({least:+.1%} to {most:+.1%})")
     theirs, whole = (statistics.median(tracked[n]) for n in ("trackers' seconds", "CPU seconds"))
     print(f"Trackers' CPU time: {1000 * theirs:.2f} ms a step, {theirs / whole:.2%} of a rank's")

@@ -15,10 +15,10 @@ from pathlib import Path
 import oarlock
 import oarlock.graph
 import oarlock.text
-from oarlock.cli import COMMANDS, parser_of
+from oarlock.cli import COMMANDS, build_parser
 from oarlock.settings.schema import Settings
-from oarlock.settings.schema.problems import section_in
-from oarlock.settings.schema.section import Section
+from oarlock.settings.schema.base import Section
+from oarlock.settings.schema.errors import nested_section
 
 DOCS = Path(__file__).parent
 ROOT = DOCS.parent
@@ -62,7 +62,7 @@ def _setting_rows(section, prefix=""):
             is_empty = field.is_required() or field.default in ("", None, [], {})
             default = "" if is_empty else f"`{json.dumps(field.default)}`".replace('"', "")
             yield f"`{key}`", meanings[name], default
-        if inner := section_in(field.annotation):
+        if inner := nested_section(field.annotation):
             entry = "N." if field.default == [] else "NAME." if field.default == {} else ""
             yield from _setting_rows(inner, f"{key}.{entry}")
 
@@ -81,7 +81,7 @@ def commands():
     """What several commands take alike stands once, at the top."""
     hidden = (argparse.SUPPRESS, "show this help message and exit")
     taken = {
-        name: [_argument_row(a) for a in parser_of(name)._actions if a.help not in hidden]
+        name: [_argument_row(a) for a in build_parser(name)._actions if a.help not in hidden]
         for name in COMMANDS
     }
     takers = {}
@@ -92,7 +92,7 @@ def commands():
     header = ["Argument", "Meaning"]
     lines = table([*header, "Commands"], [(*row, ", ".join(n)) for row, n in shared.items()])
     for name, rows in taken.items():
-        parser = parser_of(name)
+        parser = build_parser(name)
         subject = [a.metavar for a in parser._actions if not a.option_strings]
         usage = f"`{' '.join([parser.prog, *subject])}`".replace("key=value", "[key=value ...]")
         lines += ["", f"### `{parser.prog}`", "", f"{usage}: {_summary(parser.description)}"]

@@ -20,12 +20,11 @@ from pydantic import BaseModel
 
 import oarlock
 import oarlock.recipes
-from oarlock.cli import COMMANDS, parser_of
-from oarlock.settings import Block, Settings
-from oarlock.settings.blocks import registry
-from oarlock.settings.reading.targets import recipe_names
-from oarlock.settings.schema.problems import section_in
-from oarlock.system import launchers
+from oarlock.cli import COMMANDS, build_parser
+from oarlock.distributed import launchers
+from oarlock.settings import Settings, TypeBlock, registry
+from oarlock.settings.reading.sources import recipe_names
+from oarlock.settings.schema.errors import nested_section
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
 PACKAGES = ["nn", "text", "text.blocks", "text.tokenizers", "graph"]
@@ -46,7 +45,8 @@ def is_plain(value):
 
 def call(name, target):
     """Without annotations, whose spelling differs between versions of Python and libraries."""
-    signature, shown = inspect.signature(target), []
+    signature = inspect.signature(target)
+    shown = []
     for each in signature.parameters.values():
         default = each.default if each.default is each.empty or is_plain(each.default) else ...
         shown += [each.replace(annotation=each.empty, default=default)] * (each.name != "self")
@@ -88,7 +88,8 @@ def python_names():
     for path in ["oarlock", *(f"oarlock.{name}" for name in PACKAGES + sorted(recipes))]:
         module = importlib.import_module(path)
         for name in sorted(getattr(module, "__all__", ())):
-            value, full = getattr(module, name), f"{path}.{name}"
+            value = getattr(module, name)
+            full = f"{path}.{name}"
             if inspect.isclass(value):
                 yield from class_lines(full, value, module is oarlock or name in WHOLE)
             elif callable(value):
@@ -100,7 +101,8 @@ def python_names():
 
 
 def type_name(annotation):
-    origin, inner = typing.get_origin(annotation), typing.get_args(annotation)
+    origin = typing.get_origin(annotation)
+    inner = typing.get_args(annotation)
     if origin is typing.Annotated:
         return type_name(inner[0])
     if origin is typing.Literal:
@@ -109,8 +111,8 @@ def type_name(annotation):
         return " | ".join(map(type_name, inner))
     if origin:
         return f"{origin.__name__}[{', '.join(map(type_name, inner))}]"
-    names = {type(None): "null", typing.Any: "any", Block: "block"}
-    return "section" if section_in(annotation) else names.get(annotation) or annotation.__name__
+    names = {type(None): "null", typing.Any: "any", TypeBlock: "block"}
+    return "section" if nested_section(annotation) else names.get(annotation) or annotation.__name__
 
 
 def settings(section=Settings, prefix=""):
@@ -118,7 +120,7 @@ def settings(section=Settings, prefix=""):
         has_default = not field.is_required() and not isinstance(field.default, BaseModel)
         default = f" = {json.dumps(field.default)}" if has_default else ""
         yield f"{prefix}{name}: {type_name(field.annotation)}{default}"
-        if inner := section_in(field.annotation):
+        if inner := nested_section(field.annotation):
             entry = {list: "N.", dict: "NAME."}.get(typing.get_origin(field.annotation), "")
             yield from settings(inner, f"{prefix}{name}.{entry}")
 
@@ -126,7 +128,7 @@ def settings(section=Settings, prefix=""):
 def commands():
     for name in COMMANDS:
         yield f"oarlock {name}"
-        for action in parser_of(name)._actions:
+        for action in build_parser(name)._actions:
             value = "|".join(action.choices or ()) or action.metavar or ""
             words = [", ".join(action.option_strings), value if action.nargs != 0 else ""]
             words += ["..."] * (action.nargs in ("*", "+"))
@@ -141,7 +143,11 @@ def built_in_types():
     for kind, names in registry.BUILT_IN.items():
         for name, source in names.items():
             is_ours = source.startswith("oarlock")
-            shown = call(name, registry.find(source, kind)) if is_ours else f"{name}, as {source}"
+            shown = (
+                call(name, registry.resolve_type(source, kind))
+                if is_ours
+                else f"{name}, as {source}"
+            )
             yield f"{kind}: {shown}"
 
 

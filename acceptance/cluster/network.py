@@ -21,7 +21,9 @@ def wait_until(condition, seconds=180):
 
 class Host:
     def __init__(self, name, folder):
-        self.name, self._folder, self._outputs = name, folder, []
+        self.name = name
+        self._folder = folder
+        self._outputs = []
         # As Debian writes it: a host's own name stands for an address on loopback.
         names = {**ADDRESSES, name: "127.0.1.1", "localhost": "127.0.0.1"}
         hosts = folder / f"{name}.etc-hosts"

@@ -34,7 +34,8 @@ PartitionName=all Nodes=ALL Default=YES
 @pytest.fixture
 def slurm(network, monkeypatch):
     with tempfile.TemporaryDirectory() as name:  # A socket's path has to be short.
-        folder, head = Path(name), network.head
+        folder = Path(name)
+        head = network.head
         (folder / "slurm.conf").write_text(SETTINGS.format(folder=folder, **ADDRESSES))
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         (folder / "key").write_bytes(os.urandom(128))
@@ -61,7 +62,8 @@ def test_a_job_saves_and_requeues_before_its_time_limit(slurm, assert_as_one_pro
     hurry()
     wait_until(lambda: "JobState=COMPLETED" in slurm.run("scontrol", "show", "job", "1"), 300)
     print(Path("run.slurm.log").read_text())
-    (stop,), starts = events("stop"), events("start")
+    (stop,) = events("stop")
+    starts = events("start")
     assert stop["reason"] == "SIGUSR1"
     assert [(e["step"], e["ranks"], e["hosts"]) for e in starts] == [
         (0, 4, 2),

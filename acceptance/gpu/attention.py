@@ -8,9 +8,11 @@ import torch
 import oarlock.nn
 from acceptance.gpu.findings import TOLERANCE, Finding, difference
 from acceptance.gpu.host import on_ranks
-from oarlock.mesh.devices import DTYPES
+from oarlock.distributed.devices import DTYPES
 
-_HEADS, _KEY_HEADS, _HEAD_SIZE = 8, 2, 64
+_HEADS = 8
+_KEY_HEADS = 2
+_HEAD_SIZE = 64
 
 
 def _masked(query, key, value, documents):
@@ -29,12 +31,14 @@ def _results(attend, tensors, documents):
 
 def _worst_difference(kind, precision, lengths, is_compiled):
     torch.manual_seed(0)
-    layer, worst = oarlock.nn.Attention(), []
+    layer = oarlock.nn.Attention()
+    worst = []
     attend = torch.compile(layer) if is_compiled else layer
     for length, starts in itertools.product(lengths, (1, 5, 40)):
         # Besides the random ones, a row of one document, and one where each token is alone.
         documents = (torch.rand(4, length) < starts / length).cumsum(1)
-        documents[0], documents[1] = 0, torch.arange(length)
+        documents[0] = 0
+        documents[1] = torch.arange(length)
         shapes = [(4, n, length, _HEAD_SIZE) for n in (_HEADS, _KEY_HEADS, _KEY_HEADS, _HEADS)]
         tensors = [torch.randn(shape).to(DTYPES[precision]) for shape in shapes]
         expected = _results(_masked, [x.double() for x in tensors], documents)

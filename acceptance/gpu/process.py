@@ -18,7 +18,7 @@ import torch
 
 from acceptance.gpu.fallbacks import find_fallbacks
 from acceptance.gpu.findings import Finding
-from oarlock.system.launchers import STOP_SIGNALS
+from oarlock.distributed.launchers import STOP_SIGNALS
 
 _SET_PARENT_DEATH_SIGNAL = 1  # From prctl.h.
 _SET_CHILD_SUBREAPER = 36

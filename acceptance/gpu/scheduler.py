@@ -12,7 +12,7 @@ from acceptance.gpu.findings import Finding, Trial
 from acceptance.gpu.host import count_cores
 from acceptance.gpu.process import CheckProcess, end_processes
 from acceptance.gpu.resources import Resources
-from oarlock.system.launchers import STOP_SIGNALS
+from oarlock.distributed.launchers import STOP_SIGNALS
 
 _SECONDS_BETWEEN_LOOKS = 0.05
 

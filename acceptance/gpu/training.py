@@ -19,10 +19,12 @@ from oarlock.settings import load_settings
 SETTINGS = Path(__file__).with_name("run.yaml")
 TINY = ["vars.vocabulary=32", "vars.length=8", "model.width=16", "model.depth=2", "compile=false"]
 _FP16 = "precision=fp16 loss_scale.initial=64"  # So low that no step overflows, and is skipped.
-_PACKED, _EXPERTS = "data.train.packed=true", "model.experts=4 model.hidden=64"
+_PACKED = "data.train.packed=true"
+_EXPERTS = "model.experts=4 model.hidden=64"
 _ZBV = "pipeline.schedule=zbv compile=false"
 _WAIT = "called a synchronizing"
-_STEPS_BEFORE_BREAK, _STEADY_STEPS = 3, range(4, 6)
+_STEPS_BEFORE_BREAK = 3
+_STEADY_STEPS = range(4, 6)
 
 
 class Case(NamedTuple):
@@ -72,7 +74,9 @@ def _noting_waits(places):
 
 
 def _train(overrides, out, last_step=None, counts_waits=False):
-    steps, waits, found = [], [], {}
+    steps = []
+    waits = []
+    found = {}
     with contextlib.ExitStack() as counting:
         for step in oarlock.train(SETTINGS, *overrides, out=out):
             steps.append(step)
@@ -155,7 +159,8 @@ def resumed(trial, case):
     )
     unbroken = run()
     with tempfile.TemporaryDirectory() as out:
-        first, rest = run(out, last_step=_STEPS_BEFORE_BREAK), run(out)
+        first = run(out, last_step=_STEPS_BEFORE_BREAK)
+        rest = run(out)
     weights = unbroken["weights"]
     changed = [name for name in weights if not torch.equal(rest["weights"][name], weights[name])]
     are_same = first["losses"] + rest["losses"] == unbroken["losses"]

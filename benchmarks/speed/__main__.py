@@ -11,8 +11,8 @@ from pathlib import Path
 from benchmarks.speed import runner
 from benchmarks.speed.llama import GPU_SIZES, SIZES
 from benchmarks.speed.report import Report
+from oarlock.distributed.devices import device_count, device_type
 from oarlock.errors import InputError, OarlockError, suggest
-from oarlock.mesh.devices import device_count, device_type
 
 # Each is a module here and its function, which takes the options and a `report.Section`.
 # Its CPU ranks find a module's `IMPORTS` made already: a list, or a function of the options.

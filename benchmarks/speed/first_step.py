@@ -12,7 +12,8 @@ import time
 import torch
 from torch import nn
 
-BATCH, STEPS = 64, 3
+BATCH = 64
+STEPS = 3
 
 
 def mlp():
@@ -20,7 +21,8 @@ def mlp():
 
 
 def digits():
-    generator, count = torch.Generator().manual_seed(0), BATCH * STEPS
+    generator = torch.Generator().manual_seed(0)
+    count = BATCH * STEPS
     images = torch.randn(count, 784, generator=generator)
     return torch.utils.data.TensorDataset(images, torch.randint(10, [count], generator=generator))
 
@@ -42,10 +44,12 @@ def _peak_megabytes():
 
 
 def train(kind):
-    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    rank = int(os.environ.get("RANK", 0))
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
     device = torch.device(kind) if kind == "cpu" else torch.device(kind, rank)
     torch.manual_seed(0)
-    model, data = mlp().to(device), digits()
+    model = mlp().to(device)
+    data = digits()
     if ranks > 1:
         if kind != "cpu":
             torch.accelerator.set_device_index(device)
@@ -53,7 +57,8 @@ def train(kind):
         meeting = f"file://{os.getcwd()}/store"  # noqa: PTH109
         torch.distributed.init_process_group(backend, meeting, rank=rank, world_size=ranks)
         model = nn.parallel.DistributedDataParallel(model)
-    optimizer, share = torch.optim.AdamW(model.parameters()), BATCH // ranks
+    optimizer = torch.optim.AdamW(model.parameters())
+    share = BATCH // ranks
     for start in range(rank * share, len(data), BATCH):
         batch = [field.to(device) for field in data[start : start + share]]
         optimizer.zero_grad()

@@ -17,10 +17,14 @@ from benchmarks.speed import rank
 from benchmarks.speed.report import TOLERANCE
 from benchmarks.speed.runner import Contender
 
-_WIDTH, _CLASSES, _ROWS = 32, 10, 4096
-_RESUMES, _LOSSES = 5, 20
+_WIDTH = 32
+_CLASSES = 10
+_ROWS = 4096
+_RESUMES = 5
+_LOSSES = 20
 # Anything less is a tie.
-_SAME_TIME, _SAME_MEMORY = 1.15, 1.01
+_SAME_TIME = 1.15
+_SAME_MEMORY = 1.01
 _Lap = collections.namedtuple("_Lap", "seconds cpu_seconds loss")
 
 
@@ -32,7 +36,8 @@ class _Samples:
     """Any number, made from a few rows, so that they take no memory of their own."""
 
     def __init__(self, count):
-        self._count, generator = count, torch.Generator().manual_seed(0)
+        self._count = count
+        generator = torch.Generator().manual_seed(0)
         self._rows = torch.randn(_ROWS, _WIDTH, generator=generator)
 
     def __len__(self):
@@ -59,13 +64,16 @@ def _run(options, timed, steps, samples=10**8, **more):
     }
 
     def laps(steps):
-        before, out = _clocks(), rank.scratch() / "run"
+        before = _clocks()
+        out = rank.scratch() / "run"
         for step in oarlock.train(None, *options.overrides, out=out, steps=steps, **settings):
-            loss, now = step.loss, _clocks()
+            loss = step.loss
+            now = _clocks()
             yield _Lap(now[0] - before[0], now[1] - before[1], loss)
             before = now
 
-    last, first = collections.deque(maxlen=timed), []
+    last = collections.deque(maxlen=timed)
+    first = []
     for lap in laps(steps):
         last.append(lap)
         first += [lap] * (len(first) < _LOSSES)

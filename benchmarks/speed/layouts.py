@@ -15,12 +15,11 @@ def against_hand_written(options, section):
     if options.device != "cpu" and options.devices < RANKS:
         section.say(f"Not run: it needs {RANKS} devices.")
         return
-    size, precision = (
-        llama.SIZES[options.size],
-        "fp32" if rank.lacks_bf16(options.device) else "bf16",
-    )
+    size = llama.SIZES[options.size]
+    precision = "fp32" if rank.lacks_bf16(options.device) else "bf16"
     problem = language_model(size, precision, options.device, options.steps or 4)
-    recipe, works = partial(llama.recipe_settings, size), {}
+    recipe = partial(llama.recipe_settings, size)
+    works = {}
     for axis in LAYOUTS:
         overrides = [f"mesh.{axis}={RANKS}", *options.overrides]
         works[f"{axis}, by hand"] = partial(by_hand, problem, axis)

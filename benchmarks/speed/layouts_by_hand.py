@@ -45,7 +45,8 @@ def _train(problem, lay_out):
         groups, both_passes, norm = lay_out(problem, problem.model().to(device), device)
         parts = [{"params": group} for group in groups]
         optimizer = torch.optim.AdamW(parts, **problem.adamw, fused=True)
-        data, meter = problem.dataset(), problem.meter()
+        data = problem.dataset()
+        meter = problem.meter()
         for step in range(meter.total):
             batch = data.__getitems__(list(range(step * problem.batch, (step + 1) * problem.batch)))
             tokens, labels = (batch[n].to(device, non_blocking=True) for n in ("tokens", "labels"))
@@ -71,7 +72,8 @@ def _part_of_loss(logits, labels):
 
 
 def _tensor(problem, model, device):
-    mesh, is_tied = init_device_mesh(device.type, (RANKS,)), model.head.weight is model.embed.weight
+    mesh = init_device_mesh(device.type, (RANKS,))
+    is_tied = model.head.weight is model.embed.weight
     plan = {
         "embed": RowwiseParallel(input_layouts=Replicate()),
         "head": ColwiseParallel(),
@@ -113,7 +115,9 @@ class _Stage(nn.Module):
         self.first = model.embed if is_first else nn.Identity()
         self.layers = layers
         self.last = nn.Identity() if is_first else nn.Sequential(model.norm, model.head)
-        self.cos, self.sin, self.autocast = model.cos, model.sin, autocast
+        self.cos = model.cos
+        self.sin = model.sin
+        self.autocast = autocast
 
     def forward(self, x):
         with self.autocast():
@@ -127,12 +131,14 @@ def _best_cut(model):
     """How many layers the first stage has. The output layer is worth several."""
     attention = len(model.cos) * model.embed.embedding_dim
     layer = sum(parameter.numel() for parameter in model.layers[0].parameters()) + attention
-    depth, head = len(model.layers), model.head.weight.numel()
+    depth = len(model.layers)
+    head = model.head.weight.numel()
     return min(range(1, depth + 1), key=lambda n: max(n * layer, (depth - n) * layer + head))
 
 
 def _pipeline(problem, model, device):
-    is_first, cut = dist.get_rank() == 0, _best_cut(model)
+    is_first = dist.get_rank() == 0
+    cut = _best_cut(model)
     tied = model.head.weight if model.head.weight is model.embed.weight else None
     layers = model.layers[:cut] if is_first else model.layers[cut:]
     module = _Stage(model, layers, is_first, functools.partial(_autocast, problem))
@@ -180,9 +186,11 @@ def _context(problem, model, device):
 
     for layer in model.layers:
         layer.__class__ = _Ulysses
-    cos, sin = mine(model.cos, 0), mine(model.sin, 0)
+    cos = mine(model.cos, 0)
+    sin = mine(model.sin, 0)
     del model.cos, model.sin  # As buffers, DDP would broadcast the first rank's.
-    model.cos, model.sin = cos, sin
+    model.cos = cos
+    model.sin = sin
     loss_of = _compile(model.layers)
     model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     parameters = list(model.parameters())

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-EPS, CLIP = 1e-5, 1.0
+EPS = 1e-5
+CLIP = 1.0
 
 
 @dataclass(frozen=True)
@@ -86,8 +87,10 @@ def rotate(x, cos, sin):
 class Layer(nn.Module):
     def __init__(self, size):
         super().__init__()
-        width, self.head_size = size.width, size.width // size.heads
-        self.first_norm, self.second_norm = nn.RMSNorm(width, EPS), nn.RMSNorm(width, EPS)
+        width = size.width
+        self.head_size = size.width // size.heads
+        self.first_norm = nn.RMSNorm(width, EPS)
+        self.second_norm = nn.RMSNorm(width, EPS)
         self.q, self.o = (nn.Linear(width, width, bias=False) for _ in range(2))
         keys = size.kv_heads * self.head_size
         self.k, self.v = (nn.Linear(width, keys, bias=False) for _ in range(2))

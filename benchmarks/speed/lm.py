@@ -8,11 +8,14 @@ from benchmarks.speed.problem import language_model, under_oarlock
 from benchmarks.speed.report import TOLERANCE
 from benchmarks.speed.runner import Contender
 from oarlock.errors import InputError
-from oarlock.tracking.speed.peaks import peak_flops
+from oarlock.tracking.gpu_specs import peak_flops
 
 IMPORTS = peers.imports
 
-_SECONDS, _LEAST_STEPS, _MOST_STEPS, _STEPS_COMPARED = 3, 4, 100, 8
+_SECONDS = 3
+_LEAST_STEPS = 4
+_MOST_STEPS = 100
+_STEPS_COMPARED = 8
 # llm.c's figure for GPT-2 124M.
 _TOKENS_PER_SECOND_ON_H100 = 468_000
 
@@ -21,7 +24,9 @@ class Race:
     """Oarlock's recipe model and some peers, on the options' ranks."""
 
     def __init__(self, options, section, precision):
-        self._options, self._section, self._size = options, section, llama.size_for(options)
+        self._options = options
+        self._section = section
+        self._size = llama.size_for(options)
         if self._size.batch % options.ranks:
             raise InputError(f"--ranks should divide the batch of {self._size.batch}.")
         self._tokens = self._size.batch * self._size.length
@@ -46,7 +51,9 @@ class Race:
         return self._flops / figures["seconds"] / self._peak
 
     def run(self, contenders):
-        section, problem, size = self._section, self.problem, self._size
+        section = self._section
+        problem = self.problem
+        size = self._size
         results = section.run(contenders)
         if not results:
             return results
@@ -100,10 +107,13 @@ def report_device_speed(options, section, seconds):
 
 
 def in_bf16(options, section):
-    race, named = Race(options, section, "bf16"), peers.replicated(options.ranks)
-    plain, tuned = race.peers(named, tuned=False), race.peers(named, tuned=True)
+    race = Race(options, section, "bf16")
+    named = peers.replicated(options.ranks)
+    plain = race.peers(named, tuned=False)
+    tuned = race.peers(named, tuned=True)
     results = race.run([*plain, *tuned, race.oarlock()])
-    plain, tuned = _names(plain), _names(tuned)
+    plain = _names(plain)
+    tuned = _names(tuned)
     untuned_goal, tuned_goal = (None, None) if options.size in llama.GPU_SIZES else (2.0, 1.3)
     section.speedup("Against the fastest peer as it comes", "Oarlock", plain, untuned_goal)
     section.speedup("Against the fastest tuned peer", "Oarlock", tuned, tuned_goal)
@@ -119,11 +129,14 @@ def in_bf16(options, section):
 
 
 def in_fp32(options, section):
-    race, named = Race(options, section, "fp32"), peers.replicated(options.ranks)
-    plain, tuned = race.peers(named, tuned=False), race.peers(named, tuned=True)
+    race = Race(options, section, "fp32")
+    named = peers.replicated(options.ranks)
+    plain = race.peers(named, tuned=False)
+    tuned = race.peers(named, tuned=True)
     module = race.oarlock(name="Oarlock with a plain module", is_plain=True)
     race.run([*plain, module, *tuned, race.oarlock()])
-    plain, tuned = _names(plain), _names(tuned)
+    plain = _names(plain)
+    tuned = _names(tuned)
     section.speedup(f"Against eager {plain[0]}", "Oarlock", plain[:1], 1.5)
     section.speedup("Against the fastest tuned peer", "Oarlock", tuned)
     title = "A plain module with default settings, against the fastest peer as it comes"

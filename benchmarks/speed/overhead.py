@@ -12,9 +12,13 @@ from benchmarks.speed.runner import Contender
 
 IMPORTS = peers.imports
 
-_PIXELS, _CLASSES, _BATCH, _IMAGES = 784, 10, 64, 8192
+_PIXELS = 784
+_CLASSES = 10
+_BATCH = 64
+_IMAGES = 8192
 # A run records its origin in a thread, during its first few hundred such steps.
-_WARMUP, _STEPS_COMPARED = 300, 20
+_WARMUP = 300
+_STEPS_COMPARED = 20
 _ADAMW = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 
 
@@ -44,7 +48,8 @@ def classifier(kind, steps):
 
 
 def _race(options, section, ranks, steps, goal):
-    problem, named = classifier(options.device, options.steps or steps), peers.replicated(ranks)
+    problem = classifier(options.device, options.steps or steps)
+    named = peers.replicated(ranks)
     others = [c for tuned in (False, True) for c in peers.contenders(named, problem, ranks, tuned)]
     ours = Contender("Oarlock", partial(under_oarlock, problem, options.overrides), ranks)
     if not (results := section.run([*others, ours])):

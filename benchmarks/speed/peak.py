@@ -8,7 +8,8 @@ import torch.distributed as dist
 
 from benchmarks.speed import rank, runner
 
-_WINDOWS, _SECONDS = 3, 0.1
+_WINDOWS = 3
+_SECONDS = 0.1
 
 
 def matmul_peak(kind, precision, ranks, is_tiny=False):
@@ -43,7 +44,8 @@ def _rates(kind, dtype, sizes):
                 for _ in range(_WINDOWS):
                     wait()
                     dist.barrier()
-                    count, start = 0, time.perf_counter()
+                    count = 0
+                    start = time.perf_counter()
                     while (seconds := time.perf_counter() - start) < _SECONDS:
                         product()
                         wait()

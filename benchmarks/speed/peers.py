@@ -25,7 +25,8 @@ class Scored(nn.Module):
 
     def __init__(self, problem, tuned):
         super().__init__()
-        self.model, self.loss = problem.model(), llama.cross_entropy
+        self.model = problem.model()
+        self.loss = llama.cross_entropy
         self.layers = list(getattr(self.model, "layers", []))
         # By layer, which also suits sharding. An MLP has none, and is faster as it is.
         if tuned and self.layers:
@@ -50,7 +51,8 @@ def _share(problem):
 
 
 def _batches(problem, device, tuned):
-    data, share = problem.dataset(), _share(problem)
+    data = problem.dataset()
+    share = _share(problem)
     for first in range(dist.get_rank() * share, len(data), problem.batch):
         batch = _named(data.__getitems__(list(range(first, first + share))))
         if tuned and device.type != "cpu":
@@ -60,7 +62,8 @@ def _batches(problem, device, tuned):
 
 
 def _loader(problem, tuned, is_split=False):
-    data, pins = problem.dataset(), tuned and problem.kind != "cpu"
+    data = problem.dataset()
+    pins = tuned and problem.kind != "cpu"
     sampler = DistributedSampler(data, shuffle=False) if is_split else None
     return DataLoader(data, _share(problem), sampler=sampler, collate_fn=_named, pin_memory=pins)
 

@@ -13,8 +13,15 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-DEPTH, HEADS, WIDTH, LENGTH, BATCH = 4, 4, 128, 64, 12
-STEPS, WARMUP, HIGHEST_RATE, LOWEST_RATE = 2000, 100, 1e-3, 1e-4
+DEPTH = 4
+HEADS = 4
+WIDTH = 128
+LENGTH = 64
+BATCH = 12
+STEPS = 2000
+WARMUP = 100
+HIGHEST_RATE = 1e-3
+LOWEST_RATE = 1e-4
 EVALUATIONS = range(1700, STEPS, 100)
 
 
@@ -37,7 +44,8 @@ class Layer(nn.Module):
 class GPT(nn.Module):
     def __init__(self, vocabulary):
         super().__init__()
-        self.embed, self.places = nn.Embedding(vocabulary, WIDTH), nn.Embedding(LENGTH, WIDTH)
+        self.embed = nn.Embedding(vocabulary, WIDTH)
+        self.places = nn.Embedding(LENGTH, WIDTH)
         self.layers = nn.Sequential(*(Layer() for _ in range(DEPTH)))
         self.norm = nn.LayerNorm(WIDTH, bias=False)
         for name, weight in self.named_parameters():
@@ -80,7 +88,8 @@ def train(path, device, seed, steps):
     """Yields a record for each evaluation."""
     torch.manual_seed(seed)
     vocabulary, training, validation = splits(path)
-    model, windows = GPT(vocabulary).to(device), training.unfold(0, LENGTH + 1, 1)
+    model = GPT(vocabulary).to(device)
+    windows = training.unfold(0, LENGTH + 1, 1)
     groups = [
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.1},
         {"params": [p for p in model.parameters() if p.ndim < 2], "weight_decay": 0.0},

@@ -33,7 +33,8 @@ class Problem:
 
 
 def language_model(size, precision, kind, steps):
-    model, data = functools.partial(llama.Llama, size), functools.partial(llama.Tokens, size)
+    model = functools.partial(llama.Llama, size)
+    data = functools.partial(llama.Tokens, size)
     return Problem(model, data, size.batch, size.adamw, llama.CLIP, precision, kind, steps)
 
 

@@ -10,10 +10,10 @@ import torch.distributed as dist
 
 from benchmarks.harness import peak_megabytes
 from oarlock import compat
-from oarlock.mesh import devices
-from oarlock.mesh.meeting import stay_on_loopback
+from oarlock.distributed import devices
+from oarlock.distributed.launchers import FOLDER, STORE_FILE
+from oarlock.distributed.process_groups import use_loopback_interface
 from oarlock.settings import load_settings
-from oarlock.system.launchers import FOLDER, STORE_FILE
 
 _megabytes_at_start = 0.0
 
@@ -29,7 +29,7 @@ def scratch():
 
 
 def lacks_bf16(kind):
-    return kind == "cpu" and not compat.cpu_multiplies_in(torch.bfloat16)
+    return kind == "cpu" and not compat.cpu_has_fast_matmul(torch.bfloat16)
 
 
 @contextlib.contextmanager
@@ -39,9 +39,10 @@ def joined(kind, tuned=False, precision="fp32"):
     A tuned one also gets all that Oarlock sets for a process: the allocator's settings and, on a
     CPU without bf16 instructions, widened products.
     """
-    number, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    device = devices.claim_device(kind)
-    stay_on_loopback()
+    number = int(os.environ["RANK"])
+    ranks = int(os.environ["WORLD_SIZE"])
+    device = devices.select_device(kind)
+    use_loopback_interface()
     dist.init_process_group(
         dist.get_default_backend_for_device(device),
         store=dist.FileStore(os.environ[STORE_FILE], ranks),
@@ -51,7 +52,7 @@ def joined(kind, tuned=False, precision="fp32"):
     )
     with contextlib.ExitStack() as stack:
         if tuned:
-            stack.enter_context(devices.process_switches(_settings(precision), device))
+            stack.enter_context(devices.apply_process_settings(_settings(precision), device))
         elif "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
         # Accelerate would otherwise choose again.
@@ -69,8 +70,12 @@ class Meter:
     """Call `tick` after each of `total` steps. Those that warm up are not timed."""
 
     def __init__(self, kind, warmup, steps):
-        self.total, self._kind, self._warmup = warmup + steps, kind, warmup
-        self._losses, self._edges, self._megabytes = [], [], 0.0
+        self.total = warmup + steps
+        self._kind = kind
+        self._warmup = warmup
+        self._losses = []
+        self._edges = []
+        self._megabytes = 0.0
 
     def tick(self, loss):
         """With the rank's mean loss: a tensor, a function that gives it, or None if it has none."""

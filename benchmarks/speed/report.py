@@ -40,8 +40,11 @@ class Section:
         self.device_name = device_name
         self._options = options
         self._logs = logs
-        self.results, self.targets, self.failures = {}, [], []
-        self._blocks, self._names = [f"## {name}"], []
+        self.results = {}
+        self.targets = []
+        self.failures = []
+        self._blocks = [f"## {name}"]
+        self._names = []
 
     def run(self, contenders):
         """Has them take turns. Returns the `runner.Result` of each that ran to the end."""
@@ -83,7 +86,8 @@ class Section:
         """Round by round. The figure of a contender that ran once stands for every round."""
         if len(self._finished([above, below])) < 2:
             return []
-        tops, bottoms = self.results[above][figure], self.results[below][figure]
+        tops = self.results[above][figure]
+        bottoms = self.results[below][figure]
         rounds = range(max(len(tops), len(bottoms)))
         return [tops[n % len(tops)] / bottoms[n % len(bottoms)] for n in rounds]
 
@@ -91,7 +95,8 @@ class Section:
         """The median of the values should be within the bound. Without one it is only shown."""
         median = statistics.median(values) if values else None
         if least is None and most is None:
-            goal, verdict = "", ""
+            goal = ""
+            verdict = ""
         else:
             goal = (
                 f"{form.format(least)} or more" if most is None else f"{form.format(most)} or less"
@@ -155,7 +160,8 @@ class Report:
     """It is saved after each workload, so a run that is cut off keeps what it has."""
 
     def __init__(self, options):
-        self._options, self._sections = options, []
+        self._options = options
+        self._sections = []
         self.folder = options.out / time.strftime("%Y%m%d-%H%M%S")
         self.folder.mkdir(parents=True, exist_ok=True)
         self._device_name = _device_name(options.device)

@@ -100,7 +100,8 @@ def take_turns(contenders, options, logs):
     for number in range(options.rounds):
         # Back and forth, so that a drift in the machine's speed favours nobody.
         for contender in chosen[:: -1 if number % 2 else 1]:
-            result, started = results[contender.name], time.monotonic()
+            result = results[contender.name]
+            started = time.monotonic()
             if result.error or (contender.once and number):
                 continue
             log = logs / (re.sub(r"\W+", "-", contender.name) + ".log")
@@ -111,7 +112,8 @@ def take_turns(contenders, options, logs):
                 with open(log, "a") as file:
                     traceback.print_exc(file=file)
                 last_line = (str(error).strip() or repr(error)).splitlines()[-1]
-                result.rounds, result.error = [], f"{last_line[:300]} (see {log})"
+                result.rounds = []
+                result.error = f"{last_line[:300]} (see {log})"
                 news = f"failed: {result.error}"
             took = time.monotonic() - started
             with contextlib.suppress(OSError):

@@ -19,9 +19,11 @@ import psutil
 import oarlock
 from benchmarks.speed import plain_shakespeare
 from benchmarks.speed.runner import Contender
-from oarlock.recipes.shakespeare.data import SHA256, URL
+from oarlock.recipes.shakespeare import SHA256, URL
 
-LOSS, PLAIN, OURS = 1.88, "plain loop", "Oarlock"
+LOSS = 1.88
+PLAIN = "plain loop"
+OURS = "Oarlock"
 _SECONDS_BETWEEN_LOOKS = 0.05
 
 
@@ -61,7 +63,10 @@ def _timed(words_for, seeds):
         (folder := Path(scratch, "run")).mkdir()
         command = [sys.executable, *map(str, words_for(next(seeds), folder))]
         fresh = os.environ | {"OARLOCK_CACHE": f"{scratch}/cache"}  # So both number the text anew.
-        start, seen, resident, is_running = time.monotonic(), [], 0, True
+        start = time.monotonic()
+        seen = []
+        resident = 0
+        is_running = True
         with psutil.Popen(command, stdout=output, stderr=output, env=fresh) as process:
             while is_running:
                 time.sleep(_SECONDS_BETWEEN_LOOKS)

@@ -16,7 +16,8 @@ from benchmarks.speed import first_step
 from benchmarks.speed.report import TOLERANCE
 from benchmarks.speed.runner import Contender
 
-_RANKS, _MOST_SECONDS = 4, 600
+_RANKS = 4
+_MOST_SECONDS = 600
 _SCRIPT = first_step.__file__
 _OARLOCK = ["-m", "oarlock"]
 # It meets through a file, because its usual store listens on every interface.
@@ -47,7 +48,8 @@ def _figures(words, kind, status=0):
     environment = os.environ | _ON_LOOPBACK
     with tempfile.TemporaryDirectory(prefix="oarlock-start-") as folder:
         Path(folder, "mlp.json").write_text(json.dumps(_settings(kind)))
-        before, started = os.times(), time.time()
+        before = os.times()
+        started = time.time()
         done = subprocess.run(
             [sys.executable, *words],
             cwd=folder,
@@ -56,7 +58,8 @@ def _figures(words, kind, status=0):
             text=True,
             timeout=_MOST_SECONDS,
         )
-        whole, cpu = time.time() - started, sum(os.times()[2:4]) - sum(before[2:4])
+        whole = time.time() - started
+        cpu = sum(os.times()[2:4]) - sum(before[2:4])
         if done.returncode != status:
             raise RuntimeError(f"The status is {done.returncode}.\n{done.stderr}")
         figures = {"seconds": whole, "whole seconds": whole, "CPU seconds": cpu}
@@ -79,7 +82,8 @@ def _noted(file, started):
 def measure(options, section):
     # As pip has done for PyTorch. An editable install may have no bytecode yet.
     compileall.compile_dir(Path(oarlock.__file__).parent, quiet=2)
-    kind, train = options.device, [*_OARLOCK, "train", "mlp.json", *options.overrides]
+    kind = options.device
+    train = [*_OARLOCK, "train", "mlp.json", *options.overrides]
     many = kind if options.devices >= _RANKS else "cpu"
     if many != kind:
         section.say(f"The {_RANKS} ranks are on the CPU, for lack of as many devices.")

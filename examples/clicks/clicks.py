@@ -7,7 +7,8 @@ from torchmetrics.classification import BinaryAUROC
 
 import oarlock
 
-DENSE, BAGS = 4, {"tags": 100, "history": 400}
+DENSE = 4
+BAGS = {"tags": 100, "history": 400}
 
 
 class Impressions:
@@ -15,10 +16,12 @@ class Impressions:
 
     def __init__(self, size):
         world = torch.Generator().manual_seed(0)  # The same for both splits.
-        self.dense, self.bags = torch.randn(size, DENSE), {}
+        self.dense = torch.randn(size, DENSE)
+        self.bags = {}
         odds = self.dense[:, 0].clone()
         for name, rows in BAGS.items():
-            effects, lengths = torch.randn(rows, generator=world), torch.randint(5, (size,))
+            effects = torch.randn(rows, generator=world)
+            lengths = torch.randint(5, (size,))
             self.bags[name] = torch.randint(rows, (int(lengths.sum()),)).split(lengths.tolist())
             odds += torch.stack([effects[bag].sum() for bag in self.bags[name]])
         self.clicked = torch.rand(size) < (2 * odds - 2).sigmoid()

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-SIDE, COLOURS = 8, 3
+SIDE = 8
+COLOURS = 3
 
 
 class Squares:
@@ -35,7 +36,8 @@ class Towers(nn.Module):
         self.log_scale = nn.Parameter(torch.tensor(2.0))
 
     def forward(self, picture, caption):
-        pictures, captions = F.normalize(self.seeing(picture)), F.normalize(self.reading(caption))
+        pictures = F.normalize(self.seeing(picture))
+        captions = F.normalize(self.reading(caption))
         return pictures, captions, self.log_scale.exp()
 
 

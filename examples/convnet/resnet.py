@@ -7,19 +7,22 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-SHAPES, SIDE = ["square", "diamond", "plus", "cross"], 16
+SHAPES = ["square", "diamond", "plus", "cross"]
+SIDE = 16
 
 
 class Shapes:
     """Outlines of any size and colour, in noise."""
 
     def __init__(self, size, augment=False):
-        self.labels, self.augment = np.random.randint(len(SHAPES), size=size), augment
+        self.labels = np.random.randint(len(SHAPES), size=size)
+        self.augment = augment
         self.images = np.stack([self._draw(label) for label in self.labels])
 
     def _draw(self, label):
         dy, dx = abs(np.mgrid[:SIDE, :SIDE] - np.random.randint(5, 11, (2, 1, 1)))
-        radius, reach = np.random.randint(3, 6), np.maximum(dy, dx)
+        radius = np.random.randint(3, 6)
+        reach = np.maximum(dy, dx)
         outline = [reach == radius, dy + dx == radius, dy * dx == 0, dy == dx][label]
         colour = np.random.randint(80, 156, (3, 1, 1))
         noise = np.random.randint(100, size=(3, SIDE, SIDE))

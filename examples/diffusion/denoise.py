@@ -33,7 +33,8 @@ class Denoiser(nn.Module):
 
     def forward(self, point, context):
         # These draws are keyed on each sample's position, so no layout changes them.
-        angle, noise = context.rand(1) * math.pi / 2, context.randn(2)
+        angle = context.rand(1) * math.pi / 2
+        noise = context.randn(2)
         noisy = angle.cos() * point + angle.sin() * noise
         return self.velocity(noisy, angle), angle, noise
 
@@ -44,7 +45,8 @@ class Denoise:
         return F.mse_loss(velocity, angle.cos() * noise - angle.sin() * batch["point"])
 
     def sample(self, model, context, points=500, turns=50):
-        x, turn = context.randn(points, 2)[0], math.pi / 2 / turns
+        x = context.randn(points, 2)[0]
+        turn = math.pi / 2 / turns
         for left in range(turns, 0, -1):
             velocity = model.velocity(x, x.new_full((points, 1), left * turn))
             x = math.cos(turn) * x - math.sin(turn) * velocity

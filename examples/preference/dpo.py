@@ -6,17 +6,16 @@ from torch import nn
 
 import oarlock
 
-DIGITS, LENGTH = 10, 12
+DIGITS = 10
+LENGTH = 12
 
 
 class Pairs:
     """Two answers to one digit: the chosen one counts up from it, and the other one down."""
 
     def __init__(self, size):
-        self.starts, self.lengths = (
-            torch.randint(DIGITS, (size,)),
-            torch.randint(1, LENGTH, (size,)),
-        )
+        self.starts = torch.randint(DIGITS, (size,))
+        self.lengths = torch.randint(1, LENGTH, (size,))
 
     def __len__(self):
         return len(self.starts)
@@ -30,7 +29,8 @@ class Pairs:
 class Policy(nn.Module):
     def __init__(self, width=32):
         super().__init__()
-        self.embed, self.head = nn.Embedding(DIGITS, width), nn.Linear(width, DIGITS)
+        self.embed = nn.Embedding(DIGITS, width)
+        self.head = nn.Linear(width, DIGITS)
         self.recur = nn.GRU(width, width, batch_first=True)
 
     def forward(self, tokens):
@@ -42,7 +42,8 @@ class Policy(nn.Module):
 
 class Prefer:
     def __init__(self, beta=0.1, token_weight=0.5):
-        self.beta, self.token_weight = beta, token_weight
+        self.beta = beta
+        self.token_weight = token_weight
 
     def counts(self, batch):
         return {"pairs": len(batch["tokens"]), "tokens": batch["scored"].sum()}

@@ -8,7 +8,8 @@ from torch import nn
 class Block(nn.Module):
     def __init__(self, width):
         super().__init__()
-        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.up = nn.Linear(width, 4 * width)
+        self.down = nn.Linear(4 * width, width)
 
     def forward(self, x):
         return x + self.down(F.dropout(F.gelu(self.up(x)), 0.02, self.training))
@@ -17,7 +18,8 @@ class Block(nn.Module):
 class Net(nn.Module):
     def __init__(self, width=32, depth=2):
         super().__init__()
-        self.embed, self.head = nn.Linear(2, width), nn.Linear(width, 1)
+        self.embed = nn.Linear(2, width)
+        self.head = nn.Linear(width, 1)
         self.blocks = nn.Sequential(*(Block(width) for _ in range(depth)))
 
     def forward(self, point):

@@ -4,7 +4,9 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import BertConfig, BertForTokenClassification
 
-WORDS, TAGS, LONGEST = 30, 3, 16
+WORDS = 30
+TAGS = 3
+LONGEST = 16
 PADDING = {"input_ids": 0, "attention_mask": 0, "labels": -100}
 
 

@@ -7,25 +7,24 @@ from oarlock.errors import InputError, OarlockError
 
 if TYPE_CHECKING:
     from oarlock import nn
-    from oarlock.checkpoint.hub import hub_revision, model_folder
-    from oarlock.checkpoint.row_ids import Ids
-    from oarlock.data.cache import cached
-    from oarlock.data.download import download
-    from oarlock.data.mixture import Mixture
-    from oarlock.engine.inference.exporting import export
+    from oarlock.checkpoint.saved_run import SavedWeights
+    from oarlock.checkpoint.weights.hub import hub_revision, model_folder
+    from oarlock.checkpoint.weights.row_ids import Ids
+    from oarlock.data.sampling import Mixture
     from oarlock.engine.run import Run, train
     from oarlock.engine.step import Step
-    from oarlock.engine.stored.saved_weights import SavedWeights
     from oarlock.host_copies import on_host
+    from oarlock.inference.export import export
+    from oarlock.io.cache import cached
+    from oarlock.io.decoding import decode_blocks, decode_text
+    from oarlock.io.download import download
+    from oarlock.io.pins import pinned
     from oarlock.metrics.own_loss import OwnLoss
     from oarlock.metrics.values import Mean, Sum
     from oarlock.optim.schedule import Schedule
     from oarlock.random.context import Context
-    from oarlock.report.of_runs import plot_runs
-    from oarlock.report.of_schedules import plot_schedule
-    from oarlock.settings.blocks.registry import register
-    from oarlock.settings.reading.decoding import decode_blocks, decode_text
-    from oarlock.system.pins import pinned
+    from oarlock.report.plots import plot_runs, plot_schedule
+    from oarlock.settings.registry import register
     from oarlock.tracking.trackers.interface import TrackedRun, Tracker
 
     __version__: str
@@ -64,29 +63,29 @@ __all__ = [
 # Imported on first use, so that `oarlock --help` and a mistake in the settings wait for no PyTorch.
 _HOMES = {
     "Context": "random.context",
-    "Ids": "checkpoint.row_ids",
+    "Ids": "checkpoint.weights.row_ids",
     "Mean": "metrics.values",
-    "Mixture": "data.mixture",
+    "Mixture": "data.sampling",
     "OwnLoss": "metrics.own_loss",
     "Run": "engine.run",
-    "SavedWeights": "engine.stored.saved_weights",
+    "SavedWeights": "checkpoint.saved_run",
     "Schedule": "optim.schedule",
     "Step": "engine.step",
     "Sum": "metrics.values",
     "TrackedRun": "tracking.trackers.interface",
     "Tracker": "tracking.trackers.interface",
-    "cached": "data.cache",
-    "decode_blocks": "settings.reading.decoding",
-    "decode_text": "settings.reading.decoding",
-    "download": "data.download",
-    "export": "engine.inference.exporting",
-    "hub_revision": "checkpoint.hub",
-    "pinned": "system.pins",
-    "model_folder": "checkpoint.hub",
+    "cached": "io.cache",
+    "decode_blocks": "io.decoding",
+    "decode_text": "io.decoding",
+    "download": "io.download",
+    "export": "inference.export",
+    "hub_revision": "checkpoint.weights.hub",
+    "pinned": "io.pins",
+    "model_folder": "checkpoint.weights.hub",
     "on_host": "host_copies",
-    "plot_runs": "report.of_runs",
-    "plot_schedule": "report.of_schedules",
-    "register": "settings.blocks.registry",
+    "plot_runs": "report.plots",
+    "plot_schedule": "report.plots",
+    "register": "settings.registry",
     "train": "engine.run",
 }
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from oarlock.secrets import redacted
+from oarlock.secrets import redact
 
 
 class OarlockError(Exception):
@@ -15,7 +15,7 @@ class OarlockError(Exception):
     exit_status = 1
 
     def __init__(self, *parts: object) -> None:
-        super().__init__(*redacted(parts))
+        super().__init__(*redact(parts))
 
 
 class InputError(OarlockError):
@@ -60,7 +60,7 @@ def is_users_code(file: str) -> bool:
     return not (file.startswith("<") or is_installed or any(map(path.is_relative_to, others)))
 
 
-def nearest(name: object, known: Iterable[str], cutoff: float = 0.55) -> str | None:
+def closest_name(name: object, known: Iterable[str], cutoff: float = 0.55) -> str | None:
     """The known name that is most like it, if any is like it."""
     by_lower_case = {known_name.lower(): known_name for known_name in known}
     found = difflib.get_close_matches(str(name).lower(), by_lower_case, 1, cutoff)
@@ -70,15 +70,15 @@ def nearest(name: object, known: Iterable[str], cutoff: float = 0.55) -> str | N
 def suggest(name: object, known: Iterable[str]) -> str:
     """A sentence that offers the nearest of the known names, or lists them."""
     names = list(dict.fromkeys(known))
-    if found := nearest(name, names):
+    if found := closest_name(name, names):
         return f"Did you mean '{found}'?"
-    return f"Choose from: {listing(names, most=30)}." if names else "There are none."
+    return f"Choose from: {join_names(names, most=30)}." if names else "There are none."
 
 
-def not_allowed(key: str, value: object, finding: Mapping[str, Any]) -> str:
+def describe_validation_error(key: str, value: object, finding: Mapping[str, Any]) -> str:
     """One of pydantic's findings, in words."""
     reason = finding["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-    return f"{key}: {brief(value)} is not allowed: {reason}."
+    return f"{key}: {short_repr(value)} is not allowed: {reason}."
 
 
 def first_line(error: BaseException) -> str:
@@ -86,11 +86,11 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
 
-def brief(value: object) -> str:
-    return text if len(text := redacted(repr(value))) <= 100 else f"{text[:60]}...{text[-30:]}"
+def short_repr(value: object) -> str:
+    return text if len(text := redact(repr(value))) <= 100 else f"{text[:60]}...{text[-30:]}"
 
 
-def listing(names: Iterable[object], most: int = 6) -> str:
+def join_names(names: Iterable[object], most: int = 6) -> str:
     items = [str(name) for name in names]
     more = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(items[:most]) + more

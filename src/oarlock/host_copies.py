@@ -28,7 +28,7 @@ def remember(copy: Tensor, source: Tensor) -> Tensor:
     return copy
 
 
-@compat.never_compiled
+@compat.disable_dynamo
 def on_host(tensor: Tensor) -> Tensor:
     """Returns the tensor's values on the CPU, for reading only.
 

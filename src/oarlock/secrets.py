@@ -24,16 +24,16 @@ _WORD_LENGTH = 4
 _referred_to: dict[str, set[str]] = {}
 
 
-def reference(name: str) -> str:
+def env_reference(name: str) -> str:
     return f"${{oc.env:{name}}}"
 
 
-def note_reference(name: str, parts: Iterable[str] = ()) -> None:
+def register_reference(name: str, parts: Iterable[str] = ()) -> None:
     """Hides a variable's text from here on, with the `parts` that settings took out of it."""
     _referred_to.setdefault(name, set()).update(parts)
 
 
-def keys_in_environment() -> dict[str, str]:
+def secrets_in_environment() -> dict[str, str]:
     """Returns the values that look like secrets, by the names of their variables."""
     names = tuple(getattr(os, "environb", os.environ))  # Bytes need no decoding.
     values = {name: os.environ.get(name, "").strip() for name in _secret_among(names)}
@@ -58,12 +58,12 @@ def _may_be_a_key(value: str) -> bool:
 
 def placeholders(least: int = _WORD_LENGTH) -> dict[str, str]:
     """Returns each text to hide that has at least that length, with what stands in for it."""
-    whole = {value: f"<{name}>" for name, value in keys_in_environment().items()}
+    whole = {value: f"<{name}>" for name, value in secrets_in_environment().items()}
     found: dict[str, str] = {}
     for name, parts in list(_referred_to.items()):
         value = os.environ.get(name, "").strip()
         if _SECRET_NAME.search(name) or not _NO_TEXT.fullmatch(value):
-            whole[value] = reference(name)
+            whole[value] = env_reference(name)
             found |= {part: f"<part of {name}>" for part in parts if part in value}
     for value, placeholder in whole.items():
         found |= dict.fromkeys(_PASSWORD_IN_A_URL.findall(value), "<password>")
@@ -71,19 +71,19 @@ def placeholders(least: int = _WORD_LENGTH) -> dict[str, str]:
     return {text: placeholder for text, placeholder in found.items() if len(text) >= least}
 
 
-def redacted(value: Any, hidden: dict[str, str] | None = None) -> Any:
+def redact(value: Any, hidden: dict[str, str] | None = None) -> Any:
     """Returns text, bytes or plain data, with the `placeholders` in it."""
     hidden = placeholders() if hidden is None else hidden
     if isinstance(value, dict):
-        return {name: redacted(item, hidden) for name, item in value.items()}
+        return {name: redact(item, hidden) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [redacted(item, hidden) for item in value]
+        return [redact(item, hidden) for item in value]
     if hidden and isinstance(value, bytes):
-        return os.fsencode(redacted(os.fsdecode(value), hidden))
-    return replaced(value, hidden) if hidden and isinstance(value, str) else value
+        return os.fsencode(redact(os.fsdecode(value), hidden))
+    return replace_texts(value, hidden) if hidden and isinstance(value, str) else value
 
 
-def replaced(text: str, replacements: dict[str, str], words: int = DISTINCT_LENGTH) -> str:
+def replace_texts(text: str, replacements: dict[str, str], words: int = DISTINCT_LENGTH) -> str:
     """Replaces in one pass, and leaves references alone. Texts below that length must be words."""
     patterns = [
         re.escape(old) if len(old) >= words else rf"(?<![^\W_]){re.escape(old)}(?![^\W_])"
@@ -95,11 +95,11 @@ def replaced(text: str, replacements: dict[str, str], words: int = DISTINCT_LENG
 
 def with_references(path: str) -> str:
     """Returns a path or a URL in a form to store, which `resolved` turns back."""
-    names = (name for name in (*keys_in_environment(), *_referred_to) if name in os.environ)
-    values = {os.environ[name]: reference(name) for name in names}
-    return replaced(path, {v: name for v, name in values.items() if len(v) >= DISTINCT_LENGTH})
+    names = (name for name in (*secrets_in_environment(), *_referred_to) if name in os.environ)
+    values = {os.environ[name]: env_reference(name) for name in names}
+    return replace_texts(path, {v: name for v, name in values.items() if len(v) >= DISTINCT_LENGTH})
 
 
-def resolved(text: str) -> str:
+def resolve_references(text: str) -> str:
     """Puts each variable that is set in the place of its reference."""
     return _REFERENCE.sub(lambda found: os.environ.get(found[1], found[0]), text)

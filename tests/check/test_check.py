@@ -7,7 +7,8 @@ import pytest
 from support.files import write
 from support.processes import command
 
-FLAWED, FUSED = "model.type=support.flawed:Flawed", "model.type=support.attention:Fused"
+FLAWED = "model.type=support.flawed:Flawed"
+FUSED = "model.type=support.attention:Fused"
 
 
 def verdict(*arguments, status):

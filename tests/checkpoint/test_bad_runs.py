@@ -17,11 +17,12 @@ from support.processes import FORKSERVER, records
 from support.runs import contents, saved_steps
 
 import oarlock
-from oarlock.checkpoint.weights import SafetensorsWeights
+from oarlock.checkpoint.weights.sources import SafetensorsWeights
 from oarlock.cli import main
-from oarlock.settings.reading.syntax import dump_yaml
+from oarlock.settings.reading.formats import dump_yaml
 
-TRAIN, NEWEST = "train run.yaml --out run", "run/checkpoints/step-00000003"
+TRAIN = "train run.yaml --out run"
+NEWEST = "run/checkpoints/step-00000003"
 START = "train run.yaml --out new init_from=given"
 INDEX = "given/model.safetensors.index.json"
 needs_a_full_device = pytest.mark.skipif(not Path("/dev/full").exists(), reason="There is none.")
@@ -242,7 +243,8 @@ def test_a_run_outlives_the_disk_that_its_output_goes_to(monkeypatch):
 
 def _without_privileges(commands):
     if os.geteuid() == 0:  # Root may write anywhere, for as long as it has its capabilities.
-        header, none = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+        header = (ctypes.c_uint32 * 2)(0x20080522, 0)
+        none = (ctypes.c_uint32 * 6)()
         assert ctypes.CDLL(None).capset(header, none) == 0
     return {words: main(words.split()) for words in commands}
 

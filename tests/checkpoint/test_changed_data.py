@@ -16,9 +16,9 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDatas
 
 import oarlock
 from oarlock.data import fingerprint
-from oarlock.data.cache import digests
-from oarlock.data.digest import Digest, differ
+from oarlock.data.digest import Digest, summaries_differ
 from oarlock.data.sources import open_source
+from oarlock.io import cache
 from oarlock.text import Corpus
 
 SIZE = 300
@@ -82,7 +82,7 @@ HOLDERS = {
 
 
 def fingerprint_of(dataset):
-    return fingerprint.fingerprint(open_source(dataset, "data.train", 0, None, False))
+    return fingerprint.compute_fingerprint(open_source(dataset, "data.train", 0, None, False))
 
 
 @pytest.mark.parametrize("kind", HOLDERS)
@@ -90,8 +90,11 @@ def test_one_edited_label_shows_and_a_move_does_not(kind):
     labels = np.arange(SIZE) % 7
     edited = labels + (np.arange(SIZE) == 21)
     first = fingerprint_of(HOLDERS[kind](labels, "first"))
-    assert fingerprint.difference(first, fingerprint_of(HOLDERS[kind](labels, "moved"))) is None
-    assert "differs" in fingerprint.difference(
+    assert (
+        fingerprint.describe_difference(first, fingerprint_of(HOLDERS[kind](labels, "moved")))
+        is None
+    )
+    assert "differs" in fingerprint.describe_difference(
         first, fingerprint_of(HOLDERS[kind](edited, "other"))
     )
 
@@ -105,18 +108,18 @@ def summary(values):
 @given(st.sampled_from([(5,), (70_000,), (300, 500), (3, 200, 400)]), st.integers(0, 10**6))
 def test_one_changed_float_shows_and_rounding_does_not(shape, place):
     values = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    assert not differ(summary(values), summary(values.double() * (1 + 1e-7)))
+    assert not summaries_differ(summary(values), summary(values.double() * (1 + 1e-7)))
     for change in (0.1, torch.nan):
         edited = values.clone()
         edited.view(-1)[place % values.numel()] += change
-        assert differ(summary(values), summary(edited))
+        assert summaries_differ(summary(values), summary(edited))
 
 
 def test_files_are_read_only_the_first_time(monkeypatch):
-    monkeypatch.setattr(digests, "_SETTLED_NANOSECONDS", -(10**9))
+    monkeypatch.setattr(cache, "_SETTLED_NANOSECONDS", -(10**9))
     dataset = InFolder(saved(np.arange(SIZE), "data"))
     first = fingerprint_of(dataset)
-    monkeypatch.setattr(digests, "_read_digests", None)
+    monkeypatch.setattr(cache, "_read_digests", None)
     assert fingerprint_of(dataset) == first
 
 

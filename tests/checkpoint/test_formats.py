@@ -16,8 +16,8 @@ from support.runs import contents
 import oarlock
 from oarlock.checkpoint import manifest
 from oarlock.cli import main
-from oarlock.settings.blocks import registry
-from oarlock.tracking import folder
+from oarlock.settings import registry
+from oarlock.tracking import run_folder
 
 SAMPLES = [Path(write.__file__).with_name(str(n + 1)) for n in range(manifest.FORMAT)]
 
@@ -98,7 +98,7 @@ def _events(run):
 @pytest.mark.parametrize("name", write.RUNS)
 def test_the_newest_sample_is_what_a_run_writes(name):
     """If this fails, the readers must take the sample's form too, or it is a new format."""
-    assert folder.FORMAT == manifest.FORMAT
+    assert run_folder.FORMAT == manifest.FORMAT
     write.write_run(name, Path("run").absolute())
     assert _shape_of(Path("run")) == _shape_of(SAMPLES[-1] / name)
 
@@ -109,5 +109,5 @@ def test_the_names_that_runs_have_stored_are_public_and_still_found():
         stored = b"".join(contents(sample).values()).decode("latin-1")
         assert set(re.findall(r"oarlock[\w.]*:\w+", stored)) == set(listed)
         for name in listed:
-            assert registry.describe(registry.find(name, "model")) == name
+            assert registry.qualified_name(registry.resolve_type(name, "model")) == name
     assert set(listed) >= set(write.stored_types())

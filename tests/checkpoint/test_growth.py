@@ -16,9 +16,9 @@ from support.tracked import csv_rows
 
 import oarlock
 from oarlock.checkpoint import storage
-from oarlock.data.order import Order
-from oarlock.tracking import records as reading
-from oarlock.tracking.trackers.table import Csv
+from oarlock.data.sampling import SampleOrder
+from oarlock.tracking import metrics_file as reading
+from oarlock.tracking.trackers.csv_file import Csv
 
 SETTINGS = regression_settings(**{"data.validation": Points(5), "log.origin": False})
 
@@ -28,7 +28,8 @@ def train(*overrides):
 
 
 def calls_of(monkeypatch, owner, name):
-    calls, plain = [], getattr(owner, name)
+    calls = []
+    plain = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *a, **k: calls.append(a) or plain(*a, **k))
     return calls
 
@@ -52,9 +53,11 @@ def test_a_resume_parses_few_of_the_records_and_still_knows_the_last_of_each_spl
     for step in train("steps=9", "log.every=1", "evaluate.every=2"):
         if step.number == 3:
             break
-    metrics, before = Path("run/metrics.jsonl"), records("run")
+    metrics = Path("run/metrics.jsonl")
+    before = records("run")
     metrics.write_text(20_000 * (json.dumps(before[0] | {"step": 0}) + "\n") + metrics.read_text())
-    parsed, run = calls_of(monkeypatch, reading.json, "loads"), train("steps=9", "log.every=1")
+    parsed = calls_of(monkeypatch, reading.json, "loads")
+    run = train("steps=9", "log.every=1")
     for _ in run:
         assert run.records == {"train": before[-1], "validation": before[-2]}
         assert len(parsed) < 200
@@ -73,7 +76,10 @@ JUNK = [b"\n", b"\0\0\0\n", b"[1]\n", b'{"step": "x"}\n', b'{"step": 1\n', b"\xf
 def test_the_search_in_the_records_finds_what_reading_them_all_would(
     tmp_path_factory, lines, end, step
 ):
-    file, text, kept, steps = tmp_path_factory.mktemp("run") / "metrics.jsonl", b"", b"", [0]
+    file = tmp_path_factory.mktemp("run") / "metrics.jsonl"
+    text = b""
+    kept = b""
+    steps = [0]
     for line in lines:
         if isinstance(line, bytes):
             text += line
@@ -82,16 +88,17 @@ def test_the_search_in_the_records_finds_what_reading_them_all_would(
             text += json.dumps({"step": steps[-1], "pad": "x" * len(text)}).encode() + b"\n"
             kept = text if steps[-1] <= step else kept
     file.write_bytes(text + end)
-    later = [n for n, same in reading.records_by_step(file, step, step + 3) for _ in same]
+    later = [n for n, same in reading.read_records_by_step(file, step, step + 3) for _ in same]
     assert later == [n for n in steps if step < n <= step + 3]
-    reading.cut_after(file, step)
+    reading.truncate_after(file, step)
     assert file.read_bytes() == kept
 
 
 @pytest.mark.parametrize("keep", [2, 100])
 @pytest.mark.parametrize("place", ["kept", "memory://growth"])
 def test_checkpoints_that_pile_up_are_not_listed_for_each_save(place, keep, monkeypatch):
-    place, is_url = f"{place}-{keep}", "://" in place
+    is_url = "://" in place
+    place = f"{place}-{keep}"
     listing = (storage.ObjectStore, "_contents") if is_url else (storage.FolderStore, "steps")
     calls = calls_of(monkeypatch, *listing)
     settings = "checkpoint.every=1", f"checkpoint.keep={keep}", f"checkpoint.path={place}"
@@ -103,7 +110,8 @@ def test_checkpoints_that_pile_up_are_not_listed_for_each_save(place, keep, monk
 
 
 def test_a_resume_adds_to_the_csv_file_unless_someone_has_changed_it(monkeypatch):
-    logged, file = calls_of(monkeypatch, Csv, "log"), Path("run/trackers/metrics.csv")
+    logged = calls_of(monkeypatch, Csv, "log")
+    file = Path("run/trackers/metrics.csv")
     for steps in (2, 4, 5):
         train(f"steps={steps}", "log.every=1", "log.trackers=csv").finish()
         assert [row["step"] for row in csv_rows("run")] == [str(n + 1) for n in range(steps)]
@@ -116,7 +124,7 @@ def test_the_order_of_any_number_of_samples_takes_the_same_memory():
     peaks = []
     for size in (10**4, 10**4, 10**12):
         tracemalloc.start()
-        indices = Order(size, 0, shuffle=True).indices(range(7 * size, 7 * size + 64))
+        indices = SampleOrder(size, 0, shuffle=True).indices(range(7 * size, 7 * size + 64))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         assert len(set(indices)) == 64 and size / 2 < max(indices) < size

@@ -124,7 +124,8 @@ def test_an_interrupted_upload_does_not_count(url, moment):
 
 def test_a_damaged_object_is_named_and_a_missing_bucket_refused(url):
     traced(SETTINGS, f"checkpoint.path={url}", out="run", last_step=4)
-    files, path = fsspec.filesystem("s3"), f"{url}/step-00000004/rank-00000.bin"
+    files = fsspec.filesystem("s3")
+    path = f"{url}/step-00000004/rank-00000.bin"
     files.pipe_file(path, files.cat_file(path)[::-1])
     assert "Falling back to step 2" in traced(SETTINGS, f"checkpoint.path={url}", out="run").log
     with pytest.raises(oarlock.InputError, match="cannot write to s3://no-such-bucket"):

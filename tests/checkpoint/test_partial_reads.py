@@ -5,10 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oarlock.checkpoint.lazy import LazyWeights, lazy_tensors
-from oarlock.checkpoint.weight_map import MappedWeights
-from oarlock.checkpoint.weights import TensorWeights
-from oarlock.mesh.parts import Part, Piece
+from oarlock.checkpoint.weights.lazy import LazyWeights, lazy_tensors
+from oarlock.checkpoint.weights.sources import TensorWeights
+from oarlock.checkpoint.weights.weight_map import MappedWeights
+from oarlock.distributed.shards import LocalShard, ShardPiece
 from oarlock.settings.schema.weight_rules import WeightRule
 
 SIZES = {"sizes": [2, 1]}
@@ -42,14 +42,16 @@ def test_any_box_of_a_mapped_weight_is_read_alone(rule, data):
         shape = [3, *shape] if rule.stack and "{e}" not in pattern else shape
         whole |= {pattern.format(e=e): torch.randn(shape) for e in range(3)}
     file = MappedWeights(TensorWeights(whole), [rule], to_model=False)
-    source = Counting({name: file.read(name) for name in file.forms})
+    source = Counting({name: file.read(name) for name in file.meta_tensors})
     name = data.draw(st.sampled_from(sorted(whole)))
     starts = [data.draw(st.integers(0, size - 1)) for size in whole[name].shape]
     left = [size - start for size, start in zip(whole[name].shape, starts, strict=True)]
-    piece = Piece(tuple(starts), torch.zeros([data.draw(st.integers(1, most)) for most in left]))
-    part = Part(whole[name].shape, piece.tensor, [piece])
+    piece = ShardPiece(
+        tuple(starts), torch.zeros([data.draw(st.integers(1, most)) for most in left])
+    )
+    part = LocalShard(whole[name].shape, piece.tensor, [piece])
     MappedWeights(source, [rule], to_model=True).read_into(name, part)
-    assert torch.equal(piece.tensor, piece.within(whole[name]))
+    assert torch.equal(piece.tensor, piece.view_in(whole[name]))
     assert source.count == piece.tensor.numel()
 
 
@@ -70,9 +72,11 @@ def test_any_box_of_a_lazily_converted_weight_is_read_alone(convert, data):
     lazy = LazyWeights({"x": convert(**lazy_tensors(source))})
     starts = [data.draw(st.integers(0, size - 1)) for size in whole.shape]
     left = [size - start for size, start in zip(whole.shape, starts, strict=True)]
-    piece = Piece(tuple(starts), torch.zeros([data.draw(st.integers(1, most)) for most in left]))
-    lazy.read_into("x", Part(whole.shape, piece.tensor, [piece]))
-    assert torch.equal(piece.tensor, piece.within(whole))
+    piece = ShardPiece(
+        tuple(starts), torch.zeros([data.draw(st.integers(1, most)) for most in left])
+    )
+    lazy.read_into("x", LocalShard(whole.shape, piece.tensor, [piece]))
+    assert torch.equal(piece.tensor, piece.view_in(whole))
     assert source.count == piece.tensor.numel()
 
 

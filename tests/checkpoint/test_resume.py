@@ -20,7 +20,7 @@ from support.traces import assert_same, joined, plain_loop, traced
 from torch import nn
 
 import oarlock
-from oarlock.engine import job
+from oarlock.engine import loop
 
 
 def timeless(found):
@@ -60,7 +60,8 @@ def test_eight_steps_equal_three_and_five(ranks, layout):
 
 @pytest.mark.long
 def test_one_run_over_many_layouts():
-    expected, parts = traced(FULL), []
+    expected = traced(FULL)
+    parts = []
     layouts = [
         (2, "mesh.shard=2"),
         (1, ""),
@@ -203,14 +204,16 @@ class RememberingTask:
     def __init__(self):
         from torchmetrics.classification import BinaryAUROC
 
-        self.generator, self.history = np.random.default_rng(dist.get_rank()), {}
+        self.generator = np.random.default_rng(dist.get_rank())
+        self.history = {}
         self.auroc = BinaryAUROC()
 
     def state_dict(self):
         return {"generator": self.generator.bit_generator.state, "history": self.history}
 
     def load_state_dict(self, state):
-        self.generator.bit_generator.state, self.history = state["generator"], state["history"]
+        self.generator.bit_generator.state = state["generator"]
+        self.history = state["history"]
 
     def __call__(self, output, batch):
         self.history[len(self.history)] = (
@@ -316,7 +319,7 @@ def test_the_body_can_save():
 
 
 def _break_alone(out):
-    job._SECONDS_FOR_ALL_TO_BREAK = 0.5
+    loop._SECONDS_FOR_ALL_TO_BREAK = 0.5
     steps = iter(oarlock.train(None, "runtime.device=cpu", out=out, **FULL))
     for step in steps:
         if step.rank == 0:

@@ -26,9 +26,9 @@ from support.traces import traced
 
 import oarlock
 from acceptance import chaos
-from oarlock.checkpoint import manifest, staging, storage, trees
+from oarlock.checkpoint import manifest, snapshot, staging, storage
 from oarlock.checkpoint.reader import Checkpoint
-from oarlock.checkpoint.weights import CheckpointWeights
+from oarlock.checkpoint.weights.sources import CheckpointWeights
 from oarlock.errors import OarlockError
 
 SETTINGS = transformer_settings(steps=6, optimizer="adamw", checkpoint={"every": 2})
@@ -38,7 +38,7 @@ NEWEST = Path("run/checkpoints/step-00000004")
 def weights_at(step, folder="run"):
     with Checkpoint(storage.open_store(Path(folder, "checkpoints")), step) as checkpoint:
         weights = CheckpointWeights(checkpoint)
-        return {name: weights.read(name) for name in weights.forms}
+        return {name: weights.read(name) for name in weights.meta_tensors}
 
 
 def _die_at_call(number, out):
@@ -197,7 +197,8 @@ def test_a_damaged_checkpoint_is_not_one_of_those_kept():
 
 
 def test_a_writer_that_is_held_up_saves_each_step_as_it_was(monkeypatch):
-    write_file, released = storage.FolderStore.write, threading.Semaphore(0)
+    write_file = storage.FolderStore.write
+    released = threading.Semaphore(0)
 
     def held_up(self, step, *arguments):
         assert step == 7 or released.acquire(timeout=30), "The loop waited for the write."
@@ -232,9 +233,9 @@ def test_retention_across_a_resume(rule, best):
 def _with_a_clock(out):
     """The second rank's clock stands still."""
     now = [0.0]
-    from oarlock.engine.keeping import keeper
+    from oarlock.checkpoint import manager
 
-    keeper.time = type("Clock", (), {"monotonic": lambda: now[0]})
+    manager.time = type("Clock", (), {"monotonic": lambda: now[0]})
     settings = regression_settings(
         steps=50, checkpoint={"minutes": 2, "keep": 9}, log={"every": 50}
     )
@@ -337,8 +338,8 @@ KEYS = st.text("a/$", max_size=3) | st.integers() | st.sampled_from(["$tensor", 
     )
 )
 def test_state_survives_json(state):
-    text = json.dumps(trees.encode(state, "state", None), allow_nan=False)
-    assert repr(trees.decode(json.loads(text), None, None)) == repr(state)
+    text = json.dumps(snapshot.encode_tree(state, "state", None), allow_nan=False)
+    assert repr(snapshot.decode_tree(json.loads(text), None, None)) == repr(state)
 
 
 @pytest.mark.long

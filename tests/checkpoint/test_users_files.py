@@ -8,7 +8,7 @@ from support import tiny
 from support.files import write
 
 import oarlock
-from oarlock.tracking.folder import RunFolder
+from oarlock.tracking.run_folder import RunFolder
 
 MINE = [
     *("notes.txt", "outputs/results-20240131.txt", "outputs/sample-00000009.txt", "facts/mine.md"),

@@ -13,8 +13,8 @@ from support.models import transformer_settings
 from support.traces import traced
 
 import oarlock
-from oarlock.checkpoint.weight_map import MappedWeights
-from oarlock.checkpoint.weights import SafetensorsWeights
+from oarlock.checkpoint.weights.sources import SafetensorsWeights
+from oarlock.checkpoint.weights.weight_map import MappedWeights
 from oarlock.cli import main
 from oarlock.settings.schema.weight_rules import WeightRule
 
@@ -172,8 +172,10 @@ def mapped(tensors, rule, to_model):
     weights = MappedWeights(
         SafetensorsWeights(Path("weights.safetensors")), [WeightRule(**rule)], to_model
     )
-    found = {name: weights.read(name) for name in weights.forms}
-    assert {n: t.shape for n, t in found.items()} == {n: t.shape for n, t in weights.forms.items()}
+    found = {name: weights.read(name) for name in weights.meta_tensors}
+    assert {n: t.shape for n, t in found.items()} == {
+        n: t.shape for n, t in weights.meta_tensors.items()
+    }
     return found
 
 

@@ -10,14 +10,14 @@ import pytest
 from support.files import write
 from support.processes import FORKSERVER
 
-from oarlock.cli import COMMANDS, main, parser_of
+from oarlock.cli import COMMANDS, build_parser, main
 
 LONG = "a" * 300
 
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_argument_has_a_line_of_help(name):
-    parser = parser_of(name)
+    parser = build_parser(name)
     assert [a.dest for a in parser._actions if not a.help or a.help.startswith("(")] == []
     assert parser.format_help().isascii()
 

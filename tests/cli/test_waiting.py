@@ -18,7 +18,7 @@ import oarlock
 from oarlock import compat
 from oarlock.cli import main
 from oarlock.tracking import terminal
-from oarlock.tracking.speed.memory import peak_memory
+from oarlock.watchdog.memory import peak_memory
 
 CODE = """
 import os, torch
@@ -76,7 +76,7 @@ def test_help_imports_no_library_and_a_misspelt_key_only_those_that_find_it():
 
 def test_plain_training_imports_pytorch_once_and_its_slow_parts_never():
     together = imports_of("train", "run.yaml", "--nproc=2")
-    assert together["torch.nn.modules.linear"] == together["oarlock.engine.training.trainer"] == 1
+    assert together["torch.nn.modules.linear"] == together["oarlock.engine.trainer"] == 1
     assert sorted(Path("imports.txt").read_text().split()) == ["0", "1"]
     resumed = imports_of("train", "run.yaml", "steps=3")
     assert [record["step"] for record in records("runs/run", "train")] == [2, 3]
@@ -98,8 +98,12 @@ def test_ranks_refuse_a_mistake_in_a_block_once_and_leave_nothing():
 @pytest.mark.parametrize("kind", ["AdamW", "Adam", "SGD", "Adagrad"])
 def test_an_optimizer_without_the_compiler_is_the_same_optimizer(kind):
     found = []
-    for make in (getattr(torch.optim, kind), compat.without_compiler(getattr(torch.optim, kind))):
-        weight, steps = torch.ones(3, requires_grad=True), []
+    for make in (
+        getattr(torch.optim, kind),
+        compat.without_dynamo_wrappers(getattr(torch.optim, kind)),
+    ):
+        weight = torch.ones(3, requires_grad=True)
+        steps = []
         optimizer = make([weight], lr=0.1, fused=True)
         optimizer.register_step_post_hook(lambda *_, steps=steps: steps.append(1))
         for _ in range(2):
@@ -120,18 +124,19 @@ def test_what_only_prints(words, capsys):
 
 def test_the_bar_is_drawn_by_the_clock_and_not_for_each_record(monkeypatch):
     ours, theirs = pty.openpty()
-    clock, drawn = [0.0], []
+    clock = [0.0]
+    drawn = []
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(terminal, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
     with open(ours, "rb"), open(theirs, "w") as screen, monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", screen)
-        shown = terminal.Terminal()
+        shown = terminal.TerminalHandler()
         shown.start(0, 2000)
         shown._bar.update = lambda task, description, **_: drawn.append(description)
         for step in range(1, 1002):
             clock[0] += 0.001 if step <= 1000 else 60
             shown.advance(step)
-            shown.show_figures({"step": step, "loss": step})
+            shown.show_metrics({"step": step, "loss": step})
         assert 3 <= len(drawn) <= 8 and drawn[-1].startswith("loss 1,001")
         shown.close()
 
@@ -148,7 +153,7 @@ def test_a_run_whose_reader_has_gone_still_saves(monkeypatch):
 
 @pytest.mark.long
 def test_peak_memory_is_not_the_parents():
-    program = "import torch; from oarlock.tracking.speed.memory import peak_memory as peak\n"
+    program = "import torch; from oarlock.watchdog.memory import peak_memory as peak\n"
     program += "cpu = torch.device('cpu'); before = peak(cpu); torch.ones(2**24)\n"
     program += "print(before, peak(cpu) - before)"
     held = torch.ones(2**26)

@@ -14,9 +14,9 @@ from support.processes import on_ranks
 from support.traces import assert_same, plain_loop, traced
 
 from oarlock.nn import loss
-from oarlock.settings.schema import CpuSwitches
+from oarlock.settings.schema import CpuConfig
 
-ALL_OFF = [f"runtime.cpu.{name}=false" for name in CpuSwitches.model_fields]
+ALL_OFF = [f"runtime.cpu.{name}=false" for name in CpuConfig.model_fields]
 
 
 def losses_as_compiled(*arguments):

@@ -16,17 +16,17 @@ from support.processes import on_ranks
 
 import oarlock
 from oarlock import compat
+from oarlock.cpu import shared_memory
+from oarlock.cpu.collective_routing import route_through_shared_memory
+from oarlock.distributed.process_groups import init_distributed
 from oarlock.errors import OarlockError
-from oarlock.mesh.meeting import join_job
-from oarlock.mesh.shared_memory import collectives, room
-from oarlock.mesh.shared_memory.routing import through_shared_memory
 
-SLOT = room.SLOT_BYTES // 8
+SLOT = shared_memory.SLOT_BYTES // 8
 
 
 def joined(patience=60):
-    join_job(torch.device("cpu"), timedelta(seconds=60))
-    return through_shared_memory(patience, spins=False)
+    init_distributed(torch.device("cpu"), timedelta(seconds=60))
+    return route_through_shared_memory(patience, spins=False)
 
 
 def values(rank, *shape, dtype=torch.float64):
@@ -35,8 +35,11 @@ def values(rank, *shape, dtype=torch.float64):
 
 
 def every_collective(length, dtype):
-    rank, size, name = dist.get_rank(), dist.get_world_size(), dist.group.WORLD.group_name
-    mine, found = values(rank, size, length, dtype=dtype), {}
+    rank = dist.get_rank()
+    size = dist.get_world_size()
+    name = dist.group.WORLD.group_name
+    mine = values(rank, size, length, dtype=dtype)
+    found = {}
     for how in ("SUM", "MAX", "MIN"):
         dist.all_reduce(found.setdefault(how, mine.clone()), getattr(dist.ReduceOp, how))
     dist.all_gather(parts := [torch.empty_like(mine) for _ in range(size)], mine)
@@ -57,7 +60,7 @@ def compare_with_gloo():
     cases += [(3, dtype) for dtype in (torch.bfloat16, torch.int64, torch.uint8)]
     with joined() as routes:
         group = dist.group.WORLD
-        assert routes.room_of(group)
+        assert routes.communicator_for(group)
         before = group._get_sequence_number_for_group()
         shared = [every_collective(*case) for case in cases]
         assert group._get_sequence_number_for_group() == before, "gloo took some."
@@ -93,7 +96,9 @@ def odd_calls():
 
 
 def test_strides_threads_and_other_reductions():
-    a, b, short = values(0, 3, 4), values(1, 3, 4), values(0, 7) + values(1, 7)
+    a = values(0, 3, 4)
+    b = values(1, 3, 4)
+    short = values(0, 7) + values(1, 7)
     expected = [t.tolist() for t in (a + b, a + b, a + b, a * b, short, short)], ["", "é"]
     assert on_ranks(2, odd_calls) == [expected] * 2
 
@@ -113,11 +118,14 @@ def test_the_compiler_does_not_trace_into_it():
 
 def long_and_short_objects():
     with joined() as routes:
-        mine = routes.room_of(dist.group.WORLD)
-        near_a_slot = range(room.SLOT_BYTES - 30, room.SLOT_BYTES)
-        for pair in [(0, 2 * room.SLOT_BYTES + 5), *((length, 3) for length in near_a_slot)]:
+        mine = routes.communicator_for(dist.group.WORLD)
+        near_a_slot = range(shared_memory.SLOT_BYTES - 30, shared_memory.SLOT_BYTES)
+        for pair in [
+            (0, 2 * shared_memory.SLOT_BYTES + 5),
+            *((length, 3) for length in near_a_slot),
+        ]:
             texts = [(b"ab" * length)[:length] for length in pair]
-            assert collectives.gather_objects(mine, texts[dist.get_rank()]) == texts
+            assert shared_memory.gather_objects(mine, texts[dist.get_rank()]) == texts
 
 
 def test_objects_of_any_length():
@@ -135,7 +143,7 @@ def test_ranks_that_disagree_are_told_so():
 
 def left_alone(how):
     with joined(patience=60 if how == "leaves" else 0.3) as routes:
-        routes.room_of(dist.group.WORLD)
+        routes.communicator_for(dist.group.WORLD)
         if dist.get_rank() == 0:
             with pytest.raises(RuntimeError) as raised:
                 dist.all_reduce(torch.zeros(1))
@@ -156,7 +164,7 @@ def test_nobody_waits_for_ever(how, message):
 
 def signalled():
     with joined() as routes:
-        routes.room_of(dist.group.WORLD)
+        routes.communicator_for(dist.group.WORLD)
         signal.signal(signal.SIGALRM, lambda *_: None)
         signal.setitimer(signal.ITIMER_REAL, 0.05 * (dist.get_rank() == 0))
         time.sleep(0.3 * dist.get_rank())
@@ -170,10 +178,10 @@ def test_a_handled_signal_does_not_end_a_wait():
 
 def apart():
     if os.environ["RANK"] == "1":
-        room._neighbourhood = lambda: ("another host",)
+        shared_memory._neighbourhood = lambda: ("another host",)
     with joined() as routes:
         dist.all_reduce(total := torch.ones(1))
-        return routes.room_of(dist.group.WORLD), total.item()
+        return routes.communicator_for(dist.group.WORLD), total.item()
 
 
 def test_ranks_on_other_hosts_keep_gloo():
@@ -182,9 +190,10 @@ def test_ranks_on_other_hosts_keep_gloo():
 
 def one_leaves_while_another_is_late():
     with joined() as routes:
-        mine = routes.room_of(dist.group.WORLD)
+        mine = routes.communicator_for(dist.group.WORLD)
         if dist.get_rank() == 2:  # It is held up between ringing rank 0 and rank 1.
-            post, pauses = mine._quick.sem_post, [0, 1]
+            post = mine._quick.sem_post
+            pauses = [0, 1]
             mine._quick.sem_post = lambda bell: time.sleep(pauses.pop(0)) or post(bell)
         dist.all_reduce(total := torch.ones(1))
     return total.item()
@@ -210,7 +219,8 @@ def test_two_runs_can_take_turns_in_one_process(tmp_path):
 
 
 def gloo_calls_in_later_steps(folder, *overrides):
-    subject, counts = SUBJECTS["lm-moe"], []
+    subject = SUBJECTS["lm-moe"]
+    counts = []
     overrides = "steps=4", "log.every=1", "checkpoint.minutes=null", *overrides
     for _ in oarlock.train(None, *overrides, out=folder, **subject.settings()):
         groups = dist.distributed_c10d._world.pg_map

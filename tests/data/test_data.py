@@ -17,34 +17,34 @@ from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 import oarlock
-from oarlock.data.order import Order
-from oarlock.data.shares import Shares
-from oarlock.data.sources import Indexed
+from oarlock.data.batch_split import BatchSplit
+from oarlock.data.sampling import SampleOrder
+from oarlock.data.sources import IndexedSource
 
 
 @given(st.integers(1, 3000), st.integers(0, 2**63 - 1), st.integers(0, 5))
 def test_each_epoch_is_a_permutation(size, seed, epoch):
-    indices = Order(size, seed, shuffle=True).indices(range(epoch * size, (epoch + 1) * size))
+    indices = SampleOrder(size, seed, shuffle=True).indices(range(epoch * size, (epoch + 1) * size))
     assert sorted(indices) == list(range(size))
 
 
 def test_an_index_depends_only_on_its_position():
-    whole = Order(1000, 3, True).indices(range(9000))
-    assert Order(1000, 3, True).indices(range(4090, 5010)) == whole[4090:5010]
+    whole = SampleOrder(1000, 3, True).indices(range(9000))
+    assert SampleOrder(1000, 3, True).indices(range(4090, 5010)) == whole[4090:5010]
     assert whole[:1000] != whole[1000:2000]
-    assert whole != Order(1000, 4, True).indices(range(9000))
-    assert Order(4, 3, False).indices(range(2, 7)) == [2, 3, 0, 1, 2]
+    assert whole != SampleOrder(1000, 4, True).indices(range(9000))
+    assert SampleOrder(4, 3, False).indices(range(2, 7)) == [2, 3, 0, 1, 2]
 
 
 def test_all_orders_are_about_equally_likely():
-    indices = Order(4, 0, True).indices(range(4 * 12_000))
+    indices = SampleOrder(4, 0, True).indices(range(4 * 12_000))
     counts = collections.Counter(tuple(indices[n : n + 4]) for n in range(0, len(indices), 4))
     assert len(counts) == 24
     assert 400 < min(counts.values()) <= max(counts.values()) < 600
 
 
 def test_a_shuffle_of_ten_billion():
-    indices = np.array(Order(10**10, 0, True).indices(range(10**10 - 5000, 10**10)))
+    indices = np.array(SampleOrder(10**10, 0, True).indices(range(10**10 - 5000, 10**10)))
     assert len(set(indices)) == 5000
     assert indices.max() < 10**10
     assert np.histogram(indices, 5, (0, 10**10))[0].min() > 900
@@ -52,12 +52,12 @@ def test_a_shuffle_of_ten_billion():
 
 @given(st.integers(1, 200), st.none() | st.integers(1, 30), st.integers(1, 9))
 def test_a_batch_is_covered_once_or_refused_with_sizes_that_work(size, micro, ranks):
-    shares = Shares(size, micro, ranks)
+    shares = BatchSplit(size, micro, ranks)
     try:
         shares.check()
     except oarlock.InputError as error:
         for offered in str(error).split("Use ")[1].rstrip(".").split(" or "):
-            Shares(int(offered), micro, ranks).check()
+            BatchSplit(int(offered), micro, ranks).check()
         return
     parts = [shares.micro_batches(range(7, 7 + size), rank) for rank in range(ranks)]
     assert [n for mine in parts for part in mine for n in part] == list(range(7, 7 + size))
@@ -186,7 +186,9 @@ class DrawsAt:
     """From PyTorch's generator always, and from another at some indices."""
 
     def __init__(self, draw, indices):
-        self.draw, self.indices, self.reads = draw, indices, 0
+        self.draw = draw
+        self.indices = indices
+        self.reads = 0
 
     def __len__(self):
         return 48
@@ -197,7 +199,8 @@ class DrawsAt:
 
 
 def draw_and_rewind():
-    state, value = np.random.get_state(), np.random.rand()
+    state = np.random.get_state()
+    value = np.random.rand()
     np.random.set_state(state)
     return value
 
@@ -211,7 +214,7 @@ def test_a_batch_has_the_samples_that_each_would_be_alone(draw, indices, read_tw
         return [*samples, draw()]
 
     dataset = DrawsAt(draw, indices)
-    source = Indexed(dataset, "data.validation", 3, collate, shuffle=False)
+    source = IndexedSource(dataset, "data.validation", 3, collate, shuffle=False)
     batches = [source.read(range(start, start + 16)) for start in (0, 16, 32)]
     assert dataset.reads == 48 + read_twice
     alone = [source.read(range(n, n + 1)) for n in range(48)]
@@ -224,5 +227,5 @@ def test_a_tensor_dataset_is_indexed_once_for_a_batch(monkeypatch):
     part = Subset(Subset(whole, torch.arange(19, 0, -1)), [5, 0, -1, 7])
     expected = default_collate([part[n % 4] for n in range(6)])
     monkeypatch.delattr(TensorDataset, "__getitem__")
-    found = Indexed(part, "data.train", 0, None, shuffle=False).read(range(6))
+    found = IndexedSource(part, "data.train", 0, None, shuffle=False).read(range(6))
     torch.testing.assert_close(found, expected, check_stride=True)

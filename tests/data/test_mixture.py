@@ -28,7 +28,8 @@ def drawn(parts, how, count, seed=0, shuffle=True):
 
 @given(PARTS, st.integers(0, 99))
 def test_weights_hold_all_along_and_no_sample_repeats_early(parts, seed):
-    samples, total = drawn(parts, "weights", range(120), seed), sum(q for _, q in parts)
+    samples = drawn(parts, "weights", range(120), seed)
+    total = sum(q for _, q in parts)
     for number, (size, quarters) in enumerate(parts):
         for end in (7, 40, 120):
             mine = [k for n, k in samples[:end] if n == number]

@@ -30,7 +30,8 @@ def batches_read():
 def test_workers_read_as_far_ahead_as_asked_while_the_loop_is_busy(workers, prefetch):
     data = {"train": Noting, "shuffle": False, "workers": workers, "prefetch": prefetch}
     settings = regression_settings(data=data, steps=20, batch={"size": BATCH})
-    ahead, deadline = workers * prefetch, time.monotonic() + 60
+    ahead = workers * prefetch
+    deadline = time.monotonic() + 60
     for step in oarlock.train(out="run", **settings):
         last = step.number + ahead - 1
         while last not in batches_read() and time.monotonic() < deadline:
@@ -47,7 +48,8 @@ def test_workers_read_as_far_ahead_as_asked_while_the_loop_is_busy(workers, pref
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="It needs a GPU.")
 def test_a_pinned_batch_is_whole_when_a_busy_gpu_reads_it():
-    device, sums = torch.device("cuda", 0), []
+    device = torch.device("cuda", 0)
+    sums = []
     busy = torch.ones(4096, 4096, device=device)
     for number in range(20):
         batch = to_device(torch.full((1 << 20,), number).pin_memory(), device, torch.float32)

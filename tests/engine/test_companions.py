@@ -117,7 +117,8 @@ def test_gradients_pass_through_a_method_of_a_sharded_companion(tmp_path):
     judge = saved(Judge).requires_grad_(False)
 
     def loss(model, batch):
-        output, wanted = model(batch[0].double()), judge.features(batch[1].double())
+        output = model(batch[0].double())
+        wanted = judge.features(batch[1].double())
         return (judge.features(output) - wanted).sum(0).square().sum() / 8
 
     companions = {"judge": {"model": Judge, "init_from": tmp_path / "teacher.safetensors"}}

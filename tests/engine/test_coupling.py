@@ -23,8 +23,8 @@ from torch import nn
 from torch.utils.data import default_collate
 
 import oarlock
-from oarlock.engine.building.datasets import shares_for
-from oarlock.mesh import Layout
+from oarlock.distributed.layout import Layout
+from oarlock.engine.building.datasets import make_batch_split
 from oarlock.settings import load_settings
 
 
@@ -32,7 +32,8 @@ class Rank:
     """Within each group, an output should be nearest to its own target."""
 
     def __init__(self, coupled, size=12):
-        self.coupled, self.group = coupled, size if coupled == "all" else coupled
+        self.coupled = coupled
+        self.group = size if coupled == "all" else coupled
 
     def __call__(self, output, batch):
         total = 0
@@ -64,7 +65,8 @@ def test_groups_are_scored_together(coupled, ranks, overrides, how):
     found = traced(ranking(coupled), *overrides, ranks=ranks)
     assert how in found.log
     assert_same(found, plain_loop(perceptron, Points(), Rank(coupled)))
-    model, total = perceptron().double(), 0
+    model = perceptron().double()
+    total = 0
     model.load_state_dict(found.weights[-1])
     inputs, targets = Points(17, seed=1)[:]
     for part in (slice(12), slice(12, None)):
@@ -86,7 +88,7 @@ def test_passes_cover_the_batch_and_keep_the_groups_that_they_claim_to(
     size = group * groups
     settings = load_settings(keywords=regression_settings(batch={"size": size, "micro": micro}))
     try:
-        shares = shares_for(settings, Layout(replicate=ranks), group)
+        shares = make_batch_split(settings, Layout(replicate=ranks), group)
     except oarlock.InputError:
         assume(False)
     if ranks == 1 and group <= (micro or size):
@@ -168,7 +170,8 @@ class Restless(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.layers, self.outputs = perceptron(dropout=0.3), []
+        self.layers = perceptron(dropout=0.3)
+        self.outputs = []
         self.register_buffer("calls", torch.zeros(()))
 
     def forward(self, inputs):
@@ -181,7 +184,9 @@ class Restless(nn.Module):
 def test_the_second_round_of_passes_repeats_the_first():
     model = Restless()
     found = traced(ranking("all", model=model, steps=2), "batch.micro=4", "data.validation=null")
-    first, second, next_step = model.outputs[:3], model.outputs[3:6], model.outputs[6:9]
+    first = model.outputs[:3]
+    second = model.outputs[3:6]
+    next_step = model.outputs[6:9]
     torch.testing.assert_close(second, first, rtol=0, atol=0)
     assert not first[0].equal(next_step[0]) and model.calls == 6
     assert "draws from a global random generator" in found.log
@@ -192,7 +197,9 @@ class Counted(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.layers, self.held, self.most = perceptron(), [], 0
+        self.layers = perceptron()
+        self.held = []
+        self.most = 0
 
     def forward(self, inputs):
         self.most = max(self.most, sum(held() is not None for held in self.held))
@@ -237,7 +244,8 @@ def test_fields_are_gathered_as_the_task_reads_them():
 
 
 def coupled(task, group="all", counts=None):
-    task.coupled, task.counts = group, counts
+    task.coupled = group
+    task.counts = counts
     return task
 
 
@@ -275,7 +283,8 @@ def test_what_cannot_be_joined_does_no_harm_unused_and_a_square_is_warned_of():
 class Redundancy(nn.Module):
     """As Barlow Twins, with a batch norm of its own."""
 
-    coupled, func = "all", staticmethod(F.mse_loss)
+    coupled = "all"
+    func = staticmethod(F.mse_loss)
 
     def forward(self, output, batch):
         normed = F.batch_norm(output, None, None, training=True)

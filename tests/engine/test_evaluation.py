@@ -91,7 +91,8 @@ class Ranking:
 
 
 def update(metrics, output, targets):
-    scores, labels = output[:, 0].detach().float(), targets[:, 0] > 0
+    scores = output[:, 0].detach().float()
+    labels = targets[:, 0] > 0
     metrics["auroc"].update(scores.sigmoid(), labels)
     metrics["set"].update(scores.sigmoid(), labels)
     metrics["error"].update(scores, targets[:, 0].float())
@@ -105,7 +106,8 @@ def test_torchmetrics_objects_see_all_samples(samples, ranks):
     data = models.Points(samples, seed=3)
     settings = regression_settings(task=Ranking, batch={"size": 8, "micro": 2})
     found = traced(settings | {"data.validation": data}, ranks=ranks)
-    model, metrics = models.perceptron().double(), ranking_metrics()
+    model = models.perceptron().double()
+    metrics = ranking_metrics()
     model.load_state_dict(found.weights[-1])
     update(metrics, model(data.inputs.double()), data.targets)
     # torchmetrics cannot merge a correlation from parts that each hold one sample.

@@ -16,7 +16,7 @@ from support.traces import plain_loop, traced
 from torch import nn
 
 import oarlock
-from oarlock.tracking.speed.peaks import peak_flops
+from oarlock.tracking.gpu_specs import peak_flops
 
 PHASES = ("data", "compute", "save", "evaluate", "body")
 NAP = 0.05

@@ -14,8 +14,8 @@ from support.traces import assert_same, batches_in_order, joined, reference_loop
 from torch import nn
 
 import oarlock
+from oarlock.distributed import scalars
 from oarlock.errors import Diverged
-from oarlock.mesh import figures
 
 ADAM = {"type": "adamw", "lr": 0.01}
 
@@ -52,7 +52,7 @@ def assert_close(found, expected):
 @pytest.fixture(params=[0, 1], ids=["at once", "a step late"])
 def lag(request, monkeypatch):
     """An accelerator's figures stay tensors, and are read a step late."""
-    monkeypatch.setattr(figures, "is_free_to_read", lambda device: not request.param)
+    monkeypatch.setattr(scalars, "is_free_to_read", lambda device: not request.param)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,8 @@ def test_a_skipped_step_leaves_the_buffers_as_they_were(lag):
     def model():
         return nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3), nn.Linear(3, 2))
 
-    settings, seen = settings_for([], model=model, steps=3), []
+    settings = settings_for([], model=model, steps=3)
+    seen = []
     settings["data"]["train"].inputs[9] = math.inf
     for step in oarlock.train(out="run", **settings):
         seen.append({name: buffer.clone() for name, buffer in step.model.named_buffers()})
@@ -182,10 +183,8 @@ def test_a_rollback_takes_back_the_bodys_state_the_average_and_the_records():
         with step.using("ema"):
             return state["seen"], step.weights(), [record["loss"] for record in records(out)]
 
-    rolled, plain = (
-        run("run"),
-        run("plain", "guard={spike: null, rollback: null, pass_over: [12, 13, 14]}"),
-    )
+    rolled = run("run")
+    plain = run("plain", "guard={spike: null, rollback: null, pass_over: [12, 13, 14]}")
     assert rolled[0] == list(range(1, 19))
     torch.testing.assert_close(rolled, plain, rtol=0, atol=0)
 

@@ -123,11 +123,9 @@ def test_mistakes_are_named(override, message):
 
 def test_a_merged_export_is_the_plain_model_and_so_is_a_new_runs_start():
     found = traced(transformer_settings(lora=LORA), out="run")
-    adapted, plain, tokens = (
-        with_adapters(found.weights[-1]).double(),
-        Transformer().double(),
-        Sequences().tokens,
-    )
+    adapted = with_adapters(found.weights[-1]).double()
+    plain = Transformer().double()
+    tokens = Sequences().tokens
     adapted.load_state_dict(found.weights[-1])
     oarlock.export("run", "merged")
     plain.load_state_dict(load_file("merged/model.safetensors"))
@@ -147,7 +145,8 @@ def test_a_merged_export_is_the_plain_model_and_so_is_a_new_runs_start():
 def test_peft_and_transformers_give_the_same_logits_from_the_exports(name, train):
     import peft
 
-    base, tokens = hub_models.saved(name, "base"), Sequences().tokens[:2]
+    base = hub_models.saved(name, "base")
+    tokens = Sequences().tokens[:2]
     before = base(tokens).logits
     write("text.txt", "row, row, row your boat\n" * 20)
     short = (
@@ -191,7 +190,9 @@ class Scaled(nn.Linear):
 class Unusual(nn.Module):
     def __init__(self):
         super().__init__()
-        self.read, self.scaled, self.norm = nn.Linear(5, 4), Scaled(4, 4), nn.LayerNorm(4)
+        self.read = nn.Linear(5, 4)
+        self.scaled = Scaled(4, 4)
+        self.norm = nn.LayerNorm(4)
         self.block = nn.ModuleDict({"norm": nn.LayerNorm(4), "out": nn.Linear(4, 2)})
 
     def forward(self, x):

@@ -64,7 +64,8 @@ def test_a_mistake_is_refused_with_its_cure(changes, message):
 
 class Scored:
     def __init__(self, returns_object):
-        self.accuracy, self.returns_object = MulticlassAccuracy(3), returns_object
+        self.accuracy = MulticlassAccuracy(3)
+        self.returns_object = returns_object
 
     def __call__(self, logits, batch):
         value = self.accuracy(logits, batch[1])

@@ -12,7 +12,7 @@ from torch import nn
 import oarlock
 from oarlock import compat
 from oarlock.parallel.plan import resolve_plan
-from oarlock.settings.schema import Plan
+from oarlock.settings.schema import PlanConfig
 
 STILL = {"steps": 1, "optimizer.lr": 0, "precision": "fp32"}
 
@@ -78,7 +78,7 @@ def _held_elements(out, shard):
         weights = list(step.model.parameters())
         assert step.model.table.weight is step.model.output.weight
         groups = weights, [p.grad for p in weights], [moments["exp_avg"] for moments in state]
-    return [sum(compat.local(tensor).numel() for tensor in group) for group in groups]
+    return [sum(compat.local_tensor(tensor).numel() for tensor in group) for group in groups]
 
 
 def test_sharding_divides_weights_gradients_and_optimizer_state(tmp_path):
@@ -88,13 +88,13 @@ def test_sharding_divides_weights_gradients_and_optimizer_state(tmp_path):
 
 def test_blocks_are_found_without_a_plan():
     def blocks(model):
-        return resolve_plan(model, Plan()).blocks
+        return resolve_plan(model, PlanConfig()).blocks
 
     assert blocks(models.Transformer()) == ["layers.0", "layers.1"]
     layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
     encoder = nn.Sequential(nn.Embedding(3, 8), nn.TransformerEncoder(layer, 2))
     assert blocks(encoder) == ["1.layers.0", "1.layers.1"]
-    assert resolve_plan(models.perceptron(), Plan()).units == ["0", "3"]
+    assert resolve_plan(models.perceptron(), PlanConfig()).units == ["0", "3"]
 
 
 @pytest.mark.parametrize(

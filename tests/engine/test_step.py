@@ -15,7 +15,7 @@ from torch import nn
 
 import oarlock
 from oarlock import compat
-from oarlock.parallel import lockstep
+from oarlock.parallel import fsdp
 
 LAYOUTS = [
     (1, ""),
@@ -133,7 +133,7 @@ def _branch_as_on_older_pytorch(out):
         None, "mesh.shard=2", "plan.blocks=[]", "runtime.device=cpu", out=out, **BRANCHING
     ):
         weights = {
-            name: compat.local(p) if p.ndim == 0 else p.full_tensor()
+            name: compat.local_tensor(p) if p.ndim == 0 else p.full_tensor()
             for name, p in step.model.named_parameters()
         }
     return {name: weight.detach() for name, weight in weights.items()}
@@ -151,7 +151,7 @@ def test_sharded_ranks_in_different_blocks_are_named(layout):
 
 
 def _part_ways_late(out):
-    lockstep.PATIENCE /= 40
+    fsdp.LOCKSTEP_TIMEOUT /= 40
     settings = BRANCHING | {
         "batch": {"size": 2},
         "data.train": [models.Points()[n] for n in (0, 1, 3, 4)],

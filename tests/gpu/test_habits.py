@@ -113,7 +113,7 @@ def test_a_second_run_has_its_share_of_peak():
 def test_the_host_reads_its_batch_and_its_draws_without_waiting():
     def task(logits, batch, context):
         if context.step > 1:
-            go_back = context._scope.bookmark()
+            go_back = context._scope.snapshot()
             torch.cuda.set_sync_debug_mode("error")
             try:
                 on_host = oarlock.on_host(batch["tokens"]), context.rand(3, on_host=True)

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from support.device import IS_PRETEND
 from support.processes import on_ranks
 
-from oarlock.mesh import Mesh
-from oarlock.parallel.apart import FailedApart, apart
+from oarlock.distributed.mesh import Mesh
+from oarlock.parallel.meta import SubprocessFailure, run_in_subprocess
 from oarlock.settings import Settings
 
 pytestmark = pytest.mark.skipif(not IS_PRETEND, reason="A real GPU would hang or crash.")
@@ -68,8 +68,8 @@ def test_tensors_can_be_copied_and_pickled():
 
 def test_a_fork_cannot_use_it():
     x = ones()
-    with pytest.raises(FailedApart, match="fork"):
-        apart(lambda: x.sum().item())
+    with pytest.raises(SubprocessFailure, match="fork"):
+        run_in_subprocess(lambda: x.sum().item())
 
 
 @pytest.mark.parametrize("kind", [torch.nn.GRU, torch.nn.LSTM])
@@ -99,7 +99,7 @@ def collectives_that_go_wrong():
     dist.all_reduce(total := ones(), group=groups[0])
     assert total.tolist() == [[2, 2], [2, 2]]
     with pytest.raises(nccl.NcclError, match="group of the host"):
-        dist.all_reduce(ones(), group=mesh.host)
+        dist.all_reduce(ones(), group=mesh.host_group)
     with pytest.raises(nccl.NcclError, match="on the rank of"):
         dist.all_reduce(ones("cuda:5"))
     with pytest.raises(nccl.NcclError, match="and another of"):

@@ -5,9 +5,9 @@ import torch
 
 from oarlock import compat
 from oarlock.checkpoint.snapshot import Snapshot
-from oarlock.checkpoint.staging import Stage
-from oarlock.mesh import Mesh
-from oarlock.mesh.parts import Piece, part_of
+from oarlock.checkpoint.staging import HostStager
+from oarlock.distributed.mesh import Mesh
+from oarlock.distributed.shards import ShardPiece, local_shard
 from oarlock.settings import Settings
 
 PAGE = 4096
@@ -27,7 +27,7 @@ class PinnedBytes(compat.TorchDispatchMode):
 
 @pytest.fixture
 def stage():
-    return Stage(Mesh(Settings.model_construct()))
+    return HostStager(Mesh(Settings.model_construct()))
 
 
 def state_of(rows):
@@ -43,7 +43,7 @@ def state_of(rows):
 def assert_holds(staged, state):
     wholes = {key: torch.zeros_like(tensor, device="cpu") for key, tensor in state.items()}
     for key, _, offsets, copy in staged:
-        Piece(offsets, copy).within(wholes[key]).copy_(copy)
+        ShardPiece(offsets, copy).view_in(wholes[key]).copy_(copy)
     assert sum(entry.copy.numel() for entry in staged) == sum(map(torch.numel, state.values()))
     torch.testing.assert_close(wholes, state, rtol=0, atol=0, check_device=False)
 
@@ -53,7 +53,7 @@ def test_the_pinned_memory_is_the_largest_state_so_far(stage):
     with PinnedBytes() as pinned:
         for rows in (7, 7, 8, 3, 20):
             state = state_of(rows)
-            staged = stage.fill(Snapshot({}, {key: part_of(t) for key, t in state.items()}))
+            staged = stage.fill(Snapshot({}, {key: local_shard(t) for key, t in state.items()}))
             assert_holds(staged, state)
             assert all(entry.copy.is_pinned() for entry in staged)
             largest = max(largest, sum(tensor.nbytes for tensor in state.values()))

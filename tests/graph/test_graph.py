@@ -15,7 +15,7 @@ from support.traces import assert_same, reference_loop, traced
 
 import oarlock
 from oarlock.cli import main
-from oarlock.graph import Edges, Embeddings, Graph, Relation, negatives, neighbours, ranking
+from oarlock.graph import Edges, Embeddings, Graph, Relation, losses, neighbours, ranking
 
 # From a width of 12, translations score both ends by one product.
 CASES = {
@@ -68,7 +68,8 @@ def reference(case, folder):
     draws = [torch.load(file) if file.exists() else None for file in files]
 
     def loss_of(module, span):
-        weights, edges = dict(module.named_parameters()), graphs.SPLITS["train"]
+        weights = dict(module.named_parameters())
+        edges = graphs.SPLITS["train"]
         return graphs.dense_loss(weights, edges[span], draws[span], model, loss, CHUNK)
 
     spans = [slice(start, start + 12) for start in (0, 12, 24)]
@@ -144,7 +145,7 @@ def test_uniform_negatives_cover_the_right_type(tmp_path):
     ],
 )
 def test_ranking_in_small_blocks(overrides, how, tmp_path, monkeypatch):
-    monkeypatch.setattr(ranking, "_BLOCK", 2)
+    monkeypatch.setattr(ranking, "_ROWS_PER_BLOCK", 2)
     found = traced(settings_of("triples", tmp_path), *overrides)
     assert_same(found, reference("triples", tmp_path), 1e-10)
     assert_metrics(
@@ -283,9 +284,10 @@ def test_settings_that_do_not_fit_are_refused(overrides, message, tmp_path):
 
 
 def test_rows_beyond_the_integers_of_fp32_are_told_apart():
-    ids, types = torch.tensor([[2**24, 2**24 + 1]]), torch.zeros(1, 2, dtype=torch.long)
-    pool = negatives.Pool(torch.zeros(1, 2, 2), ids, types)
-    found = negatives.barred({"id": ids, "type": types}, pool, {"node": 2**25})
+    ids = torch.tensor([[2**24, 2**24 + 1]])
+    types = torch.zeros(1, 2, dtype=torch.long)
+    pool = losses.NegativePool(torch.zeros(1, 2, 2), ids, types)
+    found = losses.exclusion_mask({"id": ids, "type": types}, pool, {"node": 2**25})
     assert found.tolist() == [[[1, 0], [0, 1]]]
 
 

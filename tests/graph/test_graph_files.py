@@ -10,14 +10,16 @@ from support.texts import save, save_records
 
 import oarlock
 from oarlock.graph import Edges, HeldOut
-from oarlock.graph.datasets import by_name, by_row, preparation
+from oarlock.graph.datasets import numbering, preparation
 
 EDGES = [("007", "knows", "NA"), ("NA", "knows", "1e3"), ("1e3", "is in", "New York")]
 
 
 def named(split):
-    graph, batch = split.graph, split.__getitems__(range(len(split)))
-    ids, found = graph.ids(), []
+    graph = split.graph
+    batch = split.__getitems__(range(len(split)))
+    ids = graph.ids()
+    found = []
     for lhs, rel, rhs in zip(*(batch[n].tolist() for n in ("lhs", "rel", "rhs")), strict=True):
         name, left, right = graph.relations[rel]
         found.append((ids[left].at(lhs), name, ids[right].at(rhs)) if ids else (lhs, rel, rhs))
@@ -123,7 +125,7 @@ def test_a_folder_gives_the_splits_and_other_files_are_left_out(tmp_path):
 
 @pytest.fixture
 def _small_blocks(monkeypatch):
-    for module in (by_name, by_row, preparation):
+    for module in (numbering, numbering, preparation):
         monkeypatch.setattr(module, "BLOCK", 4)
 
 
@@ -179,7 +181,8 @@ def test_no_copy_of_a_held_out_edge_is_trained_on_or_scored_twice():
     lines = text(edges=[(f"a{n % 40}", "r", f"b{n // 40}") for n in range(200)])
     Path("twice.txt").write_text(2 * lines)
     edges = Edges(Path("twice.txt"), held_out=0.1)
-    held, trained = set(named(HeldOut(edges.graph))), named(edges)
+    held = set(named(HeldOut(edges.graph)))
+    trained = named(edges)
     assert held.isdisjoint(trained) and len(trained) == 2 * (200 - len(held))
     Path("d").mkdir()
     Path("d/citations_train.txt").write_text(lines)

@@ -15,7 +15,7 @@ from support.runs import contents
 from support.traces import traced
 
 import oarlock
-from oarlock.checkpoint import export
+from oarlock.checkpoint.weights import export
 from oarlock.cli import main
 
 SETTINGS = transformer_settings(checkpoint={"every": 1})

@@ -78,7 +78,8 @@ def test_it_resumes_after_a_kill_on_another_layout(file, dataset):
         environment={"OARLOCK_DIE_AT": "3"},
     )
     assert "Resuming after 16" in again.stdout
-    found, whole = rows(file), rows(f"whole/{file}")
+    found = rows(file)
+    whole = rows(f"whole/{file}")
     points = torch.tensor([row.pop("point") for row in found], dtype=torch.float64)
     torch.testing.assert_close(points, model(Points(29).inputs.double()), rtol=1e-12, atol=1e-12)
     assert found == [{n: value for n, value in row.items() if n != "point"} for row in whole]

@@ -18,14 +18,14 @@ from support.full_disk import room_for
 from support.texts import ids_of, save, save_documents, save_records, save_tokens
 
 import oarlock
-from oarlock.data.cache.folder import cache_folder
-from oarlock.data.remote.link import trusted_certificates
-from oarlock.data.remote.listening import Listening
 from oarlock.graph import Edges
+from oarlock.io.cache import cache_folder
+from oarlock.io.records import arrow_files, streams
+from oarlock.readers.client import read_certificates
+from oarlock.readers.endpoint import Endpoint
 from oarlock.recipes.mnist import Digits
 from oarlock.recipes.stargraph import star_graphs
 from oarlock.text import Chat, Corpus, find_files, language_model, read_records
-from oarlock.text.readers import arrow_files, streams
 from oarlock.text.tokenizers import Bytes
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
@@ -56,8 +56,8 @@ OPENERS = {
     "edges.tsv": Edges,
     "graph/train.parquet": lambda path: Edges(path.parent),
     "stars.txt": star_graphs,
-    "ours.pem": lambda path: Listening("127.0.0.1", 0, path, None),
-    "theirs.pem": lambda path: trusted_certificates(str(path)),
+    "ours.pem": lambda path: Endpoint("127.0.0.1", 0, path, None),
+    "theirs.pem": lambda path: read_certificates(str(path)),
 }
 FAULTS = {
     "pipe": (os.mkfifo, "pipe|not a PEM"),
@@ -70,7 +70,8 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("name", OPENERS)
 def test_what_only_looks_like_a_file_is_refused(name, fault):
-    path, (make, message) = Path(name), FAULTS[fault]
+    path = Path(name)
+    (make, message) = FAULTS[fault]
     path.parent.mkdir(exist_ok=True)
     make(path)
     with refused(f"{name}.*({message})"):
@@ -178,7 +179,7 @@ def test_a_file_that_unpacks_without_end_is_refused_and_a_large_one_is_not(suffi
     assert not list(cache_folder().rglob("tokens.bin"))
     # It begins as densely, but is judged by the whole.
     text = "a" * 2**21 + np.random.default_rng(0).bytes(2**14).hex()
-    assert streams.read_whole(packed(text.encode())) == text
+    assert streams.read_text(packed(text.encode())) == text
 
 
 def test_a_template_is_jinja_of_a_bounded_size_and_its_text_is_unicode(monkeypatch):
@@ -217,7 +218,8 @@ def test_a_bad_config_is_refused(config, message):
     ("shape", "message"), [((1, 2, 2), "but more bytes follow"), ((2**31, 28, 28), "over 8 GiB")]
 )
 def test_digits_are_unpacked_no_further_than_their_header_says(shape, message):
-    start, zeros = struct.pack(">4I", 0x803, *shape), gzip.compress(bytes(2**21))
+    start = struct.pack(">4I", 0x803, *shape)
+    zeros = gzip.compress(bytes(2**21))
     save("d/train-images-idx3-ubyte", gzip.compress(start) + zeros * 2 + b"damage, not reached")
     save("d/train-labels-idx1-ubyte", struct.pack(">2IB", 0x801, 1, 0))
     with refused(message):

@@ -27,7 +27,8 @@ class Copier:
 
 
 def test_the_content_and_the_key_decide():
-    copy, path = Copier(), write("a.txt", "one")
+    copy = Copier()
+    path = write("a.txt", "one")
     with ThreadPoolExecutor() as pool:
         assert len(set(pool.map(copy, [path, write("moved/b.txt", "one")] * 3))) == 1
     assert copy.builds == 1
@@ -36,10 +37,12 @@ def test_the_content_and_the_key_decide():
 
 
 def test_an_unchanged_file_is_not_read_again_but_a_changed_one_is(monkeypatch):
-    copy, path = Copier(), write("a.txt", "one")
+    copy = Copier()
+    path = write("a.txt", "one")
     os.utime(path, (1000, 1000))
     copy(path)
-    opened, plain_open = [], Path.open
+    opened = []
+    plain_open = Path.open
     monkeypatch.setattr(Path, "open", lambda p, *a, **k: opened.append(p) or plain_open(p, *a, **k))
     copy(path)
     assert opened and path not in opened
@@ -53,7 +56,8 @@ def test_an_unchanged_file_is_not_read_again_but_a_changed_one_is(monkeypatch):
 
 
 def test_a_damaged_entry_is_made_again():
-    copy, path = Copier(), write("a.txt", "one")
+    copy = Copier()
+    path = write("a.txt", "one")
     os.truncate(copy(path), 1)
     assert copy(path).read_text() == "one"
 

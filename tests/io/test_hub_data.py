@@ -12,8 +12,8 @@ from support.server import serving
 from support.texts import ids_of, save, save_documents
 
 import oarlock
+from oarlock.io.records import hub
 from oarlock.text import Corpus, HeldOut, find_files
-from oarlock.text.readers import hub
 
 CARD = """\
 ---

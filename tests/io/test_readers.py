@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from support.texts import COMPRESSORS, json_lines, save, save_records, table
 
 import oarlock
-from oarlock.settings.reading.syntax import read_settings_file
+from oarlock.io.records import streams
+from oarlock.io.records.streams import MOST_CHARACTERS
+from oarlock.settings.reading.formats import read_settings_file
 from oarlock.text import find_files, read_records
-from oarlock.text.readers import streams
-from oarlock.text.readers.streams import MOST_CHARACTERS
 
 AWKWARD = st.sampled_from("\n\t ,;|\"'\\[]{}\u2028\u2029\x85\x0c\ufeffé猫\U0001f6a3ab")
 TEXTS = st.text(AWKWARD | st.characters(codec="utf-8", exclude_characters="\r\0"), max_size=12)
@@ -187,11 +187,12 @@ def test_a_fault_is_named_with_its_file_and_line(name, content, message):
 )
 def test_an_endless_record_is_refused_at_the_limit(name, start):
     filler = b"a" * 1023 + (b"\n" if name == "a.csv" else b"a")
-    frame, read = zstandard.compress(filler * 2**14), []
+    frame = zstandard.compress(filler * 2**14)
+    read = []
     content = zstandard.compress(start) + frame * (100 * MOST_CHARACTERS >> 24)
     Path(f"{name}.zst").write_bytes(content)
     with pytest.raises(oarlock.InputError, match=f"{name}.zst, line 2: .* limit of 33,554,432"):
-        values(f"{name}.zst", watcher=streams.Watcher(read.append))
+        values(f"{name}.zst", watcher=streams.ReadCallbacks(read.append))
     assert sum(read) < len(content) / 10
 
 

@@ -12,10 +12,10 @@ from support.processes import Command, command, events, free_port, records, wait
 
 from oarlock import InputError
 from oarlock.cli import main
-from oarlock.launch.host_file import Host, read_hosts
-from oarlock.mesh import Layout
+from oarlock.distributed import launchers
+from oarlock.distributed.layout import Layout
+from oarlock.launch.ssh import Host, read_hosts
 from oarlock.settings import schema
-from oarlock.system import launchers
 
 OUT = "runs/run"
 
@@ -35,7 +35,8 @@ def agent(port, hosts, *more):
 @pytest.mark.long
 def test_hosts_with_different_numbers_of_ranks_restart_together():
     write("run.yaml")
-    port, dying = free_port(), ("task.type=support.faulty:dying_once", "task.steps=[4]")
+    port = free_port()
+    dying = ("task.type=support.faulty:dying_once", "task.steps=[4]")
     more = *dying, "steps=5", "checkpoint.every=1", "mesh.shard=3"
     agents = [agent(port, 2, f"--nproc={ranks}", *more) for ranks in (1, 2)]
     assert [each.wait().status for each in agents] == [0, 0]
@@ -54,7 +55,8 @@ def test_a_host_joins_leaves_and_is_lost():
 
     write("run.yaml")
     slow = "task.type=support.faulty:slow", "task.seconds=0.1"
-    port, more = free_port(), (*slow, "steps=100000", "checkpoint.every=3", "mesh.shard=2")
+    port = free_port()
+    more = (*slow, "steps=100000", "checkpoint.every=3", "mesh.shard=2")
     first = agent(port, "1:2", *more, "--overwrite")
     wait_until(lambda: has_trained_on(1))
     for sizes, number in (((1, 2), signal.SIGTERM), ((1, 2, 1, 2), signal.SIGKILL)):
@@ -78,7 +80,8 @@ def test_a_host_joins_leaves_and_is_lost():
 @pytest.mark.long
 def test_a_newcomer_that_differs_leaves_and_the_job_goes_on():
     write("run.yaml")
-    port, more = free_port(), ("task.type=support.faulty:slow", "task.seconds=0.1", "steps=100000")
+    port = free_port()
+    more = ("task.type=support.faulty:slow", "task.seconds=0.1", "steps=100000")
     agent(port, "1:2", *more)
     wait_until(lambda: events(OUT, "start"))
     odd = agent(port, "1:2", *more, "seed=1").wait()
@@ -91,7 +94,8 @@ def test_a_newcomer_that_differs_leaves_and_the_job_goes_on():
 @pytest.mark.long
 def test_a_spare_waits_for_as_long_as_the_job_runs():
     write("run.yaml")
-    port, more = free_port(), ("task.type=support.faulty:slow", "task.seconds=0.1", "steps=100000")
+    port = free_port()
+    more = ("task.type=support.faulty:slow", "task.seconds=0.1", "steps=100000")
     first = agent(port, 1, *more, "timeout.start=10")
     wait_until(lambda: events(OUT, "start"))
     spare = agent(port, 1, *more, "timeout.start=10")
@@ -180,7 +184,9 @@ def test_the_rank_whose_data_differs_is_named():
     ],
 )
 def test_a_mesh_shrinks_to_the_ranks_that_remain(given, ranks, expected):
-    assert str(Layout.fit(Layout.shrunk(schema.Mesh(**given), ranks), ranks)) == expected
+    assert (
+        str(Layout.fit(Layout.shrink_config(schema.MeshConfig(**given), ranks), ranks)) == expected
+    )
 
 
 SRUN = {
@@ -198,9 +204,9 @@ SRUN = {
 
 def test_a_task_of_srun_is_a_rank_and_a_batch_script_is_not(monkeypatch):
     monkeypatch.setattr(os, "environ", SRUN | {"SLURM_STEP_ID": "4294967291"})
-    assert not launchers.is_a_rank()
+    assert not launchers.is_launched_rank()
     monkeypatch.setattr(os, "environ", dict(SRUN))
-    assert launchers.is_a_rank()
+    assert launchers.is_launched_rank()
     names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR"
     assert [os.environ[name] for name in names] == ["9", "10", "1", "2", "rack2gpu007"]
 

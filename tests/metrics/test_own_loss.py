@@ -22,7 +22,8 @@ class Scoring(Transformer):
     def forward(self, tokens, labels):
         logits = super().forward(tokens)
         if self.form == "causal":
-            logits, labels = logits[:, :-1], labels[:, 1:]
+            logits = logits[:, :-1]
+            labels = labels[:, 1:]
         losses = F.cross_entropy(logits.transpose(1, 2), labels, reduction="none")
         loss = losses.sum() / (labels >= 0).sum()
         forms = {"causal": CausalLMOutput(loss, logits), "dict": {"loss": loss, "logits": logits}}

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import oarlock.nn
 from oarlock.cpu import banded_attention, tiled_loss
-from oarlock.cpu.widening import widened_products
+from oarlock.cpu.upcast import upcast_matmuls
 from oarlock.nn import loss
 
 
@@ -49,8 +49,10 @@ def test_both_kernels_of_the_loss_in_several_tiles(kernel, dtype, error, monkeyp
 
 
 def test_the_chunked_loss_compiles_as_part_of_a_larger_graph():
-    layer, graphs = oarlock.nn.LinearCrossEntropy(4, 1024), []
-    hidden, labels = torch.randn(600, 4, requires_grad=True), torch.randint(1024, (600,))
+    layer = oarlock.nn.LinearCrossEntropy(4, 1024)
+    graphs = []
+    hidden = torch.randn(600, 4, requires_grad=True)
+    labels = torch.randint(1024, (600,))
     compiled = torch.compile(layer, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
     torch.testing.assert_close(compiled(hidden, labels), layer(hidden, labels))
     assert "exp2_" not in graphs[0].print_readable(print_output=False)
@@ -145,14 +147,15 @@ def test_products_by_way_of_fp32_are_those_of_pytorch():
         )
 
     expected = results()
-    with widened_products(torch.bfloat16):
+    with upcast_matmuls(torch.bfloat16):
         torch.testing.assert_close(results(), expected, rtol=0.02, atol=0.02)
     torch.testing.assert_close(results(), expected, rtol=0, atol=0)
 
 
 def test_compiled_attention_takes_bands_at_one_length_and_one_graph_for_all_others():
     torch.compiler.reset()  # It remembers the shapes of other tests.
-    graphs, attend = [], oarlock.nn.Attention()
+    graphs = []
+    attend = oarlock.nn.Attention()
     compiled = torch.compile(attend, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
     for length in (259, 130, 77, 300):
         inputs = [torch.randn(2, n, length, 4).double().requires_grad_() for n in (4, 2, 2)]

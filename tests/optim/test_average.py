@@ -37,7 +37,8 @@ def expected(decays=(0.6,) * 4):
 
 
 def validation_loss(weights):
-    model, batch = Transformer().double(), next(batches_in_order(Sequences(5, seed=1), 5))
+    model = Transformer().double()
+    batch = next(batches_in_order(Sequences(5, seed=1), 5))
     model.load_state_dict(weights)
     loss = token_loss(model(batch["tokens"]), batch)["loss"]
     return pytest.approx((loss.total / loss.count).item(), rel=1e-12)
@@ -49,7 +50,8 @@ def exported(run, **options):
 
 
 def test_it_is_kept_across_layouts_and_is_what_is_measured_and_exported(tmp_path):
-    run, (trace, average) = tmp_path / "run", expected()
+    run = tmp_path / "run"
+    (trace, average) = expected()
     traced(AVERAGING, "mesh.shard=2", "mesh.tensor=2", ranks=4, out=run, last_step=2)
     found = traced(AVERAGING, "mesh.pipeline=2", ranks=2, out=run)
     torch.testing.assert_close(found.weights[-1], trace.weights[-1], rtol=1e-12, atol=1e-12)

@@ -20,10 +20,10 @@ from torch.optim import lr_scheduler
 
 import oarlock
 from oarlock import compat
-from oarlock.mesh import figures
+from oarlock.distributed import scalars
+from oarlock.optim.muon import distribution
 from oarlock.optim.muon import optimizer as muon
-from oarlock.optim.muon import work
-from oarlock.optim.muon.rule import read_model
+from oarlock.optim.muon.selection import find_matrices
 
 MUON = {"type": "muon", "lr": 0.02, "adamw_lr": 0.003, "adamw_eps": 1e-4}
 ON_CPU = "runtime.device=cpu"
@@ -38,7 +38,8 @@ class PlainMuon(torch.optim.AdamW):
         super().__init__([p for n, p in named if not is_hidden(n, p)], adamw_lr, eps=1e-4)
         self.param_groups[0]["weight_decay"] = 0.1
         self.momenta = {p: torch.zeros_like(p) for n, p in named if is_hidden(n, p)}
-        self.stacks, self.lr = {p for n, p in named if "experts" in n}, lr
+        self.stacks = {p for n, p in named if "experts" in n}
+        self.lr = lr
 
     @torch.no_grad()
     def step(self):
@@ -78,7 +79,8 @@ def assert_same_steps(found, expected, tolerance=1e-10):
 
 @functools.cache
 def plain_experts():
-    data, task = EXPERTS.data(), EXPERTS.plain_task
+    data = EXPERTS.data()
+    task = EXPERTS.plain_task
     return plain_loop(EXPERTS.model, data, task, 16, clip=0.5, optimizer=plain("embed"))
 
 
@@ -172,7 +174,8 @@ class Convolutions(nn.Module):
         self.pos_embed = nn.Parameter(torch.randn(3, 3))
         self.square = nn.Conv2d(1, 2, 2, padding=1).to(memory_format=torch.channels_last)
         self.wide = nn.Conv2d(2, 4, 2).to(memory_format=torch.channels_last)
-        self.line, self.fc = nn.Conv1d(4, 5, 3), nn.Linear(35, 10)
+        self.line = nn.Conv1d(4, 5, 3)
+        self.fc = nn.Linear(35, 10)
 
     def forward(self, images):
         x = self.wide(self.square((images + self.pos_embed)[:, None]).tanh())
@@ -181,7 +184,8 @@ class Convolutions(nn.Module):
 
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_kernels_are_matrices_even_with_fewer_rows_than_ranks(ranks):
-    task, optimizer = matrix.classify, plain("pos_embed", "fc")
+    task = matrix.classify
+    optimizer = plain("pos_embed", "fc")
     expected = plain_loop(Convolutions, matrix.Images(), task, 8, optimizer=optimizer)
     data = {"train": matrix.Images(), "shuffle": False}
     settings = models.regression_settings(model=Convolutions, task=task, data=data, optimizer=MUON)
@@ -230,7 +234,7 @@ def test_adapters_are_matrices_of_their_own():
 
 def _weights_as_on_an_accelerator(settings, *overrides):
     """There the host does not know of a skip, and the optimizer runs all the same."""
-    with mock.patch.object(figures, "is_free_to_read", lambda device: False):
+    with mock.patch.object(scalars, "is_free_to_read", lambda device: False):
         return [
             step.weights()
             for step in oarlock.train(None, ON_CPU, *overrides, out="run", **settings)
@@ -287,7 +291,8 @@ def test_a_rollback_on_several_ranks_is_that_of_one_process():
         data={"train": points, "shuffle": False}, optimizer=MUON, steps=7, checkpoint={"every": 2}
     )
     settings |= {"guard": {"most_skipped": 2, "rollback": 2}}
-    one, found = traced(settings), traced(settings, "mesh.shard=2", ranks=4)
+    one = traced(settings)
+    found = traced(settings, "mesh.shard=2", ranks=4)
     assert len(found.weights) > 7
     torch.testing.assert_close(found.weights[-1], one.weights[-1], rtol=0, atol=1e-10)
 
@@ -297,7 +302,8 @@ def test_a_resumed_run_may_give_a_matrix_to_the_other_method():
     before = traced(settings, out="run", last_step=2).weights[-1]
     groups = [{"match": "0", "orthogonal": False}, {"match": "3", "orthogonal": True}]
     after = traced(settings | {"parameter_groups": groups}, out="run")
-    (weights,), (gradients,) = after.weights, after.gradients
+    (weights,) = after.weights
+    (gradients,) = after.gradients
     expected = {
         "0.weight": (0.003, gradients["0.weight"] / (gradients["0.weight"].abs() + 1e-4)),
         "3.weight": (0.02, PlainMuon.change(gradients["3.weight"])),
@@ -350,7 +356,7 @@ def test_a_scheduler_moves_the_momentum_of_each_method():
 
 
 def left_to_adamw(model):
-    shapes, hidden = read_model(model)
+    shapes, hidden = find_matrices(model)
     return set(shapes) - hidden
 
 
@@ -363,7 +369,8 @@ def test_the_rule_finds_embeddings_and_output_layers():
             self.cls, self.places = (nn.Parameter(torch.zeros(1, n, 4)) for n in (1, 5))
             self.norm = nn.LayerNorm((5, 4))
             self.patches = nn.utils.parametrizations.weight_norm(nn.Conv1d(3, 4, 2))
-            self.memory, self.attend = nn.LSTM(4, 4), nn.MultiheadAttention(4, 2)
+            self.memory = nn.LSTM(4, 4)
+            self.attend = nn.MultiheadAttention(4, 2)
 
     class Headless(nn.Module):
         def __init__(self):
@@ -375,7 +382,7 @@ def test_the_rule_finds_embeddings_and_output_layers():
         *("classifier.2.weight", "value_head.weight", "cls", "places", "norm.weight", "norm.bias"),
         "patches.parametrizations.weight.original0",
     }
-    assert read_model(Vision())[0]["patches.parametrizations.weight.original1"] == (1, 4, 6)
+    assert find_matrices(Vision())[0]["patches.parametrizations.weight.original1"] == (1, 4, 6)
     assert left_to_adamw(Headless()) == {"words.weight"}
     assert left_to_adamw(models.Transformer(tied=False)) == {"table.weight", "output.weight"}
     assert left_to_adamw(matrix.mixture(tied=False)) == {"embed.weight", "head.weight"}
@@ -399,7 +406,8 @@ def test_a_table_gets_sparse_adam_with_adamws_arguments():
     class Lookup(nn.Module):
         def __init__(self):
             super().__init__()
-            self.table, self.net = oarlock.nn.Table(64, 5), models.perceptron()
+            self.table = oarlock.nn.Table(64, 5)
+            self.net = models.perceptron()
 
         def forward(self, inputs):
             return self.net(self.table(models.index_of(inputs)))
@@ -418,7 +426,10 @@ class Reads(compat.TorchDispatchMode):
 
 def _watch_a_step(at_once, overrides):
     """The weights, the batches that this rank orthogonalises, and its collectives' sizes."""
-    batches, sent, plain_step, plain_work = [], [], muon.Muon.step, muon.orthogonalised
+    batches = []
+    sent = []
+    plain_step = muon.Muon.step
+    plain_work = muon.newton_schulz
 
     def step(self):
         def noting(name, collective):
@@ -432,7 +443,9 @@ def _watch_a_step(at_once, overrides):
         batches.append(tuple(x.shape))
         return plain_work(x, *how)
 
-    muon.Muon.step, muon.orthogonalised, work.ELEMENTS_AT_ONCE = step, orthogonalised, at_once
+    muon.Muon.step = step
+    muon.newton_schulz = orthogonalised
+    distribution.ELEMENTS_AT_ONCE = at_once
     settings = models.transformer_settings(optimizer=MUON, steps=1, **{"model.depth": 4})
     for done in oarlock.train(None, ON_CPU, *overrides, out=f"run-{at_once}", **settings):
         weights = done.weights()
@@ -461,7 +474,8 @@ def _in_bf16(overrides):
 def test_the_iteration_in_bf16_is_close():
     found = on_ranks(4, _in_bf16, ["mesh.shard=2"])
     torch.testing.assert_close(found[0], found[3], rtol=0, atol=0)
-    name, weights = "blocks.1.attention.qkv.weight", plain_experts().weights
+    name = "blocks.1.attention.qkv.weight"
+    weights = plain_experts().weights
     a_step = (weights[1][name] - weights[0][name]).norm()
     assert 1e-3 < (found[0][0][name] - weights[0][name]).norm() / a_step < 0.1
 

@@ -67,7 +67,8 @@ def test_dropout_has_the_masks_of_one_process(settings, ranks, layout):
 def test_mixed_precision(layout, precision):
     settings = MOE | {"precision": precision, "steps": 1}
     settings |= {"loss_scale": {"initial": 256}} if precision == "fp16" else {}
-    found, exact = traced(settings, *mesh(layout), ranks=4), traced(MOE, "steps=1")
+    found = traced(settings, *mesh(layout), ranks=4)
+    exact = traced(MOE, "steps=1")
     assert found.losses != exact.losses
     assert found.losses == pytest.approx(exact.losses, rel=0.01)
     flat = [
@@ -90,7 +91,8 @@ RESUMING |= {"data.shuffle": True, "log": {"every": 6}}
 
 
 def test_one_run_across_all_axes_and_its_export():
-    expected, parts = traced(RESUMING), []
+    expected = traced(RESUMING)
+    parts = []
     layouts = [(2, "shard=2"), (4, "tensor=2 shard=2"), (2, "pipeline=2"), (4, "expert=2 shard=4")]
     layouts += [(2, "context=2"), (4, "pipeline=2 tensor=2 expert=2 pipeline.schedule=zbv")]
     for last_step, (ranks, layout) in enumerate(layouts, 1):
@@ -137,7 +139,7 @@ def _held(out, settings, layout):
         weights = list(step.model.parameters())
         moments = [state["exp_avg"] for state in step._trainer.optimizer.inner.state.values()]
         storages = [
-            {compat.local(t).untyped_storage() for t in group}
+            {compat.local_tensor(t).untyped_storage() for t in group}
             for group in (weights, [p.grad for p in weights], moments)
         ]
     return [sum(storage.nbytes() for storage in group) for group in storages]
@@ -253,7 +255,7 @@ def test_the_recipe_samples_the_same_text_on_every_layout():
 )
 def test_the_sizes_are_as_named(name, vocabulary, size):
     with torch.device("meta"):
-        model = Decoder(**load_settings(name).model.keywords({"vocabulary": vocabulary}))
+        model = Decoder(**load_settings(name).model.resolve_arguments({"vocabulary": vocabulary}))
     assert sum(parameter.numel() for parameter in model.parameters()) == pytest.approx(
         size, rel=0.01
     )

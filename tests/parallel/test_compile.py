@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import oarlock
 from oarlock.compat import cpu_kernels
-from oarlock.parallel.blocks import Compiler
+from oarlock.parallel.compile_and_recompute import BlockCompiler
 
 TINY_LM = [
     *("model.width=16", "model.heads=4", "model.kv_heads=2", "model.depth=3", "model.dropout=0.2"),
@@ -91,8 +91,8 @@ def test_compiled_code_widens_its_own_products(caplog):
         return [t.float() for t in (result, *torch.autograd.grad(result.square().sum(), inputs))]
 
     names = [f"aten::{n}{form}" for n in ("mm", "addmm", "bmm", "baddbmm") for form in ("", ".out")]
-    with cpu_kernels.replaced_cpu_kernels(dict.fromkeys(names, refusing)):
-        found = result_and_gradients(Compiler([torch.bfloat16])(products), torch.bfloat16)
+    with cpu_kernels.replace_cpu_kernels(dict.fromkeys(names, refusing)):
+        found = result_and_gradients(BlockCompiler([torch.bfloat16])(products), torch.bfloat16)
     assert "Cannot compile" not in caplog.text
     expected = result_and_gradients(products, torch.float32)
     torch.testing.assert_close(found, expected, rtol=0.03, atol=0.03)
@@ -103,8 +103,9 @@ def test_widened_products_still_take_rounded_operands():
         return (left.bfloat16() @ right.bfloat16()).float() + 2**-20
 
     # In bf16 the first is 1, and so is the second's product with ones.
-    left, right = torch.tensor([[1 + 2**-10, -1], [1, 2**-10]]), torch.ones(2, 2)
-    found = Compiler([torch.bfloat16])(product)(left, right)
+    left = torch.tensor([[1 + 2**-10, -1], [1, 2**-10]])
+    right = torch.ones(2, 2)
+    found = BlockCompiler([torch.bfloat16])(product)(left, right)
     assert (found - 2**-20).tolist() == [[0, 0], [1, 1]]
 
 

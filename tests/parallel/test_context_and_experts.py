@@ -12,16 +12,19 @@ from torch import nn
 
 import oarlock
 import oarlock.nn
-from oarlock.random.places import zigzag
+from oarlock.random.activation_sharding import zigzag_positions
 
 
 class Encoder(nn.Module):
     def __init__(self, causal: bool, dropout: float = 0.0):
         super().__init__()
         self.dropout = nn.Dropout(dropout)
-        self.table, self.places = nn.Embedding(models.VOCABULARY, 8), nn.Embedding(models.LENGTH, 8)
-        self.positions, self.attend = oarlock.nn.Positions(), oarlock.nn.Attention(causal)
-        self.qkv, self.output = nn.Linear(8, 24), nn.Linear(8, models.VOCABULARY)
+        self.table = nn.Embedding(models.VOCABULARY, 8)
+        self.places = nn.Embedding(models.LENGTH, 8)
+        self.positions = oarlock.nn.Positions()
+        self.attend = oarlock.nn.Attention(causal)
+        self.qkv = nn.Linear(8, 24)
+        self.output = nn.Linear(8, models.VOCABULARY)
 
     def forward(self, tokens):
         x = self.table(tokens) + self.places(self.positions(tokens))
@@ -63,7 +66,7 @@ def test_documents_of_three_seven_and_six_tokens_do_not_see_each_other():
 
 
 def test_the_causal_load_is_even():
-    shares = [zigzag(8, rank, 4, "cpu") for rank in range(4)]
+    shares = [zigzag_positions(8, rank, 4, "cpu") for rank in range(4)]
     assert torch.cat(shares).sort().values.tolist() == list(range(32))
     assert len({share.sum().item() for share in shares}) == 1
 

@@ -14,7 +14,11 @@ from support.processes import on_ranks
 
 import oarlock
 
-SAMPLES, LENGTH, WIDTH, DEPTH, KEYS = 16, 16, 32, 2, 16
+SAMPLES = 16
+LENGTH = 16
+WIDTH = 32
+DEPTH = 2
+KEYS = 16
 MODEL = functools.partial(matrix.decoder, vocabulary=64, depth=DEPTH, tied=False, qk_norm=False)
 LAYOUTS = {
     "one rank": "batch.micro=8",
@@ -62,9 +66,13 @@ def _bytes_of(module):
 
 def needed(layout):
     """The kind and bytes of each collective that the layout cannot do without, and its count."""
-    model, tokens = MODEL(), SAMPLES * LENGTH
-    weights, block, hidden = _bytes_of(model), _bytes_of(model.blocks[0]), tokens * WIDTH * 4
-    rest, keys = weights - DEPTH * block, tokens * 2 * KEYS * 4
+    model = MODEL()
+    tokens = SAMPLES * LENGTH
+    weights = _bytes_of(model)
+    block = _bytes_of(model.blocks[0])
+    hidden = tokens * WIDTH * 4
+    rest = weights - DEPTH * block
+    keys = tokens * 2 * KEYS * 4
     # Two numbers a token for the loss, the loss's own gradient, and the norms' gradients.
     split_loss = {("gather", tokens * 8): 1, ("sum", 4): 1, ("sum", (2 * DEPTH + 1) * WIDTH * 4): 1}
     return {

@@ -16,7 +16,8 @@ def reference(name, dtype):
     """The trace, and the loss on the first 5 samples afterwards."""
     subject = SUBJECTS[name]
     trace = plain_loop(subject.model, subject.data(), subject.plain_task, 16, clip=0.5, dtype=dtype)
-    model, batch = subject.model().to(dtype), default_collate([subject.data()[n] for n in range(5)])
+    model = subject.model().to(dtype)
+    batch = default_collate([subject.data()[n] for n in range(5)])
     model.load_state_dict(trace.weights[-1] | trace.buffers)
     inputs = {
         n: v.to(dtype) if v.is_floating_point() else v for n, v in batch.items() if n != "labels"
@@ -34,7 +35,8 @@ def reference(name, dtype):
     ids=str,
 )
 def test_gradients_equal_a_plain_loops(case):
-    (dtype, tolerance), subject = PRECISIONS[case.precision], SUBJECTS[case.subject]
+    (dtype, tolerance) = PRECISIONS[case.precision]
+    subject = SUBJECTS[case.subject]
     expected, validation_loss = reference(case.subject, dtype)
     settings = subject.settings(**{"data.validation": subject.data, "evaluate.samples": 5})
     found = traced(settings, *case.overrides, ranks=case.ranks)

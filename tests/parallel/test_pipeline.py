@@ -17,11 +17,11 @@ from torch import nn
 from torch.utils.data import default_collate
 
 import oarlock
-from oarlock.engine.training.pipelined import PipelinedPasses
-from oarlock.parallel.pipeline.chain import trace_chain
-from oarlock.parallel.pipeline.schedules import Schedule
-from oarlock.parallel.pipeline.stages import costs_of, cut
-from oarlock.settings.schema import Pipeline
+from oarlock.engine.pipeline_forward_backward import PipelineForwardBackward
+from oarlock.parallel.pipeline.schedules import PipelineSchedule
+from oarlock.parallel.pipeline.stages import link_costs, partition_chain
+from oarlock.parallel.pipeline.tracing import trace_chain
+from oarlock.settings.schema import PipelineConfig
 from oarlock.text import Decoder
 
 TWO = "mesh.pipeline=2"
@@ -91,8 +91,10 @@ class Skipping(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.table, self.layer = nn.Embedding(14, 16), models.Layer(16, 0.2)
-        self.mixer, self.output = Mixer(), nn.Linear(16, 14)
+        self.table = nn.Embedding(14, 16)
+        self.layer = models.Layer(16, 0.2)
+        self.mixer = Mixer()
+        self.output = nn.Linear(16, 14)
         self.plan = {"chain": ["table", "layer", "mixer", "output"]}
 
     def forward(self, tokens, context):
@@ -112,7 +114,8 @@ def test_a_chain_with_fields_skips_and_several_outputs():
     settings = transformer_settings(
         model=Skipping, task=penalised, **{"data.validation": models.Sequences(5)}
     )
-    found, expected = traced(settings, "mesh.pipeline=4", ranks=4), traced(settings)
+    found = traced(settings, "mesh.pipeline=4", ranks=4)
+    expected = traced(settings)
     assert_same(found, expected)
     assert found.records[-1] == pytest.approx(expected.records[-1], abs=1e-12)
 
@@ -137,7 +140,9 @@ class Unusual(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.backbone, self.twice, self.head = nn.Linear(5, 4), Wrapping(4, 4), Unwrapping(4, 2)
+        self.backbone = nn.Linear(5, 4)
+        self.twice = Wrapping(4, 4)
+        self.head = Unwrapping(4, 2)
         self.shift = nn.Parameter(torch.randn(4))
         self.register_buffer("scale", torch.tensor([2.0, 3.0]))
         self.plan = {"chain": ["backbone", "twice", "twice", "head"]}
@@ -218,7 +223,7 @@ def test_cuts_make_the_slowest_stage_as_cheap_as_can_be(costs):
             sum(costs[a:b]) + b - a for a, b in zip(starts, [*starts[1:], len(costs)], strict=True)
         )
 
-    stages = cut([str(n) for n in range(len(costs))], costs, 3, None, ())
+    stages = partition_chain([str(n) for n in range(len(costs))], costs, 3, None, ())
     every = [[0, a, b] for a in range(1, len(costs)) for b in range(a + 1, len(costs))]
     assert slowest([stage.start for stage in stages]) == min(map(slowest, every))
 
@@ -237,14 +242,12 @@ def test_a_link_costs_its_forward_and_backward_products():
 
 
 def test_a_recomputed_link_costs_another_forward_pass_if_it_has_a_backward_one():
-    model, paths, x = (
-        nn.Sequential(*(nn.Linear(4, 4) for _ in range(4))),
-        list("0123"),
-        torch.ones(5, 4),
-    )
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(4)))
+    paths = list("0123")
+    x = torch.ones(5, 4)
     model[0].requires_grad_(False)
     chains = {on: trace_chain(model.train(on), paths, (x,), {}, {"x": x}) for on in (True, False)}
-    assert costs_of(paths, chains, ["0", "2"]) == [n * 2 * 5 * 4 * 4 for n in (1, 2, 4, 3)]
+    assert link_costs(paths, chains, ["0", "2"]) == [n * 2 * 5 * 4 * 4 for n in (1, 2, 4, 3)]
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -255,16 +258,17 @@ def test_an_output_layer_worth_two_blocks_is_cut_as_such(tied):
         tokens = torch.zeros(2, 256, dtype=torch.long)
         costs = _costs(Decoder(8192, tied=tied), paths, tokens, tokens.clone())
     assert costs[-1] == 6 * tokens.numel() * 256 * 8192
-    assert paths[cut(paths, costs, 2, None, ())[1].start] == "blocks.3"
+    assert paths[partition_chain(paths, costs, 2, None, ())[1].start] == "blocks.3"
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_every_schedule_finishes_for_every_count_that_it_takes(name):
     for ranks, count in [(ranks, count) for ranks in (2, 3, 4) for count in range(1, 14)]:
-        schedule = Schedule.of(Pipeline(schedule=name), ranks)
-        if not schedule.takes(count):
+        schedule = PipelineSchedule.from_settings(PipelineConfig(schedule=name), ranks)
+        if not schedule.accepts(count):
             continue
-        queues, done = schedule.training(count), set()
+        queues = schedule.training_order(count)
+        done = set()
         last = len(schedule.owners) - 1
         while any(queues):
             before = len(done)
@@ -283,8 +287,10 @@ def test_every_schedule_finishes_for_every_count_that_it_takes(name):
 
 def _waiting_for_its_sends():
     """As on a GPU, where whatever waits for the whole device waits for those too."""
-    keyed = PipelinedPasses.keyed
-    PipelinedPasses.keyed = lambda self, *a, **k: self._links.flush() or keyed(self, *a, **k)
+    keyed = PipelineForwardBackward.keyed_randomness
+    PipelineForwardBackward.keyed_randomness = lambda self, *a, **k: (
+        self._channel.flush() or keyed(self, *a, **k)
+    )
     return models.Transformer(depth=4)
 
 

@@ -14,7 +14,7 @@ from torch import nn
 
 import oarlock
 from oarlock import compat
-from oarlock.parallel import meta, resets, tiles
+from oarlock.parallel import meta, sharded_init, tiled_init
 
 SHAPE = (300, 700)
 
@@ -34,7 +34,7 @@ def filled(reset, seed=0):
     with meta.parameters_on_meta():
         model = Holder(reset)
     meta.allocate(model, torch.device("cpu"), torch.device("cpu"))
-    missing = resets.reset_parameters(model, {}, dict(model.named_parameters()), seed, True)
+    missing = sharded_init.reset_parameters(model, {}, dict(model.named_parameters()), seed, True)
     return model.a.detach(), model.b.detach(), missing
 
 
@@ -129,17 +129,19 @@ def test_any_box_has_the_values_of_the_whole(data, shape):
 
     everything = tuple(map(range, shape))
     writes = [
-        tiles.Write(box, lambda tile, generator: tile.uniform_(generator=generator), 1000 * n)
+        tiled_init.TileWrite(
+            box, lambda tile, generator: tile.uniform_(generator=generator), 1000 * n
+        )
         for n, box in enumerate([everything, some_box()])
     ]
     box = some_box()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tiles, "_TILE_WIDTH", 2)
-        patch.setattr(tiles, "_TILE_ELEMENTS", 6)
-        whole = tiles.values_of(everything, writes, shape, torch.float64)
-        assert torch.equal(tiles.values_of(box, writes, shape, torch.float64), cut(whole, box))
+        patch.setattr(tiled_init, "_TILE_WIDTH", 2)
+        patch.setattr(tiled_init, "_TILE_ELEMENTS", 6)
+        whole = tiled_init.values_of(everything, writes, shape, torch.float64)
+        assert torch.equal(tiled_init.values_of(box, writes, shape, torch.float64), cut(whole, box))
     assert len(whole.unique()) == math.prod(shape)
-    assert tiles.box_of_view(cut(whole, box), shape) == box
+    assert tiled_init.box_of_view(cut(whole, box), shape) == box
 
 
 class Wide(nn.Sequential):
@@ -170,7 +172,7 @@ class Drawn(compat.TorchDispatchMode):
 
 def numbers_drawn(*overrides):
     with Drawn() as drawn, pytest.MonkeyPatch.context() as patch:
-        plain = resets.reset_parameters
+        plain = sharded_init.reset_parameters
 
         def counted(*args):
             before = drawn.count
@@ -179,7 +181,7 @@ def numbers_drawn(*overrides):
             return missing
 
         counts = []
-        patch.setattr(resets, "reset_parameters", counted)
+        patch.setattr(sharded_init, "reset_parameters", counted)
         for _ in oarlock.train(None, *overrides, out="run", **regression_settings(**WIDE)):
             pass
     return counts[0]

@@ -125,7 +125,8 @@ def test_updates_too_small_for_half_precision_add_up(precision):
 
 
 def _own_rows(out):
-    tables.MOST_VALUES_BUILT_WHOLE, seen = 0, []
+    tables.MOST_VALUES_BUILT_WHOLE = 0
+    seen = []
 
     def large():
         seen.append(table := oarlock.nn.Table(5000, 512))
@@ -145,7 +146,8 @@ def test_each_rank_draws_only_its_own_rows_of_a_large_table(tmp_path):
 
 
 def test_init_from_takes_a_single_table():
-    before, fresh = traced(settings_with(), out="run").weights[-1], settings_with(seed=1, steps=1)
+    before = traced(settings_with(), out="run").weights[-1]
+    fresh = settings_with(seed=1, steps=1)
     fresh["optimizer.lr"] = 0
     found = traced(fresh, "init_from={path: run, only: lookups.users}").weights[0]
     expected = traced(fresh).weights[0] | {"lookups.users.weight": before["lookups.users.weight"]}
@@ -153,12 +155,11 @@ def test_init_from_takes_a_single_table():
 
 
 def test_bags_with_offsets_and_weights_are_those_of_embedding_bag():
-    table, ids, offsets = (
-        oarlock.nn.Table(5, 3, "sum"),
-        torch.tensor([4, 1, 1]),
-        torch.tensor([0, 1, 1]),
-    )
-    weights, padded = torch.tensor([2.0, 3.0, 4.0]), torch.tensor([[4, -1], [-1, -1], [1, 1]])
+    table = oarlock.nn.Table(5, 3, "sum")
+    ids = torch.tensor([4, 1, 1])
+    offsets = torch.tensor([0, 1, 1])
+    weights = torch.tensor([2.0, 3.0, 4.0])
+    padded = torch.tensor([[4, -1], [-1, -1], [1, 1]])
     expected = F.embedding_bag(ids, table.weight, offsets, mode="sum", per_sample_weights=weights)
     torch.testing.assert_close(table(ids, offsets, weights), expected)
     torch.testing.assert_close(

@@ -91,7 +91,8 @@ class Interleaved(nn.Module):
         self.up, self.down = (
             nn.ModuleList(nn.Linear(*size) for _ in "ab") for size in [(5, 4), (4, 2)]
         )
-        self.dropout, self.plan = nn.Dropout(dropout), {"columns": "up.*", "rows": "down.*"}
+        self.dropout = nn.Dropout(dropout)
+        self.plan = {"columns": "up.*", "rows": "down.*"}
         if normed:
             nn.utils.parametrizations.weight_norm(self.up[0])
 

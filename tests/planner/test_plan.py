@@ -35,7 +35,8 @@ def test_planned_memory_is_that_of_a_real_run(model, ranks, given, tmp_path):
 
 
 def test_a_model_larger_than_any_memory_agrees_with_arithmetic(tmp_path):
-    width, ranks = 2**17, 64
+    width = 2**17
+    ranks = 64
     made = plan(ENCODER, f"model.width={width}", "model.depth=1", "mesh.shard=64", "batch.size=64")
     count = 12 * width**2 + (13 + 2 + 1000) * width
     assert made["parameters"]["total"] == made["parameters"]["trained"] == count
@@ -120,7 +121,8 @@ def test_a_step_that_cannot_be_followed_leaves_the_rest(model, cause):
 def test_adapters_companions_averages_and_offloading_are_counted():
     extras = ["lora.rank=4", "ema.decay=0.9", "companions.teacher={precision: bf16}"]
     made = plan(ENCODER, *extras, "--hardware", "a100")
-    counts, (memory,) = made["parameters"], made["as_set"]["memory"]
+    counts = made["parameters"]
+    (memory,) = made["as_set"]["memory"]
     assert counts["trained"] == 4 * 4 * 18 * 192
     assert memory["weights"] == 4 * counts["total"] + 2 * counts["companions"]["teacher"]
     assert memory["gradients"] == 4 * counts["trained"]
@@ -172,7 +174,8 @@ def test_packed_documents_take_no_mask_on_a_gpu():
 @long
 def test_the_8b_model_on_512_devices():
     made = plan("lm-8b", "model.vocabulary=128256", "--devices", 512, "--memory", "80GiB")
-    count, best = made["parameters"]["total"], made["ranking"]["layouts"][0]
+    count = made["parameters"]["total"]
+    best = made["ranking"]["layouts"][0]
     assert count == 8_030_261_248 + 32 * 2 * 128  # Llama 3.1's, and norms on queries and keys.
     state = sum(s["weights"] + s["gradients"] + s["optimizer"] for s in best["memory"])
     parts = best["mesh"]["shard"] * best["mesh"]["tensor"]

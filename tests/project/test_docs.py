@@ -12,11 +12,11 @@ from support.marks import long
 from support.processes import command, events, records
 
 import oarlock
-from oarlock.cli import COMMANDS, parser_of
-from oarlock.settings.reading.targets import recipe_names
+from oarlock.cli import COMMANDS, build_parser
+from oarlock.settings.reading.sources import recipe_names
 from oarlock.settings.schema import Settings
-from oarlock.settings.schema.problems import section_in
-from oarlock.settings.schema.section import Section
+from oarlock.settings.schema.base import Section
+from oarlock.settings.schema.errors import nested_section
 
 QUICK = ("own-model", "data", "settings", "checkpoints", "weights", "objectives")
 # Pages with an assertion of their own below, or with nothing that can run here.
@@ -101,7 +101,8 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_page_and_recipe_is_listed():
-    readme, recipes = prose(PAGES["README"]), prose(PAGES["recipes"])
+    readme = prose(PAGES["README"])
+    recipes = prose(PAGES["recipes"])
     assert [name for name in PAGES if f"(docs/{name}.md)" not in readme] == ["README"]
     assert [name for name in recipe_names() if f"`{name}`" not in recipes] == []
 
@@ -113,7 +114,7 @@ def is_a_key(parts, section=Settings):
     field = section.model_fields.get(parts[0])
     if field is None:
         return section.model_config.get("extra") == "allow"
-    return is_a_key(parts[1 + (field.default in ([], {})) :], section_in(field.annotation))
+    return is_a_key(parts[1 + (field.default in ([], {})) :], nested_section(field.annotation))
 
 
 def exists(code, flags):
@@ -138,7 +139,7 @@ def exists(code, flags):
 
 @pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
 def test_the_text_names_only_what_exists(page):
-    helps = "".join(parser_of(name).format_help() for name in COMMANDS)
+    helps = "".join(build_parser(name).format_help() for name in COMMANDS)
     if page.stem == "speed":
         helps += "".join(file.read_text() for file in ROOT.glob("benchmarks/**/*.py"))
     if page.stem == "gpu":

@@ -22,7 +22,8 @@ FILES = {
     "diffusion": "denoise.py",
     "tagging": "tagger.py",
 }
-SIZE, STEPS = 14, 3
+SIZE = 14
+STEPS = 3
 LAYOUTS = {
     "one rank": (1, []),
     "two with accumulation": (2, ["batch.micro=3"]),
@@ -85,7 +86,8 @@ def preference_loop():
 
     def loss(model, batch):
         references.append(copy.deepcopy(model))
-        ours, theirs = model(batch["tokens"]), references[0](batch["tokens"]).detach()
+        ours = model(batch["tokens"])
+        theirs = references[0](batch["tokens"]).detach()
         gains = torch.stack(
             [(o - t)[:, s].sum(1) for o, t, s in zip(ours, theirs, batch["scored"], strict=True)]
         )
@@ -106,7 +108,8 @@ def diffusion_loop():
     oarlock.train(**plain_settings("diffusion") | {"task": note}, out="draws").finish()
 
     def loss(model, batch):
-        (angle, noise), point = draws.pop(0), batch["point"].double()
+        (angle, noise) = draws.pop(0)
+        point = batch["point"].double()
         inputs = torch.cat([angle.cos() * point + angle.sin() * noise, angle], 1)
         return (model.layers(inputs) - angle.cos() * noise + angle.sin() * point).square().mean()
 
@@ -135,7 +138,8 @@ def test_a_resume_is_exact(name):
     run = functools.partial(
         traced, settings, "batch.size=8", "batch.micro=3", "mesh.shard=2", ranks=2
     )
-    unbroken, parts = run(), [run(out="run", last_step=3), run(out="run")]
+    unbroken = run()
+    parts = [run(out="run", last_step=3), run(out="run")]
     assert_same(joined(*parts), unbroken, tolerance=0)
     assert [r for r in parts[1].records if r["split"] == "validation"] == [
         r for r in unbroken.records if r["split"] == "validation"

@@ -36,17 +36,20 @@ def kill_after_a_checkpoint(*arguments):
 def plain_score(name, code, weights):
     """Of the export, in a model that has nothing of Oarlock's, on samples that are new to it."""
     if name == "convnet":
-        model, dataset = code["ResNet"](), code["Shapes"](200)
+        model = code["ResNet"]()
+        dataset = code["Shapes"](200)
         model.load_state_dict(weights)
         images, labels = default_collate([dataset[n] for n in range(len(dataset))])
         return (model.eval()(images).argmax(1) == labels).float().mean()
-    model, dataset = code["Clicks"](), code["Impressions"](1000)
+    model = code["Clicks"]()
+    dataset = code["Impressions"](1000)
     model.tables.update(
         {n: nn.EmbeddingBag(rows, 8, mode="sum") for n, rows in code["BAGS"].items()}
     )
     model.load_state_dict(weights)
     batch = code["collate"]([dataset[n] for n in range(len(dataset))])
-    logits, clicked = model(batch["dense"], batch["bags"]), batch["clicked"]
+    logits = model(batch["dense"], batch["bags"])
+    clicked = batch["clicked"]
     return (logits[clicked, None] > logits[~clicked]).float().mean()
 
 
@@ -78,7 +81,8 @@ def test_check_passes(name):
 def test_plan_eval_and_predict(name):
     assert "oarlock train" in command("plan", settings_of(name), "--devices", "4").stdout
     command("train", settings_of(name), "steps=20")
-    (trained,), metric = records("runs/run", "validation"), TARGETS[name][0]
+    (trained,) = records("runs/run", "validation")
+    metric = TARGETS[name][0]
     again = json.loads(command("eval", "runs/run", "mesh.shard=3", "--json").stdout)
     assert again[metric] == pytest.approx(trained[metric], abs=1e-5)
     command("predict", "runs/run", "--to", "rows.jsonl", "--nproc", "2")

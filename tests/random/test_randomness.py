@@ -13,7 +13,7 @@ from support.traces import assert_same, traced
 from torch import nn
 
 import oarlock
-from oarlock.random import bits
+from oarlock.random import stateless
 
 DROPPING = transformer_settings(**{"model.dropout": 0.3, "data.shuffle": True, "steps": 5})
 
@@ -49,7 +49,8 @@ class Masks(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.weight, self.drop = nn.Parameter(torch.ones(())), nn.Dropout(0.25)
+        self.weight = nn.Parameter(torch.ones(()))
+        self.drop = nn.Dropout(0.25)
 
     def forward(self, ones):
         ones = ones * self.weight
@@ -87,12 +88,12 @@ def test_padding_does_not_move_a_mask():
 
 def test_draws_have_their_distributions():
     keys = torch.arange(200, dtype=torch.int32)
-    uniform = bits.uniform(keys, (500,), torch.float64).flatten().sort().values
+    uniform = stateless.uniform(keys, (500,), torch.float64).flatten().sort().values
     assert (uniform - torch.linspace(0, 1, len(uniform))).abs().max() < 1.63 / len(uniform) ** 0.5
-    normal = bits.normal(keys, (500,), torch.float64)
+    normal = stateless.normal(keys, (500,), torch.float64)
     moments = [normal.pow(power).mean().item() for power in (1, 2, 4)]
     assert moments == pytest.approx([0, 1, 3], abs=0.08)
-    counts = bits.integers(keys, (500,), 7).flatten().bincount()
+    counts = stateless.integers(keys, (500,), 7).flatten().bincount()
     assert counts.tolist() == pytest.approx([100_000 / 7] * 7, rel=0.03)
 
 
@@ -118,9 +119,11 @@ def noisy_targets(output, batch, context):
 def test_context_draws_are_the_same_on_every_layout_and_at_every_evaluation():
     settings = regression_settings(model=Noisy, task=noisy_targets, evaluate={"every": 1})
     settings["data.validation"] = models.Points(5)
-    expected, found = traced(settings), traced(settings, "batch.micro=2", "recompute=true", ranks=3)
+    expected = traced(settings)
+    found = traced(settings, "batch.micro=2", "recompute=true", ranks=3)
     assert_same(found, expected)
-    training, validation = found.records[0::2], found.records[1::2]
+    training = found.records[0::2]
+    validation = found.records[1::2]
     assert [(r["position"], r["is_training"]) for r in training] == [(3.5, 1), (11.5, 1), (19.5, 1)]
     assert len({record["draw"] for record in training}) == 3
     assert {(r["position"], r["is_training"]) for r in validation} == {(2, 0)}
@@ -196,7 +199,8 @@ def test_draws_in_the_collate_function_or_late_in_the_run_are_named():
 class Momentum(nn.Module):
     def __init__(self):
         super().__init__()
-        self.online, self.slow = nn.Linear(5, 2), nn.Linear(5, 2).requires_grad_(False)
+        self.online = nn.Linear(5, 2)
+        self.slow = nn.Linear(5, 2).requires_grad_(False)
 
     def forward(self, x):
         self.slow.weight.data.lerp_(self.online.weight.data, 0.1)

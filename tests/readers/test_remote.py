@@ -20,21 +20,21 @@ from support.processes import Command, command, free_port, is_running, records, 
 from support.readers import Reader, using, write_job
 
 from oarlock import InputError, OarlockError
-from oarlock.data.fingerprint import fingerprint
-from oarlock.data.remote.listening import Listening
-from oarlock.engine.building.checks import check_settings
+from oarlock.data.fingerprint import compute_fingerprint
+from oarlock.distributed.mesh import Mesh
 from oarlock.engine.building.data_only import open_data
 from oarlock.engine.building.datasets import Datasets
-from oarlock.mesh import Mesh
+from oarlock.engine.building.settings_checks import check_settings
+from oarlock.readers.endpoint import Endpoint
 from oarlock.settings import load_settings
-from oarlock.settings.schema.readers import TOKEN
+from oarlock.settings.schema.readers import TOKEN_VARIABLE
 
 long = pytest.mark.long
 
 
 @pytest.fixture(autouse=True)
 def _without_a_token(monkeypatch):
-    monkeypatch.delenv(TOKEN, raising=False)
+    monkeypatch.delenv(TOKEN_VARIABLE, raising=False)
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +88,8 @@ def local(job, *overrides):
 
 
 def assert_same(found, expected):
-    found, expected = list(found), list(expected)
+    found = list(found)
+    expected = list(expected)
     assert found
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert type(found[0][0].batch) is type(expected[0][0].batch)
@@ -104,14 +105,18 @@ def test_batches_are_those_of_local_loading_and_nothing_is_pickled(job, pair, mo
     for name in ("dumps", "loads", "load", "Unpickler"):
         monkeypatch.setattr(pickle, name, None)
     there = remote(job, using(*pair))
-    abandoned = there.training(0, 1000)
+    abandoned = there.train_batches(0, 1000)
     next(abandoned)
     abandoned.close()
     for position in (80, 3):  # A guard goes back.
-        assert_same(there.training(position, 10), here.training(position, 10))
-    assert_same(there.validation(), here.validation())
-    assert_same(remote(job, using(*pair), "data.workers=0").training(0, 3), here.training(0, 3))
-    assert fingerprint(there.train.source) == fingerprint(here.train.source)
+        assert_same(there.train_batches(position, 10), here.train_batches(position, 10))
+    assert_same(there.validation_batches(), here.validation_batches())
+    assert_same(
+        remote(job, using(*pair), "data.workers=0").train_batches(0, 3), here.train_batches(0, 3)
+    )
+    assert compute_fingerprint(there.train_loader.source) == compute_fingerprint(
+        here.train_loader.source
+    )
 
 
 @pytest.mark.parametrize(
@@ -127,9 +132,10 @@ def test_batches_are_those_of_local_loading_and_nothing_is_pickled(job, pair, mo
 )
 def test_other_kinds_of_dataset(job, start, overrides):
     overrides = [override.format(job.with_name("job.py")) for override in overrides]
-    there, here = remote(job, *overrides, using(start(job, *overrides))), local(job, *overrides)
-    assert_same(there.training(0, 8), here.training(0, 8))
-    assert_same(there.validation(), here.validation())
+    there = remote(job, *overrides, using(start(job, *overrides)))
+    here = local(job, *overrides)
+    assert_same(there.train_batches(0, 8), here.train_batches(0, 8))
+    assert_same(there.validation_batches(), here.validation_batches())
 
 
 def test_a_trainer_needs_no_files_and_resumes_either_way(job, pair):
@@ -210,7 +216,7 @@ def test_loading_runs_ahead_and_spreads_over_readers_and_their_workers(job, faul
     for reader in readers:
         note = f"open({f'{reader.fault}.log'!r}, 'a').write(f'{{os.getpid()}} ')"
         reader.fault.write_text(f"time.sleep(0.005); {note}")
-    batches = remote(job, using(*readers)).training(0, 1000)
+    batches = remote(job, using(*readers)).train_batches(0, 1000)
     next(batches)
     logs = [Path(f"{reader.fault}.log") for reader in readers]
 
@@ -225,8 +231,9 @@ def test_loading_runs_ahead_and_spreads_over_readers_and_their_workers(job, faul
 
 
 def test_readers_are_killed_frozen_and_restarted_and_no_sample_is_lost(job, start, caplog):
-    first, second = start(job), start(job)
-    batches = remote(job, using(first, second), "data.readers.timeout=0.7").training(0, 60)
+    first = start(job)
+    second = start(job)
+    batches = remote(job, using(first, second), "data.readers.timeout=0.7").train_batches(0, 60)
     found = [next(batches) for _ in range(5)]
     first.send(signal.SIGSTOP)
     found += [next(batches) for _ in range(20)]
@@ -236,12 +243,13 @@ def test_readers_are_killed_frozen_and_restarted_and_no_sample_is_lost(job, star
     found += [next(batches) for _ in range(20)]
     first.send(signal.SIGCONT)
     again.send(signal.SIGTERM)
-    assert_same([*found, *batches], local(job).training(0, 60))
+    assert_same([*found, *batches], local(job).train_batches(0, 60))
 
 
 @long
 def test_a_run_waits_for_readers_and_ends_as_a_local_one_though_they_keep_dying(job, start):
-    ports, length = [free_port(), free_port()], ["steps=150", "mesh.replicate=2"]
+    ports = [free_port(), free_port()]
+    length = ["steps=150", "mesh.replicate=2"]
     addresses = ",".join(f"127.0.0.1:{port}" for port in ports)
     run = Command("train", job, *length, f"data.readers={addresses}", "--out", "there")
     wait_until(lambda: "Waiting up to 300 s" in run.stdout)
@@ -258,17 +266,19 @@ def test_a_run_waits_for_readers_and_ends_as_a_local_one_though_they_keep_dying(
 
 
 def test_when_none_answers_the_error_names_each(job, start):
-    absent, frozen = f"127.0.0.1:{free_port()}", start(job)
+    absent = f"127.0.0.1:{free_port()}"
+    frozen = start(job)
     with pytest.raises(OarlockError, match=f"within 0.5 s.\n  {absent}: nothing listens there"):
         remote(job, f"data.readers={absent}", "data.readers.patience=0.5")
     data = remote(job, f"data.readers={frozen.address},{absent}")
     limits = data._settings.data.readers  # Only now: a busy machine may be slow to start.
-    limits.timeout, limits.patience = 0.4, 0.5
+    limits.timeout = 0.4
+    limits.patience = 0.5
     frozen.send(signal.SIGSTOP)
     with pytest.raises(
         OarlockError, match=r"No reader gave positions 0 to 1 of data.train"
     ) as error:
-        next(data.training(0, 5))
+        next(data.train_batches(0, 5))
     assert f"{frozen.address}: it did not answer" in str(error.value)
     assert f"{absent}: nothing listens" in str(error.value)
 
@@ -279,18 +289,18 @@ def test_errors_in_the_dataset_arrive_with_their_traceback(job, faulty):
     reader.fault.write_text("{}['colour']")
     place = f"While the reader at {reader.address} loaded positions 0 to 1 of data.train"
     with pytest.raises(OarlockError, match=f"(?s){place}.*in __getitem__.*KeyError: 'colour'"):
-        next(data.training(0, 1))
+        next(data.train_batches(0, 1))
     reader.fault.write_text("raise oarlock.InputError('Row 3 is torn.')")
     with pytest.raises(InputError, match=f"{place}:\nRow 3 is torn.$"):
-        next(data.training(0, 1))
+        next(data.train_batches(0, 1))
     reader.fault.write_text("open('/nowhere')")
     with pytest.raises(OarlockError, match=f"(?s){place}.*Traceback.*FileNotFoundError"):
-        next(data.training(0, 1))
+        next(data.train_batches(0, 1))
     reader.fault.write_text("os.kill(os.getpid(), 9)")
     with pytest.raises(OarlockError, match="3 workers died while they loaded positions 0 to 1"):
-        next(remote(job, using(reader), "batch.size=2").training(0, 1))
+        next(remote(job, using(reader), "batch.size=2").train_batches(0, 1))
     reader.fault.unlink()
-    assert_same(data.training(0, 3), local(job).training(0, 3))
+    assert_same(data.train_batches(0, 3), local(job).train_batches(0, 3))
 
 
 @pytest.mark.parametrize(
@@ -305,12 +315,12 @@ def test_a_reader_whose_machine_is_at_fault_is_passed_over(job, pair, faulty, fa
     reader = faulty()
     reader.fault.write_text(fault)
     data = remote(job, using(reader, pair[0]), "data.readers.timeout=1")
-    assert_same(data.training(0, 8), local(job).training(0, 8))
+    assert_same(data.train_batches(0, 8), local(job).train_batches(0, 8))
     assert f"reader at {reader.address}" in caplog.text
     if "sleep" in fault:
         wait_until(lambda: "in __getitem__" in reader.stderr)
         reader.fault.unlink()
-        assert_same(remote(job, using(reader)).training(0, 2), local(job).training(0, 2))
+        assert_same(remote(job, using(reader)).train_batches(0, 2), local(job).train_batches(0, 2))
 
 
 @long
@@ -318,7 +328,9 @@ def test_a_queue_longer_than_the_timeout_is_no_failure(job, faulty, caplog):
     reader = faulty(workers=1)
     reader.fault.write_text("time.sleep(0.05)")
     limits = "data.readers.timeout=1", "data.readers.patience=1", "data.workers=16"
-    assert_same(remote(job, using(reader), *limits).training(0, 8), local(job).training(0, 8))
+    assert_same(
+        remote(job, using(reader), *limits).train_batches(0, 8), local(job).train_batches(0, 8)
+    )
     assert "set aside" not in caplog.text
 
 
@@ -356,14 +368,15 @@ def test_other_code_is_refused_by_name(start):
 
 
 def test_other_data_is_refused_at_the_start_and_after_a_restart(job, pair, start, caplog):
-    other, first = write_job("other", seed=1), start(job)
+    other = write_job("other", seed=1)
+    first = start(job)
     data = remote(job, using(first), "data.readers.patience=2")
     first.end()
     impostor = start(other, port=first.port)
     with pytest.raises(InputError, match=r"data.train is not that which .* content differs"):
         remote(job, using(pair[0], impostor))
     with pytest.raises(OarlockError, match=f"{first.address}: its data.train is not that which"):
-        next(data.training(0, 1))
+        next(data.train_batches(0, 1))
     assert f"The reader at {first.address} is refused" in caplog.text
 
 
@@ -393,12 +406,12 @@ def test_a_token_is_needed_beyond_loopback(job, monkeypatch):
     monkeypatch.setattr(socket, "socket", None)  # Nothing is bound, whatever the outcome.
     for host in ("0.0.0.0", "::", "[::]", "", "192.0.2.1", "node7", "127.0.0.1.example"):
         for token in ("", " "):
-            monkeypatch.setenv(TOKEN, token)
-            with pytest.raises(InputError, match=f"not a loopback address.*Set {TOKEN}"):
-                Listening(host, 0, None, None)
-    assert all(Listening(host, 0, None, None).is_local for host in ("localhost", "::1", "[::1]"))
-    monkeypatch.setenv(TOKEN, "secret")
-    assert not Listening("0.0.0.0", 0, None, None).is_local
+            monkeypatch.setenv(TOKEN_VARIABLE, token)
+            with pytest.raises(InputError, match=f"not a loopback address.*Set {TOKEN_VARIABLE}"):
+                Endpoint(host, 0, None, None)
+    assert all(Endpoint(host, 0, None, None).is_local for host in ("localhost", "::1", "[::1]"))
+    monkeypatch.setenv(TOKEN_VARIABLE, "secret")
+    assert not Endpoint("0.0.0.0", 0, None, None).is_local
 
 
 def test_it_listens_on_loopback_only_and_a_taken_port_is_an_error(job, pair):
@@ -414,14 +427,14 @@ def test_it_listens_on_loopback_only_and_a_taken_port_is_an_error(job, pair):
 @long
 def test_the_token_is_checked_and_written_nowhere(job, start, monkeypatch, tmp_path):
     secret = "pässword-1a2b3c"
-    reader = start(job, environment={TOKEN: f"{secret}\n"})
-    with pytest.raises(InputError, match=f"{reader.address}: its {TOKEN} is not set here"):
+    reader = start(job, environment={TOKEN_VARIABLE: f"{secret}\n"})
+    with pytest.raises(InputError, match=f"{reader.address}: its {TOKEN_VARIABLE} is not set here"):
         remote(job, using(reader))
-    monkeypatch.setenv(TOKEN, secret[:-1])
-    with pytest.raises(InputError, match=f"{reader.address}: its {TOKEN} is not ours"):
+    monkeypatch.setenv(TOKEN_VARIABLE, secret[:-1])
+    with pytest.raises(InputError, match=f"{reader.address}: its {TOKEN_VARIABLE} is not ours"):
         remote(job, using(reader))
     proxy = {"http_proxy": f"http://127.0.0.1:{free_port()}", "no_proxy": ""}
-    run = command("train", job, using(reader), environment={TOKEN: secret, **proxy})
+    run = command("train", job, using(reader), environment={TOKEN_VARIABLE: secret, **proxy})
     written = [file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()]
     said = run.stdout + run.stderr + reader.stdout + reader.stderr
     assert not any(b"1a2b3c" in content for content in [*written, said.encode()])
@@ -431,11 +444,11 @@ def test_samples_need_the_token_too_and_nonsense_does_no_harm(job, pair, start):
     from pyarrow import flight
 
     with pytest.raises(flight.FlightUnauthenticatedError):
-        guarded = start(job, environment={TOKEN: "secret"})
+        guarded = start(job, environment={TOKEN_VARIABLE: "secret"})
         flight.connect(f"grpc://{guarded.address}").do_get(flight.Ticket("{}"))
     with pytest.raises(flight.FlightServerError, match="not a request"):
         flight.connect(f"grpc://{pair[0].address}").do_get(flight.Ticket(b"\x80\x04"))
-    assert_same(remote(job, using(pair[0])).training(0, 1), local(job).training(0, 1))
+    assert_same(remote(job, using(pair[0])).train_batches(0, 1), local(job).train_batches(0, 1))
     with flight.FlightServerBase("grpc://127.0.0.1:0") as stranger:
         address = f"127.0.0.1:{stranger.port}"
         with pytest.raises(InputError, match=f"{address}: it is not a reader"):
@@ -453,7 +466,7 @@ def test_tls(job, start):
         subprocess.run(words.split(), check=True, capture_output=True)
     reader = start(job, "--certificate", "ours.pem", "--key", "ours.key")
     data = remote(job, using(reader), "data.readers.certificate=ours.pem")
-    assert_same(data.training(0, 2), local(job).training(0, 2))
+    assert_same(data.train_batches(0, 2), local(job).train_batches(0, 2))
     for certificate, message in {
         "other.pem": "(?i)certificate.verif",
         "null": "if it uses TLS",
@@ -464,7 +477,7 @@ def test_tls(job, start):
         with pytest.raises(OarlockError, match=message):
             remote(job, using(reader), *limits)
     with pytest.raises(InputError, match="not a PEM certificate and its"):
-        Listening("127.0.0.1", 0, Path("ours.pem"), Path("other.key"))
+        Endpoint("127.0.0.1", 0, Path("ours.pem"), Path("other.key"))
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,9 @@ from support.traces import Trace, assert_same, traced
 import oarlock
 from oarlock.recipes.bst import FillTheGap
 from oarlock.recipes.bst import pairs as pairs_module
+from oarlock.recipes.bst.base import DecodingState
 from oarlock.recipes.bst.pairs import Pairs
-from oarlock.recipes.bst.stack import Reading
-from oarlock.recipes.bst.windows import Windows
+from oarlock.recipes.bst.windows import TokenWindows
 
 ROWS = [
     [0, 1, 2, 3, 0, 4, 5, 6, 0],
@@ -51,11 +51,11 @@ def test_the_pairs_are_those_of_the_definition(rows, context, min_gap, max_gap, 
         for _, i, j, _ in belief.pairs(row, context, *bounds)
     ]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pairs_module, "_CANDIDATES_AT_ONCE", 20)
-        pairs = Pairs(Windows.of(*batch_of(rows).values(), END, context), *bounds)
+        patch.setattr(pairs_module, "_CANDIDATES_PER_BLOCK", 20)
+        pairs = Pairs(TokenWindows.from_batch(*batch_of(rows).values(), END, context), *bounds)
         assert listed(pairs, size) == expected
         assert all(len(chunk) == size for chunk in list(pairs.chunks(size))[:-1])
-        count, used = pairs.survey()
+        count, used = pairs.count_and_usage()
     assert count == len(expected)
     for side, marks in enumerate(used, 1):
         assert set(marks.nonzero()[:, 0].tolist()) == {9 * p[0] + p[side] for p in expected}
@@ -82,7 +82,8 @@ def test_whole_documents_need_no_masks():
 
 
 def test_a_long_context_is_neither_read_backward_nor_projected():
-    model, seen = seeded(context_length=5, min_gap=2), {}
+    model = seeded(context_length=5, min_gap=2)
+    seen = {}
     for name in ("suffixes", "head.from_prefix", "head.from_suffix"):
         model.get_submodule(name).register_forward_hook(
             lambda _, inputs, __, name=name: seen.update({name: inputs[0].shape[:-1]})
@@ -94,7 +95,7 @@ def test_a_long_context_is_neither_read_backward_nor_projected():
 def test_subsampling_keeps_its_share_and_every_pair_at_an_end():
     torch.manual_seed(0)
     row = [1, 2, 0, 3, 4, 5, 6, 1, 2]
-    windows = Windows.of(*batch_of([row] * 2000).values(), END, 0)
+    windows = TokenWindows.from_batch(*batch_of([row] * 2000).values(), END, 0)
     kept = listed(Pairs(windows, 1, None, 0.3, windows.draws(None)), 100)
     for _, i, j, _ in belief.pairs(row):
         share = sum(pair[1:] == (i, j) for pair in kept) / 2000
@@ -102,7 +103,8 @@ def test_subsampling_keeps_its_share_and_every_pair_at_an_end():
 
 
 def test_a_subsample_has_the_loss_of_its_own_pairs():
-    model, windows = seeded(pair_rate=0.4), Windows.of(*batch_of(ROWS).values(), END, 0)
+    model = seeded(pair_rate=0.4)
+    windows = TokenWindows.from_batch(*batch_of(ROWS).values(), END, 0)
     torch.manual_seed(1)
     kept = listed(Pairs(windows, 1, None, 0.4, windows.draws(None)), 100)
     expected = sum(belief.pair_losses(model, ROWS, lambda *pair: pair in kept))
@@ -114,7 +116,8 @@ def test_a_subsample_has_the_loss_of_its_own_pairs():
 
 @pytest.mark.parametrize(("context", "min_gap"), [(0, 1), (0, 2), (2, 1), (2, 2)])
 def test_validation_scores_each_side_with_the_other_empty(context, min_gap):
-    model, losses = seeded(context_length=context, min_gap=min_gap).eval(), ([], [])
+    model = seeded(context_length=context, min_gap=min_gap).eval()
+    losses = ([], [])
     for row in ROWS:
         for first, last in belief.documents(row):
             start = max(first, context)
@@ -159,11 +162,13 @@ def run_settings(rows=UNEVEN, **changes):
 
 @functools.cache
 def naive_run():
-    model, trace = seeded(min_gap=3), Trace()
+    model = seeded(min_gap=3)
+    trace = Trace()
     weights = dict(model.named_parameters())
     for rows in (UNEVEN[:6], UNEVEN[6:], UNEVEN[:6]):
         losses = list(belief.pair_losses(model, rows))
-        loss, found = torch.tensor(torch.nan), {n: 0 * w.detach() for n, w in weights.items()}
+        loss = torch.tensor(torch.nan)
+        found = {n: 0 * w.detach() for n, w in weights.items()}
         if losses:
             loss = sum(losses) / len(losses)
             found = gradients(model, loss)
@@ -186,7 +191,8 @@ def naive_run():
     ],
 )
 def test_any_layout_has_the_naive_gradients_though_ranks_have_few_pairs_or_none(ranks, overrides):
-    found, expected = traced(run_settings(min_gap=3, chunk=5), *overrides, ranks=ranks), naive_run()
+    found = traced(run_settings(min_gap=3, chunk=5), *overrides, ranks=ranks)
+    expected = naive_run()
     assert [loss != loss for loss in found.losses] == [False, True, False]
     close(found.losses[::2], expected.losses[::2])
     close(found.gradients, expected.gradients)
@@ -195,7 +201,8 @@ def test_any_layout_has_the_naive_gradients_though_ranks_have_few_pairs_or_none(
 @pytest.mark.parametrize("changes", [{"pair_rate": 0.5, "dropout": 0.2}, {"kind": "fim"}])
 def test_draws_and_validation_are_the_same_on_any_layout(changes):
     settings = run_settings([*ROWS, *ROWS[::-1]], **changes)
-    found, expected = traced(settings, "mesh.shard=2", "batch.micro=2", ranks=2), traced(settings)
+    found = traced(settings, "mesh.shard=2", "batch.micro=2", ranks=2)
+    expected = traced(settings)
     assert_same(found, expected)
     assert found.records[-1] == pytest.approx(expected.records[-1])
     assert "next_loss" in found.records[-1]
@@ -235,7 +242,8 @@ def test_the_baselines_are_scored_on_the_same_tokens(context, min_gap):
 
 @pytest.mark.parametrize("kind", ["forward", "fim"])
 def test_a_baseline_reads_packed_documents_as_it_reads_each_alone(kind):
-    model, expected = seeded(kind=kind).eval(), 0
+    model = seeded(kind=kind).eval()
+    expected = 0
     for row in ROWS:
         for first, last in belief.documents(row):
             logits = model(torch.tensor([row[first:last]]))[0]
@@ -245,29 +253,35 @@ def test_a_baseline_reads_packed_documents_as_it_reads_each_alone(kind):
 
 
 def test_fill_in_the_middle_moves_a_suffix_between_the_context_and_the_rest():
-    model, row, seen = seeded(kind="fim", fim_rate=0.8, context_length=2), [0, 6, 5, 1, 2, 3, 0], []
+    model = seeded(kind="fim", fim_rate=0.8, context_length=2)
+    row = [0, 6, 5, 1, 2, 3, 0]
+    seen = []
     model.embed.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].tolist()))
     model(**batch_of([row] * 50))
     marker = belief.VOCABULARY
     orders = [(marker, 1, 2, 3, 0), (3, marker, 1, 2, 0), (2, 3, marker, 1, 0)]
     assert {tuple(tokens[:8]) for tokens in seen[0]} == {(0, 6, 5, *order) for order in orders}
-    model(torch.tensor([row[:4]]), reading=Reading(torch.tensor([[2, 3, 0]])))
+    model(torch.tensor([row[:4]]), reading=DecodingState(torch.tensor([[2, 3, 0]])))
     assert seen[1] == [[0, 6, 5, 2, 3, marker, 1]]
 
 
 def test_memory_does_not_grow_with_the_pairs():
     def kept_for_backward(length):
-        sizes, model = [], small(length, chunk=100)
+        sizes = []
+        model = small(length, chunk=100)
         total, _ = model(**batch_of([[1] * (length + 1)], length))["loss"]
-        nodes, seen = [total.grad_fn], set()
+        nodes = [total.grad_fn]
+        seen = set()
         while nodes:
             node = nodes.pop()
             sizes += [tensor.numel() for tensor in getattr(node, "saved_tensors", ())]
             fresh = {other for other, _ in node.next_functions if other} - seen
-            nodes, seen = nodes + list(fresh), seen | fresh
+            nodes = nodes + list(fresh)
+            seen = seen | fresh
         return sum(sizes), len(seen)
 
-    (short, nodes), (long, more_nodes) = kept_for_backward(32), kept_for_backward(64)
+    (short, nodes) = kept_for_backward(32)
+    (long, more_nodes) = kept_for_backward(64)
     assert short < long <= 2 * short
     assert nodes == more_nodes
 

@@ -13,8 +13,7 @@ from support.processes import command, records
 
 import oarlock
 from oarlock.recipes.bst import FillTheGap
-from oarlock.recipes.bst.reader import Gap, Reader
-from oarlock.recipes.bst.search import search
+from oarlock.recipes.bst.generation import Gap, GapDecoder, best_first_search
 from oarlock.settings import load_settings
 from oarlock.text import Sampler
 from oarlock.text.tokenizers import Characters
@@ -64,7 +63,9 @@ def making_order(record, reverse):
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize(("prompt", "goal"), [("ab", "fe"), ("", "c"), ("d", "")])
 def test_greedy_takes_the_likeliest_token_given_both_sides(prompt, goal, reverse):
-    model, sides, made = seeded(), (ids("." + prompt), ids(goal + ".")), []
+    model = seeded()
+    sides = (ids("." + prompt), ids(goal + "."))
+    made = []
     while len(made) < 4 and END not in made:
         made.append(int(naive_scores(model, *sides, made, reverse).argmax()))
     (found,) = generated(model, prompt, goal=goal, mode="greedy", reverse=reverse, tokens=4)
@@ -74,7 +75,8 @@ def test_greedy_takes_the_likeliest_token_given_both_sides(prompt, goal, reverse
 
 @pytest.mark.parametrize("reverse", [False, True])
 def test_samples_follow_the_seed_and_carry_their_scores(reverse):
-    model, options = seeded(), {"goal": "c", "reverse": reverse, "tokens": 3, "samples": 8}
+    model = seeded()
+    options = {"goal": "c", "reverse": reverse, "tokens": 3, "samples": 8}
     found = generated(model, "a", **options)
     assert found == generated(model, "a", **options) != generated(model, "a", seed=1, **options)
     assert len({record["text"] for record in found}) > 3
@@ -85,7 +87,8 @@ def test_samples_follow_the_seed_and_carry_their_scores(reverse):
 
 
 def test_each_token_is_read_once():
-    model, lengths = seeded(), []
+    model = seeded()
+    lengths = []
     model.prefixes.register_forward_hook(lambda _, x, __: lengths.append(x[0].shape[1]))
     model.suffixes.register_forward_hook(lambda _, x, __: lengths.append(-x[0].shape[1]))
     generated(model, "ab", goal="c", mode="greedy", tokens=4)
@@ -94,7 +97,9 @@ def test_each_token_is_read_once():
 
 @pytest.mark.parametrize("reverse", [False, True])
 def test_the_search_visits_the_rollouts_in_order_of_regret(reverse):
-    model, sides, regrets = seeded(), (ids(".a"), ids("c.")), {}
+    model = seeded()
+    sides = (ids(".a"), ids("c."))
+    regrets = {}
 
     def explore(made, regret):
         if len(made) == 3 or END in made:
@@ -106,7 +111,9 @@ def test_the_search_visits_the_rollouts_in_order_of_regret(reverse):
 
     explore([], 0)
     for count in (5, 100):
-        found = search(Reader(model, Gap(*sides, 3), reverse, 7), 3, Sampler(1, 3), count, END)
+        found = best_first_search(
+            GapDecoder(model, Gap(*sides, 3), reverse, 7), 3, Sampler(1, 3), count, END
+        )
         visited = [(*rollout.tokens, *[END] * rollout.stopped) for rollout in found]
         assert visited == sorted(regrets, key=regrets.get)[:count]
     for rollout, made in zip(found[:6], visited, strict=False):
@@ -116,7 +123,8 @@ def test_the_search_visits_the_rollouts_in_order_of_regret(reverse):
 
 @pytest.mark.parametrize("reverse", [False, True])
 def test_planning_ranks_the_same_rollouts_by_the_far_side(reverse):
-    model, options = seeded(), {"goal": "cd", "reverse": reverse, "tokens": 2, "rollouts": 6}
+    model = seeded()
+    options = {"goal": "cd", "reverse": reverse, "tokens": 2, "rollouts": 6}
     searched, planned = (
         generated(model, "ab", mode=mode, samples=6, top_p=0.95, **options)
         for mode in ("search", "plan")
@@ -135,7 +143,7 @@ def test_planning_ranks_the_same_rollouts_by_the_far_side(reverse):
 @pytest.mark.parametrize(("context", "window"), [(0, "defa"), (2, ".abfa")])
 def test_a_full_window_keeps_the_context_and_its_newer_half(context, window):
     model = seeded(context_length=context)
-    reader = Reader(model, Gap(ids(".abcdefa"), [END], 0), False, 7)
+    reader = GapDecoder(model, Gap(ids(".abcdefa"), [END], 0), False, 7)
     expected = naive_scores(model, ids(".abcdefa"), [END], [], False)[2]
     expected += naive_scores(model, ids(window), [END], [2], False)[3]
     assert reader.read([2, 3]) == pytest.approx(float(expected))

@@ -11,7 +11,7 @@ from support.files import write
 from support.processes import command, records
 from support.traces import assert_same, plain_loop, traced
 
-from oarlock.engine.building.checks import check_settings
+from oarlock.engine.building.settings_checks import check_settings
 from oarlock.settings import load_settings
 from oarlock.text import Decoder, NextToken
 from oarlock.text.blocks import Rotary
@@ -32,7 +32,8 @@ def test_the_chunked_loss_on_shards_has_the_gradients_of_plain_logits():
 
 
 def test_a_token_sees_only_those_before_it():
-    tokens, model = torch.arange(8)[None], small_decoder()
+    tokens = torch.arange(8)[None]
+    model = small_decoder()
     changes = model(tokens) != model(tokens.masked_fill(tokens == 5, 0))
     assert changes.any(-1)[0].tolist() == [False] * 5 + [True] * 3
 

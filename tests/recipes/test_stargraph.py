@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 import oarlock
 from oarlock.recipes.bst import network
 from oarlock.recipes.stargraph import FindThePath, star_graphs
-from oarlock.recipes.stargraph.notation import EXAMPLE, Line, Notation
+from oarlock.recipes.stargraph.notation import EXAMPLE, GraphLine, Notation
 from oarlock.settings import load_settings
 
 TINY = ["vars.path_length=3", "vars.labels=10", "model.width=16", "model.depth=1", "batch.size=8"]
@@ -38,21 +38,22 @@ def edge_sets(texts):
 @pytest.mark.parametrize(("arms", "nodes", "labels"), [(2, 4, 16), (5, 5, 50), (1, 2, 9)])
 def test_a_sample_is_a_star_with_a_path_along_one_whole_arm(arms, nodes, labels):
     graphs = star_graphs(arms=arms, path_length=nodes, labels=labels)
-    for line in map(Line.parse, lines(graphs, 100)):
+    for line in map(GraphLine.parse, lines(graphs, 100)):
         parents, children = zip(*line.edges, strict=True)
         assert len({*parents, *children}) == 1 + len(line.edges) == 1 + arms * (nodes - 1)
         assert parents.count(line.path[0]) == arms
         assert len(set(parents)) == 1 + arms * (nodes - 2)
-        assert line.written == line.path
+        assert line.answer == line.path
         assert len(line.path) == nodes
-    sample, facts = graphs[0], graphs.facts
+    sample = graphs[0]
+    facts = graphs.facts
     assert (len(sample["tokens"]), facts["vocabulary"]) == (facts["length"], labels + 4)
     scored = facts["tokenizer"].decode(sample["labels"][facts["context_length"] :].tolist())
     assert scored == lines(graphs, 1)[0].partition("=")[2] + "<|endoftext|>"
 
 
 def test_neither_a_label_nor_the_order_of_edges_gives_the_answer_away():
-    found = list(map(Line.parse, lines(star_graphs(), 4000)))
+    found = list(map(GraphLine.parse, lines(star_graphs(), 4000)))
     places = Counter(line.edges.index(line.path[:2]) for line in found)
     seconds = Counter(line.path[1] for line in found)
     assert list(places.values()) == pytest.approx([4000 / 6] * 6, rel=0.15)
@@ -151,8 +152,10 @@ def model_and_task(graphs, **changes):
 @pytest.mark.parametrize("kind", ["belief", "forward", "fim"])
 def test_path_accuracy_is_that_of_greedy_decoding(kind):
     graphs = star_graphs(arms=2, path_length=2, labels=4, held_out=0, count=24)
-    (model, task), batch = model_and_task(graphs, kind=kind), graphs.__getitems__(list(range(24)))
-    optimizer, accuracy = torch.optim.Adam(model.parameters(), 0.02), 0
+    (model, task) = model_and_task(graphs, kind=kind)
+    batch = graphs.__getitems__(list(range(24)))
+    optimizer = torch.optim.Adam(model.parameters(), 0.02)
+    accuracy = 0
     for _ in range(100):
         optimizer.zero_grad()
         scores = task(model.eval()(**batch), batch)

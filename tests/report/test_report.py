@@ -25,11 +25,11 @@ from torch.optim import lr_scheduler
 import oarlock
 from oarlock import plot_runs, plot_schedule
 from oarlock.cli import main
-from oarlock.report import records as reading
-from oarlock.report.comparison import compare
-from oarlock.report.records import Series
-from oarlock.report.thinning import thinned
-from oarlock.report.words import duration, without_secrets
+from oarlock.report import runs as reading
+from oarlock.report.charts import downsample
+from oarlock.report.formatting import format_duration, hide_secrets
+from oarlock.report.provenance import compare_settings
+from oarlock.report.runs import Series
 
 
 def drawn(page):
@@ -69,7 +69,8 @@ def test_a_real_run_that_stopped_and_resumed():
     page = plot_runs("run")
     assert page.notes == []
     for split in ("train", "validation"):
-        curve, written = curves(page)["loss", split, 0], records("run", split)
+        curve = curves(page)["loss", split, 0]
+        written = records("run", split)
         assert curve["x"] == [record["step"] for record in written]
         assert curve["y"] == pytest.approx([record["loss"] for record in written], rel=1e-5)
     marks = {(mark["kind"], mark["x"]) for mark in drawn(page)["runs"][0]["marks"]}
@@ -98,10 +99,11 @@ def test_neither_the_command_nor_a_plot_of_phases_imports_pytorch():
     st.integers(1, 20),
 )
 def test_thinning_keeps_each_stretchs_extremes_and_counts_all_that_is_not_finite(values, stretches):
-    curve = thinned(Series(np.arange(len(values)) * 10.0, np.array(values)), stretches)
+    curve = downsample(Series(np.arange(len(values)) * 10.0, np.array(values)), stretches)
     json.dumps(curve, allow_nan=False)
     assert len(curve["x"]) <= 2 * stretches + 2
-    kept, size = dict(zip(curve["x"], curve["y"], strict=True)), curve.get("stretch", 1)
+    kept = dict(zip(curve["x"], curve["y"], strict=True))
+    size = curve.get("stretch", 1)
     assert all(y is None or y == float(f"{values[x // 10]:.6g}") for x, y in kept.items())
     assert sum(curve["bad"]["count"]) == np.isnan(values).sum()
     assert all(math.isnan(values[x // 10]) for x in curve["bad"]["x"])
@@ -113,7 +115,9 @@ def test_thinning_keeps_each_stretchs_extremes_and_counts_all_that_is_not_finite
 
 def test_a_long_run_keeps_its_spikes_at_their_steps():
     values = [1.0 + step % 2 / 10 for step in range(20_000)]
-    values[7_776], values[12_344], values[15_000] = 9e30, None, 0.25
+    values[7_776] = 9e30
+    values[12_344] = None
+    values[15_000] = 0.25
     curve = curves(plot_runs(write_run("run", losses(*values))))["loss", "train", 0]
     assert len(curve["x"]) < 8_010
     assert {(7_777, 9e30), (15_001, 0.25)} <= set(zip(curve["x"], curve["y"], strict=True))
@@ -123,7 +127,8 @@ def test_a_long_run_keeps_its_spikes_at_their_steps():
 
 @pytest.mark.long
 def test_many_metrics_events_and_samples_stay_under_ten_megabytes():
-    random, names = np.random.default_rng(0), [f"weights/block.{n}/norm" for n in range(300)]
+    random = np.random.default_rng(0)
+    names = [f"weights/block.{n}/norm" for n in range(300)]
     for run in range(3):
         rows = random.lognormal(0, 3, (1200, len(names))).tolist()
         outputs = {}
@@ -144,7 +149,7 @@ def test_many_metrics_events_and_samples_stay_under_ten_megabytes():
 
 
 def test_a_live_run_is_read_whatever_byte_it_has_reached(monkeypatch):
-    monkeypatch.setattr(reading, "_BYTES_AT_ONCE", 30)
+    monkeypatch.setattr(reading, "_BYTES_PER_READ", 30)
     whole = (write_run("run", losses(30.5, 20.5, 10.5)) / "metrics.jsonl").read_bytes()
     for length in range(len(whole) + 1):
         Path("cut").write_bytes(whole[:length])
@@ -217,7 +222,7 @@ def test_time_is_summed_by_phase_and_drawn_by_step():
     assert ("peak_memory", "train", 0) not in curves(page)  # Unknown, which is not a NaN.
     assert curves(page)["seconds/compute", "train", 0]["y"] == [9, 4.5]
     assert drawn(page)["runs"][0]["clock"] == {"x": [0, 10, 30], "y": [0, 100, 200]}
-    spelt = [duration(seconds) for seconds in (0.02, 59.99, 3599.7, 200_000)]
+    spelt = [format_duration(seconds) for seconds in (0.02, 59.99, 3599.7, 200_000)]
     assert spelt == ["20 ms", "1 min 0 s", "1 h 0 min", "2 d 8 h"]
 
 
@@ -225,7 +230,7 @@ def test_settings_are_told_apart():
     shared = {"seed": 0, "steps": 9, "data": {"shuffle": True}}
     first = {"clip": None, "optimizer": {"lr": 1}, "parameter_groups": [{"lr": 0.1}], "lora": None}
     second = {"clip": 2.0, "optimizer": {"lr": 1.0}, "parameter_groups": [{"lr": 0.2}]}
-    assert compare([shared | first, {}, shared | second]) == {
+    assert compare_settings([shared | first, {}, shared | second]) == {
         "differ": [("parameter_groups.0.lr", ["0.1", None, "0.2"]), ("clip", [None, None, "2.0"])],
         "chosen": [("steps", ["9"]), ("optimizer.lr", ["1"])],
         "default": [("seed", ["0"]), ("data.shuffle", ["true"])],
@@ -238,10 +243,10 @@ def test_keys_stay_out_of_a_page_that_is_passed_around():
     page = plot_runs(write_run("run", settings={"data": data | kept}))
     assert "hunter2" not in page.html
     assert all(f"data.{key} {value}" in text_of(page, "settings") for key, value in kept.items())
-    assert without_secrets("train a.api_key=hunter2 b=1") == "train a.api_key=(hidden) b=1"
+    assert hide_secrets("train a.api_key=hunter2 b=1") == "train a.api_key=(hidden) b=1"
     words = "--token {0} --db-password {0} --tokens 5 --eos-token x --header Bearer {0}"
-    assert without_secrets(words.format("hunter2")) == words.format("(hidden)")
-    assert without_secrets("Authorization: Bearer hunter2") == "Authorization: (hidden)"
+    assert hide_secrets(words.format("hunter2")) == words.format("(hidden)")
+    assert hide_secrets("Authorization: Bearer hunter2") == "Authorization: (hidden)"
 
 
 def test_each_start_shows_where_it_came_from_but_not_its_code():

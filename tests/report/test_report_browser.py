@@ -36,7 +36,10 @@ def browser():
 def show(browser):
     """Opens a file. Afterwards: it has asked for nothing else, and nothing has gone wrong."""
     context = browser.new_context(offline=True, viewport={"width": 1100, "height": 900})
-    tab, opened, asked, troubles = context.new_page(), [], [], []
+    tab = context.new_page()
+    opened = []
+    asked = []
+    troubles = []
     context.on("request", lambda request: asked.append(request.url))
     # What the page's own policy blocks is no request, but is an error here.
     tab.on("console", lambda message: message.type == "error" and troubles.append(message.text))
@@ -79,7 +82,8 @@ def point_at(mark):
 
 def test_curves_draw_and_respond(show):
     records = [{"step": n, "loss": 2 + n % 2 / 10, "seconds/compute": 0.01} for n in range(1, 9001)]
-    records[4320]["loss"], records[6999]["loss"] = 7.5, None
+    records[4320]["loss"] = 7.5
+    records[6999]["loss"] = None
     events = [{"event": "start", "step": 0}, {"event": "checkpoint", "step": 2000}]
     events += [{"event": "start", "step": 2000}, {"event": "skipped", "step": 7000}]
     outputs = {"story-00000010.txt": "Early", "story-00000020.txt": "Late"}

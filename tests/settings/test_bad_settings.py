@@ -15,7 +15,8 @@ import oarlock
 from oarlock.cli import main
 from oarlock.settings import load_settings, patterns, to_data, to_yaml
 
-TOO_MUCH, TOO_DEEP = "every alias and reference written out", "nested 32 deep at most"
+TOO_MUCH = "every alias and reference written out"
+TOO_DEEP = "nested 32 deep at most"
 EXTENDS = "extends = base.yaml\n"
 
 

@@ -10,10 +10,10 @@ import yaml
 from support.files import MODELS, write
 from support.processes import command, records
 
-from oarlock.engine.building.checks import check_settings
+from oarlock.distributed.layout import Layout
+from oarlock.engine.building.settings_checks import check_settings
 from oarlock.errors import InputError
-from oarlock.mesh import Layout
-from oarlock.optim.rates import Rates
+from oarlock.optim.lr_scheduler import GroupScheduler
 from oarlock.settings import flatten, load_settings, to_data
 
 RUN = f"""\
@@ -126,12 +126,13 @@ def test_the_batch_on_two_ranks(total, micro, passes, batch):
 
 
 def test_auto_leaves_the_settings_as_they_are():
-    settings, plain = load(AUTO), load_settings("run.yaml")
+    settings = load(AUTO)
+    plain = load_settings("run.yaml")
     for key in ("batch", "clip", "precision", "loss_scale", "optimizer"):
         assert to_data(getattr(settings, key)) == to_data(getattr(plain, key))
-    rates = Rates(settings.schedule, {"lr": 0.5}, 10)
+    rates = GroupScheduler(settings.schedule, {"lr": 0.5}, 10)
     expected = [0, 0, 0.25, 0.25 * math.log2(3), 0.5, 0.5, 5 / 12, 4 / 12, 3 / 12, 2 / 12]
-    assert [rates.at(step, {})["lr"] for step in range(1, 11)] == pytest.approx(expected)
+    assert [rates.options_at(step, {})["lr"] for step in range(1, 11)] == pytest.approx(expected)
     assert load(AUTO, "precision=fp16").loss_scale.initial == 4096
     assert load(AUTO, "schedule.warmup=2").schedule.arguments["warmup_num_steps"] == 2
 
@@ -154,7 +155,7 @@ def test_it_lies_just_below_the_layer_that_names_it():
     settings = load_settings(file, [*overrides, "schedule.warmup_num_steps=2"])
     check_settings(settings, 1)
     assert (settings.clip, settings.optimizer.arguments) == (2, {"lr": 0.7, "weight_decay": 0})
-    assert Rates(settings.schedule, {"lr": 0.7}, 10).at(4, {}) == {"lr": 0.7}
+    assert GroupScheduler(settings.schedule, {"lr": 0.7}, 10).options_at(4, {}) == {"lr": 0.7}
     assert load_settings(file, ["schedule=null"]).schedule is None
 
 
@@ -242,8 +243,8 @@ def test_a_refusal_can_be_overridden_as_it_says():
 def test_schedulers(name, params, rates):
     settings = load(adam(lr=8) | {"scheduler": {"type": name, "params": params}})
     assert settings.schedule.type.startswith(("deepspeed_", "torch."))  # It goes into config.yaml.
-    found = Rates(settings.schedule, settings.optimizer.arguments, 10)
-    assert [found.at(step, {})["lr"] for step in range(1, 7)] == pytest.approx(rates)
+    found = GroupScheduler(settings.schedule, settings.optimizer.arguments, 10)
+    assert [found.options_at(step, {})["lr"] for step in range(1, 7)] == pytest.approx(rates)
 
 
 def test_all_shards_over_the_ranks_that_other_axes_leave():

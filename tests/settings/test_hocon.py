@@ -12,7 +12,7 @@ from support.files import MODELS, RUN, write
 from support.processes import command, records
 
 from oarlock.cli import main
-from oarlock.engine.building.checks import check_settings
+from oarlock.engine.building.settings_checks import check_settings
 from oarlock.errors import InputError
 from oarlock.settings import load_settings, to_yaml
 

@@ -14,8 +14,8 @@ from support.processes import command, on_ranks
 
 import oarlock
 from oarlock import wire
-from oarlock.data.remote import signatures
-from oarlock.mesh import objects
+from oarlock.distributed import objects
+from oarlock.readers import protocol
 from oarlock.settings import load_settings, to_data, to_yaml
 
 NET = """
@@ -155,15 +155,15 @@ def test_a_new_password_resumes_and_a_new_choice_of_model_does_not(monkeypatch):
 
 def test_a_signature_holds_for_one_message_to_one_start_of_a_reader(monkeypatch):
     monkeypatch.setenv("OARLOCK_READER_TOKEN", "madeup-eight")
-    verifier = signatures.Verifier("first")
-    signer = signatures.Signer("first")
+    verifier = protocol.Verifier("first")
+    signer = protocol.Signer("first")
     one, two, three = (signer.signed(content) for content in (b"one", b"two\n", b"three"))
     assert b"madeup" not in one
     assert [verifier.content_of(m) for m in (two, one, one)] == [b"two\n", b"one", None]
     assert verifier.content_of(three.replace(b"three", b"other")) is None
-    with pytest.raises(signatures.Restarted):
-        signatures.Verifier("second").content_of(three)
-    assert signatures.Verifier("second").content_of(three.replace(b"first", b"second")) is None
+    with pytest.raises(protocol.Restarted):
+        protocol.Verifier("second").content_of(three)
+    assert protocol.Verifier("second").content_of(three.replace(b"first", b"second")) is None
     for _ in range(9000):
         assert verifier.content_of(signer.signed(b"")) == b""
     assert verifier.content_of(one) is None
@@ -211,10 +211,10 @@ def _collectives():
     for _ in oarlock.train(None, "steps=1", out="r", **models.regression_settings()):
         mine = "x" * 2000 * dist.get_rank()
         return [
-            objects.all_gather(mine, None),
-            objects.broadcast(mine, None, 1),
-            objects.gather(mine, None),
-            objects.scatter([1, "y" * 900], None),
+            objects.all_gather_object(mine, None),
+            objects.broadcast_object(mine, None, 1),
+            objects.gather_object(mine, None),
+            objects.scatter_object([1, "y" * 900], None),
         ]
 
 

@@ -12,7 +12,7 @@ from support.processes import records
 
 from oarlock import InputError
 from oarlock.cli import main
-from oarlock.engine.building.checks import check_settings
+from oarlock.engine.building.settings_checks import check_settings
 from oarlock.settings import load_settings, to_data
 
 OWN_CODE = """\

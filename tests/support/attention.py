@@ -9,8 +9,10 @@ from support import models
 class Attention(nn.Module):
     def __init__(self, how, dropout):
         super().__init__()
-        self.how, self.dropout = how, nn.Dropout(dropout)
-        self.qkv, self.out = nn.Linear(16, 48), nn.Linear(16, 16)
+        self.how = how
+        self.dropout = nn.Dropout(dropout)
+        self.qkv = nn.Linear(16, 48)
+        self.out = nn.Linear(16, 16)
         self.head_norm = nn.LayerNorm(4) if how == "normed" else nn.Identity()
 
     def forward(self, x):
@@ -27,7 +29,8 @@ class Attention(nn.Module):
 class Block(nn.Module):
     def __init__(self, how, dropout):
         super().__init__()
-        self.norm, self.attention = nn.LayerNorm(16), Attention(how, dropout)
+        self.norm = nn.LayerNorm(16)
+        self.attention = Attention(how, dropout)
 
     def forward(self, x):
         return x + self.attention(self.norm(x))
@@ -36,10 +39,8 @@ class Block(nn.Module):
 class Fused(nn.Module):
     def __init__(self, how: str = "", dropout: float = 0.0):
         super().__init__()
-        self.table, self.output = (
-            nn.Embedding(models.VOCABULARY, 16, padding_idx=9),
-            nn.Linear(16, models.VOCABULARY),
-        )
+        self.table = nn.Embedding(models.VOCABULARY, 16, padding_idx=9)
+        self.output = nn.Linear(16, models.VOCABULARY)
         self.blocks = nn.Sequential(Block(how, dropout), Block(how, dropout))
         self.plan = {
             "columns": ["blocks.*.attention.qkv"],

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 
 from oarlock.recipes.bst import network
 
-END, VOCABULARY = 0, 7
+END = 0
+VOCABULARY = 7
 SIZES = {"width": 8, "depth": 1, "heads": 2, "hidden": 8, "head_hidden": 6, "init_std": 0.3}
 
 
@@ -44,7 +45,8 @@ def logits(model, prefix, suffix):
     """For the next token and the previous, from encoders that are shown nothing else."""
     f = model.prefixes(model.embed(torch.tensor([prefix])))[0, -1]
     b = model.suffixes(model.embed(torch.tensor([suffix[::-1]])))[0, -1]
-    head, z = model.head, torch.cat([f, b])
+    head = model.head
+    z = torch.cat([f, b])
     gate, up = (torch.cat([head.from_prefix.weight, head.from_suffix.weight], 1) @ z).chunk(2)
     y = z + head.down.weight @ (F.silu(gate) * up)
     y = y * (y.square().mean() + 1e-5).rsqrt() * head.norm.weight

@@ -16,7 +16,8 @@ def idx(tensor):
 def write_digits(folder, compress=True):
     """Noise, with a bright row at the label."""
     Path(folder).mkdir(parents=True)
-    generator, contents = torch.Generator().manual_seed(0), {}
+    generator = torch.Generator().manual_seed(0)
+    contents = {}
     for prefix, size in (("train", 600), ("t10k", 101)):
         labels = torch.randint(10, (size,), generator=generator)
         images = torch.randint(100, (size, 28, 28), generator=generator)

@@ -49,7 +49,8 @@ def signalling(output, batch, context, number: int, rank: int = 1, step: int = 3
 
 def dying_once(output, batch, context, steps: list[int], marks: str = "."):
     """The last rank is killed the first time that it reaches each of the steps."""
-    mark, last = Path(marks, f"died-{context.step}"), int(os.environ.get("WORLD_SIZE", 1)) - 1
+    mark = Path(marks, f"died-{context.step}")
+    last = int(os.environ.get("WORLD_SIZE", 1)) - 1
     if context.step in steps and _is_now(context, last, context.step) and not mark.exists():
         mark.touch()
         os.kill(os.getpid(), signal.SIGKILL)

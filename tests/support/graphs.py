@@ -18,7 +18,8 @@ SCHEMA = {"entities": ENTITIES, "relations": RELATIONS}
 
 def typed_edges(count, seed):
     """Only the last has a genre, so most ranks never ask for one."""
-    draws, edges = torch.Generator().manual_seed(seed), []
+    draws = torch.Generator().manual_seed(seed)
+    edges = []
     for number in range(count):
         rel = 2 if number == count - 1 else int(torch.randint(2, (), generator=draws))
         sizes = (ENTITIES[RELATIONS[rel][end]] for end in ("lhs", "rhs"))
@@ -120,7 +121,8 @@ def _penalty(weights, edge, end, scoring="translation", reciprocal=False, **_):
 
 
 def dense_loss(weights, edges, draws, model, loss, chunk):
-    terms, pairs = [], list(zip(edges, draws, strict=True))
+    terms = []
+    pairs = list(zip(edges, draws, strict=True))
     for number, edge in enumerate(edges):
         for end in ("lhs", "rhs"):
             mates = pairs[number // chunk * chunk :][:chunk]
@@ -141,7 +143,8 @@ def dense_loss(weights, edges, draws, model, loss, chunk):
 
 def dense_standings(weights, edge, end, known, model):
     """The answer's rank, and the share of its rivals that it beats."""
-    kind, own = RELATIONS[edge[1]][end], score(weights, edge, end, **model)
+    kind = RELATIONS[edge[1]][end]
+    own = score(weights, edge, end, **model)
     others = {replaced(edge, end, n) for n in range(ENTITIES[kind])} - known - {edge}
     lost = sum((own < (s := score(weights, o, end, **model))) + (own == s) / 2 for o in others)
     return 1 + float(lost), 1 - float(lost) / len(others) if others else 1

@@ -18,7 +18,8 @@ class Checked(Encoder):
 class Bare(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embed, self.head = nn.Embedding(VOCABULARY, 256), nn.Linear(256, VOCABULARY)
+        self.embed = nn.Embedding(VOCABULARY, 256)
+        self.head = nn.Linear(256, VOCABULARY)
 
 
 class Routed(Bare):
@@ -30,7 +31,8 @@ class Routed(Bare):
 
     def forward(self, tokens):
         x = self.embed(tokens)
-        chosen, mixed = self.router(x).argmax(-1), torch.zeros_like(x)
+        chosen = self.router(x).argmax(-1)
+        mixed = torch.zeros_like(x)
         for number in chosen.unique().tolist():
             mixed[chosen == number] = self.experts[number](x[chosen == number])
         assert not mixed.isnan().any() and mixed.abs().max().item() < 1e9
@@ -59,7 +61,8 @@ class Unfilled(Encoder):
 class Looked(nn.Module):
     def __init__(self):
         super().__init__()
-        self.table, self.head = oarlock.nn.Table(2_000_000_000, 64), nn.Linear(64, VOCABULARY)
+        self.table = oarlock.nn.Table(2_000_000_000, 64)
+        self.head = nn.Linear(64, VOCABULARY)
 
     def forward(self, tokens):
         return self.head(self.table(tokens * 1_999_999))

@@ -18,7 +18,8 @@ class Hub(SimpleHTTPRequestHandler):
         parts = unquote(urlsplit(self.path).path).strip("/").split("/")
         parts = parts if parts[0] in ("api", "datasets") else ["models", *parts]
         is_api = parts[0] == "api"
-        name, rest = "/".join(parts[1 + is_api : 3 + is_api]), parts[3 + is_api :]
+        name = "/".join(parts[1 + is_api : 3 + is_api])
+        rest = parts[3 + is_api :]
         folder = Path(self.directory, name)
         paths = filter(Path.is_file, folder.rglob("*"))
         files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}

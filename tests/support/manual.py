@@ -20,8 +20,8 @@ import numpy as np
 from torch.distributed.run import parse_args as parse_torchrun
 
 import oarlock
-from oarlock.cli import main, parser_of
-from oarlock.cli.arguments import subject_and_overrides
+from oarlock.cli import build_parser, main
+from oarlock.cli.arguments import split_target_and_overrides
 from oarlock.settings import load_settings
 from support import graphs, hub_models, texts
 from support.processes import Command, command, free_port, on_ranks, wait_until
@@ -76,7 +76,8 @@ def blocks_of(text):
 
 def write_data():
     """Stands for the user's own data, under the names that the manual gives it."""
-    draws, words = np.random.default_rng(0), "once upon a time they rowed home and were happy"
+    draws = np.random.default_rng(0)
+    words = "once upon a time they rowed home and were happy"
     stories = [" ".join(draws.choice(words.split(), 40)) + "." for _ in range(60)]
     for name in ("stories.txt", "my-text/notes.txt"):
         texts.save(name, "\n<|endoftext|>\n".join(stories))
@@ -113,7 +114,8 @@ class Follower:
     """Without `runs`, it treats every block as one that is marked as not run."""
 
     def __init__(self, runs):
-        self._runs, self._port = runs, str(free_port())
+        self._runs = runs
+        self._port = str(free_port())
         # Each training is a step longer than the last, so that a resume has something to do.
         self._lengths = itertools.count(2)
 
@@ -126,7 +128,8 @@ class Follower:
                 hub_models.saved(family, name)  # A folder comes before the hub's model of its name.
         blocks = blocks_of(text)
         for number, block in enumerate(blocks):
-            runs, name = self._runs and not block.reason, block.file
+            runs = self._runs and not block.reason
+            name = block.file
             if block.language == "text":
                 typed = re.search(r"(?m)^(\$ |oarlock |make |python |pip )", block.text)
                 assert not typed, f"Commands belong in a block of sh:\n{block.text}"
@@ -202,9 +205,9 @@ class Follower:
             assert "usage: oarlock" in shown.getvalue()
             return
         name, *rest = (word for word in arguments if word != "&")
-        parsed = parser_of(name).parse_intermixed_args(rest)
+        parsed = build_parser(name).parse_intermixed_args(rest)
         if name in ("train", "check", "plan", "prepare", "reader"):
-            target, overrides = subject_and_overrides(parsed)
+            target, overrides = split_target_and_overrides(parsed)
             load_settings(target, overrides)
             if name == "train":
                 before, after = _tiny(target)

@@ -9,17 +9,22 @@ from torch.utils.data import IterableDataset
 
 import oarlock
 
-VOCABULARY, LENGTH, UNSCORED = 14, 12, -100
+VOCABULARY = 14
+LENGTH = 12
+UNSCORED = -100
 
 
 class Layer(nn.Module):
     def __init__(self, width, dropout):
         super().__init__()
-        self.first_norm, self.second_norm = nn.LayerNorm(width), nn.RMSNorm(width)
+        self.first_norm = nn.LayerNorm(width)
+        self.second_norm = nn.RMSNorm(width)
         self.query, self.key, self.value = (nn.Linear(width, width) for _ in range(3))
         self.merge = nn.Linear(width, width)
-        self.widen, self.narrow = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
-        self.drop, self.rate = nn.Dropout(dropout), dropout
+        self.widen = nn.Linear(width, 2 * width)
+        self.narrow = nn.Linear(2 * width, width)
+        self.drop = nn.Dropout(dropout)
+        self.rate = dropout
 
     def forward(self, x):
         normed = self.first_norm(x)
@@ -129,7 +134,8 @@ class Branches(nn.Module):
         self.gain = nn.Parameter(torch.tensor(1.5))
 
     def forward(self, inputs):
-        index, output = index_of(inputs), inputs.new_zeros(len(inputs), 2)
+        index = index_of(inputs)
+        output = inputs.new_zeros(len(inputs), 2)
         chosen = {"early": index < 4, "middle": (index >= 4) & (index < 16), "late": index >= 16}
         for name, rows in chosen.items():
             if rows.any():

@@ -3,7 +3,7 @@
 import os
 import signal
 
-from oarlock.engine.inference import prediction_file
+from oarlock.inference import prediction_file
 from support.models import squared_error
 
 

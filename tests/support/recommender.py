@@ -27,7 +27,8 @@ class Clicks:
 class Lookups(nn.Module):
     def __init__(self):
         super().__init__()
-        self.users, self.items = oarlock.nn.Table(7, 4), oarlock.nn.Table(2, 4, pooling="mean")
+        self.users = oarlock.nn.Table(7, 4)
+        self.items = oarlock.nn.Table(2, 4, pooling="mean")
 
     def forward(self, ids):
         return self.users(ids[:, 0]).mul_(2) + self.users(ids[:, 0] // 2) * self.items(ids[:, 1:])
@@ -49,7 +50,9 @@ class Recommender(nn.Module):
 
 
 def dense_loss(model, batch):
-    ids, users, items = batch[0], model.lookups.users.weight, model.lookups.items.weight
+    ids = batch[0]
+    users = model.lookups.users.weight
+    items = model.lookups.items.weight
     is_real = ids[:, 1:, None] >= 0
     bags = (items[ids[:, 1:].clamp(min=0)] * is_real).sum(1) / is_real.sum(1).clamp(min=1)
     output = model.layers(2 * users[ids[:, 0]] + users[ids[:, 0] // 2] * bags)

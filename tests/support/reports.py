@@ -2,8 +2,8 @@
 
 import json
 
-from oarlock.settings.reading.syntax import dump_yaml
-from oarlock.tracking.folder import RunFolder
+from oarlock.settings.reading.formats import dump_yaml
+from oarlock.tracking.run_folder import RunFolder
 
 
 def write_run(path, records=(), events=(), settings=None, outputs=None):

@@ -60,7 +60,8 @@ def save_tokens(layout, documents, dtype, stem="tokens"):
     if layout == "llm.c":
         header[:3] = *{"uint16": (20240520, 1), "uint32": (20240801, 7)}[dtype], len(ids)
     if layout == "megatron":
-        lengths, code = np.array([len(d) for d in documents], "<i4"), {"uint16": 8, "int32": 4}
+        lengths = np.array([len(d) for d in documents], "<i4")
+        code = {"uint16": 8, "int32": 4}
         head = struct.pack("<QBQQ", 1, code[dtype], len(lengths), len(lengths) + 1)
         offsets = (lengths.cumsum(dtype="<i8") - lengths) * ids.itemsize
         arrays = lengths, offsets, np.arange(len(lengths) + 1, dtype="<i8")

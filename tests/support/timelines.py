@@ -11,9 +11,9 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from oarlock import compat
-from oarlock.engine.training.trainer import Trainer
-from oarlock.mesh.devices import device_count
-from oarlock.parallel import replicate
+from oarlock.distributed.devices import device_count
+from oarlock.engine.trainer import Trainer
+from oarlock.parallel import data_parallel
 from support import models, traces
 from support.device import DEVICE
 from support.processes import on_ranks
@@ -52,7 +52,8 @@ class _Recorder(compat.TorchDispatchMode):
 
 
 def _record(settings, overrides, out, bucket_bytes):
-    steps, plain_step = [], Trainer.step
+    steps = []
+    plain_step = Trainer.step
 
     def step(self, micro_batches):
         with _Recorder() as recorder:
@@ -60,7 +61,7 @@ def _record(settings, overrides, out, bucket_bytes):
             return plain_step(self, micro_batches)
 
     Trainer.step = step
-    replicate.BUCKET_BYTES = bucket_bytes
+    data_parallel.BUCKET_BYTES = bucket_bytes
     overrides = ["runtime.cpu.shared_memory=false", *overrides]  # So that no sum blocks.
     return traces._trace_here(settings, overrides, out, None), steps
 

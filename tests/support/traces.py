@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import default_collate
 
 import oarlock
-from oarlock.mesh.devices import device_count
+from oarlock.distributed.devices import device_count
 from support.device import DEVICE
 from support.processes import on_ranks, records
 
@@ -106,7 +106,8 @@ def reference_loop(
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip or float("inf"))
         optimizer.step()
         balance(model)
-        weights, firsts = dict(model.named_parameters()), {}
+        weights = dict(model.named_parameters())
+        firsts = {}
         names = {
             n: firsts.setdefault(p, n) for n, p in model.named_parameters(remove_duplicate=False)
         }
@@ -147,7 +148,8 @@ def traced(settings, *overrides, ranks=1, out=None, last_step=None):
             trace, *others = on_ranks(ranks, _trace_here, settings, overrides, out, last_step)
             for other in others:
                 assert_same(other, trace, tolerance=0)
-        trace.records, trace.log = records(out), (out / "train.log").read_text()
+        trace.records = records(out)
+        trace.log = (out / "train.log").read_text()
     return trace
 
 

@@ -29,7 +29,9 @@ def board(run):
 
 def _entries(path):
     """A .wandb file is a LevelDB log: blocks of 32 KiB, and entries that may span them."""
-    content, at, entry = path.read_bytes(), 7, b""
+    content = path.read_bytes()
+    at = 7
+    entry = b""
     while at + 7 <= len(content):
         if (left := -at % 32768) and left < 7:
             at += left
@@ -86,7 +88,8 @@ class _Handler(BaseHTTPRequestHandler):
         self._answer()
 
     def do_POST(self):
-        body, server = self._body(), self.server
+        body = self._body()
+        server = self.server
         if self.path == "/graphql":
             server.credentials.add(self.headers.get("Authorization"))
             if server.refuses:
@@ -106,8 +109,12 @@ class Server(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.runs, self.files, self.credentials, self.refuses = {}, {}, set(), False
-        self.bodies, self.strays = [], []
+        self.runs = {}
+        self.files = {}
+        self.credentials = set()
+        self.refuses = False
+        self.bodies = []
+        self.strays = []
 
     def handle_error(self, *_):
         """A client has been killed."""

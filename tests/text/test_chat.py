@@ -70,10 +70,8 @@ def test_smollm_scores_its_end_of_turn_but_not_its_padding():
     chat = chat_of(
         [{"question": "2+2?", "answer": a} for a in ("4", "It is 4. " * 9)], tokenizer=smol
     )
-    batch, prompt = (
-        chat.__getitems__([0, 1]),
-        smol.chat_prompt([{"role": "user", "content": "2+2?"}]),
-    )
+    batch = chat.__getitems__([0, 1])
+    prompt = smol.chat_prompt([{"role": "user", "content": "2+2?"}])
     assert batch["tokens"][0, : len(prompt)].tolist() == prompt.tolist()
     assert (batch["labels"][0] != -100).nonzero().flatten().tolist() == [
         len(prompt) - 1,

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 import oarlock
 from oarlock.cli import main
-from oarlock.system import pins
+from oarlock.io import pins
 from oarlock.text import Chat, HeldOut
 
 ASKING = "{{ '<go>assistant\n' if add_generation_prompt }}"

@@ -17,9 +17,9 @@ from support.server import serving
 from support.texts import ids_of, save, save_documents, save_records
 
 import oarlock
-from oarlock.recipes.shakespeare import data as shakespeare
+from oarlock.recipes import shakespeare
 from oarlock.text import Corpus, Decoder, HeldOut
-from oarlock.text.datasets.corpus import documents
+from oarlock.text.datasets import documents
 from oarlock.text.tokenizers import Bytes, Subwords
 
 SMALL = ["model.width=32", "model.depth=1", "vars.length=16", "task.sample_tokens=5"]
@@ -136,7 +136,7 @@ def like_sentencepiece(text):
 def test_a_long_document_has_the_tokens_that_it_has_whole(train):
     text = "".join(f"{STORIES[0][:n]}\n\n    f({n})  {LINE}" for n in range(40))
     tokenizer = train(text)
-    with mock.patch.object(documents, "PIECE", 100):
+    with mock.patch.object(documents, "CHUNK_CHARACTERS", 100):
         corpus = Corpus(save("long.txt", text), tokenizer=tokenizer, held_out=0)
     assert ids_of(corpus) == [0, *tokenizer.encode(text).tolist()]
 
@@ -154,7 +154,8 @@ def stream(texts, start):
 @given(DOCUMENTS, STARTS, st.integers(1, 12), st.floats(0.05, 0.5))
 def test_the_two_splits_hold_each_token_once(texts, start, length, held_out):
     corpus = Corpus(save_documents("a.jsonl", texts), length, Marked(start), held_out=held_out)
-    whole, held = stream(texts, start), ids_of(HeldOut(corpus))
+    whole = stream(texts, start)
+    held = ids_of(HeldOut(corpus))
     assert ids_of(corpus) + held == whole
     assert held_out * len(whole) <= len(held) <= max(4, 2 * math.ceil(held_out * len(whole)) + 2)
     assert corpus[len(corpus) - 1]["tokens"].shape == (length,)
@@ -187,7 +188,8 @@ def test_confined_windows_score_each_document_from_its_own_tokens(texts, start, 
 
 
 def test_a_confined_document_has_the_loss_that_it_has_alone():
-    texts, model = ["abc", "defghij", "klmnop"], Decoder(256, width=16, depth=2).double()
+    texts = ["abc", "defghij", "klmnop"]
+    model = Decoder(256, width=16, depth=2).double()
     corpus = Corpus(save_documents("a.jsonl", texts), 32, Marked(255), held_out=0, confine=True)
     alone = [torch.tensor([[255, *text.encode(), 255]]) for text in texts]
     expected = sum(model(ids[:, :-1], ids[:, 1:]) for ids in alone)

@@ -15,7 +15,7 @@ import oarlock
 from oarlock.cli import main
 from oarlock.text import Decoder, Sampler
 from oarlock.text.blocks import Cache
-from oarlock.text.tasks.generation import continuation, text_pieces
+from oarlock.text.generation import generate_tokens, text_pieces
 from oarlock.text.tokenizers import load_tokenizer
 
 LINE = "rów, 漕 your boat\n"
@@ -28,7 +28,9 @@ def decoder(**arguments):
 
 @pytest.mark.parametrize("arguments", [{}, {"qk_norm": True, "experts": 4}])
 def test_a_cache_gives_the_logits_of_the_whole_sequence(arguments):
-    model, cache, tokens = decoder(**arguments), Cache(), torch.randint(11, (3, 12))
+    model = decoder(**arguments)
+    cache = Cache()
+    tokens = torch.randint(11, (3, 12))
     logits = [model(run, cache=cache) for run in tokens.split([5, 1, 4, 1, 1], 1)]
     torch.testing.assert_close(torch.cat(logits, 1), model(tokens))
     with pytest.raises(oarlock.InputError, match="length is 12, but got 13"):
@@ -36,7 +38,9 @@ def test_a_cache_gives_the_logits_of_the_whole_sequence(arguments):
 
 
 def test_a_copy_of_a_cache_goes_its_own_way():
-    model, cache, tokens = decoder(), Cache(), torch.randint(11, (2, 6))
+    model = decoder()
+    cache = Cache()
+    tokens = torch.randint(11, (2, 6))
     model(tokens[:, :4], cache=cache)
     rows = torch.tensor([1, 1, 0])
     for branch, mine in ((cache.copy(rows), tokens[rows]), (cache.copy(), tokens), (cache, tokens)):
@@ -44,17 +48,21 @@ def test_a_copy_of_a_cache_goes_its_own_way():
 
 
 def test_given_positions_are_used():
-    model, tokens, positions = decoder(), torch.randint(11, (1, 6)), torch.arange(6)[None]
+    model = decoder()
+    tokens = torch.randint(11, (1, 6))
+    positions = torch.arange(6)[None]
     torch.testing.assert_close(model(tokens, positions=positions), model(tokens))
     assert not torch.allclose(model(tokens, positions=2 * positions), model(tokens))
 
 
 def test_the_cache_changes_no_token_even_past_the_models_length():
-    model, draws, lengths = decoder(), torch.rand(20), []
+    model = decoder()
+    draws = torch.rand(20)
+    lengths = []
     model.embed.register_forward_pre_hook(lambda _, given: lengths.append(given[0].shape[1]))
-    cached = list(continuation(model, [1, 2, 3], draws, Sampler(), 12, 11))
+    cached = list(generate_tokens(model, [1, 2, 3], draws, Sampler(), 12, 11))
     assert lengths == [3] + [1] * 9 + [12] * 10
-    plain = list(continuation(torch.nn.Sequential(model), [1, 2, 3], draws, Sampler(), 12, 11))
+    plain = list(generate_tokens(torch.nn.Sequential(model), [1, 2, 3], draws, Sampler(), 12, 11))
     torch.testing.assert_close(cached, plain)
 
 

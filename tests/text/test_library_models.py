@@ -20,7 +20,7 @@ from support.traces import assert_same, batches_in_order, reference_loop, traced
 
 import oarlock
 from acceptance.tiny_configs import tiny_configs
-from oarlock.checkpoint.weights import SafetensorsWeights
+from oarlock.checkpoint.weights.sources import SafetensorsWeights
 from oarlock.cli import main
 from oarlock.text import language_model
 
@@ -255,7 +255,8 @@ class HubWithRevisions(hub.Hub):
 
 @pytest.mark.long
 def test_a_resume_takes_the_revision_of_the_first_start(tmp_path, monkeypatch):
-    old, new = "a" * 40, "b" * 40
+    old = "a" * 40
+    new = "b" * 40
     theirs = hub_models.saved("qwen3", f"hub/{old}/some/model")
     hub_models.saved("qwen2", f"hub/{new}/some/model")
     write("text.txt", "row, row, row your boat\n" * 20)

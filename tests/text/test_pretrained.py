@@ -17,10 +17,10 @@ import oarlock
 from oarlock.cli import main
 from oarlock.parallel.plan import resolve_plan
 from oarlock.settings import load_settings
-from oarlock.settings.schema import Plan
+from oarlock.settings.schema import PlanConfig
 from oarlock.text import language_model
 from oarlock.text.models import families
-from oarlock.text.models.configs import changed, load_config
+from oarlock.text.models.configs import load_config, override_config
 from oarlock.text.tokenizers import load_tokenizer
 
 TEXT = "row, row, row your boat\n" * 20
@@ -56,7 +56,8 @@ def test_an_import_computes_and_generates_the_same_and_exports_bit_for_bit(name,
     torch.testing.assert_close(ours(tokens), theirs(tokens).logits, atol=1e-4, rtol=0)
 
     oarlock.export("run", "export", dtype=torch.bfloat16)
-    before, after = weights_in("source"), weights_in("export")
+    before = weights_in("source")
+    after = weights_in("export")
     again = hub_models.loaded("export")
     torch.testing.assert_close(after, before, atol=0, rtol=0)
     assert torch.equal(again(tokens).logits, theirs(tokens).logits)
@@ -126,7 +127,7 @@ def test_a_transformers_model_has_the_gradients_of_a_plain_loop(name, layout):
 
 def test_the_librarys_tensor_plan_becomes_oarlocks():
     hub_models.saved("qwen2", "source")
-    plan = resolve_plan(language_model("source", native=False), Plan())
+    plan = resolve_plan(language_model("source", native=False), PlanConfig())
     split = [{path.rpartition(".")[2] for path in paths} for paths in (plan.columns, plan.rows)]
     assert split == [
         {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"},
@@ -176,7 +177,8 @@ def test_finetune_learns_a_chat_and_its_export_answers_and_stops(capfd):
 @pytest.mark.parametrize("name", ["gpt2", "mamba"])
 def test_packed_documents_are_kept_apart_or_refused(name):
     hub_models.saved(name, "source")
-    model, places = language_model("source").eval(), torch.arange(16).expand(2, 16)
+    model = language_model("source").eval()
+    places = torch.arange(16).expand(2, 16)
     packed = functools.partial(model, TOKENS, documents=places // 9, positions=places % 9)
     if name == "mamba":
         with pytest.raises(oarlock.InputError, match="cannot keep packed documents apart"):
@@ -272,8 +274,8 @@ def test_what_would_be_computed_differently_is_refused(changes, message):
 def test_a_change_to_the_config_keeps_the_rest(change):
     write("source/config.json", json.dumps(described("llama", rope_parameters=hub_models.LLAMA_3)))
     config = load_config(Path("source"))
-    expected = families.arguments_of(config.to_dict()) | {"rotary_base": 7.0}
-    assert families.arguments_of(changed(config, change).to_dict()) == expected
+    expected = families.decoder_arguments(config.to_dict()) | {"rotary_base": 7.0}
+    assert families.decoder_arguments(override_config(config, change).to_dict()) == expected
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,8 @@ KINDS = {
 def test_transformers_loads_the_same_tokenizer(kind):
     ours = pickle.loads(pickle.dumps(KINDS[kind]()))
     ours.save("saved")
-    theirs, ids = AutoTokenizer.from_pretrained("saved"), ours.encode(TEXT).tolist()
+    theirs = AutoTokenizer.from_pretrained("saved")
+    ids = ours.encode(TEXT).tolist()
     assert theirs.encode(TEXT) == [ours.start] * (ours.start is not None) + ids
     assert theirs.decode(ids) == ours.decode(ids) == TEXT
     for again in (load_tokenizer("saved"), load_tokenizer("saved/tokenizer.json")):

@@ -14,7 +14,7 @@ from support.files import MODELS, RUN, write
 from support.processes import command
 from support.tracked import KEY
 
-from oarlock.secrets import redacted
+from oarlock.secrets import redact
 
 KEPT = ["conf/base.yaml", "conf/run.yaml", "late.py", "local.py", "net.py"]
 LEFT_OUT = [
@@ -106,7 +106,7 @@ def test_only_what_may_be_a_key_is_taken_out(monkeypatch):
     kept["SSH_KEY"] = str(write("identity"))
     for name, value in (kept | {"HF_TOKEN": "hf_0123456789\n"}).items():
         monkeypatch.setenv(name, value)
-    assert redacted([*kept.values(), "a hf_0123456789."]) == [*kept.values(), "a <HF_TOKEN>."]
+    assert redact([*kept.values(), "a hf_0123456789."]) == [*kept.values(), "a <HF_TOKEN>."]
 
 
 @pytest.mark.long

@@ -22,7 +22,7 @@ from support.processes import Command, command, events, is_running, records, wai
 from support.tracked import KEY, board, csv_rows, offline_runs, serving
 
 import oarlock
-from oarlock.tracking.trackers import feed
+from oarlock.tracking.trackers import dispatch
 
 FILES = ["csv", "tensorboard"]
 SETTINGS = regression_settings(
@@ -52,7 +52,8 @@ class Notebook:
     """No base class, and no way to take a step back."""
 
     def __init__(self):
-        self.steps, self.values = [], {}
+        self.steps = []
+        self.values = {}
 
     def log(self, step, values):
         self.steps.append(step)
@@ -79,10 +80,12 @@ def losses(split="train", run="run"):
 
 
 def assert_files_agree(run="run"):
-    rows, shown = csv_rows(run), board(run)
+    rows = csv_rows(run)
+    shown = board(run)
     assert [int(row["step"]) for row in rows] == sorted({r["step"] for r in records(run)})
     for split in ("train", "validation"):
-        name, expected = f"{split}/loss", losses(split, run)
+        name = f"{split}/loss"
+        expected = losses(split, run)
         assert [(int(row["step"]), float(row[name])) for row in rows if row[name]] == expected
         found = [(event.step, event.value) for event in shown.Scalars(name)]
         assert found == [(step, pytest.approx(loss)) for step, loss in expected]
@@ -96,7 +99,8 @@ def test_files_hold_numbers_text_and_images():
         if step.number == 6:
             step.log(picture=torch.ones(3, 2, 5), nothing=math.nan)
     assert_files_agree()
-    rows, shown = csv_rows("run"), board("run")
+    rows = csv_rows("run")
+    shown = board("run")
     guarded = ["'" + text for text in texts[:3]] + ['a,"b"\r\n\nc\ufffd', texts[4]]
     assert [row["note"] for row in rows[:5]] == guarded
     assert (rows[0]["train/=named"], rows[5]["train/nothing"]) == ("-2.5", "nan")
@@ -110,7 +114,9 @@ def test_files_hold_numbers_text_and_images():
 
 
 def test_a_resume_gives_no_step_twice_and_a_new_tracker_catches_up():
-    kept, erasable, late = Notebook(), Erasable(), Notebook()
+    kept = Notebook()
+    erasable = Erasable()
+    late = Notebook()
     with pytest.raises(ZeroDivisionError):
         for step in train(kept, erasable, *FILES):
             step.log(note=f"at {step.number}")
@@ -135,7 +141,8 @@ def test_a_run_that_is_rolled_back_doubles_no_step():
     def task(output, batch, context):
         return output.square().mean() * (math.nan if context.step == 7 else 1)
 
-    kept, erasable = Notebook(), Erasable()
+    kept = Notebook()
+    erasable = Erasable()
     train(kept, erasable, *FILES, task=task, guard={"rollback": 3, "most_skipped": 1}).finish()
     assert events("run", "rollback")[0]["to"] == 4
     assert kept.steps == erasable.steps == list(range(1, 9))
@@ -171,7 +178,9 @@ def test_trackers_that_fail_or_hang_only_warn(monkeypatch):
         def log(self, step, values):
             released.wait()
 
-    released, unreachable, flaky = threading.Event(), Unreachable(), Flaky()
+    released = threading.Event()
+    unreachable = Unreachable()
+    flaky = Flaky()
     train(Stuck(), unreachable, flaky, *FILES, **{"log.wait_for_trackers": 2}).finish()
     assert (unreachable.steps, flaky.steps) == ([], [1, 3, 5, 7])
     assert_files_agree()
@@ -179,7 +188,7 @@ def test_trackers_that_fail_or_hang_only_warn(monkeypatch):
     assert "Unreachable has failed, and training goes on. ConnectionError: no route" in log
     assert log.count("Flaky has failed") == 1
     assert "Stuck has not finished in time" in log
-    monkeypatch.setattr(feed, "_MOST_STEPS_BEHIND", 3)
+    monkeypatch.setattr(dispatch, "_MOST_STEPS_BEHIND", 3)
     train(Stuck(), overwrite=True, **{"log.wait_for_trackers": 0.01}).finish()
     released.set()
     assert Path("run/train.log").read_text().count("Stuck has fallen too far behind") == 1

@@ -30,7 +30,8 @@ def said(path="run/train.log"):
 
 
 def _warns_then_fails(output, batch, context):
-    log, rank = logging.getLogger("oarlock.own"), os.environ["RANK"]
+    log = logging.getLogger("oarlock.own")
+    rank = os.environ["RANK"]
     if context.step == 1:
         log.warning("All ranks say this.")
         log.warning("Only rank %s says this.", rank)
@@ -52,7 +53,8 @@ def _train(has_own_disk, **changes):
 def test_another_ranks_warnings_and_error_reach_the_log(has_own_disk):
     with pytest.raises(oarlock.OarlockError, match="the key is <WANDB_API_KEY>"):
         on_ranks(2, _train, has_own_disk, task=_warns_then_fails)
-    first, second = said()[0], said()[1]
+    first = said()[0]
+    second = said()[1]
     assert "All ranks say this" in first and "Only rank 0" in first
     assert second.startswith("Only rank 1 says this.\nThe run failed.\nBefore that: Something is")
     assert "in _warns_then_fails" in second
@@ -77,10 +79,12 @@ def test_a_run_that_fails_before_its_first_checkpoint_keeps_its_story():
         assert context.step < 3 or is_mended, "a passing fault"
         return squared_error(output, batch)
 
-    is_mended, settings = False, regression_settings(task=task, **{"log.trackers": "csv"})
+    is_mended = False
+    settings = regression_settings(task=task, **{"log.trackers": "csv"})
     with pytest.raises(AssertionError):
         oarlock.train(out="run", **settings).finish()
-    is_mended, first = True, Path("run/trackers/run.json").read_text()
+    is_mended = True
+    first = Path("run/trackers/run.json").read_text()
     oarlock.train(out="run", **settings).finish()
     assert said()[0].count("AssertionError: a passing fault") == 1
     assert Path("run/trackers/run.json").read_text() == first

@@ -12,9 +12,9 @@ from support.marks import long
 from support.processes import command
 
 import oarlock
-from oarlock.watch import judge
-from oarlock.watch.status import Status
-from oarlock.watch.stragglers import Stragglers
+from oarlock.watchdog import hang_detector
+from oarlock.watchdog.status import RankStatus
+from oarlock.watchdog.stragglers import StragglerDetector
 
 HANGING = "task.type=support.faulty:hanging"
 
@@ -89,12 +89,12 @@ def test_compiling_again_later_may_take_longer_than_a_step():
 
 def verdicts(monkeypatch, *ranks):
     """Second by second, with a step timeout of 3 and a start timeout of 20."""
-    monkeypatch.setattr(judge.Clock, "lap", lambda self: 1)
-    deciding = judge.Judge()
+    monkeypatch.setattr(hang_detector.PausableClock, "lap", lambda self: 1)
+    deciding = hang_detector.HangDetector()
     for second in range(1, 30):
         usual = {"tick": second, "stalled": second, "step": 5, "phase": "compute"}
         usual |= {"is_patient": False, "is_waiting": True}
-        if verdict := deciding.verdict([Status("a", 0, 20, 3, **usual | r) for r in ranks]):
+        if verdict := deciding.verdict([RankStatus("a", 0, 20, 3, **usual | r) for r in ranks]):
             return second, verdict.splitlines()[0]
     return None, ""
 
@@ -122,13 +122,15 @@ def test_who_is_behind_and_which_timeout_counts(monkeypatch, ranks, second, name
 
 def found_slow(busy, stages=(0, 0, 0)):
     """`busy(second, rank)` is the share of that second that the rank spends on its own work."""
-    finder, totals, found = Stragglers(), [0.0] * len(stages), []
+    finder = StragglerDetector()
+    totals = [0.0] * len(stages)
+    found = []
     for second in range(1, 60):
         totals = [total + busy(second, rank) for rank, total in enumerate(totals)]
         usual = {"step": second, "watched": second}
-        found += finder.look(
+        found += finder.update(
             [
-                Status("a", s, 9, 9, **usual, busy={"data": t})
+                RankStatus("a", s, 9, 9, **usual, busy={"data": t})
                 for s, t in zip(stages, totals, strict=True)
             ]
         )

@@ -20,7 +20,7 @@ from hypothesis.extra import numpy as arrays
 from support.files import write
 
 from oarlock import InputError, wire
-from oarlock.data.remote.identity import Identity
+from oarlock.readers.identity import DataIdentity
 from oarlock.settings import load_settings
 
 
@@ -43,7 +43,8 @@ class Doubling:
     value: int
 
     def __post_init__(self):
-        self.value, self.extra = 2 * self.value, "made"
+        self.value = 2 * self.value
+        self.extra = "made"
 
 
 class Dotted(dict):
@@ -61,8 +62,8 @@ class Boxes(torch.Tensor):
 
 
 def sent(value, piece=7):
-    whole = memoryview(b"".join(wire.dump(value)))
-    return wire.Loading(whole[n : n + piece] for n in range(0, len(whole), piece)).next()
+    whole = memoryview(b"".join(wire.encode(value)))
+    return wire.WireDecoder(whole[n : n + piece] for n in range(0, len(whole), piece)).decode_next()
 
 
 def assert_same(found, expected):
@@ -185,7 +186,7 @@ def test_what_cannot_travel_is_located():
     }
     for message, batch in cases.items():
         with pytest.raises(InputError, match=message):
-            wire.dump(batch)
+            wire.encode(batch)
 
 
 @pytest.mark.parametrize(
@@ -201,7 +202,9 @@ def test_only_containers_are_made_and_no_package_is_imported(node, message, monk
     monkeypatch.delitem(sys.modules, "colorsys", raising=False)
     text = json.dumps(node).encode()
     with pytest.raises((ValueError, InputError), match=message):
-        wire.Loading([memoryview(len(text).to_bytes(8, "little") + text + bytes(8))]).next()
+        wire.WireDecoder(
+            [memoryview(len(text).to_bytes(8, "little") + text + bytes(8))]
+        ).decode_next()
     assert "colorsys" not in sys.modules
 
 
@@ -209,4 +212,4 @@ def test_a_module_from_which_only_a_constant_is_taken_is_compared_too():
     write("only_constants.py", "LENGTH = 3\n")
     write("uses_them.py", "from only_constants import LENGTH\n\ndef data():\n    return [LENGTH]\n")
     settings = load_settings(write("run.yaml"), ["data.train.type=uses_them.py:data"])
-    assert "The module only_constants" in Identity.of(settings).code
+    assert "The module only_constants" in DataIdentity.from_settings(settings).code

@@ -59,7 +59,8 @@ def _worst(name: str, findings: Iterable[Finding]) -> Finding:
 def initial_weights(one: Trial, other: Trial) -> Finding:
     def findings() -> Iterable[Finding]:
         for name in _names(ours, "weight"):
-            a, b = ours.read(f"weight/{name}"), theirs.read(f"weight/{name}")
+            a = ours.read(f"weight/{name}")
+            b = theirs.read(f"weight/{name}")
             yield Finding("", _relative(_largest(a - b), _largest(a)), name)
 
     with _tensors(one, 0) as ours, _tensors(other, 0) as theirs:
@@ -107,7 +108,8 @@ def gradients(one: Trial, other: Trial) -> Finding:
 def updated_weights(one: Trial, other: Trial) -> Finding:
     steps = [_tensors(one, step) for step in range(1, STEPS + 1)]
     floors = [_SIGNIFICANT * max(_gradient_sizes(step).values(), default=0) for step in steps]
-    differences, moved = {}, 0.0
+    differences = {}
+    moved = 0.0
     with _tensors(one, 0) as start, _tensors(other, STEPS) as theirs:
         for name in _names(start, "weight"):
             ours = steps[-1].read(f"weight/{name}")

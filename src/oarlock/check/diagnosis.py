@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from oarlock.check.activations import Event, Sketch, Testimony
 from oarlock.check.comparison import TOLERANCE, Finding
 from oarlock.check.trial import Trial
-from oarlock.check.witness import Event, Sketch, Testimony
-from oarlock.settings.patterns import generalise
+from oarlock.settings.patterns import wildcard_indices
 
 _MODEL_INPUT = Event("", "input", 0)
 _RANDOM = (
@@ -140,8 +140,10 @@ def _place_before(event: Event, order: list[Event]) -> str:
 
 
 def _of_forward(event: Event, witness: Testimony, other: Trial) -> Diagnosis:
-    order, plan = list(witness.sketches), other.plan
-    place, so_far = _place_before(event, order), order[: order.index(event) + 1]
+    order = list(witness.sketches)
+    plan = other.plan
+    place = _place_before(event, order)
+    so_far = order[: order.index(event) + 1]
     if drawing := next((earlier for earlier in so_far if earlier in witness.draws), None):
         return Diagnosis(_place_before(drawing, order), _RANDOM)
     opened: list[str] = []
@@ -173,13 +175,14 @@ def _of_forward(event: Event, witness: Testimony, other: Trial) -> Diagnosis:
 
 def _of_columns(opened: list[str], later: list[Event], witness: Testimony, other: Trial) -> str:
     rows = next((event.path for event in later if event.path in other.plan.rows), None)
-    given, taken = witness.widths[opened[0]][1], witness.widths[rows][0] if rows else 0
+    given = witness.widths[opened[0]][1]
+    taken = witness.widths[rows][0] if rows else 0
     if len(opened) == 1 and opened[0] not in other.plan.parts and given > taken > 0:
         parts = given // taken if given % taken == 0 else "[proportions]"
         return (
             f"{opened[0]} is a fused projection that is split as plain columns, so a rank does not "
             "get its share of each part. Add:\n"
-            f"plan:\n  parts: {{{generalise(opened[0])}: {parts}}}\n"
+            f"plan:\n  parts: {{{wildcard_indices(opened[0])}: {parts}}}\n"
             "If its rows go head by head, it needs no parts: look for a fixed head count instead."
         )
     return (

@@ -8,19 +8,19 @@ from typing import Any
 
 import torch
 
-from oarlock.check.widening import fp32_as_fp64
-from oarlock.check.witness import Testimony, Witness
-from oarlock.checkpoint.saver import Saver
+from oarlock.check.activations import Testimony, Witness
+from oarlock.check.upcast import fp32_as_fp64
 from oarlock.checkpoint.snapshot import Snapshot
 from oarlock.checkpoint.storage import folder_name, open_store
+from oarlock.checkpoint.writer import AsyncWriter
 from oarlock.data.fingerprint import digests_by_position
-from oarlock.engine.assembly import Assembly
-from oarlock.engine.job import Job
-from oarlock.engine.training.trainer import Trainer
-from oarlock.mesh.parts import part_of
-from oarlock.parallel.plan import Plan
+from oarlock.distributed.shards import local_shard
+from oarlock.engine.components import Assembly
+from oarlock.engine.loop import TrainingLoop
+from oarlock.engine.trainer import Trainer
+from oarlock.parallel.plan import ResolvedPlan
 from oarlock.settings import Settings
-from oarlock.tracking.folder import RunFolder
+from oarlock.tracking.run_folder import RunFolder
 
 STEPS = 3
 
@@ -32,7 +32,7 @@ class Trial:
     folder: Path
     layout: str
     batch: str
-    plan: Plan
+    plan: ResolvedPlan
     trainable: list[str]
     norms_whole_batch: bool
     """Whether batch norm has the statistics of the whole batch."""
@@ -43,7 +43,8 @@ class Trial:
 
 class _WatchedTask:
     def __init__(self, task: Any, witness: Witness) -> None:
-        self._task, self._witness = task, witness
+        self._task = task
+        self._witness = witness
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._task, name)
@@ -63,16 +64,19 @@ def run_trial(settings: Settings, folder: Path, widens: bool) -> Trial:
     with contextlib.ExitStack() as cleanup:
         if widens:
             cleanup.enter_context(fp32_as_fp64())
-        job = Job(Assembly(settings, run, False, {}, cleanup, is_quiet=True))
+        job = TrainingLoop(Assembly(settings, run, False, {}, cleanup, is_quiet=True))
         trainer = job.trainer
-        mesh, model, saver = trainer.mesh, trainer.model, Saver(trainer.mesh)
-        trainable = [name for name, (_, is_trained) in model.sizes.items() if is_trained]
-        shares, is_joined = trainer.data.shares, model.batch_norms.is_synchronised
+        mesh = trainer.mesh
+        model = trainer.model
+        saver = AsyncWriter(trainer.mesh)
+        trainable = [name for name, (_, is_trained) in model.parameter_sizes.items() if is_trained]
+        shares = trainer.data.batch_split
+        is_joined = model.batch_norms.is_synchronised
         is_whole = shares.passes == 1 and (is_joined or shares.ranks * mesh.layout.context == 1)
         trial = Trial(folder, str(mesh.layout), str(shares), model.plan, trainable, is_whole)
-        source = trainer.data.train.source
+        source = trainer.data.train_loader.source
         source.observe = lambda *read: trial.samples.update(digests_by_position(*read))
-        witness = Witness(model.module, model.scope, mesh.place)
+        witness = Witness(model.module, model.scope, mesh.coordinates)
         if trainer.finished_steps == 0:
             _dump(trainer, saver, folder)
         for micro_batches in job.batches():
@@ -89,12 +93,12 @@ def run_trial(settings: Settings, folder: Path, widens: bool) -> Trial:
             if step.number == STEPS - 1:
                 step.save()
             job.after(step)
-        for samples in mesh.gather(trial.samples):
+        for samples in mesh.all_gather_object(trial.samples):
             # Ranks that have the same position must have the same sample.
             trial.samples |= {
                 n: d if trial.samples.get(n, d) == d else "" for n, d in samples.items()
             }
-        trial.testimonies = mesh.gather_on_main(witness.testimony)
+        trial.testimonies = mesh.gather_object(witness.testimony)
     return trial
 
 
@@ -104,10 +108,10 @@ def hand_over_checkpoint(source: Trial, folder: Path) -> None:
 
 
 @torch.no_grad()
-def _dump(trainer: Trainer, saver: Saver, folder: Path) -> None:
+def _dump(trainer: Trainer, saver: AsyncWriter, folder: Path) -> None:
     snapshot = Snapshot({"step": trainer.finished_steps})
     for name, parameter in trainer.model.parameters.items():
-        snapshot.shared[f"weight/{name}"] = part_of(parameter)
+        snapshot.shared[f"weight/{name}"] = local_shard(parameter)
         if (gradient := trainer.model.gradient_of(name)) is not None:
-            snapshot.shared[f"gradient/{name}"] = part_of(gradient, like=parameter)
+            snapshot.shared[f"gradient/{name}"] = local_shard(gradient, like=parameter)
     saver.save(open_store(folder / "tensors"), trainer.finished_steps, snapshot, wait=True)

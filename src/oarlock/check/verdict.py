@@ -16,15 +16,15 @@ from oarlock.check import comparison
 from oarlock.check.comparison import Finding
 from oarlock.check.diagnosis import Diagnosis, diagnose
 from oarlock.check.trial import STEPS, Trial, hand_over_checkpoint, run_trial
-from oarlock.data.shares import Shares
-from oarlock.engine.building.checks import check_settings
-from oarlock.engine.building.datasets import shares_for
-from oarlock.errors import InputError, LayoutMismatch, listing
+from oarlock.data.batch_split import BatchSplit
+from oarlock.distributed.layout import Layout
+from oarlock.engine.building.datasets import make_batch_split
+from oarlock.engine.building.settings_checks import check_settings
+from oarlock.errors import InputError, LayoutMismatch, join_names
 from oarlock.launch.failures import RankFailed
 from oarlock.launch.local import run_on_ranks
-from oarlock.mesh import Layout
 from oarlock.settings import Settings, load_settings
-from oarlock.tracking.terminal import results_only
+from oarlock.tracking.terminal import reserve_stdout
 
 # What is not the model's, the task's or the data's own is set aside, and so is a warm-up from zero.
 _FOR_A_TRIAL = [
@@ -78,18 +78,19 @@ def check(target: str, overrides: Sequence[str], nproc: int | None) -> Verdict:
     def settings(*changes: str) -> Settings:
         return load_settings(target, [*overrides, *_FOR_A_TRIAL, *exact, length, *changes])
 
-    split, ranks = settings(), nproc or Layout.ranks_needed(given.mesh)
+    split = settings()
+    ranks = nproc or Layout.ranks_needed(given.mesh)
     layout = Layout.fit(given.mesh, ranks)
-    compat.import_ahead(is_split=ranks > 1)
+    compat.preload_modules(is_split=ranks > 1)
     _apart(functools.partial(check_settings, split, ranks), 1)
     verdict = Verdict(str(layout))
     with tempfile.TemporaryDirectory(prefix="oarlock-check-") as scratch:
         folder = Path(scratch)
-        run, whole, one = _reference(settings, shares_for(split, layout), folder)
+        run, whole, one = _reference(settings, make_batch_split(split, layout), folder)
         verdict.reference = one.batch
         if unused := comparison.without_gradient(one):
             verdict.warnings.append(
-                f"These trainable parameters got no gradient: {listing(unused, 10)}."
+                f"These trainable parameters got no gradient: {join_names(unused, 10)}."
             )
         try:
             _compare(verdict, run, one, whole, split, ranks, folder)
@@ -103,10 +104,11 @@ def check(target: str, overrides: Sequence[str], nproc: int | None) -> Verdict:
 
 
 def _reference(
-    settings: Callable[..., Settings], shares: Shares, folder: Path
+    settings: Callable[..., Settings], shares: BatchSplit, folder: Path
 ) -> tuple[_Run, Settings, Trial]:
     """One process, with the batch whole where that fits and is not what is being checked."""
-    size, share = shares.size, shares.largest_pass
+    size = shares.size
+    share = shares.largest_pass
     micro = size if share < size else max(1, (size - 1) // 2)
     widens = False
     while True:
@@ -161,7 +163,7 @@ def _apart(work: Callable[[], Any], ranks: int) -> Any:
 
 
 def _quietly(work: Callable[[], Any]) -> Any:
-    with results_only():
+    with reserve_stdout():
         try:
             return work()
         except LayoutMismatch as error:  # All ranks raise it together.

@@ -9,14 +9,14 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 
 from oarlock.errors import InputError
-from oarlock.system.notes import refuse_newer
+from oarlock.io.files import check_format_version
 
 FORMAT = 1
 MANIFEST = "manifest.json"
 _HEAD_BYTES = 256
 
 
-class Damaged(InputError):
+class CorruptCheckpoint(InputError):
     """A checkpoint is not what was written."""
 
 
@@ -32,7 +32,7 @@ class Chunk(NamedTuple):
 
 
 @dataclass
-class Stored:
+class StoredTensor:
     dtype: torch.dtype
     shape: tuple[int, ...]
     chunks: list[Chunk]
@@ -40,9 +40,9 @@ class Stored:
 
 @dataclass
 class Manifest:
-    run: dict[str, Any]
+    metadata: dict[str, Any]
     """What the engine says of the run, as plain data."""
-    tensors: dict[str, Stored]
+    tensors: dict[str, StoredTensor]
     trees: dict[str, Any]
     file_sizes: list[int]
 
@@ -55,7 +55,7 @@ class Manifest:
             }
             for key, t in self.tensors.items()
         }
-        content = {"format": FORMAT, "run": self.run, "file_sizes": self.file_sizes}
+        content = {"format": FORMAT, "run": self.metadata, "file_sizes": self.file_sizes}
         content |= {"trees": self.trees, "tensors": tensors}
         return json.dumps({"sha256": _checksum(content), **content}).encode()
 
@@ -67,12 +67,14 @@ class Manifest:
             content = json.loads(head + file.read() if _starts_one(head) else b"")
             # Before the version, so that a flipped bit does not pass for a newer format.
             if content.pop("sha256") != _checksum(content):
-                raise Damaged(f"{source} is damaged: its content does not match its checksum.")
-            refuse_newer(content, FORMAT, source)
+                raise CorruptCheckpoint(
+                    f"{source} is damaged: its content does not match its checksum."
+                )
+            check_format_version(content, FORMAT, source)
             tensors = {key: _stored(**entry) for key, entry in content["tensors"].items()}
             return cls(content["run"], tensors, content["trees"], content["file_sizes"])
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            raise Damaged(f"{source} is damaged: it is not a manifest in JSON.") from None
+            raise CorruptCheckpoint(f"{source} is damaged: it is not a manifest in JSON.") from None
 
 
 def has_manifest(folder: Path) -> bool:
@@ -100,9 +102,9 @@ def _checksum(content: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, separators=(",", ":")).encode()).hexdigest()
 
 
-def _stored(dtype: str, shape: list[int], chunks: list[list[Any]]) -> Stored:
+def _stored(dtype: str, shape: list[int], chunks: list[list[Any]]) -> StoredTensor:
     found = getattr(torch, dtype)
     if not isinstance(found, torch.dtype):
         raise TypeError(dtype)
     boxes = [Chunk(tuple(offsets), tuple(sizes), *rest) for offsets, sizes, *rest in chunks]
-    return Stored(found, tuple(shape), boxes)
+    return StoredTensor(found, tuple(shape), boxes)

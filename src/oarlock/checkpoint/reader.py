@@ -8,17 +8,24 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from oarlock.checkpoint import trees
-from oarlock.checkpoint.manifest import MANIFEST, Chunk, Damaged, Manifest, data_file, own_key
-from oarlock.checkpoint.storage import Store
+from oarlock.checkpoint import snapshot
+from oarlock.checkpoint.manifest import (
+    MANIFEST,
+    Chunk,
+    CorruptCheckpoint,
+    Manifest,
+    data_file,
+    own_key,
+)
+from oarlock.checkpoint.storage import CheckpointStore
+from oarlock.distributed.mesh import Mesh
+from oarlock.distributed.shards import LocalShard, ShardPiece, local_shard
 from oarlock.errors import InputError, OarlockError
-from oarlock.mesh import Mesh
-from oarlock.mesh.parts import Part, Piece, part_of
 
 _MOST_OPEN_FILES = 64
 
 
-def _overlap(chunk: Chunk, piece: Piece) -> list[range] | None:
+def _overlap(chunk: Chunk, piece: ShardPiece) -> list[range] | None:
     """The box of the whole tensor that is in both."""
     sides = zip(chunk.offsets, chunk.sizes, piece.offsets, piece.tensor.shape, strict=True)
     box = [range(max(a, b), min(a + size, b + other)) for a, size, b, other in sides]
@@ -30,14 +37,19 @@ def _within(tensor: Tensor, offsets: tuple[int, ...], box: list[range]) -> Tenso
 
 
 class Checkpoint:
-    def __init__(self, store: Store, step: int) -> None:
-        self.store, self.step, self.location = store, step, store.where(step)
+    def __init__(self, store: CheckpointStore, step: int) -> None:
+        self.store = store
+        self.step = step
+        self.location = store.path_of(step)
         self._files: dict[int, BinaryIO] = {}
         with self._reading(MANIFEST), store.open(step, MANIFEST) as file:
-            self._manifest = Manifest.read(file, store.where(step, MANIFEST))
-        self.run, self.tensors = self._manifest.run, self._manifest.tensors
-        if self.run["step"] != step:
-            raise Damaged(f"{self.location} is misnamed: it holds step {self.run['step']}.")
+            self._manifest = Manifest.read(file, store.path_of(step, MANIFEST))
+        self.metadata = self._manifest.metadata
+        self.tensors = self._manifest.tensors
+        if self.metadata["step"] != step:
+            raise CorruptCheckpoint(
+                f"{self.location} is misnamed: it holds step {self.metadata['step']}."
+            )
 
     def __enter__(self) -> "Checkpoint":
         return self
@@ -56,9 +68,9 @@ class Checkpoint:
         try:
             yield
         except FileNotFoundError:
-            raise Damaged(f"{self.location} is damaged: {file} is missing.") from None
+            raise CorruptCheckpoint(f"{self.location} is damaged: {file} is missing.") from None
         except IsADirectoryError:
-            raise Damaged(f"{self.location} is damaged: {file} is a folder.") from None
+            raise CorruptCheckpoint(f"{self.location} is damaged: {file} is a folder.") from None
         except OSError as error:
             kind = InputError if isinstance(error, PermissionError) else OarlockError
             raise kind(f"Cannot read {self.location}/{file}: {error.strerror or error}.") from None
@@ -67,9 +79,10 @@ class Checkpoint:
         if rank not in self._files:
             if len(self._files) >= _MOST_OPEN_FILES:
                 self._files.pop(next(iter(self._files))).close()
-            name, written = data_file(rank), self._manifest.file_sizes[rank]
+            name = data_file(rank)
+            written = self._manifest.file_sizes[rank]
             if (size := self.store.size(self.step, name)) != written:
-                raise Damaged(
+                raise CorruptCheckpoint(
                     f"{self.location} is damaged: {name} has {size:,} bytes, not {written:,}."
                 )
             self._files[rank] = self.store.open(self.step, name)
@@ -82,13 +95,13 @@ class Checkpoint:
             file.seek(chunk.start)
             length = file.readinto(raw.numpy().data)
         if length != chunk.length or zlib.crc32(raw.numpy().data) != chunk.crc32:
-            raise Damaged(
+            raise CorruptCheckpoint(
                 f"{self.location} is damaged: in {data_file(chunk.rank)}, "
                 f"the bytes of {key} do not match their checksum."
             )
         return raw.view(self.tensors[key].dtype).view(chunk.sizes)
 
-    def read_into(self, key: str, part: Part) -> None:
+    def read_into(self, key: str, part: LocalShard) -> None:
         """Only the stored chunks that overlap this rank's pieces are read."""
         missing = sum(piece.tensor.numel() for piece in part.pieces)
         for chunk in self.tensors[key].chunks:
@@ -99,14 +112,14 @@ class Checkpoint:
                 target = _within(tensor, offsets, box)
                 missing -= target.copy_(_within(stored, chunk.offsets, box)).numel()
         if missing:
-            raise Damaged(f"{self.location} is damaged: it does not cover all of {key}.")
+            raise CorruptCheckpoint(f"{self.location} is damaged: it does not cover all of {key}.")
 
     def read(self, key: str) -> Tensor:
         stored = self.tensors[key]
         if [chunk.sizes for chunk in stored.chunks] == [stored.shape]:
             return self._read_chunk(key, stored.chunks[0])
         whole = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
-        self.read_into(key, part_of(whole))
+        self.read_into(key, local_shard(whole))
         return whole
 
     def key_for(self, key: str, rank: int | None) -> str:
@@ -117,7 +130,7 @@ class Checkpoint:
     def has_tree(self, key: str) -> bool:
         return key in self._manifest.trees
 
-    def tree(
+    def read_tree(
         self,
         key: str,
         rank: int | None,
@@ -126,10 +139,10 @@ class Checkpoint:
     ) -> Any:
         """By default its tensors are read whole."""
         load = load or (lambda path: self.read(self.key_for(path, rank)))
-        return trees.decode(self._manifest.trees[self.key_for(key, rank)], load, device)
+        return snapshot.decode_tree(self._manifest.trees[self.key_for(key, rank)], load, device)
 
 
-def open_together(store: Store, step: int, mesh: Mesh) -> Checkpoint:
+def open_on_all_ranks(store: CheckpointStore, step: int, mesh: Mesh) -> Checkpoint:
     """Damage that one rank finds is raised on all."""
-    with mesh.together():
+    with mesh.sync_errors():
         return Checkpoint(store, step)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from oarlock.checkpoint.snapshot import Snapshot
-from oarlock.mesh import Mesh
-from oarlock.mesh.parts import Part, Piece, part_of
+from oarlock.distributed.mesh import Mesh
+from oarlock.distributed.shards import LocalShard, ShardPiece, local_shard
 
 # A chunk is read whole to check it, so this bounds what a load reads in vain and holds at once.
 CHUNK_BYTES = 32 << 20
@@ -20,7 +20,7 @@ _PAGE_BYTES = 4096
 Share = set[tuple[str, tuple[int, ...]]]
 
 
-class Offered(NamedTuple):
+class OfferedChunk(NamedTuple):
     """A chunk that a rank could write."""
 
     key: str
@@ -34,7 +34,7 @@ class Offered(NamedTuple):
         return math.prod(self.sizes) * self.dtype.itemsize
 
 
-class Staged(NamedTuple):
+class StagedChunk(NamedTuple):
     key: str
     is_own: bool
     offsets: tuple[int, ...]
@@ -44,19 +44,20 @@ class Staged(NamedTuple):
         return self.copy.view(-1).view(torch.uint8).numpy().data
 
 
-def _chunks(part: Part) -> Iterator[Piece]:
+def _chunks(part: LocalShard) -> Iterator[ShardPiece]:
     for piece in part.pieces:
         if piece.tensor.nbytes <= CHUNK_BYTES:
             yield piece
             continue
         rows = max(1, CHUNK_BYTES // (piece.tensor.nbytes // len(piece.tensor)))
         for number, rows_of in enumerate(piece.tensor.split(rows)):
-            yield Piece((piece.offsets[0] + number * rows, *piece.offsets[1:]), rows_of)
+            yield ShardPiece((piece.offsets[0] + number * rows, *piece.offsets[1:]), rows_of)
 
 
-def _dealt(offer: list[Offered], ranks: int) -> list[Share]:
+def _dealt(offer: list[OfferedChunk], ranks: int) -> list[Share]:
     """Where every rank holds every chunk. The largest go first, each to the rank with least."""
-    shares, loads = [Share() for _ in range(ranks)], [(0, rank) for rank in range(ranks)]
+    shares = [Share() for _ in range(ranks)]
+    loads = [(0, rank) for rank in range(ranks)]
     for chunk in sorted(offer, key=lambda chunk: -chunk.length):
         load, rank = loads[0]
         shares[rank].add((chunk.key, chunk.offsets))
@@ -64,22 +65,23 @@ def _dealt(offer: list[Offered], ranks: int) -> list[Share]:
     return shares
 
 
-def _are_whole(offer: list[Offered]) -> bool:
+def _are_whole(offer: list[OfferedChunk]) -> bool:
     lacking = {chunk.key: math.prod(chunk.shape) for chunk in offer}
     for chunk in offer:
         lacking[chunk.key] -= math.prod(chunk.sizes)
     return not any(lacking.values())
 
 
-def _planned(offers: list[list[Offered]]) -> list[Share]:
+def _planned(offers: list[list[OfferedChunk]]) -> list[Share]:
     """PyTorch's planner shares out the replicated chunks, and checks that all are covered."""
     # Late, because they bring in DTensor, FSDP and SymPy, which take most of a second.
     from torch.distributed.checkpoint import DefaultSavePlanner, SavePlan, metadata, planner
 
-    def item(chunk: Offered) -> planner.WriteItem:
+    def item(chunk: OfferedChunk) -> planner.WriteItem:
         box = metadata.ChunkStorageMetadata(torch.Size(chunk.offsets), torch.Size(chunk.sizes))
         form = metadata.TensorProperties(chunk.dtype), torch.Size(chunk.shape)
-        index, kind = metadata.MetadataIndex(chunk.key, chunk.offsets), planner.WriteItemType.SHARD
+        index = metadata.MetadataIndex(chunk.key, chunk.offsets)
+        kind = planner.WriteItemType.SHARD
         return planner.WriteItem(index, kind, tensor_data=planner.TensorWriteData(box, *form))
 
     plans = [SavePlan([item(chunk) for chunk in theirs]) for theirs in offers]
@@ -87,7 +89,7 @@ def _planned(offers: list[list[Offered]]) -> list[Share]:
     return [{(i.index.fqn, tuple(i.index.offset or ())) for i in plan.items} for plan in plans]
 
 
-def _cut(piece: Piece, room: int) -> tuple[Piece, Piece]:
+def _cut(piece: ShardPiece, room: int) -> tuple[ShardPiece, ShardPiece]:
     """Cuts a piece after as many rows as fit in `room` bytes, or else after the first.
 
     A piece of one row is cut along its next dimension.
@@ -97,7 +99,7 @@ def _cut(piece: Piece, room: int) -> tuple[Piece, Piece]:
     rows = max(1, room // (tensor.nbytes // tensor.shape[dim]))
     head, rest = tensor.tensor_split([rows], dim)
     moved = (*offsets[:dim], offsets[dim] + rows, *offsets[dim + 1 :])
-    return Piece(offsets, head), Piece(moved, rest)
+    return ShardPiece(offsets, head), ShardPiece(moved, rest)
 
 
 class _Buffer:
@@ -121,7 +123,7 @@ class _Buffer:
             self._blocks.append(block)
             pages -= taken
 
-    def fill(self, pieces: list[tuple[str, bool, Piece]]) -> list[Staged]:
+    def fill(self, pieces: list[tuple[str, bool, ShardPiece]]) -> list[StagedChunk]:
         """Starts to copy the pieces in, end to end. One that overruns a block is cut."""
         self._reserve(sum(piece.tensor.nbytes for _, _, piece in pieces))
         free = self._blocks[::-1]
@@ -135,33 +137,35 @@ class _Buffer:
                 continue
             room, rest = free.pop().tensor_split([tensor.nbytes])
             copy = room.view(tensor.dtype).view(tensor.shape)
-            staged.append(Staged(key, is_own, offsets, copy.copy_(tensor, non_blocking=True)))
+            staged.append(StagedChunk(key, is_own, offsets, copy.copy_(tensor, non_blocking=True)))
             if len(rest):
                 free.append(rest)
         return staged
 
 
-class Stage:
+class HostStager:
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
         self._for_host = _Buffer(is_pinned=False)
         self._for_device = _Buffer(is_pinned=True)
-        self._offer: list[Offered] | None = None
+        self._offer: list[OfferedChunk] | None = None
         self._mine = Share()
 
-    def fill(self, snapshot: Snapshot) -> list[Staged]:
+    def fill(self, snapshot: Snapshot) -> list[StagedChunk]:
         """All ranks call this together. What it returns is valid until the next call."""
         shared = [(key, piece) for key, part in snapshot.shared.items() for piece in _chunks(part)]
         self._plan(
             [
-                Offered(k, snapshot.shared[k].shape, p.tensor.dtype, p.offsets, p.tensor.shape)
+                OfferedChunk(k, snapshot.shared[k].shape, p.tensor.dtype, p.offsets, p.tensor.shape)
                 for k, p in shared
             ]
         )
         pieces = [
             (key, False, piece) for key, piece in shared if (key, piece.offsets) in self._mine
         ]
-        pieces += [(key, True, p) for key, t in snapshot.own.items() for p in _chunks(part_of(t))]
+        pieces += [
+            (key, True, p) for key, t in snapshot.own.items() for p in _chunks(local_shard(t))
+        ]
         # Wide types first, so that every copy is aligned without padding.
         pieces.sort(key=lambda entry: -entry[2].tensor.element_size())
         staged = self._for_host.fill([entry for entry in pieces if entry[2].tensor.is_cpu])
@@ -170,11 +174,13 @@ class Stage:
             torch.accelerator.synchronize()
         return staged
 
-    def _plan(self, offer: list[Offered]) -> None:
-        if not any(self._mesh.gather(offer != self._offer)):
+    def _plan(self, offer: list[OfferedChunk]) -> None:
+        if not any(self._mesh.all_gather_object(offer != self._offer)):
             return
-        offers, shares = self._mesh.gather_on_main(offer), []
+        offers = self._mesh.gather_object(offer)
+        shares = []
         if offers:
             is_unsplit = all(theirs == offer for theirs in offers) and _are_whole(offer)
             shares = _dealt(offer, len(offers)) if is_unsplit else _planned(offers)
-        self._offer, self._mine = offer, self._mesh.scatter(shares)
+        self._offer = offer
+        self._mine = self._mesh.scatter_object(shares)

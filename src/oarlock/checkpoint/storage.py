@@ -13,9 +13,8 @@ from typing import Any, BinaryIO
 
 from oarlock.checkpoint.manifest import MANIFEST, Manifest, has_manifest
 from oarlock.errors import InputError, OarlockError
-from oarlock.system.durable import sync_folder, write_flushed, write_whole
-from oarlock.system.notes import read_note
-from oarlock.system.places import cause_of, explained
+from oarlock.io.atomic import sync_folder, write_and_sync, write_atomically
+from oarlock.io.files import describe_os_error, explain_os_errors, read_json_object
 
 _NAME = re.compile(r"step-(\d{8}|[1-9]\d{8,})")
 _FILE = re.compile(rf"rank-\d{{5,}}\.bin|{re.escape(MANIFEST)}")
@@ -29,24 +28,24 @@ def folder_name(step: int) -> str:
     return f"step-{step:08d}"
 
 
-def step_in(name: str) -> int | None:
+def parse_step(name: str) -> int | None:
     return int(match[1]) if (match := _NAME.fullmatch(name)) else None
 
 
 def refuse_inside_checkpoint(path: Path) -> None:
     for folder in (path, *path.parents):
-        if step_in(folder.name) is not None and has_manifest(folder):
+        if parse_step(folder.name) is not None and has_manifest(folder):
             raise InputError(f"{folder} is a checkpoint. Choose another folder.")
 
 
-class Store(abc.ABC):
+class CheckpointStore(abc.ABC):
     """A save is `begin`, `write` on every rank, and `commit`. Nothing of it counts until then."""
 
     def __init__(self, location: str) -> None:
         self.location = location.rstrip("/")
         self._claimed_for: str | None = None
 
-    def where(self, step: int, file: str = "") -> str:
+    def path_of(self, step: int, file: str = "") -> str:
         return f"{self.location}/{folder_name(step)}/{file}".rstrip("/")
 
     @abc.abstractmethod
@@ -75,7 +74,7 @@ class Store(abc.ABC):
     def remove(self, step: int) -> None: ...
 
     @abc.abstractmethod
-    def sweep(self) -> None:
+    def remove_partial(self) -> None:
         """Removes what interrupted saves and removals have left."""
 
     @abc.abstractmethod
@@ -87,7 +86,7 @@ class Store(abc.ABC):
         try:
             self._write_owner(json.dumps({"folder": folder}).encode())
         except Exception as error:
-            cause = cause_of(error, self.location) if isinstance(error, OSError) else error
+            cause = describe_os_error(error, self.location) if isinstance(error, OSError) else error
             raise InputError(f"checkpoint.path: cannot write to {self.location}: {cause}") from None
         self._claimed_for = folder
 
@@ -103,7 +102,7 @@ class Store(abc.ABC):
     def _write_owner(self, note: bytes) -> None: ...
 
 
-def open_store(location: str | os.PathLike[str]) -> Store:
+def open_store(location: str | os.PathLike[str]) -> CheckpointStore:
     text = os.fspath(location).removeprefix("file://")
     return ObjectStore(text) if "://" in text else FolderStore(text)
 
@@ -118,45 +117,46 @@ def _own_files(folder: Path) -> list[Path]:
     return files if any(file.name != MANIFEST for file in files) or has_manifest(folder) else []
 
 
-class FolderStore(Store):
+class FolderStore(CheckpointStore):
     """A checkpoint gets its name, and loses it, in one rename."""
 
     def __init__(self, location: str) -> None:
         super().__init__(location)
         self._root = Path(location)
-        self._partial, self._removed = self._root / ".partial", self._root / ".removed"
+        self._partial = self._root / ".partial"
+        self._removed = self._root / ".removed"
 
     def steps(self) -> list[int]:
-        with explained(f"Cannot list the checkpoints in {self.location}"):
+        with explain_os_errors(f"Cannot list the checkpoints in {self.location}"):
             try:
                 folders = [entry.name for entry in os.scandir(self._root) if entry.is_dir()]
             except FileNotFoundError:
                 return []
-            steps = (step for step in map(step_in, folders) if step is not None)
-            return sorted(step for step in steps if _own_files(Path(self.where(step))))
+            steps = (step for step in map(parse_step, folders) if step is not None)
+            return sorted(step for step in steps if _own_files(Path(self.path_of(step))))
 
     def open(self, step: int, file: str) -> BinaryIO:
-        return Path(self.where(step, file)).open("rb")
+        return Path(self.path_of(step, file)).open("rb")
 
     def size(self, step: int, file: str) -> int:
-        return Path(self.where(step, file)).stat().st_size
+        return Path(self.path_of(step, file)).stat().st_size
 
     def begin(self, step: int) -> None:
-        self.sweep()
+        self.remove_partial()
         self._partial.mkdir(parents=True, exist_ok=True)
 
     def write(self, step: int, file: str, blocks: Iterable[Any]) -> None:
         self._partial.mkdir(parents=True, exist_ok=True)
-        write_flushed(self._partial / file, blocks)
+        write_and_sync(self._partial / file, blocks)
 
     def written_size(self, step: int, file: str) -> int:
         return (self._partial / file).stat().st_size
 
     def commit(self, step: int, manifest: bytes) -> None:
-        write_flushed(self._partial / MANIFEST, [manifest])
+        write_and_sync(self._partial / MANIFEST, [manifest])
         sync_folder(self._partial)
         self.remove(step)  # A damaged one, which the run has now passed again.
-        folder = Path(self.where(step))
+        folder = Path(self.path_of(step))
         if not folder.exists():
             self._partial.rename(folder)
         elif (folder / MANIFEST).exists():
@@ -165,26 +165,26 @@ class FolderStore(Store):
             for file in reversed(_own_files(self._partial)):
                 file.rename(folder / file.name)
             sync_folder(folder)
-            self.sweep()
+            self.remove_partial()
         sync_folder(self._root)
         sync_folder(self._root.parent)
 
     def remove(self, step: int) -> None:
         """Files that the user has put in its folder stay there."""
-        folder = Path(self.where(step))
+        folder = Path(self.path_of(step))
         own = _own_files(folder)
         is_all_own = own and len(own) == len(os.listdir(folder))
         if (is_all_own or (own and folder.is_symlink())) and not os.path.lexists(self._removed):
             folder = folder.rename(self._removed)
         self._delete(folder)
 
-    def sweep(self) -> None:
+    def remove_partial(self) -> None:
         self._delete(self._partial, is_unfinished=True)
         self._delete(self._removed, is_unfinished=True)
 
     def clear(self) -> None:
         """Removes every checkpoint, and the folder if nothing else is in it."""
-        self.sweep()
+        self.remove_partial()
         for step in self.steps():
             self.remove(step)
         with contextlib.suppress(OSError):
@@ -203,31 +203,31 @@ class FolderStore(Store):
                 folder.rmdir()
 
     def owner(self) -> str | None:
-        with explained(f"Cannot read the checkpoints in {self.location}"):
-            found = read_note(self._root / _OWNER).get("folder")
+        with explain_os_errors(f"Cannot read the checkpoints in {self.location}"):
+            found = read_json_object(self._root / _OWNER).get("folder")
         return found if isinstance(found, str) else None
 
     def _write_owner(self, note: bytes) -> None:
         self._root.mkdir(parents=True, exist_ok=True)
-        write_whole(self._root / _OWNER, note)
+        write_atomically(self._root / _OWNER, note)
 
 
-class LoneCheckpoint(FolderStore):
+class SingleCheckpointStore(FolderStore):
     """One that was copied out under another name, to be read."""
 
     def __init__(self, location: str) -> None:
         super().__init__(location)
         with self.open(0, MANIFEST) as file:
-            self._step = Manifest.read(file, self.where(0, MANIFEST)).run["step"]
+            self._step = Manifest.read(file, self.path_of(0, MANIFEST)).metadata["step"]
 
-    def where(self, step: int, file: str = "") -> str:
+    def path_of(self, step: int, file: str = "") -> str:
         return f"{self.location}/{file}".rstrip("/")
 
     def steps(self) -> list[int]:
         return [self._step]
 
 
-class ObjectStore(Store):
+class ObjectStore(CheckpointStore):
     """There is no rename. The manifest is written last and deleted first."""
 
     def __init__(self, location: str) -> None:
@@ -263,7 +263,7 @@ class ObjectStore(Store):
     def _contents(self, only: int | None = None) -> dict[int, list[str]]:
         """The files of each step, or of only one."""
         self._files.invalidate_cache()
-        found = [only] if only is not None else map(step_in, self._names_in(self._root))
+        found = [only] if only is not None else map(parse_step, self._names_in(self._root))
         steps = [step for step in found if step is not None]
         with ThreadPoolExecutor(_LISTINGS_AT_ONCE) as pool:
             listings = pool.map(self._names_in, map(self._path, steps))
@@ -303,14 +303,14 @@ class ObjectStore(Store):
         for file in sorted(files, key=lambda file: file != MANIFEST):
             self._files.rm_file(self._path(step, file))
 
-    def sweep(self) -> None:
+    def remove_partial(self) -> None:
         for step, files in self._contents().items():
             if files and MANIFEST not in files:
                 self.remove(step)
 
     def owner(self) -> str | None:
         lost = contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError)
-        with explained(f"Cannot read the checkpoints in {self.location}"), lost:
+        with explain_os_errors(f"Cannot read the checkpoints in {self.location}"), lost:
             return str(json.loads(self._files.cat_file(f"{self._root}/{_OWNER}"))["folder"])
         return None
 

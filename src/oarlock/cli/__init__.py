@@ -15,9 +15,9 @@ from types import ModuleType, TracebackType
 from typing import NoReturn
 
 from oarlock.cli.output import open_closed_streams, say
-from oarlock.engine.garbage import importing
-from oarlock.errors import InputError, OarlockError, is_users_code, nearest, suggest
-from oarlock.secrets import redacted
+from oarlock.engine.garbage import pause_gc_for_imports
+from oarlock.errors import InputError, OarlockError, closest_name, is_users_code, suggest
+from oarlock.secrets import redact
 
 # Each is a module here. Only the one that runs is imported.
 COMMANDS = (
@@ -39,15 +39,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         error.__traceback__ = _from_users_code(error.__traceback__) or error.__traceback__
         story = "".join(traceback.format_exception(error))
-        if redacted(story) == story:
+        if redact(story) == story:
             raise
-        say(redacted(story), end="", stderr=True)
+        say(redact(story), end="", stderr=True)
         return 1
     finally:
         gc.unfreeze()  # The imports may hold the user's objects, such as files yet to be flushed.
 
 
-def parser_of(name: str) -> argparse.ArgumentParser:
+def build_parser(name: str) -> argparse.ArgumentParser:
     command = _command(name)
     parser = _Parser(f"oarlock {name}", description=command.__doc__, allow_abbrev=False)
     command.configure(parser)
@@ -57,7 +57,7 @@ def parser_of(name: str) -> argparse.ArgumentParser:
 def _command(name: str) -> ModuleType:
     if name not in COMMANDS:
         raise InputError(f"'{name}' is not a command. {suggest(name, COMMANDS)}")
-    with importing():
+    with pause_gc_for_imports():
         return importlib.import_module(f"{__name__}.{name}")
 
 
@@ -81,7 +81,8 @@ def _from_users_code(trace: TracebackType | None) -> TracebackType | None:
 
 def _without_local_rank(arguments: Sequence[str]) -> list[str]:
     """DeepSpeed's launcher and torch.distributed.launch add that flag, even before the command."""
-    kept, words = [], iter(arguments)
+    kept = []
+    words = iter(arguments)
     for word in words:
         if found := re.fullmatch(r"--local[-_]rank(?:=(.*))?", word):
             number = next(words, "") if found[1] is None else found[1]
@@ -96,7 +97,7 @@ def _run(arguments: list[str]) -> int:
     if not arguments or arguments[0].startswith("-"):
         _introduce(arguments or ["--help"])
     name, *rest = arguments
-    parser = parser_of(name)
+    parser = build_parser(name)
     given, unknown = parser.parse_known_intermixed_args(rest)
     if unknown:
         _refuse(parser, next((word for word in unknown if word.startswith("-")), unknown[0]))
@@ -110,8 +111,9 @@ def _run(arguments: list[str]) -> int:
 def _refuse(parser: argparse.ArgumentParser, word: str) -> NoReturn:
     if not word.startswith("-"):
         parser.error(f"'{word}' is one argument too many")
-    flag, usage = word.partition("=")[0], parser.format_help()
-    hint = nearest(flag, re.findall(r"(?<=[ \[])--[\w-]+", usage), cutoff=0.8)
+    flag = word.partition("=")[0]
+    usage = parser.format_help()
+    hint = closest_name(flag, re.findall(r"(?<=[ \[])--[\w-]+", usage), cutoff=0.8)
     if hint:
         raise InputError(f"{flag} is not a flag of {parser.prog}. Did you mean {hint}?")
     advice = f". A setting is written {flag.lstrip('-')}=VALUE" * ("key=value" in usage)

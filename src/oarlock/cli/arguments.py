@@ -8,9 +8,9 @@ from oarlock.cli import values
 from oarlock.cli.output import say
 from oarlock.errors import InputError
 from oarlock.settings import Settings, load_settings
-from oarlock.settings.ds_config import fit_batch
+from oarlock.settings.ds_config import fit_batch_to_ranks
 from oarlock.settings.paths import check_reachable
-from oarlock.settings.reading.targets import recipe_names
+from oarlock.settings.reading.sources import recipe_names
 
 
 def _add_overrides(parser: argparse.ArgumentParser) -> None:
@@ -79,7 +79,7 @@ def add_step(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def subject_and_overrides(arguments: argparse.Namespace) -> tuple[str, list[str]]:
+def split_target_and_overrides(arguments: argparse.Namespace) -> tuple[str, list[str]]:
     """Overrides may come before the file or folder too."""
     words = [word for word in (arguments.subject, *arguments.overrides) if word is not None]
     if files := getattr(arguments, "config", None):
@@ -99,7 +99,7 @@ def subject_and_overrides(arguments: argparse.Namespace) -> tuple[str, list[str]
 
 def data_settings(arguments: argparse.Namespace) -> Settings:
     """Those that the arguments of `add_data_target` name."""
-    target, overrides = subject_and_overrides(arguments)
+    target, overrides = split_target_and_overrides(arguments)
     saved = Path(target, "config.yaml")
     return load_settings(saved if os.path.isfile(saved) else target, overrides)  # noqa: PTH113
 
@@ -111,9 +111,9 @@ def translated_batch(settings: Settings, ranks: int, is_json: bool) -> list[str]
     """
     if settings.ds_config is None:
         return []
-    from oarlock.mesh import Layout
+    from oarlock.distributed.layout import Layout
 
-    fit_batch(settings, Layout.fit(settings.mesh, ranks).data_ranks)
+    fit_batch_to_ranks(settings, Layout.fit(settings.mesh, ranks).data_ranks)
     say(f"{settings.ds_config}\n", stderr=is_json)
     micro = [f"batch.micro={settings.batch.micro}"] if settings.batch.micro else []
     return [f"batch.size={settings.batch.size}", *micro]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from oarlock.cli.arguments import (
     add_nproc,
     add_training_target,
-    subject_and_overrides,
+    split_target_and_overrides,
     translated_batch,
 )
 from oarlock.cli.output import say
@@ -25,11 +25,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    target, overrides = subject_and_overrides(arguments)
+    target, overrides = split_target_and_overrides(arguments)
     settings = load_settings(target, overrides)  # A mistake in them waits for no PyTorch.
 
     from oarlock.check.verdict import check
-    from oarlock.mesh import Layout
+    from oarlock.distributed.layout import Layout
 
     # Sharding over all ranks needs two to show anything.
     least = Layout.ranks_needed(settings.mesh) * (2 if settings.mesh.shard == "all" else 1)

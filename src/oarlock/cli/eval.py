@@ -4,13 +4,13 @@ import argparse
 import functools
 from typing import TYPE_CHECKING
 
-from oarlock.cli.arguments import add_nproc, add_run, add_step, subject_and_overrides
+from oarlock.cli.arguments import add_nproc, add_run, add_step, split_target_and_overrides
 from oarlock.cli.output import messages, results
 from oarlock.errors import InputError
 from oarlock.settings import Settings
 
 if TYPE_CHECKING:
-    from oarlock.engine.stored.saved_run import Choice
+    from oarlock.checkpoint.saved_run import StepChoice
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,9 +24,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    folder, overrides = subject_and_overrides(arguments)
+    folder, overrides = split_target_and_overrides(arguments)
 
-    from oarlock.engine.stored.saved_run import SavedRun
+    from oarlock.checkpoint.saved_run import SavedRun
     from oarlock.launch.job import launch
 
     settings = SavedRun(folder).settings(overrides)
@@ -38,12 +38,14 @@ def run(arguments: argparse.Namespace) -> None:
     launch(work, settings, arguments.nproc)
 
 
-def _evaluate(folder: str, settings: Settings, step: "Choice", follow: bool, as_json: bool) -> None:
-    from oarlock.engine.inference.evaluation import evaluations
-    from oarlock.engine.stored.saved_run import SavedRun
-    from oarlock.tracking.recorder import to_json
-    from oarlock.tracking.terminal import summary
+def _evaluate(
+    folder: str, settings: Settings, step: "StepChoice", follow: bool, as_json: bool
+) -> None:
+    from oarlock.checkpoint.saved_run import SavedRun
+    from oarlock.inference.evaluate import evaluate_checkpoints
+    from oarlock.tracking.run_logger import to_json
+    from oarlock.tracking.terminal import format_record
 
     with results() as show, messages(stderr=True):
-        for record in evaluations(SavedRun(folder), settings, step, follow):
-            show(to_json(record) if as_json else f"step {record['step']}  {summary(record)}")
+        for record in evaluate_checkpoints(SavedRun(folder), settings, step, follow):
+            show(to_json(record) if as_json else f"step {record['step']}  {format_record(record)}")

@@ -4,11 +4,11 @@ import argparse
 from pathlib import Path
 
 from oarlock.cli import values
-from oarlock.cli.arguments import add_run, add_step, subject_and_overrides
+from oarlock.cli.arguments import add_run, add_step, split_target_and_overrides
 from oarlock.cli.output import messages, say
 from oarlock.errors import InputError
-from oarlock.settings.reading.syntax import read_settings_file
-from oarlock.settings.schema.weight_rules import WeightRule, checked_rules
+from oarlock.settings.reading.formats import read_settings_file
+from oarlock.settings.schema.weight_rules import WeightRule, parse_weight_rules
 
 _DTYPES = {"fp64": "float64", "fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -52,16 +52,16 @@ def _rules(file: Path) -> list[WeightRule]:
     rules = read_settings_file(file).get("weight_map")
     if not rules:
         raise InputError(f"{file} has no weight_map.")
-    return checked_rules(rules)
+    return parse_weight_rules(rules)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    folder, overrides = subject_and_overrides(arguments)
+    folder, overrides = split_target_and_overrides(arguments)
     rules = _rules(arguments.map) if arguments.map else []
 
     import torch
 
-    from oarlock.engine.inference.exporting import export
+    from oarlock.inference.export import export
 
     with messages(stderr=True):
         step = export(

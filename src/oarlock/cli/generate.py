@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from oarlock.cli import values
-from oarlock.cli.arguments import add_nproc, add_run, add_step, subject_and_overrides
+from oarlock.cli.arguments import add_nproc, add_run, add_step, split_target_and_overrides
 from oarlock.cli.output import is_first_rank, messages, results
 from oarlock.errors import InputError
 from oarlock.settings import Settings, load_settings
 from oarlock.settings.paths import is_hub_name
-from oarlock.settings.reading.targets import recipe_names
+from oarlock.settings.reading.sources import recipe_names
 
 if TYPE_CHECKING:
-    from oarlock.engine.stored.saved_run import Choice
+    from oarlock.checkpoint.saved_run import StepChoice
 
 # A piece of a sample's text, or the record that ends the sample.
 _Item = str | Mapping[str, Any]
@@ -66,14 +66,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    subject, overrides = subject_and_overrides(arguments)
+    subject, overrides = split_target_and_overrides(arguments)
     options = {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
     options.update(arguments.others or ())
     if arguments.to and is_first_rank() and arguments.to.exists():
         raise InputError(f"{arguments.to} exists. Choose another name, or delete it.")
 
+    from oarlock.distributed.layout import Layout
     from oarlock.launch.job import launch
-    from oarlock.mesh import Layout
 
     folder, settings = _run_and_settings(subject, overrides)
     if folder is None and arguments.step is not None:
@@ -93,9 +93,10 @@ def _other_option(text: str) -> tuple[str, Any]:
 
 
 def _run_and_settings(subject: str, overrides: list[str]) -> tuple[str | None, Settings]:
-    from oarlock.engine.stored.saved_run import SavedRun
+    from oarlock.checkpoint.saved_run import SavedRun
 
-    path, is_run = Path(subject), SavedRun.is_at(subject)
+    path = Path(subject)
+    is_run = SavedRun.is_at(subject)
     if not is_run and (is_hub_name(subject, Path.cwd()) or (path / "config.json").is_file()):
         return None, load_settings(
             "lm-pretrained", overrides, {"init_from": subject, "model.length": None}
@@ -111,20 +112,20 @@ def _run_and_settings(subject: str, overrides: list[str]) -> tuple[str | None, S
 def _generate(
     folder: str | None,
     settings: Settings,
-    step: "Choice",
+    step: "StepChoice",
     prompt: str,
     options: Mapping[str, Any],
     as_json: bool,
     to: Path | None,
 ) -> None:
-    from oarlock.engine.inference.generating import generations
-    from oarlock.engine.stored.saved_run import SavedRun
-    from oarlock.tracking.recorder import to_json
-    from oarlock.tracking.terminal import printable
+    from oarlock.checkpoint.saved_run import SavedRun
+    from oarlock.inference.generate import generate
+    from oarlock.tracking.run_logger import to_json
+    from oarlock.tracking.terminal import replace_control_characters
 
-    as_text = printable if sys.stdout.isatty() else str
+    as_text = replace_control_characters if sys.stdout.isatty() else str
     with results() as show, messages(stderr=True):
-        items = generations(SavedRun(folder) if folder else None, settings, step, prompt, options)
+        items = generate(SavedRun(folder) if folder else None, settings, step, prompt, options)
         if not as_json:
             items = _shown(items, lambda text: show(as_text(text), end=""))
         for line in (to_json(item) for item in items if not isinstance(item, str)):
@@ -136,14 +137,17 @@ def _generate(
 
 def _shown(items: Iterable[_Item], write: Callable[[str], None]) -> Iterator[_Item]:
     """Writes the text as it passes, with an empty line between samples."""
-    gap, has_streamed = "", False
+    gap = ""
+    has_streamed = False
     for item in items:
         if isinstance(item, str):
             write(gap + item)
-            gap, has_streamed = "", True
+            gap = ""
+            has_streamed = True
         else:
             write(gap + ("" if has_streamed else item["text"]) + "\n")
-            gap, has_streamed = "\n", False
+            gap = "\n"
+            has_streamed = False
         yield item
 
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 
 from oarlock.errors import InputError
-from oarlock.tracking.terminal import Terminal, printable, results_only
+from oarlock.tracking.terminal import TerminalHandler, replace_control_characters, reserve_stdout
 
 
 def is_first_rank() -> bool:
@@ -28,7 +28,7 @@ def say(text: str, stderr: bool = False, end: str = "\n") -> None:
     """Prints text as text, in any locale. If nobody reads it, the command goes on."""
     stream = sys.stderr if stderr else sys.stdout
     encoding = stream.encoding or "utf-8"
-    text = printable(text).encode(encoding, "backslashreplace").decode(encoding)
+    text = replace_control_characters(text).encode(encoding, "backslashreplace").decode(encoding)
     try:
         print(text, end=end, file=stream, flush=True)
     except OSError as error:
@@ -46,9 +46,9 @@ def _refuse_unless_unread(error: OSError) -> None:
 @contextlib.contextmanager
 def messages(stderr: bool = False) -> Iterator[None]:
     """Shows what the first rank logs."""
-    from oarlock.tracking.recorder import messages_to
+    from oarlock.tracking.run_logger import route_logs_to
 
-    with messages_to(Terminal(stderr) if is_first_rank() else logging.NullHandler()):
+    with route_logs_to(TerminalHandler(stderr) if is_first_rank() else logging.NullHandler()):
         yield
 
 
@@ -66,7 +66,7 @@ def results() -> Iterator[Callable[..., None]]:
             raise
 
     try:
-        with results_only() as write:
+        with reserve_stdout() as write:
             yield show
     except OSError:
         if not failures:

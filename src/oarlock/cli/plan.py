@@ -4,12 +4,12 @@ import argparse
 import json
 
 from oarlock.cli import values
-from oarlock.cli.arguments import add_training_target, subject_and_overrides, translated_batch
+from oarlock.cli.arguments import add_training_target, split_target_and_overrides, translated_batch
 from oarlock.cli.output import results
 from oarlock.errors import InputError
 from oarlock.planner.hardware import USUAL_GPU, Hardware
 from oarlock.settings import Settings, load_settings
-from oarlock.tracking.speed.peaks import peak_flops
+from oarlock.tracking.gpu_specs import peak_flops
 
 _MOST_DEVICES = 1 << 20
 _FIGURES = ("memory", "flops", "efficiency", "devices_per_host", "within_host", "between_hosts")
@@ -67,7 +67,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    target, overrides = subject_and_overrides(arguments)
+    target, overrides = split_target_and_overrides(arguments)
     settings = load_settings(target, overrides)
     ranks_layouts = bool(arguments.devices or arguments.memory)
     name = _hardware_name(arguments, settings, ranks_layouts)
@@ -75,10 +75,10 @@ def run(arguments: argparse.Namespace) -> None:
     settings = load_settings(target, [*overrides, *chosen]) if chosen else settings
     hardware = _hardware(name, arguments, settings, ranks_layouts)
 
-    from oarlock.mesh import Layout
-    from oarlock.planner.display import lines
-    from oarlock.planner.outline import Planner
-    from oarlock.tracking.terminal import printable
+    from oarlock.distributed.layout import Layout
+    from oarlock.planner.display import format_plan
+    from oarlock.planner.plan import Planner
+    from oarlock.tracking.terminal import replace_control_characters
 
     devices = arguments.devices or Layout.ranks_needed(settings.mesh)
     batch = translated_batch(settings, devices, arguments.json)
@@ -88,7 +88,11 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.json:
             show(json.dumps(plan))
         else:
-            show(printable("\n".join(lines(plan, planner.settings, [target, *overrides]))))
+            show(
+                replace_control_characters(
+                    "\n".join(format_plan(plan, planner.settings, [target, *overrides]))
+                )
+            )
 
 
 def _hardware_name(arguments: argparse.Namespace, settings: Settings, ranks_layouts: bool) -> str:

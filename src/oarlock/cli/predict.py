@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from oarlock.cli import values
-from oarlock.cli.arguments import add_nproc, add_run, add_step, subject_and_overrides
+from oarlock.cli.arguments import add_nproc, add_run, add_step, split_target_and_overrides
 from oarlock.cli.output import messages
 from oarlock.settings import Settings
 
 if TYPE_CHECKING:
-    from oarlock.engine.stored.saved_run import Choice
+    from oarlock.checkpoint.saved_run import StepChoice
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,9 +27,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    folder, overrides = subject_and_overrides(arguments)
+    folder, overrides = split_target_and_overrides(arguments)
 
-    from oarlock.engine.stored.saved_run import SavedRun, prepare_to_predict
+    from oarlock.checkpoint.saved_run import SavedRun, prepare_to_predict
     from oarlock.launch.job import launch
 
     settings = SavedRun(folder).settings(["evaluate.samples=null", "data.share=false", *overrides])
@@ -39,9 +39,11 @@ def run(arguments: argparse.Namespace) -> None:
     launch(work, settings, arguments.nproc)
 
 
-def _predict(folder: str, settings: Settings, step: "Choice", to: Path, overwrite: bool) -> None:
-    from oarlock.engine.inference.predicting import predict
-    from oarlock.engine.stored.saved_run import SavedRun
+def _predict(
+    folder: str, settings: Settings, step: "StepChoice", to: Path, overwrite: bool
+) -> None:
+    from oarlock.checkpoint.saved_run import SavedRun
+    from oarlock.inference.predict import predict
 
     with messages():
         predict(SavedRun(folder), settings, step, to, overwrite)

@@ -13,13 +13,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     settings = data_settings(arguments)
 
-    from oarlock.data.fingerprint import fingerprint
+    from oarlock.data.fingerprint import compute_fingerprint
     from oarlock.engine.building.data_only import open_data
 
     with messages():
-        source = open_data(settings).train.source
+        source = open_data(settings).train_loader.source
         if verify := getattr(source.dataset, "verify", None):
             verify()
-        fingerprint(source)  # It notes the checksums of the files.
+        compute_fingerprint(source)  # It notes the checksums of the files.
     epoch = "" if source.size is None else f": {source.size:,} samples in an epoch"
     say(f"The data is ready{epoch}.")

@@ -8,7 +8,7 @@ import sys
 from oarlock.cli import values
 from oarlock.cli.arguments import add_data_target, data_settings
 from oarlock.cli.output import messages
-from oarlock.settings.schema.readers import PORT, TOKEN
+from oarlock.settings.schema.readers import DEFAULT_PORT, TOKEN_VARIABLE
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -17,14 +17,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--host",
         default="127.0.0.1",
         metavar="ADDRESS",
-        help=f"where to listen (default: 127.0.0.1). Any but loopback needs ${TOKEN}",
+        help=f"where to listen (default: 127.0.0.1). Any but loopback needs ${TOKEN_VARIABLE}",
     )
     parser.add_argument(
         "--port",
         type=int,
-        default=PORT,
+        default=DEFAULT_PORT,
         metavar="N",
-        help=f"the port. 0 takes a free one (default: {PORT})",
+        help=f"the port. 0 takes a free one (default: {DEFAULT_PORT})",
     )
     parser.add_argument(
         "--workers",
@@ -46,17 +46,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     settings = data_settings(arguments)
 
-    from oarlock.data.remote.listening import Listening
+    from oarlock.readers.endpoint import Endpoint
 
-    listening = Listening(arguments.host, arguments.port, arguments.certificate, arguments.key)
+    listening = Endpoint(arguments.host, arguments.port, arguments.certificate, arguments.key)
 
-    from oarlock.launch.serving import serve
+    from oarlock.launch.reader import serve_reader
 
     os.environ.update(RANK="0", WORLD_SIZE="1")  # Under srun, each task is a reader of its own.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, _stop)
     with messages():
-        serve(settings, listening, arguments.workers)
+        serve_reader(settings, listening, arguments.workers)
 
 
 def _stop(number: int, _: object) -> None:

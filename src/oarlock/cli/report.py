@@ -27,8 +27,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from oarlock.report.of_runs import plot_runs
     from oarlock.report.page import destination
+    from oarlock.report.plots import plot_runs
     from oarlock.report.runs import find_runs
 
     find_runs(arguments.runs)  # Mistakes in both are refused before the long read.

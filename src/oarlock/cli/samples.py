@@ -20,7 +20,7 @@ def run(arguments: argparse.Namespace) -> None:
     settings = data_settings(arguments)
 
     from oarlock.engine.building.data_only import open_data, samples_of_step
-    from oarlock.tracking.terminal import printable
+    from oarlock.tracking.terminal import replace_control_characters
 
     with results() as show, messages(stderr=True):
         samples = samples_of_step(open_data(settings), arguments.step)
@@ -29,4 +29,6 @@ def run(arguments: argparse.Namespace) -> None:
             return
         for sample in samples:
             place = ", ".join(f"{name} {value}" for name, value in sample.items() if name != "text")
-            show(printable(f"--- step {arguments.step}, {place}\n{sample['text']}"))
+            show(
+                replace_control_characters(f"--- step {arguments.step}, {place}\n{sample['text']}")
+            )

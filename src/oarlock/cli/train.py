@@ -5,13 +5,13 @@ import functools
 from pathlib import Path
 
 from oarlock.cli import values
-from oarlock.cli.arguments import add_nproc, add_training_target, subject_and_overrides
+from oarlock.cli.arguments import add_nproc, add_training_target, split_target_and_overrides
 from oarlock.cli.output import say
-from oarlock.engine.garbage import importing
+from oarlock.engine.garbage import pause_gc_for_imports
 from oarlock.errors import InputError
-from oarlock.launch.options import Cluster, endpoint, host_counts
+from oarlock.launch.cluster import Cluster, parse_endpoint, parse_nnodes
 from oarlock.settings import Settings, load_settings
-from oarlock.settings.reading.targets import default_folder
+from oarlock.settings.reading.sources import default_run_folder
 
 # What each way to start a job does not go with.
 _EXCLUDED = {"slurm": ("hosts", "nnodes", "rendezvous"), "hosts": ("rendezvous",)}
@@ -44,17 +44,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int | None:
-    target, overrides = subject_and_overrides(arguments)
+    target, overrides = split_target_and_overrides(arguments)
     _check_flags(arguments)
     settings = load_settings(target, overrides)
-    out = arguments.out or default_folder(target)
+    out = arguments.out or default_run_folder(target)
     if arguments.hosts or arguments.slurm is not None:
         return _start_elsewhere(arguments, settings, [target, *overrides], out)
     cluster = None
     if arguments.rendezvous is not None:
-        cluster = Cluster(*host_counts(arguments.nnodes), *endpoint(arguments.rendezvous))
+        cluster = Cluster(*parse_nnodes(arguments.nnodes), *parse_endpoint(arguments.rendezvous))
 
-    with importing():
+    with pause_gc_for_imports():
         from oarlock.launch.job import launch_training
 
     train = functools.partial(_train, out=out, overwrite=arguments.overwrite)
@@ -77,24 +77,26 @@ def _check_flags(arguments: argparse.Namespace) -> None:
 def _start_elsewhere(
     arguments: argparse.Namespace, settings: Settings, words: list[str], out: Path
 ) -> int | None:
-    from oarlock.launch import host_file, slurm, ssh
+    from oarlock.launch import slurm, ssh
 
     words = ["train", *words, f"--out={out}", *["--overwrite"] * arguments.overwrite]
     counts = {"nproc": arguments.nproc, "restarts": arguments.restarts}
     words += [f"--{flag}={count}" for flag, count in counts.items() if count is not None]
     fleet = None
     if arguments.hosts:
-        hosts = host_file.read_hosts(arguments.hosts)
-        least, most = host_counts(arguments.nnodes or str(len(hosts)))
+        hosts = ssh.read_hosts(arguments.hosts)
+        least, most = parse_nnodes(arguments.nnodes or str(len(hosts)))
         if least > len(hosts):
             raise InputError(
                 f"--nnodes needs {least} hosts, but {arguments.hosts} has {len(hosts)}."
             )
-        fleet = ssh.Fleet(words, hosts, least, most, arguments.env or [], arguments.ssh or "ssh")
+        fleet = ssh.SshLauncher(
+            words, hosts, least, most, arguments.env or [], arguments.ssh or "ssh"
+        )
 
-    from oarlock.launch.job import check_apart
+    from oarlock.launch.job import check_settings_in_subprocess
 
-    check_apart(settings)
+    check_settings_in_subprocess(settings)
     if fleet:
         return fleet.run()
     say(slurm.submit(words, arguments.slurm, out))
@@ -102,7 +104,7 @@ def _start_elsewhere(
 
 
 def _train(settings: Settings, out: Path, overwrite: bool) -> None:
-    with importing():
+    with pause_gc_for_imports():
         from oarlock.engine.run import Run
 
     Run(settings, out, overwrite).finish()

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from oarlock.errors import InputError
 from oarlock.planner.hardware import parse_amount
-from oarlock.settings.limits import LARGEST_COUNT, MOST_PROCESSES
+from oarlock.settings.limits import MAX_COUNT, MAX_PROCESSES
 from oarlock.settings.paths import check_reachable
 
 
-def between(least: int, most: int = LARGEST_COUNT) -> Callable[[str], int]:
+def between(least: int, most: int = MAX_COUNT) -> Callable[[str], int]:
     def whole_number(text: str) -> int:
         if not text.isdecimal() or int(text[:30]) < least:
             raise ArgumentTypeError(f"'{text}' is not a whole number of {least} or more")
@@ -22,7 +22,8 @@ def between(least: int, most: int = LARGEST_COUNT) -> Callable[[str], int]:
     return whole_number
 
 
-positive, processes = between(1), between(1, MOST_PROCESSES)
+positive = between(1)
+processes = between(1, MAX_PROCESSES)
 
 
 def step(text: str) -> int | str:

@@ -1,4 +1,7 @@
-"""Every private PyTorch name that Oarlock uses, and every difference between its versions."""
+"""Every private PyTorch name that Oarlock uses, and every difference between its versions.
+
+What FlexAttention needs of the compiler's private settings.
+"""
 
 import contextlib
 import functools
@@ -8,7 +11,7 @@ import threading
 import types
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +22,7 @@ from torch.utils.data._utils import signal_handling
 __all__ = ["TorchDispatchMode", "tree_flatten", "tree_leaves", "tree_map", "tree_unflatten"]
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
-never_compiled = torch._disable_dynamo
+disable_dynamo = torch._disable_dynamo
 foreach_norm = torch._foreach_norm
 foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
@@ -30,14 +33,14 @@ COLLECTIVE_FILES = ("distributed/distributed_c10d.py", "distributed/_functional_
 COMPILER_FILES = ("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py")
 
 
-def import_ahead(is_split: bool) -> None:
+def preload_modules(is_split: bool) -> None:
     """Imports what every rank would, so that ranks forked afterwards start at once."""
     for module in ("torch._dynamo", *(["torch.distributed.fsdp"] if is_split else [])):
         importlib.import_module(module)
 
 
 @functools.cache
-def without_compiler(optimizer: type[torch.optim.Optimizer]) -> Any:
+def without_dynamo_wrappers(optimizer: type[torch.optim.Optimizer]) -> Any:
     """One of PyTorch's own, without the wrappers that hide it from `torch.compile`.
 
     They import the compiler, which takes as long as all the rest of PyTorch.
@@ -50,7 +53,7 @@ def without_compiler(optimizer: type[torch.optim.Optimizer]) -> Any:
     return type(optimizer.__name__, (optimizer,), plain)
 
 
-def cpu_multiplies_in(dtype: torch.dtype) -> bool:
+def cpu_has_fast_matmul(dtype: torch.dtype) -> bool:
     """Whether PyTorch has fast matrix products in this 16-bit type, on this CPU."""
     if not torch.backends.mkldnn.is_available():
         return False
@@ -76,7 +79,7 @@ def stop_heartbeats(rendezvous: Any) -> None:
     rendezvous._stop_heartbeats()
 
 
-def local(tensor: Tensor) -> Tensor:
+def local_tensor(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor that may be distributed. `to_local` costs an autograd node."""
     return getattr(tensor, "_local_tensor", tensor)
 
@@ -86,12 +89,12 @@ def to_local(tensor: Any) -> Any:
     return tensor.to_local() if hasattr(tensor, "_local_tensor") else tensor
 
 
-def laid_out_as(parameter: Any, mine: Tensor) -> Tensor:
+def dtensor_like(parameter: Any, mine: Tensor) -> Tensor:
     """A distributed tensor around this very memory, even if that is on the host."""
     return type(parameter)(mine, parameter._spec, requires_grad=False)
 
 
-def is_about_split_tensors(error: RuntimeError) -> bool:
+def is_dtensor_error(error: RuntimeError) -> bool:
     """Whether DTensor has refused an operator."""
     signs = "DTensor", "Sharding propagation", "placement changes"
     return any(sign in str(error) for sign in signs)
@@ -119,12 +122,12 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def number_of_node(node: Any) -> int:
+def node_sequence_number(node: Any) -> int:
     """Autograd numbers its nodes as they are made, and runs the ready one with the highest."""
     return node._sequence_nr()
 
 
-def tensor_tables(module: nn.Module) -> list[dict[str, Any]]:
+def parameter_and_buffer_dicts(module: nn.Module) -> list[dict[str, Any]]:
     """The module's own parameters and buffers. Writing to these runs no registration hook."""
     return [module._parameters, module._buffers]
 
@@ -137,7 +140,7 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
-def unsplittable_classes(model: nn.Module) -> list[str]:
+def no_split_module_names(model: nn.Module) -> list[str]:
     """The names of the classes that a `transformers` model calls its blocks."""
     return list(getattr(model, "_no_split_modules", None) or ())
 
@@ -148,7 +151,7 @@ def reset_method(module: nn.Module) -> Any:
 
 
 @contextlib.contextmanager
-def wrapping_truncated_normal(wrap: Callable[[Any], Any]) -> Iterator[None]:
+def patch_trunc_normal(wrap: Callable[[Any], Any]) -> Iterator[None]:
     """Within it `nn.init.trunc_normal_` calls the wrapper, under whatever name it was imported."""
     plain = nn.init._no_grad_trunc_normal_
     nn.init._no_grad_trunc_normal_ = wrap(plain)
@@ -158,7 +161,7 @@ def wrapping_truncated_normal(wrap: Callable[[Any], Any]) -> Iterator[None]:
         nn.init._no_grad_trunc_normal_ = plain
 
 
-def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+def mutated_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that an ATen operator changes in place."""
     schema = operator._schema.arguments
     given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
@@ -207,16 +210,16 @@ def fill_unused_gradients(unit: Any) -> None:
     group.post_backward = fill_then_reduce
 
 
-def skips_on_device(optimizer: torch.optim.Optimizer) -> bool:
+def supports_found_inf(optimizer: torch.optim.Optimizer) -> bool:
     """Whether its kernel reads the optimizer's `found_inf`, and then leaves everything alone."""
     return getattr(optimizer, "_step_supports_amp_scaling", False)
 
 
-def promise_to_skip_on_device(optimizer: torch.optim.Optimizer) -> None:
+def mark_supports_found_inf(optimizer: torch.optim.Optimizer) -> None:
     vars(optimizer)["_step_supports_amp_scaling"] = True
 
 
-def settle_shards(root: Any) -> None:
+def fsdp_lazy_init(root: Any) -> None:
     """Runs FSDP's lazy set-up now. It may move each shard to new, padded or pinned, memory."""
     root._get_fsdp_state()._lazy_init()
 
@@ -267,7 +270,7 @@ def pipeline_order(name: str, ranks: int, per_rank: int, count: int) -> dict[int
     }
 
 
-def end_workers(batches: Any, patience: float) -> None:
+def shutdown_dataloader_workers(batches: Any, patience: float) -> None:
     """Shuts a `DataLoader`'s iterator down, and kills the workers that have not ended in time."""
     if getattr(batches, "_worker_pids_set", False):  # Or their deaths would be raised as errors.
         signal_handling._remove_worker_pids(id(batches))
@@ -281,19 +284,35 @@ def end_workers(batches: Any, patience: float) -> None:
 
 
 to_copy = torch.ops.aten._to_copy
-to_number = torch.ops.aten._local_scalar_dense
+local_scalar_dense = torch.ops.aten._local_scalar_dense
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 
-def tensor_without_memory(kind: Any, shape: torch.Size, dtype: torch.dtype) -> Any:
+def make_wrapper_subclass(kind: Any, shape: torch.Size, dtype: torch.dtype) -> Any:
     return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=torch.device("cpu"))
 
 
-def library_initialiser(model: Any) -> Callable[[nn.Module], None]:
+def transformers_init_weights(model: Any) -> Callable[[nn.Module], None]:
     """Returns what a `transformers` model initialises each of its modules with."""
     return model._init_weights
 
 
-def library_ignores_on_save(model: Any) -> set[str]:
+def transformers_keys_ignored_on_save(model: Any) -> set[str]:
     """Returns the weights of a `transformers` model that `save_pretrained` leaves out."""
     return set(model._keys_to_ignore_on_save or ())
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def assume_constant_result(function: Function) -> Function:
+    """This is `torch.compiler.assume_constant_result`, which would import the compiler at once."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def compile_backward_eagerly() -> contextlib.AbstractContextManager[Any]:
+    """A backward kernel that cannot be built then fails early, while there is another way."""
+    from torch._functorch import config
+
+    return config.patch(force_non_lazy_backward_lowering=True)

@@ -1,4 +1,7 @@
-"""The private PyTorch names for standing in for a CPU kernel."""
+"""The private PyTorch names for standing in for a CPU kernel.
+
+The private PyTorch names for calling fused Adam's kernel directly.
+"""
 
 import contextlib
 import functools
@@ -10,7 +13,7 @@ from typing import Any, cast
 
 import torch
 
-from oarlock.compat import never_compiled
+from oarlock.compat import disable_dynamo, without_dynamo_wrappers
 
 COLLECTIVES = {
     "sum_in_place": "c10d::allreduce_",
@@ -38,7 +41,7 @@ def _registered(kernels: Mapping[str, Callable[..., Any]], key: str) -> Iterator
         yield
 
 
-def replaced_cpu_kernels(
+def replace_cpu_kernels(
     makers: Mapping[str, Callable[[Any], Any]],
 ) -> AbstractContextManager[None]:
     """For each `namespace::operator`, a function of its kernel that makes the one to use."""
@@ -46,7 +49,9 @@ def replaced_cpu_kernels(
     return _registered(made, "CPU")
 
 
-def intercepted_on_cpu(routes: Mapping[str, Callable[..., Any]]) -> AbstractContextManager[None]:
+def intercept_cpu_operators(
+    routes: Mapping[str, Callable[..., Any]],
+) -> AbstractContextManager[None]:
     """Each `namespace::operator` first offers a call to its function, which may return None.
 
     It stands before the CPU's kernel and not in its place, because a replaced kernel can be called
@@ -60,7 +65,7 @@ def intercepted_on_cpu(routes: Mapping[str, Callable[..., Any]]) -> AbstractCont
         result = route(*args, **kwargs) if left.highestPriorityTypeId() == keys.CPU else None
         return operator.redispatch(left, *args, **kwargs) if result is None else result
 
-    hidden = never_compiled(kernel)
+    hidden = disable_dynamo(kernel)
 
     def entry(*args: Any, **kwargs: Any) -> Any:
         # After a graph break the compiler would trace it. Hiding it imports the compiler.
@@ -91,3 +96,52 @@ def number_of_reduction(boxed: Any) -> int:
 
 def finished_work() -> Any:
     return torch._C._distributed_c10d.FakeWork().boxed()
+
+
+_ADAM_STATE = ("exp_avg", "exp_avg_sq", "step")
+
+
+def make_direct_adam_step(optimizer: torch.optim.Optimizer) -> Callable[[], bool] | None:
+    """Calls fused Adam's CPU kernel without the Python around it, which a small model notices.
+
+    It says whether it could. A parameter's first step, which makes its state, is the optimizer's.
+    """
+    kinds = torch.optim.Adam, torch.optim.AdamW
+    if type(optimizer) not in (*kinds, *map(without_dynamo_wrappers, kinds)) or not all(
+        group["fused"]
+        and not group["amsgrad"]
+        and all(p.is_cpu and p.dtype == group["params"][0].dtype for p in group["params"])
+        for group in optimizer.param_groups
+    ):
+        return None
+    common = vars(sys.modules["torch.optim.optimizer"])
+    hooks = [common[f"_global_optimizer_{when}_hooks"] for when in ("pre", "post")]
+    hooks += [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+    one = torch.ones((), dtype=torch.float32, device="cpu")
+
+    def step() -> bool:
+        if any(hooks):
+            return False
+        groups = optimizer.param_groups
+        used = [[p for p in group["params"] if p.grad is not None] for group in groups]
+        states = [[optimizer.state.get(p, {}) for p in tensors] for tensors in used]
+        if not all(map(all, states)):
+            return False
+        for group, tensors, theirs in zip(groups, used, states, strict=True):
+            if not tensors:
+                continue
+            means, squares, steps = ([s[n] for s in theirs] for n in _ADAM_STATE)
+            torch._foreach_add_(steps, [one] * len(steps))  # Thrice as fast as a number.
+            (torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_)(
+                *(tensors, [p.grad for p in tensors], means, squares, [], steps),
+                lr=float(group["lr"]),
+                beta1=float(group["betas"][0]),
+                beta2=float(group["betas"][1]),
+                weight_decay=group["weight_decay"],
+                eps=group["eps"],
+                amsgrad=False,
+                maximize=group["maximize"],
+            )
+        return True
+
+    return step

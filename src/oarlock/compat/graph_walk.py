@@ -24,7 +24,7 @@ def _nodes_behind(outputs: Sequence[Tensor]) -> list[Any]:
     return sorted(found, key=lambda node: -node._sequence_nr())
 
 
-def rehearse_backward(
+def dry_run_backward(
     outputs: Sequence[Tensor], before_node: Callable[[Any], None] = lambda node: None
 ) -> None:
     """Gives each node zeros for gradients. That serves to count operations, and for no values."""

@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
-_ATTENTION, _LSTM = "_scaled_dot_product_flash_attention_for_cpu", "mkldnn_rnn_layer"
+_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+_LSTM = "mkldnn_rnn_layer"
 
 # Operators, as `namespace::name`.
 READ_SCALAR = "aten::_local_scalar_dense"
@@ -77,7 +78,8 @@ def call_on_meta(operator: Any, args: Any, kwargs: Any) -> Any:
     result = operator(*args, **kwargs)
     if name_of(operator) == f"aten::{_LSTM}":
         # Its rule leaves the workspace empty: four gates, an output, and states with gradients.
-        (length, batch, width), hidden = args[0].shape, result[0].shape[-1]
+        (length, batch, width) = args[0].shape
+        hidden = result[0].shape[-1]
         size = 5 * length * batch * hidden + 12 * (length + 1) * batch * max(width, hidden)
         return *result[:3], result[3].new_empty(4 * size)
     return result

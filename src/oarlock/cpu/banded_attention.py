@@ -5,16 +5,17 @@ import math
 import torch
 from torch import Tensor
 
-from oarlock.cpu.switches import is_on
+from oarlock.cpu.switches import cpu_switches
 
 # Past this length, keeping the scores costs more memory than the speed is worth.
 _LONGEST_UNFUSED = 512
-_MOST_BANDS, _LEAST_BAND = 4, 64
+_MOST_BANDS = 4
+_LEAST_BAND = 64
 
 
-def suits(key: Tensor) -> bool:
+def applies_to(key: Tensor) -> bool:
     is_compiled = key.is_cpu and torch.compiler.is_compiling()
-    return is_compiled and is_on.banded_attention and key.shape[2] <= _LONGEST_UNFUSED
+    return is_compiled and cpu_switches.banded_attention and key.shape[2] <= _LONGEST_UNFUSED
 
 
 def attend(
@@ -33,8 +34,10 @@ def attend(
     # Split and joined, not sliced: a slice's gradient is padded, and so compiles to masked loads.
     lengths = [band.shape[3] for band in queries]
     lengths[0] += key.shape[2] - length
-    keys, values = key.split(lengths, 2), value.split(lengths, 2)
-    outputs, start = [], 0
+    keys = key.split(lengths, 2)
+    values = value.split(lengths, 2)
+    outputs = []
+    start = 0
     for count, band in enumerate(queries, 1):
         scores = band.flatten(2, 3) @ torch.cat(keys[:count], 2).mT
         scores = scores.unflatten(2, band.shape[2:4]).to(exact)

@@ -4,17 +4,17 @@ import contextlib
 from collections.abc import Iterator
 from types import SimpleNamespace
 
-from oarlock.settings.schema import CpuSwitches
+from oarlock.settings.schema import CpuConfig
 
 # Like PyTorch's own backend flags, they hold for the process while a run lasts.
-is_on = SimpleNamespace(**CpuSwitches().model_dump())
+cpu_switches = SimpleNamespace(**CpuConfig().model_dump())
 
 
 @contextlib.contextmanager
-def switched(chosen: CpuSwitches) -> Iterator[None]:
-    before = dict(vars(is_on))
-    vars(is_on).update(chosen.model_dump())
+def use_cpu_switches(chosen: CpuConfig) -> Iterator[None]:
+    before = dict(vars(cpu_switches))
+    vars(cpu_switches).update(chosen.model_dump())
     try:
         yield
     finally:
-        vars(is_on).update(before)
+        vars(cpu_switches).update(before)

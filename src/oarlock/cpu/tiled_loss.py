@@ -5,15 +5,15 @@ import math
 import torch
 from torch import Tensor
 
-from oarlock.cpu.switches import is_on
+from oarlock.cpu.switches import cpu_switches
 
 CHUNK_LOGITS = 2**22  # About what the last cache holds.
 _TILE_LOGITS = 2**17  # For each thread: what its core's own cache holds.
 _LOG2_E = math.log2(math.e)
 
 
-def suits(tensor: Tensor) -> bool:
-    return tensor.is_cpu and is_on.tiled_loss
+def applies_to(tensor: Tensor) -> bool:
+    return tensor.is_cpu and cpu_switches.tiled_loss
 
 
 def rows_in_tile(logits: Tensor) -> int:

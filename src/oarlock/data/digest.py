@@ -82,7 +82,9 @@ class Digest:
         return {"exact": self._exact.hexdigest(), "floats": floats}
 
 
-def differ(one: Mapping[str, Any], other: Mapping[str, Any], tolerance: float = _TOLERANCE) -> bool:
+def summaries_differ(
+    one: Mapping[str, Any], other: Mapping[str, Any], tolerance: float = _TOLERANCE
+) -> bool:
     sums = zip(one["floats"], other["floats"], strict=False)
     has_moved = any(abs(before - after) > tolerance * norm for (before, norm), (after, _) in sums)
     return has_moved or one["exact"] != other["exact"]

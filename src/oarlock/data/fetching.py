@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
-from oarlock.random.seeds import seed_generators, seed_torch, state_outside_torch
+from oarlock.random.seeds import python_and_numpy_rng_state, seed_generators, seed_torch
 
 _LEAST_FOR_A_SHORTCUT = 8
 
@@ -24,7 +24,8 @@ class OneByOne:
     """
 
     def __init__(self, dataset: Any) -> None:
-        self._dataset, self._draws = dataset, False
+        self._dataset = dataset
+        self._draws = False
 
     def fetch(self, indices: Sequence[int], first_seed: int) -> list[Any]:
         samples: list[Any] = []
@@ -38,14 +39,15 @@ class OneByOne:
 
     def _while_none_draws(self, indices: Sequence[int], first_seed: int) -> list[Any]:
         seed_generators(first_seed)
-        untouched, dataset = state_outside_torch(), self._dataset
+        untouched = python_and_numpy_rng_state()
+        dataset = self._dataset
         with _noting_rewinds() as rewinds:
             samples = [dataset[indices[0]]]
-            if not rewinds and state_outside_torch() == untouched:
+            if not rewinds and python_and_numpy_rng_state() == untouched:
                 for seed, index in enumerate(indices[1:], first_seed + 1):
                     seed_torch(seed)
                     samples.append(dataset[index])
-                if not rewinds and state_outside_torch() == untouched:
+                if not rewinds and python_and_numpy_rng_state() == untouched:
                     return samples
         self._draws = True
         return samples[:1]

@@ -1,4 +1,7 @@
-"""Yields a rank's micro-batches step by step, from this process or from background workers."""
+"""Yields a rank's micro-batches step by step, from this process or from background workers.
+
+Passes one rank's batches on to others.
+"""
 
 import contextlib
 import itertools
@@ -10,15 +13,17 @@ from threading import current_thread, main_thread
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from oarlock import compat
-from oarlock.data.shares import Shares
-from oarlock.data.sources import Given, Indexed, Source, Stream
-from oarlock.data.transfer import map_tensors, pinned
+from oarlock.data.batch_split import BatchSplit
+from oarlock.data.sources import DataSource, IndexedSource, StreamDigest, StreamSource
+from oarlock.data.transfer import map_tensors, pin_batch, to_host
+from oarlock.distributed import objects
+from oarlock.distributed.child_processes import exit_with_parent, ignore_stop_signals
 from oarlock.errors import InputError
-from oarlock.system.orphans import end_with_parent, leave_stopping_to_parent
 
 log = logging.getLogger(__name__)
 
@@ -34,50 +39,52 @@ class MicroBatch(NamedTuple):
     batch: Any
     splits_groups: bool = False
     """Whether the task needs its samples together with those of other passes."""
-    stand_ins: int = 1
+    dummy_size: int = 1
     """How many samples a stand-in has."""
-    given: Given | None = None
+    stream_digest: StreamDigest | None = None
     """On the first rank, what a stream has given up to the end of this step."""
     warning: str | None = None
 
     @property
     def positions(self) -> range:
-        return range(self.start, self.start + (self.size or self.stand_ins))
+        return range(self.start, self.start + (self.size or self.dummy_size))
 
     def pin_memory(self) -> "MicroBatch":
         """A `DataLoader` calls this from its pinning thread."""
-        return self._replace(batch=pinned(self.batch))
+        return self._replace(batch=pin_batch(self.batch))
 
 
 @dataclass(frozen=True)
-class Loader:
-    source: Source
-    shares: Shares
+class BatchLoader:
+    source: DataSource
+    batch_split: BatchSplit
     rank: int
     workers: int = 0
     prefetch: int = 2
     pin_memory: bool = False
 
-    def training(self, position: int, steps: int) -> Generator[list[MicroBatch], None, None]:
+    def training_batches(
+        self, position: int, steps: int
+    ) -> Generator[list[MicroBatch], None, None]:
         """The batches of this many steps, from the run's sample `position` on."""
-        size = self.shares.size
+        size = self.batch_split.size
         return self._load([range(position, position + steps * size)], whole=True)
 
-    def one_epoch(self, most: int | None) -> Generator[list[MicroBatch], None, None]:
+    def epoch_batches(self, most: int | None) -> Generator[list[MicroBatch], None, None]:
         """Each sample once, over all ranks. Every rank gets the same number of micro-batches."""
         spans = _spans(self.source.parts or [sys.maxsize], most or sys.maxsize)
         return self._load(spans, whole=False)
 
-    def rest_of_epoch(
+    def epoch_batches_from(
         self, start: int, most: int | None
     ) -> Generator[list[MicroBatch], None, None]:
         """The same, from the batch that has the position `start`, and with no regard to parts."""
-        first = start // self.shares.size * self.shares.size
+        first = start // self.batch_split.size * self.batch_split.size
         return self._load([range(first, most or sys.maxsize)], whole=False)
 
     def _load(self, spans: list[range], whole: bool) -> Generator[list[MicroBatch], None, None]:
-        batches = Batches(self, spans, whole)
-        workers = min(self.workers, 1) if isinstance(self.source, Stream) else self.workers
+        batches = StepBatches(self, spans, whole)
+        workers = min(self.workers, 1) if isinstance(self.source, StreamSource) else self.workers
         warnings: set[str | None] = {None}
         with contextlib.closing(self._read(batches, workers)) as items:
             for micro_batches in _raising(items):
@@ -86,9 +93,13 @@ class Loader:
                     log.warning("%s", warning)
                 yield micro_batches
 
-    def aside(self, read: Callable[[Source], Value]) -> Value:
+    def run_in_worker(self, read: Callable[[DataSource], Value]) -> Value:
         """In a worker, if there are any. They would all share a file that a read here opened."""
-        if not self.workers or not isinstance(self.source, Indexed) or sys.platform != "linux":
+        if (
+            not self.workers
+            or not isinstance(self.source, IndexedSource)
+            or sys.platform != "linux"
+        ):
             return read(self.source)
         (value,) = _raising(self._read(_Once(lambda: read(self.source)), 1))
         return value
@@ -119,7 +130,9 @@ class Loader:
 
     def _here(self, items: IterableDataset[Any]) -> Iterator[Any]:
         for item in items:
-            is_pinned = self.pin_memory and isinstance(items, Batches) and isinstance(item, list)
+            is_pinned = (
+                self.pin_memory and isinstance(items, StepBatches) and isinstance(item, list)
+            )
             yield [micro.pin_memory() for micro in item] if is_pinned else item
 
     def _in_workers(self, items: IterableDataset[Any], workers: int) -> Generator[Any, None, None]:
@@ -140,7 +153,7 @@ class Loader:
         try:
             yield from batches
         finally:
-            compat.end_workers(batches, _SECONDS_FOR_A_WORKER_TO_END)
+            compat.shutdown_dataloader_workers(batches, _SECONDS_FOR_A_WORKER_TO_END)
 
 
 def _raising(items: Iterable[Any]) -> Iterator[Any]:
@@ -161,8 +174,8 @@ def _spans(sizes: Sequence[int], most: int) -> list[range]:
 
 
 def _start_worker(_: int) -> None:
-    end_with_parent()
-    leave_stopping_to_parent()
+    exit_with_parent()
+    ignore_stop_signals()
 
 
 def _as_it_is(item: Any) -> Any:
@@ -198,11 +211,13 @@ class _Once(IterableDataset[Any]):
             yield error
 
 
-class Batches(IterableDataset[Any]):
+class StepBatches(IterableDataset[Any]):
     """Workers take batches in turn, which is the order in which DataLoader collects them."""
 
-    def __init__(self, loader: Loader, spans: list[range], whole: bool) -> None:
-        self._loader, self._spans, self._whole = loader, spans, whole
+    def __init__(self, loader: BatchLoader, spans: list[range], whole: bool) -> None:
+        self._loader = loader
+        self._spans = spans
+        self._whole = whole
 
     def __iter__(self) -> Iterator[Any]:
         worker = get_worker_info()
@@ -215,7 +230,8 @@ class Batches(IterableDataset[Any]):
     def every(
         self, read: Callable[[range], Any], first: int = 0, stride: int = 1
     ) -> Iterator[list[MicroBatch]]:
-        source, shares = self._loader.source, self._loader.shares
+        source = self._loader.source
+        shares = self._loader.batch_split
         size = shares.size
         batches = (span[n : n + size] for span in self._spans for n in range(0, len(span), size))
         for positions in itertools.islice(batches, first, None, stride):
@@ -229,8 +245,30 @@ class Batches(IterableDataset[Any]):
                 MicroBatch(part.start, len(part), read(part or range(needed.unit)), *how)
                 for part in needed.micro_batches(positions, self._loader.rank)
             ]
-            if self._whole and isinstance(source, Stream):
-                micro_batches[0] = micro_batches[0]._replace(given=source.given(positions.stop))
+            if self._whole and isinstance(source, StreamSource):
+                micro_batches[0] = micro_batches[0]._replace(
+                    stream_digest=source.given(positions.stop)
+                )
             if source.unsaid:
                 micro_batches[0] = micro_batches[0]._replace(warning=source.unsaid)
             yield micro_batches
+
+
+def _sent(micro: MicroBatch, positions_only: bool) -> MicroBatch:
+    return micro._replace(batch=None if positions_only else to_host(micro.batch))
+
+
+def broadcast_batches(
+    batches: Iterator[list[MicroBatch]] | None,
+    group: dist.ProcessGroup,
+    positions_only: bool = False,
+) -> Generator[list[MicroBatch], None, None]:
+    """Ranks with no `batches` of their own get those of the group's first."""
+    while True:
+        mine = None if batches is None else next(batches, None)
+        sent = mine and [_sent(micro, positions_only) for micro in mine]
+        sent = objects.broadcast_object(sent, group, name="batch")
+        micro_batches = sent if batches is None else mine
+        if micro_batches is None:
+            return
+        yield micro_batches

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate, get_worker_info
 
-from oarlock.data.digest import Digest, differ
+from oarlock.data.digest import Digest, summaries_differ
 from oarlock.data.fetching import OneByOne, is_columns, rows_of
-from oarlock.data.mixture import Mixture
-from oarlock.data.order import Order
+from oarlock.data.sampling import Mixture, SampleOrder
 from oarlock.errors import InputError
-from oarlock.random.seeds import derive, generator_state, seed_generators
+from oarlock.random.seeds import derive_key, generator_fingerprint, seed_generators
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +32,7 @@ def _ignore(positions: range, samples: Any) -> None:
     pass
 
 
-class Source(abc.ABC):
+class DataSource(abc.ABC):
     """A dataset by position. The global generators are seeded by position before it is called."""
 
     size: int | None
@@ -48,16 +47,18 @@ class Source(abc.ABC):
     """A worker's warning, which goes with its next batch to the process that has the log."""
 
     def __init__(self, dataset: Any, key: str, seed: int, collate: Collate | None) -> None:
-        self.dataset, self.key, self.collate = dataset, key, collate
+        self.dataset = dataset
+        self.key = key
+        self.collate = collate
         self.observe: Callable[[range, Any], None] = _ignore
         """Sees the samples of each read, before they are collated."""
         self._collate_is_checked = False
-        self._seed = derive(seed, key) >> 1
+        self._seed = derive_key(seed, key) >> 1
 
     @property
     def has_state(self) -> bool:
         """Whether reading may change what a checkpoint holds. A worker would keep that back."""
-        items: list[Any] = [self.collate, self.dataset if isinstance(self, Indexed) else None]
+        items: list[Any] = [self.collate, self.dataset if isinstance(self, IndexedSource) else None]
         return any(
             hasattr(item, "load_state_dict") and item.state_dict()
             for item in items
@@ -94,9 +95,10 @@ class Source(abc.ABC):
             ) from error
 
     def _collated_watchfully(self, collate: Collate, samples: Any) -> Any:
-        before = generator_state(torch.device("cpu"))
-        batch, self._collate_is_checked = collate(samples), True
-        if self.key == "data.train" and generator_state(torch.device("cpu")) != before:
+        before = generator_fingerprint(torch.device("cpu"))
+        batch = collate(samples)
+        self._collate_is_checked = True
+        if self.key == "data.train" and generator_fingerprint(torch.device("cpu")) != before:
             warning = (
                 "data.collate draws random numbers, which repeat on the same layout only. "
                 "Those drawn in __getitem__ are the same on every layout."
@@ -108,7 +110,7 @@ class Source(abc.ABC):
         return batch
 
 
-class Indexed(Source):
+class IndexedSource(DataSource):
     size: int
 
     def __init__(
@@ -118,11 +120,13 @@ class Indexed(Source):
         if len(dataset) == 0:
             raise InputError(f"{key}: the dataset is empty.")
         if isinstance(dataset, Mixture):
-            self.order, self.parts = dataset.order(seed, shuffle), dataset.consecutive_parts
+            self.order = dataset.order(seed, shuffle)
+            self.parts = dataset.consecutive_parts
         else:
-            self.order = Order(len(dataset), seed, shuffle)
+            self.order = SampleOrder(len(dataset), seed, shuffle)
         self.size = self.order.size
-        self._fetcher, self._is_columns = OneByOne(dataset), is_columns(dataset)
+        self._fetcher = OneByOne(dataset)
+        self._is_columns = is_columns(dataset)
         # A Subset has `__getitems__` even where it only calls `__getitem__` in a loop.
         while isinstance(dataset, Subset):
             dataset = dataset.dataset
@@ -149,12 +153,13 @@ class Indexed(Source):
         return range(positions.start, min(positions.stop, self.size))
 
 
-class Absent(Source):
+class PositionsOnlySource(DataSource):
     """For a rank that needs the positions of its samples, and not the samples."""
 
     def __init__(self, size: int | None, parts: Sequence[int] = ()) -> None:
         super().__init__(None, "", 0, None)
-        self.size, self.parts = size, parts
+        self.size = size
+        self.parts = parts
 
     def read(self, positions: range) -> None:
         return None
@@ -163,7 +168,7 @@ class Absent(Source):
         return range(positions.start, min(positions.stop, self.size or 0))
 
 
-class Given(NamedTuple):
+class StreamDigest(NamedTuple):
     """What a stream has given before a position."""
 
     position: int
@@ -172,7 +177,7 @@ class Given(NamedTuple):
     """Whether it has given something else than it had when the run was saved."""
 
 
-class Stream(Source):
+class StreamSource(DataSource):
     """Every rank reads the whole stream and keeps its own positions. To go back it starts anew."""
 
     def __init__(self, dataset: Any, key: str, seed: int, collate: Collate | None) -> None:
@@ -182,29 +187,29 @@ class Stream(Source):
         except TypeError:
             self.size = None
         self._is_digested = False
-        self._expected: Given | None = None
+        self._expected: StreamDigest | None = None
         self._has_changed = False
         self._rewind()
 
-    def keep_digest(self, expected: Given | None) -> None:
+    def enable_digest(self, expected: StreamDigest | None) -> None:
         """Call it before the first read."""
         self._is_digested = True
         self._expected = expected
 
-    def given(self, position: int) -> Given | None:
+    def given(self, position: int) -> StreamDigest | None:
         """Reads on to that position, past the samples of other ranks."""
         if not self._is_digested:
             return None
         while self._next_position < position:
             self._take()
-        return Given(position, self._digest.summary(), self._has_changed)
+        return StreamDigest(position, self._digest.summary(), self._has_changed)
 
     def _take(self) -> Any:
         sample = next(self._advance(repeat=True))
         if self._is_digested:
             self._digest.add(sample)
             if self._expected and self._expected.position == self._next_position:
-                self._has_changed = differ(self._expected.summary, self._digest.summary())
+                self._has_changed = summaries_differ(self._expected.summary, self._digest.summary())
         return sample
 
     def _rewind(self) -> None:
@@ -215,7 +220,8 @@ class Stream(Source):
 
     def peek(self, count: int) -> Any:
         samples = [sample for _ in range(count) for sample in self._advance(repeat=False)]
-        self._epoch, self._next_position = itertools.chain(samples, self._epoch or ()), 0
+        self._epoch = itertools.chain(samples, self._epoch or ())
+        self._next_position = 0
         return self._collated(samples)
 
     def _advance(self, repeat: bool) -> Iterator[Any]:
@@ -265,14 +271,14 @@ class Stream(Source):
 
 def open_source(
     dataset: Any, key: str, seed: int, collate: Collate | None, shuffle: bool
-) -> Source:
+) -> DataSource:
     if isinstance(dataset, DataLoader):
         raise InputError(f"{key}: give the dataset itself, not a DataLoader. Oarlock batches it.")
     indexable = hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")
     if indexable and hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset):
-        return Indexed(dataset, key, seed, collate, shuffle)
+        return IndexedSource(dataset, key, seed, collate, shuffle)
     if isinstance(dataset, Iterable):
-        return Stream(dataset, key, seed, collate)
+        return StreamSource(dataset, key, seed, collate)
     raise InputError(
         f"{key}: a {type(dataset).__name__} is not a dataset. "
         "It needs __len__ and __getitem__, or __iter__."

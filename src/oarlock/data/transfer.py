@@ -43,7 +43,7 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     return _map_leaves(lambda leaf: change(leaf) if isinstance(leaf, Tensor) else leaf, value)
 
 
-def pinned(batch: Any) -> Any:
+def pin_batch(batch: Any) -> Any:
     """Returns the batch in page-locked memory, from which a GPU copies while it computes."""
 
     def pin(leaf: Any) -> Any:

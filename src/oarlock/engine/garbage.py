@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 
 @contextlib.contextmanager
-def importing() -> Iterator[None]:
+def pause_gc_for_imports() -> Iterator[None]:
     """What imports make will last. Searching it would be a quarter of their time."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -19,9 +19,10 @@ def importing() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def collecting_every(period: int) -> Iterator[Callable[[int], None]]:
+def collect_garbage_every(period: int) -> Iterator[Callable[[int], None]]:
     """Gives a function to call after each step."""
-    was_enabled, is_frozen = gc.isenabled(), False
+    was_enabled = gc.isenabled()
+    is_frozen = False
 
     def after_step(number: int) -> None:
         nonlocal is_frozen

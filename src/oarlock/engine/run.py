@@ -12,15 +12,15 @@ from typing import Any
 
 from torch import nn
 
-from oarlock.engine.assembly import Assembly
-from oarlock.engine.garbage import collecting_every
-from oarlock.engine.job import Job
-from oarlock.engine.leaving import raise_in_caller, way_out
+from oarlock.engine.components import Assembly
+from oarlock.engine.garbage import collect_garbage_every
+from oarlock.engine.loop import TrainingLoop
+from oarlock.engine.loop_exit import how_loop_was_left, raise_in_caller
 from oarlock.engine.step import Step
 from oarlock.errors import OarlockError
 from oarlock.settings import Settings, load_settings
-from oarlock.settings.reading.targets import default_folder
-from oarlock.tracking.folder import RunFolder
+from oarlock.settings.reading.sources import default_run_folder
+from oarlock.tracking.run_folder import RunFolder
 
 
 def train(
@@ -37,7 +37,7 @@ def train(
     `state` names dicts, or objects with a `state_dict`, that are saved and restored with the run.
     """
     loaded = load_settings(target, overrides, settings)
-    return Run(loaded, out or default_folder(target), overwrite, state)
+    return Run(loaded, out or default_run_folder(target), overwrite, state)
 
 
 class Run:
@@ -55,8 +55,10 @@ class Run:
     ) -> None:
         self._has_started = False
         self._is_left = False
-        self._settings, self._folder = settings, RunFolder(out)
-        self._overwrite, self._state = overwrite, state or {}
+        self._settings = settings
+        self._folder = RunFolder(out)
+        self._overwrite = overwrite
+        self._state = state or {}
         self.records: dict[str, dict[str, Any]] = {}
         """The last record of each split."""
         self.is_finished = False
@@ -98,14 +100,14 @@ class Run:
         with contextlib.ExitStack() as cleanup:
             job = self._start(cleanup)
             period = self._settings.runtime.collect_garbage_every
-            collect_garbage = cleanup.enter_context(collecting_every(period))
+            collect_garbage = cleanup.enter_context(collect_garbage_every(period))
             for micro_batches in job.batches():
                 step = job.make_step(job.trainer.step(micro_batches))
                 try:
                     yield step
                 except GeneratorExit:
                     # After an exception the body's own state may be half changed.
-                    if (way := way_out()) != "exception":
+                    if (way := how_loop_was_left()) != "exception":
                         self._is_left = True
                         job.leave(step, is_exiting=way == "exit")
                         self.is_finished = job.is_finished
@@ -115,9 +117,12 @@ class Run:
             job.finish()
             self.is_finished = job.is_finished
 
-    def _start(self, cleanup: contextlib.ExitStack) -> Job:
-        job = Job(Assembly(self._settings, self._folder, self._overwrite, self._state, cleanup))
-        self.model, self.records = job.trainer.model.module, job.journal.latest
+    def _start(self, cleanup: contextlib.ExitStack) -> TrainingLoop:
+        job = TrainingLoop(
+            Assembly(self._settings, self._folder, self._overwrite, self._state, cleanup)
+        )
+        self.model = job.trainer.model.module
+        self.records = job.journal.latest
         # An iterator that is kept in a variable is not closed by `break`.
         atexit.register(self._close)
         cleanup.callback(atexit.unregister, self._close)

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from oarlock.checkpoint.saver import Saver
-from oarlock.engine.inference.exporting import export_live
-from oarlock.engine.keeping.journal import Journal
-from oarlock.engine.training.trainer import Trainer
-from oarlock.mesh.parts import whole_of
-from oarlock.optim.optimizer import Update
+from oarlock.checkpoint.writer import AsyncWriter
+from oarlock.distributed.shards import gather_full_tensor
+from oarlock.engine.metrics_logger import MetricsLogger
+from oarlock.engine.trainer import Trainer
+from oarlock.inference.export import export_live
+from oarlock.optim.optimizer import UpdateResult
 from oarlock.settings.schema import WeightsKind
 
 
@@ -25,9 +25,9 @@ class Step:
     def __init__(
         self,
         trainer: Trainer,
-        journal: Journal,
-        update: Update,
-        saver: Saver,
+        journal: MetricsLogger,
+        update: UpdateResult,
+        saver: AsyncWriter,
         scratch: Path,
         ask_to_save: Callable[[], None],
     ) -> None:
@@ -41,14 +41,18 @@ class Step:
         """As this rank has it. Its parameters still have this step's gradients, after clipping."""
         self.validation: dict[str, Any] | None = None
         """The record that `evaluate` made at this step."""
-        self._update, self._ask_to_save = update, ask_to_save
-        self._trainer, self._journal, self._saver, self._scratch = trainer, journal, saver, scratch
+        self._update = update
+        self._ask_to_save = ask_to_save
+        self._trainer = trainer
+        self._journal = journal
+        self._saver = saver
+        self._scratch = scratch
 
     @property
     def loss(self) -> float:
         """This step's, over the global batch. Reading it waits for the device."""
         count = float(self._update.count)
-        return float(self._update.total) / count if count else math.nan
+        return float(self._update.loss_total) / count if count else math.nan
 
     @property
     def grad_norm(self) -> float:
@@ -58,7 +62,7 @@ class Step:
     @property
     def lr(self) -> float:
         """The learning rate of the ungrouped parameters at this step."""
-        return self._trainer.optimizer.rates_at(self.number).get("lr", math.nan)
+        return self._trainer.optimizer.learning_rates_at(self.number).get("lr", math.nan)
 
     def weights(self) -> dict[str, Tensor]:
         """Every parameter, whole and on the host, on any layout. For models that fit there."""
@@ -69,21 +73,24 @@ class Step:
         return self._whole(self._trainer.model.gradient_of)
 
     def _whole(self, choose: Callable[[str], Tensor | None]) -> dict[str, Tensor]:
-        model, mesh = self._trainer.model, self._trainer.mesh
-        model.gradients.release()
+        model = self._trainer.model
+        mesh = self._trainer.mesh
+        model.gradients.reshard()
         chosen = {name: (choose(name), p) for name, p in model.parameters.items()}
         mine = {
-            n: whole_of(t, p).to("cpu", copy=True) for n, (t, p) in chosen.items() if t is not None
+            n: gather_full_tensor(t, p).to("cpu", copy=True)
+            for n, (t, p) in chosen.items()
+            if t is not None
         }
         # The ranks of a stage now have the same, so one of them speaks for it.
         speaks = mesh.layout.pipeline > 1 and mesh.rank % mesh.layout.stage_ranks == 0
-        for theirs in mesh.gather(mine if speaks else {}):
+        for theirs in mesh.all_gather_object(mine if speaks else {}):
             mine = theirs | mine
-        return {name: mine[name] for name in model.sizes if name in mine}
+        return {name: mine[name] for name in model.parameter_sizes if name in mine}
 
     def using(self, weights: WeightsKind | None) -> contextlib.AbstractContextManager[None]:
         """Within it the model has the `ema` weights, or the `trained` ones."""
-        return self._trainer.using(weights)
+        return self._trainer.use_weights(weights)
 
     def every(self, period: int | None) -> bool:
         """Whether something with this period is due. Everything is, at the last step."""

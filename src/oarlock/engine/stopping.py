@@ -8,20 +8,20 @@ import time
 from collections.abc import Iterator
 from types import FrameType
 
+from oarlock.distributed import launchers
 from oarlock.errors import Stopped
-from oarlock.system import launchers
 
 _OUT_OF_TIME = -1
 
 
-class Stopper:
+class StopListener:
     def __init__(self, seconds: float | None) -> None:
         self._end = None if seconds is None else launchers.start_time() + seconds
         self._signal = 0
         self._process = os.getpid()
 
     @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
+    def handle_signals(self) -> Iterator[None]:
         """A signal that the program handles or ignores is left to it."""
         with contextlib.ExitStack() as restore:
             is_main = threading.current_thread() is threading.main_thread()
@@ -39,7 +39,7 @@ class Stopper:
                 launchers.announce_stop()
         self._signal = self._signal or number
 
-    def wish(self) -> int:
+    def stop_requested(self) -> int:
         """Nothing, a signal's number, or below that if time is up."""
         is_late = self._end is not None and time.time() >= self._end
         return self._signal or (_OUT_OF_TIME if is_late else 0)

@@ -1,7 +1,6 @@
 """Embeddings of a graph's entities and relations: its edges, a model, and a task."""
 
-from oarlock.graph.datasets.edges import Edges
-from oarlock.graph.datasets.held_out import HeldOut
+from oarlock.graph.datasets.edges import Edges, HeldOut
 from oarlock.graph.model import Embeddings
 from oarlock.graph.nearest import neighbours
 from oarlock.graph.schema import Graph, Relation

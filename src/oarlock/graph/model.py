@@ -59,11 +59,15 @@ class Embeddings(nn.Module):
         if found := [problem for problem, is_so in problems.items() if is_so]:
             raise oarlock.InputError(found[0])
         margin = _TRANSE_MARGIN * (scoring == "transe") if margin is None else margin
-        self.graph, self.scoring = graph, Scoring(scoring, reciprocal, margin)
-        self.negatives, self.draws = negatives, (draws or 1) * is_drawing
-        self.penalty, self.penalty_power = penalty, penalty_power
+        self.graph = graph
+        self.scoring = Scoring(scoring, reciprocal, margin)
+        self.negatives = negatives
+        self.draws = (draws or 1) * is_drawing
+        self.penalty = penalty
+        self.penalty_power = penalty_power
         # Then the task can score both ends by one product, given each target's with the relations.
-        is_from_batch, are_few = negatives in ("batch", "both"), 4 * len(graph.relations) <= width
+        is_from_batch = negatives in ("batch", "both")
+        are_few = 4 * len(graph.relations) <= width
         self._shares_products = self.scoring.only_shifts and is_from_batch and are_few
         self.entities = nn.Module()
         for name, rows in graph.entities.items():
@@ -82,7 +86,8 @@ class Embeddings(nn.Module):
         nn.init.normal_(self.relations, std=self.init_std)
 
     def row_ids(self) -> dict[str, Any]:
-        ids, names = self.graph.ids(), [relation.name for relation in self.graph.relations]
+        ids = self.graph.ids()
+        names = [relation.name for relation in self.graph.relations]
         names += [f"{name} (inverse)" for name in names] * self.scoring.reciprocal
         return {table_name(n): ids.get(n) for n in self.graph.entities} | {"relations": names}
 
@@ -145,7 +150,9 @@ class Embeddings(nn.Module):
 
     def _ask(self, ends: Ends, vectors: dict[str, Tensor], rel: Tensor) -> None:
         """Gives each end its query, that query's bias, and the edge's score."""
-        scoring, lhs, rhs = self.scoring, ends["lhs"], ends["rhs"]
+        scoring = self.scoring
+        lhs = ends["lhs"]
+        rhs = ends["rhs"]
         rhs["query"], rhs["bias"] = scoring.query(lhs["answer"], vectors["rhs"], "rhs")
         if self._shares_products:
             with torch.autocast(rel.device.type, enabled=False):

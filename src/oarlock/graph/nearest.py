@@ -29,7 +29,8 @@ def neighbours(
     with oarlock.SavedWeights(run, step) as saved:
         if not isinstance(saved.notes, dict) or "graph" not in saved.notes:
             raise oarlock.InputError(f"{run} is not a run of graph embeddings.")
-        graph, scoring = Graph.from_data(saved.notes["graph"]), Scoring(**saved.notes["scoring"])
+        graph = Graph.from_data(saved.notes["graph"])
+        scoring = Scoring(**saved.notes["scoring"])
         number = _relation(graph, relation)
         _, given, asked = graph.relations[number]
         given, asked, end = (asked, given, "lhs") if reverse else (given, asked, "rhs")
@@ -38,7 +39,8 @@ def neighbours(
         vectors = scoring.vectors(saved.rows("relations"), relations)[end]
         own = saved.rows(table_name(given), row, row + 1).to(vectors.dtype)
         query, bias = scoring.query(own, vectors, end)
-        scores, rows = vectors.new_empty(0), vectors.new_empty(0, dtype=torch.long)
+        scores = vectors.new_empty(0)
+        rows = vectors.new_empty(0, dtype=torch.long)
         for first, block in saved.blocks(table_name(asked)):
             found = crossed(query, block.to(query.dtype), scoring.is_distance)[0] + bias
             numbers = torch.arange(first, first + len(block), device="cpu")

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from oarlock.graph.losses import logsumexp
 from oarlock.graph.scoring import crossed
-from oarlock.graph.sums import logsumexp
 from oarlock.nn import Table
 
-_BLOCK = 2048
+_ROWS_PER_BLOCK = 2048
 
 
 class Questions(NamedTuple):
@@ -25,9 +25,10 @@ class Questions(NamedTuple):
 
 def _blocks(table: Table, most: int | None, device: torch.device) -> Iterator[Tensor]:
     """Row numbers in order: all, or one from each of `most` equal stretches, always the same."""
-    count, draws = min(most or table.rows, table.rows), torch.Generator().manual_seed(0)
-    for start in range(0, count, _BLOCK):
-        bounds = torch.arange(start, min(start + _BLOCK, count) + 1, device="cpu")
+    count = min(most or table.rows, table.rows)
+    draws = torch.Generator().manual_seed(0)
+    for start in range(0, count, _ROWS_PER_BLOCK):
+        bounds = torch.arange(start, min(start + _ROWS_PER_BLOCK, count) + 1, device="cpu")
         if count == table.rows:
             yield bounds[:-1].to(device)
         else:
@@ -73,7 +74,9 @@ def standings(
         pairs = true[is_mine[true[:, 0]]]
         entities, order = pairs[:, 1].sort()
         places = torch.searchsorted(mine, pairs[order, 0])
-        queries, low, high = asked.queries[mine], (score - slack)[mine], (score + slack)[mine]
+        queries = asked.queries[mine]
+        low = (score - slack)[mine]
+        high = (score + slack)[mine]
         for ids in _blocks(table, most, device):
             rows = table(ids)
             with torch.autocast(device.type, enabled=False):

@@ -42,7 +42,8 @@ class Scoring:
         if self.name == "distmult":
             return given * vectors, bias
         if self.name == "complex":
-            (a, b), (c, d) = given.chunk(2, -1), vectors.chunk(2, -1)
+            (a, b) = given.chunk(2, -1)
+            (c, d) = vectors.chunk(2, -1)
             d = -d if goes_back else d
             return torch.cat([a * c - b * d, a * d + b * c], -1), bias
         if not goes_back:

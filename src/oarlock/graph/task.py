@@ -7,8 +7,16 @@ import torch
 from torch import Tensor
 
 import oarlock
+from oarlock.graph.losses import (
+    End,
+    NegativePool,
+    exclusion_mask,
+    from_batch,
+    from_draws,
+    logistic,
+    softmax,
+)
 from oarlock.graph.model import ENDS, Negatives
-from oarlock.graph.negatives import End, Pool, barred, from_batch, from_draws, logistic, softmax
 from oarlock.graph.schema import Graph
 
 _CHUNK = 128
@@ -36,7 +44,9 @@ class PredictLinks:
             )
         if chunk is not None and chunk < 1 + (negatives == "batch"):
             raise oarlock.InputError(f"A chunk of {chunk} leaves an edge no negative.")
-        self._negatives, self._unseen, self._graph = negatives, unseen, graph
+        self._negatives = negatives
+        self._unseen = unseen
+        self._graph = graph
         self._loss = softmax if loss == "softmax" else logistic
         self.coupled = 1 if negatives == "all" else chunk or _CHUNK
 
@@ -72,14 +82,16 @@ class PredictLinks:
     def _within_chunks(self, ends: Sequence[End], output: Mapping[str, Any]) -> Tensor:
         shape = -1, min(self.coupled, len(ends[0]["id"]))
         ends = [{name: tensor.unflatten(0, shape) for name, tensor in e.items()} for e in ends]
-        pools: list[list[Pool]] = [[], []]
+        pools: list[list[NegativePool]] = [[], []]
         if self._negatives != "uniform":
             pools = [[pool] for pool in from_batch(ends[0], ends[1], output["is_distance"])]
         if self._negatives != "batch":
             for found, end in zip(pools, ends, strict=True):
                 found.append(from_draws(end, output["is_distance"]))
         lhs, rhs = (
-            self._loss(end, [(pool.scores, barred(end, pool, output["sizes"])) for pool in found])
+            self._loss(
+                end, [(pool.scores, exclusion_mask(end, pool, output["sizes"])) for pool in found]
+            )
             for end, found in zip(ends, pools, strict=True)
         )
         return (lhs + rhs).flatten() / 2
@@ -106,7 +118,8 @@ class PredictLinks:
 
 def _named(graph: Graph, batch: Mapping[str, Tensor]) -> dict[str, Any]:
     """An unseen entity has no row, and so no id that is known here."""
-    relations, ids = [graph.relations[n] for n in batch["rel"].tolist()], graph.ids()
+    relations = [graph.relations[n] for n in batch["rel"].tolist()]
+    ids = graph.ids()
 
     def names(end: str) -> Any:
         edges = zip(relations, batch[end].tolist(), _unseen(batch).tolist(), strict=True)

@@ -9,21 +9,20 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from oarlock.engine.building.datasets import shares_for
-from oarlock.engine.oversight import note_failure
-from oarlock.errors import InputError, listing
+from oarlock.distributed import launchers
+from oarlock.distributed.layout import Layout
+from oarlock.engine.building.datasets import make_batch_split
+from oarlock.errors import InputError, join_names
+from oarlock.launch.cluster import Cluster
 from oarlock.launch.failures import Failure, first_cause, raise_for
-from oarlock.launch.local import attend
-from oarlock.launch.options import Cluster
-from oarlock.launch.peers import SECONDS_UNTIL_LOST, Note, Peers
-from oarlock.launch.ranks import Ranks
-from oarlock.launch.signals import Signals
-from oarlock.mesh import Layout
+from oarlock.launch.local import RankProcesses, supervise_ranks
+from oarlock.launch.peers import SECONDS_UNTIL_LOST, HostStatus, Peers
+from oarlock.launch.signals import LauncherSignals
 from oarlock.settings import Settings
-from oarlock.system import launchers
-from oarlock.tracking.folder import RunFolder
-from oarlock.tracking.terminal import say
-from oarlock.watch.memory import remedies
+from oarlock.tracking.run_folder import RunFolder
+from oarlock.tracking.terminal import print_to_stderr
+from oarlock.watchdog.memory import suggest_memory_settings
+from oarlock.watchdog.watchdog import record_failure
 
 if TYPE_CHECKING:
     from oarlock.launch.rendezvous import Rendezvous
@@ -39,8 +38,12 @@ class Agent:
         restarts: int,
         cluster: Cluster | None,
     ) -> None:
-        self._train, self._settings, self._folder = train, settings, folder
-        self._ranks, self._restarts, self._cluster = ranks, restarts, cluster
+        self._train = train
+        self._settings = settings
+        self._folder = folder
+        self._ranks = ranks
+        self._restarts = restarts
+        self._cluster = cluster
         self._variables = {
             launchers.JOB: os.environ.get(launchers.JOB) or uuid.uuid4().hex,
             launchers.STARTED: str(launchers.start_time()),
@@ -49,11 +52,11 @@ class Agent:
 
     def _saved_step(self) -> int | None:
         with contextlib.suppress(OSError):  # The ranks will say what is wrong with the folder.
-            return self._folder.progress().saved
+            return self._folder.read_progress().saved
         return None
 
     def run(self) -> None:
-        with Signals() as self._signals:
+        with LauncherSignals() as self._signals:
             if self._cluster is None:
                 raise_for(self._rounds(None))
             else:
@@ -66,15 +69,18 @@ class Agent:
         try:
             failure = self._rounds(rendezvous)
         except JobOver as over:
-            say("The job has ended while this host was waiting to join it.")
+            print_to_stderr("The job has ended while this host was waiting to join it.")
             raise SystemExit(over.status) from None
         rendezvous.close(failure.status if failure else 0)
         raise_for(failure)
 
     def _rounds(self, rendezvous: "Rendezvous | None") -> Failure | None:
         while True:
-            signals, ranks = self._signals, self._ranks
-            peers = rendezvous.next_round(ranks, signals) if rendezvous else Peers(Note(ranks))
+            signals = self._signals
+            ranks = self._ranks
+            peers = (
+                rendezvous.next_round(ranks, signals) if rendezvous else Peers(HostStatus(ranks))
+            )
             try:
                 failure = self._round(peers)
             finally:
@@ -88,7 +94,7 @@ class Agent:
             is_fault = failure.kind != "stop" and (failure.status != 2 or goes_on)
             if is_fault and peers.index == 0 and not is_cut_off:
                 is_logged = failure.status == 1 and failure.kind in ("error", "final")
-                note_failure(self._folder, failure.step, failure.message, is_logged)
+                record_failure(self._folder, failure.step, failure.message, is_logged)
             if not goes_on:
                 return failure
 
@@ -101,8 +107,10 @@ class Agent:
         else:
             own = self._run_ranks(settings, mine, variables, peers)
         saved = self._saved_step()
-        self._failures, self._saved = self._failures if saved == self._saved else 0, saved
-        may_restart, is_leaving = self._failures < self._restarts, bool(self._signals.first)
+        self._failures = self._failures if saved == self._saved else 0
+        self._saved = saved
+        may_restart = self._failures < self._restarts
+        is_leaving = bool(self._signals.first)
         peers.tell(has_ended=True, failure=own, may_restart=may_restart, is_leaving=is_leaving)
         while True:
             lost = peers.lost()
@@ -118,15 +126,20 @@ class Agent:
         """Of as many hosts as the layout can use. The others stand by."""
         if self._cluster is None:
             return self._settings, range(self._ranks), self._variables
-        shares, errors = peers.ranks(), []
+        shares = peers.ranks()
+        errors = []
         for size in (share.stop for share in reversed(shares)):
             is_elastic = self._cluster.least < self._cluster.most
-            mesh = Layout.shrunk(self._settings.mesh, size) if is_elastic else self._settings.mesh
+            mesh = (
+                Layout.shrink_config(self._settings.mesh, size)
+                if is_elastic
+                else self._settings.mesh
+            )
             settings = self._settings.model_copy(update={"mesh": mesh})
             try:
                 layout = Layout.fit(mesh, size)
                 if settings.ds_config is None:  # Or the batch may be the checkpoint's.
-                    shares_for(settings, layout)
+                    make_batch_split(settings, layout)
             except InputError as error:
                 errors.append(error)
                 if is_elastic:
@@ -148,41 +161,46 @@ class Agent:
             return bool(peers.lost()) or has_failed
 
         if not mine:
-            say("The layout has no use for this host's ranks now, so it stands by.")
+            print_to_stderr("The layout has no use for this host's ranks now, so it stands by.")
             while not (peers.notes[0].has_ended or should_end()):
                 if self._signals.first:
                     return Failure("", 128 + self._signals.first, "stop")
                 time.sleep(0.1)
             is_lost = not peers.notes[0].has_ended
             return Failure("The hosts lost touch for a while.", kind="echo") if is_lost else None
-        with Ranks(functools.partial(self._train, settings), mine, variables) as ranks:
-            failure = attend(ranks, self._signals, should_stop, should_end)
+        with RankProcesses(functools.partial(self._train, settings), mine, variables) as ranks:
+            failure = supervise_ranks(ranks, self._signals, should_stop, should_end)
         if ranks.stuck:
-            say(failure.message if failure else "")
-            say(f"Error: rank {ranks.stuck[0]} cannot be killed, so this host leaves the job.")
+            print_to_stderr(failure.message if failure else "")
+            print_to_stderr(
+                f"Error: rank {ranks.stuck[0]} cannot be killed, so this host leaves the job."
+            )
             os._exit(1)  # Python would wait for it.
         if failure and ranks.has_run_out_of_memory:
             size = int(variables.get("WORLD_SIZE", len(mine)))
-            advice = remedies(settings, size, is_starting=not failure.step)
+            advice = suggest_memory_settings(settings, size, is_starting=not failure.step)
             return replace(failure, message=f"{failure.message}\n{advice}")
         return failure
 
     def _goes_on(self, failure: Failure, peers: Peers, is_cut_off: bool) -> bool:
         """The first host decides, so that all do alike."""
-        first, least = peers.notes[0], self._cluster.least if self._cluster else 1
+        first = peers.notes[0]
+        least = self._cluster.least if self._cluster else 1
         if failure.strangers:
             odd = [n for n, own in enumerate(peers.ranks()) if set(own) & set(failure.strangers)]
             if 0 in odd or peers.index in odd or len(peers.notes) - len(odd) < least:
                 return False
-            say(f"{failure.message}\nGoing on without {listing(peers.notes[n].name for n in odd)}.")
+            print_to_stderr(
+                f"{failure.message}\nGoing on without {join_names(peers.notes[n].name for n in odd)}."
+            )
             return True
         if failure.kind == "stop":
             leaving = [note.name for note in peers.notes if note.is_leaving]
             if first.is_leaving or len(peers.notes) - len(leaving) < least:
                 return False
             if leaving or first.has_newcomers:
-                say(
-                    f"Going on without {listing(leaving)}."
+                print_to_stderr(
+                    f"Going on without {join_names(leaving)}."
                     if leaving
                     else "Going on with a new host."
                 )
@@ -190,7 +208,9 @@ class Agent:
         if not failure.may_pass or not (self._restarts if is_cut_off else first.may_restart):
             return False
         self._failures += 1
-        say(f"{failure.message}\nRestarting, {self._failures} of {self._restarts} times in a row.")
+        print_to_stderr(
+            f"{failure.message}\nRestarting, {self._failures} of {self._restarts} times in a row."
+        )
         return True
 
 
@@ -199,6 +219,6 @@ def _loss(peers: Peers, missing: list[int]) -> str:
         return f"This host has not heard from the rendezvous for {SECONDS_UNTIL_LOST} s."
     ranks = [rank for n in missing for rank in peers.ranks()[n]]
     return (
-        f"Lost {listing(peers.notes[n].name for n in missing)}, with rank{'s' * (len(ranks) > 1)} "
-        f"{listing(ranks)}: no sign of life for {SECONDS_UNTIL_LOST} s."
+        f"Lost {join_names(peers.notes[n].name for n in missing)}, with rank{'s' * (len(ranks) > 1)} "
+        f"{join_names(ranks)}: no sign of life for {SECONDS_UNTIL_LOST} s."
     )

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from oarlock.distributed.launchers import STOP_SIGNALS
 from oarlock.errors import Disagreement, Diverged, InputError, OarlockError, Stopped
-from oarlock.secrets import redacted
-from oarlock.system.launchers import STOP_SIGNALS
+from oarlock.secrets import redact
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,12 @@ class Failure:
             return cls("", int(error.code or 0), "stop")
         if isinstance(error, OarlockError):
             is_final = isinstance(error, InputError | Diverged)
-            failure = cls(redacted(str(error)), error.exit_status, "final" if is_final else "error")
+            failure = cls(redact(str(error)), error.exit_status, "final" if is_final else "error")
             return (
                 replace(failure, strangers=error.ranks) if type(error) is Disagreement else failure
             )
         story = "".join(traceback.format_exception(error)).rstrip()
-        return cls(f"rank {rank} failed.\n{redacted(story)}")
+        return cls(f"rank {rank} failed.\n{redact(story)}")
 
     @classmethod
     def of_exit(cls, code: int, rank: int) -> "Failure":

@@ -14,20 +14,20 @@ import torch
 import torch.distributed as dist
 
 from oarlock import compat
-from oarlock.engine.building.checks import check_settings
-from oarlock.engine.garbage import importing
+from oarlock.distributed import launchers
+from oarlock.distributed.devices import device_count
+from oarlock.distributed.layout import Layout
+from oarlock.engine.building.settings_checks import check_settings
+from oarlock.engine.garbage import pause_gc_for_imports
 from oarlock.errors import InputError
 from oarlock.launch.agent import Agent
+from oarlock.launch.cluster import Cluster
 from oarlock.launch.failures import Failure, RankFailed
 from oarlock.launch.local import run_on_ranks
-from oarlock.launch.options import Cluster
-from oarlock.mesh import Layout
-from oarlock.mesh.devices import device_count
 from oarlock.settings import Settings
-from oarlock.settings.limits import MOST_PROCESSES
-from oarlock.system import launchers
-from oarlock.tracking.folder import RunFolder
-from oarlock.tracking.terminal import results_only
+from oarlock.settings.limits import MAX_PROCESSES
+from oarlock.tracking.run_folder import RunFolder
+from oarlock.tracking.terminal import reserve_stdout
 
 Result = TypeVar("Result")
 
@@ -38,7 +38,7 @@ _RESTARTS_ON_CLUSTERS = 3
 
 def launch(work: Callable[[], Result], settings: Settings, nproc: int | None) -> Result | None:
     """The first rank's result, or None on another rank of a job that another launcher started."""
-    if launchers.is_a_rank():
+    if launchers.is_launched_rank():
         return _join(work, nproc)
     ranks = _ranks_here(settings, nproc)
     if ranks == 1:
@@ -57,7 +57,7 @@ def launch_training(
 ) -> None:
     """The same, with an agent that keeps the run going."""
     cluster = cluster or _slurm_hosts()
-    if cluster is None and launchers.is_a_rank():
+    if cluster is None and launchers.is_launched_rank():
         if restarts is not None:
             raise InputError(
                 "--restarts: another launcher has started this rank, so restarts are its job. "
@@ -71,18 +71,18 @@ def launch_training(
         return train(settings)
     _import_ahead(settings)
     if cluster:  # A host with a mistake should not disturb the others.
-        check_apart(settings)
+        check_settings_in_subprocess(settings)
     return Agent(train, settings, RunFolder(out), ranks, restarts, cluster).run()
 
 
-def check_apart(settings: Settings) -> None:
+def check_settings_in_subprocess(settings: Settings) -> None:
     """For a job that will run elsewhere, so that a mistake does not wait in a queue."""
     run_on_ranks(functools.partial(_check, settings, Layout.ranks_needed(settings.mesh)), 1)
 
 
 def _slurm_hosts() -> Cluster | None:
     """Where srun starts one task on each host, that task starts the host's ranks."""
-    step = None if "RANK" in os.environ else launchers.SlurmStep.here()
+    step = None if "RANK" in os.environ else launchers.SlurmStep.from_environment()
     if step is None or not 1 < step.hosts == step.tasks:
         return None
     return Cluster(step.hosts, step.hosts, step.first_host, step.port)
@@ -95,10 +95,10 @@ def _import_ahead(settings: Settings) -> None:
     is_plain = str(settings.optimizer.type).lower() in ("adamw", "adam", "sgd") and not (
         settings.compile or settings.recompute or settings.meta_device or settings.companions
     )
-    with importing():
+    with pause_gc_for_imports():
         importlib.import_module("oarlock.engine.run")
         if is_split or not is_plain:
-            compat.import_ahead(is_split)
+            compat.preload_modules(is_split)
     # The user's code runs only in the ranks, so nothing here has to be finalised at exit.
     atexit.register(gc.freeze)
 
@@ -112,9 +112,9 @@ def _ranks_here(settings: Settings, nproc: int | None, cluster: Cluster | None =
         ranks = Layout.fit(
             settings.mesh, nproc or (_devices(settings) if is_free else needed)
         ).ranks
-    if ranks > MOST_PROCESSES:
+    if ranks > MAX_PROCESSES:
         raise InputError(
-            f"mesh: it needs {ranks:,} ranks here, and one host starts at most {MOST_PROCESSES:,}. "
+            f"mesh: it needs {ranks:,} ranks here, and one host starts at most {MAX_PROCESSES:,}. "
             "Use --hosts or --slurm, or see what it would take with oarlock plan."
         )
     return ranks
@@ -127,12 +127,13 @@ def _devices(settings: Settings) -> int:
 
 
 def _check(settings: Settings, ranks: int) -> None:
-    with results_only():
+    with reserve_stdout():
         check_settings(settings, ranks)
 
 
 def _join(work: Callable[[], Result], nproc: int | None) -> Result | None:
-    rank, local_ranks = int(os.environ["RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    rank = int(os.environ["RANK"])
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if nproc not in (None, local_ranks):
         raise InputError(f"--nproc is {nproc}, but {local_ranks} ranks are started here already.")
     try:

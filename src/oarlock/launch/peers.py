@@ -11,13 +11,13 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from oarlock.launch.failures import Failure
-from oarlock.watch.judge import Clock
+from oarlock.watchdog.hang_detector import PausableClock
 
 SECONDS_UNTIL_LOST = 15
 
 
 @dataclass(frozen=True)
-class Note:
+class HostStatus:
     """What a host tells the others."""
 
     ranks: int
@@ -38,7 +38,7 @@ class Note:
         return json.dumps(asdict(self))
 
     @classmethod
-    def of(cls, text: bytes) -> "Note":
+    def of(cls, text: bytes) -> "HostStatus":
         given = json.loads(text)
         return cls(**given | {"failure": given["failure"] and Failure(**given["failure"])})
 
@@ -46,8 +46,10 @@ class Note:
 class Peers:
     """A job on one host has only itself. `notes` are in the order of the hosts' ranks."""
 
-    def __init__(self, note: Note) -> None:
-        self.notes, self.index, self._own = [note], 0, note
+    def __init__(self, note: HostStatus) -> None:
+        self.notes = [note]
+        self.index = 0
+        self._own = note
         self.variables: dict[str, str] = {}
         """For the ranks' environment."""
 
@@ -71,17 +73,22 @@ class RemotePeers(Peers):
     """A thread talks to the store, because a call over a cut link may not return for minutes."""
 
     def __init__(
-        self, note: Note, store: Any, index: int, hosts: int, newcomers: Callable[[], int]
+        self, note: HostStatus, store: Any, index: int, hosts: int, newcomers: Callable[[], int]
     ) -> None:
         super().__init__(note)
-        self._store, self._key, self._newcomers = store, f"host/{index}", newcomers
+        self._store = store
+        self._key = f"host/{index}"
+        self._newcomers = newcomers
         store.set(self._key, note.as_text())
         keys = [f"host/{number}" for number in range(hosts)]
-        notes = dict(zip(keys, map(Note.of, store.multi_get(keys)), strict=True))
+        notes = dict(zip(keys, map(HostStatus.of, store.multi_get(keys)), strict=True))
         self._keys = sorted(keys, key=lambda key: (not notes[key].serves, notes[key].name))
-        self.notes, self.index = [notes[key] for key in self._keys], self._keys.index(self._key)
-        self._beats, self._silence = [-1] * hosts, [0.0] * hosts
-        self._clock, self._is_closed = Clock(), False
+        self.notes = [notes[key] for key in self._keys]
+        self.index = self._keys.index(self._key)
+        self._beats = [-1] * hosts
+        self._silence = [0.0] * hosts
+        self._clock = PausableClock()
+        self._is_closed = False
         self._period = min(max(0.2, hosts / 200), SECONDS_UNTIL_LOST / 4)
         self._thread = threading.Thread(target=self._exchange, name="oarlock-peers", daemon=True)
         self._thread.start()
@@ -90,15 +97,18 @@ class RemotePeers(Peers):
         self._own = replace(self._own, **news)
 
     def _exchange(self) -> None:
-        beat, has_newcomers, is_last = 0, False, False
+        beat = 0
+        has_newcomers = False
+        is_last = False
         with contextlib.suppress(Exception):  # The store has gone, which shows as silence.
             while not is_last:
-                is_last, beat = self._is_closed, beat + 1
+                is_last = self._is_closed
+                beat = beat + 1
                 if self.index == 0 and not self._own.has_ended:
                     has_newcomers = has_newcomers or self._newcomers() > 0
                 own = replace(self._own, beat=beat, has_newcomers=has_newcomers)
                 self._store.set(self._key, own.as_text())
-                self.notes = [Note.of(text) for text in self._store.multi_get(self._keys)]
+                self.notes = [HostStatus.of(text) for text in self._store.multi_get(self._keys)]
                 time.sleep(0 if is_last else self._period)
 
     def lost(self) -> list[int]:

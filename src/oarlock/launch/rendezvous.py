@@ -19,12 +19,12 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
 )
 
 from oarlock import compat
+from oarlock.distributed import launchers
+from oarlock.distributed.process_groups import interface_towards, start_store_server
 from oarlock.errors import InputError, OarlockError, Stopped
-from oarlock.launch.options import MOST_SECONDS_TO_MEET, Cluster
-from oarlock.launch.peers import SECONDS_UNTIL_LOST, Note, Peers, RemotePeers
-from oarlock.launch.signals import Signals
-from oarlock.mesh.meeting import interface_towards, serve_store
-from oarlock.system import launchers
+from oarlock.launch.cluster import MOST_SECONDS_TO_MEET, Cluster
+from oarlock.launch.peers import SECONDS_UNTIL_LOST, HostStatus, Peers, RemotePeers
+from oarlock.launch.signals import LauncherSignals
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,8 @@ class JobOver(Exception):
 
 class Rendezvous:
     def __init__(self, cluster: Cluster, name: str, seconds: float) -> None:
-        self._cluster, self._name = cluster, name
+        self._cluster = cluster
+        self._name = name
         self._seconds = min(seconds, MOST_SECONDS_TO_MEET)
         self._place = f"{cluster.host}:{cluster.port}"
         self._handler: DynamicRendezvousHandler | None = None
@@ -52,17 +53,18 @@ class Rendezvous:
         logging.getLogger("torch.distributed.elastic").setLevel(logging.ERROR)
 
     def _serve(self) -> dist.TCPStore | None:
-        host, port = self._cluster.host, self._cluster.port
+        host = self._cluster.host
+        port = self._cluster.port
         try:
             family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         except (OSError, UnicodeError) as error:
             raise InputError(f"--rendezvous: cannot find the host {host}: {error}.") from None
         with contextlib.suppress(OSError), socket.socket(family) as probe:
             probe.bind((address[0], 0))  # It fails on any other host.
-            return serve_store(host, port, _STORE_TIMEOUT, is_local=True)
+            return start_store_server(host, port, _STORE_TIMEOUT, is_local=True)
         return None  # Or another launcher on this host was first.
 
-    def next_round(self, ranks: int, signals: Signals) -> Peers:
+    def next_round(self, ranks: int, signals: LauncherSignals) -> Peers:
         """In a thread, so that signals are seen even while a link is cut."""
         found = Future[Peers]()
 
@@ -80,7 +82,8 @@ class Rendezvous:
 
     def _keep_trying(self, ranks: int) -> Peers:
         """A spare waits for as long as the rendezvous answers."""
-        end, problem = time.monotonic() + self._seconds, ""
+        end = time.monotonic() + self._seconds
+        problem = ""
         while time.monotonic() < end:
             try:
                 return self._meet(ranks)
@@ -121,7 +124,7 @@ class Rendezvous:
             raise JobOver(int(self._store.get(f"{self._name}/status"))) from None
         store: Any = met.store
         name = store.compare_set("name", "", os.urandom(8).hex()).decode()
-        note = Note(ranks, self._server is not None, address=self._address)
+        note = HostStatus(ranks, self._server is not None, address=self._address)
         peers = RemotePeers(note, store, met.rank, met.world_size, handler.num_nodes_waiting)
         peers.variables = {"MASTER_ADDR": cluster.host, "MASTER_PORT": str(cluster.port)}
         peers.variables |= {launchers.ROUND: name, **_interface(peers)}
@@ -129,7 +132,8 @@ class Rendezvous:
 
     def forget(self) -> None:
         """Its connection may be stuck, so the next round makes a new one."""
-        handler, self._handler = self._handler, None
+        handler = self._handler
+        self._handler = None
         if handler is not None:
             threading.Thread(target=compat.stop_heartbeats, args=[handler], daemon=True).start()
 

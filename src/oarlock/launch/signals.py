@@ -7,14 +7,15 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Self
 
-from oarlock.system import launchers
+from oarlock.distributed import launchers
 
 
-class Signals:
+class LauncherSignals:
     """The first is noted, for the launcher to pass on. A second Ctrl-C is raised."""
 
     def __init__(self, saves: bool = True) -> None:
-        self.first, self._saves = 0, saves
+        self.first = 0
+        self._saves = saves
         self.pause: Callable[[int], None] = lambda number: None
         """Gets SIGSTOP at a Ctrl-Z, and SIGCONT afterwards."""
         self._restore = contextlib.ExitStack()

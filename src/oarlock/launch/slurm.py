@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from oarlock.errors import InputError
-from oarlock.system.places import explained
+from oarlock.io.files import explain_os_errors
 
 _SECONDS_OF_WARNING = 180
 
@@ -43,7 +43,7 @@ def submit(arguments: Sequence[str], options: str, out: Path) -> str:
     ]
     out = out.expanduser().absolute()
     log = out.with_name(f"{out.name}.slurm.log")
-    with explained(f"Cannot write the run folder {out}"):
+    with explain_os_errors(f"Cannot write the run folder {out}"):
         out.parent.mkdir(parents=True, exist_ok=True)
     defaults = [f"--job-name={out.name}", f"--output={str(log).replace('%', '%%')}"]
     defaults += ["--open-mode=append", "--requeue", f"--signal=USR1@{_SECONDS_OF_WARNING}"]

@@ -1,9 +1,13 @@
-"""Starts an agent on each host over ssh, and brings back those that are lost."""
+"""Reads a list of hosts: one on each line, as for MPI or DeepSpeed.
+
+Starts an agent on each host over ssh, and brings back those that are lost.
+"""
 
 import contextlib
 import json
 import os
 import random
+import re
 import shlex
 import signal
 import subprocess
@@ -12,22 +16,54 @@ import time
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from oarlock.errors import InputError, OarlockError, Stopped, listing
-from oarlock.launch.host_file import Host
-from oarlock.launch.options import MOST_SECONDS_TO_MEET
-from oarlock.launch.relay import LOST, SECONDS_OF_SILENCE
-from oarlock.launch.signals import Signals
-from oarlock.system import launchers
-from oarlock.tracking.terminal import say
+from oarlock.distributed import launchers
+from oarlock.errors import InputError, OarlockError, Stopped, join_names
+from oarlock.io.decoding import read_small_file
+from oarlock.launch.cluster import MOST_SECONDS_TO_MEET
+from oarlock.launch.signals import LauncherSignals
+from oarlock.launch.ssh_relay import LOST, SECONDS_OF_SILENCE
+from oarlock.tracking.terminal import print_to_stderr
+
+# No name starts with a dash, which ssh would take for an option.
+_LINE = re.compile(r"((?:\w[\w.\\-]*@)?\w[\w.:-]*)(?:\s+slots\s*=\s*([1-9][0-9]{0,3}))?")
+
+
+class Host(NamedTuple):
+    name: str
+    """As ssh takes it."""
+    ranks: int | None
+
+
+def read_hosts(path: Path) -> list[Host]:
+    hosts: dict[str, Host] = {}
+    for number, line in enumerate(read_small_file(path, "list of hosts").splitlines(), 1):
+        if not (entry := line.partition("#")[0].strip()):
+            continue
+        place = f"--hosts: {path}, line {number}"
+        found = _LINE.fullmatch(entry)
+        if found is None or re.fullmatch(r"[^:]*:[^:]*", found[1]):
+            raise InputError(
+                f"{place}: {entry[:80]!r} should be HOST or USER@HOST, and may add slots=N. "
+                'A port goes in ~/.ssh/config, or in --ssh "ssh -p 2222".'
+            )
+        if found[1] in hosts:
+            raise InputError(f"{place}: {found[1]} is listed twice. For more ranks, add slots=N.")
+        hosts[found[1]] = Host(found[1], int(found[2]) if found[2] else None)
+    if not hosts:
+        raise InputError(f"--hosts: {path} lists no host.")
+    return list(hosts.values())
+
 
 _OPTIONS = ("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=3")
-_SECONDS_BETWEEN_TRIES, _SECONDS_TO_FOLLOW = 10, 15
+_SECONDS_BETWEEN_TRIES = 10
+_SECONDS_TO_FOLLOW = 15
 _GONE = (LOST, 128 + signal.SIGKILL)
 _SIGNALLED = (128 + signal.SIGTERM, 128 + signal.SIGUSR1)
 
 
-class Fleet:
+class SshLauncher:
     """The hosts meet at the first that answers. If that one is lost, they start anew at another."""
 
     def __init__(
@@ -39,9 +75,12 @@ class Fleet:
         forwarded: Sequence[str],
         ssh: str,
     ) -> None:
-        self._arguments, self._hosts, self._least, self._most = arguments, hosts, least, most
+        self._arguments = arguments
+        self._hosts = hosts
+        self._least = least
+        self._most = most
         if missing := [name for name in forwarded if name not in os.environ]:
-            raise InputError(f"--env: {listing(missing)} is not set here. Give only the name.")
+            raise InputError(f"--env: {join_names(missing)} is not set here. Give only the name.")
         self._variables = {name: os.environ[name] for name in forwarded}
         self._variables |= {launchers.JOB: uuid.uuid4().hex, launchers.STARTED: str(time.time())}
         try:
@@ -52,11 +91,13 @@ class Fleet:
         self._sessions: dict[Host, subprocess.Popen[bytes]] = {}
 
     def run(self) -> int:
-        with Signals() as signals:
+        with LauncherSignals() as signals:
             try:
                 first = self._first_host(signals)
                 while (status := self._attend(first, signals)) is None:
-                    say("The host at which the others met is lost. They will meet at another.")
+                    print_to_stderr(
+                        "The host at which the others met is lost. They will meet at another."
+                    )
                     self._close()
                     _sleep(SECONDS_OF_SILENCE, signals)  # Until its own ranks have given up.
                     first = self._wait_for_hosts(signals)
@@ -64,7 +105,7 @@ class Fleet:
             finally:
                 self._close()
 
-    def _wait_for_hosts(self, signals: Signals) -> Host:
+    def _wait_for_hosts(self, signals: LauncherSignals) -> Host:
         end = time.monotonic() + MOST_SECONDS_TO_MEET
         while time.monotonic() < end:
             with contextlib.suppress(OarlockError):
@@ -72,7 +113,7 @@ class Fleet:
             _sleep(_SECONDS_BETWEEN_TRIES, signals)
         return self._first_host(signals)
 
-    def _first_host(self, signals: Signals) -> Host:
+    def _first_host(self, signals: LauncherSignals) -> Host:
         """A host that cannot be reached, or has no Oarlock, shows before anything starts."""
         check = shlex.join([sys.executable, "-c", "import oarlock"])
         probes = {host: self._open(host, check, subprocess.PIPE) for host in self._hosts}
@@ -90,7 +131,9 @@ class Fleet:
                 + "".join(problems.values())
             )
         if problems:
-            say("Starting without these hosts, until they answer:" + "".join(problems.values()))
+            print_to_stderr(
+                "Starting without these hosts, until they answer:" + "".join(problems.values())
+            )
         return ready[0]
 
     def _open(self, host: Host, command: str, errors: int | None) -> subprocess.Popen[bytes]:
@@ -115,15 +158,17 @@ class Fleet:
         flags = [f"--nnodes={self._least}:{self._most}", f"--rendezvous={rendezvous}"]
         flags += [f"--nproc={host.ranks}"] if host.ranks else []
         given = {"folder": str(Path.cwd()), "variables": self._variables}
-        command = shlex.join([sys.executable, "-m", "oarlock.launch.relay"])
+        command = shlex.join([sys.executable, "-m", "oarlock.launch.ssh_relay"])
         self._sessions[host] = session = self._open(host, command, None)
         _send(session, json.dumps(given | {"arguments": [*self._arguments, *flags]}))
 
-    def _attend(self, first: Host, signals: Signals) -> int | None:
+    def _attend(self, first: Host, signals: LauncherSignals) -> int | None:
         """The job's exit status, or None if the first host is lost."""
         # Below the ports that the system hands out.
         rendezvous = f"{self._address_of(first)}:{random.SystemRandom().randrange(20000, 30000)}"
-        tried, is_told, last_beat = dict.fromkeys(self._hosts, -float("inf")), False, 0.0
+        tried = dict.fromkeys(self._hosts, -float("inf"))
+        is_told = False
+        last_beat = 0.0
         while True:
             now = time.monotonic()
             statuses = {host: session.poll() for host, session in self._sessions.items()}
@@ -173,7 +218,7 @@ def _send(session: subprocess.Popen[bytes], line: str) -> None:
         session.stdin.write(f"{line}\n".encode())
 
 
-def _sleep(seconds: float, signals: Signals) -> None:
+def _sleep(seconds: float, signals: LauncherSignals) -> None:
     end = time.monotonic() + seconds
     while not signals.first and time.monotonic() < end:
         time.sleep(0.1)

@@ -24,7 +24,9 @@ class OwnLoss:
     ) -> None:
         if shift and labels is None:
             raise ValueError("shift needs labels, the name of the field that is shifted")
-        self._labels, self._ignore_index, self._shift = labels, ignore_index, shift
+        self._labels = labels
+        self._ignore_index = ignore_index
+        self._shift = shift
 
     def __call__(self, output: Any, batch: Any) -> Tensor | Mean:
         loss = _loss_in(output)
@@ -48,7 +50,8 @@ def _keep_gradients_zero(loss: Tensor) -> None:
     def cleaned(gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
         return tuple(None if found is None else found.nan_to_num(0, 0, 0) for found in gradients)
 
-    pending, seen = [loss.grad_fn], set()
+    pending = [loss.grad_fn]
+    seen = set()
     while pending:
         # One with nothing after it is a parameter's, and outlives the pass.
         if (node := pending.pop()) is not None and node not in seen and node.next_functions:

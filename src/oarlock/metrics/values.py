@@ -14,7 +14,7 @@ class Mean:
 
 
 @dataclass(frozen=True)
-class Term(Mean):
+class LossTerm(Mean):
     """One of the means whose sum is the loss."""
 
     name: str

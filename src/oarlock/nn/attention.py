@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from oarlock import compat
-from oarlock.compat.flex import constant_when_compiled
+from oarlock.compat import assume_constant_result
 from oarlock.cpu import banded_attention
-from oarlock.mesh.collectives import Team, gathered
-from oarlock.nn.document_mask import DocumentMask, dense_mask, repeated_heads
-from oarlock.random.places import Places
+from oarlock.distributed.collectives import GroupInfo, all_gather
+from oarlock.nn.document_mask import DocumentMask, dense_mask, repeat_kv_heads
+from oarlock.random.activation_sharding import ActivationSharding
 
 _LARGEST_FLASH_HEAD = 256
 # The masks that have been made of a batch's documents. They last as long as that tensor.
@@ -27,10 +27,10 @@ class Positions(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.places = Places()
+        self.sharding = ActivationSharding()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.places.positions(x.shape[1], x.device)
+        return self.sharding.positions(x.shape[1], x.device)
 
 
 class Attention(nn.Module):
@@ -43,7 +43,9 @@ class Attention(nn.Module):
 
     def __init__(self, causal: bool = True) -> None:
         super().__init__()
-        self.causal, self.places, self.team = causal, Places(), Team()
+        self.causal = causal
+        self.sharding = ActivationSharding()
+        self.context_group = GroupInfo()
 
     def forward(
         self,
@@ -53,7 +55,7 @@ class Attention(nn.Module):
         documents: Tensor | DocumentMask | None = None,
     ) -> Tensor:
         if self._is_split:
-            self.places.attended_length = query.shape[2]
+            self.sharding.local_query_length = query.shape[2]
             # Queries stay where they are. Keys and values are the smaller part, and one gather.
             both = self._whole(torch.cat([key, value], -1), 2)
             key, value = both.split([key.shape[-1], value.shape[-1]], -1)
@@ -87,7 +89,7 @@ class Attention(nn.Module):
             return documents
         if torch.compiler.is_compiling() or documents.is_inference():
             return self._new_mask(documents)
-        key = compat.version_of(documents), self.causal, self._is_split and self.team
+        key = compat.version_of(documents), self.causal, self._is_split and self.context_group
         masks = _MASKS.setdefault(documents, {})
         if key not in masks:
             masks[key] = self._new_mask(documents)
@@ -99,18 +101,18 @@ class Attention(nn.Module):
 
     @property
     def _is_split(self) -> bool:
-        return self.team.size > 1 and self.places.splits_sequences
+        return self.context_group.size > 1 and self.sharding.splits_sequences
 
     def _runs(self, length: int) -> list[slice]:
         """Returns where this rank's `length` tokens lie in the whole sequence."""
         if not self._is_split:
             return [slice(0, length)]
         half = length // 2
-        numbers = self.team.rank, 2 * self.team.size - 1 - self.team.rank
+        numbers = self.context_group.rank, 2 * self.context_group.size - 1 - self.context_group.rank
         return [slice(number * half, (number + 1) * half) for number in numbers]
 
     def _whole(self, x: Tensor, dim: int) -> Tensor:
-        runs = gathered(x, dim, self.team).chunk(2 * self.team.size, dim)
+        runs = all_gather(x, dim, self.context_group).chunk(2 * self.context_group.size, dim)
         return torch.cat([*runs[0::2], *runs[1::2][::-1]], dim)
 
 
@@ -119,7 +121,7 @@ def _compute_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
 
 
-@constant_when_compiled
+@assume_constant_result
 def _has_flash_attention(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) >= (8, 0)
 
@@ -144,12 +146,12 @@ def _attend(
     """Causal queries are those of the last tokens. `run` is their place among the `documents`."""
     heads, length = query.shape[1:3]
     seen = key.shape[2]
-    is_banded = banded_attention.suits(key)
+    is_banded = banded_attention.applies_to(key)
     if length == 1 and documents is None:  # The last token sees them all.
         causal = False
     if documents is None and not is_banded and (length == seen or not causal):
         if not _takes_groups(query, value):
-            key, value = (repeated_heads(x, heads) for x in (key, value))
+            key, value = (repeat_kv_heads(x, heads) for x in (key, value))
         return F.scaled_dot_product_attention(
             query, key, value, is_causal=causal, enable_gqa=key.shape[1] != heads
         )
@@ -166,5 +168,5 @@ def _attend(
     if is_banded:
         return banded_attention.attend(query, key, value, allowed, causal)
     # The kernels that take a mask do not take groups.
-    key, value = (repeated_heads(x, heads) for x in (key, value))
+    key, value = (repeat_kv_heads(x, heads) for x in (key, value))
     return F.scaled_dot_product_attention(query, key, value, allowed)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from oarlock import compat
-from oarlock.compat.flex import compiling_both_passes
+from oarlock.compat import compile_backward_eagerly
 from oarlock.errors import first_line
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class DocumentMask:
             for start in range(run.start, run.stop, rows)
         ]
         queries = query.split([band.stop - band.start for band in bands], 2)
-        key, value = (repeated_heads(x, query.shape[1]) for x in (key, value))
+        key, value = (repeat_kv_heads(x, query.shape[1]) for x in (key, value))
         outputs = []
         for band, asking in zip(bands, queries, strict=True):
             attend = functools.partial(self._band, band)
@@ -75,7 +75,7 @@ class DocumentMask:
         return F.scaled_dot_product_attention(query, key[:, :, :seen], value[:, :, :seen], allowed)
 
 
-def repeated_heads(x: Tensor, heads: int) -> Tensor:
+def repeat_kv_heads(x: Tensor, heads: int) -> Tensor:
     """Gives each query head its own copy of its group's keys or values."""
     return x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1)
 
@@ -172,7 +172,7 @@ class _CompiledFlex:
             return None
         self._compiled = self._compiled or torch.compile(_flex)
         try:
-            with compiling_both_passes():
+            with compile_backward_eagerly():
                 return self._compiled(query, key, value, blocks)
         except compat.compiler_errors() as error:
             self._failed.add(kind)

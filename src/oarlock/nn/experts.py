@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oarlock import compat
-from oarlock.mesh.collectives import Team, exchanged, gathered_shares
-from oarlock.random.places import Places
+from oarlock.distributed.collectives import GroupInfo, all_gather_uneven, all_to_all
+from oarlock.random.activation_sharding import ActivationSharding
 
 
-class Experts(nn.Module):
+class GroupedExperts(nn.Module):
     """SwiGLU networks, with their matrices stacked."""
 
     def __init__(self, count: int, width: int, hidden: int) -> None:
@@ -94,11 +94,14 @@ class MixtureOfExperts(nn.Module):
         super().__init__()
         if not 1 <= top_k <= experts:
             raise ValueError(f"top_k is {top_k}, but it should be from 1 to experts ({experts})")
-        self.count, self.top_k, self.balance_rate = experts, top_k, balance_rate
+        self.count = experts
+        self.top_k = top_k
+        self.balance_rate = balance_rate
         # A lone weight that was normalised would give the router no gradient.
-        self.scoring, self.normalise = scoring, top_k > 1 if normalise is None else normalise
+        self.scoring = scoring
+        self.normalise = top_k > 1 if normalise is None else normalise
         self.router = nn.Linear(width, experts, bias=False)
-        self.experts = Experts(experts, width, hidden)
+        self.experts = GroupedExperts(experts, width, hidden)
         self.shared_gate_up = nn.Linear(width, 2 * shared, bias=False) if shared else None
         self.shared_down = nn.Linear(shared, width, bias=False) if shared else None
         # Without a bias that moves, softmax routing has the weights that it has elsewhere.
@@ -106,21 +109,28 @@ class MixtureOfExperts(nn.Module):
         self.register_buffer("routing_bias", torch.zeros(experts), persistent=is_saved)
         self.load: Tensor | None = None
         """The tokens that each expert has had in training since the last `balance`."""
-        self.team, self.tensor_team, self.places = Team(), Team(), Places()
+        self.group = GroupInfo()
+        self.tensor_group = GroupInfo()
+        self.sharding = ActivationSharding()
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """Tokens where `mask` is false, such as padding, do not count towards the load."""
-        rows, team = x.reshape(-1, x.shape[-1]), self.tensor_team
-        if mask is not None and self.places.in_split_block and mask.shape[1] != x.shape[1]:
+        rows = x.reshape(-1, x.shape[-1])
+        team = self.tensor_group
+        if (
+            mask is not None
+            and self.sharding.in_sequence_parallel_block
+            and mask.shape[1] != x.shape[1]
+        ):
             mask = mask.chunk(team.size, 1)[team.rank]
         counted = None if mask is None else mask.reshape(-1)
-        if team.size == 1 or self.places.in_split_block:
+        if team.size == 1 or self.sharding.in_sequence_parallel_block:
             return self._mixed(rows, counted).view(x.shape)
         # Tensor ranks have the same tokens, so each takes a share.
-        share = team.share(len(rows))
+        share = team.shard_range(len(rows))
         mine = slice(share.start, share.stop)
         mixed = self._mixed(rows[mine], None if counted is None else counted[mine])
-        return gathered_shares(mixed, 0, len(rows), team).view(x.shape)
+        return all_gather_uneven(mixed, 0, len(rows), team).view(x.shape)
 
     def _mixed(self, rows: Tensor, counted: Tensor | None) -> Tensor:
         mixed = self._routed(rows, counted)
@@ -139,7 +149,7 @@ class MixtureOfExperts(nn.Module):
             add_load(self.load, counts if counted is None else self._tally(chosen, counted))
         order = chosen.flatten().argsort(stable=True)
         rows = rows.index_select(0, order // self.top_k)
-        if torch.compiler.is_compiling() and self.team.size == 1 and self.experts.is_compilable():
+        if torch.compiler.is_compiling() and self.group.size == 1 and self.experts.is_compilable():
             outputs = self.experts(rows, counts)
         else:
             outputs = self._dispatched(rows, counts)
@@ -166,20 +176,20 @@ class MixtureOfExperts(nn.Module):
         )
         return chosen.new_zeros(self.count).scatter_add_(0, chosen.flatten(), ones.flatten())
 
-    @compat.never_compiled
+    @compat.disable_dynamo
     def _dispatched(self, rows: Tensor, counts: Tensor) -> Tensor:
         """Takes rows, sorted by expert, to the ranks that have those experts, and back."""
-        team = self.team
+        team = self.group
         if team.size == 1:
             return self.experts(rows, counts)
         each = [self.count // team.size] * team.size
-        arriving = exchanged(counts, each, each, team)
+        arriving = all_to_all(counts, each, each, team)
         sent, received = torch.stack([counts, arriving]).view(2, team.size, -1).sum(2).tolist()
         experts = torch.arange(self.count, device=rows.device) % each[0]
         order = experts.repeat_interleave(arriving, output_size=sum(received)).argsort(stable=True)
-        rows = exchanged(rows, sent, received, team).index_select(0, order)
+        rows = all_to_all(rows, sent, received, team).index_select(0, order)
         outputs = self.experts(rows, arriving.view(team.size, -1).sum(0))
-        return exchanged(outputs.index_select(0, _inverse(order)), received, sent, team)
+        return all_to_all(outputs.index_select(0, _inverse(order)), received, sent, team)
 
     @torch.no_grad()
     def balance(self) -> None:

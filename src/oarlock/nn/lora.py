@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from oarlock import compat
 
-DOWN, UP = "lora_a", "lora_b"
+DOWN = "lora_a"
+UP = "lora_b"
 
 
 @dataclass(frozen=True)
-class Adapter:
+class LoraAdapter:
     """It is the layer's forward hook. The matrices are the layer's own, so its names stay."""
 
     scale: float
@@ -21,7 +22,7 @@ class Adapter:
     is_transposed: bool
     """Whether the layer keeps its weight as `[inputs, outputs]`, as GPT-2's do."""
 
-    def dropped(self, layer: nn.Module, x: Tensor) -> Tensor:
+    def apply_dropout(self, layer: nn.Module, x: Tensor) -> Tensor:
         return F.dropout(x, self.dropout, layer.training) if self.dropout else x
 
     def down(self, layer: nn.Module, x: Tensor) -> Tensor:
@@ -34,14 +35,14 @@ class Adapter:
         if getattr(layer, "applies_adapter", False):  # It is split, and adds before it sums.
             return output
         x = args[0] if args else next(iter(kwargs.values()))
-        return output + self.up(layer, self.down(layer, self.dropped(layer, x)))
+        return output + self.up(layer, self.down(layer, self.apply_dropout(layer, x)))
 
 
-def adapter_of(layer: nn.Module) -> Adapter | None:
+def adapter_of(layer: nn.Module) -> LoraAdapter | None:
     return getattr(layer, "lora", None)
 
 
-def attach(layer: Any, adapter: Adapter, rank: int, seed: int) -> None:
+def attach_adapter(layer: Any, adapter: LoraAdapter, rank: int, seed: int) -> None:
     """As `peft` starts them: the first like a linear layer's weight, and the second at zero."""
     outputs, inputs = layer.weight.shape[:: -1 if adapter.is_transposed else 1]
     generator = torch.Generator().manual_seed(seed)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from oarlock import compat
 from oarlock.cpu import tiled_loss
-from oarlock.cpu.widening import is_widened
-from oarlock.mesh.collectives import Team, gathered, gathered_shares, summed
+from oarlock.cpu.upcast import needs_upcast
+from oarlock.distributed.collectives import GroupInfo, all_gather, all_gather_uneven, all_reduce
 from oarlock.nn.fused import Fused
 
 _CHUNK_LOGITS = 2**27  # Enough to keep a GPU busy.
@@ -22,7 +22,8 @@ def _losses(logits: Tensor, labels: Tensor, ignored: int) -> tuple[Tensor, Tenso
     exact = logits.to(torch.promote_types(logits.dtype, torch.float32))
     scored = (labels != ignored).unsqueeze(1)
     targets = torch.where(scored, labels.unsqueeze(1), 0)
-    largest, picked = exact.amax(1, keepdim=True), exact.gather(1, targets)
+    largest = exact.amax(1, keepdim=True)
+    picked = exact.gather(1, targets)
     weights = (exact - largest).exp()
     mass = weights.sum(1, keepdim=True)
     total = torch.where(scored, mass.log() + largest - picked, 0).sum()
@@ -34,9 +35,10 @@ def _losses(logits: Tensor, labels: Tensor, ignored: int) -> tuple[Tensor, Tenso
 def _softmax_in_place(logits: Tensor, scored: Tensor, targets: Tensor, hits: Tensor) -> Tensor:
     """Makes scored rows their softmax, less 1 at each target that `hits`. Returns log-masses."""
     dtype = torch.promote_types(logits.dtype, torch.float32)
-    is_tiled = tiled_loss.suits(logits)
+    is_tiled = tiled_loss.applies_to(logits)
     rows = tiled_loss.rows_in_tile(logits) if is_tiled else len(logits)
-    peaks, masses = [], []
+    peaks = []
+    masses = []
     for tile, target, count, less in zip(
         *(whole.split(rows) for whole in (logits, targets, scored.to(dtype), -hits.to(dtype))),
         strict=True,
@@ -62,11 +64,12 @@ def _losses_in_place(logits: Tensor, labels: Tensor, ignored: int) -> tuple[Tens
 
 
 def _split_losses(
-    logits: Tensor, labels: Tensor, ignored: int, team: Team, first: int, classes: int
+    logits: Tensor, labels: Tensor, ignored: int, team: GroupInfo, first: int, classes: int
 ) -> tuple[Tensor, Tensor]:
     """The same from this rank's classes, which start at `first`. Ranks trade two numbers a row."""
     exact = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    scored, targets = (labels != ignored).unsqueeze(1), labels.unsqueeze(1) - first
+    scored = (labels != ignored).unsqueeze(1)
+    targets = labels.unsqueeze(1) - first
     # A label that no rank has stays as it is, and so still fails.
     is_stray = scored & ((targets < -first) | (targets >= classes - first))
     mine = scored & (targets >= 0) & (targets < logits.shape[1])
@@ -77,8 +80,9 @@ def _split_losses(
         own_mass = exact.logsumexp(1, keepdim=True)
     else:
         own_mass = _softmax_in_place(exact, scored, targets, torch.zeros_like(mine))
-    everyones = gathered(torch.stack([own_mass, picked]).unsqueeze(0), 0, team)
-    log_mass, picked = everyones[:, 0].logsumexp(0), everyones[:, 1].sum(0)
+    everyones = all_gather(torch.stack([own_mass, picked]).unsqueeze(0), 0, team)
+    log_mass = everyones[:, 0].logsumexp(0)
+    picked = everyones[:, 1].sum(0)
     if is_compiling:
         is_target = (torch.arange(logits.shape[1], device=logits.device) == targets) & mine
         gradient = (exact - log_mass).exp() * scored - is_target.to(exact.dtype)
@@ -103,17 +107,19 @@ class _ChunkedLoss(torch.autograd.Function):
         )
         dtype = torch.get_autocast_dtype(device) if mixed else weight.dtype
         exact = torch.promote_types(dtype, torch.float32)
-        if hidden.is_cpu and dtype != exact and is_widened(dtype):
+        if hidden.is_cpu and dtype != exact and needs_upcast(dtype):
             dtype = exact  # The products would be widened, so rounding the logits only costs time.
-        inputs, matrix = hidden.to(dtype), weight.to(dtype)
+        inputs = hidden.to(dtype)
+        matrix = weight.to(dtype)
         total = hidden.new_zeros((), dtype=exact)
         to_hidden = torch.empty_like(inputs) if wanted[0] else None
         to_weight = torch.zeros_like(weight, dtype=exact) if wanted[1] else None
         losses = layer.kernel(hidden, is_training=any(wanted))
-        rows, team = layer.rows_in_chunk(hidden), layer.team
-        first = team.share(layer.out_features).start
+        rows = layer.rows_in_chunk(hidden)
+        team = layer.group
+        first = team.shard_range(layer.out_features).start
         how = (layer.ignore_index, *((team, first, layer.out_features) if team.size > 1 else ()))
-        spare = tiled_loss.padding(len(matrix)) if tiled_loss.suits(hidden) else 0
+        spare = tiled_loss.padding(len(matrix)) if tiled_loss.applies_to(hidden) else 0
         room = inputs.new_empty(min(rows, len(inputs)), len(matrix) + spare)[:, : len(matrix)]
         for start in range(0, len(inputs), rows):
             part = slice(start, start + rows)
@@ -128,14 +134,15 @@ class _ChunkedLoss(torch.autograd.Function):
             elif to_weight is not None:
                 to_weight += to_logits.T @ inputs[part]
         ctx.save_for_backward(to_hidden, to_weight)
-        ctx.dtypes, ctx.team = (hidden.dtype, weight.dtype), team
+        ctx.dtypes = (hidden.dtype, weight.dtype)
+        ctx.team = team
         return total
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.team.size > 1:  # These logits are part of every rank's loss.
-            factor = summed(factor, ctx.team)
+            factor = all_reduce(factor, ctx.team)
         gradients = [
             None if gradient is None else (gradient.to(factor.dtype) * factor).to(dtype)
             for gradient, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
@@ -153,33 +160,37 @@ class LinearCrossEntropy(nn.Linear, Fused):
         self, width: int, classes: int, ignore_index: int = -100, chunk: int | None = None
     ) -> None:
         super().__init__(width, classes, bias=False)
-        self.ignore_index, self.chunk = ignore_index, chunk
-        self.team = Team()
+        self.ignore_index = ignore_index
+        self.chunk = chunk
+        self.group = GroupInfo()
         self._compiled: Callable[..., tuple[Tensor, Tensor]] | None = None
 
     def compile_kernels(self, compile: Callable[[Any], Callable[..., Any]]) -> None:
-        self._compiled = compile(_losses if self.team.size == 1 else _split_losses)
+        self._compiled = compile(_losses if self.group.size == 1 else _split_losses)
 
     def kernel(self, hidden: Tensor, is_training: bool) -> Callable[..., tuple[Tensor, Tensor]]:
         if torch.compiler.is_compiling():  # As part of something larger.
-            return _split_losses if self.team.size > 1 else _losses
+            return _split_losses if self.group.size > 1 else _losses
         # The tiled one is faster. Evaluation's last batch would compile it again.
-        if self._compiled and is_training and not tiled_loss.suits(hidden):
+        if self._compiled and is_training and not tiled_loss.applies_to(hidden):
             return self._compiled
-        return _split_losses if self.team.size > 1 else _losses_in_place
+        return _split_losses if self.group.size > 1 else _losses_in_place
 
     def rows_in_chunk(self, hidden: Tensor) -> int:
         """Equal chunks where the rows divide, so that one compiled kernel serves them all."""
-        logits = tiled_loss.CHUNK_LOGITS if tiled_loss.suits(hidden) else _CHUNK_LOGITS
-        most = self.chunk or max(_LEAST_ROWS, logits * self.team.size // self.out_features)
+        logits = tiled_loss.CHUNK_LOGITS if tiled_loss.applies_to(hidden) else _CHUNK_LOGITS
+        most = self.chunk or max(_LEAST_ROWS, logits * self.group.size // self.out_features)
         chunks = max(1, -(-len(hidden) // most))
         return max(1, -(-len(hidden) // chunks))
 
     def forward(self, input: Tensor, labels: Tensor | None = None) -> Tensor:
-        weight, team = compat.to_local(self.weight), self.team
+        weight = compat.to_local(self.weight)
+        team = self.group
         if labels is None:
             logits = F.linear(input, weight)
-            return gathered_shares(logits, -1, self.out_features, team) if team.size > 1 else logits
+            return (
+                all_gather_uneven(logits, -1, self.out_features, team) if team.size > 1 else logits
+            )
         if labels.shape != input.shape[:-1]:
             raise ValueError(f"Labels of shape {labels.shape} do not fit inputs of {input.shape}.")
         wanted = [torch.is_grad_enabled() and t.requires_grad for t in (input, self.weight)]

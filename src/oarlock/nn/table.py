@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oarlock import compat
-from oarlock.random.seeds import derive
+from oarlock.random.seeds import derive_key
 
 # From ids, to rows and each id's place among them. Without places, there is a row for each id.
 Fetch = Callable[[Tensor], tuple[Tensor, Tensor | None]]
@@ -52,7 +52,9 @@ class Table(nn.Module):
             raise ValueError(f"A table needs rows and width above 0, but got {rows} and {width}.")
         if pooling not in (None, "sum", "mean"):
             raise ValueError(f"A table's pooling is 'sum', 'mean' or None, not {pooling!r}.")
-        self.rows, self.width, self.pooling = rows, width, pooling
+        self.rows = rows
+        self.width = width
+        self.pooling = pooling
         self.init_std = width**-0.5 if init_std is None else init_std
         self._seed = int(torch.randint(2**62, (), device="cpu"))
         self._fetch: Fetch | None = None
@@ -68,13 +70,13 @@ class Table(nn.Module):
         """Writes the initial values of the rows from `first` on. Each block has its own seed."""
         length = max(1, _VALUES_IN_A_DRAW // self.width)
         for start in range(first // length * length, first + len(rows), length):
-            generator = torch.Generator().manual_seed(derive(self._seed, start) >> 1)
+            generator = torch.Generator().manual_seed(derive_key(self._seed, start) >> 1)
             shape = min(length, self.rows - start), self.width
             block = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
             wanted = block[max(first - start, 0) : first + len(rows) - start].mul_(self.init_std)
             rows[max(start - first, 0) :][: len(wanted)] = wanted
 
-    @compat.never_compiled
+    @compat.disable_dynamo
     def forward(
         self, ids: Tensor, offsets: Tensor | None = None, weights: Tensor | None = None
     ) -> Tensor:

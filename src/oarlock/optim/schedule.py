@@ -8,8 +8,8 @@ from typing import Any, Literal
 from pydantic import Field, ValidationError, model_validator
 
 from oarlock.errors import InputError
-from oarlock.settings.schema.problems import as_input_error
-from oarlock.settings.schema.section import Positive, Section, Whole
+from oarlock.settings.schema.base import NonNegativeInt, PositiveFloat, Section
+from oarlock.settings.schema.errors import as_input_error
 
 Curve = Literal["linear", "cosine", "polynomial", "exponential"]
 
@@ -22,9 +22,9 @@ class Phase(Section):
     """By default where the phase before ended, or 1."""
     end: float | None = Field(None, ge=0)
     """By default the same as `start`."""
-    steps: Whole | None = None
+    steps: NonNegativeInt | None = None
     until: float | None = Field(None, ge=0, le=1)
-    power: Positive | None = None
+    power: PositiveFloat | None = None
 
     @model_validator(mode="after")
     def _is_whole(self) -> "Phase":
@@ -46,7 +46,9 @@ class _Span:
     end: float
 
     def at(self, finished: int) -> float:
-        start, end, progress = self.start, self.end, (finished - self.first) / self.length
+        start = self.start
+        end = self.end
+        progress = (finished - self.first) / self.length
         match self.phase.curve:
             case "cosine":
                 return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
@@ -59,7 +61,8 @@ class Schedule:
     """A learning-rate multiplier, built as in `Schedule(start=0).linear(1, steps=9).cosine(0)`."""
 
     def __init__(self, start: float = 1.0, phases: Sequence[Phase] = ()) -> None:
-        self._start, self._phases = start, tuple(phases)
+        self._start = start
+        self._phases = tuple(phases)
 
     def hold(self, *, steps: int | None = None, until: float | None = None) -> "Schedule":
         """Keeps the value for `steps`, or `until` a fraction of the run, or else for the rest."""
@@ -138,16 +141,19 @@ class Schedule:
         """Multiplies by `factor` at each point, all given in steps or all as fractions."""
         if at != sorted(at) or len({point < 1 for point in [*at, warmup] if point}) > 1:
             raise InputError(f"at is {at}: with warmup, use rising steps or rising fractions.")
-        schedule, reached = _warmed_up(warmup), warmup
+        schedule = _warmed_up(warmup)
+        reached = warmup
         for drops, point in enumerate(at, 1):
             length = _length(point) if point < 1 else {"steps": point - reached}
-            schedule, reached = schedule.hold(**length).jump(factor**drops), point
+            schedule = schedule.hold(**length).jump(factor**drops)
+            reached = point
         return schedule
 
     def over(self, steps: int) -> Callable[[int], float]:
         """The multiplier of each step, numbered from 1, in a run of this length."""
         spans: list[_Span] = []
-        reached, value = 0, self._start
+        reached = 0
+        value = self._start
         for number, phase in enumerate(self._phases):
             last = steps if phase.until is None else round(phase.until * steps)
             last = last if phase.steps is None else reached + phase.steps

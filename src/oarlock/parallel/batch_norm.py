@@ -11,23 +11,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oarlock import compat
-from oarlock.mesh import Mesh
-from oarlock.mesh.collectives import Team, gathered
+from oarlock.distributed.collectives import GroupInfo, all_gather
+from oarlock.distributed.mesh import Mesh
 
 
-def _statistics(x: Tensor, team: Team) -> tuple[Tensor, Tensor, Tensor]:
+def _statistics(x: Tensor, team: GroupInfo) -> tuple[Tensor, Tensor, Tensor]:
     """The count, and each channel's mean and variance. Merged from means, so nothing cancels."""
     variance, mean = torch.var_mean(x, [0, *range(2, x.ndim)], correction=0)
     count = torch.full_like(mean, x.numel() // x.shape[1])
     mine = torch.stack([count, mean, variance])
-    counts, means, variances = gathered(torch.where(count > 0, mine, 0)[None], 0, team).unbind(1)
+    counts, means, variances = all_gather(torch.where(count > 0, mine, 0)[None], 0, team).unbind(1)
     count = counts.detach().sum(0)
     shares = counts.detach() / count
     mean = (shares * means).sum(0)
     return count, mean, (shares * (variances + (means - mean).square())).sum(0)
 
 
-def _synchronised(plain: Any, team: Team) -> Any:
+def _synchronised(plain: Any, team: GroupInfo) -> Any:
     def batch_norm(
         input: Tensor,
         running_mean: Tensor | None,
@@ -54,7 +54,7 @@ def _synchronised(plain: Any, team: Team) -> Any:
     return batch_norm
 
 
-class BatchNorms:
+class BatchNormSync:
     """It stands in for `F.batch_norm`, which subclasses with a `forward` of their own call too."""
 
     def __init__(self, model: nn.Module, mesh: Mesh, synchronise: bool) -> None:
@@ -64,11 +64,12 @@ class BatchNorms:
             if isinstance(layer, nn.SyncBatchNorm):  # Its own needs a GPU, and knows of no axes.
                 synchronise = True
                 vars(layer)["forward"] = functools.partial(compat.BatchNorm.forward, layer)
-        self.is_synchronised, layout = synchronise, mesh.layout
+        self.is_synchronised = synchronise
+        layout = mesh.layout
         self._stand_in = self._group = None
         self._plain = F.batch_norm
         if self.layers and layout.data_ranks * layout.context > 1:
-            self._group, team = mesh.new_team("replicate", "shard", "context")
+            self._group, team = mesh.new_group_with_info("replicate", "shard", "context")
             self._stand_in = _synchronised(F.batch_norm, team) if synchronise else None
 
     def active(self, across_ranks: bool) -> contextlib.AbstractContextManager[None]:
@@ -78,7 +79,8 @@ class BatchNorms:
 
     @contextlib.contextmanager
     def _standing_in(self, function: Any) -> Iterator[None]:
-        before, F.batch_norm = F.batch_norm, function
+        before = F.batch_norm
+        F.batch_norm = function
         try:
             yield
         finally:

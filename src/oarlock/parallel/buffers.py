@@ -7,25 +7,26 @@ from torch import Tensor, nn
 
 from oarlock import compat
 
-Slot = tuple[nn.Module, str]
+BufferSlot = tuple[nn.Module, str]
 
 
-def slots_of(model: nn.Module) -> list[Slot]:
+def buffer_slots(model: nn.Module) -> list[BufferSlot]:
     return [(m, name) for m in model.modules() for name, _ in m.named_buffers(recurse=False)]
 
 
-class Stamp:
+class BufferVersion:
     """A buffer as it is now."""
 
     def __init__(self, buffer: Tensor) -> None:
-        self._buffer, self._version = buffer, compat.version_of(buffer)
+        self._buffer = buffer
+        self._version = compat.version_of(buffer)
 
     def matches(self, buffer: Tensor) -> bool:
         return buffer is self._buffer and compat.version_of(buffer) == self._version
 
 
 @contextlib.contextmanager
-def replaced(slots: list[Slot], stand_ins: Iterable[Tensor]) -> Iterator[None]:
+def replace_buffers(slots: list[BufferSlot], stand_ins: Iterable[Tensor]) -> Iterator[None]:
     originals = [getattr(*slot) for slot in slots]
     for slot, stand_in in zip(slots, stand_ins, strict=True):
         setattr(*slot, stand_in)
@@ -36,6 +37,6 @@ def replaced(slots: list[Slot], stand_ins: Iterable[Tensor]) -> Iterator[None]:
             setattr(*slot, original)
 
 
-def on_copies_of_buffers(model: nn.Module) -> contextlib.AbstractContextManager[None]:
-    slots = slots_of(model)
-    return replaced(slots, (getattr(*slot).clone() for slot in slots))
+def preserve_buffers(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    slots = buffer_slots(model)
+    return replace_buffers(slots, (getattr(*slot).clone() for slot in slots))

@@ -11,44 +11,48 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from oarlock.mesh import Mesh
-from oarlock.mesh.layout import STAGE_AXES
-from oarlock.mesh.parts import split_dimensions
-from oarlock.parallel.overlap import Overlap
-from oarlock.parallel.replicate import Replicas
-from oarlock.parallel.tables import Tables
+from oarlock.distributed.layout import STAGE_AXES
+from oarlock.distributed.mesh import Mesh
+from oarlock.distributed.shards import sharded_dims
+from oarlock.parallel.data_parallel import GradientReducer
+from oarlock.parallel.overlap import ReductionOverlap
+from oarlock.parallel.tables import EmbeddingTables
 from oarlock.rank_waits import waits_for_ranks
 
 if TYPE_CHECKING:
-    from oarlock.parallel.shard import Shards
+    from oarlock.parallel.fsdp import ShardedDataParallel
 
 
 def _split_axes(parameter: Any) -> dict[str, int]:
     mesh = getattr(parameter, "device_mesh", None)
-    axes = split_dimensions(parameter)
+    axes = sharded_dims(parameter)
     return {mesh.mesh_dim_names[axis]: mesh.size(axis) for axis in axes} if mesh else {}
 
 
-class Gradients:
+class GradientSync:
     """Each is summed over all the ranks that hold the same part of its parameter."""
 
     def __init__(
         self,
         parameters: Mapping[str, nn.Parameter],
         mesh: Mesh,
-        shards: "Shards | None",
-        tables: Tables,
+        shards: "ShardedDataParallel | None",
+        tables: EmbeddingTables,
     ) -> None:
-        self._mesh, self._shards, self._tables = mesh, shards, tables
-        tables.announce_to(self.reach)
+        self._mesh = mesh
+        self._shards = shards
+        self._tables = tables
+        tables.set_lookup_listener(self.check_lockstep)
         self._parameters = {n: p for n, p in parameters.items() if p.requires_grad}
         self._managed = shards.managed if shards else set()
         stages: dict[str, set[int]] = {}
-        for stage, names in mesh.gather((mesh.place["pipeline"], list(self._parameters))):
+        for stage, names in mesh.all_gather_object(
+            (mesh.coordinates["pipeline"], list(self._parameters))
+        ):
             for name in names:
                 stages.setdefault(name, set()).add(stage)
         self._every_name = list(stages)
-        self.copies = {
+        self.replica_counts = {
             name: len(stages[name]) * mesh.layout.stage_ranks // math.prod(_split_axes(p).values())
             for name, p in self._parameters.items()
         }
@@ -60,10 +64,12 @@ class Gradients:
         self._complete: Set[str] = frozenset()
         """The parameters whose stages have made their last pass of this step."""
 
-    def _sums_within_stage(self) -> list[Replicas]:
-        layout, kinds = self._mesh.layout, dict[Any, dict[str, nn.Parameter]]()
+    def _sums_within_stage(self) -> list[GradientReducer]:
+        layout = self._mesh.layout
+        kinds = dict[Any, dict[str, nn.Parameter]]()
         for name, parameter in self._parameters.items():
-            split, is_managed = _split_axes(parameter), name in self._managed
+            split = _split_axes(parameter)
+            is_managed = name in self._managed
             axes = (
                 ["expert_replicate"]
                 if "expert" in split
@@ -75,14 +81,20 @@ class Gradients:
             ]
             if axes := [axis for axis in axes if getattr(layout, axis) > 1]:
                 kinds.setdefault((is_managed, *axes), {})[name] = parameter
-        wanted = sorted({kind for theirs in self._mesh.gather(list(kinds)) for kind in theirs})
+        wanted = sorted(
+            {kind for theirs in self._mesh.all_gather_object(list(kinds)) for kind in theirs}
+        )
         groups = {kind: self._mesh.new_group(*kind[1:]) for kind in wanted}
         return [self._replicas(kinds[k], groups[k], watch=not k[0]) for k in wanted if k in kinds]
 
-    def _replicas(self, held: Mapping[str, nn.Parameter], group: Any, watch: bool) -> Replicas:
-        return Replicas(held, group, watch, is_async=not self._mesh.shares_memory(group))
+    def _replicas(
+        self, held: Mapping[str, nn.Parameter], group: Any, watch: bool
+    ) -> GradientReducer:
+        return GradientReducer(
+            held, group, watch, is_async=not self._mesh.uses_shared_memory(group)
+        )
 
-    def _overlap_if_useful(self) -> Overlap | None:
+    def _overlap_if_useful(self) -> ReductionOverlap | None:
         """A sum that blocks gains nothing from an early start, and a lone one has none."""
         mesh = self._mesh
         if mesh.layout.stage_ranks == 1:
@@ -91,19 +103,20 @@ class Gradients:
         # The gradient of an offloaded scalar arrives on another of autograd's threads.
         buckets = [b for b in watched if b.is_async and b.flat.device == mesh.device]
         # Outside a pipeline, FSDP reduces within every backward pass.
-        is_held = mesh.layout.pipeline > 1 and not mesh.shares_memory(mesh.host)
+        is_held = mesh.layout.pipeline > 1 and not mesh.uses_shared_memory(mesh.host_group)
         shards = self._shards if is_held and self._parameters else None
-        if not any(mesh.gather(len(buckets) > 1 or shards is not None)):
+        if not any(mesh.all_gather_object(len(buckets) > 1 or shards is not None)):
             return None
-        return Overlap(self._parameters, buckets, shards, mesh.new_host_group(*STAGE_AXES))
+        return ReductionOverlap(self._parameters, buckets, shards, mesh.new_host_group(*STAGE_AXES))
 
-    def _sums_across_stages(self, stages: Mapping[str, set[int]]) -> list[Replicas]:
+    def _sums_across_stages(self, stages: Mapping[str, set[int]]) -> list[GradientReducer]:
         """For tied weights."""
-        sums, pipelines = [], self._mesh.layout.groups(("pipeline",))
+        sums = []
+        pipelines = self._mesh.layout.groups(("pipeline",))
         for holders in sorted({tuple(sorted(held)) for held in stages.values() if len(held) > 1}):
             ranks = [[pipeline[stage] for stage in holders] for pipeline in pipelines]
             group = self._mesh.new_group_among(ranks)
-            if self._mesh.place["pipeline"] in holders:
+            if self._mesh.coordinates["pipeline"] in holders:
                 tied = {
                     n: self._parameters[n] for n, held in stages.items() if held == set(holders)
                 }
@@ -152,7 +165,7 @@ class Gradients:
         if self._overlap:
             self._overlap.start_sums(final, compute)
 
-    def overlapping_passes(self) -> contextlib.AbstractContextManager[None]:
+    def pipeline_step(self) -> contextlib.AbstractContextManager[None]:
         return self._shards.holding() if self._shards else contextlib.nullcontext()
 
     @contextlib.contextmanager
@@ -166,19 +179,19 @@ class Gradients:
     def end_forward(self, is_training: bool) -> None:
         """Replicas in training wait for nothing until the step ends, and are checked then."""
         if self._shards or not is_training:
-            self.reach("the end of forward")
+            self.check_lockstep("the end of forward")
             self._tables.end_pass()
 
-    def reach(self, event: str) -> None:
+    def check_lockstep(self, event: str) -> None:
         """Something that all sharded ranks have to do at the same point of a pass."""
         if self._shards:
             self._shards.reach(event)
 
-    def like_forward(self, function: Any) -> Any:
+    def with_gathered_weights(self, function: Any) -> Any:
         """Around this method or part of the model, weights are gathered as for `forward`."""
         return self._shards.like_forward(function) if self._shards else function
 
-    def release(self) -> None:
+    def reshard(self) -> None:
         if self._shards:
             self._shards.release()
 
@@ -200,16 +213,19 @@ class Gradients:
     @waits_for_ranks
     def _compare_usage(self, used: set[str]) -> Callable[[], set[str]]:
         """Starts to, on the host, and gives a function that waits for the end."""
-        mesh, names = self._mesh, self._every_name
+        mesh = self._mesh
+        names = self._every_name
         if mesh.size == 1 or not names:
             return lambda: used
-        if mesh.shares_memory(mesh.host):
-            everyones = mesh.gather(used)
+        if mesh.uses_shared_memory(mesh.host_group):
+            everyones = mesh.all_gather_object(used)
             return lambda: used.union(*everyones)
         flags = torch.tensor([name in used for name in names], dtype=torch.uint8, device="cpu")
         if self._usage:
             self._usage.wait()
-        self._usage = work = dist.all_reduce(flags, dist.ReduceOp.MAX, mesh.host, async_op=True)
+        self._usage = work = dist.all_reduce(
+            flags, dist.ReduceOp.MAX, mesh.host_group, async_op=True
+        )
 
         @waits_for_ranks
         def answer() -> set[str]:

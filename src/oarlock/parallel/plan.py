@@ -1,4 +1,7 @@
-"""Resolves the plan's patterns against the model, and finds its blocks where the plan is silent."""
+"""Reads the tensor plan that a `transformers` model carries, as entries of Oarlock's.
+
+Resolves the plan's patterns against the model, and finds its blocks where the plan is silent.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -9,11 +12,69 @@ from pydantic import ValidationError
 from torch import nn
 
 from oarlock import compat
+from oarlock.distributed.layout import Layout
 from oarlock.errors import InputError
-from oarlock.mesh import Layout
-from oarlock.parallel.library_plan import library_plan
 from oarlock.settings import patterns, schema
-from oarlock.settings.schema.problems import as_input_error
+from oarlock.settings.schema.errors import as_input_error
+
+# A layer whose output is gathered again is split as an output layer is.
+_ENTRIES = {
+    "colwise": "columns",
+    "rowwise": "rows",
+    "rowwise_split_input": "rows",
+    "rowwise_rep": "rows",
+    "colwise_gather_output": "vocabulary",
+    "colwise_rep": "vocabulary",
+    "embedding_rowwise": "vocabulary",
+}
+# These stay whole, and their gradients are summed as any whole parameter's are.
+_WHOLE = ("replicated_with_grad_allreduce", "mla_kv_a_proj")
+
+
+def _styles(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, str]]:
+    """A model's plan includes those of the models inside it."""
+    if plan := getattr(module, "tp_plan", None):
+        yield from ((prefix + pattern, style) for pattern, style in plan.items())
+        return
+    for name, child in module.named_children():
+        yield from _styles(child, f"{prefix}{name}.")
+
+
+def _is_plain(module: nn.Module) -> bool:
+    return type(module).forward in (nn.Linear.forward, nn.Embedding.forward)
+
+
+def library_plan(model: nn.Module) -> dict[str, list[str]]:
+    """Empty where there is none, or where half of a stretch could not be split."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    parameters = [name for name, _ in model.named_parameters()]
+    found: dict[str, list[str]] = {"columns": [], "rows": [], "vocabulary": []}
+    for pattern, style in _styles(model):
+        paths = [path for path in modules if patterns.matches(pattern, path)]
+        if style in _WHOLE or ".experts." in f"{pattern}.":  # Experts are a stretch of their own.
+            continue
+        if any(patterns.matches(pattern, name) for name in parameters):
+            return {}
+        if paths and style not in _ENTRIES:
+            return {}
+        for path in paths:
+            found[_ENTRIES[style]].append(path)
+    if not all(_is_plain(modules[path]) for path in found["columns"] + found["rows"]):
+        return {}
+    found["vocabulary"] = _with_ties(modules, found["vocabulary"])
+    return {entry: paths for entry, paths in found.items() if paths}
+
+
+def _with_ties(modules: dict[str, nn.Module], paths: list[str]) -> list[str]:
+    """Layers that share a weight are split together, or not at all."""
+    holders: dict[int, list[str]] = {}
+    for path, module in modules.items():
+        for parameter in module.parameters(recurse=False):
+            holders.setdefault(id(parameter), []).append(path)
+    groups = [holders.get(id(getattr(modules[path], "weight", None)), []) for path in paths]
+    plain = [group for group in groups if all(_is_plain(modules[path]) for path in group)]
+    return list(dict.fromkeys(path for group in plain for path in group))
+
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _PATTERNS = ("blocks", "columns", "rows", "vocabulary", "chain")
@@ -21,7 +82,7 @@ _ROW_NAMES = re.compile(r"(^|\.)(o|wo|w2|fc2|(c_|o_|out_|down_)?proj|out(put)?|d
 
 
 @dataclass(frozen=True)
-class Plan:
+class ResolvedPlan:
     """Module paths."""
 
     blocks: list[str]
@@ -41,7 +102,7 @@ class Plan:
     was_tried: bool = False
     """Whether the trial could run `forward`. If not, only a step shows that the degree fits."""
 
-    def within_chain(self) -> "Plan":
+    def restricted_to_chain(self) -> "ResolvedPlan":
         """A pipeline calls the chain's modules, so nothing around them can be a block."""
 
         def inner(paths: list[str]) -> list[str]:
@@ -50,13 +111,13 @@ class Plan:
         return replace(self, blocks=inner(self.blocks), units=inner(self.units))
 
 
-def resolve_plan(model: nn.Module, given: schema.Plan) -> Plan:
+def resolve_plan(model: nn.Module, given: schema.PlanConfig) -> ResolvedPlan:
     """Each entry of the settings replaces that of the model's own `plan`."""
     own = getattr(model, "plan", None)
     try:
-        plan = schema.Plan.model_validate(own if isinstance(own, Mapping) else {})
+        plan = schema.PlanConfig.model_validate(own if isinstance(own, Mapping) else {})
     except ValidationError as error:
-        raise as_input_error(error, schema.Plan, f"{type(model).__name__}.plan") from None
+        raise as_input_error(error, schema.PlanConfig, f"{type(model).__name__}.plan") from None
     plan = plan.model_copy(update={name: entry for name, entry in given if entry is not None})
     paths = [path for path, _ in model.named_modules(remove_duplicate=False) if path]
     found: dict[str, Any] = {
@@ -74,14 +135,14 @@ def resolve_plan(model: nn.Module, given: schema.Plan) -> Plan:
         found["blocks"] = found["units"] = _checked(model, found["blocks"], "blocks")
     else:
         found["blocks"] = _distinct(
-            model, list(_find_blocks(model, "", compat.unsplittable_classes(model)))
+            model, list(_find_blocks(model, "", compat.no_split_module_names(model)))
         )
         found["units"] = found["blocks"] or _layers(model)
     # A module that forward calls twice is listed twice.
     found["chain"] = [p for link in plan.chain or [] for p in patterns.select([link], paths, "")]
     _checked(model, found["chain"], "chain")
     sequences = plan.sequence_fields or []
-    return Plan(
+    return ResolvedPlan(
         **found,
         parts=parts,
         sequence_parallel=bool(plan.sequence_parallel),
@@ -89,7 +150,7 @@ def resolve_plan(model: nn.Module, given: schema.Plan) -> Plan:
     )
 
 
-def check_serves(model: nn.Module, plan: Plan, layout: Layout) -> None:
+def check_plan_covers_layout(model: nn.Module, plan: ResolvedPlan, layout: Layout) -> None:
     """An axis that the plan has nothing for is refused, with a guess at the lines to add."""
     needs: list[str] = []
     guess: dict[str, list[str]] = {}
@@ -107,7 +168,7 @@ def check_serves(model: nn.Module, plan: Plan, layout: Layout) -> None:
         ]
     if needs:
         lines = (
-            f"\n  {key}: [{', '.join(dict.fromkeys(map(patterns.generalise, paths)))}]"
+            f"\n  {key}: [{', '.join(dict.fromkeys(map(patterns.wildcard_indices, paths)))}]"
             for key, paths in guess.items()
         )
         raise InputError(f"{' '.join(needs)} Add something like:\nplan:{''.join(lines)}")

@@ -11,13 +11,13 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from oarlock import compat
-from oarlock.cpu.huge_pages import empty_for_lookups
+from oarlock.cpu.memory import empty_for_lookups
+from oarlock.distributed.devices import DTYPES
+from oarlock.distributed.mesh import Mesh
 from oarlock.errors import InputError
-from oarlock.mesh import Mesh
-from oarlock.mesh.devices import DTYPES
 from oarlock.nn.table import Table
-from oarlock.parallel.table_rows import Router, Rows
-from oarlock.parallel.unbuilt import Unbuilt
+from oarlock.parallel.meta import UnbuiltParameter
+from oarlock.parallel.table_lookup import LookupRouter, TableShard
 from oarlock.settings import Settings, patterns, schema
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def deferring_tables(every: bool) -> Iterator[None]:
         if isinstance(module, Table) and (every or parameter.numel() > MOST_VALUES_BUILT_WHOLE):
             module._is_deferred = True
             if parameter.is_meta:
-                parameter.__class__ = Unbuilt
+                parameter.__class__ = UnbuiltParameter
                 unbuilt.append(module)
 
     with register_module_parameter_registration_hook(defer):
@@ -43,13 +43,13 @@ def deferring_tables(every: bool) -> Iterator[None]:
         table.weight.__class__ = nn.Parameter
 
 
-def tables_in(model: nn.Module) -> dict[str, Table]:
+def find_tables(model: nn.Module) -> dict[str, Table]:
     return {path: module for path, module in model.named_modules() if isinstance(module, Table)}
 
 
 def check_tables(model: nn.Module) -> None:
     holders = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
-    for path, table in tables_in(model).items():
+    for path, table in find_tables(model).items():
         if holders[table.weight] > 1:
             raise InputError(
                 f"model: the weight of the table {path} is tied to another layer's. "
@@ -57,9 +57,12 @@ def check_tables(model: nn.Module) -> None:
             )
 
 
-def entries_for(model: nn.Module, settings: Settings) -> dict[Table, tuple[str, schema.Table]]:
+def match_table_settings(
+    model: nn.Module, settings: Settings
+) -> dict[Table, tuple[str, schema.TableConfig]]:
     """Each table's path, and the first entry that matches it."""
-    paths, found = tables_in(model), dict[str, schema.Table]()
+    paths = find_tables(model)
+    found = dict[str, schema.TableConfig]()
     for number, entry in enumerate(settings.tables):
         if not paths:
             raise InputError("tables: the model has no oarlock.nn.Table.")
@@ -67,34 +70,34 @@ def entries_for(model: nn.Module, settings: Settings) -> dict[Table, tuple[str, 
         if not (new := [path for path in matched if path not in found]):
             raise InputError(f"tables.{number} is empty: what it matches is in an earlier entry.")
         found |= dict.fromkeys(new, entry)
-    return {table: (path, found.get(path, schema.Table())) for path, table in paths.items()}
+    return {table: (path, found.get(path, schema.TableConfig())) for path, table in paths.items()}
 
 
-class Tables:
+class EmbeddingTables:
     """All ranks make it together, from the whole model's `entries` and their stage's `model`."""
 
     def __init__(
         self,
         model: nn.Module,
-        entries: dict[Table, tuple[str, schema.Table]],
+        entries: dict[Table, tuple[str, schema.TableConfig]],
         mesh: Mesh,
         dtype: torch.dtype,
     ) -> None:
-        self.rows: dict[str, Rows] = {}
+        self.rows: dict[str, TableShard] = {}
         """This stage's, by the name of the weight."""
         self.entries = {f"{path}.weight".lstrip("."): entry for path, entry in entries.values()}
         self._unfilled: list[str] = []
         if not entries:
             return
-        self._router = Router(mesh.team("table"), mesh.device)
+        self._router = LookupRouter(mesh.group_info("table"), mesh.device)
         here = set(model.modules())
         for (table, (path, entry)), name in zip(entries.items(), self.entries, strict=True):
             if table in here:
                 is_sharded = mesh.layout.table > 1 and not entry.replicate
-                self.rows[name] = rows = Rows(path, table, self._router, is_sharded, dtype)
+                self.rows[name] = rows = TableShard(path, table, self._router, is_sharded, dtype)
                 self._unfilled += [name] if table.weight.is_meta else []
                 _place(rows, entry, mesh)
-        stages = dict(mesh.gather((mesh.place["pipeline"], list(self.rows))))
+        stages = dict(mesh.all_gather_object((mesh.coordinates["pipeline"], list(self.rows))))
         for name, count in Counter(name for names in stages.values() for name in names).items():
             if count > 1:
                 raise InputError(
@@ -116,7 +119,7 @@ class Tables:
         for rows in self.rows.values():
             rows.begin_step()
 
-    def announce_to(self, listener: Callable[[str], None]) -> None:
+    def set_lookup_listener(self, listener: Callable[[str], None]) -> None:
         if self.rows:
             self._router.announce = listener
 
@@ -131,8 +134,9 @@ class Tables:
             rows.finish_step()
 
 
-def _place(rows: Rows, entry: schema.Table, mesh: Mesh) -> None:
-    table, whole = rows.table, rows.table.weight
+def _place(rows: TableShard, entry: schema.TableConfig, mesh: Mesh) -> None:
+    table = rows.table
+    whole = rows.table.weight
     how: dict[str, Any] = {
         "device": "cpu" if entry.on_host else mesh.device,
         "dtype": DTYPES.get(entry.precision or "", whole.dtype),
@@ -142,7 +146,7 @@ def _place(rows: Rows, entry: schema.Table, mesh: Mesh) -> None:
     else:
         mine = whole.detach()[rows.mine.start : rows.mine.stop].to(**how, copy=rows.is_sharded)
     if rows.is_sharded:
-        outline = mesh.distribute("table", mine.to("meta"), whole.shape, 0)
-        mine = compat.laid_out_as(outline, mine)
-    compat.tensor_tables(table)[0]["weight"] = nn.Parameter(mine, whole.requires_grad)
+        outline = mesh.make_dtensor("table", mine.to("meta"), whole.shape, 0)
+        mine = compat.dtensor_like(outline, mine)
+    compat.parameter_and_buffer_dicts(table)[0]["weight"] = nn.Parameter(mine, whole.requires_grad)
     table._fetch = rows.fetch

@@ -10,18 +10,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from oarlock.errors import InputError, LayoutMismatch, OarlockError, first_line, listing
-from oarlock.mesh.collectives import Team
-from oarlock.parallel import experts, sequence, tensor
-from oarlock.parallel.apart import FailedApart, apart
-from oarlock.parallel.pipeline.chain import Chain, trace_chain
-from oarlock.parallel.plan import Plan
-from oarlock.random.places import Places
+from oarlock.distributed.collectives import GroupInfo
+from oarlock.errors import InputError, LayoutMismatch, OarlockError, first_line, join_names
+from oarlock.parallel import expert_parallel, sequence_parallel, tensor_parallel
+from oarlock.parallel.meta import SubprocessFailure, run_in_subprocess
+from oarlock.parallel.pipeline.tracing import ChainTrace, trace_chain
+from oarlock.parallel.plan import ResolvedPlan
+from oarlock.random.activation_sharding import ActivationSharding
 
 # For a device: `forward`'s arguments, its keywords, and both by name.
 Arguments = Callable[[torch.device], contextlib.AbstractContextManager[tuple[Any, Any, Any]]]
 
-_META, _HOST = torch.device("meta"), torch.device("cpu")
+_META = torch.device("meta")
+_HOST = torch.device("cpu")
 _MOST_DEGREES_TRIED = 64
 
 
@@ -39,7 +40,7 @@ def _twin(model: nn.Module, device: torch.device) -> nn.Module:
     return copy.deepcopy(model, memo)
 
 
-def meta_twin(model: nn.Module) -> nn.Module | None:
+def try_meta_copy(model: nn.Module) -> nn.Module | None:
     try:
         return _twin(model, _META)
     except Exception:  # It cannot be copied.
@@ -52,8 +53,10 @@ def _running(arguments: Arguments, device: torch.device) -> Iterator[tuple[Any, 
         yield given
 
 
-def trace_chains(model: nn.Module, plan: Plan, arguments: Arguments) -> dict[bool, Chain]:
-    def trace(device: torch.device) -> dict[bool, Chain]:
+def trace_chains(
+    model: nn.Module, plan: ResolvedPlan, arguments: Arguments
+) -> dict[bool, ChainTrace]:
+    def trace(device: torch.device) -> dict[bool, ChainTrace]:
         chains = {}
         for training in (True, False):
             twin = _twin(model, device).train(training)
@@ -62,8 +65,8 @@ def trace_chains(model: nn.Module, plan: Plan, arguments: Arguments) -> dict[boo
         return chains
 
     try:
-        return apart(functools.partial(trace, _META))
-    except FailedApart as error:
+        return run_in_subprocess(functools.partial(trace, _META))
+    except SubprocessFailure as error:
         if any(parameter.is_meta for parameter in model.parameters()):
             raise InputError(
                 "mesh.pipeline: with meta_device, forward has to run once on the meta device, "
@@ -72,16 +75,18 @@ def trace_chains(model: nn.Module, plan: Plan, arguments: Arguments) -> dict[boo
     return trace(_HOST)
 
 
-def try_tensor_degree(model: nn.Module, plan: Plan, degree: int, arguments: Arguments) -> Plan:
+def try_tensor_degree(
+    model: nn.Module, plan: ResolvedPlan, degree: int, arguments: Arguments
+) -> ResolvedPlan:
     """Refuses a degree that fails. Returns the plan, with what the trial has shown."""
-    return apart(functools.partial(_tried, model, plan, degree, arguments))
+    return run_in_subprocess(functools.partial(_tried, model, plan, degree, arguments))
 
 
-def _tried(model: nn.Module, plan: Plan, degree: int, arguments: Arguments) -> Plan:
+def _tried(model: nn.Module, plan: ResolvedPlan, degree: int, arguments: Arguments) -> ResolvedPlan:
     inside: set[str] = set()
 
-    def problem(plan: Plan, degree: int) -> str | None:
-        found = tensor.indivisible(model, plan, degree)
+    def problem(plan: ResolvedPlan, degree: int) -> str | None:
+        found = tensor_parallel.why_indivisible(model, plan, degree)
         return found or (_simulate(model, plan, degree, arguments, inside) if can_try else None)
 
     try:
@@ -92,7 +97,10 @@ def _tried(model: nn.Module, plan: Plan, degree: int, arguments: Arguments) -> P
         can_try = False
     ways = [plan]
     if can_try and plan.sequence_parallel:
-        ways.insert(0, replace(plan, joined_at=tuple(sequence.whole_stretches(plan))))
+        ways.insert(
+            0,
+            replace(plan, joined_at=tuple(sequence_parallel.modules_needing_whole_sequence(plan))),
+        )
     cause = None
     for way in ways:
         if (found := problem(way, degree)) is None:
@@ -100,10 +108,10 @@ def _tried(model: nn.Module, plan: Plan, degree: int, arguments: Arguments) -> P
         cause = cause or found
     degrees = range(2, max(_MOST_DEGREES_TRIED, degree) + 1)
     working = [n for n in degrees if any(problem(way, n) is None for way in ways)]
-    if working or tensor.indivisible(model, plan, degree):
+    if working or tensor_parallel.why_indivisible(model, plan, degree):
         raise InputError(
             f"mesh.tensor={degree} does not fit the model: {cause}.\n"
-            f"Use one of these degrees: {listing([1, *working], 12)}."
+            f"Use one of these degrees: {join_names([1, *working], 12)}."
         )
     if plan.sequence_parallel and problem(replace(plan, sequence_parallel=False), degree) is None:
         raise LayoutMismatch(
@@ -121,14 +129,18 @@ def _tried(model: nn.Module, plan: Plan, degree: int, arguments: Arguments) -> P
 
 
 def _simulate(
-    model: nn.Module, plan: Plan, degree: int, arguments: Arguments, inside: set[str]
+    model: nn.Module, plan: ResolvedPlan, degree: int, arguments: Arguments, inside: set[str]
 ) -> str | None:
-    twin, places, team = _twin(model, _META), Places((0, degree)), Team(degree)
+    twin = _twin(model, _META)
+    places = ActivationSharding((0, degree))
+    team = GroupInfo(degree)
     if degree > 1:
-        tensor.split_tensors(twin, plan, team, places, lambda mine, shape, dim: mine)
+        tensor_parallel.apply_tensor_parallel(
+            twin, plan, team, places, lambda mine, shape, dim: mine
+        )
         if plan.sequence_parallel:
-            sequence.split_sequences(twin, plan, team, places)
-        experts.share_tokens(twin, team, places)
+            sequence_parallel.apply_sequence_parallel(twin, plan, team, places)
+        expert_parallel.set_tensor_group(twin, team, places)
     running: list[str] = []
     opened = ""
 
@@ -136,7 +148,7 @@ def _simulate(
         nonlocal opened
         running.append(path)
         opened = path if path in plan.columns else opened
-        if places.columns and path in plan.chain:
+        if places.column_output_ndim and path in plan.chain:
             inside.add(path)
 
     def leaving(*_: Any) -> None:
@@ -152,7 +164,7 @@ def _simulate(
     except Exception as error:
         place = (running[-1] if running else "") or "forward"
         return f"in {place}, {first_line(error)}"
-    if places.columns:
+    if places.column_output_ndim:
         raise InputError(
             f"plan.columns: the output of {opened} is split, and never reaches a module in "
             "plan.rows. An output layer belongs under plan.vocabulary."

@@ -5,14 +5,16 @@ from typing import Any
 
 from torch import Tensor
 
+from oarlock.data.batch_split import BatchSplit
 from oarlock.data.loader import MicroBatch
-from oarlock.data.shares import Shares
-from oarlock.data.sources import Stream
+from oarlock.data.sources import StreamSource
 from oarlock.data.transfer import map_tensors
 from oarlock.engine.building.data_only import open_data
-from oarlock.settings import Block, Settings, schema
+from oarlock.settings import Settings, TypeBlock, schema
 
-_MOST_READS, _ENOUGH_SAMPLES, _MOST_BYTES = 8, 512, 128 << 20
+_MOST_READS = 8
+_ENOUGH_SAMPLES = 512
+_MOST_BYTES = 128 << 20
 
 
 def tensors_of(batch: Any) -> list[Tensor]:
@@ -32,27 +34,30 @@ def bytes_of(batch: Any) -> int:
 
 class Batches:
     def __init__(self, settings: Settings) -> None:
-        alone = settings.model_copy(update={"mesh": schema.Mesh()})
+        alone = settings.model_copy(update={"mesh": schema.MeshConfig()})
         self.data = open_data(alone)
         self.vary = False
         """Whether micro-batches with as many samples differ in size."""
         self._read = functools.cache(self._largest)
 
-    def reopened(self, given: schema.Data) -> schema.Data:
+    def reopened(self, given: schema.DataConfig) -> schema.DataConfig:
         """Settings that name the very datasets, so that the engine does not build them again."""
-        sources = {"train": self.data.train.source, "validation": self.data.held_out.source}
+        sources = {
+            "train": self.data.train_loader.source,
+            "validation": self.data.validation_loader.source,
+        }
         blocks = {
-            name: Block(source.dataset, key=source.key)
+            name: TypeBlock(source.dataset, key=source.key)
             for name, source in sources.items()
             if getattr(given, name) is not None
         }
         return given.model_copy(update=blocks | {"share": False, "readers": None})
 
     def _largest(self, size: int) -> list[Any]:
-        source = self.data.train.source
+        source = self.data.train_loader.source
         if size > 2 and bytes_of(pair := source.peek(2)) // 2 * size > _MOST_BYTES:
             return [_repeated(pair, size)]
-        if isinstance(source, Stream):
+        if isinstance(source, StreamSource):
             return [source.peek(size)]
         starts = range(0, max(2 * size, _ENOUGH_SAMPLES), size)[:_MOST_READS]
         batches = [source.read(range(starts[0], size))]
@@ -63,7 +68,7 @@ class Batches:
         self.vary = True
         return [max(batches, key=bytes_of)]
 
-    def of_first_rank(self, shares: Shares, passes: int) -> list[MicroBatch]:
+    def of_first_rank(self, shares: BatchSplit, passes: int) -> list[MicroBatch]:
         """It has the largest share. With fewer passes than the step has, they are its first."""
         micro_batches = []
         for number, part in enumerate(shares.micro_batches(range(shares.size), 0)[:passes]):

@@ -10,17 +10,21 @@ import numpy as np
 import yaml
 from pydantic import BaseModel
 
-from oarlock.errors import listing
+from oarlock.errors import join_names
 from oarlock.planner import hardware as assumed
 from oarlock.planner.hardware import amount
 from oarlock.settings import Settings, to_data
 
-_WIDTH, _INDENT, _CURVE_COLUMNS, _CURVE_ROWS, _MOST_CURVES = 100, 12, 64, 6, 4
+_WIDTH = 100
+_INDENT = 12
+_CURVE_COLUMNS = 64
+_CURVE_ROWS = 6
+_MOST_CURVES = 4
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
 _PARTS = ("weights", "gradients", "optimizer", "gathered", "activations", "peak", "on_host")
 
 
-def lines(plan: Mapping[str, Any], settings: Settings, words: Sequence[str]) -> Iterator[str]:
+def format_plan(plan: Mapping[str, Any], settings: Settings, words: Sequence[str]) -> Iterator[str]:
     """`words` are the target and the overrides that it was made for."""
     yield "Settings, but for those at their defaults"
     text = yaml.safe_dump(
@@ -45,7 +49,8 @@ def lines(plan: Mapping[str, Any], settings: Settings, words: Sequence[str]) -> 
 
 def _line(title: str, text: str) -> str:
     whole_words: dict[str, Any] = {"break_on_hyphens": False, "break_long_words": False}
-    first, later = title.ljust(_INDENT), " " * _INDENT
+    first = title.ljust(_INDENT)
+    later = " " * _INDENT
     return textwrap.fill(text, _WIDTH, initial_indent=first, subsequent_indent=later, **whole_words)
 
 
@@ -89,11 +94,13 @@ def _rounded(number: float) -> str:
 
 
 def _model_and_data(plan: Mapping[str, Any]) -> Iterator[str]:
-    counts, steps, tokens = plan["parameters"], plan["steps"], plan["tokens_per_update"]
+    counts = plan["parameters"]
+    steps = plan["steps"]
+    tokens = plan["tokens_per_update"]
     frozen = counts["total"] - counts["trained"]
     split = f" ({counts['trained']:,} trained, {frozen:,} frozen)" if frozen else ""
     yield _line("Model", f"{counts['model']}, {counts['total']:,} parameters{split}")
-    yield _line("", listing((f"{name} {size:,}" for name, size in counts["modules"].items()), 8))
+    yield _line("", join_names((f"{name} {size:,}" for name, size in counts["modules"].items()), 8))
     for name, size in counts["companions"].items():
         yield _line("Companion", f"{name}, {size:,} frozen parameters")
     size = plan["samples_per_update"]
@@ -121,7 +128,9 @@ def _curves(rates: Mapping[str, Any]) -> Iterator[str]:
         top = max(values)
         course = f"{values[0]:.3g} at first, {top:.3g} at most, {values[-1]:.3g} at last"
         is_flat = min(values) == top
-        yield _line("Rate", f"{listing(names)}: {f'{top:.3g} throughout' if is_flat else course}")
+        yield _line(
+            "Rate", f"{join_names(names)}: {f'{top:.3g} throughout' if is_flat else course}"
+        )
         if number < _MOST_CURVES and top > 0:
             yield from _drawing(steps, values, 1 if is_flat else _CURVE_ROWS)
     yield from [""] if alike else []
@@ -156,7 +165,8 @@ def _layout(title: str, layout: Mapping[str, Any], plan: Mapping[str, Any]) -> I
 
 
 def _memory(layout: Mapping[str, Any], hardware: Mapping[str, Any]) -> Iterator[str]:
-    places, room = layout["memory"], ""
+    places = layout["memory"]
+    room = ""
     if layout["fits"] is not None:
         verdict = "fits" if layout["fits"] else "does not fit"
         room = f": it {verdict} in {amount(hardware['memory'])}, of which "
@@ -164,10 +174,8 @@ def _memory(layout: Mapping[str, Any], hardware: Mapping[str, Any]) -> Iterator[
     how = "at least" if places[0]["activations"] is None else "about"
     yield _line("Memory", f"{how} {amount(layout['peak'])} on a rank{room}")
     shown = [p for p in _PARTS if p not in ("gathered", "on_host") or any(m[p] for m in places)]
-    rows, each = (
-        [["ranks", *(p.replace("_", " ") for p in shown)]],
-        hardware["devices"] // len(places),
-    )
+    rows = [["ranks", *(p.replace("_", " ") for p in shown)]]
+    each = hardware["devices"] // len(places)
     for first, sizes in zip(itertools.count(0, each), places):
         ranks = f"{first}-{first + each - 1}" if each > 1 else str(first)
         rows.append([ranks, *("?" if sizes[p] is None else amount(sizes[p]) for p in shown)])
@@ -175,7 +183,8 @@ def _memory(layout: Mapping[str, Any], hardware: Mapping[str, Any]) -> Iterator[
 
 
 def _ranking(plan: Mapping[str, Any], words: Sequence[str]) -> Iterator[str]:
-    ranking, hardware = plan["ranking"], plan["hardware"]
+    ranking = plan["ranking"]
+    hardware = plan["hardware"]
     where = f"{hardware['devices']:,} x {hardware['name']}"
     where += f" with {amount(hardware['memory'])}" if hardware["memory"] else ""
     if layouts := ranking["layouts"]:

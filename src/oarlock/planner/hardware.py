@@ -4,18 +4,20 @@ import re
 from dataclasses import dataclass
 
 from oarlock.errors import InputError
-from oarlock.tracking.speed.peaks import peak_flops
+from oarlock.tracking.gpu_specs import peak_flops
 
 GiB = 1 << 30
 USUAL_GPU = "H100"
 # Of a GPU's memory. The rest is left to the driver, NCCL and fragmentation.
 USABLE_SHARE = 0.9
 # For each operator that Python starts, and for each hop of a collective.
-LAUNCH_SECONDS, HOP_SECONDS = 10e-6, 5e-6
+LAUNCH_SECONDS = 10e-6
+HOP_SECONDS = 5e-6
 # Of what runs beside computation, the most that the computation hides.
 HIDDEN_SHARE = 0.8
 # Bytes a second, one way: to other hosts (400 Gb/s), and over PCIe 4.
-_NETWORK, PCIE = 50e9, 25e9
+_NETWORK = 50e9
+PCIE = 25e9
 # GiB, and GB/s one way to the host's other devices. Others go over PCIe.
 _GPUS = {
     "B200": (180, 900),
@@ -25,7 +27,8 @@ _GPUS = {
     "V100": (32, 150),
     "MI300X": (192, 448),
 }
-_CPU_FLOPS, _LOOPBACK = 1e11, 2e9
+_CPU_FLOPS = 1e11
+_LOOPBACK = 2e9
 _PREFIXES = "KMGTP"
 
 
@@ -86,7 +89,8 @@ class Hardware:
         between_hosts: float | None = None,
     ) -> "Hardware":
         """What is not given is as is usual for a device of this name."""
-        words, is_cpu = re.findall(r"[A-Z0-9]+", name.upper()), name.lower() == "cpu"
+        words = re.findall(r"[A-Z0-9]+", name.upper())
+        is_cpu = name.lower() == "cpu"
         flops = flops or (_CPU_FLOPS if is_cpu else peak_flops(name, precision))
         if flops is None:
             raise InputError(

@@ -49,7 +49,8 @@ class Ledger:
         return allocation
 
     def stretch(self, span: range, kinds: Iterable[Kind], on_host: bool = False) -> Stretch:
-        wanted, changes = set(kinds), self.changes[span.start : span.stop]
+        wanted = set(kinds)
+        changes = self.changes[span.start : span.stop]
         sizes = (size for a, size in changes if a.kind in wanted and a.is_on_host == on_host)
         levels = list(itertools.accumulate(sizes, initial=0))
         return Stretch(levels[-1], max(levels))

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from oarlock import compat
-from oarlock.engine.training.trainer import Trainer
-from oarlock.planner.hollow import Hollow
+from oarlock.engine.trainer import Trainer
 from oarlock.planner.ledger import Kind, Ledger, highest
+from oarlock.planner.shape_only import Hollow
 
 _STANDING: tuple[Kind, ...] = ("weights", "optimizer")
 _PASSING: tuple[Kind, ...] = ("gradients", "gathered", "activations")
@@ -33,7 +33,7 @@ class Memory:
 def _tensors(value: Any) -> Iterator[Tensor]:
     for leaf in compat.tree_leaves(value):
         if isinstance(leaf, Tensor) and not leaf.is_meta and leaf.layout == torch.strided:
-            yield compat.local(leaf)
+            yield compat.local_tensor(leaf)
 
 
 def _held(trainer: Trainer) -> Iterator[tuple[Kind, bool, Any]]:
@@ -41,14 +41,18 @@ def _held(trainer: Trainer) -> Iterator[tuple[Kind, bool, Any]]:
     offload = trainer.settings.sharding.offload
     for model in (trainer.model, *trainer.companions.models.values()):
         yield "weights", False, list(model.module.buffers())
-        yield "weights", offload, list(model.dense.values())
-        yield "gradients", offload, [parameter.grad for parameter in model.dense.values()]
+        yield "weights", offload, list(model.dense_parameters.values())
+        yield (
+            "gradients",
+            offload,
+            [parameter.grad for parameter in model.dense_parameters.values()],
+        )
         for name, rows in model.tables.rows.items():
             yield "weights", model.tables.entries[name].on_host, rows.local
             yield "gradients", model.tables.entries[name].on_host, rows.gradient
     yield "weights", False, [module.state_dict() for module in trainer.task.modules]
     yield "optimizer", offload, list(trainer.optimizer.inner.state.values())
-    averaged = trainer.average.parts().values() if trainer.average else ()
+    averaged = trainer.ema.state_dict().values() if trainer.ema else ()
     yield "optimizer", offload, [part.local for part in averaged]
     for name, table in trainer.optimizer.tables.items():
         on_host = trainer.model.tables.entries[name].on_host
@@ -58,14 +62,17 @@ def _held(trainer: Trainer) -> Iterator[tuple[Kind, bool, Any]]:
 def sort_tensors(trainer: Trainer, mode: Hollow, has_host: bool) -> None:
     for kind, on_host, value in _held(trainer):
         for allocation in map(mode.allocation_of, _tensors(value)):
-            allocation.kind, allocation.is_on_host = kind, on_host and has_host
+            allocation.kind = kind
+            allocation.is_on_host = on_host and has_host
             allocation.is_of_weights |= kind == "weights"
 
 
 def read_memory(ledger: Ledger, spans: Iterable[range], batch_bytes: int) -> Memory:
     """`spans` make up the step. The optimizer's state counts from its start, as in later steps."""
-    spans, stretch = list(spans), functools.cache(ledger.stretch)
-    before, whole = range(spans[0].start), range(spans[-1].stop)
+    spans = list(spans)
+    stretch = functools.cache(ledger.stretch)
+    before = range(spans[0].start)
+    whole = range(spans[-1].stop)
 
     def most(kinds: tuple[Kind, ...], on_host: bool = False) -> int:
         standing = stretch(whole, tuple(k for k in kinds if k in _STANDING), on_host).growth

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from oarlock import compat
 from oarlock.compat import tracing
 from oarlock.nn import Attention, MixtureOfExperts, Table
-from oarlock.planner.hollow import Hollow
+from oarlock.planner.dry_run import Rank
 from oarlock.planner.memory import Memory
-from oarlock.planner.rehearsal import Rank
+from oarlock.planner.shape_only import Hollow
 
 
 class Place(NamedTuple):
@@ -64,11 +64,16 @@ def _bytes_in(value: Any) -> int:
 
 class Profiler:
     def __init__(self, rank: Rank, mode: Hollow, has_host: bool) -> None:
-        self._rank, self._mode, self._ledger = rank, mode, rank.ledger
-        self._model, self._plan = rank.model.module, rank.model.plan
-        self._samples, self._has_host = rank.data.shares.size, has_host
+        self._rank = rank
+        self._mode = mode
+        self._ledger = rank.ledger
+        self._model = rank.model.module
+        self._plan = rank.model.plan
+        self._samples = rank.data.batch_split.size
+        self._has_host = has_host
         self._links = [Counter[str]() for _ in self._plan.chain or [""]]
-        self._numbers, self._places = [0], [Place()]
+        self._numbers = [0]
+        self._places = [Place()]
         self._entered = 0
         self._turn: int | None = None
 
@@ -80,14 +85,16 @@ class Profiler:
             self._places.append(self._ledger.place)
 
     def _count(self, flops: float) -> None:
-        place, number = self._ledger.place, tracing.running_node_number()
+        place = self._ledger.place
+        number = tracing.running_node_number()
         if number is not None:
             self._turn = self._turn or self._ledger.now()
             # Nodes that store gradients have the highest number of all.
             place = self._places[bisect.bisect_right(self._numbers, number) - 1]
         elif self._turn:
             return  # The update.
-        link, half = self._links[place.link], "forward" if number is None else "backward"
+        link = self._links[place.link]
+        half = "forward" if number is None else "backward"
         link[place.key(half)] += flops / self._samples
         link[place._replace(is_split=False).key(f"{half} calls")] += 1
 
@@ -97,7 +104,8 @@ class Profiler:
         link[f"{what} calls"] += 1
 
     def _before(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        plan, self._entered = self._plan, self._ledger.now()
+        plan = self._plan
+        self._entered = self._ledger.now()
         if path in plan.chain:
             self._move(link=plan.chain.index(path))
         if path in plan.blocks:
@@ -112,7 +120,8 @@ class Profiler:
             self._add("keys", _bytes_in([*args, *kwargs.values()][1:3]))
 
     def _after(self, path: str, module: nn.Module, _: Any, output: Any) -> None:
-        plan, is_mixture = self._plan, isinstance(module, MixtureOfExperts)
+        plan = self._plan
+        is_mixture = isinstance(module, MixtureOfExperts)
         if path in plan.columns or path in plan.vocabulary:
             # Every tensor rank has all of the input of columns, and of the output of a vocabulary.
             made = self._mode.allocation_of(output)
@@ -144,14 +153,18 @@ class Profiler:
                     undo.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
                     undo.enter_context(module.register_forward_hook(after))
             undo.callback(setattr, self._mode, "on_operator", self._mode.on_operator)
-            self._mode.on_operator, self._ledger.place = self._count, Place()
+            self._mode.on_operator = self._count
+            self._ledger.place = Place()
             yield
 
     def profile(self, memory: Memory) -> Profile:
-        profile, blocks, kept = Profile(self._links), dict[Any, Counter[str]](), 0
+        profile = Profile(self._links)
+        blocks = dict[Any, Counter[str]]()
+        kept = 0
         for allocation, size in self._ledger.live_at(self._turn or 0).items():
             if (place := allocation.place) is not None and allocation.kind == "activations":
-                is_fixed, kept = allocation.is_of_weights, kept + size
+                is_fixed = allocation.is_of_weights
+                kept = kept + size
                 each = {
                     place.key("fixed" if is_fixed else "kept"): size / (is_fixed or self._samples)
                 }
@@ -160,18 +173,21 @@ class Profiler:
         blocks.pop(None, None)
         profile.largest_block = max(blocks.values(), key=Counter.total, default=Counter())
         profile.working = max(0, memory.activations - kept) / self._samples
-        profile.weights, profile.standing = list(self._weights()), self._standing()
+        profile.weights = list(self._weights())
+        profile.standing = self._standing()
         trained = sum(weight.size for weight in profile.weights if weight.is_trained)
         profile.state_ratio = (memory.optimizer - profile.standing["table state"]) / max(1, trained)
         return profile
 
     def _weights(self) -> Iterator[Weight]:
-        plan, paths = self._plan, dict[Tensor, list[str]]()
+        plan = self._plan
+        paths = dict[Tensor, list[str]]()
         for name, parameter in self._model.named_parameters(remove_duplicate=False):
             paths.setdefault(parameter, []).append(name)
         split = {*plan.columns, *plan.rows, *plan.vocabulary}
-        for parameter in self._rank.model.dense.values():
-            names, holder = paths[parameter], paths[parameter][0].rpartition(".")[0]
+        for parameter in self._rank.model.dense_parameters.values():
+            names = paths[parameter]
+            holder = paths[parameter][0].rpartition(".")[0]
             outer = self._model.get_submodule(holder.rpartition(".")[0])
             is_expert = isinstance(outer, MixtureOfExperts) and holder.endswith("experts")
             units = {next((u for u in plan.units if n.startswith(f"{u}.")), "") for n in names}
@@ -187,9 +203,11 @@ class Profiler:
             )
 
     def _standing(self) -> Counter[str]:
-        rank, found = self._rank, Counter[str]()
+        rank = self._rank
+        found = Counter[str]()
         for name, rows in rank.model.tables.rows.items():
-            entry, optimizer = rank.model.tables.entries[name], rank.optimizer.tables.get(name)
+            entry = rank.model.tables.entries[name]
+            optimizer = rank.optimizer.tables.get(name)
             state = (
                 sum(part.local.nbytes for part in optimizer.parts().values()) if optimizer else 0
             )

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from oarlock.errors import OarlockError
-from oarlock.random import bits
-from oarlock.random.scope import Scope
+from oarlock.random import stateless
+from oarlock.random.keys import RngScope
 
 Mode = Literal["train", "validation", "predict"]
 
@@ -29,19 +29,19 @@ class Context:
     companions: Mapping[str, Any] = field(repr=False)
     """The frozen models that the settings name."""
     _dtype: torch.dtype = field(repr=False)
-    _scope: Scope = field(repr=False)
+    _scope: RngScope = field(repr=False)
 
     def rand(self, *shape: int, on_host: bool = False) -> Tensor:
         """Uniform in (0, 1), shaped `[samples, *shape]`. `on_host` makes them on the CPU."""
-        return bits.uniform(self._keys(on_host), shape, self._dtype)
+        return stateless.uniform(self._keys(on_host), shape, self._dtype)
 
     def randn(self, *shape: int, on_host: bool = False) -> Tensor:
         """Standard normal, shaped `[samples, *shape]`."""
-        return bits.normal(self._keys(on_host), shape, self._dtype)
+        return stateless.normal(self._keys(on_host), shape, self._dtype)
 
     def randint(self, high: int | Tensor, *shape: int, on_host: bool = False) -> Tensor:
         """Integers from 0 up to but not including `high`, shaped `[samples, *shape]`."""
-        return bits.integers(self._keys(on_host), shape, high)
+        return stateless.integers(self._keys(on_host), shape, high)
 
     def _keys(self, on_host: bool) -> Tensor:
         if self._scope.frame is None:

@@ -10,14 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from oarlock.random import bits
-from oarlock.random.scope import Scope
+from oarlock.random import stateless
+from oarlock.random.keys import RngScope
 
 # Each function, with the rank of the batched input of which it drops whole channels.
 _FUNCTIONS = {"dropout": None, "dropout1d": 3, "dropout2d": 4, "dropout3d": 5}
 
 
-def _keyed(plain: Callable[..., Tensor], channel_rank: int | None, scope: Scope) -> Any:
+def _keyed(plain: Callable[..., Tensor], channel_rank: int | None, scope: RngScope) -> Any:
     def dropout(
         input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
     ) -> Tensor:
@@ -30,23 +30,24 @@ def _keyed(plain: Callable[..., Tensor], channel_rank: int | None, scope: Scope)
         shape = input.shape if channel_rank is None else (*input.shape[:2], *[1] * (input.ndim - 2))
         # Heads or tokens may be folded into the first dimension, behind the sample.
         folded = () if shape[0] == samples else (shape[0] // samples,)
-        scope.has_unfolded = scope.has_unfolded or bool(folded)
+        scope.saw_folded_batch = scope.saw_folded_batch or bool(folded)
         each = (*folded, *shape[1:])
-        places = None if channel_rank else scope.places.coordinates(each, input.device)
-        keep = bits.keep_mask(frame.next_keys(), each, p, places).reshape(shape)
+        places = None if channel_rank else scope.sharding.coordinates(each, input.device)
+        keep = stateless.keep_mask(frame.next_keys(), each, p, places).reshape(shape)
         return (input.mul_(keep) if inplace else input * keep).mul_(1 / (1 - p))
 
     return dropout
 
 
-def _generator_state_with_keys(scope: Scope) -> list[tuple[dict[str, Any], str, Any, Any]]:
+def _generator_state_with_keys(scope: RngScope) -> list[tuple[dict[str, Any], str, Any, Any]]:
     """`torch.utils.checkpoint` gets the same masks twice by rewinding the generator's state."""
-    get_plain, set_plain = torch.get_rng_state, torch.set_rng_state
+    get_plain = torch.get_rng_state
+    set_plain = torch.set_rng_state
     bookmarks = WeakTensorKeyDictionary()
 
     def get_rng_state() -> Tensor:
         state = get_plain()
-        bookmarks[state] = scope.bookmark()
+        bookmarks[state] = scope.snapshot()
         return state
 
     def set_rng_state(new_state: Tensor) -> None:
@@ -63,7 +64,7 @@ def _generator_state_with_keys(scope: Scope) -> list[tuple[dict[str, Any], str, 
 class KeyedDropout:
     """Stands in for `F.dropout`, and so for `nn.Dropout`, while a step runs."""
 
-    def __init__(self, model: nn.Module, scope: Scope) -> None:
+    def __init__(self, model: nn.Module, scope: RngScope) -> None:
         keyed = {
             id(getattr(F, name)): _keyed(getattr(F, name), rank, scope)
             for name, rank in _FUNCTIONS.items()

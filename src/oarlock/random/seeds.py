@@ -10,13 +10,13 @@ import torch
 from numpy.typing import NDArray
 
 
-def derive(*parts: object) -> int:
+def derive_key(*parts: object) -> int:
     """A 64-bit key from numbers and names, the same in every process."""
     digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little")
 
 
-def mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def mix64(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """A bijection in which every input bit reaches every output bit (SplitMix64's finaliser)."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -25,7 +25,7 @@ def mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 def keys_for(key: int, numbers: NDArray[np.integer]) -> NDArray[np.uint64]:
     """One 64-bit key for each number."""
-    return mix(mix(numbers.astype(np.uint64)) + np.uint64(key))
+    return mix64(mix64(numbers.astype(np.uint64)) + np.uint64(key))
 
 
 def seed_generators(seed: int, device: torch.device | None = None) -> None:
@@ -48,9 +48,10 @@ def _generators(device: torch.device) -> list[torch.Generator]:
     return [torch.default_generator, *([] if device.type == "cpu" else [_device_generator(device)])]
 
 
-def remember_generators(device: torch.device) -> Callable[[], None]:
+def snapshot_generators(device: torch.device) -> Callable[[], None]:
     """A function that puts the global generators back as they are now."""
-    pythons, numpys = random.getstate(), np.random.get_state()
+    pythons = random.getstate()
+    numpys = np.random.get_state()
     states = [(generator, generator.get_state()) for generator in _generators(device)]
 
     def restore() -> None:
@@ -62,13 +63,13 @@ def remember_generators(device: torch.device) -> Callable[[], None]:
     return restore
 
 
-def generator_state(device: torch.device) -> int:
+def generator_fingerprint(device: torch.device) -> int:
     """Changes whenever something draws from a global generator."""
     states = [generator.get_state().numpy().tobytes() for generator in _generators(device)]
-    return hash((state_outside_torch(), *states))
+    return hash((python_and_numpy_rng_state(), *states))
 
 
-def state_outside_torch() -> object:
+def python_and_numpy_rng_state() -> object:
     """That of Python's and NumPy's global generators."""
     _, numpy_words, numpy_place, *_ = np.random.get_state()
     return random.getstate(), np.asarray(numpy_words).tobytes(), numpy_place

@@ -1,4 +1,7 @@
-"""Arranges curves in charts, and charts in groups, within the page's size."""
+"""Cuts a long curve down to what a page can hold, and loses no spike and no NaN.
+
+Arranges curves in charts, and charts in groups, within the page's size.
+"""
 
 import math
 from collections import defaultdict
@@ -7,15 +10,65 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.report.records import Series
-from oarlock.report.thinning import thinned
+from oarlock.report.runs import Numbers, Series
+
+
+def downsample(series: Series, stretches: int) -> dict[str, Any]:
+    """A curve as the page takes it.
+
+    `x` and `y` are real records: the first, the last, and the lowest and highest of each stretch.
+    `y` is null where a whole stretch is not finite. `bad` has, for each stretch with such values,
+    the first one's step and their count. `means` are those of the stretches, to smooth from.
+    """
+    steps = series.steps
+    values = series.values
+    size = 1 if len(steps) <= 2 * stretches else -(-len(steps) // stretches)
+    starts = np.arange(0, len(steps), size)
+
+    def in_rows(array: Any, padding: Any) -> Any:
+        return np.pad(array, (0, -len(array) % size), constant_values=padding).reshape(-1, size)
+
+    is_bad = np.isnan(values)
+    lowest = starts + in_rows(np.where(is_bad, np.inf, values), np.inf).argmin(1)
+    highest = starts + in_rows(np.where(is_bad, -np.inf, values), -np.inf).argmax(1)
+    ends = np.flatnonzero(~is_bad)
+    kept = np.unique(np.concatenate([lowest, highest, ends[:1], ends[-1:]]))
+    bad = in_rows(is_bad, False)
+    has_bad = bad.any(1)
+    curve: dict[str, Any] = {
+        "x": _whole(steps[kept]),
+        "y": rounded(values[kept]),
+        "bad": {"x": _whole(steps[starts + bad.argmax(1)][has_bad])},
+    }
+    curve["bad"]["count"] = _whole(bad.sum(1)[has_bad])
+    if size > 1:
+        counts = in_rows(~is_bad, False).sum(1, keepdims=True)
+
+        def means(array: Numbers) -> Numbers:
+            # Divided first, so that huge values do not overflow.
+            shares = in_rows(np.where(is_bad, 0, array), 0) / np.maximum(counts, 1)
+            return shares.sum(1)[counts[:, 0] > 0]
+
+        curve["means"] = {"x": _whole(means(steps).round()), "y": rounded(means(values))}
+        curve["stretch"] = size
+    return curve
+
+
+def rounded(values: Numbers) -> list[float | None]:
+    return [float(f"{value:.6g}") if value == value else None for value in values.tolist()]
+
+
+def _whole(values: Any) -> list[int]:
+    return values.astype(np.int64).tolist()
+
 
 Splits = Mapping[str, Mapping[str, Series]]
 
 _GROUPS = ("Loss", "Metrics", "Optimization", "Speed and memory", "Weights", "Gradients")
 # A stretch of a curve takes about 25 bytes of the page.
 _STRETCHES_IN_ALL = 100_000
-_FEWEST_STRETCHES, _MOST_STRETCHES = 12, 1000
+_FEWEST_STRETCHES = 12
+_MOST_STRETCHES = 1000
 _MOST_CHARTS = 2000
 _LEADING = ("loss", "grad_norm")  # These get four times as many.
 _UNSMOOTHED = ("loss_scale", "peak_memory", "seconds/save", "seconds/evaluate")
@@ -111,10 +164,11 @@ def _chart(name: str, curves: list[tuple[int, str, Series]], stretches: int) -> 
             (run, split, Series(s.steps, s.values / np.maximum(np.diff(s.steps, prepend=0), 1)))
             for run, split, s in curves
         ]
-    drawn = [{"run": run, "split": split, **thinned(s, stretches)} for run, split, s in curves]
+    drawn = [{"run": run, "split": split, **downsample(s, stretches)} for run, split, s in curves]
     values = [y for curve in drawn for y in curve["y"] if y is not None]
     is_noisy = not _is_rate(name) and name not in _UNSMOOTHED
-    lowest, highest = min(values, default=0), max(values, default=math.inf)
+    lowest = min(values, default=0)
+    highest = max(values, default=math.inf)
     return {
         "name": name,
         "title": _title(name),

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from oarlock.report.words import count, number, shortened
+from oarlock.report.formatting import count, number, shortened
 
 MARKS = {
     "restart": "Restart",
@@ -33,9 +33,11 @@ class Happening(NamedTuple):
 def happenings(events: Sequence[dict[str, Any]]) -> Iterator[Happening]:
     has_started = False
     for event in events:
-        kind, time = event["event"], event.get("time")
+        kind = event["event"]
+        time = event.get("time")
         if kind == "start":
-            kind, has_started = "restart" if has_started or event["step"] else "start", True
+            kind = "restart" if has_started or event["step"] else "start"
+            has_started = True
         time = time if isinstance(time, int | float) and 0 < time < 1e11 else None
         title = _TITLES.get(kind, shortened(kind, 60))
         known = kind if kind in _TITLES else "other"
@@ -64,7 +66,8 @@ def _detail(kind: str, event: dict[str, Any]) -> str:
 
 def marks(happened: Sequence[Happening], share: float) -> list[dict[str, Any]]:
     """Where a kind has too many, close ones have one mark."""
-    kinds, most = defaultdict(list), max(1, int(_MARKS_OF_A_KIND * share))
+    kinds = defaultdict(list)
+    most = max(1, int(_MARKS_OF_A_KIND * share))
     # What a resume repeated, it did at the same step. Each restart and failure is one more.
     for place, one in enumerate(happened):
         kinds[one.kind].append((one.step if one.kind in ("checkpoint", "skipped") else -place, one))
@@ -87,18 +90,21 @@ def marks(happened: Sequence[Happening], share: float) -> list[dict[str, Any]]:
 
 def rows(happened: Sequence[Happening], share: float) -> list[dict[str, Any]]:
     """In order. Checkpoints in a row share one, and so do long streaks of another kind."""
-    found, most = [], max(6, int(_MOST_ROWS * share))
+    found = []
+    most = max(6, int(_MOST_ROWS * share))
     for (kind, _), alike in itertools.groupby(happened, lambda one: (one.kind, one.title)):
         streak = list(alike)
         if len(streak) > (1 if kind == "checkpoint" else 5):
-            first, last = streak[0], streak[-1]
+            first = streak[0]
+            last = streak[-1]
             detail = count(len(streak), "time") + (f". The last: {last.detail}" * bool(last.detail))
             steps = f"{first.step:,} to {last.step:,}"
             found.append({**last._asdict(), "step": steps, "detail": detail})
         else:
             found += [{**one._asdict(), "step": f"{one.step:,}"} for one in streak]
     if len(found) > most:
-        head, tail = most // 3, most - most // 3
+        head = most // 3
+        tail = most - most // 3
         gap = f"{len(found) - most:,} more are in events.jsonl"
         found[head:-tail] = [{"kind": "gap", "title": "", "step": "", "time": None, "detail": gap}]
     return found

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.extras import import_extra
+from oarlock.report.formatting import shortened
 from oarlock.report.runs import RecordedRun
-from oarlock.report.words import shortened
 
 _BYTES_IN_ALL = 2_500_000
 _MOST_STEPS = 40
@@ -80,10 +80,12 @@ def _image_address(path: Path) -> str:
     try:
         with pillow.open(path) as image:
             image.thumbnail((_MOST_PIXELS_ACROSS, _MOST_PIXELS_ACROSS))
-            kind, packed = "png", io.BytesIO()
+            kind = "png"
+            packed = io.BytesIO()
             image.save(packed, kind)
             if packed.tell() > _MOST_IMAGE_BYTES:
-                kind, packed = "jpeg", io.BytesIO()
+                kind = "jpeg"
+                packed = io.BytesIO()
                 image.convert("RGB").save(packed, kind, quality=85)
     except pillow.DecompressionBombError as error:
         raise ValueError from error

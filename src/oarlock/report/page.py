@@ -14,9 +14,9 @@ from typing import Any
 
 from oarlock.errors import InputError
 from oarlock.extras import import_extra
-from oarlock.report import words
-from oarlock.system.durable import write_whole
-from oarlock.system.places import explained, refuse_url
+from oarlock.io.atomic import write_atomically
+from oarlock.io.files import explain_os_errors, reject_url
+from oarlock.report import formatting
 
 _HEAD = b"<!doctype html>\n<!-- An Oarlock report. -->\n"
 _COLOURS = ("#2f6fde", "#e8710a", "#12a074", "#a24bd6", "#d8418c", "#0aa2c4", "#9a8a10", "#8a5a44")
@@ -26,16 +26,17 @@ class Page:
     """Shows itself in a notebook. `save` writes it as a file that needs nothing else."""
 
     def __init__(self, html: str, height: int, notes: Sequence[str] = ()) -> None:
-        self.html, self._height = html, height
+        self.html = html
+        self._height = height
         self.notes = list(notes)
         """What it had to leave out, and why."""
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Replaces an earlier report, and no other file."""
         file = destination(path)
-        with explained(f"Cannot write the report {file}"):
+        with explain_os_errors(f"Cannot write the report {file}"):
             file.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(file, self.html.encode())
+            write_atomically(file, self.html.encode())
         return file
 
     def _repr_html_(self) -> str:
@@ -57,8 +58,8 @@ def is_page(path: Path) -> bool:
 
 def destination(path: str | os.PathLike[str]) -> Path:
     file = Path(path).expanduser().absolute()
-    refuse_url(file, "a report")
-    with explained(f"Cannot write the report {file}"):
+    reject_url(file, "a report")
+    with explain_os_errors(f"Cannot write the report {file}"):
         if file.is_dir() or os.fspath(path).endswith(("/", os.sep)):
             file /= "report.html"
         if file.exists() and not (file.is_file() and (is_page(file) or not file.stat().st_size)):
@@ -82,7 +83,9 @@ def render(template: str, drawn: Mapping[str, Any], **shown: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(number=words.number, duration=words.duration, moment=words.moment)
+    environment.filters.update(
+        number=formatting.number, duration=formatting.format_duration, moment=formatting.moment
+    )
     text = environment.get_template(template).render(
         **drawn,
         **shown,

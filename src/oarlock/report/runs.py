@@ -1,21 +1,152 @@
-"""Finds run folders, and reads what they hold now. It never writes in one, or locks it."""
+"""Reads a run's records into columns, at millions of numbers a second, while they are written.
+
+Finds run folders, and reads what they hold now. It never writes in one, or locks it.
+"""
 
 import contextlib
+import json
+import math
 import os
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+from pydantic_core import from_json
 
 from oarlock.errors import InputError
+from oarlock.io.files import explain_os_errors
 from oarlock.report.page import is_page
-from oarlock.report.records import Series, read_lines, read_records
-from oarlock.settings.reading.syntax import read_settings_file
-from oarlock.system.places import explained
-from oarlock.tracking.folder import RunFolder
+from oarlock.settings.reading.formats import read_settings_file
+from oarlock.tracking.metrics_file import MAX_LINE_BYTES
+from oarlock.tracking.run_folder import RunFolder
+
+Numbers = NDArray[np.float64]
+
+# So few that their objects stay in the cache, and are gone before the garbage collector wakes.
+_BYTES_PER_READ = 1 << 16
+_MOST_PARTS = 64  # Of a metric that is a list or a mapping. A confusion matrix is no set of curves.
+_NUMBER_TYPES = {float, int, bool, type(None)}
+
+
+@dataclass(frozen=True)
+class Series:
+    """Steps rise. A value that was not finite is NaN."""
+
+    steps: Numbers
+    values: Numbers
+
+    def finite(self) -> "Series":
+        kept = np.isfinite(self.values)
+        return Series(self.steps[kept], self.values[kept])
+
+
+def is_step(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 2**53
+
+
+def read_lines(path: Path, notes: list[str]) -> Iterator[list[dict[str, Any]]]:
+    """The lines that are objects with a step, some at a time. A last line may be half written."""
+    damaged = 0
+    try:
+        with path.open("rb") as file:
+            while block := file.read(_BYTES_PER_READ) + file.readline(MAX_LINE_BYTES):
+                lines = block.removesuffix(b"\n").split(b"\n")
+                objects = _parsed(lines)
+                sound = [o for o in objects if type(o) is dict and is_step(o.get("step"))]
+                is_cut = not block.endswith(b"\n")
+                damaged += (
+                    len(objects)
+                    - len(sound)
+                    - (is_cut and objects[-1:] == [None] and len(block) < MAX_LINE_BYTES)
+                )
+                yield sound
+                if is_cut:  # If the rest has come by now, it is no line of its own.
+                    break
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        notes.append(f"{path.name} cannot be read: {error.strerror}.")
+    if damaged:
+        lines_are = "line is" if damaged == 1 else "lines are"
+        notes.append(f"In {path.name}, {damaged:,} {lines_are} damaged and left out.")
+
+
+def _parsed(lines: list[bytes]) -> list[Any]:
+    with contextlib.suppress(ValueError):
+        objects = from_json(b"[" + b",".join(lines) + b"]")
+        if len(objects) == len(lines):
+            return objects
+    return [_or_none(line) for line in lines if line.strip()]
+
+
+def _or_none(line: bytes) -> Any:
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+
+
+def read_records(path: Path, notes: list[str]) -> dict[str, dict[str, Series]]:
+    """By split, then by name."""
+    read: dict[tuple[str, str], tuple[bytearray, bytearray]]
+    read = defaultdict(lambda: (bytearray(), bytearray()))
+    too_wide: set[str] = set()
+    for records in read_lines(path, notes):
+        alike = defaultdict(list)
+        for record in records:
+            alike[str(record.pop("split", "train")), *record].append(record.values())
+        for (split, *names), rows in alike.items():
+            columns = dict(zip(names, zip(*rows, strict=True), strict=True))
+            steps = np.array(columns.pop("step"), dtype=float)
+            for name, column in columns.items():
+                for part, series in _numbers(name, steps, column, too_wide).items():
+                    read[split, part][0].extend(series.steps.tobytes())
+                    read[split, part][1].extend(series.values.tobytes())
+    notes += [f"{name} has over {_MOST_PARTS} parts, and is left out." for name in sorted(too_wide)]
+    splits: dict[str, dict[str, Series]] = defaultdict(dict)
+    for (split, name), buffers in read.items():
+        splits[split][name] = _in_order(*map(np.frombuffer, buffers))
+    return dict(splits)
+
+
+def _numbers(
+    name: str, steps: Numbers, column: tuple[Any, ...], too_wide: set[str]
+) -> dict[str, Series]:
+    if set(map(type, column)) <= _NUMBER_TYPES:
+        with contextlib.suppress(OverflowError):
+            return {name: Series(steps, np.array(column, dtype=float))}
+    points = defaultdict(list)
+    for step, value in zip(steps, column, strict=True):
+        parts = dict(_parts(name, value))
+        if len(parts) > _MOST_PARTS:
+            too_wide.add(name)
+            continue
+        for part, number in parts.items():
+            points[part].append((step, number))
+    return {part: Series(*np.array(pairs, dtype=float).T) for part, pairs in points.items()}
+
+
+def _parts(name: str, value: Any) -> Iterator[tuple[str, float | None]]:
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _parts(f"{name}/{key}", item)
+    elif not isinstance(value, str):
+        yield name, value if value is None or abs(value) < 1e308 else None
+
+
+def _in_order(steps: Numbers, values: Numbers) -> Series:
+    values[np.isinf(values)] = math.nan
+    if (np.diff(steps) > 0).all():
+        return Series(steps, values)
+    # Of a step that was recorded twice, the later record counts.
+    steps, places = np.unique(steps[::-1], return_index=True)
+    return Series(steps, values[::-1][places])
+
 
 _CHECKPOINT = re.compile(r"step-(\d{8,15})")
 _PHASE = "seconds/"
@@ -23,9 +154,10 @@ _PHASE = "seconds/"
 
 class RecordedRun:
     def __init__(self, name: str, path: Path) -> None:
-        self.name, self.folder = name, RunFolder(path)
+        self.name = name
+        self.folder = RunFolder(path)
         with contextlib.suppress(OSError):
-            self.folder.progress()  # It refuses a newer format.
+            self.folder.read_progress()  # It refuses a newer format.
         self.notes: list[str] = []
         """What the report had to leave out, and why."""
         self.settings = self._read_settings()
@@ -76,7 +208,7 @@ def find_runs(locations: Sequence[str | os.PathLike[str]]) -> dict[str, Path]:
     """By name. A folder that is no run stands for the runs inside it."""
     found: dict[Path, Path] = {}
     for location in locations:
-        with explained(f"Cannot read {location}"):
+        with explain_os_errors(f"Cannot read {location}"):
             for path in _runs_at(os.fspath(location)):
                 found.setdefault(path.resolve(), path)
     if not found:
@@ -107,7 +239,7 @@ def _runs_at(location: str) -> list[Path]:
 
 def _is_run(path: Path) -> bool:
     folder = RunFolder(path)
-    return folder.metrics.is_file() or folder.holds_a_run()
+    return folder.metrics.is_file() or folder.contains_run()
 
 
 def _named(paths: list[Path]) -> dict[str, Path]:

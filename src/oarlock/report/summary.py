@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from oarlock.report.comparison import Row
 from oarlock.report.events import Happening
+from oarlock.report.formatting import format_duration, number
+from oarlock.report.provenance import Row
 from oarlock.report.runs import RecordedRun
-from oarlock.report.words import duration, number
 
 PHASES = {
     "compute": "Compute",
@@ -30,11 +30,11 @@ def state(run: RecordedRun, happened: Sequence[Happening]) -> dict[str, str]:
         return {"state": _ENDS[turns[-1].kind], "why": turns[-1].detail.partition("\n")[0][:200]}
     why = "no records yet"
     with contextlib.suppress(OSError):
-        if run.folder.progress().finished:
+        if run.folder.read_progress().finished:
             return {"state": "finished", "why": ""}
         if run.splits:
             age = max(1, round(time.time() - run.folder.metrics.stat().st_mtime))
-            why = f"last record {duration(age)} before this report"
+            why = f"last record {format_duration(age)} before this report"
     return {"state": "unfinished", "why": why}
 
 
@@ -45,7 +45,8 @@ def figures(run: RecordedRun) -> dict[str, tuple[str, str]]:
     if loss := run.series("train", "loss"):
         found["Training loss"] = number(loss.values[-1]), "last record"
     if loss := run.series("validation", "loss"):
-        finite, remark = loss.finite(), f"step {loss.steps[-1]:,.0f}"
+        finite = loss.finite()
+        remark = f"step {loss.steps[-1]:,.0f}"
         if len(finite.steps) and not finite.values.min() >= loss.values[-1]:
             best = finite.values.argmin()
             remark = f"lowest {number(finite.values[best])} at step {finite.steps[best]:,.0f}"
@@ -54,7 +55,7 @@ def figures(run: RecordedRun) -> dict[str, tuple[str, str]]:
         if (speed := run.series("train", name)) and len(values := speed.finite().values):
             found.setdefault("Speed", (number(float(np.median(values))), f"{unit}, median"))
     if seconds := sum(time_spent(run).values()):
-        found["Time"] = duration(seconds), "in recorded steps"
+        found["Time"] = format_duration(seconds), "in recorded steps"
     return found
 
 

@@ -40,7 +40,7 @@ class Borrowed(NamedTuple):
 class Environment:
     """What one set of settings took from outside: variables, and the files that were read."""
 
-    borrowed: dict[Key, Borrowed] = field(default_factory=dict)
+    variable_values: dict[Key, Borrowed] = field(default_factory=dict)
     parts: dict[str, set[str]] = field(default_factory=dict)
     """For each variable, the texts that were parsed out of it."""
     files: list[str] = field(default_factory=list)
@@ -49,13 +49,13 @@ class Environment:
 
     def note(self, name: str, parts: set[str]) -> None:
         self.parts[name] = self.parts.get(name, set()) | parts
-        secrets.note_reference(name, parts)
+        secrets.register_reference(name, parts)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A rank that was not forked gets its settings this way."""
         vars(self).update(state)
         for name, parts in self.parts.items():
-            secrets.note_reference(name, parts)
+            secrets.register_reference(name, parts)
 
 
 current = contextvars.ContextVar[Environment]("environment")
@@ -73,7 +73,7 @@ def refuse_unset(key: str, value: Any) -> None:
             raise InputError(f"{key} comes from the variable {found[1]}, which is not set.")
 
 
-def digest_for(key: str, value: Any) -> str | None:
+def digest_of_setting(key: str, value: Any) -> str | None:
     """Returns 16 bits that are slow to compute: enough to notice a change, and not to undo."""
     if _NOT_COMPARED.search(key):
         return None

@@ -10,9 +10,9 @@ MOST_BYTES = 4 << 20  # Enough to list tens of thousands of data files.
 MOST_VALUES = 100_000
 MOST_DEPTH = 32
 MOST_FILES = 100
-LARGEST_COUNT = 10**15
+MAX_COUNT = 10**15
 # Of any one kind, on one host.
-MOST_PROCESSES = 1024
+MAX_PROCESSES = 1024
 # That one message lists.
 MOST_PROBLEMS = 10
 

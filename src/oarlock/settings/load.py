@@ -10,17 +10,21 @@ from typing import Any
 from pydantic import ValidationError
 
 from oarlock.errors import InputError
+from oarlock.settings.coercion import spellings_within
 from oarlock.settings.ds_config import translate
 from oarlock.settings.environment import Environment, current
 from oarlock.settings.paths import absolute_source
 from oarlock.settings.reading.interpolation import interpolated
 from oarlock.settings.reading.layers import PATHS, Layers, settled_path
-from oarlock.settings.reading.sources import file_layers, keyword_layers, override_layer
-from oarlock.settings.reading.targets import find_target
+from oarlock.settings.reading.sources import (
+    file_layers,
+    find_target,
+    keyword_layers,
+    override_layer,
+)
 from oarlock.settings.schema import Settings
-from oarlock.settings.schema.problems import as_input_error
-from oarlock.settings.schema.section import Section
-from oarlock.settings.spelling import spellings_within
+from oarlock.settings.schema.base import Section
+from oarlock.settings.schema.errors import as_input_error
 from oarlock.settings.trees import map_leaves
 
 
@@ -40,9 +44,9 @@ def load_settings(
     files = [] if target is None else file_layers(find_target(target, Path.cwd()))
     layers = Layers([*files, *keyword_layers(keywords or {}), override_layer(overrides)])
     settings = _checked(layers)
-    for key, borrowed in environment.borrowed.items():
+    for key, borrowed in environment.variable_values.items():
         base = layers.base_of(layers.origin(".".join(key)))
-        environment.borrowed[key] = borrowed._replace(base=str(base))
+        environment.variable_values[key] = borrowed._replace(base=str(base))
     settings.environment = copy.deepcopy(environment)
     _note_origins(settings, layers)
     return settings

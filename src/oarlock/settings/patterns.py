@@ -23,7 +23,7 @@ def matches(pattern: str, path: str, below: bool = False) -> bool:
     return _compiled(pattern, below).fullmatch(path + ".") is not None
 
 
-def generalise(path: str) -> str:
+def wildcard_indices(path: str) -> str:
     """`blocks.3.up` as `blocks.*.up`."""
     return ".".join("*" if part.isdigit() else part for part in path.split("."))
 
@@ -41,7 +41,7 @@ def select(
             if any(matches(anywhere, path, below) for path in paths):
                 hint = f"'*' stands for one part of a path. Did you mean '{anywhere}'?"
             else:
-                hint = suggest(pattern, map(generalise, paths))
+                hint = suggest(pattern, map(wildcard_indices, paths))
             raise InputError(f"{key}: '{pattern}' matches nothing in the model. {hint}")
         selected += found
     return list(dict.fromkeys(selected))

@@ -26,13 +26,15 @@ class Cache:
         """Adds the layer's, shaped `[batch, heads, length, size]`, and returns all of them."""
         if layer in self._layers:
             keys, values = self._layers[layer]
-            key, value = torch.cat([keys, key], 2), torch.cat([values, value], 2)
+            key = torch.cat([keys, key], 2)
+            value = torch.cat([values, value], 2)
         self._layers[layer] = key, value
         return key, value
 
     def copy(self, samples: Tensor | None = None) -> "Cache":
         """One that goes its own way from here: of these samples, which may repeat, or of all."""
-        other, rows = Cache(), slice(None) if samples is None else samples
+        other = Cache()
+        rows = slice(None) if samples is None else samples
         other._layers = {layer: (k[rows], v[rows]) for layer, (k, v) in self._layers.items()}
         return other
 
@@ -42,7 +44,8 @@ class RMSNorm(nn.Module):
 
     def __init__(self, width: int, eps: float = 1e-5) -> None:
         super().__init__()
-        self.weight, self.eps = nn.Parameter(torch.ones(width)), eps
+        self.weight = nn.Parameter(torch.ones(width))
+        self.eps = eps
 
     def reset_parameters(self) -> None:
         nn.init.ones_(self.weight)
@@ -91,9 +94,11 @@ class Rotary(nn.Module):
             raise oarlock.InputError(f"model.length is {len(self.cos)}, but got {length} tokens.")
         if positions is None:
             positions = self.positions(x) + start if start else self.positions(x)
-        cos, sin = self.cos[positions], self.sin[positions]
+        cos = self.cos[positions]
+        sin = self.sin[positions]
         # A flip, not two halves put together: fewer kernels, and compiled ones without masks.
-        pairs, signed = x.unflatten(-1, (2, -1)), torch.stack([-sin, sin], -2)
+        pairs = x.unflatten(-1, (2, -1))
+        signed = torch.stack([-sin, sin], -2)
         return (pairs * cos.unsqueeze(-2) + pairs.flip(-2) * signed).flatten(-2).to(x.dtype)
 
 
@@ -113,12 +118,14 @@ class Attention(nn.Module):
         out_bias: bool = False,
     ) -> None:
         super().__init__()
-        self.head_size, self.group = head_size or width // heads, heads // kv_heads
+        self.head_size = head_size or width // heads
+        self.group = heads // kv_heads
         self.qkv = nn.Linear(width, (heads + 2 * kv_heads) * self.head_size, bias=qkv_bias)
         self.out = nn.Linear(heads * self.head_size, width, bias=out_bias)
         self.query_norm = RMSNorm(self.head_size, eps) if qk_norm else nn.Identity()
         self.key_norm = RMSNorm(self.head_size, eps) if qk_norm else nn.Identity()
-        self.rotary, self.attend = rotary, oarlock.nn.Attention()
+        self.rotary = rotary
+        self.attend = oarlock.nn.Attention()
 
     def forward(
         self,
@@ -133,7 +140,9 @@ class Attention(nn.Module):
         start = 0 if cache is None else cache.length(self)
         query = self.rotary(self.query_norm(query), positions, start)
         key = self.rotary(self.key_norm(key), positions, start)
-        query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        query = query.transpose(1, 2)
+        key = key.transpose(1, 2)
+        value = value.transpose(1, 2)
         if cache is not None:
             if documents is not None:
                 raise ValueError("A cache holds one document in each sample, so give no documents.")
@@ -167,8 +176,10 @@ class Block(nn.Module):
         self, width: int, attention: nn.Module, feed_forward: nn.Module, dropout: float, eps: float
     ) -> None:
         super().__init__()
-        self.attention_norm, self.attention = RMSNorm(width, eps), attention
-        self.feed_forward_norm, self.feed_forward = RMSNorm(width, eps), feed_forward
+        self.attention_norm = RMSNorm(width, eps)
+        self.attention = attention
+        self.feed_forward_norm = RMSNorm(width, eps)
+        self.feed_forward = feed_forward
         self.dropout = dropout
         self.register_forward_pre_hook(_with_shared_mask)
 

@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 from typing import BinaryIO
 
-from oarlock.secrets import redacted
-from oarlock.tracking.terminal import printable, say
+from oarlock.secrets import redact
+from oarlock.tracking.terminal import print_to_stderr, replace_control_characters
 
 _HEAD = re.compile(rb"^\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3} (rank \d+|job) [A-Z]+ ", re.MULTILINE)
 _BYTES_SEARCHED = 1 << 16
@@ -22,7 +22,9 @@ def lines_of(text: str, rank: int | None, level: str, when: float | None = None)
     clock = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(when))
     speaker = "job" if rank is None else f"rank {rank}"
     head = f"{clock},{int(when % 1 * 1000):03d} {speaker} {level} "
-    return "".join(f"{head}{line}\n" for line in printable(redacted(text)).split("\n"))
+    return "".join(
+        f"{head}{line}\n" for line in replace_control_characters(redact(text)).split("\n")
+    )
 
 
 def is_a_runs_log(path: Path) -> bool:
@@ -50,12 +52,13 @@ def text_of(record: logging.LogRecord) -> str:
     return _FORMATTER.format(record)
 
 
-class LogFile(logging.Handler):
+class LogFileHandler(logging.Handler):
     """Holds the messages of the start, until there is a file for them."""
 
     def __init__(self, path: Path, rank: int) -> None:
         super().__init__()
-        self._path, self._rank = path, rank
+        self._path = path
+        self._rank = rank
         self._held: list[str] | None = []
         self._file: BinaryIO | None = None
         self._has_failed = False
@@ -71,11 +74,12 @@ class LogFile(logging.Handler):
             self._file.write(lines.encode(errors="replace"))
         except OSError as error:
             if not self._has_failed:
-                say(f"Warning: Cannot write {self._path}: {error.strerror}.")
+                print_to_stderr(f"Warning: Cannot write {self._path}: {error.strerror}.")
             self._has_failed = True
 
     def open(self) -> None:
-        held, self._held = self._held, None
+        held = self._held
+        self._held = None
         append(self._path, "".join(held or ()))
 
     def close(self) -> None:

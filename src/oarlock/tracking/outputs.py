@@ -9,11 +9,11 @@ import torch
 
 from oarlock.errors import InputError
 from oarlock.extras import import_extra
-from oarlock.tracking.folder import RunFolder
-from oarlock.tracking.written import output_name
+from oarlock.tracking.run_folder import RunFolder
+from oarlock.tracking.written_files import safe_file_name
 
 
-class Outputs:
+class OutputWriter:
     """Gives each output a file of its own, and never one that the run has not written."""
 
     def __init__(self, folder: RunFolder, done: int) -> None:
@@ -35,7 +35,7 @@ class Outputs:
             if path in self._replaceable or not os.path.lexists(path):
                 break
         self._replaceable.discard(path)
-        self._folder.written.add(path)
+        self._folder.written_files.add(path)
         path.parent.mkdir(exist_ok=True)
         if image is None:
             path.write_text(value, encoding="utf-8", errors="replace")
@@ -47,7 +47,7 @@ class Outputs:
         """Names may differ only in letter case or in signs, and may come twice in a step."""
         if (name, turn) not in self._labels:
             taken = {label.casefold() for label in self._labels.values()}
-            plain = output_name(name)
+            plain = safe_file_name(name)
             labels = itertools.chain([plain], (f"{plain}_{n}" for n in itertools.count(2)))
             self._labels[name, turn] = next(x for x in labels if x.casefold() not in taken)
         return self._labels[name, turn]

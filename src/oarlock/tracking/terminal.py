@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TextIO
 
-from oarlock.secrets import redacted
+from oarlock.secrets import redact
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -24,18 +24,18 @@ _APART = ("step", "flops", "flops_per_second", "peak_flops_share", "peak_memory"
 _DETAILS = ("seconds/", "weights/", "gradients/")
 
 
-def printable(text: str) -> str:
+def replace_control_characters(text: str) -> str:
     """Generated text may hold control characters, which a terminal would obey."""
     return _CONTROL.sub("\ufffd", text)
 
 
-def say(message: str) -> None:
+def print_to_stderr(message: str) -> None:
     """For what has no log, such as a launcher."""
-    print(printable(message), file=sys.stderr, flush=True)
+    print(replace_control_characters(message), file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
-def results_only() -> Iterator[Callable[..., None]]:
+def reserve_stdout() -> Iterator[Callable[..., None]]:
     """Gives the one way to print to standard output. All else goes to standard error."""
     sys.stdout.flush()
     with open(os.dup(1), "w", encoding="utf-8") as results, contextlib.redirect_stdout(sys.stderr):
@@ -52,7 +52,7 @@ def _label(name: str) -> str | None:
     return name.replace("_per_second", "/s") if is_shown else None
 
 
-def summary(record: Mapping[str, Any]) -> str:
+def format_record(record: Mapping[str, Any]) -> str:
     parts = [
         f"{label} {_number(value)}"
         for name, value in record.items()
@@ -69,10 +69,11 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
-class Terminal(logging.Handler):
+class TerminalHandler(logging.Handler):
     def __init__(self, stderr: bool = False, has_bar: bool = True) -> None:
         super().__init__()
-        self._is_stderr, self._has_bar = stderr, has_bar
+        self._is_stderr = stderr
+        self._has_bar = has_bar
         self._bar: Progress | None = None
         self._steps = self._step = self._first_step = 0
         self._first_time = self._drawn = self._recorded = 0.0
@@ -95,9 +96,12 @@ class Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if self._bar is not None and getattr(record, "is_progress", False):
             return
-        is_warning, stream = record.levelno >= logging.WARNING, self._stream
+        is_warning = record.levelno >= logging.WARNING
+        stream = self._stream
         rank = f"rank {record.rank}: " if hasattr(record, "rank") else ""
-        text = printable(("Warning: " if is_warning else "") + rank + redacted(record.getMessage()))
+        text = replace_control_characters(
+            ("Warning: " if is_warning else "") + rank + redact(record.getMessage())
+        )
         encoding = getattr(stream, "encoding", None) or "utf-8"
         text = text.encode(encoding, "replace").decode(encoding)
         try:
@@ -130,22 +134,25 @@ class Terminal(logging.Handler):
         now = time.monotonic()
         # The first step also compiles and warms up. An earlier one follows a rollback.
         if not self._first_step or step < self._step:
-            self._first_step, self._first_time = step, now
+            self._first_step = step
+            self._first_time = now
         self._step = step
         if self._bar and (now - self._drawn > _SECONDS_BETWEEN_DRAWS or step == self._steps):
             self._draw(self._bar)
 
-    def show_figures(self, record: Mapping[str, Any]) -> None:
+    def show_metrics(self, record: Mapping[str, Any]) -> None:
         """Where records come fast, the next step that draws will show them."""
         if self._bar:
-            before, self._recorded, self._record = self._recorded, time.monotonic(), record
+            before = self._recorded
+            self._recorded = time.monotonic()
+            self._record = record
             if self._recorded - before > _SECONDS_BETWEEN_DRAWS or self._step == self._steps:
                 self._draw(self._bar)
 
     def _draw(self, bar: "Progress") -> None:
         record = self._record
         speeds = [name for name in record if name.endswith("_per_second")]
-        figures = summary({name: record.get(name) for name in ("loss", *speeds[:1])})
+        figures = format_record({name: record.get(name) for name in ("loss", *speeds[:1])})
         text = f"{figures}  {self.time_left(self._step)}"
         bar.update(self._task, completed=self._step, description=text, refresh=True)
         self._drawn = time.monotonic()

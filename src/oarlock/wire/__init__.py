@@ -8,17 +8,17 @@ from typing import Any
 
 from torch import Tensor
 
-from oarlock.wire.forms import LENGTH_BYTES
-from oarlock.wire.reading import Loading
-from oarlock.wire.writing import dump
+from oarlock.wire.classes import LENGTH_BYTES
+from oarlock.wire.decoder import WireDecoder
+from oarlock.wire.encoder import encode
 
-__all__ = ["LENGTH_BYTES", "Loading", "dump", "from_bytes", "to_bytes"]
+__all__ = ["LENGTH_BYTES", "WireDecoder", "encode", "from_bytes", "to_bytes"]
 
 
 def to_bytes(value: Any, name: str, held: list[Tensor] | None = None) -> bytes:
     """Returns what ranks send each other. With `held`, tensors go into that list instead."""
-    return b"".join(dump(value, name, between_ranks=True, held=held))
+    return b"".join(encode(value, name, between_ranks=True, held=held))
 
 
 def from_bytes(content: bytes | bytearray | memoryview, held: list[Tensor] | None = None) -> Any:
-    return Loading([memoryview(content)], between_ranks=True, held=held).next()
+    return WireDecoder([memoryview(content)], between_ranks=True, held=held).decode_next()

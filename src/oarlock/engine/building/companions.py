@@ -13,23 +13,25 @@ from torch import Tensor, nn
 
 from oarlock import compat
 from oarlock.checkpoint.reader import Checkpoint
+from oarlock.checkpoint.warm_start import WarmStart, initialize_weights
 from oarlock.data.transfer import map_tensors
-from oarlock.engine.building.construct import construct, put_to_rest
-from oarlock.engine.building.model import Model
-from oarlock.engine.building.warm_start import WarmStart, initialise
+from oarlock.distributed.devices import DTYPES
+from oarlock.distributed.mesh import Mesh
+from oarlock.engine.building.construct import construct_model, put_to_rest
+from oarlock.engine.building.model import ParallelModel
 from oarlock.errors import InputError, suggest
-from oarlock.mesh import Mesh
-from oarlock.mesh.devices import DTYPES
-from oarlock.random.seeds import derive
+from oarlock.random.seeds import derive_key
 from oarlock.settings import Settings, schema
 
 
-def _settings_of(given: schema.Companion, settings: Settings) -> Settings:
+def _settings_of(given: schema.CompanionConfig, settings: Settings) -> Settings:
     """Those of a run that would have this companion for its model."""
     own = {n: getattr(given, n) for n in ("init_from", "weight_map", "meta_device", "plan")}
     model = given.model or settings.model
     if given.model is None:  # The model as it starts, but for what the companion says.
-        own = {n: value for n, value in own.items() if value != getattr(schema.Companion(), n)}
+        own = {
+            n: value for n, value in own.items() if value != getattr(schema.CompanionConfig(), n)
+        }
         if given.init_from is None and settings.init_from:
             own["init_from"] = settings.init_from.model_copy(update={"optimizer": False})
         elif given.init_from is not None:
@@ -51,9 +53,10 @@ def _settings_of(given: schema.Companion, settings: Settings) -> Settings:
 class Companion:
     """Is called as the module is, and has its methods, parts and attributes."""
 
-    def __init__(self, model: Model, dtype: torch.dtype | None) -> None:
-        self._model, self._dtype = model, dtype
-        self._beside: Model = model
+    def __init__(self, model: ParallelModel, dtype: torch.dtype | None) -> None:
+        self._model = model
+        self._dtype = dtype
+        self._beside: ParallelModel = model
         self._part: Any = model.module
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -78,22 +81,23 @@ class Companion:
         part._part = found
         return part
 
-    @compat.never_compiled
+    @compat.disable_dynamo
     def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Gradients pass through it to inputs that need them, as a perceptual loss wants."""
-        model, beside = self._model, self._beside
+        model = self._model
+        beside = self._beside
         if model.module.training:
             model.module.eval()
-        beside.gradients.reach("a call of a companion")
-        model.scope.places.reset(beside.scope.places.splits_sequences)
+        beside.gradients.check_lockstep("a call of a companion")
+        model.scope.sharding.reset(beside.scope.sharding.splits_sequences)
         if self._dtype is not None:
             args, kwargs = _cast((args, kwargs), self._dtype)
         if function is not model.module:
-            function = model.gradients.like_forward(function)
+            function = model.gradients.with_gathered_weights(function)
         with model.gradients.forward_pass(), self._precision():
             output = function(*args, **kwargs)
         if not any(getattr(leaf, "requires_grad", False) for leaf in compat.tree_leaves(output)):
-            model.gradients.release()
+            model.gradients.reshard()
         is_alike = self._dtype in (None, beside.compute_dtype)
         return output if is_alike else _cast(output, beside.dtype)
 
@@ -116,19 +120,20 @@ class Companions(Mapping[str, Companion]):
         self, settings: Settings, mesh: Mesh, facts: Mapping[str, Any], sample: Any, in_tiles: bool
     ) -> None:
         self._mesh = mesh
-        self.models: dict[str, Model] = {}
+        self.models: dict[str, ParallelModel] = {}
         self._companions: dict[str, Companion] = {}
         for name, given in settings.companions.items():
-            own, dtype = _settings_of(given, settings), DTYPES.get(given.precision or "")
+            own = _settings_of(given, settings)
+            dtype = DTYPES.get(given.precision or "")
             with _named(name):
                 warm_start = WarmStart.of(own, mesh)
-                with mesh.together():
-                    put_to_rest(module := construct(own, facts), dtype)
-                model = Model(module, own, mesh, sample)
-                initialise(model, warm_start, mesh, weights_follow=False, in_tiles=in_tiles)
+                with mesh.sync_errors():
+                    put_to_rest(module := construct_model(own, facts), dtype)
+                model = ParallelModel(module, own, mesh, sample)
+                initialize_weights(model, warm_start, mesh, weights_follow=False, in_tiles=in_tiles)
             self.models[name], self._companions[name] = model, Companion(model, dtype)
 
-    def join(self, main: Model) -> None:
+    def attach_to(self, main: ParallelModel) -> None:
         for companion in self._companions.values():
             companion._beside = main
 
@@ -140,12 +145,13 @@ class Companions(Mapping[str, Companion]):
     def checksums(self) -> dict[str, int]:
         """Checkpoints hold these in place of the weights."""
         return {
-            name: derive(sorted(model.state.frozen_checksums(self._mesh).items())) >> 12
+            name: derive_key(sorted(model.state.frozen_checksums(self._mesh).items())) >> 12
             for name, model in self.models.items()
         }
 
     def changed_since(self, checkpoint: Checkpoint) -> list[str]:
-        now, before = self.checksums, checkpoint.run["companions"]
+        now = self.checksums
+        before = checkpoint.metadata["companions"]
         return [name for name in now if before.get(name, now[name]) != now[name]]
 
     def close(self) -> None:

@@ -8,19 +8,19 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from oarlock.engine.stored.structure import structure_of
-from oarlock.errors import InputError, listing
-from oarlock.mesh import Mesh
-from oarlock.optim.groups import freeze
+from oarlock.checkpoint.model_structure import describe_structure
+from oarlock.distributed.mesh import Mesh
+from oarlock.errors import InputError, join_names
+from oarlock.optim.groups import freeze_parameters
 from oarlock.parallel import meta
-from oarlock.parallel.tables import check_tables, deferring_tables, tables_in
+from oarlock.parallel.tables import check_tables, deferring_tables, find_tables
 from oarlock.random.seeds import seed_generators
 from oarlock.settings import Settings
 
 WAS_SPARSE = "_oarlock_was_sparse"
 
 
-def construct(settings: Settings, facts: Mapping[str, Any]) -> nn.Module:
+def construct_model(settings: Settings, facts: Mapping[str, Any]) -> nn.Module:
     """The plain model, with the weights that its constructor makes under the seed."""
     seed_generators(settings.seed)
     torch.manual_seed(settings.seed)
@@ -32,12 +32,12 @@ def construct(settings: Settings, facts: Mapping[str, Any]) -> nn.Module:
         raise InputError(f"model: {settings.model.name} gave a {kind}, not an nn.Module.")
     if lazy := [name for name, p in model.named_parameters() if nn.parameter.is_lazy(p)]:
         raise InputError(
-            f"model: the shape of {listing(lazy)} is not known yet. "
+            f"model: the shape of {join_names(lazy)} is not known yet. "
             "Call the model once on a sample in the function that builds it."
         )
     check_tables(model)
-    structure_of(model)  # Before anything here changes it.
-    dense = set(model.parameters()) - {table.weight for table in tables_in(model).values()}
+    describe_structure(model)  # Before anything here changes it.
+    dense = set(model.parameters()) - {table.weight for table in find_tables(model).values()}
     if not settings.meta_device and any(parameter.is_meta for parameter in dense):
         raise InputError("model: it has parameters on the meta device. Set meta_device=true.")
     return model.double() if settings.precision == "fp64" else model.float()
@@ -53,7 +53,7 @@ def put_to_rest(model: nn.Module, dtype: torch.dtype | None) -> None:
 
 def start_training(model: nn.Module, settings: Settings) -> None:
     """A part that is frozen and was put in evaluation mode stays in it."""
-    freeze(model, settings.freeze)
+    freeze_parameters(model, settings.freeze)
     _make_gradients_dense(model)
     resting = [m for m in model.modules() if not m.training and list(m.parameters())]
     resting = [m for m in resting if not any(p.requires_grad for p in m.parameters())]
@@ -101,11 +101,11 @@ def move_attributes(attributes: list[tuple[nn.Module, str]], device: torch.devic
 def agree_on_weights(model: nn.Module, mesh: Mesh) -> None:
     """A model made before the run began, or from an unseeded source, differs between ranks."""
     tensors = [t.detach() for t in (*model.parameters(), *model.buffers()) if not t.is_meta]
-    sums = mesh.gather([repr(tensor.sum().item()) for tensor in tensors])
+    sums = mesh.all_gather_object([repr(tensor.sum().item()) for tensor in tensors])
     if len({len(theirs) for theirs in sums}) > 1:
         raise InputError("model: the ranks have built models with different parameters.")
     for tensor, *theirs in zip(tensors, *sums, strict=True):
         if len(set(theirs)) > 1:
             whole = tensor.contiguous()
-            dist.broadcast(whole, 0, mesh.host if whole.is_cpu else None)
+            dist.broadcast(whole, 0, mesh.host_group if whole.is_cpu else None)
             tensor.copy_(whole)

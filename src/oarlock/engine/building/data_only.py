@@ -6,24 +6,25 @@ from typing import Any
 
 from torch import Tensor
 
-from oarlock.data.mixture import Mixture
-from oarlock.data.sources import Indexed, is_collated
+from oarlock.data.sampling import Mixture
+from oarlock.data.sources import IndexedSource, is_collated
 from oarlock.data.transfer import map_tensors
-from oarlock.engine.building.checks import check_settings
+from oarlock.distributed.layout import Layout
+from oarlock.distributed.mesh import Mesh
+from oarlock.distributed.process_groups import get_world_size
 from oarlock.engine.building.datasets import Datasets
+from oarlock.engine.building.settings_checks import check_settings
 from oarlock.errors import InputError
-from oarlock.mesh import Layout, Mesh
-from oarlock.mesh.meeting import job_size
 from oarlock.settings import Settings
 
 
 def open_data(settings: Settings) -> Datasets:
-    alone = checked_for_one_process(settings)
+    alone = single_process_settings(settings)
     return Datasets(alone, Mesh(alone))
 
 
-def checked_for_one_process(settings: Settings) -> Settings:
-    if job_size() > 1:
+def single_process_settings(settings: Settings) -> Settings:
+    if get_world_size() > 1:
         raise InputError("This command needs one process. Run it without torchrun.")
     check_settings(settings, Layout.ranks_needed(settings.mesh))
     on_host = settings.runtime.model_copy(update={"device": "cpu"})
@@ -35,9 +36,10 @@ def checked_for_one_process(settings: Settings) -> Settings:
 
 def samples_of_step(data: Datasets, step: int) -> Iterator[dict[str, Any]]:
     """Each with its position, and as text: by the dataset's `describe` method, if it has one."""
-    if step > data.steps():
-        raise InputError(f"--step is {step}, but the run has {data.steps()} steps.")
-    source, size = data.train.source, data.shares.size
+    if step > data.total_steps():
+        raise InputError(f"--step is {step}, but the run has {data.total_steps()} steps.")
+    source = data.train_loader.source
+    size = data.batch_split.size
     seen: list[Any] = []
     source.observe = lambda positions, samples: seen.append(samples)
     for position in range((step - 1) * size, step * size):
@@ -47,7 +49,7 @@ def samples_of_step(data: Datasets, step: int) -> Iterator[dict[str, Any]]:
         found: dict[str, Any] = {"position": position}
         dataset = source.dataset
         describe = getattr(dataset, "describe", None)
-        if isinstance(source, Indexed):
+        if isinstance(source, IndexedSource):
             (found["index"],) = source.order.indices(alone)
         if isinstance(dataset, Mixture):
             number, found["index"] = dataset.locate(found["index"])

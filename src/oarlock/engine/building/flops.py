@@ -7,24 +7,24 @@ import torch
 from torch import Tensor, nn
 
 from oarlock import compat
-from oarlock.compat.graph_walk import rehearse_backward
+from oarlock.compat.flops import flop_counter
+from oarlock.compat.graph_walk import dry_run_backward
 from oarlock.data.transfer import to_host
-from oarlock.engine.building.inputs import Inputs
+from oarlock.engine.building.inputs import ModelInputs
 from oarlock.errors import OarlockError
-from oarlock.parallel.apart import FailedApart, apart
-from oarlock.parallel.counting import flop_counter
+from oarlock.parallel.meta import SubprocessFailure, run_in_subprocess
 from oarlock.settings import Settings
-from oarlock.tracking.speed.peaks import peak_flops
+from oarlock.tracking.gpu_specs import peak_flops
 
 _META = torch.device("meta")
 _MOST_SECONDS = 120
 
 
-class Uncounted(Exception):
+class FlopCountError(Exception):
     pass
 
 
-def peak_of(settings: Settings, device: torch.device) -> float | None:
+def device_peak_flops(settings: Settings, device: torch.device) -> float | None:
     """One device's FLOP/s."""
     if settings.log.peak_flops or device.type != "cuda":
         return settings.log.peak_flops
@@ -36,16 +36,16 @@ def count_flops(twin: nn.Module, batch: Any, samples: int, dtype: torch.dtype) -
     """Those of products, convolutions and attention, in a forward and a backward pass."""
     count = functools.partial(_count, twin, to_host(batch), samples, dtype)
     try:
-        return apart(count, _MOST_SECONDS)
-    except (FailedApart, OarlockError) as error:
-        raise Uncounted(str(error)) from None
+        return run_in_subprocess(count, _MOST_SECONDS)
+    except (SubprocessFailure, OarlockError) as error:
+        raise FlopCountError(str(error)) from None
 
 
 def _count(twin: nn.Module, batch: Any, samples: int, dtype: torch.dtype) -> int:
-    given = Inputs(twin).for_a_trial(batch, range(samples), _META, dtype)
+    given = ModelInputs(twin).trial_arguments(batch, range(samples), _META, dtype)
     with given as (args, kwargs, _), torch.enable_grad(), flop_counter() as counter:
         with _META:
             leaves = compat.tree_leaves(twin(*args, **kwargs))
         outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad]
-        rehearse_backward(outputs)
+        dry_run_backward(outputs)
     return counter.get_total_flops()

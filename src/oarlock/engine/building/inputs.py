@@ -8,14 +8,14 @@ import torch
 from torch import nn
 
 from oarlock.data.transfer import to_device
-from oarlock.errors import InputError, listing, suggest
+from oarlock.errors import InputError, join_names, suggest
+from oarlock.random.activation_sharding import ActivationSharding
 from oarlock.random.context import Context
-from oarlock.random.places import Places
-from oarlock.random.scope import Scope
-from oarlock.settings.blocks.arguments import Signature
+from oarlock.random.keys import RngScope
+from oarlock.settings.blocks import Signature
 
 
-class Inputs:
+class ModelInputs:
     def __init__(self, module: nn.Module) -> None:
         signature = Signature(module.forward)
         self.wants_context = "context" in signature.parameters
@@ -41,7 +41,9 @@ class Inputs:
             )
         return passed
 
-    def of(self, batch: Any, context: Context | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def from_batch(
+        self, batch: Any, context: Context | None
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         extra = {"context": context} if self.wants_context else {}
         if isinstance(batch, Mapping) and not self._takes_whole(batch):
             return (), {name: batch[name] for name in self._passed(batch)} | extra
@@ -52,26 +54,26 @@ class Inputs:
         return self._defaults | dict(zip(self._order, args, strict=False)) | dict(kwargs)
 
     @contextlib.contextmanager
-    def for_a_trial(
+    def trial_arguments(
         self, batch: Any, positions: range, device: torch.device, dtype: torch.dtype
     ) -> Iterator[tuple[Any, Any, Any]]:
         """Arguments, keywords, and both by name, for a call that is no part of the run."""
-        scope = Scope(nn.Module(), [], device, Places())
-        with scope.samples(0, positions):
+        scope = RngScope(nn.Module(), [], device, ActivationSharding())
+        with scope.for_samples(0, positions):
             numbers = torch.arange(len(positions), device=device)
             context = Context(1, 1, "train", numbers, {}, dtype, scope)
-            args, kwargs = self.of(to_device(batch, device, dtype), context)
+            args, kwargs = self.from_batch(to_device(batch, device, dtype), context)
             yield args, kwargs, self.by_name(args, kwargs)
 
     def describe(self, batch: Any) -> str:
         """Also refuses a batch that `forward` cannot be called with."""
         if isinstance(batch, Mapping) and not self._takes_whole(batch):
             passed = self._passed(batch)
-            others = listing((name for name in batch if name not in passed), 20)
-            return f"forward gets {listing(passed, 20)}" + (others and f"; not passed: {others}")
+            others = join_names((name for name in batch if name not in passed), 20)
+            return f"forward gets {join_names(passed, 20)}" + (others and f"; not passed: {others}")
         if len(self._required) > 1:
             raise InputError(
-                f"model: forward needs {listing(self._required)}, but it gets only the first item "
+                f"model: forward needs {join_names(self._required)}, but it gets only the first item "
                 "of a tuple. Have the dataset, or data.collate, return a dict with those names."
             )
         if isinstance(batch, tuple | list):

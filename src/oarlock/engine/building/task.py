@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from oarlock.errors import InputError, listing
-from oarlock.metrics.objects import has_state, is_metric_object
-from oarlock.metrics.values import Mean, Sum, Term
+from oarlock.errors import InputError, join_names
+from oarlock.metrics.metric_objects import is_metric_object, was_updated
+from oarlock.metrics.values import LossTerm, Mean, Sum
 from oarlock.random.context import Context
-from oarlock.settings import Block
-from oarlock.settings.blocks.arguments import Signature
+from oarlock.settings import TypeBlock
+from oarlock.settings.blocks import Signature
 
 PHASES = ("data", "compute", "save", "evaluate", "body")
 RECORD_KEYS = (
@@ -24,13 +24,15 @@ RECORD_KEYS = (
 
 class Task:
     def __init__(
-        self, block: Block, facts: Mapping[str, Any], device: torch.device, dtype: torch.dtype
+        self, block: TypeBlock, facts: Mapping[str, Any], device: torch.device, dtype: torch.dtype
     ) -> None:
-        self.object: Any = block.build_function(2, facts)
-        signature = Signature(getattr(self.object, "forward", self.object))
+        self.user_task: Any = block.build_function(2, facts)
+        signature = Signature(getattr(self.user_task, "forward", self.user_task))
         self._takes_context = "context" in signature.parameters
         # A function may have these attributes too, and may have been given arguments.
-        declared = self.object.func if isinstance(self.object, functools.partial) else self.object
+        declared = (
+            self.user_task.func if isinstance(self.user_task, functools.partial) else self.user_task
+        )
         self._declared = declared
         self._counts: Any = getattr(declared, "counts", ())
         self.has_terms = callable(self._counts)
@@ -38,10 +40,10 @@ class Task:
             self.has_terms and "context" in Signature(self._counts).parameters
         )
         self.wants_context = self._takes_context or self._counts_take_context
-        held = [self.object, *getattr(self.object, "__dict__", {}).values()]
+        held = [self.user_task, *getattr(self.user_task, "__dict__", {}).values()]
         self.modules = [item for item in held if isinstance(item, nn.Module)]
         for method in ("sample", "finish"):
-            needs = Signature(getattr(self.object, method, None) or object).required()
+            needs = Signature(getattr(self.user_task, method, None) or object).required()
             if unknown := [name for name in needs if name not in ("model", "context")]:
                 raise InputError(
                     f"task: {method} takes '{unknown[0]}', but can get model, context."
@@ -55,24 +57,24 @@ class Task:
     def coupled(self) -> Any:
         return getattr(self._declared, "coupled", None)
 
-    def refuse_own_parameters(self, model: nn.Module) -> None:
+    def check_no_own_parameters(self, model: nn.Module) -> None:
         trained = set(model.parameters())
         found = (entry for module in self.modules for entry in module.named_parameters())
         if names := {name: None for name, p in found if p.requires_grad and p not in trained}:
             raise InputError(
-                f"task: it has parameters ({listing(names)}), but only the model's are trained. "
+                f"task: it has parameters ({join_names(names)}), but only the model's are trained. "
                 "Move them into the model, or freeze them with requires_grad_(False)."
             )
 
     def unreturned(self) -> list[str]:
         """After a step, its torchmetrics objects whose state the run has not taken over."""
-        held = getattr(self.object, "__dict__", {})
+        held = getattr(self.user_task, "__dict__", {})
         held = held | dict(
-            self.object.named_children() if isinstance(self.object, nn.Module) else ()
+            self.user_task.named_children() if isinstance(self.user_task, nn.Module) else ()
         )
-        return [name for name, item in held.items() if is_metric_object(item) and has_state(item)]
+        return [name for name, item in held.items() if is_metric_object(item) and was_updated(item)]
 
-    def group(self, batch_size: int) -> int:
+    def group_size(self, batch_size: int) -> int:
         """How many consecutive samples it needs together."""
         group = 1 if self.coupled is None else batch_size if self.coupled == "all" else self.coupled
         if type(group) is not int or group < 1:
@@ -105,7 +107,7 @@ class Task:
         """With `counts`, the result has the loss's terms in place of the loss."""
         extra = {"context": context} if self._takes_context else {}
         try:
-            result = self.object(output, batch, **extra)
+            result = self.user_task(output, batch, **extra)
         except (TypeError, AttributeError, LookupError) as error:
             error.add_note(
                 "A task gets the model's output and the whole batch. "
@@ -117,7 +119,7 @@ class Task:
         if not isinstance(result, Mapping):
             result = {"loss": result}
         if "loss" not in result:
-            raise InputError(f"task: it returned {listing(result) or 'nothing'}, but no 'loss'.")
+            raise InputError(f"task: it returned {join_names(result) or 'nothing'}, but no 'loss'.")
         if counts is not None or isinstance(result["loss"], Mapping):
             others = {str(n): as_metric(n, v, samples) for n, v in result.items() if n != "loss"}
             return others | _terms(result["loss"], counts)
@@ -128,7 +130,7 @@ class Task:
 
     def call_if_defined(self, method: str, **offered: Any) -> Mapping[str, Any]:
         """Passes the offered values that the method names. It may return things to log."""
-        function = getattr(self.object, method, None)
+        function = getattr(self.user_task, method, None)
         if function is None:
             return {}
         signature = Signature(function)
@@ -140,27 +142,27 @@ def _outline(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"Tensor{list(value.shape)}"
     if isinstance(value, dict):
-        return "{" + listing(f"{key!r}: {_outline(item)}" for key, item in value.items()) + "}"
+        return "{" + join_names(f"{key!r}: {_outline(item)}" for key, item in value.items()) + "}"
     if isinstance(value, tuple | list):
-        return f"({listing(map(_outline, value))})"
+        return f"({join_names(map(_outline, value))})"
     return type(value).__name__
 
 
-def _terms(totals: Any, counts: Mapping[str, Tensor | float] | None) -> dict[str, Term]:
+def _terms(totals: Any, counts: Mapping[str, Tensor | float] | None) -> dict[str, LossTerm]:
     if counts is None:
         raise InputError(
             "task: a loss of several terms needs a method counts(batch), which returns how many "
-            f"things each is a sum over: {listing(totals)}."
+            f"things each is a sum over: {join_names(totals)}."
         )
     if not isinstance(totals, Mapping) or totals.keys() != counts.keys():
-        found = listing(totals) if isinstance(totals, Mapping) else "no terms"
+        found = join_names(totals) if isinstance(totals, Mapping) else "no terms"
         raise InputError(
-            f"task: counts gave {listing(counts)}, but the loss has {found}. "
+            f"task: counts gave {join_names(counts)}, but the loss has {found}. "
             "Return {'loss': {name: total, ...}}, with the same names."
         )
     if means := [name for name, total in totals.items() if isinstance(total, Mean)]:
         raise InputError(f"task: give the term '{means[0]}' as its total. counts has its count.")
-    return {f"loss/{n}": Term(_scalar(n, totals[n]), count, n) for n, count in counts.items()}
+    return {f"loss/{n}": LossTerm(_scalar(n, totals[n]), count, n) for n, count in counts.items()}
 
 
 def as_metric(name: str, value: Any, samples: int) -> Any:

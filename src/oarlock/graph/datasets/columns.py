@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import oarlock
-from oarlock.text.readers.records import Wanted, folded
+from oarlock.io.records.fields import FieldSelector, fold_name
 
 FIELDS = ("lhs", "rel", "rhs")
 COLUMNS_HINT = (
@@ -40,7 +40,7 @@ _NO_RELATION = re.compile(
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
-class Layout(NamedTuple):
+class EdgeFileOptions(NamedTuple):
     """What the settings say of the files."""
 
     columns: Sequence[str] | None
@@ -76,23 +76,25 @@ def is_number(text: str) -> bool:
     return bool(_NUMBER.fullmatch(text))
 
 
-def has_ends(names: Sequence[str], layout: Layout) -> bool:
-    return Wanted([layout.names] if layout.names else ENDS).choice_among(names) is not None
+def has_ends(names: Sequence[str], layout: EdgeFileOptions) -> bool:
+    return FieldSelector([layout.names] if layout.names else ENDS).find_choice(names) is not None
 
 
 def edge_places(
-    names: Sequence[str], layout: Layout, values_at: Callable[[int], set[str]], where: str
+    names: Sequence[str], layout: EdgeFileOptions, values_at: Callable[[int], set[str]], where: str
 ) -> list[int]:
     """Returns the places of the source, any relation, and the target among a header's `names`.
 
     `values_at` gives a sample of a column, without its empty cells.
     """
     if layout.names:
-        return list(Wanted([layout.names], hint=COLUMNS_HINT).places(names, where).values())
+        return list(
+            FieldSelector([layout.names], hint=COLUMNS_HINT).locate_fields(names, where).values()
+        )
     if not has_ends(names, layout):
-        raise Wanted([FIELDS], hint=COLUMNS_HINT).missing(names, where)
-    lhs, rhs = Wanted(ENDS).places(names, where).values()
-    others = {n: folded(name) for n, name in enumerate(names) if n not in (lhs, rhs)}
+        raise FieldSelector([FIELDS], hint=COLUMNS_HINT).missing_field_error(names, where)
+    lhs, rhs = FieldSelector(ENDS).locate_fields(names, where).values()
+    others = {n: fold_name(name) for n, name in enumerate(names) if n not in (lhs, rhs)}
     others = {n: name for n, name in others.items() if not _NO_RELATION.fullmatch(name)}
     values = {n: {value.casefold() for value in values_at(n)} for n in others}
     ends = f"{names[lhs].strip()},{names[rhs].strip()}"
@@ -107,7 +109,7 @@ def edge_places(
             del others[n]
     for relation in (*RELATIONS, *_PERHAPS_RELATIONS):
         if relation in others.values():
-            return [lhs, *Wanted([[relation]]).places(names, where).values(), rhs]
+            return [lhs, *FieldSelector([[relation]]).locate_fields(names, where).values(), rhs]
     for n in others:
         if not all(map(is_number, values[n])) or all(float(v).is_integer() for v in values[n]):
             raise oarlock.InputError(

@@ -1,6 +1,12 @@
-"""The edges in a text file: delimited columns, with or without a header, or N-Triples."""
+"""What a sample of rows can show against reading them as source, relation and target.
+
+A doubt never changes how a file is read. It makes the user say what the file is.
+
+The edges in a text file: delimited columns, with or without a header, or N-Triples.
+"""
 
 import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -8,17 +14,89 @@ from collections.abc import Iterator, Sequence
 import oarlock
 from oarlock.graph.datasets.columns import (
     COLUMNS_HINT,
+    ENDS,
+    RELATIONS,
     SAMPLE,
-    Layout,
+    EdgeFileOptions,
     edge_places,
     has_ends,
     is_number,
 )
-from oarlock.graph.datasets.doubts import ends_in_weights, likelier_order, looks_like_a_header
-from oarlock.text.readers.csv_files import cells_of, delimited_rows
-from oarlock.text.readers.formats import File
-from oarlock.text.readers.records import folded
-from oarlock.text.readers.streams import Watcher, read_lines
+from oarlock.io.records.csv_files import read_delimited_rows, split_cells
+from oarlock.io.records.fields import fold_name
+from oarlock.io.records.formats import DataFile
+from oarlock.io.records.streams import ReadCallbacks, read_lines
+
+Rows = Sequence[Sequence[str]]
+
+_WORD = re.compile(r"[#%:]?[^\W\d][\w .:/()-]{0,39}")
+_WORDS_OF_HEADERS = {
+    *(name for ends in ENDS for name in ends if len(name) > 1),
+    *(name for name in RELATIONS if len(name) > 1),
+    *("user", "item", "node", "vertex", "entity", "id", "name", "parent", "child", "start", "end"),
+}
+_MOST_CHANCE_OF_A_HEADER = 0.02
+_ROWS_THAT_SHOW_A_PATTERN = 8
+
+
+def _pattern(cell: str) -> str:
+    return re.sub(r"\d+", "0", cell)
+
+
+def _has_digit(cell: str) -> bool:
+    return any(map(str.isdigit, cell))
+
+
+def looks_like_a_header(first: Sequence[str], rest: Rows) -> bool:
+    """Whether the first row is unlike the rest in every column, in a way that edges seldom are."""
+    columns = [Counter(map(_pattern, column)) for column in zip(*rest, strict=True)]
+    if not rest or any(_pattern(c) in column for c, column in zip(first, columns, strict=True)):
+        return False
+    if list(first) == [str(n) for n in range(len(first))]:  # pandas's names for columns.
+        return True
+    if not all(map(_WORD.fullmatch, first)):
+        return False
+    if all(_WORDS_OF_HEADERS.intersection(re.findall("[a-z]+", c.lower())) for c in first):
+        return True
+    for cell, column in zip(first, columns, strict=True):
+        if len(rest) > 1 and not _has_digit(cell) and all(map(_has_digit, column)):
+            return True
+    # The share of a column's values that stand once estimates the chance of meeting a new one.
+    chances = ((list(column.values()).count(1) + 1) / (len(rest) + 1) for column in columns)
+    return math.prod(chances) < _MOST_CHANCE_OF_A_HEADER
+
+
+def ends_in_weights(rows: Rows) -> bool:
+    """Whether three columns are beyond doubt two of like ids, and then fractions."""
+    first, middle, last = (set(column) for column in zip(*rows, strict=True))
+    if not all(map(is_number, last)) or all(float(value).is_integer() for value in last):
+        return False
+    are_alike = bool(first & middle) or all(map(str.isdecimal, first | middle))
+    return are_alike and (len(middle) > 1 or len(rows) == 1)
+
+
+def likelier_order(rows: Rows) -> str | None:
+    """Returns what three columns seem to be, if the middle one does not look like a relation."""
+    first, middle, last = (set(column) for column in zip(*rows, strict=True))
+    are_numbers = all(map(is_number, last))
+    otherwise = "lhs,rhs,weight" if are_numbers else "lhs,rhs,rel"
+    is_large = len(rows) >= _ROWS_THAT_SHOW_A_PATTERN
+    if are_numbers and not all(float(value).is_integer() for value in last):
+        return otherwise
+    if len(middle) == 1 and not (are_numbers and all(map(is_number, middle))):
+        return None
+    if is_large and len(middle) > 1 and all(row[0] == str(n) for n, row in enumerate(rows)):
+        return "index,lhs,rhs"
+    if len(middle) > 1 and not first & last:
+        if 4 * len(first & middle) >= min(len(first), len(middle)):
+            return otherwise
+        if 4 * len(middle & last) >= min(len(middle), len(last)):
+            return "rel,lhs,rhs"
+    if are_numbers and all(map(is_number, middle)):
+        is_few = 2 * len(middle) <= len(last) and 4 * len(middle) <= max(len(rows), 4)
+        return None if is_few else otherwise
+    return otherwise if len(middle) >= max(2 * len(last), _ROWS_THAT_SHOW_A_PATTERN) else None
+
 
 _MARKS = ("#", "%")
 _LINES_FOR_A_TITLE = 30
@@ -41,7 +119,7 @@ def _delimiter_of(lines: Sequence[str]) -> str:
         return "\t"
     fits = []
     for delimiter in ",;|":
-        widths = Counter(len(cells_of(line, delimiter)) for line in lines)
+        widths = Counter(len(split_cells(line, delimiter)) for line in lines)
         if 2 * widths.pop(1, 0) <= len(lines) and widths:
             fits.append((*widths.most_common(1)[0][::-1], delimiter))
     return max(fits, key=lambda fit: fit[:2])[2] if fits else " "
@@ -50,7 +128,7 @@ def _delimiter_of(lines: Sequence[str]) -> str:
 class EdgeList:
     """Iterates over the lines' numbers, each with a source, perhaps a relation, and a target."""
 
-    def __init__(self, file: File, layout: Layout, watcher: Watcher) -> None:
+    def __init__(self, file: DataFile, layout: EdgeFileOptions, watcher: ReadCallbacks) -> None:
         self._file = file
         self._layout = layout
         self._watcher = watcher
@@ -75,7 +153,7 @@ class EdgeList:
             self._find_columns()
 
     def _cells(self, line: str) -> list[str]:
-        return _tidy(cells_of(line, self._delimiter))
+        return _tidy(split_cells(line, self._delimiter))
 
     def _error(self, line: int, cause: str) -> oarlock.InputError:
         return oarlock.InputError(f"{self._file.path}, line {line}: {cause}")
@@ -198,16 +276,18 @@ class EdgeList:
         if self._is_rdf:
             yield from self._triples()
             return
-        names = set(map(folded, self._header or ()))
+        names = set(map(fold_name, self._header or ()))
         places = self._places
-        for line, row in delimited_rows(
+        for line, row in read_delimited_rows(
             self._file, self._watcher, self._delimiter, self._width, self._is_left_out
         ):
-            is_name = self._header is not None and folded(row[0].lstrip("\ufeff")) in names
-            if is_name and set(map(folded, again := _tidy(row))) == names:
+            is_name = self._header is not None and fold_name(row[0].lstrip("\ufeff")) in names
+            if is_name and set(map(fold_name, again := _tidy(row))) == names:
                 # Files that were joined each bring a header, perhaps in another order.
                 header = self._header or []
-                places = [list(map(folded, again)).index(folded(header[n])) for n in self._places]
+                places = [
+                    list(map(fold_name, again)).index(fold_name(header[n])) for n in self._places
+                ]
             else:
                 yield line, [row[n].lstrip("\ufeff").strip() for n in places]
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import oarlock
-from oarlock.graph.datasets.columns import FIELDS, SAMPLE, Layout, edge_places
+from oarlock.graph.datasets.columns import FIELDS, SAMPLE, EdgeFileOptions, edge_places
 from oarlock.graph.datasets.edge_lists import EdgeList
-from oarlock.text.readers.formats import File, format_of
-from oarlock.text.readers.reading import read_records, records_of
-from oarlock.text.readers.records import Record, Wanted
-from oarlock.text.readers.streams import Watcher
+from oarlock.io.records import read_nullable_records, read_records
+from oarlock.io.records.fields import FieldSelector, Record
+from oarlock.io.records.formats import DataFile, format_of
+from oarlock.io.records.streams import ReadCallbacks
 
 _TEXT_IDS = "If the ids are text that only looks like numbers, add data.train.ids=text"
 _INTEGER = re.compile(r"(-?\d+)(\.0+)?")
@@ -32,10 +32,15 @@ class Named(NamedTuple):
 
 
 def named_edges(
-    path: Path, layout: Layout, watcher: Watcher, *, is_training: bool, has_types: bool
+    path: Path,
+    layout: EdgeFileOptions,
+    watcher: ReadCallbacks,
+    *,
+    is_training: bool,
+    has_types: bool,
 ) -> Iterator[Named]:
     """Held-out files are often too small to judge, so only training files raise doubts."""
-    file = File(path, format_of(path), encoding=layout.encoding)
+    file = DataFile(path, format_of(path), encoding=layout.encoding)
     unit = "row" if file.format in ("parquet", "arrow") else "line"
     if file.format in ("text", "csv"):
         edge_list = EdgeList(file, layout, watcher)
@@ -72,9 +77,15 @@ def _as_integer(name: str, place: Record) -> str:
     return integer[1] if (integer := _INTEGER.fullmatch(name)) else name
 
 
-def _from_records(file: File, layout: Layout, watcher: Watcher) -> Iterator[tuple[int, list[str]]]:
-    everything = Wanted([()], takes_all=True)
-    sample = list(itertools.islice(records_of(file, everything, Watcher(), header=True), SAMPLE))
+def _from_records(
+    file: DataFile, layout: EdgeFileOptions, watcher: ReadCallbacks
+) -> Iterator[tuple[int, list[str]]]:
+    everything = FieldSelector([()], takes_all=True)
+    sample = list(
+        itertools.islice(
+            read_nullable_records(file, everything, ReadCallbacks(), header=True), SAMPLE
+        )
+    )
     if not sample:
         return
     names = list(dict.fromkeys(name for record in sample for name in record.values))

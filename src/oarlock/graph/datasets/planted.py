@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oarlock.graph.datasets.numbering import Block
+from oarlock.graph.datasets.numbering import EdgeArray
 from oarlock.graph.schema import Graph, Relation
 
 # With the edges that each entity on the left has.
@@ -30,8 +30,10 @@ class Planted(NamedTuple):
         sizes = {"user": self.users, "post": self.posts, "topic": self.topics}
         return Graph({name: n * self.communities for name, n in sizes.items()}, list(_RELATIONS))
 
-    def edges(self) -> Block:
-        draws, rows, parts = np.random.default_rng(0), self.graph().entities, []
+    def edges(self) -> EdgeArray:
+        draws = np.random.default_rng(0)
+        rows = self.graph().entities
+        parts = []
         for number, (relation, degree) in enumerate(_RELATIONS.items()):
             lhs = np.arange(rows[relation.lhs]).repeat(degree)
             anywhere = draws.integers(rows[relation.rhs], size=len(lhs))

@@ -1,9 +1,14 @@
-"""Writes a graph's edges once, as files of numbers that every run maps into memory."""
+"""Finds the files of a graph's splits.
+
+Writes a graph's edges once, as files of numbers that every run maps into memory.
+"""
 
 import hashlib
+import itertools
 import json
 import logging
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
@@ -11,19 +16,58 @@ import numpy as np
 from numpy.typing import NDArray
 
 import oarlock
-from oarlock.graph.datasets.by_name import ByName
-from oarlock.graph.datasets.by_row import ByRow, has_row_numbers
-from oarlock.graph.datasets.columns import Layout
-from oarlock.graph.datasets.files import find_splits
-from oarlock.graph.datasets.numbering import BLOCK, Block
+from oarlock.graph.datasets.columns import EdgeFileOptions
+from oarlock.graph.datasets.numbering import BLOCK, ByName, ByRow, EdgeArray, has_row_numbers
 from oarlock.graph.datasets.planted import Planted
 from oarlock.graph.schema import Declared, Graph, save_ids
-from oarlock.text.readers.streams import Watcher
+from oarlock.io.records.listing import list_files
+from oarlock.io.records.splits import log_unused_files, select_data_files, splits_from_names
+from oarlock.io.records.streams import ReadCallbacks
+
+SPLITS = ("train", "validation", "test")
+
+# Published graphs come with lists of their entities, with false edges, and with scripts.
+_NO_EDGES = re.compile(
+    r".*\.(dict|py|sh|ipynb|md|pdf|ya?ml|zip|tgz|tar(\.\w+)?)"
+    r"|(.*[\W_])?neg(atives?)?([\W_].*)?"
+    r"|(entit(y|ies)|relations?|nodes?|vertices)([2_-]?(ids?|names?|labels?|text|types?))?\..*"
+    r"|(notes|stats?|info|meta(data)?)\..*",
+    re.IGNORECASE,
+)
+
+
+def find_splits(source: str | os.PathLike[str]) -> dict[str, list[Path]]:
+    """Returns the files of each split in a file, a folder or a glob.
+
+    If no file is named for training, those that are named for no split are.
+    """
+    if Path(source).is_file():
+        return {"train": [Path(source)]}
+    paths = list_files(source)
+    # Tools that write tables keep their notes in files that start with an underscore.
+    data = [path for path in select_data_files(paths) if not path.name.startswith("_")]
+    edges = [path for path in data if not _NO_EDGES.fullmatch(path.name)] or data
+    named: dict[str | None, list[Path]] = {}
+    for path, split in splits_from_names(edges, paths).items():
+        named.setdefault(split, []).append(path)
+    doubtful = named.get(None, []) if "train" in named else sorted({*data} - {*edges})
+    if doubtful:
+        raise oarlock.InputError(
+            f"Does {doubtful[0]} hold edges to train on? If so, start the names of all such files "
+            "with 'train'. If not, move it, or give data.path a glob that leaves it out."
+        )
+    if not named.setdefault("train", named.get(None, [])):
+        raise oarlock.InputError(f"{source} has no file of training edges, such as train.txt.")
+    splits = {split: named[split] for split in SPLITS if split in named}
+    log_unused_files(source, paths, itertools.chain(*splits.values()))
+    return splits
+
 
 log = logging.getLogger(__name__)
 
 _FORMAT = "edges 2"
-_DESCRIPTION, _DIGEST = "graph.json", "train.sha256"
+_DESCRIPTION = "graph.json"
+_DIGEST = "train.sha256"
 _EDGE_BYTES = 24
 MOST_HELD_OUT = 10_000
 
@@ -31,7 +75,7 @@ MOST_HELD_OUT = 10_000
 def from_files(
     source: str | os.PathLike[str],
     declared: Declared,
-    layout: Layout,
+    layout: EdgeFileOptions,
     held_out: float,
 ) -> Graph:
     splits = find_splits(source)
@@ -39,7 +83,7 @@ def from_files(
     def build(folder: Path, advance: Callable[[int], None]) -> None:
         by_row = layout.ids == "rows" if layout.ids else has_row_numbers(splits["train"][0], layout)
         numbering = (ByRow if by_row else ByName)(declared, layout)
-        watcher = Watcher(advance)
+        watcher = ReadCallbacks(advance)
         for split, paths in splits.items():
             blocks = (b for path in paths for b in numbering.read(path, split == "train", watcher))
             _write(folder, split, blocks)
@@ -75,7 +119,7 @@ def _file(folder: Path, split: str) -> Path:
     return folder / f"{split}.edges"
 
 
-def _write(folder: Path, split: str, blocks: Iterable[Block]) -> None:
+def _write(folder: Path, split: str, blocks: Iterable[EdgeArray]) -> None:
     with _file(folder, split).open("wb") as file:
         for block in blocks:
             file.write(block.tobytes())
@@ -109,7 +153,7 @@ def _hold_out(folder: Path, fraction: float) -> None:
     os.truncate(_file(folder, "train"), kept * _EDGE_BYTES)
 
 
-def _are_among(edges: Block, others: Block) -> NDArray[np.bool_]:
+def _are_among(edges: EdgeArray, others: EdgeArray) -> NDArray[np.bool_]:
     found = np.isin(edges[:, 0], others[:, 0]) & np.isin(edges[:, 2], others[:, 2])
     whole, theirs = (
         np.ascontiguousarray(e).view(f"V{_EDGE_BYTES}")[:, 0] for e in (edges[found], others)
@@ -151,14 +195,14 @@ def digest_of_training(folder: Path) -> str:
     return (folder / _DIGEST).read_text()
 
 
-def edges_of(folder: Path, split: str) -> Block:
+def edges_of(folder: Path, split: str) -> EdgeArray:
     file = _file(folder, split)
     if not file.exists() or not file.stat().st_size:
         return np.empty((0, 3), np.int64)
     return np.asarray(np.memmap(file, np.int64, "r")).reshape(-1, 3)
 
 
-def blocks_of(folder: Path, split: str) -> Iterator[Block]:
+def blocks_of(folder: Path, split: str) -> Iterator[EdgeArray]:
     """Read and not mapped, so that a pass over them leaves nothing resident."""
     for start in range(0, len(edges_of(folder, split)), BLOCK):
         block = np.fromfile(_file(folder, split), np.int64, 3 * BLOCK, offset=start * _EDGE_BYTES)

@@ -10,21 +10,22 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from oarlock import compat
+from oarlock.distributed.mesh import Mesh
 from oarlock.errors import InputError
-from oarlock.mesh import Mesh
-from oarlock.optim.muon.work import Crew, Unit, crews_for, views
+from oarlock.optim.muon.distribution import MuonGroup, MuonWorkItem, build_muon_groups, views
 from oarlock.settings import Settings
 
 if TYPE_CHECKING:
-    from oarlock.optim.groups import Group
+    from oarlock.optim.groups import ParamGroup
 
 MUON_ONLY = ("momentum", "nesterov", "ns_coefficients", "eps", "ns_steps", "adjust_lr_fn")
 ADAMW_ONLY = ("betas", "adamw_lr", "adamw_eps")
 
 
-def orthogonalised(x: Tensor, coefficients: Sequence[float], steps: int, eps: float) -> Tensor:
+def newton_schulz(x: Tensor, coefficients: Sequence[float], steps: int, eps: float) -> Tensor:
     """Moves the singular values of each matrix towards 1, by Newton-Schulz steps. It spoils `x`."""
-    (a, b, c), is_tall = coefficients, x.shape[1] > x.shape[2]
+    (a, b, c) = coefficients
+    is_tall = x.shape[1] > x.shape[2]
     x.div_(torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_(min=eps))
     for _ in range(steps):
         gram = x.mT @ x if is_tall else x @ x.mT
@@ -40,7 +41,7 @@ def _working_dtype(precision: str, device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         is_fast = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        is_fast = device.type != "cpu" or compat.cpu_multiplies_in(torch.bfloat16)
+        is_fast = device.type != "cpu" or compat.cpu_has_fast_matmul(torch.bfloat16)
     return torch.bfloat16 if is_fast else torch.float32
 
 
@@ -85,7 +86,7 @@ class Muon(torch.optim.Optimizer):
             for name in MUON_ONLY if group["orthogonal"] is False else ADAMW_ONLY:
                 del group[name]
 
-    def lay_out_on_mesh(self, mesh: Mesh, groups: list["Group"], settings: Settings) -> None:
+    def lay_out_on_mesh(self, mesh: Mesh, groups: list["ParamGroup"], settings: Settings) -> None:
         """All ranks call this together, before the first step."""
         if any(group["orthogonal"] is None for group in self.param_groups if group["params"]):
             raise InputError("optimizer: give Muon as {type: muon}, and not through a factory.")
@@ -96,9 +97,10 @@ class Muon(torch.optim.Optimizer):
             for name, parameter in zip(group.parameters, own["params"], strict=True)
             if own["orthogonal"]
         }
-        self._crews = crews_for(held, mesh)
-        self._device, self._dtype = mesh.device, _working_dtype(settings.precision, mesh.device)
-        tensors = [compat.local(p) for group in self.param_groups for p in group["params"]]
+        self._crews = build_muon_groups(held, mesh)
+        self._device = mesh.device
+        self._dtype = _working_dtype(settings.precision, mesh.device)
+        tensors = [compat.local_tensor(p) for group in self.param_groups for p in group["params"]]
         self._home = tensors[0].device if tensors else mesh.device
         self._weights_dtype = torch.promote_types(self._dtype, torch.float32)
         self._is_fused = compat.has_fused_kernel(torch.optim.AdamW, self._home.type) and all(
@@ -108,7 +110,7 @@ class Muon(torch.optim.Optimizer):
             group["fused"] = self._is_fused
         self.found_inf = torch.zeros((), dtype=torch.float32, device=self._home)
         if self._is_fused:
-            compat.promise_to_skip_on_device(self)
+            compat.mark_supports_found_inf(self)
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -135,11 +137,11 @@ class Muon(torch.optim.Optimizer):
 
     def _adamw(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
         def each(name: str) -> list[Tensor]:
-            return [compat.local(self.state[parameter][name]) for parameter in parameters]
+            return [compat.local_tensor(self.state[parameter][name]) for parameter in parameters]
 
         adamw(
-            [compat.local(parameter) for parameter in parameters],
-            [compat.local(parameter.grad) for parameter in parameters],  # type: ignore[arg-type]
+            [compat.local_tensor(parameter) for parameter in parameters],
+            [compat.local_tensor(parameter.grad) for parameter in parameters],  # type: ignore[arg-type]
             *(each("exp_avg"), each("exp_avg_sq"), [], each("step")),
             fused=self._is_fused or None,
             found_inf=self.found_inf if self._is_fused else None,
@@ -153,8 +155,8 @@ class Muon(torch.optim.Optimizer):
             maximize=False,
         )
 
-    def _round(self, crew: Crew, hands: list[list[Unit]]) -> None:
-        def gradients(units: list[Unit]) -> tuple[Tensor, list[Tensor]]:
+    def _round(self, crew: MuonGroup, hands: list[list[MuonWorkItem]]) -> None:
+        def gradients(units: list[MuonWorkItem]) -> tuple[Tensor, list[Tensor]]:
             shapes = crew.shapes(units)
             size = sum(map(math.prod, shapes))
             flat = torch.empty(size, dtype=self._weights_dtype, device=self._home)
@@ -163,7 +165,7 @@ class Muon(torch.optim.Optimizer):
                 compat.foreach_copy_(parts, [unit.of(unit.parameter.grad) for unit in units])
             return flat, parts
 
-        def directions(units: list[Unit]) -> Tensor:
+        def directions(units: list[MuonWorkItem]) -> Tensor:
             """From the momentum as it was, which only moves once the step is known to count."""
             flat, parts = gradients(units)
             for group, some, theirs in self._by_kind(units, parts):
@@ -171,7 +173,8 @@ class Muon(torch.optim.Optimizer):
                 compat.foreach_lerp_(theirs, self._momenta(some), weight)
             return flat.to(self._device, self._dtype)
 
-        skips, counts = self.found_inf.bool(), 1 - self.found_inf.to(self._weights_dtype)
+        skips = self.found_inf.bool()
+        counts = 1 - self.found_inf.to(self._weights_dtype)
         for units, updates in crew.updates(hands, directions, self._orthogonalise):
             updates = updates.to(self._home, self._weights_dtype).masked_fill_(skips, 0)
             parts = views(updates, crew.shapes(units))
@@ -184,24 +187,26 @@ class Muon(torch.optim.Optimizer):
             compat.foreach_copy_(parts, [unit.of(unit.parameter.grad) for unit in units])
             updates.masked_fill_(skips, 0)
             for group, some, theirs in self._by_kind(units, parts):
-                momenta, share = self._momenta(some), 1 - group["momentum"]
+                momenta = self._momenta(some)
+                share = 1 - group["momentum"]
                 compat.foreach_multiply_(momenta, 1 - share * counts)
                 compat.foreach_add_(momenta, theirs, alpha=share)
 
-    def _orthogonalise(self, units: list[Unit], flat: Tensor) -> None:
+    def _orthogonalise(self, units: list[MuonWorkItem], flat: Tensor) -> None:
         for group, some, _ in self._by_kind(units, units):
             size = sum(unit.size for unit in some)
-            batch, flat = flat[:size].view(-1, *some[0].matrices[1:]), flat[size:]
+            batch = flat[:size].view(-1, *some[0].matrices[1:])
+            flat = flat[size:]
             how = group["ns_coefficients"], group["ns_steps"], group["eps"]
-            batch.copy_(orthogonalised(batch, *how))
+            batch.copy_(newton_schulz(batch, *how))
 
-    def _by_kind(self, units: list[Unit], beside: list[Any]) -> Any:
+    def _by_kind(self, units: list[MuonWorkItem], beside: list[Any]) -> Any:
         """Each run of like units, with its group's options and its items of `beside`."""
         for _, run in itertools.groupby(zip(units, beside, strict=True), lambda pair: pair[0].kind):
             some, items = map(list, zip(*run, strict=True))
             yield self.param_groups[some[0].group], some, items
 
-    def _momenta(self, units: list[Unit]) -> list[Tensor]:
+    def _momenta(self, units: list[MuonWorkItem]) -> list[Tensor]:
         return [unit.of(self.state[unit.parameter]["momentum_buffer"]) for unit in units]
 
 

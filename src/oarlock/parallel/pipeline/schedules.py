@@ -19,14 +19,14 @@ _CLASSES = {
 _V_SHAPED = ("zbv", "dualpipev")
 
 
-class Action(NamedTuple):
+class PipelineAction(NamedTuple):
     kind: Literal["F", "B", "I", "W"]
     """Forward; backward; or backward to the inputs alone, and later to the weights."""
     stage: int
     micro: int
 
 
-class Delivery(NamedTuple):
+class StageTransfer(NamedTuple):
     """A message that one stage needs from its neighbour."""
 
     stage: int
@@ -34,26 +34,28 @@ class Delivery(NamedTuple):
     label: tuple[str, int]
 
 
-def _messages(action: Action, stages: int) -> tuple[Delivery | None, Delivery | None]:
+def _messages(
+    action: PipelineAction, stages: int
+) -> tuple[StageTransfer | None, StageTransfer | None]:
     """The one that the action needs, and the one that it sends."""
     kind, stage, micro = action
     way, label = (1, ("F", micro)) if kind == "F" else (-1, ("B", micro))
 
-    def to(target: int) -> Delivery | None:
+    def to(target: int) -> StageTransfer | None:
         exists = kind != "W" and 0 <= target < stages and 0 <= target - way < stages
-        return Delivery(target, target - way, label) if exists else None
+        return StageTransfer(target, target - way, label) if exists else None
 
     return to(stage), to(stage + way)
 
 
 @dataclass(frozen=True)
-class Schedule:
+class PipelineSchedule:
     name: str
     ranks: int
     per_rank: int
 
     @classmethod
-    def of(cls, settings: schema.Pipeline, ranks: int) -> "Schedule":
+    def from_settings(cls, settings: schema.PipelineConfig, ranks: int) -> "PipelineSchedule":
         name = settings.schedule
         usual = 2 if name in _CLASSES else 1
         per_rank = settings.stages_per_rank or usual
@@ -74,40 +76,45 @@ class Schedule:
     def defers_weights(self) -> bool:
         return self.name in (*_V_SHAPED, "interleaved_zero_bubble")
 
-    def takes(self, micro_batches: int) -> bool:
+    def accepts(self, micro_batches: int) -> bool:
         if self.name == "dualpipev":
             return micro_batches >= 2 * self.ranks
         if self.name.startswith("interleaved"):  # They go round in groups of equal size.
             return micro_batches % max(1, micro_batches // self.ranks) == 0
         return True
 
-    def micro_batches(self, least: int | None, most: int) -> int | None:
+    def choose_micro_batches(self, least: int | None, most: int) -> int | None:
         """The fewest that are enough, or with no `least` as many as keep the ranks busy."""
         counts = range(least, most + 1) if least else range(min(4 * self.ranks, most), 0, -1)
-        return next(filter(self.takes, counts), None)
+        return next(filter(self.accepts, counts), None)
 
-    def training(self, count: int) -> list[list[Action]]:
+    def training_order(self, count: int) -> list[list[PipelineAction]]:
         """Each rank's actions, for this many micro-batches."""
         if self.name not in _CLASSES:
             return [self._of_one_stage(rank, count) for rank in range(self.ranks)]
         order = compat.pipeline_order(_CLASSES[self.name], self.ranks, self.per_rank, count)
-        return [[Action(*action) for action in order[rank]] for rank in range(self.ranks)]
+        return [[PipelineAction(*action) for action in order[rank]] for rank in range(self.ranks)]
 
-    def evaluation(self, count: int) -> list[list[Action]]:
-        orders: list[list[Action]] = [[] for _ in range(self.ranks)]
+    def evaluation_order(self, count: int) -> list[list[PipelineAction]]:
+        orders: list[list[PipelineAction]] = [[] for _ in range(self.ranks)]
         for stage, owner in enumerate(self.owners):
-            orders[owner] += [Action("F", stage, micro) for micro in range(count)]
+            orders[owner] += [PipelineAction("F", stage, micro) for micro in range(count)]
         return orders
 
-    def deliveries(self, orders: list[list[Action]], rank: int) -> dict[Action, list[Delivery]]:
+    def receives_by_action(
+        self, orders: list[list[PipelineAction]], rank: int
+    ) -> dict[PipelineAction, list[StageTransfer]]:
         """Before each of the rank's actions, what has been sent to it by then, if stages are even.
 
         It starts to receive these at once, so they travel while it computes. And on a GPU, a send
         that nobody receives yet would block whatever waits for the whole device, as tuning or
         loading a kernel does: two ranks could then wait for each other.
         """
-        owners, queues = self.owners, [collections.deque(order) for order in orders]
-        clocks, starts, sent = [0] * self.ranks, dict[Action, int](), dict[Delivery, int]()
+        owners = self.owners
+        queues = [collections.deque(order) for order in orders]
+        clocks = [0] * self.ranks
+        starts = dict[PipelineAction, int]()
+        sent = dict[StageTransfer, int]()
         while any(queues):
             for place, queue in enumerate(queues):
                 while queue:
@@ -120,16 +127,16 @@ class Schedule:
                     sent |= {made: clocks[place]} if made else {}
         mine = [delivery for delivery in sent if owners[delivery.stage] == rank]
         due = collections.deque(sorted(mine, key=sent.__getitem__))
-        before: dict[Action, list[Delivery]] = {action: [] for action in orders[rank]}
+        before: dict[PipelineAction, list[StageTransfer]] = {action: [] for action in orders[rank]}
         for action, deliveries in before.items():
             while due and sent[due[0]] <= starts[action]:
                 deliveries.append(due.popleft())
         return before
 
-    def _of_one_stage(self, rank: int, count: int) -> list[Action]:
+    def _of_one_stage(self, rank: int, count: int) -> list[PipelineAction]:
         ahead = count if self.name == "gpipe" else min(self.ranks - rank, count)
-        actions = [Action("F", rank, micro) for micro in range(ahead)]
+        actions = [PipelineAction("F", rank, micro) for micro in range(ahead)]
         for micro in range(count):
-            actions.append(Action("B", rank, micro))
-            actions += [Action("F", rank, micro + ahead)] if micro + ahead < count else []
+            actions.append(PipelineAction("B", rank, micro))
+            actions += [PipelineAction("F", rank, micro + ahead)] if micro + ahead < count else []
         return actions

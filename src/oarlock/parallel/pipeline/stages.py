@@ -10,11 +10,13 @@ import torch
 from torch import nn
 
 from oarlock import compat
-from oarlock.errors import InputError, listing, suggest
-from oarlock.parallel.pipeline.chain import OWN, Chain, Origin, origins_in
+from oarlock.errors import InputError, join_names, suggest
+from oarlock.parallel.pipeline.tracing import OWN, ChainTrace, ValueSource, origins_in
 
 
-def costs_of(paths: list[str], chains: Mapping[bool, Chain], recomputed: list[str]) -> list[int]:
+def link_costs(
+    paths: list[str], chains: Mapping[bool, ChainTrace], recomputed: list[str]
+) -> list[int]:
     """Each link's in a step. The backward pass of a recomputed one repeats its forward pass."""
     costs = []
     for path, both, forward in zip(paths, chains[True].costs, chains[False].costs, strict=True):
@@ -23,7 +25,7 @@ def costs_of(paths: list[str], chains: Mapping[bool, Chain], recomputed: list[st
     return costs
 
 
-def cut(
+def partition_chain(
     paths: list[str], costs: list[int], count: int, given: list[str] | None, barred: Collection[str]
 ) -> list[range]:
     """The links of each stage. None may begin with one of the `barred`."""
@@ -52,7 +54,7 @@ def cut(
         if len(starts) != count or starts != sorted(set(starts)):
             raise InputError(
                 f"pipeline.cuts: {count} stages need {count - 1} cuts, in order and "
-                f"after its start. Given: {listing(given)}."
+                f"after its start. Given: {join_names(given)}."
             )
     return [range(start, stop) for start, stop in itertools.pairwise([*starts, len(paths)])]
 
@@ -73,25 +75,29 @@ def _balanced(costs: list[int], allowed: list[int], count: int) -> list[int]:
     return best[len(costs)][2]
 
 
-class Stages:
+class PipelineStages:
     def __init__(
         self,
         paths: list[str],
-        chains: Mapping[bool, Chain],
+        chains: Mapping[bool, ChainTrace],
         links: list[range],
         owners: list[int],
         rank: int,
     ) -> None:
         """`chains` has that of training under True, and that of evaluation under False."""
-        self.paths, self.links, self.owners, self._chains = paths, links, owners, chains
-        self.mine = [stage for stage, owner in enumerate(owners) if owner == rank]
-        self.last, self.given = len(links) - 1, chains[True].given
+        self.paths = paths
+        self.links = links
+        self.owners = owners
+        self._chains = chains
+        self.local_stages = [stage for stage, owner in enumerate(owners) if owner == rank]
+        self.last = len(links) - 1
+        self.traced_arguments = chains[True].given
         self._absent: list[tuple[nn.Module, str, nn.Module]] = []
 
-    def has(self, path: str) -> bool:
+    def is_local(self, path: str) -> bool:
         """Whether the module at this path is on this rank, or is outside the chain."""
         links = [n for n, link in enumerate(self.paths) if f"{path}.".startswith(f"{link}.")]
-        return not links or any(links[0] in self.links[stage] for stage in self.mine)
+        return not links or any(links[0] in self.links[stage] for stage in self.local_stages)
 
     def tensors_of(self, model: nn.Module, stage: int) -> set[torch.Tensor]:
         """Returns the tensors of the model that one of this rank's stages may give a gradient."""
@@ -102,7 +108,7 @@ class Stages:
             if origin.maker == OWN:
                 found.add(operator.attrgetter(origin.item)(model))
         if stage == self.last:  # The result, and so the task, may have those outside the chain.
-            chained = (model.get_submodule(path) for path in self.paths if self.has(path))
+            chained = (model.get_submodule(path) for path in self.paths if self.is_local(path))
             found |= set(model.parameters()).difference(*(m.parameters() for m in chained))
             results = origins_in([chain.result for chain in self._chains.values()])
             found |= {operator.attrgetter(o.item)(model) for o in results if o.maker == OWN}
@@ -111,25 +117,28 @@ class Stages:
     def needs_batch(self) -> bool:
         """The last stage does, for the task."""
         calls = [
-            c.calls[n] for c in self._chains.values() for s in self.mine for n in self.links[s]
+            c.calls[n]
+            for c in self._chains.values()
+            for s in self.local_stages
+            for n in self.links[s]
         ]
         read = [
             o.maker
             for o in origins_in(calls)
             if isinstance(o.maker, str) and o.maker not in ("context", OWN)
         ]
-        return bool(read) or 0 in self.mine or self.last in self.mine
+        return bool(read) or 0 in self.local_stages or self.last in self.local_stages
 
-    def keep_only_mine(self, model: nn.Module) -> None:
+    def remove_other_stages(self, model: nn.Module) -> None:
         for path in self.paths:
-            if not self.has(path):
+            if not self.is_local(path):
                 parent, _, name = path.rpartition(".")
                 self._absent.append((model.get_submodule(parent), name, model.get_submodule(path)))
         for holder, name, _ in self._absent:
             holder.register_module(name, None)
         kept = set(model.modules())
         for module in {m for _, _, absent in self._absent for m in absent.modules()} - kept:
-            parameters, buffers = compat.tensor_tables(module)
+            parameters, buffers = compat.parameter_and_buffer_dicts(module)
             for name, tensor in module.named_parameters(recurse=False):
                 parameters[name] = nn.Parameter(
                     torch.empty_like(tensor, device="meta"), tensor.requires_grad
@@ -140,7 +149,7 @@ class Stages:
                 )
 
     @contextlib.contextmanager
-    def whole_for_a_moment(self) -> Iterator[None]:
+    def with_all_stages(self) -> Iterator[None]:
         """Puts back the other ranks' modules, whose parameters have no memory."""
         for parent, name, module in self._absent:
             parent.register_module(name, module)
@@ -151,14 +160,19 @@ class Stages:
                 parent.register_module(name, None)
 
     def run(
-        self, model: nn.Module, stage: int, received: dict[Origin, Any], named: Mapping[str, Any]
+        self,
+        model: nn.Module,
+        stage: int,
+        received: dict[ValueSource, Any],
+        named: Mapping[str, Any],
     ) -> Any:
         """What later stages need of this one and of those before; or from the last, the result."""
-        chain, links = self._chains[model.training], self.links[stage]
+        chain = self._chains[model.training]
+        links = self.links[stage]
         outputs: dict[int, Any] = {}
 
         def value(origin: Any) -> Any:
-            if not isinstance(origin, Origin):
+            if not isinstance(origin, ValueSource):
                 return origin
             if origin.maker == OWN:
                 return operator.attrgetter(origin.item)(model)

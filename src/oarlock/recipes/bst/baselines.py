@@ -5,8 +5,8 @@ from torch import Tensor
 
 import oarlock
 import oarlock.nn
-from oarlock.recipes.bst.stack import Network, Reading, Scores, Shape, Stack, token_scores
-from oarlock.recipes.bst.windows import Windows, next_marked
+from oarlock.recipes.bst.base import DecodingState, Network, Scores, Shape, Stack, token_scores
+from oarlock.recipes.bst.windows import TokenWindows, next_marked
 from oarlock.text import IGNORED
 
 Arranged = tuple[Tensor, Tensor]
@@ -20,10 +20,10 @@ class ForwardOnly(Network):
         self.vocabulary = oarlock.nn.LinearCrossEntropy(shape.width, shape.vocabulary)
         self.reset_parameters()
 
-    def _logits(self, tokens: Tensor, reading: Reading) -> Tensor:
+    def _logits(self, tokens: Tensor, reading: DecodingState) -> Tensor:
         return self.vocabulary(self._continued(tokens, reading))
 
-    def _scores(self, windows: Windows, context: oarlock.Context | None) -> Scores:
+    def _scores(self, windows: TokenWindows, context: oarlock.Context | None) -> Scores:
         hidden, labels = self._read(*self._for_training(windows, context))
         scores: Scores = {"loss": (self.vocabulary(hidden, labels), (labels != IGNORED).sum())}
         if self.training:
@@ -36,13 +36,13 @@ class ForwardOnly(Network):
         hidden = self.prefixes(self.embed(tokens), tokens == self.shape.end_of_text)
         return hidden[:, self.shape.context_length :], labels[:, self.shape.context_length :]
 
-    def _without_suffixes(self, windows: Windows) -> Arranged:
+    def _without_suffixes(self, windows: TokenWindows) -> Arranged:
         return windows.tokens[:, :-1], windows.next_labels(self.shape.min_gap)
 
-    def _for_training(self, windows: Windows, context: oarlock.Context | None) -> Arranged:
+    def _for_training(self, windows: TokenWindows, context: oarlock.Context | None) -> Arranged:
         return self._without_suffixes(windows)
 
-    def _continued(self, tokens: Tensor, reading: Reading) -> Tensor:
+    def _continued(self, tokens: Tensor, reading: DecodingState) -> Tensor:
         return self.prefixes(self.embed(tokens), cache=reading.cache)
 
 
@@ -56,12 +56,13 @@ class FillInTheMiddle(ForwardOnly):
 
     def __init__(self, shape: Shape, rate: float) -> None:
         super().__init__(shape, extra_tokens=1, length=2 * shape.length + 2)
-        self.rate, self.marker = rate, shape.vocabulary
+        self.rate = rate
+        self.marker = shape.vocabulary
 
-    def _without_suffixes(self, windows: Windows) -> Arranged:
+    def _without_suffixes(self, windows: TokenWindows) -> Arranged:
         return self._arranged(windows, torch.zeros_like(windows.is_end))
 
-    def _for_training(self, windows: Windows, context: oarlock.Context | None) -> Arranged:
+    def _for_training(self, windows: TokenWindows, context: oarlock.Context | None) -> Arranged:
         places = torch.arange(windows.tokens.shape[1], device=windows.tokens.device)
         starts = (places * self._marked(windows)).cummax(1).values
         stops = next_marked(windows.stops).gather(1, (starts + 1).clamp(max=len(places) - 1))
@@ -70,14 +71,17 @@ class FillInTheMiddle(ForwardOnly):
         is_suffix = (chance < self.rate) & (cuts <= places) & (places <= stops)
         return self._arranged(windows, is_suffix & (places > self.shape.context_length))
 
-    def _marked(self, windows: Windows) -> Tensor:
+    def _marked(self, windows: TokenWindows) -> Tensor:
         """The places that a suffix and a marker follow: one in each document that is scored."""
-        marked, start = windows.is_end.clone(), self.shape.context_length
-        marked[:, :start], marked[:, start] = False, True
+        marked = windows.is_end.clone()
+        start = self.shape.context_length
+        marked[:, :start] = False
+        marked[:, start] = True
         return marked
 
-    def _arranged(self, windows: Windows, is_suffix: Tensor) -> Arranged:
-        tokens, marked = windows.tokens, self._marked(windows)
+    def _arranged(self, windows: TokenWindows, is_suffix: Tensor) -> Arranged:
+        tokens = windows.tokens
+        marked = self._marked(windows)
         targets = windows.next_labels(self.shape.min_gap)
         unscored = torch.full_like(tokens, IGNORED)
         targets = torch.cat([unscored[:, :1], targets, unscored], 1)
@@ -91,10 +95,11 @@ class FillInTheMiddle(ForwardOnly):
         tokens = torch.cat([tokens, torch.full_like(tokens, self.marker)], 1)
         return tokens.gather(1, order[:, :-1]), targets.gather(1, order[:, 1:])
 
-    def _continued(self, tokens: Tensor, reading: Reading) -> Tensor:
+    def _continued(self, tokens: Tensor, reading: DecodingState) -> Tensor:
         if reading.encoded is not None:
             return super()._continued(tokens, reading)
-        start, suffix = min(self.shape.context_length + 1, tokens.shape[1]), tokens[:, :0]
+        start = min(self.shape.context_length + 1, tokens.shape[1])
+        suffix = tokens[:, :0]
         if reading.other is not None:
             suffix = reading.other[:, :-1][:, : self.shape.length].expand(len(tokens), -1)
         reading.encoded = torch.cat([suffix, torch.full_like(tokens[:, :1], self.marker)], 1)

@@ -3,9 +3,9 @@
 from typing import Literal
 
 import oarlock
+from oarlock.recipes.bst.base import Network, Shape
 from oarlock.recipes.bst.baselines import FillInTheMiddle, ForwardOnly
 from oarlock.recipes.bst.belief import BeliefStateTransformer
-from oarlock.recipes.bst.stack import Network, Shape
 
 
 def network(

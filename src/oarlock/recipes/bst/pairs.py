@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from oarlock.recipes.bst.windows import Windows, next_marked
+from oarlock.recipes.bst.windows import TokenWindows, next_marked
 
-_CANDIDATES_AT_ONCE = 2**17
+_CANDIDATES_PER_BLOCK = 2**17
 
 
 class Pairs:
@@ -23,7 +23,7 @@ class Pairs:
 
     def __init__(
         self,
-        windows: Windows,
+        windows: TokenWindows,
         min_gap: int,
         max_gap: int | None,
         rate: float = 1.0,
@@ -51,7 +51,7 @@ class Pairs:
         suffix_is_end = self._at_suffixes(self._is_end)
         suffix_draws = None if self._draws is None else self._at_suffixes(self._draws[1])
         prefixes = self._suffix_counts.nonzero().flatten()
-        for run in prefixes.split(max(1, _CANDIDATES_AT_ONCE // self._most_suffixes)):
+        for run in prefixes.split(max(1, _CANDIDATES_PER_BLOCK // self._most_suffixes)):
             is_kept = offsets < self._suffix_counts[run, None]
             if self._draws is not None and suffix_draws is not None:
                 # The sum of two draws, wrapped around, is uniform, and independent for any two
@@ -74,7 +74,7 @@ class Pairs:
         if len(waiting):
             yield waiting
 
-    def survey(self) -> tuple[int, Tensor]:
+    def count_and_usage(self) -> tuple[int, Tensor]:
         """Returns their number, and `[2, places]` marks of those used as a prefix and a suffix."""
         if self._draws is None:
             # A prefix's suffixes are consecutive, so the pairs need not be made.

@@ -7,9 +7,15 @@ import torch
 from torch import Tensor
 
 import oarlock
-from oarlock.recipes.bst.reader import Gap, Reader
-from oarlock.recipes.bst.search import Rollout, draw, goal_scores, search
-from oarlock.recipes.bst.stack import Network, Scores
+from oarlock.recipes.bst.base import Network, Scores
+from oarlock.recipes.bst.generation import (
+    Gap,
+    GapDecoder,
+    Rollout,
+    best_first_search,
+    draw,
+    goal_scores,
+)
 from oarlock.text import Sampler, TextTask, text_pieces
 from oarlock.text.tokenizers import Tokenizer
 
@@ -24,7 +30,9 @@ _OPTIONS = {
     "search": ("top_k", "top_p", "rollouts", "samples"),
     "plan": ("top_k", "top_p", "rollouts", "samples"),
 }
-_TOP_K, _ROLLOUTS, _TOKENS = 4, 16, 200
+_TOP_K = 4
+_ROLLOUTS = 16
+_TOKENS = 200
 # Planning does not ask how likely a rollout is, so it must not be offered what the model rules out.
 _TOP_P_OF_PLANS = 0.95
 
@@ -49,9 +57,12 @@ class FillTheGap(TextTask):
         if sample_tokens < 0 or temperature < 0:
             raise ValueError("sample_tokens and temperature cannot be negative")
         super().__init__(tokenizer)
-        self._prompt, self._goal = prompt or "", goal or ""
-        self._mode, self._reverse = mode, reverse
-        self._sample_tokens, self._temperature = sample_tokens, temperature
+        self._prompt = prompt or ""
+        self._goal = goal or ""
+        self._mode = mode
+        self._reverse = reverse
+        self._sample_tokens = sample_tokens
+        self._temperature = temperature
         if tokenizer is not None and sample_tokens:  # A mistake shows now, not after training.
             self._sides(self._prompt, self._goal, None, mode, reverse)
 
@@ -99,7 +110,7 @@ class FillTheGap(TextTask):
         before, after, most = self._sides(prompt, goal, tokens, mode, reverse)
         end = model.shape.end_of_text
         gap = Gap([end, *before], [*after, end], most)
-        reader = Reader(model, gap, reverse, self.tokenizer.size)
+        reader = GapDecoder(model, gap, reverse, self.tokenizer.size)
         if mode in ("greedy", "sample"):
             temperature = self._temperature if temperature is None else temperature
             sampler = Sampler(0 if mode == "greedy" else temperature, top_k, top_p)
@@ -112,8 +123,9 @@ class FillTheGap(TextTask):
             return
         count = max(rollouts or _ROLLOUTS, samples or 1)
         top_p = _TOP_P_OF_PLANS if top_p is None and mode == "plan" else top_p
-        found = search(reader, gap.most, Sampler(1, top_k or _TOP_K, top_p), count, end)
-        name, scores = "mean_log_probability", [rollout.mean_score() for rollout in found]
+        found = best_first_search(reader, gap.most, Sampler(1, top_k or _TOP_K, top_p), count, end)
+        name = "mean_log_probability"
+        scores = [rollout.mean_score() for rollout in found]
         if mode == "plan":
             name = "goal_log_probability"
             scores = goal_scores(model, gap, reverse, self.tokenizer.size, found)
@@ -127,7 +139,8 @@ class FillTheGap(TextTask):
         if mode == "plan" and not (prompt if reverse else goal):
             needed = "in reverse needs a prompt" if reverse else "needs a goal"
             raise oarlock.InputError(f"The mode plan {needed}, to rank its rollouts by.")
-        tokenizer, most = self.tokenizer, tokens or self._sample_tokens or _TOKENS
+        tokenizer = self.tokenizer
+        most = tokens or self._sample_tokens or _TOKENS
         before, after = (tokenizer.encode(text).tolist() for text in (prompt, goal))
         # In reverse, an empty prompt leaves the start token to the model.
         if tokenizer.start not in (None, tokenizer.end_of_text) and (prompt or not reverse):
@@ -138,10 +151,14 @@ class FillTheGap(TextTask):
         self, gap: Gap, reverse: bool, made: Iterable[int], rollout: Rollout, rank: dict[str, float]
     ) -> Generated:
         """`made` gives the rollout's tokens, and may still be making them."""
-        tokenizer, before, after = self.tokenizer, gap.prefix[1:], gap.suffix[:-1]
+        tokenizer = self.tokenizer
+        before = gap.prefix[1:]
+        after = gap.suffix[:-1]
         before = [token for token in before if token != tokenizer.start]
         made = (t for t in (list(made)[::-1] if reverse else made) if t != tokenizer.start)
-        prompt, text, goal = tokenizer.decode(before), "", tokenizer.decode(after)
+        prompt = tokenizer.decode(before)
+        text = ""
+        goal = tokenizer.decode(after)
         yield prompt
         for piece in text_pieces(tokenizer, made, before):
             text += piece

@@ -23,7 +23,7 @@ def next_marked(marks: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Windows:
+class TokenWindows:
     """All are `[samples, length + 1]`: the batch's tokens, and the label of the last."""
 
     tokens: Tensor
@@ -33,14 +33,16 @@ class Windows:
     """No suffix reaches past these: end-of-text, the last token, and any padding after it."""
     is_prefix: Tensor
     """The places `i` whose next token is scored."""
-    _on_host: "Windows | None" = None
+    _on_host: "TokenWindows | None" = None
 
     @classmethod
-    def of(cls, tokens: Tensor, labels: Tensor, end_of_text: int, context_length: int) -> "Windows":
+    def from_batch(
+        cls, tokens: Tensor, labels: Tensor, end_of_text: int, context_length: int
+    ) -> "TokenWindows":
         on_host = None
         if not tokens.is_cpu and not tokens.is_meta:
             sources = oarlock.on_host(tokens), oarlock.on_host(labels)
-            on_host = cls.of(*sources, end_of_text, context_length)
+            on_host = cls.from_batch(*sources, end_of_text, context_length)
         is_prefix = F.pad(labels != IGNORED, (0, 1))
         # A label holds the token itself even where the input has padding in its place.
         following = torch.where(is_prefix[:, :-1], labels, tokens.roll(-1, 1))
@@ -51,7 +53,7 @@ class Windows:
         return cls(whole, is_end, is_end | nothing_follows, is_prefix, on_host)
 
     @property
-    def on_host(self) -> "Windows":
+    def on_host(self) -> "TokenWindows":
         """The same on the CPU. Sizes are read from these, so that no step waits for a GPU."""
         return self._on_host or self
 

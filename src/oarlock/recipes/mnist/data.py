@@ -40,7 +40,8 @@ class Digits:
         prefix = "train" if split == "train" else "t10k"
         names = f"{prefix}-images-idx3-ubyte", f"{prefix}-labels-idx1-ubyte"
         images, labels = (_download(n, mirrors) if path is None else _find(path, n) for n in names)
-        self.images, self.labels = read_idx(images, 3), read_idx(labels, 1).long()
+        self.images = read_idx(images, 3)
+        self.labels = read_idx(labels, 1).long()
         if len(self.images) != len(self.labels):
             raise oarlock.InputError(
                 f"{images} has {len(self.images)} images, but {labels} {len(self.labels)} labels."
@@ -62,7 +63,8 @@ def read_idx(path: Path, dimensions: int) -> Tensor:
     """No further than its header says, whatever it would unpack to."""
     try:
         with _opened(path) as file:
-            header, content = file.read(4 + 4 * dimensions), bytearray()
+            header = file.read(4 + 4 * dimensions)
+            content = bytearray()
             if len(header) < 4 + 4 * dimensions or header[:4] != bytes([0, 0, 8, dimensions]):
                 raise oarlock.InputError(
                     f"{path} is not an IDX file of bytes in {dimensions} dimensions."

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 import oarlock
-from oarlock.recipes.stargraph.files import read_graphs
 from oarlock.recipes.stargraph.graphs import Nodes, Stars, is_held_out
-from oarlock.recipes.stargraph.notation import Notation
+from oarlock.recipes.stargraph.notation import Notation, read_graphs
 from oarlock.text import find_files
 
 Split = Literal["train", "validation"]
@@ -26,7 +25,8 @@ class Graphs(abc.ABC):
     """Publishes the sizes that the model needs in order to be scored on the answer alone."""
 
     def __init__(self, notation: Notation, count: int) -> None:
-        self._notation, self._count = notation, count
+        self._notation = notation
+        self._count = count
         edges, paths = self._graphs(np.zeros(1, np.int64))
         sample = notation.samples(edges, paths)[0].tolist()
         context_length = len(sample) - paths.shape[1] - 2
@@ -61,7 +61,8 @@ class Graphs(abc.ABC):
 
 class _Generated(Graphs):
     def __init__(self, stars: Stars, split: Split, held_out: float, count: int, seed: int) -> None:
-        self._stars, self._choice = stars, (seed, split == "validation", held_out)
+        self._stars = stars
+        self._choice = (seed, split == "validation", held_out)
         super().__init__(Notation(range(stars.labels)), count)
 
     def _graphs(self, numbers: Nodes) -> tuple[Nodes, Nodes]:
@@ -70,7 +71,8 @@ class _Generated(Graphs):
 
 class _Stored(Graphs):
     def __init__(self, labels: Nodes, edges: Nodes, paths: Nodes) -> None:
-        self._edges, self._paths = labels.searchsorted(edges), labels.searchsorted(paths)
+        self._edges = labels.searchsorted(edges)
+        self._paths = labels.searchsorted(paths)
         super().__init__(Notation(labels.tolist()), len(paths))
 
     def _graphs(self, numbers: Nodes) -> tuple[Nodes, Nodes]:

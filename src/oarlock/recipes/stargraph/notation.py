@@ -1,9 +1,13 @@
-"""Lines such as `7,2|4,9|4,7|9,1/4,2=4,7,2`: edges, then a source and a goal, then the path."""
+"""Lines such as `7,2|4,9|4,7|9,1/4,2=4,7,2`: edges, then a source and a goal, then the path.
 
+Reads files of star graphs, one on each line.
+"""
+
+import array
 import json
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +15,7 @@ import numpy as np
 
 import oarlock
 from oarlock.recipes.stargraph.graphs import Nodes
+from oarlock.text import read_lines
 from oarlock.text.tokenizers import END_OF_TEXT, Tokenizer
 
 EXAMPLE = "7,2|4,9|4,7|9,1/4,2=4,7,2"
@@ -27,15 +32,15 @@ def parse_nodes(text: str, what: str, count: int | None = None) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Line:
+class GraphLine:
     edges: list[list[int]]
     path: list[int]
     """From the source to the goal, along the edges."""
-    written: list[int]
+    answer: list[int]
     """What stands after the `=`."""
 
     @classmethod
-    def parse(cls, text: str) -> "Line":
+    def parse(cls, text: str) -> "GraphLine":
         """The answer may be left out, with or without its `=`."""
         question, _, answer = text.partition("=")
         listed, slash, ends = question.partition("/")
@@ -64,7 +69,8 @@ class Notation(Tokenizer):
         self.labels = np.array(labels, np.int64)
         self._words = [*map(str, labels), *_MARKS]
         self._ids = {word: number for number, word in enumerate(self._words)}
-        self.size, self.end_of_text = len(self._words), len(self._words) - 1
+        self.size = len(self._words)
+        self.end_of_text = len(self._words) - 1
 
     @classmethod
     def load(cls, folder: Path) -> "Notation":
@@ -98,3 +104,40 @@ class Notation(Tokenizer):
         listed = np.concatenate([edges, np.broadcast_to(bar[:, None], edges[..., :1].shape)], 2)
         listed = listed.reshape(len(paths), -1)[:, :-1]
         return np.concatenate([end, listed, slash, paths[:, [0, -1]], equals, paths, end], 1)
+
+
+def _checked(text: str, like: GraphLine | None) -> GraphLine:
+    line = GraphLine.parse(text)
+    if line.answer != line.path:
+        written, right = (",".join(map(str, path)) for path in (line.answer, line.path))
+        found = f"the path is {written:.60}" if written else "it has no path after an '='"
+        raise oarlock.InputError(f"{found}, but the edges give {right}")
+    if like and (len(line.edges), len(line.path)) != (len(like.edges), len(like.path)):
+        raise oarlock.InputError(
+            f"it has {len(line.edges)} edges and a path of {len(line.path)} nodes, but the first "
+            f"graph has {len(like.edges)} and {len(like.path)}. All must be of one size"
+        )
+    return line
+
+
+def read_graphs(paths: Iterable[Path]) -> list[tuple[Nodes, Nodes]]:
+    """For each file, its edges as `[graphs, edges, 2]` and its paths as `[graphs, nodes]`."""
+    first = None
+    found = []
+    for path in paths:
+        nodes = array.array("q")
+        for number, text in enumerate(read_lines(path), 1):
+            if not text.strip():
+                continue
+            try:
+                line = _checked(text, first)
+            except oarlock.InputError as error:
+                raise oarlock.InputError(f"{path}, line {number}: {error}.") from None
+            first = first or line
+            nodes.extend([*(node for edge in line.edges for node in edge), *line.path])
+        if not nodes or first is None:
+            raise oarlock.InputError(f"{path} holds no graphs.")
+        rows = np.array(nodes, np.int64).reshape(-1, 2 * len(first.edges) + len(first.path))
+        edges, answers = np.split(rows, [2 * len(first.edges)], 1)
+        found.append((edges.reshape(len(rows), -1, 2), answers))
+    return found

@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor
 
 import oarlock
-from oarlock.recipes.bst.stack import Scores
+from oarlock.recipes.bst.base import Scores
 from oarlock.recipes.bst.task import FillTheGap, Mode, Sides
-from oarlock.recipes.stargraph.notation import Line, Notation, parse_nodes
+from oarlock.recipes.stargraph.notation import GraphLine, Notation, parse_nodes
 
 
 class FindThePath(FillTheGap):
@@ -23,7 +23,8 @@ class FindThePath(FillTheGap):
         temperature: float = 1.0,
     ) -> None:
         """`example` is a line of the data: the default prompt, and the size of any other."""
-        self._example, self._example_text = Line.parse(example), example
+        self._example = GraphLine.parse(example)
+        self._example_text = example
         super().__init__(
             tokenizer,
             prompt=prompt or example,
@@ -46,16 +47,18 @@ class FindThePath(FillTheGap):
     ) -> Sides:
         """A prompt may give the first nodes, and a goal the last. A whole answer is ignored."""
         try:
-            line, last = Line.parse(prompt), parse_nodes(goal, "the goal")
+            line = GraphLine.parse(prompt)
+            last = parse_nodes(goal, "the goal")
         except oarlock.InputError as error:
             raise oarlock.InputError(f"Cannot read the prompt or its goal: {error}.") from None
-        edges, nodes = len(self._example.edges), len(self._example.path)
+        edges = len(self._example.edges)
+        nodes = len(self._example.path)
         if len(line.edges) != edges or len(line.path) != nodes:
             raise oarlock.InputError(
                 f"The prompt has {len(line.edges)} edges and a path of {len(line.path)} nodes, but "
                 f"the model's graphs have {edges} and {nodes}, like {self._example_text}"
             )
-        first = line.written if len(line.written) != nodes else []
+        first = line.answer if len(line.answer) != nodes else []
         if mode == "plan":  # The line itself says where the path ends, and where it starts.
             first, last = (
                 (first or line.path[:1], last) if reverse else (first, last or line.path[-1:])
@@ -68,4 +71,4 @@ class FindThePath(FillTheGap):
 
     def _verdict(self, tokens: list[int]) -> dict[str, Any]:
         question, _, path = self.tokenizer.decode(tokens).partition("=")
-        return {"path": path, "correct": path == ",".join(map(str, Line.parse(question).path))}
+        return {"path": path, "correct": path == ",".join(map(str, GraphLine.parse(question).path))}

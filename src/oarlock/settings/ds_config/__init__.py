@@ -4,27 +4,29 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from oarlock.errors import InputError, nearest
+from oarlock.errors import InputError, closest_name
 from oarlock.settings.ds_config import keys, layout, updates
 from oarlock.settings.ds_config.sheet import AUTO, Sheet, refusal
-from oarlock.settings.ds_config.translation import Translation, fit_batch
+from oarlock.settings.ds_config.translation import Translation, fit_batch_to_ranks
 from oarlock.settings.limits import MOST_PROBLEMS
 from oarlock.settings.paths import absolute
+from oarlock.settings.reading.formats import parse_json, parse_yaml, read_settings_text
 from oarlock.settings.reading.layers import Layers
-from oarlock.settings.reading.syntax import parse_json, parse_yaml, read_settings_text
 from oarlock.settings.trees import flatten, merged, within
 
-__all__ = ["Translation", "fit_batch", "translate"]
+__all__ = ["Translation", "fit_batch_to_ranks", "translate"]
 
 
 def translate(given: Any, layers: Layers) -> Translation:
     """Writes the settings into the layers, just below the layer that has the `ds_config`."""
     if not isinstance(given, dict):
         raise InputError(f"ds_config: {given!r} is not allowed: it should be a file or a block.")
-    config, source = given.get("file") or {}, "ds_config"
+    config = given.get("file") or {}
+    source = "ds_config"
     if isinstance(config, str):
         path = Path(absolute(config, layers.base_of(layers.origin("ds_config.file"))))
-        text, source = read_settings_text(path), path.name
+        text = read_settings_text(path)
+        source = path.name
         is_yaml = path.suffix.lower() in (".yaml", ".yml")
         config = parse_yaml(text, str(path)) if is_yaml else parse_json(text, str(path), True)
     if not isinstance(config, dict) or not (config or given.keys() - {"file"}):
@@ -68,10 +70,10 @@ def _account_for_rest(sheet: Sheet) -> None:
         else:
             known = [*sheet.known, *keys.REFUSED, *keys.TUNING]
             # A misspelt tuning key does no harm, and such files are common.
-            if (near := nearest(key, known, cutoff=0.9)) and keys.is_tuning(near):
+            if (near := closest_name(key, known, cutoff=0.9)) and keys.is_tuning(near):
                 sheet.unused.append(key)
                 continue
-            hint = f" Did you mean '{near}'?" if (near := nearest(key, known)) else ""
+            hint = f" Did you mean '{near}'?" if (near := closest_name(key, known)) else ""
             problems.append(
                 f"ds_config.{key} is not a key that Oarlock knows.{hint} "
                 f"To go on without it, add ds_config.{key}=null."

@@ -6,10 +6,11 @@ from pydantic import BeforeValidator, Field
 
 from oarlock.errors import InputError, suggest
 from oarlock.settings.ds_config.sheet import AUTO, Amount, Sheet
-from oarlock.settings.schema.section import Count, Whole
+from oarlock.settings.schema.base import Count, NonNegativeInt
 from oarlock.settings.trees import flatten
 
-_TOTAL, _MICRO = "train_batch_size", "train_micro_batch_size_per_gpu"
+_TOTAL = "train_batch_size"
+_MICRO = "train_micro_batch_size_per_gpu"
 _PASSES = "gradient_accumulation_steps"
 _ZERO = "zero_optimization"
 _Device = Annotated[Literal["none", "cpu", "nvme"], BeforeValidator(lambda x: str(x).lower())]
@@ -43,14 +44,15 @@ def batch(sheet: Sheet) -> None:
 
 def zero(sheet: Sheet) -> None:
     source = f"{_ZERO}.stage"
-    stage = sheet.given(source, Annotated[Whole, Field(le=3)])
+    stage = sheet.given(source, Annotated[NonNegativeInt, Field(le=3)])
     group = sheet.given(f"{_ZERO}.mics_shard_size", int) or 0
     if stage is not None:
         sheet.set("mesh.shard", 1 if not stage else group if group > 0 else "all", source)
     if stage:
         sheet.set("sharding.keep_gathered", stage < 3, source)
     for name, lowest in {"optimizer": 1, "param": 3}.items():
-        key, old = f"{_ZERO}.offload_{name}.device", f"{_ZERO}.cpu_offload"
+        key = f"{_ZERO}.offload_{name}.device"
+        old = f"{_ZERO}.cpu_offload"
         olds = [old] if name == "optimizer" else [f"{old}_param", f"{old}_params"]
         devices = {key: sheet.given(key, _Device)}
         devices |= {each: "cpu" for each in olds if sheet.given(each, bool)}
@@ -62,7 +64,7 @@ def zero(sheet: Sheet) -> None:
                 sheet.set("sharding.offload", True, key, key + where)
     axes = {"tensor_parallel.autotp_size": "tensor", "sequence_parallel_size": "context"}
     for key, axis in axes.items():
-        if degree := sheet.given(key, Whole):
+        if degree := sheet.given(key, NonNegativeInt):
             sheet.set(f"mesh.{axis}", degree, key)
 
 
@@ -87,7 +89,7 @@ def precision(sheet: Sheet) -> None:
     if sheet.now("precision") != "fp16" or "fp16" not in sheet.config:
         return
     static = sheet.given("fp16.loss_scale", Amount)
-    power = sheet.given("fp16.initial_scale_power", Annotated[Whole, Field(le=48)])
+    power = sheet.given("fp16.initial_scale_power", Annotated[NonNegativeInt, Field(le=48)])
     if static:
         why = "fp16.loss_scale, but an overflow halves it"
         sheet.set("loss_scale.initial", static, "fp16.loss_scale", why)

@@ -5,13 +5,13 @@ from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from oarlock.errors import InputError, not_allowed
+from oarlock.errors import InputError, describe_validation_error
 from oarlock.settings.ds_config import keys
 from oarlock.settings.ds_config.translation import Translation, shown
+from oarlock.settings.reading.formats import parse_word
 from oarlock.settings.reading.interpolation import escaped
 from oarlock.settings.reading.layers import Layers
-from oarlock.settings.reading.syntax import parse_word
-from oarlock.settings.schema.section import Number
+from oarlock.settings.schema.base import Number
 from oarlock.settings.trees import ABSENT, Assignment, flatten, overlaps, within
 
 AUTO = "auto"
@@ -20,7 +20,9 @@ Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), Number]
 
 class Sheet:
     def __init__(self, config: dict[str, Any], layers: Layers, result: Translation) -> None:
-        self.config, self.layers, self.result = config, layers, result
+        self.config = config
+        self.layers = layers
+        self.result = result
         self.left = {key: v for key, v in flatten(config).items() if v is not None and v != {}}
         self.known: list[str] = []
         self.auto: list[str] = []
@@ -41,7 +43,9 @@ class Sheet:
         try:
             return None if value is None else TypeAdapter(kind).validate_python(value)
         except ValidationError as error:
-            raise InputError(not_allowed(f"ds_config.{key}", value, error.errors()[0])) from None
+            raise InputError(
+                describe_validation_error(f"ds_config.{key}", value, error.errors()[0])
+            ) from None
 
     def given(self, key: str, kind: Any) -> Any:
         value = self.take(key, kind)

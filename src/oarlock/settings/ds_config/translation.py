@@ -27,9 +27,10 @@ class Translation:
         return "\n".join([f"{self.source} is translated:", *lines])
 
 
-def fit_batch(settings: Settings, data_ranks: int, saved_size: int | None = None) -> None:
+def fit_batch_to_ranks(settings: Settings, data_ranks: int, saved_size: int | None = None) -> None:
     """Settles a batch that was given for each rank. A resumed run keeps its `saved_size`."""
-    translation, batch = settings.ds_config, settings.batch
+    translation = settings.ds_config
+    batch = settings.batch
     if not isinstance(translation, Translation):
         return
     if (each := translation.samples_per_rank) is not None:
@@ -40,7 +41,8 @@ def fit_batch(settings: Settings, data_ranks: int, saved_size: int | None = None
                 "batch.size stays %d, as in the saved run. Override it to make it %d.",
                 *(saved_size, batch.size),
             )
-            batch.size, translation.samples_per_rank = saved_size, None
+            batch.size = saved_size
+            translation.samples_per_rank = None
     if translation.passes is not None:
         batch.micro = -(-batch.size // (data_ranks * translation.passes))
         translation.rows["batch.micro"] = (batch.micro, "gradient_accumulation_steps")

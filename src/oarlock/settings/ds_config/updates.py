@@ -21,7 +21,8 @@ def gradients(sheet: Sheet) -> None:
 
 
 def optimizer(sheet: Sheet) -> None:
-    name, given = sheet.given("optimizer.type", str), sheet.parameters("optimizer")
+    name = sheet.given("optimizer.type", str)
+    given = sheet.parameters("optimizer")
     if name is None:
         if set(map(str, given.values())) - {AUTO}:
             raise InputError("ds_config.optimizer.type is missing.")
@@ -52,14 +53,16 @@ def optimizer(sheet: Sheet) -> None:
             del earlier[argument]
     sheet.set("optimizer.type", kind or f"torch.optim:{name}", "optimizer.type")
     for argument, value in (defaults | given).items():
-        key, source = f"optimizer.{argument}", f"optimizer.params.{argument}"
+        key = f"optimizer.{argument}"
+        source = f"optimizer.params.{argument}"
         why = None if argument in given else "DeepSpeed's default"
         if value != AUTO and sheet.set(key, value, source, why) and is_replaced:
             sheet.layers.leftovers.add(key)
 
 
 def scheduler(sheet: Sheet) -> None:
-    name, given = sheet.given("scheduler.type", str), sheet.parameters("scheduler")
+    name = sheet.given("scheduler.type", str)
+    given = sheet.parameters("scheduler")
     if name is None and given:
         raise InputError("ds_config.scheduler.type is missing.")
     if name is None:

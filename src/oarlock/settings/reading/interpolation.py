@@ -7,7 +7,7 @@ from typing import Any
 
 from oarlock import secrets
 from oarlock.errors import InputError, first_line, suggest
-from oarlock.settings.blocks import FACT
+from oarlock.settings.blocks import FACT_PATTERN
 from oarlock.settings.environment import Borrowed, Environment, current, unset
 from oarlock.settings.limits import Allowance
 from oarlock.settings.trees import ABSENT, SCALARS, Key, flatten, leaves, map_leaves, within
@@ -40,9 +40,9 @@ def interpolated(tree: dict[str, Any], only: str | None = None) -> Any:
         if type(value) not in SCALARS:
             held[name := f"{mark}{len(held)}"] = value
             return name
-        if isinstance(value, str) and "${" in FACT.sub("", value):
+        if isinstance(value, str) and "${" in FACT_PATTERN.sub("", value):
             references.append(value)
-        return FACT.sub(r"\\\g<0>", value) if isinstance(value, str) else value
+        return FACT_PATTERN.sub(r"\\\g<0>", value) if isinstance(value, str) else value
 
     def release(value: Any) -> Any:
         return held.get(value, value) if isinstance(value, str) else value
@@ -86,10 +86,10 @@ def _note_borrowed(
         names = [n for n in environment.parts if is_indirect or any(n in s for s in sources)]
         if not names:
             continue
-        references = {escaped(os.environ[name]): secrets.reference(name) for name in names}
+        references = {escaped(os.environ[name]): secrets.env_reference(name) for name in names}
         value = within(resolved, key)
         if isinstance(value, dict | list) and _VARIABLE.search(written):
-            environment.borrowed[key] = Borrowed("", written)
+            environment.variable_values[key] = Borrowed("", written)
         for inner, leaf in leaves(value):
             text = str(leaf)
             owners = [name for name in names if text in os.environ[name]]
@@ -97,12 +97,12 @@ def _note_borrowed(
                 continue
             for name in owners:
                 environment.note(name, {text} if isinstance(leaf, str) else set())
-            expression = secrets.replaced(escaped(text), references, words=0)
+            expression = secrets.replace_texts(escaped(text), references, words=0)
             if not inner and (written.count("${") == written.count("oc.env") or owners):
                 expression = written
             elif owners and text not in map(os.environ.get, owners):
-                environment.borrowed[key] = Borrowed("", written)
-            environment.borrowed.setdefault((*key, *inner), Borrowed(text, expression))
+                environment.variable_values[key] = Borrowed("", written)
+            environment.variable_values.setdefault((*key, *inner), Borrowed(text, expression))
 
 
 def _resolved(plain: dict[str, Any], only: str | None) -> Any:
@@ -118,7 +118,8 @@ def _resolved(plain: dict[str, Any], only: str | None) -> Any:
         part = whole[only] if only else whole
         return OmegaConf.to_container(part, resolve=True) if OmegaConf.is_config(part) else part
     except errors.OmegaConfBaseException as error:
-        problem, hint = first_line(error), ""
+        problem = first_line(error)
+        hint = ""
         if "RecursionError" in problem:  # Before 2.4, OmegaConf wraps it.
             raise RecursionError from None
         if missing := re.search(r"Interpolation key '(.*)' not found", problem):
@@ -132,7 +133,8 @@ class _Expansion:
     """What the references stand for, each part held once. OmegaConf would write it all out."""
 
     def __init__(self, tree: dict[str, Any]) -> None:
-        self._tree, self._allowance = tree, Allowance()
+        self._tree = tree
+        self._allowance = Allowance()
         self._expanded: dict[Key, Any] = {}
 
     def check(self) -> None:

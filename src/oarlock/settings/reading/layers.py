@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.errors import InputError
+from oarlock.settings.coercion import Spellings, as_text_if_wanted
 from oarlock.settings.paths import absolute, absolute_source, is_hub_name
 from oarlock.settings.reading.hocon import Substitutions
-from oarlock.settings.reading.letter_case import annotation_at, with_type
+from oarlock.settings.reading.keys import annotation_at, with_type
 from oarlock.settings.reading.sources import Layer
 from oarlock.settings.schema import Settings
-from oarlock.settings.spelling import Spellings, as_text_if_wanted
 from oarlock.settings.trees import ABSENT, DATASETS, Assignment, overlaps, within
 
 PATHS = ("data.path", "checkpoint.path", "init_from.path")
@@ -96,7 +96,8 @@ class Layers:
         if isinstance(value, str | list) and key == "data.readers":
             value = {"addresses": value}
         if isinstance(value, str | os.PathLike) and key == "ds_config":
-            old, value = None, {"file": value}
+            old = None
+            value = {"file": value}
         if isinstance(value, Mapping) and (type(value) is dict or kind not in _BLOCKS):
             if not isinstance(old, dict):
                 node[place] = {}
@@ -139,7 +140,8 @@ def _place(node: Any, part: str, key: str) -> Any:
 
 def _anchored(value: Any, key: str, base: Path) -> Any:
     """A copy of the value, with the paths that are known to be paths made absolute."""
-    name, is_path = key.rpartition(".")[2], _as_the_models(key) in PATHS
+    name = key.rpartition(".")[2]
+    is_path = _as_the_models(key) in PATHS
     if isinstance(value, os.PathLike):
         return absolute(os.fspath(value), base)
     if type(value) is list and key not in DATASETS:

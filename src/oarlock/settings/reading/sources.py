@@ -1,24 +1,65 @@
-"""Reads files, keywords and overrides as layers of assignments."""
+"""What a `TARGET` names: a settings file, or a built-in recipe.
 
+Reads files, keywords and overrides as layers of assignments.
+"""
+
+import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from oarlock import secrets
-from oarlock.errors import InputError
+from oarlock.errors import InputError, suggest
+from oarlock.settings.coercion import Spellings, spellings_of
 from oarlock.settings.limits import MOST_DEPTH, MOST_FILES, too_deep
+from oarlock.settings.paths import absolute, check_reachable
 from oarlock.settings.reading import hocon
-from oarlock.settings.reading.syntax import (
+from oarlock.settings.reading.formats import (
     parse_word,
     parse_yaml,
     read_spelt_settings,
     yaml_as_typed,
 )
-from oarlock.settings.reading.targets import find_target
-from oarlock.settings.spelling import Spellings, spellings_of
 from oarlock.settings.trees import ABSENT, Assignment
+
+_RECIPES = Path(__file__).parents[2] / "recipes"
+
+
+def _recipes() -> dict[str, Path]:
+    """`lm/settings.yaml` is `lm`, and its variant `lm/8b.yaml` is `lm-8b`."""
+    files = _RECIPES.glob("*/*.yaml")
+    return {f"{file.parent.name}-{file.stem}".removesuffix("-settings"): file for file in files}
+
+
+def recipe_names() -> list[str]:
+    return sorted(_recipes())
+
+
+def find_target(target: str | os.PathLike[str], base: Path) -> Path:
+    """The settings file that a path or a recipe's name stands for."""
+    path = Path(absolute(str(target), base))
+    recipe = _recipes().get(str(target))
+    if recipe and not os.path.isfile(path):  # noqa: PTH113
+        return recipe
+    check_reachable(path)
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name a settings file, such as {path}/config.yaml.")
+    if path.exists():
+        return path
+    kinds = (".yaml", ".yml", ".json", ".toml", *hocon.SUFFIXES)
+    files = [file.name for kind in kinds for file in path.parent.glob(f"*{kind}") if file != path]
+    hint = suggest(path.name, [*recipe_names(), *files])
+    raise InputError(f"'{target}' is neither a settings file nor a built-in recipe. {hint}")
+
+
+def default_run_folder(target: str | os.PathLike[str] | None) -> Path:
+    """`runs/` and the name of the target, or without one, of the script."""
+    name = Path(target or sys.argv[0]).stem
+    return Path("runs", name if target or (not name.startswith("-") and name) else "run")
+
 
 # Such as "[INST] Hello" or "{name} says".
 _TEXT_AFTER_BRACKETS = re.compile(r"(\[[^][]*\]|\{[^{}]*\})\s*[^\s,\]}#]")
@@ -39,7 +80,7 @@ def file_layers(path: Path, within: tuple[Path, ...] = ()) -> list[Layer]:
         loop = " -> ".join(file.name for file in (*within, path))
         raise InputError(f"extends: the files extend each other in a loop: {loop}.")
     if path.suffix.lower() in hocon.SUFFIXES:
-        return _extending(hocon.Reader().read(path), (*within, path.resolve()))
+        return _extending(hocon.HoconReader().read(path), (*within, path.resolve()))
     values, spellings = read_spelt_settings(path)
     layers = _extending(_assignments(values, path.parent), (*within, path.resolve()))
     layers[-1].spellings = spellings
@@ -70,7 +111,8 @@ def override_layer(overrides: Sequence[str]) -> Layer:
 
 
 def _extending(own: list[Assignment], within: tuple[Path, ...]) -> list[Layer]:
-    parents, base = None, Path()
+    parents = None
+    base = Path()
     substitutions = hocon.Substitutions(own)
     for number in (n for n, assignment in enumerate(own) if assignment.key[0] == "extends"):
         if (found := substitutions.final(number)).value is not ABSENT:
@@ -79,7 +121,7 @@ def _extending(own: list[Assignment], within: tuple[Path, ...]) -> list[Layer]:
     for parent in parents if isinstance(parents, list) else [parents] if parents else []:
         if len(within) + len(layers) >= MOST_FILES:
             raise InputError(f"extends: settings may come from {MOST_FILES} files at most.")
-        layers += file_layers(find_target(secrets.resolved(str(parent)), base), within)
+        layers += file_layers(find_target(secrets.resolve_references(str(parent)), base), within)
     return [*layers, Layer([assignment for assignment in own if assignment.key[0] != "extends"])]
 
 

@@ -5,24 +5,23 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, PrivateAttr, model_validator
 
 from oarlock.settings.environment import Environment
-from oarlock.settings.limits import MOST_PROCESSES
-from oarlock.settings.schema.faults import Guard, Timeout
-from oarlock.settings.schema.readers import Readers
-from oarlock.settings.schema.section import (
+from oarlock.settings.limits import MAX_PROCESSES
+from oarlock.settings.schema.base import (
     Count,
     Names,
+    NonNegativeInt,
     Number,
     OptimizerBlock,
-    Positive,
+    PositiveFloat,
     ScheduleBlock,
     Section,
-    TypeBlock,
-    Whole,
+    TypeBlockField,
     Wholes,
     WithoutNulls,
     either,
 )
-from oarlock.settings.schema.watching import Log, Profile
+from oarlock.settings.schema.monitoring import GuardConfig, LogConfig, ProfileConfig, TimeoutConfig
+from oarlock.settings.schema.readers import ReadersConfig
 from oarlock.settings.schema.weight_rules import WeightRule
 
 Precision = Literal["fp32", "bf16", "fp16", "fp64"]
@@ -31,20 +30,20 @@ Parts = Annotated[Count | list[Count], either("a whole number above 0, or a list
 WeightsKind = Literal["trained", "ema"]
 
 
-class Data(Section):
-    train: TypeBlock
+class DataConfig(Section):
+    train: TypeBlockField
     """The training dataset."""
-    validation: TypeBlock | None = None
+    validation: TypeBlockField | None = None
     """The validation dataset."""
-    predict: TypeBlock | None = None
+    predict: TypeBlockField | None = None
     """The dataset for `oarlock predict`. The validation one by default."""
     path: Annotated[str | list[str] | None, either("a path, or a list of paths")] = None
     """Where your data is. It goes to each dataset that takes a `path` and was given none."""
     shuffle: bool = True
     """A fresh order each epoch."""
-    collate: TypeBlock | None = None
+    collate: TypeBlockField | None = None
     """Turns a list of samples into a micro-batch. PyTorch's by default."""
-    workers: Annotated[Whole, Field(le=MOST_PROCESSES)] | None = None
+    workers: Annotated[NonNegativeInt, Field(le=MAX_PROCESSES)] | None = None
     """Background processes that load data for each rank: up to 4 for a GPU, none for a CPU."""
     prefetch: Annotated[Count, Field(le=1024)] = 2
     """Steps that each worker loads ahead."""
@@ -52,17 +51,17 @@ class Data(Section):
     """Of the tensor and context ranks that need a batch, one reads it and sends it on."""
     pin_memory: bool = True
     """Page-locks batches, so that their copy to a GPU overlaps with computation."""
-    readers: Readers | None = None
+    readers: ReadersConfig | None = None
 
 
-class Batch(Section):
+class BatchConfig(Section):
     size: Count
     """Samples in one update, over all ranks."""
     micro: Count | None = None
     """Most samples in one forward pass. The rank's share by default."""
 
 
-class ParameterGroup(Section):
+class ParameterGroupConfig(Section):
     """Any other key is an argument of the optimizer, such as `lr` or `weight_decay`."""
 
     model_config = ConfigDict(extra="allow")
@@ -77,20 +76,20 @@ class ParameterGroup(Section):
     """Replaces the run's schedule."""
 
     @model_validator(mode="after")
-    def _selects(self) -> "ParameterGroup":
+    def _selects(self) -> "ParameterGroupConfig":
         if self.match is None and self.ndim is None:
             raise ValueError("it needs 'match', 'ndim' or both")
         return self
 
 
-class Table(Section):
+class TableConfig(Section):
     match: Names | None = None
     """Patterns of tables, or of the modules that hold them. All by default."""
     optimizer: Literal["sgd", "adagrad", "rowwise_adagrad", "adam"] | None = None
     """By default the sparse form of the run's, with the run's `lr`, `eps` and `betas`."""
     lr: Annotated[float, Field(ge=0, allow_inf_nan=False), Number] | None = None
     """As in PyTorch."""
-    eps: Positive | None = None
+    eps: PositiveFloat | None = None
     """As in PyTorch."""
     betas: tuple[Share, Share] | None = None
     """As in PyTorch."""
@@ -104,12 +103,12 @@ class Table(Section):
     """Every rank has all the rows."""
 
 
-class Lora(Section):
+class LoraConfig(Section):
     rank: Count
     """Trains adapters of this rank beside linear layers, and freezes the rest of the model."""
     match: Names | None = None
     """Patterns of linear layers, or of modules that hold them. Those in the blocks by default."""
-    alpha: Positive | None = None
+    alpha: PositiveFloat | None = None
     """An adapter's output is multiplied by `alpha / rank`. The rank by default."""
     dropout: Share = 0
     """On an adapter's input."""
@@ -117,14 +116,14 @@ class Lora(Section):
     """Patterns of modules or parameters that are trained fully."""
 
 
-class LossScale(Section):
-    initial: Annotated[Positive, Field(le=2**64)] = 65536.0
+class LossScaleConfig(Section):
+    initial: Annotated[PositiveFloat, Field(le=2**64)] = 65536.0
     """The first scale under `fp16`. An overflow halves it, and skips the update."""
     growth_every: Count = 2000
     """The scale doubles after this many steps without an overflow."""
 
 
-class Mesh(Section):
+class MeshConfig(Section):
     replicate: Count | None = None
     """Copies of the model. Spare ranks replicate."""
     shard: Annotated[Count | Literal["all"], either("a whole number above 0, or 'all'")] = 1
@@ -140,7 +139,7 @@ class Mesh(Section):
     """Ranks that split each layer's experts."""
 
 
-class Sharding(Section):
+class ShardingConfig(Section):
     keep_gathered: bool = False
     """Keeps weights gathered between forward and backward (like ZeRO-2, not ZeRO-3)."""
     offload: bool = False
@@ -150,7 +149,7 @@ class Sharding(Section):
     and embeddings then run in 16 bits too."""
 
 
-class Plan(Section):
+class PlanConfig(Section):
     blocks: Names | None = None
     """The modules that are sharded, compiled and recomputed one at a time. Found by default."""
     columns: Names | None = None
@@ -169,7 +168,7 @@ class Plan(Section):
     """The fields of a batch that `mesh.context` splits, where it has them."""
 
 
-class Pipeline(Section):
+class PipelineConfig(Section):
     schedule: Literal[
         "gpipe",
         "1f1b",
@@ -186,7 +185,7 @@ class Pipeline(Section):
     """The modules with which the later stages begin. By default they balance the cost."""
 
 
-class Evaluate(Section):
+class EvaluateConfig(Section):
     every: Count | None = None
     """Steps between evaluations. Only at the last step by default."""
     samples: Count | None = None
@@ -195,17 +194,17 @@ class Evaluate(Section):
     """Those that are evaluated, sampled from and exported. `ema` by default, if there is one."""
 
 
-class Ema(Section):
+class EmaConfig(Section):
     decay: Share
     """Keeps a moving average of the weights. Each step keeps this share of it."""
     warmup: bool = False
     """Holds the decay to `step / (9 + step)` at most, so that the first weights fade quickly."""
 
 
-class Checkpoint(Section):
+class CheckpointConfig(Section):
     every: Count | None = None
     """Steps between checkpoints."""
-    minutes: Positive | None = 30
+    minutes: PositiveFloat | None = 30
     """The most minutes between checkpoints."""
     keep: Count = 3
     """How many of the newest checkpoints to keep."""
@@ -221,21 +220,23 @@ class Checkpoint(Section):
     """A folder or fsspec URL for the checkpoints. `checkpoints/` in the run folder by default."""
 
     @model_validator(mode="after")
-    def _has_one_best(self) -> "Checkpoint":
+    def _has_one_best(self) -> "CheckpointConfig":
         if self.keep_lowest and self.keep_highest:
             raise ValueError("it may have keep_lowest or keep_highest, not both")
         return self
 
 
-class Resume(Section):
+class ResumeConfig(Section):
     accept: Names = []
     """Keys, such as `data` or `seed`, whose change is no reason to refuse a resume."""
 
 
-class InitFrom(Section):
+class InitFromConfig(Section):
     path: str
     """A safetensors file, an export, a run or a hub name. `init_from: PATH` is short for it."""
-    step: Annotated[Whole | Literal["last", "best"] | None, either("a step, last or best")] = None
+    step: Annotated[
+        NonNegativeInt | Literal["last", "best"] | None, either("a step, last or best")
+    ] = None
     """Which of a run's checkpoints. The last by default."""
     weights: WeightsKind | None = None
     """Which of a run's weights. Those that it evaluates by default."""
@@ -249,20 +250,20 @@ class InitFrom(Section):
     """Patterns of weights in the source that the model may lack."""
 
 
-class Companion(Section):
-    model: TypeBlock | None = None
+class CompanionConfig(Section):
+    model: TypeBlockField | None = None
     """A frozen model, for `context.companions`. By default a copy of `model` as it starts."""
-    init_from: InitFrom | None = None
+    init_from: InitFromConfig | None = None
     weight_map: list[WeightRule] = []
     """As for the model."""
     precision: Precision | None = None
     """The type in which it is stored and computes. By default it runs as the model does."""
     meta_device: bool = False
     """As for the model."""
-    plan: Plan = Plan()
+    plan: PlanConfig = PlanConfig()
 
 
-class CpuSwitches(Section):
+class CpuConfig(Section):
     keep_freed_memory: bool = True
     """With glibc, reuses freed memory rather than returning it to the system."""
     huge_pages: bool = True
@@ -281,14 +282,14 @@ class CpuSwitches(Section):
     """A step's loss, count and norm are Python numbers, not tensors."""
 
 
-class Runtime(Section):
+class RuntimeConfig(Section):
     device: str = "auto"
     """`cpu`, or a kind of accelerator such as `cuda`. `auto` prefers an accelerator."""
     threads: Annotated[Count, Field(le=4096)] | None = None
     """CPU threads for each rank. By default the ranks share the cores."""
     collect_garbage_every: Count = 100
     """Steps between runs of Python's garbage collector, which all ranks make together."""
-    cpu: CpuSwitches = CpuSwitches()
+    cpu: CpuConfig = CpuConfig()
 
 
 class Settings(Section):
@@ -298,38 +299,38 @@ class Settings(Section):
     """Your own values, for `${vars.name}`."""
     ds_config: Any = None
     """A DeepSpeed file or block, which is [translated](other-tools.md#ds_config) into settings."""
-    model: TypeBlock
+    model: TypeBlockField
     """The `nn.Module`."""
-    task: TypeBlock
+    task: TypeBlockField
     """`(output, batch) -> loss`."""
-    companions: Annotated[dict[str, Companion], WithoutNulls] = {}
-    data: Data
-    batch: Batch
+    companions: Annotated[dict[str, CompanionConfig], WithoutNulls] = {}
+    data: DataConfig
+    batch: BatchConfig
     steps: Count | None = None
     """The run's length in batches."""
-    epochs: Annotated[Positive, Field(le=10**9)] | None = None
+    epochs: Annotated[PositiveFloat, Field(le=10**9)] | None = None
     """The run's length in passes over the data, rounded up to whole steps."""
     seed: Annotated[int, Field(ge=0, lt=2**63), Number] = 0
     """Decides the initial weights, the order of samples and all other randomness."""
     optimizer: OptimizerBlock
     """`adamw` (the default), `adam`, `sgd`, `adagrad` or any type, with PyTorch's arguments."""
-    parameter_groups: list[ParameterGroup] = []
+    parameter_groups: list[ParameterGroupConfig] = []
     """Parameters with their own optimizer arguments or schedule. The first group that fits wins."""
-    tables: list[Table] = []
+    tables: list[TableConfig] = []
     """Settings for `oarlock.nn.Table` layers. The first entry that matches a table is its own."""
     freeze: Names = []
     """Patterns of parameters, or of modules, that are not trained."""
-    lora: Lora | None = None
+    lora: LoraConfig | None = None
     schedule: ScheduleBlock | None = None
     """The learning-rate multiplier. Constant by default."""
-    clip: Positive | None = None
+    clip: PositiveFloat | None = None
     """The largest global gradient norm."""
-    ema: Ema | None = None
+    ema: EmaConfig | None = None
     sync_batch_norm: bool = False
     """Batch norm takes its statistics from the samples of all ranks in a pass."""
     precision: Literal[Precision, "auto"] = "fp32"
     """`bf16` and `fp16` are mixed. `auto` is `bf16` on a GPU that has it, and otherwise `fp32`."""
-    loss_scale: LossScale = LossScale()
+    loss_scale: LossScaleConfig = LossScaleConfig()
     tf32: bool = False
     """Lets a GPU round the inputs of fp32 matrix products and convolutions to TF32."""
     deterministic: bool = False
@@ -340,21 +341,21 @@ class Settings(Section):
     """Recomputes each block's activations in the backward pass, rather than keeping them."""
     meta_device: bool = False
     """Builds the model without memory, then fills each rank's shards through `reset_parameters`."""
-    mesh: Mesh = Mesh()
-    sharding: Sharding = Sharding()
-    plan: Plan = Plan()
-    pipeline: Pipeline = Pipeline()
-    log: Log = Log()
-    profile: Profile = Profile()
-    evaluate: Evaluate = Evaluate()
-    checkpoint: Checkpoint = Checkpoint()
-    resume: Resume = Resume()
-    guard: Guard = Guard()
-    timeout: Timeout = Timeout()
-    init_from: InitFrom | None = None
+    mesh: MeshConfig = MeshConfig()
+    sharding: ShardingConfig = ShardingConfig()
+    plan: PlanConfig = PlanConfig()
+    pipeline: PipelineConfig = PipelineConfig()
+    log: LogConfig = LogConfig()
+    profile: ProfileConfig = ProfileConfig()
+    evaluate: EvaluateConfig = EvaluateConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    resume: ResumeConfig = ResumeConfig()
+    guard: GuardConfig = GuardConfig()
+    timeout: TimeoutConfig = TimeoutConfig()
+    init_from: InitFromConfig | None = None
     weight_map: list[WeightRule] = []
     """Rules that turn the names and shapes of `init_from` into the model's."""
-    runtime: Runtime = Runtime()
+    runtime: RuntimeConfig = RuntimeConfig()
     _environment: Environment = PrivateAttr(default_factory=Environment)
 
     @property

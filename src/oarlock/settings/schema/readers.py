@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from oarlock.settings.schema.section import Positive, Seconds, Section
+from oarlock.settings.schema.base import PositiveFloat, Seconds, Section
 
-PORT = 8815
-TOKEN = "OARLOCK_READER_TOKEN"
+DEFAULT_PORT = 8815
+TOKEN_VARIABLE = "OARLOCK_READER_TOKEN"
 _ADDRESS = re.compile(r"(\w[\w.-]*|\[[0-9a-fA-F:.]+\])(?::(\d{1,5}))?", re.ASCII)
 
 
@@ -18,18 +18,20 @@ def _listed(value: Any) -> Any:
 
 def _with_port(text: str) -> str:
     found = _ADDRESS.fullmatch(text)
-    if not found or found[1].isdecimal() or not 0 < int(found[2] or PORT) < 2**16:
-        raise ValueError(f"it should be like node7:{PORT}, 10.0.0.7:{PORT} or [::1]:{PORT}")
-    return f"{found[1]}:{int(found[2] or PORT)}"
+    if not found or found[1].isdecimal() or not 0 < int(found[2] or DEFAULT_PORT) < 2**16:
+        raise ValueError(
+            f"it should be like node7:{DEFAULT_PORT}, 10.0.0.7:{DEFAULT_PORT} or [::1]:{DEFAULT_PORT}"
+        )
+    return f"{found[1]}:{int(found[2] or DEFAULT_PORT)}"
 
 
 Address = Annotated[str, AfterValidator(_with_port)]
 
 
-class Readers(Section):
+class ReadersConfig(Section):
     addresses: Annotated[list[Address], BeforeValidator(_listed), Field(min_length=1)]
     """Each reader's `host:port`. `data.readers: [ADDRESS, ...]` is short for it."""
-    timeout: Annotated[Positive, Field(le=10**6)] = 30
+    timeout: Annotated[PositiveFloat, Field(le=10**6)] = 30
     """Seconds that a reader has for a micro-batch, before another is asked."""
     patience: Seconds = 300
     """Seconds without an answer from any reader, after which the run fails."""

@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import ValidationError, model_validator
 
-from oarlock.settings.schema.problems import as_input_error
-from oarlock.settings.schema.section import Count, Names, Section
+from oarlock.settings.schema.base import Count, Names, Section
+from oarlock.settings.schema.errors import as_input_error
 
 PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)(\.\.\.)?\}")
 
@@ -45,7 +45,7 @@ class _Map(Section):
     weight_map: list[WeightRule]
 
 
-def checked_rules(rules: Any, owner: str = "") -> list[WeightRule]:
+def parse_weight_rules(rules: Any, owner: str = "") -> list[WeightRule]:
     try:
         return _Map.model_validate({"weight_map": rules}).weight_map
     except ValidationError as error:

@@ -18,15 +18,15 @@ log = logging.getLogger(__name__)
 
 IGNORED = -100
 
-Row = dict[str, NDArray[np.int64]]
+TokenSample = dict[str, NDArray[np.int64]]
 
 
-class Part(Protocol):
+class SourceSplit(Protocol):
     """One split of one source."""
 
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int) -> Row: ...
+    def __getitem__(self, index: int) -> TokenSample: ...
 
     def fingerprint(self) -> str: ...
 
@@ -36,7 +36,8 @@ class Part(Protocol):
 class _Batches(oarlock.Mixture, abc.ABC):
     """The parts of one split, whose samples are fetched as padded batches."""
 
-    _mixing, _names_source = "", False
+    _mixing = ""
+    _names_source = False
 
     @abc.abstractmethod
     def _width(self, longest: int) -> int:
@@ -55,7 +56,7 @@ class _Batches(oarlock.Mixture, abc.ABC):
 
     def __getitems__(self, indices: list[int]) -> dict[str, Any]:
         places = [self.locate(index) for index in indices]
-        rows: list[Row] = [self.datasets[number][index] for number, index in places]
+        rows: list[TokenSample] = [self.datasets[number][index] for number, index in places]
         width = self._width(max(len(row["tokens"]) for row in rows))
         batch: dict[str, Any] = {}
         for name in rows[0]:
@@ -79,7 +80,7 @@ class TextDataset(_Batches):
 
     def __init__(
         self,
-        parts: Mapping[str, tuple[Part, Part | None]],
+        parts: Mapping[str, tuple[SourceSplit, SourceSplit | None]],
         weights: Sequence[float] | None,
         repeats: Sequence[float] | None,
         tokenizer: Tokenizer | None,
@@ -87,7 +88,9 @@ class TextDataset(_Batches):
     ) -> None:
         super().__init__({name: train for name, (train, _) in parts.items()}, weights, repeats)
         self._held = {name: held for name, (_, held) in parts.items() if held is not None}
-        self.tokenizer, self._facts, self._mixing = tokenizer, facts, f"{weights} {repeats}"
+        self.tokenizer = tokenizer
+        self._facts = facts
+        self._mixing = f"{weights} {repeats}"
         for (name, (train, held)), share in zip(parts.items(), self.shares, strict=True):
             mixed = f", {share:.1%} of the mix" if len(parts) > 1 else ""
             validation = f"; validation {held.summary()}" if held else ""
@@ -114,7 +117,8 @@ class HeldOut(_Batches):
                 "held_out is 0, and there are no validation files. Set data.validation=null."
             )
         super().__init__(corpus._held)
-        self.tokenizer, self._corpus = corpus.tokenizer, corpus
+        self.tokenizer = corpus.tokenizer
+        self._corpus = corpus
         self._names_source = len(corpus.names) > 1
 
     def _width(self, longest: int) -> int:
@@ -129,7 +133,9 @@ def source_losses(loss: oarlock.Mean, batch: Mapping[str, Any]) -> dict[str, oar
     return {f"loss/{batch['source']}": loss} if "source" in batch else {}
 
 
-def shifted(ids: NDArray[np.int64], opens: NDArray[np.bool_] | None = None) -> Row:
+def next_token_sample(
+    ids: NDArray[np.int64], opens: NDArray[np.bool_] | None = None
+) -> TokenSample:
     """A sample from one more id than it has tokens. `opens` marks each token that begins anew."""
     row = {"tokens": ids[:-1], "labels": ids[1:].copy()}
     if opens is not None:

@@ -7,24 +7,23 @@ from pathlib import Path
 from typing import Any
 
 import oarlock
-from oarlock.text.readers.finding import find_files
-from oarlock.text.readers.formats import File, Format
-from oarlock.text.readers.splits import refuse_copies
+from oarlock.io.records.formats import DataFile, Format
+from oarlock.io.records.splits import check_no_duplicates, find_files
 
 # Text as well, because a Path would spoil an address that has `://` in it.
 Location = str | Path
 
 
 @dataclass(frozen=True)
-class Source:
+class TextSource:
     name: str
-    train: list[File]
-    validation: list[File]
+    train: list[DataFile]
+    validation: list[DataFile]
     field: str | None = None
     separator: str | None = None
 
 
-def for_each(key: str, value: Any, count: int) -> list[Any]:
+def per_path(key: str, value: Any, count: int) -> list[Any]:
     """A setting that is given once for all paths, or as a list with an entry for each."""
     if not isinstance(value, list | tuple):
         return [value] * count
@@ -33,12 +32,12 @@ def for_each(key: str, value: Any, count: int) -> list[Any]:
     return list(value)
 
 
-def find_sources(path: Location | Sequence[Location], **settings: Any) -> list[Source]:
+def find_sources(path: Location | Sequence[Location], **settings: Any) -> list[TextSource]:
     """The `settings` are those of `_source`, each as `for_each` takes it."""
     paths = [path] if isinstance(path, Location) else list(path)
     if not paths:
         raise oarlock.InputError("path is an empty list.")
-    columns = {key: for_each(key, value, len(paths)) for key, value in settings.items()}
+    columns = {key: per_path(key, value, len(paths)) for key, value in settings.items()}
     names = _distinct_names(paths, columns.pop("names"))
     sources = [
         _source(name, location, **{key: column[n] for key, column in columns.items()})
@@ -50,7 +49,7 @@ def find_sources(path: Location | Sequence[Location], **settings: Any) -> list[S
             "and null where held_out is to apply."
         )
     train = [file.path for source in sources for file in source.train]
-    refuse_copies(train, [file.path for source in sources for file in source.validation])
+    check_no_duplicates(train, [file.path for source in sources for file in source.validation])
     return sources
 
 
@@ -78,14 +77,16 @@ def _source(
     encoding: str | None,
     field: str | None = None,
     separator: str | None = None,
-) -> Source:
+) -> TextSource:
     train, held = find_files(path, format, subset, encoding=encoding, validation=validation)
     if separator is not None:  # As it is typed in a shell.
         separator = separator.replace("\\n", "\n").replace("\\t", "\t")
-    return Source(name, train, held, field, separator)
+    return TextSource(name, train, held, field, separator)
 
 
-def refuse_idle(sources: list[Source], settings: Mapping[str, tuple[Any, Sequence[str]]]) -> None:
+def check_settings_apply(
+    sources: list[TextSource], settings: Mapping[str, tuple[Any, Sequence[str]]]
+) -> None:
     """Each of the `settings` is a value, and the formats on which it has an effect."""
     present = {file.format for s in sources for file in s.train + s.validation}
     for key, (value, formats) in settings.items():

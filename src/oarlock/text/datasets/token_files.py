@@ -13,15 +13,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 import oarlock
-from oarlock.text.readers.streams import POINTER
+from oarlock.io.records.streams import LFS_POINTER_PREFIX
 from oarlock.text.tokenizers.base import TokenIds
 
 _LLMC_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLMC_HEADER = 1024
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-_NOT_TOKENS = (b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd", b"PK\3\4", POINTER)
-_PROBES, _PROBE = 8, 2048
+_NOT_TOKENS = (b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd", b"PK\3\4", LFS_POINTER_PREFIX)
+_PROBES = 8
+_PROBE = 2048
 _SCAN = 1 << 24
 
 
@@ -32,7 +33,7 @@ def _mapped(path: Path, _changed: int) -> NDArray[np.uint8]:
 
 
 @dataclass(frozen=True)
-class Array:
+class FileArray:
     """Numbers in a file. It holds nothing open, so it costs nothing to send to another process."""
 
     path: Path
@@ -42,9 +43,10 @@ class Array:
     changed: int
 
     @classmethod
-    def at(cls, path: Path, dtype: Any, offset: int = 0, count: int | None = None) -> "Array":
+    def at(cls, path: Path, dtype: Any, offset: int = 0, count: int | None = None) -> "FileArray":
         """By default it reaches to the end of the file."""
-        status, dtype = path.stat(), np.dtype(dtype)
+        status = path.stat()
+        dtype = np.dtype(dtype)
         room, spare = divmod(status.st_size - offset, dtype.itemsize)
         if count is None and spare:
             raise oarlock.InputError(
@@ -67,10 +69,10 @@ class Array:
 
 @dataclass(frozen=True)
 class TokenFile:
-    ids: Array
+    ids: FileArray
     vocabulary: int
     hint: str = ""
-    index: tuple[Array, Array] | None = None
+    index: tuple[FileArray, FileArray] | None = None
     """Megatron's: each sequence's byte offset, and each document's first sequence."""
     digest: str | None = None
 
@@ -134,7 +136,7 @@ def open_token_file(path: Path, vocabulary: int, dtype: str | None) -> TokenFile
                 "so unpack or fetch it."
             )
         chosen = dtype or ("uint16" if vocabulary <= 1 << 16 else "uint32")
-        ids = Array.at(path, np.dtype(chosen).newbyteorder("<"))
+        ids = FileArray.at(path, np.dtype(chosen).newbyteorder("<"))
         hint += f" If its ids are not {chosen}, set data.train.dtype."
         _refuse_halves(TokenFile(ids, vocabulary))
     elif dtype not in (None, ids.dtype.name):
@@ -153,7 +155,9 @@ def _head(path: Path, size: int) -> bytes:
         raise oarlock.InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def _with_header(path: Path, head: bytes) -> tuple[Array | None, tuple[Array, Array] | None]:
+def _with_header(
+    path: Path, head: bytes
+) -> tuple[FileArray | None, tuple[FileArray, FileArray] | None]:
     if head.startswith(b"\x93NUMPY"):
         return _numpy(path), None
     magic, version, count = struct.unpack_from("<iiI", head)
@@ -162,13 +166,15 @@ def _with_header(path: Path, head: bytes) -> tuple[Array | None, tuple[Array, Ar
             raise oarlock.InputError(
                 f"{path} has llm.c's header, in the unknown version {version}."
             )
-        return _to_the_end(Array.at(path, _LLMC_TYPES[magic, version], _LLMC_HEADER, count)), None
+        return _to_the_end(
+            FileArray.at(path, _LLMC_TYPES[magic, version], _LLMC_HEADER, count)
+        ), None
     if path.with_suffix(".idx").is_file():
         return _megatron(path, path.with_suffix(".idx"))
     return None, None
 
 
-def _to_the_end(ids: Array) -> Array:
+def _to_the_end(ids: FileArray) -> FileArray:
     if spare := ids.path.stat().st_size - ids.offset - ids.count * ids.dtype.itemsize:
         raise oarlock.InputError(
             f"{ids.path} has {spare:,} bytes more than the {ids.count:,} ids that it should hold."
@@ -176,7 +182,7 @@ def _to_the_end(ids: Array) -> Array:
     return ids
 
 
-def _numpy(path: Path) -> Array:
+def _numpy(path: Path) -> FileArray:
     try:
         array = np.load(path, mmap_mode="r", allow_pickle=False)
     except Exception as error:  # Its header goes through Python's own parser.
@@ -186,20 +192,20 @@ def _numpy(path: Path) -> Array:
             f"{path} holds {array.dtype} in the shape {list(array.shape)}, where token ids are "
             "whole numbers in one dimension."
         )
-    return Array.at(path, array.dtype, array.offset, array.size)
+    return FileArray.at(path, array.dtype, array.offset, array.size)
 
 
-def _megatron(path: Path, index: Path) -> tuple[Array, tuple[Array, Array]]:
+def _megatron(path: Path, index: Path) -> tuple[FileArray, tuple[FileArray, FileArray]]:
     head = _head(index, _MEGATRON_HEADER.size)
     magic, version, code, count, documents = _MEGATRON_HEADER.unpack(head)
     if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in _MEGATRON_TYPES:
         raise oarlock.InputError(f"{index} is not a Megatron index of token ids, in version 1.")
     dtype = np.dtype(_MEGATRON_TYPES[code])
-    lengths = Array.at(index, "<i4", len(head), count)
-    offsets = Array.at(index, "<i8", len(head) + 4 * count, count)
-    sequences = Array.at(index, "<i8", len(head) + 12 * count, documents)
+    lengths = FileArray.at(index, "<i4", len(head), count)
+    offsets = FileArray.at(index, "<i8", len(head) + 4 * count, count)
+    sequences = FileArray.at(index, "<i8", len(head) + 12 * count, documents)
     total = int(offsets.whole()[-1]) // dtype.itemsize + int(lengths.whole()[-1]) if count else 0
-    return _to_the_end(Array.at(path, dtype, 0, total)), (offsets, sequences)
+    return _to_the_end(FileArray.at(path, dtype, 0, total)), (offsets, sequences)
 
 
 def _refuse_halves(file: TokenFile) -> None:
@@ -215,7 +221,7 @@ def _refuse_halves(file: TokenFile) -> None:
         )
 
 
-class Tokens:
+class TokenSequence:
     """Files of ids as one sequence."""
 
     def __init__(self, files: list[TokenFile]) -> None:

@@ -10,10 +10,10 @@ from typing import Any
 
 import oarlock
 from oarlock.extras import import_extra
-from oarlock.text.readers.streams import read_whole
+from oarlock.io.records.streams import read_text
 
-CONFIG = "config.json"
-GENERATION = "generation_config.json"
+CONFIG_FILE = "config.json"
+GENERATION_CONFIG_FILE = "generation_config.json"
 
 # These choose how the library computes, and are no entries of config.json.
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
@@ -22,7 +22,7 @@ _ROTARY = ("rope_theta", "rope_scaling", "partial_rotary_factor")
 _NOT_SCALING = ("rope_theta", "partial_rotary_factor")
 
 
-def library() -> Any:
+def import_transformers() -> Any:
     return import_extra("transformers", "text", "A transformers model")
 
 
@@ -31,7 +31,7 @@ def read_json(file: Path) -> dict[str, Any]:
     if not file.is_file():
         return {}
     try:
-        config = json.loads(read_whole(file))
+        config = json.loads(read_text(file))
     except (ValueError, RecursionError) as error:
         raise oarlock.InputError(f"{file} is not valid JSON: {error}") from None
     if not isinstance(config, dict):
@@ -40,23 +40,25 @@ def read_json(file: Path) -> dict[str, Any]:
 
 
 def load_config(folder: Path) -> Any:
-    kind = read_json(folder / CONFIG).get("model_type")
-    if kind not in library().CONFIG_MAPPING:
-        version = library().__version__
+    kind = read_json(folder / CONFIG_FILE).get("model_type")
+    if kind not in import_transformers().CONFIG_MAPPING:
+        version = import_transformers().__version__
         raise oarlock.InputError(f"transformers {version} has no model_type {kind!r}.")
     try:
-        return library().AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        return import_transformers().AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # Each config has checks of its own.
-        raise oarlock.InputError(f"transformers cannot read {folder / CONFIG}: {error}") from error
+        raise oarlock.InputError(
+            f"transformers cannot read {folder / CONFIG_FILE}: {error}"
+        ) from error
 
 
 def load_generation_config(folder: Path, config: Any) -> Any:
-    if read_json(folder / GENERATION):
-        return library().GenerationConfig.from_pretrained(folder)
-    return library().GenerationConfig.from_model_config(config)
+    if read_json(folder / GENERATION_CONFIG_FILE):
+        return import_transformers().GenerationConfig.from_pretrained(folder)
+    return import_transformers().GenerationConfig.from_model_config(config)
 
 
-def changed(config: Any, changes: Mapping[str, Any]) -> Any:
+def override_config(config: Any, changes: Mapping[str, Any]) -> Any:
     """Returns a new config. A change that the library would pass over is refused."""
     if not changes:
         return config

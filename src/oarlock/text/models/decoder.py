@@ -11,8 +11,8 @@ from torch import Tensor, nn
 import oarlock.nn
 from oarlock.text.blocks import Attention, Block, Cache, RMSNorm, Rotary, SwiGLU
 from oarlock.text.models import families
-from oarlock.text.models.configs import CONFIG, GENERATION, load_config, read_json
-from oarlock.text.models.files import write_config
+from oarlock.text.models.configs import CONFIG_FILE, GENERATION_CONFIG_FILE, load_config, read_json
+from oarlock.text.models.export import write_config
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,8 @@ class Decoder(nn.Module):
         normalise: bool | None = None,
     ) -> None:
         super().__init__()
-        kv_heads, hidden = kv_heads or heads, hidden or 3 * width
+        kv_heads = kv_heads or heads
+        hidden = hidden or 3 * width
         if min(vocabulary, length, width, depth, heads, kv_heads, hidden) < 1:
             raise ValueError("every size should be above 0")
         if (width % (2 * heads) if head_size is None else head_size % 2) or heads % kv_heads:
@@ -82,7 +83,8 @@ class Decoder(nn.Module):
         head_size = head_size or width // heads
         normalise = top_k > 1 if normalise is None else normalise
         self._arguments = {n: v for n, v in locals().items() if n not in ("self", "__class__")}
-        self.length, self.init_std = length, init_std
+        self.length = length
+        self.init_std = init_std
         rotary = Rotary(head_size, length, rotary_base, rotary_scaling)
         self.embed = nn.Embedding(vocabulary, width)
         self.blocks = nn.ModuleList()
@@ -149,12 +151,12 @@ class Decoder(nn.Module):
 
     def read_files(self, folder: Path, source: str) -> None:
         """Refuses the weights of another architecture, though their shapes may fit."""
-        if self.configs or "model_type" not in (config := read_json(folder / CONFIG)):
+        if self.configs or "model_type" not in (config := read_json(folder / CONFIG_FILE)):
             return
         try:
             # The library leaves out its defaults. Oarlock's own exports have every entry.
             config = load_config(folder).to_dict() if "transformers_version" in config else config
-            theirs = families.arguments_of(config)
+            theirs = families.decoder_arguments(config)
             differences = [
                 f"{name} is {value} there and {self._arguments[name]} here"
                 for name, value in theirs.items()
@@ -179,9 +181,9 @@ class Decoder(nn.Module):
             )
             return
         if self.configs is None:
-            write_config(folder, families.config_of(self._family, self._arguments), dtype)
+            write_config(folder, families.transformers_config(self._family, self._arguments), dtype)
             return
         config, generation = self.configs
         written = json.loads(config.to_json_string())
-        write_config(folder, written | families.older_spelling(written), dtype)
-        generation.to_json_file(folder / GENERATION)
+        write_config(folder, written | families.legacy_entries(written), dtype)
+        generation.to_json_file(folder / GENERATION_CONFIG_FILE)

@@ -52,7 +52,7 @@ _NUMBERS: dict[str, tuple[type, ...]] = {
 }
 
 
-def arguments_of(config: Mapping[str, Any]) -> dict[str, Any]:
+def decoder_arguments(config: Mapping[str, Any]) -> dict[str, Any]:
     """The decoder's arguments, from a whole config. What it would not compute is refused."""
     family = config.get("model_type")
     if family not in FAMILIES:
@@ -125,7 +125,7 @@ def family_of(arguments: Mapping[str, Any]) -> str | None:
     return "llama" if arguments["width"] % arguments["heads"] == 0 else None
 
 
-def config_of(family: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+def transformers_config(family: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """A config.json, in the spelling that both older and newer libraries read."""
     scaling = arguments["rotary_scaling"]
     kind = "llama3" if scaling and "low_freq_factor" in scaling else "linear"
@@ -155,7 +155,7 @@ def config_of(family: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def older_spelling(config: Mapping[str, Any]) -> dict[str, Any]:
+def legacy_entries(config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the entries without which version 4 of the library would take its defaults."""
     rotary = dict(config.get("rope_parameters") or {})
     older: dict[str, Any] = {"architectures": [_CLASSES[config["model_type"]]]}

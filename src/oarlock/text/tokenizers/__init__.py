@@ -3,9 +3,8 @@
 import os
 
 from oarlock.text.tokenizers.base import END_OF_TEXT, Tokenizer
-from oarlock.text.tokenizers.plain import Bytes, Characters
+from oarlock.text.tokenizers.builtin import Bytes, Characters, Subwords
 from oarlock.text.tokenizers.pretrained import Pretrained
-from oarlock.text.tokenizers.subwords import Subwords
 
 __all__ = [
     "END_OF_TEXT",

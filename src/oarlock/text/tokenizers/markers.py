@@ -23,7 +23,7 @@ def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
-class Markers:
+class MarkerEscaper:
     def __init__(self, backend: Any, markers: list[str]) -> None:
         self._backend = backend
         self._names = {m: chr(_FIRST_NAME + n) + m[1:] for n, m in enumerate(markers)}

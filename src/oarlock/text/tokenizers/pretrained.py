@@ -17,7 +17,7 @@ import numpy as np
 import oarlock
 from oarlock.extras import import_extra
 from oarlock.text.tokenizers.base import END_OF_TEXT, Message, TokenIds, Tokenizer
-from oarlock.text.tokenizers.markers import Markers
+from oarlock.text.tokenizers.markers import MarkerEscaper
 
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 _STAND_IN = "\ue000"
@@ -27,7 +27,8 @@ _DIRECTIVE = re.compile(r"%-?[a-zA-Z]")
 
 class Pretrained(Tokenizer):
     def __init__(self, inner: Any) -> None:
-        self._inner, self.size = inner, max(inner.get_vocab().values()) + 1
+        self._inner = inner
+        self.size = max(inner.get_vocab().values()) + 1
         self._backend = getattr(inner, "backend_tokenizer", None)
         if self._backend is not None:
             self._backend.no_truncation()
@@ -36,7 +37,8 @@ class Pretrained(Tokenizer):
         self._added = {token.content: n for n, token in added if token.content.strip()}
         ends = [inner.eos_token_id, inner.sep_token_id, *map(self._added.get, _USUAL_ENDS)]
         self.end_of_text = next((end for end in ends if end is not None), None)
-        marked, bare = inner.encode("a"), inner.encode("a", add_special_tokens=False)
+        marked = inner.encode("a")
+        bare = inner.encode("a", add_special_tokens=False)
         self.start = marked[0] if bare and marked[0] != bare[0] else None
 
     @classmethod
@@ -88,7 +90,7 @@ class Pretrained(Tokenizer):
         return [self._markers.disguised(message) for message in messages]
 
     @functools.cached_property
-    def _markers(self) -> Markers:
+    def _markers(self) -> MarkerEscaper:
         """Its special tokens, and any other added ones with which the template frames a turn."""
         turns = [{"role": role, "content": "?"} for role in ("user", "assistant", "user")]
         frames = ""
@@ -98,7 +100,7 @@ class Pretrained(Tokenizer):
         frames += "".join(re.findall(r"<[^<>\s]*tool[^<>\s]*>", str(self._inner.chat_template)))
         added = self._inner.added_tokens_decoder.values() if self._backend else ()
         markers = [t.content for t in added if t.special or t.content in frames]
-        return Markers(self._backend, [marker for marker in markers if marker.strip()])
+        return MarkerEscaper(self._backend, [marker for marker in markers if marker.strip()])
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._inner.decode(list(map(int, ids)), clean_up_tokenization_spaces=False)

@@ -17,7 +17,7 @@ _SPACING = re.compile(r'("""[\s\S]*?(?:"""|\Z))|("(?:[^"\\\n]|\\.)*"?)|[^\S\n]')
 
 
 @dataclass(frozen=True)
-class Joined:
+class Concatenation:
     """Pieces side by side: text, references, lists of `Joined`, or objects."""
 
     pieces: list[Any]
@@ -71,7 +71,7 @@ def parse(library: Any, text: str, file: Path) -> Any:
                 library,
                 ConfigFactory=SimpleNamespace(parse_file=include, parse_URL=refuse),
                 ConfigTreeParser=gathering(Fields),
-                ConcatenatedValueParser=gathering(Joined),
+                ConcatenatedValueParser=gathering(Concatenation),
                 get_period_expr=pyparsing.NoMatch,
                 glob=lambda pattern, recursive: [pattern],
                 urlopen=refuse,

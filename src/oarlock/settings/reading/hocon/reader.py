@@ -15,10 +15,16 @@ from oarlock.errors import InputError
 from oarlock.extras import import_extra
 from oarlock.settings.limits import MOST_DEPTH, MOST_FILES, Allowance, too_deep
 from oarlock.settings.paths import absolute, check_reachable
-from oarlock.settings.reading.hocon.grammar import Fields, Include, Joined, parse, refuse_include
+from oarlock.settings.reading.formats import empty_file, read_settings_text
+from oarlock.settings.reading.hocon.grammar import (
+    Concatenation,
+    Fields,
+    Include,
+    parse,
+    refuse_include,
+)
 from oarlock.settings.reading.interpolation import escaped
-from oarlock.settings.reading.letter_case import path_in_lower_case
-from oarlock.settings.reading.syntax import empty_file, read_settings_text
+from oarlock.settings.reading.keys import path_in_lower_case
 from oarlock.settings.trees import Assignment, Key
 
 _warn_once = functools.cache(logging.getLogger(__name__).warning)
@@ -39,9 +45,10 @@ class Object:
     assignments: list[Assignment]
 
 
-class Reader:
+class HoconReader:
     def __init__(self) -> None:
-        self._includes, self._allowance = 0, Allowance()
+        self._includes = 0
+        self._allowance = Allowance()
         self._library: Any = import_extra("pyhocon.config_parser", "hocon", "A HOCON file")
         # The files that are being read, each with the key at which it is included.
         self._open: list[tuple[Path, Key]] = []
@@ -69,13 +76,13 @@ class Reader:
             name, *operator, value = entry
             key = _key((*at, *_split(name)), file)
             self._allowance.spend(name, file)
-            tokens = value.pieces if isinstance(value, Joined) else [value]
+            tokens = value.pieces if isinstance(value, Concatenation) else [value]
             if operator == ["+="]:
                 # pyhocon adds a list's items, and the standard adds anything else as one item.
                 added = self._joined(tokens)
                 items = added.pieces if tokens and isinstance(tokens[0], list) else [[added]]
                 earlier = Reference((key,), True, str(file))
-                yield Assignment(key, Joined([earlier, *items]), file.parent)
+                yield Assignment(key, Concatenation([earlier, *items]), file.parent)
             elif not any(isinstance(token, Fields) for token in tokens):
                 yield Assignment(key, self._joined(tokens), file.parent)
             else:
@@ -89,14 +96,17 @@ class Reader:
                 yield Assignment(key, {}, file.parent)
                 yield from self._assignments(token, key)
             elif isinstance(token, self._library.ConfigSubstitution):
-                yield Assignment(key, Joined([Object([]), self._reference(token)]), file.parent)
+                yield Assignment(
+                    key, Concatenation([Object([]), self._reference(token)]), file.parent
+                )
             else:
                 raise InputError(
                     f"{file}: {'.'.join(key)} has no value, or joins an object to text."
                 )
 
     def _included(self, include: Include, at: Key) -> Iterator[Assignment]:
-        file, name = self._open[-1][0], include.name
+        file = self._open[-1][0]
+        name = include.name
         if "://" in name:
             refuse_include(file, name)
         path = Path(absolute(name, file.parent))
@@ -117,7 +127,7 @@ class Reader:
                 raise InputError(f"{file}: {name} is YAML. Name it in extends, not in an include.")
             yield from self.read(each, at)
 
-    def _joined(self, tokens: list[Any]) -> Joined:
+    def _joined(self, tokens: list[Any]) -> Concatenation:
         pieces: list[Any] = []
         for token, following in zip(tokens, [*tokens[1:], None], strict=False):
             pieces.append(self._piece(token, is_last=following is None))
@@ -126,7 +136,7 @@ class Reader:
                 gap = " " * following[:1].isalnum()  # As in `true story`.
             if gap and following is not None:
                 pieces.append(gap)
-        return Joined(pieces)
+        return Concatenation(pieces)
 
     def _piece(self, token: Any, is_last: bool) -> Any:
         library = self._library
@@ -149,7 +159,8 @@ class Reader:
         return None if isinstance(token, library.NoneValue) else token
 
     def _reference(self, token: Any) -> Reference:
-        (file, at), key = self._open[-1], _split(token.variable)
+        (file, at) = self._open[-1]
+        key = _split(token.variable)
         line = token.instring.count("\n", 0, token.loc) + 1
         keys = dict.fromkeys(_key(each, file) for each in ((*at, *key), key))
         return Reference(tuple(keys), token.optional, f"{file}, line {line}")

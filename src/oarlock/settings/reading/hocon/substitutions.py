@@ -9,9 +9,9 @@ from typing import Any
 from oarlock import secrets
 from oarlock.errors import InputError, suggest
 from oarlock.settings.limits import Allowance
-from oarlock.settings.reading.hocon.grammar import Joined
+from oarlock.settings.reading.formats import parse_word
+from oarlock.settings.reading.hocon.grammar import Concatenation
 from oarlock.settings.reading.hocon.reader import Object, Reference
-from oarlock.settings.reading.syntax import parse_word
 from oarlock.settings.trees import (
     ABSENT,
     Assignment,
@@ -49,7 +49,7 @@ class Substitutions:
 
     def _resolved(self, number: int) -> Assignment:
         key, value, base = given = self._assignments[number]
-        if not isinstance(value, Joined):
+        if not isinstance(value, Concatenation):
             return given
         if number not in self._done:
             self._begun.add(number)
@@ -60,7 +60,7 @@ class Substitutions:
             self._done[number] = Assignment(key, value, moved or base)
         return self._done[number]
 
-    def _join(self, joined: Joined, number: int) -> tuple[Any, Path | None]:
+    def _join(self, joined: Concatenation, number: int) -> tuple[Any, Path | None]:
         """Also the folder of what a text begins with, since a path is relative to that."""
         found = [self._piece(piece, number) for piece in joined.pieces]
         pieces = [value for value, _ in found if value is not ABSENT]
@@ -89,13 +89,14 @@ class Substitutions:
         if isinstance(piece, Object):
             whole: dict[str, Any] = {}
             for key, value, _ in piece.assignments:
-                value = self._join(value, number)[0] if isinstance(value, Joined) else value
+                value = self._join(value, number)[0] if isinstance(value, Concatenation) else value
                 whole = whole if value is ABSENT else merged(whole, nested(key, value))
             return whole, None
         return piece, None
 
     def _look_up(self, reference: Reference, number: int) -> tuple[Any, Path | None]:
-        own, name = self._assignments[number].key, ".".join(reference.keys[-1])
+        own = self._assignments[number].key
+        name = ".".join(reference.keys[-1])
         if reference.keys[-1][0] == "facts":  # No dataset has given them yet.
             return f"${{{name}}}", None
         for key in reference.keys:
@@ -111,10 +112,13 @@ class Substitutions:
             word = parse_word(text)
             is_part = len(self._assignments[number].value.pieces) > 1
             if is_part or isinstance(word, str):
-                return secrets.reference(name), Path.cwd()
+                return secrets.env_reference(name), Path.cwd()
             # A password may be all digits.
             is_digits = str(word) == text and text.isdecimal() and len(text) < 20
-            return f"${{oc.decode:{secrets.reference(name)}}}" if is_digits else word, Path.cwd()
+            return (
+                f"${{oc.decode:{secrets.env_reference(name)}}}" if is_digits else word,
+                Path.cwd(),
+            )
         if reference.is_optional:
             return ABSENT, None
         others = (each for each in self._assignments if each.key != own)

@@ -4,11 +4,11 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from oarlock.text.datasets.chat.anchors import REASONING
-from oarlock.text.readers.formats import File
-from oarlock.text.readers.reading import records_of
-from oarlock.text.readers.records import FromJson, Record, Wanted, folded
-from oarlock.text.readers.streams import Watcher
+from oarlock.io.records import read_nullable_records
+from oarlock.io.records.fields import FieldSelector, JsonObject, Record, fold_name
+from oarlock.io.records.formats import DataFile
+from oarlock.io.records.streams import ReadCallbacks
+from oarlock.text.datasets.chat.rendering import REASONING_KEYS
 
 _LISTS = ("messages", "conversations", "conversation")
 _PAIRS = (
@@ -21,7 +21,7 @@ _PAIRS = (
 )
 # Alpaca and Dolly keep what an instruction is about in a field of its own.
 _MATERIAL = ("input", "context", "passage", "document")
-_BESIDE_CONTENT = ("tool_calls", *REASONING)
+_BESIDE_CONTENT = ("tool_calls", *REASONING_KEYS)
 _SYSTEM = ("system", "system_prompt")
 _TEXT_FIELDS = {*(name for pair in _PAIRS for name in pair), *_MATERIAL}
 # A field of another name is taken for an id, a source or a label if it is shorter.
@@ -36,7 +36,7 @@ _ROLES = {
 _HINT = "Name two in data.train.prompt_field and .response_field, or a list's in data.train.field."
 
 
-class Layout(NamedTuple):
+class ChatFields(NamedTuple):
     """What the user has said of the records. What is None is found by its usual names."""
 
     field: str | None
@@ -51,16 +51,19 @@ class Conversation(NamedTuple):
     record: Record
 
 
-def conversations(file: File, layout: Layout, watcher: Watcher) -> Iterator[Conversation]:
+def read_conversations(
+    file: DataFile, layout: ChatFields, watcher: ReadCallbacks
+) -> Iterator[Conversation]:
     choices: list[tuple[str, ...]] = [*((name,) for name in _LISTS), *_PAIRS]
     if layout.prompt and layout.response:
         choices = [(*layout.prompt.split("+"), layout.response)]
     elif layout.field:
         choices = [(layout.field,)]
     optional = [*_SYSTEM, "tools", "history", "instruction", *_MATERIAL]
-    wanted = Wanted(choices, optional, _HINT, takes_all=True)
-    empty, first = 0, ""
-    for record in records_of(file, wanted, watcher, header=True):
+    wanted = FieldSelector(choices, optional, _HINT, takes_all=True)
+    empty = 0
+    first = ""
+    for record in read_nullable_records(file, wanted, watcher, header=True):
         choice = _choice_of(record, wanted)
         messages = _listed(record, choice[0]) if len(choice) == 1 else _paired(record, choice)
         _add_system(messages, record, layout)
@@ -69,11 +72,13 @@ def conversations(file: File, layout: Layout, watcher: Watcher) -> Iterator[Conv
         if not any(map(is_answer, messages)):
             raise record.error("no message is the assistant's, so there is nothing to learn")
         if any(map(_is_empty, messages)):
-            empty, first = empty + 1, first or record.where
+            empty = empty + 1
+            first = first or record.where
             continue
         tools = _parsed(record, "tools") or None
         if record.unit == "row":
-            messages, tools = _without_nulls(messages), _without_nulls(tools)
+            messages = _without_nulls(messages)
+            tools = _without_nulls(tools)
         yield Conversation([_with_parsed_calls(m, record) for m in messages], tools, record)
     if empty:
         watcher.warn(f"Records with an empty turn were left out: {empty:,}. The first is {first}.")
@@ -95,14 +100,14 @@ def _with_parsed_calls(message: dict[str, Any], record: Record) -> dict[str, Any
     return message | {"tool_calls": parsed}
 
 
-def _choice_of(record: Record, wanted: Wanted) -> Sequence[str]:
-    choice = wanted.choice_among(record.values) or ()
+def _choice_of(record: Record, wanted: FieldSelector) -> Sequence[str]:
+    choice = wanted.find_choice(record.values) or ()
     if null := next((name for name in choice if record.values[name] is None), None):
         raise record.error(f"'{null}' is null")
     return choice
 
 
-def _add_system(messages: list[dict[str, Any]], record: Record, layout: Layout) -> None:
+def _add_system(messages: list[dict[str, Any]], record: Record, layout: ChatFields) -> None:
     own = [record.text(name) for name in _SYSTEM if record.values.get(name)]
     if messages[0]["role"] == "system":
         own.append(messages[0]["content"])
@@ -129,7 +134,7 @@ def _refuse_lost_text(
                 for turn, message in zip(said, messages, strict=True)
                 if message["role"] != "system"
             )
-            if (is_prose or folded(name) in _TEXT_FIELDS) and not is_repeat:
+            if (is_prose or fold_name(name) in _TEXT_FIELDS) and not is_repeat:
                 raise record.error(
                     f"the text in '{name}' would be left out. {_advice(name, choice)}"
                 )
@@ -164,7 +169,7 @@ def _is_empty(message: dict[str, Any]) -> bool:
 
 def _without_nulls(value: Any) -> Any:
     """Parquet gives every object the keys of all, with null for those that it lacks."""
-    if isinstance(value, FromJson):
+    if isinstance(value, JsonObject):
         return json.loads(json.dumps(value))
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
@@ -187,7 +192,7 @@ def _from_json(record: Record, field: str, value: Any) -> Any:
 def _paired(record: Record, choice: Sequence[str]) -> list[dict[str, Any]]:
     """The prompt is the record's instruction, the chosen fields, and then its material."""
     *prompts, response = choice
-    chosen = set(map(folded, choice))
+    chosen = set(map(fold_name, choice))
     before, after = (
         [name for name in names if name not in chosen and record.values.get(name)]
         for names in (["instruction"], _MATERIAL)

@@ -11,14 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import oarlock
+from oarlock.io.records.formats import TEXT_FORMATS, Format
+from oarlock.io.records.streams import read_text
 from oarlock.text.datasets.base import IGNORED, TextDataset
-from oarlock.text.datasets.chat.conversations import Layout
-from oarlock.text.datasets.chat.examples import examples
-from oarlock.text.datasets.chat.rows import Rows
-from oarlock.text.datasets.corpus.learning import LEARNED
-from oarlock.text.datasets.sources import Location, find_sources, for_each, refuse_idle
-from oarlock.text.readers.formats import ENCODED, Format
-from oarlock.text.readers.streams import read_whole
+from oarlock.text.datasets.chat.conversations import ChatFields
+from oarlock.text.datasets.chat.examples import ChatSplit, tokenize_conversations
+from oarlock.text.datasets.preparation import TRAINED_TOKENIZER
+from oarlock.text.datasets.sources import Location, check_settings_apply, find_sources, per_path
 from oarlock.text.tokenizers import Pretrained, Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
@@ -74,7 +73,7 @@ class Chat(TextDataset):
             subset=subset,
             encoding=encoding,
         )
-        refuse_idle(sources, {"encoding": (encoding, ENCODED)})
+        check_settings_apply(sources, {"encoding": (encoding, TEXT_FORMATS)})
         self.check([source.name for source in sources], weights, repeats)
         given = {
             "field": field,
@@ -82,22 +81,23 @@ class Chat(TextDataset):
             "response_field": response_field,
             "system": system,
         }
-        columns = (for_each(key, value, len(sources)) for key, value in given.items())
-        layouts = list(itertools.starmap(Layout, zip(*columns, strict=True)))
+        columns = (per_path(key, value, len(sources)) for key, value in given.items())
+        layouts = list(itertools.starmap(ChatFields, zip(*columns, strict=True)))
         if any(bool(x.prompt) != bool(x.response) or (x.field and x.prompt) for x in layouts):
             raise oarlock.InputError(
                 "Give both prompt_field and response_field, or else field, or none of them."
             )
-        made, parts = _with_template(tokenizer, template), {}
+        made = _with_template(tokenizer, template)
+        parts = {}
         if date is not None:
             if made.date is None:
                 raise oarlock.InputError("date has no effect: the chat template writes none.")
             made.date = datetime.date.fromisoformat(date).isoformat()
         for source, layout in zip(sources, layouts, strict=True):
-            train = held = examples(source.name, source.train, layout, made)
+            train = held = tokenize_conversations(source.name, source.train, layout, made)
             numbers = np.arange(len(train.index))
             if source.validation:
-                held = examples(source.name, source.validation, layout, made)
+                held = tokenize_conversations(source.name, source.validation, layout, made)
                 apart = np.arange(len(held.index))
             else:
                 # The examples of one conversation stay together.
@@ -106,12 +106,13 @@ class Chat(TextDataset):
                 apart = numbers[np.isin(owners, chosen)]
                 numbers = np.delete(numbers, apart)
             parts[source.name] = (
-                Rows(train, numbers, length, pack, source.name),
-                Rows(held, apart, length, pack, f"{source.name}, validation")
+                ChatSplit(train, numbers, length, pack, source.name),
+                ChatSplit(held, apart, length, pack, f"{source.name}, validation")
                 if source.validation or held_out
                 else None,
             )
-        self._length, self._pad_to = length, length if pack else pad_to
+        self._length = length
+        self._pad_to = length if pack else pad_to
         facts = {"vocabulary": made.size, "end_of_text": made.end_of_text, "prompt": None}
         super().__init__(parts, weights, repeats, made, facts)
 
@@ -120,7 +121,8 @@ class Chat(TextDataset):
 
     def describe(self, sample: Mapping[str, Tensor]) -> str:
         """The text, with what is scored in double brackets."""
-        tokens, labels = sample["tokens"].tolist(), sample["labels"].tolist()
+        tokens = sample["tokens"].tolist()
+        labels = sample["labels"].tolist()
         starts = sample["positions"] == 0 if "positions" in sample else [False] * len(tokens)
         marked = []
         for place, (token, label) in enumerate(zip(tokens, labels, strict=True)):
@@ -146,14 +148,14 @@ def _is_jinja(text: str) -> bool:
 
 
 def _with_template(choice: str | Tokenizer, template: str | None) -> Pretrained:
-    is_named = isinstance(choice, str | Path) and not LEARNED.fullmatch(str(choice))
+    is_named = isinstance(choice, str | Path) and not TRAINED_TOKENIZER.fullmatch(str(choice))
     tokenizer = load_tokenizer(str(choice)) if is_named else choice
     if not isinstance(tokenizer, Pretrained):
         raise oarlock.InputError(
             "Chat data needs a Hugging Face tokenizer: a name on the hub, or a folder."
         )
     if template is not None:
-        text = template if _is_jinja(template) else read_whole(Path(template))
+        text = template if _is_jinja(template) else read_text(Path(template))
         if not _is_jinja(text):
             raise oarlock.InputError(f"{template} is not a Jinja template.")
         return tokenizer.with_template(text)

@@ -11,9 +11,15 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import oarlock
-from oarlock.text.datasets.chat.anchors import Anchor, Anchored, Messages, anchored
 from oarlock.text.datasets.chat.conversations import Conversation, is_answer
-from oarlock.text.datasets.chat.forms import fitted, refuse_lost_tools
+from oarlock.text.datasets.chat.rendering import (
+    Anchor,
+    AnchoredText,
+    Messages,
+    check_tools_rendered,
+    fit_to_template,
+    render_with_anchors,
+)
 from oarlock.text.tokenizers import Pretrained
 
 Span = tuple[int, int]
@@ -22,7 +28,7 @@ _QUESTION = {"role": "user", "content": "Why"}
 _ANSWER = {"role": "assistant", "content": "Thus"}
 
 
-class Rendered(NamedTuple):
+class RenderedExample(NamedTuple):
     text: str
     spans: list[Span]
     """The characters of each of the assistant's turns, with the token that ends it."""
@@ -32,7 +38,7 @@ class Rendered(NamedTuple):
     """Whether it is the first example of its conversation."""
 
 
-def rendered(conversation: Conversation, tokenizer: Pretrained) -> list[Rendered]:
+def render_examples(conversation: Conversation, tokenizer: Pretrained) -> list[RenderedExample]:
     """Returns the whole conversation, and a beginning of it for each turn that would be cut there.
 
     Many templates keep reasoning only in the last turn. Such a turn is learnt where it is the last.
@@ -47,11 +53,11 @@ def rendered(conversation: Conversation, tokenizer: Pretrained) -> list[Rendered
     return [examples[0]._replace(is_first=True), *examples[1:]]
 
 
-def _examples(messages: Messages, tools: Any, tokenizer: Pretrained) -> Iterator[Rendered]:
+def _examples(messages: Messages, tools: Any, tokenizer: Pretrained) -> Iterator[RenderedExample]:
     left = [number for number, message in enumerate(messages) if is_answer(message)]
     while left:
-        form, found = fitted(messages, tools, tokenizer)
-        refuse_lost_tools(form, tools, tokenizer, found.text)
+        form, found = fit_to_template(messages, tools, tokenizer)
+        check_tools_rendered(form, tools, tokenizer, found.text)
         cut = {anchor.message for anchor in found.lost}
         if whole := [number for number in left if number not in cut]:
             yield _Turns(form, found, tools, tokenizer).scored(whole)
@@ -63,15 +69,17 @@ def _examples(messages: Messages, tools: Any, tokenizer: Pretrained) -> Iterator
 def _has_prompt(tokenizer: Pretrained) -> bool:
     """Whether the template adds anything when asked for the start of the assistant's turn."""
     try:
-        form, _ = fitted([_QUESTION, _ANSWER], None, tokenizer)
+        form, _ = fit_to_template([_QUESTION, _ANSWER], None, tokenizer)
     except oarlock.InputError:  # It may need a system message.
-        form, _ = fitted([_QUESTION | {"role": "system"}, _QUESTION, _ANSWER], None, tokenizer)
+        form, _ = fit_to_template(
+            [_QUESTION | {"role": "system"}, _QUESTION, _ANSWER], None, tokenizer
+        )
     return tokenizer.render(form[:-1], asks=True) != tokenizer.render(form[:-1])
 
 
 class _Turns:
     def __init__(
-        self, messages: Messages, found: Anchored, tools: Any, tokenizer: Pretrained
+        self, messages: Messages, found: AnchoredText, tools: Any, tokenizer: Pretrained
     ) -> None:
         self._messages = messages
         self._found = found
@@ -80,15 +88,15 @@ class _Turns:
         self._tokenizer = tokenizer
         self._ending = ""
 
-    def scored(self, numbers: list[int]) -> Rendered:
+    def scored(self, numbers: list[int]) -> RenderedExample:
         spans = [span for number in numbers for span in self._spans_of(number)]
         marked = self._tokenizer.marked_spans(self._messages, self._tools)
         if marked is None:
-            return Rendered(self._text + self._ending, spans, has_unmarked=False)
+            return RenderedExample(self._text + self._ending, spans, has_unmarked=False)
         spans = list(_narrowed(spans, marked))
         said = (place for number in numbers for place in self._found.of(number))
         is_whole = all(any(start < place <= end for start, end in spans) for place in said)
-        return Rendered(self._text + self._ending, spans, has_unmarked=not is_whole)
+        return RenderedExample(self._text + self._ending, spans, has_unmarked=not is_whole)
 
     def _spans_of(self, number: int) -> list[Span]:
         message = self._messages[number]
@@ -117,12 +125,14 @@ class _Turns:
         place, anchor = max((each for each in earlier if each[0] < limit), default=(0, None))
         if before and _has_prompt(self._tokenizer):
             with contextlib.suppress(oarlock.InputError, KeyError):
-                prompt = anchored(before, self._tools, self._tokenizer, asks=True)
+                prompt = render_with_anchors(before, self._tools, self._tokenizer, asks=True)
                 tail = prompt.text[prompt.places[anchor] if anchor else 0 :]
                 return place + self._shared(tail, place)
         is_in_parts = isinstance(self._messages[0]["content"], list)
         answer = [{"type": "text", "text": "Thus"}] if is_in_parts else "Thus"
-        plain = anchored([*before, _ANSWER | {"content": answer}], self._tools, self._tokenizer)
+        plain = render_with_anchors(
+            [*before, _ANSWER | {"content": answer}], self._tools, self._tokenizer
+        )
         begin = plain.places.get(anchor, 0) if anchor else 0
         return place + self._shared(plain.text[begin : plain.of(number)[-1] - len("Thus")], place)
 
@@ -132,7 +142,9 @@ class _Turns:
         special = self._tokenizer.special_token
         message = {key: value for key, value in message.items() if key != "tool_responses"}
         try:
-            last = anchored([*self._messages[:number], message], self._tools, self._tokenizer)
+            last = render_with_anchors(
+                [*self._messages[:number], message], self._tools, self._tokenizer
+            )
             anchors = (a for a, at in self._found.places.items() if at == place)
             tail = last.text[last.places[next(anchors)] :]
         except (oarlock.InputError, KeyError, StopIteration):

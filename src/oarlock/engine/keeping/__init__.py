@@ -1,1 +1,0 @@
-"""Keeps a run's records and checkpoints, and continues from them."""

@@ -1,1 +1,0 @@
-"""One step: the passes, the objective and the update."""

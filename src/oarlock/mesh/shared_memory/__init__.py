@@ -1,1 +1,0 @@
-"""Collectives of CPU ranks on one host, through shared memory in place of gloo."""

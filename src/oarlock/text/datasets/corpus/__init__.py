@@ -1,1 +1,0 @@
-"""Documents and token files, packed into windows."""

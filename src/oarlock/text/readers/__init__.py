@@ -1,1 +1,0 @@
-"""Finds users' files, and reads their text or records. Nothing here knows of tokens."""

@@ -1,1 +1,0 @@
-"""Losses over tokens, and text from a model."""

@@ -1,1 +1,0 @@
-"""What records say of speed and memory, and traces of steps."""
