@@ -47,6 +47,17 @@ class ExponentialMovingAverage:
             n: local_shard(tensor, like=self._parameters[n]) for n, tensor in self._tensors.items()
         }
 
+    def load_state_dict(self, state: Mapping[str, LocalShard]) -> None:
+        """Loads the averages. That of a parameter which `state` lacks restarts from its weight.
+
+        The shards may be those of `state_dict()`, filled in place.
+        """
+        for name, average in self._tensors.items():
+            if name in state:
+                average.copy_(state[name].local)
+            else:
+                average.copy_(compat.local_tensor(self._parameters[name]).detach())
+
     def restart(self, names: Iterable[str]) -> None:
         for name in names:
             self._tensors[name].copy_(compat.local_tensor(self._parameters[name]).detach())

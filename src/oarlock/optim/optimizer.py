@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -38,6 +38,11 @@ class UpdateResult:
     skipped: Scalar
     stop_votes: Scalar
     """How many ranks wish to stop."""
+
+
+class OptimizerState(TypedDict):
+    state: dict[str, dict[str, Any]]
+    groups: dict[str, dict[str, Any]]
 
 
 def create_optimizer(block: TypeBlock, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
@@ -161,6 +166,16 @@ class Optimizer:
             }
             for group, now, first in groups
         }
+
+    def state_dict(self) -> OptimizerState:
+        state = {}
+        for name, tensor in self.tensors.items():
+            if self.inner.state.get(tensor):
+                state[name] = self.inner.state[tensor]
+        return {"state": state, "groups": self.adapted_options()}
+
+    def load_state_dict(self, saved: OptimizerState) -> None:
+        self.load(saved["state"], saved["groups"])
 
     def load(self, states: Mapping[str, Any], options: Mapping[str, Any]) -> None:
         """The rest of each group's options stay those of the settings."""

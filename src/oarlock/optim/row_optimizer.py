@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
@@ -57,6 +57,12 @@ def _options(
     return kind, options
 
 
+class RowOptimizerState(TypedDict):
+    optimizer: str
+    updates: int
+    tensors: dict[str, LocalShard]
+
+
 class RowOptimizer:
     """For one table. `rows` is this rank's part of it, or None where another stage has it."""
 
@@ -90,6 +96,14 @@ class RowOptimizer:
             )
             for key, state in self._state.items()
         }
+
+    def state_dict(self) -> RowOptimizerState:
+        return {"optimizer": self.kind, "updates": self.updates, "tensors": self.parts()}
+
+    def load_state_dict(self, state: RowOptimizerState) -> None:
+        self.updates = state["updates"]
+        for key, shard in state["tensors"].items():
+            self._state[key].copy_(shard.local)
 
     def step(self, step: int, validation_losses: Mapping[int, float]) -> None:
         self.updates += 1
