@@ -14,7 +14,7 @@ from oarlock.distributed.layout import Layout
 from oarlock.engine.building.datasets import make_batch_split
 from oarlock.errors import InputError, join_names
 from oarlock.launch.cluster import Cluster
-from oarlock.launch.failures import Failure, first_cause, raise_for
+from oarlock.launch.failures import Failure, first_cause, raise_if_failed
 from oarlock.launch.local import RankProcesses, supervise_ranks
 from oarlock.launch.peers import SECONDS_UNTIL_LOST, HostStatus, Peers
 from oarlock.launch.signals import LauncherSignals
@@ -58,7 +58,7 @@ class Agent:
     def run(self) -> None:
         with LauncherSignals() as self._signals:
             if self._cluster is None:
-                raise_for(self._rounds(None))
+                raise_if_failed(self._rounds(None))
             else:
                 self._run_with_others(self._cluster)
 
@@ -72,7 +72,7 @@ class Agent:
             print_to_stderr("The job has ended while this host was waiting to join it.")
             raise SystemExit(over.status) from None
         rendezvous.close(failure.status if failure else 0)
-        raise_for(failure)
+        raise_if_failed(failure)
 
     def _rounds(self, rendezvous: "Rendezvous | None") -> Failure | None:
         while True:
@@ -93,7 +93,7 @@ class Agent:
             goes_on = not signals.first and self._goes_on(failure, peers, is_cut_off)
             is_fault = failure.kind != "stop" and (failure.status != 2 or goes_on)
             if is_fault and peers.index == 0 and not is_cut_off:
-                is_logged = failure.status == 1 and failure.kind in ("error", "final")
+                is_logged = failure.status == 1 and failure.kind in ("error", "permanent")
                 record_failure(self._folder, failure.step, failure.message, is_logged)
             if not goes_on:
                 return failure
@@ -103,7 +103,7 @@ class Agent:
         try:
             settings, mine, variables = self._share(peers)
         except InputError as error:
-            own: Failure | None = Failure.of(error, 0)
+            own: Failure | None = Failure.from_exception(error, 0)
         else:
             own = self._run_ranks(settings, mine, variables, peers)
         saved = self._saved_step()
@@ -119,7 +119,7 @@ class Agent:
             time.sleep(0.05)
         cause = first_cause([own, *(note.failure for note in peers.notes)])
         if missing := [n for n in lost if not peers.notes[n].has_ended]:
-            return Failure(_loss(peers, missing), kind="silent", step=cause.step if cause else 0)
+            return Failure(_loss(peers, missing), kind="unlogged", step=cause.step if cause else 0)
         return cause
 
     def _share(self, peers: Peers) -> tuple[Settings, range, dict[str, str]]:
@@ -167,7 +167,9 @@ class Agent:
                     return Failure("", 128 + self._signals.first, "stop")
                 time.sleep(0.1)
             is_lost = not peers.notes[0].has_ended
-            return Failure("The hosts lost touch for a while.", kind="echo") if is_lost else None
+            return (
+                Failure("The hosts lost touch for a while.", kind="secondary") if is_lost else None
+            )
         with RankProcesses(functools.partial(self._train, settings), mine, variables) as ranks:
             failure = supervise_ranks(ranks, self._signals, should_stop, should_end)
         if ranks.stuck:
@@ -186,8 +188,10 @@ class Agent:
         """The first host decides, so that all do alike."""
         first = peers.notes[0]
         least = self._cluster.least if self._cluster else 1
-        if failure.strangers:
-            odd = [n for n, own in enumerate(peers.ranks()) if set(own) & set(failure.strangers)]
+        if failure.mismatched_ranks:
+            odd = [
+                n for n, own in enumerate(peers.ranks()) if set(own) & set(failure.mismatched_ranks)
+            ]
             if 0 in odd or peers.index in odd or len(peers.notes) - len(odd) < least:
                 return False
             print_to_stderr(
@@ -205,7 +209,7 @@ class Agent:
                     else "Going on with a new host."
                 )
             return bool(leaving) or first.has_newcomers
-        if not failure.may_pass or not (self._restarts if is_cut_off else first.may_restart):
+        if not failure.is_retryable or not (self._restarts if is_cut_off else first.may_restart):
             return False
         self._failures += 1
         print_to_stderr(

@@ -1,68 +1,118 @@
-"""How a rank ended early, in a form that can leave its process."""
+"""Describes how a rank ended early, as plain data that can leave its process.
+
+An exception cannot always be pickled, and a rank that is killed raises none. So the launcher turns
+every early end into a `Failure`, picks the first cause among those of all ranks and hosts, and
+raises that one in its own process.
+"""
 
 import signal
 import time
 import traceback
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 from oarlock.distributed.launchers import STOP_SIGNALS
 from oarlock.errors import Disagreement, Diverged, InputError, OarlockError, Stopped
 from oarlock.secrets import redact
 
+FailureKind = Literal["unlogged", "permanent", "error", "stop", "secondary"]
+
+# From the likeliest first cause to the least likely.
+_PRECEDENCE: tuple[FailureKind, ...] = ("unlogged", "permanent", "error", "stop", "secondary")
+
 
 @dataclass(frozen=True)
 class Failure:
+    """Why a rank, or all the ranks of a host, ended before the run was finished.
+
+    Attributes:
+        message: What to tell the user.
+        status: The exit status that the launcher should end with.
+        kind: One of these.
+            `unlogged`: the rank raised nothing, because it was killed, exited, hung or was lost.
+            `permanent`: it raised an error that a restart would only repeat, such as bad input.
+            `error`: it raised any other exception.
+            `stop`: a signal stopped it in good order.
+            `secondary`: its launcher ended it because of what happened on another host.
+        time: When it happened, in seconds since the epoch.
+        step: The step that was under way, or 0 if training had not begun.
+        mismatched_ranks: The ranks whose settings, code or data differ from the first rank's. The
+            job might go on without them.
+        killed_by: The number of the signal that killed the rank, if one did.
+    """
+
     message: str
     status: int = 1
-    kind: Literal["error", "final", "silent", "stop", "echo"] = "error"
-    """A restart would repeat a `final` error. No rank has logged a `silent` one. An `echo` is of
-    ranks that were ended for what happened on another host."""
+    kind: FailureKind = "error"
     time: float = field(default_factory=time.time)
     step: int = 0
-    strangers: Sequence[int] = ()
-    """The ranks without which it would not have happened."""
+    mismatched_ranks: Sequence[int] = ()
+    killed_by: int | None = None
 
     @classmethod
-    def of(cls, error: BaseException, rank: int) -> "Failure":
+    def from_exception(cls, error: BaseException, rank: int) -> "Failure":
+        """Describes an exception. Only one that is not an `OarlockError` keeps its traceback."""
         if isinstance(error, Stopped):
             return cls("", int(error.code or 0), "stop")
         if isinstance(error, OarlockError):
-            is_final = isinstance(error, InputError | Diverged)
-            failure = cls(redact(str(error)), error.exit_status, "final" if is_final else "error")
-            return (
-                replace(failure, strangers=error.ranks) if type(error) is Disagreement else failure
+            is_permanent = isinstance(error, InputError | Diverged)
+            return cls(
+                redact(str(error)),
+                error.exit_status,
+                "permanent" if is_permanent else "error",
+                mismatched_ranks=error.ranks if type(error) is Disagreement else (),
             )
-        story = "".join(traceback.format_exception(error)).rstrip()
-        return cls(f"rank {rank} failed.\n{redact(story)}")
+        trace = "".join(traceback.format_exception(error)).rstrip()
+        return cls(f"rank {rank} failed.\n{redact(trace)}")
 
     @classmethod
-    def of_exit(cls, code: int, rank: int) -> "Failure":
+    def from_exit_code(cls, code: int, rank: int) -> "Failure":
+        """Describes a process that ended with no result. A negative `code` is minus a signal."""
         if code >= 0:
-            return cls(f"rank {rank} exited early, with status {code}", kind="silent")
-        names = {number.value: number.name for number in signal.Signals}
-        message = f"rank {rank} was killed by {names.get(-code, f'signal {-code}')}"
-        return cls(message, 128 - code if -code in STOP_SIGNALS else 1, "silent")
+            return cls(f"rank {rank} exited early, with status {code}", kind="unlogged")
+        number = -code
+        names = {known.value: known.name for known in signal.Signals}
+        name = names.get(number, f"signal {number}")
+        status = 128 + number if number in STOP_SIGNALS else 1
+        return cls(f"rank {rank} was killed by {name}", status, "unlogged", killed_by=number)
 
     @property
-    def may_pass(self) -> bool:
-        """Whether a restart might get past it."""
-        return self.status == 1 and self.kind != "final"
+    def is_retryable(self) -> bool:
+        """Whether a restart might get past this failure."""
+        return self.status == 1 and self.kind != "permanent"
 
 
 def first_cause(failures: Iterable[Failure | None]) -> Failure | None:
-    """A rank that ended without a word did so before the others noticed, and failed in turn."""
-    order = {"silent": 0, "final": 1, "error": 2, "stop": 3, "echo": 4}
-    return min(filter(None, failures), key=lambda f: (order[f.kind], f.time), default=None)
+    """Returns the failure that most likely caused the others, or None if there is none.
+
+    The kind counts before the time. A rank that was killed is noticed late, but it ended before
+    the others failed in their collectives with it.
+    """
+    return min(
+        filter(None, failures),
+        key=lambda failure: (_PRECEDENCE.index(failure.kind), failure.time),
+        default=None,
+    )
 
 
 class RankFailed(OarlockError):
+    """A rank's `Failure`, raised in the process that reports it.
+
+    Attributes:
+        killed_by: The number of the signal that killed the rank, if one did.
+    """
+
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.message)
         self.exit_status = failure.status
+        self.killed_by = failure.killed_by
 
 
-def raise_for(failure: Failure | None) -> None:
-    if failure is not None:
-        raise Stopped(failure.status - 128) if failure.kind == "stop" else RankFailed(failure)
+def raise_if_failed(failure: Failure | None) -> None:
+    """Raises `Stopped` for a stop by a signal, and `RankFailed` for any other failure."""
+    if failure is None:
+        return
+    if failure.kind == "stop":
+        raise Stopped(failure.status - 128)
+    raise RankFailed(failure)

@@ -139,7 +139,7 @@ def _join(work: Callable[[], Result], nproc: int | None) -> Result | None:
     try:
         result = work()
     except Exception as error:
-        failure = Failure.of(error, rank)
+        failure = Failure.from_exception(error, rank)
         if _is_first_to_fail():
             raise RankFailed(failure) from None
         time.sleep(_SECONDS_TO_REPORT)

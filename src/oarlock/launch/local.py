@@ -25,7 +25,7 @@ from typing import Any, Self, TypeVar
 
 from oarlock.distributed import launchers
 from oarlock.distributed.child_processes import exit_with_parent
-from oarlock.launch.failures import Failure, first_cause, raise_for
+from oarlock.launch.failures import Failure, first_cause, raise_if_failed
 from oarlock.launch.signals import LauncherSignals
 from oarlock.watchdog.hang_detector import HangDetector
 from oarlock.watchdog.memory import format_gib
@@ -182,7 +182,7 @@ class RankProcesses:
         return first_cause(o for o in self._outcomes.values() if isinstance(o, Failure))
 
     def _death(self, rank: int, code: int) -> Failure:
-        failure = Failure.of_exit(code, rank)
+        failure = Failure.from_exit_code(code, rank)
         status = self._status(rank)
         message = f"{failure.message}."
         if status and status.tick:
@@ -201,7 +201,9 @@ class RankProcesses:
             statuses = read_statuses(self._board, self._ranks)
             verdict = self._judge.verdict(statuses) if statuses else None
         return (
-            Failure(verdict + self._last_words(verdict), kind="silent", time=0) if verdict else None
+            Failure(verdict + self._last_words(verdict), kind="unlogged", time=0)
+            if verdict
+            else None
         )
 
     def _last_words(self, verdict: str) -> str:
@@ -239,7 +241,7 @@ def _rank(work: Callable[[], Any], variables: dict[str, str], pipe: Connection) 
         # By value: multiprocessing would send a tensor as a handle to this process's memory.
         outcome = pickle.dumps(work())
     except BaseException as error:
-        outcome = pickle.dumps(Failure.of(error, int(variables["RANK"])))
+        outcome = pickle.dumps(Failure.from_exception(error, int(variables["RANK"])))
     sys.stdout.flush()
     sys.stderr.flush()
     pipe.send_bytes(outcome)
@@ -256,7 +258,7 @@ def run_on_ranks(
         LauncherSignals(saves=False) as signals,
         RankProcesses(work, range(ranks), {}, method) as started,
     ):
-        raise_for(supervise_ranks(started, signals))
+        raise_if_failed(supervise_ranks(started, signals))
         return started.results()
 
 
@@ -273,12 +275,12 @@ def supervise_ranks(
         if should_end():
             if not ranks.have_ended(0.3):  # One of these may have been the first to fail.
                 message = "The hosts lost touch with each other for a while."
-                ranks.failure = Failure(message, kind="echo", step=ranks.step())
+                ranks.failure = Failure(message, kind="secondary", step=ranks.step())
             break
         if not has_asked and (signals.first or should_stop()):
             has_asked = True
             ranks.send(signals.first or signal.SIGUSR1)
     failure = ranks.failure
-    if failure and failure.kind == "silent" and failure.status > 128 and has_asked:
+    if failure and failure.kind == "unlogged" and failure.status > 128 and has_asked:
         return replace(failure, kind="stop")  # They had not begun, so there was nothing to save.
     return failure
