@@ -1,4 +1,11 @@
-"""Collectives on Python values. PyTorch's own would have each rank unpickle what others send."""
+"""Collectives on Python values, which take the place of PyTorch's `all_gather_object` and the like.
+
+PyTorch's own would have each rank unpickle what the others send, which can run any code. These
+encode values with `oarlock.wire` instead. A value travels as a frame: a tensor of bytes that holds
+its own length, the encoded value, and padding.
+
+In each function, `name` says what the value is, for the error if it cannot be encoded.
+"""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -11,84 +18,104 @@ from oarlock import wire
 
 Value = TypeVar("Value")
 
-_NAME = "What the ranks exchange"
-# Most values fit in here with their length, and so take one collective.
-_FIRST_BYTES = 512
+_DEFAULT_NAME = "What the ranks exchange"
+# Most values fit in a frame of this size, and so take one collective. Larger ones take a second.
+_FIRST_FRAME_BYTES = 512
 
 
-def _as_tensor(content: bytes, length: int, group: dist.ProcessGroup | None) -> Tensor:
-    """A job's default group may be the user's own, with no backend for the host."""
-    padded = torch.frombuffer(bytearray(content).ljust(length, b"\0"), dtype=torch.uint8)
-    if "cpu:" in dist.get_backend_config(group):
-        return padded
-    return padded.to(torch.accelerator.current_accelerator())
+def all_gather_object(
+    value: Value, group: dist.ProcessGroup | None, name: str = _DEFAULT_NAME
+) -> list[Value]:
+    """Returns every rank's value, on every rank."""
+    if _is_fake(group):
+        return [value] * dist.get_world_size(group)
+    content = _encode(value, name)
+
+    def gather_frames(length: int) -> list[Tensor]:
+        own_frame = _make_frame(content[:length], length, group)
+        frames = [torch.empty_like(own_frame) for _ in range(dist.get_world_size(group))]
+        dist.all_gather(frames, own_frame, group)
+        return frames
+
+    frames = gather_frames(_FIRST_FRAME_BYTES)
+    longest = max(map(_content_length, frames))
+    if longest > _FIRST_FRAME_BYTES:
+        frames = gather_frames(longest)
+    return list(map(_decode, frames))
 
 
-def _framed(value: Any, name: str = _NAME) -> bytes:
+def broadcast_object(
+    value: Value, group: dist.ProcessGroup | None, source: int = 0, name: str = _DEFAULT_NAME
+) -> Value:
+    """Returns the value of `source`, which is a rank within the group, on every rank."""
+    if _is_fake(group):
+        return value
+    is_source = dist.get_rank(group) == source
+    content = _encode(value, name) if is_source else b""
+    frame = _make_frame(content[:_FIRST_FRAME_BYTES], _FIRST_FRAME_BYTES, group)
+    dist.broadcast(frame, group=group, group_src=source)
+    length = _content_length(frame)
+    if length > _FIRST_FRAME_BYTES:
+        frame = _make_frame(content, length, group)
+        dist.broadcast(frame, group=group, group_src=source)
+    return value if is_source else _decode(frame)
+
+
+def gather_object(value: Value, group: dist.ProcessGroup | None) -> list[Value]:
+    """Returns every rank's value on the first rank, and an empty list on the others."""
+    content = _encode(value)
+    own_frame = _make_frame(content, _max_length([content], group), group)
+    count = dist.get_world_size(group) if dist.get_rank(group) == 0 else 0
+    frames = [torch.empty_like(own_frame) for _ in range(count)]
+    dist.gather(own_frame, frames or None, group=group, group_dst=0)
+    return list(map(_decode, frames))
+
+
+def scatter_object(values: Sequence[Value], group: dist.ProcessGroup | None) -> Value:
+    """Sends each rank its own item of the first rank's `values`, and returns that item."""
+    contents = list(map(_encode, values)) if dist.get_rank(group) == 0 else []
+    length = _max_length(contents, group)
+    own_frame = _make_frame(b"", length, group)
+    frames = [_make_frame(content, length, group) for content in contents]
+    dist.scatter(own_frame, frames or None, group=group, group_src=0)
+    return _decode(own_frame)
+
+
+def _is_fake(group: dist.ProcessGroup | None) -> bool:
+    """Returns whether the group has PyTorch's fake backend, which sends nothing.
+
+    The planner builds a run on such groups. The other ranks do not exist there, and are taken to
+    have the same value as this one.
+    """
+    return dist.get_backend(group) == "fake"
+
+
+def _encode(value: object, name: str = _DEFAULT_NAME) -> bytes:
+    """Returns the value's bytes, after a header that gives the length of both."""
     content = wire.to_bytes(value, name)
     return (len(content) + wire.LENGTH_BYTES).to_bytes(wire.LENGTH_BYTES, "little") + content
 
 
-def _length_in(frame: Tensor) -> int:
+def _make_frame(content: bytes, length: int, group: dist.ProcessGroup | None) -> Tensor:
+    """Pads the bytes to `length`, as a tensor on a device that the group can send from."""
+    frame = torch.frombuffer(bytearray(content).ljust(length, b"\0"), dtype=torch.uint8)
+    if "cpu:" in dist.get_backend_config(group):
+        return frame
+    # A job's default group may be the user's own, with no backend for the CPU.
+    return frame.to(torch.accelerator.current_accelerator())
+
+
+def _content_length(frame: Tensor) -> int:
+    """Returns the length in the frame's header. If that exceeds the frame, it was cut short."""
     return int.from_bytes(frame[: wire.LENGTH_BYTES].cpu().numpy(), "little")
 
 
-def _opened(frame: Tensor) -> Any:
-    return wire.from_bytes(frame.cpu().numpy().data[wire.LENGTH_BYTES : _length_in(frame)])
+def _decode(frame: Tensor) -> Any:
+    return wire.from_bytes(frame.cpu().numpy().data[wire.LENGTH_BYTES : _content_length(frame)])
 
 
-def _longest(contents: Sequence[bytes], group: dist.ProcessGroup | None) -> int:
+def _max_length(contents: Sequence[bytes], group: dist.ProcessGroup | None) -> int:
+    """Returns the length of the longest of the contents on any rank."""
     longest = torch.tensor(max(map(len, contents), default=0), device="cpu")
     dist.all_reduce(longest, dist.ReduceOp.MAX, group)
     return int(longest)
-
-
-def all_gather_object(
-    value: Value, group: dist.ProcessGroup | None, name: str = _NAME
-) -> list[Value]:
-    content = _framed(value, name)
-
-    def gathered(length: int) -> list[Tensor]:
-        mine = _as_tensor(content[:length], length, group)
-        frames = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
-        dist.all_gather(frames, mine, group)
-        return frames
-
-    frames = gathered(_FIRST_BYTES)
-    if (longest := max(map(_length_in, frames))) > _FIRST_BYTES:
-        frames = gathered(longest)
-    return list(map(_opened, frames))
-
-
-def broadcast_object(
-    value: Value, group: dist.ProcessGroup | None, source: int = 0, name: str = _NAME
-) -> Value:
-    """`source` is a rank within the group."""
-    is_source = dist.get_rank(group) == source
-    content = _framed(value, name) if is_source else b""
-    frame = _as_tensor(content[:_FIRST_BYTES], _FIRST_BYTES, group)
-    dist.broadcast(frame, group=group, group_src=source)
-    if (length := _length_in(frame)) > _FIRST_BYTES:
-        frame = _as_tensor(content, length, group)
-        dist.broadcast(frame, group=group, group_src=source)
-    return value if is_source else _opened(frame)
-
-
-def gather_object(value: Value, group: dist.ProcessGroup | None) -> list[Value]:
-    """Returns every rank's value on the first rank, and nothing on the others."""
-    content = _framed(value)
-    mine = _as_tensor(content, _longest([content], group), group)
-    count = dist.get_world_size(group) if dist.get_rank(group) == 0 else 0
-    frames = [torch.empty_like(mine) for _ in range(count)]
-    dist.gather(mine, frames or None, group=group, group_dst=0)
-    return list(map(_opened, frames))
-
-
-def scatter_object(values: Sequence[Value], group: dist.ProcessGroup | None) -> Value:
-    """Returns this rank's, of the values that the first rank has."""
-    contents = list(map(_framed, values)) if dist.get_rank(group) == 0 else []
-    length = _longest(contents, group)
-    mine = _as_tensor(b"", length, group)
-    frames = [_as_tensor(content, length, group) for content in contents]
-    dist.scatter(mine, frames or None, group=group, group_src=0)
-    return _opened(mine)

@@ -1,6 +1,10 @@
-"""Attention, by the fastest route for the device, and over a sequence that ranks share."""
+"""Attention and token positions that also work under context parallelism.
 
-from typing import Any
+`Attention` picks the fastest kernel for the device and the mask. Under `mesh.context`, each
+sequence is cut into twice as many chunks as there are context ranks, and rank `r` holds chunk `r`
+from the start and chunk `r` from the end. That zigzag gives all ranks the same work under a causal
+mask. Each rank keeps its queries, and gathers the keys and values of the whole sequence.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -9,18 +13,18 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from oarlock import compat
 from oarlock.compat import assume_constant_result
-from oarlock.cpu import banded_attention
+from oarlock.cpu import banded_attention, gpu_emulation
 from oarlock.distributed.collectives import GroupInfo, all_gather
 from oarlock.nn.document_mask import DocumentMask, dense_mask, repeat_kv_heads
 from oarlock.random.activation_sharding import ActivationSharding
 
-_LARGEST_FLASH_HEAD = 256
-# The masks that have been made of a batch's documents. They last as long as that tensor.
-_MASKS = WeakTensorKeyDictionary()
+_MAX_FLASH_HEAD_SIZE = 256
+# The masks that have been made from each `documents` tensor. They last as long as that tensor.
+_MASK_CACHE = WeakTensorKeyDictionary()
 
 
 class Positions(nn.Module):
-    """The position of each token of `[batch, length, ...]` in its whole sequence, as `[length]`.
+    """Gives the position of each token of `[batch, length, ...]` in its sequence, as `[length]`.
 
     Use it in place of `torch.arange(length)`: under `mesh.context` a rank has only some tokens.
     """
@@ -30,6 +34,7 @@ class Positions(nn.Module):
         self.sharding = ActivationSharding()
 
     def forward(self, x: Tensor) -> Tensor:
+        """Returns the positions of this rank's tokens. Only the length and device of `x` matter."""
         return self.sharding.positions(x.shape[1], x.device)
 
 
@@ -44,6 +49,7 @@ class Attention(nn.Module):
     def __init__(self, causal: bool = True) -> None:
         super().__init__()
         self.causal = causal
+        # The engine replaces these two when it applies context parallelism.
         self.sharding = ActivationSharding()
         self.context_group = GroupInfo()
 
@@ -54,13 +60,15 @@ class Attention(nn.Module):
         value: Tensor,
         documents: Tensor | DocumentMask | None = None,
     ) -> Tensor:
+        """Returns the attention output for each query. `documents` may be a result of `mask`."""
         if self._is_split:
             self.sharding.local_query_length = query.shape[2]
             # Queries stay where they are. Keys and values are the smaller part, and one gather.
-            both = self._whole(torch.cat([key, value], -1), 2)
-            key, value = both.split([key.shape[-1], value.shape[-1]], -1)
+            key_and_value = self._gather_sequence(torch.cat([key, value], -1), 2)
+            key, value = key_and_value.split([key.shape[-1], value.shape[-1]], -1)
             if documents is None and self.causal and key.is_cuda and torch.compiler.is_compiling():
-                # The compiler cannot follow the bias by which fused kernels take later queries.
+                # The compiler cannot trace `causal_lower_right`, which the fused kernels need for
+                # queries that do not start the sequence. FlexAttention does it, as one document.
                 documents = query.new_zeros(1, query.shape[2], dtype=torch.int32)
         mask = self.mask(documents) if isinstance(documents, Tensor) else documents
         if isinstance(mask, DocumentMask):
@@ -70,13 +78,13 @@ class Attention(nn.Module):
             return mask.attend(query.to(dtype), key.to(dtype), value.to(dtype))
         if not self._is_split:
             return _attend(query, key, value, self.causal, mask)
-        owners = None if mask is None else self._whole(mask, 1)
+        all_documents = None if mask is None else self._gather_sequence(mask, 1)
         outputs = []
-        for run, asking in zip(self._runs(query.shape[2]), query.chunk(2, 2), strict=True):
-            seen = slice(run.stop if self.causal else None)
-            outputs.append(
-                _attend(asking, key[:, :, seen], value[:, :, seen], self.causal, owners, run)
-            )
+        for span, chunk in zip(self._local_spans(query.shape[2]), query.chunk(2, 2), strict=True):
+            visible = slice(span.stop if self.causal else None)
+            keys = key[:, :, visible]
+            values = value[:, :, visible]
+            outputs.append(_attend(chunk, keys, values, self.causal, all_documents, span))
         return torch.cat(outputs, 2)
 
     def mask(self, documents: Tensor) -> Tensor | DocumentMask:
@@ -88,35 +96,40 @@ class Attention(nn.Module):
         if not documents.is_cuda:
             return documents
         if torch.compiler.is_compiling() or documents.is_inference():
-            return self._new_mask(documents)
-        key = compat.version_of(documents), self.causal, self._is_split and self.context_group
-        masks = _MASKS.setdefault(documents, {})
-        if key not in masks:
-            masks[key] = self._new_mask(documents)
-        return masks[key]
+            return self._make_mask(documents)
+        group = self.context_group if self._is_split else None
+        cache_key = (compat.version_of(documents), self.causal, group)
+        masks = _MASK_CACHE.setdefault(documents, {})
+        if cache_key not in masks:
+            masks[cache_key] = self._make_mask(documents)
+        return masks[cache_key]
 
-    def _new_mask(self, documents: Tensor) -> DocumentMask:
-        owners = self._whole(documents, 1) if self._is_split else documents
-        return DocumentMask(owners, self._runs(documents.shape[1]), self.causal)
+    def _make_mask(self, documents: Tensor) -> DocumentMask:
+        all_documents = self._gather_sequence(documents, 1) if self._is_split else documents
+        return DocumentMask(all_documents, self._local_spans(documents.shape[1]), self.causal)
 
     @property
     def _is_split(self) -> bool:
+        """Whether this rank has only part of each sequence in the current call."""
         return self.context_group.size > 1 and self.sharding.splits_sequences
 
-    def _runs(self, length: int) -> list[slice]:
+    def _local_spans(self, length: int) -> list[slice]:
         """Returns where this rank's `length` tokens lie in the whole sequence."""
         if not self._is_split:
             return [slice(0, length)]
-        half = length // 2
-        numbers = self.context_group.rank, 2 * self.context_group.size - 1 - self.context_group.rank
-        return [slice(number * half, (number + 1) * half) for number in numbers]
+        chunk_length = length // 2
+        rank = self.context_group.rank
+        chunks = (rank, 2 * self.context_group.size - 1 - rank)
+        return [slice(chunk * chunk_length, (chunk + 1) * chunk_length) for chunk in chunks]
 
-    def _whole(self, x: Tensor, dim: int) -> Tensor:
-        runs = all_gather(x, dim, self.context_group).chunk(2 * self.context_group.size, dim)
-        return torch.cat([*runs[0::2], *runs[1::2][::-1]], dim)
+    def _gather_sequence(self, x: Tensor, dim: int) -> Tensor:
+        """Gathers all ranks' chunks along `dim`, and puts them in the sequence's order."""
+        chunks = all_gather(x, dim, self.context_group).chunk(2 * self.context_group.size, dim)
+        return torch.cat([*chunks[0::2], *chunks[1::2][::-1]], dim)
 
 
 def _compute_dtype(x: Tensor) -> torch.dtype:
+    """Returns the dtype that autocast would give the tensor."""
     is_cast = torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64
     return torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
 
@@ -126,13 +139,16 @@ def _has_flash_attention(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def _takes_groups(query: Tensor, value: Tensor) -> bool:
-    """On a GPU only flash attention does. Any other call with groups would keep all the scores."""
+def _has_fused_gqa(query: Tensor, value: Tensor) -> bool:
+    """Returns whether a fused kernel takes fewer heads of keys than of queries.
+
+    On a GPU only flash attention does. Any other call with `enable_gqa` would keep all the scores.
+    """
     if not query.is_cuda:
         return True
     is_half = _compute_dtype(query) in (torch.bfloat16, torch.float16)
-    fits = query.shape[-1] == value.shape[-1] <= _LARGEST_FLASH_HEAD
-    return is_half and fits and _has_flash_attention(query.device)
+    head_size_fits = query.shape[-1] == value.shape[-1] <= _MAX_FLASH_HEAD_SIZE
+    return is_half and head_size_fits and _has_flash_attention(query.device)
 
 
 def _attend(
@@ -141,32 +157,41 @@ def _attend(
     value: Tensor,
     causal: bool,
     documents: Tensor | None,
-    run: slice = slice(None),
+    query_span: slice = slice(None),
 ) -> Tensor:
-    """Causal queries are those of the last tokens. `run` is their place among the `documents`."""
-    heads, length = query.shape[1:3]
-    seen = key.shape[2]
+    """Computes attention without FlexAttention.
+
+    Under a causal mask, the queries are those of the last tokens among the keys. `query_span` is
+    where the queries lie in `documents`.
+    """
+    if gpu_emulation.is_on:
+        documents = None  # A GPU would use FlexAttention, which keeps no dense mask.
+    heads, query_length = query.shape[1:3]
+    key_length = key.shape[2]
     is_banded = banded_attention.applies_to(key)
-    if length == 1 and documents is None:  # The last token sees them all.
+    if query_length == 1 and documents is None:  # The last token sees them all.
         causal = False
-    if documents is None and not is_banded and (length == seen or not causal):
-        if not _takes_groups(query, value):
-            key, value = (repeat_kv_heads(x, heads) for x in (key, value))
+    if documents is None and not is_banded and (query_length == key_length or not causal):
+        if not _has_fused_gqa(query, value):
+            key = repeat_kv_heads(key, heads)
+            value = repeat_kv_heads(value, heads)
         return F.scaled_dot_product_attention(
             query, key, value, is_causal=causal, enable_gqa=key.shape[1] != heads
         )
-    allowed: Any = None
+    mask: Tensor | None = None
     if documents is not None:
-        allowed = dense_mask(documents[:, run], documents[:, :seen], causal)
+        mask = dense_mask(documents[:, query_span], documents[:, :key_length], causal)
     elif not torch.compiler.is_compiling() and not query.is_meta:
         from torch.nn.attention.bias import causal_lower_right
 
-        allowed = causal_lower_right(length, seen)  # A GPU's fused kernels take it without a mask.
+        # A GPU's fused kernels take this without ever making the mask.
+        mask = causal_lower_right(query_length, key_length)
     elif causal:
-        places = torch.arange(seen, device=query.device)
-        allowed = places[seen - length :, None] >= places
+        positions = torch.arange(key_length, device=query.device)
+        mask = positions[key_length - query_length :, None] >= positions
     if is_banded:
-        return banded_attention.attend(query, key, value, allowed, causal)
-    # The kernels that take a mask do not take groups.
-    key, value = (repeat_kv_heads(x, heads) for x in (key, value))
-    return F.scaled_dot_product_attention(query, key, value, allowed)
+        return banded_attention.attend(query, key, value, mask, causal)
+    # The kernels that take a mask need as many heads of keys as of queries.
+    key = repeat_kv_heads(key, heads)
+    value = repeat_kv_heads(value, heads)
+    return F.scaled_dot_product_attention(query, key, value, mask)
