@@ -1,10 +1,14 @@
-"""Lays a model's embedding tables out: each rank of a stage holds a run of every table's rows."""
+"""Lays a model's `oarlock.nn.Table` layers out over the ranks.
+
+FSDP and the gradient buckets leave these embedding tables alone. Each rank of a pipeline stage
+holds a contiguous range of every table's rows, or all of them if the table is replicated. This
+module finds the tables and places their rows. `table_lookup` fetches rows from other ranks.
+"""
 
 import contextlib
 import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
 
 import torch
 from torch import nn
@@ -22,35 +26,44 @@ from oarlock.settings import Settings, patterns, schema
 
 log = logging.getLogger(__name__)
 
+# A table with more elements than this is never whole on one rank, not even in its constructor.
 MOST_VALUES_BUILT_WHOLE = 1 << 24
 
 
 @contextlib.contextmanager
 def deferring_tables(every: bool) -> Iterator[None]:
-    """Large tables are constructed without memory. With `every`, the whole model is."""
-    unbuilt = []
+    """Has the large tables that are constructed within the block stay on the meta device.
 
-    def defer(module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
-        if isinstance(module, Table) and (every or parameter.numel() > MOST_VALUES_BUILT_WHOLE):
+    With `every`, as under `meta_device=true`, the small ones do too. Each rank later draws
+    its own rows, in `EmbeddingTables.init_weights`.
+    """
+    deferred = []
+
+    def on_register(module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
+        if not isinstance(module, Table):
+            return
+        if every or parameter.numel() > MOST_VALUES_BUILT_WHOLE:
             module._is_deferred = True
             if parameter.is_meta:
                 parameter.__class__ = UnbuiltParameter
-                unbuilt.append(module)
+                deferred.append(module)
 
-    with register_module_parameter_registration_hook(defer):
+    with register_module_parameter_registration_hook(on_register):
         yield
-    for table in unbuilt:
+    for table in deferred:
         table.weight.__class__ = nn.Parameter
 
 
 def find_tables(model: nn.Module) -> dict[str, Table]:
+    """Returns the model's tables by their paths."""
     return {path: module for path, module in model.named_modules() if isinstance(module, Table)}
 
 
-def check_tables(model: nn.Module) -> None:
-    holders = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
+def check_tables_untied(model: nn.Module) -> None:
+    """Refuses a table whose weight is also the parameter of another module."""
+    uses = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
     for path, table in find_tables(model).items():
-        if holders[table.weight] > 1:
+        if uses[table.weight] > 1:
             raise InputError(
                 f"model: the weight of the table {path} is tied to another layer's. "
                 "Use the table itself in both places."
@@ -60,21 +73,35 @@ def check_tables(model: nn.Module) -> None:
 def match_table_settings(
     model: nn.Module, settings: Settings
 ) -> dict[Table, tuple[str, schema.TableConfig]]:
-    """Each table's path, and the first entry that matches it."""
-    paths = find_tables(model)
-    found = dict[str, schema.TableConfig]()
-    for number, entry in enumerate(settings.tables):
-        if not paths:
+    """Returns each table's path, and the first entry of `tables` that matches it or the default."""
+    tables = find_tables(model)
+    configs: dict[str, schema.TableConfig] = {}
+    for number, config in enumerate(settings.tables):
+        if not tables:
             raise InputError("tables: the model has no oarlock.nn.Table.")
-        matched = patterns.select(entry.match or ["**"], paths, f"tables.{number}.match", True)
-        if not (new := [path for path in matched if path not in found]):
+        matched = patterns.select(config.match or ["**"], tables, f"tables.{number}.match", True)
+        new_paths = [path for path in matched if path not in configs]
+        if not new_paths:
             raise InputError(f"tables.{number} is empty: what it matches is in an earlier entry.")
-        found |= dict.fromkeys(new, entry)
-    return {table: (path, found.get(path, schema.TableConfig())) for path, table in paths.items()}
+        configs |= dict.fromkeys(new_paths, config)
+    return {
+        table: (path, configs.get(path, schema.TableConfig())) for path, table in tables.items()
+    }
 
 
 class EmbeddingTables:
-    """All ranks make it together, from the whole model's `entries` and their stage's `model`."""
+    """This rank's shards of the model's tables. All ranks construct it together.
+
+    Args:
+        model: The model, which under a pipeline has only this rank's stages.
+        entries: What `match_table_settings` returned for the whole model.
+        mesh: This rank's place in the layout.
+        dtype: The dtype of the model's master weights.
+
+    Attributes:
+        rows: This rank's shard of each table in its stages, by the name of the table's weight.
+        entries: The settings of every table in the whole model, by the name of its weight.
+    """
 
     def __init__(
         self,
@@ -84,21 +111,27 @@ class EmbeddingTables:
         dtype: torch.dtype,
     ) -> None:
         self.rows: dict[str, TableShard] = {}
-        """This stage's, by the name of the weight."""
-        self.entries = {f"{path}.weight".lstrip("."): entry for path, entry in entries.values()}
-        self._unfilled: list[str] = []
+        self.entries = {_weight_name(path): config for path, config in entries.values()}
+        self._uninitialised: list[str] = []
         if not entries:
             return
         self._router = LookupRouter(mesh.group_info("table"), mesh.device)
-        here = set(model.modules())
-        for (table, (path, entry)), name in zip(entries.items(), self.entries, strict=True):
-            if table in here:
-                is_sharded = mesh.layout.table > 1 and not entry.replicate
-                self.rows[name] = rows = TableShard(path, table, self._router, is_sharded, dtype)
-                self._unfilled += [name] if table.weight.is_meta else []
-                _place(rows, entry, mesh)
-        stages = dict(mesh.all_gather_object((mesh.coordinates["pipeline"], list(self.rows))))
-        for name, count in Counter(name for names in stages.values() for name in names).items():
+        local_modules = set(model.modules())
+        for table, (path, config) in entries.items():
+            if table not in local_modules:
+                continue
+            name = _weight_name(path)
+            is_sharded = mesh.layout.table > 1 and not config.replicate
+            self.rows[name] = TableShard(path, table, self._router, is_sharded, dtype)
+            if table.weight.is_meta:
+                self._uninitialised.append(name)
+            _replace_weight_with_shard(self.rows[name], config, mesh)
+        self._check_each_on_one_stage(mesh)
+
+    def _check_each_on_one_stage(self, mesh: Mesh) -> None:
+        by_stage = dict(mesh.all_gather_object((mesh.coordinates["pipeline"], list(self.rows))))
+        stage_counts = Counter(name for names in by_stage.values() for name in names)
+        for name, count in stage_counts.items():
             if count > 1:
                 raise InputError(
                     f"mesh.pipeline: the table {name.removesuffix('.weight')} is on several "
@@ -107,21 +140,26 @@ class EmbeddingTables:
 
     @property
     def are_sharded(self) -> bool:
-        return any(rows.is_sharded for rows in self.rows.values())
+        """Whether the lookups in any of this rank's tables involve other ranks."""
+        return any(shard.is_sharded for shard in self.rows.values())
 
-    def fill(self, to_be_loaded: Collection[str]) -> None:
-        for name in self._unfilled:
+    def init_weights(self, to_be_loaded: Collection[str]) -> None:
+        """Draws this rank's rows of each deferred table, unless the caller will load them."""
+        for name in self._uninitialised:
             if name not in to_be_loaded:
                 log.info("Each rank draws its own rows of %s, from the table's init_std.", name)
-                self.rows[name].table._fill(self.rows[name].local, self.rows[name].mine.start)
-
-    def begin_step(self) -> None:
-        for rows in self.rows.values():
-            rows.begin_step()
+                shard = self.rows[name]
+                shard.table._fill(shard.local, shard.mine.start)
 
     def set_lookup_listener(self, listener: Callable[[str], None]) -> None:
+        """Has `listener` called with a table's name before each lookup in a sharded table."""
         if self.rows:
             self._router.announce = listener
+
+    def begin_step(self) -> None:
+        """Clears the gradients of the last step."""
+        for shard in self.rows.values():
+            shard.begin_step()
 
     def end_pass(self) -> None:
         """Stops the run if another rank is still waiting for a lookup."""
@@ -129,24 +167,31 @@ class EmbeddingTables:
             self._router.end_pass()
 
     def finish_step(self) -> None:
+        """Sends the gradients of the rows that were looked up to the ranks that own them."""
         self.end_pass()
-        for rows in self.rows.values():
-            rows.finish_step()
+        for shard in self.rows.values():
+            shard.finish_step()
 
 
-def _place(rows: TableShard, entry: schema.TableConfig, mesh: Mesh) -> None:
-    table = rows.table
-    whole = rows.table.weight
-    how: dict[str, Any] = {
-        "device": "cpu" if entry.on_host else mesh.device,
-        "dtype": DTYPES.get(entry.precision or "", whole.dtype),
-    }
-    if whole.is_meta:
-        mine = empty_for_lookups((len(rows.mine), table.width), **how)
+def _weight_name(path: str) -> str:
+    return f"{path}.weight".lstrip(".")
+
+
+def _replace_weight_with_shard(shard: TableShard, config: schema.TableConfig, mesh: Mesh) -> None:
+    """Leaves the table with only this rank's rows, and has its lookups go through the shard."""
+    table = shard.table
+    full = table.weight
+    device = torch.device("cpu") if config.on_host else mesh.device
+    dtype = DTYPES.get(config.precision or "", full.dtype)
+    if full.is_meta:
+        local = empty_for_lookups((len(shard.mine), table.width), device=device, dtype=dtype)
     else:
-        mine = whole.detach()[rows.mine.start : rows.mine.stop].to(**how, copy=rows.is_sharded)
-    if rows.is_sharded:
-        outline = mesh.make_dtensor("table", mine.to("meta"), whole.shape, 0)
-        mine = compat.dtensor_like(outline, mine)
-    compat.parameter_and_buffer_dicts(table)[0]["weight"] = nn.Parameter(mine, whole.requires_grad)
-    table._fetch = rows.fetch
+        rows = full.detach()[shard.mine.start : shard.mine.stop]
+        local = rows.to(device=device, dtype=dtype, copy=shard.is_sharded)
+    if shard.is_sharded:
+        # Making the DTensor from the rows themselves would move them to the mesh's device.
+        template = mesh.make_dtensor("table", local.to("meta"), full.shape, 0)
+        local = compat.dtensor_like(template, local)
+    parameters, _ = compat.parameter_and_buffer_dicts(table)
+    parameters["weight"] = nn.Parameter(local, full.requires_grad)
+    table._fetch = shard.fetch

@@ -1,14 +1,19 @@
-"""Tries a layout on a copy of the model that has no memory, before the real one is split."""
+"""Tries a layout on a copy of the model, before the real one is split.
+
+The copy is on the meta device, so it takes no memory. It runs in a forked process, where a cache
+that it fills does no harm. A trial turns a layout that the model cannot take into an error that
+gives the cause, before any rank has waited in a collective.
+"""
 
 import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from oarlock.distributed.collectives import GroupInfo
 from oarlock.errors import InputError, LayoutMismatch, OarlockError, first_line, join_names
@@ -18,51 +23,55 @@ from oarlock.parallel.pipeline.tracing import ChainTrace, trace_chain
 from oarlock.parallel.plan import ResolvedPlan
 from oarlock.random.activation_sharding import ActivationSharding
 
-# For a device: `forward`'s arguments, its keywords, and both by name.
-Arguments = Callable[[torch.device], contextlib.AbstractContextManager[tuple[Any, Any, Any]]]
-
 _META = torch.device("meta")
-_HOST = torch.device("cpu")
-_MOST_DEGREES_TRIED = 64
+_CPU = torch.device("cpu")
+_MAX_DEGREE_SUGGESTED = 64
 
 
-def _twin(model: nn.Module, device: torch.device) -> nn.Module:
-    """On the host it shares the parameters, and has buffers of its own."""
-    memo: dict[int, Any] = {id(p): p for p in model.parameters()}
-    if device == _META:
-        memo = {
-            id(p): nn.Parameter(p.detach().to(_META), p.requires_grad) for p in model.parameters()
-        }
-        memo |= {id(buffer): buffer.to(_META) for buffer in model.buffers()}
-    # A computed attribute, such as the weight under the older weight_norm, refuses to be copied.
-    computed = [t for m in model.modules() for t in vars(m).values() if isinstance(t, torch.Tensor)]
-    memo |= {id(t): t.detach().to(device) for t in computed if not t.is_leaf}
-    return copy.deepcopy(model, memo)
+class ForwardArguments(NamedTuple):
+    """The arguments of one call of the model's `forward`."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    by_name: dict[str, Any]
+    """Both kinds by their names, with the defaults of those that are not passed."""
+
+
+# Returns a context that gives the arguments for a trial on a device.
+ArgumentsFactory = Callable[[torch.device], contextlib.AbstractContextManager[ForwardArguments]]
+
+
+class _Problem(NamedTuple):
+    """Why a degree of tensor parallelism does not work, and in which module that showed."""
+
+    cause: str
+    module: str = "the model"
 
 
 def try_meta_copy(model: nn.Module) -> nn.Module | None:
+    """Returns a copy of the model on the meta device, or None if it cannot be copied."""
     try:
-        return _twin(model, _META)
-    except Exception:  # It cannot be copied.
+        return _copy_model(model, _META)
+    except Exception:
         return None
 
 
-@contextlib.contextmanager
-def _running(arguments: Arguments, device: torch.device) -> Iterator[tuple[Any, Any, Any]]:
-    with arguments(device) as given, device, torch.no_grad():
-        yield given
-
-
 def trace_chains(
-    model: nn.Module, plan: ResolvedPlan, arguments: Arguments
+    model: nn.Module, plan: ResolvedPlan, arguments: ArgumentsFactory
 ) -> dict[bool, ChainTrace]:
+    """Records how `forward` calls the modules of `plan.chain`, so that a pipeline can cut there.
+
+    Returns a trace for each value of `model.training`. A model that cannot run on the meta device
+    is traced on the CPU instead, with its real weights.
+    """
+
     def trace(device: torch.device) -> dict[bool, ChainTrace]:
-        chains = {}
+        traces = {}
         for training in (True, False):
-            twin = _twin(model, device).train(training)
-            with _running(arguments, device) as given:
-                chains[training] = trace_chain(twin, plan.chain, *given)
-        return chains
+            model_copy = _copy_model(model, device).train(training)
+            with _trial_context(arguments, device) as given:
+                traces[training] = trace_chain(model_copy, plan.chain, *given)
+        return traces
 
     try:
         return run_in_subprocess(functools.partial(trace, _META))
@@ -72,48 +81,65 @@ def trace_chains(
                 "mesh.pipeline: with meta_device, forward has to run once on the meta device, "
                 f"and it cannot: {error}"
             ) from error
-    return trace(_HOST)
+    return trace(_CPU)
 
 
 def try_tensor_degree(
-    model: nn.Module, plan: ResolvedPlan, degree: int, arguments: Arguments
+    model: nn.Module, plan: ResolvedPlan, degree: int, arguments: ArgumentsFactory
 ) -> ResolvedPlan:
-    """Refuses a degree that fails. Returns the plan, with what the trial has shown."""
-    return run_in_subprocess(functools.partial(_tried, model, plan, degree, arguments))
+    """Checks that the model runs when it is split over `degree` tensor ranks.
+
+    Returns the plan, completed with what the trial has shown. If the degree does not work, the
+    error lists those that do, or says what to change in the model.
+    """
+    return run_in_subprocess(functools.partial(_check_degree, model, plan, degree, arguments))
 
 
-def _tried(model: nn.Module, plan: ResolvedPlan, degree: int, arguments: Arguments) -> ResolvedPlan:
-    inside: set[str] = set()
-
-    def problem(plan: ResolvedPlan, degree: int) -> str | None:
-        found = tensor_parallel.why_indivisible(model, plan, degree)
-        return found or (_simulate(model, plan, degree, arguments, inside) if can_try else None)
-
+def _check_degree(
+    model: nn.Module, plan: ResolvedPlan, degree: int, arguments: ArgumentsFactory
+) -> ResolvedPlan:
+    """Does the work of `try_tensor_degree`, in the subprocess."""
+    # A model that does not run on the meta device even whole is checked only by its shapes.
     try:
-        can_try = _simulate(model, plan, 1, arguments, set()) is None
+        can_simulate = _simulate(model, plan, 1, arguments, set()) is None
     except OarlockError:
         raise
-    except Exception:  # It cannot be copied.
-        can_try = False
-    ways = [plan]
-    if can_try and plan.sequence_parallel:
-        ways.insert(
-            0,
-            replace(plan, joined_at=tuple(sequence_parallel.modules_needing_whole_sequence(plan))),
-        )
-    cause = None
-    for way in ways:
-        if (found := problem(way, degree)) is None:
-            return replace(way, within_columns=frozenset(inside), was_tried=can_try)
-        cause = cause or found
-    degrees = range(2, max(_MOST_DEGREES_TRIED, degree) + 1)
-    working = [n for n in degrees if any(problem(way, n) is None for way in ways)]
-    if working or tensor_parallel.why_indivisible(model, plan, degree):
+    except Exception:  # The model cannot be copied.
+        can_simulate = False
+    within_columns: set[str] = set()
+
+    def find_problem(plan: ResolvedPlan, degree: int) -> _Problem | None:
+        indivisible = tensor_parallel.why_indivisible(model, plan, degree)
+        if indivisible:
+            return _Problem(indivisible)
+        return _simulate(model, plan, degree, arguments, within_columns) if can_simulate else None
+
+    variants = [plan]
+    if can_simulate and plan.sequence_parallel:
+        # These often read the length from their input, so first try giving them all of it.
+        joined_at = tuple(sequence_parallel.modules_needing_whole_sequence(plan))
+        variants.insert(0, replace(plan, joined_at=joined_at))
+    problems = []
+    for variant in variants:
+        problem = find_problem(variant, degree)
+        if problem is None:
+            inside = frozenset(within_columns)
+            return replace(variant, within_columns=inside, was_tried=can_simulate)
+        problems.append(problem)
+
+    cause, module = problems[0]
+    working_degrees = [
+        other
+        for other in range(2, max(_MAX_DEGREE_SUGGESTED, degree) + 1)
+        if any(find_problem(variant, other) is None for variant in variants)
+    ]
+    if working_degrees or tensor_parallel.why_indivisible(model, plan, degree):
         raise InputError(
             f"mesh.tensor={degree} does not fit the model: {cause}.\n"
-            f"Use one of these degrees: {join_names([1, *working], 12)}."
+            f"Use one of these degrees: {join_names([1, *working_degrees], 12)}."
         )
-    if plan.sequence_parallel and problem(replace(plan, sequence_parallel=False), degree) is None:
+    without_sequence_parallel = replace(plan, sequence_parallel=False)
+    if plan.sequence_parallel and find_problem(without_sequence_parallel, degree) is None:
         raise LayoutMismatch(
             f"plan.sequence_parallel does not fit the model: {cause}.\n"
             "A block's input has only part of the sequence, and the output of its columns has all "
@@ -124,49 +150,90 @@ def _tried(model: nn.Module, plan: ResolvedPlan, degree: int, arguments: Argumen
         "A rank has only some of the heads, so attention must not reshape by a fixed head count or "
         "width. Write x.unflatten(-1, (-1, head_size)), and x.flatten(2) afterwards. "
         "A fused projection needs an entry in plan.parts, and must be split by proportions.",
-        str(cause).removeprefix("in ").partition(",")[0],
+        module,
     )
 
 
 def _simulate(
-    model: nn.Module, plan: ResolvedPlan, degree: int, arguments: Arguments, inside: set[str]
-) -> str | None:
-    twin = _twin(model, _META)
-    places = ActivationSharding((0, degree))
-    team = GroupInfo(degree)
+    model: nn.Module,
+    plan: ResolvedPlan,
+    degree: int,
+    arguments: ArgumentsFactory,
+    within_columns: set[str],
+) -> _Problem | None:
+    """Runs `forward` on a meta copy that is split as it would be on the first tensor rank.
+
+    Returns what went wrong, if anything did. It adds to `within_columns` each module of
+    `plan.chain` that is called between a column-parallel and a row-parallel layer, where the
+    activations are split and a pipeline cannot be cut.
+    """
+    meta_copy = _copy_model(model, _META)
+    sharding = ActivationSharding((0, degree))
+    group = GroupInfo(degree)
     if degree > 1:
         tensor_parallel.apply_tensor_parallel(
-            twin, plan, team, places, lambda mine, shape, dim: mine
+            meta_copy, plan, group, sharding, lambda local, shape, dim: local
         )
         if plan.sequence_parallel:
-            sequence_parallel.apply_sequence_parallel(twin, plan, team, places)
-        expert_parallel.set_tensor_group(twin, team, places)
-    running: list[str] = []
-    opened = ""
+            sequence_parallel.apply_sequence_parallel(meta_copy, plan, group, sharding)
+        expert_parallel.set_tensor_group(meta_copy, group, sharding)
+    call_stack: list[str] = []
+    last_column_layer = ""
 
-    def entering(path: str) -> None:
-        nonlocal opened
-        running.append(path)
-        opened = path if path in plan.columns else opened
-        if places.column_output_ndim and path in plan.chain:
-            inside.add(path)
+    def on_enter(path: str, *_: object) -> None:
+        nonlocal last_column_layer
+        call_stack.append(path)
+        if path in plan.columns:
+            last_column_layer = path
+        if sharding.column_output_ndim and path in plan.chain:
+            within_columns.add(path)
 
-    def leaving(*_: Any) -> None:
-        running.pop()
+    def on_exit(*_: object) -> None:
+        call_stack.pop()
 
-    for path, module in twin.named_modules():
-        module.register_forward_pre_hook(lambda *_, path=path: entering(path))
-        module.register_forward_hook(leaving)
-    places.reset(splits_sequences=True)
+    for path, module in meta_copy.named_modules():
+        module.register_forward_pre_hook(functools.partial(on_enter, path))
+        module.register_forward_hook(on_exit)
+    sharding.reset(splits_sequences=True)
     try:
-        with _running(arguments, _META) as (args, kwargs, _):
-            twin(*args, **kwargs)
+        with _trial_context(arguments, _META) as given:
+            meta_copy(*given.args, **given.kwargs)
     except Exception as error:
-        place = (running[-1] if running else "") or "forward"
-        return f"in {place}, {first_line(error)}"
-    if places.column_output_ndim:
+        path = call_stack[-1] if call_stack else ""
+        where = path or "forward"
+        return _Problem(f"in {where}, {first_line(error)}", where)
+    if sharding.column_output_ndim:
         raise InputError(
-            f"plan.columns: the output of {opened} is split, and never reaches a module in "
-            "plan.rows. An output layer belongs under plan.vocabulary."
+            f"plan.columns: the output of {last_column_layer} is split, and never reaches a module "
+            "in plan.rows. An output layer belongs under plan.vocabulary."
         )
     return None
+
+
+def _copy_model(model: nn.Module, device: torch.device) -> nn.Module:
+    """Copies the model to the meta device or the CPU.
+
+    A copy on the CPU shares the original's parameters, and has buffers of its own.
+    """
+    # `deepcopy` takes what it finds in the memo for the copy of the object with that id.
+    memo: dict[int, Tensor]
+    if device == _META:
+        memo = {
+            id(p): nn.Parameter(p.detach().to(_META), p.requires_grad) for p in model.parameters()
+        }
+        memo |= {id(buffer): buffer.to(_META) for buffer in model.buffers()}
+    else:
+        memo = {id(p): p for p in model.parameters()}
+    # A computed attribute, such as the weight under the older weight_norm, refuses to be copied.
+    for module in model.modules():
+        for value in vars(module).values():
+            if isinstance(value, Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach().to(device)
+    return copy.deepcopy(model, memo)
+
+
+@contextlib.contextmanager
+def _trial_context(arguments: ArgumentsFactory, device: torch.device) -> Iterator[ForwardArguments]:
+    """Yields the arguments for a trial, with `device` as the default device and no gradients."""
+    with arguments(device) as given, device, torch.no_grad():
+        yield given

@@ -93,7 +93,7 @@ class Rehearser:
 
     def fill(self, rank: Rank) -> None:
         """Refuses a model on the meta device that nothing would give values to."""
-        with self.mode.active(), mock.patch.object(rank.model.tables, "fill"):
+        with self.mode.active(), mock.patch.object(rank.model.tables, "init_weights"):
             _fill(rank.model, (), in_tiles=False)  # Fewer operators, and no values anyway.
 
     @contextlib.contextmanager

@@ -1,1 +1,6 @@
-"""Makes the model, the task and the data from the settings."""
+"""Builds the datasets, the task, the model and its companions from the settings.
+
+`Trainer` calls these modules once, before the first step. `settings_checks` comes first, then
+`datasets` and `task`, and last `model`, which constructs the user's module and lays it out on the
+mesh.
+"""

@@ -1,4 +1,8 @@
-"""Frozen models beside the one in training: a teacher, a reference, an encoder."""
+"""Companions: frozen models beside the one in training, such as a teacher or a reference policy.
+
+Each entry of the `companions` setting is built and laid out on the mesh as the main model is. The
+task and the model call it as `context.companions[name]`.
+"""
 
 import contextlib
 import copy
@@ -14,153 +18,148 @@ from torch import Tensor, nn
 from oarlock import compat
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.warm_start import WarmStart, initialize_weights
+from oarlock.data.loader import MicroBatch
 from oarlock.data.transfer import map_tensors
 from oarlock.distributed.devices import DTYPES
 from oarlock.distributed.mesh import Mesh
-from oarlock.engine.building.construct import construct_model, put_to_rest
-from oarlock.engine.building.model import ParallelModel
+from oarlock.engine.building.construct import check_and_cast_model, instantiate_model
+from oarlock.engine.building.model import ModelFactory, ParallelModel
 from oarlock.errors import InputError, suggest
 from oarlock.random.seeds import derive_key
 from oarlock.settings import Settings, schema
 
 
-def _settings_of(given: schema.CompanionConfig, settings: Settings) -> Settings:
-    """Those of a run that would have this companion for its model."""
-    own = {n: getattr(given, n) for n in ("init_from", "weight_map", "meta_device", "plan")}
-    model = given.model or settings.model
-    if given.model is None:  # The model as it starts, but for what the companion says.
-        own = {
-            n: value for n, value in own.items() if value != getattr(schema.CompanionConfig(), n)
-        }
-        if given.init_from is None and settings.init_from:
-            own["init_from"] = settings.init_from.model_copy(update={"optimizer": False})
-        elif given.init_from is not None:
-            own["weight_map"] = given.weight_map
-    if not model.is_factory() and model.type is settings.model.type:
-        model = replace(model, type=copy.deepcopy(model.type))
-    fixed: dict[str, Any] = {
-        "lora": None,
-        "tables": [] if given.model else settings.tables,
-        "parameter_groups": [],
-        "compile": False,
-        "recompute": False,
-    }
-    if given.precision and settings.precision != "fp64":  # Sharding is to cast nothing.
-        fixed["precision"] = "fp32"
-    return settings.model_copy(update={**own, **fixed, "model": model})
-
-
 class Companion:
-    """Is called as the module is, and has its methods, parts and attributes."""
+    """A proxy for a frozen model, or for one of its submodules, that the user's code can call.
+
+    It has the module's methods, submodules and attributes. Each call gathers sharded weights, and
+    runs in evaluation mode and in the companion's own precision. Gradients pass through it to the
+    inputs that require them, as a perceptual loss needs.
+    """
 
     def __init__(self, model: ParallelModel, dtype: torch.dtype | None) -> None:
         self._model = model
         self._dtype = dtype
-        self._beside: ParallelModel = model
-        self._part: Any = model.module
+        self._main_model = model  # Until `Companions.attach_to` is called.
+        self._module: Any = model.module
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._run(self._part, *args, **kwargs)
+        return self._run(self._module, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         if name == "forward":
             return self
-        found = getattr(self._part, name)
-        is_own_method = inspect.ismethod(found) and not hasattr(nn.Module, name)
-        return functools.partial(self._run, found) if is_own_method else self._wrapped(found)
+        attribute = getattr(self._module, name)
+        is_users_method = inspect.ismethod(attribute) and not hasattr(nn.Module, name)
+        if is_users_method:
+            return functools.partial(self._run, attribute)
+        return self._wrap_submodule(attribute)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._wrapped(self._part[index])
+        return self._wrap_submodule(self._module[index])
 
-    def _wrapped(self, found: Any) -> Any:
-        if not isinstance(found, nn.Module):
-            return found
-        part = copy.copy(self)
-        part._part = found
-        return part
+    def _wrap_submodule(self, value: Any) -> Any:
+        """Returns a proxy for a submodule, and any other value as it is."""
+        if not isinstance(value, nn.Module):
+            return value
+        proxy = copy.copy(self)
+        proxy._module = value
+        return proxy
 
     @compat.disable_dynamo
     def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Gradients pass through it to inputs that need them, as a perceptual loss wants."""
+        """Calls the module, a submodule or a method, as part of the main model's pass."""
         model = self._model
-        beside = self._beside
+        main_model = self._main_model
         if model.module.training:
             model.module.eval()
-        beside.gradients.check_lockstep("a call of a companion")
-        model.scope.sharding.reset(beside.scope.sharding.splits_sequences)
+        main_model.gradients.check_lockstep("a call of a companion")
+        model.scope.sharding.reset(main_model.scope.sharding.splits_sequences)
         if self._dtype is not None:
-            args, kwargs = _cast((args, kwargs), self._dtype)
+            args, kwargs = _cast_floats((args, kwargs), self._dtype)
         if function is not model.module:
             function = model.gradients.with_gathered_weights(function)
-        with model.gradients.forward_pass(), self._precision():
+        with model.gradients.forward_pass(), self._autocast():
             output = function(*args, **kwargs)
         if not any(getattr(leaf, "requires_grad", False) for leaf in compat.tree_leaves(output)):
-            model.gradients.reshard()
-        is_alike = self._dtype in (None, beside.compute_dtype)
-        return output if is_alike else _cast(output, beside.dtype)
+            model.gradients.reshard()  # No backward pass will need the weights.
+        if self._dtype in (None, main_model.compute_dtype):
+            return output
+        return _cast_floats(output, main_model.dtype)
 
-    def _precision(self) -> contextlib.AbstractContextManager[Any]:
+    def _autocast(self) -> contextlib.AbstractContextManager[object]:
+        """Returns the autocast for the companion's own precision. Without one, the run's holds."""
         if self._dtype is None:
             return contextlib.nullcontext()
         is_half = self._dtype.itemsize == 2
         return torch.autocast(self._model.device.type, self._dtype if is_half else None, is_half)
 
 
-def _cast(value: Any, dtype: torch.dtype) -> Any:
-    def cast(tensor: Tensor) -> Tensor:
-        return tensor.to(dtype) if tensor.is_floating_point() else tensor
-
-    return map_tensors(cast, value)
-
-
 class Companions(Mapping[str, Companion]):
+    """Builds the run's companions, and maps their names to them. All ranks construct it together.
+
+    The arguments are those of `build_model` and `ParallelModel.init_weights`.
+    """
+
     def __init__(
-        self, settings: Settings, mesh: Mesh, facts: Mapping[str, Any], sample: Any, in_tiles: bool
+        self,
+        settings: Settings,
+        mesh: Mesh,
+        facts: Mapping[str, Any],
+        sample: MicroBatch | None,
+        in_tiles: bool,
+        model_factory: ModelFactory = ParallelModel,
     ) -> None:
         self._mesh = mesh
         self.models: dict[str, ParallelModel] = {}
         self._companions: dict[str, Companion] = {}
-        for name, given in settings.companions.items():
-            own = _settings_of(given, settings)
-            dtype = DTYPES.get(given.precision or "")
-            with _named(name):
-                warm_start = WarmStart.of(own, mesh)
-                with mesh.sync_errors():
-                    put_to_rest(module := construct_model(own, facts), dtype)
-                model = ParallelModel(module, own, mesh, sample)
+        for name, config in settings.companions.items():
+            own_settings = _companion_settings(config, settings)
+            with _prefix_errors(name):
+                warm_start = WarmStart.of(own_settings, mesh)
+            with mesh.sync_errors():
+                module = _construct_frozen(name, config, own_settings, facts)
+            with _prefix_errors(name):
+                model = model_factory(module, own_settings, mesh, sample, None)
                 initialize_weights(model, warm_start, mesh, weights_follow=False, in_tiles=in_tiles)
-            self.models[name], self._companions[name] = model, Companion(model, dtype)
+            self.models[name] = model
+            self._companions[name] = Companion(model, _own_dtype(config))
 
     def attach_to(self, main: ParallelModel) -> None:
+        """Tells each companion which model it runs beside. That model is built after them."""
         for companion in self._companions.values():
-            companion._beside = main
+            companion._main_model = main
 
     @property
     def need_every_rank(self) -> bool:
+        """Whether a companion is sharded in such a way that all ranks have to call it together."""
         return any(model.gradients.needs_every_rank for model in self.models.values())
 
     @functools.cached_property
     def checksums(self) -> dict[str, int]:
-        """Checkpoints hold these in place of the weights."""
+        """A checksum of each companion's weights, which checkpoints hold in place of them."""
         return {
             name: derive_key(sorted(model.state.frozen_checksums(self._mesh).items())) >> 12
             for name, model in self.models.items()
         }
 
     def changed_since(self, checkpoint: Checkpoint) -> list[str]:
-        now = self.checksums
-        before = checkpoint.metadata["companions"]
-        return [name for name in now if before.get(name, now[name]) != now[name]]
+        """Returns the names of the companions that had other weights at the checkpoint."""
+        current = self.checksums
+        saved = checkpoint.metadata["companions"]
+        return [name for name in current if saved.get(name, current[name]) != current[name]]
 
     def close(self) -> None:
+        """Removes Oarlock's hooks from every companion."""
         for model in self.models.values():
             model.close()
 
     def __getitem__(self, name: str) -> Companion:
         if name not in self._companions:
-            raise _Unknown(f"The settings name no companion '{name}'. {suggest(name, self)}")
+            hint = suggest(name, self)
+            raise _UnknownCompanion(f"The settings name no companion '{name}'. {hint}")
         return self._companions[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -170,15 +169,76 @@ class Companions(Mapping[str, Companion]):
         return len(self._companions)
 
 
-class _Unknown(InputError, KeyError):
+class _UnknownCompanion(InputError, KeyError):
+    """An input error that is also a `KeyError`, so that `get` and `in` work on `Companions`."""
+
     __str__ = InputError.__str__
 
 
+def _companion_settings(config: schema.CompanionConfig, settings: Settings) -> Settings:
+    """Returns the settings of a run that would have this companion for its model."""
+    changes = {n: getattr(config, n) for n in ("init_from", "weight_map", "meta_device", "plan")}
+    if config.model is None:
+        # It is the main model as that starts, except for what the companion's settings change.
+        defaults = schema.CompanionConfig()
+        changes = {n: value for n, value in changes.items() if value != getattr(defaults, n)}
+        if config.init_from is not None:
+            changes["weight_map"] = config.weight_map
+        elif settings.init_from:
+            changes["init_from"] = settings.init_from.model_copy(update={"optimizer": False})
+    model = config.model or settings.model
+    if not model.is_factory() and model.type is settings.model.type:
+        model = replace(model, type=copy.deepcopy(model.type))
+    changes |= {
+        "model": model,
+        "lora": None,
+        "tables": [] if config.model else settings.tables,
+        "parameter_groups": [],
+        "compile": False,
+        "recompute": False,
+    }
+    if config.precision and settings.precision != "fp64":
+        changes["precision"] = "fp32"  # So that FSDP does not cast the weights that it gathers.
+    return settings.model_copy(update=changes)
+
+
+def _own_dtype(config: schema.CompanionConfig) -> torch.dtype | None:
+    """Returns the dtype that the companion's settings ask for, or None to follow the run."""
+    return DTYPES.get(config.precision or "")
+
+
+def _construct_frozen(
+    name: str, config: schema.CompanionConfig, settings: Settings, facts: Mapping[str, Any]
+) -> nn.Module:
+    """Constructs a companion's module, frozen, in evaluation mode and in its own dtype."""
+    # Errors from a `model` block of the companion's own begin with its full key already.
+    with contextlib.nullcontext() if config.model else _prefix_errors(name):
+        built = instantiate_model(settings, facts)
+    with _prefix_errors(name):
+        module = check_and_cast_model(built, settings)
+    module.requires_grad_(False).eval()
+    dtype = _own_dtype(config)
+    if dtype is not None:
+        # Buffers that are not saved, such as rotary tables, keep their precision.
+        for tensor in module.state_dict(keep_vars=True).values():
+            if isinstance(tensor, Tensor) and tensor.is_floating_point():
+                tensor.data = tensor.data.to(dtype)
+    return module
+
+
 @contextlib.contextmanager
-def _named(name: str) -> Iterator[None]:
+def _prefix_errors(name: str) -> Iterator[None]:
+    """Puts the companion's key in front of the message of any `InputError` from the block."""
     try:
         yield
     except InputError as error:
-        if str(error).startswith("companions."):
-            raise
         raise InputError(f"companions.{name}: {error}") from error
+
+
+def _cast_floats(value: Any, dtype: torch.dtype) -> Any:
+    """Returns a nested value with its floating-point tensors cast to `dtype`."""
+
+    def cast(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+    return map_tensors(cast, value)

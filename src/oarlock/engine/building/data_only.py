@@ -1,8 +1,12 @@
-"""A run's data without its model, in this one process, whatever its layout and its readers."""
+"""Opens a run's data without its model, in this one process.
+
+It serves the commands that only read data, such as `oarlock samples` and `oarlock prepare`. They
+take the settings of any run, and ignore its layout and its remote readers.
+"""
 
 import reprlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from torch import Tensor
 
@@ -15,54 +19,77 @@ from oarlock.distributed.process_groups import get_world_size
 from oarlock.engine.building.datasets import Datasets
 from oarlock.engine.building.settings_checks import check_settings
 from oarlock.errors import InputError
-from oarlock.settings import Settings
+from oarlock.settings import Settings, schema
+
+
+class _SampleOrigin(TypedDict):
+    """Where a training sample comes from."""
+
+    position: int
+    """How many samples the run has consumed before this one."""
+    index: NotRequired[int]
+    """Its index in its dataset. A stream has none."""
+    source: NotRequired[str]
+    """The name of its dataset within a mixture."""
+
+
+class SampleDescription(_SampleOrigin):
+    """A training sample, as `oarlock samples` shows it."""
+
+    text: str
 
 
 def open_data(settings: Settings) -> Datasets:
-    alone = single_process_settings(settings)
-    return Datasets(alone, Mesh(alone))
+    """Checks the settings, and opens their datasets in this process."""
+    local_settings = single_process_settings(settings)
+    return Datasets(local_settings, Mesh(local_settings))
 
 
 def single_process_settings(settings: Settings) -> Settings:
+    """Checks the settings, and returns a copy for one process that reads the data on its CPU."""
     if get_world_size() > 1:
         raise InputError("This command needs one process. Run it without torchrun.")
     check_settings(settings, Layout.ranks_needed(settings.mesh))
-    on_host = settings.runtime.model_copy(update={"device": "cpu"})
-    here = settings.data.model_copy(update={"readers": None})
-    return settings.model_copy(
-        update={"mesh": type(settings.mesh)(), "runtime": on_host, "data": here}
-    )
+    changes = {
+        "mesh": schema.MeshConfig(),
+        "runtime": settings.runtime.model_copy(update={"device": "cpu"}),
+        "data": settings.data.model_copy(update={"readers": None}),
+    }
+    return settings.model_copy(update=changes)
 
 
-def samples_of_step(data: Datasets, step: int) -> Iterator[dict[str, Any]]:
-    """Each with its position, and as text: by the dataset's `describe` method, if it has one."""
+def samples_of_step(data: Datasets, step: int) -> Iterator[SampleDescription]:
+    """Yields each sample of a step's batch. Its text is from the dataset's `describe`, if any."""
     if step > data.total_steps():
         raise InputError(f"--step is {step}, but the run has {data.total_steps()} steps.")
     source = data.train_loader.source
-    size = data.batch_split.size
-    seen: list[Any] = []
-    source.observe = lambda positions, samples: seen.append(samples)
-    for position in range((step - 1) * size, step * size):
-        source.read(alone := range(position, position + 1))
-        samples = seen.pop()
+    dataset = source.dataset
+    batch_size = data.batch_split.size
+    observed: list[Any] = []
+    source.observe = lambda positions, samples: observed.append(samples)
+    for position in range((step - 1) * batch_size, step * batch_size):
+        positions = range(position, position + 1)
+        source.read(positions)
+        samples = observed.pop()
         sample = map_tensors(lambda x: x[0], samples) if is_collated(samples, 1) else samples[0]
-        found: dict[str, Any] = {"position": position}
-        dataset = source.dataset
+        origin = _SampleOrigin(position=position)
         describe = getattr(dataset, "describe", None)
         if isinstance(source, IndexedSource):
-            (found["index"],) = source.order.indices(alone)
+            (origin["index"],) = source.order.indices(positions)
         if isinstance(dataset, Mixture):
-            number, found["index"] = dataset.locate(found["index"])
-            found["source"] = dataset.names[number]
+            number, origin["index"] = dataset.locate(origin["index"])
+            origin["source"] = dataset.names[number]
             describe = describe or getattr(dataset.datasets[number], "describe", None)
-        yield found | {"text": str((describe or _outline)(sample))}
+        describe = describe or _describe_sample
+        yield {**origin, "text": str(describe(sample))}
 
 
-def _outline(sample: Any) -> str:
+def _describe_sample(sample: Any) -> str:
+    """Returns a line for each field of a sample, with a tensor's dtype, shape and first values."""
     if isinstance(sample, Mapping):
-        return "\n".join(f"{name}: {_outline(field)}" for name, field in sample.items())
+        return "\n".join(f"{name}: {_describe_sample(field)}" for name, field in sample.items())
     if isinstance(sample, tuple):
-        return "\n".join(map(_outline, sample))
+        return "\n".join(map(_describe_sample, sample))
     if isinstance(sample, Tensor) and sample.ndim:
         values = reprlib.repr(sample.flatten()[:7].tolist())
         return f"{str(sample.dtype).removeprefix('torch.')} {list(sample.shape)} {values}"

@@ -1,4 +1,4 @@
-"""Builds the datasets, and this rank's loaders for them."""
+"""Builds the training and validation datasets, and this rank's loaders for them."""
 
 import contextlib
 import functools
@@ -9,6 +9,7 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+import torch.distributed as dist
 from torch.utils.data import Subset
 
 from oarlock.checkpoint.saved_facts import used_facts
@@ -27,53 +28,67 @@ from oarlock.readers.loader import RemoteLoader, RemoteSource, fetch_facts, work
 from oarlock.readers.pool import ReaderPool
 from oarlock.settings import Settings, TypeBlock
 
-
-def _facts_of(dataset: Any) -> Mapping[str, Any]:
-    while isinstance(dataset, Subset):
-        dataset = dataset.dataset
-    facts = getattr(dataset, "facts", {})
-    facts = facts() if callable(facts) else facts
-    return facts if isinstance(facts, Mapping) else {}
+_MAX_DEFAULT_WORKERS = 4
 
 
 def make_batch_split(settings: Settings, layout: Layout, group: int = 1) -> BatchSplit:
-    """Groups are split only where the ranks' passes cannot all be made of whole ones."""
-    shares = BatchSplit(settings.batch.size, settings.batch.micro, layout.data_ranks, group=group)
+    """Divides a step's batch among the data ranks, and each rank's share into micro-batches.
+
+    `group` is the number of consecutive samples that the task needs together. Such groups are
+    split only if the ranks' micro-batches cannot all be made of whole ones.
+    """
+    split = BatchSplit(settings.batch.size, settings.batch.micro, layout.data_ranks, group=group)
     if group > 1:
         with contextlib.suppress(InputError):
-            return _scheduled(shares, settings, layout)
-    return _scheduled(replace(shares, splits_groups=group > 1), settings, layout)
+            return _fit_to_schedule(split, settings, layout)
+    return _fit_to_schedule(replace(split, splits_groups=group > 1), settings, layout)
 
 
-def _scheduled(shares: BatchSplit, settings: Settings, layout: Layout) -> BatchSplit:
-    shares.check()
+def _fit_to_schedule(split: BatchSplit, settings: Settings, layout: Layout) -> BatchSplit:
+    """Checks the split, and gives it a number of micro-batches that the pipeline can take."""
+    split.check()
     if layout.pipeline == 1:
-        return shares
+        return split
     schedule = PipelineSchedule.from_settings(settings.pipeline, layout.pipeline)
-    most = shares.min_units_per_rank
-    passes = schedule.choose_micro_batches(shares.micro and shares.passes, most)
+    max_passes = split.min_units_per_rank
+    passes = schedule.choose_micro_batches(split.micro and split.passes, max_passes)
     if passes is None:
-        enough = next(n for n in itertools.count(max(shares.passes, most)) if schedule.accepts(n))
+        candidates = itertools.count(max(split.passes, max_passes))
+        needed = next(count for count in candidates if schedule.accepts(count))
         raise InputError(
-            f"batch.size: {schedule.name} needs {enough} micro-batches here, but a rank's share is "
-            f"{most} samples. Use {enough * shares.ranks}, or another pipeline.schedule."
+            f"batch.size: {schedule.name} needs {needed} micro-batches here, but a rank's share is "
+            f"{max_passes} samples. Use {needed * split.ranks}, or another pipeline.schedule."
         )
-    return replace(shares, given_passes=passes)
+    return replace(split, given_passes=passes)
 
 
-class _Outline(NamedTuple):
-    """What a rank that opens no dataset needs to know of them."""
+class _DatasetSummary(NamedTuple):
+    """What a rank that opens no dataset needs to know about the datasets."""
 
     facts: Mapping[str, Any] | None
-    """Packed, unless one of them cannot be sent."""
-    size: int | None
+    """The packed facts, or None if one of them cannot be sent."""
+    train_size: int | None
     validation_size: int | None
     validation_parts: Sequence[int]
     validation_is_stream: bool
 
 
 class Datasets:
-    """Where not all ranks may need the data, only the first opens it until that is known."""
+    """The run's data on this rank. All ranks construct it together.
+
+    Some ranks need not open the datasets: the middle stages of a pipeline may need no batch, and
+    under `data.share` one rank reads for all the tensor and context ranks beside it. Which ranks
+    those are is known only once the model is built. On such layouts only rank 0 opens the datasets
+    at first, the others get a summary, and `open_where_needed` later opens them on the rest.
+
+    Attributes:
+        batch_split: How a step's batch is divided among ranks and micro-batches.
+        facts: What the training dataset publishes about itself, such as its vocabulary's size.
+            Other settings refer to these as `${facts.name}`.
+    """
+
+    train_loader: BatchLoader
+    validation_loader: BatchLoader
 
     def __init__(self, settings: Settings, mesh: Mesh) -> None:
         self._settings = settings
@@ -82,85 +97,28 @@ class Datasets:
         self.batch_split = make_batch_split(settings, layout)
         self.has_validation = settings.data.validation is not None
         self.facts: Mapping[str, Any] = {}
-        self._sharing = self._stages = None
-        if settings.data.share and layout.tensor * layout.context > 1:
-            self._sharing = mesh.new_host_group("context", "tensor")
         self._is_open = False
         self._needs_batches = True
-        is_gradual = layout.pipeline > 1 or self._sharing is not None
-        self._pool = self._meet_readers() if settings.data.readers else None
-        mesh.run_local_main_first(self._open if mesh.is_main or not is_gradual else None)
-        if is_gradual:
-            outline = mesh.broadcast_object(self._outline() if mesh.is_main else None)
-            assert outline is not None
-            if outline.facts is None:
-                mesh.run_local_main_first(None if self._is_open else self._open)
-            elif not self._is_open:
-                self.facts = unpack_facts(outline.facts)
-                self.train_loader = self._loader(PositionsOnlySource(outline.size))
-                held_out = PositionsOnlySource(outline.validation_size, outline.validation_parts)
-                self.validation_loader = self._loader(held_out)
-            if layout.pipeline > 1 and outline.validation_is_stream:
-                self._stages = mesh.new_host_group("pipeline")
-
-    def _meet_readers(self) -> ReaderPool:
-        with self._mesh.sync_errors():
-            pool = ReaderPool(self._settings, self._mesh.rank)
-        pool.reference = self._mesh.run_on_main(pool.connect)
-        return pool
-
-    def _open(self) -> None:
-        train, held_out = self._sources() if self._pool is None else self._remote(self._pool)
-        self.train_loader, self.validation_loader, self._is_open = (
-            self._loader(train),
-            self._loader(held_out),
-            True,
-        )
-
-    def _remote(self, pool: ReaderPool) -> tuple[DataSource, DataSource]:
-        self.facts = fetch_facts(pool, used_facts(self._settings, "data"))
-        held_out = (
-            RemoteSource(pool, "data.validation") if self.has_validation else PositionsOnlySource(0)
-        )
-        return RemoteSource(pool, "data.train"), held_out
-
-    def _sources(self) -> tuple[DataSource, DataSource]:
-        settings = self._settings
-        data = self._settings.data
-        self.facts = {}
-        dataset = self._build(data.train)
-        self.facts = _facts_of(dataset)
-        collate = data.collate.build_function(1, self.facts) if data.collate else None
-        train = open_source(dataset, "data.train", settings.seed, collate, data.shuffle)
-        source: DataSource = PositionsOnlySource(0)
-        if data.validation is not None:
-            source = open_source(
-                self._build(data.validation), "data.validation", settings.seed, collate, False
-            )
-            if isinstance(source.dataset, Iterator):
-                raise InputError("data.validation: it can be iterated only once. Give an iterable.")
-        return train, source
-
-    def _outline(self) -> _Outline:
-        facts = None
-        with contextlib.suppress(InputError):
-            facts = pack_facts(self.facts, used_facts(self._settings, "data"))
-        validation = self.validation_loader.source
-        return _Outline(
-            facts,
-            self.train_loader.source.size,
-            validation.size,
-            validation.parts,
-            isinstance(validation, StreamSource),
-        )
+        # The first rank of this group reads batches, and broadcasts them to the others.
+        self._sharing_group: dist.ProcessGroup | None = None
+        if settings.data.share and layout.tensor * layout.context > 1:
+            self._sharing_group = mesh.new_host_group("context", "tensor")
+        # Over this group, a pipeline's first stage tells the others where a validation stream ends.
+        self._pipeline_group: dist.ProcessGroup | None = None
+        self._reader_pool = self._connect_to_readers() if settings.data.readers else None
+        if layout.pipeline > 1 or self._sharing_group is not None:
+            self._open_on_main_rank()
+        else:
+            mesh.run_local_main_first(self._open)
 
     def set_group_size(self, group: int) -> None:
+        """Divides the batch anew, for a task that needs `group` consecutive samples together."""
         self.batch_split = make_batch_split(self._settings, self._mesh.layout, group)
         self.train_loader = replace(self.train_loader, batch_split=self.batch_split)
         self.validation_loader = replace(self.validation_loader, batch_split=self.batch_split)
 
     def sample_batch(self) -> MicroBatch | None:
-        """A small batch, for the axes that try the model before they split it."""
+        """Returns a small batch to try the model on, or None if no axis of the layout needs one."""
         layout = self._mesh.layout
         if layout.tensor == layout.pipeline == layout.context == 1:
             return None
@@ -171,61 +129,154 @@ class Datasets:
         return MicroBatch(0, size, self._mesh.run_on_main(peek))
 
     def open_where_needed(self, needs_batches: bool) -> None:
+        """Opens the datasets on this rank if it is to read them. All ranks call this together."""
         self._needs_batches = needs_batches
-        reads = needs_batches and (self._sharing is None or self._sharing.rank() == 0)
-        self._mesh.run_local_main_first(self._open if reads and not self._is_open else None)
+        is_reader = self._sharing_group is None or self._sharing_group.rank() == 0
+        should_open = needs_batches and is_reader and not self._is_open
+        self._mesh.run_local_main_first(self._open if should_open else None)
+
+    def total_steps(self, finished: int = 0, position: int = 0) -> int:
+        """Returns the length of the run in steps.
+
+        A resumed run passes the steps and the samples that it has behind it, because those steps
+        may have had another batch size.
+        """
+        if self._settings.steps is not None:
+            return self._settings.steps
+        dataset_size = self.train_loader.source.size
+        if dataset_size is None:
+            raise InputError("epochs: the training dataset has no __len__. Give steps instead.")
+        samples = Fraction(str(self._settings.epochs)) * dataset_size
+        return finished + math.ceil((samples - position) / self.batch_split.size)
 
     def train_batches(self, position: int, steps: int) -> Generator[list[MicroBatch], None, None]:
-        return self._shared(self.train_loader.training_batches(position, steps))
+        """Returns this rank's micro-batches for each of `steps` steps, from a sample's position."""
+        return self._share(self.train_loader.training_batches(position, steps))
 
     def validation_batches(self) -> Iterator[list[MicroBatch]]:
-        batches = self._shared(
-            self.validation_loader.epoch_batches(self._settings.evaluate.samples)
-        )
-        if self._stages is None:
+        """Returns this rank's micro-batches for each batch of one evaluation."""
+        batches = self._share(self.validation_loader.epoch_batches(self._settings.evaluate.samples))
+        if self._pipeline_group is None:
             return batches
         # Only a rank that reads a stream sees where it ends.
-        return broadcast_batches(
-            batches if self._needs_batches else None, self._stages, positions_only=True
-        )
+        own_batches = batches if self._needs_batches else None
+        return broadcast_batches(own_batches, self._pipeline_group, positions_only=True)
 
-    def _shared(
+    def _share(
         self, batches: Generator[list[MicroBatch], None, None]
     ) -> Generator[list[MicroBatch], None, None]:
-        if self._sharing is None or not self._needs_batches:
+        """Under `data.share`, passes the batches from the rank that reads them to the others."""
+        if self._sharing_group is None or not self._needs_batches:
             return batches
-        return broadcast_batches(batches if self._is_open else None, self._sharing)
+        return broadcast_batches(batches if self._is_open else None, self._sharing_group)
 
-    def _build(self, block: TypeBlock) -> Any:
-        # Alike on every rank, so that data drawn at random is one dataset.
+    def _connect_to_readers(self) -> ReaderPool:
+        """Connects to the processes that `data.readers` names, which read the data remotely."""
+        with self._mesh.sync_errors():
+            pool = ReaderPool(self._settings, self._mesh.rank)
+        pool.reference = self._mesh.run_on_main(pool.connect)
+        return pool
+
+    def _open_on_main_rank(self) -> None:
+        """Opens the datasets on rank 0, and gives the others loaders that yield only positions."""
+        mesh = self._mesh
+        mesh.run_local_main_first(self._open if mesh.is_main else None)
+        summary = mesh.broadcast_object(self._summarise() if mesh.is_main else None)
+        assert summary is not None
+        if summary.facts is None:  # Every rank has to get the facts from the dataset itself.
+            mesh.run_local_main_first(None if self._is_open else self._open)
+        elif not self._is_open:
+            self.facts = unpack_facts(summary.facts)
+            self.train_loader = self._make_loader(PositionsOnlySource(summary.train_size))
+            validation = PositionsOnlySource(summary.validation_size, summary.validation_parts)
+            self.validation_loader = self._make_loader(validation)
+        if mesh.layout.pipeline > 1 and summary.validation_is_stream:
+            self._pipeline_group = mesh.new_host_group("pipeline")
+
+    def _summarise(self) -> _DatasetSummary:
+        facts = None
+        with contextlib.suppress(InputError):
+            facts = pack_facts(self.facts, used_facts(self._settings, "data"))
+        validation = self.validation_loader.source
+        return _DatasetSummary(
+            facts,
+            self.train_loader.source.size,
+            validation.size,
+            validation.parts,
+            isinstance(validation, StreamSource),
+        )
+
+    def _open(self) -> None:
+        """Opens both datasets on this rank, and makes their loaders."""
+        if self._reader_pool is None:
+            train, validation = self._open_local_sources()
+        else:
+            train, validation = self._open_remote_sources(self._reader_pool)
+        self.train_loader = self._make_loader(train)
+        self.validation_loader = self._make_loader(validation)
+        self._is_open = True
+
+    def _open_local_sources(self) -> tuple[DataSource, DataSource]:
+        """Builds the datasets, sets `facts`, and returns the training and validation sources."""
+        config = self._settings.data
+        seed = self._settings.seed
+        self.facts = {}
+        dataset = self._build_dataset(config.train)
+        self.facts = _read_facts(dataset)
+        collate = config.collate.build_function(1, self.facts) if config.collate else None
+        train = open_source(dataset, "data.train", seed, collate, config.shuffle)
+        if config.validation is None:
+            return train, PositionsOnlySource(0)
+        dataset = self._build_dataset(config.validation)
+        validation = open_source(dataset, "data.validation", seed, collate, False)
+        if isinstance(validation.dataset, Iterator):
+            raise InputError("data.validation: it can be iterated only once. Give an iterable.")
+        return train, validation
+
+    def _open_remote_sources(self, pool: ReaderPool) -> tuple[DataSource, DataSource]:
+        """Fetches `facts` from the readers, and returns the training and validation sources."""
+        self.facts = fetch_facts(pool, used_facts(self._settings, "data"))
+        validation: DataSource = PositionsOnlySource(0)
+        if self.has_validation:
+            validation = RemoteSource(pool, "data.validation")
+        return RemoteSource(pool, "data.train"), validation
+
+    def _build_dataset(self, block: TypeBlock) -> Any:
+        # The seed is the same on every rank, so that data drawn at random is one dataset.
         seed_generators(derive_key(self._settings.seed, block.key, "build") >> 1)
         return block.build(facts=self.facts)
 
-    def _loader(self, source: DataSource) -> BatchLoader:
-        data = self._settings.data
-        on_host = self._mesh.device.type == "cpu"
-        workers = data.workers
-        pin_memory = data.pin_memory and not on_host
+    def _make_loader(self, source: DataSource) -> BatchLoader:
+        """Returns a loader for the source, with a default number of workers if none is set."""
+        config = self._settings.data
+        is_on_cpu = self._mesh.device.type == "cpu"
+        workers = config.workers
+        pin_memory = config.pin_memory and not is_on_cpu
+        split = self.batch_split
         rank = self._mesh.data_rank
         if isinstance(source, RemoteSource):
             if workers is None:
-                workers = workers_per_rank(source.pool, self.batch_split.ranks)
-            return RemoteLoader(source, self.batch_split, rank, workers, data.prefetch, pin_memory)
+                workers = workers_per_rank(source.pool, split.ranks)
+            return RemoteLoader(source, split, rank, workers, config.prefetch, pin_memory)
         if workers is None:
             # What a worker took from an iterator before it failed might be lost to this process.
             is_read_once = isinstance(source.dataset, Iterator)
             needs_this_process = is_read_once or source.has_state
-            workers = 0 if on_host or needs_this_process else min(4, cores_per_rank() - 1)
+            if is_on_cpu or needs_this_process:
+                workers = 0
+            else:
+                workers = min(_MAX_DEFAULT_WORKERS, cores_per_rank() - 1)
         if isinstance(source, PositionsOnlySource):
             workers = 0
             pin_memory = False
-        return BatchLoader(source, self.batch_split, rank, workers, data.prefetch, pin_memory)
+        return BatchLoader(source, split, rank, workers, config.prefetch, pin_memory)
 
-    def total_steps(self, finished: int = 0, position: int = 0) -> int:
-        """The run's length. The steps so far may have had another batch size."""
-        if self._settings.steps is not None:
-            return self._settings.steps
-        if self.train_loader.source.size is None:
-            raise InputError("epochs: the training dataset has no __len__. Give steps instead.")
-        samples = Fraction(str(self._settings.epochs)) * self.train_loader.source.size
-        return finished + math.ceil((samples - position) / self.batch_split.size)
+
+def _read_facts(dataset: Any) -> Mapping[str, Any]:
+    """Returns the mapping that a dataset's `facts` attribute or method gives, if it has one."""
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    facts = getattr(dataset, "facts", {})
+    if callable(facts):
+        facts = facts()
+    return facts if isinstance(facts, Mapping) else {}

@@ -1,4 +1,10 @@
-"""Names what the layout promise cannot cover in this model."""
+"""Warns of the things in a model or a task that make a run's result depend on its layout.
+
+Oarlock promises the same result for any number of ranks and any size of micro-batch. Some code
+cannot keep that promise, such as batch norm, or a draw from a global random generator. The two
+functions here find such code by looking at the model. `LayoutDependenceCheck` finds what shows only
+while the model runs.
+"""
 
 import contextlib
 import logging
@@ -24,23 +30,23 @@ log = logging.getLogger(__name__)
 
 _SEQUENCE_LAYERS = (nn.MultiheadAttention, nn.RNNBase)
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
-_LEAST_STEPS_UNWATCHED = 50
-
-
-def _paths(found: Iterable[str]) -> str:
-    return join_names(dict.fromkeys(wildcard_indices(path) or "the model" for path in found))
+_MIN_STEPS_BETWEEN_CHECKS = 50
 
 
 def warn_of_batch_norm(norms: BatchNormSync, passes: int) -> None:
-    paths = _paths(path for path, layer in norms.layers.items() if layer.training)
-    if paths and norms.is_synchronised:
+    """Logs how the statistics of batch norm layers in training mode depend on the layout."""
+    paths = _format_paths(path for path, layer in norms.layers.items() if layer.training)
+    if not paths:
+        return
+    if norms.is_synchronised:
         log.log(
             logging.WARNING if passes > 1 else logging.INFO,
             "Batch norm (%s) is synchronised across ranks. Accumulation still changes its "
             "statistics, which are those of one pass, and a step here has %d.",
-            *(paths, passes),
+            paths,
+            passes,
         )
-    elif paths:
+    else:
         log.warning(
             "Batch norm (%s) takes its statistics from each micro-batch, so the result depends on "
             "accumulation (batch.micro) and, unless sync_batch_norm=true, on the number of ranks.",
@@ -49,128 +55,161 @@ def warn_of_batch_norm(norms: BatchNormSync, passes: int) -> None:
 
 
 def warn_of_layers(model: nn.Module) -> None:
+    """Warns of options of PyTorch's layers that depend on the layout, or that were switched off."""
     modules = dict(model.named_modules())
-    drops = any(isinstance(module, nn.Dropout) and module.p for module in modules.values())
-    late = [p for p, m in modules.items() if isinstance(m, _SEQUENCE_LAYERS) and not m.batch_first]
-    if drops and late:
+    has_dropout = any(isinstance(module, nn.Dropout) and module.p for module in modules.values())
+    sequence_first = [
+        path
+        for path, module in modules.items()
+        if isinstance(module, _SEQUENCE_LAYERS) and not module.batch_first
+    ]
+    if has_dropout and sequence_first:
         log.warning(
             "Dropout is keyed on the first dimension, but %s has batch_first=False. "
             "Masks on such tensors repeat on the same layout only.",
-            _paths(late),
+            _format_paths(sequence_first),
         )
-    embeddings = {p: m for p, m in modules.items() if isinstance(m, _EMBEDDINGS)}
-    if per_pass := [p for p, m in embeddings.items() if m.max_norm or m.scale_grad_by_freq]:
+    embeddings = {path: m for path, m in modules.items() if isinstance(m, _EMBEDDINGS)}
+    batch_dependent = [path for path, m in embeddings.items() if m.max_norm or m.scale_grad_by_freq]
+    if batch_dependent:
         log.warning(
             "max_norm and scale_grad_by_freq (%s) act on the ids of each micro-batch, so the "
             "result depends on the layout.",
-            _paths(per_pass),
+            _format_paths(batch_dependent),
         )
-    if sparse := [path for path, m in embeddings.items() if vars(m).get(WAS_SPARSE)]:
+    were_sparse = [path for path, m in embeddings.items() if vars(m).get(WAS_SPARSE)]
+    if were_sparse:
         log.warning(
             "sparse=True is switched off (%s), so each step updates every row. "
             "oarlock.nn.Table updates only those that were looked up.",
-            _paths(sparse),
+            _format_paths(were_sparse),
         )
 
 
 class LayoutDependenceCheck:
-    """Watches some steps for what shows only as the model runs. It warns of each thing once."""
+    """Watches the passes of occasional steps, and gives each kind of warning once.
+
+    It watches the first step, and then one step in `log_every`, but no more than one in 50.
+    """
 
     def __init__(self, model: ParallelModel, task: Task, mesh: Mesh, log_every: int) -> None:
         self._model = model
         self._task = task
         self._mesh = mesh
-        self._warned = set[str]()
-        self._period = max(log_every, _LEAST_STEPS_UNWATCHED)
+        self._warned: set[str] = set()
+        self._period = max(log_every, _MIN_STEPS_BETWEEN_CHECKS)
         roots = [("", model.module)]
         if task.coupled != "all":  # Such a task runs once a step, on every layout.
             roots += [("task", module) for module in task.modules]
-        modules = {
-            m: path for name, root in reversed(roots) for path, m in root.named_modules(prefix=name)
-        }
-        self._holders = {
+        # The model comes last, so a module that the task holds too is named by its path there.
+        paths = {
             module: path
-            for module, path in modules.items()
+            for prefix, root in reversed(roots)
+            for path, module in root.named_modules(prefix=prefix)
+        }
+        self._modules_with_buffers = {
+            module: path
+            for module, path in paths.items()
             if list(module.buffers(recurse=False))
             and not (isinstance(module, compat.BatchNorm) or is_metric_object(module))
         }
 
-    def _buffers(self) -> dict[str, Tensor]:
-        return {
-            name: buffer
-            for module, path in self._holders.items()
-            for name, buffer in module.named_buffers(path, recurse=False)
-        }
-
-    def _frozen_norms(self) -> dict[str, str]:
-        """By value, because a write through `.data` leaves no other trace."""
-        dense = self._model.dense_parameters.items()
-        frozen = {
-            n: compat.local_tensor(p)
-            for n, p in dense
-            if p.is_floating_point() and not p.requires_grad
-        }
-        norms = torch.stack(compat.foreach_norm(list(frozen.values()))).tolist() if frozen else []
-        return dict(zip(frozen, map(repr, norms), strict=True))
-
     def watch(self, step: int) -> contextlib.AbstractContextManager[None]:
+        """Returns the context for a step's passes. All ranks enter it together."""
         is_due = step == 1 or step % self._period == 0
-        return self._watching() if is_due else contextlib.nullcontext()
+        return self._watch_passes() if is_due else contextlib.nullcontext()
 
     @contextlib.contextmanager
-    def _watching(self) -> Iterator[None]:
-        state = generator_fingerprint(self._mesh.device)
-        norms = self._frozen_norms()
-        before = {name: BufferVersion(buffer) for name, buffer in self._buffers().items()}
+    def _watch_passes(self) -> Iterator[None]:
+        """Compares the state after the passes with that before them, and warns of what changed."""
+        generator_before = generator_fingerprint(self._mesh.device)
+        norms_before = self._frozen_weight_norms()
+        versions = {name: BufferVersion(buffer) for name, buffer in self._buffers().items()}
         yield
-        changed = [
-            n for n, b in self._buffers().items() if n in before and not before[n].matches(b)
+        changed_tensors = [
+            name
+            for name, buffer in self._buffers().items()
+            if name in versions and not versions[name].matches(buffer)
         ]
-        changed += [name for name, norm in self._frozen_norms().items() if norm != norms[name]]
-        idle = [
-            n
-            for n, p in self._model.dense_parameters.items()
-            if is_adapter_weight(n) and p.grad is None
+        norms = self._frozen_weight_norms()
+        changed_tensors += [name for name, norm in norms.items() if norm != norms_before[name]]
+        unused_adapters = [
+            name
+            for name, parameter in self._model.dense_parameters.items()
+            if is_adapter_weight(name) and parameter.grad is None
         ]
-        has_drawn = generator_fingerprint(self._mesh.device) != state
-        mine = has_drawn, self._model.scope.saw_folded_batch, changed, idle, self._task.unreturned()
-        drawing, unfolding, changes, idling, keeping = zip(
-            *self._mesh.all_gather_object(mine), strict=True
+        findings = (
+            generator_fingerprint(self._mesh.device) != generator_before,
+            self._model.scope.saw_folded_batch,
+            changed_tensors,
+            unused_adapters,
+            self._task.unreturned_metrics(),
         )
-        if any(drawing):
-            self._warn(
+        # Each of these has an item for every rank.
+        drew, folded, changed, unused, unreturned = zip(
+            *self._mesh.all_gather_object(findings), strict=True
+        )
+        if any(drew):
+            self._warn_once(
                 "The model or the task draws from a global random generator (as dropout inside "
                 "fused attention does). Those draws repeat on the same layout only. Draws from "
                 "context.rand, context.randn and F.dropout are the same on every layout."
             )
-        if any(unfolding):
-            self._warn(
+        if any(folded):
+            self._warn_once(
                 "Dropout meets several rows for each sample, and takes each sample's to be side by "
                 "side, as after torch.stack([a, b], 1).flatten(0, 1). After torch.cat([a, b]) they "
                 "are not, and its masks depend on the layout."
             )
-        if changed := [name for names in changes for name in names]:
-            self._warn(
+        if any(changed):
+            self._warn_once(
                 "forward changes buffers or frozen weights, or the task does (%s). Each rank does "
                 "so once for each pass, so what depends on them depends on the layout. Change "
                 "them in the loop's body, or in a task that has coupled = 'all'.",
-                _paths(changed),
+                _format_paths(name for names in changed for name in names),
             )
-        if idle := [name.rpartition(".")[0] for names in idling for name in names]:
-            self._warn(
+        if any(unused):
+            self._warn_once(
                 "The adapters of %s got no gradient. A layer has to be called for its adapter to "
                 "run: it is not enough to use its weight.",
-                _paths(idle),
+                _format_paths(name.rpartition(".")[0] for names in unused for name in names),
             )
-        if kept := [name for names in keeping for name in names]:
-            self._warn(
+        if any(unreturned):
+            self._warn_once(
                 "The task updates %s, but does not return the object. Its values then cover only "
                 "what one rank has seen, and a mean of them is not the metric of the whole. Call "
                 "its update method, and return the object itself beside the loss.",
-                _paths(kept),
+                _format_paths(name for names in unreturned for name in names),
             )
 
-    def _warn(self, message: str, *arguments: str) -> None:
+    def _buffers(self) -> dict[str, Tensor]:
+        return {
+            name: buffer
+            for module, path in self._modules_with_buffers.items()
+            for name, buffer in module.named_buffers(path, recurse=False)
+        }
+
+    def _frozen_weight_norms(self) -> dict[str, str]:
+        """Returns the norm of each frozen weight, as text so that NaN is equal to itself.
+
+        They are compared by value, because a write through `.data` leaves no other trace.
+        """
+        frozen = {
+            name: compat.local_tensor(parameter)
+            for name, parameter in self._model.dense_parameters.items()
+            if parameter.is_floating_point() and not parameter.requires_grad
+        }
+        if not frozen:
+            return {}
+        norms = torch.stack(compat.foreach_norm(list(frozen.values()))).tolist()
+        return dict(zip(frozen, map(repr, norms), strict=True))
+
+    def _warn_once(self, message: str, *arguments: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             log.warning(message, *arguments)
+
+
+def _format_paths(paths: Iterable[str]) -> str:
+    """Lists module paths for a message. Those that differ only in an index are shown once."""
+    return join_names(dict.fromkeys(wildcard_indices(path) or "the model" for path in paths))

@@ -1,30 +1,43 @@
-"""Builds the model in one fixed order: construct, adapt, cut, split, recompute, compile, shard."""
+"""Builds the model, and lays it out on the mesh.
+
+The order is fixed, because each transformation relies on those before it:
+
+1. Construct the user's module, as one process would.
+2. Attach LoRA's adapters, and freeze what is not trained.
+3. Check that the model can take the layout, and cut it into pipeline stages.
+4. Split its layers over the tensor, context and expert axes.
+5. Wrap its blocks for activation recomputation and `torch.compile`.
+6. Shard the embedding tables, and then the other parameters with FSDP.
+
+`build_model` does the first two, and the constructor of `ParallelModel` does the rest.
+"""
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from oarlock import compat
 from oarlock.checkpoint.model_state import ModelState, canonical_names
+from oarlock.data.loader import MicroBatch
 from oarlock.distributed.devices import COMPUTE_DTYPES, upcast_dtypes
 from oarlock.distributed.mesh import Mesh
 from oarlock.distributed.shards import RowSegment, local_shard, set_row_order
 from oarlock.engine.building import huggingface
 from oarlock.engine.building.construct import (
-    agree_on_weights,
     construct_model,
     move_attributes,
     move_from_accelerators,
-    start_training,
+    prepare_for_training,
+    sync_initial_weights,
 )
 from oarlock.engine.building.flops import device_peak_flops
 from oarlock.engine.building.inputs import ModelInputs
-from oarlock.engine.building.lora import adapt
+from oarlock.engine.building.lora import LoraOptions, apply_lora
 from oarlock.errors import InputError, OarlockError, join_names
 from oarlock.nn import lora
 from oarlock.optim.groups import build_param_groups
@@ -42,6 +55,7 @@ from oarlock.parallel.compile_and_recompute import BlockCompiler, wrap_blocks
 from oarlock.parallel.gradients import GradientSync
 from oarlock.parallel.pipeline.schedules import PipelineSchedule
 from oarlock.parallel.pipeline.stages import PipelineStages, link_costs, partition_chain
+from oarlock.parallel.pipeline.tracing import ChainTrace
 from oarlock.parallel.plan import ResolvedPlan, check_plan_covers_layout, resolve_plan
 from oarlock.parallel.tables import EmbeddingTables, find_tables, match_table_settings
 from oarlock.random.activation_sharding import ActivationSharding
@@ -49,261 +63,379 @@ from oarlock.random.dropout import KeyedDropout
 from oarlock.random.keys import RngScope
 from oarlock.settings import Settings
 
-_HOST = torch.device("cpu")
+if TYPE_CHECKING:
+    from oarlock.parallel.fsdp import ShardedDataParallel
+
+_CPU = torch.device("cpu")
+
+
+class ParameterSize(NamedTuple):
+    """The number of elements of a parameter before any split, and whether it is trained."""
+
+    numel: int
+    is_trained: bool
 
 
 def weights_dtype(settings: Settings) -> torch.dtype:
+    """Returns the dtype of the master weights, which is fp32 under mixed precision too."""
     return torch.float64 if settings.precision == "fp64" else torch.float32
 
 
-def build_model(
-    settings: Settings,
-    mesh: Mesh,
-    facts: Mapping[str, Any],
-    sample: Any,
-    prepare: Callable[[nn.Module], Mapping[str, Any]],
-) -> "ParallelModel":
-    """`prepare` may change the plain model, and returns what `adapt` has to know."""
-    with mesh.sync_errors():
-        module = construct_model(settings, facts)
-        adapt(module, settings, prepare(module))
-        start_training(module, settings)
-        expert_parallel.require_experts(module, mesh.layout.expert)
-    is_counted = mesh.is_main and device_peak_flops(settings, mesh.device)
-    return ParallelModel(
-        module, settings, mesh, sample, trial.try_meta_copy(module) if is_counted else None
-    )
-
-
 class ParallelModel:
-    """The user's module, laid out on the mesh."""
+    """The user's module laid out on the mesh, with the objects that keep its ranks in step.
+
+    All ranks construct it together, and it changes the module in place.
+
+    Args:
+        module: The whole model.
+        settings: The settings of the run, or those that were derived for a companion.
+        mesh: This rank's place in the layout.
+        sample: A small batch to try the model on. Only the tensor, pipeline and context axes
+            need one.
+        meta_copy: A copy of the whole model on the meta device, on which `MetricsLogger` counts
+            FLOPs.
+
+    Attributes:
+        dtype: The dtype of the master weights.
+        compute_dtype: The dtype for autocast, or None if the run uses none.
+        plan: Which modules are blocks, which are split by columns or by rows, and so on.
+        stages: The pipeline's stages, or None without a pipeline.
+        parameters: This rank's parameters, under the names that they have in the whole model.
+        dense_parameters: The same, without the weights of `oarlock.nn.Table` layers.
+        parameter_sizes: The size of every parameter of the whole model.
+        parameter_groups: The optimizer's groups, for the whole model.
+    """
 
     def __init__(
         self,
         module: nn.Module,
         settings: Settings,
         mesh: Mesh,
-        sample: Any,
-        twin: nn.Module | None = None,
+        sample: MicroBatch | None,
+        meta_copy: nn.Module | None = None,
     ) -> None:
-        """`sample` is a small batch. Only the tensor, pipeline and context axes need one."""
         self._settings = settings
         self._mesh = mesh
         self._sample = sample
-        layout = mesh.layout
         self.module = module
+        self.meta_copy = meta_copy
         self.device = mesh.device
         self.dtype = weights_dtype(settings)
         self.compute_dtype = COMPUTE_DTYPES.get(settings.precision)
         self.axis_groups = {axis: mesh.group_info(axis) for axis in ("tensor", "context", "expert")}
-        self.meta_copy = twin
-        """The whole model without memory, on which the journal counts operations."""
-        # The tensor and pipeline axes try the model in a fork, which cannot use a GPU.
-        needs_host = layout.tensor > 1 or layout.pipeline > 1 or settings.sharding.offload
-        attributes = move_from_accelerators(module, _HOST if needs_host else mesh.device)
+        layout = mesh.layout
+
+        # Check the layout. The tensor and pipeline axes try the model in a forked process, which
+        # cannot use a GPU.
+        needs_cpu = layout.tensor > 1 or layout.pipeline > 1 or settings.sharding.offload
+        tensor_attributes = move_from_accelerators(module, _CPU if needs_cpu else mesh.device)
         with mesh.sync_errors():
             self.inputs = ModelInputs(module)
             self.plan = resolve_plan(module, settings.plan)
-            with self._without_tables():
+            with self._hide_tables():
                 self.parameter_groups = build_param_groups(module, settings)
-            tables = match_table_settings(module, settings)
-            self.stages = self._checked_stages()
-        move_attributes(attributes, mesh.device)
+            table_settings = match_table_settings(module, settings)
+            self._check_layout()
+            self.stages = self._plan_stages() if layout.pipeline > 1 else None
+        move_attributes(tensor_attributes, mesh.device)
+
+        # Record what has to be known of the whole model, while it is still whole.
         self.state = ModelState(module, settings.init_from.path if settings.init_from else None)
-        tensors = module.named_parameters, module.named_buffers
-        self._names = canonical_names(
-            pair for named in tensors for pair in named(remove_duplicate=False)
-        )
+        named_parameters = module.named_parameters(remove_duplicate=False)
+        named_buffers = module.named_buffers(remove_duplicate=False)
+        self._canonical_names = canonical_names([*named_parameters, *named_buffers])
         self.parameter_sizes = {
-            name: (p.numel(), p.requires_grad) for name, p in module.named_parameters()
+            name: ParameterSize(parameter.numel(), parameter.requires_grad)
+            for name, parameter in module.named_parameters()
         }
         if mesh.size > 1:
-            agree_on_weights(module, mesh)
+            sync_initial_weights(module, mesh)
         self.batch_norms = BatchNormSync(module, mesh, settings.sync_batch_norm)
-
-        wrapped = self._blocks() if settings.compile or settings.recompute else []
-        places = ActivationSharding(
-            *((mesh.coordinates[a], getattr(layout, a)) for a in ("tensor", "context"))
+        blocks = self._blocks_to_wrap() if settings.compile or settings.recompute else []
+        sharding = ActivationSharding(
+            (mesh.coordinates["tensor"], layout.tensor),
+            (mesh.coordinates["context"], layout.context),
         )
-        # Before the cut, so that every stage keys its draws as the whole model would.
-        self.scope = RngScope(module, wrapped, mesh.device, places)
+        # This comes before the cut, so that every stage keys its draws as the whole model would.
+        self.scope = RngScope(module, blocks, mesh.device, sharding)
         self.dropout = KeyedDropout(module, self.scope)
+
+        # Split, wrap and shard.
         with mesh.sync_errors():
-            orders = self._split(places)
+            row_orders = self._apply_model_parallelism(sharding)
         compiler = BlockCompiler(upcast_dtypes(settings, mesh.device)) if settings.compile else None
-        wrap_blocks(module, self._here(wrapped), self.scope, compiler, settings.recompute)
-        if settings.recompute:
-            huggingface.train_without_caches(module)
-        if layout.ranks > layout.replicate or settings.sharding.offload:
-            huggingface.refuse_saving(module, "is split between ranks")
-        elif settings.lora is not None:
-            huggingface.refuse_saving(module, "has Oarlock's adapters")
-        self.tables = EmbeddingTables(module, tables, mesh, self.dtype)
-        with self._without_tables():
-            shards = self._shard(self._here(self._usable_plan().units))
-            self._allocate(shards)
-        self.parameters = {self._names[name]: p for name, p in module.named_parameters()}
-        """This rank's, under the names that they have in the whole model."""
-        for name, segments in orders.items():
-            if self._names[name] in self.parameters:
-                set_row_order(self.parameters[self._names[name]], segments)
-        self._frozen = [(n, p) for n, p in self.parameters.items() if not p.requires_grad]
-        self._row_masks = dict(self._masks_of(lora.trained_rows(module)))
+        wrap_blocks(module, self._on_this_rank(blocks), self.scope, compiler, settings.recompute)
+        self._adapt_huggingface_models()
+        self.tables = EmbeddingTables(module, table_settings, mesh, self.dtype)
+        with self._hide_tables():
+            fsdp = self._apply_fsdp()
+            self._move_to_device(fsdp)
+
+        # Index the parameters that this rank is left with.
+        self.parameters = {
+            self._canonical_names[name]: parameter for name, parameter in module.named_parameters()
+        }
+        for name, segments in row_orders.items():
+            canonical_name = self._canonical_names[name]
+            if canonical_name in self.parameters:
+                set_row_order(self.parameters[canonical_name], segments)
+        self._frozen = [(name, p) for name, p in self.parameters.items() if not p.requires_grad]
+        self._row_masks = self._make_row_masks(lora.trained_rows(module))
         self.state.record_initial_buffers()
         self.dense_parameters = {
-            n: p for n, p in self.parameters.items() if n not in self.tables.rows
+            name: p for name, p in self.parameters.items() if name not in self.tables.rows
         }
-        self.gradients = GradientSync(self.dense_parameters, mesh, shards, self.tables)
+        self.gradients = GradientSync(self.dense_parameters, mesh, fsdp, self.tables)
         self.balancer = expert_parallel.ExpertLoadBalancer(module, mesh)
 
-    def _masks_of(self, rows: Mapping[str, list[int]]) -> Iterator[tuple[str, torch.Tensor]]:
-        for name in rows.keys() & self.parameters.keys():
-            part = local_shard(self.parameters[name])
-            whole = torch.zeros(part.shape[0], *[1] * (len(part.shape) - 1), device="cpu")
-            whole[rows[name]] = 1
-            first = part.pieces[0].offsets[0] if part.pieces else 0
-            yield name, whole[first : first + len(part.local)].to(part.local)
-
-    def zero_frozen_row_gradients(self) -> None:
-        """Zeroes the summed gradients of the embedding rows that LoRA leaves frozen."""
-        for name, mask in self._row_masks.items():
-            if (gradient := self.parameters[name].grad) is not None:
-                compat.local_tensor(gradient).mul_(mask)
-
-    def _usable_plan(self) -> ResolvedPlan:
-        return self.plan.restricted_to_chain() if self._mesh.layout.pipeline > 1 else self.plan
-
-    def _blocks(self) -> list[str]:
-        """What is compiled and recomputed at a time."""
-        links = list(dict.fromkeys(self.plan.chain)) if self._mesh.layout.pipeline > 1 else [""]
-        return self._usable_plan().blocks or links
-
-    def _without_tables(self) -> contextlib.AbstractContextManager[None]:
-        return meta.hide_parameters(
-            (table, "weight") for table in find_tables(self.module).values()
-        )
-
-    def _allocate(self, shards: Any) -> None:
-        device = self._mesh.device
-        home = _HOST if self._settings.sharding.offload else device
-        self._unfilled = [self._names[name] for name in meta.allocate(self.module, home, device)]
-        if shards is None:
-            self.module.to(device)
-        else:
-            shards.settle()
-
-    def gradient_of(self, name: str) -> torch.Tensor | None:
-        """This rank's part, to look at."""
-        rows = self.tables.rows.get(name)
-        return rows.dense_gradient() if rows else self.parameters[name].grad
-
-    def _here(self, paths: list[str]) -> list[str]:
-        return [path for path in paths if self.stages is None or self.stages.is_local(path)]
-
-    def _trial_arguments(self, device: torch.device) -> contextlib.AbstractContextManager[Any]:
-        batch = self._sample.batch
-        if self._mesh.layout.context > 1:
-            batch = context_parallel.split_batch(
-                batch, self.plan.sequence_fields, self.axis_groups["context"]
-            )
-        return self.inputs.trial_arguments(batch, self._sample.positions, device, self.dtype)
-
-    def _checked_stages(self) -> PipelineStages | None:
-        """Refuses a layout that the model cannot take."""
-        module = self.module
-        plan = self.plan
-        layout = self._mesh.layout
-        check_plan_covers_layout(module, plan, layout)
-        expert_parallel.check_expert_parallel(module, layout.expert, plan.columns + plan.rows)
-        if layout.context > 1:
-            fields = plan.sequence_fields, self._settings.plan.sequence_fields or []
-            context_parallel.check_context_parallel(
-                module, self._sample.batch, *fields, self.axis_groups["context"]
-            )
-        if layout.tensor > 1:
-            self.plan = plan = trial.try_tensor_degree(
-                module, plan, layout.tensor, self._trial_arguments
-            )
-        if layout.pipeline == 1:
-            return None
-        chains = trial.trace_chains(module, plan, self._trial_arguments)
-        owners = PipelineSchedule.from_settings(self._settings.pipeline, layout.pipeline).owners
-        costs = link_costs(plan.chain, chains, self._blocks() if self._settings.recompute else [])
-        cuts = self._settings.pipeline.cuts
-        links = partition_chain(plan.chain, costs, len(owners), cuts, plan.within_columns)
-        return PipelineStages(plan.chain, chains, links, owners, self._mesh.coordinates["pipeline"])
-
-    def _split(self, places: ActivationSharding) -> dict[str, list[RowSegment]]:
-        module = self.module
-        plan = self.plan
-        mesh = self._mesh
-        teams = self.axis_groups
-        if teams["tensor"].size > 1 and plan.sequence_parallel:
-            sequence_parallel.apply_sequence_parallel(module, plan, teams["tensor"], places)
-        if self.stages:
-            self.stages.remove_other_stages(module)
-        context_parallel.apply_context_parallel(module, teams["context"], places)
-        expert_parallel.set_tensor_group(module, teams["tensor"], places)
-        if teams["expert"].size > 1:
-            expert_parallel.apply_expert_parallel(
-                module, teams["expert"], functools.partial(mesh.make_dtensor, "expert")
-            )
-        if teams["tensor"].size == 1:
-            return {}
-        here = {
-            entry: self._here(getattr(plan, entry)) for entry in ("columns", "rows", "vocabulary")
-        }
-        plan = replace(
-            plan, columns=here["columns"], rows=here["rows"], vocabulary=here["vocabulary"]
-        )
-        distribute = functools.partial(mesh.make_dtensor, "tensor")
-        return tensor_parallel.apply_tensor_parallel(
-            module, plan, teams["tensor"], places, distribute
-        )
-
-    def _shard(self, units: list[str]) -> Any:
-        settings = self._settings
-        mesh = self._mesh
-        if mesh.layout.shard == 1 and not settings.sharding.offload:
-            return None
-        from oarlock.parallel.fsdp import ShardedDataParallel
-
-        spread = expert_parallel.find_moe_layers(self.module) if mesh.layout.expert > 1 else {}
-        paths = [f"{path}.experts".lstrip(".") for path in spread]
-        return ShardedDataParallel(
-            self.module, self._names, units, paths, mesh, settings.sharding, self.compute_dtype
-        )
-
     def init_weights(self, to_be_loaded: Collection[str], in_tiles: bool) -> None:
-        """Gives values to what was built on the meta device."""
+        """Gives initial values to the tensors that were constructed on the meta device.
+
+        Args:
+            to_be_loaded: The names of the tensors that the caller will load, which need no values.
+            in_tiles: Whether to initialise large tensors a tile at a time (see `sharded_init`).
+        """
+        self.tables.init_weights(to_be_loaded)
+        self.init_dense_weights(to_be_loaded, in_tiles)
+
+    def init_dense_weights(self, to_be_loaded: Collection[str], in_tiles: bool) -> None:
+        """Does the work of `init_weights` for everything but the embedding tables."""
+        if all(name in to_be_loaded for name in self._uninitialised):
+            return
         module = self.module
-        missing = []
-        self.tables.fill(to_be_loaded)
-        if any(name not in to_be_loaded for name in self._unfilled):
-            tensors = {
-                self._names[n]: t for n, t in (*module.named_parameters(), *module.named_buffers())
-            }
-            empty = {name: tensors[name] for name in self._unfilled}
-            whole = self.stages.with_all_stages() if self.stages else contextlib.nullcontext()
-            adapted = (layer for layer in module.modules() if lora.adapter_of(layer))
-            adapters = ((layer, name) for layer in adapted for name in (lora.DOWN, lora.UP))
-            with whole, meta.hide_parameters(adapters), self._without_tables():
-                seed = self._settings.seed
-                missing = sharded_init.reset_parameters(module, self._names, empty, seed, in_tiles)
-        if missing := [name for name in missing if name not in to_be_loaded]:
+        names = self._canonical_names
+        named_tensors = [*module.named_parameters(), *module.named_buffers()]
+        tensors = {names[name]: tensor for name, tensor in named_tensors}
+        empty = {name: tensors[name] for name in self._uninitialised}
+        all_stages = self.stages.with_all_stages() if self.stages else contextlib.nullcontext()
+        adapted_layers = (layer for layer in module.modules() if lora.adapter_of(layer))
+        adapters = ((layer, name) for layer in adapted_layers for name in (lora.DOWN, lora.UP))
+        seed = self._settings.seed
+        with all_stages, meta.hide_parameters(adapters), self._hide_tables():
+            not_reset = sharded_init.reset_parameters(module, names, empty, seed, in_tiles)
+        missing = [name for name in not_reset if name not in to_be_loaded]
+        if missing:
             raise InputError(
                 f"meta_device: no reset_parameters method gives values to {join_names(missing)}. "
                 "Add one to the module that holds each, load them with init_from, "
                 "or build with meta_device=false."
             )
 
+    def zero_frozen_row_gradients(self) -> None:
+        """Zeroes the summed gradients of the embedding rows that LoRA leaves frozen."""
+        for name, mask in self._row_masks.items():
+            gradient = self.parameters[name].grad
+            if gradient is not None:
+                compat.local_tensor(gradient).mul_(mask)
+
+    def gradient_of(self, name: str) -> Tensor | None:
+        """Returns this rank's part of a parameter's gradient, as a dense tensor for inspection."""
+        table_shard = self.tables.rows.get(name)
+        return table_shard.dense_gradient() if table_shard else self.parameters[name].grad
+
     def check_still_frozen(self) -> None:
-        if thawed := [name for name, parameter in self._frozen if parameter.requires_grad]:
+        """Raises an error if the user's code has unfrozen a parameter since the start."""
+        thawed = [name for name, parameter in self._frozen if parameter.requires_grad]
+        if thawed:
             raise OarlockError(
                 f"{join_names(thawed)} was frozen at the start, and so is in no optimizer. To thaw "
                 "it, give its group a schedule that starts at 0, or resume with another 'freeze'."
             )
 
     def close(self) -> None:
+        """Removes the hooks that synchronise gradients and key random draws."""
         self.gradients.close()
         self.scope.close()
+
+    def _check_layout(self) -> None:
+        """Raises an error if the model cannot take the layout.
+
+        Under tensor parallelism, this also updates `plan` with what the trial run has shown.
+        """
+        module = self.module
+        plan = self.plan
+        layout = self._mesh.layout
+        check_plan_covers_layout(module, plan, layout)
+        expert_parallel.check_expert_parallel(module, layout.expert, plan.columns + plan.rows)
+        if layout.context > 1:
+            assert self._sample is not None
+            context_parallel.check_context_parallel(
+                module,
+                self._sample.batch,
+                plan.sequence_fields,
+                self._settings.plan.sequence_fields or [],
+                self.axis_groups["context"],
+            )
+        if layout.tensor > 1:
+            self.plan = self._try_tensor_degree(layout.tensor)
+
+    def _plan_stages(self) -> PipelineStages:
+        """Decides where the pipeline is cut. The module is not changed yet."""
+        plan = self.plan
+        config = self._settings.pipeline
+        traces = self._trace_chains()
+        owners = PipelineSchedule.from_settings(config, self._mesh.layout.pipeline).owners
+        recomputed = self._blocks_to_wrap() if self._settings.recompute else []
+        costs = link_costs(plan.chain, traces, recomputed)
+        links = partition_chain(plan.chain, costs, len(owners), config.cuts, plan.within_columns)
+        return PipelineStages(plan.chain, traces, links, owners, self._mesh.coordinates["pipeline"])
+
+    # The two trial runs are methods so that the planner's subclass can cache their results.
+
+    def _try_tensor_degree(self, degree: int) -> ResolvedPlan:
+        return trial.try_tensor_degree(self.module, self.plan, degree, self._trial_arguments)
+
+    def _trace_chains(self) -> dict[bool, ChainTrace]:
+        return trial.trace_chains(self.module, self.plan, self._trial_arguments)
+
+    def _trial_arguments(
+        self, device: torch.device
+    ) -> contextlib.AbstractContextManager[trial.ForwardArguments]:
+        """Returns a context that gives the arguments for a trial call of `forward` on a device."""
+        assert self._sample is not None
+        batch = self._sample.batch
+        if self._mesh.layout.context > 1:
+            context_group = self.axis_groups["context"]
+            batch = context_parallel.split_batch(batch, self.plan.sequence_fields, context_group)
+        return self.inputs.trial_arguments(batch, self._sample.positions, device, self.dtype)
+
+    def _effective_plan(self) -> ResolvedPlan:
+        """Returns the plan, which under a pipeline covers only the modules within its chain."""
+        return self.plan.restricted_to_chain() if self._mesh.layout.pipeline > 1 else self.plan
+
+    def _blocks_to_wrap(self) -> list[str]:
+        """Returns the paths of the modules that are each compiled and recomputed as a unit."""
+        blocks = self._effective_plan().blocks
+        if blocks:
+            return blocks
+        if self._mesh.layout.pipeline > 1:
+            return list(dict.fromkeys(self.plan.chain))
+        return [""]  # The whole model.
+
+    def _on_this_rank(self, paths: list[str]) -> list[str]:
+        """Returns the paths without those that belong to other ranks' pipeline stages."""
+        return [path for path in paths if self.stages is None or self.stages.is_local(path)]
+
+    def _hide_tables(self) -> contextlib.AbstractContextManager[None]:
+        """Returns a context within which `module.parameters()` leaves out the embedding tables."""
+        tables = find_tables(self.module).values()
+        return meta.hide_parameters((table, "weight") for table in tables)
+
+    def _apply_model_parallelism(self, sharding: ActivationSharding) -> dict[str, list[RowSegment]]:
+        """Applies the pipeline, context, expert and tensor axes to the module.
+
+        Returns the order of the rows of each fused parameter that the tensor axis has rearranged.
+        """
+        module = self.module
+        plan = self.plan
+        tensor_group = self.axis_groups["tensor"]
+        expert_group = self.axis_groups["expert"]
+        if tensor_group.size > 1 and plan.sequence_parallel:
+            sequence_parallel.apply_sequence_parallel(module, plan, tensor_group, sharding)
+        if self.stages:
+            self.stages.remove_other_stages(module)
+        context_parallel.apply_context_parallel(module, self.axis_groups["context"], sharding)
+        expert_parallel.set_tensor_group(module, tensor_group, sharding)
+        if expert_group.size > 1:
+            make_dtensor = functools.partial(self._mesh.make_dtensor, "expert")
+            expert_parallel.apply_expert_parallel(module, expert_group, make_dtensor)
+        if tensor_group.size == 1:
+            return {}
+        local_plan = replace(
+            plan,
+            columns=self._on_this_rank(plan.columns),
+            rows=self._on_this_rank(plan.rows),
+            vocabulary=self._on_this_rank(plan.vocabulary),
+        )
+        make_dtensor = functools.partial(self._mesh.make_dtensor, "tensor")
+        return tensor_parallel.apply_tensor_parallel(
+            module, local_plan, tensor_group, sharding, make_dtensor
+        )
+
+    def _adapt_huggingface_models(self) -> None:
+        """Turns off the features of `transformers` models that would go wrong in this run."""
+        settings = self._settings
+        layout = self._mesh.layout
+        if settings.recompute:
+            huggingface.disable_caches_in_training(self.module)
+        if layout.ranks > layout.replicate or settings.sharding.offload:
+            huggingface.disable_save_pretrained(self.module, "is split between ranks")
+        elif settings.lora is not None:
+            huggingface.disable_save_pretrained(self.module, "has Oarlock's adapters")
+
+    def _apply_fsdp(self) -> "ShardedDataParallel | None":
+        """Shards the parameters with FSDP, if the run shards or offloads them."""
+        config = self._settings.sharding
+        mesh = self._mesh
+        if mesh.layout.shard == 1 and not config.offload:
+            return None
+        from oarlock.parallel.fsdp import ShardedDataParallel
+
+        units = self._on_this_rank(self._effective_plan().units)
+        moe_layers = expert_parallel.find_moe_layers(self.module) if mesh.layout.expert > 1 else {}
+        experts = [f"{path}.experts".lstrip(".") for path in moe_layers]
+        return ShardedDataParallel(
+            self.module, self._canonical_names, units, experts, mesh, config, self.compute_dtype
+        )
+
+    def _move_to_device(self, fsdp: "ShardedDataParallel | None") -> None:
+        """Allocates the tensors that are on the meta device, and moves the others to the device."""
+        device = self._mesh.device
+        parameter_device = _CPU if self._settings.sharding.offload else device
+        allocated = meta.allocate(self.module, parameter_device, device)
+        self._uninitialised = [self._canonical_names[name] for name in allocated]
+        if fsdp is None:
+            self.module.to(device)
+        else:
+            fsdp.settle()
+
+    def _make_row_masks(self, trained_rows: Mapping[str, list[int]]) -> dict[str, Tensor]:
+        """Returns, for each partly trained weight, a mask over local rows that is 1 if trained."""
+        masks = {}
+        for name in trained_rows.keys() & self.parameters.keys():
+            shard = local_shard(self.parameters[name])
+            mask = torch.zeros(shard.shape[0], *[1] * (len(shard.shape) - 1), device="cpu")
+            mask[trained_rows[name]] = 1
+            first_row = shard.pieces[0].offsets[0] if shard.pieces else 0
+            masks[name] = mask[first_row : first_row + len(shard.local)].to(shard.local)
+        return masks
+
+
+# Takes the arguments of `ParallelModel`. The planner passes one that makes a subclass.
+ModelFactory = Callable[
+    [nn.Module, Settings, Mesh, MicroBatch | None, nn.Module | None], ParallelModel
+]
+
+
+def build_model(
+    settings: Settings,
+    mesh: Mesh,
+    facts: Mapping[str, Any],
+    sample: MicroBatch | None,
+    prepare: Callable[[nn.Module], LoraOptions],
+    model_factory: ModelFactory = ParallelModel,
+) -> ParallelModel:
+    """Constructs the model that is to be trained, and lays it out on the mesh.
+
+    Args:
+        settings: The settings of the run.
+        mesh: This rank's place in the layout. All ranks call this together.
+        facts: What the training dataset publishes, for `${facts.name}` in the model's arguments.
+        sample: A small batch to try the model on, as `Datasets.sample_batch` gives.
+        prepare: Is called with the module right after its construction, and may change it.
+        model_factory: Makes the `ParallelModel`.
+    """
+    with mesh.sync_errors():
+        module = construct_model(settings, facts)
+        lora_options = prepare(module)
+        if isinstance(lora_options, Mapping):  # SHIM
+            lora_options = LoraOptions(
+                lora_options.get("rows", {}), lora_options.get("layers")
+            )  # SHIM
+        apply_lora(module, settings, lora_options)
+        prepare_for_training(module, settings)
+        expert_parallel.require_experts(module, mesh.layout.expert)
+    meta_copy = None
+    if mesh.is_main and device_peak_flops(settings, mesh.device):
+        meta_copy = trial.try_meta_copy(module)
+    return model_factory(module, settings, mesh, sample, meta_copy)

@@ -1,4 +1,8 @@
-"""Checks all that can be checked without building the data or the model."""
+"""Checks everything in the settings that can be checked without building the data or the model.
+
+The schema has checked each value by itself. These checks need more than that: the number of ranks,
+the signatures of the classes that `type` blocks name, or PyTorch.
+"""
 
 import logging
 import re
@@ -18,67 +22,119 @@ from oarlock.settings.ds_config import fit_batch_to_ranks
 
 log = logging.getLogger(__name__)
 
+# The blocks that may name a plain function, and how many inputs the engine passes to each.
 _FUNCTION_INPUTS = {"task": 2, "data.collate": 1}
-_KEY_ARGUMENT = re.compile(r"^key$|(api_?key|token|secret|password)$", re.IGNORECASE)
+_SECRET_ARGUMENT = re.compile(r"^key$|(api_?key|token|secret|password)$", re.IGNORECASE)
 
 
 def check_settings(settings: Settings, ranks: int) -> None:
-    """Also settles each block's arguments, so it comes before anything is built."""
-    _refuse_keys(settings)
+    """Raises an `InputError` if the settings cannot run on this many ranks.
+
+    It also imports the user's files, and completes the arguments of each `type` block in place. So
+    it has to be called before anything is built from the settings.
+    """
+    _check_no_secrets(settings)
     layout = Layout.fit(settings.mesh, ranks)
     if settings.ds_config is not None:
         fit_batch_to_ranks(settings, layout.data_ranks)
         log.info("%s", settings.ds_config)
     make_batch_split(settings, layout)
-    if (
-        layout.pipeline > 1
-        and settings.compile
-        and PipelineSchedule.from_settings(settings.pipeline, layout.pipeline).defers_weights
-    ):
-        raise InputError(
-            f"compile: pipeline.schedule={settings.pipeline.schedule} splits the backward pass in "
-            "two, which compiled code cannot do. Use interleaved_1f1b, or compile=false."
-        )
-    if layout.pipeline > 1 and settings.companions:
-        raise InputError(
-            f"mesh.pipeline cannot serve companions ({join_names(settings.companions)}): no stage "
-            "runs a whole model. Use mesh.shard or mesh.tensor."
-        )
-    _refuse_idle_settings(settings)
+    if layout.pipeline > 1:
+        _check_pipeline(settings, layout.pipeline)
+    _check_settings_have_effect(settings)
     for source in settings.imports:
         registry.import_source(source, "imports")
-    # Files first, because they may register the names that other blocks use.
+    # Blocks that name a file come first, because the file may register names that others use.
     blocks = sorted(settings.type_blocks(), key=lambda entry: ":" not in str(entry[1].type))
     for _, block in blocks:
         block.target()
-    _hand_out_path(settings, [block for _, block in blocks])
-    if dropped := [name for key, block in blocks for name in _check_block(key, block)]:
+    _pass_data_path(settings, [block for _, block in blocks])
+    dropped = [name for key, block in blocks for name in _check_block(key, block)]
+    if dropped:
         log.info("Left out, because the new type does not take them: %s", join_names(dropped, 20))
-    _check_groups(settings)
+    _check_parameter_groups(settings)
 
 
-def _refuse_keys(settings: Settings) -> None:
-    """Settings are written into the run folder and its checkpoints. No message shows the key."""
+def _check_no_secrets(settings: Settings) -> None:
+    """Refuses settings that hold an API key, without showing the key in the message.
+
+    Settings are written into the run folder and its checkpoints.
+    """
     advice = "Settings are written to files, so a tracker reads its key from the environment"
     for number, block in enumerate(settings.log.trackers):
-        if names := [name for name in block.arguments if _KEY_ARGUMENT.search(name)]:
-            raise InputError(f"log.trackers.{number}.{names[0]}: {advice}, as from WANDB_API_KEY.")
+        for name in block.arguments:
+            if _SECRET_ARGUMENT.search(name):
+                raise InputError(f"log.trackers.{number}.{name}: {advice}, as from WANDB_API_KEY.")
     for name, secret in secrets_in_environment().items():
         for key, value in flatten(to_data(settings)).items():
             if (name == "WANDB_API_KEY" or key == "log.trackers") and secret in str(value):
                 raise InputError(f"{key} holds the value of {name}. {advice} itself.")
 
 
-def _check_block(key: str, block: TypeBlock) -> list[str]:
-    is_plain_task = key == "task" and block.is_function_of(1) and not block.arguments
-    needs = (
-        [n for n in Signature(block.target()).required() if n != "context"] if is_plain_task else []
-    )
-    if is_plain_task and len(needs) != 2:
+def _check_pipeline(settings: Settings, degree: int) -> None:
+    """Refuses the features that cannot be combined with the pipeline."""
+    config = settings.pipeline
+    if settings.compile and PipelineSchedule.from_settings(config, degree).defers_weights:
         raise InputError(
-            f"task: {block.name} takes ({', '.join(needs)}), but a task takes (output, batch)."
-            + " Give the others in its block, or unpack them from the batch." * (len(needs) > 2)
+            f"compile: pipeline.schedule={config.schedule} splits the backward pass in "
+            "two, which compiled code cannot do. Use interleaved_1f1b, or compile=false."
         )
+    if settings.companions:
+        raise InputError(
+            f"mesh.pipeline cannot serve companions ({join_names(settings.companions)}): no stage "
+            "runs a whole model. Use mesh.shard or mesh.tensor."
+        )
+
+
+def _check_settings_have_effect(settings: Settings) -> None:
+    """Refuses the settings that would do nothing, because they need another that is not set."""
+    has_validation = settings.data.validation is not None
+    best_metric = settings.checkpoint.keep_lowest or settings.checkpoint.keep_highest
+    problems = []
+    if best_metric is not None and not has_validation:
+        problems.append("checkpoint: keeping the best needs data.validation.")
+    if settings.precision != "fp16" and settings.loss_scale != schema.LossScaleConfig():
+        problems.append("loss_scale has no effect unless precision is fp16.")
+    if settings.evaluate.weights == "ema" and settings.ema is None:
+        problems.append(
+            "evaluate.weights=ema needs an average to be kept, as with ema.decay=0.999."
+        )
+    if settings.evaluate.samples is not None and not has_validation:
+        problems.append("evaluate.samples has no effect without data.validation.")
+    if problems:
+        raise InputError("\n".join(problems))
+
+
+def _pass_data_path(settings: Settings, blocks: list[TypeBlock]) -> None:
+    """Gives `data.path` to each dataset that takes a `path` and has none. A block must use it."""
+    path = settings.data.path
+    if not path:
+        return
+    for block in (settings.data.train, settings.data.validation, settings.data.predict):
+        if block is None or not block.is_factory():
+            continue
+        takes_path = "path" in Signature(block.target()).parameters
+        if takes_path and block.arguments.get("path") is None:
+            block.arguments["path"] = path
+            block.implied.add("path")
+    # It matches the path itself or a file below it, also within the text of a list.
+    mention = re.compile(re.escape(str(path)) + r"(?![^/'])")
+    values = (value for block in blocks for value in block.arguments.values())
+    if not any(mention.search(str(value)) for value in values):
+        raise InputError(
+            f"data.path: nothing reads {path}. It goes to datasets that take a 'path' and are "
+            "given none, and to arguments that say ${data.path}."
+        )
+
+
+def _check_block(key: str, block: TypeBlock) -> list[str]:
+    """Checks a block's arguments against the signature of what it names.
+
+    Returns the keys of the arguments that were dropped, because they were meant for a type that a
+    later file or override has replaced.
+    """
+    if key == "task" and block.is_function_of(1) and not block.arguments:
+        _check_task_function(block)
     if key in _FUNCTION_INPUTS and block.is_function_of(_FUNCTION_INPUTS[key]):
         return block.check(_FUNCTION_INPUTS[key], ["context"])
     if key == "optimizer" and block.target() is torch.optim.SparseAdam:
@@ -91,72 +147,45 @@ def _check_block(key: str, block: TypeBlock) -> list[str]:
     return block.check(1 if key == "optimizer" else 0)
 
 
-def _hand_out_path(settings: Settings, blocks: list[TypeBlock]) -> None:
-    path = settings.data.path
-    if not path:
+def _check_task_function(block: TypeBlock) -> None:
+    """Refuses a plain function that cannot be called as `task(output, batch)`."""
+    required = [name for name in Signature(block.target()).required() if name != "context"]
+    if len(required) == 2:
         return
-    for block in filter(
-        None, (settings.data.train, settings.data.validation, settings.data.predict)
-    ):
-        takes_path = block.is_factory() and "path" in Signature(block.target()).parameters
-        if takes_path and block.arguments.get("path") is None:
-            block.arguments["path"] = path
-            block.implied.add("path")
-    mention = re.compile(re.escape(str(path)) + r"(?![^/'])")
-    if not any(mention.search(str(v)) for block in blocks for v in block.arguments.values()):
-        raise InputError(
-            f"data.path: nothing reads {path}. It goes to datasets that take a 'path' and are "
-            "given none, and to arguments that say ${data.path}."
-        )
+    message = f"task: {block.name} takes ({', '.join(required)}), but a task takes (output, batch)."
+    if len(required) > 2:
+        message += " Give the others in its block, or unpack them from the batch."
+    raise InputError(message)
 
 
-def _refuse_idle_settings(settings: Settings) -> None:
-    best = settings.checkpoint.keep_lowest or settings.checkpoint.keep_highest
-    idle = {
-        "checkpoint: keeping the best needs data.validation.": (
-            best is not None and settings.data.validation is None
-        ),
-        "loss_scale has no effect unless precision is fp16.": (
-            settings.precision != "fp16" and settings.loss_scale != schema.LossScaleConfig()
-        ),
-        "evaluate.weights=ema needs an average to be kept, as with ema.decay=0.999.": (
-            settings.evaluate.weights == "ema" and settings.ema is None
-        ),
-        "evaluate.samples has no effect without data.validation.": (
-            settings.evaluate.samples is not None and settings.data.validation is None
-        ),
-    }
-    if problems := [problem for problem, found in idle.items() if found]:
-        raise InputError("\n".join(problems))
+def _check_parameter_groups(settings: Settings) -> None:
+    """Tries the optimizer and the schedule of each parameter group on a dummy parameter.
 
-
-def _check_groups(settings: Settings) -> None:
-    """Tries each group's arguments and schedule on a parameter of its own."""
+    An optimizer's constructor checks only its own arguments, and not those of its groups. So each
+    group's options are passed to the constructor of an optimizer of their own.
+    """
     block = settings.optimizer
-    if not isinstance(block.target(), type) or "${facts." in str(block.arguments):
+    optimizer_class = block.target()
+    if not isinstance(optimizer_class, type) or "${facts." in str(block.arguments):
         return
-    signature = Signature(block.target())
-    known = list(signature.parameters)[1:]
-    trials = [("optimizer", dict[str, object](), settings.schedule)]
+    signature = Signature(optimizer_class)
+    known_options = list(signature.parameters)[1:]
+    trials = [(TypeBlock(block.type, dict(block.arguments), "optimizer"), settings.schedule)]
     for number, group in enumerate(settings.parameter_groups):
         key = f"parameter_groups.{number}"
         options = group.model_extra or {}
         for name, value in options.items():
             if not signature.takes(name):
-                hint = suggest(name, [*type(group).model_fields, *known])
+                hint = suggest(name, [*type(group).model_fields, *known_options])
                 raise InputError(f"{key}.{name} is not a setting (given {value!r}). {hint}")
             options[name] = signature.validate(name, value, f"{key}.{name}")
-        trials.append((key, options, group.schedule))
-    for key, options, schedule in trials:
-        # Constructors check only their own arguments, not those of groups.
-        trial = TypeBlock(block.type, {**block.arguments, **options}, block.key)
+        trials.append((TypeBlock(optimizer_class, block.arguments | options, key), group.schedule))
+    for trial, schedule in trials:
+        parameter = torch.zeros(2, 2, device="cpu", requires_grad=True)
         try:
-            optimizer = create_optimizer(
-                trial, [{"params": [torch.zeros(2, 2, device="cpu", requires_grad=True)]}]
-            )
+            optimizer = create_optimizer(trial, [{"params": [parameter]}])
         except TypeError as error:
-            raise InputError(f"{key}: {block.name} refuses {trial.arguments}: {error}") from None
-        except InputError as error:
-            raise InputError(key + str(error).removeprefix("optimizer")) from None
+            message = f"{trial.key}: {block.name} refuses {trial.arguments}: {error}"
+            raise InputError(message) from None
         if settings.steps is not None:
             lr_scheduler.GroupScheduler(schedule, optimizer.param_groups[0], settings.steps)

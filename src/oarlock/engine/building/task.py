@@ -1,9 +1,14 @@
-"""Calls the user's task, and reads what it returns as totals with counts."""
+"""Calls the user's task, and turns what it returns into metrics.
+
+A task is a function or an object that is called as `task(output, batch)`. It returns a loss, or a
+dict of the loss and other metrics. Each value is turned into a total with a count, so that adding
+them up over micro-batches and ranks gives the value for the whole batch, whatever the layout.
+"""
 
 import functools
 import numbers
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -15,86 +20,133 @@ from oarlock.random.context import Context
 from oarlock.settings import TypeBlock
 from oarlock.settings.blocks import Signature
 
+# The parts of a step that are timed.
 PHASES = ("data", "compute", "save", "evaluate", "body")
+# The keys that the engine writes into records, and that a task therefore cannot use.
 RECORD_KEYS = (
     *("step", "split", "samples", "weights", "grad_norm", "lr", "peak_memory", "peak_flops_share"),
     *(f"seconds/{phase}" for phase in PHASES),
 )
 
 
+class TaskObserver(Protocol):
+    """Is told of each call of the task. `oarlock check` uses one to diagnose a mismatch."""
+
+    def before_task(self) -> None:
+        """Is called just before the task."""
+
+    def after_task(self, loss: Mean | None, samples: int) -> None:
+        """Is called with the loss of `samples` samples, or with None if that has several terms."""
+
+
 class Task:
+    """Wraps the user's task, and checks what it declares and what it returns.
+
+    Attributes:
+        user_task: The function or the object that the `task` block has built.
+        modules: The task itself if it is a module, and the modules among its attributes.
+        has_terms: Whether the loss has several terms, each with a count of its own. Such a task has
+            a method `counts(batch)`.
+        wants_context: Whether the task or its `counts` has a parameter named `context`.
+        observer: An optional object that is told of each call.
+    """
+
     def __init__(
         self, block: TypeBlock, facts: Mapping[str, Any], device: torch.device, dtype: torch.dtype
     ) -> None:
-        self.user_task: Any = block.build_function(2, facts)
-        signature = Signature(getattr(self.user_task, "forward", self.user_task))
+        user_task: Any = block.build_function(2, facts)
+        self.user_task = user_task
+        self.observer: TaskObserver | None = None
+        signature = Signature(getattr(user_task, "forward", user_task))
         self._takes_context = "context" in signature.parameters
-        # A function may have these attributes too, and may have been given arguments.
-        declared = (
-            self.user_task.func if isinstance(self.user_task, functools.partial) else self.user_task
-        )
-        self._declared = declared
-        self._counts: Any = getattr(declared, "counts", ())
+        # A function may have `counts` and `coupled` too. If its block gives it arguments, it has
+        # been wrapped in a partial, which hides them.
+        self._unwrapped = user_task.func if isinstance(user_task, functools.partial) else user_task
+        self._counts: Any = getattr(self._unwrapped, "counts", ())
         self.has_terms = callable(self._counts)
-        self._counts_take_context = (
+        self._counts_takes_context = (
             self.has_terms and "context" in Signature(self._counts).parameters
         )
-        self.wants_context = self._takes_context or self._counts_take_context
-        held = [self.user_task, *getattr(self.user_task, "__dict__", {}).values()]
-        self.modules = [item for item in held if isinstance(item, nn.Module)]
+        self.wants_context = self._takes_context or self._counts_takes_context
+        candidates = [user_task, *getattr(user_task, "__dict__", {}).values()]
+        self.modules = [item for item in candidates if isinstance(item, nn.Module)]
         for method in ("sample", "finish"):
-            needs = Signature(getattr(self.user_task, method, None) or object).required()
-            if unknown := [name for name in needs if name not in ("model", "context")]:
-                raise InputError(
-                    f"task: {method} takes '{unknown[0]}', but can get model, context."
-                )
+            self._check_hook(method)
         for module in self.modules:
             module.to(device)
             if dtype == torch.float64 and not is_metric_object(module):
                 module.double()
 
+    def _check_hook(self, method: str) -> None:
+        """Refuses an optional method that requires an argument which the engine does not pass."""
+        hook = getattr(self.user_task, method, None) or object
+        for name in Signature(hook).required():
+            if name not in ("model", "context"):
+                raise InputError(f"task: {method} takes '{name}', but can get model, context.")
+
     @property
     def coupled(self) -> Any:
-        return getattr(self._declared, "coupled", None)
-
-    def check_no_own_parameters(self, model: nn.Module) -> None:
-        trained = set(model.parameters())
-        found = (entry for module in self.modules for entry in module.named_parameters())
-        if names := {name: None for name, p in found if p.requires_grad and p not in trained}:
-            raise InputError(
-                f"task: it has parameters ({join_names(names)}), but only the model's are trained. "
-                "Move them into the model, or freeze them with requires_grad_(False)."
-            )
-
-    def unreturned(self) -> list[str]:
-        """After a step, its torchmetrics objects whose state the run has not taken over."""
-        held = getattr(self.user_task, "__dict__", {})
-        held = held | dict(
-            self.user_task.named_children() if isinstance(self.user_task, nn.Module) else ()
-        )
-        return [name for name, item in held.items() if is_metric_object(item) and was_updated(item)]
+        """How many samples the task says that it compares with each other: a number or "all"."""
+        return getattr(self._unwrapped, "coupled", None)
 
     def group_size(self, batch_size: int) -> int:
-        """How many consecutive samples it needs together."""
-        group = 1 if self.coupled is None else batch_size if self.coupled == "all" else self.coupled
+        """Returns how many consecutive samples the task needs in one call, from its `coupled`."""
+        group = self.coupled
+        if group is None:
+            group = 1
+        elif group == "all":
+            group = batch_size
         if type(group) is not int or group < 1:
             raise InputError(
                 f"task: coupled is {self.coupled!r:.80}. Give a number of samples, or 'all'."
             )
         if batch_size % group:
-            below = batch_size // group * group
-            sizes = " or ".join(str(size) for size in (below, below + group) if size)
+            rounded_down = batch_size // group * group
+            sizes = " or ".join(str(size) for size in (rounded_down, rounded_down + group) if size)
             raise InputError(
                 f"batch.size: the task couples groups of {group} samples, which do not make "
                 f"{batch_size}. Use {sizes}."
             )
         return group
 
+    def check_no_own_parameters(self, model: nn.Module) -> None:
+        """Refuses a task with trainable parameters of its own, which nothing would train."""
+        in_model = set(model.parameters())
+        own_names = dict.fromkeys(
+            name
+            for module in self.modules
+            for name, parameter in module.named_parameters()
+            if parameter.requires_grad and parameter not in in_model
+        )
+        if own_names:
+            names = join_names(own_names)
+            raise InputError(
+                f"task: it has parameters ({names}), but only the model's are trained. "
+                "Move them into the model, or freeze them with requires_grad_(False)."
+            )
+
+    def unreturned_metrics(self) -> list[str]:
+        """Returns the names of the torchmetrics objects that the task updated but did not return.
+
+        The engine takes over the state of those that are returned, so after a step only the others
+        still have any.
+        """
+        attributes = getattr(self.user_task, "__dict__", {})
+        if isinstance(self.user_task, nn.Module):
+            attributes = attributes | dict(self.user_task.named_children())
+        return [
+            name
+            for name, value in attributes.items()
+            if is_metric_object(value) and was_updated(value)
+        ]
+
     def counts(self, batch: Any, context: Context | None) -> dict[str, Tensor | float]:
-        found = self._counts(batch, **({"context": context} if self._counts_take_context else {}))
-        if not isinstance(found, Mapping) or not found:
+        """Asks a task that `has_terms` how many things each term of its loss is a sum over."""
+        extra = {"context": context} if self._counts_takes_context else {}
+        counts = self._counts(batch, **extra)
+        if not isinstance(counts, Mapping) or not counts:
             raise InputError("task: counts should return a dict, with a number for each loss term.")
-        return {name: _scalar(f"the count of {name}", count) for name, count in found.items()}
+        return {name: _as_scalar(f"the count of {name}", count) for name, count in counts.items()}
 
     def __call__(
         self,
@@ -104,14 +156,20 @@ class Task:
         samples: int,
         counts: Mapping[str, Tensor | float] | None,
     ) -> dict[str, Any]:
-        """With `counts`, the result has the loss's terms in place of the loss."""
+        """Calls the task on the model's output for `samples` samples, and returns its metrics.
+
+        They include `loss`, as a `Mean`. A task that `has_terms` is called with its `counts` for
+        the batch, and its metrics have a `LossTerm` under each `loss/<name>` instead.
+        """
+        if self.observer is not None:
+            self.observer.before_task()
         extra = {"context": context} if self._takes_context else {}
         try:
             result = self.user_task(output, batch, **extra)
         except (TypeError, AttributeError, LookupError) as error:
             error.add_note(
                 "A task gets the model's output and the whole batch. "
-                f"Here the output is {_outline(output)}, and the batch is {_outline(batch)}."
+                f"Here the output is {_describe(output)}, and the batch is {_describe(batch)}."
             )
             raise
         if type(result) is tuple:
@@ -121,34 +179,51 @@ class Task:
         if "loss" not in result:
             raise InputError(f"task: it returned {join_names(result) or 'nothing'}, but no 'loss'.")
         if counts is not None or isinstance(result["loss"], Mapping):
-            others = {str(n): as_metric(n, v, samples) for n, v in result.items() if n != "loss"}
-            return others | _terms(result["loss"], counts)
-        metrics = {str(name): as_metric(name, value, samples) for name, value in result.items()}
-        if not isinstance(metrics["loss"], Mean):
-            raise InputError("task: the loss should be an oarlock.Mean or a scalar tensor.")
+            metrics = {str(n): as_metric(n, v, samples) for n, v in result.items() if n != "loss"}
+            metrics |= _as_loss_terms(result["loss"], counts)
+        else:
+            metrics = {str(n): as_metric(n, v, samples) for n, v in result.items()}
+            if not isinstance(metrics["loss"], Mean):
+                raise InputError("task: the loss should be an oarlock.Mean or a scalar tensor.")
+        if self.observer is not None:
+            self.observer.after_task(metrics.get("loss"), samples)
         return metrics
 
-    def call_if_defined(self, method: str, **offered: Any) -> Mapping[str, Any]:
-        """Passes the offered values that the method names. It may return things to log."""
+    def call_if_defined(self, method: str, **offered: object) -> Mapping[str, Any]:
+        """Calls an optional method of the task, with those of the offered values that it names.
+
+        Returns what there is to log. A result that is no mapping is logged under the method's name.
+        """
         function = getattr(self.user_task, method, None)
         if function is None:
             return {}
-        signature = Signature(function)
-        result = function(**{n: value for n, value in offered.items() if n in signature.parameters})
-        return result if isinstance(result, Mapping) else {} if result is None else {method: result}
+        parameters = Signature(function).parameters
+        result = function(**{name: value for name, value in offered.items() if name in parameters})
+        if result is None:
+            return {}
+        return result if isinstance(result, Mapping) else {method: result}
 
 
-def _outline(value: Any) -> str:
-    if isinstance(value, Tensor):
-        return f"Tensor{list(value.shape)}"
-    if isinstance(value, dict):
-        return "{" + join_names(f"{key!r}: {_outline(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, tuple | list):
-        return f"({join_names(map(_outline, value))})"
-    return type(value).__name__
+def as_metric(name: str, value: Any, samples: int) -> Any:
+    """Returns a value from the user as a `Mean`, a `Sum` or a torchmetrics object.
+
+    A plain number or a scalar tensor is taken to be a mean over `samples` samples.
+    """
+    if name in RECORD_KEYS:
+        raise InputError(f"task: records use the name '{name}' themselves. Choose another.")
+    if isinstance(value, Mean):
+        return Mean(_as_scalar(name, value.total), _as_scalar(name, value.count))
+    if isinstance(value, Sum):
+        return Sum(_as_scalar(name, value.total), value.rate)
+    if not isinstance(value, Tensor) and is_metric_object(value):
+        return value
+    mean = _as_scalar(name, value)
+    weight = _fp64_scalar(samples) if isinstance(mean, Tensor) else samples
+    return Mean(mean * weight, samples)
 
 
-def _terms(totals: Any, counts: Mapping[str, Tensor | float] | None) -> dict[str, LossTerm]:
+def _as_loss_terms(totals: Any, counts: Mapping[str, Tensor | float] | None) -> dict[str, LossTerm]:
+    """Pairs the total of each term of the loss with its count, and checks that the names agree."""
     if counts is None:
         raise InputError(
             "task: a loss of several terms needs a method counts(batch), which returns how many "
@@ -160,32 +235,17 @@ def _terms(totals: Any, counts: Mapping[str, Tensor | float] | None) -> dict[str
             f"task: counts gave {join_names(counts)}, but the loss has {found}. "
             "Return {'loss': {name: total, ...}}, with the same names."
         )
-    if means := [name for name, total in totals.items() if isinstance(total, Mean)]:
-        raise InputError(f"task: give the term '{means[0]}' as its total. counts has its count.")
-    return {f"loss/{n}": LossTerm(_scalar(n, totals[n]), count, n) for n, count in counts.items()}
+    for name, total in totals.items():
+        if isinstance(total, Mean):
+            raise InputError(f"task: give the term '{name}' as its total. counts has its count.")
+    return {
+        f"loss/{name}": LossTerm(_as_scalar(name, totals[name]), count, name)
+        for name, count in counts.items()
+    }
 
 
-def as_metric(name: str, value: Any, samples: int) -> Any:
-    if name in RECORD_KEYS:
-        raise InputError(f"task: records use the name '{name}' themselves. Choose another.")
-    if isinstance(value, Mean):
-        return Mean(_scalar(name, value.total), _scalar(name, value.count))
-    if isinstance(value, Sum):
-        return Sum(_scalar(name, value.total), value.rate)
-    if not isinstance(value, Tensor) and is_metric_object(value):
-        return value
-    mean = _scalar(name, value)
-    return Mean(mean * (_in_fp64(samples) if isinstance(mean, Tensor) else samples), samples)
-
-
-@functools.lru_cache(maxsize=64)
-def _in_fp64(number: int) -> Tensor:
-    """A product with it widens a scalar on any device, in one operator."""
-    with torch.inference_mode(False):
-        return torch.tensor(number, dtype=torch.float64, device="cpu")
-
-
-def _scalar(name: str, value: Any) -> Tensor | float:
+def _as_scalar(name: str, value: Any) -> Tensor | float:
+    """Returns a number as a float, and a tensor of one element as a tensor of no dimensions."""
     if isinstance(value, Tensor) and value.numel() == 1:
         return value.reshape(()) if value.ndim else value
     if isinstance(value, numbers.Real):
@@ -195,3 +255,21 @@ def _scalar(name: str, value: Any) -> Tensor | float:
         f"task: '{name}' {kind}, where one number is needed. "
         "Return a scalar tensor, or oarlock.Mean(total, count) of two."
     )
+
+
+@functools.lru_cache(maxsize=64)
+def _fp64_scalar(number: int) -> Tensor:
+    """Returns an fp64 tensor. Multiplying by it upcasts a scalar on any device, in one operator."""
+    with torch.inference_mode(False):
+        return torch.tensor(number, dtype=torch.float64, device="cpu")
+
+
+def _describe(value: object) -> str:
+    """Describes a nested value by its structure and its tensors' shapes, for an error message."""
+    if isinstance(value, Tensor):
+        return f"Tensor{list(value.shape)}"
+    if isinstance(value, dict):
+        return "{" + join_names(f"{key!r}: {_describe(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, tuple | list):
+        return f"({join_names(map(_describe, value))})"
+    return type(value).__name__
