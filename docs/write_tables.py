@@ -37,7 +37,7 @@ def _summary(text):
 
 
 def _attribute_docs(kind):
-    """The docstring under each field, in the class or its constructor. Python keeps none."""
+    """Returns the docstring under each field. Python drops those, so they are read from source."""
     found = {}
     for node in ast.walk(ast.parse(inspect.getsource(kind))):
         body = node.body if isinstance(node, ast.ClassDef | ast.FunctionDef) else []
@@ -56,7 +56,7 @@ def _setting_rows(section, prefix=""):
     for name, field in section.model_fields.items():
         key = prefix + name
         if key in AS_FOR_THE_MODEL:
-            yield f"`{key}`", "As for the model.", ""
+            yield f"`{key}`", f"The same as `{name}`, for this companion.", ""
             continue
         if name in meanings:
             is_empty = field.is_required() or field.default in ("", None, [], {})
@@ -78,7 +78,7 @@ def _argument_row(action):
 
 
 def commands():
-    """What several commands take alike stands once, at the top."""
+    """Returns a table of the arguments that commands share, then a section for each command."""
     hidden = (argparse.SUPPRESS, "show this help message and exit")
     taken = {
         name: [_argument_row(a) for a in build_parser(name)._actions if a.help not in hidden]
@@ -102,7 +102,7 @@ def commands():
 
 
 def _call(name, target):
-    """The name with its parameters and their plain defaults, and without annotations."""
+    """Returns the name with its parameters and their plain defaults, without annotations."""
     if isinstance(target, type) and not {"__init__", "__new__"} & set(vars(target)):
         return f"`{name}`"
     shown = []
@@ -136,7 +136,7 @@ def api():
         (f"`{name}`" if target.__name__ in given else _call(name, target), _summary(target.__doc__))
         for name, target in targets.items()
     ]
-    lines = table(["Name", "Is"], rows)
+    lines = table(["Name", "Meaning"], rows)
     for name in (*given, "Schedule", "SavedWeights", "Ids"):
         members = _members(getattr(oarlock, name))
         lines += ["", f"### `{name}`", "", *table(["Member", "Meaning"], members)]
@@ -145,7 +145,7 @@ def api():
         rows = [
             (_call(name, each), _summary(each.__doc__)) for name, each in found if callable(each)
         ]
-        lines += ["", f"### `{module.__name__}`", "", *table(["Name", "Is"], rows)]
+        lines += ["", f"### `{module.__name__}`", "", *table(["Name", "Meaning"], rows)]
     return lines
 
 
@@ -193,5 +193,5 @@ def rewritten(page):
 
 
 if __name__ == "__main__":
-    for page in DOCS.glob("*.md"):
+    for page in DOCS.rglob("*.md"):
         page.write_text(rewritten(page))

@@ -1,5 +1,6 @@
 """The manual is that of today's code: its blocks run, and what its text names exists."""
 
+import functools
 import pkgutil
 import re
 import runpy
@@ -7,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.manual import BLOCK, PAGES, ROOT, Follower
+from support.manual import BLOCK, PAGES, ROOT, Follower, blocks_of
 from support.marks import long
 from support.processes import command, events, records
 
@@ -18,9 +19,21 @@ from oarlock.settings.schema import Settings
 from oarlock.settings.schema.base import Section
 from oarlock.settings.schema.errors import nested_section
 
-QUICK = ("own-model", "data", "settings", "checkpoints", "weights", "objectives")
-# Pages with an assertion of their own below, or with nothing that can run here.
-APART = ("README", "architecture", "checkpoint-format", "clusters", "gpu", "reference", "speed")
+BLOCKS = {name: blocks_of(page.read_text()) for name, page in PAGES.items()}
+RUNNABLE = [name for name in PAGES if any(block.starts_a_program for block in BLOCKS[name])]
+# The other runnable pages are followed only among the long tests.
+QUICK = ("quickstart", "concepts", "model-and-task", "data", "checkpoints", "reference/tasks")
+# Each of these is followed by a test of its own below.
+APART = ("README", "porting", "reference/logging")
+# The examples on these pages run something other than training.
+WITHOUT_TRAINING = (
+    "check-and-plan",
+    "reference/datasets",
+    "reference/language-models",
+    "reference/optimizers",
+)
+# The scripts whose flags a page may name, besides those of the oarlock command.
+SCRIPTS = {"reference/benchmarks": "benchmarks/**/*.py", "reference/gpu": "acceptance/gpu/*.py"}
 # Of the bare command, and of other programs.
 OTHER_FLAGS = {"--version", "--local_rank", "--num_gpus"}
 
@@ -30,15 +43,15 @@ def follow(name, runs):
     Follower(runs).follow(PAGES[name].read_text(), folder)
 
 
-@pytest.mark.parametrize("name", PAGES)
+@pytest.mark.parametrize("name", [name for name in PAGES if BLOCKS[name]])
 def test_every_block_is_understood(name):
     follow(name, runs=False)
 
 
-@pytest.mark.parametrize("name", [n if n in QUICK else long(n) for n in PAGES if n not in APART])
+@pytest.mark.parametrize("name", [n if n in QUICK else long(n) for n in RUNNABLE if n not in APART])
 def test_a_page_can_be_followed(name):
     follow(name, runs=True)
-    assert list(Path("runs").glob("*/metrics.jsonl")) or name in ("guarantees", "check-and-plan")
+    assert list(Path("runs").glob("*/metrics.jsonl")) or name in WITHOUT_TRAINING
 
 
 def test_the_readme_can_be_followed(tmp_path):
@@ -49,8 +62,14 @@ def test_the_readme_can_be_followed(tmp_path):
     assert Path("runs/run/report.html").exists()
 
 
-def test_the_tracker_of_the_architecture_page_gets_the_loss():
-    follow("architecture", runs=True)
+def test_both_scripts_of_the_porting_guide_train():
+    follow("porting", runs=True)
+    assert Path("checkpoint.pt").exists()
+    assert records("runs/after", "validation")
+
+
+def test_the_tracker_of_the_logging_page_gets_the_loss():
+    follow("reference/logging", runs=True)
     (record,) = records("runs/run", "train")
     assert Path("runs/run/trackers/lines.txt").read_text() == f"2 {record['loss']}\n"
 
@@ -90,8 +109,9 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
-def test_links_lead_somewhere(page):
+@pytest.mark.parametrize("name", [*PAGES, "CHANGELOG"])
+def test_links_lead_somewhere(name):
+    page = PAGES.get(name, ROOT / "CHANGELOG.md")
     broken = []
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
         target = page.parent / path if path else page
@@ -100,15 +120,24 @@ def test_links_lead_somewhere(page):
     assert broken == []
 
 
-def test_every_page_and_recipe_is_listed():
+def test_every_page_is_listed():
     readme = prose(PAGES["README"])
+    index = prose(PAGES["reference/index"])
+    unlisted = []
+    for name, page in PAGES.items():
+        is_in_index = name.startswith("reference/") and f"({page.name})" in index
+        if not is_in_index and f"(docs/{name}.md)" not in readme:
+            unlisted.append(name)
+    assert unlisted == ["README"]
+
+
+def test_every_recipe_is_listed():
     recipes = prose(PAGES["recipes"])
-    assert [name for name in PAGES if f"(docs/{name}.md)" not in readme] == ["README"]
     assert [name for name in recipe_names() if f"`{name}`" not in recipes] == []
 
 
 def is_a_key(parts, section=Settings):
-    """What is inside a `type` block or a user's mapping is not the schema's to know."""
+    """Returns whether the schema has this key. Any key counts inside a `type` block or `vars`."""
     if not parts or not (section and issubclass(section, Section)):
         return True
     field = section.model_fields.get(parts[0])
@@ -118,14 +147,14 @@ def is_a_key(parts, section=Settings):
 
 
 def exists(code, flags):
-    """True too if it is no setting, flag, Python name, make target or file of the project."""
+    """Returns False for a setting, flag, Python name, make target or file that does not exist."""
     if found := re.match(r"oarlock(\.\w+)+(:\w+)?", code):
         try:
             return "NAME" in code or pkgutil.resolve_name(found[0]) is not None
         except (ImportError, AttributeError):
             return False
     if found := re.match(r"step\.(\w+)", code):
-        return f"| `{found[1]}" in prose(PAGES["reference"]).partition("### `Step`")[2]
+        return f"| `{found[1]}" in prose(PAGES["reference/python-api"]).partition("### `Step`")[2]
     if found := re.match(r"make ([\w-]+)", code):
         return f"\n{found[1]}:" in (ROOT / "Makefile").read_text()
     if re.fullmatch(r"\w+/[\w/]+\.py", code):
@@ -137,16 +166,19 @@ def exists(code, flags):
     return parts[0] not in Settings.model_fields or is_a_key(parts)
 
 
-@pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
-def test_the_text_names_only_what_exists(page):
-    helps = "".join(build_parser(name).format_help() for name in COMMANDS)
-    if page.stem == "speed":
-        helps += "".join(file.read_text() for file in ROOT.glob("benchmarks/**/*.py"))
-    if page.stem == "gpu":
-        helps += "".join(file.read_text() for file in ROOT.glob("acceptance/gpu/*.py"))
+@functools.cache
+def help_of_all_commands():
+    return "".join(build_parser(name).format_help() for name in COMMANDS)
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_the_text_names_only_what_exists(name):
+    helps = help_of_all_commands()
+    if name in SCRIPTS:
+        helps += "".join(file.read_text() for file in ROOT.glob(SCRIPTS[name]))
     flags = set(re.findall(r"--[\w-]+", helps)) | OTHER_FLAGS
     assert not any(exists(code, flags) for code in ("mesh.oars=2", "--oars", "oarlock.Oar"))
-    named = set(re.findall(r"`([^`\n]+)`", prose(page)))
+    named = set(re.findall(r"`([^`\n]+)`", prose(PAGES[name])))
     assert sorted(code for code in named if not exists(code, flags)) == []
 
 

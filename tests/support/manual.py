@@ -1,4 +1,4 @@
-"""Follows a page of the manual as a reader would. docs/architecture.md has the rules for blocks."""
+"""Follows a page of the manual as a reader would. docs/contributing.md has the rules for blocks."""
 
 import contextlib
 import functools
@@ -27,7 +27,11 @@ from support import graphs, hub_models, texts
 from support.processes import Command, command, free_port, on_ranks, wait_until
 
 ROOT = Path(__file__).parents[2]
-PAGES = {page.stem: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+DOCS = ROOT / "docs"
+# A page's name is its path in docs/ without the suffix, such as "data" or "reference/faults".
+PAGES = {"README": ROOT / "README.md"} | {
+    page.relative_to(DOCS).with_suffix("").as_posix(): page for page in sorted(DOCS.rglob("*.md"))
+}
 BLOCK = re.compile(r"(?ms)^(?:<!-- not run: ([^\n]+) -->\n)?```(\w*)\n(.*?)^```$")
 OFFLINE = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
 HUB = {
@@ -56,7 +60,7 @@ TINY = {
 
 class Block(NamedTuple):
     reason: str
-    """Why it is not run, if it is not."""
+    """Why the block is not run, or an empty string if it is run."""
     language: str
     text: str
 
@@ -67,6 +71,15 @@ class Block(NamedTuple):
         named = re.match(r"# (\w+\.\w+)\n", self.text)
         return named and named[1]
 
+    @property
+    def starts_a_program(self):
+        """Whether following the block runs a script, or a command other than `--help`."""
+        if self.reason or self.file or self.language == "text":
+            return False
+        if self.language == "sh":
+            return bool(re.search(r"(?m)^(oarlock|python|torchrun) (?!.*--help)", self.text))
+        return True
+
 
 def blocks_of(text):
     blocks = [Block(*found) for found in BLOCK.findall(text)]
@@ -75,7 +88,7 @@ def blocks_of(text):
 
 
 def write_data():
-    """Stands for the user's own data, under the names that the manual gives it."""
+    """Writes tiny stand-ins for the user's data, under the names that the manual uses."""
     draws = np.random.default_rng(0)
     words = "once upon a time they rowed home and were happy"
     stories = [" ".join(draws.choice(words.split(), 40)) + "." for _ in range(60)]
@@ -111,7 +124,7 @@ def _with_overrides(train, overrides, *given, **settings):
 
 
 class Follower:
-    """Without `runs`, it treats every block as one that is marked as not run."""
+    """Carries out a page's code blocks in order. Without `runs`, it only parses their commands."""
 
     def __init__(self, runs):
         self._runs = runs
@@ -133,7 +146,7 @@ class Follower:
             if block.language == "text":
                 typed = re.search(r"(?m)^(\$ |oarlock |make |python |pip )", block.text)
                 assert not typed, f"Commands belong in a block of sh:\n{block.text}"
-            elif block.language in ("sh", ""):
+            elif block.language == "sh":
                 for line in block.text.replace("\\\n", " ").splitlines():
                     self._type(shlex.split(line.replace("8815", self._port), comments=True), runs)
             elif name:
