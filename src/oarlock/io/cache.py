@@ -1,10 +1,12 @@
-"""What is made from users' files once, for all runs.
+"""Caches what is prepared from users' files, such as tokenized text, for all runs to share.
 
-Where the cache is, and the right to write there.
+An entry is a folder, named by a hash of the caller's key and of the input files' content. One
+process builds it under a lock and a temporary name, seals it with a list of its files, and renames
+it. An entry that no longer matches its seal is built again. The cache has these folders:
 
-Checksums of users' files, remembered for as long as their sizes and times stay the same.
-
-Keeps what was made from files, under their content, for all runs to share.
+    prepared/    the entries
+    digests/     checksums of files, remembered so that an unchanged file is not read again
+    downloads/   the files of `io.download`
 """
 
 import contextlib
@@ -25,143 +27,48 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from oarlock.errors import InputError
-from oarlock.io.atomic import sync_file, sync_folder, write_atomically
+from oarlock.io.atomic import publish, sync_file, write_atomically
 from oarlock.io.files import read_json_object
 from oarlock.io.progress import ProgressCallback, byte_progress
 
-__all__ = ["cached"]
-
-
 log = logging.getLogger(__name__)
 
-
-def cache_folder() -> Path:
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("OARLOCK_CACHE") or caches / "oarlock").expanduser()
-
-
-def hash_key(data: object) -> str:
-    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:32]
-
-
-@contextlib.contextmanager
-def write_lock(path: Path, title: str) -> Iterator[None]:
-    """For the one process that may write `path`. The cache's own faults are named."""
-    lock = FileLock(path.with_name(f"{path.name}.lock"))
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(Timeout):
-            lock.acquire(timeout=1)
-        if not lock.is_locked:
-            log.info("%s: waiting for another process that is doing it.", title)
-            lock.acquire()
-        yield
-    except OSError as error:
-        is_inside = path.parent in Path(str(error.filename)).parents
-        if lock.is_locked and not is_inside and not is_disk_full(error):
-            raise
-        advice = "Make room there, or set" if is_disk_full(error) else "Set"
-        raise InputError(
-            f"Cannot write in {path.parent}: {error.strerror or 'it is full'}. "
-            f"{advice} OARLOCK_CACHE to another folder."
-        ) from error
-    finally:
-        lock.release()
-
-
-def is_disk_full(error: OSError) -> bool:
-    """NumPy gives no error number."""
-    is_short = re.fullmatch(r"\d+ requested and \d+ written", str(error))
-    return bool(is_short) or error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-
-
-_BLOCK = 1 << 20
-# A file that was written more lately could change again within one tick of its file system's clock.
+_SEAL_FILE = "seal.json"
+_DIGESTS_FILE = ".digests.json"
+_SAMPLED_BLOCKS = 16
+_SAMPLED_BLOCK_BYTES = 1 << 16
+_READ_BYTES = 1 << 20
+# A file that was written more recently could change again within one tick of its file system's
+# clock, which its stamp would not show. Its checksum is therefore not remembered.
 _SETTLED_NANOSECONDS = 2 * 10**9
 
-
-def file_stamp(file: Path) -> list[int]:
-    status = file.stat()
-    if not stat.S_ISREG(status.st_mode):
-        raise InputError(f"{file} is not a file, but a folder, a pipe or a device.")
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
-def file_digests(files: Sequence[Path], stamps: list[list[int]]) -> list[str]:
-    paths = [file.absolute() for file in files]
-    memories = {
-        folder: cache_folder() / "digests" / f"{hash_key(str(folder))}.json"
-        for folder in {path.parent for path in paths}
-    }
-    known = {name: entry for file in memories.values() for name, entry in _recall(file).items()}
-    stale = {
-        path: stamp
-        for path, stamp in zip(paths, stamps, strict=True)
-        if known.get(str(path), [])[:-1] != stamp
-    }
-    if stale:
-        settled = time.time_ns() - _SETTLED_NANOSECONDS
-        news: dict[Path, dict[str, list[object]]] = {}
-        for (path, stamp), digest in zip(stale.items(), _read_digests(stale), strict=True):
-            known[str(path)] = [*stamp, digest]
-            if stamp[1] < settled:
-                news.setdefault(memories[path.parent], {})[str(path)] = known[str(path)]
-        for memory, entries in news.items():
-            # A cache that cannot be written still gives what it has.
-            with contextlib.suppress(InputError), write_lock(memory, "Noting checksums"):
-                write_atomically(memory, json.dumps(_recall(memory) | entries).encode())
-    return [str(known[str(path)][-1]) for path in paths]
-
-
-def _recall(memory: Path) -> dict[str, list[object]]:
-    try:
-        return {name: list(entry) for name, entry in json.loads(memory.read_bytes()).items()}
-    except (OSError, ValueError, AttributeError, TypeError):
-        return {}
-
-
-def _read_digests(stamps: dict[Path, list[int]]) -> list[str]:
-    def read(path: Path) -> str:
-        digest = hashlib.sha256()
-        with path.open("rb") as file:
-            while not has_ended and (block := file.read(_BLOCK)):
-                digest.update(block)
-                advance(len(block))
-        return digest.hexdigest()
-
-    has_ended = False
-    total = sum(stamp[0] for stamp in stamps.values())
-    with byte_progress("Checksums", total) as advance, ThreadPoolExecutor() as pool:
-        try:
-            return list(pool.map(read, stamps))
-        finally:
-            has_ended = True  # Or an interrupt would wait for the end of a large file.
-
-
-_SEAL = "seal.json"
-_DIGESTS = ".digests.json"
-_PROBES = 16
-_PROBE = 1 << 16
+# Maps a file's absolute path to its stamp followed by its checksum.
+_DigestIndex = dict[str, list[object]]
 
 
 def cached(
     title: str, key: object, files: Sequence[Path], build: Callable[[Path, ProgressCallback], None]
 ) -> Path:
-    """The folder that `build` fills, once for each `key` (plain data) and content of the `files`.
+    """Returns a folder that `build` has filled, once for each `key` and content of the `files`.
 
-    `build` gets an empty folder, and a function to call with each number of bytes that it has read.
     Nothing that an interrupted build wrote is ever returned.
+
+    Args:
+        title: Names the work in the log and on the progress bar.
+        key: Plain data that holds everything else on which the result depends.
+        files: The input files. A change in their content gives a new folder.
+        build: Gets an empty folder, and a function to call with each number of bytes it has read.
     """
     try:
         stamps = [file_stamp(file) for file in files]
         folder = cache_folder() / "prepared" / hash_key([key, file_digests(files, stamps)])
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or 'a file'}: {error.strerror}.") from None
-    if _is_whole(folder):
+    if _is_intact(folder):
         return folder
     partial = folder.with_suffix(".partial")
     with write_lock(folder, title):
-        if _is_whole(folder):
+        if _is_intact(folder):  # Another process has built it while this one waited.
             return folder
         for leftover in (folder, partial):
             shutil.rmtree(leftover, ignore_errors=True)
@@ -174,45 +81,169 @@ def cached(
                 if file_stamp(file) != stamp:
                     raise InputError(f"{file} changed while it was being read. Try again.")
             _seal(partial)
-            partial.rename(folder)
-            sync_folder(folder.parent)
+            publish(partial, folder, durable=True)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
     return folder
 
 
-def _outline(file: Path) -> list[int]:
-    """Its size, and a checksum: of all of it, or of a few blocks if it is large."""
-    size = file.stat().st_size
-    checksum = 0
-    with file.open("rb") as content:
-        for start in sorted({max(size - _PROBE, 0) * n // (_PROBES - 1) for n in range(_PROBES)}):
-            content.seek(start)
-            checksum = zlib.crc32(content.read(_PROBE), checksum)
-    return [size, checksum]
+def cache_folder() -> Path:
+    """Returns `$OARLOCK_CACHE`, or else `oarlock` in the user's folder of caches."""
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("OARLOCK_CACHE") or caches / "oarlock").expanduser()
 
 
-def _digests(files: list[Path]) -> list[str]:
-    return file_digests(files, list(map(file_stamp, files)))
+def hash_key(data: object) -> str:
+    """Returns a hash of plain data, for use as a file name."""
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:32]
+
+
+@contextlib.contextmanager
+def write_lock(path: Path, title: str) -> Iterator[None]:
+    """Waits until this is the only process that may write `path` in the cache.
+
+    An `OSError` that is the cache's fault becomes an `InputError` with advice. Any other, such as
+    one about an input file, is raised as it is.
+    """
+    lock = FileLock(path.with_name(f"{path.name}.lock"))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(Timeout):
+            lock.acquire(timeout=1)
+        if not lock.is_locked:
+            log.info("%s: waiting for another process that is doing it.", title)
+            lock.acquire()
+        yield
+    except OSError as error:
+        is_in_cache = path.parent in Path(str(error.filename)).parents
+        if lock.is_locked and not is_in_cache and not is_disk_full(error):
+            raise
+        advice = "Make room there, or set" if is_disk_full(error) else "Set"
+        raise InputError(
+            f"Cannot write in {path.parent}: {error.strerror or 'it is full'}. "
+            f"{advice} OARLOCK_CACHE to another folder."
+        ) from error
+    finally:
+        lock.release()
+
+
+def is_disk_full(error: OSError) -> bool:
+    """Returns whether a write failed for lack of space or quota.
+
+    NumPy reports a short write with no error number, so its message has to be matched.
+    """
+    is_short_write = re.fullmatch(r"\d+ requested and \d+ written", str(error))
+    return bool(is_short_write) or error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def file_stamp(file: Path) -> list[int]:
+    """Returns `[size, mtime_ns, ctime_ns]`, which changes whenever the file is written."""
+    status = file.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise InputError(f"{file} is not a file, but a folder, a pipe or a device.")
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def file_digests(files: Sequence[Path], stamps: list[list[int]]) -> list[str]:
+    """Returns each file's SHA-256, and reads only those whose `file_stamp` is not remembered.
+
+    The cache has an index of stamps and checksums for each folder that files come from.
+    """
+    paths = [file.absolute() for file in files]
+    index_files = {
+        folder: cache_folder() / "digests" / f"{hash_key(str(folder))}.json"
+        for folder in {path.parent for path in paths}
+    }
+    known: _DigestIndex = {}
+    for index_file in index_files.values():
+        known |= _read_index(index_file)
+    stale = {
+        path: stamp
+        for path, stamp in zip(paths, stamps, strict=True)
+        if known.get(str(path), [])[:-1] != stamp
+    }
+    if stale:
+        settled = time.time_ns() - _SETTLED_NANOSECONDS
+        updates: dict[Path, _DigestIndex] = {}
+        for (path, stamp), digest in zip(stale.items(), _hash_files(stale), strict=True):
+            entry: list[object] = [*stamp, digest]
+            known[str(path)] = entry
+            modified = stamp[1]
+            if modified < settled:
+                updates.setdefault(index_files[path.parent], {})[str(path)] = entry
+        for index_file, entries in updates.items():
+            _update_index(index_file, entries)
+    return [str(known[str(path)][-1]) for path in paths]
+
+
+def _read_index(index_file: Path) -> _DigestIndex:
+    try:
+        return {name: list(entry) for name, entry in json.loads(index_file.read_bytes()).items()}
+    except (OSError, ValueError, AttributeError, TypeError):
+        return {}
+
+
+def _update_index(index_file: Path, entries: _DigestIndex) -> None:
+    """Adds entries to an index if it can. A read-only cache still serves what it has."""
+    with contextlib.suppress(InputError), write_lock(index_file, "Noting checksums"):
+        write_atomically(index_file, json.dumps(_read_index(index_file) | entries).encode())
+
+
+def _hash_files(stamps: dict[Path, list[int]]) -> list[str]:
+    """Reads the files on several threads, and returns the SHA-256 of each."""
+
+    def hash_file(path: Path) -> str:
+        digest = hashlib.sha256()
+        with path.open("rb") as file:
+            while not is_cancelled and (block := file.read(_READ_BYTES)):
+                digest.update(block)
+                advance(len(block))
+        return digest.hexdigest()
+
+    is_cancelled = False
+    total = sum(stamp[0] for stamp in stamps.values())
+    with byte_progress("Checksums", total) as advance, ThreadPoolExecutor() as pool:
+        try:
+            return list(pool.map(hash_file, stamps))
+        finally:
+            is_cancelled = True  # Otherwise Ctrl-C would wait for the end of a large file.
 
 
 def _seal(folder: Path) -> None:
+    """Syncs a new entry's files, and writes the checksums against which `_is_intact` tests them."""
     files = [file for file in folder.rglob("*") if file.is_file()]
     for file in files:
         sync_file(file)
-    outlines = {str(file.relative_to(folder)): _outline(file) for file in files}
-    digests = dict(zip(outlines, _digests(files), strict=True))
-    write_atomically(folder / _DIGESTS, json.dumps(digests).encode())
-    write_atomically(folder / _SEAL, json.dumps(outlines).encode())
-    sync_folder(folder)
+    quick_checksums = {str(file.relative_to(folder)): _quick_checksum(file) for file in files}
+    digests = dict(zip(quick_checksums, _current_digests(files), strict=True))
+    write_atomically(folder / _DIGESTS_FILE, json.dumps(digests).encode())
+    write_atomically(folder / _SEAL_FILE, json.dumps(quick_checksums).encode())
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_intact(folder: Path) -> bool:
+    """Returns whether an entry exists, and its files are as they were when it was sealed."""
     try:
-        outlines = json.loads((folder / _SEAL).read_bytes())
-        if any(_outline(folder / name) != sealed for name, sealed in outlines.items()):
+        seal = json.loads((folder / _SEAL_FILE).read_bytes())
+        if any(_quick_checksum(folder / name) != sealed for name, sealed in seal.items()):
             return False
-        digests = read_json_object(folder / _DIGESTS)  # Version 0.1.0 made none.
-        return _digests([folder / name for name in digests]) == list(digests.values())
+        digests = read_json_object(folder / _DIGESTS_FILE)  # Entries of version 0.1.0 have none.
+        return _current_digests([folder / name for name in digests]) == list(digests.values())
     except (OSError, ValueError, AttributeError, InputError):
         return False
+
+
+def _quick_checksum(file: Path) -> list[int]:
+    """Returns a file's size, and a CRC of evenly spaced blocks, which cover a small file whole."""
+    size = file.stat().st_size
+    last_start = max(size - _SAMPLED_BLOCK_BYTES, 0)
+    starts = {last_start * block // (_SAMPLED_BLOCKS - 1) for block in range(_SAMPLED_BLOCKS)}
+    checksum = 0
+    with file.open("rb") as content:
+        for start in sorted(starts):
+            content.seek(start)
+            checksum = zlib.crc32(content.read(_SAMPLED_BLOCK_BYTES), checksum)
+    return [size, checksum]
+
+
+def _current_digests(files: list[Path]) -> list[str]:
+    return file_digests(files, [file_stamp(file) for file in files])

@@ -1,42 +1,48 @@
-"""The files and folders that users name, and what may be wrong with them.
-
-Reads small JSON files, which may have been damaged, edited, or written by a later version.
-"""
+"""Checks the paths that users give, explains file errors, and reads Oarlock's small JSON files."""
 
 import contextlib
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from oarlock.errors import InputError, OarlockError
 
+_MAX_JSON_BYTES = 64 << 20
+
 
 @contextlib.contextmanager
 def explain_os_errors(failure: str, kind: type[OarlockError] = InputError) -> Iterator[None]:
-    """An error of the file system becomes the `failure`, and its cause."""
+    """Turns an `OSError` in the block into an error of type `kind`, which shows no traceback.
+
+    With `failure="Cannot read a.txt"`, the message may be "Cannot read a.txt: Permission denied."
+    """
     try:
         yield
     except OSError as error:
         raise kind(f"{failure}: {describe_os_error(error, failure)}.") from None
 
 
-def describe_os_error(error: OSError, said: str) -> str:
-    """With its file, unless that has been said."""
+def describe_os_error(error: OSError, context: str) -> str:
+    """Returns the error's cause in words, with its file's name unless `context` has that name."""
     cause = error.strerror or str(error)
     file = error.filename
     if not isinstance(file, str):
         return cause
     if isinstance(error, FileExistsError | NotADirectoryError):
-        is_broken = os.path.lexists(file) and not os.path.exists(file)  # noqa: PTH110
-        cause = f"A {'broken link' if is_broken else 'file'} is where a folder should be"
-    return cause if file in said else f"{cause} ({file})"
+        is_broken_link = os.path.lexists(file) and not os.path.exists(file)  # noqa: PTH110
+        obstacle = "broken link" if is_broken_link else "file"
+        cause = f"A {obstacle} is where a folder should be"
+    return cause if file in context else f"{cause} ({file})"
 
 
 def reject_url(path: Path, what: str) -> None:
-    """As a path, `s3://bucket` would make a folder called `s3:` on this machine."""
+    """Raises `InputError` if `path` was made from a URL. `what` names the thing that needs a path.
+
+    Taken as a path, `s3://bucket` would make a local folder called `s3:`.
+    """
     for folder in path.parents:
         if re.fullmatch(r"[a-z][a-z0-9+]+:", folder.name) and not os.path.lexists(folder):
             raise InputError(
@@ -46,31 +52,34 @@ def reject_url(path: Path, what: str) -> None:
 
 
 def is_same_location(one: str | os.PathLike[str], other: str | os.PathLike[str]) -> bool:
-    """Paths that lead to the same, or equal URLs."""
+    """Returns whether two paths lead to the same file or folder, or two URLs are equal."""
     if "://" in os.fspath(one):
         return one == other
-    with contextlib.suppress(OSError):  # It also knows a folder that is mounted twice.
+    # Unlike `realpath`, this recognises a folder that is mounted twice, but both must exist.
+    with contextlib.suppress(OSError):
         return Path(one).samefile(other)
     return os.path.realpath(one) == os.path.realpath(other)
 
 
-_MOST_BYTES = 64 << 20
-
-
 def read_json_object(path: Path) -> dict[str, Any]:
-    """Empty if the file is missing, or holds no JSON object."""
+    """Returns the JSON object in a file, or `{}` if it is missing, damaged or implausibly large.
+
+    The file may have been edited, so the caller has to check the values.
+    """
     try:
-        if path.stat().st_size > _MOST_BYTES:
+        if path.stat().st_size > _MAX_JSON_BYTES:
             return {}
-        found = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
         return {}
-    return found if isinstance(found, dict) else {}
+    return content if isinstance(content, dict) else {}
 
 
-def check_format_version(note: dict[str, Any], newest: int, source: object) -> None:
-    if isinstance(found := note.get("format"), int) and found > newest:
+def check_format_version(content: Mapping[str, object], newest: int, source: object) -> None:
+    """Raises `InputError` if the `format` key of `content`, read from `source`, is too new."""
+    version = content.get("format")
+    if isinstance(version, int) and version > newest:
         raise InputError(
-            f"{source} has format {found}, and this version of Oarlock reads up to {newest}. "
+            f"{source} has format {version}, and this version of Oarlock reads up to {newest}. "
             "Upgrade Oarlock."
         )

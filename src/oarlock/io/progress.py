@@ -1,4 +1,4 @@
-"""Shows how far a long read has come: a bar on a terminal, and a line now and then elsewhere."""
+"""Shows the progress of a long read: a bar on a terminal, or else an occasional log line."""
 
 import contextlib
 import logging
@@ -15,7 +15,10 @@ _SECONDS_BETWEEN_LINES = 15
 
 @contextlib.contextmanager
 def byte_progress(title: str, total: int | None) -> Iterator[ProgressCallback]:
-    """Gives a function that any thread can call with a number of bytes."""
+    """Shows progress during the block, and yields a function that adds a number of bytes to it.
+
+    Any thread may call that function. `total` is None if the size is not known.
+    """
     from rich.console import Console
     from rich.progress import (
         BarColumn,
@@ -27,22 +30,28 @@ def byte_progress(title: str, total: int | None) -> Iterator[ProgressCallback]:
     )
 
     console = Console(stderr=True)
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn()
     bar = Progress(
-        *columns, TransferSpeedColumn(), TimeRemainingColumn(), console=console, transient=True
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        DownloadColumn(),
+        TransferSpeedColumn(),
+        TimeRemainingColumn(),
+        console=console,
+        transient=True,
     )
     task = bar.add_task(title, total=total)
     lock = threading.Lock()
-    shown = time.monotonic()
+    last_logged = time.monotonic()
 
     def advance(size: int) -> None:
-        nonlocal shown
+        nonlocal last_logged
         bar.advance(task, size)
         with lock:
-            if not console.is_interactive and time.monotonic() > shown + _SECONDS_BETWEEN_LINES:
-                shown = time.monotonic()
-                whole = f" of {total / 1e6:,.0f}" if total else ""
-                log.info("%s: %s%s MB", title, f"{bar.tasks[0].completed / 1e6:,.0f}", whole)
+            if console.is_interactive or time.monotonic() <= last_logged + _SECONDS_BETWEEN_LINES:
+                return
+            last_logged = time.monotonic()
+            out_of = f" of {total / 1e6:,.0f}" if total else ""
+            log.info("%s: %s%s MB", title, f"{bar.tasks[0].completed / 1e6:,.0f}", out_of)
 
     with bar if console.is_interactive else contextlib.nullcontext():
         yield advance

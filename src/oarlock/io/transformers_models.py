@@ -2,16 +2,20 @@
 
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
-def is_transformers_model(module: Any) -> bool:
+def is_transformers_model(module: object) -> bool:
+    """Returns whether it is a `PreTrainedModel`. None exists until the library is imported."""
     library = sys.modules.get("transformers.modeling_utils")
     return library is not None and isinstance(module, library.PreTrainedModel)
 
 
-def find_transformers_models(module: Any) -> Iterator[Any]:
-    """Yields the outermost ones."""
+def find_transformers_models(module: "nn.Module") -> Iterator[Any]:
+    """Yields each `PreTrainedModel` in the user's module that is not inside another one."""
     if is_transformers_model(module):
         yield module
     else:

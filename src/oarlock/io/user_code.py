@@ -1,4 +1,4 @@
-"""Tells the user's own source from that of Python, of Oarlock and of installed packages."""
+"""Tells the user's own source files from those of Python, Oarlock and installed packages."""
 
 import contextlib
 import functools
@@ -12,7 +12,10 @@ PACKAGE_ROOT = Path(__file__).parents[1]
 
 
 def module_file(module: object) -> str | None:
-    """Its `.py` file, found without waking a module that loads itself on first use."""
+    """Returns the absolute path of a module's `.py` file, or None if it has none.
+
+    The module's `__getattr__` is bypassed, so a module that loads itself lazily is not triggered.
+    """
     with contextlib.suppress(AttributeError):
         file = object.__getattribute__(module, "__dict__").get("__file__")
         if isinstance(file, str) and file.endswith(".py"):
@@ -21,21 +24,22 @@ def module_file(module: object) -> str | None:
 
 
 def is_user_file(file: str | os.PathLike[str] | None) -> bool:
-    """Whether that absolute path is a file, and the user's. It is asked of thousands of modules."""
+    """Returns whether an absolute path is an existing file of the user's own."""
     name = os.fspath(file or "")
-    if "-packages" + os.sep in name or name.startswith(_libraries()):
+    # This runs for thousands of modules, so most are ruled out without touching the disk.
+    if "-packages" + os.sep in name or name.startswith(_library_prefixes()):
         return False
     path = Path(name)
-    return path.is_file() and not any(map(is_installed, (path, *path.parents)))
+    return path.is_file() and not any(map(_is_installed, (path, *path.parents)))
 
 
-def is_installed(path: Path) -> bool:
-    """Whether a package's record beside it lists it, as after `pip install --target`."""
-    return path.name in _installed_in(path.parent)
+def _is_installed(path: Path) -> bool:
+    """Returns whether a package was installed at this path, as by `pip install --target`."""
+    return path.name in _installed_names(path.parent)
 
 
 def hash_source_files(files: Iterable[Path]) -> str:
-    """The same whichever line ends a checkout has given them."""
+    """Returns a short hash of the files' content, which is the same for LF and CRLF line ends."""
     digest = hashlib.sha256()
     for file in files:
         digest.update(file.read_bytes().replace(b"\r\n", b"\n"))
@@ -43,13 +47,15 @@ def hash_source_files(files: Iterable[Path]) -> str:
 
 
 @functools.cache
-def _libraries() -> tuple[str, ...]:
+def _library_prefixes() -> tuple[str, ...]:
+    """Returns the path prefixes of Oarlock, the standard library and installed scripts."""
     folders = PACKAGE_ROOT, sysconfig.get_path("stdlib"), sysconfig.get_path("scripts")
     return tuple(f"{folder}{os.sep}" for folder in folders)
 
 
 @functools.cache
-def _installed_in(folder: Path) -> set[str]:
+def _installed_names(folder: Path) -> set[str]:
+    """Returns the names in a folder that the `RECORD` of a package installed there lists."""
     names = set()
     with contextlib.suppress(OSError):
         for record in folder.glob("*.dist-info/RECORD"):
