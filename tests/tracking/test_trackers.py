@@ -188,7 +188,7 @@ def test_trackers_that_fail_or_hang_only_warn(monkeypatch):
     assert "Unreachable has failed, and training goes on. ConnectionError: no route" in log
     assert log.count("Flaky has failed") == 1
     assert "Stuck has not finished in time" in log
-    monkeypatch.setattr(dispatch, "_MOST_STEPS_BEHIND", 3)
+    monkeypatch.setattr(dispatch, "_MAX_STEPS_BEHIND", 3)
     train(Stuck(), overwrite=True, **{"log.wait_for_trackers": 0.01}).finish()
     released.set()
     assert Path("run/train.log").read_text().count("Stuck has fallen too far behind") == 1

@@ -103,7 +103,7 @@ def test_an_error_in_the_loops_body_reaches_the_log():
 
 
 def test_a_loop_that_ends_well_leaves_no_hook_behind():
-    before = getattr(sys.excepthook, "before", sys.excepthook)
+    before = getattr(sys.excepthook, "previous", sys.excepthook)
     for _ in oarlock.train(out="run", **regression_settings()):
         break
     assert sys.excepthook is before

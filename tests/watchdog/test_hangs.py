@@ -90,12 +90,12 @@ def test_compiling_again_later_may_take_longer_than_a_step():
 def verdicts(monkeypatch, *ranks):
     """Second by second, with a step timeout of 3 and a start timeout of 20."""
     monkeypatch.setattr(hang_detector.PausableClock, "lap", lambda self: 1)
-    deciding = hang_detector.HangDetector()
+    detector = hang_detector.HangDetector()
     for second in range(1, 30):
-        usual = {"tick": second, "stalled": second, "step": 5, "phase": "compute"}
+        usual = {"tick": second, "stalled_seconds": second, "step": 5, "phase": "compute"}
         usual |= {"is_patient": False, "is_waiting": True}
-        if verdict := deciding.verdict([RankStatus("a", 0, 20, 3, **usual | r) for r in ranks]):
-            return second, verdict.splitlines()[0]
+        if report := detector.check([RankStatus("a", 0, 20, 3, **usual | r) for r in ranks]):
+            return second, report.message.splitlines()[0]
     return None, ""
 
 
@@ -110,8 +110,8 @@ SAVING = {"phase": "save", "is_patient": True, "is_waiting": False}
         ([{}, SAVING], 21, "rank 1 is behind, at step 5 (save). It has passed timeout.start"),
         ([{}, SAVING | {"tick": 0}], 5, "rank 1 is behind"),
         ([SAVING | {"is_waiting": True}, {"is_waiting": False}], 4, "rank 1 is behind"),
-        ([{"stalled": 0}, {"ending": "KeyError: 1"}], 6, "rank 1 failed: KeyError: 1"),
-        ([{"stalled": 0}, {"ending": "", "tick": 0}], None, ""),
+        ([{"stalled_seconds": 0}, {"exit_error": "KeyError: 1"}], 6, "rank 1 failed: KeyError: 1"),
+        ([{"stalled_seconds": 0}, {"exit_error": "", "tick": 0}], None, ""),
     ],
 )
 def test_who_is_behind_and_which_timeout_counts(monkeypatch, ranks, second, named):
@@ -127,10 +127,10 @@ def found_slow(busy, stages=(0, 0, 0)):
     found = []
     for second in range(1, 60):
         totals = [total + busy(second, rank) for rank, total in enumerate(totals)]
-        usual = {"step": second, "watched": second}
+        usual = {"step": second, "sampled_seconds": second}
         found += finder.update(
             [
-                RankStatus("a", s, 9, 9, **usual, busy={"data": t})
+                RankStatus("a", s, 9, 9, **usual, busy_seconds={"data": t})
                 for s, t in zip(stages, totals, strict=True)
             ]
         )

@@ -1,13 +1,18 @@
 """Describes how a rank ended early, as plain data that can leave its process.
 
-An exception cannot always be pickled, and a rank that is killed raises none. So the launcher turns
-every early end into a `Failure`, picks the first cause among those of all ranks and hosts, and
-raises that one in its own process.
+An exception cannot always be pickled, and a rank that is killed or hangs raises none. So the
+launcher turns every early end into a `Failure`:
+
+- A rank that raises sends its `Failure` through a pipe, in place of its result.
+- For a rank that has died, the launcher makes one from the exit code.
+- For a hang, it makes one from the watchdog's `HangReport`.
+
+Hosts exchange theirs (`peers`), and each launcher raises the first cause among them all.
+`tracking.error_logger` is what writes a failure into the run folder.
 """
 
 import signal
 import time
-import traceback
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -15,6 +20,7 @@ from typing import Literal
 from oarlock.distributed.launchers import STOP_SIGNALS
 from oarlock.errors import Disagreement, Diverged, InputError, OarlockError, Stopped
 from oarlock.secrets import redact
+from oarlock.tracking.error_logger import format_traceback
 
 FailureKind = Literal["unlogged", "permanent", "error", "stop", "secondary"]
 
@@ -63,8 +69,7 @@ class Failure:
                 "permanent" if is_permanent else "error",
                 mismatched_ranks=error.ranks if type(error) is Disagreement else (),
             )
-        trace = "".join(traceback.format_exception(error)).rstrip()
-        return cls(f"rank {rank} failed.\n{redact(trace)}")
+        return cls(f"rank {rank} failed.\n{redact(format_traceback(error))}")
 
     @classmethod
     def from_exit_code(cls, code: int, rank: int) -> "Failure":

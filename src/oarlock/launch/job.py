@@ -1,4 +1,8 @@
-"""Runs a function on every rank of a job."""
+"""Provides the entry points with which the commands run a function on every rank of a job.
+
+They work out how many ranks this host needs, and then run the function in this process, start child
+processes for it, or run it as the one rank that torchrun or srun has started here.
+"""
 
 import atexit
 import functools
@@ -31,19 +35,22 @@ from oarlock.tracking.terminal import reserve_stdout
 
 Result = TypeVar("Result")
 
-# torchrun ends all ranks when one exits, so the silent ones wait for the one that reports.
+# torchrun ends all ranks when one exits, so the others wait this long for the one that reports.
 _SECONDS_TO_REPORT = 5
 _RESTARTS_ON_CLUSTERS = 3
 
 
 def launch(work: Callable[[], Result], settings: Settings, nproc: int | None) -> Result | None:
-    """The first rank's result, or None on another rank of a job that another launcher started."""
+    """Runs `work` once on every rank, and returns the first rank's result.
+
+    In a job that another launcher has started, it returns None on the other ranks.
+    """
     if launchers.is_launched_rank():
-        return _join(work, nproc)
-    ranks = _ranks_here(settings, nproc)
+        return _run_as_launched_rank(work, nproc)
+    ranks = _local_rank_count(settings, nproc)
     if ranks == 1:
         return work()
-    _import_ahead(settings)
+    _preload_modules(settings)
     return run_on_ranks(work, ranks)[0]
 
 
@@ -55,63 +62,94 @@ def launch_training(
     restarts: int | None,
     cluster: Cluster | None,
 ) -> None:
-    """The same, with an agent that keeps the run going."""
-    cluster = cluster or _slurm_hosts()
+    """Runs `train` on every rank, under an `Agent` if there are several ranks, hosts or attempts.
+
+    Args:
+        out: The run folder.
+        nproc: How many ranks to run on this host. None leaves it to the mesh and the devices.
+        restarts: How many failures in a row to restart after. None means 3 on a cluster, else 0.
+        cluster: The hosts of the job. None means this one alone, or those of a SLURM step.
+    """
+    if cluster is None:
+        cluster = _cluster_from_slurm()
     if cluster is None and launchers.is_launched_rank():
         if restarts is not None:
             raise InputError(
                 "--restarts: another launcher has started this rank, so restarts are its job. "
                 "torchrun has --max-restarts."
             )
-        return _join(functools.partial(train, settings), nproc)
+        _run_as_launched_rank(functools.partial(train, settings), nproc)
+        return
     if restarts is None:
         restarts = _RESTARTS_ON_CLUSTERS if cluster else 0
-    ranks = _ranks_here(settings, nproc, cluster)
+    ranks = _local_rank_count(settings, nproc, cluster)
     if ranks == 1 and not restarts and cluster is None:
-        return train(settings)
-    _import_ahead(settings)
+        train(settings)
+        return
+    _preload_modules(settings)
     if cluster:  # A host with a mistake should not disturb the others.
         check_settings_in_subprocess(settings)
-    return Agent(train, settings, RunFolder(out), ranks, restarts, cluster).run()
+    Agent(train, settings, RunFolder(out), ranks, restarts, cluster).run()
 
 
 def check_settings_in_subprocess(settings: Settings) -> None:
-    """For a job that will run elsewhere, so that a mistake does not wait in a queue."""
-    run_on_ranks(functools.partial(_check, settings, Layout.ranks_needed(settings.mesh)), 1)
+    """Checks the settings before a job is queued or meets other hosts, to find a mistake early.
+
+    The check imports the user's code, which must not run in a launcher.
+    """
+    ranks = Layout.ranks_needed(settings.mesh)
+    run_on_ranks(functools.partial(_check_settings_quietly, settings, ranks), 1)
 
 
-def _slurm_hosts() -> Cluster | None:
-    """Where srun starts one task on each host, that task starts the host's ranks."""
-    step = None if "RANK" in os.environ else launchers.SlurmStep.from_environment()
-    if step is None or not 1 < step.hosts == step.tasks:
+def _check_settings_quietly(settings: Settings, ranks: int) -> None:
+    with reserve_stdout():
+        check_settings(settings, ranks)
+
+
+def _cluster_from_slurm() -> Cluster | None:
+    """Returns the hosts of a SLURM step that has one task on each. Each task is then an agent."""
+    if "RANK" in os.environ:
+        return None
+    step = launchers.SlurmStep.from_environment()
+    if step is None or step.hosts <= 1 or step.tasks != step.hosts:
         return None
     return Cluster(step.hosts, step.hosts, step.first_host, step.port)
 
 
-def _import_ahead(settings: Settings) -> None:
-    """What each rank is sure to need. Plain replicas never import PyTorch's compiler."""
+def _preload_modules(settings: Settings) -> None:
+    """Imports what every rank is sure to need, so that the forked ranks inherit it.
+
+    PyTorch's compiler is slow to import, and plain data-parallel training never needs it.
+    """
     needed = Layout.ranks_needed(settings.mesh)
     is_split = needed > (settings.mesh.replicate or 1) or settings.mesh.shard != 1
-    is_plain = str(settings.optimizer.type).lower() in ("adamw", "adam", "sgd") and not (
+    has_plain_optimizer = str(settings.optimizer.type).lower() in ("adamw", "adam", "sgd")
+    has_extras = (
         settings.compile or settings.recompute or settings.meta_device or settings.companions
     )
     with pause_gc_for_imports():
         importlib.import_module("oarlock.engine.run")
-        if is_split or not is_plain:
+        if is_split or has_extras or not has_plain_optimizer:
             compat.preload_modules(is_split)
     # The user's code runs only in the ranks, so nothing here has to be finalised at exit.
     atexit.register(gc.freeze)
 
 
-def _ranks_here(settings: Settings, nproc: int | None, cluster: Cluster | None = None) -> int:
+def _local_rank_count(settings: Settings, nproc: int | None, cluster: Cluster | None = None) -> int:
+    """Returns how many ranks to start on this host."""
     needed = Layout.ranks_needed(settings.mesh)
-    if cluster:  # Hosts may differ in their ranks, so the layout is fitted once they have met.
-        ranks = nproc or (n if (n := _devices(settings)) > 1 else -(-needed // cluster.most))
+    if cluster is None:
+        # A mesh that asks for nothing gets a replica on each device.
+        fills_devices = needed == 1 and settings.mesh.replicate is None
+        if not nproc:
+            nproc = _count_devices(settings) if fills_devices else needed
+        ranks = Layout.fit(settings.mesh, nproc).ranks
+    elif nproc:  # Hosts may differ in their ranks, so the layout is fitted once they have met.
+        ranks = nproc
     else:
-        is_free = needed == 1 and settings.mesh.replicate is None
-        ranks = Layout.fit(
-            settings.mesh, nproc or (_devices(settings) if is_free else needed)
-        ).ranks
+        devices = _count_devices(settings)
+        share_of_mesh = -(-needed // cluster.max_hosts)  # Rounded up.
+        ranks = devices if devices > 1 else share_of_mesh
     if ranks > MAX_PROCESSES:
         raise InputError(
             f"mesh: it needs {ranks:,} ranks here, and one host starts at most {MAX_PROCESSES:,}. "
@@ -120,18 +158,16 @@ def _ranks_here(settings: Settings, nproc: int | None, cluster: Cluster | None =
     return ranks
 
 
-def _devices(settings: Settings) -> int:
+def _count_devices(settings: Settings) -> int:
     count = functools.partial(device_count, settings.runtime.device)
-    # Apart, because asking starts CUDA, which does not survive a fork.
-    return count() if torch.accelerator.current_accelerator() is None else run_on_ranks(count, 1)[0]
+    if torch.accelerator.current_accelerator() is None:
+        return count()
+    # A child process counts them, because that starts CUDA, which does not survive a fork.
+    return run_on_ranks(count, 1)[0]
 
 
-def _check(settings: Settings, ranks: int) -> None:
-    with reserve_stdout():
-        check_settings(settings, ranks)
-
-
-def _join(work: Callable[[], Result], nproc: int | None) -> Result | None:
+def _run_as_launched_rank(work: Callable[[], Result], nproc: int | None) -> Result | None:
+    """Runs `work` as a rank that another launcher has started. Only one rank prints a failure."""
     rank = int(os.environ["RANK"])
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if nproc not in (None, local_ranks):
@@ -148,7 +184,8 @@ def _join(work: Callable[[], Result], nproc: int | None) -> Result | None:
 
 
 def _is_first_to_fail() -> bool:
-    if not dist.is_initialized():
+    """Counts this rank's failure in the job's store, and returns whether it should report it."""
+    if not dist.is_initialized():  # There is no store yet, so one rank reports on each host.
         return os.environ.get("LOCAL_RANK", "0") == "0"
     try:
         return compat.default_store().add("oarlock/failures", 1) == 1

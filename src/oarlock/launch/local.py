@@ -1,6 +1,7 @@
-"""The processes of this host's ranks: starts them, sees how they end, and leaves none behind.
+"""Starts this host's ranks as child processes, sees how they end, and leaves none behind.
 
-Runs a function once on ranks of this host. They meet through a file, and talk on loopback.
+`run_on_ranks` runs a function once on each of several ranks. `agent` uses the parts of it,
+`RankProcesses` and `supervise_ranks`, to run ranks again and again.
 """
 
 import contextlib
@@ -20,8 +21,9 @@ import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from oarlock.distributed import launchers
 from oarlock.distributed.child_processes import exit_with_parent
@@ -29,52 +31,84 @@ from oarlock.launch.failures import Failure, first_cause, raise_if_failed
 from oarlock.launch.signals import LauncherSignals
 from oarlock.watchdog.hang_detector import HangDetector
 from oarlock.watchdog.memory import format_gib
-from oarlock.watchdog.status import VERDICT, FileStatusStore, RankStatus, read_statuses
+from oarlock.watchdog.status import FileStatusStore, RankStatus
+
+Result = TypeVar("Result")
 
 # A fork inherits the launcher's imports, which take seconds.
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 _SECONDS_TO_EXIT = 10
-_SECONDS_FOR_ECHOES = 0.2
-_SECONDS_BETWEEN_LOOKS = 0.5
 _SECONDS_TO_DIE = 60
-# The launcher judges last. It is needed when no rank can.
-_JUDGE_DELAY = 2
-# It outlives the launcher just long enough to end what the ranks' own code has started.
-_REAPER = """trap '' HUP INT TERM USR1; folder=$1; shift; read -r _
+_SECONDS_TO_SETTLE = 0.2
+_SECONDS_BETWEEN_HANG_CHECKS = 0.5
+# The launcher's hang detector has the longest delay. It is needed only when no rank can run one.
+_HANG_DETECTOR_DELAY = 2
+# This script waits until its standard input closes, which happens however the launcher ends. It
+# then kills the ranks' process groups, with whatever the user's code has started in them.
+_REAPER_SCRIPT = """trap '' HUP INT TERM USR1; folder=$1; shift; read -r _
 kill -s KILL -- "$@" 2>/dev/null; rm -rf -- "$folder"
 """
 
 
-class RankProcesses:
-    """Each rank leads a process group, so the terminal's signals reach only the launcher."""
+def run_on_ranks(
+    work: Callable[[], Result], ranks: int, method: str = START_METHOD
+) -> list[Result]:
+    """Runs `work` in `ranks` processes of this host, and returns each one's result.
+
+    If one fails, all are ended, and the first cause is raised as `RankFailed`. `method` is a start
+    method of `multiprocessing`.
+    """
+    with (
+        LauncherSignals(saves=False) as signals,
+        RankProcesses(work, range(ranks), {}, method) as processes,
+    ):
+        raise_if_failed(supervise_ranks(processes, signals))
+        return processes.results()
+
+
+class RankProcesses(Generic[Result]):
+    """The processes of this host's ranks, which live no longer than the `with` block.
+
+    Each rank leads a process group of its own, so the terminal's signals reach only the launcher.
+
+    Args:
+        work: What each rank runs.
+        ranks: The global ranks to start.
+        variables: More environment variables for them. Without `WORLD_SIZE`, these ranks are the
+            whole job. They then find each other through a file, and listen only on loopback.
+
+    Attributes:
+        failure: The first cause of the ranks' early end, once `poll` has returned True.
+        has_run_out_of_memory: Whether the system seems to have killed a rank to free memory.
+        unkillable_ranks: The ranks that even SIGKILL has not ended, as when a driver hangs.
+    """
 
     def __init__(
         self,
-        work: Callable[[], Any],
+        work: Callable[[], Result],
         ranks: range,
         variables: Mapping[str, str],
         method: str = START_METHOD,
     ) -> None:
-        """Without a `WORLD_SIZE` among the variables these are all, and they stay on loopback."""
         self._work = work
         self._ranks = ranks
         self._method = method
         self._variables = dict(variables)
-        self._processes: dict[int, Any] = {}
+        self._is_whole_job = "WORLD_SIZE" not in variables
+        self._processes: dict[int, BaseProcess] = {}
         self._pipes: dict[int, Connection] = {}
-        self._outcomes: dict[int, Any] = {}
-        self._judge = None if "WORLD_SIZE" in variables else HangDetector(_JUDGE_DELAY)
-        self._looked = time.monotonic()
-        self._system_kills = _kills_for_memory()
+        self._outcomes: dict[int, Result | Failure] = {}
+        self._hang_detector = HangDetector(_HANG_DETECTOR_DELAY)
+        self._last_hang_check = time.monotonic()
+        self._oom_kills_at_start = _count_oom_kills()
         self._reaper: subprocess.Popen[bytes] | None = None
         self.failure: Failure | None = None
         self.has_run_out_of_memory = False
-        self.stuck: list[int] = []
-        """Those that even SIGKILL has not ended, as in a driver that hangs."""
+        self.unkillable_ranks: list[int] = []
 
     def __enter__(self) -> Self:
         self._folder = Path(tempfile.mkdtemp(prefix="oarlock-"))
-        self._board = FileStatusStore(self._folder)
+        self._status_store = FileStatusStore(self._folder)
         try:
             self._start()
         except BaseException:
@@ -82,31 +116,9 @@ class RankProcesses:
             raise
         return self
 
-    def _start(self) -> None:
-        context: Any = multiprocessing.get_context(self._method)
-        count = str(len(self._ranks))
-        shared = {launchers.FOLDER: str(self._folder), launchers.ROUND: uuid.uuid4().hex}
-        if self._judge:
-            shared |= {"WORLD_SIZE": count, launchers.STORE_FILE: str(self._folder / "store")}
-        shared |= {"LOCAL_WORLD_SIZE": count, **self._variables}
-        for number, rank in enumerate(self._ranks):
-            self._pipes[rank], writer = context.Pipe(duplex=False)
-            variables = shared | {"RANK": str(rank), "LOCAL_RANK": str(number)}
-            process = context.Process(target=_rank, args=(self._work, variables, writer))
-            process.start()
-            writer.close()
-            self._processes[rank] = process
-        # After the forks, which would otherwise hold its pipe open.
-        groups = [f"-{process.pid}" for process in self._processes.values()]
-        self._reaper = subprocess.Popen(
-            ["/bin/sh", "-c", _REAPER, "oarlock-reaper", self._folder, *groups],
-            stdin=subprocess.PIPE,
-            start_new_session=True,
-        )
-
     def __exit__(self, *_: object) -> None:
         if self.failure is None or self.failure.kind == "stop":
-            for rank in self._outcomes:
+            for rank in self._outcomes:  # Those that have ended well get time to exit in order.
                 self._processes[rank].join(_SECONDS_TO_EXIT)
         self._kill()
         if self._reaper is not None:
@@ -116,171 +128,225 @@ class RankProcesses:
             pipe.close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
+    def _start(self) -> None:
+        # The type stubs do not know `Process` on a context whose method is not a literal.
+        context: Any = multiprocessing.get_context(self._method)
+        count = str(len(self._ranks))
+        shared = {launchers.FOLDER: str(self._folder), launchers.ROUND: uuid.uuid4().hex}
+        if self._is_whole_job:
+            shared |= {"WORLD_SIZE": count, launchers.STORE_FILE: str(self._folder / "store")}
+        shared |= {"LOCAL_WORLD_SIZE": count, **self._variables}
+        for local_rank, rank in enumerate(self._ranks):
+            reader, writer = context.Pipe(duplex=False)
+            self._pipes[rank] = reader
+            variables = shared | {"RANK": str(rank), "LOCAL_RANK": str(local_rank)}
+            process = context.Process(target=_rank_main, args=(self._work, variables, writer))
+            process.start()
+            writer.close()
+            self._processes[rank] = process
+        # The reaper starts after the forks, which would otherwise hold its standard input open.
+        groups = [f"-{process.pid}" for process in self._processes.values()]
+        self._reaper = subprocess.Popen(
+            ["/bin/sh", "-c", _REAPER_SCRIPT, "oarlock-reaper", self._folder, *groups],
+            stdin=subprocess.PIPE,
+            start_new_session=True,
+        )
+
     def _kill(self) -> None:
         self.signal_groups(signal.SIGKILL)
-        for process in self._processes.values():
+        for process in self._processes.values():  # A rank may not have made its group yet.
             process.kill()
-        end = time.monotonic() + _SECONDS_TO_DIE
+        deadline = time.monotonic() + _SECONDS_TO_DIE
         for process in self._processes.values():
-            process.join(max(0, end - time.monotonic()))
-        self.stuck = [rank for rank, process in self._processes.items() if process.is_alive()]
+            process.join(max(0, deadline - time.monotonic()))
+        self.unkillable_ranks = [
+            rank for rank, process in self._processes.items() if process.is_alive()
+        ]
 
-    def send(self, number: int) -> None:
-        """To the ranks that are still at work, and not to their data workers."""
-        for rank in self._pending():
-            if self._processes[rank].exitcode is None:
+    def signal_ranks(self, number: int) -> None:
+        """Sends a signal to the ranks that are still at work, but not to their data workers."""
+        for rank in self._unfinished_ranks():
+            process = self._processes[rank]
+            if process.exitcode is None and process.pid is not None:
                 with contextlib.suppress(ProcessLookupError):
-                    os.kill(self._processes[rank].pid, number)
+                    os.kill(process.pid, number)
 
     def signal_groups(self, number: int) -> None:
+        """Sends a signal to every rank, and to the processes that it has started."""
         for process in self._processes.values():
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, number)
+            if process.pid is not None:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, number)
 
-    def results(self) -> list[Any]:
-        return [self._outcomes[rank] for rank in self._ranks]
+    def results(self) -> list[Result]:
+        """Returns what `work` has returned on each rank. Call it only if none has failed."""
+        outcomes = (self._outcomes[rank] for rank in self._ranks)
+        return [outcome for outcome in outcomes if not isinstance(outcome, Failure)]
 
-    def _pending(self) -> list[int]:
-        return [rank for rank in self._ranks if rank not in self._outcomes]
+    def latest_step(self) -> int:
+        """Returns the furthest step that any of these ranks has begun, or 0."""
+        statuses = (self._status(rank) for rank in self._ranks)
+        return max((status.step for status in statuses if status), default=0)
 
-    def have_ended(self, seconds: float = 0.1) -> bool:
-        """Whether all have, or one has failed. `failure` is then the first cause."""
-        # Not for ever: the data workers of a dead rank keep its pipe open.
-        wait([self._pipes[rank] for rank in self._pending()], seconds)
-        failure = self._collect()
+    def poll(self, seconds: float = 0.1) -> bool:
+        """Waits briefly, and returns whether all ranks have ended, one has failed, or they hang.
+
+        A rank that a signal has stopped does not count as failed: the others are still saving.
+        """
+        # The wait has a limit, because the data workers of a dead rank keep its pipe open.
+        wait([self._pipes[rank] for rank in self._unfinished_ranks()], seconds)
+        failure = self._collect_outcomes()
         if failure and failure.kind != "stop":
-            for rank in (pending := self._pending()):  # It may be the echo of one that is dying.
-                self._processes[rank].join(_SECONDS_FOR_ECHOES / len(pending))
-            failure = self._collect()
-        failure = self._hang() or failure
-        if self._pending() and (failure is None or failure.kind == "stop"):
+            # The failure may only follow from that of another rank, which is still dying.
+            unfinished = self._unfinished_ranks()
+            for rank in unfinished:
+                self._processes[rank].join(_SECONDS_TO_SETTLE / len(unfinished))
+            failure = self._collect_outcomes()
+        failure = self._check_for_hang() or failure
+        if self._unfinished_ranks() and (failure is None or failure.kind == "stop"):
             return False
-        self.failure = failure and replace(failure, step=self.step())
+        self.failure = None if failure is None else replace(failure, step=self.latest_step())
         return True
 
-    def step(self) -> int:
-        return max((s.step for rank in self._ranks if (s := self._status(rank))), default=0)
+    def _unfinished_ranks(self) -> list[int]:
+        return [rank for rank in self._ranks if rank not in self._outcomes]
 
     def _status(self, rank: int) -> RankStatus | None:
-        found = read_statuses(self._board, range(rank, rank + 1))
-        return found[0] if found else None
+        statuses = self._status_store.read_statuses(range(rank, rank + 1))
+        return statuses[0] if statuses else None
 
-    def _collect(self) -> Failure | None:
-        for rank in self._pending():
+    def _collect_outcomes(self) -> Failure | None:
+        """Takes the outcome of each rank that has ended, and returns the first cause of failure."""
+        for rank in self._unfinished_ranks():
             process = self._processes[rank]
             pipe = self._pipes[rank]
-            has_ended = process.exitcode is not None
+            # Read before the pipe, or a rank that sends and exits in between would seem dead.
+            exit_code = process.exitcode
             if pipe.poll():
                 try:
                     self._outcomes[rank] = pickle.loads(pipe.recv_bytes())
                     continue
                 except (EOFError, OSError):
                     process.join()
-            elif not has_ended:
-                continue
-            self._outcomes[rank] = self._death(rank, process.exitcode)
-        return first_cause(o for o in self._outcomes.values() if isinstance(o, Failure))
+                    exit_code = process.exitcode
+            if exit_code is not None:
+                self._outcomes[rank] = self._describe_death(rank, exit_code)
+        outcomes = self._outcomes.values()
+        return first_cause(outcome for outcome in outcomes if isinstance(outcome, Failure))
 
-    def _death(self, rank: int, code: int) -> Failure:
-        failure = Failure.from_exit_code(code, rank)
+    def _describe_death(self, rank: int, exit_code: int) -> Failure:
+        """Returns the failure of a rank that ended without an outcome, with what is known of it."""
+        failure = Failure.from_exit_code(exit_code, rank)
         status = self._status(rank)
         message = f"{failure.message}."
         if status and status.tick:
-            message += f" It was last seen {status.place}, with {format_gib(status.memory)} in use."
-        if code == -signal.SIGKILL:
-            kills = _kills_for_memory()
-            self.has_run_out_of_memory |= kills != self._system_kills
-            if kills is None or kills != self._system_kills:
-                message += f" The system {'has' if kills else 'may have'} run out of memory."
+            in_use = format_gib(status.resident_bytes)
+            message += f" It was last seen {status.position}, with {in_use} in use."
+        if failure.killed_by == signal.SIGKILL:
+            oom_kills = _count_oom_kills()
+            has_new_kills = oom_kills != self._oom_kills_at_start
+            self.has_run_out_of_memory |= has_new_kills
+            if oom_kills is None or has_new_kills:
+                message += f" The system {'has' if oom_kills else 'may have'} run out of memory."
         return replace(failure, message=message)
 
-    def _hang(self) -> Failure | None:
-        verdict: str | None = "".join(self._board.read([VERDICT]) or ())
-        if not verdict and self._judge and time.monotonic() > self._looked + _SECONDS_BETWEEN_LOOKS:
-            self._looked = time.monotonic()
-            statuses = read_statuses(self._board, self._ranks)
-            verdict = self._judge.verdict(statuses) if statuses else None
-        return (
-            Failure(verdict + self._last_words(verdict), kind="unlogged", time=0)
-            if verdict
-            else None
-        )
+    def _check_for_hang(self) -> Failure | None:
+        """Returns a failure if a rank has reported a hang, or if the launcher finds one itself."""
+        report = self._status_store.read_hang_report()
+        is_due = time.monotonic() > self._last_hang_check + _SECONDS_BETWEEN_HANG_CHECKS
+        if report is None and self._is_whole_job and is_due:
+            self._last_hang_check = time.monotonic()
+            statuses = self._status_store.read_statuses(self._ranks)
+            report = self._hang_detector.check(statuses) if statuses else None
+        if report is None:
+            return None
+        stacks = self._dump_missing_stacks() if report.has_silent_ranks else ""
+        return Failure(report.message + stacks, kind="unlogged", time=0)
 
-    def _last_words(self, verdict: str) -> str:
-        """A rank that is stuck with Python's lock cannot report, but can still dump its stack."""
-        if "no sign of life" not in verdict:
-            return ""
-        statuses = {rank: self._status(rank) for rank in self._pending()}
-        self.send(signal.SIGUSR2)
-        time.sleep(_SECONDS_FOR_ECHOES)
-        files = {r: self._folder / f"stack-{r}" for r, s in statuses.items() if s and not s.stack}
-        dumps = {rank: file.read_text(errors="replace").strip() for rank, file in files.items()}
-        return "".join(f"\n\nrank {rank}: {dump}" for rank, dump in dumps.items() if dump)
+    def _dump_missing_stacks(self) -> str:
+        """Returns the stacks of the ranks whose statuses have none, by way of `faulthandler`.
+
+        A rank that is stuck while it holds Python's global lock cannot publish a status, but
+        `faulthandler` needs no such lock.
+        """
+        statuses = {rank: self._status(rank) for rank in self._unfinished_ranks()}
+        self.signal_ranks(signal.SIGUSR2)
+        time.sleep(_SECONDS_TO_SETTLE)
+        text = ""
+        for rank, status in statuses.items():
+            if status and not status.stack:
+                dump = _stack_file(self._folder, rank).read_text(errors="replace").strip()
+                if dump:
+                    text += f"\n\nrank {rank}: {dump}"
+        return text
 
 
-def _kills_for_memory() -> int | None:
-    with contextlib.suppress(OSError):
-        if found := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
-            return int(found[1])
-    return None
+def supervise_ranks(
+    processes: RankProcesses[Result],
+    signals: LauncherSignals,
+    should_stop: Callable[[], bool] = lambda: False,
+    should_abort: Callable[[], bool] = lambda: False,
+) -> Failure | None:
+    """Waits for the ranks to end, passes signals on to them, and returns their failure, if any.
+
+    Args:
+        should_stop: Returns whether the ranks should finish their step, save and end.
+        should_abort: Returns whether to give up on them at once, because another host has failed.
+    """
+    signals.on_suspend = processes.signal_groups
+    is_stop_requested = False
+    while not processes.poll():
+        if should_abort():
+            if not processes.poll(0.3):  # One of these ranks may have been the first to fail.
+                message = "The hosts lost touch with each other for a while."
+                processes.failure = Failure(message, kind="secondary", step=processes.latest_step())
+            break
+        if not is_stop_requested and (signals.received or should_stop()):
+            is_stop_requested = True
+            processes.signal_ranks(signals.received or signal.SIGUSR1)
+    failure = processes.failure
+    if is_stop_requested and failure and failure.killed_by in launchers.STOP_SIGNALS:
+        # The signal killed them because they had not begun to train, so there was nothing to save.
+        return replace(failure, kind="stop")
+    return failure
 
 
-def _rank(work: Callable[[], Any], variables: dict[str, str], pipe: Connection) -> None:
+def _rank_main(work: Callable[[], object], variables: dict[str, str], pipe: Connection) -> None:
+    """Runs in a rank's process: calls `work`, and sends back its result or its `Failure`."""
+    rank = int(variables["RANK"])
     os.setpgid(0, 0)
-    for number in (*launchers.STOP_SIGNALS, signal.SIGTSTP):  # Until there is something to save.
+    # Until the run has something to save and installs its own handlers, a signal just ends it.
+    for number in (*launchers.STOP_SIGNALS, signal.SIGTSTP):
         signal.signal(number, signal.SIG_DFL)
-    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # It writes to the terminal from the background.
+    # The rank writes to the terminal from a background process group.
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     exit_with_parent()
-    gc.freeze()  # Searching what the fork inherited would copy every page of it.
+    gc.freeze()  # Collecting among the objects that the fork inherited would copy all their pages.
     with contextlib.suppress(OSError, ValueError):  # Standard error may not be a file.
         faulthandler.enable()
-    stack = Path(variables[launchers.FOLDER], f"stack-{variables['RANK']}")
-    faulthandler.register(signal.SIGUSR2, os.open(stack, os.O_WRONLY | os.O_CREAT), False)
+    stack_file = _stack_file(Path(variables[launchers.FOLDER]), rank)
+    descriptor = os.open(stack_file, os.O_WRONLY | os.O_CREAT)
+    faulthandler.register(signal.SIGUSR2, descriptor, all_threads=False)
     os.environ.update(variables)
     try:
-        # By value: multiprocessing would send a tensor as a handle to this process's memory.
+        # The pickler of `multiprocessing` would send a tensor as a handle to shared memory.
         outcome = pickle.dumps(work())
     except BaseException as error:
-        outcome = pickle.dumps(Failure.from_exception(error, int(variables["RANK"])))
+        outcome = pickle.dumps(Failure.from_exception(error, rank))
     sys.stdout.flush()
     sys.stderr.flush()
     pipe.send_bytes(outcome)
 
 
-Result = TypeVar("Result")
+def _stack_file(folder: Path, rank: int) -> Path:
+    """Returns the file to which a rank dumps its stack when it gets SIGUSR2."""
+    return folder / f"stack-{rank}"
 
 
-def run_on_ranks(
-    work: Callable[[], Result], ranks: int, method: str = START_METHOD
-) -> list[Result]:
-    """Every rank's result. If one fails, all end, and the first failure is raised."""
-    with (
-        LauncherSignals(saves=False) as signals,
-        RankProcesses(work, range(ranks), {}, method) as started,
-    ):
-        raise_if_failed(supervise_ranks(started, signals))
-        return started.results()
-
-
-def supervise_ranks(
-    ranks: RankProcesses,
-    signals: LauncherSignals,
-    should_stop: Callable[[], bool] = bool,
-    should_end: Callable[[], bool] = bool,
-) -> Failure | None:
-    """Waits for the ranks. Those that should stop save first, and those that should end do not."""
-    signals.pause = ranks.signal_groups
-    has_asked = False
-    while not ranks.have_ended():
-        if should_end():
-            if not ranks.have_ended(0.3):  # One of these may have been the first to fail.
-                message = "The hosts lost touch with each other for a while."
-                ranks.failure = Failure(message, kind="secondary", step=ranks.step())
-            break
-        if not has_asked and (signals.first or should_stop()):
-            has_asked = True
-            ranks.send(signals.first or signal.SIGUSR1)
-    failure = ranks.failure
-    if failure and failure.kind == "unlogged" and failure.status > 128 and has_asked:
-        return replace(failure, kind="stop")  # They had not begun, so there was nothing to save.
-    return failure
+def _count_oom_kills() -> int | None:
+    """Returns how many processes Linux has killed to free memory, or None if that is not known."""
+    with contextlib.suppress(OSError):
+        match = re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)
+        if match:
+            return int(match[1])
+    return None

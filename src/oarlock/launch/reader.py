@@ -1,4 +1,7 @@
-"""Runs a reader, until a signal ends it."""
+"""Runs `oarlock reader`: a process that serves a run's datasets to trainers on other hosts.
+
+This module builds the datasets from the settings. The server and its workers are in `readers`.
+"""
 
 import contextlib
 import logging
@@ -26,30 +29,33 @@ log = logging.getLogger(__name__)
 _SECONDS_TO_STOP = 3
 
 
-def serve_reader(settings: Settings, listening: Endpoint, count: int | None) -> NoReturn:
-    listening.check_port()
+def serve_reader(settings: Settings, endpoint: Endpoint, count: int | None) -> NoReturn:
+    """Serves the data until a signal ends it, with `count` workers, or else one for each core."""
+    endpoint.check_port()
     settings = single_process_settings(settings)
-    identity = DataIdentity.from_settings(
-        settings
-    )  # Now, while the files hold the code that was imported.
+    # This comes first, while the files still hold the code that has been imported.
+    identity = DataIdentity.from_settings(settings)
     data = Datasets(settings, Mesh(settings))
     sources = {"data.train": data.train_loader.source}
     if data.has_validation:
         sources["data.validation"] = data.validation_loader.source
     workers = ReaderWorkers(RequestHandler(sources, data.facts).handle, count or cores_per_rank())
     with contextlib.closing(workers):
-        greeting = _greeting(identity, workers)
-        server = ReaderServer(listening, greeting, workers)
+        info = _reader_info(identity, workers)
+        server = ReaderServer(endpoint, info, workers)
         try:
-            if not listening.is_local and not listening.tls:
+            if not endpoint.is_local and not endpoint.tls:
                 log.warning("Without --certificate, the data travels unencrypted.")
-            sizes = (f"{key} ({each.size:,} samples)" for key, each in greeting.datasets.items())
+            sizes = (f"{key} ({dataset.size:,} samples)" for key, dataset in info.datasets.items())
             log.info(
                 "Serving %s with %d worker%s at %s",
-                *(" and ".join(sizes), workers.count, "s" * (workers.count > 1)),
-                listening.address(server.port),
+                " and ".join(sizes),
+                workers.count,
+                "s" if workers.count > 1 else "",
+                endpoint.address(server.port),
             )
-            # Briefly, because one of gRPC's threads may take a signal that this one must handle.
+            # The waits are short, because a signal may go to one of gRPC's threads, and Python runs
+            # its handler only when this thread wakes.
             while not workers.wait_for_exit(within=0.2):
                 pass
             raise OarlockError("The process that keeps this reader's workers has ended.")
@@ -57,8 +63,12 @@ def serve_reader(settings: Settings, listening: Endpoint, count: int | None) -> 
             _stop(server, workers)
 
 
-def _greeting(identity: DataIdentity, workers: ReaderWorkers) -> ReaderInfo:
-    """A worker reads the fingerprints, or all would share any file that the dataset then opens."""
+def _reader_info(identity: DataIdentity, workers: ReaderWorkers) -> ReaderInfo:
+    """Returns what the reader tells trainers about itself and its datasets.
+
+    A worker reads the datasets' fingerprints. If this process did, all the workers would share any
+    file that a dataset opens at its first read.
+    """
     try:
         answer = wire.WireDecoder([workers.request(ReaderRequest(want="outlines"))])
     except OSError:
@@ -76,13 +86,13 @@ def _greeting(identity: DataIdentity, workers: ReaderWorkers) -> ReaderInfo:
 
 
 def _stop(server: ReaderServer, workers: ReaderWorkers) -> None:
+    """Stops the workers and the server, and ends the process if the server takes too long."""
     server.is_stopping = True
     workers.close()
-    stopping = threading.Thread(target=server.shutdown, daemon=True)
-    stopping.start()
-    stopping.join(_SECONDS_TO_STOP)
-    if (
-        stopping.is_alive()
-    ):  # gRPC waits for a frozen trainer to take its answer, and so would exit.
-        ending = sys.exception()
-        os._exit(ending.code if isinstance(ending, SystemExit) and type(ending.code) is int else 1)
+    shutdown = threading.Thread(target=server.shutdown, daemon=True)
+    shutdown.start()
+    shutdown.join(_SECONDS_TO_STOP)
+    if shutdown.is_alive():
+        # gRPC is waiting for a frozen trainer to take its answer, as it would at an ordinary exit.
+        error = sys.exception()
+        os._exit(error.code if isinstance(error, SystemExit) and type(error.code) is int else 1)

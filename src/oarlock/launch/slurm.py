@@ -1,4 +1,8 @@
-"""Submits a job to SLURM that saves, and queues itself again, before its time is up."""
+"""Submits a job to SLURM for `--slurm`, with one agent on each node.
+
+Shortly before the time limit, SLURM sends SIGUSR1. The ranks then save and stop, and the batch
+script puts the job back into the queue, to resume from that checkpoint.
+"""
 
 import shlex
 import signal
@@ -12,8 +16,8 @@ from oarlock.io.files import explain_os_errors
 
 _SECONDS_OF_WARNING = 180
 
-# A job that has saved nothing new would only do the same again.
-_SCRIPT = """\
+# A job that has saved nothing new is not queued again, because it would only do the same again.
+_BATCH_SCRIPT = """\
 #!/bin/sh
 progress() {{ cat -- {progress} 2>/dev/null | grep -o '"saved": *[0-9][0-9]*'; }}
 before=$(progress)
@@ -33,47 +37,62 @@ exit "$status"
 
 
 def submit(arguments: Sequence[str], options: str, out: Path) -> str:
-    """`options` are sbatch's, with or without their dashes. Returns what to tell the user."""
-    try:
-        words = shlex.split(options)
-    except ValueError as error:
-        raise InputError(f"--slurm: {error} in {options!r}.") from None
-    given = [
-        f"--{word}" if _lacks_dashes(word, words[:n]) else word for n, word in enumerate(words)
-    ]
+    """Submits the job with `sbatch`, and returns a message for the user.
+
+    Args:
+        arguments: The arguments of the `oarlock` command that each node runs.
+        options: Options for `sbatch`, with or without their dashes, such as "nodes=2 -p gpu".
+        out: The run folder. The job's output goes to a file beside it.
+    """
+    user_options = _parse_options(options)
     out = out.expanduser().absolute()
-    log = out.with_name(f"{out.name}.slurm.log")
+    log_file = out.with_name(f"{out.name}.slurm.log")
     with explain_os_errors(f"Cannot write the run folder {out}"):
         out.parent.mkdir(parents=True, exist_ok=True)
-    defaults = [f"--job-name={out.name}", f"--output={str(log).replace('%', '%%')}"]
-    defaults += ["--open-mode=append", "--requeue", f"--signal=USR1@{_SECONDS_OF_WARNING}"]
-    script = _SCRIPT.format(
+    defaults = [
+        f"--job-name={out.name}",
+        f"--output={str(log_file).replace('%', '%%')}",
+        "--open-mode=append",
+        "--requeue",
+        f"--signal=USR1@{_SECONDS_OF_WARNING}",
+    ]
+    script = _BATCH_SCRIPT.format(
         progress=shlex.quote(str(out / "progress.json")),
         command=shlex.join([sys.executable, "-m", "oarlock", *arguments]),
         out_of_time=128 + signal.SIGUSR1,
     )
     try:
         # Of two options with one name the later counts, so the user's come last.
-        done = subprocess.run(
-            ["sbatch", "--parsable", "--ntasks-per-node=1", *defaults, *given],
+        sbatch = subprocess.run(
+            ["sbatch", "--parsable", "--ntasks-per-node=1", *defaults, *user_options],
             input=script,
             capture_output=True,
             text=True,
         )
     except OSError as error:
         raise InputError(f"--slurm: cannot run sbatch: {error.strerror}.") from None
-    if done.returncode:
-        raise InputError(f"--slurm: the job was refused.\n{done.stderr.strip()}")
-    is_ours = not any(word.startswith(("--output", "-o")) for word in given)
-    where = f" Its output goes to {log}" if is_ours else ""
-    has_cores = any(word.startswith(("--cpus-per", "-c", "--exclusive")) for word in given)
-    advice = (
-        "" if has_cores else "\nWithout cpus-per-task or exclusive, a node may give it one core."
-    )
-    return f"{done.stderr}Submitted job {done.stdout.strip().partition(';')[0]}.{where}{advice}"
+    if sbatch.returncode:
+        raise InputError(f"--slurm: the job was refused.\n{sbatch.stderr.strip()}")
+    job_id = sbatch.stdout.strip().partition(";")[0]
+    message = f"{sbatch.stderr}Submitted job {job_id}."
+    if not any(option.startswith(("--output", "-o")) for option in user_options):
+        message += f" Its output goes to {log_file}"
+    if not any(option.startswith(("--cpus-per", "-c", "--exclusive")) for option in user_options):
+        message += "\nWithout cpus-per-task or exclusive, a node may give it one core."
+    return message
 
 
-def _lacks_dashes(word: str, before: list[str]) -> bool:
-    """A word after an option that has no value yet is that value, as in `-p gpu`."""
-    is_value = bool(before) and before[-1].startswith("-") and "=" not in before[-1]
-    return not word.startswith("-") and not is_value
+def _parse_options(options: str) -> list[str]:
+    """Splits the text of `--slurm` into arguments for `sbatch`, and adds missing dashes."""
+    try:
+        words = shlex.split(options)
+    except ValueError as error:
+        raise InputError(f"--slurm: {error} in {options!r}.") from None
+    parsed = []
+    previous = ""
+    for word in words:
+        # A word after an option that has no value yet is that value, as in `-p gpu`.
+        is_value = previous.startswith("-") and "=" not in previous
+        parsed.append(word if word.startswith("-") or is_value else f"--{word}")
+        previous = word
+    return parsed

@@ -1,10 +1,14 @@
-"""The makers' peak speeds of well-known GPUs, for dense matrices summed in 32 bits or more."""
+"""Lists the peak FLOP/s of well-known GPUs, from which a run's utilization is computed.
+
+These are the makers' figures for dense matrix products that accumulate in 32 bits or more.
+"""
 
 import re
 
 _PRECISIONS = ("bf16", "fp16", "tf32", "fp32", "fp64")
-# In TFLOP/s. The first entry whose words are all in a device's name is that device's.
-_PEAKS: dict[str, tuple[float | None, ...]] = {
+# Each row has a figure for each of `_PRECISIONS`. A device gets the first row whose words are all
+# in its name.
+_PEAK_TFLOPS: dict[str, tuple[float | None, ...]] = {
     "GB200": (2500, 2500, 1250, 80, 40),
     "B200": (2250, 2250, 1100, 75, 37),
     "GH200": (989, 989, 494, 67, 67),
@@ -35,19 +39,24 @@ _PEAKS: dict[str, tuple[float | None, ...]] = {
     "MI300X": (1307, 1307, 654, 163.4, 163.4),
     "MI250X": (191.5, 191.5, None, 47.9, 47.9),  # Each of its two dies is a device.
 }
-# These share a name with an entry, but not its speed.
-_VARIANTS = {"MIG", "LAPTOP", "TI", "D"}
+# A device with one of these words in its name would match a row, but has another speed.
+_VARIANT_WORDS = {"MIG", "LAPTOP", "TI", "D"}
 
 
 def peak_flops(device_name: str, precision: str) -> float | None:
-    """FLOP/s of one device, named as by `torch.cuda.get_device_name` or just as `H100`.
+    """Returns the peak FLOP/s of one device, or None if that is not known.
 
-    `precision` is that of the settings, or `tf32`.
+    Args:
+        device_name: A name from `torch.cuda.get_device_name`, or a short one such as `H100`.
+        precision: One of the settings' precisions, or `tf32`. A device that has no TF32 gets its
+            figure for `fp32`.
     """
     words = set(re.findall(r"[A-Z0-9]+", device_name.upper()))
-    peaks = next((row for name, row in _PEAKS.items() if words >= set(name.split())), None)
-    if peaks is None or words & _VARIANTS:
+    row = next((row for name, row in _PEAK_TFLOPS.items() if words >= set(name.split())), None)
+    if row is None or words & _VARIANT_WORDS:
         return None
-    peak = dict(zip(_PRECISIONS, peaks, strict=True))
-    found = peak.get(precision) or (peak["fp32"] if precision == "tf32" else None)
-    return found and found * 1e12
+    by_precision = dict(zip(_PRECISIONS, row, strict=True))
+    tflops = by_precision.get(precision)
+    if tflops is None and precision == "tf32":
+        tflops = by_precision["fp32"]
+    return None if tflops is None else tflops * 1e12

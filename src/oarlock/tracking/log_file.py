@@ -1,4 +1,10 @@
-"""`train.log`, which has the messages of the first rank and the errors of all."""
+"""Writes `train.log`, which has the first rank's messages and every rank's warnings and errors.
+
+Every line starts with the time, the rank and the level, so that a search for a rank finds all of
+its traceback:
+
+    2025-01-31 12:00:00,000 rank 1 ERROR The run failed.
+"""
 
 import contextlib
 import logging
@@ -11,78 +17,93 @@ from typing import BinaryIO
 from oarlock.secrets import redact
 from oarlock.tracking.terminal import print_to_stderr, replace_control_characters
 
-_HEAD = re.compile(rb"^\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3} (rank \d+|job) [A-Z]+ ", re.MULTILINE)
+_PREFIX = re.compile(rb"^\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3} (rank \d+|job) [A-Z]+ ", re.MULTILINE)
 _BYTES_SEARCHED = 1 << 16
 _FORMATTER = logging.Formatter()
 
 
-def lines_of(text: str, rank: int | None, level: str, when: float | None = None) -> str:
-    """Each has the whole head, so that a search for a rank finds all of its traceback."""
+def format_lines(text: str, rank: int | None, level: str, when: float | None = None) -> str:
+    """Returns a message as lines of the log, without secrets. A `rank` of None means the job."""
     when = time.time() if when is None else when
     clock = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(when))
-    speaker = "job" if rank is None else f"rank {rank}"
-    head = f"{clock},{int(when % 1 * 1000):03d} {speaker} {level} "
-    return "".join(
-        f"{head}{line}\n" for line in replace_control_characters(redact(text)).split("\n")
-    )
+    source = "job" if rank is None else f"rank {rank}"
+    prefix = f"{clock},{int(when % 1 * 1000):03d} {source} {level} "
+    lines = replace_control_characters(redact(text)).split("\n")
+    return "".join(f"{prefix}{line}\n" for line in lines)
 
 
-def is_a_runs_log(path: Path) -> bool:
+def format_message(record: logging.LogRecord) -> str:
+    """Returns a log record's message, followed by its traceback if it has one."""
+    return _FORMATTER.format(record)
+
+
+def is_run_log(path: Path) -> bool:
+    """Returns whether a file begins as Oarlock's log does, and so is not one of the user's."""
     with contextlib.suppress(OSError), path.open("rb") as file:
-        return _HEAD.match(file.readline(200)) is not None
+        return _PREFIX.match(file.readline(200)) is not None
     return False
 
 
-def append(path: Path, lines: str) -> None:
-    """In one write, so that processes on one host do not mix their lines."""
+def append_lines(path: Path, lines: str) -> None:
+    """Appends to the log in one write, so that processes on one host do not mix their lines."""
     with path.open("ab", buffering=0) as file:
         file.write(lines.encode(errors="replace"))
 
 
 def append_error(path: Path, lines: str, since: int) -> None:
-    """Ranks often fail alike. What the log has had since that offset is only named."""
+    """Appends an error's lines, or one line if the log has the same error after the offset `since`.
+
+    Many ranks often fail with the same traceback, which is then written only once.
+    """
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-        file.seek(max(since, file.seek(0, os.SEEK_END) - _BYTES_SEARCHED))
-        if _HEAD.sub(b"", lines.encode(errors="replace")) in _HEAD.sub(b"", file.read()):
-            lines = lines.partition("\n")[0].removesuffix(".") + ", with an error that is above.\n"
-    append(path, lines)
-
-
-def text_of(record: logging.LogRecord) -> str:
-    return _FORMATTER.format(record)
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(since, size - _BYTES_SEARCHED))
+        recent = _PREFIX.sub(b"", file.read())
+        if _PREFIX.sub(b"", lines.encode(errors="replace")) in recent:
+            first_line = lines.partition("\n")[0].removesuffix(".")
+            lines = f"{first_line}, with an error that is above.\n"
+    append_lines(path, lines)
 
 
 class LogFileHandler(logging.Handler):
-    """Holds the messages of the start, until there is a file for them."""
+    """Writes log messages to `train.log`.
+
+    It keeps them in memory until `open` is called, because a run that is refused at its start must
+    leave the run folder as it was.
+    """
 
     def __init__(self, path: Path, rank: int) -> None:
         super().__init__()
         self._path = path
         self._rank = rank
-        self._held: list[str] | None = []
+        self._buffered: list[str] | None = []
         self._file: BinaryIO | None = None
-        self._has_failed = False
+        self._has_warned = False
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Writes or buffers a message. If the log cannot be written, it warns once and goes on."""
         rank = getattr(record, "rank", self._rank)
-        lines = lines_of(text_of(record), rank, record.levelname, record.created)
-        if self._held is not None:
-            self._held.append(lines)
+        lines = format_lines(format_message(record), rank, record.levelname, record.created)
+        if self._buffered is not None:
+            self._buffered.append(lines)
             return
         try:
-            self._file = self._file or self._path.open("ab", buffering=0)
+            if self._file is None:
+                self._file = self._path.open("ab", buffering=0)
             self._file.write(lines.encode(errors="replace"))
         except OSError as error:
-            if not self._has_failed:
+            if not self._has_warned:
                 print_to_stderr(f"Warning: Cannot write {self._path}: {error.strerror}.")
-            self._has_failed = True
+            self._has_warned = True
 
     def open(self) -> None:
-        held = self._held
-        self._held = None
-        append(self._path, "".join(held or ()))
+        """Writes the buffered messages. Later ones go straight to the file."""
+        buffered = self._buffered or []
+        self._buffered = None
+        append_lines(self._path, "".join(buffered))
 
     def close(self) -> None:
+        """Closes the file. Messages that are still buffered are not written."""
         if self._file:
             self._file.close()
             self._file = None

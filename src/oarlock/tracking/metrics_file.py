@@ -1,4 +1,8 @@
-"""`metrics.jsonl`. Its records are in the order of their steps, so few have to be read."""
+"""Encodes, searches and truncates `metrics.jsonl`, which has a line of JSON for each record.
+
+The records are in the order of their steps, so a resume finds its place by binary search and parses
+only a few lines of a long file. Lines that a crash or an editor has damaged are skipped.
+"""
 
 import contextlib
 import json
@@ -16,78 +20,93 @@ log = logging.getLogger(__name__)
 MAX_LINE_BYTES = 16 << 20
 _STRICT_JSON = json.JSONEncoder(allow_nan=False)
 
-Record = dict[str, Any]
+MetricsRecord = dict[str, Any]
+"""What was measured at one step: `step`, `split`, and each metric under its name."""
 
 
 def to_json(record: Mapping[str, Any]) -> str:
-    """JSON has no NaN or infinity, so they are written as null."""
-
-    def finite(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {name: finite(item) for name, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [finite(item) for item in value]
-        return None if isinstance(value, float) and not math.isfinite(value) else value
-
+    """Returns a record as strict JSON, in which NaN and infinity are written as null."""
     try:
         return _STRICT_JSON.encode(record)
     except (ValueError, TypeError):
-        return json.dumps(finite(record))
+        return json.dumps(_replace_non_finite(record))
 
 
-def read_records_by_step(path: Path, after: int, until: int) -> Iterator[tuple[int, list[Record]]]:
+def _replace_non_finite(value: object) -> object:
+    if isinstance(value, Mapping):
+        return {name: _replace_non_finite(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_replace_non_finite(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
+
+
+def read_records_by_step(
+    path: Path, after: int, until: int
+) -> Iterator[tuple[int, list[MetricsRecord]]]:
+    """Yields each recorded step with `after < step <= until`, together with its records."""
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-        file.seek(_end_of_step(file, after))
-        records = takewhile(lambda r: r["step"] <= until, filter(None, _lines(file)))
-        for step, same in groupby(records, lambda r: r["step"]):
-            yield step, list(same)
+        file.seek(_offset_after_step(file, after))
+        records = filter(None, _parse_lines(file))
+        in_range = takewhile(lambda record: record["step"] <= until, records)
+        for step, group in groupby(in_range, lambda record: record["step"]):
+            yield step, list(group)
 
 
 def truncate_after(path: Path, step: int) -> None:
-    """Those steps will be run, and recorded, again. If more than they would go, a copy stays."""
+    """Removes the records of later steps, which the run is about to repeat.
+
+    If anything else would be removed with them, a copy of the whole file is kept.
+    """
     with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:
-        end = file.seek(_end_of_step(file, step))
-        if not all(record and record["step"] > step for record in _lines(file)):
-            _copy_aside(path)
+        end = file.seek(_offset_after_step(file, step))
+        if not all(record and record["step"] > step for record in _parse_lines(file)):
+            _back_up(path)
         file.truncate(end)
         file.seek(max(end - 1, 0))
         if file.read(1) not in (b"", b"\n"):
             file.write(b"\n")
 
 
-def _copy_aside(path: Path) -> None:
+def _back_up(path: Path) -> None:
     names = (path.with_name(f"{path.name}.before-{number}") for number in count(1))
     copy = shutil.copyfile(path, next(name for name in names if not name.exists()))
     log.warning("%s has lines that are no records, or out of order. It is kept as %s.", path, copy)
 
 
-def _lines(file: BinaryIO) -> Iterator[Record | None]:
-    """From here on, with None for what is no record. A last one that was cut short is left out."""
+def _parse_lines(file: BinaryIO) -> Iterator[MetricsRecord | None]:
+    """Yields the records from the file's position on, and None for each line that is not one.
+
+    Blank lines yield nothing, and neither does a last record that a crash has cut short.
+    """
     while line := file.readline(MAX_LINE_BYTES):
         try:
-            found = json.loads(line)
+            parsed = json.loads(line)
         except (ValueError, RecursionError):
-            found = None
-        if isinstance(found, dict) and isinstance(found.get("step"), int | float):
-            yield found
+            parsed = None
+        if isinstance(parsed, dict) and isinstance(parsed.get("step"), int | float):
+            yield parsed
         elif line.endswith(b"\n"):
-            yield from [None] if line.strip() else []
+            if line.strip():
+                yield None
         elif len(line) == MAX_LINE_BYTES or line.count(b'"step"') > 1:
+            # This is more than one unfinished record: the file has lost its line ends.
             yield None
             return
 
 
-def _end_of_step(file: BinaryIO, step: int) -> int:
-    """Where the records up to this step end."""
+def _offset_after_step(file: BinaryIO, step: int) -> int:
+    """Returns the offset at which the records up to and including `step` end."""
     low = 0
     high = file.seek(0, os.SEEK_END)
     while low < high:
         middle = (low + high) // 2
         file.seek(max(middle - 1, 0))
         if middle:
-            file.readline(MAX_LINE_BYTES)
-        found = next(filter(None, _lines(file)), None)
-        if found and found["step"] <= step:
+            file.readline(MAX_LINE_BYTES)  # Moves to the first line that starts at or after it.
+        record = next(filter(None, _parse_lines(file)), None)
+        if record and record["step"] <= step:
             low = file.tell()
         else:
             high = middle

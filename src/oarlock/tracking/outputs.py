@@ -1,4 +1,4 @@
-"""Text and images that a run logs, as files."""
+"""Saves the text and the images that a run logs, as `outputs/<name>-<step>.txt` or `.png`."""
 
 import itertools
 import os
@@ -12,9 +12,15 @@ from oarlock.extras import import_extra
 from oarlock.tracking.run_folder import RunFolder
 from oarlock.tracking.written_files import safe_file_name
 
+_CHANNEL_COUNTS = (1, 3, 4)
+
 
 class OutputWriter:
-    """Gives each output a file of its own, and never one that the run has not written."""
+    """Writes each logged output to a file of its own.
+
+    It overwrites only this run's outputs from steps that are being repeated. If any other file has
+    the name, the output gets a numbered one.
+    """
 
     def __init__(self, folder: RunFolder, done: int) -> None:
         self._folder = folder
@@ -22,16 +28,17 @@ class OutputWriter:
         self.rewind(done)
 
     def rewind(self, step: int) -> None:
-        """Later steps will be made again, and may replace their files."""
+        """Lets the outputs of the steps after `step` be overwritten, because those are repeated."""
         logged = self._folder.logged_outputs()
-        self._replaceable = {path for _, at, path in logged if at > step}
+        self._replaceable = {path for _, logged_step, path in logged if logged_step > step}
 
     def write(self, name: str, step: int, value: Any) -> tuple[str, Path]:
-        """Returns the name that it has in the folder, and its file."""
-        image = None if isinstance(value, str) else _as_image(name, value)
-        for turn in itertools.count():
-            label = self._label(name, turn)
-            path = self._folder.outputs / f"{label}-{step:08d}.{'png' if image else 'txt'}"
+        """Saves a text or an image, and returns the label in its file's name, and that file."""
+        image = None if isinstance(value, str) else _to_pil_image(name, value)
+        suffix = "txt" if image is None else "png"
+        for attempt in itertools.count():
+            label = self._label(name, attempt)
+            path = self._folder.outputs / f"{label}-{step:08d}.{suffix}"
             if path in self._replaceable or not os.path.lexists(path):
                 break
         self._replaceable.discard(path)
@@ -43,28 +50,35 @@ class OutputWriter:
             image.save(path)
         return label, path
 
-    def _label(self, name: str, turn: int) -> str:
-        """Names may differ only in letter case or in signs, and may come twice in a step."""
-        if (name, turn) not in self._labels:
+    def _label(self, name: str, attempt: int) -> str:
+        """Returns a label such as `sample` or `sample_2`, which no other name or attempt has.
+
+        Two names may differ only in case or punctuation, and one may be logged twice in a step.
+        """
+        if (name, attempt) not in self._labels:
             taken = {label.casefold() for label in self._labels.values()}
             plain = safe_file_name(name)
-            labels = itertools.chain([plain], (f"{plain}_{n}" for n in itertools.count(2)))
-            self._labels[name, turn] = next(x for x in labels if x.casefold() not in taken)
-        return self._labels[name, turn]
+            numbered = (f"{plain}_{number}" for number in itertools.count(2))
+            candidates = itertools.chain([plain], numbered)
+            free = next(label for label in candidates if label.casefold() not in taken)
+            self._labels[name, attempt] = free
+        return self._labels[name, attempt]
 
 
-def _as_image(name: str, value: Any) -> Any:
-    """From bytes, or from floats between 0 and 1, with the channels first, last or absent."""
+def _to_pil_image(name: str, value: Any) -> Any:
+    """Converts an array of bytes, or of floats from 0 to 1, with channels first, last or absent."""
     pillow = import_extra("PIL.Image", "images", "Logging an image")
     if isinstance(value, pillow.Image):
         return value
-    pixels = torch.as_tensor(value if hasattr(value, "shape") else [], device="cpu").detach()
-    if pixels.ndim == 3 and pixels.shape[0] in (1, 3, 4):
+    is_array = hasattr(value, "shape")
+    pixels = torch.as_tensor(value if is_array else [], device="cpu").detach()
+    if pixels.ndim == 3 and pixels.shape[0] in _CHANNEL_COUNTS:
         pixels = pixels.permute(1, 2, 0)
-    if pixels.ndim != 2 and not (pixels.ndim == 3 and pixels.shape[2] in (1, 3, 4)):
-        kind = f"shape {list(value.shape)}" if hasattr(value, "shape") else type(value).__name__
+    if pixels.ndim != 2 and not (pixels.ndim == 3 and pixels.shape[2] in _CHANNEL_COUNTS):
+        kind = f"shape {list(value.shape)}" if is_array else type(value).__name__
         raise InputError(f"Cannot log '{name}' ({kind}): it is not a number, text or one image.")
     if pixels.is_floating_point() or pixels.dtype == torch.bool:
         pixels = (pixels.float().nan_to_num().clamp(0, 1) * 255).round()
-    pixels = pixels.squeeze(2) if pixels.ndim == 3 else pixels
+    if pixels.ndim == 3:
+        pixels = pixels.squeeze(2)
     return pillow.fromarray(pixels.to(torch.uint8).contiguous().numpy())

@@ -1,4 +1,17 @@
-"""The run folder: who may write in it, and what in it belongs to a run."""
+"""Defines the run folder: its files, its lock, and the checks that protect users' own files.
+
+config.yaml      the resolved settings; its first line marks the folder as a run's
+progress.json    where the checkpoints are, and the last step that was saved
+metrics.jsonl    a record for each logged step
+events.jsonl     starts, stops, failures, skipped updates and rollbacks
+train.log        messages and errors
+checkpoints/     unless `checkpoint.path` puts them elsewhere
+facts/           what the model and the task were told about the data, such as a tokenizer
+origin/          the command, code and packages of each start
+outputs/         logged text and images
+profiles/        the profiler's traces
+trackers/        the trackers' own files
+"""
 
 import contextlib
 import json
@@ -10,7 +23,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from filelock import FileLock, Timeout
 
@@ -25,22 +38,32 @@ from oarlock.io.files import (
     reject_url,
 )
 from oarlock.secrets import redact, resolve_references, with_references
-from oarlock.tracking import metrics_file
-from oarlock.tracking.log_file import is_a_runs_log
+from oarlock.tracking.log_file import is_run_log
+from oarlock.tracking.metrics_file import MetricsRecord, read_records_by_step
 from oarlock.tracking.written_files import WrittenFiles
 
 FORMAT = 1
-_MARK = "# The resolved settings of an Oarlock run.\n"
-_OUTPUT = re.compile(r"([\w-]*)-(\d{8,15})\.(txt|png)")
+_SETTINGS_HEADER = "# The resolved settings of an Oarlock run.\n"
+_OUTPUT_FILE_NAME = re.compile(r"([\w-]*)-(\d{8,15})\.(txt|png)")
 # The processes of a killed job hold its lock until all have ended, which may take 5 seconds.
-_LOCK_PATIENCE = 6
-# A network file system keeps the lock of a host that is lost, for about 90 seconds.
-_LEASE = 180
+_LOCK_TIMEOUT_SECONDS = 6
+# A network file system keeps the lock of a host that is lost for about 90 seconds.
+_RESTART_LOCK_TIMEOUT_SECONDS = 180
 
 
 @dataclass(frozen=True)
 class RunProgress:
-    """So that checkpoints that have gone missing are not taken for a run that never saved."""
+    """The content of `progress.json`.
+
+    With it, a run whose checkpoints have gone missing is not taken for one that never saved.
+
+    Attributes:
+        location: The path or URL of the checkpoints.
+        saved: The step of the newest checkpoint, or None if there has been none.
+        finished: Whether the run has reached its end.
+        data_ranks: How many ranks shared each batch at the last start.
+        settings_crc32: The checksum of `config.yaml` as the run wrote it.
+    """
 
     location: str
     saved: int | None = None
@@ -49,7 +72,19 @@ class RunProgress:
     settings_crc32: int | None = None
 
 
+class _ProgressChanges(TypedDict, total=False):
+    """Any of the fields of `RunProgress`, as keyword arguments."""
+
+    location: str
+    saved: int | None
+    finished: bool
+    data_ranks: int
+    settings_crc32: int | None
+
+
 class RunFolder:
+    """The paths within a run folder, and what a run does with them. Creating one writes nothing."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
         self.settings = self.path / "config.yaml"
@@ -67,57 +102,53 @@ class RunFolder:
         self._progress = self.path / "progress.json"
         self._lock = self.path / ".lock"
 
-    def _own_files(self) -> list[Path]:
-        """The settings come last: a folder is a run's for as long as they are in it."""
-        return [self.metrics, self.events, self.log, self._progress, self.settings]
-
-    def logged_outputs(self) -> list[tuple[str, int, Path]]:
-        """The name, the step and the file of each."""
-        known = (
-            self.written_files.paths()
-            if self.written_files.file.exists()
-            else self.outputs.glob("*")
-        )
-        paths = (path for path in sorted(known) if path.parent == self.outputs)
-        found = ((_OUTPUT.fullmatch(path.name), path) for path in paths if path.exists())
-        return [(match[1], int(match[2]), path) for match, path in found if match]
-
     def contains_run(self) -> bool:
-        """By the comment in its settings, or where those are lost by its progress."""
+        """Returns whether the folder is a run's.
+
+        The comment in `config.yaml` decides. If that file is lost or empty, `progress.json` does.
+        """
         head = b""
         if self.settings.is_file():
             with self.settings.open("rb") as file:
                 head = file.read(4096)
-        # Without NULs, for an editor that has saved it as UTF-16.
-        is_marked = _MARK.strip().encode() in head.replace(b"\0", b"")
-        return is_marked or (not head and self.has_progress())
+        if not head:
+            return self.has_progress()
+        # NULs are dropped, because an editor may have saved the file as UTF-16.
+        return _SETTINGS_HEADER.strip().encode() in head.replace(b"\0", b"")
 
     def saves_checkpoints_to(self, location: str) -> bool:
-        is_a_run = self.contains_run() or self.has_progress()
-        return is_a_run and is_same_location(self.read_progress().location, location)
+        """Returns whether the folder has a run whose checkpoints are at that path or URL."""
+        has_run = self.contains_run() or self.has_progress()
+        return has_run and is_same_location(self.read_progress().location, location)
 
     def explain_write_errors(
         self, kind: type[OarlockError] = InputError
     ) -> AbstractContextManager[None]:
+        """Returns a context in which an `OSError` becomes a `kind` that names this folder."""
         return explain_os_errors(f"Cannot write the run folder {self.path}", kind)
 
     @contextlib.contextmanager
     def lock(self, is_restart: bool = False) -> Iterator[None]:
-        """Locks the folder. If no run begins in it, it is left as it was found."""
+        """Creates the folder, locks it against other jobs, and checks that a run may write in it.
+
+        If no run has begun in it by the end of the block, it is left as it was found. A restart
+        waits longer for the lock, which a lost host of the same job may still hold.
+        """
         reject_url(self.path, "a run folder")
-        created = [f for f in (self.path, *self.path.parents) if not os.path.lexists(f)]
+        created = [path for path in (self.path, *self.path.parents) if not os.path.lexists(path)]
+        timeout = _RESTART_LOCK_TIMEOUT_SECONDS if is_restart else _LOCK_TIMEOUT_SECONDS
         lock = FileLock(self._lock)
         with self.explain_write_errors():
             self.path.mkdir(parents=True, exist_ok=True)
             try:
-                lock.acquire(timeout=_LEASE if is_restart else _LOCK_PATIENCE)
+                lock.acquire(timeout=timeout)
             except Timeout:
                 raise InputError(
                     f"{self.path} is in use by another job. Wait for it, or choose another --out."
                 ) from None
         try:
             with self.explain_write_errors():
-                self._refuse_foreign()
+                self._check_safe_to_write()
             yield
         finally:
             with contextlib.suppress(OSError):
@@ -128,86 +159,127 @@ class RunFolder:
                 for folder in created:
                     folder.rmdir()
 
-    def _refuse_foreign(self) -> None:
-        self.read_progress()  # It refuses a newer format.
+    def _check_safe_to_write(self) -> None:
+        """Raises `InputError` if a run would write over something that is not a run's."""
+        self.read_progress()  # This refuses a newer format.
         if self.contains_run():
-            for path in filter(Path.is_dir, (self.metrics, self.events, self.log, self.settings)):
-                raise InputError(f"{path} is a folder, where the run has a file. Move it away.")
+            for path in (self.metrics, self.events, self.log, self.settings):
+                if path.is_dir():
+                    raise InputError(f"{path} is a folder, where the run has a file. Move it away.")
             return
         if self.has_progress():
             raise InputError(
                 f"{self.settings} is not as the run wrote it, and the run would write over it. "
                 "Move it out of the run folder."
             )
-        # A start that crashed has left only its log.
-        needed = self.scratch, self.facts, self.origin, self.trackers, *self._own_files()
-        if taken := [p for p in needed if p.exists() and (p != self.log or not is_a_runs_log(p))]:
+        needed = self.scratch, self.facts, self.origin, self.trackers, *self._top_level_files()
+        taken = [path for path in needed if path.exists()]
+        if self.log in taken and is_run_log(self.log):  # It is from a start that crashed early.
+            taken.remove(self.log)
+        if taken:
             raise InputError(
                 f"{self.path} is not a run folder, and a run would write over its "
                 f"{join_names(path.name for path in taken)}. Choose another --out."
             )
 
-    def was_started_with(self, text: str) -> bool:
-        """Whether it was last started with these."""
-        return self.read_progress().settings_crc32 == _checksum(_MARK + text)
+    def _top_level_files(self) -> list[Path]:
+        """Returns the run's files in the order in which to delete them.
 
-    def settings_were_edited(self) -> bool:
-        noted = self.read_progress().settings_crc32
-        return noted not in (None, _checksum(read_small_file(self.settings, "settings file")))
+        The settings come last, so that a partly cleared folder still counts as a run's.
+        """
+        return [self.metrics, self.events, self.log, self._progress, self.settings]
 
     def clear(self, is_repeat: bool = False) -> None:
-        """A run that begins again as it was keeps the story of its earlier starts."""
-        story = [self.log, self.events, self.origin, self.trackers, self.settings]
-        kept = story if is_repeat else [] if self.contains_run() else [self.log]
+        """Deletes what an earlier run wrote, except for its checkpoints. Users' own files stay.
+
+        Args:
+            is_repeat: Whether the same run begins again from step 0, as after a crash before its
+                first checkpoint. It then keeps the history of its earlier starts.
+        """
+        if is_repeat:
+            kept = [self.log, self.events, self.origin, self.trackers, self.settings]
+        elif self.contains_run():
+            kept = []
+        else:
+            kept = [self.log]  # It is from a start that crashed early.
         folders = self.outputs, self.profiles, self.facts, self.origin, self.trackers
         self.written_files.remove(*(folder for folder in folders if folder not in kept))
-        for path in self._own_files():
+        for path in self._top_level_files():
             if path not in kept:
                 path.unlink(missing_ok=True)
 
-    def write_settings(self, text: str, **progress: Any) -> None:
-        write_atomically(self.settings, (_MARK + text).encode())
-        self.update_progress(**progress, settings_crc32=_checksum(_MARK + text))
+    def write_settings(self, text: str, **progress: Unpack[_ProgressChanges]) -> None:
+        """Writes `config.yaml`, which makes the folder a run's, and updates `progress.json`."""
+        content = _SETTINGS_HEADER + text
+        write_atomically(self.settings, content.encode())
+        progress["settings_crc32"] = _checksum(content)
+        self.update_progress(**progress)
+
+    def was_started_with(self, text: str) -> bool:
+        """Returns whether `text` is the YAML of the settings with which the run last started."""
+        return self.read_progress().settings_crc32 == _checksum(_SETTINGS_HEADER + text)
+
+    def settings_were_edited(self) -> bool:
+        """Returns whether `config.yaml` differs from what the run wrote."""
+        written = self.read_progress().settings_crc32
+        return written not in (None, _checksum(read_small_file(self.settings, "settings file")))
 
     def has_progress(self) -> bool:
+        """Returns whether the folder has a `progress.json` that a run wrote."""
         return read_json_object(self._progress).keys() >= {"format", "location", "saved"}
 
     def read_progress(self) -> RunProgress:
-        """If the note is lost, that of a run which has yet to save."""
-        noted = read_json_object(self._progress)
-        check_format_version(noted, FORMAT, self._progress)
-        values: list[Any] = [noted.get(field.name) for field in fields(RunProgress)]
+        """Reads `progress.json`. If that is lost or damaged, the run counts as not yet saved."""
+        content = read_json_object(self._progress)
+        check_format_version(content, FORMAT, self._progress)
+        values: list[Any] = [content.get(field.name) for field in fields(RunProgress)]
         match values:
-            case [str(place), int() | None, bool(), int(ranks), int() | None] if ranks > 0:
-                place = resolve_references(place)
-                place = (
-                    place if "://" in place or place.startswith("${") else str(self.path / place)
-                )
-                return RunProgress(place, *values[1:])
+            case [str(stored), int() | None, bool(), int(ranks), int() | None] if ranks > 0:
+                location = resolve_references(stored)
+                if "://" not in location and not location.startswith("${"):
+                    location = str(self.path / location)
+                return RunProgress(location, *values[1:])
         return RunProgress(str(self.checkpoints))
 
-    def update_progress(self, **changes: Any) -> None:
+    def update_progress(self, **changes: Unpack[_ProgressChanges]) -> None:
+        """Changes the given fields of `progress.json`."""
         with self.explain_write_errors():
-            noted = asdict(replace(self.read_progress(), **changes))
-            # From the folder, which may be moved.
-            noted["location"] = with_references(
-                noted["location"].removeprefix(f"{self.path}{os.sep}")
-            )
-            write_atomically(self._progress, json.dumps({"format": FORMAT, **noted}).encode())
+            content = asdict(replace(self.read_progress(), **changes))
+            # A location inside the run folder is stored relative to it, so the folder can be moved.
+            relative = content["location"].removeprefix(f"{self.path}{os.sep}")
+            content["location"] = with_references(relative)
+            write_atomically(self._progress, json.dumps({"format": FORMAT, **content}).encode())
 
-    def append_event(self, event: str, step: int, **details: Any) -> None:
-        """Unlike records, events outlast a resume: they say what happened, not what counts."""
+    def append_event(self, event: str, step: int, **details: object) -> None:
+        """Adds a line to `events.jsonl`.
+
+        Unlike records, events stay when a run goes back to an earlier step: they are its history.
+        """
         line = json.dumps({"event": event, "step": step, "time": time.time(), **redact(details)})
         with self.events.open("a", encoding="utf-8") as file:
             file.write(line + "\n")
 
-    def read_records_at(self, steps: Iterable[int]) -> dict[str, metrics_file.Record]:
-        """The last record of each split, among those of these steps."""
+    def read_records_at(self, steps: Iterable[int]) -> dict[str, MetricsRecord]:
+        """Returns the last record of each split, among the records of these steps."""
+        latest = {}
         with explain_os_errors(f"Cannot read {self.metrics}"):
-            found = [
-                metrics_file.read_records_by_step(self.metrics, n - 1, n) for n in sorted(steps)
-            ]
-            return {str(r.get("split")): r for some in found for _, same in some for r in same}
+            for step in sorted(steps):
+                for _, records in read_records_by_step(self.metrics, step - 1, step):
+                    for record in records:
+                        latest[str(record.get("split"))] = record
+        return latest
+
+    def logged_outputs(self) -> list[tuple[str, int, Path]]:
+        """Returns the name, the step and the file of each text and image that was logged."""
+        has_list = self.written_files.file.exists()
+        candidates = self.written_files.paths() if has_list else self.outputs.glob("*")
+        outputs = []
+        for path in sorted(candidates):
+            if path.parent == self.outputs and path.exists():
+                match = _OUTPUT_FILE_NAME.fullmatch(path.name)
+                if match:
+                    outputs.append((match[1], int(match[2]), path))
+        return outputs
 
 
 def _checksum(text: str) -> int:

@@ -1,4 +1,7 @@
-"""A progress bar on a terminal, and plain lines anywhere else."""
+"""Shows a run's messages and progress: with a bar on a terminal, and as plain lines elsewhere.
+
+The command line imports this module before it has parsed its arguments, so it has no slow imports.
+"""
 
 import contextlib
 import functools
@@ -17,26 +20,31 @@ if TYPE_CHECKING:
     from rich.console import Console
     from rich.progress import Progress
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SECONDS_BETWEEN_DRAWS = 0.2
-_AS_IF_A_TERMINAL = ("FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE")
-_APART = ("step", "flops", "flops_per_second", "peak_flops_share", "peak_memory")
-_DETAILS = ("seconds/", "weights/", "gradients/")
+# With one of these variables set, rich may treat a pipe as a terminal.
+_FORCE_TERMINAL_VARIABLES = ("FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE")
+# A record's line leaves these keys out, or shows them in a form of their own.
+_SPECIAL_KEYS = ("step", "flops", "flops_per_second", "peak_flops_share", "peak_memory")
+_DETAIL_PREFIXES = ("seconds/", "weights/", "gradients/")
 
 
 def replace_control_characters(text: str) -> str:
-    """Generated text may hold control characters, which a terminal would obey."""
-    return _CONTROL.sub("\ufffd", text)
+    """Replaces the control characters that a terminal would obey. Generated text may hold some."""
+    return _CONTROL_CHARACTERS.sub("\ufffd", text)
 
 
 def print_to_stderr(message: str) -> None:
-    """For what has no log, such as a launcher."""
+    """Prints a message from code that has no log to write to, such as a launcher."""
     print(replace_control_characters(message), file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
 def reserve_stdout() -> Iterator[Callable[..., None]]:
-    """Gives the one way to print to standard output. All else goes to standard error."""
+    """Keeps standard output for a command's results, and yields the function that prints them.
+
+    During the block, all other output goes to standard error, even that of native libraries.
+    """
     sys.stdout.flush()
     with open(os.dup(1), "w", encoding="utf-8") as results, contextlib.redirect_stdout(sys.stderr):
         os.dup2(2, 1)
@@ -46,37 +54,52 @@ def reserve_stdout() -> Iterator[Callable[..., None]]:
             os.dup2(results.fileno(), 1)
 
 
-@functools.lru_cache(maxsize=4096)
-def _label(name: str) -> str | None:
-    is_shown = name not in _APART and not name.startswith(_DETAILS)
-    return name.replace("_per_second", "/s") if is_shown else None
-
-
 def format_record(record: Mapping[str, Any]) -> str:
-    parts = [
-        f"{label} {_number(value)}"
-        for name, value in record.items()
-        if (label := _label(name)) and isinstance(value, int | float)
-    ]
+    """Returns a record's main numbers as one line, such as "loss 2.31  samples/s 1,200"."""
+    parts = []
+    for name, value in record.items():
+        label = _label(name)
+        if label and isinstance(value, int | float):
+            parts.append(f"{label} {_format_number(value)}")
     if "peak_flops_share" in record:
         parts.append(f"{record['peak_flops_share']:.1%} of peak FLOP/s")
     if record.get("peak_memory"):
         parts.append(f"{record['peak_memory'] / 2**30:.3g} GiB")
-    return "  ".join([*parts, *([f"({record['weights']} weights)"] if "weights" in record else [])])
+    if "weights" in record:
+        parts.append(f"({record['weights']} weights)")
+    return "  ".join(parts)
 
 
-def _number(value: float) -> str:
+@functools.lru_cache(maxsize=4096)
+def _label(name: str) -> str | None:
+    """Returns the label under which a record's key is shown, or None if it is not shown so."""
+    if name in _SPECIAL_KEYS or name.startswith(_DETAIL_PREFIXES):
+        return None
+    return name.replace("_per_second", "/s")
+
+
+def _format_number(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
 class TerminalHandler(logging.Handler):
+    """Prints log messages, and keeps a progress bar below them if the stream is a terminal.
+
+    While the bar is shown, it takes the place of the messages that are marked `is_progress`.
+    """
+
     def __init__(self, stderr: bool = False, has_bar: bool = True) -> None:
         super().__init__()
         self._is_stderr = stderr
         self._has_bar = has_bar
         self._bar: Progress | None = None
-        self._steps = self._step = self._first_step = 0
-        self._first_time = self._drawn = self._recorded = 0.0
+        self._total_steps = 0
+        self._step = 0
+        # The time left is estimated from the pace since the end of this step.
+        self._first_step = 0
+        self._first_step_time = 0.0
+        self._last_draw_time = 0.0
+        self._last_record_time = 0.0
         self._record: Mapping[str, Any] = {}
 
     @property
@@ -85,23 +108,23 @@ class TerminalHandler(logging.Handler):
 
     @functools.cached_property
     def _console(self) -> "Console | None":
-        """None for a file or a pipe: rich is slow to import, and slow for each line."""
-        is_terminal = getattr(self._stream, "isatty", bool)()
-        if not is_terminal and not any(map(os.environ.get, _AS_IF_A_TERMINAL)):
+        """A rich console, or None for a file or a pipe: rich is slow to import and to print."""
+        is_terminal = getattr(self._stream, "isatty", lambda: False)()
+        if not is_terminal and not any(map(os.environ.get, _FORCE_TERMINAL_VARIABLES)):
             return None
         from rich.console import Console
 
         return Console(stderr=self._is_stderr, markup=False, emoji=False, highlight=False)
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Prints a message, without secrets, control characters or what the stream can't encode."""
         if self._bar is not None and getattr(record, "is_progress", False):
             return
         is_warning = record.levelno >= logging.WARNING
         stream = self._stream
+        level = "Warning: " if is_warning else ""
         rank = f"rank {record.rank}: " if hasattr(record, "rank") else ""
-        text = replace_control_characters(
-            ("Warning: " if is_warning else "") + rank + redact(record.getMessage())
-        )
+        text = replace_control_characters(level + rank + redact(record.getMessage()))
         encoding = getattr(stream, "encoding", None) or "utf-8"
         text = text.encode(encoding, "replace").decode(encoding)
         try:
@@ -110,16 +133,19 @@ class TerminalHandler(logging.Handler):
             elif stream:
                 stream.write(text + "\n")
                 stream.flush()
-        except OSError:  # Ctrl-C ends `tee` at once, or its disk fills. The run has yet to save.
+        except OSError:
+            # Ctrl-C ends a `tee` behind the run at once, or its disk may fill. The run still has
+            # to save, so further output is discarded.
             with open(os.devnull, "wb") as nowhere:
                 os.dup2(nowhere.fileno(), (stream or nowhere).fileno())
 
     def start(self, done: int, steps: int) -> None:
-        self._steps = steps
+        """Starts to show the progress of a run that has finished `done` of its `steps`."""
+        self._total_steps = steps
         if self._has_bar and self._console and self._console.is_interactive:
             from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-            # Drawn from the loop: a thread might hold a lock when a data worker is forked.
+            # The loop draws the bar. A thread for that might hold a lock when a worker is forked.
             self._bar = Progress(
                 MofNCompleteColumn(),
                 BarColumn(bar_width=20),
@@ -131,39 +157,45 @@ class TerminalHandler(logging.Handler):
             self._bar.start()
 
     def advance(self, step: int) -> None:
+        """Moves the bar to a finished step, and redraws it unless it was drawn a moment ago."""
         now = time.monotonic()
-        # The first step also compiles and warms up. An earlier one follows a rollback.
+        # The pace leaves out the first step, which compiles and warms up. A rollback restarts it.
         if not self._first_step or step < self._step:
             self._first_step = step
-            self._first_time = now
+            self._first_step_time = now
         self._step = step
-        if self._bar and (now - self._drawn > _SECONDS_BETWEEN_DRAWS or step == self._steps):
+        is_stale = now - self._last_draw_time > _SECONDS_BETWEEN_DRAWS
+        if self._bar and (is_stale or step == self._total_steps):
             self._draw(self._bar)
 
     def show_metrics(self, record: Mapping[str, Any]) -> None:
-        """Where records come fast, the next step that draws will show them."""
-        if self._bar:
-            before = self._recorded
-            self._recorded = time.monotonic()
-            self._record = record
-            if self._recorded - before > _SECONDS_BETWEEN_DRAWS or self._step == self._steps:
-                self._draw(self._bar)
+        """Puts a record's loss and speed on the bar. If records come fast, `advance` draws them."""
+        if not self._bar:
+            return
+        now = time.monotonic()
+        is_infrequent = now - self._last_record_time > _SECONDS_BETWEEN_DRAWS
+        self._last_record_time = now
+        self._record = record
+        if is_infrequent or self._step == self._total_steps:
+            self._draw(self._bar)
 
     def _draw(self, bar: "Progress") -> None:
         record = self._record
         speeds = [name for name in record if name.endswith("_per_second")]
-        figures = format_record({name: record.get(name) for name in ("loss", *speeds[:1])})
-        text = f"{figures}  {self.time_left(self._step)}"
+        metrics = format_record({name: record.get(name) for name in ("loss", *speeds[:1])})
+        text = f"{metrics}  {self.time_left(self._step)}"
         bar.update(self._task, completed=self._step, description=text, refresh=True)
-        self._drawn = time.monotonic()
+        self._last_draw_time = time.monotonic()
 
     def time_left(self, step: int) -> str:
-        if step <= self._first_step or step == self._steps:
+        """Returns an estimate such as "0:12:30 left", or "" at the first step and at the last."""
+        if step <= self._first_step or step == self._total_steps:
             return ""
-        pace = (time.monotonic() - self._first_time) / (step - self._first_step)
-        return f"{timedelta(seconds=round(pace * (self._steps - step)))} left"
+        pace = (time.monotonic() - self._first_step_time) / (step - self._first_step)
+        return f"{timedelta(seconds=round(pace * (self._total_steps - step)))} left"
 
     def close(self) -> None:
+        """Draws the bar a last time, and gives the cursor back."""
         if self._bar:
             if self._step:
                 self._draw(self._bar)

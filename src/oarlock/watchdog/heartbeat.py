@@ -1,4 +1,8 @@
-"""What this rank is doing now, and how long it has spent on each kind of work."""
+"""Tracks what this rank's training loop is doing, and how long it has spent on each phase.
+
+The loop only sets attributes here. The threads of `monitor` read them to see whether the loop is
+moving, and the metrics logger reads the times.
+"""
 
 import collections
 import contextlib
@@ -9,25 +13,35 @@ from typing import Literal, get_args
 import torch
 
 Phase = Literal["start", "data", "compute", "body", "evaluate", "save", "finish"]
+"""The parts of a run, in their order within a step. `body` is the body of the user's loop."""
 PHASES: tuple[Phase, ...] = get_args(Phase)
 
 
 class Heartbeat:
+    """The training loop's present step and phase.
+
+    Attributes:
+        step: The step that is under way, or 0 before the first.
+        phase: The phase that is under way.
+        is_patient: Whether this phase has the long limit `timeout.start`, and not `timeout.step`.
+        phase_start: When the phase began, by `time.monotonic`. It changes while the loop moves.
+        phase_seconds: The host's time in each phase since this process began the run, without the
+            phase that is under way.
+        device_seconds: The time that the forward and backward passes took on an accelerator.
+    """
+
     def __init__(self) -> None:
         self.step = 0
-        """The one that is under way."""
         self.phase: Phase = "start"
         self.is_patient = True
-        """Whether this may take as long as `timeout.start`."""
         self.phase_start = time.monotonic()
         self.phase_seconds: dict[Phase, float] = dict.fromkeys(PHASES, 0.0)
-        """On the host's clock, since this process began the run. The present phase is not in it."""
         self.device_seconds = 0.0
-        """What the passes took on an accelerator."""
-        self._mark: torch.Event | None = None
-        self._timed: collections.deque[list[torch.Event]] = collections.deque()
+        self._step_end: torch.Event | None = None
+        self._timings: collections.deque[tuple[torch.Event, torch.Event]] = collections.deque()
 
     def enter_phase(self, phase: Phase, is_patient: bool = True) -> None:
+        """Begins a phase, which restarts its timeout, even if it is the same phase as before."""
         now = time.monotonic()
         self.phase_seconds[self.phase] += now - self.phase_start
         self.phase = phase
@@ -36,37 +50,49 @@ class Heartbeat:
 
     @contextlib.contextmanager
     def in_phase(self, phase: Phase) -> Iterator[None]:
-        before = self.phase, self.is_patient
+        """Enters a phase with the long timeout for the block, and then returns to the last one."""
+        previous = self.phase
+        was_patient = self.is_patient
         self.enter_phase(phase)
         try:
             yield
         finally:
-            self.enter_phase(*before)
+            self.enter_phase(previous, was_patient)
 
     def mark_step_end(self, device: torch.device) -> None:
-        """After the step's last collective."""
+        """Records an event on an accelerator's stream. Call it after the step's last collective."""
         if device.type != "cpu":
-            mark = torch.Event(device)
-            mark.record()
-            self._mark = mark
+            event = torch.Event(device)
+            event.record()
+            self._step_end = event
 
     def is_device_behind(self) -> bool:
-        """If it stays so, the device waits for other ranks, wherever the host has got to."""
+        """Returns whether the accelerator has yet to reach the last `mark_step_end`.
+
+        If that stays so, the device waits in a collective, wherever the host's code has got to.
+        """
         with contextlib.suppress(RuntimeError):  # The loop will get that error too.
-            return self._mark is not None and not self._mark.query()
+            return self._step_end is not None and not self._step_end.query()
         return False
 
     @contextlib.contextmanager
     def time_device(self, device: torch.device) -> Iterator[None]:
-        """Adds to `device_seconds` once the device has got that far."""
+        """Times the block on an accelerator, without making the host wait for it.
+
+        The time is added to `device_seconds` by the first call that finds the device has finished.
+        """
         if device.type == "cpu":
             yield
             return
-        marks = [torch.Event(device, enable_timing=True) for _ in range(2)]
-        marks[0].record()
+        start = torch.Event(device, enable_timing=True)
+        end = torch.Event(device, enable_timing=True)
+        start.record()
         yield
-        marks[1].record()
-        self._timed.append(marks)
-        while self._timed and self._timed[0][1].query():
-            start, end = self._timed.popleft()
+        end.record()
+        self._timings.append((start, end))
+        while self._timings:
+            start, end = self._timings[0]
+            if not end.query():
+                break
+            self._timings.popleft()
             self.device_seconds += start.elapsed_time(end) / 1000

@@ -1,7 +1,4 @@
-"""The most memory that this rank has used.
-
-What to say when memory runs out.
-"""
+"""Measures this rank's memory, recognises a lack of it, and suggests settings that help."""
 
 import contextlib
 import functools
@@ -17,87 +14,97 @@ import torch
 from oarlock.errors import OarlockError
 from oarlock.settings import Settings
 
+_ALLOCATION_FAILURE = re.compile(
+    r"out of memory|can't allocate memory|std::bad_alloc|ALLOC_FAILED", re.IGNORECASE
+)
+
+
+class OutOfMemory(OarlockError, torch.OutOfMemoryError):
+    """An allocation has failed. Code that catches PyTorch's own error catches this one too."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Returns whether an error is a failed allocation that Oarlock has not explained yet.
+
+    PyTorch's CPU allocator and CUDA's libraries raise a plain `RuntimeError`, so only the message
+    can tell.
+    """
+    if isinstance(error, OarlockError):
+        return False
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and bool(_ALLOCATION_FAILURE.search(str(error)))
+
+
+def resident_bytes() -> int:
+    """Returns this process's resident memory, or its peak on a system that has no `/proc`."""
+    with contextlib.suppress(OSError):
+        return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+    return _rusage_peak()
+
 
 def peak_memory(device: torch.device) -> int | None:
-    """In bytes: tensors on an accelerator, and on a CPU all that the process has had resident."""
+    """Returns the peak bytes of the tensors on an accelerator, or of the process on a CPU."""
     if device.type != "cpu":
         return torch.accelerator.max_memory_allocated(device)
     if sys.platform == "win32":
         return None
-    peak = _reported_peak()
+    peak = _rusage_peak()
     return peak if peak > _inherited_peak(os.getpid()) else _own_peak()
 
 
-def _reported_peak() -> int:
-    """Quick to ask for, but Linux carries it over from the parent process."""
-    import resource
-
+def _rusage_peak() -> int:
+    """Returns the peak resident memory quickly. On Linux it starts from the parent's peak."""
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def _own_peak() -> int:
+    """Returns the peak resident memory of this process alone, which is slower to find out."""
     with contextlib.suppress(OSError, StopIteration), open("/proc/self/status", "rb") as status:
         return next(int(line.split()[1]) for line in status if line.startswith(b"VmHWM")) * 1024
-    return _reported_peak()
+    return _rusage_peak()
 
 
 @functools.cache
-def _inherited_peak(process: int) -> int:
-    reported = _reported_peak()
-    return reported if reported > _own_peak() else 0
-
-
-_REFUSALS = re.compile(r"out of memory|can't allocate memory|std::bad_alloc|ALLOC_FAILED", re.I)
-
-
-class OutOfMemory(OarlockError, torch.OutOfMemoryError):
-    pass
+def _inherited_peak(pid: int) -> int:
+    """Returns the parent's peak if that hides this process's, or 0. It is cached for each `pid`."""
+    peak = _rusage_peak()
+    return peak if peak > _own_peak() else 0
 
 
 def format_gib(count: float) -> str:
+    """Returns a number of bytes as a text such as "1.50 GiB"."""
     return f"{count / 2**30:,.2f} GiB"
 
 
-def resident_bytes() -> int:
-    with contextlib.suppress(OSError):
-        return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, OarlockError):
-        return False
-    is_refusal = isinstance(error, RuntimeError) and bool(_REFUSALS.search(str(error)))
-    return is_refusal or isinstance(error, MemoryError | torch.OutOfMemoryError)
-
-
 def describe_memory_use(device: torch.device) -> str:
+    """Returns, in words, how much memory this rank is using on its device and on the host."""
     on_host = f"{format_gib(resident_bytes())} of the host's memory"
     if device.type == "cpu":
         return on_host
-    now = torch.accelerator.memory_allocated()
-    peak = torch.accelerator.max_memory_allocated()
-    held = format_gib(torch.accelerator.memory_reserved())
-    return (
-        f"{format_gib(now)} on {device} (peak {format_gib(peak)}, reserved {held}), and {on_host}"
-    )
+    allocated = format_gib(torch.accelerator.memory_allocated())
+    peak = format_gib(torch.accelerator.max_memory_allocated())
+    reserved = format_gib(torch.accelerator.memory_reserved())
+    return f"{allocated} on {device} (peak {peak}, reserved {reserved}), and {on_host}"
 
 
 def suggest_memory_settings(settings: Settings, ranks: int, is_starting: bool) -> str:
-    """The settings that would lower it, without those that are already so."""
+    """Returns advice that lists the settings that would lower this run's use of memory.
+
+    A run that `is_starting` has no activations yet, so settings that shrink those are left out.
+    """
     mesh = settings.mesh
     data_ranks = max(1, ranks // (mesh.tensor * mesh.pipeline * mesh.context))
-    samples = -(-settings.batch.size // data_ranks)
+    samples = -(-settings.batch.size // data_ranks)  # Rounded up.
     samples = min(samples, settings.batch.micro or samples)
     shards = mesh.shard if isinstance(mesh.shard, int) else data_ranks
-    is_on_host = not torch.cuda.is_initialized()
-    is_wide = settings.precision in ("fp32", "fp64") or (
-        settings.precision == "auto" and is_on_host
+    is_on_cpu = not torch.cuda.is_initialized()
+    is_full_precision = settings.precision in ("fp32", "fp64") or (
+        settings.precision == "auto" and is_on_cpu
     )
-    offers = {
+    # For each setting: whether it would help, and what it does.
+    candidates = {
         f"batch.micro={max(1, samples // 2)}": (
             samples > 1 and not is_starting,
             f"fewer samples in a pass than these {samples}, with the same result",
@@ -106,7 +113,7 @@ def suggest_memory_settings(settings: Settings, ranks: int, is_starting: bool) -
             not settings.recompute and not is_starting,
             "keeps few activations, for about a third more compute",
         ),
-        "precision=bf16": (is_wide and not is_starting, "smaller activations"),
+        "precision=bf16": (is_full_precision and not is_starting, "smaller activations"),
         f"mesh.shard={max(data_ranks, 2 * shards)}": (
             True,
             "splits weights, gradients and optimizer state over that many ranks",
@@ -122,5 +129,5 @@ def suggest_memory_settings(settings: Settings, ranks: int, is_starting: bool) -
         ),
         "data.workers=0": (bool(settings.data.workers), "no copies of the dataset in workers"),
     }
-    lines = [f"\n  {key:30}{effect}" for key, (helps, effect) in offers.items() if helps]
+    lines = [f"\n  {key:30}{effect}" for key, (helps, effect) in candidates.items() if helps]
     return f"These would lower it:{''.join(lines)}\n`oarlock plan` says what fits."

@@ -1,4 +1,9 @@
-"""The threads by which a rank reports on itself, hears of the others, and ends a job that hangs."""
+"""Runs the threads with which a rank publishes its status, and ends the job if it hangs.
+
+The first rank runs a `HangDetector` on all ranks' statuses. The last rank runs one too, slightly
+later, in case the first is the one that hangs. A report of a hang goes into the status store, where
+the other ranks and the launcher find it.
+"""
 
 import collections
 import contextlib
@@ -23,188 +28,250 @@ from oarlock.watchdog.hang_detector import HangDetector, PausableClock
 from oarlock.watchdog.heartbeat import Heartbeat
 from oarlock.watchdog.memory import resident_bytes
 from oarlock.watchdog.status import (
-    VERDICT,
     DistributedStatusStore,
     FileStatusStore,
+    HangReport,
     RankStatus,
     StatusStore,
-    read_statuses,
 )
 from oarlock.watchdog.stragglers import SECONDS_BETWEEN_SAMPLES, Straggler, StragglerDetector
 
-_DEPUTY_DELAY = 1.0
+_BACKUP_DELAY_SECONDS = 1.0
 _SECONDS_TO_UNWIND = 3
 
 
 class RankMonitor:
-    """The first rank judges, and the last stands in for it. It costs a step no collective."""
+    """Watches this rank's training loop from two threads, until `close` is called.
+
+    One thread samples the loop. The other talks to the status store, and so may block for long if
+    the store's host is cut off, which the first thread then notices. Create the monitor in the
+    loop's thread, and on all ranks together.
+
+    Args:
+        on_hang: Gets the message about a hang, if there is no launcher of Oarlock's to report it.
+
+    Attributes:
+        hosts: The name of each rank's host.
+        stragglers: The slow ranks that the first rank has found. The loop takes them from here.
+    """
 
     def __init__(
         self,
-        pulse: Heartbeat,
+        heartbeat: Heartbeat,
         mesh: Mesh,
         timeout: TimeoutConfig,
-        on_verdict: Callable[[str], None],
+        on_hang: Callable[[str], None],
     ) -> None:
-        self._pulse = pulse
+        self._heartbeat = heartbeat
         self._rank = mesh.rank
-        self._size = mesh.size
-        self._on_verdict = on_verdict
-        self._loop = threading.get_ident()
+        self._world_size = mesh.size
         self._device = mesh.device
+        self._on_hang = on_hang
+        self._loop_thread_id = threading.get_ident()
         self._status = RankStatus(
             socket.gethostname(), mesh.coordinates["pipeline"], timeout.start, timeout.step
         )
+        # Statuses come more often if the timeout is short, and less often in a very large job.
         self._period = min(1, max(timeout.step / 6, 0.1)) * max(1, mesh.size / 2048)
+
+        # The launcher reads its own store, which has this host's ranks. The job's has all ranks.
         folder = launchers.folder()
-        self._launcher = FileStatusStore(folder, mesh.rank) if folder else None
-        self._board: StatusStore | None = (
-            self._launcher if launchers.STORE_FILE in os.environ else None
-        )
-        if self._board is None and mesh.size > 1:
-            self._board = DistributedStatusStore(compat.default_store().clone())
-        is_judge = mesh.rank in (0, mesh.size - 1)
-        self._judge = HangDetector(_DEPUTY_DELAY if mesh.rank else 0) if is_judge else None
-        self._stragglers = StragglerDetector() if mesh.is_main and mesh.size > 1 else None
+        self._launcher_store = FileStatusStore(folder, mesh.rank) if folder else None
+        self._job_store: StatusStore | None = None
+        if self._launcher_store and launchers.STORE_FILE in os.environ:  # The job has one host.
+            self._job_store = self._launcher_store
+        elif mesh.size > 1:
+            self._job_store = DistributedStatusStore(compat.default_store().clone())
+
+        self._hang_detector: HangDetector | None = None
+        if mesh.rank == 0:
+            self._hang_detector = HangDetector()
+        elif mesh.rank == mesh.size - 1:
+            self._hang_detector = HangDetector(_BACKUP_DELAY_SECONDS)
+        self._straggler_detector = StragglerDetector() if mesh.is_main and mesh.size > 1 else None
         self.stragglers: collections.deque[Straggler] = collections.deque()
-        self._since = pulse.phase_start
-        self._unanswered = 0.0
-        self._verdict = ""
+
+        self._last_phase_start = heartbeat.phase_start
+        self._seconds_without_store = 0.0
+        self._hang_message = ""
         self._is_closed = threading.Event()
-        self._is_due = threading.Event()
-        self._post()
-        # Afterwards no status is left from an earlier run in these processes.
+        self._has_new_status = threading.Event()
+        self._publish_status()
+        # After this collective, no status is left over from an earlier run in the same processes.
         self.hosts = mesh.all_gather_object(self._status.host)
-        self._can_interrupt = mesh.size == 1 and not folder and self._take_alarm_signal()
-        # Apart, because the board may be on a host that has been cut off.
+        self._can_interrupt = False
+        if mesh.size == 1 and not folder:
+            self._can_interrupt = self._install_interrupt_handler()
         self._threads = [
             threading.Thread(target=work, name="oarlock-watch", daemon=True)
-            for work in (self._observe, self._exchange)
+            for work in (self._sample_loop, self._store_loop)
         ]
         for thread in self._threads:
             thread.start()
 
-    def close(self, ending: str) -> None:
-        """With the rank's error, if it has one. Only the first call counts."""
+    def close(self, exit_error: str) -> None:
+        """Publishes a last status, with the rank's error or "", and stops the threads.
+
+        Only the first call has an effect.
+        """
         if self._is_closed.is_set():
             return
-        self._status.step = self._pulse.step
-        self._status.phase = self._pulse.phase
-        self._status.ending = ending
+        self._status.step = self._heartbeat.step
+        self._status.phase = self._heartbeat.phase
+        self._status.exit_error = exit_error
         self._is_closed.set()
-        self._is_due.set()
+        self._has_new_status.set()
         for thread in self._threads:
             thread.join(1)
         if self._can_interrupt and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGUSR2, signal.SIG_DFL)
 
-    def _take_alarm_signal(self) -> bool:
-        """A lone process may be a notebook's, so an error is better than an exit."""
+    def _install_interrupt_handler(self) -> bool:
+        """Makes SIGUSR2 raise a hang's message in the loop, and returns whether that was possible.
+
+        A process that runs alone may be a notebook's, where an exception is better than an exit.
+        """
 
         def interrupt(number: int, frame: FrameType | None) -> None:
-            if self._verdict:
-                raise OarlockError(self._verdict)
+            if self._hang_message:
+                raise OarlockError(self._hang_message)
 
-        is_main = threading.current_thread() is threading.main_thread()
-        is_free = is_main and signal.getsignal(signal.SIGUSR2) == signal.SIG_DFL
-        if is_free:
-            signal.signal(signal.SIGUSR2, interrupt)
-        return is_free
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        if not is_main_thread or signal.getsignal(signal.SIGUSR2) != signal.SIG_DFL:
+            return False
+        signal.signal(signal.SIGUSR2, interrupt)
+        return True
 
-    def _observe(self) -> None:
-        if self._device.type != "cpu":  # Or this thread would open the first device too.
+    # The sampling thread.
+
+    def _sample_loop(self) -> None:
+        """Samples whether the training loop works or waits, and updates the status each period."""
+        if self._device.type != "cpu":  # Otherwise this thread would open device 0 as well.
             torch.accelerator.set_device_index(self._device)
         clock = PausableClock()
-        seconds = 0.0
-        interval = SECONDS_BETWEEN_SAMPLES if self._size > 1 else self._period
+        since_update = 0.0
+        interval = SECONDS_BETWEEN_SAMPLES if self._world_size > 1 else self._period
         while not self._is_closed.wait(interval):
-            lap = clock.lap()
-            pulse = self._pulse
-            status = self._status
-            if self._size > 1 and not pulse.is_patient:
-                status.watched += lap
-                is_own = not stacks.is_waiting(stacks.frame_of(self._loop))
-                busy = status.busy.get(pulse.phase, 0) + lap * is_own
-                status.busy = status.busy | {pulse.phase: busy, "device": pulse.device_seconds}
-            if (seconds := seconds + lap) >= self._period:
-                self._refresh(seconds)
-                seconds = 0
+            seconds = clock.lap()
+            if self._world_size > 1 and not self._heartbeat.is_patient:
+                self._add_sample(seconds)
+            since_update += seconds
+            if since_update >= self._period:
+                self._seconds_without_store += since_update  # The other thread resets this.
+                self._update_status(since_update)
+                self._abort_if_cut_off()
+                since_update = 0
 
-    def _refresh(self, seconds: float) -> None:
-        pulse = self._pulse
+    def _add_sample(self, seconds: float) -> None:
+        """Counts the last `seconds` as work or as waiting, by what the loop is doing right now."""
         status = self._status
-        frame = stacks.frame_of(self._loop)
-        is_stalled = pulse.phase_start == self._since
-        self._since = pulse.phase_start
-        is_patient = pulse.is_patient or (is_stalled and stacks.is_compiling())
-        is_held = is_stalled and stacks.is_being_debugged(frame)
-        # Alone, a loop's body keeps nobody waiting. It may be a prompt.
-        is_held |= self._size == 1 and pulse.phase == "body"
-        is_stalled &= not is_held and is_patient == status.is_patient
-        status.stalled = status.stalled + seconds if is_stalled else 0
-        status.step = pulse.step
-        status.phase = pulse.phase
-        status.is_patient = is_patient or is_held
-        status.is_waiting = stacks.is_waiting(frame) or (is_stalled and pulse.is_device_behind())
-        is_suspect = status.stalled > min(status.step_timeout, status.start_timeout) / 4
-        status.stack = stacks.stack_text(frame) if is_suspect else ""
-        status.memory = resident_bytes()
-        status.tick = status.tick + 1
-        self._unanswered += seconds
-        self._is_due.set()
-        is_late = status.stalled > status.step_timeout and not status.is_patient
-        if is_late and self._unanswered > status.step_timeout + _DEPUTY_DELAY:
-            self._end(
-                f"The job hangs: rank {self._rank} waits {status.place}, and the host at which the "
-                f"ranks met ({os.environ.get('MASTER_ADDR')}) has not answered for timeout.step "
-                f"({status.step_timeout:g} s).\n{status.stack}"
+        status.sampled_seconds += seconds
+        is_waiting = stacks.is_waiting_for_ranks(stacks.current_frame(self._loop_thread_id))
+        phase = self._heartbeat.phase
+        busy = status.busy_seconds.get(phase, 0) + (0 if is_waiting else seconds)
+        # This makes a new dictionary, because the other thread may be reading the old one.
+        changes = {phase: busy, "device": self._heartbeat.device_seconds}
+        status.busy_seconds = status.busy_seconds | changes
+
+    def _update_status(self, seconds: float) -> None:
+        """Brings the status up to date, `seconds` after the last time."""
+        heartbeat = self._heartbeat
+        status = self._status
+        frame = stacks.current_frame(self._loop_thread_id)
+        is_same_phase = heartbeat.phase_start == self._last_phase_start
+        self._last_phase_start = heartbeat.phase_start
+        is_patient = heartbeat.is_patient or (is_same_phase and stacks.is_compiling())
+        # No timeout applies at a breakpoint. Nor does one apply to the loop's body in a process
+        # that runs alone: it keeps no other rank waiting, and may be waiting at a prompt.
+        is_debugged = is_same_phase and stacks.is_being_debugged(frame)
+        is_exempt = is_debugged or (self._world_size == 1 and heartbeat.phase == "body")
+        is_stalled = is_same_phase and not is_exempt and is_patient == status.is_patient
+
+        status.stalled_seconds = status.stalled_seconds + seconds if is_stalled else 0
+        status.step = heartbeat.step
+        status.phase = heartbeat.phase
+        status.is_patient = is_patient or is_exempt
+        is_host_waiting = stacks.is_waiting_for_ranks(frame)
+        status.is_waiting = is_host_waiting or (is_stalled and heartbeat.is_device_behind())
+        may_hang = status.stalled_seconds > min(status.step_timeout, status.start_timeout) / 4
+        status.stack = stacks.format_stack(frame) if may_hang else ""
+        status.resident_bytes = resident_bytes()
+        status.tick += 1
+        self._has_new_status.set()
+
+    def _abort_if_cut_off(self) -> None:
+        """Ends this rank if it is stalled and the store is silent, since no report can reach it."""
+        status = self._status
+        is_overdue = status.stalled_seconds > status.step_timeout and not status.is_patient
+        if is_overdue and self._seconds_without_store > status.step_timeout + _BACKUP_DELAY_SECONDS:
+            message = (
+                f"The job hangs: rank {self._rank} waits {status.position}, and the host at which "
+                f"the ranks met ({os.environ.get('MASTER_ADDR')}) has not answered for "
+                f"timeout.step ({status.step_timeout:g} s).\n{status.stack}"
             )
+            self._abort(HangReport(message))
 
-    def _post(self) -> None:
-        for board in {self._launcher, self._board}:
-            if board is not None:
-                board.post(str(self._rank), self._status.as_text())
+    # The thread that talks to the stores.
 
-    def _exchange(self) -> None:
-        while self._is_due.wait():
-            self._is_due.clear()
+    def _store_loop(self) -> None:
+        """Publishes each new status, and then looks at those of the other ranks."""
+        is_last = False
+        while not is_last:
+            self._has_new_status.wait()
+            self._has_new_status.clear()
             is_last = self._is_closed.is_set()
-            with contextlib.suppress(RuntimeError):  # The store has gone, so it stays unanswered.
-                self._post()
+            with contextlib.suppress(RuntimeError):  # The store has gone, which counts as silence.
+                self._publish_status()
                 if not is_last:
-                    self._listen()
-                self._unanswered = 0
-            if is_last:
-                return
+                    self._check_job()
+                self._seconds_without_store = 0
 
-    def _listen(self) -> None:
-        board = self._board
-        if board and (given := board.read([VERDICT])):
-            self._end(given[0], is_news=False)
-        if self._judge is None:
+    def _publish_status(self) -> None:
+        for store in {self._launcher_store, self._job_store}:  # They may be the same.
+            if store is not None:
+                store.write_status(self._rank, self._status)
+
+    def _check_job(self) -> None:
+        """Ends this rank if another has reported a hang, and runs this rank's detectors."""
+        store = self._job_store
+        report = store.read_hang_report() if store else None
+        if report:
+            self._abort(report, is_reporter=False)
+        if self._hang_detector is None:
             return
-        statuses = read_statuses(board, range(self._size)) if board else [self._status]
-        if statuses and self._stragglers:
-            self.stragglers += self._stragglers.update(statuses)
-        if statuses and (verdict := self._judge.verdict(statuses)):
-            self._end(verdict, tell=board)
+        statuses = store.read_statuses(range(self._world_size)) if store else [self._status]
+        if statuses is None:
+            return
+        if self._straggler_detector:
+            self.stragglers += self._straggler_detector.update(statuses)
+        report = self._hang_detector.check(statuses)
+        if report:
+            self._abort(report, broadcast_to=store)
 
-    def _end(self, verdict: str, is_news: bool = True, tell: StatusStore | None = None) -> None:
+    def _abort(
+        self, report: HangReport, is_reporter: bool = True, broadcast_to: StatusStore | None = None
+    ) -> None:
+        """Ends this process because of a hang, unless the loop has ended or can be interrupted.
+
+        Args:
+            is_reporter: Whether this rank found the hang. The others do not print it again.
+            broadcast_to: The store through which the other ranks should learn of it.
+        """
         if self._is_closed.is_set():
             return
         if self._can_interrupt:
-            self._verdict = verdict
-            signal.pthread_kill(self._loop, signal.SIGUSR2)
+            self._hang_message = report.message
+            signal.pthread_kill(self._loop_thread_id, signal.SIGUSR2)
             if self._is_closed.wait(_SECONDS_TO_UNWIND):
                 return
         try:
-            if self._launcher:
-                self._launcher.post(VERDICT, verdict)
-            elif is_news:
-                print(f"Error: {verdict}", file=sys.stderr, flush=True)
-                self._on_verdict(verdict)
-            if tell and tell is not self._launcher:
-                tell.post(VERDICT, verdict)
+            if self._launcher_store:
+                self._launcher_store.write_hang_report(report)
+            elif is_reporter:
+                print(f"Error: {report.message}", file=sys.stderr, flush=True)
+                self._on_hang(report.message)
+            if broadcast_to and broadcast_to is not self._launcher_store:
+                broadcast_to.write_hang_report(report)
                 time.sleep(1.2 * self._period)  # The store may end with this process.
         finally:
             os._exit(1)

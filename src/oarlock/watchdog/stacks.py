@@ -1,57 +1,55 @@
-"""What the Python stacks of this process tell of it."""
+"""Finds out from another thread's Python stack whether it waits, compiles or is being debugged."""
 
-import functools
-import linecache
-import re
 import sys
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 
-from oarlock import compat
+from oarlock import compat, rank_waits
 
-_WAITS = re.compile(r"\b(wait|wait_tensor|\w*barrier)\(")
-_DEBUGGERS = ("bdb.py", "pydevd.py")
-_MOST_FRAMES = 16
-
-
-def _files(frame: FrameType | None) -> Iterator[str]:
-    while frame is not None:
-        yield frame.f_code.co_filename
-        frame = frame.f_back
+_DEBUGGER_FILES = ("bdb.py", "pydevd.py")
+_MAX_FRAMES = 16
 
 
-def frame_of(thread: int) -> FrameType | None:
-    return sys._current_frames().get(thread)
+def current_frame(thread_id: int) -> FrameType | None:
+    """Returns the innermost frame of a thread of this process, or None if the thread has ended."""
+    return sys._current_frames().get(thread_id)
 
 
-@functools.lru_cache(maxsize=4096)
-def _waits_at(file: str, line: int) -> bool:
-    return bool(_WAITS.search(linecache.getline(file, line)))
+def is_waiting_for_ranks(frame: FrameType | None) -> bool:
+    """Returns whether the thread with this innermost frame is waiting for other ranks.
 
-
-def is_waiting(frame: FrameType | None) -> bool:
-    """Whether it waits for other ranks. A wait for a thread or a data worker is its own work."""
+    It is if the frame is in one of PyTorch's collectives, or in a function that is marked with
+    `waits_for_ranks`. A wait for a thread or a data worker counts as the rank's own work.
+    """
+    # A functional collective blocks in an operator, behind the frames of PyTorch's dispatcher.
     while frame is not None and frame.f_code.co_filename.endswith(compat.DISPATCHER_FILES):
         frame = frame.f_back
-    if (
-        frame is None
-        or frame.f_globals.get("__name__", "").split(".")[0] in sys.stdlib_module_names
-    ):
+    if frame is None:
         return False
-    return _waits_at(frame.f_code.co_filename, frame.f_lineno or 0)
+    code = frame.f_code
+    return code.co_filename.endswith(compat.COLLECTIVE_FILES) or rank_waits.is_marked(code)
 
 
 def is_compiling() -> bool:
-    """Any thread, because on a GPU the backward pass has its own."""
+    """Returns whether any thread is in `torch.compile`. On a GPU, backward has its own thread."""
     frames = sys._current_frames().values()
-    return any(file.endswith(compat.COMPILER_FILES) for frame in frames for file in _files(frame))
+    files = (file for frame in frames for file in _stack_files(frame))
+    return any(file.endswith(compat.COMPILER_FILES) for file in files)
 
 
 def is_being_debugged(frame: FrameType | None) -> bool:
-    return any(Path(file).name in _DEBUGGERS for file in _files(frame))
+    """Returns whether the stack has a frame of a debugger, as it does at a breakpoint."""
+    return any(Path(file).name in _DEBUGGER_FILES for file in _stack_files(frame))
 
 
-def stack_text(frame: FrameType | None) -> str:
-    return "".join(traceback.format_stack(frame, _MOST_FRAMES)).rstrip() if frame else ""
+def format_stack(frame: FrameType | None) -> str:
+    """Returns the innermost frames of the stack, as a traceback would show them."""
+    return "".join(traceback.format_stack(frame, _MAX_FRAMES)).rstrip() if frame else ""
+
+
+def _stack_files(frame: FrameType | None) -> Iterator[str]:
+    while frame is not None:
+        yield frame.f_code.co_filename
+        frame = frame.f_back

@@ -1,4 +1,4 @@
-"""Watches over a rank's run: for hangs, slow ranks and a lack of memory."""
+"""Defines `Watchdog`, through which the engine guards a rank against hangs and failures."""
 
 import contextlib
 import functools
@@ -13,68 +13,58 @@ from oarlock.distributed.mesh import Mesh
 from oarlock.errors import InputError
 from oarlock.secrets import redact
 from oarlock.settings import Settings
-from oarlock.tracking import log_file
+from oarlock.tracking.error_logger import record_failure
 from oarlock.tracking.run_folder import RunFolder
 from oarlock.tracking.run_logger import RunLogger
 from oarlock.watchdog import memory
 from oarlock.watchdog.heartbeat import Heartbeat
 from oarlock.watchdog.monitor import RankMonitor
-from oarlock.watchdog.status import describe_ranks
+from oarlock.watchdog.status import describe_position, describe_ranks
 
 log = logging.getLogger(__name__)
 
-_WORK = {"data": "loading data", "compute": "its own work", "device": "its device's passes"}
-
-
-def record_failure(folder: RunFolder, step: int, message: str, is_logged: bool) -> None:
-    """For whoever learns first how a job has ended: a rank, or their launcher."""
-    with contextlib.suppress(OSError):
-        if folder.contains_run():
-            folder.append_event("failure", step, message=message)
-            if not is_logged:
-                log_file.append(folder.log, log_file.lines_of(message, None, "ERROR"))
-
-
-def _name_stray_id(error: IndexError) -> None:
-    """Adds the id and the embedding's size to PyTorch's message that an index is out of range."""
-    for frame, _ in walk_tb(error.__traceback__):
-        if frame.f_code is F.embedding.__code__ and frame.f_locals["input"].numel():
-            ids = frame.f_locals["input"]
-            rows = len(frame.f_locals["weight"])
-            stray = int(ids.min() if ids.min() < 0 else ids.max())
-            error.args = (f"{error}: an embedding of {rows} rows was given the id {stray}.",)
+_WORK_DESCRIPTIONS = {
+    "data": "loading data",
+    "compute": "its own work",
+    "device": "its device's passes",
+}
 
 
 class Watchdog(contextlib.AbstractContextManager["Watchdog"]):
+    """Watches this rank until its `with` block ends. All ranks must create one together.
+
+    It ends a job that hangs, and finds slow ranks. If an error leaves the block, it tells the other
+    ranks, and explains a lack of memory or an id that is outside an embedding.
+
+    Attributes:
+        heartbeat: Where the training loop says what it is doing.
+        hosts: The name of each rank's host.
+    """
+
     def __init__(self, settings: Settings, mesh: Mesh, folder: RunFolder) -> None:
         self._settings = settings
         self._mesh = mesh
         self._folder = folder
         self.heartbeat = Heartbeat()
-        on_verdict = functools.partial(self._note, is_logged=False)
-        self._watchdog = RankMonitor(self.heartbeat, mesh, settings.timeout, on_verdict)
-        self.hosts = self._watchdog.hosts
-        self._has_ended = False
+        on_hang = functools.partial(self._record_failure, is_logged=False)
+        self._monitor = RankMonitor(self.heartbeat, mesh, settings.timeout, on_hang)
+        self.hosts = self._monitor.hosts
+        self._has_exited = False
 
-    def _note(self, message: str, is_logged: bool) -> None:
-        record_failure(self._folder, self.heartbeat.step, message, is_logged)
-
-    def warn_of_stragglers(self, recorder: RunLogger) -> None:
-        while self._watchdog.stragglers:
-            rank, work, share, usual = self._watchdog.stragglers.popleft()
+    def warn_of_stragglers(self, run_logger: RunLogger) -> None:
+        """Logs a warning and an event for each slow rank that was found since the last call."""
+        while self._monitor.stragglers:
+            rank, work, share, usual_share = self._monitor.stragglers.popleft()
             log.warning(
                 "The others keep waiting for %s, which is slow: %s takes %.0f%% of its time, and "
                 "%.0f%% of theirs.",
-                *(
-                    describe_ranks([rank], self.hosts),
-                    _WORK.get(work, work),
-                    100 * share,
-                    100 * usual,
-                ),
+                describe_ranks([rank], self.hosts),
+                _WORK_DESCRIPTIONS.get(work, work),
+                100 * share,
+                100 * usual_share,
             )
-            recorder.log_event(
-                "slow", self.heartbeat.step, rank=rank, ratio=share / max(usual, 0.01)
-            )
+            ratio = share / max(usual_share, 0.01)
+            run_logger.log_event("slow", self.heartbeat.step, rank=rank, ratio=ratio)
 
     def __exit__(
         self,
@@ -82,30 +72,50 @@ class Watchdog(contextlib.AbstractContextManager["Watchdog"]):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        """Only the first call counts."""
-        if self._has_ended:
+        """Stops watching, and publishes how this rank has ended. Later calls do nothing."""
+        if self._has_exited:
             return
-        self._has_ended = True
-        given = error
-        if error is not None and memory.is_out_of_memory(error):
-            error = self._explained(error)
-        elif isinstance(error, IndexError):
-            _name_stray_id(error)
-        ending = redact(f"{type(error).__name__}: {error}")
-        self._watchdog.close(ending if isinstance(error, Exception) else "")
-        is_failure = isinstance(error, Exception) and not isinstance(error, InputError)
-        if is_failure and self._mesh.is_main and self.heartbeat.step and not launchers.folder():
-            self._note(ending, is_logged=True)
-        if error is not None and error is not given:
-            raise error from given
+        self._has_exited = True
+        if not isinstance(error, Exception):  # A signal or a `break` is no failure.
+            self._monitor.close("")
+        elif memory.is_out_of_memory(error):
+            explained = self._explain_out_of_memory(error)
+            self._close_with_error(explained)
+            raise explained from error
+        else:
+            if isinstance(error, IndexError):
+                _explain_embedding_index(error)
+            self._close_with_error(error)
 
-    def _explained(self, error: BaseException) -> memory.OutOfMemory:
+    def _close_with_error(self, error: Exception) -> None:
+        """Tells the other ranks of the error, and records it if no launcher of Oarlock's will."""
+        message = redact(f"{type(error).__name__}: {error}")
+        self._monitor.close(message)
+        is_training_failure = self.heartbeat.step > 0 and not isinstance(error, InputError)
+        if is_training_failure and self._mesh.is_main and not launchers.folder():
+            self._record_failure(message, is_logged=True)
+
+    def _record_failure(self, message: str, is_logged: bool) -> None:
+        record_failure(self._folder, self.heartbeat.step, message, is_logged)
+
+    def _explain_out_of_memory(self, error: Exception) -> memory.OutOfMemory:
+        """Returns an error that says where memory ran out, and which settings would help."""
         mesh = self._mesh
-        pulse = self.heartbeat
-        is_starting = pulse.phase == "start"
-        place = "while starting" if is_starting else f"at step {pulse.step} ({pulse.phase})"
+        phase = self.heartbeat.phase
+        position = describe_position(self.heartbeat.step, phase)
+        in_use = memory.describe_memory_use(mesh.device)
+        advice = memory.suggest_memory_settings(self._settings, mesh.size, phase == "start")
         return memory.OutOfMemory(
-            f"Rank {mesh.rank} ran out of memory {place}, with {memory.describe_memory_use(mesh.device)} "
-            f"in use.\n{type(error).__name__}: {error}\n"
-            f"{memory.suggest_memory_settings(self._settings, mesh.size, is_starting)}"
+            f"Rank {mesh.rank} ran out of memory {position}, with {in_use} in use.\n"
+            f"{type(error).__name__}: {error}\n{advice}"
         )
+
+
+def _explain_embedding_index(error: IndexError) -> None:
+    """Adds the bad id and the embedding's size to the message of an error from `F.embedding`."""
+    for frame, _ in walk_tb(error.__traceback__):
+        if frame.f_code is F.embedding.__code__ and frame.f_locals["input"].numel():
+            ids = frame.f_locals["input"]
+            rows = len(frame.f_locals["weight"])
+            bad_id = int(ids.min() if ids.min() < 0 else ids.max())
+            error.args = (f"{error}: an embedding of {rows} rows was given the id {bad_id}.",)

@@ -1,4 +1,4 @@
-"""A CSV file with a row for each step."""
+"""Provides the `csv` tracker."""
 
 import contextlib
 import csv
@@ -7,92 +7,102 @@ import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
+from oarlock.io.atomic import atomic_write
 from oarlock.io.files import read_json_object
 from oarlock.tracking.trackers.interface import TrackedRun, Tracker, Values
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
-_MOST_CHARACTERS = 32_000  # What a spreadsheet's cell holds.
-
-
-def _as_text(text: str) -> str:
-    """After an apostrophe, a spreadsheet takes nothing for a formula."""
-    text = text.replace("\0", "\ufffd")[:_MOST_CHARACTERS]
-    is_live = text.startswith(("\t", "\r")) or text.lstrip().startswith(_FORMULA_STARTS)
-    return "'" + text if is_live else text
-
-
-def _opened(path: Path, mode: str) -> IO[str]:
-    return path.open(mode, encoding="utf-8", errors="replace", newline="")
+_MAX_CELL_CHARACTERS = 32_000  # About what a spreadsheet's cell holds.
 
 
 class Csv(Tracker):
+    """Writes `trackers/metrics.csv`, with a row for each step and a column for each name."""
+
     def start(self, run: TrackedRun) -> int:
-        """Anew unless it is as it was left: a kill may cut a row short, and a spreadsheet saves
-        it its own way."""
+        """Continues the file if it is just as `close` left it, and otherwise starts it anew.
+
+        A kill may have cut a row short, or a spreadsheet may have saved the file in its own way.
+        Returning 0 makes Oarlock send all the earlier steps again.
+        """
         self._path = run.folder / "metrics.csv"
-        self._note = run.folder / ".metrics.csv.left"
+        self._state_file = run.folder / ".metrics.csv.left"
         self._columns = ["step"]
-        self._last = 0
-        self._is_whole = True
+        self._last_step = 0
+        self._is_intact = True
         with contextlib.suppress(OSError, KeyError, TypeError):
-            left = read_json_object(self._note)
-            if left["stamp"] == self._stamp() and left["step"] <= run.step:
-                self._columns = left["columns"]
-                self._last = left["step"]
-        self._note.unlink(missing_ok=True)
-        self._file = _opened(self._path, "a" if self._last else "w")
-        return self._last
-
-    def _stamp(self) -> list[int]:
-        status = self._path.stat()
-        return [status.st_size, status.st_mtime_ns]
-
-    def _rows(self) -> Iterator[list[str]]:
-        with contextlib.suppress(FileNotFoundError), _opened(self._path, "r") as file:
-            yield from itertools.islice(csv.reader(file), 1, None)
-
-    def _rewrite(self, until: int) -> None:
-        partial = self._path.with_name(".metrics.csv.partial")
-        width = len(self._columns)
-        with _opened(partial, "w") as file:
-            writer = csv.writer(file)
-            writer.writerow(map(_as_text, self._columns))
-            kept = (row for row in self._rows() if int(row[0]) <= until)
-            writer.writerows(row + [""] * (width - len(row)) for row in kept)
-        self._file.close()
-        partial.replace(self._path)
-        self._file = _opened(self._path, "a")
-
-    def _cell(self, value: Any) -> Any:
-        if isinstance(value, Path):
-            value = os.path.relpath(value, self._path.parent)
-        return _as_text(value) if isinstance(value, str) else value
+            state = read_json_object(self._state_file)
+            if state["stamp"] == _stamp(self._path.stat()) and state["step"] <= run.step:
+                self._columns = state["columns"]
+                self._last_step = state["step"]
+        self._state_file.unlink(missing_ok=True)
+        self._file = _open(self._path, "a" if self._last_step else "w")
+        return self._last_step
 
     def log(self, step: int, values: Values) -> None:
+        """Appends a row. If it has new names, the file is first rewritten with more columns."""
+        was_intact = self._is_intact
+        self._is_intact = False  # It stays so if a write below fails.
         known = set(self._columns)
-        was_whole = self._is_whole
-        self._is_whole = False
-        if new := [name for name in values if name not in known]:
-            self._columns += new
+        new_columns = [name for name in values if name not in known]
+        if new_columns:
+            self._columns += new_columns
             self._rewrite(step)
         cells = (self._cell(values.get(name)) for name in self._columns[1:])
         csv.writer(self._file).writerow([step, *cells])
         self._file.flush()
-        self._last = step
-        self._is_whole = was_whole
+        self._last_step = step
+        self._is_intact = was_intact
 
     def rewind(self, step: int) -> bool:
-        self._last = min(self._last, step)
+        """Rewrites the file without the rows of later steps."""
+        self._last_step = min(self._last_step, step)
         self._rewrite(step)
         return True
 
     def close(self, failed: bool) -> None:
-        """A spreadsheet that saves the file during the run puts another in its place."""
+        """Closes the file, and stores its size and time, by which `start` recognises it."""
         with self._file:
-            ours = os.fstat(self._file.fileno())
-        if self._is_whole and self._last:
-            stamp = [ours.st_size, ours.st_mtime_ns]
-            left = {"stamp": stamp, "step": self._last, "columns": self._columns}
-            self._note.write_text(json.dumps(left))
+            # The open file is asked, not the path: a spreadsheet may have put another file there.
+            status = os.fstat(self._file.fileno())
+        if self._is_intact and self._last_step:
+            state = {"stamp": _stamp(status), "step": self._last_step, "columns": self._columns}
+            self._state_file.write_text(json.dumps(state))
+
+    def _rewrite(self, until: int) -> None:
+        """Replaces the file with one that has the present columns and the rows up to that step."""
+        width = len(self._columns)
+        with atomic_write(self._path) as partial:
+            with _open(partial, "w") as file:
+                writer = csv.writer(file)
+                writer.writerow(map(_escape_text, self._columns))
+                kept = (row for row in self._read_rows() if int(row[0]) <= until)
+                writer.writerows(row + [""] * (width - len(row)) for row in kept)
+            self._file.close()
+        self._file = _open(self._path, "a")
+
+    def _read_rows(self) -> Iterator[list[str]]:
+        with contextlib.suppress(FileNotFoundError), _open(self._path, "r") as file:
+            yield from itertools.islice(csv.reader(file), 1, None)
+
+    def _cell(self, value: float | str | Path | None) -> float | str | None:
+        """Returns a value as it goes in a cell. An image is given by its relative path."""
+        if isinstance(value, Path):
+            value = os.path.relpath(value, self._path.parent)
+        return _escape_text(value) if isinstance(value, str) else value
+
+
+def _escape_text(text: str) -> str:
+    """Cuts text to fit a cell, and puts an apostrophe before what would be run as a formula."""
+    text = text.replace("\0", "\ufffd")[:_MAX_CELL_CHARACTERS]
+    is_formula = text.startswith(("\t", "\r")) or text.lstrip().startswith(_FORMULA_STARTS)
+    return "'" + text if is_formula else text
+
+
+def _stamp(status: os.stat_result) -> list[int]:
+    return [status.st_size, status.st_mtime_ns]
+
+
+def _open(path: Path, mode: str) -> IO[str]:
+    return path.open(mode, encoding="utf-8", errors="replace", newline="")

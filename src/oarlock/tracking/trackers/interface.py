@@ -1,46 +1,54 @@
-"""What a tracker is."""
+"""Defines the public interface of a tracker, which users implement to send records elsewhere."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-# Numbers under `<split>/<name>`. Logged text, and the PNG files of images, under their own names.
 Values = dict[str, float | str | Path]
+"""One step's numbers under `<split>/<name>`, and its texts and PNG files under their own names."""
 
 
 @dataclass(frozen=True)
 class TrackedRun:
-    """What a tracker's `start` is told about the run."""
+    """Describes the run to a tracker's `start` method."""
 
     id: str
-    """Random, and the same after a resume."""
+    """A random identifier of the run, which stays the same after a resume."""
     name: str
-    """That of the run folder."""
+    """The name of the run folder."""
     folder: Path
-    """For the trackers' own files. `--overwrite` deletes it."""
+    """The folder for the trackers' own files. `--overwrite` deletes them."""
     settings: dict[str, Any]
     """The run's resolved settings."""
     step: int
-    """Where this start takes the run up: 0, or a checkpoint's step."""
+    """The step from which the run goes on: 0, or that of the checkpoint it resumes from."""
 
 
 class Tracker:
-    """A base for trackers, which get a run's records and outputs.
+    """The base class of trackers, which receive a run's metrics and logged outputs.
 
-    Only `log` is needed, and not this base class. A thread of the first rank calls it.
+    A tracker needs only a `log` method, and need not inherit from this class. The first rank calls
+    its methods from a background thread, so a slow or failing tracker does not disturb training.
     """
 
     def start(self, run: TrackedRun) -> int | None:
-        """May return the last step that it holds. Otherwise that is the last that it was given."""
+        """Prepares for the run, and may return the last step that the tracker has stored.
+
+        Oarlock then sends it any later steps that the run folder has. If it returns None, it is
+        assumed to have every step that it was given before.
+        """
         return None
 
     def log(self, step: int, values: Values) -> None:
-        """All that the run has recorded at a step. Steps come once each, and in order."""
+        """Stores everything that the run has logged at a step. Steps come once each, in order."""
         raise NotImplementedError
 
     def rewind(self, step: int) -> bool:
-        """Deletes the later steps, which the run will repeat, or returns False to keep them."""
+        """Deletes the steps after `step`, which the run will repeat, and returns True.
+
+        A tracker that cannot delete returns False. It is then not given those steps again.
+        """
         return False
 
     def close(self, failed: bool) -> None:
-        pass
+        """Finishes writing when the run ends. `failed` says whether an error has ended it."""

@@ -1,4 +1,4 @@
-"""Weights & Biases."""
+"""Provides the `wandb` tracker."""
 
 import contextlib
 import html
@@ -15,8 +15,9 @@ from oarlock.tracking.trackers.interface import TrackedRun, Tracker, Values
 log = logging.getLogger(__name__)
 
 _CREDENTIALS = ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE")
-# The origin record has these, without keys. And the process's streams are not a tracker's to take.
-_LEFT_ALONE = {
+# wandb must not capture the process's output. Nor should it save the code, git's state or the
+# packages: the run's origin record has those, with secrets taken out.
+_WANDB_SETTINGS = {
     "console": "off",
     "silent": True,
     "save_code": False,
@@ -29,7 +30,10 @@ _LEFT_ALONE = {
 
 
 class WeightsAndBiases(Tracker):
-    """What is not given here comes from wandb's own variables, such as `WANDB_PROJECT`."""
+    """Sends the run to Weights & Biases, or keeps it offline if no credentials are set.
+
+    An argument that is not given comes from wandb's own variables, such as `WANDB_PROJECT`.
+    """
 
     def __init__(
         self,
@@ -42,18 +46,24 @@ class WeightsAndBiases(Tracker):
         mode: Literal["online", "offline"] | None = None,
         system_metrics: bool = False,
     ) -> None:
-        # Now, because wandb's thread would take a module that the loop is still importing.
+        # Pillow is imported here, or wandb's thread might use it while the loop still imports it.
         with contextlib.suppress(ImportError):
             importlib.import_module("PIL.Image")
         self._wandb = import_extra("wandb", "wandb", "This tracker")
-        self._given = {"entity": entity, "group": group, "tags": tags, "notes": notes}
-        self._given["project"] = project or os.environ.get("WANDB_PROJECT") or "oarlock"
+        self._init_arguments = {
+            "project": project or os.environ.get("WANDB_PROJECT") or "oarlock",
+            "entity": entity,
+            "group": group,
+            "tags": tags,
+            "notes": notes,
+        }
         self._name = name or os.environ.get("WANDB_NAME")
         self._mode = mode or os.environ.get("WANDB_MODE")
         self._system_metrics = system_metrics
-        self._run: Any = None
+        self._run: Any = None  # The library is optional, so its types are not imported.
 
     def start(self, run: TrackedRun) -> int | None:
+        """Creates or resumes the wandb run. Online, it returns the last step on the server."""
         if self._mode in (None, "online") and not any(map(os.environ.get, _CREDENTIALS)):
             self._mode = "offline"
             log.warning(
@@ -62,7 +72,7 @@ class WeightsAndBiases(Tracker):
                 shlex.quote(str(run.folder / "wandb")),
             )
         self._run = self._wandb.init(
-            **self._given,
+            **self._init_arguments,
             id=run.id,
             name=self._name or run.name,
             dir=run.folder,
@@ -71,7 +81,7 @@ class WeightsAndBiases(Tracker):
             resume="allow",
             reinit="create_new",  # The user's script may have a run of its own.
             settings=self._wandb.Settings(
-                **_LEFT_ALONE,
+                **_WANDB_SETTINGS,
                 x_disable_stats=not self._system_metrics,
                 x_disable_machine_info=not self._system_metrics,
             ),
@@ -81,7 +91,7 @@ class WeightsAndBiases(Tracker):
         log.info("Tracked at %s", self._run.url)
         return max(0, self._run.step - 1)
 
-    def _entry(self, value: float | str | Path) -> Any:
+    def _to_wandb_value(self, value: float | str | Path) -> object:
         if isinstance(value, Path):
             return self._wandb.Image(str(value))
         if isinstance(value, str):
@@ -90,9 +100,11 @@ class WeightsAndBiases(Tracker):
         return value
 
     def log(self, step: int, values: Values) -> None:
-        entries = {name: self._entry(value) for name, value in values.items()}
+        """Sends a step's numbers, its texts as HTML, and its images."""
+        entries = {name: self._to_wandb_value(value) for name, value in values.items()}
         self._run.log(entries, step=step, commit=True)
 
     def close(self, failed: bool) -> None:
+        """Finishes the wandb run, and marks it as failed if it has."""
         if self._run is not None:
             self._run.finish(exit_code=int(failed))
