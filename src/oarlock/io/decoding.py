@@ -1,4 +1,4 @@
-"""Turns a file's bytes into text. The encoding is never guessed."""
+"""Decodes a file's bytes as text, with errors that name the line. The encoding is never guessed."""
 
 import codecs
 import io
@@ -13,28 +13,30 @@ import webencodings
 
 from oarlock.errors import InputError
 
-MOST_BYTES = 4 << 20
+# This is enough for a settings file that lists tens of thousands of data files.
+MAX_SMALL_FILE_BYTES = 4 << 20
 
-_SECONDS_FOR_A_WRITER = 2
-_SAVE_AGAIN = "Save it as UTF-8."
+_PIPE_WAIT_SECONDS = 2
+_DEFAULT_ADVICE = "Save it as UTF-8."
 
 
 def read_small_file(path: Path, kind: str) -> str:
+    """Returns the text of a file of at most 4 MiB. Errors call the file a `kind`."""
     try:
-        with open(path, "rb", opener=_without_waiting) as file:
-            content = file.read(MOST_BYTES + 1)
+        with open(path, "rb", opener=_open_without_hanging) as file:
+            content = file.read(MAX_SMALL_FILE_BYTES + 1)
     except OSError as error:
         raise InputError(f"Cannot read the {kind} {path}: {error.strerror}.") from None
-    if len(content) > MOST_BYTES:
+    if len(content) > MAX_SMALL_FILE_BYTES:
         raise InputError(f"{path} is too large for a {kind}: the limit is 4 MiB.")
     return decode_text(content, path)
 
 
-def _without_waiting(path: str, flags: int) -> int:
-    """A pipe that nobody writes to is then empty, and not a wait without end."""
+def _open_without_hanging(path: str, flags: int) -> int:
+    """Opens a file so that a pipe which nobody writes to reads as empty, and does not block."""
     descriptor = os.open(path, flags | os.O_NONBLOCK)
     if stat.S_ISFIFO(os.fstat(descriptor).st_mode):
-        select.select([descriptor], [], [], _SECONDS_FOR_A_WRITER)
+        select.select([descriptor], [], [], _PIPE_WAIT_SECONDS)
     os.set_blocking(descriptor, True)
     return descriptor
 
@@ -49,17 +51,21 @@ def decode_blocks(
     source: object,
     *,
     encoding: str | None = None,
-    advice: str = _SAVE_AGAIN,
+    advice: str = _DEFAULT_ADVICE,
 ) -> Iterator[str]:
     """Turns blocks of a file's bytes into text, with every line end as a newline.
 
-    They are in UTF-8 or the `encoding`, unless a byte-order mark says otherwise. An error names the
-    `source` and the line, and ends with the `advice`.
+    Args:
+        blocks: The file's bytes, in consecutive blocks of any size.
+        source: The file's name, which an error gives together with the line.
+        encoding: The encoding, which is UTF-8 by default. A byte-order mark overrides it.
+        advice: A sentence with which an error ends.
     """
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     line = 1
     try:
-        for block in itertools.chain(_decoded(blocks, encoding or "utf-8"), [None]):
+        # The final None flushes a carriage return that was waiting for a line feed.
+        for block in itertools.chain(_iter_decode(blocks, encoding or "utf-8"), [None]):
             text = newlines.decode(block or "", final=block is None)
             if "\0" in text:
                 line += text.count("\n", 0, text.index("\0"))
@@ -75,7 +81,8 @@ def decode_blocks(
         raise InputError(f"{source}, line {line}: not text in {name}. {advice}") from None
 
 
-def _decoded(blocks: Iterable[bytes], encoding: str) -> Iterator[str]:
+def _iter_decode(blocks: Iterable[bytes], encoding: str) -> Iterator[str]:
+    """Decodes the blocks strictly, in the encoding of their byte-order mark if they have one."""
     try:
         "a".encode(encoding)
     except LookupError:
@@ -83,6 +90,6 @@ def _decoded(blocks: Iterable[bytes], encoding: str) -> Iterator[str]:
             f"encoding is '{encoding}', which Python does not know. Name one such as cp1252."
         ) from None
     codec = codecs.lookup(encoding)
-    if codec.name.startswith("utf-32"):  # The web has no UTF-32, and takes its mark for UTF-16's.
+    if codec.name.startswith("utf-32"):  # webencodings would take its mark for that of UTF-16.
         return codecs.iterdecode(blocks, encoding)
     return webencodings.iter_decode(blocks, webencodings.Encoding(encoding, codec), "strict")[0]

@@ -1,80 +1,98 @@
-"""Which settings hold text from the environment, and how to write them without it."""
+"""Tracks which settings came from environment variables.
+
+A variable may hold a secret, so its text must not reach the run folder. While settings are loaded,
+an `Environment` records each such value with the `${oc.env:NAME}` expression that produced it.
+Stored settings then hold the expression in place of the value.
+"""
 
 import contextvars
 import hashlib
 import json
 import re
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from oarlock import secrets
 from oarlock.errors import InputError
-from oarlock.settings.trees import Key, leaves
+from oarlock.settings.trees import Key, iter_leaves
 
-_UNSET = re.compile(r"@unset@([\w.-]+)@")
-# These hold credentials. Rotating one changes no result, and even a short digest says too much.
+_UNSET_MARKER = re.compile(r"@unset@([\w.-]+)@")
+# These keys may hold credentials. Rotating one changes no result, and even a short digest of one
+# would reveal too much.
 _NOT_COMPARED = re.compile(r"^(data|log|checkpoint|vars)\.|key|token$|secret|pass|credential", re.I)
 
 
-class Borrowed(NamedTuple):
-    """A value that is, or holds, text from the environment."""
+class VariableValue(NamedTuple):
+    """The value of a setting that is, or contains, text from an environment variable."""
 
     text: str
-    """As it was resolved. It is empty for a list or a mapping."""
+    """The value as it was resolved. It is empty for a list or a mapping."""
     expression: str
-    """What gives it, in a settings file."""
+    """The expression that produces the value in a settings file."""
     base: str = ""
-    """The folder that it starts from, if it is a relative path."""
+    """The folder against which the value is resolved, if it is a relative path."""
 
-    def written(self, settled: Any) -> str:
-        """Returns the expression for the value, which the run may have made an absolute path."""
-        if not isinstance(settled, str) or settled == self.text or not self.text:
+    def expression_for(self, value: object) -> str:
+        """Returns an expression for the setting's final `value`.
+
+        That differs from `text` if the run has made a relative path absolute.
+        """
+        if not isinstance(value, str) or value == self.text or not self.text:
             return self.expression
-        if settled.endswith(self.text):
-            return settled.removesuffix(self.text) + self.expression
-        is_moved = settled.startswith("/") and not self.text.startswith(("/", "~"))
-        return f"{self.base}/{self.expression}" if is_moved else self.expression
+        if value.endswith(self.text):
+            return value.removesuffix(self.text) + self.expression
+        was_made_absolute = value.startswith("/") and not self.text.startswith(("/", "~"))
+        return f"{self.base}/{self.expression}" if was_made_absolute else self.expression
 
 
 @dataclass
 class Environment:
-    """What one set of settings took from outside: variables, and the files that were read."""
+    """The environment variables and the files from which one set of settings was loaded."""
 
-    variable_values: dict[Key, Borrowed] = field(default_factory=dict)
-    parts: dict[str, set[str]] = field(default_factory=dict)
-    """For each variable, the texts that were parsed out of it."""
+    variable_values: dict[Key, VariableValue] = field(default_factory=dict)
+    """The settings that hold text from a variable, by their keys."""
+    variable_parts: dict[str, set[str]] = field(default_factory=dict)
+    """For each variable that was read, the texts that were parsed out of it."""
     files: list[str] = field(default_factory=list)
-    may_lack: bool = False
-    """Whether a variable that is not set is refused only where its value is used."""
+    """The absolute paths of the settings files that were read."""
+    allows_unset: bool = False
+    """Whether a variable that is not set is an error only where its value is used."""
 
-    def note(self, name: str, parts: set[str]) -> None:
-        self.parts[name] = self.parts.get(name, set()) | parts
+    def record_variable(self, name: str, parts: set[str]) -> None:
+        """Records that a variable was read, so that it and its `parts` are hidden in output."""
+        self.variable_parts[name] = self.variable_parts.get(name, set()) | parts
         secrets.register_reference(name, parts)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A rank that was not forked gets its settings this way."""
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """Hides the variables again in a rank that was spawned, and got its settings by pickle."""
         vars(self).update(state)
-        for name, parts in self.parts.items():
+        for name, parts in self.variable_parts.items():
             secrets.register_reference(name, parts)
 
 
-current = contextvars.ContextVar[Environment]("environment")
-"""That of the settings which are being loaded."""
+current_environment = contextvars.ContextVar[Environment]("environment")
+"""The `Environment` of the settings that are being loaded."""
 
 
-def unset(name: str) -> str:
-    """Returns what stands for the variable. `oc.decode` takes it for plain text."""
+def unset_marker(name: str) -> str:
+    """Returns the text that stands in for an unset variable. `oc.decode` leaves it as text."""
     return f"@unset@{name}@"
 
 
-def refuse_unset(key: str, value: Any) -> None:
-    for _, leaf in leaves(value):
-        if isinstance(leaf, str) and (found := _UNSET.search(leaf)):
-            raise InputError(f"{key} comes from the variable {found[1]}, which is not set.")
+def check_variables_are_set(key: str, value: object) -> None:
+    """Raises an `InputError` if the value at `key` contains the marker of an unset variable."""
+    for _, leaf in iter_leaves(value):
+        marker = _UNSET_MARKER.search(leaf) if isinstance(leaf, str) else None
+        if marker:
+            raise InputError(f"{key} comes from the variable {marker[1]}, which is not set.")
 
 
-def digest_of_setting(key: str, value: Any) -> str | None:
-    """Returns 16 bits that are slow to compute: enough to notice a change, and not to undo."""
+def digest_of_setting(key: str, value: object) -> str | None:
+    """Returns a digest by which a resumed run notices that a variable's value has changed.
+
+    The digest has only 16 bits and is slow to compute, so the value cannot be recovered from it.
+    A key that may hold a credential gets None.
+    """
     if _NOT_COMPARED.search(key):
         return None
     text = json.dumps(value, sort_keys=True).encode()

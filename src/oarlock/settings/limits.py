@@ -1,30 +1,39 @@
-"""How large settings may be, so that a small file cannot stand for a huge one."""
+"""Limits on the size of settings.
 
-from typing import Any
+YAML aliases, `${...}` references and includes let a small file expand to a huge tree. These limits
+turn such a file into an error message before it exhausts the memory.
+"""
 
 import yaml
 
 from oarlock.errors import InputError
+from oarlock.io.decoding import MAX_SMALL_FILE_BYTES
 
-MOST_BYTES = 4 << 20  # Enough to list tens of thousands of data files.
-MOST_VALUES = 100_000
-MOST_DEPTH = 32
-MOST_FILES = 100
+MAX_VALUES = 100_000
+MAX_DEPTH = 32
+MAX_FILES = 100
+# The largest value of a setting that counts something, such as `steps`.
 MAX_COUNT = 10**15
-# Of any one kind, on one host.
+# The most processes of any one kind, such as ranks or data workers, on one host.
 MAX_PROCESSES = 1024
-# That one message lists.
-MOST_PROBLEMS = 10
+# The most problems that one error message lists.
+MAX_PROBLEMS = 10
 
 
-class Allowance:
-    """Counts data as it would be with every alias and reference written out."""
+class SizeBudget:
+    """Adds up the size that settings would have with every alias and reference expanded."""
 
     def __init__(self) -> None:
-        self._values = self._characters = 0
+        self._values = 0
+        self._characters = 0
 
-    def spend(self, data: Any, source: object) -> None:
-        """`data` may also be YAML's nodes, before anything is built from them."""
+    def spend(self, data: object, source: object) -> None:
+        """Adds `data` to the total, and raises an `InputError` if that passes a limit.
+
+        Args:
+            data: Plain data, or YAML nodes from which nothing has been built yet.
+            source: The file or the key that the error names.
+        """
         pending = [(data, 0)]
         while pending:
             item, depth = pending.pop()
@@ -35,17 +44,19 @@ class Allowance:
             elif isinstance(item, dict):
                 item = [part for pair in item.items() for part in pair]
             self._values += 1
-            self._characters += len(item) if isinstance(item, str) else 0
-            if depth > MOST_DEPTH:
-                raise too_deep(source)
-            if self._values > MOST_VALUES or self._characters > MOST_BYTES:
+            if isinstance(item, str):
+                self._characters += len(item)
+            if depth > MAX_DEPTH:
+                raise nesting_error(source)
+            if self._values > MAX_VALUES or self._characters > MAX_SMALL_FILE_BYTES:
                 raise InputError(
-                    f"{source}: settings may hold at most {MOST_VALUES:,} keys and values, and "
+                    f"{source}: settings may hold at most {MAX_VALUES:,} keys and values, and "
                     "4 MiB of text, with every alias and reference written out."
                 )
             if isinstance(item, list):
                 pending += [(part, depth + 1) for part in item]
 
 
-def too_deep(source: object) -> InputError:
-    return InputError(f"{source}: settings may be nested {MOST_DEPTH} deep at most.")
+def nesting_error(source: object) -> InputError:
+    """Returns the error for settings that are nested deeper than `MAX_DEPTH`."""
+    return InputError(f"{source}: settings may be nested {MAX_DEPTH} deep at most.")

@@ -1,4 +1,4 @@
-"""From a target, keywords and overrides to checked settings."""
+"""Loads settings: reads and merges the layers, resolves `${...}`, and validates the result."""
 
 import copy
 import functools
@@ -10,15 +10,16 @@ from typing import Any
 from pydantic import ValidationError
 
 from oarlock.errors import InputError
-from oarlock.settings.coercion import spellings_within
+from oarlock.settings.blocks import TypeBlock
+from oarlock.settings.coercion import raw_texts_under
 from oarlock.settings.ds_config import translate
-from oarlock.settings.environment import Environment, current
+from oarlock.settings.environment import Environment, current_environment
 from oarlock.settings.paths import absolute_source
-from oarlock.settings.reading.interpolation import interpolated
-from oarlock.settings.reading.layers import PATHS, Layers, settled_path
+from oarlock.settings.reading.interpolation import interpolate
+from oarlock.settings.reading.layers import PATH_KEYS, LayerStack, resolve_path_setting
 from oarlock.settings.reading.sources import (
     file_layers,
-    find_target,
+    find_settings_file,
     keyword_layers,
     override_layer,
 )
@@ -35,24 +36,32 @@ def load_settings(
     *,
     may_lack_variables: bool = False,
 ) -> Settings:
-    """Checks everything that can be checked without importing the code that the blocks name.
+    """Loads the settings, and checks all that can be checked without importing the user's code.
 
-    With `may_lack_variables`, one that is not set is refused only by a block that is built from it.
+    Args:
+        target: A settings file, or the name of a built-in recipe.
+        overrides: Texts of the form `key=value`, which win over the file and the keywords.
+        keywords: Settings given from Python, which win over the file.
+        may_lack_variables: Makes an unset environment variable an error only when a `type` block
+            that uses it is checked, so that a run can be exported without its data's credentials.
     """
-    environment = Environment(may_lack=may_lack_variables)
-    current.set(environment)
-    files = [] if target is None else file_layers(find_target(target, Path.cwd()))
-    layers = Layers([*files, *keyword_layers(keywords or {}), override_layer(overrides)])
-    settings = _checked(layers)
-    for key, borrowed in environment.variable_values.items():
-        base = layers.base_of(layers.origin(".".join(key)))
-        environment.variable_values[key] = borrowed._replace(base=str(base))
+    environment = Environment(allows_unset=may_lack_variables)
+    current_environment.set(environment)
+    files = [] if target is None else file_layers(find_settings_file(target, Path.cwd()))
+    layers = LayerStack([*files, *keyword_layers(keywords or {}), override_layer(overrides)])
+    settings = _validate(layers)
+    for parts, value in environment.variable_values.items():
+        base = layers.base_of(layers.follow_reference(".".join(parts)))
+        environment.variable_values[parts] = value._replace(base=str(base))
     settings.environment = copy.deepcopy(environment)
-    _note_origins(settings, layers)
+    _resolve_paths(settings, layers)
+    for key, block in settings.type_blocks():
+        _record_origins(block, key, layers)
     return settings
 
 
-def _checked(layers: Layers) -> Settings:
+def _validate(layers: LayerStack) -> Settings:
+    """Translates any `ds_config`, resolves the references, and validates against the schema."""
     if "zero_optimization" in layers.tree or "train_batch_size" in layers.tree:
         raise InputError(
             "These are DeepSpeed's keys. Put them under ds_config, or name their file in an "
@@ -60,12 +69,15 @@ def _checked(layers: Layers) -> Settings:
         )
     translation = None
     if layers.tree.get("ds_config") is not None:
-        translation = translate(interpolated(layers.tree, only="ds_config"), layers)
-    tree = interpolated(layers.tree) | {"ds_config": translation}
-    tree = {key: value for key, value in tree.items() if key not in layers.variables}
+        translation = translate(interpolate(layers.tree, only="ds_config"), layers)
+    tree = interpolate(layers.tree) | {"ds_config": translation}
+    tree = {
+        key: value
+        for key, value in tree.items()
+        if key not in layers.hocon_variables and not _is_null_section(key, value)
+    }
     try:
-        # An empty section, or one set to null, means its defaults.
-        settings = Settings.model_validate({k: v for k, v in tree.items() if _is_set(k, v)})
+        settings = Settings.model_validate(tree)
     except ValidationError as error:
         raise as_input_error(error, Settings) from None
     if settings.steps is None and settings.epochs is None:
@@ -73,29 +85,32 @@ def _checked(layers: Layers) -> Settings:
     return settings
 
 
-def _note_origins(settings: Settings, layers: Layers) -> None:
-    """Paths that came through `${...}`, and blocks' arguments, start where they were written."""
-    sections = {key: getattr(settings, key.removesuffix(".path")) for key in PATHS}
+def _is_null_section(key: str, value: object) -> bool:
+    """Returns whether a top-level section or list is empty or null, which means its default."""
+    field = Settings.model_fields.get(key)
+    return value is None and field is not None and isinstance(field.default, Section | list | dict)
+
+
+def _resolve_paths(settings: Settings, layers: LayerStack) -> None:
+    """Makes the paths absolute that came from a `${...}`, and were unknown as the layers merged."""
+    sections = {key: getattr(settings, key.removesuffix(".path")) for key in PATH_KEYS}
     for name, companion in settings.companions.items():
         sections[f"companions.{name}.init_from.path"] = companion.init_from
     for key, section in sections.items():
         if section is not None and section.path is not None:
-            settled = functools.partial(settled_path, key, base=layers.base_of(key))
-            section.path = map_leaves(section.path, settled)
-    for key, block in settings.type_blocks():
-        block.key = key
-        if isinstance(block.type, str):
-            block.type = absolute_source(block.type, layers.base_of(f"{key}.type"))
-        block.bases = {n: layers.base_of(layers.origin(f"{key}.{n}")) for n in block.arguments}
-        block.spellings = spellings_within(key, layers.spellings)
-        for name in block.arguments:
-            if typed := layers.spellings.get(layers.origin(f"{key}.{name}")):
-                block.spellings[name] = typed
-        block.leftovers = {name for name in block.arguments if f"{key}.{name}" in layers.leftovers}
+            resolve = functools.partial(resolve_path_setting, key, base=layers.base_of(key))
+            section.path = map_leaves(section.path, resolve)
 
 
-def _is_set(key: str, value: Any) -> bool:
-    known = Settings.model_fields.get(key)
-    return (
-        value is not None or known is None or not isinstance(known.default, Section | list | dict)
-    )
+def _record_origins(block: TypeBlock, key: str, layers: LayerStack) -> None:
+    """Tells a block where and how its arguments were written, for `TypeBlock.check` to use."""
+    block.key = key
+    if isinstance(block.type, str):
+        block.type = absolute_source(block.type, layers.base_of(f"{key}.type"))
+    block.raw_texts = raw_texts_under(key, layers.raw_texts)
+    origins = {name: layers.follow_reference(f"{key}.{name}") for name in block.arguments}
+    block.bases = {name: layers.base_of(origin) for name, origin in origins.items()}
+    for name, origin in origins.items():
+        if layers.raw_texts.get(origin):
+            block.raw_texts[name] = layers.raw_texts[origin]
+    block.stale = {name for name in block.arguments if f"{key}.{name}" in layers.stale_keys}

@@ -1,4 +1,8 @@
-"""Makes relative paths absolute, against the file or the working directory that gave them."""
+"""Makes the relative paths in settings absolute.
+
+Each path is resolved against a `base`: the folder of the settings file that gave it, or the working
+directory for an override or a keyword argument.
+"""
 
 import glob
 import os
@@ -7,18 +11,25 @@ from pathlib import Path
 
 from oarlock.errors import InputError
 
+# Names of arguments that suggest a path, and those among them that suggest a folder.
 _PATH_NAME = re.compile(r"(^|_)(path|file|filename|root|dir|directory|folder)s?$")
 _FOLDER_NAME = re.compile(r"(^|_)(root|dir|directory|folder)$")
 
 
-def absolute(path: str, base: Path) -> str:
+def absolute_path(path: str, base: Path) -> str:
+    """Returns `path` resolved against `base`, with `~` expanded. A URL is returned unchanged."""
     if "\0" in path:
         raise InputError(f"{path!r} is no path: it has a NUL in it.")
-    return path if "://" in path else os.path.normpath(base / os.path.expanduser(path))  # noqa: PTH111
+    if "://" in path:
+        return path
+    return os.path.normpath(base / os.path.expanduser(path))  # noqa: PTH111
 
 
 def check_reachable(path: str | os.PathLike[str]) -> None:
-    """Refuses a path of which not even `exists()` can be asked. It need not exist."""
+    """Raises an `InputError` for a path that is empty, or on which even `exists()` would fail.
+
+    The path need not exist. It may fail by being too long, or by lying in a forbidden folder.
+    """
     if not os.fspath(path):
         raise InputError("The path is empty, as when a shell variable is not set.")
     try:
@@ -31,30 +42,37 @@ def check_reachable(path: str | os.PathLike[str]) -> None:
 
 
 def is_hub_name(text: str, base: Path) -> bool:
-    """Whether it is `owner/name`, and no mistyped path: nothing here is called `owner`."""
+    """Returns whether `text` is a name on the Hugging Face Hub, of the form `owner/name`.
+
+    If `base` holds something called `owner`, the text is taken for a path, even a mistyped one.
+    """
     match = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*(?<!\.safetensors)(?<!\.json)", text)
     return match is not None and not os.path.lexists(base / match[1])
 
 
 def absolute_source(source: str, base: Path) -> str:
-    """A module's name as it is, or the absolute path of `file.py` or `file.py:Name`."""
+    """Makes the file in `file.py` or `file.py:Name` absolute. A module's name stays unchanged."""
     file, colon, name = source.rpartition(":")
     if colon and file.endswith(".py"):
-        return f"{absolute(file, base)}:{name}"
-    return absolute(source, base) if source.endswith(".py") else source
+        return f"{absolute_path(file, base)}:{name}"
+    return absolute_path(source, base) if source.endswith(".py") else source
 
 
 def absolute_if_path(name: str, value: str, base: Path) -> str:
-    """For an argument that is not annotated as a path: text stays text unless it clearly is one."""
+    """Makes a text argument that has no path annotation absolute, if it clearly is a path.
+
+    It is a path if it starts with `./`, `../` or `~/`, or if the argument's `name` suggests a
+    folder. It is also one if it exists, and either the name or the text itself suggests a file.
+    """
     if not value.strip("./") and not _PATH_NAME.search(name):
         return value
     if not value or "\n" in value or "\0" in value:
         return value
-    path = absolute(value, base)
+    path = absolute_path(value, base)
     if value.startswith(("./", "../", "~/")) or _FOLDER_NAME.search(name):
         return path
     if _PATH_NAME.search(name):
-        found = os.path.lexists(path) or any(glob.iglob(path, recursive=True))  # noqa: PTH207
+        is_path = os.path.lexists(path) or any(glob.iglob(path, recursive=True))  # noqa: PTH207
     else:
-        found = bool("/" in value or Path(value).suffix) and os.path.lexists(path)
-    return path if found else value
+        is_path = bool("/" in value or Path(value).suffix) and os.path.lexists(path)
+    return path if is_path else value

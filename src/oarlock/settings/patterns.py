@@ -1,4 +1,8 @@
-"""Patterns over module and parameter paths: `*` stays within one part, `**` spans any number."""
+"""Matches the wildcard patterns with which settings select modules and parameters.
+
+`*` matches within one part of a dotted path, and `**` matches any number of parts. So
+`blocks.*.up` and `**.up` both match `blocks.3.up`, and `*.up` does not.
+"""
 
 import functools
 import re
@@ -8,40 +12,51 @@ from oarlock.errors import InputError, suggest
 
 
 @functools.cache
-def _compiled(pattern: str, below: bool) -> re.Pattern[str]:
-    # Repeated wildcards mean no more than one, but would take exponential time.
+def _compile(pattern: str, below: bool) -> re.Pattern[str]:
+    """Returns a regular expression for the paths that match, each with a dot appended."""
+    # Repeated wildcards match no more than one does, but would take exponential time.
     names = re.sub(r"(?<![^.])(\*\*\.)+(?=\*\*(\.|$))", "", pattern).split(".")
-    parts = [
-        r"(?:[^.]+\.)*" if name == "**" else re.sub(r"(\\\*)+", "[^.]*", re.escape(name)) + r"\."
-        for name in names
-    ]
-    return re.compile("".join(parts) + (".*" if below else ""))
+    expression = ""
+    for name in names:
+        if name == "**":
+            expression += r"(?:[^.]+\.)*"
+        else:
+            expression += re.sub(r"(\\\*)+", "[^.]*", re.escape(name)) + r"\."
+    if below:
+        expression += ".*"
+    return re.compile(expression)
 
 
 def matches(pattern: str, path: str, below: bool = False) -> bool:
-    """With `below`, a pattern that names a module also matches everything inside it."""
-    return _compiled(pattern, below).fullmatch(path + ".") is not None
+    """Returns whether the pattern matches the path.
+
+    With `below`, a pattern that matches a module also matches everything inside that module.
+    """
+    return _compile(pattern, below).fullmatch(path + ".") is not None
 
 
 def wildcard_indices(path: str) -> str:
-    """`blocks.3.up` as `blocks.*.up`."""
+    """Replaces each index in a path with `*`, so that `blocks.3.up` becomes `blocks.*.up`."""
     return ".".join("*" if part.isdigit() else part for part in path.split("."))
 
 
 def select(
     patterns: Sequence[str], paths: Iterable[str], key: str, below: bool = False
 ) -> list[str]:
-    """The matching paths, in the patterns' order. A pattern that matches nothing is an error."""
+    """Returns the paths that match, in the order of the patterns and without repeats.
+
+    A pattern that matches nothing raises an `InputError`, which names the setting `key`.
+    """
     paths = list(paths)
     selected: list[str] = []
     for pattern in patterns:
-        found = [path for path in paths if matches(pattern, path, below)]
-        if not found:
-            anywhere = "**." + pattern.removeprefix("*.")
-            if any(matches(anywhere, path, below) for path in paths):
-                hint = f"'*' stands for one part of a path. Did you mean '{anywhere}'?"
+        matching = [path for path in paths if matches(pattern, path, below)]
+        if not matching:
+            at_any_depth = "**." + pattern.removeprefix("*.")
+            if any(matches(at_any_depth, path, below) for path in paths):
+                hint = f"'*' stands for one part of a path. Did you mean '{at_any_depth}'?"
             else:
                 hint = suggest(pattern, map(wildcard_indices, paths))
             raise InputError(f"{key}: '{pattern}' matches nothing in the model. {hint}")
-        selected += found
+        selected += matching
     return list(dict.fromkeys(selected))

@@ -1,4 +1,8 @@
-"""Finds what a `type` names: a built-in or registered name, `module:Name` or `file.py:Name`."""
+"""Finds the class or function that a `type` block names.
+
+A `type` is a built-in name such as `adamw`, a name given to `oarlock.register`,
+`package.module:Name`, or `file.py:Name`.
+"""
 
 import hashlib
 import importlib
@@ -15,6 +19,7 @@ from oarlock.errors import InputError, is_users_code, suggest
 
 Named = TypeVar("Named", bound=Callable[..., Any])
 
+# The built-in names, by the last part of the key at which they are valid.
 BUILT_IN = {
     "optimizer": {
         "adamw": "torch.optim:AdamW",
@@ -42,67 +47,90 @@ BUILT_IN = {
         "deepspeed_range_test": "oarlock.optim.deepspeed_schedulers:LRRangeTest",
     },
 }
-_TRACKER = re.compile(r"log\.trackers\.\d+")
+_TRACKER_KEY = re.compile(r"log\.trackers\.\d+")
 _registered: dict[str, Callable[..., Any]] = {}
 
 
 def register(name: str) -> Callable[[Named], Named]:
-    """A decorator that lets settings say `type: name` for a class or function."""
+    """A decorator that lets settings say `type: name` for a class or function.
+
+    The file that uses it must be imported first, so list that file under `imports`.
+    """
     if not isinstance(name, str) or ":" in name:
         raise InputError('register takes a name without a colon, as in @oarlock.register("net").')
 
-    def record(target: Named) -> Named:
+    def decorator(target: Named) -> Named:
         # The same definition may run again, as in a notebook.
-        taken = name in _registered and qualified_name(_registered[name]) != qualified_name(target)
-        if taken or any(name in names for kind, names in BUILT_IN.items() if kind != "trackers"):
+        is_taken = name in _registered and (
+            qualified_name(_registered[name]) != qualified_name(target)
+        )
+        # A tracker's name stays free, since a dataset may be called `csv` too.
+        is_built_in = any(name in names for kind, names in BUILT_IN.items() if kind != "trackers")
+        if is_taken or is_built_in:
             raise InputError(f"The type name '{name}' is taken. Register another.")
         _registered[name] = target
         return target
 
-    return record
+    return decorator
 
 
 def qualified_name(target: Any) -> str:
-    """The `module:Name` of a class or function, or of an object's class."""
+    """Returns the `module:Name` of a class or a function, or of an object's class."""
     named = target if hasattr(target, "__qualname__") else type(target)
-    return f"{_home(named.__module__, named.__qualname__)}:{named.__qualname__}"
+    return f"{_public_module(named.__module__, named.__qualname__)}:{named.__qualname__}"
 
 
-def _home(module: str, name: str) -> str:
-    """For a name of Oarlock's, the package that makes it public. Its file may move."""
-    parts = module.split(".") if str(module).startswith("oarlock.") else []
-    for package in (".".join(parts[:length]) for length in range(1, len(parts))):
-        found = sys.modules[package]
-        first = name.partition(".")[0]
-        if first in getattr(found, "__all__", ()) and getattr(found, first).__module__ == module:
-            return package
+def _public_module(module: str, name: str) -> str:
+    """Returns the Oarlock package that exports a name, or else the module that defines it.
+
+    These names are stored in run folders, and must stay valid when a private file moves.
+    """
+    if not str(module).startswith("oarlock."):
+        return module
+    parts = module.split(".")
+    outer_name = name.partition(".")[0]
+    for length in range(1, len(parts)):
+        package_name = ".".join(parts[:length])
+        package = sys.modules[package_name]
+        is_exported = outer_name in getattr(package, "__all__", ())
+        if is_exported and getattr(package, outer_name).__module__ == module:
+            return package_name
     return module
 
 
 def names_code(name: object) -> bool:
-    """Whether a `type` inside an argument is ours to build, and not the argument's own data."""
+    """Returns whether the `type` key of a dict argument names code, which makes it a nested block.
+
+    Otherwise the dict is the argument's own data, as `{type: linear, factor: 2}` is.
+    """
     return callable(name) or (isinstance(name, str) and (":" in name or name in _registered))
 
 
 def resolve_type(name: str, key: str) -> Any:
-    """What `name` stands for in the block at `key`."""
-    built_in = BUILT_IN.get("trackers" if _TRACKER.fullmatch(key) else key.rpartition(".")[2], {})
-    if name in _registered and name not in built_in:  # A dataset may be called csv too.
+    """Imports and returns the class, function or object that `name` means in the block at `key`."""
+    kind = "trackers" if _TRACKER_KEY.fullmatch(key) else key.rpartition(".")[2]
+    built_in = BUILT_IN.get(kind, {})
+    if name in _registered and name not in built_in:
         return _registered[name]
     source, colon, attributes = built_in.get(name.lower(), name).rpartition(":")
     if not colon and name.endswith(".py"):
         raise InputError(f"{key}.type: say what to take from the file, as in {name}:Name.")
     if not colon:
         known = [*built_in, *_registered]
+        hint = suggest(name, known) if known else ""
         raise InputError(
-            f"{key}.type: '{name}' is not a known name. {suggest(name, known) if known else ''}\n"
+            f"{key}.type: '{name}' is not a known name. {hint}\n"
             "A type can also be 'file.py:Name', 'package.module:Name', or a name registered "
             "by a file listed under 'imports'."
         )
-    target: Any = import_source(source, f"{key}.type")
+    target: object = import_source(source, f"{key}.type")
     for attribute in attributes.split("."):
         if not hasattr(target, attribute):
-            public = [n for n, v in vars(target).items() if callable(v) and not n.startswith("_")]
+            public = [
+                member
+                for member, value in vars(target).items()
+                if callable(value) and not member.startswith("_")
+            ]
             raise InputError(
                 f"{key}.type: {source} has no '{attribute}'. {suggest(attribute, public)}"
             )
@@ -111,18 +139,18 @@ def resolve_type(name: str, key: str) -> Any:
 
 
 def import_source(source: str, key: str) -> ModuleType:
-    """Imports a module by its name, or by the path of its file."""
+    """Imports a module by its name or by the path of its file. Errors name the setting `key`."""
     try:
         if source.endswith(".py"):
             return _import_file(Path(source), key)
-        # As under `python -m`, but behind installed packages.
+        # The working directory is searched as under `python -m`, but after installed packages.
         if str(Path.cwd()) not in sys.path:
             sys.path.append(str(Path.cwd()))
         return importlib.import_module(source)
     except InputError:
         raise
     except SystemExit as error:
-        if isinstance(error.code, int) and error.code > 128:  # A signal's handler.
+        if isinstance(error.code, int) and error.code > 128:  # A signal's handler raised it.
             raise
         raise InputError(
             f"{key}: {source} exits as it is imported. Put what it does as a script under "
@@ -133,14 +161,20 @@ def import_source(source: str, key: str) -> ModuleType:
 
 
 def format_error(error: BaseException) -> str:
-    """An error on one line, with its last place in the user's code, or else in any."""
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if "importlib" not in f.filename]
-    frames = [frame for frame in frames if is_users_code(frame.filename)] or frames[2:]
-    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    """Returns an exception's type and message, with the file and line to look at.
+
+    That place is the innermost frame in the user's code. Failing that, it is the innermost frame in
+    any code, if the traceback is more than two frames deep.
+    """
+    frames = traceback.extract_tb(error.__traceback__)
+    candidates = [frame for frame in frames if "importlib" not in frame.filename]
+    candidates = [frame for frame in candidates if is_users_code(frame.filename)] or candidates[2:]
+    place = f" ({candidates[-1].filename}, line {candidates[-1].lineno})" if candidates else ""
     return f"{type(error).__name__}: {error}{place}"
 
 
 def _import_file(path: Path, key: str) -> ModuleType:
+    """Imports a Python file, once however many blocks name it."""
     if not path.is_file():
         nearby = [file.name for file in path.parent.glob("*.py") if file.is_file()]
         hint = suggest(path.name, nearby) if nearby else ""
@@ -148,9 +182,10 @@ def _import_file(path: Path, key: str) -> ModuleType:
     path = path.resolve()
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # The file may import its neighbours.
-    # Under its own name where that is free, so that a neighbour's import gives the same module.
+    # The module takes the file's name if that is free, so that a neighbour which imports the file
+    # gets the same module.
     name = path.stem
-    if not name.isidentifier() or _file_of(name) != path:
+    if not name.isidentifier() or _file_of_module(name) != path:
         name = f"oarlock_file_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
     if name not in sys.modules:
         importlib.invalidate_caches()
@@ -165,10 +200,11 @@ def _import_file(path: Path, key: str) -> ModuleType:
     return sys.modules[name]
 
 
-def _file_of(module: str) -> Path | None:
+def _file_of_module(module: str) -> Path | None:
+    """Returns the file that `import module` would load, without importing it."""
     if module in sys.modules:
         file = getattr(sys.modules[module], "__file__", None)
     else:
         spec = importlib.util.find_spec(module)
-        file = spec and spec.origin
+        file = spec.origin if spec else None
     return Path(file).resolve() if file else None

@@ -1,4 +1,4 @@
-"""From checked settings back to plain data, and to YAML."""
+"""Turns validated settings back into plain data or YAML, for records and for the run folder."""
 
 import functools
 import os
@@ -7,101 +7,128 @@ from typing import Any
 
 from oarlock import secrets
 from oarlock.errors import InputError
+from oarlock.io.decoding import MAX_SMALL_FILE_BYTES
 from oarlock.settings.blocks import TypeBlock
 from oarlock.settings.ds_config import Translation
-from oarlock.settings.limits import MOST_BYTES, Allowance
+from oarlock.settings.limits import SizeBudget
 from oarlock.settings.reading.formats import dump_yaml
-from oarlock.settings.reading.interpolation import escaped
+from oarlock.settings.reading.interpolation import escape_references
 from oarlock.settings.registry import qualified_name
 from oarlock.settings.schema import Settings
 from oarlock.settings.schema.base import Section
-from oarlock.settings.trees import SCALARS, leaves, map_leaves, within
+from oarlock.settings.trees import SCALAR_TYPES, iter_leaves, map_leaves, value_at
 
-_LONG = 10_000
-_ROOM_FOR_A_COMMENT = 100
+# An argument with more characters than this may be left out of a file that would be too large.
+_LONG_ARGUMENT = 10_000
+# The caller may put a comment in front of the YAML.
+_BYTES_FOR_A_COMMENT = 100
 
 
 def to_data(value: Any) -> Any:
-    """Settings as plain data. An object given from Python appears as `<module:Class>`."""
+    """Returns settings, or any part of them, as dicts, lists and scalars.
+
+    A class or a function appears as `module:Name`, and another Python object as `<module:Class>`.
+    """
     if isinstance(value, Section):
         return {name: to_data(item) for name, item in value}
-    if isinstance(value, Translation):  # The other settings hold all that it said.
+    if isinstance(value, Translation):  # The other settings hold everything that `ds_config` set.
         return None
     if isinstance(value, TypeBlock):
-        if hasattr(value.type, "as_settings") and not isinstance(value.type, type):
-            return to_data(value.type.as_settings())
-        if isinstance(value.type, functools.partial):
-            given = {"args": value.type.args} if value.type.args else {}
-            return to_data(
-                TypeBlock(value.type.func, given | value.type.keywords | value.arguments)
-            )
-        is_object = not isinstance(value.type, str) and not value.is_factory()
-        name = f"<{qualified_name(value.type)}>" if is_object else to_data(value.type)
-        written = {n: item for n, item in value.arguments.items() if n not in value.implied}
-        return {"type": name, **to_data(written)}
+        return _block_to_data(value)
     if isinstance(value, dict):
         return {
-            name if type(name) in SCALARS else str(name): to_data(item)
+            name if type(name) in SCALAR_TYPES else str(name): to_data(item)
             for name, item in value.items()
         }
     if isinstance(value, list | tuple):
         return [to_data(item) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if type(value) in SCALARS:
+    if type(value) in SCALAR_TYPES:
         return value
     return qualified_name(value) if hasattr(value, "__qualname__") else f"<{qualified_name(value)}>"
 
 
-def to_stored_data(settings: Settings, change: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
-    """Returns `to_data` with references in the place of text from the environment.
+def _block_to_data(block: TypeBlock) -> Any:
+    if hasattr(block.type, "as_settings") and not isinstance(block.type, type):
+        return to_data(block.type.as_settings())  # A `Schedule` can describe itself.
+    if isinstance(block.type, functools.partial):
+        positional = {"args": block.type.args} if block.type.args else {}
+        arguments = positional | block.type.keywords | block.arguments
+        return to_data(TypeBlock(block.type.func, arguments))
+    is_object = not isinstance(block.type, str) and not block.is_factory()
+    type_name = f"<{qualified_name(block.type)}>" if is_object else to_data(block.type)
+    arguments = {name: item for name, item in block.arguments.items() if name not in block.implied}
+    return {"type": type_name, **to_data(arguments)}
 
-    A number stays, because the weights and the records depend on it. `change` gets all else.
+
+def to_stored_data(settings: Settings, change: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
+    """Returns the settings as plain data that is safe to store or to send to a tracker.
+
+    Text from an environment variable is replaced with a `${oc.env:NAME}` reference. A number from
+    a variable is kept, because the weights and the records depend on it.
+
+    Args:
+        settings: The settings.
+        change: A function that is applied to each leaf before the references are put in.
     """
-    keys = {
-        key: secrets.env_reference(name) for name, key in secrets.secrets_in_environment().items()
+    references = {
+        secret: secrets.env_reference(name)
+        for name, secret in secrets.secrets_in_environment().items()
     }
 
-    def stored(leaf: Any) -> Any:
+    def hide_secrets(leaf: object) -> object:
         leaf = change(leaf)
-        return secrets.replace_texts(leaf, keys) if keys and isinstance(leaf, str) else leaf
+        if references and isinstance(leaf, str):
+            return secrets.replace_texts(leaf, references)
+        return leaf
 
     plain = to_data(settings)
-    data = map_leaves(plain, stored)
-    for key, borrowed in settings.environment.variable_values.items():
-        value = within(plain, key)
-        holder = within(data, key[:-1])
-        has_text = any(isinstance(leaf, str) for _, leaf in leaves(value))
-        if has_text and isinstance(holder, dict | list):
-            place: Any = int(key[-1]) if isinstance(holder, list) else key[-1]
-            holder[place] = borrowed.written(value)
-    return data
+    stored = map_leaves(plain, hide_secrets)
+    for key, variable_value in settings.environment.variable_values.items():
+        value = value_at(plain, key)
+        if not any(isinstance(leaf, str) for _, leaf in iter_leaves(value)):
+            continue
+        parent = value_at(stored, key[:-1])
+        if isinstance(parent, list):
+            parent[int(key[-1])] = variable_value.expression_for(value)
+        elif isinstance(parent, dict):
+            parent[key[-1]] = variable_value.expression_for(value)
+    return stored
 
 
 def to_yaml(settings: Settings) -> str:
-    """A settings file that repeats the run. What is too large for one appears as an object."""
-    data = to_stored_data(settings, escaped)
-    for part, name in _long_arguments(settings, data):
-        if text := _yaml_within_limits(data):
+    """Returns the text of a settings file that repeats the run.
+
+    If the file would be too large to load, the longest arguments are replaced with the name of
+    their class, as Python objects are, until it fits.
+    """
+    data = to_stored_data(settings, escape_references)
+    for parent, name in _long_arguments(settings, data):
+        text = _dump_if_loadable(data)
+        if text:
             return text
-        part[name] = f"<{qualified_name(part[name])}>"
+        parent[name] = f"<{qualified_name(parent[name])}>"
     return dump_yaml(data)
 
 
-def _long_arguments(settings: Settings, data: Any) -> list[tuple[dict[str, Any], str]]:
-    """Where they are in `data`, the longest first."""
-    keys = ["vars", *(key for key, _ in settings.type_blocks())]
-    parts = [part for key in keys if isinstance(part := within(data, tuple(key.split("."))), dict)]
-    found = [(len(repr(value)), part, name) for part in parts for name, value in part.items()]
-    found.sort(key=lambda each: -each[0])
-    return [(part, name) for length, part, name in found if length > _LONG]
+def _long_arguments(settings: Settings, data: object) -> list[tuple[dict[str, Any], str]]:
+    """Returns the parent dict and the name of each long argument in `data`, the longest first."""
+    arguments = []
+    for key in ["vars", *(key for key, _ in settings.type_blocks())]:
+        parent = value_at(data, tuple(key.split(".")))
+        if isinstance(parent, dict):
+            arguments += [(len(repr(value)), parent, name) for name, value in parent.items()]
+    arguments.sort(key=lambda argument: -argument[0])
+    return [(parent, name) for length, parent, name in arguments if length > _LONG_ARGUMENT]
 
 
-def _yaml_within_limits(data: Any) -> str | None:
-    """None if a settings file could not hold it."""
+def _dump_if_loadable(data: object) -> str | None:
+    """Returns `data` as YAML, or None if that would pass the limits on a settings file."""
     try:
-        Allowance().spend(data, "settings")
+        SizeBudget().spend(data, "settings")
     except InputError:
         return None
     text = dump_yaml(data)
-    return text if len(text.encode()) + _ROOM_FOR_A_COMMENT <= MOST_BYTES else None
+    fits = len(text.encode()) + _BYTES_FOR_A_COMMENT <= MAX_SMALL_FILE_BYTES
+    return text if fits else None

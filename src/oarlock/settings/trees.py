@@ -1,4 +1,7 @@
-"""Plain data of mappings and lists, in which a key's parts lead to a value."""
+"""Helpers for settings as plain data: trees of dicts and lists with values at their leaves.
+
+A `Key` is a path through such a tree, so `log.trackers.0` is `("log", "trackers", "0")`.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -6,48 +9,60 @@ from typing import Any, NamedTuple
 
 Key = tuple[str, ...]
 
-# No value at all, which null is not.
-ABSENT: Any = object()
-SCALARS = (bool, int, float, str, type(None))
-# From Python, a list at one of these is a dataset, whose samples are left alone.
-DATASETS = ("data.train", "data.validation", "data.predict")
+# Marks a key that has no value at all. None cannot, because `null` is a value.
+ABSENT = object()
+SCALAR_TYPES = (bool, int, float, str, type(None))
+# A list that Python code gives for one of these keys is a dataset, whose samples are left alone.
+DATASET_KEYS = ("data.train", "data.validation", "data.predict")
 
 
 class Assignment(NamedTuple):
+    """One `key = value` from a file, a keyword argument or an override."""
+
     key: Key
     value: Any
     base: Path
-    """The folder that its relative paths start from."""
+    """The folder against which relative paths in the value are resolved."""
 
 
-def within(value: Any, key: Key) -> Any:
+def value_at(tree: object, key: Key) -> Any:
+    """Returns the value at `key`, or `ABSENT` if the tree has none."""
     for name in key:
-        if isinstance(value, list):
-            value = {str(number): item for number, item in enumerate(value)}
-        value = value.get(name, ABSENT) if isinstance(value, Mapping) else ABSENT
-    return value
+        if isinstance(tree, list):
+            tree = {str(index): item for index, item in enumerate(tree)}
+        tree = tree.get(name, ABSENT) if isinstance(tree, Mapping) else ABSENT
+    return tree
 
 
-def nested(key: Key, value: Any) -> Any:
-    return {key[0]: nested(key[1:], value)} if key else value
+def nest(key: Key, value: object) -> Any:
+    """Returns a tree that has `value` at `key`: `nest(("a", "b"), 1)` is `{"a": {"b": 1}}`."""
+    return {key[0]: nest(key[1:], value)} if key else value
 
 
-def overlaps(one: Sequence[str], other: Sequence[str]) -> bool:
-    """Whether they are the same, or one is inside the other."""
+def keys_overlap(one: Sequence[str], other: Sequence[str]) -> bool:
+    """Returns whether two keys are equal, or one is a prefix of the other."""
     return one[: len(other)] == other[: len(one)]
 
 
-def merged(old: Any, new: Any) -> Any:
-    """Mappings merge key by key, and one with numbers for keys goes into a list."""
+def merge_trees(old: object, new: object) -> Any:
+    """Returns `old` updated with `new`, and changes neither.
+
+    Dicts merge key by key, and a dict whose keys are all numbers updates those items of a list.
+    Any other new value replaces the old one.
+    """
     if not isinstance(new, dict):
         return new
     if isinstance(old, list) and new and all(str(name).isdecimal() for name in new):
-        return [merged(item, new[str(n)]) if str(n) in new else item for n, item in enumerate(old)]
-    old = old if isinstance(old, dict) else {}
-    return old | {name: merged(old.get(name), item) for name, item in new.items()}
+        return [
+            merge_trees(item, new[str(index)]) if str(index) in new else item
+            for index, item in enumerate(old)
+        ]
+    kept = old if isinstance(old, dict) else {}
+    return kept | {name: merge_trees(kept.get(name), item) for name, item in new.items()}
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Returns nested dicts as one dict with dotted keys. Lists and empty dicts stay whole."""
     flat: dict[str, Any] = {}
     for name, value in tree.items():
         if isinstance(value, dict) and value:
@@ -57,18 +72,26 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def leaves(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
-    """Yields each with its key, in which a list's items have numbers."""
-    if type(value) in (dict, list):
-        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from leaves(item, (*key, str(name)))
-    else:
-        yield key, value
+def iter_leaves(tree: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
+    """Yields the key and the value of every leaf. A list's items are keyed by their index."""
+    if type(tree) not in (dict, list):
+        yield key, tree
+        return
+    children = tree.items() if isinstance(tree, dict) else enumerate(tree)
+    for name, child in children:
+        yield from iter_leaves(child, (*key, str(name)))
 
 
-def map_leaves(value: Any, change: Callable[[Any], Any], key: str = "") -> Any:
-    if type(value) is dict:
-        return {n: map_leaves(v, change, f"{key}.{n}".lstrip(".")) for n, v in value.items()}
-    if type(value) is list and key not in DATASETS:
-        return [map_leaves(item, change, key) for item in value]
-    return change(value)
+def map_leaves(tree: object, function: Callable[[Any], Any], key: str = "") -> Any:
+    """Returns a copy of the tree with `function` applied to every leaf.
+
+    A list at one of the `DATASET_KEYS` counts as one leaf.
+    """
+    if type(tree) is dict:
+        return {
+            name: map_leaves(child, function, f"{key}.{name}".lstrip("."))
+            for name, child in tree.items()
+        }
+    if type(tree) is list and key not in DATASET_KEYS:
+        return [map_leaves(child, function, key) for child in tree]
+    return function(tree)

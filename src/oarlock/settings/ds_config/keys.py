@@ -1,10 +1,12 @@
-"""The keys of a DeepSpeed configuration that are not translated, as patterns."""
+"""Tables of DeepSpeed's keys and names: those that are ignored, unsupported or renamed."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from oarlock.settings import patterns
 
-# They change speed, memory, rounding or DeepSpeed's own output.
+# Patterns of the tuning keys, by section. They change only speed, memory, rounding or DeepSpeed's
+# own output, and so are ignored.
 _SCALING = "auto_cast loss_scale loss_scale_window initial_scale_power hysteresis min_loss_scale"
 _TUNING = {
     "": """
@@ -41,11 +43,12 @@ _TUNING = {
 }
 TUNING = [section + name for section, names in _TUNING.items() for name in names.split()]
 
-# They change the mathematics when they are on, and Oarlock has nothing like them.
 _QUANTIZED = "Oarlock does not quantize"
-_NARROW = "Oarlock keeps master weights and optimizer state in fp32"
+_ALWAYS_FP32 = "Oarlock keeps master weights and optimizer state in fp32"
 _CURRICULUM = "a curriculum belongs in the dataset or the task"
-REFUSED = {
+# Features that change the mathematics and have no equivalent, each with the reason that its error
+# gives. A configuration may have these keys as long as the feature is off.
+UNSUPPORTED = {
     "compression_training": "Oarlock does not quantize or prune",
     "curriculum_learning": _CURRICULUM,
     "data_efficiency": _CURRICULUM,
@@ -57,9 +60,9 @@ REFUSED = {
     "quantize_training": _QUANTIZED,
     "sparse_attention": "the kind of attention belongs in the model",
     "weight_quantization": _QUANTIZED,
-    "fp16.fp16_master_weights_and_grads": _NARROW,
-    "bf16.bf16_master_weights_and_grads": _NARROW,
-    "bf16.bf16_optimizer_states": _NARROW,
+    "fp16.fp16_master_weights_and_grads": _ALWAYS_FP32,
+    "bf16.bf16_master_weights_and_grads": _ALWAYS_FP32,
+    "bf16.bf16_optimizer_states": _ALWAYS_FP32,
     "zero_optimization.zenflow": "Oarlock updates every weight at every step",
     "zero_optimization.zero_quantized_gradients": _QUANTIZED,
     "zero_optimization.zero_quantized_nontrainable_weights": _QUANTIZED,
@@ -67,23 +70,41 @@ REFUSED = {
     "zero_optimization.zeropp_loco_param": _QUANTIZED,
 }
 
-# DeepSpeed's own, which differ from anything in PyTorch.
-OWN_OPTIMIZERS = (
-    *("lamb", "lion", "muon", "muadam", "muadamw", "musgd"),
-    *("onebitadam", "onebitlamb", "zerooneadam"),
+# These optimizers differ from anything in PyTorch.
+DEEPSPEED_ONLY_OPTIMIZERS = (
+    "lamb",
+    "lion",
+    "muon",
+    "muadam",
+    "muadamw",
+    "musgd",
+    "onebitadam",
+    "onebitlamb",
+    "zerooneadam",
 )
 
-# For each scheduler: its type, the parameter that is the optimizer's rate, and that one's default.
+
+class SchedulerSpec(NamedTuple):
+    """How one scheduler is translated."""
+
+    type: str
+    """The `type` of the `schedule` block."""
+    lr_param: str | None = None
+    """The scheduler's parameter that becomes `optimizer.lr`."""
+    default_lr: float | None = None
+    """DeepSpeed's default for that parameter."""
+
+
 SCHEDULERS = {
-    "WarmupLR": ("deepspeed_warmup", "warmup_max_lr", None),
-    "WarmupDecayLR": ("deepspeed_warmup_decay", "warmup_max_lr", 0.001),
-    "WarmupCosineLR": ("deepspeed_warmup_cosine", None, None),
-    "OneCycle": ("deepspeed_one_cycle", "cycle_max_lr", None),
-    "LRRangeTest": ("deepspeed_range_test", "lr_range_test_min_lr", 0.001),
+    "WarmupLR": SchedulerSpec("deepspeed_warmup", "warmup_max_lr"),
+    "WarmupDecayLR": SchedulerSpec("deepspeed_warmup_decay", "warmup_max_lr", 0.001),
+    "WarmupCosineLR": SchedulerSpec("deepspeed_warmup_cosine"),
+    "OneCycle": SchedulerSpec("deepspeed_one_cycle", "cycle_max_lr"),
+    "LRRangeTest": SchedulerSpec("deepspeed_range_test", "lr_range_test_min_lr", 0.001),
 }
 
-# What to use in place of a key that is unused.
-INSTEAD = {
+# The setting to use in place of each of these ignored sections.
+ALTERNATIVES = {
     "activation_checkpointing": "recompute",
     "compile": "compile",
     "csv_monitor": "log.trackers",
@@ -95,9 +116,11 @@ INSTEAD = {
 }
 
 
-def covering(key: str, among: Iterable[str]) -> str | None:
+def matching_pattern(key: str, among: Iterable[str]) -> str | None:
+    """Returns the first pattern that matches `key` or a section above it."""
     return next((pattern for pattern in among if patterns.matches(pattern, key, below=True)), None)
 
 
 def is_tuning(key: str) -> bool:
-    return covering(key, TUNING) is not None
+    """Returns whether a key only tunes DeepSpeed, and so can be ignored."""
+    return matching_pattern(key, TUNING) is not None

@@ -1,169 +1,247 @@
-"""Resolves `${a.b}` through OmegaConf, once all layers are stacked."""
+"""Resolves `${other.key}` and `${oc.env:NAME}` with OmegaConf, once all the layers are merged.
+
+Around OmegaConf, this module checks that the references do not expand to a huge tree, keeps Python
+objects and `${facts.NAME}` out of its way, and records which values came from the environment.
+OmegaConf is slow to import, so settings without references never import it.
+"""
 
 import os
 import re
 import uuid
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
 from oarlock import secrets
 from oarlock.errors import InputError, first_line, suggest
 from oarlock.settings.blocks import FACT_PATTERN
-from oarlock.settings.environment import Borrowed, Environment, current, unset
-from oarlock.settings.limits import Allowance
-from oarlock.settings.trees import ABSENT, SCALARS, Key, flatten, leaves, map_leaves, within
+from oarlock.settings.environment import (
+    Environment,
+    VariableValue,
+    current_environment,
+    unset_marker,
+)
+from oarlock.settings.limits import SizeBudget
+from oarlock.settings.trees import (
+    ABSENT,
+    SCALAR_TYPES,
+    Key,
+    flatten,
+    iter_leaves,
+    map_leaves,
+    value_at,
+)
 
-# The dots of a relative reference, and as much of the key as is spelt out.
+Value = TypeVar("Value")
+
+# Captures the leading dots of a relative reference, and as much of its key as is spelt out.
 _REFERENCE = re.compile(r"(?<!\\)(?:\\\\)*\$\{\s*(?:oc\.[\w.]+:\s*)?(\.*)([^${}:,\s]*)")
-_MOST_IN_A_TEXT = 100
-_VARIABLE = re.compile(r"(?<!\\)((?:\\\\)*\$\{\s*)oc\.env(?=\s*:)")
-# OmegaConf's own resolver does not say which variables it has read.
-_RESOLVER = "oarlock.env"
+_MAX_REFERENCES_PER_TEXT = 100
+# Matches the start of `${oc.env:NAME}`.
+_ENV_REFERENCE = re.compile(r"(?<!\\)((?:\\\\)*\$\{\s*)oc\.env(?=\s*:)")
+# Matches `${oc.env:${name}}`, in which another reference gives the variable's name.
+_INDIRECT_ENV_REFERENCE = re.compile(r"oc\.env\s*:[^,}]*\$\{")
+# This resolver takes the place of `oc.env`, which does not say which variables it has read.
+_ENV_RESOLVER = "oarlock.env"
 
 
-def escaped(value: Any) -> Any:
-    """Text in which nothing is taken for a reference, but for facts."""
+def escape_references(value: Value) -> Value | str:
+    """Escapes each `${` in a text, except those of facts, so that it is read back literally."""
     if not isinstance(value, str) or "${" not in value:
         return value
     return re.sub(r"(?<!\\)(\\*)\$\{(?!facts\.\w+\})", r"\1\1\\${", value)
 
 
-def interpolated(tree: dict[str, Any], only: str | None = None) -> Any:
-    """Python objects, and facts that no dataset has given yet, pass through.
+def interpolate(tree: dict[str, Any], only: str | None = None) -> Any:
+    """Returns the tree with its references resolved. Python objects and facts pass through.
 
-    What comes from environment variables is noted in the `current` environment.
+    The values that come from environment variables are recorded in `current_environment`.
+
+    Args:
+        tree: The merged settings.
+        only: A top-level key. If it is given, only its value is resolved and returned.
     """
-    held: dict[str, Any] = {}
-    references: list[str] = []
-    mark = uuid.uuid4().hex
+    objects: dict[str, object] = {}
+    has_references = False
+    unique_prefix = uuid.uuid4().hex
 
-    def hold(value: Any) -> Any:
-        if type(value) not in SCALARS:
-            held[name := f"{mark}{len(held)}"] = value
-            return name
-        if isinstance(value, str) and "${" in FACT_PATTERN.sub("", value):
-            references.append(value)
-        return FACT_PATTERN.sub(r"\\\g<0>", value) if isinstance(value, str) else value
+    def protect(value: object) -> object:
+        """Replaces an object with a unique text, and escapes the facts in a text."""
+        nonlocal has_references
+        if type(value) not in SCALAR_TYPES:
+            placeholder = f"{unique_prefix}{len(objects)}"
+            objects[placeholder] = value
+            return placeholder
+        if not isinstance(value, str):
+            return value
+        if "${" in FACT_PATTERN.sub("", value):
+            has_references = True
+        return FACT_PATTERN.sub(r"\\\g<0>", value)
 
-    def release(value: Any) -> Any:
-        return held.get(value, value) if isinstance(value, str) else value
+    def restore(value: object) -> object:
+        return objects.get(value, value) if isinstance(value, str) else value
 
-    plain = map_leaves(tree, hold)
-    if not references:
+    plain = map_leaves(tree, protect)
+    if not has_references:
         return tree[only] if only else tree
     try:
-        expansion = _Expansion(plain)
-        expansion.check()
-        resolved = _resolved(map_leaves(plain, _with_own_resolver), only)
+        graph = _ReferenceGraph(plain)
+        resolved = _resolve_with_omegaconf(map_leaves(plain, _use_own_env_resolver), only)
         if not only:
-            _note_borrowed(plain, resolved, expansion, current.get())
-        return map_leaves(resolved, release)
+            environment = current_environment.get()
+            for key, written in iter_leaves(plain):
+                names = _variables_behind(key, written, graph, environment)
+                if names:
+                    _record_variable_values(key, written, value_at(resolved, key), names)
+        return map_leaves(resolved, restore)
     except RecursionError:
         raise InputError("The settings' ${...} lead back to themselves, or too far.") from None
 
 
-def _with_own_resolver(value: Any) -> Any:
-    return _VARIABLE.sub(rf"\1{_RESOLVER}", value) if isinstance(value, str) else value
+def _resolve_with_omegaconf(plain: dict[str, Any], only: str | None) -> object:
+    from omegaconf import OmegaConf, __version__, errors
+
+    if not OmegaConf.has_resolver(_ENV_RESOLVER):
+        # OmegaConf 2.4 gave `register_new_resolver` the name `register_resolver`.
+        is_old = tuple(map(int, __version__.split(".")[:2])) < (2, 4)
+        register = OmegaConf.register_new_resolver if is_old else OmegaConf.register_resolver
+        register(_ENV_RESOLVER, _read_variable)
+    try:
+        config = OmegaConf.create(plain)
+        part = config[only] if only else config
+        return OmegaConf.to_container(part, resolve=True) if OmegaConf.is_config(part) else part
+    except errors.OmegaConfBaseException as error:
+        is_syntax = isinstance(
+            error, errors.GrammarParseError | errors.UnsupportedInterpolationType
+        )
+        _raise_for_omegaconf_error(error.full_key, first_line(error), is_syntax, plain)
 
 
-def _variable(name: str, *default: Any) -> str | None:
+def _raise_for_omegaconf_error(
+    key: str | None, message: str, is_syntax: bool, plain: dict[str, Any]
+) -> NoReturn:
+    """Raises the error that the user should see.
+
+    Only OmegaConf's message says which key was not found, or that it wraps a `RecursionError`, as
+    it does before version 2.4.
+    """
+    if "RecursionError" in message:
+        raise RecursionError from None
+    missing = re.search(r"Interpolation key '(.*)' not found", message)
+    hint = ""
+    if missing:
+        hint = " " + suggest(missing[1], flatten(plain))
+    elif is_syntax:
+        hint = " Write \\${ for a literal ${."
+    raise InputError(f"{key or 'settings'}: {message}.{hint}") from None
+
+
+def _use_own_env_resolver(value: object) -> object:
+    return _ENV_REFERENCE.sub(rf"\1{_ENV_RESOLVER}", value) if isinstance(value, str) else value
+
+
+def _read_variable(name: str, *default: object) -> str | None:
+    """Does what `oc.env` does, and records the variable in `current_environment`."""
     from omegaconf.resolvers import oc
 
-    environment = current.get()
+    environment = current_environment.get()
     if name in os.environ:
-        environment.note(name, set())
-    elif environment.may_lack and not default:
-        return unset(name)
+        environment.record_variable(name, set())
+    elif environment.allows_unset and not default:
+        return unset_marker(name)
     return oc.env(name, *default)
 
 
-def _note_borrowed(
-    plain: dict[str, Any], resolved: Any, expansion: "_Expansion", environment: Environment
-) -> None:
-    for key, written in leaves(plain):
-        sources = expansion.texts_of(key) if isinstance(written, str) and "${" in written else []
-        sources = list(filter(_VARIABLE.search, sources))
-        is_indirect = any(re.search(r"oc\.env\s*:[^,}]*\$\{", source) for source in sources)
-        names = [n for n in environment.parts if is_indirect or any(n in s for s in sources)]
-        if not names:
+def _variables_behind(
+    key: Key, written: object, graph: "_ReferenceGraph", environment: Environment
+) -> list[str]:
+    """Returns the variables that may have gone into the setting `key`, which was `written` so."""
+    if not isinstance(written, str) or "${" not in written:
+        return []
+    texts = [text for text in graph.texts_behind(key) if _ENV_REFERENCE.search(text)]
+    if any(_INDIRECT_ENV_REFERENCE.search(text) for text in texts):
+        return list(environment.variable_parts)
+    return [name for name in environment.variable_parts if any(name in text for text in texts)]
+
+
+def _record_variable_values(key: Key, written: str, value: object, names: list[str]) -> None:
+    """Records each part of a resolved setting that holds text from a variable.
+
+    Each gets an expression that produces it again, and that stored settings hold in its place.
+
+    Args:
+        key: The setting's key.
+        written: Its text before the references were resolved.
+        value: Its resolved value, which `oc.decode` or a reference may have made a container.
+        names: The variables that may have gone into it.
+    """
+    environment = current_environment.get()
+    recorded = environment.variable_values
+    references = {
+        escape_references(os.environ[name]): secrets.env_reference(name) for name in names
+    }
+    if isinstance(value, dict | list) and _ENV_REFERENCE.search(written):
+        recorded[key] = VariableValue("", written)
+    refers_only_to_variables = written.count("${") == written.count("oc.env")
+    for inner_key, leaf in iter_leaves(value):
+        text = str(leaf)
+        # The leaf is either all or part of a variable's text, or a longer text that contains one.
+        parsed_from = [name for name in names if text in os.environ[name]]
+        if not parsed_from and not any(os.environ[name] in text for name in names):
             continue
-        references = {escaped(os.environ[name]): secrets.env_reference(name) for name in names}
-        value = within(resolved, key)
-        if isinstance(value, dict | list) and _VARIABLE.search(written):
-            environment.variable_values[key] = Borrowed("", written)
-        for inner, leaf in leaves(value):
-            text = str(leaf)
-            owners = [name for name in names if text in os.environ[name]]
-            if not owners and not any(os.environ[name] in text for name in names):
-                continue
-            for name in owners:
-                environment.note(name, {text} if isinstance(leaf, str) else set())
-            expression = secrets.replace_texts(escaped(text), references, words=0)
-            if not inner and (written.count("${") == written.count("oc.env") or owners):
-                expression = written
-            elif owners and text not in map(os.environ.get, owners):
-                environment.variable_values[key] = Borrowed("", written)
-            environment.variable_values.setdefault((*key, *inner), Borrowed(text, expression))
+        for name in parsed_from:
+            environment.record_variable(name, {text} if isinstance(leaf, str) else set())
+        expression = secrets.replace_texts(escape_references(text), references, words=0)
+        if not inner_key and (refers_only_to_variables or parsed_from):
+            expression = written
+        elif parsed_from and text not in map(os.environ.get, parsed_from):
+            # No reference gives only a part of a variable, so the whole setting stays as written.
+            recorded[key] = VariableValue("", written)
+        recorded.setdefault((*key, *inner_key), VariableValue(text, expression))
 
 
-def _resolved(plain: dict[str, Any], only: str | None) -> Any:
-    from omegaconf import OmegaConf, __version__, errors
+class _ReferenceGraph:
+    """Links each reference in a tree to its target, and checks the size that they expand to.
 
-    if not OmegaConf.has_resolver(_RESOLVER):
-        # The two names have changed places in 2.4.
-        is_old = tuple(map(int, __version__.split(".")[:2])) < (2, 4)
-        register = OmegaConf.register_new_resolver if is_old else OmegaConf.register_resolver
-        register(_RESOLVER, _variable)
-    try:
-        whole = OmegaConf.create(plain)
-        part = whole[only] if only else whole
-        return OmegaConf.to_container(part, resolve=True) if OmegaConf.is_config(part) else part
-    except errors.OmegaConfBaseException as error:
-        problem = first_line(error)
-        hint = ""
-        if "RecursionError" in problem:  # Before 2.4, OmegaConf wraps it.
-            raise RecursionError from None
-        if missing := re.search(r"Interpolation key '(.*)' not found", problem):
-            hint = " " + suggest(missing[1], flatten(plain))
-        elif isinstance(error, errors.GrammarParseError | errors.UnsupportedInterpolationType):
-            hint = " Write \\${ for a literal ${."
-        raise InputError(f"{error.full_key or 'settings'}: {problem}.{hint}") from None
-
-
-class _Expansion:
-    """What the references stand for, each part held once. OmegaConf would write it all out."""
+    OmegaConf would write every expansion out in full. Here each target is held once and shared, so
+    the constructor can raise an `InputError` for a huge expansion without building it.
+    """
 
     def __init__(self, tree: dict[str, Any]) -> None:
         self._tree = tree
-        self._allowance = Allowance()
-        self._expanded: dict[Key, Any] = {}
+        self._budget = SizeBudget()
+        self._expanded: dict[Key, object] = {}
+        self._expand((), tree)
 
-    def check(self) -> None:
-        self._expand((), self._tree)
+    def texts_behind(self, key: Key) -> list[str]:
+        """Returns the text at a key, and every text that its references lead to."""
+        return [leaf for _, leaf in iter_leaves(self._expanded.get(key)) if isinstance(leaf, str)]
 
-    def texts_of(self, key: Key) -> list[str]:
-        """Returns the text at a key, and every text that it leads to."""
-        return [leaf for _, leaf in leaves(self._expanded.get(key)) if isinstance(leaf, str)]
-
-    def _expand(self, key: Key, value: Any) -> Any:
+    def _expand(self, key: Key, value: object) -> object:
+        """Returns `value`, in which a text with references is a list of itself and its targets."""
         if key in self._expanded:
             return self._expanded[key]
-        self._expanded[key] = None  # In a loop, which OmegaConf names.
+        self._expanded[key] = None  # This ends a loop of references, which OmegaConf reports.
         if isinstance(value, dict | list):
             items = value.items() if isinstance(value, dict) else enumerate(value)
             value = [self._expand((*key, str(name)), item) for name, item in items]
-        elif isinstance(value, str) and (found := _REFERENCE.findall(value)):
-            if len(found) > _MOST_IN_A_TEXT:
-                raise InputError(f"{'.'.join(key)} has more than {_MOST_IN_A_TEXT} references.")
-            value = [value, *(self._target(key[: -len(dots)], path) for dots, path in found)]
-            self._allowance.spend(value[1:], ".".join(key))
+        elif isinstance(value, str):
+            references = _REFERENCE.findall(value)
+            if len(references) > _MAX_REFERENCES_PER_TEXT:
+                raise InputError(
+                    f"{'.'.join(key)} has more than {_MAX_REFERENCES_PER_TEXT} references."
+                )
+            if references:
+                # With no leading dots, `key[:-0]` is the empty key of the root.
+                targets = [self._expand_target(key[: -len(dots)], to) for dots, to in references]
+                self._budget.spend(targets, ".".join(key))
+                value = [value, *targets]
         self._expanded[key] = value
         return value
 
-    def _target(self, start: Key, path: str) -> Any:
-        """Where a path leads through another reference, all of that one counts."""
+    def _expand_target(self, start: Key, path: str) -> object:
+        """Expands the value at `path`. If the path leads through a reference, all of it counts."""
         key = (*start, *re.findall(r"[^.\[\]]+", path))
         for length in range(1, len(key) + 1):
-            value = within(self._tree, key[:length])
+            value = value_at(self._tree, key[:length])
             if value is not ABSENT and (length == len(key) or isinstance(value, str)):
                 return self._expand(key[:length], value)
         return None

@@ -1,4 +1,4 @@
-"""Stacks defaults, files and overrides, and remembers where each value came from."""
+"""Merges the layers of files, keywords and overrides, and remembers where each value came from."""
 
 import itertools
 import os
@@ -8,157 +8,203 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.errors import InputError
-from oarlock.settings.coercion import Spellings, as_text_if_wanted
-from oarlock.settings.paths import absolute, absolute_source, is_hub_name
-from oarlock.settings.reading.hocon import Substitutions
-from oarlock.settings.reading.keys import annotation_at, with_type
+from oarlock.settings.coercion import RawTexts, coerce_to_text
+from oarlock.settings.paths import absolute_path, absolute_source, is_hub_name
+from oarlock.settings.reading.hocon import SubstitutionResolver
+from oarlock.settings.reading.keys import annotation_at, normalize_type_key
 from oarlock.settings.reading.sources import Layer
 from oarlock.settings.schema import Settings
-from oarlock.settings.trees import ABSENT, DATASETS, Assignment, overlaps, within
+from oarlock.settings.trees import ABSENT, DATASET_KEYS, Assignment, Key, keys_overlap, value_at
 
-PATHS = ("data.path", "checkpoint.path", "init_from.path")
-_LENGTHS = {"steps": "epochs", "epochs": "steps"}
-_BLOCKS = ("model", "task", *DATASETS, "data.collate", "optimizer", "schedule")
-
-
-def _as_the_models(key: str) -> str:
-    """A companion's `model` and `init_from` are written as the run's own are."""
-    return re.sub(r"^companions\.[^.]+\.", "", key)
+PATH_KEYS = ("data.path", "checkpoint.path", "init_from.path")
+_BLOCK_KEYS = ("model", "task", *DATASET_KEYS, "data.collate", "optimizer", "schedule")
+# Setting either of these removes the other, so that `steps=10` overrides a file's `epochs`.
+_OTHER_LENGTH = {"steps": "epochs", "epochs": "steps"}
 
 
-class Layers:
-    """Mappings merge key by key. Anything else, a list too, replaces what was there."""
+class LayerStack:
+    """The result of applying layers in order, each on top of those before it.
+
+    Mappings merge key by key. Any other value, a list too, replaces the earlier one.
+
+    Attributes:
+        tree: The merged settings, with their `${...}` references not yet resolved.
+        raw_texts: The text that was typed for each value that was parsed as something else.
+        layer_numbers: For each dotted key, the number of the last layer that set it, from 1.
+        stale_keys: The keys of arguments whose block was given another `type` by a later layer.
+        hocon_variables: The top-level keys that are not settings, but values that a HOCON file
+            defines for its own substitutions.
+    """
 
     def __init__(self, layers: Sequence[Layer]) -> None:
         self.tree: dict[str, Any] = {"optimizer": {"type": "adamw"}}
-        self.bases: dict[str, Path] = {}
-        self.leftovers: set[str] = set()
-        self.spellings: Spellings = {}
-        self._newest: Spellings = {}
-        # The number of the layer that set each key last.
-        self.levels: dict[str, int] = {}
-        self._level = 0
-        every = [assignment for layer in layers for assignment in layer.assignments]
-        substitutions = Substitutions(every)
-        resolved = map(substitutions.final, itertools.count())
+        self.raw_texts: RawTexts = {}
+        self.layer_numbers: dict[str, int] = {}
+        self.stale_keys: set[str] = set()
+        self._bases: dict[str, Path] = {}  # In the order in which the keys were last set.
+        self._current_number = 0
+        self._current_raw_texts: RawTexts = {}
+
+        resolver = SubstitutionResolver([each for layer in layers for each in layer.assignments])
+        indices = itertools.count()
         for layer in layers:
-            self._level += 1
-            given = itertools.islice(resolved, len(layer.assignments))
-            self._add_layer([each for each in given if each.value is not ABSENT], layer)
-        # HOCON files keep their own values at the top level. A stray override is none of them.
-        used = substitutions.used
-        overridden = (a.key for layer in layers if layer.is_overrides for a in layer.assignments)
-        stray = {key[0] for key in overridden if not any(overlaps(key, each) for each in used)}
-        self.variables = {key[0] for key in used} - stray - Settings.model_fields.keys()
+            resolved = [resolver.resolve(next(indices)) for _ in layer.assignments]
+            self._add_layer(layer, [each for each in resolved if each.value is not ABSENT])
+        self.hocon_variables = _find_hocon_variables(layers, resolver.referenced_keys)
 
-    def _add_layer(self, assignments: list[Assignment], layer: Layer) -> None:
-        last = {key[0]: value for key, value, _ in assignments}
-        if not layer.is_overrides and all(last.get(key) is not None for key in _LENGTHS):
+    def _add_layer(self, layer: Layer, assignments: list[Assignment]) -> None:
+        """Applies the `assignments` of a layer, whose HOCON substitutions have been resolved."""
+        top_level = {key[0]: value for key, value, _ in assignments}
+        if not layer.is_overrides and all(top_level.get(key) is not None for key in _OTHER_LENGTH):
             raise InputError("steps and epochs both give the run's length. Keep one of them.")
+        self._current_number += 1
+        self._current_raw_texts = layer.raw_texts
         written: set[str] = set()
-        self._newest = layer.spellings
         for assignment in assignments:
-            self.add(assignment, written)
-        for key in list(self.spellings):
-            if any(overlaps(key.split("."), other.split(".")) for other in written):
-                del self.spellings[key]
-        self.spellings |= layer.spellings
+            self.assign(assignment, written)
+        for key in list(self.raw_texts):
+            if any(keys_overlap(key.split("."), other.split(".")) for other in written):
+                del self.raw_texts[key]
+        self.raw_texts |= layer.raw_texts
 
-    def add(self, assignment: Assignment, written: set[str]) -> None:
-        """`written` holds the keys that its layer has set so far."""
+    def assign(self, assignment: Assignment, written: set[str]) -> None:
+        """Applies one assignment to the tree.
+
+        Args:
+            assignment: The assignment.
+            written: The dotted keys that the same layer has set so far. This adds to them.
+        """
         (*parents, name), value, base = assignment
-        if not parents and name in _LENGTHS and value is not None:
-            self.tree.pop(_LENGTHS[name], None)
+        if not parents and name in _OTHER_LENGTH and value is not None:
+            self.tree.pop(_OTHER_LENGTH[name], None)
         node: Any = self.tree
-        key = ""
+        prefix = ""
         for parent in parents:
-            place = _place(node, parent, key)
-            key += parent + "."
-            child = node[place] if isinstance(node, list) else node.get(place)
+            index = _child_index(node, parent, prefix)
+            child = _child(node, index)
             if not isinstance(child, dict | list):
                 # `model: net.py:Net` is short for a block without arguments.
-                is_type = _as_the_models(key[:-1]) in _BLOCKS and child is not None
-                child = node[place] = {"type": child} if is_type else {}
+                is_type = _without_companion(prefix + parent) in _BLOCK_KEYS and child is not None
+                child = {"type": child} if is_type else {}
+                node[index] = child
             node = child
-        self._merge(node, _place(node, name, key), value, key + name, base, written)
+            prefix += parent + "."
+        self._merge(node, _child_index(node, name, prefix), value, prefix + name, base, written)
 
     def _merge(
-        self, node: Any, place: Any, value: Any, key: str, base: Path, written: set[str]
+        self, node: Any, index: str | int, value: Any, key: str, base: Path, written: set[str]
     ) -> None:
-        old = node[place] if isinstance(node, list) else node.get(place)
-        kind = _as_the_models(key)
-        wanted = str if kind == "init_from" and type(value) is not dict else annotation_at(kind)
-        value = as_text_if_wanted(value, wanted, key, self._newest)
-        if isinstance(value, str) and kind in _BLOCKS and "${" not in value:
-            value = {"type": value}
-        if isinstance(value, str | os.PathLike) and kind == "init_from":
-            value = {"path": value}
-        if isinstance(value, str | list) and key == "data.readers":
-            value = {"addresses": value}
-        if isinstance(value, str | os.PathLike) and key == "ds_config":
-            old = None
-            value = {"file": value}
-        if isinstance(value, Mapping) and (type(value) is dict or kind not in _BLOCKS):
-            if not isinstance(old, dict):
-                node[place] = {}
-            for name, item in with_type(value).items():
-                self._merge(node[place], name, item, f"{key}.{name}", base, written)
-            return
-        value = _anchored(value, key, base)
-        if place == "type" and old is not None and old != value:
-            block = key.removesuffix("type")
-            self.leftovers |= {f"{block}{name}" for name in node} - written
-        node[place] = value
-        written.add(key)
-        is_class = kind in _BLOCKS and isinstance(value, type)
-        self.levels[key + ".type" * is_class] = self._level
-        self.bases.pop(key, None)
-        self.bases[key] = base
-        self.leftovers.discard(key)
+        """Merges `value` into `node[index]`, which is the setting at the dotted `key`."""
+        old = _child(node, index)
+        schema_key = _without_companion(key)
+        is_block = schema_key in _BLOCK_KEYS
+        is_short_init_from = schema_key == "init_from" and type(value) is not dict
+        annotation = str if is_short_init_from else annotation_at(schema_key)
+        value = coerce_to_text(value, annotation, key, self._current_raw_texts)
 
-    def origin(self, key: str) -> str:
-        """The key at which a value was written, if `key` only refers to it."""
-        node = within(self.tree, tuple(key.split(".")))
-        found = re.fullmatch(r"\$\{([\w.]+)\}", node) if isinstance(node, str) else None
-        return self.origin(found[1]) if found else key
+        # Expand the short forms, in which one value stands for a whole section.
+        if is_block and isinstance(value, str) and "${" not in value:
+            value = {"type": value}
+        elif schema_key == "init_from" and isinstance(value, str | os.PathLike):
+            value = {"path": value}
+        elif key == "data.readers" and isinstance(value, str | list):
+            value = {"addresses": value}
+        elif key == "ds_config" and isinstance(value, str | os.PathLike):
+            value = {"file": value}
+            old = None  # A new file replaces the earlier configuration, and is not merged into it.
+
+        # In place of a block, any mapping but a plain dict is an object of the user's.
+        if isinstance(value, Mapping) and (type(value) is dict or not is_block):
+            if not isinstance(old, dict):
+                node[index] = {}
+            for name, item in normalize_type_key(value).items():
+                self._merge(node[index], name, item, f"{key}.{name}", base, written)
+            return
+
+        value = _make_paths_absolute(value, key, base)
+        if index == "type" and old is not None and old != value:
+            block_prefix = key.removesuffix("type")
+            self.stale_keys |= {f"{block_prefix}{name}" for name in node} - written
+        node[index] = value
+        written.add(key)
+        is_class = is_block and isinstance(value, type)
+        self.layer_numbers[f"{key}.type" if is_class else key] = self._current_number
+        self._bases.pop(key, None)
+        self._bases[key] = base
+        self.stale_keys.discard(key)
+
+    def follow_reference(self, key: str) -> str:
+        """Returns the key at which a value was written, following any chain of `${other.key}`."""
+        value = value_at(self.tree, tuple(key.split(".")))
+        reference = re.fullmatch(r"\$\{([\w.]+)\}", value) if isinstance(value, str) else None
+        return self.follow_reference(reference[1]) if reference else key
 
     def base_of(self, key: str) -> Path:
-        """The folder of the file that set `key`, or something above or below it."""
-        for known in reversed(self.bases):
-            if overlaps(key.split("."), known.split(".")):
-                return self.bases[known]
+        """Returns the folder of the last file that set `key`, or a key above or under it."""
+        for other in reversed(self._bases):
+            if keys_overlap(key.split("."), other.split(".")):
+                return self._bases[other]
         return Path.cwd()
 
 
-def _place(node: Any, part: str, key: str) -> Any:
+def _find_hocon_variables(layers: Sequence[Layer], referenced: set[Key]) -> set[str]:
+    """Returns the top-level keys that substitutions refer to, and that are not in the schema.
+
+    If an override under such a key is never referred to, it is probably misspelt. The key is then
+    left out, so that validation reports it.
+    """
+    overridden = [each.key for layer in layers if layer.is_overrides for each in layer.assignments]
+    unused = {
+        key[0] for key in overridden if not any(keys_overlap(key, other) for other in referenced)
+    }
+    return {key[0] for key in referenced} - unused - Settings.model_fields.keys()
+
+
+def _without_companion(key: str) -> str:
+    """Removes `companions.NAME.`, since a companion's keys take the same forms as the run's own."""
+    return re.sub(r"^companions\.[^.]+\.", "", key)
+
+
+def _child_index(node: object, part: str, prefix: str) -> str | int:
+    """Returns one part of a key as an index into `node`, whose dotted key and dot are `prefix`."""
     if not isinstance(node, list):
         return part
-    if not part.isdecimal() or float(part) >= len(node):
-        raise InputError(f"{key}{part}: {key[:-1]} is a list of {len(node)}, numbered from 0.")
+    if not part.isdecimal() or float(part) >= len(node):  # `int` refuses thousands of digits.
+        raise InputError(
+            f"{prefix}{part}: {prefix[:-1]} is a list of {len(node)}, numbered from 0."
+        )
     return int(part)
 
 
-def _anchored(value: Any, key: str, base: Path) -> Any:
-    """A copy of the value, with the paths that are known to be paths made absolute."""
-    name = key.rpartition(".")[2]
-    is_path = _as_the_models(key) in PATHS
+def _child(node: Any, index: str | int) -> Any:
+    """Returns an item of a list or a dict, or None if the dict has no such key."""
+    return node[index] if isinstance(index, int) and isinstance(node, list) else node.get(index)
+
+
+def _make_paths_absolute(value: object, key: str, base: Path) -> object:
+    """Returns a copy of `value` in which everything that is known to be a path is absolute."""
     if isinstance(value, os.PathLike):
-        return absolute(os.fspath(value), base)
-    if type(value) is list and key not in DATASETS:
-        return [_anchored(item, key, base) for item in value]
+        return absolute_path(os.fspath(value), base)
+    if type(value) is list and key not in DATASET_KEYS:
+        return [_make_paths_absolute(item, key, base) for item in value]
     if type(value) is dict:
-        return {n: _anchored(item, f"{key}.{n}", base) for n, item in with_type(value).items()}
+        return {
+            name: _make_paths_absolute(item, f"{key}.{name}", base)
+            for name, item in normalize_type_key(value).items()
+        }
     if not isinstance(value, str) or value.startswith("${"):
         return value
-    if name == "type" or key == "imports":
+    if key.rpartition(".")[2] == "type" or key == "imports":
         return absolute_source(value, base)
-    is_path |= key == "data.readers.certificate"
-    return settled_path(key, value, base) if is_path else value
+    if _without_companion(key) in PATH_KEYS or key == "data.readers.certificate":
+        return resolve_path_setting(key, value, base)
+    return value
 
 
-def settled_path(key: str, path: str, base: Path) -> str:
+def resolve_path_setting(key: str, path: str, base: Path) -> str:
+    """Returns the path at `key` as an absolute path. A hub name under `init_from` stays as is."""
     if key.endswith("init_from.path") and is_hub_name(path, base):
         return path
     if not path:
         raise InputError(f"{key} is empty. Give a path, or null for none.")
-    return absolute(path, base)
+    return absolute_path(path, base)

@@ -1,6 +1,7 @@
-"""What a `TARGET` names: a settings file, or a built-in recipe.
+"""Finds settings files, and reads them, keyword arguments and overrides as layers of assignments.
 
-Reads files, keywords and overrides as layers of assignments.
+A command's `TARGET` is a settings file or the name of a built-in recipe. A file may name others
+under `extends`, whose layers come before its own.
 """
 
 import os
@@ -13,35 +14,47 @@ from typing import Any
 
 from oarlock import secrets
 from oarlock.errors import InputError, suggest
-from oarlock.settings.coercion import Spellings, spellings_of
-from oarlock.settings.limits import MOST_DEPTH, MOST_FILES, too_deep
-from oarlock.settings.paths import absolute, check_reachable
+from oarlock.settings.coercion import RawTexts, collect_raw_texts
+from oarlock.settings.limits import MAX_DEPTH, MAX_FILES, nesting_error
+from oarlock.settings.paths import absolute_path, check_reachable
 from oarlock.settings.reading import hocon
 from oarlock.settings.reading.formats import (
-    parse_word,
+    parse_raw_yaml,
+    parse_scalar,
     parse_yaml,
-    read_spelt_settings,
-    yaml_as_typed,
+    read_settings_with_raw_texts,
 )
 from oarlock.settings.trees import ABSENT, Assignment
 
-_RECIPES = Path(__file__).parents[2] / "recipes"
+_RECIPES_FOLDER = Path(__file__).parents[2] / "recipes"
+# Text that only starts like a list or a mapping, such as "[INST] Hello" or "{name} says".
+_TEXT_AFTER_BRACKETS = re.compile(r"(\[[^][]*\]|\{[^{}]*\})\s*[^\s,\]}#]")
 
 
-def _recipes() -> dict[str, Path]:
-    """`lm/settings.yaml` is `lm`, and its variant `lm/8b.yaml` is `lm-8b`."""
-    files = _RECIPES.glob("*/*.yaml")
+@dataclass
+class Layer:
+    """The assignments of one file, of the keyword arguments, or of all the overrides."""
+
+    assignments: list[Assignment]
+    is_overrides: bool = False
+    raw_texts: RawTexts = field(default_factory=dict)
+
+
+def _recipe_files() -> dict[str, Path]:
+    """Returns the recipes by name: `lm/settings.yaml` is `lm`, and `lm/8b.yaml` is `lm-8b`."""
+    files = _RECIPES_FOLDER.glob("*/*.yaml")
     return {f"{file.parent.name}-{file.stem}".removesuffix("-settings"): file for file in files}
 
 
 def recipe_names() -> list[str]:
-    return sorted(_recipes())
+    """Returns the names of the built-in recipes, sorted."""
+    return sorted(_recipe_files())
 
 
-def find_target(target: str | os.PathLike[str], base: Path) -> Path:
-    """The settings file that a path or a recipe's name stands for."""
-    path = Path(absolute(str(target), base))
-    recipe = _recipes().get(str(target))
+def find_settings_file(target: str | os.PathLike[str], base: Path) -> Path:
+    """Returns the file that a path or a recipe's name means. A file wins over a recipe."""
+    path = Path(absolute_path(str(target), base))
+    recipe = _recipe_files().get(str(target))
     if recipe and not os.path.isfile(path):  # noqa: PTH113
         return recipe
     check_reachable(path)
@@ -49,51 +62,51 @@ def find_target(target: str | os.PathLike[str], base: Path) -> Path:
         raise InputError(f"{path} is a folder. Name a settings file, such as {path}/config.yaml.")
     if path.exists():
         return path
-    kinds = (".yaml", ".yml", ".json", ".toml", *hocon.SUFFIXES)
-    files = [file.name for kind in kinds for file in path.parent.glob(f"*{kind}") if file != path]
-    hint = suggest(path.name, [*recipe_names(), *files])
+    suffixes = (".yaml", ".yml", ".json", ".toml", *hocon.SUFFIXES)
+    nearby = [
+        file.name for suffix in suffixes for file in path.parent.glob(f"*{suffix}") if file != path
+    ]
+    hint = suggest(path.name, [*recipe_names(), *nearby])
     raise InputError(f"'{target}' is neither a settings file nor a built-in recipe. {hint}")
 
 
 def default_run_folder(target: str | os.PathLike[str] | None) -> Path:
-    """`runs/` and the name of the target, or without one, of the script."""
-    name = Path(target or sys.argv[0]).stem
-    return Path("runs", name if target or (not name.startswith("-") and name) else "run")
+    """Returns `runs/NAME`, named after the target, or after the script if there is no target."""
+    if target:
+        return Path("runs", Path(target).stem)
+    script = Path(sys.argv[0]).stem
+    is_script = script and not script.startswith("-")  # It is "-c" under `python -c`.
+    return Path("runs", script if is_script else "run")
 
 
-# Such as "[INST] Hello" or "{name} says".
-_TEXT_AFTER_BRACKETS = re.compile(r"(\[[^][]*\]|\{[^{}]*\})\s*[^\s,\]}#]")
+def file_layers(path: Path, extended_by: tuple[Path, ...] = ()) -> list[Layer]:
+    """Returns the layers of the files that a settings file extends, followed by its own.
 
-
-@dataclass
-class Layer:
-    """A file, the keywords, or all the overrides."""
-
-    assignments: list[Assignment]
-    is_overrides: bool = False
-    spellings: Spellings = field(default_factory=dict)
-
-
-def file_layers(path: Path, within: tuple[Path, ...] = ()) -> list[Layer]:
-    """Those of the files that it extends, and then its own."""
-    if path.resolve() in within:
-        loop = " -> ".join(file.name for file in (*within, path))
+    Args:
+        path: The settings file.
+        extended_by: The chain of files whose `extends` led to this one.
+    """
+    if path.resolve() in extended_by:
+        loop = " -> ".join(file.name for file in (*extended_by, path))
         raise InputError(f"extends: the files extend each other in a loop: {loop}.")
+    chain = (*extended_by, path.resolve())
     if path.suffix.lower() in hocon.SUFFIXES:
-        return _extending(hocon.HoconReader().read(path), (*within, path.resolve()))
-    values, spellings = read_spelt_settings(path)
-    layers = _extending(_assignments(values, path.parent), (*within, path.resolve()))
-    layers[-1].spellings = spellings
+        return _expand_extends(hocon.HoconReader().read(path), chain)
+    values, raw_texts = read_settings_with_raw_texts(path)
+    layers = _expand_extends(_to_assignments(values, path.parent), chain)
+    layers[-1].raw_texts = raw_texts
     return layers
 
 
 def keyword_layers(keywords: Mapping[str, Any]) -> list[Layer]:
-    return _extending(_assignments(keywords, Path.cwd()), ())
+    """Returns the layers for settings given from Python, which may also have an `extends`."""
+    return _expand_extends(_to_assignments(keywords, Path.cwd()), ())
 
 
 def override_layer(overrides: Sequence[str]) -> Layer:
+    """Parses texts of the form `key=value` into one layer. `a[0]` means the same as `a.0`."""
     assignments = []
-    spellings: Spellings = {}
+    raw_texts: RawTexts = {}
     for override in overrides:
         key, equals, text = override.partition("=")
         key = re.sub(r"\[(\d+)\]", r".\1", key.strip())
@@ -101,45 +114,56 @@ def override_layer(overrides: Sequence[str]) -> Layer:
             raise InputError(f"'{override}' is not an override. Write key=value, as in steps=100.")
         if key == "extends":
             raise InputError("extends is no override. Write it in a settings file.")
-        value = _override_value(text, override)
-        assignments += _assignments({key: value}, Path.cwd())
-        spellings = {k: v for k, v in spellings.items() if not f"{k}.".startswith(f"{key}.")}
-        spellings |= spellings_of(key, value, text)
+        value = _parse_override_value(text, override)
+        assignments += _to_assignments({key: value}, Path.cwd())
+        # Forget the texts of earlier overrides at or under this key.
+        raw_texts = {
+            other: raw for other, raw in raw_texts.items() if not f"{other}.".startswith(f"{key}.")
+        }
+        raw_texts |= collect_raw_texts(key, value, text)
         if isinstance(value, list | dict):
-            spellings |= spellings_of(key, value, yaml_as_typed(text))
-    return Layer(assignments, is_overrides=True, spellings=spellings)
+            raw_texts |= collect_raw_texts(key, value, parse_raw_yaml(text))
+    return Layer(assignments, is_overrides=True, raw_texts=raw_texts)
 
 
-def _extending(own: list[Assignment], within: tuple[Path, ...]) -> list[Layer]:
+def _expand_extends(assignments: list[Assignment], chain: tuple[Path, ...]) -> list[Layer]:
+    """Returns the layers of the files under `extends`, and then one of the other assignments."""
     parents = None
     base = Path()
-    substitutions = hocon.Substitutions(own)
-    for number in (n for n, assignment in enumerate(own) if assignment.key[0] == "extends"):
-        if (found := substitutions.final(number)).value is not ABSENT:
-            _, parents, base = found
+    resolver = hocon.SubstitutionResolver(assignments)
+    for index, assignment in enumerate(assignments):
+        if assignment.key[0] == "extends":
+            resolved = resolver.resolve(index)
+            if resolved.value is not ABSENT:
+                parents = resolved.value
+                base = resolved.base
+    if not isinstance(parents, list):
+        parents = [parents] if parents else []
     layers: list[Layer] = []
-    for parent in parents if isinstance(parents, list) else [parents] if parents else []:
-        if len(within) + len(layers) >= MOST_FILES:
-            raise InputError(f"extends: settings may come from {MOST_FILES} files at most.")
-        layers += file_layers(find_target(secrets.resolve_references(str(parent)), base), within)
-    return [*layers, Layer([assignment for assignment in own if assignment.key[0] != "extends"])]
+    for parent in parents:
+        if len(chain) + len(layers) >= MAX_FILES:
+            raise InputError(f"extends: settings may come from {MAX_FILES} files at most.")
+        file = find_settings_file(secrets.resolve_references(str(parent)), base)
+        layers += file_layers(file, chain)
+    own = [assignment for assignment in assignments if assignment.key[0] != "extends"]
+    return [*layers, Layer(own)]
 
 
-def _assignments(values: Mapping[str, Any], base: Path) -> list[Assignment]:
-    """Top-level keys may be dotted."""
+def _to_assignments(values: Mapping[str, Any], base: Path) -> list[Assignment]:
+    """Returns an assignment for each top-level key. Such a key may be dotted."""
     assignments = []
     for name, value in values.items():
         key = tuple(re.sub(r"\.type_\b", ".type", str(name)).split("."))
-        if len(key) > MOST_DEPTH:
-            raise too_deep(key[0])
+        if len(key) > MAX_DEPTH:
+            raise nesting_error(key[0])
         assignments.append(Assignment(key, value, base))
     return assignments
 
 
-def _override_value(text: str, override: str) -> Any:
-    """Lists, mappings, quoted text, numbers, booleans and null as in YAML; else the text itself."""
+def _parse_override_value(text: str, override: str) -> Any:
+    """Parses a list, a mapping, quoted text, a number, a boolean or null. Other text stays text."""
     if not text.startswith(("[", "{", '"', "'")):
-        return parse_word(text)
+        return parse_scalar(text)
     try:
         return parse_yaml(text, f"The override {override[:200]}")
     except InputError:

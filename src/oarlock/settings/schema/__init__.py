@@ -1,4 +1,8 @@
-"""Every setting, with its default and its meaning."""
+"""Every setting, with its default and its meaning. `Settings`, at the end, is the top level.
+
+The docstring under each field is also that setting's row in the manual's reference, which
+`docs/write_tables.py` generates.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -7,37 +11,42 @@ from pydantic import ConfigDict, Field, PrivateAttr, model_validator
 from oarlock.settings.environment import Environment
 from oarlock.settings.limits import MAX_PROCESSES
 from oarlock.settings.schema.base import (
-    Count,
-    Names,
+    DropNulls,
+    IntList,
+    NonNegativeFloat,
     NonNegativeInt,
-    Number,
-    OptimizerBlock,
+    NotBool,
+    OptimizerField,
     PositiveFloat,
-    ScheduleBlock,
+    PositiveInt,
+    ScheduleField,
     Section,
+    StringList,
     TypeBlockField,
-    Wholes,
-    WithoutNulls,
-    either,
+    should_be,
 )
 from oarlock.settings.schema.monitoring import GuardConfig, LogConfig, ProfileConfig, TimeoutConfig
 from oarlock.settings.schema.readers import ReadersConfig
 from oarlock.settings.schema.weight_rules import WeightRule
 
 Precision = Literal["fp32", "bf16", "fp16", "fp64"]
-Share = Annotated[float, Field(ge=0, lt=1), Number]
-Parts = Annotated[Count | list[Count], either("a whole number above 0, or a list of them")]
+Proportion = Annotated[float, Field(ge=0, lt=1), NotBool]
+FusedParts = Annotated[
+    PositiveInt | list[PositiveInt], should_be("a whole number above 0, or a list of them")
+]
 WeightsKind = Literal["trained", "ema"]
 
 
 class DataConfig(Section):
+    """The `data` section: the datasets, and how they are loaded."""
+
     train: TypeBlockField
     """The training dataset."""
     validation: TypeBlockField | None = None
     """The validation dataset."""
     predict: TypeBlockField | None = None
     """The dataset for `oarlock predict`. The validation one by default."""
-    path: Annotated[str | list[str] | None, either("a path, or a list of paths")] = None
+    path: Annotated[str | list[str] | None, should_be("a path, or a list of paths")] = None
     """Where your data is. It goes to each dataset that takes a `path` and was given none."""
     shuffle: bool = True
     """A fresh order each epoch."""
@@ -45,7 +54,7 @@ class DataConfig(Section):
     """Turns a list of samples into a micro-batch. PyTorch's by default."""
     workers: Annotated[NonNegativeInt, Field(le=MAX_PROCESSES)] | None = None
     """Background processes that load data for each rank: up to 4 for a GPU, none for a CPU."""
-    prefetch: Annotated[Count, Field(le=1024)] = 2
+    prefetch: Annotated[PositiveInt, Field(le=1024)] = 2
     """Steps that each worker loads ahead."""
     share: bool = False
     """Of the tensor and context ranks that need a batch, one reads it and sends it on."""
@@ -55,45 +64,52 @@ class DataConfig(Section):
 
 
 class BatchConfig(Section):
-    size: Count
+    """The `batch` section: the sizes of the global batch and of a micro-batch."""
+
+    size: PositiveInt
     """Samples in one update, over all ranks."""
-    micro: Count | None = None
+    micro: PositiveInt | None = None
     """Most samples in one forward pass. The rank's share by default."""
 
 
 class ParameterGroupConfig(Section):
-    """Any other key is an argument of the optimizer, such as `lr` or `weight_decay`."""
+    """An entry of `parameter_groups`, which gives some parameters their own optimizer arguments.
+
+    Any key not listed here is such an argument, for example `lr` or `weight_decay`.
+    """
 
     model_config = ConfigDict(extra="allow")
 
     name: str | None = None
     """The group's name in records. Its number by default."""
-    match: Names | None = None
+    match: StringList | None = None
     """Patterns of parameters, or of the modules that hold them."""
-    ndim: Wholes | None = None
+    ndim: IntList | None = None
     """Tensor ranks: `[0, 1]` selects biases and norms."""
-    schedule: ScheduleBlock | None = None
+    schedule: ScheduleField | None = None
     """Replaces the run's schedule."""
 
     @model_validator(mode="after")
-    def _selects(self) -> "ParameterGroupConfig":
+    def _check_has_selector(self) -> "ParameterGroupConfig":
         if self.match is None and self.ndim is None:
             raise ValueError("it needs 'match', 'ndim' or both")
         return self
 
 
 class TableConfig(Section):
-    match: Names | None = None
+    """An entry of `tables`: how some `oarlock.nn.Table` embeddings are stored and optimized."""
+
+    match: StringList | None = None
     """Patterns of tables, or of the modules that hold them. All by default."""
     optimizer: Literal["sgd", "adagrad", "rowwise_adagrad", "adam"] | None = None
     """By default the sparse form of the run's, with the run's `lr`, `eps` and `betas`."""
-    lr: Annotated[float, Field(ge=0, allow_inf_nan=False), Number] | None = None
+    lr: NonNegativeFloat | None = None
     """As in PyTorch."""
     eps: PositiveFloat | None = None
     """As in PyTorch."""
-    betas: tuple[Share, Share] | None = None
+    betas: tuple[Proportion, Proportion] | None = None
     """As in PyTorch."""
-    schedule: ScheduleBlock | None = None
+    schedule: ScheduleField | None = None
     """Replaces the run's schedule."""
     precision: Literal["bf16", "fp16"] | None = None
     """Stores the rows in 16 bits."""
@@ -104,42 +120,52 @@ class TableConfig(Section):
 
 
 class LoraConfig(Section):
-    rank: Count
+    """The `lora` section, which trains low-rank adapters in place of the model's weights."""
+
+    rank: PositiveInt
     """Trains adapters of this rank beside linear layers, and freezes the rest of the model."""
-    match: Names | None = None
+    match: StringList | None = None
     """Patterns of linear layers, or of modules that hold them. Those in the blocks by default."""
     alpha: PositiveFloat | None = None
     """An adapter's output is multiplied by `alpha / rank`. The rank by default."""
-    dropout: Share = 0
+    dropout: Proportion = 0
     """On an adapter's input."""
-    train: Names = []
+    train: StringList = []
     """Patterns of modules or parameters that are trained fully."""
 
 
 class LossScaleConfig(Section):
+    """The `loss_scale` section: dynamic loss scaling for `precision: fp16`."""
+
     initial: Annotated[PositiveFloat, Field(le=2**64)] = 65536.0
     """The first scale under `fp16`. An overflow halves it, and skips the update."""
-    growth_every: Count = 2000
+    growth_every: PositiveInt = 2000
     """The scale doubles after this many steps without an overflow."""
 
 
 class MeshConfig(Section):
-    replicate: Count | None = None
+    """The `mesh` section: the number of ranks along each axis of parallelism."""
+
+    replicate: PositiveInt | None = None
     """Copies of the model. Spare ranks replicate."""
-    shard: Annotated[Count | Literal["all"], either("a whole number above 0, or 'all'")] = 1
+    shard: Annotated[
+        PositiveInt | Literal["all"], should_be("a whole number above 0, or 'all'")
+    ] = 1
     """Ranks that share one copy's weights, gradients and optimizer state. `all` takes the spare
     ones."""
-    tensor: Count = 1
+    tensor: PositiveInt = 1
     """Ranks that split the matrices in `plan.columns` and `plan.rows`."""
-    pipeline: Count = 1
+    pipeline: PositiveInt = 1
     """Ranks that split `plan.chain` into stages."""
-    context: Count = 1
+    context: PositiveInt = 1
     """Ranks that split each sequence."""
-    expert: Count = 1
+    expert: PositiveInt = 1
     """Ranks that split each layer's experts."""
 
 
 class ShardingConfig(Section):
+    """The `sharding` section: the options of fully sharded data parallelism (`mesh.shard`)."""
+
     keep_gathered: bool = False
     """Keeps weights gathered between forward and backward (like ZeRO-2, not ZeRO-3)."""
     offload: bool = False
@@ -150,25 +176,29 @@ class ShardingConfig(Section):
 
 
 class PlanConfig(Section):
-    blocks: Names | None = None
+    """The `plan` section, whose patterns say where each kind of parallelism may split the model."""
+
+    blocks: StringList | None = None
     """The modules that are sharded, compiled and recomputed one at a time. Found by default."""
-    columns: Names | None = None
+    columns: StringList | None = None
     """Linear layers whose outputs can be split."""
-    rows: Names | None = None
+    rows: StringList | None = None
     """Linear layers whose inputs can be split."""
-    parts: dict[str, Parts] | None = None
+    parts: dict[str, FusedParts] | None = None
     """For fused `columns`, the number of equal parts, or their proportions."""
-    vocabulary: Names | None = None
+    vocabulary: StringList | None = None
     """Embeddings and output layers whose entries can be split."""
     sequence_parallel: bool | None = None
     """Tensor ranks also split the sequence, in the parts of a block that all would repeat."""
-    chain: Names | None = None
+    chain: StringList | None = None
     """The modules that `forward` applies in turn."""
-    sequence_fields: Names | None = None
+    sequence_fields: StringList | None = None
     """The fields of a batch that `mesh.context` splits, where it has them."""
 
 
 class PipelineConfig(Section):
+    """The `pipeline` section: the schedule and the stages of pipeline parallelism."""
+
     schedule: Literal[
         "gpipe",
         "1f1b",
@@ -179,36 +209,42 @@ class PipelineConfig(Section):
         "dualpipev",
     ] = "1f1b"
     """The order of forward and backward passes."""
-    stages_per_rank: Count | None = None
+    stages_per_rank: PositiveInt | None = None
     """For the interleaved and looped schedules. 2 by default."""
-    cuts: Names | None = None
+    cuts: StringList | None = None
     """The modules with which the later stages begin. By default they balance the cost."""
 
 
 class EvaluateConfig(Section):
-    every: Count | None = None
+    """The `evaluate` section: when the validation data is evaluated, and with which weights."""
+
+    every: PositiveInt | None = None
     """Steps between evaluations. Only at the last step by default."""
-    samples: Count | None = None
+    samples: PositiveInt | None = None
     """Evaluates only this many samples, from the start of the dataset."""
     weights: WeightsKind | None = None
     """Those that are evaluated, sampled from and exported. `ema` by default, if there is one."""
 
 
 class EmaConfig(Section):
-    decay: Share
+    """The `ema` section, which keeps an exponential moving average of the weights."""
+
+    decay: Proportion
     """Keeps a moving average of the weights. Each step keeps this share of it."""
     warmup: bool = False
     """Holds the decay to `step / (9 + step)` at most, so that the first weights fade quickly."""
 
 
 class CheckpointConfig(Section):
-    every: Count | None = None
+    """The `checkpoint` section: when and where checkpoints are saved, and which are kept."""
+
+    every: PositiveInt | None = None
     """Steps between checkpoints."""
     minutes: PositiveFloat | None = 30
     """The most minutes between checkpoints."""
-    keep: Count = 3
+    keep: PositiveInt = 3
     """How many of the newest checkpoints to keep."""
-    keep_steps: Wholes = []
+    keep_steps: IntList = []
     """Steps to save, and keep for good. 0 is before the first."""
     keep_lowest: str | None = None
     """Saves, and keeps as `best`, the step at which this validation metric is lowest."""
@@ -220,37 +256,43 @@ class CheckpointConfig(Section):
     """A folder or fsspec URL for the checkpoints. `checkpoints/` in the run folder by default."""
 
     @model_validator(mode="after")
-    def _has_one_best(self) -> "CheckpointConfig":
+    def _check_one_best_metric(self) -> "CheckpointConfig":
         if self.keep_lowest and self.keep_highest:
             raise ValueError("it may have keep_lowest or keep_highest, not both")
         return self
 
 
 class ResumeConfig(Section):
-    accept: Names = []
+    """The `resume` section: which changes to the settings a resumed run accepts."""
+
+    accept: StringList = []
     """Keys, such as `data` or `seed`, whose change is no reason to refuse a resume."""
 
 
 class InitFromConfig(Section):
+    """The `init_from` section, which loads a model's initial weights from elsewhere."""
+
     path: str
     """A safetensors file, an export, a run or a hub name. `init_from: PATH` is short for it."""
     step: Annotated[
-        NonNegativeInt | Literal["last", "best"] | None, either("a step, last or best")
+        NonNegativeInt | Literal["last", "best"] | None, should_be("a step, last or best")
     ] = None
     """Which of a run's checkpoints. The last by default."""
     weights: WeightsKind | None = None
     """Which of a run's weights. Those that it evaluates by default."""
     optimizer: bool = False
     """Takes the run's optimizer state too."""
-    only: Names = []
+    only: StringList = []
     """Patterns of the only weights to take, such as single tables. Others stay as constructed."""
-    missing: Names = []
+    missing: StringList = []
     """Patterns of weights that the source may lack, or have in another shape."""
-    unexpected: Names = []
+    unexpected: StringList = []
     """Patterns of weights in the source that the model may lack."""
 
 
 class CompanionConfig(Section):
+    """An entry of `companions`: a frozen model that the task can call, such as a teacher."""
+
     model: TypeBlockField | None = None
     """A frozen model, for `context.companions`. By default a copy of `model` as it starts."""
     init_from: InitFromConfig | None = None
@@ -264,6 +306,8 @@ class CompanionConfig(Section):
 
 
 class CpuConfig(Section):
+    """The `runtime.cpu` section, with a switch for each optimization of training on CPUs."""
+
     keep_freed_memory: bool = True
     """With glibc, reuses freed memory rather than returning it to the system."""
     huge_pages: bool = True
@@ -283,17 +327,21 @@ class CpuConfig(Section):
 
 
 class RuntimeConfig(Section):
+    """The `runtime` section: the device, the threads and garbage collection."""
+
     device: str = "auto"
     """`cpu`, or a kind of accelerator such as `cuda`. `auto` prefers an accelerator."""
-    threads: Annotated[Count, Field(le=4096)] | None = None
+    threads: Annotated[PositiveInt, Field(le=4096)] | None = None
     """CPU threads for each rank. By default the ranks share the cores."""
-    collect_garbage_every: Count = 100
+    collect_garbage_every: PositiveInt = 100
     """Steps between runs of Python's garbage collector, which all ranks make together."""
     cpu: CpuConfig = CpuConfig()
 
 
 class Settings(Section):
-    imports: Names = []
+    """All the settings of a run, as `load_settings` returns them."""
+
+    imports: StringList = []
     """Files or modules to import first, for the names that they register."""
     vars: dict[str, Any] = {}
     """Your own values, for `${vars.name}`."""
@@ -303,25 +351,25 @@ class Settings(Section):
     """The `nn.Module`."""
     task: TypeBlockField
     """`(output, batch) -> loss`."""
-    companions: Annotated[dict[str, CompanionConfig], WithoutNulls] = {}
+    companions: Annotated[dict[str, CompanionConfig], DropNulls] = {}
     data: DataConfig
     batch: BatchConfig
-    steps: Count | None = None
+    steps: PositiveInt | None = None
     """The run's length in batches."""
     epochs: Annotated[PositiveFloat, Field(le=10**9)] | None = None
     """The run's length in passes over the data, rounded up to whole steps."""
-    seed: Annotated[int, Field(ge=0, lt=2**63), Number] = 0
+    seed: Annotated[int, Field(ge=0, lt=2**63), NotBool] = 0
     """Decides the initial weights, the order of samples and all other randomness."""
-    optimizer: OptimizerBlock
+    optimizer: OptimizerField
     """`adamw` (the default), `adam`, `sgd`, `adagrad` or any type, with PyTorch's arguments."""
     parameter_groups: list[ParameterGroupConfig] = []
     """Parameters with their own optimizer arguments or schedule. The first group that fits wins."""
     tables: list[TableConfig] = []
     """Settings for `oarlock.nn.Table` layers. The first entry that matches a table is its own."""
-    freeze: Names = []
+    freeze: StringList = []
     """Patterns of parameters, or of modules, that are not trained."""
     lora: LoraConfig | None = None
-    schedule: ScheduleBlock | None = None
+    schedule: ScheduleField | None = None
     """The learning-rate multiplier. Constant by default."""
     clip: PositiveFloat | None = None
     """The largest global gradient norm."""
@@ -360,7 +408,7 @@ class Settings(Section):
 
     @property
     def environment(self) -> Environment:
-        """What these settings took from environment variables."""
+        """The environment variables and the files from which these settings were loaded."""
         return self._environment
 
     @environment.setter

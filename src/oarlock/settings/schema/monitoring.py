@@ -1,35 +1,34 @@
-"""The settings that say what is recorded of a run.
-
-The settings that say when a run has gone wrong, and what it then does.
-"""
+"""The settings for monitoring a run: logging, profiling, timeouts and the guard against spikes."""
 
 from typing import Annotated
 
 from pydantic import Field, model_validator
 
 from oarlock.settings.schema.base import (
-    Count,
-    Listed,
-    Names,
-    Number,
+    EnsureList,
+    IntList,
+    NotBool,
     PositiveFloat,
+    PositiveInt,
     Seconds,
     Section,
+    StringList,
     TypeBlockField,
-    Wholes,
 )
 
 
 class LogConfig(Section):
-    every: Count = 10
+    """The `log` section: what is recorded of a run, how often, and which trackers get it."""
+
+    every: PositiveInt = 10
     """Steps between training records."""
     progress_bar: bool = True
     """On a terminal, shows a bar in place of a line for each training record."""
-    trackers: Annotated[list[TypeBlockField], Listed] = []
+    trackers: Annotated[list[TypeBlockField], EnsureList] = []
     """`csv`, `tensorboard`, `wandb` or any type, which also get the records and outputs."""
     wait_for_trackers: Seconds = 60
     """The most seconds that the end of a run waits for them."""
-    statistics: Names = []
+    statistics: StringList = []
     """Patterns of modules or parameters whose weights and gradients the records describe."""
     peak_flops: PositiveFloat | None = None
     """One device's FLOP/s at its peak. That of a well-known GPU is known."""
@@ -40,13 +39,15 @@ class LogConfig(Section):
 
 
 class ProfileConfig(Section):
-    steps: Annotated[list[Count], Listed] = []
+    """The `profile` section: the steps that PyTorch's profiler traces, and what it records."""
+
+    steps: Annotated[list[PositiveInt], EnsureList] = []
     """Steps at which a trace begins."""
-    every: Count | None = None
+    every: PositiveInt | None = None
     """Steps between the beginnings of traces."""
-    length: Count = 1
+    length: PositiveInt = 1
     """Steps in a trace."""
-    ranks: Wholes | None = None
+    ranks: IntList | None = None
     """The ranks that record one. All by default."""
     memory: bool = False
     """Also records each allocation."""
@@ -56,9 +57,10 @@ class ProfileConfig(Section):
     """Also records Python's calls."""
 
     @model_validator(mode="after")
-    def _has_steps(self) -> "ProfileConfig":
+    def _check_has_steps(self) -> "ProfileConfig":
         fields = type(self).model_fields
-        if not (self.steps or self.every) and any(v != fields[n].default for n, v in self):
+        is_configured = any(value != fields[name].default for name, value in self)
+        if is_configured and not (self.steps or self.every):
             raise ValueError("it needs 'steps' or 'every', as in profile.steps=10")
         if self.every and self.length > self.every:
             raise ValueError("its 'length' should be no more than 'every'")
@@ -66,6 +68,8 @@ class ProfileConfig(Section):
 
 
 class TimeoutConfig(Section):
+    """The `timeout` section: when a rank counts as hung, and how long a job may run."""
+
     start: Seconds = 7200
     """Seconds for starting and preparing, and for compiling, saving or a loop's body."""
     step: Seconds = 600
@@ -75,21 +79,23 @@ class TimeoutConfig(Section):
 
 
 class GuardConfig(Section):
-    most_skipped: Count = 10
+    """The `guard` section: when a bad update is skipped or rolled back, and when the run stops."""
+
+    most_skipped: PositiveInt = 10
     """This many skipped updates in a row stop the run."""
-    spike: Annotated[float, Field(gt=1, allow_inf_nan=False), Number] | None = None
+    spike: Annotated[float, Field(gt=1, allow_inf_nan=False), NotBool] | None = None
     """Skips an update whose gradient norm is over this many times the usual one."""
-    window: Count = 50
+    window: PositiveInt = 50
     """The usual norm is a moving geometric mean, over about this many steps."""
-    rollback: Count | None = None
+    rollback: PositiveInt | None = None
     """Goes back to a checkpoint instead, and passes over this many steps up to the bad one."""
-    most_rollbacks: Count = 10
+    most_rollbacks: PositiveInt = 10
     """One more stops the run."""
-    pass_over: Wholes = []
+    pass_over: IntList = []
     """Steps whose update is not made."""
 
     @model_validator(mode="after")
-    def _has_effects(self) -> "GuardConfig":
+    def _check_options_have_effect(self) -> "GuardConfig":
         for name, needed in (("window", "spike"), ("most_rollbacks", "rollback")):
             is_changed = getattr(self, name) != GuardConfig.model_fields[name].default
             if is_changed and getattr(self, needed) is None:

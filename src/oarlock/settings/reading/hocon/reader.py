@@ -1,4 +1,4 @@
-"""Reads a HOCON file as its assignments, in order, with their substitutions left open."""
+"""Reads a HOCON file and its includes as a list of assignments, with substitutions unresolved."""
 
 import contextlib
 import functools
@@ -9,170 +9,194 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from oarlock.errors import InputError
 from oarlock.extras import import_extra
-from oarlock.settings.limits import MOST_DEPTH, MOST_FILES, Allowance, too_deep
-from oarlock.settings.paths import absolute, check_reachable
-from oarlock.settings.reading.formats import empty_file, read_settings_text
-from oarlock.settings.reading.hocon.grammar import (
+from oarlock.settings.limits import MAX_DEPTH, MAX_FILES, SizeBudget, nesting_error
+from oarlock.settings.paths import absolute_path, check_reachable
+from oarlock.settings.reading.formats import empty_file_error, read_settings_text
+from oarlock.settings.reading.hocon.parser import (
     Concatenation,
-    Fields,
     Include,
+    ParsedObject,
     parse,
-    refuse_include,
+    reject_include,
 )
-from oarlock.settings.reading.interpolation import escaped
-from oarlock.settings.reading.keys import path_in_lower_case
+from oarlock.settings.reading.interpolation import escape_references
+from oarlock.settings.reading.keys import normalize_key
 from oarlock.settings.trees import Assignment, Key
 
 _warn_once = functools.cache(logging.getLogger(__name__).warning)
 
 
 @dataclass(frozen=True)
-class Reference:
+class Substitution:
+    """A `${key}`, or an optional `${?key}`."""
+
     keys: tuple[Key, ...]
-    """In a file that is included within an object, the key inside that object comes first."""
+    """The keys to try, in order. For a file that is included inside an object, the key within that
+    object comes before the key from the root."""
     is_optional: bool
-    place: str
+    location: str
+    """The file and the line, for error messages."""
 
 
 @dataclass(frozen=True)
-class Object:
-    """One in a list. The others are taken apart into their assignments."""
+class InlineObject:
+    """An object inside a list. Any other object is flattened into the file's own assignments."""
 
     assignments: list[Assignment]
 
 
-class HoconReader:
-    def __init__(self) -> None:
-        self._includes = 0
-        self._allowance = Allowance()
-        self._library: Any = import_extra("pyhocon.config_parser", "hocon", "A HOCON file")
-        # The files that are being read, each with the key at which it is included.
-        self._open: list[tuple[Path, Key]] = []
+class _OpenFile(NamedTuple):
+    path: Path
+    included_at: Key
 
-    def read(self, file: Path, at: Key = ()) -> list[Assignment]:
-        if any(file.resolve() == other.resolve() for other, _ in self._open):
-            loop = " -> ".join(other.name for other, _ in (*self._open, (file, at)))
+
+class HoconReader:
+    """Reads one HOCON file with the files that it includes."""
+
+    def __init__(self) -> None:
+        self._pyhocon = import_extra("pyhocon.config_parser", "hocon", "A HOCON file")
+        self._budget = SizeBudget()
+        self._include_count = 0
+        self._stack: list[_OpenFile] = []  # Each file here was included by the one before it.
+
+    def read(self, file: Path, prefix: Key = ()) -> list[Assignment]:
+        """Returns a file's assignments in order, with `prefix` in front of their keys."""
+        open_paths = [each.path for each in self._stack]
+        if any(file.resolve() == path.resolve() for path in open_paths):
+            loop = " -> ".join(path.name for path in (*open_paths, file))
             raise InputError(f"The files include each other in a loop: {loop}.")
-        fields = parse(self._library, read_settings_text(file), file)
-        if not isinstance(fields, Fields):
+        root = parse(self._pyhocon, read_settings_text(file), file)
+        if not isinstance(root, ParsedObject):
             raise InputError(f"{file} is not a settings file: it should map keys to values.")
-        if not fields.entries and not self._open:
-            raise empty_file(file)
-        self._open.append((file, at))
-        assignments = list(self._assignments(fields, at))
-        self._open.pop()
+        if not root.entries and not self._stack:
+            raise empty_file_error(file)
+        self._stack.append(_OpenFile(file, prefix))
+        assignments = list(self._read_object(root, prefix))
+        self._stack.pop()
         return assignments
 
-    def _assignments(self, fields: Fields, at: Key) -> Iterator[Assignment]:
-        file = self._open[-1][0]
-        for entry in fields.entries:
-            if isinstance(entry, self._library.ConfigInclude):
-                yield from self._included(entry.tokens[0], at)
+    def _read_object(self, node: ParsedObject, prefix: Key) -> Iterator[Assignment]:
+        """Yields the assignments of the object at the key `prefix`."""
+        file = self._stack[-1].path
+        for entry in node.entries:
+            if isinstance(entry, self._pyhocon.ConfigInclude):
+                yield from self._read_include(entry.tokens[0], prefix)
                 continue
             name, *operator, value = entry
-            key = _key((*at, *_split(name)), file)
-            self._allowance.spend(name, file)
+            key = _checked_key((*prefix, *_split_key(name)), file)
+            self._budget.spend(name, file)
             tokens = value.pieces if isinstance(value, Concatenation) else [value]
             if operator == ["+="]:
-                # pyhocon adds a list's items, and the standard adds anything else as one item.
-                added = self._joined(tokens)
-                items = added.pieces if tokens and isinstance(tokens[0], list) else [[added]]
-                earlier = Reference((key,), True, str(file))
-                yield Assignment(key, Concatenation([earlier, *items]), file.parent)
-            elif not any(isinstance(token, Fields) for token in tokens):
-                yield Assignment(key, self._joined(tokens), file.parent)
+                # `a += x` means `a = ${?a} [x]`. If x is a list, pyhocon appends its items instead.
+                appended = self._concatenate(tokens)
+                is_list = tokens and isinstance(tokens[0], list)
+                pieces = appended.pieces if is_list else [[appended]]
+                earlier = Substitution((key,), is_optional=True, location=str(file))
+                yield Assignment(key, Concatenation([earlier, *pieces]), file.parent)
+            elif any(isinstance(token, ParsedObject) for token in tokens):
+                yield from self._read_adjacent_objects(tokens, key)
             else:
-                yield from self._objects(tokens, key)
+                yield Assignment(key, self._concatenate(tokens), file.parent)
 
-    def _objects(self, tokens: list[Any], key: Key) -> Iterator[Assignment]:
-        """Objects side by side merge, as they do when they are assigned in turn."""
-        file = self._open[-1][0]
+    def _read_adjacent_objects(self, tokens: list[Any], key: Key) -> Iterator[Assignment]:
+        """Yields the assignments of `key = ${defaults} {...}`, whose objects merge in turn."""
+        file = self._stack[-1].path
         for token in tokens:
-            if isinstance(token, Fields):
+            if isinstance(token, ParsedObject):
                 yield Assignment(key, {}, file.parent)
-                yield from self._assignments(token, key)
-            elif isinstance(token, self._library.ConfigSubstitution):
-                yield Assignment(
-                    key, Concatenation([Object([]), self._reference(token)]), file.parent
-                )
+                yield from self._read_object(token, key)
+            elif isinstance(token, self._pyhocon.ConfigSubstitution):
+                # The empty object makes it an error if the substitution gives anything else.
+                pieces = [InlineObject([]), self._to_substitution(token)]
+                yield Assignment(key, Concatenation(pieces), file.parent)
             else:
                 raise InputError(
                     f"{file}: {'.'.join(key)} has no value, or joins an object to text."
                 )
 
-    def _included(self, include: Include, at: Key) -> Iterator[Assignment]:
-        file = self._open[-1][0]
+    def _read_include(self, include: Include, prefix: Key) -> Iterator[Assignment]:
+        """Yields the assignments of each file that an `include` names."""
+        file = self._stack[-1].path
         name = include.name
         if "://" in name:
-            refuse_include(file, name)
-        path = Path(absolute(name, file.parent))
+            reject_include(file, name)
+        path = Path(absolute_path(name, file.parent))
         check_reachable(path)
-        found = [path, *(Path(f"{path}{suffix}") for suffix in (".json", ".conf"))]
         if "*" in name or "?" in name:
             matches = glob.glob(name, root_dir=file.parent, recursive=True)  # noqa: PTH207
-            found = [file.parent / match for match in sorted(matches)]
-        if not (found := [each for each in found if each.is_file()]):
+            candidates = [file.parent / match for match in sorted(matches)]
+        else:
+            candidates = [path, Path(f"{path}.json"), Path(f"{path}.conf")]
+        included_files = [candidate for candidate in candidates if candidate.is_file()]
+        if not included_files:
             if include.is_required:
                 raise InputError(f"{file} includes {path}, but there is no such file.")
             _warn_once(f"{file.name} includes {path}, which is left out: there is no such file.")
-        for each in found:
-            self._includes += 1
-            if self._includes > MOST_FILES:
-                raise InputError(f"{file}: settings may include {MOST_FILES} files at most.")
-            if each.suffix.lower() in (".yaml", ".yml"):
+        for included in included_files:
+            self._include_count += 1
+            if self._include_count > MAX_FILES:
+                raise InputError(f"{file}: settings may include {MAX_FILES} files at most.")
+            if included.suffix.lower() in (".yaml", ".yml"):
                 raise InputError(f"{file}: {name} is YAML. Name it in extends, not in an include.")
-            yield from self.read(each, at)
+            yield from self.read(included, prefix)
 
-    def _joined(self, tokens: list[Any]) -> Concatenation:
-        pieces: list[Any] = []
+    def _concatenate(self, tokens: list[Any]) -> Concatenation:
+        """Converts pyhocon's tokens for one value, and keeps the spaces between them as pieces."""
+        pieces: list[object] = []
         for token, following in zip(tokens, [*tokens[1:], None], strict=False):
-            pieces.append(self._piece(token, is_last=following is None))
+            piece = self._to_piece(token, is_last=following is None)
+            pieces.append(piece)
             gap = getattr(token, "ws", "")
-            if isinstance(following, str) and isinstance(pieces[-1], bool | None):
-                gap = " " * following[:1].isalnum()  # As in `true story`.
+            if isinstance(following, str) and isinstance(piece, bool | None):
+                # pyhocon drops the space after a keyword, as in `true story`.
+                gap = " " if following[:1].isalnum() else ""
             if gap and following is not None:
                 pieces.append(gap)
         return Concatenation(pieces)
 
-    def _piece(self, token: Any, is_last: bool) -> Any:
-        library = self._library
-        if isinstance(token, library.ConfigSubstitution):
-            return self._reference(token)
-        if isinstance(token, library.ConfigQuotedString):
-            with contextlib.suppress(ValueError):  # pyhocon leaves \u00e9 and \/ as they are.
-                return escaped(json.JSONDecoder().raw_decode(token.instring, token.loc)[0])
-            return escaped(token.value)
+    def _to_piece(self, token: Any, is_last: bool) -> object:
+        """Converts one of pyhocon's tokens to a piece of a `Concatenation`."""
+        pyhocon = self._pyhocon
+        if isinstance(token, pyhocon.ConfigSubstitution):
+            return self._to_substitution(token)
+        if isinstance(token, pyhocon.ConfigQuotedString):
+            with contextlib.suppress(ValueError):  # pyhocon does not decode \u00e9 and \/.
+                text, _ = json.JSONDecoder().raw_decode(token.instring, token.loc)
+                return escape_references(text)
+            return escape_references(token.value)
         if isinstance(token, str):
-            is_bare = is_last and isinstance(token, library.ConfigUnquotedString)
-            return escaped(token.rstrip(" \t") if is_bare else str(token))
-        if isinstance(token, library.ConfigInclude):
-            token = Fields([token])
-        if isinstance(token, Fields):
-            inside = self._assignments(token, ("",))  # No key of the schema is called that.
-            return Object([each._replace(key=each.key[1:]) for each in inside])
+            ends_unquoted = is_last and isinstance(token, pyhocon.ConfigUnquotedString)
+            return escape_references(token.rstrip(" \t") if ends_unquoted else str(token))
+        if isinstance(token, pyhocon.ConfigInclude):
+            token = ParsedObject([token])
+        if isinstance(token, ParsedObject):
+            # Under a prefix that the schema lacks, the object's keys keep their letter case.
+            assignments = self._read_object(token, ("",))
+            return InlineObject([each._replace(key=each.key[1:]) for each in assignments])
         if isinstance(token, list):
-            return [self._joined(item.pieces) for item in token if item.pieces]
-        return None if isinstance(token, library.NoneValue) else token
+            return [self._concatenate(item.pieces) for item in token if item.pieces]
+        return None if isinstance(token, pyhocon.NoneValue) else token
 
-    def _reference(self, token: Any) -> Reference:
-        (file, at) = self._open[-1]
-        key = _split(token.variable)
+    def _to_substitution(self, token: Any) -> Substitution:
+        file, included_at = self._stack[-1]
+        key = _split_key(token.variable)
         line = token.instring.count("\n", 0, token.loc) + 1
-        keys = dict.fromkeys(_key(each, file) for each in ((*at, *key), key))
-        return Reference(tuple(keys), token.optional, f"{file}, line {line}")
+        keys = dict.fromkeys([_checked_key((*included_at, *key), file), _checked_key(key, file)])
+        return Substitution(tuple(keys), token.optional, f"{file}, line {line}")
 
 
-def _key(parts: Key, file: Path) -> Key:
-    if len(parts) > MOST_DEPTH:
-        raise too_deep(file)
-    return path_in_lower_case(parts)
+def _checked_key(key: Key, file: Path) -> Key:
+    """Returns the key in the schema's spelling, after checking that it is not too deep."""
+    if len(key) > MAX_DEPTH:
+        raise nesting_error(file)
+    return normalize_key(key)
 
 
-def _split(name: str) -> Key:
-    """`a."b.c"` is two parts."""
+def _split_key(name: str) -> Key:
+    """Splits a key at the dots that are outside quotes, so that `a."b.c"` has two parts."""
     parts = re.findall(r'"((?:[^"\\]|\\.)*)"|([^".]+)', name.strip())
     return tuple(quoted or bare for quoted, bare in parts) or (name,)
