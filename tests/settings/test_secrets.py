@@ -157,16 +157,16 @@ def test_a_signature_holds_for_one_message_to_one_start_of_a_reader(monkeypatch)
     monkeypatch.setenv("OARLOCK_READER_TOKEN", "madeup-eight")
     verifier = protocol.Verifier("first")
     signer = protocol.Signer("first")
-    one, two, three = (signer.signed(content) for content in (b"one", b"two\n", b"three"))
+    one, two, three = (signer.sign(content) for content in (b"one", b"two\n", b"three"))
     assert b"madeup" not in one
-    assert [verifier.content_of(m) for m in (two, one, one)] == [b"two\n", b"one", None]
-    assert verifier.content_of(three.replace(b"three", b"other")) is None
-    with pytest.raises(protocol.Restarted):
-        protocol.Verifier("second").content_of(three)
-    assert protocol.Verifier("second").content_of(three.replace(b"first", b"second")) is None
+    assert [verifier.verify(m) for m in (two, one, one)] == [b"two\n", b"one", None]
+    assert verifier.verify(three.replace(b"three", b"other")) is None
+    with pytest.raises(protocol.ReaderRestarted):
+        protocol.Verifier("second").verify(three)
+    assert protocol.Verifier("second").verify(three.replace(b"first", b"second")) is None
     for _ in range(9000):
-        assert verifier.content_of(signer.signed(b"")) == b""
-    assert verifier.content_of(one) is None
+        assert verifier.verify(signer.sign(b"")) == b""
+    assert verifier.verify(one) is None
 
 
 def _train_without_pickles(overrides):

@@ -1,4 +1,4 @@
-"""Cuts a run of positions among the ranks, and each rank's share into micro-batches."""
+"""Divides a global batch among the data-parallel ranks, and each share into micro-batches."""
 
 from dataclasses import dataclass, replace
 
@@ -6,86 +6,115 @@ from oarlock.errors import InputError
 
 
 def split_evenly(positions: range, parts: int, unit: int = 1) -> list[range]:
-    """Consecutive parts whose lengths differ by one unit at most, the longer ones first."""
+    """Splits a range into consecutive parts, at multiples of `unit`.
+
+    The lengths differ by one unit at most, and the longer parts come first.
+    """
     if parts == 1:
         return [positions]
-    length, longer = divmod(-(-len(positions) // unit), parts)
-    bounds = [(part * length + min(part, longer)) * unit for part in range(parts + 1)]
+    units_each, longer_parts = divmod(_ceil_div(len(positions), unit), parts)
+    bounds = [(part * units_each + min(part, longer_parts)) * unit for part in range(parts + 1)]
     return [positions[bounds[part] : bounds[part + 1]] for part in range(parts)]
 
 
 @dataclass(frozen=True)
 class BatchSplit:
-    """Every rank makes the same number of passes, because sharded ranks gather weights together."""
+    """How a global batch is divided among ranks and forward passes.
+
+    The batch need not divide evenly: 10 samples on 2 ranks with `micro=3` give each rank passes of
+    3 and 2 samples. But every rank makes the same number of passes, because sharded ranks gather
+    their weights together in each pass.
+
+    Attributes:
+        size: The number of samples in the global batch.
+        micro: The most samples in one pass, or None for no limit.
+        ranks: The number of data-parallel ranks.
+        given_passes: The number of passes, if a pipeline schedule has fixed it.
+        group: How many consecutive samples the task needs together, as a contrastive loss does.
+        splits_groups: Whether such a group may be spread over several passes or ranks. The task's
+            inputs are then gathered from those.
+    """
 
     size: int
     micro: int | None
     ranks: int
     given_passes: int | None = None
     group: int = 1
-    """How many consecutive samples the task needs together."""
     splits_groups: bool = False
 
     @property
     def unit(self) -> int:
-        """The samples that are never parted."""
+        """The number of consecutive samples that always stay in the same pass."""
         return 1 if self.splits_groups else self.group
 
     @property
     def min_units_per_rank(self) -> int:
-        """In a rank's share."""
-        return -(-self.size // self.unit) // self.ranks
+        """The number of units in the smallest share of any rank."""
+        return _ceil_div(self.size, self.unit) // self.ranks
 
     @property
-    def _most_units(self) -> int:
-        return -(-self.size // (self.unit * self.ranks))
+    def _max_units_per_rank(self) -> int:
+        return _ceil_div(self.size, self.unit * self.ranks)
 
     @property
     def passes(self) -> int:
-        by_size = -(-self._most_units // max(1, self.micro // self.unit)) if self.micro else 1
-        return self.given_passes or by_size
+        """The number of micro-batches on each rank in each step."""
+        if self.given_passes:
+            return self.given_passes
+        if not self.micro:
+            return 1
+        units_per_pass = max(1, self.micro // self.unit)
+        return _ceil_div(self._max_units_per_rank, units_per_pass)
 
     @property
     def largest_pass(self) -> int:
-        return -(-self._most_units // self.passes) * self.unit
+        """The number of samples in the largest micro-batch."""
+        return _ceil_div(self._max_units_per_rank, self.passes) * self.unit
 
     @property
     def fits(self) -> bool:
-        """Whether every rank has something for every pass."""
+        """Whether every rank has samples for every pass, and a unit fits in a micro-batch."""
         return self.min_units_per_rank >= self.passes and self.unit <= (self.micro or self.unit)
 
     def for_size(self, size: int) -> "BatchSplit":
-        """For a last, smaller batch: passes that are no larger."""
+        """Returns the split for an epoch's last, smaller batch, whose passes are no larger."""
         if size == self.size:
             return self
         return replace(self, size=size, micro=self.largest_pass, given_passes=None)
 
     def check(self) -> None:
+        """Raises an `InputError` that offers nearby batch sizes, unless this split `fits`."""
         if self.fits:
             return
-        below = self.size // self.ranks * self.ranks
-        sizes = " or ".join(str(size) for size in (below, below + self.ranks) if size)
-        passes = f" in passes of batch.micro={self.micro}" if below else ""
+        rounded_down = self.size // self.ranks * self.ranks
+        sizes = " or ".join(str(size) for size in (rounded_down, rounded_down + self.ranks) if size)
+        passes = f" in passes of batch.micro={self.micro}" if rounded_down else ""
         raise InputError(
             f"batch.size: {self.size} samples do not divide among {self.ranks} ranks{passes}. "
             f"Use {sizes}."
         )
 
     def micro_batches(self, positions: range, rank: int) -> list[range]:
-        """Some are empty when `positions` is less than a whole batch."""
+        """Returns the positions of each of a rank's micro-batches, out of those of one batch.
+
+        Some of them are empty if `positions` is much shorter than a whole batch.
+        """
         share = split_evenly(positions, self.ranks, self.unit)[rank]
         return split_evenly(share, self.passes, self.unit)
 
     def __str__(self) -> str:
-        everyone = [self.micro_batches(range(self.size), rank) for rank in (0, self.ranks - 1)]
-        lengths = sorted({len(part) for parts in everyone for part in parts})
-        how = "gathered into" if self.splits_groups else "in"
-        return (
-            f"{self.size} samples = {_counted(self.ranks, 'rank', 'ranks')} x "
-            f"{_counted(self.passes, 'pass', 'passes')} x {' or '.join(map(str, lengths))} "
-            f"sample{'s' * (lengths != [1])}"
-        ) + (f", {how} groups of {self.group}" if self.group > 1 else "")
+        """Describes the split, as in "10 samples = 2 ranks x 2 passes x 2 or 3 samples"."""
+        first_and_last = (self.micro_batches(range(self.size), n) for n in (0, self.ranks - 1))
+        lengths = sorted({len(part) for parts in first_and_last for part in parts})
+        ranks = "1 rank" if self.ranks == 1 else f"{self.ranks} ranks"
+        passes = "1 pass" if self.passes == 1 else f"{self.passes} passes"
+        samples = "1 sample" if lengths == [1] else f"{' or '.join(map(str, lengths))} samples"
+        text = f"{self.size} samples = {ranks} x {passes} x {samples}"
+        if self.group > 1:
+            how = "gathered into" if self.splits_groups else "in"
+            text += f", {how} groups of {self.group}"
+        return text
 
 
-def _counted(number: int, one: str, many: str) -> str:
-    return f"{number} {one if number == 1 else many}"
+def _ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)

@@ -1,4 +1,9 @@
-"""A digest of any amount of data, in which floats may differ by their rounding and no more."""
+"""A digest of any amount of data, which tolerates rounding differences in floats and no more.
+
+Another machine, or another number of threads, may compute the same floats a little differently, so
+an ordinary hash would call the data changed. Here floats go into sums with pseudo-random weights,
+which are compared with a tolerance. Everything else is hashed exactly.
+"""
 
 import dataclasses
 import functools
@@ -6,129 +11,154 @@ import hashlib
 import math
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_PIECE = 1 << 16
-_BUCKETS = 16
-_MOST_FIELDS = 8
-_MOST_COLUMNS = 1024
-# Of a bucket's norm. Another machine, or another number of threads, may round differently.
+_CHUNK_SIZE = 1 << 16
+# The chunks of each field are spread over this many sums, so that each sum stays sensitive.
+_SUMS_PER_FIELD = 16
+# The fields of a sample beyond this many share the sums of the last.
+_MAX_FIELDS = 8
+_MAX_TABLE_COLUMNS = 1024
+# How far a sum may move, as a fraction of the norm of the values in it.
 _TOLERANCE = 2e-6
 
+Fingerprint = dict[str, Any]
+"""JSON data that identifies a dataset. Only `oarlock.data.fingerprint` looks inside it."""
 
-@functools.cache
-def _weights() -> NDArray[np.float64]:
-    """Returns numbers of either sign, from 0.5 to 1 in size. No library's version changes them."""
-    bits = np.frombuffer(hashlib.shake_128(b"oarlock").digest(2 * _PIECE), "<i2") / 2**16
-    return bits + np.copysign(0.5, bits)
+
+class DigestSummary(TypedDict):
+    """The result of a `Digest`, as JSON data that a checkpoint can hold."""
+
+    exact: str
+    """The SHA-256 of everything but the floats."""
+    floats: list[list[float]]
+    """For each group of floats, their weighted sum and their norm."""
 
 
 class Digest:
-    """Floats go into randomly weighted sums. All else is hashed."""
+    """Accumulates a digest of the samples, arrays or other values that are added to it."""
 
     def __init__(self) -> None:
         self._exact = hashlib.sha256()
+        # The weighted sum and the sum of squares, by the numbers of the field and of the sum.
         self._sums: dict[tuple[int, int], list[float]] = {}
-        self._pieces = [0] * _MOST_FIELDS
+        self._chunk_counts = [0] * _MAX_FIELDS
 
-    def add(self, value: Any) -> None:
-        """Takes a sample. Its fields are summed apart, or a large one would hide a small one."""
-        for number, leaf in enumerate(_leaves(value)):
+    def add(self, value: object) -> None:
+        """Adds a sample. Each field has its own sums, or a large one would hide a small one."""
+        for number, leaf in enumerate(_iter_leaves(value)):
             if isinstance(leaf, float):
                 leaf = np.array([leaf])
             if isinstance(leaf, Tensor | np.ndarray):
                 self._exact.update(repr(tuple(leaf.shape)).encode())
-                self._add_array(leaf, min(number, _MOST_FIELDS - 1))
+                self._add_array(leaf, min(number, _MAX_FIELDS - 1))
             else:
                 self._exact.update(leaf if isinstance(leaf, bytes) else ascii(leaf).encode())
 
+    def summary(self) -> DigestSummary:
+        """Returns the digest so far, for `summaries_differ`. More may be added afterwards."""
+        floats = [[total, math.sqrt(squares)] for total, squares in self._sums.values()]
+        return {"exact": self._exact.hexdigest(), "floats": floats}
+
     def _add_array(self, array: Tensor | NDArray[Any], field: int) -> None:
-        # The columns of a table may differ in scale too.
-        is_table = array.ndim < 3 and (array.shape or (1,))[-1] <= _MOST_COLUMNS
-        for piece in _pieces(array):
-            if piece.dtype.kind == "O":
-                self.add(piece.tolist())
-            elif piece.dtype.kind != "f":
-                self._exact.update(piece.tobytes())
+        columns = array.shape[-1] if array.shape else 1
+        is_table = array.ndim < 3 and columns <= _MAX_TABLE_COLUMNS
+        for chunk in _iter_chunks(array):
+            if chunk.dtype.kind == "O":
+                self.add(chunk.tolist())
+            elif chunk.dtype.kind == "f":
+                self._add_floats(chunk.astype(np.float64), field, is_table)
             else:
-                self._add_floats(piece.astype(np.float64), field, is_table)
+                self._exact.update(chunk.tobytes())
 
     def _add_floats(self, values: NDArray[np.float64], field: int, is_table: bool) -> None:
-        values = np.arcsinh(values) if is_table else values
+        if is_table:  # Its columns may differ in scale, so large values are compressed.
+            values = np.arcsinh(values)
         with np.errstate(all="ignore"):
             squares = float(np.einsum("i,i", values, values))
         if not math.isfinite(squares):
-            is_odd = ~(np.abs(values) < 1e100)
-            self._exact.update(np.packbits(is_odd).tobytes())
-            values = np.where(is_odd, 0, values)
+            # NaN, infinite and huge values count only by where they are.
+            is_extreme = ~(np.abs(values) < 1e100)
+            self._exact.update(np.packbits(is_extreme).tobytes())
+            values = np.where(is_extreme, 0, values)
             squares = float(np.einsum("i,i", values, values))
         weights = _weights()
-        count = self._pieces[field]
-        self._pieces[field] += 1
-        sums = self._sums.setdefault((field, count % _BUCKETS), [0.0, 0.0])
-        sums[0] += float(
-            weights[-1 - count % _PIECE] * np.einsum("i,i", values, weights[: len(values)])
-        )
+        chunk_number = self._chunk_counts[field]
+        self._chunk_counts[field] += 1
+        chunk_weight = weights[-1 - chunk_number % _CHUNK_SIZE]  # So that the order matters.
+        sums = self._sums.setdefault((field, chunk_number % _SUMS_PER_FIELD), [0.0, 0.0])
+        sums[0] += float(chunk_weight * np.einsum("i,i", values, weights[: len(values)]))
         sums[1] += squares
-
-    def summary(self) -> dict[str, Any]:
-        """Returns plain data, for `differ`. More may be added afterwards."""
-        floats = [[total, math.sqrt(squares)] for total, squares in self._sums.values()]
-        return {"exact": self._exact.hexdigest(), "floats": floats}
 
 
 def summaries_differ(
     one: Mapping[str, Any], other: Mapping[str, Any], tolerance: float = _TOLERANCE
 ) -> bool:
-    sums = zip(one["floats"], other["floats"], strict=False)
-    has_moved = any(abs(before - after) > tolerance * norm for (before, norm), (after, _) in sums)
-    return has_moved or one["exact"] != other["exact"]
+    """Returns whether two mappings with the keys of a `DigestSummary` are of different data."""
+    for (before, norm), (after, _) in zip(one["floats"], other["floats"], strict=False):
+        if abs(before - after) > tolerance * norm:
+            return True
+    return one["exact"] != other["exact"]
 
 
-def _pieces(array: Tensor | NDArray[Any]) -> Iterator[NDArray[Any]]:
-    """Yields the values in order, without ever a copy of them all."""
+@functools.cache
+def _weights() -> NDArray[np.float64]:
+    """Returns pseudo-random weights of either sign, from 0.5 to 1 in magnitude.
+
+    They come from a hash function, so that no new version of a library changes them.
+    """
+    bits = np.frombuffer(hashlib.shake_128(b"oarlock").digest(2 * _CHUNK_SIZE), "<i2") / 2**16
+    return bits + np.copysign(0.5, bits)
+
+
+def _iter_chunks(array: Tensor | NDArray[Any]) -> Iterator[NDArray[Any]]:
+    """Yields an array's values in order, as small flat arrays. The whole is never copied."""
     size = math.prod(array.shape)
-    if size > _PIECE:
-        rows = max(1, _PIECE * len(array) // size)
+    if size > _CHUNK_SIZE:
+        rows = max(1, _CHUNK_SIZE * len(array) // size)
         for start in range(0, len(array), rows):
-            yield from _pieces(array[start : start + rows] if rows > 1 else array[start])
+            yield from _iter_chunks(array[start : start + rows] if rows > 1 else array[start])
     elif isinstance(array, Tensor):
-        array = array.detach().cpu().resolve_conj()
-        array = torch.view_as_real(array).flatten() if array.is_complex() else array
-        is_narrow = array.is_floating_point() and array.element_size() < 4
-        yield from _pieces((array.float() if is_narrow else array).numpy())
+        tensor = array.detach().cpu().resolve_conj()
+        if tensor.is_complex():
+            tensor = torch.view_as_real(tensor).flatten()
+        if tensor.is_floating_point() and tensor.element_size() < 4:  # NumPy has no bfloat16.
+            tensor = tensor.float()
+        yield from _iter_chunks(tensor.numpy())
     else:
         yield array.reshape(-1)
 
 
-def _leaves(value: Any) -> Iterator[Any]:
+def _iter_leaves(value: object) -> Iterator[object]:
+    """Yields the arrays and scalars inside a value, and skips objects of any other kind."""
     if isinstance(value, Tensor):
         if value.layout == torch.sparse_coo:
             yield from (value.coalesce().indices(), value.coalesce().values())
         elif value.layout == torch.strided and not (value.is_meta or value.is_quantized):
             yield from value.unbind() if value.is_nested else [value]
     elif isinstance(value, str):
-        # A path changes when the data is only moved.
-        yield os.path.basename(value) if value[:1] == "/" and os.path.lexists(value) else value  # noqa: PTH119
+        # Only the last part of a path counts, since the rest changes when the data is moved.
+        is_path = value.startswith("/") and os.path.lexists(value)
+        yield os.path.basename(value) if is_path else value  # noqa: PTH119
     elif isinstance(value, int | float | bytes):
         yield value
     elif isinstance(value, list | tuple):
-        kinds = set(map(type, value))
-        if kinds == {float}:
+        item_types = set(map(type, value))
+        if item_types == {float}:
             yield np.array(value)
-        elif kinds == {int}:
+        elif item_types == {int}:
             yield list(value)
         else:
             for item in value:
-                yield from _leaves(item)
+                yield from _iter_leaves(item)
     elif isinstance(value, Mapping):
-        yield from _leaves([value[name] for name in sorted(value, key=str)])
+        yield from _iter_leaves([value[name] for name in sorted(value, key=str)])
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        yield from _leaves([getattr(value, field.name) for field in dataclasses.fields(value)])
+        yield from _iter_leaves([getattr(value, field.name) for field in dataclasses.fields(value)])
     elif hasattr(value, "__array_interface__"):
         yield np.asarray(value)

@@ -1,10 +1,18 @@
-"""Takes the dataset's facts from a reader to a trainer."""
+"""Sends a dataset's facts to a process that has not opened the dataset.
+
+Facts are values that the training dataset publishes in its `facts` attribute, such as the size of
+its vocabulary or its tokenizer, and that settings use as `${facts.NAME}`. A reader sends them to
+the trainers, and the first rank sends them to the ranks that load no data.
+
+A fact is either a value that `oarlock.wire` can send, or a `SavableFact`. The run folder keeps
+facts too, in a format of its own that is limited to JSON values and savable objects.
+"""
 
 import hashlib
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, Self, TypeGuard
 
 from oarlock import wire
 from oarlock.errors import InputError, OarlockError
@@ -13,21 +21,34 @@ from oarlock.io.progress import ProgressCallback
 from oarlock.wire import classes
 
 
-def is_savable(kind: type) -> bool:
+class SavableFact(Protocol):
+    """A fact that travels, and is stored, as a folder of files. A tokenizer is an example."""
+
+    def save(self, folder: Path) -> None:
+        """Writes the object's files into an empty folder."""
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        """Returns the object that `save` wrote into the folder."""
+
+
+def is_savable(kind: type) -> TypeGuard[type[SavableFact]]:
+    """Returns whether a class has the methods of a `SavableFact`."""
     return hasattr(kind, "save") and hasattr(kind, "load")
 
 
 def pack_facts(facts: Mapping[str, Any], wanted: Iterable[str]) -> dict[str, Any]:
-    """Those that are not wanted go as None, so that a misspelt name gets its hint."""
+    """Returns the facts in a form that `oarlock.wire` can send, for `unpack_facts`.
+
+    Facts that are not `wanted` are sent as None, so that the error for a misspelt name can still
+    suggest theirs. A wanted fact that cannot be sent raises an `InputError`.
+    """
     entries: dict[str, Any] = {name: {"value": None} for name in facts}
     for name in facts.keys() & wanted:
         fact = facts[name]
-        if is_savable(type(fact)) and (kind := classes.class_name(type(fact))):
-            with tempfile.TemporaryDirectory(prefix="oarlock-") as folder:
-                fact.save(Path(folder))
-                files = filter(Path.is_file, sorted(Path(folder).rglob("*")))
-                saved = {str(file.relative_to(folder)): file.read_bytes() for file in files}
-            entries[name] = {"type": kind, "files": saved}
+        class_name = classes.class_name(type(fact)) if is_savable(type(fact)) else None
+        if class_name:
+            entries[name] = {"type": class_name, "files": _save_to_bytes(fact)}
             continue
         try:
             wire.encode(fact, f"facts.{name}")
@@ -39,24 +60,36 @@ def pack_facts(facts: Mapping[str, Any], wanted: Iterable[str]) -> dict[str, Any
 
 
 def unpack_facts(entries: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: _loaded(name, classes.find_class(entry["type"]), entry["files"])
-        if "type" in entry
-        else entry["value"]
-        for name, entry in entries.items()
-    }
+    """Returns the facts that `pack_facts` has packed in another process."""
+    facts = {}
+    for name, entry in entries.items():
+        if "type" in entry:
+            facts[name] = _load_from_bytes(name, classes.find_class(entry["type"]), entry["files"])
+        else:
+            facts[name] = entry["value"]
+    return facts
 
 
-def _loaded(name: str, kind: Any, files: Mapping[str, bytes]) -> Any:
-    """From the cache, because it may go on using its folder."""
-    if not is_savable(kind) or any(f.startswith("/") or ".." in Path(f).parts for f in files):
+def _save_to_bytes(fact: SavableFact) -> dict[str, bytes]:
+    """Returns the content of each file that a fact saves, by its relative path."""
+    with tempfile.TemporaryDirectory(prefix="oarlock-") as folder:
+        fact.save(Path(folder))
+        files = filter(Path.is_file, sorted(Path(folder).rglob("*")))
+        return {str(file.relative_to(folder)): file.read_bytes() for file in files}
+
+
+def _load_from_bytes(name: str, kind: type, files: Mapping[str, bytes]) -> SavableFact:
+    """Loads a fact from its files, which go in the cache because it may keep using its folder."""
+    escapes_folder = any(file.startswith("/") or ".." in Path(file).parts for file in files)
+    if not is_savable(kind) or escapes_folder:
         raise OarlockError(f"A reader sent a fact '{name}' that no reader would.")
 
-    def write(folder: Path, advance: ProgressCallback) -> None:
+    def write_files(folder: Path, progress: ProgressCallback) -> None:
         (folder / "fact").mkdir()
         for file, content in files.items():
-            (folder / "fact" / file).parent.mkdir(parents=True, exist_ok=True)
-            (folder / "fact" / file).write_bytes(content)
+            path = folder / "fact" / file
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
 
     key = ["fact", {file: hashlib.sha256(content).hexdigest() for file, content in files.items()}]
-    return kind.load(cached(f"Keeping the readers' {name}", key, [], write) / "fact")
+    return kind.load(cached(f"Keeping the readers' {name}", key, [], write_files) / "fact")

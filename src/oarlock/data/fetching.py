@@ -1,4 +1,8 @@
-"""Gets samples from a dataset that has only `__getitem__`, at little cost for each."""
+"""Two fast paths for getting samples from a dataset that has only `__getitem__`.
+
+`SampleFetcher` avoids most of the cost of seeding the global generators before each sample.
+`index_tensor_dataset` takes a whole batch from a `TensorDataset` with one index operation.
+"""
 
 import contextlib
 import functools
@@ -11,79 +15,88 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
+from oarlock.patching import Patch, Patches
 from oarlock.random.seeds import python_and_numpy_rng_state, seed_generators, seed_torch
 
-_LEAST_FOR_A_SHORTCUT = 8
+# For a smaller micro-batch, comparing the generators' states costs more than it saves.
+_MIN_SAMPLES_FOR_FAST_PATH = 8
 
 
-class OneByOne:
-    """Gives what seeding all global generators before each sample would.
+class SampleFetcher:
+    """Gets samples exactly as if all the global generators were seeded before each one.
 
-    Python's and NumPy's are slow to seed, and few datasets draw from them. Their states show when
-    one has, and from then on they are seeded too.
+    Python's and NumPy's generators are slow to seed, and few datasets draw from them. So at first
+    only PyTorch's is seeded for each sample. If the states of the other two show that the dataset
+    has drawn from them, those samples are fetched again, and from then on all three are seeded.
     """
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
-        self._draws = False
+        self._needs_all_generators = False
 
     def fetch(self, indices: Sequence[int], first_seed: int) -> list[Any]:
+        """Returns the samples at `indices`, with the nth one seeded by `first_seed + n`."""
         samples: list[Any] = []
-        if not self._draws and len(indices) >= _LEAST_FOR_A_SHORTCUT:
-            # The last is seeded in full, because `data.collate` draws on from there.
-            samples = self._while_none_draws(indices[:-1], first_seed)
+        if not self._needs_all_generators and len(indices) >= _MIN_SAMPLES_FOR_FAST_PATH:
+            # The last sample is seeded in full, because `data.collate` draws on from there.
+            samples = self._fetch_seeding_only_torch(indices[:-1], first_seed)
         for number in range(len(samples), len(indices)):
             seed_generators(first_seed + number)
             samples.append(self._dataset[indices[number]])
         return samples
 
-    def _while_none_draws(self, indices: Sequence[int], first_seed: int) -> list[Any]:
+    def _fetch_seeding_only_torch(self, indices: Sequence[int], first_seed: int) -> list[Any]:
+        """Returns all the samples, or only the first if the dataset uses the other generators."""
         seed_generators(first_seed)
-        untouched = python_and_numpy_rng_state()
+        initial_state = python_and_numpy_rng_state()
         dataset = self._dataset
-        with _noting_rewinds() as rewinds:
+        with _record_state_resets() as resets:
             samples = [dataset[indices[0]]]
-            if not rewinds and python_and_numpy_rng_state() == untouched:
+            if not resets and python_and_numpy_rng_state() == initial_state:
                 for seed, index in enumerate(indices[1:], first_seed + 1):
                     seed_torch(seed)
                     samples.append(dataset[index])
-                if not rewinds and python_and_numpy_rng_state() == untouched:
+                if not resets and python_and_numpy_rng_state() == initial_state:
                     return samples
-        self._draws = True
+        self._needs_all_generators = True
         return samples[:1]
 
 
 @contextlib.contextmanager
-def _noting_rewinds() -> Iterator[list[Any]]:
-    """A dataset may draw, and then put the generator back as it was."""
-    rewinds: list[Any] = []
-    plain = random.setstate, np.random.set_state
+def _record_state_resets() -> Iterator[list[object]]:
+    """Yields a list that grows whenever the state of Python's or NumPy's generator is set.
 
-    def noting(rewind: Callable[[Any], Any], state: Any) -> None:
-        rewinds.append(rewind(state))
+    A dataset may draw and then restore the state, which comparing the states would not show.
+    """
+    resets: list[object] = []
 
-    random.setstate, np.random.set_state = (functools.partial(noting, each) for each in plain)
-    try:
-        yield rewinds
-    finally:
-        random.setstate, np.random.set_state = plain
+    def record(set_state: Callable[..., object], state: object) -> None:
+        resets.append(set_state(state))
+
+    patches = [
+        Patch(random, "setstate", functools.partial(record, random.setstate)),
+        Patch(np.random, "set_state", functools.partial(record, np.random.set_state)),
+    ]
+    with Patches(patches):
+        yield resets
 
 
-def is_columns(dataset: Any) -> bool:
-    """Whether it is PyTorch's own `TensorDataset`, or a part of one."""
+def is_tensor_dataset(dataset: object) -> bool:
+    """Returns whether this is exactly a `TensorDataset` of dense tensors, or a `Subset` of one."""
     if type(dataset) is Subset:
-        return is_columns(dataset.dataset)
+        return is_tensor_dataset(dataset.dataset)
     return type(dataset) is TensorDataset and all(
         type(tensor) is Tensor and tensor.layout == torch.strided for tensor in dataset.tensors
     )
 
 
-def rows_of(dataset: Any, indices: Sequence[int]) -> list[Tensor]:
-    """What collating those samples of such a dataset gives."""
+def index_tensor_dataset(dataset: Any, indices: Sequence[int]) -> list[Tensor]:
+    """Returns the batch that collating these samples would, if `is_tensor_dataset(dataset)`."""
     if type(dataset) is Subset:
-        return rows_of(dataset.dataset, [int(dataset.indices[index]) for index in indices])
+        inner_indices = [int(dataset.indices[index]) for index in indices]
+        return index_tensor_dataset(dataset.dataset, inner_indices)
     rows = torch.tensor(indices, device="cpu")
-    # Indexing a GPU's tensor with the host's would wait for the GPU.
+    # Indexing a GPU tensor with a CPU tensor would wait for the GPU.
     return [
         tensor[rows.to(tensor.device, non_blocking=True)].contiguous() for tensor in dataset.tensors
     ]

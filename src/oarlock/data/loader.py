@@ -1,6 +1,7 @@
 """Yields a rank's micro-batches step by step, from this process or from background workers.
 
-Passes one rank's batches on to others.
+The workers are those of a PyTorch `DataLoader`, but its sampling and batching are not used. Each
+item that a worker produces is the list of micro-batches for one whole step.
 """
 
 import contextlib
@@ -27,35 +28,60 @@ from oarlock.errors import InputError
 
 log = logging.getLogger(__name__)
 
-Value = TypeVar("Value")
+Item = TypeVar("Item")
 
-_SECONDS_FOR_A_WORKER_TO_END = 1
+_WORKER_SHUTDOWN_SECONDS = 1
 
 
 class MicroBatch(NamedTuple):
+    """The input of one forward pass, with its place in the run.
+
+    Attributes:
+        start: The position of its first sample.
+        size: Its number of samples. It is 0 for a dummy batch, which a rank with no samples left
+            runs only to take part in the other ranks' collectives.
+        batch: The collated samples.
+        splits_groups: Whether the task needs these samples together with those of other passes.
+        dummy_size: The number of samples that `batch` holds if it is a dummy.
+        stream_digest: On the first rank, the digest of a stream up to the end of this step.
+        warning: A warning from the worker that loaded it, for the main process to log.
+    """
+
     start: int
     size: int
-    """Zero for a stand-in, which a rank with no samples runs only to keep step with the others."""
     batch: Any
     splits_groups: bool = False
-    """Whether the task needs its samples together with those of other passes."""
     dummy_size: int = 1
-    """How many samples a stand-in has."""
     stream_digest: StreamDigest | None = None
-    """On the first rank, what a stream has given up to the end of this step."""
     warning: str | None = None
 
     @property
     def positions(self) -> range:
+        """A position for each sample in `batch`, even if it is a dummy."""
         return range(self.start, self.start + (self.size or self.dummy_size))
 
     def pin_memory(self) -> "MicroBatch":
-        """A `DataLoader` calls this from its pinning thread."""
+        """Returns a copy in page-locked memory. A `DataLoader` calls this in its pinning thread."""
         return self._replace(batch=pin_batch(self.batch))
+
+
+# Yields one list of micro-batches for each step. Closing it ends any workers.
+StepIterator = Generator[list[MicroBatch], None, None]
 
 
 @dataclass(frozen=True)
 class BatchLoader:
+    """Loads one rank's share of each batch from a `DataSource`.
+
+    Attributes:
+        source: The dataset.
+        batch_split: How each batch is divided among the ranks and their passes.
+        rank: This rank's index among the data-parallel ranks.
+        workers: The number of worker processes. With 0, this process loads the data.
+        prefetch: The number of steps that each worker loads ahead.
+        pin_memory: Whether to put the batches in page-locked memory.
+    """
+
     source: DataSource
     batch_split: BatchSplit
     rank: int
@@ -63,56 +89,64 @@ class BatchLoader:
     prefetch: int = 2
     pin_memory: bool = False
 
-    def training_batches(
-        self, position: int, steps: int
-    ) -> Generator[list[MicroBatch], None, None]:
-        """The batches of this many steps, from the run's sample `position` on."""
-        size = self.batch_split.size
-        return self._load([range(position, position + steps * size)], whole=True)
+    def training_batches(self, position: int, steps: int) -> StepIterator:
+        """Yields that many full batches from `position` on, across the ends of epochs."""
+        stop = position + steps * self.batch_split.size
+        return self._load([range(position, stop)], is_training=True)
 
-    def epoch_batches(self, most: int | None) -> Generator[list[MicroBatch], None, None]:
-        """Each sample once, over all ranks. Every rank gets the same number of micro-batches."""
-        spans = _spans(self.source.parts or [sys.maxsize], most or sys.maxsize)
-        return self._load(spans, whole=False)
+    def epoch_batches(self, most: int | None) -> StepIterator:
+        """Yields each sample once over all the ranks, or only `most` samples.
 
-    def epoch_batches_from(
-        self, start: int, most: int | None
-    ) -> Generator[list[MicroBatch], None, None]:
-        """The same, from the batch that has the position `start`, and with no regard to parts."""
+        Every rank gets the same number of micro-batches, some of which may be dummies. No batch
+        mixes the source's `parts`.
+        """
+        spans = _part_spans(self.source.parts or [sys.maxsize], most or sys.maxsize)
+        return self._load(spans, is_training=False)
+
+    def epoch_batches_from(self, start: int, most: int | None) -> StepIterator:
+        """Yields the rest of one epoch, from the batch that contains the position `start`.
+
+        It stops at the position `most`, if that is given. A batch may mix the source's `parts`.
+        """
         first = start // self.batch_split.size * self.batch_split.size
-        return self._load([range(first, most or sys.maxsize)], whole=False)
+        return self._load([range(first, most or sys.maxsize)], is_training=False)
 
-    def _load(self, spans: list[range], whole: bool) -> Generator[list[MicroBatch], None, None]:
-        batches = StepBatches(self, spans, whole)
+    def run_in_worker(self, function: Callable[[DataSource], Item]) -> Item:
+        """Returns `function(source)`, which runs in a worker process if this loader uses any.
+
+        If the dataset opened a file here, the workers that are forked later would all share it.
+        """
+        is_forked = self.workers and sys.platform == "linux"
+        if not is_forked or not isinstance(self.source, IndexedSource):
+            return function(self.source)
+        (result,) = _raise_errors(self._iterate(_SingleCall(lambda: function(self.source)), 1))
+        return result
+
+    def _load(self, spans: list[range], is_training: bool) -> StepIterator:
+        """Yields the micro-batches of each batch in the `spans` of positions."""
+        steps = StepBatches(self, spans, is_training)
+        # Every worker would have to read the whole of a stream, so more than one is no faster.
         workers = min(self.workers, 1) if isinstance(self.source, StreamSource) else self.workers
-        warnings: set[str | None] = {None}
-        with contextlib.closing(self._read(batches, workers)) as items:
-            for micro_batches in _raising(items):
-                if (warning := micro_batches[0].warning) not in warnings:
-                    warnings.add(warning)
+        logged: set[str] = set()
+        with contextlib.closing(self._iterate(steps, workers)) as items:
+            for micro_batches in _raise_errors(items):
+                warning = micro_batches[0].warning
+                if warning is not None and warning not in logged:
+                    logged.add(warning)
                     log.warning("%s", warning)
                 yield micro_batches
 
-    def run_in_worker(self, read: Callable[[DataSource], Value]) -> Value:
-        """In a worker, if there are any. They would all share a file that a read here opened."""
-        if (
-            not self.workers
-            or not isinstance(self.source, IndexedSource)
-            or sys.platform != "linux"
-        ):
-            return read(self.source)
-        (value,) = _raising(self._read(_Once(lambda: read(self.source)), 1))
-        return value
-
-    def _read(self, items: IterableDataset[Any], workers: int) -> Generator[Any, None, None]:
-        """Yields the items from workers, or from this process if they need its GPU."""
-        has_host_default = torch.get_default_device().type == "cpu"
-        if not workers or not has_host_default or self.source.fails_in_workers:
-            yield from self._here(items)
+    def _iterate(
+        self, items: IterableDataset[Item | InputError], workers: int
+    ) -> Generator[Item | InputError, None, None]:
+        """Yields the items from workers, or from this process if they turn out to need its GPU."""
+        has_cpu_default = torch.get_default_device().type == "cpu"
+        if not workers or not has_cpu_default or self.source.fails_in_workers:
+            yield from self._iterate_here(items)
             return
-        from_workers = self._in_workers(_OnHost(items), workers)
+        from_workers = self._iterate_in_workers(items, workers)
         try:
-            first = list(_raising(itertools.islice(from_workers, 1)))
+            first = list(_raise_errors(itertools.islice(from_workers, 1)))
         except Exception:
             if not torch.cuda.is_initialized():
                 raise
@@ -121,74 +155,157 @@ class BatchLoader:
             return
         finally:
             from_workers.close()
-        # A fork cannot use CUDA. If the cause was another, this process meets it as well.
-        from_here = self._here(items)
-        first = list(_raising(itertools.islice(from_here, 1)))
+        # A forked process cannot use CUDA. If the error had another cause, it is raised again here.
+        from_here = self._iterate_here(items)
+        first = list(_raise_errors(itertools.islice(from_here, 1)))
         self.source.fails_in_workers = True
         log.info("%s is loaded without workers, which cannot use a GPU.", self.source.key)
         yield from itertools.chain(first, from_here)
 
-    def _here(self, items: IterableDataset[Any]) -> Iterator[Any]:
+    def _iterate_here(self, items: IterableDataset[Any]) -> Iterator[Any]:
+        pins = self.pin_memory and isinstance(items, StepBatches)
         for item in items:
-            is_pinned = (
-                self.pin_memory and isinstance(items, StepBatches) and isinstance(item, list)
-            )
-            yield [micro.pin_memory() for micro in item] if is_pinned else item
+            if pins and isinstance(item, list):
+                yield [micro_batch.pin_memory() for micro_batch in item]
+            else:
+                yield item
 
-    def _in_workers(self, items: IterableDataset[Any], workers: int) -> Generator[Any, None, None]:
-        # Linux would end them with the thread that made them, which may be brief.
-        is_lasting = current_thread() is main_thread()
+    def _iterate_in_workers(
+        self, items: IterableDataset[Item], workers: int
+    ) -> Generator[Item, None, None]:
+        # Linux ends such a worker with the thread that started it, and another thread may be brief.
+        can_exit_with_parent = current_thread() is main_thread()
         loader = DataLoader(
-            items,
+            _CpuOnly(items),
             batch_size=None,
-            collate_fn=_as_it_is,
+            collate_fn=_identity,
             num_workers=workers,
             prefetch_factor=self.prefetch,
             pin_memory=self.pin_memory,
-            worker_init_fn=_start_worker if is_lasting else None,
-            generator=torch.Generator(),  # Or it would draw from the global one.
+            worker_init_fn=_init_worker if can_exit_with_parent else None,
+            generator=torch.Generator(),  # Otherwise it draws a seed from the global generator.
             multiprocessing_context="fork" if sys.platform == "linux" else None,
         )
-        batches = iter(loader)
+        iterator = iter(loader)
         try:
-            yield from batches
+            yield from iterator
         finally:
-            compat.shutdown_dataloader_workers(batches, _SECONDS_FOR_A_WORKER_TO_END)
+            compat.shutdown_dataloader_workers(iterator, _WORKER_SHUTDOWN_SECONDS)
 
 
-def _raising(items: Iterable[Any]) -> Iterator[Any]:
+class StepBatches(IterableDataset[list[MicroBatch] | InputError]):
+    """Cuts spans of positions into batches, and reads a rank's micro-batches of each.
+
+    Workers take the steps in turn, which is the order in which `DataLoader` collects their items.
+    In training every batch is full. Otherwise the batches stop at the end of the first epoch.
+    """
+
+    def __init__(self, loader: BatchLoader, spans: list[range], is_training: bool) -> None:
+        self._loader = loader
+        self._spans = spans
+        self._is_training = is_training
+
+    def __iter__(self) -> Iterator[list[MicroBatch] | InputError]:
+        worker = get_worker_info()
+        first = worker.id if worker else 0
+        stride = worker.num_workers if worker else 1
+        try:
+            yield from self.read_steps(self._loader.source.read, first, stride)
+        except InputError as error:
+            yield error  # If a worker raised it, `DataLoader` would wrap it in a traceback.
+
+    def read_steps(
+        self, read: Callable[[range], object], first: int = 0, stride: int = 1
+    ) -> Iterator[list[MicroBatch]]:
+        """Yields the micro-batches of every `stride`th step, with `read(positions)` as a batch."""
+        source = self._loader.source
+        size = self._loader.batch_split.size
+        batches = (span[n : n + size] for span in self._spans for n in range(0, len(span), size))
+        for positions in itertools.islice(batches, first, None, stride):
+            if not self._is_training:
+                positions = source.available(positions)
+            if not positions:
+                return
+            split = self._loader.batch_split.for_size(len(positions))
+            unit = split.unit
+            micro_batches = []
+            for part in split.micro_batches(positions, self._loader.rank):
+                batch = read(part or range(unit))  # An empty part gets the first samples as dummy.
+                micro_batches.append(
+                    MicroBatch(part.start, len(part), batch, split.splits_groups, unit)
+                )
+            if self._is_training and isinstance(source, StreamSource):
+                digest = source.digest_at(positions.stop)
+                micro_batches[0] = micro_batches[0]._replace(stream_digest=digest)
+            if source.pending_warning:
+                micro_batches[0] = micro_batches[0]._replace(warning=source.pending_warning)
+            yield micro_batches
+
+
+def broadcast_batches(
+    batches: Iterator[list[MicroBatch]] | None,
+    group: dist.ProcessGroup,
+    positions_only: bool = False,
+) -> StepIterator:
+    """Yields each step's micro-batches on every rank of a group, as its first rank reads them.
+
+    Args:
+        batches: This rank's own batches, which the first rank must have. A rank that passes None
+            gets those of the first rank.
+        group: The ranks, all of which must call this.
+        positions_only: Sends the micro-batches without their samples.
+    """
+    while True:
+        own = None if batches is None else next(batches, None)
+        outgoing = None
+        if own is not None:
+            outgoing = [
+                micro_batch._replace(batch=None if positions_only else to_host(micro_batch.batch))
+                for micro_batch in own
+            ]
+        received = objects.broadcast_object(outgoing, group, name="batch")
+        micro_batches = received if batches is None else own
+        if micro_batches is None:
+            return
+        yield micro_batches
+
+
+def _part_spans(sizes: Sequence[int], limit: int) -> list[range]:
+    """Returns the first positions of each part, sharing `limit` as evenly as the sizes allow."""
+    spans = []
+    smallest_first = sorted(zip(sizes, itertools.accumulate(sizes, initial=0), strict=False))
+    for number, (size, start) in enumerate(smallest_first):
+        parts_left = len(smallest_first) - number
+        length = min(size, limit // parts_left)
+        spans.append(range(start, start + length))
+        limit -= length
+    return sorted(spans, key=lambda span: span.start)
+
+
+def _raise_errors(items: Iterable[Item | InputError]) -> Iterator[Item]:
+    """Yields the items, and raises any `InputError` that a worker has sent as an item."""
     for item in items:
         if isinstance(item, InputError):
             raise item
         yield item
 
 
-def _spans(sizes: Sequence[int], most: int) -> list[range]:
-    """The start of each part. They share `most` evenly, as far as their sizes allow."""
-    spans = []
-    parts = sorted(zip(sizes, itertools.accumulate(sizes, initial=0), strict=False))
-    for number, (size, start) in enumerate(parts):
-        spans.append(range(start, start + min(size, most // (len(parts) - number))))
-        most -= len(spans[-1])
-    return sorted(spans, key=lambda span: span.start)
-
-
-def _start_worker(_: int) -> None:
+def _init_worker(worker_id: int) -> None:
     exit_with_parent()
     ignore_stop_signals()
 
 
-def _as_it_is(item: Any) -> Any:
+def _identity(item: Item) -> Item:
     return item
 
 
-class _OnHost(IterableDataset[Any]):
-    """Refuses a device's tensor, which a worker would fail to send without anyone being told."""
+class _CpuOnly(IterableDataset[Item]):
+    """Raises an error for a GPU tensor, which a worker would fail to send without any error."""
 
-    def __init__(self, items: IterableDataset[Any]) -> None:
+    def __init__(self, items: IterableDataset[Item]) -> None:
         self._items = items
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Item]:
         for item in self._items:
             map_tensors(self._check, item)
             yield item
@@ -200,75 +317,14 @@ class _OnHost(IterableDataset[Any]):
         return tensor
 
 
-class _Once(IterableDataset[Any]):
-    def __init__(self, work: Callable[[], Any]) -> None:
-        self._work = work
+class _SingleCall(IterableDataset[Item | InputError]):
+    """A dataset whose only item is the result of a function, so that a worker can run it."""
 
-    def __iter__(self) -> Iterator[Any]:
+    def __init__(self, function: Callable[[], Item]) -> None:
+        self._function = function
+
+    def __iter__(self) -> Iterator[Item | InputError]:
         try:
-            yield self._work()
+            yield self._function()
         except InputError as error:
             yield error
-
-
-class StepBatches(IterableDataset[Any]):
-    """Workers take batches in turn, which is the order in which DataLoader collects them."""
-
-    def __init__(self, loader: BatchLoader, spans: list[range], whole: bool) -> None:
-        self._loader = loader
-        self._spans = spans
-        self._whole = whole
-
-    def __iter__(self) -> Iterator[Any]:
-        worker = get_worker_info()
-        first, stride = (worker.id, worker.num_workers) if worker else (0, 1)
-        try:
-            yield from self.every(self._loader.source.read, first, stride)
-        except InputError as error:
-            yield error  # Raised in a worker, it would arrive wrapped in a traceback.
-
-    def every(
-        self, read: Callable[[range], Any], first: int = 0, stride: int = 1
-    ) -> Iterator[list[MicroBatch]]:
-        source = self._loader.source
-        shares = self._loader.batch_split
-        size = shares.size
-        batches = (span[n : n + size] for span in self._spans for n in range(0, len(span), size))
-        for positions in itertools.islice(batches, first, None, stride):
-            if not self._whole:
-                positions = source.available(positions)
-            if not positions:
-                return
-            needed = shares.for_size(len(positions))
-            how = needed.splits_groups, needed.unit
-            micro_batches = [
-                MicroBatch(part.start, len(part), read(part or range(needed.unit)), *how)
-                for part in needed.micro_batches(positions, self._loader.rank)
-            ]
-            if self._whole and isinstance(source, StreamSource):
-                micro_batches[0] = micro_batches[0]._replace(
-                    stream_digest=source.given(positions.stop)
-                )
-            if source.unsaid:
-                micro_batches[0] = micro_batches[0]._replace(warning=source.unsaid)
-            yield micro_batches
-
-
-def _sent(micro: MicroBatch, positions_only: bool) -> MicroBatch:
-    return micro._replace(batch=None if positions_only else to_host(micro.batch))
-
-
-def broadcast_batches(
-    batches: Iterator[list[MicroBatch]] | None,
-    group: dist.ProcessGroup,
-    positions_only: bool = False,
-) -> Generator[list[MicroBatch], None, None]:
-    """Ranks with no `batches` of their own get those of the group's first."""
-    while True:
-        mine = None if batches is None else next(batches, None)
-        sent = mine and [_sent(micro, positions_only) for micro in mine]
-        sent = objects.broadcast_object(sent, group, name="batch")
-        micro_batches = sent if batches is None else mine
-        if micro_batches is None:
-            return
-        yield micro_batches

@@ -1,6 +1,7 @@
-"""The index of the sample at each position of the run.
+"""Maps each position of a run to an index of the dataset, for one dataset or for a mixture.
 
-Several datasets as one, each drawn at a rate of its own.
+An index is computed from the position and the seed alone. No permutation is stored and no
+generator advances, so any rank or worker can jump straight to any position.
 """
 
 import bisect
@@ -16,65 +17,114 @@ from numpy.typing import NDArray
 from oarlock.errors import InputError
 from oarlock.random.seeds import derive_key, keys_for, mix64
 
-_ROUNDS = 10
-_WINDOW = 4096
+_FEISTEL_ROUNDS = 10
+# NumPy's cost is mostly per call, so this many indices are computed at once for small batches.
+_WINDOW_SIZE = 4096
 
 
 class SampleOrder:
-    """Each epoch is a keyed permutation, computed where it is needed and never stored."""
+    """The order of one dataset, in which each epoch is a permutation keyed by its number."""
 
     def __init__(self, size: int, seed: int, shuffle: bool) -> None:
         self.size = size
         self._key = derive_key(seed, "order")
         self._shuffle = shuffle
-        self._window = range(0)
-        self._indices = np.empty(0, np.uint64)
+        self._window = range(0)  # The positions whose indices are cached.
+        self._window_indices = np.empty(0, np.uint64)
 
     def indices(self, positions: range) -> list[int]:
+        """Returns the dataset's index for each position."""
         if not self._shuffle:
             return [position % self.size for position in positions]
         if positions.start < self._window.start or positions.stop > self._window.stop:
-            # NumPy's cost is per call, so small batches share one.
-            self._window = range(positions.start, max(positions.stop, positions.start + _WINDOW))
-            self._indices = self._shuffled(np.arange(self._window.start, self._window.stop))
+            stop = max(positions.stop, positions.start + _WINDOW_SIZE)
+            self._window = range(positions.start, stop)
+            self._window_indices = self._shuffled_indices(np.arange(positions.start, stop))
         start = positions.start - self._window.start
-        return self._indices[start : start + len(positions)].tolist()
+        return self._window_indices[start : start + len(positions)].tolist()
 
-    def _shuffled(self, positions: NDArray[np.int64]) -> NDArray[np.uint64]:
-        epochs, places = np.divmod(positions, self.size)
-        is_one_epoch = epochs[0] == epochs[-1]  # Then one key serves all, and halves the work.
+    def _shuffled_indices(self, positions: NDArray[np.int64]) -> NDArray[np.uint64]:
+        epochs, offsets = np.divmod(positions, self.size)
+        is_one_epoch = epochs[0] == epochs[-1]  # Then one key serves all, which halves the work.
         keys = keys_for(self._key, epochs[:1] if is_one_epoch else epochs)
-        indices = places.astype(np.uint64)
-        # The grid has a few cells to spare. Permuting those again until they land keeps it 1-to-1.
+        indices = offsets.astype(np.uint64)
+        # The permutation is over a grid with a few more cells than the dataset has samples. An
+        # index that lands outside is permuted again (cycle walking), which keeps the map 1-to-1.
         outside = np.ones(len(indices), bool)
         while outside.any():
-            theirs = keys if is_one_epoch else keys[outside]
-            indices[outside] = self._permuted(indices[outside], theirs)
+            outside_keys = keys if is_one_epoch else keys[outside]
+            indices[outside] = self._permute(indices[outside], outside_keys)
             outside = indices >= self.size
         return indices
 
-    def _permuted(self, cells: NDArray[np.uint64], keys: NDArray[np.uint64]) -> NDArray[np.uint64]:
-        """A Feistel network on a grid that is nearly square."""
+    def _permute(self, cells: NDArray[np.uint64], keys: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        """Permutes the cells of a nearly square grid with a Feistel network."""
         side = math.isqrt(self.size) + 1
         height = np.uint64(side)
         width = np.uint64(self.size // side + 1)
         row, column = np.divmod(cells, width)
-        for _ in range(_ROUNDS):
+        for _ in range(_FEISTEL_ROUNDS):
             keys = mix64(keys + np.uint64(1))
-            row, column = column, (row + mix64(keys + column) % height) % height
+            shifted_row = (row + mix64(keys + column) % height) % height
+            row = column
+            column = shifted_row
             height, width = width, height
         return row * width + column
+
+
+class InterleavedOrder:
+    """The order of a mixture, which interleaves the orders of its datasets evenly.
+
+    Out of every `sum(counts)` positions, dataset `n` gets `counts[n]`. The indices that it returns
+    are those of the datasets laid end to end.
+    """
+
+    def __init__(self, orders: list[SampleOrder], counts: list[int], size: int) -> None:
+        self.size = size
+        self._orders = orders
+        self._count_sums = list(itertools.accumulate(counts, initial=0))
+        self._starts = list(itertools.accumulate((order.size for order in orders), initial=0))
+
+    def indices(self, positions: range) -> list[int]:
+        """Returns the mixture's index for each position."""
+        return [self._index(position) for position in positions]
+
+    def _index(self, position: int) -> int:
+        """Finds a position's dataset by bisection, and then its index in that dataset.
+
+        At each level the positions are dealt between the two halves of the datasets in proportion
+        to their counts, and `position` becomes the number that its own half has had before it.
+        """
+        low = 0
+        high = len(self._orders)
+        while high - low > 1:
+            middle = (low + high) // 2
+            left = self._count_sums[middle] - self._count_sums[low]
+            total = self._count_sums[high] - self._count_sums[low]
+            left_before = (position * left + total // 2) // total
+            left_after = ((position + 1) * left + total // 2) // total
+            if left_after > left_before:
+                high = middle
+                position = left_before
+            else:
+                low = middle
+                position -= left_before
+        return self._starts[low] + self._orders[low].indices(range(position, position + 1))[0]
 
 
 class Mixture:
     """Several datasets as one, each drawn at a rate of its own.
 
-    Indexes the datasets one after another. A run draws from them as `weights` or `repeats` say.
+    Indexing a mixture goes through the datasets one after another, as `ConcatDataset` does. A run
+    draws from them as `weights` or `repeats` say. Either way, it goes through each dataset in full,
+    in a fresh order, before any sample of that dataset comes again. With neither, the mixture is
+    shuffled as one dataset, and an evaluation gives each dataset batches of its own.
 
-    A weight is a dataset's share of the samples, and an epoch is then as long as all the datasets
-    together. A repeat factor is the number of passes over a dataset in an epoch. Either way, each
-    is gone through in full, in a fresh order, before any of its samples comes again. With neither,
-    an evaluation gives each dataset batches of its own.
+    Args:
+        datasets: The datasets by name. Each needs `__len__` and `__getitem__`.
+        weights: Each dataset's relative share of the samples. An epoch is then as long as all the
+            datasets together.
+        repeats: The number of passes over each dataset in one epoch, which may be fractional.
     """
 
     def __init__(
@@ -90,35 +140,41 @@ class Mixture:
         self.check(self.names, weights, repeats)
         if 0 in self._sizes:
             raise InputError(f"The dataset {self.names[self._sizes.index(0)]} is empty.")
-        self._counts, self._epoch = None, len(self)
+        self._counts: list[int] | None = None  # The datasets' rates, as whole numbers.
+        self._epoch_size = len(self)
         if weights is not None:
             exact = [Fraction(str(weight)) for weight in weights]
             scale = math.lcm(*(weight.denominator for weight in exact))
             self._counts = [int(weight * scale) for weight in exact]
         elif repeats is not None:
-            passes = zip(repeats, self._sizes, strict=True)
-            self._counts = [math.ceil(Fraction(str(factor)) * size) for factor, size in passes]
-            self._epoch = sum(self._counts)
+            self._counts = [
+                math.ceil(Fraction(str(factor)) * size)
+                for factor, size in zip(repeats, self._sizes, strict=True)
+            ]
+            self._epoch_size = sum(self._counts)
 
     @staticmethod
     def check(
         names: Sequence[str], weights: Sequence[float] | None, repeats: Sequence[float] | None
     ) -> None:
-        """For callers that want to know before they open the datasets."""
+        """Validates `weights` and `repeats`, for callers that have not opened the datasets yet."""
         if weights is not None and repeats is not None:
             raise InputError("weights and repeats both say how to mix. Keep one of them.")
-        key, numbers = ("repeats", repeats) if weights is None else ("weights", weights)
-        if numbers is not None and len(numbers) != len(names):
+        key = "repeats" if weights is None else "weights"
+        numbers = repeats if weights is None else weights
+        if numbers is None:
+            return
+        if len(numbers) != len(names):
             raise InputError(f"{key} needs a number for each of: {', '.join(names)}.")
-        if numbers is not None and not (any(numbers) and all(0 <= n < math.inf for n in numbers)):
+        if not (any(numbers) and all(0 <= number < math.inf for number in numbers)):
             raise InputError(f"{key} should be 0 or more, and not all 0.")
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def locate(self, index: int) -> tuple[int, int]:
-        """The number of the dataset that holds a sample, and its index there."""
-        index = range(len(self))[index]
+        """Returns the number of the dataset that holds a sample, and the sample's index there."""
+        index = range(len(self))[index]  # Wraps a negative index, and checks the bounds.
         number = bisect.bisect_right(self._starts, index) - 1
         return number, index - self._starts[number]
 
@@ -134,42 +190,15 @@ class Mixture:
 
     @property
     def consecutive_parts(self) -> list[int]:
+        """The datasets' sizes if an evaluation batches them apart, and otherwise an empty list."""
         return [] if self._counts else self._sizes
 
-    def order(self, seed: int, shuffle: bool) -> "SampleOrder | Interleaving":
+    def order(self, seed: int, shuffle: bool) -> SampleOrder | InterleavedOrder:
+        """Returns the order in which a run draws this mixture's samples."""
         if self._counts is None:
             return SampleOrder(len(self), seed, shuffle)
         orders = [
             SampleOrder(size, derive_key(seed, "dataset", number) >> 1, shuffle)
             for number, size in enumerate(self._sizes)
         ]
-        return Interleaving(orders, self._counts, self._epoch)
-
-
-class Interleaving:
-    """Takes from each order in turn, evenly, `counts[n]` times in each `sum(counts)` positions."""
-
-    def __init__(self, orders: list[SampleOrder], counts: list[int], size: int) -> None:
-        self.size = size
-        self._orders = orders
-        self._before = list(itertools.accumulate(counts, initial=0))
-        self._starts = list(itertools.accumulate((order.size for order in orders), initial=0))
-
-    def indices(self, positions: range) -> list[int]:
-        return [self._index(position) for position in positions]
-
-    def _index(self, position: int) -> int:
-        """Halves the datasets until one is left, and counts the positions that its half has had."""
-        low = 0
-        high = len(self._orders)
-        while high - low > 1:
-            middle = (low + high) // 2
-            left, both = (self._before[end] - self._before[low] for end in (middle, high))
-            taken, with_this = ((n * left + both // 2) // both for n in (position, position + 1))
-            if with_this > taken:
-                high = middle
-                position = taken
-            else:
-                low = middle
-                position = position - taken
-        return self._starts[low] + self._orders[low].indices(range(position, position + 1))[0]
+        return InterleavedOrder(orders, self._counts, self._epoch_size)

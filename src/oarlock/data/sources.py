@@ -1,4 +1,7 @@
-"""Reads the samples at given positions from an indexable or an iterable dataset."""
+"""Reads and collates the samples at given positions, from a map-style or an iterable dataset.
+
+`open_source` wraps the user's dataset in a `DataSource`, which is all that the loader sees of it.
+"""
 
 import abc
 import itertools
@@ -10,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate, get_worker_info
 
-from oarlock.data.digest import Digest, summaries_differ
-from oarlock.data.fetching import OneByOne, is_columns, rows_of
+from oarlock.data.digest import Digest, DigestSummary, Fingerprint, summaries_differ
+from oarlock.data.fetching import SampleFetcher, index_tensor_dataset, is_tensor_dataset
 from oarlock.data.sampling import Mixture, SampleOrder
 from oarlock.errors import InputError
 from oarlock.random.seeds import derive_key, generator_fingerprint, seed_generators
@@ -21,71 +24,83 @@ log = logging.getLogger(__name__)
 Collate = Callable[[Any], Any]
 
 
-def is_collated(samples: Any, count: int) -> bool:
-    """Whether `__getitems__` has given a finished batch, and not a list of samples."""
+def is_collated(samples: object, count: int) -> bool:
+    """Returns whether `__getitems__` gave a finished batch of `count`, not a list of samples."""
     if isinstance(samples, tuple):
         return all(isinstance(field, Tensor) and field.shape[:1] == (count,) for field in samples)
     return isinstance(samples, Mapping | Tensor)
 
 
-def _ignore(positions: range, samples: Any) -> None:
+def _no_observer(positions: range, samples: object) -> None:
     pass
 
 
 class DataSource(abc.ABC):
-    """A dataset by position. The global generators are seeded by position before it is called."""
+    """A dataset that is read by position in the run.
+
+    The global generators are seeded from the position before the dataset is called, so random
+    augmentation gives the same sample on any rank and in any worker.
+
+    Attributes:
+        dataset: The user's dataset, or None if this process has not opened it.
+        key: The dataset's key in the settings, such as `data.train`.
+        collate: The user's collate function, or None for PyTorch's.
+        observe: A hook that gets the positions and the samples of each read, before collation.
+        size: The number of samples in one epoch, if it is known.
+        parts: The sizes of consecutive parts that are evaluated in batches of their own.
+        known_fingerprint: The fingerprint of a dataset that another process has opened.
+        fails_in_workers: Whether the dataset turned out to need the main process, as one that uses
+            a GPU does.
+        pending_warning: A warning from a worker, which has no log. It travels with the batches.
+    """
 
     size: int | None
-    """Samples in one epoch, if that is known."""
     parts: Sequence[int] = ()
-    """The sizes of consecutive parts that are evaluated in batches of their own."""
-    given_fingerprint: dict[str, Any] | None = None
-    """That of a dataset which is not at hand."""
+    known_fingerprint: Fingerprint | None = None
     fails_in_workers = False
-    """Whether it has turned out to need this process, as a dataset that uses a GPU does."""
-    unsaid: str | None = None
-    """A worker's warning, which goes with its next batch to the process that has the log."""
+    pending_warning: str | None = None
 
     def __init__(self, dataset: Any, key: str, seed: int, collate: Collate | None) -> None:
         self.dataset = dataset
         self.key = key
         self.collate = collate
-        self.observe: Callable[[range, Any], None] = _ignore
-        """Sees the samples of each read, before they are collated."""
-        self._collate_is_checked = False
+        self.observe: Callable[[range, Any], None] = _no_observer
+        self._has_checked_collate = False
         self._seed = derive_key(seed, key) >> 1
 
     @property
     def has_state(self) -> bool:
-        """Whether reading may change what a checkpoint holds. A worker would keep that back."""
-        items: list[Any] = [self.collate, self.dataset if isinstance(self, IndexedSource) else None]
-        return any(
-            hasattr(item, "load_state_dict") and item.state_dict()
-            for item in items
-            if item is not None
-        )
+        """Whether the dataset or the collate function has state for a checkpoint to hold.
+
+        A worker process would change only its own copy of that state.
+        """
+        owners: list[Any] = [self.collate]
+        if isinstance(self, IndexedSource):
+            owners.append(self.dataset)
+        return any(hasattr(owner, "load_state_dict") and owner.state_dict() for owner in owners)
 
     @property
     def is_observed(self) -> bool:
-        return self.observe is not _ignore
+        """Whether an `observe` hook has been set."""
+        return self.observe is not _no_observer
 
     @abc.abstractmethod
     def read(self, positions: range) -> Any:
-        """The collated samples."""
+        """Returns the samples at those positions, collated into a batch."""
 
     @abc.abstractmethod
     def available(self, positions: range) -> range:
-        """Those of the positions that the first epoch has."""
+        """Returns those of the positions that lie within the first epoch."""
 
     def peek(self, count: int) -> Any:
-        """The first samples, without using them up."""
+        """Returns a batch of the first `count` samples, without consuming them."""
         return self.read(range(count))
 
-    def _collated(self, samples: Any) -> Any:
-        if self.collate is not None and self._collate_is_checked:
+    def _collate(self, samples: Any) -> Any:
+        if self.collate is not None and self._has_checked_collate:
             return self.collate(samples)
         if self.collate is not None:
-            return self._collated_watchfully(self.collate, samples)
+            return self._collate_and_check(self.collate, samples)
         try:
             return default_collate(samples)
         except (RuntimeError, TypeError) as error:
@@ -94,23 +109,26 @@ class DataSource(abc.ABC):
                 "Give data.collate a function that does, for example by padding them."
             ) from error
 
-    def _collated_watchfully(self, collate: Collate, samples: Any) -> Any:
+    def _collate_and_check(self, collate: Collate, samples: Any) -> Any:
+        """Collates the first batch, and warns if the collate function draws random numbers."""
         before = generator_fingerprint(torch.device("cpu"))
         batch = collate(samples)
-        self._collate_is_checked = True
+        self._has_checked_collate = True
         if self.key == "data.train" and generator_fingerprint(torch.device("cpu")) != before:
             warning = (
                 "data.collate draws random numbers, which repeat on the same layout only. "
                 "Those drawn in __getitem__ are the same on every layout."
             )
             if get_worker_info():
-                self.unsaid = warning
+                self.pending_warning = warning
             else:
                 log.warning("%s", warning)
         return batch
 
 
 class IndexedSource(DataSource):
+    """A map-style dataset. Its `order` maps each position to an index."""
+
     size: int
 
     def __init__(
@@ -125,36 +143,40 @@ class IndexedSource(DataSource):
         else:
             self.order = SampleOrder(len(dataset), seed, shuffle)
         self.size = self.order.size
-        self._fetcher = OneByOne(dataset)
-        self._is_columns = is_columns(dataset)
-        # A Subset has `__getitems__` even where it only calls `__getitem__` in a loop.
-        while isinstance(dataset, Subset):
-            dataset = dataset.dataset
-        self._in_one_call = callable(getattr(dataset, "__getitems__", None))
+        self._fetcher = SampleFetcher(dataset)
+        self._is_tensor_dataset = is_tensor_dataset(dataset)
+        # A `Subset` has `__getitems__` even where that only calls `__getitem__` in a loop.
+        innermost = dataset
+        while isinstance(innermost, Subset):
+            innermost = innermost.dataset
+        self._has_getitems = callable(getattr(innermost, "__getitems__", None))
 
     def read(self, positions: range) -> Any:
+        """Returns the batch at those positions, by the fastest way that the dataset offers."""
         indices = self.order.indices(positions)
-        if self._in_one_call:
+        if self._has_getitems:
             seed_generators(self._seed + positions.start)
             samples = self.dataset.__getitems__(indices)
             self.observe(positions, samples)
             is_batch = self.collate is None and is_collated(samples, len(indices))
-            return samples if is_batch else self._collated(samples)
-        if self._is_columns and self.collate is None and not self.is_observed:
-            return rows_of(self.dataset, indices)
+            return samples if is_batch else self._collate(samples)
+        if self._is_tensor_dataset and self.collate is None and not self.is_observed:
+            return index_tensor_dataset(self.dataset, indices)
         samples = self._fetcher.fetch(indices, self._seed + positions.start)
         self.observe(positions, samples)
-        return self._collated(samples)
+        return self._collate(samples)
 
     def sample(self, index: int) -> Any:
-        return self.dataset.__getitems__([index]) if self._in_one_call else self.dataset[index]
+        """Returns what the dataset gives for one index, without seeding or collating."""
+        return self.dataset.__getitems__([index]) if self._has_getitems else self.dataset[index]
 
     def available(self, positions: range) -> range:
+        """Returns those of the positions that lie within the first epoch."""
         return range(positions.start, min(positions.stop, self.size))
 
 
 class PositionsOnlySource(DataSource):
-    """For a rank that needs the positions of its samples, and not the samples."""
+    """A source without samples, for a rank that needs only positions, such as a middle stage."""
 
     def __init__(self, size: int | None, parts: Sequence[int] = ()) -> None:
         super().__init__(None, "", 0, None)
@@ -162,23 +184,29 @@ class PositionsOnlySource(DataSource):
         self.parts = parts
 
     def read(self, positions: range) -> None:
+        """Returns None in place of a batch."""
         return None
 
     def available(self, positions: range) -> range:
+        """Returns those of the positions that lie within the first epoch."""
         return range(positions.start, min(positions.stop, self.size or 0))
 
 
 class StreamDigest(NamedTuple):
-    """What a stream has given before a position."""
+    """A digest of all the samples that a stream has yielded before `position`."""
 
     position: int
-    summary: dict[str, Any]
+    summary: DigestSummary
     has_changed: bool = False
-    """Whether it has given something else than it had when the run was saved."""
+    """Whether the stream has yielded other samples than it had when the run was saved."""
 
 
 class StreamSource(DataSource):
-    """Every rank reads the whole stream and keeps its own positions. To go back it starts anew."""
+    """An iterable dataset.
+
+    Every rank iterates the whole stream, and keeps the samples at its own positions. In training,
+    a stream that ends is iterated again. To go back to an earlier position, it starts afresh.
+    """
 
     def __init__(self, dataset: Any, key: str, seed: int, collate: Collate | None) -> None:
         super().__init__(dataset, key, seed, collate)
@@ -186,96 +214,113 @@ class StreamSource(DataSource):
             self.size = len(dataset)
         except TypeError:
             self.size = None
-        self._is_digested = False
-        self._expected: StreamDigest | None = None
+        self._keeps_digest = False
+        self._expected_digest: StreamDigest | None = None
         self._has_changed = False
         self._rewind()
 
-    def enable_digest(self, expected: StreamDigest | None) -> None:
-        """Call it before the first read."""
-        self._is_digested = True
-        self._expected = expected
-
-    def given(self, position: int) -> StreamDigest | None:
-        """Reads on to that position, past the samples of other ranks."""
-        if not self._is_digested:
-            return None
-        while self._next_position < position:
-            self._take()
-        return StreamDigest(position, self._digest.summary(), self._has_changed)
-
-    def _take(self) -> Any:
-        sample = next(self._advance(repeat=True))
-        if self._is_digested:
-            self._digest.add(sample)
-            if self._expected and self._expected.position == self._next_position:
-                self._has_changed = summaries_differ(self._expected.summary, self._digest.summary())
-        return sample
-
     def _rewind(self) -> None:
-        self._epoch: Iterator[Any] | None = None
+        self._iterator: Iterator[Any] | None = None
         self._next_position = 0
-        self._held: dict[int, Any] = {}
+        self._buffered: dict[int, Any] = {}  # The samples that `available` has read ahead.
         self._digest = Digest()
 
-    def peek(self, count: int) -> Any:
-        samples = [sample for _ in range(count) for sample in self._advance(repeat=False)]
-        self._epoch = itertools.chain(samples, self._epoch or ())
-        self._next_position = 0
-        return self._collated(samples)
+    def enable_digest(self, expected: StreamDigest | None) -> None:
+        """Starts to digest every sample. Call this before the first read.
 
-    def _advance(self, repeat: bool) -> Iterator[Any]:
-        """Yields the next sample, or nothing at the end of the only epoch."""
-        seed_generators(self._seed + self._next_position)
-        for fresh in (self._epoch is None, True):
-            if fresh:
-                self._epoch = iter(self.dataset)
-            for sample in self._epoch or ():
-                self._next_position += 1
-                yield sample
-                return
-            if fresh:
-                again = " a second time. Give an object that can be iterated again"
-                problem = again if self._next_position else ""
-                raise InputError(f"{self.key}: the dataset gave no samples{problem}.")
-            if not repeat:
-                return
+        Args:
+            expected: The digest in the checkpoint of a resumed run, to compare with at its
+                position.
+        """
+        self._keeps_digest = True
+        self._expected_digest = expected
+
+    def digest_at(self, position: int) -> StreamDigest | None:
+        """Reads on to `position`, past other ranks' samples, and returns the digest if enabled."""
+        if not self._keeps_digest:
+            return None
+        while self._next_position < position:
+            self._next_training_sample()
+        return StreamDigest(position, self._digest.summary(), self._has_changed)
 
     def read(self, positions: range) -> Any:
-        if positions.start in self._held:
+        """Returns the batch at those positions, from the buffer or by reading on to them."""
+        if positions.start in self._buffered:
             seed_generators(self._seed + positions.start)
-            return self._collated([self._held.get(n, self._held[0]) for n in positions])
-        if positions.start < self._next_position:  # After a rollback.
+            buffered = self._buffered
+            return self._collate([buffered.get(position, buffered[0]) for position in positions])
+        if positions.start < self._next_position:  # The run has been rolled back.
             self._rewind()
         samples = []
-        while (position := self._next_position) < positions.stop:
-            sample = self._take()
-            if position >= positions.start:
+        while self._next_position < positions.stop:
+            is_wanted = self._next_position >= positions.start
+            sample = self._next_training_sample()
+            if is_wanted:
                 samples.append(sample)
         self.observe(positions, samples)
-        return self._collated(samples)
+        return self._collate(samples)
 
     def available(self, positions: range) -> range:
+        """Reads ahead to find which of the positions exist, and buffers their samples."""
         if positions.start == 0:
             self._rewind()
-        # The first sample stays, for a rank that has none of its own to pass through the model.
-        self._held = {0: self._held[0]} if self._held else {}
-        while (position := self._next_position) < positions.stop:
+        # The first sample stays, as the dummy batch of a rank that has no samples of its own.
+        self._buffered = {0: self._buffered[0]} if self._buffered else {}
+        while self._next_position < positions.stop:
+            position = self._next_position
             for sample in self._advance(repeat=False):
                 if position >= positions.start or position == 0:
-                    self._held[position] = sample
-            if position == self._next_position:
+                    self._buffered[position] = sample
+            if position == self._next_position:  # The stream has ended.
                 break
         return range(positions.start, self._next_position)
 
+    def peek(self, count: int) -> Any:
+        """Returns a batch of the first samples, and puts them back in front of the stream."""
+        samples = [sample for _ in range(count) for sample in self._advance(repeat=False)]
+        self._iterator = itertools.chain(samples, self._iterator or ())
+        self._next_position = 0
+        return self._collate(samples)
+
+    def _next_training_sample(self) -> Any:
+        """Returns the next sample, from a new epoch if need be, and adds it to the digest."""
+        sample = next(self._advance(repeat=True))
+        if self._keeps_digest:
+            self._digest.add(sample)
+            expected = self._expected_digest
+            if expected and expected.position == self._next_position:
+                self._has_changed = summaries_differ(expected.summary, self._digest.summary())
+        return sample
+
+    def _advance(self, repeat: bool) -> Iterator[Any]:
+        """Yields the next sample. At the end of an epoch it yields nothing, unless it `repeat`s."""
+        seed_generators(self._seed + self._next_position)
+        if self._iterator is not None:
+            for sample in self._iterator:
+                self._next_position += 1
+                yield sample
+                return
+            if not repeat:
+                return
+        self._iterator = iter(self.dataset)
+        for sample in self._iterator:
+            self._next_position += 1
+            yield sample
+            return
+        message = f"{self.key}: the dataset gave no samples"
+        if self._next_position:
+            message += " a second time. Give an object that can be iterated again"
+        raise InputError(f"{message}.")
+
 
 def open_source(
-    dataset: Any, key: str, seed: int, collate: Collate | None, shuffle: bool
+    dataset: object, key: str, seed: int, collate: Collate | None, shuffle: bool
 ) -> DataSource:
+    """Wraps the user's dataset in an `IndexedSource` if it is map-style, or a `StreamSource`."""
     if isinstance(dataset, DataLoader):
         raise InputError(f"{key}: give the dataset itself, not a DataLoader. Oarlock batches it.")
-    indexable = hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")
-    if indexable and hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset):
+    is_indexable = hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")
+    if is_indexable and hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset):
         return IndexedSource(dataset, key, seed, collate, shuffle)
     if isinstance(dataset, Iterable):
         return StreamSource(dataset, key, seed, collate)

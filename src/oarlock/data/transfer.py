@@ -1,4 +1,7 @@
-"""Moves a batch to the device."""
+"""Moves batches between the host and the device, and pins them for asynchronous copies.
+
+A batch may be any nesting of dicts, lists, tuples and dataclasses, whose types are preserved.
+"""
 
 import copy
 import dataclasses
@@ -14,7 +17,7 @@ from oarlock.host_copies import remember
 
 
 def _map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
-    """Returns a copy of nested containers, of the same types, with everything else changed."""
+    """Returns a copy of nested containers, with `change` applied to all that is no container."""
     if isinstance(value, Tensor):
         return change(value)
     if type(value) is dict:
@@ -39,12 +42,12 @@ def _map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
 
 
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
-    """A copy of nested containers, of the same types, with each tensor changed."""
+    """Returns a copy of nested containers, with `change` applied to each tensor in them."""
     return _map_leaves(lambda leaf: change(leaf) if isinstance(leaf, Tensor) else leaf, value)
 
 
 def pin_batch(batch: Any) -> Any:
-    """Returns the batch in page-locked memory, from which a GPU copies while it computes."""
+    """Returns the batch in page-locked memory, from which a GPU can copy while it computes."""
 
     def pin(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
@@ -58,40 +61,51 @@ def pin_batch(batch: Any) -> Any:
 
 
 def to_host(batch: Any) -> Any:
-    """Returns the batch in a form that another process can use."""
+    """Returns the batch with every tensor on the CPU, where another process can use it."""
     return map_tensors(Tensor.cpu, batch)
 
 
 def to_device(batch: Any, device: torch.device, dtype: torch.dtype) -> Any:
-    """Floating inputs follow the weights into fp64, and out of NumPy's fp64 into fp32."""
-    is_for_host = device.type == "cpu"
+    """Returns the batch on the device, without waiting for the copies to a GPU.
+
+    Args:
+        batch: The batch.
+        device: The device.
+        dtype: The dtype of the model's weights. Floating-point tensors are cast to it if either
+            they or the weights are fp64, so that NumPy's fp64 arrays suit an fp32 model.
+    """
+    is_to_cpu = device.type == "cpu"
 
     def move(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
-            # An object of a class of its own, such as a graph, may know how to move.
-            has_to_move = leaf is batch or not is_for_host
+            # An object of another class, such as a graph, may have a `to` method of its own.
+            has_to_move = leaf is batch or not is_to_cpu
             return leaf.to(device) if has_to_move and callable(getattr(leaf, "to", None)) else leaf
-        follows = leaf.is_floating_point() and torch.float64 in (dtype, leaf.dtype)
-        if not follows and leaf.is_cpu and is_for_host:
+        needs_cast = leaf.is_floating_point() and torch.float64 in (dtype, leaf.dtype)
+        if not needs_cast and leaf.is_cpu and is_to_cpu:
             return leaf
         moved = leaf
         if device.type == "cuda" and leaf.layout == torch.strided and leaf.is_pinned():
-            moved = _copied_beside_compute(leaf, device)
-        # A copy to the host that did not block would be read before it had arrived.
-        moved = moved.to(device, dtype if follows else None, non_blocking=not is_for_host)
+            moved = _copy_on_side_stream(leaf, device)
+        # A non-blocking copy to the CPU could be read before it has arrived.
+        moved = moved.to(device, dtype if needs_cast else None, non_blocking=not is_to_cpu)
         return remember(moved, leaf)
 
     return _map_leaves(move, batch)
 
 
-def _copied_beside_compute(tensor: Tensor, device: torch.device) -> Tensor:
-    """The host runs ahead of a GPU, so the copy is made while earlier passes still compute."""
-    copying = _copy_stream(device)
-    computing = torch.cuda.current_stream(device)
-    with torch.cuda.stream(copying):
+def _copy_on_side_stream(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copies a pinned tensor to the GPU on a separate CUDA stream.
+
+    The host runs ahead of the GPU, so the copy overlaps with the earlier passes' computation.
+    """
+    copy_stream = _copy_stream(device)
+    compute_stream = torch.cuda.current_stream(device)
+    with torch.cuda.stream(copy_stream):
         moved = tensor.to(device, non_blocking=True)
-    computing.wait_stream(copying)
-    moved.record_stream(computing)  # Or the next copy could take its memory while it is read.
+    compute_stream.wait_stream(copy_stream)
+    # Without this, the next copy could reuse the memory while the computation still reads it.
+    moved.record_stream(compute_stream)
     return moved
 
 

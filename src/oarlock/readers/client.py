@@ -1,6 +1,7 @@
-"""A trainer's connection to one reader.
+"""A trainer's connection to one reader, and the background threads that use such connections.
 
-Threads that wait on the network, and that a stuck call cannot keep from ending the process.
+The threads are daemons, unlike those of `ThreadPoolExecutor`, so a call that is stuck on the
+network cannot keep the process from exiting.
 """
 
 import atexit
@@ -14,37 +15,45 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from oarlock.errors import InputError, OarlockError
 from oarlock.readers.protocol import (
-    GREET,
-    INSTANCE,
+    GREET_ACTION,
+    INSTANCE_ACTION,
     ReaderInfo,
     ReaderRequest,
     Signer,
-    flight_library,
-    pem_content,
-    token,
+    import_flight,
+    read_pem,
+    shared_token,
 )
 from oarlock.settings.schema.readers import TOKEN_VARIABLE
 
-_users_of_grpc: set[int] = set()
+Result = TypeVar("Result")
+
+_EXIT_WAIT_SECONDS = 1
+
+# The ids of the processes that have used gRPC: this one, or one from which it was forked.
+_grpc_process_ids: set[int] = set()
+_executors: "weakref.WeakSet[DaemonExecutor]" = weakref.WeakSet()
+_threads: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
 
 
-class Unanswered(Exception):
+class ReaderUnavailable(Exception):
     """The reader is down, or cannot be reached."""
 
 
-class Refused(Unanswered):
-    """It is up, but not for this job."""
+class ReaderMismatch(ReaderUnavailable):
+    """The reader is up, but has another token, version, code or data than this job."""
 
 
 def read_certificates(path: str | None) -> bytes | None:
+    """Returns the validated content of `data.readers.certificate`, or None if it is not set."""
     if path is None:
         return None
     try:
-        content = pem_content(Path(path))
+        content = read_pem(Path(path))
         ssl.create_default_context(cafile=path)
     except InputError as error:
         raise InputError(f"data.readers.certificate: {error}") from None
@@ -53,117 +62,135 @@ def read_certificates(path: str | None) -> bytes | None:
     return content
 
 
-def refuse_if_forked() -> None:
-    """There gRPC would hang."""
-    if _users_of_grpc - {os.getpid()}:
+def check_not_forked() -> None:
+    """Raises an error if this process was forked from one that used gRPC, which would hang here."""
+    if _grpc_process_ids - {os.getpid()}:
         raise OarlockError(
             "This process was forked from one that had used data.readers, and gRPC does not "
             "survive that. Start it with multiprocessing's 'spawn' or 'forkserver'."
         )
 
 
-class Link:
-    """Not for the main thread, where PyArrow would replace the signal handlers during a call."""
+class ReaderClient:
+    """A connection to one reader. Its calls raise `ReaderUnavailable` when they fail.
+
+    Do not use it in the main thread, where PyArrow replaces the signal handlers during a call.
+    """
 
     def __init__(self, address: str, certificates: bytes | None) -> None:
-        _users_of_grpc.add(os.getpid())
-        self._flight = flight_library()
+        _grpc_process_ids.add(os.getpid())
+        self._flight = import_flight()
         self._is_encrypted = certificates is not None
         self._client = self._flight.connect(
             f"grpc+{'tls' if certificates else 'tcp'}://{address}",
             tls_root_certs=certificates,
-            # A proxy for the internet is no way to the next rack.
+            # A proxy that is set up for the internet does not lead to the cluster's own machines.
             generic_options=[("grpc.enable_http_proxy", 0)],
         )
 
-    def _options(self, seconds: float) -> Any:
-        return self._flight.FlightCallOptions(timeout=seconds)
-
-    def greet(self, seconds: float) -> ReaderInfo:
+    def handshake(self, timeout: float) -> ReaderInfo:
+        """Starts a signed session, and returns the reader's description. Call this first."""
         try:
-            (result,) = self._client.do_action(INSTANCE, self._options(seconds))
+            options = self._flight.FlightCallOptions(timeout=timeout)
+            (result,) = self._client.do_action(INSTANCE_ACTION, options)
             self._signer = Signer(result.body.to_pybytes().decode())
-            action = GREET, self._signer.signed(b"")
-            (result,) = self._client.do_action(action, self._options(seconds))
+            (result,) = self._client.do_action((GREET_ACTION, self._signer.sign(b"")), options)
             return ReaderInfo.model_validate_json(result.body.to_pybytes())
-        except Exception as error:  # PyArrow's have no base in common.
-            problem = self._problem(error, seconds)
-            if isinstance(error, ValueError | LookupError | NotImplementedError):
-                problem = Refused("it is not a reader of this version of Oarlock")
-            raise problem from None
+        except (ValueError, LookupError, NotImplementedError):
+            raise ReaderMismatch("it is not a reader of this version of Oarlock") from None
+        except Exception as error:  # PyArrow's errors have no common base class.
+            raise self._translate_error(error, timeout) from None
 
     def get(self, request: ReaderRequest) -> list[memoryview]:
-        ticket = self._flight.Ticket(self._signer.signed(request.model_dump_json().encode()))
+        """Sends a request, and returns the pieces of the encoded answer."""
+        ticket = self._flight.Ticket(self._signer.sign(request.model_dump_json().encode()))
         try:
-            table = self._client.do_get(ticket, self._options(request.seconds)).read_all()
-            return [memoryview(part.buffers()[1])[: len(part)] for part in table.column(0).chunks]
+            options = self._flight.FlightCallOptions(timeout=request.seconds)
+            chunks = self._client.do_get(ticket, options).read_all().column(0).chunks
+            return [memoryview(chunk.buffers()[1])[: len(chunk)] for chunk in chunks]
         except Exception as error:
-            raise self._problem(error, request.seconds) from None
+            raise self._translate_error(error, request.seconds) from None
 
-    def _problem(self, error: Exception, seconds: float) -> Unanswered:
+    def _translate_error(self, error: Exception, timeout: float) -> ReaderUnavailable:
         if isinstance(error, self._flight.FlightUnauthenticatedError):
-            return Refused(f"its {TOKEN_VARIABLE} is not " + ("ours" if token() else "set here"))
+            problem = "is not ours" if shared_token() else "is not set here"
+            return ReaderMismatch(f"its {TOKEN_VARIABLE} {problem}")
         if isinstance(error, self._flight.FlightTimedOutError):
-            return Unanswered(f"it did not answer within {seconds:g} s")
-        text = re.sub(r"(?s)^.*(with message|last error): |\.? (gRPC|Detail:).*", "", str(error))
-        if "Connection refused" in text:
-            return Unanswered("nothing listens there")
-        if not self._is_encrypted and "failed to connect" in str(error) and "closed" in text:
-            text += " (if it uses TLS, set data.readers.certificate)"
-        return Unanswered(text)
+            return ReaderUnavailable(f"it did not answer within {timeout:g} s")
+        return ReaderUnavailable(_summarize_grpc_message(str(error), self._is_encrypted))
 
 
-_SECONDS_TO_END = 1
-_fetchers: "weakref.WeakSet[Fetchers]" = weakref.WeakSet()
-_started: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
+def _summarize_grpc_message(message: str, is_encrypted: bool) -> str:
+    """Returns the cause of a failed call, which gRPC gives only inside a long message."""
+    cause = re.sub(r"(?s)^.*(with message|last error): |\.? (gRPC|Detail:).*", "", message)
+    if "Connection refused" in cause:
+        return "nothing listens there"
+    if not is_encrypted and "failed to connect" in message and "closed" in cause:
+        return f"{cause} (if it uses TLS, set data.readers.certificate)"
+    return cause
 
 
-def in_background(function: Callable[..., None], *arguments: Any) -> None:
+def start_daemon_thread(function: Callable[..., None], *arguments: object) -> None:
+    """Calls a function in a daemon thread, for which the process waits briefly when it exits."""
     thread = threading.Thread(target=function, args=arguments, name="oarlock-readers", daemon=True)
     thread.start()
-    _started.add(thread)
+    _threads.add(thread)
 
 
-class Fetchers:
-    """Runs calls in the order given. After `close`, those that have not begun never do."""
+class DaemonExecutor:
+    """A pool of daemon threads, which start the submitted calls in order.
 
-    def __init__(self, count: int) -> None:
+    Attributes:
+        closed: An event that `close` sets. A call that has not started by then never runs, and one
+            that is running can watch this event to give up early.
+    """
+
+    def __init__(self, threads: int) -> None:
         self.closed = threading.Event()
-        self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        _fetchers.add(self)
-        for _ in range(count):
-            in_background(self._run)
+        # A None tells the threads to end.
+        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], object]] | None] = (
+            queue.SimpleQueue()
+        )
+        _executors.add(self)
+        for _ in range(threads):
+            start_daemon_thread(self._run_calls)
 
-    def submit(self, call: Callable[[], Any]) -> Future[Any]:
-        self._calls.put((future := Future[Any](), call))
+    def submit(self, call: Callable[[], Result]) -> Future[Result]:
+        """Queues a call, and returns the future of its result."""
+        future: Future[Result] = Future()
+        self._calls.put((future, call))
         return future
 
-    def _run(self) -> None:
-        while (entry := self._calls.get()) and not self.closed.is_set():
-            future, call = entry
-            try:
-                future.set_result(call())
-            except BaseException as error:
-                future.set_exception(error)
-            del entry, future  # Or a batch would stay until the next one is asked for.
-        self._calls.put(None)
-
     def close(self) -> None:
+        """Tells the threads to end, and does not wait for them."""
         self.closed.set()
         self._calls.put(None)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _run_calls(self) -> None:
+        while True:
+            entry = self._calls.get()
+            if entry is None or self.closed.is_set():
+                break
+            future, call = entry
+            try:
+                future.set_result(call())
+            except BaseException as error:
+                future.set_exception(error)
+            del entry, future  # Otherwise the batch stays in memory until the next call arrives.
+        self._calls.put(None)  # This ends the next thread.
 
 
 @atexit.register
-def _let_calls_end() -> None:
-    """One that returned from gRPC while Python shuts down would abort the process."""
-    for fetchers in list(_fetchers):
-        fetchers.close()
-    deadline = time.monotonic() + _SECONDS_TO_END
-    for thread in list(_started):
+def _wait_for_threads() -> None:
+    """Lets running calls finish, since one that returned from gRPC during shutdown would abort."""
+    for executor in list(_executors):
+        executor.close()
+    deadline = time.monotonic() + _EXIT_WAIT_SECONDS
+    for thread in list(_threads):
         thread.join(max(0, deadline - time.monotonic()))

@@ -1,4 +1,7 @@
-"""All that decides the samples, but for the files: what a trainer and a reader must agree on."""
+"""Checks that a trainer and a reader have the same settings and code for loading the data.
+
+Together with the data files, which fingerprints cover, these decide every sample.
+"""
 
 import ast
 import functools
@@ -11,7 +14,6 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from pydantic import BaseModel
 
@@ -25,113 +27,145 @@ _UNSET = "not set"
 
 
 class DataIdentity(BaseModel):
+    """The settings and the code that decide a job's samples."""
+
     settings: dict[str, list[str]]
-    """Each key's value, and for a path its relative spellings as well."""
+    """For each dotted key, its value as JSON. A path is followed by its relative forms, so that it
+    still matches on a machine where the project lies in another folder."""
     code: dict[str, str]
+    """The versions of Oarlock and PyTorch, and a hash of each module that the datasets use."""
 
     @classmethod
     def from_settings(cls, settings: Settings) -> "DataIdentity":
+        """Returns this process's identity. It imports the code that the data's blocks name."""
         data = settings.data
-        given = {"seed": settings.seed, "data.shuffle": data.shuffle, "data.path": data.path}
-        blocks = {
-            f"data.{name}": getattr(data, name) for name in ("train", "validation", "collate")
+        values: dict[str, object] = {
+            "seed": settings.seed,
+            "data.shuffle": data.shuffle,
+            "data.path": data.path,
         }
+        for name in ("train", "validation", "collate"):
+            if getattr(data, name) is not None:
+                values[f"data.{name}"] = getattr(data, name)
         modules: list[ModuleType] = []
-        given |= {key: block for key, block in blocks.items() if block is not None}
-        leaves = [leaf for pair in given.items() for leaf in _leaves(*pair, modules)]
-        bases = _bases(settings)
+        leaves = [leaf for key, value in values.items() for leaf in _flatten(key, value, modules)]
+        bases = _base_folders(settings)
+        own_hash = hash_source_files(sorted(PACKAGE_ROOT.rglob("*.py")))
         code = {
-            "Oarlock": f"{version('oarlock')}, {hash_source_files(sorted(PACKAGE_ROOT.rglob('*.py')))}",
+            "Oarlock": f"{version('oarlock')}, {own_hash}",
             "PyTorch": version("torch").partition("+")[0],  # A reader needs no GPU build.
         }
-        for module in _with_their_imports(modules):
-            code[f"The module {module_name(module)}"] = hash_source_files(
-                [Path(str(module.__file__))]
-            )
-        return cls(settings={key: _spellings(value, bases) for key, value in leaves}, code=code)
+        for module in _with_user_imports(modules):
+            file = Path(str(module.__file__))
+            code[f"The module {module_name(module)}"] = hash_source_files([file])
+        forms = {key: _equivalent_forms(value, bases) for key, value in leaves}
+        return cls(settings=forms, code=code)
 
     def differences(self, reader: "DataIdentity") -> list[str]:
-        """A reader may have validation data that the trainer does not ask for."""
-        found = []
-        validates = "data.validation.type" in self.settings
+        """Returns a phrase for each way in which a reader differs from this trainer.
+
+        A reader may have validation data that the trainer does not use.
+        """
+        differences = []
+        has_validation = "data.validation.type" in self.settings
         for key in {**self.settings, **reader.settings}:
-            ours, theirs = (side.settings.get(key, [_UNSET]) for side in (self, reader))
-            is_spare = key.startswith("data.validation") and not validates
-            if not is_spare and not set(ours) & set(theirs):
-                found.append(f"{key} is {theirs[0]} there, and {ours[0]} here")
-        return found + [
-            f"{name} is another version: {reader.code[name]} there, and {ours} here"
-            for name, ours in self.code.items()
-            if reader.code.get(name, ours) != ours
-        ]
+            if key.startswith("data.validation") and not has_validation:
+                continue
+            ours = self.settings.get(key, [_UNSET])
+            theirs = reader.settings.get(key, [_UNSET])
+            if not set(ours) & set(theirs):
+                differences.append(f"{key} is {theirs[0]} there, and {ours[0]} here")
+        for name, our_version in self.code.items():
+            their_version = reader.code.get(name, our_version)
+            if their_version != our_version:
+                differences.append(
+                    f"{name} is another version: {their_version} there, and {our_version} here"
+                )
+        return differences
 
 
-def _leaves(key: str, value: Any, modules: list[ModuleType]) -> Iterator[tuple[str, Any]]:
-    """Also notes the modules that the blocks name."""
+def _flatten(key: str, value: object, modules: list[ModuleType]) -> Iterator[tuple[str, object]]:
+    """Yields each leaf of a setting with its key, and adds its blocks' modules to `modules`."""
     if isinstance(value, TypeBlock):
-        target = value.target()
-        arguments = value.arguments
-        if isinstance(target, functools.partial):
-            given = {"args": target.args} if target.args else {}
-            arguments = given | target.keywords | arguments
-            target = target.func
-        if hasattr(target, "__qualname__"):
-            module = inspect.getmodule(target)
-            name = target.__qualname__
-        elif isinstance(value.type, str) and ":" in value.type:
-            source, _, name = value.type.rpartition(":")
-            module = registry.import_source(source, key)
-        else:
-            raise InputError(
-                f"{key}: it is a Python object, and data.readers cannot tell whether the readers "
-                "have the same. Give its class and arguments, as the readers' settings do."
-            )
-        modules += [module] if module else []
-        yield f"{key}.type", f"{module_name(module) if module else ''}:{name}"
+        module, type_name, arguments = _describe_block(key, value)
+        if module:
+            modules.append(module)
+        yield f"{key}.type", f"{module_name(module) if module else ''}:{type_name}"
         value = {name: item for name, item in arguments.items() if name not in value.implied}
     elif not value or not isinstance(value, dict | list | tuple):
         yield key, to_data(value)
         return
-    for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-        yield from _leaves(f"{key}.{name}", item, modules)
+    children = value.items() if isinstance(value, dict) else enumerate(value)
+    for name, child in children:
+        yield from _flatten(f"{key}.{name}", child, modules)
 
 
-def _bases(settings: Settings) -> set[Path]:
-    """The folders from which a relative path may have started."""
-    blocks = [block for _, block in settings.type_blocks()]
-    sources = [block.type.rpartition(":")[0] for block in blocks if isinstance(block.type, str)]
-    of_code = [Path(source).parent for source in sources if source.endswith(".py")]
-    return {Path.cwd(), *of_code, *(base for block in blocks for base in block.bases.values())}
+def _describe_block(key: str, block: TypeBlock) -> tuple[ModuleType | None, str, dict[str, object]]:
+    """Returns the module and the name of a block's target, and all the arguments that it gets."""
+    target = block.target()
+    arguments = block.arguments
+    if isinstance(target, functools.partial):
+        positional = {"args": target.args} if target.args else {}
+        arguments = positional | target.keywords | arguments
+        target = target.func
+    if hasattr(target, "__qualname__"):
+        return inspect.getmodule(target), target.__qualname__, arguments
+    if isinstance(block.type, str) and ":" in block.type:  # It is an object that a module holds.
+        source, _, name = block.type.rpartition(":")
+        return registry.import_source(source, key), name, arguments
+    raise InputError(
+        f"{key}: it is a Python object, and data.readers cannot tell whether the readers "
+        "have the same. Give its class and arguments, as the readers' settings do."
+    )
 
 
-def _spellings(value: Any, bases: set[Path]) -> list[str]:
-    found = [value]
+def _base_folders(settings: Settings) -> set[Path]:
+    """Returns the folders against which a relative path in the settings may have been resolved."""
+    folders = {Path.cwd()}
+    for _, block in settings.type_blocks():
+        folders.update(block.bases.values())
+        if isinstance(block.type, str):
+            source = block.type.rpartition(":")[0]
+            if source.endswith(".py"):
+                folders.add(Path(source).parent)
+    return folders
+
+
+def _equivalent_forms(value: object, bases: set[Path]) -> list[str]:
+    """Returns a value as JSON, followed for a path by the other ways to write that path."""
+    forms = [value]
     if isinstance(value, str) and value.startswith("/") and "\0" not in value:
-        found += sorted(os.path.relpath(value, base) for base in bases)
-    elif isinstance(value, str) and "/" in value:  # A path stays as written where it is not found.
-        found += [os.path.normpath(value)]
-    return [json.dumps(each, ensure_ascii=False) for each in redact(found)]
+        forms += sorted(os.path.relpath(value, base) for base in bases)
+    elif isinstance(value, str) and "/" in value:  # A path that is not found is not made absolute.
+        forms.append(os.path.normpath(value))
+    return [json.dumps(form, ensure_ascii=False) for form in redact(forms)]
 
 
-def _with_their_imports(named: list[ModuleType]) -> list[ModuleType]:
-    """Follows imports through the user's own code, and not into installed libraries."""
-    found = [m for m in dict.fromkeys(named) if (file := module_file(m)) and Path(file).is_file()]
-    for module in found:  # It grows meanwhile.
-        is_own = is_user_file(module_file(module))
-        for item in [*vars(module).values(), *_imported_from(module)] if is_own else []:
-            is_code = inspect.isclass(item) or inspect.isfunction(item)
-            used = sys.modules.get(item.__module__) if is_code else item
-            if (
-                isinstance(used, ModuleType)
-                and used not in found
-                and is_user_file(module_file(used))
-            ):
-                found.append(used)
-    return found
+def _with_user_imports(named: list[ModuleType]) -> list[ModuleType]:
+    """Returns the modules with all that they import of the user's own code, but no libraries."""
+    modules = []
+    for module in dict.fromkeys(named):
+        file = module_file(module)
+        if file and Path(file).is_file():
+            modules.append(module)
+    for module in modules:  # The list grows during the loop.
+        if not is_user_file(module_file(module)):
+            continue
+        for member in [*vars(module).values(), *_from_imports(module)]:
+            is_code = inspect.isclass(member) or inspect.isfunction(member)
+            used = sys.modules.get(member.__module__) if is_code else member
+            if not isinstance(used, ModuleType) or used in modules:
+                continue
+            if is_user_file(module_file(used)):
+                modules.append(used)
+    return modules
 
 
-def _imported_from(module: ModuleType) -> Iterator[ModuleType | None]:
-    """A constant does not say which module it came from, but the source does."""
+def _from_imports(module: ModuleType) -> Iterator[ModuleType | None]:
+    """Yields the module of each top-level `from X import ...` in a module's source.
+
+    An imported constant does not say which module it came from, so only the source can.
+    """
     for node in ast.parse(Path(str(module.__file__)).read_bytes()).body:
         if isinstance(node, ast.ImportFrom):
             name = "." * node.level + (node.module or "")

@@ -1,99 +1,116 @@
-"""A rank's batches, from readers."""
+"""The `DataSource` and the `BatchLoader` with which a trainer gets its batches from readers."""
 
 import collections
 import functools
+import math
 import threading
-from collections.abc import Generator, Iterable
+from collections.abc import Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from oarlock.data import facts
-from oarlock.data.loader import BatchLoader, MicroBatch, StepBatches
+from oarlock.data.facts import unpack_facts
+from oarlock.data.loader import BatchLoader, MicroBatch, StepBatches, StepIterator
 from oarlock.data.sources import DataSource
-from oarlock.readers.client import Fetchers
+from oarlock.readers.client import DaemonExecutor
 from oarlock.readers.pool import ReaderPool
 from oarlock.readers.protocol import ReaderRequest
 
-_MOST_WORKERS = 16
-
-
-def _asked(pool: ReaderPool, request: ReaderRequest) -> Any:
-    with Fetchers(1) as fetchers:
-        return fetchers.submit(lambda: pool.ask(request, fetchers.closed)).result()[1]
+_MAX_WORKERS_PER_RANK = 16
 
 
 def fetch_facts(pool: ReaderPool, wanted: Iterable[str]) -> dict[str, Any]:
-    return facts.unpack_facts(_asked(pool, ReaderRequest(want="facts", facts=sorted(wanted))))
+    """Returns the training dataset's facts from a reader. Those not `wanted` are None."""
+    return unpack_facts(_request_and_wait(pool, ReaderRequest(want="facts", facts=sorted(wanted))))
 
 
 def workers_per_rank(pool: ReaderPool, ranks: int) -> int:
-    """How many of the readers' workers each rank may keep busy."""
+    """Returns how many of the readers' workers each data-parallel rank may keep busy."""
     assert pool.reference is not None
-    return min(-(-pool.reference.greeting.workers * len(pool) // ranks), _MOST_WORKERS)
+    total = pool.reference.info.workers * len(pool)
+    return min(math.ceil(total / ranks), _MAX_WORKERS_PER_RANK)
+
+
+def _request_and_wait(pool: ReaderPool, request: ReaderRequest) -> Any:
+    """Returns the content of one answer. A thread fetches it, since the main thread must not."""
+    with DaemonExecutor(1) as executor:
+        _, content = executor.submit(lambda: pool.request(request, executor.closed)).result()
+        return content
 
 
 class RemoteSource(DataSource):
-    """An observer sees a digest in place of each sample."""
+    """A dataset that readers hold. Its `observe` hook gets a hash in place of each sample."""
 
     size: int
 
     def __init__(self, pool: ReaderPool, key: str) -> None:
         assert pool.reference is not None
-        outline = pool.reference.greeting.datasets[key]
+        dataset = pool.reference.info.datasets[key]
         super().__init__(None, key, 0, None)
-        self.size = outline.size
-        self.parts = outline.parts
-        self.given_fingerprint = outline.fingerprint
+        self.size = dataset.size
+        self.parts = dataset.parts
+        self.known_fingerprint = dataset.fingerprint
         self.pool = pool
 
     def available(self, positions: range) -> range:
+        """Returns those of the positions that lie within the first epoch."""
         return range(positions.start, min(positions.stop, self.size))
 
-    def _request(self, positions: range) -> ReaderRequest:
-        start = positions.start
-        size = len(positions)
-        is_observed = self.is_observed
-        return ReaderRequest(
-            want="batch", key=self.key, start=start, size=size, with_digests=is_observed
-        )
-
     def read(self, positions: range) -> Any:
-        return _asked(self.pool, self._request(positions))
+        """Returns the batch at those positions, and waits for it."""
+        return _request_and_wait(self.pool, self._batch_request(positions))
 
-    def fetch(self, positions: range, closed: threading.Event, device: int | None) -> Any:
-        """Into page-locked memory, if there is a device."""
+    def fetch(self, positions: range, cancelled: threading.Event, device: int | None) -> Any:
+        """Returns the batch at those positions. Call this from a background thread.
+
+        Args:
+            positions: The positions.
+            cancelled: An event on which this gives up.
+            device: The index of a GPU for which to page-lock the batch, or None.
+        """
         if device is not None:
-            torch.accelerator.set_device_index(device)  # A new thread would take the first.
-        digests, batch = self.pool.ask(self._request(positions), closed, device is not None)
+            torch.accelerator.set_device_index(device)  # A new thread would use the first GPU.
+        request = self._batch_request(positions)
+        digests, batch = self.pool.request(request, cancelled, pinned=device is not None)
         self.observe(positions, digests)
         return batch
+
+    def _batch_request(self, positions: range) -> ReaderRequest:
+        return ReaderRequest(
+            want="batch",
+            key=self.key,
+            start=positions.start,
+            size=len(positions),
+            with_digests=self.is_observed,
+        )
 
 
 @dataclass(frozen=True)
 class RemoteLoader(BatchLoader):
-    """Threads ask for each micro-batch, as many steps ahead as local workers would load."""
+    """Requests each micro-batch in a thread, as many steps ahead as local workers would load."""
 
     source: RemoteSource
 
-    def _load(self, spans: list[range], whole: bool) -> Generator[list[MicroBatch], None, None]:
+    def _load(self, spans: list[range], is_training: bool) -> StepIterator:
         device = torch.accelerator.current_device_index() if self.pin_memory else None
-        ahead = collections.deque[list[MicroBatch]]()
-        # Two for each worker, so that it has the next request while an answer travels.
-        with Fetchers(max(1, 2 * self.workers)) as fetchers:
+        # The steps that have been requested. Each micro-batch holds a future as its `batch`.
+        pending: collections.deque[list[MicroBatch]] = collections.deque()
+        # With two threads for each worker, a worker has its next request while an answer travels.
+        with DaemonExecutor(max(1, 2 * self.workers)) as executor:
 
-            def ask(positions: range) -> Any:
-                call = functools.partial(self.source.fetch, positions, fetchers.closed, device)
-                return fetchers.submit(call)
+            def submit(positions: range) -> Future[Any]:
+                call = functools.partial(self.source.fetch, positions, executor.closed, device)
+                return executor.submit(call)
 
-            for micro_batches in StepBatches(self, spans, whole).every(ask):
-                ahead.append(micro_batches)
-                if len(ahead) > self.workers * self.prefetch:
-                    yield _arrived(ahead.popleft())
-            while ahead:
-                yield _arrived(ahead.popleft())
+            for micro_batches in StepBatches(self, spans, is_training).read_steps(submit):
+                pending.append(micro_batches)
+                if len(pending) > self.workers * self.prefetch:
+                    yield _wait_for_batches(pending.popleft())
+            while pending:
+                yield _wait_for_batches(pending.popleft())
 
 
-def _arrived(asked: list[MicroBatch]) -> list[MicroBatch]:
-    return [micro._replace(batch=micro.batch.result()) for micro in asked]
+def _wait_for_batches(micro_batches: list[MicroBatch]) -> list[MicroBatch]:
+    return [each._replace(batch=each.batch.result()) for each in micro_batches]

@@ -1,13 +1,16 @@
-"""What trainers and readers say to each other.
+"""The messages between trainers and readers, and the signatures that authenticate them.
 
-The Flight action `instance` gives the name of this start of the reader, which the `signatures` of
-all else need. The action `greet` gives a `Greeting`, as JSON. `do_get` takes a `Request`, as JSON,
-and gives a column of bytes, in which `wire` has put an outcome and its content.
+A reader offers three Flight calls:
 
-Proves to a reader that a trainer has the token, without sending it or anything reusable.
+- The action `instance` returns a random name for this start of the reader.
+- The action `greet` returns a `ReaderInfo` as JSON.
+- `do_get` takes a `ReaderRequest` as JSON, and returns a column of bytes. In it, `oarlock.wire` has
+  encoded `[outcome, error text, sample digests]` and then the content.
 
-A signed message is a line with the reader's instance, a session, a count and an HMAC, and then the
-content. The HMAC covers all the rest, and a reader takes each count of a session once.
+The last two are signed, which proves that the trainer has the shared token without sending the
+token or anything that could be replayed. A signed message is the line `INSTANCE SESSION COUNT HMAC`
+followed by the content. The HMAC covers all the rest, and a reader accepts each count of a session
+only once.
 """
 
 import hashlib
@@ -18,45 +21,68 @@ import stat
 import threading
 import uuid
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from types import ModuleType
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
+from oarlock.data.digest import Fingerprint
 from oarlock.errors import InputError
 from oarlock.extras import import_extra
 from oarlock.readers.identity import DataIdentity
 from oarlock.settings.schema.readers import TOKEN_VARIABLE
 
-GREET = "greet"
-INSTANCE = "instance"
-_MOST_PEM_BYTES = 4 << 20
+GREET_ACTION = "greet"
+INSTANCE_ACTION = "instance"
+
+_MAX_PEM_BYTES = 4 << 20
+# A trainer's threads may overtake each other, but by fewer requests than this.
+_REPLAY_WINDOW = 4096
 
 Outcome = Literal[
-    "done",
-    "busy",  # No worker was free for a quarter of the time.
+    "done",  # The content follows.
+    "busy",  # No worker became free within a quarter of the request's time.
     "lost",  # The reader cannot serve this trainer for now.
-    "died",  # The worker's process did.
-    "refused",  # The rest are errors in the data: an InputError, an OSError and any other.
-    "unreadable",
-    "raised",
+    "died",  # The worker's process died.
+    "refused",  # The dataset raised an InputError.
+    "unreadable",  # The dataset raised an OSError.
+    "raised",  # The dataset raised any other error.
 ]
 
 
 class DatasetInfo(BaseModel):
+    """What a trainer needs to know about a dataset that it does not open. See `DataSource`."""
+
     size: int
     parts: list[int]
-    fingerprint: dict[str, Any]
+    fingerprint: Fingerprint
 
 
 class ReaderInfo(BaseModel):
+    """A reader's description of itself, which a trainer gets when it connects."""
+
     identity: DataIdentity
     datasets: dict[str, DatasetInfo]
+    """The datasets by their keys, such as `data.train`."""
     workers: Annotated[int, Field(gt=0)]
     instance: str
-    """New at each start, so that a trainer notices another reader at the same address."""
+    """A name that is new at each start, so that a trainer notices when a reader is replaced."""
 
 
 class ReaderRequest(BaseModel):
+    """A request to a reader.
+
+    Attributes:
+        want: A micro-batch, the dataset's facts, or ("outlines") each dataset's `DatasetInfo`.
+        key: For a batch, the dataset's key.
+        start: For a batch, its first position.
+        size: For a batch, its number of samples.
+        with_digests: For a batch, whether to send a hash of each sample too.
+        facts: For facts, the names of those that the settings use.
+        instance: The start of the reader for which the request is meant.
+        seconds: How long the trainer waits for the answer.
+    """
+
     want: Literal["batch", "facts", "outlines"]
     key: str = ""
     start: Annotated[int, Field(ge=0)] = 0
@@ -72,85 +98,97 @@ class ReaderRequest(BaseModel):
         return f"positions {self.start} to {self.start + self.size - 1} of {self.key}"
 
 
-def flight_library() -> Any:
-    # gRPC would log each failed connection, and the errors here say what it does.
+def import_flight() -> ModuleType:
+    """Imports and returns `pyarrow.flight`, or raises an error that says how to install it."""
+    # gRPC would log each failed connection, which Oarlock's own messages already report.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     return import_extra("pyarrow.flight", "readers", "A reader")
 
 
-def pem_content(path: Path) -> bytes:
-    """TLS libraries would open it again, wait for a pipe, and read a file of any size."""
+def read_pem(path: Path) -> bytes:
+    """Returns the content of a certificate or key, which must be a small regular file.
+
+    TLS libraries open the path again. They would wait on a pipe, and read a file of any size.
+    """
     try:
         status = path.stat()
-        if not stat.S_ISREG(status.st_mode) or status.st_size > _MOST_PEM_BYTES:
+        if not stat.S_ISREG(status.st_mode) or status.st_size > _MAX_PEM_BYTES:
             raise InputError(f"{path} is not a PEM file of 4 MiB or less.")
         return path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-# A trainer's threads may overtake each other by fewer requests than this.
-_WINDOW = 4096
-
-
-def token() -> bytes:
+def shared_token() -> bytes:
+    """Returns the secret that trainers and readers share, which is empty if none is set."""
     return os.fsencode(os.environ.get(TOKEN_VARIABLE, "").strip())
 
 
-def _key(instance: str) -> bytes:
-    """It is slow to derive, so that overheard requests are little help in guessing the token."""
-    return hashlib.scrypt(token(), salt=instance.encode(), n=2**14, r=8, p=1)
+def _derive_signing_key(instance: str) -> bytes:
+    """Derives the HMAC key slowly, so that overheard requests help little in guessing the token."""
+    return hashlib.scrypt(shared_token(), salt=instance.encode(), n=2**14, r=8, p=1)
 
 
-def _signature(key: bytes, head: bytes, content: bytes) -> bytes:
-    return hmac.new(key, head + b"\n" + content, "sha256").hexdigest().encode()
+def _signature(key: bytes, header: bytes, content: bytes) -> bytes:
+    return hmac.new(key, header + b"\n" + content, "sha256").hexdigest().encode()
 
 
 class Signer:
+    """Signs the messages of one session, from a trainer to one instance of a reader."""
+
     def __init__(self, instance: str) -> None:
-        self._key = _key(instance) if token() else b""
-        self._names = f"{instance} {uuid.uuid4().hex}"
+        self._key = _derive_signing_key(instance) if shared_token() else b""
+        self._instance_and_session = f"{instance} {uuid.uuid4().hex}"
         self._counts = itertools.count()
 
-    def signed(self, content: bytes) -> bytes:
-        head = f"{self._names} {next(self._counts)}".encode()
-        return b"%s %s\n%s" % (head, _signature(self._key, head, content), content)
+    def sign(self, content: bytes) -> bytes:
+        """Returns the content with a signed header line in front of it."""
+        header = f"{self._instance_and_session} {next(self._counts)}".encode()
+        return b"%s %s\n%s" % (header, _signature(self._key, header, content), content)
 
 
-class Restarted(Exception):
+class ReaderRestarted(Exception):
     """The message was signed for another start of the reader."""
 
 
 class Verifier:
-    """A reader without a token takes every message."""
+    """Checks the signed messages that a reader receives. Without a token, it accepts them all."""
 
     def __init__(self, instance: str) -> None:
         self._instance = instance.encode()
-        self._key = _key(instance) if token() else None
-        self._seen: dict[bytes, tuple[int, set[int]]] = {}
+        self._key = _derive_signing_key(instance) if shared_token() else None
+        # For each session, the lowest count that is still accepted, and the counts seen since.
+        self._sessions: dict[bytes, tuple[int, set[int]]] = {}
         self._lock = threading.Lock()
 
-    def content_of(self, message: bytes) -> bytes | None:
-        """Returns None unless the message has the token's signature, and is new."""
+    def verify(self, message: bytes) -> bytes | None:
+        """Returns a message's content, or None if its signature is wrong or it is a replay.
+
+        Raises:
+            ReaderRestarted: The message is for another instance.
+        """
         line, _, content = message.partition(b"\n")
         if self._key is None:
             return content
-        if len(words := line.split(b" ")) != 4:
+        words = line.split(b" ")
+        if len(words) != 4:
             return None
         instance, session, count, signature = words
         if instance != self._instance:
-            raise Restarted
-        is_signed = hmac.compare_digest(signature, _signature(self._key, line[:-65], content))
-        return content if is_signed and self._is_new(session, int(count)) else None
+            raise ReaderRestarted
+        header = b" ".join(words[:3])
+        is_signed = hmac.compare_digest(signature, _signature(self._key, header, content))
+        return content if is_signed and self._record_count(session, int(count)) else None
 
-    def _is_new(self, session: bytes, count: int) -> bool:
+    def _record_count(self, session: bytes, count: int) -> bool:
+        """Records a session's count, and returns False if it has been seen or is too old."""
         with self._lock:
-            floor, seen = self._seen.get(session, (0, set()))
-            if count < floor or count in seen:
+            lowest, seen = self._sessions.get(session, (0, set()))
+            if count < lowest or count in seen:
                 return False
             seen.add(count)
-            if len(seen) > 2 * _WINDOW:
-                floor = max(seen) - _WINDOW
-                seen = {number for number in seen if number >= floor}
-            self._seen[session] = floor, seen
+            if len(seen) > 2 * _REPLAY_WINDOW:
+                lowest = max(seen) - _REPLAY_WINDOW
+                seen = {other for other in seen if other >= lowest}
+            self._sessions[session] = (lowest, seen)
             return True

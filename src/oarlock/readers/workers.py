@@ -1,9 +1,11 @@
-"""Answers one request from the datasets, in one of a reader's workers.
+"""A reader's worker processes, which load the samples that trainers request.
 
-A reader's worker processes. Threads would share the global generators, and one core.
+They are processes because threads would share the global generators, and one core. gRPC does not
+survive a fork, so a supervisor process is forked before gRPC starts. The supervisor forks the
+workers, and replaces any that die.
 
-A keeper forks them, and replaces those that die. It is itself forked before gRPC starts, which
-does not survive a fork. Each request is a socket of its own, passed to whichever worker is free.
+Each request gets a socket pair of its own. The server puts one end of it on a shared queue, from
+which whichever worker is free takes it.
 """
 
 import contextlib
@@ -18,6 +20,7 @@ import time
 import traceback
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import numpy as np
@@ -25,7 +28,7 @@ import torch
 from torch.nn import Module
 
 from oarlock import wire
-from oarlock.data import facts
+from oarlock.data.facts import pack_facts
 from oarlock.data.fingerprint import compute_fingerprint, digests_by_position
 from oarlock.data.sources import DataSource, IndexedSource
 from oarlock.distributed.child_processes import exit_with_parent
@@ -35,18 +38,27 @@ from oarlock.wire import LENGTH_BYTES
 
 log = logging.getLogger(__name__)
 
+# Returns the pieces of the encoded answer to a request.
+Handle = Callable[[ReaderRequest], list[memoryview]]
 
-def reply(outcome: Outcome, text: str = "") -> list[memoryview]:
+# The pause before a dead worker is replaced, so that workers which die at once do not spin.
+_RESTART_SECONDS = 0.05
+
+
+def encode_failure(outcome: Outcome, text: str = "") -> list[memoryview]:
+    """Returns the pieces of an answer that has no content."""
     return wire.encode([outcome, text, None]) + wire.encode(None)
 
 
-def _has_state(item: Any) -> bool:
-    is_declared = hasattr(item, "state_dict") and hasattr(item, "load_state_dict")
-    return is_declared and (not isinstance(item, Module) or bool(item.state_dict()))
-
-
 class RequestHandler:
-    def __init__(self, sources: Mapping[str, DataSource], published: Mapping[str, Any]) -> None:
+    """Answers requests from the datasets. It is made in the reader, and runs in the workers.
+
+    Args:
+        sources: The datasets by their keys. They must be map-style, and have no state.
+        facts: The training dataset's facts.
+    """
+
+    def __init__(self, sources: Mapping[str, DataSource], facts: Mapping[str, Any]) -> None:
         for key, source in sources.items():
             if not isinstance(source, IndexedSource):
                 raise InputError(
@@ -54,20 +66,20 @@ class RequestHandler:
                     "give any position. Give the dataset __len__ and __getitem__."
                 )
         train = sources["data.train"]
-        for key, item in {"data.train": train.dataset, "data.collate": train.collate}.items():
-            if _has_state(item):
+        for key, owner in {"data.train": train.dataset, "data.collate": train.collate}.items():
+            if _has_state(owner):
                 raise InputError(
                     f"{key}: it has a state_dict, and readers keep no state. Make each sample "
                     "depend only on its index and the global generators, or load it locally."
                 )
         self._sources = sources
-        self._facts = published
+        self._facts = facts
 
     def handle(self, request: ReaderRequest) -> list[memoryview]:
-        """An outcome with its text and notes, and then the content."""
+        """Returns the pieces of the encoded answer. An error in the dataset becomes an answer."""
         try:
-            notes, content = self._answer(request)
-            return wire.encode(["done", "", notes]) + wire.encode(content)
+            digests, content = self._load(request)
+            return wire.encode(["done", "", digests]) + wire.encode(content)
         except InputError as error:
             outcome: Outcome = "refused"
             text = str(error)
@@ -75,24 +87,25 @@ class RequestHandler:
             outcome = "unreadable" if isinstance(error, OSError) else "raised"
             text = traceback.format_exc().rstrip()
         log.warning("Could not give %s.\n%s", request, text)
-        return reply(outcome, text)
+        return encode_failure(outcome, text)
 
-    def _answer(self, request: ReaderRequest) -> tuple[Any, Any]:
+    def _load(self, request: ReaderRequest) -> tuple[list[str] | None, object]:
+        """Returns the hashes of a batch's samples if they were asked for, and the content."""
         if request.want == "facts":
-            return None, facts.pack_facts(self._facts, request.facts)
+            return None, pack_facts(self._facts, request.facts)
         if request.want == "outlines":
             return None, {
                 key: {
-                    "size": each.size,
-                    "parts": list(each.parts),
-                    "fingerprint": compute_fingerprint(each),
+                    "size": source.size,
+                    "parts": list(source.parts),
+                    "fingerprint": compute_fingerprint(source),
                 }
-                for key, each in self._sources.items()
+                for key, source in self._sources.items()
             }
         source = self._sources[request.key]
-        digests = list[str]()
+        digests: list[str] = []
 
-        def observe(positions: range, samples: Any) -> None:
+        def observe(positions: range, samples: object) -> None:
             if request.with_digests:
                 digests.extend(digests_by_position(positions, samples).values())
 
@@ -100,69 +113,84 @@ class RequestHandler:
         return digests, source.read(range(request.start, request.start + request.size))
 
 
-Answer = Callable[[ReaderRequest], list[memoryview]]
-
-_SECONDS_BETWEEN_STARTS = 0.05
+def _has_state(owner: Any) -> bool:
+    """Returns whether an object declares a `state_dict`. An empty one of a `Module` is no state."""
+    if not (hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict")):
+        return False
+    return not isinstance(owner, Module) or bool(owner.state_dict())
 
 
 class ReaderWorkers:
-    def __init__(self, answer: Answer, count: int) -> None:
+    """Starts `count` worker processes that answer with `handle`. Make it before gRPC starts."""
+
+    def __init__(self, handle: Handle, count: int) -> None:
         self.count = count
-        self._queue, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
-        with theirs:
-            self._keeper = _forked(_keep, answer, count, theirs)
+        self._queue, workers_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
+        with workers_end:
+            self._supervisor = _fork(_supervise, handle, count, workers_end)
 
     def request(self, request: ReaderRequest) -> memoryview:
-        """Any thread may. It raises TimeoutError, or another OSError if the worker dies."""
-        mine, theirs = socket.socketpair()
-        with mine:
-            with theirs:
-                socket.send_fds(self._queue, [b"?"], [theirs.fileno()])
-            mine.settimeout(request.seconds)
-            mine.sendall(request.model_dump_json().encode())
-            mine.shutdown(socket.SHUT_WR)
-            return _received(mine, int.from_bytes(_received(mine, LENGTH_BYTES), "little"))
+        """Sends a request to a free worker, and returns its encoded answer. It is thread-safe.
+
+        Raises:
+            OSError: The worker died, or (as `TimeoutError`) did not answer in time.
+        """
+        connection, workers_end = socket.socketpair()
+        with connection:
+            with workers_end:
+                socket.send_fds(self._queue, [b"?"], [workers_end.fileno()])
+            connection.settimeout(request.seconds)
+            connection.sendall(request.model_dump_json().encode())
+            connection.shutdown(socket.SHUT_WR)
+            length = int.from_bytes(_receive_exactly(connection, LENGTH_BYTES), "little")
+            return _receive_exactly(connection, length)
 
     def wait_for_exit(self, within: float) -> bool:
-        self._keeper.join(within)
-        return not self._keeper.is_alive()
+        """Waits at most `within` seconds for the supervisor to exit, and returns whether it has."""
+        self._supervisor.join(within)
+        return not self._supervisor.is_alive()
 
     def close(self) -> None:
-        self._keeper.terminate()
+        """Ends the supervisor, and with it the workers."""
+        self._supervisor.terminate()
         if not self.wait_for_exit(within=3):
-            self._keeper.kill()
-            self._keeper.join()
+            self._supervisor.kill()
+            self._supervisor.join()
 
 
-def _received(connection: socket.socket, count: int) -> memoryview:
-    whole = rest = np.empty(count, np.uint8).data
-    while rest.nbytes:
-        if not (count := connection.recv_into(rest)):
+def _receive_exactly(connection: socket.socket, length: int) -> memoryview:
+    buffer = np.empty(length, np.uint8).data
+    unfilled = buffer
+    while unfilled.nbytes:
+        received = connection.recv_into(unfilled)
+        if not received:
             raise ConnectionResetError
-        rest = rest[count:]
-    return whole
+        unfilled = unfilled[received:]
+    return buffer
 
 
-def _forked(function: Callable[..., None], *arguments: Any) -> Any:
-    # Not a daemon, which could start no process of its own.
+def _fork(function: Callable[..., None], *arguments: object) -> BaseProcess:
+    # The process is not a daemon, because a daemon may not start processes of its own.
     process = multiprocessing.get_context("fork").Process(target=function, args=arguments)
     process.start()
     return process
 
 
-def _keep(answer: Answer, count: int, queue: socket.socket) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The reader gets it too, and ends the rest.
+def _supervise(handle: Handle, count: int, queue: socket.socket) -> None:
+    """Runs in the supervisor process, and keeps `count` workers alive until it is terminated."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The reader gets Ctrl-C too, and ends the rest.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     exit_with_parent()
-    gc.freeze()  # Searching what the fork inherited would copy every page of it.
+    gc.freeze()  # A garbage collection over the inherited objects would copy all their pages.
     try:
         while True:
             for _ in range(count - len(multiprocessing.active_children())):
-                _forked(_work, answer, queue)
+                _fork(_run_worker, handle, queue)
             workers = multiprocessing.active_children()
-            # Not for ever: a dead worker's own children keep its sentinel open.
-            wait([worker.sentinel for worker in workers], 1 if len(workers) == count else 0)
-            time.sleep(_SECONDS_BETWEEN_STARTS)
+            # The wait is limited, because a dead worker's own children keep its sentinel open.
+            timeout = 1 if len(workers) == count else 0
+            wait([worker.sentinel for worker in workers], timeout)
+            time.sleep(_RESTART_SECONDS)
             for worker in workers:
                 if worker.exitcode is not None:
                     log.warning("A worker ended with status %d, and is replaced.", worker.exitcode)
@@ -172,27 +200,30 @@ def _keep(answer: Answer, count: int, queue: socket.socket) -> None:
             worker.kill()
 
 
-def _work(answer: Answer, queue: socket.socket) -> None:
+def _run_worker(handle: Handle, queue: socket.socket) -> None:
+    """Runs in a worker process, and serves the connections that it takes from the queue."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     exit_with_parent()
     faulthandler.enable(2)
     torch.set_num_threads(1)  # As in PyTorch's own workers: OpenMP's threads do not survive a fork.
     while True:
         _, (descriptor,), _, _ = socket.recv_fds(queue, 1, 1)
-        # The reader may have given up on this request, or be ending.
+        # The server may have given up on this request, or be stopping.
         with contextlib.suppress(OSError), socket.socket(fileno=descriptor) as connection:
             connection.set_inheritable(False)
-            _serve(answer, connection)
+            _serve_connection(handle, connection)
 
 
-def _serve(answer: Answer, connection: socket.socket) -> None:
+def _serve_connection(handle: Handle, connection: socket.socket) -> None:
+    """Reads one request, and writes the length of its answer and then the answer."""
     with connection.makefile("rwb", buffering=1 << 16) as stream:
-        if not (text := stream.read()):
+        text = stream.read()
+        if not text:
             return
         request = ReaderRequest.model_validate_json(text)
-        # One that is stuck shows where, and makes room for a new worker.
+        # A worker that is stuck prints its stack and exits, which makes room for a new one.
         faulthandler.dump_traceback_later(request.seconds, file=2, exit=True)
-        pieces = answer(request)
+        pieces = handle(request)
         faulthandler.cancel_dump_traceback_later()
         stream.write(sum(piece.nbytes for piece in pieces).to_bytes(LENGTH_BYTES, "little"))
         stream.writelines(pieces)
