@@ -159,7 +159,7 @@ def test_a_corpus_refuses(arguments, message):
 
 
 def test_a_parquet_value_over_the_limit_is_not_unpacked(monkeypatch):
-    monkeypatch.setattr(arrow_files, "_MOST_BYTES", 1000)
+    monkeypatch.setattr(arrow_files, "_MAX_RECORD_BYTES", 1000)
     with refused("a.parquet, row 1: .* over the limit"):
         Corpus(save_documents("a.parquet", ["a" * 2000]))
 
@@ -173,7 +173,7 @@ def test_a_file_that_unpacks_without_end_is_refused_and_a_large_one_is_not(suffi
         Path(f"a.{suffix}").write_bytes(PACKERS[suffix](content))
         return Path(f"a.{suffix}")
 
-    monkeypatch.setattr(streams, "_ANY_FILE_MAY_GIVE", 2**20)
+    monkeypatch.setattr(streams, "_ALWAYS_ALLOWED_BYTES", 2**20)
     with refused(f"a.{suffix} unpacks to over 500 times its size"):
         Corpus(packed(b"a" * 2**22))
     assert not list(cache_folder().rglob("tokens.bin"))
@@ -189,7 +189,7 @@ def test_a_template_is_jinja_of_a_bounded_size_and_its_text_is_unicode(monkeypat
     template = "{% for m in messages %}{{ m.name }}: {{ m.content }}{% endfor %}"
     with refused("line 1: its text is not valid Unicode"):
         chat(save("a.jsonl", json.dumps({"messages": talk})), template=template)
-    monkeypatch.setattr(streams, "MOST_CHARACTERS", 10)
+    monkeypatch.setattr(streams, "MAX_RECORD_CHARACTERS", 10)
     with refused("a.jinja is over the limit"):
         chat(template=str(save("a.jinja", template)))
 

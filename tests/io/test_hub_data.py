@@ -109,7 +109,7 @@ def logs(tmp_path, monkeypatch):
         for name in ("dataset_info", "list_repo_files"):
             monkeypatch.setattr(huggingface_hub, name, getattr(client, name))
         monkeypatch.setattr(Unsteady, "refusals", 0)
-        monkeypatch.setattr(hub, "_PAUSES", (0, 0))
+        monkeypatch.setattr(hub, "_RETRY_SECONDS", (0, 0))
         monkeypatch.setenv("OARLOCK_CACHE", str(tmp_path / "cache"))
         yield "hf://boats/logs"
 

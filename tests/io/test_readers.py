@@ -14,7 +14,7 @@ from support.texts import COMPRESSORS, json_lines, save, save_records, table
 
 import oarlock
 from oarlock.io.records import streams
-from oarlock.io.records.streams import MOST_CHARACTERS
+from oarlock.io.records.streams import MAX_RECORD_CHARACTERS
 from oarlock.settings.reading.formats import read_settings_file
 from oarlock.text import find_files, read_records
 
@@ -56,7 +56,7 @@ def test_records_are_the_same_however_they_were_saved(writer, records, saving, b
     name, text = writer([{spell(k): v for k, v in r.items()} for r in records], data.draw)
     text = text.removesuffix("\n") + data.draw(st.sampled_from(["", "\n", "\n\n\n"]))
     path = save(name + data.draw(st.sampled_from(list(COMPRESSORS))), text, **saving)
-    with mock.patch.object(streams, "_BLOCK", block):
+    with mock.patch.object(streams, "_BLOCK_BYTES", block):
         assert values(path, "id", "text") == records
 
 
@@ -189,7 +189,7 @@ def test_an_endless_record_is_refused_at_the_limit(name, start):
     filler = b"a" * 1023 + (b"\n" if name == "a.csv" else b"a")
     frame = zstandard.compress(filler * 2**14)
     read = []
-    content = zstandard.compress(start) + frame * (100 * MOST_CHARACTERS >> 24)
+    content = zstandard.compress(start) + frame * (100 * MAX_RECORD_CHARACTERS >> 24)
     Path(f"{name}.zst").write_bytes(content)
     with pytest.raises(oarlock.InputError, match=f"{name}.zst, line 2: .* limit of 33,554,432"):
         values(f"{name}.zst", watcher=streams.ReadCallbacks(read.append))

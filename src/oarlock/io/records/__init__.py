@@ -1,13 +1,20 @@
-"""Finds users' files, and reads their text or records. Nothing here knows of tokens.
+"""Finds users' data files, and reads their text or their records.
 
-The records of a file of any format.
+The text and graph datasets both build on this package, which knows nothing of tokens or edges.
+
+- `splits.find_files` turns a path, a glob or a name on the hub into training and validation files.
+- `streams.read_lines` reads a text file, which may be compressed.
+- `read_records`, below, reads the rows of a JSON, CSV, Parquet or Arrow file.
+
+Every problem with a file is raised as an `InputError` that names the file, and its line or row
+where there is one.
 """
 
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import oarlock
+from oarlock.errors import InputError
 from oarlock.io.records.arrow_files import read_arrow_records
 from oarlock.io.records.csv_files import read_csv_records
 from oarlock.io.records.fields import FieldSelector, Record
@@ -25,18 +32,26 @@ def read_records(
     watcher: ReadCallbacks = ReadCallbacks(),  # noqa: B008
     encoding: str | None = None,
 ) -> Iterator[Record]:
-    """The records of a JSON, CSV, Parquet or Arrow file.
+    """Yields the records of a JSON, CSV, Parquet or Arrow file.
 
-    Reads the first of the `choices` of fields that the file has, in any letter case.
+    For example, `read_records(path, ["question", "answer"], ["text"])` reads the fields `question`
+    and `answer` if the file has both, and otherwise `text`. Names match in any letter case. A text
+    file that is not named as JSON is read as a table.
 
-    A null in one of them is an error. Text that is not JSON is read as a table. Without a `header`,
-    its columns are the fields of the first choice. `hint` follows the error for a missing field.
+    Args:
+        file: A path, or one of the files that `find_files` returns.
+        choices: Alternative lists of fields. The first list that the file has in full is read, and
+            a null in one of its fields is an error.
+        optional: Further fields to read, which may be absent or null.
+        header: Whether a table has a header. Without one, its columns are the first of `choices`.
+        hint: Advice to add to the error for a missing field.
+        watcher: Receives the progress and the warnings.
+        encoding: The encoding of a text file that is given as a path.
     """
     if not isinstance(file, DataFile):
         file = DataFile(Path(file), format_of(Path(file)), encoding=encoding)
-    for record in read_nullable_records(
-        file, FieldSelector(choices, optional, hint), watcher, header
-    ):
+    selector = FieldSelector(choices, optional, hint)
+    for record in read_nullable_records(file, selector, watcher, header):
         for name, value in record.values.items():
             if value is None and name not in optional:
                 raise record.error(f"'{name}' is null")
@@ -44,19 +59,19 @@ def read_records(
 
 
 def read_nullable_records(
-    file: DataFile, wanted: FieldSelector, watcher: ReadCallbacks, header: bool
+    file: DataFile, selector: FieldSelector, callbacks: ReadCallbacks, header: bool
 ) -> Iterator[Record]:
-    """Yields them with any nulls that they have."""
+    """Yields a file's records as `read_records` does, but allows a null in any field."""
     if file.format == "tokens":
-        raise oarlock.InputError(f"{file.path} holds token ids, not records.")
+        raise InputError(f"{file.path} holds token ids, not records.")
     if file.format == "json":
-        records = read_json_records(file, wanted, watcher)
+        records = read_json_records(file, selector, callbacks)
     elif file.format in ("parquet", "arrow"):
-        records = read_arrow_records(file.path, wanted, watcher, file.format == "parquet")
+        records = read_arrow_records(file.path, selector, callbacks, file.format == "parquet")
     else:
-        records = read_csv_records(file, wanted, watcher, header)
+        records = read_csv_records(file, selector, callbacks, header)
     record = None
     for record in records:
         yield record
     if record is None:
-        watcher.warn(f"{file.path} has no records.")
+        callbacks.warn(f"{file.path} has no records.")

@@ -1,210 +1,272 @@
-"""CSV and TSV as spreadsheets and scripts write them. Every value stays text."""
+"""Reads records from CSV and TSV files, as spreadsheets and scripts write them.
+
+The delimiter is found from the header, which may stand below a title, and may come again where
+files were joined. Every value stays text.
+"""
 
 import csv
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
 
-import oarlock
+from oarlock.errors import InputError
 from oarlock.io.records.fields import FieldSelector, Record, fold_name
 from oarlock.io.records.formats import DataFile
 from oarlock.io.records.streams import (
-    MOST_CHARACTERS,
+    MAX_RECORD_CHARACTERS,
     ReadCallbacks,
     read_lines,
     record_too_long_error,
 )
 
 _DELIMITERS = "\t,;|"
+# A file of one column is split at this control character, which ordinary text does not have.
 _NO_DELIMITER = "\x1f"
-_LINES_FOR_A_TITLE = 30
+_HEADER_SEARCH_LINES = 30
 
 
-class _Lines:
-    """Feeds the parser, and keeps the lines of the row that it is reading."""
+def read_csv_records(
+    file: DataFile, selector: FieldSelector, callbacks: ReadCallbacks, header: bool
+) -> Iterator[Record]:
+    """Yields the selected fields of each row of a table.
+
+    Without a `header`, the columns are the fields of the selector's first choice.
+    """
+    path = file.path
+    lines = _LineBuffer(file, callbacks)
+    is_blank = not any(map(str.strip, lines.ahead))
+    if is_blank and len(lines.ahead) < _HEADER_SEARCH_LINES:
+        return
+    if header:
+        names, delimiter = _find_header(lines, selector, callbacks)
+    else:
+        names = list(selector.choices[0])
+        delimiter = _find_delimiter(lines, len(names), callbacks)
+    indices = selector.locate_fields(names, f"{path}, line {len(lines.taken)}")
+    # A row need not have the unnamed columns at the end of the header.
+    width = max(index for index, name in enumerate(names) if name.strip()) + 1
+    # Only the header can show that a space after each delimiter is no part of the text.
+    skip_spaces = delimiter == " " or (header and f"{delimiter} " in lines.taken[-1])
+    header_names = set(map(_as_name, names))
+    for line, row in _parse_rows(lines, width, delimiter, skip_spaces):
+        _check_width(lines, row, width, len(names), delimiter)
+        # Files that were joined with `cat` each bring a header, perhaps in another order.
+        may_be_header = header and (width > 1 or row[0].startswith("\ufeff"))
+        if may_be_header and _repeats_header(row, header_names):
+            indices = selector.locate_fields(list(map(_as_name, row)), f"{path}, line {line}")
+            callbacks.warn(f"{path}, line {line}: the header comes again, and was left out.")
+        else:
+            yield Record({field: row[index] for field, index in indices.items()}, path, line)
+
+
+def read_delimited_rows(
+    file: DataFile,
+    callbacks: ReadCallbacks,
+    delimiter: str,
+    width: int,
+    is_left_out: Callable[[int, str], bool],
+) -> Iterator[tuple[int, list[str]]]:
+    """Yields the line number and cells of each row, where the delimiter and width are known.
+
+    `is_left_out` is called with each line's number and text before the line is parsed. A line for
+    which it returns True is treated as blank.
+    """
+    lines = _LineBuffer(file, callbacks, is_left_out)
+    for line, row in _parse_rows(lines, width, delimiter, skip_spaces=True):
+        _check_width(lines, row, width, width, delimiter)
+        yield line, row
+
+
+def split_cells(line: str, delimiter: str) -> list[str]:
+    """Splits one line into cells. It honours quotes, and skips spaces after a delimiter."""
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+
+
+class _LineBuffer:
+    """An iterator that feeds lines to `csv.reader`, and can look ahead and take lines back.
+
+    Attributes:
+        ahead: Lines that have been read from the file, but not yet given out.
+        taken: The lines given out since `start_row`. A quoted cell may span several.
+        first_line: The number of the first line in `taken`.
+    """
 
     def __init__(
         self,
         file: DataFile,
-        watcher: ReadCallbacks,
+        callbacks: ReadCallbacks,
         is_left_out: Callable[[int, str], bool] | None = None,
     ) -> None:
-        csv.field_size_limit(max(csv.field_size_limit(), 2 * MOST_CHARACTERS))
+        csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_RECORD_CHARACTERS))
         self.path = file.path
-        self._source = read_lines(file, watcher)
+        self._source = read_lines(file, callbacks)
         if is_left_out is not None:
             numbered = enumerate(self._source, 1)
-            self._source = ("" if is_left_out(n, line) else line for n, line in numbered)
-        self.ahead = deque(itertools.islice(self._source, _LINES_FOR_A_TITLE))
+            self._source = ("" if is_left_out(number, line) else line for number, line in numbered)
+        self.ahead = deque(itertools.islice(self._source, _HEADER_SEARCH_LINES))
         self.taken: list[str] = []
-        self.first = 1
-        self._size = 0
+        self.first_line = 1
+        self._row_characters = 0
 
-    def __iter__(self) -> "_Lines":
+    def __iter__(self) -> "_LineBuffer":
         return self
 
     def __next__(self) -> str:
-        self.taken.append(self.ahead.popleft() if self.ahead else next(self._source))
-        self._size += len(self.taken[-1]) + 1
-        if self._size > MOST_CHARACTERS:
-            raise record_too_long_error(
-                f"{self.path}, line {self.first}", "Is a closing quote missing"
-            )
-        return self.taken[-1] + "\n"
+        line = self.ahead.popleft() if self.ahead else next(self._source)
+        self.taken.append(line)
+        self._row_characters += len(line) + 1
+        if self._row_characters > MAX_RECORD_CHARACTERS:
+            where = f"{self.path}, line {self.first_line}"
+            raise record_too_long_error(where, "Is a closing quote missing")
+        return line + "\n"
 
-    def next_row(self) -> None:
-        self.first = self.first + len(self.taken)
+    def start_row(self) -> None:
+        """Forgets the lines of the previous row."""
+        self.first_line += len(self.taken)
         self.taken = []
-        self._size = 0
+        self._row_characters = 0
+
+    def reread_without_quoting(self) -> list[str]:
+        """Returns the row's first line split at its tabs, and puts the other lines back."""
+        self.ahead.extendleft(reversed(self.taken[1:]))
+        del self.taken[1:]
+        return self.taken[0].split("\t")
 
 
-def _unquoted(lines: _Lines) -> list[str]:
-    """The first of the lines that were taken. The others are read again."""
-    lines.ahead.extendleft(reversed(lines.taken[1:]))
-    del lines.taken[1:]
-    return lines.taken[0].split("\t")
-
-
-def _rows(
-    lines: _Lines, width: int, delimiter: str, is_spaced: bool
+def _parse_rows(
+    lines: _LineBuffer, width: int, delimiter: str, skip_spaces: bool
 ) -> Iterator[tuple[int, list[str]]]:
-    """Those that are not blank, with the line on which each begins."""
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+    """Yields each row that is not blank, after the number of the line on which it begins."""
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=skip_spaces, strict=True)
     while True:
-        lines.next_row()
+        lines.start_row()
         try:
             row = next(reader, None)
         except csv.Error as error:
             if delimiter != "\t":
-                raise oarlock.InputError(
-                    f"{lines.path}, line {lines.first}: a quote is not closed, or text follows it "
-                    f'({error}). Within quotes, write a quote as "".'
+                raise InputError(
+                    f"{lines.path}, line {lines.first_line}: a quote is not closed, or text "
+                    f'follows it ({error}). Within quotes, write a quote as "".'
                 ) from None
             # Most programs that write tabs know nothing of quoting.
-            row = _unquoted(lines)
+            row = lines.reread_without_quoting()
         if row is None:
             return
-        tabs = {line.count("\t") for line in lines.taken}
-        if delimiter == "\t" and len(lines.taken) > 1 and tabs == {width - 1} != {0}:
-            row = _unquoted(lines)  # Each line is a whole row, so its quotes are only text.
+        spans_lines = len(lines.taken) > 1
+        if spans_lines and delimiter == "\t" and _are_whole_rows(lines.taken, width):
+            row = lines.reread_without_quoting()  # The quotes that joined them are only text.
         if any(map(str.strip, row)):
-            yield lines.first, row
+            yield lines.first_line, row
 
 
-def split_cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+def _are_whole_rows(lines: list[str], width: int) -> bool:
+    """Returns whether each line by itself has the tabs of a row of several columns."""
+    return width != 1 and all(line.count("\t") == width - 1 for line in lines)
 
 
-def _bare(cells: list[str]) -> list[str]:
-    return [fold_name(cell[:200].lstrip("\ufeff").strip('"')) for cell in cells]
+def _check_width(lines: _LineBuffer, row: list[str], least: int, most: int, delimiter: str) -> None:
+    """Raises if a row has fewer than `least` cells, or text beyond its first `most`."""
+    if len(row) < least or any(map(str.strip, row[most:])):
+        raise InputError(
+            f"{lines.path}, line {lines.first_line}: the row has {len(row)} fields, and should "
+            f"have {least}. Put quotes around text that holds {delimiter!r} or a line break."
+        )
 
 
-def _as_header(line: str, wanted: FieldSelector) -> tuple[list[str], str] | None:
-    delimiters = *(d for d in _DELIMITERS if d in line), _NO_DELIMITER
-    splits = ((split_cells(line, delimiter), delimiter) for delimiter in delimiters)
-    return next((split for split in splits if wanted.find_choice(split[0])), None)
+def _as_name(cell: str) -> str:
+    """Returns the field that a cell would name, without a byte-order mark, quotes or case."""
+    return fold_name(cell[:200].lstrip("\ufeff").strip('"'))
 
 
-def _is_title(names: list[str], lines: _Lines, wanted: FieldSelector) -> bool:
-    """A title may have a field's name in it. Then the next line is a header, and a likelier one."""
-    below = _as_header(next(filter(str.strip, lines.ahead), ""), wanted)
-
-    def are_names(cells: list[str]) -> bool:
-        return all(cell.strip()[:1].isalpha() for cell in cells)
-
-    return bool(
-        below and are_names(below[0]) and (len(below[0]) > len(names) or not are_names(names))
-    )
+def _repeats_header(row: list[str], header_names: set[str]) -> bool:
+    # The first cell is tested alone, because that rules out most rows cheaply.
+    return _as_name(row[0]) in header_names and set(map(_as_name, row)) == header_names
 
 
-def _refuse_rows_above(lines: _Lines, names: list[str], delimiter: str) -> None:
-    """Lines that run right up to a header, and have its width, are likelier data than a title."""
+def _find_header(
+    lines: _LineBuffer, selector: FieldSelector, callbacks: ReadCallbacks
+) -> tuple[list[str], str]:
+    """Consumes the lines up to the first that names the selected fields.
+
+    Returns the cells of that line, and the delimiter that separates them.
+    """
+    above: list[str] = []
+    while lines.ahead:
+        line = next(lines).removesuffix("\n")
+        header = _parse_header(line, selector)
+        if header and not _is_title(header[0], lines, selector):
+            if above:
+                _check_no_rows_above(lines, *header)
+                callbacks.warn(
+                    f"{lines.path}: the header is on line {len(lines.taken)}. "
+                    f"What is above it was left out: {above[0]!r:.60}"
+                )
+            return header
+        # Neither empty cells nor Excel's `sep=;` are worth a warning.
+        if line.strip(_DELIMITERS + " ") not in ("", "sep="):
+            above.append(line)
+    # The error lists the cells of whichever line looks most like a header.
+    candidates = (split_cells(line, delimiter) for line in above[:5] for delimiter in _DELIMITERS)
+    names = max(candidates, key=lambda cells: sum(map(str.isidentifier, cells)), default=[])
+    raise selector.missing_field_error(names, f"{lines.path}, line 1")
+
+
+def _parse_header(line: str, selector: FieldSelector) -> tuple[list[str], str] | None:
+    """Returns a line's cells and delimiter, if any delimiter makes it name the selected fields."""
+    present = [delimiter for delimiter in _DELIMITERS if delimiter in line]
+    for delimiter in (*present, _NO_DELIMITER):
+        cells = split_cells(line, delimiter)
+        if selector.find_choice(cells):
+            return cells, delimiter
+    return None
+
+
+def _is_title(names: list[str], lines: _LineBuffer, selector: FieldSelector) -> bool:
+    """Returns whether a seeming header is only a title that has a field's name in it.
+
+    That is so if the next line could be the header too, and is the likelier one.
+    """
+    next_line = next(filter(str.strip, lines.ahead), "")
+    header_below = _parse_header(next_line, selector)
+    if header_below is None:
+        return False
+    names_below, _ = header_below
+    if not _look_like_names(names_below):
+        return False
+    return len(names_below) > len(names) or not _look_like_names(names)
+
+
+def _look_like_names(cells: list[str]) -> bool:
+    return all(cell.strip()[:1].isalpha() for cell in cells)
+
+
+def _check_no_rows_above(lines: _LineBuffer, names: list[str], delimiter: str) -> None:
+    """Raises if the two lines right above a header have its width, and so are probably data."""
     widths = [sum(map(bool, split_cells(line, delimiter))) for line in lines.taken[-3:-1]]
-    if widths == [sum(map(bool, names))] * 2:
-        raise oarlock.InputError(
+    header_width = sum(map(bool, names))
+    if widths == [header_width, header_width]:
+        raise InputError(
             f"{lines.path}, line {len(lines.taken)}: is this the header? The lines above it look "
             "like rows. Put the header on the first line."
         )
 
 
-def _find_header(
-    lines: _Lines, wanted: FieldSelector, watcher: ReadCallbacks
-) -> tuple[list[str], str]:
-    """The first line that names the wanted fields, and the delimiter with which it does."""
-    above: list[str] = []
-    while lines.ahead:
-        line = next(lines).removesuffix("\n")
-        if (found := _as_header(line, wanted)) and not _is_title(found[0], lines, wanted):
-            if above:
-                _refuse_rows_above(lines, *found)
-                watcher.warn(
-                    f"{lines.path}: the header is on line {len(lines.taken)}. "
-                    f"What is above it was left out: {above[0]!r:.60}"
-                )
-            return found
-        above += [line] if line.strip(_DELIMITERS + " ") not in ("", "sep=") else []
-    splits = (split_cells(line, delimiter) for line in above[:5] for delimiter in _DELIMITERS)
-    names = max(splits, key=lambda cells: sum(c.isidentifier() for c in cells), default=[])
-    raise wanted.missing_field_error(names, f"{lines.path}, line 1")
-
-
-def _find_delimiter(lines: _Lines, width: int, watcher: ReadCallbacks) -> str:
-    """For a file with no header, by its first row. Comments above that are passed over."""
-    while lines.ahead and (not lines.ahead[0].strip() or lines.ahead[0][:2] in ("# ", "#")):
-        if line := next(lines).strip():
-            watcher.warn(f"{lines.path}: the comment {line!r:.60} was left out.")
-    first = lines.ahead[0] if lines.ahead else ""
-    present = ["\t"] if "\t" in first else [d for d in _DELIMITERS if d in first] or [" "]
-    fits = (d for d in present if len(split_cells(first.rstrip(d + " "), d)) == width)
-    return next(fits, present[0])
-
-
-def read_delimited_rows(
-    file: DataFile,
-    watcher: ReadCallbacks,
-    delimiter: str,
-    width: int,
-    is_left_out: Callable[[int, str], bool],
-) -> Iterator[tuple[int, list[str]]]:
-    """Yields each row with its line. `is_left_out` gets each line's number and text beforehand."""
-    lines = _Lines(file, watcher, is_left_out)
-    for line, row in _rows(lines, width, delimiter, is_spaced=True):
-        _check_width(lines, row, width, width, delimiter)
-        yield line, row
-
-
-def _check_width(lines: _Lines, row: list[str], least: int, most: int, delimiter: str) -> None:
-    if len(row) < least or any(map(str.strip, row[most:])):
-        raise oarlock.InputError(
-            f"{lines.path}, line {lines.first}: the row has {len(row)} fields, and should have "
-            f"{least}. Put quotes around text that holds {delimiter!r} or a line break."
-        )
-
-
-def read_csv_records(
-    file: DataFile, wanted: FieldSelector, watcher: ReadCallbacks, header: bool
-) -> Iterator[Record]:
-    path = file.path
-    lines = _Lines(file, watcher)
-    first = next(filter(str.strip, lines.ahead), None)
-    if first is None and len(lines.ahead) < _LINES_FOR_A_TITLE:
-        return
-    if header:
-        names, delimiter = _find_header(lines, wanted, watcher)
+def _find_delimiter(lines: _LineBuffer, width: int, callbacks: ReadCallbacks) -> str:
+    """Finds the delimiter of a file with no header from its first row, after skipping comments."""
+    while lines.ahead and _is_blank_or_comment(lines.ahead[0]):
+        comment = next(lines).strip()
+        if comment:
+            callbacks.warn(f"{lines.path}: the comment {comment!r:.60} was left out.")
+    first_row = lines.ahead[0] if lines.ahead else ""
+    if "\t" in first_row:
+        candidates = ["\t"]
     else:
-        names = list(wanted.choices[0])
-        delimiter = _find_delimiter(lines, len(names), watcher)
-    places = wanted.locate_fields(names, f"{path}, line {len(lines.taken)}")
-    width = max(n for n, name in enumerate(names) if name.strip()) + 1
-    # Only the header can show that a space after each delimiter is no part of the text.
-    is_spaced = delimiter == " " or (header and f"{delimiter} " in lines.taken[-1])
-    known = set(_bare(names))
-    for line, row in _rows(lines, width, delimiter, is_spaced):
-        _check_width(lines, row, width, len(names), delimiter)
-        # Files that were joined with `cat` each bring a header, perhaps in another order.
-        may_be_header = header and (width > 1 or row[0].startswith("\ufeff"))
-        if may_be_header and _bare(row[:1])[0] in known and set(again := _bare(row)) == known:
-            places = wanted.locate_fields(again, f"{path}, line {line}")
-            watcher.warn(f"{path}, line {line}: the header comes again, and was left out.")
-        else:
-            yield Record({field: row[n] for field, n in places.items()}, path, line)
+        candidates = [delimiter for delimiter in _DELIMITERS if delimiter in first_row] or [" "]
+    for delimiter in candidates:
+        if len(split_cells(first_row.rstrip(delimiter + " "), delimiter)) == width:
+            return delimiter
+    return candidates[0]
+
+
+def _is_blank_or_comment(line: str) -> bool:
+    return not line.strip() or line == "#" or line.startswith("# ")

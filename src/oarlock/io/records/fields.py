@@ -1,91 +1,131 @@
-"""A record, and how the fields that a caller wants are found among those of a file."""
+"""Defines a record, and finds the fields that a caller asks for among those that a file has."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import oarlock
+from oarlock.errors import InputError
 
 
 class Record(NamedTuple):
+    """One row of a table or one JSON object, with its place in the file for error messages.
+
+    Attributes:
+        values: The fields, under the names that the caller asked for. An optional field may be
+            absent or None.
+        path: The file that the record came from.
+        number: The line on which the record begins, or its row. Both count from 1.
+        unit: What `number` counts: "line" in a text file, and "row" in Parquet or Arrow.
+    """
+
     values: dict[str, Any]
-    """Under the names that were asked for. An optional field may be absent or None."""
     path: Path
     number: int
     unit: str = "line"
 
     @property
     def where(self) -> str:
+        """The record's place, such as `data.csv, line 7`."""
         return f"{self.path}, {self.unit} {self.number}"
 
-    def error(self, cause: str) -> oarlock.InputError:
-        return oarlock.InputError(f"{self.where}: {cause}.")
+    def error(self, cause: str) -> InputError:
+        """Returns an error that gives the record's place and then `cause`."""
+        return InputError(f"{self.where}: {cause}.")
 
     def text(self, name: str) -> str:
+        """Returns the field `name` as text, by the rules of `as_text`."""
         return self.as_text(self.values[name], f"'{name}'")
 
-    def as_text(self, value: Any, what: str) -> str:
-        """Numbers are spelled out, and bytes are UTF-8."""
+    def as_text(self, value: object, what: str) -> str:
+        """Converts a value from this record to text. Numbers are spelled out, and bytes are UTF-8.
+
+        Any other value is an error, in whose message `what` names the value.
+        """
         try:
             if isinstance(value, str):
                 if not value.isascii():
-                    value.encode()  # JSON can spell half of a surrogate pair.
+                    value.encode()  # This raises for half a surrogate pair, which JSON can spell.
                 return value
             if isinstance(value, bytes):
                 return value.decode()
         except UnicodeError as error:
             raise self.error(f"{what} is not valid Unicode: {error}") from None
-        if type(value) in (int, float) and value == value:
+        if type(value) in (int, float) and value == value:  # A NaN does not equal itself.
             return str(value)
-        raise self.error(f"{what} is {'null' if value is None else f'{value!r:.60}'}, not text")
+        shown = "null" if value is None else f"{value!r:.60}"
+        raise self.error(f"{what} is {shown}, not text")
 
 
 class JsonObject(dict[str, Any]):
-    """An object that a table held as JSON, and so with no key that was not written."""
+    """An object that a Parquet or Arrow file stored as JSON text.
+
+    Such an object has only the keys that its author wrote. An Arrow struct, by contrast, also has
+    the keys of every other row, with nulls for their values.
+    """
 
 
 def fold_name(name: str) -> str:
+    """Returns the form in which field names are compared: without case or surrounding spaces."""
     return name.strip().casefold()
 
 
 @dataclass(frozen=True)
 class FieldSelector:
-    """Of the `choices`, the first whose fields a file has is read from all of its records."""
+    """Says which fields to read from a file.
+
+    Attributes:
+        choices: Alternative lists of fields. The first list that the file has in full is read from
+            all of its records.
+        optional: Further fields, which are read where they exist.
+        hint: Advice to add to the error for a missing field.
+        takes_all: Whether all other fields are read too. Each record of a JSON file may then match
+            a different choice.
+    """
 
     choices: Sequence[Sequence[str]]
     optional: Sequence[str] = ()
     hint: str = ""
     takes_all: bool = False
-    """Whether the other fields are read too, and each record of JSON has a choice of its own."""
 
     def find_choice(self, names: Iterable[str]) -> Sequence[str] | None:
+        """Returns the first choice whose fields are all among `names`, or None."""
         present = set(map(fold_name, names))
-        return next((c for c in self.choices if present.issuperset(map(fold_name, c))), None)
+        for choice in self.choices:
+            if present.issuperset(map(fold_name, choice)):
+                return choice
+        return None
 
     def locate_fields(self, names: Sequence[str], where: str) -> dict[str, int]:
-        """Where each wanted field is among the `names`. Case counts only to settle a tie."""
+        """Returns the index in `names` of each field to read.
+
+        Letter case matters only where it tells two names apart. Errors begin with `where`.
+        """
         choice = self.find_choice(names)
         if choice is None:
             raise self.missing_field_error(names, where)
-        places = {}
+        indices = {}
         for field in (*choice, *self.optional):
-            found = [n for n, name in enumerate(names) if name == field]
-            found = found or [
-                n for n, name in enumerate(names) if fold_name(name) == fold_name(field)
-            ]
-            if len(found) > 1:
-                raise oarlock.InputError(f"{where}: {len(found)} fields are named '{field}'.")
-            if found:
-                places[field] = found[0]
+            matches = [n for n, name in enumerate(names) if name == field]
+            if not matches:
+                matches = [n for n, name in enumerate(names) if fold_name(name) == fold_name(field)]
+            if len(matches) > 1:
+                raise InputError(f"{where}: {len(matches)} fields are named '{field}'.")
+            if matches:
+                indices[field] = matches[0]
         if self.takes_all:
-            taken = set(places.values())
-            places |= {n: p for p, n in enumerate(names) if p not in taken and n not in places}
-        return places
+            taken = set(indices.values())
+            indices |= {
+                name: index
+                for index, name in enumerate(names)
+                if index not in taken and name not in indices
+            }
+        return indices
 
-    def missing_field_error(self, names: Sequence[str], where: str) -> oarlock.InputError:
+    def missing_field_error(self, names: Sequence[str], where: str) -> InputError:
+        """Returns the error for a file whose fields, `names`, match none of the choices."""
         wanted = " or ".join(" with ".join(map(repr, choice)) for choice in self.choices)
         present = ", ".join(f"'{name:.40}'" for name in names[:20]) or "none"
-        return oarlock.InputError(
+        return InputError(
             f"{where}: there is no field {wanted}. It has: {present}. {self.hint}".strip()
         )

@@ -1,139 +1,166 @@
-"""JSON Lines and JSON arrays, a record at a time. The content says which of them a file is."""
+"""Reads records from JSON Lines files and JSON arrays, one record at a time.
+
+The content of a file, and not its suffix, decides which of the two it is.
+"""
 
 import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
-import oarlock
+from oarlock.errors import InputError
 from oarlock.io.records.fields import FieldSelector, Record
 from oarlock.io.records.formats import DataFile
 from oarlock.io.records.streams import (
-    MOST_CHARACTERS,
+    MAX_RECORD_CHARACTERS,
     ReadCallbacks,
     read_text_blocks,
     record_too_long_error,
 )
 
 # Files that were joined with `cat` have byte-order marks between their records.
-_CONTENT = re.compile(r"[^\s\ufeff]")
-_LONGEST_WORD = 16
-_decode = json.JSONDecoder().raw_decode
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")
+# An error this near the end of the buffer may come from a cut through `-Infinity` or an escape.
+_LONGEST_LITERAL = 16
+_raw_decode = json.JSONDecoder().raw_decode
 
-
-class _Scanner:
-    def __init__(self, file: DataFile, watcher: ReadCallbacks) -> None:
-        self._path = file.path
-        self._blocks = read_text_blocks(file, watcher)
-        self._text = ""
-        self._place = 0
-        self.line = 1
-
-    def _read(self, least: int) -> bool:
-        """Adds at least so many characters, and says whether there were any left."""
-        blocks = []
-        while least > 0 and (block := next(self._blocks, "")):
-            blocks.append(block)
-            least -= len(block)
-        if blocks:
-            self._text = "".join([self._text[self._place :], *blocks])
-            self._place = 0
-        return bool(blocks)
-
-    def _move_to(self, place: int) -> None:
-        self.line += self._text.count("\n", self._place, place)
-        self._place = place
-
-    def peek(self) -> str:
-        """The next character that is not a space, or nothing at the end."""
-        while not (found := _CONTENT.search(self._text, self._place)):
-            self._move_to(len(self._text))
-            if not self._read(1):
-                return ""
-        self._move_to(found.start())
-        return found[0]
-
-    def take(self, character: str) -> bool:
-        is_next = self.peek() == character
-        self._place += is_next
-        return is_next
-
-    def value(self) -> Any:
-        while True:
-            held = len(self._text) - self._place
-            try:
-                value, end = _decode(self._text, self._place)
-            except json.JSONDecodeError as error:
-                is_open = error.msg.startswith("Unterminated")
-                may_go_on = is_open or error.pos > len(self._text) - _LONGEST_WORD
-                if may_go_on and held > MOST_CHARACTERS:
-                    raise record_too_long_error(self.where) from None
-                if may_go_on and self._read(held):
-                    continue
-                raise self.error(self._explained(error)) from None
-            except (RecursionError, ValueError) as error:
-                raise self.error(str(error)) from None
-            if end - self._place > MOST_CHARACTERS:
-                raise record_too_long_error(self.where)
-            self._move_to(end)
-            return value
-
-    def _explained(self, error: json.JSONDecodeError) -> str:
-        later = self._text.count("\n", self._place, error.pos)
-        cause = error.msg.removesuffix(" at").removesuffix(" starting")
-        if cause.startswith("Invalid control") and self._text[error.pos] == "\n":
-            cause = "The line ends within a string"
-        return cause + (f" on line {self.line + later}" if later else "")
-
-    @property
-    def where(self) -> str:
-        return f"{self._path}, line {self.line}"
-
-    def error(self, cause: str) -> oarlock.InputError:
-        return oarlock.InputError(f"{self.where}: not valid JSON. {cause}.")
-
-
-def _values(scanner: _Scanner) -> Iterator[tuple[int, Any]]:
-    while scanner.peek():
-        if not scanner.take("["):
-            yield scanner.line, scanner.value()
-            continue
-        while not scanner.take("]"):
-            if not scanner.peek():
-                raise scanner.error("The file ends within the array")
-            yield scanner.line, scanner.value()
-            if not scanner.take(",") and scanner.peek() not in ("]", ""):
-                raise scanner.error("Expecting ',' or ']'")
-
-
-def _unwrapped(
-    values: Iterator[tuple[int, Any]], wanted: FieldSelector
-) -> Iterator[tuple[int, Any]]:
-    """An object may hold the records in its only list, as in `{"version": 2, "data": [...]}`."""
-    for line, value in values:
-        records = [value]
-        if isinstance(value, dict) and wanted.find_choice(value) is None:
-            lists = [item for item in value.values() if isinstance(item, list) and item]
-            if len(lists) == 1 and type(lists[0][0]) is dict and wanted.find_choice(lists[0][0]):
-                records = lists[0]
-        yield from ((line, record) for record in records)
+_NumberedValues = Iterator[tuple[int, object]]
+"""JSON values, each after the number of the line on which it begins."""
 
 
 def read_json_records(
-    file: DataFile, wanted: FieldSelector, watcher: ReadCallbacks
+    file: DataFile, selector: FieldSelector, callbacks: ReadCallbacks
 ) -> Iterator[Record]:
-    """A bare string stands for a record of one field."""
+    """Yields the selected fields of each JSON object. A bare string is a record of one field."""
     path = file.path
     names: list[str] | None = None
-    for line, value in _unwrapped(_values(_Scanner(file, watcher)), wanted):
-        if isinstance(value, str) and len(wanted.choices[0]) == 1:
-            value = {wanted.choices[0][0]: value}
+    values = _top_level_values(_JsonScanner(file, callbacks))
+    for line, value in _unwrap_records(values, selector):
+        if isinstance(value, str) and len(selector.choices[0]) == 1:
+            value = {selector.choices[0][0]: value}
         if not isinstance(value, dict):
-            raise oarlock.InputError(f"{path}, line {line}: {value!r:.60} is not a JSON object.")
+            raise InputError(f"{path}, line {line}: {value!r:.60} is not a JSON object.")
         if list(value) != names:
             names = list(value)
-            places = wanted.locate_fields(names, f"{path}, line {line}")
-            if not wanted.takes_all:
-                wanted = replace(wanted, choices=[wanted.find_choice(names) or ()])
-        yield Record({field: value[names[n]] for field, n in places.items()}, path, line)
+            indices = selector.locate_fields(names, f"{path}, line {line}")
+            if not selector.takes_all:  # The first record fixes the choice for the whole file.
+                selector = replace(selector, choices=[selector.find_choice(names) or ()])
+        yield Record({field: value[names[index]] for field, index in indices.items()}, path, line)
+
+
+class _JsonScanner:
+    """Parses JSON values from a file one after another, and buffers only as much as one needs."""
+
+    def __init__(self, file: DataFile, callbacks: ReadCallbacks) -> None:
+        self._path = file.path
+        self._blocks = read_text_blocks(file, callbacks)
+        self._buffer = ""
+        self._offset = 0
+        self.line = 1
+
+    @property
+    def where(self) -> str:
+        """The current file and line, for error messages."""
+        return f"{self._path}, line {self.line}"
+
+    def error(self, cause: str) -> InputError:
+        """Returns the error for invalid JSON at the current line."""
+        return InputError(f"{self.where}: not valid JSON. {cause}.")
+
+    def peek(self) -> str:
+        """Skips white space, and returns the next character, or "" at the end of the file."""
+        while not (match := _NOT_SPACE.search(self._buffer, self._offset)):
+            self._advance_to(len(self._buffer))
+            if not self._read_more(1):
+                return ""
+        self._advance_to(match.start())
+        return match[0]
+
+    def accept(self, character: str) -> bool:
+        """Consumes `character` if it comes next, and returns whether it did."""
+        is_next = self.peek() == character
+        if is_next:
+            self._offset += 1
+        return is_next
+
+    def read_value(self) -> object:
+        """Parses the next value. The buffer is doubled until it holds all of the value."""
+        while True:
+            buffered = len(self._buffer) - self._offset
+            try:
+                value, end = _raw_decode(self._buffer, self._offset)
+            except json.JSONDecodeError as error:
+                is_near_end = error.pos > len(self._buffer) - _LONGEST_LITERAL
+                may_continue = _is_unterminated_string(error) or is_near_end
+                if may_continue and buffered > MAX_RECORD_CHARACTERS:
+                    raise record_too_long_error(self.where) from None
+                if may_continue and self._read_more(buffered):
+                    continue
+                raise self.error(self._explain(error)) from None
+            except (RecursionError, ValueError) as error:
+                raise self.error(str(error)) from None
+            if end - self._offset > MAX_RECORD_CHARACTERS:
+                raise record_too_long_error(self.where)
+            self._advance_to(end)
+            return value
+
+    def _read_more(self, count: int) -> bool:
+        """Buffers `count` or more further characters. Returns False if the file had none left."""
+        blocks = []
+        while count > 0 and (block := next(self._blocks, "")):
+            blocks.append(block)
+            count -= len(block)
+        if blocks:
+            self._buffer = "".join([self._buffer[self._offset :], *blocks])
+            self._offset = 0
+        return bool(blocks)
+
+    def _advance_to(self, offset: int) -> None:
+        self.line += self._buffer.count("\n", self._offset, offset)
+        self._offset = offset
+
+    def _explain(self, error: json.JSONDecodeError) -> str:
+        """Rewords the decoder's error, and adds its line if the record began on an earlier one."""
+        cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        if _is_line_break_in_string(error):
+            cause = "The line ends within a string"
+        lines_further = self._buffer.count("\n", self._offset, error.pos)
+        if lines_further:
+            cause += f" on line {self.line + lines_further}"
+        return cause
+
+
+def _is_unterminated_string(error: json.JSONDecodeError) -> bool:
+    """Returns whether the text ended within a string. Only the message of `json` tells this."""
+    return error.msg.startswith("Unterminated")
+
+
+def _is_line_break_in_string(error: json.JSONDecodeError) -> bool:
+    """Returns whether a string holds a raw line break. Only the message of `json` tells this."""
+    return error.msg.startswith("Invalid control") and error.doc[error.pos] == "\n"
+
+
+def _top_level_values(scanner: _JsonScanner) -> _NumberedValues:
+    """Yields a file's values in turn. A top-level array is replaced by its items."""
+    while scanner.peek():
+        if not scanner.accept("["):
+            yield scanner.line, scanner.read_value()
+            continue
+        while not scanner.accept("]"):
+            if not scanner.peek():
+                raise scanner.error("The file ends within the array")
+            yield scanner.line, scanner.read_value()
+            if not scanner.accept(",") and scanner.peek() not in ("]", ""):
+                raise scanner.error("Expecting ',' or ']'")
+
+
+def _unwrap_records(values: _NumberedValues, selector: FieldSelector) -> _NumberedValues:
+    """Replaces an object such as `{"version": 2, "data": [...]}` by the items of its only list."""
+    for line, value in values:
+        records = [value]
+        if isinstance(value, dict) and selector.find_choice(value) is None:
+            lists = [item for item in value.values() if isinstance(item, list) and item]
+            if len(lists) == 1 and type(lists[0][0]) is dict and selector.find_choice(lists[0][0]):
+                records = lists[0]
+        for record in records:
+            yield line, record

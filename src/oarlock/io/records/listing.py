@@ -1,4 +1,4 @@
-"""The files that a path, a folder or a glob stands for."""
+"""Lists the local files that a path, a folder or a glob stands for."""
 
 import glob
 import logging
@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import oarlock
+from oarlock.errors import InputError
 from oarlock.io.records.formats import has_known_suffix
 from oarlock.io.records.streams import require_regular_file
 
@@ -15,67 +15,77 @@ log = logging.getLogger(__name__)
 
 
 def list_files(source: str | os.PathLike[str], hint: str = "") -> list[Path]:
-    """In the order of their names. `hint` follows the error for a source that is not there."""
+    """Returns the files at a path, below a folder or matching a glob, sorted by path.
+
+    It is an error if there are none. `hint` is added to the error for a source that does not exist.
+    """
     if "://" in os.fspath(source):
-        raise oarlock.InputError(
-            f"{source} is not on this machine. Copy or mount it. {hint}".strip()
-        )
-    matches = _matches(Path(), Path(source).parts) if os.fspath(source) else []
+        raise InputError(f"{source} is not on this machine. Copy or mount it. {hint}".strip())
+    matches = _expand_glob(Path(), Path(source).parts) if os.fspath(source) else []
     if not matches:
-        raise oarlock.InputError(f"There is no file or folder {source}. {hint}".strip())
-    paths = sorted({file for match in matches for file in _files_in(match)})
+        raise InputError(f"There is no file or folder {source}. {hint}".strip())
+    paths = sorted({file for match in matches for file in _files_below(match)})
     if not paths:
-        raise oarlock.InputError(f"{source} holds no files.")
+        raise InputError(f"{source} holds no files.")
     return paths
 
 
-def _matches(folder: Path, parts: Sequence[str]) -> list[Path]:
-    """A part that exists is no pattern, so a glob may lie in a folder such as `[old]`."""
+def _expand_glob(folder: Path, parts: Sequence[str]) -> list[Path]:
+    """Returns the paths in `folder` that match the remaining `parts` of a glob.
+
+    A part that names something that exists is taken literally, so a glob may lie in a folder such
+    as `[old]`.
+    """
     if not parts:
         return [folder]
     if tuple(parts) == ("**",):
         return [folder] if folder.is_dir() else []
     if os.path.lexists(folder / parts[0]):
         found = [folder / parts[0]]
-    elif parts[0] == "**":  # The library's would go round a loop of links.
-        found = [inner for inner, _ in _walk(folder)]
+    elif parts[0] == "**":  # The `glob` module would go round a loop of links.
+        found = [subfolder for subfolder, _ in _walk(folder)]
     else:
         if re.search(r"[*?[]", parts[0]):
-            next(_walk(folder), None)  # The library takes a folder that it cannot read for empty.
+            # This raises for an unreadable folder, which the `glob` module takes for an empty one.
+            next(_walk(folder), None)
         found = [folder / name for name in glob.glob(parts[0], root_dir=folder)]  # noqa: PTH207
-    return [match for path in found for match in _matches(path, parts[1:])]
+    return [match for path in found for match in _expand_glob(path, parts[1:])]
 
 
-def _files_in(path: Path) -> Iterator[Path]:
+def _files_below(path: Path) -> Iterator[Path]:
+    """Yields `path` if it is a file, and otherwise the regular files at any depth below it."""
     if not path.is_dir():
         require_regular_file(path)
         yield path
     for folder, names in _walk(path):
-        for file in (folder / name for name in names):
+        for name in names:
+            file = folder / name
             try:
                 require_regular_file(file)
                 yield file
-            except oarlock.InputError as error:
-                # Or a shard on a disk that is away would go unmissed.
+            except InputError as error:
+                # A broken link may be a shard on a disk that is not mounted, so it is not skipped.
                 if has_known_suffix(file) or not file.exists():
                     raise
                 log.warning("%s It was left out.", error)
 
 
 def _walk(top: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder once, through links too, with the names of its files. None is hidden."""
+    """Yields each folder once, with its files' names. Follows links, and skips hidden names."""
     seen = {Path(os.path.realpath(top))}
-    for folder, inner, names in os.walk(top, onerror=_refuse_unreadable, followlinks=True):
-        places = {Path(folder, name).resolve(): name for name in sorted(inner) if _is_shown(name)}
-        inner[:] = [name for place, name in places.items() if place not in seen]
-        seen.update(places)
-        yield Path(folder), list(filter(_is_shown, names))
+    for folder, subfolders, names in os.walk(top, onerror=_raise_if_unreadable, followlinks=True):
+        resolved = {
+            Path(folder, name).resolve(): name for name in sorted(subfolders) if _is_visible(name)
+        }
+        subfolders[:] = [name for real_path, name in resolved.items() if real_path not in seen]
+        seen.update(resolved)
+        yield Path(folder), list(filter(_is_visible, names))
 
 
-def _refuse_unreadable(error: OSError) -> None:
+def _raise_if_unreadable(error: OSError) -> None:
     if not isinstance(error, NotADirectoryError | FileNotFoundError):
-        raise oarlock.InputError(f"Cannot read {error.filename}: {error.strerror}.")
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.")
 
 
-def _is_shown(name: str) -> bool:
+def _is_visible(name: str) -> bool:
     return not name.startswith((".", "__MACOSX", "~$", "lost+found"))

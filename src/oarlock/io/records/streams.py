@@ -1,7 +1,12 @@
-"""A file's text in blocks or lines, unpacked as its suffix says."""
+"""Reads a text file in blocks or in lines, and decompresses it as its suffix says.
+
+Files are streamed, so they may be larger than memory. There are limits on the size of one record
+and on how far a compressed file may expand, so that a damaged file ends in an error message.
+"""
 
 import bz2
 import gzip
+import io
 import logging
 import lzma
 import os
@@ -10,30 +15,33 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-import oarlock
+from oarlock.errors import InputError
 from oarlock.extras import import_extra
+from oarlock.io.decoding import decode_blocks
 from oarlock.io.records.formats import DataFile, compression_of
 
 log = logging.getLogger(__name__)
 
-MOST_CHARACTERS = 1 << 25
-"""In one record."""
+MAX_RECORD_CHARACTERS = 1 << 25
 
-_BLOCK = 1 << 18
-# Text packs about 5 to 1, and logs 50. A file of one letter would fill the cache's disk.
-_MOST_GROWTH = 500
-_ANY_FILE_MAY_GIVE = 1 << 28
-_OPENERS: dict[str, Callable[[IO[bytes]], Any]] = {
+LFS_POINTER_PREFIX = b"version https://git-lfs"
+"""The start of the small file that Git LFS leaves in place of one that it has not fetched."""
+LFS_POINTER_ADVICE = "only a pointer to a file. Fetch that with 'git lfs pull'"
+
+_BLOCK_BYTES = 1 << 18
+# Text compresses about 5 to 1, and logs 50 to 1. A file of one repeated letter compresses so well
+# that it would fill the cache's disk.
+_MAX_EXPANSION = 500
+_ALWAYS_ALLOWED_BYTES = 1 << 28
+_OPENERS: dict[str, Callable[[IO[bytes]], io.BufferedIOBase]] = {
     "gzip": gzip.open,
     "bz2": bz2.open,
     "xz": lzma.open,
 }
-LFS_POINTER_PREFIX = b"version https://git-lfs"
-LFS_POINTER_ADVICE = "only a pointer to a file. Fetch that with 'git lfs pull'"
-# For messages only. The suffix alone decides how a file is read.
-_NOT_TEXT = {
+# These magic numbers serve only for error messages. The suffix alone decides how a file is read.
+_BINARY_MAGICS = {
     b"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save it as text or CSV",
     b"PAR1\x15": "Parquet. End its name with .parquet",
     b"ARROW1\0": "Arrow. End its name with .arrow",
@@ -46,47 +54,57 @@ _NOT_TEXT = {
 
 @dataclass(frozen=True)
 class ReadCallbacks:
-    """Hears of each number of bytes that was read from disk, and of all that is left out."""
+    """The functions through which a reader reports to its caller.
+
+    Attributes:
+        advance: Is called with the number of bytes after each read from disk, for a progress bar.
+        warn: Is called with a message whenever a part of a file is left out.
+    """
 
     advance: Callable[[int], None] = lambda size: None
     warn: Callable[[str], None] = log.warning
 
-    def quiet(self) -> "ReadCallbacks":
-        """For files that will be read again."""
+    def without_warnings(self) -> "ReadCallbacks":
+        """Returns callbacks that drop warnings, for a file that a later pass will read again."""
         return ReadCallbacks(self.advance, lambda message: None)
 
 
-def record_too_long_error(where: str, hint: str = "Split it") -> oarlock.InputError:
-    return oarlock.InputError(
-        f"{where}: the record is over the limit of {MOST_CHARACTERS:,} characters. {hint}."
+def record_too_long_error(where: str, hint: str = "Split it") -> InputError:
+    """Returns the error for a record that is longer than `MAX_RECORD_CHARACTERS`."""
+    return InputError(
+        f"{where}: the record is over the limit of {MAX_RECORD_CHARACTERS:,} characters. {hint}."
     )
 
 
 def require_regular_file(path: Path) -> None:
+    """Raises an `InputError` unless `path` is a regular file, or a link to one."""
     try:
         is_file = stat.S_ISREG(path.stat().st_mode)
     except OSError as error:
         link = f", a link to {path.readlink()}" if os.path.islink(path) else ""  # noqa: PTH114
-        raise oarlock.InputError(f"Cannot read {path}{link}: {error.strerror}.") from None
+        raise InputError(f"Cannot read {path}{link}: {error.strerror}.") from None
     if not is_file:
         kind = "a folder" if path.is_dir() else "a pipe or a device, which can be read only once"
-        raise oarlock.InputError(f"{path} is not a file, but {kind}.")
+        raise InputError(f"{path} is not a file, but {kind}.")
 
 
 def read_text(path: Path) -> str:
+    """Returns all the text of a small file, such as a config or a template."""
     text = ""
-    for block in oarlock.decode_blocks(_byte_blocks(path, ReadCallbacks()), path):
-        if len(text := text + block) > MOST_CHARACTERS:
-            raise oarlock.InputError(f"{path} is over the limit of {MOST_CHARACTERS:,} characters.")
+    for block in decode_blocks(_read_byte_blocks(path, ReadCallbacks()), path):
+        text += block
+        if len(text) > MAX_RECORD_CHARACTERS:
+            raise InputError(f"{path} is over the limit of {MAX_RECORD_CHARACTERS:,} characters.")
     return text
 
 
-def read_text_blocks(file: DataFile, watcher: ReadCallbacks) -> Iterator[str]:
+def read_text_blocks(file: DataFile, callbacks: ReadCallbacks) -> Iterator[str]:
+    """Yields a file's decoded text in blocks, which may end anywhere within a line."""
     advice = "Save it as UTF-8, or name its encoding, as in data.train.encoding=cp1252."
     if file.is_loose:
         advice += " If it is not data, name the other files with a glob, such as '**/*.txt'."
-    blocks = _byte_blocks(file.path, watcher)
-    return oarlock.decode_blocks(blocks, file.path, encoding=file.encoding, advice=advice)
+    blocks = _read_byte_blocks(file.path, callbacks)
+    return decode_blocks(blocks, file.path, encoding=file.encoding, advice=advice)
 
 
 def read_lines(
@@ -94,23 +112,25 @@ def read_lines(
     watcher: ReadCallbacks = ReadCallbacks(),
     encoding: str | None = None,
 ) -> Iterator[str]:
-    """The lines of a text file, which may be compressed.
+    """Yields the lines of a text file, which may be compressed.
 
-    Without their ends. After a final one comes an empty line, as with `str.split`.
+    The lines come without their line breaks. As with `str.split`, a file that ends with a line
+    break yields an empty last line.
     """
     file = path if isinstance(path, DataFile) else DataFile(Path(path), "text", encoding=encoding)
     return split_blocks("\n", read_text_blocks(file, watcher), file.path)
 
 
 def split_blocks(separator: str, blocks: Iterable[str], path: Path) -> Iterator[str]:
-    """As `str.split` would, holding one part at a time."""
+    """Yields the parts of `"".join(blocks).split(separator)`, without holding the whole text."""
     rest = ""
     line = 1
     for block in blocks:
+        # The text before this point has been searched already, and has no separator.
         searched = max(0, len(rest) - len(separator))
-        rest = rest + block
+        rest += block
         parts = rest.split(separator) if rest.find(separator, searched) >= 0 else [rest]
-        if len(parts[0]) > MOST_CHARACTERS:
+        if len(parts[0]) > MAX_RECORD_CHARACTERS:
             raise record_too_long_error(f"{path}, line {line}", f"It should end at a {separator!r}")
         if len(parts) > 1:
             line += rest.count("\n") - parts[-1].count("\n")
@@ -119,58 +139,66 @@ def split_blocks(separator: str, blocks: Iterable[str], path: Path) -> Iterator[
     yield rest
 
 
-def _byte_blocks(path: Path, watcher: ReadCallbacks) -> Iterator[bytes]:
+def _read_byte_blocks(path: Path, callbacks: ReadCallbacks) -> Iterator[bytes]:
+    """Yields a file's decompressed bytes, and reports progress in bytes on disk."""
     require_regular_file(path)
     try:
         with path.open("rb") as file:
-            place = unpacked = 0
-            most = max(_ANY_FILE_MAY_GIVE, _MOST_GROWTH * os.fstat(file.fileno()).st_size)
-            for block in _decompressed(file, file.peek(32), path):
-                if (unpacked := unpacked + len(block)) > most:
-                    raise oarlock.InputError(
-                        f"{path} unpacks to over {_MOST_GROWTH} times its size. "
+            offset = 0
+            expanded = 0
+            limit = max(_ALWAYS_ALLOWED_BYTES, _MAX_EXPANSION * os.fstat(file.fileno()).st_size)
+            for block in _decompress(file, file.peek(32), path):
+                expanded += len(block)
+                if expanded > limit:
+                    raise InputError(
+                        f"{path} unpacks to over {_MAX_EXPANSION} times its size. "
                         "If that is as it should be, unpack it first."
                     )
-                watcher.advance(file.tell() - place)
-                place = file.tell()
+                callbacks.advance(file.tell() - offset)
+                offset = file.tell()
                 yield block
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        cause = getattr(error, "strerror", None) or (
-            f"it is cut short or damaged ({error}). If it is unpacked already, take "
-            f"{path.suffix} off its name"
-        )
-        raise oarlock.InputError(f"Cannot read {path}: {cause}.") from None
+        # Errors of the operating system have a `strerror`, and those of a decompressor have none.
+        cause = getattr(error, "strerror", None)
+        if not cause:
+            cause = (
+                f"it is cut short or damaged ({error}). If it is unpacked already, take "
+                f"{path.suffix} off its name"
+            )
+        raise InputError(f"Cannot read {path}: {cause}.") from None
 
 
-def _decompressed(file: IO[bytes], head: bytes, path: Path) -> Iterator[bytes]:
+def _decompress(file: IO[bytes], head: bytes, path: Path) -> Iterator[bytes]:
+    """Returns the blocks of an open file, after checking its first bytes, `head`, for a magic."""
     compression = compression_of(path)
-    for magic, kind in _NOT_TEXT.items():
+    for magic, kind in _BINARY_MAGICS.items():
         if head.startswith(magic) and (compression is None or magic == LFS_POINTER_PREFIX):
-            raise oarlock.InputError(f"{path} is not text, but {kind}.")
+            raise InputError(f"{path} is not text, but {kind}.")
     if compression == "zstd":
-        return _from_zstd(file, path)
+        return _decompress_zstd(file, path)
     stream = _OPENERS[compression](file) if compression else file
-    return iter(lambda: stream.read(_BLOCK), b"")
+    return iter(lambda: stream.read(_BLOCK_BYTES), b"")
 
 
-def _from_zstd(file: IO[bytes], path: Path) -> Iterator[bytes]:
-    """Frame by frame, because the library's own reader takes a truncated file for a whole one."""
+def _decompress_zstd(file: IO[bytes], path: Path) -> Iterator[bytes]:
+    """Decompresses frame by frame, because the reader of `zstandard` accepts a truncated file."""
     zstandard = import_extra("zstandard", "text", f"Reading {path.name}")
     decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
     frame = decompressor.decompressobj()
     block = bytearray()
-    # A little at a time, because it can grow 30,000 times.
-    while packed := file.read(1024):
-        while packed:
-            frame = decompressor.decompressobj() if frame.eof else frame
+    # Each read is small, because it can expand 30,000 times.
+    while compressed := file.read(1024):
+        while compressed:
+            if frame.eof:
+                frame = decompressor.decompressobj()
             try:
-                block += frame.decompress(packed)
+                block += frame.decompress(compressed)
             except zstandard.ZstdError as error:
                 raise OSError(str(error)) from None
-            packed = frame.unused_data if frame.eof else b""
-        while len(block) >= _BLOCK:
-            yield bytes(block[:_BLOCK])
-            del block[:_BLOCK]
+            compressed = frame.unused_data if frame.eof else b""
+        while len(block) >= _BLOCK_BYTES:
+            yield bytes(block[:_BLOCK_BYTES])
+            del block[:_BLOCK_BYTES]
     if not frame.eof:
         raise EOFError("it ends within a frame")
     yield bytes(block)
