@@ -20,6 +20,7 @@ from oarlock.settings import load_settings
 from oarlock.settings.schema import PlanConfig
 from oarlock.text import language_model
 from oarlock.text.models import families
+from oarlock.text.models.causal_lm import separates_documents
 from oarlock.text.models.configs import load_config, override_config
 from oarlock.text.tokenizers import load_tokenizer
 
@@ -185,6 +186,24 @@ def test_packed_documents_are_kept_apart_or_refused(name):
             packed()
     else:
         torch.testing.assert_close(packed()[:, 9:], model(TOKENS[:, 9:]))
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize(
+    ("family", "separates"),
+    [("gpt2", True), ("diffllama", True), ("bloom", False), ("roberta", False)],
+)
+def test_finding_whether_a_model_separates_documents_draws_no_random_number(
+    family, separates, device
+):
+    import transformers
+
+    config = transformers.AutoConfig.for_model(family, **hub_models.SIZES)
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    before = torch.get_rng_state()
+    assert separates_documents(model) is separates
+    assert torch.equal(torch.get_rng_state(), before)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,13 @@
-"""Language models: datasets of text, a decoder, pretrained models, and generation.
+"""Everything for training language models, built on Oarlock's public API.
 
-`oarlock.text.blocks` and `oarlock.text.tokenizers` are public too, and no other module here is.
+- `Corpus` and `Chat` are datasets of documents and of conversations. `HeldOut` is their validation
+  split.
+- `Decoder` is a Llama-style model. `language_model` and `from_pretrained` build the models of the
+  `transformers` library.
+- `NextToken` is the task that computes the loss and generates text.
+
+The modules `oarlock.text.blocks` and `oarlock.text.tokenizers` are public too. No other module in
+this package is.
 """
 
 from oarlock.io.records import read_records

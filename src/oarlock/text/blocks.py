@@ -1,8 +1,7 @@
-"""The layers of a modern decoder."""
+"""The layers of a Llama-style decoder. `Decoder` is built from them, and your own model can be."""
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,16 +13,23 @@ __all__ = ["Attention", "Block", "Cache", "RMSNorm", "Rotary", "SwiGLU"]
 
 
 class Cache:
-    """The keys and values of the tokens so far, so that a model needs only those that follow."""
+    """A key-value cache for generation, with an entry for each attention layer.
+
+    A model that is given a cache needs only the tokens that follow those it has already seen.
+    """
 
     def __init__(self) -> None:
         self._layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}
 
     def length(self, layer: nn.Module) -> int:
+        """Returns the number of tokens that are cached for a layer."""
         return self._layers[layer][0].shape[2] if layer in self._layers else 0
 
     def extend(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Adds the layer's, shaped `[batch, heads, length, size]`, and returns all of them."""
+        """Appends a layer's new keys and values, and returns all that the layer has.
+
+        They are shaped `[batch, heads, length, head_size]`.
+        """
         if layer in self._layers:
             keys, values = self._layers[layer]
             key = torch.cat([keys, key], 2)
@@ -32,15 +38,24 @@ class Cache:
         return key, value
 
     def copy(self, samples: Tensor | None = None) -> "Cache":
-        """One that goes its own way from here: of these samples, which may repeat, or of all."""
-        other = Cache()
+        """Returns a cache that can be extended independently of this one, as in beam search.
+
+        `samples` has the indices of the batch's rows to keep, and may repeat one. By default all
+        rows are kept.
+        """
         rows = slice(None) if samples is None else samples
-        other._layers = {layer: (k[rows], v[rows]) for layer, (k, v) in self._layers.items()}
+        other = Cache()
+        other._layers = {
+            layer: (keys[rows], values[rows]) for layer, (keys, values) in self._layers.items()
+        }
         return other
 
 
 class RMSNorm(nn.Module):
-    """Normalises in fp32 at least, and returns the input's dtype, whatever the weight's is."""
+    """Root-mean-square normalisation, computed in at least fp32.
+
+    The output has the input's dtype, whatever the dtype of the weight.
+    """
 
     def __init__(self, width: int, eps: float = 1e-5) -> None:
         super().__init__()
@@ -48,30 +63,46 @@ class RMSNorm(nn.Module):
         self.eps = eps
 
     def reset_parameters(self) -> None:
+        """Sets the weight to ones."""
         nn.init.ones_(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        exact = x.to(torch.promote_types(x.dtype, torch.float32))
-        return F.rms_norm(exact, x.shape[-1:], self.weight.to(exact.dtype), self.eps).to(x.dtype)
+        """Normalises the last dimension."""
+        upcast = x.to(torch.promote_types(x.dtype, torch.float32))
+        return F.rms_norm(upcast, x.shape[-1:], self.weight.to(upcast.dtype), self.eps).to(x.dtype)
 
 
-def _slowed(
-    speeds: Tensor,
+def _scale_frequencies(
+    frequencies: Tensor,
     factor: float,
     low_freq_factor: float | None = None,
     high_freq_factor: float = 4.0,
     original_max_position_embeddings: float = 8192,
 ) -> Tensor:
-    """Slows every pair by `factor`, or as Llama 3 does, those that turn few times in a sequence."""
+    """Lowers rotary frequencies to extend a model's context. The arguments are `rope_scaling`'s.
+
+    Without `low_freq_factor`, every frequency is divided by `factor`. With it, as in Llama 3, that
+    applies in full only to those that make few turns over the original context. Those that make
+    many turns are kept, and those in between are interpolated.
+    """
     if low_freq_factor is None:
-        return speeds / factor
-    turns = original_max_position_embeddings * speeds / (2 * math.pi)
-    kept = ((turns - low_freq_factor) / (high_freq_factor - low_freq_factor)).clamp(0, 1)
-    return speeds * (kept + (1 - kept) / factor)
+        return frequencies / factor
+    turns = original_max_position_embeddings * frequencies / (2 * math.pi)
+    unscaled = ((turns - low_freq_factor) / (high_freq_factor - low_freq_factor)).clamp(0, 1)
+    return frequencies * (unscaled + (1 - unscaled) / factor)
 
 
 class Rotary(nn.Module):
-    """Turns each pair of channels `(i, i + size/2)` by an angle that grows with position."""
+    """Rotary position embedding (RoPE).
+
+    It rotates each pair of channels `(i, i + head_size / 2)` by an angle that grows with position.
+
+    Args:
+        head_size: The number of channels in an attention head.
+        length: The longest sequence for which angles are tabulated.
+        base: The base of the frequencies, which `transformers` calls `rope_theta`.
+        scaling: The numbers of a linear or Llama 3 `rope_scaling`, such as `{"factor": 2.0}`.
+    """
 
     cos: Tensor
     sin: Tensor
@@ -80,15 +111,16 @@ class Rotary(nn.Module):
         self, head_size: int, length: int, base: float, scaling: Mapping[str, float] | None = None
     ) -> None:
         super().__init__()
-        speeds = base ** -(torch.arange(0, head_size, 2, dtype=torch.float64) / head_size)
-        speeds = _slowed(speeds, **scaling) if scaling else speeds
-        angles = torch.arange(length, dtype=torch.float64)[:, None, None] * speeds
+        frequencies = base ** -(torch.arange(0, head_size, 2, dtype=torch.float64) / head_size)
+        if scaling:
+            frequencies = _scale_frequencies(frequencies, **scaling)
+        angles = torch.arange(length, dtype=torch.float64)[:, None, None] * frequencies
         self.register_buffer("cos", angles.cos().float(), persistent=False)
         self.register_buffer("sin", angles.sin().float(), persistent=False)
         self.positions = oarlock.nn.Positions()
 
     def forward(self, x: Tensor, positions: Tensor | None = None, start: int = 0) -> Tensor:
-        """On `[batch, length, heads, size]`. Without `positions`, tokens count from `start`."""
+        """Rotates `[batch, length, heads, head_size]`. By default, positions count from `start`."""
         length = start + x.shape[1]
         if length > len(self.cos):
             raise oarlock.InputError(f"model.length is {len(self.cos)}, but got {length} tokens.")
@@ -96,14 +128,28 @@ class Rotary(nn.Module):
             positions = self.positions(x) + start if start else self.positions(x)
         cos = self.cos[positions]
         sin = self.sin[positions]
-        # A flip, not two halves put together: fewer kernels, and compiled ones without masks.
-        pairs = x.unflatten(-1, (2, -1))
-        signed = torch.stack([-sin, sin], -2)
-        return (pairs * cos.unsqueeze(-2) + pairs.flip(-2) * signed).flatten(-2).to(x.dtype)
+        # Flipping the halves takes fewer kernels than concatenating them, and the compiled kernels
+        # need no masks.
+        halves = x.unflatten(-1, (2, -1))
+        signed_sin = torch.stack([-sin, sin], -2)
+        rotated = halves * cos.unsqueeze(-2) + halves.flip(-2) * signed_sin
+        return rotated.flatten(-2).to(x.dtype)
 
 
 class Attention(nn.Module):
-    """Causal grouped-query attention. Queries, keys and values come from one matrix."""
+    """Causal grouped-query self-attention. One fused layer projects queries, keys and values.
+
+    Args:
+        width: The size of the input and of the output.
+        heads: The number of query heads.
+        kv_heads: The number of key and value heads, which must divide `heads`.
+        rotary: The position embedding, which all layers may share.
+        qk_norm: Whether each head's queries and keys go through an `RMSNorm`.
+        eps: The epsilon of those norms.
+        head_size: The size of a head. By default it is `width // heads`.
+        qkv_bias: Whether the fused projection has a bias.
+        out_bias: Whether the output projection has a bias.
+    """
 
     def __init__(
         self,
@@ -134,7 +180,9 @@ class Attention(nn.Module):
         positions: Tensor | None = None,
         cache: Cache | None = None,
     ) -> Tensor:
+        """Attends over `[batch, length, width]`. The other arguments are as for `Decoder`."""
         heads = self.qkv(x).unflatten(-1, (-1, self.head_size))
+        # The heads are counted here, because a tensor-parallel rank has only some of them.
         kv_heads = heads.shape[2] // (self.group + 2)
         query, key, value = heads.split([self.group * kv_heads, kv_heads, kv_heads], 2)
         start = 0 if cache is None else cache.length(self)
@@ -147,31 +195,41 @@ class Attention(nn.Module):
             if documents is not None:
                 raise ValueError("A cache holds one document in each sample, so give no documents.")
             key, value = cache.extend(self, key, value)
-        mixed = self.attend(query, key, value, documents)
-        return self.out(mixed.transpose(1, 2).flatten(2))
+        attended = self.attend(query, key, value, documents)
+        return self.out(attended.transpose(1, 2).flatten(2))
 
 
 class SwiGLU(nn.Module):
+    """A gated feed-forward layer. Its gate and up projections are one fused layer."""
+
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
         self.gate_up = nn.Linear(width, 2 * hidden, bias=False)
         self.down = nn.Linear(hidden, width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Returns `down(silu(gate(x)) * up(x))`."""
         gate, up = self.gate_up(x).chunk(2, -1)
         return self.down(F.silu(gate) * up)
 
 
-def _with_shared_mask(block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """A hook runs outside the compiled `forward`, so that all blocks get one mask for a batch."""
+def _share_document_mask(block: nn.Module, args: tuple[object, ...]) -> tuple[object, ...] | None:
+    """Replaces a block's `documents` argument by the mask that all blocks share for this batch.
+
+    This is a forward pre-hook, because a hook runs outside the block's compiled `forward`. Within
+    that, each block would build a mask of its own.
+    """
     if len(args) < 2 or not isinstance(args[1], Tensor) or type(block.attention) is not Attention:
         return None
-    x, documents, *others = args
     attend = block.attention.attend
-    return (x, attend.mask(documents), *others) if type(attend) is oarlock.nn.Attention else None
+    if type(attend) is not oarlock.nn.Attention:
+        return None
+    return args[0], attend.mask(args[1]), *args[2:]
 
 
 class Block(nn.Module):
+    """A pre-norm transformer block, of attention and then a feed-forward layer."""
+
     def __init__(
         self, width: int, attention: nn.Module, feed_forward: nn.Module, dropout: float, eps: float
     ) -> None:
@@ -181,7 +239,7 @@ class Block(nn.Module):
         self.feed_forward_norm = RMSNorm(width, eps)
         self.feed_forward = feed_forward
         self.dropout = dropout
-        self.register_forward_pre_hook(_with_shared_mask)
+        self.register_forward_pre_hook(_share_document_mask)
 
     def forward(
         self,
@@ -190,7 +248,8 @@ class Block(nn.Module):
         positions: Tensor | None = None,
         cache: Cache | None = None,
     ) -> Tensor:
-        change = self.attention(self.attention_norm(x), documents, positions, cache)
-        x = x + F.dropout(change, self.dropout, self.training)
-        change = self.feed_forward(self.feed_forward_norm(x))
-        return x + F.dropout(change, self.dropout, self.training)
+        """Transforms `[batch, length, width]`. The other arguments go to the attention layer."""
+        update = self.attention(self.attention_norm(x), documents, positions, cache)
+        x = x + F.dropout(update, self.dropout, self.training)
+        update = self.feed_forward(self.feed_forward_norm(x))
+        return x + F.dropout(update, self.dropout, self.training)

@@ -1,6 +1,7 @@
-"""Chooses tokens from logits. The caller brings the randomness, so a choice can be repeated.
+"""Generates text: samples one token at a time, and decodes the tokens as they come.
 
-Continues a prompt one token at a time, and turns the tokens into text as they come.
+Nothing here draws random numbers. The caller passes in a uniform draw for each token, so a sample
+can be repeated exactly, and is the same on every rank.
 """
 
 import inspect
@@ -16,12 +17,17 @@ import oarlock
 from oarlock.text.blocks import Cache
 from oarlock.text.tokenizers import Tokenizer
 
+# A long prompt enters the cache in chunks of this many tokens, which bounds the logits in memory.
+_PREFILL_TOKENS = 512
+# This is what the first bytes of an incomplete character decode to.
+_REPLACEMENT_CHARACTER = "\ufffd"
+
 
 @dataclass(frozen=True)
 class Sampler:
     """Chooses tokens from logits and uniform draws.
 
-    A temperature of 0 is greedy. `top_k` applies first, and `top_p` to what it leaves.
+    A temperature of 0 is greedy. `top_k` applies first, and `top_p` to the tokens that it leaves.
     """
 
     temperature: float = 1.0
@@ -37,34 +43,30 @@ class Sampler:
             raise oarlock.InputError(f"top_p is {self.top_p}. It should be above 0, and at most 1.")
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        """Each token's chance of being chosen, in fp64, from `[..., vocabulary]`."""
+        """Returns each token's probability of being chosen, in fp64, from `[..., vocabulary]`."""
         logits = logits.double()
         if not self.temperature:
             return F.one_hot(logits.argmax(-1), logits.shape[-1]).double()
         if self.top_k is not None and self.top_k < logits.shape[-1]:
-            logits = logits.masked_fill(
-                logits < logits.topk(self.top_k).values[..., -1:], -math.inf
-            )
-        chances = (logits / self.temperature).softmax(-1)
+            lowest_kept = logits.topk(self.top_k).values[..., -1:]
+            logits = logits.masked_fill(logits < lowest_kept, -math.inf)
+        probabilities = (logits / self.temperature).softmax(-1)
         if self.top_p is None or self.top_p == 1:
-            return chances
-        ranked, order = chances.sort(dim=-1, descending=True, stable=True)
-        chances = chances.scatter(-1, order, ranked * (ranked.cumsum(-1) - ranked < self.top_p))
-        return chances / chances.sum(-1, keepdim=True)
+            return probabilities
+        ranked, order = probabilities.sort(dim=-1, descending=True, stable=True)
+        mass_before = ranked.cumsum(-1) - ranked
+        probabilities = probabilities.scatter(-1, order, ranked * (mass_before < self.top_p))
+        return probabilities / probabilities.sum(-1, keepdim=True)
 
     def __call__(self, logits: Tensor, draws: Tensor) -> Tensor:
-        """A token for each row of `[..., vocabulary]`, from one uniform draw for each."""
+        """Returns a token for each row of `[..., vocabulary]`, given a uniform draw for each."""
         if not self.temperature:
             return logits.argmax(-1)
-        reached = self.probabilities(logits).cumsum(-1)
-        # Kept inside the total, so that rounding never picks a token that has no chance.
-        marks = draws.to(reached).clamp(1e-300, 1).unsqueeze(-1) * reached[..., -1:]
-        return (reached < marks).sum(-1)
-
-
-# A long prompt enters the cache in runs of this many tokens, which bounds the logits in memory.
-_RUN = 512
-_UNFINISHED = "\ufffd"
+        cumulative = self.probabilities(logits).cumsum(-1)
+        # A threshold is above 0 and at most the total, so that rounding can never pick a token
+        # whose probability is 0.
+        thresholds = draws.to(cumulative).clamp(1e-300, 1).unsqueeze(-1) * cumulative[..., -1:]
+        return (cumulative < thresholds).sum(-1)
 
 
 def generate_tokens(
@@ -75,43 +77,63 @@ def generate_tokens(
     length: int,
     vocabulary: int,
 ) -> Iterator[tuple[int, float]]:
-    """A token for each uniform draw, with the log of the probability that the model gave it.
+    """Continues a prompt, and yields each new token with the model's log-probability for it.
 
-    The model sees the last `length` tokens. Until there are more, it gets a cache if its `forward`
-    names one. That of a pipeline names none. A model with `new_cache` makes its own.
+    The model gets a key-value cache if its `forward` has a parameter `cache`, which that of a
+    pipeline does not. The cache is a `Cache`, unless the model has a method `new_cache`.
+
+    Args:
+        model: Returns logits, shaped `[1, tokens, classes]`.
+        prompt: The ids to continue.
+        draws: A uniform number for each token to generate, on the model's device.
+        sampler: Chooses each token.
+        length: The most tokens that the model can see. Once there are more, it is given the last
+            `length` of them, without a cache.
+        vocabulary: The tokenizer's size. Any classes beyond it are padding, and are never chosen.
     """
-    takes_cache = "cache" in inspect.signature(model.forward).parameters
-    cache = getattr(model, "new_cache", Cache)() if takes_cache else None
+    cache = None
+    if "cache" in inspect.signature(model.forward).parameters:
+        new_cache = getattr(model, "new_cache", Cache)
+        cache = new_cache()
     tokens = list(prompt)
-    cached = 0
+    cached_count = 0
     for draw in draws:
         if cache is None or len(tokens) > length:
             logits = model(torch.tensor([tokens[-length:]], device=draw.device))
         else:
-            new = torch.tensor([tokens[cached:]], device=draw.device)
-            for run in new.split(_RUN, 1) if isinstance(cache, Cache) else [new]:
-                logits = model(run, cache=cache)
-            cached = len(tokens)
+            new_tokens = torch.tensor([tokens[cached_count:]], device=draw.device)
+            chunks = [new_tokens]
+            if isinstance(cache, Cache):
+                chunks = new_tokens.split(_PREFILL_TOKENS, 1)
+            for chunk in chunks:
+                logits = model(chunk, cache=cache)
+            cached_count = len(tokens)
         logits = logits[0, -1, :vocabulary].double()
-        tokens.append(int(sampler(logits, draw)))
-        yield tokens[-1], logits.log_softmax(-1)[tokens[-1]].item()
+        token = int(sampler(logits, draw))
+        tokens.append(token)
+        yield token, logits.log_softmax(-1)[token].item()
 
 
 def text_pieces(
     tokenizer: Tokenizer, tokens: Iterable[int], before: Sequence[int] = ()
 ) -> Iterator[str]:
-    """The text that the tokens add to those `before`. A character waits for its last byte."""
-    shown = list(before)
-    waiting = list[int]()
+    """Decodes a stream of tokens, and yields each piece of text as soon as it is complete.
 
-    def added() -> str:  # How a token is spelled can depend on the one before.
-        return tokenizer.decode(shown + waiting)[len(tokenizer.decode(shown)) :]
+    A character that spans several tokens is held back until its last byte has come. `before` has
+    the tokens that precede the stream, because a token's spelling can depend on the one before it.
+    """
+    context = list(before)
+    pending: list[int] = []
+
+    def pending_text() -> str:
+        return tokenizer.decode(context + pending)[len(tokenizer.decode(context)) :]
 
     for token in tokens:
-        waiting.append(token)
-        if (piece := added()) and not piece.endswith(_UNFINISHED):
+        pending.append(token)
+        piece = pending_text()
+        if piece and not piece.endswith(_REPLACEMENT_CHARACTER):
             yield piece
-            shown = waiting
-            waiting = []
-    if piece := added():
+            context = pending
+            pending = []
+    if piece := pending_text():
         yield piece

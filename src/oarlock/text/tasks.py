@@ -1,15 +1,14 @@
-"""Losses over tokens, and text from a model.
+"""The tasks of language models. A task turns a model's output into a loss and metrics.
 
-What the tasks of the language recipes share: a tokenizer that has to stay the same.
-
-Next-token prediction, with a sample of text at each evaluation.
+`TextTask` looks after the tokenizer, for any task over text. `NextToken` adds the loss of
+next-token prediction, and generates text for evaluations and for `oarlock generate`.
 """
 
 import hashlib
 import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -21,38 +20,47 @@ from oarlock.text.generation import Sampler, generate_tokens, text_pieces
 from oarlock.text.models.auxiliary_loss import AuxiliaryLoss
 from oarlock.text.models.causal_lm import CausalLMWithAuxiliary
 from oarlock.text.models.export import write_tokenizer
-from oarlock.text.models.pretrained import fit_vocabulary
+from oarlock.text.models.pretrained import fit_vocabulary, is_pretrained
 from oarlock.text.tokenizers import Characters, Subwords, Tokenizer, load_tokenizer
+
+_DEFAULT_GENERATED_TOKENS = 200
+_DEFAULT_MODEL_LENGTH = 256
 
 
 class TextTask:
-    """A base for tasks. It exports the tokenizer, and refuses a checkpoint of another."""
+    """A base class for tasks over text, which keeps the model and its tokenizer together.
+
+    It fits a pretrained model's vocabulary to the tokenizer, writes the tokenizer into exports, and
+    refuses a checkpoint whose tokenizer was trained on other text.
+    """
 
     def __init__(self, tokenizer: Tokenizer | str | None) -> None:
-        self._given = load_tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer
-        self._learned: str | None = None
-        if isinstance(self._given, Characters | Subwords):
-            spellings = [self._given.decode([token]) for token in range(self._given.size)]
-            self._learned = hashlib.sha256(ascii(spellings).encode()).hexdigest()
+        self._tokenizer = load_tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer
+        # Only these two kinds are made from the training data, and so can change along with it.
+        self._vocabulary_hash: str | None = None
+        if isinstance(self._tokenizer, Characters | Subwords):
+            spellings = [self._tokenizer.decode([token]) for token in range(self._tokenizer.size)]
+            self._vocabulary_hash = hashlib.sha256(ascii(spellings).encode()).hexdigest()
 
     @property
     def has_tokenizer(self) -> bool:
-        """Token files can be trained on without one."""
-        return self._given is not None
+        """Whether there is a tokenizer. Token files can be trained on without one."""
+        return self._tokenizer is not None
 
     @property
     def tokenizer(self) -> Tokenizer:
-        if self._given is None:
+        """The tokenizer. It is an `InputError` to ask for it if there is none."""
+        if self._tokenizer is None:
             raise oarlock.InputError("task.tokenizer is not set, so text cannot become tokens.")
-        return self._given
+        return self._tokenizer
 
     def prepare_model(self, model: nn.Module, facts: Mapping[str, Any]) -> None:
-        """Gives a pretrained model a row for each of the tokenizer's tokens."""
-        if not hasattr(model, "fingerprint") or not hasattr(model, "vocabulary_layers"):
+        """Grows a pretrained model's embedding and head, if the tokenizer has more tokens."""
+        if not is_pretrained(model):
             return
-        if self._given is not None:
-            fit_vocabulary(model, self._given)
-        rows = len(cast(Any, model).vocabulary_layers()[0].weight)
+        if self._tokenizer is not None:
+            fit_vocabulary(model, self._tokenizer)
+        rows = len(model.vocabulary_layers()[0].weight)
         if (facts.get("vocabulary") or 0) > rows:
             raise oarlock.InputError(
                 f"The data's ids reach {facts['vocabulary'] - 1}, but the model has {rows} rows. "
@@ -60,11 +68,12 @@ class TextTask:
             )
 
     def state_dict(self) -> dict[str, str | None]:
-        return {"learned_tokenizer": self._learned}
+        """Returns a hash of the tokenizer's vocabulary, if that was made from the training data."""
+        return {"learned_tokenizer": self._vocabulary_hash}
 
     def load_state_dict(self, state: Mapping[str, str | None]) -> None:
-        """Other text gives other ids, though the model's shapes may fit them."""
-        if state["learned_tokenizer"] != self._learned:
+        """Raises if the vocabulary has changed, which the model's shapes alone may not show."""
+        if state["learned_tokenizer"] != self._vocabulary_hash:
             raise oarlock.InputError(
                 "The tokenizer is not the one that the run was trained with. 'bpe' and "
                 "'characters' are made from the training data, so keep data.path. To read other "
@@ -72,17 +81,25 @@ class TextTask:
             )
 
     def write_files(self, folder: Path) -> None:
-        if self._given is not None:
-            write_tokenizer(folder, self._given)
+        """Writes the tokenizer into the folder of an export."""
+        if self._tokenizer is not None:
+            write_tokenizer(folder, self._tokenizer)
 
 
 class NextToken(TextTask):
     """The task of predicting the next token, with samples and generation.
 
-    For a model that gives logits, or that takes `labels` and gives their summed loss.
+    The model may return logits, or take `labels` and return their summed loss.
 
-    With `chat`, a prompt is a user's message, and goes through the tokenizer's template. That is
-    the default where the tokenizer has one.
+    Args:
+        tokenizer: The tokenizer or its name. Without one, the task cannot generate text.
+        length: The most tokens that the model sees as it generates. By default it is the model's
+            `length`.
+        prompt: The prompt of the sample that each evaluation logs.
+        sample_tokens: The number of tokens in that sample. With 0 there is no sample.
+        temperature: The temperature of that sample, and the default for `generate`.
+        chat: Whether a prompt is a user's message, which goes through the tokenizer's chat
+            template. That is the default if the tokenizer has a template.
     """
 
     def __init__(
@@ -103,32 +120,33 @@ class NextToken(TextTask):
         self._chat = chat
         self._sample_tokens = sample_tokens
         self._temperature = temperature
-        is_chat = tokenizer is not None and self._is_chat(chat) and bool(prompt)
-        self._prompt = [] if tokenizer is None else self._encoded(prompt or "", is_chat)
+        self._prompt_ids: list[int] = []
+        if tokenizer is not None:
+            is_chat = self._resolve_chat(chat) and bool(prompt)
+            self._prompt_ids = self._encode_prompt(prompt or "", is_chat)
 
     def prepare_model(self, model: nn.Module, facts: Mapping[str, Any]) -> None:
+        """Fits the model's vocabulary, and takes over its auxiliary loss if it has one."""
         super().prepare_model(model, facts)
         if isinstance(model, CausalLMWithAuxiliary):
-            model.gives_sums = True
+            model.returns_sums = True
             self._auxiliary = model.auxiliary
+            # That loss is not a sum over samples, so the task must see the whole batch at once.
             self.coupled = "all"
 
     def __call__(self, output: Any, batch: dict[str, Tensor]) -> dict[str, Any]:
+        """Returns the loss per scored token, and the rate of those tokens."""
         if self._auxiliary is not None:
-            count = output["count"].sum()
-            extra = self._auxiliary.extra_loss(output) * count
-            loss = oarlock.Mean(output["loss"].sum() + extra, count)
-            figures = {"auxiliary_loss": oarlock.Mean(extra, count), **source_losses(loss, batch)}
-            return {"loss": loss, **figures, "tokens": oarlock.Sum(count, rate=True)}
+            return _metrics_with_auxiliary_loss(self._auxiliary, output, batch)
         labels = batch["labels"]
-        if output.ndim:
+        if output.ndim:  # The model has returned logits, and not a loss.
             output = F.cross_entropy(output.flatten(0, 1), labels.flatten(), reduction="sum")
         count = (labels != IGNORED).sum()
         loss = oarlock.Mean(output, count)
         return {"loss": loss, **source_losses(loss, batch), "tokens": oarlock.Sum(count, rate=True)}
 
     def predict(self, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Each sample's mean loss, and the number of tokens that it is over."""
+        """Returns each sample's mean loss, and its number of scored tokens."""
         inputs = {name: batch[name] for name in ("documents", "positions") if name in batch}
         logits = model(batch["tokens"], **inputs)
         labels = batch["labels"]
@@ -137,15 +155,17 @@ class NextToken(TextTask):
         return {"loss": losses.view_as(labels).sum(1) / counts, "tokens": counts}
 
     def sample(self, model: nn.Module, context: oarlock.Context) -> dict[str, str]:
+        """Returns the prompt and the model's continuation of it, for an evaluation to log."""
         if not self.has_tokenizer or not self._sample_tokens:
             return {}
         draws = context.rand(self._sample_tokens)[0]
         sampler = Sampler(self._temperature)
-        # To the last draw: were ranks ever to choose differently, none would wait for another.
-        made = [token for token, _ in self._continuation(model, self._prompt, draws, sampler)]
-        stops = self._stops(model)
-        kept = itertools.takewhile(lambda token: token not in stops, made)
-        return {"sample": self.tokenizer.decode([*self._prompt, *kept])}
+        # Every draw is used, even after a stop token. If ranks ever chose different tokens and one
+        # stopped early, the others would wait for it in a collective.
+        tokens = [token for token, _ in self._continue(model, self._prompt_ids, draws, sampler)]
+        stops = self._stop_tokens(model)
+        kept = itertools.takewhile(lambda token: token not in stops, tokens)
+        return {"sample": self.tokenizer.decode([*self._prompt_ids, *kept])}
 
     def generate(
         self,
@@ -160,69 +180,100 @@ class NextToken(TextTask):
         chat: bool | None = None,
         system: str | None = None,
     ) -> Iterator[str | dict[str, Any]]:
+        """Continues a prompt `samples` times, for `oarlock generate`.
+
+        For each sample it yields pieces of text as they are generated, and then a summary. The
+        first piece is the prompt, unless that is a message of a chat.
+        """
         sampler = Sampler(self._temperature if temperature is None else temperature, top_k, top_p)
-        chat = self._is_chat(self._chat if chat is None else chat)
+        chat = self._resolve_chat(self._chat if chat is None else chat)
         if system is not None and not chat:
             raise oarlock.InputError("--system is for chats, and this prompt is plain text.")
-        ids = self._encoded(prompt, chat, system)
+        prompt_ids = self._encode_prompt(prompt, chat, system)
         device = next(model.parameters()).device
+        max_tokens = tokens or self._sample_tokens or _DEFAULT_GENERATED_TOKENS
         generator = torch.Generator().manual_seed(seed % 2**64)
         for _ in range(samples):
-            draws = torch.rand(
-                tokens or self._sample_tokens or 200, generator=generator, device="cpu"
-            )
-            yield from [] if chat else [prompt]
-            made = self._continuation(model, ids, draws.to(device), sampler)
-            yield from self._streamed(made, self._stops(model), prompt, ids, len(draws))
+            draws = torch.rand(max_tokens, generator=generator, device="cpu")
+            if not chat:
+                yield prompt
+            generated = self._continue(model, prompt_ids, draws.to(device), sampler)
+            stops = self._stop_tokens(model)
+            yield from self._stream(generated, stops, prompt, prompt_ids, max_tokens)
 
-    def _stops(self, model: nn.Module) -> set[int]:
-        return self.tokenizer.stops | getattr(model, "stops", set())
-
-    def _streamed(
+    def _stream(
         self,
-        made: Iterator[tuple[int, float]],
+        generated: Iterator[tuple[int, float]],
         stops: set[int],
         prompt: str,
-        ids: list[int],
-        most: int,
+        prompt_ids: list[int],
+        max_tokens: int,
     ) -> Iterator[str | dict[str, Any]]:
-        scores = []
+        """Yields the text of the tokens up to the first stop token, and then a summary."""
+        log_probabilities = []
         text = ""
 
         def until_stop() -> Iterator[int]:
-            for token, score in made:
+            for token, log_probability in generated:
                 if token in stops:
                     return
-                scores.append(score)
+                log_probabilities.append(log_probability)
                 yield token
 
-        for piece in text_pieces(self.tokenizer, until_stop(), ids):
+        for piece in text_pieces(self.tokenizer, until_stop(), prompt_ids):
             text += piece
             yield piece
-        figures = {"tokens": len(scores), "log_probability": sum(scores)}
-        yield {"prompt": prompt, "text": text, **figures, "stopped": len(scores) < most}
+        yield {
+            "prompt": prompt,
+            "text": text,
+            "tokens": len(log_probabilities),
+            "log_probability": sum(log_probabilities),
+            "stopped": len(log_probabilities) < max_tokens,
+        }
 
-    def _continuation(
-        self, model: nn.Module, ids: list[int], draws: Tensor, sampler: Sampler
+    def _continue(
+        self, model: nn.Module, prompt_ids: list[int], draws: Tensor, sampler: Sampler
     ) -> Iterator[tuple[int, float]]:
-        length = self._length or getattr(model, "length", 256)
-        return generate_tokens(model, ids, draws, sampler, length, self.tokenizer.size)
+        length = self._length or getattr(model, "length", _DEFAULT_MODEL_LENGTH)
+        return generate_tokens(model, prompt_ids, draws, sampler, length, self.tokenizer.size)
 
-    def _is_chat(self, asked: bool | None) -> bool:
-        if asked and not self.tokenizer.has_chat_template:
+    def _stop_tokens(self, model: nn.Module) -> set[int]:
+        """Returns the tokenizer's stop tokens, and those of a pretrained model's own config."""
+        return self.tokenizer.stops | getattr(model, "stops", set())
+
+    def _resolve_chat(self, requested: bool | None) -> bool:
+        """Returns whether a prompt is a chat message. None means that it is if it can be."""
+        if requested and not self.tokenizer.has_chat_template:
             raise oarlock.InputError("This prompt cannot be a chat: the tokenizer has no template.")
-        return self.tokenizer.has_chat_template if asked is None else asked
+        return self.tokenizer.has_chat_template if requested is None else requested
 
-    def _encoded(self, prompt: str, chat: bool, system: str | None = None) -> list[int]:
+    def _encode_prompt(self, prompt: str, chat: bool, system: str | None = None) -> list[int]:
         tokenizer = self.tokenizer
         if chat:
-            turns = [("system", system), ("user", prompt)]
-            messages = [{"role": role, "content": text} for role, text in turns if text is not None]
+            messages = [] if system is None else [{"role": "system", "content": system}]
+            messages.append({"role": "user", "content": prompt})
             return [int(token) for token in tokenizer.chat_prompt(messages)]
         start = [] if tokenizer.start is None else [tokenizer.start]
         if prompt or start:
             return start + tokenizer.encode(prompt).tolist()
-        try:  # Without a prompt, start a new line, if the tokenizer knows of such a thing.
+        # The model needs at least one token, so it gets a line break if the tokenizer has one.
+        try:
             return tokenizer.encode("\n").tolist()
         except oarlock.InputError:
             return [0]
+
+
+def _metrics_with_auxiliary_loss(
+    auxiliary: AuxiliaryLoss, sums: Mapping[str, Tensor], batch: dict[str, Tensor]
+) -> dict[str, oarlock.Mean | oarlock.Sum]:
+    """Computes the loss of a whole batch from the sums that the model gave for each sample."""
+    count = sums["count"].sum()
+    # It is scaled by the count, which `Mean` divides by again.
+    extra = auxiliary.compute(sums) * count
+    loss = oarlock.Mean(sums["loss"].sum() + extra, count)
+    return {
+        "loss": loss,
+        "auxiliary_loss": oarlock.Mean(extra, count),
+        **source_losses(loss, batch),
+        "tokens": oarlock.Sum(count, rate=True),
+    }

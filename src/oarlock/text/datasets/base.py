@@ -1,4 +1,9 @@
-"""What corpora and chat data have in common: sources, a validation split and padded batches."""
+"""What `Corpus` and `Chat` have in common: mixed sources, a validation split and padded batches.
+
+A batch has `tokens` and `labels`, both shaped `[batch, length]`. Each label is the id that follows
+its token, or `IGNORED` where there is no loss. If attention must stay within each document, the
+batch also has `documents`, which numbers each token's document, and `positions`.
+"""
 
 import abc
 import logging
@@ -17,57 +22,67 @@ from oarlock.text.tokenizers import Tokenizer
 log = logging.getLogger(__name__)
 
 IGNORED = -100
+"""The label of a token that has no loss. It is the default `ignore_index` of `cross_entropy`."""
 
 TokenSample = dict[str, NDArray[np.int64]]
+"""The fields of one sample, before padding."""
 
 
 class SourceSplit(Protocol):
-    """One split of one source."""
+    """The training or validation samples of one source."""
 
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int) -> TokenSample: ...
 
-    def fingerprint(self) -> str: ...
+    def fingerprint(self) -> str:
+        """Returns a text that changes if the samples do."""
 
-    def summary(self) -> str: ...
+    def summary(self) -> str:
+        """Returns the split's size in words, for the log."""
 
 
-class _Batches(oarlock.Mixture, abc.ABC):
-    """The parts of one split, whose samples are fetched as padded batches."""
+class _PaddedMixture(oarlock.Mixture, abc.ABC):
+    """A mixture of one `SourceSplit` for each source, which pads its samples into batches."""
 
-    _mixing = ""
-    _names_source = False
+    _mixing_fingerprint = ""
+    _tags_source = False
+    """Whether a batch that is all from one source names it in a field `source`."""
 
     @abc.abstractmethod
-    def _width(self, longest: int) -> int:
-        """That of a batch whose longest sample is so long."""
+    def _padded_length(self, longest: int) -> int:
+        """Returns the length of a batch whose longest sample has `longest` tokens."""
 
     @abc.abstractmethod
-    def describe(self, sample: Mapping[str, torch.Tensor]) -> str: ...
+    def describe(self, sample: Mapping[str, torch.Tensor]) -> str:
+        """Returns a sample as text, for `oarlock samples`."""
 
     @property
     def data_files(self) -> list[Path]:
-        """Files of token ids, of which the fingerprint reads only a part."""
-        return [file for part in self.datasets for file in getattr(part, "data_files", ())]
+        """The users' token files. `fingerprint` reads only a part of each, so they are listed."""
+        return [file for split in self.datasets for file in getattr(split, "data_files", ())]
 
     def fingerprint(self) -> str:
-        return "; ".join([*(part.fingerprint() for part in self.datasets), self._mixing])
+        """Returns a text that changes if the samples or their mixing do, which a resume checks."""
+        fingerprints = [split.fingerprint() for split in self.datasets]
+        return "; ".join([*fingerprints, self._mixing_fingerprint])
 
     def __getitems__(self, indices: list[int]) -> dict[str, Any]:
-        places = [self.locate(index) for index in indices]
-        rows: list[TokenSample] = [self.datasets[number][index] for number, index in places]
-        width = self._width(max(len(row["tokens"]) for row in rows))
+        """Returns a batch. Labels are padded with `IGNORED`, other fields with their last value."""
+        locations = [self.locate(index) for index in indices]
+        samples: list[TokenSample] = [self.datasets[source][index] for source, index in locations]
+        length = self._padded_length(max(len(sample["tokens"]) for sample in samples))
         batch: dict[str, Any] = {}
-        for name in rows[0]:
-            field = np.full((len(rows), width), IGNORED)
-            for padded, row in zip(field, rows, strict=True):
-                padded[: len(row[name])] = row[name]
+        for name in samples[0]:
+            field = np.full((len(samples), length), IGNORED)
+            for row, sample in zip(field, samples, strict=True):
+                values = sample[name]
+                row[: len(values)] = values
                 if name != "labels":
-                    padded[len(row[name]) :] = row[name][-1]
+                    row[len(values) :] = values[-1]
             batch[name] = torch.from_numpy(field)
-        if self._names_source and len({number for number, _ in places}) == 1:
-            batch["source"] = self.names[places[0][0]]
+        if self._tags_source and len({source for source, _ in locations}) == 1:
+            batch["source"] = self.names[locations[0][0]]
         return batch
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
@@ -75,71 +90,93 @@ class _Batches(oarlock.Mixture, abc.ABC):
         return {name: field[0] for name, field in batch.items() if name != "source"}
 
 
-class TextDataset(_Batches):
-    """The training split. It publishes itself as the fact `corpus`, for `HeldOut`."""
+class TextDataset(_PaddedMixture):
+    """The base of `Corpus` and `Chat`. Its samples are the training splits of all sources.
+
+    It also holds the validation splits, and publishes itself as the fact `corpus`, from which
+    `HeldOut` takes them.
+
+    Args:
+        splits: For each source's name, its training split, and its validation split or None.
+        weights: The sources' weights, as for `oarlock.Mixture`.
+        repeats: The sources' repeats, as for `oarlock.Mixture`.
+        tokenizer: The tokenizer, or None for token files that are used without one.
+        facts: Further facts to publish, which settings can refer to as `${facts.NAME}`.
+    """
 
     def __init__(
         self,
-        parts: Mapping[str, tuple[SourceSplit, SourceSplit | None]],
+        splits: Mapping[str, tuple[SourceSplit, SourceSplit | None]],
         weights: Sequence[float] | None,
         repeats: Sequence[float] | None,
         tokenizer: Tokenizer | None,
-        facts: Mapping[str, Any],
+        facts: Mapping[str, object],
     ) -> None:
-        super().__init__({name: train for name, (train, _) in parts.items()}, weights, repeats)
-        self._held = {name: held for name, (_, held) in parts.items() if held is not None}
+        super().__init__({name: train for name, (train, _) in splits.items()}, weights, repeats)
+        self._validation_splits: Mapping[str, SourceSplit] = {
+            name: validation for name, (_, validation) in splits.items() if validation is not None
+        }
         self.tokenizer = tokenizer
         self._facts = facts
-        self._mixing = f"{weights} {repeats}"
-        for (name, (train, held)), share in zip(parts.items(), self.shares, strict=True):
-            mixed = f", {share:.1%} of the mix" if len(parts) > 1 else ""
-            validation = f"; validation {held.summary()}" if held else ""
-            log.info("%s: %s%s%s", name, train.summary(), mixed, validation)
+        self._mixing_fingerprint = f"{weights} {repeats}"
+        for (name, (train, validation)), share in zip(splits.items(), self.shares, strict=True):
+            share_text = f", {share:.1%} of the mix" if len(splits) > 1 else ""
+            validation_text = f"; validation {validation.summary()}" if validation else ""
+            log.info("%s: %s%s%s", name, train.summary(), share_text, validation_text)
 
     def default_path(self) -> Location | None:
-        """What is read where no path is given. A subclass may have one."""
+        """Returns the path to read when none is given. A subclass may download its data here."""
         return None
 
     @property
     def facts(self) -> dict[str, Any]:
+        """The values that settings can refer to as `${facts.NAME}`."""
         return {"tokenizer": self.tokenizer, "corpus": self, **self._facts}
 
     def _decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids) if self.tokenizer else " ".join(map(str, ids))
 
 
-class HeldOut(_Batches):
+class HeldOut(_PaddedMixture):
     """The validation split of a `Corpus` or a `Chat`, which settings give as `${facts.corpus}`."""
 
     def __init__(self, corpus: TextDataset) -> None:
-        if not corpus._held:
+        if not corpus._validation_splits:
             raise oarlock.InputError(
                 "held_out is 0, and there are no validation files. Set data.validation=null."
             )
-        super().__init__(corpus._held)
+        super().__init__(corpus._validation_splits)
         self.tokenizer = corpus.tokenizer
         self._corpus = corpus
-        self._names_source = len(corpus.names) > 1
+        self._tags_source = len(corpus.names) > 1
 
-    def _width(self, longest: int) -> int:
-        return self._corpus._width(longest)
+    def _padded_length(self, longest: int) -> int:
+        return self._corpus._padded_length(longest)
 
     def describe(self, sample: Mapping[str, torch.Tensor]) -> str:
+        """Returns a sample as text, in the way that the training split does."""
         return self._corpus.describe(sample)
 
 
 def source_losses(loss: oarlock.Mean, batch: Mapping[str, Any]) -> dict[str, oarlock.Mean]:
-    """`loss/<source>`, for a task to return. Each validation batch of a mix is of one source."""
+    """Returns the metric `loss/<source>` for a validation batch of a mix, for a task to report.
+
+    Each such batch is from one source. For any other batch the result is empty.
+    """
     return {f"loss/{batch['source']}": loss} if "source" in batch else {}
 
 
 def next_token_sample(
-    ids: NDArray[np.int64], opens: NDArray[np.bool_] | None = None
+    ids: NDArray[np.int64], starts_document: NDArray[np.bool_] | None = None
 ) -> TokenSample:
-    """A sample from one more id than it has tokens. `opens` marks each token that begins anew."""
-    row = {"tokens": ids[:-1], "labels": ids[1:].copy()}
-    if opens is not None:
-        places = np.arange(len(opens))
-        row["documents"] = np.cumsum(opens) - opens[0]
-        row["positions"] = places - np.maximum.accumulate(places * opens)
-    return row
+    """Makes a sample of `len(ids) - 1` tokens, each labelled with the id that follows it.
+
+    `starts_document` says of each token whether a document begins there. If it is given, the sample
+    also has `documents` and `positions`.
+    """
+    sample = {"tokens": ids[:-1], "labels": ids[1:].copy()}
+    if starts_document is not None:
+        offsets = np.arange(len(starts_document))
+        sample["documents"] = np.cumsum(starts_document) - starts_document[0]
+        sample["positions"] = offsets - np.maximum.accumulate(offsets * starts_document)
+    return sample

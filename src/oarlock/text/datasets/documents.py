@@ -1,4 +1,8 @@
-"""A file's documents, in pieces that are small enough to tokenise side by side."""
+"""Reads the documents of a text file or a file of records, in chunks.
+
+A long document is cut into chunks so that they can be tokenised in parallel, and in bounded memory.
+The cuts fall where tokenizers end a word anyway, so that they seldom change the tokens.
+"""
 
 import itertools
 import re
@@ -11,104 +15,134 @@ from oarlock.io.records.streams import ReadCallbacks, read_text_blocks, split_bl
 from oarlock.text.tokenizers import END_OF_TEXT
 
 CHUNK_CHARACTERS = 1 << 14
+"""Every chunk but the last of a document has between this many characters and twice as many."""
 
-_CONTEXT = 16
-_HEAD = 1 << 18
-_END_LINE = re.compile(rf"^{re.escape(END_OF_TEXT)}[ \t]*$", re.MULTILINE)
-_USUAL_FIELDS = ("text", "content")
-# Where tokenizers end a word anyway, the surest first.
-_CUTS = [
-    re.compile(cut)
-    for cut in (r"(?<=\S)(?= \S)", r"(?<=\S\n)(?=\S)", r"(?<=\w)[\n,.()\uff0c\u3002]")
+_CONTEXT_CHARACTERS = 16
+# A file is split at `<|endoftext|>` if that is a line of its own within this many characters.
+_HEAD_CHARACTERS = 1 << 18
+_END_OF_TEXT_LINE = re.compile(rf"^{re.escape(END_OF_TEXT)}[ \t]*$", re.MULTILINE)
+_DEFAULT_FIELDS = ("text", "content")
+_FIELD_ADVICE = "Name the one that holds the text in data.train.field"
+# Where to cut, the safest first: before a space, at the start of a line, or before punctuation.
+_CUT_PATTERNS = [
+    re.compile(r"(?<=\S)(?= \S)"),
+    re.compile(r"(?<=\S\n)(?=\S)"),
+    re.compile(r"(?<=\w)[\n,.()\uff0c\u3002]"),
 ]
 
 
 class DocumentChunk(NamedTuple):
+    """A document, or a part of a long one.
+
+    Attributes:
+        text: The chunk's text.
+        context: The last few characters of the previous chunk. It is empty for a document's first.
+        is_last: Whether the document ends with this chunk.
+    """
+
     text: str
-    before: str
-    """The end of the document's previous piece. It is empty for the first."""
+    context: str
     is_last: bool
 
 
 def read_chunks(
-    file: DataFile, field: str | None, separator: str | None, watcher: ReadCallbacks
+    file: DataFile, field: str | None, separator: str | None, callbacks: ReadCallbacks
 ) -> Iterator[DocumentChunk]:
+    """Yields the chunks of each document in a file.
+
+    In a file of records, a document is the `field` of one record. In plain text, it is the text
+    between two `separator`s, or else the whole file.
+    """
     if file.format == "text":
-        return _of_plain_text(file, separator, watcher)
-    return _of_records(file, field, watcher)
+        return _read_plain_text(file, separator, callbacks)
+    return _read_record_texts(file, field, callbacks)
 
 
-def _of_records(
-    file: DataFile, field: str | None, watcher: ReadCallbacks
+def _read_record_texts(
+    file: DataFile, field: str | None, callbacks: ReadCallbacks
 ) -> Iterator[DocumentChunk]:
-    choices = [[name] for name in ([field] if field else _USUAL_FIELDS)]
-    hint = "Name the one that holds the text in data.train.field."
-    empty = 0
-    first = ""
-    rival = [] if field else _USUAL_FIELDS[1:]
-    for record in read_records(file, *choices, optional=rival, hint=hint, watcher=watcher):
+    if field:
+        choices = [[field]]
+        optional = []
+    else:
+        # A record may have both default fields. Both are read, so that no text is lost unnoticed.
+        choices = [[name] for name in _DEFAULT_FIELDS]
+        optional = list(_DEFAULT_FIELDS[1:])
+    hint = f"{_FIELD_ADVICE}."
+    empty_count = 0
+    first_empty = ""
+    for record in read_records(file, *choices, optional=optional, hint=hint, watcher=callbacks):
         name, *others = record.values
-        texts = {record.text(name), *(v for n in others if type(v := record.values[n]) is str)}
+        texts = {record.text(name)}
+        texts.update(record.values[other] for other in others if type(record.values[other]) is str)
         texts = {text for text in texts if text and not text.isspace()}
         if len(texts) > 1:
-            raise record.error(f"both '{name}' and '{others[0]}' have text. {hint[:-1]}")
+            raise record.error(f"both '{name}' and '{others[0]}' have text. {_FIELD_ADVICE}")
         if texts:
-            yield from _cut(texts)
+            yield from _cut_into_chunks(texts)
         else:
-            empty = empty + 1
-            first = first or record.where
-    if empty:
-        watcher.warn(f"Records without text were left out: {empty:,}. The first is {first}.")
+            empty_count += 1
+            first_empty = first_empty or record.where
+    if empty_count:
+        callbacks.warn(
+            f"Records without text were left out: {empty_count:,}. The first is {first_empty}."
+        )
 
 
-def _of_plain_text(
-    file: DataFile, separator: str | None, watcher: ReadCallbacks
+def _read_plain_text(
+    file: DataFile, separator: str | None, callbacks: ReadCallbacks
 ) -> Iterator[DocumentChunk]:
-    blocks = _with_final_newline(read_text_blocks(file, watcher))
+    blocks = _tidy_blocks(read_text_blocks(file, callbacks))
     head = ""
-    while len(head) < _HEAD and (more := next(blocks, "")):
-        head += more
-    if separator is None and _END_LINE.search(head, 0, _HEAD):
+    while len(head) < _HEAD_CHARACTERS and (block := next(blocks, "")):
+        head += block
+    if separator is None and _END_OF_TEXT_LINE.search(head, 0, _HEAD_CHARACTERS):
         separator = END_OF_TEXT
-    whole = itertools.chain([head], blocks)
+    all_blocks = itertools.chain([head], blocks)
     if not separator:
-        yield from _cut(whole)
+        yield from _cut_into_chunks(all_blocks)
         return
-    for part in split_blocks(separator, whole, file.path):
-        if part and not part.isspace():
-            yield from _cut([_without_blank_edges(part)])
+    for document in split_blocks(separator, all_blocks, file.path):
+        if document and not document.isspace():
+            yield from _cut_into_chunks([_strip_blank_lines(document)])
 
 
-def _without_blank_edges(text: str) -> str:
-    """The first line keeps its indentation."""
-    start = text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1
-    end = text.find("\n", len(text.rstrip()))
-    return text[start : end if end >= 0 else None]
-
-
-def _with_final_newline(blocks: Iterator[str]) -> Iterator[str]:
+def _tidy_blocks(blocks: Iterator[str]) -> Iterator[str]:
+    """Removes the byte-order marks of files that were joined, and adds a missing final newline."""
     block = "\n"
     for block in blocks:
-        yield block.replace("\n\ufeff", "\n")  # Files that were joined keep their marks.
+        yield block.replace("\n\ufeff", "\n")
     if not block.endswith("\n"):
         yield "\n"
 
 
-def _cut(blocks: Iterable[str]) -> Iterator[DocumentChunk]:
-    """One document. The cuts depend on its text alone, and not on how that arrives."""
-    rest = before = ""
+def _strip_blank_lines(text: str) -> str:
+    """Removes blank lines from both ends of a text. The first line keeps its indentation."""
+    start = text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1
+    end = text.find("\n", len(text.rstrip()))
+    return text[start:end] if end >= 0 else text[start:]
+
+
+def _cut_into_chunks(blocks: Iterable[str]) -> Iterator[DocumentChunk]:
+    """Cuts one document. The cuts depend only on its text, and not on where the `blocks` end."""
+    rest = ""
+    context = ""
     for block in blocks:
-        rest = rest + block
+        rest += block
         start = 0
         while len(rest) - start > 2 * CHUNK_CHARACTERS:
-            found = (
-                cut.search(rest, start + CHUNK_CHARACTERS, start + 2 * CHUNK_CHARACTERS)
-                for cut in _CUTS
-            )
-            end = next((match.start() for match in found if match), start + 2 * CHUNK_CHARACTERS)
-            yield DocumentChunk(rest[start:end], before, False)
+            end = _find_cut(rest, start + CHUNK_CHARACTERS, start + 2 * CHUNK_CHARACTERS)
+            yield DocumentChunk(rest[start:end], context, is_last=False)
             start = end
-            before = rest[end - _CONTEXT : end]
+            context = rest[end - _CONTEXT_CHARACTERS : end]
         rest = rest[start:]
     if rest:
-        yield DocumentChunk(rest, before, True)
+        yield DocumentChunk(rest, context, is_last=True)
+
+
+def _find_cut(text: str, earliest: int, latest: int) -> int:
+    """Returns the safest offset in the range at which to cut, or `latest` if none is safe."""
+    for pattern in _CUT_PATTERNS:
+        if match := pattern.search(text, earliest, latest):
+            return match.start()
+    return latest

@@ -1,6 +1,7 @@
-"""Tokenises text once, into the cache.
+"""The slow work that is done on text only once, and is then kept in the cache.
 
-Tokenizers that are made from the corpus: its characters, or a BPE.
+`prepare` is the common wrapper around `oarlock.cached`. On top of it, `tokenize_files` turns
+documents into a file of token ids, and `train_tokenizer` makes a tokenizer from the corpus itself.
 """
 
 import hashlib
@@ -29,15 +30,22 @@ log = logging.getLogger(__name__)
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# Raise it with any change to what the same files and settings give.
-_VERSION = 1
+TRAINED_TOKENIZER = re.compile(r"characters|bpe(:\d+)?")
+"""Matches the names of the tokenizers that `train_tokenizer` makes."""
+
+# Raise this number with any change that makes the same files and settings give another result.
+_CACHE_VERSION = 1
 _BATCH_CHARACTERS = 1 << 20
 _BATCH_ITEMS = 4096
 _THREADS = 2
-_WARNINGS_KEPT = 10
+_WARNINGS_SHOWN = 10
+_DEFAULT_BPE_SIZE = 8192
+_BPE_TRAINING_CHARACTERS = 100_000_000
 
 
 class PreparedData(NamedTuple):
+    """An entry of the cache: its folder, and the JSON object that its `build` function returned."""
+
     folder: Path
     notes: dict[str, Any]
 
@@ -46,26 +54,39 @@ def prepare(
     title: str,
     key: Sequence[object],
     files: Sequence[DataFile],
-    build: Callable[[Path, ReadCallbacks], dict[str, Any]],
+    build: Callable[[Path, ReadCallbacks], dict[str, object]],
 ) -> PreparedData:
-    """Keeps the notes that `build` returns. Its warnings are shown again at each later use."""
+    """Returns the cache's entry for a key and some files, and builds it if it does not exist.
+
+    Warnings from the build are stored with the entry, and are logged each time that it is used.
+
+    Args:
+        title: What the progress bar calls the work.
+        key: Everything apart from the files that the result depends on, as plain data.
+        files: The files that `build` reads.
+        build: Fills an empty folder, and returns notes to be stored with it as JSON.
+    """
 
     def build_with_notes(folder: Path, advance: Callable[[int], None]) -> None:
         warnings: list[str] = []
         notes = build(folder, ReadCallbacks(advance, warnings.append))
-        if len(warnings) > _WARNINGS_KEPT:
+        if len(warnings) > _WARNINGS_SHOWN:
             (folder / "warnings.txt").write_text("\n".join(warnings) + "\n", "utf-8", "replace")
-        shown = {"warnings": warnings[:_WARNINGS_KEPT], "more": len(warnings[_WARNINGS_KEPT:])}
-        (folder / "notes.json").write_text(json.dumps(notes | shown | {"guesses": False}))
+        notes = notes | {
+            "warnings": warnings[:_WARNINGS_SHOWN],
+            "more": len(warnings[_WARNINGS_SHOWN:]),
+            "guesses": False,
+        }
+        (folder / "notes.json").write_text(json.dumps(notes))
 
-    def load(*more: object) -> PreparedData:
-        ways = [(f.format, f.is_loose, *filter(None, [f.encoding])) for f in files]
-        paths = [file.path for file in files]
-        folder = oarlock.cached(title, [_VERSION, *key, ways, *more], paths, build_with_notes)
+    def load(*extra_key: object) -> PreparedData:
+        full_key = [_CACHE_VERSION, *key, list(map(_reading_key, files)), *extra_key]
+        folder = oarlock.cached(title, full_key, [file.path for file in files], build_with_notes)
         return PreparedData(folder, json.loads((folder / "notes.json").read_text()))
 
     folder, notes = load()
-    # Version 0.1.0 warned of each guess, so its entries without a warning are still right.
+    # Entries from Oarlock 0.1.0 have no `guesses`, and may rest on a guess about a file. That
+    # version warned of each guess, so only its entries with warnings have to be built again.
     if notes["warnings"] and notes.get("guesses", True):
         folder, notes = load("without guesses")
     for warning in notes["warnings"]:
@@ -75,13 +96,21 @@ def prepare(
     return PreparedData(folder, notes)
 
 
-def map_batches(
-    work: Callable[[list[Item]], Result], items: Iterable[Item], size: Callable[[Item], int]
-) -> Iterator[Result]:
-    """The results in order, while the next batches are read.
+def _reading_key(file: DataFile) -> tuple[object, ...]:
+    """Returns the part of a cache key that says how a file is read."""
+    if file.encoding:
+        return file.format, file.is_loose, file.encoding
+    return file.format, file.is_loose
 
-    A tokenizer spreads each batch over all cores, outside Python's lock. A second batch keeps them
-    busy while the first is being converted.
+
+def map_batches(
+    function: Callable[[list[Item]], Result], items: Iterable[Item], size: Callable[[Item], int]
+) -> Iterator[Result]:
+    """Groups `items` into batches, and yields `function(batch)` for each batch in order.
+
+    The calls run in threads while the next batches are read. A tokenizer already spreads one batch
+    over all cores, outside the GIL, so two threads are enough: the second keeps the cores busy
+    while the first converts its results. `size` returns the number of characters in an item.
     """
     pending: deque[Future[Result]] = deque()
     with ThreadPoolExecutor(_THREADS) as pool:
@@ -91,37 +120,46 @@ def map_batches(
             batch.append(item)
             characters += size(item)
             if characters >= _BATCH_CHARACTERS or len(batch) >= _BATCH_ITEMS:
-                pending.append(pool.submit(work, batch))
+                pending.append(pool.submit(function, batch))
                 batch = []
                 characters = 0
                 if len(pending) > _THREADS:
                     yield pending.popleft().result()
         if batch:
-            pending.append(pool.submit(work, batch))
+            pending.append(pool.submit(function, batch))
         while pending:
             yield pending.popleft().result()
 
 
-def token_dtype(tokenizer: Tokenizer) -> np.dtype[Any]:
+def token_dtype(tokenizer: Tokenizer) -> np.dtype[np.generic]:
+    """Returns the smallest little-endian integer type that holds all of a tokenizer's ids."""
     return np.min_scalar_type(tokenizer.size - 1).newbyteorder("<")
 
 
 def tokenize_files(
     name: str, files: list[DataFile], field: str | None, separator: str | None, tokenizer: Tokenizer
 ) -> TokenFile:
-    """The documents one after another, each between the tokenizer's start and end tokens."""
-    dtype = token_dtype(tokenizer)
+    """Tokenises the documents of the source `name` into one cached file of ids.
 
-    def build(folder: Path, watcher: ReadCallbacks) -> dict[str, Any]:
+    The documents follow one another, each between the tokenizer's start and end tokens. Where those
+    are the same token, it stands once between two documents.
+    """
+    dtype = token_dtype(tokenizer)
+    start_is_end = tokenizer.start is not None and tokenizer.start == tokenizer.end_of_text
+
+    def build(folder: Path, callbacks: ReadCallbacks) -> dict[str, object]:
         digest = hashlib.sha256()
-        found = (piece for file in files for piece in read_chunks(file, field, separator, watcher))
-        stream = _open_if_alone(found)
+        chunks = (
+            chunk for file in files for chunk in read_chunks(file, field, separator, callbacks)
+        )
         batches = map_batches(
-            lambda batch: _encoded(batch, tokenizer), stream, lambda p: len(p.text)
+            lambda batch: _encode_chunks(batch, tokenizer),
+            _leave_only_document_open(chunks),
+            size=lambda chunk: len(chunk.text),
         )
         with (folder / "tokens.bin").open("wb") as out:
             for ids in batches:
-                if not out.tell() and tokenizer.start == tokenizer.end_of_text is not None:
+                if start_is_end and not out.tell():  # No end token precedes the first document.
                     out.write(np.array([tokenizer.start], dtype).data)
                 digest.update(ids.data)
                 out.write(ids.data)
@@ -129,102 +167,128 @@ def tokenize_files(
 
     key = ["documents", field, separator, tokenizer.fingerprint]
     folder, notes = prepare(f"Tokenising {name}", key, files, build)
-    return TokenFile(
-        FileArray.at(folder / "tokens.bin", dtype), tokenizer.size, digest=notes["digest"]
-    )
+    ids = FileArray.from_file(folder / "tokens.bin", dtype)
+    return TokenFile(ids, tokenizer.size, digest=notes["digest"])
 
 
-def _open_if_alone(found: Iterator[DocumentChunk]) -> Iterator[DocumentChunk]:
-    """The end of the only document is a token that would occur once, in the validation split."""
-    for piece in found:
-        if piece.is_last:
-            following = next(found, None)
-            yield from [piece, following] if following else [piece._replace(is_last=False)]
-            break
-        yield piece
-    yield from found
+def _leave_only_document_open(chunks: Iterator[DocumentChunk]) -> Iterator[DocumentChunk]:
+    """Passes the chunks on, but does not end the document if there is only one.
+
+    Its end token would occur just once, in the validation split, so the model could not learn it.
+    """
+    for chunk in chunks:
+        if not chunk.is_last:
+            yield chunk
+            continue
+        following = next(chunks, None)
+        if following is None:
+            yield chunk._replace(is_last=False)
+        else:
+            yield chunk
+            yield following
+        break
+    yield from chunks
 
 
-def _encoded(batch: list[DocumentChunk], tokenizer: Tokenizer) -> TokenIds:
-    """A later piece is tokenised behind what came before, or it would be taken for a new text."""
+def _encode_chunks(batch: list[DocumentChunk], tokenizer: Tokenizer) -> TokenIds:
+    """Returns the ids of the chunks, joined, with the tokens that start and end each document.
+
+    Some tokenizers treat the start of a text specially. A chunk that continues a document is
+    therefore encoded behind its context, whose ids are then cut off again.
+    """
     start = tokenizer.start
     end = tokenizer.end_of_text
     dtype = token_dtype(tokenizer)
     opening = np.array([] if start in (None, end) else [start], dtype)
     closing = np.array([] if end is None else [end], dtype)
-    texts = [piece.before + piece.text for piece in batch]
-    encoded = tokenizer.encode_batch(texts + [piece.before for piece in batch if piece.before])
-    contexts = iter(encoded[len(batch) :])
+    texts = [chunk.context + chunk.text for chunk in batch]
+    contexts = [chunk.context for chunk in batch if chunk.context]
+    encoded = tokenizer.encode_batch(texts + contexts)
+    encoded_contexts = iter(encoded[len(batch) :])
     parts = []
-    for piece, found in zip(batch, encoded, strict=False):
-        ids = np.asarray(found, dtype)
-        if piece.before:
-            context = next(contexts)
-            is_clean = np.array_equal(ids[: len(context)], context)
-            ids = ids[len(context) :] if is_clean else tokenizer.encode(piece.text).astype(dtype)
+    for chunk, encoded_text in zip(batch, encoded, strict=False):
+        ids = np.asarray(encoded_text, dtype)
+        if chunk.context:
+            context_ids = next(encoded_contexts)
+            if np.array_equal(ids[: len(context_ids)], context_ids):
+                ids = ids[len(context_ids) :]
+            else:  # A token spans the cut, so the context's ids cannot be told from the chunk's.
+                ids = tokenizer.encode(chunk.text).astype(dtype)
         else:
             parts.append(opening)
-        parts += [ids, closing] if piece.is_last else [ids]
+        parts.append(ids)
+        if chunk.is_last:
+            parts.append(closing)
     return np.concatenate(parts)
 
 
-TRAINED_TOKENIZER = re.compile(r"characters|bpe(:\d+)?")
-_BPE_SIZE = 8192
-_SAMPLE_CHARACTERS = 100_000_000
-
-
 def train_tokenizer(name: str, sources: list[TextSource]) -> Tokenizer:
+    """Makes the tokenizer `characters`, `bpe` or `bpe:SIZE` from the text of the sources."""
     if name == "characters":
-        return _learn_characters(sources)
-    return _learn_subwords(sources, int(name.partition(":")[2] or _BPE_SIZE))
+        return _collect_characters(sources)
+    _, _, size = name.partition(":")
+    return _train_bpe(sources, int(size or _DEFAULT_BPE_SIZE))
 
 
-def _refuse_token_files(files: list[DataFile], tokenizer: str) -> list[DataFile]:
-    if found := next((file for file in files if file.format == "tokens"), None):
-        raise oarlock.InputError(
-            f"The tokenizer '{tokenizer}' is made from text, but {found.path} holds token ids. "
-            "Name the tokenizer that made them in vars.tokenizer."
-        )
-    return files
+def _collect_characters(sources: list[TextSource]) -> Characters:
+    """Makes a tokenizer of all the characters in the training and validation files.
 
+    It has an end-of-text token if there are several training documents.
+    """
 
-def _learn_characters(sources: list[TextSource]) -> Characters:
-    """Validation files count too. There is an end-of-text token if there are several documents."""
-
-    def build(folder: Path, watcher: ReadCallbacks) -> dict[str, Any]:
+    def build(folder: Path, callbacks: ReadCallbacks) -> dict[str, object]:
+        quiet = callbacks.without_warnings()
         characters = set[str]()
         documents = 0
         for source in sources:
             for file in source.train + source.validation:
-                for piece in read_chunks(file, source.field, source.separator, watcher.quiet()):
-                    characters.update(piece.text)
-                    documents += piece.is_last and file not in source.validation
+                for chunk in read_chunks(file, source.field, source.separator, quiet):
+                    characters.update(chunk.text)
+                    if chunk.is_last and file not in source.validation:
+                        documents += 1
         return {"characters": "".join(sorted(characters)), "ends_texts": documents > 1}
 
-    files = _refuse_token_files([f for s in sources for f in s.train + s.validation], "characters")
+    files = [file for source in sources for file in source.train + source.validation]
+    _check_no_token_files(files, "characters")
     key = ["characters", [(s.field, s.separator, len(s.train), len(s.validation)) for s in sources]]
     notes = prepare("Listing characters", key, files, build).notes
     return Characters(notes["characters"], notes["ends_texts"])
 
 
-def _learn_subwords(sources: list[TextSource], size: int) -> Subwords:
-    """From the start of each training file, with an equal allowance for each source."""
-
-    def sample(watcher: ReadCallbacks) -> Iterator[str]:
-        for source in sources:
-            left = _SAMPLE_CHARACTERS // len(sources)
-            for number, file in enumerate(source.train):
-                for_later = left - left // (len(source.train) - number)
-                for piece in read_chunks(file, source.field, source.separator, watcher.quiet()):
-                    yield piece.text
-                    if (left := left - len(piece.text)) <= for_later:
-                        break
-
-    def build(folder: Path, watcher: ReadCallbacks) -> dict[str, Any]:
-        Subwords.train(sample(watcher), size).save(folder)
+def _train_bpe(sources: list[TextSource], size: int) -> Subwords:
+    def build(folder: Path, callbacks: ReadCallbacks) -> dict[str, object]:
+        Subwords.train(_bpe_training_texts(sources, callbacks), size).save(folder)
         return {}
 
-    files = _refuse_token_files([file for source in sources for file in source.train], "bpe")
+    files = [file for source in sources for file in source.train]
+    _check_no_token_files(files, "bpe")
     key = ["bpe", size, [(s.field, s.separator, len(s.train)) for s in sources]]
     folder = prepare("Training a BPE", key, files, build).folder
     return Subwords.load(folder)
+
+
+def _bpe_training_texts(sources: list[TextSource], callbacks: ReadCallbacks) -> Iterator[str]:
+    """Yields the start of each training file, within a budget of characters.
+
+    Every source has an equal budget. Its files share that equally, and what a short file does not
+    use goes to the later ones.
+    """
+    quiet = callbacks.without_warnings()
+    for source in sources:
+        budget = _BPE_TRAINING_CHARACTERS // len(sources)
+        for index, file in enumerate(source.train):
+            for_later_files = budget - budget // (len(source.train) - index)
+            for chunk in read_chunks(file, source.field, source.separator, quiet):
+                yield chunk.text
+                budget -= len(chunk.text)
+                if budget <= for_later_files:
+                    break
+
+
+def _check_no_token_files(files: list[DataFile], tokenizer: str) -> None:
+    for file in files:
+        if file.format == "tokens":
+            raise oarlock.InputError(
+                f"The tokenizer '{tokenizer}' is made from text, but {file.path} holds token ids. "
+                "Name the tokenizer that made them in vars.tokenizer."
+            )

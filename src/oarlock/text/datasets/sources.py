@@ -1,4 +1,8 @@
-"""Where a dataset's text comes from: one path, or several that are mixed."""
+"""Turns a dataset's `path` and related settings into sources, each with its name and its files.
+
+`path` is one location or a list of them. With a list, each of the other settings has one value for
+all paths, or is itself a list with an entry for each path.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -10,12 +14,22 @@ import oarlock
 from oarlock.io.records.formats import DataFile, Format
 from oarlock.io.records.splits import check_no_duplicates, find_files
 
-# Text as well, because a Path would spoil an address that has `://` in it.
+# A location may be a `str`, because `Path` would collapse the `://` in an address.
 Location = str | Path
 
 
 @dataclass(frozen=True)
 class TextSource:
+    """The files of one path, and how to find the documents in them.
+
+    Attributes:
+        name: What the log and the metrics call this source.
+        train: The files to train on.
+        validation: The files to validate on, if there are any.
+        field: The field of a record that holds its text, if the user has named one.
+        separator: The text between the documents of a plain text file, if the user has named one.
+    """
+
     name: str
     train: list[DataFile]
     validation: list[DataFile]
@@ -24,7 +38,7 @@ class TextSource:
 
 
 def per_path(key: str, value: Any, count: int) -> list[Any]:
-    """A setting that is given once for all paths, or as a list with an entry for each."""
+    """Returns the setting `key` for each of `count` paths, from one value or from a list."""
     if not isinstance(value, list | tuple):
         return [value] * count
     if len(value) != count:
@@ -33,42 +47,31 @@ def per_path(key: str, value: Any, count: int) -> list[Any]:
 
 
 def find_sources(path: Location | Sequence[Location], **settings: Any) -> list[TextSource]:
-    """The `settings` are those of `_source`, each as `for_each` takes it."""
+    """Returns a source for each path, and checks that no held-out file is also trained on.
+
+    The `settings` are `names` and the arguments of `_find_source`. Each is one value or a list.
+    """
     paths = [path] if isinstance(path, Location) else list(path)
     if not paths:
         raise oarlock.InputError("path is an empty list.")
-    columns = {key: per_path(key, value, len(paths)) for key, value in settings.items()}
-    names = _distinct_names(paths, columns.pop("names"))
-    sources = [
-        _source(name, location, **{key: column[n] for key, column in columns.items()})
-        for n, (name, location) in enumerate(zip(names, paths, strict=True))
-    ]
+    expanded = {key: per_path(key, value, len(paths)) for key, value in settings.items()}
+    names = _distinct_names(paths, expanded.pop("names"))
+    sources = []
+    for index, (name, location) in enumerate(zip(names, paths, strict=True)):
+        arguments = {key: values[index] for key, values in expanded.items()}
+        sources.append(_find_source(name, location, **arguments))
     if len(paths) > 1 and isinstance(settings.get("validation"), Location):
         raise oarlock.InputError(
             "validation would be scored once for each path. Give a list with an entry for each, "
             "and null where held_out is to apply."
         )
     train = [file.path for source in sources for file in source.train]
-    check_no_duplicates(train, [file.path for source in sources for file in source.validation])
+    validation = [file.path for source in sources for file in source.validation]
+    check_no_duplicates(train, validation)
     return sources
 
 
-def _distinct_names(paths: list[Location], given: list[str | None]) -> list[str]:
-    """The last part of each path up to its first dot, behind the folders that tell them apart."""
-    parts = [[p for p in Path(path).parts[:-1] if not re.search(r"[*?[]", p)] for path in paths]
-    for path, folders in zip(paths, parts, strict=True):
-        folders += filter(None, [re.split(r"[.@*?[]", Path(path).name)[0].rstrip("_-")])
-    for depth in (1, 2, 3):
-        names = [name or "/".join(p[-depth:]) for name, p in zip(given, parts, strict=True)]
-        if len(set(names)) == len(names):
-            return names
-    return [
-        f"{name or ''.join(p[-1:])}-{n}"
-        for n, (name, p) in enumerate(zip(given, parts, strict=True), 1)
-    ]
-
-
-def _source(
+def _find_source(
     name: str,
     path: Location,
     validation: Location | None,
@@ -78,17 +81,42 @@ def _source(
     field: str | None = None,
     separator: str | None = None,
 ) -> TextSource:
-    train, held = find_files(path, format, subset, encoding=encoding, validation=validation)
-    if separator is not None:  # As it is typed in a shell.
+    files = find_files(path, format, subset, encoding=encoding, validation=validation)
+    if separator is not None:  # In a shell, a line break is typed as a backslash and an n.
         separator = separator.replace("\\n", "\n").replace("\\t", "\t")
-    return TextSource(name, train, held, field, separator)
+    return TextSource(name, files.train, files.validation, field, separator)
+
+
+def _distinct_names(paths: list[Location], given: list[str | None]) -> list[str]:
+    """Returns a different name for each path, and uses those that the user has `given`.
+
+    `en/wiki.txt` is called `wiki`, or `en/wiki` beside `de/wiki.txt`. If two folders are not enough
+    to tell the paths apart, they are numbered.
+    """
+    named_parts = list(zip(given, map(_name_parts, paths), strict=True))
+    for depth in (1, 2, 3):
+        names = [name or "/".join(parts[-depth:]) for name, parts in named_parts]
+        if len(set(names)) == len(names):
+            return names
+    names = [name or "".join(parts[-1:]) for name, parts in named_parts]
+    return [f"{name}-{number}" for number, name in enumerate(names, 1)]
+
+
+def _name_parts(path: Location) -> list[str]:
+    """Returns a path's folders and then its stem, without patterns or a revision."""
+    parts = [folder for folder in Path(path).parts[:-1] if not re.search(r"[*?[]", folder)]
+    stem = re.split(r"[.@*?[]", Path(path).name)[0].rstrip("_-")
+    return [*parts, stem] if stem else parts
 
 
 def check_settings_apply(
-    sources: list[TextSource], settings: Mapping[str, tuple[Any, Sequence[str]]]
+    sources: list[TextSource], settings: Mapping[str, tuple[object, Sequence[str]]]
 ) -> None:
-    """Each of the `settings` is a value, and the formats on which it has an effect."""
-    present = {file.format for s in sources for file in s.train + s.validation}
+    """Raises if a setting is given that would have no effect on any of the files.
+
+    `settings` maps each key to its value, and to the formats on which it has an effect.
+    """
+    present = {file.format for source in sources for file in source.train + source.validation}
     for key, (value, formats) in settings.items():
         if value is not None and present.isdisjoint(formats):
             raise oarlock.InputError(

@@ -1,4 +1,12 @@
-"""Token ids on disk, used in place: ours, nanoGPT's, llm.c's, Megatron's, NumPy's and OLMo's."""
+"""Reads files of token ids in place, through memory maps.
+
+These are the files in Oarlock's own cache, and those that other tools write:
+
+- nanoGPT and OLMo: bare ids, with no header.
+- llm.c: a header of 1,024 bytes, and then the ids.
+- Megatron: bare ids in a `.bin`, which an `.idx` beside it describes.
+- NumPy: a one-dimensional `.npy`.
+"""
 
 import bisect
 import functools
@@ -7,222 +15,174 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 import oarlock
 from oarlock.io.records.streams import LFS_POINTER_PREFIX
 from oarlock.text.tokenizers.base import TokenIds
 
-_LLMC_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
-_LLMC_HEADER = 1024
+# The key is the magic number and the version with which the header begins.
+_LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+_LLMC_HEADER_BYTES = 1024
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
-_MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-_NOT_TOKENS = (b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd", b"PK\3\4", LFS_POINTER_PREFIX)
-_PROBES = 8
-_PROBE = 2048
-_SCAN = 1 << 24
+_MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+# These begin a gzip, zstd or zip file, or a Git LFS pointer.
+_UNUSABLE_MAGICS = (b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd", b"PK\3\4", LFS_POINTER_PREFIX)
+_PROBE_COUNT = 8
+_PROBE_TOKENS = 2048
+_VERIFY_BLOCK_TOKENS = 1 << 24
 
 
 @functools.lru_cache(maxsize=128)
-def _mapped(path: Path, _changed: int) -> NDArray[np.uint8]:
-    """Few at a time, because each holds a file descriptor."""
+def _memory_map(path: Path, _mtime_ns: int) -> NDArray[np.uint8]:
+    """Maps a file. Few maps are kept, because each holds a file descriptor.
+
+    The modification time is part of the cache's key, so that a rewritten file is mapped anew.
+    """
     return np.asarray(np.memmap(path, np.uint8, "r"))
 
 
 @dataclass(frozen=True)
 class FileArray:
-    """Numbers in a file. It holds nothing open, so it costs nothing to send to another process."""
+    """Describes `count` numbers of type `dtype` that begin at the byte `offset` of a file.
+
+    It holds no open file, so it is cheap to send to a worker process.
+    """
 
     path: Path
-    dtype: np.dtype[Any]
+    dtype: np.dtype[np.generic]
     offset: int
     count: int
-    changed: int
+    mtime_ns: int
 
     @classmethod
-    def at(cls, path: Path, dtype: Any, offset: int = 0, count: int | None = None) -> "FileArray":
-        """By default it reaches to the end of the file."""
+    def from_file(
+        cls, path: Path, dtype: DTypeLike, offset: int = 0, count: int | None = None
+    ) -> "FileArray":
+        """Checks that the file has room for the array. Without `count`, it runs to the end."""
         status = path.stat()
         dtype = np.dtype(dtype)
-        room, spare = divmod(status.st_size - offset, dtype.itemsize)
-        if count is None and spare:
+        available, spare_bytes = divmod(status.st_size - offset, dtype.itemsize)
+        if count is None:
+            if spare_bytes:
+                raise oarlock.InputError(
+                    f"{path}: its {status.st_size:,} bytes are no whole number of {dtype.name} ids."
+                )
+            count = available
+        elif available < count:
             raise oarlock.InputError(
-                f"{path}: its {status.st_size:,} bytes are no whole number of {dtype.name} ids."
+                f"{path} is cut short: it should hold {count:,} numbers, and has "
+                f"{max(available, 0):,}."
             )
-        if count is not None and room < count:
-            raise oarlock.InputError(
-                f"{path} is cut short: it should hold {count:,} numbers, and has {max(room, 0):,}."
-            )
-        return cls(path, dtype, offset, room if count is None else count, status.st_mtime_ns)
+        return cls(path, dtype, offset, count, status.st_mtime_ns)
 
     def __len__(self) -> int:
         return self.count
 
-    def whole(self) -> NDArray[Any]:
+    def numpy(self) -> NDArray[Any]:
+        """Returns a read-only view of the numbers. Only the parts that are used get read."""
         if not self.count:
             return np.empty(0, self.dtype)
-        return np.frombuffer(_mapped(self.path, self.changed), self.dtype, self.count, self.offset)
+        content = _memory_map(self.path, self.mtime_ns)
+        return np.frombuffer(content, self.dtype, self.count, self.offset)
+
+
+class MegatronIndex(NamedTuple):
+    """The parts of Megatron's `.idx` file that say where documents begin.
+
+    Attributes:
+        sequence_offsets: The byte at which each sequence begins in the `.bin` file.
+        first_sequences: The number of each document's first sequence.
+    """
+
+    sequence_offsets: FileArray
+    first_sequences: FileArray
 
 
 @dataclass(frozen=True)
 class TokenFile:
+    """A file of token ids, which checks each id that it reads against the vocabulary.
+
+    Attributes:
+        ids: Where the ids are.
+        vocabulary: The size of the vocabulary.
+        hint: Advice to add to the error for an id outside the vocabulary.
+        index: The document boundaries, if this is one of Megatron's files.
+        digest: A hash of the ids, if Oarlock has written the file. A user's file has None.
+    """
+
     ids: FileArray
     vocabulary: int
     hint: str = ""
-    index: tuple[FileArray, FileArray] | None = None
-    """Megatron's: each sequence's byte offset, and each document's first sequence."""
+    index: MegatronIndex | None = None
     digest: str | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def read(self, start: int, stop: int) -> TokenIds:
-        ids = self.ids.whole()[start:stop]
+        """Returns the ids from `start` up to `stop`, and raises if one is out of range."""
+        ids = self.ids.numpy()[start:stop]
         if len(ids) and (ids.max() >= self.vocabulary or ids.min() < 0):
-            place = start + int(((ids >= self.vocabulary) | (ids < 0)).argmax())
+            offset = start + int(((ids >= self.vocabulary) | (ids < 0)).argmax())
+            byte = self.ids.offset + offset * self.ids.dtype.itemsize
             raise oarlock.InputError(
-                f"{self.ids.path}, offset {place} "
-                f"(byte {self.ids.offset + place * self.ids.dtype.itemsize}): the token id "
-                f"{ids[place - start]} is outside the vocabulary of {self.vocabulary}. {self.hint}"
+                f"{self.ids.path}, offset {offset} (byte {byte}): the token id "
+                f"{ids[offset - start]} is outside the vocabulary of {self.vocabulary}. {self.hint}"
             )
         return ids
 
     def document_starts(self, start: int, stop: int) -> list[int]:
-        """Those that an index gives, between two offsets."""
+        """Returns the offsets in a range at which the index, if there is one, begins a document."""
         if self.index is None:
             return []
-        offsets, sequences = (array.whole() for array in self.index)
+        byte_offsets = self.index.sequence_offsets.numpy()
+        sequences = self.index.first_sequences.numpy()
 
-        def place(sequence: int) -> int:
-            is_end = not 0 <= sequence < len(offsets)
-            return len(self) if is_end else int(offsets[sequence]) // self.ids.dtype.itemsize
+        def token_offset(sequence: int) -> int:
+            if not 0 <= sequence < len(byte_offsets):  # The last entry marks the end of the file.
+                return len(self)
+            return int(byte_offsets[sequence]) // self.ids.dtype.itemsize
 
-        # NumPy's own search would first copy these arrays, which are not aligned.
-        first, last = (bisect.bisect_left(sequences, end, key=place) for end in (start, stop))
-        places = [place(sequence) for sequence in sequences[first:last]]
-        if not all(start <= found < stop for found in places):
+        # `np.searchsorted` would first copy these arrays, because they are not aligned.
+        first = bisect.bisect_left(sequences, start, key=token_offset)
+        last = bisect.bisect_left(sequences, stop, key=token_offset)
+        offsets = [token_offset(sequence) for sequence in sequences[first:last]]
+        if not all(start <= offset < stop for offset in offsets):
             raise oarlock.InputError(
-                f"{self.index[0].path} is damaged: its offsets are not in order."
+                f"{self.index.sequence_offsets.path} is damaged: its offsets are not in order."
             )
-        return places
+        return offsets
 
-    def probes(self) -> list[tuple[int, int]]:
-        """A few spans from start to end, so that a large file opens as fast as a small one."""
-        last = max(0, len(self) - _PROBE)
-        starts = sorted({last * n // (_PROBES - 1) // 2 * 2 for n in range(_PROBES)})
-        return [(start, start + _PROBE + 1) for start in starts]
+    def probe_spans(self) -> list[tuple[int, int]]:
+        """Returns a few short ranges, spread evenly over the file, that begin at even offsets.
+
+        Checks read only these, so that a large file opens as fast as a small one.
+        """
+        last = max(0, len(self) - _PROBE_TOKENS)
+        starts = sorted({last * n // (_PROBE_COUNT - 1) // 2 * 2 for n in range(_PROBE_COUNT)})
+        return [(start, start + _PROBE_TOKENS + 1) for start in starts]
 
     def fingerprint(self) -> str:
-        probed = (self.read(*span).astype("<i8").tobytes() for span in self.probes())
-        return self.digest or hashlib.sha256(b"".join(probed)).hexdigest()
+        """Returns a hash of all the ids if there is one, and otherwise of those in the probes."""
+        if self.digest:
+            return self.digest
+        probes = [self.read(*span).astype("<i8").tobytes() for span in self.probe_spans()]
+        return hashlib.sha256(b"".join(probes)).hexdigest()
 
     def verify(self) -> None:
-        for start in range(0, 0 if self.digest else len(self), _SCAN):
-            self.read(start, start + _SCAN)
-
-
-def open_token_file(path: Path, vocabulary: int, dtype: str | None) -> TokenFile:
-    """`dtype` is for a file that does not say its own. By default the vocabulary decides."""
-    head = _head(path, 32)
-    hint = "Name the tokenizer that made the file in vars.tokenizer."
-    ids, index = _with_header(path, head)
-    if ids is None:
-        if head.startswith(_NOT_TOKENS):
-            raise oarlock.InputError(
-                f"{path} is compressed, or only points to a file. Token files are used in place, "
-                "so unpack or fetch it."
-            )
-        chosen = dtype or ("uint16" if vocabulary <= 1 << 16 else "uint32")
-        ids = FileArray.at(path, np.dtype(chosen).newbyteorder("<"))
-        hint += f" If its ids are not {chosen}, set data.train.dtype."
-        _refuse_halves(TokenFile(ids, vocabulary))
-    elif dtype not in (None, ids.dtype.name):
-        raise oarlock.InputError(f"dtype is {dtype}, but {path} says that it is {ids.dtype.name}.")
-    tokens = TokenFile(ids, vocabulary, hint, index)
-    for span in tokens.probes():
-        tokens.read(*span)
-    return tokens
-
-
-def _head(path: Path, size: int) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return file.read(size).ljust(size)
-    except OSError as error:
-        raise oarlock.InputError(f"Cannot read {path}: {error.strerror}.") from None
-
-
-def _with_header(
-    path: Path, head: bytes
-) -> tuple[FileArray | None, tuple[FileArray, FileArray] | None]:
-    if head.startswith(b"\x93NUMPY"):
-        return _numpy(path), None
-    magic, version, count = struct.unpack_from("<iiI", head)
-    if magic in {known for known, _ in _LLMC_TYPES}:
-        if (magic, version) not in _LLMC_TYPES:
-            raise oarlock.InputError(
-                f"{path} has llm.c's header, in the unknown version {version}."
-            )
-        return _to_the_end(
-            FileArray.at(path, _LLMC_TYPES[magic, version], _LLMC_HEADER, count)
-        ), None
-    if path.with_suffix(".idx").is_file():
-        return _megatron(path, path.with_suffix(".idx"))
-    return None, None
-
-
-def _to_the_end(ids: FileArray) -> FileArray:
-    if spare := ids.path.stat().st_size - ids.offset - ids.count * ids.dtype.itemsize:
-        raise oarlock.InputError(
-            f"{ids.path} has {spare:,} bytes more than the {ids.count:,} ids that it should hold."
-        )
-    return ids
-
-
-def _numpy(path: Path) -> FileArray:
-    try:
-        array = np.load(path, mmap_mode="r", allow_pickle=False)
-    except Exception as error:  # Its header goes through Python's own parser.
-        raise oarlock.InputError(f"Cannot read {path} as an array of ids: {error}") from None
-    if array.dtype.kind not in "iu" or array.ndim != 1:
-        raise oarlock.InputError(
-            f"{path} holds {array.dtype} in the shape {list(array.shape)}, where token ids are "
-            "whole numbers in one dimension."
-        )
-    return FileArray.at(path, array.dtype, array.offset, array.size)
-
-
-def _megatron(path: Path, index: Path) -> tuple[FileArray, tuple[FileArray, FileArray]]:
-    head = _head(index, _MEGATRON_HEADER.size)
-    magic, version, code, count, documents = _MEGATRON_HEADER.unpack(head)
-    if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in _MEGATRON_TYPES:
-        raise oarlock.InputError(f"{index} is not a Megatron index of token ids, in version 1.")
-    dtype = np.dtype(_MEGATRON_TYPES[code])
-    lengths = FileArray.at(index, "<i4", len(head), count)
-    offsets = FileArray.at(index, "<i8", len(head) + 4 * count, count)
-    sequences = FileArray.at(index, "<i8", len(head) + 12 * count, documents)
-    total = int(offsets.whole()[-1]) // dtype.itemsize + int(lengths.whole()[-1]) if count else 0
-    return _to_the_end(FileArray.at(path, dtype, 0, total)), (offsets, sequences)
-
-
-def _refuse_halves(file: TokenFile) -> None:
-    """The upper half of a 32-bit id is next to nothing, in any vocabulary there is."""
-    if file.ids.dtype.itemsize != 2 or len(file) % 2 or len(file) < 16:
-        return
-    probes = [file.ids.whole()[start:stop] for start, stop in file.probes()]
-    lower, upper = (max(int(ids[half::2].max()) for ids in probes) for half in (0, 1))
-    if upper <= 3 < lower:
-        raise oarlock.InputError(
-            f"{file.ids.path} seems to hold uint32 ids: read as uint16, every second one is "
-            f"{f'{upper} or less' if upper else 0}. Set data.train.dtype=uint32."
-        )
+        """Checks every id of a user's file against the vocabulary."""
+        if self.digest:
+            return
+        for start in range(0, len(self), _VERIFY_BLOCK_TOKENS):
+            self.read(start, start + _VERIFY_BLOCK_TOKENS)
 
 
 class TokenSequence:
-    """Files of ids as one sequence."""
+    """Several token files that are read as one long sequence."""
 
     def __init__(self, files: list[TokenFile]) -> None:
         self.files = files
@@ -231,18 +191,140 @@ class TokenSequence:
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def _parts(self, start: int, stop: int) -> Iterator[tuple[TokenFile, int]]:
-        first = bisect.bisect_right(self._starts, start) - 1
-        for number in range(first, min(bisect.bisect_left(self._starts, stop), len(self.files))):
-            yield self.files[number], self._starts[number]
-
     def read(self, start: int, stop: int) -> NDArray[np.int64]:
-        parts = [f.read(max(0, start - at), stop - at) for f, at in self._parts(start, stop)]
+        """Returns the ids from `start` up to `stop`."""
+        parts = [
+            file.read(max(0, start - file_start), stop - file_start)
+            for file, file_start in self._files_in(start, stop)
+        ]
         return np.concatenate([np.empty(0, np.int64), *parts], dtype=np.int64, casting="unsafe")
 
     def document_starts(self, start: int, stop: int) -> list[int]:
-        return [
-            at + place
-            for file, at in self._parts(start, stop)
-            for place in file.document_starts(start - at, min(stop - at, len(file)))
-        ]
+        """Returns the offsets in a range at which a file's index begins a document."""
+        starts = []
+        for file, file_start in self._files_in(start, stop):
+            offsets = file.document_starts(start - file_start, min(stop - file_start, len(file)))
+            starts += [file_start + offset for offset in offsets]
+        return starts
+
+    def _files_in(self, start: int, stop: int) -> Iterator[tuple[TokenFile, int]]:
+        """Yields each file that overlaps a range, with the offset at which the file begins."""
+        first = bisect.bisect_right(self._starts, start) - 1
+        end = min(bisect.bisect_left(self._starts, stop), len(self.files))
+        for index in range(first, end):
+            yield self.files[index], self._starts[index]
+
+
+def open_token_file(path: Path, vocabulary: int, dtype: str | None) -> TokenFile:
+    """Opens a user's token file, and checks a sample of its ids.
+
+    `dtype` is for a file of bare ids. By default that is uint16 if the vocabulary fits it, and
+    otherwise uint32.
+    """
+    head = _read_head(path, 32)
+    hint = "Name the tokenizer that made the file in vars.tokenizer."
+    ids, index = _parse_header(path, head)
+    if ids is None:
+        if head.startswith(_UNUSABLE_MAGICS):
+            raise oarlock.InputError(
+                f"{path} is compressed, or only points to a file. Token files are used in place, "
+                "so unpack or fetch it."
+            )
+        if not dtype:
+            dtype = "uint16" if vocabulary <= 1 << 16 else "uint32"
+        ids = FileArray.from_file(path, np.dtype(dtype).newbyteorder("<"))
+        hint += f" If its ids are not {dtype}, set data.train.dtype."
+        _check_not_uint32(TokenFile(ids, vocabulary))
+    elif dtype not in (None, ids.dtype.name):
+        raise oarlock.InputError(f"dtype is {dtype}, but {path} says that it is {ids.dtype.name}.")
+    file = TokenFile(ids, vocabulary, hint, index)
+    for span in file.probe_spans():
+        file.read(*span)
+    return file
+
+
+def _read_head(path: Path, size: int) -> bytes:
+    """Returns a file's first `size` bytes, padded if the file is shorter."""
+    try:
+        with path.open("rb") as file:
+            return file.read(size).ljust(size)
+    except OSError as error:
+        raise oarlock.InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _parse_header(path: Path, head: bytes) -> tuple[FileArray | None, MegatronIndex | None]:
+    """Returns the ids that a header or an index describes. They are None for a file of bare ids."""
+    if head.startswith(b"\x93NUMPY"):
+        return _open_numpy(path), None
+    magic, version, count = struct.unpack_from("<iiI", head)
+    if magic in {known for known, _ in _LLMC_DTYPES}:
+        if (magic, version) not in _LLMC_DTYPES:
+            raise oarlock.InputError(
+                f"{path} has llm.c's header, in the unknown version {version}."
+            )
+        ids = FileArray.from_file(path, _LLMC_DTYPES[magic, version], _LLMC_HEADER_BYTES, count)
+        _check_no_trailing_bytes(ids)
+        return ids, None
+    if path.with_suffix(".idx").is_file():
+        return _open_megatron(path, path.with_suffix(".idx"))
+    return None, None
+
+
+def _open_numpy(path: Path) -> FileArray:
+    try:
+        array = np.load(path, mmap_mode="r", allow_pickle=False)
+    except Exception as error:  # The header goes through Python's parser, which has many errors.
+        raise oarlock.InputError(f"Cannot read {path} as an array of ids: {error}") from None
+    if array.dtype.kind not in "iu" or array.ndim != 1:
+        raise oarlock.InputError(
+            f"{path} holds {array.dtype} in the shape {list(array.shape)}, where token ids are "
+            "whole numbers in one dimension."
+        )
+    return FileArray.from_file(path, array.dtype, array.offset, array.size)
+
+
+def _open_megatron(path: Path, index_path: Path) -> tuple[FileArray, MegatronIndex]:
+    head = _read_head(index_path, _MEGATRON_HEADER.size)
+    magic, version, dtype_code, sequences, documents = _MEGATRON_HEADER.unpack(head)
+    if (magic, version) != (b"MMIDIDX\0\0", 1) or dtype_code not in _MEGATRON_DTYPES:
+        raise oarlock.InputError(
+            f"{index_path} is not a Megatron index of token ids, in version 1."
+        )
+    dtype = np.dtype(_MEGATRON_DTYPES[dtype_code])
+    # Three arrays follow the header.
+    lengths = FileArray.from_file(index_path, "<i4", len(head), sequences)
+    offsets = FileArray.from_file(index_path, "<i8", len(head) + 4 * sequences, sequences)
+    first_sequences = FileArray.from_file(index_path, "<i8", len(head) + 12 * sequences, documents)
+    total = 0
+    if sequences:
+        total = int(offsets.numpy()[-1]) // dtype.itemsize + int(lengths.numpy()[-1])
+    ids = FileArray.from_file(path, dtype, 0, total)
+    _check_no_trailing_bytes(ids)
+    return ids, MegatronIndex(offsets, first_sequences)
+
+
+def _check_no_trailing_bytes(ids: FileArray) -> None:
+    spare = ids.path.stat().st_size - ids.offset - ids.count * ids.dtype.itemsize
+    if spare:
+        raise oarlock.InputError(
+            f"{ids.path} has {spare:,} bytes more than the {ids.count:,} ids that it should hold."
+        )
+
+
+def _check_not_uint32(file: TokenFile) -> None:
+    """Raises if a file that is being read as uint16 seems to hold uint32 ids.
+
+    In any real vocabulary the upper half of a 32-bit id is 3 at most, so every second number of
+    such a file is tiny.
+    """
+    if file.ids.dtype.itemsize != 2 or len(file) % 2 or len(file) < 16:
+        return
+    probes = [file.ids.numpy()[start:stop] for start, stop in file.probe_spans()]
+    lower = max(int(ids[0::2].max()) for ids in probes)
+    upper = max(int(ids[1::2].max()) for ids in probes)
+    if upper <= 3 < lower:
+        bound = f"{upper} or less" if upper else "0"
+        raise oarlock.InputError(
+            f"{file.ids.path} seems to hold uint32 ids: read as uint16, every second one is "
+            f"{bound}. Set data.train.dtype=uint32."
+        )

@@ -1,7 +1,9 @@
-"""The losses that a `transformers` config adds to the cross-entropy, taken over a whole batch.
+"""The losses that a `transformers` config adds to the cross-entropy, computed over a whole batch.
 
-The library computes its routers' balance from one forward pass, so its value depends on how a batch
-is cut. Here a pass gives sums for each sample, and the task makes the loss from those of all.
+These are the load-balancing loss of a mixture of experts, and the z-loss on the logits. The library
+computes the balance from one forward pass, so its value would depend on how a batch is divided into
+micro-batches and among ranks. Here each pass returns only sums for each sample, and the task
+computes the loss from the sums of the whole batch.
 """
 
 from collections.abc import Mapping
@@ -13,60 +15,88 @@ from torch import Tensor
 
 import oarlock
 from oarlock.text.datasets.base import IGNORED
-
-
-def _first(config: Any, *names: str) -> Any:
-    return next((getattr(config, name) for name in names if hasattr(config, name)), None)
+from oarlock.text.models.configs import TransformersConfig
 
 
 class AuxiliaryLoss:
-    def __init__(self, config: Any) -> None:
+    """The auxiliary losses that a config asks for. It is false if the config asks for none."""
+
+    def __init__(self, config: TransformersConfig) -> None:
         text = config.get_text_config()
         experts = getattr(text, "ffn_config", text)
-        self._name = config.model_type
-        self._top_k = _first(experts, "num_experts_per_tok", "moe_top_k", "moe_topk") or 1
-        weight = _first(text, "router_aux_loss_coef", "aux_loss_coef")
-        weight = getattr(experts, "moe_loss_weight", 0) if weight is None else weight
-        self._balance = weight if getattr(text, "output_router_logits", False) else 0
-        self._z = getattr(text, "z_loss_coefficient", None) or 0
+        self._model_type = config.model_type
+        self._top_k = _first_entry(experts, "num_experts_per_tok", "moe_top_k", "moe_topk") or 1
+        weight = _first_entry(text, "router_aux_loss_coef", "aux_loss_coef")
+        if weight is None:
+            weight = getattr(experts, "moe_loss_weight", 0)
+        self._balance_weight = weight if getattr(text, "output_router_logits", False) else 0
+        self._z_weight = getattr(text, "z_loss_coefficient", None) or 0
 
     def __bool__(self) -> bool:
-        return bool(self._balance or self._z)
+        return bool(self._balance_weight or self._z_weight)
 
-    def sums(self, output: Any, labels: Tensor, is_real: Tensor) -> dict[str, Tensor]:
-        """Returns a row for each sample. Padding is left out, as an attention mask would."""
+    def sample_sums(self, output: Any, labels: Tensor, is_real: Tensor) -> dict[str, Tensor]:
+        """Reduces the model's output to sums over each sample's tokens, with a row for each sample.
+
+        `is_real` is False for padding, which is left out as it would be under an attention mask.
+
+        Returns:
+            `loss` and `count`, the cross-entropy and the number of labels, and `tokens`, the number
+            of real tokens. With a z-loss there is also `z`. With a balancing loss there are also
+            `chances` and `chosen`: each expert's router probability and its number of tokens, both
+            averaged over the layers.
+        """
         logits = output.logits.to(torch.promote_types(output.logits.dtype, torch.float32))
         losses = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
-        sums = {"loss": losses.view_as(labels).sum(1), "count": (labels != IGNORED).sum(1)}
-        sums["tokens"] = is_real.sum(1)
-        if self._z:
+        sums = {
+            "loss": losses.view_as(labels).sum(1),
+            "count": (labels != IGNORED).sum(1),
+            "tokens": is_real.sum(1),
+        }
+        if self._z_weight:
             sums["z"] = (logits.logsumexp(-1).square() * is_real).sum(1)
-        routers = getattr(output, "router_logits", None)
-        if self._balance and routers and getattr(output, "aux_loss", None) is not None:
-            scores = torch.stack([layer.view(*labels.shape, -1) for layer in routers])
-            chances = scores.to(logits.dtype).softmax(-1)
-            chosen = torch.zeros_like(chances).scatter_(-1, chances.topk(self._top_k).indices, 1)
-            sums["chances"] = (chances * is_real[..., None]).sum(2).mean(0)
+        router_logits = getattr(output, "router_logits", None)
+        if self._balance_weight and router_logits and getattr(output, "aux_loss", None) is not None:
+            # The shapes are `[layers, batch, length, experts]`.
+            scores = torch.stack([layer.view(*labels.shape, -1) for layer in router_logits])
+            probabilities = scores.to(logits.dtype).softmax(-1)
+            chosen = torch.zeros_like(probabilities)
+            chosen.scatter_(-1, probabilities.topk(self._top_k).indices, 1)
+            sums["chances"] = (probabilities * is_real[..., None]).sum(2).mean(0)
             sums["chosen"] = (chosen * is_real[..., None]).sum(2).mean(0)
         return sums
 
-    def extra_loss(self, sums: Mapping[str, Tensor]) -> Tensor:
+    def compute(self, sums: Mapping[str, Tensor]) -> Tensor:
+        """Returns the weighted auxiliary loss of a batch, from the `sample_sums` of all of it."""
         tokens = sums["tokens"].sum().clamp(min=1)
-        loss = self._z * sums["z"].sum() / tokens if "z" in sums else sums["loss"].new_zeros(())
+        if "z" in sums:
+            loss = self._z_weight * sums["z"].sum() / tokens
+        else:
+            loss = sums["loss"].new_zeros(())
         if "chosen" in sums:
-            chosen, chances = (sums[name].sum(0) / tokens for name in ("chosen", "chances"))
-            loss = loss + self._balance * len(chosen) * (chosen * chances).sum()
+            load = sums["chosen"].sum(0) / tokens
+            mean_probability = sums["chances"].sum(0) / tokens
+            loss = loss + self._balance_weight * len(load) * (load * mean_probability).sum()
         return loss
 
     @torch.no_grad()
-    def confirm(self, output: Any, tokens: Tensor) -> None:
-        """Compares with the loss that the library has made, with the tokens as their own labels."""
+    def check_against_library(self, output: Any, tokens: Tensor) -> None:
+        """Raises if the model's own auxiliary loss differs from the one that is computed here.
+
+        `output` comes from a pass with `labels=tokens`, so it includes the library's total loss.
+        """
         labels = F.pad(tokens[:, 1:], (0, 1), value=IGNORED)
-        sums = self.sums(output, labels, torch.ones_like(tokens, dtype=torch.bool))
-        extra = self.extra_loss(sums)
+        sums = self.sample_sums(output, labels, torch.ones_like(tokens, dtype=torch.bool))
+        ours = self.compute(sums)
         theirs = output.loss - sums["loss"].sum() / sums["count"].sum()
-        if (extra - theirs).abs() > 0.02 * theirs.abs() + 1e-5 * output.loss.abs():
+        if (ours - theirs).abs() > 0.02 * theirs.abs() + 1e-5 * output.loss.abs():
             raise oarlock.InputError(
-                f"{self._name} has an auxiliary loss of its own kind, which Oarlock cannot take "
-                "over a whole batch. To train without, add model.config.output_router_logits=false."
+                f"{self._model_type} has an auxiliary loss of its own kind, which Oarlock cannot "
+                "take over a whole batch. To train without, add "
+                "model.config.output_router_logits=false."
             )
+
+
+def _first_entry(config: TransformersConfig, *names: str) -> Any:
+    """Returns the first of these entries that the config has, because families name them apart."""
+    return next((getattr(config, name) for name in names if hasattr(config, name)), None)

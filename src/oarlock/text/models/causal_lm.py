@@ -1,88 +1,102 @@
-"""Models of the `transformers` library, as they are."""
+"""Trains the models of the `transformers` library as they are.
 
+`from_pretrained` returns any such model unwrapped. `CausalLM` wraps a causal language model so that
+it takes the same batches as the native decoder, and so works with the text datasets and tasks.
+"""
+
+import copy
+import importlib
 import inspect
-import re
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 import oarlock
+from oarlock.patching import patch
 from oarlock.text.datasets.base import IGNORED
 from oarlock.text.models.auxiliary_loss import AuxiliaryLoss
-from oarlock.text.models.configs import import_transformers
+from oarlock.text.models.configs import TransformersConfig, import_transformers
 
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
-_MASKS_BY_POSITION = re.compile(r"""position_ids["']?[=:] ?\w*position_ids""")
+TransformersModel = Any
+"""A `transformers.PreTrainedModel`. The library is optional, and is imported only when needed."""
+
+# The names under which different families take and return their cache.
+_CACHE_PARAMETERS = ("cache", "past_key_values", "cache_params")
+_UNLIMITED_LENGTH = 2**31
 
 
 def from_pretrained(source: str, auto: str = "AutoModel", **config: Any) -> nn.Module:
     """A pretrained `transformers` model of any kind.
 
-    Any model of the library, with its weights, its own `forward`, and an export that it loads.
+    The model comes with its weights and keeps its own `forward`. Its export loads in the library.
 
-    `auto` names the class that loads it. Other arguments change its config, as `num_labels` does.
+    Args:
+        source: The model's name on the hub, or its folder.
+        auto: The name of the class that loads it, such as `AutoModelForSequenceClassification`.
+        config: Changes to its config, such as `num_labels`.
     """
-    if not hasattr(import_transformers(), auto):
+    transformers = import_transformers()
+    if not hasattr(transformers, auto):
         raise oarlock.InputError(f"transformers has no class {auto}.")
-    how = {
+    defaults = {
         "dtype": torch.float32,
         "use_safetensors": True,
         "revision": oarlock.hub_revision(source),
     }
-    return getattr(import_transformers(), auto).from_pretrained(source, **how | config)
+    return getattr(transformers, auto).from_pretrained(source, **(defaults | config))
 
 
-class _Cache:
-    """Holds the cache that the model makes for itself."""
+class _CacheHolder:
+    """Carries the cache that a `transformers` model makes for itself from one call to the next."""
 
-    theirs: Any = None
+    cache: Any = None
 
 
 class CausalLM(nn.Module):
-    """Gives the logits of a causal model, for batches that are named as the native decoder's."""
+    """Wraps a causal `transformers` model, so that it takes the native decoder's arguments.
 
+    The model is built from its config, with random weights. `init_from` loads the pretrained ones.
+
+    Attributes:
+        inner: The `transformers` model.
+        length: The most tokens that it can take.
+    """
+
+    # This tells `init_from` and exports which attribute holds the `transformers` model.
     library_model = "inner"
 
-    def __init__(self, config: Any, generation: Any) -> None:
+    def __init__(self, config: TransformersConfig, generation: TransformersConfig) -> None:
         super().__init__()
-        if getattr(config, "quantization_config", None):
-            raise oarlock.InputError("its weights are quantized, and so cannot be trained.")
-        # An encoder would load, and see the tokens that it should predict.
-        is_masked = type(config) in import_transformers().MODEL_FOR_MASKED_LM_MAPPING
-        is_encoder = is_masked and not getattr(
-            config, "is_decoder", getattr(config, "causal", False)
-        )
-        is_causal = type(config) in import_transformers().MODEL_FOR_CAUSAL_LM_MAPPING
-        if config.is_encoder_decoder or is_encoder or not is_causal:
-            raise oarlock.InputError(f"a {config.model_type} is not a causal language model.")
-        self.inner: Any = import_transformers().AutoModelForCausalLM.from_config(
-            config, dtype=torch.float32
-        )
+        _check_trainable_causal_model(config)
+        auto_class = import_transformers().AutoModelForCausalLM
+        self.inner: TransformersModel = auto_class.from_config(config, dtype=torch.float32)
         self.inner.generation_config = generation
         length = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
-        self.length = length if length > 0 else 2**31
-        takes = inspect.signature(self.inner.forward).parameters
-        self._cache_name = next((name for name in _CACHE_NAMES if name in takes), None)
-        self._separates_documents = _separates_documents(self.inner)
+        self.length = length if length > 0 else _UNLIMITED_LENGTH
+        parameters = inspect.signature(self.inner.forward).parameters
+        self._cache_name = next((name for name in _CACHE_PARAMETERS if name in parameters), None)
+        self._separates_documents = separates_documents(self.inner)
 
-    def new_cache(self) -> _Cache | None:
-        return _Cache() if self._cache_name else None
+    def new_cache(self) -> _CacheHolder | None:
+        """Returns an empty cache for generation, or None if the model takes none."""
+        return _CacheHolder() if self._cache_name else None
 
     def forward(
         self,
         tokens: Tensor,
         documents: Tensor | None = None,
         positions: Tensor | None = None,
-        cache: _Cache | None = None,
+        cache: _CacheHolder | None = None,
     ) -> Tensor:
+        """Returns the logits. The arguments are as for `Decoder`."""
         if cache is not None and self._cache_name:
-            output = self._run(tokens, use_cache=True, **{self._cache_name: cache.theirs})
-            cache.theirs = getattr(output, self._cache_name)
+            output = self._call_inner(tokens, use_cache=True, **{self._cache_name: cache.cache})
+            cache.cache = getattr(output, self._cache_name)
             return output.logits
-        return self._run(tokens, documents, positions, use_cache=False).logits
+        return self._call_inner(tokens, documents, positions, use_cache=False).logits
 
-    def _run(
+    def _call_inner(
         self,
         tokens: Tensor,
         documents: Tensor | None = None,
@@ -93,66 +107,133 @@ class CausalLM(nn.Module):
             raise oarlock.InputError(
                 f"The model takes {self.length} tokens at most, but got {tokens.shape[1]}."
             )
+        # The library takes no `documents`. It finds them from where the positions start again.
         if documents is not None and (positions is None or not self._separates_documents):
             raise oarlock.InputError(
                 f"A {type(self.inner).__name__} cannot keep packed documents apart here. "
                 "Give it one document in each sample, or let attention cross them."
             )
-        given = {} if positions is None else {"position_ids": positions}
-        return self.inner(input_ids=tokens, **given, **options)
+        position_ids = {} if positions is None else {"position_ids": positions}
+        return self.inner(input_ids=tokens, **position_ids, **options)
 
-    def vocabulary_layers(self) -> list[nn.Module]:
-        layers = self.inner.get_input_embeddings(), self.inner.get_output_embeddings()
+    def vocabulary_layers(self) -> list[Any]:
+        """Returns the layers that have a row for each token, with the embedding first."""
+        layers = [self.inner.get_input_embeddings(), self.inner.get_output_embeddings()]
         return [layer for layer in layers if layer is not None]
 
-    def note_vocabulary(self, size: int) -> None:
-        before = self.inner.config.get_text_config().vocab_size
-        self.inner.config.get_text_config().vocab_size = size
+    def set_vocabulary_size(self, size: int) -> None:
+        """Records the vocabulary's size, after the `vocabulary_layers` have been grown to it."""
+        config = self.inner.config.get_text_config()
+        old_size = config.vocab_size
+        config.vocab_size = size
         for module in self.inner.modules():
-            if vars(module).get("vocab_size") == before:
+            if vars(module).get("vocab_size") == old_size:
                 module.vocab_size = size
 
 
 class CausalLMWithAuxiliary(CausalLM):
-    """Gives each sample's sums instead of logits, once a task has said that it takes those."""
+    """A `CausalLM` whose config asks for an auxiliary loss, such as a mixture's load balancing.
 
-    def __init__(self, config: Any, generation: Any) -> None:
+    Attributes:
+        auxiliary: Computes that loss.
+        returns_sums: Whether a pass with `labels` returns `AuxiliaryLoss.sample_sums` in place of
+            the logits. A task that can use those sets this.
+    """
+
+    def __init__(self, config: TransformersConfig, generation: TransformersConfig) -> None:
         super().__init__(config, generation)
         self.auxiliary = AuxiliaryLoss(self.inner.config)
-        self.gives_sums = False
-        self._is_confirmed = False
+        self.returns_sums = False
+        self._is_checked = False
 
     def forward(  # type: ignore[override]
         self,
         tokens: Tensor,
         documents: Tensor | None = None,
         positions: Tensor | None = None,
-        cache: _Cache | None = None,
+        cache: _CacheHolder | None = None,
         labels: Tensor | None = None,
     ) -> Tensor | dict[str, Tensor]:
-        if labels is None or not self.gives_sums:
+        """Returns the logits, or each sample's sums if there are `labels` and `returns_sums`."""
+        if labels is None or not self.returns_sums:
             return super().forward(tokens, documents, positions, cache)
-        confirms = not self._is_confirmed and tokens.shape[1] > 1 and not tokens.is_meta
-        own = {"labels": tokens} if confirms else {}
-        output = self._run(tokens, documents, positions, use_cache=False, **own)
-        if confirms:
-            self.auxiliary.confirm(output, tokens)
-            self._is_confirmed = True
-        # Padding follows the last label.
+        # In the first pass the library computes its own loss too, so that the two can be compared.
+        should_check = not self._is_checked and tokens.shape[1] > 1 and not tokens.is_meta
+        options = {"labels": tokens} if should_check else {}
+        output = self._call_inner(tokens, documents, positions, use_cache=False, **options)
+        if should_check:
+            self.auxiliary.check_against_library(output, tokens)
+            self._is_checked = True
+        # Everything after a sample's last label is padding.
         is_real = (labels != IGNORED).flip(1).cumsum(1).flip(1) > 0
-        return self.auxiliary.sums(output, labels, is_real)
+        return self.auxiliary.sample_sums(output, labels, is_real)
 
 
-def _separates_documents(model: Any) -> bool:
-    """The library sees a new document where positions start again, if the mask is given them."""
+def _check_trainable_causal_model(config: TransformersConfig) -> None:
+    transformers = import_transformers()
+    if getattr(config, "quantization_config", None):
+        raise oarlock.InputError("its weights are quantized, and so cannot be trained.")
+    # An encoder such as BERT would load as a causal model, but see the tokens that it predicts.
+    is_decoder = getattr(config, "is_decoder", getattr(config, "causal", False))
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not is_decoder
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if config.is_encoder_decoder or is_encoder or not is_causal:
+        raise oarlock.InputError(f"a {config.model_type} is not a causal language model.")
+
+
+def separates_documents(model: TransformersModel) -> bool:
+    """Returns whether a model keeps packed documents apart, if their positions each start at 0.
+
+    The library's attention mask begins a new document wherever the positions start again, but only
+    if the model passes its positions to the mask. That is enough only if the model mixes tokens
+    through nothing but that attention.
+    """
     config = model.config.get_text_config()
-    kinds = set(getattr(config, "layer_types", None) or ())
-    source = inspect.getsource(type(model.get_decoder()).forward)
-    masking = re.search(
-        r"(mask_kwargs = \{|create_\w*causal_mask\(|mask_function\().*?\n\s*[)}]\n", source, re.S
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    has_other_layers = (
+        getattr(model, "_is_stateful", False)
+        or not layer_types <= {"full_attention", "sliding_attention"}
+        or hasattr(config, "cross_attention_layers")
+        or config.model_type == "blt"  # Its patches of bytes run across documents.
     )
-    has_only_attention = kinds <= {"full_attention", "sliding_attention"}
-    if config.model_type == "blt":  # Its patches of bytes run across documents.
+    # Encoders that are run as decoders number the positions within their embeddings, and RoBERTa's
+    # relatives do not begin at 0.
+    is_from_encoder = (
+        type(model.config) in import_transformers().MODEL_FOR_MASKED_LM_MAPPING
+        or config.model_type == "bert-generation"
+    )
+    if has_other_layers or is_from_encoder:
         return False
-    is_recurrent = getattr(model, "_is_stateful", False) or not has_only_attention
-    return bool(masking and _MASKS_BY_POSITION.search(masking[0])) and not is_recurrent
+    return _passes_positions_to_mask(model.get_decoder())
+
+
+class _MaskGotPositions(Exception):
+    """Ends the pass of `_passes_positions_to_mask` as soon as the answer is known."""
+
+
+def _passes_positions_to_mask(decoder: TransformersModel) -> bool:
+    """Returns whether the library's mask looks for packed documents during a decoder's pass.
+
+    No attribute declares this, so it is tried out. The pass runs through a copy on the meta device,
+    which needs no memory and leaves the decoder untouched. Models make their mask before their
+    first layer, so the pass usually ends almost at once.
+    """
+
+    def interrupt(*args: object, **kwargs: object) -> NoReturn:
+        raise _MaskGotPositions
+
+    masking = importlib.import_module("transformers.masking_utils")
+    try:
+        config = copy.deepcopy(decoder.config)
+        config._attn_implementation = "eager"  # The answer must not depend on the kernel.
+        # A few constructors draw random numbers on the CPU, whatever the default device is.
+        with torch.random.fork_rng(devices=[]), torch.device("meta"), torch.no_grad():
+            meta_decoder = type(decoder)(config).eval()
+            zeros = torch.zeros(1, 2, dtype=torch.long)
+            with patch(masking, find_packed_sequence_indices=interrupt):
+                meta_decoder(input_ids=zeros, position_ids=zeros, use_cache=False)
+    except _MaskGotPositions:
+        return True
+    except Exception:  # Some older models read values, which the meta device does not have.
+        return False
+    return False

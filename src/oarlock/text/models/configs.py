@@ -1,4 +1,9 @@
-"""A model's config, as `transformers` reads it, and with the changes of `model.config`."""
+"""Loads a model's `config.json` through `transformers`, and applies the changes in `model.config`.
+
+The library silently accepts a change that has no effect, such as a misspelt key. `override_config`
+refuses those. It also accepts the older names for the rotary settings, such as `rope_theta`, which
+the library keeps within `rope_parameters`.
+"""
 
 import copy
 import dataclasses
@@ -6,28 +11,35 @@ import difflib
 import json
 from collections.abc import Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import oarlock
 from oarlock.extras import import_extra
 from oarlock.io.records.streams import read_text
 
+TransformersConfig = Any
+"""A config or generation config of `transformers`, whose attributes differ between families."""
+
 CONFIG_FILE = "config.json"
 GENERATION_CONFIG_FILE = "generation_config.json"
 
-# These choose how the library computes, and are no entries of config.json.
-_IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
-_ALSO_READ = {"head_dim", "tie_word_embeddings", "output_router_logits", "is_causal"}
-_ROTARY = ("rope_theta", "rope_scaling", "partial_rotary_factor")
-_NOT_SCALING = ("rope_theta", "partial_rotary_factor")
+# These choose the library's kernels. They are attributes of a config, but not entries in its file.
+_IMPLEMENTATION_KEYS = ("attn_implementation", "experts_implementation")
+# The library reads these even from a config whose class does not declare them.
+_UNDECLARED_KEYS = {"head_dim", "tie_word_embeddings", "output_router_logits", "is_causal"}
+_LEGACY_ROPE_KEYS = ("rope_theta", "rope_scaling", "partial_rotary_factor")
+# These entries of `rope_parameters` apply whatever the type of scaling is.
+_NON_SCALING_ROPE_KEYS = ("rope_theta", "partial_rotary_factor")
 
 
-def import_transformers() -> Any:
+def import_transformers() -> ModuleType:
+    """Returns the `transformers` module, or raises an error that says how to install it."""
     return import_extra("transformers", "text", "A transformers model")
 
 
 def read_json(file: Path) -> dict[str, Any]:
-    """Empty where there is no such file."""
+    """Returns the JSON object in a file, or an empty one if the file does not exist."""
     if not file.is_file():
         return {}
     try:
@@ -39,119 +51,148 @@ def read_json(file: Path) -> dict[str, Any]:
     return config
 
 
-def load_config(folder: Path) -> Any:
-    kind = read_json(folder / CONFIG_FILE).get("model_type")
-    if kind not in import_transformers().CONFIG_MAPPING:
-        version = import_transformers().__version__
-        raise oarlock.InputError(f"transformers {version} has no model_type {kind!r}.")
+def load_config(folder: Path) -> TransformersConfig:
+    """Loads the config of the model in a folder. It never runs code from that folder."""
+    model_type = read_json(folder / CONFIG_FILE).get("model_type")
+    transformers = import_transformers()
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise oarlock.InputError(
+            f"transformers {transformers.__version__} has no model_type {model_type!r}."
+        )
     try:
-        return import_transformers().AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # Each config has checks of its own.
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # Each config class has checks and errors of its own.
         raise oarlock.InputError(
             f"transformers cannot read {folder / CONFIG_FILE}: {error}"
         ) from error
 
 
-def load_generation_config(folder: Path, config: Any) -> Any:
+def load_generation_config(folder: Path, config: TransformersConfig) -> TransformersConfig:
+    """Loads the folder's generation config, or derives one from `config` if it has none."""
     if read_json(folder / GENERATION_CONFIG_FILE):
         return import_transformers().GenerationConfig.from_pretrained(folder)
     return import_transformers().GenerationConfig.from_model_config(config)
 
 
-def override_config(config: Any, changes: Mapping[str, Any]) -> Any:
-    """Returns a new config. A change that the library would pass over is refused."""
+def override_config(config: TransformersConfig, changes: Mapping[str, Any]) -> TransformersConfig:
+    """Returns the config with the user's changes, and raises for a change that has no effect."""
     if not changes:
         return config
-    entries = {key: value for key, value in changes.items() if key not in _IMPLEMENTATIONS}
-    wanted = _spelt_out(config, entries, "config")
+    entries = {key: value for key, value in changes.items() if key not in _IMPLEMENTATION_KEYS}
+    entries = _canonical_changes(config, entries, "config")
     try:
-        made = type(config).from_dict(_merged(config.to_dict(), wanted))
+        changed = type(config).from_dict(_merge(config.to_dict(), entries))
     except Exception as error:
         raise oarlock.InputError(f"config: transformers refuses the change. {error}") from error
-    _refuse_idle(made.to_dict(), wanted, "config")
-    for key in changes.keys() - entries.keys():
-        setattr(made, f"_{key}", changes[key])
-    return made
+    _check_changes_applied(changed.to_dict(), entries, "config")
+    for key in _IMPLEMENTATION_KEYS:
+        if key in changes:
+            setattr(changed, f"_{key}", changes[key])
+    return changed
 
 
-def _spelt_out(config: Any, changes: Mapping[str, Any], place: str) -> dict[str, Any]:
-    """Returns the changes under the names that the config keeps them by."""
-    fields = {field.name for field in dataclasses.fields(config)}
-    known = fields | (vars(config).keys() & _ALSO_READ)
-    found: dict[str, Any] = {}
-    for given, value in changes.items():
-        key = config.attribute_map.get(given, given)
-        if key in _ROTARY and getattr(config, "rope_parameters", None):
-            rotary = found.get("rope_parameters") or config.rope_parameters
-            found["rope_parameters"] = _Whole(_rotary_with(rotary, key, value, place))
+class _Replacement(dict[str, Any]):
+    """A mapping that `_merge` puts in place of the old one. A plain `dict` is merged into it."""
+
+
+def _canonical_changes(
+    config: TransformersConfig, changes: Mapping[str, Any], path: str
+) -> dict[str, Any]:
+    """Returns the changes under the keys that the config itself uses.
+
+    `path` is the config's place in the settings, such as `config.text_config`, for error messages.
+    """
+    declared = {field.name for field in dataclasses.fields(config)}
+    known = declared | (vars(config).keys() & _UNDECLARED_KEYS)
+    canonical: dict[str, Any] = {}
+    for given_key, value in changes.items():
+        key = config.attribute_map.get(given_key, given_key)
+        if key in _LEGACY_ROPE_KEYS and getattr(config, "rope_parameters", None):
+            rope = canonical.get("rope_parameters") or config.rope_parameters
+            canonical["rope_parameters"] = _Replacement(_apply_legacy_rope(rope, key, value, path))
         elif key not in known:
-            text = config.get_text_config()
-            is_inside = text is not config and hasattr(text, key)
-            near = [f"text_config.{key}"] if is_inside else difflib.get_close_matches(key, known, 1)
-            hint = f" Did you mean '{near[0]}'?" if near else ""
-            raise oarlock.InputError(f"{place}.{key}: {config.model_type} has no such entry.{hint}")
+            hint = _suggest_key(config, key, known)
+            raise oarlock.InputError(f"{path}.{key}: {config.model_type} has no such entry.{hint}")
         elif key in config.sub_configs and isinstance(value, dict):
-            found[key] = _spelt_out(getattr(config, key), value, f"{place}.{key}")
+            canonical[key] = _canonical_changes(getattr(config, key), value, f"{path}.{key}")
         elif key == "rope_parameters" and isinstance(value, dict):
-            _refuse_unknown_layers(config.rope_parameters or {}, value, place)
-            found[key] = _Whole(_merged(found.get(key) or config.rope_parameters or {}, value))
+            original = config.rope_parameters or {}
+            _check_layer_type_named(original, value, path)
+            canonical[key] = _Replacement(_merge(canonical.get(key) or original, value))
         else:
-            found[key] = value
-    return found
+            canonical[key] = value
+    return canonical
 
 
-class _Whole(dict[str, Any]):
-    """A mapping that replaces the old one, where others are merged into it."""
+def _suggest_key(config: TransformersConfig, key: str, known: set[str]) -> str:
+    """Returns a sentence that suggests what an unknown key was meant to be, or an empty string."""
+    text_config = config.get_text_config()
+    if text_config is not config and hasattr(text_config, key):
+        suggestions = [f"text_config.{key}"]
+    else:
+        suggestions = difflib.get_close_matches(key, known, 1)
+    return f" Did you mean '{suggestions[0]}'?" if suggestions else ""
 
 
-def _layer_kinds(rotary: Mapping[str, Any]) -> list[str]:
-    return [name for name, value in rotary.items() if isinstance(value, dict)]
+def _apply_legacy_rope(rope: Mapping[str, Any], key: str, value: Any, path: str) -> dict[str, Any]:
+    """Returns the `rope_parameters` that result from setting one of `_LEGACY_ROPE_KEYS`."""
+    if key != "rope_scaling":
+        _check_layer_type_named(rope, {key: value}, path)
+        return {**rope, key: value}
+    _check_layer_type_named(rope, {"rope_type": value}, path)
+    if value is not None and not isinstance(value, dict):
+        raise oarlock.InputError(f"{path}.rope_scaling should be a mapping, or null.")
+    scaling = {
+        "rope_type" if name == "type" else name: entry for name, entry in (value or {}).items()
+    }
+    old_type = rope.get("rope_type")
+    new_type = scaling.get("rope_type", old_type) if scaling else "default"
+    if new_type == "default" and scaling.keys() - {"rope_type", *_NON_SCALING_ROPE_KEYS}:
+        raise oarlock.InputError(f"{path}.rope_scaling has no effect without a rope_type.")
+    # The old scaling's parameters are kept only if its type stays the same.
+    kept = {
+        name: entry
+        for name, entry in rope.items()
+        if new_type == old_type or name in _NON_SCALING_ROPE_KEYS
+    }
+    return kept | scaling | {"rope_type": new_type}
 
 
-def _refuse_unknown_layers(
-    rotary: Mapping[str, Any], changes: Mapping[str, Any], place: str
-) -> None:
-    if (kinds := _layer_kinds(rotary)) and (strays := changes.keys() - rotary.keys()):
+def _check_layer_type_named(rope: Mapping[str, Any], changes: Mapping[str, Any], path: str) -> None:
+    """Raises if the model has rotary parameters for each type of layer, and a change names none."""
+    layer_types = [name for name, value in rope.items() if isinstance(value, dict)]
+    unknown = changes.keys() - rope.keys()
+    if layer_types and unknown:
+        key = min(unknown)
         raise oarlock.InputError(
-            f"{place}: {min(strays)} is apart for each kind of layer ({', '.join(kinds)}). Name "
-            f"one, as in {place}.rope_parameters.{kinds[0]}.{min(strays)}."
+            f"{path}: {key} is apart for each kind of layer ({', '.join(layer_types)}). Name "
+            f"one, as in {path}.rope_parameters.{layer_types[0]}.{key}."
         )
 
 
-def _rotary_with(rotary: Mapping[str, Any], key: str, value: Any, place: str) -> dict[str, Any]:
-    if key != "rope_scaling":
-        _refuse_unknown_layers(rotary, {key: value}, place)
-        return {**rotary, key: value}
-    _refuse_unknown_layers(rotary, {"rope_type": value}, place)
-    if value is not None and not isinstance(value, dict):
-        raise oarlock.InputError(f"{place}.rope_scaling should be a mapping, or null.")
-    scaling = {"rope_type" if name == "type" else name: v for name, v in (value or {}).items()}
-    kind = scaling.get("rope_type", rotary.get("rope_type") if scaling else "default")
-    if kind == "default" and scaling.keys() - {"rope_type", *_NOT_SCALING}:
-        raise oarlock.InputError(f"{place}.rope_scaling has no effect without a rope_type.")
-    is_kept = kind == rotary.get("rope_type")
-    kept = {name: v for name, v in rotary.items() if is_kept or name in _NOT_SCALING}
-    return kept | scaling | {"rope_type": kind}
-
-
-def _merged(old: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def _merge(old: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns `old` with the changes merged in, at any depth."""
     merged = dict(old)
     for key, value in changes.items():
         if type(value) is dict and isinstance(merged.get(key), dict):
-            merged[key] = _merged(merged[key], value)
+            merged[key] = _merge(merged[key], value)
         else:
             merged[key] = copy.deepcopy(dict(value) if isinstance(value, dict) else value)
     return merged
 
 
-def _refuse_idle(made: Mapping[str, Any], wanted: Mapping[str, Any], place: str) -> None:
-    for key, value in wanted.items():
-        found = made.get(key)
-        if isinstance(value, dict) and isinstance(found, dict):
-            _refuse_idle(found, value, f"{place}.{key}")
-        elif value is not None and json.dumps(found) != json.dumps(value) and found != value:
+def _check_changes_applied(
+    result: Mapping[str, Any], changes: Mapping[str, Any], path: str
+) -> None:
+    """Raises for a change that the library has overruled, or that it will not use."""
+    for key, value in changes.items():
+        actual = result.get(key)
+        if isinstance(value, dict) and isinstance(actual, dict):
+            _check_changes_applied(actual, value, f"{path}.{key}")
+        # As JSON a tuple equals a list, and in Python 1 equals 1.0.
+        elif value is not None and json.dumps(actual) != json.dumps(value) and actual != value:
             raise oarlock.InputError(
-                f"{place}.{key} has no effect: transformers makes it {found!r}, by other entries."
+                f"{path}.{key} has no effect: transformers makes it {actual!r}, by other entries."
             )
-    if wanted.get("rope_type") == "default" and "factor" in wanted:
-        raise oarlock.InputError(f"{place}.factor has no effect without another rope_type.")
+    if changes.get("rope_type") == "default" and "factor" in changes:
+        raise oarlock.InputError(f"{path}.factor has no effect without another rope_type.")

@@ -1,4 +1,9 @@
-"""A decoder in the manner of Llama."""
+"""`Decoder`, Oarlock's own Llama-style language model, which is also called the native decoder.
+
+Besides `forward`, it has the attributes and methods through which a model tells Oarlock how to
+split it (`plan`), and how to load and export it in the format of `transformers` (`weight_map`,
+`base_prefix`, `read_files` and `write_files`).
+"""
 
 import json
 import logging
@@ -11,36 +16,49 @@ from torch import Tensor, nn
 import oarlock.nn
 from oarlock.text.blocks import Attention, Block, Cache, RMSNorm, Rotary, SwiGLU
 from oarlock.text.models import families
-from oarlock.text.models.configs import CONFIG_FILE, GENERATION_CONFIG_FILE, load_config, read_json
+from oarlock.text.models.configs import (
+    CONFIG_FILE,
+    GENERATION_CONFIG_FILE,
+    TransformersConfig,
+    load_config,
+    read_json,
+)
 from oarlock.text.models.export import write_config
 
 log = logging.getLogger(__name__)
 
-# Shapes show a difference in these, and init_from can allow it.
+# Loaded weights may differ in these arguments. Where that matters, their names or shapes show it,
+# and `init_from` has settings that allow it.
 _MAY_DIFFER = ("vocabulary", "length", "depth", "tied")
-
-
-def _plan(group: int, is_dense: bool) -> dict[str, Any]:
-    parts = {"blocks.*.attention.qkv": [group, 1, 1]}
-    rows = ["blocks.*.attention.out"]
-    if is_dense:
-        parts["blocks.*.feed_forward.gate_up"] = [1, 1]
-        rows.append("blocks.*.feed_forward.down")
-    return {
-        "blocks": ["blocks.*"],
-        "columns": list(parts),
-        "parts": parts,
-        "rows": rows,
-        "vocabulary": ["embed", "head"],
-        "chain": ["embed", "blocks.*", "norm", "head"],
-        "sequence_fields": ["tokens", "labels", "documents", "positions"],
-    }
 
 
 class Decoder(nn.Module):
     """A Llama-style language model.
 
-    Gives logits, or with `labels` their summed cross-entropy, without holding all the logits.
+    Args:
+        vocabulary: The number of tokens.
+        length: The most tokens in a sequence.
+        width: The size of the residual stream.
+        depth: The number of blocks.
+        heads: The number of query heads.
+        kv_heads: The number of key and value heads. By default it is `heads`.
+        hidden: The hidden size of a feed-forward layer or an expert. By default it is `3 * width`.
+        experts: The number of experts in each block. With 0, the feed-forward layers are dense.
+        top_k: The number of experts that each token goes to.
+        shared_expert: Whether every token also goes through one shared expert.
+        balance_rate: As for `oarlock.nn.MixtureOfExperts`.
+        tied: Whether the head shares the embedding's weight.
+        qk_norm: Whether queries and keys are normalised.
+        dropout: The dropout on the output of each attention and feed-forward layer.
+        rotary_base: The base of the rotary frequencies.
+        eps: The epsilon of every norm.
+        init_std: The standard deviation of the initial weights.
+        head_size: The size of a head. By default it is `width // heads`.
+        qkv_bias: Whether the projection to queries, keys and values has a bias.
+        out_bias: Whether attention's output projection has a bias.
+        rotary_scaling: The `scaling` of `oarlock.text.blocks.Rotary`.
+        scoring: As for `oarlock.nn.MixtureOfExperts`.
+        normalise: As for `oarlock.nn.MixtureOfExperts`.
     """
 
     def __init__(
@@ -75,16 +93,17 @@ class Decoder(nn.Module):
         hidden = hidden or 3 * width
         if min(vocabulary, length, width, depth, heads, kv_heads, hidden) < 1:
             raise ValueError("every size should be above 0")
-        if (width % (2 * heads) if head_size is None else head_size % 2) or heads % kv_heads:
-            raise ValueError(
-                f"width ({width}) should be an even multiple of heads ({heads}), "
-                f"or head_size even; and heads a multiple of kv_heads ({kv_heads})"
-            )
+        _check_heads(width, heads, kv_heads, head_size)
         head_size = head_size or width // heads
-        normalise = top_k > 1 if normalise is None else normalise
-        self._arguments = {n: v for n, v in locals().items() if n not in ("self", "__class__")}
+        if normalise is None:
+            normalise = top_k > 1
+        # Up to here the only local variables are the arguments, with their defaults filled in.
+        self._arguments = {
+            name: value for name, value in locals().items() if name not in ("self", "__class__")
+        }
         self.length = length
         self.init_std = init_std
+
         rotary = Rotary(head_size, length, rotary_base, rotary_scaling)
         self.embed = nn.Embedding(vocabulary, width)
         self.blocks = nn.ModuleList()
@@ -94,8 +113,10 @@ class Decoder(nn.Module):
             )
             feed_forward: nn.Module
             if experts:
-                mixture = experts, top_k, hidden * shared_expert, balance_rate, scoring, normalise
-                feed_forward = oarlock.nn.MixtureOfExperts(width, hidden, *mixture)
+                shared = hidden if shared_expert else 0
+                feed_forward = oarlock.nn.MixtureOfExperts(
+                    width, hidden, experts, top_k, shared, balance_rate, scoring, normalise
+                )
             else:
                 feed_forward = SwiGLU(width, hidden)
             self.blocks.append(Block(width, attention, feed_forward, dropout, eps))
@@ -103,22 +124,27 @@ class Decoder(nn.Module):
         self.head = oarlock.nn.LinearCrossEntropy(width, vocabulary)
         if tied:
             self.head.weight = self.embed.weight
-        self.plan = _plan(heads // kv_heads, is_dense=not experts)
+
+        self.plan = _parallel_plan(heads // kv_heads, is_dense=not experts)
         self._family = families.family_of(self._arguments)
         self.weight_map = families.weight_map(heads // kv_heads) if self._family else []
         self.base_prefix = "model."
-        self.configs: tuple[Any, Any] | None = None
-        """The config and generation config of the model that this one was made from."""
+        self.configs: tuple[TransformersConfig, TransformersConfig] | None = None
+        """The config and generation config that this model was built from, if it is pretrained."""
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draws every matrix from a normal distribution, and sets every bias to zero.
+
+        As in GPT-2, the layers that add to the residual stream start smaller in a deeper model. A
+        model that was built from a config does without that, as it would in `transformers`.
+        """
+        residual_scale = 1 if self.configs else (2 * len(self.blocks)) ** 0.5
         for name, parameter in self.named_parameters():
             if parameter.ndim > 1:
-                # What writes to the residual stream starts smaller, the more there are that do.
-                # A model from a config starts as the library starts it.
-                writes = name.endswith(("out.weight", "down.weight", "experts.down"))
-                shrink = (2 * len(self.blocks)) ** 0.5 if writes and not self.configs else 1
-                nn.init.normal_(parameter, std=self.init_std / shrink)
+                adds_to_residual = name.endswith(("out.weight", "down.weight", "experts.down"))
+                std = self.init_std / residual_scale if adds_to_residual else self.init_std
+                nn.init.normal_(parameter, std=std)
             elif name.endswith("bias"):
                 nn.init.zeros_(parameter)
         if self.embed.padding_idx is not None:
@@ -132,34 +158,50 @@ class Decoder(nn.Module):
         positions: Tensor | None = None,
         cache: Cache | None = None,
     ) -> Tensor:
-        """Attention stays within a document, where `documents` numbers each token's.
+        """Returns the logits, or with `labels` their summed cross-entropy.
 
-        With a `cache`, the tokens follow those that it has, and join them.
+        Args:
+            tokens: The ids, shaped `[batch, length]` like the next three arguments.
+            labels: The id to predict at each token. The loss is computed without ever holding all
+                the logits in memory.
+            documents: The number of each token's document. Attention stays within a document.
+            positions: Each token's position. By default they count from the start of the sequence.
+            cache: The keys and values of the tokens before these. Those of `tokens` are added.
         """
         x = self.embed(tokens)
         for block in self.blocks:
             x = block(x, documents, positions, cache)
         return self.head(self.norm(x), labels)
 
-    def vocabulary_layers(self) -> list[nn.Module]:
+    def vocabulary_layers(self) -> list[Any]:
+        """Returns the layers that have a row for each token, with the embedding first."""
         return [self.embed, self.head]
 
-    def note_vocabulary(self, size: int) -> None:
+    def set_vocabulary_size(self, size: int) -> None:
+        """Records the vocabulary's size, after the `vocabulary_layers` have been grown to it."""
         self._arguments["vocabulary"] = size
         if self.configs:
-            self.configs[0].vocab_size = size
+            config, _ = self.configs
+            config.vocab_size = size
 
     def read_files(self, folder: Path, source: str) -> None:
-        """Refuses the weights of another architecture, though their shapes may fit."""
-        if self.configs or "model_type" not in (config := read_json(folder / CONFIG_FILE)):
+        """Raises if the `config.json` beside some weights describes another architecture.
+
+        `init_from` calls this, because such weights may well have the right shapes. A model that
+        was itself built from a config is not checked.
+        """
+        if self.configs:
+            return
+        config = read_json(folder / CONFIG_FILE)
+        if "model_type" not in config:
             return
         try:
-            # The library leaves out its defaults. Oarlock's own exports have every entry.
-            config = load_config(folder).to_dict() if "transformers_version" in config else config
-            theirs = families.decoder_arguments(config)
+            # The library leaves its defaults out of the file. Oarlock's exports have every entry.
+            if "transformers_version" in config:
+                config = load_config(folder).to_dict()
             differences = [
                 f"{name} is {value} there and {self._arguments[name]} here"
-                for name, value in theirs.items()
+                for name, value in families.decoder_arguments(config).items()
                 if name not in _MAY_DIFFER and value != self._arguments[name]
             ]
         except oarlock.InputError as error:
@@ -174,6 +216,7 @@ class Decoder(nn.Module):
             )
 
     def write_files(self, folder: Path, dtype: torch.dtype) -> None:
+        """Writes the configs with which `transformers` loads an export of this model."""
         if self._family is None:
             log.warning(
                 "transformers has no model like this one, so the export has plain names and no "
@@ -184,6 +227,35 @@ class Decoder(nn.Module):
             write_config(folder, families.transformers_config(self._family, self._arguments), dtype)
             return
         config, generation = self.configs
-        written = json.loads(config.to_json_string())
-        write_config(folder, written | families.legacy_entries(written), dtype)
+        entries = json.loads(config.to_json_string())
+        write_config(folder, entries | families.legacy_entries(entries), dtype)
         generation.to_json_file(folder / GENERATION_CONFIG_FILE)
+
+
+def _check_heads(width: int, heads: int, kv_heads: int, head_size: int | None) -> None:
+    """Raises unless the heads have an even size, as rotation needs, and fall into equal groups."""
+    has_even_size = width % (2 * heads) == 0 if head_size is None else head_size % 2 == 0
+    if not has_even_size or heads % kv_heads:
+        raise ValueError(
+            f"width ({width}) should be an even multiple of heads ({heads}), "
+            f"or head_size even; and heads a multiple of kv_heads ({kv_heads})"
+        )
+
+
+def _parallel_plan(group: int, is_dense: bool) -> dict[str, object]:
+    """Returns the decoder's `plan`. `group` is the number of query heads for each key head."""
+    # The column-parallel layers are fused, and these are the relative sizes of their parts.
+    parts = {"blocks.*.attention.qkv": [group, 1, 1]}
+    rows = ["blocks.*.attention.out"]
+    if is_dense:
+        parts["blocks.*.feed_forward.gate_up"] = [1, 1]
+        rows.append("blocks.*.feed_forward.down")
+    return {
+        "blocks": ["blocks.*"],
+        "columns": list(parts),
+        "parts": parts,
+        "rows": rows,
+        "vocabulary": ["embed", "head"],
+        "chain": ["embed", "blocks.*", "norm", "head"],
+        "sequence_fields": ["tokens", "labels", "documents", "positions"],
+    }

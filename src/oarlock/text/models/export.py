@@ -1,9 +1,8 @@
-"""The configs and the tokenizer that stand beside an exported language model's weights."""
+"""Writes the configs and the tokenizer that go beside the weights of an exported language model."""
 
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -16,66 +15,94 @@ from oarlock.text.models.configs import (
 )
 from oarlock.text.tokenizers import Pretrained, Tokenizer
 
-_PROBE = "In 2024 we'LL sell 12345 boats.\n\n  Café  cafe\u0301 (\u732b)\t"
-_OWN_CLASS = "from transformers import PreTrainedTokenizerFast as Tokenizer  # noqa: F401\n"
+# Tokenizers differ most in how they split digits, contractions, spaces and accents.
+_PROBE_TEXT = "In 2024 we'LL sell 12345 boats.\n\n  Café  cafe\u0301 (\u732b)\t"
+_GENERIC_CLASS_MODULE = (
+    "from transformers import PreTrainedTokenizerFast as Tokenizer  # noqa: F401\n"
+)
 
 
-def _write(file: Path, config: Mapping[str, Any]) -> None:
-    file.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-
-
-def write_config(folder: Path, config: Mapping[str, Any], dtype: torch.dtype) -> None:
+def write_config(folder: Path, config: Mapping[str, object], dtype: torch.dtype) -> None:
+    """Writes `config.json`, with the weights' dtype under both its newer and its older key."""
     name = str(dtype).removeprefix("torch.")
-    _write(folder / CONFIG_FILE, {**config, "dtype": name, "torch_dtype": name})
+    _write_json(folder / CONFIG_FILE, {**config, "dtype": name, "torch_dtype": name})
 
 
 def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
-    """Also tells the configs that are there, or should be, where a text starts and stops."""
+    """Saves a tokenizer into an export.
+
+    If the export has a `config.json`, this also adds the tokenizer's special tokens to the configs,
+    and makes sure that `AutoTokenizer` will give the ids that the model was trained on.
+    """
     tokenizer.save(folder)
-    if not (config := read_json(folder / CONFIG_FILE)):
+    config = read_json(folder / CONFIG_FILE)
+    if not config:
         return
-    ids = {"bos_token_id": tokenizer.start, "eos_token_id": tokenizer.end_of_text}
-    text = config.get("text_config") or config
-    text |= {key: token for key, token in ids.items() if text.get(key) is None}
-    generation = read_json(folder / GENERATION_CONFIG_FILE) or {key: text[key] for key in ids}
-    known = generation.get("eos_token_id")
-    stops = [n for n in (known if isinstance(known, list) else [known]) if isinstance(n, int)]
-    if added := sorted(tokenizer.stops - set(stops)):
-        generation["eos_token_id"] = [*stops, *added]
-    _write(folder / CONFIG_FILE, config)
-    _write(folder / GENERATION_CONFIG_FILE, generation)
+    special_ids = {"bos_token_id": tokenizer.start, "eos_token_id": tokenizer.end_of_text}
+    text_config = config.get("text_config") or config
+    for key, token in special_ids.items():
+        if text_config.get(key) is None:
+            text_config[key] = token
+    generation = read_json(folder / GENERATION_CONFIG_FILE)
+    if not generation:
+        generation = {key: text_config[key] for key in special_ids}
+    stops = stop_tokens(generation.get("eos_token_id"))
+    missing = sorted(tokenizer.stops - set(stops))
+    if missing:
+        generation["eos_token_id"] = [*stops, *missing]
+    _write_json(folder / CONFIG_FILE, config)
+    _write_json(folder / GENERATION_CONFIG_FILE, generation)
+    _ensure_same_ids(folder, tokenizer, config.get("model_type"))
+
+
+def stop_tokens(eos_token_id: object) -> list[int]:
+    """Returns the ids in a config's `eos_token_id`, which may be one id, a list of them or None."""
+    tokens = eos_token_id if isinstance(eos_token_id, list) else [eos_token_id]
+    return [token for token in tokens if isinstance(token, int)]
+
+
+def _ensure_same_ids(folder: Path, tokenizer: Tokenizer, model_type: str | None) -> None:
+    """Makes sure that `AutoTokenizer` gives this tokenizer's ids when it loads the folder.
+
+    Beside some types of model, it ignores the class that the tokenizer's files name. It takes the
+    usual class for that model, which splits text in a way of its own.
+    """
     if not isinstance(tokenizer, Pretrained):
-        # The export of a model that was trained from scratch needs no library.
-        if config.get("model_type") == "qwen2":
-            _keep_own_class(folder)
-    elif not _gives_the_same_ids(folder, tokenizer):
-        _keep_own_class(folder)
-        if not _gives_the_same_ids(folder, tokenizer):
+        # A model that was trained from scratch must export without `transformers`, so this is not
+        # tried out. Among the native decoder's families, only Qwen2 has the problem.
+        if model_type == "qwen2":
+            _force_generic_class(folder)
+    elif not _loads_with_same_ids(folder, tokenizer):
+        _force_generic_class(folder)
+        if not _loads_with_same_ids(folder, tokenizer):
             raise oarlock.InputError(
-                f"Beside a {config.get('model_type')} model, AutoTokenizer would give other ids "
+                f"Beside a {model_type} model, AutoTokenizer would give other ids "
                 "than this tokenizer does. Export the weights alone, with --plain."
             )
 
 
-def _gives_the_same_ids(folder: Path, tokenizer: Pretrained) -> bool:
+def _loads_with_same_ids(folder: Path, tokenizer: Pretrained) -> bool:
     try:
-        loaded = import_transformers().AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False
-        )
-    except Exception:  # The class that it chooses may want files of its own.
+        auto_class = import_transformers().AutoTokenizer
+        loaded = auto_class.from_pretrained(folder, trust_remote_code=False)
+    except Exception:  # The class that it chooses may need files that this tokenizer has not.
         return False
-    return bool(
-        loaded.encode(_PROBE, add_special_tokens=False) == tokenizer.encode(_PROBE).tolist()
-    )
+    expected = tokenizer.encode(_PROBE_TEXT).tolist()
+    return bool(loaded.encode(_PROBE_TEXT, add_special_tokens=False) == expected)
 
 
-def _keep_own_class(folder: Path) -> None:
-    """For some models `AutoTokenizer` takes their usual class, unless the files have an `auto_map`.
+def _force_generic_class(folder: Path) -> None:
+    """Makes `AutoTokenizer` load `tokenizer.json` as it is, whatever the type of model.
 
-    That class would split text its own way. The map's module is run only under `trust_remote_code`.
+    It does so if the tokenizer's config has an `auto_map`. The module that the map names is run
+    only under `trust_remote_code`, and then gives the same class.
     """
     config = read_json(folder / "tokenizer_config.json")
     config["tokenizer_class"] = "PreTrainedTokenizerFast"
     config["auto_map"] = {"AutoTokenizer": [None, "tokenization.Tokenizer"]}
-    _write(folder / "tokenizer_config.json", config)
-    (folder / "tokenization.py").write_text(_OWN_CLASS, "utf-8")
+    _write_json(folder / "tokenizer_config.json", config)
+    (folder / "tokenization.py").write_text(_GENERIC_CLASS_MODULE, "utf-8")
+
+
+def _write_json(file: Path, config: Mapping[str, object]) -> None:
+    file.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

@@ -1,13 +1,14 @@
-"""The model that a config.json describes. Its weights come through `init_from`.
+"""Builds the language model that a `config.json` describes, and fits it to a tokenizer.
 
-Fits a pretrained model's embedding and head to a tokenizer that has other tokens.
+The model is built with random weights. The pretrained ones are loaded afterwards, through the
+setting `init_from`, so that each rank reads only its own part of them.
 """
 
 import hashlib
 import json
 import re
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -18,19 +19,30 @@ from oarlock.text.models.auxiliary_loss import AuxiliaryLoss
 from oarlock.text.models.causal_lm import CausalLM, CausalLMWithAuxiliary
 from oarlock.text.models.configs import (
     CONFIG_FILE,
+    TransformersConfig,
     load_config,
     load_generation_config,
     override_config,
     read_json,
 )
 from oarlock.text.models.decoder import Decoder
+from oarlock.text.models.export import stop_tokens
 from oarlock.text.tokenizers import Pretrained, Tokenizer
 
-# The rotary table grows with the length, so it is only longer than this for data that is.
-_AMPLE_LENGTH = 2**15
-# Entries of a config that leave the logits in evaluation as they are.
-_OF_TRAINING = re.compile(r"dropout|pdrop|_implementation$|_token_id$|loss|router_logits|use_cache")
-_OF_THE_FILES = ("_name_or_path", "transformers_version", "dtype", "torch_dtype")
+LanguageModel = Decoder | CausalLM
+
+# The rotary table grows with the model's length, so it is longer than this only if the data is.
+_DEFAULT_MAX_LENGTH = 2**15
+# A change to one of these entries of a config leaves the logits in evaluation as they are.
+_TRAINING_ONLY_KEYS = re.compile(
+    r"dropout|pdrop|_implementation$|_token_id$|loss|router_logits|use_cache"
+)
+# These entries say how a model was saved, and not what it computes.
+_STORAGE_KEYS = ("_name_or_path", "transformers_version", "dtype", "torch_dtype")
+
+# An embedding row counts as untrained if another is within this fraction of its norm.
+_UNTRAINED_DISTANCE = 0.1
+_MAX_COMPARED_ROWS = 512
 
 
 def language_model(
@@ -41,129 +53,179 @@ def language_model(
 ) -> nn.Module:
     """A pretrained causal language model.
 
-    From a hub name or folder: the native decoder for its families, else that of `transformers`.
+    This builds only the architecture. Set `init_from` to the same source to load the weights.
 
-    `length` is that of the training sequences. `config` replaces entries of config.json.
+    Args:
+        source: The model's name on the hub, or its folder.
+        length: The length of the training sequences, which is checked against the model's limit.
+        native: Whether to build a `Decoder`, or the `transformers` model. By default it is a
+            `Decoder` for the families that it covers, such as Llama and Qwen.
+        config: Entries that replace those of the model's `config.json`.
     """
+    changes = config or {}
     folder = oarlock.model_folder(source)
-    described = read_json(folder / CONFIG_FILE)
-    if not isinstance(described.get("model_type"), str):
+    entries = read_json(folder / CONFIG_FILE)
+    if not isinstance(entries.get("model_type"), str):
         raise oarlock.InputError(
-            f"{source} has no {CONFIG_FILE} with a model_type. To start from a run, export it first."
+            f"{source} has no {CONFIG_FILE} with a model_type. To start from a run, export it "
+            "first."
         )
-    meaningful = {key: value for key, value in described.items() if key not in _OF_THE_FILES}
-    fingerprint = hashlib.sha256(json.dumps(meaningful, sort_keys=True).encode()).hexdigest()
-    made = override_config(load_config(folder), config or {})
-    generation = load_generation_config(folder, made)
-    _follow_changes(generation, config or {})
-    model: Decoder | CausalLM
-    if described["model_type"] in families.FAMILIES if native is None else native:
-        try:
-            arguments = families.decoder_arguments(made.to_dict())
-        except oarlock.InputError as error:
-            raise oarlock.InputError(
-                f"the native decoder would not compute what {source} does: in {CONFIG_FILE}, {error}. "
-                "To train the transformers model as it is, add model.native=false."
-            ) from None
-        arguments["length"] = min(arguments["length"], max(length or 0, _AMPLE_LENGTH))
-        model = Decoder(**arguments, init_std=made.initializer_range)
-        model.configs = made, generation
-        model.embed.padding_idx = _padding_row(made)
-        model.reset_parameters()
+    model_config = override_config(load_config(folder), changes)
+    generation = load_generation_config(folder, model_config)
+    for key in changes.keys() & {"bos_token_id", "eos_token_id", "pad_token_id"}:
+        setattr(generation, key, changes[key])
+
+    if native is None:
+        native = entries["model_type"] in families.FAMILIES
+    model: LanguageModel
+    if native:
+        model = _build_native(source, model_config, generation, length)
     else:
-        try:
-            model = (CausalLMWithAuxiliary if AuxiliaryLoss(made) else CausalLM)(made, generation)
-        except oarlock.InputError:
-            raise
-        except Exception as error:  # Each of its models checks a config in a way of its own.
-            raise oarlock.InputError(
-                f"transformers cannot build {source} from its {CONFIG_FILE}. "
-                f"{type(error).__name__}: {error}"
-            ) from error
+        model = _build_wrapped(source, model_config, generation)
     if length is not None and length > model.length:
         raise oarlock.InputError(
             f"sequences have {length} tokens, but {source} attends to {model.length} at most. "
             "Shorten them with vars.length."
         )
-    vars(model)["fingerprint"] = fingerprint
-    stops = generation.eos_token_id
-    vars(model)["stops"] = {*(stops if isinstance(stops, list) else [stops])} - {None}
-    vars(model)["adapter_config"] = {"task_type": "CAUSAL_LM"}
-    vars(model)["config_changes"] = [k for k in config or () if not _OF_TRAINING.search(k)]
+
+    vars(model).update(
+        # A checkpoint is refused if this has changed.
+        fingerprint=_config_fingerprint(entries),
+        # Generation stops at these tokens, as well as at the tokenizer's.
+        stops=set(stop_tokens(generation.eos_token_id)),
+        # An exported LoRA adapter has these entries in its `adapter_config.json`.
+        adapter_config={"task_type": "CAUSAL_LM"},
+        # An adapter cannot record a change to the config, so its export is refused if there is one.
+        config_changes=[key for key in changes if not _TRAINING_ONLY_KEYS.search(key)],
+    )
     return model
 
 
-def _follow_changes(generation: Any, changes: dict[str, Any]) -> None:
-    for key in changes.keys() & {"bos_token_id", "eos_token_id", "pad_token_id"}:
-        setattr(generation, key, changes[key])
+def _config_fingerprint(entries: Mapping[str, object]) -> str:
+    meaningful = {key: value for key, value in entries.items() if key not in _STORAGE_KEYS}
+    return hashlib.sha256(json.dumps(meaningful, sort_keys=True).encode()).hexdigest()
 
 
-def _padding_row(config: Any) -> int | None:
-    """The library gives this token's embedding no gradient as an input."""
-    row = config.pad_token_id
-    return row % config.vocab_size if isinstance(row, int) and row < config.vocab_size else None
+def _build_native(
+    source: str, config: TransformersConfig, generation: TransformersConfig, length: int | None
+) -> Decoder:
+    try:
+        arguments = families.decoder_arguments(config.to_dict())
+    except oarlock.InputError as error:
+        raise oarlock.InputError(
+            f"the native decoder would not compute what {source} does: in {CONFIG_FILE}, {error}. "
+            "To train the transformers model as it is, add model.native=false."
+        ) from None
+    arguments["length"] = min(arguments["length"], max(length or 0, _DEFAULT_MAX_LENGTH))
+    model = Decoder(**arguments, init_std=config.initializer_range)
+    model.configs = config, generation
+    model.embed.padding_idx = _padding_index(config)
+    # The initial weights depend on those two attributes, so they are drawn again.
+    model.reset_parameters()
+    return model
 
 
-# Rows that training never told apart are this near each other, as a share of their length.
-_NEAR = 0.1
-_MOST_SPARE_ROWS = 512
+def _padding_index(config: TransformersConfig) -> int | None:
+    """Returns the row of the embedding that `transformers` gives no gradient as an input."""
+    token = config.pad_token_id
+    if isinstance(token, int) and token < config.vocab_size:
+        return token % config.vocab_size
+    return None
 
-Read = Callable[[str, Sequence[int]], Tensor]
+
+def _build_wrapped(
+    source: str, config: TransformersConfig, generation: TransformersConfig
+) -> CausalLM:
+    try:
+        wrapper = CausalLMWithAuxiliary if AuxiliaryLoss(config) else CausalLM
+        return wrapper(config, generation)
+    except oarlock.InputError:
+        raise
+    except Exception as error:  # Each of the library's models checks its config in its own way.
+        raise oarlock.InputError(
+            f"transformers cannot build {source} from its {CONFIG_FILE}. "
+            f"{type(error).__name__}: {error}"
+        ) from error
 
 
-def fit_vocabulary(model: Any, tokenizer: Tokenizer) -> None:
-    """Adds the rows that the model lacks, and tells a run with LoRA which rows it has to train."""
+def is_pretrained(model: nn.Module) -> TypeGuard[LanguageModel]:
+    """Returns whether a model has the attributes of one that `language_model` has built."""
+    return hasattr(model, "fingerprint") and hasattr(model, "vocabulary_layers")
+
+
+def fit_vocabulary(model: LanguageModel, tokenizer: Tokenizer) -> None:
+    """Grows a model's embedding and head until they have a row for each of the tokenizer's tokens.
+
+    It also sets two attributes that `init_from` reads. `grown_weights` has the original number of
+    rows of each weight that has grown. `rows_to_train` says which rows a run with LoRA must train,
+    although it freezes the rest of these weights.
+    """
     layers = model.vocabulary_layers()
     rows = len(layers[0].weight)
     if tokenizer.size > rows:
-        _grow(layers, rows, tokenizer.size)
-        model.note_vocabulary(tokenizer.size)
-    own = {id(tensor) for layer in layers for tensor in layer.parameters(recurse=False)}
-    names = [name for name, tensor in model.named_parameters() if id(tensor) in own]
+        _grow_layers(layers, rows, tokenizer.size)
+        model.set_vocabulary_size(tokenizer.size)
+    ids = {id(parameter) for layer in layers for parameter in layer.parameters(recurse=False)}
+    names = [name for name, parameter in model.named_parameters() if id(parameter) in ids]
     if tokenizer.size > rows:
         vars(model)["grown_weights"] = dict.fromkeys(names, rows)
     vars(model)["rows_to_train"] = _RowsToTrain(names, rows, tokenizer)
 
 
-def _grow(layers: Sequence[Any], rows: int, wanted: int) -> None:
-    """`init_from` gives the new rows their values. In place, so that tied weights stay tied."""
-    for tensor in {tensor for layer in layers for tensor in layer.parameters(recurse=False)}:
-        if len(tensor) == rows:
-            new = tensor.detach().mean(0).expand(wanted - rows, *tensor.shape[1:])
-            grown = nn.Parameter(torch.cat([tensor.detach(), new]), tensor.requires_grad)
-            torch.utils.swap_tensors(tensor, grown)
+def _grow_layers(layers: Sequence[nn.Module], old_rows: int, new_rows: int) -> None:
+    """Appends rows that are the mean of the others. `init_from` later gives them their values.
+
+    Each parameter is changed in place, so that tied weights stay tied.
+    """
+    parameters = {parameter for layer in layers for parameter in layer.parameters(recurse=False)}
+    for parameter in parameters:
+        if len(parameter) == old_rows:
+            added = parameter.detach().mean(0).expand(new_rows - old_rows, *parameter.shape[1:])
+            grown = nn.Parameter(torch.cat([parameter.detach(), added]), parameter.requires_grad)
+            torch.utils.swap_tensors(parameter, grown)
     for layer in layers:
-        for size in ("num_embeddings", "out_features"):
-            if getattr(layer, size, None) == rows:
-                setattr(layer, size, wanted)
+        for attribute in ("num_embeddings", "out_features"):
+            if getattr(layer, attribute, None) == old_rows:
+                setattr(layer, attribute, new_rows)
 
 
 class _RowsToTrain:
-    """Those of new tokens, and of a chat template's markers that the model never learnt."""
+    """Finds the rows of the embedding and the head that have no useful pretrained value.
 
-    def __init__(self, names: list[str], rows: int, tokenizer: Tokenizer) -> None:
+    These are the rows of new tokens, and those of the chat template's markers that a base model
+    never saw. Rows that pretraining never told apart stay almost equal to each other, or zero. So
+    each marker's row is compared with those of the other added tokens, and of unused ids.
+    """
+
+    def __init__(self, names: list[str], pretrained_rows: int, tokenizer: Tokenizer) -> None:
         self._names = names
-        self._rows = rows
-        self._new = list(range(rows, tokenizer.size))
+        self._new_tokens = list(range(pretrained_rows, tokenizer.size))
         self._markers: list[int] = []
-        self._others: list[int] = []
+        self._compared: list[int] = []
         if isinstance(tokenizer, Pretrained) and tokenizer.has_chat_template:
-            self._markers = sorted(token for token in tokenizer.turn_markers() if token < rows)
-            added = [token for token in tokenizer.added_ids if token < rows]
-            self._others = [*added, *range(tokenizer.size, rows)][-_MOST_SPARE_ROWS:]
+            self._markers = sorted(t for t in tokenizer.turn_markers() if t < pretrained_rows)
+            added = [token for token in tokenizer.added_ids if token < pretrained_rows]
+            unused = range(tokenizer.size, pretrained_rows)
+            self._compared = [*added, *unused][-_MAX_COMPARED_ROWS:]
 
-    def __call__(self, read: Read) -> dict[str, list[int]]:
+    def __call__(self, read: Callable[[str, Sequence[int]], Tensor]) -> dict[str, list[int]]:
+        """Returns the rows to train of each weight. `read(name, rows)` gives pretrained rows."""
         untrained: set[int] = set()
-        for name in self._names if self._markers else ():
-            ids = sorted({*self._markers, *self._others})
-            untrained.update(self._untrained(ids, read(name, ids).float()))
-        rows = sorted(untrained) + self._new
+        if self._markers:
+            tokens = sorted({*self._markers, *self._compared})
+            for name in self._names:
+                untrained.update(self._untrained_markers(tokens, read(name, tokens).float()))
+        rows = sorted(untrained) + self._new_tokens
         return dict.fromkeys(self._names, rows) if rows else {}
 
-    def _untrained(self, ids: list[int], rows: Tensor) -> list[int]:
-        if rows.ndim < 2:
+    def _untrained_markers(self, tokens: list[int], rows: Tensor) -> list[int]:
+        if rows.ndim < 2:  # It is a bias, or the pretrained weights do not have it.
             return []
-        lengths = rows.norm(dim=1)
+        norms = rows.norm(dim=1)
         nearest = torch.cdist(rows, rows).fill_diagonal_(torch.inf).amin(1)
-        is_untrained = (nearest <= _NEAR * lengths) | (lengths < 1e-6)
-        return [token for n, token in enumerate(ids) if is_untrained[n] and token in self._markers]
+        is_untrained = (nearest <= _UNTRAINED_DISTANCE * norms) | (norms < 1e-6)
+        return [
+            token
+            for index, token in enumerate(tokens)
+            if is_untrained[index] and token in self._markers
+        ]

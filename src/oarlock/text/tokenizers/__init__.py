@@ -1,4 +1,8 @@
-"""Text as token ids, and back."""
+"""Tokenizers, which turn text into token ids and back.
+
+All share the interface `Tokenizer`. `Bytes`, `Characters` and `Subwords` are built in, for training
+from scratch. `Pretrained` wraps a tokenizer of the `transformers` library.
+"""
 
 import os
 
@@ -18,5 +22,5 @@ __all__ = [
 
 
 def load_tokenizer(name_or_path: str | os.PathLike[str]) -> Tokenizer:
-    """`bytes`, or a Hugging Face tokenizer: a name on the hub, a folder or a `tokenizer.json`."""
+    """Loads `bytes`, or a Hugging Face tokenizer by its hub name, folder or `tokenizer.json`."""
     return Bytes() if name_or_path == "bytes" else Pretrained.load(name_or_path)

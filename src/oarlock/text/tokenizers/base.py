@@ -1,4 +1,4 @@
-"""What every tokenizer offers."""
+"""The interface that every tokenizer implements."""
 
 import abc
 import functools
@@ -17,46 +17,68 @@ import oarlock
 END_OF_TEXT = "<|endoftext|>"
 
 TokenIds = NDArray[np.integer[Any]]
-Message = Mapping[str, Any]
+
+Span = tuple[int, int]
+"""The offsets in a text at which a run of characters starts and ends."""
+
+Message = dict[str, Any]
+"""A message of a chat. It has a `role`, a `content`, and whatever else the user's data has."""
+
+Tools = Sequence[object] | None
+"""The descriptions of the tools that a chat offers the model, as the user's data has them."""
 
 
 class Tokenizer(abc.ABC):
+    """Turns text into token ids and back.
+
+    Attributes:
+        size: The size of the vocabulary. Every id is below it.
+        start: The id that the model expects before a text, if there is one.
+        end_of_text: The id that ends a text, if there is one.
+    """
+
     size: int
     start: int | None = None
-    """The id that the model expects before a text."""
     end_of_text: int | None = None
 
     @abc.abstractmethod
     def encode(self, text: str) -> TokenIds:
-        """No special token is added. One that is written out in the text becomes its id."""
+        """Returns a text's ids.
+
+        No special token is added, but one that is written out in the text becomes its id.
+        """
 
     @abc.abstractmethod
-    def decode(self, ids: Sequence[int]) -> str: ...
+    def decode(self, ids: Sequence[int]) -> str:
+        """Returns the text of some ids, with any special tokens written out."""
 
     @abc.abstractmethod
     def definition(self) -> str:
-        """The content of its `tokenizer.json`."""
+        """Returns the content of this tokenizer's `tokenizer.json`."""
 
     def encode_batch(self, texts: list[str]) -> Sequence[TokenIds | list[int]]:
+        """Encodes several texts. A subclass may spread them over all cores."""
         return [self.encode(text) for text in texts]
 
     @property
     def stops(self) -> set[int]:
-        """The ids that end a text or a turn."""
+        """The ids that end a text or a turn of a chat. Generation stops at them."""
         return set() if self.end_of_text is None else {self.end_of_text}
 
     @property
     def has_chat_template(self) -> bool:
+        """Whether `chat_prompt` can be used."""
         return False
 
-    def chat_prompt(self, messages: Sequence[Message]) -> TokenIds:
-        """The conversation so far, up to where the assistant's answer begins."""
+    def chat_prompt(self, messages: Sequence[Mapping[str, Any]]) -> TokenIds:
+        """Returns the ids of a conversation, up to where the assistant's next answer begins."""
         raise oarlock.InputError("This tokenizer has no chat template.")
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        described = f"{self.start} {self.end_of_text} {self.definition()}"
-        return hashlib.sha256(described.encode()).hexdigest()
+        """A hash of everything that decides the ids. Tokenised text is cached under it."""
+        description = f"{self.start} {self.end_of_text} {self.definition()}"
+        return hashlib.sha256(description.encode()).hexdigest()
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the files that `transformers.AutoTokenizer` loads."""

@@ -1,4 +1,9 @@
-"""Any tokenizer that `transformers` loads, with its chat template."""
+"""Wraps any tokenizer that `transformers` loads, together with its chat template.
+
+Besides encoding and decoding, this module answers the questions that chat data and generation have
+about a template, such as which token ends the assistant's turn. It finds the answers by rendering
+small dummy conversations.
+"""
 
 import contextlib
 import copy
@@ -8,163 +13,245 @@ import importlib
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import oarlock
 from oarlock.extras import import_extra
-from oarlock.text.tokenizers.base import END_OF_TEXT, Message, TokenIds, Tokenizer
-from oarlock.text.tokenizers.markers import MarkerEscaper
+from oarlock.text.tokenizers.base import END_OF_TEXT, Message, Span, TokenIds, Tokenizer, Tools
+from oarlock.text.tokenizers.markers import MarkerEscaper, any_of
 
-_USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
-_STAND_IN = "\ue000"
+# Generation stops at these if the tokenizer has them, whichever token it declares as its end.
+_ALWAYS_STOPS = (END_OF_TEXT, "<|end_of_text|>")
+# The first of these ends a text, for a tokenizer that declares no such token.
+_USUAL_END_TOKENS = (*_ALWAYS_STOPS, "</s>", "<eos>", "[SEP]")
+# The content of dummy messages. No template writes this private-use character by itself.
+_PLACEHOLDER = "\ue000"
 _GENERATION_BLOCK = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
-_DIRECTIVE = re.compile(r"%-?[a-zA-Z]")
+_STRFTIME_DIRECTIVE = re.compile(r"%-?[a-zA-Z]")
+
+
+class _TemplateFraming(NamedTuple):
+    """What a chat template writes around the messages of two questions and their answers."""
+
+    before_first_question: str = ""
+    before_first_answer: str = ""
+    after_first_answer: str = ""
+    before_last_answer: str = ""
+    after_last_answer: str = ""
 
 
 class Pretrained(Tokenizer):
+    """A Hugging Face tokenizer. `inner` is the object that `AutoTokenizer` has loaded."""
+
     def __init__(self, inner: Any) -> None:
         self._inner = inner
         self.size = max(inner.get_vocab().values()) + 1
+        # This is the Rust tokenizer. One that is written in Python has none.
         self._backend = getattr(inner, "backend_tokenizer", None)
         if self._backend is not None:
             self._backend.no_truncation()
             self._backend.no_padding()
-        added = inner.added_tokens_decoder.items()
-        self._added = {token.content: n for n, token in added if token.content.strip()}
-        ends = [inner.eos_token_id, inner.sep_token_id, *map(self._added.get, _USUAL_ENDS)]
+        self._added_tokens: dict[str, int] = {
+            token.content: token_id
+            for token_id, token in inner.added_tokens_decoder.items()
+            if token.content.strip()
+        }
+        usual_ends = map(self._added_tokens.get, _USUAL_END_TOKENS)
+        ends = [inner.eos_token_id, inner.sep_token_id, *usual_ends]
         self.end_of_text = next((end for end in ends if end is not None), None)
-        marked = inner.encode("a")
-        bare = inner.encode("a", add_special_tokens=False)
-        self.start = marked[0] if bare and marked[0] != bare[0] else None
+        # Many tokenizers declare a start token that they never add, so see what this one does.
+        with_special = inner.encode("a")
+        plain = inner.encode("a", add_special_tokens=False)
+        self.start = with_special[0] if plain and with_special[0] != plain[0] else None
 
     @classmethod
     def load(cls, name_or_path: str | os.PathLike[str]) -> "Pretrained":
+        """Loads a tokenizer by its name on the hub, its folder or its `tokenizer.json`."""
         name = os.fspath(name_or_path)
-        if Path(name).is_absolute() and not Path(name).exists():
+        path = Path(name)
+        if path.is_absolute() and not path.exists():
             raise oarlock.InputError(f"There is no tokenizer at {name}.")
         transformers = import_extra("transformers", "text", f"The tokenizer {name}")
-        is_file = Path(name).is_file()
+        is_file = path.is_file()
         try:
-            how = {"trust_remote_code": False, "revision": oarlock.hub_revision(name)}
-            if is_file and not Path(name).with_name("tokenizer_config.json").exists():
+            revision = oarlock.hub_revision(name)
+            if is_file and not path.with_name("tokenizer_config.json").exists():
                 inner = transformers.PreTrainedTokenizerFast(tokenizer_file=name)
             else:
-                source = Path(name).parent if is_file else name
-                inner = transformers.AutoTokenizer.from_pretrained(source, **how)
+                inner = transformers.AutoTokenizer.from_pretrained(
+                    path.parent if is_file else name, trust_remote_code=False, revision=revision
+                )
         except Exception as error:  # The Rust library raises nothing more specific.
             cause = repr(error) if isinstance(error, KeyError) else str(error).strip()
             cause = cause.partition("\n")[0].rstrip(".")
-            hint = " Give bytes, characters, bpe, a name on the Hugging Face hub or a folder."
-            raise oarlock.InputError(
-                f"Cannot load the tokenizer '{name}': {cause}.{'' if Path(name).exists() else hint}"
-            ) from error
+            message = f"Cannot load the tokenizer '{name}': {cause}."
+            if not path.exists():
+                message += (
+                    " Give bytes, characters, bpe, a name on the Hugging Face hub or a folder."
+                )
+            raise oarlock.InputError(message) from error
         if len(inner) <= len(inner.added_tokens_decoder):
             raise oarlock.InputError(f"{name} has no tokenizer files.")
         return cls(inner)
 
-    def encode(self, text: str) -> TokenIds:
-        return np.array(self._inner.encode(text, add_special_tokens=False, verbose=False), np.int64)
-
-    def encode_batch(self, texts: list[str]) -> Sequence[TokenIds | list[int]]:
-        if self._backend is None:
-            return super().encode_batch(texts)
-        return [e.ids for e in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
-
-    def encode_with_places(self, texts: list[str]) -> list[tuple[list[int], list[tuple[int, int]]]]:
-        """Each text's ids, and the characters at which each of them begins and ends."""
-        if self._backend is None:
-            raise oarlock.InputError("Chat data needs a tokenizer that has a tokenizer.json.")
-        encodings = self._backend.encode_batch(texts, add_special_tokens=False)
-        markers = self._markers
-        return [
-            markers.encode(text) if markers.has_disguise(text) else (found.ids, found.offsets)
-            for text, found in zip(texts, encodings, strict=True)
-        ]
-
-    def as_plain_text(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
-        """Returns messages whose typed markers `encode_with_places` will keep as text."""
-        return [self._markers.disguised(message) for message in messages]
-
-    @functools.cached_property
-    def _markers(self) -> MarkerEscaper:
-        """Its special tokens, and any other added ones with which the template frames a turn."""
-        turns = [{"role": role, "content": "?"} for role in ("user", "assistant", "user")]
-        frames = ""
-        with contextlib.suppress(oarlock.InputError):
-            frames = self.render(turns, asks=True) if self.has_chat_template else ""
-        # Some frame only the turns of tools.
-        frames += "".join(re.findall(r"<[^<>\s]*tool[^<>\s]*>", str(self._inner.chat_template)))
-        added = self._inner.added_tokens_decoder.values() if self._backend else ()
-        markers = [t.content for t in added if t.special or t.content in frames]
-        return MarkerEscaper(self._backend, [marker for marker in markers if marker.strip()])
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._inner.decode(list(map(int, ids)), clean_up_tokenization_spaces=False)
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the tokenizer's files, with its chat template."""
+        self._inner.save_pretrained(folder)
 
     def definition(self) -> str:
+        """Returns the `tokenizer.json`, or if there is none, the class and the vocabulary."""
         if self._backend is None:
             return json.dumps([type(self._inner).__name__, self._inner.get_vocab()], sort_keys=True)
         return self._backend.to_str()
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        self._inner.save_pretrained(folder)
+    def encode(self, text: str) -> TokenIds:
+        """Returns a text's ids, without adding special tokens."""
+        return np.array(self._inner.encode(text, add_special_tokens=False, verbose=False), np.int64)
+
+    def encode_batch(self, texts: list[str]) -> Sequence[TokenIds | list[int]]:
+        """Encodes several texts, on all cores if the tokenizer is written in Rust."""
+        if self._backend is None:
+            return super().encode_batch(texts)
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
+
+    def encode_with_offsets(self, texts: list[str]) -> list[tuple[list[int], list[Span]]]:
+        """Returns the ids of each rendered conversation, and the characters that each id covers.
+
+        Markers that `escape_markers` has escaped are encoded as plain text.
+        """
+        if self._backend is None:
+            raise oarlock.InputError("Chat data needs a tokenizer that has a tokenizer.json.")
+        encodings = self._backend.encode_batch(texts, add_special_tokens=False)
+        escaper = self._escaper
+        return [
+            escaper.encode(text) if escaper.has_escapes(text) else (encoding.ids, encoding.offsets)
+            for text, encoding in zip(texts, encodings, strict=True)
+        ]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Returns the text of some ids, with any special tokens written out."""
+        return self._inner.decode(list(map(int, ids)), clean_up_tokenization_spaces=False)
 
     @property
-    def template_inputs(self) -> str:
-        """All that `render` depends on, but for the messages."""
-        tokens = sorted(self._inner.special_tokens_map.items())
-        return repr([self._inner.chat_template, tokens, self.date])
+    def added_ids(self) -> list[int]:
+        """The sorted ids of the special and other added tokens, except those that are blank."""
+        return sorted(self._added_tokens.values())
+
+    @functools.cached_property
+    def special_token_pattern(self) -> re.Pattern[str]:
+        """A pattern for an added token after any white space. Its group 1 is the token."""
+        return re.compile(rf"\s*({any_of(self._added_tokens)})")
+
+    @functools.cached_property
+    def stops(self) -> set[int]:
+        """The ids that end a text, and the one that ends the assistant's turn."""
+        added = self._added_tokens
+        stops = super().stops | {added[token] for token in _ALWAYS_STOPS if token in added}
+        markers, _ = self.turn_ending
+        if markers:
+            stops.add(added[markers[-1]])
+        return stops
 
     @property
     def has_chat_template(self) -> bool:
+        """Whether the tokenizer has a chat template."""
         return bool(self._inner.chat_template)
 
+    @property
+    def template_fingerprint(self) -> str:
+        """Everything that `render` depends on apart from its arguments, for a cache key."""
+        tokens = sorted(self._inner.special_tokens_map.items())
+        return repr([self._inner.chat_template, tokens, self.date])
+
     def with_template(self, template: str) -> "Pretrained":
+        """Returns a copy of this tokenizer that has another chat template."""
         inner = copy.deepcopy(self._inner)
         inner.chat_template = template
-        if inner.eos_token is None and self.end_of_text is not None:
+        if inner.eos_token is None and self.end_of_text is not None:  # The template may write it.
             inner.eos_token = self.decode([self.end_of_text])
         return Pretrained(inner)
 
-    def render(self, messages: Sequence[Message], asks: bool = False, tools: Any = None) -> str:
-        """With `asks`, the text goes on to where the assistant's answer begins."""
+    def render(self, messages: Sequence[Message], asks: bool = False, tools: Tools = None) -> str:
+        """Applies the chat template to a conversation, and returns the text.
+
+        With `asks`, the text ends with the generation prompt, after which the assistant answers.
+        """
         try:
             return self._inner.apply_chat_template(
                 list(messages),
                 tools,
                 tokenize=False,
                 add_generation_prompt=asks,
-                chat_template=self._template(tools),
+                chat_template=self._template_source(tools),
             )
         except Exception as error:  # A template can raise anything.
             raise oarlock.InputError(f"The chat template fails: {error}") from error
 
+    def chat_prompt(self, messages: Sequence[Mapping[str, Any]]) -> TokenIds:
+        """Returns the ids of a conversation, up to where the assistant's next answer begins."""
+        if not self.has_chat_template:
+            return super().chat_prompt(messages)
+        text = self.render(self.escape_markers(messages), asks=True)
+        if self._escaper.has_escapes(text):
+            ids, _ = self._escaper.encode(text)
+            return np.array(ids, np.int64)
+        return self.encode(text)
+
+    def escape_markers(self, messages: Sequence[Mapping[str, Any]]) -> list[Message]:
+        """Returns the messages with any chat marker that a user or a tool has typed escaped."""
+        return [self._escaper.escape(message) for message in messages]
+
+    @functools.cached_property
+    def _escaper(self) -> MarkerEscaper:
+        """Escapes the special tokens, and any other added tokens that frame a turn."""
+        framing = ""
+        if self.has_chat_template:
+            turns = [{"role": role, "content": "?"} for role in ("user", "assistant", "user")]
+            with contextlib.suppress(oarlock.InputError):
+                framing = self.render(turns, asks=True)
+        # Some tokens frame only the turns of tools, which the dummy conversation does not have.
+        framing += "".join(re.findall(r"<[^<>\s]*tool[^<>\s]*>", str(self._inner.chat_template)))
+        added = self._inner.added_tokens_decoder.values() if self._backend else ()
+        markers = [token.content for token in added if token.special or token.content in framing]
+        return MarkerEscaper(self._backend, [marker for marker in markers if marker.strip()])
+
     @functools.cached_property
     def date(self) -> str | None:
-        """The day that the template writes, if any: by default that of the run's first start."""
+        """The date that the template writes, or None if it writes none.
+
+        Unless it is assigned, it is the day on which the run first started, so that a resumed run
+        gets the same tokens.
+        """
         if "strftime_now" not in str(self._inner.chat_template):
             return None
         return oarlock.pinned("the date", lambda: datetime.date.today().isoformat())
 
-    def _template(self, tools: Any) -> str:
-        """The library takes no function for the date, so a macro hides its own."""
+    def _template_source(self, tools: Tools) -> str:
+        """Returns the chat template, changed to write `date` instead of today's date.
+
+        `transformers` offers no way to replace its function `strftime_now`, so a Jinja macro of the
+        same name is put in front of the template.
+        """
         template: str = self._inner.get_chat_template(None, tools)
         if self.date is None:
             return template
         day = datetime.date.fromisoformat(self.date)
-        directives = sorted(set(_DIRECTIVE.findall(template)))
+        directives = sorted(set(_STRFTIME_DIRECTIVE.findall(template)))
         filters = "".join(f" | replace({each!r}, {day.strftime(each)!r})" for each in directives)
-        return (
-            f"{{% macro strftime_now(form) %}}{{{{ form{filters} }}}}{{% endmacro %}}\n{template}"
-        )
+        macro = "{% macro strftime_now(form) %}{{ form" + filters + " }}{% endmacro %}"
+        return f"{macro}\n{template}"
 
-    def marked_spans(self, messages: Sequence[Message], tools: Any) -> list[tuple[int, int]] | None:
-        """Returns the characters in the template's `generation` blocks, or None if it has none."""
-        template = self._template(tools)
+    def generation_spans(self, messages: Sequence[Message], tools: Tools) -> list[Span] | None:
+        """Returns the characters that the template marks as the assistant's, or None.
+
+        A template marks them with `{% generation %}` blocks. Most templates have none.
+        """
+        template = self._template_source(tools)
         if not _GENERATION_BLOCK.search(template):
             return None
         templates = importlib.import_module("transformers.utils.chat_template_utils")
@@ -177,61 +264,39 @@ class Pretrained(Tokenizer):
         )
         return spans
 
-    @property
-    def added_ids(self) -> list[int]:
-        return sorted(self._added.values())
-
     def turn_markers(self) -> set[int]:
-        """Returns the added tokens that the template writes around a question and its answer."""
-        return (
-            set(self.encode("".join(self._exchanges)).tolist()) & set(self._added.values())
-            | self.stops
-        )
+        """Returns the added tokens that the template writes around turns, and the `stops`."""
+        framing_ids = set(self.encode("".join(self._framing)).tolist())
+        return (framing_ids & set(self._added_tokens.values())) | self.stops
 
     @functools.cached_property
-    def _exchanges(self) -> list[str]:
-        """What the template writes before, between and after two questions and their answers."""
-        for content in (_STAND_IN, [{"type": "text", "text": _STAND_IN}]):
-            turns = [{"role": role, "content": content} for role in ("user", "assistant") * 2]
-            with contextlib.suppress(oarlock.InputError):
-                if len(parts := self.render(turns).split(_STAND_IN)) == 5:
-                    return parts
-        return [""] * 5
-
-    @functools.cached_property
-    def closing(self) -> tuple[list[str], str]:
+    def turn_ending(self) -> tuple[list[str], str]:
         """The markers that end the assistant's last turn, and what the template writes after them.
 
-        There are several if the next ones also end an earlier turn, and are in no prompt.
+        Usually there is one marker. A further one counts only if it also follows an earlier answer,
+        and does not occur before the first answer, as one that opens a turn would.
         """
-        start, prompt, earlier, _, rest = self._exchanges
+        framing = self._framing
+        opening = framing.before_first_question + framing.before_first_answer
+        rest = framing.after_last_answer
         markers: list[str] = []
-        while marker := self.special_token.match(rest):
-            is_more = (
-                earlier.startswith("".join(markers) + marker[1]) and marker[1] not in start + prompt
-            )
-            if markers and not is_more:
+        while match := self.special_token_pattern.match(rest):
+            marker = match[1]
+            ends_earlier_turn = framing.after_first_answer.startswith("".join(markers) + marker)
+            if markers and (not ends_earlier_turn or marker in opening):
                 break
-            markers.append(marker[1])
-            rest = rest[marker.end() :]
+            markers.append(marker)
+            rest = rest[match.end() :]
         return markers, rest
 
-    def chat_prompt(self, messages: Sequence[Message]) -> TokenIds:
-        if not self.has_chat_template:
-            return super().chat_prompt(messages)
-        text = self.render(self.as_plain_text(messages), asks=True)
-        if self._markers.has_disguise(text):
-            return np.array(self._markers.encode(text)[0], np.int64)
-        return self.encode(text)
-
     @functools.cached_property
-    def special_token(self) -> re.Pattern[str]:
-        """Matches one, with any space before it."""
-        longest_first = sorted(self._added, key=len, reverse=True)
-        return re.compile(rf"\s*({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-
-    @functools.cached_property
-    def stops(self) -> set[int]:
-        stops = super().stops | {self._added[end] for end in _USUAL_ENDS[:2] if end in self._added}
-        stops.update(self._added[marker] for marker in self.closing[0][-1:])
-        return stops
+    def _framing(self) -> _TemplateFraming:
+        """What the template writes around dummy messages. It is all empty if that fails."""
+        # Some templates take content only as a list of parts.
+        for content in (_PLACEHOLDER, [{"type": "text", "text": _PLACEHOLDER}]):
+            turns = [{"role": role, "content": content} for role in ("user", "assistant") * 2]
+            with contextlib.suppress(oarlock.InputError):
+                parts = self.render(turns).split(_PLACEHOLDER)
+                if len(parts) == len(turns) + 1:
+                    return _TemplateFraming(*parts)
+        return _TemplateFraming()

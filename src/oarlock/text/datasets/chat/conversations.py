@@ -1,4 +1,9 @@
-"""Records as lists of messages: `messages`, ShareGPT, or a prompt and a response."""
+"""Turns records into conversations: lists of messages, each with a `role` and a `content`.
+
+A record has either a list of messages, in OpenAI's or ShareGPT's spelling, or a prompt and a
+response in fields of their own, as in Alpaca. Unless the user names the fields, they are found by
+their usual names, and a record is refused if any of its text would be lost.
+"""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -9,9 +14,10 @@ from oarlock.io.records.fields import FieldSelector, JsonObject, Record, fold_na
 from oarlock.io.records.formats import DataFile
 from oarlock.io.records.streams import ReadCallbacks
 from oarlock.text.datasets.chat.rendering import REASONING_KEYS
+from oarlock.text.tokenizers.base import Message, Tools
 
-_LISTS = ("messages", "conversations", "conversation")
-_PAIRS = (
+_LIST_FIELDS = ("messages", "conversations", "conversation")
+_PAIR_FIELDS = (
     ("prompt", "completion"),
     ("prompt", "response"),
     ("question", "answer"),
@@ -19,12 +25,13 @@ _PAIRS = (
     ("instruction", "response"),
     ("input", "output"),
 )
-# Alpaca and Dolly keep what an instruction is about in a field of its own.
-_MATERIAL = ("input", "context", "passage", "document")
-_BESIDE_CONTENT = ("tool_calls", *REASONING_KEYS)
-_SYSTEM = ("system", "system_prompt")
-_TEXT_FIELDS = {*(name for pair in _PAIRS for name in pair), *_MATERIAL}
-# A field of another name is taken for an id, a source or a label if it is shorter.
+# Alpaca and Dolly keep the text that an instruction is about in a field of its own.
+_MATERIAL_FIELDS = ("input", "context", "passage", "document")
+_SYSTEM_FIELDS = ("system", "system_prompt")
+_TEXT_FIELDS = {*(name for pair in _PAIR_FIELDS for name in pair), *_MATERIAL_FIELDS}
+# A message that has one of these keys needs no content.
+_NON_CONTENT_KEYS = ("tool_calls", *REASONING_KEYS)
+# In a field of any other name, a shorter text is taken for an id, a source or a label.
 _PROSE_WORDS = 6
 _PROSE_CHARACTERS = 40
 _ROLES = {
@@ -37,7 +44,14 @@ _HINT = "Name two in data.train.prompt_field and .response_field, or a list's in
 
 
 class ChatFields(NamedTuple):
-    """What the user has said of the records. What is None is found by its usual names."""
+    """The user's settings for reading one source. A field that is None is found by its usual names.
+
+    Attributes:
+        field: The field that holds a list of messages.
+        prompt: The field that holds the prompt, or several that are joined with `+`.
+        response: The field that holds the response.
+        system: The text of a system message, for the records that have none.
+    """
 
     field: str | None
     prompt: str | None
@@ -46,180 +60,149 @@ class ChatFields(NamedTuple):
 
 
 class Conversation(NamedTuple):
-    messages: list[dict[str, Any]]
-    tools: Any
+    """The messages of one record, and the tools that the assistant may call in them."""
+
+    messages: list[Message]
+    tools: Tools
     record: Record
 
 
 def read_conversations(
-    file: DataFile, layout: ChatFields, watcher: ReadCallbacks
+    file: DataFile, fields: ChatFields, callbacks: ReadCallbacks
 ) -> Iterator[Conversation]:
-    choices: list[tuple[str, ...]] = [*((name,) for name in _LISTS), *_PAIRS]
-    if layout.prompt and layout.response:
-        choices = [(*layout.prompt.split("+"), layout.response)]
-    elif layout.field:
-        choices = [(layout.field,)]
-    optional = [*_SYSTEM, "tools", "history", "instruction", *_MATERIAL]
-    wanted = FieldSelector(choices, optional, _HINT, takes_all=True)
-    empty = 0
-    first = ""
-    for record in read_nullable_records(file, wanted, watcher, header=True):
-        choice = _choice_of(record, wanted)
-        messages = _listed(record, choice[0]) if len(choice) == 1 else _paired(record, choice)
-        _add_system(messages, record, layout)
-        if not layout.prompt and not layout.field:
-            _refuse_lost_text(record, choice, messages)
-        if not any(map(is_answer, messages)):
+    """Yields a conversation for each record. Records with an empty turn are skipped and counted."""
+    selector = _make_selector(fields)
+    empty_count = 0
+    first_empty = ""
+    for record in read_nullable_records(file, selector, callbacks, header=True):
+        choice = _choose_fields(record, selector)
+        if len(choice) == 1:
+            messages = _messages_from_list(record, choice[0])
+        else:
+            messages = _messages_from_pair(record, choice)
+        _add_system_message(messages, record, fields.system)
+        if not fields.prompt and not fields.field:
+            _check_no_text_lost(record, choice, messages)
+        if not any(map(is_scored, messages)):
             raise record.error("no message is the assistant's, so there is nothing to learn")
-        if any(map(_is_empty, messages)):
-            empty = empty + 1
-            first = first or record.where
+        if any(map(_is_empty_turn, messages)):
+            empty_count += 1
+            first_empty = first_empty or record.where
             continue
-        tools = _parsed(record, "tools") or None
-        if record.unit == "row":
-            messages = _without_nulls(messages)
-            tools = _without_nulls(tools)
-        yield Conversation([_with_parsed_calls(m, record) for m in messages], tools, record)
-    if empty:
-        watcher.warn(f"Records with an empty turn were left out: {empty:,}. The first is {first}.")
+        tools = _parse_field(record, "tools") or None
+        if record.unit == "row":  # It comes from a Parquet or Arrow file.
+            messages = _drop_nulls(messages)
+            tools = _drop_nulls(tools)
+        messages = [_parse_tool_calls(message, record) for message in messages]
+        yield Conversation(messages, tools, record)
+    if empty_count:
+        callbacks.warn(
+            f"Records with an empty turn were left out: {empty_count:,}. "
+            f"The first is {first_empty}."
+        )
 
 
-def _with_parsed_calls(message: dict[str, Any], record: Record) -> dict[str, Any]:
-    """OpenAI's format has a call's arguments as JSON text. Templates take them as an object."""
-    if not message.get("tool_calls"):
-        return {key: value for key, value in message.items() if key != "tool_calls"}
-    calls = _from_json(record, "tool_calls", message["tool_calls"])
-    parsed = []
-    for call in calls if isinstance(calls, list) else [calls]:
-        function = call.get("function", call) if isinstance(call, dict) else None
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            raise record.error(f"the tool call {call!r:.60} has no name")
-        if isinstance(arguments := function.get("arguments"), str):
-            function = function | {"arguments": _from_json(record, "arguments", arguments or "{}")}
-        parsed.append(call | {"function": function} if "function" in call else function)
-    return message | {"tool_calls": parsed}
+def is_scored(message: Message) -> bool:
+    """Returns whether the model is to learn a message.
 
-
-def _choice_of(record: Record, wanted: FieldSelector) -> Sequence[str]:
-    choice = wanted.find_choice(record.values) or ()
-    if null := next((name for name in choice if record.values[name] is None), None):
-        raise record.error(f"'{null}' is null")
-    return choice
-
-
-def _add_system(messages: list[dict[str, Any]], record: Record, layout: ChatFields) -> None:
-    own = [record.text(name) for name in _SYSTEM if record.values.get(name)]
-    if messages[0]["role"] == "system":
-        own.append(messages[0]["content"])
-    elif own or layout.system:
-        messages.insert(0, {"role": "system", "content": layout.system})
-    if own:
-        messages[0]["content"] = "\n\n".join(dict.fromkeys(filter(None, own)))
-
-
-def _refuse_lost_text(
-    record: Record, choice: Sequence[str], messages: list[dict[str, Any]]
-) -> None:
-    """A field may repeat the conversation, as the `text` of Alpaca and UltraChat's `prompt` do."""
-    said = [message["content"].strip() for message in messages]
-    for name, value in record.values.items():
-        if name in (*choice, "tools", "history"):
-            continue
-        for text in _texts_in(value):
-            is_prose = len(text.split()) >= _PROSE_WORDS or (
-                len(text) >= _PROSE_CHARACTERS and not text.isascii()
-            )
-            is_repeat = any(text in turn for turn in said) or all(
-                turn[:_PROSE_CHARACTERS] in text
-                for turn, message in zip(said, messages, strict=True)
-                if message["role"] != "system"
-            )
-            if (is_prose or fold_name(name) in _TEXT_FIELDS) and not is_repeat:
-                raise record.error(
-                    f"the text in '{name}' would be left out. {_advice(name, choice)}"
-                )
-
-
-def _advice(name: str, choice: Sequence[str]) -> str:
-    if len(choice) == 1:
-        return f"Move it into '{choice[0]}', or to leave it out, add data.train.field={choice[0]}"
-    return (
-        f"To make it part of the prompt, add data.train.prompt_field={name}+{choice[0]} "
-        f"data.train.response_field={choice[1]}. To leave it out, add those without '{name}+'"
-    )
-
-
-def _texts_in(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value.strip()
-    elif isinstance(value, list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts_in(item)
-
-
-def is_answer(message: dict[str, Any]) -> bool:
-    """OpenAI's format gives a weight of 0 to one that is not to be learned."""
+    It learns the assistant's, except those that have `"weight": 0`, as in OpenAI's format.
+    """
     return message["role"] == "assistant" and message.get("weight") != 0
 
 
-def _is_empty(message: dict[str, Any]) -> bool:
-    says_nothing = not message["content"].strip() and not any(map(message.get, _BESIDE_CONTENT))
-    return says_nothing and message["role"] in ("user", "assistant")
+def _is_empty_turn(message: Message) -> bool:
+    is_empty = not message["content"].strip() and not any(map(message.get, _NON_CONTENT_KEYS))
+    return is_empty and message["role"] in ("user", "assistant")
 
 
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives every object the keys of all, with null for those that it lacks."""
-    if isinstance(value, JsonObject):
-        return json.loads(json.dumps(value))
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
-
-
-def _parsed(record: Record, field: str) -> Any:
-    """Tables hold a list as JSON text."""
-    return _from_json(record, field, record.values.get(field))
-
-
-def _from_json(record: Record, field: str, value: Any) -> Any:
-    try:
-        return json.loads(value) if value and isinstance(value, str) else value
-    except (ValueError, RecursionError) as error:
-        kind = "an object" if field == "arguments" else "a list"
-        raise record.error(f"'{field}' is text, and not {kind} in JSON ({error})") from None
-
-
-def _paired(record: Record, choice: Sequence[str]) -> list[dict[str, Any]]:
-    """The prompt is the record's instruction, the chosen fields, and then its material."""
-    *prompts, response = choice
-    chosen = set(map(fold_name, choice))
-    before, after = (
-        [name for name in names if name not in chosen and record.values.get(name)]
-        for names in (["instruction"], _MATERIAL)
-    )
-    asked = [{"role": "user", "content": ""}]
-    if len(prompts) == 1 and isinstance(record.values[prompts[0]], list):
-        asked = _listed(record, prompts[0])
-        parts = [asked[-1]["content"]]
+def _make_selector(fields: ChatFields) -> FieldSelector:
+    choices: list[tuple[str, ...]]
+    if fields.prompt and fields.response:
+        choices = [(*fields.prompt.split("+"), fields.response)]
+    elif fields.field:
+        choices = [(fields.field,)]
     else:
-        parts = [_joined(record, name) for name in prompts]
-    parts = [*(_joined(record, n) for n in before), *parts, *(_joined(record, n) for n in after)]
-    asked[-1]["content"] = "\n\n".join(filter(None, parts))
-    if isinstance(record.values[response], list):
-        return _history(record) + asked + _listed(record, response)
-    return [*_history(record), *asked, {"role": "assistant", "content": record.text(response)}]
+        choices = [*((name,) for name in _LIST_FIELDS), *_PAIR_FIELDS]
+    optional = [*_SYSTEM_FIELDS, "tools", "history", "instruction", *_MATERIAL_FIELDS]
+    return FieldSelector(choices, optional, _HINT, takes_all=True)
 
 
-def _joined(record: Record, field: str) -> str:
-    """A list, such as of passages or of answers to choose from, gives a line for each item."""
+def _choose_fields(record: Record, selector: FieldSelector) -> Sequence[str]:
+    """Returns the record's one field of messages, or its prompt fields and its response field."""
+    choice = selector.find_choice(record.values) or ()
+    for name in choice:
+        if record.values[name] is None:
+            raise record.error(f"'{name}' is null")
+    return choice
+
+
+def _messages_from_list(record: Record, field: str) -> list[Message]:
+    messages = _parse_field(record, field)
+    if not isinstance(messages, list) or not messages:
+        raise record.error(f"'{field}' should be a list of messages, but is {messages!r:.60}")
+    return [
+        _normalise_message(record, message, f"message {number}")
+        for number, message in enumerate(messages, 1)
+    ]
+
+
+def _normalise_message(record: Record, given: object, what: str) -> Message:
+    """Gives a message a standard `role` and a `content` that is text. Errors call it `what`."""
+    if not isinstance(given, dict):
+        raise record.error(f"{what} is {given!r:.60}, not an object with a role and content")
+    message = {key.strip().lower(): value for key, value in given.items() if value is not None}
+    # ShareGPT says `from` and `value` for `role` and `content`.
+    role = message.pop("from", message.get("role"))
+    if str(role).strip().lower() not in _ROLES:
+        raise record.error(f"{what} has the role {role!r:.40}, not user, assistant, system or tool")
+    default_content = "" if message.keys() & _NON_CONTENT_KEYS else None
+    content = message.pop("value", message.get("content", default_content))
+    if isinstance(content, list):
+        parts = (part.get("text") if isinstance(part, dict) else part for part in content)
+        content = "".join(record.as_text(part, f"a part of {what}") for part in parts)
+    content = record.as_text(content, f"the content of {what}")
+    return message | {"role": _ROLES[role.strip().lower()], "content": content}
+
+
+def _messages_from_pair(record: Record, choice: Sequence[str]) -> list[Message]:
+    """Makes messages from the fields in `choice`, of which the last is the response.
+
+    The user's message is the record's instruction, then the prompt fields, and then material such
+    as its `input`. The prompt and the response may each be a list of messages instead of a text.
+    """
+    *prompt_fields, response_field = choice
+    chosen = set(map(fold_name, choice))
+
+    def other_texts(fields: Sequence[str]) -> list[str]:
+        present = [name for name in fields if name not in chosen and record.values.get(name)]
+        return [_field_as_text(record, name) for name in present]
+
+    if len(prompt_fields) == 1 and isinstance(record.values[prompt_fields[0]], list):
+        prompt = _messages_from_list(record, prompt_fields[0])
+        texts = [prompt[-1]["content"]]
+    else:
+        prompt = [{"role": "user", "content": ""}]
+        texts = [_field_as_text(record, name) for name in prompt_fields]
+    texts = [*other_texts(["instruction"]), *texts, *other_texts(_MATERIAL_FIELDS)]
+    prompt[-1]["content"] = "\n\n".join(filter(None, texts))
+    history = _messages_from_history(record)
+    if isinstance(record.values[response_field], list):
+        response = _messages_from_list(record, response_field)
+    else:
+        response = [{"role": "assistant", "content": record.text(response_field)}]
+    return history + prompt + response
+
+
+def _field_as_text(record: Record, field: str) -> str:
+    """Returns a field's text. A list, such as of passages or of choices, gives a line an item."""
     value = record.values[field]
     items = value if isinstance(value, list) else [value]
     return "\n".join(record.as_text(item, f"'{field}'") for item in items)
 
 
-def _history(record: Record) -> list[dict[str, Any]]:
-    """Alpaca's earlier turns."""
-    pairs = _parsed(record, "history") or []
+def _messages_from_history(record: Record) -> list[Message]:
+    """Returns the earlier turns, which Alpaca's format keeps as pairs in the field `history`."""
+    pairs = _parse_field(record, "history") or []
     if not isinstance(pairs, list) or any(type(p) is not list or len(p) != 2 for p in pairs):
         raise record.error("'history' should be a list of [prompt, response] pairs")
     return [
@@ -229,25 +212,115 @@ def _history(record: Record) -> list[dict[str, Any]]:
     ]
 
 
-def _listed(record: Record, field: str) -> list[dict[str, Any]]:
-    messages = _parsed(record, field)
-    if not isinstance(messages, list) or not messages:
-        raise record.error(f"'{field}' should be a list of messages, but is {messages!r:.60}")
-    return [_message(record, message, f"message {n}") for n, message in enumerate(messages, 1)]
+def _add_system_message(messages: list[Message], record: Record, default: str | None) -> None:
+    """Puts the record's own system texts into a first message, or else the user's `default`."""
+    texts = [record.text(name) for name in _SYSTEM_FIELDS if record.values.get(name)]
+    if messages[0]["role"] == "system":
+        texts.append(messages[0]["content"])
+    elif texts or default:
+        messages.insert(0, {"role": "system", "content": default})
+    if texts:
+        distinct = dict.fromkeys(filter(None, texts))
+        messages[0]["content"] = "\n\n".join(distinct)
 
 
-def _message(record: Record, given: Any, what: str) -> dict[str, Any]:
-    if not isinstance(given, dict):
-        raise record.error(f"{what} is {given!r:.60}, not an object with a role and content")
-    message = {key.strip().lower(): value for key, value in given.items() if value is not None}
-    role = message.pop("from", message.get("role"))
-    if str(role).strip().lower() not in _ROLES:
-        raise record.error(f"{what} has the role {role!r:.40}, not user, assistant, system or tool")
-    content = message.pop(
-        "value", message.get("content", "" if message.keys() & _BESIDE_CONTENT else None)
+def _check_no_text_lost(record: Record, choice: Sequence[str], messages: list[Message]) -> None:
+    """Raises if a field outside `choice` has prose that is not in the messages."""
+    for name, value in record.values.items():
+        if name in (*choice, "tools", "history"):
+            continue
+        for text in _nested_texts(value):
+            matters = _is_prose(text) or fold_name(name) in _TEXT_FIELDS
+            if matters and not _repeats_conversation(text, messages):
+                advice = _lost_text_advice(name, choice)
+                raise record.error(f"the text in '{name}' would be left out. {advice}")
+
+
+def _nested_texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value.strip()
+    elif isinstance(value, list | dict):
+        items = value.values() if isinstance(value, dict) else value
+        for item in items:
+            yield from _nested_texts(item)
+
+
+def _is_prose(text: str) -> bool:
+    """Counts words, or characters for scripts such as Chinese, which have no spaces."""
+    if len(text.split()) >= _PROSE_WORDS:
+        return True
+    return len(text) >= _PROSE_CHARACTERS and not text.isascii()
+
+
+def _repeats_conversation(text: str, messages: list[Message]) -> bool:
+    """Returns whether a text only repeats the messages.
+
+    It may lie within one turn, like UltraChat's `prompt`, or hold all turns, like Alpaca's `text`.
+    """
+    if any(text in message["content"].strip() for message in messages):
+        return True
+    turns = [message["content"].strip() for message in messages if message["role"] != "system"]
+    return all(turn[:_PROSE_CHARACTERS] in text for turn in turns)
+
+
+def _lost_text_advice(name: str, choice: Sequence[str]) -> str:
+    if len(choice) == 1:
+        return f"Move it into '{choice[0]}', or to leave it out, add data.train.field={choice[0]}"
+    return (
+        f"To make it part of the prompt, add data.train.prompt_field={name}+{choice[0]} "
+        f"data.train.response_field={choice[1]}. To leave it out, add those without '{name}+'"
     )
-    if isinstance(content, list):
-        parts = (part.get("text") if isinstance(part, dict) else part for part in content)
-        content = "".join(record.as_text(part, f"a part of {what}") for part in parts)
-    content = record.as_text(content, f"the content of {what}")
-    return message | {"role": _ROLES[role.strip().lower()], "content": content}
+
+
+def _parse_tool_calls(message: Message, record: Record) -> Message:
+    """Returns the message with the arguments of each tool call as an object, as templates expect.
+
+    OpenAI's format has the arguments as JSON text.
+    """
+    if not message.get("tool_calls"):
+        return {key: value for key, value in message.items() if key != "tool_calls"}
+    calls = _parse_if_json(record, "tool_calls", message["tool_calls"])
+    if not isinstance(calls, list):
+        calls = [calls]
+    parsed = []
+    for call in calls:
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise record.error(f"the tool call {call!r:.60} has no name")
+        arguments = function.get("arguments")
+        if isinstance(arguments, str):
+            arguments = _parse_if_json(record, "arguments", arguments or "{}")
+            function = function | {"arguments": arguments}
+        parsed.append(call | {"function": function} if "function" in call else function)
+    return message | {"tool_calls": parsed}
+
+
+def _drop_nulls(value: Any) -> Any:
+    """Removes null entries at any depth.
+
+    Parquet gives each object the keys of all the others, with a null for each that it lacks. An
+    object that was stored as JSON text has no such keys, so its nulls are real and are kept.
+    """
+    if isinstance(value, JsonObject):
+        return json.loads(json.dumps(value))  # This makes plain dicts of it, at every depth.
+    if isinstance(value, dict):
+        return {key: _drop_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return list(map(_drop_nulls, value))
+    return value
+
+
+def _parse_field(record: Record, field: str) -> Any:
+    """Returns a field that should hold a list, which a table such as a CSV stores as JSON text."""
+    return _parse_if_json(record, field, record.values.get(field))
+
+
+def _parse_if_json(record: Record, field: str, value: object) -> Any:
+    """Parses a non-empty string as JSON, and returns any other value as it is."""
+    if not isinstance(value, str) or not value:
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError) as error:
+        kind = "an object" if field == "arguments" else "a list"
+        raise record.error(f"'{field}' is text, and not {kind} in JSON ({error})") from None

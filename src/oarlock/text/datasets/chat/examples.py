@@ -1,6 +1,7 @@
-"""Conversations in the cache, whole, with a mark on each token that is scored.
+"""Tokenises conversations into the cache, and turns the cached examples into samples.
 
-Examples as samples: truncated, and packed if asked.
+The cache has every example at its full length, with a flag on each token that is scored. Truncating
+and packing come later, in `ChatSplit`, so a change of `length` or `pack` tokenises nothing again.
 """
 
 import bisect
@@ -10,7 +11,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,175 +25,220 @@ from oarlock.text.datasets.chat.spans import RenderedExample, render_examples
 from oarlock.text.datasets.preparation import map_batches, prepare, token_dtype
 from oarlock.text.datasets.token_files import FileArray
 from oarlock.text.tokenizers import Pretrained
+from oarlock.text.tokenizers.base import TokenIds
 
-# For each example: where it starts, and the places in it of its first and last scored token.
-_INDEX = np.dtype([("start", "<i8"), ("first", "<i4"), ("last", "<i4")])
+log = logging.getLogger(__name__)
+
+# An example's offset among all ids, and the offsets within it of its first and last scored token.
+_INDEX_DTYPE = np.dtype([("start", "<i8"), ("first", "<i4"), ("last", "<i4")])
+# An example with no scored token gets a `first` beyond any length, so that it is always left out.
+_NOTHING_SCORED = (np.iinfo("i4").max, 0)
 
 
 @dataclass(frozen=True)
 class TokenizedExamples:
+    """The cached examples of some files.
+
+    Attributes:
+        ids: The token ids of all examples, one example after another.
+        scored: For each of those tokens, whether it has a loss.
+        index: For each example, an entry of `_INDEX_DTYPE`.
+        is_first: For each example, whether it is the first of its conversation.
+        digest: A hash of `ids` and `scored`.
+    """
+
     ids: FileArray
     scored: FileArray
     index: FileArray
-    firsts: FileArray
-    """For each example, whether it is the first of its conversation."""
+    is_first: FileArray
     digest: str
 
-    def read(self, number: int, most: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-        """It ends with its last scored token, or after `most`."""
-        start, _, last = self.index.whole()[number].item()
-        span = slice(start, start + min(last + 1, most))
-        return self.ids.whole()[span].astype(np.int64), self.scored.whole()[span]
+    def read(self, example: int, max_tokens: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+        """Returns an example's ids and flags, up to its last scored token or to `max_tokens`."""
+        start, _, last = self.index.numpy()[example].item()
+        span = slice(start, start + min(last + 1, max_tokens))
+        return self.ids.numpy()[span].astype(np.int64), self.scored.numpy()[span]
 
 
 def tokenize_conversations(
-    name: str, files: list[DataFile], layout: ChatFields, tokenizer: Pretrained
+    name: str, files: list[DataFile], fields: ChatFields, tokenizer: Pretrained
 ) -> TokenizedExamples:
-    dtypes = {"ids": token_dtype(tokenizer), "scored": np.dtype(bool), "index": _INDEX}
-    dtypes["firsts"] = np.dtype(bool)
+    """Returns the examples in the files of the source `name`, and caches them the first time."""
 
-    def build(folder: Path, watcher: ReadCallbacks) -> dict[str, Any]:
+    def build(folder: Path, callbacks: ReadCallbacks) -> dict[str, object]:
         digest = hashlib.sha256()
         start = 0
-        texts = (each for file in files for each in _rendered(file, layout, tokenizer, watcher))
+        rendered = (
+            example
+            for file in files
+            for example in _render_file(file, fields, tokenizer, callbacks)
+        )
         batches = map_batches(
-            lambda batch: _encoded(batch, tokenizer), texts, lambda r: len(r.text)
+            lambda batch: _encode_examples(batch, tokenizer),
+            rendered,
+            size=lambda example: len(example.text),
         )
         with (
-            (folder / "ids").open("wb") as all_ids,
-            (folder / "scored").open("wb") as all_scored,
-            (folder / "index").open("wb") as index,
-            (folder / "firsts").open("wb") as firsts,
+            (folder / "ids").open("wb") as ids_file,
+            (folder / "scored").open("wb") as scored_file,
+            (folder / "index").open("wb") as index_file,
+            (folder / "firsts").open("wb") as is_first_file,
         ):
             for ids, scored, is_first in itertools.chain.from_iterable(batches):
-                firsts.write(bytes([is_first]))
-                places = np.flatnonzero(scored)
-                ends = (places[0], places[-1]) if len(places) else (np.iinfo("i4").max, 0)
-                index.write(np.array((start, *ends), _INDEX).tobytes())
-                for file, array in ((all_ids, ids), (all_scored, scored)):
-                    file.write(array.data)
-                    digest.update(array.data)
+                is_first_file.write(bytes([is_first]))
+                offsets = np.flatnonzero(scored)
+                first, last = (offsets[0], offsets[-1]) if len(offsets) else _NOTHING_SCORED
+                index_file.write(np.array((start, first, last), _INDEX_DTYPE).tobytes())
+                ids_file.write(ids.data)
+                scored_file.write(scored.data)
+                digest.update(ids.data)
+                digest.update(scored.data)
                 start += len(ids)
         return {"digest": digest.hexdigest()}
 
-    key = ["chat 3", layout, tokenizer.fingerprint, tokenizer.template_inputs]
+    key = ["chat 3", fields, tokenizer.fingerprint, tokenizer.template_fingerprint]
     folder, notes = prepare(f"Tokenising {name}", key, files, build)
-    arrays = {file: FileArray.at(folder / file, dtype) for file, dtype in dtypes.items()}
-    return TokenizedExamples(**arrays, digest=notes["digest"])
+    return TokenizedExamples(
+        ids=FileArray.from_file(folder / "ids", token_dtype(tokenizer)),
+        scored=FileArray.from_file(folder / "scored", bool),
+        index=FileArray.from_file(folder / "index", _INDEX_DTYPE),
+        is_first=FileArray.from_file(folder / "firsts", bool),
+        digest=notes["digest"],
+    )
 
 
-def _rendered(
-    file: DataFile, layout: ChatFields, tokenizer: Pretrained, watcher: ReadCallbacks
+def _render_file(
+    file: DataFile, fields: ChatFields, tokenizer: Pretrained, callbacks: ReadCallbacks
 ) -> Iterator[RenderedExample]:
     unmarked = 0
-    for conversation in read_conversations(file, layout, watcher):
+    for conversation in read_conversations(file, fields, callbacks):
         for example in render_examples(conversation, tokenizer):
             unmarked += example.has_unmarked
             yield example
     if unmarked:
-        watcher.warn(
+        callbacks.warn(
             f"{file.path}: in {unmarked:,} examples, the template's generation blocks leave some "
             "of the assistant's text or reasoning unscored."
         )
 
 
-def _encoded(batch: list[RenderedExample], tokenizer: Pretrained) -> list[tuple[Any, Any, bool]]:
-    encoded = tokenizer.encode_with_places([each.text for each in batch])
+class _EncodedExample(NamedTuple):
+    ids: TokenIds
+    scored: NDArray[np.bool_]
+    is_first: bool
+
+
+def _encode_examples(batch: list[RenderedExample], tokenizer: Pretrained) -> list[_EncodedExample]:
+    """Tokenises examples. A token is scored if any of its characters lies in a scored span."""
+    encoded = tokenizer.encode_with_offsets([example.text for example in batch])
     dtype = token_dtype(tokenizer)
     results = []
-    for (_, spans, _, is_first), (ids, places) in zip(batch, encoded, strict=True):
-        starts, ends = np.array(places).reshape(-1, 2).T
+    for example, (ids, offsets) in zip(batch, encoded, strict=True):
+        token_starts, token_ends = np.array(offsets).reshape(-1, 2).T
         scored = np.zeros(len(ids), bool)
-        for start, end in spans:
-            scored |= (ends > start) & (starts < end)
-        scored[:1] = False  # Nothing comes before it to predict it from.
-        results.append((np.array(ids, dtype), scored, is_first))
+        for start, end in example.spans:
+            scored |= (token_ends > start) & (token_starts < end)
+        scored[:1] = False  # The first token has nothing before it to be predicted from.
+        results.append(_EncodedExample(np.array(ids, dtype), scored, example.is_first))
     return results
 
 
-log = logging.getLogger(__name__)
-
-
 class ChatSplit:
-    """One split of a source: an example in each sample, or as many as fit."""
+    """The training or validation samples of one source.
+
+    Args:
+        examples: The source's examples.
+        selected: The indices of those that belong to this split.
+        length: The most tokens in a sample. A longer example is truncated, and is left out if none
+            of its scored tokens remain.
+        pack: Whether a sample holds as many examples as fit, or only one.
+        name: What messages call this split.
+    """
 
     def __init__(
         self,
         examples: TokenizedExamples,
-        numbers: NDArray[np.int64],
+        selected: NDArray[np.int64],
         length: int,
         pack: bool,
         name: str,
     ) -> None:
-        index = examples.index.whole()[numbers]
+        index = examples.index.numpy()[selected]
         is_kept = index["first"] <= length
         if not is_kept.any():
             cause = f"answers within {length} tokens. Raise length" if len(index) else "is left"
             raise oarlock.InputError(f"{name}: no example {cause}.")
-        self.truncated = int((index["last"] > length).sum())
-        if self.truncated:
-            lost = len(index) - int(is_kept.sum())
-            log.warning(
-                "%s",
-                f"{name}: {self.truncated:,} of {len(index):,} examples are truncated to {length} "
+        self._truncated = int((index["last"] > length).sum())
+        if self._truncated:
+            warning = (
+                f"{name}: {self._truncated:,} of {len(index):,} examples are truncated to {length} "
                 f"tokens. The longest has {index['last'].max():,}."
-                + (f" {lost:,} of them have no answer left, and are left out." if lost else ""),
             )
+            dropped = len(index) - int(is_kept.sum())
+            if dropped:
+                warning += f" {dropped:,} of them have no answer left, and are left out."
+            log.warning("%s", warning)
         self._examples = examples
         self._length = length
         self._is_packed = pack
-        self._numbers = numbers[is_kept]
         sizes = np.minimum(index["last"][is_kept], length)
-        self._tokens = int(sizes.sum())
+        self._token_count = int(sizes.sum())
+        # Sample `i` consists of the examples `_order[_bounds[i] : _bounds[i + 1]]`.
+        self._order = selected[is_kept]
         self._bounds = np.arange(len(sizes) + 1)
         if pack:
-            rows = _best_fit(sizes.tolist(), length)
-            self._numbers = self._numbers[np.argsort(rows, kind="stable")]
-            self._bounds = np.append(0, np.bincount(rows).cumsum())
+            bins = _pack_best_fit(sizes.tolist(), length)
+            self._order = self._order[np.argsort(bins, kind="stable")]
+            self._bounds = np.append(0, np.bincount(bins).cumsum())
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
     def __getitem__(self, index: int) -> TokenSample:
-        rows = []
-        for number in self._numbers[self._bounds[index] : self._bounds[index + 1]]:
-            ids, scored = self._examples.read(number, self._length + 1)
-            rows.append(next_token_sample(ids))
-            rows[-1]["labels"][~scored[1:]] = IGNORED
+        parts: list[TokenSample] = []
+        for example in self._order[self._bounds[index] : self._bounds[index + 1]]:
+            ids, scored = self._examples.read(example, self._length + 1)
+            part = next_token_sample(ids)
+            part["labels"][~scored[1:]] = IGNORED
             if self._is_packed:
-                rows[-1]["documents"] = np.full(len(ids) - 1, len(rows) - 1)
-                rows[-1]["positions"] = np.arange(len(ids) - 1)
-        return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+                part["documents"] = np.full(len(ids) - 1, len(parts))
+                part["positions"] = np.arange(len(ids) - 1)
+            parts.append(part)
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def fingerprint(self) -> str:
-        return f"{self._examples.digest}, {len(self._numbers)} in {len(self)} of {self._length}"
+        """Returns a text that changes if the examples, their number or their packing do."""
+        return f"{self._examples.digest}, {len(self._order)} in {len(self)} of {self._length}"
 
     def summary(self) -> str:
+        """Returns the numbers of examples and tokens, for the log."""
         packed = f" in {len(self):,} samples" if self._is_packed else ""
         return (
-            f"{len(self._numbers):,} examples{packed} "
-            f"({self._tokens:,} tokens, {self.truncated:,} truncated)"
+            f"{len(self._order):,} examples{packed} "
+            f"({self._token_count:,} tokens, {self._truncated:,} truncated)"
         )
 
 
-def _best_fit(sizes: list[int], length: int) -> list[int]:
-    """Each example's row: of those so far, the one that it leaves the least room in."""
-    rows_with_room: dict[int, list[int]] = {}
-    rooms: list[int] = []
-    new_rows = itertools.count()
-    rows = []
+def _pack_best_fit(sizes: list[int], capacity: int) -> list[int]:
+    """Returns a bin for each item: the fullest so far that has room for it, or else a new one."""
+    bins_by_room: dict[int, list[int]] = {}
+    rooms: list[int] = []  # The distinct amounts of room that the bins have left, sorted.
+    new_bins = itertools.count()
+    assignment = []
     for size in sizes:
-        place = bisect.bisect_left(rooms, size)
-        if place == len(rooms):
-            row = next(new_rows)
-            room = length
+        index = bisect.bisect_left(rooms, size)
+        if index == len(rooms):
+            chosen = next(new_bins)
+            room = capacity
         else:
-            room = rooms[place]
-            row = rows_with_room[room].pop()
-            if not rows_with_room[room]:
-                del rooms[place]
-        rows.append(row)
-        if not rows_with_room.setdefault(room - size, []):
-            bisect.insort(rooms, room - size)
-        rows_with_room[room - size].append(row)
-    return rows
+            room = rooms[index]
+            chosen = bins_by_room[room].pop()
+            if not bins_by_room[room]:
+                del rooms[index]
+        assignment.append(chosen)
+        room -= size
+        bins = bins_by_room.setdefault(room, [])
+        if not bins:
+            bisect.insort(rooms, room)
+        bins.append(chosen)
+    return assignment

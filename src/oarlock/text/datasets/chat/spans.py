@@ -1,18 +1,26 @@
-"""Finds what the model has to produce in a templated conversation, whether or not that is marked.
+"""Finds the characters of a rendered conversation that the model has to produce.
 
-A turn starts where the template's prompt for it ends, and ends where the template ends a last turn.
-Templates rewrite earlier turns, so texts are compared only from a message's own anchor onwards.
+Few chat templates mark the assistant's turns, so the turns are found by rendering shorter
+conversations and comparing the texts:
+
+- A turn starts where the template's generation prompt for it ends.
+- A turn ends where the template would end it if it were the last turn.
+
+Templates rewrite earlier turns, for example to drop their reasoning. Two texts are therefore
+compared only from the nearest anchor onwards (see `rendering`), and never from their start.
 """
 
 import contextlib
 import functools
 from collections.abc import Iterator
 from os.path import commonprefix
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import oarlock
-from oarlock.text.datasets.chat.conversations import Conversation, is_answer
+from oarlock.text.datasets.chat.conversations import Conversation, is_scored
 from oarlock.text.datasets.chat.rendering import (
+    CONTENT,
+    TOOL_CALL,
     Anchor,
     AnchoredText,
     Messages,
@@ -21,154 +29,197 @@ from oarlock.text.datasets.chat.rendering import (
     render_with_anchors,
 )
 from oarlock.text.tokenizers import Pretrained
+from oarlock.text.tokenizers.base import Message, Span, Tools
 
-Span = tuple[int, int]
-
-_QUESTION = {"role": "user", "content": "Why"}
-_ANSWER = {"role": "assistant", "content": "Thus"}
+# These stand in for real messages, to see what a template writes around them.
+_DUMMY_QUESTION = {"role": "user", "content": "Why"}
+_DUMMY_ANSWER = {"role": "assistant", "content": "Thus"}
 
 
 class RenderedExample(NamedTuple):
+    """A conversation as text, with the parts of it that have a loss.
+
+    Attributes:
+        text: What the chat template writes.
+        spans: The characters of each scored turn, with the token that ends the turn.
+        has_unmarked: Whether the template's `generation` blocks leave some of the assistant's text
+            out of the spans.
+        is_first: Whether this is the first example that its conversation gave.
+    """
+
     text: str
     spans: list[Span]
-    """The characters of each of the assistant's turns, with the token that ends it."""
     has_unmarked: bool
-    """Whether the template's `generation` blocks leave out something that the assistant says."""
     is_first: bool = False
-    """Whether it is the first example of its conversation."""
 
 
 def render_examples(conversation: Conversation, tokenizer: Pretrained) -> list[RenderedExample]:
-    """Returns the whole conversation, and a beginning of it for each turn that would be cut there.
+    """Returns the examples of a conversation. Usually there is one, which is all of it.
 
-    Many templates keep reasoning only in the last turn. Such a turn is learnt where it is the last.
+    Many templates keep the reasoning of only the last turn. An earlier turn that has reasoning then
+    gets an example of its own, in which the conversation ends with that turn.
     """
     try:
-        messages = tokenizer.as_plain_text(conversation.messages)
-        examples = list(_examples(messages, conversation.tools, tokenizer))
+        messages = tokenizer.escape_markers(conversation.messages)
+        examples = list(_split_into_examples(messages, conversation.tools, tokenizer))
     except oarlock.InputError as error:
         raise conversation.record.error(str(error).removesuffix(".")) from None
     for example in examples:
-        conversation.record.as_text(example.text, "its text")
+        conversation.record.as_text(example.text, "its text")  # This checks for invalid Unicode.
     return [examples[0]._replace(is_first=True), *examples[1:]]
 
 
-def _examples(messages: Messages, tools: Any, tokenizer: Pretrained) -> Iterator[RenderedExample]:
-    left = [number for number, message in enumerate(messages) if is_answer(message)]
-    while left:
-        form, found = fit_to_template(messages, tools, tokenizer)
-        check_tools_rendered(form, tools, tokenizer, found.text)
-        cut = {anchor.message for anchor in found.lost}
-        if whole := [number for number in left if number not in cut]:
-            yield _Turns(form, found, tools, tokenizer).scored(whole)
-        left = [number for number in left if number in cut]
-        messages = messages[: max(left, default=0) + 1]
+def _split_into_examples(
+    messages: Messages, tools: Tools, tokenizer: Pretrained
+) -> Iterator[RenderedExample]:
+    """Yields ever shorter beginnings of a conversation, until each turn has been scored in full."""
+    remaining = [index for index, message in enumerate(messages) if is_scored(message)]
+    while remaining:
+        variant, anchored = fit_to_template(messages, tools, tokenizer)
+        check_tools_rendered(variant, tools, tokenizer, anchored.text)
+        incomplete = {anchor.message for anchor in anchored.lost}
+        complete = [index for index in remaining if index not in incomplete]
+        if complete:
+            yield _TurnFinder(variant, anchored, tools, tokenizer).make_example(complete)
+        remaining = [index for index in remaining if index in incomplete]
+        messages = messages[: max(remaining, default=0) + 1]
 
 
 @functools.lru_cache(maxsize=16)
-def _has_prompt(tokenizer: Pretrained) -> bool:
-    """Whether the template adds anything when asked for the start of the assistant's turn."""
+def _has_generation_prompt(tokenizer: Pretrained) -> bool:
+    """Returns whether the template adds anything when asked to begin the assistant's turn."""
+    exchange = [_DUMMY_QUESTION, _DUMMY_ANSWER]
     try:
-        form, _ = fit_to_template([_QUESTION, _ANSWER], None, tokenizer)
-    except oarlock.InputError:  # It may need a system message.
-        form, _ = fit_to_template(
-            [_QUESTION | {"role": "system"}, _QUESTION, _ANSWER], None, tokenizer
-        )
-    return tokenizer.render(form[:-1], asks=True) != tokenizer.render(form[:-1])
+        messages, _ = fit_to_template(exchange, None, tokenizer)
+    except oarlock.InputError:  # The template may need a system message.
+        system = _DUMMY_QUESTION | {"role": "system"}
+        messages, _ = fit_to_template([system, *exchange], None, tokenizer)
+    return tokenizer.render(messages[:-1], asks=True) != tokenizer.render(messages[:-1])
 
 
-class _Turns:
+class _TurnFinder:
+    """Finds where the assistant's turns start and end in one rendered conversation."""
+
     def __init__(
-        self, messages: Messages, found: AnchoredText, tools: Any, tokenizer: Pretrained
+        self, messages: Messages, anchored: AnchoredText, tools: Tools, tokenizer: Pretrained
     ) -> None:
         self._messages = messages
-        self._found = found
-        self._text = found.text
+        self._anchored = anchored
+        self._text = anchored.text
         self._tools = tools
         self._tokenizer = tokenizer
-        self._ending = ""
+        # `_find_end` sets this to the end-of-text token, if the template ends the text without one.
+        self._added_ending = ""
 
-    def scored(self, numbers: list[int]) -> RenderedExample:
-        spans = [span for number in numbers for span in self._spans_of(number)]
-        marked = self._tokenizer.marked_spans(self._messages, self._tools)
+    def make_example(self, indices: list[int]) -> RenderedExample:
+        """Returns the example in which the messages with these indices are scored."""
+        spans = [span for index in indices for span in self._find_spans(index)]
+        text = self._text + self._added_ending
+        marked = self._tokenizer.generation_spans(self._messages, self._tools)
         if marked is None:
-            return RenderedExample(self._text + self._ending, spans, has_unmarked=False)
-        spans = list(_narrowed(spans, marked))
-        said = (place for number in numbers for place in self._found.of(number))
-        is_whole = all(any(start < place <= end for start, end in spans) for place in said)
-        return RenderedExample(self._text + self._ending, spans, has_unmarked=not is_whole)
+            return RenderedExample(text, spans, has_unmarked=False)
+        spans = list(_narrow_to_marked(spans, marked))
+        offsets = (offset for index in indices for offset in self._anchored.offsets_of(index))
+        is_covered = all(any(start < offset <= end for start, end in spans) for offset in offsets)
+        return RenderedExample(text, spans, has_unmarked=not is_covered)
 
-    def _spans_of(self, number: int) -> list[Span]:
-        message = self._messages[number]
-        own = self._found.of(number)
-        start = self._start(number)
-        content = self._found.places.get(Anchor(number, "c", 0), -1)
-        later = [place for a, place in self._found.places.items() if a.message > number]
-        has_results = message.get("tool_responses") or any(place < content for place in later)
-        calls = [p for a, p in self._found.places.items() if a[:2] == (number, "t")]
-        if not (has_results and calls and content > max(calls)):
-            return [(start, self._end(number, message, own[-1] if own else start))]
-        # The template writes the calls, then their results, and then the message's text.
-        text = message["content"]
-        words = (text[0]["text"] if isinstance(text, list) else text).strip()
-        resumed = self._text.rfind(words, 0, content + len(words))
-        after = self._tokenizer.special_token.search(self._text, resumed + len(words))
-        return [
-            (start, self._end(number, message | {"content": ""}, max(calls))),
-            (resumed if resumed >= 0 else content, after.end() if after else content),
+    def _find_spans(self, index: int) -> list[Span]:
+        """Returns the span of one message, or two if the results of its tool calls interrupt it."""
+        message = self._messages[index]
+        start = self._find_start(index)
+        offsets = self._anchored.offsets
+        content_end = offsets.get(Anchor(index, CONTENT, 0), -1)
+        later = [at for anchor, at in offsets.items() if anchor.message > index]
+        calls = [
+            at
+            for anchor, at in offsets.items()
+            if anchor.message == index and anchor.kind == TOOL_CALL
         ]
+        has_results = message.get("tool_responses") or any(at < content_end for at in later)
+        is_interrupted = has_results and calls and content_end > max(calls)
+        if not is_interrupted:
+            last_anchor = max(self._anchored.offsets_of(index), default=start)
+            return [(start, self._find_end(index, message, last_anchor))]
+        # The template writes the calls, then their results, and then the message's content.
+        calls_end = self._find_end(index, message | {"content": ""}, max(calls))
+        return [(start, calls_end), self._find_content_span(message, content_end)]
 
-    def _start(self, number: int) -> int:
-        before = self._messages[:number]
-        earlier = [(place, a) for a, place in self._found.places.items() if a.message < number]
-        limit = min(self._found.of(number), default=len(self._text))
-        place, anchor = max((each for each in earlier if each[0] < limit), default=(0, None))
-        if before and _has_prompt(self._tokenizer):
+    def _find_content_span(self, message: Message, content_end: int) -> Span:
+        """Returns the span of a message's content alone, up to the next special token."""
+        content = message["content"]
+        text = (content[0]["text"] if isinstance(content, list) else content).strip()
+        found = self._text.rfind(text, 0, content_end + len(text))
+        closing = self._tokenizer.special_token_pattern.search(self._text, found + len(text))
+        start = found if found >= 0 else content_end
+        end = closing.end() if closing else content_end
+        return start, end
+
+    def _find_start(self, index: int) -> int:
+        """Returns the offset at which the model begins to write the message `index`."""
+        before = self._messages[:index]
+        # Comparisons begin at the last anchor that precedes this message's own text.
+        limit = min(self._anchored.offsets_of(index), default=len(self._text))
+        earlier = [
+            (at, anchor)
+            for anchor, at in self._anchored.offsets.items()
+            if anchor.message < index and at < limit
+        ]
+        offset, anchor = max(earlier, default=(0, None))
+        if before and _has_generation_prompt(self._tokenizer):
+            # A KeyError means that the prompt has lost the anchor.
             with contextlib.suppress(oarlock.InputError, KeyError):
-                prompt = render_with_anchors(before, self._tools, self._tokenizer, asks=True)
-                tail = prompt.text[prompt.places[anchor] if anchor else 0 :]
-                return place + self._shared(tail, place)
-        is_in_parts = isinstance(self._messages[0]["content"], list)
-        answer = [{"type": "text", "text": "Thus"}] if is_in_parts else "Thus"
-        plain = render_with_anchors(
-            [*before, _ANSWER | {"content": answer}], self._tools, self._tokenizer
-        )
-        begin = plain.places.get(anchor, 0) if anchor else 0
-        return place + self._shared(plain.text[begin : plain.of(number)[-1] - len("Thus")], place)
+                prompt = self._render(before, asks=True)
+                prompt_offset = prompt.offsets[anchor] if anchor else 0
+                return self._end_of_match(prompt.text[prompt_offset:], offset)
+        # Without a generation prompt, see what the template writes before a dummy answer.
+        word = _DUMMY_ANSWER["content"]
+        has_parts = isinstance(self._messages[0]["content"], list)
+        content = [{"type": "text", "text": word}] if has_parts else word
+        dummy = self._render([*before, _DUMMY_ANSWER | {"content": content}])
+        dummy_offset = dummy.offsets.get(anchor, 0) if anchor else 0
+        answer_start = dummy.offsets_of(index)[-1] - len(word)
+        return self._end_of_match(dummy.text[dummy_offset:answer_start], offset)
 
-    def _end(self, number: int, message: dict[str, Any], place: int) -> int:
-        """`place` is that of the message's last anchor."""
+    def _find_end(self, index: int, message: Message, offset: int) -> int:
+        """Returns the offset at which a message's turn ends. Its last anchor is at `offset`."""
         text = self._text
-        special = self._tokenizer.special_token
+        special_token = self._tokenizer.special_token_pattern
         message = {key: value for key, value in message.items() if key != "tool_responses"}
         try:
-            last = render_with_anchors(
-                [*self._messages[:number], message], self._tools, self._tokenizer
-            )
-            anchors = (a for a, at in self._found.places.items() if at == place)
-            tail = last.text[last.places[next(anchors)] :]
+            as_last = self._render([*self._messages[:index], message])
+            anchor = next(each for each, at in self._anchored.offsets.items() if at == offset)
+            tail = as_last.text[as_last.offsets[anchor] :]
         except (oarlock.InputError, KeyError, StopIteration):
             # The template does not end a conversation here, as at a call that has no result yet.
-            following = special.search(text, place)
+            following = special_token.search(text, offset)
             return following.end() if following else len(text)
-        markers, after = self._tokenizer.closing
+        markers, after_markers = self._tokenizer.turn_ending
         if markers:
-            return place + self._shared(tail.removesuffix(after), place)
-        end = place + self._shared(tail.rstrip(), place)
-        if following := special.match(text, end):  # The next turn's marker ends this one.
+            return self._end_of_match(tail.removesuffix(after_markers), offset)
+        # The template has no token that ends a turn, but the model must learn to stop somehow.
+        end = self._end_of_match(tail.rstrip(), offset)
+        if following := special_token.match(text, end):  # The next turn's marker ends this one.
             return following.end()
         if not text[end:].strip() and self._tokenizer.end_of_text is not None:
-            self._ending = self._tokenizer.decode([self._tokenizer.end_of_text])
-            return len(text + self._ending)
-        return len(text) - len(text[end:].lstrip("\n"))
+            self._added_ending = self._tokenizer.decode([self._tokenizer.end_of_text])
+            return len(text + self._added_ending)
+        return len(text) - len(text[end:].lstrip("\n"))  # The line breaks after the turn end it.
 
-    def _shared(self, expected: str, place: int) -> int:
-        """Returns for how long the text, from that place, is as expected."""
-        return len(commonprefix([expected, self._text[place : place + len(expected)]]))  # noqa: RUF071
+    def _render(self, messages: Messages, asks: bool = False) -> AnchoredText:
+        return render_with_anchors(messages, self._tools, self._tokenizer, asks)
+
+    def _end_of_match(self, expected: str, offset: int) -> int:
+        """Returns the offset up to which the text from `offset` on agrees with `expected`."""
+        actual = self._text[offset : offset + len(expected)]
+        return offset + len(commonprefix([expected, actual]))  # noqa: RUF071
 
 
-def _narrowed(spans: list[Span], marked: list[Span]) -> Iterator[Span]:
-    """A template's `generation` blocks may leave out a turn, or its beginning, but not its end."""
+def _narrow_to_marked(spans: list[Span], marked: list[Span]) -> Iterator[Span]:
+    """Applies a template's `generation` blocks, which cover the spans `marked`.
+
+    They can exclude a whole turn or its beginning, but never only its end.
+    """
     for start, end in spans:
-        if starts := [first for first, last in marked if first < end and last > start]:
-            yield max(start, min(starts)), end
+        overlapping_starts = [first for first, last in marked if first < end and last > start]
+        if overlapping_starts:
+            yield max(start, min(overlapping_starts)), end
