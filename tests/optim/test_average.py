@@ -51,7 +51,7 @@ def exported(run, **options):
 
 def test_it_is_kept_across_layouts_and_is_what_is_measured_and_exported(tmp_path):
     run = tmp_path / "run"
-    (trace, average) = expected()
+    trace, average = expected()
     traced(AVERAGING, "mesh.shard=2", "mesh.tensor=2", ranks=4, out=run, last_step=2)
     found = traced(AVERAGING, "mesh.pipeline=2", ranks=2, out=run)
     torch.testing.assert_close(found.weights[-1], trace.weights[-1], rtol=1e-12, atol=1e-12)

@@ -115,9 +115,9 @@ def test_a_step_makes_only_the_collectives_that_it_needs(layout):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_step_without_a_record_reads_the_device_once(layout):
     """That is the guard, which on an accelerator reads the step before, and so stalls nothing."""
-    of_the_host = {"engine/training/kept_buffers.py": 1, "parallel/pipeline/links.py": 8}
+    of_the_host = {"engine/buffer_backup.py": 1, "parallel/pipeline/p2p.py": 8}
     for _, reads in costs_of(layout):
-        assert reads - Counter(of_the_host) == {"engine/training/guard.py": 1}
+        assert reads - Counter(of_the_host) == {"engine/guard.py": 1}
 
 
 def test_every_way_of_reading_is_counted():

@@ -35,7 +35,7 @@ def reference(name, dtype):
     ids=str,
 )
 def test_gradients_equal_a_plain_loops(case):
-    (dtype, tolerance) = PRECISIONS[case.precision]
+    dtype, tolerance = PRECISIONS[case.precision]
     subject = SUBJECTS[case.subject]
     expected, validation_loss = reference(case.subject, dtype)
     settings = subject.settings(**{"data.validation": subject.data, "evaluate.samples": 5})

@@ -138,8 +138,10 @@ def test_any_box_has_the_values_of_the_whole(data, shape):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tiled_init, "_TILE_WIDTH", 2)
         patch.setattr(tiled_init, "_TILE_ELEMENTS", 6)
-        whole = tiled_init.values_of(everything, writes, shape, torch.float64)
-        assert torch.equal(tiled_init.values_of(box, writes, shape, torch.float64), cut(whole, box))
+        whole = tiled_init.replay_writes(everything, writes, shape, torch.float64)
+        assert torch.equal(
+            tiled_init.replay_writes(box, writes, shape, torch.float64), cut(whole, box)
+        )
     assert len(whole.unique()) == math.prod(shape)
     assert tiled_init.box_of_view(cut(whole, box), shape) == box
 

@@ -1,1 +1,12 @@
-"""Parameter groups, schedules, the gradient norm, loss scaling and the update."""
+"""Turns a step's gradients into an update of the weights.
+
+- `optimizer`: the update itself. It computes the global gradient norm, clips the gradients, and
+  steps the PyTorch optimizer.
+- `groups`: freezes parameters, and sorts the others into parameter groups.
+- `schedule`, `lr_scheduler` and `deepspeed_schedulers`: the learning rate of each step.
+- `loss_scaling`: the factor that multiplies the loss before the backward pass.
+- `skip_step`: skips an update whose gradient norm is not finite, or is a spike.
+- `ema`: an exponential moving average of the weights.
+- `row_optimizer`: sparse optimizers for embedding tables.
+- `muon`: the Muon optimizer, for any parallel layout.
+"""

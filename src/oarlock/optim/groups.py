@@ -1,6 +1,11 @@
-"""Sorts the trainable parameters into groups."""
+"""Freezes parameters, and sorts the trainable ones into the optimizer's parameter groups.
+
+The groups are made on the whole model, before it is split over ranks, and they name their
+parameters. So every rank has the same groups, whichever parameters it ends up holding.
+"""
 
 import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,22 +21,37 @@ from oarlock.settings import Settings, TypeBlock, patterns
 
 @dataclass
 class ParamGroup:
+    """Parameters that share the optimizer's options and a learning-rate schedule.
+
+    Attributes:
+        name: The group's name in records and checkpoints.
+        options: The optimizer's arguments that this group overrides, such as `lr`.
+        schedule: The group's schedule, or None for a constant rate.
+        parameters: The names of the parameters in the whole model.
+        matrices: Under Muon, the shape as a stack of matrices of every parameter of the model
+            that Muon could update. It is None under any other optimizer.
+    """
+
     name: str
     options: dict[str, Any]
     schedule: TypeBlock | None
     parameters: list[str]
     matrices: dict[str, StackShape] | None = None
-    """Under Muon, how it would read each of the model's parameters that is no vector."""
 
 
 def match_parameters(model: nn.Module, wanted: list[str], key: str) -> set[str]:
-    """A tied parameter matches under any of its names, and is returned under its first."""
-    every_name = dict(model.named_parameters(remove_duplicate=False))
-    found = {id(every_name[name]) for name in patterns.select(wanted, every_name, key, below=True)}
-    return {name for name, parameter in model.named_parameters() if id(parameter) in found}
+    """Returns the names of the parameters that match any of the `wanted` patterns.
+
+    A tied parameter matches under any of its names, and is returned under its first. `key` is the
+    setting that an error names.
+    """
+    by_name = dict(model.named_parameters(remove_duplicate=False))
+    matched = {id(by_name[name]) for name in patterns.select(wanted, by_name, key, below=True)}
+    return {name for name, parameter in model.named_parameters() if id(parameter) in matched}
 
 
 def freeze_parameters(model: nn.Module, wanted: list[str]) -> None:
+    """Freezes the parameters that match the patterns, and raises if none is left to train."""
     for name in match_parameters(model, wanted, "freeze"):
         model.get_parameter(name).requires_grad_(False)
     if not any(parameter.requires_grad for parameter in model.parameters()):
@@ -39,80 +59,125 @@ def freeze_parameters(model: nn.Module, wanted: list[str]) -> None:
 
 
 def build_param_groups(model: nn.Module, settings: Settings) -> list[ParamGroup]:
-    """The parameters that no group took come first."""
-    left = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    groups = []
-    for number, group in enumerate(settings.parameter_groups):
-        key = f"parameter_groups.{number}"
-        named = (
-            left if group.match is None else match_parameters(model, group.match, f"{key}.match")
-        )
-        names = [n for n, p in left.items() if n in named and p.ndim in (group.ndim or [p.ndim])]
-        # A recipe's rule by rank may find nothing in a variant of its model.
-        if not names and group.match is not None:
+    """Returns the model's parameter groups, as `settings.parameter_groups` describes them.
+
+    A parameter joins the first group that matches it. The parameters that no group matches form
+    the group "default", which comes first. Empty groups are left out.
+    """
+    unassigned = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    configured = []
+    for index, config in enumerate(settings.parameter_groups):
+        key = f"parameter_groups.{index}"
+        matched: Collection[str] = unassigned
+        if config.match is not None:
+            matched = match_parameters(model, config.match, f"{key}.match")
+        names = [
+            name
+            for name, parameter in unassigned.items()
+            if name in matched and (not config.ndim or parameter.ndim in config.ndim)
+        ]
+        # A group that selects by `ndim` alone may be empty, as in a variant of a recipe's model.
+        if not names and config.match is not None:
             raise InputError(f"{key} is empty: what it matches is frozen, or in an earlier group.")
-        left = {name: parameter for name, parameter in left.items() if name not in names}
-        schedule = group.schedule or settings.schedule
-        groups.append(
-            ParamGroup(group.name or str(number), group.model_extra or {}, schedule, names)
-        )
-    rest = ParamGroup("default", {}, settings.schedule, list(left))
-    groups = [part for group in (rest, *groups) for part in _rows_apart(group, model)]
+        unassigned = {name: p for name, p in unassigned.items() if name not in names}
+        schedule = config.schedule or settings.schedule
+        options = config.model_extra or {}
+        configured.append(ParamGroup(config.name or str(index), options, schedule, names))
+    default = ParamGroup("default", {}, settings.schedule, list(unassigned))
+
+    groups = []
+    for group in (default, *configured):
+        groups += _split_off_partly_trained(group, model)
     target = settings.optimizer.target()
     if isinstance(target, type) and issubclass(target, Muon):
-        groups = _by_method(groups, model, settings.optimizer.arguments)
+        groups = _split_for_muon(groups, model, settings.optimizer.arguments)
     elif target is torch.optim.Muon:
-        _check_pytorchs_muon(model, settings)
-    # PyTorch wants a group even where a model has nothing but tables.
-    return [group for group in groups if group.parameters] or [rest]
+        _check_torch_muon(model, settings)
+    # PyTorch needs one group, even for a model that has nothing but embedding tables.
+    return [group for group in groups if group.parameters] or [default]
 
 
-def _rows_apart(group: ParamGroup, model: nn.Module) -> list[ParamGroup]:
-    """Moves partly trained weights to a group without decay, which would change frozen rows."""
-    in_part = [name for name in group.parameters if name in trained_rows(model)]
-    if not in_part:
+def _split_off_partly_trained(group: ParamGroup, model: nn.Module) -> list[ParamGroup]:
+    """Moves weights of which only some rows are trained into a group without weight decay.
+
+    Decay would change their frozen rows too.
+    """
+    partly_trained = [name for name in group.parameters if name in trained_rows(model)]
+    if not partly_trained:
         return [group]
-    whole = [name for name in group.parameters if name not in in_part]
+    fully_trained = [name for name in group.parameters if name not in partly_trained]
+    without_decay = group.options | {"weight_decay": 0.0}
     return [
-        replace(group, parameters=whole),
-        ParamGroup(
-            f"{group.name}/rows", group.options | {"weight_decay": 0.0}, group.schedule, in_part
-        ),
+        replace(group, parameters=fully_trained),
+        ParamGroup(f"{group.name}/rows", without_decay, group.schedule, partly_trained),
     ]
 
 
-def _by_method(
+def _split_for_muon(
     groups: list[ParamGroup], model: nn.Module, arguments: dict[str, Any]
 ) -> list[ParamGroup]:
-    """Cuts each group into what Muon takes and what AdamW does."""
-    (shapes, hidden) = find_matrices(model)
-    halves = []
-    for number, group in enumerate(groups, -1):
-        wish = (arguments | group.options).get("orthogonal")
-        taken = hidden if wish is None else shapes if wish else ()
-        matrices = [name for name in group.parameters if name in taken]
-        others = [name for name in group.parameters if name not in taken]
-        idle = [*(() if matrices else MUON_ONLY), *(() if others else ADAMW_ONLY)]
-        idle += ["orthogonal"] if wish and not matrices else []
-        if group.parameters and (idle := [name for name in idle if name in group.options]):
+    """Splits each group into the matrices that Muon updates and the rest, which AdamW updates."""
+    shapes, hidden_matrices = find_matrices(model)
+    result = []
+    # The default group comes first, and has no index in `parameter_groups`.
+    for index, group in enumerate(groups, -1):
+        orthogonal = (arguments | group.options).get("orthogonal")
+        chosen: Collection[str]
+        if orthogonal is None:
+            chosen = hidden_matrices
+        elif orthogonal:
+            chosen = shapes
+        else:
+            chosen = ()
+        for_muon = [name for name in group.parameters if name in chosen]
+        for_adamw = [name for name in group.parameters if name not in chosen]
+        _check_options_have_effect(group, index, bool(orthogonal), for_muon, for_adamw)
+
+        muon_options = group.options | {"orthogonal": True}
+        adamw_options = muon_options | _adamw_rate(group.options, arguments) | {"orthogonal": False}
+        adamw_name = f"{group.name}/adamw".removeprefix("default/") if for_muon else group.name
+        result.append(ParamGroup(group.name, muon_options, group.schedule, for_muon, shapes))
+        result.append(ParamGroup(adamw_name, adamw_options, group.schedule, for_adamw, shapes))
+    return result
+
+
+def _check_options_have_effect(
+    group: ParamGroup, index: int, orthogonal: bool, for_muon: list[str], for_adamw: list[str]
+) -> None:
+    """Raises if a group sets an option of Muon or AdamW, but has no parameter for that method."""
+    if not group.parameters:
+        return
+    without_effect: list[str] = []
+    if not for_muon:
+        without_effect += MUON_ONLY
+    if not for_adamw:
+        without_effect += ADAMW_ONLY
+    if orthogonal and not for_muon:
+        without_effect.append("orthogonal")
+    for option in without_effect:
+        if option in group.options:
             raise InputError(
-                f"parameter_groups.{number}.{idle[0]} has no effect, because all of the group "
-                f"({join_names(group.parameters, 3)}) is {'Muon' if matrices else 'AdamW'}'s. "
+                f"parameter_groups.{index}.{option} has no effect, because all of the group "
+                f"({join_names(group.parameters, 3)}) is {'Muon' if for_muon else 'AdamW'}'s. "
                 "AdamW takes betas, adamw_lr and adamw_eps. With orthogonal, a group chooses "
                 "the method for its matrices."
             )
-        rates = group.options.get("adamw_lr"), group.options.get("lr"), arguments.get("adamw_lr")
-        rate = next(({"lr": rate} for rate in rates if rate is not None), {})
-        name = f"{group.name}/adamw".removeprefix("default/") if matrices else group.name
-        ours = group.options | {"orthogonal": True}
-        adamws = rate | {"orthogonal": False}
-        halves.append(ParamGroup(group.name, ours, group.schedule, matrices, shapes))
-        halves.append(ParamGroup(name, ours | adamws, group.schedule, others, shapes))
-    return halves
 
 
-def _check_pytorchs_muon(model: nn.Module, settings: Settings) -> None:
-    """On parts of a matrix it fails, or sums their products in bf16 and so takes other steps."""
+def _adamw_rate(options: Mapping[str, Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the `lr` option of a group's AdamW half, or nothing if the optimizer's `lr` holds."""
+    for rate in (options.get("adamw_lr"), options.get("lr"), arguments.get("adamw_lr")):
+        if rate is not None:
+            return {"lr": rate}
+    return {}
+
+
+def _check_torch_muon(model: nn.Module, settings: Settings) -> None:
+    """Raises unless `torch.optim.Muon` can train this model on this layout.
+
+    On a matrix that is split between ranks, it either fails, or sums the parts' products in bf16
+    and so takes other steps than in one process.
+    """
     if any(p.ndim != 2 for p in model.parameters() if p.requires_grad):
         problem = "takes nothing but matrices"
     elif (settings.mesh.shard, settings.mesh.tensor) != (1, 1):
@@ -125,18 +190,28 @@ def _check_pytorchs_muon(model: nn.Module, settings: Settings) -> None:
 
 
 def describe_muon_split(groups: list[ParamGroup]) -> dict[str, str]:
-    """Under Muon, which parameters each method updates. Numbered layers are named once."""
-    if (matrices := groups[0].matrices) is None:
+    """Returns a line of text for "Muon" and one for "AdamW", naming the parameters each updates.
+
+    Numbered layers are named once, as in "blocks.*.up.weight (12)". Under any optimizer other than
+    Muon, the result is empty.
+    """
+    matrices = groups[0].matrices
+    if matrices is None:
         return {}
     lines = {}
     for method, is_orthogonal in (("Muon", True), ("AdamW", False)):
         chosen = [group for group in groups if group.options["orthogonal"] is is_orthogonal]
         names = [name for group in chosen for name in group.parameters]
-        alike: dict[str, list[str]] = {}
-        for name in filter(matrices.get, names):
-            alike.setdefault(re.sub(r"(?<=\.)\d+(?=\.)", "*", name), []).append(name)
-        shown = [s[0] if len(s) == 1 else f"{pattern} ({len(s)})" for pattern, s in alike.items()]
-        if vectors := sum(name not in matrices for name in names):
-            shown.insert(0, f"vectors ({vectors})")
-        lines[method] = join_names(shown, 12) or "nothing"
+        by_pattern: dict[str, list[str]] = {}
+        vectors = 0
+        for name in names:
+            if name in matrices:
+                pattern = re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
+                by_pattern.setdefault(pattern, []).append(name)
+            else:
+                vectors += 1
+        entries = [f"vectors ({vectors})"] if vectors else []
+        for pattern, alike in by_pattern.items():
+            entries.append(alike[0] if len(alike) == 1 else f"{pattern} ({len(alike)})")
+        lines[method] = join_names(entries, 12) or "nothing"
     return lines

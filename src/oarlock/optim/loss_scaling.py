@@ -1,6 +1,14 @@
-"""What a loss total is multiplied by before the backward pass, when its count is not yet known."""
+"""Chooses the factor that multiplies a micro-batch's loss before the backward pass.
+
+A step's loss is a total divided by a count, such as the number of tokens in the global batch. That
+count is not known until all ranks have run all their micro-batches. So each total is multiplied by
+one over an estimate of the count, which keeps the gradients near their final size, and
+`Optimizer.update` corrects them afterwards. The estimate is a power of two, so undoing it rounds
+nothing. Under fp16, the factor also includes a dynamic loss scale.
+"""
 
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -10,29 +18,39 @@ from oarlock.settings import Settings
 
 
 class FixedLossScaler:
-    """The batch size stands in for the count. A power of two, so undoing it rounds nothing."""
+    """Takes the batch size as the estimate of the count, for the whole run.
+
+    Attributes:
+        factor: The scalar tensor that multiplies each loss total.
+    """
 
     def __init__(self, settings: Settings, device: torch.device) -> None:
-        estimate = 2.0 ** round(math.log2(settings.batch.size))
-        self.factor = torch.tensor(1 / estimate, dtype=torch.float64, device=device)
+        estimated_count = 2.0 ** round(math.log2(settings.batch.size))
+        self.factor = torch.tensor(1 / estimated_count, dtype=torch.float64, device=device)
 
-    def adapt(self, norm: Scalar, count: Scalar) -> None:
-        """Learns from a finished step."""
+    def update(self, norm: Scalar, count: Scalar) -> None:
+        """Adjusts the factor after a step with this gradient norm and count. A fixed one stays."""
 
     def state_dict(self) -> dict[str, Tensor]:
+        """Returns the tensors that a checkpoint has to save."""
         return {}
 
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Restores the entries that `state` has. A run of another precision may have saved it."""
         for name, tensor in self.state_dict().items():
             tensor.copy_(state.get(name, tensor))
 
     def logged_values(self) -> dict[str, float]:
-        """For the training record."""
+        """Returns the values to add to a training record."""
         return {}
 
 
 class DynamicLossScaler(FixedLossScaler):
-    """For fp16: a loss scale over the last step's count, kept on the device."""
+    """Scales the loss for fp16, as `torch.amp.GradScaler` does, without waiting for the device.
+
+    The scale halves after an overflow, and doubles after `loss_scale.growth_every` steps without
+    one. The factor is the scale divided by the last step's count, rounded to a power of two.
+    """
 
     def __init__(self, settings: Settings, device: torch.device) -> None:
         super().__init__(settings, device)
@@ -41,9 +59,12 @@ class DynamicLossScaler(FixedLossScaler):
         self._clean_steps = torch.zeros_like(self.factor)
         self._growth_every = settings.loss_scale.growth_every
 
-    def adapt(self, norm: Scalar, count: Scalar) -> None:
-        norm, count = (as_tensor(figure, self.factor.device) for figure in (norm, count))
+    def update(self, norm: Scalar, count: Scalar) -> None:
+        """Adjusts the scale and the estimate of the count. A norm that is not finite overflowed."""
+        norm = as_tensor(norm, self.factor.device)
+        count = as_tensor(count, self.factor.device)
         overflow = ~norm.isfinite()
+        # A step that counted nothing keeps the previous estimate.
         estimate = torch.where(count > 0, count.log2().round().exp2(), self.scale / self.factor)
         self._clean_steps.add_(1).masked_fill_(overflow, 0)
         grow = self._clean_steps >= self._growth_every
@@ -53,13 +74,16 @@ class DynamicLossScaler(FixedLossScaler):
         self.factor.copy_(self.scale / estimate)
 
     def state_dict(self) -> dict[str, Tensor]:
+        """Returns the factor, the scale, and the number of steps since the scale last changed."""
         return {"factor": self.factor, "scale": self.scale, "clean_steps": self._clean_steps}
 
     def logged_values(self) -> dict[str, float]:
+        """Returns the loss scale, for a training record. This waits for the device."""
         return {"loss_scale": self.scale.item()}
 
 
 def create_loss_scaler(settings: Settings, device: torch.device) -> FixedLossScaler:
-    return (DynamicLossScaler if settings.precision == "fp16" else FixedLossScaler)(
-        settings, device
-    )
+    """Returns a dynamic scaler under fp16, and otherwise a fixed one."""
+    if settings.precision == "fp16":
+        return DynamicLossScaler(settings, device)
+    return FixedLossScaler(settings, device)

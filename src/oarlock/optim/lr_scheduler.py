@@ -1,4 +1,8 @@
-"""Sets a parameter group's rate for each step, from phases or from a PyTorch scheduler."""
+"""Computes a parameter group's learning rate for each step.
+
+The `schedule` setting gives either an `oarlock.Schedule` or a PyTorch scheduler. `GroupScheduler`
+puts both behind one method, which maps a step to the options that the group should have.
+"""
 
 import inspect
 from collections.abc import Mapping
@@ -13,41 +17,50 @@ from oarlock.optim.schedule import Schedule
 from oarlock.settings import TypeBlock
 from oarlock.settings.blocks import Signature
 
-SCHEDULED = ("lr", "momentum", "betas")
-# Schedulers' names for the run's length, which Oarlock fills in where they are not given.
+SCHEDULED_OPTIONS = ("lr", "momentum", "betas")
+"""The options of a parameter group that a scheduler may change."""
+
+# The names that schedulers have for the length of the run. Oarlock fills in those not given.
 _LENGTH_ARGUMENTS = ("T_max", "total_steps", "total_num_steps")
 
 
 def takes_optimizer(block: TypeBlock) -> bool:
+    """Returns whether a `schedule` block makes a PyTorch scheduler from an optimizer."""
     if not block.is_factory():
         return False
     target = block.target()
     if inspect.isclass(target):
         return issubclass(target, LRScheduler)
-    return bool(set(Signature(target).required()[:1]) & {"optimizer", "optim", "opt"})
+    required = Signature(target).required()
+    return bool(required) and required[0] in ("optimizer", "optim", "opt")
 
 
 def missing_length_arguments(block: TypeBlock) -> list[str]:
+    """Returns the scheduler's arguments for the length of the run that the block does not give."""
     if "steps_per_epoch" in block.arguments:
         return []
-    taken = Signature(block.target()).parameters
-    return [name for name in _LENGTH_ARGUMENTS if name in taken and name not in block.arguments]
+    accepted = Signature(block.target()).parameters
+    return [name for name in _LENGTH_ARGUMENTS if name in accepted and name not in block.arguments]
 
 
 class GroupScheduler:
-    """A function of the step and of past validation losses, so it has no state to save."""
+    """The learning-rate schedule of one parameter group.
+
+    The rate depends only on the step and on past validation losses, so there is no state to save.
+    After a resume, a PyTorch scheduler is stepped forward from the start.
+
+    Args:
+        block: The `schedule` setting, or None for a constant rate.
+        options: The group's options before any scheduling.
+        steps: The length of the run.
+    """
 
     def __init__(self, block: TypeBlock | None, options: Mapping[str, Any], steps: int) -> None:
         self._options = options
         self._scheduler: LRScheduler | None = None
+        self._step = 1
         if block is not None and takes_optimizer(block):
-            # Each group has a stand-in optimizer, so that groups can have different schedulers.
-            stand_in = _StandIn([torch.zeros((), device="cpu")], dict(self._options))
-            lengths: dict[str, Any] = dict.fromkeys(missing_length_arguments(block), steps)
-            self._scheduler = block.build(stand_in, **lengths)
-            self._step = 1
-            self._check_length(block, steps)
-            stand_in.step()
+            self._scheduler = _build_torch_scheduler(block, options, steps)
             return
         schedule = block.build() if block else Schedule()
         if block and not isinstance(schedule, Schedule):
@@ -60,18 +73,16 @@ class GroupScheduler:
         except InputError as error:
             raise InputError(f"{block.key if block else 'schedule'}: {error}") from None
 
-    def _check_length(self, block: TypeBlock, steps: int) -> None:
-        if not hasattr(self._scheduler, "optimizer"):
-            raise InputError(f"{block.key}: {block.name} did not give a PyTorch scheduler.")
-        if (length := getattr(self._scheduler, "total_steps", steps)) < steps:
-            raise InputError(f"{block.key}: it ends after {length} of the run's {steps} steps.")
-
     @property
     def needs_validation(self) -> bool:
+        """Whether the rate depends on validation losses."""
         return isinstance(self._scheduler, ReduceLROnPlateau)
 
     def options_at(self, step: int, validation_losses: Mapping[int, float]) -> dict[str, Any]:
-        """The options to set. Steps must not go back. Some schedulers move momentum too."""
+        """Returns the options to set for a step: `lr`, and momentum if the scheduler moves it.
+
+        `step` counts from 1, and must not be lower than in the previous call.
+        """
         if self._scheduler is None:
             rate = self._options.get("lr")
             return {} if rate is None else {"lr": rate * self._multiplier(step)}
@@ -82,9 +93,25 @@ class GroupScheduler:
                 self._scheduler.step(validation_losses[finished])
         self._step = step
         group = self._scheduler.optimizer.param_groups[0]
-        return {name: group[name] for name in SCHEDULED if name in group}
+        return {name: group[name] for name in SCHEDULED_OPTIONS if name in group}
 
 
-class _StandIn(compat.without_dynamo_wrappers(torch.optim.Optimizer)):  # type: ignore[misc]
-    def step(self, closure: Any = None) -> Any:
-        """Nothing to update. Schedulers only check that it has been called."""
+def _build_torch_scheduler(block: TypeBlock, options: Mapping[str, Any], steps: int) -> LRScheduler:
+    """Builds a PyTorch scheduler on a dummy optimizer, so that each group can have its own."""
+    optimizer = _DummyOptimizer([torch.zeros((), device="cpu")], dict(options))
+    lengths: dict[str, Any] = dict.fromkeys(missing_length_arguments(block), steps)
+    scheduler = block.build(optimizer, **lengths)
+    if not hasattr(scheduler, "optimizer"):
+        raise InputError(f"{block.key}: {block.name} did not give a PyTorch scheduler.")
+    length = getattr(scheduler, "total_steps", steps)
+    if length < steps:
+        raise InputError(f"{block.key}: it ends after {length} of the run's {steps} steps.")
+    optimizer.step()
+    return scheduler
+
+
+class _DummyOptimizer(compat.without_dynamo_wrappers(torch.optim.Optimizer)):  # type: ignore[misc]
+    """Holds one group's options, for a PyTorch scheduler to change."""
+
+    def step(self, closure: object = None) -> None:
+        """Does nothing. Schedulers only check that it has been called before their own `step`."""

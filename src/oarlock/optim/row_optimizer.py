@@ -1,8 +1,12 @@
-"""Optimizers that update only the rows of a table that a step used, and keep state for each row."""
+"""Sparse optimizers for embedding tables (`oarlock.nn.Table`).
+
+A step updates only the rows that it looked up, and the state of those rows. Each rank does this for
+the rows that it holds. `parallel.table_lookup` collects their gradients.
+"""
 
 import math
 from collections.abc import Mapping
-from typing import Any, TypedDict
+from typing import Any, Protocol, TypedDict
 
 import torch
 from torch import Tensor
@@ -10,119 +14,151 @@ from torch import Tensor
 from oarlock.cpu.memory import empty_for_lookups
 from oarlock.distributed.shards import LocalShard, ShardPiece
 from oarlock.errors import InputError
+from oarlock.nn.table import Table
 from oarlock.optim.lr_scheduler import GroupScheduler
 from oarlock.optim.muon.optimizer import Muon
 from oarlock.random import stateless
 from oarlock.random.seeds import derive_key
 from oarlock.settings import Settings, schema
 
-_COUNTERPARTS = {
+# The sparse optimizer that a table gets by default, for each optimizer of the run.
+_SPARSE_COUNTERPARTS = {
     torch.optim.SGD: "sgd",
     torch.optim.Adagrad: "adagrad",
     torch.optim.Adam: "adam",
     torch.optim.AdamW: "adam",
     Muon: "adam",
 }
-# PyTorch's.
-_DEFAULTS: dict[str, dict[str, Any]] = {
+# The options that each sparse optimizer takes, with PyTorch's defaults.
+_DEFAULT_OPTIONS: dict[str, dict[str, Any]] = {
     "sgd": {"lr": 1e-3},
     "adagrad": {"lr": 1e-2, "eps": 1e-10},
     "rowwise_adagrad": {"lr": 1e-2, "eps": 1e-10},
     "adam": {"lr": 1e-3, "eps": 1e-8, "betas": (0.9, 0.999)},
 }
+_STATE_KEYS = {
+    "sgd": (),
+    "adagrad": ("sum",),
+    "rowwise_adagrad": ("sum",),
+    "adam": ("exp_avg", "exp_avg_sq"),
+}
 
 
-def _options(
-    path: str, entry: schema.TableConfig, settings: Settings
-) -> tuple[str, dict[str, Any]]:
-    """Without an optimizer of its own, a table has the sparse form of the run's."""
-    kind = entry.optimizer or _COUNTERPARTS.get(settings.optimizer.target())
-    if kind is None:
-        raise InputError(
-            f"tables: {settings.optimizer.name} has no sparse form for {path}. "
-            "Add tables=[{optimizer: rowwise_adagrad, lr: 0.1}], or sgd, adagrad or adam."
-        )
-    options = dict(_DEFAULTS[kind])
-    arguments = settings.optimizer.arguments
-    if settings.optimizer.target() is Muon:
-        rate = arguments.get("lr") if arguments.get("adamw_lr") is None else arguments["adamw_lr"]
-        arguments = arguments | {"lr": rate, "eps": arguments.get("adamw_eps")}
-    for name in ("lr", "eps", "betas"):
-        own = getattr(entry, name)
-        runs = arguments.get(name)
-        if own is not None and name not in options:
-            raise InputError(f"tables: {name} has no effect on {path}, whose optimizer is {kind}.")
-        given = runs if own is None and entry.optimizer is None else own
-        options |= {name: given} if given is not None and name in options else {}
-    return kind, options
+class LocalRows(Protocol):
+    """This rank's rows of a table. `parallel.table_lookup.TableShard` describes the attributes."""
+
+    table: Table
+    mine: range
+    replica_count: int
+    touched_rows: Tensor | None
+    gradient: Tensor | None
+
+    @property
+    def local(self) -> Tensor: ...
 
 
 class RowOptimizerState(TypedDict):
+    """The state of one table's optimizer.
+
+    Attributes:
+        optimizer: The kind of optimizer, such as "adagrad".
+        updates: How many updates it has made.
+        tensors: This rank's shard of each state tensor, which has a row for each row of the table.
+    """
+
     optimizer: str
     updates: int
     tensors: dict[str, LocalShard]
 
 
-class RowOptimizer:
-    """For one table. `rows` is this rank's part of it, or None where another stage has it."""
+def _resolve_optimizer(
+    path: str, entry: schema.TableConfig, settings: Settings
+) -> tuple[str, dict[str, Any]]:
+    """Returns the kind of a table's optimizer, and its options.
 
-    def __init__(self, name: str, entry: schema.TableConfig, rows: Any, settings: Settings) -> None:
+    A table whose entry names no optimizer gets the sparse counterpart of the run's optimizer, and
+    inherits the options of that optimizer which the entry does not set.
+    """
+    kind = entry.optimizer or _SPARSE_COUNTERPARTS.get(settings.optimizer.target())
+    if kind is None:
+        raise InputError(
+            f"tables: {settings.optimizer.name} has no sparse form for {path}. "
+            "Add tables=[{optimizer: rowwise_adagrad, lr: 0.1}], or sgd, adagrad or adam."
+        )
+    options = dict(_DEFAULT_OPTIONS[kind])
+    inherited = settings.optimizer.arguments
+    if settings.optimizer.target() is Muon:  # A table follows Muon's AdamW half.
+        rate = inherited.get("lr") if inherited.get("adamw_lr") is None else inherited["adamw_lr"]
+        inherited = inherited | {"lr": rate, "eps": inherited.get("adamw_eps")}
+    for name in ("lr", "eps", "betas"):
+        value = getattr(entry, name)
+        if value is not None and name not in options:
+            raise InputError(f"tables: {name} has no effect on {path}, whose optimizer is {kind}.")
+        if value is None and entry.optimizer is None:
+            value = inherited.get(name)
+        if value is not None and name in options:
+            options[name] = value
+    return kind, options
+
+
+class RowOptimizer:
+    """Updates the rows of one table that a step used, by SGD, Adagrad, row-wise Adagrad or Adam.
+
+    Args:
+        name: The name of the table's weight in the whole model.
+        entry: The entry of the `tables` setting that matches the table.
+        rows: This rank's rows, or None if another pipeline stage holds the table.
+
+    Attributes:
+        path: The table's module path.
+        kind: The name of the optimizer.
+        updates: How many updates have been made. Skipped steps do not count.
+    """
+
+    def __init__(
+        self, name: str, entry: schema.TableConfig, rows: LocalRows | None, settings: Settings
+    ) -> None:
         self.path = name.removesuffix(".weight")
         self.rows = rows
-        self.kind, self._options = _options(self.path, entry, settings)
+        self.kind, self._options = _resolve_optimizer(self.path, entry, settings)
         self._schedule = entry.schedule or settings.schedule
-        self._key = derive_key(settings.seed, name)
+        self._rounding_key = derive_key(settings.seed, name)
         self.updates = 0
         self._state: dict[str, Tensor] = {}
         if rows is not None:
-            local = rows.local
-            exact = torch.promote_types(rows.local.dtype, torch.float32)
-            names = {"sgd": [], "adam": ["exp_avg", "exp_avg_sq"]}.get(self.kind, ["sum"])
-            shape = local.shape[:1] if self.kind == "rowwise_adagrad" else local.shape
-            self._state = {
-                key: empty_for_lookups(shape, exact, local.device).zero_() for key in names
-            }
+            weight = rows.local
+            dtype = torch.promote_types(weight.dtype, torch.float32)
+            shape = weight.shape[:1] if self.kind == "rowwise_adagrad" else weight.shape
+            for key in _STATE_KEYS[self.kind]:
+                self._state[key] = empty_for_lookups(shape, dtype, weight.device).zero_()
 
-    def set_length(self, steps: int) -> None:
-        self.rates = GroupScheduler(self._schedule, self._options, steps)
-
-    def parts(self) -> dict[str, LocalShard]:
-        """Its state, as this rank's parts of tensors that have a row for each of the table's."""
-        return {
-            key: LocalShard(
-                (self.rows.table.rows, *state.shape[1:]),
-                state,
-                [ShardPiece((self.rows.mine.start, 0)[: state.ndim], state)] if len(state) else [],
-            )
-            for key, state in self._state.items()
-        }
-
-    def state_dict(self) -> RowOptimizerState:
-        return {"optimizer": self.kind, "updates": self.updates, "tensors": self.parts()}
-
-    def load_state_dict(self, state: RowOptimizerState) -> None:
-        self.updates = state["updates"]
-        for key, shard in state["tensors"].items():
-            self._state[key].copy_(shard.local)
+    def set_total_steps(self, steps: int) -> None:
+        """Starts the table's schedule afresh, for a run of this many steps."""
+        self.scheduler = GroupScheduler(self._schedule, self._options, steps)
 
     def step(self, step: int, validation_losses: Mapping[int, float]) -> None:
+        """Updates the rows of this rank that the step used."""
         self.updates += 1
         if self.rows is None:
             return
-        options = self._options | self.rates.options_at(step, validation_losses)
-        local = self.rows.local
-        touched = self.rows.touched
-        gradient = self.rows.gradient
-        change = getattr(self, f"_{self.kind}")(touched, gradient, options)
-        if local.dtype == change.dtype:
-            local.index_add_(0, touched, change)  # With an alpha, a CPU takes twice as long.
-        else:
-            exact = local.index_select(0, touched).to(change.dtype).add_(change)
-            keys = (
-                stateless.mix32((touched + self.rows.mine.start).int())
-                ^ derive_key(self._key, step) >> 33
-            )
-            local.index_copy_(0, touched, _rounded_at_random(exact, local.dtype, keys))
+        options = self._options | self.scheduler.options_at(step, validation_losses)
+        weight = self.rows.local
+        touched = self.rows.touched_rows
+        assert touched is not None
+        # `_sgd`, `_adagrad`, `_rowwise_adagrad` and `_adam` each update the state of the touched
+        # rows, and return the change to add to those rows.
+        change = getattr(self, f"_{self.kind}")(touched, self.rows.gradient, options)
+        if weight.dtype == change.dtype:
+            # The change includes the rate, because with an `alpha` a CPU takes twice as long.
+            weight.index_add_(0, touched, change)
+            return
+        # The table is stored in another precision. The random rounding is keyed on the step and
+        # the row's id in the whole table, so it is the same on every layout.
+        exact = weight.index_select(0, touched).to(change.dtype).add_(change)
+        row_keys = stateless.mix32((touched + self.rows.mine.start).int())
+        step_key = derive_key(self._rounding_key, step) >> 33
+        rounded = _round_stochastically(exact, weight.dtype, row_keys ^ step_key)
+        weight.index_copy_(0, touched, rounded)
 
     def _sgd(self, touched: Tensor, gradient: Tensor, options: Mapping[str, Any]) -> Tensor:
         return gradient * -options["lr"]
@@ -136,34 +172,63 @@ class RowOptimizer:
     def _rowwise_adagrad(
         self, touched: Tensor, gradient: Tensor, options: Mapping[str, Any]
     ) -> Tensor:
+        """Applies Adagrad with one number of state for each row: the sum of its mean squares."""
         mean_squares = torch.linalg.vector_norm(gradient, dim=1).square_() / gradient.shape[1]
         squares = self._state["sum"].index_select(0, touched) + mean_squares
         self._store("sum", touched, squares)
         return gradient * (-options["lr"] / squares.sqrt_().add_(options["eps"]))[:, None]
 
     def _adam(self, touched: Tensor, gradient: Tensor, options: Mapping[str, Any]) -> Tensor:
-        """As `torch.optim.SparseAdam`: the moments of other rows do not decay."""
-        first, second = options["betas"]
-        mean, square = (
-            state.index_select(0, touched).to(gradient.dtype) for state in self._state.values()
-        )
-        # Momentum must not move a row that only padding has looked up. Leaving such rows out would
-        # wait for the device, so they get weights of 0.
+        """Applies Adam as `torch.optim.SparseAdam` does: the moments of other rows do not decay."""
+        beta1, beta2 = options["betas"]
+        mean = self._state["exp_avg"].index_select(0, touched).to(gradient.dtype)
+        square = self._state["exp_avg_sq"].index_select(0, touched).to(gradient.dtype)
+        # Momentum must not move a row that only padding has looked up, whose gradient is zero.
+        # Leaving such rows out would wait for the device, so they get a weight of 0 instead.
         used = gradient.any(1, keepdim=True).to(gradient.dtype)
-        self._store("exp_avg", touched, mean.lerp_(gradient, used * (1 - first)))
-        self._store("exp_avg_sq", touched, square.lerp_(gradient.square(), used * (1 - second)))
-        correction = math.sqrt(1 - second**self.updates) / (1 - first**self.updates)
+        self._store("exp_avg", touched, mean.lerp_(gradient, used * (1 - beta1)))
+        self._store("exp_avg_sq", touched, square.lerp_(gradient.square(), used * (1 - beta2)))
+        bias_correction = math.sqrt(1 - beta2**self.updates) / (1 - beta1**self.updates)
         divisors = square.sqrt_().add_(options["eps"] + (1 - used))
-        return mean.div_(divisors).mul_(used * (-options["lr"] * correction))
+        return mean.div_(divisors).mul_(used * (-options["lr"] * bias_correction))
 
     def _store(self, key: str, touched: Tensor, values: Tensor) -> None:
+        """Writes new values into the touched rows of a state tensor."""
         self._state[key].index_copy_(0, touched, values.to(self._state[key].dtype))
 
+    def state_dict(self) -> RowOptimizerState:
+        """Returns the optimizer's state on this rank. Its tensors are not copies."""
+        tensors = {}
+        if self.rows is not None:
+            for key, state in self._state.items():
+                whole_shape = (self.rows.table.rows, *state.shape[1:])
+                offsets = (self.rows.mine.start, 0)[: state.ndim]
+                pieces = [ShardPiece(offsets, state)] if len(state) else []
+                tensors[key] = LocalShard(whole_shape, state, pieces)
+        return {"optimizer": self.kind, "updates": self.updates, "tensors": tensors}
 
-def _rounded_at_random(exact: Tensor, dtype: torch.dtype, keys: Tensor) -> Tensor:
-    """To either neighbour, and right on average. Rounding to the nearest loses small updates."""
-    near = exact.to(dtype)
-    error = exact - near
-    far = near.nextafter(torch.where(error > 0, math.inf, -math.inf).to(dtype))
-    chance = error / (far.to(exact.dtype) - near)
-    return torch.where(stateless.uniform(keys, exact.shape[1:], exact.dtype) < chance, far, near)
+    def load_state_dict(self, state: RowOptimizerState) -> None:
+        """Loads the state of an optimizer of the same kind.
+
+        The shards may be those that `state_dict` returned, filled in place.
+        """
+        self.updates = state["updates"]
+        for key, shard in state["tensors"].items():
+            self._state[key].copy_(shard.local)
+
+    # To be removed
+    def parts(self) -> dict[str, LocalShard]:
+        return self.state_dict()["tensors"]
+
+
+def _round_stochastically(exact: Tensor, dtype: torch.dtype, keys: Tensor) -> Tensor:
+    """Rounds each value up or down at random, so that the result is right on average.
+
+    Rounding to the nearest value would lose small updates. `keys` has a random key for each row.
+    """
+    nearest = exact.to(dtype)
+    error = exact - nearest
+    other = nearest.nextafter(torch.where(error > 0, math.inf, -math.inf).to(dtype))
+    chance_of_other = error / (other.to(exact.dtype) - nearest)
+    draws = stateless.uniform(keys, exact.shape[1:], exact.dtype)
+    return torch.where(draws < chance_of_other, other, nearest)

@@ -1,4 +1,8 @@
-"""Learning-rate multipliers, as phases that follow one another."""
+"""`oarlock.Schedule`: a learning-rate multiplier, made of phases that follow one another.
+
+A schedule does not know the length of the run, so its phases may end at fractions of the run.
+`Schedule.over` turns it into a function of the step. This module must not import PyTorch.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,7 +19,11 @@ Curve = Literal["linear", "cosine", "polynomial", "exponential"]
 
 
 class Phase(Section):
-    """Lasts `steps`, or `until` a fraction of the run, or with neither for the rest of it."""
+    """One phase of a schedule, in which the multiplier moves from `start` to `end` along a curve.
+
+    It lasts for `steps` steps, or `until` a fraction of the run. With neither, it lasts for the
+    rest of the run.
+    """
 
     curve: Curve = "linear"
     start: float | None = Field(None, ge=0)
@@ -27,7 +35,7 @@ class Phase(Section):
     power: PositiveFloat | None = None
 
     @model_validator(mode="after")
-    def _is_whole(self) -> "Phase":
+    def _check_consistent(self) -> "Phase":
         if self.steps is not None and self.until is not None:
             raise ValueError("it may have 'steps' or 'until', not both")
         if (self.power is None) == (self.curve == "polynomial"):
@@ -36,8 +44,8 @@ class Phase(Section):
 
 
 @dataclass(frozen=True)
-class _Span:
-    """A phase laid out on a run. `first` counts the steps finished before it."""
+class _PlacedPhase:
+    """A phase in a run of known length. `first` is the number of steps before the phase."""
 
     phase: Phase
     first: int
@@ -45,7 +53,8 @@ class _Span:
     start: float
     end: float
 
-    def at(self, finished: int) -> float:
+    def multiplier_after(self, finished: int) -> float:
+        """Returns the multiplier of the step that follows `finished` steps of the run."""
         start = self.start
         end = self.end
         progress = (finished - self.first) / self.length
@@ -97,6 +106,7 @@ class Schedule:
         return self._then(curve="exponential", end=end, steps=steps, until=until)
 
     def _then(self, **phase: Any) -> "Schedule":
+        """Returns a copy of this schedule with one more phase."""
         try:
             return Schedule(self._start, (*self._phases, Phase(**phase)))
         except ValidationError as error:
@@ -104,12 +114,12 @@ class Schedule:
 
     @staticmethod
     def constant() -> "Schedule":
-        """The multiplier 1."""
+        """Returns the schedule whose multiplier is always 1."""
         return Schedule()
 
     @staticmethod
     def from_phases(phases: list[dict[str, Any]]) -> "Schedule":
-        """From a list of phases, as settings give them."""
+        """Builds a schedule from a list of phases, as a settings file gives them."""
         schedule = Schedule()
         if not isinstance(phases, list) or not all(isinstance(phase, dict) for phase in phases):
             raise InputError(
@@ -125,38 +135,43 @@ class Schedule:
 
         In the presets, a number below 1 is a fraction of the run, and any other counts steps.
         """
-        return _warmed_up(warmup).cosine(end)
+        return _linear_warmup(warmup).cosine(end)
 
     @staticmethod
     def warmup_stable_decay(
         warmup: float = 0.05, decay: float = 0.2, end: float = 0.0, curve: Curve = "linear"
     ) -> "Schedule":
-        """Decays over the last `decay` of the run, which is a fraction."""
+        """Warms up, holds, and then falls to `end` over the last fraction `decay` of the run."""
         if not 0 <= decay <= 1:
             raise InputError(f"decay is {decay}, but it should be a fraction of the run.")
-        return _warmed_up(warmup).hold(until=1 - decay)._then(curve=curve, end=end)
+        return _linear_warmup(warmup).hold(until=1 - decay)._then(curve=curve, end=end)
 
     @staticmethod
     def step_drops(at: list[float], factor: float = 0.1, warmup: float = 0) -> "Schedule":
         """Multiplies by `factor` at each point, all given in steps or all as fractions."""
-        if at != sorted(at) or len({point < 1 for point in [*at, warmup] if point}) > 1:
+        mixes_steps_and_fractions = len({point < 1 for point in [*at, warmup] if point}) > 1
+        if at != sorted(at) or mixes_steps_and_fractions:
             raise InputError(f"at is {at}: with warmup, use rising steps or rising fractions.")
-        schedule = _warmed_up(warmup)
+        schedule = _linear_warmup(warmup)
         reached = warmup
         for drops, point in enumerate(at, 1):
-            length = _length(point) if point < 1 else {"steps": point - reached}
+            length = _length_argument(point) if point < 1 else {"steps": point - reached}
             schedule = schedule.hold(**length).jump(factor**drops)
             reached = point
         return schedule
 
     def over(self, steps: int) -> Callable[[int], float]:
-        """The multiplier of each step, numbered from 1, in a run of this length."""
-        spans: list[_Span] = []
+        """Returns a function from a step, counted from 1, to its multiplier in a run of `steps`."""
+        placed: list[_PlacedPhase] = []
         reached = 0
         value = self._start
         for number, phase in enumerate(self._phases):
-            last = steps if phase.until is None else round(phase.until * steps)
-            last = last if phase.steps is None else reached + phase.steps
+            if phase.steps is not None:
+                last = reached + phase.steps
+            elif phase.until is not None:
+                last = round(phase.until * steps)
+            else:
+                last = steps
             if last > steps:
                 raise InputError(
                     f"phase {number} ends at step {last}, but the run has {steps} steps. "
@@ -172,24 +187,28 @@ class Schedule:
             value = start if phase.end is None else phase.end
             if phase.curve == "exponential" and not (start and value):
                 raise InputError(f"phase {number} is exponential, so it cannot start or end at 0.")
-            spans.append(_Span(phase, reached, last - reached, start, value))
+            placed.append(_PlacedPhase(phase, reached, last - reached, start, value))
             reached = last
 
         def multiplier(step: int) -> float:
-            return next((s.at(step - 1) for s in spans if step <= s.first + s.length), value)
+            for phase in placed:
+                if step <= phase.first + phase.length:
+                    return phase.multiplier_after(step - 1)
+            return value  # After the last phase, the multiplier stays where that phase ended.
 
         return multiplier
 
     def as_settings(self) -> dict[str, Any]:
-        """The schedule as a `type` block."""
+        """Returns the schedule as a `type` block of the settings."""
         phases = [phase.model_dump(exclude_defaults=True) for phase in self._phases]
-        phases = phases or [{}]
-        return {"type": "phases", "phases": [{"start": self._start, **phases[0]}, *phases[1:]]}
+        first, *others = phases or [{}]
+        return {"type": "phases", "phases": [{"start": self._start, **first}, *others]}
 
 
-def _length(amount: float) -> dict[str, Any]:
+def _length_argument(amount: float) -> dict[str, Any]:
+    """Returns a phase's `until` for an amount between 0 and 1, and otherwise its `steps`."""
     return {"until": amount} if 0 < amount < 1 else {"steps": amount}
 
 
-def _warmed_up(warmup: float) -> Schedule:
-    return Schedule(start=0).linear(1, **_length(warmup))
+def _linear_warmup(warmup: float) -> Schedule:
+    return Schedule(start=0).linear(1, **_length_argument(warmup))

@@ -1,7 +1,11 @@
-"""Decides on the device whether a step's update is made."""
+"""Decides from the gradient norm whether to skip a step's update.
+
+On an accelerator the decision is a tensor, which a fused optimizer reads there, so the host does
+not have to wait for the norm.
+"""
 
 import math
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -10,41 +14,59 @@ from oarlock.distributed import scalars
 from oarlock.distributed.scalars import Scalar
 from oarlock.settings.schema.monitoring import GuardConfig
 
-_LEAST_STEPS_SEEN = 10
+# No norm counts as a spike until this many have been seen, or a whole window if that is shorter.
+_MIN_NORMS_SEEN = 10
 
 
 class SkipStepPolicy:
+    """Skips an update whose gradient norm is not finite, or is a spike.
+
+    A spike is a norm of more than `guard.spike` times the running geometric mean of the norms.
+
+    Attributes:
+        steps_to_skip: The steps that are skipped whatever their norm. It starts as
+            `guard.pass_over`, and a rollback adds to it.
+    """
+
     def __init__(self, settings: GuardConfig, device: torch.device) -> None:
         self._settings = settings
         self.steps_to_skip = set(settings.pass_over)
-        self._usual = torch.zeros((), dtype=torch.float64, device=device)
-        """The mean logarithm of recent gradient norms."""
-        self._seen = torch.zeros_like(self._usual)
+        self._mean_log_norm = torch.zeros((), dtype=torch.float64, device=device)
+        self._norms_seen = torch.zeros_like(self._mean_log_norm)
 
     def should_skip(self, step: int, norm: Scalar) -> Scalar:
+        """Returns whether to skip this step's update, as a bool or as a tensor on the device.
+
+        Call it once a step, because it also adds the norm to the running mean.
+        """
         if step in self.steps_to_skip:
             return True
-        is_broken: Any = ~norm.isfinite() if isinstance(norm, Tensor) else not math.isfinite(norm)
+        is_not_finite = ~norm.isfinite() if isinstance(norm, Tensor) else not math.isfinite(norm)
         if self._settings.spike is None:
-            return is_broken
-        norm = scalars.as_tensor(norm, self._usual.device)
-        return is_broken | scalars.item_if_free(self._is_spike(norm, self._settings.spike))
+            return is_not_finite
+        norm = scalars.as_tensor(norm, self._mean_log_norm.device)
+        is_spike = scalars.item_if_free(self._observe_norm(norm, self._settings.spike))
+        return is_not_finite | (is_spike if isinstance(is_spike, Tensor) else bool(is_spike))
 
-    def _is_spike(self, norm: Tensor, spike: float) -> Tensor:
+    def _observe_norm(self, norm: Tensor, spike_factor: float) -> Tensor:
+        """Adds a norm to the running mean, and returns whether the norm is a spike."""
         window = self._settings.window
-        is_known = self._seen >= min(window, _LEAST_STEPS_SEEN)
-        limit = torch.where(is_known, self._usual + math.log(spike), math.inf)
-        size = norm.log()
-        counts = size.isfinite()
-        self._seen += counts
-        # A spike counts as far as the limit, so a lasting rise becomes the usual norm.
-        change = (size.minimum(limit) - self._usual) / self._seen.clamp(1, window)
-        self._usual += torch.where(counts, change, 0)
-        return size > limit
+        has_history = self._norms_seen >= min(window, _MIN_NORMS_SEEN)
+        log_limit = torch.where(has_history, self._mean_log_norm + math.log(spike_factor), math.inf)
+        log_norm = norm.log()
+        is_finite = log_norm.isfinite()
+        self._norms_seen += is_finite
+        # A spike enters the mean capped at the limit, so a lasting rise becomes the new normal.
+        deviation = log_norm.minimum(log_limit) - self._mean_log_norm
+        change = deviation / self._norms_seen.clamp(1, window)
+        self._mean_log_norm += torch.where(is_finite, change, 0)
+        return log_norm > log_limit
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {"usual": self._usual, "seen": self._seen}
+        """Returns the running mean of the norms' logarithms, and how many norms it has seen."""
+        return {"usual": self._mean_log_norm, "seen": self._norms_seen}
 
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Restores the state that `state_dict` returned."""
         for name, tensor in state.items():
             self.state_dict()[name].copy_(tensor)

@@ -1,9 +1,13 @@
-"""Batch norm over the samples of all ranks, and running statistics that are the same on all."""
+"""Batch norm across ranks.
+
+With `sync_batch_norm`, a layer normalises by the statistics of all ranks' samples. Without it, each
+rank uses its own samples, and the running statistics are averaged after each step. Either way, all
+ranks end a step with the same running statistics.
+"""
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -13,21 +17,29 @@ from torch import Tensor, nn
 from oarlock import compat
 from oarlock.distributed.collectives import GroupInfo, all_gather
 from oarlock.distributed.mesh import Mesh
+from oarlock.patching import patch
 
 
-def _statistics(x: Tensor, team: GroupInfo) -> tuple[Tensor, Tensor, Tensor]:
-    """The count, and each channel's mean and variance. Merged from means, so nothing cancels."""
-    variance, mean = torch.var_mean(x, [0, *range(2, x.ndim)], correction=0)
-    count = torch.full_like(mean, x.numel() // x.shape[1])
-    mine = torch.stack([count, mean, variance])
-    counts, means, variances = all_gather(torch.where(count > 0, mine, 0)[None], 0, team).unbind(1)
+def _global_statistics(x: Tensor, group: GroupInfo) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns each channel's count, mean and variance over the samples of all ranks.
+
+    The ranks merge their means and variances. Sums of squares would lose precision by cancelling.
+    """
+    local_variance, local_mean = torch.var_mean(x, [0, *range(2, x.ndim)], correction=0)
+    local_count = torch.full_like(local_mean, x.numel() // x.shape[1])
+    local = torch.stack([local_count, local_mean, local_variance])
+    local = torch.where(local_count > 0, local, 0)  # A rank without samples has a mean of NaN.
+    counts, means, variances = all_gather(local[None], 0, group).unbind(1)
     count = counts.detach().sum(0)
-    shares = counts.detach() / count
-    mean = (shares * means).sum(0)
-    return count, mean, (shares * (variances + (means - mean).square())).sum(0)
+    weights = counts.detach() / count
+    mean = (weights * means).sum(0)
+    variance = (weights * (variances + (means - mean).square())).sum(0)
+    return count, mean, variance
 
 
-def _synchronised(plain: Any, team: GroupInfo) -> Any:
+def _make_sync_batch_norm(plain: Callable[..., Tensor], group: GroupInfo) -> Callable[..., Tensor]:
+    """Returns a replacement for `F.batch_norm` that trains on the statistics of a whole group."""
+
     def batch_norm(
         input: Tensor,
         running_mean: Tensor | None,
@@ -41,7 +53,7 @@ def _synchronised(plain: Any, team: GroupInfo) -> Any:
         if not training:
             return plain(input, running_mean, running_var, weight, bias, training, momentum, eps)
         x = input.to(torch.promote_types(input.dtype, torch.float32))
-        count, mean, variance = _statistics(x, team)
+        count, mean, variance = _global_statistics(x, group)
         if running_mean is not None and running_var is not None:
             unbiased = variance.detach() * count / (count - 1).clamp(min=1)
             running_mean.lerp_(mean.detach().to(running_mean.dtype), momentum)
@@ -55,46 +67,54 @@ def _synchronised(plain: Any, team: GroupInfo) -> Any:
 
 
 class BatchNormSync:
-    """It stands in for `F.batch_norm`, which subclasses with a `forward` of their own call too."""
+    """Keeps a model's batch norm layers consistent over the ranks that have different samples.
+
+    It replaces `F.batch_norm` and not the layers, so it also covers subclasses that have a
+    `forward` of their own.
+
+    Attributes:
+        layers: The model's batch norm layers, by path.
+        is_synchronised: Whether the layers use the statistics of all ranks. That is so if
+            `synchronise` is true, or if the model has an `nn.SyncBatchNorm`.
+    """
 
     def __init__(self, model: nn.Module, mesh: Mesh, synchronise: bool) -> None:
         self._model = model
         self.layers = {p: m for p, m in model.named_modules() if isinstance(m, compat.BatchNorm)}
-        for layer in self.layers.values():
-            if isinstance(layer, nn.SyncBatchNorm):  # Its own needs a GPU, and knows of no axes.
-                synchronise = True
-                vars(layer)["forward"] = functools.partial(compat.BatchNorm.forward, layer)
         self.is_synchronised = synchronise
-        layout = mesh.layout
-        self._stand_in = self._group = None
-        self._plain = F.batch_norm
-        if self.layers and layout.data_ranks * layout.context > 1:
-            self._group, team = mesh.new_group_with_info("replicate", "shard", "context")
-            self._stand_in = _synchronised(F.batch_norm, team) if synchronise else None
+        for layer in self.layers.values():
+            if isinstance(layer, nn.SyncBatchNorm):
+                self.is_synchronised = True
+                # The layer's own `forward` needs a GPU, and knows nothing of the mesh's axes.
+                vars(layer)["forward"] = functools.partial(compat.BatchNorm.forward, layer)
+        self._group = None
+        self._plain_batch_norm = F.batch_norm
+        self._sync_batch_norm = None
+        if self.layers and mesh.layout.data_ranks * mesh.layout.context > 1:
+            self._group, info = mesh.new_group_with_info("replicate", "shard", "context")
+            if self.is_synchronised:
+                self._sync_batch_norm = _make_sync_batch_norm(F.batch_norm, info)
 
     def active(self, across_ranks: bool) -> contextlib.AbstractContextManager[None]:
-        if self._stand_in is None:
+        """Returns a context in which synchronised batch norm is switched on, or else off."""
+        if self._sync_batch_norm is None:
             return contextlib.nullcontext()
-        return self._standing_in(self._stand_in if across_ranks else self._plain)
-
-    @contextlib.contextmanager
-    def _standing_in(self, function: Any) -> Iterator[None]:
-        before = F.batch_norm
-        F.batch_norm = function
-        try:
-            yield
-        finally:
-            F.batch_norm = before
+        function = self._sync_batch_norm if across_ranks else self._plain_batch_norm
+        return patch(F, batch_norm=function)
 
     def finish_step(self) -> None:
-        """Where each rank has kept statistics of its own, all take their mean."""
+        """Averages the running statistics over the ranks, unless they are already synchronised."""
         if self._group is None or self.is_synchronised:
             return
+        # The model is searched again, because `layers` includes those of other pipeline stages.
         layers = (m for m in self._model.modules() if isinstance(m, compat.BatchNorm))
-        if buffers := [b for layer in layers if layer.training for b in layer.buffers(False)]:
-            flat = torch.cat([buffer.detach().flatten().double() for buffer in buffers])
-            dist.all_reduce(flat, group=self._group)
-            means = (flat / self._group.size()).split([buffer.numel() for buffer in buffers])
-            for buffer, mean in zip(buffers, means, strict=True):
-                mean = mean if buffer.is_floating_point() else mean.ceil()
-                buffer.detach().copy_(mean.view_as(buffer))
+        buffers = [b for layer in layers if layer.training for b in layer.buffers(recurse=False)]
+        if not buffers:
+            return
+        flat = torch.cat([buffer.detach().flatten().double() for buffer in buffers])
+        dist.all_reduce(flat, group=self._group)
+        means = (flat / self._group.size()).split([buffer.numel() for buffer in buffers])
+        for buffer, mean in zip(buffers, means, strict=True):
+            if not buffer.is_floating_point():  # The count of batches is an integer.
+                mean = mean.ceil()
+            buffer.detach().copy_(mean.view_as(buffer))

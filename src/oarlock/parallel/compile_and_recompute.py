@@ -1,6 +1,11 @@
-"""Compiles and recomputes the model, one block at a time."""
+"""Applies `torch.compile` and activation recomputation to a model, one block at a time.
+
+Recomputation is what PyTorch calls activation checkpointing. A block is compiled or recomputed only
+while gradients are enabled. Blocks of one class share their compiled code.
+"""
 
 import contextlib
+import functools
 import logging
 import types
 from collections.abc import Sequence
@@ -17,37 +22,44 @@ from oarlock.random.keys import ForwardFn, RngScope
 
 log = logging.getLogger(__name__)
 
-_LARGE = 1 << 16
+_LARGE_BUFFER_ELEMENTS = 1 << 16
 
 
 class BlockCompiler:
-    """`torch.compile` for training passes, and eager execution where kernels cannot be built."""
+    """Compiles functions with `torch.compile`, and runs them eagerly if kernels cannot be built.
 
-    def __init__(self, widened: Sequence[torch.dtype] = ()) -> None:
-        """Products in the `widened` types run through fp32."""
-        self._works = True
+    Args:
+        upcast_dtypes: The dtypes whose matrix products are to be computed in fp32.
+    """
+
+    def __init__(self, upcast_dtypes: Sequence[torch.dtype] = ()) -> None:
+        self._can_compile = True
         self._options = None
-        if widened:
+        if upcast_dtypes:
             from oarlock.compat.upcast_pass import compiler_options
 
-            self._options = compiler_options(list(widened))
-        self._code: dict[Any, types.CodeType] = {}
+            self._options = compiler_options(list(upcast_dtypes))
+        self._code_copies: dict[tuple[types.CodeType, type | None], types.CodeType] = {}
 
-    def __call__(self, function: Any, kind: Any = None) -> ForwardFn:
-        # Compiled variants hang on the code object, up to a limit. Like blocks share a copy of it.
-        code = self._code.setdefault((function.__code__, kind), function.__code__.replace())
+    def __call__(self, function: ForwardFn, block_class: type | None = None) -> ForwardFn:
+        """Returns a compiled version of a plain function that takes positional arguments."""
+        # Dynamo caches compiled variants on the code object, up to a limit. So each class of block
+        # gets a copy of the code object, which all blocks of that class share.
+        key = (function.__code__, block_class)
+        code = self._code_copies.setdefault(key, function.__code__.replace())
         copy = types.FunctionType(
             code, function.__globals__, None, function.__defaults__, function.__closure__
         )
         compiled = torch.compile(copy, options=self._options)
 
         def run(*args: Any) -> Any:
-            if self._works and not torch.compiler.is_compiling():
+            if self._can_compile and not torch.compiler.is_compiling():
                 try:
                     return compiled(*args)
                 except compat.compiler_errors() as error:
-                    self._works = False
-                    cause = str(error).strip().split("\n\n")[0].replace("\n", " ")[:300]
+                    self._can_compile = False
+                    first_paragraph = str(error).strip().split("\n\n")[0]
+                    cause = first_paragraph.replace("\n", " ")[:300]
                     log.warning("Cannot compile here, so the model runs eagerly: %s", cause)
             return function(*args)
 
@@ -61,33 +73,47 @@ def wrap_blocks(
     compiler: BlockCompiler | None,
     recompute: bool,
 ) -> None:
-    for module in model.modules():
-        if compiler and isinstance(module, Fused):
-            module.compile_kernels(compiler)
+    """Has the blocks at these paths run compiled, recomputed, or both, in training.
+
+    Given a compiler, it also compiles the kernels of the model's fused layers.
+    """
+    if compiler:
+        for module in model.modules():
+            if isinstance(module, Fused):
+                module.compile_kernels(compiler)
     for path in blocks:
         block = model.get_submodule(path)
-
-        def wrap(eager: ForwardFn, block: nn.Module = block) -> ForwardFn:
-            run = compiler(eager, type(block)) if compiler else eager
-            run = _Recomputed(run, block) if recompute else run
-
-            def for_training(*args: Any) -> Any:
-                # Evaluation stays eager: its last batch and its mode would each compile again.
-                if not torch.is_grad_enabled():
-                    return eager(*args)
-                return run(*args)
-
-            return for_training
-
-        scope.wrap_block(path, block, wrap)
+        scope.wrap_block(path, block, functools.partial(_wrap_forward, block, compiler, recompute))
 
 
-class _Recomputed:
-    """The rerun works on copies of the buffers as they were, so that it neither sees nor repeats
-    what the first run did to them."""
+def _wrap_forward(
+    block: nn.Module, compiler: BlockCompiler | None, recompute: bool, eager: ForwardFn
+) -> ForwardFn:
+    """Returns a block's `forward`, compiled and recomputed as asked while gradients are enabled."""
+    for_training = eager
+    if compiler:
+        for_training = compiler(for_training, type(block))
+    if recompute:
+        for_training = _RecomputedForward(for_training, block)
 
-    def __init__(self, run: ForwardFn, block: nn.Module) -> None:
-        self._run = run
+    def forward(*args: Any) -> Any:
+        # Evaluation stays eager, because its mode and its last batch would each compile again.
+        if not torch.is_grad_enabled():
+            return eager(*args)
+        return for_training(*args)
+
+    return forward
+
+
+class _RecomputedForward:
+    """Runs a block without keeping its activations, and runs it again in the backward pass.
+
+    The second run works on copies of the block's buffers as they were before the first run. So it
+    neither sees nor repeats what the first run did to them.
+    """
+
+    def __init__(self, forward: ForwardFn, block: nn.Module) -> None:
+        self._forward = forward
         self._slots = buffer_slots(block)
         self._has_run = False
 
@@ -95,22 +121,23 @@ class _Recomputed:
         slots = self._slots
         buffers = [getattr(*slot) for slot in slots]
         copies = [buffer.clone() for buffer in buffers]
-        stamps = list(map(BufferVersion, buffers))
-        is_rerun = False
+        versions = list(map(BufferVersion, buffers))
+        has_started = False
 
         def run(*args: Any) -> Any:
-            nonlocal is_rerun
-            was_rerun = is_rerun
-            is_rerun = True
-            with replace_buffers(slots, copies) if was_rerun else contextlib.nullcontext():
-                return self._run(*args)
+            nonlocal has_started
+            is_rerun = has_started
+            has_started = True
+            with replace_buffers(slots, copies) if is_rerun else contextlib.nullcontext():
+                return self._forward(*args)
 
         output = checkpoint(run, *args, use_reentrant=False)
-        if not self._has_run:  # A large table that a pass leaves alone is not copied again.
+        if not self._has_run:
+            # A large buffer that the first pass left alone, such as a mask, is not copied again.
             self._has_run = True
             self._slots = [
                 slot
-                for slot, buffer, stamp in zip(slots, buffers, stamps, strict=True)
-                if buffer.numel() < _LARGE or not stamp.matches(getattr(*slot))
+                for slot, buffer, version in zip(slots, buffers, versions, strict=True)
+                if buffer.numel() < _LARGE_BUFFER_ELEMENTS or not version.matches(getattr(*slot))
             ]
         return output

@@ -1,7 +1,16 @@
-"""Sums the gradients of ranks that hold the same parameters, a bucket at a time.
+"""Data parallelism (`mesh.replicate`): ranks hold the same weights, and sum their gradients.
 
-Unlike DDP's, the buckets never change, so a resumed run adds in the same order as an unbroken
-one; and any rank may leave any parameter unused. `overlap.py` decides which sums start early.
+Each rank runs its own share of the batch. Its gradients are gathered into a few flat buckets, and
+each bucket is summed over the ranks by one all-reduce. They are summed, and never averaged, because
+the optimizer divides by the global count afterwards. The same buckets serve any other axis on which
+ranks hold the same part of a parameter, such as the context axis.
+
+This is not `DistributedDataParallel`, because DDP rebuilds its buckets after the first step. Here
+the buckets never change, so a resumed run adds in the same order as an unbroken one. Also, any rank
+may leave any parameter unused.
+
+`gradients.GradientSync` decides which ranks sum which parameters, and `overlap.ReductionOverlap`
+decides which sums start during the backward pass.
 """
 
 import contextlib
@@ -20,7 +29,16 @@ BUCKET_BYTES = 24 << 20
 
 
 class GradientBucket:
-    """Gradients that lie in one flat tensor, and are summed by one all-reduce."""
+    """Gradients that lie in one flat tensor, and are summed by one all-reduce.
+
+    Attributes:
+        names: The names of the bucket's parameters.
+        flat: The tensor that holds the gradients. Each `parameter.grad` becomes a view of it.
+        is_async: Whether `start` returns before the all-reduce has finished.
+        is_started: Whether this step's all-reduce has been started.
+        on_gradient: A function that is called with a parameter's name whenever a backward pass
+            has reached that parameter.
+    """
 
     def __init__(
         self, parameters: Mapping[str, nn.Parameter], group: dist.ProcessGroup, is_async: bool
@@ -29,30 +47,27 @@ class GradientBucket:
         self.is_async = is_async
         self.is_started = False
         self.on_gradient: Callable[[str], None] | None = None
-        """Is called with a parameter's name whenever a backward pass has reached it."""
         self._parameters = parameters
         self._group = group
         self._work: dist.Work | None = None
-        mine = [compat.local_tensor(parameter) for parameter in parameters.values()]
-        sizes = [tensor.numel() for tensor in mine]
-        self.flat = torch.zeros(sum(sizes), dtype=mine[0].dtype, device=mine[0].device)
-        self._views = {}
-        for (name, parameter), tensor, part in zip(
-            parameters.items(), mine, self.flat.split(sizes), strict=True
-        ):
+        shards = [compat.local_tensor(parameter) for parameter in parameters.values()]
+        sizes = [shard.numel() for shard in shards]
+        self.flat = torch.zeros(sum(sizes), dtype=shards[0].dtype, device=shards[0].device)
+        self._views: dict[str, Tensor] = {}
+        for name, shard, piece in zip(parameters, shards, self.flat.split(sizes), strict=True):
             # Fused optimizers need a gradient with its parameter's strides, such as channels-last.
-            view = part.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride())
-            self._views[name] = (
-                view if tensor is parameter else compat.dtensor_like(parameter, view)
-            )
+            view = piece.as_strided(shard.shape, torch.empty_like(shard, device="meta").stride())
+            if shard is not parameters[name]:
+                view = compat.dtensor_like(parameters[name], view)
+            self._views[name] = view
 
-    def watch(self, hooks: contextlib.ExitStack) -> None:
-        """Moves each gradient into the bucket as it arrives, until `hooks` is closed."""
+    def register_hooks(self, hooks: contextlib.ExitStack) -> None:
+        """Has each gradient move into the bucket as it arrives, until `hooks` is closed."""
         for name, parameter in self._parameters.items():
-            hook = functools.partial(self._arrived, name)
+            hook = functools.partial(self._gradient_hook, name)
             hooks.enter_context(parameter.register_post_accumulate_grad_hook(hook))
 
-    def _arrived(self, name: str, parameter: Tensor) -> None:
+    def _gradient_hook(self, name: str, parameter: Tensor) -> None:
         if self.is_started:
             raise late_gradient_error(name)
         if parameter.grad is not None:
@@ -61,7 +76,7 @@ class GradientBucket:
             self.on_gradient(name)
 
     def start(self) -> None:
-        """Starts this step's sum, unless it has been started."""
+        """Starts this step's all-reduce, unless it has already been started."""
         if self.is_started:
             return
         for name, view in self._views.items():
@@ -71,14 +86,54 @@ class GradientBucket:
 
     @waits_for_ranks
     def wait(self) -> None:
-        """Waits for the sum. On a GPU this orders streams, and the host goes on."""
+        """Waits for the all-reduce. On a GPU only the stream waits, and the host goes on."""
         if self._work is not None:
             self._work.wait()
         self._work = None
         self.is_started = False
 
 
+class GradientReducer:
+    """Sums the gradients of some parameters over one process group, a bucket at a time.
+
+    Args:
+        use_hooks: Whether the gradients come straight from autograd, so that hooks can move them
+            into the buckets. It is false if they are the result of an earlier sum, such as FSDP's.
+        is_async: Whether the all-reduces run in the background.
+
+    Attributes:
+        hooked_buckets: The buckets that hooks fill, whose sums may start during a backward pass.
+    """
+
+    def __init__(
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        group: dist.ProcessGroup,
+        use_hooks: bool,
+        is_async: bool,
+    ) -> None:
+        self._buckets = [
+            GradientBucket(members, group, is_async) for members in _assign_to_buckets(parameters)
+        ]
+        self.hooked_buckets = self._buckets if use_hooks else []
+        self._hooks = contextlib.ExitStack()
+        for bucket in self.hooked_buckets:
+            bucket.register_hooks(self._hooks)
+
+    def finish(self) -> None:
+        """Starts the all-reduces that have not started, in a fixed order, and waits for all."""
+        for bucket in self._buckets:
+            bucket.start()
+        for bucket in self._buckets:
+            bucket.wait()
+
+    def close(self) -> None:
+        """Removes the hooks from the parameters."""
+        self._hooks.close()
+
+
 def late_gradient_error(name: str) -> OarlockError:
+    """Returns the error for a gradient that arrives after its sum over the ranks has started."""
     return OarlockError(
         f"{name} got another gradient after its sum over the ranks had started. If the model "
         "calls torch.utils.checkpoint, pass use_reentrant=False. In a pipeline, use a parameter "
@@ -86,54 +141,30 @@ def late_gradient_error(name: str) -> OarlockError:
     )
 
 
-def _cut_into_buckets(parameters: Mapping[str, nn.Parameter]) -> list[dict[str, nn.Parameter]]:
-    """In reverse order of definition, which is about the order in which gradients arrive."""
-    runs: list[dict[str, nn.Parameter]] = []
-    size = 0
+def _assign_to_buckets(parameters: Mapping[str, nn.Parameter]) -> list[dict[str, nn.Parameter]]:
+    """Groups the parameters into buckets, each of one dtype and up to `BUCKET_BYTES`.
+
+    They are taken in reverse order of definition, which is about the order of their gradients.
+    """
+    buckets: list[dict[str, nn.Parameter]] = []
+    bucket_bytes = 0
     dtype = None
     for name, parameter in reversed(list(parameters.items())):
-        weight = compat.local_tensor(parameter).nbytes
-        if parameter.dtype != dtype or size + weight > BUCKET_BYTES:
-            runs.append({})
-            size = 0
+        nbytes = compat.local_tensor(parameter).nbytes
+        if parameter.dtype != dtype or bucket_bytes + nbytes > BUCKET_BYTES:
+            buckets.append({})
+            bucket_bytes = 0
             dtype = parameter.dtype
-        runs[-1][name] = parameter
-        size += weight
-    return runs
-
-
-class GradientReducer:
-    """The buckets of all the parameters that one group of ranks sums."""
-
-    def __init__(
-        self,
-        parameters: Mapping[str, nn.Parameter],
-        group: dist.ProcessGroup,
-        watch: bool,
-        is_async: bool,
-    ) -> None:
-        """Without `watch`, the gradients come from another sum, and this one follows it."""
-        self._buckets = [
-            GradientBucket(run, group, is_async) for run in _cut_into_buckets(parameters)
-        ]
-        self.watched = self._buckets if watch else []
-        self._hooks = contextlib.ExitStack()
-        for bucket in self.watched:
-            bucket.watch(self._hooks)
-
-    def close(self) -> None:
-        self._hooks.close()
-
-    def finish(self) -> None:
-        """Starts the sums that are left, in a fixed order, and waits for all."""
-        for bucket in self._buckets:
-            bucket.start()
-        for bucket in self._buckets:
-            bucket.wait()
+        buckets[-1][name] = parameter
+        bucket_bytes += nbytes
+    return buckets
 
 
 def _move_gradient(parameter: Tensor, view: Tensor) -> None:
-    """Once it is in the bucket, later passes add to it in place."""
+    """Makes a bucket's view the parameter's gradient, so that later passes add to it in place.
+
+    A parameter without a gradient gets zeros.
+    """
     if parameter.grad is None:
         compat.local_tensor(view).zero_()
     elif parameter.grad is not view:

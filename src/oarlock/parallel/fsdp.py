@@ -1,17 +1,22 @@
-"""Checks that sharded ranks gather the same blocks in the same order.
+"""Sharded data parallelism (`mesh.shard`), as in FSDP and ZeRO-3, built on PyTorch's `fully_shard`.
 
-If they did not, they would hang, or worse, exchange the weights of two blocks of equal size.
+Each rank keeps one shard of every weight, and the matching shard of its gradient and optimizer
+state. The model is divided into *units*: usually its blocks, and the root for everything else.
+Just before a unit runs, FSDP all-gathers its weights, and after the unit's backward pass it
+reduce-scatters the gradients. With `mesh.replicate` as well, replicas then sum their shards.
 
-Sharded data parallel, on FSDP2: a rank keeps its part of each weight, gradient and state.
+`ShardedDataParallel` adds what the engine needs on top of that: gradients are summed and not
+averaged, unused parameters are tracked, and a pipeline gathers and reduces each unit once a step.
+`LockstepCheck` turns ranks that run different units into an error.
 """
 
 import contextlib
 import functools
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from datetime import timedelta
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -28,87 +33,36 @@ from oarlock import compat
 from oarlock.distributed.mesh import Mesh
 from oarlock.errors import OarlockError
 from oarlock.parallel.data_parallel import late_gradient_error
-from oarlock.parallel.expert_parallel import ExpertPrefetch
+from oarlock.parallel.expert_parallel import ExpertPrefetch, FsdpUnit
 from oarlock.random.seeds import derive_key
 from oarlock.rank_waits import waits_for_ranks
 from oarlock.settings.schema import ShardingConfig
 
-# How long a rank that leaves a known path waits for the others to leave it too.
+Params = ParamSpec("Params")
+Result = TypeVar("Result")
+
+# How long a rank that leaves a known path through the model waits for the others to leave it too.
 LOCKSTEP_TIMEOUT = timedelta(seconds=20)
-_MOST_REMEMBERED = 100_000
-
-
-class LockstepCheck:
-    """Ranks confer at each turn that no pass has taken before. Known paths cost no traffic."""
-
-    def __init__(self, mesh: Mesh) -> None:
-        self._group = mesh.new_host_group("replicate", "shard")
-        self._rank = mesh.rank
-        # What followed each beginning of a pass, on all ranks. None where passes have differed.
-        self._next: dict[int, str | None] = {}
-        self._path: int | None = None
-
-    def begin(self, kind: str) -> None:
-        self._path = derive_key(kind)
-
-    def end(self) -> None:
-        self.reach("the end of the pass")
-        self._path = None
-
-    def reach(self, event: str) -> None:
-        if self._path is None:
-            return
-        expected = self._next.get(self._path)
-        if expected != event:
-            self._confer(event, expected)
-            if len(self._next) < _MOST_REMEMBERED or expected is not None:
-                self._next[self._path] = None if self._path in self._next else event
-        self._path = derive_key(self._path, event)
-
-    @waits_for_ranks
-    def _confer(self, event: str, expected: str | None) -> None:
-        code = derive_key(event) >> 2
-        extremes = torch.tensor([code, -code], device="cpu")
-        work = dist.all_reduce(extremes, dist.ReduceOp.MAX, self._group, async_op=True)
-        done = threading.Event()
-        work.get_future().add_done_callback(lambda _: done.set())
-        # Ranks that took the expected turn are not here: they wait in that block's collective.
-        if done.wait(LOCKSTEP_TIMEOUT.total_seconds() if expected else None):
-            work.wait()
-            if extremes.tolist() == [code, -code]:
-                return
-        raise OarlockError(
-            f"Sharded ranks took different paths through the model: rank {self._rank} reached "
-            f"{event}, and another did not. Every rank must run the same blocks in the same "
-            "order. Set plan.blocks to modules that hold the branches inside them "
-            "(plan.blocks=[] for the whole model), or use mesh.replicate without offloading."
-        )
-
-
-def _shared_parameters(model: nn.Module, units: list[str]) -> set[nn.Parameter]:
-    """Those that two units, or a unit and the rest, both hold. They are gathered with the rest."""
-    inside = [model.get_submodule(unit) for unit in units]
-    holders = Counter(parameter for unit in inside for parameter in unit.parameters())
-    pending = [model]
-    while pending:
-        module = pending.pop()
-        holders.update(module.parameters(recurse=False))
-        pending += [child for child in module.children() if child not in inside]
-    return {parameter for parameter, count in holders.items() if count > 1}
-
-
-def _without_views(_module: nn.Module, _inputs: Any, output: Any) -> Any:
-    """A view that is later changed in place loses the hook that gathers the weights again."""
-
-    def is_view(leaf: Any) -> bool:
-        return isinstance(leaf, Tensor) and leaf.requires_grad and compat.is_view(leaf)
-
-    if not any(map(is_view, compat.tree_leaves(output))):
-        return None
-    return compat.tree_map(lambda leaf: leaf.clone() if is_view(leaf) else leaf, output)
+_MAX_REMEMBERED_PATHS = 100_000
 
 
 class ShardedDataParallel:
+    """Shards a model in place with `fully_shard`, and controls when it gathers and reduces.
+
+    Args:
+        names: For each name of a parameter on this rank, its name in the whole model.
+        units: The paths of the modules that are gathered one at a time.
+        experts: The paths of modules that are already split over the expert axis. Each becomes a
+            unit too, and is sharded over the ranks that hold the same experts.
+        compute_dtype: The dtype of mixed precision, if the run uses it.
+
+    Attributes:
+        managed_names: The parameters that FSDP shards, which are all but the scalars.
+        used_names: The managed parameters that have got a gradient on this rank in this step.
+        gathered_names: The name of each whole parameter that FSDP has gathered so far. Autograd
+            leaves the gradients at these tensors, and not at the shards.
+    """
+
     def __init__(
         self,
         model: nn.Module,
@@ -119,195 +73,246 @@ class ShardedDataParallel:
         settings: ShardingConfig,
         compute_dtype: torch.dtype | None,
     ) -> None:
-        """`experts` are modules that are spread over the expert axis already."""
-        self.used: set[str] = set()
-        self._root: Any = model
-        self._keep_gathered = settings.keep_gathered or mesh.layout.pipeline > 1
-        self._lockstep = (
-            LockstepCheck(mesh)
-            if mesh.layout.data_ranks > 1 and any(mesh.all_gather_object(bool(units)))
-            else None
-        )
-        self.gathered: dict[Tensor, str] = {}
-        """The names of FSDP's whole parameters, at which gradients arrive."""
+        self._root: FsdpUnit = model
         self._device = mesh.device
-        self._units: dict[str, Any] = {}
+        self._keep_gathered = settings.keep_gathered or mesh.layout.pipeline > 1
+        self._is_in_pass = False
+        self.used_names: set[str] = set()
+        self.gathered_names: dict[Tensor, str] = {}
+        # The parameters whose reduction a pipeline has started in this step.
         self._reduced: set[str] = set()
-        """The parameters whose reduction a pipeline has started in this step."""
+        self._lockstep = None
+        if mesh.layout.data_ranks > 1 and any(mesh.all_gather_object(bool(units))):
+            self._lockstep = LockstepCheck(mesh)
+
+        _prepare_parameters(model, "cpu" if settings.offload else mesh.device)
+        shared = _shared_parameters(model, units)
+        shared_names = {names[name] for name, p in model.named_parameters() if p in shared}
+        # Inner units have to be sharded before the units around them, so the root comes last.
+        self._units: dict[str, FsdpUnit] = {
+            path: model.get_submodule(path) for path in [*experts, *units, ""]
+        }
+        self._shard_units(experts, shared, mesh, settings, compute_dtype)
+        if experts and mesh.layout.expert_shard > 1:
+            blocks = {path: self._units[path] for path in units if path and path not in experts}
+            expert_units = {path: self._units[path] for path in experts}
+            ExpertPrefetch(model, blocks, expert_units, self._keep_gathered)
+        model.register_forward_hook(self._reshard_outside_passes)
+
+        # From here on, the model's parameters are the shards.
+        self._names = {parameter: names[name] for name, parameter in model.named_parameters()}
+        self.managed_names = {name for parameter, name in self._names.items() if parameter.ndim}
+        self._unhooked = {path: dict(unit.named_parameters()) for path, unit in self._units.items()}
+        self._trainable_by_unit = self._find_trainable_by_unit(shared_names)
+        for path, unit in self._units.items():
+            unit.register_forward_pre_hook(functools.partial(self._hook_gathered_parameters, path))
+            # The optimizer divides by the global count. FSDP's own division is wrong in some
+            # layouts.
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+            compat.reduce_unused_parameters(unit)
+
+    def _shard_units(
+        self,
+        experts: list[str],
+        shared: set[nn.Parameter],
+        mesh: Mesh,
+        settings: ShardingConfig,
+        compute_dtype: torch.dtype | None,
+    ) -> None:
+        """Applies `fully_shard` to each unit, with the hooks that must come before FSDP's own."""
         precision = MixedPrecisionPolicy(cast_forward_inputs=False)
         if settings.gather_in == "compute" and compute_dtype is not None:
             precision = MixedPrecisionPolicy(
                 compute_dtype, torch.float32, cast_forward_inputs=False
             )
-        offload = CPUOffloadPolicy(pin_memory=mesh.device.type != "cpu")
-        shard = functools.partial(
-            fully_shard,
-            mp_policy=precision,
-            offload_policy=offload if settings.offload else OffloadPolicy(),
-        )
-        # FSDP cannot cut a scalar, and cuts only what is contiguous.
-        scalars = {parameter for parameter in model.parameters() if parameter.ndim == 0}
-        for parameter in model.parameters():
-            if parameter.ndim == 0 and not parameter.is_meta:
-                parameter.data = parameter.data.to("cpu" if settings.offload else mesh.device)
-            if not parameter.is_contiguous():
-                parameter.data = parameter.data.contiguous()
-        shared = _shared_parameters(model, units)
-        shared_names = {names[name] for name, p in model.named_parameters() if p in shared}
-        paths = list(dict.fromkeys([*experts, *units, ""]))
-        for path in paths:
-            unit = model.get_submodule(path)
+        offload = OffloadPolicy()
+        if settings.offload:
+            offload = CPUOffloadPolicy(pin_memory=mesh.device.type != "cpu")
+        scalars = {parameter for parameter in self._root.parameters() if parameter.ndim == 0}
+        for path, unit in self._units.items():
+            is_root = not path
             prefix = "expert_" if path in experts else ""
-            axes = [f"{prefix}replicate"] if getattr(mesh.layout, f"{prefix}replicate") > 1 else []
-            # These come before FSDP's own hook.
-            unit.register_forward_hook(_without_views)
-            if path and self._lockstep:
-                unit.register_forward_hook(functools.partial(self._leaving, path))
-            shard(
+            axes = [f"{prefix}shard"]
+            if getattr(mesh.layout, f"{prefix}replicate") > 1:
+                axes.insert(0, f"{prefix}replicate")
+            unit.register_forward_hook(_clone_output_views)
+            if self._lockstep and not is_root:
+                unit.register_forward_hook(functools.partial(self._check_backward_order, path))
+            fully_shard(
                 unit,
-                mesh=mesh.device_mesh(*axes, f"{prefix}shard"),
-                reshard_after_forward=bool(path) and not self._keep_gathered,
-                ignored_params=scalars | shared if path else scalars,
+                mesh=mesh.device_mesh(*axes),
+                reshard_after_forward=not is_root and not self._keep_gathered,
+                mp_policy=precision,
+                offload_policy=offload,
+                ignored_params=scalars if is_root else scalars | shared,
             )
-            if path and self._lockstep:
-                unit.register_forward_pre_hook(
-                    functools.partial(self._entering, path), prepend=True
-                )
-            self._units[path] = unit
-        if experts and mesh.layout.expert_shard > 1:
-            blocks = {path: self._units[path] for path in units if path and path not in experts}
-            spread = {path: self._units[path] for path in experts}
-            ExpertPrefetch(model, blocks, spread, self._keep_gathered)
-        self._is_in_pass = False
-        model.register_forward_hook(self._release_outside_passes)
-        self._names = {parameter: names[name] for name, parameter in model.named_parameters()}
-        self.managed = {name for parameter, name in self._names.items() if parameter.ndim}
-        self._unwatched = {
-            path: dict(model.get_submodule(path).named_parameters()) for path in paths
-        }
-        self._trained = self._trained_by_unit(shared_names)
-        for path, unit in self._units.items():
-            unit.register_forward_pre_hook(functools.partial(self._watch_gathered, path))
-            # The step divides by the global count. FSDP's own division is wrong in some layouts.
-            unit.set_gradient_divide_factor(1.0)
-            unit.set_force_sum_reduction_for_comms(True)
-            compat.reduce_unused_parameters(unit)
+            if self._lockstep and not is_root:
+                check = functools.partial(self._check_forward_order, path)
+                unit.register_forward_pre_hook(check, prepend=True)
 
-    def _trained_by_unit(self, shared_names: set[str]) -> dict[str, set[str]]:
-        """Returns the names of the parameters that each unit reduces, if it has any."""
-        left = {n for p, n in self._names.items() if p.requires_grad and p.ndim}
-        found = {}
+    def _find_trainable_by_unit(self, shared_names: set[str]) -> dict[str, set[str]]:
+        """Returns the names of the parameters that each unit reduces, for the units with any."""
+        unclaimed = {name for p, name in self._names.items() if p.requires_grad and p.ndim}
+        by_unit = {}
         for path, unit in self._units.items():
-            names = left.intersection(self._names[parameter] for parameter in unit.parameters())
-            found[path] = names - shared_names if path else names
-            left -= found[path]
-        return {path: names for path, names in found.items() if names}
+            names = unclaimed.intersection(self._names[p] for p in unit.parameters())
+            if path:  # Shared parameters belong to the root.
+                names -= shared_names
+            unclaimed -= names
+            if names:
+                by_unit[path] = names
+        return by_unit
 
-    def _release_outside_passes(self, *_: Any) -> None:
-        """The loop's body may run the model and then change a weight, which must be the shard."""
+    def settle(self) -> None:
+        """Runs FSDP's lazy set-up now, after which each shard stays where it is in memory."""
+        compat.fsdp_lazy_init(self._root)
+
+    # Hooks on the units.
+
+    def _reshard_outside_passes(self, *_: object) -> None:
+        """Reshards after a call of the model that the engine did not make.
+
+        The user's loop may run the model and then change a weight, which has to be the shard.
+        """
         if not self._is_in_pass and not torch.is_grad_enabled():
-            self.release()
+            self.reshard()
 
-    def _watch_gathered(self, path: str, unit: nn.Module, _: Any) -> None:
-        """Gradients arrive at FSDP's gathered parameters, which exist from the first pass on."""
-        for inner, shard in self._unwatched.pop(path, {}).items():
-            parameter = unit.get_parameter(inner)
-            if parameter is not shard and shard.requires_grad and parameter not in self.gathered:
-                self.gathered[parameter] = self._names[shard]
-                hook = functools.partial(self._arrived, self._names[shard])
-                parameter.register_post_accumulate_grad_hook(hook)
+    def _hook_gathered_parameters(self, path: str, unit: nn.Module, _inputs: object) -> None:
+        """Puts gradient hooks on a unit's whole parameters, which exist from its first pass on."""
+        for local_name, shard in self._unhooked.pop(path, {}).items():
+            whole = unit.get_parameter(local_name)
+            if whole is not shard and shard.requires_grad and whole not in self.gathered_names:
+                self.gathered_names[whole] = self._names[shard]
+                hook = functools.partial(self._gradient_hook, self._names[shard])
+                whole.register_post_accumulate_grad_hook(hook)
 
-    def _arrived(self, name: str, parameter: Tensor) -> None:
+    def _gradient_hook(self, name: str, parameter: Tensor) -> None:
         if name in self._reduced:
             raise late_gradient_error(name)
         if parameter.grad is not None:
-            self.used.add(name)
+            self.used_names.add(name)
 
-    def reach(self, event: str) -> None:
-        if self._lockstep:
-            self._lockstep.reach(event)
+    def _check_forward_order(self, path: str, *_: object) -> None:
+        self.check_lockstep(f"the forward pass of {path}")
 
-    def like_forward(self, function: Any) -> Any:
-        vars(self._root)["like_forward"] = lambda *args, **kwargs: function(*args, **kwargs)
-        register_fsdp_forward_method(self._root, "like_forward")
-        return vars(self._root).pop("like_forward")
+    def _check_backward_order(self, path: str, _unit: object, _inputs: object, output: Any) -> None:
+        """Arranges a lockstep check for when the backward pass first reaches a unit's output."""
+        has_checked = False
 
-    def _entering(self, path: str, *_: Any) -> None:
-        self.reach(f"the forward pass of {path}")
-
-    def _leaving(self, path: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
-        lockstep = self._lockstep
-        pending = [f"the backward pass of {path}"]
-
-        def reached(_: Tensor) -> None:
-            if lockstep and pending:
-                lockstep.reach(pending.pop())
+        def check_once(_gradient: Tensor) -> None:
+            nonlocal has_checked
+            if not has_checked:
+                has_checked = True
+                self.check_lockstep(f"the backward pass of {path}")
 
         for tensor in compat.tree_leaves(output):
             if isinstance(tensor, Tensor) and tensor.requires_grad:
-                tensor.register_hook(reached)
+                tensor.register_hook(check_once)
 
-    def settle(self) -> None:
-        """After this, each shard stays where it is in memory."""
-        compat.fsdp_lazy_init(self._root)
+    # Passes.
 
-    def before_pass(self, is_first: bool, is_last: bool) -> None:
+    def begin_pass(self, kind: str) -> None:
+        """Marks the start of a pass that the engine makes. `kind` names it for `LockstepCheck`."""
+        self._is_in_pass = True
+        if self._lockstep:
+            self._lockstep.begin_pass(kind)
+
+    def begin_training_pass(self, is_first: bool, is_last: bool) -> None:
+        """Marks the start of a micro-batch, which may be the first or the last of its step."""
         if is_first:
-            self.used = set()
-            self.release()  # The loop's body may have run the model.
-        # Each pass scatters its gradients, so they stay small. Replicas add them up only once.
+            self.used_names = set()
+            self.reshard()  # The user's loop may have run the model.
+        # Every pass reduce-scatters its gradients, so that they stay small. The replicas sum
+        # theirs only once, in the last pass.
         self._root.set_requires_all_reduce(is_last)
         self._root.set_reshard_after_backward(is_last or not self._keep_gathered)
-        self.begin("training")
+        self.begin_pass("training")
+
+    def end_pass(self) -> None:
+        """Marks the end of a pass, and checks that the other ranks end theirs too."""
+        self._is_in_pass = False
+        if self._lockstep:
+            self._lockstep.end_pass()
+
+    def check_lockstep(self, event: str) -> None:
+        """Checks that all sharded ranks reach `event` at the same point of the current pass."""
+        if self._lockstep:
+            self._lockstep.check(event)
+
+    def with_gathered_weights(self, function: Callable[Params, Result]) -> Callable[Params, Result]:
+        """Wraps a function in the hooks that FSDP runs around the root's `forward`."""
+        # FSDP can wrap only a method of the root, so the function becomes one for a moment.
+        root: nn.Module = self._root
+        vars(root)["like_forward"] = lambda *args, **kwargs: function(*args, **kwargs)
+        register_fsdp_forward_method(root, "like_forward")
+        return vars(root).pop("like_forward")
+
+    def reshard(self) -> None:
+        """Frees the gathered weights. It is needed where no backward pass follows to free them."""
+        for unit in self._units.values():
+            unit.reshard()
+
+    # Pipelines.
 
     @contextlib.contextmanager
-    def holding(self) -> Iterator[None]:
-        """For a pipeline, whose passes overlap: each unit is gathered once, and reduced once.
+    def pipeline_step(self) -> Iterator[None]:
+        """Wraps a pipeline's step, in which each unit is gathered once and reduced once.
 
-        Units that `reducing` and `reduce` have not taken are reduced at the end.
+        The passes of a pipeline's micro-batches interleave, so FSDP cannot tell which is the last.
+        Its reductions are held back until `reduce_during_backward` or `reduce_unit` starts them.
+        The units that are left are reduced at the end.
         """
-        self.used = set()
-        self.release()
+        self.used_names = set()
+        self.reshard()
         self._root.set_requires_gradient_sync(False)
         self._root.set_reshard_after_backward(False)
-        self._root.set_is_last_backward(False)  # Or each pass would wait for the reductions.
+        self._root.set_is_last_backward(False)  # Otherwise each pass would wait for the reductions.
         yield
         self._root.set_reshard_after_backward(True)
         self._root.set_is_last_backward(True)
-        with self._synchronising(list(self.held(self.managed))):
+        with self._gradient_sync_for(list(self.reducible_units(self.managed_names))):
             self._run_empty_backward()
         self._root.set_requires_gradient_sync(True)
         self._reduced = set()
 
-    def held(self, final: Set[str]) -> dict[str, set[str]]:
-        """Returns the parameters of each unreduced unit that has only `final` ones."""
+    def reducible_units(self, final: Set[str]) -> dict[str, set[str]]:
+        """Returns the units that are not reduced yet, and whose gradients are all in `final`.
+
+        The result maps a unit's path to the names of its trainable parameters.
+        """
         return {
             path: names
-            for path, names in reversed(self._trained.items())
+            for path, names in reversed(self._trainable_by_unit.items())
             if names <= final and names.isdisjoint(self._reduced)
         }
 
     @contextlib.contextmanager
-    def reducing(self, final: Set[str], reached: Set[str]) -> Iterator[None]:
-        """Wraps a backward pass, which then reduces each `held` unit as it leaves it.
+    def reduce_during_backward(self, final: Set[str], reached: Set[str]) -> Iterator[None]:
+        """Wraps a backward pass, in which FSDP reduces each reducible unit as the pass leaves it.
 
-        `reached` are the parameters in the pass's graph, which must be alike on all ranks.
+        `reached` names the parameters in the pass's graph, which must be the same on all ranks.
         """
-        due = {path: names for path, names in self.held(final).items() if names & reached}
-        with self._synchronising(list(due)):
+        reducible = self.reducible_units(final)
+        due = {path: names for path, names in reducible.items() if names & reached}
+        with self._gradient_sync_for(list(due)):
             yield
-        # FSDP does not hear of a pass that reaches a weight by way of no unit's output.
-        missed = {name for parameter, name in self.gathered.items() if parameter.grad is not None}
-        self._reduced.update(*(names for names in due.values() if names.isdisjoint(missed)))
+        # FSDP misses a unit if the pass reaches its weight without going through the unit's
+        # output. Such a weight still has its whole gradient, and has to be reduced later.
+        missed = {name for whole, name in self.gathered_names.items() if whole.grad is not None}
+        for names in due.values():
+            if names.isdisjoint(missed):
+                self._reduced |= names
 
-    def reduce(self, path: str) -> None:
-        """Starts the reduction of a `held` unit, between passes."""
-        with self._synchronising([path]):
+    def reduce_unit(self, path: str) -> None:
+        """Starts the reduction of one of the `reducible_units`, between passes."""
+        with self._gradient_sync_for([path]):
             self._run_empty_backward()
-        self._reduced |= self._trained[path]
+        self._reduced |= self._trainable_by_unit[path]
 
     @contextlib.contextmanager
-    def _synchronising(self, paths: list[str]) -> Iterator[None]:
+    def _gradient_sync_for(self, paths: list[str]) -> Iterator[None]:
+        """Lets FSDP reduce the gradients of these units, until the `with` block ends."""
         for path in paths:
             self._units[path].set_requires_gradient_sync(True, recurse=False)
         yield
@@ -315,25 +320,107 @@ class ShardedDataParallel:
             self._units[path].set_requires_gradient_sync(False, recurse=False)
 
     def _run_empty_backward(self) -> None:
-        """Has FSDP end a backward pass, when it reduces every unit that is set to synchronise.
+        """Runs a trivial backward pass, at whose end FSDP reduces the units that are set to sync.
 
-        No other public call does that for chosen units, in any release.
+        No other public call reduces chosen units, in any release of PyTorch.
         """
         with torch.enable_grad():
             leaf = torch.zeros((), device=self._device, requires_grad=True)
-            self.like_forward(torch.clone)(leaf).backward()
+            self.with_gathered_weights(torch.clone)(leaf).backward()
 
-    def begin(self, kind: str) -> None:
-        self._is_in_pass = True
-        if self._lockstep:
-            self._lockstep.begin(kind)
 
-    def after_pass(self) -> None:
-        self._is_in_pass = False
-        if self._lockstep:
-            self._lockstep.end()
+def _prepare_parameters(model: nn.Module, scalar_device: torch.device | str) -> None:
+    """Makes the parameters contiguous, as FSDP needs, and moves the scalars, which it ignores."""
+    for parameter in model.parameters():
+        if parameter.ndim == 0 and not parameter.is_meta:
+            parameter.data = parameter.data.to(scalar_device)
+        if not parameter.is_contiguous():
+            parameter.data = parameter.data.contiguous()
 
-    def release(self) -> None:
-        """Frees gathered weights that no backward pass will."""
-        for unit in self._units.values():
-            unit.reshard()
+
+def _shared_parameters(model: nn.Module, units: list[str]) -> set[nn.Parameter]:
+    """Returns the parameters that two units hold, or a unit and the root. The root gathers them."""
+    unit_modules = [model.get_submodule(path) for path in units]
+    holders = Counter(parameter for unit in unit_modules for parameter in unit.parameters())
+    pending = [model]
+    while pending:
+        module = pending.pop()
+        holders.update(module.parameters(recurse=False))
+        pending += [child for child in module.children() if child not in unit_modules]
+    return {parameter for parameter, count in holders.items() if count > 1}
+
+
+def _clone_output_views(_unit: object, _inputs: object, output: Any) -> Any:
+    """Replaces the views in a unit's output with copies. It is a forward hook.
+
+    A view that is later changed in place loses the hook with which FSDP gathers the unit's weights
+    again for the backward pass.
+    """
+
+    def is_view(leaf: object) -> bool:
+        return isinstance(leaf, Tensor) and leaf.requires_grad and compat.is_view(leaf)
+
+    if not any(map(is_view, compat.tree_leaves(output))):
+        return None
+    return compat.tree_map(lambda leaf: leaf.clone() if is_view(leaf) else leaf, output)
+
+
+class LockstepCheck:
+    """Checks that sharded ranks gather the same units in the same order.
+
+    If they did not, they would hang or, worse, exchange the weights of two units of equal size.
+
+    A pass is a sequence of events, such as "the forward pass of blocks.3", and the events so far
+    are its *path*. Each rank remembers which event followed each path. The ranks compare an event
+    only where it is not the remembered one, so a pass that takes a known path costs no traffic.
+    """
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._group = mesh.new_host_group("replicate", "shard")
+        self._rank = mesh.rank
+        # The event that followed each path on all ranks, or None if several events have.
+        self._next_event: dict[int, str | None] = {}
+        # A hash of the current path, or None outside a pass.
+        self._path: int | None = None
+
+    def begin_pass(self, kind: str) -> None:
+        """Starts a path. Passes of different kinds are remembered separately."""
+        self._path = derive_key(kind)
+
+    def end_pass(self) -> None:
+        """Ends the path, and checks that the other ranks end theirs here too."""
+        self.check("the end of the pass")
+        self._path = None
+
+    def check(self, event: str) -> None:
+        """Adds an event to the path, and raises if another rank has reached a different one."""
+        if self._path is None:
+            return
+        expected = self._next_event.get(self._path)
+        if expected != event:
+            self._compare_with_other_ranks(event, expected)
+            if len(self._next_event) < _MAX_REMEMBERED_PATHS or expected is not None:
+                is_known_path = self._path in self._next_event
+                self._next_event[self._path] = None if is_known_path else event
+        self._path = derive_key(self._path, event)
+
+    @waits_for_ranks
+    def _compare_with_other_ranks(self, event: str, expected: str | None) -> None:
+        code = derive_key(event) >> 2
+        extremes = torch.tensor([code, -code], device="cpu")
+        work = dist.all_reduce(extremes, dist.ReduceOp.MAX, self._group, async_op=True)
+        done = threading.Event()
+        work.get_future().add_done_callback(lambda _: done.set())
+        # A rank that reached the expected event never comes here. It waits in the collective of
+        # that event's unit, so only a timeout can reveal it.
+        timeout = LOCKSTEP_TIMEOUT.total_seconds() if expected else None
+        if done.wait(timeout):
+            work.wait()
+            if extremes.tolist() == [code, -code]:
+                return
+        raise OarlockError(
+            f"Sharded ranks took different paths through the model: rank {self._rank} reached "
+            f"{event}, and another did not. Every rank must run the same blocks in the same "
+            "order. Set plan.blocks to modules that hold the branches inside them "
+            "(plan.blocks=[] for the whole model), or use mesh.replicate without offloading."
+        )

@@ -1,11 +1,19 @@
-"""Joins the axes, so that after a step every gradient is the sum over the global batch."""
+"""Sums the gradients over all axes, so that after a step each is the sum over the global batch.
+
+One rule serves every layout: a gradient is summed over all the ranks that hold the same part of its
+parameter. That is enough because the backward of every collective inside the model is its exact
+adjoint (see `distributed.collectives`). FSDP sums over the axes that it manages. The buckets of
+`data_parallel` sum over the other axes, and last over the pipeline stages that share a weight.
+
+Clipping comes later, in `optim.optimizer`.
+"""
 
 import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -22,214 +30,276 @@ from oarlock.rank_waits import waits_for_ranks
 if TYPE_CHECKING:
     from oarlock.parallel.fsdp import ShardedDataParallel
 
+Params = ParamSpec("Params")
+Result = TypeVar("Result")
 
-def _split_axes(parameter: Any) -> dict[str, int]:
+
+def _split_axes(parameter: Tensor) -> dict[str, int]:
+    """Returns the size of each mesh axis that splits the parameter."""
     mesh = getattr(parameter, "device_mesh", None)
-    axes = sharded_dims(parameter)
-    return {mesh.mesh_dim_names[axis]: mesh.size(axis) for axis in axes} if mesh else {}
+    if not mesh:
+        return {}
+    return {mesh.mesh_dim_names[axis]: mesh.size(axis) for axis in sharded_dims(parameter)}
 
 
 class GradientSync:
-    """Each is summed over all the ranks that hold the same part of its parameter."""
+    """Keeps the ranks' gradients in sync, on any combination of axes.
+
+    The engine wraps each forward and backward pass in one of the context managers here, and calls
+    `finish_step` after a step's last pass. All ranks construct this together.
+
+    Args:
+        parameters: This rank's parameters other than tables, under their names in the whole model.
+        fsdp: The sharded model, or None if the weights are neither sharded nor offloaded.
+        tables: The model's embedding tables, which exchange their own gradients.
+
+    Attributes:
+        replica_counts: For each trainable parameter, how many ranks hold the same part of it as
+            this rank does, this rank included.
+    """
 
     def __init__(
         self,
         parameters: Mapping[str, nn.Parameter],
         mesh: Mesh,
-        shards: "ShardedDataParallel | None",
+        fsdp: "ShardedDataParallel | None",
         tables: EmbeddingTables,
     ) -> None:
         self._mesh = mesh
-        self._shards = shards
+        self._fsdp = fsdp
         self._tables = tables
         tables.set_lookup_listener(self.check_lockstep)
-        self._parameters = {n: p for n, p in parameters.items() if p.requires_grad}
-        self._managed = shards.managed if shards else set()
-        stages: dict[str, set[int]] = {}
-        for stage, names in mesh.all_gather_object(
-            (mesh.coordinates["pipeline"], list(self._parameters))
-        ):
-            for name in names:
-                stages.setdefault(name, set()).add(stage)
-        self._every_name = list(stages)
-        self.replica_counts = {
-            name: len(stages[name]) * mesh.layout.stage_ranks // math.prod(_split_axes(p).values())
-            for name, p in self._parameters.items()
-        }
-        """How many ranks hold the same part as this one."""
-        self._sums = self._sums_within_stage() + self._sums_across_stages(stages)
-        self._overlap = self._overlap_if_useful()
-        self._usage: dist.Work | None = None
-        self._is_last_pass = False
-        self._complete: Set[str] = frozenset()
-        """The parameters whose stages have made their last pass of this step."""
+        self._parameters = {name: p for name, p in parameters.items() if p.requires_grad}
+        self._fsdp_names = fsdp.managed_names if fsdp else set()
 
-    def _sums_within_stage(self) -> list[GradientReducer]:
-        layout = self._mesh.layout
-        kinds = dict[Any, dict[str, nn.Parameter]]()
+        holding_stages = self._find_holding_stages()
+        self._names_on_all_stages = list(holding_stages)
+        self.replica_counts: dict[str, int] = {}
         for name, parameter in self._parameters.items():
-            split = _split_axes(parameter)
-            is_managed = name in self._managed
-            axes = (
-                ["expert_replicate"]
-                if "expert" in split
-                else ["replicate", "shard", "context", "tensor"]
-            )
-            # FSDP has summed over its own axes.
-            axes = [
-                a for a in axes if a not in split and not (is_managed and a.endswith("replicate"))
-            ]
-            if axes := [axis for axis in axes if getattr(layout, axis) > 1]:
-                kinds.setdefault((is_managed, *axes), {})[name] = parameter
-        wanted = sorted(
-            {kind for theirs in self._mesh.all_gather_object(list(kinds)) for kind in theirs}
-        )
-        groups = {kind: self._mesh.new_group(*kind[1:]) for kind in wanted}
-        return [self._replicas(kinds[k], groups[k], watch=not k[0]) for k in wanted if k in kinds]
+            holders = len(holding_stages[name]) * mesh.layout.stage_ranks
+            self.replica_counts[name] = holders // math.prod(_split_axes(parameter).values())
 
-    def _replicas(
-        self, held: Mapping[str, nn.Parameter], group: Any, watch: bool
-    ) -> GradientReducer:
-        return GradientReducer(
-            held, group, watch, is_async=not self._mesh.uses_shared_memory(group)
-        )
+        self._reducers = self._reducers_within_stage() + self._reducers_for_ties(holding_stages)
+        self._overlap = self._overlap_if_useful()
+        self._usage_work: dist.Work | None = None
+        self._is_last_pass = False
+        # The parameters whose pipeline stages have made their last pass of this step.
+        self._complete: Set[str] = frozenset()
 
-    def _overlap_if_useful(self) -> ReductionOverlap | None:
-        """A sum that blocks gains nothing from an early start, and a lone one has none."""
-        mesh = self._mesh
-        if mesh.layout.stage_ranks == 1:
-            return None
-        watched = (bucket for replicas in self._sums for bucket in replicas.watched)
-        # The gradient of an offloaded scalar arrives on another of autograd's threads.
-        buckets = [b for b in watched if b.is_async and b.flat.device == mesh.device]
-        # Outside a pipeline, FSDP reduces within every backward pass.
-        is_held = mesh.layout.pipeline > 1 and not mesh.uses_shared_memory(mesh.host_group)
-        shards = self._shards if is_held and self._parameters else None
-        if not any(mesh.all_gather_object(len(buckets) > 1 or shards is not None)):
-            return None
-        return ReductionOverlap(self._parameters, buckets, shards, mesh.new_host_group(*STAGE_AXES))
+    def _find_holding_stages(self) -> dict[str, set[int]]:
+        """Returns the pipeline ranks that hold each trainable parameter of the whole model."""
+        local = (self._mesh.coordinates["pipeline"], list(self._parameters))
+        holding_stages: dict[str, set[int]] = {}
+        for stage, names in self._mesh.all_gather_object(local):
+            for name in names:
+                holding_stages.setdefault(name, set()).add(stage)
+        return holding_stages
 
-    def _sums_across_stages(self, stages: Mapping[str, set[int]]) -> list[GradientReducer]:
-        """For tied weights."""
-        sums = []
+    def _axes_to_sum(self, name: str) -> tuple[str, ...]:
+        """Returns the axes within a stage over which a parameter's buckets have to sum."""
+        split = _split_axes(self._parameters[name])
+        if "expert" in split:
+            axes = ["expert_replicate"]
+        else:
+            axes = ["replicate", "shard", "context", "tensor"]
+        if name in self._fsdp_names:  # FSDP sums over the replicas itself.
+            axes = [axis for axis in axes if not axis.endswith("replicate")]
+        layout = self._mesh.layout
+        return tuple(axis for axis in axes if axis not in split and getattr(layout, axis) > 1)
+
+    def _reducers_within_stage(self) -> list[GradientReducer]:
+        """Returns a reducer for each set of axes over which some of the parameters are summed."""
+        # A key says whether FSDP reduces the parameters first, and which axes are left to sum.
+        by_key: dict[tuple[bool, tuple[str, ...]], dict[str, nn.Parameter]] = {}
+        for name, parameter in self._parameters.items():
+            axes = self._axes_to_sum(name)
+            if axes:
+                by_key.setdefault((name in self._fsdp_names, axes), {})[name] = parameter
+        # Every rank has to create every group, also those that only other stages use.
+        keys_by_rank = self._mesh.all_gather_object(list(by_key))
+        keys = sorted({key for rank_keys in keys_by_rank for key in rank_keys})
+        groups = [self._mesh.new_group(*axes) for _, axes in keys]
+        reducers = []
+        for key, group in zip(keys, groups, strict=True):
+            if key in by_key:
+                follows_fsdp, _ = key
+                reducers.append(self._make_reducer(by_key[key], group, use_hooks=not follows_fsdp))
+        return reducers
+
+    def _reducers_for_ties(self, holding_stages: Mapping[str, set[int]]) -> list[GradientReducer]:
+        """Returns reducers that sum tied weights over the pipeline stages that hold them."""
+        reducers = []
         pipelines = self._mesh.layout.groups(("pipeline",))
-        for holders in sorted({tuple(sorted(held)) for held in stages.values() if len(held) > 1}):
+        shared_by = {tuple(sorted(stages)) for stages in holding_stages.values() if len(stages) > 1}
+        for holders in sorted(shared_by):
             ranks = [[pipeline[stage] for stage in holders] for pipeline in pipelines]
             group = self._mesh.new_group_among(ranks)
             if self._mesh.coordinates["pipeline"] in holders:
-                tied = {
-                    n: self._parameters[n] for n, held in stages.items() if held == set(holders)
-                }
-                sums.append(self._replicas(tied, group, watch=False))
-        return sums
+                names = [name for name, stages in holding_stages.items() if stages == set(holders)]
+                tied = {name: self._parameters[name] for name in names}
+                reducers.append(self._make_reducer(tied, group, use_hooks=False))
+        return reducers
+
+    def _make_reducer(
+        self, parameters: Mapping[str, nn.Parameter], group: dist.ProcessGroup, use_hooks: bool
+    ) -> GradientReducer:
+        is_async = not self._mesh.uses_shared_memory(group)
+        return GradientReducer(parameters, group, use_hooks, is_async)
+
+    def _overlap_if_useful(self) -> ReductionOverlap | None:
+        """Returns the object that starts sums early, or None if no rank would gain by that.
+
+        An all-reduce that blocks gains nothing from an early start. Nor does a single bucket, which
+        is not full until the pass ends.
+        """
+        mesh = self._mesh
+        if mesh.layout.stage_ranks == 1:
+            return None
+        hooked = (bucket for reducer in self._reducers for bucket in reducer.hooked_buckets)
+        # An offloaded scalar is left out: its gradient arrives on another of autograd's threads.
+        buckets = [b for b in hooked if b.is_async and b.flat.device == mesh.device]
+        # Outside a pipeline, FSDP already reduces during every backward pass.
+        can_overlap_fsdp = mesh.layout.pipeline > 1 and not mesh.uses_shared_memory(mesh.host_group)
+        fsdp = self._fsdp if can_overlap_fsdp and self._parameters else None
+        if not any(mesh.all_gather_object(len(buckets) > 1 or fsdp is not None)):
+            return None
+        return ReductionOverlap(self._parameters, buckets, fsdp, mesh.new_host_group(*STAGE_AXES))
 
     @property
     def needs_every_rank(self) -> bool:
         """Whether a rank with no samples must still take part in each forward pass."""
-        return self._shards is not None or self._mesh.layout.expert > 1 or self._tables.are_sharded
-
-    @waits_for_ranks
-    def close(self) -> None:
-        for replicas in self._sums:
-            replicas.close()
-        # After an error it may never end, and its own would hide that one.
-        with contextlib.suppress(RuntimeError):
-            if self._usage:
-                self._usage.wait(timedelta(seconds=5))
+        return self._fsdp is not None or self._mesh.layout.expert > 1 or self._tables.are_sharded
 
     @contextlib.contextmanager
     def training_pass(self, is_first: bool, is_last: bool) -> Iterator[None]:
+        """Wraps the forward and backward pass of one micro-batch, outside a pipeline.
+
+        The flags say whether it is the first and whether it is the last micro-batch of the step.
+        """
         self._is_last_pass = is_last
-        if self._shards:
-            self._shards.before_pass(is_first, is_last)
+        if self._fsdp:
+            self._fsdp.begin_training_pass(is_first, is_last)
         yield
-        if self._shards:
-            self._shards.after_pass()
+        if self._fsdp:
+            self._fsdp.end_pass()
 
     def backward_pass(self, root: Tensor) -> contextlib.AbstractContextManager[None]:
-        """Wraps the backward pass of a `training_pass`. The last one starts the sums."""
-        return self.last_backward([root], self._parameters.keys() if self._is_last_pass else set())
+        """Wraps the backward pass within a `training_pass`. The step's last one starts the sums."""
+        final = self._parameters.keys() if self._is_last_pass else set[str]()
+        return self.last_backward([root], final)
 
     def last_backward(
         self, roots: Sequence[Tensor], final: Set[str]
     ) -> contextlib.AbstractContextManager[None]:
-        """Wraps a backward pass after which the gradients in `final` change no more."""
+        """Wraps the last backward pass of a step that changes the gradients named in `final`."""
         if self._overlap is None or not final:
             return contextlib.nullcontext()
-        self._tables.end_pass()  # Or a rank that is still at a lookup would never come.
+        # A rank that is still waiting at a table lookup would never compare its graph with ours.
+        self._tables.end_pass()
         return self._overlap.last_backward(roots, final, self._complete)
 
+    def pipeline_step(self) -> contextlib.AbstractContextManager[None]:
+        """Wraps all the passes of a pipeline's step, so that FSDP gathers and reduces only once."""
+        return self._fsdp.pipeline_step() if self._fsdp else contextlib.nullcontext()
+
     def finish_stage(self, final: Set[str], compute: Callable[[set[Tensor]], None]) -> None:
-        """Starts the sums of the gradients in `final`, each once `compute` has finished it."""
+        """Starts to sum the gradients named in `final`, after a pipeline stage's last pass.
+
+        Just before a sum starts, `compute` is called with its leaf tensors, and has to finish any
+        of their gradients that the schedule deferred.
+        """
         self._complete = final
         if self._overlap:
             self._overlap.start_sums(final, compute)
 
-    def pipeline_step(self) -> contextlib.AbstractContextManager[None]:
-        return self._shards.holding() if self._shards else contextlib.nullcontext()
-
     @contextlib.contextmanager
     def forward_pass(self, kind: str = "forward") -> Iterator[None]:
-        if self._shards:
-            self._shards.begin(kind)
+        """Wraps a forward pass outside `training_pass`, as in evaluation or in a pipeline.
+
+        `kind` names the pass, so that the lockstep check compares it with passes of the same kind.
+        """
+        if self._fsdp:
+            self._fsdp.begin_pass(kind)
         yield
-        if self._shards:
-            self._shards.after_pass()
+        if self._fsdp:
+            self._fsdp.end_pass()
 
     def end_forward(self, is_training: bool) -> None:
-        """Replicas in training wait for nothing until the step ends, and are checked then."""
-        if self._shards or not is_training:
+        """Checks that no other rank is still waiting for a block's weights or a table lookup.
+
+        Unsharded ranks in training wait for nothing until the step ends, so they are checked then.
+        """
+        if self._fsdp or not is_training:
             self.check_lockstep("the end of forward")
             self._tables.end_pass()
 
     def check_lockstep(self, event: str) -> None:
-        """Something that all sharded ranks have to do at the same point of a pass."""
-        if self._shards:
-            self._shards.reach(event)
+        """Checks that all sharded ranks reach `event` at the same point of the current pass."""
+        if self._fsdp:
+            self._fsdp.check_lockstep(event)
 
-    def with_gathered_weights(self, function: Any) -> Any:
-        """Around this method or part of the model, weights are gathered as for `forward`."""
-        return self._shards.like_forward(function) if self._shards else function
+    def with_gathered_weights(self, function: Callable[Params, Result]) -> Callable[Params, Result]:
+        """Wraps a method or a part of the model, so that FSDP gathers weights as for `forward`."""
+        return self._fsdp.with_gathered_weights(function) if self._fsdp else function
 
     def reshard(self) -> None:
-        if self._shards:
-            self._shards.release()
+        """Frees any whole weights that FSDP has gathered, so that the parameters are the shards."""
+        if self._fsdp:
+            self._fsdp.reshard()
 
     def finish_step(self) -> None:
-        """As in one process, a parameter that no sample used ends with no gradient, not zeros."""
+        """Completes all the sums of a step.
+
+        A parameter that no rank used ends with no gradient, as it would in one process. With a
+        gradient of zeros, the optimizer would still apply momentum and weight decay to it.
+        """
         self._complete = frozenset()
         self._tables.finish_step()
-        if self._mesh.size == 1 and not self._shards:
+        if self._mesh.size == 1 and not self._fsdp:
             return
-        used = {n for n, p in self._parameters.items() if p.grad is not None} - self._managed
-        used |= self._shards.used if self._shards else set()
-        used_anywhere = self._compare_usage(used)
-        for replicas in self._sums:
-            replicas.finish()
-        if len(used) < len(self._parameters):  # Or this rank need not wait for the answer.
-            for name in self._parameters.keys() - used_anywhere():
+        used = {name for name, p in self._parameters.items() if p.grad is not None}
+        if self._fsdp:  # FSDP gives zeros to unused parameters, so it keeps its own list.
+            used = (used - self._fsdp_names) | self._fsdp.used_names
+        wait_for_usage = self._start_usage_exchange(used)
+        for reducer in self._reducers:
+            reducer.finish()
+        # A rank that used every parameter need not wait to hear what the others used.
+        if len(used) < len(self._parameters):
+            for name in self._parameters.keys() - wait_for_usage():
                 self._parameters[name].grad = None
 
     @waits_for_ranks
-    def _compare_usage(self, used: set[str]) -> Callable[[], set[str]]:
-        """Starts to, on the host, and gives a function that waits for the end."""
+    def _start_usage_exchange(self, used: set[str]) -> Callable[[], set[str]]:
+        """Starts to tell the other ranks, on the host, which parameters this rank has used.
+
+        Returns a function that waits for the exchange, and gives the names that any rank used.
+        """
         mesh = self._mesh
-        names = self._every_name
+        names = self._names_on_all_stages
         if mesh.size == 1 or not names:
             return lambda: used
         if mesh.uses_shared_memory(mesh.host_group):
-            everyones = mesh.all_gather_object(used)
-            return lambda: used.union(*everyones)
+            used_by_rank = mesh.all_gather_object(used)
+            return lambda: used.union(*used_by_rank)
         flags = torch.tensor([name in used for name in names], dtype=torch.uint8, device="cpu")
-        if self._usage:
-            self._usage.wait()
-        self._usage = work = dist.all_reduce(
-            flags, dist.ReduceOp.MAX, mesh.host_group, async_op=True
-        )
+        if self._usage_work:
+            self._usage_work.wait()
+        work = dist.all_reduce(flags, dist.ReduceOp.MAX, mesh.host_group, async_op=True)
+        self._usage_work = work
 
         @waits_for_ranks
-        def answer() -> set[str]:
+        def wait_for_usage() -> set[str]:
             work.wait()
             return set(itertools.compress(names, flags.tolist()))
 
-        return answer
+        return wait_for_usage
+
+    @waits_for_ranks
+    def close(self) -> None:
+        """Removes the hooks, and waits briefly for an exchange that is still under way."""
+        for reducer in self._reducers:
+            reducer.close()
+        # After an error the exchange may never end, and its own error would hide the first one.
+        with contextlib.suppress(RuntimeError):
+            if self._usage_work:
+                self._usage_work.wait(timedelta(seconds=5))

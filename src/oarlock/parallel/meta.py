@@ -1,8 +1,8 @@
-"""Builds a model without memory for its parameters, and allocates each rank's shards.
+"""Builds and runs a model on the meta device, where tensors have shapes but no memory.
 
-Stands for the weight of a table that is too large to build whole, and refuses to be written.
-
-Runs the model on the meta device in a fork, where a cache that it fills does no harm.
+A model that is too large for one rank is constructed under `parameters_on_meta`. After it has been
+split, `allocate` gives memory to this rank's shards, and `sharded_init` or a checkpoint fills them.
+`run_in_subprocess` runs a model on the meta device without side effects, to trace or measure it.
 """
 
 import contextlib
@@ -21,14 +21,24 @@ from oarlock.distributed.child_processes import exit_with_parent
 from oarlock.errors import InputError, OarlockError
 from oarlock.settings.registry import format_error
 
+Result = TypeVar("Result")
+
+# These methods are named like in-place operators, but change no values.
+_HARMLESS_IN_PLACE = ("requires_grad_", "share_memory_")
+
 
 @contextlib.contextmanager
 def parameters_on_meta() -> Iterator[None]:
-    """Buffers and plain tensors stay real, so rotary tables and masks are right by construction."""
+    """Moves each parameter to the meta device when a module registers it.
 
+    Buffers and plain tensors stay real, so rotary tables and masks get their values from the
+    constructor as usual.
+    """
+
+    # The hook may return a replacement, although PyTorch's annotation says that it returns None.
     def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta:
-            return None  # It is being tied.
+            return None  # The parameter is being tied to another layer, so it must stay itself.
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     with register_module_parameter_registration_hook(to_meta):
@@ -37,100 +47,117 @@ def parameters_on_meta() -> Iterator[None]:
 
 @contextlib.contextmanager
 def hide_parameters(parameters: Iterable[tuple[nn.Module, str]]) -> Iterator[None]:
-    """Takes these out of their modules meanwhile, away from code that goes through them all."""
+    """Takes parameters out of their modules for a `with` block, so that `parameters()` omits them.
+
+    Each is given as a module and the parameter's name in that module.
+    """
     slots = [(compat.parameter_and_buffer_dicts(module)[0], name) for module, name in parameters]
-    taken = [table.pop(name) for table, name in slots]
+    hidden = [registry.pop(name) for registry, name in slots]
     try:
         yield
     finally:
-        for (table, name), parameter in zip(slots, taken, strict=True):
-            table[name] = parameter
+        for (registry, name), parameter in zip(slots, hidden, strict=True):
+            registry[name] = parameter
 
 
 def allocate(model: nn.Module, device: torch.device, buffer_device: torch.device) -> list[str]:
-    """Like `to_empty`, but keeps ties and real buffers. Returns the names of what has no values."""
-    empty = []
+    """Gives uninitialised memory to the model's meta tensors, and returns their names.
+
+    Unlike `Module.to_empty`, it keeps weights tied, and leaves real tensors alone.
+    """
+    allocated = []
     for name, parameter in model.named_parameters():
         if parameter.is_meta:
             real = nn.Parameter(torch.empty_like(parameter, device=device), parameter.requires_grad)
             torch.utils.swap_tensors(parameter, real)
-            empty.append(name)
+            allocated.append(name)
     for name, buffer in model.named_buffers():
         if buffer.is_meta:
             torch.utils.swap_tensors(buffer, torch.empty_like(buffer, device=buffer_device))
-            empty.append(name)
-    return empty
-
-
-_HARMLESS = ("requires_grad_", "share_memory_")
-
-
-def _refusal() -> InputError:
-    return InputError(
-        "the constructor writes to a table which is too large to be built whole, or is under "
-        "meta_device. "
-        "Give the table an init_std, or load it with init_from."
-    )
+            allocated.append(name)
+    return allocated
 
 
 class UnbuiltParameter(nn.Parameter):
-    """A meta tensor that does not say so, because some of `nn.init` would pass over it."""
+    """The weight of an embedding table that is too large to build whole. It raises if written to.
+
+    It is a meta tensor, so a value that the model's constructor wrote would be silently lost. Its
+    `is_meta` is False, because some functions of `nn.init` would otherwise skip it without writing.
+    """
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        name = function.__name__
-        target = kwargs.get("out", args[0] if args else kwargs.get("tensor"))
         if function == Tensor.is_meta.__get__:  # type: ignore[attr-defined]
             return False
-        is_in_place = name.endswith("_") and not name.endswith("__") and name not in _HARMLESS
-        is_written = is_in_place or name == "__setitem__" or "out" in kwargs
-        if function == Tensor.data.__set__:  # type: ignore[attr-defined]
-            is_written = args[1].device.type != "meta"
-        if is_written and isinstance(target, cls):
-            raise _refusal()
+        if isinstance(_written_tensor(function, args, kwargs), cls):
+            raise InputError(
+                "the constructor writes to a table which is too large to be built whole, or is "
+                "under meta_device. Give the table an init_std, or load it with init_from."
+            )
         result = nn.Parameter.__torch_function__(function, types, args, kwargs)
-        if (
-            type(result) is Tensor
-            and result.is_meta
-            and (name in ("__get__", "detach") or compat.is_view(result))
-        ):
-            result.__class__ = cls
+        if type(result) is Tensor and result.is_meta:
+            # A write through an alias, such as `.data`, `.detach()` or a view, has to raise too.
+            is_alias = function.__name__ in ("__get__", "detach") or compat.is_view(result)
+            if is_alias:
+                result.__class__ = cls
         return result
 
 
-Result = TypeVar("Result")
+def _written_tensor(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    """Returns the argument that a PyTorch function writes values to, or None if there is none."""
+    name = function.__name__
+    if function == Tensor.data.__set__:  # type: ignore[attr-defined]
+        return args[0] if args[1].device.type != "meta" else None
+    if "out" in kwargs:
+        return kwargs["out"]
+    is_in_place = name.endswith("_") and not name.endswith("__") and name not in _HARMLESS_IN_PLACE
+    if is_in_place or name == "__setitem__":
+        return args[0] if args else kwargs.get("tensor")
+    return None
 
 
 class SubprocessFailure(Exception):
-    """Most often the model reads values, which the meta device does not have."""
+    """A function failed under `run_in_subprocess`, or gave no result.
+
+    Most often the model has read values from a tensor, which the meta device does not have.
+    """
 
 
 def run_in_subprocess(work: Callable[[], Result], seconds: float | None = None) -> Result:
+    """Calls `work` in a forked process, and returns its result, which must be picklable.
+
+    A model may fill caches while it runs on the meta device. In a fork, they do the real run no
+    harm.
+
+    Raises:
+        OarlockError: If `work` raises one.
+        SubprocessFailure: If `work` raises anything else, dies, or takes longer than `seconds`.
+    """
     context = multiprocessing.get_context("fork")
     reader, writer = context.Pipe(duplex=False)
 
-    def answer() -> None:
+    def run_in_child() -> None:
         try:
             exit_with_parent()
-            torch.set_num_threads(1)  # The parent's threads are not here.
+            torch.set_num_threads(1)  # A fork does not have the parent's threads.
             with torch.autograd.set_multithreading_enabled(False):
                 writer.send(work())
+        except OarlockError as error:
+            writer.send(error)
         except Exception as error:
-            writer.send(
-                error if isinstance(error, OarlockError) else SubprocessFailure(format_error(error))
-            )
+            writer.send(SubprocessFailure(format_error(error)))
         finally:
             os._exit(0)
 
-    process = context.Process(target=answer)
+    process = context.Process(target=run_in_child)
     with reader, writer:
         process.start()
         try:
-            is_done = reader in wait([reader, process.sentinel], seconds)
-            result = reader.recv() if is_done else SubprocessFailure("it gave no result")
+            has_result = reader in wait([reader, process.sentinel], seconds)
+            result = reader.recv() if has_result else SubprocessFailure("it gave no result")
         finally:
             process.kill()
             process.join()

@@ -1,4 +1,13 @@
-"""One table's rows on this rank: lookups from all ranks, and the gradients that come back."""
+"""Looks up the rows of an embedding table that is split over ranks, and collects their gradients.
+
+Each rank holds a range of a sharded table's rows. A lookup sends each id to the rank that holds it,
+and gets the rows back, with all-to-alls. The gradients of those rows travel the other way when the
+step ends. They are sparse: a rank ends up with the rows that were used and a gradient for each,
+from which `optim.row_optimizer` updates the table.
+
+A replicated table is looked up locally, and its ranks exchange only their gradients. `tables`
+decides how each table is laid out.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,47 +21,88 @@ from oarlock.distributed.collectives import GroupInfo, all_to_all
 from oarlock.errors import InputError, OarlockError
 from oarlock.nn.table import Table
 
+_END_OF_PASS = 0
+
+
+class _ExchangeSizes(NamedTuple):
+    """How many ids this rank sends to each rank, and how many it receives from each."""
+
+    sent: list[int]
+    received: list[int]
+
 
 class _Lookup(NamedTuple):
+    """A lookup of this step, whose gradient has yet to be collected.
+
+    Attributes:
+        rows: The rows that this rank asked for, as a leaf tensor. Their gradient is sent when the
+            step ends, so the backward pass waits for no other rank.
+        served: The indices of the local rows that the lookup read, for this rank or for others.
+        sizes: The sizes of the exchange of ids, or None if the table is not sharded.
+    """
+
     rows: Tensor
-    """A leaf. Its gradient is sent when the step ends, so the backward pass waits for no rank."""
     served: Tensor
-    """The rows of this rank's part that the lookup read, for whichever rank."""
-    sizes: tuple[list[int], list[int]] | None = None
+    sizes: _ExchangeSizes | None
 
 
 class LookupRouter:
-    """Tells each rank how much to expect, and checks that all are at the same point."""
+    """Tells each rank how many ids to expect, and checks that all are at the same lookup.
 
-    def __init__(self, team: GroupInfo, device: torch.device) -> None:
-        self.team = team
+    All tables of a pipeline stage share one router.
+
+    Attributes:
+        announce: A function that is called with a description of each lookup before it starts. It
+            lets FSDP notice a rank that is waiting for a block's weights instead.
+    """
+
+    def __init__(self, group: GroupInfo, device: torch.device) -> None:
+        self.group = group
         self.device = device
         self._events = ["the end of the pass"]
         self.announce: Callable[[str], None] = lambda event: None
-        """Hears of each lookup first, in case another rank is waiting for a block's weights."""
 
-    def register(self, event: str) -> int:
-        self._events.append(event)
+    def register_event(self, description: str) -> int:
+        """Returns a number that stands for an event, such as a lookup in one of the tables."""
+        self._events.append(description)
         return len(self._events) - 1
 
-    def sizes(self, sent: Tensor, event: int) -> tuple[list[int], list[int]]:
-        header = torch.stack([sent, torch.full_like(sent, event)], 1)
-        ones = [1] * self.team.size
-        theirs = all_to_all(header, ones, ones, self.team)
-        mine, received, events = torch.cat([sent[None], theirs.T]).tolist()
-        if (other := next((n for n in events if n != event), None)) is not None:
-            raise OarlockError(
-                f"One rank reached {self._events[event]} while another reached "
-                f"{self._events[other]}. All ranks must look up sharded tables in the same order, "
-                "if need be with no ids. A table with replicate=true is free of that."
-            )
-        return mine, received
+    def exchange_sizes(self, send_sizes: Tensor, event: int) -> _ExchangeSizes:
+        """Tells each rank how much this rank will send it. Raises if one is at another event."""
+        header = torch.stack([send_sizes, torch.full_like(send_sizes, event)], 1)
+        ones = [1] * self.group.size
+        headers = all_to_all(header, ones, ones, self.group)
+        # One `tolist` for all three, because each would wait for the device.
+        sent, received, events = torch.cat([send_sizes[None], headers.T]).tolist()
+        for other in events:
+            if other != event:
+                raise OarlockError(
+                    f"One rank reached {self._events[event]} while another reached "
+                    f"{self._events[other]}. All ranks must look up sharded tables in the same "
+                    "order, if need be with no ids. A table with replicate=true is free of that."
+                )
+        return _ExchangeSizes(sent, received)
 
     def end_pass(self) -> None:
-        self.sizes(torch.zeros(self.team.size, dtype=torch.long, device=self.device), 0)
+        """Checks that no other rank is still waiting for a lookup."""
+        nothing = torch.zeros(self.group.size, dtype=torch.long, device=self.device)
+        self.exchange_sizes(nothing, _END_OF_PASS)
 
 
 class TableShard:
+    """This rank's rows of one table, with the lookups and the sparse gradient of the current step.
+
+    Args:
+        is_sharded: Whether the ranks hold different rows. If not, each holds the whole table.
+        dtype: The dtype in which lookups return the rows.
+
+    Attributes:
+        mine: The ids of the rows that this rank holds.
+        replica_count: How many ranks hold those rows.
+        touched_rows: After `finish_step`, the local index of each row that the step used, once.
+        gradient: After `finish_step`, the gradient of each of the `touched_rows`.
+    """
+
     def __init__(
         self, path: str, table: Table, router: LookupRouter, is_sharded: bool, dtype: torch.dtype
     ) -> None:
@@ -60,70 +110,100 @@ class TableShard:
         self.table = table
         self.is_sharded = is_sharded
         self._router = router
-        self._team = router.team
+        self._group = router.group
         self._dtype = dtype
-        self._event = router.register(f"the table {path}")
-        self.copies = 1 if is_sharded else self._team.size
-        self.mine = self._team.shard_range(table.rows) if is_sharded else range(table.rows)
+        self._event = router.register_event(f"the table {path}")
+        self.replica_count = 1 if is_sharded else self._group.size
+        self.mine = self._group.shard_range(table.rows) if is_sharded else range(table.rows)
+        # It is None outside a training step, and for a frozen table.
         self._lookups: list[_Lookup] | None = None
-        self.touched: Tensor | None = None
-        """After a step, the rows of this rank's part that it used, each once."""
+        self.touched_rows: Tensor | None = None
         self.gradient: Tensor | None = None
-        """Theirs."""
 
     @property
     def local(self) -> Tensor:
+        """This rank's rows of the weight, as a plain tensor."""
         return compat.local_tensor(self.table.weight).detach()
 
     def fetch(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
-        places = sizes = None
+        """Looks up rows by id. For a sharded table, all its ranks call this together.
+
+        Returns:
+            For a sharded table, a row for each distinct id, and the index into those rows of each
+            of the `ids`. For any other table, a row for each of the `ids`, and None.
+        """
+        inverse = None
         if self.is_sharded:
             self._router.announce(f"the table {self.path}")
-            unique, places = ids.unique(return_inverse=True)
-            most = len(GroupInfo(self._team.size).shard_range(self.table.rows))
-            bounds = torch.arange(self._team.size + 1, device=ids.device) * most
-            sent = torch.searchsorted(unique, bounds.clamp(max=self.table.rows)).diff()
-            sizes = self._router.sizes(sent, self._event)
-            if sum(sizes[0]) != len(unique):
-                raise self._out_of_range(ids)
-            served = (all_to_all(unique, *sizes, self._team) - self.mine.start).to(
-                self.local.device
-            )
-            rows = self.local.index_select(0, served).to(ids.device)
-            rows = all_to_all(rows, sizes[1], sizes[0], self._team)
+            distinct_ids, inverse = ids.unique(return_inverse=True)
+            lookup = self._fetch_from_owners(distinct_ids, ids)
         else:
-            served = ids.to(self.local.device, copy=True)
-            # A GPU's kernel would assert, after which the process could not use the GPU again.
-            if not served.is_cpu and self._are_stray(served).any():
-                raise self._out_of_range(ids)
-            try:
-                rows = self.local.index_select(0, served).to(ids.device)
-            except IndexError:
-                raise self._out_of_range(ids) from None
-        rows = rows.to(self._dtype)
-        if self._lookups is not None and torch.is_grad_enabled():
-            rows.requires_grad_()
-            note = self._lookups.append
-            if not compat.is_in_backward():
-                note(_Lookup(rows, served, sizes))
-            else:  # A rerun gets the gradient only under reentrant checkpointing.
-                rows.register_post_accumulate_grad_hook(lambda x: note(_Lookup(x, served, sizes)))
-        return rows, places
+            lookup = self._fetch_locally(ids)
+        rows = lookup.rows.to(self._dtype)
+        self._keep_for_gradient(lookup._replace(rows=rows))
+        return rows, inverse
 
-    def _are_stray(self, ids: Tensor) -> Tensor:
+    def _fetch_from_owners(self, distinct_ids: Tensor, ids: Tensor) -> _Lookup:
+        """Sends sorted ids to the ranks that hold their rows, and serves the other ranks' ids."""
+        group = self._group
+        rows_per_rank = len(GroupInfo(group.size).shard_range(self.table.rows))
+        bounds = torch.arange(group.size + 1, device=ids.device) * rows_per_rank
+        send_sizes = torch.searchsorted(distinct_ids, bounds.clamp(max=self.table.rows)).diff()
+        sizes = self._router.exchange_sizes(send_sizes, self._event)
+        if sum(sizes.sent) != len(distinct_ids):
+            raise self._out_of_range_error(ids)
+        requested = all_to_all(distinct_ids, sizes.sent, sizes.received, group)
+        served = (requested - self.mine.start).to(self.local.device)
+        replies = self.local.index_select(0, served).to(ids.device)
+        return _Lookup(all_to_all(replies, sizes.received, sizes.sent, group), served, sizes)
+
+    def _fetch_locally(self, ids: Tensor) -> _Lookup:
+        served = ids.to(self.local.device, copy=True)
+        # A GPU's kernel would assert, after which the process could not use the GPU again.
+        if not served.is_cpu and self._is_out_of_range(served).any():
+            raise self._out_of_range_error(ids)
+        try:
+            rows = self.local.index_select(0, served).to(ids.device)
+        except IndexError:
+            raise self._out_of_range_error(ids) from None
+        return _Lookup(rows, served, None)
+
+    def _keep_for_gradient(self, lookup: _Lookup) -> None:
+        """In training, makes a lookup's rows need a gradient, which `finish_step` collects."""
+        lookups = self._lookups
+        if lookups is None or not torch.is_grad_enabled():
+            return
+        rows, served, sizes = lookup
+        rows.requires_grad_()
+        if not compat.is_in_backward():
+            lookups.append(lookup)
+            return
+        # This is a recomputation. Its rows get a gradient only under reentrant checkpointing, so
+        # the lookup is kept only if one arrives.
+        rows.register_post_accumulate_grad_hook(
+            lambda leaf: lookups.append(_Lookup(leaf, served, sizes))
+        )
+
+    def _is_out_of_range(self, ids: Tensor) -> Tensor:
         return (ids < 0) | (ids >= self.table.rows)
 
-    def _out_of_range(self, ids: Tensor) -> InputError:
-        stray = ids[self._are_stray(ids)][0].item()
+    def _out_of_range_error(self, ids: Tensor) -> InputError:
+        bad_id = ids[self._is_out_of_range(ids)][0].item()
         return InputError(
-            f"The table {self.path} has {self.table.rows:,} rows, but got id {stray}."
+            f"The table {self.path} has {self.table.rows:,} rows, but got id {bad_id}."
         )
 
     def begin_step(self) -> None:
+        """Drops the last step's gradient, and starts to keep lookups if the table is trained."""
         self._lookups = [] if self.table.weight.requires_grad else None
-        self.touched = self.gradient = None
+        self.touched_rows = None
+        self.gradient = None
 
     def finish_step(self) -> None:
+        """Sends each lookup's gradient to the ranks that hold its rows, and sums them by row.
+
+        All ranks of the table call this together. It sets `touched_rows` and `gradient`.
+        """
         lookups = self._lookups
         self._lookups = None
         if lookups is None:
@@ -134,40 +214,52 @@ class TableShard:
                 "Call the table with the ids that are needed."
             )
         device = self.local.device
-        ids = [torch.empty(0, dtype=torch.long, device=device)]
+        # The empty tensors give the result its shape in a step without lookups.
+        indices = [torch.empty(0, dtype=torch.long, device=device)]
         gradients = [torch.empty(0, self.table.width, dtype=self._dtype, device=device)]
         while lookups:
             rows, served, sizes = lookups.pop()
             gradient = torch.zeros_like(rows) if rows.grad is None else rows.grad
-            ids.append(served)
-            gradients.append(
-                (all_to_all(gradient, *sizes, self._team) if sizes else gradient).to(device)
-            )
-        self._sum(_joined(ids), _joined(gradients))
-        if self.copies > 1:
-            self._sum_over_copies()
+            if sizes is not None:
+                gradient = all_to_all(gradient, sizes.sent, sizes.received, self._group)
+            indices.append(served)
+            gradients.append(gradient.to(device))
+        self._sum_by_row(_concatenate(indices), _concatenate(gradients))
+        if self.replica_count > 1:
+            self._sum_over_replicas()
 
-    def _sum(self, ids: Tensor, gradients: Tensor) -> None:
-        """By sorting, so that the order of the terms is the same on any device and any rank."""
-        ordered, order = ids.sort(stable=True)
-        self.touched, counts = ordered.unique_consecutive(return_counts=True)
-        self.gradient = F.embedding_bag(order, gradients, counts.cumsum(0) - counts, mode="sum")
+    def _sum_by_row(self, indices: Tensor, gradients: Tensor) -> None:
+        """Adds up the gradients that have the same index, into `touched_rows` and `gradient`.
 
-    def _sum_over_copies(self) -> None:
-        assert self.touched is not None and self.gradient is not None
-        mine = [part.to(self._router.device) for part in (self.touched, self.gradient)]
-        sizes = self._router.sizes(mine[0].new_full((self.copies,), len(mine[0])), self._event)
-        parts = (all_to_all(torch.cat([part] * self.copies), *sizes, self._team) for part in mine)
-        self._sum(*(part.to(self.local.device) for part in parts))
+        A stable sort gives the terms the same order on any device and any rank.
+        """
+        sorted_indices, order = indices.sort(stable=True)
+        self.touched_rows, counts = sorted_indices.unique_consecutive(return_counts=True)
+        offsets = counts.cumsum(0) - counts
+        self.gradient = F.embedding_bag(order, gradients, offsets, mode="sum")
+
+    def _sum_over_replicas(self) -> None:
+        """Sends this rank's sparse gradient to every replica, and sums all that arrive."""
+        assert self.touched_rows is not None and self.gradient is not None
+        indices = self.touched_rows.to(self._router.device)
+        gradient = self.gradient.to(self._router.device)
+        send_sizes = indices.new_full((self.replica_count,), len(indices))
+        sizes = self._router.exchange_sizes(send_sizes, self._event)
+
+        def gather(tensor: Tensor) -> Tensor:
+            copies = torch.cat([tensor] * self.replica_count)
+            return all_to_all(copies, sizes.sent, sizes.received, self._group).to(self.local.device)
+
+        self._sum_by_row(gather(indices), gather(gradient))
 
     def dense_gradient(self) -> Tensor | None:
-        """Of this rank's part. Only to look at: no step makes it."""
-        if self.touched is None or self.gradient is None:
+        """Returns the gradient of all this rank's rows, for inspection. No step needs it."""
+        if self.touched_rows is None or self.gradient is None:
             return None
         zeros = torch.zeros_like(self.local, dtype=self.gradient.dtype)
-        return zeros.index_copy_(0, self.touched, self.gradient)
+        return zeros.index_copy_(0, self.touched_rows, self.gradient)
 
 
-def _joined(parts: list[Tensor]) -> Tensor:
-    """The first is empty."""
-    return parts[1] if len(parts) == 2 else torch.cat(parts)
+def _concatenate(tensors: list[Tensor]) -> Tensor:
+    """Concatenates tensors of which the first is empty, without a copy if only one follows it."""
+    return tensors[1] if len(tensors) == 2 else torch.cat(tensors)

@@ -1,9 +1,25 @@
-"""Tensor parallel. Split weights are DTensors; the layers compute on plain, local tensors."""
+"""Tensor parallelism (`mesh.tensor`): linear layers are split between ranks, as in Megatron-LM.
+
+The plan lists the layers to split:
+
+- A `columns` layer is split by its output features. It reads the whole input, and each rank
+  computes a part of the output, such as some of the attention heads.
+- A `rows` layer is split by its input features. It reads that split activation, and an all-reduce
+  sums the ranks' partial outputs.
+- A `vocabulary` layer is an embedding or an output layer, and is split by its entries.
+
+The code from a `columns` layer to the next `rows` layer, such as an attention or a feed-forward
+network, is called a *stretch*. It runs unchanged on the split activations, without communication.
+
+A split weight is a DTensor, so that FSDP and checkpoints know its whole shape. But the layers
+compute on plain local tensors. They record in an `ActivationSharding` how the activations are
+split, which dropout reads to draw the same masks as in one process.
+"""
 
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -24,248 +40,328 @@ from oarlock.nn.loss import LinearCrossEntropy
 from oarlock.parallel.plan import ResolvedPlan
 from oarlock.random.activation_sharding import ActivationSharding
 
-# From this rank's part, the whole's shape and the dimension that is split, to the parameter's data.
 Distribute = Callable[[Tensor, torch.Size, int], Tensor]
+"""Makes a parameter's data from this rank's shard, the whole shape and the split dimension."""
 
 
-class _Split(nn.Module):
+class _ParallelLayer(nn.Module):
+    """The base of the split layers. Each applies its own LoRA adapter, if it has one."""
+
     group: GroupInfo
     sharding: ActivationSharding
     applies_adapter = True
 
-    def _adapters_input(self, x: Tensor, is_split: bool) -> Tensor | None:
-        """With the mask that it has in one process, whatever stretch was last opened."""
-        if (adapter := lora.adapter_of(self)) is None:
+    def _adapter_input(self, x: Tensor, is_split: bool) -> Tensor | None:
+        """Returns the input after the adapter's dropout, or None if the layer has no adapter.
+
+        Dropout is told whether `x` itself is split, whichever stretch was opened last, so that it
+        draws the mask that it would draw in one process.
+        """
+        adapter = lora.adapter_of(self)
+        if adapter is None:
             return None
-        before = self.sharding.column_output_ndim, self.sharding.dropout_assumed_unsplit
-        self.sharding.column_output_ndim = x.ndim if is_split else 0
+        sharding = self.sharding
+        column_output_ndim = sharding.column_output_ndim
+        dropout_assumed_unsplit = sharding.dropout_assumed_unsplit
+        sharding.column_output_ndim = x.ndim if is_split else 0
         x = adapter.apply_dropout(self, x)
-        self.sharding.column_output_ndim, self.sharding.dropout_assumed_unsplit = before
+        sharding.column_output_ndim = column_output_ndim
+        sharding.dropout_assumed_unsplit = dropout_assumed_unsplit
         return x
 
-    def _adapted(self, output: Tensor, x: Tensor | None, joins: bool = False) -> Tensor:
-        if x is None or (adapter := lora.adapter_of(self)) is None:
+    def _add_adapter(
+        self, output: Tensor, adapter_input: Tensor | None, gather_sequence: bool = False
+    ) -> Tensor:
+        """Adds the adapter's output to the layer's output, if the layer has an adapter."""
+        if adapter_input is None:
             return output
-        low = adapter.down(self, x)
-        return output + adapter.up(self, all_gather(low, 1, self.group) if joins else low)
+        adapter = lora.adapter_of(self)
+        if adapter is None:
+            return output
+        low_rank = adapter.down(self, adapter_input)
+        if gather_sequence:
+            low_rank = all_gather(low_rank, 1, self.group)
+        return output + adapter.up(self, low_rank)
+
+    def _is_sequence_split(self) -> bool:
+        """Returns whether sequence parallelism has left this rank only a part of the sequence."""
+        return self.sharding.in_sequence_parallel_block and not self.sharding.is_sequence_gathered
 
 
-class ColumnParallelLinear(nn.Linear, _Split):
+class ColumnParallelLinear(nn.Linear, _ParallelLayer):
+    """A linear layer that holds some of the output features. It opens a stretch."""
+
     def forward(self, input: Tensor) -> Tensor:
-        aside = self._adapters_input(input, is_split=False)
+        """Returns this rank's output features, for the whole sequence."""
+        adapter_input = self._adapter_input(input, is_split=False)
         self.sharding.column_output_ndim = input.ndim
         self.sharding.dropout_assumed_unsplit = False
-        if (
-            joins := self.sharding.in_sequence_parallel_block
-            and not self.sharding.is_sequence_gathered
-        ):
-            input = self._whole_sequence(input)
+        gather_sequence = self._is_sequence_split()
+        if gather_sequence:
+            input = self._gather_sequence(input)
         output = F.linear(input, compat.to_local(self.weight), compat.to_local(self.bias))
-        return self._adapted(output, aside, joins)
+        return self._add_adapter(output, adapter_input, gather_sequence)
 
-    def _whole_sequence(self, x: Tensor) -> Tensor:
-        """Queries, keys and values share one gather."""
-        last = self.sharding.last_gather
+    def _gather_sequence(self, x: Tensor) -> Tensor:
+        """All-gathers the sequence, or reuses the last gather if it was of the same tensor.
+
+        So the projections of the queries, the keys and the values share one all-gather.
+        """
         version = 0 if torch.compiler.is_compiling() else compat.version_of(x)
-        if last is None or last[0] is not x or last[1] != version:
-            last = self.sharding.last_gather = x, version, all_gather(x, 1, self.group)
-        return last[2]
+        if self.sharding.last_gather is not None:
+            last_input, last_version, gathered = self.sharding.last_gather
+            if last_input is x and last_version == version:
+                return gathered
+        gathered = all_gather(x, 1, self.group)
+        self.sharding.last_gather = (x, version, gathered)
+        return gathered
 
 
-class RowParallelLinear(nn.Linear, _Split):
+class RowParallelLinear(nn.Linear, _ParallelLayer):
+    """A linear layer that holds some of the input features. It closes a stretch."""
+
     def forward(self, input: Tensor) -> Tensor:
-        places = self.sharding
-        team = self.group
-        is_split = bool(places.column_output_ndim) or input.shape[-1] != self.in_features
-        aside = self._adapters_input(input, is_split)
+        """Returns the sum of the ranks' partial outputs. The input may be split or whole.
+
+        Under sequence parallelism, each rank gets only its part of the sequence.
+        """
+        sharding = self.sharding
+        is_split = bool(sharding.column_output_ndim) or input.shape[-1] != self.in_features
+        adapter_input = self._adapter_input(input, is_split)
         if not is_split:
-            input = self._share(input)
-            aside = None if aside is None else self._share(aside)
-        elif not places.column_output_ndim and places.dropout_assumed_unsplit:
+            input = self._local_features(input)
+            if adapter_input is not None:
+                adapter_input = self._local_features(adapter_input)
+        elif not sharding.column_output_ndim and sharding.dropout_assumed_unsplit:
             raise InputError(
                 "plan.rows: dropout comes between two rows modules whose columns both came before, "
                 "so it is not known whether its input is split. Finish one stretch first."
             )
-        places.column_output_ndim = 0
-        places.is_sequence_gathered = False
-        places.last_gather = None
-        partial = self._adapted(F.linear(input, compat.to_local(self.weight)), aside)
-        output = (
-            reduce_scatter(partial, 1, team)
-            if places.in_sequence_parallel_block
-            else all_reduce(partial, team)
-        )
+        sharding.column_output_ndim = 0
+        sharding.is_sequence_gathered = False
+        sharding.last_gather = None
+        partial = self._add_adapter(F.linear(input, compat.to_local(self.weight)), adapter_input)
+        if sharding.in_sequence_parallel_block:
+            output = reduce_scatter(partial, 1, self.group)
+        else:
+            output = all_reduce(partial, self.group)
         return output if self.bias is None else output + self.bias.to(output.dtype)
 
-    def _share(self, x: Tensor) -> Tensor:
-        if self.sharding.in_sequence_parallel_block and not self.sharding.is_sequence_gathered:
+    def _local_features(self, x: Tensor) -> Tensor:
+        """Returns this rank's features of an input that has them all, for the whole sequence."""
+        if self._is_sequence_split():
             x = all_gather(x, 1, self.group)
         return x.chunk(self.group.size, -1)[self.group.rank]
 
 
-class VocabParallelLinear(nn.Linear, _Split):
+class VocabParallelLinear(nn.Linear, _ParallelLayer):
+    """An output layer that holds some entries of the vocabulary."""
+
     def forward(self, input: Tensor) -> Tensor:
-        mine = F.linear(input, compat.to_local(self.weight), compat.to_local(self.bias))
-        mine = self._adapted(mine, self._adapters_input(input, is_split=False))
-        return all_gather_uneven(mine, -1, self.out_features, self.group)
+        """Returns the logits of the whole vocabulary, gathered from all ranks."""
+        logits = F.linear(input, compat.to_local(self.weight), compat.to_local(self.bias))
+        logits = self._add_adapter(logits, self._adapter_input(input, is_split=False))
+        return all_gather_uneven(logits, -1, self.out_features, self.group)
 
 
-class VocabParallelEmbedding(nn.Embedding, _Split):
+class VocabParallelEmbedding(nn.Embedding, _ParallelLayer):
+    """An embedding that holds some entries of the vocabulary."""
+
     def forward(self, input: Tensor) -> Tensor:
-        share = self.group.shard_range(self.num_embeddings)
-        # An id that no rank has stays as it is, and so still fails.
+        """Looks up this rank's ids, with zeros for the others, and sums over the ranks."""
+        local_ids = self.group.shard_range(self.num_embeddings)
+        # An id that no rank has is not masked, so its lookup still fails.
         is_valid = (input >= 0) & (input < self.num_embeddings)
-        elsewhere = is_valid & ((input < share.start) | (input >= share.stop))
-        padding = self.padding_idx
-        padding = padding - share.start if padding is not None and padding in share else None
-        ids = (input - share.start).masked_fill(elsewhere, 0)
-        rows = F.embedding(ids, compat.to_local(self.weight), padding)
-        return all_reduce(rows.masked_fill(elsewhere.unsqueeze(-1), 0), self.group)
+        is_elsewhere = is_valid & ((input < local_ids.start) | (input >= local_ids.stop))
+        padding_idx = None
+        if self.padding_idx is not None and self.padding_idx in local_ids:
+            padding_idx = self.padding_idx - local_ids.start
+        ids = (input - local_ids.start).masked_fill(is_elsewhere, 0)
+        rows = F.embedding(ids, compat.to_local(self.weight), padding_idx)
+        return all_reduce(rows.masked_fill(is_elsewhere.unsqueeze(-1), 0), self.group)
 
 
-def _kinds(model: nn.Module, plan: ResolvedPlan) -> dict[str, tuple[str, type | None]]:
-    """Each split module's entry in the plan, and the class that it becomes."""
-    kinds: dict[str, tuple[str, type | None]] = {}
-    for entry in ("columns", "rows", "vocabulary"):
-        for path in getattr(plan, entry):
-            module = model.get_submodule(path)
-            is_vocabulary = entry == "vocabulary"
-            if path in kinds:
-                raise InputError(f"plan.{entry}: '{path}' is under plan.{kinds[path][0]} too.")
-            if isinstance(module, nn.Linear | nn.Embedding) and "weight" not in dict(
-                module.named_parameters()
-            ):
-                raise InputError(
-                    f"plan.{entry}: the weight of '{path}' is computed, as weight_norm's is, "
-                    "and so cannot be split."
-                )
-            if type(module).forward is nn.Linear.forward:
-                kinds[path] = (
-                    entry,
-                    {
-                        "columns": ColumnParallelLinear,
-                        "rows": RowParallelLinear,
-                        "vocabulary": VocabParallelLinear,
-                    }[entry],
-                )
-            elif is_vocabulary and isinstance(module, LinearCrossEntropy):
-                kinds[path] = entry, None
-            elif is_vocabulary and _is_plain_table(module):
-                kinds[path] = entry, VocabParallelEmbedding
-            else:
-                takes = "a plain nn.Embedding or nn.Linear" if is_vocabulary else "an nn.Linear"
-                raise InputError(
-                    f"plan.{entry}: '{path}' is a {type(module).__name__}, not {takes}."
-                )
-    return kinds
+_PARALLEL_LINEARS: dict[str, type] = {
+    "columns": ColumnParallelLinear,
+    "rows": RowParallelLinear,
+    "vocabulary": VocabParallelLinear,
+}
 
 
-def _is_plain_table(module: Any) -> bool:
-    is_table = type(module).forward is nn.Embedding.forward
-    return is_table and module.max_norm is None and not module.scale_grad_by_freq
+class _PlannedLayer(NamedTuple):
+    """A layer that the plan splits.
+
+    Attributes:
+        entry: The list of the plan that names it: "columns", "rows" or "vocabulary".
+        parallel_class: The class that it becomes, or None if its own class can run split.
+    """
+
+    entry: str
+    parallel_class: type | None
 
 
-def why_indivisible(model: nn.Module, plan: ResolvedPlan, degree: int) -> str | None:
-    """Why the weights cannot be split this many ways."""
-    for path, (entry, _) in _kinds(model, plan).items():
-        weight = model.get_submodule(path).get_parameter("weight")
-        length = weight.shape[entry == "rows"]
-        if entry == "vocabulary":
-            if not GroupInfo(degree, degree - 1).shard_range(length):
-                return f"the {length} entries of {path} leave a rank with none"
-            continue
-        parts = plan.parts.get(path, [1])
-        if any(length * part % (sum(parts) * degree) for part in parts):
-            inside = f", in parts of {join_names(parts)}," if len(parts) > 1 else ""
-            return f"the {length} features of {path}{inside} do not divide by {degree}"
-        heads = _heads(model, path) if entry == "columns" and len(parts) == 1 else 0
-        if heads % degree:
-            return f"the {heads} heads of {path} do not divide by {degree}"
-    return None
+class _SplitParameter(NamedTuple):
+    """A parameter after splitting, with the path of its first layer and how it was split."""
 
-
-def _heads(model: nn.Module, path: str) -> int:
-    """Of a projection in the attention of `transformers`, which no trial can run. Otherwise 0."""
-    attention = model.get_submodule(path.rpartition(".")[0])
-    size = getattr(attention, "head_dim", None)
-    if not isinstance(size, int) or not path.endswith((".q_proj", ".k_proj", ".v_proj")):
-        return 0
-    heads, rest = divmod(len(model.get_parameter(f"{path}.weight")), size)
-    return 0 if rest else heads
-
-
-def _segments(length: int, parts: list[int], degree: int) -> list[RowSegment]:
-    """A fused matrix is stored with each rank's rows together: its share of every part."""
-    lengths = [length * part // sum(parts) for part in parts]
-    starts = itertools.accumulate(lengths, initial=0)
-    runs = [
-        (start + rank * size // degree, size // degree)
-        for start, size in zip(starts, lengths, strict=False)
-        for rank in range(degree)
-    ]
-    runs = [run for rank in range(degree) for run in runs[rank::degree]]
-    stored = itertools.accumulate((size for _, size in runs), initial=0)
-    return [
-        RowSegment(place, start, size) for place, (start, size) in zip(stored, runs, strict=False)
-    ]
+    parameter: nn.Parameter
+    path: str
+    dim: int
+    parts: list[int] | None
 
 
 def apply_tensor_parallel(
     model: nn.Module,
     plan: ResolvedPlan,
-    team: GroupInfo,
+    group: GroupInfo,
     sharding: ActivationSharding,
     distribute: Distribute,
 ) -> dict[str, list[RowSegment]]:
-    """Returns, by name, the order of the rows of those parameters whose rows it has reordered."""
-    done: dict[Tensor, tuple[Any, str, nn.Parameter]] = {}
-    orders: dict[str, list[RowSegment]] = {}
-    for path, (entry, kind) in _kinds(model, plan).items():
-        module: Any = model.get_submodule(path)
-        if kind is not None and isinstance(module, kind):  # It has two paths.
-            continue
-        dim = int(entry == "rows")
+    """Splits the layers that the plan lists, in place. Tied weights stay tied.
+
+    Returns the stored order of the rows of each fused matrix (see `plan.parts`), by parameter name.
+    """
+    split: dict[Tensor, _SplitParameter] = {}
+    row_orders: dict[str, list[RowSegment]] = {}
+    for path, (entry, parallel_class) in _planned_layers(model, plan).items():
+        layer: Any = model.get_submodule(path)
+        if parallel_class is not None and isinstance(layer, parallel_class):
+            continue  # The layer has two paths, and was split under the other one.
+        dim = 1 if entry == "rows" else 0
+        # These parameters do not have the dimension of features that is being split.
+        stays_whole = ("bias", lora.UP) if entry == "rows" else (lora.DOWN,)
         parts = plan.parts.get(path)
-        for name, whole in list(module.named_parameters(recurse=False)):
-            if name in (("bias", lora.UP) if dim else (lora.DOWN,)):
+        for name, whole in list(layer.named_parameters(recurse=False)):
+            if name in stays_whole:
                 continue
-            segments = _segments(len(whole), parts, team.size) if parts else None
-            if whole not in done:
-                done[whole] = (dim, parts), path, _split(whole, dim, segments, team, distribute)
-            if done[whole][0] != (dim, parts):
-                raise InputError(
-                    f"plan: {done[whole][1]} and {path} are tied, but split differently."
-                )
-            module.register_parameter(name, done[whole][2])
-            orders |= {f"{path}.{name}": segments} if segments else {}
-        if kind is not None:
-            module.__class__ = _with_forward_of(kind, module.__class__)
-        module.group = team
-        module.sharding = sharding
+            segments = _fused_row_order(len(whole), parts, group.size) if parts else None
+            if whole not in split:
+                parameter = _split_parameter(whole, dim, segments, group, distribute)
+                split[whole] = _SplitParameter(parameter, path, dim, parts)
+            first = split[whole]
+            if (first.dim, first.parts) != (dim, parts):
+                raise InputError(f"plan: {first.path} and {path} are tied, but split differently.")
+            layer.register_parameter(name, first.parameter)
+            if segments:
+                row_orders[f"{path}.{name}"] = segments
+        if parallel_class is not None:
+            layer.__class__ = _combine_classes(parallel_class, layer.__class__)
+        layer.group = group
+        layer.sharding = sharding
     for name, parameter in model.named_parameters():
-        if parameter in done:
+        if parameter in split:
             raise InputError(
-                f"plan: {name} is tied to {done[parameter][1]}, which is split. "
+                f"plan: {name} is tied to {split[parameter].path}, which is split. "
                 "List both under plan.vocabulary, or neither."
             )
-    return orders
+    return row_orders
 
 
-def _split(
+def why_indivisible(model: nn.Module, plan: ResolvedPlan, degree: int) -> str | None:
+    """Returns why the plan's layers cannot be split among `degree` ranks, or None if they can."""
+    for path, (entry, _) in _planned_layers(model, plan).items():
+        weight = model.get_submodule(path).get_parameter("weight")
+        length = weight.shape[1 if entry == "rows" else 0]
+        if entry == "vocabulary":
+            # A vocabulary may split unevenly, as long as the last rank gets some of it.
+            if not GroupInfo(degree, degree - 1).shard_range(length):
+                return f"the {length} entries of {path} leave a rank with none"
+            continue
+        parts = plan.parts.get(path, [1])
+        if any(length * part % (sum(parts) * degree) for part in parts):
+            in_parts = f", in parts of {join_names(parts)}," if len(parts) > 1 else ""
+            return f"the {length} features of {path}{in_parts} do not divide by {degree}"
+        if entry == "columns" and len(parts) == 1:
+            heads = _transformers_head_count(model, path)
+            if heads % degree:
+                return f"the {heads} heads of {path} do not divide by {degree}"
+    return None
+
+
+def _planned_layers(model: nn.Module, plan: ResolvedPlan) -> dict[str, _PlannedLayer]:
+    """Returns the layers to split, by path. Raises if the plan lists one that cannot be split."""
+    layers: dict[str, _PlannedLayer] = {}
+    for entry in ("columns", "rows", "vocabulary"):
+        for path in getattr(plan, entry):
+            if path in layers:
+                raise InputError(f"plan.{entry}: '{path}' is under plan.{layers[path].entry} too.")
+            parallel_class = _parallel_class(model.get_submodule(path), path, entry)
+            layers[path] = _PlannedLayer(entry, parallel_class)
+    return layers
+
+
+def _parallel_class(layer: nn.Module, path: str, entry: str) -> type | None:
+    """Returns the class that a layer becomes, or None if its own class can run split."""
+    has_weight = "weight" in dict(layer.named_parameters())
+    if isinstance(layer, nn.Linear | nn.Embedding) and not has_weight:
+        raise InputError(
+            f"plan.{entry}: the weight of '{path}' is computed, as weight_norm's is, "
+            "and so cannot be split."
+        )
+    if type(layer).forward is nn.Linear.forward:
+        return _PARALLEL_LINEARS[entry]
+    if entry == "vocabulary":
+        if isinstance(layer, LinearCrossEntropy):
+            return None
+        if _is_plain_embedding(layer):
+            return VocabParallelEmbedding
+    expected = "a plain nn.Embedding or nn.Linear" if entry == "vocabulary" else "an nn.Linear"
+    raise InputError(f"plan.{entry}: '{path}' is a {type(layer).__name__}, not {expected}.")
+
+
+def _is_plain_embedding(layer: nn.Module) -> bool:
+    has_plain_forward = type(layer).forward is nn.Embedding.forward
+    return has_plain_forward and layer.max_norm is None and not layer.scale_grad_by_freq
+
+
+def _transformers_head_count(model: nn.Module, path: str) -> int:
+    """Returns the heads of a query, key or value projection of `transformers`, and otherwise 0.
+
+    The count has to be read from the module, because no trial can run that library's attention.
+    """
+    attention = model.get_submodule(path.rpartition(".")[0])
+    head_size = getattr(attention, "head_dim", None)
+    if not isinstance(head_size, int) or not path.endswith((".q_proj", ".k_proj", ".v_proj")):
+        return 0
+    heads, remainder = divmod(len(model.get_parameter(f"{path}.weight")), head_size)
+    return 0 if remainder else heads
+
+
+def _fused_row_order(length: int, parts: list[int], degree: int) -> list[RowSegment]:
+    """Returns the order in which a fused matrix stores its rows, so that each rank's are together.
+
+    Every rank needs its share of every part. For example, a fused projection [Q, K, V] on two
+    ranks is stored as [Q0, K0, V0, Q1, K1, V1]. `parts` gives the parts' relative sizes.
+    """
+    sizes = [length * part // sum(parts) for part in parts]
+    starts = list(itertools.accumulate(sizes, initial=0))
+    segments = []
+    stored = 0
+    for rank in range(degree):
+        for start, size in zip(starts, sizes, strict=False):
+            segments.append(RowSegment(stored, start + rank * size // degree, size // degree))
+            stored += size // degree
+    return segments
+
+
+def _split_parameter(
     whole: nn.Parameter,
     dim: int,
     segments: list[RowSegment] | None,
-    team: GroupInfo,
+    group: GroupInfo,
     distribute: Distribute,
 ) -> nn.Parameter:
+    """Returns a parameter with this rank's shard of `whole`, after reordering it by `segments`."""
     values = whole.detach()
     if segments:
         values = torch.cat([values[s.start : s.start + s.length] for s in segments])
-    share = team.shard_range(whole.shape[dim])
-    mine = values.narrow(dim, share.start, len(share)).clone(memory_format=torch.contiguous_format)
-    return nn.Parameter(distribute(mine, whole.shape, dim), whole.requires_grad)
+    span = group.shard_range(whole.shape[dim])
+    shard = values.narrow(dim, span.start, len(span)).clone(memory_format=torch.contiguous_format)
+    return nn.Parameter(distribute(shard, whole.shape, dim), whole.requires_grad)
 
 
 @functools.cache
-def _with_forward_of(kind: type, original: type) -> type:
-    return kind if issubclass(kind, original) else type(original.__name__, (kind, original), {})
+def _combine_classes(parallel_class: type, original: type) -> type:
+    """Returns a class with the `forward` of `parallel_class` that is still a kind of `original`."""
+    if issubclass(parallel_class, original):
+        return parallel_class
+    return type(original.__name__, (parallel_class, original), {})

@@ -1,7 +1,7 @@
-"""Initial values that are made a tile at a time, so that a rank can make only those that it holds.
+"""Computes a tensor's initial values a tile at a time, so that a rank can compute just its shard.
 
-The tiles depend on the whole tensor's shape alone, and each has its own seed. So the values are the
-same however the tensor is split.
+The tiles depend only on the shape of the whole tensor, and each tile has its own seed. So the
+values are the same however the tensor is split. `sharded_init` records the writes to replay here.
 """
 
 import itertools
@@ -13,56 +13,105 @@ import torch
 from torch import Tensor
 
 Box = tuple[range, ...]
-"""The indices that a part of a tensor has, in each dimension."""
+"""A rectangular part of a tensor, given as the indices that it covers in each dimension."""
 TileOperation = Callable[[Tensor, torch.Generator], object]
-"""It changes a tensor in place, with any draws from the generator."""
+"""Changes a tensor in place, and takes any random numbers from the generator."""
 
 _TILE_WIDTH = 512
 _TILE_ELEMENTS = 1 << 15
 
 
 class TileWrite(NamedTuple):
-    """A change in place that treats each element of a box alike."""
+    """An elementwise, in-place change to a box of a tensor, such as `normal_` or `mul_`.
+
+    Attributes:
+        box: The part of the whole tensor that is changed.
+        apply: Makes the change on any part of that box.
+        seed: The seed of the first tile, or None if the change draws no random numbers.
+    """
 
     box: Box
     apply: TileOperation
     seed: int | None
-    """None where it draws nothing."""
 
 
 def box_at(offsets: Sequence[int], shape: Sequence[int]) -> Box:
+    """Returns the box of this shape that starts at `offsets`."""
     return tuple(range(start, start + size) for start, size in zip(offsets, shape, strict=True))
 
 
+def whole_box(shape: Sequence[int]) -> Box:
+    """Returns the box that covers a whole tensor of this shape."""
+    return tuple(map(range, shape))
+
+
 def box_of_view(view: Tensor, shape: Sequence[int]) -> Box | None:
-    """Returns the box that a view covers of a contiguous tensor, or None if it is no box."""
+    """Returns the box that a view covers in a contiguous tensor, or None if it covers no box."""
     if view.numel() == math.prod(shape) and view.is_contiguous():
-        return tuple(map(range, shape))
+        return whole_box(shape)
     if not view.numel():
         return None
-    spans = [span for span in zip(view.stride(), view.shape, strict=True) if span[1] > 1]
+    # Each of the view's dimensions must run along the tensor's dimension of the same stride.
+    unmatched = [pair for pair in zip(view.stride(), view.shape, strict=True) if pair[1] > 1]
     box = []
     for dimension, size in enumerate(shape):
         stride = math.prod(shape[dimension + 1 :])
         start = view.storage_offset() // stride % size
-        span = next((span for span in spans if span[0] == stride and size > 1), (stride, 1))
-        if start + span[1] > size:
+        length = 1
+        matches = [pair for pair in unmatched if pair[0] == stride and size > 1]
+        if matches:
+            _, length = matches[0]
+            unmatched.remove(matches[0])
+        if start + length > size:
             return None
-        if span in spans:
-            spans.remove(span)
-        box.append(range(start, start + span[1]))
-    return None if spans else tuple(box)
+        box.append(range(start, start + length))
+    return None if unmatched else tuple(box)
 
 
-def _overlap(first: Box, second: Box) -> Box:
+def unwritten_tensor(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Returns a host tensor of NaN, so that elements which are never written can be found.
+
+    A dtype that has no NaN gets zeros.
+    """
+    blank = math.nan if dtype.is_floating_point else 0
+    return torch.full(tuple(shape), blank, dtype=dtype, device="cpu")
+
+
+def replay_writes(
+    box: Box, writes: list[TileWrite], shape: Sequence[int], dtype: torch.dtype
+) -> Tensor:
+    """Returns the values that the writes leave in one box of a tensor of this shape."""
+    values = torch.empty([len(span) for span in box], dtype=dtype, device="cpu")
+    tile_shape = _tile_shape(shape)
+    generator = torch.Generator()
+    tile_starts = [
+        range(span.start // size * size, span.stop, size)
+        for span, size in zip(box, tile_shape, strict=True)
+    ]
+    for offsets in itertools.product(*tile_starts):
+        index = _tile_index(offsets, tile_shape, shape)
+        tile = _intersect(box_at(offsets, tile_shape), whole_box(shape))
+        tile_values = unwritten_tensor([len(span) for span in tile], dtype)
+        for write in writes:
+            written = _intersect(tile, write.box)
+            if all(written):  # It is not empty in any dimension.
+                if write.seed is not None:
+                    generator.manual_seed(write.seed + index)
+                write.apply(_narrow(tile_values, tile, written), generator)
+        wanted = _intersect(tile, box)
+        _narrow(values, box, wanted).copy_(_narrow(tile_values, tile, wanted))
+    return values
+
+
+def _intersect(first: Box, second: Box) -> Box:
     return tuple(
         range(max(a.start, b.start), min(a.stop, b.stop))
         for a, b in zip(first, second, strict=True)
     )
 
 
-def _narrowed(values: Tensor, box: Box, inner: Box) -> Tensor:
-    """Returns the part `inner` of the values of `box`."""
+def _narrow(values: Tensor, box: Box, inner: Box) -> Tensor:
+    """Returns a view of the part `inner` of a tensor that holds the values of `box`."""
     for dimension, (outer, wanted) in enumerate(zip(box, inner, strict=True)):
         if outer != wanted:
             values = values.narrow(dimension, wanted.start - outer.start, len(wanted))
@@ -70,42 +119,22 @@ def _narrowed(values: Tensor, box: Box, inner: Box) -> Tensor:
 
 
 def _tile_shape(shape: Sequence[int]) -> list[int]:
-    """Tiles are flat and narrow, because FSDP cuts rows finely and tensor parallel cuts columns."""
+    """Returns the shape of the tiles of a tensor.
+
+    Tiles have few rows and a limited width, because FSDP splits the rows finely and tensor
+    parallelism may split the columns. A rank then computes little beyond its own shard.
+    """
     sizes: list[int] = []
     for size in reversed(shape):
-        most = _TILE_WIDTH if len(shape) > 1 and not sizes else _TILE_ELEMENTS // math.prod(sizes)
-        sizes.insert(0, max(1, min(size, most)))
+        is_width = len(shape) > 1 and not sizes
+        limit = _TILE_WIDTH if is_width else _TILE_ELEMENTS // math.prod(sizes)
+        sizes.insert(0, max(1, min(size, limit)))
     return sizes
 
 
-def unwritten(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Returns a tensor on the host in which what is never written shows, as NaN."""
-    blank = math.nan if dtype.is_floating_point else 0
-    return torch.full(tuple(shape), blank, dtype=dtype, device="cpu")
-
-
-def values_of(
-    box: Box, writes: list[TileWrite], shape: Sequence[int], dtype: torch.dtype
-) -> Tensor:
-    """Returns what the writes leave in a box of a tensor of this shape."""
-    values = torch.empty([len(span) for span in box], dtype=dtype, device="cpu")
-    sizes = _tile_shape(shape)
-    generator = torch.Generator()
-    starts = [
-        range(span.start // size * size, span.stop, size)
-        for span, size in zip(box, sizes, strict=True)
-    ]
-    for offsets in itertools.product(*starts):
-        number = 0
-        for start, size, whole in zip(offsets, sizes, shape, strict=True):
-            number = number * math.ceil(whole / size) + start // size
-        tile = _overlap(box_at(offsets, sizes), tuple(map(range, shape)))
-        made = unwritten([len(span) for span in tile], dtype)
-        for write in writes:
-            if all(written := _overlap(tile, write.box)):
-                if write.seed is not None:
-                    generator.manual_seed(write.seed + number)
-                write.apply(_narrowed(made, tile, written), generator)
-        kept = _overlap(tile, box)
-        _narrowed(values, box, kept).copy_(_narrowed(made, tile, kept))
-    return values
+def _tile_index(offsets: Sequence[int], tile_shape: Sequence[int], shape: Sequence[int]) -> int:
+    """Returns the number of the tile at `offsets`, counting the tensor's tiles row by row."""
+    index = 0
+    for start, tile_size, size in zip(offsets, tile_shape, shape, strict=True):
+        index = index * math.ceil(size / tile_size) + start // tile_size
+    return index

@@ -1,8 +1,14 @@
-"""Shares Muon's matrices out, so that one rank orthogonalises each.
+"""Divides Muon's matrices among the ranks, so that exactly one rank orthogonalises each.
 
-The ranks that hold the parts of one copy of a matrix send them to its owner, and get their parts of
-the update back. Replicas take different matrices, and then tell each other. It goes in rounds, so
-that no rank has more than a few matrices whole.
+Orthogonalising needs a whole matrix, but a rank may hold only a shard of it. Two kinds of rank
+share the work:
+
+- The *members* hold the shards of one copy of a matrix. They send their shards to the member that
+  owns the matrix, and get their shards of the update back, in two all-to-alls.
+- The *replicas* hold the same shards. Each takes different matrices, and an all-reduce then gives
+  every replica all the updates.
+
+The work is done in rounds, so that no rank holds more than a few whole matrices at a time.
 """
 
 import heapq
@@ -11,7 +17,6 @@ import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
@@ -24,244 +29,352 @@ from oarlock.distributed.shards import sharded_dims
 from oarlock.optim.muon.selection import StackShape
 
 ELEMENTS_AT_ONCE = 2**24
-"""The most that a rank orthogonalises in a round, or sends at once, but for a larger matrix."""
+"""The most elements that a rank orthogonalises in a round, or sends in one all-reduce.
 
-Box = tuple[range, ...]
-# A rollback makes a new optimizer, which should not make new process groups.
-_groups: weakref.WeakKeyDictionary[Mesh, dict[tuple[str, ...], Any]] = weakref.WeakKeyDictionary()
+A single matrix that is larger than this is still handled whole.
+"""
+
+_Axes = tuple[str, ...]
+_Box = tuple[range, ...]
+"""The indices that a shard covers, in each dimension of the whole tensor."""
+
+# The process groups are cached, because a rollback makes a new optimizer on the same mesh.
+_process_groups: weakref.WeakKeyDictionary[Mesh, dict[_Axes, dist.ProcessGroup | None]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 @dataclass(frozen=True, eq=False)
 class MuonWorkItem:
-    """What one rank orthogonalises: a matrix, or some of a stack."""
+    """A matrix, or some matrices of a stack, that one rank orthogonalises.
+
+    Attributes:
+        parameter: The parameter that the matrices belong to.
+        group_index: The index of its parameter group in the optimizer.
+        matrices: The item's shape as a stack of matrices.
+        shape: The item's shape as a tensor, once the members' shards are joined.
+        boxes: For each member, the part of `shape` that it holds.
+        stack_slice: The item's place in this rank's part of a stack, or None if it is all of it.
+    """
 
     parameter: Tensor
-    group: int
+    group_index: int
     matrices: StackShape
     shape: Sequence[int]
-    boxes: list[Box]
-    """For each of the ranks that share a copy, what it holds of that shape."""
-    within: slice | None = None
-    """Where it is in this rank's part of a stack."""
+    boxes: list[_Box]
+    stack_slice: slice | None = None
 
     @property
-    def size(self) -> int:
+    def numel(self) -> int:
+        """The number of elements in the item's whole matrices."""
         return math.prod(self.matrices)
 
     @property
-    def kind(self) -> tuple[int, ...]:
-        """Units of one kind make one batch."""
-        return *self.matrices[1:], self.group
+    def batch_key(self) -> tuple[int, int, int]:
+        """A key that is equal for the items that can be orthogonalised in one batch."""
+        return self.matrices.rows, self.matrices.columns, self.group_index
 
     @property
-    def cost(self) -> int:
-        """Of one of its matrices."""
+    def cost_per_matrix(self) -> int:
+        """The number of multiplications in one Newton-Schulz step on one of the matrices."""
         short, long = sorted(self.matrices[1:])
         return short * short * (2 * long + short)
 
-    def of(self, tensor: Any) -> Tensor:
-        """This rank's part, of a tensor that is laid out as the parameter is."""
-        return (
-            compat.local_tensor(tensor)
-            if self.within is None
-            else compat.local_tensor(tensor)[self.within]
-        )
+    def local_view(self, tensor: Tensor) -> Tensor:
+        """Returns this rank's part of the item, in a tensor that is sharded as the parameter is."""
+        local = compat.local_tensor(tensor)
+        return local if self.stack_slice is None else local[self.stack_slice]
 
-    def held_by(self, member: int) -> list[int]:
+    def local_gradient(self) -> Tensor:
+        """Returns this rank's part of the item's gradient."""
+        gradient = self.parameter.grad
+        assert gradient is not None
+        return self.local_view(gradient)
+
+    def shard_shape(self, member: int) -> list[int]:
+        """Returns the shape of the part that a member holds."""
         return [len(span) for span in self.boxes[member]]
 
 
-def views(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+Round = list[list[MuonWorkItem]]
+"""For each rank of a `MuonGroup`, the items that it orthogonalises in one round."""
+
+Orthogonalise = Callable[[list[MuonWorkItem], Tensor], None]
+"""Orthogonalises, in place, a flat tensor that holds the items' whole matrices end to end."""
+
+
+def split_flat(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    """Returns consecutive views of a flat tensor, with the given shapes."""
     pieces = flat.split([math.prod(shape) for shape in shapes])
     return [piece.view(*shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
 
-def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if targets:
+def _copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:  # PyTorch's foreach operators refuse empty lists.
         compat.foreach_copy_(targets, sources)
 
 
-def _cuts(parameter: Any) -> dict[str, int]:
-    """The dimension that each axis of several ranks splits, from the outermost axis on."""
+def _split_dim_by_axis(parameter: Tensor) -> dict[str, int]:
+    """Returns the dimension that each mesh axis of several ranks splits, outermost axis first."""
     mesh = getattr(parameter, "device_mesh", None)
-    cuts = sharded_dims(parameter).items()
-    return {mesh.mesh_dim_names[a]: dim for a, dim in cuts if mesh and mesh.size(a) > 1}
+    return {
+        mesh.mesh_dim_names[axis]: dim
+        for axis, dim in sharded_dims(parameter).items()
+        if mesh and mesh.size(axis) > 1
+    }
 
 
-def _is_whole_here(parameter: Tensor, matrices: StackShape) -> bool:
-    """Whether no matrix is cut, as when ranks have different experts."""
+def _has_whole_matrices(parameter: Tensor, matrices: StackShape) -> bool:
+    """Returns whether no matrix is split between ranks, as when each has different experts."""
     is_stack = tuple(parameter.shape) == matrices
-    return all(is_stack and dim == 0 for dim in _cuts(parameter).values())
+    return all(is_stack and dim == 0 for dim in _split_dim_by_axis(parameter).values())
 
 
-def _boxes(parameter: Tensor, mesh: Mesh) -> list[Box]:
-    """In the order of the ranks. A fused matrix keeps its stored order of rows, because
-    orthogonalising and reordering rows commute."""
-    cuts = _cuts(parameter)
+def _whole_box(shape: Sequence[int]) -> _Box:
+    return tuple(map(range, shape))
+
+
+def _member_boxes(parameter: Tensor, mesh: Mesh) -> list[_Box]:
+    """Returns the part of a parameter that each member holds, in the order of the ranks.
+
+    Tensor parallelism stores the rows of a fused matrix in another order. They can stay in that
+    order, because orthogonalising a matrix and reordering its rows commute.
+    """
+    split_dims = _split_dim_by_axis(parameter)
+    sizes = [getattr(mesh.layout, axis) for axis in split_dims]
+    ranks_by_axis = [[GroupInfo(size, rank) for rank in range(size)] for size in sizes]
     boxes = []
-    sizes = [getattr(mesh.layout, axis) for axis in cuts]
-    for place in itertools.product(*([GroupInfo(n, rank) for rank in range(n)] for n in sizes)):
+    for coordinates in itertools.product(*ranks_by_axis):
         box = [range(length) for length in parameter.shape]
-        for team, dim in reversed(list(zip(place, cuts.values(), strict=True))):
-            share = team.shard_range(len(box[dim]))
-            box[dim] = box[dim][share.start : share.stop]
+        # An outer axis splits the shard that the inner axes have left.
+        for group, dim in reversed(list(zip(coordinates, split_dims.values(), strict=True))):
+            shard = group.shard_range(len(box[dim]))
+            box[dim] = box[dim][shard.start : shard.stop]
         boxes.append(tuple(box))
     return boxes
 
 
-def _place_in(group: dist.ProcessGroup | None) -> tuple[int, int]:
+def _rank_and_size(group: dist.ProcessGroup | None) -> tuple[int, int]:
     return (0, 1) if group is None else (group.rank(), group.size())
 
 
 class MuonGroup:
-    """The ranks that hold some matrices: `members` share each of `replicas` copies."""
+    """The ranks that share the work on matrices which are sharded and replicated in the same way.
 
-    def __init__(self, members: Any, replicas: Any) -> None:
-        """Both are process groups, or None for this rank alone."""
-        self._members = members
-        self._replicas = replicas
-        self.member, self.members = _place_in(members)
-        self.replica, self.replicas = _place_in(replicas)
-        self.units: list[MuonWorkItem] = []
-        self._rounds: tuple[list[MuonWorkItem], list[list[list[MuonWorkItem]]]] = [], []
+    Args:
+        members: The ranks that hold the shards of one copy, or None if this rank holds it whole.
+        replicas: The ranks that hold the same shards as this rank, or None if no other does.
+    """
 
-    def add(self, parameter: Tensor, group: int, matrices: StackShape, mesh: Mesh) -> None:
-        if self.members > 1:
-            boxes = _boxes(parameter, mesh)
-            self.units.append(MuonWorkItem(parameter, group, matrices, parameter.shape, boxes))
+    def __init__(
+        self, members: dist.ProcessGroup | None, replicas: dist.ProcessGroup | None
+    ) -> None:
+        self._member_group = members
+        self._replica_group = replicas
+        self._member, self._member_count = _rank_and_size(members)
+        self._replica, self._replica_count = _rank_and_size(replicas)
+        self._items: list[MuonWorkItem] = []
+        # The rounds are reused for as long as the same items have gradients.
+        self._scheduled_items: list[MuonWorkItem] = []
+        self._rounds: list[Round] = []
+
+    def add(self, parameter: Tensor, group_index: int, matrices: StackShape, mesh: Mesh) -> None:
+        """Adds the work items of a parameter."""
+        if self._member_count > 1:
+            boxes = _member_boxes(parameter, mesh)
+            item = MuonWorkItem(parameter, group_index, matrices, parameter.shape, boxes)
+            self._items.append(item)
             return
         shape = compat.local_tensor(parameter).shape
-        (_, rows, columns) = matrices
-        if tuple(parameter.shape) != matrices:
-            self.units.append(
-                MuonWorkItem(parameter, group, matrices, shape, [tuple(map(range, shape))])
-            )
+        is_stack = tuple(parameter.shape) == matrices
+        if not is_stack:
+            item = MuonWorkItem(parameter, group_index, matrices, shape, [_whole_box(shape)])
+            self._items.append(item)
             return
-        most = max(1, min(-(-shape[0] // self.replicas), ELEMENTS_AT_ONCE // (rows * columns)))
-        for first in range(0, shape[0], most):
-            some = StackShape(min(most, shape[0] - first), rows, columns)
-            within = slice(first, first + most)
-            self.units.append(
-                MuonWorkItem(parameter, group, some, some, [tuple(map(range, some))], within)
-            )
+        # A stack becomes several items, so that the replicas can share it and none is too large.
+        _, rows, columns = matrices
+        per_replica = -(-shape[0] // self._replica_count)
+        per_item = max(1, min(per_replica, ELEMENTS_AT_ONCE // (rows * columns)))
+        for first in range(0, shape[0], per_item):
+            part = StackShape(min(per_item, shape[0] - first), rows, columns)
+            stack_slice = slice(first, first + per_item)
+            item = MuonWorkItem(parameter, group_index, part, part, [_whole_box(part)], stack_slice)
+            self._items.append(item)
 
-    def rounds(self) -> list[list[list[MuonWorkItem]]]:
-        """For each round and owner, its units. All ranks agree on which have gradients."""
-        used = [unit for unit in self.units if unit.parameter.grad is not None]
-        if used != self._rounds[0]:
-            self._rounds = used, list(_dealt(used, self.members * self.replicas))
-        return self._rounds[1]
+    def rounds(self) -> list[Round]:
+        """Returns the rounds of this step, which cover the items that have gradients.
 
-    def updates(
+        All ranks agree on which parameters have gradients, and so they get the same rounds.
+        """
+        items = [item for item in self._items if item.parameter.grad is not None]
+        if items != self._scheduled_items:
+            self._scheduled_items = items
+            self._rounds = list(_assign_rounds(items, self._member_count * self._replica_count))
+        return self._rounds
+
+    def local_shapes(self, items: Iterable[MuonWorkItem]) -> list[list[int]]:
+        """Returns the shape of this rank's part of each item."""
+        return [item.shard_shape(self._member) for item in items]
+
+    def run_round(
         self,
-        hands: list[list[MuonWorkItem]],
-        directions: Callable[[list[MuonWorkItem]], Tensor],
-        orthogonalise: Callable[[list[MuonWorkItem], Tensor], None],
+        assigned: Round,
+        make_directions: Callable[[list[MuonWorkItem]], Tensor],
+        orthogonalise: Orthogonalise,
     ) -> Iterator[tuple[list[MuonWorkItem], Tensor]]:
-        """Does a round. A tensor here has this rank's parts of some units, end to end."""
-        by_replica = [hands[replica :: self.replicas] for replica in range(self.replicas)]
-        ours = list(itertools.chain(*by_replica[self.replica]))
-        flat = directions(ours)
-        if self.members == 1:
-            orthogonalise(ours, flat)
-        elif ours:
-            self._by_owners(by_replica[self.replica], flat, orthogonalise)
-        if self.replicas == 1:
-            yield ours, flat
+        """Orthogonalises the items of one round. All ranks of the group call this together.
+
+        Args:
+            assigned: One of the results of `rounds`.
+            make_directions: Returns the values to orthogonalise for some items, as a flat tensor
+                that holds this rank's parts of them end to end.
+            orthogonalise: Is called on the items that this rank owns.
+
+        Yields:
+            Some items, and a flat tensor with this rank's parts of their orthogonalised updates.
+            Each item of the round is yielded once.
+        """
+        by_member = assigned[self._replica :: self._replica_count]
+        items = list(itertools.chain(*by_member))
+        flat = make_directions(items)
+        if self._member_count == 1:
+            orthogonalise(items, flat)
+        elif items:
+            self._orthogonalise_on_owners(by_member, flat, orthogonalise)
+        if self._replica_count == 1:
+            yield items, flat
             return
-        done = dict(zip(ours, views(flat, self.shapes(ours)), strict=True))
-        for bucket in _buckets(itertools.chain(*hands), self.member):
-            shapes = self.shapes(bucket)
-            joint = flat.new_zeros(sum(map(math.prod, shapes)))
-            mine = {u: v for u, v in zip(bucket, views(joint, shapes), strict=True) if u in done}
-            _copy(list(mine.values()), [done[unit] for unit in mine])
-            if len(joint):
-                dist.all_reduce(joint, group=self._replicas)  # Adding zeros rounds nothing.
-            yield bucket, joint
+        computed = dict(zip(items, split_flat(flat, self.local_shapes(items)), strict=True))
+        for bucket in _make_buckets(itertools.chain(*assigned), self._member):
+            yield bucket, self._share_with_replicas(bucket, computed, flat)
 
-    def shapes(self, units: Iterable[MuonWorkItem]) -> list[list[int]]:
-        return [unit.held_by(self.member) for unit in units]
-
-    def _by_owners(
-        self,
-        hands: list[list[MuonWorkItem]],
-        flat: Tensor,
-        work: Callable[[list[MuonWorkItem], Tensor], None],
+    def _orthogonalise_on_owners(
+        self, by_member: list[list[MuonWorkItem]], flat: Tensor, orthogonalise: Orthogonalise
     ) -> None:
-        mine = hands[self.member]
-        members = range(self.members)
-        sent = [sum(map(math.prod, self.shapes(hand))) for hand in hands]
-        received = [sum(math.prod(unit.held_by(member)) for unit in mine) for member in members]
-        arrived = flat.new_empty(sum(received))
-        joined = flat.new_empty(sum(received))
-        dist.all_to_all_single(arrived, flat, received, sent, self._members)
-        wholes = views(joined, [unit.shape for unit in mine])
-        parts = views(arrived, [unit.held_by(member) for member in members for unit in mine])
-        places = [
-            whole[tuple(slice(span.start, span.stop) for span in unit.boxes[member])]
-            for member in members
-            for unit, whole in zip(mine, wholes, strict=True)
+        """Sends the shards in `flat` to their owners, and replaces them with the results."""
+        owned = by_member[self._member]
+        members = range(self._member_count)
+        send_sizes = [sum(map(math.prod, self.local_shapes(items))) for items in by_member]
+        receive_sizes = [
+            sum(math.prod(item.shard_shape(member)) for item in owned) for member in members
         ]
-        _copy(places, parts)
-        work(mine, joined)
-        _copy(parts, places)
-        dist.all_to_all_single(flat, arrived, sent, received, self._members)
+        received = flat.new_empty(sum(receive_sizes))
+        joined = flat.new_empty(sum(receive_sizes))
+        dist.all_to_all_single(received, flat, receive_sizes, send_sizes, self._member_group)
+
+        # `received` is ordered by member, and `joined` by item. These two lists are matching views.
+        wholes = split_flat(joined, [item.shape for item in owned])
+        shard_shapes = [item.shard_shape(member) for member in members for item in owned]
+        in_received = split_flat(received, shard_shapes)
+        in_joined = [
+            whole[tuple(slice(span.start, span.stop) for span in item.boxes[member])]
+            for member in members
+            for item, whole in zip(owned, wholes, strict=True)
+        ]
+        _copy_all(in_joined, in_received)
+        orthogonalise(owned, joined)
+        _copy_all(in_received, in_joined)
+        dist.all_to_all_single(flat, received, send_sizes, receive_sizes, self._member_group)
+
+    def _share_with_replicas(
+        self, bucket: list[MuonWorkItem], computed: Mapping[MuonWorkItem, Tensor], like: Tensor
+    ) -> Tensor:
+        """Returns a flat tensor with the bucket's updates, whichever replica `computed` each.
+
+        Every other replica adds zeros to an update, so the all-reduce rounds nothing.
+        """
+        shapes = self.local_shapes(bucket)
+        flat = like.new_zeros(sum(map(math.prod, shapes)))
+        views = zip(bucket, split_flat(flat, shapes), strict=True)
+        targets = {item: view for item, view in views if item in computed}
+        _copy_all(list(targets.values()), [computed[item] for item in targets])
+        if len(flat):
+            dist.all_reduce(flat, group=self._replica_group)
+        return flat
 
 
-def _dealt(units: list[MuonWorkItem], owners: int) -> Iterator[list[list[MuonWorkItem]]]:
-    """The dearest first, each to the owner with least to do, until that one's hands are full."""
-    left = sorted(units, key=lambda unit: (unit.cost, unit.kind), reverse=True)[::-1]
-    while left:
-        hands: list[list[MuonWorkItem]] = [[] for _ in range(owners)]
-        loads = [(0, owner, 0) for owner in range(owners)]
-        while left:
-            (cost, owner, size) = loads[0]
-            unit = left[-1]
-            if size and size + unit.size > ELEMENTS_AT_ONCE:
+def _assign_rounds(items: list[MuonWorkItem], ranks: int) -> Iterator[Round]:
+    """Assigns the items to ranks: the costliest item first, each to the rank with the least work.
+
+    A round ends when the next item would take that rank past `ELEMENTS_AT_ONCE`.
+    """
+    by_cost = sorted(items, key=lambda item: (item.cost_per_matrix, item.batch_key), reverse=True)
+    remaining = by_cost[::-1]  # The items are taken from the end.
+    while remaining:
+        assigned: Round = [[] for _ in range(ranks)]
+        loads = [(0, rank, 0) for rank in range(ranks)]  # A heap of (cost, rank, elements).
+        while remaining:
+            cost, rank, elements = loads[0]
+            item = remaining[-1]
+            if elements and elements + item.numel > ELEMENTS_AT_ONCE:
                 break
-            hands[owner].append(left.pop())
-            heapq.heapreplace(
-                loads, (cost + unit.cost * unit.matrices.stacked, owner, size + unit.size)
-            )
-        yield hands
+            assigned[rank].append(remaining.pop())
+            cost += item.cost_per_matrix * item.matrices.stacked
+            heapq.heapreplace(loads, (cost, rank, elements + item.numel))
+        yield assigned
 
 
-def _buckets(units: Iterable[MuonWorkItem], member: int) -> Iterator[list[MuonWorkItem]]:
+def _make_buckets(items: Iterable[MuonWorkItem], member: int) -> Iterator[list[MuonWorkItem]]:
+    """Groups the items into buckets in which a member holds up to `ELEMENTS_AT_ONCE` elements."""
     bucket: list[MuonWorkItem] = []
-    size = 0
-    for unit in sorted(units, key=lambda unit: unit.kind):
-        held = math.prod(unit.held_by(member))
-        if bucket and size + held > ELEMENTS_AT_ONCE:
+    bucket_elements = 0
+    for item in sorted(items, key=lambda item: item.batch_key):
+        elements = math.prod(item.shard_shape(member))
+        if bucket and bucket_elements + elements > ELEMENTS_AT_ONCE:
             yield bucket
             bucket = []
-            size = 0
-        bucket.append(unit)
-        size += held
+            bucket_elements = 0
+        bucket.append(item)
+        bucket_elements += elements
     yield bucket
 
 
+def _member_and_replica_axes(
+    parameter: Tensor, matrices: StackShape, mesh: Mesh
+) -> tuple[_Axes, _Axes]:
+    """Returns the mesh axes that split a parameter's matrices, and the axes that replicate them."""
+    split_axes = tuple(_split_dim_by_axis(parameter))
+    all_axes = EXPERT_AXES[1:] if "expert" in split_axes else STAGE_AXES
+    replica_axes = tuple(
+        axis for axis in all_axes if axis not in split_axes and getattr(mesh.layout, axis) > 1
+    )
+    member_axes = () if _has_whole_matrices(parameter, matrices) else split_axes
+    return member_axes, replica_axes
+
+
 def build_muon_groups(
-    held: Mapping[str, tuple[Tensor, int, StackShape]], mesh: Mesh
+    parameters: Mapping[str, tuple[Tensor, int, StackShape]], mesh: Mesh
 ) -> list[MuonGroup]:
-    """From each parameter with its group and its matrices. All ranks call this together."""
+    """Sorts this rank's matrices into groups of ranks. All ranks call this together.
+
+    `parameters` maps a name to the parameter, the index of its parameter group, and its shape as a
+    stack of matrices.
+    """
     layout = mesh.layout
-    teams = {}
-    for name, (parameter, _, matrices) in held.items():
-        cuts = tuple(_cuts(parameter))
-        family = EXPERT_AXES[1:] if "expert" in cuts else STAGE_AXES
-        others = tuple(axis for axis in family if axis not in cuts and getattr(layout, axis) > 1)
-        teams[name] = () if _is_whole_here(parameter, matrices) else cuts, others
-    # The first rank of a stage speaks for it.
-    by_stage = mesh.all_gather_object(teams if mesh.rank % layout.stage_ranks == 0 else {})
-    groups = _groups.setdefault(mesh, {(): None})
-    for axes in sorted({axes for theirs in by_stage for pair in theirs.values() for axes in pair}):
-        if axes not in groups:
-            is_all = len(layout.groups(axes)) == 1
-            groups[axes] = dist.group.WORLD if is_all else mesh.new_group(*axes)
-    crews: dict[Any, MuonGroup] = {}
-    for name in sorted(held):
-        # Stages that share a weight must round alike, so they put it in the same batch.
-        stages = tuple(name in theirs for theirs in by_stage[:: layout.stage_ranks])
-        crew = crews.setdefault((teams[name], stages), MuonGroup(*(groups[a] for a in teams[name])))
-        crew.add(*held[name], mesh)
-    return list(crews.values())
+    axes_by_name = {
+        name: _member_and_replica_axes(parameter, matrices, mesh)
+        for name, (parameter, _, matrices) in parameters.items()
+    }
+    # Every rank has to create every process group, also those that only other pipeline stages use.
+    # The first rank of each stage reports for its stage.
+    is_first_of_stage = mesh.rank % layout.stage_ranks == 0
+    gathered = mesh.all_gather_object(axes_by_name if is_first_of_stage else {})
+    by_stage = gathered[:: layout.stage_ranks]
+    needed = {axes for stage in by_stage for pair in stage.values() for axes in pair}
+    process_groups = _process_groups.setdefault(mesh, {(): None})
+    for axes in sorted(needed):
+        if axes not in process_groups:
+            has_all_ranks = len(layout.groups(axes)) == 1
+            process_groups[axes] = dist.group.WORLD if has_all_ranks else mesh.new_group(*axes)
+
+    groups: dict[tuple[_Axes, _Axes, tuple[bool, ...]], MuonGroup] = {}
+    for name in sorted(parameters):
+        member_axes, replica_axes = axes_by_name[name]
+        # Stages that share a weight must round its update alike, so they must put it in the same
+        # batch. Weights are therefore grouped by the stages that hold them, too.
+        holding_stages = tuple(name in stage for stage in by_stage)
+        key = (member_axes, replica_axes, holding_stages)
+        if key not in groups:
+            groups[key] = MuonGroup(process_groups[member_axes], process_groups[replica_axes])
+        groups[key].add(*parameters[name], mesh)
+    return list(groups.values())

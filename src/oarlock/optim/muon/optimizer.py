@@ -1,8 +1,13 @@
-"""Muon (Jordan et al., 2024) for the hidden matrices, and AdamW for the rest, on any layout."""
+"""Muon (Jordan et al., 2024) for a model's hidden matrices, with AdamW for its other parameters.
+
+Muon keeps a momentum for each matrix, as SGD does, and orthogonalises the update with a few
+Newton-Schulz steps. Unlike `torch.optim.Muon`, this optimizer takes a whole model, and it takes the
+same steps however the matrices are split between ranks.
+"""
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -10,21 +15,29 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from oarlock import compat
+from oarlock.cpu import gpu_emulation
 from oarlock.distributed.mesh import Mesh
 from oarlock.errors import InputError
-from oarlock.optim.muon.distribution import MuonGroup, MuonWorkItem, build_muon_groups, views
+from oarlock.optim.muon.distribution import (
+    MuonGroup,
+    MuonWorkItem,
+    Round,
+    build_muon_groups,
+    split_flat,
+)
 from oarlock.settings import Settings
 
 if TYPE_CHECKING:
     from oarlock.optim.groups import ParamGroup
 
+# The options that only one of the two methods reads.
 MUON_ONLY = ("momentum", "nesterov", "ns_coefficients", "eps", "ns_steps", "adjust_lr_fn")
 ADAMW_ONLY = ("betas", "adamw_lr", "adamw_eps")
 
 
 def newton_schulz(x: Tensor, coefficients: Sequence[float], steps: int, eps: float) -> Tensor:
-    """Moves the singular values of each matrix towards 1, by Newton-Schulz steps. It spoils `x`."""
-    (a, b, c) = coefficients
+    """Returns a batch of matrices with their singular values moved towards 1. It overwrites `x`."""
+    a, b, c = coefficients
     is_tall = x.shape[1] > x.shape[2]
     x.div_(torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_(min=eps))
     for _ in range(steps):
@@ -35,21 +48,44 @@ def newton_schulz(x: Tensor, coefficients: Sequence[float], steps: int, eps: flo
 
 
 def _working_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """The iteration magnifies rounding, so only a run in 16 bits does it in 16 bits."""
+    """Returns the dtype of the Newton-Schulz steps.
+
+    The steps magnify rounding errors, so they use bf16 only in a run that computes in 16 bits, and
+    only on a device that multiplies bf16 matrices fast.
+    """
     if precision not in ("bf16", "fp16"):
         return torch.float64 if precision == "fp64" else torch.float32
     if device.type == "cuda":
         is_fast = torch.cuda.is_bf16_supported(including_emulation=False)
+    elif device.type == "cpu":
+        is_fast = compat.cpu_has_fast_matmul(torch.bfloat16) or gpu_emulation.is_on
     else:
-        is_fast = device.type != "cpu" or compat.cpu_has_fast_matmul(torch.bfloat16)
+        is_fast = True
     return torch.bfloat16 if is_fast else torch.float32
 
 
+def _lr_adjustment(adjust_lr_fn: str | None, rows: int, columns: int) -> float:
+    """Returns the factor on the learning rate of a matrix with this shape."""
+    if adjust_lr_fn == "match_rms_adamw":
+        return 0.2 * math.sqrt(max(rows, columns))
+    if adjust_lr_fn == "spectral_unclamped":
+        return math.sqrt(rows / columns)
+    return math.sqrt(max(1, rows / columns))
+
+
 class Muon(torch.optim.Optimizer):
-    """With the arguments of `torch.optim.Muon`. The engine says which groups are `orthogonal`."""
+    """Updates the `orthogonal` parameter groups by Muon, and the other groups by AdamW.
+
+    The arguments up to `adjust_lr_fn` are those of `torch.optim.Muon`. `betas`, `adamw_lr` and
+    `adamw_eps` are for AdamW. `optim.groups` sets `orthogonal` on each group, and
+    `lay_out_on_mesh` must be called before the first step.
+
+    Attributes:
+        found_inf: A scalar tensor that is 1 if the step is to change nothing, and otherwise 0.
+            The host never reads it, so a step does not wait for the device.
+    """
 
     found_inf: Tensor
-    """1 if the step is to change nothing, else 0. It stays on the device."""
 
     def __init__(
         self,
@@ -67,82 +103,109 @@ class Muon(torch.optim.Optimizer):
         adamw_eps: float = 1e-8,
         orthogonal: bool | None = None,
     ) -> None:
-        defaults = {n: v for n, v in locals().items() if n not in ("self", "params", "__class__")}
-        needs = {
-            "lr should be 0 or more": 0 <= lr < math.inf,
-            "adamw_lr should be 0 or more": 0 <= (adamw_lr or 0) < math.inf,
-            "weight_decay should be 0 or more": 0 <= weight_decay < math.inf,
-            "momentum should be 0 or more, and below 1": 0 <= momentum < 1,
-            "betas should be 0 or more, and below 1": all(0 <= beta < 1 for beta in betas),
-            "eps should be above 0": eps > 0,
-            "adamw_eps should be 0 or more": adamw_eps >= 0,
-            "ns_steps should be from 0 to 99": 0 <= ns_steps < 100,
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "ns_coefficients": ns_coefficients,
+            "eps": eps,
+            "ns_steps": ns_steps,
+            "adjust_lr_fn": adjust_lr_fn,
+            "betas": betas,
+            "adamw_lr": adamw_lr,
+            "adamw_eps": adamw_eps,
+            "orthogonal": orthogonal,
         }
-        if unmet := [need for need, is_met in needs.items() if not is_met]:
-            raise InputError(f"{unmet[0]}, but it is {defaults[unmet[0].split()[0]]}.")
+        requirements = [
+            ("lr", "0 or more", 0 <= lr < math.inf),
+            ("adamw_lr", "0 or more", 0 <= (adamw_lr or 0) < math.inf),
+            ("weight_decay", "0 or more", 0 <= weight_decay < math.inf),
+            ("momentum", "0 or more, and below 1", 0 <= momentum < 1),
+            ("betas", "0 or more, and below 1", all(0 <= beta < 1 for beta in betas)),
+            ("eps", "above 0", eps > 0),
+            ("adamw_eps", "0 or more", adamw_eps >= 0),
+            ("ns_steps", "from 0 to 99", 0 <= ns_steps < 100),
+        ]
+        for name, requirement, is_met in requirements:
+            if not is_met:
+                raise InputError(f"{name} should be {requirement}, but it is {defaults[name]}.")
         super().__init__(params, defaults)
-        # So that a scheduler which moves momentum finds the one that the group has.
+        # Each group keeps only its own method's options. A scheduler that moves momentum then
+        # finds the one that the group uses, `momentum` or `betas`.
         for group in self.param_groups:
-            for name in MUON_ONLY if group["orthogonal"] is False else ADAMW_ONLY:
+            unused = MUON_ONLY if group["orthogonal"] is False else ADAMW_ONLY
+            for name in unused:
                 del group[name]
 
     def lay_out_on_mesh(self, mesh: Mesh, groups: list["ParamGroup"], settings: Settings) -> None:
-        """All ranks call this together, before the first step."""
+        """Divides the matrices among the ranks. All ranks call it together, before any step."""
         if any(group["orthogonal"] is None for group in self.param_groups if group["params"]):
             raise InputError("optimizer: give Muon as {type: muon}, and not through a factory.")
-        matrices = groups[0].matrices or {}
-        held = {
-            name: (parameter, number, matrices[name])
-            for number, (group, own) in enumerate(zip(groups, self.param_groups, strict=True))
-            for name, parameter in zip(group.parameters, own["params"], strict=True)
-            if own["orthogonal"]
-        }
-        self._crews = build_muon_groups(held, mesh)
-        self._device = mesh.device
-        self._dtype = _working_dtype(settings.precision, mesh.device)
+        shapes = groups[0].matrices or {}
+        matrices = {}
+        for index, (named, group) in enumerate(zip(groups, self.param_groups, strict=True)):
+            for name, parameter in zip(named.parameters, group["params"], strict=True):
+                if group["orthogonal"]:
+                    matrices[name] = (parameter, index, shapes[name])
+        self._muon_groups = build_muon_groups(matrices, mesh)
+
+        # The Newton-Schulz steps run on the mesh's device. The rest of the update runs where the
+        # weights are, which is the host if they are offloaded.
+        self._compute_device = mesh.device
+        self._compute_dtype = _working_dtype(settings.precision, mesh.device)
         tensors = [compat.local_tensor(p) for group in self.param_groups for p in group["params"]]
-        self._home = tensors[0].device if tensors else mesh.device
-        self._weights_dtype = torch.promote_types(self._dtype, torch.float32)
-        self._is_fused = compat.has_fused_kernel(torch.optim.AdamW, self._home.type) and all(
-            tensor.is_floating_point() for tensor in tensors
-        )
-        for group in self.param_groups:  # Loading reads this, to put AdamW's steps in their place.
+        self._weights_device = tensors[0].device if tensors else mesh.device
+        self._weights_dtype = torch.promote_types(self._compute_dtype, torch.float32)
+
+        has_kernel = compat.has_fused_kernel(torch.optim.AdamW, self._weights_device.type)
+        self._is_fused = has_kernel and all(tensor.is_floating_point() for tensor in tensors)
+        for group in self.param_groups:
+            # Loading a checkpoint reads this option to choose the device of AdamW's `step`.
             group["fused"] = self._is_fused
-        self.found_inf = torch.zeros((), dtype=torch.float32, device=self._home)
+        self.found_inf = torch.zeros((), dtype=torch.float32, device=self._weights_device)
         if self._is_fused:
             compat.mark_supports_found_inf(self)
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
+        """Updates the parameters that have gradients. All ranks call this together."""
         for group in self.param_groups:
-            used = [parameter for parameter in group["params"] if parameter.grad is not None]
+            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
             if group["orthogonal"]:
-                self._make_state(used, "momentum_buffer")
-            elif used:
-                self._make_state(used, "exp_avg", "exp_avg_sq")
-                self._adamw(used, group)
-        for crew in self._crews:
-            for hands in crew.rounds():
-                self._round(crew, hands)
+                self._init_state(parameters, "momentum_buffer")
+            elif parameters:
+                self._init_state(parameters, "exp_avg", "exp_avg_sq")
+                self._step_adamw(parameters, group)
+        for muon_group in self._muon_groups:
+            for assigned in muon_group.rounds():
+                self._step_muon_round(muon_group, assigned)
 
-    def _make_state(self, parameters: list[Tensor], *names: str) -> None:
-        """A resumed run may have moved a parameter from one method to the other."""
+    def _init_state(self, parameters: list[Tensor], *keys: str) -> None:
+        """Gives zeros under these keys to each parameter that lacks them.
+
+        Any other state is dropped, since a resumed run may have moved the parameter from one
+        method to the other.
+        """
         for parameter in parameters:
-            if names[0] not in self.state[parameter]:
-                self.state[parameter] = {name: torch.zeros_like(parameter) for name in names}
-                if "exp_avg" in names:
-                    device = self._home if self._is_fused else "cpu"
+            if keys[0] not in self.state[parameter]:
+                self.state[parameter] = {key: torch.zeros_like(parameter) for key in keys}
+                if "exp_avg" in keys:
+                    device = self._weights_device if self._is_fused else "cpu"
                     step = torch.zeros((), dtype=torch.float32, device=device)
                     self.state[parameter]["step"] = step
 
-    def _adamw(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
-        def each(name: str) -> list[Tensor]:
-            return [compat.local_tensor(self.state[parameter][name]) for parameter in parameters]
+    def _step_adamw(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
+        def local_state(key: str) -> list[Tensor]:
+            return [compat.local_tensor(self.state[parameter][key]) for parameter in parameters]
 
         adamw(
-            [compat.local_tensor(parameter) for parameter in parameters],
-            [compat.local_tensor(parameter.grad) for parameter in parameters],  # type: ignore[arg-type]
-            *(each("exp_avg"), each("exp_avg_sq"), [], each("step")),
+            params=[compat.local_tensor(parameter) for parameter in parameters],
+            grads=[compat.local_tensor(p.grad) for p in parameters if p.grad is not None],
+            exp_avgs=local_state("exp_avg"),
+            exp_avg_sqs=local_state("exp_avg_sq"),
+            max_exp_avg_sqs=[],
+            state_steps=local_state("step"),
             fused=self._is_fused or None,
             found_inf=self.found_inf if self._is_fused else None,
             has_complex=not self._is_fused,
@@ -155,64 +218,72 @@ class Muon(torch.optim.Optimizer):
             maximize=False,
         )
 
-    def _round(self, crew: MuonGroup, hands: list[list[MuonWorkItem]]) -> None:
-        def gradients(units: list[MuonWorkItem]) -> tuple[Tensor, list[Tensor]]:
-            shapes = crew.shapes(units)
-            size = sum(map(math.prod, shapes))
-            flat = torch.empty(size, dtype=self._weights_dtype, device=self._home)
-            parts = views(flat, shapes)
-            if units:
-                compat.foreach_copy_(parts, [unit.of(unit.parameter.grad) for unit in units])
-            return flat, parts
+    def _step_muon_round(self, muon_group: MuonGroup, assigned: Round) -> None:
+        """Updates the weights and momenta of one round's matrices."""
 
-        def directions(units: list[MuonWorkItem]) -> Tensor:
-            """From the momentum as it was, which only moves once the step is known to count."""
-            flat, parts = gradients(units)
-            for group, some, theirs in self._by_kind(units, parts):
-                weight = group["momentum"] ** (2 if group["nesterov"] else 1)
-                compat.foreach_lerp_(theirs, self._momenta(some), weight)
-            return flat.to(self._device, self._dtype)
+        def make_directions(items: list[MuonWorkItem]) -> Tensor:
+            return self._make_directions(items, muon_group.local_shapes(items))
 
-        skips = self.found_inf.bool()
-        counts = 1 - self.found_inf.to(self._weights_dtype)
-        for units, updates in crew.updates(hands, directions, self._orthogonalise):
-            updates = updates.to(self._home, self._weights_dtype).masked_fill_(skips, 0)
-            parts = views(updates, crew.shapes(units))
-            for group, some, theirs in self._by_kind(units, parts):
-                weights = [unit.of(unit.parameter) for unit in some]
-                if decay := group["lr"] * group["weight_decay"]:
-                    compat.foreach_multiply_(weights, 1 - decay * counts)
-                rate = group["lr"] * _scale(group["adjust_lr_fn"], *some[0].matrices[1:])
-                compat.foreach_add_(weights, theirs, alpha=-rate)
-            compat.foreach_copy_(parts, [unit.of(unit.parameter.grad) for unit in units])
-            updates.masked_fill_(skips, 0)
-            for group, some, theirs in self._by_kind(units, parts):
-                momenta = self._momenta(some)
-                share = 1 - group["momentum"]
-                compat.foreach_multiply_(momenta, 1 - share * counts)
-                compat.foreach_add_(momenta, theirs, alpha=share)
+        # A skipped step runs the same operators, with masks that make them change nothing.
+        is_skipped = self.found_inf.bool()
+        one_unless_skipped = 1 - self.found_inf.to(self._weights_dtype)
+        for items, flat in muon_group.run_round(assigned, make_directions, self._orthogonalise):
+            flat = flat.to(self._weights_device, self._weights_dtype).masked_fill_(is_skipped, 0)
+            views = split_flat(flat, muon_group.local_shapes(items))
+            for group, span in self._batches(items):
+                batch = items[span]
+                weights = [item.local_view(item.parameter) for item in batch]
+                decay = group["lr"] * group["weight_decay"]
+                if decay:
+                    compat.foreach_multiply_(weights, 1 - decay * one_unless_skipped)
+                _, rows, columns = batch[0].matrices
+                rate = group["lr"] * _lr_adjustment(group["adjust_lr_fn"], rows, columns)
+                compat.foreach_add_(weights, views[span], alpha=-rate)
 
-    def _orthogonalise(self, units: list[MuonWorkItem], flat: Tensor) -> None:
-        for group, some, _ in self._by_kind(units, units):
-            size = sum(unit.size for unit in some)
-            batch = flat[:size].view(-1, *some[0].matrices[1:])
+            # The updates have been applied, so their memory is reused for the gradients.
+            compat.foreach_copy_(views, [item.local_gradient() for item in items])
+            flat.masked_fill_(is_skipped, 0)
+            for group, span in self._batches(items):
+                momenta = self._momenta(items[span])
+                gradient_share = 1 - group["momentum"]
+                compat.foreach_multiply_(momenta, 1 - gradient_share * one_unless_skipped)
+                compat.foreach_add_(momenta, views[span], alpha=gradient_share)
+
+    def _make_directions(self, items: list[MuonWorkItem], shapes: list[list[int]]) -> Tensor:
+        """Returns a flat tensor that blends each item's local gradient with its momentum.
+
+        This reads the momentum of the previous step and leaves it alone, because the momentum must
+        not move if the step is skipped.
+        """
+        size = sum(map(math.prod, shapes))
+        flat = torch.empty(size, dtype=self._weights_dtype, device=self._weights_device)
+        views = split_flat(flat, shapes)
+        if items:
+            compat.foreach_copy_(views, [item.local_gradient() for item in items])
+        for group, span in self._batches(items):
+            momentum_share = group["momentum"] ** (2 if group["nesterov"] else 1)
+            compat.foreach_lerp_(views[span], self._momenta(items[span]), momentum_share)
+        return flat.to(self._compute_device, self._compute_dtype)
+
+    def _orthogonalise(self, items: list[MuonWorkItem], flat: Tensor) -> None:
+        """Orthogonalises, in place, a flat tensor that holds the items' whole matrices."""
+        for group, span in self._batches(items):
+            batch = items[span]
+            size = sum(item.numel for item in batch)
+            _, rows, columns = batch[0].matrices
+            matrices = flat[:size].view(-1, rows, columns)
             flat = flat[size:]
-            how = group["ns_coefficients"], group["ns_steps"], group["eps"]
-            batch.copy_(newton_schulz(batch, *how))
+            matrices.copy_(
+                newton_schulz(matrices, group["ns_coefficients"], group["ns_steps"], group["eps"])
+            )
 
-    def _by_kind(self, units: list[MuonWorkItem], beside: list[Any]) -> Any:
-        """Each run of like units, with its group's options and its items of `beside`."""
-        for _, run in itertools.groupby(zip(units, beside, strict=True), lambda pair: pair[0].kind):
-            some, items = map(list, zip(*run, strict=True))
-            yield self.param_groups[some[0].group], some, items
+    def _batches(self, items: list[MuonWorkItem]) -> Iterator[tuple[dict[str, Any], slice]]:
+        """Yields the parameter group and the slice of each run of items with one `batch_key`."""
+        start = 0
+        for _, run in itertools.groupby(items, lambda item: item.batch_key):
+            stop = start + len(list(run))
+            yield self.param_groups[items[start].group_index], slice(start, stop)
+            start = stop
 
-    def _momenta(self, units: list[MuonWorkItem]) -> list[Tensor]:
-        return [unit.of(self.state[unit.parameter]["momentum_buffer"]) for unit in units]
-
-
-def _scale(adjust_lr_fn: str | None, rows: int, columns: int) -> float:
-    if adjust_lr_fn == "match_rms_adamw":
-        return 0.2 * math.sqrt(max(rows, columns))
-    if adjust_lr_fn == "spectral_unclamped":
-        return math.sqrt(rows / columns)
-    return math.sqrt(max(1, rows / columns))
+    def _momenta(self, items: list[MuonWorkItem]) -> list[Tensor]:
+        return [item.local_view(self.state[item.parameter]["momentum_buffer"]) for item in items]

@@ -1,4 +1,8 @@
-"""Which of a model's parameters Muon takes: the hidden matrices, as far as its modules tell."""
+"""Chooses the parameters that Muon updates by default: the matrices of the hidden layers.
+
+Embeddings, output layers, norms and biases are left to AdamW. They are recognised by the classes
+and names of the model's modules, and a parameter group can overrule the choice with `orthogonal`.
+"""
 
 import contextlib
 import math
@@ -11,24 +15,33 @@ from torch import Tensor, nn
 from oarlock.nn import LinearCrossEntropy, Table
 
 _CONVOLUTIONS = (
-    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
-    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Conv3d,
+    nn.ConvTranspose1d,
+    nn.ConvTranspose2d,
+    nn.ConvTranspose3d,
 )
-_TABLES = (nn.Embedding, nn.EmbeddingBag, Table)
-_NO_PRODUCT = re.compile(r"(^|_)(emb|embed\w*|pos|position\w*|pe|wpe|tokens?|bias)(_|$)")
-_HEAD = re.compile(r"(.*_)?head|classifier|output|unembed\w*")
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag, Table)
+# The names of parameters that are looked up or added, and are not used in a matrix product.
+_NOT_MULTIPLIED_NAME = re.compile(r"(^|_)(emb|embed\w*|pos|position\w*|pe|wpe|tokens?|bias)(_|$)")
+_HEAD_NAME = re.compile(r"(.*_)?head|classifier|output|unembed\w*")
 
 
 class StackShape(NamedTuple):
-    """How a tensor is read."""
+    """The shape of a tensor when it is read as a stack of matrices. A matrix is a stack of one."""
 
     stacked: int
     rows: int
     columns: int
 
 
-def as_matrices(tensor: Tensor, is_kernel: bool = False) -> StackShape | None:
-    """A kernel has a row for each first index. Any other tensor of 3 dimensions is a stack."""
+def _stack_shape(tensor: Tensor, is_kernel: bool) -> StackShape | None:
+    """Returns how Muon would read a tensor, or None if Muon cannot update it.
+
+    A tensor of three dimensions is a stack, unless it is a convolution's kernel. Any other tensor
+    is one matrix, with a row for each index of its first dimension.
+    """
     if tensor.ndim < 2 or not tensor.is_floating_point() or not tensor.numel():
         return None
     if tensor.ndim == 3 and not is_kernel:
@@ -36,52 +49,77 @@ def as_matrices(tensor: Tensor, is_kernel: bool = False) -> StackShape | None:
     return StackShape(1, tensor.shape[0], math.prod(tensor.shape[1:]))
 
 
-def _holder(model: nn.Module, name: str) -> tuple[nn.Module, str]:
-    """A parameter's layer and its name there, even if the layer computes its weight from it."""
-    path, _, own = re.sub(r"parametrizations\.(\w+)\.original\d*$", r"\1", name).rpartition(".")
-    return model.get_submodule(path), own
+def _owning_layer(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """Returns the layer that holds a parameter, and the parameter's name within that layer.
+
+    A parameter behind a parametrization, such as `weight_norm`, stands for the computed weight.
+    """
+    name = re.sub(r"parametrizations\.(\w+)\.original\d*$", r"\1", name)
+    path, _, local_name = name.rpartition(".")
+    return model.get_submodule(path), local_name
 
 
-def _is_layer(module: nn.Module) -> bool:
-    return isinstance(module, (nn.Linear, *_CONVOLUTIONS))
-
-
-def _output_layers(model: Any) -> list[nn.Module]:
-    """Those that are declared or named so, or else the last layer outside the repeated blocks."""
-    modules: dict[str, nn.Module] = dict(model.named_modules())
-    kinds = Counter(type(module) for module in modules.values())
-    blocks = tuple(
+def _modules_outside_blocks(modules: dict[str, nn.Module]) -> dict[str, nn.Module]:
+    """Returns the modules that are not inside a repeated, numbered block such as `layers.3`."""
+    class_counts = Counter(type(module) for module in modules.values())
+    block_prefixes = tuple(
         f"{path}."
         for path, module in modules.items()
         if path.rpartition(".")[2].isdigit()
-        and kinds[type(module)] > 1
+        and class_counts[type(module)] > 1
         and not isinstance(module, nn.Sequential)
     )
-    outside = {path: module for path, module in modules.items() if not path.startswith(blocks)}
-    layers = {path: module for path, module in outside.items() if _is_layer(module)}
-    tables = {p for m in modules.values() if isinstance(m, _TABLES) for p in m.parameters()}
+    return {path: m for path, m in modules.items() if not path.startswith(block_prefixes)}
+
+
+def _output_layers(model: Any) -> list[nn.Module]:
+    """Returns the model's output layers.
+
+    These are the fused losses, the layers that are tied to an embedding, the layer that the model
+    declares, and the last layer of each module that is named like a head. In a model with none of
+    these, it is the last layer outside the repeated blocks.
+    """
+    modules: dict[str, nn.Module] = dict(model.named_modules())
+    outside = _modules_outside_blocks(modules)
+    layers = {p: m for p, m in outside.items() if isinstance(m, (nn.Linear, *_CONVOLUTIONS))}
+    embeddings = {p for m in modules.values() if isinstance(m, _EMBEDDINGS) for p in m.parameters()}
+
     found: list[nn.Module] = [m for m in modules.values() if isinstance(m, LinearCrossEntropy)]
-    found += [layer for layer in layers.values() if not tables.isdisjoint(layer.parameters())]
-    with contextlib.suppress(AttributeError, NotImplementedError):  # As `transformers` tells it.
-        found += filter(None, [model.get_output_embeddings()])
+    found += [layer for layer in layers.values() if not embeddings.isdisjoint(layer.parameters())]
+    with contextlib.suppress(AttributeError, NotImplementedError):
+        declared = model.get_output_embeddings()  # Models of `transformers` have this method.
+        if declared:
+            found.append(declared)
     for head in outside:
-        if _HEAD.fullmatch(head.rpartition(".")[2]):
-            found += [m for path, m in layers.items() if f"{path}.".startswith(f"{head}.")][-1:]
-    return found or [*layers.values()][-1:]
+        if _HEAD_NAME.fullmatch(head.rpartition(".")[2]):
+            in_head = [m for path, m in layers.items() if f"{path}.".startswith(f"{head}.")]
+            found += in_head[-1:]
+    if not found:
+        found += list(layers.values())[-1:]
+    return found
 
 
 def find_matrices(model: nn.Module) -> tuple[dict[str, StackShape], set[str]]:
-    """By name, all that Muon could take, and those of them that it takes unless told otherwise."""
-    left_out = {p for layer in _output_layers(model) for p in layer.parameters()}
+    """Finds the parameters that Muon could update, and the ones that it updates by default.
+
+    Returns:
+        The stack shape of every parameter that Muon could update, by name, and the names of the
+        hidden matrices among them.
+    """
+    excluded = {p for layer in _output_layers(model) for p in layer.parameters()}
     shapes: dict[Tensor, StackShape] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        layer, own = _holder(model, name)
+        layer, local_name = _owning_layer(model, name)
         is_kernel = isinstance(layer, _CONVOLUTIONS)
-        if matrices := as_matrices(parameter, is_kernel):
-            shapes.setdefault(parameter, matrices)
-            is_padded = 1 in (matrices[1:] if is_kernel else parameter.shape[:3])
-            is_by_element = isinstance(layer, (*_TABLES, nn.LayerNorm, nn.RMSNorm))
-            if is_padded or is_by_element or _NO_PRODUCT.search(own.lower()):
-                left_out.add(parameter)
-    named = {name: p for name, p in model.named_parameters() if p in shapes}
-    return {n: shapes[p] for n, p in named.items()}, {n for n in named if named[n] not in left_out}
+        shape = _stack_shape(parameter, is_kernel)
+        if shape is None:
+            continue
+        shapes.setdefault(parameter, shape)
+        # A dimension of size 1 marks a tensor that is shaped for broadcasting, or is a vector.
+        has_unit_dimension = 1 in (shape[1:] if is_kernel else parameter.shape[:3])
+        is_elementwise = isinstance(layer, (*_EMBEDDINGS, nn.LayerNorm, nn.RMSNorm))
+        if has_unit_dimension or is_elementwise or _NOT_MULTIPLIED_NAME.search(local_name.lower()):
+            excluded.add(parameter)
+    candidates = {name: p for name, p in model.named_parameters() if p in shapes}
+    hidden = {name for name, parameter in candidates.items() if parameter not in excluded}
+    return {name: shapes[parameter] for name, parameter in candidates.items()}, hidden

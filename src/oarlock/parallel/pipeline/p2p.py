@@ -1,7 +1,12 @@
-"""Messages between stages. Each says its own shapes, so that any micro-batch may differ."""
+"""Sends and receives activations and gradients between pipeline stages.
+
+`P2PChannel.send` is where a stage sends. A message is a header, followed by its tensors. The header
+gives the tensors' shapes and dtypes, so every micro-batch may have different ones.
+"""
 
 import collections
 import itertools
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,126 +17,193 @@ from oarlock import wire
 from oarlock.distributed.mesh import Mesh
 from oarlock.rank_waits import waits_for_ranks
 
+# The receiver first reads this many bytes. They start with the header's length, which tells it
+# whether a second part follows.
 _HEADER_BYTES = 1024
-
-
-class _Form(NamedTuple):
-    shape: list[int]
-    dtype: torch.dtype
-    is_on_host: bool
-    requires_grad: bool
+_LENGTH_BYTES = 8
 
 
 class StageMessage(NamedTuple):
-    """Any object, with the tensors taken out of it, however deep they were."""
+    """A value that travels between stages, with its tensors taken out of it.
+
+    Attributes:
+        structure: The encoded value, in which references stand for the tensors.
+        tensors: The value's tensors, however deeply they were nested.
+    """
 
     structure: bytes
     tensors: list[Tensor]
 
     @classmethod
     def pack(cls, value: Any) -> "StageMessage":
+        """Returns a message for a value. The message shares the value's tensors."""
         tensors: list[Tensor] = []
-        return cls(wire.to_bytes(value, "A stage's output", tensors), tensors)
+        structure = wire.to_bytes(value, "A stage's output", tensors)
+        return cls(structure, tensors)
 
     def tensors_requiring_grad(self) -> list[Tensor]:
+        """Returns the tensors whose gradients travel back to the sender."""
         return [tensor for tensor in self.tensors if tensor.requires_grad]
 
     def unpack(self) -> Any:
-        """With copies of leaves, because a leaf cannot be changed in place."""
-        copies = [tensor.clone() if tensor.requires_grad else tensor for tensor in self.tensors]
-        return wire.from_bytes(self.structure, copies)
+        """Returns the value of a message that was received.
+
+        Tensors that need gradients are copied, because they are leaves, which the model could not
+        change in place.
+        """
+        tensors = [tensor.clone() if tensor.requires_grad else tensor for tensor in self.tensors]
+        return wire.from_bytes(self.structure, tensors)
+
+
+class _TensorHeader(NamedTuple):
+    """What the receiver has to know about a tensor in order to allocate it."""
+
+    shape: list[int]
+    dtype: torch.dtype
+    is_on_host: bool
+    requires_grad: bool
+
+
+class _PendingSend(NamedTuple):
+    """A message on its way to a peer. Its tensors have to stay alive until it has arrived.
+
+    Attributes:
+        number: The message's position among those sent to this peer, counted from 1.
+    """
+
+    number: int
+    tensors: list[Tensor]
+    works: list[dist.Work]
 
 
 class P2PChannel:
-    """A send never waits. Each direction has a group of its own, so that none can block another."""
+    """Carries messages between the stages of this rank's pipeline.
+
+    A send never waits. Each direction between two ranks has a process group of its own, so that
+    messages going one way cannot block those going the other way. All ranks construct this
+    together.
+
+    A *peer* is a rank's position along the pipeline axis. A message is addressed to a stage, and
+    has a label, such as ("F", 3), that tells it from the other messages to that stage.
+
+    Args:
+        owners: The peer that runs each stage.
+    """
 
     def __init__(self, mesh: Mesh, owners: list[int]) -> None:
-        self._rank = mesh.coordinates["pipeline"]
+        self._own_peer = mesh.coordinates["pipeline"]
         self._device = mesh.device
         self._owners = owners
         pipelines = mesh.layout.groups(("pipeline",))
-        self._ranks = next(ranks for ranks in pipelines if mesh.rank in ranks)
-        neighbours = {pair for pair in itertools.pairwise(owners) if pair[0] != pair[1]}
-        self._groups = {
-            (a, b): mesh.new_group_among([[ranks[a], ranks[b]] for ranks in pipelines])
-            for a, b in sorted(neighbours | {pair[::-1] for pair in neighbours})
-        }
-        self._arriving: dict[Any, tuple[StageMessage, list[Any]]] = {}
-        self._sent: collections.Counter[int] = collections.Counter()
-        self._received: collections.Counter[int] = collections.Counter()
-        self._under_way: dict[int, collections.deque[tuple[int, list[Any]]]] = {}
+        self._global_ranks = next(ranks for ranks in pipelines if mesh.rank in ranks)
+        forward_pairs = {(a, b) for a, b in itertools.pairwise(owners) if a != b}
+        backward_pairs = {(b, a) for a, b in forward_pairs}
+        self._groups = {}
+        for sender, receiver in sorted(forward_pairs | backward_pairs):
+            members = [[ranks[sender], ranks[receiver]] for ranks in pipelines]
+            self._groups[sender, receiver] = mesh.new_group_among(members)
+        # By stage and label, each message whose header has been read, with its unfinished receives.
+        self._inbox: dict[tuple[int, Hashable], tuple[StageMessage, list[dist.Work]]] = {}
+        self._sent_counts: collections.Counter[int] = collections.Counter()
+        self._received_counts: collections.Counter[int] = collections.Counter()
+        self._pending_sends: dict[int, collections.deque[_PendingSend]] = {}
 
-    def send(self, stage: int, label: Any, message: StageMessage) -> None:
+    def send(self, stage: int, label: Hashable, message: StageMessage) -> None:
+        """Starts to send a message to a stage, and returns without waiting."""
         peer = self._owners[stage]
-        tensors = message.tensors
-        if peer == self._rank:
-            leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
-            self._arriving[stage, label] = StageMessage(message.structure, leaves), []
+        if peer == self._own_peer:
+            leaves = [t.detach().requires_grad_(t.requires_grad) for t in message.tensors]
+            self._inbox[stage, label] = (StageMessage(message.structure, leaves), [])
             return
-        forms = [[list(t.shape), t.dtype, t.is_cpu, t.requires_grad] for t in tensors]
-        text = wire.to_bytes(
-            [stage, label, self._received[peer], message.structure, forms], "A header"
-        )
-        header = bytearray(len(text).to_bytes(8, "little") + text).ljust(_HEADER_BYTES, b"\0")
-        # The header stays on the host, so reading it is not waiting for the device.
-        parts = list(torch.frombuffer(header, dtype=torch.uint8).tensor_split([_HEADER_BYTES]))
-        parts += [tensor.detach().contiguous() for tensor in tensors]
-        group = self._groups[self._rank, peer]
-        rank = self._ranks[peer]
-        works = [(dist.isend(part, rank, group), part) for part in parts if part.numel()]
-        self._sent[peer] += 1
-        self._under_way.setdefault(peer, collections.deque()).append((self._sent[peer], works))
+        parts = self._encode_header(peer, stage, label, message)
+        parts += [tensor.detach().contiguous() for tensor in message.tensors]
+        group = self._groups[self._own_peer, peer]
+        works = []
+        for part in parts:
+            if part.numel():
+                work = dist.isend(part, self._global_ranks[peer], group)
+                assert work is not None
+                works.append(work)
+        self._sent_counts[peer] += 1
+        pending = self._pending_sends.setdefault(peer, collections.deque())
+        pending.append(_PendingSend(self._sent_counts[peer], parts, works))
 
-    def start_receive(self, stage: int, source: int, label: Any) -> None:
-        """Waits until the message has been sent, and lets its tensors start on their way."""
-        while (stage, label) not in self._arriving:
-            self._read(self._owners[source])
+    def _encode_header(
+        self, peer: int, stage: int, label: Hashable, message: StageMessage
+    ) -> list[Tensor]:
+        """Returns a header as two tensors: its first `_HEADER_BYTES` bytes, and any others.
+
+        They stay on the host, so the receiver can read them without waiting for its device. The
+        header also acknowledges the messages that this rank has received from the peer.
+        """
+        tensor_headers = [
+            [list(tensor.shape), tensor.dtype, tensor.is_cpu, tensor.requires_grad]
+            for tensor in message.tensors
+        ]
+        fields = [stage, label, self._received_counts[peer], message.structure, tensor_headers]
+        encoded = wire.to_bytes(fields, "A header")
+        length = len(encoded).to_bytes(_LENGTH_BYTES, "little")
+        header = bytearray(length + encoded).ljust(_HEADER_BYTES, b"\0")
+        return list(torch.frombuffer(header, dtype=torch.uint8).tensor_split([_HEADER_BYTES]))
+
+    def start_receive(self, stage: int, source: int, label: Hashable) -> None:
+        """Waits until stage `source` has sent a message, and starts to receive its tensors."""
+        while (stage, label) not in self._inbox:
+            self._read_next_header(self._owners[source])
 
     @waits_for_ranks
-    def receive(self, stage: int, source: int, label: Any) -> StageMessage:
-        """Its tensors are leaves, which need gradients where those that were sent did."""
+    def receive(self, stage: int, source: int, label: Hashable) -> StageMessage:
+        """Waits for the message that stage `source` sent to `stage`, and returns it.
+
+        Its tensors are leaves, which need gradients where the tensors that were sent did.
+        """
         self.start_receive(stage, source, label)
-        message, works = self._arriving.pop((stage, label))
+        message, works = self._inbox.pop((stage, label))
         for work in works:
             work.wait()
         return message
 
-    def _read(self, peer: int) -> None:
-        rank = self._ranks[peer]
-        group = self._groups[peer, self._rank]
+    def _read_next_header(self, peer: int) -> None:
+        """Waits for a peer's next header, and starts to receive the tensors that it describes."""
+        rank = self._global_ranks[peer]
+        group = self._groups[peer, self._own_peer]
+
+        def receive_bytes(count: int) -> bytes:
+            buffer = torch.empty(count, dtype=torch.uint8, device="cpu")
+            dist.recv(buffer, rank, group)
+            return buffer.numpy().tobytes()
+
+        header = receive_bytes(_HEADER_BYTES)
+        length = _LENGTH_BYTES + int.from_bytes(header[:_LENGTH_BYTES], "little")
+        if length > _HEADER_BYTES:
+            header += receive_bytes(length - _HEADER_BYTES)
+        fields = wire.from_bytes(header[_LENGTH_BYTES:])
+        stage, label, acknowledged, structure, tensor_headers = fields
+
+        tensors = []
         works = []
-
-        def text(length: int) -> bytes:
-            room = torch.empty(length, dtype=torch.uint8, device="cpu")
-            dist.recv(room, rank, group)
-            return room.numpy().tobytes()
-
-        def filled(form: _Form) -> Tensor:
-            device = "cpu" if form.is_on_host else self._device
-            empty = torch.empty(form.shape, dtype=form.dtype, device=device)
-            if empty.numel():
-                works.append(dist.irecv(empty, rank, group))
-            return empty.detach().requires_grad_(form.requires_grad)
-
-        header = text(_HEADER_BYTES)
-        if (rest := 8 + int.from_bytes(header[:8], "little") - _HEADER_BYTES) > 0:
-            header += text(rest)
-        stage, label, acknowledged, shell, forms = wire.from_bytes(header[8:])
-        self._arriving[stage, label] = (
-            StageMessage(shell, [filled(_Form(*form)) for form in forms]),
-            works,
-        )
-        self._received[peer] += 1
-        self._release(peer, acknowledged)
+        for described in map(_TensorHeader._make, tensor_headers):
+            device = "cpu" if described.is_on_host else self._device
+            tensor = torch.empty(described.shape, dtype=described.dtype, device=device)
+            if tensor.numel():
+                work = dist.irecv(tensor, rank, group)
+                assert work is not None
+                works.append(work)
+            tensors.append(tensor.detach().requires_grad_(described.requires_grad))
+        self._inbox[stage, label] = (StageMessage(structure, tensors), works)
+        self._received_counts[peer] += 1
+        self._finish_sends(peer, acknowledged)
 
     @waits_for_ranks
-    def _release(self, peer: int, count: int) -> None:
-        """Lets go of the tensors in the first `count` messages to the peer."""
-        under_way = self._under_way.get(peer)
-        while under_way and under_way[0][0] <= count:
-            for work, _ in under_way.popleft()[1]:
+    def _finish_sends(self, peer: int, count: int) -> None:
+        """Waits for the first `count` messages to a peer, and lets go of their tensors."""
+        pending = self._pending_sends.get(peer)
+        while pending and pending[0].number <= count:
+            sent = pending.popleft()
+            for work in sent.works:
                 work.wait()
 
     def flush(self) -> None:
-        for peer, count in self._sent.items():
-            self._release(peer, count)
+        """Waits for all the messages that this rank has sent."""
+        for peer, count in self._sent_counts.items():
+            self._finish_sends(peer, count)

@@ -1,81 +1,147 @@
-"""Cuts the chain into stages, and runs those of this rank."""
+"""Cuts the chain into pipeline stages, and runs the stages of this rank.
+
+No rank runs the model's own `forward`. A stage calls its links, which are calls of the chain's
+modules, with the arguments that `tracing` saw `forward` give them.
+"""
 
 import contextlib
 import itertools
 import operator
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from oarlock import compat
 from oarlock.errors import InputError, join_names, suggest
-from oarlock.parallel.pipeline.tracing import OWN, ChainTrace, ValueSource, origins_in
+from oarlock.parallel.pipeline.tracing import MODEL, ChainTrace, ValueSource, sources_in
+
+# A buffer of another rank's stage keeps its memory, unless it is larger than this.
+_MAX_KEPT_BUFFER_BYTES = 1 << 20
 
 
 def link_costs(
     paths: list[str], chains: Mapping[bool, ChainTrace], recomputed: list[str]
 ) -> list[int]:
-    """Each link's in a step. The backward pass of a recomputed one repeats its forward pass."""
+    """Returns the floating-point operations of each link in a training step.
+
+    Args:
+        paths: The module path of each link.
+        chains: The trace in training mode under True, and in evaluation mode under False.
+        recomputed: The blocks whose backward pass repeats their forward pass.
+    """
     costs = []
     for path, both, forward in zip(paths, chains[True].costs, chains[False].costs, strict=True):
-        repeats = both > forward and any(f"{block}.".startswith(f"{path}.") for block in recomputed)
-        costs.append(both + forward * repeats)
+        has_backward = both > forward
+        is_recomputed = any(f"{block}.".startswith(f"{path}.") for block in recomputed)
+        costs.append(both + forward if has_backward and is_recomputed else both)
     return costs
 
 
 def partition_chain(
     paths: list[str], costs: list[int], count: int, given: list[str] | None, barred: Collection[str]
 ) -> list[range]:
-    """The links of each stage. None may begin with one of the `barred`."""
-    # The calls of one module stay together, because its draws are numbered through them.
-    allowed = [n for n in range(1, len(paths)) if set(paths[:n]).isdisjoint(paths[n:])]
-    allowed = [n for n in allowed if paths[n] not in barred]
-    if given is None:
-        if len(allowed) < count - 1:
-            raise InputError(
-                f"mesh.pipeline: plan.chain can be cut into {len(allowed) + 1} stages at most, "
-                f"but this schedule on these ranks needs {count}."
-            )
-        starts = _balanced(costs, allowed, count)
+    """Cuts the chain into `count` stages, and returns the indices of each stage's links.
+
+    Args:
+        paths: The module path of each link.
+        costs: The cost of each link, by which the stages are balanced.
+        given: The modules that the settings want to start the stages after the first, if any.
+        barred: The modules that must not start a stage.
+    """
+    # All calls of one module stay in one stage, because its random draws are numbered across them.
+    allowed = [
+        index
+        for index in range(1, len(paths))
+        if set(paths[:index]).isdisjoint(paths[index:]) and paths[index] not in barred
+    ]
+    if given is not None:
+        starts = _given_starts(paths, given, allowed, count)
+    elif len(allowed) < count - 1:
+        raise InputError(
+            f"mesh.pipeline: plan.chain can be cut into {len(allowed) + 1} stages at most, "
+            f"but this schedule on these ranks needs {count}."
+        )
     else:
-        for path in given:
-            if path not in paths:
-                raise InputError(
-                    f"pipeline.cuts: '{path}' is not in plan.chain. {suggest(path, paths)}"
-                )
-            if paths.index(path) not in (0, *allowed):
-                raise InputError(
-                    f"pipeline.cuts: '{path}' comes between columns and their rows, "
-                    "or between two calls of one module."
-                )
-        starts = [0, *map(paths.index, given)]
-        if len(starts) != count or starts != sorted(set(starts)):
-            raise InputError(
-                f"pipeline.cuts: {count} stages need {count - 1} cuts, in order and "
-                f"after its start. Given: {join_names(given)}."
-            )
+        starts = _balanced_starts(costs, allowed, count)
     return [range(start, stop) for start, stop in itertools.pairwise([*starts, len(paths)])]
 
 
-def _balanced(costs: list[int], allowed: list[int], count: int) -> list[int]:
-    """The slowest stage sets the pace, so it is made as cheap as can be; then the rest even."""
-    before = list(itertools.accumulate((cost + 1 for cost in costs), initial=0))
-    best = {stop: (before[stop], before[stop] ** 2, [0]) for stop in [*allowed, len(costs)]}
+def _given_starts(paths: list[str], cuts: list[str], allowed: list[int], count: int) -> list[int]:
+    """Returns the first link of each stage from `pipeline.cuts`, or raises if those are invalid."""
+    for path in cuts:
+        if path not in paths:
+            raise InputError(
+                f"pipeline.cuts: '{path}' is not in plan.chain. {suggest(path, paths)}"
+            )
+        if paths.index(path) not in (0, *allowed):
+            raise InputError(
+                f"pipeline.cuts: '{path}' comes between columns and their rows, "
+                "or between two calls of one module."
+            )
+    starts = [0, *map(paths.index, cuts)]
+    if len(starts) != count or starts != sorted(set(starts)):
+        raise InputError(
+            f"pipeline.cuts: {count} stages need {count - 1} cuts, in order and "
+            f"after its start. Given: {join_names(cuts)}."
+        )
+    return starts
+
+
+class _ChainSplit(NamedTuple):
+    """A way to cut the first links of the chain into stages. The lesser of two is the better."""
+
+    max_cost: int
+    sum_of_squared_costs: int
+    starts: list[int]
+
+
+def _balanced_starts(costs: list[int], allowed: list[int], count: int) -> list[int]:
+    """Returns the first link of each stage, chosen among `allowed` by dynamic programming.
+
+    The slowest stage sets the pace, so it is made as cheap as possible. Ties go to the split with
+    the most even stages.
+    """
+    # Each link costs one more, so that links without any counted operation are spread out too.
+    cost_before = list(itertools.accumulate((cost + 1 for cost in costs), initial=0))
+    # For each `stop`, the best split of the links before it. Each round adds one stage.
+    best = {
+        stop: _ChainSplit(cost_before[stop], cost_before[stop] ** 2, [0])
+        for stop in [*allowed, len(costs)]
+    }
     for _ in range(count - 1):
-        options: dict[int, list[tuple[int, int, list[int]]]] = {}
-        for start, (worst, squares, starts) in best.items():
-            for stop in (stop for stop in best if stop > start):
-                cost = before[stop] - before[start]
-                options.setdefault(stop, []).append(
-                    (max(worst, cost), squares + cost**2, [*starts, start])
-                )
-        best = {stop: min(found) for stop, found in options.items()}
-    return best[len(costs)][2]
+        candidates: dict[int, list[_ChainSplit]] = {}
+        for start, split in best.items():
+            for stop in best:
+                if stop > start:
+                    cost = cost_before[stop] - cost_before[start]
+                    extended = _ChainSplit(
+                        max(split.max_cost, cost),
+                        split.sum_of_squared_costs + cost**2,
+                        [*split.starts, start],
+                    )
+                    candidates.setdefault(stop, []).append(extended)
+        best = {stop: min(splits) for stop, splits in candidates.items()}
+    return best[len(costs)].starts
 
 
 class PipelineStages:
+    """The stages of a pipeline, as one of its ranks sees them.
+
+    Args:
+        chains: The trace in training mode under True, and in evaluation mode under False.
+        rank: This rank's position along the pipeline axis.
+
+    Attributes:
+        paths: The module path of each link.
+        links: For each stage, the indices of its links.
+        owners: For each stage, the pipeline rank that runs it.
+        local_stages: The stages that this rank runs.
+        last: The number of the last stage.
+        traced_arguments: The parameters of `forward` that had a value when it was traced.
+    """
+
     def __init__(
         self,
         paths: list[str],
@@ -84,79 +150,78 @@ class PipelineStages:
         owners: list[int],
         rank: int,
     ) -> None:
-        """`chains` has that of training under True, and that of evaluation under False."""
         self.paths = paths
         self.links = links
         self.owners = owners
         self._chains = chains
         self.local_stages = [stage for stage, owner in enumerate(owners) if owner == rank]
         self.last = len(links) - 1
-        self.traced_arguments = chains[True].given
-        self._absent: list[tuple[nn.Module, str, nn.Module]] = []
+        self.traced_arguments = chains[True].given_arguments
+        # Each module of another rank's stage, after its parent and its name in that parent.
+        self._removed: list[tuple[nn.Module, str, nn.Module]] = []
 
     def is_local(self, path: str) -> bool:
-        """Whether the module at this path is on this rank, or is outside the chain."""
-        links = [n for n, link in enumerate(self.paths) if f"{path}.".startswith(f"{link}.")]
-        return not links or any(links[0] in self.links[stage] for stage in self.local_stages)
+        """Returns whether a module is in one of this rank's stages, or is outside the chain."""
+        for link, link_path in enumerate(self.paths):
+            if f"{path}.".startswith(f"{link_path}."):
+                return any(link in self.links[stage] for stage in self.local_stages)
+        return True
+
+    def _sources_read_by(self, stage: int) -> list[ValueSource]:
+        """Returns the values that a stage's links take as arguments, in training or evaluation."""
+        chains = self._chains.values()
+        return sources_in([chain.calls[link] for chain in chains for link in self.links[stage]])
 
     def tensors_of(self, model: nn.Module, stage: int) -> set[torch.Tensor]:
-        """Returns the tensors of the model that one of this rank's stages may give a gradient."""
+        """Returns the model's tensors to which one of this rank's stages may give a gradient."""
         modules = [model.get_submodule(self.paths[link]) for link in self.links[stage]]
         found: set[torch.Tensor] = {p for module in modules for p in module.parameters()}
-        calls = [chain.calls[link] for chain in self._chains.values() for link in self.links[stage]]
-        for origin in origins_in(calls):
-            if origin.maker == OWN:
-                found.add(operator.attrgetter(origin.item)(model))
-        if stage == self.last:  # The result, and so the task, may have those outside the chain.
-            chained = (model.get_submodule(path) for path in self.paths if self.is_local(path))
-            found |= set(model.parameters()).difference(*(m.parameters() for m in chained))
-            results = origins_in([chain.result for chain in self._chains.values()])
-            found |= {operator.attrgetter(o.item)(model) for o in results if o.maker == OWN}
+        sources = self._sources_read_by(stage)
+        if stage == self.last:
+            # The model's result, and so the task, may use the parameters outside the chain.
+            in_chain = [model.get_submodule(path) for path in self.paths if self.is_local(path)]
+            found |= set(model.parameters()).difference(*(m.parameters() for m in in_chain))
+            sources += sources_in([chain.result for chain in self._chains.values()])
+        for source in sources:
+            if source.producer == MODEL:
+                found.add(operator.attrgetter(source.key)(model))
         return found
 
     def needs_batch(self) -> bool:
-        """The last stage does, for the task."""
-        calls = [
-            c.calls[n]
-            for c in self._chains.values()
-            for s in self.local_stages
-            for n in self.links[s]
-        ]
-        read = [
-            o.maker
-            for o in origins_in(calls)
-            if isinstance(o.maker, str) and o.maker not in ("context", OWN)
-        ]
-        return bool(read) or 0 in self.local_stages or self.last in self.local_stages
+        """Returns whether this rank has to load the batches.
+
+        The first stage does, and so does the last one, for the task. Any other stage does only if
+        `forward` passes a part of the batch to one of its links.
+        """
+        if 0 in self.local_stages or self.last in self.local_stages:
+            return True
+        return any(
+            isinstance(source.producer, str) and source.producer not in ("context", MODEL)
+            for stage in self.local_stages
+            for source in self._sources_read_by(stage)
+        )
 
     def remove_other_stages(self, model: nn.Module) -> None:
+        """Replaces the modules of other ranks' stages with None, and frees their memory."""
         for path in self.paths:
             if not self.is_local(path):
                 parent, _, name = path.rpartition(".")
-                self._absent.append((model.get_submodule(parent), name, model.get_submodule(path)))
-        for holder, name, _ in self._absent:
+                self._removed.append((model.get_submodule(parent), name, model.get_submodule(path)))
+        for holder, name, _ in self._removed:
             holder.register_module(name, None)
-        kept = set(model.modules())
-        for module in {m for _, _, absent in self._absent for m in absent.modules()} - kept:
-            parameters, buffers = compat.parameter_and_buffer_dicts(module)
-            for name, tensor in module.named_parameters(recurse=False):
-                parameters[name] = nn.Parameter(
-                    torch.empty_like(tensor, device="meta"), tensor.requires_grad
-                )
-            for name, buffer in module.named_buffers(recurse=False):
-                buffers[name] = (
-                    torch.empty_like(buffer, device="meta") if buffer.nbytes > 1 << 20 else buffer
-                )
+        removed = {inner for _, _, module in self._removed for inner in module.modules()}
+        for module in removed - set(model.modules()):
+            _move_to_meta(module)
 
     @contextlib.contextmanager
     def with_all_stages(self) -> Iterator[None]:
-        """Puts back the other ranks' modules, whose parameters have no memory."""
-        for parent, name, module in self._absent:
+        """Puts the other ranks' modules back for a `with` block. Their parameters are meta."""
+        for parent, name, module in self._removed:
             parent.register_module(name, module)
         try:
             yield
         finally:
-            for parent, name, _ in self._absent:
+            for parent, name, _ in self._removed:
                 parent.register_module(name, None)
 
     def run(
@@ -166,33 +231,62 @@ class PipelineStages:
         received: dict[ValueSource, Any],
         named: Mapping[str, Any],
     ) -> Any:
-        """What later stages need of this one and of those before; or from the last, the result."""
+        """Runs the forward pass of one stage.
+
+        Args:
+            received: What `run` returned for the stage before.
+            named: The arguments of the model's `forward`, by name.
+
+        Returns:
+            From the last stage, the model's output. From any other, the outputs of this and
+            earlier stages that later stages need.
+        """
         chain = self._chains[model.training]
         links = self.links[stage]
         outputs: dict[int, Any] = {}
 
-        def value(origin: Any) -> Any:
-            if not isinstance(origin, ValueSource):
-                return origin
-            if origin.maker == OWN:
-                return operator.attrgetter(origin.item)(model)
-            if isinstance(origin.maker, str):
-                return origin.take(named[origin.maker])
-            return origin.take(outputs[origin.maker]) if origin.maker in links else received[origin]
+        def resolve(source: object) -> Any:
+            if not isinstance(source, ValueSource):
+                return source  # A constant.
+            if source.producer == MODEL:
+                return operator.attrgetter(source.key)(model)
+            if isinstance(source.producer, str):
+                return source.select(named[source.producer])
+            if source.producer in links:
+                return source.select(outputs[source.producer])
+            return received[source]
 
         for link in links:
-            args, kwargs = compat.tree_map(value, chain.calls[link])
-            with torch.no_grad() if link in chain.without_gradients else contextlib.nullcontext():
+            args, kwargs = compat.tree_map(resolve, chain.calls[link])
+            with torch.no_grad() if link in chain.no_grad_links else contextlib.nullcontext():
                 outputs[link] = model.get_submodule(self.paths[link])(*args, **kwargs)
-            for finished in outputs.keys() - chain.makers_read_after[link + 1]:
-                del outputs[finished]
+            for unneeded in outputs.keys() - chain.producers_needed_from[link + 1]:
+                del outputs[unneeded]
         if stage == self.last:
-            return compat.tree_map(value, chain.result)
-        later = chain.origins_after[links.stop]
-        return {o: value(o) for o in later if isinstance(o.maker, int) and o.maker < links.stop}
+            return compat.tree_map(resolve, chain.result)
+        return {
+            source: resolve(source)
+            for source in chain.sources_needed_from[links.stop]
+            if isinstance(source.producer, int) and source.producer < links.stop
+        }
 
     def __str__(self) -> str:
-        def span(links: range) -> str:
-            return " to ".join(dict.fromkeys([self.paths[links[0]], self.paths[links[-1]]]))
+        """Describes the stages, as in "embed to blocks.1 | blocks.2 to head"."""
 
-        return " | ".join(map(span, self.links))
+        def describe(links: range) -> str:
+            first = self.paths[links[0]]
+            last = self.paths[links[-1]]
+            return first if first == last else f"{first} to {last}"
+
+        return " | ".join(map(describe, self.links))
+
+
+def _move_to_meta(module: nn.Module) -> None:
+    """Replaces a module's own parameters, and its large buffers, with meta tensors."""
+    parameters, buffers = compat.parameter_and_buffer_dicts(module)
+    for name, parameter in module.named_parameters(recurse=False):
+        on_meta = torch.empty_like(parameter, device="meta")
+        parameters[name] = nn.Parameter(on_meta, parameter.requires_grad)
+    for name, buffer in module.named_buffers(recurse=False):
+        if buffer.nbytes > _MAX_KEPT_BUFFER_BYTES:
+            buffers[name] = torch.empty_like(buffer, device="meta")

@@ -1,208 +1,287 @@
-"""Watches `forward` once, to learn how it calls the chain and to prove that it does no more."""
+"""Traces the model's `forward` once, to learn how it calls the modules of the chain.
+
+A pipeline calls those modules itself, so it has to know where each of their arguments comes from.
+Hooks on the modules record that, by the identity of the values. The trace also proves that
+`forward` does nothing but pass values from one call to the next, since a pipeline would not repeat
+any other work. And it counts each call's floating-point operations, to balance the stages.
+
+Each call of a chain's module is a *link*.
+"""
 
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from oarlock import compat
 from oarlock.compat.flops import flop_counter
 from oarlock.compat.graph_walk import dry_run_backward
 from oarlock.errors import LayoutMismatch, join_names
 
-# The maker of the model's own parameters and buffers.
-OWN = "self"
+MODEL = "self"
+"""The producer of the model's own parameters and buffers. No argument can have this name."""
 
 
 @dataclass(frozen=True)
 class ValueSource:
-    """An argument of `forward` by name, or a link's output by number; or an item in either."""
+    """Where a value that `forward` passes on comes from.
 
-    maker: str | int
-    item: Any = None
+    Attributes:
+        producer: The name of an argument of `forward`, the index of the link that returned the
+            value, or `MODEL`.
+        key: The value's key or index within what the producer gave, or None if it is all of that.
+            Under `MODEL`, it is the name of the parameter or buffer.
+    """
 
-    def take(self, made: Any) -> Any:
-        return made if self.item is None else made[self.item]
+    producer: str | int
+    key: Any = None
+
+    def select(self, produced: Any) -> Any:
+        """Returns the value, given the producer's whole argument or output."""
+        return produced if self.key is None else produced[self.key]
 
 
 @dataclass(frozen=True)
 class ChainTrace:
+    """What `forward` does, as a list of calls that a pipeline can repeat.
+
+    Attributes:
+        calls: Each link's positional and keyword arguments, made of `ValueSource`s and constants.
+        result: What `forward` returns, in the same form.
+        costs: Each link's floating-point operations. In training, they include the backward pass.
+        no_grad_links: The links that `forward` calls under `torch.no_grad()`.
+        given_arguments: The parameters of `forward` that had a value other than None.
+    """
+
     calls: list[tuple[tuple[Any, ...], dict[str, Any]]]
-    """Each link's arguments, made of origins and constants."""
     result: Any
     costs: list[int]
-    """Each link's floating-point operations: in training, those of both passes."""
-    without_gradients: set[int]
-    """The links that `forward` calls under `torch.no_grad()`."""
-    given: set[str]
-    """The parameters of `forward` that had a value."""
+    no_grad_links: set[int]
+    given_arguments: set[str]
 
     @functools.cached_property
-    def origins_after(self) -> list[list[ValueSource]]:
-        """For each link, what it, those after it and the result read."""
-        return [origins_in((self.calls[n:], self.result)) for n in range(len(self.calls) + 1)]
+    def sources_needed_from(self) -> list[list[ValueSource]]:
+        """For each link, the values that it, the later links and the result read.
+
+        One more entry at the end has the values that the result reads.
+        """
+        return [sources_in((self.calls[n:], self.result)) for n in range(len(self.calls) + 1)]
 
     @functools.cached_property
-    def makers_read_after(self) -> list[set[str | int]]:
-        return [{origin.maker for origin in origins} for origins in self.origins_after]
+    def producers_needed_from(self) -> list[set[str | int]]:
+        """The producers of the values in each entry of `sources_needed_from`."""
+        return [{source.producer for source in sources} for sources in self.sources_needed_from]
 
 
-def origins_in(value: Any) -> list[ValueSource]:
+def sources_in(value: object) -> list[ValueSource]:
+    """Returns the distinct `ValueSource`s in a nested structure."""
     return list(dict.fromkeys(x for x in compat.tree_leaves(value) if isinstance(x, ValueSource)))
-
-
-class _Watch:
-    def __init__(self, model: nn.Module, paths: list[str]) -> None:
-        self._model = model
-        self._paths = paths
-        self.flops = flop_counter()
-        self._known: dict[int, tuple[ValueSource, Any, int]] = {}
-        self._depth = 0
-        self._link_of_node: dict[Any, int] = {}
-        self.calls: list[Any] = []
-        self.costs: list[int] = []
-        self.without_gradients: set[int] = set()
-
-    def learn(self, maker: str | int, value: Any) -> None:
-        items: Any = value.items() if isinstance(value, Mapping) else ()
-        items = enumerate(value) if isinstance(value, tuple | list) else items
-        for item, part in [*items, (None, value)]:
-            # The value is kept, so that no other can take its id.
-            self._known[id(part)] = ValueSource(maker, item), part, _version(part)
-
-    def origins(self, value: Any, use: str) -> Any:
-        if value is None or isinstance(value, bool | str):
-            return value
-        origin, _, version = self._known.get(id(value), (None, None, 0))
-        if origin is not None and version == _version(value) and not isinstance(value, int):
-            return origin
-        if origin is None and type(value) in (tuple, list, dict):
-            if isinstance(value, dict):
-                return {name: self.origins(item, use) for name, item in value.items()}
-            return type(value)(self.origins(item, use) for item in value)
-        kind = (
-            "a tensor that it made or changed itself"
-            if isinstance(value, Tensor)
-            else f"a {type(value).__name__}"
-        )
-        raise self.outside(f"{use} {kind}")
-
-    def outside(self, what: str) -> LayoutMismatch:
-        after = f"after {self._paths[len(self.calls) - 1]}" if self.calls else "at its start"
-        return LayoutMismatch(
-            f"plan.chain: forward does work outside the chain, {after}: it {what}. "
-            "A pipeline would not repeat that. Move it into a module that plan.chain lists.",
-            f"forward, {after}",
-        )
-
-    @property
-    def is_outside(self) -> bool:
-        return self._depth == 0
-
-    def before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        self._depth += 1
-        if self._depth > 1:
-            return
-        due = self._paths[len(self.calls) : len(self.calls) + 1]
-        if not due or self._model.get_submodule(due[0]) is not module:
-            found = next(path for path in self._paths if self._model.get_submodule(path) is module)
-            expected = f"where the chain has {due[0]}" if due else "after the end of the chain"
-            raise LayoutMismatch(f"plan.chain: forward calls {found} {expected}.")
-        if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
-            raise self.outside("switches autocast on")
-        self.without_gradients |= set() if torch.is_grad_enabled() else {len(self.calls)}
-        self.calls.append(
-            (self.origins(args, f"gives {due[0]}"), self.origins(kwargs, f"gives {due[0]}"))
-        )
-        self.costs.append(-self.flops.get_total_flops())
-
-    def after(self, _module: nn.Module, _args: Any, output: Any) -> None:
-        self._depth -= 1
-        if self._depth == 0:
-            self.costs[-1] += self.flops.get_total_flops()
-            self.learn(len(self.calls) - 1, output)
-            for tensor in _computed(output):
-                self._link_of_node.setdefault(tensor.grad_fn, len(self.calls) - 1)
-
-    def count_backward(self, output: Any) -> None:
-        """It is not twice the forward pass where weights are frozen, or a loss is fused."""
-        costs = self.costs.copy()
-        link = len(costs) - 1
-        counted = self.flops.get_total_flops()
-
-        def reach(node: Any) -> None:
-            nonlocal link, counted
-            costs[link] += self.flops.get_total_flops() - counted
-            counted = self.flops.get_total_flops()
-            # The latest nodes run first, so each link is finished before the one before.
-            link = min(link, self._link_of_node.get(node, link))
-
-        # An operator may have no backward pass on this device. The forward costs then have to do.
-        with contextlib.suppress(Exception):
-            dry_run_backward(_computed(output), reach)
-            reach(None)
-            self.costs = costs
-
-    @contextlib.contextmanager
-    def hooked(self) -> Iterator[None]:
-        with contextlib.ExitStack() as hooks:
-            for module in dict.fromkeys(map(self._model.get_submodule, self._paths)):
-                before = module.register_forward_pre_hook(
-                    self.before, with_kwargs=True, prepend=True
-                )
-                hooks.enter_context(before)
-                hooks.enter_context(module.register_forward_hook(self.after))
-            yield
-
-
-class _GuardedContext:
-    """What `forward` reads from it changes with the step, and a pipeline's calls do not."""
-
-    def __init__(self, context: Any, watch: _Watch) -> None:
-        self._context = context
-        self._watch = watch
-
-    def __getattr__(self, name: str) -> Any:
-        if self._watch.is_outside:
-            raise self._watch.outside(f"reads context.{name}")
-        return getattr(self._context, name)
-
-
-def _computed(value: Any) -> list[Tensor]:
-    return [leaf for leaf in compat.tree_leaves(value) if getattr(leaf, "grad_fn", None)]
-
-
-def _version(value: Any) -> int:
-    return compat.version_of(value) if isinstance(value, Tensor) else 0
 
 
 def trace_chain(
     model: nn.Module, paths: list[str], args: Any, kwargs: Any, named: Mapping[str, Any]
 ) -> ChainTrace:
-    """`named` has the same arguments, by the names of `forward`'s parameters."""
-    watch = _Watch(model, paths)
+    """Calls `model(*args, **kwargs)`, and returns how it called the modules at `paths`.
+
+    `named` has the same arguments, by the names of the parameters of `forward`.
+
+    Raises:
+        LayoutMismatch: If `forward` does not call exactly these modules in this order, or if it
+            does any work outside them.
+    """
+    tracer = _ChainTracer(model, paths)
     if "context" in kwargs:
-        guarded = {"context": _GuardedContext(kwargs["context"], watch)}
+        guarded = {"context": _GuardedContext(kwargs["context"], tracer)}
         kwargs = kwargs | guarded
         named = {**named, **guarded}
-    # Every rank keeps the tensors that are outside the chain's modules.
+    # Every rank keeps the tensors that are outside the chain's modules, so any link may take them.
     tensors = dict(model.named_parameters()) | dict(model.named_buffers())
-    inside = tuple(f"{path}." for path in paths)
-    watch.learn(OWN, {name: t for name, t in tensors.items() if not name.startswith(inside)})
-    for name, value in named.items():
-        watch.learn(name, value)
-    with watch.flops, torch.enable_grad():
-        with watch.hooked():
-            output = model(*args, **kwargs)
-        if model.training and watch.calls:
-            watch.count_backward(output)
-    if uncalled := paths[len(watch.calls) :]:
-        raise LayoutMismatch(f"plan.chain: forward does not call {join_names(uncalled)}.")
-    given = {name for name, value in named.items() if value is not None}
-    return ChainTrace(
-        watch.calls, watch.origins(output, "returns"), watch.costs, watch.without_gradients, given
+    prefixes = tuple(f"{path}." for path in paths)
+    tracer.register(
+        MODEL, {n: tensor for n, tensor in tensors.items() if not n.startswith(prefixes)}
     )
+    for name, value in named.items():
+        tracer.register(name, value)
+    with tracer.flops, torch.enable_grad():
+        with tracer.hooks():
+            output = model(*args, **kwargs)
+        if model.training and tracer.calls:
+            tracer.add_backward_costs(output)
+    uncalled = paths[len(tracer.calls) :]
+    if uncalled:
+        raise LayoutMismatch(f"plan.chain: forward does not call {join_names(uncalled)}.")
+    return ChainTrace(
+        calls=tracer.calls,
+        result=tracer.to_sources(output, "returns"),
+        costs=tracer.costs,
+        no_grad_links=tracer.no_grad_links,
+        given_arguments={name for name, value in named.items() if value is not None},
+    )
+
+
+class _KnownValue(NamedTuple):
+    """A value whose source is known. It is kept alive, so that no other value can take its `id`."""
+
+    source: ValueSource
+    value: object
+    version: int
+
+
+class _ChainTracer:
+    """Records the calls of the chain's modules during one call of `forward`."""
+
+    def __init__(self, model: nn.Module, paths: list[str]) -> None:
+        self._model = model
+        self._paths = paths
+        self.flops = flop_counter()
+        self._known: dict[int, _KnownValue] = {}
+        # How many calls of the chain's modules are running. Only the outermost is a link.
+        self._depth = 0
+        self._link_of_node: dict[Node | None, int] = {}
+        self.calls: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
+        self.costs: list[int] = []
+        self.no_grad_links: set[int] = set()
+
+    @property
+    def is_outside_links(self) -> bool:
+        """Whether the code that is running belongs to `forward` itself, and not to a link."""
+        return self._depth == 0
+
+    def register(self, producer: str | int, value: object) -> None:
+        """Remembers the source of a value, and of each item if it is a mapping, tuple or list."""
+        items: list[tuple[object, object]] = []
+        if isinstance(value, tuple | list):
+            items += enumerate(value)
+        elif isinstance(value, Mapping):
+            items += value.items()
+        for key, item in [*items, (None, value)]:
+            self._known[id(item)] = _KnownValue(ValueSource(producer, key), item, _version(item))
+
+    def to_sources(self, value: Any, use: str) -> Any:
+        """Returns a value with each of its parts replaced by that part's source.
+
+        None, bools and strings stay as constants. Any other part of unknown source raises an error,
+        in which `use` says what `forward` did with it.
+        """
+        if value is None or isinstance(value, bool | str):
+            return value
+        known = self._known.get(id(value))
+        if known is not None:
+            # Equal integers may be one object, so the identity of an integer proves nothing.
+            if known.version == _version(value) and not isinstance(value, int):
+                return known.source
+        elif type(value) is dict:
+            return {key: self.to_sources(item, use) for key, item in value.items()}
+        elif type(value) in (tuple, list):
+            return type(value)(self.to_sources(item, use) for item in value)
+        if isinstance(value, Tensor):
+            raise self.outside_work_error(f"{use} a tensor that it made or changed itself")
+        raise self.outside_work_error(f"{use} a {type(value).__name__}")
+
+    def outside_work_error(self, action: str) -> LayoutMismatch:
+        """Returns the error for a `forward` that does `action` outside the chain."""
+        where = f"after {self._paths[len(self.calls) - 1]}" if self.calls else "at its start"
+        return LayoutMismatch(
+            f"plan.chain: forward does work outside the chain, {where}: it {action}. "
+            "A pipeline would not repeat that. Move it into a module that plan.chain lists.",
+            f"forward, {where}",
+        )
+
+    @contextlib.contextmanager
+    def hooks(self) -> Iterator[None]:
+        """Hooks the chain's modules for the length of a `with` block."""
+        with contextlib.ExitStack() as handles:
+            for module in dict.fromkeys(map(self._model.get_submodule, self._paths)):
+                before = module.register_forward_pre_hook(
+                    self._before_call, with_kwargs=True, prepend=True
+                )
+                handles.enter_context(before)
+                handles.enter_context(module.register_forward_hook(self._after_call))
+            yield
+
+    def _before_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self._depth += 1
+        if self._depth > 1:
+            return
+        link = len(self.calls)
+        self._check_is_next(module, link)
+        if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+            raise self.outside_work_error("switches autocast on")
+        if not torch.is_grad_enabled():
+            self.no_grad_links.add(link)
+        use = f"gives {self._paths[link]}"
+        self.calls.append((self.to_sources(args, use), self.to_sources(kwargs, use)))
+        self.costs.append(-self.flops.get_total_flops())  # `_after_call` adds the later total.
+
+    def _check_is_next(self, module: nn.Module, link: int) -> None:
+        """Raises unless `module` is the one that the chain lists at position `link`."""
+        if link >= len(self._paths):
+            expected = "after the end of the chain"
+        elif self._model.get_submodule(self._paths[link]) is not module:
+            expected = f"where the chain has {self._paths[link]}"
+        else:
+            return
+        called = next(path for path in self._paths if self._model.get_submodule(path) is module)
+        raise LayoutMismatch(f"plan.chain: forward calls {called} {expected}.")
+
+    def _after_call(self, _module: nn.Module, _args: object, output: Any) -> None:
+        self._depth -= 1
+        if self._depth == 0:
+            link = len(self.calls) - 1
+            self.costs[link] += self.flops.get_total_flops()
+            self.register(link, output)
+            for tensor in _tensors_with_grad_fn(output):
+                self._link_of_node.setdefault(tensor.grad_fn, link)
+
+    def add_backward_costs(self, output: object) -> None:
+        """Adds the operations of each link's backward pass to its cost.
+
+        They have to be counted, because they are not twice those of the forward pass where weights
+        are frozen or a loss is fused.
+        """
+        costs = self.costs.copy()
+        link = len(costs) - 1
+        counted = self.flops.get_total_flops()
+
+        def before_node(node: Node | None) -> None:
+            nonlocal link, counted
+            costs[link] += self.flops.get_total_flops() - counted
+            counted = self.flops.get_total_flops()
+            # The newest nodes run first, so each link is finished before the previous one starts.
+            link = min(link, self._link_of_node.get(node, link))
+
+        # An operator may have no backward pass on this device. Then the forward costs have to do.
+        with contextlib.suppress(Exception):
+            dry_run_backward(_tensors_with_grad_fn(output), before_node)
+            before_node(None)
+            self.costs = costs
+
+
+class _GuardedContext:
+    """Wraps the `context` argument of `forward`, and raises if it is read outside a link.
+
+    What the context gives changes from step to step, but a pipeline repeats the traced calls.
+    """
+
+    def __init__(self, context: object, tracer: _ChainTracer) -> None:
+        self._context = context
+        self._tracer = tracer
+
+    def __getattr__(self, name: str) -> object:
+        if self._tracer.is_outside_links:
+            raise self._tracer.outside_work_error(f"reads context.{name}")
+        return getattr(self._context, name)
+
+
+def _tensors_with_grad_fn(value: object) -> list[Tensor]:
+    return [leaf for leaf in compat.tree_leaves(value) if getattr(leaf, "grad_fn", None)]
+
+
+def _version(value: object) -> int:
+    """Returns a tensor's count of in-place changes, or 0 for any other value."""
+    return compat.version_of(value) if isinstance(value, Tensor) else 0
