@@ -354,7 +354,7 @@ def _reset_methods(
 
 
 def _adopt_replacements(
-    slots: list[_Slot], storages: Mapping[_VirtualTensor, Any], mode: _InitMode
+    slots: list[_Slot], storages: Mapping[_VirtualTensor, torch.UntypedStorage], mode: _InitMode
 ) -> None:
     """Takes over the values where a method assigned a new tensor, or new `.data`, to a slot.
 
@@ -366,7 +366,9 @@ def _adopt_replacements(
         storage = storages[slot.virtual]
         if found.untyped_storage() is not storage:
             values = found.data
-            whole.data = whole.data.new_empty(0).set_(storage, 0, values.shape)
+            # PyTorch's annotations lack this form of `set_`, which gives contiguous strides.
+            blank: Any = whole.data.new_empty(0)
+            whole.data = blank.set_(storage, 0, values.shape)
             slot.registry[slot.key] = whole
             with mode:
                 whole.copy_(values)
