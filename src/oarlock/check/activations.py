@@ -1,102 +1,152 @@
-"""Notes what each module is given and returns, in a form that any layout can be compared in."""
+"""Records what each module is given and returns, in a form that can be compared across layouts.
+
+The tensors themselves differ between layouts, because they are split differently. So for each
+sample, only the size of its tensor and its sum of squares are kept. Those of a tensor's parts add
+up to those of the whole.
+"""
 
 import contextlib
 import functools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from oarlock import compat
+from oarlock.engine.building.task import Task
+from oarlock.metrics.values import Mean
 from oarlock.nn.attention import Attention
 from oarlock.random.keys import RngScope
 from oarlock.random.seeds import generator_fingerprint
 
+Side = Literal["input", "output"]
 
-class Event(NamedTuple):
+
+class ModuleEvent(NamedTuple):
+    """The moment at which a module is entered or left."""
+
     path: str
-    side: str
-    """`input` or `output`."""
+    side: Side
     call: int
+    """How often the module has been called before, in the same pass."""
 
 
-class Sketch(NamedTuple):
-    """Of one sample's tensor. The sketches of its parts add up to that of the whole."""
+class TensorSummary(NamedTuple):
+    """The number of elements of one sample's tensor, and the sum of their squares."""
 
-    size: int
-    squares: float
+    numel: int
+    sum_of_squares: float
+
+
+class LinearShape(NamedTuple):
+    """The widths of a linear layer's input and output."""
+
+    in_features: int
+    out_features: int
 
 
 @dataclass
-class Testimony:
-    """One rank's, over the first step."""
+class ActivationTrace:
+    """What one rank has recorded during the first step.
 
-    place: dict[str, int]
-    sketches: dict[Event, dict[int, Sketch]] = field(default_factory=dict)
-    """In the order of first occurrence, and within that by the sample's position."""
-    draws: set[Event] = field(default_factory=set)
-    """The events just before which something drew from a global generator."""
+    Attributes:
+        coordinates: The rank's index along each axis of the mesh.
+        summaries: For each event, in the order in which they first occurred, a summary of each
+            sample's tensor by the sample's position.
+        draws: The events just before which something drew from a global random generator.
+        task_draws: Whether the task drew from a global random generator.
+        loss_counts_samples: Whether the count of the loss was always the number of samples.
+        attention_layers: The paths of the `oarlock.nn.Attention` layers.
+        batch_norms: The paths of the batch norm layers that are in training mode.
+        linear_shapes: The shape of each linear layer, by its path.
+    """
+
+    coordinates: dict[str, int]
+    summaries: dict[ModuleEvent, dict[int, TensorSummary]] = field(default_factory=dict)
+    draws: set[ModuleEvent] = field(default_factory=set)
     task_draws: bool = False
-    counts_samples: bool = True
-    """Whether the loss's count was always the number of samples."""
-    own_layers: set[str] = field(default_factory=set)
+    loss_counts_samples: bool = True
+    attention_layers: set[str] = field(default_factory=set)
     batch_norms: set[str] = field(default_factory=set)
-    widths: dict[str, tuple[int, int]] = field(default_factory=dict)
+    linear_shapes: dict[str, LinearShape] = field(default_factory=dict)
 
 
-class Witness:
-    def __init__(self, model: nn.Module, scope: RngScope, place: dict[str, int]) -> None:
+class ActivationRecorder:
+    """Fills an `ActivationTrace`, by hooks on every module of the model and by observing the task."""
+
+    def __init__(
+        self, model: nn.Module, task: Task, scope: RngScope, coordinates: dict[str, int]
+    ) -> None:
         self._model = model
+        self._task = task
         self._scope = scope
-        self.testimony = Testimony(place)
-        self._calls: Counter[tuple[range, str, str]] = Counter()
-        self._state: int | None = None
+        self.trace = ActivationTrace(coordinates)
+        # The calls so far, by the pass's positions, the module's path and the side.
+        self._call_counts: Counter[tuple[range, str, Side]] = Counter()
+        self._last_fingerprint: int | None = None
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        testimony = self.testimony
-        with contextlib.ExitStack() as hooks:
+    def record(self) -> Iterator[None]:
+        """Records the forward passes that run within the block."""
+        with contextlib.ExitStack() as undo:
             for path, module in self._model.named_modules():
-                testimony.own_layers |= {path} if isinstance(module, Attention) else set()
-                if isinstance(module, compat.BatchNorm) and module.training:
-                    testimony.batch_norms.add(path)
-                if isinstance(module, nn.Linear):
-                    testimony.widths[path] = module.in_features, module.out_features
-                before = functools.partial(self._before, path)
-                hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
-                hooks.enter_context(
-                    module.register_forward_hook(functools.partial(self._after, path))
-                )
-            yield
+                self._describe_module(path, module)
+                before = functools.partial(self._before_module, path)
+                after = functools.partial(self._after_module, path)
+                undo.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+                undo.enter_context(module.register_forward_hook(after))
+            self._task.observer = self
+            try:
+                yield
+            finally:
+                self._task.observer = None
 
-    def has_drawn(self) -> bool:
-        """Since it was last asked."""
-        before = self._state
-        self._state = generator_fingerprint(torch.device("cpu"))
-        return before not in (None, self._state)
+    def before_task(self) -> None:
+        """Forgets the draws that came before the task."""
+        self._has_drawn()
 
-    def _before(self, path: str, _: nn.Module, args: Any, kwargs: Any) -> None:
-        self._note(path, "input", (args, kwargs))
+    def after_task(self, loss: Mean | None, samples: int) -> None:
+        """Records whether the task has drawn at random, and what its loss is a mean over."""
+        self.trace.task_draws |= self._has_drawn()
+        self.trace.loss_counts_samples &= loss is not None and bool(loss.count == samples)
 
-    def _after(self, path: str, _: nn.Module, _args: Any, output: Any) -> None:
-        self._note(path, "output", output)
+    def _describe_module(self, path: str, module: nn.Module) -> None:
+        if isinstance(module, Attention):
+            self.trace.attention_layers.add(path)
+        if isinstance(module, compat.BatchNorm) and module.training:
+            self.trace.batch_norms.add(path)
+        if isinstance(module, nn.Linear):
+            self.trace.linear_shapes[path] = LinearShape(module.in_features, module.out_features)
 
-    def _note(self, path: str, side: str, value: Any) -> None:
-        if compat.is_in_backward():
+    def _has_drawn(self) -> bool:
+        """Returns whether a global random generator has moved since the last call of this."""
+        previous = self._last_fingerprint
+        self._last_fingerprint = generator_fingerprint(torch.device("cpu"))
+        return previous not in (None, self._last_fingerprint)
+
+    def _before_module(self, path: str, _: nn.Module, args: object, kwargs: object) -> None:
+        self._record_event(path, "input", (args, kwargs))
+
+    def _after_module(self, path: str, _: nn.Module, _args: object, output: object) -> None:
+        self._record_event(path, "output", output)
+
+    def _record_event(self, path: str, side: Side, value: object) -> None:
+        """Summarises the first floating-point tensor in `value`, if it has a row for each sample."""
+        if compat.is_in_backward():  # The module is being recomputed.
             return
         positions = self._scope.positions
-        event = Event(path, side, self._calls[positions, path, side])
-        self._calls[positions, path, side] += 1
-        if self.has_drawn():
-            self.testimony.draws.add(event)
-        by_position = self.testimony.sketches.setdefault(event, {})
-        tensors = [
-            t for t in compat.tree_leaves(value) if isinstance(t, Tensor) and t.is_floating_point()
-        ]
-        if tensors and tensors[0].shape[:1] == (len(positions),):
-            rows = tensors[0].detach().reshape(len(positions), -1).double().nan_to_num(0, 0, 0)
-            for position, squares in zip(positions, rows.square().sum(1).tolist(), strict=True):
-                by_position[position] = Sketch(rows.shape[1], squares)
+        event = ModuleEvent(path, side, self._call_counts[positions, path, side])
+        self._call_counts[positions, path, side] += 1
+        if self._has_drawn():
+            self.trace.draws.add(event)
+        by_position = self.trace.summaries.setdefault(event, {})
+        leaves = compat.tree_leaves(value)
+        tensor = next((x for x in leaves if isinstance(x, Tensor) and x.is_floating_point()), None)
+        if tensor is None or tensor.shape[:1] != (len(positions),):
+            return
+        rows = tensor.detach().reshape(len(positions), -1).double().nan_to_num(0, 0, 0)
+        for position, squares in zip(positions, rows.square().sum(1).tolist(), strict=True):
+            by_position[position] = TensorSummary(rows.shape[1], squares)

@@ -1,8 +1,9 @@
-"""Compares the trials, one thing at a time."""
+"""Compares a trial with the reference: its weights, samples, losses and gradients."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 
 import torch
 from torch import Tensor
@@ -13,136 +14,186 @@ from oarlock.checkpoint.storage import open_store
 
 # A model that computes parts of itself in fp32 differs by about 1e-7. A fault differs by far more.
 TOLERANCE = 1e-5
-# Adam turns a gradient that is only rounding into a whole step, so such weights are not compared.
-_SIGNIFICANT = 1e-5
+# A gradient below this share of the largest may be only rounding. Adam turns even that into a whole
+# step, so the weights that have had one are not compared.
+_NOISE_SHARE = 1e-5
+
+
+class Aspect(StrEnum):
+    """What a finding is about. The values are shown to the user."""
+
+    INITIAL_WEIGHTS = "initial weights"
+    SAMPLES = "samples"
+    LOSS = "loss"
+    GRADIENTS = "gradients"
+    UPDATED_WEIGHTS = "updated weights"
+    RESUME_ON_LAYOUT = "resume on the layout"
+    RESUME_IN_ONE_PROCESS = "resume in one process"
 
 
 @dataclass(frozen=True)
 class Finding:
-    name: str
+    """How far two trials differ in one aspect."""
+
+    name: Aspect
     difference: float
-    """The largest, relative to the size of what is compared."""
+    """The largest difference, relative to the size of what is compared."""
     where: str = ""
+    """Where they first differ, such as a parameter's name. It is empty if they do not."""
     step: int = 0
+    """The step at which they first differ, or 0."""
 
     @property
     def is_same(self) -> bool:
+        """Whether the difference is within the tolerance."""
         return self.difference <= TOLERANCE
 
 
-def _tensors(trial: Trial, step: int) -> Checkpoint:
+def compare(reference: Trial, trial: Trial) -> list[Finding]:
+    """Compares a trial that ran all of its steps with the reference."""
+    return [_compare_initial_weights(reference, trial), *_compare_steps(reference, trial)]
+
+
+def compare_resumed(aspect: Aspect, reference: Trial, resumed: Trial) -> Finding:
+    """Compares the last step of a trial that was resumed, and sums that up in one finding."""
+    findings = _compare_steps(reference, resumed)
+    largest = max(finding.difference for finding in findings)
+    for finding in findings:
+        if not finding.is_same:
+            where = f"{finding.name} of {finding.where}" if finding.where else str(finding.name)
+            return Finding(aspect, largest, where, STEPS)
+    return Finding(aspect, largest)
+
+
+def parameters_without_gradient(trial: Trial) -> list[str]:
+    """Returns the names of the trainable parameters that got no gradient in any step."""
+    with_gradient = set()
+    for step in trial.losses:
+        with _open_tensors(trial, step) as tensors:
+            with_gradient |= set(_names_of(tensors, "gradient"))
+    return [name for name in trial.trainable if name not in with_gradient]
+
+
+def _compare_steps(reference: Trial, trial: Trial) -> list[Finding]:
+    return [
+        _compare_samples(reference, trial),
+        _compare_losses(reference, trial),
+        _compare_gradients(reference, trial),
+        _compare_updated_weights(reference, trial),
+    ]
+
+
+def _compare_initial_weights(reference: Trial, trial: Trial) -> Finding:
+    findings = []
+    with _open_tensors(reference, 0) as expected, _open_tensors(trial, 0) as actual:
+        for name in _names_of(expected, "weight"):
+            weight = expected.read(f"weight/{name}")
+            difference = _max_abs(weight - actual.read(f"weight/{name}"))
+            relative = _relative(difference, _max_abs(weight))
+            findings.append(Finding(Aspect.INITIAL_WEIGHTS, relative, name))
+    return _combine(Aspect.INITIAL_WEIGHTS, findings)
+
+
+def _compare_samples(reference: Trial, trial: Trial) -> Finding:
+    for position, digest in sorted(trial.samples.items()):
+        if reference.samples.get(position) != digest:
+            return Finding(Aspect.SAMPLES, math.inf, f"position {position}")
+    return Finding(Aspect.SAMPLES, 0)
+
+
+def _compare_losses(reference: Trial, trial: Trial) -> Finding:
+    findings = []
+    for step, loss in trial.losses.items():
+        expected = reference.losses[step]
+        both_are_nan = math.isnan(expected) and math.isnan(loss)
+        relative = 0.0 if both_are_nan else _relative(abs(expected - loss), abs(expected))
+        findings.append(Finding(Aspect.LOSS, relative, "", step))
+    return _combine(Aspect.LOSS, findings)
+
+
+def _compare_gradients(reference: Trial, trial: Trial) -> Finding:
+    findings = []
+    for step in trial.losses:
+        with _open_tensors(reference, step) as expected, _open_tensors(trial, step) as actual:
+            sizes = _gradient_sizes(expected)
+            # A gradient that should be zero is all rounding, and is measured against the others.
+            min_scale = 0.01 * max(sizes.values(), default=0)
+            for name in reference.trainable:
+                key = f"gradient/{name}"
+                if key in expected.tensors and key in actual.tensors:
+                    difference = _max_abs(expected.read(key) - actual.read(key))
+                    relative = _relative(difference, max(sizes[name], min_scale))
+                    findings.append(Finding(Aspect.GRADIENTS, relative, name, step))
+                elif key in expected.tensors or key in actual.tensors:
+                    findings.append(Finding(Aspect.GRADIENTS, math.inf, name, step))
+    return _combine(Aspect.GRADIENTS, findings)
+
+
+def _compare_updated_weights(reference: Trial, trial: Trial) -> Finding:
+    """Compares the weights after the last step, relative to how far training has moved them."""
+    steps = [_open_tensors(reference, step) for step in range(1, STEPS + 1)]
+    noise_levels = [_NOISE_SHARE * max(_gradient_sizes(step).values(), default=0) for step in steps]
+    differences = {}
+    largest_update = 0.0
+    with _open_tensors(reference, 0) as initial, _open_tensors(trial, STEPS) as actual:
+        for name in _names_of(initial, "weight"):
+            key = f"weight/{name}"
+            expected = steps[-1].read(key)
+            largest_update = max(largest_update, _max_abs(expected - initial.read(key)))
+            is_noise = torch.zeros_like(expected, dtype=torch.bool)
+            for step, noise_level in zip(steps, noise_levels, strict=True):
+                if f"gradient/{name}" in step.tensors:
+                    is_noise |= step.read(f"gradient/{name}").abs() < noise_level
+            differences[name] = _max_abs((expected - actual.read(key)).masked_fill(is_noise, 0))
+    for step in steps:
+        step.close()
+    # The scale is generous, because an adaptive optimizer magnifies what rounding there is.
+    scale = 100 * largest_update
+    findings = [
+        Finding(Aspect.UPDATED_WEIGHTS, _relative(difference, scale), name, STEPS)
+        for name, difference in differences.items()
+    ]
+    return _combine(Aspect.UPDATED_WEIGHTS, findings)
+
+
+def _combine(aspect: Aspect, findings: Sequence[Finding]) -> Finding:
+    """Combines findings, given by step and then in the model's order, into one.
+
+    It has the largest difference of all. Its place is in the first step that differs, at the last
+    parameter that does, because the backward pass reaches that one first.
+    """
+    largest = max((finding.difference for finding in findings), default=0.0)
+    different = [finding for finding in findings if not finding.is_same]
+    if not different:
+        return Finding(aspect, largest)
+    in_first_step = [finding for finding in different if finding.step == different[0].step]
+    return Finding(aspect, largest, in_first_step[-1].where, in_first_step[-1].step)
+
+
+def _open_tensors(trial: Trial, step: int) -> Checkpoint:
+    """Opens the weights and gradients that a trial has saved after a step."""
     return Checkpoint(open_store(trial.folder / "tensors"), step)
 
 
-def _names(tensors: Checkpoint, kind: str) -> list[str]:
-    return [key.removeprefix(f"{kind}/") for key in tensors.tensors if key.startswith(f"{kind}/")]
+def _names_of(tensors: Checkpoint, kind: str) -> list[str]:
+    """Returns the names of the parameters that have a saved "weight" or "gradient"."""
+    prefix = f"{kind}/"
+    return [key.removeprefix(prefix) for key in tensors.tensors if key.startswith(prefix)]
 
 
-def _largest(tensor: Tensor) -> float:
+def _gradient_sizes(tensors: Checkpoint) -> dict[str, float]:
+    names = _names_of(tensors, "gradient")
+    return {name: _max_abs(tensors.read(f"gradient/{name}")) for name in names}
+
+
+def _max_abs(tensor: Tensor) -> float:
+    """Returns the largest absolute value, which is infinite if there is a NaN."""
     return tensor.abs().nan_to_num(math.inf).max().item() if tensor.numel() else 0.0
 
 
 def _relative(difference: float, scale: float) -> float:
+    """Returns `difference / scale`. No difference gives 0, and any undefined ratio infinity."""
+    if difference == 0:
+        return 0.0
     ratio = difference / scale if scale else math.inf
-    return 0.0 if difference == 0 else math.inf if math.isnan(ratio) else ratio
-
-
-def _worst(name: str, findings: Iterable[Finding]) -> Finding:
-    """The first step that differs, and in it the last in the model, which is first backwards."""
-    found = list(findings)
-    largest = max((finding.difference for finding in found), default=0.0)
-    bad = [finding for finding in found if not finding.is_same]
-    first = [finding for finding in bad if finding.step == bad[0].step][-1] if bad else None
-    return Finding(name, largest, first.where, first.step) if first else Finding(name, largest)
-
-
-def initial_weights(one: Trial, other: Trial) -> Finding:
-    def findings() -> Iterable[Finding]:
-        for name in _names(ours, "weight"):
-            a = ours.read(f"weight/{name}")
-            b = theirs.read(f"weight/{name}")
-            yield Finding("", _relative(_largest(a - b), _largest(a)), name)
-
-    with _tensors(one, 0) as ours, _tensors(other, 0) as theirs:
-        return _worst("initial weights", findings())
-
-
-def samples(one: Trial, other: Trial) -> Finding:
-    wrong = [n for n, digest in sorted(other.samples.items()) if one.samples.get(n) != digest]
-    return Finding("samples", math.inf, f"position {wrong[0]}") if wrong else Finding("samples", 0)
-
-
-def losses(one: Trial, other: Trial) -> Finding:
-    def difference(a: float, b: float) -> float:
-        return 0.0 if math.isnan(a) and math.isnan(b) else _relative(abs(a - b), abs(a))
-
-    steps = other.losses.items()
-    return _worst("loss", (Finding("", difference(one.losses[n], b), "", n) for n, b in steps))
-
-
-def _gradient_sizes(tensors: Checkpoint) -> dict[str, float]:
-    return {
-        name: _largest(tensors.read(f"gradient/{name}")) for name in _names(tensors, "gradient")
-    }
-
-
-def gradients(one: Trial, other: Trial) -> Finding:
-    found = []
-    for step in other.losses:
-        with _tensors(one, step) as ours, _tensors(other, step) as theirs:
-            sizes = _gradient_sizes(ours)
-            # A gradient that should be zero is all rounding, and is measured against the others.
-            floor = 0.01 * max(sizes.values(), default=0)
-            for name in one.trainable:
-                key = f"gradient/{name}"
-                if key in ours.tensors and key in theirs.tensors:
-                    difference = _largest(ours.read(key) - theirs.read(key))
-                    found.append(
-                        Finding("", _relative(difference, max(sizes[name], floor)), name, step)
-                    )
-                elif key in ours.tensors or key in theirs.tensors:
-                    found.append(Finding("", math.inf, name, step))
-    return _worst("gradients", found)
-
-
-def updated_weights(one: Trial, other: Trial) -> Finding:
-    steps = [_tensors(one, step) for step in range(1, STEPS + 1)]
-    floors = [_SIGNIFICANT * max(_gradient_sizes(step).values(), default=0) for step in steps]
-    differences = {}
-    moved = 0.0
-    with _tensors(one, 0) as start, _tensors(other, STEPS) as theirs:
-        for name in _names(start, "weight"):
-            ours = steps[-1].read(f"weight/{name}")
-            moved = max(moved, _largest(ours - start.read(f"weight/{name}")))
-            is_noise = torch.zeros_like(ours, dtype=torch.bool)
-            for step, floor in zip(steps, floors, strict=True):
-                if f"gradient/{name}" in step.tensors:
-                    is_noise |= step.read(f"gradient/{name}").abs() < floor
-            difference = ours - theirs.read(f"weight/{name}")
-            differences[name] = _largest(difference.masked_fill(is_noise, 0))
-    for step in steps:
-        step.close()
-    # Against a hundred updates, because an adaptive optimizer magnifies what rounding there is.
-    found = [Finding("", _relative(d, 100 * moved), name, STEPS) for name, d in differences.items()]
-    return _worst("updated weights", found)
-
-
-def compare(one: Trial, other: Trial) -> list[Finding]:
-    return [
-        each(one, other) for each in (initial_weights, samples, losses, gradients, updated_weights)
-    ]
-
-
-def resumed(name: str, one: Trial, other: Trial) -> Finding:
-    found = [each(one, other) for each in (samples, losses, gradients, updated_weights)]
-    first = next((finding for finding in found if not finding.is_same), None)
-    where = f"{first.name}{first.where and ' of '}{first.where}" if first else ""
-    return Finding(name, max(finding.difference for finding in found), where, STEPS if first else 0)
-
-
-def without_gradient(trial: Trial) -> list[str]:
-    used = set()
-    for step in trial.losses:
-        with _tensors(trial, step) as tensors:
-            used |= set(_names(tensors, "gradient"))
-    return [name for name in trial.trainable if name not in used]
+    return math.inf if math.isnan(ratio) else ratio

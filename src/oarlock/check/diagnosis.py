@@ -1,192 +1,254 @@
-"""Finds where two trials first part, and what is most likely to have caused it."""
+"""Finds the module in which two trials first part, and the most likely cause.
+
+It works by elimination, in the order of a step: the initial weights, the samples, the collated
+batch, each module of the forward pass, the task, the backward pass, and the optimizer.
+"""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from oarlock.check.activations import Event, Sketch, Testimony
-from oarlock.check.comparison import TOLERANCE, Finding
+from oarlock.check.activations import ActivationTrace, ModuleEvent, TensorSummary
+from oarlock.check.comparison import TOLERANCE, Aspect, Finding
 from oarlock.check.trial import Trial
+from oarlock.parallel.plan import ResolvedPlan
 from oarlock.settings.patterns import wildcard_indices
 
-_MODEL_INPUT = Event("", "input", 0)
-_RANDOM = (
+_MODEL_INPUT = ModuleEvent("", "input", 0)
+_GLOBAL_DRAW = (
     "It draws from a global random generator, so the draws depend on the layout. Use F.dropout on "
     "tensors that have the batch first, or name a 'context' parameter and call context.rand."
 )
 
 
 class Diagnosis(NamedTuple):
+    """The module or the setting that is at fault, and what it most likely does wrong."""
+
     module: str
     cause: str
 
 
-def _differs(whole: Sketch, parts: dict[int, list[Sketch]]) -> bool:
-    """Each tensor rank has either the whole, or a part. Padding may make them incomparable."""
-
-    def total(sketches: Sequence[Sketch]) -> Sketch:
-        return Sketch(sum(s.size for s in sketches), sum(s.squares for s in sketches))
-
-    each = [total(sketches) for sketches in parts.values()]
-    for candidates in (each, [total(each)]):
-        if all(candidate.size == whole.size for candidate in candidates):
-            return not all(
-                math.isclose(c.squares, whole.squares, rel_tol=TOLERANCE) for c in candidates
-            )
-    return False
-
-
-def _first_difference(one: Testimony, others: list[Testimony]) -> Event | None:
-    for event, wholes in one.sketches.items():
-        for position, whole in wholes.items() if event.path or event == _MODEL_INPUT else ():
-            parts: dict[int, list[Sketch]] = {}
-            for other in others:
-                if sketch := other.sketches.get(event, {}).get(position):
-                    parts.setdefault(other.place["tensor"], []).append(sketch)
-            if parts and _differs(whole, parts):
-                return event
-    return None
-
-
-def diagnose(one: Trial, other: Trial, findings: list[Finding]) -> Diagnosis:
+def diagnose(reference: Trial, trial: Trial, findings: list[Finding]) -> Diagnosis:
+    """Explains why a trial differs from the reference. At least one finding must be a difference."""
     first = min((f for f in findings if not f.is_same), key=lambda finding: finding.step)
-    owner = first.where.rpartition(".")[0] or "the model"
-    witness = one.testimonies[0]
-    if first.name == "initial weights":
-        return Diagnosis(
-            owner, "The constructor draws from a source that the seed does not control."
-        )
-    if first.name == "samples":
+    module = first.where.rpartition(".")[0] or "the model"
+    if first.name == Aspect.INITIAL_WEIGHTS:
+        cause = "The constructor draws from a source that the seed does not control."
+        return Diagnosis(module, cause)
+    if first.name == Aspect.SAMPLES:
         cause = (
             "A sample is not a function of its position. The dataset has a random generator or "
             "other state of its own, or __getitems__ draws once for a whole micro-batch."
         )
         return Diagnosis("data.train", cause)
-    if first.name.startswith("resume"):
+    if first.name in (Aspect.RESUME_ON_LAYOUT, Aspect.RESUME_IN_ONE_PROCESS):
         cause = "A checkpoint lacks some state. Keep it in a buffer, or in the task's state_dict."
         return Diagnosis("the model or the task", cause)
-    event = _first_difference(witness, other.testimonies)
+
+    diagnosis = _diagnose_from_traces(reference, trial)
+    if diagnosis is not None:
+        return diagnosis
+
+    trace = reference.traces[0]
+    if first.step == 1 and (first.name == Aspect.LOSS or trace.loss_counts_samples):
+        return Diagnosis("task", _explain_task(trace, trial))
+    if first.name == Aspect.UPDATED_WEIGHTS:
+        cause = "The optimizer treats a rank's part of a tensor as if it were the whole."
+    elif first.step == 1:
+        cause = "A hook or a custom backward treats each micro-batch or rank by itself."
+    else:
+        cause = "State that forward or the task updates once a micro-batch, or once a rank."
+    return Diagnosis(module, cause)
+
+
+def _diagnose_from_traces(reference: Trial, trial: Trial) -> Diagnosis | None:
+    """Looks for a cause in what the first step's forward passes have recorded."""
+    trace = reference.traces[0]
+    events = list(trace.summaries)
+    norms_agree = reference.norms_see_whole_batch and trial.norms_see_whole_batch
+    suspect_norms = set() if norms_agree else trace.batch_norms
+    event = _first_different_event(trace, trial.traces)
     if event == _MODEL_INPUT:
         cause = (
             "It draws at random or mixes samples, as mixup does, and gets one micro-batch at a "
             "time. Do that for each sample, in the dataset's __getitem__."
         )
         return Diagnosis("data.collate", cause)
-    is_alike = one.norms_whole_batch and other.norms_whole_batch
-    norms = set() if is_alike else witness.batch_norms
-    if event and (place := _place_before(event, list(witness.sketches))) in norms:
-        return _of_batch_norm(place, other)
-    if event:
-        return _of_forward(event, witness, other)
-    if drawing := next((e for e in witness.sketches if e in witness.draws), None):
-        return Diagnosis(_place_before(drawing, list(witness.sketches)), _RANDOM)
-    if witness.task_draws:
-        return Diagnosis("task", _RANDOM)
-    if norms:
-        return _of_batch_norm(min(norms), other)
-    if first.step == 1 and (first.name == "loss" or witness.counts_samples):
-        return Diagnosis("task", _of_task(witness, other))
-    if first.name == "updated weights":
-        return Diagnosis(
-            owner, "The optimizer treats a rank's part of a tensor as if it were the whole."
-        )
-    if first.step == 1:
-        return Diagnosis(
-            owner, "A hook or a custom backward treats each micro-batch or rank by itself."
-        )
-    return Diagnosis(
-        owner, "State that forward or the task updates once a micro-batch, or once a rank."
-    )
+    if event is not None:
+        module = _module_running_before(event, events)
+        if module in suspect_norms:
+            return _diagnose_batch_norm(module, trial)
+        return _diagnose_forward(event, trace, trial)
+
+    # No activations differ, but some could not be compared.
+    drawing_module = _first_drawing_module(events, trace)
+    if drawing_module is not None:
+        return Diagnosis(drawing_module, _GLOBAL_DRAW)
+    if trace.task_draws:
+        return Diagnosis("task", _GLOBAL_DRAW)
+    if suspect_norms:
+        return _diagnose_batch_norm(min(suspect_norms), trial)
+    return None
 
 
-def _of_task(witness: Testimony, other: Trial) -> str:
-    split = (
-        "Under mesh.context it has only some of each sequence's tokens, in two runs. It must not "
-        "shift or pool them, or draw by their number: shift the labels in the dataset. Or else: "
-    )
-    return split * any(t.place["context"] for t in other.testimonies) + _of_totals(witness)
+def _first_different_event(
+    reference: ActivationTrace, traces: list[ActivationTrace]
+) -> ModuleEvent | None:
+    """Returns the first event at which some sample's tensor differs from the reference's."""
+    for event, expected_by_position in reference.summaries.items():
+        if not event.path and event != _MODEL_INPUT:
+            continue  # On a pipeline, the model is called for each stage, with other values.
+        for position, expected in expected_by_position.items():
+            by_tensor_rank: dict[int, list[TensorSummary]] = {}
+            for trace in traces:
+                summary = trace.summaries.get(event, {}).get(position)
+                if summary is not None:
+                    by_tensor_rank.setdefault(trace.coordinates["tensor"], []).append(summary)
+            if by_tensor_rank and _differs(expected, by_tensor_rank):
+                return event
+    return None
 
 
-def _of_totals(witness: Testimony) -> str:
-    coupled = "compares samples with each other, and should say how many in its 'coupled'."
-    if witness.counts_samples:
-        return (
-            "It returns a plain mean, which is then weighted by samples. If that is a mean over a "
-            "varying number of tokens, or with class weights, return oarlock.Mean(total, count). "
-            f"Or else it {coupled}"
-        )
-    return f"Its total is not a sum over the things that it counts, or it {coupled}"
+def _differs(expected: TensorSummary, by_tensor_rank: dict[int, list[TensorSummary]]) -> bool:
+    """Returns whether the parts of a sample's tensor differ from the reference's whole tensor.
+
+    Either each tensor rank has the whole, or they have a part each, and the sizes tell which. If
+    neither fits, as with other padding, the tensors cannot be compared, and count as the same.
+    """
+    per_rank = [_add_summaries(parts) for parts in by_tensor_rank.values()]
+    for wholes in (per_rank, [_add_summaries(per_rank)]):
+        if all(whole.numel == expected.numel for whole in wholes):
+            return not all(
+                math.isclose(whole.sum_of_squares, expected.sum_of_squares, rel_tol=TOLERANCE)
+                for whole in wholes
+            )
+    return False
 
 
-def _of_batch_norm(path: str, other: Trial) -> Diagnosis:
-    advice = "Set sync_batch_norm=true and make one pass a step, or use GroupNorm or LayerNorm."
-    if other.norms_whole_batch:
-        advice = (
-            "This layout makes one pass a step, but is compared with several. To check one that "
-            "keeps the result, add sync_batch_norm=true --nproc 2."
-        )
-    return Diagnosis(path, f"Batch norm takes its statistics from each pass. {advice}")
+def _add_summaries(parts: Sequence[TensorSummary]) -> TensorSummary:
+    numel = sum(part.numel for part in parts)
+    return TensorSummary(numel, sum(part.sum_of_squares for part in parts))
 
 
-def _place_before(event: Event, order: list[Event]) -> str:
-    """The module whose own code ran just before the event."""
-    running: list[str] = []
-    for earlier in order[: order.index(event)]:
+def _module_running_before(event: ModuleEvent, events: list[ModuleEvent]) -> str:
+    """Returns the path of the module whose own code ran just before the event."""
+    call_stack: list[str] = []
+    for earlier in events[: events.index(event)]:
         if earlier.side == "input":
-            running.append(earlier.path)
-        elif running:
-            running.pop()
-    return (running[-1] if running else "") or "the model"
+            call_stack.append(earlier.path)
+        elif call_stack:
+            call_stack.pop()
+    path = call_stack[-1] if call_stack else ""
+    return path or "the model"
 
 
-def _of_forward(event: Event, witness: Testimony, other: Trial) -> Diagnosis:
-    order = list(witness.sketches)
-    plan = other.plan
-    place = _place_before(event, order)
-    so_far = order[: order.index(event) + 1]
-    if drawing := next((earlier for earlier in so_far if earlier in witness.draws), None):
-        return Diagnosis(_place_before(drawing, order), _RANDOM)
-    opened: list[str] = []
-    for path, side, _ in so_far[:-1]:
-        if side == "output" and path in plan.columns + plan.rows:
-            opened = [*opened, path] if path in plan.columns else []
-    if opened and any(testimony.place["tensor"] for testimony in other.testimonies):
-        # Oarlock's own layer is given heads that its caller has made.
-        place = place.rpartition(".")[0] if place in witness.own_layers else place
-        return Diagnosis(place, _of_columns(opened, order[len(so_far) - 1 :], witness, other))
-    if plan.sequence_parallel and any(testimony.place["tensor"] for testimony in other.testimonies):
+def _first_drawing_module(events: list[ModuleEvent], trace: ActivationTrace) -> str | None:
+    """Returns the first module that drew from a global generator before one of these events."""
+    for event in events:
+        if event in trace.draws:
+            return _module_running_before(event, events)
+    return None
+
+
+def _uses_axis(trial: Trial, axis: str) -> bool:
+    return any(trace.coordinates[axis] for trace in trial.traces)
+
+
+def _diagnose_forward(event: ModuleEvent, trace: ActivationTrace, trial: Trial) -> Diagnosis:
+    """Explains why the forward pass first differs at this event of the reference's trace."""
+    events = list(trace.summaries)
+    index = events.index(event)
+    drawing_module = _first_drawing_module(events[: index + 1], trace)
+    if drawing_module is not None:
+        return Diagnosis(drawing_module, _GLOBAL_DRAW)
+    module = _module_running_before(event, events)
+    open_columns = _open_column_layers(events[:index], trial.plan)
+    if open_columns and _uses_axis(trial, "tensor"):
+        if module in trace.attention_layers:
+            module = module.rpartition(".")[0]  # That layer gets heads that its caller has made.
+        return Diagnosis(module, _explain_columns(open_columns, events[index:], trace, trial.plan))
+    if trial.plan.sequence_parallel and _uses_axis(trial, "tensor"):
         cause = (
             "Under plan.sequence_parallel, a block has only part of the sequence except from its "
             "columns to its rows. It must not mix tokens, or use their positions, anywhere else."
         )
-        return Diagnosis(place, cause)
-    if any(testimony.place["context"] for testimony in other.testimonies):
+    elif _uses_axis(trial, "context"):
         cause = (
             "It mixes tokens or uses their positions, and a rank has only some. Use "
             "oarlock.nn.Attention and oarlock.nn.Positions, and check plan.sequence_fields."
         )
-        return Diagnosis(place, cause)
-    cause = (
-        "It mixes the samples of a micro-batch, depends on their padding, has dropout on a tensor "
-        "whose first dimension is not the batch, or keeps state from one call to the next."
-    )
-    return Diagnosis(place, cause)
+    else:
+        cause = (
+            "It mixes the samples of a micro-batch, depends on their padding, has dropout on a "
+            "tensor whose first dimension is not the batch, or keeps state from one call to the "
+            "next."
+        )
+    return Diagnosis(module, cause)
 
 
-def _of_columns(opened: list[str], later: list[Event], witness: Testimony, other: Trial) -> str:
-    rows = next((event.path for event in later if event.path in other.plan.rows), None)
-    given = witness.widths[opened[0]][1]
-    taken = witness.widths[rows][0] if rows else 0
-    if len(opened) == 1 and opened[0] not in other.plan.parts and given > taken > 0:
-        parts = given // taken if given % taken == 0 else "[proportions]"
+def _open_column_layers(events: list[ModuleEvent], plan: ResolvedPlan) -> list[str]:
+    """Returns the column-parallel layers that have run since the last row-parallel one."""
+    open_columns: list[str] = []
+    for event in events:
+        if event.side != "output":
+            continue
+        if event.path in plan.columns:
+            open_columns.append(event.path)
+        elif event.path in plan.rows:
+            open_columns.clear()
+    return open_columns
+
+
+def _explain_columns(
+    open_columns: list[str], later: list[ModuleEvent], trace: ActivationTrace, plan: ResolvedPlan
+) -> str:
+    """Explains a difference between a column-parallel layer and the next row-parallel one."""
+    columns = open_columns[0]
+    rows = next((event.path for event in later if event.path in plan.rows), None)
+    width_out = trace.linear_shapes[columns].out_features
+    width_in = trace.linear_shapes[rows].in_features if rows else 0
+    # One layer that gives more features than the next one takes holds several projections.
+    if len(open_columns) == 1 and columns not in plan.parts and width_out > width_in > 0:
+        parts = width_out // width_in if width_out % width_in == 0 else "[proportions]"
         return (
-            f"{opened[0]} is a fused projection that is split as plain columns, so a rank does not "
+            f"{columns} is a fused projection that is split as plain columns, so a rank does not "
             "get its share of each part. Add:\n"
-            f"plan:\n  parts: {{{wildcard_indices(opened[0])}: {parts}}}\n"
+            f"plan:\n  parts: {{{wildcard_indices(columns)}: {parts}}}\n"
             "If its rows go head by head, it needs no parts: look for a fixed head count instead."
         )
     return (
-        f"A rank has only part of the features of {opened[0]}. Most likely attention reshapes them "
+        f"A rank has only part of the features of {columns}. Most likely attention reshapes them "
         "by a fixed head count, which makes the heads smaller. Write "
         "x.unflatten(-1, (-1, head_size)). A norm or softmax over those features is wrong too."
+    )
+
+
+def _diagnose_batch_norm(path: str, trial: Trial) -> Diagnosis:
+    if trial.norms_see_whole_batch:
+        advice = (
+            "This layout makes one pass a step, but is compared with several. To check one that "
+            "keeps the result, add sync_batch_norm=true --nproc 2."
+        )
+    else:
+        advice = "Set sync_batch_norm=true and make one pass a step, or use GroupNorm or LayerNorm."
+    return Diagnosis(path, f"Batch norm takes its statistics from each pass. {advice}")
+
+
+def _explain_task(trace: ActivationTrace, trial: Trial) -> str:
+    """Explains a loss or gradients that differ although the model's outputs do not."""
+    coupled = "compares samples with each other, and should say how many in its 'coupled'."
+    if trace.loss_counts_samples:
+        cause = (
+            "It returns a plain mean, which is then weighted by samples. If that is a mean over a "
+            "varying number of tokens, or with class weights, return oarlock.Mean(total, count). "
+            f"Or else it {coupled}"
+        )
+    else:
+        cause = f"Its total is not a sum over the things that it counts, or it {coupled}"
+    if not _uses_axis(trial, "context"):
+        return cause
+    return (
+        "Under mesh.context it has only some of each sequence's tokens, in two runs. It must not "
+        "shift or pool them, or draw by their number: shift the labels in the dataset. Or else: "
+        f"{cause}"
     )

@@ -1,117 +1,148 @@
-"""Runs a few steps on this rank, and keeps all that there is to compare."""
+"""Runs one trial on this rank: a few steps of training, of which it keeps all that is compared."""
 
 import contextlib
+import itertools
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from oarlock.check.activations import Testimony, Witness
-from oarlock.check.upcast import fp32_as_fp64
+from oarlock.check.activations import ActivationRecorder, ActivationTrace
+from oarlock.check.upcast import upcast_fp32_to_fp64
 from oarlock.checkpoint.snapshot import Snapshot
 from oarlock.checkpoint.storage import folder_name, open_store
 from oarlock.checkpoint.writer import AsyncWriter
 from oarlock.data.fingerprint import digests_by_position
+from oarlock.distributed.mesh import Mesh
 from oarlock.distributed.shards import local_shard
 from oarlock.engine.components import Assembly
 from oarlock.engine.loop import TrainingLoop
+from oarlock.engine.step import Step
 from oarlock.engine.trainer import Trainer
 from oarlock.parallel.plan import ResolvedPlan
 from oarlock.settings import Settings
 from oarlock.tracking.run_folder import RunFolder
 
+# The steps of a trial. It saves a checkpoint before the last, for another trial to resume from.
 STEPS = 3
 
 
 @dataclass
 class Trial:
-    """Its tensors are in `folder`, as checkpoints, so that no rank has to gather them."""
+    """The result of a trial.
+
+    Attributes:
+        folder: Has the trial's run folder as `run`. Under `tensors` it has the weights and the
+            gradients of each step, saved as checkpoints so that no rank has to gather them.
+        layout: A description of the layout.
+        batch_split: A description of how the batch was divided.
+        plan: How the model was split.
+        trainable: The names of the trainable parameters.
+        norms_see_whole_batch: Whether batch norm takes its statistics from the whole batch.
+        losses: The loss of each step that the trial ran.
+        samples: A digest of each sample that was read, by its position.
+        traces: Each rank's record of the first step.
+    """
 
     folder: Path
     layout: str
-    batch: str
+    batch_split: str
     plan: ResolvedPlan
     trainable: list[str]
-    norms_whole_batch: bool
-    """Whether batch norm has the statistics of the whole batch."""
+    norms_see_whole_batch: bool
     losses: dict[int, float] = field(default_factory=dict)
     samples: dict[int, str] = field(default_factory=dict)
-    testimonies: list[Testimony] = field(default_factory=list)
+    traces: list[ActivationTrace] = field(default_factory=list)
 
 
-class _WatchedTask:
-    def __init__(self, task: Any, witness: Witness) -> None:
-        self._task = task
-        self._witness = witness
+def run_trial(settings: Settings, folder: Path, upcast: bool) -> Trial:
+    """Trains up to step `STEPS`. All ranks call this together, and rank 0 gets the whole result.
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._task, name)
-
-    def __call__(self, output: Any, batch: Any, context: Any, samples: int, counts: Any) -> Any:
-        self._witness.has_drawn()
-        metrics = self._task(output, batch, context, samples, counts)
-        testimony = self._witness.testimony
-        testimony.task_draws |= self._witness.has_drawn()
-        testimony.counts_samples &= counts is None and bool(metrics["loss"].count == samples)
-        return metrics
-
-
-def run_trial(settings: Settings, folder: Path, widens: bool) -> Trial:
-    """All of the steps, or only the last if the folder has been handed a checkpoint."""
-    run = RunFolder(folder / "run")
+    If `copy_checkpoint` has put a checkpoint in the folder, it resumes, and runs only the last
+    step. With `upcast`, code that asks for fp32 gets fp64.
+    """
     with contextlib.ExitStack() as cleanup:
-        if widens:
-            cleanup.enter_context(fp32_as_fp64())
-        job = TrainingLoop(Assembly(settings, run, False, {}, cleanup, is_quiet=True))
-        trainer = job.trainer
+        if upcast:
+            cleanup.enter_context(upcast_fp32_to_fp64())
+        trainer, steps = _start_run(settings, RunFolder(folder / "run"), cleanup)
         mesh = trainer.mesh
         model = trainer.model
-        saver = AsyncWriter(trainer.mesh)
-        trainable = [name for name, (_, is_trained) in model.parameter_sizes.items() if is_trained]
-        shares = trainer.data.batch_split
-        is_joined = model.batch_norms.is_synchronised
-        is_whole = shares.passes == 1 and (is_joined or shares.ranks * mesh.layout.context == 1)
-        trial = Trial(folder, str(mesh.layout), str(shares), model.plan, trainable, is_whole)
+        writer = AsyncWriter(mesh)
+        trial = _describe_trial(trainer, folder)
         source = trainer.data.train_loader.source
         source.observe = lambda *read: trial.samples.update(digests_by_position(*read))
-        witness = Witness(model.module, model.scope, mesh.coordinates)
+        recorder = ActivationRecorder(model.module, trainer.task, model.scope, mesh.coordinates)
         if trainer.finished_steps == 0:
-            _dump(trainer, saver, folder)
-        for micro_batches in job.batches():
-            with contextlib.ExitStack() as watch:
-                if trainer.finished_steps == 0:
-                    watch.enter_context(witness.watching())
-                    watch.callback(setattr, trainer.objective, "task", trainer.task)
-                    vars(trainer.objective)["task"] = _WatchedTask(trainer.task, witness)
-                step = job.make_step(trainer.step(micro_batches))
+            _save_tensors(trainer, writer, folder)
+            with recorder.record():
+                first_step = next(steps)
+            steps = itertools.chain([first_step], steps)
+        for step in steps:
             trial.losses[step.number] = step.loss
-            _dump(trainer, saver, folder)
+            _save_tensors(trainer, writer, folder)
             if step.number == STEPS:
                 break
             if step.number == STEPS - 1:
                 step.save()
-            job.after(step)
-        for samples in mesh.all_gather_object(trial.samples):
-            # Ranks that have the same position must have the same sample.
-            trial.samples |= {
-                n: d if trial.samples.get(n, d) == d else "" for n, d in samples.items()
-            }
-        trial.testimonies = mesh.gather_object(witness.testimony)
+        _gather_samples(trial, mesh)
+        trial.traces = mesh.gather_object(recorder.trace)
     return trial
 
 
-def hand_over_checkpoint(source: Trial, folder: Path) -> None:
-    name = Path("run", "checkpoints", folder_name(STEPS - 1))
-    shutil.copytree(source.folder / name, folder / name)
+def copy_checkpoint(source: Trial, folder: Path) -> None:
+    """Copies a trial's checkpoint to a new folder, so that a trial there resumes from it."""
+    checkpoint = Path("run", "checkpoints", folder_name(STEPS - 1))
+    shutil.copytree(source.folder / checkpoint, folder / checkpoint)
+
+
+def _start_run(
+    settings: Settings, folder: RunFolder, cleanup: contextlib.ExitStack
+) -> tuple[Trainer, Iterator[Step]]:
+    """Builds a run that logs nothing, and returns its trainer and an iterator that takes steps."""
+    loop = TrainingLoop(Assembly(settings, folder, False, {}, cleanup, is_quiet=True))
+
+    def take_steps() -> Iterator[Step]:
+        for micro_batches in loop.batches():
+            step = loop.make_step(loop.trainer.step(micro_batches))
+            yield step
+            loop.after(step)
+
+    return loop.trainer, take_steps()
+
+
+def _describe_trial(trainer: Trainer, folder: Path) -> Trial:
+    """Returns a trial that has no steps yet."""
+    model = trainer.model
+    layout = trainer.mesh.layout
+    split = trainer.data.batch_split
+    norms_see_all_ranks = model.batch_norms.is_synchronised or split.ranks * layout.context == 1
+    return Trial(
+        folder=folder,
+        layout=str(layout),
+        batch_split=str(split),
+        plan=model.plan,
+        trainable=[name for name, size in model.parameter_sizes.items() if size.is_trained],
+        norms_see_whole_batch=split.passes == 1 and norms_see_all_ranks,
+    )
+
+
+def _gather_samples(trial: Trial, mesh: Mesh) -> None:
+    """Adds the other ranks' digests. A position at which two ranks disagree gets an empty one."""
+    for digests in mesh.all_gather_object(dict(trial.samples)):
+        for position, digest in digests.items():
+            if trial.samples.setdefault(position, digest) != digest:
+                trial.samples[position] = ""
 
 
 @torch.no_grad()
-def _dump(trainer: Trainer, saver: AsyncWriter, folder: Path) -> None:
+def _save_tensors(trainer: Trainer, writer: AsyncWriter, folder: Path) -> None:
+    """Saves the weights and the gradients as they are now, as a checkpoint of the last step."""
     snapshot = Snapshot({"step": trainer.finished_steps})
     for name, parameter in trainer.model.parameters.items():
         snapshot.shared[f"weight/{name}"] = local_shard(parameter)
-        if (gradient := trainer.model.gradient_of(name)) is not None:
+        gradient = trainer.model.gradient_of(name)
+        if gradient is not None:
             snapshot.shared[f"gradient/{name}"] = local_shard(gradient, like=parameter)
-    saver.save(open_store(folder / "tensors"), trainer.finished_steps, snapshot, wait=True)
+    writer.save(open_store(folder / "tensors"), trainer.finished_steps, snapshot, wait=True)

@@ -1,61 +1,81 @@
-"""Lets code that asks for fp32 by name, as with `images.float()`, run beside weights in fp64."""
+"""Lets code that asks for fp32 by name, as with `images.float()`, run beside weights in fp64.
+
+A trial is in fp64, where such a model would fail on mixed dtypes. It is then run again with
+PyTorch's functions patched to give fp64 wherever they are asked for fp32.
+"""
 
 import contextlib
 import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
+from oarlock.patching import Patch, Patches
+
+_CONVERSION_METHODS = ("float", "to", "type")
 _FILLS = ("empty", "zeros", "ones", "full")
 _REDUCTIONS = ("softmax", "log_softmax", "sum", "mean", "cumsum")
-_TAKE_A_DTYPE = {
-    torch: (
-        *(name + like for name in (*_FILLS, "rand", "randn") for like in ("", "_like")),
-        *("tensor", "as_tensor", "arange", "linspace", "logspace", "eye", *_REDUCTIONS),
-    ),
-    Tensor: (*(f"new_{name}" for name in (*_FILLS, "tensor")), *_REDUCTIONS),
-}
-# These make buffers for bytes that are in fp32, from a file or from another rank.
-_MACHINERY = re.compile(r"(oarlock|safetensors|torch(?!\.nn\.))\b")
-
-
-def _widened(convert: Callable[..., Any]) -> Callable[..., Any]:
-    def converted(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        result = convert(tensor, *args, **kwargs)
-        is_narrowed = getattr(result, "dtype", None) == torch.float32 != tensor.dtype
-        return tensor.double().to(result.device) if is_narrowed else result
-
-    return converted
-
-
-def _making_fp64(make: Callable[..., Any]) -> Callable[..., Any]:
-    def made(*args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("dtype") is torch.float32:
-            caller = sys._getframe(1).f_globals.get("__name__", "")
-            if not _MACHINERY.match(caller):
-                kwargs["dtype"] = torch.float64
-        return make(*args, **kwargs)
-
-    return made
+# The functions of `torch`, and the methods of `Tensor`, that take a `dtype` keyword.
+_FUNCTIONS_WITH_DTYPE = (
+    *(name + suffix for name in (*_FILLS, "rand", "randn") for suffix in ("", "_like")),
+    *("tensor", "as_tensor", "arange", "linspace", "logspace", "eye"),
+    *_REDUCTIONS,
+)
+_METHODS_WITH_DTYPE = (*(f"new_{name}" for name in (*_FILLS, "tensor")), *_REDUCTIONS)
+# Calls from these modules get fp32 as they ask. They make buffers for bytes that really are in
+# fp32, from a file or from another rank.
+_EXEMPT_MODULES = re.compile(r"(oarlock|safetensors|torch(?!\.nn\.))\b")
 
 
 @contextlib.contextmanager
-def fp32_as_fp64() -> Iterator[None]:
-    """By patches, because a `TorchFunctionMode` is off while a backward pass recomputes."""
+def upcast_fp32_to_fp64() -> Iterator[None]:
+    """Makes fp64 the default dtype, and turns each request for fp32 into one for fp64.
+
+    It uses patches, because a `TorchFunctionMode` is off while a backward pass recomputes.
+    """
+    # The first use of a device as a context lists the functions that it applies to. That has to
+    # happen while they are still PyTorch's own.
     with torch.device("meta"):
-        # Its first use lists the functions that it serves, which must be torch's.
         torch.empty(0, device="cpu")
-    with contextlib.ExitStack() as undo:
-        undo.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(torch.float64)
-        for name in ("float", "to", "type"):
-            undo.enter_context(mock.patch.object(Tensor, name, _widened(getattr(Tensor, name))))
-        for owner, names in _TAKE_A_DTYPE.items():
-            for name in names:
-                patched = _making_fp64(getattr(owner, name))
-                undo.enter_context(mock.patch.object(owner, name, patched))
-        yield
+    patches = [
+        Patch(Tensor, name, _upcast_conversion(getattr(Tensor, name)))
+        for name in _CONVERSION_METHODS
+    ]
+    for owner, names in ((torch, _FUNCTIONS_WITH_DTYPE), (Tensor, _METHODS_WITH_DTYPE)):
+        patches += [Patch(owner, name, _upcast_keyword(getattr(owner, name))) for name in names]
+    default_dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with Patches(patches):
+            yield
+    finally:
+        torch.set_default_dtype(default_dtype)
+
+
+def _upcast_conversion(convert: Callable[..., object]) -> Callable[..., object]:
+    """Wraps a method such as `Tensor.to`, so that a conversion to fp32 gives fp64."""
+
+    def wrapper(tensor: Tensor, *args: object, **kwargs: object) -> object:
+        result: Any = convert(tensor, *args, **kwargs)
+        gives_fp32 = getattr(result, "dtype", None) == torch.float32
+        if gives_fp32 and tensor.dtype != torch.float32:
+            return tensor.double().to(result.device)
+        return result
+
+    return wrapper
+
+
+def _upcast_keyword(function: Callable[..., object]) -> Callable[..., object]:
+    """Wraps a function such as `torch.zeros`, so that `dtype=torch.float32` means fp64."""
+
+    def wrapper(*args: object, **kwargs: object) -> object:
+        if kwargs.get("dtype") is torch.float32:
+            caller = sys._getframe(1).f_globals.get("__name__", "")
+            if not _EXEMPT_MODULES.match(caller):
+                kwargs["dtype"] = torch.float64
+        return function(*args, **kwargs)
+
+    return wrapper

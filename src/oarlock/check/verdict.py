@@ -1,21 +1,26 @@
-"""Runs the trials, each in processes of its own, and gives the verdict."""
+"""Runs the trials of `oarlock check`, each in processes of its own, and gives the verdict.
+
+This process itself computes nothing, because one that has computed with several threads cannot
+safely be forked again.
+"""
 
 import functools
 import math
 import os
 import re
+import signal
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 from oarlock import compat
 from oarlock.check import comparison
-from oarlock.check.comparison import Finding
+from oarlock.check.comparison import Aspect, Finding
 from oarlock.check.diagnosis import Diagnosis, diagnose
-from oarlock.check.trial import STEPS, Trial, hand_over_checkpoint, run_trial
+from oarlock.check.trial import STEPS, Trial, copy_checkpoint, run_trial
 from oarlock.data.batch_split import BatchSplit
 from oarlock.distributed.layout import Layout
 from oarlock.engine.building.datasets import make_batch_split
@@ -25,30 +30,45 @@ from oarlock.launch.failures import RankFailed
 from oarlock.launch.local import run_on_ranks
 from oarlock.settings import Settings, load_settings
 from oarlock.tracking.terminal import reserve_stdout
+from oarlock.watchdog.memory import OutOfMemory, is_out_of_memory
 
-# What is not the model's, the task's or the data's own is set aside, and so is a warm-up from zero.
-_FOR_A_TRIAL = [
+Result = TypeVar("Result")
+
+# A trial sets aside all that is not the model's, the task's or the data's own. That includes the
+# schedule, whose warm-up from zero would leave the weights as they are.
+_TRIAL_OVERRIDES = [
     *("precision=fp64", "loss_scale=null", "runtime.device=cpu", "compile=false", "schedule=null"),
     *("data.validation=null", "data.workers=0", "evaluate=null", "checkpoint=null"),
 ]
+_ONE_PROCESS_OVERRIDES = ["mesh=null", "sharding=null", "recompute=false"]
+# The length of a run that is given in epochs.
 _ASSUMED_STEPS = 1_000_000
-_OUT_OF_MEMORY = ("can't allocate memory", "MemoryError", "SIGKILL")
-_MIXED_TYPES = re.compile(r"RuntimeError: .*(double|float64)", re.IGNORECASE)
-_Run = Callable[[Settings, Path], Trial]
+_DTYPE_MISMATCH = re.compile(r"RuntimeError: .*(double|float64)", re.IGNORECASE)
 
 
 @dataclass
 class Verdict:
+    """The outcome of a check.
+
+    Attributes:
+        layout: A description of the layout and its micro-batches.
+        reference: A description of the reference's micro-batches.
+        findings: How far the layout differs from the reference, in each aspect that was compared.
+        diagnosis: The likely cause of a difference, or None if the layout has passed.
+        warnings: Other things that the user may want to know.
+    """
+
     layout: str
     reference: str = ""
     findings: list[Finding] = field(default_factory=list)
     diagnosis: Diagnosis | None = None
     warnings: list[str] = field(default_factory=list)
 
-    def as_data(self) -> dict[str, Any]:
+    def as_data(self) -> dict[str, object]:
+        """Returns the plain data that `oarlock check --json` prints."""
         findings = [
             {
-                "name": finding.name,
+                "name": str(finding.name),
                 "same": finding.is_same,
                 "difference": finding.difference if math.isfinite(finding.difference) else None,
                 "where": finding.where or None,
@@ -56,115 +76,173 @@ class Verdict:
             }
             for finding in self.findings
         ]
-        module, cause = self.diagnosis or (None, None)
-        data = {"ok": self.diagnosis is None, "layout": self.layout, "reference": self.reference}
-        return data | {
+        return {
+            "ok": self.diagnosis is None,
+            "layout": self.layout,
+            "reference": self.reference,
             "compared": findings,
-            "module": module,
-            "cause": cause,
+            "module": self.diagnosis.module if self.diagnosis else None,
+            "cause": self.diagnosis.cause if self.diagnosis else None,
             "warnings": self.warnings,
         }
 
 
+class _TrialSetup(NamedTuple):
+    """All that a trial needs to run, apart from a folder."""
+
+    settings: Settings
+    ranks: int
+    upcast: bool
+
+    def run(self, folder: Path) -> Trial:
+        """Runs the trial in new processes."""
+        return _run_in_processes(self.ranks, run_trial, self.settings, folder, self.upcast)
+
+
 def check(target: str, overrides: Sequence[str], nproc: int | None) -> Verdict:
+    """Checks a run's layout on `nproc` processes, or by default on as few as the layout takes."""
     if "WORLD_SIZE" in os.environ:
         raise InputError("oarlock check starts its own ranks. Run it without torchrun.")
     given = load_settings(target, overrides)
-    # The run's own length where it is known, because the task may depend on it.
-    length = f"steps={max(given.steps or _ASSUMED_STEPS, STEPS + 1)}"
-    exact = [f"companions.{name}.precision=null" for name in given.companions]
-    exact += [f"tables.{number}.precision=null" for number in range(len(given.tables))]
-
-    def settings(*changes: str) -> Settings:
-        return load_settings(target, [*overrides, *_FOR_A_TRIAL, *exact, length, *changes])
-
-    split = settings()
+    all_overrides = [*overrides, *_overrides_for_trials(given)]
+    settings = load_settings(target, all_overrides)
     ranks = nproc or Layout.ranks_needed(given.mesh)
     layout = Layout.fit(given.mesh, ranks)
     compat.preload_modules(is_split=ranks > 1)
-    _apart(functools.partial(check_settings, split, ranks), 1)
+    _run_in_processes(1, check_settings, settings, ranks)
     verdict = Verdict(str(layout))
     with tempfile.TemporaryDirectory(prefix="oarlock-check-") as scratch:
         folder = Path(scratch)
-        run, whole, one = _reference(settings, make_batch_split(split, layout), folder)
-        verdict.reference = one.batch
-        if unused := comparison.without_gradient(one):
-            verdict.warnings.append(
-                f"These trainable parameters got no gradient: {join_names(unused, 10)}."
-            )
+        split = make_batch_split(settings, layout)
+        one_process, reference = _run_reference(target, all_overrides, split, folder)
+        verdict.reference = reference.batch_split
+        unused = comparison.parameters_without_gradient(reference)
+        if unused:
+            names = join_names(unused, 10)
+            verdict.warnings.append(f"These trainable parameters got no gradient: {names}.")
+        on_layout = _TrialSetup(settings, ranks, one_process.upcast)
         try:
-            _compare(verdict, run, one, whole, split, ranks, folder)
+            _compare_with_reference(verdict, reference, one_process, on_layout, folder)
         except LayoutMismatch as error:
             verdict.diagnosis = Diagnosis(error.module, str(error))
         except RankFailed as error:
-            if error.exit_status != 1:
+            if error.exit_status != 1:  # The input is wrong, or a signal has stopped the trial.
                 raise
             verdict.diagnosis = Diagnosis("the model", f"It runs in one process, but here {error}")
     return verdict
 
 
-def _reference(
-    settings: Callable[..., Settings], shares: BatchSplit, folder: Path
-) -> tuple[_Run, Settings, Trial]:
-    """One process, with the batch whole where that fits and is not what is being checked."""
-    size = shares.size
-    share = shares.largest_pass
-    micro = size if share < size else max(1, (size - 1) // 2)
-    widens = False
+def _overrides_for_trials(given: Settings) -> list[str]:
+    # The run keeps its own length where that is known, because the task may depend on it.
+    steps = max(given.steps or _ASSUMED_STEPS, STEPS + 1)
+    return [
+        *_TRIAL_OVERRIDES,
+        *(f"companions.{name}.precision=null" for name in given.companions),
+        *(f"tables.{number}.precision=null" for number in range(len(given.tables))),
+        f"steps={steps}",
+    ]
+
+
+def _run_reference(
+    target: str, overrides: list[str], split: BatchSplit, folder: Path
+) -> tuple[_TrialSetup, Trial]:
+    """Runs the reference in one process, and returns the setup that has worked with its result.
+
+    It takes the batch in one pass. If the layout that is being checked (`split`) does that too, it
+    takes several instead, so that the two differ. It tries again with smaller passes if memory runs
+    out, and with upcasting if the model fails on fp64.
+    """
+    layout_micro = split.largest_pass
+    micro = split.size if layout_micro < split.size else max(1, (split.size - 1) // 2)
+    upcast = False
     while True:
-        whole = settings("mesh=null", "sharding=null", "recompute=false", f"batch.micro={micro}")
-        run = functools.partial(run_trial, widens=widens)
+        changes = [*_ONE_PROCESS_OVERRIDES, f"batch.micro={micro}"]
+        setup = _TrialSetup(load_settings(target, [*overrides, *changes]), 1, upcast)
+        trial_folder = folder / f"one-{micro}-{upcast}"
+        can_shrink = micro > layout_micro
         try:
-            work = functools.partial(run, whole, folder / f"one-{micro}-{widens}")
-            return run, whole, _apart(work, 1)
+            trial = _run_if_it_fits(setup, trial_folder) if can_shrink else setup.run(trial_folder)
         except RankFailed as error:
-            if not widens and _MIXED_TYPES.search(str(error)):
-                widens = True
-            elif micro > share and any(sign in str(error) for sign in _OUT_OF_MEMORY):
-                micro = max(1, micro // 2 - 1)
-            else:
+            if upcast or not _is_dtype_mismatch(error):
                 raise
+            upcast = True
+            continue
+        if trial is not None:
+            return setup, trial
+        micro = max(1, micro // 2 - 1)
 
 
-def _compare(
+def _run_if_it_fits(setup: _TrialSetup, folder: Path) -> Trial | None:
+    """Runs a trial of one process, and returns None if it runs out of memory."""
+    try:
+        return _run_in_processes(1, _run_trial_or_none, setup, folder)
+    except RankFailed as error:
+        if error.killed_by == signal.SIGKILL:  # The kernel does that when it has no more memory.
+            return None
+        raise
+
+
+def _run_trial_or_none(setup: _TrialSetup, folder: Path) -> Trial | None:
+    try:
+        return run_trial(setup.settings, folder, setup.upcast)
+    except Exception as error:
+        if isinstance(error, OutOfMemory) or is_out_of_memory(error):
+            return None
+        raise
+
+
+def _is_dtype_mismatch(error: RankFailed) -> bool:
+    """Returns whether a rank failed because an operator got fp64 beside another dtype.
+
+    PyTorch raises a plain `RuntimeError` for that, so only its message can tell.
+    """
+    return bool(_DTYPE_MISMATCH.search(str(error)))
+
+
+def _compare_with_reference(
     verdict: Verdict,
-    run: _Run,
-    one: Trial,
-    whole: Settings,
-    split: Settings,
-    ranks: int,
+    reference: Trial,
+    one_process: _TrialSetup,
+    on_layout: _TrialSetup,
     folder: Path,
 ) -> None:
-    other = _apart(functools.partial(run, split, folder / "other"), ranks)
-    verdict.layout = f"{other.layout}: {other.batch}"
-    verdict.findings = _apart(functools.partial(comparison.compare, one, other), 1)
-    crossings = {
-        "resume on the layout": (one, split, ranks),
-        "resume in one process": (other, whole, 1),
-    }
-    for name, (source, settings, count) in crossings.items():
-        if all(finding.is_same for finding in verdict.findings):
-            hand_over_checkpoint(source, folder / name)
-            resumed = _apart(functools.partial(run, settings, folder / name), count)
-            verdict.findings.append(
-                _apart(functools.partial(comparison.resumed, name, one, resumed), 1)
-            )
+    """Runs the trial on the layout, and fills the verdict in as it goes.
+
+    As long as nothing differs, it then resumes each of the two setups from the other's checkpoint.
+    """
+    trial = on_layout.run(folder / "other")
+    verdict.layout = f"{trial.layout}: {trial.batch_split}"
+    verdict.findings = _run_in_processes(1, comparison.compare, reference, trial)
+    resumes = [
+        (Aspect.RESUME_ON_LAYOUT, reference, on_layout),
+        (Aspect.RESUME_IN_ONE_PROCESS, trial, one_process),
+    ]
+    for aspect, source, setup in resumes:
+        if not all(finding.is_same for finding in verdict.findings):
+            break
+        copy_checkpoint(source, folder / aspect)
+        resumed = setup.run(folder / aspect)
+        finding = _run_in_processes(1, comparison.compare_resumed, aspect, reference, resumed)
+        verdict.findings.append(finding)
     if not all(finding.is_same for finding in verdict.findings):
-        verdict.diagnosis = diagnose(one, other, verdict.findings)
+        verdict.diagnosis = diagnose(reference, trial, verdict.findings)
 
 
-def _apart(work: Callable[[], Any], ranks: int) -> Any:
-    """In new processes: one that has computed with several threads cannot be forked again."""
+def _run_in_processes(ranks: int, function: Callable[..., Result], *args: object) -> Result:
+    """Calls a function in `ranks` new processes, and returns the first rank's result.
+
+    A `LayoutMismatch` is raised here as it is. Any other error becomes a `RankFailed`.
+    """
     sys.stdout.flush()
-    result = run_on_ranks(functools.partial(_quietly, work), ranks)[0]
+    result = run_on_ranks(functools.partial(_call_in_rank, function, *args), ranks)[0]
     if isinstance(result, LayoutMismatch):
         raise result
     return result
 
 
-def _quietly(work: Callable[[], Any]) -> Any:
-    with reserve_stdout():
+def _call_in_rank(function: Callable[..., Result], *args: object) -> Result | LayoutMismatch:
+    with reserve_stdout():  # What the user's code prints must not mix with the verdict.
         try:
-            return work()
+            return function(*args)
         except LayoutMismatch as error:  # All ranks raise it together.
             return error
