@@ -75,7 +75,7 @@ class ActivationTrace:
 
 
 class ActivationRecorder:
-    """Fills an `ActivationTrace`, by hooks on every module of the model and by observing the task."""
+    """Fills an `ActivationTrace`, by hooking every module and by observing the task."""
 
     def __init__(
         self, model: nn.Module, task: Task, scope: RngScope, coordinates: dict[str, int]
@@ -134,7 +134,7 @@ class ActivationRecorder:
         self._record_event(path, "output", output)
 
     def _record_event(self, path: str, side: Side, value: object) -> None:
-        """Summarises the first floating-point tensor in `value`, if it has a row for each sample."""
+        """Summarises the first float tensor in `value`, if that has a row for each sample."""
         if compat.is_in_backward():  # The module is being recomputed.
             return
         positions = self._scope.positions

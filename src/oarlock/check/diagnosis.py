@@ -29,7 +29,7 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose(reference: Trial, trial: Trial, findings: list[Finding]) -> Diagnosis:
-    """Explains why a trial differs from the reference. At least one finding must be a difference."""
+    """Explains why a trial differs from the reference. Some finding must be a difference."""
     first = min((f for f in findings if not f.is_same), key=lambda finding: finding.step)
     module = first.where.rpartition(".")[0] or "the model"
     if first.name == Aspect.INITIAL_WEIGHTS:

@@ -41,7 +41,7 @@ _TRIAL_OVERRIDES = [
     *("data.validation=null", "data.workers=0", "evaluate=null", "checkpoint=null"),
 ]
 _ONE_PROCESS_OVERRIDES = ["mesh=null", "sharding=null", "recompute=false"]
-# The length of a run that is given in epochs.
+# It stands in for the length of a run that is given in epochs.
 _ASSUMED_STEPS = 1_000_000
 _DTYPE_MISMATCH = re.compile(r"RuntimeError: .*(double|float64)", re.IGNORECASE)
 

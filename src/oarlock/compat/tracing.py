@@ -1,113 +1,101 @@
-"""The private PyTorch names that only the planner uses, to follow a step without running it."""
+"""The private PyTorch names that only the planner uses, to follow a step without running it.
+
+An `operator` here is an operator overload, such as `torch.ops.aten.mm.default`, as a dispatch mode
+is given it. Operators are named in the form `namespace::name`.
+"""
 
 import importlib
-import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.utils.flop_counter import flop_registry
 
-_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
-_LSTM = "mkldnn_rnn_layer"
-
-# Operators, as `namespace::name`.
+# The operator behind `Tensor.item`.
 READ_SCALAR = "aten::_local_scalar_dense"
-# Those whose inputs have the size of a block's whole weights or gradients, under FSDP.
-SHARDING = ("c10d::_allgather_base_", "c10d::_reduce_scatter_base_", "fsdp::chunk_cat")
-ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, WAIT = (
-    f"_c10d_functional::{name}"
-    for name in (
-        "all_reduce",
-        "all_gather_into_tensor",
-        "reduce_scatter_tensor",
-        "all_to_all_single",
-        "wait_tensor",
-    )
-)
+# The operators that FSDP gives a tensor with the size of a block's whole weights or gradients.
+FSDP_OPERATORS = ("c10d::_allgather_base_", "c10d::_reduce_scatter_base_", "fsdp::chunk_cat")
+# The functional collectives.
+ALL_REDUCE = "_c10d_functional::all_reduce"
+ALL_GATHER = "_c10d_functional::all_gather_into_tensor"
+REDUCE_SCATTER = "_c10d_functional::reduce_scatter_tensor"
+ALL_TO_ALL = "_c10d_functional::all_to_all_single"
+WAIT = "_c10d_functional::wait_tensor"
+
+_CPU_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 
 
-def name_of(operator: Any) -> str:
+def operator_name(operator: Any) -> str:
+    """Returns a name such as `aten::mm`, which is the same for all of an operator's overloads."""
     return operator._schema.name
 
 
 def returns_nothing(operator: Any) -> bool:
+    """Returns whether the operator has no results, and so only changes its arguments."""
     return not operator._schema.returns
 
 
-def written_places(operator: Any) -> list[tuple[int, str]]:
-    """The number and name of each argument that it changes in place."""
-    arguments = enumerate(operator._schema.arguments)
-    return [(n, a.name) for n, a in arguments if a.alias_info is not None and a.alias_info.is_write]
+def mutated_positions(operator: Any) -> list[tuple[int, str]]:
+    """Returns the position and the name of each argument that the operator changes in place."""
+    return [
+        (position, argument.name)
+        for position, argument in enumerate(operator._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
 
 
-def is_faking() -> bool:
-    """DTensor works its results' shapes out on fake tensors."""
+def is_upcast_on_cpu(operator: Any) -> bool:
+    """Returns whether `oarlock.cpu.upcast` runs the operator on fp32 copies of 16-bit inputs."""
+    name = operator_name(operator).partition("::")[2].removesuffix("_backward")
+    return name in ("mm", "addmm", "bmm", "baddbmm", "convolution", _CPU_ATTENTION)
+
+
+def is_in_fake_mode() -> bool:
+    """Returns whether fake tensors are active, as when DTensor works out a result's shape."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
-def join_pretend_job(ranks: int) -> None:
-    """As its first rank. Nothing is sent anywhere."""
+def init_fake_process_group(ranks: int) -> None:
+    """Makes this process rank 0 of a default group of `ranks` ranks that sends nothing."""
     importlib.import_module("torch.testing._internal.distributed.fake_pg")
     dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)
 
 
-def finished_collective(operator: Any, args: Any) -> Any:
-    """What a collective that works in place returns."""
+def fake_collective_result(operator: Any, args: Sequence[object]) -> object:
+    """Returns what an in-place collective would: its first argument, a finished work, or both."""
     work = torch._C._distributed_c10d.FakeWork().boxed()
     results = [args[0] if "Tensor" in str(r.type) else work for r in operator._schema.returns]
-    return tuple(results) if len(results) > 1 else next(iter(results), None)
+    if len(results) > 1:
+        return tuple(results)
+    return results[0] if results else None
 
 
-def next_node_number() -> int:
-    """Autograd numbers its nodes as the forward pass makes them."""
+def next_sequence_number() -> int:
+    """Returns the number of autograd's next node. It numbers them as `forward` makes them."""
     return torch.autograd._get_sequence_nr()
 
 
-def running_node_number() -> int | None:
+def running_sequence_number() -> int | None:
+    """Returns the number of the autograd node that is running, or None outside a backward pass."""
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
 
 
-def call_on_meta(operator: Any, args: Any, kwargs: Any) -> Any:
-    if name_of(operator) == "aten::_grouped_mm":  # PyTorch's rule takes only what a GPU does.
+def call_on_meta(operator: Any, args: Sequence[Any], kwargs: Mapping[str, object]) -> object:
+    """Calls the operator on meta tensors, and mends the two shape rules that do not fit the CPU."""
+    name = operator_name(operator)
+    if name == "aten::_grouped_mm":  # PyTorch's rule accepts only what a GPU's kernel does.
         left, right = args[:2]
         groups = left.shape[:-2] if left.ndim == 3 else args[2].shape
-        return left.new_empty(*groups[: left.ndim == right.ndim], left.shape[-2], right.shape[-1])
+        # The result has a dimension for the groups if both inputs have one, or neither has.
+        leading = groups[:1] if left.ndim == right.ndim else ()
+        return left.new_empty(*leading, left.shape[-2], right.shape[-1])
     result = operator(*args, **kwargs)
-    if name_of(operator) == f"aten::{_LSTM}":
-        # Its rule leaves the workspace empty: four gates, an output, and states with gradients.
-        (length, batch, width) = args[0].shape
+    if name == "aten::mkldnn_rnn_layer":
+        # PyTorch's rule leaves the LSTM's workspace empty. In bytes of fp32, it holds four gates
+        # and an output for each token, and the states with their gradients.
+        length, batch, width = args[0].shape
         hidden = result[0].shape[-1]
         size = 5 * length * batch * hidden + 12 * (length + 1) * batch * max(width, hidden)
         return *result[:3], result[3].new_empty(4 * size)
     return result
-
-
-def flops_of(operator: Any, args: Any, kwargs: Any, result: Any) -> float:
-    """Of matrix products, convolutions and attention. Others count nothing."""
-    name = name_of(operator).partition("::")[2]
-    if name.startswith(_ATTENTION):
-        is_backward = name.endswith("backward")
-        query, key = args[is_backward : is_backward + 2]
-        names = (argument.name for argument in operator._schema.arguments)
-        is_causal = (dict(zip(names, args, strict=False)) | kwargs).get("is_causal")
-        return (10 if is_backward else 4) * query.numel() * key.shape[-2] / (1 + bool(is_causal))
-    if name == "_grouped_mm":
-        return 2 * math.prod(args[0].shape) * args[1].shape[-1]
-    if name.startswith(_LSTM):
-        weights = args[1].numel() + args[2].numel()
-        return (2 if name == _LSTM else 4) * math.prod(args[0].shape[:2]) * weights
-    if name == "addmm_":
-        return 2 * args[1].numel() * args[2].shape[1]
-    formula = flop_registry.get(operator.overloadpacket)
-    if formula is None or not isinstance(args[0], Tensor):
-        return 0
-    return formula(*args, **{n: v for n, v in kwargs.items() if n != "out"}, out_val=result)
-
-
-def is_widened(operator: Any) -> bool:
-    """Whether `cpu.widening` runs it in fp32."""
-    name = name_of(operator).partition("::")[2].removesuffix("_backward")
-    return name in ("mm", "addmm", "bmm", "baddbmm", "convolution", _ATTENTION)

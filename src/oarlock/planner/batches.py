@@ -1,4 +1,4 @@
-"""Real micro-batches for rehearsals, from data that is opened once."""
+"""Reads real micro-batches for dry runs, from training data that is opened only once."""
 
 import functools
 from typing import Any
@@ -12,36 +12,30 @@ from oarlock.data.transfer import map_tensors
 from oarlock.engine.building.data_only import open_data
 from oarlock.settings import Settings, TypeBlock, schema
 
-_MOST_READS = 8
+# To see whether micro-batches differ in size, several are read, within each of these limits.
+_MAX_READS = 8
 _ENOUGH_SAMPLES = 512
-_MOST_BYTES = 128 << 20
+_MAX_BYTES = 128 << 20
 
 
-def tensors_of(batch: Any) -> list[Tensor]:
-    found: list[Tensor] = []
+class SampleBatches:
+    """The first micro-batches of the training data, in whatever sizes the layouts need.
 
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
+    Attributes:
+        data: The run's datasets, opened in this process.
+        sizes_vary: Whether micro-batches of as many samples were seen to differ in bytes.
+    """
 
-    map_tensors(note, batch)
-    return found
-
-
-def bytes_of(batch: Any) -> int:
-    return sum(tensor.numel() * tensor.itemsize for tensor in tensors_of(batch))
-
-
-class Batches:
     def __init__(self, settings: Settings) -> None:
-        alone = settings.model_copy(update={"mesh": schema.MeshConfig()})
-        self.data = open_data(alone)
-        self.vary = False
-        """Whether micro-batches with as many samples differ in size."""
-        self._read = functools.cache(self._largest)
+        self.data = open_data(settings.model_copy(update={"mesh": schema.MeshConfig()}))
+        self.sizes_vary = False
+        self._read_cached = functools.cache(self._read)
 
-    def reopened(self, given: schema.DataConfig) -> schema.DataConfig:
-        """Settings that name the very datasets, so that the engine does not build them again."""
+    def with_open_datasets(self, config: schema.DataConfig) -> schema.DataConfig:
+        """Returns a copy of the data settings that holds the open datasets themselves.
+
+        The engine then does not build them again.
+        """
         sources = {
             "train": self.data.train_loader.source,
             "validation": self.data.validation_loader.source,
@@ -49,42 +43,66 @@ class Batches:
         blocks = {
             name: TypeBlock(source.dataset, key=source.key)
             for name, source in sources.items()
-            if getattr(given, name) is not None
+            if getattr(config, name) is not None
         }
-        return given.model_copy(update=blocks | {"share": False, "readers": None})
+        return config.model_copy(update=blocks | {"share": False, "readers": None})
 
-    def _largest(self, size: int) -> list[Any]:
-        source = self.data.train_loader.source
-        if size > 2 and bytes_of(pair := source.peek(2)) // 2 * size > _MOST_BYTES:
-            return [_repeated(pair, size)]
-        if isinstance(source, StreamSource):
-            return [source.peek(size)]
-        starts = range(0, max(2 * size, _ENOUGH_SAMPLES), size)[:_MOST_READS]
-        batches = [source.read(range(starts[0], size))]
-        for start in starts[1 : max(2, _MOST_BYTES // max(1, bytes_of(batches[0])))]:
-            batches.append(source.read(range(start, start + size)))
-        if len(set(map(bytes_of, batches))) == 1:
-            return batches
-        self.vary = True
-        return [max(batches, key=bytes_of)]
-
-    def of_first_rank(self, shares: BatchSplit, passes: int) -> list[MicroBatch]:
-        """It has the largest share. With fewer passes than the step has, they are its first."""
+    def for_first_rank(self, split: BatchSplit, passes: int) -> list[MicroBatch]:
+        """Returns the first `passes` micro-batches of rank 0, which has the largest share."""
         micro_batches = []
-        for number, part in enumerate(shares.micro_batches(range(shares.size), 0)[:passes]):
-            read = self._read(len(part))
-            how = shares.splits_groups, shares.unit
-            micro_batches.append(MicroBatch(part.start, len(part), read[number % len(read)], *how))
+        for number, positions in enumerate(split.micro_batches(range(split.size), 0)[:passes]):
+            size = len(positions)
+            batches = self._read_cached(size)
+            batch = batches[number % len(batches)]
+            micro_batches.append(
+                MicroBatch(positions.start, size, batch, split.splits_groups, split.unit)
+            )
         return micro_batches
 
+    def _read(self, size: int) -> list[Any]:
+        """Returns some batches of `size` samples, or only the largest if they differ in bytes."""
+        source = self.data.train_loader.source
+        if size > 2:
+            two_samples = source.peek(2)
+            if batch_bytes(two_samples) // 2 * size > _MAX_BYTES:
+                return [_repeat_first_sample(two_samples, size)]
+        if isinstance(source, StreamSource):
+            return [source.peek(size)]
+        starts = range(0, max(2 * size, _ENOUGH_SAMPLES), size)[:_MAX_READS]
+        batches = [source.read(range(size))]
+        max_batches = max(2, _MAX_BYTES // max(1, batch_bytes(batches[0])))
+        for start in starts[1:max_batches]:
+            batches.append(source.read(range(start, start + size)))
+        if len(set(map(batch_bytes, batches))) == 1:
+            return batches
+        self.sizes_vary = True
+        return [max(batches, key=batch_bytes)]
 
-def _repeated(batch: Any, size: int) -> Any:
-    """A batch too large to read: its floats are one sample's, with no memory of their own."""
 
-    def longer(field: Tensor) -> Tensor:
+def batch_bytes(batch: Any) -> int:
+    """Returns the size of all the tensors in a batch."""
+    sizes = []
+
+    def measure(tensor: Tensor) -> Tensor:
+        sizes.append(tensor.numel() * tensor.itemsize)
+        return tensor
+
+    map_tensors(measure, batch)
+    return sum(sizes)
+
+
+def _repeat_first_sample(batch: Any, size: int) -> Any:
+    """Stands in for a batch that is too large to read, by repeating one sample `size` times.
+
+    Floats, and tensors of more than two dimensions, are expanded views that take no more memory.
+    """
+
+    def repeat(field: Tensor) -> Tensor:
         if not field.ndim:
             return field
-        many = field[:1].expand(size, *field.shape[1:])
-        return many if field.is_floating_point() or field.ndim > 2 else many.contiguous()
+        expanded = field[:1].expand(size, *field.shape[1:])
+        if field.is_floating_point() or field.ndim > 2:
+            return expanded
+        return expanded.contiguous()
 
-    return map_tensors(longer, batch)
+    return map_tensors(repeat, batch)

@@ -1,34 +1,49 @@
-"""A layout's step time and memory, from the profile. Quick enough to try thousands."""
+"""Estimates a layout's step time and memory by formulas, from the profile of the unsplit model.
+
+It is quick enough to try thousands of layouts. The ranks of a pipeline differ in what they hold, so
+most quantities here are arrays with a value for each of those ranks.
+"""
 
 import functools
-import itertools
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from oarlock.data.batch_split import BatchSplit
 from oarlock.distributed.layout import Layout
 from oarlock.parallel.pipeline.schedules import PipelineSchedule
 from oarlock.parallel.pipeline.stages import partition_chain
-from oarlock.planner.hardware import HIDDEN_SHARE, HOP_SECONDS, LAUNCH_SECONDS, PCIE, Hardware
-from oarlock.planner.profile import Profile
+from oarlock.parallel.plan import ResolvedPlan
+from oarlock.planner.hardware import (
+    HOP_SECONDS,
+    LAUNCH_SECONDS,
+    MAX_OVERLAP,
+    PCIE_BANDWIDTH,
+    Hardware,
+)
+from oarlock.planner.profile import ModelProfile, cost_key
 from oarlock.settings import Settings
 
-# A figure for each place in the pipeline.
-Figures = dict[str, Any]
-# Operators that the engine adds for each pass of a layer, block or stage that communicates.
-_CALLS_TO_SEND = 20
-_FLOPS = ("forward inside", "forward outside", "backward inside", "backward outside")
+# A value for each rank of the pipeline.
+_PerRank = NDArray[np.float64]
+_Amount = _PerRank | float
+# The costs of each rank's links, added up. See `CostModel._sum_by_rank` for the keys.
+_RankCosts = dict[str, _PerRank]
+
+# The operators that the engine adds for each pass of a layer, block or stage that communicates.
+_OPERATORS_PER_TRANSFER = 20
 
 
 @dataclass(frozen=True)
-class Choice:
-    """All that the planner may choose. None of it changes the result of a run."""
+class Candidate:
+    """One choice of all that the planner may choose. None of it changes the result of a run."""
 
     layout: Layout
-    shares: BatchSplit
+    batch_split: BatchSplit
     schedule: PipelineSchedule
     recompute: bool
     keep_gathered: bool
@@ -36,8 +51,8 @@ class Choice:
     cuts: tuple[str, ...] | None = None
 
 
-class Seconds(NamedTuple):
-    """Of a step, on the slowest rank. Traffic counts as far as computation does not hide it."""
+class StepTime(NamedTuple):
+    """The seconds of a step on the slowest rank, without the traffic that computation hides."""
 
     compute: float
     within_hosts: float
@@ -46,243 +61,380 @@ class Seconds(NamedTuple):
 
     @property
     def total(self) -> float:
+        """The seconds of the whole step."""
         return sum(self)
 
 
-def _in_flight(schedule: PipelineSchedule, passes: int) -> Any:
-    """How many passes through all its stages a rank holds at most."""
-    ranks = schedule.ranks
-    per_rank = schedule.per_rank
-    place = np.arange(schedule.ranks)
-    ahead: Any = {
-        "1f1b": ranks - place,
-        "interleaved_1f1b": ((per_rank - 1) * ranks + 2 * (ranks - 1 - place) + 1) / per_rank,
-        "gpipe": passes,
-        "looped_bfs": passes,
-    }.get(schedule.name, ranks + 0.5)
-    return np.minimum(ahead, passes)
+class _WeightSet(NamedTuple):
+    """Weights that are sharded and replicated over the same ranks."""
+
+    trained: _PerRank
+    """Their bytes before sharding, like `frozen`."""
+    frozen: _PerRank
+    shards: int
+    replicas: int
+    stride: int
+    """The distance between the ranks that hold neighbouring shards."""
 
 
-def _idle_passes(schedule: PipelineSchedule, passes: int) -> float:
-    """How long a rank waits. With too few passes, one has to go through all stages alone."""
-    filling = (schedule.ranks - 1) / schedule.per_rank * (2 / 3 if schedule.defers_weights else 1)
-    return max(filling, schedule.ranks - passes + (passes - 1) / schedule.per_rank)
+class CostModel:
+    """Scales the profile of one model to any candidate, on the given hardware."""
 
-
-class Formulas:
-    def __init__(self, profile: Profile, plan: Any, settings: Settings, hardware: Hardware) -> None:
+    def __init__(
+        self, profile: ModelProfile, plan: ResolvedPlan, settings: Settings, hardware: Hardware
+    ) -> None:
         self._profile = profile
         self._plan = plan
         self._hardware = hardware
-        is_half = (
-            settings.precision in ("bf16", "fp16") and settings.sharding.gather_in == "compute"
-        )
-        self._gathered_ratio = 0.5 if is_half else 1
-        self._figures = functools.cache(self._add_up)
+        is_half = settings.precision in ("bf16", "fp16")
+        # The size of weights as FSDP gathers them, relative to that of the master weights.
+        self._gathered_ratio = 0.5 if is_half and settings.sharding.gather_in == "compute" else 1
+        self._rank_costs = functools.cache(self._sum_by_rank)
 
-    def _add_up(
-        self, schedule: PipelineSchedule, cuts: tuple[str, ...] | None, recompute: bool
-    ) -> Figures:
-        links = self._profile.links
-        owners = schedule.owners
-        spans = [range(len(links))]
-        if schedule.ranks > 1:
-            work = [*_FLOPS, *["forward inside"] * recompute]
-            costs = [
-                sum(n for kind in work for key, n in link.items() if key.startswith(kind))
-                for link in links
-            ]
-            spans = partition_chain(
-                self._plan.chain, costs, len(owners), list(cuts) if cuts else None, ()
-            )
-        figures: Figures = defaultdict(lambda: np.zeros(schedule.ranks))
-        for place in range(schedule.ranks):
-            mine = [span for span, owner in zip(spans, owners, strict=False) if owner == place]
-            held = {link for span in mine for link in span}
-            units = Counter[str]()
-            for link in held:
-                for name, amount in links[link].items():
-                    figures[name][place] += amount
-            figures["stages"][place] = len(mine)
-            figures["handed on"][place] = sum(links[max(0, s[0] - 1)]["output"] for s in mine)
-            for weight in self._profile.weights:
-                if not weight.links or weight.links & held:
-                    kind = "trained" if weight.is_trained else "frozen"
-                    figures[f"{kind} {weight.axis}"][place] += weight.size
-                    units[weight.unit] += weight.size
-            total = max(1, units.total())
-            figures["root share"][place] = units.pop("", 0) / total
-            figures["unit share"][place] = max(units.values(), default=0) / total
-            figures["units"][place] = len(units) + 1
-        return figures
+    def peak_memory(self, candidate: Candidate) -> float:
+        """Returns the peak bytes on the rank that needs most."""
+        costs = self._rank_costs(candidate.schedule, candidate.cuts, candidate.recompute)
+        per_pass, working = self._activation_memory(candidate, costs)
+        in_flight = _passes_in_flight(candidate.schedule, candidate.batch_split.passes)
+        return float(np.max(self._weight_memory(candidate, costs) + per_pass * in_flight + working))
 
-    def _split(self, figures: Any, what: str, where: str, layout: Layout) -> Any:
-        """What is left of it on one tensor rank."""
-        is_shared = self._plan.sequence_parallel and where == "inside" and what != "fixed"
-        whole = figures[f"{what} {where} whole"] / (layout.tensor if is_shared else 1)
-        return whole + figures[f"{what} {where} split"] / layout.tensor
-
-    def _weights(self, figures: Figures, layout: Layout) -> list[tuple[Any, Any, int, int, int]]:
-        """Trained and frozen bytes before sharding, shards, replicas, and the shards' stride."""
-        dense = [
-            figures[f"{kind} none"] + figures[f"{kind} tensor"] / layout.tensor
-            for kind in ("trained", "frozen")
-        ]
-        spread = [figures[f"{kind} expert"] / layout.expert for kind in ("trained", "frozen")]
-        inner = layout.context * layout.tensor
-        if layout.expert == 1:
-            return [
-                (dense[0] + spread[0], dense[1] + spread[1], layout.shard, layout.replicate, inner)
-            ]
-        return [
-            (dense[0], dense[1], layout.shard, layout.replicate, inner),
-            (spread[0], spread[1], layout.expert_shard, layout.expert_replicate, layout.expert),
-        ]
-
-    def memory(self, choice: Choice) -> float:
-        """On the rank with most."""
-        profile = self._profile
-        layout = choice.layout
-        ratio = self._gathered_ratio
-        figures = self._figures(choice.schedule, choice.cuts, choice.recompute)
-        standing = profile.standing
-        held: Any = standing["whole"] + standing["tables"] / layout.table
-        held += standing["companions"] / layout.shard * (not choice.offload)
-        is_sharded = layout.shard > 1 or choice.offload
-        for trained, frozen, shards, _, _ in self._weights(figures, layout):
-            if not choice.offload or self._hardware.is_cpu:
-                held += (trained * (2 + profile.state_ratio) + frozen) / shards
-            if is_sharded:
-                root = figures["root share"]
-                unit = figures["unit share"]
-                is_kept = choice.keep_gathered or layout.pipeline > 1
-                held += (trained + frozen) * ratio * (1 + unit if is_kept else root + 2 * unit)
-                held += trained * (1 + unit if layout.pipeline > 1 else root + unit * (1 + ratio))
-        samples = choice.shares.largest_pass / layout.context
-        # Weights that are gathered in 16 bits need no copies in 16 bits.
-        copies = not (is_sharded and ratio < 1)
-
-        def kept(figures: Any, where: str) -> Any:
-            fixed = self._split(figures, "fixed", where, layout) * copies
-            return self._split(figures, "kept", where, layout) * samples + fixed
-
-        each = kept(figures, "outside")
-        once = profile.working * samples / layout.tensor**0.5
-        if choice.recompute:
-            each += (
-                figures["block inputs"]
-                * samples
-                / (layout.tensor if self._plan.sequence_parallel else 1)
-            )
-            once += kept(profile.largest_block, "inside")
-        else:
-            whole_keys = figures["keys"] * choice.shares.largest_pass / layout.tensor
-            each += kept(figures, "inside") + whole_keys * (layout.context > 1)
-        return float(np.max(held + each * _in_flight(choice.schedule, choice.shares.passes) + once))
-
-    def seconds(self, choice: Choice) -> Seconds:
-        figures = self._figures(choice.schedule, choice.cuts, choice.recompute)
-        passes = choice.shares.passes
-        compute = self._compute(choice, figures)
-        traffic = _Traffic(self._hardware, choice.layout)
-        self._send_activations(choice, figures, traffic)
-        bubble = np.max(compute + traffic.seconds.sum(0)) * _idle_passes(choice.schedule, passes)
+    def step_time(self, candidate: Candidate) -> StepTime:
+        """Returns the time of a step on the slowest rank."""
+        costs = self._rank_costs(candidate.schedule, candidate.cuts, candidate.recompute)
+        passes = candidate.batch_split.passes
+        compute = self._compute_seconds(candidate, costs)
+        traffic = _Traffic(self._hardware, candidate.layout)
+        self._add_activation_traffic(candidate, costs, traffic)
+        slowest_pass = np.max(compute + traffic.seconds.sum(0))
+        bubble = slowest_pass * _idle_passes(candidate.schedule, passes)
         traffic.seconds *= passes
-        self._send_weights(choice, figures, traffic, compute)
-        place = np.argmax(compute * passes + traffic.seconds.sum(0))
-        within, between = traffic.seconds[:, place].tolist()
-        return Seconds(float(compute[place] * passes), within, between, float(bubble))
+        self._add_weight_traffic(candidate, costs, traffic, compute)
+        slowest = np.argmax(compute * passes + traffic.seconds.sum(0))
+        within_hosts, between_hosts = traffic.seconds[:, slowest].tolist()
+        return StepTime(
+            float(compute[slowest] * passes), within_hosts, between_hosts, float(bubble)
+        )
 
-    def _compute(self, choice: Choice, figures: Figures) -> Any:
-        """Of one pass: the device's arithmetic, beside the host's starting of operators."""
+    def _cut_stages(
+        self, schedule: PipelineSchedule, cuts: tuple[str, ...] | None, recompute: bool
+    ) -> list[range]:
+        """Returns the links of each stage, balanced by their FLOPs as the engine does."""
+        links = self._profile.links
+        if schedule.ranks == 1:
+            return [range(len(links))]
+        keys = [
+            cost_key(direction, in_block, is_split)
+            for direction, in_block in _pass_parts(recompute)
+            for is_split in (False, True)
+        ]
+        flops = [sum(link[key] for key in keys) for link in links]
+        given_cuts = list(cuts) if cuts else None
+        return partition_chain(self._plan.chain, flops, len(schedule.owners), given_cuts, ())
+
+    def _sum_by_rank(
+        self, schedule: PipelineSchedule, cuts: tuple[str, ...] | None, recompute: bool
+    ) -> _RankCosts:
+        """Cuts the chain into stages, and adds up the costs of the links on each pipeline rank.
+
+        Beside the profile's keys, the result has these:
+
+        - "stages" and "units": how many pipeline stages and FSDP units the rank has.
+        - "stage inputs": the bytes that its stages receive for each sample.
+        - "trained <axis>" and "frozen <axis>": the bytes of its weights that this axis splits.
+        - "root share" and "unit share": the share of its weights that is in FSDP's root unit, and
+          in the largest other unit.
+        """
+        links = self._profile.links
+        all_stages = self._cut_stages(schedule, cuts, recompute)
+        costs: _RankCosts = defaultdict(lambda: np.zeros(schedule.ranks))
+        for rank in range(schedule.ranks):
+            stages = [
+                stage
+                for stage, owner in zip(all_stages, schedule.owners, strict=False)
+                if owner == rank
+            ]
+            local_links = {link for stage in stages for link in stage}
+            for link in local_links:
+                for key, amount in links[link].items():
+                    costs[key][rank] += amount
+            costs["stages"][rank] = len(stages)
+            previous_links = [max(0, stage[0] - 1) for stage in stages]
+            costs["stage inputs"][rank] = sum(links[link]["output"] for link in previous_links)
+            unit_bytes: Counter[str] = Counter()
+            for weight in self._profile.weights:
+                if not weight.links or weight.links & local_links:
+                    kind = "trained" if weight.is_trained else "frozen"
+                    costs[f"{kind} {weight.split_by}"][rank] += weight.nbytes
+                    unit_bytes[weight.unit] += weight.nbytes
+            total_bytes = max(1, unit_bytes.total())
+            costs["root share"][rank] = unit_bytes.pop("", 0) / total_bytes
+            costs["unit share"][rank] = max(unit_bytes.values(), default=0) / total_bytes
+            costs["units"][rank] = len(unit_bytes) + 1
+        return costs
+
+    def _per_tensor_rank(
+        self, costs: Mapping[str, _Amount], quantity: str, in_block: bool, layout: Layout
+    ) -> _Amount:
+        """Returns one tensor rank's part of a quantity, either within blocks or outside them."""
+        # Sequence parallelism also divides what would otherwise be whole within blocks.
+        splits_sequence = self._plan.sequence_parallel and in_block and quantity != "weight copies"
+        sequence_parts = layout.tensor if splits_sequence else 1
+        whole = costs[cost_key(quantity, in_block, is_split=False)] / sequence_parts
+        return whole + costs[cost_key(quantity, in_block, is_split=True)] / layout.tensor
+
+    def _weight_sets(self, costs: _RankCosts, layout: Layout) -> list[_WeightSet]:
+        """Returns the dense weights, and under expert parallelism those of the experts apart."""
+        trained = costs["trained none"] + costs["trained tensor"] / layout.tensor
+        frozen = costs["frozen none"] + costs["frozen tensor"] / layout.tensor
+        trained_experts = costs["trained expert"] / layout.expert
+        frozen_experts = costs["frozen expert"] / layout.expert
+        stride = layout.context * layout.tensor
+        if layout.expert == 1:
+            trained = trained + trained_experts
+            frozen = frozen + frozen_experts
+            return [_WeightSet(trained, frozen, layout.shard, layout.replicate, stride)]
+        dense = _WeightSet(trained, frozen, layout.shard, layout.replicate, stride)
+        experts = _WeightSet(
+            trained_experts,
+            frozen_experts,
+            layout.expert_shard,
+            layout.expert_replicate,
+            layout.expert,
+        )
+        return [dense, experts]
+
+    def _weight_memory(self, candidate: Candidate, costs: _RankCosts) -> _Amount:
+        """Returns the bytes of weights, gradients, optimizer state and FSDP's gathered copies."""
+        layout = candidate.layout
+        other = self._profile.other_memory
+        ratio = self._gathered_ratio
+        root = costs["root share"]
+        unit = costs["unit share"]
+        total: _Amount = other.replicated + other.sharded_tables / layout.table
+        if not candidate.offload:
+            total += other.companions / layout.shard
+        for weights in self._weight_sets(costs, layout):
+            trained = weights.trained
+            frozen = weights.frozen
+            if not candidate.offload or self._hardware.is_cpu:
+                total += (trained * (2 + self._profile.state_ratio) + frozen) / weights.shards
+            if not _uses_fsdp(candidate):
+                continue
+            # Either all weights stay gathered, or the root's do, with two units at a time.
+            stays_gathered = candidate.keep_gathered or layout.pipeline > 1
+            gathered_share = 1 + unit if stays_gathered else root + 2 * unit
+            total += (trained + frozen) * ratio * gathered_share
+            # A pipeline keeps all gradients unsharded until its passes are over.
+            gradient_share = 1 + unit if layout.pipeline > 1 else root + unit * (1 + ratio)
+            total += trained * gradient_share
+        return total
+
+    def _activation_memory(
+        self, candidate: Candidate, costs: _RankCosts
+    ) -> tuple[_Amount, _Amount]:
+        """Returns the bytes that each pass in flight saves, and the running pass's extra bytes."""
+        layout = candidate.layout
+        micro_batch = candidate.batch_split.largest_pass
+        samples = micro_batch / layout.context
+        # Weights that are gathered in 16 bits need no copies in 16 bits.
+        has_copies = not (_uses_fsdp(candidate) and self._gathered_ratio < 1)
+
+        def saved(costs: Mapping[str, _Amount], in_block: bool) -> _Amount:
+            activations = self._per_tensor_rank(costs, "activations", in_block, layout) * samples
+            if not has_copies:
+                return activations
+            return activations + self._per_tensor_rank(costs, "weight copies", in_block, layout)
+
+        per_pass = saved(costs, in_block=False)
+        working: _Amount = self._profile.working_bytes * samples / layout.tensor**0.5
+        if candidate.recompute:
+            sequence_parts = layout.tensor if self._plan.sequence_parallel else 1
+            per_pass += costs["block inputs"] * samples / sequence_parts
+            working += saved(self._profile.largest_block, in_block=True)
+        else:
+            in_blocks = saved(costs, in_block=True)
+            if layout.context > 1:  # Attention saves the keys and values of the whole sequence.
+                in_blocks += costs["keys and values"] * micro_batch / layout.tensor
+            per_pass += in_blocks
+        return per_pass, working
+
+    def _compute_seconds(self, candidate: Candidate, costs: _RankCosts) -> _PerRank:
+        """Returns the time of one pass without its traffic.
+
+        The device does the arithmetic while the host launches operators, and the two overlap.
+        """
         hardware = self._hardware
-        layout = choice.layout
-        parts = list(itertools.product(("forward", "backward"), ("inside", "outside")))
-        parts += [("forward", "inside")] * choice.recompute
-        flops = sum(self._split(figures, half, where, layout) for half, where in parts)
-        flops *= choice.shares.largest_pass / layout.context
-        calls = sum(figures[f"{half} calls {where} whole"] for half, where in parts)
-        splitting = {"joined calls": layout.tensor, "keys calls": layout.context}
-        splitting |= {"dispatched calls": layout.expert, "stages": layout.pipeline}
-        splitting |= {"units": layout.shard + choice.offload}
-        calls += _CALLS_TO_SEND * sum(figures[n] for n, ranks in splitting.items() if ranks > 1)
-        times = flops / (hardware.flops * hardware.efficiency), calls * LAUNCH_SECONDS
-        return sum(times) - np.minimum(*times) * HIDDEN_SHARE
+        layout = candidate.layout
+        flops = np.zeros(layout.pipeline)
+        operators = np.zeros(layout.pipeline)
+        for direction, in_block in _pass_parts(candidate.recompute):
+            flops += self._per_tensor_rank(costs, direction, in_block, layout)
+            operators += costs[cost_key(f"{direction} calls", in_block, is_split=False)]
+        flops *= candidate.batch_split.largest_pass / layout.context
+        communicates = {
+            "tensor traffic calls": layout.tensor > 1,
+            "keys and values calls": layout.context > 1,
+            "dispatched tokens calls": layout.expert > 1,
+            "stages": layout.pipeline > 1,
+            "units": _uses_fsdp(candidate),
+        }
+        transfers = sum(costs[key] for key, applies in communicates.items() if applies)
+        operators += _OPERATORS_PER_TRANSFER * transfers
+        device_seconds = flops / (hardware.flops * hardware.efficiency)
+        host_seconds = operators * LAUNCH_SECONDS
+        overlap = np.minimum(device_seconds, host_seconds) * MAX_OVERLAP
+        return device_seconds + host_seconds - overlap
 
-    def _send_activations(self, choice: Choice, figures: Figures, traffic: "_Traffic") -> None:
-        """In one pass. Nothing hides it."""
-        layout = choice.layout
-        rounds = 2 + choice.recompute
-        samples = choice.shares.largest_pass
-
-        def sent(what: str, times: float, parts: int) -> tuple[Any, Any]:
-            return figures[what] * samples * times / parts, figures[f"{what} calls"] * times
-
-        traffic.ring(*sent("joined", rounds, layout.context), layout.tensor, 1)
-        traffic.ring(*sent("keys", rounds, layout.tensor), layout.context, layout.tensor)
-        inner = layout.context * layout.tensor
-        traffic.exchange(*sent("dispatched", 2 * rounds, inner), layout.expert)
-        if self._profile.standing["tables"]:
-            traffic.exchange(*sent("looked up", 2, layout.context), layout.table)
-        if layout.pipeline > 1:
-            traffic.hand_on(sent("handed on", 2, layout.context)[0])
-
-    def _send_weights(
-        self, choice: Choice, figures: Figures, traffic: "_Traffic", compute: Any
+    def _add_activation_traffic(
+        self, candidate: Candidate, costs: _RankCosts, traffic: "_Traffic"
     ) -> None:
-        """In a step. A pipeline gathers before its passes, and sums after them."""
-        layout = choice.layout
-        units = figures["units"]
-        is_piped = choice.layout.pipeline > 1
-        scatters = 1 if is_piped else choice.shares.passes
-        gathers = 1 if is_piped or choice.keep_gathered else 2 * scatters
-        all_passes, last_backward = (0, 0) if is_piped else (compute * scatters, compute * 2 / 3)
-        for number, held in enumerate(self._weights(figures, layout)):
-            trained, frozen, shards, replicas, stride = held
+        """Adds the traffic of one pass's activations, none of which computation hides."""
+        layout = candidate.layout
+        samples = candidate.batch_split.largest_pass
+        # Once forward, once backward, and perhaps once more to recompute.
+        rounds = 3 if candidate.recompute else 2
+
+        def sent(key: str, times: int, parts: int) -> tuple[_PerRank, _PerRank]:
+            """Returns the bytes and the calls, where other axes split the bytes into `parts`."""
+            return costs[key] * samples * times / parts, costs[f"{key} calls"] * times
+
+        size, calls = sent("tensor traffic", rounds, layout.context)
+        traffic.add_ring(size, calls, layout.tensor, stride=1)
+        size, calls = sent("keys and values", rounds, layout.tensor)
+        traffic.add_ring(size, calls, layout.context, stride=layout.tensor)
+        # Tokens go to their experts, and come back.
+        size, calls = sent("dispatched tokens", 2 * rounds, layout.context * layout.tensor)
+        traffic.add_all_to_all(size, calls, layout.expert)
+        if self._profile.other_memory.sharded_tables:
+            size, calls = sent("table rows", 2, layout.context)
+            traffic.add_all_to_all(size, calls, layout.table)
+        if layout.pipeline > 1:
+            size, _ = sent("stage inputs", 2, layout.context)
+            traffic.add_point_to_point(size)
+
+    def _add_weight_traffic(
+        self, candidate: Candidate, costs: _RankCosts, traffic: "_Traffic", compute: _PerRank
+    ) -> None:
+        """Adds the traffic of a step's weights and gradients. `compute` is the time of one pass."""
+        layout = candidate.layout
+        units = costs["units"]
+        all_passes: _Amount
+        last_backward: _Amount
+        if layout.pipeline > 1:
+            # A pipeline gathers before its passes and reduces after them, so nothing hides either.
+            scatters = 1
+            gathers = 1
+            all_passes = 0
+            last_backward = 0
+        else:
+            scatters = candidate.batch_split.passes
+            gathers = 1 if candidate.keep_gathered else 2 * scatters
+            all_passes = compute * scatters
+            last_backward = compute * 2 / 3
+        for index, weights in enumerate(self._weight_sets(costs, layout)):
+            trained, frozen, shards, replicas, stride = weights
+            # FSDP's all-gathers and reduce-scatters.
             moved = (trained + frozen) * self._gathered_ratio * gathers + trained * scatters
-            traffic.ring(moved, units * (gathers + scatters), shards, stride, all_passes)
-            summed = 2 * trained / shards, 2 * units
-            traffic.ring(*summed, replicas, stride * shards, last_backward)
-            if number == 0:  # Context ranks are among the replicas of experts.
-                traffic.ring(*summed, layout.context, layout.tensor, last_backward * (shards == 1))
-            if choice.offload:
-                traffic.seconds[0] += moved / shards / PCIE
+            traffic.add_ring(moved, units * (gathers + scatters), shards, stride, all_passes)
+            # The all-reduce between replicas, which is a reduce-scatter and an all-gather.
+            reduced = 2 * trained / shards
+            calls = 2 * units
+            traffic.add_ring(reduced, calls, replicas, stride * shards, last_backward)
+            if index == 0:  # For the experts, the context ranks are among the replicas already.
+                overlap = last_backward if shards == 1 else 0
+                traffic.add_ring(reduced, calls, layout.context, layout.tensor, overlap)
+            if candidate.offload:
+                traffic.seconds[0] += moved / shards / PCIE_BANDWIDTH
 
 
 class _Traffic:
+    """Adds up the time that transfers take. Sizes are in bytes.
+
+    Attributes:
+        seconds: For each rank of the pipeline, the time within hosts (row 0) and between them
+            (row 1).
+    """
+
     def __init__(self, hardware: Hardware, layout: Layout) -> None:
         self._hardware = hardware
         self._per_host = hardware.devices_per_host
-        self._ranks = layout.ranks
+        self._has_several_hosts = layout.ranks > hardware.devices_per_host
         self.seconds = np.zeros((2, layout.pipeline))
-        """Within hosts, and between them."""
 
-    def _crosses(self, span: int) -> bool:
-        return self._ranks > self._per_host and self._per_host % span > 0
+    def add_ring(
+        self, size: _PerRank, calls: _PerRank, ranks: int, stride: int, overlap: _Amount = 0
+    ) -> None:
+        """Adds all-gathers or reduce-scatters among `ranks` ranks that are `stride` apart.
 
-    def _speed(self, crosses: bool, cards: int = 1) -> float:
-        within = self._hardware.within_host
-        between = self._hardware.between_hosts
-        return min(within, between * max(1, cards)) if crosses else within
-
-    def ring(self, size: Any, calls: Any, ranks: int, stride: int, beside: Any = 0) -> None:
-        """Gathers or scatters among ranks `stride` apart, `beside` seconds of computation.
-
-        The ranks of one host use their network cards side by side.
+        They run beside `overlap` seconds of computation, which hides part of them. The ranks that
+        are on one host use their network cards side by side.
         """
-        if ranks > 1:
-            crosses = self._crosses(ranks * stride)
-            cards = min(ranks, self._per_host // stride)
-            time = (ranks - 1) * (size / ranks / self._speed(crosses, cards) + calls * HOP_SECONDS)
-            self.seconds[int(crosses)] += time - np.minimum(beside, time * HIDDEN_SHARE)
+        if ranks == 1:
+            return
+        crosses_hosts = self._crosses_hosts(ranks * stride)
+        cards = min(ranks, self._per_host // stride)
+        bandwidth = self._bandwidth(crosses_hosts, cards)
+        time = (ranks - 1) * (size / ranks / bandwidth + calls * HOP_SECONDS)
+        self.seconds[int(crosses_hosts)] += time - np.minimum(overlap, time * MAX_OVERLAP)
 
-    def exchange(self, size: Any, calls: Any, ranks: int) -> None:
-        """All to all, among neighbours."""
-        if ranks > 1:
-            crosses = self._crosses(ranks)
-            time = size * (ranks - 1) / ranks / self._speed(crosses) + calls * HOP_SECONDS
-            self.seconds[int(crosses)] += time
+    def add_all_to_all(self, size: _PerRank, calls: _PerRank, ranks: int) -> None:
+        """Adds all-to-all exchanges among `ranks` neighbouring ranks."""
+        if ranks == 1:
+            return
+        crosses_hosts = self._crosses_hosts(ranks)
+        time = size * (ranks - 1) / ranks / self._bandwidth(crosses_hosts) + calls * HOP_SECONDS
+        self.seconds[int(crosses_hosts)] += time
 
-    def hand_on(self, size: Any) -> None:
-        crosses = self._ranks > self._per_host
-        self.seconds[int(crosses)] += size / self._speed(crosses)
+    def add_point_to_point(self, size: _PerRank) -> None:
+        """Adds sends between stages, which are taken to cross hosts if there are several."""
+        crosses_hosts = self._has_several_hosts
+        self.seconds[int(crosses_hosts)] += size / self._bandwidth(crosses_hosts)
+
+    def _crosses_hosts(self, span: int) -> bool:
+        """Returns whether groups that each cover `span` consecutive ranks reach across hosts."""
+        return self._has_several_hosts and self._per_host % span > 0
+
+    def _bandwidth(self, crosses_hosts: bool, cards: int = 1) -> float:
+        within_host = self._hardware.within_host
+        if not crosses_hosts:
+            return within_host
+        return min(within_host, self._hardware.between_hosts * max(1, cards))
+
+
+def _uses_fsdp(candidate: Candidate) -> bool:
+    return candidate.layout.shard > 1 or candidate.offload
+
+
+def _pass_parts(recompute: bool) -> list[tuple[str, bool]]:
+    """Returns the parts of a pass's work, each as its direction and whether it is within blocks."""
+    parts = [("forward", True), ("forward", False), ("backward", True), ("backward", False)]
+    if recompute:
+        parts.append(("forward", True))
+    return parts
+
+
+def _passes_in_flight(schedule: PipelineSchedule, passes: int) -> _PerRank:
+    """Returns the most activations that each rank holds, in passes through all its stages."""
+    ranks = schedule.ranks
+    stages_per_rank = schedule.per_rank
+    rank = np.arange(ranks, dtype=np.float64)
+    in_flight: _Amount
+    if schedule.name == "1f1b":
+        in_flight = ranks - rank
+    elif schedule.name == "interleaved_1f1b":
+        in_flight = ((stages_per_rank - 1) * ranks + 2 * (ranks - 1 - rank) + 1) / stages_per_rank
+    elif schedule.name in ("gpipe", "looped_bfs"):
+        in_flight = passes
+    else:
+        in_flight = ranks + 0.5
+    return np.minimum(in_flight, passes)
+
+
+def _idle_passes(schedule: PipelineSchedule, passes: int) -> float:
+    """Returns the pipeline's bubble: how long a rank waits in a step, in units of one pass."""
+    filling = (schedule.ranks - 1) / schedule.per_rank
+    if schedule.defers_weights:
+        filling *= 2 / 3
+    # With too few passes to fill the pipeline, one has to go through all the stages alone.
+    unfilled = schedule.ranks - passes + (passes - 1) / schedule.per_rank
+    return max(filling, unfilled)

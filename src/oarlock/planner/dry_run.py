@@ -1,4 +1,8 @@
-"""Has the engine build a layout and take a step, on hollow tensors and with pretended peers."""
+"""Has the real engine build a layout and take one step, to learn how much memory that takes.
+
+It all happens in this process, on shape-only tensors. All ranks that have the same pipeline stages
+are taken to need the same memory, so one trainer is built for each rank of the pipeline.
+"""
 
 import contextlib
 import copy
@@ -6,261 +10,291 @@ import gc
 import logging
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
-from unittest import mock
 
 import torch
+from torch import Tensor
 
 from oarlock import compat
 from oarlock.data.loader import MicroBatch
 from oarlock.distributed.devices import COMPUTE_DTYPES
 from oarlock.distributed.layout import Layout
-from oarlock.distributed.mesh import Mesh
-from oarlock.engine.building.model import ParallelModel
 from oarlock.engine.building.settings_checks import check_settings
 from oarlock.engine.building.task import Task
-from oarlock.engine.forward_backward import ForwardBackward
-from oarlock.engine.trainer import Trainer
 from oarlock.errors import InputError, OarlockError, first_line
-from oarlock.parallel import trial
 from oarlock.planner import emulation
-from oarlock.planner.batches import Batches, bytes_of
-from oarlock.planner.emulation import collectives, pretend_job
+from oarlock.planner.batches import SampleBatches, batch_bytes
+from oarlock.planner.dry_run_trainer import (
+    DISTINCT_PASSES,
+    DryRunPipeline,
+    DryRunTrainer,
+    FakeChannel,
+    TrialCache,
+)
 from oarlock.planner.hardware import Hardware
-from oarlock.planner.ledger import Ledger
-from oarlock.planner.memory import Memory, read_memory, sort_tensors
-from oarlock.planner.shape_only import Hollow, Unfollowable, users_line
+from oarlock.planner.memory import MemoryTracker, MemoryUsage
+from oarlock.planner.shape_only import ShapeOnlyMode, ValuesNeededError, find_user_line
 from oarlock.settings import Settings
 
-# Passes beyond the second are followed where each leaves something behind, up to so many operators.
-_OPERATORS_IN_PASSES = 50_000
-_fill = ParallelModel.init_weights
-
-
-class Rank(Trainer):
-    """The first rank of one place in the pipeline."""
-
-    def __init__(self, settings: Settings, place: int, ledger: Ledger) -> None:
-        mesh = Mesh(settings)
-        self.ledger = ledger
-        mesh.coordinates["pipeline"] = place
-        super().__init__(settings, mesh, weights_follow=True)
-        self.create_optimizer(is_new_run=False)
-        # The norm means nothing here, and a skipped update would make no state.
-        vars(self.optimizer.skip_policy)["should_skip"] = lambda step, norm: torch.tensor(False)
-
-    def _create_forward_backward(self) -> ForwardBackward:
-        if self.model.stages is None:
-            return super()._create_forward_backward()
-        how = self.mesh, self.settings, lambda: self.steps, self.data.batch_split.passes
-        return emulation.ShortPasses(self.model, *how)
+# Where every pass leaves something in memory, passes are run until they add up to this many
+# operators.
+_MAX_OPERATORS_IN_PASSES = 50_000
 
 
 @dataclass
-class Rehearsal:
-    memory: list[Memory] = field(default_factory=list)
-    """For each place in the pipeline."""
+class DryRunResult:
+    """What one step of a dry run has shown."""
+
+    memory: list[MemoryUsage] = field(default_factory=list)
+    """The memory of each rank of the pipeline. Without a pipeline it has one item."""
     stages: str | None = None
+    """A description of the pipeline's stages, if there is a pipeline."""
     failure: str | None = None
-    """Why the step could not be followed. Then there are no figures for activations."""
+    """Why the step could not be followed. The figures for activations then mean nothing."""
+
+    @property
+    def peak(self) -> int:
+        """The peak memory of the rank that needs most."""
+        return max(usage.peak for usage in self.memory)
 
 
-class Rehearser:
-    """Where rehearsals take place."""
+class DryRun:
+    """Builds and steps any number of layouts of one run, with data that is opened only once.
+
+    For example:
+
+        with dry_run.build(settings, devices=8) as trainers:
+            result = dry_run.step(trainers)
+
+    Attributes:
+        operators: How many operators all steps so far have run, with their builds. It measures
+            their cost in a way that, unlike a clock, gives the same plan every time.
+        has_left_passes_out: Whether some step had more passes that each add memory than were run.
+    """
 
     def __init__(self, settings: Settings, hardware: Hardware) -> None:
-        self.batches = Batches(settings)
+        self.batches = SampleBatches(settings)
         self._hardware = hardware
-        self.steps = self.batches.data.total_steps()
-        self._chosen = chosen = settings.runtime.cpu
-        halves = COMPUTE_DTYPES.values() if hardware.is_cpu and chosen.widen_products else ()
-        self.mode = Hollow([dtype for dtype in halves if not compat.cpu_has_fast_matmul(dtype)])
-        on_gloo = hardware.is_cpu and not chosen.shared_memory
-        self.mode.specials = collectives(self.mode, on_gloo)
-        self._trials: dict[Any, Any] = {}
-        self.has_left_passes_out = False
-        self._operators_in_a_pass = 1
+        self._total_steps = self.batches.data.total_steps()
+        self._cpu_config = settings.runtime.cpu
+        upcast_dtypes = []
+        if hardware.is_cpu and self._cpu_config.widen_products:
+            half_dtypes = COMPUTE_DTYPES.values()
+            upcast_dtypes = [d for d in half_dtypes if not compat.cpu_has_fast_matmul(d)]
+        self.mode = ShapeOnlyMode(upcast_dtypes)
+        is_gloo = hardware.is_cpu and not self._cpu_config.shared_memory
+        self.mode.overrides = emulation.fake_collectives(self.mode, is_gloo)
         self.operators = 0
-        """How many all rehearsals have followed: a measure of their cost that always repeats."""
+        self.has_left_passes_out = False
+        self._trials = TrialCache()
+        self._operators_per_pass = 1
 
-    def group(self, settings: Settings) -> int:
-        """How many samples the task needs together."""
+    def group_size(self, settings: Settings) -> int:
+        """Builds the task, and returns how many consecutive samples it needs together."""
         with self.mode.active():
             task = Task(settings.task, self.batches.data.facts, torch.device("cpu"), torch.float32)
         return task.group_size(settings.batch.size)
 
-    def fill(self, rank: Rank) -> None:
-        """Refuses a model on the meta device that nothing would give values to."""
-        with self.mode.active(), mock.patch.object(rank.model.tables, "init_weights"):
-            _fill(rank.model, (), in_tiles=False)  # Fewer operators, and no values anyway.
+    def check_weights_can_be_initialised(self, trainer: DryRunTrainer) -> None:
+        """Refuses a model on the meta device that has weights which nothing gives values to."""
+        with self.mode.active():
+            # Whole tensors take fewer operators than tiles, and the values do not matter.
+            trainer.model.init_dense_weights((), in_tiles=False)
 
     @contextlib.contextmanager
-    def built(
+    def build(
         self, settings: Settings, devices: int, only_first: bool = False
-    ) -> Iterator[list[Rank]]:
-        """Refuses what the engine refuses."""
+    ) -> Iterator[list[DryRunTrainer]]:
+        """Yields a trainer for each rank of the pipeline, or with `only_first` for the first.
+
+        It raises the errors that the engine would raise for these settings on that many devices.
+        """
         layout = Layout.fit(settings.mesh, devices)
+        check_settings(settings, devices)
         with contextlib.ExitStack() as stack:
-            check_settings(settings, devices)
-            stack.enter_context(pretend_job(devices))
+            stack.enter_context(emulation.fake_job(devices))
             stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(1)  # What is computed is too small to share out.
-            for switch in self._switches(layout):
-                stack.enter_context(switch)
-            gc.collect()  # Earlier rehearsals.
-            ranks = []
-            for place in range(1 if only_first else layout.pipeline):
-                self.mode.ledger = Ledger()
-                with self.mode.active(), _naming_constructor():
-                    ranks.append(Rank(self._to_rehearse(settings), place, self.mode.ledger))
-                stack.callback(ranks[-1].close)
-            yield ranks
+            torch.set_num_threads(1)  # What is computed for real is too small to share out.
+            stack.enter_context(emulation.emulate_device(self._hardware.is_cpu, self._cpu_config))
+            gc.collect()  # Frees what earlier dry runs have left.
+            trainers = []
+            for pipeline_rank in range(1 if only_first else layout.pipeline):
+                trainers.append(self._build_trainer(settings, pipeline_rank))
+                stack.callback(trainers[-1].close)
+            yield trainers
 
-    def _to_rehearse(self, settings: Settings) -> Settings:
-        model = settings.model
-        unloaded = {"init_from": None}
-        if not model.is_factory():  # The engine changes the module that it is given.
-            model = replace(model, type=copy.deepcopy(model.target()))
-        changes = {
-            "model": model,
-            "data": self.batches.reopened(settings.data),
-            "companions": {
-                n: c.model_copy(update=unloaded) for n, c in settings.companions.items()
-            },
-            "runtime": settings.runtime.model_copy(update={"device": "cpu"}),
-            "steps": self.steps,
-            "compile": False,
-            "log": settings.log.model_copy(update={"peak_flops": None}),
-        }
-        return settings.model_copy(update=changes | unloaded)
+    def step(self, trainers: list[DryRunTrainer], only_one_pass: bool = False) -> DryRunResult:
+        """Takes one step on the trainers from `build`, and returns the memory that it took.
 
-    def _switches(self, layout: Layout) -> Iterator[contextlib.AbstractContextManager[Any]]:
-        yield from emulation.of_device(self._hardware.is_cpu, self._chosen)
-        yield mock.patch.object(ParallelModel, "init_weights")
-        for name in ("trace_chains", "try_tensor_degree"):
-            yield mock.patch.object(trial, name, self._once(getattr(trial, name), layout.context))
-
-    def _once(self, function: Callable[..., Any], context: int) -> Callable[..., Any]:
-        """The engine's trials take long, and show the same for every rank and most layouts."""
-
-        def remembered(model: torch.nn.Module, *arguments: Any) -> Any:
-            shapes = tuple(parameter.shape for parameter in model.parameters())
-            key = function.__name__, type(model), shapes, repr(arguments[:-1]), context
-            if key not in self._trials:
-                self._trials[key] = function(model, *arguments)
-            return self._trials[key]
-
-        return remembered
-
-    def step(self, ranks: list[Rank], only_one_pass: bool = False) -> Rehearsal:
-        first = ranks[0]
-        mode = self.mode
-        shares = first.data.batch_split
-        accumulates = shares.splits_groups or bool(first.model.tables.entries)
-        most = max(
-            emulation.PASSES, _OPERATORS_IN_PASSES // self._operators_in_a_pass * accumulates
-        )
-        passes = 1 if only_one_pass else min(shares.passes, most)
-        self.has_left_passes_out |= accumulates and passes == most < shares.passes
-        micro_batches = self.batches.of_first_rank(shares, passes)
+        If the user's code fails, the result has the cause, and the memory of an update alone.
+        """
+        first = trainers[0]
+        split = first.data.batch_split
+        passes = 1 if only_one_pass else self._choose_passes(first)
+        micro_batches = self.batches.for_first_rank(split, passes)
         # A GPU gets one micro-batch at a time.
-        held = shares.passes if self._hardware.is_cpu else 1
-        batch_bytes = bytes_of(micro_batches[0].batch) * held
-        rehearsal = Rehearsal(stages=str(first.model.stages) if first.model.stages else None)
-        with mode.active(), mock.patch.object(mode, "is_in_step", True):
+        micro_batches_held = split.passes if self._hardware.is_cpu else 1
+        input_bytes = batch_bytes(micro_batches[0].batch) * micro_batches_held
+        result = DryRunResult(stages=str(first.model.stages) if first.model.stages else None)
+        with self.mode.active(), self._in_step():
             try:
-                spans = self._follow(ranks, micro_batches)
+                spans_by_rank = self._run_step(trainers, micro_batches)
             except OarlockError:
                 raise
             except Exception as error:
-                rehearsal.failure = _explained(error)
-                spans = [self._update_alone(rank) for rank in ranks]
-            for rank in ranks:
-                mode.ledger = rank.ledger
-                sort_tensors(rank, mode, has_host=not self._hardware.is_cpu)
-        for rank, some in zip(ranks, spans, strict=True):
-            self.operators += rank.ledger.operators
-            some[-1] = range(some[-1].start, rank.ledger.now())
-            rehearsal.memory.append(read_memory(rank.ledger, some, batch_bytes))
-        if self.operators == first.ledger.operators:  # The first of all, which has one pass.
-            self._operators_in_a_pass = self.operators
-        return rehearsal
+                result.failure = _describe_error(error)
+                spans_by_rank = [[self._run_update_alone(trainer)] for trainer in trainers]
+            for trainer in trainers:
+                self.mode.tracker = trainer.tracker
+                trainer.label_allocations(self.mode, has_host=not self._hardware.is_cpu)
+        for trainer, spans in zip(trainers, spans_by_rank, strict=True):
+            tracker = trainer.tracker
+            self.operators += tracker.operators
+            # Labelling has recorded any tensor that was made outside the mode.
+            spans[-1] = range(spans[-1].start, tracker.now())
+            result.memory.append(tracker.step_usage(spans, input_bytes))
+        if self.operators == first.tracker.operators:  # The first step of all, which has one pass.
+            self._operators_per_pass = self.operators
+        return result
 
-    def _follow(self, ranks: list[Rank], micro_batches: list[MicroBatch]) -> list[list[range]]:
-        buckets = self._prepare_pipeline(ranks, micro_batches[0]) if len(ranks) > 1 else []
-        gc.collect()  # What the build has dropped.
-        spans = []
-        for rank in ranks:
-            self.mode.ledger = rank.ledger
-            start = rank.ledger.now()
-            sort_tensors(rank, self.mode, has_host=False)
-            rank.step(micro_batches)
-            step = range(start, rank.ledger.now())
-            passes = rank.forward_backward
-            spans.append(
-                list(passes.spans(step)) if isinstance(passes, emulation.ShortPasses) else [step]
-            )
-        del buckets
-        return spans
+    def _build_trainer(self, settings: Settings, pipeline_rank: int) -> DryRunTrainer:
+        tracker = MemoryTracker()
+        self.mode.tracker = tracker
+        with self.mode.active():
+            try:
+                adapted = self._adapt_settings(settings)
+                return DryRunTrainer(adapted, pipeline_rank, tracker, self._trials)
+            except ValuesNeededError as error:
+                message = f"model: it cannot be built without memory: {_describe_error(error)}."
+                raise InputError(message) from None
 
-    def _prepare_pipeline(self, ranks: list[Rank], micro: MicroBatch) -> list[torch.Tensor]:
-        """Returns the buffers in which stages add up the gradients of weights that they share."""
-        post = emulation.Post()
-        buckets = []
-        cut = ranks[0].model.stages
-        passes: list[Any] = [rank.forward_backward for rank in ranks]
-        assert cut is not None
-        for rank, short in zip(ranks, passes, strict=True):
-            self.mode.ledger = rank.ledger
-            short.shorten(post, rank.ledger, rank.data.batch_split.passes)
-            others = {n for other in ranks if other is not rank for n in other.optimizer.parameters}
-            tied = [p for name, p in rank.optimizer.parameters.items() if name in others]
-            buckets += [torch.empty_like(compat.local_tensor(parameter)) for parameter in tied]
-        # Ranks that follow each other learn it anyway, but for a first round without gradients.
-        for stage, owner in enumerate(cut.owners[:-1]) if len(cut.owners) > len(ranks) else ():
-            self.mode.ledger = ranks[owner].ledger
-            passes[owner].announce(stage, micro)
-        return buckets
+    def _adapt_settings(self, settings: Settings) -> Settings:
+        """Returns settings that run eagerly on the CPU, load no weights and reuse the data."""
+        model = settings.model
+        if not model.is_factory():  # The engine changes the module that it is given.
+            model = replace(model, type=copy.deepcopy(model.target()))
+        companions = {
+            name: config.model_copy(update={"init_from": None})
+            for name, config in settings.companions.items()
+        }
+        changes = {
+            "model": model,
+            "data": self.batches.with_open_datasets(settings.data),
+            "companions": companions,
+            "init_from": None,
+            "runtime": settings.runtime.model_copy(update={"device": "cpu"}),
+            "steps": self._total_steps,
+            "compile": False,
+            "log": settings.log.model_copy(update={"peak_flops": None}),
+        }
+        return settings.model_copy(update=changes)
 
-    def _update_alone(self, rank: Rank) -> list[range]:
-        """So that there are gradients and optimizer state to count."""
-        self.mode.ledger = rank.ledger
-        rank.model.gradients.reshard()
+    def _choose_passes(self, trainer: DryRunTrainer) -> int:
+        """Returns how many of a step's passes to run.
+
+        Two are enough, unless each leaves something behind: the rows of tables that it has looked
+        up, or outputs that the task couples.
+        """
+        split = trainer.data.batch_split
+        each_pass_adds_memory = split.splits_groups or bool(trainer.model.tables.entries)
+        if not each_pass_adds_memory:
+            return min(split.passes, DISTINCT_PASSES)
+        max_passes = max(DISTINCT_PASSES, _MAX_OPERATORS_IN_PASSES // self._operators_per_pass)
+        if split.passes > max_passes:
+            self.has_left_passes_out = True
+        return min(split.passes, max_passes)
+
+    @contextlib.contextmanager
+    def _in_step(self) -> Iterator[None]:
+        self.mode.is_in_step = True
+        try:
+            yield
+        finally:
+            self.mode.is_in_step = False
+
+    def _run_step(
+        self, trainers: list[DryRunTrainer], micro_batches: list[MicroBatch]
+    ) -> list[list[range]]:
+        """Steps the trainers one after another. Returns the spans that make up each one's step."""
+        tied_buffers = []
+        if len(trainers) > 1:
+            tied_buffers = self._prepare_pipeline(trainers, micro_batches[0])
+        gc.collect()  # Frees what the build has dropped.
+        spans_by_rank = []
+        for trainer in trainers:
+            tracker = trainer.tracker
+            self.mode.tracker = tracker
+            start = tracker.now()
+            trainer.label_allocations(self.mode, has_host=False)
+            trainer.step(micro_batches)
+            step = range(start, tracker.now())
+            if isinstance(trainer.forward_backward, DryRunPipeline):
+                spans_by_rank.append(list(trainer.forward_backward.schedule_spans(step)))
+            else:
+                spans_by_rank.append([step])
+        del tied_buffers  # They have to last for the whole step.
+        return spans_by_rank
+
+    def _prepare_pipeline(
+        self, trainers: list[DryRunTrainer], micro_batch: MicroBatch
+    ) -> list[Tensor]:
+        """Connects the ranks of a pipeline through a fake channel.
+
+        Returns the buffers in which real ranks would add up the gradients of tied weights.
+        """
+        channel = FakeChannel()
+        pipelines = []
+        tied_buffers = []
+        for trainer in trainers:
+            pipeline = trainer.forward_backward
+            assert isinstance(pipeline, DryRunPipeline)
+            pipelines.append(pipeline)
+            self.mode.tracker = trainer.tracker
+            pipeline.prepare(channel, trainer.tracker, trainer.data.batch_split.passes)
+            others = [other for other in trainers if other is not trainer]
+            names_elsewhere = {name for other in others for name in other.optimizer.parameters}
+            tied_buffers += [
+                torch.empty_like(compat.local_tensor(parameter))
+                for name, parameter in trainer.optimizer.parameters.items()
+                if name in names_elsewhere
+            ]
+        # With one stage a rank, each learns its input's shapes from the rank that ran before it.
+        # With several, a stage may need the output of a rank that has not run yet.
+        stages = trainers[0].model.stages
+        assert stages is not None
+        if len(stages.owners) > len(trainers):
+            for stage, owner in enumerate(stages.owners[:-1]):
+                self.mode.tracker = trainers[owner].tracker
+                pipelines[owner].send_output_shapes(stage, micro_batch)
+        return tied_buffers
+
+    def _run_update_alone(self, trainer: DryRunTrainer) -> range:
+        """Clears up after a step that has failed, runs only an update, and returns its span."""
+        tracker = trainer.tracker
+        self.mode.tracker = tracker
+        trainer.model.gradients.reshard()
         gc.collect()
-        start = rank.ledger.now()
-        for parameter in rank.optimizer.parameters.values():
-            parameter.grad = (
-                torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            )
-        with mock.patch.object(rank.optimizer, "tables", {}):
-            rank.optimizer.update(1, 1.0, 1.0, vote=False)
-        return [range(start, rank.ledger.now())]
+        start = tracker.now()
+        trainer.update_with_zero_gradients()
+        return range(start, tracker.now())
 
 
 @contextlib.contextmanager
-def _naming_constructor() -> Iterator[None]:
-    try:
-        yield
-    except Unfollowable as error:
-        raise InputError(
-            f"model: it cannot be built without memory: {_explained(error)}."
-        ) from None
-
-
-def _explained(error: Exception) -> str:
-    line = users_line(reversed(list(traceback.walk_tb(error.__traceback__))))
-    return f"{f'at {line}, ' if line else ''}{first_line(error)[:300]}"
-
-
-@contextlib.contextmanager
-def silence() -> Iterator[None]:
-    """What the engine would say of hollow tensors is not true of real ones."""
-    before = logging.root.manager.disable
+def silence_warnings() -> Iterator[None]:
+    """Mutes logs and warnings. What they say of shape-only tensors is not true of real ones."""
+    level_before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        logging.disable(before)
+        logging.disable(level_before)
+
+
+def _describe_error(error: Exception) -> str:
+    """Returns the start of an error's message, after the user's line that raised it, if any."""
+    frames = list(traceback.walk_tb(error.__traceback__))
+    line = find_user_line(reversed(frames))
+    message = first_line(error)[:300]
+    return f"at {line}, {message}" if line else message

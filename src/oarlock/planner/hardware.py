@@ -1,65 +1,75 @@
-"""What the planner takes the devices to be. Importing this loads no PyTorch."""
+"""Describes the devices that a plan is for, and reads amounts such as `80GiB`.
 
+Importing this module does not import PyTorch, so the command line can check its options at once.
+"""
+
+import math
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from oarlock.errors import InputError
 from oarlock.tracking.gpu_specs import peak_flops
 
 GiB = 1 << 30
+# The GPU that is assumed when the user describes hardware without naming it.
 USUAL_GPU = "H100"
-# Of a GPU's memory. The rest is left to the driver, NCCL and fragmentation.
+# The share of a GPU's memory that is left for tensors by the driver, NCCL and fragmentation.
 USABLE_SHARE = 0.9
-# For each operator that Python starts, and for each hop of a collective.
+# The time that Python takes to launch one operator.
 LAUNCH_SECONDS = 10e-6
+# The latency of each hop of a collective.
 HOP_SECONDS = 5e-6
-# Of what runs beside computation, the most that the computation hides.
-HIDDEN_SHARE = 0.8
-# Bytes a second, one way: to other hosts (400 Gb/s), and over PCIe 4.
-_NETWORK = 50e9
-PCIE = 25e9
-# GiB, and GB/s one way to the host's other devices. Others go over PCIe.
-_GPUS = {
-    "B200": (180, 900),
-    "H200": (140, 450),
-    "H100": (80, 450),
-    "A100": (80, 300),
-    "V100": (32, 150),
-    "MI300X": (192, 448),
-}
+# Of any work that runs beside computation, the largest share that the computation hides.
+MAX_OVERLAP = 0.8
+
+# Bandwidths are in bytes a second, in one direction.
+PCIE_BANDWIDTH = 25e9  # PCIe 4.
+_NETWORK_BANDWIDTH = 50e9  # 400 Gb/s.
+_LOOPBACK_BANDWIDTH = 2e9
 _CPU_FLOPS = 1e11
-_LOOPBACK = 2e9
+
+
+class _GpuFigures(NamedTuple):
+    memory_gib: int
+    bandwidth: float
+    """To the other devices of its host."""
+
+
+_GPUS = {
+    "B200": _GpuFigures(180, 900e9),
+    "H200": _GpuFigures(140, 450e9),
+    "H100": _GpuFigures(80, 450e9),
+    "A100": _GpuFigures(80, 300e9),
+    "V100": _GpuFigures(32, 150e9),
+    "MI300X": _GpuFigures(192, 448e9),
+}
+_UNKNOWN_GPU = _GpuFigures(0, PCIE_BANDWIDTH)
+
 _PREFIXES = "KMGTP"
-
-
-def parse_amount(text: str, unit: str) -> float:
-    """Such as 80GiB, 1.5 TB/s, 400Gb/s (bits) or 989T. `unit` is B, B/s or FLOP/s."""
-    number = r"(\d+\.?\d*(?:e[+-]?\d+)?|\.\d+)"
-    ending = (
-        r"(?:flop/?s?)?" if unit == "FLOP/s" else "(b)?" if unit == "B" else "(b|bit)?(?:/s|ps)?"
-    )
-    found = re.fullmatch(rf"{number} *(?:([kmgtp])(i)?)?{ending}", text.strip(), re.IGNORECASE)
-    if not found or not 0 < float(found[1]) < float("inf"):
-        raise ValueError(text)
-    power = _PREFIXES.index(found[2].upper()) + 1 if found[2] else 0
-    amount = float(found[1]) * (1024 if found[3] else 1000) ** power
-    if not power and amount < 1e6:  # A bare 80 is not meant as bytes.
-        raise ValueError(text)
-    # Memory is never given in bits, and nor is it where nothing is in capitals.
-    is_bits = unit == "B/s" and (found[4] == "bit" or (found[4] == "b" and not text.islower()))
-    return amount / 8 if is_bits else amount
-
-
-def amount(size: float) -> str:
-    power = min(4, max(0, int(size).bit_length() - 1) // 10)
-    scaled = size / 1024**power
-    return f"{scaled:.{0 if not power or scaled >= 100 else 1 if scaled >= 10 else 2}f} " + (
-        f"{_PREFIXES[power - 1]}iB" if power else "B"
-    )
+_NUMBER_PATTERN = r"(?P<number>\d+\.?\d*(?:e[+-]?\d+)?|\.\d+)"
+_PREFIX_PATTERN = r"(?:(?P<prefix>[kmgtp])(?P<binary>i)?)?"
+_UNIT_PATTERNS = {
+    "B": "b?",
+    "B/s": "(?P<bits_or_bytes>b|bit)?(?:/s|ps)?",
+    "FLOP/s": "(?:flop/?s?)?",
+}
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """The devices that a plan is for.
+
+    Attributes:
+        name: The name of a GPU, or "cpu".
+        memory: The bytes of one device, or None if that is not known.
+        flops: The peak FLOP/s of one device, in the run's precision.
+        efficiency: The share of that peak which matrix products reach.
+        devices_per_host: How many devices each host has.
+        within_host: The bytes a second that a device can send to others on its host.
+        between_hosts: The bytes a second that a device can send to other hosts.
+    """
+
     name: str
     memory: int | None
     flops: float
@@ -70,11 +80,13 @@ class Hardware:
 
     @property
     def is_cpu(self) -> bool:
+        """Whether the plan is for CPU processes, and not for GPUs."""
         return self.name == "cpu"
 
     @property
-    def usable(self) -> float | None:
-        return self.memory and self.memory * USABLE_SHARE
+    def usable_memory(self) -> float | None:
+        """The bytes of one device that tensors can have, or None if that is not known."""
+        return self.memory * USABLE_SHARE if self.memory else None
 
     @classmethod
     def of(
@@ -88,8 +100,7 @@ class Hardware:
         within_host: float | None = None,
         between_hosts: float | None = None,
     ) -> "Hardware":
-        """What is not given is as is usual for a device of this name."""
-        words = re.findall(r"[A-Z0-9]+", name.upper())
+        """Returns the hardware of a name such as "A100-PCIE-40GB", with any figures replaced."""
         is_cpu = name.lower() == "cpu"
         flops = flops or (_CPU_FLOPS if is_cpu else peak_flops(name, precision))
         if flops is None:
@@ -97,15 +108,60 @@ class Hardware:
                 f"--hardware: the {precision} speed of '{name}' is not known. Name a GPU such as "
                 "H100, A100 or 'RTX 4090', or cpu; or give its speed, as in --flops 300T."
             )
-        size, link = next((_GPUS[word] for word in words if word in _GPUS), (0, PCIE / 1e9))
-        size = next((int(w[:-2]) for w in words if re.fullmatch(r"\d+GB", w)), size)
-        link = _LOOPBACK if is_cpu else PCIE if "PCIE" in words else link * 1e9
+        words = re.findall(r"[A-Z0-9]+", name.upper())
+        gpu = next((_GPUS[word] for word in words if word in _GPUS), _UNKNOWN_GPU)
+        sizes_in_name = (int(word[:-2]) for word in words if re.fullmatch(r"\d+GB", word))
+        memory_gib = next(sizes_in_name, gpu.memory_gib)
+        if is_cpu:
+            usual_within_host = _LOOPBACK_BANDWIDTH
+            usual_between_hosts = _LOOPBACK_BANDWIDTH
+        else:
+            usual_within_host = PCIE_BANDWIDTH if "PCIE" in words else gpu.bandwidth
+            usual_between_hosts = _NETWORK_BANDWIDTH
         return cls(
-            "cpu" if is_cpu else name,
-            int(memory or size * GiB) or None,
-            flops,
-            efficiency or 0.5,
-            devices_per_host or 8,
-            within_host or link,
-            between_hosts or (_LOOPBACK if is_cpu else _NETWORK),
+            name="cpu" if is_cpu else name,
+            memory=int(memory or memory_gib * GiB) or None,
+            flops=flops,
+            efficiency=efficiency or 0.5,
+            devices_per_host=devices_per_host or 8,
+            within_host=within_host or usual_within_host,
+            between_hosts=between_hosts or usual_between_hosts,
         )
+
+
+def parse_amount(text: str, unit: str) -> float:
+    """Reads an amount such as "80GiB", "1.5 TB/s", "400Gb/s" (in bits) or "989T".
+
+    `unit` is "B", "B/s" or "FLOP/s", and the result is in that unit. Text that is no such amount
+    raises a `ValueError`.
+    """
+    pattern = f"{_NUMBER_PATTERN} *{_PREFIX_PATTERN}{_UNIT_PATTERNS[unit]}"
+    match = re.fullmatch(pattern, text.strip(), re.IGNORECASE)
+    if not match or not 0 < float(match["number"]) < math.inf:
+        raise ValueError(text)
+    power = _PREFIXES.index(match["prefix"].upper()) + 1 if match["prefix"] else 0
+    base = 1024 if match["binary"] else 1000
+    amount = float(match["number"]) * base**power
+    if not power and amount < 1e6:  # A bare 80 is not meant as bytes.
+        raise ValueError(text)
+    # Memory is never given in bits. A small "b" means bits only if the text has capitals too.
+    if unit == "B/s":
+        suffix = match["bits_or_bytes"]
+        if suffix == "bit" or (suffix == "b" and not text.islower()):
+            return amount / 8
+    return amount
+
+
+def format_bytes(size: float) -> str:
+    """Returns a size in binary units and to about three digits, such as "7.45 GiB"."""
+    power = min(4, max(0, int(size).bit_length() - 1) // 10)
+    scaled = size / 1024**power
+    if not power:
+        return f"{scaled:.0f} B"
+    if scaled >= 100:
+        decimals = 0
+    elif scaled >= 10:
+        decimals = 1
+    else:
+        decimals = 2
+    return f"{scaled:.{decimals}f} {_PREFIXES[power - 1]}iB"

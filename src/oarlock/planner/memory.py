@@ -1,25 +1,79 @@
-"""Reads a rank's memory out of the ledger of its step."""
+"""Records when each of a rank's tensors is allocated and freed, and sums that up for a step.
+
+`MemoryTracker` keeps a list of every change in size, and not a running total, because what a tensor
+is for is often learnt late: it becomes a gradient only once a parameter has taken it. A *span* is a
+range of indices into that list, and so a period of the dry run.
+"""
 
 import functools
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, get_args
+import itertools
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, get_args
 
-import torch
-from torch import Tensor
+from torch import UntypedStorage
 
-from oarlock import compat
-from oarlock.engine.trainer import Trainer
-from oarlock.planner.ledger import Kind, Ledger, highest
-from oarlock.planner.shape_only import Hollow
+Kind = Literal["weights", "gradients", "optimizer", "gathered", "activations"]
+# Whether a tensor's values are real, were computed from stand-ins, or do not exist.
+ValueState = Literal["known", "guessed", "unknown"]
 
-_STANDING: tuple[Kind, ...] = ("weights", "optimizer")
-_PASSING: tuple[Kind, ...] = ("gradients", "gathered", "activations")
+# The kinds that last from one step to the next, and those that come and go within a step.
+_PERSISTENT: tuple[Kind, ...] = ("weights", "optimizer")
+_TRANSIENT: tuple[Kind, ...] = ("gradients", "gathered", "activations")
+
+
+class ModelLocation(NamedTuple):
+    """Where in the model a forward pass is. The profiler uses it to attribute costs."""
+
+    link: int = 0
+    """The index of the module in `plan.chain`. A model without a chain is a single link."""
+    block: str | None = None
+    """The path of the enclosing module of `plan.blocks`, if there is one."""
+    is_split: bool = False
+    """Whether the tensor axis would share this work out among its ranks."""
+
+
+@dataclass(eq=False, slots=True)
+class Allocation:
+    """The memory of one tensor storage."""
+
+    tracker: "MemoryTracker"
+    size: int = 0
+    values: ValueState = "known"
+    kind: Kind = "activations"
+    is_on_host: bool = False
+    """Whether a run on GPUs would keep it in host memory."""
+    is_from_weights: bool = False
+    """Whether it was made from weights alone, as autocast's copies are. It then does not grow with
+    the batch."""
+    location: ModelLocation | None = None
+    """Where it was made, if the profiler was running."""
+    storage_ref: weakref.ref[UntypedStorage] | None = None
+    """The weak reference whose callback frees it. It is kept here so that the callback runs."""
+
+    def resize(self, size: int) -> None:
+        """Records a new size in bytes. A size of 0 frees it."""
+        self.tracker.changes.append((self, size - self.size))
+        self.size = size
+
+
+class SpanUsage(NamedTuple):
+    """How memory changed over a span, in bytes, from its level at the span's start."""
+
+    growth: int
+    """The change by the end of the span."""
+    peak: int
+    """The greatest increase at any moment."""
 
 
 @dataclass(frozen=True)
-class Memory:
-    """Bytes on one rank's device, each at its own highest, so the parts may exceed the peak."""
+class MemoryUsage:
+    """The bytes that a rank needs on its device during a step.
+
+    Each part is given at its own highest, so the parts may add up to more than `peak`. `gathered`
+    is FSDP's unsharded weights and its buffers. `on_host` is the peak of what is offloaded.
+    """
 
     weights: int
     gradients: int
@@ -30,57 +84,77 @@ class Memory:
     on_host: int
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
-    for leaf in compat.tree_leaves(value):
-        if isinstance(leaf, Tensor) and not leaf.is_meta and leaf.layout == torch.strided:
-            yield compat.local_tensor(leaf)
+@dataclass
+class MemoryTracker:
+    """The history of one rank's memory during a dry run."""
 
+    changes: list[tuple[Allocation, int]] = field(default_factory=list)
+    """Each change of an allocation's size in bytes, in order."""
+    operators: int = 0
+    """How many operators the rank has run."""
+    location: ModelLocation | None = None
+    """Where in the model the step is. New allocations record it."""
 
-def _held(trainer: Trainer) -> Iterator[tuple[Kind, bool, Any]]:
-    """What the engine keeps, and whether a run on GPUs would keep it on the host."""
-    offload = trainer.settings.sharding.offload
-    for model in (trainer.model, *trainer.companions.models.values()):
-        yield "weights", False, list(model.module.buffers())
-        yield "weights", offload, list(model.dense_parameters.values())
-        yield (
-            "gradients",
-            offload,
-            [parameter.grad for parameter in model.dense_parameters.values()],
+    def now(self) -> int:
+        """Returns the index of the next change, to mark the start or the end of a span."""
+        return len(self.changes)
+
+    def allocate(self, size: int) -> Allocation:
+        """Records a new allocation of `size` bytes."""
+        allocation = Allocation(self, location=self.location)
+        allocation.resize(size)
+        return allocation
+
+    def live_at(self, moment: int) -> dict[Allocation, int]:
+        """Returns the allocations that existed at a moment, with the sizes that they had then."""
+        sizes: dict[Allocation, int] = {}
+        for allocation, change in self.changes[:moment]:
+            sizes[allocation] = sizes.get(allocation, 0) + change
+        return {allocation: size for allocation, size in sizes.items() if size}
+
+    def step_usage(self, spans: Sequence[range], batch_bytes: int) -> MemoryUsage:
+        """Returns the memory of the step that consists of these spans, one after another.
+
+        A span may occur several times, as a pipeline's repeated passes do. The optimizer's state
+        counts from the start, as it would in every step but the first. `batch_bytes` is added to
+        the activations, because the batch was read before the tracking began.
+        """
+        usage = functools.cache(self._span_usage)
+        before_step = range(spans[0].start)
+        until_end = range(spans[-1].stop)
+
+        def highest(kinds: tuple[Kind, ...], on_host: bool = False) -> int:
+            persistent = tuple(kind for kind in kinds if kind in _PERSISTENT)
+            transient = tuple(kind for kind in kinds if kind in _TRANSIENT)
+            total = usage(until_end, persistent, on_host).growth
+            total += usage(before_step, transient, on_host).growth
+            total += _peak_in_sequence(usage(span, transient, on_host) for span in spans)
+            if "activations" in kinds and not on_host:
+                total += batch_bytes
+            return total
+
+        all_kinds = get_args(Kind)
+        parts = {kind: highest((kind,)) for kind in all_kinds}
+        return MemoryUsage(
+            **parts, peak=highest(all_kinds), on_host=highest(all_kinds, on_host=True)
         )
-        for name, rows in model.tables.rows.items():
-            yield "weights", model.tables.entries[name].on_host, rows.local
-            yield "gradients", model.tables.entries[name].on_host, rows.gradient
-    yield "weights", False, [module.state_dict() for module in trainer.task.modules]
-    yield "optimizer", offload, list(trainer.optimizer.inner.state.values())
-    averaged = trainer.ema.state_dict().values() if trainer.ema else ()
-    yield "optimizer", offload, [part.local for part in averaged]
-    for name, table in trainer.optimizer.tables.items():
-        on_host = trainer.model.tables.entries[name].on_host
-        yield "optimizer", on_host, [part.local for part in table.parts().values()]
+
+    def _span_usage(self, span: range, kinds: tuple[Kind, ...], on_host: bool) -> SpanUsage:
+        """Adds up a span's changes to allocations of these kinds, on the host or on the device."""
+        changes = (
+            change
+            for allocation, change in self.changes[span.start : span.stop]
+            if allocation.kind in kinds and allocation.is_on_host == on_host
+        )
+        levels = list(itertools.accumulate(changes, initial=0))
+        return SpanUsage(levels[-1], max(levels))
 
 
-def sort_tensors(trainer: Trainer, mode: Hollow, has_host: bool) -> None:
-    for kind, on_host, value in _held(trainer):
-        for allocation in map(mode.allocation_of, _tensors(value)):
-            allocation.kind = kind
-            allocation.is_on_host = on_host and has_host
-            allocation.is_of_weights |= kind == "weights"
-
-
-def read_memory(ledger: Ledger, spans: Iterable[range], batch_bytes: int) -> Memory:
-    """`spans` make up the step. The optimizer's state counts from its start, as in later steps."""
-    spans = list(spans)
-    stretch = functools.cache(ledger.stretch)
-    before = range(spans[0].start)
-    whole = range(spans[-1].stop)
-
-    def most(kinds: tuple[Kind, ...], on_host: bool = False) -> int:
-        standing = stretch(whole, tuple(k for k in kinds if k in _STANDING), on_host).growth
-        passing = tuple(kind for kind in kinds if kind in _PASSING)
-        rise = highest(stretch(span, passing, on_host) for span in spans)
-        batch = batch_bytes * ("activations" in kinds and not on_host)
-        return standing + stretch(before, passing, on_host).growth + rise + batch
-
-    every = get_args(Kind)
-    parts = {kind: most((kind,)) for kind in every}
-    return Memory(**parts, peak=most(every), on_host=most(every, on_host=True))
+def _peak_in_sequence(usages: Iterable[SpanUsage]) -> int:
+    """Returns the greatest increase of memory over spans that follow one another."""
+    level = 0
+    peak = 0
+    for usage in usages:
+        peak = max(peak, level + usage.peak)
+        level += usage.growth
+    return peak

@@ -1,6 +1,5 @@
-"""Puts a plan together, as the plain data that `oarlock plan --json` prints."""
+"""Puts a plan together: it profiles the model, tries the given layout, and searches for others."""
 
-import functools
 import math
 from collections import Counter
 from dataclasses import asdict
@@ -9,221 +8,320 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from oarlock.engine.building.model import ParallelModel
 from oarlock.engine.garbage import collect_garbage_every
 from oarlock.errors import InputError, join_names
 from oarlock.parallel import expert_parallel
 from oarlock.planner import search
-from oarlock.planner.cost_model import Choice, Formulas
-from oarlock.planner.dry_run import Rank, Rehearsal, Rehearser, silence
-from oarlock.planner.hardware import GiB, Hardware, amount
-from oarlock.planner.profile import Profiler
-from oarlock.planner.search import Ranking
-from oarlock.settings import load_settings, schema, to_stored_data
+from oarlock.planner.cost_model import Candidate, CostModel
+from oarlock.planner.dry_run import DryRun, DryRunResult, silence_warnings
+from oarlock.planner.dry_run_trainer import DryRunTrainer
+from oarlock.planner.hardware import GiB, Hardware, format_bytes
+from oarlock.planner.profile import ModelProfiler
+from oarlock.planner.result import (
+    HardwareSummary,
+    LayoutEstimate,
+    ParameterCounts,
+    PlanResult,
+    RankedEstimate,
+    RankingResult,
+    RateCurve,
+    RefusedLayout,
+    RunSummary,
+)
+from oarlock.settings import Settings, load_settings, schema, to_stored_data
 
-_RATES_SEEN = 2000
-_RATES_KEPT = 100
-_MOST_SAMPLES_PROFILED = 8
+# The learning rate is computed at this many steps, to find its peak, and this many are reported.
+_RATE_POINTS_COMPUTED = 2000
+_RATE_POINTS_REPORTED = 100
+_MAX_SAMPLES_PROFILED = 8
 
 
 class Planner:
-    def __init__(self, target: str, overrides: list[str], hardware: Hardware) -> None:
-        self._reload = lambda more: load_settings(target, [*overrides, *more])
-        self.settings = settings = self._reload([])
-        self._hardware = hardware
-        self._rehearser = Rehearser(settings, hardware)
-        self._group = self._rehearser.group(settings)
-        self._formulas: Formulas | None = None
+    """Plans the run that a target and its overrides describe, on the given hardware."""
 
-    def plan(self, devices: int, ranks_layouts: bool) -> dict[str, Any]:
-        # As in a run, what a cycle holds stays until after the step.
-        with collect_garbage_every(1) as collect_garbage, silence():
+    # `_profile_model` sets these.
+    _model: ParallelModel
+    _degrees: dict[str, list[int]]
+
+    def __init__(self, target: str, overrides: list[str], hardware: Hardware) -> None:
+        self._target = target
+        self._overrides = overrides
+        self._hardware = hardware
+        self.settings = self._load_settings([])
+        self._dry_run = DryRun(self.settings, hardware)
+        self._group_size = self._dry_run.group_size(self.settings)
+        # If the profiled step cannot be followed, there is a failure and no cost model.
+        self._cost_model: CostModel | None = None
+        self._failure: str | None = None
+
+    def plan(self, devices: int, ranks_layouts: bool) -> PlanResult:
+        """Returns the plan for `devices` devices. With `ranks_layouts`, it lists the best layouts.
+
+        If the engine refuses the layout in the settings, that is an error only without a ranking.
+        """
+        # As in a run, what a reference cycle holds stays in memory until after the step.
+        with collect_garbage_every(1) as collect_garbage, silence_warnings():
             collect_garbage(0)
-            plan = {
-                "estimates": True,
-                "settings": to_stored_data(self.settings),
-                **self._probe(devices),
-            }
+            stored_settings = to_stored_data(self.settings)
+            summary = self._profile_model(devices)
+            as_set: LayoutEstimate | RefusedLayout
             try:
-                plan["as_set"] = self._as_set(devices)
+                as_set = self._estimate_given_layout(devices)
             except InputError as error:
                 if not ranks_layouts:
                     raise
-                plan["as_set"] = {"refused": str(error)}
-            plan["ranking"] = self._ranking(devices) if ranks_layouts else None
-        hardware = asdict(self._hardware) | {"devices": devices, "usable": self._hardware.usable}
-        return plan | {"hardware": hardware, "notes": self._notes()}
+                as_set = RefusedLayout(refused=str(error))
+            ranking = self._rank_layouts(devices) if ranks_layouts else None
+        return {
+            "estimates": True,
+            "settings": stored_settings,
+            **summary,
+            "as_set": as_set,
+            "ranking": ranking,
+            "hardware": _summarise_hardware(self._hardware, devices),
+            "notes": self._notes(),
+        }
 
-    def _probe(self, devices: int) -> dict[str, Any]:
-        """One pass of a few samples on one rank, for all that does not depend on the layout."""
+    def _load_settings(self, more_overrides: list[str]) -> Settings:
+        return load_settings(self._target, [*self._overrides, *more_overrides])
+
+    def _profile_model(self, devices: int) -> RunSummary:
+        """Runs one small pass on one rank, to learn all that does not depend on the layout."""
         settings = self.settings
-        rehearser = self._rehearser
-        size = max(2, min(settings.batch.micro or settings.batch.size, _MOST_SAMPLES_PROFILED))
-        if self._group < settings.batch.size:
-            size = -(-size // self._group) * self._group
-        alone = {
+        dry_run = self._dry_run
+        with dry_run.build(self._settings_for_profiling(), 1) as (trainer,):
+            self._model = trainer.model
+            batch = dry_run.batches.for_first_rank(trainer.data.batch_split, 1)[0].batch
+            trainer.model.inputs.describe(batch)  # Refuses a batch that does not fit `forward`.
+            profiler = ModelProfiler(trainer, dry_run.mode, has_host=not self._hardware.is_cpu)
+            with profiler.record():
+                result = dry_run.step([trainer])
+            self._failure = result.failure
+            if result.failure is None:
+                profile = profiler.summarise(result.memory[0])
+                self._cost_model = CostModel(profile, trainer.model.plan, settings, self._hardware)
+            if settings.meta_device and not settings.init_from:
+                dry_run.check_weights_can_be_initialised(trainer)
+            self._degrees = search.possible_degrees(
+                trainer.model, batch, settings, devices, self._hardware.devices_per_host
+            )
+            return _summarise_run(trainer, batch, settings.batch.size)
+
+    def _settings_for_profiling(self) -> Settings:
+        batch = self.settings.batch
+        size = max(2, min(batch.micro or batch.size, _MAX_SAMPLES_PROFILED))
+        if self._group_size < batch.size:
+            size = math.ceil(size / self._group_size) * self._group_size
+        changes = {
             "mesh": schema.MeshConfig(),
-            "batch": schema.BatchConfig(size=min(size, settings.batch.size)),
+            "batch": schema.BatchConfig(size=min(size, batch.size)),
             "sharding": schema.ShardingConfig(),
             "recompute": False,
         }
-        with rehearser.built(settings.model_copy(update=alone), 1) as (rank,):
-            batch = rehearser.batches.of_first_rank(rank.data.batch_split, 1)[0].batch
-            rank.forward_backward.inputs.describe(batch)
-            profiler = Profiler(rank, rehearser.mode, has_host=not self._hardware.is_cpu)
-            with profiler.watching():
-                rehearsal = rehearser.step([rank])
-            self._failure = rehearsal.failure
-            self._model = rank.model
-            if rehearsal.failure is None:
-                profile = profiler.profile(rehearsal.memory[0])
-                self._formulas = Formulas(profile, rank.model.plan, settings, self._hardware)
-            if settings.meta_device and not settings.init_from:
-                rehearser.fill(rank)
-            per_host = self._hardware.devices_per_host
-            self._degrees = search.degrees_served(rank.model, batch, settings, devices, per_host)
-            return {
-                "parameters": _parameters(rank),
-                **self._lengths(rank, batch),
-                "rates": _rates(rank),
-            }
+        return self.settings.model_copy(update=changes)
 
-    def _lengths(self, rank: Rank, batch: Any) -> dict[str, Any]:
-        size = self.settings.batch.size
-        steps = rank.steps
-        samples = rank.data.train_loader.source.size
-        args, kwargs = rank.forward_backward.inputs.from_batch(batch, None)
-        inputs = (x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.ndim == 2)
-        ids = next((x for x in inputs if not x.is_floating_point()), None)
-        tokens = None if ids is None or rank.model.tables.entries else ids.shape[1] * size
-        return {
-            "steps": steps,
-            "samples_per_update": size,
-            "tokens_per_update": tokens,
-            "samples_in_dataset": samples,
-            "epochs": samples and steps * size / samples,
-        }
+    def _estimate_given_layout(self, devices: int) -> LayoutEstimate:
+        with self._dry_run.build(self.settings, devices) as trainers:
+            result = self._dry_run.step(trainers)
+        self._failure = self._failure or result.failure
+        candidate = search.candidate_from_settings(self.settings, devices, self._group_size)
+        return self._describe_layout(candidate, result, result.peak)
 
-    def _as_set(self, devices: int) -> dict[str, Any]:
-        with self._rehearser.built(self.settings, devices) as ranks:
-            rehearsal = self._rehearser.step(ranks)
-        return self._described(search.as_set(self.settings, devices, self._group), rehearsal)
-
-    def _described(
-        self, choice: Choice, rehearsal: Rehearsal | None, peak: float = 0
-    ) -> dict[str, Any]:
-        shares = choice.shares
-        usable = self._hardware.usable
-        failure = rehearsal.failure if rehearsal else None
-        peak = max(part.peak for part in rehearsal.memory) if rehearsal else peak
-        unknown = {"activations": None, "gathered": None} if failure else {}
-        seconds = self._formulas and self._formulas.seconds(choice)
-        self._failure = self._failure or failure
-        return {
-            "layout": str(choice.layout),
-            "mesh": vars(choice.layout),
-            "batch": str(shares),
-            "passes": shares.passes,
-            "micro": shares.largest_pass,
-            "recompute": choice.recompute,
-            "stages": rehearsal and rehearsal.stages,
-            "memory": rehearsal and [asdict(part) | unknown for part in rehearsal.memory],
-            "peak": int(peak),
-            "fits": None if not usable or (failure and peak <= usable) else peak <= usable,
-            "seconds": seconds and {**seconds._asdict(), "step": seconds.total},
-        }
-
-    def _ranking(self, devices: int) -> dict[str, Any]:
-        settings = self.settings
-        limit = self._hardware.usable or math.inf
-        if self._formulas is None:
-            return {"layouts": [], "why_none": "the step could not be followed.", "refused": {}}
-        ranking = Ranking(settings, self._reload, self._rehearser, self._formulas, limit)
-        every = functools.partial(
-            search.choices, settings, self._model, self._degrees, devices, self._group
+    def _describe_layout(
+        self, candidate: Candidate, result: DryRunResult | None, peak: float
+    ) -> LayoutEstimate:
+        """Returns a candidate's entry in the plan. `result` is its dry run, if it has had one."""
+        has_failed = bool(result and result.failure)
+        memory = None
+        if result is not None:
+            unknown = {"activations": None, "gathered": None} if has_failed else {}
+            memory = [asdict(usage) | unknown for usage in result.memory]
+        usable = self._hardware.usable_memory
+        fits = peak <= usable if usable else None
+        if has_failed and fits:
+            fits = None  # The activations are missing from the peak.
+        seconds = None
+        if self._cost_model is not None:
+            time = self._cost_model.step_time(candidate)
+            seconds = {**time._asdict(), "step": time.total}
+        return LayoutEstimate(
+            layout=str(candidate.layout),
+            mesh=vars(candidate.layout),
+            batch=str(candidate.batch_split),
+            passes=candidate.batch_split.passes,
+            micro=candidate.batch_split.largest_pass,
+            recompute=candidate.recompute,
+            stages=result.stages if result else None,
+            memory=memory,
+            peak=int(peak),
+            fits=fits,
+            seconds=seconds,
         )
-        ranking.fill(every(offload=False))
-        if not ranking.entries and not self._hardware.is_cpu:
-            ranking.fill(every(offload=True))
-        layouts = [
-            {"overrides": e.overrides, **self._described(e.choice, e.rehearsal, e.memory)}
-            for e in ranking.entries
-        ]
-        why_none = None if layouts else self._why_none(ranking, devices)
-        return {"layouts": layouts, "why_none": why_none, "refused": ranking.refusals}
 
-    def _why_none(self, ranking: Ranking, devices: int) -> str:
-        size = self.settings.batch.size
-        degrees = self._degrees
-        if ranking.least_memory is None:
-            enough = -(-size // devices) * devices
-            cause = f"{devices} devices cannot share {size} samples. Use batch.size={enough}."
-        elif ranking.least_memory <= ranking.limit and ranking.refusals:
-            cause = "the engine refuses those that might fit."
-        elif ranking.least_memory <= ranking.limit:
-            cause = (
-                f"those that were tried need more than the {amount(ranking.limit)} that is usable."
+    def _rank_layouts(self, devices: int) -> RankingResult:
+        if self._cost_model is None:
+            return RankingResult(layouts=[], why_none="the step could not be followed.", refused={})
+        limit = self._hardware.usable_memory or math.inf
+        layout_search = search.LayoutSearch(
+            self.settings, self._load_settings, self._dry_run, self._cost_model, limit
+        )
+        # Offloading is tried only if nothing fits without it. On a CPU it would free nothing.
+        for offload in [False] if self._hardware.is_cpu else [False, True]:
+            candidates = search.list_candidates(
+                self.settings, self._model, self._degrees, devices, self._group_size, offload
             )
-        else:
-            least = amount(ranking.least_memory)
-            usable = amount(ranking.limit)
+            layout_search.search(candidates)
+            if layout_search.layouts:
+                break
+        layouts: list[RankedEstimate] = []
+        for found in layout_search.layouts:
+            estimate = self._describe_layout(found.candidate, found.dry_run, found.peak_memory)
+            layouts.append({"overrides": found.overrides, **estimate})
+        why_none = None if layouts else self._explain_no_layout(layout_search, devices)
+        return RankingResult(layouts=layouts, why_none=why_none, refused=layout_search.refusals)
+
+    def _explain_no_layout(self, layout_search: search.LayoutSearch, devices: int) -> str:
+        """Returns why the search has found nothing, and what might help."""
+        size = self.settings.batch.size
+        least_memory = layout_search.least_memory
+        limit = layout_search.memory_limit
+        if least_memory is None:
+            enough = math.ceil(size / devices) * devices
+            cause = f"{devices} devices cannot share {size} samples. Use batch.size={enough}."
+        elif least_memory > limit:
+            least = format_bytes(least_memory)
+            usable = format_bytes(limit)
             cause = f"the smallest needs about {least} on a device, and {usable} is usable."
-        if degrees["tensor"][1:] or degrees["pipeline"][1:] or devices == 1:
+        elif layout_search.refusals:
+            cause = "the engine refuses those that might fit."
+        else:
+            usable = format_bytes(limit)
+            cause = f"those that were tried need more than the {usable} that is usable."
+        can_split = len(self._degrees["tensor"]) > 1 or len(self._degrees["pipeline"]) > 1
+        if can_split or devices == 1:
             return cause
         return f"{cause} A plan with columns and rows, or with a chain, allows more layouts."
 
     def _notes(self) -> list[str]:
+        """Returns the caveats that apply to this plan."""
         settings = self.settings
         model = self._model
-        guesses = self._rehearser.mode.guesses
-        whole = sum(parameter.nbytes for parameter in model.dense_parameters.values())
-        notes = {
-            f"The step could not be followed ({self._failure}), so activations are left out. "
-            "If a real run gets past that, it needs more than is shown.": self._failure,
-            f"The code reads values that a plan does not have ({join_names(guesses)}). "
-            "It was given stand-ins, so activations may differ.": guesses,
-            "Micro-batches differ in size. The plan is for the largest of the first few, "
-            "and a later one may be larger.": self._rehearser.batches.vary,
-            "Only a step's first passes were followed. Each further one adds the rows that it "
-            "looks up, or the outputs that the task couples.": self._rehearser.has_left_passes_out,
-            "Tokens are taken to go to all experts evenly. "
-            "A rank whose experts get more of them needs more.": expert_parallel.find_moe_layers(
-                model.module
-            ),
-            "The figures are for eager code. "
-            "With compile, activations are often smaller, and a step faster.": settings.compile,
-            "The model has batch norm, so another batch.micro "
-            "or number of ranks changes its result.": model.batch_norms.layers,
-            f"Each rank first builds the whole model in host memory, {amount(whole)}. "
-            "meta_device=true avoids that.": whole > GiB and not settings.meta_device,
-            "The weights of init_from were not read or checked.": settings.init_from,
-        }
-        return [note for note, applies in notes.items() if applies]
+        dry_run = self._dry_run
+        notes = []
+        if self._failure:
+            notes.append(
+                f"The step could not be followed ({self._failure}), so activations are left out. "
+                "If a real run gets past that, it needs more than is shown."
+            )
+        if dry_run.mode.guesses:
+            lines = join_names(dry_run.mode.guesses)
+            notes.append(
+                f"The code reads values that a plan does not have ({lines}). "
+                "It was given stand-ins, so activations may differ."
+            )
+        if dry_run.batches.sizes_vary:
+            notes.append(
+                "Micro-batches differ in size. The plan is for the largest of the first few, "
+                "and a later one may be larger."
+            )
+        if dry_run.has_left_passes_out:
+            notes.append(
+                "Only a step's first passes were followed. Each further one adds the rows that it "
+                "looks up, or the outputs that the task couples."
+            )
+        if expert_parallel.find_moe_layers(model.module):
+            notes.append(
+                "Tokens are taken to go to all experts evenly. "
+                "A rank whose experts get more of them needs more."
+            )
+        if settings.compile:
+            notes.append(
+                "The figures are for eager code. "
+                "With compile, activations are often smaller, and a step faster."
+            )
+        if model.batch_norms.layers:
+            notes.append(
+                "The model has batch norm, so another batch.micro "
+                "or number of ranks changes its result."
+            )
+        model_bytes = sum(parameter.nbytes for parameter in model.dense_parameters.values())
+        if model_bytes > GiB and not settings.meta_device:
+            size = format_bytes(model_bytes)
+            notes.append(
+                f"Each rank first builds the whole model in host memory, {size}. "
+                "meta_device=true avoids that."
+            )
+        if settings.init_from:
+            notes.append("The weights of init_from were not read or checked.")
+        return notes
 
 
-def _parameters(rank: Rank) -> dict[str, Any]:
-    sizes = rank.model.parameter_sizes
-    modules = Counter[str]()
-    for name, (size, _) in sizes.items():
-        modules[name.partition(".")[0]] += size
-    companions = rank.companions.models.items()
-    return {
-        "model": rank.settings.model.name,
-        "total": sum(size for size, _ in sizes.values()),
-        "trained": sum(size for size, is_trained in sizes.values() if is_trained),
-        "modules": dict(modules),
-        "companions": {
-            n: sum(size for size, _ in m.parameter_sizes.values()) for n, m in companions
+def _summarise_run(trainer: DryRunTrainer, batch: Any, batch_size: int) -> RunSummary:
+    dataset_size = trainer.data.train_loader.source.size
+    sequence_length = _sequence_length(trainer.model, batch)
+    return RunSummary(
+        parameters=_count_parameters(trainer),
+        steps=trainer.steps,
+        samples_per_update=batch_size,
+        tokens_per_update=None if sequence_length is None else sequence_length * batch_size,
+        samples_in_dataset=dataset_size,
+        epochs=trainer.steps * batch_size / dataset_size if dataset_size else dataset_size,
+        rates=_rate_curves(trainer),
+    )
+
+
+def _sequence_length(model: ParallelModel, batch: Any) -> int | None:
+    """Returns the width of the first matrix of integers that `forward` gets, as its tokens."""
+    args, kwargs = model.inputs.from_batch(batch, None)
+    if model.tables.entries:  # The ids that go into tables are not tokens.
+        return None
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor) and value.ndim == 2 and not value.is_floating_point():
+            return value.shape[1]
+    return None
+
+
+def _count_parameters(trainer: DryRunTrainer) -> ParameterCounts:
+    sizes = trainer.model.parameter_sizes
+    by_module: Counter[str] = Counter()
+    for name, size in sizes.items():
+        by_module[name.partition(".")[0]] += size.numel
+    return ParameterCounts(
+        model=trainer.settings.model.name,
+        total=sum(size.numel for size in sizes.values()),
+        trained=sum(size.numel for size in sizes.values() if size.is_trained),
+        modules=dict(by_module),
+        companions={
+            name: sum(size.numel for size in model.parameter_sizes.values())
+            for name, model in trainer.companions.models.items()
         },
-    }
+    )
 
 
-def _rates(rank: Rank) -> dict[str, Any]:
-    """For each name that the records will have, some of its points and the highest."""
-    steps = np.unique(np.linspace(1, rank.steps, _RATES_SEEN).round()).astype(int).tolist()
-    rates = [rank.optimizer.learning_rates_at(step) for step in steps]
-    kept = np.linspace(0, len(steps) - 1, _RATES_KEPT).round().astype(int).tolist()
+def _rate_curves(trainer: DryRunTrainer) -> dict[str, RateCurve]:
+    """Returns evenly spaced points of each learning rate's schedule, and also its highest point."""
+    spaced_steps = np.linspace(1, trainer.steps, _RATE_POINTS_COMPUTED).round()
+    steps = np.unique(spaced_steps).astype(int).tolist()
+    rates = [trainer.optimizer.learning_rates_at(step) for step in steps]
+    reported = np.linspace(0, len(steps) - 1, _RATE_POINTS_REPORTED).round().astype(int).tolist()
     curves = {}
     for name in rates[0]:
-        highest = max(range(len(steps)), key=lambda n: rates[n][name])
-        curves[name] = [[steps[n], rates[n][name]] for n in sorted({*kept, highest})]
+        values = [rates_at_step[name] for rates_at_step in rates]
+        highest = values.index(max(values))
+        curves[name] = [(steps[index], values[index]) for index in sorted({*reported, highest})]
     return curves
+
+
+def _summarise_hardware(hardware: Hardware, devices: int) -> HardwareSummary:
+    return HardwareSummary(
+        name=hardware.name,
+        memory=hardware.memory,
+        flops=hardware.flops,
+        efficiency=hardware.efficiency,
+        devices_per_host=hardware.devices_per_host,
+        within_host=hardware.within_host,
+        between_hosts=hardware.between_hosts,
+        devices=devices,
+        usable=hardware.usable_memory,
+    )

@@ -1,221 +1,301 @@
-"""What one pass of the unsplit model costs, part by part. Every layout's formulas start from it."""
+"""Measures what one pass of the unsplit model costs, for each link of its chain.
+
+A *link* is a module of `plan.chain`, between which a pipeline can be cut. The cost model scales
+these costs to any layout. The costs of a link are a `Counter`, which has these keys:
+
+| Key | What it counts |
+|---|---|
+| `cost_key("forward", ...)`, `cost_key("backward", ...)` | FLOPs for each sample |
+| `cost_key("forward calls", ...)`, `cost_key("backward calls", ...)` | Operators |
+| `cost_key("activations", ...)` | Bytes saved for the backward pass, for each sample |
+| `cost_key("weight copies", ...)` | Bytes saved that are made from weights, as by autocast |
+| `"block inputs"` | Bytes that recomputation saves in place of those within blocks |
+| `"tensor traffic"` | Bytes that the tensor axis would gather or reduce |
+| `"keys and values"` | Bytes that the context axis would gather |
+| `"dispatched tokens"` | Bytes that the expert axis would send to experts |
+| `"table rows"` | Bytes that are looked up in tables |
+| `"output"` | Bytes that a pipeline would send on, if it were cut after this link |
+
+The last six are for each sample too. All of them but `"output"` come with a key such as
+`"tensor traffic calls"`, which counts the calls of modules that the bytes belong to.
+"""
 
 import bisect
 import contextlib
 import functools
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
 from oarlock import compat
 from oarlock.compat import tracing
 from oarlock.nn import Attention, MixtureOfExperts, Table
-from oarlock.planner.dry_run import Rank
-from oarlock.planner.memory import Memory
-from oarlock.planner.shape_only import Hollow
+from oarlock.planner.dry_run_trainer import DryRunTrainer
+from oarlock.planner.memory import MemoryUsage, ModelLocation
+from oarlock.planner.shape_only import ShapeOnlyMode
 
 
-class Place(NamedTuple):
-    link: int = 0
-    """In the chain. A model without one is a single link."""
-    block: str | None = None
-    is_split: bool = False
-    """Whether the tensor axis would share this work out."""
+def cost_key(quantity: str, in_block: bool, is_split: bool) -> str:
+    """Returns the key for the part of a quantity that arises in one kind of place.
 
-    def key(self, what: str) -> str:
-        return f"{what} {'outside' if self.block is None else 'inside'} " + (
-            "split" if self.is_split else "whole"
-        )
+    Recomputation affects the parts within blocks, and the tensor axis divides the split parts.
+    """
+    return f"{quantity} {'inside' if in_block else 'outside'} {'split' if is_split else 'whole'}"
 
 
-class Weight(NamedTuple):
-    size: int
+class WeightInfo(NamedTuple):
+    """What the cost model has to know about one parameter."""
+
+    nbytes: int
     is_trained: bool
-    axis: str
-    """`tensor` or `expert` if that splits it, else `none`."""
+    split_by: Literal["tensor", "expert", "none"]
+    """The axis of the mesh that would split it, apart from sharding."""
     links: frozenset[int]
-    """Empty for one outside the chain, which every stage has."""
+    """The links that hold it. It is empty for a weight outside the chain, which all stages have."""
     unit: str
+    """The path of the module that FSDP gathers it with, or "" for the root."""
 
 
 @dataclass
-class Profile:
-    """Bytes, FLOPs and calls. Those that grow with the batch are for one sample."""
+class OtherMemory:
+    """The bytes that stay on a device besides the model's dense parameters and their state."""
+
+    replicated: int = 0
+    """Buffers, and replicated tables with their optimizer state. Every rank has them whole."""
+    sharded_tables: int = 0
+    """Sharded tables, with their optimizer state."""
+    table_state: int = 0
+    """The optimizer state of tables alone, which the two above include."""
+    companions: int = 0
+
+
+@dataclass
+class ModelProfile:
+    """The costs of one pass of the unsplit model."""
 
     links: list[Counter[str]]
-    weights: list[Weight] = field(default_factory=list)
-    largest_block: Counter[str] = field(default_factory=Counter)
-    """What it keeps for its backward pass."""
-    working: float = 0
-    """What the pass needs at its peak, beyond what it keeps."""
-    state_ratio: float = 0
-    """The optimizer's state and the average, for each trained byte."""
-    standing: Counter[str] = field(default_factory=Counter)
-    """Tables with their state, companions and buffers."""
+    """The costs of each link, by the keys that the module's docstring lists."""
+    weights: list[WeightInfo]
+    largest_block: Counter[str]
+    """What the block that saves most for its backward pass saves, by the same keys."""
+    working_bytes: float
+    """What the pass needs at its peak beyond what it saves, for each sample."""
+    state_ratio: float
+    """The bytes of optimizer state and of the EMA, for each byte of trained weights."""
+    other_memory: OtherMemory
 
 
-def _bytes_in(value: Any) -> int:
-    tensors = (leaf for leaf in compat.tree_leaves(value) if isinstance(leaf, Tensor))
-    return sum(tensor.nbytes for tensor in tensors if tensor.is_floating_point())
+class ModelProfiler:
+    """Attributes each operator and each saved tensor of a dry run to a place in the model.
 
+    Take one step of one pass within `record`, and then call `summarise`.
+    """
 
-class Profiler:
-    def __init__(self, rank: Rank, mode: Hollow, has_host: bool) -> None:
-        self._rank = rank
+    def __init__(self, trainer: DryRunTrainer, mode: ShapeOnlyMode, has_host: bool) -> None:
+        self._trainer = trainer
         self._mode = mode
-        self._ledger = rank.ledger
-        self._model = rank.model.module
-        self._plan = rank.model.plan
-        self._samples = rank.data.batch_split.size
         self._has_host = has_host
-        self._links = [Counter[str]() for _ in self._plan.chain or [""]]
-        self._numbers = [0]
-        self._places = [Place()]
-        self._entered = 0
-        self._turn: int | None = None
-
-    def _move(self, **changes: Any) -> None:
-        """The backward pass finds its way by the numbers of autograd's nodes."""
-        if not compat.is_in_backward():
-            self._ledger.place = self._ledger.place._replace(**changes)
-            self._numbers.append(tracing.next_node_number())
-            self._places.append(self._ledger.place)
-
-    def _count(self, flops: float) -> None:
-        place = self._ledger.place
-        number = tracing.running_node_number()
-        if number is not None:
-            self._turn = self._turn or self._ledger.now()
-            # Nodes that store gradients have the highest number of all.
-            place = self._places[bisect.bisect_right(self._numbers, number) - 1]
-        elif self._turn:
-            return  # The update.
-        link = self._links[place.link]
-        half = "forward" if number is None else "backward"
-        link[place.key(half)] += flops / self._samples
-        link[place._replace(is_split=False).key(f"{half} calls")] += 1
-
-    def _add(self, what: str, size: float) -> None:
-        link = self._links[self._ledger.place.link]
-        link[what] += size / self._samples
-        link[f"{what} calls"] += 1
-
-    def _before(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        plan = self._plan
-        self._entered = self._ledger.now()
-        if path in plan.chain:
-            self._move(link=plan.chain.index(path))
-        if path in plan.blocks:
-            self._move(block=path)
-            self._add("block inputs", _bytes_in((args, kwargs)))
-        if path in (*plan.columns, *plan.rows, *plan.vocabulary):
-            self._move(is_split=True)
-        if isinstance(module, MixtureOfExperts):
-            self._move(is_split=True)
-            self._add("dispatched", _bytes_in((args, kwargs)) * module.top_k)
-        if isinstance(module, Attention):
-            self._add("keys", _bytes_in([*args, *kwargs.values()][1:3]))
-
-    def _after(self, path: str, module: nn.Module, _: Any, output: Any) -> None:
-        plan = self._plan
-        is_mixture = isinstance(module, MixtureOfExperts)
-        if path in plan.columns or path in plan.vocabulary:
-            # Every tensor rank has all of the input of columns, and of the output of a vocabulary.
-            made = self._mode.allocation_of(output)
-            for allocation, _ in self._ledger.changes[self._entered :]:
-                is_whole = (allocation is made) == (path in plan.vocabulary)
-                if is_whole and allocation.place and not allocation.is_of_weights:
-                    allocation.place = allocation.place._replace(is_split=False)
-        if path in plan.rows or path in plan.vocabulary or is_mixture:
-            self._move(is_split=False)
-            is_summed = path in plan.rows or isinstance(module, nn.Embedding)
-            self._add("joined", _bytes_in(output) * (2 if is_summed else 1))
-        if isinstance(module, Table):
-            self._add("looked up", _bytes_in(output))
-        if path in plan.blocks:
-            self._move(block=None)
-        if path in plan.chain:
-            self._links[plan.chain.index(path)]["output"] = _bytes_in(output) // self._samples
+        self._tracker = trainer.tracker
+        self._model = trainer.model.module
+        self._plan = trainer.model.plan
+        self._samples = trainer.data.batch_split.size
+        self._links: list[Any] = [Counter() for _ in self._plan.chain or [""]]
+        # Each location that the forward pass has been at, and the number of the first autograd
+        # node that it made there. By these the backward pass is traced back to the model.
+        self._locations = [ModelLocation()]
+        self._first_nodes = [0]
+        # Two moments in the tracker's history.
+        self._last_module_entry = 0
+        self._backward_start: int | None = None
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def record(self) -> Iterator[None]:
+        """Hooks the modules that the plan names, and counts the operators that run."""
         plan = self._plan
-        named = {*plan.chain, *plan.blocks, *plan.columns, *plan.rows, *plan.vocabulary}
+        planned = {*plan.chain, *plan.blocks, *plan.columns, *plan.rows, *plan.vocabulary}
         with contextlib.ExitStack() as undo:
             for path, module in self._model.named_modules():
-                if path in named or isinstance(module, Attention | MixtureOfExperts | Table):
-                    before, after = (
-                        functools.partial(f, path) for f in (self._before, self._after)
-                    )
+                if path in planned or isinstance(module, Attention | MixtureOfExperts | Table):
+                    before = functools.partial(self._before_module, path)
+                    after = functools.partial(self._after_module, path)
                     undo.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
                     undo.enter_context(module.register_forward_hook(after))
             undo.callback(setattr, self._mode, "on_operator", self._mode.on_operator)
-            self._mode.on_operator = self._count
-            self._ledger.place = Place()
+            self._mode.on_operator = self._count_operator
+            self._tracker.location = self._location
             yield
 
-    def profile(self, memory: Memory) -> Profile:
-        profile = Profile(self._links)
-        blocks = dict[Any, Counter[str]]()
-        kept = 0
-        for allocation, size in self._ledger.live_at(self._turn or 0).items():
-            if (place := allocation.place) is not None and allocation.kind == "activations":
-                is_fixed = allocation.is_of_weights
-                kept = kept + size
-                each = {
-                    place.key("fixed" if is_fixed else "kept"): size / (is_fixed or self._samples)
-                }
-                self._links[place.link].update(each)
-                blocks.setdefault(place.block, Counter()).update(each)
-        blocks.pop(None, None)
-        profile.largest_block = max(blocks.values(), key=Counter.total, default=Counter())
-        profile.working = max(0, memory.activations - kept) / self._samples
-        profile.weights = list(self._weights())
-        profile.standing = self._standing()
-        trained = sum(weight.size for weight in profile.weights if weight.is_trained)
-        profile.state_ratio = (memory.optimizer - profile.standing["table state"]) / max(1, trained)
-        return profile
+    def summarise(self, memory: MemoryUsage) -> ModelProfile:
+        """Returns the profile. `memory` is what the recorded step took."""
+        blocks: dict[str, Counter[str]] = {}
+        saved_bytes = 0
+        # What is alive when the backward pass starts is what the forward pass has saved.
+        for allocation, size in self._tracker.live_at(self._backward_start or 0).items():
+            location = allocation.location
+            if location is None or allocation.kind != "activations":
+                continue
+            saved_bytes += size
+            if allocation.is_from_weights:
+                cost = {_key_at(location, "weight copies"): float(size)}
+            else:
+                cost = {_key_at(location, "activations"): size / self._samples}
+            self._links[location.link].update(cost)
+            if location.block is not None:
+                blocks.setdefault(location.block, Counter()).update(cost)
+        weights = list(self._describe_weights())
+        other_memory = self._measure_other_memory()
+        trained_bytes = sum(weight.nbytes for weight in weights if weight.is_trained)
+        return ModelProfile(
+            self._links,
+            weights,
+            largest_block=max(blocks.values(), key=Counter.total, default=Counter()),
+            working_bytes=max(0, memory.activations - saved_bytes) / self._samples,
+            state_ratio=(memory.optimizer - other_memory.table_state) / max(1, trained_bytes),
+            other_memory=other_memory,
+        )
 
-    def _weights(self) -> Iterator[Weight]:
+    @property
+    def _location(self) -> ModelLocation:
+        """Where the forward pass is."""
+        return self._locations[-1]
+
+    def _move_to(self, location: ModelLocation) -> None:
+        if not compat.is_in_backward():  # A module may be recomputed there.
+            self._locations.append(location)
+            self._first_nodes.append(tracing.next_sequence_number())
+            self._tracker.location = location
+
+    def _count_operator(self, flops: float) -> None:
+        node = tracing.running_sequence_number()
+        if node is not None:
+            direction = "backward"
+            self._backward_start = self._backward_start or self._tracker.now()
+            # The nodes that store gradients have the highest number of all, and so come last.
+            location = self._locations[bisect.bisect_right(self._first_nodes, node) - 1]
+        elif self._backward_start:
+            return  # This is the optimizer's update.
+        else:
+            direction = "forward"
+            location = self._location
+        costs = self._links[location.link]
+        costs[_key_at(location, direction)] += flops / self._samples
+        costs[_key_at(location._replace(is_split=False), f"{direction} calls")] += 1
+
+    def _count_bytes(self, key: str, size: float) -> None:
+        costs = self._links[self._location.link]
+        costs[key] += size / self._samples
+        costs[f"{key} calls"] += 1
+
+    def _before_module(
+        self, path: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
         plan = self._plan
-        paths = dict[Tensor, list[str]]()
-        for name, parameter in self._model.named_parameters(remove_duplicate=False):
-            paths.setdefault(parameter, []).append(name)
-        split = {*plan.columns, *plan.rows, *plan.vocabulary}
-        for parameter in self._rank.model.dense_parameters.values():
-            names = paths[parameter]
-            holder = paths[parameter][0].rpartition(".")[0]
-            outer = self._model.get_submodule(holder.rpartition(".")[0])
-            is_expert = isinstance(outer, MixtureOfExperts) and holder.endswith("experts")
-            units = {next((u for u in plan.units if n.startswith(f"{u}.")), "") for n in names}
-            links = (
-                k for k, link in enumerate(plan.chain) for n in names if n.startswith(f"{link}.")
-            )
-            yield Weight(
-                parameter.nbytes,
-                parameter.requires_grad,
-                "expert" if is_expert else "tensor" if holder in split else "none",
-                frozenset(links),
-                units.pop() if len(units) == 1 else "",
-            )
+        self._last_module_entry = self._tracker.now()
+        if path in plan.chain:
+            self._move_to(self._location._replace(link=plan.chain.index(path)))
+        if path in plan.blocks:
+            self._move_to(self._location._replace(block=path))
+            self._count_bytes("block inputs", _float_bytes((args, kwargs)))
+        if path in (*plan.columns, *plan.rows, *plan.vocabulary):
+            self._move_to(self._location._replace(is_split=True))
+        if isinstance(module, MixtureOfExperts):
+            self._move_to(self._location._replace(is_split=True))
+            self._count_bytes("dispatched tokens", _float_bytes((args, kwargs)) * module.top_k)
+        if isinstance(module, Attention):
+            self._count_bytes("keys and values", _float_bytes([*args, *kwargs.values()][1:3]))
 
-    def _standing(self) -> Counter[str]:
-        rank = self._rank
-        found = Counter[str]()
-        for name, rows in rank.model.tables.rows.items():
-            entry = rank.model.tables.entries[name]
-            optimizer = rank.optimizer.tables.get(name)
-            state = (
-                sum(part.local.nbytes for part in optimizer.parts().values()) if optimizer else 0
+    def _after_module(self, path: str, module: nn.Module, _args: object, output: Any) -> None:
+        plan = self._plan
+        if path in plan.columns or path in plan.vocabulary:
+            self._mark_unsplit_tensors(output, is_output_whole=path in plan.vocabulary)
+        if path in plan.rows or path in plan.vocabulary or isinstance(module, MixtureOfExperts):
+            self._move_to(self._location._replace(is_split=False))
+            # An all-reduce sends twice as much as an all-gather.
+            is_reduced = path in plan.rows or isinstance(module, nn.Embedding)
+            self._count_bytes("tensor traffic", _float_bytes(output) * (2 if is_reduced else 1))
+        if isinstance(module, Table):
+            self._count_bytes("table rows", _float_bytes(output))
+        if path in plan.blocks:
+            self._move_to(self._location._replace(block=None))
+        if path in plan.chain:
+            self._links[plan.chain.index(path)]["output"] = _float_bytes(output) // self._samples
+
+    def _mark_unsplit_tensors(self, output: Tensor, is_output_whole: bool) -> None:
+        """Marks the tensors of the last layer that every tensor rank would have in full.
+
+        For a vocabulary layer that is its output. For a column-parallel layer it is all but its
+        output, such as autocast's copy of its input.
+        """
+        output_allocation = self._mode.allocation_of(output)
+        for allocation, _ in self._tracker.changes[self._last_module_entry :]:
+            is_whole = (allocation is output_allocation) == is_output_whole
+            if is_whole and allocation.location and not allocation.is_from_weights:
+                allocation.location = allocation.location._replace(is_split=False)
+
+    def _describe_weights(self) -> Iterator[WeightInfo]:
+        plan = self._plan
+        names_of: dict[Tensor, list[str]] = {}  # A tied weight has several.
+        for name, parameter in self._model.named_parameters(remove_duplicate=False):
+            names_of.setdefault(parameter, []).append(name)
+        for parameter in self._trainer.model.dense_parameters.values():
+            names = names_of[parameter]
+            links = frozenset(
+                index
+                for index, link in enumerate(plan.chain)
+                if any(name.startswith(f"{link}.") for name in names)
             )
-            if not (entry.on_host and self._has_host):
-                found["table state"] += state
-                found["whole" if entry.replicate else "tables"] += rows.local.nbytes + state
-        for model in (rank.model, *rank.companions.models.values()):
-            found["whole"] += sum(buffer.nbytes for buffer in model.module.buffers())
-        for model in rank.companions.models.values():
-            found["companions"] += sum(parameter.nbytes for parameter in model.module.parameters())
-        return found
+            units = {self._unit_of(name) for name in names}
+            unit = units.pop() if len(units) == 1 else ""
+            split_by = self._axis_splitting(names[0])
+            yield WeightInfo(parameter.nbytes, parameter.requires_grad, split_by, links, unit)
+
+    def _unit_of(self, name: str) -> str:
+        """Returns the path of the FSDP unit that holds a parameter, or "" for the root."""
+        return next((unit for unit in self._plan.units if name.startswith(f"{unit}.")), "")
+
+    def _axis_splitting(self, name: str) -> Literal["tensor", "expert", "none"]:
+        """Returns the axis that would split the parameter of this name."""
+        plan = self._plan
+        path = name.rpartition(".")[0]
+        parent = self._model.get_submodule(path.rpartition(".")[0])
+        if isinstance(parent, MixtureOfExperts) and path.endswith("experts"):
+            return "expert"
+        if path in (*plan.columns, *plan.rows, *plan.vocabulary):
+            return "tensor"
+        return "none"
+
+    def _measure_other_memory(self) -> OtherMemory:
+        trainer = self._trainer
+        tables = trainer.model.tables
+        companions = trainer.companions.models.values()
+        memory = OtherMemory()
+        for name, shard in tables.rows.items():
+            config = tables.entries[name]
+            if config.on_host and self._has_host:
+                continue
+            optimizer = trainer.optimizer.tables.get(name)
+            states = optimizer.parts().values() if optimizer else ()
+            state_bytes = sum(state.local.nbytes for state in states)
+            memory.table_state += state_bytes
+            if config.replicate:
+                memory.replicated += shard.local.nbytes + state_bytes
+            else:
+                memory.sharded_tables += shard.local.nbytes + state_bytes
+        for model in (trainer.model, *companions):
+            memory.replicated += sum(buffer.nbytes for buffer in model.module.buffers())
+        for model in companions:
+            memory.companions += sum(parameter.nbytes for parameter in model.module.parameters())
+        return memory
+
+
+def _key_at(location: ModelLocation, quantity: str) -> str:
+    return cost_key(quantity, location.block is not None, location.is_split)
+
+
+def _float_bytes(value: object) -> int:
+    """Returns the size of the floating-point tensors in a nested value."""
+    tensors = (leaf for leaf in compat.tree_leaves(value) if isinstance(leaf, Tensor))
+    return sum(tensor.nbytes for tensor in tensors if tensor.is_floating_point())

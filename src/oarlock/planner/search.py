@@ -1,16 +1,19 @@
-"""Lists the ways to lay a run out on some devices, and writes one as overrides.
+"""Searches for the fastest layouts that fit in memory.
 
-Ranks layouts by the formulas, and has the engine confirm those that are shown.
+`list_candidates` lists the ways to lay a run out on some devices. `LayoutSearch` sorts them by the
+cost model's time, and has the engine confirm each one that is to be shown.
 """
 
 import collections
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from oarlock.data.batch_split import BatchSplit
 from oarlock.distributed.collectives import GroupInfo
 from oarlock.distributed.layout import Layout
 from oarlock.engine.building.datasets import make_batch_split
@@ -19,257 +22,339 @@ from oarlock.engine.building.settings_checks import check_settings
 from oarlock.errors import InputError, OarlockError
 from oarlock.parallel import context_parallel, expert_parallel, tensor_parallel
 from oarlock.parallel.pipeline.schedules import PipelineSchedule
-from oarlock.planner.cost_model import Choice, Formulas, Seconds
-from oarlock.planner.dry_run import Rank, Rehearsal, Rehearser
+from oarlock.planner.cost_model import Candidate, CostModel
+from oarlock.planner.dry_run import DryRun, DryRunResult
+from oarlock.planner.dry_run_trainer import DryRunTrainer
 from oarlock.settings import Settings, schema
 
-_SCHEDULES = (
-    schema.PipelineConfig(schedule="1f1b"),
-    schema.PipelineConfig(schedule="interleaved_1f1b"),
-)
-_MOST_CONTEXT_RANKS = 64
-_MOST_STAGES = 64
+# The axes that split the model, and that a model may therefore be unable to take.
+_MODEL_AXES = ("tensor", "pipeline", "context", "expert")
+_MAX_CONTEXT_DEGREE = 64
+_MAX_PIPELINE_DEGREE = 64
+# The schedules that are tried beside the one in the settings.
+_1F1B = schema.PipelineConfig(schedule="1f1b")
+_INTERLEAVED_1F1B = schema.PipelineConfig(schedule="interleaved_1f1b")
+
+_MAX_SHOWN = 6
+# Of those, this many at most differ only in the degrees of the data axes.
+_MAX_SHOWN_ALIKE = 2
+# Once one layout is known to fit, others get a dry run only within this many operators in all.
+_OPERATOR_BUDGET = 30_000
+# The search ends once this many layouts have turned out not to fit or not to work.
+_MAX_MISSES = 12
+# The cost model's memory may be off by this factor, either way.
+_MARGIN = 1.15
 
 
-def _divisors(number: int, most: int | None = None) -> list[int]:
-    return [n for n in range(1, min(number, most or number) + 1) if number % n == 0]
-
-
-def as_set(settings: Settings, devices: int, group: int) -> Choice:
+def candidate_from_settings(settings: Settings, devices: int, group_size: int) -> Candidate:
+    """Returns the candidate that the settings describe as they stand."""
     layout = Layout.fit(settings.mesh, devices)
-    sharding = settings.sharding
-    given = settings.pipeline if layout.pipeline > 1 else schema.PipelineConfig()
-    return Choice(
+    pipeline = settings.pipeline if layout.pipeline > 1 else schema.PipelineConfig()
+    return Candidate(
         layout,
-        make_batch_split(settings, layout, group),
-        PipelineSchedule.from_settings(given, layout.pipeline),
-        *(settings.recompute, sharding.keep_gathered, sharding.offload),
-        cuts=tuple(given.cuts) if given.cuts else None,
+        make_batch_split(settings, layout, group_size),
+        PipelineSchedule.from_settings(pipeline, layout.pipeline),
+        settings.recompute,
+        settings.sharding.keep_gathered,
+        settings.sharding.offload,
+        cuts=tuple(pipeline.cuts) if pipeline.cuts else None,
     )
 
 
-def degrees_served(
-    model: ParallelModel, batch: Any, settings: Settings, devices: int, per_host: int
+def possible_degrees(
+    model: ParallelModel, batch: Any, settings: Settings, devices: int, devices_per_host: int
 ) -> dict[str, list[int]]:
-    """Those that a look at the model does not rule out. The engine has the last word."""
+    """Returns, for each axis that splits the model, the degrees that a look at it allows.
+
+    The engine may still refuse one. The tensor axis is kept within a host.
+    """
     module = model.module
     plan = model.plan
-    found = {axis: [1] for axis in ("tensor", "pipeline", "context", "expert")}
+    degrees = {axis: [1] for axis in _MODEL_AXES}
     if plan.columns or plan.rows or plan.vocabulary:
         with contextlib.suppress(InputError):
-            degrees = _divisors(devices, per_host)[1:]
-            found["tensor"] += [
-                n for n in degrees if not tensor_parallel.why_indivisible(module, plan, n)
+            degrees["tensor"] += [
+                degree
+                for degree in _divisors(devices, devices_per_host)[1:]
+                if not tensor_parallel.why_indivisible(module, plan, degree)
             ]
     if plan.chain and not settings.companions:
-        found["pipeline"] = _divisors(devices, min(len(set(plan.chain)), _MOST_STAGES))
-    fields = plan.sequence_fields, settings.plan.sequence_fields or []
-    for degree in _divisors(devices, _MOST_CONTEXT_RANKS)[1:]:
+        degrees["pipeline"] = _divisors(devices, min(len(set(plan.chain)), _MAX_PIPELINE_DEGREE))
+    given_fields = settings.plan.sequence_fields or []
+    for degree in _divisors(devices, _MAX_CONTEXT_DEGREE)[1:]:
         with contextlib.suppress(InputError):
-            context_parallel.check_context_parallel(module, batch, *fields, GroupInfo(degree))
-            found["context"].append(degree)
-    if counts := [layer.count for layer in expert_parallel.find_moe_layers(module).values()]:
-        found["expert"] = [n for n in _divisors(devices) if not any(c % n for c in counts)]
-    return found
+            context_parallel.check_context_parallel(
+                module, batch, plan.sequence_fields, given_fields, GroupInfo(degree)
+            )
+            degrees["context"].append(degree)
+    expert_counts = [layer.count for layer in expert_parallel.find_moe_layers(module).values()]
+    if expert_counts:
+        degrees["expert"] = [
+            degree
+            for degree in _divisors(devices)
+            if all(count % degree == 0 for count in expert_counts)
+        ]
+    return degrees
 
 
-def _layouts(degrees: dict[str, list[int]], devices: int) -> Iterator[Layout]:
-    for chosen in itertools.product(*degrees.values()):
-        axes = dict(zip(degrees, chosen, strict=True))
-        data, spare = divmod(devices, axes["tensor"] * axes["pipeline"] * axes["context"])
-        if data and not spare and devices // axes["pipeline"] % axes["expert"] == 0:
-            yield from (Layout(data // shard, shard, **axes) for shard in _divisors(data))
-
-
-def choices(
+def list_candidates(
     settings: Settings,
     model: ParallelModel,
     degrees: dict[str, list[int]],
     devices: int,
-    group: int,
+    group_size: int,
     offload: bool,
-) -> Iterator[Choice]:
-    @functools.cache
-    def cuttings(data_ranks: int, pipeline: int) -> list[tuple[Any, PipelineSchedule]]:
-        share = -(-settings.batch.size // data_ranks)
-        found = {}
-        sizes = {-(-share // 2**n) for n in range(share.bit_length() + 1)} | {*_divisors(share, 16)}
-        pipelines = [settings.pipeline, *_SCHEDULES]
-        for given, micro in itertools.product(
-            pipelines if pipeline > 1 else pipelines[1:2], sorted(sizes)
-        ):
-            batch = settings.batch.model_copy(update={"micro": micro})
-            changed = settings.model_copy(update={"batch": batch, "pipeline": given})
-            with contextlib.suppress(InputError):
-                shares = make_batch_split(changed, Layout(data_ranks, pipeline=pipeline), group)
-                schedule = PipelineSchedule.from_settings(given, pipeline)
-                if len(schedule.owners) <= max(1, len(set(model.plan.chain))):
-                    found[shares.passes, schedule] = shares, schedule
-        return list(found.values())
-
-    recomputing = [False, True] if model.plan.blocks else [settings.recompute]
-    for layout in _layouts(degrees, devices):
-        may_keep = (layout.shard > 1 or offload) and layout.pipeline == 1
-        keeping = [False, True] if may_keep else [settings.sharding.keep_gathered]
-        ways = cuttings(layout.data_ranks, layout.pipeline)
-        for (shares, schedule), recompute, keep in itertools.product(ways, recomputing, keeping):
-            yield Choice(layout, shares, schedule, recompute, keep, offload)
+) -> Iterator[Candidate]:
+    """Yields each layout of the devices, with each batch split and each way to save memory."""
+    max_stages = max(1, len(set(model.plan.chain)))
+    splits_for = functools.cache(functools.partial(_list_splits, settings, group_size, max_stages))
+    recompute_options = [False, True] if model.plan.blocks else [settings.recompute]
+    for layout in _list_layouts(degrees, devices):
+        can_keep_gathered = (layout.shard > 1 or offload) and layout.pipeline == 1
+        keep_options = [False, True] if can_keep_gathered else [settings.sharding.keep_gathered]
+        splits = splits_for(layout.data_ranks, layout.pipeline)
+        options = itertools.product(splits, recompute_options, keep_options)
+        for (split, schedule), recompute, keep_gathered in options:
+            yield Candidate(layout, split, schedule, recompute, keep_gathered, offload)
 
 
-def overrides_for(choice: Choice, settings: Settings) -> list[str]:
-    """The layout in full, and whatever else differs from the settings."""
+def _list_layouts(degrees: dict[str, list[int]], devices: int) -> Iterator[Layout]:
+    """Yields each layout that uses all devices. The data axes take what the others leave."""
+    for combination in itertools.product(*degrees.values()):
+        axes = dict(zip(degrees, combination, strict=True))
+        data_ranks, unused = divmod(devices, axes["tensor"] * axes["pipeline"] * axes["context"])
+        ranks_per_stage = devices // axes["pipeline"]
+        if data_ranks and not unused and ranks_per_stage % axes["expert"] == 0:
+            for shard in _divisors(data_ranks):
+                yield Layout(data_ranks // shard, shard, **axes)
+
+
+def _list_splits(
+    settings: Settings, group_size: int, max_stages: int, data_ranks: int, pipeline: int
+) -> list[tuple[BatchSplit, PipelineSchedule]]:
+    """Returns ways to cut a rank's share of the batch into micro-batches, each with a schedule.
+
+    It tries halving the share again and again, and also the share's small divisors.
+    """
+    share = math.ceil(settings.batch.size / data_ranks)
+    halves = {math.ceil(share / 2**n) for n in range(share.bit_length() + 1)}
+    micro_sizes = sorted(halves.union(_divisors(share, 16)))
+    configs = [settings.pipeline, _1F1B, _INTERLEAVED_1F1B] if pipeline > 1 else [_1F1B]
+    layout = Layout(data_ranks, pipeline=pipeline)
+    # Sizes that give as many passes are the same to the planner, so one of them is kept.
+    by_passes = {}
+    for config, micro in itertools.product(configs, micro_sizes):
+        batch = settings.batch.model_copy(update={"micro": micro})
+        changed = settings.model_copy(update={"batch": batch, "pipeline": config})
+        with contextlib.suppress(InputError):
+            split = make_batch_split(changed, layout, group_size)
+            schedule = PipelineSchedule.from_settings(config, pipeline)
+            if len(schedule.owners) <= max_stages:
+                by_passes[split.passes, schedule] = (split, schedule)
+    return list(by_passes.values())
+
+
+def _divisors(number: int, limit: int | None = None) -> list[int]:
+    largest = min(number, limit or number)
+    return [n for n in range(1, largest + 1) if number % n == 0]
+
+
+def overrides_for(candidate: Candidate, settings: Settings) -> list[str]:
+    """Returns the `key=value` overrides that turn the settings into the candidate.
+
+    They give the layout and `batch.micro` in full, and anything else only where it differs.
+    """
     changes: dict[str, object] = {
         f"mesh.{axis}": degree
-        for axis, degree in vars(choice.layout).items()
+        for axis, degree in vars(candidate.layout).items()
         if degree > 1 or getattr(settings.mesh, axis) not in (None, 1)
     }
-    if settings.ds_config is not None:  # Its batch may follow the number of data ranks.
+    if settings.ds_config is not None:  # Its batch size may follow the number of data ranks.
         changes["batch.size"] = settings.batch.size
-    changes["batch.micro"] = choice.shares.micro
-    others: dict[str, tuple[object, object]] = {
-        "recompute": (choice.recompute, settings.recompute),
-        "sharding.keep_gathered": (choice.keep_gathered, settings.sharding.keep_gathered),
-        "sharding.offload": (choice.offload, settings.sharding.offload),
+    changes["batch.micro"] = candidate.batch_split.micro
+    new_and_old: dict[str, tuple[object, object]] = {
+        "recompute": (candidate.recompute, settings.recompute),
+        "sharding.keep_gathered": (candidate.keep_gathered, settings.sharding.keep_gathered),
+        "sharding.offload": (candidate.offload, settings.sharding.offload),
         "pipeline.cuts": (None, settings.pipeline.cuts),
     }
-    if choice.layout.pipeline > 1:
-        given = settings.pipeline
-        schedule = choice.schedule
-        others["pipeline.schedule"] = schedule.name, given.schedule
-        if given.stages_per_rank not in (None, schedule.per_rank):
+    if candidate.layout.pipeline > 1:
+        new_and_old["pipeline.schedule"] = (candidate.schedule.name, settings.pipeline.schedule)
+        if settings.pipeline.stages_per_rank not in (None, candidate.schedule.per_rank):
             changes["pipeline.stages_per_rank"] = None
-    changes |= {key: new for key, (new, old) in others.items() if new != old}
-    return [
-        f"{key}={'null' if value is None else str(value).lower()}" for key, value in changes.items()
-    ]
+    changes |= {key: new for key, (new, old) in new_and_old.items() if new != old}
+    return [f"{key}={_as_yaml(value)}" for key, value in changes.items()]
 
 
-_SHOWN = 6
-_SHOWN_OF_A_KIND = 2
-# Once one layout is found to fit, more are rehearsed only within this many operators in all.
-_OPERATORS = 30_000
-_MOST_MISSES = 12
-# The formulas may be this far off, either way.
-_DOUBT = 1.15
-_AXES = ("tensor", "pipeline", "context", "expert")
+def _as_yaml(value: object) -> str:
+    return "null" if value is None else str(value).lower()
 
 
 @dataclass
-class Entry:
-    choice: Choice
+class RankedLayout:
+    """A candidate that fits in memory, and that the engine has accepted."""
+
+    candidate: Candidate
     overrides: list[str]
-    seconds: Seconds
-    memory: float
-    rehearsal: Rehearsal | None
-    """Without one, the engine has accepted the layout, and the memory is the formulas'."""
+    peak_memory: float
+    dry_run: DryRunResult | None
+    """If this is None, the layout was only built, and `peak_memory` is the cost model's."""
 
 
-def _kind(choice: Choice) -> tuple[Any, ...]:
-    return *(getattr(choice.layout, axis) for axis in _AXES), choice.layout.shard > 1
+class LayoutSearch:
+    """Picks the fastest candidates that fit, and that the engine accepts.
 
+    Args:
+        settings: The user's settings.
+        reload: Loads the settings again with more overrides, just as the user would get them.
+        dry_run: Builds and steps the candidates that are to be shown.
+        cost_model: Estimates all the candidates.
+        memory_limit: The usable bytes of one device.
 
-@dataclass
-class Ranking:
-    settings: Settings
-    reload: Callable[[list[str]], Settings]
-    """The settings with more overrides, as the user would get them."""
-    rehearser: Rehearser
-    formulas: Formulas
-    limit: float
-    entries: list[Entry] = field(default_factory=list)
-    refusals: dict[str, str] = field(default_factory=dict)
-    """By the override that the engine refused."""
-    considered: int = 0
-    least_memory: float | None = None
+    Attributes:
+        layouts: The layouts that were picked, the fastest first.
+        refusals: The engine's error for each override, or list of overrides, that it refused.
+        least_memory: The least memory that any candidate needs, or None if there has been none.
+    """
 
-    def __post_init__(self) -> None:
-        self._corrections: dict[Any, float] = {}
-        self._refused: set[Any] = set()
-        self._misses = self._cost = 0
-        self._stepped_degrees = {1}
-        """Of the tensor axis."""
-
-    def fill(self, choices: Iterable[Choice]) -> None:
-        timed = []
+    def __init__(
+        self,
+        settings: Settings,
+        reload: Callable[[list[str]], Settings],
+        dry_run: DryRun,
+        cost_model: CostModel,
+        memory_limit: float,
+    ) -> None:
+        self._settings = settings
+        self._reload = reload
+        self._dry_run = dry_run
+        self._cost_model = cost_model
+        self.memory_limit = memory_limit
+        self.layouts: list[RankedLayout] = []
+        self.refusals: dict[str, str] = {}
+        self.least_memory: float | None = None
+        # A dry run's memory over the cost model's, for each family of similar candidates.
+        self._corrections: dict[Hashable, float] = {}
+        self._refused_structures: set[Hashable] = set()
+        self._working_tensor_degrees = {1}
         self._misses = 0
-        for choice in choices:
-            self.considered += 1
-            memory = self.formulas.memory(choice)
-            self.least_memory = min(self.least_memory or memory, memory)
-            if memory <= self.limit * _DOUBT:
-                timed.append((self.formulas.seconds(choice), memory, choice))
-        kinds = collections.Counter[Any]()
-        # Of two that are as fast, the one that needs less.
-        for seconds, memory, choice in sorted(timed, key=lambda t: (t[0].total, t[1])):
-            if len(self.entries) == _SHOWN or self._misses >= _MOST_MISSES:
-                break
-            is_new = all(entry.choice.layout != choice.layout for entry in self.entries)
-            is_wanted = is_new and kinds[_kind(choice)] < _SHOWN_OF_A_KIND
-            if is_wanted and (entry := self._confirmed(choice, seconds, memory)):
-                self.entries.append(entry)
-                kinds[_kind(choice)] += 1
+        self._operators_of_last_dry_run = 0
 
-    def _confirmed(self, choice: Choice, seconds: Seconds, memory: float) -> Entry | None:
-        layout = choice.layout
-        family = layout.pipeline > 1, layout.shard > 1, choice.recompute, choice.offload
-        structure = *_kind(choice)[:-1], choice.schedule
-        degrees = {f"mesh.{axis}={getattr(layout, axis)}" for axis in _AXES}
-        if structure in self._refused or degrees & self.refusals.keys():
+    def search(self, candidates: Iterable[Candidate]) -> None:
+        """Adds the fastest of the candidates to `layouts`, with each layout only once."""
+        estimates = []
+        for candidate in candidates:
+            memory = self._cost_model.peak_memory(candidate)
+            self.least_memory = min(self.least_memory or memory, memory)
+            if memory <= self.memory_limit * _MARGIN:
+                estimates.append((self._cost_model.step_time(candidate).total, memory, candidate))
+        # Of two that are as fast, the one that needs less memory comes first.
+        estimates.sort(key=lambda estimate: estimate[:2])
+        self._misses = 0
+        shown_alike: collections.Counter[Hashable] = collections.Counter()
+        for _, memory, candidate in estimates:
+            if len(self.layouts) == _MAX_SHOWN or self._misses >= _MAX_MISSES:
+                break
+            layout = candidate.layout
+            kind = (_model_degrees(layout), layout.shard > 1)
+            is_shown = any(shown.candidate.layout == layout for shown in self.layouts)
+            if is_shown or shown_alike[kind] >= _MAX_SHOWN_ALIKE:
+                continue
+            confirmed = self._confirm(candidate, memory)
+            if confirmed:
+                self.layouts.append(confirmed)
+                shown_alike[kind] += 1
+
+    def _confirm(self, candidate: Candidate, estimate: float) -> RankedLayout | None:
+        """Has the engine try a candidate. Returns None if it is refused or does not fit.
+
+        While the budget lasts, that is a dry run. After that the engine only builds the layout.
+        """
+        layout = candidate.layout
+        structure = (_model_degrees(layout), candidate.schedule)
+        has_refused_degree = any(_override(layout, axis) in self.refusals for axis in _MODEL_AXES)
+        if structure in self._refused_structures or has_refused_degree:
             return None
-        is_rehearsed = not self.entries or self.rehearser.operators + self._cost < _OPERATORS
+        expected_operators = self._dry_run.operators + self._operators_of_last_dry_run
+        gets_dry_run = not self.layouts or expected_operators < _OPERATOR_BUDGET
+        family = (layout.pipeline > 1, layout.shard > 1, candidate.recompute, candidate.offload)
         correction = self._corrections.get(family)
-        doubt = 1.0 if correction else 1 / _DOUBT
-        if memory * (correction or 1) * (doubt if is_rehearsed else _DOUBT) > self.limit:
+        corrected = estimate * (correction or 1)
+        if not gets_dry_run:
+            margin = (
+                _MARGIN  # Nothing will check the estimate, so it has to fit with room to spare.
+            )
+        elif correction:
+            margin = 1.0
+        else:
+            margin = 1 / _MARGIN  # The estimate may be too high, which the dry run would show.
+        if corrected * margin > self.memory_limit:
             return None
-        overrides = overrides_for(choice, self.settings)
+
+        overrides = overrides_for(candidate, self._settings)
         try:
-            settings = self.reload(overrides)
+            settings = self._reload(overrides)
             check_settings(settings, layout.ranks)
-            if not is_rehearsed:
-                self._try_axes(settings, layout, _AXES)
-                return Entry(choice, overrides, seconds, memory * (correction or 1), None)
-            with self.rehearser.built(settings, layout.ranks) as ranks:
-                rehearsal = self._stepped(ranks)
-                self._cost = sum(rank.ledger.operators for rank in ranks)
+            if not gets_dry_run:
+                self._try_axes(settings, layout, _MODEL_AXES)
+                return RankedLayout(candidate, overrides, corrected, None)
+            with self._dry_run.build(settings, layout.ranks) as trainers:
+                result = self._step(trainers)
+                self._operators_of_last_dry_run = sum(t.tracker.operators for t in trainers)
         except OarlockError as error:
-            self._refused.add(structure)
-            self._blame(layout, overrides, error)
+            self._refused_structures.add(structure)
+            self._record_refusal(layout, overrides, error)
             return None
-        peak = max(part.peak for part in rehearsal.memory)
-        self._corrections[family] = peak / memory
-        if peak > self.limit:
+        self._corrections[family] = result.peak / estimate
+        if result.peak > self.memory_limit:
             self._misses += 1
             return None
-        return Entry(choice, overrides, seconds, peak, rehearsal)
+        return RankedLayout(candidate, overrides, result.peak, result)
 
-    def _stepped(self, ranks: list[Rank], only_one_pass: bool = False) -> Rehearsal:
-        rehearsal = self.rehearser.step(ranks, only_one_pass)
-        if rehearsal.failure:
-            raise InputError(f"A step fails: {rehearsal.failure}.")
-        self._stepped_degrees.add(ranks[0].mesh.layout.tensor)
-        return rehearsal
+    def _step(self, trainers: list[DryRunTrainer], only_one_pass: bool = False) -> DryRunResult:
+        """Takes a step of a dry run, and raises an `InputError` if the user's code fails in it."""
+        result = self._dry_run.step(trainers, only_one_pass)
+        if result.failure:
+            raise InputError(f"A step fails: {result.failure}.")
+        self._working_tensor_degrees.add(trainers[0].mesh.layout.tensor)
+        return result
 
     def _try_axes(self, settings: Settings, layout: Layout, axes: Sequence[str]) -> None:
-        """Without the data axes, which take any model, and take long to set up."""
+        """Builds the model with only these axes of the layout, and lets the engine's errors out.
+
+        The data axes are left out, because they take any model, and take long to set up. If the
+        engine's own trial could not run the model, only a step shows that a tensor degree works.
+        """
         mesh = schema.MeshConfig(**{axis: getattr(layout, axis) for axis in axes})
         batch = settings.batch.model_copy(update={"micro": None if mesh.pipeline > 1 else 2})
-        smaller = settings.model_copy(update={"mesh": mesh, "batch": batch})
-        with self.rehearser.built(smaller, Layout.ranks_needed(mesh), only_first=True) as ranks:
-            models = ranks[0].model, *ranks[0].companions.models.values()
-            is_sure = mesh.tensor in self._stepped_degrees or all(m.plan.was_tried for m in models)
-            if not is_sure and mesh.pipeline == 1:
-                self._stepped(ranks, only_one_pass=True)
-        if not is_sure and mesh.pipeline > 1:
+        reduced = settings.model_copy(update={"mesh": mesh, "batch": batch})
+        with self._dry_run.build(reduced, Layout.ranks_needed(mesh), only_first=True) as trainers:
+            models = (trainers[0].model, *trainers[0].companions.models.values())
+            was_tried = all(model.plan.was_tried for model in models)
+            needs_step = not was_tried and mesh.tensor not in self._working_tensor_degrees
+            if needs_step and mesh.pipeline == 1:
+                self._step(trainers, only_one_pass=True)
+        if needs_step and mesh.pipeline > 1:  # The first rank of a pipeline cannot step alone.
             self._try_axes(settings, layout, ["tensor"])
 
-    def _blame(self, layout: Layout, overrides: list[str], error: OarlockError) -> None:
-        """An axis that the engine refuses alone is not tried again."""
-        plain = self.settings.model_copy(update={"pipeline": schema.PipelineConfig()})
-        for axis in (axis for axis in _AXES if getattr(layout, axis) > 1):
+    def _record_refusal(self, layout: Layout, overrides: list[str], error: OarlockError) -> None:
+        """Finds out whether the engine refuses one axis alone. That degree is not tried again."""
+        settings = self._settings.model_copy(update={"pipeline": schema.PipelineConfig()})
+        for axis in _MODEL_AXES:
+            if getattr(layout, axis) == 1:
+                continue
             try:
-                self._try_axes(plain, layout, [axis])
-            except OarlockError as own:
-                self.refusals[f"mesh.{axis}={getattr(layout, axis)}"] = str(own)
+                self._try_axes(settings, layout, [axis])
+            except OarlockError as axis_error:
+                self.refusals[_override(layout, axis)] = str(axis_error)
                 return
         self._misses += 1
         self.refusals[" ".join(overrides)] = str(error)
+
+
+def _model_degrees(layout: Layout) -> tuple[int, ...]:
+    return tuple(getattr(layout, axis) for axis in _MODEL_AXES)
+
+
+def _override(layout: Layout, axis: str) -> str:
+    return f"mesh.{axis}={getattr(layout, axis)}"

@@ -1,7 +1,13 @@
-"""Runs PyTorch code on tensors that have a shape and no memory, and notes what they would take.
+"""Runs PyTorch code on tensors that have a shape and no memory, and records what they would take.
 
-They are ordinary CPU tensors to all that looks at them, so the engine, FSDP and the user's code
-take their usual paths. Small tensors are real, so that code can read ids, masks and counts.
+Unlike meta or fake tensors, these *shape-only* tensors are ordinary CPU tensors to all code that
+looks at them, so the engine, FSDP and the user's model take their usual paths. They all point into
+one block of address space that is never written to. `ShapeOnlyMode` intercepts each operator, and
+returns more such tensors in place of running it.
+
+Small tensors are computed for real, so that code can read ids, masks and counts. Where code needs
+the values of a shape-only tensor, as a router of experts does, it is given stand-ins. So the values
+of every storage are in one of three states: "known", "guessed" from stand-ins, or "unknown".
 """
 
 import collections
@@ -13,319 +19,426 @@ import os
 import sys
 import traceback
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
+from types import FrameType
 from typing import Any
-from unittest import mock
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from oarlock import compat, errors
 from oarlock.compat import tracing
-from oarlock.planner.ledger import Allocation, Ledger
+from oarlock.patching import patch
+from oarlock.planner.memory import Allocation, MemoryTracker, ValueState
 from oarlock.planner.shape_inference import (
-    PLAIN,
-    Form,
-    Operator,
-    Outcome,
-    mapped,
-    operator_for,
+    PLAIN_TENSOR_TYPES,
+    InferredResult,
+    OperatorInfo,
+    TensorSpec,
+    map_arguments,
+    operator_info,
     tensors_in,
 )
 
-# The largest results that are computed, in elements; the largest inputs and work for that.
-_MOST_FLOATS = 1 << 16
-_MOST_OTHERS = 1 << 20
-_MOST_READ = 1 << 22
-_MOST_FLOPS = 1e8
-_MOST_REAL_BYTES = 256 << 20
-_MOST_GUESSES = 10_000
-_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # From mman.h.
-_TORCH, _OARLOCK, _PLANNER = (
-    f"{Path(file).parent}{os.sep}" for file in (torch.__file__, errors.__file__, __file__)
-)
-_MASKS = (torch.bool, torch.uint8)
+# An operator is computed for real only within all of these limits.
+_MAX_FLOAT_RESULT_NUMEL = 1 << 16
+_MAX_DISCRETE_RESULT_NUMEL = 1 << 20
+_MAX_INPUT_NUMEL = 1 << 22
+_MAX_FLOPS = 1e8
+_MAX_REAL_BYTES = 256 << 20
+# A line of the user's code that gets stand-ins more often than this is taken to be in an endless
+# loop.
+_MAX_GUESSES = 10_000
 
-Special = Callable[..., Any]
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # From mman.h.
+_MASK_DTYPES = (torch.bool, torch.uint8)
+_TORCH_FOLDER = f"{Path(torch.__file__).parent}{os.sep}"
+_OARLOCK_FOLDER = f"{Path(errors.__file__).parent}{os.sep}"
+_PLANNER_FOLDER = f"{Path(__file__).parent}{os.sep}"
+
+# It runs in place of an operator, and is given the operator and then the operator's arguments.
+OperatorOverride = Callable[..., object]
 
 
-class Unfollowable(Exception):
-    """The step needs values that there are no stand-ins for."""
+class ValuesNeededError(Exception):
+    """The code needs values for which there are no stand-ins."""
+
+
+class ShapeOnlyMode(compat.TorchDispatchMode):
+    """A dispatch mode that skips all large computations. Enter it through `active`.
+
+    Args:
+        upcast_dtypes: The 16-bit dtypes whose matrix products the planned device computes by way
+            of fp32 copies.
+
+    Attributes:
+        tracker: Where allocations are recorded. A dry run sets it to that of the current rank.
+        overrides: Functions that run in place of operators, by an operator's name or namespace.
+        on_operator: Is called with the FLOPs of each operator.
+        is_in_step: Whether a step is running, and not the build. Only in a step are stand-ins used
+            to compute discrete results.
+        guesses: How often each line of the user's code has been given stand-ins for values.
+    """
+
+    def __init__(self, upcast_dtypes: Collection[torch.dtype]) -> None:
+        super().__init__()
+        self.tracker = MemoryTracker()
+        self.overrides: dict[str, OperatorOverride] = {}
+        self.on_operator: Callable[[float], None] = lambda flops: None
+        self.is_in_step = False
+        self.guesses: collections.Counter[str] = collections.Counter()
+        self._upcast_dtypes = upcast_dtypes
+        self._real_bytes = 0
+        self._allocations: dict[int, Allocation] = {}  # By the id of the storage.
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Enters the mode, and also intercepts the resizing of storages.
+
+        That is how FSDP frees and allocates gathered weights, and it is not an operator.
+        """
+        real_resize = UntypedStorage.resize_
+        real_size = UntypedStorage.size
+
+        def resize(storage: UntypedStorage, size: int) -> object:
+            allocation = self._allocations.get(id(storage))
+            if allocation is None:
+                return real_resize(storage, size)
+            allocation.resize(size)
+            allocation.values = "unknown"
+            allocation.kind = "gathered"
+            return real_resize(storage, size) if size > storage.nbytes() else storage
+
+        def size(storage: UntypedStorage) -> int:
+            allocation = self._allocations.get(id(storage))
+            return real_size(storage) if allocation is None else allocation.size
+
+        with patch(UntypedStorage, resize_=resize, size=size), self:
+            yield
+
+    def allocation_of(self, tensor: Tensor, is_real: bool = True) -> Allocation:
+        """Returns the allocation of a tensor's storage, and records one if there is none yet."""
+        storage = tensor.untyped_storage()
+        key = id(storage)
+        if key not in self._allocations:
+            allocation = self.tracker.allocate(storage.nbytes())
+            self._allocations[key] = allocation
+            real_bytes = allocation.size if is_real else 0
+            self._real_bytes += real_bytes
+
+            def on_free(_: object) -> None:
+                self._allocations.pop(key).resize(0)
+                self._real_bytes -= real_bytes
+
+            allocation.storage_ref = weakref.ref(storage, on_free)
+        return self._allocations[key]
+
+    def __torch_dispatch__(self, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operator = operator_info(call)
+        kwargs = kwargs or {}
+        if tracing.is_in_fake_mode():
+            return call(*args, **kwargs)
+        if not PLAIN_TENSOR_TYPES.issuperset(types):
+            return NotImplemented  # A DTensor comes back as operators on its local part.
+        if operator.is_metadata_only:
+            return call(*args, **kwargs)
+        override = self.overrides.get(operator.name) or self.overrides.get(operator.namespace)
+        if override:
+            with self:
+                return override(call, *args, **kwargs)
+        inputs = tensors_in([args, *kwargs.values()])
+        device = kwargs.get("device")
+        is_on_meta = device.type == "meta" if device else any(x.is_meta for x in inputs)
+        if is_on_meta:
+            return _run_on_meta(operator, args, kwargs, inputs)
+        self.tracker.operators += 1
+        return self._run(operator, args, kwargs, inputs)
+
+    def _run(
+        self,
+        operator: OperatorInfo,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        inputs: list[Tensor],
+    ) -> object:
+        """Returns the result of an operator on CPU tensors, for real or as shape-only tensors."""
+        name = operator.name
+        sources = [self._find_allocation(tensor) for tensor in inputs]
+        states: set[ValueState] = set()
+        if not operator.ignores_values:
+            states = {source.values for source in sources if source}
+        if name in (tracing.READ_SCALAR, "aten::equal"):
+            return self._read_scalar(operator, args, states)
+        if name == "aten::index" and any(map(_is_mask, args[1])):
+            args = (args[0], self._masks_to_indices(args[1]))
+            inputs = tensors_in(args)
+        mutated = operator.mutated_tensors(args, kwargs)
+        has_unknown = "unknown" in states
+        if has_unknown and operator.returns_nothing:
+            self._mark(mutated, "unknown")
+            return None
+
+        is_dense = all(tensor.layout is torch.strided for tensor in inputs)
+        inferred = operator.infer(args, kwargs) if is_dense else None
+        self.on_operator(inferred.flops if isinstance(inferred, InferredResult) else 0)
+        read = [] if operator.ignores_values else inputs
+        if not isinstance(inferred, InferredResult):
+            result = self._run_without_shapes(operator, args, kwargs, states, mutated, inferred)
+        elif has_unknown and name in ("aten::any", "aten::all") and not inferred.leaves[0].shape:
+            # `any` is false and `all` is true, so a check for NaNs, or for ids in range, passes.
+            result = torch.tensor(name == "aten::all", device="cpu")
+            self._mark([result], "guessed")
+        elif self._should_compute(inferred, read, mutated, has_unknown):
+            result = self._compute(operator, args, kwargs, states, mutated)
+            if "empty" in name:  # Whatever was in that memory would make the plan vary.
+                result = result.zero_()
+        else:
+            result = inferred.build(functools.partial(self._make_result, inputs))
+            self._mark(mutated, "unknown")
+
+        is_from_weights = bool(sources) and all(s and s.is_from_weights for s in sources)
+        if is_from_weights and not name.startswith("aten::new_"):
+            for allocation in filter(None, map(self._find_allocation, tensors_in([result]))):
+                allocation.is_from_weights = True
+        is_slow_dtype = bool(inputs) and inputs[0].dtype in self._upcast_dtypes
+        if is_slow_dtype and tracing.is_upcast_on_cpu(operator.call):
+            self._record_upcast_copies(inputs, tensors_in([result]))
+        return result
+
+    def _should_compute(
+        self, inferred: InferredResult, read: list[Tensor], mutated: list[Tensor], has_unknown: bool
+    ) -> bool:
+        """Returns whether to run an operator for real.
+
+        Unknown floats are replaced by stand-ins only to get discrete results, such as a router's
+        choice of experts, on which the shapes of later tensors may depend.
+        """
+        specs = inferred.specs
+        is_discrete = not all(s.dtype.is_floating_point or s.dtype.is_complex for s in specs)
+        if has_unknown and (mutated or not is_discrete or not self.is_in_step):
+            return False
+        max_numel = _MAX_DISCRETE_RESULT_NUMEL if is_discrete else _MAX_FLOAT_RESULT_NUMEL
+        max_real_bytes = 2 * _MAX_REAL_BYTES if is_discrete else _MAX_REAL_BYTES
+        if (
+            any(math.prod(spec.shape) > max_numel for spec in specs)
+            or any(tensor.numel() > _MAX_INPUT_NUMEL for tensor in read)
+            or inferred.flops > _MAX_FLOPS
+            or self._real_bytes > max_real_bytes
+        ):
+            return False
+        return all(x.is_floating_point() or self._value_state(x) != "unknown" for x in read)
+
+    def _compute(
+        self,
+        operator: OperatorInfo,
+        args: Sequence[object],
+        kwargs: dict[str, object],
+        states: set[ValueState],
+        mutated: list[Tensor],
+    ) -> Any:
+        """Runs an operator for real, with stand-ins for the inputs whose values are unknown."""
+        if "unknown" in states:
+            args, kwargs = map_arguments(self._with_values, args, kwargs)
+        result = operator.call(*args, **kwargs)
+        for tensor in tensors_in([result]):
+            if tensor.layout == torch.strided and not any(tensor is other for other in mutated):
+                self.allocation_of(tensor)
+        if states - {"known"}:
+            self._mark([*mutated, *tensors_in([result])], "guessed")
+        return result
+
+    def _run_without_shapes(
+        self,
+        operator: OperatorInfo,
+        args: Sequence[Any],
+        kwargs: dict[str, object],
+        states: set[ValueState],
+        mutated: list[Tensor],
+        error: Exception | None,
+    ) -> Any:
+        """Runs an operator whose result's shape depends on values, or that has no shape rule.
+
+        `error` is what the shape rule raised, or None if an input is sparse.
+        """
+        if "unknown" in states and mutated:
+            if error is not None:
+                raise error
+            raise ValuesNeededError(f"{operator.name} writes a sparse tensor into a large one")
+        if operator.name == "aten::masked_select" and "unknown" in states:
+            source = args[0]
+            mask = args[1].expand(torch.broadcast_shapes(source.shape, args[1].shape))
+            count = len(self._masks_to_indices([mask])[0])
+            return self._empty(_vector_spec(count, source.dtype))
+        if states - {"known"}:
+            self._record_guess()
+        return self._compute(operator, args, kwargs, states, mutated)
+
+    def _masks_to_indices(self, indices: Sequence[Any]) -> list[Any]:
+        """Replaces masks by the indices that they select, so that a result's shape can be told.
+
+        An unknown mask is taken to select everything, which takes the most memory.
+        """
+        replaced = []
+        for index in indices:
+            if not _is_mask(index):
+                replaced.append(index)
+                continue
+            state = self._value_state(index)
+            if state != "known":
+                self._record_guess()
+            if state == "unknown":
+                spec = _vector_spec(index.numel(), torch.long)
+                replaced += [self._empty(spec) for _ in range(index.ndim)]
+            else:
+                replaced += index.nonzero().unbind(1)
+        return replaced
+
+    def _read_scalar(
+        self, operator: OperatorInfo, args: Sequence[Tensor], states: set[ValueState]
+    ) -> object:
+        """Answers `Tensor.item` or `torch.equal`, with a stand-in if the values are unknown."""
+        if states - {"known"}:
+            self._record_guess()
+        if "unknown" not in states:
+            return operator.call(*args)
+        if operator.name == "aten::equal":
+            return True
+        if args[0].dtype == torch.bool:
+            return False
+        return 0.5 if args[0].is_floating_point() else 1
+
+    def _record_guess(self) -> None:
+        """Counts a use of stand-ins against the user's line that caused it, if there is one."""
+        line = find_user_line(traceback.walk_stack(sys._getframe()))
+        if line:
+            self.guesses[line] += 1
+            if self.guesses[line] > _MAX_GUESSES:
+                raise ValuesNeededError("it has a loop that ends only on real values")
+
+    def _record_upcast_copies(self, inputs: list[Tensor], results: list[Tensor]) -> None:
+        """Records the brief extra memory that a 16-bit product takes when it is computed in fp32.
+
+        The result is rounded to 16 bits only after the fp32 copies of the inputs have been freed.
+        """
+        input_numel = sum(tensor.numel() for tensor in inputs if tensor.itemsize == 2)
+        result_numel = sum(tensor.numel() for tensor in results if tensor.itemsize == 2)
+        extra_bytes = max(4 * input_numel + 2 * result_numel, 4 * result_numel)
+        self.tracker.allocate(extra_bytes).resize(0)
+
+    def _make_result(self, inputs: list[Tensor], spec: TensorSpec) -> Tensor:
+        """Returns one result of a skipped operator: a new tensor, a view, or one of its inputs."""
+        if spec.aliased_input is None:
+            return self._empty(spec)
+        base = inputs[spec.aliased_input]
+        if not spec.is_input:
+            return base.as_strided(spec.shape, spec.stride, base.storage_offset() + spec.offset)
+        if base.shape != spec.shape:  # It is an `out` argument, or is being resized.
+            base.set_(self._empty(spec).untyped_storage(), 0, spec.shape, spec.stride)
+        return base
+
+    def _empty(self, spec: TensorSpec) -> Tensor:
+        """Returns a new shape-only tensor."""
+        if not spec.nbytes:
+            return torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device="cpu")
+        address_space = _address_space(max(30, spec.nbytes.bit_length()))
+        count = spec.nbytes // spec.dtype.itemsize
+        tensor = torch.frombuffer(address_space, dtype=spec.dtype, count=count)
+        self.allocation_of(tensor, is_real=False).values = "unknown"
+        return tensor.as_strided_(spec.shape, spec.stride, spec.offset)
+
+    def _find_allocation(self, tensor: Tensor) -> Allocation | None:
+        if tensor.layout is not torch.strided:
+            return None
+        return self._allocations.get(id(tensor.untyped_storage()))
+
+    def _value_state(self, tensor: Tensor) -> ValueState:
+        allocation = self._find_allocation(tensor)
+        return allocation.values if allocation else "known"
+
+    def _with_values(self, tensor: Tensor) -> Tensor:
+        """Returns the tensor itself if it has values, and otherwise a stand-in."""
+        return _stand_in(tensor) if self._value_state(tensor) == "unknown" else tensor
+
+    def _mark(self, tensors: list[Tensor], state: ValueState) -> None:
+        """Sets the state of the tensors' values. Those that are unknown stay so."""
+        for tensor in tensors:
+            if tensor.layout is torch.strided and self._value_state(tensor) != "unknown":
+                self.allocation_of(tensor).values = state
+
+
+def find_user_line(frames: Iterable[tuple[FrameType, int]]) -> str | None:
+    """Returns `file:line` for the code that called PyTorch, or None if that code is Oarlock's.
+
+    `frames` go from the innermost outwards, each with its line number.
+    """
+    for frame, line in frames:
+        file = frame.f_code.co_filename
+        if file.startswith((_TORCH_FOLDER, _PLANNER_FOLDER)):
+            continue
+        if not file or file.startswith(_OARLOCK_FOLDER):
+            return None
+        return f"{Path(file).name}:{line}"
+    return None
+
+
+def _run_on_meta(
+    operator: OperatorInfo, args: Sequence[object], kwargs: dict[str, object], inputs: list[Tensor]
+) -> object:
+    """Runs an operator on the meta device, from the cache of shapes if possible.
+
+    The engine's trials run there, and PyTorch would work out each shape anew, in Python.
+    """
+    if inputs and all(tensor.is_meta and tensor.layout is torch.strided for tensor in inputs):
+        inferred = operator.infer(args, kwargs)
+        if (
+            isinstance(inferred, InferredResult)
+            and not operator.returns_nothing
+            and all(spec.aliased_input is None for spec in inferred.specs)
+        ):
+            return inferred.build(_empty_on_meta)
+    return operator.call(*args, **kwargs)
+
+
+def _empty_on_meta(spec: TensorSpec) -> Tensor:
+    return torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device="meta")
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in _MASK_DTYPES
+
+
+def _vector_spec(length: int, dtype: torch.dtype) -> TensorSpec:
+    return TensorSpec(torch.Size([length]), (1,), dtype, length * dtype.itemsize)
 
 
 @functools.cache
-def _zeros(power: int) -> mmap.mmap:
-    """Address space that all hollow tensors share. Nothing writes to it, so it takes no memory."""
-    return mmap.mmap(-1, 1 << power, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+def _address_space(log2_bytes: int) -> mmap.mmap:
+    """Maps zeros that shape-only tensors share. Nothing writes to them, so they take no memory."""
+    return mmap.mmap(-1, 1 << log2_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
 
 
 @functools.cache
 def _noise(dtype: torch.dtype) -> Tensor:
-    """Above 0 and below 1: fit for a probability or a logarithm, and even among experts."""
-    drawn = torch.rand(_MOST_READ, generator=torch.Generator().manual_seed(0), device="cpu")
+    """Returns fixed random numbers, strictly between 0 and 1.
+
+    They are valid as probabilities and for logarithms, and they route tokens evenly among experts.
+    """
+    drawn = torch.rand(_MAX_INPUT_NUMEL, generator=torch.Generator().manual_seed(0), device="cpu")
     return drawn.mul_(0.98).add_(0.01).to(dtype)
 
 
 def _stand_in(tensor: Tensor) -> Tensor:
-    """A mask keeps everything, which takes the most memory."""
-    if tensor.numel() * tensor.itemsize > _MOST_REAL_BYTES:
-        raise Unfollowable(f"it needs the values of a tensor of shape {list(tensor.shape)}")
+    """Returns made-up values for a tensor: noise for floats, and zeros for integers.
+
+    A mask is all true, because keeping everything takes the most memory.
+    """
+    count = tensor.numel()
+    if count * tensor.itemsize > _MAX_REAL_BYTES:
+        raise ValuesNeededError(f"it needs the values of a tensor of shape {list(tensor.shape)}")
     if not tensor.is_floating_point():
         return torch.full_like(tensor, tensor.dtype == torch.bool)
     noise = _noise(tensor.dtype)
-    count = tensor.numel()
-    noise = noise if count <= len(noise) else noise.repeat(-(-count // len(noise)))
+    if count > len(noise):
+        noise = noise.repeat(math.ceil(count / len(noise)))
     return noise[:count].view(tensor.shape)
-
-
-def users_line(frames: Iterable[tuple[Any, int]]) -> str | None:
-    """The innermost that is not PyTorch's or the planner's, unless it is the engine's."""
-    places = ((frame.f_code.co_filename, line) for frame, line in frames)
-    file, line = next((p for p in places if not p[0].startswith((_TORCH, _PLANNER))), ("", 0))
-    return None if not file or file.startswith(_OARLOCK) else f"{Path(file).name}:{line}"
-
-
-class Hollow(compat.TorchDispatchMode):
-    def __init__(self, widened: Collection[torch.dtype]) -> None:
-        """`widened` are the types whose products the device makes by way of fp32 copies."""
-        super().__init__()
-        self.ledger = Ledger()
-        self.specials: dict[str, Special] = {}
-        """Stand-ins for operators, by name or by namespace."""
-        self.on_operator: Callable[[float], None] = lambda flops: None
-        self.is_in_step = False
-        self.guesses: collections.Counter[str] = collections.Counter()
-        """The lines of the user's code that got stand-ins for values."""
-        self._widened = widened
-        self._real_bytes = 0
-        self._allocations: dict[int, Allocation] = {}
-
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        """FSDP frees a weight by resizing its storage, which is no operator."""
-        plain_resize = torch.UntypedStorage.resize_
-        plain_size = torch.UntypedStorage.size
-
-        def resize(storage: Any, size: int) -> Any:
-            if (allocation := self._allocations.get(id(storage))) is None:
-                return plain_resize(storage, size)
-            allocation.resize(size)
-            allocation.values = "unknown"
-            allocation.kind = "gathered"
-            return plain_resize(storage, size) if size > storage.nbytes() else storage
-
-        def size(storage: Any) -> int:
-            allocation = self._allocations.get(id(storage))
-            return plain_size(storage) if allocation is None else allocation.size
-
-        with mock.patch.multiple(torch.UntypedStorage, resize_=resize, size=size), self:
-            yield
-
-    def allocation_of(self, tensor: Tensor, is_real: bool = True) -> Allocation:
-        """A tensor that was made elsewhere enters the ledger now."""
-        storage = tensor.untyped_storage()
-        if (key := id(storage)) not in self._allocations:
-            allocation = self._allocations[key] = self.ledger.allocate(storage.nbytes())
-            real_bytes = allocation.size * is_real
-            self._real_bytes += real_bytes
-
-            def freed(_: Any) -> None:
-                self._allocations.pop(key).resize(0)
-                self._real_bytes -= real_bytes
-
-            allocation.watcher = weakref.ref(storage, freed)
-        return self._allocations[key]
-
-    def empty(self, form: Form) -> Tensor:
-        if not form.nbytes:
-            return torch.empty_strided(form.shape, form.stride, dtype=form.dtype, device="cpu")
-        zeros = _zeros(max(30, form.nbytes.bit_length()))
-        count = form.nbytes // form.dtype.itemsize
-        tensor = torch.frombuffer(zeros, dtype=form.dtype, count=count)
-        self.allocation_of(tensor, is_real=False).values = "unknown"
-        return tensor.as_strided_(form.shape, form.stride, form.offset)
-
-    def _found(self, tensor: Tensor) -> Allocation | None:
-        is_dense = tensor.layout is torch.strided
-        return self._allocations.get(id(tensor.untyped_storage())) if is_dense else None
-
-    def values_of(self, tensor: Tensor) -> str:
-        return found.values if (found := self._found(tensor)) else "known"
-
-    def __torch_dispatch__(self, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operator = operator_for(call)
-        kwargs = kwargs or {}
-        if tracing.is_faking():
-            return call(*args, **kwargs)
-        if not PLAIN.issuperset(types):
-            return NotImplemented  # A DTensor comes back as operators on its local part.
-        if operator.only_relabels:
-            return call(*args, **kwargs)
-        if special := self.specials.get(operator.name) or self.specials.get(operator.namespace):
-            with self:
-                return special(call, *args, **kwargs)
-        inputs = tensors_in([args, *kwargs.values()])
-        device = kwargs.get("device")
-        if device.type == "meta" if device else any(tensor.is_meta for tensor in inputs):
-            return _on_meta(operator, args, kwargs, inputs)
-        self.ledger.operators += 1
-        return self._run(operator, args, kwargs, inputs)
-
-    def _run(self, operator: Operator, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
-        name = operator.name
-        sources = list(map(self._found, inputs))
-        states = set[str](() if operator.is_blind else (found.values for found in sources if found))
-        if name in (tracing.READ_SCALAR, "aten::equal"):
-            return self._scalar(operator, args, states)
-        if name == "aten::index" and any(i is not None and i.dtype in _MASKS for i in args[1]):
-            args = args[0], self._positions(args[1])
-            inputs = tensors_in(args)
-        written = operator.written(args, kwargs)
-        is_unknown = "unknown" in states
-        if is_unknown and operator.returns_nothing:
-            return self._mark(written, "unknown")
-        is_dense = all(tensor.layout is torch.strided for tensor in inputs)
-        outcome = operator.outcome(args, kwargs) if is_dense else None
-        self.on_operator(outcome.flops if isinstance(outcome, Outcome) else 0)
-        if not isinstance(outcome, Outcome):
-            result = self._without_outcome(operator, args, kwargs, states, written, outcome)
-        elif is_unknown and name in ("aten::any", "aten::all") and not outcome.results[0].shape:
-            # So that a check for NaNs, or for ids in range, passes.
-            self._mark([result := torch.tensor(name == "aten::all", device="cpu")], "guessed")
-        elif self._is_computed(outcome, [] if operator.is_blind else inputs, written, is_unknown):
-            result = self._computed(operator, args, kwargs, states, written)
-            result = result.zero_() if "empty" in name else result
-        else:
-            result = outcome.filled(functools.partial(self._hollow, inputs))
-            self._mark(written, "unknown")
-        of_weights = sources and all(found and found.is_of_weights for found in sources)
-        if of_weights and not name.startswith("aten::new_"):
-            for made in filter(None, map(self._found, tensors_in([result]))):
-                made.is_of_weights = True
-        if inputs and inputs[0].dtype in self._widened and tracing.is_widened(operator.call):
-            self._note_wide_copies(inputs, tensors_in([result]))
-        return result
-
-    def _is_computed(
-        self, outcome: Outcome, read: list[Tensor], written: list[Tensor], is_unknown: bool
-    ) -> bool:
-        """Choices that are made from unknown values, as a router's are, come from stand-ins."""
-        forms = [form for form in outcome.results if type(form) is Form]
-        has_choices = not all(f.dtype.is_floating_point or f.dtype.is_complex for f in forms)
-        if is_unknown and (written or not has_choices or not self.is_in_step):
-            return False
-        most = _MOST_OTHERS if has_choices else _MOST_FLOATS
-        if (
-            any(math.prod(form.shape) > most for form in forms)
-            or any(tensor.numel() > _MOST_READ for tensor in read)
-            or outcome.flops > _MOST_FLOPS
-            or self._real_bytes > _MOST_REAL_BYTES * (1 + has_choices)
-        ):
-            return False
-        return all(t.is_floating_point() or self.values_of(t) != "unknown" for t in read)
-
-    def _computed(
-        self, operator: Operator, args: Any, kwargs: Any, states: set[str], written: list[Tensor]
-    ) -> Any:
-        def readable(tensor: Tensor) -> Tensor:
-            return _stand_in(tensor) if self.values_of(tensor) == "unknown" else tensor
-
-        if "unknown" in states:
-            args = mapped(readable, args)
-            kwargs = {n: mapped(readable, v) for n, v in kwargs.items()}
-        result = operator.call(*args, **kwargs)
-        for tensor in tensors_in([result]):
-            if tensor.layout == torch.strided and not any(tensor is w for w in written):
-                self.allocation_of(tensor)
-        if states - {"known"}:
-            self._mark([*written, *tensors_in([result])], "guessed")
-        return result
-
-    def _without_outcome(
-        self,
-        operator: Operator,
-        args: Any,
-        kwargs: Any,
-        states: set[str],
-        written: list[Tensor],
-        error: Exception | None,
-    ) -> Any:
-        """The result's shape depends on values, or the operator has no rule for its shape."""
-        if "unknown" in states and written:
-            raise error or Unfollowable(f"{operator.name} writes a sparse tensor into a large one")
-        if operator.name == "aten::masked_select" and "unknown" in states:
-            mask = args[1].expand(torch.broadcast_shapes(args[0].shape, args[1].shape))
-            count = len(self._positions([mask])[0])
-            return self.empty(
-                Form(torch.Size([count]), (1,), args[0].dtype, count * args[0].itemsize)
-            )
-        if states - {"known"}:
-            self._note_guess()
-        return self._computed(operator, args, kwargs, states, written)
-
-    def _positions(self, indices: list[Any]) -> list[Any]:
-        """Masks as the positions that they select, so that the result's shape can be told."""
-        found: list[Any] = []
-        for index in indices:
-            if index is None or index.dtype not in _MASKS:
-                found.append(index)
-                continue
-            if (values := self.values_of(index)) != "known":
-                self._note_guess()
-            if values == "unknown":
-                every = Form(torch.Size([index.numel()]), (1,), torch.long, 8 * index.numel())
-                found += [self.empty(every) for _ in range(index.ndim)]
-            else:
-                found += index.nonzero().unbind(1)
-        return found
-
-    def _scalar(self, operator: Operator, args: Any, states: set[str]) -> Any:
-        if states - {"known"}:
-            self._note_guess()
-        if "unknown" not in states:
-            return operator.call(*args)
-        if len(args) > 1 or args[0].dtype == torch.bool:
-            return len(args) > 1
-        return 0.5 if args[0].is_floating_point() else 1
-
-    def _note_guess(self) -> None:
-        if line := users_line(traceback.walk_stack(sys._getframe())):
-            self.guesses[line] += 1
-            if self.guesses[line] > _MOST_GUESSES:
-                raise Unfollowable("it has a loop that ends only on real values")
-
-    def _hollow(self, inputs: list[Tensor], form: Form) -> Tensor:
-        if form.within is None:
-            return self.empty(form)
-        given = inputs[form.within]
-        if not form.is_input:
-            return given.as_strided(form.shape, form.stride, given.storage_offset() + form.offset)
-        if given.shape != form.shape:  # It is an `out`, or is being resized.
-            given.set_(self.empty(form).untyped_storage(), 0, form.shape, form.stride)
-        return given
-
-    def _mark(self, tensors: list[Tensor], values: Any) -> None:
-        for tensor in tensors:
-            if tensor.layout is torch.strided and self.values_of(tensor) != "unknown":
-                self.allocation_of(tensor).values = values
-
-    def _note_wide_copies(self, inputs: list[Tensor], results: list[Tensor]) -> None:
-        """The result is rounded once the inputs' copies have gone."""
-        given, made = (
-            sum(t.numel() for t in some if t.itemsize == 2) for some in (inputs, results)
-        )
-        self.ledger.allocate(max(4 * given + 2 * made, 4 * made)).resize(0)
-
-
-def _on_meta(operator: Operator, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
-    """The engine's trials run there. PyTorch would work each shape out anew, in Python."""
-    if inputs and all(tensor.is_meta and tensor.layout is torch.strided for tensor in inputs):
-        outcome = operator.outcome(args, kwargs)
-        if isinstance(outcome, Outcome) and not operator.returns_nothing:
-            forms = [form for form in outcome.results if type(form) is Form]
-            if all(form.within is None for form in forms):
-                return outcome.filled(
-                    lambda f: torch.empty_strided(f.shape, f.stride, dtype=f.dtype, device="meta")
-                )
-    return operator.call(*args, **kwargs)

@@ -1,0 +1,262 @@
+"""The subclasses of the engine's parts that a dry run builds and steps.
+
+They are the real `Trainer`, `ParallelModel` and pipeline, except that weights get no values, no
+update is skipped, and the ranks of a pipeline run one after another in this process.
+"""
+
+import functools
+import itertools
+from collections.abc import Collection, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from oarlock import compat
+from oarlock.data.loader import MicroBatch
+from oarlock.distributed.mesh import Mesh
+from oarlock.distributed.scalars import Scalar
+from oarlock.engine.building.model import ParallelModel
+from oarlock.engine.forward_backward import ForwardBackward
+from oarlock.engine.pipeline_forward_backward import PipelineForwardBackward
+from oarlock.engine.trainer import Trainer
+from oarlock.optim.skip_step import SkipStepPolicy
+from oarlock.parallel.pipeline.p2p import P2PChannel, StageMessage
+from oarlock.parallel.pipeline.schedules import PipelineAction, StageTransfer
+from oarlock.parallel.pipeline.tracing import ChainTrace
+from oarlock.parallel.plan import ResolvedPlan
+from oarlock.planner.memory import Kind, MemoryTracker
+from oarlock.planner.shape_only import ShapeOnlyMode
+from oarlock.settings import Settings
+
+# The first pass of a step gathers weights and makes gradients. All later ones are like the second.
+DISTINCT_PASSES = 2
+
+
+@dataclass
+class TrialCache:
+    """The results of the engine's trial runs (see `parallel.trial`).
+
+    They take long, and show the same for every rank and for most layouts.
+    """
+
+    plans: dict[Hashable, ResolvedPlan] = field(default_factory=dict)
+    traces: dict[Hashable, dict[bool, ChainTrace]] = field(default_factory=dict)
+
+
+class DryRunModel(ParallelModel):
+    """A model that takes its trials from a cache, and does not initialise its weights."""
+
+    def __init__(
+        self,
+        trials: TrialCache,
+        module: nn.Module,
+        settings: Settings,
+        mesh: Mesh,
+        sample: MicroBatch | None,
+        meta_copy: nn.Module | None,
+    ) -> None:
+        self._trials = trials
+        super().__init__(module, settings, mesh, sample, meta_copy)
+
+    def init_weights(self, to_be_loaded: Collection[str], in_tiles: bool) -> None:
+        """Does nothing, because shape-only tensors hold no values."""
+
+    def _trial_key(self) -> tuple[object, ...]:
+        shapes = tuple(parameter.shape for parameter in self.module.parameters())
+        return type(self.module), shapes, repr(self.plan), self._mesh.layout.context
+
+    def _try_tensor_degree(self, degree: int) -> ResolvedPlan:
+        key = (self._trial_key(), degree)
+        if key not in self._trials.plans:
+            self._trials.plans[key] = super()._try_tensor_degree(degree)
+        return self._trials.plans[key]
+
+    def _trace_chains(self) -> dict[bool, ChainTrace]:
+        key = self._trial_key()
+        if key not in self._trials.traces:
+            self._trials.traces[key] = super()._trace_chains()
+        return self._trials.traces[key]
+
+
+class _NeverSkip(SkipStepPolicy):
+    """The gradient norm means nothing here, and a skipped update would make no optimizer state."""
+
+    def should_skip(self, step: int, norm: Scalar) -> Scalar:
+        return torch.tensor(False)
+
+
+class DryRunTrainer(Trainer):
+    """The trainer of one pipeline rank, which stands for all ranks that have the same stages.
+
+    Attributes:
+        tracker: The history of this rank's memory.
+    """
+
+    def __init__(
+        self, settings: Settings, pipeline_rank: int, tracker: MemoryTracker, trials: TrialCache
+    ) -> None:
+        self.tracker = tracker
+        mesh = Mesh(settings)
+        mesh.coordinates["pipeline"] = pipeline_rank
+        model_factory = functools.partial(DryRunModel, trials)
+        super().__init__(settings, mesh, weights_follow=True, model_factory=model_factory)
+        self.create_optimizer(is_new_run=False)
+        self.optimizer.skip_policy = _NeverSkip(settings.guard, mesh.device)
+
+    def _create_forward_backward(self) -> ForwardBackward:
+        if self.model.stages is None:
+            return super()._create_forward_backward()
+        passes = self.data.batch_split.passes
+        return DryRunPipeline(self.model, self.mesh, self.settings, lambda: self.steps, passes)
+
+    def update_with_zero_gradients(self) -> None:
+        """Updates without any pass, so that there are gradients and optimizer state to count."""
+        optimizer = self.optimizer
+        for parameter in optimizer.parameters.values():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        # The tables are left out, because they have gradients only after a finished step.
+        tables = optimizer.tables
+        optimizer.tables = {}
+        try:
+            optimizer.update(1, 1.0, 1.0, vote=False)
+        finally:
+            optimizer.tables = tables
+
+    def label_allocations(self, mode: ShapeOnlyMode, has_host: bool) -> None:
+        """Labels the engine's weights, gradients and optimizer state. All else is activations.
+
+        `has_host` says whether the planned device has memory apart from the host's, as a GPU does.
+        """
+        for kind, is_on_host, value in self._held_tensors():
+            for allocation in map(mode.allocation_of, _local_tensors(value)):
+                allocation.kind = kind
+                allocation.is_on_host = is_on_host and has_host
+                allocation.is_from_weights |= kind == "weights"
+
+    def _held_tensors(self) -> Iterator[tuple[Kind, bool, object]]:
+        """Yields nests of tensors, each with its kind and whether a GPU run has it on the host."""
+        offload = self.settings.sharding.offload
+        for model in (self.model, *self.companions.models.values()):
+            parameters = list(model.dense_parameters.values())
+            yield "weights", False, list(model.module.buffers())
+            yield "weights", offload, parameters
+            yield "gradients", offload, [parameter.grad for parameter in parameters]
+            for name, shard in model.tables.rows.items():
+                on_host = model.tables.entries[name].on_host
+                yield "weights", on_host, shard.local
+                yield "gradients", on_host, shard.gradient
+        yield "weights", False, [module.state_dict() for module in self.task.modules]
+        yield "optimizer", offload, list(self.optimizer.inner.state.values())
+        if self.ema:
+            yield "optimizer", offload, [shard.local for shard in self.ema.state_dict().values()]
+        for name, row_optimizer in self.optimizer.tables.items():
+            on_host = self.model.tables.entries[name].on_host
+            yield "optimizer", on_host, [shard.local for shard in row_optimizer.parts().values()]
+
+
+def _local_tensors(value: object) -> Iterator[Tensor]:
+    """Yields this rank's part of each tensor in a nested value that has a dense storage."""
+    for leaf in compat.tree_leaves(value):
+        if isinstance(leaf, Tensor) and not leaf.is_meta and leaf.layout == torch.strided:
+            yield compat.local_tensor(leaf)
+
+
+class _SentTensor(NamedTuple):
+    """What `FakeChannel` remembers of a tensor that a stage has sent forward."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    requires_grad: bool
+
+
+class FakeChannel(P2PChannel):
+    """A channel that all stages share, and that hands each one tensors like those sent to it.
+
+    It remembers only the shapes of what was last sent forward to each stage. The gradients that
+    come back from that stage have the same shapes.
+    """
+
+    def __init__(self) -> None:
+        self._sent_to: dict[int, tuple[bytes, list[_SentTensor]]] = {}
+
+    def send(self, stage: int, label: Any, message: StageMessage) -> None:
+        if label[0] == "F":
+            tensors = [_SentTensor(x.shape, x.dtype, x.requires_grad) for x in message.tensors]
+            self._sent_to[stage] = (message.structure, tensors)
+
+    def receive(self, stage: int, source: int, label: Any) -> StageMessage:
+        structure, sent = self._sent_to[max(stage, source)]
+        if label[0] == "B":
+            gradients = [torch.ones(x.shape, dtype=x.dtype) for x in sent if x.requires_grad]
+            return StageMessage.pack(gradients)
+        tensors = [torch.ones(x.shape, dtype=x.dtype).requires_grad_(x.requires_grad) for x in sent]
+        return StageMessage(structure, tensors)
+
+    def flush(self) -> None:
+        pass
+
+
+class DryRunPipeline(PipelineForwardBackward):
+    """Runs each kind of action of each stage at most twice, in place of the whole schedule.
+
+    It records the span of the memory history that each action takes. `schedule_spans` then lines
+    those spans up in the order of the real schedule, which gives that schedule's peak memory.
+    """
+
+    def prepare(self, channel: FakeChannel, tracker: MemoryTracker, passes: int) -> None:
+        """Sets up the next step, which in a real run would have `passes` passes."""
+        self._channel = channel
+        self._spans: dict[PipelineAction, range] = {}
+        # No pass here is a stage's last, so all gradients are reduced after the passes.
+        self._final = {}
+        self._short_schedule = self._record_short_schedule(tracker, passes)
+
+    def send_output_shapes(self, stage: int, micro_batch: MicroBatch) -> None:
+        """Runs a stage forward, only so that the channel learns what the next stage will get."""
+        self._stage_forward(1, "train", stage, 0, micro_batch, lambda result: ({}, None))
+        self._model.gradients.reshard()
+
+    def schedule_spans(self, step: range) -> Iterator[range]:
+        """Yields the spans of a step in the order, and as often, as the real schedule has them."""
+        recorded = list(self._spans.values())
+        yield range(step.start, recorded[0].start)
+        seen = set()
+        for kind, stage, _ in self._receives:
+            for part in self._split_backward(kind):
+                number = 1 if (part, stage) in seen else 0
+                yield self._spans[PipelineAction(part, stage, number)]
+                seen.add((part, stage))
+        yield range(recorded[-1].stop, step.stop)
+
+    def _actions(
+        self, receives: dict[PipelineAction, list[StageTransfer]]
+    ) -> Iterator[PipelineAction]:
+        is_training_schedule = receives is self._receives
+        return self._short_schedule if is_training_schedule else iter(receives)
+
+    def _record_short_schedule(
+        self, tracker: MemoryTracker, passes: int
+    ) -> Iterator[PipelineAction]:
+        """Yields the actions of up to two passes, and records the span that each one takes."""
+        stages = self._stages.local_stages
+        one_pass = [("F", stage) for stage in stages] + [("B", stage) for stage in stages[::-1]]
+        numbers = range(min(passes, DISTINCT_PASSES))
+        for number, (kind, stage) in itertools.product(numbers, one_pass):
+            for part in self._split_backward(kind):
+                action = PipelineAction(part, stage, number)
+                start = tracker.now()
+                yield action
+                self._spans[action] = range(start, tracker.now())
+
+    def _split_backward(self, kind: str) -> list[Any]:
+        """Returns the kinds of action that an action consists of.
+
+        In a schedule that defers weight gradients, a whole backward pass ("B") is the one for the
+        inputs ("I") and then the one for the weights ("W").
+        """
+        if kind == "B" and self._schedule.defers_weights:
+            return ["I", "W"]
+        return [kind]
