@@ -18,15 +18,16 @@ import oarlock
 from oarlock import compat
 from oarlock.cpu import shared_memory
 from oarlock.cpu.collective_routing import route_through_shared_memory
+from oarlock.distributed.objects import all_gather_object
 from oarlock.distributed.process_groups import init_distributed
 from oarlock.errors import OarlockError
 
 SLOT = shared_memory.SLOT_BYTES // 8
 
 
-def joined(patience=60):
+def joined(timeout=60):
     init_distributed(torch.device("cpu"), timedelta(seconds=60))
-    return route_through_shared_memory(patience, spins=False)
+    return route_through_shared_memory(all_gather_object, timeout, spins=False)
 
 
 def values(rank, *shape, dtype=torch.float64):
@@ -58,9 +59,9 @@ def every_collective(length, dtype):
 def compare_with_gloo():
     cases = [(n, torch.float64) for n in (1, 5, SLOT // 3 + 1, SLOT + 7)]
     cases += [(3, dtype) for dtype in (torch.bfloat16, torch.int64, torch.uint8)]
-    with joined() as routes:
+    with joined() as router:
         group = dist.group.WORLD
-        assert routes.communicator_for(group)
+        assert router.communicator_for(group)
         before = group._get_sequence_number_for_group()
         shared = [every_collective(*case) for case in cases]
         assert group._get_sequence_number_for_group() == before, "gloo took some."
@@ -116,20 +117,20 @@ def test_the_compiler_does_not_trace_into_it():
     assert on_ranks(2, after_a_graph_break) == [[12, 20, 28]] * 2
 
 
-def long_and_short_objects():
-    with joined() as routes:
-        mine = routes.communicator_for(dist.group.WORLD)
+def long_and_short_bytes():
+    with joined() as router:
+        mine = router.communicator_for(dist.group.WORLD)
         near_a_slot = range(shared_memory.SLOT_BYTES - 30, shared_memory.SLOT_BYTES)
         for pair in [
             (0, 2 * shared_memory.SLOT_BYTES + 5),
             *((length, 3) for length in near_a_slot),
         ]:
             texts = [(b"ab" * length)[:length] for length in pair]
-            assert shared_memory.gather_objects(mine, texts[dist.get_rank()]) == texts
+            assert shared_memory.all_gather_bytes(mine, texts[dist.get_rank()]) == texts
 
 
-def test_objects_of_any_length():
-    on_ranks(2, long_and_short_objects)
+def test_bytes_of_any_length():
+    on_ranks(2, long_and_short_bytes)
 
 
 def mismatched():
@@ -142,8 +143,8 @@ def test_ranks_that_disagree_are_told_so():
 
 
 def left_alone(how):
-    with joined(patience=60 if how == "leaves" else 0.3) as routes:
-        routes.communicator_for(dist.group.WORLD)
+    with joined(timeout=60 if how == "leaves" else 0.3) as router:
+        router.communicator_for(dist.group.WORLD)
         if dist.get_rank() == 0:
             with pytest.raises(RuntimeError) as raised:
                 dist.all_reduce(torch.zeros(1))
@@ -163,8 +164,8 @@ def test_nobody_waits_for_ever(how, message):
 
 
 def signalled():
-    with joined() as routes:
-        routes.communicator_for(dist.group.WORLD)
+    with joined() as router:
+        router.communicator_for(dist.group.WORLD)
         signal.signal(signal.SIGALRM, lambda *_: None)
         signal.setitimer(signal.ITIMER_REAL, 0.05 * (dist.get_rank() == 0))
         time.sleep(0.3 * dist.get_rank())
@@ -178,10 +179,10 @@ def test_a_handled_signal_does_not_end_a_wait():
 
 def apart():
     if os.environ["RANK"] == "1":
-        shared_memory._neighbourhood = lambda: ("another host",)
-    with joined() as routes:
+        shared_memory._host_identity = lambda: ("another host",)
+    with joined() as router:
         dist.all_reduce(total := torch.ones(1))
-        return routes.communicator_for(dist.group.WORLD), total.item()
+        return router.communicator_for(dist.group.WORLD), total.item()
 
 
 def test_ranks_on_other_hosts_keep_gloo():
@@ -189,12 +190,12 @@ def test_ranks_on_other_hosts_keep_gloo():
 
 
 def one_leaves_while_another_is_late():
-    with joined() as routes:
-        mine = routes.communicator_for(dist.group.WORLD)
-        if dist.get_rank() == 2:  # It is held up between ringing rank 0 and rank 1.
-            post = mine._quick.sem_post
+    with joined() as router:
+        mine = router.communicator_for(dist.group.WORLD)
+        if dist.get_rank() == 2:  # It is held up between posting to rank 0 and to rank 1.
+            post = mine._libc_with_gil.sem_post
             pauses = [0, 1]
-            mine._quick.sem_post = lambda bell: time.sleep(pauses.pop(0)) or post(bell)
+            mine._libc_with_gil.sem_post = lambda bell: time.sleep(pauses.pop(0)) or post(bell)
         dist.all_reduce(total := torch.ones(1))
     return total.item()
 

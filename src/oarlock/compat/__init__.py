@@ -1,6 +1,7 @@
-"""Every private PyTorch name that Oarlock uses, and every difference between its versions.
+"""Wraps every private PyTorch name that Oarlock uses, and every difference between its versions.
 
-What FlexAttention needs of the compiler's private settings.
+No other package touches PyTorch's internals, so a new release of PyTorch can break only this one.
+The submodules hold the names that serve a single purpose, or that are slow to import.
 """
 
 import contextlib
@@ -9,52 +10,81 @@ import importlib
 import inspect
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch._ops import OpOverload
+from torch.autograd.graph import Node
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 from torch.utils.data._utils import signal_handling
 
+from oarlock.patching import patch
+
 __all__ = ["TorchDispatchMode", "tree_flatten", "tree_leaves", "tree_map", "tree_unflatten"]
 
-BatchNorm = nn.modules.batchnorm._BatchNorm
-disable_dynamo = torch._disable_dynamo
-foreach_norm = torch._foreach_norm
-foreach_add_ = torch._foreach_add_
-foreach_copy_ = torch._foreach_copy_
-foreach_lerp_ = torch._foreach_lerp_
-foreach_multiply_ = torch._foreach_mul_
+Function = TypeVar("Function", bound=Callable[..., object])
+TensorSubclass = TypeVar("TensorSubclass", bound=Tensor)
+_ActionKind = Literal["F", "B", "I", "W"]
+
+# The watchdog recognises what a rank is doing by these files in its stack.
 DISPATCHER_FILES = ("torch/_ops.py", "torch/_library/autograd.py")
 COLLECTIVE_FILES = ("distributed/distributed_c10d.py", "distributed/_functional_collectives.py")
 COMPILER_FILES = ("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py")
 
 
-def preload_modules(is_split: bool) -> None:
-    """Imports what every rank would, so that ranks forked afterwards start at once."""
-    for module in ("torch._dynamo", *(["torch.distributed.fsdp"] if is_split else [])):
-        importlib.import_module(module)
+# Tensors and operators
+
+foreach_norm = torch._foreach_norm
+foreach_add_ = torch._foreach_add_
+foreach_copy_ = torch._foreach_copy_
+foreach_lerp_ = torch._foreach_lerp_
+foreach_multiply_ = torch._foreach_mul_
+to_copy = torch.ops.aten._to_copy
+"""The operator behind `Tensor.to`."""
+local_scalar_dense = torch.ops.aten._local_scalar_dense
+"""The operator behind `Tensor.item`."""
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+"""The `__torch_function__` of a tensor subclass that wants only `__torch_dispatch__`."""
 
 
-@functools.cache
-def without_dynamo_wrappers(optimizer: type[torch.optim.Optimizer]) -> Any:
-    """One of PyTorch's own, without the wrappers that hide it from `torch.compile`.
+def make_wrapper_subclass(
+    cls: type[TensorSubclass], shape: torch.Size, dtype: torch.dtype
+) -> TensorSubclass:
+    """Returns an instance of a tensor subclass that claims to be on the CPU, and has no memory."""
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
 
-    They import the compiler, which takes as long as all the rest of PyTorch.
-    """
-    names = "add_param_group", "state_dict", "load_state_dict", "zero_grad", "step"
-    plain = {name: inspect.unwrap(getattr(optimizer, name)) for name in names}
-    plain["step"] = torch.no_grad()(plain["step"])
-    # A copy or a pickle is of PyTorch's class.
-    plain["__reduce__"] = lambda self: (object.__new__, (optimizer,), self.__getstate__())
-    return type(optimizer.__name__, (optimizer,), plain)
+
+def version_of(tensor: Tensor) -> int:
+    """Returns a counter of the tensor's in-place changes. It is always 0 for inference tensors."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_view(tensor: Tensor) -> bool:
+    """Returns whether the tensor is a view of another."""
+    return tensor._base is not None
+
+
+def mutated_arguments(
+    operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> list[Any]:
+    """Returns the arguments that a call of an ATen operator changes in place."""
+    parameters = operator._schema.arguments
+    names = [parameter.name for parameter in parameters]
+    values = dict(zip(names, args, strict=False)) | kwargs
+    return [
+        values.get(parameter.name)
+        for parameter in parameters
+        if parameter.alias_info is not None and parameter.alias_info.is_write
+    ]
 
 
 def cpu_has_fast_matmul(dtype: torch.dtype) -> bool:
-    """Whether PyTorch has fast matrix products in this 16-bit type, on this CPU."""
+    """Returns whether PyTorch has fast matrix products in this 16-bit type on this CPU."""
     if not torch.backends.mkldnn.is_available():
         return False
     # oneDNN admits bf16 on every CPU with AVX-512, and emulates the instructions that one lacks.
@@ -64,119 +94,119 @@ def cpu_has_fast_matmul(dtype: torch.dtype) -> bool:
     return getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
 
 
-def default_store() -> Any:
-    return torch.distributed.distributed_c10d._get_default_store()
+def has_grouped_matmul(weights: Tensor, dtype: torch.dtype) -> bool:
+    """Returns whether `F.grouped_mm` can multiply by these stacked weights in this dtype."""
+    # The kernel needs rows of whole 16-byte words, and has no fp64.
+    is_aligned = all(size * dtype.itemsize % 16 == 0 for size in weights.shape[1:])
+    if weights.is_cuda:
+        is_ampere_or_later = torch.cuda.get_device_capability(weights.device) >= (8, 0)
+        return is_aligned and dtype == torch.bfloat16 and is_ampere_or_later
+    return is_aligned and weights.is_cpu and dtype in (torch.float32, torch.bfloat16)
 
 
-def set_timeout(group: Any, timeout: timedelta) -> None:
-    """Sets the timeout of all the group's backends. Torch 2.14 made the function public."""
-    c10d = torch.distributed.distributed_c10d
-    (getattr(torch.distributed, "set_timeout", None) or c10d._set_pg_timeout)(timeout, group)
-
-
-def stop_heartbeats(rendezvous: Any) -> None:
-    """Its `shutdown` would also close the rendezvous, for every host."""
-    rendezvous._stop_heartbeats()
-
-
-def local_tensor(tensor: Tensor) -> Tensor:
-    """This rank's part of a tensor that may be distributed. `to_local` costs an autograd node."""
-    return getattr(tensor, "_local_tensor", tensor)
-
-
-def to_local(tensor: Any) -> Any:
-    """The same, but gradients flow back through it."""
-    return tensor.to_local() if hasattr(tensor, "_local_tensor") else tensor
-
-
-def dtensor_like(parameter: Any, mine: Tensor) -> Tensor:
-    """A distributed tensor around this very memory, even if that is on the host."""
-    return type(parameter)(mine, parameter._spec, requires_grad=False)
-
-
-def is_dtensor_error(error: RuntimeError) -> bool:
-    """Whether DTensor has refused an operator."""
-    signs = "DTensor", "Sharding propagation", "placement changes"
-    return any(sign in str(error) for sign in signs)
-
-
-def version_of(tensor: Tensor) -> int:
-    """It goes up with each change in place."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def is_view(tensor: Tensor) -> bool:
-    return tensor._base is not None
+# Autograd
 
 
 def backward(root: Tensor, gradient: Tensor) -> None:
-    """`root.backward(gradient)` for a scalar, without the checks of shapes."""
+    """Runs `root.backward(gradient)`, and for a plain scalar skips the checks of shapes."""
     if type(root) is not Tensor or root.ndim:
-        return root.backward(gradient)
+        root.backward(gradient)
+        return
     torch.autograd.graph._engine_run_backward(
         (root,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True
     )
 
 
 def is_in_backward() -> bool:
+    """Returns whether this thread is running a backward pass, which includes recomputation."""
     return torch._C._current_graph_task_id() != -1
 
 
-def node_sequence_number(node: Any) -> int:
-    """Autograd numbers its nodes as they are made, and runs the ready one with the highest."""
+def node_sequence_number(node: Node) -> int:
+    """Returns the number that autograd gave a node when the forward pass created it.
+
+    Among the nodes that are ready, the backward pass runs the one with the highest number first.
+    """
     return node._sequence_nr()
 
 
+# Modules
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+"""The base class of all batch norm layers."""
+
+
 def parameter_and_buffer_dicts(module: nn.Module) -> list[dict[str, Any]]:
-    """The module's own parameters and buffers. Writing to these runs no registration hook."""
+    """Returns the two dicts in which a module keeps its own parameters and its own buffers.
+
+    Writing to these dicts runs no registration hook.
+    """
     return [module._parameters, module._buffers]
 
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:
+    """Returns whether the module's buffer of this name is part of its `state_dict`."""
     return buffer not in module._non_persistent_buffers_set
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
+    """Returns whether the module has hooks that run before or after its `forward`."""
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
-def no_split_module_names(model: nn.Module) -> list[str]:
-    """The names of the classes that a `transformers` model calls its blocks."""
-    return list(getattr(model, "_no_split_modules", None) or ())
+def reset_method(module: nn.Module) -> Callable[[], None] | None:
+    """Returns the module's `reset_parameters` method, if it has one.
 
-
-def reset_method(module: nn.Module) -> Any:
-    """`nn.MultiheadAttention` and `nn.Transformer` keep theirs private."""
+    `nn.MultiheadAttention` and `nn.Transformer` keep theirs under a private name.
+    """
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
 
 
-@contextlib.contextmanager
-def patch_trunc_normal(wrap: Callable[[Any], Any]) -> Iterator[None]:
-    """Within it `nn.init.trunc_normal_` calls the wrapper, under whatever name it was imported."""
-    plain = nn.init._no_grad_trunc_normal_
-    nn.init._no_grad_trunc_normal_ = wrap(plain)
-    try:
-        yield
-    finally:
-        nn.init._no_grad_trunc_normal_ = plain
+def patch_trunc_normal(
+    wrap: Callable[[Callable[..., Tensor]], Callable[..., Tensor]],
+) -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which `nn.init.trunc_normal_` runs `wrap` of its implementation.
+
+    That holds under whatever name a model has imported the function.
+    """
+    return patch(nn.init, _no_grad_trunc_normal_=wrap(nn.init._no_grad_trunc_normal_))
 
 
-def mutated_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that an ATen operator changes in place."""
-    schema = operator._schema.arguments
-    given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
-    return [given.get(a.name) for a in schema if a.alias_info is not None and a.alias_info.is_write]
+def no_split_module_names(model: nn.Module) -> list[str]:
+    """Returns the names of the classes that a `transformers` model declares to be its blocks."""
+    return list(getattr(model, "_no_split_modules", None) or ())
 
 
-def compiler_errors() -> tuple[type[Exception], ...]:
-    """What `torch.compile` raises when the machine cannot build its kernels."""
-    from torch._dynamo.exc import BackendCompilerFailed
-    from torch._inductor import exc
+def transformers_init_weights(model: Any) -> Callable[[nn.Module], None]:
+    """Returns the function with which a `transformers` model initialises each of its modules."""
+    return model._init_weights
 
-    return (BackendCompilerFailed, exc.InductorError, exc.TritonMissing, exc.GPUTooOldForTriton)
+
+def transformers_keys_ignored_on_save(model: Any) -> set[str]:
+    """Returns the names of the weights that a `transformers` model's `save_pretrained` omits."""
+    return set(model._keys_to_ignore_on_save or ())
+
+
+# Optimizers
+
+
+@functools.cache
+def without_dynamo_wrappers(optimizer: type[torch.optim.Optimizer]) -> Any:
+    """Returns a subclass of one of PyTorch's optimizers that does not import the compiler.
+
+    PyTorch wraps an optimizer's methods to hide them from `torch.compile`. The wrappers import the
+    compiler, which takes as long as importing all the rest of PyTorch.
+    """
+    names = "add_param_group", "state_dict", "load_state_dict", "zero_grad", "step"
+    methods = {name: inspect.unwrap(getattr(optimizer, name)) for name in names}
+    methods["step"] = torch.no_grad()(methods["step"])
+    # A copy or a pickle of an instance has PyTorch's own class.
+    methods["__reduce__"] = lambda self: (object.__new__, (optimizer,), self.__getstate__())
+    return type(optimizer.__name__, (optimizer,), methods)
 
 
 def has_fused_kernel(optimizer: type, device_type: str) -> bool:
+    """Returns whether an optimizer class that takes `fused=True` supports it on this device."""
     from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
 
     if optimizer is torch.optim.Adagrad:
@@ -184,8 +214,185 @@ def has_fused_kernel(optimizer: type, device_type: str) -> bool:
     return device_type in _get_fused_kernels_supported_devices()
 
 
+def supports_found_inf(optimizer: torch.optim.Optimizer) -> bool:
+    """Returns whether `step` skips the update by itself when `optimizer.found_inf` is not zero.
+
+    Such an optimizer reads the flag on the device, so the host does not have to wait for it.
+    """
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def mark_supports_found_inf(optimizer: torch.optim.Optimizer) -> None:
+    """Declares that the optimizer's `step` honours `found_inf`. See `supports_found_inf`."""
+    vars(optimizer)["_step_supports_amp_scaling"] = True
+
+
+# The compiler
+
+disable_dynamo = torch._disable_dynamo
+"""Like `torch.compiler.disable`, but imports the compiler only when the function is called."""
+
+
+def preload_modules(is_split: bool) -> None:
+    """Imports the slow parts of PyTorch, so that ranks that are forked afterwards start at once.
+
+    Args:
+        is_split: Whether the model may be split over ranks, which needs FSDP too.
+    """
+    importlib.import_module("torch._dynamo")
+    if is_split:
+        importlib.import_module("torch.distributed.fsdp")
+
+
+def assume_constant_result(function: Function) -> Function:
+    """Does what `torch.compiler.assume_constant_result` does, without importing the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def compile_backward_eagerly() -> contextlib.AbstractContextManager[object]:
+    """Returns a context in which the backward pass is compiled together with the forward pass.
+
+    A backward kernel that cannot be built then fails early, while the caller can still fall back.
+    """
+    from torch._functorch import config
+
+    return config.patch(force_non_lazy_backward_lowering=True)
+
+
+def compiler_errors() -> tuple[type[Exception], ...]:
+    """Returns the errors that `torch.compile` raises when the machine cannot build its kernels."""
+    from torch._dynamo.exc import BackendCompilerFailed
+    from torch._inductor import exc
+
+    return (BackendCompilerFailed, exc.InductorError, exc.TritonMissing, exc.GPUTooOldForTriton)
+
+
+# Process groups and collectives
+
+_functional = torch.ops._c10d_functional
+
+
+def default_store() -> Any:
+    """Returns the `Store` through which the default process group was set up."""
+    return dist.distributed_c10d._get_default_store()
+
+
+def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
+    """Sets the timeout of all the group's backends."""
+    # Torch 2.14 made the function public.
+    setter = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+    setter(timeout, group)
+
+
+def stop_heartbeats(rendezvous: Any) -> None:
+    """Stops an elastic rendezvous handler's heartbeats.
+
+    The handler's public `shutdown` would also close the rendezvous, for every host.
+    """
+    rendezvous._stop_heartbeats()
+
+
+def all_reduce(x: Tensor, group: str) -> Tensor:
+    """Sums over the named group with PyTorch's functional collective, which can be compiled."""
+    return _functional.wait_tensor(_functional.all_reduce(x, "sum", group))
+
+
+def all_gather(x: Tensor, size: int, group: str) -> Tensor:
+    """Concatenates the tensors of the named group's `size` ranks along the first dimension."""
+    return _functional.wait_tensor(_functional.all_gather_into_tensor(x, size, group))
+
+
+def reduce_scatter(x: Tensor, size: int, group: str) -> Tensor:
+    """Sums over the named group, and returns this rank's chunk of the first dimension."""
+    return _functional.wait_tensor(_functional.reduce_scatter_tensor(x, "sum", size, group))
+
+
+def all_to_all(x: Tensor, sent: list[int], received: list[int], group: str) -> Tensor:
+    """Exchanges rows within the named group, given the number sent to and received from each."""
+    return _functional.wait_tensor(_functional.all_to_all_single(x, received, sent, group))
+
+
+def pipeline_order(
+    name: str, ranks: int, per_rank: int, count: int
+) -> dict[int, list[tuple[_ActionKind, int, int]]]:
+    """Returns each rank's actions, in order, under a schedule of `torch.distributed.pipelining`.
+
+    An action is `(kind, stage, micro-batch)`. The kind is "F" for forward, "B" for a full backward,
+    "I" for the backward pass of the inputs alone, and "W" for that of the weights.
+
+    Args:
+        name: The name of the schedule's class.
+        ranks: The number of pipeline ranks.
+        per_rank: The number of stages on each rank.
+        count: The number of micro-batches.
+    """
+    from torch.distributed import pipelining
+
+    # The schedule needs only these attributes of a `PipelineStage` to work out the order.
+    stages = [
+        types.SimpleNamespace(
+            num_stages=ranks * per_rank, group_size=ranks, group_rank=0, submod=None
+        )
+        for _ in range(per_rank)
+    ]
+    schedule = getattr(pipelining, name)(stages, count)
+    kinds: dict[str, _ActionKind] = {
+        "FORWARD": "F",
+        "FULL_BACKWARD": "B",
+        "BACKWARD_INPUT": "I",
+        "BACKWARD_WEIGHT": "W",
+    }
+    order: dict[int, list[tuple[_ActionKind, int, int]]] = {}
+    for rank, actions in schedule.pipeline_order.items():
+        order[rank] = []
+        for action in filter(None, actions):  # An idle slot is None.
+            for part in action.sub_actions or [action]:
+                kind = kinds[part.computation_type.name]
+                order[rank].append((kind, part.stage_index, part.microbatch_index))
+    return order
+
+
+# DTensor and FSDP. Their classes are not named here, because importing them is slow.
+
+
+def local_tensor(tensor: Tensor) -> Tensor:
+    """Returns a DTensor's local shard, outside autograd, or a plain tensor as it is.
+
+    It is cheaper than `to_local`, which adds a node to the autograd graph.
+    """
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def to_local(tensor: Any) -> Any:
+    """Returns a DTensor's local shard, through which gradients flow, or anything else as it is."""
+    return tensor.to_local() if hasattr(tensor, "_local_tensor") else tensor
+
+
+def dtensor_like(parameter: Any, local: Tensor) -> Tensor:
+    """Wraps `local` in a DTensor that is sharded as `parameter` is.
+
+    Unlike `DTensor.from_local`, it never copies the memory, even if that is on the host.
+    """
+    return type(parameter)(local, parameter._spec, requires_grad=False)
+
+
+def is_dtensor_error(error: RuntimeError) -> bool:
+    """Returns whether DTensor has refused an operator.
+
+    PyTorch raises no type of its own for that, so this has to look at the message.
+    """
+    phrases = "DTensor", "Sharding propagation", "placement changes"
+    return any(phrase in str(error) for phrase in phrases)
+
+
+def fsdp_lazy_init(root: Any) -> None:
+    """Runs FSDP's lazy set-up now. It may move each shard to new memory, padded or pinned."""
+    root._get_fsdp_state()._lazy_init()
+
+
 def reduce_unused_parameters(unit: Any) -> None:
-    """Has an FSDP unit reduce zeros for parameters that got no gradient on this rank."""
+    """Makes an FSDP unit reduce zeros for the parameters that got no gradient on this rank."""
     if hasattr(unit, "set_reduce_scatter_unused_params"):
         unit.set_reduce_scatter_unused_params(True, recurse=False)
     else:
@@ -193,126 +400,41 @@ def reduce_unused_parameters(unit: Any) -> None:
 
 
 def fill_unused_gradients(unit: Any) -> None:
-    """What `set_reduce_scatter_unused_params` does from torch 2.13 on."""
+    """Does what `set_reduce_scatter_unused_params` does, for versions of torch before 2.13."""
     group = unit._get_fsdp_state()._fsdp_param_group
     if group is None:
         return
     post_backward = group.post_backward
 
-    def fill_then_reduce(*unused: Any) -> None:
-        for state in group.fsdp_params:
-            whole: Any = getattr(state, "_unsharded_param", None)
-            is_unused = whole is not None and whole.requires_grad and whole.grad is None
-            if is_unused and group.reduce_grads:
-                whole.grad = torch.zeros_like(whole)
-        post_backward(*unused)
+    def fill_then_reduce(*args: object) -> None:
+        for fsdp_param in group.fsdp_params:
+            unsharded = getattr(fsdp_param, "_unsharded_param", None)
+            if unsharded is None or not group.reduce_grads:
+                continue
+            if unsharded.requires_grad and unsharded.grad is None:
+                unsharded.grad = torch.zeros_like(unsharded)
+        post_backward(*args)
 
     group.post_backward = fill_then_reduce
 
 
-def supports_found_inf(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether its kernel reads the optimizer's `found_inf`, and then leaves everything alone."""
-    return getattr(optimizer, "_step_supports_amp_scaling", False)
+# Data loading
 
 
-def mark_supports_found_inf(optimizer: torch.optim.Optimizer) -> None:
-    vars(optimizer)["_step_supports_amp_scaling"] = True
+def shutdown_dataloader_workers(iterator: Any, timeout: float) -> None:
+    """Shuts down a `DataLoader`'s iterator, and kills any worker that outlasts the timeout."""
+    # PyTorch would otherwise raise an error for each worker that is killed.
+    if getattr(iterator, "_worker_pids_set", False):
+        signal_handling._remove_worker_pids(id(iterator))
+        iterator._worker_pids_set = False
 
+    def kill_workers() -> None:
+        for worker in iterator._workers:
+            worker.kill()
 
-def fsdp_lazy_init(root: Any) -> None:
-    """Runs FSDP's lazy set-up now. It may move each shard to new, padded or pinned, memory."""
-    root._get_fsdp_state()._lazy_init()
-
-
-_collectives = torch.ops._c10d_functional
-
-
-def all_reduce(x: Tensor, group: str) -> Tensor:
-    return _collectives.wait_tensor(_collectives.all_reduce(x, "sum", group))
-
-
-def all_gather(x: Tensor, size: int, group: str) -> Tensor:
-    return _collectives.wait_tensor(_collectives.all_gather_into_tensor(x, size, group))
-
-
-def reduce_scatter(x: Tensor, size: int, group: str) -> Tensor:
-    return _collectives.wait_tensor(_collectives.reduce_scatter_tensor(x, "sum", size, group))
-
-
-def all_to_all(x: Tensor, sent: list[int], received: list[int], group: str) -> Tensor:
-    return _collectives.wait_tensor(_collectives.all_to_all_single(x, received, sent, group))
-
-
-def has_grouped_matmul(weights: Tensor, dtype: torch.dtype) -> bool:
-    """The kernel needs rows of whole 16-byte words, and has no fp64."""
-    aligned = all(size * dtype.itemsize % 16 == 0 for size in weights.shape[1:])
-    if weights.is_cuda:
-        is_ampere = torch.cuda.get_device_capability(weights.device) >= (8, 0)
-        return aligned and dtype == torch.bfloat16 and is_ampere
-    return aligned and weights.is_cpu and dtype in (torch.float32, torch.bfloat16)
-
-
-def pipeline_order(name: str, ranks: int, per_rank: int, count: int) -> dict[int, list[Any]]:
-    """Each rank's (kind, stage, micro-batch) under a schedule of torch.distributed.pipelining."""
-    from torch.distributed import pipelining
-
-    facts = {"num_stages": ranks * per_rank, "group_size": ranks, "group_rank": 0, "submod": None}
-    stand_ins = [types.SimpleNamespace(**facts) for _ in range(per_rank)]
-    order = getattr(pipelining, name)(stand_ins, count).pipeline_order
-    letters = {"FORWARD": "F", "FULL_BACKWARD": "B", "BACKWARD_INPUT": "I", "BACKWARD_WEIGHT": "W"}
-    return {
-        rank: [
-            (letters[part.computation_type.name], part.stage_index, part.microbatch_index)
-            for action in filter(None, actions)
-            for part in action.sub_actions or [action]
-        ]
-        for rank, actions in order.items()
-    }
-
-
-def shutdown_dataloader_workers(batches: Any, patience: float) -> None:
-    """Shuts a `DataLoader`'s iterator down, and kills the workers that have not ended in time."""
-    if getattr(batches, "_worker_pids_set", False):  # Or their deaths would be raised as errors.
-        signal_handling._remove_worker_pids(id(batches))
-        batches._worker_pids_set = False
-    timer = threading.Timer(patience, lambda: [worker.kill() for worker in batches._workers])
+    timer = threading.Timer(timeout, kill_workers)
     timer.start()
     try:
-        batches._shutdown_workers()
+        iterator._shutdown_workers()
     finally:
         timer.cancel()
-
-
-to_copy = torch.ops.aten._to_copy
-local_scalar_dense = torch.ops.aten._local_scalar_dense
-no_torch_function: Any = torch._C._disabled_torch_function_impl
-
-
-def make_wrapper_subclass(kind: Any, shape: torch.Size, dtype: torch.dtype) -> Any:
-    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=torch.device("cpu"))
-
-
-def transformers_init_weights(model: Any) -> Callable[[nn.Module], None]:
-    """Returns what a `transformers` model initialises each of its modules with."""
-    return model._init_weights
-
-
-def transformers_keys_ignored_on_save(model: Any) -> set[str]:
-    """Returns the weights of a `transformers` model that `save_pretrained` leaves out."""
-    return set(model._keys_to_ignore_on_save or ())
-
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def assume_constant_result(function: Function) -> Function:
-    """This is `torch.compiler.assume_constant_result`, which would import the compiler at once."""
-    vars(function)["_dynamo_marked_constant"] = True
-    return function
-
-
-def compile_backward_eagerly() -> contextlib.AbstractContextManager[Any]:
-    """A backward kernel that cannot be built then fails early, while there is another way."""
-    from torch._functorch import config
-
-    return config.patch(force_non_lazy_backward_lowering=True)

@@ -1,6 +1,7 @@
-"""The private PyTorch names for standing in for a CPU kernel.
+"""The private PyTorch names behind the shortcuts in `oarlock.cpu`.
 
-The private PyTorch names for calling fused Adam's kernel directly.
+They serve to replace or intercept an operator's CPU kernel, to read the arguments of a collective
+operator, and to call fused Adam's kernel directly.
 """
 
 import contextlib
@@ -9,131 +10,175 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, cast
+from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
+from torch._C import DispatchKey, DispatchKeySet
+from torch._ops import OpOverload
 
 from oarlock.compat import disable_dynamo, without_dynamo_wrappers
 
+Kernel = Callable[..., object]
+"""A Python function that the dispatcher calls with its key set and the operator's arguments."""
+Boxed = torch.ScriptObject
+"""A C++ object, such as a `ReduceOp` or a `Work`, in the form in which operators pass it."""
+GroupArgument = dist.ProcessGroup | Boxed | str
+"""The ways in which a collective operator may be given its process group."""
+
 COLLECTIVES = {
-    "sum_in_place": "c10d::allreduce_",
-    "gather_to_list": "c10d::allgather_",
-    "gather_into": "c10d::_allgather_base_",
-    "scatter_into": "c10d::_reduce_scatter_base_",
-    "summed": "_c10d_functional::all_reduce",
-    "summed_in_place": "_c10d_functional::all_reduce_",
-    "gathered": "_c10d_functional::all_gather_into_tensor",
-    "scattered": "_c10d_functional::reduce_scatter_tensor",
-    "exchanged": "_c10d_functional::all_to_all_single",
+    "all_reduce": "c10d::allreduce_",
+    "all_gather": "c10d::allgather_",
+    "all_gather_into_tensor": "c10d::_allgather_base_",
+    "reduce_scatter_tensor": "c10d::_reduce_scatter_base_",
+    "functional_all_reduce": "_c10d_functional::all_reduce",
+    "functional_all_reduce_": "_c10d_functional::all_reduce_",
+    "functional_all_gather": "_c10d_functional::all_gather_into_tensor",
+    "functional_reduce_scatter": "_c10d_functional::reduce_scatter_tensor",
+    "functional_all_to_all": "_c10d_functional::all_to_all_single",
 }
+"""Maps each handler of `cpu.collective_routing.CollectiveRouter` to the operator that it takes."""
+
+
+class BoxedKernel(Protocol):
+    """A kernel that is registered with the dispatcher, as `torch.library.get_kernel` returns it."""
+
+    def call_boxed(self, keyset: Any, /, *args: Any, **kwargs: Any) -> object: ...
 
 
 @contextlib.contextmanager
-def _registered(kernels: Mapping[str, Callable[..., Any]], key: str) -> Iterator[None]:
-    """Over whatever is there, which may be another run's."""
+def _register_kernels(kernels: Mapping[str, Kernel], dispatch_key: str) -> Iterator[None]:
+    """Registers kernels for the length of the block, over any others, even another run's."""
     with contextlib.ExitStack() as stack:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered")
             for operator, kernel in kernels.items():
-                space, name = operator.split("::")
-                library = stack.enter_context(torch.library._scoped_library(space, "IMPL"))
-                library.impl(name, kernel, key, with_keyset=True, allow_override=True)
+                namespace, name = operator.split("::")
+                library = stack.enter_context(torch.library._scoped_library(namespace, "IMPL"))
+                library.impl(name, kernel, dispatch_key, with_keyset=True, allow_override=True)
         yield
 
 
 def replace_cpu_kernels(
-    makers: Mapping[str, Callable[[Any], Any]],
+    factories: Mapping[str, Callable[[BoxedKernel], Kernel]],
 ) -> AbstractContextManager[None]:
-    """For each `namespace::operator`, a function of its kernel that makes the one to use."""
-    made = {name: make(torch.library.get_kernel(name, "CPU")) for name, make in makers.items()}
-    return _registered(made, "CPU")
+    """Returns a context in which some operators have other CPU kernels.
+
+    Args:
+        factories: For each `namespace::operator`, a function that takes the current kernel and
+            returns its replacement.
+    """
+    kernels = {
+        name: factory(torch.library.get_kernel(name, "CPU")) for name, factory in factories.items()
+    }
+    return _register_kernels(kernels, "CPU")
 
 
 def intercept_cpu_operators(
-    routes: Mapping[str, Callable[..., Any]],
+    handlers: Mapping[str, Callable[..., object]],
 ) -> AbstractContextManager[None]:
-    """Each `namespace::operator` first offers a call to its function, which may return None.
+    """Returns a context in which some operators offer their calls on the CPU to handlers first.
 
-    It stands before the CPU's kernel and not in its place, because a replaced kernel can be called
-    only with Python's lock held, and gloo then deadlocks with its own threads.
+    A handler stands in front of the CPU kernel and does not replace it. A replaced kernel can be
+    called only with the GIL held, and gloo then deadlocks with its own threads.
+
+    Args:
+        handlers: For each `namespace::operator`, a function of the operator's arguments. It returns
+            the operator's result, or None to pass the call on to the kernel.
     """
-    keys = torch._C.DispatchKey
-    below = torch._C._dispatch_keyset_full_after(keys.BackendSelect)
+    later_keys = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
 
-    def kernel(route: Any, operator: Any, given: Any, *args: Any, **kwargs: Any) -> Any:
-        left = given & below
-        result = route(*args, **kwargs) if left.highestPriorityTypeId() == keys.CPU else None
-        return operator.redispatch(left, *args, **kwargs) if result is None else result
+    def dispatch(
+        handler: Callable[..., object],
+        operator: OpOverload,
+        keys: DispatchKeySet,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        remaining = keys & later_keys
+        if remaining.highestPriorityTypeId() == DispatchKey.CPU:
+            result = handler(*args, **kwargs)
+            if result is not None:
+                return result
+        return operator.redispatch(remaining, *args, **kwargs)
 
-    hidden = disable_dynamo(kernel)
+    untraced_dispatch = disable_dynamo(dispatch)
 
-    def entry(*args: Any, **kwargs: Any) -> Any:
-        # After a graph break the compiler would trace it. Hiding it imports the compiler.
-        return (hidden if "torch._dynamo" in sys.modules else kernel)(*args, **kwargs)
+    def kernel(*args: Any, **kwargs: Any) -> object:
+        # After a graph break the compiler would trace `dispatch`. But the wrapper that prevents
+        # this imports the compiler, so it is used only once something else has done so.
+        if "torch._dynamo" in sys.modules:
+            return untraced_dispatch(*args, **kwargs)
+        return dispatch(*args, **kwargs)
 
-    def made(name: str) -> Callable[..., Any]:
-        operator = functools.reduce(getattr, name.split("::"), torch.ops)
-        return functools.partial(entry, routes[name], cast(Any, operator).default)
-
-    return _registered({name: made(name) for name in routes}, "BackendSelect")
-
-
-def group_of(given: Any) -> Any:
-    """The process group that an operator was given, boxed or by name."""
-    if isinstance(given, str):
-        return torch.distributed.distributed_c10d._resolve_process_group(given)  # type: ignore[arg-type]
-    is_boxed = isinstance(given, torch.ScriptObject)
-    return torch.distributed.ProcessGroup.unbox(given) if is_boxed else given
-
-
-def number_of_reduction(boxed: Any) -> int:
-    """That of a `ReduceOp`, or -1 if this version of PyTorch does not tell."""
-    try:
-        return boxed.op()
-    except AttributeError:
-        return -1
+    kernels = {}
+    for qualified_name, handler in handlers.items():
+        namespace, name = qualified_name.split("::")
+        operator = getattr(getattr(torch.ops, namespace), name).default
+        kernels[qualified_name] = functools.partial(kernel, handler, operator)
+    return _register_kernels(kernels, "BackendSelect")
 
 
-def finished_work() -> Any:
+def unbox_group(group: GroupArgument) -> dist.ProcessGroup:
+    """Returns the process group that a collective operator was given."""
+    if isinstance(group, str):
+        return dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+    if isinstance(group, Boxed):
+        return dist.ProcessGroup.unbox(group)
+    return group
+
+
+def reduce_op_number(op: Boxed) -> int:
+    """Returns the number of a boxed `ReduceOp`, or -1 if this version of PyTorch hides it."""
+    read_number = getattr(op, "op", None)
+    return -1 if read_number is None else read_number()
+
+
+def finished_work() -> Boxed:
+    """Returns a boxed `Work` that is complete already, for a blocking collective to return."""
     return torch._C._distributed_c10d.FakeWork().boxed()
 
 
-_ADAM_STATE = ("exp_avg", "exp_avg_sq", "step")
-
-
 def make_direct_adam_step(optimizer: torch.optim.Optimizer) -> Callable[[], bool] | None:
-    """Calls fused Adam's CPU kernel without the Python around it, which a small model notices.
+    """Returns a faster `step` for fused Adam or AdamW on a CPU, or None for any other optimizer.
 
-    It says whether it could. A parameter's first step, which makes its state, is the optimizer's.
+    The function calls the fused kernel without the Python that PyTorch has around it, whose cost a
+    small model notices. It does nothing and returns False if step hooks are registered, or if a
+    parameter has no state yet. The caller then has to use the optimizer's own `step`.
     """
-    kinds = torch.optim.Adam, torch.optim.AdamW
-    if type(optimizer) not in (*kinds, *map(without_dynamo_wrappers, kinds)) or not all(
-        group["fused"]
-        and not group["amsgrad"]
-        and all(p.is_cpu and p.dtype == group["params"][0].dtype for p in group["params"])
-        for group in optimizer.param_groups
-    ):
+    if not _is_fused_cpu_adam(optimizer):
         return None
-    common = vars(sys.modules["torch.optim.optimizer"])
-    hooks = [common[f"_global_optimizer_{when}_hooks"] for when in ("pre", "post")]
-    hooks += [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+    optimizer_globals = vars(sys.modules["torch.optim.optimizer"])
+    hook_dicts = [
+        optimizer_globals["_global_optimizer_pre_hooks"],
+        optimizer_globals["_global_optimizer_post_hooks"],
+        optimizer._optimizer_step_pre_hooks,
+        optimizer._optimizer_step_post_hooks,
+    ]
     one = torch.ones((), dtype=torch.float32, device="cpu")
 
     def step() -> bool:
-        if any(hooks):
+        if any(hook_dicts):
             return False
         groups = optimizer.param_groups
-        used = [[p for p in group["params"] if p.grad is not None] for group in groups]
-        states = [[optimizer.state.get(p, {}) for p in tensors] for tensors in used]
-        if not all(map(all, states)):
+        group_params = [[p for p in group["params"] if p.grad is not None] for group in groups]
+        group_states = [[optimizer.state.get(p, {}) for p in params] for params in group_params]
+        if not all(map(all, group_states)):
             return False
-        for group, tensors, theirs in zip(groups, used, states, strict=True):
-            if not tensors:
+        for group, params, states in zip(groups, group_params, group_states, strict=True):
+            if not params:
                 continue
-            means, squares, steps = ([s[n] for s in theirs] for n in _ADAM_STATE)
-            torch._foreach_add_(steps, [one] * len(steps))  # Thrice as fast as a number.
-            (torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_)(
-                *(tensors, [p.grad for p in tensors], means, squares, [], steps),
+            steps = [state["step"] for state in states]
+            # Adding a list of tensors is three times as fast as adding a number.
+            torch._foreach_add_(steps, [one] * len(steps))
+            kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+            kernel(
+                params,
+                [p.grad for p in params],
+                [state["exp_avg"] for state in states],
+                [state["exp_avg_sq"] for state in states],
+                [],
+                steps,
                 lr=float(group["lr"]),
                 beta1=float(group["betas"][0]),
                 beta2=float(group["betas"][1]),
@@ -145,3 +190,17 @@ def make_direct_adam_step(optimizer: torch.optim.Optimizer) -> Callable[[], bool
         return True
 
     return step
+
+
+def _is_fused_cpu_adam(optimizer: torch.optim.Optimizer) -> bool:
+    """Returns whether one call of PyTorch's fused CPU kernel can update each parameter group."""
+    classes = torch.optim.Adam, torch.optim.AdamW
+    if type(optimizer) not in (*classes, *map(without_dynamo_wrappers, classes)):
+        return False
+    for group in optimizer.param_groups:
+        if not group["fused"] or group["amsgrad"]:
+            return False
+        params = group["params"]
+        if not all(p.is_cpu and p.dtype == params[0].dtype for p in params):
+            return False
+    return True

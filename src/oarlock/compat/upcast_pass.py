@@ -1,6 +1,8 @@
-"""The private PyTorch names with which compiled code widens its 16-bit products itself.
+"""A pass for `torch.compile` that computes 16-bit matrix products in fp32 on a CPU.
 
-The compiler then fuses the casts into the kernels around each product. See `cpu/widening.py`.
+It does for compiled code what `cpu.upcast` does for eager kernels, and that module gives the
+reason. With the casts in the graph, the compiler fuses them into the kernels around each product.
+Importing this module imports the compiler.
 """
 
 import functools
@@ -11,44 +13,61 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_file
 from torch.fx import Graph, Node, map_arg
 
 _aten = torch.ops.aten
-_PRODUCTS = [getattr(_aten, name).default for name in ("mm", "addmm", "bmm", "baddbmm")]
-_VIEWS = {view.default: view.default for view in (_aten.permute, _aten.expand, _aten.reshape)}
-_VIEWS[_aten.view.default] = _aten.reshape.default  # A cast may have other strides.
+_MATMULS = [getattr(_aten, name).default for name in ("mm", "addmm", "bmm", "baddbmm")]
+# Maps each view operator to the one that repeats it on the upcast tensor.
+_VIEWS = {
+    _aten.permute.default: _aten.permute.default,
+    _aten.expand.default: _aten.expand.default,
+    _aten.reshape.default: _aten.reshape.default,
+    _aten.view.default: _aten.reshape.default,  # The result of a cast may have other strides.
+}
 _CAST = torch.ops.prims.convert_element_type.default
 
 
-class _Widening(CustomGraphPass):
+class _UpcastPass(CustomGraphPass):
+    """Rewrites each product in one of the dtypes as casts to fp32, a product and a cast back."""
+
     def __init__(self, dtypes: list[torch.dtype]) -> None:
         self._dtypes = dtypes
 
     def uuid(self) -> bytes:
+        """Identifies the pass in the keys of the compiler's cache."""
         return get_hash_for_files((__file__,), str(self._dtypes))
 
     def __call__(self, graph: Graph) -> None:
-        def call(operator: Any, *args: Any, **kwargs: Any) -> Node:
+        def add_node(operator: Any, *args: Any, **kwargs: Any) -> Node:
+            """Inserts a call, with the fake result that later passes expect a node to have."""
             node = graph.call_function(operator, args, kwargs)
-            values, named = map_arg((args, kwargs), lambda given: given.meta["val"])
-            with values[0].fake_mode:
-                node.meta["val"] = operator(*values, **named)
+            fake_args, fake_kwargs = map_arg((args, kwargs), lambda arg: arg.meta["val"])
+            with fake_args[0].fake_mode:
+                node.meta["val"] = operator(*fake_args, **fake_kwargs)
             return node
 
         @functools.cache
-        def wide(node: Any) -> Node:
-            """Before any transpose, so that a gradient is cast once for both its products."""
+        def upcast(node: Any) -> Node:
+            """Casts ahead of any transpose, so that both products of a gradient share one cast."""
             if node.target in _VIEWS:
-                return call(_VIEWS[node.target], wide(node.args[0]), *node.args[1:], **node.kwargs)
-            return call(_CAST, node, torch.float32)
+                base = upcast(node.args[0])
+                return add_node(_VIEWS[node.target], base, *node.args[1:], **node.kwargs)
+            return add_node(_CAST, node, torch.float32)
 
-        for node in [node for node in graph.nodes if node.target in _PRODUCTS]:
-            if (result := node.meta["val"]).is_cpu and result.dtype in self._dtypes:
+        matmuls = [node for node in graph.nodes if node.target in _MATMULS]
+        for node in matmuls:
+            result = node.meta["val"]
+            if result.is_cpu and result.dtype in self._dtypes:
                 with graph.inserting_before(node):
-                    product = call(node.target, *map(wide, node.args), **node.kwargs)
-                    node.replace_all_uses_with(call(_CAST, product, result.dtype))
+                    product = add_node(node.target, *map(upcast, node.args), **node.kwargs)
+                    node.replace_all_uses_with(add_node(_CAST, product, result.dtype))
                 graph.erase_node(node)
 
 
 def compiler_options(dtypes: list[torch.dtype]) -> dict[str, Any]:
-    if torch.__version__ < "2.13":  # It would drop the rounding, so the kernels do the widening.
+    """Returns the `options` for `torch.compile` that upcast the products in these dtypes."""
+    if torch.__version__ < "2.13":
+        # These versions would drop the rounding, so the upcast is left to `cpu.upcast`'s kernels.
         return {}
-    # Without the second it would drop each cast to 16 bits and back, and so compute in fp32.
-    return {"post_grad_custom_pre_pass": _Widening(dtypes), "emulate_precision_casts": True}
+    return {
+        "post_grad_custom_pre_pass": _UpcastPass(dtypes),
+        # Without this the compiler would drop each cast to 16 bits and back, and compute in fp32.
+        "emulate_precision_casts": True,
+    }

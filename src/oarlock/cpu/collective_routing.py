@@ -1,6 +1,8 @@
-"""Takes calls to PyTorch's collective operators, so that the callers' code is that for a GPU.
+"""Routes PyTorch's collective operators on CPU tensors to `cpu.shared_memory`.
 
-Left to gloo are calls that do not block, those of other threads, and groups that span hosts.
+The calls are intercepted in PyTorch's dispatcher, so FSDP, DTensor and Oarlock's own code run
+exactly as they do on a GPU. gloo still handles asynchronous calls, calls from other threads, groups
+that span hosts, and reductions other than sum, max and min.
 """
 
 import contextlib
@@ -8,157 +10,239 @@ import functools
 import sys
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from oarlock.compat import cpu_kernels
+from oarlock.compat.cpu_kernels import Boxed, GroupArgument
 from oarlock.cpu import shared_memory
-from oarlock.cpu.shared_memory import Combine, SharedMemoryCommunicator, open_communicator
+from oarlock.cpu.shared_memory import AllGatherObject, ReduceFn, SharedMemoryCommunicator
 
-_COMBINE: dict[str, Combine] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
-_BY_NUMBER = {int(getattr(dist.ReduceOp, name.upper())): how for name, how in _COMBINE.items()}
+_REDUCTIONS: dict[str, ReduceFn] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+_REDUCTIONS_BY_NUMBER = {
+    int(getattr(dist.ReduceOp, name.upper())): reduce for name, reduce in _REDUCTIONS.items()
+}
 
 
-def _combination(how: Any) -> Combine | None:
-    """An operator is given its reduction by name, or boxed."""
-    if isinstance(how, str):
-        return _COMBINE.get(how)
-    return _BY_NUMBER.get(cpu_kernels.number_of_reduction(how))
+@contextlib.contextmanager
+def route_through_shared_memory(
+    all_gather_object: AllGatherObject, timeout: float, spins: bool
+) -> Iterator["CollectiveRouter | None"]:
+    """Routes collectives through shared memory within the block, which all ranks enter together.
+
+    It yields the router, or None on any system but Linux.
+
+    Args:
+        all_gather_object: The collective by which a group's ranks set their shared memory up.
+        timeout: The seconds that a collective waits for another rank before it raises.
+        spins: Whether a rank busy-waits briefly before it sleeps, which needs a core for each rank.
+    """
+    if sys.platform != "linux":
+        yield None
+        return
+    router = CollectiveRouter(all_gather_object, timeout, spins)
+    handlers = {
+        operator: getattr(router, method) for method, operator in cpu_kernels.COLLECTIVES.items()
+    }
+    with cpu_kernels.intercept_cpu_operators(handlers):
+        try:
+            yield router
+        except GeneratorExit:
+            router.close()
+            raise
+        # After an error the files stay open. Otherwise the other ranks would fail for want of this
+        # one before it had reported the cause.
+        router.close()
+
+
+class CollectiveRouter:
+    """Has a handler for each operator in `cpu_kernels.COLLECTIVES`, and a communicator per group.
+
+    A handler takes its operator's arguments and returns its results, or returns None to leave the
+    call to gloo. That choice depends only on facts that all ranks of the group have in common.
+    """
+
+    def __init__(self, all_gather_object: AllGatherObject, timeout: float, spins: bool) -> None:
+        self._open = functools.partial(
+            shared_memory.open_communicator,
+            all_gather_object=all_gather_object,
+            timeout=timeout,
+            spins=spins,
+        )
+        self._communicators: dict[dist.ProcessGroup, SharedMemoryCommunicator | None] = {}
+        self._thread = threading.get_ident()
+        self._finished_work = cpu_kernels.finished_work()
+
+    def communicator_for(self, group: dist.ProcessGroup) -> SharedMemoryCommunicator | None:
+        """Returns the group's communicator, or None if its collectives are left to gloo.
+
+        The first call for a group opens the communicator, so all its ranks must make that together.
+        """
+        if threading.get_ident() != self._thread:
+            return None
+        if group not in self._communicators:
+            # Opening runs collectives on this group, and the None leaves those to gloo.
+            self._communicators[group] = None
+            if group.size() > 1:
+                self._communicators[group] = self._open(group)
+        return self._communicators[group]
+
+    def close(self) -> None:
+        """Closes every communicator."""
+        for comm in self._communicators.values():
+            if comm is not None:
+                comm.close()
+
+    def _communicator_for_call(
+        self, group: GroupArgument, is_async: bool = False
+    ) -> SharedMemoryCommunicator | None:
+        return None if is_async else self.communicator_for(cpu_kernels.unbox_group(group))
+
+    # The operators behind `torch.distributed`, which write to their arguments and return a `Work`.
+
+    def all_reduce(
+        self,
+        tensors: list[Tensor],
+        group: GroupArgument,
+        op: Boxed | str,
+        sparse_indices: Tensor | None,
+        is_async: bool = True,
+        *_: object,
+    ) -> tuple[list[Tensor], Boxed] | None:
+        """Handles `dist.all_reduce`."""
+        reduce = _reduce_fn(op)
+        if len(tensors) > 1 or reduce is None:
+            return None
+        comm = self._communicator_for_call(group, is_async)
+        if comm is None:
+            return None
+        with _writable_flat(tensors[0]) as flat:
+            shared_memory.all_reduce(comm, flat, reduce)
+        return tensors, self._finished_work
+
+    def all_gather(
+        self,
+        outputs: list[list[Tensor]],
+        inputs: list[Tensor],
+        group: GroupArgument,
+        is_async: bool = True,
+        *_: object,
+    ) -> tuple[list[list[Tensor]], Boxed] | None:
+        """Handles `dist.all_gather`."""
+        if len(inputs) > 1:
+            return None
+        comm = self._communicator_for_call(group, is_async)
+        if comm is None:
+            return None
+        with contextlib.ExitStack() as stack:
+            targets = [stack.enter_context(_writable_flat(out)) for out in outputs[0]]
+            shared_memory.all_gather(comm, targets, _flat(inputs[0]))
+        return outputs, self._finished_work
+
+    def all_gather_into_tensor(
+        self, out: Tensor, shard: Tensor, group: GroupArgument, is_async: bool = True, *_: object
+    ) -> tuple[Tensor, Boxed] | None:
+        """Handles `dist.all_gather_into_tensor`."""
+        comm = self._communicator_for_call(group, is_async)
+        if comm is None:
+            return None
+        with _writable_flat(out) as flat:
+            targets = flat.view(comm.size, shard.numel()).unbind()
+            shared_memory.all_gather(comm, targets, _flat(shard))
+        return out, self._finished_work
+
+    def reduce_scatter_tensor(
+        self,
+        out: Tensor,
+        full: Tensor,
+        group: GroupArgument,
+        op: Boxed | str,
+        is_async: bool = True,
+        *_: object,
+    ) -> tuple[Tensor, Boxed] | None:
+        """Handles `dist.reduce_scatter_tensor`."""
+        reduce = _reduce_fn(op)
+        if reduce is None:
+            return None
+        comm = self._communicator_for_call(group, is_async)
+        if comm is None:
+            return None
+        with _writable_flat(out) as flat:
+            shared_memory.reduce_scatter(comm, flat, _flat(full), reduce)
+        return out, self._finished_work
+
+    # The functional collectives, which return their result. DTensor and compiled code use them.
+
+    def functional_all_reduce(self, tensor: Tensor, op: str, group: GroupArgument) -> Tensor | None:
+        """Returns the reduction in a new tensor."""
+        if op not in _REDUCTIONS or self._communicator_for_call(group) is None:
+            return None
+        copy = tensor.clone(memory_format=torch.contiguous_format)
+        return self.functional_all_reduce_(copy, op, group)
+
+    def functional_all_reduce_(
+        self, tensor: Tensor, op: str, group: GroupArgument
+    ) -> Tensor | None:
+        """Reduces the tensor in place, and returns it."""
+        handled = self.all_reduce([tensor], group, op, sparse_indices=None, is_async=False)
+        return tensor if handled else None
+
+    def functional_all_gather(
+        self, shard: Tensor, size: int, group: GroupArgument
+    ) -> Tensor | None:
+        """Returns all ranks' tensors, concatenated along the first dimension."""
+        if shard.ndim == 0:
+            return None
+        out = shard.new_empty(size * len(shard), *shard.shape[1:])
+        handled = self.all_gather_into_tensor(out, shard, group, is_async=False)
+        return out if handled else None
+
+    def functional_reduce_scatter(
+        self, full: Tensor, op: str, size: int, group: GroupArgument
+    ) -> Tensor | None:
+        """Returns this rank's chunk of the reduction, along the first dimension."""
+        out = full.new_empty(len(full) // size, *full.shape[1:])
+        handled = self.reduce_scatter_tensor(out, full, group, op, is_async=False)
+        return out if handled else None
+
+    def functional_all_to_all(
+        self, rows: Tensor, received: list[int], sent: list[int], group: GroupArgument
+    ) -> Tensor | None:
+        """Returns the rows that the ranks send to this one."""
+        comm = self._communicator_for_call(group)
+        if comm is None:
+            return None
+        out = rows.new_empty(sum(received), *rows.shape[1:])
+        shared_memory.all_to_all(comm, out, rows.data.contiguous(), received, sent)
+        return out
+
+
+def _reduce_fn(op: Boxed | str) -> ReduceFn | None:
+    """Returns the function for a reduction's name or boxed `ReduceOp`, or None if there is none."""
+    if isinstance(op, str):
+        return _REDUCTIONS.get(op)
+    return _REDUCTIONS_BY_NUMBER.get(cpu_kernels.reduce_op_number(op))
 
 
 def _flat(tensor: Tensor) -> Tensor:
-    """Like gloo's, writes to it are hidden from autograd, on which FSDP relies."""
+    """Returns the tensor as a vector, which is a copy only if the tensor is not contiguous.
+
+    Writes to the vector are hidden from autograd, as gloo's are. FSDP relies on that.
+    """
     return tensor.data.contiguous().view(-1)
 
 
 @contextlib.contextmanager
-def _written(tensor: Tensor) -> Iterator[Tensor]:
-    if tensor.is_inference() and not torch.is_inference_mode_enabled():  # gloo does not mind.
-        with torch.inference_mode(), _written(tensor) as flat:
+def _writable_flat(tensor: Tensor) -> Iterator[Tensor]:
+    """Yields the tensor as a vector, and makes sure that writes to the vector reach the tensor."""
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():
+        # gloo writes to an inference tensor in any mode, but PyTorch's operators do not.
+        with torch.inference_mode(), _writable_flat(tensor) as flat:
             yield flat
         return
     flat = _flat(tensor)
     yield flat
     if not tensor.is_contiguous():
         tensor.data.copy_(flat.view(tensor.shape))
-
-
-class CollectiveRouter:
-    """Each method is named for an operator, and returns None for a call that gloo should take.
-
-    That depends only on what all of a group's ranks have alike.
-    """
-
-    def __init__(self, patience: float, spins: bool) -> None:
-        self._open = functools.partial(open_communicator, patience=patience, spins=spins)
-        self._rooms: dict[dist.ProcessGroup, SharedMemoryCommunicator | None] = {}
-        self._thread = threading.get_ident()
-        self._done = cpu_kernels.finished_work()
-
-    def communicator_for(self, group: dist.ProcessGroup) -> SharedMemoryCommunicator | None:
-        """The first time, all the group's ranks ask together."""
-        if threading.get_ident() != self._thread:
-            return None
-        if group not in self._rooms:
-            self._rooms[group] = None  # They meet by way of gloo.
-            self._rooms[group] = self._open(group) if group.size() > 1 else None
-        return self._rooms[group]
-
-    def close(self) -> None:
-        for room in filter(None, self._rooms.values()):
-            room.close()
-
-    def _room(self, group: Any, is_async: bool = False) -> SharedMemoryCommunicator | None:
-        return None if is_async else self.communicator_for(cpu_kernels.group_of(group))
-
-    def sum_in_place(
-        self, tensors: list[Tensor], group: Any, how: Any, _: Any, is_async: bool = True, *__: Any
-    ) -> Any:
-        combine = _combination(how)
-        if len(tensors) > 1 or not combine or not (room := self._room(group, is_async)):
-            return None
-        with _written(tensors[0]) as flat:
-            shared_memory.all_reduce(room, flat, combine)
-        return tensors, self._done
-
-    def gather_to_list(
-        self,
-        outs: list[list[Tensor]],
-        ins: list[Tensor],
-        group: Any,
-        is_async: bool = True,
-        *_: Any,
-    ) -> Any:
-        if len(ins) > 1 or not (room := self._room(group, is_async)):
-            return None
-        with contextlib.ExitStack() as stack:
-            places = [stack.enter_context(_written(out)) for out in outs[0]]
-            shared_memory.all_gather(room, places, _flat(ins[0]))
-        return outs, self._done
-
-    def gather_into(
-        self, out: Tensor, mine: Tensor, group: Any, is_async: bool = True, *_: Any
-    ) -> Any:
-        if not (room := self._room(group, is_async)):
-            return None
-        with _written(out) as flat:
-            shared_memory.all_gather(room, flat.view(room.size, mine.numel()).unbind(), _flat(mine))
-        return out, self._done
-
-    def scatter_into(
-        self, out: Tensor, whole: Tensor, group: Any, how: Any, is_async: bool = True, *_: Any
-    ) -> Any:
-        combine = _combination(how)
-        if not combine or not (room := self._room(group, is_async)):
-            return None
-        with _written(out) as flat:
-            shared_memory.reduce_scatter(room, flat, _flat(whole), combine)
-        return out, self._done
-
-    def summed(self, mine: Tensor, how: str, group: Any) -> Tensor | None:
-        if how not in _COMBINE or not self._room(group):
-            return None
-        return self.summed_in_place(mine.clone(memory_format=torch.contiguous_format), how, group)
-
-    def summed_in_place(self, mine: Tensor, how: str, group: Any) -> Tensor | None:
-        return mine if self.sum_in_place([mine], group, how, None, False) else None
-
-    def gathered(self, mine: Tensor, size: int, group: Any) -> Tensor | None:
-        if not mine.ndim:
-            return None
-        out = mine.new_empty(size * len(mine), *mine.shape[1:])
-        return out if self.gather_into(out, mine, group, False) else None
-
-    def scattered(self, whole: Tensor, how: str, size: int, group: Any) -> Tensor | None:
-        out = whole.new_empty(len(whole) // size, *whole.shape[1:])
-        return out if self.scatter_into(out, whole, group, how, False) else None
-
-    def exchanged(
-        self, rows: Tensor, received: list[int], sent: list[int], group: Any
-    ) -> Tensor | None:
-        if not (room := self._room(group)):
-            return None
-        out = rows.new_empty(sum(received), *rows.shape[1:])
-        shared_memory.all_to_all(room, out, rows.data.contiguous(), received, sent)
-        return out
-
-
-@contextlib.contextmanager
-def route_through_shared_memory(patience: float, spins: bool) -> Iterator[CollectiveRouter | None]:
-    """All ranks enter together. With `spins` a rank first waits awake, so it needs a core."""
-    if sys.platform != "linux":
-        yield None
-        return
-    routes = CollectiveRouter(patience, spins)
-    chosen = {operator: getattr(routes, name) for name, operator in cpu_kernels.COLLECTIVES.items()}
-    with cpu_kernels.intercept_cpu_operators(chosen):
-        try:
-            yield routes
-        except GeneratorExit:
-            routes.close()
-            raise
-        # Not after an error: the others would fail for want of this rank before it has told why.
-        routes.close()

@@ -1,4 +1,4 @@
-"""The switches of `runtime.cpu`, for layers and kernels, which never see the settings."""
+"""Makes the `runtime.cpu` switches readable by layers and kernels, which never see the settings."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,15 +6,16 @@ from types import SimpleNamespace
 
 from oarlock.settings.schema import CpuConfig
 
-# Like PyTorch's own backend flags, they hold for the process while a run lasts.
 cpu_switches = SimpleNamespace(**CpuConfig().model_dump())
+"""Has an attribute for each field of `CpuConfig`. Like PyTorch's backend flags, it is global."""
 
 
 @contextlib.contextmanager
-def use_cpu_switches(chosen: CpuConfig) -> Iterator[None]:
-    before = dict(vars(cpu_switches))
-    vars(cpu_switches).update(chosen.model_dump())
+def use_cpu_switches(config: CpuConfig) -> Iterator[None]:
+    """Sets `cpu_switches` from the config, and restores the previous values afterwards."""
+    previous = dict(vars(cpu_switches))
+    vars(cpu_switches).update(config.model_dump())
     try:
         yield
     finally:
-        vars(cpu_switches).update(before)
+        vars(cpu_switches).update(previous)

@@ -1,48 +1,62 @@
-"""16-bit matrix products by way of fp32, for CPUs that have no 16-bit instructions.
+"""Computes 16-bit matrix products in fp32, on CPUs that have no 16-bit instructions.
 
-PyTorch's fallback kernels there are 3 to 70 times slower than its fp32 ones. The arithmetic is
-the same on either route: 16-bit inputs, sums in fp32, and a 16-bit result.
+PyTorch's fallback kernels on such CPUs are 3 to 70 times slower than its fp32 ones. The arithmetic
+is the same either way: the inputs are 16-bit, the sums are fp32, and the result is 16-bit.
+
+This module replaces the eager kernels. `compat.upcast_pass` does the same for compiled code.
 """
 
 import contextlib
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from oarlock import compat
 from oarlock.compat import cpu_kernels
+from oarlock.compat.cpu_kernels import BoxedKernel, Kernel
 from oarlock.cpu.switches import cpu_switches
 
-_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
+_MATMULS = ("mm", "addmm", "bmm", "baddbmm")
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
-_OTHERS = ("convolution", "convolution_backward", _ATTENTION, f"{_ATTENTION}_backward")
+_OPERATORS = (
+    *_MATMULS,
+    *(f"{name}.out" for name in _MATMULS),
+    "convolution",
+    "convolution_backward",
+    _ATTENTION,
+    f"{_ATTENTION}_backward",
+)
 
 
 def needs_upcast(dtype: torch.dtype) -> bool:
-    """For a 16-bit type."""
+    """Returns whether matrix products in this 16-bit type should run in fp32 on this CPU."""
     return cpu_switches.widen_products and not compat.cpu_has_fast_matmul(dtype)
 
 
-def _widened(name: str, dtype: torch.dtype, plain: Any) -> Callable[..., Any]:
+def upcast_matmuls(dtype: torch.dtype) -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which products, convolutions and attention in `dtype` run in fp32."""
+    return cpu_kernels.replace_cpu_kernels(
+        {f"aten::{name}": functools.partial(_upcasting_kernel, name, dtype) for name in _OPERATORS}
+    )
+
+
+def _upcasting_kernel(name: str, dtype: torch.dtype, original: BoxedKernel) -> Kernel:
+    """Returns a kernel for the operator that upcasts `dtype`, and leaves others to `original`."""
     operator = getattr(torch.ops.aten, name.removesuffix(".out"))
 
-    def widen(value: Any) -> Any:
+    def upcast(value: object) -> object:
         return value.float() if isinstance(value, Tensor) and value.dtype == dtype else value
 
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+    def kernel(dispatch_keys: object, *args: Tensor, **kwargs: Tensor) -> object:
         if args[0].dtype != dtype or args[1].dtype != dtype:
-            return plain.call_boxed(keys, *args, **kwargs)
+            return original.call_boxed(dispatch_keys, *args, **kwargs)
         out = kwargs.pop("out", None)
-        result = operator(*map(widen, args), **{n: widen(value) for n, value in kwargs.items()})
+        result = operator(*map(upcast, args), **{key: upcast(v) for key, v in kwargs.items()})
         if out is not None:
-            return (
-                out.resize_(result.shape).copy_(result)
-                if out.shape != result.shape
-                else out.copy_(result)
-            )
+            if out.shape != result.shape:
+                out.resize_(result.shape)
+            return out.copy_(result)
         if name == _ATTENTION:  # Its second result, the log of each row's sum, is always fp32.
             return result[0].to(dtype), result[1]
         if isinstance(result, Tensor):
@@ -50,10 +64,3 @@ def _widened(name: str, dtype: torch.dtype, plain: Any) -> Callable[..., Any]:
         return tuple(None if part is None else part.to(dtype) for part in result)
 
     return kernel
-
-
-def upcast_matmuls(dtype: torch.dtype) -> contextlib.AbstractContextManager[None]:
-    names = (*_PRODUCTS, *(f"{name}.out" for name in _PRODUCTS), *_OTHERS)
-    return cpu_kernels.replace_cpu_kernels(
-        {f"aten::{name}": functools.partial(_widened, name, dtype) for name in names}
-    )

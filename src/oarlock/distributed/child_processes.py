@@ -1,4 +1,8 @@
-"""Ends a child process when its parent ends, however that happens, and no sooner."""
+"""Ties the life of a child process, such as a rank or a data worker, to that of its parent.
+
+The child calls these functions itself. It then exits when its parent does, even if the parent is
+killed, and does not exit early on a signal that asks the parent to save and stop.
+"""
 
 import ctypes
 import multiprocessing
@@ -7,42 +11,50 @@ import signal
 import sys
 import threading
 
-_SECONDS_OF_GRACE = 60
+_SIGTERM_GRACE_SECONDS = 60
+_PR_SET_PDEATHSIG = 1  # From prctl.h.
 
 
 def exit_with_process(parent: int) -> bool:
-    """Whether the system will see to it, which Linux does for a direct child."""
+    """Asks the kernel to kill this process when the process with the id `parent` ends.
+
+    Returns whether the kernel will do so. Only Linux does, and only for a direct child.
+    """
     if sys.platform != "linux" or parent != os.getppid():
         return False
-    set_parent_death_signal = 1  # From prctl.h.
-    ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
-    if parent != os.getppid():
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if parent != os.getppid():  # The parent ended just before the request.
         os._exit(1)
     return True
 
 
 def exit_with_parent() -> None:
+    """Makes a `multiprocessing` child exit when its parent ends, on any operating system."""
     parent = multiprocessing.parent_process()
     assert parent is not None and parent.pid is not None
     if exit_with_process(parent.pid):
         return
 
-    def watch() -> None:
+    def wait_for_parent() -> None:
         parent.join()
         os._exit(1)
 
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=wait_for_parent, daemon=True).start()
 
 
 def ignore_stop_signals() -> None:
-    """A scheduler signals every process, but a rank needs its workers until it has saved."""
+    """Keeps a data worker alive through the signals that ask its rank to stop.
+
+    A scheduler signals every process of a job, but a rank needs its workers until it has saved.
+    SIGTERM is only put off for a minute, because a parent also uses it to end a worker that it has
+    lost track of.
+    """
     for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGHUP):
         signal.signal(number, lambda number, frame: None)
 
-    def end_later(number: int, frame: object) -> None:
-        # Not never, because that is also how a parent ends a worker that it has lost track of.
-        timer = threading.Timer(_SECONDS_OF_GRACE, os._exit, [0])
+    def exit_later(number: int, frame: object) -> None:
+        timer = threading.Timer(_SIGTERM_GRACE_SECONDS, os._exit, [0])
         timer.daemon = True
         timer.start()
 
-    signal.signal(signal.SIGTERM, end_later)
+    signal.signal(signal.SIGTERM, exit_later)

@@ -1,11 +1,14 @@
-"""Collectives inside a model. They can be compiled, and each backward is the exact adjoint.
+"""Differentiable collectives for use inside a model's `forward`. They work under `torch.compile`.
 
-So the ranks together are one differentiable program, whose objective is the sum of their losses.
-The gradient of anything that several ranks hold is then the sum of theirs, whatever the model does
-with it, and no layer has to know whether its input is replicated.
+The backward pass of each collective is its exact adjoint: `all_reduce` is its own, `all_gather` and
+`reduce_scatter` are each other's, and that of `all_to_all` is the reverse exchange. All ranks
+together thus form one differentiable program, whose objective is the sum of their losses. The
+gradient of a tensor that several ranks hold is the sum of those ranks' gradients, whatever the
+model does with the tensor, so no layer has to know whether its input is replicated.
+
+On the meta device, all but `all_to_all` return a tensor of the right shape and send nothing.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,85 +21,143 @@ from oarlock import compat
 
 @dataclass(frozen=True)
 class GroupInfo:
-    """A process group, as plain data. On the meta device only the size is needed."""
+    """Describes a process group as plain data, which can be traced, copied and pickled.
+
+    The default is a group of one rank. On the meta device only the size is needed.
+
+    Attributes:
+        size: The number of ranks in the group.
+        rank: This process's rank within the group.
+        name: The name under which PyTorch has registered the group.
+    """
 
     size: int = 1
     rank: int = 0
     name: str = ""
 
     def shard_range(self, length: int) -> range:
-        """This rank's part, as `DTensor` cuts it: the last ones may be short."""
-        most = -(-length // self.size)
-        return range(min(self.rank * most, length), min((self.rank + 1) * most, length))
+        """Returns this rank's indices when `length` items are sharded over the group.
+
+        The split is `DTensor`'s, so the last shards may be short or empty: 5 items over 4 ranks
+        give shards of 2, 2, 1 and 0.
+        """
+        full_shard = -(-length // self.size)
+        start = min(self.rank * full_shard, length)
+        stop = min((self.rank + 1) * full_shard, length)
+        return range(start, stop)
 
 
-def _sum(x: Tensor, team: GroupInfo) -> Tensor:
-    return x.clone() if x.is_meta else compat.all_reduce(x.contiguous(), team.name)
+def all_reduce(x: Tensor, group: GroupInfo) -> Tensor:
+    """Returns the sum of all ranks' tensors."""
+    return _AllReduce.apply(x, group)
 
 
-def _gather(x: Tensor, dim: int, team: GroupInfo) -> Tensor:
-    if x.is_meta:
-        return torch.cat([x] * team.size, dim)
-    stacked = compat.all_gather(x.contiguous(), team.size, team.name)
-    return torch.cat(stacked.chunk(team.size), dim) if dim else stacked
+def all_gather(x: Tensor, dim: int, group: GroupInfo) -> Tensor:
+    """Returns all ranks' tensors, which have equal shapes, concatenated along `dim`."""
+    return _AllGather.apply(x, dim % x.ndim, group)
 
 
-def _scatter(x: Tensor, dim: int, team: GroupInfo) -> Tensor:
-    if x.is_meta:
-        return x.chunk(team.size, dim)[0].clone()
-    stacked = torch.cat(x.chunk(team.size, dim)) if dim else x
-    return compat.reduce_scatter(stacked.contiguous(), team.size, team.name)
+def all_gather_uneven(x: Tensor, dim: int, length: int, group: GroupInfo) -> Tensor:
+    """Rebuilds a tensor whose `dim` was sharded by `group.shard_range(length)`.
 
-
-def _linear_map(name: str, forth: Callable[..., Tensor], back: Callable[..., Tensor]) -> Any:
-    class Collective(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, x: Tensor, how: Any, team: GroupInfo) -> Tensor:
-            ctx.how = how
-            ctx.team = team
-            return forth(x, how, team)
-
-        @staticmethod
-        def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-            return back(gradient, ctx.how, ctx.team), None, None
-
-    Collective.__name__ = name
-    return Collective
-
-
-def _exchange(x: Tensor, sizes: tuple[list[int], list[int]], team: GroupInfo) -> Tensor:
-    return compat.all_to_all(x.contiguous(), *sizes, team.name)
-
-
-_Summed = _linear_map("Summed", lambda x, _, team: _sum(x, team), lambda x, _, team: _sum(x, team))
-_Gathered = _linear_map("Gathered", _gather, _scatter)
-_Scattered = _linear_map("Scattered", _scatter, _gather)
-_Exchanged = _linear_map("Exchanged", _exchange, lambda x, sizes, t: _exchange(x, sizes[::-1], t))
-
-
-def all_reduce(x: Tensor, team: GroupInfo) -> Tensor:
-    return _Summed.apply(x, 0, team)
-
-
-def all_gather(x: Tensor, dim: int, team: GroupInfo) -> Tensor:
-    """The ranks' tensors, end to end."""
-    return _Gathered.apply(x, dim % x.ndim, team)
-
-
-def all_gather_uneven(x: Tensor, dim: int, length: int, team: GroupInfo) -> Tensor:
-    """The inverse of taking `team.share(length)`."""
+    Short shards are padded for the collective, and the padding is dropped from the result.
+    """
     dim %= x.ndim
-    if short := -(-length // team.size) - x.shape[dim]:
-        x = F.pad(x, [0, 0] * (x.ndim - 1 - dim) + [0, short])
-    whole = all_gather(x, dim, team)
-    return whole if whole.shape[dim] == length else whole.narrow(dim, 0, length).contiguous()
+    full_shard = -(-length // group.size)
+    padding = full_shard - x.shape[dim]
+    if padding:
+        x = F.pad(x, [0, 0] * (x.ndim - 1 - dim) + [0, padding])
+    gathered = all_gather(x, dim, group)
+    if gathered.shape[dim] == length:
+        return gathered
+    return gathered.narrow(dim, 0, length).contiguous()
 
 
-def reduce_scatter(x: Tensor, dim: int, team: GroupInfo) -> Tensor:
-    """This rank's part of the sum."""
-    return _Scattered.apply(x, dim % x.ndim, team)
+def reduce_scatter(x: Tensor, dim: int, group: GroupInfo) -> Tensor:
+    """Sums all ranks' tensors, and returns this rank's chunk of the sum along `dim`."""
+    return _ReduceScatter.apply(x, dim % x.ndim, group)
 
 
-def all_to_all(rows: Tensor, sent: list[int], received: list[int], team: GroupInfo) -> Tensor:
-    """All-to-all, with this many rows for and from each rank."""
-    return _Exchanged.apply(rows, (sent, received), team)
+def all_to_all(rows: Tensor, sent: list[int], received: list[int], group: GroupInfo) -> Tensor:
+    """Exchanges rows among the ranks, and returns the received ones in the order of their senders.
+
+    Args:
+        rows: The rows to send, sorted by the rank that gets them.
+        sent: The number of rows that go to each rank.
+        received: The number of rows that come from each rank.
+        group: The ranks that take part.
+    """
+    return _AllToAll.apply(rows, (sent, received), group)
+
+
+def _all_reduce(x: Tensor, group: GroupInfo) -> Tensor:
+    if x.is_meta:
+        return x.clone()
+    return compat.all_reduce(x.contiguous(), group.name)
+
+
+def _all_gather(x: Tensor, dim: int, group: GroupInfo) -> Tensor:
+    if x.is_meta:
+        return torch.cat([x] * group.size, dim)
+    # PyTorch's operator concatenates only along the first dimension.
+    stacked = compat.all_gather(x.contiguous(), group.size, group.name)
+    return torch.cat(stacked.chunk(group.size), dim) if dim else stacked
+
+
+def _reduce_scatter(x: Tensor, dim: int, group: GroupInfo) -> Tensor:
+    if x.is_meta:
+        return x.chunk(group.size, dim)[0].clone()
+    # PyTorch's operator splits only along the first dimension.
+    stacked = torch.cat(x.chunk(group.size, dim)) if dim else x
+    return compat.reduce_scatter(stacked.contiguous(), group.size, group.name)
+
+
+class _AllReduce(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: GroupInfo) -> Tensor:
+        ctx.group = group
+        return _all_reduce(x, group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _all_reduce(gradient, ctx.group), None
+
+
+class _AllGather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dim: int, group: GroupInfo) -> Tensor:
+        ctx.dim = dim
+        ctx.group = group
+        return _all_gather(x, dim, group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _reduce_scatter(gradient, ctx.dim, ctx.group), None, None
+
+
+class _ReduceScatter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dim: int, group: GroupInfo) -> Tensor:
+        ctx.dim = dim
+        ctx.group = group
+        return _reduce_scatter(x, dim, group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _all_gather(gradient, ctx.dim, ctx.group), None, None
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, counts: tuple[list[int], list[int]], group: GroupInfo
+    ) -> Tensor:
+        ctx.counts = counts
+        ctx.group = group
+        sent, received = counts
+        return compat.all_to_all(rows.contiguous(), sent, received, group.name)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        sent, received = ctx.counts
+        return compat.all_to_all(gradient.contiguous(), received, sent, ctx.group.name), None, None

@@ -1,15 +1,12 @@
-"""Chooses this rank's device, and sets the process up for it.
+"""Chooses this rank's device, and applies the run's process-wide PyTorch settings.
 
-Sets whether fp32 products may be rounded to TF32, whichever way the program had set that.
-
-PyTorch has an older and a newer set of switches, and raises when an older one is read while the two
-disagree. Libraries read both, so within a run they agree.
+Those settings are the number of threads, TF32, determinism and the CPU shortcuts of `runtime.cpu`.
 """
 
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -22,28 +19,35 @@ from oarlock.errors import InputError
 from oarlock.settings import Settings
 
 COMPUTE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+"""The 16-bit types of mixed precision, by their names in the settings."""
 DTYPES = {**COMPUTE_DTYPES, "fp32": torch.float32, "fp64": torch.float64}
 
 
 def device_type(choice: str) -> str:
-    """With `auto`, the accelerator if it has collectives of its own (CUDA has NCCL), else CPU."""
+    """Returns the device type that the setting `runtime.device` selects, such as "cuda".
+
+    With `auto`, that is the accelerator if it has a collective backend of its own, as CUDA has
+    NCCL. Otherwise it is the CPU.
+    """
     if choice == "cpu":
         return choice
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    found = accelerator.type if accelerator else "cpu"
-    if dist.Backend.default_device_backend_map.get(found, "gloo") == "gloo":
-        found = "cpu"
-    if choice not in ("auto", found):
-        choices = ", ".join(dict.fromkeys(["auto", "cpu", found]))
+    available = accelerator.type if accelerator else "cpu"
+    if dist.Backend.default_device_backend_map.get(available, "gloo") == "gloo":
+        available = "cpu"
+    if choice not in ("auto", available):
+        choices = ", ".join(dict.fromkeys(["auto", "cpu", available]))
         raise InputError(f"runtime.device: '{choice}' is not available. Choose from: {choices}.")
-    return found
+    return available
 
 
 def device_count(choice: str) -> int:
+    """Returns how many devices of the chosen type this host has. The CPU counts as one."""
     return 1 if device_type(choice) == "cpu" else torch.accelerator.device_count()
 
 
 def select_device(choice: str) -> torch.device:
+    """Returns this rank's device, chosen by its local rank, and makes it the current device."""
     kind = device_type(choice)
     if kind == "cpu":
         return torch.device(kind)
@@ -61,42 +65,48 @@ def select_device(choice: str) -> torch.device:
 
 
 def has_bf16(device: torch.device) -> bool:
-    """Whether it is a GPU with instructions for bf16, on which `precision: auto` chooses that."""
+    """Returns whether the device is a GPU with native bf16, which `precision: auto` then picks."""
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def local_world_size() -> int:
+    """Returns the number of ranks on this host."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def cores_per_rank() -> int:
-    return max(1, _cores() // local_world_size())
+    """Returns each rank's even share of this host's CPU cores, which is at least 1."""
+    return max(1, _usable_cores() // local_world_size())
 
 
 def has_a_core_for_each_rank() -> bool:
-    return "LOCAL_WORLD_SIZE" in os.environ and local_world_size() <= _cores()
+    """Returns whether this host is known to have at least as many CPU cores as ranks."""
+    return "LOCAL_WORLD_SIZE" in os.environ and local_world_size() <= _usable_cores()
 
 
 @contextlib.contextmanager
 def apply_process_settings(settings: Settings, device: torch.device) -> Iterator[None]:
-    """Sets PyTorch's process-wide switches for the run, and puts them back afterwards."""
+    """Sets PyTorch's process-wide switches for the run, and restores them afterwards."""
     with contextlib.ExitStack() as restore:
         threads = torch.get_num_threads()
         restore.callback(torch.set_num_threads, threads)
         # PyTorch's own choice already respects OMP_NUM_THREADS and leaves out hyperthreads.
-        shared = (
-            threads if "OMP_NUM_THREADS" in os.environ else max(1, threads // local_world_size())
-        )
-        torch.set_num_threads(settings.runtime.threads or shared)
+        if "OMP_NUM_THREADS" not in os.environ:
+            threads = max(1, threads // local_world_size())
+        torch.set_num_threads(settings.runtime.threads or threads)
+
         restore.enter_context(tf32_mode(settings.tf32 and device.type != "cpu"))
         if settings.deterministic and not torch.are_deterministic_algorithms_enabled():
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             restore.callback(torch.use_deterministic_algorithms, False)
             torch.use_deterministic_algorithms(True)
+
         restore.enter_context(use_cpu_switches(settings.runtime.cpu))
         if device.type == "cpu" and settings.runtime.cpu.keep_freed_memory:
             keep_freed_memory()
@@ -106,47 +116,59 @@ def apply_process_settings(settings: Settings, device: torch.device) -> Iterator
 
 
 def upcast_dtypes(settings: Settings, device: torch.device) -> list[torch.dtype]:
-    """The run's 16-bit types whose products go by way of fp32."""
-    used = [settings.precision, *(given.precision for given in settings.companions.values())]
-    halves = (dtype for name, dtype in COMPUTE_DTYPES.items() if name in used)
-    return [dtype for dtype in halves if device.type == "cpu" and needs_upcast(dtype)]
-
-
-def _newer_switches() -> list[Any]:
-    backends: Any = torch.backends
-    return [backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn]
-
-
-def _set_newer(precision: str) -> None:
-    for switch in _newer_switches():
-        switch.fp32_precision = precision
-
-
-def _read_older() -> tuple[str, bool]:
-    """Returns the older switches for products and for cuDNN. This overwrites the newer ones."""
-    _set_newer("ieee")
-    matmul = torch.get_float32_matmul_precision()
-    try:
-        return matmul, torch.backends.cudnn.allow_tf32
-    except RuntimeError:  # It disagrees with "ieee".
-        return matmul, True
-
-
-def _set_older(matmul: str, cudnn: bool) -> None:
-    torch.set_float32_matmul_precision(matmul)
-    torch.backends.cudnn.allow_tf32 = cudnn
+    """Returns the run's 16-bit types whose matrix products this device computes in fp32."""
+    if device.type != "cpu":
+        return []
+    companions = settings.companions.values()
+    precisions = [settings.precision, *(companion.precision for companion in companions)]
+    used = [dtype for name, dtype in COMPUTE_DTYPES.items() if name in precisions]
+    return [dtype for dtype in used if needs_upcast(dtype)]
 
 
 @contextlib.contextmanager
 def tf32_mode(is_allowed: bool) -> Iterator[None]:
-    """Allows or forbids TF32 meanwhile, and then puts every switch back."""
-    newer = [switch.fp32_precision for switch in _newer_switches()]
-    older = _read_older()
+    """Allows or forbids rounding fp32 products to TF32, and restores every flag afterwards.
+
+    PyTorch has legacy flags for this (`allow_tf32` and `float32_matmul_precision`) and newer ones
+    for each backend (`fp32_precision`). It raises when a legacy flag is read while the two sets
+    disagree. Libraries read both sets, so this sets both, whichever one the program had used.
+    """
+    precisions = [backend.fp32_precision for backend in _tf32_backends()]
+    legacy_flags = _read_legacy_tf32_flags()
     try:
-        _set_older("high" if is_allowed else "highest", is_allowed)
-        _set_newer("tf32" if is_allowed else "ieee")
+        _set_legacy_tf32_flags("high" if is_allowed else "highest", is_allowed)
+        _set_fp32_precision("tf32" if is_allowed else "ieee")
         yield
     finally:
-        _set_older(*older)
-        for switch, precision in zip(_newer_switches(), newer, strict=True):
-            switch.fp32_precision = precision
+        _set_legacy_tf32_flags(*legacy_flags)
+        for backend, precision in zip(_tf32_backends(), precisions, strict=True):
+            backend.fp32_precision = precision
+
+
+class _Tf32Backend(Protocol):
+    fp32_precision: str
+
+
+def _tf32_backends() -> list[_Tf32Backend]:
+    backends: Any = torch.backends  # PyTorch's type stubs lack these attributes.
+    return [backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+
+
+def _set_fp32_precision(precision: str) -> None:
+    for backend in _tf32_backends():
+        backend.fp32_precision = precision
+
+
+def _read_legacy_tf32_flags() -> tuple[str, bool]:
+    """Returns the legacy flags for matrix products and for cuDNN, overwriting the newer flags."""
+    _set_fp32_precision("ieee")
+    matmul = torch.get_float32_matmul_precision()
+    try:
+        return matmul, torch.backends.cudnn.allow_tf32
+    except RuntimeError:  # The flag disagrees with "ieee", so it is on.
+        return matmul, True
+
+
+def _set_legacy_tf32_flags(matmul: str, cudnn: bool) -> None:
+    torch.set_float32_matmul_precision(matmul)
+    torch.backends.cudnn.allow_tf32 = cudnn

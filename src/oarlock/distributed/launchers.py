@@ -1,4 +1,9 @@
-"""What launchers tell a rank through its environment: Oarlock's own, torchrun, srun and others."""
+"""Reads what a launcher tells a rank through environment variables.
+
+The launcher may be Oarlock's own (see `oarlock.launch`), torchrun, DeepSpeed's, `srun` or Open
+MPI's. The variables of the last three are translated into torchrun's, such as `RANK` and
+`WORLD_SIZE`, so that the rest of Oarlock reads only those. This module does not import PyTorch.
+"""
 
 import contextlib
 import os
@@ -10,20 +15,24 @@ from pathlib import Path
 
 from oarlock.errors import InputError
 
+# The names of the variables that Oarlock's own launcher sets.
 FOLDER = "OARLOCK_LAUNCHER"
-"""The temporary folder of Oarlock's launcher on this host."""
+"""Holds the launcher's temporary folder on this host."""
 ROUND = "OARLOCK_ROUND"
-"""A name that the ranks of one start share, and no other start does."""
+"""Holds a name that the ranks of one start share, and that changes with each restart."""
 JOB = "OARLOCK_JOB"
-"""A name that lasts through restarts."""
+"""Holds a name for the job that stays the same through restarts."""
 STARTED = "OARLOCK_STARTED"
+"""Holds the Unix time at which the job was started."""
 STORE_FILE = "OARLOCK_STORE_FILE"
-"""Where all ranks are on one host, the file through which they find each other."""
+"""Holds the file through which the ranks find each other, if they are all on one host."""
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+"""The signals on which a run finishes its step, saves and exits."""
 
-_LEAST_SPECIAL_STEP = 0xFFFFFFF0  # Such as a batch script's, or an interactive shell's.
-_OPEN_MPI = {
+# SLURM gives step ids from here on to batch scripts, interactive shells and the like.
+_FIRST_SPECIAL_STEP_ID = 0xFFFFFFF0
+_OPEN_MPI_NAMES = {
     "RANK": "OMPI_COMM_WORLD_RANK",
     "WORLD_SIZE": "OMPI_COMM_WORLD_SIZE",
     "LOCAL_RANK": "OMPI_COMM_WORLD_LOCAL_RANK",
@@ -32,31 +41,34 @@ _OPEN_MPI = {
 
 
 def folder() -> Path | None:
+    """Returns the temporary folder of Oarlock's launcher, or None under any other launcher."""
     return Path(os.environ[FOLDER]) if FOLDER in os.environ else None
 
 
 def start_time() -> float:
-    """That of the job, if Oarlock's launcher started it. Otherwise it is now."""
+    """Returns the time at which Oarlock's launcher started the job, or else the present time."""
     return float(os.environ.get(STARTED) or time.time())
 
 
 def announce_stop() -> None:
-    with contextlib.suppress(OSError):  # Not `print`, which a signal handler may have interrupted.
-        os.write(
-            2, b"\nStopping after this step, and saving. Press Ctrl-C again to stop at once.\n"
-        )
+    """Tells the user that Ctrl-C was noticed. It is safe to call from a signal handler."""
+    message = b"\nStopping after this step, and saving. Press Ctrl-C again to stop at once.\n"
+    with contextlib.suppress(OSError):
+        os.write(2, message)  # `print` would fail if the signal had interrupted another `print`.
 
 
 def is_launched_rank() -> bool:
-    """Whether a launcher has started this process as one. It then has torchrun's variables."""
-    if not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
-        if _OPEN_MPI["RANK"] in os.environ:
-            os.environ.update({ours: os.environ[theirs] for ours, theirs in _OPEN_MPI.items()})
-        elif (step := SlurmStep.from_environment()) and step.tasks > 1:
-            os.environ.update(step.rank_variables())
-        else:
+    """Returns whether a launcher has started this process as a rank of a job.
+
+    If so, torchrun's variables are set afterwards, whichever launcher it was.
+    """
+    has_torchrun_variables = "RANK" in os.environ and "WORLD_SIZE" in os.environ
+    if not has_torchrun_variables:
+        translated = _variables_from_mpi_or_slurm()
+        if not translated:
             return False
-    if "LOCAL_SIZE" in os.environ:  # DeepSpeed's name.
+        os.environ.update(translated)
+    if "LOCAL_SIZE" in os.environ:  # This is DeepSpeed's name.
         os.environ.setdefault("LOCAL_WORLD_SIZE", os.environ["LOCAL_SIZE"])
     rank = os.environ["RANK"]
     size = os.environ["WORLD_SIZE"]
@@ -67,56 +79,84 @@ def is_launched_rank() -> bool:
     return True
 
 
+def _variables_from_mpi_or_slurm() -> dict[str, str]:
+    """Returns torchrun's variables for a rank of `mpirun` or `srun`, and none for other cases."""
+    if _OPEN_MPI_NAMES["RANK"] in os.environ:
+        return {name: os.environ[mpi_name] for name, mpi_name in _OPEN_MPI_NAMES.items()}
+    step = SlurmStep.from_environment()
+    if step is not None and step.tasks > 1:
+        return step.rank_variables()
+    return {}
+
+
 def current_attempts() -> dict[str, str]:
-    """Each launcher that may start this program again, with a name for this start."""
-    given = os.environ
-    found = {}
-    if JOB in given and ROUND in given:
-        found[given[JOB]] = given[ROUND]
-    if "SLURM_JOB_ID" in given:
-        found[f"slurm {given['SLURM_JOB_ID']}"] = given.get("SLURM_RESTART_COUNT", "0")
-    # Its count of restarts leaves out those for a new host, but each agent has a folder.
-    if agent := re.match(r"(.+)/attempt_\d+/", given.get("TORCHELASTIC_ERROR_FILE", "")):
-        found[f"torchrun {agent[1]}"] = str(os.getpid())
-    return found
+    """Maps each launcher that may restart this program to a name for the current attempt.
+
+    A process that finds the same launcher with another attempt knows that it has been restarted.
+    """
+    env = os.environ
+    attempts = {}
+    if JOB in env and ROUND in env:
+        attempts[env[JOB]] = env[ROUND]
+    if "SLURM_JOB_ID" in env:
+        attempts[f"slurm {env['SLURM_JOB_ID']}"] = env.get("SLURM_RESTART_COUNT", "0")
+    # torchrun's count of restarts leaves out those for a new host. So an agent is known by its
+    # folder, and the attempt by the process id.
+    agent_folder = re.match(r"(.+)/attempt_\d+/", env.get("TORCHELASTIC_ERROR_FILE", ""))
+    if agent_folder:
+        attempts[f"torchrun {agent_folder[1]}"] = str(os.getpid())
+    return attempts
 
 
 class SlurmStep:
-    """The tasks that one `srun` has started."""
+    """A SLURM job step, which is the set of tasks that one `srun` has started.
 
-    def __init__(self, given: Mapping[str, str]) -> None:
-        self._given = given
-        self.tasks, self.hosts = (int(given[f"SLURM_STEP_NUM_{n}"]) for n in ("TASKS", "NODES"))
-        # A name may stand for many, as in gpu[007-012,020],big1.
-        first = re.sub(r"\[(\d+)[^]]*]", r"\1", given["SLURM_STEP_NODELIST"]).split(",")[0]
-        self.first_host = given.get("MASTER_ADDR") or (first if self.hosts > 1 else "127.0.0.1")
-        # Below the ports that the system hands out, and apart from those of other steps.
-        number = int(given["SLURM_JOB_ID"]) * 37 + int(given["SLURM_STEP_ID"])
-        self.port = int(given.get("MASTER_PORT") or 20000 + number % 10000)
+    Attributes:
+        tasks: The number of tasks in the step.
+        hosts: The number of hosts that they run on.
+        first_host: The address at which the tasks meet.
+        port: The port at which they meet, which each task works out alike.
+    """
+
+    def __init__(self, env: Mapping[str, str]) -> None:
+        self._env = env
+        self.tasks = int(env["SLURM_STEP_NUM_TASKS"])
+        self.hosts = int(env["SLURM_STEP_NUM_NODES"])
+        # One entry of the list may stand for many hosts, as in gpu[007-012,020],big1.
+        first_node = re.sub(r"\[(\d+)[^]]*]", r"\1", env["SLURM_STEP_NODELIST"]).split(",")[0]
+        default_host = first_node if self.hosts > 1 else "127.0.0.1"
+        self.first_host = env.get("MASTER_ADDR") or default_host
+        # The port is below those that the system hands out, and differs from other steps' ports.
+        step_number = int(env["SLURM_JOB_ID"]) * 37 + int(env["SLURM_STEP_ID"])
+        self.port = int(env.get("MASTER_PORT") or 20000 + step_number % 10000)
 
     @classmethod
     def from_environment(cls) -> "SlurmStep | None":
-        given = os.environ
+        """Returns the step of which this process is a task, or None if `srun` did not start it."""
+        env = os.environ
         needed = {"SLURM_PROCID", "SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST"}
-        is_step = needed <= given.keys() and 0 <= int(given["SLURM_STEP_ID"]) < _LEAST_SPECIAL_STEP
-        return cls(given) if is_step else None
+        if needed <= env.keys() and 0 <= int(env["SLURM_STEP_ID"]) < _FIRST_SPECIAL_STEP_ID:
+            return cls(env)
+        return None
 
     def rank_variables(self) -> dict[str, str]:
-        given = self._given
-        runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", given["SLURM_STEP_TASKS_PER_NODE"])
-        counts = [count for count, times in runs for _ in range(int(times or 1))]
+        """Returns the variables that torchrun would set if this task were one of its ranks."""
+        env = self._env
+        # "4(x2),3" means 4 tasks on each of two hosts, and 3 on the next.
+        entries = re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"])
+        tasks_per_host = [count for count, repeats in entries for _ in range(int(repeats or 1))]
         return {
-            "RANK": given["SLURM_PROCID"],
+            "RANK": env["SLURM_PROCID"],
             "WORLD_SIZE": str(self.tasks),
-            "LOCAL_RANK": given["SLURM_LOCALID"],
-            "LOCAL_WORLD_SIZE": counts[int(given["SLURM_NODEID"])],
+            "LOCAL_RANK": env["SLURM_LOCALID"],
+            "LOCAL_WORLD_SIZE": tasks_per_host[int(env["SLURM_NODEID"])],
             "MASTER_ADDR": self.first_host,
             "MASTER_PORT": str(self.port),
         }
 
 
 def has_bound_devices() -> bool:
-    """Whether each rank is shown only its own."""
-    given = os.environ
-    is_per_task = "SLURM_GPUS_PER_TASK" in given or "gpu" in given.get("SLURM_TRES_PER_TASK", "")
-    return FOLDER not in given and (is_per_task or "SLURM_GPU_BIND" in given)
+    """Returns whether SLURM shows each rank only its own GPUs, and not all those of the host."""
+    env = os.environ
+    is_per_task = "SLURM_GPUS_PER_TASK" in env or "gpu" in env.get("SLURM_TRES_PER_TASK", "")
+    return FOLDER not in env and (is_per_task or "SLURM_GPU_BIND" in env)

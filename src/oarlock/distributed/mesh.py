@@ -1,4 +1,8 @@
-"""This rank's place in the layout, and its process groups."""
+"""The `Mesh`, which gives a rank its device, its position in the layout and its process groups.
+
+The mesh also has the collectives on Python objects with which the engine keeps the ranks in step.
+The collectives on activations, which layers call, are in `distributed.collectives`.
+"""
 
 import contextlib
 import copy
@@ -13,9 +17,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from oarlock import compat
+from oarlock import compat, wire
+from oarlock.cpu import shared_memory
 from oarlock.cpu.collective_routing import CollectiveRouter, route_through_shared_memory
-from oarlock.cpu.shared_memory import SharedMemoryCommunicator, gather_objects
+from oarlock.cpu.shared_memory import SharedMemoryCommunicator
 from oarlock.distributed import objects, scalars
 from oarlock.distributed.collectives import GroupInfo
 from oarlock.distributed.devices import (
@@ -34,164 +39,213 @@ if TYPE_CHECKING:
 
 Value = TypeVar("Value")
 
-# The watchdog must come first, because it can say which rank is behind.
-_SECONDS_FOR_THE_WATCHDOG = 60
+# Collectives time out this much later than the watchdog, which can say which rank is behind.
+_WATCHDOG_HEAD_START_SECONDS = 60
 
 
 class Mesh:
-    """With one rank every collective here does nothing, and no process group is made."""
+    """One rank's view of a job's layout, with collectives over all ranks.
+
+    Constructing it joins the job. Every method that creates a group or runs a collective has to be
+    called by all ranks, in the same order. With one rank the collectives return at once, and no
+    process group is created unless `device_mesh` is called.
+
+    Attributes:
+        layout: The number of ranks along each axis.
+        device: This rank's device.
+        size: The number of ranks in the job.
+        rank: This process's global rank.
+        coordinates: This rank's index along each axis, as in `coordinates["pipeline"]`.
+        data_rank: The index of the part of each batch that this rank gets.
+        host_group: A gloo group of all ranks, or None with one rank. It carries the values that the
+            host has to know, because waiting on it does not wait for the device.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.layout = Layout.fit(settings.mesh, get_world_size())
         self.device = select_device(settings.runtime.device)
         self.size = self.layout.ranks
         longest = max(settings.timeout.start, settings.timeout.step)
-        self._patience = timedelta(seconds=min(longest, 1e9) + _SECONDS_FOR_THE_WATCHDOG)
+        self._timeout = timedelta(seconds=min(longest, 1e9) + _WATCHDOG_HEAD_START_SECONDS)
         if self.size > 1:
-            init_distributed(self.device, self._patience)
+            init_distributed(self.device, self._timeout)
         self.rank = dist.get_rank() if self.size > 1 else 0
         self.coordinates = self.layout.coordinates(self.rank)
-        self.data_rank = (
-            self.coordinates["replicate"] * self.layout.shard + self.coordinates["shard"]
-        )
+        replica = self.coordinates["replicate"]
+        self.data_rank = replica * self.layout.shard + self.coordinates["shard"]
         self._device_meshes: dict[tuple[str, ...], DeviceMesh] = {}
-        # For what the host must know: waiting on this group is not waiting for the device.
         self.host_group = self.new_host_group() if self.size > 1 else None
         self._settings = settings
-        self._routes: CollectiveRouter | None = None
+        self._router: CollectiveRouter | None = None
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this is rank 0."""
+        return self.rank == 0
 
     @contextlib.contextmanager
     def configure_process(self) -> Iterator[None]:
-        """Sets the process up for the run, and back afterwards. All ranks enter together."""
+        """Sets the process up for the run, and restores it afterwards. All ranks enter together.
+
+        It applies the process-wide PyTorch settings, and routes the collectives of CPU ranks
+        through shared memory. On leaving, it offers the run's process groups to later runs.
+        """
         with contextlib.ExitStack() as restore:
             restore.enter_context(apply_process_settings(self._settings, self.device))
             is_shared = self.device.type == "cpu" and self._settings.runtime.cpu.shared_memory
             if is_shared and self.size > 1:
-                how = self._patience.total_seconds(), has_a_core_for_each_rank()
-                self._routes = restore.enter_context(route_through_shared_memory(*how))
-                restore.callback(setattr, self, "_routes", None)
+                routing = route_through_shared_memory(
+                    objects.all_gather_object,
+                    timeout=self._timeout.total_seconds(),
+                    spins=has_a_core_for_each_rank(),
+                )
+                self._router = restore.enter_context(routing)
+                restore.callback(setattr, self, "_router", None)
             restore.push(self._release_groups)
             yield
 
+    # Process groups
+
     @functools.cached_property
-    def _groups(self) -> ProcessGroupPool:
-        return ProcessGroupPool(self._patience)
+    def _pool(self) -> ProcessGroupPool:
+        return ProcessGroupPool(self._timeout)
 
     def _release_groups(self, error: type[BaseException] | None, *_: object) -> None:
-        """Leaves them to the next run, unless an error may have cut a collective short."""
-        if error in (None, GeneratorExit) and "_groups" in vars(self):
-            self._groups.release()
-
-    def uses_shared_memory(self, group: dist.ProcessGroup | None) -> bool:
-        """If so, a collective that blocks is far cheaper than one that does not. Ask together."""
-        return self._room_of(group) is not None
-
-    def _room_of(self, group: dist.ProcessGroup | None) -> SharedMemoryCommunicator | None:
-        return self._routes.communicator_for(group) if self._routes and group else None
-
-    @property
-    def is_main(self) -> bool:
-        return self.rank == 0
-
-    def new_host_group(self, *axes: str) -> dist.ProcessGroup:
-        """A gloo group of its own, over these axes or over all ranks."""
-        groups = self.layout.groups(axes) if axes else [list(range(self.size))]
-        return self._groups.acquire(groups, backend="gloo")
+        """Leaves the groups to the next run, unless an error may have cut a collective short."""
+        has_groups = "_pool" in vars(self)
+        if has_groups and error in (None, GeneratorExit):
+            self._pool.release()
 
     def new_group(self, *axes: str) -> dist.ProcessGroup:
-        """The ranks that differ from this one only along these axes. All ranks ask together."""
+        """Returns a new group of the ranks that differ from this one only along these axes."""
         return self.new_group_among(self.layout.groups(axes))
 
     def new_group_among(self, groups: list[list[int]]) -> dist.ProcessGroup:
-        """The one of these that has this rank, with the job's timeout. All ranks ask together."""
-        return self._groups.acquire(groups)
+        """Creates disjoint groups with the job's timeout, and returns the one with this rank."""
+        return self._pool.acquire(groups)
 
     def new_group_with_info(self, *axes: str) -> tuple[dist.ProcessGroup, GroupInfo]:
+        """Returns `new_group(*axes)`, together with its description for use inside a model."""
         group = self.new_group(*axes)
         return group, GroupInfo(group.size(), group.rank(), group.group_name)
 
+    def new_host_group(self, *axes: str) -> dist.ProcessGroup:
+        """Returns a new gloo group over these axes, or over all ranks if no axis is given."""
+        groups = self.layout.groups(axes) if axes else [list(range(self.size))]
+        return self._pool.acquire(groups, backend="gloo")
+
     def device_mesh(self, *axes: str) -> "DeviceMesh":
-        """All ranks ask together, the first time that any needs one of these axes' family."""
+        """Returns PyTorch's `DeviceMesh` over these axes, which must be of one family.
+
+        The first call for a family (see `distributed.layout`) creates the groups of all its axes,
+        so all ranks have to make that call together.
+        """
         from torch.distributed.device_mesh import DeviceMesh
 
-        init_distributed(self.device, self._patience)
+        init_distributed(self.device, self._timeout)
         family = axis_family(axes)
         if family not in self._device_meshes:
             # An axis of one rank is left out unless FSDP will need it, because groups cost memory.
-            kept = tuple(a for a in family if getattr(self.layout, a) > 1 or a.endswith("shard"))
-            shape = tuple(getattr(self.layout, axis) for axis in kept)
+            names = tuple(
+                axis for axis in family if getattr(self.layout, axis) > 1 or axis.endswith("shard")
+            )
+            shape = tuple(getattr(self.layout, axis) for axis in names)
             # `init_device_mesh` would split NCCL's default group. Up to torch 2.13 it names the
             # parts by how many groups a rank is in, and hangs where that differs between ranks.
             self._device_meshes[family] = DeviceMesh.from_group(
-                [self._group_along(axis) for axis in kept],
+                [self._group_along(axis) for axis in names],
                 self.device.type,
                 torch.arange(math.prod(shape), device="cpu").view(shape),
-                mesh_dim_names=kept,
+                mesh_dim_names=names,
             )
         return self._device_meshes[family][axes]
 
     def _group_along(self, axis: str) -> dist.ProcessGroup:
-        """Returns the default group for an axis that has all ranks, which saves a communicator."""
+        """Returns a group for one axis of a device mesh.
+
+        An axis that has all ranks gets the default group, which saves a communicator.
+        """
         world = dist.group.WORLD
         if world is None or getattr(self.layout, axis) < self.size:
             return self.new_group(axis)
-        compat.set_timeout(world, self._patience)
+        compat.set_timeout(world, self._timeout)
         return world
 
     def group_info(self, axis: str) -> GroupInfo:
+        """Describes the device mesh's group along the axis, for `distributed.collectives`."""
         if getattr(self.layout, axis) == 1:
             return GroupInfo()
         group = self.device_mesh(axis).get_group()
         return GroupInfo(group.size(), group.rank(), group.group_name)
 
-    def make_dtensor(self, axis: str, mine: Tensor, shape: torch.Size, dim: int) -> Tensor:
-        """A DTensor of this shape, split along `dim` over the axis."""
+    def make_dtensor(self, axis: str, local: Tensor, shape: torch.Size, dim: int) -> Tensor:
+        """Wraps this rank's shard in a DTensor of `shape`, whose `dim` is sharded over the axis."""
         from torch.distributed.tensor import DTensor, Shard
 
         stride = torch.empty(shape, device="meta").stride()
         return DTensor.from_local(
-            mine, self.device_mesh(axis), [Shard(dim)], shape=shape, stride=stride
+            local, self.device_mesh(axis), [Shard(dim)], shape=shape, stride=stride
         )
 
-    def all_reduce_scalars(self, mine: Sequence[Scalar]) -> Sequence[Scalar]:
-        """Each over all ranks, in one collective on the device."""
+    def uses_shared_memory(self, group: dist.ProcessGroup | None) -> bool:
+        """Returns whether the group's blocking collectives go through shared memory.
+
+        If so, a blocking collective is far cheaper than an asynchronous one. All ranks of the group
+        have to ask together.
+        """
+        return self._communicator_for(group) is not None
+
+    def _communicator_for(self, group: dist.ProcessGroup | None) -> SharedMemoryCommunicator | None:
+        if self._router is None or group is None:
+            return None
+        return self._router.communicator_for(group)
+
+    def copy_for_thread(self) -> "Mesh":
+        """Returns a copy with its own host group, whose object collectives a thread can use."""
+        mesh = copy.copy(self)
+        mesh.host_group = self.new_host_group() if self.size > 1 else None
+        return mesh
+
+    # Collectives over all ranks
+
+    def all_reduce_scalars(self, values: Sequence[Scalar]) -> Sequence[Scalar]:
+        """Sums each scalar over all ranks, in one collective that does not wait for the device."""
         if scalars.is_free_to_read(self.device):
             if self.size == 1:
-                return mine
+                return values
             if self.uses_shared_memory(self.host_group):
-                return list(
-                    map(sum, zip(*self.all_gather_object(list(map(float, mine))), strict=True))
-                )
-        together = scalars.stack(mine, self.device)
+                by_rank = self.all_gather_object([float(value) for value in values])
+                return [sum(terms) for terms in zip(*by_rank, strict=True)]
+        vector = scalars.stack(values, self.device)
         if self.size > 1:
-            dist.all_reduce(together)
-        return scalars.unstack(together)
+            dist.all_reduce(vector)
+        return scalars.unstack(vector)
 
     def all_gather_object(self, value: Value) -> list[Value]:
-        """Every rank's value, by way of the host."""
-        if room := self._room_of(self.host_group):
-            return gather_objects(room, value)
-        return objects.all_gather_object(value, self.host_group) if self.size > 1 else [value]
+        """Returns every rank's value, in the order of the ranks. The values travel on the host."""
+        if self.size == 1:
+            return [value]
+        communicator = self._communicator_for(self.host_group)
+        if communicator is None:
+            return objects.all_gather_object(value, self.host_group)
+        content = wire.to_bytes(value, "What the ranks exchange")
+        by_rank = shared_memory.all_gather_bytes(communicator, content)
+        return [wire.from_bytes(theirs) for theirs in by_rank]
 
     def broadcast_object(self, value: Value) -> Value:
+        """Returns rank 0's value on every rank."""
         return objects.broadcast_object(value, self.host_group) if self.size > 1 else value
 
     def gather_object(self, value: Value) -> list[Value]:
-        """Empty on the other ranks."""
+        """Returns every rank's value on rank 0, and an empty list on the other ranks."""
         return objects.gather_object(value, self.host_group) if self.size > 1 else [value]
 
     def scatter_object(self, values: list[Value]) -> Value:
-        """This rank's, of the values that the first rank has."""
+        """Returns this rank's item of the list that rank 0 passes."""
         return objects.scatter_object(values, self.host_group) if self.size > 1 else values[0]
 
-    def copy_for_thread(self) -> "Mesh":
-        """A twin whose collectives on the host are independent of this one's."""
-        twin = copy.copy(self)
-        twin.host_group = self.new_host_group() if self.size > 1 else None
-        return twin
-
     def try_barrier(self, seconds: float) -> bool:
-        """A barrier that gives up."""
+        """Waits for all ranks, and returns False if some have not arrived within `seconds`."""
         try:
             if self.size > 1:
                 dist.monitored_barrier(self.host_group, timedelta(seconds=seconds))
@@ -201,27 +255,36 @@ class Mesh:
 
     @contextlib.contextmanager
     def sync_errors(self) -> Iterator[None]:
-        """Waits for all ranks to run the body. A named error on any of them is raised on all."""
-        mine = None
+        """Waits for all ranks to run the body, and raises on all if any raised an `OarlockError`.
+
+        A rank that failed raises its own error, and the others raise that of the lowest failed
+        rank. Any other exception passes straight through, without the wait.
+        """
+        own_error = None
         try:
             yield
         except OarlockError as error:
-            mine = error
-        first = next(filter(None, self.all_gather_object(mine)), None)
-        if first is not None:
-            raise mine or first
+            own_error = error
+        errors = [error for error in self.all_gather_object(own_error) if error is not None]
+        if errors:
+            raise own_error or errors[0]
 
     def run_on_main(self, action: Callable[[], Value]) -> Value:
-        """The first rank acts, and all get its result or its named error."""
+        """Calls `action` on rank 0, and gives every rank its result or its `OarlockError`."""
         with self.sync_errors():
             result: Any = action() if self.is_main else None
         return self.broadcast_object(result)
 
     def run_local_main_first(self, action: Callable[[], None] | None) -> None:
-        """On each host one rank acts before the others, so that it alone fills caches."""
-        hosts = self.all_gather_object(action and socket.gethostname())
+        """Calls `action` on one rank of each host and then on the rest, so one rank fills caches.
+
+        A rank that has nothing to do passes None.
+        """
+        hosts = self.all_gather_object(None if action is None else socket.gethostname())
         is_first = hosts.index(hosts[self.rank]) == self.rank
-        for is_turn in (is_first, not is_first):
-            with self.sync_errors():
-                if action and is_turn:
-                    action()
+        with self.sync_errors():
+            if action is not None and is_first:
+                action()
+        with self.sync_errors():
+            if action is not None and not is_first:
+                action()

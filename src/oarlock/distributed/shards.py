@@ -1,7 +1,11 @@
-"""What one rank holds of a tensor, as boxes within the plain model's whole tensor."""
+"""Says where a rank's shard of a tensor lies within the full tensor of the unsplit model.
+
+A shard is described as a list of pieces, each a rectangular block of the full tensor. Checkpoints,
+exports and initialisation work on pieces, so they need not know which axes have split the tensor.
+"""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
@@ -9,35 +13,53 @@ from torch import Tensor
 from oarlock import compat
 from oarlock.distributed.collectives import GroupInfo
 
-_ORDER = "oarlock_row_order"
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+_ROW_ORDER_ATTRIBUTE = "oarlock_row_order"
 
 
 class ShardPiece(NamedTuple):
+    """A rectangular block of a full tensor, and the index at which it starts in each dimension."""
+
     offsets: tuple[int, ...]
     tensor: Tensor
 
-    def view_in(self, whole: Tensor) -> Tensor:
-        for dimension, (start, size) in enumerate(
-            zip(self.offsets, self.tensor.shape, strict=True)
-        ):
-            whole = whole.narrow(dimension, start, size)
-        return whole
+    def view_in(self, full: Tensor) -> Tensor:
+        """Returns the view of the full tensor that this piece covers."""
+        for dim, (start, size) in enumerate(zip(self.offsets, self.tensor.shape, strict=True)):
+            full = full.narrow(dim, start, size)
+        return full
 
 
 @dataclass(frozen=True)
 class LocalShard:
+    """The part of a tensor that this rank holds.
+
+    Attributes:
+        shape: The shape of the full tensor.
+        local: This rank's memory, detached from autograd.
+        pieces: Views of `local`, with their positions in the full tensor. There may be none.
+    """
+
     shape: tuple[int, ...]
     local: Tensor
     pieces: list[ShardPiece]
-    """Views of `local`. A rank may have none."""
 
-    def copy_from(self, whole: Tensor) -> None:
+    def copy_from(self, full: Tensor) -> None:
+        """Fills this rank's shard from the full tensor."""
         for piece in self.pieces:
-            piece.tensor.copy_(piece.view_in(whole))
+            piece.tensor.copy_(piece.view_in(full))
 
 
 class RowSegment(NamedTuple):
-    """Rows that are stored from `stored` on, and stand from `start` on in the plain model."""
+    """A run of rows that a parameter stores in another place than the unsplit model does.
+
+    Attributes:
+        stored: The index of the run's first row in the reordered parameter.
+        start: The index of that row in the unsplit model.
+        length: The number of rows.
+    """
 
     stored: int
     start: int
@@ -45,55 +67,84 @@ class RowSegment(NamedTuple):
 
 
 def set_row_order(parameter: Tensor, segments: list[RowSegment]) -> None:
-    vars(parameter)[_ORDER] = segments
+    """Records that a parameter's rows are reordered, as they are when a fused layer is split."""
+    vars(parameter)[_ROW_ORDER_ATTRIBUTE] = segments
 
 
-def sharded_dims(tensor: Any) -> dict[int, int]:
-    """For each axis of its device mesh that splits the tensor, the dimension that it splits."""
+def sharded_dims(tensor: Tensor) -> dict[int, int]:
+    """Maps each device mesh axis that shards the tensor to the tensor dimension that it shards.
+
+    The result is empty for a plain tensor.
+    """
     placements = enumerate(getattr(tensor, "placements", ()))
     return {axis: placement.dim for axis, placement in placements if hasattr(placement, "dim")}
 
 
-def _offsets(tensor: Any) -> tuple[int, ...]:
-    """FSDP cuts what the inner axes have cut. DTensor's own sums go wrong where both are uneven."""
+def _device_mesh_of(dtensor: Any) -> "DeviceMesh":
+    """Returns a DTensor's mesh. Naming the class for `isinstance` would cost a slow import."""
+    return dtensor.device_mesh
+
+
+def _global_offsets(tensor: Tensor) -> tuple[int, ...]:
+    """Returns the index at which this rank's shard starts in each dimension.
+
+    FSDP shards what the inner axes have sharded already, so the axes are applied from the inside
+    out. DTensor's own offsets are wrong where both splits are uneven.
+    """
     offsets = [0] * tensor.ndim
     sizes = list(tensor.shape)
     for axis, dim in reversed(sharded_dims(tensor).items()):
-        mesh = tensor.device_mesh
-        share = GroupInfo(mesh.size(axis), mesh.get_local_rank(axis)).shard_range(sizes[dim])
-        offsets[dim] = offsets[dim] + share.start
-        sizes[dim] = len(share)
+        mesh = _device_mesh_of(tensor)
+        indices = GroupInfo(mesh.size(axis), mesh.get_local_rank(axis)).shard_range(sizes[dim])
+        offsets[dim] += indices.start
+        sizes[dim] = len(indices)
     return tuple(offsets)
 
 
 def local_shard(tensor: Tensor, like: Tensor | None = None) -> LocalShard:
-    """With `like`, the tensor is laid out as that parameter is, and may be just its local part."""
+    """Returns this rank's shard of a DTensor. A plain tensor is a single piece.
+
+    Args:
+        tensor: The tensor to describe.
+        like: A parameter whose sharding `tensor` shares, as its gradient or optimizer state does.
+            `tensor` may then be just the local tensor.
+    """
     like = tensor if like is None else like
     local = compat.local_tensor(tensor).detach()
-    offsets = _offsets(like)
-    pieces = [ShardPiece(offsets, local)]
-    if segments := getattr(like, _ORDER, None):
-        first = offsets[0]
-        pieces = []
-        for stored, start, length in segments:
-            low = max(stored, first)
-            high = min(stored + length, first + len(local))
-            if low < high:
-                pieces.append(
-                    ShardPiece(
-                        (start + low - stored, *offsets[1:]), local[low - first : high - first]
-                    )
-                )
+    offsets = _global_offsets(like)
+    segments = getattr(like, _ROW_ORDER_ATTRIBUTE, None)
+    if segments:
+        pieces = _reordered_pieces(local, offsets, segments)
+    else:
+        pieces = [ShardPiece(offsets, local)]
     return LocalShard(tuple(like.shape), local, [piece for piece in pieces if piece.tensor.numel()])
 
 
-def gather_full_tensor(tensor: Any, like: Any = None) -> Tensor:
-    """The ranks that hold its parts call this together."""
-    part = local_shard(tensor, like)
-    whole = part.local.new_zeros(part.shape)
-    for piece in part.pieces:
-        piece.view_in(whole).copy_(piece.tensor)
-    laid_out = tensor if like is None else like
-    for axis in sharded_dims(laid_out):
-        dist.all_reduce(whole, group=laid_out.device_mesh.get_group(axis))
-    return whole
+def _reordered_pieces(
+    local: Tensor, offsets: tuple[int, ...], segments: list[RowSegment]
+) -> list[ShardPiece]:
+    """Returns a piece for each segment of rows that overlaps this rank's shard."""
+    first_row = offsets[0]
+    pieces = []
+    for stored, start, length in segments:
+        low = max(stored, first_row)
+        high = min(stored + length, first_row + len(local))
+        if low < high:
+            rows = local[low - first_row : high - first_row]
+            pieces.append(ShardPiece((start + low - stored, *offsets[1:]), rows))
+    return pieces
+
+
+def gather_full_tensor(tensor: Tensor, like: Tensor | None = None) -> Tensor:
+    """Returns the full tensor, as the unsplit model has it. `like` is as for `local_shard`.
+
+    All ranks that hold a shard of the tensor have to call this together.
+    """
+    shard = local_shard(tensor, like)
+    full = shard.local.new_zeros(shard.shape)
+    for piece in shard.pieces:
+        piece.view_in(full).copy_(piece.tensor)
+    like = tensor if like is None else like
+    for axis in sharded_dims(like):
+        dist.all_reduce(full, group=_device_mesh_of(like).get_group(axis))
+    return full
