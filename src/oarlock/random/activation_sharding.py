@@ -1,76 +1,120 @@
-"""Which part of the whole activations this rank has, at the point that the model has reached."""
+"""Tracks which part of the full activations this rank holds, as the forward pass proceeds.
+
+Tensor parallelism splits features or heads, and sequence and context parallelism split tokens. The
+split layers in `oarlock.parallel` record here where the forward pass is. Dropout reads that to find
+the coordinates of its input in the full tensor, and `nn.Attention` and `nn.Positions` read it to
+find their tokens' positions.
+"""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+ShardingState = tuple[int, bool, bool]
+"""The values that say where the forward pass is. See `ActivationSharding.state`."""
+
 
 def zigzag_positions(length: int, rank: int, size: int, device: torch.device) -> Tensor:
-    """The positions of a rank's `length` tokens: an early run and a late one, for an even load."""
-    half = torch.arange(length // 2, device=device)
-    return torch.cat([half + rank * (length // 2), half + (2 * size - 1 - rank) * (length // 2)])
+    """Returns the positions of a context rank's `length` tokens in the full sequence.
+
+    The sequence is cut into `2 * size` chunks, and each rank takes an early and a late one, which
+    evens out the work of causal attention. With 2 ranks, rank 0 has chunks 0 and 3.
+    """
+    chunk_length = length // 2
+    offsets = torch.arange(chunk_length, device=device)
+    late_chunk = 2 * size - 1 - rank
+    return torch.cat([offsets + rank * chunk_length, offsets + late_chunk * chunk_length])
 
 
 class ActivationSharding:
+    """Says how the activations are split at the point that the forward pass has reached.
+
+    A tensor-parallel region runs from a column-parallel layer to the next row-parallel one. Within
+    it, each tensor rank holds a part of the features or heads.
+
+    Args:
+        tensor: This rank's index on the tensor axis, and the size of that axis.
+        context: The same for the context axis.
+
+    Attributes:
+        splits_sequences: Whether sequences are split in this pass. They are in training and
+            validation, but a call of the model from elsewhere has whole ones.
+        column_output_ndim: Within a tensor-parallel region, the number of dimensions of the
+            column-parallel layer's output. It is 0 outside such a region.
+        in_sequence_parallel_block: Whether the running block is one in which, outside
+            tensor-parallel regions, each tensor rank holds a part of the sequence.
+        is_sequence_gathered: Whether that sequence has been gathered ahead of the next region.
+        dropout_assumed_unsplit: Whether dropout has taken the features to be unsplit since the last
+            column-parallel layer.
+        local_query_length: The number of queries that `nn.Attention` last had on this context rank.
+        last_gather: The last tensor whose sequence was gathered, its version and the result. It
+            lets the layers for queries, keys and values share one all-gather.
+    """
+
     def __init__(self, tensor: tuple[int, int] = (0, 1), context: tuple[int, int] = (0, 1)) -> None:
         self.tensor_rank, self.tensor_size = tensor
         self.context_rank, self.context_size = context
         self.reset(splits_sequences=False)
 
     def reset(self, splits_sequences: bool) -> None:
+        """Returns to the state at the start of a forward pass."""
         self.splits_sequences = splits_sequences
-        """Only in training and validation. A call of the model from elsewhere has whole ones."""
         self.column_output_ndim = 0
-        """From a `columns` module to the next `rows` one, the rank of the former's output."""
         self.in_sequence_parallel_block = False
-        """Whether tensor ranks each have a part of the sequence, outside such stretches."""
         self.is_sequence_gathered = False
-        """Whether the sequence has been gathered ahead of the next stretch."""
         self.dropout_assumed_unsplit = False
-        """Whether dropout has taken a tensor for whole since the last `columns` module."""
         self.local_query_length = 0
         self.last_gather: tuple[Tensor, int, Tensor] | None = None
 
     @property
-    def split(self) -> tuple[int, bool, bool]:
+    def state(self) -> ShardingState:
+        """The point that the forward pass has reached, in the form that `restore` takes."""
         return self.column_output_ndim, self.in_sequence_parallel_block, self.is_sequence_gathered
 
-    def return_to(self, split: tuple[int, bool, bool]) -> None:
-        """For recomputation, which has to start where the first run did."""
-        self.column_output_ndim, self.in_sequence_parallel_block, self.is_sequence_gathered = split
+    def restore(self, state: ShardingState) -> None:
+        """Goes back to an earlier `state`, so that recomputation starts where the first run did."""
+        self.column_output_ndim, self.in_sequence_parallel_block, self.is_sequence_gathered = state
         self.last_gather = None
         self.dropout_assumed_unsplit = False
 
     def positions(self, length: int, device: torch.device) -> Tensor:
+        """Returns the positions of this context rank's `length` tokens in the full sequence."""
         if self.splits_sequences and self.context_size > 1:
             return zigzag_positions(length, self.context_rank, self.context_size, device)
         return torch.arange(length, device=device)
 
     def coordinates(self, shape: Sequence[int], device: torch.device) -> dict[int, Tensor]:
-        """For each split dimension of one sample's tensor, where this rank's part lies."""
-        found: dict[int, Tensor] = {}
-        # Attention's own tensors have the heads, not the features, split.
-        has_heads = self.column_output_ndim and len(shape) >= max(self.column_output_ndim, 3)
-        if self.tensor_size > 1 and not self.column_output_ndim:
+        """Returns, for each split dimension of a tensor, this rank's indices in the full tensor.
+
+        Which dimensions are split is inferred from the shape and from the state.
+
+        Args:
+            shape: The shape of one sample's local tensor, without the batch dimension.
+            device: The device for the indices.
+        """
+        in_region = self.column_output_ndim > 0
+        if self.tensor_size > 1 and not in_region:
             self.dropout_assumed_unsplit = True
-        if (
+        # A tensor that has gained a dimension within a region is attention's, with the heads first.
+        has_split_heads = in_region and len(shape) >= max(self.column_output_ndim, 3)
+        has_tokens_after_heads = (
             len(shape) > 2
             and self.context_size > 1
-            and shape[0] != shape[1] == self.local_query_length
-        ):
-            found[1] = self.positions(shape[1], device)  # The heads come first.
-        elif len(shape) > 1 and not has_heads:
-            if (
-                self.in_sequence_parallel_block
-                and not self.column_output_ndim
-                and not self.is_sequence_gathered
-            ):
-                whole = self.positions(shape[0] * self.tensor_size, device)
-                found[0] = whole.chunk(self.tensor_size)[self.tensor_rank]
+            and shape[0] != shape[1]
+            and shape[1] == self.local_query_length
+        )
+
+        indices: dict[int, Tensor] = {}
+        if has_tokens_after_heads:
+            indices[1] = self.positions(shape[1], device)
+        elif len(shape) > 1 and not has_split_heads:  # The tokens are the first dimension.
+            if self.in_sequence_parallel_block and not in_region and not self.is_sequence_gathered:
+                positions = self.positions(shape[0] * self.tensor_size, device)
+                indices[0] = positions.chunk(self.tensor_size)[self.tensor_rank]
             elif self.splits_sequences and self.context_size > 1:
-                found[0] = self.positions(shape[0], device)
-        if self.column_output_ndim and shape:
-            dim = 0 if has_heads else len(shape) - 1
-            found[dim] = torch.arange(shape[dim], device=device) + self.tensor_rank * shape[dim]
-        return found
+                indices[0] = self.positions(shape[0], device)
+        if in_region and shape:
+            dim = 0 if has_split_heads else len(shape) - 1
+            indices[dim] = torch.arange(shape[dim], device=device) + self.tensor_rank * shape[dim]
+        return indices

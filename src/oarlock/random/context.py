@@ -1,4 +1,4 @@
-"""What a task or `forward` gets by naming a parameter `context`."""
+"""The `Context`, which a task or a model's `forward` gets by naming a parameter `context`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,7 +16,11 @@ Mode = Literal["train", "validation", "predict"]
 
 @dataclass(frozen=True)
 class Context:
-    """Where the run is, and random draws that are the same for a sample on every layout."""
+    """Tells a task or a model where the run is, and draws random values for each sample.
+
+    A sample gets the same values on every layout and for every micro-batch size, because they are
+    keyed as dropout masks are (see `random.keys`). Each call gives new values.
+    """
 
     step: int
     """The step under way, from 1. In validation, the last finished one."""
@@ -32,15 +36,15 @@ class Context:
     _scope: RngScope = field(repr=False)
 
     def rand(self, *shape: int, on_host: bool = False) -> Tensor:
-        """Uniform in (0, 1), shaped `[samples, *shape]`. `on_host` makes them on the CPU."""
+        """Draws uniform values in (0, 1), shaped `[samples, *shape]`, on the CPU if `on_host`."""
         return stateless.uniform(self._keys(on_host), shape, self._dtype)
 
     def randn(self, *shape: int, on_host: bool = False) -> Tensor:
-        """Standard normal, shaped `[samples, *shape]`."""
+        """Draws standard normal values, shaped `[samples, *shape]`."""
         return stateless.normal(self._keys(on_host), shape, self._dtype)
 
     def randint(self, high: int | Tensor, *shape: int, on_host: bool = False) -> Tensor:
-        """Integers from 0 up to but not including `high`, shaped `[samples, *shape]`."""
+        """Draws integers from 0 up to but not including `high`, shaped `[samples, *shape]`."""
         return stateless.integers(self._keys(on_host), shape, high)
 
     def _keys(self, on_host: bool) -> Tensor:

@@ -1,4 +1,8 @@
-"""Keys made on the host, and the seeding of the global generators."""
+"""Derives keys on the host, and seeds, saves and compares the global random generators.
+
+The global generators are those of Python, NumPy and PyTorch, from which users' datasets and models
+draw when they do not use a `Context`.
+"""
 
 import functools
 import hashlib
@@ -11,20 +15,23 @@ from numpy.typing import NDArray
 
 
 def derive_key(*parts: object) -> int:
-    """A 64-bit key from numbers and names, the same in every process."""
+    """Hashes numbers and names into a 64-bit key, which is the same in every process."""
     digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little")
 
 
 def mix64(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """A bijection in which every input bit reaches every output bit (SplitMix64's finaliser)."""
+    """Hashes 64-bit integers with SplitMix64's finaliser.
+
+    That is a bijection in which every input bit reaches every output bit.
+    """
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))
 
 
 def keys_for(key: int, numbers: NDArray[np.integer]) -> NDArray[np.uint64]:
-    """One 64-bit key for each number."""
+    """Derives a 64-bit key for each number, such as a sample's position, from a parent key."""
     return mix64(mix64(numbers.astype(np.uint64)) + np.uint64(key))
 
 
@@ -36,7 +43,7 @@ def seed_generators(seed: int, device: torch.device | None = None) -> None:
 
 
 def seed_torch(seed: int, device: torch.device | None = None) -> None:
-    """Seeds the generators of the host and of the device, which by default is any GPU in use."""
+    """Seeds PyTorch's generators for the host and the device, which defaults to any GPU in use."""
     torch.default_generator.manual_seed(seed)
     if device is None and torch.cuda.is_initialized():
         device = torch.device("cuda", torch.cuda.current_device())
@@ -44,35 +51,37 @@ def seed_torch(seed: int, device: torch.device | None = None) -> None:
         _device_generator(device).manual_seed(seed)
 
 
-def _generators(device: torch.device) -> list[torch.Generator]:
-    return [torch.default_generator, *([] if device.type == "cpu" else [_device_generator(device)])]
-
-
 def snapshot_generators(device: torch.device) -> Callable[[], None]:
-    """A function that puts the global generators back as they are now."""
-    pythons = random.getstate()
-    numpys = np.random.get_state()
-    states = [(generator, generator.get_state()) for generator in _generators(device)]
+    """Returns a function that restores the global generators to their present states."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    torch_states = [(generator, generator.get_state()) for generator in _torch_generators(device)]
 
     def restore() -> None:
-        random.setstate(pythons)
-        np.random.set_state(numpys)
-        for generator, state in states:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        for generator, state in torch_states:
             generator.set_state(state)
 
     return restore
 
 
 def generator_fingerprint(device: torch.device) -> int:
-    """Changes whenever something draws from a global generator."""
-    states = [generator.get_state().numpy().tobytes() for generator in _generators(device)]
+    """Returns a hash that changes whenever something draws from a global generator."""
+    states = [generator.get_state().numpy().tobytes() for generator in _torch_generators(device)]
     return hash((python_and_numpy_rng_state(), *states))
 
 
 def python_and_numpy_rng_state() -> object:
-    """That of Python's and NumPy's global generators."""
-    _, numpy_words, numpy_place, *_ = np.random.get_state()
-    return random.getstate(), np.asarray(numpy_words).tobytes(), numpy_place
+    """Returns the state of Python's and NumPy's global generators, in a form to compare or hash."""
+    _, numpy_words, numpy_position, *_ = np.random.get_state()
+    return random.getstate(), np.asarray(numpy_words).tobytes(), numpy_position
+
+
+def _torch_generators(device: torch.device) -> list[torch.Generator]:
+    if device.type == "cpu":
+        return [torch.default_generator]
+    return [torch.default_generator, _device_generator(device)]
 
 
 @functools.cache

@@ -1,6 +1,8 @@
-"""Random tensors in which each element is a hash of its sample's key and its own coordinates.
+"""Makes random tensors without a generator, by hashing keys and coordinates.
 
-So a value does not depend on the other samples, on padding, or on how the tensor is split.
+Each function takes one 32-bit key for each sample, and returns a tensor of `[len(keys), *shape]`.
+An element is a hash of its sample's key and of its own index in each dimension. Its value therefore
+does not depend on the other samples, on padding, or on how the tensor is split over ranks.
 """
 
 from collections.abc import Mapping, Sequence
@@ -9,57 +11,75 @@ import torch
 from torch import Tensor
 
 
-def _times(values: Tensor, factor: int) -> Tensor:
-    """Multiplies 32-bit integers, wrapping around. Compiled C++ may assume that none overflows."""
-    if torch.compiler.is_compiling():
-        return (values.long() * factor).int()
-    return values.mul_(factor)
+def keep_mask(
+    keys: Tensor, shape: Sequence[int], drop: float, indices: Mapping[int, Tensor] | None = None
+) -> Tensor:
+    """Returns a dropout mask, in which each element is False with the probability `drop`.
+
+    Args:
+        keys: The key of each sample.
+        shape: The shape of each sample's mask.
+        drop: The probability of dropping an element.
+        indices: For each dimension of `shape` that is split over ranks, this rank's indices in the
+            full tensor.
+    """
+    threshold = min(int(drop * 2**32), 2**32 - 1) - 2**31
+    # The comparison rests on the high bits, so the cheaper half of `mix32` is enough.
+    return _mix_high_bits(_hash_coordinates(keys, shape, indices)) >= threshold
 
 
-def _stir(values: Tensor) -> Tensor:
-    """Mixes a temporary in place. The high bits of the result depend on all the input's."""
-    values = _times(values, 0x21F0AAAD)
-    values ^= (values >> 15).bitwise_and_(0x1FFFF)
-    return _times(values, 0x735A2D97)
+def uniform(keys: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Returns uniform values strictly between 0 and 1, which are the same in fp32 and fp64."""
+    top_bits = (mix32(_hash_coordinates(keys, shape, None)) >> 9) + 2**22
+    return (top_bits.to(dtype) + 0.5) / 2**23
+
+
+def normal(keys: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Returns standard normal values."""
+    return torch.erfinv(2 * uniform(keys, shape, dtype) - 1) * 2**0.5
+
+
+def integers(keys: Tensor, shape: Sequence[int], high: int | Tensor) -> Tensor:
+    """Returns uniform integers from 0 up to but not including `high`."""
+    # Two hashes of 31 bits make one number, so that the remainder has next to no bias.
+    halves = mix32(_hash_coordinates(keys, (*shape, 2), None)).long() & 0x7FFFFFFF
+    return ((halves[..., 0] << 31) | halves[..., 1]) % high
 
 
 def mix32(values: Tensor) -> Tensor:
-    """A bijection of 32-bit integers in which every input bit reaches every output bit."""
-    values = _stir(values ^ ((values >> 16) & 0xFFFF))
+    """Hashes 32-bit integers, by a bijection in which every input bit reaches every output bit."""
+    values = _mix_high_bits(values ^ ((values >> 16) & 0xFFFF))
     return values ^ ((values >> 15) & 0x1FFFF)
 
 
-def _combined(keys: Tensor, shape: Sequence[int], places: Mapping[int, Tensor] | None) -> Tensor:
-    """Hashes one dimension at a time, so that only the last step touches every element."""
+def _hash_coordinates(
+    keys: Tensor, shape: Sequence[int], indices: Mapping[int, Tensor] | None
+) -> Tensor:
+    """Combines each key with each element's coordinates. The result still needs a final mix.
+
+    It takes in one dimension at a time, so that only the last step touches every element.
+    """
     values = keys.clone()
-    for dimension, size in enumerate(shape):
-        coordinates = (
-            places[dimension]
-            if places and dimension in places
-            else torch.arange(size, device=keys.device)
-        )
+    for dim, size in enumerate(shape):
+        if indices and dim in indices:
+            coordinates = indices[dim]
+        else:
+            coordinates = torch.arange(size, device=keys.device)
         coordinates = (coordinates + 0x3C6EF372).int()
         values = mix32(values).unsqueeze(-1) ^ mix32(coordinates)
     return values
 
 
-def keep_mask(
-    keys: Tensor, shape: Sequence[int], drop: float, places: Mapping[int, Tensor] | None = None
-) -> Tensor:
-    """`[len(keys), *shape]` booleans, each false with probability `drop`."""
-    return _stir(_combined(keys, shape, places)) >= min(int(drop * 2**32), 2**32 - 1) - 2**31
+def _mix_high_bits(values: Tensor) -> Tensor:
+    """Returns a hash whose high bits depend on all the input's bits. It may overwrite the input."""
+    values = _wrapping_multiply(values, 0x21F0AAAD)
+    values ^= (values >> 15).bitwise_and_(0x1FFFF)
+    return _wrapping_multiply(values, 0x735A2D97)
 
 
-def uniform(keys: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Strictly between 0 and 1, with the same values in fp32 and fp64."""
-    top_bits = (mix32(_combined(keys, shape, None)) >> 9) + 2**22
-    return (top_bits.to(dtype) + 0.5) / 2**23
-
-
-def normal(keys: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return torch.erfinv(2 * uniform(keys, shape, dtype) - 1) * 2**0.5
-
-
-def integers(keys: Tensor, shape: Sequence[int], high: int | Tensor) -> Tensor:
-    halves = mix32(_combined(keys, (*shape, 2), None)).long() & 0x7FFFFFFF
-    return ((halves[..., 0] << 31) | halves[..., 1]) % high
+def _wrapping_multiply(values: Tensor, factor: int) -> Tensor:
+    """Multiplies 32-bit integers modulo 2**32. In eager mode it does so in place."""
+    if torch.compiler.is_compiling():
+        # Compiled C++ may assume that a signed product never overflows.
+        return (values.long() * factor).int()
+    return values.mul_(factor)
