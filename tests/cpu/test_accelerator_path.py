@@ -1,6 +1,6 @@
 """A CPU takes shortcuts. Here it takes an accelerator's way, with gloo in the place of NCCL.
 
-So a step's figures stay tensors, an update is skipped inside the optimizer's kernel, gradients are
+So a step's scalars stay tensors, an update is skipped inside the optimizer's kernel, gradients are
 summed while the backward pass goes on, and the loss has the form that is compiled.
 """
 
@@ -20,12 +20,13 @@ ALL_OFF = [f"runtime.cpu.{name}=false" for name in CpuConfig.model_fields]
 
 
 def losses_as_compiled(*arguments):
+    kernel = loss._cross_entropy if len(arguments) == 3 else loss._vocab_parallel_cross_entropy
     with mock.patch.object(torch.compiler, "is_compiling", lambda: True):
-        return (loss._losses if len(arguments) == 3 else loss._split_losses)(*arguments)
+        return kernel(*arguments)
 
 
 def as_on_an_accelerator(settings, overrides, out):
-    loss.LinearCrossEntropy.kernel = lambda *_, **__: losses_as_compiled
+    loss.LinearCrossEntropy._choose_kernel = lambda *_, **__: losses_as_compiled
     return traces._trace_here(settings, [*ALL_OFF, *overrides], out, None)
 
 

@@ -59,8 +59,10 @@ def tensors_for(length, size, samples=4):
 @pytest.fixture
 def bands():
     """Counts the calls that take the way without FlexAttention."""
-    plain = DocumentMask._in_bands
-    with mock.patch.object(DocumentMask, "_in_bands", autospec=True, side_effect=plain) as calls:
+    plain = DocumentMask._attend_in_bands
+    with mock.patch.object(
+        DocumentMask, "_attend_in_bands", autospec=True, side_effect=plain
+    ) as calls:
         yield calls
 
 
@@ -174,7 +176,7 @@ def counting_masks(settings, overrides, out):
     torch._dynamo.config.error_on_recompile = True
     torch._dynamo.utils.counters.clear()
     made = mock.patch.object(document_mask, "_block_mask", wraps=document_mask._block_mask)
-    with made as masks, mock.patch.object(DocumentMask, "_in_bands", None):
+    with made as masks, mock.patch.object(DocumentMask, "_attend_in_bands", None):
         trace = _trace_here(settings, overrides, out, None)
     return trace, masks.call_count, dict(torch._dynamo.utils.counters["graph_break"])
 

@@ -32,7 +32,7 @@ def test_the_chunked_loss_is_cross_entropy(chunk):
     )
 
 
-@pytest.mark.parametrize("kernel", [loss._losses, loss._losses_in_place])
+@pytest.mark.parametrize("kernel", [loss._cross_entropy, loss._cross_entropy_in_place])
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float64, 1e-12), (torch.bfloat16, 4e-3)])
 def test_both_kernels_of_the_loss_in_several_tiles(kernel, dtype, error, monkeypatch):
     monkeypatch.setattr(tiled_loss, "_TILE_LOGITS", 25)
@@ -81,7 +81,7 @@ def test_the_chunked_loss_never_holds_all_logits():
 @pytest.mark.parametrize("causal", [True, False])
 def test_each_route_of_attention_is_the_definition(causal, documents, is_compiling, monkeypatch):
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: is_compiling)
-    monkeypatch.setattr(banded_attention, "_LEAST_BAND", 1)
+    monkeypatch.setattr(banded_attention, "_MIN_BAND_LENGTH", 1)
     torch.manual_seed(0)
     query, key, value = (torch.randn(2, heads, 5, 4, dtype=torch.float64) for heads in (6, 2, 2))
     scores = query @ key.repeat_interleave(3, 1).mT / 2

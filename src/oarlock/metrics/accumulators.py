@@ -1,8 +1,11 @@
-"""Adds up metrics on the device, and reads them only when a record is due."""
+"""Adds up a task's metrics on the device, and reads them only when a record is due.
+
+Reading a tensor makes the host wait for an accelerator, so nothing here reads one during a step.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
@@ -10,20 +13,33 @@ from torch import Tensor
 from oarlock.distributed import scalars
 from oarlock.distributed.mesh import Mesh
 from oarlock.errors import InputError
-from oarlock.metrics import metric_objects
+from oarlock.metrics.metric_objects import MetricObjectStates, States
 from oarlock.metrics.values import LossTerm, Mean, Sum
 
-RankTotals = tuple[dict[str, tuple[str, Any, Any]], dict[str, metric_objects.States]]
+MetricKind = Literal["mean", "term", "sum", "rate"]
+"""Stands for a `Mean`, a `LossTerm`, a `Sum`, or a `Sum` with `rate`."""
+Total = float | list[float]
+"""A sum that has been read. It is a list if the terms were vectors."""
+AccumulatorState = tuple[float, list[Total]]
+RankTotals = tuple[dict[str, tuple[MetricKind, Total, Total]], dict[str, States]]
+"""One rank's metrics on the host: each kind, total and count, and each object's states."""
+
+_MAX_PENDING_TENSORS = 256
 
 
 class Accumulator:
-    """A running sum in fp64. Adding to it launches nothing until many terms have gathered."""
+    """A running sum in fp64, of numbers and tensors.
+
+    Tensors on an accelerator are kept in a list, so that adding one launches no kernel until many
+    have gathered.
+    """
 
     def __init__(self, start: float = 0.0) -> None:
         self._number = start
         self._tensors: list[Tensor] = []
 
-    def add(self, term: Tensor | float | list[float]) -> None:
+    def add(self, term: Tensor | Total) -> None:
+        """Adds a scalar or a vector to the sum."""
         if isinstance(term, list):
             term = torch.tensor(term, dtype=torch.float64, device="cpu")
         if not isinstance(term, Tensor):
@@ -33,128 +49,181 @@ class Accumulator:
             self._number += term.item()
             return
         self._tensors.append(term.detach())
-        if len(self._tensors) >= 256:
-            self._tensors = [self._sum(term.device)]
+        if len(self._tensors) >= _MAX_PENDING_TENSORS:
+            self._tensors = [self._sum_tensors(term.device)]
 
-    def _sum(self, device: torch.device) -> Tensor:
+    def _sum_tensors(self, device: torch.device) -> Tensor:
         terms = [scalars.as_tensor(term, device) for term in self._tensors]
         return terms[0] if len(terms) == 1 else torch.stack(terms).sum(0)
 
     def as_tensor(self, device: torch.device) -> Tensor:
+        """Returns the sum as a tensor on the device, without waiting for the device."""
         if not self._tensors:
             return scalars.as_tensor(self._number, device)
-        return self._sum(device) + self._number if self._number else self._sum(device)
+        total = self._sum_tensors(device)
+        return total + self._number if self._number else total
 
     def as_scalar(self, device: torch.device) -> scalars.Scalar:
+        """Returns the sum as a number if it is known on the host, and as a tensor otherwise."""
         return self.as_tensor(device) if self._tensors else self._number
 
-    def terms(self) -> tuple[float, list[Any]]:
-        """Not their sum, which would round differently from that of an unbroken run."""
+    def read(self) -> Any:
+        """Waits for the device, and returns the sum as a number, or as a list for vectors."""
+        if not self._tensors:
+            return self._number
+        return self.as_tensor(self._tensors[0].device).tolist()
+
+    def state(self) -> AccumulatorState:
+        """Returns the terms as plain data, for a checkpoint.
+
+        They are not summed first, because that would round differently from an unbroken run.
+        """
         return self._number, [term.tolist() for term in self._tensors]
 
-    def extend(self, state: tuple[float, list[Any]], device: torch.device) -> None:
+    def merge_state(self, state: AccumulatorState, device: torch.device) -> None:
+        """Adds the terms that `state` returned."""
         number, terms = state
         self._number += number
         self._tensors += torch.tensor(terms, dtype=torch.float64, device=device).unbind()
 
-    def read(self) -> Any:
-        """A number, or for a sum of vectors a list. It waits for the device."""
-        return self.as_tensor(self._tensors[0].device).tolist() if self._tensors else self._number
+
+class _MetricSums(NamedTuple):
+    kind: MetricKind
+    totals: Accumulator
+    counts: Accumulator
+
+
+class MetricTotalsState(TypedDict):
+    """The form in which a checkpoint holds the metrics since the last record."""
+
+    sums: dict[str, tuple[MetricKind, AccumulatorState, AccumulatorState]]
+    objects: dict[str, States]
 
 
 def reset_metric_objects(metrics: Mapping[str, Any]) -> None:
+    """Resets the torchmetrics objects among a task's metrics."""
     for value in metrics.values():
         if not isinstance(value, Mean | Sum):
             value.reset()
 
 
 class MetricTotals:
-    """The metrics of one split, since they were last read. Ranks need not have the same names."""
+    """Accumulates the metrics of one split, from one record to the next.
+
+    The ranks need not report the same metrics.
+    """
 
     def __init__(self) -> None:
-        self._sums: dict[str, tuple[str, Accumulator, Accumulator]] = {}
-        self._objects: dict[str, metric_objects.MetricObjectStates] = {}
+        self._sums: dict[str, _MetricSums] = {}
+        self._objects: dict[str, MetricObjectStates] = {}
 
     def add(self, metrics: Mapping[str, Any], is_copy: bool = False) -> None:
-        """A copy of what another rank has does not count."""
-        for name, value in () if is_copy else metrics.items():
-            if isinstance(value, Mean):
-                self._add(
-                    name,
-                    "term" if isinstance(value, LossTerm) else "mean",
-                    value.total,
-                    value.count,
-                )
-            elif isinstance(value, Sum):
-                self._add(name, "rate" if value.rate else "sum", value.total, 0)
-            else:
-                self._objects.setdefault(name, metric_objects.MetricObjectStates()).take(value)
-        reset_metric_objects(metrics)  # Only now, because one object may stand under two names.
+        """Adds one micro-batch's metrics, and resets the torchmetrics objects among them.
 
-    def _add(self, name: str, kind: str, total: Tensor | float, count: Tensor | float) -> None:
+        Args:
+            metrics: For each name, a `Mean`, a `Sum` or a torchmetrics object.
+            is_copy: Whether another rank adds these same metrics, so that they must not count here.
+        """
+        if not is_copy:
+            for name, value in metrics.items():
+                if isinstance(value, Mean):
+                    is_term = isinstance(value, LossTerm)
+                    self._add(name, "term" if is_term else "mean", value.total, value.count)
+                elif isinstance(value, Sum):
+                    self._add(name, "rate" if value.rate else "sum", value.total, 0)
+                else:
+                    self._object_states(name).add(value)
+        # The objects are reset only now, because one object may stand under two names.
+        reset_metric_objects(metrics)
+
+    def _add(
+        self, name: str, kind: MetricKind, total: Tensor | Total, count: Tensor | Total
+    ) -> None:
         if name not in self._sums:
-            self._sums[name] = (kind, Accumulator(), Accumulator())
-        known, totals, counts = self._sums[name]
-        if known != kind:
-            raise InputError(f"task: '{name}' was a {known} before, and is a {kind} now.")
+            self._sums[name] = _MetricSums(kind, Accumulator(), Accumulator())
+        known_kind, totals, counts = self._sums[name]
+        if known_kind != kind:
+            raise InputError(f"task: '{name}' was a {known_kind} before, and is a {kind} now.")
         totals.add(total)
         counts.add(count)
 
-    def state_dict(self) -> dict[str, Any]:
-        sums = {name: (kind, a.terms(), b.terms()) for name, (kind, a, b) in self._sums.items()}
-        return {"sums": sums, "objects": {n: parts.on_host() for n, parts in self._objects.items()}}
+    def _object_states(self, name: str) -> MetricObjectStates:
+        return self._objects.setdefault(name, MetricObjectStates())
 
-    def merge_state_dict(self, state: Mapping[str, Any], device: torch.device) -> None:
+    def _objects_on_host(self) -> dict[str, States]:
+        return {name: states.on_host() for name, states in self._objects.items()}
+
+    def state_dict(self) -> MetricTotalsState:
+        """Returns this rank's metrics since the last record, for a checkpoint."""
+        sums = {
+            name: (kind, totals.state(), counts.state())
+            for name, (kind, totals, counts) in self._sums.items()
+        }
+        return {"sums": sums, "objects": self._objects_on_host()}
+
+    def merge_state_dict(self, state: MetricTotalsState, device: torch.device) -> None:
+        """Adds a saved rank's metrics. After a change of layout, one rank may merge several."""
         for name, (kind, totals, counts) in state["sums"].items():
             self._add(name, kind, 0, 0)
-            self._sums[name][1].extend(totals, device)
-            self._sums[name][2].extend(counts, device)
+            self._sums[name].totals.merge_state(totals, device)
+            self._sums[name].counts.merge_state(counts, device)
         for name, states in state["objects"].items():
-            self._objects.setdefault(name, metric_objects.MetricObjectStates()).extend(states)
+            self._object_states(name).extend(states)
 
     def rank_totals(self) -> RankTotals:
-        """This rank's. It waits for the device."""
-        sums = {n: (kind, a.read(), b.read()) for n, (kind, a, b) in self._sums.items()}
-        return sums, {name: parts.on_host() for name, parts in self._objects.items()}
-
-    @staticmethod
-    def _joined(shares: Sequence[RankTotals]) -> "MetricTotals":
-        whole = MetricTotals()
-        for their_sums, their_states in shares:
-            for name, entry in their_sums.items():
-                whole._add(name, *entry)
-            for name, state in their_states.items():
-                whole._objects.setdefault(name, metric_objects.MetricObjectStates()).extend(state)
-        return whole
+        """Returns this rank's totals in a form to send to the others. It waits for the device."""
+        sums = {
+            name: (kind, totals.read(), counts.read())
+            for name, (kind, totals, counts) in self._sums.items()
+        }
+        return sums, self._objects_on_host()
 
     def compute_and_reset(
         self, mesh: Mesh, seconds: float | None = None, shares: Sequence[RankTotals] = ()
     ) -> dict[str, Any]:
-        """The values over all ranks, which all call this together. Starts the totals afresh.
+        """Returns each metric's value over all ranks, and starts the totals afresh.
 
-        A caller that gathers something else anyway can bring every rank's share with it.
+        All ranks have to call this together.
+
+        Args:
+            mesh: The ranks over which to add up.
+            seconds: The time that the totals cover. It turns on the `_per_second` entries.
+            shares: Every rank's `rank_totals()`. A caller that gathers other values anyway can
+                gather these with them, which saves a collective.
         """
-        whole = self._joined(shares or mesh.all_gather_object(self.rank_totals()))
-        values: dict[str, Any] = {}
-        terms = []
-        for name, (kind, totals, counts) in whole._sums.items():
-            total = totals.read()
-            count = counts.read()
-            values[name] = (
-                total if kind in ("sum", "rate") else total / count if count else math.nan
-            )
-            terms += [values[name]] if kind == "term" and count else []
-            if kind == "rate" and seconds:
-                values[f"{name}_per_second"] = total / seconds
-        if any(kind == "term" for kind, _, _ in whole._sums.values()):
-            values["loss"] = sum(terms) if terms else math.nan
-        if whole._objects:
-            # A rank that had no samples has no object to compute with.
-            mine: dict[str, Any] = {}
-            for name, parts in self._objects.items():
-                mine |= parts.compute(name, whole._objects[name])
-            for theirs in mesh.all_gather_object(mine):
-                values |= theirs
+        merged = MetricTotals()
+        for sums, objects in shares or mesh.all_gather_object(self.rank_totals()):
+            for name, (kind, total, count) in sums.items():
+                merged._add(name, kind, total, count)
+            for name, states in objects.items():
+                merged._object_states(name).extend(states)
+        values = merged._compute_sums(seconds)
+        if merged._objects:
+            # A rank that had no samples has no object to compute with, so the results are shared.
+            computed: dict[str, Any] = {}
+            for name, own_states in self._objects.items():
+                computed |= own_states.compute(name, merged._objects[name])
+            for rank_values in mesh.all_gather_object(computed):
+                values |= rank_values
         self._sums = {}
         self._objects = {}
+        return values
+
+    def _compute_sums(self, seconds: float | None) -> dict[str, Any]:
+        """Returns the value of each `Mean` and `Sum`, and a `loss` if there are loss terms."""
+        values: dict[str, Any] = {}
+        loss_terms = []
+        for name, (kind, totals, counts) in self._sums.items():
+            total = totals.read()
+            count = counts.read()
+            if kind in ("sum", "rate"):
+                values[name] = total
+            else:
+                values[name] = total / count if count else math.nan
+            if kind == "term" and count:
+                loss_terms.append(values[name])
+            if kind == "rate" and seconds:
+                values[f"{name}_per_second"] = total / seconds
+        if any(sums.kind == "term" for sums in self._sums.values()):
+            values["loss"] = sum(loss_terms) if loss_terms else math.nan
         return values

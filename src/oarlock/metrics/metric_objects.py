@@ -1,4 +1,9 @@
-"""torchmetrics objects, merged over micro-batches as torchmetrics merges them over ranks."""
+"""Accumulates the torchmetrics objects that a task returns.
+
+After each micro-batch the object's state is copied out, and the object is reset. The copies from
+all micro-batches and ranks are later merged in the way that torchmetrics merges the states of
+ranks. torchmetrics is imported only if the user's code has imported it.
+"""
 
 import copy
 import sys
@@ -8,85 +13,112 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# For each state of each metric within the object, what every micro-batch left in it.
 States = dict[str, list[Any]]
+"""For each state of each metric within an object, the values that micro-batches left in it."""
 
 
-def is_metric_object(value: Any) -> bool:
+def is_metric_object(value: object) -> bool:
+    """Returns whether the value is a torchmetrics `Metric` or `MetricCollection`."""
     library = sys.modules.get("torchmetrics")
     return library is not None and isinstance(value, library.Metric | library.MetricCollection)
 
 
 def was_updated(metric: Any) -> bool:
-    """Whether it has been updated since it was last reset."""
+    """Returns whether a metric object has been updated since it was last reset."""
     return any(getattr(module, "update_called", False) for module in metric.modules())
 
 
-def _states(metric: Any) -> Iterator[tuple[str, Any, str]]:
-    """Each state's key, with the metric that holds it and its name there."""
-    library = sys.modules["torchmetrics"]
-    if isinstance(metric, library.MetricCollection):
-        metric.values(copy_state=False)  # Members that share state get it only when asked for.
-    for path, module in metric.named_modules():
-        if isinstance(module, library.Metric):
-            yield from ((f"{path}.{name}", module, name) for name in module.metric_state)
-
-
-def _merged(owner: Any, name: str, parts: list[Any]) -> Any:
-    is_list = isinstance(parts[0], list)
-    joined = [item for part in parts for item in part] if is_list else torch.stack(parts)
-    reduce = owner._reductions[name]
-    return reduce(joined) if reduce and len(joined) else joined
-
-
-def _moved(part: Any, device: torch.device | str) -> Any:
-    if isinstance(part, list):
-        return [_moved(item, device) for item in part]
-    return part.detach().to(device, copy=True) if isinstance(part, Tensor) else part
-
-
 class MetricObjectStates:
-    """Takes over what the task's object has seen, so one object can serve both splits."""
+    """Collects the states of one metric object over many micro-batches.
+
+    The states are kept here and not in the object, so that a task can use one object for both
+    training and validation.
+    """
 
     def __init__(self) -> None:
         self._metric: Any = None
         self._states: States = {}
 
-    def take(self, metric: Any) -> None:
+    def add(self, metric: Any) -> None:
+        """Copies the object's present state. The caller resets the object afterwards."""
         from torchmetrics.utilities.data import dim_zero_max, dim_zero_min, dim_zero_sum
 
         self._metric = metric
-        for key, owner, name in _states(metric):
-            parts = self._states.setdefault(key, [])
-            parts.append(_moved(getattr(owner, name), owner.device))
-            foldable = owner._reductions[name] in (dim_zero_sum, dim_zero_max, dim_zero_min)
-            if foldable and len(parts) > 1 and isinstance(parts[0], Tensor):
-                parts[:] = [_merged(owner, name, _moved(parts, owner.device))]
+        for key, owner, name in _named_states(metric):
+            values = self._states.setdefault(key, [])
+            values.append(_copy_to(getattr(owner, name), owner.device))
+            # These reductions give the same result in stages, so one value is enough to keep.
+            is_associative = owner._reductions[name] in (dim_zero_sum, dim_zero_max, dim_zero_min)
+            if is_associative and len(values) > 1 and isinstance(values[0], Tensor):
+                values[:] = [_reduce_state(owner, name, _copy_to(values, owner.device))]
 
     def on_host(self) -> States:
-        return {key: _moved(parts, "cpu") for key, parts in self._states.items()}
+        """Returns a copy of the collected states on the CPU, to save or to send."""
+        return {key: _copy_to(values, "cpu") for key, values in self._states.items()}
 
     def extend(self, states: States) -> None:
-        for key, parts in states.items():
-            self._states.setdefault(key, []).extend(parts)
+        """Adds states that `on_host` returned, on another rank or before a resume."""
+        for key, values in states.items():
+            self._states.setdefault(key, []).extend(values)
 
-    def compute(self, name: str, whole: "MetricObjectStates") -> dict[str, Any]:
-        """The record's entries, from the states of all ranks."""
-        if self._metric is None:  # All that it has is from before a resume.
+    def compute(self, name: str, merged: "MetricObjectStates") -> dict[str, Any]:
+        """Computes the metric from the states of all ranks, and returns its entries for a record.
+
+        The result is empty if this rank has not seen the object, as when all its states are from
+        before a resume.
+
+        Args:
+            name: The name under which the task returned the object.
+            merged: The states of all ranks.
+        """
+        if self._metric is None:
             return {}
         metric = copy.deepcopy(self._metric)
-        for key, owner, state in _states(metric):
-            setattr(owner, state, _merged(owner, state, _moved(whole._states[key], owner.device)))
+        for key, owner, state_name in _named_states(metric):
+            values = _copy_to(merged._states[key], owner.device)
+            setattr(owner, state_name, _reduce_state(owner, state_name, values))
         for module in metric.modules():
             if hasattr(module, "_to_sync"):
+                # The state is merged already, so `compute` must not sync, warn or use its cache.
                 module._to_sync = False
                 module._update_count = 1
                 module._computed = None
-        return _entries(name, metric.compute())
+        return _flatten_result(name, metric.compute())
 
 
-def _entries(name: str, value: Any) -> dict[str, Any]:
-    if isinstance(value, Mapping | tuple | list):
-        items = value.items() if isinstance(value, Mapping) else enumerate(value)
-        return {k: v for part, item in items for k, v in _entries(f"{name}/{part}", item).items()}
-    return {name: value.squeeze().tolist() if isinstance(value, Tensor) else value}
+def _named_states(metric: Any) -> Iterator[tuple[str, Any, str]]:
+    """Yields a unique key for each state in the object, the metric that owns it, and its name."""
+    library = sys.modules["torchmetrics"]
+    if isinstance(metric, library.MetricCollection):
+        # Members that share their state get it only when the collection is asked for them.
+        metric.values(copy_state=False)
+    for path, module in metric.named_modules():
+        if isinstance(module, library.Metric):
+            for name in module.metric_state:
+                yield f"{path}.{name}", module, name
+
+
+def _reduce_state(owner: Any, name: str, values: list[Any]) -> Any:
+    """Merges several values of a state, with the reduction that its metric has declared for it."""
+    is_list_state = isinstance(values[0], list)
+    joined = [item for value in values for item in value] if is_list_state else torch.stack(values)
+    reduce = owner._reductions[name]
+    return reduce(joined) if reduce and len(joined) else joined
+
+
+def _copy_to(value: Any, device: torch.device | str) -> Any:
+    """Returns a detached copy on the device of a tensor, or of the tensors in nested lists."""
+    if isinstance(value, list):
+        return [_copy_to(item, device) for item in value]
+    return value.detach().to(device, copy=True) if isinstance(value, Tensor) else value
+
+
+def _flatten_result(name: str, result: object) -> dict[str, Any]:
+    """Turns a metric's result into plain values, with nested ones under names like `name/key`."""
+    if isinstance(result, Mapping | tuple | list):
+        items = result.items() if isinstance(result, Mapping) else enumerate(result)
+        entries: dict[str, Any] = {}
+        for key, item in items:
+            entries |= _flatten_result(f"{name}/{key}", item)
+        return entries
+    return {name: result.squeeze().tolist() if isinstance(result, Tensor) else result}

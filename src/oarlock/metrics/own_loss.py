@@ -1,4 +1,4 @@
-"""The task for a model that computes its own loss."""
+"""The built-in task `own_loss`, for a model that computes its own loss."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,11 +12,15 @@ from oarlock.metrics.values import Mean
 class OwnLoss:
     """The task for a model that returns its own mean loss.
 
-    Takes the mean that `forward` returns: itself, as its `loss`, or first in a tuple.
+    The model's `forward` may return the loss itself, an object or mapping with a `loss`, or a tuple
+    that starts with the loss. By default each micro-batch's loss is weighted by its samples.
 
-    It is weighted by samples, or by the entries of the field `labels` that are not `ignore_index`.
-    With `shift`, each sequence's first label is not scored. By default that holds for the outputs
-    of `transformers` whose class is named for a causal language model.
+    Args:
+        labels: The name of the batch's field of labels. If it is given, the loss is weighted by the
+            number of labels that are not `ignore_index`.
+        ignore_index: The label that the model does not score.
+        shift: Whether the model leaves each sequence's first label unscored. By default that holds
+            for the outputs of `transformers` whose class is named for a causal language model.
     """
 
     def __init__(
@@ -29,40 +33,49 @@ class OwnLoss:
         self._shift = shift
 
     def __call__(self, output: Any, batch: Any) -> Tensor | Mean:
-        loss = _loss_in(output)
+        loss = _find_loss(output)
         if self._labels is None:
             return loss
-        names = list(batch) if isinstance(batch, Mapping) else []
-        if self._labels not in names:
-            hint = suggest(self._labels, names)
+        fields = list(batch) if isinstance(batch, Mapping) else []
+        if self._labels not in fields:
+            hint = suggest(self._labels, fields)
             raise InputError(f"task.labels: the batch has no field '{self._labels}'. {hint}")
         shift = "CausalLM" in type(output).__name__ if self._shift is None else self._shift
         count = (batch[self._labels][..., int(shift) :] != self._ignore_index).sum()
         if count:
             return Mean(loss.double() * count, count)
-        _keep_gradients_zero(loss)
+        # With no label to score the loss is NaN. An empty sum is zero, and still has a graph.
+        _zero_nan_gradients(loss)
         return Mean(loss.flatten()[:0].sum().double(), 0)
 
 
-def _keep_gradients_zero(loss: Tensor) -> None:
-    """Other ranks need this backward pass, but a mean over nothing turns its zeros into NaN."""
+def _zero_nan_gradients(loss: Tensor) -> None:
+    """Hooks every node behind the loss, to replace the gradients that are not finite with zeros.
 
-    def cleaned(gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
-        return tuple(None if found is None else found.nan_to_num(0, 0, 0) for found in gradients)
+    The other ranks need this rank to run its backward pass even if it has no labels. But the
+    backward pass of a mean over nothing turns a gradient of zero into NaN.
+    """
+
+    def replace_with_zeros(
+        gradients: tuple[Tensor | None, ...], _: object
+    ) -> tuple[Tensor | None, ...]:
+        return tuple(None if grad is None else grad.nan_to_num(0, 0, 0) for grad in gradients)
 
     pending = [loss.grad_fn]
     seen = set()
     while pending:
-        # One with nothing after it is a parameter's, and outlives the pass.
-        if (node := pending.pop()) is not None and node not in seen and node.next_functions:
+        node = pending.pop()
+        # A node with no successors is a parameter's. It outlives the pass, so it gets no hook.
+        if node is not None and node not in seen and node.next_functions:
             seen.add(node)
-            node.register_hook(cleaned)
-            pending += [following for following, _ in node.next_functions]
+            node.register_hook(replace_with_zeros)
+            pending += [successor for successor, _ in node.next_functions]
 
 
-def _loss_in(output: Any) -> Tensor:
+def _find_loss(output: Any) -> Tensor:
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
-    loss = loss[0] if isinstance(loss, tuple | list) and loss else loss
+    if isinstance(loss, tuple | list) and loss:
+        loss = loss[0]
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         raise InputError(
             "task: own_loss found no loss in the model's output. A transformers model returns one "

@@ -1,4 +1,4 @@
-"""What a task returns."""
+"""The forms in which a task returns its loss and its metrics."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,11 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Mean:
-    """A sum and the number of things summed. They are divided once, over the global batch."""
+    """A sum and the number of things summed. They are divided once, over the global batch.
+
+    For a loss per token, return `Mean(summed_loss, tokens)`. Every token then has the same weight,
+    however the batch is cut into micro-batches.
+    """
 
     total: Tensor | float
     count: Tensor | float
@@ -15,7 +19,7 @@ class Mean:
 
 @dataclass(frozen=True)
 class LossTerm(Mean):
-    """One of the means whose sum is the loss."""
+    """One named term of a loss that is the sum of several means, each with its own count."""
 
     name: str
 

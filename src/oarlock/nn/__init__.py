@@ -1,4 +1,8 @@
-"""Layers that communicate or fuse, for use in any model."""
+"""Layers for use in any model, which do what PyTorch's own cannot do on a mesh of ranks.
+
+They communicate under context, expert or table parallelism, or fuse operators to save memory. In a
+single process, and outside a run, each is an ordinary `nn.Module`.
+"""
 
 from oarlock.nn.attention import Attention, Positions
 from oarlock.nn.document_mask import DocumentMask

@@ -1,4 +1,9 @@
-"""A mixture-of-experts layer that drops no token."""
+"""A mixture-of-experts layer that drops no token, and balances its load without an auxiliary loss.
+
+The layer routes each token, sorts the tokens by expert, and runs all experts as grouped matrix
+products. Under expert parallelism, `parallel.expert_parallel` spreads the experts over a group of
+ranks, and the layer sends each token to its experts and back by all-to-all.
+"""
 
 from typing import Literal
 
@@ -12,7 +17,7 @@ from oarlock.random.activation_sharding import ActivationSharding
 
 
 class GroupedExperts(nn.Module):
-    """SwiGLU networks, with their matrices stacked."""
+    """Holds `count` SwiGLU networks, whose matrices are stacked along the first dimension."""
 
     def __init__(self, count: int, width: int, hidden: int) -> None:
         super().__init__()
@@ -21,28 +26,36 @@ class GroupedExperts(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Initialises each matrix as `nn.Linear` initialises its weight."""
         for weight in (self.gate_up, self.down):
-            nn.init.uniform_(weight, -(weight.shape[2] ** -0.5), weight.shape[2] ** -0.5)
+            bound = weight.shape[2] ** -0.5
+            nn.init.uniform_(weight, -bound, bound)
 
     def is_compilable(self) -> bool:
-        """The compiler knows the grouped product only in bf16. Without it, sizes are read."""
+        """Returns whether `forward` can be part of a compiled graph.
+
+        The compiler knows the grouped product only in bf16. Without that product, the number of
+        rows for each expert has to be read on the host.
+        """
         dtype = _compute_dtype(self.down)
         return dtype == torch.bfloat16 and compat.has_grouped_matmul(self.down, dtype)
 
     def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
-        """The first `counts[0]` rows go through this rank's first expert, and so on."""
-        gate, up = _grouped(rows, compat.to_local(self.gate_up), counts).chunk(2, -1)
-        return _grouped(F.silu(gate) * up, compat.to_local(self.down), counts)
+        """Passes the first `counts[0]` rows through this rank's first expert, and so on."""
+        gate, up = _grouped_linear(rows, compat.to_local(self.gate_up), counts).chunk(2, -1)
+        return _grouped_linear(F.silu(gate) * up, compat.to_local(self.down), counts)
 
 
 def _compute_dtype(weights: Tensor) -> torch.dtype:
-    kind = weights.device.type
-    if torch.is_autocast_enabled(kind) and weights.dtype != torch.float64:
-        return torch.get_autocast_dtype(kind)
+    """Returns the dtype in which a linear layer with these weights would compute."""
+    device_type = weights.device.type
+    if torch.is_autocast_enabled(device_type) and weights.dtype != torch.float64:
+        return torch.get_autocast_dtype(device_type)
     return weights.dtype
 
 
-def _grouped(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+def _grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+    """Applies `weights[0]` to the first `counts[0]` rows, `weights[1]` to the next, and so on."""
     if rows.is_meta:
         return rows @ weights[0].T
     weights = weights.to(_compute_dtype(weights))
@@ -51,31 +64,45 @@ def _grouped(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
         return F.grouped_mm(rows, weights.mT, offs=counts.cumsum(0, dtype=torch.int32))
     # An expert with no rows runs too, or the graph would differ between ranks.
     pairs = zip(rows.split(counts.tolist()), weights.unbind(), strict=True)
-    return torch.cat([some @ weight.T for some, weight in pairs])
+    return torch.cat([expert_rows @ weight.T for expert_rows, weight in pairs])
 
 
-def _inverse(order: Tensor) -> Tensor:
+def _invert_permutation(order: Tensor) -> Tensor:
     return torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
 
 
 def _add_load(total: Tensor, load: Tensor) -> None:
-    if not compat.is_in_backward():  # Recomputation adds no load.
+    """Adds to the experts' load, unless the forward pass is only being recomputed."""
+    if not compat.is_in_backward():
         total += load
 
 
-# As an operator it asks each time that compiled code runs, and not once as that is traced.
-_add_load_compiled = torch.library.custom_op("oarlock::add_load", _add_load, mutates_args=["total"])
+# As an operator, it makes its check each time that compiled code runs, and not once during tracing.
+_add_load_op = torch.library.custom_op("oarlock::add_load", _add_load, mutates_args=["total"])
 
 
 class MixtureOfExperts(nn.Module):
     """Sends each token of `[..., width]` to the `top_k` experts with the highest biased scores.
 
-    The bias steers the choice only, never the weights of the mix. Once a step it moves by
-    `balance_rate` towards an even load. Oarlock does that from the loads of the global batch; in a
-    loop of your own, call `balance`. A `shared` expert of that hidden size takes every token.
+    The output is the sum of those experts' outputs, weighted by their scores. The bias steers only
+    the choice of experts, and never the weights. Once a step it moves towards an even load. Oarlock
+    does that from the loads of the global batch. In a loop of your own, call `balance`.
 
-    The chosen scores weigh the mix. With `normalise`, the default for a `top_k` above 1, they are
-    first made to sum to 1.
+    Args:
+        width: The size of a token.
+        hidden: The hidden size of each expert, which is a SwiGLU network.
+        experts: The number of experts.
+        top_k: The number of experts that each token goes to.
+        shared: The hidden size of an extra expert that takes every token, or 0 for none.
+        balance_rate: How far each expert's bias moves in a step.
+        scoring: The function that turns the router's logits into scores.
+        normalise: Whether a token's chosen scores are scaled to sum to 1. By default they are if
+            `top_k` is above 1.
+
+    Attributes:
+        load: The number of tokens that each expert has had in training since the last `balance`.
+        group: The ranks over which the experts are spread. A run sets it.
+        tensor_group: The tensor-parallel ranks, which divide the tokens among them. A run sets it.
     """
 
     routing_bias: Tensor
@@ -97,70 +124,74 @@ class MixtureOfExperts(nn.Module):
         self.count = experts
         self.top_k = top_k
         self.balance_rate = balance_rate
-        # A lone weight that was normalised would give the router no gradient.
         self.scoring = scoring
+        # A single weight that was normalised would always be 1, and give the router no gradient.
         self.normalise = top_k > 1 if normalise is None else normalise
         self.router = nn.Linear(width, experts, bias=False)
         self.experts = GroupedExperts(experts, width, hidden)
         self.shared_gate_up = nn.Linear(width, 2 * shared, bias=False) if shared else None
         self.shared_down = nn.Linear(shared, width, bias=False) if shared else None
-        # Without a bias that moves, softmax routing has the weights that it has elsewhere.
+        # Softmax routing with a fixed bias saves no bias, so its weights match other libraries'.
         is_saved = scoring == "sigmoid" or bool(balance_rate)
         self.register_buffer("routing_bias", torch.zeros(experts), persistent=is_saved)
         self.load: Tensor | None = None
-        """The tokens that each expert has had in training since the last `balance`."""
         self.group = GroupInfo()
         self.tensor_group = GroupInfo()
         self.sharding = ActivationSharding()
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Tokens where `mask` is false, such as padding, do not count towards the load."""
-        rows = x.reshape(-1, x.shape[-1])
-        team = self.tensor_group
-        if (
-            mask is not None
-            and self.sharding.in_sequence_parallel_block
-            and mask.shape[1] != x.shape[1]
-        ):
-            mask = mask.chunk(team.size, 1)[team.rank]
-        counted = None if mask is None else mask.reshape(-1)
-        if team.size == 1 or self.sharding.in_sequence_parallel_block:
-            return self._mixed(rows, counted).view(x.shape)
-        # Tensor ranks have the same tokens, so each takes a share.
-        share = team.shard_range(len(rows))
-        mine = slice(share.start, share.stop)
-        mixed = self._mixed(rows[mine], None if counted is None else counted[mine])
-        return all_gather_uneven(mixed, 0, len(rows), team).view(x.shape)
+        """Returns a tensor of the shape of `x`.
 
-    def _mixed(self, rows: Tensor, counted: Tensor | None) -> Tensor:
-        mixed = self._routed(rows, counted)
+        Tokens where `mask` is false, such as padding, are processed but do not count as load.
+        """
+        rows = x.reshape(-1, x.shape[-1])
+        tensor_group = self.tensor_group
+        is_sequence_split = self.sharding.in_sequence_parallel_block
+        if mask is not None and is_sequence_split and mask.shape[1] != x.shape[1]:
+            mask = mask.chunk(tensor_group.size, 1)[tensor_group.rank]
+        row_mask = None if mask is None else mask.reshape(-1)
+        if tensor_group.size == 1 or is_sequence_split:
+            return self._forward_rows(rows, row_mask).view(x.shape)
+        # The tensor ranks all have the same tokens, so each processes a part of them.
+        own_range = tensor_group.shard_range(len(rows))
+        own = slice(own_range.start, own_range.stop)
+        outputs = self._forward_rows(rows[own], None if row_mask is None else row_mask[own])
+        return all_gather_uneven(outputs, 0, len(rows), tensor_group).view(x.shape)
+
+    def _forward_rows(self, rows: Tensor, mask: Tensor | None) -> Tensor:
+        """Returns the output of the routed experts, plus that of the shared one."""
+        outputs = self._run_routed_experts(rows, mask)
         if self.shared_gate_up is not None and self.shared_down is not None:
             gate, up = self.shared_gate_up(rows).chunk(2, -1)
-            mixed = mixed + self.shared_down(F.silu(gate) * up)
-        return mixed
+            outputs = outputs + self.shared_down(F.silu(gate) * up)
+        return outputs
 
-    def _routed(self, rows: Tensor, counted: Tensor | None) -> Tensor:
+    def _run_routed_experts(self, rows: Tensor, mask: Tensor | None) -> Tensor:
+        """Returns, for each row, the weighted sum of the outputs of its chosen experts."""
         weights, chosen = self._route(rows)
-        counts = self._tally(chosen)
+        counts = self._count_tokens(chosen)
         if self.training and not rows.is_meta:
             if self.load is None:
                 self.load = torch.zeros_like(counts)
-            add_load = _add_load_compiled if torch.compiler.is_compiling() else _add_load
-            add_load(self.load, counts if counted is None else self._tally(chosen, counted))
+            add_load = _add_load_op if torch.compiler.is_compiling() else _add_load
+            add_load(self.load, counts if mask is None else self._count_tokens(chosen, mask))
+        # Each row is repeated for each of its experts, and the copies are sorted by expert.
         order = chosen.flatten().argsort(stable=True)
         rows = rows.index_select(0, order // self.top_k)
         if torch.compiler.is_compiling() and self.group.size == 1 and self.experts.is_compilable():
             outputs = self.experts(rows, counts)
         else:
-            outputs = self._dispatched(rows, counts)
-        outputs = outputs.index_select(0, _inverse(order)).view(*chosen.shape, rows.shape[1])
+            outputs = self._dispatch_and_combine(rows, counts)
+        outputs = outputs.index_select(0, _invert_permutation(order))
+        outputs = outputs.view(*chosen.shape, rows.shape[1])
         return (outputs * weights.unsqueeze(-1)).sum(1).to(outputs.dtype)
 
     def _route(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """In fp32 at least, because rounding would change the choice."""
-        exact = torch.promote_types(rows.dtype, torch.float32)
+        """Returns each row's weights and the indices of its experts, both as `[rows, top_k]`."""
+        # The scores are at least fp32, because rounding them would change the choice.
+        dtype = torch.promote_types(rows.dtype, torch.float32)
         with torch.autocast("cpu" if rows.is_meta else rows.device.type, enabled=False):
-            scores = F.linear(rows.to(exact), self.router.weight.to(exact))
+            scores = F.linear(rows.to(dtype), self.router.weight.to(dtype))
         scores = scores.sigmoid() if self.scoring == "sigmoid" else scores.softmax(-1)
         chosen = (scores.detach() + self.routing_bias).topk(self.top_k).indices
         weights = scores.gather(1, chosen)
@@ -168,34 +199,41 @@ class MixtureOfExperts(nn.Module):
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
         return weights, chosen
 
-    def _tally(self, chosen: Tensor, counted: Tensor | None = None) -> Tensor:
-        ones = (
-            torch.ones_like(chosen)
-            if counted is None
-            else counted.long()[:, None].expand_as(chosen)
-        )
+    def _count_tokens(self, chosen: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Returns how many rows chose each expert, leaving out those where `mask` is false."""
+        ones = torch.ones_like(chosen) if mask is None else mask.long()[:, None].expand_as(chosen)
         return chosen.new_zeros(self.count).scatter_add_(0, chosen.flatten(), ones.flatten())
 
     @compat.disable_dynamo
-    def _dispatched(self, rows: Tensor, counts: Tensor) -> Tensor:
-        """Takes rows, sorted by expert, to the ranks that have those experts, and back."""
-        team = self.group
-        if team.size == 1:
+    def _dispatch_and_combine(self, rows: Tensor, counts: Tensor) -> Tensor:
+        """Sends rows to the ranks that have their experts, and returns the experts' outputs.
+
+        Args:
+            rows: The inputs, sorted by expert. The outputs come back in the same order.
+            counts: The number of rows for each expert of the whole layer.
+        """
+        group = self.group
+        if group.size == 1:
             return self.experts(rows, counts)
-        each = [self.count // team.size] * team.size
-        arriving = all_to_all(counts, each, each, team)
-        sent, received = torch.stack([counts, arriving]).view(2, team.size, -1).sum(2).tolist()
-        experts = torch.arange(self.count, device=rows.device) % each[0]
-        order = experts.repeat_interleave(arriving, output_size=sum(received)).argsort(stable=True)
-        rows = all_to_all(rows, sent, received, team).index_select(0, order)
-        outputs = self.experts(rows, arriving.view(team.size, -1).sum(0))
-        return all_to_all(outputs.index_select(0, _inverse(order)), received, sent, team)
+        experts_per_rank = self.count // group.size
+        # Exchanging the counts tells this rank how many rows each rank has for each local expert.
+        even_split = [experts_per_rank] * group.size
+        incoming = all_to_all(counts, even_split, even_split, group)
+        sent, received = torch.stack([counts, incoming]).view(2, group.size, -1).sum(2).tolist()
+        # The rows arrive sorted by sender and then by expert, but the experts need them by expert.
+        experts = torch.arange(self.count, device=rows.device) % experts_per_rank
+        order = experts.repeat_interleave(incoming, output_size=sum(received)).argsort(stable=True)
+        rows = all_to_all(rows, sent, received, group).index_select(0, order)
+        outputs = self.experts(rows, incoming.view(group.size, -1).sum(0))
+        return all_to_all(
+            outputs.index_select(0, _invert_permutation(order)), received, sent, group
+        )
 
     @torch.no_grad()
     def balance(self) -> None:
+        """Moves each expert's bias by `balance_rate` towards an even load, and clears `load`."""
         if self.load is not None and self.balance_rate:
             excess = self.load * self.count - self.load.sum()
-            self.routing_bias.sub_(
-                excess.sign().to(self.routing_bias.dtype), alpha=self.balance_rate
-            )
+            direction = excess.sign().to(self.routing_bias.dtype)
+            self.routing_bias.sub_(direction, alpha=self.balance_rate)
         self.load = None

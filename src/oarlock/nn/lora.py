@@ -1,4 +1,8 @@
-"""Low-rank adapters: two small matrices beside a linear layer's frozen weight."""
+"""Low-rank adapters (LoRA), which add two small matrices beside a linear layer's frozen weight.
+
+The layer is not wrapped or replaced. The matrices become parameters of the layer itself, and a
+forward hook applies them, so the names of the model's own weights stay as they are.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,41 +14,62 @@ from torch import Tensor, nn
 from oarlock import compat
 
 DOWN = "lora_a"
+"""The name of the parameter that projects a layer's input down to the adapter's rank."""
 UP = "lora_b"
+"""The name of the parameter that projects from the adapter's rank up to the layer's output."""
 
 
 @dataclass(frozen=True)
 class LoraAdapter:
-    """It is the layer's forward hook. The matrices are the layer's own, so its names stay."""
+    """The forward hook that adds `up(down(dropout(input)))` to a linear layer's output.
+
+    Attributes:
+        scale: The factor on the adapter's output.
+        dropout: The dropout rate on the adapter's input.
+        is_transposed: Whether the layer keeps its weight as `[inputs, outputs]`, as GPT-2's do.
+    """
 
     scale: float
     dropout: float
     is_transposed: bool
-    """Whether the layer keeps its weight as `[inputs, outputs]`, as GPT-2's do."""
 
     def apply_dropout(self, layer: nn.Module, x: Tensor) -> Tensor:
+        """Applies the adapter's dropout, if the layer is training."""
         return F.dropout(x, self.dropout, layer.training) if self.dropout else x
 
     def down(self, layer: nn.Module, x: Tensor) -> Tensor:
+        """Projects the input down to the adapter's rank, and applies the scale."""
         return F.linear(x, compat.to_local(getattr(layer, DOWN))) * self.scale
 
     def up(self, layer: nn.Module, low: Tensor) -> Tensor:
+        """Projects the result of `down` up to the layer's output width."""
         return F.linear(low, compat.to_local(getattr(layer, UP)))
 
-    def __call__(self, layer: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
-        if getattr(layer, "applies_adapter", False):  # It is split, and adds before it sums.
+    def __call__(
+        self, layer: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor], output: Tensor
+    ) -> Tensor:
+        # A tensor-parallel layer applies the adapter itself, before it sums over the ranks.
+        if getattr(layer, "applies_adapter", False):
             return output
         x = args[0] if args else next(iter(kwargs.values()))
         return output + self.up(layer, self.down(layer, self.apply_dropout(layer, x)))
 
 
 def adapter_of(layer: nn.Module) -> LoraAdapter | None:
+    """Returns the layer's adapter, if it has one."""
     return getattr(layer, "lora", None)
 
 
 def attach_adapter(layer: Any, adapter: LoraAdapter, rank: int, seed: int) -> None:
-    """As `peft` starts them: the first like a linear layer's weight, and the second at zero."""
-    outputs, inputs = layer.weight.shape[:: -1 if adapter.is_transposed else 1]
+    """Gives a linear layer an adapter of this rank.
+
+    The matrices start as `peft` starts them: the first like a linear layer's weight, and the second
+    at zero. If the layer is on the meta device, they are made on the CPU.
+    """
+    if adapter.is_transposed:
+        inputs, outputs = layer.weight.shape
+    else:
+        outputs, inputs = layer.weight.shape
     generator = torch.Generator().manual_seed(seed)
     down = torch.empty(rank, inputs, device="cpu")
     down.uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
@@ -57,5 +82,5 @@ def attach_adapter(layer: Any, adapter: LoraAdapter, rank: int, seed: int) -> No
 
 
 def trained_rows(model: nn.Module) -> dict[str, list[int]]:
-    """Returns, for each weight that is trained only in part, those of its rows that are."""
+    """Maps the name of each weight that is trained only in part to the rows that are trained."""
     return getattr(model, "lora_rows", {})

@@ -1,4 +1,10 @@
-"""A linear layer and cross-entropy in one, which never holds all the logits."""
+"""An output layer fused with its cross-entropy, which never holds all the logits at once.
+
+The layer computes the logits for a chunk of rows at a time. A kernel turns each chunk into its
+summed loss and the gradient of its logits, and that gradient is at once multiplied out into the
+gradients of the input and the weight. There are three kernels: one to be compiled, one that works
+in place for eager mode, and one for a vocabulary that is split over tensor ranks.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,147 +19,24 @@ from oarlock.cpu.upcast import needs_upcast
 from oarlock.distributed.collectives import GroupInfo, all_gather, all_gather_uneven, all_reduce
 from oarlock.nn.fused import Fused
 
-_CHUNK_LOGITS = 2**27  # Enough to keep a GPU busy.
-_LEAST_ROWS = 256  # With fewer, the products wait for the weights to be read.
+LossKernel = Callable[..., tuple[Tensor, Tensor]]
+"""Takes a chunk's logits and labels, and returns its summed loss and the logits' gradient."""
 
-
-def _losses(logits: Tensor, labels: Tensor, ignored: int) -> tuple[Tensor, Tensor]:
-    """A chunk's summed loss and the logits' gradient, in a form that compiles to one kernel."""
-    exact = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    scored = (labels != ignored).unsqueeze(1)
-    targets = torch.where(scored, labels.unsqueeze(1), 0)
-    largest = exact.amax(1, keepdim=True)
-    picked = exact.gather(1, targets)
-    weights = (exact - largest).exp()
-    mass = weights.sum(1, keepdim=True)
-    total = torch.where(scored, mass.log() + largest - picked, 0).sum()
-    is_target = torch.arange(logits.shape[1], device=logits.device) == targets
-    gradient = weights * (scored / mass) - (is_target & scored).to(exact.dtype)
-    return total, gradient.to(logits.dtype)
-
-
-def _softmax_in_place(logits: Tensor, scored: Tensor, targets: Tensor, hits: Tensor) -> Tensor:
-    """Makes scored rows their softmax, less 1 at each target that `hits`. Returns log-masses."""
-    dtype = torch.promote_types(logits.dtype, torch.float32)
-    is_tiled = tiled_loss.applies_to(logits)
-    rows = tiled_loss.rows_in_tile(logits) if is_tiled else len(logits)
-    peaks = []
-    masses = []
-    for tile, target, count, less in zip(
-        *(whole.split(rows) for whole in (logits, targets, scored.to(dtype), -hits.to(dtype))),
-        strict=True,
-    ):
-        exact = tile.to(dtype)
-        peaks.append(exact.amax(1, keepdim=True))
-        exact.sub_(peaks[-1])
-        weights = tiled_loss.exp_(exact) if is_tiled else exact.exp_()
-        masses.append(weights.sum(1, keepdim=True))
-        weights.mul_(count / masses[-1]).scatter_add_(1, target, less)
-        if exact is not tile:
-            tile.copy_(exact)
-    return torch.cat(masses).log() + torch.cat(peaks)
-
-
-def _losses_in_place(logits: Tensor, labels: Tensor, ignored: int) -> tuple[Tensor, Tensor]:
-    """The same without a compiler."""
-    scored = (labels != ignored).unsqueeze(1)
-    targets = torch.where(scored, labels.unsqueeze(1), 0)
-    picked = logits.gather(1, targets)
-    losses = _softmax_in_place(logits, scored, targets, scored) - picked
-    return torch.where(scored, losses, 0).sum(), logits
-
-
-def _split_losses(
-    logits: Tensor, labels: Tensor, ignored: int, team: GroupInfo, first: int, classes: int
-) -> tuple[Tensor, Tensor]:
-    """The same from this rank's classes, which start at `first`. Ranks trade two numbers a row."""
-    exact = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    scored = (labels != ignored).unsqueeze(1)
-    targets = labels.unsqueeze(1) - first
-    # A label that no rank has stays as it is, and so still fails.
-    is_stray = scored & ((targets < -first) | (targets >= classes - first))
-    mine = scored & (targets >= 0) & (targets < logits.shape[1])
-    targets = torch.where(mine | is_stray, targets, 0)
-    picked = torch.where(mine, exact.gather(1, targets), 0)
-    is_compiling = torch.compiler.is_compiling()
-    if is_compiling:
-        own_mass = exact.logsumexp(1, keepdim=True)
-    else:
-        own_mass = _softmax_in_place(exact, scored, targets, torch.zeros_like(mine))
-    everyones = all_gather(torch.stack([own_mass, picked]).unsqueeze(0), 0, team)
-    log_mass = everyones[:, 0].logsumexp(0)
-    picked = everyones[:, 1].sum(0)
-    if is_compiling:
-        is_target = (torch.arange(logits.shape[1], device=logits.device) == targets) & mine
-        gradient = (exact - log_mass).exp() * scored - is_target.to(exact.dtype)
-    else:
-        share = (own_mass - log_mass).exp()
-        gradient = exact.mul_(share).scatter_add_(1, targets, -mine.to(exact.dtype))
-    return torch.where(scored, log_mass - picked, 0).sum(), gradient.to(logits.dtype)
-
-
-class _ChunkedLoss(torch.autograd.Function):
-    """The sum's gradient is known but for a factor, so it is made while the logits are at hand."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, layer: Any, wanted: list[bool]
-    ) -> Tensor:
-        device = hidden.device.type
-        mixed = (
-            not hidden.is_meta
-            and torch.is_autocast_enabled(device)
-            and weight.dtype != torch.float64
-        )
-        dtype = torch.get_autocast_dtype(device) if mixed else weight.dtype
-        exact = torch.promote_types(dtype, torch.float32)
-        if hidden.is_cpu and dtype != exact and needs_upcast(dtype):
-            dtype = exact  # The products would be widened, so rounding the logits only costs time.
-        inputs = hidden.to(dtype)
-        matrix = weight.to(dtype)
-        total = hidden.new_zeros((), dtype=exact)
-        to_hidden = torch.empty_like(inputs) if wanted[0] else None
-        to_weight = torch.zeros_like(weight, dtype=exact) if wanted[1] else None
-        losses = layer.kernel(hidden, is_training=any(wanted))
-        rows = layer.rows_in_chunk(hidden)
-        team = layer.group
-        first = team.shard_range(layer.out_features).start
-        how = (layer.ignore_index, *((team, first, layer.out_features) if team.size > 1 else ()))
-        spare = tiled_loss.padding(len(matrix)) if tiled_loss.applies_to(hidden) else 0
-        room = inputs.new_empty(min(rows, len(inputs)), len(matrix) + spare)[:, : len(matrix)]
-        for start in range(0, len(inputs), rows):
-            part = slice(start, start + rows)
-            # Given a place for its result, a product is left alone by autocast.
-            logits = torch.mm(inputs[part], matrix.T, out=room[: len(labels[part])])
-            loss, to_logits = losses(logits, labels[part], *how)
-            total += loss
-            if to_hidden is not None:
-                torch.mm(to_logits, matrix, out=to_hidden[part])
-            if to_weight is not None and dtype == exact:
-                to_weight.addmm_(to_logits.T, inputs[part])
-            elif to_weight is not None:
-                to_weight += to_logits.T @ inputs[part]
-        ctx.save_for_backward(to_hidden, to_weight)
-        ctx.dtypes = (hidden.dtype, weight.dtype)
-        ctx.team = team
-        return total
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.team.size > 1:  # These logits are part of every rank's loss.
-            factor = all_reduce(factor, ctx.team)
-        gradients = [
-            None if gradient is None else (gradient.to(factor.dtype) * factor).to(dtype)
-            for gradient, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
-        ]
-        return *gradients, None, None, None
+_CHUNK_LOGITS = 2**27  # This many are enough to keep a GPU busy.
+_MIN_CHUNK_ROWS = 256  # With fewer, the products wait for the weights to be read from memory.
 
 
 class LinearCrossEntropy(nn.Linear, Fused):
     """An output layer without a bias. It gives logits, or with labels their summed cross-entropy.
 
-    `chunk` is the number of rows whose logits exist at one time. It changes memory and speed only.
+    Args:
+        width: The size of an input row.
+        classes: The number of classes, such as the size of the vocabulary.
+        ignore_index: The label of the rows that are not scored.
+        chunk: The most rows whose logits exist at one time. It changes only memory and speed.
+
+    Attributes:
+        group: The tensor ranks over which the classes are split. A run sets it.
     """
 
     def __init__(
@@ -163,39 +46,216 @@ class LinearCrossEntropy(nn.Linear, Fused):
         self.ignore_index = ignore_index
         self.chunk = chunk
         self.group = GroupInfo()
-        self._compiled: Callable[..., tuple[Tensor, Tensor]] | None = None
-
-    def compile_kernels(self, compile: Callable[[Any], Callable[..., Any]]) -> None:
-        self._compiled = compile(_losses if self.group.size == 1 else _split_losses)
-
-    def kernel(self, hidden: Tensor, is_training: bool) -> Callable[..., tuple[Tensor, Tensor]]:
-        if torch.compiler.is_compiling():  # As part of something larger.
-            return _split_losses if self.group.size > 1 else _losses
-        # The tiled one is faster. Evaluation's last batch would compile it again.
-        if self._compiled and is_training and not tiled_loss.applies_to(hidden):
-            return self._compiled
-        return _split_losses if self.group.size > 1 else _losses_in_place
-
-    def rows_in_chunk(self, hidden: Tensor) -> int:
-        """Equal chunks where the rows divide, so that one compiled kernel serves them all."""
-        logits = tiled_loss.CHUNK_LOGITS if tiled_loss.applies_to(hidden) else _CHUNK_LOGITS
-        most = self.chunk or max(_LEAST_ROWS, logits * self.group.size // self.out_features)
-        chunks = max(1, -(-len(hidden) // most))
-        return max(1, -(-len(hidden) // chunks))
+        self._compiled: LossKernel | None = None
 
     def forward(self, input: Tensor, labels: Tensor | None = None) -> Tensor:
+        """Returns the logits of all classes, or with `labels` the sum of the rows' losses."""
         weight = compat.to_local(self.weight)
-        team = self.group
         if labels is None:
             logits = F.linear(input, weight)
-            return (
-                all_gather_uneven(logits, -1, self.out_features, team) if team.size > 1 else logits
-            )
+            if self.group.size == 1:
+                return logits
+            return all_gather_uneven(logits, -1, self.out_features, self.group)
         if labels.shape != input.shape[:-1]:
             raise ValueError(f"Labels of shape {labels.shape} do not fit inputs of {input.shape}.")
-        wanted = [torch.is_grad_enabled() and t.requires_grad for t in (input, self.weight)]
+        needs_grad = [torch.is_grad_enabled() and t.requires_grad for t in (input, self.weight)]
         rows = input.reshape(-1, input.shape[-1])
-        return _ChunkedLoss.apply(rows, weight, labels.reshape(-1).long(), self, wanted)
+        return _ChunkedLoss.apply(rows, weight, labels.reshape(-1).long(), self, needs_grad)
+
+    def compile_kernels(self, compile: Callable[[Any], Callable[..., Any]]) -> None:
+        """Compiles the kernel that turns a chunk's logits into its loss and gradient."""
+        kernel = _cross_entropy if self.group.size == 1 else _vocab_parallel_cross_entropy
+        self._compiled = compile(kernel)
+
+    def _choose_kernel(self, hidden: Tensor, is_training: bool) -> LossKernel:
+        if torch.compiler.is_compiling():  # The layer is part of a larger compiled graph.
+            return _vocab_parallel_cross_entropy if self.group.size > 1 else _cross_entropy
+        # On a CPU the tiled kernel is faster than the compiled one. Evaluation avoids the compiled
+        # one too, because its short last batch would compile it again.
+        if self._compiled and is_training and not tiled_loss.applies_to(hidden):
+            return self._compiled
+        return _vocab_parallel_cross_entropy if self.group.size > 1 else _cross_entropy_in_place
+
+    def _rows_per_chunk(self, hidden: Tensor) -> int:
+        """Returns a chunk size that divides the rows evenly where it can.
+
+        One compiled kernel then serves all the chunks.
+        """
+        logits = tiled_loss.CHUNK_LOGITS if tiled_loss.applies_to(hidden) else _CHUNK_LOGITS
+        max_rows = self.chunk or max(_MIN_CHUNK_ROWS, logits * self.group.size // self.out_features)
+        chunks = max(1, -(-len(hidden) // max_rows))
+        return max(1, -(-len(hidden) // chunks))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_compiled": None}  # Compiled code cannot be pickled.
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """Computes the summed loss chunk by chunk, and its gradients too, in the forward pass.
+
+    The gradients of a sum are known up to a scalar factor, so they can be made while a chunk's
+    logits are at hand. The backward pass only multiplies them by that factor.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        layer: LinearCrossEntropy,
+        needs_grad: list[bool],
+    ) -> Tensor:
+        dtype = _matmul_dtype(hidden, weight)
+        sum_dtype = torch.promote_types(dtype, torch.float32)
+        inputs = hidden.to(dtype)
+        matrix = weight.to(dtype)
+        total = hidden.new_zeros((), dtype=sum_dtype)
+        grad_hidden = torch.empty_like(inputs) if needs_grad[0] else None
+        grad_weight = torch.zeros_like(weight, dtype=sum_dtype) if needs_grad[1] else None
+
+        kernel = layer._choose_kernel(hidden, is_training=any(needs_grad))
+        group = layer.group
+        split_args: tuple[object, ...] = ()
+        if group.size > 1:
+            first_class = group.shard_range(layer.out_features).start
+            split_args = (group, first_class, layer.out_features)
+
+        # All chunks write their logits to one buffer.
+        rows = layer._rows_per_chunk(hidden)
+        classes = len(matrix)
+        padding = tiled_loss.padding(classes) if tiled_loss.applies_to(hidden) else 0
+        buffer = inputs.new_empty(min(rows, len(inputs)), classes + padding)[:, :classes]
+        for start in range(0, len(inputs), rows):
+            chunk = slice(start, start + rows)
+            # Autocast leaves a product alone if it has an `out`.
+            logits = torch.mm(inputs[chunk], matrix.T, out=buffer[: len(labels[chunk])])
+            loss, grad_logits = kernel(logits, labels[chunk], layer.ignore_index, *split_args)
+            total += loss
+            if grad_hidden is not None:
+                torch.mm(grad_logits, matrix, out=grad_hidden[chunk])
+            if grad_weight is not None and dtype == sum_dtype:
+                grad_weight.addmm_(grad_logits.T, inputs[chunk])
+            elif grad_weight is not None:
+                grad_weight += grad_logits.T @ inputs[chunk]
+        ctx.save_for_backward(grad_hidden, grad_weight)
+        ctx.dtypes = (hidden.dtype, weight.dtype)
+        ctx.group = group
+        return total
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.group.size > 1:  # This rank's logits are part of every tensor rank's loss.
+            factor = all_reduce(factor, ctx.group)
+        gradients = [
+            None if gradient is None else (gradient.to(factor.dtype) * factor).to(dtype)
+            for gradient, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
+        ]
+        return *gradients, None, None, None
+
+
+def _matmul_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
+    """Returns the dtype in which to compute the logits."""
+    device_type = hidden.device.type
+    is_autocast = not hidden.is_meta and torch.is_autocast_enabled(device_type)
+    dtype = weight.dtype
+    if is_autocast and dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(device_type)
+    promoted = torch.promote_types(dtype, torch.float32)
+    if hidden.is_cpu and dtype != promoted and needs_upcast(dtype):
+        return promoted  # The products run in fp32 anyway, so rounding the logits only costs time.
+    return dtype
+
+
+def _cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
+    """Returns the summed loss and the logits' gradient, in a form that compiles to one kernel."""
+    upcast = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    is_scored = (labels != ignore_index).unsqueeze(1)
+    targets = torch.where(is_scored, labels.unsqueeze(1), 0)
+    row_max = upcast.amax(1, keepdim=True)
+    target_logit = upcast.gather(1, targets)
+    exps = (upcast - row_max).exp()
+    sum_exp = exps.sum(1, keepdim=True)
+    total = torch.where(is_scored, sum_exp.log() + row_max - target_logit, 0).sum()
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets
+    gradient = exps * (is_scored / sum_exp) - (is_target & is_scored).to(upcast.dtype)
+    return total, gradient.to(logits.dtype)
+
+
+def _cross_entropy_in_place(
+    logits: Tensor, labels: Tensor, ignore_index: int
+) -> tuple[Tensor, Tensor]:
+    """Does what `_cross_entropy` does in eager mode, and writes the gradient over the logits."""
+    is_scored = (labels != ignore_index).unsqueeze(1)
+    targets = torch.where(is_scored, labels.unsqueeze(1), 0)
+    target_logit = logits.gather(1, targets)
+    losses = _softmax_in_place(logits, is_scored, targets, is_scored) - target_logit
+    return torch.where(is_scored, losses, 0).sum(), logits
+
+
+def _vocab_parallel_cross_entropy(
+    logits: Tensor,
+    labels: Tensor,
+    ignore_index: int,
+    group: GroupInfo,
+    first_class: int,
+    classes: int,
+) -> tuple[Tensor, Tensor]:
+    """Does what `_cross_entropy` does, from the logits of this rank's classes alone.
+
+    The ranks exchange two numbers for each row: their log-sum-exp, and the label's logit. This
+    rank's classes start at `first_class`, and the ranks together have `classes`.
+    """
+    upcast = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    is_scored = (labels != ignore_index).unsqueeze(1)
+    targets = labels.unsqueeze(1) - first_class
+    # A label that no rank has stays out of range, so that `gather` still fails on it.
+    is_invalid = is_scored & ((targets < -first_class) | (targets >= classes - first_class))
+    is_local = is_scored & (targets >= 0) & (targets < logits.shape[1])
+    targets = torch.where(is_local | is_invalid, targets, 0)
+    target_logit = torch.where(is_local, upcast.gather(1, targets), 0)
+    is_compiling = torch.compiler.is_compiling()
+    if is_compiling:
+        local_logsumexp = upcast.logsumexp(1, keepdim=True)
+    else:
+        local_logsumexp = _softmax_in_place(upcast, is_scored, targets, torch.zeros_like(is_local))
+
+    by_rank = all_gather(torch.stack([local_logsumexp, target_logit]).unsqueeze(0), 0, group)
+    logsumexp = by_rank[:, 0].logsumexp(0)
+    target_logit = by_rank[:, 1].sum(0)
+    if is_compiling:
+        is_target = (torch.arange(logits.shape[1], device=logits.device) == targets) & is_local
+        gradient = (upcast - logsumexp).exp() * is_scored - is_target.to(upcast.dtype)
+    else:
+        # `upcast` holds the softmax over this rank's classes, which is rescaled to all classes.
+        local_share = (local_logsumexp - logsumexp).exp()
+        gradient = upcast.mul_(local_share).scatter_add_(1, targets, -is_local.to(upcast.dtype))
+    return torch.where(is_scored, logsumexp - target_logit, 0).sum(), gradient.to(logits.dtype)
+
+
+def _softmax_in_place(
+    logits: Tensor, is_scored: Tensor, targets: Tensor, subtracts_target: Tensor
+) -> Tensor:
+    """Overwrites the logits with their softmax, and returns each row's log-sum-exp.
+
+    A row that is not scored becomes zeros. Where `subtracts_target` is true, 1 is subtracted at the
+    row's target, which makes the row the gradient of its loss. On a CPU it works tile by tile.
+    """
+    dtype = torch.promote_types(logits.dtype, torch.float32)
+    is_tiled = tiled_loss.applies_to(logits)
+    rows = tiled_loss.rows_in_tile(logits) if is_tiled else len(logits)
+    per_row = (logits, targets, is_scored.to(dtype), -subtracts_target.to(dtype))
+    tiles = [tensor.split(rows) for tensor in per_row]
+    row_maxes = []
+    sum_exps = []
+    for tile, target, row_weight, target_offset in zip(*tiles, strict=True):
+        upcast = tile.to(dtype)
+        row_maxes.append(upcast.amax(1, keepdim=True))
+        upcast.sub_(row_maxes[-1])
+        exps = tiled_loss.exp_(upcast) if is_tiled else upcast.exp_()
+        sum_exps.append(exps.sum(1, keepdim=True))
+        exps.mul_(row_weight / sum_exps[-1]).scatter_add_(1, target, target_offset)
+        if upcast is not tile:
+            tile.copy_(upcast)
+    return torch.cat(sum_exps).log() + torch.cat(row_maxes)

@@ -1,4 +1,8 @@
-"""An embedding table whose rows ranks share out, and of which a step updates only those it used."""
+"""An embedding table whose rows are spread over the ranks, and updated only where they were used.
+
+This is the layer that a model holds. Within a run, `parallel.tables` spreads its rows over the
+ranks, and gives it a function that fetches them.
+"""
 
 from collections.abc import Callable
 from typing import Any, Literal
@@ -10,14 +14,17 @@ from torch import Tensor, nn
 from oarlock import compat
 from oarlock.random.seeds import derive_key
 
-# From ids, to rows and each id's place among them. Without places, there is a row for each id.
 Fetch = Callable[[Tensor], tuple[Tensor, Tensor | None]]
+"""Maps ids to rows and to each id's index among them, or None if there is one row per id."""
 
-_VALUES_IN_A_DRAW = 1 << 20
+_VALUES_PER_INIT_BLOCK = 1 << 20
 
 
-class _Changeable(torch.autograd.Function):
-    """Lets the model change fetched rows in place, with no copy. Only their gradient is read."""
+class _AllowInPlace(torch.autograd.Function):
+    """An identity whose result the model may change in place, although the input is a leaf.
+
+    It makes no copy. That is safe for fetched rows, of which only the gradient is read afterwards.
+    """
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor) -> Tensor:
@@ -31,13 +38,15 @@ class _Changeable(torch.autograd.Function):
 class Table(nn.Module):
     """An embedding layer whose rows are spread over the ranks.
 
-    Gives a row for each id, or with `pooling` one for each bag of ids.
+    It returns a row for each id, or with `pooling` one row for each bag of ids. Outside a run it is
+    an ordinary layer with sparse gradients.
 
-    Bags are the last dimension of `ids`, in which negative ones are padding; or with `offsets`,
-    runs of a flat list, as in `nn.EmbeddingBag`. `weights` multiply the rows of a sum.
-
-    Values start normal, with `init_std` or else `width ** -0.5`. Outside a run this is an ordinary
-    layer with sparse gradients.
+    Args:
+        rows: The number of rows.
+        width: The size of a row.
+        pooling: Whether to return the sum or the mean of each bag's rows.
+        init_std: The standard deviation of the normal initial values. It defaults to
+            `width ** -0.5`.
     """
 
     def __init__(
@@ -57,55 +66,76 @@ class Table(nn.Module):
         self.pooling = pooling
         self.init_std = width**-0.5 if init_std is None else init_std
         self._seed = int(torch.randint(2**62, (), device="cpu"))
+        # A run sets this once it has spread the rows over its ranks.
         self._fetch: Fetch | None = None
-        """Set by a run, whose ranks share the rows out."""
+        # A run sets this from a hook, at the moment when the meta weight below is registered. Each
+        # rank then makes only its own rows, and the full table is never allocated.
         self._is_deferred = False
-        """Set as the weight is registered, by a run in which each rank will make its own rows."""
         self.weight = nn.Parameter(torch.empty(rows, width, device="meta"))
         if not self._is_deferred:
             self.weight = nn.Parameter(torch.empty(rows, width))
             self._fill(self.weight.data, 0)
 
     def _fill(self, rows: Tensor, first: int) -> None:
-        """Writes the initial values of the rows from `first` on. Each block has its own seed."""
-        length = max(1, _VALUES_IN_A_DRAW // self.width)
-        for start in range(first // length * length, first + len(rows), length):
-            generator = torch.Generator().manual_seed(derive_key(self._seed, start) >> 1)
-            shape = min(length, self.rows - start), self.width
+        """Writes the initial values of the table's rows from index `first` on into `rows`.
+
+        The table is drawn in blocks that each have their own seed, so a row's values do not depend
+        on how the rows are spread.
+        """
+        block_rows = max(1, _VALUES_PER_INIT_BLOCK // self.width)
+        stop = first + len(rows)
+        for block_start in range(first // block_rows * block_rows, stop, block_rows):
+            generator = torch.Generator().manual_seed(derive_key(self._seed, block_start) >> 1)
+            shape = min(block_rows, self.rows - block_start), self.width
             block = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-            wanted = block[max(first - start, 0) : first + len(rows) - start].mul_(self.init_std)
-            rows[max(start - first, 0) :][: len(wanted)] = wanted
+            overlap = block[max(first - block_start, 0) : stop - block_start].mul_(self.init_std)
+            rows[max(block_start - first, 0) :][: len(overlap)] = overlap
 
     @compat.disable_dynamo
     def forward(
         self, ids: Tensor, offsets: Tensor | None = None, weights: Tensor | None = None
     ) -> Tensor:
+        """Looks the ids up, and pools their rows if the table has a `pooling`.
+
+        Args:
+            ids: The ids. With `pooling` and no `offsets`, the last dimension holds the bags, and
+                negative ids are padding.
+            offsets: Where each bag starts in a flat list of `ids`, as in `nn.EmbeddingBag`.
+            weights: A factor for each id's row, with `pooling="sum"`.
+        """
         if ids.is_floating_point():
             raise TypeError(f"A table takes integer ids, but got {ids.dtype}.")
         if self.pooling is None and (offsets is not None or weights is not None):
             raise ValueError("offsets and weights are for bags: give the table a pooling.")
         if self.pooling is None:
-            return self._looked_up(ids.reshape(-1)).view(*ids.shape, self.width)
+            return self._look_up(ids.reshape(-1)).view(*ids.shape, self.width)
         if offsets is not None:
-            return self._pooled(ids, offsets, weights)
+            return self._pool_bags(ids, offsets, weights)
         if ids.is_meta:
             return self.weight.new_empty(*ids.shape[:-1], self.width)
         is_real = ids >= 0
         lengths = is_real.sum(-1).flatten()
         weights = None if weights is None else weights[is_real]
-        bags = self._pooled(ids[is_real], lengths.cumsum(0) - lengths, weights)
+        bags = self._pool_bags(ids[is_real], lengths.cumsum(0) - lengths, weights)
         return bags.view(*ids.shape[:-1], self.width)
 
-    def _looked_up(self, ids: Tensor) -> Tensor:
+    def _look_up(self, ids: Tensor) -> Tensor:
         if self._fetch is None:
             return F.embedding(ids.long(), self.weight, sparse=True)
-        rows, places = self._fetch(ids.long())
-        return _Changeable.apply(rows) if places is None else rows.index_select(0, places)
+        rows, indices = self._fetch(ids.long())
+        return _AllowInPlace.apply(rows) if indices is None else rows.index_select(0, indices)
 
-    def _pooled(self, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
-        rows, places = (self.weight, ids.long()) if self._fetch is None else self._fetch(ids.long())
+    def _pool_bags(self, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
+        rows: Tensor = self.weight
+        indices: Tensor | None
+        if self._fetch is None:
+            indices = ids.long()
+        else:
+            rows, indices = self._fetch(ids.long())
+        if indices is None:
+            indices = torch.arange(len(ids), device=ids.device)
         return F.embedding_bag(
-            torch.arange(len(ids), device=ids.device) if places is None else places,
+            indices,
             rows,
             offsets.long(),
             mode=self.pooling or "",
@@ -114,4 +144,6 @@ class Table(nn.Module):
         )
 
     def extra_repr(self) -> str:
-        return f"{self.rows}, {self.width}" + (f", pooling={self.pooling}" if self.pooling else "")
+        """Returns the arguments that `print(model)` shows."""
+        pooling = f", pooling={self.pooling}" if self.pooling else ""
+        return f"{self.rows}, {self.width}{pooling}"
