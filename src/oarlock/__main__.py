@@ -1,3 +1,5 @@
+"""Runs the command line for `python -m oarlock`."""
+
 import sys
 
 from oarlock.cli import main

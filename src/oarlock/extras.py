@@ -1,4 +1,4 @@
-"""Imports the libraries that only some installations have."""
+"""Imports the optional libraries, which come with the package's extras."""
 
 import importlib
 from types import ModuleType
@@ -7,6 +7,13 @@ from oarlock.errors import InputError
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Imports a module, or raises an `InputError` that says which extra to install.
+
+    Args:
+        module: The name of the module.
+        extra: The extra that installs it.
+        purpose: What needs the module. It starts the error's sentence.
+    """
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -1,4 +1,8 @@
-"""Remembers what was copied to a device, so that the host can read it without waiting."""
+"""Remembers the host tensor from which a device tensor was copied.
+
+Reading a device tensor makes the host wait for all queued work. If the tensor is an unchanged copy,
+as those of a batch are, `on_host` returns its source instead, and nothing has to wait.
+"""
 
 from typing import NamedTuple
 
@@ -8,12 +12,14 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from oarlock import compat
 
 
-class _Source(NamedTuple):
+class _HostSource(NamedTuple):
+    """A copy's source, with the versions that the copy and the source had when it was made."""
+
     tensor: Tensor
     versions: tuple[int, int]
 
 
-_sources = WeakTensorKeyDictionary()
+_source_by_copy = WeakTensorKeyDictionary()
 
 
 def _versions(copy: Tensor, source: Tensor) -> tuple[int, int]:
@@ -21,10 +27,10 @@ def _versions(copy: Tensor, source: Tensor) -> tuple[int, int]:
 
 
 def remember(copy: Tensor, source: Tensor) -> Tensor:
-    """Notes that `copy` has the values of `source`, for as long as neither changes. Returns it."""
-    # An inference tensor does not count its changes.
+    """Records that `copy` has the values of `source` until either changes, and returns `copy`."""
+    # An inference tensor does not count its changes, so its record could go stale unnoticed.
     if source.is_cpu and not (copy.is_cpu or copy.is_meta or copy.is_inference()):
-        _sources[copy] = _Source(source, _versions(copy, source))
+        _source_by_copy[copy] = _HostSource(source, _versions(copy, source))
     return copy
 
 
@@ -35,7 +41,7 @@ def on_host(tensor: Tensor) -> Tensor:
     For an unchanged tensor of the batch this does not wait for the device, as `tensor.cpu()` does.
     Use it for sizes that depend on the data, such as the length of the longest sequence.
     """
-    source = _sources.get(tensor)
+    source = _source_by_copy.get(tensor)
     if source is None or source.versions != _versions(tensor, source.tensor):
         return tensor.detach().cpu()
     return source.tensor.detach().to(tensor.dtype)

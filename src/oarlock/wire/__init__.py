@@ -1,7 +1,11 @@
-"""Values as bytes, for another process: their structure as JSON, and then their tensors' memory.
+"""Serialises Python values for another rank or for a remote data reader, without pickle.
 
-Lists and scalars are JSON's own. Anything else is `{form: [what it is made from]}`. No function
-travels, no constructor of the user's runs at the receiving end, and nothing is unpickled.
+A message has three parts: the length of its JSON, the JSON that describes the value's structure,
+and the raw memory of the value's tensors and arrays. Lists and scalars are JSON's own. Anything
+else is written as `{tag: [parts]}`, so that `(1, 2)` becomes `{"collection": ["tuple", [1, 2]]}`.
+
+Decoding is safe in the ways that unpickling is not: no function is sent, and no constructor of the
+user's runs at the receiving end.
 """
 
 from typing import Any
@@ -15,10 +19,18 @@ from oarlock.wire.encoder import encode
 __all__ = ["LENGTH_BYTES", "WireDecoder", "encode", "from_bytes", "to_bytes"]
 
 
-def to_bytes(value: Any, name: str, held: list[Tensor] | None = None) -> bytes:
-    """Returns what ranks send each other. With `held`, tensors go into that list instead."""
+def to_bytes(value: object, name: str, held: list[Tensor] | None = None) -> bytes:
+    """Encodes a value as one message from one rank to another.
+
+    Args:
+        value: The value to send.
+        name: What an error calls the value, if it cannot be sent.
+        held: If it is given, the value's tensors are appended to this list, and the message only
+            refers to them. The caller sends them in some other way.
+    """
     return b"".join(encode(value, name, between_ranks=True, held=held))
 
 
 def from_bytes(content: bytes | bytearray | memoryview, held: list[Tensor] | None = None) -> Any:
+    """Decodes a message of `to_bytes`. `held` has the tensors that were kept out of the message."""
     return WireDecoder([memoryview(content)], between_ranks=True, held=held).decode_next()

@@ -1,6 +1,6 @@
-"""The kinds of value that can travel.
+"""Says which types can be sent, and gives a class a name by which another process can find it.
 
-Names a class on one machine, and finds it on another.
+The encoder and the decoder share these definitions.
 """
 
 import collections
@@ -14,23 +14,25 @@ import types
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from oarlock.errors import InputError
 
 LENGTH_BYTES = 8
-_HEAP_TYPE = 1 << 9
-SCALARS = {type(None), bool, int, float, str}
-COLLECTIONS: dict[str, Any] = {
-    kind.__name__: kind for kind in (tuple, set, frozenset, torch.Size, collections.deque)
+"""The size of the little-endian length that precedes a message's JSON."""
+JSON_SCALARS = {type(None), bool, int, float, str}
+COLLECTIONS: dict[str, type] = {
+    cls.__name__: cls for cls in (tuple, set, frozenset, torch.Size, collections.deque)
 }
-FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (list, dict, set, int, float)}
-AS_TEXT: dict[type, Callable[[str], Any]] = {
+"""The types that are sent as a list of their items."""
+DEFAULT_FACTORIES: dict[str, type] = {cls.__name__: cls for cls in (list, dict, set, int, float)}
+"""The factories that a `defaultdict` keeps. Any other is lost, because functions are not sent."""
+TEXT_PARSERS: dict[type, Callable[[str], object]] = {
     complex: complex,
     type(Path()): Path,
     decimal.Decimal: decimal.Decimal,
@@ -40,78 +42,90 @@ AS_TEXT: dict[type, Callable[[str], Any]] = {
     datetime.date: datetime.date.fromisoformat,
     datetime.datetime: datetime.datetime.fromisoformat,
 }
+"""The types that are sent as their `str`, each with the function that reads that back."""
 DTYPES = {str(item): item for item in vars(torch).values() if isinstance(item, torch.dtype)}
-COMPRESSED = {str(layout): layout for layout in (torch.sparse_csr, torch.sparse_csc)}
+COMPRESSED_LAYOUTS = {str(layout): layout for layout in (torch.sparse_csr, torch.sparse_csc)}
+
+_HEAP_TYPE_FLAG = 1 << 9  # CPython sets it on the classes that a `class` statement creates.
+# Modules with these prefixes were loaded from a file's path, so their names differ between hosts.
+_FILE_MODULE_PREFIXES = ("oarlock_file_", "__main__", "__mp_main__")
 
 
-def is_holder(kind: type) -> bool:
+def is_data_holder(cls: type) -> bool:
+    """Returns whether the class is a dataclass, a kind of dict, or a namespace."""
     holders = (dict, collections.UserDict, types.SimpleNamespace)
-    return issubclass(kind, holders) or dataclasses.is_dataclass(kind)
+    return issubclass(cls, holders) or dataclasses.is_dataclass(cls)
 
 
-def is_labelled_tensor(kind: type) -> bool:
-    """One that only adds attributes to its values, as torchvision's boxes do."""
-    return issubclass(kind, Tensor) and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+def is_plain_class(cls: type) -> bool:
+    """Returns whether an instance is only its attributes, and runs no code when made or dropped."""
+    is_pure_python = all(base.__flags__ & _HEAP_TYPE_FLAG for base in cls.__mro__[:-1])
+    new: object = cls.__new__
+    return is_pure_python and new is object.__new__ and not hasattr(cls, "__del__")
 
 
-def memory_of(values: Tensor | np.ndarray[Any, Any]) -> memoryview:
-    """Of what is contiguous."""
+def is_labelled_tensor(cls: type) -> bool:
+    """Returns whether a class only adds attributes to `Tensor`, as torchvision's boxes do."""
+    return issubclass(cls, Tensor) and cls.__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def memory_of(values: Tensor | NDArray[Any]) -> memoryview:
+    """Returns the bytes of a contiguous tensor or array, without copying them."""
     if isinstance(values, Tensor):
         return values.as_strided((values.numel(),), (1,)).view(torch.uint8).numpy().data
     return values.reshape(-1).view(np.uint8).data if values.nbytes else memoryview(b"")
 
 
-def is_plain_class(kind: type) -> bool:
-    """Whether its objects are only their attributes, and run no code when made or dropped."""
-    is_python = all(base.__flags__ & _HEAP_TYPE for base in kind.__mro__[:-1])
-    new: Any = kind.__new__
-    return is_python and new is object.__new__ and not hasattr(kind, "__del__")
-
-
-_BY_PATH = ("oarlock_file_", "__main__", "__mp_main__")
-
-
-def module_name(module: ModuleType) -> str:
-    """The same on every machine, wherever its file is."""
+def module_name(module: types.ModuleType) -> str:
+    """Returns a name for the module that is the same on every host, wherever its file is."""
     file = getattr(module, "__file__", None)
-    is_by_path = module.__name__.startswith(_BY_PATH)
-    return Path(file).stem if is_by_path and file else module.__name__
+    if file and module.__name__.startswith(_FILE_MODULE_PREFIXES):
+        return Path(file).stem
+    return module.__name__
 
 
-def class_name(kind: type) -> str | None:
-    """None unless its module has it under its own name."""
-    module = sys.modules.get(kind.__module__)
-    if module is None or _within(module, kind.__qualname__) is not kind:
+def class_name(cls: type) -> str | None:
+    """Returns `module:Class`, or None if the class cannot be found in its module by its name."""
+    module = sys.modules.get(cls.__module__)
+    if module is None or _class_in(module, cls.__qualname__) is not cls:
         return None
-    return f"{module_name(module)}:{kind.__qualname__}"
+    return f"{module_name(module)}:{cls.__qualname__}"
 
 
 def find_class(name: str) -> type:
-    """Only in packages that are imported already: a name off the network brings in no other."""
-    source, _, inner = name.partition(":")
+    """Returns the class that `class_name` has named in another process.
+
+    It looks only in packages that are imported already, so that a name from the network cannot
+    import any other. It may import a module within such a package.
+    """
+    source, _, qualified_name = name.partition(":")
     parts = source.split(".")
-    is_module = all(part.isidentifier() and not part.startswith("__") for part in parts)
-    if is_module and parts[0] in sys.modules and source not in sys.modules:
+    is_importable = all(part.isidentifier() and not part.startswith("__") for part in parts)
+    if is_importable and parts[0] in sys.modules and source not in sys.modules:
         try:
             importlib.import_module(source)
         except ImportError as error:
             raise InputError(
                 f"Another process sent a {name}, which cannot be had: {error}"
             ) from error
-    if source in sys.modules and (kind := _within(sys.modules[source], inner)):
-        return kind
-    # The newest first, because files of one name may have been loaded from several folders.
-    for key in reversed([key for key in list(sys.modules) if key.startswith(_BY_PATH)]):
-        if module_name(sys.modules[key]) == source and (kind := _within(sys.modules[key], inner)):
-            return kind
+    if source in sys.modules:
+        cls = _class_in(sys.modules[source], qualified_name)
+        if cls is not None:
+            return cls
+    # The newest module comes first, because files of one name may be loaded from several folders.
+    for key in reversed(list(sys.modules)):
+        if key.startswith(_FILE_MODULE_PREFIXES) and module_name(sys.modules[key]) == source:
+            cls = _class_in(sys.modules[key], qualified_name)
+            if cls is not None:
+                return cls
     raise InputError(
-        f"Another process sent a {inner} from {source}, which this one has not imported. "
+        f"Another process sent a {qualified_name} from {source}, which this one has not imported. "
         "List that module or file under imports."
     )
 
 
-def _within(module: ModuleType, name: str) -> type | None:
+def _class_in(module: types.ModuleType, qualified_name: str) -> type | None:
     found: object = module
-    for part in name.split("."):
+    for part in qualified_name.split("."):
         found = getattr(found, part, None)
     return found if isinstance(found, type) else None

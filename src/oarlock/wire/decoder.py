@@ -1,4 +1,4 @@
-"""Turns bytes back into a value."""
+"""Decodes the messages that `wire.encoder` makes."""
 
 import collections
 import enum
@@ -6,7 +6,7 @@ import functools
 import json
 import types
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,29 +14,36 @@ from numpy.lib.format import descr_to_dtype
 from torch import Tensor
 
 from oarlock.errors import OarlockError
-from oarlock.wire import classes
 from oarlock.wire.classes import (
-    AS_TEXT,
     COLLECTIONS,
-    COMPRESSED,
+    COMPRESSED_LAYOUTS,
+    DEFAULT_FACTORIES,
     DTYPES,
-    FACTORIES,
+    JSON_SCALARS,
     LENGTH_BYTES,
-    SCALARS,
-    is_holder,
+    TEXT_PARSERS,
+    find_class,
+    is_data_holder,
     is_labelled_tensor,
     is_plain_class,
     memory_of,
 )
 
+Instance = TypeVar("Instance")
 
-@functools.cache
-def _nameless_record(fields: tuple[str, ...]) -> type:
-    return collections.namedtuple("Record", fields, rename=True)
+_TEXT_PARSERS_BY_NAME = {cls.__name__: parse for cls, parse in TEXT_PARSERS.items()}
+_MIN_BYTES_TO_RELEASE_GIL = 1 << 16
 
 
 class WireDecoder:
-    """Gives what was dumped, in memory of its own. The pieces may be cut anywhere."""
+    """Decodes a stream of messages, into values that share no memory with the stream.
+
+    Args:
+        pieces: The bytes of the stream, which may be cut anywhere.
+        pinned: Whether to put tensors in pinned memory.
+        between_ranks: Whether the sender is another rank, which may send plain classes' instances.
+        held: The tensors that the sender kept out of the message.
+    """
 
     def __init__(
         self,
@@ -46,115 +53,145 @@ class WireDecoder:
         held: list[Tensor] | None = None,
     ) -> None:
         self._pieces = (piece.cast("B") for piece in pieces if piece.nbytes)
-        self._rest = memoryview(b"")
+        self._unread = memoryview(b"")
         self._pinned = pinned
         self._between_ranks = between_ranks
         self._held = held or []
 
-    def _can_make(self, kind: type) -> bool:
-        return is_holder(kind) or (self._between_ranks and is_plain_class(kind))
-
     def decode_next(self) -> Any:
-        length = int.from_bytes(self._bytes(LENGTH_BYTES), "little")
-        return self._value(json.loads(self._bytes(length)))
+        """Reads the next message from the stream, and returns its value."""
+        length = int.from_bytes(self._read_bytes(LENGTH_BYTES), "little")
+        return self._from_json(json.loads(self._read_bytes(length)))
 
-    def _fill(self, memory: memoryview) -> None:
-        while memory.nbytes:
-            if not self._rest.nbytes:
-                self._rest = next(self._pieces)
-            count = min(memory.nbytes, self._rest.nbytes)
-            if count < 1 << 16:
-                memory[:count] = self._rest[:count]
-            else:  # NumPy lets the training thread run meanwhile.
-                np.copyto(np.asarray(memory[:count]), np.asarray(self._rest[:count]))
-            memory = memory[count:]
-            self._rest = self._rest[count:]
+    def _read_into(self, target: memoryview) -> None:
+        """Fills the target with the next bytes of the stream."""
+        while target.nbytes:
+            if not self._unread.nbytes:
+                self._unread = next(self._pieces)
+            count = min(target.nbytes, self._unread.nbytes)
+            if count < _MIN_BYTES_TO_RELEASE_GIL:
+                target[:count] = self._unread[:count]
+            else:  # NumPy releases the GIL, which lets the training thread run meanwhile.
+                np.copyto(np.asarray(target[:count]), np.asarray(self._unread[:count]))
+            target = target[count:]
+            self._unread = self._unread[count:]
 
-    def _bytes(self, count: int) -> bytearray:
-        self._fill(memoryview(found := bytearray(count)))
-        return found
+    def _read_bytes(self, count: int) -> bytearray:
+        content = bytearray(count)
+        self._read_into(memoryview(content))
+        return content
 
-    def _pairs(self, pairs: list[Any]) -> list[tuple[Any, Any]]:
-        return [(self._value(key), self._value(item)) for key, item in pairs]
-
-    def _value(self, node: Any) -> Any:
+    def _from_json(self, node: Any) -> Any:
+        """Rebuilds a value from its JSON data, and reads any memory that it has from the stream."""
         if type(node) is list:
-            return node if SCALARS.issuperset(map(type, node)) else list(map(self._value, node))
+            if JSON_SCALARS.issuperset(map(type, node)):
+                return node
+            return list(map(self._from_json, node))
         if type(node) is not dict:
             return node
-        ((form, parts),) = node.items()
-        match [form, *parts]:
-            case ["tensor", dtype, shape, order, needs_grad]:
+        ((tag, parts),) = node.items()
+        tagged = [tag, *parts]
+        match tagged:
+            case ["tensor", dtype, shape, order, requires_grad]:
                 tensor = torch.empty(
                     shape, dtype=DTYPES[dtype], device="cpu", pin_memory=self._pinned
                 )
-                self._fill(memory_of(tensor))
-                tensor = tensor.permute(np.argsort(order).tolist()) if order else tensor
-                return tensor.requires_grad_() if needs_grad else tensor
-            case ["held", number]:
-                return self._held[number]
+                self._read_into(memory_of(tensor))
+                if order:
+                    tensor = tensor.permute(np.argsort(order).tolist())
+                return tensor.requires_grad_() if requires_grad else tensor
+            case ["held", index]:
+                return self._held[index]
             case ["dtype", name]:
                 return DTYPES[name]
-            case ["error", name, text, own] if issubclass(
-                kind := classes.find_class(name), OarlockError
-            ):
-                return self._with(Exception.__new__(kind, text), own)
             case ["dict", pairs]:
                 return dict(self._pairs(pairs))
             case ["collection", name, items]:
-                return COLLECTIONS[name](self._value(items))
+                return COLLECTIONS[name](self._from_json(items))
             case ["array", description, shape, order]:
-                array = np.empty(shape, descr_to_dtype(self._value(description)))
+                array = np.empty(shape, descr_to_dtype(self._from_json(description)))
                 if array.dtype.hasobject:
                     raise ValueError("An array of objects cannot be filled with bytes.")
-                self._fill(memory_of(array))
+                self._read_into(memory_of(array))
                 return array.transpose(np.argsort(order)) if order else array
-            case ["objects", "O" | "T" as code, shape, items]:
-                return np.fromiter(self._value(items), "O", len(items)).astype(code).reshape(shape)
+            case ["objects", "O" | "T" as dtype, shape, items]:
+                flat = np.fromiter(self._from_json(items), "O", len(items))
+                return flat.astype(dtype).reshape(shape)
             case ["scalar", array]:
-                return self._value(array)[()]
-            case ["bytes" | "bytearray", count]:
-                return bytes(self._bytes(count)) if form == "bytes" else self._bytes(count)
+                return self._from_json(array)[()]
+            case ["bytes", count]:
+                return bytes(self._read_bytes(count))
+            case ["bytearray", count]:
+                return self._read_bytes(count)
             case ["text", name, text]:
-                return {kind.__name__: parse for kind, parse in AS_TEXT.items()}[name](text)
-            case ["range" | "slice", bounds]:
-                return (range if form == "range" else slice)(*self._value(bounds))
+                return _TEXT_PARSERS_BY_NAME[name](text)
+            case ["range", bounds]:
+                return range(*self._from_json(bounds))
+            case ["slice", bounds]:
+                return slice(*self._from_json(bounds))
             case ["defaultdict", factory, pairs]:
-                return collections.defaultdict(FACTORIES.get(factory), self._pairs(pairs))
+                return collections.defaultdict(DEFAULT_FACTORIES.get(factory), self._pairs(pairs))
             case ["sparse", "torch.sparse_coo", tensors, shape]:
-                indices, values = self._value(tensors)
+                indices, values = self._from_json(tensors)
                 return torch.sparse_coo_tensor(
                     indices, values, shape, check_invariants=True, is_coalesced=True
                 )
             case ["sparse", layout, tensors, shape]:
-                starts, indices, values = self._value(tensors)
+                starts, indices, values = self._from_json(tensors)
                 return torch.sparse_compressed_tensor(
                     starts,
                     indices,
                     values,
                     shape,
-                    layout=COMPRESSED[layout],
+                    layout=COMPRESSED_LAYOUTS[layout],
                     check_invariants=True,
                 )
-            case ["record", name, fields, items]:
-                kind = classes.find_class(name) if name else _nameless_record(tuple(fields))
-                return tuple.__new__(kind, self._value(items))
-            case ["member", name, inner] if issubclass(kind := classes.find_class(name), enum.Enum):
-                return kind(self._value(inner))
-            case ["labelled", name, tensor, own] if is_labelled_tensor(
-                kind := classes.find_class(name)
-            ):
-                return self._with(self._value(tensor).as_subclass(kind), own)
-            case ["object", name, pairs, own] if self._can_make(kind := classes.find_class(name)):
-                natives = (collections.OrderedDict, dict, types.SimpleNamespace, object)
-                native: Any = next(base for base in natives if issubclass(kind, base))
-                made = native.__new__(kind)
-                for key, item in self._pairs(pairs):
-                    native.__setitem__(made, key, item)
-                return self._with(made, own)
-        raise ValueError(f"Oarlock sends no such {form!r}.")
+        return self._instance(tagged)
 
-    def _with(self, made: Any, attributes: Mapping[str, Any]) -> Any:
+    def _instance(self, tagged: list[Any]) -> object:
+        """Rebuilds an instance of a named class, without calling its constructor.
+
+        The name comes from another process, so the class has to be of the kind that the tag says.
+        """
+        match tagged:
+            case ["record", name, fields, items]:
+                cls = find_class(name) if name else _anonymous_namedtuple(tuple(fields))
+                return tuple.__new__(cls, self._from_json(items))
+            case ["error", name, message, attributes]:
+                cls = find_class(name)
+                if issubclass(cls, OarlockError):
+                    return self._set_attributes(Exception.__new__(cls, message), attributes)
+            case ["member", name, value]:
+                cls = find_class(name)
+                if issubclass(cls, enum.Enum):
+                    return cls(self._from_json(value))
+            case ["labelled", name, tensor, attributes]:
+                cls = find_class(name)
+                if is_labelled_tensor(cls):
+                    labelled = self._from_json(tensor).as_subclass(cls)
+                    return self._set_attributes(labelled, attributes)
+            case ["object", name, pairs, attributes]:
+                cls = find_class(name)
+                if is_data_holder(cls) or (self._between_ranks and is_plain_class(cls)):
+                    builtins = (collections.OrderedDict, dict, types.SimpleNamespace, object)
+                    builtin: Any = next(base for base in builtins if issubclass(cls, base))
+                    instance = builtin.__new__(cls)
+                    for key, item in self._pairs(pairs):
+                        builtin.__setitem__(instance, key, item)
+                    return self._set_attributes(instance, attributes)
+        raise ValueError(f"Oarlock sends no such {tagged[0]!r}.")
+
+    def _pairs(self, pairs: list[list[object]]) -> list[tuple[Any, Any]]:
+        return [(self._from_json(key), self._from_json(item)) for key, item in pairs]
+
+    def _set_attributes(self, instance: Instance, attributes: Mapping[str, object]) -> Instance:
+        """Sets the attributes and returns the instance. This works on a frozen dataclass too."""
         for name, node in attributes.items():
-            object.__setattr__(made, name, self._value(node))
-        return made
+            object.__setattr__(instance, name, self._from_json(node))
+        return instance
+
+
+@functools.cache
+def _anonymous_namedtuple(fields: tuple[str, ...]) -> type:
+    """Returns a stand-in for a named tuple whose class the sender could not name."""
+    return collections.namedtuple("Record", fields, rename=True)

@@ -1,4 +1,4 @@
-"""Turns a value into bytes."""
+"""Encodes a value in the format that `oarlock.wire` describes."""
 
 import collections
 import dataclasses
@@ -11,182 +11,235 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.lib.format import dtype_to_descr
+from numpy.typing import NDArray
 from torch import Tensor
 
 from oarlock.errors import InputError, OarlockError
-from oarlock.wire import classes
 from oarlock.wire.classes import (
-    AS_TEXT,
     COLLECTIONS,
+    JSON_SCALARS,
     LENGTH_BYTES,
-    SCALARS,
-    is_holder,
+    TEXT_PARSERS,
+    class_name,
+    is_data_holder,
     is_labelled_tensor,
     is_plain_class,
     memory_of,
 )
 
+_Tagged = tuple[str, *tuple[object, ...]]
+"""A tag, followed by the parts from which the decoder rebuilds the value."""
+
 
 class UnsendableError(InputError):
+    """A part of a value cannot be encoded.
+
+    Attributes:
+        what: Describes that part, as in "a meta tensor".
+        path: Leads to that part from the whole value, as in `["images"][0]`.
+    """
+
     def __init__(self, what: str) -> None:
         super().__init__(what)
         self.what = what
-        self.place = ""
+        self.path = ""
 
 
 def encode(
-    value: Any, name: str = "batch", between_ranks: bool = False, held: list[Tensor] | None = None
+    value: object,
+    name: str = "batch",
+    between_ranks: bool = False,
+    held: list[Tensor] | None = None,
 ) -> list[memoryview]:
-    """Pieces to send one after another. They share the tensors' memory.
+    """Returns a message as pieces to send one after another, which share the tensors' memory.
 
-    Ranks run one program, so they may also send objects of its plain classes.
+    Args:
+        value: The value to send.
+        name: What an error calls the value, if it cannot be sent.
+        between_ranks: Whether the receiver is another rank. Ranks run the same program, so they may
+            also send Oarlock's errors, and instances of plain classes.
+        held: If it is given, the value's tensors are appended to this list, and the message only
+            refers to them.
     """
-    writer = _Writer(between_ranks, held)
+    encoder = _WireEncoder(between_ranks, held)
     sender = "a rank" if between_ranks else "a reader"
     try:
-        tree = json.dumps(writer.node(value), separators=(",", ":")).encode()
+        structure = json.dumps(encoder.to_json(value), separators=(",", ":")).encode()
     except UnsendableError as error:
         raise InputError(
-            f"{name}{error.place} is {error.what}, which {sender} cannot send. Make it tensors, "
+            f"{name}{error.path} is {error.what}, which {sender} cannot send. Make it tensors, "
             "arrays, numbers or text, in mappings, lists, tuples or dataclasses."
         ) from None
     except RecursionError:
         raise InputError(f"{name} holds itself, so {sender} cannot send it.") from None
-    return [memoryview(len(tree).to_bytes(LENGTH_BYTES, "little") + tree), *writer.memory]
+    header = len(structure).to_bytes(LENGTH_BYTES, "little") + structure
+    return [memoryview(header), *encoder.buffers]
 
 
-def _outermost_first(strides: Iterable[int]) -> list[int]:
-    """The order of the axes in memory. Kernels choose by it, and round differently."""
-    steps = [abs(stride) for stride in strides]
-    return sorted(range(len(steps)), key=lambda axis: -steps[axis]) if all(steps) else []
+class _WireEncoder:
+    """Converts a value to JSON data, and collects in `buffers` the memory that follows the JSON."""
 
-
-class _Writer:
     def __init__(self, between_ranks: bool, held: list[Tensor] | None) -> None:
-        self.memory: list[memoryview] = []
+        self.buffers: list[memoryview] = []
         self._between_ranks = between_ranks
         self._held = held
-        self._places: dict[int, int] = {}
+        self._held_index_by_id: dict[int, int] = {}
 
-    def node(self, value: Any) -> Any:
-        if type(value) in SCALARS:
+    def to_json(self, value: object) -> object:
+        """Returns the JSON data for a value, and appends its memory to `buffers`."""
+        if type(value) in JSON_SCALARS:
             return value
         if type(value) is list:
             return self._items(value)
-        form, *parts = self._form(value)
-        return {form: parts}
+        tag, *parts = self._tagged(value)
+        return {tag: parts}
 
-    def _at(self, place: str, key: object, value: Any) -> Any:
+    def _child(self, path_format: str, key: object, value: object) -> object:
+        """Encodes an item or an attribute, and adds its key to the path of any error."""
         try:
-            return self.node(value)
+            return self.to_json(value)
         except UnsendableError as error:
-            error.place = place.format(key) + error.place
+            error.path = path_format.format(key) + error.path
             raise
 
-    def _items(self, values: Iterable[Any]) -> list[Any]:
+    def _items(self, values: Iterable[object]) -> list[object]:
         items = list(values)
-        if SCALARS.issuperset(map(type, items)):
+        if JSON_SCALARS.issuperset(map(type, items)):
             return items
-        return [self._at("[{}]", number, item) for number, item in enumerate(items)]
+        return [self._child("[{}]", index, item) for index, item in enumerate(items)]
 
-    def _pairs(self, value: Mapping[Any, Any]) -> list[Any]:
-        return [[self.node(key), self._at("[{!r}]", key, item)] for key, item in value.items()]
+    def _pairs(self, mapping: Mapping[object, object]) -> list[object]:
+        return [
+            [self.to_json(key), self._child("[{!r}]", key, item)] for key, item in mapping.items()
+        ]
 
-    def _form(self, value: Any) -> tuple[Any, ...]:
-        kind = type(value)
+    def _tagged(self, value: Any) -> _Tagged:
+        """Encodes a value that JSON has no form for. The decoder has a case for each tag."""
+        cls = type(value)
         if self._held is not None and isinstance(value, Tensor):
-            place = self._places.setdefault(id(value), len(self._held))
-            self._held[place : place + 1] = [value]
-            return "held", place
-        if kind in (Tensor, torch.nn.Parameter) or (isinstance(value, Tensor) and value.is_nested):
+            if id(value) not in self._held_index_by_id:
+                self._held_index_by_id[id(value)] = len(self._held)
+                self._held.append(value)
+            return "held", self._held_index_by_id[id(value)]
+        if cls in (Tensor, torch.nn.Parameter) or (isinstance(value, Tensor) and value.is_nested):
             return self._tensor(value)
-        if kind is dict or (isinstance(value, Mapping) and not isinstance(value, MutableMapping)):
+        if cls is dict or (isinstance(value, Mapping) and not isinstance(value, MutableMapping)):
             return "dict", self._pairs(value)
-        if kind in COLLECTIONS.values():
-            return "collection", kind.__name__, self._items(value)
-        if kind in (np.ndarray, np.memmap):
+        if cls in COLLECTIONS.values():
+            return "collection", cls.__name__, self._items(value)
+        if cls in (np.ndarray, np.memmap):
             return self._array(value)
         if isinstance(value, np.generic):
-            return "scalar", self.node(np.asarray(value))
-        if kind in (bytes, bytearray):
-            self.memory.append(memoryview(value))
-            return kind.__name__, len(value)
-        if kind in AS_TEXT:
-            return "text", kind.__name__, str(value)
-        if kind is torch.dtype:
+            return "scalar", self.to_json(np.asarray(value))
+        if cls in (bytes, bytearray):
+            self.buffers.append(memoryview(value))
+            return cls.__name__, len(value)
+        if cls in TEXT_PARSERS:
+            return "text", cls.__name__, str(value)
+        if cls is torch.dtype:
             return "dtype", str(value)
-        if kind in (range, slice):
-            return kind.__name__, self._items([value.start, value.stop, value.step])
-        if kind is collections.defaultdict:
+        if cls in (range, slice):
+            return cls.__name__, self._items([value.start, value.stop, value.step])
+        if cls is collections.defaultdict:
             factory = getattr(value.default_factory, "__name__", None)
             return "defaultdict", factory, self._pairs(value)
-        name = classes.class_name(kind)
+        return self._instance(value)
+
+    def _instance(self, value: object) -> _Tagged:
+        """Encodes an instance of a class that the receiver has to find by its name."""
+        cls = type(value)
+        name = class_name(cls)
         if isinstance(value, tuple) and hasattr(value, "_fields"):
             return "record", name, value._fields, self._items(value)
         if self._between_ranks and isinstance(value, OarlockError):
             return "error", name, str(value), self._attributes(value)
-        is_object = is_holder(kind) or (self._between_ranks and is_plain_class(kind))
-        if not (isinstance(value, enum.Enum) or is_object or is_labelled_tensor(kind)):
-            raise UnsendableError(f"a {kind.__module__}.{kind.__qualname__}")
+        is_object = is_data_holder(cls) or (self._between_ranks and is_plain_class(cls))
+        if not (isinstance(value, enum.Enum) or is_object or is_labelled_tensor(cls)):
+            raise UnsendableError(f"a {cls.__module__}.{cls.__qualname__}")
         if name is None:
             raise UnsendableError(
-                f"a {kind.__qualname__}, whose class is not at the top of a module"
+                f"a {cls.__qualname__}, whose class is not at the top of a module"
             )
         if isinstance(value, enum.Enum):
-            return "member", name, self.node(value.value)
+            return "member", name, self.to_json(value.value)
         if isinstance(value, Tensor):
-            return "labelled", name, self.node(value.as_subclass(Tensor)), self._attributes(value)
+            plain = self.to_json(value.as_subclass(Tensor))
+            return "labelled", name, plain, self._attributes(value)
         pairs = self._pairs(value) if isinstance(value, dict) else []
         return "object", name, pairs, self._attributes(value)
 
-    def _attributes(self, value: Any) -> dict[str, Any]:
-        fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-        members = (item for base in type(value).__mro__ for item in vars(base).items())
-        slots = (n for n, m in members if type(m) is types.MemberDescriptorType and n[:2] != "__")
-        names = [*(field.name for field in fields), *getattr(value, "__dict__", ()), *slots]
-        nodes = {}
-        for name in dict.fromkeys(name for name in names if hasattr(value, name)):
-            mark = len(self.memory)
+    def _attributes(self, value: object) -> dict[str, object]:
+        attributes: dict[str, object] = {}
+        for name in _attribute_names(value):
+            buffer_count = len(self.buffers)
             try:
-                nodes[name] = self._at(".{}", name, getattr(value, name))
+                attributes[name] = self._child(".{}", name, getattr(value, name))
             except UnsendableError:
-                # A tokenizer's output keeps its library's own objects beside its items.
+                # A tokenizer's output is a mapping that keeps its library's own objects in private
+                # attributes. Those are sent as None.
                 if not (isinstance(value, Mapping) and name.startswith("_")):
                     raise
-                nodes[name] = None
-                self.memory[mark:] = []
-        return nodes
+                attributes[name] = None
+                del self.buffers[buffer_count:]
+        return attributes
 
-    def _tensor(self, value: Tensor) -> tuple[Any, ...]:
-        if value.is_nested:
+    def _tensor(self, tensor: Tensor) -> _Tagged:
+        if tensor.is_nested:
             raise UnsendableError("a nested tensor")
-        if value.is_quantized or value.is_meta:
-            raise UnsendableError("a quantized tensor" if value.is_quantized else "a meta tensor")
-        needs_grad = value.requires_grad
-        shape = list(value.shape)
-        value = value.detach().cpu()
-        if value.layout == torch.strided:
-            order = [] if value.is_contiguous() else _outermost_first(value.stride())
-            dense = value.permute(order) if order else value
-            self.memory.append(memory_of(dense.resolve_conj().resolve_neg().contiguous()))
-            return "tensor", str(value.dtype), list(dense.shape), order, needs_grad
-        if value.layout == torch.sparse_coo:
-            value = value.coalesce()
-            parts = [value.indices()]
-        elif value.layout == torch.sparse_csr:
-            parts = [value.crow_indices(), value.col_indices()]
-        elif value.layout == torch.sparse_csc:
-            parts = [value.ccol_indices(), value.row_indices()]
+        if tensor.is_quantized:
+            raise UnsendableError("a quantized tensor")
+        if tensor.is_meta:
+            raise UnsendableError("a meta tensor")
+        requires_grad = tensor.requires_grad
+        shape = list(tensor.shape)
+        tensor = tensor.detach().cpu()
+        if tensor.layout == torch.strided:
+            order = [] if tensor.is_contiguous() else _memory_order(tensor.stride())
+            dense = tensor.permute(order) if order else tensor
+            self.buffers.append(memory_of(dense.resolve_conj().resolve_neg().contiguous()))
+            return "tensor", str(tensor.dtype), list(dense.shape), order, requires_grad
+        if tensor.layout == torch.sparse_coo:
+            tensor = tensor.coalesce()
+            indices = [tensor.indices()]
+        elif tensor.layout == torch.sparse_csr:
+            indices = [tensor.crow_indices(), tensor.col_indices()]
+        elif tensor.layout == torch.sparse_csc:
+            indices = [tensor.ccol_indices(), tensor.row_indices()]
         else:
-            raise UnsendableError(f"a tensor in the layout {value.layout}")
-        return "sparse", str(value.layout), self._items([*parts, value.values()]), shape
+            raise UnsendableError(f"a tensor in the layout {tensor.layout}")
+        return "sparse", str(tensor.layout), self._items([*indices, tensor.values()]), shape
 
-    def _array(self, value: np.ndarray[Any, Any]) -> tuple[Any, ...]:
-        if value.dtype.kind in "OT":
-            return "objects", value.dtype.kind, value.shape, self._items(value.flat)
-        if value.dtype.hasobject or value.dtype.isbuiltin == 2:  # Defined by another library.
-            raise UnsendableError(f"an array of {value.dtype}")
-        order = [] if value.flags.c_contiguous else _outermost_first(value.strides)
-        dense = np.asarray(value.transpose(order) if order else value, order="C")
-        self.memory.append(memory_of(dense))
-        return "array", self.node(dtype_to_descr(value.dtype)), dense.shape, order
+    def _array(self, array: NDArray[Any]) -> _Tagged:
+        if array.dtype.kind in "OT":  # Objects and variable-length strings go item by item.
+            return "objects", array.dtype.kind, array.shape, self._items(array.flat)
+        is_from_another_library = array.dtype.isbuiltin == 2
+        if array.dtype.hasobject or is_from_another_library:
+            raise UnsendableError(f"an array of {array.dtype}")
+        order = [] if array.flags.c_contiguous else _memory_order(array.strides)
+        dense = np.asarray(array.transpose(order) if order else array, order="C")
+        self.buffers.append(memory_of(dense))
+        return "array", self.to_json(dtype_to_descr(array.dtype)), dense.shape, order
+
+
+def _attribute_names(value: object) -> list[str]:
+    """Returns the names of the dataclass fields, `__dict__` entries and slots that are set."""
+    names = []
+    if dataclasses.is_dataclass(value):
+        names += [field.name for field in dataclasses.fields(value)]
+    names += getattr(value, "__dict__", ())
+    for base in type(value).__mro__:
+        for name, member in vars(base).items():
+            if type(member) is types.MemberDescriptorType and not name.startswith("__"):
+                names.append(name)
+    return [name for name in dict.fromkeys(names) if hasattr(value, name)]
+
+
+def _memory_order(strides: Iterable[int]) -> list[int]:
+    """Returns the axes from the outermost in memory to the innermost, or none if one is broadcast.
+
+    The receiver restores that order, because kernels are chosen by it and round differently.
+    """
+    steps = [abs(stride) for stride in strides]
+    if not all(steps):
+        return []
+    return sorted(range(len(steps)), key=lambda axis: -steps[axis])
