@@ -103,3 +103,37 @@ def test_the_table_shows_where_the_results_part():
 def test_a_mistake_in_the_settings_is_no_verdict():
     for mistake in ("model.widht=3", "mesh.tensor=3"):
         assert command("check", write("run.yaml"), "--json", mistake, status=2).stdout == ""
+
+
+FRAGILE = """
+import os
+import signal
+
+import torch
+import torch.nn.functional as F
+from support import models
+
+
+class Fragile(models.Transformer):
+    def __init__(self, failure: str):
+        super().__init__()
+        self.failure = failure
+
+    def forward(self, tokens):
+        if self.failure == "allocation" and len(tokens) > 6:
+            torch.empty(2**60, dtype=torch.uint8)
+        if self.failure == "kill" and len(tokens) > 6:
+            os.kill(os.getpid(), signal.SIGKILL)
+        logits = super().forward(tokens)
+        if self.failure == "fp32":
+            return F.linear(logits, torch.eye(logits.shape[-1], dtype=torch.float32))
+        return logits
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("failure", "passes"), [("allocation", 3), ("kill", 3), ("fp32", 1)])
+def test_the_reference_is_tried_again_in_a_form_that_runs(failure, passes):
+    model = f"model.type={write('fragile.py', FRAGILE)}:Fragile"
+    found = verdict(model, f"model.failure={failure}", "batch.micro=2", status=0)
+    assert f"x {passes} pass" in found["reference"]
