@@ -16,10 +16,10 @@ from oarlock.settings.schema import CpuConfig
 
 # A function that only the shortcut calls.
 SIGNS = {
-    "keep_freed_memory": ("allocator.py", "keep_freed_memory"),
-    "widen_products": ("widening.py", "kernel"),
+    "keep_freed_memory": ("memory.py", "keep_freed_memory"),
+    "widen_products": ("upcast.py", "kernel"),
     "tiled_loss": ("tiled_loss.py", "exp_"),
-    "direct_adam": ("direct_adam.py", "step"),
+    "direct_adam": ("cpu_kernels.py", "step"),
 }
 
 
