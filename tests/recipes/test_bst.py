@@ -96,7 +96,7 @@ def test_subsampling_keeps_its_share_and_every_pair_at_an_end():
     torch.manual_seed(0)
     row = [1, 2, 0, 3, 4, 5, 6, 1, 2]
     windows = TokenWindows.from_batch(*batch_of([row] * 2000).values(), END, 0)
-    kept = listed(Pairs(windows, 1, None, 0.3, windows.draws(None)), 100)
+    kept = listed(Pairs(windows, 1, None, 0.3, windows.draw_uniforms(None)), 100)
     for _, i, j, _ in belief.pairs(row):
         share = sum(pair[1:] == (i, j) for pair in kept) / 2000
         assert share == (1 if 2 in (i, j) else pytest.approx(0.3, abs=0.04))
@@ -106,7 +106,7 @@ def test_a_subsample_has_the_loss_of_its_own_pairs():
     model = seeded(pair_rate=0.4)
     windows = TokenWindows.from_batch(*batch_of(ROWS).values(), END, 0)
     torch.manual_seed(1)
-    kept = listed(Pairs(windows, 1, None, 0.4, windows.draws(None)), 100)
+    kept = listed(Pairs(windows, 1, None, 0.4, windows.draw_uniforms(None)), 100)
     expected = sum(belief.pair_losses(model, ROWS, lambda *pair: pair in kept))
     torch.manual_seed(1)
     total, count = model(**batch_of(ROWS))["loss"]
@@ -261,7 +261,7 @@ def test_fill_in_the_middle_moves_a_suffix_between_the_context_and_the_rest():
     marker = belief.VOCABULARY
     orders = [(marker, 1, 2, 3, 0), (3, marker, 1, 2, 0), (2, 3, marker, 1, 0)]
     assert {tuple(tokens[:8]) for tokens in seen[0]} == {(0, 6, 5, *order) for order in orders}
-    model(torch.tensor([row[:4]]), reading=DecodingState(torch.tensor([[2, 3, 0]])))
+    model(torch.tensor([row[:4]]), decoding=DecodingState(torch.tensor([[2, 3, 0]])))
     assert seen[1] == [[0, 6, 5, 2, 3, marker, 1]]
 
 

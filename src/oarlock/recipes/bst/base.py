@@ -1,4 +1,8 @@
-"""What the Belief State Transformer and its baselines share: a shape, an encoder and scores."""
+"""What the Belief State Transformer and its baselines share.
+
+All three models derive from `Network`, so one task can train them and generate from them. Their
+encoders are `CausalStack`s, which are made of the same blocks as the `lm` recipe's decoder.
+"""
 
 import abc
 import json
@@ -15,13 +19,15 @@ from oarlock.text import IGNORED
 from oarlock.text.blocks import Attention, Block, Cache, RMSNorm, Rotary, SwiGLU
 
 Scores = dict[str, tuple[Tensor, Tensor | int]]
-"""Totals with their counts."""
+"""The loss and the metrics of a batch by name, each as a total and the count to divide it by."""
 
-_LOGITS_AT_ONCE = 2**22
+_MAX_LOGITS_PER_CHUNK = 2**22
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelShape:
+    """The settings that all three models have. `network` says what each one means."""
+
     vocabulary: int
     end_of_text: int
     length: int
@@ -41,26 +47,31 @@ class Shape:
 
 @dataclass
 class DecodingState:
-    """Where a model is in a text that it reads piece by piece, towards a fixed `other` side.
+    """What a model remembers between calls, while it reads from one side of a gap to the other.
 
-    Forward, that is the suffix with its end-of-text. In reverse it is the prefix, and the model's
-    tokens come last first. It is `[samples, length]` in the text's own order, or None if empty.
+    Attributes:
+        far_side: The fixed text on the other side of the gap, as `[samples, length]` in the text's
+            own order, or None if it is empty. Going forward, it is the suffix with its closing
+            end-of-text. In reverse, it is the prefix.
+        reverse: Whether the model is given the suffix, last token first, and predicts backward.
+        cache: The attention keys and values of the tokens that have been read.
+        encoded_far_side: The model's own form of `far_side`, which it stores at the first call.
     """
 
-    other: Tensor | None = None
+    far_side: Tensor | None = None
     reverse: bool = False
     cache: Cache = field(default_factory=Cache)
-    encoded: Tensor | None = None
-    """What the model made of `other`, at the first piece."""
+    encoded_far_side: Tensor | None = None
 
     def copy(self) -> "DecodingState":
+        """Returns a state that can read further tokens without changing this one."""
         return replace(self, cache=self.cache.copy())
 
 
-class Stack(nn.Module):
-    """Causal blocks and a norm. On a flipped sequence they are anti-causal."""
+class CausalStack(nn.Module):
+    """Causal transformer blocks and a final norm. On a flipped sequence, it encodes suffixes."""
 
-    def __init__(self, shape: Shape, depth: int, length: int) -> None:
+    def __init__(self, shape: ModelShape, depth: int, length: int) -> None:
         super().__init__()
         width = shape.width
         heads = shape.heads
@@ -73,31 +84,48 @@ class Stack(nn.Module):
             feed_forward = SwiGLU(width, shape.hidden)
             self.blocks.append(Block(width, attention, feed_forward, shape.dropout, self.norm.eps))
 
-    def forward(self, x: Tensor, opens: Tensor | None = None, cache: Cache | None = None) -> Tensor:
-        """Attention and positions begin afresh at each place that `opens` a document."""
-        documents = positions = None
-        if opens is not None and self._packed:
-            documents, positions = documents_and_positions(opens)
+    def forward(
+        self, x: Tensor, is_start: Tensor | None = None, cache: Cache | None = None
+    ) -> Tensor:
+        """Returns the encoding of each position of `x`, which is `[samples, length, width]`.
+
+        Args:
+            x: The embedded tokens.
+            is_start: True at the first token of each document. Attention does not reach back past
+                such a token, and positions count from it.
+            cache: The keys and values of earlier tokens, when generating.
+        """
+        documents = None
+        positions = None
+        if is_start is not None and self._packed:
+            documents, positions = documents_and_positions(is_start)
         for block in self.blocks:
             x = block(x, documents, positions, cache)
         return self.norm(x)
 
 
 class Network(nn.Module, abc.ABC):
-    """Given `labels`, it returns `Scores`. Without, it returns logits for a `Reading`."""
+    """The base of the recipe's three models. It holds the token embedding.
 
-    reads_goals = reads_backward = False
+    Attributes:
+        reads_goals: Whether the model can take a suffix into account when it generates.
+        reads_backward: Whether the model can generate from the suffix towards the prefix.
+    """
 
-    def __init__(self, shape: Shape, extra_tokens: int = 0) -> None:
+    reads_goals = False
+    reads_backward = False
+
+    def __init__(self, shape: ModelShape, extra_tokens: int = 0) -> None:
         super().__init__()
         self.shape = shape
         self.embed = nn.Embedding(shape.vocabulary + extra_tokens, shape.width)
 
     def reset_parameters(self) -> None:
+        """Draws the embedding and every other matrix from a normal distribution."""
         for name, parameter in self.named_parameters():
             if parameter.ndim > 1:
-                is_table = name == "embed.weight"
-                std = self.shape.embedding_std if is_table else self.shape.init_std
+                is_embedding = name == "embed.weight"
+                std = self.shape.embedding_std if is_embedding else self.shape.init_std
                 nn.init.normal_(parameter, std=std)
 
     def forward(
@@ -105,41 +133,62 @@ class Network(nn.Module, abc.ABC):
         tokens: Tensor,
         labels: Tensor | None = None,
         context: oarlock.Context | None = None,
-        reading: DecodingState | None = None,
+        decoding: DecodingState | None = None,
     ) -> Scores | Tensor:
+        """Returns the `Scores` of a batch, or without `labels` the logits after each token.
+
+        The loss is computed here and not in the task, because the logits of all pairs would not fit
+        in memory.
+
+        Args:
+            tokens: `[samples, length]`.
+            labels: The token after each of `tokens`, or `IGNORED`.
+            context: The source of random numbers, which Oarlock passes in during a run.
+            decoding: When generating, what the model has read before `tokens`. It is updated.
+        """
         if labels is None:
-            return self._logits(tokens, reading or DecodingState())
+            return self._compute_logits(tokens, decoding or DecodingState())
         shape = self.shape
-        return self._scores(
-            TokenWindows.from_batch(tokens, labels, shape.end_of_text, shape.context_length),
-            context,
-        )
+        windows = TokenWindows.from_batch(tokens, labels, shape.end_of_text, shape.context_length)
+        return self._compute_scores(windows, context)
 
     @abc.abstractmethod
-    def _scores(self, windows: TokenWindows, context: oarlock.Context | None) -> Scores: ...
+    def _compute_scores(self, windows: TokenWindows, context: oarlock.Context | None) -> Scores:
+        """Returns the `loss`, and in evaluation mode also the metrics of `token_scores`."""
 
     @abc.abstractmethod
-    def _logits(self, tokens: Tensor, reading: DecodingState) -> Tensor: ...
+    def _compute_logits(self, tokens: Tensor, decoding: DecodingState) -> Tensor:
+        """Reads `tokens`, and returns the logits of the token that would be read after each."""
 
     def write_files(self, folder: Path) -> None:
-        """What an export's weights do not say of themselves. The task then adds its tokenizer."""
+        """Adds `shape.json` to an export, since the weights alone do not describe the model.
+
+        Oarlock calls this method, and then the task's, which adds the tokenizer.
+        """
         (folder / "shape.json").write_text(json.dumps(asdict(self.shape), indent=2))
 
 
 def token_scores(name: str, vocabulary: nn.Linear, hidden: Tensor, labels: Tensor) -> Scores:
-    """Loss and accuracy, and the samples in which every token is the likeliest. For validation."""
-    scored = labels != IGNORED
-    rows = max(128, _LOGITS_AT_ONCE // vocabulary.out_features)
+    """Returns the validation metrics of predicting `labels` from the states `hidden`.
+
+    They are `<name>_loss`, `<name>_accuracy`, and `<name>_all_right`, which counts the samples
+    whose every scored token is the likeliest one. The output layer `vocabulary` is applied to a
+    chunk of rows at a time, to bound the memory of the logits.
+    """
+    is_scored = labels != IGNORED
+    rows_per_chunk = max(128, _MAX_LOGITS_PER_CHUNK // vocabulary.out_features)
+    hidden_chunks = hidden[is_scored].split(rows_per_chunk)
+    label_chunks = labels[is_scored].split(rows_per_chunk)
     losses = []
     hits = []
-    for part, targets in zip(hidden[scored].split(rows), labels[scored].split(rows), strict=True):
-        logits = vocabulary(part)
+    for rows, targets in zip(hidden_chunks, label_chunks, strict=True):
+        logits = vocabulary(rows)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         losses.append(F.cross_entropy(logits, targets, reduction="sum"))
         hits.append(logits.argmax(-1) == targets)
-    is_hit = scored.masked_scatter(scored, torch.cat(hits))
+    is_hit = is_scored.masked_scatter(is_scored, torch.cat(hits))
     return {
-        f"{name}_loss": (torch.stack(losses).sum(), scored.sum()),
-        f"{name}_accuracy": (is_hit.sum(), scored.sum()),
-        f"{name}_all_right": ((is_hit == scored).all(1).sum(), len(labels)),
+        f"{name}_loss": (torch.stack(losses).sum(), is_scored.sum()),
+        f"{name}_accuracy": (is_hit.sum(), is_scored.sum()),
+        f"{name}_all_right": ((is_hit == is_scored).all(1).sum(), len(labels)),
     }

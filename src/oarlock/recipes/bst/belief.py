@@ -1,6 +1,15 @@
-"""The head that reads a prefix's and a suffix's encoding, and predicts a token beside each.
+"""The Belief State Transformer: a forward encoder, a backward encoder, and a head for their pairs.
 
-The Belief State Transformer: an encoder for each direction, and a head for pairs of places.
+Throughout this file, `f` holds encodings of prefixes and `b` holds encodings of suffixes.
+
+The encoders run once over a window of T tokens, but the head runs once for each of O(T^2) pairs.
+Two things make that affordable:
+
+- The head's first layer is linear in `[f; b]`, so it splits into a term for `f` and a term for `b`.
+  Each term is computed once for a position, and a pair only adds two of them.
+- The rest of the head runs on a chunk of pairs at a time, and each chunk is differentiated at once.
+  Its gradients are added up by position, and its activations are freed. Memory therefore grows with
+  T and not with T^2, and the encoders still get a single backward pass.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -12,106 +21,46 @@ from torch import Tensor, nn
 
 import oarlock
 import oarlock.nn
-from oarlock.recipes.bst.base import DecodingState, Network, Scores, Shape, Stack, token_scores
+from oarlock.recipes.bst.base import (
+    CausalStack,
+    DecodingState,
+    ModelShape,
+    Network,
+    Scores,
+    token_scores,
+)
 from oarlock.recipes.bst.pairs import Pairs
 from oarlock.recipes.bst.windows import TokenWindows
 from oarlock.text.blocks import RMSNorm
 
-Chunk = tuple[Tensor, Tensor, Tensor]
-"""Of some pairs: their prefixes' rows, their suffixes' rows, and `[pairs, 2]` targets."""
+PairChunk = tuple[Tensor, Tensor, Tensor]
+"""A chunk of pairs: each pair's row of `f`, its row of `b`, and the `[pairs, 2]` target tokens."""
 
+# The default number of pairs in a chunk: about what a CPU's cache holds, or enough to fill a GPU.
+_CPU_CHUNK_SIZE = 512
+_GPU_CHUNK_SIZE = 16384
 
-class PairHead(oarlock.nn.Fused):
-    """`y = Norm(z + W2 SwiGLU(W1 z))` for `z = [f; b]`. Its halves predict the next and previous.
-
-    `[z; W1 z]` is the sum of a term of `f` and a term of `b`, so a place's term is made only once.
-    """
-
-    def __init__(self, width: int, hidden: int, vocabulary: int) -> None:
-        super().__init__()
-        self.from_prefix = nn.Linear(width, 2 * hidden, bias=False)
-        self.from_suffix = nn.Linear(width, 2 * hidden, bias=False)
-        self.down = nn.Linear(hidden, 2 * width, bias=False)
-        self.norm = RMSNorm(2 * width)
-        self.vocabulary = oarlock.nn.LinearCrossEntropy(width, vocabulary)
-        self._parts = [2 * width, hidden, hidden]
-        self.compiled_halves: Callable[[PairHead, Tensor], Tensor] | None = None
-
-    def compile_kernels(self, compile: Callable[[Any], Callable[..., Any]]) -> None:
-        self.compiled_halves = compile(PairHead.halves)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "compiled_halves": None}  # It cannot be pickled.
-
-    def prefix_terms(self, f: Tensor) -> Tensor:
-        projected = self.from_prefix(f)
-        return torch.cat([F.pad(f.to(projected.dtype), (0, f.shape[-1])), projected], -1)
-
-    def suffix_terms(self, b: Tensor) -> Tensor:
-        projected = self.from_suffix(b)
-        return torch.cat([F.pad(b.to(projected.dtype), (b.shape[-1], 0)), projected], -1)
-
-    def halves(self, terms: Tensor) -> Tensor:
-        """`y` as `[..., 2, width]`, from the sum of a prefix's term and a suffix's."""
-        z, gate, up = terms.split(self._parts, -1)
-        return self.norm(z + self.down(F.silu(gate) * up)).unflatten(-1, (2, -1))
-
-    def forward(self, f: Tensor, b: Tensor) -> Tensor:
-        """`y` as `[..., 2, width]`, for encodings that broadcast against each other."""
-        return self.halves(self.prefix_terms(f) + self.suffix_terms(b))
-
-    def summed_loss(self, f: Tensor, b: Tensor, chunks: Iterable[Chunk]) -> Tensor:
-        """Over pairs of rows of `f` and `b`. A pair's is the mean of its two cross-entropies."""
-        layers = self.down, self.norm, self.vocabulary
-        weights = [p for layer in layers for p in layer.parameters() if p.requires_grad]
-        tensors = self.prefix_terms(f), self.suffix_terms(b), *weights
-        return _ChunkedPairs.apply(self, chunks, torch.is_grad_enabled(), *tensors) / 2
-
-
-class _ChunkedPairs(torch.autograd.Function):
-    """Differentiates each chunk at once, and so keeps nothing that grows with the pairs' number."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, head: PairHead, chunks: Iterable[Chunk], is_training: bool, *tensors: Tensor
-    ) -> Tensor:
-        prefixes, suffixes, *weights = tensors
-        exact = torch.promote_types(prefixes.dtype, torch.float32)
-        total = prefixes.new_zeros((), dtype=exact)
-        sums = [torch.zeros_like(tensor, dtype=exact) for tensor in tensors if is_training]
-        halves = (is_training and head.compiled_halves) or PairHead.halves
-        for i, j, targets in chunks:
-            terms = prefixes.index_select(0, i).add_(suffixes.index_select(0, j))
-            with torch.set_grad_enabled(is_training):
-                loss = head.vocabulary(halves(head, terms.requires_grad_(is_training)), targets)
-            total += loss
-            if is_training:
-                to_terms, *to_weights = torch.autograd.grad(loss, [terms, *weights])
-                to_terms = to_terms.to(exact)
-                sums[0].index_add_(0, i, to_terms)
-                sums[1].index_add_(0, j, to_terms)
-                for summed, gradient in zip(sums[2:], to_weights, strict=True):
-                    summed += gradient
-        ctx.save_for_backward(*sums)
-        return total
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, None, *(gradient * factor for gradient in ctx.saved_tensors)
-
-
-# Pairs in a chunk: about what a CPU's cache holds, and enough to keep a GPU busy.
-_CHUNK_ON_CPU = 512
-_CHUNK = 16384
+# The head gives two states for each pair. These are their indices in its second-last dimension.
+_NEXT = 0
+_PREVIOUS = 1
 
 
 class BeliefStateTransformer(Network):
-    reads_goals = reads_backward = True
+    """Predicts the token after a prefix and the token before a suffix, given both texts.
+
+    `network` builds this model, and says what the arguments mean.
+
+    Attributes:
+        prefixes: The forward encoder.
+        suffixes: The backward encoder, which is run on flipped sequences.
+    """
+
+    reads_goals = True
+    reads_backward = True
 
     def __init__(
         self,
-        shape: Shape,
+        shape: ModelShape,
         backward_depth: int,
         head_hidden: int,
         max_gap: int | None,
@@ -122,75 +71,208 @@ class BeliefStateTransformer(Network):
         self.max_gap = max_gap
         self.pair_rate = pair_rate
         self.chunk = chunk
-        self.prefixes = Stack(shape, shape.depth, shape.length)
-        self.suffixes = Stack(shape, backward_depth, shape.length)
+        self.prefixes = CausalStack(shape, shape.depth, shape.length)
+        self.suffixes = CausalStack(shape, backward_depth, shape.length)
         self.head = PairHead(shape.width, head_hidden, shape.vocabulary)
         self.reset_parameters()
 
-    def _scores(self, windows: TokenWindows, context: oarlock.Context | None) -> Scores:
-        # No pair's suffix starts before this place, so the backward stack stops there.
-        first = min(self.shape.context_length + self.shape.min_gap, windows.tokens.shape[1] - 1)
+    def _compute_scores(self, windows: TokenWindows, context: oarlock.Context | None) -> Scores:
+        # No suffix starts before this position, so the backward encoder need not read further.
+        last_position = windows.tokens.shape[1] - 1
+        first_suffix = min(self.shape.context_length + self.shape.min_gap, last_position)
         x = self.embed(windows.tokens)
         f = self.prefixes(x[:, :-1], windows.is_end[:, :-1])
-        b = self.suffixes(x[:, first:].flip(1), windows.stops[:, first:].flip(1)).flip(1)
+        flipped_x = x[:, first_suffix:].flip(1)
+        flipped_stops = windows.is_stop[:, first_suffix:].flip(1)
+        b = self.suffixes(flipped_x, flipped_stops).flip(1)
         scores: Scores = {"loss": self._pair_loss(windows, f, b, context)}
-        return scores if self.training else scores | self._one_sided(windows, f, b)
+        if not self.training:
+            scores |= self._one_sided_scores(windows, f, b)
+        return scores
 
     def _pair_loss(
         self, windows: TokenWindows, f: Tensor, b: Tensor, context: oarlock.Context | None
     ) -> tuple[Tensor, int]:
-        tokens = windows.tokens.flatten()
-        draws = windows.on_host.draws(context) if self.pair_rate < 1 else None
-        pairs = Pairs(windows.on_host, self.shape.min_gap, self.max_gap, self.pair_rate, draws)
-        count, is_used = pairs.count_and_usage()
-        prefix_rows, suffix_rows = windows.to_device(is_used.cumsum(1) - 1)
+        """Returns the sum of the loss over the batch's pairs, and the number of pairs.
 
-        def chunks() -> Iterator[Chunk]:
-            for chunk in pairs.chunks(self.chunk or (_CHUNK_ON_CPU if f.is_cpu else _CHUNK)):
+        `f` covers all positions of the windows but the last, and `b` covers their last
+        `b.shape[1]` positions.
+        """
+        tokens = windows.tokens.flatten()
+        uniforms = windows.on_host.draw_uniforms(context) if self.pair_rate < 1 else None
+        pairs = Pairs(windows.on_host, self.shape.min_gap, self.max_gap, self.pair_rate, uniforms)
+        count, is_used = pairs.count_and_usage()
+        # The head gets only the encodings that some pair uses. These map a position to its row.
+        prefix_rows, suffix_rows = windows.to_device(is_used.cumsum(1) - 1)
+        default_chunk_size = _CPU_CHUNK_SIZE if f.is_cpu else _GPU_CHUNK_SIZE
+
+        def chunks() -> Iterator[PairChunk]:
+            for chunk in pairs.chunks(self.chunk or default_chunk_size):
                 i, j = windows.to_device(chunk).T
                 targets = tokens[torch.stack([i + 1, j - 1], 1)]
-                targets.masked_fill_((j - i == 1)[:, None], self.shape.end_of_text)
+                is_closed = j - i == 1
+                targets.masked_fill_(is_closed[:, None], self.shape.end_of_text)
                 yield prefix_rows[i], suffix_rows[j], targets
 
-        def used_rows(encodings: Tensor, is_wanted: Tensor) -> Tensor:
-            places = windows.to_device(is_wanted.flatten().nonzero().flatten())
-            return encodings.flatten(0, 1).index_select(0, places)
+        def select_rows(encodings: Tensor, mask: Tensor) -> Tensor:
+            positions = windows.to_device(mask.flatten().nonzero().flatten())
+            return encodings.flatten(0, 1).index_select(0, positions)
 
         is_prefix, is_suffix = is_used.view(2, *windows.tokens.shape)
-        f = used_rows(f, is_prefix[:, :-1])
-        b = used_rows(b, is_suffix[:, -b.shape[1] :])
-        return self.head.summed_loss(f, b, chunks()), count
+        used_f = select_rows(f, is_prefix[:, :-1])
+        used_b = select_rows(b, is_suffix[:, -b.shape[1] :])
+        return self.head.total_loss(used_f, used_b, chunks()), count
 
-    def _one_sided(self, windows: TokenWindows, f: Tensor, b: Tensor) -> Scores:
-        """The next token with an empty suffix, and the previous with nothing after the context."""
-        shape = self.shape
-        start = self.shape.context_length
+    def _one_sided_scores(self, windows: TokenWindows, f: Tensor, b: Tensor) -> Scores:
+        """Returns the validation metrics of each direction, when the other side is empty.
+
+        The `next_*` metrics use an empty suffix, and so compare with those of a next-token model.
+        The `previous_*` metrics use an empty prefix, or the leading context where there is one.
+        """
+        context_length = self.shape.context_length
+        min_gap = self.shape.min_gap
         vocabulary = self.head.vocabulary
-        labels = windows.next_labels(shape.min_gap)
-        hidden = self.head(f[:, start:], self._encoded(None, is_suffix=True))[..., 0, :]
-        scores = token_scores("next", vocabulary, hidden, labels[:, start:])
 
-        empty = self._encoded(None, is_suffix=False)
-        if start:
+        labels = windows.next_labels(min_gap)
+        empty_suffix = self._encode_side(None, is_suffix=True)
+        hidden = self.head(f[:, context_length:], empty_suffix)[..., _NEXT, :]
+        scores = token_scores("next", vocabulary, hidden, labels[:, context_length:])
+
+        prefix = self._encode_side(None, is_suffix=False)
+        if context_length:
+            # The context belongs to only one of a window's documents.
             documents = windows.is_end[:, :-1].cumsum(1)
-            has_context = documents[:, -b.shape[1] :] == documents[:, start, None]
-            empty = torch.where(has_context[..., None], f[:, start, None], empty)
-        labels = windows.previous_labels(shape.min_gap)[:, -b.shape[1] :]
-        hidden = self.head(empty, b)[..., 1, :]
+            has_context = documents[:, -b.shape[1] :] == documents[:, context_length, None]
+            prefix = torch.where(has_context[..., None], f[:, context_length, None], prefix)
+        labels = windows.previous_labels(min_gap)[:, -b.shape[1] :]
+        hidden = self.head(prefix, b)[..., _PREVIOUS, :]
         return scores | token_scores("previous", vocabulary, hidden, labels)
 
-    def _encoded(self, tokens: Tensor | None, is_suffix: bool) -> Tensor:
-        """A whole prefix or suffix, as `[samples, 1, width]`. None stands for an empty one."""
+    def _encode_side(self, tokens: Tensor | None, is_suffix: bool) -> Tensor:
+        """Returns the encoding of a whole prefix or suffix, as `[samples, 1, width]`.
+
+        None stands for an empty text. Of a text that is longer than the model's window, the tokens
+        nearest to the gap are read.
+        """
         if tokens is None:
             tokens = torch.full((1, 1), self.shape.end_of_text, device=self.embed.weight.device)
-        stack, tokens = (self.suffixes, tokens.flip(1)) if is_suffix else (self.prefixes, tokens)
-        return stack(self.embed(tokens[:, -self.shape.length :]))[:, -1:]
+        if is_suffix:
+            tokens = tokens.flip(1)
+        encoder = self.suffixes if is_suffix else self.prefixes
+        return encoder(self.embed(tokens[:, -self.shape.length :]))[:, -1:]
 
-    def _logits(self, tokens: Tensor, reading: DecodingState) -> Tensor:
-        if reading.encoded is None:
-            reading.encoded = self._encoded(reading.other, is_suffix=not reading.reverse)
-        if reading.reverse:
-            b = self.suffixes(self.embed(tokens), cache=reading.cache)
-            return self.head.vocabulary(self.head(reading.encoded, b)[..., 1, :])
-        f = self.prefixes(self.embed(tokens), cache=reading.cache)
-        return self.head.vocabulary(self.head(f, reading.encoded)[..., 0, :])
+    def _compute_logits(self, tokens: Tensor, decoding: DecodingState) -> Tensor:
+        if decoding.encoded_far_side is None:
+            decoding.encoded_far_side = self._encode_side(
+                decoding.far_side, is_suffix=not decoding.reverse
+            )
+        if decoding.reverse:
+            b = self.suffixes(self.embed(tokens), cache=decoding.cache)
+            hidden = self.head(decoding.encoded_far_side, b)[..., _PREVIOUS, :]
+        else:
+            f = self.prefixes(self.embed(tokens), cache=decoding.cache)
+            hidden = self.head(f, decoding.encoded_far_side)[..., _NEXT, :]
+        return self.head.vocabulary(hidden)
+
+
+class PairHead(oarlock.nn.Fused):
+    """Turns the encodings of a prefix and a suffix into states for the next and previous token.
+
+    For `z = [f; b]`, it computes `y = Norm(z + W2 SwiGLU(W1 z))`. Through the output layer
+    `vocabulary`, the first half of `y` predicts the next token, and the second half the previous.
+
+    `W1` is stored as two matrices, `from_prefix` and `from_suffix`, and `W2` is `down`. The vector
+    `[z; W1 z]` is then the sum of `prefix_terms(f)` and `suffix_terms(b)`.
+    """
+
+    def __init__(self, width: int, hidden: int, vocabulary: int) -> None:
+        super().__init__()
+        self.from_prefix = nn.Linear(width, 2 * hidden, bias=False)
+        self.from_suffix = nn.Linear(width, 2 * hidden, bias=False)
+        self.down = nn.Linear(hidden, 2 * width, bias=False)
+        self.norm = RMSNorm(2 * width)
+        self.vocabulary = oarlock.nn.LinearCrossEntropy(width, vocabulary)
+        self._split_sizes = [2 * width, hidden, hidden]
+        self.compiled_states: Callable[[PairHead, Tensor], Tensor] | None = None
+
+    def compile_kernels(self, compile: Callable[[Any], Callable[..., Any]]) -> None:
+        """Compiles the part of the head that runs on every chunk of pairs."""
+        self.compiled_states = compile(PairHead.states)
+
+    def __getstate__(self) -> dict[str, object]:
+        """Returns the state without the compiled function, which cannot be pickled."""
+        return {**super().__getstate__(), "compiled_states": None}
+
+    def prefix_terms(self, f: Tensor) -> Tensor:
+        """Returns the prefix's share of `[z; W1 z]`, which is `[f; 0; from_prefix(f)]`."""
+        projected = self.from_prefix(f)
+        padded = F.pad(f.to(projected.dtype), (0, f.shape[-1]))
+        return torch.cat([padded, projected], -1)
+
+    def suffix_terms(self, b: Tensor) -> Tensor:
+        """Returns the suffix's share of `[z; W1 z]`, which is `[0; b; from_suffix(b)]`."""
+        projected = self.from_suffix(b)
+        padded = F.pad(b.to(projected.dtype), (b.shape[-1], 0))
+        return torch.cat([padded, projected], -1)
+
+    def states(self, terms: Tensor) -> Tensor:
+        """Returns `y` as `[..., 2, width]`, from the sum of a prefix's and a suffix's terms."""
+        z, gate, up = terms.split(self._split_sizes, -1)
+        y = self.norm(z + self.down(F.silu(gate) * up))
+        return y.unflatten(-1, (2, -1))
+
+    def forward(self, f: Tensor, b: Tensor) -> Tensor:
+        """Returns `y` as `[..., 2, width]`, for encodings that broadcast against each other."""
+        return self.states(self.prefix_terms(f) + self.suffix_terms(b))
+
+    def total_loss(self, f: Tensor, b: Tensor, chunks: Iterable[PairChunk]) -> Tensor:
+        """Returns the sum of the losses of the pairs in `chunks`, which index rows of `f` and `b`.
+
+        The loss of a pair is the mean of its two cross-entropies.
+        """
+        layers = self.down, self.norm, self.vocabulary
+        weights = [p for layer in layers for p in layer.parameters() if p.requires_grad]
+        inputs = self.prefix_terms(f), self.suffix_terms(b), *weights
+        return _ChunkedPairLoss.apply(self, chunks, torch.is_grad_enabled(), *inputs) / 2
+
+
+class _ChunkedPairLoss(torch.autograd.Function):
+    """Sums the head's cross-entropies over chunks of pairs, and keeps nothing for each pair.
+
+    The forward pass already computes the gradients, a chunk at a time. The backward pass only
+    scales them. The `inputs` are the prefixes' terms, the suffixes' terms, and then the weights.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, head: PairHead, chunks: Iterable[PairChunk], needs_grad: bool, *inputs: Tensor
+    ) -> Tensor:
+        prefix_terms, suffix_terms, *weights = inputs
+        sum_dtype = torch.promote_types(prefix_terms.dtype, torch.float32)
+        total = prefix_terms.new_zeros((), dtype=sum_dtype)
+        grads: list[Tensor] = []
+        states: Callable[[PairHead, Tensor], Tensor] = PairHead.states
+        if needs_grad:
+            grads = [torch.zeros_like(tensor, dtype=sum_dtype) for tensor in inputs]
+            if head.compiled_states is not None:
+                states = head.compiled_states
+        for i, j, targets in chunks:
+            terms = prefix_terms.index_select(0, i).add_(suffix_terms.index_select(0, j))
+            with torch.set_grad_enabled(needs_grad):
+                terms.requires_grad_(needs_grad)
+                loss = head.vocabulary(states(head, terms), targets)
+            total += loss
+            if needs_grad:
+                terms_grad, *weight_grads = torch.autograd.grad(loss, [terms, *weights])
+                terms_grad = terms_grad.to(sum_dtype)
+                grads[0].index_add_(0, i, terms_grad)
+                grads[1].index_add_(0, j, terms_grad)
+                for accumulated, grad in zip(grads[2:], weight_grads, strict=True):
+                    accumulated += grad
+        ctx.save_for_backward(*grads)
+        return total
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, None, *(grad * grad_output for grad in ctx.saved_tensors)

@@ -1,6 +1,13 @@
-"""A model as it reads from one side of a gap towards the other, with a key-value cache.
+"""Fills the gap between a prefix and a suffix with generated tokens.
 
-Ways to fill a gap: token by token, by a best-first search, and by planning for a goal.
+A `GapDecoder` runs any of the recipe's models from one side of the gap towards the other. The model
+predicts end-of-text when it holds that nothing more is missing. One attempt to fill the gap is a
+`Rollout`, and there are three ways to get one:
+
+- `sample_rollout` draws one token after another, or takes the likeliest each time.
+- `best_first_search` finds several likely rollouts.
+- Planning ranks the rollouts of a search by `goal_scores`, which asks how well each one leads to
+  the other side of the gap.
 """
 
 import copy
@@ -16,98 +23,135 @@ from oarlock.text import Sampler
 
 @dataclass(frozen=True)
 class Gap:
-    """Up to `most` tokens are missing. Each side includes its bounding end-of-text."""
+    """A text with a missing middle.
+
+    Attributes:
+        prefix: The tokens before the gap, starting with the end-of-text that opens the text.
+        suffix: The tokens after the gap, ending with the end-of-text that closes the text.
+        max_tokens: The most tokens that may be generated for the gap.
+    """
 
     prefix: list[int]
     suffix: list[int]
-    most: int
+    max_tokens: int
 
 
 class GapDecoder:
-    """It has read the gap's prefix, or in `reverse` its suffix, and knows of the other side."""
+    """Feeds tokens to a model, with a key-value cache, and holds its prediction of the next one.
 
-    scores: Tensor
-    """The log of each token's probability of being read next."""
+    A new decoder has already read the gap's prefix, and the model knows the suffix. With `reverse`,
+    it has read the suffix from its last token to its first, and the model knows the prefix. Only
+    the first `vocabulary` tokens are ever predicted.
+
+    Attributes:
+        log_probs: For each token, the log-probability that it is the next one to be read.
+    """
+
+    log_probs: Tensor
 
     def __init__(self, model: Network, gap: Gap, reverse: bool, vocabulary: int) -> None:
         self._model = model
         self._vocabulary = vocabulary
         self._device = model.embed.weight.device
-        near, far = (gap.suffix[::-1], gap.prefix) if reverse else (gap.prefix, gap.suffix)
-        self._reading = DecodingState(torch.tensor([far], device=self._device), reverse)
-        self._window: list[int] = []
-        self.read(near)
+        near_side = gap.suffix[::-1] if reverse else gap.prefix
+        far_side = gap.prefix if reverse else gap.suffix
+        self._state = DecodingState(torch.tensor([far_side], device=self._device), reverse)
+        self._window: list[int] = []  # The tokens that are in the cache.
+        self.read(near_side)
 
     def copy(self) -> "GapDecoder":
-        """One that goes its own way from here."""
+        """Returns a decoder that can read further tokens without changing this one."""
         other = copy.copy(self)
-        other._reading = self._reading.copy()
+        other._state = self._state.copy()
         return other
 
     def read(self, tokens: Sequence[int]) -> float:
-        """Returns the log of the tokens' probability. Those that open the text are not scored."""
+        """Feeds `tokens` to the model, and returns their total log-probability.
+
+        The very first token of a text is not scored, since nothing predicts it.
+        """
         total = 0.0
-        left = list(tokens)
-        length = self._model.shape.length
-        while left:
-            again = self._make_room() if len(self._window) == length else []
-            room = length - len(self._window) - len(again)
-            run = left[:room]
-            left = left[room:]
-            ids = torch.tensor([again + run], device=self._device)
-            logits = self._model(ids, reading=self._reading)[0, len(again) :, : self._vocabulary]
-            scores = logits.double().log_softmax(-1)
-            total += float(self.scores[run[0]]) if self._window or again else 0.0
-            total += float(scores[:-1].gather(1, ids[0, len(again) + 1 :, None]).sum())
-            self._window = self._window + again + run
-            self.scores = scores[-1].clone()
+        remaining = list(tokens)
+        window_length = self._model.shape.length
+        while remaining:
+            replayed = self._restart_window() if len(self._window) == window_length else []
+            room = window_length - len(self._window) - len(replayed)
+            piece = remaining[:room]
+            remaining = remaining[room:]
+
+            ids = torch.tensor([replayed + piece], device=self._device)
+            logits = self._model(ids, decoding=self._state)[0, len(replayed) :, : self._vocabulary]
+            log_probs = logits.double().log_softmax(-1)
+            if self._window or replayed:  # The previous call predicted the piece's first token.
+                total += float(self.log_probs[piece[0]])
+            total += float(log_probs[:-1].gather(1, ids[0, len(replayed) + 1 :, None]).sum())
+
+            self._window = self._window + replayed + piece  # A new list: copies share the old one.
+            self.log_probs = log_probs[-1].clone()
         return total
 
-    def _make_room(self) -> list[int]:
-        """Empties the full window. Returns what to read again: the context, and the newer half."""
+    def _restart_window(self) -> list[int]:
+        """Empties a full window, and returns the tokens that the model should read again.
+
+        Those are the leading context, if the model has one, and the newer half of the other tokens.
+        """
         shape = self._model.shape
-        reading = self._reading
-        kept = shape.context_length + 1 if shape.context_length and not reading.reverse else 0
-        older = kept + (shape.length - kept + 1) // 2
-        again = (self._window[:kept] + self._window[older:])[: shape.length - 1]
+        has_context = shape.context_length and not self._state.reverse
+        context_end = shape.context_length + 1 if has_context else 0
+        newer_half_start = context_end + (shape.length - context_end + 1) // 2
+        replayed = self._window[:context_end] + self._window[newer_half_start:]
         self._window = []
-        self._reading = DecodingState(reading.other, reading.reverse)
-        return again
+        self._state = DecodingState(self._state.far_side, self._state.reverse)
+        return replayed[: shape.length - 1]
 
 
 @dataclass
 class Rollout:
-    tokens: list[int] = field(default_factory=list)
-    """In the order of their making."""
-    log_probability: float = 0.0
-    """Of the tokens, and of the end-of-text that stopped them if one did."""
-    stopped: bool = False
-    """The model said that nothing more is missing."""
+    """One attempt to fill a gap.
 
-    def add(self, token: int, score: float, end_of_text: int) -> None:
-        self.log_probability += score
+    Attributes:
+        tokens: The generated tokens in the order of their generation, which in reverse is from the
+            last to the first.
+        log_probability: The log-probability of `tokens`, and of the end-of-text if one came.
+        stopped: Whether the model produced end-of-text, and so said that nothing more is missing.
+    """
+
+    tokens: list[int] = field(default_factory=list)
+    log_probability: float = 0.0
+    stopped: bool = False
+
+    def add(self, token: int, log_prob: float, end_of_text: int) -> None:
+        """Appends a token, or stops the rollout if the token is `end_of_text`."""
+        self.log_probability += log_prob
         self.stopped = token == end_of_text
-        self.tokens += [] if self.stopped else [token]
+        if not self.stopped:
+            self.tokens.append(token)
 
     def copy(self) -> "Rollout":
+        """Returns a rollout that can be extended without changing this one."""
         return Rollout(self.tokens.copy(), self.log_probability, self.stopped)
 
-    def mean_score(self) -> float:
+    def mean_log_probability(self) -> float:
+        """Returns the log-probability for each token, counting an end-of-text as one."""
         return self.log_probability / max(1, len(self.tokens) + self.stopped)
 
 
-def draw(
-    reader: GapDecoder,
+def sample_rollout(
+    decoder: GapDecoder,
     rollout: Rollout,
-    draws: Iterable[Tensor],
+    uniforms: Iterable[Tensor],
     sampler: Sampler,
     end_of_text: int,
 ) -> Iterator[int]:
-    """Adds a token to the rollout for each uniform draw, and yields it, until one ends the text."""
-    for uniform in draws:
-        reader.read(rollout.tokens[-1:])
-        token = int(sampler(reader.scores, uniform))
-        rollout.add(token, float(reader.scores[token]), end_of_text)
+    """Samples tokens, and both adds each to `rollout` and yields it, so that it can be streamed.
+
+    Each token uses up one of the random numbers in `uniforms`. Sampling ends when those run out, or
+    at end-of-text.
+    """
+    for uniform in uniforms:
+        decoder.read(rollout.tokens[-1:])
+        token = int(sampler(decoder.log_probs, uniform))
+        rollout.add(token, float(decoder.log_probs[token]), end_of_text)
         if rollout.stopped:
             return
         yield token
@@ -115,59 +159,72 @@ def draw(
 
 @dataclass(frozen=True)
 class _Branch:
+    """An unfinished rollout from which the search may go on later.
+
+    Attributes:
+        regret: How much log-probability its tokens gave up, in all, against the likeliest token at
+            each of their steps.
+        decoder: A decoder that has read all of the rollout but its last token.
+    """
+
     regret: float
-    """The log of how much less likely its turns were than the best ones."""
-    reader: GapDecoder
-    """It has read all of the rollout but the last token."""
+    decoder: GapDecoder
     rollout: Rollout
 
 
 def best_first_search(
-    reader: GapDecoder, most: int, sampler: Sampler, count: int, end_of_text: int
+    decoder: GapDecoder, max_tokens: int, sampler: Sampler, count: int, end_of_text: int
 ) -> list[Rollout]:
-    """Up to `count` distinct rollouts. The first is greedy.
+    """Returns up to `count` distinct rollouts, of which the first is the greedy one.
 
-    Each leaves a branch at every other token that the sampler could have chosen, and the next
-    goes on greedily from the branch that has the least regret.
+    A rollout takes the likeliest token at each step, and leaves a branch for each other token that
+    `sampler` could have chosen there. The next rollout starts from the branch of least regret.
     """
-    found: list[Rollout] = []
-    branches = [_Branch(0.0, reader, Rollout())]
-    while branches and len(found) < count:
+    rollouts: list[Rollout] = []
+    branches = [_Branch(0.0, decoder, Rollout())]
+    while branches and len(rollouts) < count:
         branch = branches.pop(0)
-        reader = branch.reader.copy()
+        decoder = branch.decoder.copy()
         rollout = branch.rollout
-        found.append(rollout)
-        while not rollout.stopped and len(rollout.tokens) < most:
-            reader.read(rollout.tokens[-1:])
-            choices = int(sampler.probabilities(reader.scores).count_nonzero())
-            scores, tokens = (t.tolist() for t in reader.scores.topk(min(choices, count)))
-            here = reader.copy()
-            for token, score in zip(tokens[1:], scores[1:], strict=True):
-                other = rollout.copy()
-                other.add(token, score, end_of_text)
-                branches.append(_Branch(branch.regret + scores[0] - score, here, other))
-            rollout.add(tokens[0], scores[0], end_of_text)
-            # The others would never have their turn, and each holds a cache.
-            branches = sorted(branches, key=lambda b: b.regret)[: count - len(found)]
-    return found
+        rollouts.append(rollout)
+        while not rollout.stopped and len(rollout.tokens) < max_tokens:
+            decoder.read(rollout.tokens[-1:])
+            choices = int(sampler.probabilities(decoder.log_probs).count_nonzero())
+            best = decoder.log_probs.topk(min(choices, count))
+            log_probs = best.values.tolist()
+            tokens = best.indices.tolist()
+            fork = decoder.copy()
+            for token, log_prob in zip(tokens[1:], log_probs[1:], strict=True):
+                alternative = rollout.copy()
+                alternative.add(token, log_prob, end_of_text)
+                regret = branch.regret + log_probs[0] - log_prob
+                branches.append(_Branch(regret, fork, alternative))
+            rollout.add(tokens[0], log_probs[0], end_of_text)
+            # Each branch holds a key-value cache, so drop those that would never get their turn.
+            branches.sort(key=lambda branch: branch.regret)
+            del branches[count - len(rollouts) :]
+    return rollouts
 
 
 def goal_scores(
     model: Network, gap: Gap, reverse: bool, vocabulary: int, rollouts: list[Rollout]
 ) -> list[float]:
-    """The log of the probability of the gap's far side after each rollout, if it were not known."""
-    shape = model.shape
+    """Returns, for each rollout, the log-probability that the gap's far side comes right after it.
+
+    The far side is hidden from the model for this, and is scored like ordinary text. In reverse,
+    the leading context stays visible, because the model never predicts it.
+    """
     if reverse:
-        opening = shape.context_length + 1
-        blind = Gap(gap.prefix[:opening], gap.suffix, 0)
-        goal = gap.prefix[opening:][::-1]
+        opening_length = model.shape.context_length + 1
+        gap_without_goal = Gap(gap.prefix[:opening_length], gap.suffix, 0)
+        goal = gap.prefix[opening_length:][::-1]
     else:
-        blind = Gap(gap.prefix, gap.suffix[-1:], 0)
+        gap_without_goal = Gap(gap.prefix, gap.suffix[-1:], 0)
         goal = gap.suffix[:-1]
-    start = GapDecoder(model, blind, reverse, vocabulary)
+    start = GapDecoder(model, gap_without_goal, reverse, vocabulary)
     scores = []
     for rollout in rollouts:
-        reader = start.copy()
-        reader.read(rollout.tokens)
-        scores.append(reader.read(goal))
+        decoder = start.copy()
+        decoder.read(rollout.tokens)
+        scores.append(decoder.read(goal))
     return scores

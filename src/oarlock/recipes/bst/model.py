@@ -1,9 +1,10 @@
-"""The recipe's model settings. `kind` chooses the Belief State Transformer or a baseline."""
+"""Builds the Belief State Transformer, or one of its baselines, from the `model` settings."""
 
+import math
 from typing import Literal
 
 import oarlock
-from oarlock.recipes.bst.base import Network, Shape
+from oarlock.recipes.bst.base import ModelShape, Network
 from oarlock.recipes.bst.baselines import FillInTheMiddle, ForwardOnly
 from oarlock.recipes.bst.belief import BeliefStateTransformer
 
@@ -33,7 +34,37 @@ def network(
     init_std: float = 0.02,
     embedding_std: float | None = None,
 ) -> Network:
-    """Without `packed`, each sample must be one whole document, and attention needs no mask."""
+    """Checks the model's settings, and returns the model.
+
+    A pair `(i, j)` is a prefix that ends at position `i` and a suffix that starts at position `j`.
+
+    Args:
+        vocabulary: The number of tokens.
+        end_of_text: The token between documents. It also stands for an empty prefix or suffix.
+        kind: `belief` for the Belief State Transformer, `forward` for a next-token model, or `fim`
+            for a fill-in-the-middle model.
+        length: The number of tokens in a window.
+        context_length: The number of tokens, after a window's first, that are never predicted.
+            Every prefix includes this leading context, and the backward encoder does not read it.
+        packed: Whether a window may hold several documents. If not, each sample must be one whole
+            document, and attention needs no mask.
+        min_gap: The smallest `j - i` of a pair. Above 1, the model never learns to end a text.
+        max_gap: The largest `j - i` of a pair, or None for no limit.
+        pair_rate: The share of the pairs to train on.
+        fim_rate: For `fim`, the share of the documents that get a suffix.
+        chunk: The number of pairs in the head at one time. It changes only memory and speed.
+        width: The size of the embeddings and the encodings.
+        depth: The number of blocks in the forward encoder.
+        backward_depth: The number of blocks in the backward encoder. The default is `depth`.
+        heads: The number of attention heads.
+        hidden: The width of each block's feed-forward layer. The default is `3 * width`.
+        head_hidden: The hidden width of the head. The default is about 16/3 of `width`.
+        qk_norm: Whether attention normalises its queries and keys.
+        dropout: The dropout rate in the blocks.
+        rotary_base: The base of the rotary position embedding.
+        init_std: The standard deviation of the initial weight matrices.
+        embedding_std: The same for the token embedding. The default is `init_std`.
+    """
     if end_of_text is None:
         raise oarlock.InputError(
             "the data has no end-of-text token, which stands for an empty prefix or suffix. Use a "
@@ -51,20 +82,23 @@ def network(
         "hidden": hidden,
         "head_hidden": head_hidden,
     }
-    problems = {f"{name} should be above 0": n is not None and n < 1 for name, n in sizes.items()}
-    problems |= {
-        f"width should be an even multiple of heads ({heads})": width % max(2 * heads, 1) != 0,
-        f"end_of_text should be a token, below {vocabulary}": not 0 <= end_of_text < vocabulary,
-        "context_length cannot be negative": context_length < 0,
+    for name, size in sizes.items():
+        _require(size is None or size >= 1, f"{name} should be above 0")
+    _require(width % (2 * heads) == 0, f"width should be an even multiple of heads ({heads})")
+    _require(0 <= end_of_text < vocabulary, f"end_of_text should be a token, below {vocabulary}")
+    _require(context_length >= 0, "context_length cannot be negative")
+    _require(
+        context_length + min_gap <= length,
         f"context_length ({context_length}) and min_gap ({min_gap}) leave no pair in a length of "
-        f"{length}": context_length + min_gap > length,
-        f"max_gap should be min_gap ({min_gap}) or more": max_gap is not None and max_gap < min_gap,
-        "pair_rate should be from 0 to 1": not 0 <= pair_rate <= 1,
-        "fim_rate should be from 0 to 1": not 0 <= fim_rate <= 1,
-    }
-    if problem := next((text for text, is_found in problems.items() if is_found), None):
-        raise oarlock.InputError(f"{problem}.")
-    shape = Shape(
+        f"{length}",
+    )
+    _require(
+        max_gap is None or max_gap >= min_gap, f"max_gap should be min_gap ({min_gap}) or more"
+    )
+    _require(0 <= pair_rate <= 1, "pair_rate should be from 0 to 1")
+    _require(0 <= fim_rate <= 1, "fim_rate should be from 0 to 1")
+
+    shape = ModelShape(
         vocabulary=vocabulary,
         end_of_text=end_of_text,
         length=length,
@@ -85,7 +119,13 @@ def network(
         return ForwardOnly(shape)
     if kind == "fim":
         return FillInTheMiddle(shape, fim_rate)
-    head_hidden = head_hidden or 8 * -(-2 * width // 3)  # 16/3 of the width, in eights.
+    if head_hidden is None:
+        head_hidden = 8 * math.ceil(2 * width / 3)  # 16/3 of the width, up to a multiple of 8.
     return BeliefStateTransformer(
         shape, backward_depth or depth, head_hidden, max_gap, pair_rate, chunk
     )
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise oarlock.InputError(f"{problem}.")

@@ -1,7 +1,8 @@
-"""The pairs of a prefix and a suffix that a batch is scored on.
+"""Lists the pairs of a prefix and a suffix on which the Belief State Transformer is trained.
 
-There are O(T^2) of them, so they are made for a few prefixes at a time. That is done on the host,
-which has to know how many there are, and would otherwise wait for a GPU to say so.
+A window of T tokens has O(T^2) pairs, so they are never all in memory. They are made for a block of
+prefixes at a time, and handed out in chunks. All of this runs on the CPU, because the host has to
+know how many pairs there are, and would otherwise wait for the GPU to tell it.
 """
 
 from collections.abc import Iterator
@@ -10,15 +11,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from oarlock.recipes.bst.windows import TokenWindows, next_marked
+from oarlock.recipes.bst.windows import TokenWindows, next_true_index
 
 _CANDIDATES_PER_BLOCK = 2**17
 
 
 class Pairs:
-    """A pair is the prefix's last place and the suffix's first, in the flattened windows.
+    """The pairs `(i, j)` of a batch, where `i` ends a prefix and `j` starts a suffix.
 
-    To keep only a share `rate` of them, give uniform `draws`, shaped `[samples, 2, length + 1]`.
+    Both are indices into the flattened windows. They lie in the same document, which includes the
+    end-of-text on either side of it.
+
+    Args:
+        windows: The batch, on the CPU.
+        min_gap: The smallest `j - i`.
+        max_gap: The largest `j - i`, or None for no limit.
+        rate: The share of the pairs to keep. Pairs whose `i` or `j` is an end-of-text are always
+            kept.
+        uniforms: Random numbers shaped `[samples, 2, length + 1]`, which decide which pairs are
+            kept. Without them, all pairs are.
     """
 
     def __init__(
@@ -27,65 +38,81 @@ class Pairs:
         min_gap: int,
         max_gap: int | None,
         rate: float = 1.0,
-        draws: Tensor | None = None,
+        uniforms: Tensor | None = None,
     ) -> None:
         self._is_end = windows.is_end.flatten()
         self._min_gap = min_gap
         self._rate = rate
-        self._draws = None if draws is None else draws.transpose(0, 1).flatten(1)
-        places = torch.arange(windows.stops.shape[1], device=windows.stops.device)
-        widest = F.pad(next_marked(windows.stops)[:, 1:], (0, 1)) - places
-        widest = widest if max_gap is None else widest.clamp(max=max_gap)
-        self._suffix_counts = ((widest - min_gap + 1).clamp(min=0) * windows.is_prefix).flatten()
-        self._most_suffixes = int(self._suffix_counts.max())
+        # Row 0 has each position's number as a prefix, and row 1 its number as a suffix.
+        self._uniforms = None if uniforms is None else uniforms.transpose(0, 1).flatten(1)
 
-    def _at_suffixes(self, values: Tensor) -> Tensor:
-        """Returns a view whose row `i` has the values at the candidate suffixes of prefix `i`."""
-        padded = F.pad(values, (0, self._min_gap + self._most_suffixes))
-        return padded[self._min_gap :].unfold(0, self._most_suffixes, 1)
-
-    def _runs(self) -> Iterator[Tensor]:
-        if not self._most_suffixes:
-            return
-        offsets = torch.arange(self._most_suffixes, device=self._is_end.device)
-        suffix_is_end = self._at_suffixes(self._is_end)
-        suffix_draws = None if self._draws is None else self._at_suffixes(self._draws[1])
-        prefixes = self._suffix_counts.nonzero().flatten()
-        for run in prefixes.split(max(1, _CANDIDATES_PER_BLOCK // self._most_suffixes)):
-            is_kept = offsets < self._suffix_counts[run, None]
-            if self._draws is not None and suffix_draws is not None:
-                # The sum of two draws, wrapped around, is uniform, and independent for any two
-                # pairs. So a draw for each place serves in place of one for each pair.
-                draws = suffix_draws.index_select(0, run).add_(self._draws[0, run, None]).frac_()
-                is_at_end = suffix_is_end.index_select(0, run) | self._is_end[run, None]
-                is_kept &= (draws < self._rate) | is_at_end
-            rows, columns = is_kept.nonzero().T
-            i = run.index_select(0, rows)
-            yield torch.stack([i, i + self._min_gap + columns], 1)
+        # The suffixes of prefix `i` start at `i + min_gap` and run up to the next stop.
+        positions = torch.arange(windows.is_stop.shape[1], device=windows.is_stop.device)
+        next_stops = F.pad(next_true_index(windows.is_stop)[:, 1:], (0, 1))
+        widest_gaps = next_stops - positions
+        if max_gap is not None:
+            widest_gaps = widest_gaps.clamp(max=max_gap)
+        suffix_counts = (widest_gaps - min_gap + 1).clamp(min=0) * windows.is_prefix
+        self._suffix_counts = suffix_counts.flatten()
+        self._max_suffixes = int(self._suffix_counts.max())
 
     def chunks(self, size: int) -> Iterator[Tensor]:
-        """Each is `[size, 2]`, whichever samples its pairs are from. The last may be shorter."""
-        waiting = self._suffix_counts.new_empty(0, 2)
-        for run in self._runs():
-            waiting = torch.cat([waiting, run])
-            while len(waiting) >= size:
-                yield waiting[:size]
-                waiting = waiting[size:]
-        if len(waiting):
-            yield waiting
+        """Yields the pairs in tensors of `[size, 2]`. Only the last chunk may be shorter.
+
+        A chunk may hold pairs from several samples.
+        """
+        pending = self._suffix_counts.new_empty(0, 2)
+        for block in self._blocks():
+            pending = torch.cat([pending, block])
+            while len(pending) >= size:
+                yield pending[:size]
+                pending = pending[size:]
+        if len(pending):
+            yield pending
 
     def count_and_usage(self) -> tuple[int, Tensor]:
-        """Returns their number, and `[2, places]` marks of those used as a prefix and a suffix."""
-        if self._draws is None:
-            # A prefix's suffixes are consecutive, so the pairs need not be made.
+        """Returns the number of pairs, and a mask of the positions that they use.
+
+        The mask is `[2, positions]`. Row 0 is true where a position is the `i` of some pair, and
+        row 1 where it is a `j`.
+        """
+        if self._uniforms is None:
+            # A prefix's suffixes are consecutive, so the counts tell all without listing any pair.
             counts = self._suffix_counts
-            places = torch.arange(len(counts), device=counts.device)
-            is_reached = (places + counts).cummax(0).values > places
-            is_suffix = F.pad(is_reached, (self._min_gap, 0))[: len(places)]
+            positions = torch.arange(len(counts), device=counts.device)
+            is_reached = (positions + counts).cummax(0).values > positions
+            is_suffix = F.pad(is_reached, (self._min_gap, 0))[: len(positions)]
             return int(counts.sum()), torch.stack([counts > 0, is_suffix])
         count = 0
         is_used = self._is_end.new_zeros(2, len(self._is_end))
-        for run in self._runs():
-            count += len(run)
-            is_used.scatter_(1, run.T, True)
+        for block in self._blocks():
+            count += len(block)
+            is_used.scatter_(1, block.T, True)
         return count, is_used
+
+    def _blocks(self) -> Iterator[Tensor]:
+        """Yields the kept pairs of one block of prefixes after another, each as `[pairs, 2]`."""
+        if not self._max_suffixes:
+            return
+        offsets = torch.arange(self._max_suffixes, device=self._is_end.device)
+        suffix_is_end = self._at_suffixes(self._is_end)
+        suffix_uniforms = None if self._uniforms is None else self._at_suffixes(self._uniforms[1])
+        all_prefixes = self._suffix_counts.nonzero().flatten()
+        prefixes_per_block = max(1, _CANDIDATES_PER_BLOCK // self._max_suffixes)
+        for prefixes in all_prefixes.split(prefixes_per_block):
+            is_kept = offsets < self._suffix_counts[prefixes, None]
+            if self._uniforms is not None and suffix_uniforms is not None:
+                # The fractional part of the sum of two uniform numbers is uniform, and independent
+                # between any two pairs. So the pairs need no random numbers of their own.
+                pair_uniforms = suffix_uniforms.index_select(0, prefixes)
+                pair_uniforms.add_(self._uniforms[0, prefixes, None]).frac_()
+                has_end = suffix_is_end.index_select(0, prefixes) | self._is_end[prefixes, None]
+                is_kept &= (pair_uniforms < self._rate) | has_end
+            rows, columns = is_kept.nonzero().T
+            i = prefixes.index_select(0, rows)
+            yield torch.stack([i, i + self._min_gap + columns], 1)
+
+    def _at_suffixes(self, values: Tensor) -> Tensor:
+        """Returns a view whose row `i` has the `values` at the candidate suffixes of prefix `i`."""
+        padded = F.pad(values, (0, self._min_gap + self._max_suffixes))
+        return padded[self._min_gap :].unfold(0, self._max_suffixes, 1)

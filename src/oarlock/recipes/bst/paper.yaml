@@ -1,4 +1,5 @@
-# The authors' sizes for TinyStories, on every pair. For GPUs.
+# The Belief State Transformer for TinyStories, at the sizes of its authors. It trains on every
+# pair of a prefix and a suffix, and needs GPUs.
 extends: bst
 vars: {length: 256, tokenizer: "bpe:1000"}
 model: {width: 768, depth: 8, heads: 8, hidden: 2048, pair_rate: 1}

@@ -1,4 +1,5 @@
-# A small Belief State Transformer, on data.path or else on Python's standard library.
+# Trains a small Belief State Transformer on the text in data.path. Without data.path, it trains on
+# the source of Python's standard library. Set model.kind to forward or fim to train a baseline.
 vars:
   length: 32
   tokenizer: bytes
@@ -11,7 +12,7 @@ model:
   width: 96
   depth: 2
   heads: 4
-  pair_rate: 0.2
+  pair_rate: 0.2  # The share of the pairs of a prefix and a suffix to train on.
 task:
   type: oarlock.recipes.bst:FillTheGap
   tokenizer: ${facts.tokenizer}

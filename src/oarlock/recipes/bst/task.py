@@ -1,7 +1,15 @@
-"""The model's scores as metrics, and text that leads from a prompt to a goal."""
+"""The task of the `bst` recipe, which reports the model's scores and generates text for a gap.
+
+The gap lies between a prompt and a goal, and either may be empty. There are four modes to fill it:
+
+    greedy   Takes the likeliest token each time.
+    sample   Draws each token at random.
+    search   Ranks the rollouts of a best-first search by their mean log-probability.
+    plan     Ranks the same rollouts by how likely the goal is after them.
+"""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -13,34 +21,47 @@ from oarlock.recipes.bst.generation import (
     GapDecoder,
     Rollout,
     best_first_search,
-    draw,
     goal_scores,
+    sample_rollout,
 )
 from oarlock.text import Sampler, TextTask, text_pieces
 from oarlock.text.tokenizers import Tokenizer
 
 Mode = Literal["greedy", "sample", "search", "plan"]
-Sides = tuple[list[int], list[int], int]
-"""The tokens before a gap and after it, and the most that it may take."""
-Generated = Iterator[str | dict[str, Any]]
+Metrics = dict[str, oarlock.Mean | oarlock.Sum]
+EncodedRequest = tuple[list[int], list[int], int]
+"""The tokens before a gap, the tokens after it, and the most tokens that may fill it."""
+Generated = Iterator[str | dict[str, object]]
+"""Pieces of text as they are generated, and after each whole sample a record that describes it."""
 
-_OPTIONS = {
+# The options of `generate` that have an effect in each mode.
+_MODE_OPTIONS = {
     "greedy": (),
     "sample": ("temperature", "top_k", "top_p", "seed", "samples"),
     "search": ("top_k", "top_p", "rollouts", "samples"),
     "plan": ("top_k", "top_p", "rollouts", "samples"),
 }
-_TOP_K = 4
-_ROLLOUTS = 16
-_TOKENS = 200
+_DEFAULT_TOKENS = 200
+_DEFAULT_ROLLOUTS = 16
+_DEFAULT_SEARCH_TOP_K = 4
 # Planning does not ask how likely a rollout is, so it must not be offered what the model rules out.
-_TOP_P_OF_PLANS = 0.95
+_DEFAULT_PLAN_TOP_P = 0.95
 
 
 class FillTheGap(TextTask):
-    """The arguments describe the sample at each evaluation.
+    """The task for all three models of the `bst` recipe.
 
-    `mode`, `temperature` and `sample_tokens` are also the defaults of `generate`.
+    The arguments describe the text sample that a run logs at each evaluation. `mode`, `temperature`
+    and `sample_tokens` are also the defaults of `generate`.
+
+    Args:
+        tokenizer: The data's tokenizer. Without one, no sample is logged.
+        prompt: The text before the gap.
+        goal: The text after the gap.
+        mode: How to fill the gap.
+        reverse: Whether to write backward, from the goal to the prompt.
+        sample_tokens: The most tokens to generate. With 0, no sample is logged.
+        temperature: Divides the logits in the mode `sample`.
     """
 
     def __init__(
@@ -51,7 +72,7 @@ class FillTheGap(TextTask):
         goal: str | None = None,
         mode: Mode = "sample",
         reverse: bool = False,
-        sample_tokens: int = _TOKENS,
+        sample_tokens: int = _DEFAULT_TOKENS,
         temperature: float = 0.8,
     ) -> None:
         if sample_tokens < 0 or temperature < 0:
@@ -63,22 +84,30 @@ class FillTheGap(TextTask):
         self._reverse = reverse
         self._sample_tokens = sample_tokens
         self._temperature = temperature
-        if tokenizer is not None and sample_tokens:  # A mistake shows now, not after training.
-            self._sides(self._prompt, self._goal, None, mode, reverse)
+        if tokenizer is not None and sample_tokens:
+            # A mistake in the prompt or the goal should show now, and not after training.
+            self._encode_request(self._prompt, self._goal, None, mode, reverse)
 
-    def __call__(self, output: Scores, batch: dict[str, Tensor]) -> dict[str, Any]:
-        means = {n: oarlock.Mean(*s) for n, s in output.items() if not n.endswith("all_right")}
-        return means | {"targets": oarlock.Sum(output["loss"][1], rate=True)}
+    def __call__(self, output: Scores, batch: dict[str, Tensor]) -> Metrics:
+        """Returns the model's scores as means, and the number of pairs or tokens as `targets`."""
+        metrics: Metrics = {}
+        for name, (total, count) in output.items():
+            if not name.endswith("all_right"):
+                metrics[name] = oarlock.Mean(total, count)
+        _, targets = output["loss"]
+        metrics["targets"] = oarlock.Sum(targets, rate=True)
+        return metrics
 
     def sample(self, model: Network) -> dict[str, str]:
+        """Returns the text sample to log. Oarlock calls this method at each evaluation."""
         if not self.has_tokenizer or not self._sample_tokens:
             return {}
-        # A baseline does what it can of the request, so that one setting still swaps it in.
+        # A baseline does what it can of the request, so that `model.kind` alone can swap it in.
         reverse = self._reverse and model.reads_backward
         mode = "search" if self._mode == "plan" and reverse != self._reverse else self._mode
         goal = self._goal if model.reads_goals or mode == "plan" else ""
-        made = self.generate(model, self._prompt, goal, mode, reverse)
-        return {"sample": "".join(piece for piece in made if isinstance(piece, str))}
+        items = self.generate(model, self._prompt, goal, mode, reverse)
+        return {"sample": "".join(item for item in items if isinstance(item, str))}
 
     def generate(
         self,
@@ -95,11 +124,25 @@ class FillTheGap(TextTask):
         samples: int | None = None,
         rollouts: int | None = None,
     ) -> Generated:
-        """Pieces of the whole text, and after each sample a record of what filled the gap."""
-        options = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-        options |= {"samples": samples, "rollouts": rollouts}
-        mode = _checked_mode(mode, self._mode, [n for n, v in options.items() if v is not None])
-        if min(n for n in (tokens, top_k, samples, rollouts, 1) if n is not None) < 1:
+        """Fills the gap between `prompt` and `goal`. `oarlock generate` calls this method.
+
+        The arguments are that command's options. `tokens` limits the length of the gap, `samples`
+        is the number of results, and `rollouts` is the number that a search chooses them from.
+
+        Yields:
+            For each sample, the pieces of its whole text, and then a record of what filled the gap.
+        """
+        options = {
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
+            "seed": seed,
+            "samples": samples,
+            "rollouts": rollouts,
+        }
+        given_options = [name for name, value in options.items() if value is not None]
+        mode = _choose_mode(mode, self._mode, given_options)
+        if any(count is not None and count < 1 for count in (tokens, top_k, samples, rollouts)):
             raise oarlock.InputError("tokens, top_k, samples and rollouts should be 1 or more.")
         if reverse and not model.reads_backward:
             raise oarlock.InputError("Only model.kind=belief can write in reverse.")
@@ -107,78 +150,114 @@ class FillTheGap(TextTask):
             raise oarlock.InputError(
                 "A forward-only model cannot read a goal. --mode plan ranks its rollouts by one."
             )
-        before, after, most = self._sides(prompt, goal, tokens, mode, reverse)
-        end = model.shape.end_of_text
-        gap = Gap([end, *before], [*after, end], most)
-        reader = GapDecoder(model, gap, reverse, self.tokenizer.size)
+        samples = samples or 1
+        before, after, max_tokens = self._encode_request(prompt, goal, tokens, mode, reverse)
+        end_of_text = model.shape.end_of_text
+        gap = Gap([end_of_text, *before], [*after, end_of_text], max_tokens)
+        decoder = GapDecoder(model, gap, reverse, self.tokenizer.size)
+
         if mode in ("greedy", "sample"):
-            temperature = self._temperature if temperature is None else temperature
+            if temperature is None:
+                temperature = self._temperature
             sampler = Sampler(0 if mode == "greedy" else temperature, top_k, top_p)
             generator = torch.Generator().manual_seed((seed or 0) % 2**64)
-            for _ in range(samples or 1):
+            for _ in range(samples):
                 rollout = Rollout()
-                draws = torch.rand(gap.most, generator=generator, device="cpu")
-                made = draw(reader.copy(), rollout, draws, sampler, end)
-                yield from self._shown(gap, reverse, made, rollout, {})
+                uniforms = torch.rand(max_tokens, generator=generator, device="cpu")
+                new_tokens = sample_rollout(decoder.copy(), rollout, uniforms, sampler, end_of_text)
+                yield from self._stream_sample(gap, reverse, new_tokens, rollout, {})
             return
-        count = max(rollouts or _ROLLOUTS, samples or 1)
-        top_p = _TOP_P_OF_PLANS if top_p is None and mode == "plan" else top_p
-        found = best_first_search(reader, gap.most, Sampler(1, top_k or _TOP_K, top_p), count, end)
-        name = "mean_log_probability"
-        scores = [rollout.mean_score() for rollout in found]
+
+        if top_p is None and mode == "plan":
+            top_p = _DEFAULT_PLAN_TOP_P
+        sampler = Sampler(1, top_k or _DEFAULT_SEARCH_TOP_K, top_p)
+        count = max(rollouts or _DEFAULT_ROLLOUTS, samples)
+        candidates = best_first_search(decoder, max_tokens, sampler, count, end_of_text)
         if mode == "plan":
-            name = "goal_log_probability"
-            scores = goal_scores(model, gap, reverse, self.tokenizer.size, found)
-        ranked = sorted(zip(scores, found, strict=True), key=lambda scored: -scored[0])
-        for score, rollout in ranked[: samples or 1]:
-            yield from self._shown(gap, reverse, rollout.tokens, rollout, {name: score})
+            score_name = "goal_log_probability"
+            scores = goal_scores(model, gap, reverse, self.tokenizer.size, candidates)
+        else:
+            score_name = "mean_log_probability"
+            scores = [rollout.mean_log_probability() for rollout in candidates]
+        ranked = sorted(zip(scores, candidates, strict=True), key=lambda pair: -pair[0])
+        for score, rollout in ranked[:samples]:
+            ranking = {score_name: score}
+            yield from self._stream_sample(gap, reverse, rollout.tokens, rollout, ranking)
 
-    def _sides(
+    def _encode_request(
         self, prompt: str, goal: str, tokens: int | None, mode: Mode, reverse: bool
-    ) -> Sides:
-        if mode == "plan" and not (prompt if reverse else goal):
-            needed = "in reverse needs a prompt" if reverse else "needs a goal"
-            raise oarlock.InputError(f"The mode plan {needed}, to rank its rollouts by.")
+    ) -> EncodedRequest:
+        """Checks and tokenizes the prompt and the goal, and decides how long the gap may be."""
+        if mode == "plan":
+            far_side = prompt if reverse else goal
+            if not far_side:
+                needed = "in reverse needs a prompt" if reverse else "needs a goal"
+                raise oarlock.InputError(f"The mode plan {needed}, to rank its rollouts by.")
         tokenizer = self.tokenizer
-        most = tokens or self._sample_tokens or _TOKENS
-        before, after = (tokenizer.encode(text).tolist() for text in (prompt, goal))
-        # In reverse, an empty prompt leaves the start token to the model.
-        if tokenizer.start not in (None, tokenizer.end_of_text) and (prompt or not reverse):
+        before = tokenizer.encode(prompt).tolist()
+        after = tokenizer.encode(goal).tolist()
+        has_start_token = tokenizer.start not in (None, tokenizer.end_of_text)
+        # In reverse and with an empty prompt, the model is left to generate the start token.
+        if has_start_token and (prompt or not reverse):
             before = [tokenizer.start, *before]
-        return before, after, most
+        return before, after, tokens or self._sample_tokens or _DEFAULT_TOKENS
 
-    def _shown(
-        self, gap: Gap, reverse: bool, made: Iterable[int], rollout: Rollout, rank: dict[str, float]
+    def _stream_sample(
+        self,
+        gap: Gap,
+        reverse: bool,
+        new_tokens: Iterable[int],
+        rollout: Rollout,
+        ranking: dict[str, float],
     ) -> Generated:
-        """`made` gives the rollout's tokens, and may still be making them."""
+        """Yields the prompt, the generated text and the goal in pieces, and then their record.
+
+        Args:
+            new_tokens: The rollout's tokens. This may be a generator that is still sampling them,
+                in which case `rollout` is complete only once the generator is exhausted.
+            ranking: The score by which a search ranked the rollout, to add to the record.
+        """
         tokenizer = self.tokenizer
-        before = gap.prefix[1:]
+        before = [token for token in gap.prefix[1:] if token != tokenizer.start]
         after = gap.suffix[:-1]
-        before = [token for token in before if token != tokenizer.start]
-        made = (t for t in (list(made)[::-1] if reverse else made) if t != tokenizer.start)
+        if reverse:
+            new_tokens = list(new_tokens)[::-1]
+        shown_tokens = (token for token in new_tokens if token != tokenizer.start)
         prompt = tokenizer.decode(before)
-        text = ""
         goal = tokenizer.decode(after)
+
         yield prompt
-        for piece in text_pieces(tokenizer, made, before):
+        text = ""
+        for piece in text_pieces(tokenizer, shown_tokens, before):
             text += piece
             yield piece
         middle = rollout.tokens[::-1] if reverse else rollout.tokens
         yield from text_pieces(tokenizer, after, before + middle)
-        figures = {"tokens": len(middle), "log_probability": rollout.log_probability, **rank}
-        record = {"prompt": prompt, "text": text, "goal": goal, **figures}
-        yield record | {"stopped": rollout.stopped} | self._verdict(before + middle + after)
+        yield {
+            "prompt": prompt,
+            "text": text,
+            "goal": goal,
+            "tokens": len(middle),
+            "log_probability": rollout.log_probability,
+            **ranking,
+            "stopped": rollout.stopped,
+            **self._extra_fields(before + middle + after),
+        }
 
-    def _verdict(self, tokens: list[int]) -> dict[str, Any]:
-        """What else a record says of its whole text."""
+    def _extra_fields(self, tokens: list[int]) -> dict[str, object]:
+        """Returns more fields for a sample's record, from its whole text. Subclasses add these."""
         return {}
 
 
-def _checked_mode(asked: Mode | None, default: Mode, options: list[str]) -> Mode:
-    """Where none is asked for, the options may imply another than the default."""
-    modes: tuple[Mode, ...] = (asked,) if asked else (default, "sample", "search")
+def _choose_mode(requested: Mode | None, default: Mode, options: list[str]) -> Mode:
+    """Returns the mode to generate in, and refuses `options` that would have no effect in it.
+
+    If no mode is requested, the options may imply another than the default. For example,
+    `temperature` implies `sample`.
+    """
+    modes: tuple[Mode, ...] = (requested,) if requested else (default, "sample", "search")
     for mode in modes:
-        if set(options) <= set(_OPTIONS[mode]):
+        if set(options) <= set(_MODE_OPTIONS[mode]):
             return mode
-    unused = next(name for name in options if name not in _OPTIONS[modes[0]])
+    unused = next(name for name in options if name not in _MODE_OPTIONS[modes[0]])
     raise oarlock.InputError(f"{unused} has no effect in the mode {modes[0]}.")

@@ -1,4 +1,5 @@
-# The size of GPT-2, for one GPU. The name counts a vocabulary of 50,000.
+# A language model of the size of GPT-2, for one GPU. It has 125 million parameters with a
+# vocabulary of 50,000.
 extends: lm
 vars: {length: 1024, held_out: 0.005}
 model: {width: 768, depth: 12, heads: 12, hidden: 2048, tied: true}

@@ -1,11 +1,12 @@
-# Trains a pretrained model further, on text. The model and its tokenizer are those of init_from.
+# Continues the training of a pretrained model on plain text. init_from names the model, and gives
+# its tokenizer too.
 extends: lm
 init_from:
   path: HuggingFaceTB/SmolLM2-135M
-  unexpected: ["**.rotary_emb.inv_freq"]  # Older files hold this table.
+  unexpected: ["**.rotary_emb.inv_freq"]  # Older files hold this table, which is not needed.
 meta_device: true
 vars: {length: 512, tokenizer: "${init_from.path}"}
-model: null  # None of the sizes of lm stays.
+model: null  # Clears the model block of lm, whose sizes do not apply here.
 model.type: oarlock.text:language_model
 model.source: ${init_from.path}
 model.length: ${vars.length}

@@ -1,5 +1,6 @@
-# A small decoder, byte by byte, on data.path or else on Python's standard library.
-vars:
+# Trains a small decoder, with one token for each byte, on the text in data.path. Without data.path,
+# it trains on the source of Python's standard library.
+vars:  # Values that several blocks below share.
   length: 128
   tokenizer: bytes
   held_out: 0.02

@@ -1,7 +1,8 @@
-# A perceptron on the IDX files in data.path, or else on MNIST, downloaded.
+# Trains a perceptron on the IDX files in data.path. Without data.path, it downloads MNIST.
+# Each `type` names a class or a function, and the keys beside it are its arguments.
 model:
   type: oarlock.recipes.mnist:Perceptron
-  pixels: ${facts.pixels}
+  pixels: ${facts.pixels}  # Facts are values that the training dataset publishes.
   classes: ${facts.classes}
 task:
   type: oarlock.recipes.mnist:classify

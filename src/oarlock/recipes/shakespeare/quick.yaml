@@ -1,4 +1,5 @@
-# The loss of nanoGPT's CPU run, 1.88, as soon as may be: a smaller model, and Muon.
+# Reaches the validation loss of nanoGPT's CPU run, 1.88, as fast as it can, with a smaller model
+# and the Muon optimizer.
 extends: shakespeare
 model: {width: 64, depth: 2, heads: 2, hidden: 128, tied: false}
 batch: {size: 24}

@@ -1,4 +1,5 @@
-# The budget of nanoGPT's CPU run: 2,000 steps of 12 x 64 characters, and under 804,096 parameters.
+# Trains a character-level model on tiny Shakespeare, within the budget of nanoGPT's CPU run: 2,000
+# steps of 12 sequences of 64 characters, and fewer than 804,096 parameters.
 extends: lm
 vars: {length: 64, tokenizer: characters, held_out: 0.1}
 model: {hidden: 344, tied: true}

@@ -1,4 +1,7 @@
-"""Star graphs as a dataset: made on the fly, or read from files."""
+"""The datasets of the `stargraph` recipe, whose graphs are generated on demand or read from files.
+
+The settings name the function `star_graphs`, which returns one or the other.
+"""
 
 import abc
 import functools
@@ -12,98 +15,13 @@ import torch
 from torch import Tensor
 
 import oarlock
-from oarlock.recipes.stargraph.graphs import Nodes, Stars, is_held_out
+from oarlock.recipes.stargraph.graphs import IntArray, StarGraphGenerator, is_held_out
 from oarlock.recipes.stargraph.notation import Notation, read_graphs
 from oarlock.text import find_files
 
 Split = Literal["train", "validation"]
 
-_COUNTS = {"train": 2**30, "validation": 2000}
-
-
-class Graphs(abc.ABC):
-    """Publishes the sizes that the model needs in order to be scored on the answer alone."""
-
-    def __init__(self, notation: Notation, count: int) -> None:
-        self._notation = notation
-        self._count = count
-        edges, paths = self._graphs(np.zeros(1, np.int64))
-        sample = notation.samples(edges, paths)[0].tolist()
-        context_length = len(sample) - paths.shape[1] - 2
-        self.facts = {
-            "tokenizer": notation,
-            "vocabulary": notation.size,
-            "end_of_text": notation.end_of_text,
-            "length": len(sample) - 1,
-            "context_length": context_length,
-            "prompt": notation.decode(sample[1 : 1 + context_length]),
-        }
-
-    @abc.abstractmethod
-    def _graphs(self, numbers: Nodes) -> tuple[Nodes, Nodes]:
-        """Their edges and paths, as token ids."""
-
-    def __len__(self) -> int:
-        return self._count
-
-    def __getitems__(self, indices: list[int]) -> dict[str, Tensor]:
-        samples = torch.from_numpy(self._notation.samples(*self._graphs(np.array(indices))))
-        return {"tokens": samples[:, :-1].contiguous(), "labels": samples[:, 1:].contiguous()}
-
-    def __getitem__(self, index: int) -> dict[str, Tensor]:
-        batch = self.__getitems__([range(self._count)[index]])
-        return {name: field[0] for name, field in batch.items()}
-
-    def describe(self, sample: Mapping[str, Tensor]) -> str:
-        """Its line, as a file would have it."""
-        return self._notation.decode(sample["tokens"][1:].tolist())
-
-
-class _Generated(Graphs):
-    def __init__(self, stars: Stars, split: Split, held_out: float, count: int, seed: int) -> None:
-        self._stars = stars
-        self._choice = (seed, split == "validation", held_out)
-        super().__init__(Notation(range(stars.labels)), count)
-
-    def _graphs(self, numbers: Nodes) -> tuple[Nodes, Nodes]:
-        return self._stars.draw(numbers, *self._choice)
-
-
-class _Stored(Graphs):
-    def __init__(self, labels: Nodes, edges: Nodes, paths: Nodes) -> None:
-        self._edges = labels.searchsorted(edges)
-        self._paths = labels.searchsorted(paths)
-        super().__init__(Notation(labels.tolist()), len(paths))
-
-    def _graphs(self, numbers: Nodes) -> tuple[Nodes, Nodes]:
-        return self._edges[numbers], self._paths[numbers]
-
-    def fingerprint(self) -> str:
-        arrays = self._notation.labels, self._edges, self._paths
-        return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
-
-
-@functools.lru_cache(maxsize=1)
-def _read(files: tuple[Path, ...], _changed: object) -> list[tuple[Nodes, Nodes]]:
-    """Remembered, because both splits ask for it."""
-    return read_graphs(files)
-
-
-def _from_files(path: Path, split: Split, held_out: float, count: int | None) -> Graphs:
-    splits = find_files(path, "text")
-    files = tuple(file.path for file in (*splits.train, *splits.validation))
-    parts = _read(files, tuple((s.st_mtime_ns, s.st_size) for s in map(Path.stat, files)))
-    edges, paths = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
-    is_validation = is_held_out(edges, held_out)
-    if splits.validation:
-        is_validation = np.arange(len(paths)) >= sum(len(p) for _, p in parts[: len(splits.train)])
-    chosen = np.flatnonzero(is_validation == (split == "validation"))[:count]
-    if not len(chosen):
-        raise oarlock.InputError(
-            f"None of the {len(paths)} graphs in {path} falls in the {split} split. Give more, "
-            "change vars.held_out, or give a folder with files named train and validation."
-        )
-    return _Stored(np.unique(edges), edges[chosen], paths[chosen])
+_DEFAULT_COUNTS = {"train": 2**30, "validation": 2000}
 
 
 def star_graphs(
@@ -116,14 +34,135 @@ def star_graphs(
     held_out: float = 0.1,
     count: int | None = None,
     seed: int = 0,
-) -> Graphs:
-    """Those in `path`, or without one, `count` random ones of G(arms, path_length).
+) -> "StarGraphDataset":
+    """Returns one split of the graphs in `path`, or without a path, of random graphs.
 
-    A share `held_out` of all graphs is for validation, unless the files' names give the splits.
+    Args:
+        path: A file or a folder of files that have a graph on each line. They decide all sizes.
+        split: Which split to return.
+        arms: The number of arms of a random graph.
+        path_length: The number of nodes from its source to the end of an arm, counting both.
+        labels: The number of labels that its nodes choose from.
+        held_out: The share of all graphs that is for validation. It is not used if the names of
+            the files give the splits.
+        count: The size of the dataset. By default it has all the files' graphs of the split, or
+            2**30 random graphs for training and 2,000 for validation.
+        seed: Decides the random graphs.
     """
     if not 0 <= held_out < 1 or (count is not None and count < 1) or not 0 <= seed < 2**64:
         raise ValueError("held_out should be from 0 to below 1, count above 0, and seed 0 or more")
     if path is not None:
-        return _from_files(path, split, held_out, count)
-    stars = Stars(arms, path_length, labels)
-    return _Generated(stars, split, held_out, count or _COUNTS[split], seed)
+        return _load_split(path, split, held_out, count)
+    generator = StarGraphGenerator(arms, path_length, labels)
+    return _GeneratedGraphs(generator, split, held_out, count or _DEFAULT_COUNTS[split], seed)
+
+
+class StarGraphDataset(abc.ABC):
+    """A dataset whose samples are the `tokens` of a graph's line, and their next-token `labels`.
+
+    Attributes:
+        facts: What the settings pass on to the model and the task. `context_length` is the number
+            of tokens up to the `=`, which makes the model train on the answer alone.
+    """
+
+    def __init__(self, notation: Notation, count: int) -> None:
+        self._notation = notation
+        self._count = count
+        # All lines have the same length, so the first graph gives the sizes.
+        edges, paths = self._get_graphs(np.zeros(1, np.int64))
+        line = notation.encode_graphs(edges, paths)[0].tolist()
+        context_length = len(line) - paths.shape[1] - 2  # Less the path and two end-of-texts.
+        self.facts = {
+            "tokenizer": notation,
+            "vocabulary": notation.size,
+            "end_of_text": notation.end_of_text,
+            "length": len(line) - 1,
+            "context_length": context_length,
+            "prompt": notation.decode(line[1 : 1 + context_length]),
+        }
+
+    @abc.abstractmethod
+    def _get_graphs(self, indices: IntArray) -> tuple[IntArray, IntArray]:
+        """Returns the edges and the paths of the graphs at these indices, as token ids."""
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitems__(self, indices: list[int]) -> dict[str, Tensor]:
+        """Returns a whole batch at once, which is faster than collating single samples."""
+        edges, paths = self._get_graphs(np.array(indices))
+        lines = torch.from_numpy(self._notation.encode_graphs(edges, paths))
+        return {"tokens": lines[:, :-1].contiguous(), "labels": lines[:, 1:].contiguous()}
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        index = range(self._count)[index]  # This checks the bounds, and resolves a negative index.
+        batch = self.__getitems__([index])
+        return {name: field[0] for name, field in batch.items()}
+
+    def describe(self, sample: Mapping[str, Tensor]) -> str:
+        """Returns the sample's line as a file would have it. `oarlock samples` prints this."""
+        return self._notation.decode(sample["tokens"][1:].tolist())
+
+
+class _GeneratedGraphs(StarGraphDataset):
+    """Random graphs, which are generated when they are asked for."""
+
+    def __init__(
+        self, generator: StarGraphGenerator, split: Split, held_out: float, count: int, seed: int
+    ) -> None:
+        self._generator = generator
+        self._seed = seed
+        self._is_validation = split == "validation"
+        self._held_out = held_out
+        super().__init__(Notation(range(generator.labels)), count)
+
+    def _get_graphs(self, indices: IntArray) -> tuple[IntArray, IntArray]:
+        return self._generator.generate(indices, self._seed, self._is_validation, self._held_out)
+
+
+class _StoredGraphs(StarGraphDataset):
+    """Graphs from files, held in memory. A label's token id is its index in the sorted `labels`."""
+
+    def __init__(self, labels: IntArray, edges: IntArray, paths: IntArray) -> None:
+        self._edges = labels.searchsorted(edges)
+        self._paths = labels.searchsorted(paths)
+        super().__init__(Notation(labels.tolist()), len(paths))
+
+    def _get_graphs(self, indices: IntArray) -> tuple[IntArray, IntArray]:
+        return self._edges[indices], self._paths[indices]
+
+    def fingerprint(self) -> str:
+        """Returns a hash of the graphs, by which a resumed run can tell that its data changed."""
+        arrays = self._notation.labels, self._edges, self._paths
+        return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
+
+
+def _load_split(path: Path, split: Split, held_out: float, count: int | None) -> StarGraphDataset:
+    """Returns up to `count` graphs of one split. All files are read, so the splits share labels."""
+    splits = find_files(path, "text")
+    files = tuple(file.path for file in (*splits.train, *splits.validation))
+    stamps = tuple((stat.st_mtime_ns, stat.st_size) for stat in map(Path.stat, files))
+    graphs_by_file = _read_graphs_cached(files, stamps)
+    edges = np.concatenate([file_edges for file_edges, _ in graphs_by_file])
+    paths = np.concatenate([file_paths for _, file_paths in graphs_by_file])
+    if splits.validation:
+        training_files = graphs_by_file[: len(splits.train)]
+        training_count = sum(len(file_paths) for _, file_paths in training_files)
+        is_validation = np.arange(len(paths)) >= training_count
+    else:
+        is_validation = is_held_out(edges, held_out)
+    chosen = np.flatnonzero(is_validation == (split == "validation"))[:count]
+    if not len(chosen):
+        raise oarlock.InputError(
+            f"None of the {len(paths)} graphs in {path} falls in the {split} split. Give more, "
+            "change vars.held_out, or give a folder with files named train and validation."
+        )
+    return _StoredGraphs(np.unique(edges), edges[chosen], paths[chosen])
+
+
+@functools.lru_cache(maxsize=1)
+def _read_graphs_cached(
+    files: tuple[Path, ...], _stamps: object
+) -> list[tuple[IntArray, IntArray]]:
+    """Reads the files once for both splits. `_stamps` only keys the cache, so that edits count."""
+    return read_graphs(files)

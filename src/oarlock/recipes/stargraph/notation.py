@@ -1,6 +1,7 @@
-"""Lines such as `7,2|4,9|4,7|9,1/4,2=4,7,2`: edges, then a source and a goal, then the path.
+"""The text form of star graphs: its parser, its tokenizer, and a reader for files of it.
 
-Reads files of star graphs, one on each line.
+A graph is one line, such as `7,2|4,9|4,7|9,1/4,2=4,7,2`. The edges come first, separated by `|`.
+After the `/` stand the source and the goal, and after the `=` the path between them.
 """
 
 import array
@@ -14,16 +15,22 @@ from pathlib import Path
 import numpy as np
 
 import oarlock
-from oarlock.recipes.stargraph.graphs import Nodes
+from oarlock.recipes.stargraph.graphs import IntArray
 from oarlock.text import read_lines
 from oarlock.text.tokenizers import END_OF_TEXT, Tokenizer
 
 EXAMPLE = "7,2|4,9|4,7|9,1/4,2=4,7,2"
-_MARKS = ("|", "/", "=", END_OF_TEXT)
+_SEPARATORS = ("|", "/", "=", END_OF_TEXT)
 _NODE = re.compile(r"\s*[0-9]{1,18}\s*")
 
 
 def parse_nodes(text: str, what: str, count: int | None = None) -> list[int]:
+    """Parses labels that are separated by commas.
+
+    Args:
+        what: What to call the text in an error message.
+        count: 2 to demand a pair of labels, or None for any number.
+    """
     parts = text.split(",") if text.strip() else []
     if not all(map(_NODE.fullmatch, parts)) or count not in (None, len(parts)):
         wanted = "two whole numbers with a comma" if count else "whole numbers with commas"
@@ -31,27 +38,39 @@ def parse_nodes(text: str, what: str, count: int | None = None) -> list[int]:
     return [int(part) for part in parts]
 
 
+def format_nodes(nodes: Iterable[int]) -> str:
+    """Returns the labels with commas between them, as a line has them."""
+    return ",".join(map(str, nodes))
+
+
 @dataclass(frozen=True)
 class GraphLine:
+    """A parsed line.
+
+    Attributes:
+        edges: Each edge as `[parent, child]`.
+        path: The right path from the source to the goal, as worked out from the edges.
+        answer: The nodes that the line itself has after its `=`. They may be wrong or incomplete.
+    """
+
     edges: list[list[int]]
     path: list[int]
-    """From the source to the goal, along the edges."""
     answer: list[int]
-    """What stands after the `=`."""
 
     @classmethod
     def parse(cls, text: str) -> "GraphLine":
-        """The answer may be left out, with or without its `=`."""
+        """Parses a line. The answer may be left out, with or without its `=`."""
         question, _, answer = text.partition("=")
-        listed, slash, ends = question.partition("/")
+        edge_list, slash, source_and_goal = question.partition("/")
         if not slash:
             raise oarlock.InputError(f"it has no '/' after its edges. A line is like {EXAMPLE}")
-        edges = [parse_nodes(edge, "an edge", 2) for edge in listed.split("|")]
-        source, goal = parse_nodes(ends, "the source and goal", 2)
+        edges = [parse_nodes(edge, "an edge", 2) for edge in edge_list.split("|")]
+        source, goal = parse_nodes(source_and_goal, "the source and goal", 2)
         parents = {child: parent for parent, child in edges}
         if len(parents) < len(edges):
-            twice = Counter(child for _, child in edges).most_common(1)[0][0]
-            raise oarlock.InputError(f"two edges lead to {twice}, so it is not a star graph")
+            repeated = Counter(child for _, child in edges).most_common(1)[0][0]
+            raise oarlock.InputError(f"two edges lead to {repeated}, so it is not a star graph")
+        # Walk back from the goal. Each edge is removed once it is used, so a cycle ends the walk.
         path = [goal]
         while path[-1] != source:
             if path[-1] not in parents:
@@ -63,81 +82,110 @@ class GraphLine:
 
 
 class Notation(Tokenizer):
-    """A token for each label, and for `|`, `/` and `=`. Commas have none."""
+    """A tokenizer with a token for each node label, and for `|`, `/`, `=` and end-of-text.
+
+    Commas have no token. They are dropped when encoding, and put back when decoding.
+    """
 
     def __init__(self, labels: Sequence[int]) -> None:
         self.labels = np.array(labels, np.int64)
-        self._words = [*map(str, labels), *_MARKS]
-        self._ids = {word: number for number, word in enumerate(self._words)}
+        self._words = [*map(str, labels), *_SEPARATORS]
+        self._ids = {word: token for token, word in enumerate(self._words)}
         self.size = len(self._words)
         self.end_of_text = len(self._words) - 1
 
     @classmethod
     def load(cls, folder: Path) -> "Notation":
+        """Loads the tokenizer from the `tokenizer.json` in a folder."""
         words = json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"]
-        return cls([int(word) for word in words if word not in _MARKS])
+        return cls([int(word) for word in words if word not in _SEPARATORS])
 
-    def encode(self, text: str) -> Nodes:
-        words = [str(int(w)) if w.isdecimal() else w for w in re.findall(r"[0-9]+|[^\s,]", text)]
-        if unknown := [word for word in words if word not in self._ids]:
-            raise oarlock.InputError(
-                f"{unknown[0]} is none of the data's {len(self.labels)} labels, "
-                f"which are from {self.labels[0]} to {self.labels[-1]}."
-            )
+    def encode(self, text: str) -> IntArray:
+        """Returns the token ids of a line, or of a part of one."""
+        words = re.findall(r"[0-9]+|[^\s,]", text)
+        words = [str(int(word)) if word.isdecimal() else word for word in words]  # 07 is 7.
+        for word in words:
+            if word not in self._ids:
+                raise oarlock.InputError(
+                    f"{word} is none of the data's {len(self.labels)} labels, "
+                    f"which are from {self.labels[0]} to {self.labels[-1]}."
+                )
         return np.array([self._ids[word] for word in words], np.int64)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return re.sub(r"(?<=\d) (?=\d)", ",", " ".join(self._words[n] for n in ids)).replace(
-            " ", ""
-        )
+        """Returns the text of these tokens, with a comma between neighbouring labels."""
+        spaced = " ".join(self._words[token] for token in ids)
+        return re.sub(r"(?<=\d) (?=\d)", ",", spaced).replace(" ", "")
 
     def definition(self) -> str:
+        """Returns the tokenizer as the content of a Hugging Face `tokenizer.json`."""
         model = {"type": "WordLevel", "vocab": self._ids, "unk_token": "?"}
-        words = {"type": "Split", "pattern": {"Regex": "[0-9]+|[|/=]"}, "behavior": "Removed"}
-        return json.dumps(
-            {"version": "1.0", "model": model, "pre_tokenizer": words | {"invert": True}}
-        )
+        pre_tokenizer = {
+            "type": "Split",
+            "pattern": {"Regex": "[0-9]+|[|/=]"},
+            "behavior": "Removed",
+            "invert": True,
+        }
+        return json.dumps({"version": "1.0", "model": model, "pre_tokenizer": pre_tokenizer})
 
-    def samples(self, edges: Nodes, paths: Nodes) -> Nodes:
-        """Whole lines between two end-of-texts, from the ids of their nodes."""
-        bar, slash, equals, end = (np.full((len(paths), 1), self._ids[mark]) for mark in _MARKS)
-        listed = np.concatenate([edges, np.broadcast_to(bar[:, None], edges[..., :1].shape)], 2)
-        listed = listed.reshape(len(paths), -1)[:, :-1]
-        return np.concatenate([end, listed, slash, paths[:, [0, -1]], equals, paths, end], 1)
+    def encode_graphs(self, edges: IntArray, paths: IntArray) -> IntArray:
+        """Returns the tokens of each graph's whole line, with an end-of-text on either side.
 
-
-def _checked(text: str, like: GraphLine | None) -> GraphLine:
-    line = GraphLine.parse(text)
-    if line.answer != line.path:
-        written, right = (",".join(map(str, path)) for path in (line.answer, line.path))
-        found = f"the path is {written:.60}" if written else "it has no path after an '='"
-        raise oarlock.InputError(f"{found}, but the edges give {right}")
-    if like and (len(line.edges), len(line.path)) != (len(like.edges), len(like.path)):
-        raise oarlock.InputError(
-            f"it has {len(line.edges)} edges and a path of {len(line.path)} nodes, but the first "
-            f"graph has {len(like.edges)} and {len(like.path)}. All must be of one size"
-        )
-    return line
+        Args:
+            edges: The token ids of the edges' nodes, as `[graphs, edges, 2]`.
+            paths: The token ids of the paths' nodes, as `[graphs, nodes]`.
+        """
+        graphs = len(paths)
+        bar, slash, equals, end = (np.full((graphs, 1), self._ids[word]) for word in _SEPARATORS)
+        bars = np.broadcast_to(bar[:, None], edges[..., :1].shape)
+        edge_list = np.concatenate([edges, bars], 2).reshape(graphs, -1)
+        edge_list = edge_list[:, :-1]  # No bar follows the last edge.
+        source_and_goal = paths[:, [0, -1]]
+        return np.concatenate([end, edge_list, slash, source_and_goal, equals, paths, end], 1)
 
 
-def read_graphs(paths: Iterable[Path]) -> list[tuple[Nodes, Nodes]]:
-    """For each file, its edges as `[graphs, edges, 2]` and its paths as `[graphs, nodes]`."""
-    first = None
-    found = []
-    for path in paths:
+def read_graphs(files: Iterable[Path]) -> list[tuple[IntArray, IntArray]]:
+    """Reads files that have a graph on each line. All the graphs must be of one size.
+
+    Returns:
+        For each file, the labels of its edges as `[graphs, edges, 2]` and those of its paths as
+        `[graphs, nodes]`.
+    """
+    first_line = None
+    graphs_by_file = []
+    for file in files:
         nodes = array.array("q")
-        for number, text in enumerate(read_lines(path), 1):
+        for number, text in enumerate(read_lines(file), 1):
             if not text.strip():
                 continue
             try:
-                line = _checked(text, first)
+                line = _parse_solved_line(text, first_line)
             except oarlock.InputError as error:
-                raise oarlock.InputError(f"{path}, line {number}: {error}.") from None
-            first = first or line
-            nodes.extend([*(node for edge in line.edges for node in edge), *line.path])
-        if not nodes or first is None:
-            raise oarlock.InputError(f"{path} holds no graphs.")
-        rows = np.array(nodes, np.int64).reshape(-1, 2 * len(first.edges) + len(first.path))
-        edges, answers = np.split(rows, [2 * len(first.edges)], 1)
-        found.append((edges.reshape(len(rows), -1, 2), answers))
-    return found
+                raise oarlock.InputError(f"{file}, line {number}: {error}.") from None
+            if first_line is None:
+                first_line = line
+            for edge in line.edges:
+                nodes.extend(edge)
+            nodes.extend(line.path)
+        if not nodes or first_line is None:
+            raise oarlock.InputError(f"{file} holds no graphs.")
+        edge_columns = 2 * len(first_line.edges)
+        rows = np.array(nodes, np.int64).reshape(-1, edge_columns + len(first_line.path))
+        edges, paths = np.split(rows, [edge_columns], 1)
+        graphs_by_file.append((edges.reshape(len(rows), -1, 2), paths))
+    return graphs_by_file
+
+
+def _parse_solved_line(text: str, first: GraphLine | None) -> GraphLine:
+    """Parses a line of a file, whose answer must be right and whose size must be the `first`'s."""
+    line = GraphLine.parse(text)
+    if line.answer != line.path:
+        answer = format_nodes(line.answer)
+        problem = f"the path is {answer:.60}" if answer else "it has no path after an '='"
+        raise oarlock.InputError(f"{problem}, but the edges give {format_nodes(line.path)}")
+    if first and (len(line.edges), len(line.path)) != (len(first.edges), len(first.path)):
+        raise oarlock.InputError(
+            f"it has {len(line.edges)} edges and a path of {len(line.path)} nodes, but the first "
+            f"graph has {len(first.edges)} and {len(first.path)}. All must be of one size"
+        )
+    return line

@@ -1,4 +1,5 @@
-# The authors' sizes: G(5,5) with 50 labels. For a GPU.
+# The star-graph task at the sizes of the Belief State Transformer's authors: 5 arms, paths of 5
+# nodes, and 50 labels. It needs a GPU.
 extends: stargraph
 vars: {arms: 5, path_length: 5, labels: 50}
 model:

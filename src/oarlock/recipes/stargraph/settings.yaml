@@ -1,4 +1,5 @@
-# A Belief State Transformer that learns to find paths in star graphs, in minutes on a laptop.
+# Trains a Belief State Transformer to find paths in star graphs, in minutes on a laptop. Set
+# model.kind=forward to see a next-token model stay at chance.
 vars:
   arms: 2
   path_length: 4
@@ -9,8 +10,8 @@ model:
   vocabulary: ${facts.vocabulary}
   end_of_text: ${facts.end_of_text}
   length: ${facts.length}
-  context_length: ${facts.context_length}
-  packed: false
+  context_length: ${facts.context_length}  # The graph is given, and only the path is predicted.
+  packed: false  # Each sample is one whole graph, so attention needs no mask.
   min_gap: 2
   width: 48
   depth: 6
@@ -39,7 +40,7 @@ data:
 batch: {size: 64}
 steps: 8000
 optimizer:
-  type: muon  # It leaves the task's long plateaus sooner than AdamW does.
+  type: muon  # Muon leaves this task's long plateaus sooner than AdamW does.
   adjust_lr_fn: match_rms_adamw
   lr: 5e-3
   betas: [0.9, 0.98]

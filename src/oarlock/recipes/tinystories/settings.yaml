@@ -1,4 +1,5 @@
-# A model of 1.4 million parameters on 2 million tokens: a few minutes on a laptop.
+# Trains a model of 1.4 million parameters on 2 million tokens of TinyStories, which takes a few
+# minutes on a laptop.
 extends: lm
 vars: {length: 256, tokenizer: "bpe:4096"}
 model: {tied: true}

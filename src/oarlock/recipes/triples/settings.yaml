@@ -1,4 +1,5 @@
-# ComplEx, on the train.txt, valid.txt and test.txt in data.path.
+# Learns ComplEx embeddings of a knowledge graph, from train.txt, valid.txt and test.txt in
+# data.path. Each end of an edge is scored by a softmax over all entities.
 vars: {held_out: 0.02}
 model:
   type: oarlock.graph:Embeddings
