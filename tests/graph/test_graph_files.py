@@ -125,8 +125,8 @@ def test_a_folder_gives_the_splits_and_other_files_are_left_out(tmp_path):
 
 @pytest.fixture
 def _small_blocks(monkeypatch):
-    for module in (numbering, numbering, preparation):
-        monkeypatch.setattr(module, "BLOCK", 4)
+    for module in (numbering, preparation):
+        monkeypatch.setattr(module, "EDGES_PER_BLOCK", 4)
 
 
 @pytest.mark.usefixtures("_small_blocks")

@@ -1,4 +1,17 @@
-"""Embeddings of a graph's entities and relations: its edges, a model, and a task."""
+"""Graph embeddings: a vector for each entity and each relation, such that true edges score high.
+
+An edge is a triple of a source entity, a relation and a target entity, which the code calls `lhs`,
+`rel` and `rhs`. The source and the target are the edge's two *ends*. Training is link prediction:
+each end in turn is hidden, and the model has to score the true entity above the *negatives*, which
+are other entities put in its place.
+
+The recipes `triples` and `twhin` combine the parts:
+
+- `Edges` and `HeldOut` are the datasets for training and for evaluation.
+- `Graph` lists the entity types and the relations. `Edges` publishes it as `${facts.graph}`.
+- `Embeddings` is the model, and `PredictLinks` is the task.
+- `neighbours` queries a trained model.
+"""
 
 from oarlock.graph.datasets.edges import Edges, HeldOut
 from oarlock.graph.model import Embeddings

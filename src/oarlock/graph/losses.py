@@ -1,10 +1,12 @@
-"""Sums over each edge's negatives. Each keeps one matrix, which turns into the gradient.
+"""The losses that tell each end of an edge from its negatives.
 
-Autograd would keep and fill several, and that takes as long as the matrix products do.
+The batch is cut into chunks of consecutive edges, and the edges of a chunk share their negatives.
+One matrix product then scores a whole chunk against all of them. Tensors here therefore start with
+two dimensions: the chunk, and the edge within the chunk.
 
-The negatives that a chunk of edges shares, and the losses over them.
-
-Tensors here begin with two dimensions: the chunk, and the edge within it.
+The sums over negatives are custom autograd functions. Each saves one matrix, which its backward
+pass turns into the gradient in place. Plain autograd would save and fill several such matrices, and
+that takes as long as the matrix products do.
 """
 
 from collections.abc import Callable, Mapping
@@ -15,126 +17,162 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from oarlock.graph.scoring import crossed
-
-_FAR = 1e30
-# Its exponential is below rounding even in fp64. Lower ones would bring slow subnormal numbers.
-_FLOOR = -40.0
-_FOLDS = 3
-
-
-def _scaled(ctx: Any, factors: Tensor) -> Tensor:
-    (matrix,) = ctx.saved_tensors
-    return matrix.mul_(factors[..., None])
-
-
-class _SoftplusSum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, scores: Tensor, bias: Tensor, barred: Tensor) -> Tensor:
-        work = torch.add(scores, barred, alpha=-_FAR, out=barred.detach())
-        chances = work.add_(bias[..., None]).clamp_(min=_FLOOR).sigmoid()
-        ctx.save_for_backward(chances)
-        # softplus(x) = relu(x) - log(sigmoid(|x|)), and one logarithm serves a product of many.
-        sums = work.relu_().sum(-1)
-        factors = torch.sub(chances, 0.5, out=work).abs_().add_(0.5)
-        for _ in range(_FOLDS):
-            if factors.shape[-1] % 2 == 0:
-                factors = torch.mul(*factors.chunk(2, -1))
-        return sums - factors.log().sum(-1)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        found = _scaled(ctx, gradient)
-        return found, found.sum(-1) if ctx.needs_input_grad[1] else None, None
-
-
-class _LogSumExp(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, scores: Tensor, barred: Tensor | None) -> Tensor:
-        work = (
-            None if barred is None else torch.add(scores, barred, alpha=-_FAR, out=barred.detach())
-        )
-        scores = scores if work is None else work
-        most = scores.amax(-1, keepdim=True)
-        work = torch.sub(scores, most, out=work).clamp_(min=_FLOOR).exp_()
-        ctx.save_for_backward(work)
-        ctx.sums = work.sum(-1)
-        return ctx.sums.log() + most[..., 0]
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _scaled(ctx, gradient / ctx.sums), None
-
-
-def softplus_sum(scores: Tensor, bias: Tensor, barred: Tensor) -> Tensor:
-    """Of each row's scores plus its bias. `barred` is 1 for those left out, and is used up."""
-    return _SoftplusSum.apply(scores, bias, barred)
-
-
-def logsumexp(scores: Tensor, barred: Tensor | None = None) -> Tensor:
-    """Likewise. A row that is all barred gives a very low number."""
-    return _LogSumExp.apply(scores, barred)
-
+from oarlock.graph.scoring import score_all
 
 End = Mapping[str, Tensor]
-"""What the model gives for one end of the edges."""
+"""The model's output for one end of the edges. `oarlock.graph.model.EdgeOutput` lists the keys."""
+MaskedScores = tuple[Tensor, Tensor]
+"""The scores of a pool of negatives, and their `exclusion_mask`."""
 
-_EXACT_IN_FP32 = 2**24
+_MAX_EXACT_IN_FP32 = 2**24
+_EXCLUSION_PENALTY = 1e30
+# The exponential of this is below rounding even in fp64. Lower values would give subnormal numbers,
+# which are slow.
+_MIN_EXPONENT = -40.0
+# How many times the factors are multiplied in pairs before their logarithms are taken.
+_PRODUCT_ROUNDS = 3
 
 
 class NegativePool(NamedTuple):
+    """Entities that serve as negatives for one end of a chunk's edges.
+
+    Attributes:
+        scores: The score of each edge with each entity, as `[chunks, edges, entities]`. It does not
+            include the edge's bias.
+        ids: Each entity's row in its table, as `[chunks, entities]`.
+        types: The number of each entity's type.
+    """
+
     scores: Tensor
-    """Of every edge with each of the entities, without the edge's bias."""
     ids: Tensor
     types: Tensor
 
 
-def from_batch(lhs: End, rhs: End, is_distance: bool) -> tuple[NegativePool, NegativePool]:
-    targets = crossed(rhs["query"], rhs["answer"], is_distance)
+def in_batch_negatives(lhs: End, rhs: End, is_distance: bool) -> tuple[NegativePool, NegativePool]:
+    """Returns a pool for each end, made of the entities at that end of the chunk's own edges."""
+    target_scores = score_all(rhs["query"], rhs["answer"], is_distance)
     if "shifts" in lhs:
-        # source . target = (source + t) . target - t . target, so one product serves both ends.
+        # s . t = (s + r) . t - r . t, so the product for the targets also scores the sources.
         shifts = lhs["shifts"]
-        relations = shifts.new_zeros(shifts.shape).scatter_(-1, lhs["rel"][..., None], 1)
+        one_hot = shifts.new_zeros(shifts.shape).scatter_(-1, lhs["rel"][..., None], 1)
         with torch.autocast(shifts.device.type, enabled=False):
-            sources = torch.baddbmm(targets, relations, -shifts.mT).mT
+            source_scores = torch.baddbmm(target_scores, one_hot, -shifts.mT).mT
     else:
-        sources = crossed(lhs["query"], lhs["answer"], is_distance)
-    return NegativePool(sources, lhs["id"], lhs["type"]), NegativePool(
-        targets, rhs["id"], rhs["type"]
-    )
+        source_scores = score_all(lhs["query"], lhs["answer"], is_distance)
+    sources = NegativePool(source_scores, lhs["id"], lhs["type"])
+    targets = NegativePool(target_scores, rhs["id"], rhs["type"])
+    return sources, targets
 
 
-def from_draws(end: End, is_distance: bool) -> NegativePool:
-    scores = crossed(end["query"], end["drawn"].flatten(1, 2), is_distance)
+def uniform_negatives(end: End, is_distance: bool) -> NegativePool:
+    """Returns a pool of all the entities that the chunk's edges drew at random for this end."""
+    scores = score_all(end["query"], end["drawn"].flatten(1, 2), is_distance)
     types = end["type"].repeat_interleave(end["drawn"].shape[2], 1)
     return NegativePool(scores, end["drawn_ids"].flatten(1), types)
 
 
 def exclusion_mask(end: End, pool: NegativePool, sizes: Mapping[str, int]) -> Tensor:
-    """1 where the entity is the edge's own or of another type, else 0."""
+    """Returns 1 for each entity of the pool that is no negative for an edge, and 0 for the others.
 
-    def compared(how: Callable[..., Tensor], own: Tensor, theirs: Tensor, most: int) -> Tensor:
-        if most <= _EXACT_IN_FP32:  # Several times faster, when inputs and result are of one type.
+    The edge's true entity is excluded, and so is every entity of another type. The mask has the
+    shape and the dtype of the pool's scores.
+
+    Args:
+        sizes: The number of rows of each entity type.
+    """
+
+    def compare(operator: Callable[..., Tensor], own: Tensor, pooled: Tensor, limit: int) -> Tensor:
+        # A comparison is several times faster when its inputs have the dtype of its result.
+        if limit <= _MAX_EXACT_IN_FP32:
             own = own.to(pool.scores.dtype)
-            theirs = theirs.to(pool.scores.dtype)
-        return how(own[..., None], theirs[:, None], out=torch.empty_like(pool.scores))
+            pooled = pooled.to(pool.scores.dtype)
+        return operator(own[..., None], pooled[:, None], out=torch.empty_like(pool.scores))
 
-    found = compared(torch.eq, end["id"], pool.ids, max(sizes.values()))
+    mask = compare(torch.eq, end["id"], pool.ids, max(sizes.values()))
     if len(sizes) > 1:
-        torch.maximum(found, compared(torch.ne, end["type"], pool.types, len(sizes)), out=found)
-    return found
+        is_other_type = compare(torch.ne, end["type"], pool.types, len(sizes))
+        torch.maximum(mask, is_other_type, out=mask)
+    return mask
 
 
-def softmax(end: End, pools: list[tuple[Tensor, Tensor]]) -> Tensor:
-    """Each pool is its scores, and which of them are barred."""
-    others = torch.stack([logsumexp(*pool) for pool in pools]).logsumexp(0)
-    return -F.logsigmoid(end["score"] - end["bias"] - others)
+def softmax_loss(end: End, pools: list[MaskedScores]) -> Tensor:
+    """Returns, for each edge, the cross-entropy of its true entity among the negatives."""
+    negatives = torch.stack([logsumexp(scores, mask) for scores, mask in pools]).logsumexp(0)
+    return -F.logsigmoid(end["score"] - end["bias"] - negatives)
 
 
-def logistic(end: End, pools: list[tuple[Tensor, Tensor]]) -> Tensor:
-    """Half for the edge, and half for its negatives. An end that has none counts for nothing."""
-    counts = torch.stack([bars.shape[-1] - bars.sum(-1) for _, bars in pools]).sum(0)
-    sums = torch.stack([softplus_sum(scores, end["bias"], bars) for scores, bars in pools]).sum(0)
-    return (sums / counts.clamp(min=1) - F.logsigmoid(end["score"])) * (counts > 0) / 2
+def logistic_loss(end: End, pools: list[MaskedScores]) -> Tensor:
+    """Returns, for each edge, the binary cross-entropy of its true entity and of the negatives.
+
+    The true entity gets half of the weight, and the negatives share the other half. The loss is 0
+    for an edge that is left without negatives.
+    """
+    counts = torch.stack([mask.shape[-1] - mask.sum(-1) for _, mask in pools]).sum(0)
+    sums = torch.stack([softplus_sum(scores, end["bias"], mask) for scores, mask in pools]).sum(0)
+    losses = sums / counts.clamp(min=1) - F.logsigmoid(end["score"])
+    return losses * (counts > 0) / 2
+
+
+def softplus_sum(scores: Tensor, bias: Tensor, mask: Tensor) -> Tensor:
+    """Returns each row's sum of `softplus(scores + bias)`, leaving out entries whose `mask` is 1.
+
+    The mask is overwritten, because its memory serves as scratch space.
+    """
+    return _SoftplusSum.apply(scores, bias, mask)
+
+
+def logsumexp(scores: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Returns each row's log-sum-exp, leaving out entries whose `mask` is 1.
+
+    The mask is overwritten. A row that is masked throughout gives a very low, finite number.
+    """
+    return _LogSumExp.apply(scores, mask)
+
+
+class _SoftplusSum(torch.autograd.Function):
+    """Implements `softplus_sum`. It saves only the sigmoids, which are the derivatives."""
+
+    @staticmethod
+    def forward(ctx: Any, scores: Tensor, bias: Tensor, mask: Tensor) -> Tensor:
+        scratch = torch.add(scores, mask, alpha=-_EXCLUSION_PENALTY, out=mask.detach())
+        sigmoids = scratch.add_(bias[..., None]).clamp_(min=_MIN_EXPONENT).sigmoid()
+        ctx.save_for_backward(sigmoids)
+        # softplus(x) = relu(x) - log(sigmoid(|x|)). The sum of the logarithms is the logarithm of a
+        # product, so multiplying factors first saves most of the logarithms.
+        relu_sums = scratch.relu_().sum(-1)
+        factors = torch.sub(sigmoids, 0.5, out=scratch).abs_().add_(0.5)  # sigmoid(|x|)
+        for _ in range(_PRODUCT_ROUNDS):
+            if factors.shape[-1] % 2 == 0:
+                factors = torch.mul(*factors.chunk(2, -1))
+        return relu_sums - factors.log().sum(-1)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        (sigmoids,) = ctx.saved_tensors
+        scores_grad = sigmoids.mul_(grad_output[..., None])
+        bias_grad = scores_grad.sum(-1) if ctx.needs_input_grad[1] else None
+        return scores_grad, bias_grad, None
+
+
+class _LogSumExp(torch.autograd.Function):
+    """Implements `logsumexp`. It saves only the exponentials and their sums."""
+
+    @staticmethod
+    def forward(ctx: Any, scores: Tensor, mask: Tensor | None) -> Tensor:
+        scratch = None
+        if mask is not None:
+            scratch = torch.add(scores, mask, alpha=-_EXCLUSION_PENALTY, out=mask.detach())
+            scores = scratch
+        maxima = scores.amax(-1, keepdim=True)
+        exponentials = torch.sub(scores, maxima, out=scratch).clamp_(min=_MIN_EXPONENT).exp_()
+        ctx.save_for_backward(exponentials)
+        ctx.sums = exponentials.sum(-1)
+        return ctx.sums.log() + maxima[..., 0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        factors = grad_output / ctx.sums
+        (exponentials,) = ctx.saved_tensors
+        return exponentials.mul_(factors[..., None]), None

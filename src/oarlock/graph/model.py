@@ -1,36 +1,77 @@
-"""A table for each type of entity, and a vector for each relation."""
+"""The graph embedding model: a table for each entity type, and a vector for each relation."""
 
 from dataclasses import asdict
-from typing import Any, Literal
+from typing import Literal, NotRequired, TypedDict
 
 import torch
 from torch import Tensor, nn
 
 import oarlock
-from oarlock.graph import scoring as scorings
-from oarlock.graph.ranking import Questions, normalisers, standings
+from oarlock.graph.ranking import Queries, count_rivals_and_wins, log_normalisers
 from oarlock.graph.schema import Graph
-from oarlock.graph.scoring import Scoring, paired
+from oarlock.graph.scoring import Scoring, ScoringName, score_paired
 from oarlock.nn import Table
 
 Negatives = Literal["batch", "uniform", "both", "all"]
-ENDS = ("lhs", "rhs")
-Ends = dict[str, dict[str, Tensor]]
+_ENDS = ("lhs", "rhs")
+_Ends = dict[str, dict[str, Tensor]]
 
-_TRANSE_MARGIN = 6.0
+_DEFAULT_TRANSE_MARGIN = 6.0
+
+
+class EdgeOutput(TypedDict):
+    """What `Embeddings` returns for a batch of edges.
+
+    `lhs` and `rhs` each hold what is needed to predict that end, as tensors with a row per edge:
+
+        id, type           The true entity's row, and the number of its type.
+        answer             The true entity's vector.
+        query, bias        What scores a candidate for this end. See `oarlock.graph.scoring`.
+        score              The true entity's score, with the bias.
+        drawn_ids, drawn   With uniform negatives: their rows, and their vectors.
+        normaliser         With `negatives="all"`: the log of the softmax's denominator.
+        rivals, wins       In evaluation: the true entity's rivals, and how many it outscores.
+        shifts, rel        In `lhs`, if one matrix product is to score both ends: the dot product
+                           of the target with every relation's vector, and the edge's relation.
+
+    Attributes:
+        is_distance: Whether candidates are scored by distance, and not by a dot product.
+        sizes: The number of rows of each entity type.
+        penalty: Each edge's regularisation term, if the model has one.
+    """
+
+    lhs: dict[str, Tensor]
+    rhs: dict[str, Tensor]
+    is_distance: bool
+    sizes: dict[str, int]
+    penalty: NotRequired[Tensor]
 
 
 def table_name(entity_type: str) -> str:
+    """Returns the `state_dict` key of an entity type's table."""
     return f"entities.{entity_type}.weight"
 
 
 class Embeddings(nn.Module):
     """The model: a vector for each entity and relation.
 
-    Gives, for each end of each edge, what the task needs in order to tell it from negatives.
+    For each end of each edge, it returns what `PredictLinks` needs in order to tell the true entity
+    from negatives. All of that depends on the edge alone, even its uniform negatives. The task is
+    what shares negatives between edges, so how a batch is split over ranks cannot change them.
 
-    All of that belongs to the edge alone, its `draws` uniform negatives included. The task shares
-    them out within chunks, so the layout has no say in which an edge meets.
+    Args:
+        graph: The entity types and the relations.
+        width: The size of every vector.
+        scoring: The function that scores an edge. See `oarlock.graph.scoring`.
+        reciprocal: Whether each relation has a second vector, with which sources are scored.
+        negatives: Where the negatives come from. `batch` takes the entities of the other edges in
+            the task's chunk, `uniform` draws entities at random, `both` does both of these, and
+            `all` uses every entity.
+        draws: The number of uniform negatives for each end of each edge. The default is 1.
+        penalty: The weight of a penalty on the moduli of an edge's three vectors.
+        penalty_power: The power of those moduli. 3 gives the N3 regulariser.
+        margin: The constant in the score of `transe`. The default is 6.
+        init_std: The standard deviation of the initial vectors. The default is that of `Table`.
     """
 
     def __init__(
@@ -38,7 +79,7 @@ class Embeddings(nn.Module):
         graph: Graph,
         width: int = 128,
         *,
-        scoring: scorings.Name = "translation",
+        scoring: ScoringName = "translation",
         reciprocal: bool = False,
         negatives: Negatives = "both",
         draws: int | None = None,
@@ -48,65 +89,65 @@ class Embeddings(nn.Module):
         init_std: float | None = None,
     ) -> None:
         super().__init__()
-        is_drawing = negatives in ("uniform", "both")
-        problems = {
-            "complex needs an even width.": scoring == "complex" and width % 2,
-            "margin has no effect unless scoring is transe.": margin and scoring != "transe",
-            f"draws has no effect with negatives={negatives}.": draws and not is_drawing,
-            "draws should be at least 1.": draws is not None and draws < 1,
-            "penalty should be at least 0, and penalty_power 2.": penalty < 0 or penalty_power < 2,
-        }
-        if found := [problem for problem, is_so in problems.items() if is_so]:
-            raise oarlock.InputError(found[0])
-        margin = _TRANSE_MARGIN * (scoring == "transe") if margin is None else margin
+        has_uniform_negatives = negatives in ("uniform", "both")
+        has_batch_negatives = negatives in ("batch", "both")
+        if scoring == "complex" and width % 2:
+            raise oarlock.InputError("complex needs an even width.")
+        if margin and scoring != "transe":
+            raise oarlock.InputError("margin has no effect unless scoring is transe.")
+        if draws and not has_uniform_negatives:
+            raise oarlock.InputError(f"draws has no effect with negatives={negatives}.")
+        if draws is not None and draws < 1:
+            raise oarlock.InputError("draws should be at least 1.")
+        if penalty < 0 or penalty_power < 2:
+            raise oarlock.InputError("penalty should be at least 0, and penalty_power 2.")
+        if margin is None:
+            margin = _DEFAULT_TRANSE_MARGIN if scoring == "transe" else 0.0
+
         self.graph = graph
         self.scoring = Scoring(scoring, reciprocal, margin)
         self.negatives = negatives
-        self.draws = (draws or 1) * is_drawing
+        self.draws = (draws or 1) if has_uniform_negatives else 0
         self.penalty = penalty
         self.penalty_power = penalty_power
-        # Then the task can score both ends by one product, given each target's with the relations.
-        is_from_batch = negatives in ("batch", "both")
-        are_few = 4 * len(graph.relations) <= width
-        self._shares_products = self.scoring.only_shifts and is_from_batch and are_few
+        # The task can score the in-batch negatives of both ends with one matrix product, if it gets
+        # each target's dot product with every relation. That pays only with few relations.
+        has_few_relations = 4 * len(graph.relations) <= width
+        self._one_product_for_both_ends = (
+            self.scoring.is_shifted_dot_product and has_batch_negatives and has_few_relations
+        )
+
         self.entities = nn.Module()
         for name, rows in graph.entities.items():
             if hasattr(self.entities, name):
                 raise oarlock.InputError(f"PyTorch reserves the name '{name}'. Rename that type.")
             self.entities.add_module(name, Table(rows, width, init_std=init_std))
         self.init_std = self._tables()[0].init_std
-        self.relations = nn.Parameter(torch.empty(len(graph.relations) * (1 + reciprocal), width))
+        relation_rows = len(graph.relations) * (2 if reciprocal else 1)
+        self.relations = nn.Parameter(torch.empty(relation_rows, width))
         self.reset_parameters()
-        self.types: Tensor
-        self.sizes: Tensor
-        self.register_buffer("types", torch.from_numpy(graph.types_of_ends()), persistent=False)
+        self.types: Tensor  # The numbers of each relation's source and target type.
+        self.sizes: Tensor  # The number of rows of each type.
+        self.register_buffer("types", torch.from_numpy(graph.end_types()), persistent=False)
         self.register_buffer("sizes", torch.tensor([*graph.entities.values()]), persistent=False)
 
     def reset_parameters(self) -> None:
+        """Initialises the relations' vectors. The tables initialise themselves."""
         nn.init.normal_(self.relations, std=self.init_std)
 
-    def row_ids(self) -> dict[str, Any]:
-        ids = self.graph.ids()
-        names = [relation.name for relation in self.graph.relations]
-        names += [f"{name} (inverse)" for name in names] * self.scoring.reciprocal
-        return {table_name(n): ids.get(n) for n in self.graph.entities} | {"relations": names}
+    def row_ids(self) -> dict[str, oarlock.Ids | list[str] | None]:
+        """Returns the ids of each parameter's rows, which checkpoints and exports then include."""
+        entity_ids = self.graph.ids()
+        relation_names = [relation.name for relation in self.graph.relations]
+        if self.scoring.reciprocal:
+            relation_names += [f"{name} (inverse)" for name in relation_names]
+        tables = {table_name(name): entity_ids.get(name) for name in self.graph.entities}
+        return {**tables, "relations": relation_names}
 
     @property
-    def checkpoint_notes(self) -> dict[str, Any]:
+    def checkpoint_notes(self) -> dict[str, object]:
+        """What each checkpoint stores beside the weights, so that `neighbours` needs no model."""
         return {"graph": self.graph.as_data(), "scoring": asdict(self.scoring)}
-
-    def _tables(self) -> list[Table]:
-        return [table for table in self.entities.children() if isinstance(table, Table)]
-
-    def _rows(self, ids: Tensor, types: Tensor) -> Tensor:
-        """Each table is asked once, even for nothing, because other ranks may need this one."""
-        tables = self._tables()
-        if len(tables) == 1:
-            return tables[0](ids)
-        order = types.argsort(stable=True)
-        parts = ids[order].split(types.bincount(minlength=len(tables)).tolist())
-        rows = torch.cat([table(part) for table, part in zip(tables, parts, strict=True)])
-        return rows.index_select(0, order.argsort())
 
     def forward(
         self,
@@ -117,78 +158,133 @@ class Embeddings(nn.Module):
         other_lhs: Tensor | None = None,
         other_rhs: Tensor | None = None,
         candidates: Tensor | None = None,
-    ) -> dict[str, Any]:
+    ) -> EdgeOutput:
+        """Embeds and scores a batch of edges, and outside training also ranks their ends.
+
+        Args:
+            lhs: The row of each edge's source.
+            rel: The index of each edge's relation.
+            rhs: The row of each edge's target.
+            context: Gives the random numbers and the mode. Oarlock passes it in.
+            other_lhs: `[pairs, 2]`, each the index of an edge and another source that is also true
+                for it. Ranking ignores those sources.
+            other_rhs: The same for targets.
+            candidates: How many entities of each type to rank among, or None for all.
+        """
         ends = self._ends({"lhs": lhs, "rhs": rhs}, rel, context)
-        vectors = self.scoring.vectors(self.relations, rel)
-        self._ask(ends, vectors, rel)
-        output: dict[str, Any] = {**ends, "is_distance": self.scoring.is_distance}
-        output["sizes"] = dict(self.graph.entities)
+        relation_vectors = self.scoring.relation_vectors(self.relations, rel)
+        self._add_queries_and_scores(ends, relation_vectors, rel)
+        output: EdgeOutput = {
+            "lhs": ends["lhs"],
+            "rhs": ends["rhs"],
+            "is_distance": self.scoring.is_distance,
+            "sizes": dict(self.graph.entities),
+        }
         if self.penalty:
-            output["penalty"] = self._penalty(ends, vectors)
+            output["penalty"] = self._compute_penalty(ends, relation_vectors)
         if self.negatives == "all":
-            _share_out(ends, normaliser=normalisers(self._tables(), self._questions(ends)))
+            normalisers = log_normalisers(self._tables(), self._queries(ends))
+            _split_between_ends(ends, "normaliser", normalisers)
         if context.mode != "train":
-            most = None if candidates is None else int(candidates)
-            self._rank(ends, [other_lhs, other_rhs], most)
+            max_candidates = None if candidates is None else int(candidates)
+            self._add_ranking(ends, [other_lhs, other_rhs], max_candidates)
         return output
 
-    def _ends(self, ids: dict[str, Tensor], rel: Tensor, context: oarlock.Context) -> Ends:
+    def _tables(self) -> list[Table]:
+        """Returns the tables in the order of the types' numbers."""
+        return [table for table in self.entities.children() if isinstance(table, Table)]
+
+    def _look_up(self, ids: Tensor, types: Tensor) -> Tensor:
+        """Returns the vectors of entities of mixed types.
+
+        Every table is called exactly once, even with no ids, because a lookup is a collective, and
+        other ranks may need the rows that this rank holds.
+        """
+        tables = self._tables()
+        if len(tables) == 1:
+            return tables[0](ids)
+        order = types.argsort(stable=True)
+        ids_by_type = ids[order].split(types.bincount(minlength=len(tables)).tolist())
+        rows = torch.cat([table(part) for table, part in zip(tables, ids_by_type, strict=True)])
+        return rows.index_select(0, order.argsort())
+
+    def _ends(self, ids: dict[str, Tensor], rel: Tensor, context: oarlock.Context) -> _Ends:
+        """Returns each end's entities and uniform negatives, with all vectors from one lookup."""
         types = self.types[rel]
-        ends = {name: {"id": ids[name], "type": types[:, n]} for n, name in enumerate(ENDS)}
-        wanted = [(end, "answer", end["id"]) for end in ends.values()]
-        for end in ends.values() if self.draws else ():
-            end["drawn_ids"] = context.randint(self.sizes[end["type"], None], self.draws)
-            wanted.append((end, "drawn", end["drawn_ids"]))
-        rows = self._rows(
-            torch.cat([some.flatten() for _, _, some in wanted]),
-            torch.cat([e["type"].repeat_interleave(some[0].numel()) for e, _, some in wanted]),
-        )
-        parts = rows.split([some.numel() for _, _, some in wanted])
-        for (end, key, some), part in zip(wanted, parts, strict=True):
-            end[key] = part.view(*some.shape, -1)
+        ends = {name: {"id": ids[name], "type": types[:, n]} for n, name in enumerate(_ENDS)}
+        # A request is an end, the key under which it gets the vectors, and their rows.
+        requests = [(end, "answer", end["id"]) for end in ends.values()]
+        if self.draws:
+            for end in ends.values():
+                end["drawn_ids"] = context.randint(self.sizes[end["type"], None], self.draws)
+                requests.append((end, "drawn", end["drawn_ids"]))
+        all_rows = [rows.flatten() for _, _, rows in requests]
+        all_types = [end["type"].repeat_interleave(rows[0].numel()) for end, _, rows in requests]
+        vectors = self._look_up(torch.cat(all_rows), torch.cat(all_types))
+        parts = vectors.split([rows.numel() for _, _, rows in requests])
+        for (end, key, rows), part in zip(requests, parts, strict=True):
+            end[key] = part.view(*rows.shape, -1)
         return ends
 
-    def _ask(self, ends: Ends, vectors: dict[str, Tensor], rel: Tensor) -> None:
-        """Gives each end its query, that query's bias, and the edge's score."""
+    def _add_queries_and_scores(
+        self, ends: _Ends, relation_vectors: dict[str, Tensor], rel: Tensor
+    ) -> None:
+        """Adds `query`, `bias` and `score` to each end."""
         scoring = self.scoring
         lhs = ends["lhs"]
         rhs = ends["rhs"]
-        rhs["query"], rhs["bias"] = scoring.query(lhs["answer"], vectors["rhs"], "rhs")
-        if self._shares_products:
+        rhs["query"], rhs["bias"] = scoring.query(lhs["answer"], relation_vectors["rhs"], "rhs")
+        if self._one_product_for_both_ends:
             with torch.autocast(rel.device.type, enabled=False):
                 shifts = rhs["answer"] @ self.relations.T
             bias = shifts.gather(1, rel[:, None])[:, 0]
             lhs |= {"query": rhs["answer"], "bias": bias, "shifts": shifts, "rel": rel}
         else:
-            lhs["query"], lhs["bias"] = scoring.query(rhs["answer"], vectors["lhs"], "lhs")
-        for end in (rhs, lhs) if scoring.reciprocal else (rhs,):
-            end["score"] = paired(end["query"], end["answer"], scoring.is_distance) + end["bias"]
-        lhs.setdefault("score", rhs["score"])
+            lhs["query"], lhs["bias"] = scoring.query(rhs["answer"], relation_vectors["lhs"], "lhs")
 
-    def _penalty(self, ends: Ends, vectors: dict[str, Tensor]) -> Tensor:
-        lhs, rhs = (self.scoring.size(ends[name]["answer"], self.penalty_power) for name in ENDS)
-        back, forth = (self.scoring.size(vectors[name], self.penalty_power) for name in ENDS)
-        return self.penalty * (lhs + rhs + (back + forth) / 2)
+        def score(end: dict[str, Tensor]) -> Tensor:
+            return score_paired(end["query"], end["answer"], scoring.is_distance) + end["bias"]
 
-    def _questions(self, ends: Ends) -> Questions:
-        return Questions(_both(ends, "query"), _both(ends, "type"), self.scoring.is_distance)
+        rhs["score"] = score(rhs)
+        # Unless the inverse relation has a vector of its own, both ends give the same score.
+        lhs["score"] = score(lhs) if scoring.reciprocal else rhs["score"]
 
-    def _rank(self, ends: Ends, others: list[Tensor | None], most: int | None) -> None:
-        ids = _both(ends, "id")
-        true = [torch.stack([torch.arange(len(ids), device=ids.device), ids], 1)]
-        for first, pairs in zip((0, len(ids) // 2), others, strict=True):
-            true += [] if pairs is None else [pairs + pairs.new_tensor([first, 0])]
-        answers = _both(ends, "answer")
-        rivals, wins = standings(
-            self._tables(), self._questions(ends), answers, torch.cat(true), most
+    def _compute_penalty(self, ends: _Ends, relation_vectors: dict[str, Tensor]) -> Tensor:
+        """Returns each edge's penalty on its source, its target and its relation."""
+        source = self.scoring.penalty(ends["lhs"]["answer"], self.penalty_power)
+        target = self.scoring.penalty(ends["rhs"]["answer"], self.penalty_power)
+        backward = self.scoring.penalty(relation_vectors["lhs"], self.penalty_power)
+        forward = self.scoring.penalty(relation_vectors["rhs"], self.penalty_power)
+        return self.penalty * (source + target + (backward + forward) / 2)
+
+    def _queries(self, ends: _Ends) -> Queries:
+        """Returns the queries for all sources, followed by those for all targets."""
+        vectors = _concatenate_ends(ends, "query")
+        types = _concatenate_ends(ends, "type")
+        return Queries(vectors, types, self.scoring.is_distance)
+
+    def _add_ranking(
+        self, ends: _Ends, other_answers: list[Tensor | None], max_candidates: int | None
+    ) -> None:
+        """Adds `rivals` and `wins` to each end."""
+        ids = _concatenate_ends(ends, "id")
+        true_pairs = [torch.stack([torch.arange(len(ids), device=ids.device), ids], 1)]
+        for first_query, pairs in zip((0, len(ids) // 2), other_answers, strict=True):
+            if pairs is not None:
+                true_pairs.append(pairs + pairs.new_tensor([first_query, 0]))
+        answers = _concatenate_ends(ends, "answer")
+        rivals, wins = count_rivals_and_wins(
+            self._tables(), self._queries(ends), answers, torch.cat(true_pairs), max_candidates
         )
-        _share_out(ends, rivals=rivals, wins=wins)
+        _split_between_ends(ends, "rivals", rivals)
+        _split_between_ends(ends, "wins", wins)
 
 
-def _both(ends: Ends, key: str) -> Tensor:
-    return torch.cat([ends[name][key] for name in ENDS])
+def _concatenate_ends(ends: _Ends, key: str) -> Tensor:
+    """Returns the sources' tensor `key`, followed by the targets'."""
+    return torch.cat([ends[name][key] for name in _ENDS])
 
 
-def _share_out(ends: Ends, **found: Tensor) -> None:
-    for key, both in found.items():
-        ends["lhs"][key], ends["rhs"][key] = both.chunk(2)
+def _split_between_ends(ends: _Ends, key: str, values: Tensor) -> None:
+    """Stores the first half of `values` with the sources, and the second half with the targets."""
+    ends["lhs"][key], ends["rhs"][key] = values.chunk(2)

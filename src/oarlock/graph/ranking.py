@@ -1,6 +1,8 @@
-"""Scores queries against whole tables, a block of rows at a time, so that the tables stay sharded.
+"""Scores queries against all entities, for the full softmax and for the ranking metrics.
 
-Every rank makes the same lookups, whichever queries it has.
+The embedding tables may be sharded over the ranks, so no table is ever gathered whole. Each is
+looked up a block of rows at a time. A lookup is a collective, so every rank makes the same lookups,
+even for a table that none of its own queries needs.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,83 +12,115 @@ import torch
 from torch import Tensor
 
 from oarlock.graph.losses import logsumexp
-from oarlock.graph.scoring import crossed
+from oarlock.graph.scoring import score_all
 from oarlock.nn import Table
 
 _ROWS_PER_BLOCK = 2048
 
 
-class Questions(NamedTuple):
-    queries: Tensor
+class Queries(NamedTuple):
+    """Queries, each of which asks for one end of an edge.
+
+    Attributes:
+        vectors: The query vectors, as `[queries, width]`.
+        types: The number of the entity type that each query asks for.
+        is_distance: Whether candidates are scored by distance, and not by a dot product.
+    """
+
+    vectors: Tensor
     types: Tensor
-    """Of the answers."""
     is_distance: bool
 
 
-def _blocks(table: Table, most: int | None, device: torch.device) -> Iterator[Tensor]:
-    """Row numbers in order: all, or one from each of `most` equal stretches, always the same."""
-    count = min(most or table.rows, table.rows)
-    draws = torch.Generator().manual_seed(0)
+def log_normalisers(tables: Sequence[Table], queries: Queries) -> Tensor:
+    """Returns, for each query, the log-sum-exp of its scores with all entities of its type."""
+    result = queries.vectors.new_zeros(len(queries.vectors))
+    for type_number, table in enumerate(tables):
+        (selected,) = (queries.types == type_number).nonzero(as_tuple=True)
+        vectors = queries.vectors.index_select(0, selected)
+        by_block = [
+            logsumexp(score_all(vectors, table(ids), queries.is_distance))
+            for ids in _candidate_blocks(table, None, vectors.device)
+        ]
+        result = result.index_copy(0, selected, torch.stack(by_block).logsumexp(0))
+    return result
+
+
+@torch.no_grad()
+def count_rivals_and_wins(
+    tables: Sequence[Table],
+    queries: Queries,
+    answers: Tensor,
+    true_pairs: Tensor,
+    max_candidates: int | None,
+) -> tuple[Tensor, Tensor]:
+    """Returns how many rivals each query's answer has, and how many of them it outscores.
+
+    A rival is a candidate that is not a true answer. A tie counts as half a win, so the rank of an
+    answer is `1 + rivals - wins`.
+
+    Args:
+        answers: The vector of each query's answer, as `[queries, width]`.
+        true_pairs: `[pairs, 2]`, each the index of a query and the row of an entity that is no
+            rival for it. Every query's own answer must be among them.
+        max_candidates: How many entities of each type to compare with, or None for all.
+    """
+    device = answers.device
+    rivals, half_wins = torch.zeros(2, len(answers), dtype=torch.long, device=device)
+    # Up to a constant for each query, q . x - |x|^2 / 2 is minus half the squared distance. So it
+    # ranks the candidates x as the distance does.
+    norm_weight = -0.5 if queries.is_distance else 0.0
+    answer_norms = answers.norm(dim=-1)
+    answer_scores = (queries.vectors * answers).sum(-1) + norm_weight * answer_norms.square()
+    # Equal rows must tie, although the matrix product below rounds differently from the sum above.
+    rounding = torch.finfo(answer_scores.dtype).eps * answers.shape[-1] ** 0.5
+    query_norms = queries.vectors.norm(dim=-1)
+    tolerance = rounding * answer_norms * (query_norms - norm_weight * answer_norms)
+
+    for type_number, table in enumerate(tables):
+        is_selected = queries.types == type_number
+        (selected,) = is_selected.nonzero(as_tuple=True)
+        # Sorted by entity, the true pairs of any block of rows are a slice.
+        pairs = true_pairs[is_selected[true_pairs[:, 0]]]
+        true_entities, order = pairs[:, 1].sort()
+        true_queries = torch.searchsorted(selected, pairs[order, 0])
+        vectors = queries.vectors[selected]
+        tie_low = (answer_scores - tolerance)[selected]
+        tie_high = (answer_scores + tolerance)[selected]
+        for ids in _candidate_blocks(table, max_candidates, device):
+            rows = table(ids)
+            with torch.autocast(device.type, enabled=False):
+                scores = torch.addmm(norm_weight * rows.square().sum(-1), vectors, rows.T)
+            id_range = torch.stack([ids[0], ids[-1] + 1])
+            start, stop = torch.searchsorted(true_entities, id_range).tolist()
+            columns = torch.searchsorted(ids, true_entities[start:stop])
+            is_candidate = ids[columns] == true_entities[start:stop]
+            filtered_queries = true_queries[start:stop][is_candidate]
+            # Every comparison with NaN is false, so a filtered entity adds no win. For the same
+            # reason, a model that has diverged ranks last.
+            scores[filtered_queries, columns[is_candidate]] = torch.nan
+            rivals[selected] += len(ids) - filtered_queries.bincount(minlength=len(selected))
+            beaten = (scores < tie_low[:, None]).sum(-1)
+            beaten_or_tied = (scores <= tie_high[:, None]).sum(-1)
+            half_wins[selected] += beaten + beaten_or_tied
+    return rivals, half_wins.double() / 2  # fp32 could not hold large counts exactly.
+
+
+def _candidate_blocks(
+    table: Table, max_candidates: int | None, device: torch.device
+) -> Iterator[Tensor]:
+    """Yields the row numbers of a table's candidates, in increasing order and a block at a time.
+
+    If the table has more rows than `max_candidates`, it is cut into that many equal ranges, and one
+    row is drawn from each. The seed is fixed, so every rank and evaluation gets the same rows.
+    """
+    count = min(max_candidates or table.rows, table.rows)
+    generator = torch.Generator().manual_seed(0)
     for start in range(0, count, _ROWS_PER_BLOCK):
         bounds = torch.arange(start, min(start + _ROWS_PER_BLOCK, count) + 1, device="cpu")
         if count == table.rows:
             yield bounds[:-1].to(device)
         else:
             bounds = bounds * table.rows // count
-            shifts = torch.randint(2**62, (len(bounds) - 1,), generator=draws, device="cpu")
-            yield (bounds[:-1] + shifts % bounds.diff()).to(device)
-
-
-def normalisers(tables: Sequence[Table], asked: Questions) -> Tensor:
-    """The log of the softmax's denominator over all entities of the answer's type."""
-    found = asked.queries.new_zeros(len(asked.queries))
-    for number, table in enumerate(tables):
-        (mine,) = (asked.types == number).nonzero(as_tuple=True)
-        queries = asked.queries.index_select(0, mine)
-        parts = [
-            logsumexp(crossed(queries, table(ids), asked.is_distance))
-            for ids in _blocks(table, None, queries.device)
-        ]
-        found = found.index_copy(0, mine, torch.stack(parts).logsumexp(0))
-    return found
-
-
-@torch.no_grad()
-def standings(
-    tables: Sequence[Table], asked: Questions, answers: Tensor, true: Tensor, most: int | None
-) -> tuple[Tensor, Tensor]:
-    """How many rivals each answer has, and how many of them it beats. A tie is half a win.
-
-    `true` has pairs of a question and an entity that is no rival, the answer among them.
-    """
-    device = answers.device
-    rivals, halves = torch.zeros(2, len(answers), dtype=torch.long, device=device)
-    # Less a constant for each query, this is half the squared distance, and ranks alike.
-    offset = -0.5 if asked.is_distance else 0.0
-    lengths = answers.norm(dim=-1)
-    score = (asked.queries * answers).sum(-1) + offset * lengths.square()
-    # Equal rows must tie, though a matrix product rounds in another way than that sum.
-    rounding = torch.finfo(score.dtype).eps * answers.shape[-1] ** 0.5
-    slack = rounding * lengths * (asked.queries.norm(dim=-1) - offset * lengths)
-    for number, table in enumerate(tables):
-        is_mine = asked.types == number
-        (mine,) = is_mine.nonzero(as_tuple=True)
-        pairs = true[is_mine[true[:, 0]]]
-        entities, order = pairs[:, 1].sort()
-        places = torch.searchsorted(mine, pairs[order, 0])
-        queries = asked.queries[mine]
-        low = (score - slack)[mine]
-        high = (score + slack)[mine]
-        for ids in _blocks(table, most, device):
-            rows = table(ids)
-            with torch.autocast(device.type, enabled=False):
-                scores = torch.addmm(offset * rows.square().sum(-1), queries, rows.T)
-            first, last = torch.searchsorted(entities, torch.stack([ids[0], ids[-1] + 1])).tolist()
-            columns = torch.searchsorted(ids, entities[first:last])
-            is_here = ids[columns] == entities[first:last]
-            hidden = places[first:last][is_here]
-            # Nothing beats NaN, and it beats nothing: a model that has diverged ranks last.
-            scores[hidden, columns[is_here]] = torch.nan
-            rivals[mine] += len(ids) - hidden.bincount(minlength=len(mine))
-            halves[mine] += (scores < low[:, None]).sum(-1) + (scores <= high[:, None]).sum(-1)
-    return rivals, halves.double() / 2  # fp32 cannot count so many.
+            draws = torch.randint(2**62, (len(bounds) - 1,), generator=generator, device="cpu")
+            yield (bounds[:-1] + draws % bounds.diff()).to(device)

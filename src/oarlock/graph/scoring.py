@@ -1,4 +1,15 @@
-"""The relation operators. Each turns one end of an edge into a query for the other end."""
+"""The functions that score an edge from the vectors of its source, relation and target.
+
+    translation    (s + r) . t
+    transe         margin - norm(s + r - t)
+    distmult       sum(s * r * t)
+    complex        real(sum(s * r * conj(t)))
+
+Each is computed in two steps. The relation and one end of the edge are first combined into a
+*query* vector and a scalar *bias*. The score of any candidate for the other end is then the bias
+plus the candidate's dot product with the query, or for `transe`, minus its distance from the query.
+In that form, one matrix product scores many edges against many candidates.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,70 +17,92 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-Name = Literal["translation", "transe", "distmult", "complex"]
+ScoringName = Literal["translation", "transe", "distmult", "complex"]
 
 
 @dataclass(frozen=True)
 class Scoring:
-    """An edge's score is its query's bias, plus a dot product or minus a distance.
+    """One of the scoring functions, with its options. Checkpoints store these fields by name.
 
-    With `reciprocal`, the second half of the relations' vectors are those of their inverses.
+    Attributes:
+        name: Which function. For `complex`, a vector has its real parts and then its imaginary.
+        reciprocal: Whether each relation has a second vector, for its inverse, with which sources
+            are scored. Those vectors are the second half of the relations' matrix.
+        margin: A constant that is added to the scores.
     """
 
-    name: Name
+    name: ScoringName
     reciprocal: bool = False
     margin: float = 0.0
 
     @property
     def is_distance(self) -> bool:
+        """Whether candidates are scored by their distance from the query."""
         return self.name == "transe"
 
     @property
-    def only_shifts(self) -> bool:
-        """Whether a score is `source . target`, plus a term that the source has no part in."""
+    def is_shifted_dot_product(self) -> bool:
+        """Whether a score is `source . target`, plus a term that does not involve the source."""
         return self.name == "translation" and not self.reciprocal
 
-    def vectors(self, relations: Tensor, rel: Tensor) -> dict[str, Tensor]:
-        """For each end that is asked for, the edges' rows of `relations`."""
-        forth = relations.index_select(0, rel)
-        back = relations.index_select(0, rel + len(relations) // 2) if self.reciprocal else forth
-        return {"lhs": back, "rhs": forth}
+    def relation_vectors(self, relations: Tensor, rel: Tensor) -> dict[str, Tensor]:
+        """Returns the rows of `relations` with which each end of the edges is scored, by end."""
+        forward = relations.index_select(0, rel)
+        backward = forward
+        if self.reciprocal:
+            backward = relations.index_select(0, rel + len(relations) // 2)
+        return {"lhs": backward, "rhs": forward}
 
-    def query(self, given: Tensor, vectors: Tensor, end: str) -> tuple[Tensor, Tensor]:
-        """The query for `end`, from the other one, and its bias."""
-        goes_back = end == "lhs" and not self.reciprocal
+    def query(self, given: Tensor, relation: Tensor, end: str) -> tuple[Tensor, Tensor]:
+        """Returns the query and the bias with which to score candidates for one end of each edge.
+
+        Args:
+            given: The vectors of the entities at the other end, as `[edges, width]`.
+            relation: The edges' `relation_vectors` for `end`.
+            end: The end to be scored, `lhs` or `rhs`.
+        """
+        must_invert = end == "lhs" and not self.reciprocal
         bias = given.new_full(given.shape[:1], self.margin)
         if self.name == "distmult":
-            return given * vectors, bias
+            return given * relation, bias
         if self.name == "complex":
-            (a, b) = given.chunk(2, -1)
-            (c, d) = vectors.chunk(2, -1)
-            d = -d if goes_back else d
+            # This is the product (a + bi)(c + di). The inverse of a relation is its conjugate.
+            a, b = given.chunk(2, -1)
+            c, d = relation.chunk(2, -1)
+            if must_invert:
+                d = -d
             return torch.cat([a * c - b * d, a * d + b * c], -1), bias
-        if not goes_back:
-            return given + vectors, bias
-        return (given - vectors, bias) if self.is_distance else (given, (given * vectors).sum(-1))
+        if not must_invert:
+            return given + relation, bias
+        if self.is_distance:
+            return given - relation, bias
+        # In (s + r) . t = s . t + r . t, the query for s is t, and the rest is the bias.
+        return given, (given * relation).sum(-1)
 
-    def size(self, rows: Tensor, power: float) -> Tensor:
-        """Each row's sum of moduli to the `power`."""
+    def penalty(self, rows: Tensor, power: float) -> Tensor:
+        """Returns, for each row, the sum of its elements' moduli raised to the `power`."""
         if self.name != "complex":
             return rows.abs().pow(power).sum(-1)
         real, imaginary = rows.chunk(2, -1)
         return (real.square() + imaginary.square()).pow(power / 2).sum(-1)
 
 
-def paired(queries: Tensor, rows: Tensor, is_distance: bool) -> Tensor:
-    """Each query's score with its own row, without the bias."""
+def score_paired(queries: Tensor, rows: Tensor, is_distance: bool) -> Tensor:
+    """Returns the score of each query with the row at the same index, without the bias."""
     if is_distance:
         return -torch.linalg.vector_norm(queries - rows, dim=-1)
     return (queries * rows).sum(-1)
 
 
-def crossed(queries: Tensor, rows: Tensor, is_distance: bool) -> Tensor:
-    """Each query's score with every row, by one matrix product and without the bias."""
+def score_all(queries: Tensor, rows: Tensor, is_distance: bool) -> Tensor:
+    """Returns the score of every query with every row, as `[..., queries, rows]`, without the bias.
+
+    Distances too are computed with one matrix product.
+    """
     if not is_distance:
         return (queries @ rows.mT).to(queries.dtype)
-    # A small difference of large terms, which 16 bits would lose.
+    # The squared distance is a small difference of large terms, which 16 bits would lose.
     with torch.autocast(queries.device.type, enabled=False):
-        squares = queries.square().sum(-1)[..., None] + rows.square().sum(-1)[..., None, :]
-        return -squares.sub(queries @ rows.mT, alpha=2).clamp(min=1e-12).sqrt()
+        squared_norms = queries.square().sum(-1)[..., None] + rows.square().sum(-1)[..., None, :]
+        squared_distances = squared_norms.sub(queries @ rows.mT, alpha=2)
+        return -squared_distances.clamp(min=1e-12).sqrt()

@@ -1,7 +1,7 @@
-"""Tells each end of an edge from negatives, and reports how it ranks."""
+"""The link-prediction task, which turns the output of `Embeddings` into a loss and metrics."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -11,21 +11,35 @@ from oarlock.graph.losses import (
     End,
     NegativePool,
     exclusion_mask,
-    from_batch,
-    from_draws,
-    logistic,
-    softmax,
+    in_batch_negatives,
+    logistic_loss,
+    softmax_loss,
+    uniform_negatives,
 )
-from oarlock.graph.model import ENDS, Negatives
+from oarlock.graph.model import EdgeOutput, Negatives
 from oarlock.graph.schema import Graph
 
-_CHUNK = 128
+Metrics = dict[str, oarlock.Mean | oarlock.Sum]
+Column = Tensor | Sequence[str | None]
+
+_DEFAULT_CHUNK = 128
 
 
 class PredictLinks:
     """The task of telling true edges from negatives.
 
-    `negatives` is the model's. Each `chunk` consecutive edges of the batch share theirs.
+    Args:
+        negatives: Where the negatives come from. It must be the same as the model's.
+        loss: `softmax` is the cross-entropy of the true entity among the negatives, and `logistic`
+            is a binary cross-entropy for each.
+        chunk: How many consecutive edges of the batch share their negatives. The default is 128.
+        unseen: What the ranking metrics make of a held-out edge with an entity that is in no
+            training edge: `miss` counts it as a miss, and `skip` leaves it out.
+        graph: If given, `predict` also returns each edge's entities and relation.
+
+    Attributes:
+        coupled: How many consecutive samples have losses that depend on each other. Oarlock hands
+            the task whole groups of this size, however the batch was split over ranks.
     """
 
     def __init__(
@@ -42,96 +56,144 @@ class PredictLinks:
                 "negatives=all is a softmax over all entities, with no chunk. For another loss or "
                 "a chunk, set model.negatives to batch, uniform or both."
             )
-        if chunk is not None and chunk < 1 + (negatives == "batch"):
+        min_chunk = 2 if negatives == "batch" else 1
+        if chunk is not None and chunk < min_chunk:
             raise oarlock.InputError(f"A chunk of {chunk} leaves an edge no negative.")
         self._negatives = negatives
         self._unseen = unseen
         self._graph = graph
-        self._loss = softmax if loss == "softmax" else logistic
-        self.coupled = 1 if negatives == "all" else chunk or _CHUNK
+        self._loss = softmax_loss if loss == "softmax" else logistic_loss
+        self.coupled = 1 if negatives == "all" else (chunk or _DEFAULT_CHUNK)
 
-    def __call__(self, output: Mapping[str, Any], batch: Mapping[str, Tensor]) -> dict[str, Any]:
-        ends = [output[name] for name in ENDS]
-        given = "normaliser" in ends[0], "drawn" in ends[0]
-        if given != (self._negatives == "all", self._negatives in ("uniform", "both")):
-            raise oarlock.InputError(f"task.negatives is {self._negatives}, unlike the model's.")
-        losses = {"loss": self._losses(output)}
+    def __call__(self, output: EdgeOutput, batch: Mapping[str, Tensor]) -> Metrics:
+        """Returns the mean loss of the edges, and in evaluation also the ranking metrics."""
+        self._check_model_negatives(output)
+        losses = {"loss": self._edge_losses(output)}
         if "penalty" in output:
-            losses = {"loss": losses["loss"] + output["penalty"], "penalty": output["penalty"]}
-        if "wins" not in ends[0]:
-            means = {name: oarlock.Mean(each.sum(), len(each)) for name, each in losses.items()}
-            return means | {"edges": oarlock.Sum(len(losses["loss"]), rate=True)}
-        is_seen = ~_unseen(batch)
-        means = {n: oarlock.Mean(each[is_seen].sum(), is_seen.sum()) for n, each in losses.items()}
-        return means | self._metrics(ends, is_seen, "sampled_" * ("candidates" in batch))
+            losses["loss"] = losses["loss"] + output["penalty"]
+            losses["penalty"] = output["penalty"]
 
-    def _losses(self, output: Mapping[str, Any]) -> Tensor:
-        """Each edge's, as the mean over its two ends."""
-        ends = [output[name] for name in ENDS]
+        metrics: Metrics = {}
+        is_training = "wins" not in output["lhs"]
+        if is_training:
+            for name, values in losses.items():
+                metrics[name] = oarlock.Mean(values.sum(), len(values))
+            metrics["edges"] = oarlock.Sum(len(losses["loss"]), rate=True)
+            return metrics
+        is_seen = ~_has_unseen_entity(batch)
+        for name, values in losses.items():
+            metrics[name] = oarlock.Mean(values[is_seen].sum(), is_seen.sum())
+        prefix = "sampled_" if "candidates" in batch else ""
+        return metrics | self._ranking_metrics(output, is_seen, prefix)
+
+    def predict(self, output: EdgeOutput, batch: Mapping[str, Tensor]) -> dict[str, Column]:
+        """Returns the columns that `oarlock predict` writes: each edge, its score and its ranks.
+
+        The score and the ranks are NaN for an edge with an entity that is in no training edge.
+        """
+        results = {
+            "score": output["rhs"]["score"],
+            "lhs_rank": _ranks(output["lhs"]),
+            "rhs_rank": _ranks(output["rhs"]),
+        }
+        columns = _edge_columns(self._graph, batch) if self._graph else {}
+        is_unseen = _has_unseen_entity(batch)
+        for name, values in results.items():
+            columns[name] = values.masked_fill(is_unseen, torch.nan)
+        return columns
+
+    def _check_model_negatives(self, output: EdgeOutput) -> None:
+        """Refuses the output of a model that was set up for other negatives than the task."""
+        provided = ("normaliser" in output["lhs"], "drawn" in output["lhs"])
+        needed = (self._negatives == "all", self._negatives in ("uniform", "both"))
+        if provided != needed:
+            raise oarlock.InputError(f"task.negatives is {self._negatives}, unlike the model's.")
+
+    def _edge_losses(self, output: EdgeOutput) -> Tensor:
+        """Returns the loss of each edge, which is the mean over its two ends."""
+        ends = [output["lhs"], output["rhs"]]
         if self._negatives == "all":
-            lhs, rhs = (end["normaliser"] + end["bias"] - end["score"] for end in ends)
-            return (lhs + rhs) / 2
-        whole, rest = divmod(len(ends[0]["id"]), self.coupled)
-        if not (whole and rest):
-            return self._within_chunks(ends, output)
-        # Only the last chunk of a validation set is short.
-        spans = slice(-rest), slice(-rest, None)
-        parts = ([{n: t[span] for n, t in end.items()} for end in ends] for span in spans)
-        return torch.cat([self._within_chunks(part, output) for part in parts])
+            lhs_loss, rhs_loss = (end["normaliser"] + end["bias"] - end["score"] for end in ends)
+            return (lhs_loss + rhs_loss) / 2
+        whole_chunks, remainder = divmod(len(ends[0]["id"]), self.coupled)
+        if not whole_chunks or not remainder:
+            return self._chunk_losses(ends, output)
+        # The last chunk of a validation set may be short, and is then scored on its own.
+        losses = []
+        for span in (slice(-remainder), slice(-remainder, None)):
+            sliced = [{key: tensor[span] for key, tensor in end.items()} for end in ends]
+            losses.append(self._chunk_losses(sliced, output))
+        return torch.cat(losses)
 
-    def _within_chunks(self, ends: Sequence[End], output: Mapping[str, Any]) -> Tensor:
-        shape = -1, min(self.coupled, len(ends[0]["id"]))
-        ends = [{name: tensor.unflatten(0, shape) for name, tensor in e.items()} for e in ends]
-        pools: list[list[NegativePool]] = [[], []]
+    def _chunk_losses(self, ends: Sequence[End], output: EdgeOutput) -> Tensor:
+        """Returns the loss of each edge, for edges that form whole chunks or one short chunk."""
+        shape = (-1, min(self.coupled, len(ends[0]["id"])))
+        lhs, rhs = ({key: value.unflatten(0, shape) for key, value in end.items()} for end in ends)
+        lhs_pools = []
+        rhs_pools = []
         if self._negatives != "uniform":
-            pools = [[pool] for pool in from_batch(ends[0], ends[1], output["is_distance"])]
+            sources, targets = in_batch_negatives(lhs, rhs, output["is_distance"])
+            lhs_pools.append(sources)
+            rhs_pools.append(targets)
         if self._negatives != "batch":
-            for found, end in zip(pools, ends, strict=True):
-                found.append(from_draws(end, output["is_distance"]))
-        lhs, rhs = (
-            self._loss(
-                end, [(pool.scores, exclusion_mask(end, pool, output["sizes"])) for pool in found]
-            )
-            for end, found in zip(ends, pools, strict=True)
-        )
-        return (lhs + rhs).flatten() / 2
+            lhs_pools.append(uniform_negatives(lhs, output["is_distance"]))
+            rhs_pools.append(uniform_negatives(rhs, output["is_distance"]))
+        lhs_loss = self._end_loss(lhs, lhs_pools, output["sizes"])
+        rhs_loss = self._end_loss(rhs, rhs_pools, output["sizes"])
+        return (lhs_loss + rhs_loss).flatten() / 2
 
-    def _metrics(self, ends: list[End], is_seen: Tensor, prefix: str) -> dict[str, Any]:
-        rivals, wins = (torch.stack([end[key] for end in ends]) for key in ("rivals", "wins"))
+    def _end_loss(self, end: End, pools: list[NegativePool], sizes: Mapping[str, int]) -> Tensor:
+        return self._loss(end, [(pool.scores, exclusion_mask(end, pool, sizes)) for pool in pools])
+
+    def _ranking_metrics(self, output: EdgeOutput, is_seen: Tensor, prefix: str) -> Metrics:
+        """Returns the mean reciprocal rank, the hits at 1, 3 and 10, and the AUC of both ends."""
+        ends = [output["lhs"], output["rhs"]]
+        rivals = torch.stack([end["rivals"] for end in ends])
+        wins = torch.stack([end["wins"] for end in ends])
         ranks = torch.stack([_ranks(end) for end in ends])
-        each = {
+        per_end = {
             f"{prefix}mrr": 1 / ranks,
             **{f"{prefix}hits@{k}": ranks <= k for k in (1, 3, 10)},
             "auc": torch.where(rivals > 0, wins / rivals, 1),
         }
-        count = 2 * (is_seen.sum() if self._unseen == "skip" else len(is_seen))
-        means = {name: oarlock.Mean(found[:, is_seen].sum(), count) for name, found in each.items()}
-        return means | {"unseen": oarlock.Sum((~is_seen).sum())}
-
-    def predict(self, output: Mapping[str, Any], batch: Mapping[str, Tensor]) -> dict[str, Any]:
-        """Each edge with its score and ranks, which are NaN if it names an unseen entity."""
-        found = {"score": output["rhs"]["score"]}
-        found |= {f"{name}_rank": _ranks(output[name]) for name in ENDS}
-        found = {name: each.masked_fill(_unseen(batch), torch.nan) for name, each in found.items()}
-        return (_named(self._graph, batch) if self._graph else {}) | found
+        # An unseen edge adds nothing to a total. It is a miss if it still adds to the count.
+        edge_count = is_seen.sum() if self._unseen == "skip" else len(is_seen)
+        count = 2 * edge_count
+        metrics: Metrics = {
+            name: oarlock.Mean(values[:, is_seen].sum(), count) for name, values in per_end.items()
+        }
+        metrics["unseen"] = oarlock.Sum((~is_seen).sum())
+        return metrics
 
 
-def _named(graph: Graph, batch: Mapping[str, Tensor]) -> dict[str, Any]:
-    """An unseen entity has no row, and so no id that is known here."""
-    relations = [graph.relations[n] for n in batch["rel"].tolist()]
+def _edge_columns(graph: Graph, batch: Mapping[str, Tensor]) -> dict[str, Column]:
+    """Returns the columns `lhs`, `rel` and `rhs`, with the ids and names of the user's files.
+
+    Both text ids are None for an edge with an unseen entity, which has no row and so no known id.
+    """
+    relations = [graph.relations[index] for index in batch["rel"].tolist()]
     ids = graph.ids()
 
-    def names(end: str) -> Any:
-        edges = zip(relations, batch[end].tolist(), _unseen(batch).tolist(), strict=True)
-        return [None if unseen else ids[getattr(r, end)].at(row) for r, row, unseen in edges]
+    def entity_column(end: str) -> Column:
+        if not ids:
+            return batch[end]
+        entity_types = [getattr(relation, end) for relation in relations]
+        is_unseen = _has_unseen_entity(batch).tolist()
+        edges = zip(entity_types, batch[end].tolist(), is_unseen, strict=True)
+        return [None if unseen else ids[entity_type].at(row) for entity_type, row, unseen in edges]
 
-    lhs, rhs = (names(end) if ids else batch[end] for end in ENDS)
-    return {"lhs": lhs, "rel": [relation.name for relation in relations], "rhs": rhs}
+    return {
+        "lhs": entity_column("lhs"),
+        "rel": [relation.name for relation in relations],
+        "rhs": entity_column("rhs"),
+    }
 
 
 def _ranks(end: End) -> Tensor:
+    """Returns the rank of each true entity among its rivals, where 1 is the best."""
     return 1 + end["rivals"] - end["wins"]
 
 
-def _unseen(batch: Mapping[str, Tensor]) -> Tensor:
+def _has_unseen_entity(batch: Mapping[str, Tensor]) -> Tensor:
+    """Returns whether each edge has an entity that is in no training edge."""
     return batch.get("unseen", torch.zeros_like(batch["rel"], dtype=torch.bool))

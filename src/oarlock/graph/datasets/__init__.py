@@ -1,1 +1,12 @@
-"""Users' files as batches of numbered edges."""
+"""Turns the user's files of edges into datasets of numbered edges.
+
+The files are read once, into the cache, and every run then maps the result into memory:
+
+    edges.py         The datasets `Edges` and `HeldOut`, which read the cache.
+    preparation.py   Finds the files of each split, and writes the cache.
+    numbering.py     Gives each entity its row, and each relation its index.
+    named_edges.py   Reads a file of any format as edges of text ids.
+    edge_lists.py    Works out the delimiter, the header and the comments of a text file.
+    columns.py       Decides which columns are the source, the relation and the target.
+    planted.py       Generates a graph, for a run that is given no files.
+"""

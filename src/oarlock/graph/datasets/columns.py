@@ -1,4 +1,8 @@
-"""Which of a file's columns hold an edge: by the settings, or by the names in its header."""
+"""Decides which columns of a file hold the source, the relation and the target of each edge.
+
+The settings may name the columns. Otherwise they are recognised by the names that other tools give
+them. If another column could be the relation, the user is asked, and nothing is guessed.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -12,7 +16,8 @@ COLUMNS_HINT = (
     "Name a header's columns as in data.train.columns=[user,action,item], or give the order of "
     "others as in data.train.header=false data.train.columns=[lhs,rhs,rel,time]."
 )
-ENDS = [
+# Common names for the columns of the source and the target, and for that of the relation.
+END_NAMES = [
     ("lhs", "rhs"),
     ("head", "tail"),
     ("source", "target"),
@@ -26,22 +31,23 @@ ENDS = [
     ("id1", "id2"),
     ("id_1", "id_2"),
 ]
-RELATIONS = ("rel", "relation", "predicate", "relationship", "edge_type", "r", "type")
-SAMPLE = 4096
-"""How many of a file's first rows show what its columns are."""
+RELATION_NAMES = ("rel", "relation", "predicate", "relationship", "edge_type", "r", "type")
+SAMPLE_ROWS = 4096
+"""How many of a file's first rows are inspected to find out what its columns are."""
 
-_PERHAPS_RELATIONS = ("label", "kind")
-_GEPHI_DIRECTIONS = {"directed", "undirected", "mutual"}
-_TRUTHS = {"0", "1", "-1", "0.0", "1.0", "true", "false"}
-_NO_RELATION = re.compile(
+# These count as the relation only if the column has values, and no other has a better name.
+_FALLBACK_RELATION_NAMES = ("label", "kind")
+_NEVER_A_RELATION = re.compile(
     r"|unnamed: \d+|__index_level_\d+__|index|id|key|weight|value|score|count|rating"
     r"|time|timestamp|timeset|ts|date|year"
 )
+_GEPHI_DIRECTIONS = {"directed", "undirected", "mutual"}  # Gephi has these in its column `Type`.
+_TRUTH_VALUES = {"0", "1", "-1", "0.0", "1.0", "true", "false"}
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
 class EdgeFileOptions(NamedTuple):
-    """What the settings say of the files."""
+    """The arguments of `Edges` that say how to read its files. They are part of the cache key."""
 
     columns: Sequence[str] | None
     header: bool | None
@@ -49,73 +55,105 @@ class EdgeFileOptions(NamedTuple):
     encoding: str | None = None
 
     @property
-    def gives_order(self) -> bool:
-        """Whether `columns` says what each column is, in files that have no header."""
+    def columns_give_order(self) -> bool:
+        """Whether `columns` lists what every column is, for files that have no header."""
         return self.columns is not None and self.header is False
 
     @property
-    def names(self) -> Sequence[str] | None:
+    def edge_column_names(self) -> Sequence[str] | None:
         """The names that `columns` gives to the source, any relation, and the target."""
-        if self.gives_order:
+        if self.columns_give_order:
             return [field for field in FIELDS if field in (self.columns or ())]
         return self.columns
 
     def check(self) -> None:
+        """Raises an `InputError` if `columns` cannot describe an edge."""
         columns = self.columns or FIELDS
-        if self.gives_order and not {"lhs", "rhs"} <= set(columns):
+        if self.columns_give_order and not {"lhs", "rhs"} <= set(columns):
             raise oarlock.InputError(
                 "Without a header, columns lists them all in order, as in [lhs, rhs, rel, time]."
             )
-        if len(set(columns)) < len(columns) or not (self.gives_order or len(columns) in (2, 3)):
+        has_repeats = len(set(columns)) < len(columns)
+        has_right_length = self.columns_give_order or len(columns) in (2, 3)
+        if has_repeats or not has_right_length:
             raise oarlock.InputError(
                 "columns names the source, the relation if there is one, and the target, each once."
             )
 
 
 def is_number(text: str) -> bool:
+    """Returns whether the text is a decimal number. `nan` and `inf` are not."""
     return bool(_NUMBER.fullmatch(text))
 
 
-def has_ends(names: Sequence[str], layout: EdgeFileOptions) -> bool:
-    return FieldSelector([layout.names] if layout.names else ENDS).find_choice(names) is not None
+def names_both_ends(names: Sequence[str], options: EdgeFileOptions) -> bool:
+    """Returns whether a row, if taken as a header, has names for the source and the target."""
+    choices = [options.edge_column_names] if options.edge_column_names else END_NAMES
+    return FieldSelector(choices).find_choice(names) is not None
 
 
-def edge_places(
-    names: Sequence[str], layout: EdgeFileOptions, values_at: Callable[[int], set[str]], where: str
+def find_edge_columns(
+    names: Sequence[str],
+    options: EdgeFileOptions,
+    sample_values: Callable[[int], set[str]],
+    where: str,
 ) -> list[int]:
-    """Returns the places of the source, any relation, and the target among a header's `names`.
+    """Returns the indices of the columns of the source, any relation, and the target.
 
-    `values_at` gives a sample of a column, without its empty cells.
+    Args:
+        names: The names in the file's header.
+        sample_values: Returns the non-empty values in the first rows of the column at an index.
+        where: The place of the header, for error messages.
     """
-    if layout.names:
-        return list(
-            FieldSelector([layout.names], hint=COLUMNS_HINT).locate_fields(names, where).values()
-        )
-    if not has_ends(names, layout):
+    if options.edge_column_names:
+        selector = FieldSelector([options.edge_column_names], hint=COLUMNS_HINT)
+        return list(selector.locate_fields(names, where).values())
+    if not names_both_ends(names, options):
         raise FieldSelector([FIELDS], hint=COLUMNS_HINT).missing_field_error(names, where)
-    lhs, rhs = FieldSelector(ENDS).locate_fields(names, where).values()
-    others = {n: fold_name(name) for n, name in enumerate(names) if n not in (lhs, rhs)}
-    others = {n: name for n, name in others.items() if not _NO_RELATION.fullmatch(name)}
-    values = {n: {value.casefold() for value in values_at(n)} for n in others}
-    ends = f"{names[lhs].strip()},{names[rhs].strip()}"
-    for n, name in list(others.items()):
-        if name == "label" and len(values[n]) > 1 and values[n] <= _TRUTHS:
+    lhs, rhs = FieldSelector(END_NAMES).locate_fields(names, where).values()
+
+    candidates = _relation_candidates(names, (lhs, rhs), sample_values, where)
+    candidate_names = {fold_name(names[index]) for index in candidates}
+    for name in (*RELATION_NAMES, *_FALLBACK_RELATION_NAMES):
+        if name in candidate_names:
+            return [lhs, *FieldSelector([[name]]).locate_fields(names, where).values(), rhs]
+    # A column of another name is passed over only if it has fractions, which make it a weight.
+    for index, values in candidates.items():
+        if not has_fractions(values):
+            ends = f"{names[lhs].strip()},{names[rhs].strip()}"
+            with_relation = ends.replace(",", f",{names[index].strip()},", 1)
             raise oarlock.InputError(
-                f"{where}: does '{names[n]}' mark some edges as false? Every row is trained on as "
-                f"true, so take those out. If all are true: {COLUMNS_HINT}"
-            )
-        is_direction = name == "type" and values[n] and values[n] <= _GEPHI_DIRECTIONS
-        if is_direction or not (values[n] or name in RELATIONS):
-            del others[n]
-    for relation in (*RELATIONS, *_PERHAPS_RELATIONS):
-        if relation in others.values():
-            return [lhs, *FieldSelector([[relation]]).locate_fields(names, where).values(), rhs]
-    for n in others:
-        if not all(map(is_number, values[n])) or all(float(v).is_integer() for v in values[n]):
-            raise oarlock.InputError(
-                f"{where}: is '{names[n]}' the column of relations? If so, add data.train.columns="
-                f"[{ends.replace(',', f',{names[n].strip()},', 1)}]. If there is none, add "
+                f"{where}: is '{names[index]}' the column of relations? If so, add "
+                f"data.train.columns=[{with_relation}]. If there is none, add "
                 f"data.train.columns=[{ends}]. If the file has no header, add "
                 "data.train.header=false."
             )
     return [lhs, rhs]
+
+
+def has_fractions(values: set[str]) -> bool:
+    """Returns whether all the values are numbers, and at least one is not a whole number."""
+    return all(map(is_number, values)) and not all(float(value).is_integer() for value in values)
+
+
+def _relation_candidates(
+    names: Sequence[str],
+    end_columns: tuple[int, int],
+    sample_values: Callable[[int], set[str]],
+    where: str,
+) -> dict[int, set[str]]:
+    """Returns the sampled values of each column that could be the relation, by its index."""
+    candidates = {}
+    for index, name in enumerate(map(fold_name, names)):
+        if index in end_columns or _NEVER_A_RELATION.fullmatch(name):
+            continue
+        values = {value.casefold() for value in sample_values(index)}
+        if name == "label" and len(values) > 1 and values <= _TRUTH_VALUES:
+            raise oarlock.InputError(
+                f"{where}: does '{names[index]}' mark some edges as false? Every row is trained on "
+                f"as true, so take those out. If all are true: {COLUMNS_HINT}"
+            )
+        is_direction = name == "type" and bool(values) and values <= _GEPHI_DIRECTIONS
+        if not is_direction and (values or name in RELATION_NAMES):
+            candidates[index] = values
+    return candidates

@@ -1,6 +1,6 @@
-"""The edges that a run trains on.
+"""The datasets of a graph: `Edges` for training, and `HeldOut` for evaluation.
 
-The edges that a run is evaluated on, each with the other true answers to its two questions.
+Both map the files that `preparation` writes into memory, and return whole batches of edges.
 """
 
 import functools
@@ -16,17 +16,18 @@ from torch import Tensor
 
 import oarlock
 from oarlock.graph.datasets import preparation
-from oarlock.graph.datasets.columns import EdgeFileOptions
+from oarlock.graph.datasets.columns import FIELDS, EdgeFileOptions
 from oarlock.graph.datasets.numbering import EdgeArray
-from oarlock.graph.datasets.planted import Planted
-from oarlock.graph.datasets.preparation import SPLITS, blocks_of, edges_of
-from oarlock.graph.schema import Declared, Graph
+from oarlock.graph.datasets.planted import PlantedGraph
+from oarlock.graph.schema import DeclaredSchema, Graph
 
 log = logging.getLogger(__name__)
 
+_END_COLUMNS = {"lhs": 0, "rhs": 2}  # Where each end is in an `EdgeArray`.
+
 
 class EdgeSplit:
-    """A prepared graph's edges, as batches of `lhs`, `rel` and `rhs`."""
+    """One split of a prepared graph, as a dataset whose batches have `lhs`, `rel` and `rhs`."""
 
     def __init__(self, graph: Graph, split: str) -> None:
         if graph.folder is None:
@@ -37,37 +38,54 @@ class EdgeSplit:
 
     @functools.cached_property
     def _edges(self) -> EdgeArray:
-        return preparation.edges_of(self._folder, self._split)
+        return preparation.map_edges(self._folder, self._split)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Without the cached properties: a data worker maps the files itself."""
+    def __getstate__(self) -> dict[str, object]:
+        """Leaves out the cached properties, so that a data worker maps the files itself."""
         return {name: value for name, value in vars(self).items() if not hasattr(type(self), name)}
 
     def __len__(self) -> int:
         return len(self._edges)
 
     def __getitems__(self, indices: Sequence[int]) -> dict[str, Tensor]:
+        """Returns the batch of the edges at these indices."""
         edges = self._edges.take(np.asarray(indices, np.int64), axis=0)
-        return dict(zip(("lhs", "rel", "rhs"), torch.from_numpy(edges.T.copy()), strict=True))
+        return dict(zip(FIELDS, torch.from_numpy(edges.T.copy()), strict=True))
 
-    def describe(self, sample: Mapping[str, Any]) -> str:
+    def describe(self, sample: Mapping[str, Tensor]) -> str:
+        """Returns an edge as a line of text. `oarlock samples` prints this."""
         relation = self.graph.relations[int(sample["rel"])]
         ids = self.graph.ids()
-        lhs, rhs = (
-            f"{kind} {ids[kind].at(int(row)) if ids else int(row)}"
-            for kind, row in ((relation.lhs, sample["lhs"]), (relation.rhs, sample["rhs"]))
-        )
+
+        def describe_entity(entity_type: str, row: int) -> str:
+            return f"{entity_type} {ids[entity_type].at(row) if ids else row}"
+
+        lhs = describe_entity(relation.lhs, int(sample["lhs"]))
+        rhs = describe_entity(relation.rhs, int(sample["rhs"]))
         return f"{lhs}\t{relation.name}\t{rhs}"
 
 
 class Edges(EdgeSplit):
     """The dataset of a graph's training edges.
 
-    From the files at `path`, or else from a graph that is generated as `planted` says.
+    Args:
+        path: A file, a folder or a glob of edges. Without it, a graph is generated.
+        entities: The entity types, or the number of rows of each. By default they are the types
+            that `relations` names, or else there is a single type.
+        relations: Each relation as `{name, lhs, rhs}`. By default the files name the relations.
+        columns: The header's names for the source, any relation, and the target. With
+            `header=False`, it lists what every column is, as in `[lhs, rhs, rel, time]`.
+        header: Whether text files have a header. By default that is worked out from the file.
+        ids: Whether the files give entities as row numbers or as text. By default, integers in
+            Parquet are rows, and everything else is text.
+        encoding: The encoding of text files that are not UTF-8.
+        held_out: The share of the edges that is set aside for validation, if the files have no
+            validation or test edges.
+        planted: The fields of `PlantedGraph`, for a generated graph.
 
-    `entities` gives each type's rows, and `relations` lists `{name, lhs, rhs}`. Without them there
-    is one type, and the files name the relations. `held_out` is the share that is set aside where
-    no file is for validation.
+    Attributes:
+        facts: Publishes the `Graph`, which the model and `HeldOut` take as `${facts.graph}`.
+        fingerprint: A hash of the edges, by which a resumed run can tell that they changed.
     """
 
     def __init__(
@@ -86,41 +104,56 @@ class Edges(EdgeSplit):
         if not 0 <= held_out < 1:
             raise oarlock.InputError(f"held_out is {held_out}. Give a share from 0 to below 1.")
         if path is None:
-            if any(v is not None for v in (entities, relations, columns, header, ids, encoding)):
+            file_arguments = (entities, relations, columns, header, ids, encoding)
+            if any(argument is not None for argument in file_arguments):
                 raise oarlock.InputError("data.path is missing: say where the edges are.")
-            graph = preparation.from_planted(_planted(planted or {}), held_out)
+            graph = preparation.prepare_planted(_parse_planted(planted or {}), held_out)
         elif planted:
             raise oarlock.InputError("planted has no effect, because data.path gives the edges.")
         else:
-            declared = Declared.checked(entities, relations)
-            layout = EdgeFileOptions(columns, header, ids, encoding)
-            layout.check()
-            graph = preparation.from_files(path, declared, layout, held_out)
+            declared = DeclaredSchema.from_settings(entities, relations)
+            options = EdgeFileOptions(columns, header, ids, encoding)
+            options.check()
+            graph = preparation.prepare_files(path, declared, options, held_out)
         super().__init__(graph, "train")
         sizes = ", ".join(f"{name} {rows:,}" for name, rows in graph.entities.items())
         log.info(
             "Graph   edges %s; relations %d; %s", f"{len(self):,}", len(graph.relations), sizes
         )
         self.facts = {"graph": graph}
-        self.fingerprint = preparation.digest_of_training(self._folder)
+        self.fingerprint = preparation.read_training_digest(self._folder)
 
 
-def _planted(given: Mapping[str, Any]) -> Planted:
-    for name, value in given.items():
-        if name not in Planted._fields:
-            raise oarlock.InputError(f"planted has {', '.join(Planted._fields)}, but no {name}.")
-        if not (0 <= value <= 1 if name == "noise" else type(value) is int and value > 0):
+def _parse_planted(settings: Mapping[str, Any]) -> PlantedGraph:
+    for name, value in settings.items():
+        if name not in PlantedGraph._fields:
+            known = ", ".join(PlantedGraph._fields)
+            raise oarlock.InputError(f"planted has {known}, but no {name}.")
+        is_valid = (0 <= value <= 1) if name == "noise" else (type(value) is int and value > 0)
+        if not is_valid:
             raise oarlock.InputError(f"planted.{name} cannot be {value}.")
-    return Planted(**given)
-
-
-_COLUMNS = {"lhs": 0, "rhs": 2}
+    return PlantedGraph(**settings)
 
 
 class HeldOut(EdgeSplit):
     """The dataset of a graph's validation or test edges.
 
-    With `candidates`, each end is ranked among at most that many entities of its type.
+    Each edge poses two questions: which source, and which target, completes it. A question may have
+    other true answers in any split, and filtered ranking must not count those against the model.
+    So one pass over all edges builds an index of the true answers, which is kept in the cache.
+
+    Beside `lhs`, `rel` and `rhs`, a batch has:
+
+        unseen                 Whether the edge has an entity that is in no training edge.
+        other_lhs, other_rhs   If `filtered`: `[pairs, 2]`, each the index of an edge in the batch
+                               and another entity that is true at this end.
+        candidates             The argument `candidates`, if some entity type has more rows.
+
+    Args:
+        graph: The graph that `Edges` publishes.
+        split: Which edges. If there are no validation edges, the test edges stand in for them.
+        candidates: If given, each end is ranked among at most this many entities of its type.
+        filtered: Whether ranking ignores the other true answers.
     """
 
     def __init__(
@@ -131,7 +164,7 @@ class HeldOut(EdgeSplit):
         filtered: bool = True,
     ) -> None:
         super().__init__(graph, split)
-        if split == "validation" and not len(edges_of(self._folder, split)):
+        if split == "validation" and not len(preparation.map_edges(self._folder, split)):
             self._split = "test"
         if not len(self):
             raise oarlock.InputError(
@@ -147,68 +180,88 @@ class HeldOut(EdgeSplit):
         self._candidates = candidates
         self._filtered = filtered
         key = ["answers 1", self._folder.name, self._split, filtered]
-        self._found = oarlock.cached("Finding the true answers", key, [], self._build)
-        if unseen := int(self._index["unseen"].sum()):
+        self._index_folder = oarlock.cached("Finding the true answers", key, [], self._build_index)
+        unseen_count = int(self._index["unseen"].sum())
+        if unseen_count:
             log.info(
                 "%d of %d %s edges name an entity that is in no training edge. "
                 "They count as misses, or under task.unseen=skip not at all.",
-                *(unseen, len(self), self._split),
+                unseen_count,
+                len(self),
+                self._split,
             )
 
-    def _questions(self, edges: EdgeArray, end: str) -> NDArray[np.int64]:
-        """One number for the relation and the end that is given."""
-        return edges[:, 2 - _COLUMNS[end]] * len(self.graph.relations) + edges[:, 1]
-
-    def _entities(self, edges: EdgeArray) -> NDArray[np.int64]:
-        return edges[:, ::2] * len(self.graph.entities) + self.graph.types_of_ends()[edges[:, 1]]
-
-    def _build(self, folder: Path, advance: Callable[[int], None]) -> None:
-        """One pass over all edges, which keeps only what concerns those held out."""
-        named = np.unique(self._entities(self._edges))
-        is_seen = np.zeros(len(named), bool)
-        ends = _COLUMNS if self._filtered else {}
-        asked = {end: np.unique(self._questions(self._edges, end)) for end in ends}
-        answers: dict[str, list[NDArray[np.int64]]] = {end: [] for end in ends}
-        for split in SPLITS:
-            for block in blocks_of(self._folder, split):
-                if split == "train":
-                    places, is_named = _find(self._entities(block), named)
-                    is_seen[places[is_named]] = True
-                block = block[(block >= 0).all(1)]
-                for end, column in ends.items():
-                    pairs = np.stack([self._questions(block, end), block[:, column]], 1)
-                    answers[end].append(pairs[_find(pairs[:, 0], asked[end])[1]])
-        places, _ = _find(self._entities(self._edges), named)
-        np.save(folder / "unseen.npy", ~is_seen[places].all(1))
-        for end, parts in answers.items():
-            np.save(folder / f"{end}.npy", np.unique(np.concatenate(parts), axis=0).T.copy())
-
-    @functools.cached_property
-    def _index(self) -> dict[str, NDArray[Any]]:
-        return {file.stem: np.load(file, "r") for file in self._found.glob("*.npy")}
-
     def __getitems__(self, indices: Sequence[int]) -> dict[str, Tensor]:
+        """Returns the batch of the edges at these indices, with what ranking them needs."""
+        # An entity without a row is -1. Row 0 stands in for it, and the edge is marked as unseen.
         batch = {name: ids.clamp(min=0) for name, ids in super().__getitems__(indices).items()}
         batch["unseen"] = torch.tensor(self._index["unseen"][list(indices)], device="cpu")
-        for end in _COLUMNS if self._filtered else ():
-            batch[f"other_{end}"] = torch.from_numpy(self._others(self._edges[list(indices)], end))
+        if self._filtered:
+            edges = self._edges[list(indices)]
+            for end in _END_COLUMNS:
+                batch[f"other_{end}"] = torch.from_numpy(self._other_answers(edges, end))
         if self._candidates is not None:
             batch["candidates"] = torch.tensor(self._candidates, device="cpu")
         return batch
 
-    def _others(self, edges: EdgeArray, end: str) -> NDArray[np.int64]:
-        """Pairs of an edge's place in the batch, and another entity that is true at this end."""
-        (questions, answers) = self._index[end]
-        asked = self._questions(edges, end)
-        starts = questions.searchsorted(asked)
-        counts = questions.searchsorted(asked, "right") - starts
-        places = np.arange(len(edges)).repeat(counts)
-        found = answers[np.arange(len(places)) + (starts - counts.cumsum() + counts)[places]]
-        return np.stack([places, found], 1)[found != edges[places, _COLUMNS[end]].clip(0)]
+    @functools.cached_property
+    def _index(self) -> dict[str, NDArray[np.int64]]:
+        """The arrays that `_build_index` saved, by name and mapped into memory."""
+        return {file.stem: np.load(file, "r") for file in self._index_folder.glob("*.npy")}
+
+    def _question_keys(self, edges: EdgeArray, end: str) -> NDArray[np.int64]:
+        """Returns, for each edge, one number for its relation and its entity opposite `end`."""
+        given_column = 2 - _END_COLUMNS[end]
+        return edges[:, given_column] * len(self.graph.relations) + edges[:, 1]
+
+    def _entity_keys(self, edges: EdgeArray) -> NDArray[np.int64]:
+        """Returns, for both ends of each edge, one number for the entity's row and its type."""
+        return edges[:, ::2] * len(self.graph.entities) + self.graph.end_types()[edges[:, 1]]
+
+    def _build_index(self, folder: Path, advance: Callable[[int], None]) -> None:
+        """Passes over the edges of all splits, and saves only what concerns the held-out edges.
+
+        `unseen.npy` has a flag for each held-out edge. If `filtered`, `lhs.npy` and `rhs.npy` are
+        `[2, pairs]`: question keys in sorted order, and a true answer to each.
+        """
+        entities = np.unique(self._entity_keys(self._edges))
+        is_in_training = np.zeros(len(entities), bool)
+        ends = _END_COLUMNS if self._filtered else {}
+        questions = {end: np.unique(self._question_keys(self._edges, end)) for end in ends}
+        answers: dict[str, list[NDArray[np.int64]]] = {end: [] for end in ends}
+        for split in preparation.SPLITS:
+            for block in preparation.read_edge_blocks(self._folder, split):
+                if split == "train":
+                    indices, is_found = _find_in_sorted(self._entity_keys(block), entities)
+                    is_in_training[indices[is_found]] = True
+                known = block[(block >= 0).all(1)]
+                for end, column in ends.items():
+                    pairs = np.stack([self._question_keys(known, end), known[:, column]], 1)
+                    _, is_asked = _find_in_sorted(pairs[:, 0], questions[end])
+                    answers[end].append(pairs[is_asked])
+        indices, _ = _find_in_sorted(self._entity_keys(self._edges), entities)
+        np.save(folder / "unseen.npy", ~is_in_training[indices].all(1))
+        for end, blocks in answers.items():
+            np.save(folder / f"{end}.npy", np.unique(np.concatenate(blocks), axis=0).T.copy())
+
+    def _other_answers(self, edges: EdgeArray, end: str) -> NDArray[np.int64]:
+        """Returns pairs of an index into `edges`, and another entity that is true at this end."""
+        all_questions, all_answers = self._index[end]
+        questions = self._question_keys(edges, end)
+        # Each question's answers are a range of the index. Concatenate the ranges, without a loop.
+        starts = all_questions.searchsorted(questions)
+        counts = all_questions.searchsorted(questions, "right") - starts
+        edge_indices = np.arange(len(edges)).repeat(counts)
+        starts_in_result = counts.cumsum() - counts
+        offsets = (starts - starts_in_result)[edge_indices]
+        answers = all_answers[np.arange(len(edge_indices)) + offsets]
+        own_answers = edges[edge_indices, _END_COLUMNS[end]].clip(0)
+        return np.stack([edge_indices, answers], 1)[answers != own_answers]
 
 
-def _find(
-    values: NDArray[np.int64], ordered: NDArray[np.int64]
+def _find_in_sorted(
+    values: NDArray[np.int64], sorted_values: NDArray[np.int64]
 ) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
-    places = ordered.searchsorted(values).clip(max=len(ordered) - 1)
-    return places, ordered[places] == values
+    """Returns an index into `sorted_values` for each value, and whether the value is there."""
+    indices = sorted_values.searchsorted(values).clip(max=len(sorted_values) - 1)
+    return indices, sorted_values[indices] == values

@@ -1,25 +1,34 @@
-"""The edges of a file of any format, with their entities and relations as text."""
+"""Reads the edges of a file of any format, with their entities and relations as text."""
 
 import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import oarlock
-from oarlock.graph.datasets.columns import FIELDS, SAMPLE, EdgeFileOptions, edge_places
-from oarlock.graph.datasets.edge_lists import EdgeList
+from oarlock.graph.datasets.columns import FIELDS, SAMPLE_ROWS, EdgeFileOptions, find_edge_columns
+from oarlock.graph.datasets.edge_lists import EdgeListReader, NumberedRow
 from oarlock.io.records import read_nullable_records, read_records
 from oarlock.io.records.fields import FieldSelector, Record
 from oarlock.io.records.formats import DataFile, format_of
 from oarlock.io.records.streams import ReadCallbacks
 
-_TEXT_IDS = "If the ids are text that only looks like numbers, add data.train.ids=text"
+_TEXT_IDS_HINT = "If the ids are text that only looks like numbers, add data.train.ids=text"
 _INTEGER = re.compile(r"(-?\d+)(\.0+)?")
-_ROUNDED = re.compile(r"-?\d(\.\d+)?[eE]\+\d+|-?\d{17,}\.0+")
+# An integer that has been through a float, and was too long to keep all its digits.
+_ROUNDED_INTEGER = re.compile(r"-?\d(\.\d+)?[eE]\+\d+|-?\d{17,}\.0+")
 
 
-class Named(NamedTuple):
+class NamedEdge(NamedTuple):
+    """An edge as a file spells it, and where in the file it stands.
+
+    Attributes:
+        rel: The relation's name, or None if the file has no column for it.
+        number: The number of the edge's line or row.
+        unit: `row` in Parquet and Arrow files, and `line` in all others.
+    """
+
     lhs: str
     rel: str | None
     rhs: str
@@ -28,77 +37,93 @@ class Named(NamedTuple):
     unit: str
 
     def error(self, cause: str) -> oarlock.InputError:
+        """Returns an error that names the edge's file and its line or row."""
         return Record({}, self.path, self.number, self.unit).error(cause)
 
 
-def named_edges(
+def read_named_edges(
     path: Path,
-    layout: EdgeFileOptions,
-    watcher: ReadCallbacks,
+    options: EdgeFileOptions,
+    callbacks: ReadCallbacks,
     *,
     is_training: bool,
     has_types: bool,
-) -> Iterator[Named]:
-    """Held-out files are often too small to judge, so only training files raise doubts."""
-    file = DataFile(path, format_of(path), encoding=layout.encoding)
+) -> Iterator[NamedEdge]:
+    """Yields the edges of a file.
+
+    In a column of integers, `7.0` is read as `7`, unless the settings say that the ids are text.
+
+    Args:
+        is_training: Whether these are training edges. Only then is a text file refused for being
+            ambiguous, because held-out files are often too small to judge.
+        has_types: Whether the settings list the relations with their entity types.
+    """
+    file = DataFile(path, format_of(path), encoding=options.encoding)
     unit = "row" if file.format in ("parquet", "arrow") else "line"
     if file.format in ("text", "csv"):
-        edge_list = EdgeList(file, layout, watcher)
+        reader = EdgeListReader(file, options, callbacks)
         if is_training:
-            edge_list.refuse_doubts(has_types)
-        rows = iter(edge_list)
+            reader.check_unambiguous(has_types)
+        rows = iter(reader)
     else:
-        rows = _from_records(file, layout, watcher)
-    sample = list(itertools.islice(rows, SAMPLE))
-    columns = zip(*(names for _, names in sample), strict=True)
-    integers = [n for n, column in enumerate(columns) if all(map(_is_integer, column))]
-    for number, names in itertools.chain(sample, rows):
-        if not all(names):
-            field = (FIELDS if len(names) == 3 else FIELDS[::2])[names.index("")]
-            raise Record({}, path, number, unit).error(f"'{field}' is empty")
-        if layout.ids != "text":
-            for n in integers:
-                if not names[n].isdecimal():
-                    names[n] = _as_integer(names[n], Record({}, path, number, unit))
-        yield Named(names[0], names[1] if len(names) == 3 else None, names[-1], path, number, unit)
+        rows = _read_record_rows(file, options, callbacks)
+    sample = list(itertools.islice(rows, SAMPLE_ROWS))
+    columns = zip(*(cells for _, cells in sample), strict=True)
+    integer_columns = [n for n, column in enumerate(columns) if all(map(_is_integer, column))]
+    for number, cells in itertools.chain(sample, rows):
+        has_relation = len(cells) == 3
+        if not all(cells):
+            fields = FIELDS if has_relation else ("lhs", "rhs")
+            raise Record({}, path, number, unit).error(f"'{fields[cells.index('')]}' is empty")
+        if options.ids != "text":
+            for n in integer_columns:
+                if not cells[n].isdecimal():
+                    cells[n] = _normalise_integer(cells[n], Record({}, path, number, unit))
+        yield NamedEdge(cells[0], cells[1] if has_relation else None, cells[-1], path, number, unit)
 
 
-def _is_integer(name: str) -> bool:
-    return bool(_INTEGER.fullmatch(name) or _ROUNDED.fullmatch(name))
+def _is_integer(cell: str) -> bool:
+    return bool(_INTEGER.fullmatch(cell) or _ROUNDED_INTEGER.fullmatch(cell))
 
 
-def _as_integer(name: str, place: Record) -> str:
-    """pandas writes a column of integers as floats, once it has had a gap."""
-    if _ROUNDED.fullmatch(name):
-        raise place.error(
-            f"the id {name} was saved as a float, which loses the last digits. Save the ids as "
-            f"integers or as text. {_TEXT_IDS}"
+def _normalise_integer(cell: str, record: Record) -> str:
+    """Drops the `.0` that pandas gives a column of integers once a value has been missing."""
+    if _ROUNDED_INTEGER.fullmatch(cell):
+        raise record.error(
+            f"the id {cell} was saved as a float, which loses the last digits. Save the ids as "
+            f"integers or as text. {_TEXT_IDS_HINT}"
         )
-    return integer[1] if (integer := _INTEGER.fullmatch(name)) else name
+    match = _INTEGER.fullmatch(cell)
+    return match[1] if match else cell
 
 
-def _from_records(
-    file: DataFile, layout: EdgeFileOptions, watcher: ReadCallbacks
-) -> Iterator[tuple[int, list[str]]]:
-    everything = FieldSelector([()], takes_all=True)
-    sample = list(
-        itertools.islice(
-            read_nullable_records(file, everything, ReadCallbacks(), header=True), SAMPLE
-        )
-    )
+def _read_record_rows(
+    file: DataFile, options: EdgeFileOptions, callbacks: ReadCallbacks
+) -> Iterator[NumberedRow]:
+    """Yields the edges of a file whose records have named fields, such as JSON Lines or Parquet."""
+    sample = _sample_records(file)
     if not sample:
         return
     names = list(dict.fromkeys(name for record in sample for name in record.values))
 
-    def values_at(place: int) -> set[str]:
-        return {str(record.values.get(names[place])) for record in sample} - {"None", ""}
+    def sample_values(index: int) -> set[str]:
+        return {str(record.values.get(names[index])) for record in sample} - {"None", ""}
 
-    fields = [names[n] for n in edge_places(names, layout, values_at, sample[0].where)]
-    for record in read_records(file, fields, watcher=watcher):
-        yield record.number, [_name(record, record.values[field], field) for field in fields]
+    fields = [names[n] for n in find_edge_columns(names, options, sample_values, sample[0].where)]
+    for record in read_records(file, fields, watcher=callbacks):
+        yield record.number, [_field_as_text(record, field) for field in fields]
 
 
-def _name(record: Record, value: Any, field: str) -> str:
+def _sample_records(file: DataFile) -> list[Record]:
+    """Returns the first records of a file, with all of their fields."""
+    all_fields = FieldSelector([()], takes_all=True)
+    records = read_nullable_records(file, all_fields, ReadCallbacks(), header=True)
+    return list(itertools.islice(records, SAMPLE_ROWS))
+
+
+def _field_as_text(record: Record, field: str) -> str:
+    """Returns a field as text. A float that is a whole number is spelled as an integer."""
+    value = record.values[field]
     if isinstance(value, float) and value.is_integer():
         if abs(value) > 2**53:
             raise record.error(f"'{field}' is the float {value}, which has lost its last digits")

@@ -1,14 +1,15 @@
-"""What the two ways of numbering edges share: their blocks, and the numbers of relations.
+"""Turns the edges of files into numbers: a row for each entity, and an index for each relation.
 
-Numbers the edges of files that name their entities by text.
-
-Checks the edges of Parquet files that give their entities' rows.
+There are two cases. If the files name their entities by text, `TextIdNumbering` assigns the rows.
+If they are Parquet files that hold row numbers already, `RowNumbering` only checks those.
 """
 
+import abc
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import unquote
 
 import numpy as np
@@ -18,268 +19,362 @@ import oarlock
 from oarlock.extras import import_extra
 from oarlock.graph.datasets.columns import (
     COLUMNS_HINT,
-    RELATIONS,
-    SAMPLE,
+    RELATION_NAMES,
+    SAMPLE_ROWS,
     EdgeFileOptions,
-    edge_places,
+    find_edge_columns,
 )
-from oarlock.graph.datasets.named_edges import Named, named_edges
-from oarlock.graph.schema import Declared, Graph, Relation
+from oarlock.graph.datasets.named_edges import NamedEdge, read_named_edges
+from oarlock.graph.schema import DeclaredSchema, Graph, Relation
 from oarlock.io.records.arrow_files import unreadable_file_error
 from oarlock.io.records.formats import format_of
 from oarlock.io.records.streams import ReadCallbacks
 
 EdgeArray = NDArray[np.int64]
-"""Edges as `[lhs, rel, rhs]`. An entity that has no row is -1."""
+"""`[edges, 3]`, with the columns `lhs`, `rel` and `rhs`. An entity that has no row is -1."""
 
-BLOCK = 1 << 18
-_ONLY_RELATION = "edge"
+# pyarrow is an optional dependency, and has no type annotations.
+_ArrowArray: TypeAlias = Any
+_ArrowType: TypeAlias = Any
+_ParquetFile: TypeAlias = Any
+
+EDGES_PER_BLOCK = 1 << 18
+
+_DEFAULT_RELATION = "edge"
+_MAX_RELATIONS_SHOWN = 12
+# Integers that would need a far larger table than there are edges are probably ids, and not rows.
+_MAX_ROWS_PER_EDGE = 100
+_TEXT_IDS_HINT = "If the ids are not row numbers, add data.train.ids=text"
 
 
-class Numbering:
-    """The training files are read first, and only they add entities and relations."""
+def choose_numbering(
+    first_file: Path, declared: DeclaredSchema, options: EdgeFileOptions
+) -> "EdgeNumbering":
+    """Returns the numbering that the settings ask for, or else the one that fits the first file."""
+    has_rows = options.ids == "rows" if options.ids else _has_row_numbers(first_file, options)
+    if has_rows:
+        return RowNumbering(declared, options)
+    return TextIdNumbering(declared, options)
 
-    def __init__(self, declared: Declared, layout: EdgeFileOptions) -> None:
+
+class EdgeNumbering(abc.ABC):
+    """Reads a graph's files one after another, and collects its entities and relations.
+
+    The training files must be read first, because only they add text ids and relations.
+
+    Attributes:
+        ids: For each entity type, the row of each text id. It is empty if the files have rows.
+    """
+
+    def __init__(self, declared: DeclaredSchema, options: EdgeFileOptions) -> None:
         self._declared = declared
-        self._layout = layout
+        self._options = options
         self._relations = list(declared.relations or ())
-        self._numbers = {relation.name: n for n, relation in enumerate(self._relations)}
+        self._relation_indices = {relation.name: n for n, relation in enumerate(self._relations)}
         self.ids: dict[str, dict[str, int]] = {}
 
-    def _relation(self, name: str | None, is_training: bool) -> int | None:
+    @abc.abstractmethod
+    def read(self, path: Path, is_training: bool, callbacks: ReadCallbacks) -> Iterator[EdgeArray]:
+        """Yields the numbered edges of a file, a block at a time."""
+
+    @abc.abstractmethod
+    def graph(self, training_edges: int) -> Graph:
+        """Returns the graph, once all files have been read."""
+
+    def _relation_index(self, name: str | None, is_training: bool) -> int | None:
+        """Returns the index of a relation, or None if it is unknown.
+
+        A training edge adds a relation that is new, unless the settings list the relations. An edge
+        that names no relation has the graph's only one.
+        """
         if name is None and len(self._relations) == 1:
             return 0
-        name = _ONLY_RELATION if name is None and not self._relations else name
+        if name is None and not self._relations:
+            name = _DEFAULT_RELATION
         may_add = is_training and self._declared.relations is None
-        if name is not None and name not in self._numbers and may_add:
-            (only,) = self._declared.entities
-            self._numbers[name] = len(self._relations)
-            self._relations.append(Relation(name, only, only))
-        return self._numbers.get(name or "")
+        if name is not None and name not in self._relation_indices and may_add:
+            (only_type,) = self._declared.entities
+            self._relation_indices[name] = len(self._relations)
+            self._relations.append(Relation(name, only_type, only_type))
+        return self._relation_indices.get(name or "")
 
-    def _unknown(self, name: object) -> str:
-        known = ", ".join(relation.name for relation in self._relations[:12])
-        known += ", ..." * (len(self._relations) > 12)
+    def _unknown_relation_message(self, name: object) -> str:
+        known = ", ".join(relation.name for relation in self._relations[:_MAX_RELATIONS_SHOWN])
+        if len(self._relations) > _MAX_RELATIONS_SHOWN:
+            known += ", ..."
         if name is None:
             return f"the edge names no relation, and there are several: {known}"
         source = "training edges" if self._declared.relations is None else "settings"
         return f"the relation {name!r} is unknown. The {source} have {known}"
 
 
-class ByName(Numbering):
-    """Entities get rows in the order in which the training edges name them."""
+class TextIdNumbering(EdgeNumbering):
+    """Gives entities their rows in the order in which the training edges first name them."""
 
-    def __init__(self, declared: Declared, layout: EdgeFileOptions) -> None:
-        super().__init__(declared, layout)
-        if sized := [name for name, rows in declared.entities.items() if rows is not None]:
-            raise oarlock.InputError(
-                f"entities.{sized[0]}: these files have text ids, so they decide the number of "
-                "rows. Give null, or leave entities out."
-            )
+    def __init__(self, declared: DeclaredSchema, options: EdgeFileOptions) -> None:
+        super().__init__(declared, options)
+        for name, rows in declared.entities.items():
+            if rows is not None:
+                raise oarlock.InputError(
+                    f"entities.{name}: these files have text ids, so they decide the number of "
+                    "rows. Give null, or leave entities out."
+                )
         self.ids = {name: {} for name in declared.entities}
 
-    def read(self, path: Path, is_training: bool, watcher: ReadCallbacks) -> Iterator[EdgeArray]:
+    def read(self, path: Path, is_training: bool, callbacks: ReadCallbacks) -> Iterator[EdgeArray]:
+        """Yields the numbered edges of a file of any format, a block at a time."""
         has_types = self._declared.relations is not None
-        edges = named_edges(
-            path, self._layout, watcher, is_training=is_training, has_types=has_types
+        edges = read_named_edges(
+            path, self._options, callbacks, is_training=is_training, has_types=has_types
         )
-        numbered = (self._edge(edge, is_training, n == 0) for n, edge in enumerate(edges))
-        while len(block := np.array(list(itertools.islice(numbered, BLOCK)), np.int64)):
+        numbered = (self._number_edge(edge, is_training, n == 0) for n, edge in enumerate(edges))
+        while True:
+            block = np.array(list(itertools.islice(numbered, EDGES_PER_BLOCK)), np.int64)
+            if not len(block):
+                return
             yield block
 
-    def _edge(self, edge: Named, is_training: bool, is_first: bool) -> tuple[int, int, int]:
-        number = self._relation(edge.rel, is_training)
-        is_number = edge.rel is not None and edge.rel.isdecimal() and edge.unit == "row"
-        if number is None and self._declared.relations and is_number:
-            place = int(edge.rel or 0)
-            number = place if place < len(self._relations) else None
-        if number is None:
-            hint = f". {COLUMNS_HINT[:-1]}" if is_first else ""
-            raise edge.error(self._unknown(edge.rel) + hint)
-        left = self.ids[self._relations[number].lhs]
-        right = self.ids[self._relations[number].rhs]
-        if is_training:
-            lhs = left.setdefault(edge.lhs, len(left))
-            return lhs, number, right.setdefault(edge.rhs, len(right))
-        return left.get(edge.lhs, -1), number, right.get(edge.rhs, -1)
-
-    def graph(self, edges: int) -> Graph:
-        if empty := [name for name, ids in self.ids.items() if not ids]:
-            raise oarlock.InputError(f"No training edge has an entity of type '{empty[0]}'.")
-        if self._layout.ids != "text":
+    def graph(self, training_edges: int) -> Graph:
+        """Returns the graph. Ids such as `7` and `7.0` side by side are refused as a mistake."""
+        for name, ids in self.ids.items():
+            if not ids:
+                raise oarlock.InputError(f"No training edge has an entity of type '{name}'.")
+        if self._options.ids != "text":
             for ids in self.ids.values():
-                if twins := [name for name in ids if name[-2:] == ".0" and name[:-2] in ids]:
+                twins = [name for name in ids if name[-2:] == ".0" and name[:-2] in ids]
+                if twins:
                     raise oarlock.InputError(
                         f"The edges have both the ids {twins[0][:-2]} and {twins[0]}. If those are "
                         "one entity, write it one way. If they are two, add data.train.ids=text."
                     )
         return Graph({name: len(ids) for name, ids in self.ids.items()}, self._relations)
 
+    def _number_edge(
+        self, edge: NamedEdge, is_training: bool, is_first: bool
+    ) -> tuple[int, int, int]:
+        """Returns an edge as numbers. Only a training edge gives a row to a new entity."""
+        rel = self._relation_index(edge.rel, is_training)
+        if rel is None:
+            rel = self._relation_by_position(edge)
+        if rel is None:
+            message = self._unknown_relation_message(edge.rel)
+            if is_first:  # Then the columns were probably taken for the wrong ones.
+                message += f". {COLUMNS_HINT.removesuffix('.')}"
+            raise edge.error(message)
+        relation = self._relations[rel]
+        source_rows = self.ids[relation.lhs]
+        target_rows = self.ids[relation.rhs]
+        if not is_training:
+            return source_rows.get(edge.lhs, -1), rel, target_rows.get(edge.rhs, -1)
+        lhs = source_rows.setdefault(edge.lhs, len(source_rows))
+        rhs = target_rows.setdefault(edge.rhs, len(target_rows))
+        return lhs, rel, rhs
 
-_TEXT_HINT = "If the ids are not row numbers, add data.train.ids=text"
-_MOST_ROWS_FOR_AN_EDGE = 100
-_FIRST = np.ones(1, bool)
+    def _relation_by_position(self, edge: NamedEdge) -> int | None:
+        """Reads a number in a Parquet or Arrow file as an index into the settings' relations."""
+        is_index = edge.rel is not None and edge.rel.isdecimal() and edge.unit == "row"
+        if not is_index or not self._declared.relations:
+            return None
+        index = int(edge.rel or 0)
+        return index if index < len(self._relations) else None
 
 
-class ByRow(Numbering):
-    """Parquet of row numbers. A type of no given size ends at the largest of any split."""
+class _BatchLocation(NamedTuple):
+    """Where a batch of rows is in its file, for error messages."""
 
-    def __init__(self, declared: Declared, layout: EdgeFileOptions) -> None:
-        super().__init__(declared, layout)
-        self._types = list(declared.entities)
-        self._limits = np.array([rows or 2**63 - 1 for rows in declared.entities.values()])
-        self._largest = np.zeros(len(self._types), np.int64)
+    path: Path
+    first_row: int
 
-    def read(self, path: Path, is_training: bool, watcher: ReadCallbacks) -> Iterator[EdgeArray]:
-        pyarrow = _pyarrow(path)
-        first = 1
+    def error(self, cause: str, is_wrong: NDArray[np.bool_] | None = None) -> oarlock.InputError:
+        """Returns an error about the first row that `is_wrong`, or else the batch's first row."""
+        offset = 0 if is_wrong is None else int(is_wrong.argmax())
+        return oarlock.InputError(f"{self.path}, row {self.first_row + offset}: {cause}.")
+
+
+class RowNumbering(EdgeNumbering):
+    """Checks the edges of Parquet files whose `lhs` and `rhs` are row numbers.
+
+    A type whose size is not declared gets rows up to the largest number in any split.
+    """
+
+    def __init__(self, declared: DeclaredSchema, options: EdgeFileOptions) -> None:
+        super().__init__(declared, options)
+        self._type_names = list(declared.entities)
+        self._row_limits = np.array([rows or 2**63 - 1 for rows in declared.entities.values()])
+        self._largest_rows = np.zeros(len(self._type_names), np.int64)
+
+    def read(self, path: Path, is_training: bool, callbacks: ReadCallbacks) -> Iterator[EdgeArray]:
+        """Yields the checked edges of a Parquet file, a block at a time."""
+        pyarrow = _import_pyarrow(path)
+        first_row = 1
         try:
             with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-                names = _columns(file, self._layout, path)
-                given = _partition(path) if len(names) == 2 else None
-                for batch in file.iter_batches(BLOCK, columns=names):
+                names = _edge_column_names(file, self._options, path)
+                partition = _partition_relation(path) if len(names) == 2 else None
+                for batch in file.iter_batches(EDGES_PER_BLOCK, columns=names):
                     columns = {name: batch.column(name) for name in names}
-                    if given is not None:
+                    if partition is not None:
                         lhs, rhs = columns.items()
-                        columns = dict([lhs, ("rel", pyarrow.repeat(given, len(batch))), rhs])
-                    yield self._block(columns, is_training, _Place(path, first))
-                    first += len(batch)
-                    watcher.advance(path.stat().st_size * len(batch) // file.metadata.num_rows)
+                        columns = dict([lhs, ("rel", pyarrow.repeat(partition, len(batch))), rhs])
+                    yield self._convert(columns, is_training, _BatchLocation(path, first_row))
+                    first_row += len(batch)
+                    callbacks.advance(path.stat().st_size * len(batch) // file.metadata.num_rows)
         except (pyarrow.ArrowException, OSError) as error:
             raise unreadable_file_error(path, "Parquet", error) from None
 
-    def _block(self, columns: dict[str, Any], is_training: bool, place: "_Place") -> EdgeArray:
-        for name, column in columns.items():
-            if (nulls := column.is_null(nan_is_null=True)).true_count:
-                raise place.error(nulls.to_numpy(zero_copy_only=False), f"'{name}' is null")
-        lhs, *rel, rhs = columns
-        block = np.empty((len(columns[lhs]), 3), np.int64)
-        block[:, 1] = self._relations_of(columns[rel[0]] if rel else None, is_training, place)
-        ends = Graph(dict.fromkeys(self._types, 0), self._relations).types_of_ends()
-        for side, name in enumerate((lhs, rhs)):
-            rows = _whole_numbers(columns[name], name, place)
-            types = ends[block[:, 1], side]
-            if (is_stray := (rows < 0) | (rows >= self._limits[types])).any():
-                kind = self._types[types[is_stray][0]]
-                size = self._declared.entities[kind]
-                span = f"has rows 0 to {size - 1:,}" if size else f"has no such row. {_TEXT_HINT}"
-                raise place.error(is_stray, f"'{name}' is {rows[is_stray][0]}, but {kind} {span}")
-            block[:, 2 * side] = rows
-            np.maximum.at(self._largest, types, block[:, 2 * side])
-        return block
-
-    def _relations_of(self, column: Any, is_training: bool, place: "_Place") -> Any:
-        if column is None:
-            if (only := self._relation(None, is_training)) is None:
-                raise place.error(_FIRST, self._unknown(None))
-            return only
-        column = _decoded(column)
-        if _is_number(column.type):
-            values, places = np.unique(_whole_numbers(column, "rel", place), return_inverse=True)
-            names = values.tolist()
-        else:
-            if not str(column.type).endswith(("string", "binary", "string_view", "bool")):
-                raise place.error(_FIRST, f"'rel' is {column.type}, not a name or a number")
-            # Hive and Impala keep text as bytes.
-            coded = (
-                column.cast("string") if "binary" in str(column.type) else column
-            ).dictionary_encode()
-            names = coded.dictionary.to_pylist()
-            places = coded.indices.to_numpy()
-        found = [self._relation_of(name, is_training) for name in names]
-        numbers = np.array([-1 if number is None else number for number in found])[places]
-        if (is_unknown := numbers < 0).any():
-            raise place.error(is_unknown, self._unknown(names[places[is_unknown][0]]))
-        return numbers
-
-    def _relation_of(self, value: Any, is_training: bool) -> int | None:
-        """A number is a place in the settings' list, if there is one."""
-        if isinstance(value, str):
-            return self._relation(value.strip(), is_training) if value.strip() else None
-        if self._declared.relations is not None:
-            return int(value) if 0 <= value < len(self._relations) else None
-        return self._relation(str(int(value)), is_training) if value >= 0 else None
-
-    def graph(self, edges: int) -> Graph:
+    def graph(self, training_edges: int) -> Graph:
+        """Returns the graph. Numbers that seem too large to be rows are refused."""
+        max_plausible_row = max(_MAX_ROWS_PER_EDGE * training_edges, 2**20)
         sizes = {}
-        for (name, rows), largest in zip(
-            self._declared.entities.items(), self._largest.tolist(), strict=True
-        ):
-            if rows is None and largest > max(_MOST_ROWS_FOR_AN_EDGE * edges, 2**20):
+        for name, largest in zip(self._type_names, self._largest_rows.tolist(), strict=True):
+            declared_rows = self._declared.entities[name]
+            if declared_rows is None and largest > max_plausible_row:
                 raise oarlock.InputError(
-                    f"The ids of {name} reach {largest:,} in {edges:,} edges. {_TEXT_HINT}. "
-                    "If they are, give the table's size, as in "
+                    f"The ids of {name} reach {largest:,} in {training_edges:,} edges. "
+                    f"{_TEXT_IDS_HINT}. If they are, give the table's size, as in "
                     f"data.train.entities={{{name}: {largest + 1}}}."
                 )
-            sizes[name] = rows or largest + 1
+            sizes[name] = declared_rows or largest + 1
         return Graph(sizes, self._relations)
 
+    def _convert(
+        self, columns: dict[str, _ArrowArray], is_training: bool, location: _BatchLocation
+    ) -> EdgeArray:
+        """Checks a batch's columns, which are the source, any relation, and the target."""
+        for name, column in columns.items():
+            is_null = column.is_null(nan_is_null=True)
+            if is_null.true_count:
+                raise location.error(f"'{name}' is null", is_null.to_numpy(zero_copy_only=False))
+        lhs_name, *rel_names, rhs_name = columns
+        rel_column = columns[rel_names[0]] if rel_names else None
+        edges = np.empty((len(columns[lhs_name]), 3), np.int64)
+        edges[:, 1] = self._convert_relations(rel_column, is_training, location)
+        end_types = Graph(dict.fromkeys(self._type_names, 0), self._relations).end_types()
+        for side, name in enumerate((lhs_name, rhs_name)):
+            rows = _whole_numbers(columns[name], name, location)
+            types = end_types[edges[:, 1], side]
+            is_outside = (rows < 0) | (rows >= self._row_limits[types])
+            if is_outside.any():
+                type_name = self._type_names[types[is_outside][0]]
+                size = self._declared.entities[type_name]
+                if size:
+                    problem = f"{type_name} has rows 0 to {size - 1:,}"
+                else:
+                    problem = f"{type_name} has no such row. {_TEXT_IDS_HINT}"
+                cause = f"'{name}' is {rows[is_outside][0]}, but {problem}"
+                raise location.error(cause, is_outside)
+            edges[:, 2 * side] = rows
+            np.maximum.at(self._largest_rows, types, edges[:, 2 * side])
+        return edges
 
-class _Place:
-    def __init__(self, path: Path, first: int) -> None:
-        self._path = path
-        self._first = first
+    def _convert_relations(
+        self, column: _ArrowArray | None, is_training: bool, location: _BatchLocation
+    ) -> NDArray[np.int64] | int:
+        """Returns the index of each edge's relation, or without a column, of the only relation."""
+        if column is None:
+            only = self._relation_index(None, is_training)
+            if only is None:
+                raise location.error(self._unknown_relation_message(None))
+            return only
+        # Each distinct value is looked up once. `codes` says which of them each edge has.
+        column = _decode_dictionary(column)
+        if _is_numeric(column.type):
+            numbers = _whole_numbers(column, "rel", location)
+            distinct, codes = np.unique(numbers, return_inverse=True)
+            values = distinct.tolist()
+        else:
+            if not str(column.type).endswith(("string", "binary", "string_view", "bool")):
+                raise location.error(f"'rel' is {column.type}, not a name or a number")
+            if "binary" in str(column.type):  # Hive and Impala store text as bytes.
+                column = column.cast("string")
+            encoded = column.dictionary_encode()
+            values = encoded.dictionary.to_pylist()
+            codes = encoded.indices.to_numpy()
+        found = [self._relation_for_value(value, is_training) for value in values]
+        indices = np.array([-1 if index is None else index for index in found])[codes]
+        is_unknown = indices < 0
+        if is_unknown.any():
+            first_unknown = values[codes[is_unknown][0]]
+            raise location.error(self._unknown_relation_message(first_unknown), is_unknown)
+        return indices
 
-    def error(self, is_wrong: NDArray[np.bool_], cause: str) -> oarlock.InputError:
-        return oarlock.InputError(f"{self._path}, row {self._first + is_wrong.argmax()}: {cause}.")
+    def _relation_for_value(self, value: str | float, is_training: bool) -> int | None:
+        """Returns the index of the relation that a cell stands for, or None if it is unknown.
+
+        A number is an index into the settings' relations. If they list none, it is just a name.
+        """
+        if isinstance(value, str):
+            name = value.strip()
+            return self._relation_index(name, is_training) if name else None
+        if self._declared.relations is not None:
+            return int(value) if 0 <= value < len(self._relations) else None
+        return self._relation_index(str(int(value)), is_training) if value >= 0 else None
 
 
-def _pyarrow(path: Path) -> Any:
+def _has_row_numbers(path: Path, options: EdgeFileOptions) -> bool:
+    """Returns whether a file is Parquet whose sources and targets are numbers."""
+    if format_of(path) != "parquet":
+        return False
+    pyarrow = _import_pyarrow(path)
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            names = _edge_column_names(file, options, path)
+            ends = names[0], names[-1]
+            return all(_is_numeric(file.schema_arrow.field(name).type) for name in ends)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise unreadable_file_error(path, "Parquet", error) from None
+
+
+def _import_pyarrow(path: Path) -> ModuleType:
+    """Returns `pyarrow`, with `pyarrow.parquet` imported too."""
     import_extra("pyarrow.parquet", "parquet", f"Reading {path.name}")
     return import_extra("pyarrow", "parquet", f"Reading {path.name}")
 
 
-def _partition(path: Path) -> int | str | None:
-    """The relation, where it is a folder such as `rel=2`, as pandas and Spark write them."""
-    for name, _, value in (folder.partition("=") for folder in reversed(path.parent.parts)):
-        if name.casefold() in RELATIONS and value:
+def _partition_relation(path: Path) -> int | str | None:
+    """Returns the relation that a folder such as `rel=2` gives, as pandas and Spark write them."""
+    for folder in reversed(path.parent.parts):
+        name, _, value = folder.partition("=")
+        if name.casefold() in RELATION_NAMES and value:
             return int(value) if value.isdecimal() else unquote(value)
     return None
 
 
-def _columns(file: Any, layout: EdgeFileOptions, path: Path) -> list[str]:
+def _edge_column_names(file: _ParquetFile, options: EdgeFileOptions, path: Path) -> list[str]:
+    """Returns the names of the file's columns for the source, any relation, and the target."""
     names = file.schema_arrow.names
 
-    def values_at(place: int) -> set[str]:
-        batch = next(file.iter_batches(SAMPLE, columns=[names[place]]), None)
-        if batch is None or _partition(path) is not None:
+    def sample_values(index: int) -> set[str]:
+        batch = next(file.iter_batches(SAMPLE_ROWS, columns=[names[index]]), None)
+        if batch is None or _partition_relation(path) is not None:
             return set()
         return set(map(str, batch.column(0).to_pylist())) - {"None", ""}
 
-    return [names[place] for place in edge_places(names, layout, values_at, str(path))]
+    return [names[index] for index in find_edge_columns(names, options, sample_values, str(path))]
 
 
-def _decoded(column: Any) -> Any:
+def _decode_dictionary(column: _ArrowArray) -> _ArrowArray:
+    """Returns the plain values of a column, which may be dictionary-encoded."""
     return column.dictionary_decode() if hasattr(column, "dictionary_decode") else column
 
 
-def _is_number(arrow_type: Any) -> bool:
-    is_coded = hasattr(arrow_type, "index_type")
-    name = str(arrow_type.value_type if is_coded else arrow_type)
+def _is_numeric(arrow_type: _ArrowType) -> bool:
+    is_dictionary = hasattr(arrow_type, "index_type")
+    name = str(arrow_type.value_type if is_dictionary else arrow_type)
     return name.startswith(("int", "uint", "float", "double"))
 
 
-def _whole_numbers(column: Any, name: str, place: _Place) -> NDArray[Any]:
-    """pandas keeps a column of integers as floats, once it has had a gap."""
-    if not _is_number(column.type):
-        cause = f"'{name}' is {column.type}, where the first file has row numbers"
-        raise place.error(_FIRST, cause)
-    values = _decoded(column).to_numpy()
-    if (
-        values.dtype.kind == "f"
-        and (is_split := np.isinf(values) | (values != np.floor(values))).any()
-    ):
-        raise place.error(is_split, f"'{name}' is {values[is_split][0]}, which is no row number")
+def _whole_numbers(column: _ArrowArray, name: str, location: _BatchLocation) -> NDArray[Any]:
+    """Returns a column that must hold whole numbers, in its own dtype.
+
+    Floats are accepted, because pandas turns integers into floats once a value has been missing.
+    """
+    if not _is_numeric(column.type):
+        raise location.error(f"'{name}' is {column.type}, where the first file has row numbers")
+    values = _decode_dictionary(column).to_numpy()
+    if values.dtype.kind == "f":
+        is_not_whole = np.isinf(values) | (values != np.floor(values))
+        if is_not_whole.any():
+            cause = f"'{name}' is {values[is_not_whole][0]}, which is no row number"
+            raise location.error(cause, is_not_whole)
     return values
-
-
-def has_row_numbers(path: Path, layout: EdgeFileOptions) -> bool:
-    if format_of(path) != "parquet":
-        return False
-    pyarrow = _pyarrow(path)
-    try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            names = _columns(file, layout, path)
-            return all(_is_number(file.schema_arrow.field(names[n]).type) for n in (0, -1))
-    except (pyarrow.ArrowException, OSError) as error:
-        raise unreadable_file_error(path, "Parquet", error) from None
