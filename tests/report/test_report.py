@@ -25,7 +25,7 @@ from torch.optim import lr_scheduler
 import oarlock
 from oarlock import plot_runs, plot_schedule
 from oarlock.cli import main
-from oarlock.report import runs as reading
+from oarlock.report import runs
 from oarlock.report.charts import downsample
 from oarlock.report.formatting import format_duration, hide_secrets
 from oarlock.report.provenance import compare_settings
@@ -149,12 +149,12 @@ def test_many_metrics_events_and_samples_stay_under_ten_megabytes():
 
 
 def test_a_live_run_is_read_whatever_byte_it_has_reached(monkeypatch):
-    monkeypatch.setattr(reading, "_BYTES_PER_READ", 30)
+    monkeypatch.setattr(runs, "_BYTES_PER_READ", 30)
     whole = (write_run("run", losses(30.5, 20.5, 10.5)) / "metrics.jsonl").read_bytes()
     for length in range(len(whole) + 1):
         Path("cut").write_bytes(whole[:length])
         notes = []
-        read = reading.read_records(Path("cut"), notes)
+        read = runs.read_records(Path("cut"), notes)
         values = read["train"]["loss"].values.tolist() if read else []
         assert (values, notes) == ([30.5, 20.5, 10.5][: whole[:length].count(b"}")], [])
 

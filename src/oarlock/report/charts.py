@@ -1,77 +1,33 @@
-"""Cuts a long curve down to what a page can hold, and loses no spike and no NaN.
+"""Turns the runs' metrics into charts, within a limit on the size of the page.
 
-Arranges curves in charts, and charts in groups, within the page's size.
+A long curve is downsampled. Its records are cut into buckets of equal length, and only the lowest
+and the highest of each bucket are drawn, so that no spike is lost. Values that are not finite are
+counted and marked. All curves share one budget of buckets.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import NamedTuple, NotRequired, TypedDict, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-from oarlock.report.runs import Numbers, Series
+from oarlock.report.runs import FloatArray, Series
 
-
-def downsample(series: Series, stretches: int) -> dict[str, Any]:
-    """A curve as the page takes it.
-
-    `x` and `y` are real records: the first, the last, and the lowest and highest of each stretch.
-    `y` is null where a whole stretch is not finite. `bad` has, for each stretch with such values,
-    the first one's step and their count. `means` are those of the stretches, to smooth from.
-    """
-    steps = series.steps
-    values = series.values
-    size = 1 if len(steps) <= 2 * stretches else -(-len(steps) // stretches)
-    starts = np.arange(0, len(steps), size)
-
-    def in_rows(array: Any, padding: Any) -> Any:
-        return np.pad(array, (0, -len(array) % size), constant_values=padding).reshape(-1, size)
-
-    is_bad = np.isnan(values)
-    lowest = starts + in_rows(np.where(is_bad, np.inf, values), np.inf).argmin(1)
-    highest = starts + in_rows(np.where(is_bad, -np.inf, values), -np.inf).argmax(1)
-    ends = np.flatnonzero(~is_bad)
-    kept = np.unique(np.concatenate([lowest, highest, ends[:1], ends[-1:]]))
-    bad = in_rows(is_bad, False)
-    has_bad = bad.any(1)
-    curve: dict[str, Any] = {
-        "x": _whole(steps[kept]),
-        "y": rounded(values[kept]),
-        "bad": {"x": _whole(steps[starts + bad.argmax(1)][has_bad])},
-    }
-    curve["bad"]["count"] = _whole(bad.sum(1)[has_bad])
-    if size > 1:
-        counts = in_rows(~is_bad, False).sum(1, keepdims=True)
-
-        def means(array: Numbers) -> Numbers:
-            # Divided first, so that huge values do not overflow.
-            shares = in_rows(np.where(is_bad, 0, array), 0) / np.maximum(counts, 1)
-            return shares.sum(1)[counts[:, 0] > 0]
-
-        curve["means"] = {"x": _whole(means(steps).round()), "y": rounded(means(values))}
-        curve["stretch"] = size
-    return curve
-
-
-def rounded(values: Numbers) -> list[float | None]:
-    return [float(f"{value:.6g}") if value == value else None for value in values.tolist()]
-
-
-def _whole(values: Any) -> list[int]:
-    return values.astype(np.int64).tolist()
-
-
-Splits = Mapping[str, Mapping[str, Series]]
+RunMetrics = Mapping[str, Mapping[str, Series]]
+"""A run's metrics, by split and then by name."""
+_Scalar = TypeVar("_Scalar", bound=np.generic)
 
 _GROUPS = ("Loss", "Metrics", "Optimization", "Speed and memory", "Weights", "Gradients")
-# A stretch of a curve takes about 25 bytes of the page.
-_STRETCHES_IN_ALL = 100_000
-_FEWEST_STRETCHES = 12
-_MOST_STRETCHES = 1000
-_MOST_CHARTS = 2000
-_LEADING = ("loss", "grad_norm")  # These get four times as many.
-_UNSMOOTHED = ("loss_scale", "peak_memory", "seconds/save", "seconds/evaluate")
+_TOTAL_BUCKETS = 100_000  # A bucket takes about 25 bytes of the page.
+_MIN_BUCKETS = 12
+_MAX_BUCKETS = 1000
+_MAX_CHARTS = 2000
+_DETAILED_METRICS = ("loss", "grad_norm")  # These get four times as many buckets as the others.
+_UNSMOOTHED_METRICS = ("loss_scale", "peak_memory", "seconds/save", "seconds/evaluate")
+_UNITS = {"peak_memory": "bytes", "peak_flops_share": "share"}
+# Within a group, these metrics come first, and in this order.
 _TITLES = {
     "loss": "Loss",
     "lr": "Learning rate",
@@ -84,70 +40,237 @@ _TITLES = {
 }
 
 
-def arrange(runs: Sequence[Splits], notes: list[str]) -> list[dict[str, Any]]:
-    """One chart for each name, with a curve for each run and split that has it."""
-    curves: dict[str, list[tuple[int, str, Series]]] = defaultdict(list)
+class Points(TypedDict):
+    """Steps, and the value at each. None stands for a value that is not finite."""
+
+    x: list[int]
+    y: list[float | None]
+
+
+class NonFiniteCounts(TypedDict):
+    """For each bucket with values that are not finite, the step of the first, and their number."""
+
+    x: list[int]
+    count: list[int]
+
+
+class Downsampled(Points):
+    """A series as the page draws it.
+
+    `x` and `y` are real records: the first, the last, and the lowest and highest of each bucket.
+    `y` is None where a whole bucket is not finite.
+
+    Attributes:
+        bad: The values that are not finite.
+        means: The mean of each bucket, from which the page smooths the curve.
+        stretch: The number of records in a bucket. It and `means` are absent if that is 1.
+    """
+
+    bad: NonFiniteCounts
+    means: NotRequired[Points]
+    stretch: NotRequired[int]
+
+
+class Curve(Downsampled):
+    """A downsampled series, with the index of its run and the name of its split."""
+
+    run: int
+    split: str
+
+
+class Chart(TypedDict):
+    """The chart of one metric.
+
+    Attributes:
+        group: The section of the page that the chart is in.
+        unit: `bytes`, `share`, or None for plain numbers.
+        smooth: Whether the smoothing slider applies.
+        fromZero: Whether the y axis starts at zero.
+        checkpoints: Whether checkpoints are marked.
+        log: Whether the y axis is logarithmic at first.
+    """
+
+    name: str
+    title: str
+    group: str
+    unit: str | None
+    smooth: bool
+    fromZero: bool
+    checkpoints: bool
+    log: bool
+    curves: list[Curve]
+
+
+class _RunSeries(NamedTuple):
+    run: int
+    split: str
+    series: Series
+
+
+def build_charts(runs: Sequence[RunMetrics], notes: list[str]) -> list[Chart]:
+    """Returns a chart for each metric, with a curve for each run and split that recorded it.
+
+    The charts are in the order of the page. If the last ones do not fit, `notes` says so.
+    """
+    by_name: dict[str, list[_RunSeries]] = defaultdict(list)
     for run, splits in enumerate(runs):
-        for split, columns in splits.items():
-            for name, series in columns.items():
-                curves[name].append((run, split, series))
-    names = sorted(
-        (name for name in curves if not _says_nothing_new(name, runs)),
-        key=lambda name: (_GROUPS.index(_group(name)), [*_TITLES, name].index(name)),
-    )
-    shares = np.cumsum([len(curves[name]) * _weight(name) for name in names])
-    fitting = int((shares * _FEWEST_STRETCHES <= _STRETCHES_IN_ALL).sum())
-    fitting = min(max(fitting, 1), _MOST_CHARTS)
-    if fitting < len(names):
-        left_out = names[fitting:]
+        for split, metrics in splits.items():
+            for name, series in metrics.items():
+                by_name[name].append(_RunSeries(run, split, series))
+    names = sorted((name for name in by_name if not _is_redundant(name, runs)), key=_sort_key)
+
+    cumulative_weights = np.cumsum([len(by_name[name]) * _weight(name) for name in names])
+    chart_count = int((cumulative_weights * _MIN_BUCKETS <= _TOTAL_BUCKETS).sum())
+    chart_count = min(max(chart_count, 1), _MAX_CHARTS)
+    left_out = names[chart_count:]
+    if left_out:
         notes.append(f"There is no room for {len(left_out):,} charts, from {left_out[0]} on.")
-    names = names[:fitting]
-    stretches = _stretches([(_weight(n), len(s.steps)) for n in names for *_, s in curves[n]])
-    return [_chart(name, curves[name], stretches * _weight(name)) for name in names]
+    names = names[:chart_count]
+
+    sizes = [(_weight(name), len(one.series.steps)) for name in names for one in by_name[name]]
+    buckets = _buckets_that_fit(sizes)
+    return [_build_chart(name, by_name[name], buckets * _weight(name)) for name in names]
 
 
-def _says_nothing_new(name: str, runs: Sequence[Splits]) -> bool:
-    """A group's rate that is `lr`, a count whose speed is drawn, or a peak that is not known."""
-    trains = [splits.get("train", {}) for splits in runs]
+def downsample(series: Series, buckets: int) -> Downsampled:
+    """Reduces a series to at most about two points a bucket. A short series is kept whole."""
+    steps = series.steps
+    values = series.values
+    bucket_size = 1 if len(steps) <= 2 * buckets else math.ceil(len(steps) / buckets)
+    starts = np.arange(0, len(steps), bucket_size)
+
+    def by_bucket(array: NDArray[_Scalar], padding: float) -> NDArray[_Scalar]:
+        """Returns the array with a row for each bucket, the last one filled up with `padding`."""
+        padded = np.pad(array, (0, -len(array) % bucket_size), constant_values=padding)
+        return padded.reshape(-1, bucket_size)
+
+    is_nan = np.isnan(values)
+    lowest = starts + by_bucket(np.where(is_nan, np.inf, values), np.inf).argmin(1)
+    highest = starts + by_bucket(np.where(is_nan, -np.inf, values), -np.inf).argmax(1)
+    finite = np.flatnonzero(~is_nan)
+    kept = np.unique(np.concatenate([lowest, highest, finite[:1], finite[-1:]]))
+    nans = by_bucket(is_nan, False)
+    has_nan = nans.any(1)
+    curve: Downsampled = {
+        "x": _to_ints(steps[kept]),
+        "y": to_json_floats(values[kept]),
+        "bad": {
+            "x": _to_ints(steps[starts + nans.argmax(1)][has_nan]),
+            "count": _to_ints(nans.sum(1)[has_nan]),
+        },
+    }
+    if bucket_size == 1:
+        return curve
+
+    finite_counts = by_bucket(~is_nan, False).sum(1, keepdims=True)
+
+    def bucket_means(array: FloatArray) -> FloatArray:
+        # Dividing before summing keeps huge values from overflowing.
+        shares = by_bucket(np.where(is_nan, 0, array), 0) / np.maximum(finite_counts, 1)
+        return shares.sum(1)[finite_counts[:, 0] > 0]
+
+    curve["means"] = {
+        "x": _to_ints(bucket_means(steps).round()),
+        "y": to_json_floats(bucket_means(values)),
+    }
+    curve["stretch"] = bucket_size
+    return curve
+
+
+def to_json_floats(values: FloatArray) -> list[float | None]:
+    """Returns the values rounded to six significant digits, and None for each NaN."""
+    return [None if math.isnan(value) else float(f"{value:.6g}") for value in values.tolist()]
+
+
+def _to_ints(values: FloatArray) -> list[int]:
+    return values.astype(np.int64).tolist()
+
+
+def _build_chart(name: str, all_series: list[_RunSeries], buckets: int) -> Chart:
+    curves: list[Curve] = []
+    for run, split, series in all_series:
+        if name.startswith("seconds/"):
+            # Show the seconds of one step, so that runs that log at different periods compare.
+            steps_per_record = np.maximum(np.diff(series.steps, prepend=0), 1)
+            series = Series(series.steps, series.values / steps_per_record)
+        curves.append({"run": run, "split": split, **downsample(series, buckets)})
+    values = [y for curve in curves for y in curve["y"] if y is not None]
+    lowest = min(values, default=0)
+    highest = max(values, default=math.inf)
+    return {
+        "name": name,
+        "title": _title(name),
+        "group": _group(name),
+        "unit": _UNITS.get(name),
+        "smooth": not _is_learning_rate(name) and name not in _UNSMOOTHED_METRICS,
+        "fromZero": _is_learning_rate(name) or _group(name) == "Speed and memory",
+        "checkpoints": name in ("loss", "seconds/save"),
+        # On a linear scale, one spike would flatten the rest of the curve.
+        "log": name in (*_DETAILED_METRICS, "loss_scale") and 0 < 50 * lowest < highest,
+        "curves": curves,
+    }
+
+
+def _is_redundant(name: str, runs: Sequence[RunMetrics]) -> bool:
+    """Returns whether a metric's chart would tell the reader nothing.
+
+    That holds for a peak that was never measured, for a parameter group's learning rate that always
+    equals `lr`, and for a count of samples or tokens whose speed has a chart.
+    """
+    training = [splits.get("train", {}) for splits in runs]
+    with_metric = [metrics for metrics in training if name in metrics]
     if name in ("peak_memory", "peak_flops_share"):
-        return all(np.isnan(train[name].values).all() for train in trains if name in train)
+        return all(np.isnan(metrics[name].values).all() for metrics in with_metric)
     if name.startswith("lr/"):
         return all(
-            "lr" in train and np.array_equal(train[name].values, train["lr"].values)
-            for train in trains
-            if name in train
+            "lr" in metrics and np.array_equal(metrics[name].values, metrics["lr"].values)
+            for metrics in with_metric
         )
-    return name in ("samples", "tokens") and any(f"{name}_per_second" in one for one in trains)
+    if name in ("samples", "tokens"):
+        return any(f"{name}_per_second" in metrics for metrics in training)
+    return False
+
+
+def _buckets_that_fit(sizes: list[tuple[int, int]]) -> int:
+    """Returns how many buckets a curve of weight 1 may have, given each curve's weight and length.
+
+    A short curve needs fewer than its share, which leaves more for the others.
+    """
+    buckets = _MAX_BUCKETS
+    while buckets > 1:
+        total = sum(min(weight * buckets, length / 2) for weight, length in sizes)
+        if total <= _TOTAL_BUCKETS:
+            break
+        buckets = int(buckets * 0.9)
+    return buckets
 
 
 def _weight(name: str) -> int:
-    return 4 if name in _LEADING else 1
+    """Returns how many shares of the buckets each curve of a metric gets."""
+    return 4 if name in _DETAILED_METRICS else 1
 
 
-def _stretches(curves: list[tuple[int, int]]) -> int:
-    """The most that fit, given each curve's weight and length. Short curves leave more room."""
-    stretches = _MOST_STRETCHES
-    while stretches > 1 and (
-        sum(min(weight * stretches, length / 2) for weight, length in curves) > _STRETCHES_IN_ALL
-    ):
-        stretches = int(stretches * 0.9)
-    return stretches
+def _sort_key(name: str) -> tuple[int, int]:
+    """Orders charts by group, and within a group puts the metrics of `_TITLES` first."""
+    return _GROUPS.index(_group(name)), [*_TITLES, name].index(name)
 
 
-def _is_rate(name: str) -> bool:
+def _is_learning_rate(name: str) -> bool:
     return name == "lr" or name.startswith("lr/")
 
 
 def _group(name: str) -> str:
     if name == "loss":
         return "Loss"
-    if name in ("grad_norm", "loss_scale") or _is_rate(name):
+    if name in ("grad_norm", "loss_scale") or _is_learning_rate(name):
         return "Optimization"
     if name.endswith("_per_second") or name.startswith(("seconds/", "peak_")):
         return "Speed and memory"
-    return (
-        name.partition("/")[0].title() if name.startswith(("weights/", "gradients/")) else "Metrics"
-    )
+    if name.startswith("weights/"):
+        return "Weights"
+    if name.startswith("gradients/"):
+        return "Gradients"
+    return "Metrics"
 
 
 def _title(name: str) -> str:
@@ -156,28 +279,3 @@ def _title(name: str) -> str:
     if name.startswith("seconds/"):
         return f"Seconds a step: {name.removeprefix('seconds/')}"
     return _TITLES.get(name, name)
-
-
-def _chart(name: str, curves: list[tuple[int, str, Series]], stretches: int) -> dict[str, Any]:
-    if name.startswith("seconds/"):  # So that runs that log at different periods compare.
-        curves = [
-            (run, split, Series(s.steps, s.values / np.maximum(np.diff(s.steps, prepend=0), 1)))
-            for run, split, s in curves
-        ]
-    drawn = [{"run": run, "split": split, **downsample(s, stretches)} for run, split, s in curves]
-    values = [y for curve in drawn for y in curve["y"] if y is not None]
-    is_noisy = not _is_rate(name) and name not in _UNSMOOTHED
-    lowest = min(values, default=0)
-    highest = max(values, default=math.inf)
-    return {
-        "name": name,
-        "title": _title(name),
-        "group": _group(name),
-        "unit": {"peak_memory": "bytes", "peak_flops_share": "share"}.get(name),
-        "smooth": is_noisy,
-        "fromZero": _is_rate(name) or _group(name) == "Speed and memory",
-        "checkpoints": name in ("loss", "seconds/save"),
-        # On a linear scale, one spike would flatten the rest.
-        "log": name in (*_LEADING, "loss_scale") and 0 < 50 * lowest < highest,
-        "curves": drawn,
-    }

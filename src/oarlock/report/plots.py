@@ -1,95 +1,151 @@
-"""The report on runs.
-
-The report's plot of the learning rate, for schedules that have not run.
-"""
+"""The public functions that make a page: `plot_runs` and `plot_schedule`."""
 
 import math
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
 from oarlock.errors import InputError
 from oarlock.optim.schedule import Schedule
-from oarlock.report import charts, events, outputs, summary
-from oarlock.report.charts import rounded
-from oarlock.report.page import Page, colour, render
-from oarlock.report.provenance import compare_settings, read_origins
+from oarlock.report import summary
+from oarlock.report.charts import Points, build_charts, to_json_floats
+from oarlock.report.events import (
+    MARKER_TITLES,
+    EventRow,
+    Marker,
+    chart_markers,
+    count_incidents,
+    parse_events,
+    table_rows,
+)
+from oarlock.report.outputs import gather_outputs
+from oarlock.report.page import Page, render, run_colour
+from oarlock.report.provenance import StartOrigin, compare_settings, read_origins
 from oarlock.report.runs import RecordedRun, Series, find_runs
 from oarlock.settings import TypeBlock
 
+# With more runs than this, each gets only a share of the usual markers, events and texts.
+_RUNS_AT_FULL_DETAIL = 8
 _CLOCK_POINTS = 400
-_FEW_RUNS = 8  # With more, each gets a smaller share of the marks and the listed events.
+# The schedule of a longer run is evaluated at only this many steps. That saves time for phases,
+# which are a function of the step. A PyTorch scheduler still has to be taken through every step.
+_MAX_SCHEDULE_POINTS = 200_000
+
+
+class _RunLabel(TypedDict):
+    """A run's index on the page, its name, and its colour."""
+
+    number: int
+    name: str
+    colour: str
+
+
+class _RunChartData(_RunLabel):
+    """What the charts need of a run. `clock` maps steps to seconds, for the time axis."""
+
+    marks: list[Marker]
+    clock: Points | None
+
+
+class _RunTableData(_RunLabel):
+    """What the tables of `assets/runs.html` need of a run."""
+
+    state: str
+    why: str
+    figures: dict[str, tuple[str, str]]
+    tally: list[str]
+    events: list[EventRow]
+    spent: dict[str, float]
+    elapsed: float | None
+    origins: list[StartOrigin]
 
 
 def plot_runs(*folders: str | os.PathLike[str]) -> Page:
-    """The page that `oarlock report` writes."""
+    """Returns the page that `oarlock report` writes.
+
+    Each of `folders` is a run folder, finished or not, or a folder of run folders.
+    """
     runs = [RecordedRun(name, path) for name, path in find_runs(folders).items()]
     notes: list[str] = []
-    share = min(1, _FEW_RUNS / len(runs))
-    drawn: dict[str, Any] = {"charts": charts.arrange([run.splits for run in runs], notes)}
-    samples = outputs.gather(runs, notes)
-    drawn["runs"], facts = zip(*(_describe(r, n, share) for n, r in enumerate(runs)), strict=True)
+    charts = build_charts([run.splits for run in runs], notes)
+    outputs = gather_outputs(runs, notes)
+    share = min(1, _RUNS_AT_FULL_DETAIL / len(runs))
+    described = [_describe_run(run, index, share) for index, run in enumerate(runs)]
+    chart_data = [for_charts for for_charts, _ in described]
+    table_data = [for_tables for _, for_tables in described]
     notes += [f"{run.name}: {note}" for run in runs for note in run.notes]
-    marked = {mark["kind"] for run in drawn["runs"] for mark in run["marks"]}
+    marked_kinds = {marker["kind"] for run in chart_data for marker in run["marks"]}
     html = render(
         "runs.html",
-        drawn,
+        {"charts": charts, "runs": chart_data},
         title=runs[0].name if len(runs) == 1 else f"{len(runs)} runs compared",
         made=time.time(),
-        facts=facts,
+        facts=table_data,
         settings=compare_settings([run.settings for run in runs]),
         validation=summary.last_validation(runs),
-        samples=samples,
-        marks={kind: title for kind, title in events.MARKS.items() if kind in marked},
-        phases=summary.PHASES,
+        samples=outputs,
+        marks={kind: title for kind, title in MARKER_TITLES.items() if kind in marked_kinds},
+        phases=summary.PHASE_TITLES,
         notes=notes,
     )
-    return Page(html, 900, notes)
+    return Page(html, height=900, notes=notes)
 
 
-def _describe(run: RecordedRun, number: int, share: float) -> tuple[dict[str, Any], dict[str, Any]]:
-    """What the charts need of it, and what the tables do."""
-    happened = list(events.happenings(run.events))
-    label = {"number": number, "name": run.name, "colour": colour(number)}
-    state = summary.state(run, happened)
-    drawn = {"marks": events.marks(happened, share), "clock": _clock(run, share)}
-    facts = {
-        "figures": summary.figures(run),
-        "tally": events.tally(happened),
-        "events": events.rows(happened, share),
-        "spent": summary.time_spent(run),
-        "elapsed": summary.time_elapsed(run, happened, state["state"] != "unfinished"),
+def _describe_run(
+    run: RecordedRun, index: int, share: float
+) -> tuple[_RunChartData, _RunTableData]:
+    events = list(parse_events(run.events))
+    status = summary.run_status(run, events)
+    label = _label(index, run.name)
+    for_charts: _RunChartData = {
+        **label,
+        "marks": chart_markers(events, share),
+        "clock": _clock_points(run, share),
+    }
+    for_tables: _RunTableData = {
+        **label,
+        "state": status.state,
+        "why": status.why,
+        "figures": summary.headline_figures(run),
+        "tally": count_incidents(events),
+        "events": table_rows(events, share),
+        "spent": summary.seconds_by_phase(run),
+        "elapsed": summary.wall_clock_seconds(run, events, is_over=status.state != "unfinished"),
         "origins": read_origins(run, share),
     }
-    return label | drawn, label | state | facts
+    return for_charts, for_tables
 
 
-def _clock(run: RecordedRun, share: float) -> dict[str, Any] | None:
-    clock = run.clock()
+def _label(index: int, name: str) -> _RunLabel:
+    return {"number": index, "name": name, "colour": run_colour(index)}
+
+
+def _clock_points(run: RecordedRun, share: float) -> Points | None:
+    """Returns the run's time at evenly spaced records, or None if it has no plausible times."""
+    clock = run.cumulative_seconds()
     if clock is None or not 0 < clock.values[-1] < 1e11:
         return None
-    points = max(2, int(_CLOCK_POINTS * share))
-    kept = np.unique(np.linspace(0, len(clock.steps) - 1, points).round().astype(int))
-    return {"x": clock.steps[kept].tolist(), "y": rounded(clock.values[kept])}
-
-
-# Phases are a function of the step, so a longer run is sampled. A scheduler has to be stepped.
-_MOST_STEPS = 200_000
+    count = max(2, int(_CLOCK_POINTS * share))
+    kept = np.unique(np.linspace(0, len(clock.steps) - 1, count).round().astype(int))
+    return {"x": clock.steps[kept].tolist(), "y": to_json_floats(clock.values[kept])}
 
 
 def plot_schedule(
     *schedules: Any, steps: int, lr: float | None = None, names: Sequence[str] | None = None
 ) -> Page:
-    """A page that draws learning-rate schedules.
+    """Returns a page that draws learning-rate schedules.
 
-    The rate at each step of a run of this length, or without `lr` the multiplier.
-
-    A schedule is whatever the `schedule` setting takes: an `oarlock.Schedule`, a preset's name, a
-    `type` block, a list of phases, a PyTorch scheduler's class, or a function that makes one.
+    Args:
+        schedules: Each is whatever the `schedule` setting takes: an `oarlock.Schedule`, a preset's
+            name, a `type` block, a list of phases, a PyTorch scheduler's class, or a function that
+            makes a scheduler.
+        steps: The length of the run.
+        lr: The optimizer's learning rate. Without it, the page shows the schedule's multiplier.
+        names: A label for each schedule.
     """
     if not schedules:
         raise InputError("Give at least one schedule to plot.")
@@ -99,55 +155,61 @@ def plot_schedule(
         raise InputError(f"lr is {lr!r}, but it should be a number above 0.")
     if names is not None and (isinstance(names, str) or len(names) != len(schedules)):
         raise InputError(f"names should be a list of {len(schedules)}, one for each schedule.")
-    blocks = [_block(schedule) for schedule in schedules]
-    names = names or [
-        f"{number}. {block.name}" if len(blocks) > 1 else block.name
-        for number, block in enumerate(blocks, 1)
+    blocks = [_parse_schedule(schedule) for schedule in schedules]
+    if names is None:
+        names = [block.name for block in blocks]
+        if len(blocks) > 1:
+            names = [f"{number}. {name}" for number, name in enumerate(names, 1)]
+
+    # Each schedule is drawn as a run whose only metric is `lr`.
+    metrics = [{"train": {"lr": _learning_rates(block, int(steps), lr or 1.0)}} for block in blocks]
+    (chart,) = build_charts(metrics, notes=[])
+    if lr is None:
+        chart["title"] = "Learning-rate multiplier"
+    runs: list[_RunChartData] = [
+        {**_label(index, str(name)), "marks": [], "clock": None} for index, name in enumerate(names)
     ]
-    columns = [{"train": {"lr": _rates(block, int(steps), lr or 1.0)}} for block in blocks]
-    (chart,) = charts.arrange(columns, [])
-    chart["title"] = "Learning-rate multiplier" if lr is None else chart["title"]
-    runs = [
-        {"number": n, "name": str(name), "colour": colour(n), "marks": [], "clock": None}
-        for n, name in enumerate(names)
-    ]
-    drawn = {"charts": [chart], "runs": runs}
-    return Page(render("schedules.html", drawn, title=chart["title"], marks={}), 500)
+    chart_data = {"charts": [chart], "runs": runs}
+    return Page(render("schedules.html", chart_data, title=chart["title"], marks={}), height=500)
 
 
-def _block(schedule: Any) -> TypeBlock:
-    given = {"type": "phases", "phases": schedule} if isinstance(schedule, list) else schedule
+def _parse_schedule(schedule: Any) -> TypeBlock:
+    """Returns a schedule as the block that the `schedule` setting would hold."""
+    if isinstance(schedule, list):
+        schedule = {"type": "phases", "phases": schedule}
     try:
-        block = TypeBlock.parse(dict(given) if isinstance(given, Mapping) else given)
+        block = TypeBlock.parse(dict(schedule) if isinstance(schedule, Mapping) else schedule)
     except ValueError as error:
         raise InputError(f"schedule: {error}.") from None
     block.key = "schedule"
     return block
 
 
-def _rates(block: TypeBlock, steps: int, lr: float) -> Series:
-    rate: Callable[[int], float]
-    if isinstance(block.type, Schedule):  # These need no PyTorch.
+def _learning_rates(block: TypeBlock, steps: int, lr: float) -> Series:
+    """Returns the learning rates that a schedule gives over a run of this many steps."""
+    plotted = np.unique(np.linspace(1, steps, min(steps, _MAX_SCHEDULE_POINTS)).round())
+    if isinstance(block.type, Schedule):  # Oarlock's own schedules need no import of PyTorch.
         multiplier = block.type.over(steps)
-        rate = lambda step: lr * multiplier(step)  # noqa: E731
+        rates = [lr * multiplier(int(step)) for step in plotted]
     else:
-        rate = _engine_rates(block, steps, lr)
-    at = np.unique(np.linspace(1, steps, min(steps, _MOST_STEPS)).round())
-    return Series(at, np.array([rate(int(step)) for step in at], dtype=float))
+        rate_at = _build_scheduler(block, steps, lr)
+        rates = [rate_at(int(step)) for step in plotted]
+    return Series(plotted, np.array(rates, dtype=float))
 
 
-def _engine_rates(block: TypeBlock, steps: int, lr: float) -> Callable[[int], float]:
+def _build_scheduler(block: TypeBlock, steps: int, lr: float) -> Callable[[int], float]:
+    """Builds the scheduler that a run would use, and returns a function from step to rate."""
     from oarlock.optim.lr_scheduler import GroupScheduler, missing_length_arguments, takes_optimizer
 
     if takes_optimizer(block):
         block.check(1, missing_length_arguments(block))
     else:
         block.check()
-    # AdamW's, for schedulers that also cycle the momentum.
-    rates = GroupScheduler(block, {"lr": lr, "betas": (0.9, 0.999)}, steps)
-    if rates.needs_validation:
+    # Some schedulers also cycle the momentum, so the group needs betas. These are AdamW's.
+    scheduler = GroupScheduler(block, {"lr": lr, "betas": (0.9, 0.999)}, steps)
+    if scheduler.needs_validation:
         raise InputError(
             f"schedule: {block.name} follows the validation loss, so it has no curve before the "
             "run. `oarlock report` shows the rates that a run used."
         )
-    return lambda step: rates.options_at(step, {})["lr"]
+    return lambda step: scheduler.options_at(step, {})["lr"]

@@ -1,6 +1,10 @@
-"""Reads a run's records into columns, at millions of numbers a second, while they are written.
+"""Finds run folders, and reads their settings, metrics and events.
 
-Finds run folders, and reads what they hold now. It never writes in one, or locks it.
+A run may still be writing, so nothing here locks a folder or writes in it, and a half-written last
+line is expected. Damaged content is left out, with a note for the reader of the report.
+
+`metrics.jsonl` can be very long. It is parsed many lines at a time, straight into NumPy columns, at
+millions of numbers a second.
 """
 
 import contextlib
@@ -20,152 +24,84 @@ from pydantic_core import from_json
 
 from oarlock.errors import InputError
 from oarlock.io.files import explain_os_errors
-from oarlock.report.page import is_page
+from oarlock.report.page import is_report
 from oarlock.settings.reading.formats import read_settings_file
 from oarlock.tracking.metrics_file import MAX_LINE_BYTES
 from oarlock.tracking.run_folder import RunFolder
 
-Numbers = NDArray[np.float64]
+FloatArray = NDArray[np.float64]
+JsonObject = dict[str, Any]
+"""A line of `metrics.jsonl` or `events.jsonl`. It has a valid `step`, and any other keys."""
 
-# So few that their objects stay in the cache, and are gone before the garbage collector wakes.
+# This is small, so that the parsed objects stay in the CPU's cache, and are freed again before the
+# garbage collector runs.
 _BYTES_PER_READ = 1 << 16
-_MOST_PARTS = 64  # Of a metric that is a list or a mapping. A confusion matrix is no set of curves.
-_NUMBER_TYPES = {float, int, bool, type(None)}
+# A metric that is a list or a mapping gets a curve for each element, up to this many. A larger one,
+# such as a confusion matrix, is not meant as curves.
+_MAX_PARTS = 64
+_SCALAR_TYPES = {float, int, bool, type(None)}
+_CHECKPOINT_NAME = re.compile(r"step-(\d{8,15})")
+_PHASE_PREFIX = "seconds/"
 
 
 @dataclass(frozen=True)
 class Series:
-    """Steps rise. A value that was not finite is NaN."""
+    """The values of one metric, at increasing steps. A value that was not finite is NaN."""
 
-    steps: Numbers
-    values: Numbers
+    steps: FloatArray
+    values: FloatArray
 
     def finite(self) -> "Series":
-        kept = np.isfinite(self.values)
-        return Series(self.steps[kept], self.values[kept])
-
-
-def is_step(value: Any) -> bool:
-    return type(value) is int and 0 <= value < 2**53
-
-
-def read_lines(path: Path, notes: list[str]) -> Iterator[list[dict[str, Any]]]:
-    """The lines that are objects with a step, some at a time. A last line may be half written."""
-    damaged = 0
-    try:
-        with path.open("rb") as file:
-            while block := file.read(_BYTES_PER_READ) + file.readline(MAX_LINE_BYTES):
-                lines = block.removesuffix(b"\n").split(b"\n")
-                objects = _parsed(lines)
-                sound = [o for o in objects if type(o) is dict and is_step(o.get("step"))]
-                is_cut = not block.endswith(b"\n")
-                damaged += (
-                    len(objects)
-                    - len(sound)
-                    - (is_cut and objects[-1:] == [None] and len(block) < MAX_LINE_BYTES)
-                )
-                yield sound
-                if is_cut:  # If the rest has come by now, it is no line of its own.
-                    break
-    except FileNotFoundError:
-        pass
-    except OSError as error:
-        notes.append(f"{path.name} cannot be read: {error.strerror}.")
-    if damaged:
-        lines_are = "line is" if damaged == 1 else "lines are"
-        notes.append(f"In {path.name}, {damaged:,} {lines_are} damaged and left out.")
-
-
-def _parsed(lines: list[bytes]) -> list[Any]:
-    with contextlib.suppress(ValueError):
-        objects = from_json(b"[" + b",".join(lines) + b"]")
-        if len(objects) == len(lines):
-            return objects
-    return [_or_none(line) for line in lines if line.strip()]
-
-
-def _or_none(line: bytes) -> Any:
-    try:
-        return json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-
-
-def read_records(path: Path, notes: list[str]) -> dict[str, dict[str, Series]]:
-    """By split, then by name."""
-    read: dict[tuple[str, str], tuple[bytearray, bytearray]]
-    read = defaultdict(lambda: (bytearray(), bytearray()))
-    too_wide: set[str] = set()
-    for records in read_lines(path, notes):
-        alike = defaultdict(list)
-        for record in records:
-            alike[str(record.pop("split", "train")), *record].append(record.values())
-        for (split, *names), rows in alike.items():
-            columns = dict(zip(names, zip(*rows, strict=True), strict=True))
-            steps = np.array(columns.pop("step"), dtype=float)
-            for name, column in columns.items():
-                for part, series in _numbers(name, steps, column, too_wide).items():
-                    read[split, part][0].extend(series.steps.tobytes())
-                    read[split, part][1].extend(series.values.tobytes())
-    notes += [f"{name} has over {_MOST_PARTS} parts, and is left out." for name in sorted(too_wide)]
-    splits: dict[str, dict[str, Series]] = defaultdict(dict)
-    for (split, name), buffers in read.items():
-        splits[split][name] = _in_order(*map(np.frombuffer, buffers))
-    return dict(splits)
-
-
-def _numbers(
-    name: str, steps: Numbers, column: tuple[Any, ...], too_wide: set[str]
-) -> dict[str, Series]:
-    if set(map(type, column)) <= _NUMBER_TYPES:
-        with contextlib.suppress(OverflowError):
-            return {name: Series(steps, np.array(column, dtype=float))}
-    points = defaultdict(list)
-    for step, value in zip(steps, column, strict=True):
-        parts = dict(_parts(name, value))
-        if len(parts) > _MOST_PARTS:
-            too_wide.add(name)
-            continue
-        for part, number in parts.items():
-            points[part].append((step, number))
-    return {part: Series(*np.array(pairs, dtype=float).T) for part, pairs in points.items()}
-
-
-def _parts(name: str, value: Any) -> Iterator[tuple[str, float | None]]:
-    if isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _parts(f"{name}/{key}", item)
-    elif not isinstance(value, str):
-        yield name, value if value is None or abs(value) < 1e308 else None
-
-
-def _in_order(steps: Numbers, values: Numbers) -> Series:
-    values[np.isinf(values)] = math.nan
-    if (np.diff(steps) > 0).all():
-        return Series(steps, values)
-    # Of a step that was recorded twice, the later record counts.
-    steps, places = np.unique(steps[::-1], return_index=True)
-    return Series(steps, values[::-1][places])
-
-
-_CHECKPOINT = re.compile(r"step-(\d{8,15})")
-_PHASE = "seconds/"
+        """Returns the series without its NaNs."""
+        is_finite = np.isfinite(self.values)
+        return Series(self.steps[is_finite], self.values[is_finite])
 
 
 class RecordedRun:
+    """What a run folder holds at the moment when it is read.
+
+    Attributes:
+        notes: Sentences that say what the report has to leave out, and why.
+        settings: The content of `config.yaml`, or nothing if that cannot be read.
+        splits: The metrics, by split (such as `train`) and then by name.
+        events: The lines of `events.jsonl`.
+        phases: For each phase of the loop (such as `compute`), the seconds that it took between
+            one record and the next.
+    """
+
     def __init__(self, name: str, path: Path) -> None:
         self.name = name
         self.folder = RunFolder(path)
         with contextlib.suppress(OSError):
-            self.folder.read_progress()  # It refuses a newer format.
+            self.folder.read_progress()  # This raises if the folder's format is too new to read.
         self.notes: list[str] = []
-        """What the report had to leave out, and why."""
         self.settings = self._read_settings()
         self.splits = read_records(self.folder.metrics, self.notes)
         self.events = self._read_events()
-        train = self.splits.get("train", {})
-        self.phases = {n.removeprefix(_PHASE): s for n, s in train.items() if n.startswith(_PHASE)}
-        """Seconds since the record before."""
+        self.phases = {
+            metric.removeprefix(_PHASE_PREFIX): series
+            for metric, series in self.splits.get("train", {}).items()
+            if metric.startswith(_PHASE_PREFIX)
+        }
+
+    def series(self, split: str, name: str) -> Series | None:
+        """Returns one metric, or None if the run has not recorded it."""
+        return self.splits.get(split, {}).get(name)
+
+    def last_step(self) -> int:
+        """Returns the step of the latest record, or 0 if there is none."""
+        all_series = (series for split in self.splits.values() for series in split.values())
+        return int(max((series.steps[-1] for series in all_series), default=0))
+
+    def cumulative_seconds(self) -> Series | None:
+        """Returns the seconds that the run had taken at step 0 and at each record, if known."""
+        if not self.phases:
+            return None
+        phases = [phase.finite() for phase in self.phases.values()]
+        steps = np.concatenate([[0], *(phase.steps for phase in phases)]).astype(float)
+        seconds = np.concatenate([[0], *(phase.values for phase in phases)])
+        distinct_steps, step_indices = np.unique(steps, return_inverse=True)
+        return Series(distinct_steps, np.bincount(step_indices, seconds).cumsum(dtype=float))
 
     def _read_settings(self) -> dict[str, Any]:
         if not self.folder.settings.exists():
@@ -177,43 +113,33 @@ class RecordedRun:
             self.notes.append(str(error))
             return {}
 
-    def _read_events(self) -> list[dict[str, Any]]:
-        lines = [line for some in read_lines(self.folder.events, self.notes) for line in some]
-        events = [event for event in lines if isinstance(event.get("event"), str)]
-        if not any(event["event"] == "checkpoint" for event in events):
-            names = (_CHECKPOINT.fullmatch(p.name) for p in self.folder.checkpoints.glob("step-*"))
-            steps = sorted(int(name[1]) for name in names if name)
-            events = [{"event": "checkpoint", "step": step} for step in steps] + events
-        return events
-
-    def series(self, split: str, name: str) -> Series | None:
-        return self.splits.get(split, {}).get(name)
-
-    def last_step(self) -> int:
-        columns = (series for split in self.splits.values() for series in split.values())
-        return int(max((series.steps[-1] for series in columns), default=0))
-
-    def clock(self) -> Series | None:
-        """The seconds that the run had taken at each record, from step 0."""
-        if not self.phases:
-            return None
-        phases = [phase.finite() for phase in self.phases.values()]
-        steps = np.concatenate([[0], *(phase.steps for phase in phases)]).astype(float)
-        seconds = np.concatenate([[0], *(phase.values for phase in phases)])
-        steps, places = np.unique(steps, return_inverse=True)
-        return Series(steps, np.bincount(places, seconds).cumsum(dtype=float))
+    def _read_events(self) -> list[JsonObject]:
+        """Returns the run's events. If none is a checkpoint, those in the folder are added."""
+        events = []
+        for objects in _read_json_lines(self.folder.events, self.notes):
+            events += [event for event in objects if isinstance(event.get("event"), str)]
+        if any(event["event"] == "checkpoint" for event in events):
+            return events
+        paths = self.folder.checkpoints.glob("step-*")
+        matches = (_CHECKPOINT_NAME.fullmatch(path.name) for path in paths)
+        steps = sorted(int(match[1]) for match in matches if match)
+        return [{"event": "checkpoint", "step": step} for step in steps] + events
 
 
 def find_runs(locations: Sequence[str | os.PathLike[str]]) -> dict[str, Path]:
-    """By name. A folder that is no run stands for the runs inside it."""
-    found: dict[Path, Path] = {}
+    """Returns the run folders at these locations, each under a short name that is unique.
+
+    A folder that is not a run stands for the runs directly inside it, and a file in a run folder
+    stands for that run.
+    """
+    by_real_path: dict[Path, Path] = {}
     for location in locations:
         with explain_os_errors(f"Cannot read {location}"):
             for path in _runs_at(os.fspath(location)):
-                found.setdefault(path.resolve(), path)
-    if not found:
+                by_real_path.setdefault(path.resolve(), path)
+    if not by_real_path:
         raise InputError("Name at least one run folder.")
-    return _named(list(found.values()))
+    return _name_runs(list(by_real_path.values()))
 
 
 def _runs_at(location: str) -> list[Path]:
@@ -223,18 +149,18 @@ def _runs_at(location: str) -> list[Path]:
     if not path.exists():
         raise InputError(f"There is no run folder {location}.")
     if path.is_file():
-        if is_page(path):  # `runs/*` takes in an earlier report.
+        if is_report(path):  # The shell expands `runs/*` to an earlier report too.
             return []
         if not _is_run(path.parent):
             raise InputError(f"{location} is a file. Name a run's folder.")
         return [path.parent]
-    inside = [path] if _is_run(path) else sorted(filter(_is_run, path.iterdir()))
-    if not inside:
+    runs = [path] if _is_run(path) else sorted(filter(_is_run, path.iterdir()))
+    if not runs:
         raise InputError(
             f"{location} is not a run folder, and holds none: there is no metrics.jsonl, "
             "and no config.yaml that Oarlock wrote."
         )
-    return inside
+    return runs
 
 
 def _is_run(path: Path) -> bool:
@@ -242,11 +168,131 @@ def _is_run(path: Path) -> bool:
     return folder.metrics.is_file() or folder.contains_run()
 
 
-def _named(paths: list[Path]) -> dict[str, Path]:
-    """Each takes as much of the end of its path as tells it from the others."""
+def _name_runs(paths: list[Path]) -> dict[str, Path]:
+    """Names each run by as much of the end of its path as tells it from the others."""
     names = [path.name for path in paths]
     for depth in range(2, max(len(path.parts) for path in paths) + 1):
         uses = Counter(names)
-        pairs = zip(names, paths, strict=True)
-        names = [n if uses[n] == 1 else Path(*path.parts[-depth:]).as_posix() for n, path in pairs]
+        for index, path in enumerate(paths):
+            if uses[names[index]] > 1:
+                names[index] = Path(*path.parts[-depth:]).as_posix()
     return dict(zip(names, paths, strict=True))
+
+
+def read_records(path: Path, notes: list[str]) -> dict[str, dict[str, Series]]:
+    """Reads a `metrics.jsonl`, and returns its metrics by split and then by name.
+
+    What has to be left out is described in `notes`.
+    """
+    # For each split and metric, the bytes of its steps and of its values, as float64.
+    buffers: dict[tuple[str, str], tuple[bytearray, bytearray]]
+    buffers = defaultdict(lambda: (bytearray(), bytearray()))
+    too_wide: set[str] = set()
+    for records in _read_json_lines(path, notes):
+        # Records with the same keys form a table, which is transposed into columns in one go.
+        tables = defaultdict(list)
+        for record in records:
+            split = str(record.pop("split", "train"))
+            tables[split, *record].append(record.values())
+        for (split, *names), rows in tables.items():
+            columns = dict(zip(names, zip(*rows, strict=True), strict=True))
+            steps = np.array(columns.pop("step"), dtype=float)
+            for name, column in columns.items():
+                for part, series in _column_to_series(name, steps, column, too_wide).items():
+                    step_bytes, value_bytes = buffers[split, part]
+                    step_bytes.extend(series.steps.tobytes())
+                    value_bytes.extend(series.values.tobytes())
+    notes += [f"{name} has over {_MAX_PARTS} parts, and is left out." for name in sorted(too_wide)]
+    splits: dict[str, dict[str, Series]] = defaultdict(dict)
+    for (split, name), (step_bytes, value_bytes) in buffers.items():
+        splits[split][name] = _sorted_series(np.frombuffer(step_bytes), np.frombuffer(value_bytes))
+    return dict(splits)
+
+
+def _read_json_lines(path: Path, notes: list[str]) -> Iterator[list[JsonObject]]:
+    """Yields the lines of a file that are JSON objects with a valid step, several at a time.
+
+    Other lines are counted in a note, except for a last line that is still being written.
+    """
+    damaged = 0
+    try:
+        with path.open("rb") as file:
+            while block := file.read(_BYTES_PER_READ) + file.readline(MAX_LINE_BYTES):
+                parsed = _parse_lines(block.removesuffix(b"\n").split(b"\n"))
+                valid = [line for line in parsed if type(line) is dict and _has_step(line)]
+                damaged += len(parsed) - len(valid)
+                ends_mid_line = not block.endswith(b"\n")
+                if ends_mid_line and parsed[-1:] == [None] and len(block) < MAX_LINE_BYTES:
+                    damaged -= 1  # That line is unfinished, and not damaged.
+                yield valid
+                if ends_mid_line:  # If the line's rest has arrived by now, it is not a new line.
+                    break
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        notes.append(f"{path.name} cannot be read: {error.strerror}.")
+    if damaged:
+        lines_are = "line is" if damaged == 1 else "lines are"
+        notes.append(f"In {path.name}, {damaged:,} {lines_are} damaged and left out.")
+
+
+def _has_step(line: JsonObject) -> bool:
+    step = line.get("step")
+    return type(step) is int and 0 <= step < 2**53
+
+
+def _parse_lines(lines: list[bytes]) -> list[object]:
+    """Parses lines of JSON. A line that is not valid gives None, and a blank line nothing."""
+    with contextlib.suppress(ValueError):  # Parsing them as one array is much faster.
+        parsed = from_json(b"[" + b",".join(lines) + b"]")
+        if len(parsed) == len(lines):
+            return parsed
+    return [_parse_or_none(line) for line in lines if line.strip()]
+
+
+def _parse_or_none(line: bytes) -> object:
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _column_to_series(
+    name: str, steps: FloatArray, column: tuple[Any, ...], too_wide: set[str]
+) -> dict[str, Series]:
+    """Returns a metric's series, or for lists and mappings one series for each element.
+
+    If a value has too many elements, it is left out, and the metric's name is added to `too_wide`.
+    """
+    if set(map(type, column)) <= _SCALAR_TYPES:
+        with contextlib.suppress(OverflowError):
+            return {name: Series(steps, np.array(column, dtype=float))}
+    points = defaultdict(list)
+    for step, value in zip(steps, column, strict=True):
+        parts = dict(_flatten_numbers(name, value))
+        if len(parts) > _MAX_PARTS:
+            too_wide.add(name)
+            continue
+        for part, number in parts.items():
+            points[part].append((step, number))
+    return {part: Series(*np.array(pairs, dtype=float).T) for part, pairs in points.items()}
+
+
+def _flatten_numbers(name: str, value: Any) -> Iterator[tuple[str, float | None]]:
+    """Yields the numbers in a value, under names such as `recall/0`. Text is passed over."""
+    if isinstance(value, dict | list):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, item in items:
+            yield from _flatten_numbers(f"{name}/{key}", item)
+    elif not isinstance(value, str):
+        fits_a_float = value is not None and abs(value) < 1e308
+        yield name, value if fits_a_float else None
+
+
+def _sorted_series(steps: FloatArray, values: FloatArray) -> Series:
+    """Returns the series in order of steps. Of a step that was recorded twice, the later counts."""
+    values[np.isinf(values)] = math.nan
+    if (np.diff(steps) > 0).all():
+        return Series(steps, values)
+    distinct_steps, indices = np.unique(steps[::-1], return_index=True)
+    return Series(distinct_steps, values[::-1][indices])

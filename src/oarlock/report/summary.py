@@ -1,83 +1,127 @@
-"""A run in a few figures: how far it is, how well it did, and where its time went."""
+"""Sums a run up in a few figures: how far it is, how well it did, and where its time went."""
 
 import contextlib
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from oarlock.report.events import Happening
-from oarlock.report.formatting import format_duration, number
-from oarlock.report.provenance import Row
+from oarlock.report.events import RunEvent
+from oarlock.report.formatting import format_duration, format_number
+from oarlock.report.provenance import ComparisonRow
 from oarlock.report.runs import RecordedRun
 
-PHASES = {
+PHASE_TITLES = {
     "compute": "Compute",
     "data": "Waiting for data",
     "evaluate": "Evaluation",
     "save": "Saving",
     "body": "Loop body",
 }
-_MOST_METRICS = 200
-_ENDS = {"finish": "finished", "failure": "failed", "stop": "stopped"}
-_SPEEDS = {"tokens_per_second": "tokens/s", "samples_per_second": "samples/s"}
+_MAX_VALIDATION_METRICS = 200
+_STATE_AFTER_EVENT = {"finish": "finished", "failure": "failed", "stop": "stopped"}
+_SPEED_UNITS = {"tokens_per_second": "tokens/s", "samples_per_second": "samples/s"}
 
 
-def state(run: RecordedRun, happened: Sequence[Happening]) -> dict[str, str]:
-    """A run that is killed leaves no word of it, so only the age of its records tells."""
-    turns = [one for one in happened if one.kind in (*_ENDS, "start", "restart")]
-    if turns and turns[-1].kind in _ENDS:
-        return {"state": _ENDS[turns[-1].kind], "why": turns[-1].detail.partition("\n")[0][:200]}
+class RunStatus(NamedTuple):
+    """A run's `state` (`finished`, `failed`, `stopped` or `unfinished`), and a short reason."""
+
+    state: str
+    why: str
+
+
+def run_status(run: RecordedRun, events: Sequence[RunEvent]) -> RunStatus:
+    """Returns how the run's latest start ended, if it has.
+
+    A run that is killed records no event. So an `unfinished` run may be training or dead, and the
+    age of its last record is given for the reader to judge by.
+    """
+    starts_and_ends = [e for e in events if e.kind in (*_STATE_AFTER_EVENT, "start", "restart")]
+    if starts_and_ends and starts_and_ends[-1].kind in _STATE_AFTER_EVENT:
+        end = starts_and_ends[-1]
+        first_line, _, _ = end.detail.partition("\n")
+        return RunStatus(_STATE_AFTER_EVENT[end.kind], first_line[:200])
     why = "no records yet"
     with contextlib.suppress(OSError):
         if run.folder.read_progress().finished:
-            return {"state": "finished", "why": ""}
+            return RunStatus("finished", "")
         if run.splits:
             age = max(1, round(time.time() - run.folder.metrics.stat().st_mtime))
             why = f"last record {format_duration(age)} before this report"
-    return {"state": "unfinished", "why": why}
+    return RunStatus("unfinished", why)
 
 
-def figures(run: RecordedRun) -> dict[str, tuple[str, str]]:
-    """Each with a remark."""
-    length = run.settings.get("steps")
-    found = {"Steps": (number(run.last_step()), f"of {length:,}" if type(length) is int else "")}
-    if loss := run.series("train", "loss"):
-        found["Training loss"] = number(loss.values[-1]), "last record"
-    if loss := run.series("validation", "loss"):
+def headline_figures(run: RecordedRun) -> dict[str, tuple[str, str]]:
+    """Returns the figures at the top of the page by their headings, each with a remark."""
+    total_steps = run.settings.get("steps")
+    remark = f"of {total_steps:,}" if type(total_steps) is int else ""
+    figures = {"Steps": (format_number(run.last_step()), remark)}
+
+    loss = run.series("train", "loss")
+    if loss is not None:
+        figures["Training loss"] = format_number(loss.values[-1]), "last record"
+
+    loss = run.series("validation", "loss")
+    if loss is not None:
         finite = loss.finite()
         remark = f"step {loss.steps[-1]:,.0f}"
+        # With `not >=`, the lowest loss is also shown when the last one is NaN.
         if len(finite.steps) and not finite.values.min() >= loss.values[-1]:
             best = finite.values.argmin()
-            remark = f"lowest {number(finite.values[best])} at step {finite.steps[best]:,.0f}"
-        found["Validation loss"] = number(loss.values[-1]), remark
-    for name, unit in _SPEEDS.items():
-        if (speed := run.series("train", name)) and len(values := speed.finite().values):
-            found.setdefault("Speed", (number(float(np.median(values))), f"{unit}, median"))
-    if seconds := sum(time_spent(run).values()):
-        found["Time"] = format_duration(seconds), "in recorded steps"
-    return found
+            lowest = format_number(finite.values[best])
+            remark = f"lowest {lowest} at step {finite.steps[best]:,.0f}"
+        figures["Validation loss"] = format_number(loss.values[-1]), remark
+
+    for name, unit in _SPEED_UNITS.items():
+        speed = run.series("train", name)
+        if speed is None:
+            continue
+        values = speed.finite().values
+        if len(values):
+            figures["Speed"] = format_number(float(np.median(values))), f"{unit}, median"
+            break
+
+    seconds = sum(seconds_by_phase(run).values())
+    if seconds:
+        figures["Time"] = format_duration(seconds), "in recorded steps"
+    return figures
 
 
-def last_validation(runs: Sequence[RecordedRun]) -> list[Row]:
-    """Unless it has only counts and the loss, which is among the figures."""
-    splits = [run.splits.get("validation", {}) for run in runs]
-    names = list(dict.fromkeys(name for split in splits for name in split))[:_MOST_METRICS]
-    if not set(names) - {"loss", "samples", "tokens"}:
+def last_validation(runs: Sequence[RecordedRun]) -> list[ComparisonRow]:
+    """Returns a row for each validation metric, with its last value in each run.
+
+    There are no rows if the runs have only counts and the loss, which is a headline figure anyway.
+    """
+    by_run = [run.splits.get("validation", {}) for run in runs]
+    names = list(dict.fromkeys(name for metrics in by_run for name in metrics))
+    names = names[:_MAX_VALIDATION_METRICS]
+    if set(names) <= {"loss", "samples", "tokens"}:
         return []
-    return [(n, [number(s[n].values[-1]) if n in s else None for s in splits]) for n in names]
+    rows = []
+    for name in names:
+        all_series = [metrics.get(name) for metrics in by_run]
+        rows.append((name, [format_number(s.values[-1]) if s else None for s in all_series]))
+    return rows
 
 
-def time_spent(run: RecordedRun) -> dict[str, float]:
-    names = sorted(run.phases, key=lambda name: [*PHASES, name].index(name))
+def seconds_by_phase(run: RecordedRun) -> dict[str, float]:
+    """Returns the seconds that the run's records spent in each phase of the loop."""
+    names = sorted(run.phases, key=lambda name: [*PHASE_TITLES, name].index(name))
     totals = {name: float(run.phases[name].finite().values.sum()) for name in names}
     return {name: seconds for name, seconds in totals.items() if 0 < seconds < 1e11}
 
 
-def time_elapsed(run: RecordedRun, happened: Sequence[Happening], is_over: bool) -> float | None:
-    """Since the first start. No record has pauses, repeated steps, or what follows the last."""
-    times = [one.time for one in happened if one.time]
-    if times and not is_over:
+def wall_clock_seconds(run: RecordedRun, events: Sequence[RunEvent], is_over: bool) -> float | None:
+    """Returns the seconds from the run's first start to its last sign of life, if that is known.
+
+    Unlike `seconds_by_phase`, this includes pauses, repeated steps, and the work after the last
+    record.
+    """
+    times = [event.time for event in events if event.time]
+    if not times:
+        return None
+    if not is_over:
         with contextlib.suppress(OSError):
             times.append(run.folder.metrics.stat().st_mtime)
-    return max(times) - min(times) if times else None
+    return max(times) - min(times)
