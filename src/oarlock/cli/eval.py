@@ -4,8 +4,8 @@ import argparse
 import functools
 from typing import TYPE_CHECKING
 
-from oarlock.cli.arguments import add_nproc, add_run, add_step, split_target_and_overrides
-from oarlock.cli.output import messages, results
+from oarlock.cli.arguments import add_nproc, add_run_folder, add_step, split_target_and_overrides
+from oarlock.cli.output import results_printer, show_logs
 from oarlock.errors import InputError
 from oarlock.settings import Settings
 
@@ -13,8 +13,9 @@ if TYPE_CHECKING:
     from oarlock.checkpoint.saved_run import StepChoice
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    add_run(parser)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares the arguments of `oarlock eval`."""
+    add_run_folder(parser)
     add_nproc(parser)
     add_step(parser)
     parser.add_argument(
@@ -24,6 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Loads the run's settings, and starts the ranks that evaluate it."""
     folder, overrides = split_target_and_overrides(arguments)
 
     from oarlock.checkpoint.saved_run import SavedRun
@@ -41,11 +43,15 @@ def run(arguments: argparse.Namespace) -> None:
 def _evaluate(
     folder: str, settings: Settings, step: "StepChoice", follow: bool, as_json: bool
 ) -> None:
+    """Runs on every rank, and prints a record for each checkpoint that it evaluates."""
     from oarlock.checkpoint.saved_run import SavedRun
     from oarlock.inference.evaluate import evaluate_checkpoints
     from oarlock.tracking.run_logger import to_json
     from oarlock.tracking.terminal import format_record
 
-    with results() as show, messages(stderr=True):
+    with results_printer() as print_result, show_logs(stderr=True):
         for record in evaluate_checkpoints(SavedRun(folder), settings, step, follow):
-            show(to_json(record) if as_json else f"step {record['step']}  {format_record(record)}")
+            if as_json:
+                print_result(to_json(record))
+            else:
+                print_result(f"step {record['step']}  {format_record(record)}")

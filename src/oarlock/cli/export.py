@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from oarlock.cli import values
-from oarlock.cli.arguments import add_run, add_step, split_target_and_overrides
-from oarlock.cli.output import messages, say
+from oarlock.cli.arguments import add_run_folder, add_step, split_target_and_overrides
+from oarlock.cli.output import echo, show_logs
 from oarlock.errors import InputError
 from oarlock.settings.reading.formats import read_settings_file
 from oarlock.settings.schema.weight_rules import WeightRule, parse_weight_rules
@@ -13,10 +13,11 @@ from oarlock.settings.schema.weight_rules import WeightRule, parse_weight_rules
 _DTYPES = {"fp64": "float64", "fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    add_run(parser, "a run folder, or the folder or URL of its checkpoints")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares the arguments of `oarlock export`."""
+    add_run_folder(parser, "a run folder, or the folder or URL of its checkpoints")
     parser.add_argument(
-        "--to", type=values.path, required=True, metavar="DIR", help="the folder to write"
+        "--to", type=values.local_path, required=True, metavar="DIR", help="the folder to write"
     )
     add_step(parser)
     parser.add_argument(
@@ -29,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--shard-size",
-        type=values.amount("B", "5GB or 512MiB"),
+        type=values.amount_with_unit("B", "5GB or 512MiB"),
         default="5GB",
         metavar="SIZE",
         help="the most in one file (default: 5GB)",
@@ -42,13 +43,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--map",
-        type=values.path,
+        type=values.local_path,
         metavar="FILE",
         help="apply the weight_map of a settings file in reverse, such as RUN/config.yaml",
     )
 
 
-def _rules(file: Path) -> list[WeightRule]:
+def _read_weight_map(file: Path) -> list[WeightRule]:
+    """Returns the rules in the `weight_map` of a settings file."""
     rules = read_settings_file(file).get("weight_map")
     if not rules:
         raise InputError(f"{file} has no weight_map.")
@@ -56,14 +58,15 @@ def _rules(file: Path) -> list[WeightRule]:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Exports one checkpoint, in this process."""
     folder, overrides = split_target_and_overrides(arguments)
-    rules = _rules(arguments.map) if arguments.map else []
+    rules = _read_weight_map(arguments.map) if arguments.map else []
 
     import torch
 
     from oarlock.inference.export import export
 
-    with messages(stderr=True):
+    with show_logs(stderr=True):
         step = export(
             folder,
             arguments.to,
@@ -76,4 +79,4 @@ def run(arguments: argparse.Namespace) -> None:
             weight_map=rules,
             overrides=overrides,
         )
-    say(f"Exported step {step} to {arguments.to}")
+    echo(f"Exported step {step} to {arguments.to}")

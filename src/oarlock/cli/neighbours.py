@@ -5,22 +5,23 @@ import json
 
 from oarlock.cli import values
 from oarlock.cli.arguments import add_step
-from oarlock.cli.output import say
+from oarlock.cli.output import echo
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares the arguments of `oarlock neighbours`."""
     parser.add_argument(
-        "folder", type=values.location, metavar="RUN", help="a run folder, or its checkpoints"
+        "folder", type=values.path_or_url, metavar="RUN", help="a run folder, or its checkpoints"
     )
     parser.add_argument(
-        "entity", type=values.utf8, metavar="ENTITY", help="its id, as in the edges' files"
+        "entity", type=values.utf8_text, metavar="ENTITY", help="its id, as in the edges' files"
     )
     parser.add_argument(
-        "--relation", type=values.utf8, metavar="NAME", help="needed if the graph has several"
+        "--relation", type=values.utf8_text, metavar="NAME", help="needed if the graph has several"
     )
     parser.add_argument(
         "--top",
-        type=values.positive,
+        type=values.positive_int,
         default=10,
         metavar="K",
         help="how many to list (default: 10)",
@@ -33,9 +34,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Prints each neighbour with its score, the best first."""
     from oarlock.graph import neighbours
 
-    found = neighbours(
+    nearest = neighbours(
         arguments.folder,
         arguments.entity,
         arguments.relation,
@@ -44,7 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.step,
     )
     if arguments.json:
-        say(json.dumps({"neighbours": [neighbour._asdict() for neighbour in found]}))
+        echo(json.dumps({"neighbours": [neighbour._asdict() for neighbour in nearest]}))
     else:
-        for neighbour in found:
-            say(f"{neighbour.id}\t{neighbour.score:.4f}")
+        for neighbour in nearest:
+            echo(f"{neighbour.id}\t{neighbour.score:.4f}")

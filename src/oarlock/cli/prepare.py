@@ -2,24 +2,27 @@
 
 import argparse
 
-from oarlock.cli.arguments import add_data_target, data_settings
-from oarlock.cli.output import messages, say
+from oarlock.cli.arguments import add_data_target, load_data_settings
+from oarlock.cli.output import echo, show_logs
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares the arguments of `oarlock prepare`."""
     add_data_target(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    settings = data_settings(arguments)
+    """Builds the datasets, which fills the cache, and verifies the training data."""
+    settings = load_data_settings(arguments)
 
     from oarlock.data.fingerprint import compute_fingerprint
     from oarlock.engine.building.data_only import open_data
 
-    with messages():
+    with show_logs():
         source = open_data(settings).train_loader.source
-        if verify := getattr(source.dataset, "verify", None):
+        verify = getattr(source.dataset, "verify", None)
+        if verify:
             verify()
-        compute_fingerprint(source)  # It notes the checksums of the files.
+        compute_fingerprint(source)  # This caches the checksums of the files for the run.
     epoch = "" if source.size is None else f": {source.size:,} samples in an epoch"
-    say(f"The data is ready{epoch}.")
+    echo(f"The data is ready{epoch}.")

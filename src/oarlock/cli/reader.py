@@ -6,12 +6,15 @@ import signal
 import sys
 
 from oarlock.cli import values
-from oarlock.cli.arguments import add_data_target, data_settings
-from oarlock.cli.output import messages
+from oarlock.cli.arguments import add_data_target, load_data_settings
+from oarlock.cli.output import show_logs
 from oarlock.settings.schema.readers import DEFAULT_PORT, TOKEN_VARIABLE
 
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
-def configure(parser: argparse.ArgumentParser) -> None:
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares the arguments of `oarlock reader`."""
     add_data_target(parser)
     parser.add_argument(
         "--host",
@@ -28,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--workers",
-        type=values.processes,
+        type=values.process_count,
         metavar="N",
         help="processes that load (default: one per core)",
     )
@@ -44,22 +47,25 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    settings = data_settings(arguments)
+    """Serves batches until the process is stopped by a signal."""
+    settings = load_data_settings(arguments)
 
     from oarlock.readers.endpoint import Endpoint
 
-    listening = Endpoint(arguments.host, arguments.port, arguments.certificate, arguments.key)
+    endpoint = Endpoint(arguments.host, arguments.port, arguments.certificate, arguments.key)
 
     from oarlock.launch.reader import serve_reader
 
-    os.environ.update(RANK="0", WORLD_SIZE="1")  # Under srun, each task is a reader of its own.
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, _stop)
-    with messages():
-        serve_reader(settings, listening, arguments.workers)
+    # Under srun, each task is a reader of its own, and not one rank of a job.
+    os.environ.update(RANK="0", WORLD_SIZE="1")
+    for signal_number in _STOP_SIGNALS:
+        signal.signal(signal_number, _exit_on_signal)
+    with show_logs():
+        serve_reader(settings, endpoint, arguments.workers)
 
 
-def _stop(number: int, _: object) -> None:
-    for each in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(each, signal.SIG_DFL)  # A second one ends it at once.
-    sys.exit(128 + number)
+def _exit_on_signal(signal_number: int, _frame: object) -> None:
+    """Exits in good order. A second signal ends the process at once."""
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+    sys.exit(128 + signal_number)
