@@ -1,4 +1,12 @@
-"""A diffusion model of points on a ring. It is evaluated and sampled with its averaged weights."""
+"""A diffusion model of points on a ring.
+
+A point `x` is mixed with noise as `cos(a) x + sin(a) noise`, so it turns into pure noise as the
+angle `a` goes from 0 to pi/2. The model predicts the velocity of that turn, and sampling follows
+the velocity backward from noise.
+
+It shows random numbers that do not depend on the layout, and a moving average of the weights, with
+which the model is evaluated and sampled.
+"""
 
 import math
 
@@ -8,6 +16,8 @@ from torch import nn
 
 
 class Ring:
+    """Random points on the unit circle."""
+
     def __init__(self, size):
         angles = 2 * math.pi * torch.rand(size)
         self.points = torch.stack([angles.cos(), angles.sin()], 1)
@@ -20,7 +30,7 @@ class Ring:
 
 
 class Denoiser(nn.Module):
-    """As the angle goes from 0 to a right one, a point turns into noise. It predicts the turn."""
+    """The model. It adds noise to each point, and predicts the velocity from the noisy point."""
 
     def __init__(self, width=96):
         super().__init__()
@@ -29,10 +39,11 @@ class Denoiser(nn.Module):
         )
 
     def velocity(self, noisy, angle):
+        """Predicts the derivative of a noisy point with respect to the angle."""
         return self.layers(torch.cat([noisy, angle], 1))
 
     def forward(self, point, context):
-        # These draws are keyed on each sample's position, so no layout changes them.
+        # These draws are keyed on each sample's position in the data, so no layout changes them.
         angle = context.rand(1) * math.pi / 2
         noise = context.randn(2)
         noisy = angle.cos() * point + angle.sin() * noise
@@ -40,14 +51,18 @@ class Denoiser(nn.Module):
 
 
 class Denoise:
+    """The task: the mean squared error of the predicted velocity."""
+
     def __call__(self, output, batch):
         velocity, angle, noise = output
-        return F.mse_loss(velocity, angle.cos() * noise - angle.sin() * batch["point"])
+        true_velocity = angle.cos() * noise - angle.sin() * batch["point"]
+        return F.mse_loss(velocity, true_velocity)
 
     def sample(self, model, context, points=500, turns=50):
+        """Generates points at each evaluation, and logs their mean distance from the ring."""
         x = context.randn(points, 2)[0]
         turn = math.pi / 2 / turns
-        for left in range(turns, 0, -1):
-            velocity = model.velocity(x, x.new_full((points, 1), left * turn))
+        for turns_left in range(turns, 0, -1):
+            velocity = model.velocity(x, x.new_full((points, 1), turns_left * turn))
             x = math.cos(turn) * x - math.sin(turn) * velocity
         return {"off_ring": (x.norm(dim=1) - 1).abs().mean()}

@@ -1,4 +1,4 @@
-"""A model, a dataset and a task: all that Oarlock needs."""
+"""A model, a dataset and a task, which are all that Oarlock needs. `run.yaml` names them."""
 
 import torch
 import torch.nn.functional as F
@@ -6,6 +6,8 @@ from torch import nn
 
 
 class Block(nn.Module):
+    """A residual feed-forward block."""
+
     def __init__(self, width):
         super().__init__()
         self.up = nn.Linear(width, 4 * width)
@@ -16,6 +18,8 @@ class Block(nn.Module):
 
 
 class Net(nn.Module):
+    """The model. Oarlock passes `forward` the fields of the batch that it names."""
+
     def __init__(self, width=32, depth=2):
         super().__init__()
         self.embed = nn.Linear(2, width)
@@ -27,7 +31,7 @@ class Net(nn.Module):
 
 
 class Ripples:
-    """Points in a plane, each with the height of a ripple there."""
+    """The dataset: points in a plane, each with the height of a ripple there."""
 
     def __init__(self, size):
         self.points = torch.randn(size, 2)
@@ -41,4 +45,5 @@ class Ripples:
 
 
 def fit(output, batch):
+    """The task: returns the loss, given the model's output and the batch."""
     return F.mse_loss(output, batch["height"])

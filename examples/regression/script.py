@@ -1,4 +1,7 @@
-"""The same from Python, stopping early. Arguments are overrides, such as mesh.shard=2."""
+"""Trains the model of `net.py` from Python, and stops as soon as its validation loss is low.
+
+The script's arguments override settings, as in `python script.py mesh.shard=2`.
+"""
 
 import sys
 
@@ -7,7 +10,7 @@ from net import Net, Ripples, fit
 import oarlock
 
 for step in oarlock.train(
-    None,
+    None,  # There is no settings file. The keyword arguments are the settings.
     *sys.argv[1:],
     model=Net,
     task=fit,

@@ -1,4 +1,7 @@
-"""A token classifier from `transformers`, which returns its own loss, on padded batches."""
+"""A token classifier from `transformers`, trained on padded batches.
+
+The model computes its own loss, so `run.yaml` uses the built-in task `own_loss`.
+"""
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -11,6 +14,7 @@ PADDING = {"input_ids": 0, "attention_mask": 0, "labels": -100}
 
 
 def bert(width=32, dropout=0.1):
+    """Returns a small BERT with random weights, which predicts a tag for each word."""
     config = BertConfig(
         vocab_size=WORDS,
         num_labels=TAGS,
@@ -26,7 +30,11 @@ def bert(width=32, dropout=0.1):
 
 
 class Sentences:
-    """Of any length. A word's tag is its remainder, and every fifth word has none."""
+    """Random sentences of varying length.
+
+    A word's tag is its id modulo `TAGS`. A word whose id is a multiple of 5 has no tag, and so is
+    not scored.
+    """
 
     def __init__(self, size):
         lengths = torch.randint(2, LONGEST + 1, (size,)).tolist()
@@ -42,7 +50,9 @@ class Sentences:
 
 
 def pad(samples):
-    return {
-        name: pad_sequence([sample[name] for sample in samples], True, value)
-        for name, value in PADDING.items()
-    }
+    """Collates samples into a batch, padding each field to the longest sentence."""
+    batch = {}
+    for name, padding in PADDING.items():
+        sequences = [sample[name] for sample in samples]
+        batch[name] = pad_sequence(sequences, batch_first=True, padding_value=padding)
+    return batch
