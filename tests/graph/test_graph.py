@@ -240,8 +240,8 @@ def test_export_and_neighbours_have_the_original_ids_and_need_no_data(tmp_path, 
 
 @pytest.mark.parametrize("case", ["twhin", "margin", "triples"])
 def test_neighbours_and_exports_by_blocks_of_rows(case, tmp_path, monkeypatch):
-    for module in ("weights", "export"):
-        monkeypatch.setattr(f"oarlock.checkpoint.{module}.CHUNK_BYTES", 100)
+    for module in ("sources", "export"):
+        monkeypatch.setattr(f"oarlock.checkpoint.weights.{module}.CHUNK_BYTES", 100)
     weights = traced(settings_of(case, tmp_path), out="run").weights[-1]
     for end, kind in (("lhs", "user"), ("rhs", "film")):
         edges = [graphs.replaced((3, 1, 3), end, n) for n in range(graphs.ENTITIES[kind])]
