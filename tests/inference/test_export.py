@@ -15,7 +15,7 @@ from support.runs import contents
 from support.traces import traced
 
 import oarlock
-from oarlock.checkpoint.weights import export
+from oarlock.checkpoint.weights import safetensors_writer
 from oarlock.cli import main
 
 SETTINGS = transformer_settings(checkpoint={"every": 1})
@@ -68,7 +68,7 @@ def test_an_export_that_fails_leaves_what_was_there(monkeypatch):
             raise OSError("No space left on device")
         written.append(save_file(*arguments))
 
-    monkeypatch.setattr(export, "save_file", fill_the_disk)
+    monkeypatch.setattr(safetensors_writer, "save_file", fill_the_disk)
     for to in ("export", "fresh"):
         with pytest.raises(oarlock.InputError, match="No space left"):
             oarlock.export("run", to, shard_bytes=2000)

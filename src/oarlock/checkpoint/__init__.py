@@ -1,1 +1,15 @@
-"""Checkpoints, exports and other files of weights. The format is in docs/checkpoint-format.md."""
+"""Saving, resuming and exporting runs.
+
+Begin with `manager.CheckpointManager`, through which the training loop does all of its saving.
+
+- What is saved: `run_state` collects a run's state into a `snapshot`, with the help of
+  `model_state`, `optimizer_state` and `user_state`. `metadata` lists the plain facts beside it.
+- How it is saved: `writer` copies the snapshot to the host (`staging`), writes it in the background
+  and commits it. `storage` has the folder or the bucket, and `manifest` has the file format.
+- How it is read: `reader` reads any part of any tensor, on any layout. `resume` chooses the
+  checkpoint to continue from, and `saved_run` opens one for evaluation or export.
+- Weights alone: `warm_start` implements `init_from`, and `export` writes safetensors. Both rest on
+  the formats in `weights`.
+
+The format is Oarlock's own because PyTorch's distributed checkpoint unpickles what it reads.
+"""

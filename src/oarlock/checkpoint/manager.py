@@ -1,225 +1,255 @@
-"""Decides when to save, and which checkpoints to keep.
+"""The training loop's one way to checkpoints: it resumes, saves, rolls back and exports.
 
-Takes a live run back to a checkpoint, and records how to repeat what the guard decided.
+A save goes from `CheckpointManager.save` to `writer.AsyncWriter`, which commits the checkpoint once
+every rank has written its file.
 """
 
-import bisect
 import functools
 import logging
-import math
 import time
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
+import torch
+
+from oarlock.checkpoint.export import export_live_model
 from oarlock.checkpoint.manifest import CorruptCheckpoint
+from oarlock.checkpoint.ownership import take_over_folder
 from oarlock.checkpoint.reader import Checkpoint, open_on_all_ranks
+from oarlock.checkpoint.resume import ResumePoint
+from oarlock.checkpoint.retention import RetentionPolicy
 from oarlock.checkpoint.run_state import RunState
+from oarlock.checkpoint.saved_facts import save_facts
 from oarlock.checkpoint.storage import CheckpointStore
 from oarlock.checkpoint.writer import AsyncWriter
 from oarlock.distributed.mesh import Mesh
-from oarlock.engine.trainer import Trainer
-from oarlock.errors import Diverged, suggest
-from oarlock.io.atomic import sync_file, write_atomically
-from oarlock.settings import Settings, schema
-from oarlock.settings.reading.formats import dump_yaml
+from oarlock.errors import Diverged
+from oarlock.io.atomic import sync_file
 from oarlock.tracking.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-_MOST_STEPS_UNCHECKED = 100
-
-
-class _Timer:
-    """Ranks go by the first one's clock. They ask it only as often as they may be due."""
-
-    def __init__(self, minutes: float, mesh: Mesh) -> None:
-        self._seconds = minutes * 60
-        self._mesh = mesh
-        self._started = self._asked = time.monotonic()
-        self._wait = self._waited = 1
-
-    def restart(self) -> None:
-        self._started = time.monotonic()
-        self._wait = self._waited + 1
-
-    def is_due(self) -> bool:
-        """Call it once a step."""
-        if self._waited < self._wait:
-            self._waited += 1
-            return False
-        now = time.monotonic()
-        left = self._started + self._seconds - now
-        pace = (now - self._asked) / self._waited
-        steps = min(left / 2 / max(pace, 1e-6), 2 * self._waited, _MOST_STEPS_UNCHECKED)
-        is_due, self._wait = self._mesh.broadcast_object((left <= 0, max(1, int(steps))))
-        self._asked = now
-        self._waited = 1
-        return is_due
+_MAX_STEPS_BETWEEN_CLOCK_CHECKS = 100
+_LAST_WRITE_TIMEOUT_SECONDS = 300
 
 
 class CheckpointManager:
+    """Decides when a run saves, and does the saving and restoring.
+
+    All ranks call each method together, unless its docstring says otherwise.
+
+    Attributes:
+        resume: The checkpoint that the run continues from, and the checks that it may do so.
+    """
+
     def __init__(
-        self,
-        settings: schema.CheckpointConfig,
-        mesh: Mesh,
-        folder: RunFolder,
-        store: CheckpointStore,
-        state: RunState,
+        self, state: RunState, folder: RunFolder, store: CheckpointStore, resume: ResumePoint
     ) -> None:
-        self._settings = settings
+        self.resume = resume
+        self._state = state
         self._folder = folder
         self._store = store
-        self._state = state
-        self.saver = AsyncWriter(mesh)
-        self._timer = _Timer(settings.minutes, mesh) if settings.minutes else None
-        self._metric = settings.keep_lowest or settings.keep_highest
-        self._best: dict[str, Any] | None = None
-        self._bests: list[int] = []
-        self._for_good = set(settings.keep_steps)
-        self._damaged: set[int] = set()
-        self._saved: int | None = None
-        self._stored: list[int] = []
+        self._settings = state.trainer.settings
+        self._mesh = state.trainer.mesh
+        config = self._settings.checkpoint
+        self._period = config.every
+        self._timer = _SaveTimer(config.minutes, self._mesh) if config.minutes else None
+        self._retention = RetentionPolicy(config, store, state.guard.rollback_reach)
+        self._writer = AsyncWriter(self._mesh)
+        self._last_saved_step: int | None = None
+        self._corrupt_steps: set[int] = set()
+        self._is_save_requested = False
 
-    def continue_from(self, run: Mapping[str, Any], damaged: Collection[int]) -> None:
-        self._note_saved(run["step"])
-        self._damaged = set(damaged)
-        self._bests = [best for best in self._bests if best <= run["step"]]
-        self._for_good |= set(run["kept_steps"])
-        best = run["best"]
-        is_lowest = self._settings.keep_lowest is not None
-        if (
-            best
-            and self._metric
-            and (best["metric"], best["is_lowest"]) != (self._metric, is_lowest)
-        ):
-            self._for_good.add(best["step"])
-        else:
-            self._best = best
+    def restore(self) -> Checkpoint | None:
+        """Restores the run from its newest intact checkpoint, if it has one, and returns that."""
+        self.resume.restore(self._state)
+        if self.resume.checkpoint is not None:
+            self._continue_from(self.resume.checkpoint, self.resume.corrupt)
+        return self.resume.checkpoint
 
-    def _note_saved(self, step: int) -> None:
-        self._saved = step
-        if not self._state.guard.in_a_row:
-            self._state.guard.sound_checkpoint = step
+    def _continue_from(self, checkpoint: Checkpoint, corrupt_steps: Collection[int]) -> None:
+        self._note_saved(checkpoint.step)
+        self._corrupt_steps = set(corrupt_steps)
+        self._retention.load_state_dict(checkpoint.metadata, checkpoint.step)
 
-    def note_validation(self, record: Mapping[str, Any]) -> None:
-        if self._metric is None:
-            return
-        value = record.get(self._metric)
-        is_lowest = self._settings.keep_lowest is not None
-        if not isinstance(value, int | float):
-            hint = suggest(self._metric, [name for name in record if name not in ("step", "split")])
-            log.warning(
-                "No best checkpoint is kept: validation gave no '%s'. %s", self._metric, hint
-            )
-        elif math.isfinite(value):
-            before = self._best["value"] if self._best else None
-            if before is None or (value < before if is_lowest else value > before):
-                self._best = {"metric": self._metric, "is_lowest": is_lowest}
-                self._best |= {"step": record["step"], "value": value}
+    def take_over_folder(self, facts: Mapping[str, Any], tokenizer: Any) -> None:
+        """Readies the run folder and the store for training. Only the first rank calls this.
 
-    def is_due(self, step: int) -> bool:
-        """Apart from the period in steps."""
-        self.saver.raise_if_failed()
-        is_time = self._timer is not None and step > 0 and self._timer.is_due()
-        return is_time or step in self._for_good
+        The dataset's `facts` and a `transformers` model's `tokenizer` are saved in the folder, so
+        that the run can be exported without its data.
+        """
+        checkpoint = self.resume.checkpoint
+        take_over_folder(
+            self._folder,
+            self._store,
+            self._settings,
+            resumed_at=checkpoint.step if checkpoint else None,
+            data_ranks=self._mesh.layout.data_ranks,
+            overwrite=self.resume.overwrite,
+        )
+        save_facts(self._folder, self._settings, facts, tokenizer)
+
+    def request_save(self) -> None:
+        """Makes a checkpoint due after the current step."""
+        self._is_save_requested = True
+
+    def is_due(self, step: int, is_last: bool = False) -> bool:
+        """Returns whether to save after `step`. Call it exactly once for each step.
+
+        It also raises the error of an earlier save that has failed in the background.
+        """
+        self._writer.raise_if_failed()
+        if step == 0:
+            # A rollback to the first steps needs the state before any training.
+            return self._retention.is_permanent(0) or bool(self._state.guard.rollback_reach)
+        is_time = self._timer is not None and self._timer.is_due()
+        is_periodic = self._period is not None and step % self._period == 0
+        is_requested = self._is_save_requested
+        self._is_save_requested = False
+        is_permanent = self._retention.is_permanent(step)
+        return is_last or is_time or is_periodic or is_requested or is_permanent
+
+    def record_validation(self, step: int, record: Mapping[str, object]) -> None:
+        """Takes a validation record into account for `checkpoint.keep_lowest` or `keep_highest`."""
+        self._retention.record_validation(step, record)
 
     def is_best(self, step: int) -> bool:
-        return step == (self._best or {}).get("step")
+        """Returns whether `step` has the best validation record so far, and so has to be saved."""
+        return self._retention.is_best(step)
 
     def save(self, step: int, wait: bool = False, evaluation_failed: bool = False) -> None:
-        if step == self._saved:
+        """Saves the run's present state as the checkpoint of `step`, unless it is saved already.
+
+        Args:
+            step: The number of finished steps.
+            wait: Whether to return only once the checkpoint is committed. Otherwise the state is
+                copied, and is written in the background while training goes on.
+            evaluation_failed: Whether a resume has to repeat this step's evaluation.
+        """
+        if step == self._last_saved_step:
             if wait:
-                self.saver.wait()
+                self._writer.wait()
             return
-        kept = sorted(kept for kept in self._for_good if kept <= step)
-        snapshot = self._state.capture(
-            best=self._best, kept_steps=kept, evaluation_failed=evaluation_failed
+        snapshot = self._state.snapshot(self._retention.state_dict(step), evaluation_failed)
+        # A run that is diverging prunes nothing, or it would lose all that it could go back to.
+        is_diverging = self._state.guard.skipped_in_a_row > 0
+        protected = None if is_diverging else self._retention.protected_steps(step)
+        self._corrupt_steps.discard(step)
+        corrupt = set(self._corrupt_steps)
+        self._writer.save(
+            self._store,
+            step,
+            snapshot,
+            wait,
+            before_commit=functools.partial(sync_file, self._folder.metrics),
+            after_commit=functools.partial(self._after_commit, step, protected, corrupt),
+            earlier=self._last_saved_step,
         )
-        # A run that is diverging would prune all that it could go back to.
-        spared = None if self._state.guard.in_a_row else {*kept, *self._recent_bests(step)}
-        self._damaged.discard(step)
-        after_commit = functools.partial(self._prune, step, spared, set(self._damaged))
-        before_commit = functools.partial(sync_file, self._folder.metrics)
-        self.saver.save(self._store, step, snapshot, wait, before_commit, after_commit, self._saved)
         self._note_saved(step)
         if self._timer:
             self._timer.restart()
 
-    def _recent_bests(self, step: int) -> list[int]:
-        """The best step, and those that a rollback would make the best again."""
-        if self._best and self._best["step"] not in self._bests:
-            self._bests.append(self._best["step"])
-        oldest = step - (self._state.guard.reach or 0)
-        del self._bests[: max(0, sum(best <= oldest for best in self._bests) - 1)]
-        return self._bests
-
-    def _prune(self, newest: int, spared: set[int] | None, damaged: set[int]) -> None:
-        """By step, never by file time. A damaged checkpoint does not count as one that is kept."""
-        self._folder.update_progress(saved=newest)
-        self._folder.append_event("checkpoint", newest)
-        log.debug("Saved step %d", newest)
-        # A run may keep thousands, in a bucket, so they are listed only when one may have to go.
-        if self._stored:
-            self._stored.append(newest)
-        if spared is None or (self._stored and not self._surplus(newest, spared, damaged)):
-            return
-        self._stored = self._store.steps()  # The user may have moved some away.
-        for step in self._surplus(newest, spared, damaged):
-            self._store.remove(step)
-            self._stored.remove(step)
-
-    def _surplus(self, newest: int, spared: set[int], damaged: set[int]) -> list[int]:
-        steps = sorted({*self._stored, newest})
-        reach = self._state.guard.reach
-        whole = [step for step in steps if step <= newest and step not in damaged]
-        oldest = whole[-self._settings.keep :][0]
-        if reach:
-            oldest = min(oldest, whole[max(0, bisect.bisect_right(whole, newest - reach) - 1)])
-        return [step for step in steps[: steps.index(oldest)] if step not in spared]
-
-    def remove_after(self, step: int) -> None:
-        """The newest first, so that a run that is killed meanwhile has an earlier state left."""
+    def _after_commit(self, step: int, protected: set[int] | None, corrupt: set[int]) -> None:
+        """Records a new checkpoint and prunes old ones, in the first rank's writing thread."""
         self._folder.update_progress(saved=step)
-        self._stored = []
-        for later in reversed([later for later in self._store.steps() if later > step]):
-            self._store.remove(later)
+        self._folder.append_event("checkpoint", step)
+        log.debug("Saved step %d", step)
+        self._retention.note_saved(step)
+        if protected is not None:
+            self._retention.prune(step, protected, corrupt)
+
+    def _note_saved(self, step: int) -> None:
+        self._last_saved_step = step
+        guard = self._state.guard
+        if not guard.skipped_in_a_row:
+            guard.last_good_checkpoint = step
+
+    def roll_back_before(self, step: int) -> Checkpoint:
+        """Restores the newest intact checkpoint before `step`, and deletes all later ones.
+
+        Which checkpoint that is does not change the result, because the steps between it and `step`
+        come out as they did before.
+        """
+        self._writer.wait()
+        checkpoint = self._restore_before(step)
+        self._continue_from(checkpoint, corrupt_steps=())
+
+        def remove_later_checkpoints() -> None:
+            self._folder.update_progress(saved=checkpoint.step)
+            self._retention.remove_after(checkpoint.step)
+
+        self._mesh.run_on_main(remove_later_checkpoints)
+        return checkpoint
+
+    def _restore_before(self, step: int) -> Checkpoint:
+        earlier_steps = [s for s in self._mesh.run_on_main(self._store.steps) if s < step]
+        for candidate in reversed(earlier_steps):
+            try:
+                checkpoint = open_on_all_ranks(self._store, candidate, self._mesh)
+                self._state.trainer.reset_for_rollback()
+                self._state.restore(checkpoint)
+                return checkpoint
+            except CorruptCheckpoint as error:
+                log.warning("%s", error)
+        raise Diverged(
+            f"guard.rollback: the run has to go back to before step {step}, but "
+            f"{self._store.location} has no whole checkpoint that early. Lower guard.rollback, or "
+            "take it out."
+        )
+
+    def export(
+        self, step: int, task: object, to: Path, dtype: torch.dtype | None, plain: bool
+    ) -> None:
+        """Writes the model's present weights to the folder `to`, as `Step.export` describes."""
+        export_live_model(
+            self._state.trainer, task, step, self._writer, self._folder, to, dtype, plain
+        )
+
+    def try_barrier(self, seconds: float) -> bool:
+        """Returns whether all ranks get here in time, in which case they can save together."""
+        return self._writer.try_barrier(seconds)
+
+    def wait_on_exit(self, error_type: type[BaseException] | None, *_: object) -> None:
+        """Lets a background save finish when the run ends, as a callback for `ExitStack.push`."""
+        self._writer.wait(1 if error_type is KeyboardInterrupt else _LAST_WRITE_TIMEOUT_SECONDS)
 
 
-_MARK = b"# Repeats this run, with the decisions of its guard.\n"
+class _SaveTimer:
+    """Says when `checkpoint.minutes` have passed, at the same step on all ranks.
 
+    All ranks go by the first rank's clock, which costs a broadcast. So each answer also says how
+    many steps may pass before the next check: about half of those that fit in the time left.
+    """
 
-def restore_before(
-    first: int, trainer: Trainer, state: RunState, store: CheckpointStore
-) -> Checkpoint:
-    """Which checkpoint it is changes nothing: the steps up to `first` come out as they did."""
-    mesh = trainer.mesh
-    for step in reversed([step for step in mesh.run_on_main(store.steps) if step < first]):
-        try:
-            checkpoint = open_on_all_ranks(store, step, mesh)
-            trainer.forget()
-            state.restore(checkpoint)
-            return checkpoint
-        except CorruptCheckpoint as error:
-            log.warning("%s", error)
-    raise Diverged(
-        f"guard.rollback: the run has to go back to before step {first}, but {store.location} has "
-        "no whole checkpoint that early. Lower guard.rollback, or take it out."
-    )
+    def __init__(self, minutes: float, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self._period_seconds = minutes * 60
+        self._start_time = time.monotonic()
+        self._last_check_time = self._start_time
+        self._steps_between_checks = 1
+        self._steps_since_check = 1
 
+    def restart(self) -> None:
+        """Starts a new period, after a save."""
+        self._start_time = time.monotonic()
+        self._steps_between_checks = self._steps_since_check + 1
 
-def write_repeat(folder: RunFolder, settings: Settings, decided: set[int]) -> None:
-    """Settings that make the same decisions, even where rounding would tip one."""
-    file = folder.path / "repeat.yaml"
-    if file.exists() and not file.read_bytes().startswith(_MARK):
-        if decided:
-            log.warning("%s is not the run's, so events.jsonl alone has the decisions.", file)
-        return
-    if not decided:
-        file.unlink(missing_ok=True)
-        return
-    given = settings.guard
-    guard = type(given)(
-        most_skipped=given.most_skipped, pass_over=sorted({*given.pass_over, *decided})
-    )
-    tree = {"extends": folder.settings.name, "guard": guard.model_dump()}
-    write_atomically(file, _MARK + dump_yaml(tree).encode())
+    def is_due(self) -> bool:
+        """Returns whether the period is over. All ranks call this once a step."""
+        if self._steps_since_check < self._steps_between_checks:
+            self._steps_since_check += 1
+            return False
+        now = time.monotonic()
+        seconds_left = self._start_time + self._period_seconds - now
+        seconds_per_step = (now - self._last_check_time) / self._steps_since_check
+        steps_to_wait = min(
+            seconds_left / 2 / max(seconds_per_step, 1e-6),
+            2 * self._steps_since_check,
+            _MAX_STEPS_BETWEEN_CLOCK_CHECKS,
+        )
+        answer = (seconds_left <= 0, max(1, int(steps_to_wait)))
+        is_due, self._steps_between_checks = self._mesh.broadcast_object(answer)
+        self._last_check_time = now
+        self._steps_since_check = 1
+        return is_due

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -40,7 +41,7 @@ class StoredTensor:
 
 @dataclass
 class Manifest:
-    metadata: dict[str, Any]
+    metadata: Mapping[str, Any]
     """What the engine says of the run, as plain data."""
     tensors: dict[str, StoredTensor]
     trees: dict[str, Any]

@@ -1,8 +1,7 @@
-"""Tells a launcher's restart from a new command, so that `overwrite` deletes a run only once.
+"""Makes a run the owner of its folder and its checkpoint store, without deleting another's work.
 
-Keeps a run from saving where it, or another run, would delete what is saved.
-
-Makes the run folder and the store ready for the steps to come. The first rank does this.
+A store records which run folder it belongs to. That keeps two runs from pruning each other's
+checkpoints, and keeps `--overwrite` from deleting anything but the run that was in the folder.
 """
 
 import contextlib
@@ -29,90 +28,114 @@ from oarlock.tracking.run_folder import RunFolder
 
 
 class LaunchAttempt:
+    """Tells a launcher's automatic restart from a new command.
+
+    A restart repeats the command line, `--overwrite` included, but it must resume the run and not
+    delete it again. So the run folder records the id and the attempt number of each launcher.
+
+    Attributes:
+        is_restart: Whether a launcher that started this run before has now started it again.
+    """
+
     def __init__(self, folder: RunFolder, mesh: Mesh) -> None:
         self._folder = folder
         self._file = folder.path / ".launchers"
-        self._names = dict[str, str]()
-        for theirs in mesh.all_gather_object(launchers.current_attempts()):
-            self._names |= theirs
-        noted = mesh.run_on_main(self._noted) if self._names else {}
-        self.is_restart = any(noted.get(key, name) != name for key, name in self._names.items())
+        self._attempts: dict[str, str] = {}
+        for rank_attempts in mesh.all_gather_object(launchers.current_attempts()):
+            self._attempts |= rank_attempts
+        recorded = mesh.run_on_main(self._read) if self._attempts else {}
+        self.is_restart = any(
+            recorded.get(launcher, attempt) != attempt
+            for launcher, attempt in self._attempts.items()
+        )
         if self.is_restart:  # A host that is away now may be the only one here next time.
-            self._names = noted | self._names
+            self._attempts = recorded | self._attempts
 
-    def _noted(self) -> dict[str, str]:
-        with contextlib.suppress(OSError):  # Claiming the folder will say what is wrong with it.
+    def _read(self) -> dict[str, str]:
+        with contextlib.suppress(OSError):  # Locking the folder will say what is wrong with it.
             return read_json_object(self._file)
         return {}
 
-    def note(self) -> None:
-        """Once the folder is this run's."""
+    def record(self) -> None:
+        """Records this attempt in the folder, once the run has taken the folder over."""
         with self._folder.explain_write_errors():
-            if self._names:
-                write_atomically(self._file, json.dumps(self._names).encode())
+            if self._attempts:
+                write_atomically(self._file, json.dumps(self._attempts).encode())
             else:
                 self._file.unlink(missing_ok=True)
 
 
-def check_places(store: CheckpointStore, folder: RunFolder, settings: Settings) -> None:
+def check_locations(store: CheckpointStore, folder: RunFolder, settings: Settings) -> None:
+    """Refuses to save where this run, or another one, would delete what is saved."""
     with folder.explain_write_errors():
         refuse_inside_checkpoint(folder.path)
-    for own in (folder.facts, folder.origin, folder.trackers, folder.scratch):
-        if Path(os.path.realpath(store.location)).is_relative_to(os.path.realpath(own)):
+    for reserved in (folder.facts, folder.origin, folder.trackers, folder.scratch):
+        if Path(os.path.realpath(store.location)).is_relative_to(os.path.realpath(reserved)):
             raise InputError(
-                f"checkpoint.path: {own} is for other files of the run. Choose another folder."
+                f"checkpoint.path: {reserved} is for other files of the run. Choose another folder."
             )
-    _refuse_anothers(store, folder, settings)
+    _refuse_store_of_another_run(store, folder, settings)
 
 
-def _refuse_anothers(store: CheckpointStore, folder: RunFolder, settings: Settings) -> None:
-    """A run folder that was moved still owns its checkpoints. A copy of it does not."""
+def _refuse_store_of_another_run(
+    store: CheckpointStore, folder: RunFolder, settings: Settings
+) -> None:
+    """Refuses a store that is in use. A moved run folder still owns its store; a copy does not."""
     owner = store.owner()
-    place = store.location
+    location = store.location
     if owner is None or is_same_location(owner, folder.path):
         return
-    is_ours = folder.saves_checkpoints_to(place) or is_same_location(place, folder.checkpoints)
-    is_anothers = not is_ours and bool(store.steps())
+    is_ours = folder.saves_checkpoints_to(location)
+    is_ours = is_ours or is_same_location(location, folder.checkpoints)
+    is_taken = not is_ours and bool(store.steps())
     with contextlib.suppress(OSError):
-        is_anothers |= RunFolder(owner).saves_checkpoints_to(place)
-    if is_anothers and not is_accepted("checkpoint.path", settings.resume.accept):
+        is_taken |= RunFolder(owner).saves_checkpoints_to(location)
+    if is_taken and not is_accepted("checkpoint.path", settings.resume.accept):
         raise InputError(
-            f"{place} is for the checkpoints of the run in {owner}. Give this run a "
+            f"{location} is for the checkpoints of the run in {owner}. Give this run a "
             "checkpoint.path of its own, or take that run over with resume.accept=checkpoint.path."
         )
 
 
-def take_over(
+def take_over_folder(
     folder: RunFolder,
     store: CheckpointStore,
     settings: Settings,
     resumed_at: int | None,
     data_ranks: int,
-    anew: bool,
+    overwrite: bool,
 ) -> None:
-    check_places(store, folder, settings)  # Again, because the build may have taken long.
-    text = to_yaml(settings)
+    """Readies the run folder and the store for the steps to come. Only the first rank calls this.
+
+    A new run deletes what the folder's previous run wrote. A run that resumes at the step
+    `resumed_at` drops the records after that step, because it will make them again.
+    """
+    check_locations(store, folder, settings)  # Again, because the build may have taken long.
+    settings_text = to_yaml(settings)
+    is_new_run = resumed_at is None
     with folder.explain_write_errors():
-        earlier = [] if resumed_at is not None else _to_empty(folder, store, settings)
+        old_stores = _stores_to_empty(folder, store, settings) if is_new_run else []
         store.claim(str(folder.path))
         folder.written_files.ensure_exists()
         FolderStore(str(folder.scratch)).clear()
-        if earlier:
+        if old_stores:
             folder.update_progress(saved=None)
-        for each in earlier:
-            for step in each.steps():
-                each.remove(step)
-        if resumed_at is None:
-            folder.clear(is_repeat=not anew and folder.was_started_with(text))
+        for old_store in old_stores:
+            for step in old_store.steps():
+                old_store.remove(step)
+        if is_new_run:
+            folder.clear(is_repeat=not overwrite and folder.was_started_with(settings_text))
         store.remove_partial()
         truncate_after(folder.metrics, resumed_at or 0)
-        folder.write_settings(text, location=store.location, data_ranks=data_ranks, finished=False)
+        folder.write_settings(
+            settings_text, location=store.location, data_ranks=data_ranks, finished=False
+        )
 
 
-def _to_empty(
+def _stores_to_empty(
     folder: RunFolder, store: CheckpointStore, settings: Settings
 ) -> list[CheckpointStore]:
-    """Those that have checkpoints of the run that was in the folder."""
+    """Returns the stores with checkpoints of the folder's previous run, if they may be emptied."""
     if store.steps() and not folder.saves_checkpoints_to(store.location):
         raise InputError(
             f"{store.location} has checkpoints, but not of a run in {folder.path}. "
@@ -120,11 +143,16 @@ def _to_empty(
         )
     if not folder.contains_run():
         return []
-    stores = {s.location: s for s in (store, open_store(folder.checkpoints)) if s.steps()}
-    starts = [settings.init_from, *(given.init_from for given in settings.companions.values())]
-    for source in (start.path for start in starts if start and stores):
-        theirs = SavedRun(source).store.location if SavedRun.is_at(source) else source
-        if any(is_same_location(theirs, location) for location in stores):
+    candidates = (store, open_store(folder.checkpoints))
+    stores = {candidate.location: candidate for candidate in candidates if candidate.steps()}
+    if not stores:
+        return []
+    init_froms = [settings.init_from]
+    init_froms += [companion.init_from for companion in settings.companions.values()]
+    for init_from in filter(None, init_froms):
+        source = init_from.path
+        source_location = SavedRun(source).store.location if SavedRun.is_at(source) else source
+        if any(is_same_location(source_location, location) for location in stores):
             raise InputError(
                 f"init_from: --overwrite would delete {source}, the only copy of the starting "
                 "weights. Choose another --out, or start from an export."

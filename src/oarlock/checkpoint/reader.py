@@ -3,7 +3,7 @@
 import contextlib
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from oarlock.checkpoint.manifest import (
     data_file,
     own_key,
 )
+from oarlock.checkpoint.metadata import RunMetadata
 from oarlock.checkpoint.storage import CheckpointStore
 from oarlock.distributed.mesh import Mesh
 from oarlock.distributed.shards import LocalShard, ShardPiece, local_shard
@@ -44,7 +45,7 @@ class Checkpoint:
         self._files: dict[int, BinaryIO] = {}
         with self._reading(MANIFEST), store.open(step, MANIFEST) as file:
             self._manifest = Manifest.read(file, store.path_of(step, MANIFEST))
-        self.metadata = self._manifest.metadata
+        self.metadata = cast(RunMetadata, self._manifest.metadata)
         self.tensors = self._manifest.tensors
         if self.metadata["step"] != step:
             raise CorruptCheckpoint(

@@ -1,198 +1,232 @@
-"""Continues a run from its newest whole checkpoint, or says why it cannot."""
+"""Finds the checkpoint that a run continues from, and refuses changes that would corrupt it."""
 
 import logging
 import math
 
 from oarlock.checkpoint import model_structure, settings_changes
 from oarlock.checkpoint.manifest import CorruptCheckpoint
-from oarlock.checkpoint.model_state import check_same_model
-from oarlock.checkpoint.ownership import check_places
+from oarlock.checkpoint.model_state import ModelState, check_same_model
+from oarlock.checkpoint.ownership import check_locations
 from oarlock.checkpoint.reader import Checkpoint, open_on_all_ranks
 from oarlock.checkpoint.run_state import RunState
+from oarlock.checkpoint.settings_changes import SettingChange
 from oarlock.checkpoint.storage import CheckpointStore
 from oarlock.data import fingerprint
 from oarlock.distributed.layout import Layout
 from oarlock.distributed.mesh import Mesh
-from oarlock.engine.trainer import Trainer
 from oarlock.errors import InputError
+from oarlock.optim.optimizer import Optimizer
 from oarlock.settings import Settings
 from oarlock.settings.ds_config import fit_batch_to_ranks
 from oarlock.tracking.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
+_MAX_PROBLEMS_SHOWN = 8
+
 
 class ResumePoint:
-    """Its first part comes before the build, so that a refusal is quick."""
+    """The newest intact checkpoint of a run, and the checks that the run may continue from it.
+
+    The constructor opens the checkpoint and compares the settings. That happens before the model is
+    built, so that a refusal is quick. `restore` compares the model and the data, and loads them.
+
+    Attributes:
+        checkpoint: The checkpoint to continue from, or None if the run starts from the beginning.
+        corrupt: The later steps whose checkpoints proved corrupt, each with what is wrong.
+        overwrite: Whether the run replaces whatever run is in the folder.
+    """
 
     def __init__(
-        self, settings: Settings, mesh: Mesh, folder: RunFolder, store: CheckpointStore, anew: bool
+        self,
+        settings: Settings,
+        mesh: Mesh,
+        folder: RunFolder,
+        store: CheckpointStore,
+        overwrite: bool,
     ) -> None:
+        self.overwrite = overwrite
+        self.checkpoint: Checkpoint | None = None
+        self.corrupt: dict[int, str] = {}
         self._settings = settings
         self._mesh = mesh
         self._folder = folder
         self._store = store
-        self.damaged: dict[int, str] = {}
-        self._untried = mesh.run_on_main(lambda: self._saved_steps(anew))
-        self.checkpoint = self._open_next()
-        if self.checkpoint is not None:
-            self._changes = self._checked_changes(self.checkpoint)
+        self._changes: list[SettingChange] = []
+        self._untried_steps = mesh.run_on_main(self._list_saved_steps)
+        self._open_newest_untried()
 
-    def _saved_steps(self, anew: bool) -> list[int]:
-        """Accounts for those that should be there, and are not."""
-        steps = self._store.steps()
-        progress = self._folder.read_progress()
-        check_places(self._store, self._folder, self._settings)
-        if anew:
+    def _list_saved_steps(self) -> list[int]:
+        """Returns the steps to try, and reports checkpoints that should exist but do not."""
+        folder = self._folder
+        store = self._store
+        steps = store.steps()
+        progress = folder.read_progress()
+        check_locations(store, folder, self._settings)
+        if self.overwrite:
             return []
-        if progress.saved is not None and not steps:
-            elsewhere = progress.location != self._store.location
+        if steps:
+            if (progress.saved or 0) > steps[-1]:
+                log.warning("The checkpoint of step %d was saved, but is gone.", progress.saved)
+        elif progress.saved is not None:
+            searched = "that" if progress.location == store.location else store.location
             raise InputError(
-                f"The run in {self._folder.path} saved step {progress.saved} to "
-                f"{progress.location}, but {self._store.location if elsewhere else 'that'} "
-                "has no checkpoint now. Put them back, or add --overwrite to start anew."
+                f"The run in {folder.path} saved step {progress.saved} to {progress.location}, but "
+                f"{searched} has no checkpoint now. Put them back, or add --overwrite to start "
+                "anew."
             )
-        if steps and (progress.saved or 0) > steps[-1]:
-            log.warning("The checkpoint of step %d was saved, but is gone.", progress.saved)
-        if self._folder.contains_run() and not steps:
-            self._check_never_saved(self._folder)
+        elif folder.contains_run():
+            has_records = folder.metrics.is_file() and folder.metrics.stat().st_size > 0
+            if has_records and not folder.has_progress():
+                raise InputError(
+                    f"The run in {folder.path} has records, but no checkpoint in "
+                    f"{store.location}. Put them back, or add --overwrite to start anew."
+                )
+            log.warning(
+                "The run in %s stopped before its first checkpoint. It starts again.", folder.path
+            )
         return steps
 
-    def _check_never_saved(self, folder: RunFolder) -> None:
-        if not folder.has_progress() and folder.metrics.is_file() and folder.metrics.stat().st_size:
-            raise InputError(
-                f"The run in {folder.path} has records, but no checkpoint in "
-                f"{self._store.location}. Put them back, or add --overwrite to start anew."
-            )
-        log.warning(
-            "The run in %s stopped before its first checkpoint. It starts again.", folder.path
-        )
-
-    def _open_next(self) -> Checkpoint | None:
-        while self._untried:
-            step = self._untried.pop()
+    def _open_newest_untried(self) -> None:
+        """Sets `checkpoint` to the newest one that opens, and compares the settings with it."""
+        while self._untried_steps:
+            step = self._untried_steps.pop()
             try:
-                return open_on_all_ranks(self._store, step, self._mesh)
+                self.checkpoint = open_on_all_ranks(self._store, step, self._mesh)
             except CorruptCheckpoint as error:
-                self._note_damage(step, error)
-        if self.damaged:
-            lines = "".join(f"\n  {problem}" for problem in self.damaged.values())
+                self._note_corrupt(step, error)
+            else:
+                self._check_settings(self.checkpoint)
+                return
+        if self.corrupt:
+            lines = "".join(f"\n  {problem}" for problem in self.corrupt.values())
             raise InputError(
                 f"The run in {self._folder.path} has no usable checkpoint.{lines}\n"
                 "Restore one from a copy, or add --overwrite to start anew."
             )
-        return None
 
-    def _note_damage(self, step: int, error: CorruptCheckpoint) -> None:
-        self.damaged[step] = str(error)
-        if self._untried:
-            log.warning("%s Falling back to step %d.", error, self._untried[-1])
+    def _note_corrupt(self, step: int, error: CorruptCheckpoint) -> None:
+        self.corrupt[step] = str(error)
+        if self._untried_steps:
+            log.warning("%s Falling back to step %d.", error, self._untried_steps[-1])
 
-    def _checked_changes(self, checkpoint: Checkpoint) -> list[settings_changes.SettingChange]:
-        saved = checkpoint.metadata["settings"]
-        fit_batch_to_ranks(self._settings, self._mesh.layout.data_ranks, saved["batch"]["size"])
-        found = settings_changes.changes_since(checkpoint.metadata, self._settings)
-        is_known = bool(checkpoint.metadata["data_fingerprint"].keys() & {"own", "exact"})
-        accepted = self._settings.resume.accept
-        bad = [
-            c
-            for c in found
-            if settings_changes.corrupts(c, is_known)
-            and not settings_changes.is_accepted(c.key, accepted)
+    def _is_accepted(self, key: str) -> bool:
+        """Returns whether `resume.accept` allows a change of this setting."""
+        return settings_changes.is_accepted(key, self._settings.resume.accept)
+
+    def _refusal(self, problems: list[str], keys_to_accept: list[str]) -> InputError:
+        """Returns an error that lists the problems, and the `resume.accept` that overrides it."""
+        accept = [*self._settings.resume.accept, *keys_to_accept] if keys_to_accept else []
+        return settings_changes.resume_error(self._folder.path, problems, accept)
+
+    def _check_settings(self, checkpoint: Checkpoint) -> None:
+        """Notes which settings have changed, and refuses those that would corrupt the run."""
+        metadata = checkpoint.metadata
+        saved_batch_size = metadata["settings"]["batch"]["size"]
+        fit_batch_to_ranks(self._settings, self._mesh.layout.data_ranks, saved_batch_size)
+        self._changes = settings_changes.changes_since(metadata, self._settings)
+        is_fingerprinted = bool(metadata["data_fingerprint"].keys() & {"own", "exact"})
+        refused = [
+            change
+            for change in self._changes
+            if settings_changes.corrupts(change, is_fingerprinted)
+            and not self._is_accepted(change.key)
         ]
-        if bad:
-            raise settings_changes.resume_error(
-                self._folder.path, list(map(str, bad)), [*accepted, *(c.key for c in bad)]
-            )
-        return found
+        if refused:
+            raise self._refusal(list(map(str, refused)), [change.key for change in refused])
 
     @property
     def has_all_weights(self) -> bool:
-        """Whether nothing is needed from `init_from` or from `reset_parameters`."""
-        is_partial = self._settings.checkpoint.only_trainable
-        return (
-            self.checkpoint is not None
-            and not self.checkpoint.metadata["left_out"]
-            and not is_partial
-        )
+        """Whether the checkpoint has every weight, so that none needs to be initialized."""
+        if self.checkpoint is None or self._settings.checkpoint.only_trainable:
+            return False
+        return not self.checkpoint.metadata["left_out"]
 
-    def restore(self, trainer: Trainer, state: RunState) -> None:
+    def restore(self, state: RunState) -> None:
+        """Loads the checkpoint into `state`, and falls back to earlier ones if it is corrupt."""
         while self.checkpoint is not None:
+            checkpoint = self.checkpoint
             try:
-                self._check_fit(self.checkpoint, trainer, state)
-                state.restore(self.checkpoint)
+                changed_companions = state.trainer.changed_companions(checkpoint)
+                with self._mesh.sync_errors(), checkpoint:
+                    self._check_companions(changed_companions)
+                    self._check_data(checkpoint, state)
+                    self._check_model(checkpoint, state.trainer.model_state)
+                state.restore(checkpoint)
                 return
             except CorruptCheckpoint as error:
-                self._note_damage(self.checkpoint.step, error)
-            self.checkpoint = self._open_next()
-            if self.checkpoint is not None:
-                self._changes = self._checked_changes(self.checkpoint)
+                self._note_corrupt(checkpoint.step, error)
+            self._open_newest_untried()
 
-    def _check_fit(self, checkpoint: Checkpoint, trainer: Trainer, state: RunState) -> None:
-        accepted = self._settings.resume.accept
-        others = trainer.companions.changed_since(checkpoint)
-        with self._mesh.sync_errors(), checkpoint:
-            for key in (f"companions.{name}" for name in others):
-                if not settings_changes.is_accepted(key, accepted):
-                    problems = [f"{key} does not have the weights that it had."]
-                    raise settings_changes.resume_error(
-                        self._folder.path, problems, [*accepted, key]
-                    )
-            problem = fingerprint.describe_difference(
-                checkpoint.metadata["data_fingerprint"], state.fingerprint
-            )
-            if problem and not settings_changes.is_accepted("data.train", accepted):
-                shown = [
-                    str(c) for c in self._changes if c.key.startswith(("data.train", "data.path"))
-                ]
-                problems = [f"The training data is not the same: {problem}.", *shown]
-                raise settings_changes.resume_error(
-                    self._folder.path, problems, [*accepted, "data"]
-                )
-            check_same_model(trainer.model.module, checkpoint, self._settings)
-            if problems := trainer.model.state.find_mismatches(checkpoint):
-                raise settings_changes.resume_error(self._folder.path, problems[:8], [])
-            before = checkpoint.metadata.get("structure", trainer.model.state.structure)
-            problems = model_structure.differences(before, trainer.model.state.structure)
-            # An accepted argument may change any module.
-            is_accepted = any(key.startswith("model.") for key in accepted)
-            if problems and not is_accepted and not settings_changes.is_accepted("model", accepted):
-                raise settings_changes.resume_error(
-                    self._folder.path, problems[:8], [*accepted, "model"]
-                )
+    def _check_companions(self, changed_companions: list[str]) -> None:
+        for name in changed_companions:
+            key = f"companions.{name}"
+            if not self._is_accepted(key):
+                raise self._refusal([f"{key} does not have the weights that it had."], [key])
 
-    def refuse_another_stream(self) -> None:
-        accepted = self._settings.resume.accept
-        if not settings_changes.is_accepted("data.train", accepted):
+    def _check_data(self, checkpoint: Checkpoint, state: RunState) -> None:
+        saved_fingerprint = checkpoint.metadata["data_fingerprint"]
+        difference = fingerprint.describe_difference(saved_fingerprint, state.data_fingerprint)
+        if difference and not self._is_accepted("data.train"):
+            problems = [f"The training data is not the same: {difference}."]
+            for change in self._changes:
+                if change.key.startswith(("data.train", "data.path")):
+                    problems.append(str(change))
+            raise self._refusal(problems, ["data"])
+
+    def _check_model(self, checkpoint: Checkpoint, model: ModelState) -> None:
+        check_same_model(model.module, checkpoint, self._settings)
+        if mismatches := model.find_mismatches(checkpoint):
+            raise self._refusal(mismatches[:_MAX_PROBLEMS_SHOWN], [])
+        saved_structure = checkpoint.metadata.get("structure", model.structure)
+        differences = model_structure.differences(saved_structure, model.structure)
+        # A changed argument of the model may change any of its modules.
+        accepts_argument = any(key.startswith("model.") for key in self._settings.resume.accept)
+        if differences and not accepts_argument and not self._is_accepted("model"):
+            raise self._refusal(differences[:_MAX_PROBLEMS_SHOWN], ["model"])
+
+    def refuse_changed_stream(self) -> None:
+        """Refuses an iterable dataset that has given other samples than it did before the save."""
+        if not self._is_accepted("data.train"):
             problem = "The training data is not the same: the stream gives other samples now."
-            raise settings_changes.resume_error(self._folder.path, [problem], [*accepted, "data"])
+            raise self._refusal([problem], ["data"])
 
-    def refuse_idle_changes(self) -> None:
-        """A finished run would return its old records, as if these settings had made them."""
-        accepted = self._settings.resume.accept
-        idle = [c for c in self._changes if settings_changes.shapes_the_result(c)]
-        if idle := [c for c in idle if not settings_changes.is_accepted(c.key, accepted)]:
-            lines = "".join(f"\n  {change}" for change in idle)
+    def refuse_changes_to_finished_run(self) -> None:
+        """Refuses new settings for a run that has no steps left.
+
+        It would otherwise return its old records, as if these settings had produced them.
+        """
+        refused = [
+            change
+            for change in self._changes
+            if settings_changes.shapes_the_result(change) and not self._is_accepted(change.key)
+        ]
+        if refused:
+            lines = "".join(f"\n  {change}" for change in refused)
             raise InputError(
                 f"The run in {self._folder.path} is already finished, with other settings:{lines}\n"
                 "For a new run, give another --out, or add --overwrite. To train on with these, "
                 "raise steps."
             )
 
-    def report(self, trainer: Trainer) -> None:
+    def log_summary(self, optimizer: Optimizer) -> None:
+        """Logs the step that the run resumes from, the changed settings and any jump in a rate."""
         if self.checkpoint is None:
             return
-        run = self.checkpoint.metadata
+        metadata = self.checkpoint.metadata
         step = self.checkpoint.step
-        saved_on = Layout(**run["layout"])
-        other = "" if saved_on == trainer.mesh.layout else f", saved on {saved_on}"
-        log.info("Resuming from step %d%s", step, other)
+        saved_layout = Layout(**metadata["layout"])
+        layout_note = "" if saved_layout == self._mesh.layout else f", saved on {saved_layout}"
+        log.info("Resuming from step %d%s", step, layout_note)
         for change in self._changes:
             log.info("Changed %s", change)
-        for name, rate in trainer.optimizer.learning_rates_at(step).items():
-            before = run["rates"].get(name, rate)
-            if not math.isclose(before, rate, rel_tol=1e-9):
+        for name, rate in optimizer.learning_rates_at(step).items():
+            saved_rate = metadata["rates"].get(name, rate)
+            if not math.isclose(saved_rate, rate, rel_tol=1e-9):
                 log.warning(
                     "%s jumps: at step %d it was %.4g, and these settings give it %.4g.",
-                    *(name, step, before, rate),
+                    name,
+                    step,
+                    saved_rate,
+                    rate,
                 )

@@ -86,7 +86,7 @@ def decode_tree(tree: Any, load: Callable[[str], Tensor], device: torch.device) 
 class Snapshot:
     """It refers to live tensors. Nothing is copied until it is staged."""
 
-    metadata: dict[str, Any]
+    metadata: Mapping[str, object]
     shared: dict[str, LocalShard] = field(default_factory=dict)
     """Tensors of which all ranks that hold a piece hold the same. One of them writes it."""
     own: dict[str, Tensor] = field(default_factory=dict)

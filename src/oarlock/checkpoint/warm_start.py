@@ -27,7 +27,6 @@ from oarlock.checkpoint.weights.sources import (
 from oarlock.checkpoint.weights.weight_map import MappedWeights
 from oarlock.distributed.mesh import Mesh
 from oarlock.distributed.shards import local_shard
-from oarlock.engine.building.model import ParallelModel
 from oarlock.errors import InputError, join_names, suggest
 from oarlock.optim.optimizer import Optimizer
 from oarlock.settings import Settings, patterns, schema, to_data
@@ -208,24 +207,11 @@ class WarmStart:
     def load_optimizer(self, optimizer: Optimizer) -> None:
         if self._given.optimizer and self._checkpoint:
             with self._named():
-                optimizer_state.read_optimizer_state(optimizer, self._checkpoint, self._sources)()
+                state = optimizer_state.read_optimizer_state(
+                    optimizer, self._checkpoint, self._sources
+                )
+                optimizer.load_state_dict(state)
                 optimizer_state.restore_table_state(optimizer, self._checkpoint, self._sources)
-
-
-def initialize_weights(
-    model: ParallelModel,
-    warm_start: WarmStart | None,
-    mesh: Mesh,
-    weights_follow: bool,
-    in_tiles: bool,
-) -> None:
-    """With `weights_follow`, the caller will load all of them from a checkpoint."""
-    with mesh.sync_errors():
-        loaded = warm_start.match(model.module, model.state) if warm_start else ()
-    with mesh.sync_errors():
-        model.init_weights(model.state.names if weights_follow else loaded, in_tiles)
-        if warm_start:
-            warm_start.load_weights(model.state)
 
 
 def _is_quantised(stored: Tensor, own: Tensor) -> bool:

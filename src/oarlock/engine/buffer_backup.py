@@ -8,76 +8,91 @@ from oarlock.distributed.scalars import Scalar
 from oarlock.parallel.buffers import BufferSlot, BufferVersion, buffer_slots
 
 # A larger buffer that the first step leaves alone is taken for a constant, until it changes.
-_MOST_ELEMENTS_ALWAYS_KEPT = 2**16
+_MAX_ELEMENTS_ALWAYS_COPIED = 2**16
+
+Buffers = dict[BufferSlot, Tensor]
 
 
 class BufferBackup:
-    """It takes a few kernels for each type, however many buffers there are, and waits for none."""
+    """Copies the persistent buffers before each step, and puts them back if the step is skipped.
+
+    Buffers of one dtype and device are handled as one flat tensor. So this takes a few kernels
+    however many buffers there are, and it does not wait for the device to learn of a skip.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._slots = [slot for slot in buffer_slots(model) if compat.is_persistent(*slot)]
-        self._before: dict[BufferSlot, Tensor] = {}
+        self._backup: Buffers = {}
         self._constants: dict[BufferSlot, BufferVersion] = {}
-        self._is_first = True
+        self._is_first_step = True
 
-    def _buffers(self) -> dict[BufferSlot, Tensor]:
-        found = {slot: compat.local_tensor(getattr(*slot)) for slot in self._slots}
+    def _current_buffers(self) -> Buffers:
+        """Returns this rank's part of each dense buffer that is being backed up."""
+        buffers = {slot: compat.local_tensor(getattr(*slot)) for slot in self._slots}
         return {
             slot: buffer.detach()
-            for slot, buffer in found.items()
+            for slot, buffer in buffers.items()
             if buffer is not None and buffer.layout == torch.strided and not buffer.is_meta
         }
 
     def begin_step(self) -> None:
-        for slot in [s for s, stamp in self._constants.items() if not stamp.matches(getattr(*s))]:
-            self._slots.append(slot)
-            del self._constants[slot]
-        self._before = {}
-        for kind in _by_kind(self._buffers()) if self._slots else ():
-            self._before |= zip(kind, _pieces(_flat(kind), kind), strict=True)
+        """Copies the buffers."""
+        for slot, version in list(self._constants.items()):
+            if not version.matches(getattr(*slot)):
+                self._slots.append(slot)
+                del self._constants[slot]
+        self._backup = {}
+        if self._slots:
+            for group in _group_by_dtype_and_device(self._current_buffers()):
+                self._backup |= zip(group, _unflatten(_flatten(group), group), strict=True)
 
     def finish_step(self, skipped: Scalar) -> None:
-        if not self._before:
+        """Puts the copies back if `skipped` is true. A buffer whose shape has changed is left."""
+        if not self._backup:
             return
-        before = self._before
-        self._before = {}
-        now = {
+        backup = self._backup
+        self._backup = {}
+        buffers = {
             slot: buffer
-            for slot, buffer in self._buffers().items()
-            if slot in before and _form(buffer) == _form(before[slot])
+            for slot, buffer in self._current_buffers().items()
+            if slot in backup and _is_alike(buffer, backup[slot])
         }
-        if self._is_first:
-            for slot in [s for s in now if now[s].numel() > _MOST_ELEMENTS_ALWAYS_KEPT]:
-                if torch.equal(now[slot], before[slot]):
-                    self._slots.remove(slot)
-                    self._constants[slot] = BufferVersion(getattr(*slot))
-                    del now[slot]
-            self._is_first = False
-        if not isinstance(skipped, Tensor):
-            for slot, buffer in now.items() if skipped else ():
-                buffer.copy_(before[slot])
-            return
-        for kind in _by_kind(now):
-            old = _flat({slot: before[slot] for slot in kind})
-            chosen = torch.where(skipped.to(old.device), old, _flat(kind))
-            compat.foreach_copy_(list(kind.values()), _pieces(chosen, kind))
+        if self._is_first_step:
+            self._drop_large_constants(buffers, backup)
+            self._is_first_step = False
+        if isinstance(skipped, Tensor):
+            for group in _group_by_dtype_and_device(buffers):
+                old = _flatten({slot: backup[slot] for slot in group})
+                chosen = torch.where(skipped.to(old.device), old, _flatten(group))
+                compat.foreach_copy_(list(group.values()), _unflatten(chosen, group))
+        elif skipped:
+            for slot, buffer in buffers.items():
+                buffer.copy_(backup[slot])
+
+    def _drop_large_constants(self, buffers: Buffers, backup: Buffers) -> None:
+        """Stops copying the large buffers that the step has not changed, such as causal masks."""
+        for slot, buffer in list(buffers.items()):
+            if buffer.numel() > _MAX_ELEMENTS_ALWAYS_COPIED and torch.equal(buffer, backup[slot]):
+                self._slots.remove(slot)
+                self._constants[slot] = BufferVersion(getattr(*slot))
+                del buffers[slot]
 
 
-def _form(buffer: Tensor) -> tuple[object, ...]:
-    return buffer.dtype, buffer.device, buffer.shape
+def _is_alike(first: Tensor, second: Tensor) -> bool:
+    return (first.dtype, first.device, first.shape) == (second.dtype, second.device, second.shape)
 
 
-def _by_kind(buffers: dict[BufferSlot, Tensor]) -> list[dict[BufferSlot, Tensor]]:
-    kinds: dict[object, dict[BufferSlot, Tensor]] = {}
+def _group_by_dtype_and_device(buffers: Buffers) -> list[Buffers]:
+    groups: dict[tuple[torch.dtype, torch.device], Buffers] = {}
     for slot, buffer in buffers.items():
-        kinds.setdefault(_form(buffer)[:2], {})[slot] = buffer
-    return list(kinds.values())
+        groups.setdefault((buffer.dtype, buffer.device), {})[slot] = buffer
+    return list(groups.values())
 
 
-def _flat(buffers: dict[BufferSlot, Tensor]) -> Tensor:
+def _flatten(buffers: Buffers) -> Tensor:
     return torch.cat([buffer.flatten() for buffer in buffers.values()])
 
 
-def _pieces(flat: Tensor, like: dict[BufferSlot, Tensor]) -> list[Tensor]:
+def _unflatten(flat: Tensor, like: Buffers) -> list[Tensor]:
     pieces = flat.split([buffer.numel() for buffer in like.values()])
     return [piece.view_as(buffer) for piece, buffer in zip(pieces, like.values(), strict=True)]

@@ -1,20 +1,18 @@
-"""Builds the parts of a run on this rank, and brings them to a checkpoint's state."""
+"""Builds the parts that the training loop drives, and restores them from a checkpoint."""
 
 import contextlib
-import logging
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from oarlock.checkpoint.manager import CheckpointManager, restore_before, write_repeat
-from oarlock.checkpoint.ownership import LaunchAttempt, take_over
-from oarlock.checkpoint.reader import Checkpoint
+from oarlock.checkpoint.manager import CheckpointManager
+from oarlock.checkpoint.ownership import LaunchAttempt
 from oarlock.checkpoint.resume import ResumePoint
 from oarlock.checkpoint.run_state import RunState
-from oarlock.checkpoint.saved_facts import save_facts
 from oarlock.checkpoint.storage import open_store
+from oarlock.checkpoint.user_state import UserState
 from oarlock.distributed.mesh import Mesh
 from oarlock.engine import consistency
-from oarlock.engine.building import huggingface
 from oarlock.engine.building.settings_checks import check_settings
 from oarlock.engine.guard import Guard
 from oarlock.engine.metrics_logger import MetricsLogger
@@ -25,135 +23,138 @@ from oarlock.tracking.run_folder import RunFolder
 from oarlock.tracking.run_logger import RunLogger, create_run_logger
 from oarlock.watchdog.watchdog import Watchdog
 
-log = logging.getLogger(__name__)
 
-_SECONDS_FOR_A_LAST_WRITE = 300
+@dataclass(frozen=True)
+class Components:
+    """The parts of a run on one rank.
 
+    Attributes:
+        settings: The run's settings.
+        folder: The run folder.
+        mesh: This rank's place among the others, and their process groups.
+        trainer: The model, the data, the task and the optimizer, and one step with them.
+        guard: Reviews each update, and rolls back or ends a run that diverges.
+        metrics_logger: Computes the training and validation records.
+        run_logger: Writes records, events and messages to the folder, the terminal and trackers.
+        checkpoints: Saves and restores all of the above.
+        watchdog: Notices hangs and slow ranks.
+        stop_listener: Turns signals and `timeout.run` into a request to stop.
+        attempt: Says whether a launcher has restarted this run.
+        cleanup: Releases everything when the run ends, however it ends.
+        is_trial: Whether this is a trial of `oarlock check`, which logs nothing, leaves signals and
+            the garbage collector alone, and does not save when its loop is left.
+    """
 
-class Assembly:
-    """Nothing is written in the folder until `take_over_folder`."""
-
-    def __init__(
-        self,
-        settings: Settings,
-        folder: RunFolder,
-        overwrite: bool,
-        objects: Mapping[str, Any],
-        cleanup: contextlib.ExitStack,
-        is_quiet: bool = False,
-    ) -> None:
-        self.settings = settings
-        self.folder = folder
-        self.cleanup = cleanup
-        self.is_quiet = is_quiet
-        self.stopper = StopListener(settings.timeout.run)
-        self.mesh = mesh = Mesh(settings)
-        self.oversight = cleanup.enter_context(Watchdog(settings, mesh, folder))
-        consistency.confirm_settings(settings, mesh)
-        cleanup.enter_context(mesh.configure_process())
-        self._attempt = LaunchAttempt(folder, mesh)
-        self.recorder = (
-            RunLogger() if is_quiet else create_run_logger(folder, settings, mesh.rank, mesh.size)
-        )
-        with mesh.sync_errors():
-            if mesh.is_main:
-                cleanup.enter_context(folder.lock(self._attempt.is_restart))
-            cleanup.enter_context(self.recorder.capture_logs())
-            check_settings(settings, mesh.size)
-            self.recorder.prepare()
-            self._store = open_store(settings.checkpoint.path or folder.checkpoints)
-        consistency.confirm_code(mesh)
-        self._anew = overwrite and not self._attempt.is_restart
-        self.resume = ResumePoint(settings, mesh, folder, self._store, self._anew)
-        self._build(objects, cleanup)
-        cleanup.push(self._finish_last_write)
-        cleanup.push(self.oversight)  # Again, so that the others hear of an error at once.
-        cleanup.push(self.recorder.log_error_on_exit)
-        if self.resume.checkpoint is not None:
-            self.keeper.continue_from(self.resume.checkpoint.metadata, self.resume.damaged)
-            self._recall_records(self.resume.checkpoint)
-
-    def _build(self, objects: Mapping[str, Any], cleanup: contextlib.ExitStack) -> None:
-        settings = self.settings
-        mesh = self.mesh
-        resume = self.resume
-        pulse = self.oversight.heartbeat
-        trainer = Trainer(settings, mesh, resume.has_all_weights, pulse, resume.checkpoint)
-        self.trainer = trainer
-        cleanup.callback(trainer.close)
-        trainer.create_optimizer(is_new_run=resume.checkpoint is None)
-        self.journal = MetricsLogger(trainer, self.recorder, pulse)
-        cleanup.callback(self.journal.close)
-        self.guard = Guard(trainer, self.recorder)
-        self.state = RunState(trainer, self.journal, self.guard, objects)
-        resume.restore(trainer, self.state)
-        self.keeper = CheckpointManager(
-            settings.checkpoint, mesh, self.folder, self._store, self.state
-        )
-        self._recorded_decisions: int | None = None
-
-    def _finish_last_write(self, kind: type[BaseException] | None, *_: object) -> None:
-        self.keeper.saver.wait(1 if kind is KeyboardInterrupt else _SECONDS_FOR_A_LAST_WRITE)
-
-    def _recall_records(self, checkpoint: Checkpoint) -> None:
-        """Its own step may have been evaluated since, by a resume."""
-        mesh = self.mesh
-        steps = {*checkpoint.metadata["recorded"].values(), checkpoint.step}
-        self.journal.latest.clear()
-        self.journal.latest |= mesh.broadcast_object(
-            self.folder.read_records_at(steps) if mesh.is_main else {}
-        )
-        for split, step in checkpoint.metadata["recorded"].items():
-            if (
-                self.folder.metrics.exists()
-                and self.journal.latest.get(split, {}).get("step", -1) < step
-            ):
-                log.warning(
-                    "%s has lost the %s record of step %d.", self.folder.metrics, split, step
-                )
+    settings: Settings
+    folder: RunFolder
+    mesh: Mesh
+    trainer: Trainer
+    guard: Guard
+    metrics_logger: MetricsLogger
+    run_logger: RunLogger
+    checkpoints: CheckpointManager
+    watchdog: Watchdog
+    stop_listener: StopListener
+    attempt: LaunchAttempt
+    cleanup: contextlib.ExitStack
+    is_trial: bool
 
     def take_over_folder(self) -> None:
-        checkpoint = self.resume.checkpoint
+        """Begins to write in the run folder. Until then, a refused run leaves it as it was."""
         mesh = self.mesh
         trainer = self.trainer
         with mesh.sync_errors():
             if mesh.is_main:
-                resumed_at = checkpoint.step if checkpoint else None
-                ranks = mesh.layout.data_ranks
-                take_over(self.folder, self._store, self.settings, resumed_at, ranks, self._anew)
-                save_facts(self.folder, self.settings, trainer.data.facts, self._tokenizer())
-                self._attempt.note()
-            self.record_decisions()
-            self.recorder.begin_run(trainer.finished_steps, trainer.steps)
-        hosts = len(set(self.oversight.hosts))
-        restart = self._attempt.is_restart
-        layout = {"layout": str(mesh.layout), "ranks": mesh.size, "hosts": hosts}
-        self.recorder.log_event("start", trainer.finished_steps, **layout, restart=restart)
-
-    def _tokenizer(self) -> Any:
-        trainer = self.trainer
-        if hasattr(trainer.task.user_task, "write_files"):
-            return None
-        source = trainer.data.train_loader.source
-        holders = trainer.task.user_task, source.collate, source.dataset
-        return huggingface.find_tokenizer(trainer.model.module, holders)
-
-    def record_decisions(self) -> None:
-        """The guard's, if it has made new ones."""
-        if self.mesh.is_main and len(self.guard.decided) != self._recorded_decisions:
-            self._recorded_decisions = len(self.guard.decided)
-            write_repeat(self.folder, self.settings, self.guard.decided)
-
-    def roll_back(self, steps: range) -> None:
-        """To before these steps, which will be passed over."""
-        self.keeper.saver.wait()
-        checkpoint = restore_before(steps.start, self.trainer, self.state, self._store)
-        self.keeper.continue_from(checkpoint.metadata, ())
-        self.mesh.run_on_main(lambda: self.keeper.remove_after(checkpoint.step))
-        self.recorder.rewind(checkpoint.step)
-        self.recorder.log_event("rollback", steps[-1], to=checkpoint.step, passed_over=list(steps))
-        log.warning(
-            "Going back to step %d, and passing over steps %d to %d.",
-            *(checkpoint.step, steps[0], steps[-1]),
+                self.checkpoints.take_over_folder(trainer.data.facts, trainer.tokenizer_to_save())
+                self.attempt.record()
+                self.guard.write_repeat_file(self.folder)
+            self.run_logger.begin_run(trainer.finished_steps, trainer.steps)
+        self.run_logger.log_event(
+            "start",
+            trainer.finished_steps,
+            layout=str(mesh.layout),
+            ranks=mesh.size,
+            hosts=len(set(self.watchdog.hosts)),
+            restart=self.attempt.is_restart,
         )
-        self._recall_records(checkpoint)
+
+
+def build(
+    settings: Settings,
+    folder: RunFolder,
+    cleanup: contextlib.ExitStack,
+    overwrite: bool = False,
+    user_objects: Mapping[str, Any] | None = None,
+    is_trial: bool = False,
+) -> Components:
+    """Builds a run on this rank, at the state of its newest checkpoint. All ranks call this.
+
+    Args:
+        settings: The run's settings.
+        folder: The run folder.
+        cleanup: A stack that the caller closes when the run ends.
+        overwrite: Whether to replace the run in the folder, rather than resume it.
+        user_objects: The objects of `oarlock.train(state=...)`.
+        is_trial: Whether this is a trial of `oarlock check`.
+    """
+    # Join the other ranks, and make the quick checks before anything slow is built.
+    stop_listener = StopListener(settings.timeout.run)
+    mesh = Mesh(settings)
+    watchdog = cleanup.enter_context(Watchdog(settings, mesh, folder))
+    consistency.check_same_settings(settings, mesh)
+    cleanup.enter_context(mesh.configure_process())
+    attempt = LaunchAttempt(folder, mesh)
+    if is_trial:
+        run_logger = RunLogger()
+    else:
+        run_logger = create_run_logger(folder, settings, mesh.rank, mesh.size)
+    with mesh.sync_errors():
+        if mesh.is_main:
+            cleanup.enter_context(folder.lock(attempt.is_restart))
+        cleanup.enter_context(run_logger.capture_logs())
+        check_settings(settings, mesh.size)
+        run_logger.prepare()
+        store = open_store(settings.checkpoint.path or folder.checkpoints)
+    consistency.check_same_code(mesh)
+    resume = ResumePoint(settings, mesh, folder, store, overwrite and not attempt.is_restart)
+
+    # Build what trains.
+    trainer = Trainer(settings, mesh, resume.has_all_weights, watchdog.heartbeat, resume.checkpoint)
+    cleanup.callback(trainer.close)
+    trainer.create_optimizer(is_new_run=resume.checkpoint is None)
+    trainer.stop_requested = stop_listener.stop_requested
+    metrics_logger = MetricsLogger(trainer, run_logger)
+    cleanup.callback(metrics_logger.close)
+    guard = Guard(trainer, run_logger)
+
+    # Restore it.
+    loader = trainer.data.train_loader
+    with mesh.sync_errors():
+        user_state = UserState.of_run(trainer.task.user_task, loader, user_objects or {})
+    data_fingerprint = consistency.check_same_data(loader, mesh)
+    state = RunState(trainer, guard, metrics_logger, user_state, data_fingerprint)
+    checkpoints = CheckpointManager(state, folder, store, resume)
+    checkpoint = checkpoints.restore()
+
+    # These run in reverse order. So an error is logged, and the other ranks hear of it, before
+    # this rank waits for a save that is still being written.
+    cleanup.push(checkpoints.wait_on_exit)
+    cleanup.push(watchdog)
+    cleanup.push(run_logger.log_error_on_exit)
+    if checkpoint is not None:
+        metrics_logger.reload_latest_records(folder, checkpoint)
+    return Components(
+        settings=settings,
+        folder=folder,
+        mesh=mesh,
+        trainer=trainer,
+        guard=guard,
+        metrics_logger=metrics_logger,
+        run_logger=run_logger,
+        checkpoints=checkpoints,
+        watchdog=watchdog,
+        stop_listener=stop_listener,
+        attempt=attempt,
+        cleanup=cleanup,
+        is_trial=is_trial,
+    )

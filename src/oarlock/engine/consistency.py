@@ -1,4 +1,4 @@
-"""Confirms that all ranks have the same settings, code and data, or names those that do not."""
+"""Checks that all ranks have the same settings, code and data, and names those that do not."""
 
 import functools
 import hashlib
@@ -6,110 +6,156 @@ import json
 import os
 import socket
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from oarlock import secrets
 from oarlock.checkpoint.settings_changes import environment_digests, ignore_location
 from oarlock.data import fingerprint
 from oarlock.data.loader import BatchLoader
 from oarlock.data.sources import PositionsOnlySource
 from oarlock.distributed import launchers
 from oarlock.distributed.mesh import Mesh
-from oarlock.errors import Disagreement
+from oarlock.errors import Disagreement, InputError
+from oarlock.io import pins
 from oarlock.io.user_code import PACKAGE_ROOT, hash_source_files, is_user_file, module_file
 from oarlock.settings import Settings, flatten, to_stored_data
 from oarlock.watchdog.status import describe_ranks
 
-_OF_THE_HOST = ("runtime.", "data.workers", "data.prefetch", "data.pin_memory", "data.readers.")
-_MOST_SHOWN = 6
+_PER_HOST_SETTINGS = (
+    "runtime.",
+    "data.workers",
+    "data.prefetch",
+    "data.pin_memory",
+    "data.readers.",
+)
+_MAX_DIFFERENCES_SHOWN = 6
+
+Value = TypeVar("Value")
 
 Differences = tuple[tuple[str, str, str], ...]
-"""What differs, with the first rank's value and another's."""
+"""For each thing that differs: its name, the first rank's value, and another rank's value."""
 
 
-def confirm_settings(settings: Settings, mesh: Mesh) -> None:
-    """Files may be in other folders on other hosts."""
-    if mesh.size > 1:
-        given = (flatten(to_stored_data(settings)) | environment_digests(settings)).items()
-        mine = {key: _shown(value) for key, value in given if not key.startswith(_OF_THE_HOST)}
-        _confirm("settings", mine, lambda a, b: _differences(a, b, {**a, **b}), mesh)
+def check_same_settings(settings: Settings, mesh: Mesh) -> None:
+    """Refuses ranks whose settings differ, other than in the folders that files lie in."""
+    if mesh.size == 1:
+        return
+    flat_settings = flatten(to_stored_data(settings)) | environment_digests(settings)
+    values = {
+        key: _format_setting(value)
+        for key, value in flat_settings.items()
+        if not key.startswith(_PER_HOST_SETTINGS)
+    }
+    _check_same("settings", values, lambda a, b: _diff(a, b, a.keys() | b.keys()), mesh)
 
 
-def confirm_code(mesh: Mesh) -> None:
-    """Ranks that one launcher has forked have it from the same files."""
-    if mesh.size > 1 and launchers.STORE_FILE not in os.environ:
-        mine = {name: version(name) for name in ("oarlock", "torch")} | _digests_of_sources()
-        _confirm("code", mine, lambda a, b: _differences(a, b, a.keys() & b.keys()), mesh)
+def check_same_code(mesh: Mesh) -> None:
+    """Refuses ranks whose libraries' versions or imported source files differ."""
+    is_forked_by_one_launcher = launchers.STORE_FILE in os.environ
+    if mesh.size == 1 or is_forked_by_one_launcher:
+        return
+    values = {name: version(name) for name in ("oarlock", "torch")} | _hash_imported_files()
+    _check_same("code", values, lambda a, b: _diff(a, b, a.keys() & b.keys()), mesh)
 
 
-def confirmed_fingerprint(loader: BatchLoader, mesh: Mesh) -> dict[str, Any]:
-    def differences(first: Any, mine: Any) -> Differences:
-        if mine is None or not fingerprint.describe_difference(first, mine):
-            return ()
-        if first["size"] != mine["size"]:
-            return (("the number of samples", str(first["size"]), str(mine["size"])),)
-        return (
-            ("the fingerprint", _digest(first | {"held": None}), _digest(mine | {"held": None})),
-        )
-
+def check_same_data(loader: BatchLoader, mesh: Mesh) -> dict[str, Any]:
+    """Refuses ranks whose training data differs, and returns the first rank's fingerprint of it."""
+    own_fingerprint = None
     with mesh.sync_errors():
-        # Only the first rank's is saved, and so only it reads all the files.
-        read = functools.partial(fingerprint.compute_fingerprint, in_full=mesh.is_main)
-        mine = (
-            None if isinstance(loader.source, PositionsOnlySource) else loader.run_in_worker(read)
-        )
-    return _confirm("training data", mine, differences, mesh)
+        if not isinstance(loader.source, PositionsOnlySource):
+            # Only the first rank's fingerprint is saved, and so only it reads all the files.
+            compute = functools.partial(fingerprint.compute_fingerprint, in_full=mesh.is_main)
+            own_fingerprint = loader.run_in_worker(compute)
+    first_fingerprint = _check_same("training data", own_fingerprint, _diff_fingerprints, mesh)
+    assert first_fingerprint is not None  # The first rank always reads data.
+    return first_fingerprint
 
 
-def _confirm(what: str, mine: Any, compare: Callable[[Any, Any], Differences], mesh: Mesh) -> Any:
-    """Returns the first rank's. The ranks that are named are those that the most differ from."""
-    first = mesh.broadcast_object(mine)
-    alike = dict[Differences, list[int]]()
-    for rank, differences in enumerate(mesh.all_gather_object(compare(first, mine))):
-        alike.setdefault(differences, []).append(rank)
-    if len(alike) == 1:
-        return first
+def agree_on_pins(mesh: Mesh) -> dict[str, str]:
+    """Shares the values of `oarlock.pinned` among all ranks, and returns them for a checkpoint."""
+    for rank_pins in mesh.all_gather_object(dict(pins.values)):
+        for name, value in rank_pins.items():
+            own_value = pins.values.setdefault(name, value)
+            if own_value != value:
+                raise InputError(
+                    f"The hosts do not agree on {name}: {own_value} against {value}. Start again, "
+                    "with one time zone, and with one cache of the hub or a way to it for each."
+                )
+    return {secrets.with_references(name): value for name, value in pins.values.items()}
+
+
+def _check_same(
+    what: str, value: Value, compare: Callable[[Value, Value], Differences], mesh: Mesh
+) -> Value:
+    """Returns the first rank's value, or raises an error that names the ranks in the minority."""
+    first_value = mesh.broadcast_object(value)
+    # Ranks that differ from the first one in the same way form a group. Its own group has `()`.
+    groups: dict[Differences, list[int]] = {}
+    for rank, differences in enumerate(mesh.all_gather_object(compare(first_value, value))):
+        groups.setdefault(differences, []).append(rank)
+    if len(groups) == 1:
+        return first_value
+
     hosts = mesh.all_gather_object(socket.gethostname())
-    usual = max(alike, key=lambda differences: len(alike[differences]))
-    found = usual or next(filter(None, alike))
-    odd = alike[()] if usual else alike[found]
+    majority = max(groups, key=lambda differences: len(groups[differences]))
+    if majority:  # The first rank is the odd one out.
+        odd_ranks = groups[()]
+        shown = majority
+    else:
+        minority = next(filter(None, groups))
+        odd_ranks = groups[minority]
+        shown = tuple((key, other, first) for key, first, other in minority)
     lines = "".join(
-        f"\n  {key}: {a if usual else b}, against {b if usual else a}"
-        for key, a, b in found[:_MOST_SHOWN]
+        f"\n  {key}: {odd}, against {usual}" for key, odd, usual in shown[:_MAX_DIFFERENCES_SHOWN]
     )
+    verb = "differs" if len(odd_ranks) == 1 else "differ"
     raise Disagreement(
-        f"The ranks do not agree on their {what}: {describe_ranks(odd, hosts)} "
-        f"differ{'s' * (len(odd) == 1)} from {describe_ranks(alike[usual], hosts)}.{lines}",
-        tuple(rank for differences, ranks in alike.items() if differences for rank in ranks),
+        f"The ranks do not agree on their {what}: {describe_ranks(odd_ranks, hosts)} {verb} from "
+        f"{describe_ranks(groups[majority], hosts)}.{lines}",
+        tuple(rank for differences, ranks in groups.items() if differences for rank in ranks),
     )
 
 
-def _differences(first: Mapping[str, str], mine: Mapping[str, str], keys: Any) -> Differences:
-    values = ((key, first.get(key, "not set"), mine.get(key, "not set")) for key in sorted(keys))
-    return tuple(entry for entry in values if entry[1] != entry[2])
+def _diff(first: Mapping[str, str], own: Mapping[str, str], keys: Iterable[str]) -> Differences:
+    entries = ((key, first.get(key, "not set"), own.get(key, "not set")) for key in sorted(keys))
+    return tuple(entry for entry in entries if entry[1] != entry[2])
 
 
-def _shown(value: Any) -> str:
+def _diff_fingerprints(first: dict[str, Any] | None, own: dict[str, Any] | None) -> Differences:
+    """Compares two fingerprints of the data. A rank that reads no data has none."""
+    if first is None or own is None or not fingerprint.describe_difference(first, own):
+        return ()
+    if first["size"] != own["size"]:
+        return (("the number of samples", str(first["size"]), str(own["size"])),)
+    return (("the fingerprint", _short_hash(first), _short_hash(own)),)
+
+
+def _short_hash(data_fingerprint: dict[str, Any]) -> str:
+    """Returns a hash to show, without the part that only the first rank computes."""
+    common_part = data_fingerprint | {"held": None}
+    return hashlib.sha256(repr(common_part).encode()).hexdigest()[:10]
+
+
+def _format_setting(value: object) -> str:
     if isinstance(value, list):
-        return f"[{', '.join(map(_shown, value))}]"
+        return "[" + ", ".join(map(_format_setting, value)) + "]"
     if isinstance(value, dict):
-        return f"{{{', '.join(f'{name}: {_shown(item)}' for name, item in value.items())}}}"
+        items = (f"{name}: {_format_setting(item)}" for name, item in value.items())
+        return "{" + ", ".join(items) + "}"
     return json.dumps(ignore_location(value), ensure_ascii=False)
 
 
-def _digest(value: Any) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:10]
-
-
-def _digests_of_sources() -> dict[str, str]:
-    """Of Oarlock's imported files and the user's, which change while their versions do not."""
-    digests = {}
-    ours = f"{PACKAGE_ROOT}{os.sep}"
+def _hash_imported_files() -> dict[str, str]:
+    """Hashes Oarlock's and the user's imported files, which change without a change of version."""
+    hashes = {}
+    oarlock_prefix = f"{PACKAGE_ROOT}{os.sep}"
     for module in list(sys.modules.values()):
-        if (file := module_file(module)) and (file.startswith(ours) or is_user_file(file)):
+        file = module_file(module)
+        if file and (file.startswith(oarlock_prefix) or is_user_file(file)):
             package = vars(module).get("__package__") or ""
             name = "/".join([*filter(None, package.split(".")), Path(file).name])
-            digests[name] = hash_source_files([Path(file)])
-    return digests
+            hashes[name] = hash_source_files([Path(file)])
+    return hashes

@@ -1,4 +1,8 @@
-"""Runs micro-batches through the model, and hands each output to whoever scores it."""
+"""Runs the forward and backward passes of a step's micro-batches, one after the other.
+
+This module knows nothing of the task. Its caller, `engine.objective`, passes a function that turns
+each output into a loss. `pipeline_forward_backward` is the same for a model in pipeline stages.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -17,10 +21,11 @@ from oarlock.random.context import Context, Mode
 from oarlock.random.seeds import derive_key, snapshot_generators
 
 Metrics = dict[str, Any]
+"""What the task returned for one micro-batch: `Mean`s, `Sum`s and metric objects, by name."""
 
 
 class ForwardResult(NamedTuple):
-    """A finished forward pass."""
+    """The model's output for a micro-batch, with the batch and the context that it was given."""
 
     output: Any
     batch: Any
@@ -28,68 +33,137 @@ class ForwardResult(NamedTuple):
     micro: MicroBatch
 
 
-# Gives metrics, and in training the tensor that the backward pass starts from.
 LossFn = Callable[[ForwardResult], tuple[Metrics, Tensor | None]]
+"""Returns a forward pass's metrics, and in training the scalar that backward starts from."""
 
 
 class ForwardBackward:
+    """Runs micro-batches through a model that has no pipeline stages.
+
+    Args:
+        model: The model.
+        companions: The frozen models that the context offers to the task.
+        seed: The run's seed, from which the keys of all random draws derive.
+        total_steps: Returns the run's length, which a resume may still change.
+
+    Attributes:
+        inputs: Picks the arguments of the model's `forward` from a batch.
+        wants_context: Whether the model or the task takes a `Context`. If not, none is made.
+    """
+
     def __init__(
         self,
         model: ParallelModel,
         companions: Mapping[str, Any],
         seed: int,
-        steps: Callable[[], int],
+        total_steps: Callable[[], int],
     ) -> None:
-        self._model = model
-        self._companions = companions
-        self._steps = steps
-        self._device = model.device
         self.inputs = model.inputs
         self.wants_context = self.inputs.wants_context
+        self._model = model
+        self._companions = companions
+        self._total_steps = total_steps
+        self._device = model.device
         self._keys = {mode: derive_key(seed, mode) for mode in ("train", "validation", "predict")}
-        self._rewinds: dict[tuple[int, int], Callable[[], None]] | None = None
+        # Under `replay_randomness`: what restores the generators, by stage and first position.
+        self._generator_snapshots: dict[tuple[int, int], Callable[[], None]] | None = None
 
     def train(
-        self, step: int, micro_batches: list[MicroBatch], factor: Tensor, score: LossFn
+        self, step: int, micro_batches: list[MicroBatch], loss_scale: Tensor, loss_fn: LossFn
     ) -> Iterator[Metrics]:
-        """Adds the gradient of each loss total, times `factor`, to the parameters'."""
+        """Accumulates the gradient of each loss total times `loss_scale`, yielding the metrics."""
+        gradients = self._model.gradients
         for micro in micro_batches:
             is_first = micro is micro_batches[0]
             is_last = micro is micro_batches[-1]
             with (
-                self._model.gradients.training_pass(is_first, is_last),
+                gradients.training_pass(is_first, is_last),
                 self.keyed_randomness("train", micro.positions),
             ):
-                metrics, root = self._forward(step, "train", micro, score)
-                assert root is not None
+                metrics, loss = self._forward(step, "train", micro, loss_fn)
+                assert loss is not None
                 try:
-                    with self._model.gradients.backward_pass(root):
-                        compat.backward(root, factor.to(root.dtype))
+                    with gradients.backward_pass(loss):
+                        compat.backward(loss, loss_scale.to(loss.dtype))
                 except RuntimeError as error:
-                    _explain(error)
+                    _add_advice(error)
                     raise
             yield metrics
 
     def forward(
-        self, step: int, mode: Mode, micro_batches: list[MicroBatch], score: LossFn
+        self, step: int, mode: Mode, micro_batches: list[MicroBatch], loss_fn: LossFn
     ) -> Iterator[Metrics]:
+        """Runs only the forward passes, and yields the metrics of each."""
         for micro in micro_batches:
-            if self._is_needed(micro):
+            if self._needs_forward(micro):
                 with (
                     self._model.gradients.forward_pass(mode),
                     self.keyed_randomness(mode, micro.positions),
                 ):
-                    metrics, _ = self._forward(step, mode, micro, score)
+                    metrics, _ = self._forward(step, mode, micro, loss_fn)
                 yield metrics
 
-    def _is_needed(self, micro: MicroBatch) -> bool:
+    def _needs_forward(self, micro: MicroBatch) -> bool:
+        """Returns False for a micro-batch with no real samples that no other rank waits for."""
         return bool(micro.size or micro.splits_groups or self._model.gradients.needs_every_rank)
+
+    def _forward(
+        self, step: int, mode: Mode, micro: MicroBatch, loss_fn: LossFn
+    ) -> tuple[Metrics, Tensor | None]:
+        """Runs the model on one micro-batch, and returns what `loss_fn` makes of the output."""
+        self._replay_generators(0, micro)
+        batch, context = self.prepare_batch(step, mode, micro)
+        args, kwargs = self.inputs.from_batch(batch, context)
+        try:
+            with self.autocast():
+                output = self._model.module(*args, **kwargs)
+                self._model.gradients.end_forward(is_training=mode == "train")
+                self._refuse_sharded_output()
+                return loss_fn(ForwardResult(output, batch, context, micro))
+        except RuntimeError as error:
+            _add_advice(error)
+            raise
+
+    def _refuse_sharded_output(self) -> None:
+        """Refuses a column-parallel layer's output that no row-parallel layer has joined."""
+        if self._model.scope.sharding.column_output_ndim:
+            raise InputError("plan.columns: the model's output is split, and reaches no plan.rows.")
+
+    def prepare_batch(self, step: int, mode: Mode, micro: MicroBatch) -> tuple[Any, Context | None]:
+        """Returns this rank's part of a micro-batch on the device, and a context if one is used."""
+        context = self.make_context(step, mode, micro.positions) if self.wants_context else None
+        batch = self.split_for_context_parallel(micro.batch)
+        return to_device(batch, self._device, self._model.dtype), context
+
+    def split_for_context_parallel(self, batch: Any) -> Any:
+        """Returns the batch with only this rank's tokens of each sequence."""
+        group = self._model.axis_groups["context"]
+        if group.size == 1 or batch is None:
+            return batch
+        return split_batch(batch, self._model.plan.sequence_fields, group)
+
+    def make_context(self, step: int, mode: Mode, positions: range) -> Context:
+        """Returns the `oarlock.Context` for the samples at these positions of the run."""
+        model = self._model
+        indices = torch.arange(positions.start, positions.stop, device=self._device)
+        return Context(
+            step, self._total_steps(), mode, indices, self._companions, model.dtype, model.scope
+        )
+
+    def autocast(self) -> contextlib.AbstractContextManager[object]:
+        """Returns the autocast context of the run's precision, which does nothing in fp32."""
+        dtype = self._model.compute_dtype
+        return torch.autocast(self._device.type, dtype) if dtype else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def keyed_randomness(
         self, mode: Mode, positions: range, is_whole: bool = False
     ) -> Iterator[None]:
-        """`is_whole` is for calls whose sequences the context axis has not split."""
+        """Keys dropout and other draws on the samples' positions, as `oarlock.random` describes.
+
+        It also sets batch norm to span the ranks in training, where the run asks for that.
+        `is_whole` says that context parallelism has not split the sequences of this call.
+        """
         model = self._model
         with (
             model.scope.for_samples(self._keys[mode], positions, splits_sequences=not is_whole),
@@ -100,67 +174,32 @@ class ForwardBackward:
 
     @contextlib.contextmanager
     def replay_randomness(self) -> Iterator[None]:
-        """Within it, a micro-batch's second pass finds the global generators as its first did."""
-        self._rewinds = {}
+        """Makes a micro-batch's second forward pass draw the same global random numbers again."""
+        self._generator_snapshots = {}
         try:
             yield
         finally:
-            self._rewinds = None
+            self._generator_snapshots = None
 
-    def _rewind(self, stage: int, micro: MicroBatch) -> None:
-        if self._rewinds is not None:
-            self._rewinds.setdefault((stage, micro.start), snapshot_generators(self._device))()
-
-    def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        dtype = self._model.compute_dtype
-        return torch.autocast(self._device.type, dtype) if dtype else contextlib.nullcontext()
-
-    def make_context(self, step: int, mode: Mode, positions: range) -> Context:
-        numbers = torch.arange(positions.start, positions.stop, device=self._device)
-        model = self._model
-        return Context(
-            step, self._steps(), mode, numbers, self._companions, model.dtype, model.scope
-        )
-
-    def split_for_context_parallel(self, batch: Any) -> Any:
-        team = self._model.axis_groups["context"]
-        if team.size == 1 or batch is None:
-            return batch
-        return split_batch(batch, self._model.plan.sequence_fields, team)
-
-    def prepare_batch(self, step: int, mode: Mode, micro: MicroBatch) -> tuple[Any, Context | None]:
-        context = self.make_context(step, mode, micro.positions) if self.wants_context else None
-        return to_device(
-            self.split_for_context_parallel(micro.batch), self._device, self._model.dtype
-        ), context
-
-    def _forward(
-        self, step: int, mode: Mode, micro: MicroBatch, score: LossFn
-    ) -> tuple[Metrics, Tensor | None]:
-        self._rewind(0, micro)
-        batch, context = self.prepare_batch(step, mode, micro)
-        args, kwargs = self.inputs.from_batch(batch, context)
-        try:
-            with self.autocast():
-                output = self._model.module(*args, **kwargs)
-                self._model.gradients.end_forward(is_training=mode == "train")
-                self._refuse_split_output()
-                return score(ForwardResult(output, batch, context, micro))
-        except RuntimeError as error:
-            _explain(error)
-            raise
-
-    def _refuse_split_output(self) -> None:
-        if self._model.scope.sharding.column_output_ndim:
-            raise InputError("plan.columns: the model's output is split, and reaches no plan.rows.")
+    def _replay_generators(self, stage: int, micro: MicroBatch) -> None:
+        """Saves the generators on a micro-batch's first pass, and restores them on its second."""
+        if self._generator_snapshots is not None:
+            current = snapshot_generators(self._device)
+            restore = self._generator_snapshots.setdefault((stage, micro.start), current)
+            restore()
 
 
-def backward_root(total: Tensor | float, output: Any) -> Tensor:
-    """A task with nothing to score may return a constant zero. Other ranks still need this one."""
-    if isinstance(total, Tensor) and total.requires_grad:
-        return total
-    outputs = [t for t in compat.tree_leaves(output) if isinstance(t, Tensor) and t.requires_grad]
-    if total != 0 or not outputs:
+def backward_root(loss_total: Tensor | float, output: Any) -> Tensor:
+    """Returns the scalar that backward starts from, which is normally the loss total itself.
+
+    A task with nothing to score may return a constant zero. Other ranks still need this rank's
+    backward pass, so the result is then a zero that depends on all of the model's outputs.
+    """
+    if isinstance(loss_total, Tensor) and loss_total.requires_grad:
+        return loss_total
+    leaves = compat.tree_leaves(output)
+    outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad]
+    if loss_total != 0 or not outputs:
         raise InputError(
             "task: the loss does not depend on any trainable parameter. "
             "Look for .detach(), .item() or torch.no_grad() on the way to it."
@@ -168,13 +207,19 @@ def backward_root(total: Tensor | float, output: Any) -> Tensor:
     return torch.stack([tensor.flatten()[:0].sum().float() for tensor in outputs]).sum()
 
 
-def _explain(error: RuntimeError) -> None:
-    if "backward through the graph a second time" in str(error):
+def _add_advice(error: RuntimeError) -> None:
+    """Adds a note with the likely cause to two of PyTorch's errors.
+
+    PyTorch gives them no types of their own, so they are known by their messages. A miss loses only
+    the note.
+    """
+    message = str(error)
+    if "backward through the graph a second time" in message:
         error.add_note(
             "The run calls backward itself, so a task only returns its loss. "
             "A tensor that is kept from one pass to the next has to be detached."
         )
-    if "mixed torch.Tensor and DTensor" in str(error) or "storage of size 0" in str(error):
+    if "mixed torch.Tensor and DTensor" in message or "storage of size 0" in message:
         error.add_note(
             "A sharded parameter is whole only during the forward of the block that holds "
             "it, and only what that returns can be differentiated. Use it there and return "

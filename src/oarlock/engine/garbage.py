@@ -1,4 +1,4 @@
-"""Python's garbage collector, run at the same step on all ranks so that none stalls the others."""
+"""Controls when Python's garbage collector runs."""
 
 import contextlib
 import gc
@@ -7,7 +7,11 @@ from collections.abc import Callable, Iterator
 
 @contextlib.contextmanager
 def pause_gc_for_imports() -> Iterator[None]:
-    """What imports make will last. Searching it would be a quarter of their time."""
+    """Turns the collector off during slow imports, and exempts what they make from later searches.
+
+    Those objects last as long as the process, and searching them takes a quarter of the imports'
+    time.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -20,7 +24,10 @@ def pause_gc_for_imports() -> Iterator[None]:
 
 @contextlib.contextmanager
 def collect_garbage_every(period: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call after each step."""
+    """Replaces automatic collection by a function to call with the number of each finished step.
+
+    All ranks then collect at the same steps, so that no rank stalls the others on its own.
+    """
     was_enabled = gc.isenabled()
     is_frozen = False
 

@@ -1,9 +1,14 @@
-"""Joins the outputs and batches of all ranks' passes, and hands the gradients back to each."""
+"""Gathers the outputs and batches of all ranks' passes, for a task that couples samples.
+
+The gathered outputs are detached leaves. The task's backward pass stops at them, and their
+gradients are then summed over the ranks and handed back to the passes that made each row.
+`engine.objective` drives this, and `engine.joining` says what can be joined.
+"""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -22,40 +27,68 @@ from oarlock.errors import InputError
 
 log = logging.getLogger(__name__)
 
+Value = TypeVar("Value")
 
-class _Outline(NamedTuple):
-    """Of what one pass has."""
+OutputGradients = dict[int, list[Tensor | None]]
+"""The gradients of the output leaves of each of this rank's passes, by its first position."""
+
+
+class _PassSpec(NamedTuple):
+    """What a rank tells the others about one pass's output, or one field of its batch.
+
+    Attributes:
+        start: The position of the pass's first sample.
+        size: The number of its real samples.
+        leaves: A description of each leaf.
+        lists: The leaves that are per-sample lists, by their index. They travel in full.
+    """
 
     start: int
     size: int
-    forms: list[joining.LeafSpec]
-    lists: dict[int, Any]
+    leaves: list[joining.LeafSpec]
+    lists: dict[int, Sequence[Any]]
 
 
 @dataclass
 class JoinedValue:
+    """An output, or a field of the batch, for all samples of the global batch.
+
+    Attributes:
+        positions: The positions of those samples in the run.
+        leaves: The joined leaves.
+        per_sample: The indices of the leaves that have a row for each sample.
+        structure: What `tree_unflatten` needs to put the leaves together.
+        micro_batches: The micro-batches that this rank contributed.
+    """
+
     positions: range
     leaves: list[Any]
-    with_rows: set[int]
+    per_sample: set[int]
     structure: Any
     micro_batches: list[MicroBatch]
-    """This rank's."""
 
-    def rows(self, number: int, whole: Any, start: int, size: int) -> Any:
+    def row_slice(self, start: int, size: int) -> slice:
+        """Returns the rows that belong to `size` samples from the position `start`."""
         first = start - self.positions.start
-        return whole[first : first + size] if number in self.with_rows else whole
+        return slice(first, first + size)
 
-    def at(self, positions: range) -> Any:
-        parts = (
-            self.rows(*leaf, positions.start, len(positions)) for leaf in enumerate(self.leaves)
-        )
-        # Copies, which the task may change in place.
-        copies = [part.clone() if isinstance(part, Tensor) else part for part in parts]
-        return compat.tree_unflatten(copies, self.structure)
+    def select(self, positions: range) -> Any:
+        """Returns the value for these samples, with tensors that the task may change in place."""
+        rows = self.row_slice(positions.start, len(positions))
+        selected = []
+        for index, leaf in enumerate(self.leaves):
+            part = leaf[rows] if index in self.per_sample else leaf
+            selected.append(part.clone() if isinstance(part, Tensor) else part)
+        return compat.tree_unflatten(selected, self.structure)
 
 
 class OutputGatherer:
-    """Over the ranks that have different samples. They call each method together."""
+    """Gathers over the data-parallel ranks, all of which call each method together.
+
+    Attributes:
+        size: The number of data-parallel ranks.
+        rank: This rank's index among them.
+    """
 
     def __init__(self, mesh: Mesh, dtype: torch.dtype) -> None:
         self.size = mesh.layout.data_ranks
@@ -63,163 +96,194 @@ class OutputGatherer:
         self._device = mesh.device
         self._dtype = dtype
         if self.size > 1:
-            self._host = mesh.new_host_group("replicate", "shard")
-            self._group, self._team = mesh.new_group_with_info("replicate", "shard")
+            self._host_group = mesh.new_host_group("replicate", "shard")
+            self._group, self._group_info = mesh.new_group_with_info("replicate", "shard")
         self._has_warned = False
-        self._pass_sizes = set[int]()
+        self._pass_sizes: set[int] = set()
         self._micro_batches: list[MicroBatch] = []
-        self._fields: dict[Any, JoinedValue] = {}
+        # The fields of the current batch that have been gathered. The key None is the whole batch.
+        self._fields: dict[Hashable, JoinedValue] = {}
 
-    def _from_all(self, value: Any) -> list[Any]:
-        if self.size == 1:
-            return [value]
-        return objects.all_gather_object(value, self._host, "What the task reads from other ranks")
-
-    def outputs(self, done: list[ForwardResult], differentiable: bool) -> JoinedValue:
-        joined = self._join([d.output for d in done], [d.micro for d in done], None)
-        for leaf in joined.leaves if differentiable else ():
-            if isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex()):
-                leaf.requires_grad_()
+    def gather_outputs(self, results: list[ForwardResult], requires_grad: bool) -> JoinedValue:
+        """Returns the model's outputs for the global batch, detached from the model."""
+        outputs = [result.output for result in results]
+        joined = self._join(outputs, [result.micro for result in results], field_name=None)
+        if requires_grad:
+            for leaf in joined.leaves:
+                if isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex()):
+                    leaf.requires_grad_()
         return joined
+
+    def lazy_batch(self, micro_batches: list[MicroBatch], positions: range) -> Any:
+        """Returns the batch for these positions, whose fields are gathered when they are read.
+
+        The inputs are often large, and most tasks read only the labels. After the task has run,
+        `serve_other_ranks` has to be called.
+        """
+        self._micro_batches = micro_batches
+        self._fields = {}
+
+        def read_field(key: Hashable) -> Any:
+            if key not in self._fields:
+                self._gather_fields([key])
+            return self._fields[key].select(positions)
+
+        first = micro_batches[0]
+        if isinstance(first.batch, Mapping):
+            return _LazyMapping(list(first.batch), read_field)
+        is_sequence = type(first.batch) in (list, tuple)
+        if is_sequence and not joining.is_per_sample_list(first.batch, len(first.positions)):
+            return _LazySequence(len(first.batch), read_field)
+        return read_field(None)
+
+    def serve_other_ranks(self) -> None:
+        """Takes part in gathering fields for as long as the task on another rank reads new ones."""
+        while self._gather_fields([]):
+            pass
+
+    def _gather_fields(self, keys: list[Hashable]) -> bool:
+        """Gathers the fields that any rank asks for, and returns whether there were any."""
+        wanted = dict.fromkeys(key for asked in self._all_gather_object(keys) for key in asked)
+        for key in wanted:
+            values = []
+            for micro in self._micro_batches:
+                value = micro.batch if key is None else micro.batch[key]
+                values.append(to_device(value, self._device, self._dtype))
+            field_name = "the batch" if key is None else f"batch[{key!r}]"
+            self._fields[key] = self._join(values, self._micro_batches, field_name)
+        return bool(wanted)
 
     @torch.no_grad()
     def _join(
-        self, values: list[Any], micro_batches: list[MicroBatch], field: str | None
+        self, values: list[Any], micro_batches: list[MicroBatch], field_name: str | None
     ) -> JoinedValue:
-        """Of the batch's `field`, or without one of the model's outputs."""
-        passes = []
-        mine = []
+        """Joins a value from each pass of each rank. Without `field_name` they are outputs."""
+        own_leaves = []
+        own_specs = []
         for value, micro in zip(values, micro_batches, strict=True):
-            leaves, structure = joining.flattened(value, len(micro.positions), field is None)
-            forms = [joining.LeafSpec.of(leaf, len(micro.positions)) for leaf in leaves]
-            lists = {n: x[: micro.size] for n, x in enumerate(leaves) if type(x) in (list, tuple)}
-            passes.append(leaves)
-            mine.append(_Outline(micro.start, micro.size, forms, lists))
-        ranks: list[list[_Outline]] = self._from_all(mine)
-        outlines = [o for theirs in ranks for o in theirs]
-        what = field or "the model's output"
-        if len({len(outline.forms) for outline in outlines}) > 1:
-            raise InputError(joining.refusal(what, [f"{len(o.forms)} parts" for o in outlines]))
-        sizes = [sum(outline.size for outline in theirs) for theirs in ranks]
-        leaves = []
-        with_rows = set()
-        for number, leaf in enumerate(passes[0]):
-            forms = [outline.forms[number] for outline in outlines]
-            if joining.has_rows(forms):
-                with_rows.add(number)
-                if isinstance(leaf, Tensor):
-                    rows = [p[number][: o.size] for p, o in zip(passes, mine, strict=True)]
-                    leaf = self._rows_of_all(torch.cat(rows), sizes)
-                else:
-                    leaf = type(leaf)(
-                        item for outline in outlines for item in outline.lists[number]
-                    )
-            elif not joining.is_shared(forms):
-                leaf = joining.UnjoinableValue(
-                    joining.refusal(what, [form.shown for form in forms])
-                )
-            leaves.append(leaf.detach() if isinstance(leaf, Tensor) else leaf)
-        self._pass_sizes = {max(outline.size, 1) for outline in outlines}
-        positions = range(outlines[0].start, outlines[0].start + sum(sizes))
-        return JoinedValue(positions, leaves, with_rows, structure, micro_batches)
+            samples = len(micro.positions)
+            leaves, structure = joining.flatten(value, samples, is_output=field_name is None)
+            lists = {
+                index: leaf[: micro.size]
+                for index, leaf in enumerate(leaves)
+                if type(leaf) in (list, tuple)
+            }
+            leaf_specs = [joining.LeafSpec.of(leaf, samples) for leaf in leaves]
+            own_leaves.append(leaves)
+            own_specs.append(_PassSpec(micro.start, micro.size, leaf_specs, lists))
 
-    def _rows_of_all(self, rows: Tensor, sizes: list[int]) -> Tensor:
+        specs_by_rank = self._all_gather_object(own_specs)
+        specs = [spec for rank_specs in specs_by_rank for spec in rank_specs]
+        rank_sizes = [sum(spec.size for spec in rank_specs) for rank_specs in specs_by_rank]
+        what = field_name or "the model's output"
+        if len({len(spec.leaves) for spec in specs}) > 1:
+            descriptions = [f"{len(spec.leaves)} parts" for spec in specs]
+            raise InputError(joining.why_unjoinable(what, descriptions))
+
+        joined_leaves = []
+        per_sample = set()
+        for index, leaf in enumerate(own_leaves[0]):
+            leaf_specs = [spec.leaves[index] for spec in specs]
+            if joining.can_concatenate(leaf_specs):
+                per_sample.add(index)
+                if isinstance(leaf, Tensor):
+                    passes = zip(own_leaves, own_specs, strict=True)
+                    own_rows = torch.cat([leaves[index][: spec.size] for leaves, spec in passes])
+                    leaf = self._all_gather_rows(own_rows, rank_sizes)
+                else:
+                    leaf = type(leaf)(item for spec in specs for item in spec.lists[index])
+            elif not joining.is_same_everywhere(leaf_specs):
+                descriptions = [spec.description for spec in leaf_specs]
+                leaf = joining.UnjoinableValue(joining.why_unjoinable(what, descriptions))
+            joined_leaves.append(leaf.detach() if isinstance(leaf, Tensor) else leaf)
+        self._pass_sizes = {max(spec.size, 1) for spec in specs}
+        positions = range(specs[0].start, specs[0].start + sum(rank_sizes))
+        return JoinedValue(positions, joined_leaves, per_sample, structure, micro_batches)
+
+    def _all_gather_object(self, value: Value) -> list[Value]:
+        if self.size == 1:
+            return [value]
+        what = "What the task reads from other ranks"
+        return objects.all_gather_object(value, self._host_group, what)
+
+    def _all_gather_rows(self, rows: Tensor, rank_sizes: list[int]) -> Tensor:
+        """Concatenates the ranks' rows, which are padded to one length while they travel."""
         if self.size == 1:
             return rows
-        padded = F.pad(rows, [0, 0] * (rows.ndim - 1) + [0, max(sizes) - len(rows)])
-        parts = all_gather(padded, 0, self._team).chunk(self.size)
-        return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
+        padded = F.pad(rows, [0, 0] * (rows.ndim - 1) + [0, max(rank_sizes) - len(rows)])
+        parts = all_gather(padded, 0, self._group_info).chunk(self.size)
+        return torch.cat([part[:size] for part, size in zip(parts, rank_sizes, strict=True)])
 
-    def batch(self, micro_batches: list[MicroBatch], positions: range) -> Any:
-        """A field is gathered when the task reads it, because the inputs are often large."""
-        self._micro_batches = micro_batches
+    def scatter_gradients(self, outputs: JoinedValue) -> OutputGradients:
+        """Sums the outputs' gradients over the ranks, and returns the part for each own pass."""
         self._fields = {}
-        first = micro_batches[0].batch
+        gradients = [leaf.grad if isinstance(leaf, Tensor) else None for leaf in outputs.leaves]
+        has_gradient = self._all_gather_object([gradient is not None for gradient in gradients])
+        for index, leaf in enumerate(outputs.leaves):
+            if self.size > 1 and any(flags[index] for flags in has_gradient):
+                total = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.contiguous()
+                dist.all_reduce(total, group=self._group)
+                gradients[index] = total
+        self._warn_of_pairwise_outputs([gradients[index] for index in sorted(outputs.per_sample)])
 
-        def field(key: Any) -> Any:
-            if key not in self._fields:
-                self._serve([key])
-            return self._fields[key].at(positions)
-
-        if isinstance(first, Mapping):
-            return _LazyMapping(list(first), field)
-        if type(first) in (list, tuple) and not joining.is_per_sample(
-            first, len(micro_batches[0].positions)
-        ):
-            return _LazySequence(len(first), field)
-        return field(None)
-
-    def _serve(self, keys: list[Any]) -> bool:
-        """Gathers what any rank asks for. Returns whether any did."""
-        wanted = dict.fromkeys(key for theirs in self._from_all(keys) for key in theirs)
-        for key in wanted:
-            values = [m.batch if key is None else m.batch[key] for m in self._micro_batches]
-            values = [to_device(value, self._device, self._dtype) for value in values]
-            what = "the batch" if key is None else f"batch[{key!r}]"
-            self._fields[key] = self._join(values, self._micro_batches, what)
-        return bool(wanted)
-
-    def settle(self) -> None:
-        """After a call of the task: serves the ranks on which it is still reading fields."""
-        while self._serve([]):
-            pass
-
-    def gradients(self, joined: JoinedValue) -> dict[int, list[Tensor | None]]:
-        """By the first position of each of this rank's passes, that of each leaf of its output."""
-        self._fields = {}
-        found = [leaf.grad if isinstance(leaf, Tensor) else None for leaf in joined.leaves]
-        flags = self._from_all([gradient is not None for gradient in found])
-        for number, leaf in enumerate(joined.leaves):
-            if self.size > 1 and any(theirs[number] for theirs in flags):
-                mine = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.contiguous()
-                dist.all_reduce(mine, group=self._group)
-                found[number] = mine
-
-        self._warn_of_squares([found[number] for number in sorted(joined.with_rows)])
-
-        def share(number: int, gradient: Tensor | None, micro: MicroBatch) -> Tensor | None:
+        def part_for(micro: MicroBatch, index: int) -> Tensor | None:
+            gradient = gradients[index]
             if gradient is None:
                 return None
-            if number in joined.with_rows:
-                return joined.rows(number, gradient, micro.start, micro.size)
-            return gradient * (micro.start == joined.positions.start)  # It counts once.
+            if index in outputs.per_sample:
+                return gradient[outputs.row_slice(micro.start, micro.size)]
+            # Every pass made this same value, so only the very first gets its gradient.
+            return gradient * (micro.start == outputs.positions.start)
 
-        return {m.start: [share(*g, m) for g in enumerate(found)] for m in joined.micro_batches}
+        return {
+            micro.start: [part_for(micro, index) for index in range(len(gradients))]
+            for micro in outputs.micro_batches
+        }
 
-    def _warn_of_squares(self, used: list[Tensor | None]) -> None:
-        """Where all passes have one size, a shape cannot show which dimensions are the samples'."""
-        size, *others = self._pass_sizes
-        squares = [x for x in used if x is not None and size > 1 and size in x.shape[1:]]
-        if squares and not others and not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                "The task uses an output of shape %s, from passes of %d samples. If it compares "
-                "those with each other, as CLIP's logits do, it misses the samples of other "
-                "passes: compare them in the task.",
-                *([size, *squares[0].shape[1:]], size),
-            )
+    def _warn_of_pairwise_outputs(self, gradients: list[Tensor | None]) -> None:
+        """Warns once of a used output that may compare the samples of one pass with each other.
+
+        With passes of different sizes such an output cannot be joined, and is refused. With passes
+        of one size, a second dimension of that size may be the samples' or a mere coincidence.
+        """
+        if self._has_warned or len(self._pass_sizes) > 1:
+            return
+        (size,) = self._pass_sizes
+        for gradient in gradients:
+            if gradient is not None and size > 1 and size in gradient.shape[1:]:
+                self._has_warned = True
+                log.warning(
+                    "The task uses an output of shape %s, from passes of %d samples. If it "
+                    "compares those with each other, as CLIP's logits do, it misses the samples of "
+                    "other passes: compare them in the task.",
+                    [size, *gradient.shape[1:]],
+                    size,
+                )
+                return
 
 
-class _LazyMapping(Mapping[Any, Any]):
-    def __init__(self, names: list[Any], field: Any) -> None:
+class _LazyMapping(Mapping[Hashable, Any]):
+    """A batch with named fields, each of which is gathered when it is read."""
+
+    def __init__(self, names: list[Hashable], read_field: Callable[[Hashable], Any]) -> None:
         self._names = names
-        self._field = field
+        self._read_field = read_field
 
-    def __getitem__(self, name: Any) -> Any:
+    def __getitem__(self, name: Hashable) -> Any:
         if name not in self._names:
             raise KeyError(name)
-        return self._field(name)
+        return self._read_field(name)
 
     def __getattr__(self, name: str) -> Any:
-        """As a tokenizer's batch allows."""
+        """Reads a field as an attribute, as a tokenizer's batch allows."""
         if name.startswith("_") or name not in self._names:
             raise AttributeError(name)
-        return self._field(name)
+        return self._read_field(name)
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Hashable]:
         return iter(self._names)
 
     def __len__(self) -> int:
@@ -227,20 +291,23 @@ class _LazyMapping(Mapping[Any, Any]):
 
 
 class _LazySequence(Sequence[Any]):
-    def __init__(self, length: int, field: Any) -> None:
-        self._numbers = range(length)
-        self._field = field
+    """A batch that is a list of fields, each of which is gathered when it is read."""
 
-    def __getitem__(self, index: Any) -> Any:
-        chosen = self._numbers[index]
-        return list(map(self._field, chosen)) if isinstance(index, slice) else self._field(chosen)
+    def __init__(self, length: int, read_field: Callable[[Hashable], Any]) -> None:
+        self._indices = range(length)
+        self._read_field = read_field
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return [self._read_field(each) for each in self._indices[index]]
+        return self._read_field(self._indices[index])
 
     def __len__(self) -> int:
-        return len(self._numbers)
+        return len(self._indices)
 
 
-class _Given(torch.autograd.Function):
-    """A scalar whose backward pass gives its inputs the gradients that were found before."""
+class _InjectGradients(torch.autograd.Function):
+    """A scalar whose backward pass gives its inputs gradients that were computed beforehand."""
 
     @staticmethod
     def forward(ctx: Any, gradients: list[Tensor], *outputs: Tensor) -> Tensor:
@@ -252,11 +319,15 @@ class _Given(torch.autograd.Function):
         return None, *ctx.gradients
 
 
-def given_gradients(done: ForwardResult, gradients: Mapping[int, list[Tensor | None]]) -> Tensor:
-    """The tensor from which this pass's backward starts."""
-    leaves, _ = joining.flattened(done.output, len(done.micro.positions), is_output=True)
-    pairs = zip(leaves, gradients[done.micro.start], strict=True)
-    used = [(leaf, given) for leaf, given in pairs if given is not None and leaf.requires_grad]
-    if not used:
-        return backward_root(1.0, None)
-    return _Given.apply([given for _, given in used], *(leaf for leaf, _ in used))
+def surrogate_loss(result: ForwardResult, gradients: OutputGradients) -> Tensor:
+    """Returns a scalar whose backward pass gives this pass's outputs their known gradients."""
+    leaves, _ = joining.flatten(result.output, len(result.micro.positions), is_output=True)
+    outputs = []
+    output_gradients = []
+    for leaf, gradient in zip(leaves, gradients[result.micro.start], strict=True):
+        if gradient is not None and leaf.requires_grad:
+            outputs.append(leaf)
+            output_gradients.append(gradient)
+    if not outputs:
+        return backward_root(1.0, None)  # This raises: the loss depends on no parameter.
+    return _InjectGradients.apply(output_gradients, *outputs)

@@ -1,180 +1,248 @@
-"""Reads on the host what became of each update, and decides whether the run can go on."""
+"""Guards a run against divergence: it counts skipped updates, and rolls back or gives up.
+
+Whether an update is skipped is decided earlier and on the device, by `optim.skip_step`, so that a
+step never waits for the host. The guard reads those decisions afterwards.
+"""
 
 import collections
 import logging
 import math
-from collections.abc import Mapping
-from typing import Any
+from typing import Literal
 
 import torch
 from torch import Tensor
 
+from oarlock.checkpoint.metadata import GuardMetadata
 from oarlock.distributed import scalars
 from oarlock.engine.trainer import Trainer
 from oarlock.errors import Diverged
+from oarlock.io.atomic import write_atomically
 from oarlock.optim.optimizer import UpdateResult
+from oarlock.settings.reading.formats import dump_yaml
+from oarlock.settings.schema.monitoring import GuardConfig
+from oarlock.tracking.run_folder import RunFolder
 from oarlock.tracking.run_logger import RunLogger
 
 log = logging.getLogger(__name__)
 
-# As many halvings as take a loss scale from its default to its least.
-_MOST_OVERFLOWS = 40
+SkipReason = Literal["passed over", "spike", "overflow", "not finite"]
+
+# This many halvings take the fp16 loss scale from its default to its minimum.
+_MAX_OVERFLOWS = 40
 _ADVICE = (
     "`oarlock samples TARGET --step N` shows a step's samples. If they are sound, lower the "
     "learning rate, or set clip or guard.rollback."
 )
+_REPEAT_FILE_HEADER = b"# Repeats this run, with the decisions of its guard.\n"
 
 
-class _Readout:
-    """An update's figures on their way to the host."""
+class _PendingUpdate:
+    """An update's result while it is copied from the device to the host."""
 
     def __init__(self, step: int, positions: range, update: UpdateResult) -> None:
         self.step = step
         self.positions = positions
-        self._figures: Any = [
-            update.loss_total,
-            update.grad_norm,
-            update.skipped,
-            update.stop_votes,
-        ]
-        self._arrival = None
+        values = [update.loss_total, update.grad_norm, update.skipped, update.stop_votes]
+        self._values: Tensor | list[scalars.Scalar] = values
+        self._copied = None
         if isinstance(update.loss_total, Tensor):
             device = update.loss_total.device
-            self._figures = scalars.stack(self._figures, device).to("cpu", non_blocking=True)
+            self._values = scalars.stack(values, device).to("cpu", non_blocking=True)
             if device.type != "cpu":
-                self._arrival = torch.Event(device)
-                self._arrival.record()
+                self._copied = torch.Event(device)
+                self._copied.record()
 
-    def read(self) -> list[float]:
-        if self._arrival is not None:
-            self._arrival.synchronize()
-        return self._figures.tolist() if isinstance(self._figures, Tensor) else self._figures
+    def wait(self) -> list[float]:
+        """Returns the loss total, the gradient norm, whether it was skipped, and the stop votes."""
+        if self._copied is not None:
+            self._copied.synchronize()
+        if isinstance(self._values, Tensor):
+            return self._values.tolist()
+        return list(map(float, self._values))
 
 
 class Guard:
-    """All ranks read the same figures, so they decide alike."""
+    """Reviews each update. All ranks see the same loss and norm, so they all decide alike.
 
-    def __init__(self, trainer: Trainer, recorder: RunLogger) -> None:
+    Attributes:
+        skipped_in_a_row: The number of updates that were skipped since the last good one.
+        last_good_checkpoint: The last step that was saved right after a good update.
+        rollback_reach: How many steps back a rollback may have to go, if the run can roll back.
+        has_stop_vote: Whether any rank has voted to stop. The votes travel with the updates.
+    """
+
+    def __init__(self, trainer: Trainer, run_logger: RunLogger) -> None:
+        config = trainer.settings.guard
+        self.skipped_in_a_row = 0
+        self.last_good_checkpoint: int | None = None
+        self.rollback_reach = config.rollback + config.most_skipped if config.rollback else None
+        self.has_stop_vote = False
         self._trainer = trainer
-        self._recorder = recorder
-        self._settings = trainer.settings.guard
-        self._pending: collections.deque[_Readout] = collections.deque()
-        # An accelerator is asked about the step before, so that it never runs out of work.
+        self._run_logger = run_logger
+        self._config = config
+        self._pending: collections.deque[_PendingUpdate] = collections.deque()
+        # On a GPU the review lags one step behind, so that the device never runs out of work.
         self._lag = 0 if scalars.is_free_to_read(trainer.mesh.device) else 1
-        self.in_a_row = self._rollbacks = 0
-        self._skips = {"all": 0, "overflow": 0}
-        self.sound_checkpoint: int | None = None
-        """The last step that was saved after a good update."""
-        self.decided: set[int] = set()
-        """The steps whose updates it has left out, though they were finite."""
-        self._rolled_over: set[int] = set()
-        self.is_asked_to_stop = False
+        self._rollbacks = 0
+        self._skip_counts = {"all": 0, "overflow": 0}
+        # The steps whose updates were left out although they were finite, and those of them that
+        # a rollback left out.
+        self._decided_steps: set[int] = set()
+        self._rolled_back_steps: set[int] = set()
+        self._decisions_in_file: int | None = None
 
-    @property
-    def reach(self) -> int | None:
-        """A rollback may need the state of this many steps ago."""
-        return self._settings.rollback and self._settings.rollback + self._settings.most_skipped
+    def state_dict(self) -> GuardMetadata:
+        """Returns the counts and the decisions so far."""
+        return {
+            "in_a_row": self.skipped_in_a_row,
+            "rollbacks": self._rollbacks,
+            "decided": sorted(self._decided_steps),
+            "rolled_over": sorted(self._rolled_back_steps),
+            "skips": dict(self._skip_counts),
+        }
 
-    def state(self) -> dict[str, Any]:
-        lists = {"decided": sorted(self.decided), "rolled_over": sorted(self._rolled_over)}
-        skips = {"skips": dict(self._skips)}
-        return {"in_a_row": self.in_a_row, "rollbacks": self._rollbacks, **lists} | skips
+    def load_state_dict(self, state: GuardMetadata) -> None:
+        """Loads the counts, and adds the saved decisions to the present ones.
 
-    def load(self, state: Mapping[str, Any]) -> None:
-        """Adds to its decisions, because a rollback loads a state from before some of them."""
+        The present ones stay because a rollback loads a state from before it was decided on.
+        """
         self._pending.clear()
-        self.in_a_row = state["in_a_row"]
-        self._skips = dict(state.get("skips", {"all": 0, "overflow": 0}))
+        self.skipped_in_a_row = state["in_a_row"]
+        self._skip_counts = dict(state.get("skips", {"all": 0, "overflow": 0}))
         self._rollbacks = max(self._rollbacks, state["rollbacks"])
-        self.decided.update(state["decided"])
-        self._rolled_over.update(state["rolled_over"])
-        self._trainer.optimizer.skip_policy.steps_to_skip |= self._rolled_over
+        self._decided_steps.update(state["decided"])
+        self._rolled_back_steps.update(state["rolled_over"])
+        self._trainer.optimizer.skip_policy.steps_to_skip |= self._rolled_back_steps
 
-    def note(self, update: UpdateResult) -> None:
+    def observe(self, update: UpdateResult) -> None:
+        """Starts to copy the result of the step just finished to the host, without waiting."""
         trainer = self._trainer
         positions = range(trainer.position - trainer.data.batch_split.size, trainer.position)
-        self._pending.append(_Readout(trainer.finished_steps, positions, update))
+        self._pending.append(_PendingUpdate(trainer.finished_steps, positions, update))
 
-    def review(self, up_to_now: bool) -> range | None:
-        """The steps to pass over, if the run has to roll back."""
-        while len(self._pending) > (0 if up_to_now else self._lag):
-            readout = self._pending.popleft()
-            loss, norm, skipped, votes = readout.read()
-            self.is_asked_to_stop |= votes > 0
+    def review(self, wait: bool) -> range | None:
+        """Reviews the observed updates, and returns the steps to skip if the run must roll back.
+
+        On a GPU the newest update is left for the next review, unless `wait` is true.
+
+        Raises:
+            Diverged: If too many updates in a row were skipped, and no rollback is left.
+        """
+        while len(self._pending) > (0 if wait else self._lag):
+            update = self._pending.popleft()
+            loss, norm, skipped, stop_votes = update.wait()
+            self.has_stop_vote |= stop_votes > 0
             if not skipped:
-                self.in_a_row = 0
-            elif rollback := self._skipped(readout.step, readout.positions, loss, norm):
-                return rollback
+                self.skipped_in_a_row = 0
+            elif steps_to_skip := self._handle_skip(update.step, update.positions, loss, norm):
+                return steps_to_skip
         return None
 
-    def _skipped(self, step: int, positions: range, loss: float, norm: float) -> range | None:
-        settings = self._settings
-        reason = self._reason(step, loss, norm)
-        bounds = [positions.start, positions.stop]
-        shown = norm if math.isfinite(norm) else None
-        self._recorder.log_event("skipped", step, reason=reason, positions=bounds, grad_norm=shown)
+    def _handle_skip(self, step: int, positions: range, loss: float, norm: float) -> range | None:
+        """Logs and counts a skipped update, and returns the steps to skip in a rollback."""
+        config = self._config
+        reason = self._why_skipped(step, loss, norm)
+        self._run_logger.log_event(
+            "skipped",
+            step,
+            reason=reason,
+            positions=[positions.start, positions.stop],
+            grad_norm=norm if math.isfinite(norm) else None,
+        )
         if reason == "passed over":
             return None
-        causes = {
-            "spike": f"its gradient norm of {norm:.4g} is over {settings.spike}x the usual one",
+        cause = {
+            "spike": f"its gradient norm of {norm:.4g} is over {config.spike}x the usual one",
             "overflow": "its gradient overflowed, so the loss scale is halved",
             "not finite": f"its {'gradient' if math.isfinite(loss) else 'loss'} is not finite",
-        }
+        }[reason]
         log.log(
             logging.INFO if reason == "overflow" else logging.WARNING,
             "Step %d is skipped: %s. It had the samples at positions %d to %d.",
-            *(step, causes[reason], positions[0], positions[-1]),
+            step,
+            cause,
+            positions[0],
+            positions[-1],
         )
-        self.in_a_row += 1
-        self._skips["all"] += 1
-        self._skips["overflow"] += reason == "overflow"
-        if reason == "spike":
-            self.decided.add(step)
-        allowed = settings.most_skipped + (_MOST_OVERFLOWS if reason == "overflow" else 0)
-        is_too_many = self.in_a_row >= allowed
-        if settings.rollback and (is_too_many or reason == "spike"):
-            return self._rollback(step, settings.rollback)
+        self.skipped_in_a_row += 1
+        self._skip_counts["all"] += 1
+        limit = config.most_skipped
+        if reason == "overflow":
+            self._skip_counts["overflow"] += 1
+            limit += _MAX_OVERFLOWS
+        elif reason == "spike":
+            self._decided_steps.add(step)
+        is_too_many = self.skipped_in_a_row >= limit
+        if config.rollback and (is_too_many or reason == "spike"):
+            return self._plan_rollback(step, config.rollback)
         if is_too_many:
             raise Diverged(
-                f"The run has stopped at step {step}, after {self.in_a_row} skipped updates in a "
-                f"row (guard.most_skipped). In the last, {causes[reason]}.\n"
-                f"{self._advice(step - self.in_a_row + 1)}"
+                f"The run has stopped at step {step}, after {self.skipped_in_a_row} skipped "
+                f"updates in a row (guard.most_skipped). In the last, {cause}.\n"
+                f"{self._advice(step - self.skipped_in_a_row + 1)}"
             )
         return None
 
-    def _reason(self, step: int, loss: float, norm: float) -> str:
+    def _why_skipped(self, step: int, loss: float, norm: float) -> SkipReason:
         if step in self._trainer.optimizer.skip_policy.steps_to_skip:
             return "passed over"
         if math.isfinite(norm):
             return "spike"
-        is_scaled = self._trainer.settings.precision == "fp16"
-        return "overflow" if is_scaled and math.isfinite(loss) else "not finite"
+        is_loss_scaled = self._trainer.settings.precision == "fp16"
+        return "overflow" if is_loss_scaled and math.isfinite(loss) else "not finite"
 
-    def _rollback(self, step: int, length: int) -> range:
-        first_bad = step - min(self.in_a_row, self._settings.most_skipped) + 1
-        if self._rollbacks >= self._settings.most_rollbacks:
+    def _plan_rollback(self, step: int, length: int) -> range:
+        """Returns the steps to skip: the `length` up to the first bad one, and all since then."""
+        first_bad_step = step - min(self.skipped_in_a_row, self._config.most_skipped) + 1
+        if self._rollbacks >= self._config.most_rollbacks:
             raise Diverged(
                 f"The run has stopped at step {step}, after {self._rollbacks} rollbacks "
-                f"(guard.most_rollbacks).\n{self._advice(first_bad)}"
+                f"(guard.most_rollbacks).\n{self._advice(first_bad_step)}"
             )
-        steps = range(max(1, first_bad - length + 1), step + 1)
+        steps_to_skip = range(max(1, first_bad_step - length + 1), step + 1)
         self._rollbacks += 1
-        self.decided.update(steps)
-        self._rolled_over.update(steps)
-        return steps
+        self._decided_steps.update(steps_to_skip)
+        self._rolled_back_steps.update(steps_to_skip)
+        return steps_to_skip
+
+    def _advice(self, first_bad_step: int) -> str:
+        text = f"The trouble began at step {first_bad_step}. "
+        saved_step = self.last_good_checkpoint
+        if saved_step is not None and saved_step < first_bad_step:
+            text += f"The checkpoint of step {saved_step} is from before it. "
+        return text + _ADVICE
 
     def refuse_if_mostly_skipped(self) -> None:
-        """At the end. A short run in fp16 may spend many steps on finding its loss scale."""
+        """Raises `Diverged` at the end of a run in which most updates were skipped.
+
+        Overflows count only if no update was made at all, because a short run in fp16 may spend
+        many steps on finding its loss scale.
+        """
         steps = self._trainer.finished_steps
-        skipped = self._skips["all"]
-        if skipped == steps or 2 * (skipped - self._skips["overflow"]) > steps:
+        skipped = self._skip_counts["all"]
+        if skipped == steps or 2 * (skipped - self._skip_counts["overflow"]) > steps:
             raise Diverged(
                 f"The run has ended, but {skipped} of its {steps} updates were skipped, so it has "
                 f"hardly trained. events.jsonl gives the cause of each. {_ADVICE}"
             )
 
-    def _advice(self, first_bad: int) -> str:
-        saved = self.sound_checkpoint
-        is_saved = saved is not None and saved < first_bad
-        before = f"The checkpoint of step {saved} is from before it. " if is_saved else ""
-        return f"The trouble began at step {first_bad}. {before}{_ADVICE}"
+    def write_repeat_file(self, folder: RunFolder) -> None:
+        """Updates `repeat.yaml` if there are new decisions. Only the first rank calls this.
+
+        That file has settings which skip the same steps, even where rounding would tip a decision.
+        """
+        if len(self._decided_steps) == self._decisions_in_file:
+            return
+        self._decisions_in_file = len(self._decided_steps)
+        file = folder.path / "repeat.yaml"
+        if file.exists() and not file.read_bytes().startswith(_REPEAT_FILE_HEADER):
+            if self._decided_steps:
+                log.warning("%s is not the run's, so events.jsonl alone has the decisions.", file)
+            return
+        if not self._decided_steps:
+            file.unlink(missing_ok=True)
+            return
+        pass_over = sorted({*self._config.pass_over, *self._decided_steps})
+        config = GuardConfig(most_skipped=self._config.most_skipped, pass_over=pass_over)
+        tree = {"extends": folder.settings.name, "guard": config.model_dump()}
+        write_atomically(file, _REPEAT_FILE_HEADER + dump_yaml(tree).encode())

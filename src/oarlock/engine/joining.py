@@ -1,4 +1,8 @@
-"""Decides how each part of an output or a batch is joined from several passes, if it can be."""
+"""Decides how each leaf of an output or a batch is joined from several passes, if it can be.
+
+A leaf with a row for each sample is concatenated, and a single value that is the same in all passes
+is kept once. Anything else becomes an `UnjoinableValue`. `engine.gathering` does the joining.
+"""
 
 import functools
 from typing import Any, NamedTuple, NoReturn
@@ -9,37 +13,46 @@ from oarlock import compat
 from oarlock.errors import InputError
 
 
-def is_per_sample(value: Any, samples: int, is_output: bool = False) -> bool:
-    """Whether it is a list with an item for each sample, as of texts, and not a list of fields."""
+def is_per_sample_list(value: Any, samples: int, is_output: bool = False) -> bool:
+    """Returns whether a value is a list with an item for each sample, and not a list of fields.
+
+    A list of texts is one. A pair `(inputs, targets)` is not, even in a batch of two samples.
+    """
     if type(value) not in (list, tuple) or len(value) != samples:
         return False
     tensors = [leaf for leaf in compat.tree_leaves(value) if isinstance(leaf, Tensor)]
     if is_output and any(tensor.is_floating_point() for tensor in tensors):
-        return False  # Such lists travel as plain data, which has no gradient.
+        return False  # Per-sample lists travel as plain data, which has no gradient.
     return not tensors or any(tensor.ndim and len(tensor) != samples for tensor in tensors)
 
 
-def flattened(value: Any, samples: int, is_output: bool) -> tuple[list[Any], Any]:
-    is_leaf = functools.partial(is_per_sample, samples=samples, is_output=is_output)
+def flatten(value: Any, samples: int, is_output: bool) -> tuple[list[Any], Any]:
+    """Returns a value's leaves and its structure. A per-sample list counts as one leaf."""
+    is_leaf = functools.partial(is_per_sample_list, samples=samples, is_output=is_output)
     return compat.tree_flatten(value, is_leaf)
 
 
 class LeafSpec(NamedTuple):
-    """What the other ranks need to know of one leaf in one pass."""
+    """What the other ranks need to know about one leaf of one pass.
 
-    rows: str | None
-    """Its type and shape, if it has a row for each sample."""
+    Attributes:
+        row_type: The dtype and the shape of a row, if the leaf has a row for each sample.
+        value: The leaf as text, if it is a single value.
+        description: What an error message calls the leaf.
+    """
+
+    row_type: str | None
     value: str | None
-    """If it is a single one."""
-    shown: str
+    description: str
 
     @classmethod
-    def of(cls, leaf: Any, samples: int) -> "LeafSpec":
+    def of(cls, leaf: object, samples: int) -> "LeafSpec":
+        """Describes a leaf of a pass that has this many samples."""
         if isinstance(leaf, Tensor):
             has_rows = leaf.ndim > 0 and len(leaf) == samples
-            rows = f"{leaf.dtype}{list(leaf.shape[1:])}" if has_rows else None
+            row_type = f"{leaf.dtype}{list(leaf.shape[1:])}" if has_rows else None
             value = repr(leaf.tolist()) if leaf.numel() == 1 else None
-            return cls(rows, value, value or f"shape {list(leaf.shape)} for {samples} samples")
+            return cls(row_type, value, value or f"shape {list(leaf.shape)} for {samples} samples")
         if type(leaf) in (list, tuple):
             return cls("list", None, "a list")
         if isinstance(leaf, str | int | float | None):
@@ -47,16 +60,21 @@ class LeafSpec(NamedTuple):
         return cls(None, None, f"a {type(leaf).__name__}")
 
 
-def has_rows(forms: list[LeafSpec]) -> bool:
-    return forms[0].rows is not None and all(form.rows == forms[0].rows for form in forms)
+def can_concatenate(specs: list[LeafSpec]) -> bool:
+    """Returns whether the leaf has a row for each sample, of one type and shape, in every pass."""
+    row_type = specs[0].row_type
+    return row_type is not None and all(spec.row_type == row_type for spec in specs)
 
 
-def is_shared(forms: list[LeafSpec]) -> bool:
-    return forms[0].value is not None and all(form.value == forms[0].value for form in forms)
+def is_same_everywhere(specs: list[LeafSpec]) -> bool:
+    """Returns whether the leaf is one and the same single value in every pass."""
+    value = specs[0].value
+    return value is not None and all(spec.value == value for spec in specs)
 
 
-def refusal(what: str, shown: list[str]) -> str:
-    found = " in one pass and ".join(list(dict.fromkeys(shown))[:2])
+def why_unjoinable(what: str, descriptions: list[str]) -> str:
+    """Returns the error message for `what`, given what it was in each pass."""
+    found = " in one pass and ".join(list(dict.fromkeys(descriptions))[:2])
     return (
         f"task: coupled samples are joined from several passes, but {what} has {found}. Only "
         "tensors with a row for each sample and otherwise one shape can be joined, and single "
@@ -64,23 +82,26 @@ def refusal(what: str, shown: list[str]) -> str:
     )
 
 
-class _UsedAnyway(InputError, AttributeError):
-    pass
+class _UnjoinableValueUsed(InputError, AttributeError):
+    """The task used an `UnjoinableValue`. It is an `AttributeError` so that `hasattr` works."""
 
 
 class UnjoinableValue:
-    """Stands for what could not be joined. That does no harm until the task uses it."""
+    """Takes the place of a leaf that cannot be joined, and raises an error only if it is used."""
 
     def __init__(self, message: str) -> None:
         self._message = message
 
-    def _refuse(self, *_: Any) -> NoReturn:
-        raise _UsedAnyway(self._message)
+    def _refuse(self, *_: object) -> NoReturn:
+        raise _UnjoinableValueUsed(self._message)
 
     @classmethod
-    def __torch_function__(cls, _: Any, __: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
-        given = compat.tree_leaves((args, kwargs))
-        raise _UsedAnyway(next(leaf for leaf in given if isinstance(leaf, cls))._message)
+    def __torch_function__(
+        cls, function: object, types: object, args: object = (), kwargs: object = None
+    ) -> NoReturn:
+        leaves = compat.tree_leaves((args, kwargs))
+        unjoinable = next(leaf for leaf in leaves if isinstance(leaf, cls))
+        unjoinable._refuse()
 
     __getattr__ = __getitem__ = __len__ = __neg__ = __float__ = __pow__ = _refuse
     __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = _refuse

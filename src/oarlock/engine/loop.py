@@ -1,264 +1,351 @@
-"""Feeds the loop its batches, and does what is due after each step."""
+"""The training loop. `TrainingLoop.steps` is all of it, and the other methods are its actions."""
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Generator, Iterator
 
 from oarlock.data.loader import MicroBatch
 from oarlock.data.sources import StreamSource
 from oarlock.engine import stopping
-from oarlock.engine.components import Assembly
+from oarlock.engine.components import Components
+from oarlock.engine.garbage import collect_garbage_every
+from oarlock.engine.loop_exit import how_loop_was_left
 from oarlock.engine.step import Step
+from oarlock.engine.summary import log_run_summary
+from oarlock.engine.trainer import Record
 from oarlock.errors import OarlockError
 from oarlock.optim.optimizer import UpdateResult
 
 log = logging.getLogger(__name__)
 
-_SECONDS_FOR_ALL_TO_BREAK = 600
-_SECONDS_FOR_ALL_TO_EXIT = 20
-_SECONDS_FOR_ALL_TO_FAIL = 5
-_BATCHES_BETWEEN_LOOKS = 4
+# How long a rank waits for the others before it gives up on saving. All ranks should `break`
+# together, but one rank may well call `sys.exit`, or fail, on its own.
+_BREAK_TIMEOUT_SECONDS = 600
+_EXIT_TIMEOUT_SECONDS = 20
+_FAILURE_TIMEOUT_SECONDS = 5
+_VALIDATION_BATCHES_BETWEEN_STOP_CHECKS = 4
 
 
-class _Interrupted(Exception):
-    """An evaluation may take longer than a scheduler allows after its signal."""
+class _EvaluationInterrupted(Exception):
+    """Cuts an evaluation short, which may take longer than a scheduler allows after its signal."""
 
 
 class TrainingLoop:
-    """The folder is not written to until the first batch has been read and found to fit."""
+    """Trains a run's components on one rank. Every rank runs the same loop.
 
-    def __init__(self, parts: Assembly) -> None:
+    Attributes:
+        was_left: Whether the user's code has left the loop by `break` or `sys.exit`.
+        is_finished: Whether the loop has ended at the run's last step.
+    """
+
+    def __init__(self, parts: Components) -> None:
+        self.was_left = False
+        self.is_finished = False
         self._parts = parts
-        self._stopper = parts.stopper
-        self._stopped_by = 0
-        self._settings = parts.settings
-        self._folder = parts.folder
-        self._cleanup = parts.cleanup
-        self.trainer = parts.trainer
-        self.journal = parts.journal
-        self._mesh = parts.mesh
-        self._keeper = parts.keeper
-        self._recorder = parts.recorder
-        self._guard = parts.guard
-        self._pulse = parts.oversight.heartbeat
-        self._is_quiet = parts.is_quiet
-        self.trainer.stop_requested = self._stopper.stop_requested
+        self._stop_request = stopping.NO_STOP
+        # The first step after a start or a rollback starts workers, compiles and tunes.
+        self._first_step = 0
 
-    def batches(self) -> Iterator[list[MicroBatch]]:
-        """Those of the steps that are left, until the run is stopped."""
-        trainer = self.trainer
-        pulse = self._pulse
-        if trainer.finished_steps < trainer.steps:
-            self._begin()
-        while trainer.finished_steps < trainer.steps and not self._stopped_by:
-            pulse.step = number = trainer.finished_steps + 1
-            self.journal.begin_step(number)
-            is_first = number == self._first_step  # It starts workers, compiles and tunes.
-            pulse.enter_phase("data", is_first)
+    def steps(self) -> Generator[Step, None, None]:
+        """Trains until the last step or a stop, and yields each step after its update."""
+        settings = self._parts.settings
+        trainer = self._parts.trainer
+        checkpoints = self._parts.checkpoints
+
+        for micro_batches in self._fetch():
+            update = trainer.step(micro_batches)
+
+            step = self._make_step(update)
+            try:
+                yield step
+            except GeneratorExit:
+                if not self._agree_to_leave(step):
+                    raise
+            self._end_body(step)
+
+            is_last = step.number == step.steps or self.was_left
+            should_log = step.every(settings.log.every)
+            should_evaluate = step.every(settings.evaluate.every) or step.validation is not None
+            should_save = checkpoints.is_due(step.number, is_last)
+
+            # Nothing is logged or saved before the guard has seen this step's loss and norm.
+            if self._guard_rolls_back(wait=should_log or should_evaluate or should_save):
+                continue
+            should_stop = self._is_stop_requested(step)
+            if should_stop and self._guard_rolls_back(wait=True):
+                continue
+
+            if should_log:
+                self._parts.metrics_logger.log_training(update)
+
+            if should_evaluate and not self._try_to_evaluate(step):
+                break
+
+            if should_save or should_stop or checkpoints.is_best(step.number):
+                self._save(step.number, wait=is_last or should_stop)
+
+            if should_stop and not self.was_left:
+                self._stop_request = self._agree_on_stop_request()
+
+        self._finish()
+
+    def _has_steps_left(self) -> bool:
+        trainer = self._parts.trainer
+        return trainer.finished_steps < trainer.steps
+
+    def _fetch(self) -> Iterator[list[MicroBatch]]:
+        """Yields this rank's micro-batches for each step, until the run ends or is stopped."""
+        parts = self._parts
+        heartbeat = parts.watchdog.heartbeat
+        collect_garbage = None
+        if not parts.is_trial:
+            period = parts.settings.runtime.collect_garbage_every
+            collect_garbage = parts.cleanup.enter_context(collect_garbage_every(period))
+        if self._has_steps_left():
+            self._start()
+        while self._has_steps_left() and not self._stop_request and not self.was_left:
+            number = parts.trainer.finished_steps + 1
+            is_first = number == self._first_step
+            heartbeat.step = number
+            parts.metrics_logger.begin_step(number)
+            heartbeat.enter_phase("data", is_first)
             micro_batches = next(self._batches)
-            self._parts.state.given = micro_batches[0].stream_digest
-            pulse.enter_phase("compute", is_first)
+            heartbeat.enter_phase("compute", is_first)
             yield micro_batches
-            self.journal.end_step(number)
+            if collect_garbage:
+                collect_garbage(number)
+            parts.metrics_logger.end_step(number)
 
     def _open_batches(self) -> None:
-        trainer = self.trainer
+        """Starts loading from the trainer's position, at the start and after a rollback."""
+        trainer = self._parts.trainer
+        steps_left = trainer.steps - trainer.finished_steps
         self._first_step = trainer.finished_steps + 1
-        self._loading = trainer.data.train_batches(
-            trainer.position, trainer.steps - trainer.finished_steps
-        )
-        self._batches: Iterator[list[MicroBatch]] = self._loading
+        self._loader = trainer.data.train_batches(trainer.position, steps_left)
+        self._batches: Iterator[list[MicroBatch]] = self._loader
 
-    def _begin(self) -> None:
-        trainer = self.trainer
-        if self._mesh.is_main and isinstance(
-            source := trainer.data.train_loader.source, StreamSource
-        ):
-            source.enable_digest(self._parts.state.given)
+    def _start(self) -> None:
+        """Checks the run on its first batch, and only then begins to write in the run folder."""
+        parts = self._parts
+        trainer = parts.trainer
+        checkpoints = parts.checkpoints
+        source = trainer.data.train_loader.source
+        if parts.mesh.is_main and isinstance(source, StreamSource):
+            source.enable_digest(trainer.stream_digest)
         self._open_batches()
-        self._cleanup.callback(lambda: self._loading.close())
-        with self._mesh.sync_errors():
-            first = next(self._batches)
-            if first[0].stream_digest and first[0].stream_digest.has_changed:
-                self._parts.resume.refuse_another_stream()
-            self.journal.introduce(first[0].batch)
-            self._parts.resume.report(trainer)
-        self._batches = itertools.chain([first], self._batches)
-        if not self._is_quiet:
-            self._cleanup.enter_context(self._stopper.handle_signals())
+        parts.cleanup.callback(lambda: self._loader.close())
+        with parts.mesh.sync_errors():
+            first_micro_batches = next(self._batches)
+            first = first_micro_batches[0]
+            if first.stream_digest and first.stream_digest.has_changed:
+                checkpoints.resume.refuse_changed_stream()
+            if first.batch is not None:  # Some pipeline stages read no data.
+                log_run_summary(trainer, first.batch)
+                parts.metrics_logger.count_flops(first.batch)
+                trainer.check_model()
+            checkpoints.resume.log_summary(trainer.optimizer)
+        self._batches = itertools.chain([first_micro_batches], self._batches)
+        if not parts.is_trial:
+            parts.cleanup.enter_context(parts.stop_listener.handle_signals())
         self._take_over_folder()
-        if trainer.finished_steps == 0 and (self._keeper.is_due(0) or self._guard.reach):
-            self._keeper.save(0)
-        self.journal.start_clock()
+        if trainer.finished_steps == 0 and checkpoints.is_due(0):
+            checkpoints.save(0)
+        parts.metrics_logger.start_clock()
 
     def _take_over_folder(self) -> None:
+        """Begins to write in the run folder, and makes up for an evaluation that was cut short."""
         self._parts.take_over_folder()
-        checkpoint = self._parts.resume.checkpoint
-        recorded = self.journal.latest.get("validation", {})
-        if checkpoint and checkpoint.metadata["evaluation_failed"]:
-            if recorded.get("step") != checkpoint.step:
-                self._evaluate(None)
-            elif recorded.get("loss") is not None:  # An earlier resume made it, and saved nothing.
-                self._note_validation(recorded)
-
-    def make_step(self, update: UpdateResult) -> Step:
-        self._guard.note(update)
-        self._pulse.enter_phase("body")
-        self._update = update
-        self._body_saves = False
-        saver = self._keeper.saver
-        scratch = self._folder.scratch
-        return Step(self.trainer, self.journal, update, saver, scratch, self._ask_to_save)
-
-    def _ask_to_save(self) -> None:
-        self._body_saves = True
-
-    def after(self, step: Step, is_leaving: bool = False) -> None:
-        settings = self._settings
-        self._pulse.enter_phase(
-            "compute", step.number == self._first_step
-        )  # It waits for the device.
-        self._recorder.end_step(step.number)
-        self._parts.oversight.warn_of_stragglers(self._recorder)
-        logs = step.every(settings.log.every)
-        evaluates = step.validation is not None or step.every(settings.evaluate.every)
-        saves = step.every(settings.checkpoint.every) or self._body_saves or is_leaving
-        saves |= self._keeper.is_due(step.number)
-        if not self._review(up_to_now=logs or evaluates or saves):
+        checkpoint = self._parts.checkpoints.resume.checkpoint
+        if checkpoint is None or not checkpoint.metadata["evaluation_failed"]:
             return
-        wishes = self._guard.is_asked_to_stop or (
-            self._mesh.size == 1 and self._stopper.stop_requested()
+        record = self._parts.metrics_logger.latest.get("validation", {})
+        if record.get("step") != checkpoint.step:
+            self._evaluate()
+        elif record.get("loss") is not None:  # An earlier resume evaluated, and saved nothing.
+            self._use_validation(record)
+
+    def _make_step(self, update: UpdateResult) -> Step:
+        """Hands the update to the guard, and returns the `Step` for the body of the user's loop."""
+        parts = self._parts
+        parts.guard.observe(update)
+        parts.watchdog.heartbeat.enter_phase("body")
+        return Step(parts.trainer, update, parts.metrics_logger, parts.checkpoints)
+
+    def _agree_to_leave(self, step: Step) -> bool:
+        """Returns whether to complete and save the step at which the user's code left the loop.
+
+        That is so after `break` and `sys.exit`, once all ranks have done the same. After an
+        exception nothing is saved, because the user's own state may be half changed.
+        """
+        how = how_loop_was_left()
+        if how == "exception" or self._parts.is_trial:
+            return False
+        self.was_left = True
+        timeout = _EXIT_TIMEOUT_SECONDS if how == "exit" else _BREAK_TIMEOUT_SECONDS
+        if not self._parts.checkpoints.try_barrier(timeout):
+            raise OarlockError(
+                f"Rank {self._parts.mesh.rank} left the loop at step {step.number}, and others did "
+                "not. Nothing was saved. All ranks must break at the same step."
+            )
+        return True
+
+    def _end_body(self, step: Step) -> None:
+        """Tells the watchdog and the log that the body of the user's loop is over."""
+        parts = self._parts
+        # The guard may now wait for the device, which counts as compute.
+        parts.watchdog.heartbeat.enter_phase("compute", step.number == self._first_step)
+        parts.run_logger.end_step(step.number)
+        parts.watchdog.warn_of_stragglers(parts.run_logger)
+
+    def _guard_rolls_back(self, wait: bool) -> bool:
+        """Has the guard review the updates, and returns whether it took the run back.
+
+        With `wait`, the review includes the newest update, even if the device is not done with it.
+        """
+        parts = self._parts
+        steps_to_skip = parts.guard.review(wait)
+        if steps_to_skip is not None:
+            self._roll_back(steps_to_skip)
+        if parts.mesh.is_main:
+            parts.guard.write_repeat_file(parts.folder)
+        return steps_to_skip is not None
+
+    def _roll_back(self, steps_to_skip: range) -> None:
+        """Restores a checkpoint from before these steps, whose updates will then be left out."""
+        parts = self._parts
+        first = steps_to_skip[0]
+        last = steps_to_skip[-1]
+        parts.watchdog.heartbeat.enter_phase("save")
+        self._loader.close()
+        checkpoint = parts.checkpoints.roll_back_before(first)
+        parts.run_logger.rewind(checkpoint.step)
+        parts.run_logger.log_event(
+            "rollback", last, to=checkpoint.step, passed_over=list(steps_to_skip)
         )
-        stops = bool(wishes) and step.number < step.steps
-        if stops and not self._review(up_to_now=True):
-            return
-        if logs:
-            self.journal.record_training(self._update)
-        if evaluates and not self._evaluate_or_save(step, may_stop=not is_leaving):
-            return
-        if saves or stops or self._keeper.is_best(step.number):
-            self._pulse.enter_phase("save")
-            self._keeper.save(step.number, wait=is_leaving or stops or step.number == step.steps)
-        if stops and not is_leaving:
-            self._stopped_by = self._agreed_wish()
-
-    def _agreed_wish(self) -> int:
-        return max(
-            filter(None, self._mesh.all_gather_object(self._stopper.stop_requested())), default=0
+        log.warning(
+            "Going back to step %d, and passing over steps %d to %d.", checkpoint.step, first, last
         )
+        parts.metrics_logger.reload_latest_records(parts.folder, checkpoint)
+        self._open_batches()
+        parts.metrics_logger.start_clock()
 
-    def _review(self, up_to_now: bool) -> bool:
-        """Whether the step stands. If not, the run has gone back to a checkpoint."""
-        rollback = self._guard.review(up_to_now)
-        if rollback is not None:
-            self._pulse.enter_phase("save")
-            self._loading.close()
-            self._parts.roll_back(rollback)
-            self._open_batches()
-            self.journal.start_clock()
-        self._parts.record_decisions()
-        return rollback is None
+    def _try_to_evaluate(self, step: Step) -> bool:
+        """Evaluates, and returns False if a request to stop cut that short.
 
-    def _evaluate_or_save(self, step: Step, may_stop: bool) -> bool:
-        """Whether it got to the end. If not, the step is saved, and a resume evaluates it."""
+        If the evaluation is cut short or fails, the step is saved, and a resume evaluates it.
+        """
 
-        def stop_if_asked(batch: int) -> None:
-            if may_stop and batch % _BATCHES_BETWEEN_LOOKS == 0 and (wish := self._agreed_wish()):
-                raise _Interrupted(wish)
+        def stop_if_requested(batch_number: int) -> None:
+            if not self.was_left and batch_number % _VALIDATION_BATCHES_BETWEEN_STOP_CHECKS == 0:
+                self._stop_request = self._agree_on_stop_request()
+                if self._stop_request:
+                    raise _EvaluationInterrupted
 
         try:
-            self._evaluate(step.validation, stop_if_asked)
-            return True
-        except _Interrupted as stop:
-            self._pulse.enter_phase("save")
-            self._keeper.save(step.number, wait=True, evaluation_failed=True)
-            (self._stopped_by,) = stop.args
+            self._evaluate(step.validation, stop_if_requested)
+        except _EvaluationInterrupted:
+            self._save(step.number, wait=True, evaluation_failed=True)
             return False
         except Exception:
-            # The training is sound. If all ranks have failed alike, they can still save it.
-            self._pulse.enter_phase("save")
-            if self._keeper.saver.try_barrier(_SECONDS_FOR_ALL_TO_FAIL):
-                self._keeper.save(step.number, wait=True, evaluation_failed=True)
+            # The training itself is sound. If all ranks have failed alike, they can still save it.
+            self._parts.watchdog.heartbeat.enter_phase("save")
+            if self._parts.checkpoints.try_barrier(_FAILURE_TIMEOUT_SECONDS):
+                self._save(step.number, wait=True, evaluation_failed=True)
             raise
+        return True
 
     def _evaluate(
-        self, record: dict[str, Any] | None, *before_batch: Callable[[int], None]
+        self, record: Record | None = None, before_batch: Callable[[int], None] | None = None
     ) -> None:
-        trainer = self.trainer
-        self._pulse.enter_phase("evaluate")
-        with self.journal.clock_stopped():
-            record = record or (
-                trainer.evaluate(*before_batch) if trainer.data.has_validation else None
-            )
-            self.journal.record_evaluation(record)
+        """Logs this step's validation record, which is computed unless `record` already is it."""
+        parts = self._parts
+        parts.watchdog.heartbeat.enter_phase("evaluate")
+        with parts.metrics_logger.pause_clock():
+            if record is None and parts.trainer.data.has_validation:
+                record = parts.trainer.evaluate(before_batch)
+            parts.metrics_logger.log_validation(record)
         if record is not None:
-            self._note_validation(self.journal.latest["validation"])
+            self._use_validation(parts.metrics_logger.latest["validation"])
 
-    def _note_validation(self, record: dict[str, Any]) -> None:
-        self.trainer.optimizer.record_validation(self.trainer.finished_steps, record)
-        self._keeper.note_validation(record)
+    def _use_validation(self, record: Record) -> None:
+        """Gives a validation record to the scheduler, and to the choice of the best checkpoint."""
+        trainer = self._parts.trainer
+        trainer.optimizer.record_validation(trainer.finished_steps, record)
+        self._parts.checkpoints.record_validation(record["step"], record)
 
-    def leave(self, step: Step, is_exiting: bool) -> None:
-        """After a `break`, or a `sys.exit`, which one rank may well have called alone."""
-        patience = _SECONDS_FOR_ALL_TO_EXIT if is_exiting else _SECONDS_FOR_ALL_TO_BREAK
-        if not self._keeper.saver.try_barrier(patience):
-            raise OarlockError(
-                f"Rank {self._mesh.rank} left the loop at step {step.number}, and others did not. "
-                "Nothing was saved. All ranks must break at the same step."
-            )
-        self.after(step, is_leaving=True)
-        if self.is_finished:
-            self.finish()
-        else:
-            self._keeper.save(self.trainer.finished_steps, wait=True)
-            self._note_stop("break")
+    def _save(self, number: int, wait: bool, evaluation_failed: bool = False) -> None:
+        self._parts.watchdog.heartbeat.enter_phase("save")
+        self._parts.checkpoints.save(number, wait, evaluation_failed)
 
-    @property
-    def is_finished(self) -> bool:
-        return self.trainer.finished_steps >= self.trainer.steps and not self._stopped_by
+    def _is_stop_requested(self, step: Step) -> bool:
+        """Returns whether a signal or `timeout.run` asks for a stop before the last step.
 
-    def _note_stop(self, reason: str) -> None:
-        step = self.trainer.finished_steps
-        by = "" if reason == "break" else f" by {reason}"
-        self._recorder.log_event("stop", step, reason=reason)
-        log.info("Stopped%s at step %d, and saved. The same command resumes.", by, step)
+        Several ranks learn of it through a vote in each update's all-reduce, so they agree.
+        """
+        parts = self._parts
+        is_requested = parts.guard.has_stop_vote
+        if parts.mesh.size == 1 and parts.stop_listener.stop_requested():
+            is_requested = True
+        return is_requested and step.number < step.steps
 
-    def finish(self) -> None:
-        trainer = self.trainer
-        folder = self._folder
-        checkpoint = self._parts.resume.checkpoint
-        self._pulse.enter_phase("finish")
-        if self._stopped_by:
-            self._note_stop(stopping.reason_for(self._stopped_by))
-            stopping.exit_for(self._stopped_by)
+    def _agree_on_stop_request(self) -> int:
+        """Returns one of the ranks' requests to stop, the same on all ranks, or `NO_STOP`."""
+        requests = self._parts.mesh.all_gather_object(self._parts.stop_listener.stop_requested())
+        return max(filter(None, requests), default=stopping.NO_STOP)
+
+    def _finish(self) -> None:
+        """Ends the run: as stopped if steps are left, and otherwise as finished."""
+        parts = self._parts
+        if self.was_left and self._has_steps_left():
+            parts.checkpoints.save(parts.trainer.finished_steps, wait=True)
+            self._log_stop("break")
             return
-        has_not_trained = checkpoint is not None and checkpoint.step == trainer.finished_steps
-        if (
-            checkpoint is not None
-            and has_not_trained
-            and not checkpoint.metadata["evaluation_failed"]
-        ):
-            self._parts.resume.refuse_idle_changes()
-        self._guard.refuse_if_mostly_skipped()
-        if checkpoint is not None and has_not_trained:
-            # It may have been cut off between its last save and the task's `finish`.
-            is_open = (
-                self._mesh.is_main and folder.contains_run() and not folder.read_progress().finished
-            )
-            if (
-                not self._mesh.broadcast_object(is_open)
-                or checkpoint.step != checkpoint.metadata["steps"]
-            ):
+        parts.watchdog.heartbeat.enter_phase("finish")
+        if self._stop_request:
+            self._log_stop(stopping.describe_request(self._stop_request))
+            stopping.raise_if_signal(self._stop_request)
+            return
+        self._complete()
+        self.is_finished = True
+
+    def _log_stop(self, reason: str) -> None:
+        number = self._parts.trainer.finished_steps
+        self._parts.run_logger.log_event("stop", number, reason=reason)
+        cause = "" if reason == "break" else f" by {reason}"
+        log.info("Stopped%s at step %d, and saved. The same command resumes.", cause, number)
+
+    def _complete(self) -> None:
+        """Calls the task's `finish` and marks the run as finished, unless that was done before."""
+        parts = self._parts
+        trainer = parts.trainer
+        folder = parts.folder
+        resume = parts.checkpoints.resume
+        checkpoint = resume.checkpoint
+        if checkpoint is None or checkpoint.step != trainer.finished_steps:
+            parts.guard.refuse_if_mostly_skipped()
+        else:  # This start has had no step to train.
+            if not checkpoint.metadata["evaluation_failed"]:
+                resume.refuse_changes_to_finished_run()
+            parts.guard.refuse_if_mostly_skipped()
+            is_final_checkpoint = checkpoint.step == checkpoint.metadata["steps"]
+            if not (self._is_unfinished_on_disk() and is_final_checkpoint):
                 log.info(
                     "The run in %s is already finished, at step %d. Raise steps to extend it, "
                     "or add --overwrite to start anew.",
-                    *(folder.path, trainer.finished_steps),
+                    folder.path,
+                    trainer.finished_steps,
                 )
                 return
             self._take_over_folder()
-        self.journal.log(trainer.call_task_hook("finish"))
-        if self._mesh.is_main:
+        parts.metrics_logger.log(trainer.call_task_hook("finish"))
+        if parts.mesh.is_main:
             folder.update_progress(finished=True)
-        self._recorder.log_event("finish", trainer.finished_steps)
+        parts.run_logger.log_event("finish", trainer.finished_steps)
         log.info("Finished. The run is in %s", folder.path)
+
+    def _is_unfinished_on_disk(self) -> bool:
+        """Returns whether the folder's run lacks its end, as after a kill behind the last save."""
+        folder = self._parts.folder
+        mesh = self._parts.mesh
+        is_open = mesh.is_main and folder.contains_run() and not folder.read_progress().finished
+        return mesh.broadcast_object(is_open)

@@ -1,4 +1,4 @@
-"""Makes the run's records, and says at the start what will run."""
+"""Computes the training and validation records, which `tracking.run_logger` then writes out."""
 
 import contextlib
 import logging
@@ -7,168 +7,123 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from oarlock.engine.building import layout_dependence
+from oarlock.checkpoint.reader import Checkpoint
 from oarlock.engine.building.flops import FlopCountError, count_flops, device_peak_flops
 from oarlock.engine.building.task import PHASES, RECORD_KEYS, as_metric
-from oarlock.engine.statistics import Moments, TensorStatistics
-from oarlock.engine.trainer import Trainer
+from oarlock.engine.statistics import ModuleMoments, TensorStatistics
+from oarlock.engine.trainer import Record, Trainer
 from oarlock.errors import InputError
 from oarlock.metrics.accumulators import RankTotals
 from oarlock.metrics.metric_objects import is_metric_object
 from oarlock.metrics.values import Mean, Sum
-from oarlock.optim.groups import describe_muon_split
 from oarlock.optim.optimizer import UpdateResult
+from oarlock.tracking.run_folder import RunFolder
 from oarlock.tracking.run_logger import LogMessage, RunLogger
-from oarlock.watchdog.heartbeat import Heartbeat, Phase
+from oarlock.watchdog.heartbeat import Phase
 from oarlock.watchdog.memory import peak_memory
 
 log = logging.getLogger(__name__)
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) or getattr(value, "shape", None) in ((), (1,))
-
-
-class _Report(NamedTuple):
-    """What one rank brings to a training record."""
+class _RankReport(NamedTuple):
+    """What one rank contributes to a training record."""
 
     totals: RankTotals
-    spent: dict[str, float]
-    memory: int | None
-    moments: Moments
+    phase_seconds: dict[str, float]
+    peak_memory: int | None
+    moments: ModuleMoments
     flops_per_sample: float | None
     messages: list[LogMessage]
 
 
 class MetricsLogger:
-    def __init__(self, trainer: Trainer, recorder: RunLogger, pulse: Heartbeat) -> None:
-        self._trainer = trainer
-        self._recorder = recorder
-        self._pulse = pulse
-        self.latest: dict[str, dict[str, Any]] = {}
-        """The last record of each split."""
-        self.numbers: dict[str, Any] = {}
-        """What has been logged by hand since the last training record."""
-        self._since = time.perf_counter()
-        self._since_position = 0
-        self._seconds_before_resume = 0.0
-        self._spent_before = self._spent_ever()
-        self._spent_before_resume = dict[str, float]()
-        wanted = trainer.settings.log.statistics
-        mesh = trainer.mesh
-        self._statistics = TensorStatistics(wanted, trainer.model, mesh) if wanted else None
-        self._peak = device_peak_flops(trainer.resolved_settings, mesh.device)
-        self._flops_per_sample: float | None = None
-        self._why_uncounted = "it cannot be copied"
-        if recorder.profiler:
-            self._check_profile()
+    """Turns metric totals, timings and what the user logs into records.
 
-    def _check_profile(self) -> None:
-        profile = self._trainer.settings.profile
+    A training record covers the interval since the previous one. This class times that interval,
+    and it also starts and stops the profiler, whose own time must not count.
+
+    Attributes:
+        latest: The last record of each split.
+    """
+
+    def __init__(self, trainer: Trainer, run_logger: RunLogger) -> None:
+        self.latest: dict[str, Record] = {}
+        self._trainer = trainer
+        self._run_logger = run_logger
+        self._heartbeat = trainer.heartbeat
+        # What the user has logged since the last training record: numbers, tensors or arrays.
+        self._logged_numbers: dict[str, Any] = {}
+
+        self._interval_start_time = time.perf_counter()
+        self._interval_start_position = 0
+        self._interval_start_phase_seconds = self._total_phase_seconds()
+        # The part of the interval that passed before the checkpoint that the run resumed from.
+        self._resumed_seconds = 0.0
+        self._resumed_phase_seconds: dict[str, float] = {}
+
+        self._statistics = None
+        if module_patterns := trainer.settings.log.statistics:
+            self._statistics = TensorStatistics(module_patterns, trainer.model, trainer.mesh)
+        self._peak_flops = device_peak_flops(trainer.resolved_settings, trainer.mesh.device)
+        self._flops_per_sample: float | None = None
+        self._why_no_flop_count = "it cannot be copied"
+        if run_logger.profiler:
+            self._check_profile_settings()
+
+    def _check_profile_settings(self) -> None:
         trainer = self._trainer
+        profile = trainer.settings.profile
         if max(profile.ranks or [0]) >= trainer.mesh.size:
             raise InputError(f"profile.ranks: the run's last rank is {trainer.mesh.size - 1}.")
-        if late := [step for step in (*profile.steps, profile.every or 0) if step > trainer.steps]:
-            log.warning("profile: the run ends before step %d, and so it has no trace.", late[0])
+        too_late = [step for step in (*profile.steps, profile.every or 0) if step > trainer.steps]
+        if too_late:
+            log.warning(
+                "profile: the run ends before step %d, and so it has no trace.", too_late[0]
+            )
 
-    def start_clock(self) -> None:
-        self._since = time.perf_counter() - self._seconds_before_resume
-        self._spent_before = {
-            phase: seconds - self._spent_before_resume.get(phase, 0)
-            for phase, seconds in self._spent_ever().items()
-        }
-
-    def _spent_ever(self) -> dict[str, float]:
-        pulse = self._pulse
-        running = time.monotonic() - pulse.phase_start
-        return {
-            p: s + running * (p == pulse.phase)
-            for p, s in pulse.phase_seconds.items()
-            if p in PHASES
-        }
-
-    def _spent(self) -> dict[str, float]:
-        """Since the last training record."""
-        ever = self._spent_ever()
-        return {phase: max(0.0, ever[phase] - self._spent_before[phase]) for phase in PHASES}
+    def count_flops(self, first_batch: object) -> None:
+        """Counts the FLOPs per sample on the model's meta copy, which is then released."""
+        model = self._trainer.model
+        meta_copy = model.meta_copy
+        model.meta_copy = None
+        if meta_copy is None:
+            return
+        batch_split = self._trainer.data.batch_split
+        samples = len(batch_split.micro_batches(range(batch_split.size), 0)[0])
+        try:
+            flops = count_flops(meta_copy, first_batch, samples, model.dtype)
+            self._flops_per_sample = flops / samples
+        except (FlopCountError, OSError) as error:
+            self._why_no_flop_count = str(error)
 
     def begin_step(self, number: int) -> None:
-        """Before its batch is fetched."""
-        self._recorder.begin_step()
+        """Prepares the statistics and the profiler for a step, before its batch is fetched."""
+        self._run_logger.begin_step()
         trainer = self._trainer
-        is_logged = number % trainer.settings.log.every == 0 or number == trainer.steps
         if self._statistics:
-            trainer.optimizer.before_step = self._statistics.note_gradients if is_logged else None
-        if profiler := self._recorder.profiler:
+            is_logged = number % trainer.settings.log.every == 0 or number == trainer.steps
+            measure = self._statistics.measure_gradients
+            trainer.optimizer.before_step = measure if is_logged else None
+        if profiler := self._run_logger.profiler:
             if profiler.should_start(number):
-                with self.clock_stopped("body"):
-                    profiler.start(number, self._trainer.mesh.device)
+                with self.pause_clock("body"):
+                    profiler.start(number, trainer.mesh.device)
             profiler.label_step(number)
 
     def end_step(self, number: int) -> None:
-        """After its body, records, evaluation and saving."""
-        if (profiler := self._recorder.profiler) and profiler.should_finish(number):
-            with self.clock_stopped("body"):
+        """Writes the profiler's trace if it is due, after the step's evaluation and saving."""
+        profiler = self._run_logger.profiler
+        if profiler and profiler.should_finish(number):
+            with self.pause_clock("body"):
                 profiler.finish()
 
     def close(self) -> None:
-        """However the run ends."""
-        if self._recorder.profiler:
-            self._recorder.profiler.finish()
-
-    def state(self) -> dict[str, Any]:
-        self.numbers = self.take_numbers()
-        times = {"seconds": time.perf_counter() - self._since, "spent": self._spent()}
-        return {"numbers": self.numbers, **times, "position": self._since_position}
-
-    def load(self, state: Mapping[str, Any]) -> None:
-        self.numbers = state["numbers"]
-        self._since_position = state["position"]
-        self._seconds_before_resume = state["seconds"]
-        self._spent_before_resume = state["spent"]
-        self.start_clock()
-
-    def introduce(self, first_batch: Any) -> None:
-        trainer = self._trainer
-        settings = self._trainer.resolved_settings
-        if first_batch is None:  # A stage that reads no data.
-            return
-        inputs = trainer.forward_backward.inputs.describe(first_batch)
-        sizes = trainer.model.parameter_sizes.values()
-        model = f"{settings.model.name}, {sum(size for size, _ in sizes):,} parameters"
-        if frozen := sum(size for size, is_trained in sizes if not is_trained):
-            model += f" ({frozen:,} frozen)"
-        layout = [f"{trainer.mesh.layout} on {trainer.mesh.device.type}", settings.precision]
-        layout += [name for name in ("compile", "recompute") if getattr(settings, name)]
-        length = f"{trainer.steps:,} steps"
-        if size := trainer.data.train_loader.source.size:
-            length += (
-                f" = {trainer.steps * settings.batch.size / size:.3g} epochs of {size:,} samples"
-            )
-        batch = f"{trainer.data.batch_split}; {inputs}"
-        lines = {"Model": model, "Layout": ", ".join(layout), "Batch": batch, "Length": length}
-        if trainer.model.stages:
-            lines["Stages"] = f"{trainer.model.stages}, under {settings.pipeline.schedule}"
-        for title, line in (lines | describe_muon_split(trainer.model.parameter_groups)).items():
-            log.info("%-7s %s", title, line)
-        for name, companion in trainer.companions.models.items():
-            size = sum(size for size, _ in companion.parameter_sizes.values())
-            log.info(
-                "Frozen  %s: %s, %s parameters",
-                name,
-                type(companion.module).__name__.removeprefix("FSDP"),
-                f"{size:,}",
-            )
-        self._count_flops(first_batch)
-        layout_dependence.warn_of_batch_norm(
-            trainer.model.batch_norms, trainer.data.batch_split.passes
-        )
-        stages = trainer.model.stages
-        with stages.with_all_stages() if stages else contextlib.nullcontext():
-            layout_dependence.warn_of_layers(trainer.model.module)
-        trainer.task.check_no_own_parameters(trainer.model.module)
+        """Writes a trace that is still being recorded, however the run ends."""
+        if self._run_logger.profiler:
+            self._run_logger.profiler.finish()
 
     def log(self, values: Mapping[str, Any]) -> None:
+        """Keeps numbers and metrics for the next record, and writes text and images as files."""
         for name, value in values.items():
             if name in (*RECORD_KEYS, "loss"):
                 raise InputError(f"Cannot log '{name}': records use that name themselves.")
@@ -179,103 +134,172 @@ class MetricsLogger:
                 )
             if isinstance(value, Mean | Sum) or is_metric_object(value):
                 self._trainer.totals.add({name: as_metric(name, value, 1)})
-            elif _is_number(value):
-                # A copy, because it may be a parameter. It is read when the record is due.
-                self.numbers[name] = value.detach().clone() if hasattr(value, "detach") else value
+            elif not _is_number(value):
+                self._run_logger.log_output(name, self._trainer.finished_steps, value)
+            elif hasattr(value, "detach"):
+                # It is copied because it may be a parameter, and is read when the record is due.
+                self._logged_numbers[name] = value.detach().clone()
             else:
-                self._recorder.log_output(name, self._trainer.finished_steps, value)
+                self._logged_numbers[name] = value
 
-    def take_numbers(self) -> dict[str, float]:
-        taken = self.numbers
-        self.numbers = {}
-        return {n: value.item() if hasattr(value, "item") else value for n, value in taken.items()}
+    def _take_logged_numbers(self) -> dict[str, float]:
+        """Returns the logged numbers as Python numbers, and forgets them."""
+        logged = self._logged_numbers
+        self._logged_numbers = {}
+        return {
+            name: value.item() if hasattr(value, "item") else value
+            for name, value in logged.items()
+        }
 
-    def record_training(self, update: UpdateResult) -> None:
+    def log_training(self, update: UpdateResult) -> None:
+        """Logs the training record for the steps since the last one. It takes one all-gather."""
         trainer = self._trainer
-        mesh = self._trainer.mesh
-        grad_norm = float(update.grad_norm)  # Waits for the device, so the clock comes after.
+        mesh = trainer.mesh
+        grad_norm = float(
+            update.grad_norm
+        )  # This waits for the device, so the clock is read after.
         moments = self._statistics.measure() if self._statistics else {}
-        seconds = time.perf_counter() - self._since
-        spent = self._spent()
-        self._spent_before = self._spent_ever()
-        mine = _Report(
-            *(trainer.totals.rank_totals(), spent, peak_memory(mesh.device), moments),
-            *(self._flops_per_sample, self._recorder.take_messages()),
+        seconds = time.perf_counter() - self._interval_start_time
+        phase_seconds = self._interval_phase_seconds()
+        self._interval_start_phase_seconds = self._total_phase_seconds()
+        report = _RankReport(
+            totals=trainer.totals.rank_totals(),
+            phase_seconds=phase_seconds,
+            peak_memory=peak_memory(mesh.device),
+            moments=moments,
+            flops_per_sample=self._flops_per_sample,
+            messages=self._run_logger.take_messages(),
         )
-        reports = mesh.all_gather_object(mine)  # The only collective that a record needs.
-        self._recorder.relay_messages([report.messages for report in reports])
-        values = trainer.totals.compute_and_reset(
-            mesh, seconds, [report.totals for report in reports]
-        )
-        record = {"step": trainer.finished_steps, "split": "train", "loss": values["loss"]}
-        record |= {
+        reports = mesh.all_gather_object(report)
+        self._run_logger.relay_messages([report.messages for report in reports])
+
+        rank_totals = [report.totals for report in reports]
+        metrics = trainer.totals.compute_and_reset(mesh, seconds, rank_totals)
+        record: Record = {
+            "step": trainer.finished_steps,
+            "split": "train",
+            "loss": metrics["loss"],
             "grad_norm": grad_norm,
             **trainer.optimizer.learning_rates_at(trainer.finished_steps),
-            **values,
+            **metrics,
+            **trainer.optimizer.loss_scaler.logged_values(),
+            **self._take_logged_numbers(),
         }
-        record |= trainer.optimizer.loss_scaler.logged_values() | self.take_numbers()
-        samples = trainer.position - self._since_position
-        counted = reports[0].flops_per_sample
+        samples = trainer.position - self._interval_start_position
         record["samples_per_second"] = samples / seconds
-        record |= self._speed(values.get("flops", counted and counted * samples), seconds)
-        record["peak_memory"] = max(report.memory or 0 for report in reports) or None
-        # The others' compute includes their wait for the rank that has had most else to do.
-        slowest = min((report.spent for report in reports), key=lambda spent: spent["compute"])
-        record |= {f"seconds/{phase}": slowest[phase] for phase in PHASES}
+        flops_per_sample = reports[0].flops_per_sample
+        counted_flops = None if flops_per_sample is None else flops_per_sample * samples
+        record |= self._flop_rates(metrics.get("flops", counted_flops), seconds)
+        record["peak_memory"] = max(report.peak_memory or 0 for report in reports) or None
+        # The other ranks' compute time includes their wait for the slowest rank, so that one is
+        # the rank with the least.
+        slowest = min(reports, key=lambda report: report.phase_seconds["compute"])
+        record |= {f"seconds/{phase}": slowest.phase_seconds[phase] for phase in PHASES}
         if self._statistics:
             clip = trainer.settings.clip
             clipped_by = max((grad_norm + 1e-6) / clip, 1) if clip else 1
-            record |= self._statistics.figures([report.moments for report in reports], clipped_by)
+            record |= self._statistics.summarize([report.moments for report in reports], clipped_by)
         self._write(record)
+        self._interval_start_time = time.perf_counter()
+        self._interval_start_position = trainer.position
 
-    def _count_flops(self, first_batch: Any) -> None:
-        model = self._trainer.model
-        shares = self._trainer.data.batch_split
-        twin = model.meta_copy
-        model.meta_copy = None
-        if twin is not None:
-            samples = len(shares.micro_batches(range(shares.size), 0)[0])
-            try:
-                count = count_flops(twin, first_batch, samples, model.dtype)
-                self._flops_per_sample = count / samples
-            except (FlopCountError, OSError) as error:
-                self._why_uncounted = str(error)
-
-    def _speed(self, flops: float | None, seconds: float) -> dict[str, float]:
-        if self._peak is None:
+    def _flop_rates(self, flops: float | None, seconds: float) -> dict[str, float]:
+        """Returns the FLOP/s and their share of the devices' peak (MFU), where both are known."""
+        if self._peak_flops is None:
             return {}
         if flops is None:
             log.info(
                 "Records have no share of the peak FLOP/s, because the model does not run on the "
                 "meta device: %s\nThe task can return its own count, as flops=oarlock.Sum(n).",
-                self._why_uncounted,
+                self._why_no_flop_count,
             )
-            self._peak = None
+            self._peak_flops = None
             return {}
-        share = flops / seconds / (self._peak * self._trainer.mesh.size)
+        share = flops / seconds / (self._peak_flops * self._trainer.mesh.size)
         return {"flops_per_second": flops / seconds, "peak_flops_share": share}
 
-    def record_evaluation(self, record: dict[str, Any] | None) -> None:
-        """Adds what the task samples. Numbers among that join the validation record."""
-        pending = self.numbers
-        self.numbers = {}
+    def log_validation(self, record: Record | None) -> None:
+        """Calls the task's `sample` method, and logs the validation record with its numbers."""
+        for_training_record = self._logged_numbers
+        self._logged_numbers = {}
         self.log(self._trainer.call_task_hook("sample"))
-        sampled = self.take_numbers()
-        self.numbers = pending
+        sampled = self._take_logged_numbers()
+        self._logged_numbers = for_training_record
         if record is not None or sampled:
-            self._write(self._trainer.validation_head() | (record or {}) | sampled)
+            self._write(self._trainer.new_validation_record() | (record or {}) | sampled)
+
+    def _write(self, record: Record) -> None:
+        self.latest[record["split"]] = record
+        self._run_logger.log_metrics(record)
+
+    def start_clock(self) -> None:
+        """Starts timing the interval, counting any part of it that passed before a resume."""
+        self._interval_start_time = time.perf_counter() - self._resumed_seconds
+        self._interval_start_phase_seconds = {
+            phase: seconds - self._resumed_phase_seconds.get(phase, 0)
+            for phase, seconds in self._total_phase_seconds().items()
+        }
 
     @contextlib.contextmanager
-    def clock_stopped(self, phase: Phase = "evaluate") -> Iterator[None]:
-        """Speeds are those of training, without evaluation."""
-        started = time.perf_counter()
-        with self._pulse.in_phase(phase):
+    def pause_clock(self, phase: Phase = "evaluate") -> Iterator[None]:
+        """Keeps the time of an evaluation, or of other work, out of the training speed."""
+        start_time = time.perf_counter()
+        with self._heartbeat.in_phase(phase):
             yield
-        self._since += time.perf_counter() - started
+        self._interval_start_time += time.perf_counter() - start_time
 
-    def _write(self, record: dict[str, Any]) -> None:
-        self.latest[record["split"]] = record
-        self._recorder.log_metrics(record)
-        if record["split"] == "train":
-            self._since = time.perf_counter()
-            self._since_position = self._trainer.position
+    def _total_phase_seconds(self) -> dict[str, float]:
+        """Returns the time that this process has spent in each phase, the running one included."""
+        heartbeat = self._heartbeat
+        running = time.monotonic() - heartbeat.phase_start
+        return {
+            phase: seconds + running if phase == heartbeat.phase else seconds
+            for phase, seconds in heartbeat.phase_seconds.items()
+            if phase in PHASES
+        }
+
+    def _interval_phase_seconds(self) -> dict[str, float]:
+        """Returns the time spent in each phase since the last training record."""
+        totals = self._total_phase_seconds()
+        at_start = self._interval_start_phase_seconds
+        return {phase: max(0.0, totals[phase] - at_start[phase]) for phase in PHASES}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the unfinished interval, so that a resumed run's next record covers all of it."""
+        self._logged_numbers = self._take_logged_numbers()
+        return {
+            "numbers": self._logged_numbers,
+            "seconds": time.perf_counter() - self._interval_start_time,
+            "spent": self._interval_phase_seconds(),
+            "position": self._interval_start_position,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continues the interval that `state_dict` returned."""
+        self._logged_numbers = state["numbers"]
+        self._interval_start_position = state["position"]
+        self._resumed_seconds = state["seconds"]
+        self._resumed_phase_seconds = state["spent"]
+        self.start_clock()
+
+    def last_recorded_steps(self) -> dict[str, int]:
+        """Returns the step of each split's last record."""
+        return {split: record["step"] for split, record in self.latest.items()}
+
+    def reload_latest_records(self, folder: RunFolder, checkpoint: Checkpoint) -> None:
+        """Sets `latest` to the records that the run had at a checkpoint. All ranks call this."""
+        mesh = self._trainer.mesh
+        recorded_steps = checkpoint.metadata["recorded"]
+        # An earlier resume may have evaluated the checkpoint's own step after it was saved.
+        steps = {*recorded_steps.values(), checkpoint.step}
+        self.latest.clear()
+        self.latest |= mesh.broadcast_object(folder.read_records_at(steps) if mesh.is_main else {})
+        for split, step in recorded_steps.items():
+            found_step = self.latest.get(split, {}).get("step", -1)
+            if folder.metrics.exists() and found_step < step:
+                log.warning("%s has lost the %s record of step %d.", folder.metrics, split, step)
+
+
+def _is_number(value: object) -> bool:
+    """Returns whether a value is a number, or a tensor or an array that holds just one."""
+    return isinstance(value, numbers.Real) or getattr(value, "shape", None) in ((), (1,))

@@ -1,227 +1,218 @@
-"""Makes one loss of several terms, each of which is a mean over things of its own.
+"""Has the task compute the loss of a step's micro-batches, and backpropagates it.
 
-Has the task score the model's outputs: pass by pass, or in groups that passes have split.
+Usually each micro-batch is scored on its own. But a task may couple samples, as a contrastive loss
+does, in groups that are larger than one micro-batch. The outputs of all passes and ranks are then
+gathered (`engine.gathering`), and the task scores whole groups. If a rank has several passes, that
+takes gradient caching: a first round of forward passes finds each output's gradient, and a second
+round backpropagates it.
 """
 
-import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from oarlock.data.batch_split import BatchSplit, split_evenly
 from oarlock.data.loader import MicroBatch
-from oarlock.distributed import objects
-from oarlock.distributed.layout import STAGE_AXES
 from oarlock.distributed.mesh import Mesh
 from oarlock.engine.building.model import ParallelModel
 from oarlock.engine.building.task import Task
 from oarlock.engine.forward_backward import ForwardBackward, ForwardResult, Metrics, backward_root
-from oarlock.engine.gathering import JoinedValue, OutputGatherer, given_gradients
-from oarlock.errors import InputError, join_names
-from oarlock.metrics.accumulators import Accumulator, reset_metric_objects
-from oarlock.metrics.values import LossTerm, Mean
+from oarlock.engine.gathering import OutputGatherer, OutputGradients, surrogate_loss
+from oarlock.engine.loss_terms import Counts, LossTermWeights
+from oarlock.metrics.accumulators import reset_metric_objects
 from oarlock.parallel.buffers import preserve_buffers
 from oarlock.random.context import Context, Mode
 from oarlock.random.seeds import snapshot_generators
 
-Counts = Mapping[str, Tensor | float]
-
-
-class LossTermWeights:
-    """One backward pass serves all terms, so their global counts have to be known before it."""
-
-    def __init__(self, mesh: Mesh) -> None:
-        self._device = mesh.device
-        is_alone = mesh.layout.stage_ranks == 1
-        self._group = None if is_alone else mesh.new_group(*STAGE_AXES)
-        self._host = None if is_alone else mesh.new_host_group(*STAGE_AXES)
-        self._names: list[str] | None = None
-        self._weights: dict[str, Tensor] = {}
-
-    def weigh(self, parts: Iterable[Counts], samples: int) -> None:
-        """From all that this rank will score in the step. One that scores nothing gives zeros."""
-        tallies: dict[str, Accumulator] = {}
-        for counts in parts:
-            self._check_names(sorted(counts))
-            for name in sorted(counts):
-                tallies.setdefault(name, Accumulator()).add(counts[name])
-        sums = torch.stack(
-            [tally.as_tensor(self._device) for tally in (Accumulator(samples), *tallies.values())]
-        )
-        if self._group is not None:
-            dist.all_reduce(sums, group=self._group)
-        # The step divides by the number of samples, as it does for a plain mean.
-        weights = torch.where(sums[1:] != 0, sums[0] / sums[1:], 0)
-        self._weights = dict(zip(tallies, weights.unbind(), strict=True))
-
-    def _check_names(self, names: list[str]) -> None:
-        seen = [self._names or names]
-        if self._names is None and self._host is not None:
-            seen = objects.all_gather_object(names, self._host)
-        self._names = seen[0]
-        if other := next((theirs for theirs in seen if theirs != names), None):
-            raise InputError(
-                f"task: counts gave {join_names(names)} for one micro-batch and {join_names(other)} for "
-                "another. Give every term each time, with a count of 0 where it has nothing."
-            )
-
-    def combined(self, metrics: Metrics, samples: int) -> Mean:
-        terms = (value for value in metrics.values() if isinstance(value, LossTerm))
-        return Mean(sum(term.total * self._weights[term.name] for term in terms), samples)
-
 
 class Objective:
+    """Connects the task to the model's forward and backward passes.
+
+    `needs_every_rank` says that the task may call sharded companions, which all ranks have to run
+    together. A rank with nothing to score then calls the task anyway, and discards the result.
+
+    Attributes:
+        task: The task that is called.
+        runs_task: Whether this rank calls it. In a pipeline only the last stage does.
+    """
+
     def __init__(
         self,
         model: ParallelModel,
         task: Task,
         passes: ForwardBackward,
-        shares: BatchSplit,
+        batch_split: BatchSplit,
         mesh: Mesh,
-        in_step: bool,
+        needs_every_rank: bool,
     ) -> None:
-        """With `in_step`, the task may call models that all ranks have to run together."""
         self.task = task
+        self.runs_task = model.stages is None or model.stages.last in model.stages.local_stages
         self._model = model
         self._passes = passes
-        self._group = shares.group
-        self._in_step = in_step
-        self._terms = LossTermWeights(mesh) if task.has_terms else None
-        self._gathering = OutputGatherer(mesh, model.dtype) if shares.group > 1 else None
-        self.runs_task = model.stages is None or model.stages.last in model.stages.local_stages
+        self._group_size = batch_split.group
+        self._needs_every_rank = needs_every_rank
+        self._term_weights = LossTermWeights(mesh) if task.has_terms else None
+        self._gatherer = OutputGatherer(mesh, model.dtype) if self._group_size > 1 else None
         passes.wants_context |= task.wants_context
 
     def train(
-        self, step: int, micro_batches: list[MicroBatch], factor: Tensor
+        self, step: int, micro_batches: list[MicroBatch], loss_scale: Tensor
     ) -> Iterator[Metrics]:
+        """Returns an iterator that runs a step's passes, and yields the task's metrics."""
         if not micro_batches[0].splits_groups:
-            if self._terms and self.runs_task:
-                counts = [self._counts(step, micro) for micro in micro_batches]
-                self._terms.weigh(counts, sum(micro.size for micro in micro_batches))
-            return self._passes.train(step, micro_batches, factor, self._for_training)
+            if self._term_weights and self.runs_task:
+                counts = [self._count_terms(step, micro) for micro in micro_batches]
+                self._term_weights.compute(counts, sum(micro.size for micro in micro_batches))
+            return self._passes.train(step, micro_batches, loss_scale, self._training_loss)
         if len(micro_batches) > 1 or self._model.stages:
-            return self._train_twice(step, micro_batches, factor)
+            return self._train_with_gradient_cache(step, micro_batches, loss_scale)
 
-        def score(done: ForwardResult) -> tuple[Metrics, Tensor]:
-            metrics, gradients = self._score_groups(step, [done], factor)
-            return metrics, given_gradients(done, gradients)
+        def loss_of_only_pass(result: ForwardResult) -> tuple[Metrics, Tensor]:
+            metrics, gradients = self._score_groups(step, [result], loss_scale)
+            return metrics, surrogate_loss(result, gradients)
 
-        return self._passes.train(step, micro_batches, factor, score)
+        return self._passes.train(step, micro_batches, loss_scale, loss_of_only_pass)
 
     def evaluate(self, step: int, micro_batches: list[MicroBatch]) -> Iterator[Metrics]:
+        """Runs a validation batch's forward passes, and yields the task's metrics."""
         if not micro_batches[0].splits_groups:
-            yield from self._passes.forward(step, "validation", micro_batches, self._for_validation)
-        elif done := self._outputs(step, "validation", micro_batches):
-            yield self._score_groups(step, done, None)[0]
+            yield from self._passes.forward(
+                step, "validation", micro_batches, self._validation_loss
+            )
+        elif results := self._collect_outputs(step, "validation", micro_batches):
+            yield self._score_groups(step, results, None)[0]
 
-    def _counts(self, step: int, micro: MicroBatch) -> Counts:
+    def _count_terms(self, step: int, micro: MicroBatch) -> Counts:
         with self._passes.keyed_randomness("train", micro.positions):
             return self.task.counts(*self._passes.prepare_batch(step, "train", micro))
 
-    def _scored(self, output: Any, batch: Any, context: Context | None, samples: int) -> Metrics:
+    def _call_task(self, output: Any, batch: Any, context: Context | None, samples: int) -> Metrics:
+        """Returns the task's metrics for an output."""
         counts = None
-        if self._terms:  # The task's draws are those that `counts` had.
-            go_back = self._model.scope.snapshot()
+        if self._term_weights:
+            # The task must draw the same random numbers that its `counts` method drew.
+            rewind_randomness = self._model.scope.snapshot()
             counts = self.task.counts(batch, context)
-            go_back()
+            rewind_randomness()
         return self.task(output, batch, context, samples, counts)
 
-    def _with_loss(self, metrics: Metrics, samples: int) -> Metrics:
-        return (
-            metrics | {"loss": self._terms.combined(metrics, samples)} if self._terms else metrics
-        )
+    def _with_combined_loss(self, metrics: Metrics, samples: int) -> Metrics:
+        """Returns the metrics with one `loss` to backpropagate, if the task gave several terms."""
+        if self._term_weights is None:
+            return metrics
+        return metrics | {"loss": self._term_weights.combine(metrics, samples)}
 
-    def _for_training(self, done: ForwardResult) -> tuple[Metrics, Tensor]:
-        samples = done.micro.size
-        metrics = self._with_loss(self._scored(*done[:3], samples), samples)
-        return metrics, backward_root(metrics["loss"].total, done.output)
+    def _training_loss(self, result: ForwardResult) -> tuple[Metrics, Tensor]:
+        output, batch, context, micro = result
+        metrics = self._call_task(output, batch, context, micro.size)
+        metrics = self._with_combined_loss(metrics, micro.size)
+        return metrics, backward_root(metrics["loss"].total, output)
 
-    def _for_validation(self, done: ForwardResult) -> tuple[Metrics, None]:
-        if done.micro.size:
-            return self._scored(*done[:3], done.micro.size), None
-        if self._in_step:
-            reset_metric_objects(self._scored(*done[:3], len(done.micro.positions)))
+    def _validation_loss(self, result: ForwardResult) -> tuple[Metrics, None]:
+        output, batch, context, micro = result
+        if micro.size:
+            return self._call_task(output, batch, context, micro.size), None
+        if self._needs_every_rank:
+            reset_metric_objects(self._call_task(output, batch, context, len(micro.positions)))
         return {}, None
 
-    def _outputs(
+    def _collect_outputs(
         self, step: int, mode: Mode, micro_batches: list[MicroBatch]
     ) -> list[ForwardResult]:
-        """None on a pipeline's earlier stages."""
-        kept: list[ForwardResult] = []
+        """Returns each pass's output, without gradients. A pipeline's earlier stages get none."""
+        results: list[ForwardResult] = []
 
-        def keep(done: ForwardResult) -> tuple[Metrics, None]:
-            kept.append(done._replace(batch=None))
+        def collect(result: ForwardResult) -> tuple[Metrics, None]:
+            results.append(result._replace(batch=None))
             return {}, None
 
         with torch.no_grad():
-            list(self._passes.forward(step, mode, micro_batches, keep))
-        return kept
+            for _ in self._passes.forward(step, mode, micro_batches, collect):
+                pass
+        return results
 
-    def _train_twice(
-        self, step: int, micro_batches: list[MicroBatch], factor: Tensor
+    def _train_with_gradient_cache(
+        self, step: int, micro_batches: list[MicroBatch], loss_scale: Tensor
     ) -> Iterator[Metrics]:
-        """Gradient caching: a first round finds each output's gradient, and a second uses it."""
+        """Runs each micro-batch twice: once to score the groups, and once to backpropagate."""
         with self._passes.replay_randomness():
+            # Buffers and the experts' loads must count each sample once, in the second round.
             with preserve_buffers(self._model.module):
-                done = self._outputs(step, "train", micro_batches)
+                results = self._collect_outputs(step, "train", micro_batches)
             self._model.balancer.begin_step()
-            metrics, gradients = self._score_groups(step, done, factor) if done else ({}, {})
-            del done
+            metrics: Metrics = {}
+            gradients: OutputGradients = {}
+            if results:
+                metrics, gradients = self._score_groups(step, results, loss_scale)
+            del results
             yield metrics
-            go_on = snapshot_generators(self._model.device)
-            yield from self._passes.train(
-                step, micro_batches, factor, lambda again: ({}, given_gradients(again, gradients))
-            )
-        go_on()
+
+            def cached_loss(result: ForwardResult) -> tuple[Metrics, Tensor]:
+                return {}, surrogate_loss(result, gradients)
+
+            restore_generators = snapshot_generators(self._model.device)
+            yield from self._passes.train(step, micro_batches, loss_scale, cached_loss)
+        restore_generators()
 
     def _score_groups(
-        self, step: int, done: list[ForwardResult], factor: Tensor | None
-    ) -> tuple[Metrics, dict[int, list[Tensor | None]]]:
-        """Ranks share the groups out. One that is left with none scores a copy, to keep in step."""
-        gathering = self._gathering
+        self, step: int, results: list[ForwardResult], loss_scale: Tensor | None
+    ) -> tuple[Metrics, OutputGradients]:
+        """Gathers all ranks' outputs, and has the task score this rank's share of the groups.
+
+        A rank that is left with no group scores the first rank's as a dummy, because the task may
+        communicate. In validation `loss_scale` is None.
+
+        Returns:
+            The metrics, and in training the gradients of this rank's own outputs.
+        """
+        gatherer = self._gatherer
         passes = self._passes
-        assert gathering is not None
-        joined = gathering.outputs(done, differentiable=factor is not None)
-        spans = split_evenly(joined.positions, gathering.size, self._group)
-        is_copy = not spans[gathering.rank]
-        positions = spans[0] if is_copy else spans[gathering.rank]
+        assert gatherer is not None
+        mode: Mode = "validation" if loss_scale is None else "train"
+        outputs = gatherer.gather_outputs(results, requires_grad=mode == "train")
+        shares = split_evenly(outputs.positions, gatherer.size, self._group_size)
+        is_dummy = not shares[gatherer.rank]
+        positions = shares[0] if is_dummy else shares[gatherer.rank]
         micro_batches = [
-            d.micro._replace(batch=passes.split_for_context_parallel(d.micro.batch)) for d in done
+            result.micro._replace(batch=passes.split_for_context_parallel(result.micro.batch))
+            for result in results
         ]
-        batch = gathering.batch(micro_batches, positions)
-        output = joined.at(positions)
-        mode: Mode = "validation" if factor is None else "train"
+        batch = gatherer.lazy_batch(micro_batches, positions)
+        output = outputs.select(positions)
         context = passes.make_context(step, mode, positions) if passes.wants_context else None
-        keyed = functools.partial(passes.keyed_randomness, mode, positions)
-        if self._terms and factor is not None:
-            with keyed():
+
+        if self._term_weights and mode == "train":
+            with passes.keyed_randomness(mode, positions):
                 counts = self.task.counts(batch, context)
-            gathering.settle()
-            own = {name: 0.0 if is_copy else count for name, count in counts.items()}
-            self._terms.weigh([own], 0 if is_copy else len(positions))
-        # These rows are those of all ranks already.
-        with keyed(), self._model.batch_norms.active(across_ranks=False):
+            gatherer.serve_other_ranks()
+            if is_dummy:
+                self._term_weights.compute([dict.fromkeys(counts, 0.0)], samples=0)
+            else:
+                self._term_weights.compute([counts], len(positions))
+
+        # Batch norm must not sum over the ranks here, because these rows are already gathered.
+        with (
+            passes.keyed_randomness(mode, positions),
+            self._model.batch_norms.active(across_ranks=False),
+        ):
             with passes.autocast():
-                metrics = self._scored(output, batch, context, len(positions))
-            gathering.settle()
-            if factor is not None:
-                metrics = self._with_loss(metrics, len(positions))
-                self._backward(backward_root(metrics["loss"].total, output), factor, is_copy)
-        if is_copy:
+                metrics = self._call_task(output, batch, context, len(positions))
+            gatherer.serve_other_ranks()
+            if loss_scale is not None:
+                metrics = self._with_combined_loss(metrics, len(positions))
+                loss = backward_root(metrics["loss"].total, output)
+                self._backward_to_outputs(loss, loss_scale, is_dummy)
+        if is_dummy:
             reset_metric_objects(metrics)
-        return {} if is_copy else metrics, self._gradients(joined, factor)
+            metrics = {}
+        gradients = gatherer.scatter_gradients(outputs) if mode == "train" else {}
+        return metrics, gradients
 
-    def _backward(self, root: Tensor, factor: Tensor, is_copy: bool) -> None:
-        # A copy adds nothing, but a sharded companion on the way back needs every rank.
-        if not is_copy or self._in_step:
-            with torch.autocast(root.device.type, enabled=False):
-                root.backward((factor * (not is_copy)).to(root.dtype))
-
-    def _gradients(
-        self, joined: JoinedValue, factor: Tensor | None
-    ) -> dict[int, list[Tensor | None]]:
-        assert self._gathering is not None
-        return {} if factor is None else self._gathering.gradients(joined)
+    def _backward_to_outputs(self, loss: Tensor, loss_scale: Tensor, is_dummy: bool) -> None:
+        """Backpropagates through the task, as far as the gathered outputs."""
+        # A dummy adds nothing, but a sharded companion on the way back needs every rank.
+        if not is_dummy or self._needs_every_rank:
+            with torch.autocast(loss.device.type, enabled=False):
+                loss.backward((loss_scale * (not is_dummy)).to(loss.dtype))

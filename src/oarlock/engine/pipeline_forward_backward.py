@@ -1,4 +1,13 @@
-"""Runs micro-batches through this rank's stages of a pipeline."""
+"""The pipeline runtime: runs a step's micro-batches through this rank's stages.
+
+The schedule (`parallel.pipeline.schedules`) gives each rank a list of actions, each of which is one
+pass of one stage on one micro-batch. A stage sends its activations on at the end of
+`_stage_forward`, and their gradients back at the end of `_stage_backward`, through the `P2PChannel`
+of `parallel.pipeline.p2p`.
+
+PyTorch's `PipelineStage` is not used, because it fixes the shapes of the first micro-batch and
+makes an extra forward pass to learn them.
+"""
 
 import contextlib
 import functools
@@ -27,74 +36,95 @@ from oarlock.settings import Settings
 
 
 class _InFlight(NamedTuple):
-    """A stage's forward pass, waiting for its backward one."""
+    """The inputs and outputs of a stage's forward pass, kept for its backward pass."""
 
     inputs: list[Tensor]
     outputs: list[Tensor]
 
 
 class _StageCall(functools.partial[Any]):
-    """Goes through the model's own call, so that the hooks on it run."""
+    """A call of one stage. It is passed to the model as an argument, so that its hooks run."""
 
 
 class PipelineForwardBackward(ForwardBackward):
+    """Runs micro-batches through a model that is cut into pipeline stages.
+
+    It also replaces the model's `forward`, so that users can call the model as if it were whole.
+    `passes` is the number of micro-batches in a training step.
+    """
+
     def __init__(
         self,
         model: ParallelModel,
         mesh: Mesh,
         settings: Settings,
-        steps: Callable[[], int],
+        total_steps: Callable[[], int],
         passes: int,
     ) -> None:
-        super().__init__(model, {}, settings.seed, steps)
+        super().__init__(model, {}, settings.seed, total_steps)
         assert model.stages is not None
         self._stages = model.stages
         self._channel = P2PChannel(mesh, model.stages.owners)
-        self._group = mesh.new_host_group("pipeline")
+        self._host_group = mesh.new_host_group("pipeline")
         self._schedule = PipelineSchedule.from_settings(settings.pipeline, mesh.layout.pipeline)
-        self._place = mesh.coordinates["pipeline"]
-        orders = self._schedule.training_order(passes)
-        self._receives = self._schedule.receives_by_action(orders, self._place)
-        self._final = self._final_gradients(orders[self._place])
-        vars(model.module)["forward"] = self._call
+        self._pipeline_rank = mesh.coordinates["pipeline"]
+        actions_by_rank = self._schedule.training_order(passes)
+        self._receives = self._schedule.receives_by_action(actions_by_rank, self._pipeline_rank)
+        self._final = self._find_final_gradients(actions_by_rank[self._pipeline_rank])
+        vars(model.module)["forward"] = self._call_model
 
-    def _final_gradients(self, order: list[PipelineAction]) -> dict[PipelineAction, Set[str]]:
-        """Returns, for each stage's last action, the parameters that no later action reaches."""
+    def _find_final_gradients(
+        self, actions: list[PipelineAction]
+    ) -> dict[PipelineAction, Set[str]]:
+        """Returns, for each stage's last action, the parameters that no later action reaches.
+
+        Their gradients are final after that action, so their sum over the ranks can start early.
+        """
         model = self._model
-        last_actions = {action.stage: action for action in order}
-        final: dict[PipelineAction, Set[str]] = {}
-        later: set[Tensor] = set()
-        for action in sorted(last_actions.values(), key=order.index, reverse=True):
-            final[action] = {name for name, p in model.dense_parameters.items() if p not in later}
-            later |= self._stages.tensors_of(model.module, action.stage)
-        return final
+        last_actions = {action.stage: action for action in actions}
+        final_names: dict[PipelineAction, Set[str]] = {}
+        used_later: set[Tensor] = set()
+        for action in sorted(last_actions.values(), key=actions.index, reverse=True):
+            final_names[action] = {
+                name
+                for name, parameter in model.dense_parameters.items()
+                if parameter not in used_later
+            }
+            used_later |= self._stages.tensors_of(model.module, action.stage)
+        return final_names
 
     def train(
-        self, step: int, micro_batches: list[MicroBatch], factor: Tensor, score: LossFn
+        self, step: int, micro_batches: list[MicroBatch], loss_scale: Tensor, loss_fn: LossFn
     ) -> Iterator[Metrics]:
-        in_flight: dict[tuple[int, int], _InFlight] = {}
-        put_off: dict[tuple[int, int], PendingWeightGrads] = {}
-        deferral = WeightGradStore()
-        deferring = (
-            deferral.deferring() if self._schedule.defers_weights else contextlib.nullcontext()
-        )
+        """Follows the training schedule, and yields each micro-batch's metrics on the last stage.
+
+        An action's kind is `F` for forward or `B` for backward. Zero-bubble schedules split
+        backward into `I`, for the gradients of the stage's inputs, and a later `W`, for those of
+        its weights.
+        """
         gradients = self._model.gradients
-        with gradients.pipeline_step(), deferring:
+        in_flight: dict[tuple[int, int], _InFlight] = {}
+        deferred: dict[tuple[int, int], PendingWeightGrads] = {}
+        weight_grad_store = WeightGradStore()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(gradients.pipeline_step())
+            if self._schedule.defers_weights:
+                stack.enter_context(weight_grad_store.deferring())
             for action in self._actions(self._receives):
                 kind, stage, number = action
                 micro = micro_batches[number]
-                place = (stage, number)
                 if kind == "F":
-                    metrics, in_flight[place] = self._stage_forward(
-                        step, "train", stage, number, micro, score
+                    metrics, in_flight[stage, number] = self._stage_forward(
+                        step, "train", stage, number, micro, loss_fn
                     )
-                    yield from [metrics] if metrics else ()
-                if kind in "BI":
+                    if metrics:
+                        yield metrics
+                if kind in ("B", "I"):
                     with self.keyed_randomness("train", micro.positions):
-                        self._stage_backward(action, in_flight.pop(place), factor)
-                    put_off[place] = deferral.take()
-                if kind in "BW":
-                    pending = put_off.pop(place)
+                        self._stage_backward(action, in_flight.pop((stage, number)), loss_scale)
+                    deferred[stage, number] = weight_grad_store.take()
+                if kind in ("B", "W"):
+                    pending = deferred.pop((stage, number))
                     if action in self._final:
                         compute = functools.partial(compute_weight_grads, pending)
                         gradients.finish_stage(self._final[action], compute)
@@ -102,106 +132,113 @@ class PipelineForwardBackward(ForwardBackward):
         self._channel.flush()
 
     def forward(
-        self, step: int, mode: Mode, micro_batches: list[MicroBatch], score: LossFn
+        self, step: int, mode: Mode, micro_batches: list[MicroBatch], loss_fn: LossFn
     ) -> Iterator[Metrics]:
-        needed = list(filter(self._is_needed, micro_batches))
-        deliveries = self._schedule.receives_by_action(
-            self._schedule.evaluation_order(len(needed)), self._place
-        )
-        for _, stage, number in self._actions(deliveries):
-            yield self._stage_forward(step, mode, stage, number, needed[number], score)[0]
+        """Runs only the forward passes. The metrics are empty on all stages but the last."""
+        needed = list(filter(self._needs_forward, micro_batches))
+        actions_by_rank = self._schedule.evaluation_order(len(needed))
+        receives = self._schedule.receives_by_action(actions_by_rank, self._pipeline_rank)
+        for _, stage, number in self._actions(receives):
+            yield self._stage_forward(step, mode, stage, number, needed[number], loss_fn)[0]
         self._channel.flush()
 
     def _actions(
-        self, deliveries: dict[PipelineAction, list[StageTransfer]]
+        self, receives: dict[PipelineAction, list[StageTransfer]]
     ) -> Iterator[PipelineAction]:
-        for action, before in deliveries.items():
-            for delivery in before:
-                self._channel.start_receive(*delivery)
+        """Yields this rank's actions in order, each after posting the receives that precede it."""
+        for action, transfers in receives.items():
+            for transfer in transfers:
+                self._channel.start_receive(*transfer)
             yield action
 
     def _stage_forward(
-        self, step: int, mode: Mode, stage: int, number: int, micro: MicroBatch, score: LossFn
+        self, step: int, mode: Mode, stage: int, number: int, micro: MicroBatch, loss_fn: LossFn
     ) -> tuple[Metrics, _InFlight]:
+        """Receives a stage's inputs and runs it, then sends its outputs on or computes the loss."""
         model = self._model
         stages = self._stages
-        message = (
-            self._channel.receive(stage, stage - 1, ("F", number))
-            if stage
-            else StageMessage.pack({})
-        )
+        if stage == 0:
+            message = StageMessage.pack({})
+        else:
+            message = self._channel.receive(stage, stage - 1, ("F", number))
         inputs = message.tensors_requiring_grad()
         received = message.unpack()
         with (
             model.gradients.forward_pass(f"{mode} {stage}"),
             self.keyed_randomness(mode, micro.positions),
         ):
-            self._rewind(stage, micro)
+            self._replay_generators(stage, micro)
             batch, context = self.prepare_batch(step, mode, micro)
-            named = (
-                {"context": context}
-                if batch is None
-                else self._named(*self.inputs.from_batch(batch, context))
-            )
+            if batch is None:  # This stage reads no data.
+                arguments: dict[str, Any] = {"context": context}
+            else:
+                arguments = self._arguments_by_name(*self.inputs.from_batch(batch, context))
             with self.autocast():
-                output = model.module(_StageCall(stages.run, model.module, stage, received, named))
+                call = _StageCall(stages.run, model.module, stage, received, arguments)
+                output = model.module(call)
                 if stage == stages.last:
-                    self._refuse_split_output()
-                    metrics, root = score(ForwardResult(output, batch, context, micro))
-                    return metrics, _InFlight(inputs, [] if root is None else [root])
-        self._channel.send(stage + 1, ("F", number), message := StageMessage.pack(output))
+                    self._refuse_sharded_output()
+                    metrics, loss = loss_fn(ForwardResult(output, batch, context, micro))
+                    return metrics, _InFlight(inputs, [] if loss is None else [loss])
+        message = StageMessage.pack(output)
+        self._channel.send(stage + 1, ("F", number), message)
         return {}, _InFlight(inputs, message.tensors_requiring_grad())
 
-    def _stage_backward(self, action: PipelineAction, flight: _InFlight, factor: Tensor) -> None:
+    def _stage_backward(
+        self, action: PipelineAction, forward: _InFlight, loss_scale: Tensor
+    ) -> None:
+        """Receives the gradients of a stage's outputs, and sends back those of its inputs."""
         _, stage, number = action
         if stage == self._stages.last:
-            gradients = [factor.to(flight.outputs[0].dtype)]
+            output_gradients = [loss_scale.to(forward.outputs[0].dtype)]
         else:
-            gradients = self._channel.receive(stage, stage + 1, ("B", number)).unpack()
-        pairs = [
-            pair for pair in zip(flight.outputs, gradients, strict=True) if pair[1] is not None
-        ]
-        roots = [output for output, _ in pairs]
-        # Where the weights' gradients are put off, this pass finishes none.
-        final = set() if self._schedule.defers_weights else self._final.get(action, set())
-        with self._model.gradients.last_backward(roots, final):
-            if pairs:
-                torch.autograd.backward(roots, [given for _, given in pairs])
-        if stage:
-            self._channel.send(
-                stage - 1, ("B", number), StageMessage.pack([x.grad for x in flight.inputs])
-            )
+            output_gradients = self._channel.receive(stage, stage + 1, ("B", number)).unpack()
+        roots = []
+        root_gradients = []
+        for output, gradient in zip(forward.outputs, output_gradients, strict=True):
+            if gradient is not None:
+                roots.append(output)
+                root_gradients.append(gradient)
+        # Where the weights' gradients are deferred, this pass makes none of them final.
+        final_names = set() if self._schedule.defers_weights else self._final.get(action, set())
+        with self._model.gradients.last_backward(roots, final_names):
+            if roots:
+                torch.autograd.backward(roots, root_gradients)
+        if stage > 0:
+            message = StageMessage.pack([tensor.grad for tensor in forward.inputs])
+            self._channel.send(stage - 1, ("B", number), message)
 
-    def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        named = self.inputs.by_name(args, kwargs)
-        if new := [
-            n
-            for n, value in named.items()
-            if value is not None and n not in self._stages.traced_arguments
-        ]:
-            raise InputError(
-                f"mesh.pipeline: forward is given '{new[0]}', which it did not have in the first "
-                "training batch. A pipeline follows the calls that it made for that batch."
-            )
-        return named
+    def _arguments_by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Names the arguments of `forward`, and refuses any that the traced call did not have."""
+        arguments = self.inputs.by_name(args, kwargs)
+        for name, value in arguments.items():
+            if value is not None and name not in self._stages.traced_arguments:
+                raise InputError(
+                    f"mesh.pipeline: forward is given '{name}', which it did not have in the first "
+                    "training batch. A pipeline follows the calls that it made for that batch."
+                )
+        return arguments
 
-    def _call(self, *args: Any, **kwargs: Any) -> Any:
-        """The model's `forward`. All ranks call it together, and all get the output."""
+    def _call_model(self, *args: Any, **kwargs: Any) -> Any:
+        """Stands in for the model's `forward`.
+
+        The runtime's own calls run one stage. Any other call runs all stages without gradients:
+        all ranks make it together, and all get the output.
+        """
         if args and isinstance(args[0], _StageCall):
             return args[0]()
         stages = self._stages
-        named = self._named(args, kwargs)
+        arguments = self._arguments_by_name(args, kwargs)
         result = None
         with torch.no_grad():
             for stage in stages.local_stages:
                 received = self._channel.receive(stage, stage - 1, "call").unpack() if stage else {}
-                output = stages.run(self._model.module, stage, received, named)
+                output = stages.run(self._model.module, stage, received, arguments)
                 if stage == stages.last:
                     result = map_tensors(Tensor.cpu, output)
                 else:
                     self._channel.send(stage + 1, "call", StageMessage.pack(output))
         self._channel.flush()
-        result = objects.broadcast_object(
-            result, self._group, stages.owners[-1], "The model's output"
-        )
+        last_rank = stages.owners[-1]
+        result = objects.broadcast_object(result, self._host_group, last_rank, "The model's output")
         return map_tensors(lambda tensor: tensor.to(self._device), result)

@@ -1,4 +1,4 @@
-"""The loop."""
+"""`oarlock.train` and the `Run` that it returns, which wraps the loop of `engine.loop`."""
 
 import atexit
 import contextlib
@@ -12,10 +12,9 @@ from typing import Any
 
 from torch import nn
 
-from oarlock.engine.components import Assembly
-from oarlock.engine.garbage import collect_garbage_every
+from oarlock.engine.components import build
 from oarlock.engine.loop import TrainingLoop
-from oarlock.engine.loop_exit import how_loop_was_left, raise_in_caller
+from oarlock.engine.loop_exit import raise_in_caller
 from oarlock.engine.step import Step
 from oarlock.errors import OarlockError
 from oarlock.settings import Settings, load_settings
@@ -32,9 +31,16 @@ def train(
     state: Mapping[str, Any] | None = None,
     **settings: Any,
 ) -> "Run":
-    """A run to iterate over. Keywords go over the `target`'s settings, and overrides over both.
+    """Returns a run, which trains as you iterate over it.
 
-    `state` names dicts, or objects with a `state_dict`, that are saved and restored with the run.
+    Args:
+        target: A settings file, or the name of a recipe.
+        *overrides: Settings as on the command line, such as `"optimizer.lr=1e-3"`. They take
+            precedence over both the target and the keywords.
+        out: The run folder. If it already holds this run, the run resumes.
+        overwrite: Whether to delete the run in that folder and start anew.
+        state: Dicts, or objects with a `state_dict`, that are saved and restored with the run.
+        **settings: Settings as Python values, which take precedence over the target's.
     """
     loaded = load_settings(target, overrides, settings)
     return Run(loaded, out or default_run_folder(target), overwrite, state)
@@ -44,7 +50,7 @@ class Run:
     """Trains as it is iterated, and yields each `Step` on every rank."""
 
     model: nn.Module
-    """Once the loop has started. A run that was already finished has its last weights."""
+    """The model, once the loop has started. A run that was finished before has its last weights."""
 
     def __init__(
         self,
@@ -54,11 +60,11 @@ class Run:
         state: Mapping[str, Any] | None = None,
     ) -> None:
         self._has_started = False
-        self._is_left = False
+        self._was_left = False
         self._settings = settings
         self._folder = RunFolder(out)
         self._overwrite = overwrite
-        self._state = state or {}
+        self._user_objects = state
         self.records: dict[str, dict[str, Any]] = {}
         """The last record of each split."""
         self.is_finished = False
@@ -79,55 +85,41 @@ class Run:
         if self._has_started:
             raise OarlockError("A run can be iterated once. Call oarlock.train again to go on.")
         self._has_started = True
-        loop = self._loop()
-        self._running = weakref.ref(loop)
-        return loop
+        iterator = self._iterate()
+        # A strong reference would keep `break` from closing the generator.
+        self._iterator = weakref.ref(iterator)
+        return iterator
 
     def __del__(self) -> None:
         if not self._has_started and sys.exc_info()[0] is None:
             advice = "Loop over it, or call .finish() on it."
             warnings.warn(f"oarlock.train(...) has trained nothing. {advice}", stacklevel=2)
 
-    def _loop(self) -> Generator[Step, None, None]:
+    def _iterate(self) -> Generator[Step, None, None]:
+        """Yields the steps, and makes sure that an error after a `break` reaches the caller."""
         try:
-            yield from self._steps()
+            with contextlib.ExitStack() as cleanup:
+                yield from self._build_and_train(cleanup)
         except Exception as error:
-            if not self._is_left:
+            if not self._was_left:
                 raise
             raise_in_caller(error)
 
-    def _steps(self) -> Generator[Step, None, None]:
-        with contextlib.ExitStack() as cleanup:
-            job = self._start(cleanup)
-            period = self._settings.runtime.collect_garbage_every
-            collect_garbage = cleanup.enter_context(collect_garbage_every(period))
-            for micro_batches in job.batches():
-                step = job.make_step(job.trainer.step(micro_batches))
-                try:
-                    yield step
-                except GeneratorExit:
-                    # After an exception the body's own state may be half changed.
-                    if (way := how_loop_was_left()) != "exception":
-                        self._is_left = True
-                        job.leave(step, is_exiting=way == "exit")
-                        self.is_finished = job.is_finished
-                    raise
-                job.after(step)
-                collect_garbage(step.number)
-            job.finish()
-            self.is_finished = job.is_finished
-
-    def _start(self, cleanup: contextlib.ExitStack) -> TrainingLoop:
-        job = TrainingLoop(
-            Assembly(self._settings, self._folder, self._overwrite, self._state, cleanup)
-        )
-        self.model = job.trainer.model.module
-        self.records = job.journal.latest
-        # An iterator that is kept in a variable is not closed by `break`.
+    def _build_and_train(self, cleanup: contextlib.ExitStack) -> Generator[Step, None, None]:
+        parts = build(self._settings, self._folder, cleanup, self._overwrite, self._user_objects)
+        self.model = parts.trainer.model.module
+        self.records = parts.metrics_logger.latest
+        # An iterator that is kept in a variable is not closed by `break`, so it is closed at exit.
         atexit.register(self._close)
         cleanup.callback(atexit.unregister, self._close)
-        return job
+        loop = TrainingLoop(parts)
+        try:
+            yield from loop.steps()
+        finally:
+            self._was_left = loop.was_left
+            self.is_finished = loop.is_finished
 
     def _close(self) -> None:
-        if (loop := self._running()) is not None:
-            loop.close()
+        iterator = self._iterator()
+        if iterator is not None:
+            iterator.close()

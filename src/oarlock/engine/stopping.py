@@ -1,4 +1,7 @@
-"""Turns signals and the time budget into a wish to stop after this step."""
+"""Turns signals and the time budget into a request to stop after the current step.
+
+A request is an integer: the number of a signal, `OUT_OF_TIME`, or `NO_STOP`, which is false.
+"""
 
 import contextlib
 import os
@@ -11,28 +14,35 @@ from types import FrameType
 from oarlock.distributed import launchers
 from oarlock.errors import Stopped
 
-_OUT_OF_TIME = -1
+NO_STOP = 0
+OUT_OF_TIME = -1
 
 
 class StopListener:
-    def __init__(self, seconds: float | None) -> None:
-        self._end = None if seconds is None else launchers.start_time() + seconds
-        self._signal = 0
-        self._process = os.getpid()
+    """Remembers the first stop signal that arrives, and watches the clock for `timeout.run`."""
+
+    def __init__(self, time_budget_seconds: float | None) -> None:
+        self._deadline = None
+        if time_budget_seconds is not None:
+            self._deadline = launchers.start_time() + time_budget_seconds
+        self._signal = NO_STOP
+        self._pid = os.getpid()
 
     @contextlib.contextmanager
     def handle_signals(self) -> Iterator[None]:
-        """A signal that the program handles or ignores is left to it."""
+        """Handles the stop signals, except those that the program handles or ignores itself."""
         with contextlib.ExitStack() as restore:
-            is_main = threading.current_thread() is threading.main_thread()
-            for number in launchers.STOP_SIGNALS if is_main else ():
-                if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
-                    restore.callback(signal.signal, number, signal.signal(number, self._note))
+            if threading.current_thread() is threading.main_thread():
+                for number in launchers.STOP_SIGNALS:
+                    if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
+                        previous_handler = signal.signal(number, self._on_signal)
+                        restore.callback(signal.signal, number, previous_handler)
             yield
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
-        # Oarlock's launcher counts the Ctrl-Cs itself, and a forked worker is not asked.
-        if number == signal.SIGINT and not launchers.folder() and os.getpid() == self._process:
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        # A second Ctrl-C interrupts at once. Oarlock's launcher counts them itself, and a forked
+        # data worker, which inherits this handler, must stay silent.
+        if number == signal.SIGINT and not launchers.folder() and os.getpid() == self._pid:
             if self._signal:
                 raise KeyboardInterrupt
             if os.environ.get("RANK", "0") == "0":
@@ -40,16 +50,20 @@ class StopListener:
         self._signal = self._signal or number
 
     def stop_requested(self) -> int:
-        """Nothing, a signal's number, or below that if time is up."""
-        is_late = self._end is not None and time.time() >= self._end
-        return self._signal or (_OUT_OF_TIME if is_late else 0)
+        """Returns this rank's request to stop, or `NO_STOP`."""
+        if self._signal:
+            return self._signal
+        if self._deadline is not None and time.time() >= self._deadline:
+            return OUT_OF_TIME
+        return NO_STOP
 
 
-def reason_for(wish: int) -> str:
-    return "timeout.run" if wish == _OUT_OF_TIME else signal.Signals(wish).name
+def describe_request(request: int) -> str:
+    """Returns the cause of a request to stop, such as `SIGTERM` or `timeout.run`."""
+    return "timeout.run" if request == OUT_OF_TIME else signal.Signals(request).name
 
 
-def exit_for(wish: int) -> None:
-    """After a signal, what follows the loop must not take the run for finished."""
-    if wish != _OUT_OF_TIME:
-        raise Stopped(wish)
+def raise_if_signal(request: int) -> None:
+    """Exits after a signal, so that the code after the loop does not take the run for finished."""
+    if request != OUT_OF_TIME:
+        raise Stopped(request)

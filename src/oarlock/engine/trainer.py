@@ -1,23 +1,29 @@
-"""The parts of a run on this rank, and what they do together: a step and an evaluation."""
+"""The model, the data, the task and the optimizer on one rank, and a training step with them."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import nn
 
-from oarlock import secrets
+from oarlock.checkpoint.metadata import TrainerMetadata
 from oarlock.checkpoint.reader import Checkpoint
-from oarlock.checkpoint.warm_start import WarmStart, initialize_weights
+from oarlock.checkpoint.warm_start import WarmStart
 from oarlock.data.loader import MicroBatch
+from oarlock.data.sources import StreamDigest
 from oarlock.distributed.devices import has_bf16
 from oarlock.distributed.mesh import Mesh
+from oarlock.distributed.scalars import Scalar
+from oarlock.engine import consistency
 from oarlock.engine.buffer_backup import BufferBackup
+from oarlock.engine.building import huggingface, layout_dependence
 from oarlock.engine.building.companions import Companions
 from oarlock.engine.building.datasets import Datasets
-from oarlock.engine.building.layout_dependence import LayoutDependenceCheck
-from oarlock.engine.building.model import build_model, weights_dtype
+from oarlock.engine.building.initialization import initialize_weights
+from oarlock.engine.building.lora import LoraOptions
+from oarlock.engine.building.model import ModelFactory, ParallelModel, build_model, weights_dtype
 from oarlock.engine.building.task import Task
 from oarlock.engine.forward_backward import ForwardBackward
 from oarlock.engine.objective import Objective
@@ -29,31 +35,48 @@ from oarlock.metrics.values import Sum
 from oarlock.optim.ema import ExponentialMovingAverage
 from oarlock.optim.optimizer import Optimizer, UpdateResult
 from oarlock.optim.row_optimizer import RowOptimizer
+from oarlock.random.context import Context
 from oarlock.random.seeds import derive_key, seed_generators
 from oarlock.settings import Settings
 from oarlock.settings.schema import WeightsKind
 from oarlock.watchdog.heartbeat import Heartbeat
 
-
-def _with_precision_chosen(settings: Settings, mesh: Mesh) -> Settings:
-    if settings.precision != "auto":
-        return settings
-    precision = "bf16" if all(mesh.all_gather_object(has_bf16(mesh.device))) else "fp32"
-    return settings.model_copy(update={"precision": precision})
-
-
-def _agreed_pins(mesh: Mesh) -> dict[str, str]:
-    for theirs in mesh.all_gather_object(dict(pins.values)):
-        for name, value in theirs.items():
-            if (mine := pins.values.setdefault(name, value)) != value:
-                raise InputError(
-                    f"The hosts do not agree on {name}: {mine} against {value}. Start again, with "
-                    "one time zone, and with one cache of the hub or a way to it for each."
-                )
-    return {secrets.with_references(name): value for name, value in pins.values.items()}
+Record = dict[str, Any]
+"""One line of `metrics.jsonl`: the step, the split, and metrics under the user's own names."""
 
 
 class Trainer:
+    """Builds the data, the task and the model on this rank, and steps and evaluates with them.
+
+    It knows nothing of logging or saving. Evaluation and export use it too, without an optimizer.
+    All ranks call each method together.
+
+    Args:
+        settings: The run's settings.
+        mesh: This rank's place among the others.
+        weights_follow: Whether the caller will load every weight from `saved`, so that none has to
+            be initialized.
+        heartbeat: Where to report progress for the watchdog.
+        saved: The checkpoint that the caller will restore. The model is built as it was then.
+        model_factory: Makes the parallel model. The planner passes one that allocates nothing.
+
+    Attributes:
+        resolved_settings: The settings with `precision: auto` decided for these devices. The saved
+            settings keep `auto`, because the run may resume on other devices.
+        steps: The length of the run.
+        finished_steps: The number of steps that have been made.
+        position: The number of samples that the run has consumed.
+        stream_digest: For an iterable dataset, a summary of the samples consumed.
+        optimizer: The optimizer, once `create_optimizer` has been called.
+        ema: The moving average of the weights, if the run keeps one.
+        evaluated_weights: Whether the `ema` or the `trained` weights are evaluated, if both exist.
+        totals: This rank's sums of the metrics since the last training record.
+        model_state: The model's side of a checkpoint.
+        runs_task: Whether this rank computes the loss. In a pipeline only the last stage does.
+        stop_requested: Says whether this rank wants to stop. Each update's all-reduce carries the
+            answer to the other ranks.
+    """
+
     optimizer: Optimizer
 
     def __init__(
@@ -61,211 +84,115 @@ class Trainer:
         settings: Settings,
         mesh: Mesh,
         weights_follow: bool,
-        pulse: Heartbeat | None = None,
+        heartbeat: Heartbeat | None = None,
         saved: Checkpoint | None = None,
+        model_factory: ModelFactory = ParallelModel,
     ) -> None:
-        """With `weights_follow`, the caller will load all of them from the checkpoint `saved`."""
-        self.resets_in_tiles: bool = saved is None or saved.metadata.get("resets_in_tiles", False)
-        """Weights that a checkpoint leaves out have to be made again in the way that they were."""
-        self._saved = saved.metadata if saved else None
-        self.is_prepared = False
-        """Whether the task has had the model to prepare. A run of version 0.1.0 goes on without."""
-        pins.restore((self._saved or {}).get("pins", {}))
         self.settings = settings
         self.mesh = mesh
-        self.heartbeat = pulse or Heartbeat()
-        settings = self.resolved_settings = _with_precision_chosen(settings, mesh)
-        """The settings on these devices. Those that are saved keep `auto`, for other devices."""
-        self.stop_requested: Callable[[], object] = bool
-        """It is asked at each update, whose sum over the ranks carries the answer."""
-        self._warm_start = None if weights_follow else WarmStart.of(settings, mesh)
-        self.data = data = Datasets(settings, mesh)
-        dtype = weights_dtype(settings)
-        with mesh.sync_errors():
-            self.seed("task")
-            self.task = Task(settings.task, data.facts, mesh.device, dtype)
-            data.set_group_size(self.task.group_size(settings.batch.size))
-        self.steps = data.total_steps()
-        sample = data.sample_batch()
-        # First, because one may be a copy of a model that was given as an object.
-        self.companions = Companions(settings, mesh, data.facts, sample, self.resets_in_tiles)
-        self.model = model = build_model(settings, mesh, data.facts, sample, self._prepare)
-        with mesh.sync_errors():
-            data.set_group_size(self.task.group_size(settings.batch.size))
-        self.companions.attach_to(model)
-        data.open_where_needed(model.stages is None or model.stages.needs_batch())
-        initialize_weights(model, self._warm_start, mesh, weights_follow, self.resets_in_tiles)
-        self.pins = _agreed_pins(mesh)
-        self.forward_backward = self._create_forward_backward()
-        self.objective = Objective(
-            model,
-            self.task,
-            self.forward_backward,
-            data.batch_split,
-            mesh,
-            self.companions.need_every_rank,
-        )
-        self._is_copy = mesh.coordinates["tensor"] > 0
-        self.totals = MetricTotals()
+        self.heartbeat = heartbeat or Heartbeat()
         self.finished_steps = 0
         self.position = 0
-        """How many samples the run has consumed."""
+        self.stream_digest: StreamDigest | None = None
         self.ema: ExponentialMovingAverage | None = None
         self.evaluated_weights: WeightsKind | None = None
-        """Which weights are evaluated, where there is a choice."""
-        self._lookout = LayoutDependenceCheck(model, self.task, mesh, settings.log.every)
-        self._buffers = BufferBackup(model.module)
-
-    def _prepare(self, module: nn.Module) -> Mapping[str, Any]:
-        saved = self._saved
-        if hasattr(self.task.user_task, "prepare_model") and (
-            saved is None or saved.get("prepared")
-        ):
-            self.task.user_task.prepare_model(module, self.data.facts)
-            self.is_prepared = True
-        if self._warm_start is not None:
-            self._warm_start.convert(module)
-        if saved is not None:
-            return saved["lora"] or {}
-        if self.settings.lora is None or self._warm_start is None:
-            return {}
-        return {"rows": self._warm_start.rows_to_train(module)}
-
-    def _create_forward_backward(self) -> ForwardBackward:
-        model = self.model
-        settings = self.settings
-        if model.stages is None:
-            return ForwardBackward(model, self.companions, settings.seed, lambda: self.steps)
-        passes = self.data.batch_split.passes
-        return PipelineForwardBackward(model, self.mesh, settings, lambda: self.steps, passes)
-
-    def close(self) -> None:
-        self.model.close()
-        self.companions.close()
-
-    def create_optimizer(self, is_new_run: bool) -> None:
-        model = self.model
-        settings = self.resolved_settings
-        with self.mesh.sync_errors():
-            held = model.parameter_groups, model.parameters, model.gradients.replica_counts
-            tables = {
-                name: RowOptimizer(name, entry, model.tables.rows.get(name), settings)
-                for name, entry in model.tables.entries.items()
-                if model.parameter_sizes[name][1]
-            }
-            self.optimizer = Optimizer(*held, tables, settings, self.steps, self.mesh)
-            if self._warm_start and is_new_run:
-                self._warm_start.load_optimizer(self.optimizer)
-        if settings.ema:
-            self.ema = ExponentialMovingAverage(model.dense_parameters, settings.ema)
-            self.evaluated_weights = settings.evaluate.weights or "ema"
-
-    def forget(self) -> None:
-        """Leaves nothing that a checkpoint's state would be added to, and not replace."""
-        self.model.gradients.reshard()
-        self.optimizer.zero_grad()
-        self.create_optimizer(is_new_run=False)
         self.totals = MetricTotals()
+        self.stop_requested: Callable[[], object] = lambda: False
+        # Tensor-parallel ranks all compute the same metrics, so only the first of them counts.
+        self._is_duplicate_rank = mesh.coordinates["tensor"] > 0
 
-    def move_to(self, finished_steps: int, position: int) -> None:
-        self.finished_steps = finished_steps
-        self.position = position
-        self.steps = self.data.total_steps(finished_steps, position)
-        self.optimizer.set_total_steps(max(self.steps, finished_steps))
+        self._saved = saved.metadata if saved else None
+        self._is_model_prepared = False
+        # Weights that a checkpoint leaves out have to be initialized again in the same way.
+        self._init_in_tiles = self._saved is None or self._saved.get("resets_in_tiles", False)
+        pins.restore(self._saved.get("pins", {}) if self._saved else {})
+        self.resolved_settings = _resolve_precision(settings, mesh)
+        self._warm_start = None if weights_follow else WarmStart.of(self.resolved_settings, mesh)
 
-    def seed(self, *place: object) -> None:
-        """The global generators are a function of the place in the run, so they need no saving."""
-        seed_generators(derive_key(self.settings.seed, *place) >> 1, self.mesh.device)
+        self._build_data_and_task()
+        self._build_models(model_factory)
+        initialize_weights(self.model, self._warm_start, mesh, weights_follow, self._init_in_tiles)
+        self._pins = consistency.agree_on_pins(mesh)
+
+        self.forward_backward = self._create_forward_backward()
+        self.objective = Objective(
+            self.model,
+            self.task,
+            self.forward_backward,
+            self.data.batch_split,
+            mesh,
+            needs_every_rank=self.companions.need_every_rank,
+        )
+        self.runs_task = self.objective.runs_task
+        self._layout_check = layout_dependence.LayoutDependenceCheck(
+            self.model, self.task, mesh, settings.log.every
+        )
+        self._buffer_backup = BufferBackup(self.model.module)
 
     def step(self, micro_batches: list[MicroBatch]) -> UpdateResult:
+        """Makes one training step on this rank's share of the global batch."""
         number = self.finished_steps + 1
-        device = self.mesh.device
-        self._begin_step(number)
-        with self._lookout.watch(number):
-            total, count = self._run_passes(number, micro_batches)
-            self.model.gradients.finish_step()
-        self.model.zero_frozen_row_gradients()
-        vote = bool(self.stop_requested())
-        update = self.optimizer.update(
-            number, total.as_scalar(device), count.as_scalar(device), vote
-        )
-        self.heartbeat.mark_step_end(device)
-        self._follow_update(number, update)
-        self.finished_steps = number
-        self.position = self.position + self.data.batch_split.size
-        return update
+        model = self.model
 
-    def _begin_step(self, number: int) -> None:
         self.seed("step", number, self.mesh.data_rank, self.mesh.coordinates["context"])
-        self.model.balancer.begin_step()
-        self.model.tables.begin_step()
-        self.model.check_still_frozen()
+        model.balancer.begin_step()
+        model.tables.begin_step()
+        model.check_still_frozen()
         self.optimizer.zero_grad()
-        self._buffers.begin_step()
+        self._buffer_backup.begin_step()
 
-    def _run_passes(
-        self, number: int, micro_batches: list[MicroBatch]
-    ) -> tuple[Accumulator, Accumulator]:
-        """Forward and backward. Returns the total and the count of this rank's loss."""
-        total = Accumulator()
-        count = Accumulator()
-        factor = self.optimizer.loss_scaler.factor
-        with self.heartbeat.time_device(self.mesh.device):
-            for metrics in filter(None, self.objective.train(number, micro_batches, factor)):
-                total.add(metrics["loss"].total)
-                count.add(metrics["loss"].count)
-                self.totals.add(metrics, self._is_copy)
-        return total, count
+        with self._layout_check.watch(number):
+            loss_total, loss_count = self._accumulate_gradients(number, micro_batches)
+            model.gradients.finish_step()  # This completes the sum of gradients over the ranks.
+        model.zero_frozen_row_gradients()
 
-    def _follow_update(self, number: int, update: UpdateResult) -> None:
-        """Moves the state that no optimizer moves."""
+        # The update divides by the global count, clips the gradient and steps the optimizer.
+        stop_vote = bool(self.stop_requested())
+        update = self.optimizer.update(number, loss_total, loss_count, stop_vote)
+        self.heartbeat.mark_step_end(self.mesh.device)
+
         if self.ema:
             self.ema.update(number)
-        self.model.batch_norms.finish_step()
-        if loads := self.model.balancer.finish_step():
+        model.batch_norms.finish_step()
+        self._balance_experts()
+        self._buffer_backup.finish_step(update.skipped)
+
+        self.finished_steps = number
+        self.position += self.data.batch_split.size
+        self.stream_digest = micro_batches[0].stream_digest
+        return update
+
+    def _accumulate_gradients(
+        self, number: int, micro_batches: list[MicroBatch]
+    ) -> tuple[Scalar, Scalar]:
+        """Runs every forward and backward pass, and returns this rank's loss total and count."""
+        device = self.mesh.device
+        loss_total = Accumulator()
+        loss_count = Accumulator()
+        loss_scale = self.optimizer.loss_scaler.factor
+        with self.heartbeat.time_device(device):
+            for metrics in self.objective.train(number, micro_batches, loss_scale):
+                if metrics:
+                    loss_total.add(metrics["loss"].total)
+                    loss_count.add(metrics["loss"].count)
+                    self.totals.add(metrics, self._is_duplicate_rank)
+        return loss_total.as_scalar(device), loss_count.as_scalar(device)
+
+    def _balance_experts(self) -> None:
+        """Updates the routing biases of mixtures of experts, and logs their loads."""
+        loads = self.model.balancer.finish_step()
+        if loads:
             self.totals.add({f"load/{path}": Sum(load) for path, load in loads.items()})
-        self._buffers.finish_step(update.skipped)
 
-    @contextlib.contextmanager
-    def use_weights(self, weights: WeightsKind | None) -> Iterator[None]:
-        """The model has these weights meanwhile: by default those that the run evaluates."""
-        if weights not in (None, "trained", *(["ema"] if self.ema else [])):
-            raise InputError(
-                f"There are no '{weights}' weights. A run has 'trained' ones, and with a setting "
-                "such as ema.decay=0.999, 'ema' ones."
-            )
-        before = self._hold(self.ema is not None and (weights or self.evaluated_weights) == "ema")
-        try:
-            yield
-        finally:
-            self._hold(before)
+    def seed(self, *place: object) -> None:
+        """Seeds the global generators from a place in the run, so that they need no saving."""
+        seed_generators(derive_key(self.settings.seed, *place) >> 1, self.mesh.device)
 
-    def _hold(self, averaged: bool) -> bool:
-        self.model.gradients.reshard()
-        return self.ema is not None and self.ema.put_in_model(averaged)
+    def evaluate(self, before_batch: Callable[[int], None] | None = None) -> Record:
+        """Returns the validation record, in which each sample counts once on any layout.
 
-    @contextlib.contextmanager
-    def eval_mode(self) -> Iterator[None]:
-        roots = [self.model.module, *self.task.modules]
-        # Not in a dict, because the hash of a torchmetrics object changes with its state.
-        modes = [(module, module.training) for root in roots for module in root.modules()]
-        try:
-            for root in roots:
-                root.eval()
-            with torch.no_grad(), self.use_weights(None):
-                yield
-        finally:
-            # Through `train`, which a module may override, and then one by one as they were.
-            self.model.module.train(modes[0][1])
-            for module, mode in modes:
-                module.training = mode
-
-    def validation_head(self) -> dict[str, Any]:
-        head = {"step": self.finished_steps, "split": "validation"}
-        return head | ({"weights": self.evaluated_weights} if self.evaluated_weights else {})
-
-    def evaluate(self, before_batch: Callable[[int], None] = lambda number: None) -> dict[str, Any]:
-        """The validation record. Each sample counts once, whatever the layout."""
+        `before_batch` is called with the number of each batch, and may raise to end the evaluation.
+        """
         if not self.data.has_validation:
             raise InputError("There is nothing to evaluate on: data.validation is not set.")
         totals = MetricTotals()
@@ -273,22 +200,236 @@ class Trainer:
         with self.heartbeat.in_phase("evaluate"), self.eval_mode():
             for number, micro_batches in enumerate(self.data.validation_batches()):
                 self.heartbeat.enter_phase("evaluate", is_patient=number == 0)
-                before_batch(number)
+                if before_batch:
+                    before_batch(number)
                 self.seed("validation", micro_batches[0].start)
                 samples += sum(micro.size for micro in micro_batches)
                 for metrics in self.objective.evaluate(self.finished_steps, micro_batches):
-                    totals.add(metrics, self._is_copy)
+                    totals.add(metrics, self._is_duplicate_rank)
         values = totals.compute_and_reset(self.mesh)
-        head = self.validation_head() | {"loss": values["loss"]}
-        repeats = self.mesh.size // self.mesh.layout.data_ranks
-        return head | values | {"samples": sum(self.mesh.all_gather_object(samples)) // repeats}
+        ranks_per_sample = self.mesh.size // self.mesh.layout.data_ranks
+        total_samples = sum(self.mesh.all_gather_object(samples)) // ranks_per_sample
+        record = self.new_validation_record()
+        return {**record, "loss": values["loss"], **values, "samples": total_samples}
+
+    def new_validation_record(self) -> Record:
+        """Returns a validation record for the current step that has no metrics yet."""
+        record: Record = {"step": self.finished_steps, "split": "validation"}
+        if self.evaluated_weights:
+            record["weights"] = self.evaluated_weights
+        return record
 
     def call_task_hook(self, method: str) -> Mapping[str, Any]:
-        """Runs an optional method of the task. All ranks do, alike, because sharded ones must."""
+        """Calls the task's `sample` or `finish` method, if it has one, and returns what to log.
+
+        All ranks call it with the same seed, because a sharded model needs every rank.
+        """
         if not hasattr(self.task.user_task, method):
             return {}
         self.seed(method)
-        keyed = self.forward_backward.keyed_randomness("predict", range(1), is_whole=True)
-        with self.eval_mode(), keyed, self.forward_backward.autocast():
-            context = self.forward_backward.make_context(self.finished_steps, "predict", range(1))
+        with self.free_model_calls() as context:
             return self.task.call_if_defined(method, model=self.model.module, context=context)
+
+    @contextlib.contextmanager
+    def free_model_calls(self) -> Iterator[Context]:
+        """Lets the task call the model on inputs of its own, as generation does."""
+        passes = self.forward_backward
+        positions = range(1)
+        with (
+            self.eval_mode(),
+            passes.keyed_randomness("predict", positions, is_whole=True),
+            passes.autocast(),
+        ):
+            yield passes.make_context(self.finished_steps, "predict", positions)
+
+    @contextlib.contextmanager
+    def eval_mode(self) -> Iterator[None]:
+        """Puts the model and the task in eval mode, with no gradients and the evaluated weights."""
+        roots = [self.model.module, *self.task.modules]
+        # This is not a dict, because the hash of a torchmetrics object changes with its state.
+        modes = [(module, module.training) for root in roots for module in root.modules()]
+        was_training = self.model.module.training
+        try:
+            for root in roots:
+                root.eval()
+            with torch.no_grad(), self.use_weights(None):
+                yield
+        finally:
+            # A module may override `train`, so that is called before each flag is put back.
+            self.model.module.train(was_training)
+            for module, mode in modes:
+                module.training = mode
+
+    @contextlib.contextmanager
+    def use_weights(self, weights: WeightsKind | None) -> Iterator[None]:
+        """Gives the model these weights for a while. None means those that the run evaluates."""
+        available = (None, "trained", "ema") if self.ema else (None, "trained")
+        if weights not in available:
+            raise InputError(
+                f"There are no '{weights}' weights. A run has 'trained' ones, and with a setting "
+                "such as ema.decay=0.999, 'ema' ones."
+            )
+        had_ema = self._swap_ema((weights or self.evaluated_weights) == "ema")
+        try:
+            yield
+        finally:
+            self._swap_ema(had_ema)
+
+    def _swap_ema(self, use_ema: bool) -> bool:
+        """Puts the average in the model or takes it out, and returns whether it was in before."""
+        self.model.gradients.reshard()
+        return self.ema is not None and self.ema.put_in_model(use_ema)
+
+    def state_dict(self) -> TrainerMetadata:
+        """Returns the run's progress, and what is needed to build its model in the same way."""
+        settings = self.settings
+        state: TrainerMetadata = {
+            "step": self.finished_steps,
+            "steps": self.steps,
+            "position": self.position,
+            "layout": asdict(self.mesh.layout),
+            "optimizer": settings.optimizer.name,
+            "rates": self.optimizer.learning_rates_at(self.finished_steps),
+            "evaluated_weights": self.evaluated_weights,
+            "companions": self.companions.checksums,
+        }
+        if self._is_model_prepared:
+            state["prepared"] = True
+        if self._pins:
+            state["pins"] = self._pins
+        if self.stream_digest:
+            state["stream"] = [self.stream_digest.position, self.stream_digest.summary]
+        has_meta_companion = any(other.meta_device for other in settings.companions.values())
+        if self._init_in_tiles and (settings.meta_device or has_meta_companion):
+            state["resets_in_tiles"] = True
+        return state
+
+    def load_state_dict(self, state: TrainerMetadata) -> None:
+        """Moves to the saved step and position. The run's length follows the present settings."""
+        self.finished_steps = state["step"]
+        self.position = state["position"]
+        self.stream_digest = StreamDigest(*state["stream"]) if "stream" in state else None
+        self.steps = self.data.total_steps(self.finished_steps, self.position)
+        self.optimizer.set_total_steps(max(self.steps, self.finished_steps))
+
+    def reset_for_rollback(self) -> None:
+        """Drops the state that restoring a checkpoint would add to, rather than replace."""
+        self.model.gradients.reshard()
+        self.optimizer.zero_grad()
+        self.create_optimizer(is_new_run=False)
+        self.totals = MetricTotals()
+
+    def changed_companions(self, checkpoint: Checkpoint) -> list[str]:
+        """Returns the names of the companions whose weights differ from those at a checkpoint."""
+        return self.companions.changed_since(checkpoint)
+
+    def close(self) -> None:
+        """Releases the hooks and the process groups of the model and its companions."""
+        self.model.close()
+        self.companions.close()
+
+    def _build_data_and_task(self) -> None:
+        settings = self.resolved_settings
+        self.data = Datasets(settings, self.mesh)
+        dtype = weights_dtype(settings)
+        with self.mesh.sync_errors():
+            self.seed("task")
+            self.task = Task(settings.task, self.data.facts, self.mesh.device, dtype)
+            self.data.set_group_size(self.task.group_size(settings.batch.size))
+        self.steps = self.data.total_steps()
+
+    def _build_models(self, model_factory: ModelFactory) -> None:
+        settings = self.resolved_settings
+        mesh = self.mesh
+        data = self.data
+        sample = data.sample_batch()
+        # Companions come first, because one may be a copy of a model that was given as an object.
+        self.companions = Companions(
+            settings, mesh, data.facts, sample, self._init_in_tiles, model_factory
+        )
+        self.model = build_model(
+            settings, mesh, data.facts, sample, self._prepare_module, model_factory
+        )
+        self.model_state = self.model.state
+        with mesh.sync_errors():  # The task's `prepare_model` may have changed its group size.
+            data.set_group_size(self.task.group_size(settings.batch.size))
+        self.companions.attach_to(self.model)
+        stages = self.model.stages
+        data.open_where_needed(stages is None or stages.needs_batch())
+
+    def _prepare_module(self, module: nn.Module) -> LoraOptions:
+        """Lets the task and the starting weights see the module before it is adapted and split."""
+        saved = self._saved
+        task = self.task.user_task
+        # A run of version 0.1.0 never prepared its model, and so goes on without.
+        if hasattr(task, "prepare_model") and (saved is None or saved.get("prepared")):
+            task.prepare_model(module, self.data.facts)
+            self._is_model_prepared = True
+        if self._warm_start is not None:
+            self._warm_start.convert(module)
+        if saved is not None:
+            lora = saved["lora"]
+            if lora is None:
+                return LoraOptions()
+            return LoraOptions(rows=lora.get("rows", {}), saved_layers=lora["layers"])
+        if self.settings.lora is None or self._warm_start is None:
+            return LoraOptions()
+        return LoraOptions(rows=self._warm_start.rows_to_train(module))
+
+    def _create_forward_backward(self) -> ForwardBackward:
+        model = self.model
+        if model.stages is None:
+            return ForwardBackward(model, self.companions, self.settings.seed, lambda: self.steps)
+        passes = self.data.batch_split.passes
+        return PipelineForwardBackward(model, self.mesh, self.settings, lambda: self.steps, passes)
+
+    def create_optimizer(self, is_new_run: bool) -> None:
+        """Creates the optimizer and the average. A new run may load state from `init_from`."""
+        model = self.model
+        settings = self.resolved_settings
+        with self.mesh.sync_errors():
+            table_optimizers = {}
+            for name, config in model.tables.entries.items():
+                _, is_trained = model.parameter_sizes[name]
+                if is_trained:
+                    rows = model.tables.rows.get(name)
+                    table_optimizers[name] = RowOptimizer(name, config, rows, settings)
+            self.optimizer = Optimizer(
+                model.parameter_groups,
+                model.parameters,
+                model.gradients.replica_counts,
+                table_optimizers,
+                settings,
+                self.steps,
+                self.mesh,
+            )
+            if self._warm_start and is_new_run:
+                self._warm_start.load_optimizer(self.optimizer)
+        if settings.ema:
+            self.ema = ExponentialMovingAverage(model.dense_parameters, settings.ema)
+            self.evaluated_weights = settings.evaluate.weights or "ema"
+
+    def check_model(self) -> None:
+        """Warns of layers that depend on the layout, and refuses a task with its own parameters."""
+        model = self.model
+        layout_dependence.warn_of_batch_norm(model.batch_norms, self.data.batch_split.passes)
+        with model.stages.with_all_stages() if model.stages else contextlib.nullcontext():
+            layout_dependence.warn_of_layers(model.module)
+        self.task.check_no_own_parameters(model.module)
+
+    def tokenizer_to_save(self) -> Any:
+        """Returns the tokenizer of a `transformers` model, unless the task exports its own."""
+        task = self.task.user_task
+        if hasattr(task, "write_files"):
+            return None
+        source = self.data.train_loader.source
+        holders = (task, source.collate, source.dataset)
+        return huggingface.find_tokenizer(self.model.module, holders)
+
+
+def _resolve_precision(settings: Settings, mesh: Mesh) -> Settings:
+    """Returns the settings with `precision: auto` set to bf16 if all devices have it, else fp32."""
+    if settings.precision != "auto":
+        return settings
+    precision = "bf16" if all(mesh.all_gather_object(has_bf16(mesh.device))) else "fp32"
+    return settings.model_copy(update={"precision": precision})

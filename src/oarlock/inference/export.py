@@ -1,10 +1,7 @@
 """Exports the weights of a checkpoint, or of a model in training."""
 
-import contextlib
-import json
 import logging
 import os
-import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,18 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oarlock import secrets
+from oarlock.checkpoint.export import refuse_overwriting_source, write_adapter, write_weights
 from oarlock.checkpoint.model_state import check_same_model
 from oarlock.checkpoint.reader import Checkpoint
-from oarlock.checkpoint.run_state import read_user_state
 from oarlock.checkpoint.saved_facts import TOKENIZER_FOLDER
 from oarlock.checkpoint.saved_run import SavedRun, StepChoice, drop_unused_data
-from oarlock.checkpoint.snapshot import Snapshot
-from oarlock.checkpoint.storage import FolderStore
-from oarlock.checkpoint.weights.adapters import PEFT_CONFIG, PEFT_FILE, MergedWeights, as_peft
-from oarlock.checkpoint.weights.export import SHARD_BYTES, write_export
+from oarlock.checkpoint.user_state import TASK_KEY, UserState
 from oarlock.checkpoint.weights.model_files import ModelFiles
-from oarlock.checkpoint.weights.row_ids import write_parquet
+from oarlock.checkpoint.weights.safetensors_writer import SHARD_BYTES
 from oarlock.checkpoint.weights.sources import (
     CheckpointWeights,
     TensorWeights,
@@ -32,21 +25,16 @@ from oarlock.checkpoint.weights.sources import (
     choose_weights_kind,
 )
 from oarlock.checkpoint.weights.transformers_format import TransformersFormat
-from oarlock.checkpoint.weights.weight_map import MappedWeights
-from oarlock.checkpoint.writer import AsyncWriter
 from oarlock.distributed.mesh import Mesh
 from oarlock.engine.building.datasets import Datasets
 from oarlock.engine.building.settings_checks import check_settings
-from oarlock.engine.trainer import Trainer
-from oarlock.errors import InputError, join_names
+from oarlock.errors import InputError
 from oarlock.inference.loading import load_trainer
 from oarlock.io import pins
-from oarlock.io.files import is_same_location
 from oarlock.parallel import meta
-from oarlock.settings import Settings, to_data
+from oarlock.settings import Settings
 from oarlock.settings.schema import WeightsKind
 from oarlock.settings.schema.weight_rules import WeightRule, parse_weight_rules
-from oarlock.tracking.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -89,8 +77,9 @@ def _built_portable(
         task = settings.task.build_function(2, facts)
         if checkpoint.metadata.get("prepared") and hasattr(task, "prepare_model"):
             task.prepare_model(model, facts)
-        if checkpoint.has_tree("task") and hasattr(task, "load_state_dict"):
-            read_user_state({"task": task}, checkpoint, None, torch.device("cpu"))()
+        if checkpoint.has_tree(TASK_KEY):
+            task_state = UserState.of_task(task)
+            task_state.load_state_dict(task_state.read(checkpoint, None, torch.device("cpu")))
         return ModelFiles.of(model, task, tokenizer)
     except InputError as error:
         raise InputError(
@@ -122,7 +111,7 @@ def export(
     saved = SavedRun(run)
     rules = parse_weight_rules(list(weight_map))
     with saved.open(step) as checkpoint:
-        _spare_sources(checkpoint.metadata["settings"], Path(to))
+        refuse_overwriting_source(checkpoint.metadata["settings"], Path(to))
         if adapter and not checkpoint.metadata["lora"]:
             raise InputError(f"{checkpoint.location} has no adapter: the run did not use lora.")
         is_partial = checkpoint.metadata["left_out"] and not adapter
@@ -139,118 +128,7 @@ def export(
             chosen = f"evaluate.weights={kind or 'null'}"
             source = _built_weights(_settings_for_export(saved, [*overrides, chosen]), checkpoint)
         if adapter:
-            _write_adapter(source, checkpoint, Path(to), dtype, portable, rules)
+            write_adapter(source, checkpoint, Path(to), dtype, portable, rules)
         else:
-            _write(source, checkpoint, Path(to), dtype, portable, plain, rules, shard_bytes)
+            write_weights(source, checkpoint, Path(to), dtype, portable, plain, rules, shard_bytes)
     return checkpoint.step
-
-
-def _spare_sources(settings: Mapping[str, Any], to: Path) -> None:
-    """Frozen weights that are in no checkpoint are read from their source at each resume."""
-    starts = [companion["init_from"] for companion in settings["companions"].values()]
-    if settings["checkpoint"]["only_trainable"] or None in starts:
-        starts.append(settings["init_from"])
-    for source in (Path(secrets.resolve_references(start["path"])) for start in starts if start):
-        is_export = not SavedRun.is_at(str(source))
-        if is_export and is_same_location(
-            source.parent if source.is_file() else source, to.expanduser()
-        ):
-            raise InputError(
-                f"{to} has the weights that the run started from, which it still needs. "
-                "Choose another folder."
-            )
-
-
-def _write_adapter(
-    source: WeightSource,
-    checkpoint: Checkpoint,
-    to: Path,
-    dtype: torch.dtype | None,
-    portable: ModelFiles | None,
-    weight_map: Sequence[WeightRule],
-) -> None:
-    rules = portable.rules() if portable else weight_map
-    peft_name = portable.library.peft_name if portable and portable.library else str
-    tensors, config = as_peft(source, checkpoint.metadata, rules, peft_name)
-    config |= portable.adapter_config() if portable else {}
-    if portable and (changes := getattr(portable.model, "config_changes", None)):
-        raise InputError(
-            f"An adapter cannot hold model.config.{changes[0]}, so peft would compute other logits "
-            "than the run did. Export it merged, without --adapter."
-        )
-
-    def write_files(folder: Path) -> None:
-        (folder / PEFT_CONFIG).write_text(json.dumps(config, indent=2))
-        if portable:  # Not the model's, or the folder would pass for a whole one.
-            ModelFiles(None, portable.task, None, portable.tokenizer).write_files(
-                folder, dtype or torch.float32
-            )
-
-    write_export(tensors, to, checkpoint.step, dtype, sys.maxsize, write_files, PEFT_FILE)
-
-
-def _write(
-    source: WeightSource,
-    checkpoint: Checkpoint,
-    to: Path,
-    dtype: torch.dtype | None,
-    portable: ModelFiles | None,
-    plain: bool,
-    weight_map: Sequence[WeightRule] = (),
-    shard_bytes: int = SHARD_BYTES,
-) -> None:
-    names = checkpoint.metadata["names"]
-    if lost := [name for name in names if name not in source.meta_tensors]:
-        log.warning("Left out, because safetensors holds only tensors: %s", join_names(lost))
-    if lora := checkpoint.metadata["lora"]:
-        source = MergedWeights(source, lora["layers"])
-    unmapped = source
-    if weight_map:
-        source = MappedWeights(source, weight_map, to_model=False)
-    elif portable is not None:
-        source = portable.mapped(source, names)
-
-    def write_files(folder: Path) -> None:
-        if portable is not None:
-            floating = (
-                form.dtype for form in source.meta_tensors.values() if form.is_floating_point()
-            )
-            portable.write_files(folder, dtype or next(floating, torch.float32))
-        if not plain:
-            write_parquet(checkpoint, unmapped, folder, dtype)
-
-    write_export(source, to, checkpoint.step, dtype, shard_bytes, write_files)
-
-
-def export_live(
-    trainer: Trainer,
-    saver: AsyncWriter,
-    scratch: Path,
-    to: Path,
-    dtype: torch.dtype | None,
-    plain: bool,
-) -> None:
-    """By way of a checkpoint of the weights alone, so that no rank gathers the model."""
-    step = trainer.finished_steps
-    mesh = trainer.mesh
-    mesh.run_on_main(lambda: _spare_sources(to_data(trainer.settings), to))
-    snapshot = Snapshot({"step": step})
-    store = FolderStore(str(scratch))
-    trainer.model.state.add_to_snapshot(snapshot)
-    is_portable = snapshot.metadata["portable"] and not plain
-    tokenizer = RunFolder(scratch.parent).facts / TOKENIZER_FOLDER
-    portable = (
-        ModelFiles.of(trainer.model.module, trainer.task.user_task, tokenizer)
-        if is_portable
-        else None
-    )
-    try:
-        saver.save(store, step, snapshot, wait=True)
-        with mesh.sync_errors():
-            if mesh.is_main:
-                with Checkpoint(store, step) as checkpoint:
-                    _write(CheckpointWeights(checkpoint), checkpoint, to, dtype, portable, plain)
-    finally:
-        if mesh.is_main:
-            with contextlib.suppress(OSError):
-                store.clear()

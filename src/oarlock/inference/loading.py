@@ -2,10 +2,10 @@
 
 import logging
 
-from oarlock.checkpoint.model_state import check_left_out, check_same_model
+from oarlock.checkpoint.model_state import check_left_out_weights, check_same_model
 from oarlock.checkpoint.reader import Checkpoint, open_on_all_ranks
-from oarlock.checkpoint.run_state import read_user_state, stateful_objects
 from oarlock.checkpoint.saved_run import SavedRun, StepChoice
+from oarlock.checkpoint.user_state import UserState
 from oarlock.checkpoint.weights.sources import choose_weights_kind
 from oarlock.distributed.mesh import Mesh
 from oarlock.engine.trainer import Trainer
@@ -33,7 +33,7 @@ def load_weights_and_task(trainer: Trainer, checkpoint: Checkpoint) -> None:
     mesh = trainer.mesh
     state = trainer.model.state
     if checkpoint.metadata["left_out"]:
-        check_left_out(checkpoint, state.frozen_checksums(mesh))
+        check_left_out_weights(checkpoint, state.frozen_checksums(mesh))
     for name in trainer.companions.changed_since(checkpoint):
         log.warning("companions.%s does not have the weights that it had in training.", name)
     with mesh.sync_errors(), checkpoint:
@@ -46,7 +46,7 @@ def load_weights_and_task(trainer: Trainer, checkpoint: Checkpoint) -> None:
             checkpoint, trainer.settings.evaluate.weights
         )
         state.restore(checkpoint, None, mesh.device, trainer.evaluated_weights)
-        task = {k: item for k, item in stateful_objects(trainer, {}).items() if k == "task"}
-        read_user_state(task, checkpoint, None, mesh.device)()
+        task_state = UserState.of_task(trainer.task.user_task)
+        task_state.load_state_dict(task_state.read(checkpoint, None, mesh.device))
     trainer.finished_steps = checkpoint.step
     trainer.steps = checkpoint.metadata["steps"]

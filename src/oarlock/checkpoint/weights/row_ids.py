@@ -70,7 +70,6 @@ def row_ids_of(model: Any) -> RowIds:
 
 
 def add_to_snapshot(row_ids: RowIds, snapshot: Snapshot) -> None:
-    snapshot.metadata["row_ids"] = list(row_ids)
     for name, ids in row_ids.items():
         for field in _FIELDS if ids else ():
             array = getattr(ids, field)

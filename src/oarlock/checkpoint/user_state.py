@@ -1,0 +1,124 @@
+"""Saves and restores the user's own objects: the task, the dataset and those in `state=`."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oarlock import compat
+from oarlock.checkpoint.reader import Checkpoint
+from oarlock.checkpoint.snapshot import encode_tree
+from oarlock.data.loader import BatchLoader
+from oarlock.data.sources import IndexedSource
+from oarlock.distributed.shards import local_shard
+from oarlock.errors import InputError
+from oarlock.settings.registry import format_error
+
+log = logging.getLogger(__name__)
+
+TASK_KEY = "task"
+
+
+def is_stateful(item: object) -> bool:
+    """Returns whether an object has the methods `state_dict` and `load_state_dict`."""
+    return all(callable(getattr(item, name, None)) for name in ("state_dict", "load_state_dict"))
+
+
+class UserState:
+    """The user's stateful objects and plain dicts, each under its key in a checkpoint."""
+
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        self._objects = objects
+
+    @classmethod
+    def of_task(cls, task: object) -> "UserState":
+        """Returns the state of the task alone, which is all that evaluation and export need."""
+        return cls({TASK_KEY: task} if is_stateful(task) else {})
+
+    @classmethod
+    def of_run(cls, task: object, loader: BatchLoader, listed: Mapping[str, Any]) -> "UserState":
+        """Collects the task, the dataset and the collate function, where they declare state.
+
+        `listed` has the objects that were given as `oarlock.train(state=...)`. State that cannot
+        be saved is refused here, and not hours later at the first checkpoint.
+        """
+        for name, item in listed.items():
+            if not is_stateful(item) and not isinstance(item, dict):
+                raise InputError(
+                    f"state: '{name}' is not a dict, and has no state_dict and load_state_dict."
+                )
+        source = loader.source
+        data_objects: dict[str, Any] = {}
+        # A stream needs no state, because a resume finds its place by reading up to it.
+        if isinstance(source, IndexedSource) and is_stateful(source.dataset):
+            data_objects["dataset"] = source.dataset
+        if is_stateful(source.collate):
+            data_objects["collate"] = source.collate
+        if source.has_state and loader.workers:
+            log.warning(
+                "What data workers change in the state of the %s is not saved.",
+                " or ".join(data_objects),
+            )
+        objects: dict[str, Any] = {TASK_KEY: task} if is_stateful(task) else {}
+        objects |= data_objects
+        objects |= {f"state/{name}": item for name, item in listed.items()}
+        for key, item in objects.items():
+            encode_tree(_state_of(item), key, lambda key, tensor: None)
+        return cls(objects)
+
+    def state_dict(self, with_task: bool = True) -> dict[str, Any]:
+        """Returns each object's state by its key."""
+        return {
+            key: _state_of(item)
+            for key, item in self._objects.items()
+            if with_task or key != TASK_KEY
+        }
+
+    def load_state_dict(self, states: Mapping[str, Any]) -> None:
+        """Gives each object its saved state. A dict is refilled in place."""
+        for key, state in states.items():
+            item = self._objects[key]
+            try:
+                if is_stateful(item):
+                    item.load_state_dict(state)
+                else:
+                    item.clear()
+                    item.update(state)
+            except (KeyError, RuntimeError, ValueError, TypeError) as error:
+                raise InputError(
+                    f"{key} cannot take its saved state: {format_error(error)}"
+                ) from error
+
+    def read(
+        self, checkpoint: Checkpoint, rank: int | None, device: torch.device
+    ) -> dict[str, Any]:
+        """Reads the states for `load_state_dict`, without changing any object.
+
+        With a `rank`, that rank's own values are read where the ranks saved different ones. A
+        tensor that is a DTensor in an object's present state is read with the same sharding.
+        """
+        current_tensors: dict[str, Tensor] = {}
+
+        def read_tensor(key: str) -> Tensor:
+            current = current_tensors.get(key)
+            if current is None or compat.local_tensor(current) is current:
+                return checkpoint.read(checkpoint.key_for(key, rank))
+            sharded = torch.empty_like(current)
+            checkpoint.read_into(key, local_shard(sharded))
+            return sharded
+
+        states = {}
+        for key, item in self._objects.items():
+            if checkpoint.has_tree(key):
+                encode_tree(_state_of(item), key, current_tensors.__setitem__)
+                states[key] = checkpoint.read_tree(key, rank, device, read_tensor)
+            else:
+                log.warning("The checkpoint has nothing for %s, which starts as it is.", key)
+        return states
+
+
+def _state_of(item: Any) -> Any:
+    """Returns an object's `state_dict`, or a plain dict itself."""
+    return item.state_dict() if is_stateful(item) else item
