@@ -240,7 +240,7 @@ def test_export_and_neighbours_have_the_original_ids_and_need_no_data(tmp_path, 
 
 @pytest.mark.parametrize("case", ["twhin", "margin", "triples"])
 def test_neighbours_and_exports_by_blocks_of_rows(case, tmp_path, monkeypatch):
-    for module in ("sources", "export"):
+    for module in ("sources", "safetensors_writer"):
         monkeypatch.setattr(f"oarlock.checkpoint.weights.{module}.CHUNK_BYTES", 100)
     weights = traced(settings_of(case, tmp_path), out="run").weights[-1]
     for end, kind in (("lhs", "user"), ("rhs", "film")):

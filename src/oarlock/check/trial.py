@@ -17,7 +17,7 @@ from oarlock.checkpoint.writer import AsyncWriter
 from oarlock.data.fingerprint import digests_by_position
 from oarlock.distributed.mesh import Mesh
 from oarlock.distributed.shards import local_shard
-from oarlock.engine.components import Assembly
+from oarlock.engine.components import build
 from oarlock.engine.loop import TrainingLoop
 from oarlock.engine.step import Step
 from oarlock.engine.trainer import Trainer
@@ -66,7 +66,9 @@ def run_trial(settings: Settings, folder: Path, upcast: bool) -> Trial:
     with contextlib.ExitStack() as cleanup:
         if upcast:
             cleanup.enter_context(upcast_fp32_to_fp64())
-        trainer, steps = _start_run(settings, RunFolder(folder / "run"), cleanup)
+        parts = build(settings, RunFolder(folder / "run"), cleanup, is_trial=True)
+        steps: Iterator[Step] = TrainingLoop(parts).steps()
+        trainer = parts.trainer
         mesh = trainer.mesh
         model = trainer.model
         writer = AsyncWriter(mesh)
@@ -95,21 +97,6 @@ def copy_checkpoint(source: Trial, folder: Path) -> None:
     """Copies a trial's checkpoint to a new folder, so that a trial there resumes from it."""
     checkpoint = Path("run", "checkpoints", folder_name(STEPS - 1))
     shutil.copytree(source.folder / checkpoint, folder / checkpoint)
-
-
-def _start_run(
-    settings: Settings, folder: RunFolder, cleanup: contextlib.ExitStack
-) -> tuple[Trainer, Iterator[Step]]:
-    """Builds a run that logs nothing, and returns its trainer and an iterator that takes steps."""
-    loop = TrainingLoop(Assembly(settings, folder, False, {}, cleanup, is_quiet=True))
-
-    def take_steps() -> Iterator[Step]:
-        for micro_batches in loop.batches():
-            step = loop.make_step(loop.trainer.step(micro_batches))
-            yield step
-            loop.after(step)
-
-    return loop.trainer, take_steps()
 
 
 def _describe_trial(trainer: Trainer, folder: Path) -> Trial:

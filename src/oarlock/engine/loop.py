@@ -177,8 +177,10 @@ class TrainingLoop:
         That is so after `break` and `sys.exit`, once all ranks have done the same. After an
         exception nothing is saved, because the user's own state may be half changed.
         """
+        if self._parts.is_trial:
+            return False
         how = how_loop_was_left()
-        if how == "exception" or self._parts.is_trial:
+        if how == "exception":
             return False
         self.was_left = True
         timeout = _EXIT_TIMEOUT_SECONDS if how == "exit" else _BREAK_TIMEOUT_SECONDS

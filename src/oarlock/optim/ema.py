@@ -1,6 +1,6 @@
 """An exponential moving average (EMA) of the trainable weights."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from torch import Tensor, nn
 
@@ -68,8 +68,3 @@ class ExponentialMovingAverage:
                 average.copy_(state[name].local)
             else:
                 average.copy_(compat.local_tensor(self._parameters[name]).detach())
-
-    # To be removed
-    def restart(self, names: Iterable[str]) -> None:
-        for name in names:
-            self._averages[name].copy_(compat.local_tensor(self._parameters[name]).detach())

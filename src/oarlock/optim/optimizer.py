@@ -385,10 +385,3 @@ class Optimizer:
                 is_scalar = isinstance(value, Tensor) and value.ndim == 0
                 if is_scalar and key != "step" and (tensor.ndim or key in HOST_STATE_KEYS):
                     self.inner.state[tensor][key] = value
-
-    # To be removed
-    def adapted_options(self) -> dict[str, dict[str, Any]]:
-        return self._changed_group_options()
-
-    def load(self, states: dict[str, Any], options: dict[str, Any]) -> None:
-        self.load_state_dict({"state": states, "groups": options})

@@ -216,10 +216,6 @@ class RowOptimizer:
         for key, shard in state["tensors"].items():
             self._state[key].copy_(shard.local)
 
-    # To be removed
-    def parts(self) -> dict[str, LocalShard]:
-        return self.state_dict()["tensors"]
-
 
 def _round_stochastically(exact: Tensor, dtype: torch.dtype, keys: Tensor) -> Tensor:
     """Rounds each value up or down at random, so that the result is right on average.

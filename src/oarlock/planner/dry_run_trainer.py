@@ -154,7 +154,11 @@ class DryRunTrainer(Trainer):
             yield "optimizer", offload, [shard.local for shard in self.ema.state_dict().values()]
         for name, row_optimizer in self.optimizer.tables.items():
             on_host = self.model.tables.entries[name].on_host
-            yield "optimizer", on_host, [shard.local for shard in row_optimizer.parts().values()]
+            yield (
+                "optimizer",
+                on_host,
+                [shard.local for shard in row_optimizer.state_dict()["tensors"].values()],
+            )
 
 
 def _local_tensors(value: object) -> Iterator[Tensor]:

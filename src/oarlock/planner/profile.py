@@ -277,7 +277,7 @@ class ModelProfiler:
             if config.on_host and self._has_host:
                 continue
             optimizer = trainer.optimizer.tables.get(name)
-            states = optimizer.parts().values() if optimizer else ()
+            states = optimizer.state_dict()["tensors"].values() if optimizer else ()
             state_bytes = sum(state.local.nbytes for state in states)
             memory.table_state += state_bytes
             if config.replicate:

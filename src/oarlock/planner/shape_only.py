@@ -54,7 +54,7 @@ _MAX_GUESSES = 10_000
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # From mman.h.
 _MASK_DTYPES = (torch.bool, torch.uint8)
 _TORCH_FOLDER = f"{Path(torch.__file__).parent}{os.sep}"
-_OARLOCK_FOLDER = f"{Path(errors.__file__).parent}{os.sep}"
+_PACKAGE_FOLDER = f"{Path(errors.__file__).parent}{os.sep}"
 _PLANNER_FOLDER = f"{Path(__file__).parent}{os.sep}"
 
 # It runs in place of an operator, and is given the operator and then the operator's arguments.
@@ -376,7 +376,7 @@ def find_user_line(frames: Iterable[tuple[FrameType, int]]) -> str | None:
         file = frame.f_code.co_filename
         if file.startswith((_TORCH_FOLDER, _PLANNER_FOLDER)):
             continue
-        if not file or file.startswith(_OARLOCK_FOLDER):
+        if not file or file.startswith(_PACKAGE_FOLDER):
             return None
         return f"{Path(file).name}:{line}"
     return None

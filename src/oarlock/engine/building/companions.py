@@ -17,12 +17,13 @@ from torch import Tensor, nn
 
 from oarlock import compat
 from oarlock.checkpoint.reader import Checkpoint
-from oarlock.checkpoint.warm_start import WarmStart, initialize_weights
+from oarlock.checkpoint.warm_start import WarmStart
 from oarlock.data.loader import MicroBatch
 from oarlock.data.transfer import map_tensors
 from oarlock.distributed.devices import DTYPES
 from oarlock.distributed.mesh import Mesh
 from oarlock.engine.building.construct import check_and_cast_model, instantiate_model
+from oarlock.engine.building.initialization import initialize_weights
 from oarlock.engine.building.model import ModelFactory, ParallelModel
 from oarlock.errors import InputError, suggest
 from oarlock.random.seeds import derive_key
