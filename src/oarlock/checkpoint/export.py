@@ -1,4 +1,8 @@
-"""Writes a checkpoint's weights as an export: safetensors files, and the files beside them."""
+"""Exports a checkpoint's weights: as a whole model, or as a LoRA adapter for `peft`.
+
+This module puts together the conversions in `weights`. It serves both `Step.export`, through
+`export_live_model`, and `oarlock.export`, which is in `inference.export`.
+"""
 
 import contextlib
 import json
@@ -17,14 +21,16 @@ from oarlock.checkpoint.saved_facts import TOKENIZER_FOLDER
 from oarlock.checkpoint.saved_run import SavedRun
 from oarlock.checkpoint.snapshot import Snapshot
 from oarlock.checkpoint.storage import FolderStore
-from oarlock.checkpoint.weights.adapters import PEFT_CONFIG, PEFT_FILE, MergedWeights, as_peft
-from oarlock.checkpoint.weights.model_files import ModelFiles
-from oarlock.checkpoint.weights.row_ids import write_parquet
-from oarlock.checkpoint.weights.safetensors_writer import SHARD_BYTES, write_export
-from oarlock.checkpoint.weights.sources import (
-    CheckpointWeights,
-    WeightSource,
+from oarlock.checkpoint.weights.adapters import (
+    PEFT_CONFIG,
+    PEFT_FILE,
+    MergedWeights,
+    convert_to_peft,
 )
+from oarlock.checkpoint.weights.model_files import ModelFiles
+from oarlock.checkpoint.weights.row_ids import write_parquet_tables
+from oarlock.checkpoint.weights.safetensors_writer import SHARD_BYTES, write_export
+from oarlock.checkpoint.weights.sources import CheckpointWeights, WeightSource
 from oarlock.checkpoint.weights.weight_map import MappedWeights
 from oarlock.checkpoint.writer import AsyncWriter
 from oarlock.errors import InputError, join_names
@@ -36,20 +42,51 @@ from oarlock.tracking.run_folder import RunFolder
 log = logging.getLogger(__name__)
 
 
-def refuse_overwriting_source(settings: Mapping[str, Any], to: Path) -> None:
-    """Frozen weights that are in no checkpoint are read from their source at each resume."""
-    starts = [companion["init_from"] for companion in settings["companions"].values()]
-    if settings["checkpoint"]["only_trainable"] or None in starts:
-        starts.append(settings["init_from"])
-    for source in (Path(secrets.resolve_references(start["path"])) for start in starts if start):
-        is_export = not SavedRun.is_at(str(source))
-        if is_export and is_same_location(
-            source.parent if source.is_file() else source, to.expanduser()
-        ):
-            raise InputError(
-                f"{to} has the weights that the run started from, which it still needs. "
-                "Choose another folder."
-            )
+def write_weights(
+    source: WeightSource,
+    checkpoint: Checkpoint,
+    to: Path,
+    dtype: torch.dtype | None,
+    model_files: ModelFiles | None,
+    plain: bool,
+    weight_map: Sequence[WeightRule] = (),
+    shard_bytes: int = SHARD_BYTES,
+) -> None:
+    """Exports a whole model, with any LoRA adapters merged into its weights.
+
+    Args:
+        source: The weights, under the model's names.
+        checkpoint: The checkpoint that they belong to.
+        to: The folder of the export.
+        dtype: The dtype for floating-point tensors. By default each keeps its own.
+        model_files: The model's own file format, if the export should have it.
+        plain: Whether to leave out the Parquet files of tables whose rows have ids.
+        weight_map: Rules to apply in reverse, in place of those of `model_files`.
+        shard_bytes: The most bytes of tensors in one file.
+    """
+    names = checkpoint.metadata["names"]
+    if non_tensors := [name for name in names if name not in source.meta_tensors]:
+        log.warning("Left out, because safetensors holds only tensors: %s", join_names(non_tensors))
+    if lora := checkpoint.metadata["lora"]:
+        source = MergedWeights(source, lora["layers"])
+    converted = source
+    if weight_map:
+        converted = MappedWeights(source, weight_map, to_model=False)
+    elif model_files is not None:
+        converted = model_files.export_weights(source, names)
+
+    def write_extra_files(folder: Path) -> None:
+        if model_files is not None:
+            model_files.write_files(folder, dtype or _first_floating_dtype(converted))
+        if not plain:
+            write_parquet_tables(checkpoint, source, folder, dtype)
+
+    write_export(converted, to, checkpoint.step, dtype, shard_bytes, write_extra_files)
+
+
+def _first_floating_dtype(weights: WeightSource) -> torch.dtype:
+    dtypes = (meta.dtype for meta in weights.meta_tensors.values() if meta.is_floating_point())
+    return next(dtypes, torch.float32)
 
 
 def write_adapter(
@@ -57,60 +94,38 @@ def write_adapter(
     checkpoint: Checkpoint,
     to: Path,
     dtype: torch.dtype | None,
-    portable: ModelFiles | None,
+    model_files: ModelFiles | None,
     weight_map: Sequence[WeightRule],
 ) -> None:
-    rules = portable.rules() if portable else weight_map
-    peft_name = portable.library.peft_name if portable and portable.library else str
-    tensors, config = as_peft(source, checkpoint.metadata, rules, peft_name)
-    config |= portable.adapter_config() if portable else {}
-    if portable and (changes := getattr(portable.model, "config_changes", None)):
-        raise InputError(
-            f"An adapter cannot hold model.config.{changes[0]}, so peft would compute other logits "
-            "than the run did. Export it merged, without --adapter."
-        )
+    """Exports a run's LoRA adapters alone, for `peft`. The arguments are as in `write_weights`."""
+    rules = model_files.adapter_rules() if model_files else weight_map
+    hf_format = model_files.hf_format if model_files else None
+    peft_name = hf_format.peft_name if hf_format else None
+    tensors, config = convert_to_peft(source, checkpoint.metadata, rules, peft_name)
+    if model_files:
+        config |= model_files.adapter_config()
+        if changes := getattr(model_files.model, "config_changes", None):
+            raise InputError(
+                f"An adapter cannot hold model.config.{changes[0]}, so peft would compute other "
+                "logits than the run did. Export it merged, without --adapter."
+            )
 
-    def write_files(folder: Path) -> None:
+    def write_extra_files(folder: Path) -> None:
         (folder / PEFT_CONFIG).write_text(json.dumps(config, indent=2))
-        if portable:  # Not the model's, or the folder would pass for a whole one.
-            ModelFiles(None, portable.task, None, portable.tokenizer).write_files(
-                folder, dtype or torch.float32
-            )
+        if model_files:
+            # The model's own files are left out, or the folder would pass for a whole model.
+            task_files = ModelFiles(None, model_files.task, tokenizer=model_files.tokenizer)
+            task_files.write_files(folder, dtype or torch.float32)
 
-    write_export(tensors, to, checkpoint.step, dtype, sys.maxsize, write_files, PEFT_FILE)
-
-
-def write_weights(
-    source: WeightSource,
-    checkpoint: Checkpoint,
-    to: Path,
-    dtype: torch.dtype | None,
-    portable: ModelFiles | None,
-    plain: bool,
-    weight_map: Sequence[WeightRule] = (),
-    shard_bytes: int = SHARD_BYTES,
-) -> None:
-    names = checkpoint.metadata["names"]
-    if lost := [name for name in names if name not in source.meta_tensors]:
-        log.warning("Left out, because safetensors holds only tensors: %s", join_names(lost))
-    if lora := checkpoint.metadata["lora"]:
-        source = MergedWeights(source, lora["layers"])
-    unmapped = source
-    if weight_map:
-        source = MappedWeights(source, weight_map, to_model=False)
-    elif portable is not None:
-        source = portable.mapped(source, names)
-
-    def write_files(folder: Path) -> None:
-        if portable is not None:
-            floating = (
-                form.dtype for form in source.meta_tensors.values() if form.is_floating_point()
-            )
-            portable.write_files(folder, dtype or next(floating, torch.float32))
-        if not plain:
-            write_parquet(checkpoint, unmapped, folder, dtype)
-
-    write_export(source, to, checkpoint.step, dtype, shard_bytes, write_files)
+    write_export(
+        tensors,
+        to,
+        checkpoint.step,
+        dtype,
+        shard_bytes=sys.maxsize,
+        write_extra_files=write_extra_files,
+        single_file=PEFT_FILE,
+    )
 
 
 def export_live_model(
@@ -149,3 +164,30 @@ def export_live_model(
         if mesh.is_main:
             with contextlib.suppress(OSError):
                 store.clear()
+
+
+def refuse_overwriting_source(settings: Mapping[str, Any], to: Path) -> None:
+    """Refuses an export over starting weights that the run reads again at each resume.
+
+    Checkpoints hold no companion's weights, and under `checkpoint.only_trainable` no frozen ones.
+
+    Args:
+        settings: The run's settings, as plain data.
+        to: The folder of the export.
+    """
+    needed = [companion["init_from"] for companion in settings["companions"].values()]
+    # A companion without an `init_from` of its own may start from the model's.
+    if settings["checkpoint"]["only_trainable"] or None in needed:
+        needed.append(settings["init_from"])
+    for init_from in needed:
+        if not init_from:
+            continue
+        source = Path(secrets.resolve_references(init_from["path"]))
+        if SavedRun.is_at(str(source)):
+            continue  # An export never replaces a checkpoint.
+        source_folder = source.parent if source.is_file() else source
+        if is_same_location(source_folder, to.expanduser()):
+            raise InputError(
+                f"{to} has the weights that the run started from, which it still needs. "
+                "Choose another folder."
+            )

@@ -1,14 +1,19 @@
-"""The weights of a run with LoRA: merged into the model's, or as an adapter that `peft` loads."""
+"""Converts the weights of a LoRA run: merged into the model's, or as an adapter for `peft`.
 
-from collections.abc import Callable, Mapping, Sequence
+A checkpoint stores an adapter's two matrices beside the weight that they adapt. For `proj.weight`,
+they are `proj.lora_a` (the down projection) and `proj.lora_b` (the up projection).
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from oarlock import secrets
+from oarlock.checkpoint.metadata import LoraMetadata, RunMetadata
 from oarlock.checkpoint.weights.sources import TensorWeights, WeightSource
-from oarlock.checkpoint.weights.weight_map import MappedWeights, rule_for
+from oarlock.checkpoint.weights.weight_map import MappedWeights, rule_for_model_name
 from oarlock.errors import InputError
 from oarlock.nn.lora import DOWN, UP
 from oarlock.settings.schema.weight_rules import WeightRule
@@ -18,102 +23,150 @@ PEFT_FILE = "adapter_model.safetensors"
 PEFT_PREFIX = "base_model.model."
 
 
-def _sibling(name: str, other: str) -> str:
-    return f"{name.rpartition('.')[0]}.{other}".lstrip(".")
-
-
 def is_adapter_weight(name: str) -> bool:
+    """Returns whether a `state_dict` key names one of an adapter's two matrices."""
     return name.rpartition(".")[2] in (DOWN, UP)
 
 
 class MergedWeights(WeightSource):
-    """`layers` has what a checkpoint notes of each adapter, by the name of its layer's weight."""
+    """A LoRA run's weights with each adapter added to its layer, as a model without LoRA has them.
 
-    def __init__(self, source: WeightSource, layers: Mapping[str, Any]) -> None:
+    Args:
+        source: The weights, with the adapters' matrices among them.
+        layers: The `layers` of the checkpoint's `LoraMetadata`.
+    """
+
+    def __init__(self, source: WeightSource, layers: Mapping[str, Mapping[str, Any]]) -> None:
         self._source = source
         self._layers = layers
         self.meta_tensors = {
-            name: form for name, form in source.meta_tensors.items() if not is_adapter_weight(name)
+            name: meta for name, meta in source.meta_tensors.items() if not is_adapter_weight(name)
         }
 
     def read(self, name: str) -> Tensor:
+        """Returns the weight, plus `scale * up @ down` if it has an adapter."""
         weight = self._source.read(name)
-        if (adapter := self._layers.get(name)) is None:
+        adapter = self._layers.get(name)
+        if adapter is None:
             return weight
-        up, down = (self._source.read(_sibling(name, part)) for part in (UP, DOWN))
+        up, down = _read_adapter(self._source, name)
         factors = (down.T, up.T) if adapter["is_transposed"] else (up, down)
         return torch.addmm(weight, *factors, alpha=adapter["scale"])
 
 
-def as_peft(
+def convert_to_peft(
     source: WeightSource,
-    run: Mapping[str, Any],
+    metadata: RunMetadata,
     rules: Sequence[WeightRule],
-    peft_name: Callable[[str], str | None],
-) -> tuple[WeightSource, dict[str, Any]]:
-    """The tensors and the config. The rules give the layers the names of the base model's."""
-    layers = run["lora"]["layers"]
-    tensors = {}
-    targets = []
-    for name in layers:
-        up, down = (source.read(_sibling(name, part)) for part in (UP, DOWN))
-        # A fused layer's parts each take their rows of the one matrix, and all of the other.
-        for path, rows in _renamed(name, up, rules).items():
-            targets.append(path.removesuffix(".weight"))
-            if (stored := peft_name(targets[-1])) is None:
-                raise _no_adapter(f"it renames the adapter of {targets[-1]}, and then misses it")
-            tensors[f"{stored}.lora_A.weight"] = down
-            tensors[f"{stored}.lora_B.weight"] = rows
-    whole: dict[str, Tensor] = {}
-    for name in _of_trained_modules(run, source):
-        whole |= _renamed(name, source.read(name), rules)
-    modules = list(dict.fromkeys(name.rpartition(".")[0] for name in whole))
-    for other in set() if rules else {n.rpartition(".")[0] for n in run["names"]} - set(modules):
-        if taken := next((module for module in modules if other.endswith(module)), None):
-            raise _no_adapter(
-                f"it finds modules by their endings, and would take {other} for {taken}"
-            )
-    adapter = next(iter(layers.values()))
+    peft_name: Callable[[str], str | None] | None,
+) -> tuple[WeightSource, dict[str, object]]:
+    """Returns the tensors of a `peft` adapter, and the content of its `adapter_config.json`.
+
+    Args:
+        source: The weights of a run with LoRA.
+        metadata: The metadata of the run's checkpoint.
+        rules: A weight map that gives the layers the names that they have in the base model.
+        peft_name: `TransformersFormat.peft_name`, if the model is one of `transformers`.
+    """
+    lora = metadata["lora"]
+    assert lora is not None
+    tensors: dict[str, Tensor] = {}
+    target_modules = []
+    for name in lora["layers"]:
+        up, down = _read_adapter(source, name)
+        # If the base model splits a fused layer, each part gets its rows of `up` and all of `down`.
+        for base_name, up_rows in _to_base_names(name, up, rules).items():
+            module = base_name.removesuffix(".weight")
+            stored_as = peft_name(module) if peft_name else module
+            if stored_as is None:
+                raise _peft_error(f"it renames the adapter of {module}, and then misses it")
+            target_modules.append(module)
+            tensors[f"{stored_as}.lora_A.weight"] = down
+            tensors[f"{stored_as}.lora_B.weight"] = up_rows
+
+    fully_trained: dict[str, Tensor] = {}
+    for name in _weights_of_trained_modules(lora, metadata["names"], source):
+        fully_trained |= _to_base_names(name, source.read(name), rules)
+    modules_to_save = list(dict.fromkeys(map(_module_of, fully_trained)))
+    if not rules:
+        _check_unambiguous(modules_to_save, metadata["names"])
+    tensors |= fully_trained
+
+    adapter = next(iter(lora["layers"].values()))  # All adapters have the same settings.
     rank = len(down)
-    base = run["lora"]["base"]
-    if base is None and run.get("library"):  # The user's script loaded the weights.
-        base = run["library"]["source"] or None
+    base = lora["base"]
+    if base is None and metadata.get("library"):  # The user's script loaded the weights.
+        base = metadata["library"]["source"] or None
     config = {
         "peft_type": "LORA",
-        "base_model_name_or_path": base and secrets.resolve_references(base),
-        "revision": run.get("pins", {}).get(base),
+        "base_model_name_or_path": None if base is None else secrets.resolve_references(base),
+        "revision": None if base is None else metadata.get("pins", {}).get(base),
         "r": rank,
         "lora_alpha": adapter["scale"] * rank,
         "lora_dropout": adapter["dropout"],
         "fan_in_fan_out": adapter["is_transposed"],
-        "target_modules": targets,
-        "modules_to_save": modules or None,
+        "target_modules": target_modules,
+        "modules_to_save": modules_to_save or None,
         "inference_mode": True,
     }
-    return TensorWeights({PEFT_PREFIX + n: t for n, t in (tensors | whole).items()}), config
+    return TensorWeights({PEFT_PREFIX + name: tensor for name, tensor in tensors.items()}), config
 
 
-def _of_trained_modules(run: Mapping[str, Any], source: WeightSource) -> list[str]:
-    """`peft` replaces whole modules."""
-    is_trained = run["lora"]["is_trained"]
-    found = []
-    for name in (n for n, trained in is_trained.items() if trained and not is_adapter_weight(n)):
-        inside = [n for n in run["names"] if n.startswith(_sibling(name, ""))]
-        if any(is_adapter_weight(n) or not is_trained.get(n, True) for n in inside):
-            raise _no_adapter(f"{name} was trained, but the rest of its module was not")
-        found += [n for n in inside if n in source.meta_tensors]
-    return list(dict.fromkeys(found))
+def _weights_of_trained_modules(
+    lora: LoraMetadata, all_names: Collection[str], source: WeightSource
+) -> list[str]:
+    """Returns the names of all tensors in the modules that were trained beside the adapters.
+
+    `peft` replaces whole modules, so a module that was only partly trained is an error.
+    """
+    is_trained = lora["is_trained"]
+    names = []
+    for name in is_trained:
+        if not is_trained[name] or is_adapter_weight(name):
+            continue
+        module_prefix = _sibling(name, "")
+        in_module = [other for other in all_names if other.startswith(module_prefix)]
+        if any(is_adapter_weight(other) or not is_trained.get(other, True) for other in in_module):
+            raise _peft_error(f"{name} was trained, but the rest of its module was not")
+        names += [other for other in in_module if other in source.meta_tensors]
+    return list(dict.fromkeys(names))
 
 
-def _renamed(name: str, tensor: Tensor, rules: Sequence[WeightRule]) -> dict[str, Tensor]:
-    found = {name: tensor}
-    if rule := rule_for(name, rules):
-        if rule.transpose or rule.stack or rule.dim or len(rule.model) > 1:
-            raise _no_adapter(f"the base model holds {name} in another shape")
-        mapped = MappedWeights(TensorWeights(found), [rule], to_model=False)
-        found = {new: mapped.read(new) for new in mapped.meta_tensors}
-    return found
+def _check_unambiguous(modules_to_save: list[str], all_names: Collection[str]) -> None:
+    """Refuses a module whose path is the ending of another's, because `peft` would match both."""
+    other_modules = {_module_of(name) for name in all_names} - set(modules_to_save)
+    for other in other_modules:
+        match = next((module for module in modules_to_save if other.endswith(module)), None)
+        if match:
+            raise _peft_error(
+                f"it finds modules by their endings, and would take {other} for {match}"
+            )
 
 
-def _no_adapter(cause: str) -> InputError:
+def _to_base_names(name: str, tensor: Tensor, rules: Sequence[WeightRule]) -> dict[str, Tensor]:
+    """Returns a tensor under the base model's name for it, or split by rows under several names."""
+    rule = rule_for_model_name(name, rules)
+    if rule is None:
+        return {name: tensor}
+    if rule.transpose or rule.stack or rule.dim or len(rule.model) > 1:
+        raise _peft_error(f"the base model holds {name} in another shape")
+    mapped = MappedWeights(TensorWeights({name: tensor}), [rule], to_model=False)
+    return {base_name: mapped.read(base_name) for base_name in mapped.meta_tensors}
+
+
+def _read_adapter(source: WeightSource, weight_name: str) -> tuple[Tensor, Tensor]:
+    """Returns the up and the down matrix of a weight's adapter."""
+    return source.read(_sibling(weight_name, UP)), source.read(_sibling(weight_name, DOWN))
+
+
+def _module_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _sibling(name: str, attribute: str) -> str:
+    """Returns the `state_dict` key of another attribute of the same module."""
+    return f"{_module_of(name)}.{attribute}".lstrip(".")
+
+
+def _peft_error(cause: str) -> InputError:
     return InputError(f"peft cannot take this run as an adapter: {cause}. Export it merged.")

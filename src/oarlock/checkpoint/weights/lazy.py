@@ -1,7 +1,11 @@
-"""Tensors that are read only when needed, and only in part, through another library's reshaping.
+"""Lazy tensors, which let another library's code convert weights without reading them.
 
-A library converts weights by joining, cutting and transposing them. Given these tensors, its own
-code does that without reading anything. A box of a result is traced back to boxes of the files.
+`transformers` converts weights by concatenating, splitting and transposing them. On a `LazyTensor`,
+those operators only compute shapes and remember their inputs. When a rank later reads its shard of
+a result, the request is traced back to the parts of the files that hold those values.
+
+A request is a box: a `range` of indices for each dimension. An operator that cannot be traced still
+gives the right values, but reads its inputs whole.
 """
 
 import functools
@@ -16,173 +20,223 @@ from oarlock.checkpoint.weights.sources import WeightSource
 from oarlock.distributed.shards import LocalShard, ShardPiece
 
 Box = Sequence[range]
-Read = Callable[[Box], Tensor]
+BoxReader = Callable[[Box], Tensor]
 
 _aten = torch.ops.aten
-_SAME_VALUES = (_aten.detach, _aten.alias, _aten.clone, compat.to_copy)
+_IDENTITY_OPERATORS = (_aten.detach, _aten.alias, _aten.clone, compat.to_copy)
+_ELEMENTS_PER_BLOCK = 2**22
 
 
 class LazyTensor(Tensor):
-    read: Read
+    """A tensor without storage, whose values come from a function when they are needed.
+
+    Args:
+        meta: A tensor with the shape and the dtype that this one should have.
+        read_box: Returns the values within a box.
+    """
+
+    read_box: BoxReader
     __torch_function__ = compat.no_torch_function
 
     @staticmethod
-    def __new__(cls, form: Tensor, read: Read) -> "LazyTensor":
-        made: LazyTensor = compat.make_wrapper_subclass(cls, form.shape, form.dtype)
-        made.read = read
-        return made
+    def __new__(cls, meta: Tensor, read_box: BoxReader) -> "LazyTensor":
+        tensor: LazyTensor = compat.make_wrapper_subclass(cls, meta.shape, meta.dtype)
+        tensor.read_box = read_box
+        return tensor
 
-    def __init__(self, form: Tensor, read: Read) -> None:
+    def __init__(self, meta: Tensor, read_box: BoxReader) -> None:
         pass
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
-        return f"Lazy({list(self.shape)}, {self.dtype})"
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
+        return f"LazyTensor({list(self.shape)}, {self.dtype})"
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
-        cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        cls, operator: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
+        """Returns an ATen operator's results as lazy tensors, unless it needs the values now."""
         kwargs = kwargs or {}
 
-        def run(change: Callable[[Tensor], Tensor]) -> Any:
-            given = compat.tree_map(
-                lambda x: change(x) if torch.is_tensor(x) else x, (args, kwargs)
+        def run_eagerly(load: Callable[[Tensor], Tensor]) -> Any:
+            loaded_args, loaded_kwargs = compat.tree_map(
+                lambda value: load(value) if torch.is_tensor(value) else value, (args, kwargs)
             )
-            return operator(*given[0], **given[1])
+            return operator(*loaded_args, **loaded_kwargs)
 
+        # These two return Python values, as `torch.equal` and `Tensor.item` do.
         if operator.overloadpacket in (_aten.equal, compat.local_scalar_dense):
-            return run(whole_of)
+            return run_eagerly(_read_whole)
+
+        # An in-place operator runs at once on a copy, and its target then holds the result.
         if compat.mutated_arguments(operator, args, kwargs):
             target = args[0]
-            values = run(lambda x: whole_of(x).clone() if x is target else whole_of(x))
+
+            def load_with_target_copied(tensor: Tensor) -> Tensor:
+                whole = _read_whole(tensor)
+                return whole.clone() if tensor is target else whole
+
+            values = run_eagerly(load_with_target_copied)
             if isinstance(target, LazyTensor):
-                target.read = functools.partial(_within, values)
+                target.read_box = functools.partial(_slice_box, values)
                 return target
             return target.copy_(values)
-        on_meta = {name: value for name, value in kwargs.items() if name != "device"}
-        forms = operator(*compat.tree_map(_form_of, args), **on_meta)
 
-        def result(form: Tensor, number: int | None) -> LazyTensor:
-            def computed(box: Box) -> Tensor:
-                whole = run(lambda x: whole_of(x).contiguous())  # As a `view` takes it to be.
-                return _within(whole if number is None else whole[number], box)
+        meta_kwargs = {name: value for name, value in kwargs.items() if name != "device"}
+        meta_outputs = operator(*compat.tree_map(_to_meta, args), **meta_kwargs)
 
-            return LazyTensor(
-                form, _traced(operator.overloadpacket, args, forms, number) or computed
-            )
+        def make_output(meta: Tensor, index: int | None) -> LazyTensor:
+            def compute_whole_and_slice(box: Box) -> Tensor:
+                # The inputs are made contiguous, because a `view` assumed that they were.
+                outputs = run_eagerly(lambda tensor: _read_whole(tensor).contiguous())
+                return _slice_box(outputs if index is None else outputs[index], box)
 
-        if isinstance(forms, Tensor):
-            return result(forms, None)
-        return [result(form, number) for number, form in enumerate(forms)]
+            traced = _trace_operator(operator.overloadpacket, args, meta_outputs, index)
+            return LazyTensor(meta, traced or compute_whole_and_slice)
 
-
-def _form_of(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return torch.empty(value.shape, dtype=value.dtype, device="meta")
-    return value
-
-
-def _within(whole: Tensor, box: Box) -> Tensor:
-    return whole[tuple(slice(span.start, span.stop) for span in box)]
-
-
-def _read(tensor: Tensor, box: Box) -> Tensor:
-    return (
-        tensor.read(box).to(tensor.dtype)
-        if isinstance(tensor, LazyTensor)
-        else _within(tensor, box)
-    )
-
-
-def whole_of(tensor: Tensor) -> Tensor:
-    return _read(tensor, list(map(range, tensor.shape)))
-
-
-def rows_of(tensor: Tensor, rows: range) -> Tensor:
-    return _read(tensor, [rows, *map(range, tensor.shape[1:])])
-
-
-def _traced(operator: Any, args: Any, forms: Any, number: int | None) -> Read | None:
-    """Returns how to read a box of the result, for the operators that only move values."""
-    source = args[0]
-    if operator in _SAME_VALUES:
-        return functools.partial(_read, source)
-    if operator in (_aten.cat, _aten.stack):
-        dim = (args[1] if len(args) > 1 else 0) % forms.ndim
-        parts = [part.unsqueeze(dim) if operator is _aten.stack else part for part in source]
-        return functools.partial(_joined, parts, dim)
-    if operator in (_aten.transpose, _aten.t, _aten.permute):
-        # The strides of a small stand-in show where each dimension went.
-        strides = operator(torch.empty([2] * source.ndim, device="meta"), *args[1:]).stride()
-        order = [source.ndim - stride.bit_length() for stride in strides]
-        return lambda box: _read(source, [box[order.index(n)] for n in sorted(order)]).permute(
-            order
-        )
-    if operator is _aten.unsqueeze:
-        dim = args[1] % forms.ndim
-        return lambda box: _read(source, [*box[:dim], *box[dim + 1 :]]).unsqueeze(dim)
-    if operator is _aten.squeeze and len(args) == 2 and isinstance(args[1], int):
-        dim = args[1] % source.ndim
-        if source.shape[dim] == 1:
-            return lambda box: _read(source, [*box[:dim], range(1), *box[dim:]]).squeeze(dim)
-    if operator in (_aten.split, _aten.split_with_sizes):
-        dim = (args[2] if len(args) > 2 else 0) % source.ndim
-        start = sum(form.shape[dim] for form in forms[:number])
-
-        def cut(box: Box) -> Tensor:
-            moved = range(box[dim].start + start, box[dim].stop + start)
-            return _read(source, [*box[:dim], moved, *box[dim + 1 :]])
-
-        return cut
-    return None
-
-
-def _joined(parts: list[Tensor], dim: int, box: Box) -> Tensor:
-    found = []
-    start = 0
-    for part in parts:
-        span = range(max(box[dim].start - start, 0), min(box[dim].stop - start, part.shape[dim]))
-        if span:
-            found.append(_read(part, [*box[:dim], span, *box[dim + 1 :]]))
-        start += part.shape[dim]
-    return torch.cat(found, dim) if found else torch.empty(list(map(len, box)), device="cpu")
-
-
-def lazy_tensors(weights: WeightSource) -> dict[str, Tensor]:
-    def read(name: str, box: Box) -> Tensor:
-        form = weights.meta_tensors[name]
-        values = torch.empty(list(map(len, box)), dtype=form.dtype, device="cpu")
-        piece = ShardPiece(tuple(span.start for span in box), values)
-        weights.read_into(name, LocalShard(tuple(form.shape), values, [piece]))
-        return values
-
-    return {
-        name: LazyTensor(form, functools.partial(read, name))
-        for name, form in weights.meta_tensors.items()
-    }
+        if isinstance(meta_outputs, Tensor):
+            return make_output(meta_outputs, None)
+        return [make_output(meta, index) for index, meta in enumerate(meta_outputs)]
 
 
 class LazyWeights(WeightSource):
+    """A weight source made of lazy tensors. Ordinary tensors may be among them."""
+
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self._tensors = tensors
-        self.meta_tensors = {name: _form_of(tensor) for name, tensor in tensors.items()}
+        self.meta_tensors = {name: _to_meta(tensor) for name, tensor in tensors.items()}
 
     def read(self, name: str) -> Tensor:
-        return whole_of(self._tensors[name]).clone(memory_format=torch.contiguous_format)
+        """Returns a contiguous copy of a whole tensor."""
+        return _read_whole(self._tensors[name]).clone(memory_format=torch.contiguous_format)
 
-    def read_into(self, name: str, part: LocalShard) -> None:
-        for offsets, tensor in part.pieces:
-            box = [range(at, at + size) for at, size in zip(offsets, tensor.shape, strict=True)]
-            tensor.copy_(_read(self._tensors[name], box))
+    def read_into(self, name: str, shard: LocalShard) -> None:
+        """Fills a rank's shard by reading one box for each of its pieces."""
+        for offsets, tensor in shard.pieces:
+            extents = zip(offsets, tensor.shape, strict=True)
+            box = [range(start, start + size) for start, size in extents]
+            tensor.copy_(_read_box(self._tensors[name], box))
+
+
+def lazy_tensors(weights: WeightSource) -> dict[str, Tensor]:
+    """Returns a `state_dict` of lazy tensors that read from a weight source."""
+
+    def read_box(name: str, box: Box) -> Tensor:
+        meta = weights.meta_tensors[name]
+        values = torch.empty(list(map(len, box)), dtype=meta.dtype, device="cpu")
+        piece = ShardPiece(tuple(span.start for span in box), values)
+        weights.read_into(name, LocalShard(tuple(meta.shape), values, [piece]))
+        return values
+
+    return {
+        name: LazyTensor(meta, functools.partial(read_box, name))
+        for name, meta in weights.meta_tensors.items()
+    }
+
+
+def rows_of(tensor: Tensor, rows: range) -> Tensor:
+    """Reads a range of the rows of a lazy tensor."""
+    return _read_box(tensor, [rows, *map(range, tensor.shape[1:])])
 
 
 def with_more_rows(tensor: Tensor, rows: int) -> Tensor:
-    """Returns it with new rows at the end, each the mean of those that it has."""
+    """Returns a lazy tensor that is grown to `rows` rows. Each new row is the mean of the old."""
+    added = torch.empty(rows - len(tensor), *tensor.shape[1:], dtype=tensor.dtype, device="meta")
 
-    def mean(box: Box) -> Tensor:
-        blocks = tensor.split(max(1, 2**22 * len(tensor) // tensor.numel()))
-        total = torch.stack([whole_of(b).sum(0, dtype=torch.float64) for b in blocks]).sum(0)
-        return _within((total / len(tensor)).expand(new.shape), box)
+    def read_mean(box: Box) -> Tensor:
+        rows_per_block = max(1, _ELEMENTS_PER_BLOCK * len(tensor) // tensor.numel())
+        blocks = tensor.split(rows_per_block)
+        sums = [_read_whole(block).sum(0, dtype=torch.float64) for block in blocks]
+        mean = torch.stack(sums).sum(0) / len(tensor)
+        return _slice_box(mean.expand(added.shape), box)
 
-    new = torch.empty(rows - len(tensor), *tensor.shape[1:], dtype=tensor.dtype, device="meta")
-    return torch.cat([tensor, LazyTensor(new, mean)])
+    return torch.cat([tensor, LazyTensor(added, read_mean)])
+
+
+def _trace_operator(
+    operator: Any, args: Any, meta_outputs: Any, index: int | None
+) -> BoxReader | None:
+    """Returns a function that reads a box of an operator's output from boxes of its inputs.
+
+    That is possible only for operators that move values around. For the others it returns None.
+
+    Args:
+        operator: The ATen operator, without its overload.
+        args: Its positional arguments.
+        meta_outputs: What it returns on the meta device: a tensor, or a list of tensors.
+        index: Which output to read, if there is a list of them.
+    """
+    source = args[0]
+    if operator in _IDENTITY_OPERATORS:
+        return functools.partial(_read_box, source)
+    if operator in (_aten.cat, _aten.stack):
+        dim = (args[1] if len(args) > 1 else 0) % meta_outputs.ndim
+        parts = [part.unsqueeze(dim) if operator is _aten.stack else part for part in source]
+        return functools.partial(_read_concatenated, parts, dim)
+    if operator in (_aten.transpose, _aten.t, _aten.permute):
+        # A probe of shape [2, 2, ...] has a different power of two as each stride, so the strides
+        # of the result show where each dimension went.
+        probe = torch.empty([2] * source.ndim, device="meta")
+        strides = operator(probe, *args[1:]).stride()
+        order = [source.ndim - stride.bit_length() for stride in strides]
+        return functools.partial(_read_permuted, source, order)
+    if operator is _aten.unsqueeze:
+        dim = args[1] % meta_outputs.ndim
+        return lambda box: _read_box(source, [*box[:dim], *box[dim + 1 :]]).unsqueeze(dim)
+    if operator is _aten.squeeze and len(args) == 2 and isinstance(args[1], int):
+        dim = args[1] % source.ndim
+        if source.shape[dim] == 1:
+            return lambda box: _read_box(source, [*box[:dim], range(1), *box[dim:]]).squeeze(dim)
+    if operator in (_aten.split, _aten.split_with_sizes):
+        dim = (args[2] if len(args) > 2 else 0) % source.ndim
+        offset = sum(meta.shape[dim] for meta in meta_outputs[:index])
+        return functools.partial(_read_shifted, source, dim, offset)
+    return None
+
+
+def _read_concatenated(parts: list[Tensor], dim: int, box: Box) -> Tensor:
+    """Reads a box of `torch.cat(parts, dim)`."""
+    overlaps = []
+    offset = 0
+    for part in parts:
+        start = max(box[dim].start - offset, 0)
+        stop = min(box[dim].stop - offset, part.shape[dim])
+        if start < stop:
+            overlaps.append(_read_box(part, [*box[:dim], range(start, stop), *box[dim + 1 :]]))
+        offset += part.shape[dim]
+    if not overlaps:
+        return torch.empty(list(map(len, box)), device="cpu")
+    return torch.cat(overlaps, dim)
+
+
+def _read_permuted(source: Tensor, order: list[int], box: Box) -> Tensor:
+    """Reads a box of `source.permute(order)`."""
+    source_box = [box[order.index(dim)] for dim in sorted(order)]
+    return _read_box(source, source_box).permute(order)
+
+
+def _read_shifted(source: Tensor, dim: int, offset: int, box: Box) -> Tensor:
+    """Reads a box of the part of `source` that begins at `offset` along `dim`."""
+    shifted = range(box[dim].start + offset, box[dim].stop + offset)
+    return _read_box(source, [*box[:dim], shifted, *box[dim + 1 :]])
+
+
+def _read_box(tensor: Tensor, box: Box) -> Tensor:
+    """Returns the values within a box of a lazy or an ordinary tensor."""
+    if isinstance(tensor, LazyTensor):
+        return tensor.read_box(box).to(tensor.dtype)
+    return _slice_box(tensor, box)
+
+
+def _read_whole(tensor: Tensor) -> Tensor:
+    return _read_box(tensor, list(map(range, tensor.shape)))
+
+
+def _slice_box(tensor: Tensor, box: Box) -> Tensor:
+    return tensor[tuple(slice(span.start, span.stop) for span in box)]
+
+
+def _to_meta(value: Any) -> Any:
+    """Returns a meta tensor of the same shape and dtype, or a value that is no tensor as it is."""
+    if isinstance(value, Tensor):
+        return torch.empty(value.shape, dtype=value.dtype, device="meta")
+    return value

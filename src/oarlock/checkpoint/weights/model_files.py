@@ -1,104 +1,154 @@
-"""What a model may say of its own files: `weight_map`, `read_files` and `write_files`."""
+"""Converts weights from and to a model's own file format, if it has one.
+
+A `transformers` model has that library's format. Any other model can declare one with these
+optional attributes:
+
+- `weight_map`: rules that convert between the file's tensors and the model's.
+- `base_prefix`: a prefix of the rules' file names that a file saved without the head lacks.
+- `read_files(folder, source)`: checks the folder of `init_from`, and may return its tensors.
+- `write_files(folder, dtype)`: writes the files that go beside the weights, such as a config.
+- `adapter_config`: more entries for the `adapter_config.json` of a LoRA export.
+"""
 
 import shutil
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from oarlock.checkpoint.weights.lazy import LazyWeights, lazy_tensors
-from oarlock.checkpoint.weights.sources import TensorWeights, WeightSource, adapter_error
-from oarlock.checkpoint.weights.transformers_format import TransformersFormat
-from oarlock.checkpoint.weights.weight_map import MappedWeights, takes_any
+from oarlock.checkpoint.weights.sources import TensorWeights, WeightSource, adapter_as_model_error
+from oarlock.checkpoint.weights.transformers_format import (
+    TransformersFormat,
+    has_transformers_format,
+)
+from oarlock.checkpoint.weights.weight_map import MappedWeights, matches_any_file_name
 from oarlock.settings.blocks import Signature
 from oarlock.settings.schema.weight_rules import WeightRule, parse_weight_rules
 
 
-def has_own_file_format(model: Any) -> bool:
-    has_own = bool(getattr(model, "weight_map", None)) or hasattr(model, "write_files")
-    return has_own or TransformersFormat.of(model) is not None
-
-
-def rules_of(model: Any) -> list[WeightRule]:
-    return parse_weight_rules(list(getattr(model, "weight_map", None) or ()), type(model).__name__)
+def has_own_file_format(model: object) -> bool:
+    """Returns whether an export of the model is more than its plain `state_dict`."""
+    declares_format = bool(getattr(model, "weight_map", None)) or hasattr(model, "write_files")
+    return declares_format or has_transformers_format(model)
 
 
 def import_weights(
-    model: Any, names: Collection[str], weights: WeightSource, folder: Path | None, source: str
+    model: object, names: Collection[str], weights: WeightSource, folder: Path | None, source: str
 ) -> WeightSource:
-    """The weights under the model's `names`, whether the files have those or the mapped ones."""
-    library = TransformersFormat.of(model)
-    plain = sum(name in names for name in weights.meta_tensors)
-    # The library may fuse or rename only a few of its weights.
-    if plain == len(weights.meta_tensors) or (
-        2 * plain > len(weights.meta_tensors) and library is None
-    ):
+    """Returns a file's weights under the model's names, converted from its format if need be.
+
+    Args:
+        model: The model.
+        names: The keys of its `state_dict`.
+        weights: The file's weights, under either the model's names or those of its file format.
+        folder: The local folder of the file, if the user named a folder or a model on the Hub.
+        source: The path or the name that the user gave.
+    """
+    hf_format = TransformersFormat.of(model)
+    file_names = weights.meta_tensors.keys()
+    known_count = sum(name in names for name in file_names)
+    if known_count == len(file_names):
         return weights
-    if any(".lora_A." in name and name not in names for name in weights.meta_tensors):
-        raise adapter_error(source)
-    if library is not None:
-        return library.import_weights(
-            weights, max(getattr(model, "grown_weights", {}).values(), default=None)
-        )
-    reads = folder is not None and hasattr(model, "read_files")
-    if reads and (tensors := model.read_files(folder, source)) is not None:
-        return TensorWeights(tensors)
-    rules = rules_of(model)
-    if not takes_any(rules, weights) and (prefix := getattr(model, "base_prefix", None)):
+    # A majority proves nothing for `transformers`, which may fuse or rename only a few weights.
+    if hf_format is None and 2 * known_count > len(file_names):
+        return weights
+
+    if any(".lora_A." in name and name not in names for name in file_names):
+        raise adapter_as_model_error(source)
+    if hf_format is not None:
+        original_vocab_size = max(getattr(model, "grown_weights", {}).values(), default=None)
+        return hf_format.import_weights(weights, original_vocab_size)
+    if folder is not None and hasattr(model, "read_files"):
+        tensors = model.read_files(folder, source)
+        if tensors is not None:
+            return TensorWeights(tensors)
+
+    rules = _weight_map_of(model)
+    if matches_any_file_name(rules, weights):
+        return MappedWeights(weights, rules, to_model=True)
+    if prefix := getattr(model, "base_prefix", None):
         # A model that was saved without its head has names without the prefix.
-        within = LazyWeights({prefix + name: t for name, t in lazy_tensors(weights).items()})
-        weights = within if takes_any(rules, within) else weights
-    return MappedWeights(weights, rules, to_model=True) if takes_any(rules, weights) else weights
+        unprefixed = lazy_tensors(weights)
+        prefixed = LazyWeights({prefix + name: tensor for name, tensor in unprefixed.items()})
+        if matches_any_file_name(rules, prefixed):
+            return MappedWeights(prefixed, rules, to_model=True)
+    return weights
 
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """A model that has a layout of its own for an export, and its task."""
+    """Gives an export the model's own format: its tensors' names, and the files beside them.
 
-    model: Any
-    task: Any
-    library: TransformersFormat | None = None
+    Attributes:
+        model: The model, or None if the export could not build it.
+        task: The user's task, which may have files of its own to write, or None.
+        hf_format: The format of the model, if it is one of `transformers`.
+        tokenizer: The folder in which the run has saved a tokenizer, if it has. The export copies
+            that tokenizer unless the model or the task writes one.
+    """
+
+    model: object
+    task: object
+    hf_format: TransformersFormat | None = None
     tokenizer: Path | None = None
-    """A folder with the tokenizer of a library's model, for when the task writes none."""
 
     @classmethod
-    def of(cls, model: Any, task: Any, tokenizer: Path | None) -> "ModelFiles":
+    def of(cls, model: object, task: object, tokenizer: Path | None) -> "ModelFiles":
+        """Returns the format of a model that has been built."""
         return cls(model, task, TransformersFormat.of(model), tokenizer)
 
-    def rules(self) -> list[WeightRule]:
-        """Returns what gives layers the names that they have in the other library's model."""
-        if self.library is None:
-            return rules_of(self.model)
-        return parse_weight_rules(
-            [{"file": "{name...}", "model": self.library.prefix + "{name...}"}]
-        )
+    def adapter_rules(self) -> list[WeightRule]:
+        """Returns the weight map that gives layers their names in the base model of an adapter."""
+        if self.hf_format is None:
+            return _weight_map_of(self.model)
+        strip_prefix = {"file": "{name...}", "model": self.hf_format.prefix + "{name...}"}
+        return parse_weight_rules([strip_prefix])
 
-    def adapter_config(self) -> dict[str, Any]:
-        """Returns the entries by which `peft` finds the class of an adapter's base."""
-        if own := getattr(self.model, "adapter_config", None):
-            return dict(own)
-        return self.library.adapter_config() if self.library else {}
+    def adapter_config(self) -> dict[str, object]:
+        """Returns the config entries by which `peft` finds the class of an adapter's base model."""
+        if declared := getattr(self.model, "adapter_config", None):
+            return dict(declared)
+        return self.hf_format.adapter_config() if self.hf_format else {}
 
-    def mapped(self, weights: WeightSource, firsts: Mapping[str, str]) -> WeightSource:
-        """Other libraries want a tied weight once. `firsts` has the first name of each."""
-        if self.library is not None:
-            return self.library.export_weights(weights, firsts)
-        if not (rules := rules_of(self.model)):
+    def export_weights(
+        self, weights: WeightSource, canonical_names: Mapping[str, str]
+    ) -> WeightSource:
+        """Returns the weights under the format's names, with a tied weight only once.
+
+        `canonical_names` maps each name to the first name of the same tensor. If the model has a
+        weight map, the other names of tied weights are removed from `weights` itself.
+        """
+        if self.hf_format is not None:
+            return self.hf_format.export_weights(weights, canonical_names)
+        rules = _weight_map_of(self.model)
+        if not rules:
             return weights
         weights.meta_tensors = {
-            n: form for n, form in weights.meta_tensors.items() if firsts.get(n, n) == n
+            name: meta
+            for name, meta in weights.meta_tensors.items()
+            if canonical_names.get(name, name) == name
         }
         return MappedWeights(weights, rules, to_model=False)
 
     def write_files(self, folder: Path, dtype: torch.dtype) -> None:
-        for owner in (self.library or self.model, self.task):
-            if (write := getattr(owner, "write_files", None)) is not None:
-                write(
-                    folder, **({"dtype": dtype} if "dtype" in Signature(write).parameters else {})
-                )
+        """Writes the model's files, then the task's, then the tokenizer if there is none yet."""
+        for owner in (self.hf_format or self.model, self.task):
+            write = getattr(owner, "write_files", None)
+            if write is None:
+                continue
+            if "dtype" in Signature(write).parameters:
+                write(folder, dtype=dtype)
+            else:
+                write(folder)
         if self.tokenizer and self.tokenizer.is_dir() and not any(folder.glob("tokenizer*")):
             shutil.copytree(
                 self.tokenizer, folder, dirs_exist_ok=True, copy_function=shutil.copyfile
             )
+
+
+def _weight_map_of(model: object) -> list[WeightRule]:
+    """Returns the validated rules of the model's `weight_map` attribute, which may be absent."""
+    rules = getattr(model, "weight_map", None) or ()
+    return parse_weight_rules(list(rules), type(model).__name__)

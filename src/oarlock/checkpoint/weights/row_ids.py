@@ -1,13 +1,17 @@
-"""What the rows of a weight stand for, as a model's `row_ids` method says. Checkpoints keep it."""
+"""Keeps track of what each row of an embedding table stands for, such as a user or an item.
+
+A model declares the ids in a `row_ids` method, and checkpoints store them. That lets a resume
+notice a table whose rows have been reordered, and lets an export write each row beside its id.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import nn
 
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.snapshot import Snapshot
@@ -16,15 +20,13 @@ from oarlock.distributed.shards import local_shard
 from oarlock.errors import InputError
 from oarlock.extras import import_extra
 
-_PREFIX = "row_ids/"
-_FIELDS = ("text", "offsets")
-
 
 @dataclass(frozen=True, eq=False)
 class Ids:
-    """The id of each row of a weight.
+    """The id of each row of a weight, as text.
 
-    A text for each row, laid out as Arrow does, so that the arrays can be mapped from files.
+    `text` holds all ids in UTF-8, one after the other, and the id of row `n` lies between
+    `offsets[n]` and `offsets[n + 1]`. That is Arrow's layout, and both arrays can be memory-mapped.
     """
 
     text: NDArray[np.uint8]
@@ -32,33 +34,39 @@ class Ids:
 
     @classmethod
     def of(cls, names: Iterable[object]) -> "Ids":
-        """From a list of names, which become text."""
+        """Makes the ids from one name for each row. Each name is converted with `str`."""
         encoded = [str(name).encode() for name in names]
         offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
         return cls(np.frombuffer(bytearray().join(encoded), np.uint8), offsets)
 
     def at(self, row: int) -> str:
-        """The id of a row."""
+        """Returns the id of a row."""
         return self.text[self.offsets[row] : self.offsets[row + 1]].tobytes().decode()
 
     def row_of(self, name: str) -> int | None:
-        """The row that has this id, or None."""
+        """Returns the first row that has this id, or None."""
         wanted = name.encode(errors="replace")
+        # This starts from the ids of the right length, and narrows them down a byte at a time.
         rows = np.flatnonzero(np.diff(self.offsets) == len(wanted))
-        for place, byte in enumerate(wanted):
-            rows = rows[self.text[self.offsets[rows] + place] == byte]
+        for position, byte in enumerate(wanted):
+            rows = rows[self.text[self.offsets[rows] + position] == byte]
         return int(rows[0]) if len(rows) else None
 
 
 RowIds = Mapping[str, Ids | None]
-"""By the name of a weight. None stands for the rows' own numbers."""
+"""The ids of each table, by its parameter's name. None means that a row's id is its number."""
 
 
-def row_ids_of(model: Any) -> RowIds:
-    given = model.row_ids() if callable(getattr(model, "row_ids", None)) else {}
-    found = {n: i if i is None or isinstance(i, Ids) else Ids.of(i) for n, i in given.items()}
+def row_ids_of(model: nn.Module) -> RowIds:
+    """Returns the ids that the model's `row_ids` method declares, after checking that they fit."""
+    method = getattr(model, "row_ids", None)
+    declared = method() if callable(method) else {}
+    row_ids = {
+        name: ids if ids is None or isinstance(ids, Ids) else Ids.of(ids)
+        for name, ids in declared.items()
+    }
     shapes = {name: weight.shape for name, weight in model.named_parameters()}
-    for name, ids in found.items():
+    for name, ids in row_ids.items():
         if len(shapes.get(name, ())) != 2:
             raise InputError(f"model: row_ids names '{name}', which is no parameter with rows.")
         if ids is not None and len(ids.offsets) - 1 != shapes[name][0]:
@@ -66,59 +74,77 @@ def row_ids_of(model: Any) -> RowIds:
                 f"model: {name} has {shapes[name][0]:,} rows, "
                 f"but row_ids gives {len(ids.offsets) - 1:,} ids."
             )
-    return found
+    return row_ids
 
 
 def add_to_snapshot(row_ids: RowIds, snapshot: Snapshot) -> None:
+    """Adds the two arrays of each table's ids to a snapshot."""
     for name, ids in row_ids.items():
-        for field in _FIELDS if ids else ():
-            array = getattr(ids, field)
-            snapshot.shared[f"{_PREFIX}{name}/{field}"] = local_shard(torch.from_numpy(array))
+        if ids is not None:
+            text_key, offsets_key = _checkpoint_keys(name)
+            snapshot.shared[text_key] = local_shard(torch.from_numpy(ids.text))
+            snapshot.shared[offsets_key] = local_shard(torch.from_numpy(ids.offsets))
 
 
 def saved_ids(checkpoint: Checkpoint, name: str) -> Ids | None:
-    keys = [f"{_PREFIX}{name}/{field}" for field in _FIELDS]
-    if keys[0] not in checkpoint.tensors:
+    """Reads a table's ids from a checkpoint, or returns None if it has none there."""
+    text_key, offsets_key = _checkpoint_keys(name)
+    if text_key not in checkpoint.tensors:
         return None
-    return Ids(*(checkpoint.read(key).numpy() for key in keys))
+    return Ids(checkpoint.read(text_key).numpy(), checkpoint.read(offsets_key).numpy())
+
+
+def _checkpoint_keys(name: str) -> tuple[str, str]:
+    return f"row_ids/{name}/text", f"row_ids/{name}/offsets"
 
 
 def differences(row_ids: RowIds, checkpoint: Checkpoint) -> list[str]:
-    """Rows in another order have the same shape, and nothing else would tell."""
-    return [
-        f"the rows of {name} stand for other ids"
-        for name, ids in row_ids.items()
-        if ids and (saved := saved_ids(checkpoint, name))
-        if not (np.array_equal(ids.text, saved.text) and np.array_equal(ids.offsets, saved.offsets))
-    ]
+    """Returns a phrase for each table whose ids are not those in the checkpoint.
+
+    A table with its rows in another order has the same shape, so no other check would notice it.
+    """
+    phrases = []
+    for name, ids in row_ids.items():
+        if ids is None:
+            continue
+        saved = saved_ids(checkpoint, name)
+        if saved is None:
+            continue
+        if not (
+            np.array_equal(ids.text, saved.text) and np.array_equal(ids.offsets, saved.offsets)
+        ):
+            phrases.append(f"the rows of {name} stand for other ids")
+    return phrases
 
 
-def write_parquet(
+def write_parquet_tables(
     checkpoint: Checkpoint, weights: WeightSource, folder: Path, dtype: torch.dtype | None
 ) -> None:
-    """A file of `id` and `embedding` for each weight that has ids, a block of rows at a time."""
+    """Writes a Parquet file of `id` and `embedding` for each table that `row_ids` named.
+
+    Only one block of rows is in memory at a time.
+    """
     for name in checkpoint.metadata["row_ids"]:
         purpose = "An export of rows with their ids, which --plain leaves out,"
-        arrow, parquet = (
-            import_extra(m, "parquet", purpose) for m in ("pyarrow", "pyarrow.parquet")
-        )
+        arrow = import_extra("pyarrow", "parquet", purpose)
+        parquet = import_extra("pyarrow.parquet", "parquet", purpose)
         ids = saved_ids(checkpoint, name)
-        form = weights.meta_tensors[name]
+        meta = weights.meta_tensors[name]
         # Few readers of Parquet know 16-bit floats.
-        kind = torch.promote_types(dtype or form.dtype, torch.float32)
-        vector = arrow.list_(
-            arrow.float64() if kind.itemsize == 8 else arrow.float32(), form.shape[1]
-        )
-        schema = arrow.schema(
-            {"id": arrow.large_string() if ids else arrow.int64(), "embedding": vector}
-        )
+        stored_dtype = torch.promote_types(dtype or meta.dtype, torch.float32)
+        element_type = arrow.float64() if stored_dtype.itemsize == 8 else arrow.float32()
+        vector_type = arrow.list_(element_type, meta.shape[1])
+        id_type = arrow.large_string() if ids else arrow.int64()
+        schema = arrow.schema({"id": id_type, "embedding": vector_type})
         file = folder / f"{name.removesuffix('.weight')}.parquet"
         with parquet.ParquetWriter(file, schema, use_dictionary=False) as writer:
-            for first, rows in weights.blocks(name):
-                keys = np.arange(first, first + len(rows))
+            for start, rows in weights.blocks(name):
                 if ids:
-                    buffers = map(arrow.py_buffer, (ids.offsets[first:], ids.text))
-                    keys = arrow.LargeStringArray.from_buffers(len(rows), *buffers)
-                values = arrow.array(rows.to(kind).flatten().numpy())
-                vectors = arrow.FixedSizeListArray.from_arrays(values, type=vector)
-                writer.write_table(arrow.table([keys, vectors], schema=schema))
+                    offsets = arrow.py_buffer(ids.offsets[start:])
+                    text = arrow.py_buffer(ids.text)
+                    id_column = arrow.LargeStringArray.from_buffers(len(rows), offsets, text)
+                else:
+                    id_column = np.arange(start, start + len(rows))
+                values = arrow.array(rows.to(stored_dtype).flatten().numpy())
+                vectors = arrow.FixedSizeListArray.from_arrays(values, type=vector_type)
+                writer.write_table(arrow.table([id_column, vectors], schema=schema))

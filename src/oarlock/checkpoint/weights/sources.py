@@ -1,4 +1,8 @@
-"""Named tensors that are read one at a time: from safetensors files, or from a checkpoint."""
+"""`WeightSource`, the interface to named tensors that are read on demand, and its basic kinds.
+
+The sources here read from memory, from a checkpoint and from safetensors files. The other modules
+of this package have sources that convert the tensors of another source.
+"""
 
 import abc
 import contextlib
@@ -17,124 +21,167 @@ from oarlock.io.files import explain_os_errors, read_json_object
 from oarlock.settings.schema import WeightsKind
 
 SINGLE_FILE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
+INDEX_FILE = "model.safetensors.index.json"
+# A checkpoint stores the trained weights and their moving average under these prefixes.
 MODEL_PREFIX = "model/"
 EMA_PREFIX = "ema/"
-_PICKLES = (".bin", ".ckpt", ".pt", ".pth")
+_PICKLE_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth")
 
 
 class WeightSource(abc.ABC):
+    """A `state_dict` whose shapes are known at once, and whose values are read on demand.
+
+    Attributes:
+        meta_tensors: Each tensor's shape and dtype, as a tensor on the meta device, by its name.
+    """
+
     meta_tensors: dict[str, Tensor]
-    """Each name's shape and dtype, as a tensor on the meta device."""
 
     @abc.abstractmethod
-    def read(self, name: str) -> Tensor: ...
+    def read(self, name: str) -> Tensor:
+        """Returns a whole tensor."""
 
-    def read_into(self, name: str, part: LocalShard) -> None:
-        part.copy_from(self.read(name))
+    def read_into(self, name: str, shard: LocalShard) -> None:
+        """Fills a rank's shard of a tensor. A subclass may do so without reading the rest."""
+        shard.copy_from(self.read(name))
 
     def blocks(self, name: str) -> Iterator[tuple[int, Tensor]]:
-        """Its rows in order, each block with the number of its first."""
+        """Yields a tensor as consecutive blocks of rows, each with the index of its first row."""
         yield 0, self.read(name)
 
 
 class TensorWeights(WeightSource):
+    """Tensors that are already in memory."""
+
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self._tensors = tensors
         self.meta_tensors = {name: tensor.to("meta") for name, tensor in tensors.items()}
 
     def read(self, name: str) -> Tensor:
+        """Returns a copy of a tensor."""
         return self._tensors[name].clone()
 
-    def read_into(self, name: str, part: LocalShard) -> None:
-        part.copy_from(self._tensors[name])
-
-
-def choose_weights_kind(checkpoint: Checkpoint, wanted: WeightsKind | None) -> WeightsKind | None:
-    """By default those that the run evaluates. None if it has no average, and so no choice."""
-    evaluated = checkpoint.metadata["evaluated_weights"]
-    if wanted == "ema" and evaluated is None:
-        raise InputError(f"{checkpoint.location} has no 'ema' weights: the run kept no average.")
-    return evaluated and (wanted or evaluated)
-
-
-def weight_key(checkpoint: Checkpoint, name: str, kind: WeightsKind | None) -> str:
-    """Buffers and frozen parameters have no average."""
-    return (
-        EMA_PREFIX + name
-        if kind == "ema" and EMA_PREFIX + name in checkpoint.tensors
-        else MODEL_PREFIX + name
-    )
+    def read_into(self, name: str, shard: LocalShard) -> None:
+        """Fills a rank's shard without copying the whole tensor first."""
+        shard.copy_from(self._tensors[name])
 
 
 class CheckpointWeights(WeightSource):
-    """The model's `state_dict`, with a tied weight under each of its names."""
+    """The model's `state_dict` in a checkpoint, with a tied weight under each of its names.
+
+    Args:
+        checkpoint: The checkpoint.
+        kind: `ema` to read the averaged weights in place of the trained ones.
+    """
 
     def __init__(self, checkpoint: Checkpoint, kind: WeightsKind | None = None) -> None:
         self._checkpoint = checkpoint
-        names = checkpoint.metadata["names"]
-        self._keys = {
-            n: weight_key(checkpoint, first, kind)
-            for n, first in names.items()
-            if MODEL_PREFIX + first in checkpoint.tensors
-        }
-        stored = {name: checkpoint.tensors[key] for name, key in self._keys.items()}
-        self.meta_tensors = {
-            n: torch.empty(t.shape, dtype=t.dtype, device="meta") for n, t in stored.items()
-        }
+        self._keys: dict[str, str] = {}
+        self.meta_tensors = {}
+        for name, stored_as in checkpoint.metadata["names"].items():
+            if MODEL_PREFIX + stored_as in checkpoint.tensors:
+                key = weight_key(checkpoint, stored_as, kind)
+                stored = checkpoint.tensors[key]
+                self._keys[name] = key
+                self.meta_tensors[name] = torch.empty(
+                    stored.shape, dtype=stored.dtype, device="meta"
+                )
 
     def read(self, name: str) -> Tensor:
+        """Returns a whole tensor."""
         return self._checkpoint.read(self._keys[name])
 
-    def read_into(self, name: str, part: LocalShard) -> None:
-        self._checkpoint.read_into(self._keys[name], part)
+    def read_into(self, name: str, shard: LocalShard) -> None:
+        """Fills a rank's shard from the stored chunks that overlap it."""
+        self._checkpoint.read_into(self._keys[name], shard)
 
     def rows(self, name: str, span: slice) -> Tensor:
-        form = self.meta_tensors[name]
-        rows = torch.empty_like(form[span], device="cpu")
-        offsets = (span.indices(len(form))[0], *[0] * (form.ndim - 1))
-        self.read_into(name, LocalShard(tuple(form.shape), rows, [ShardPiece(offsets, rows)]))
+        """Returns a range of a tensor's rows."""
+        meta = self.meta_tensors[name]
+        rows = torch.empty_like(meta[span], device="cpu")
+        start, _, _ = span.indices(len(meta))
+        offsets = (start,) + (0,) * (meta.ndim - 1)
+        self.read_into(name, LocalShard(tuple(meta.shape), rows, [ShardPiece(offsets, rows)]))
         return rows
 
     def blocks(self, name: str) -> Iterator[tuple[int, Tensor]]:
-        form = self.meta_tensors[name]
-        if form.nbytes <= CHUNK_BYTES:
+        """Yields blocks of about `CHUNK_BYTES`, each with the index of its first row."""
+        meta = self.meta_tensors[name]
+        if meta.nbytes <= CHUNK_BYTES:
             yield 0, self.read(name)
             return
-        length = max(1, CHUNK_BYTES // form[0].nbytes)
-        for first in range(0, len(form), length):
-            yield first, self.rows(name, slice(first, first + length))
+        rows_per_block = max(1, CHUNK_BYTES // meta[0].nbytes)
+        for start in range(0, len(meta), rows_per_block):
+            yield start, self.rows(name, slice(start, start + rows_per_block))
+
+
+def choose_weights_kind(checkpoint: Checkpoint, wanted: WeightsKind | None) -> WeightsKind | None:
+    """Returns whether to read the `ema` or the `trained` weights, by default as the run evaluated.
+
+    The result is None for a run that kept no average, where there is no choice.
+    """
+    evaluated = checkpoint.metadata["evaluated_weights"]
+    if evaluated is not None:
+        return wanted or evaluated
+    if wanted == "ema":
+        raise InputError(f"{checkpoint.location} has no 'ema' weights: the run kept no average.")
+    return None
+
+
+def weight_key(checkpoint: Checkpoint, name: str, kind: WeightsKind | None) -> str:
+    """Returns the checkpoint's key for a weight, or for its average if `kind` is `ema`.
+
+    Buffers and frozen parameters have no average, so they have the same key for either kind.
+    """
+    if kind == "ema" and EMA_PREFIX + name in checkpoint.tensors:
+        return EMA_PREFIX + name
+    return MODEL_PREFIX + name
 
 
 class SafetensorsWeights(WeightSource):
-    """A file, an index of shards, or a folder with either under its usual name."""
+    """The tensors in safetensors files.
+
+    Args:
+        path: A safetensors file, a JSON index of such files, or a folder that holds either.
+    """
 
     def __init__(self, path: Path) -> None:
         self.meta_tensors = {}
-        self._files = dict[str, Path]()
+        self._files: dict[str, Path] = {}
         with explain_os_errors(f"Cannot read {path}"):
-            path = _main_file(path) if path.is_dir() else path
-            places = _places_in(path) if path.suffix == ".json" else {}
-            for file in sorted(set(places.values())) or [path]:
-                # An index decides between files that have the same name.
-                forms = {n: f for n, f in _forms_in(file).items() if places.get(n, file) == file}
-                self.meta_tensors |= forms
-                self._files |= dict.fromkeys(forms, file)
-        if lost := next((name for name in places if name not in self.meta_tensors), None):
-            raise InputError(f"{path} lists {lost} in {places[lost].name}, which does not have it.")
+            if path.is_dir():
+                path = _find_main_file(path)
+            index = _read_index(path) if path.suffix == ".json" else {}
+            files = sorted(set(index.values())) if index else [path]
+            for file in files:
+                for name, meta in _read_meta_tensors(file).items():
+                    # If several files have a tensor of this name, the index decides.
+                    if index.get(name, file) == file:
+                        self.meta_tensors[name] = meta
+                        self._files[name] = file
+        if missing := next((name for name in index if name not in self.meta_tensors), None):
+            raise InputError(
+                f"{path} lists {missing} in {index[missing].name}, which does not have it."
+            )
 
     def read(self, name: str) -> Tensor:
+        """Returns a whole tensor."""
         with safe_open(self._files[name], "pt") as content:
             return content.get_tensor(name)
 
-    def read_into(self, name: str, part: LocalShard) -> None:
+    def read_into(self, name: str, shard: LocalShard) -> None:
+        """Fills a rank's shard, and reads only its slices of the file."""
         with safe_open(self._files[name], "pt") as content:
-            for offsets, tensor in part.pieces:
-                box = tuple(slice(a, a + n) for a, n in zip(offsets, tensor.shape, strict=True))
-                tensor.copy_(content.get_slice(name)[box] if box else content.get_tensor(name))
+            for offsets, tensor in shard.pieces:
+                extents = zip(offsets, tensor.shape, strict=True)
+                slices = tuple(slice(start, start + size) for start, size in extents)
+                if slices:
+                    tensor.copy_(content.get_slice(name)[slices])
+                else:  # A scalar has no dimension to slice.
+                    tensor.copy_(content.get_tensor(name))
 
 
-def adapter_error(source: Path | str) -> InputError:
+def adapter_as_model_error(source: Path | str) -> InputError:
     """Returns the error for a `peft` adapter that was named as a model's weights."""
     return InputError(
         f"{source} is an adapter, and not a model's weights. Start from the run that trained "
@@ -142,51 +189,59 @@ def adapter_error(source: Path | str) -> InputError:
     )
 
 
-def _main_file(folder: Path) -> Path:
-    """Returns the one that `transformers` would read, or else the only one."""
+def _find_main_file(folder: Path) -> Path:
+    """Returns the weights file or index that `transformers` would read, or else the only one."""
     if (folder / "adapter_config.json").exists():
-        raise adapter_error(folder)
-    if isinstance(
-        named := read_json_object(folder / "config.json").get("transformers_weights"), str
-    ):
-        return folder / Path(named).name
-    for pattern in (SINGLE_FILE, INDEX, "[!.]*.safetensors.index.json", "[!.]*.safetensors"):
-        if len(found := sorted(folder.glob(pattern))) > 1:
-            raise InputError(f"{folder} has {join_names(f.name for f in found)}. Name one of them.")
-        if found:
-            return found[0]
-    pickles = sorted(file for file in folder.iterdir() if file.suffix in _PICKLES)
-    advice = f" {_not_safetensors(pickles[0], 'it is another kind')}" if pickles else ""
-    raise InputError(f"{folder} is not a run, and has neither {SINGLE_FILE} nor {INDEX}.{advice}")
+        raise adapter_as_model_error(folder)
+    configured = read_json_object(folder / "config.json").get("transformers_weights")
+    if isinstance(configured, str):
+        return folder / Path(configured).name
+    for pattern in (SINGLE_FILE, INDEX_FILE, "[!.]*.safetensors.index.json", "[!.]*.safetensors"):
+        matches = sorted(folder.glob(pattern))
+        if len(matches) > 1:
+            names = join_names(file.name for file in matches)
+            raise InputError(f"{folder} has {names}. Name one of them.")
+        if matches:
+            return matches[0]
+    pickles = sorted(file for file in folder.iterdir() if file.suffix in _PICKLE_SUFFIXES)
+    advice = f" {_explain_unreadable_file(pickles[0], 'it is another kind')}" if pickles else ""
+    raise InputError(
+        f"{folder} is not a run, and has neither {SINGLE_FILE} nor {INDEX_FILE}.{advice}"
+    )
 
 
-def _places_in(index: Path) -> dict[str, Path]:
+def _read_index(path: Path) -> dict[str, Path]:
+    """Returns the file that holds each tensor, according to an index."""
     with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
-        if places := {
-            n: index.with_name(f) for n, f in read_json_object(index)["weight_map"].items()
-        }:
-            return places
-    raise InputError(f"{index} is not an index of safetensors files beside it.")
+        entries = read_json_object(path)["weight_map"]
+        files = {name: path.with_name(file) for name, file in entries.items()}
+        if files:
+            return files
+    raise InputError(f"{path} is not an index of safetensors files beside it.")
 
 
-def _forms_in(file: Path) -> dict[str, Tensor]:
-    file.open("rb").close()  # The library says of any file that it cannot open that it is missing.
+def _read_meta_tensors(file: Path) -> dict[str, Tensor]:
+    """Returns the shape and the dtype of each tensor in a safetensors file."""
+    # This raises the real cause, where the library calls any file that it cannot open missing.
+    file.open("rb").close()
     try:
         with safe_open(file, "pt") as content:
-            # Mapped, so no value is read.
-            return {name: content.get_tensor(name).to("meta") for name in content.keys()}  # noqa: SIM118
+            names = content.keys()
+            # The file is memory-mapped, so this reads no values.
+            return {name: content.get_tensor(name).to("meta") for name in names}
     except SafetensorError as error:
-        raise InputError(_not_safetensors(file, error)) from None
+        raise InputError(_explain_unreadable_file(file, error)) from None
 
 
-def _not_safetensors(file: Path, error: object) -> str:
+def _explain_unreadable_file(file: Path, cause: object) -> str:
+    """Returns a message that says what a file is, if its first bytes tell, or else the `cause`."""
     with file.open("rb") as opened:
-        start = opened.read(64)
-    if start.startswith((b"PK\x03\x04", b"\x80")):
+        first_bytes = opened.read(64)
+    if first_bytes.startswith((b"PK\x03\x04", b"\x80")):  # `torch.save` writes a zip or a pickle.
         return (
             f"{file} is a pickle, which Oarlock never loads. If you trust it, convert it: "
             "safetensors.torch.save_file(torch.load(FILE, weights_only=True), 'model.safetensors')"
         )
-    if start.startswith(b"version https://git-lfs"):
+    if first_bytes.startswith(b"version https://git-lfs"):
         return f"{file} is a Git LFS pointer, not the weights. Run: git lfs pull"
-    return f"{file} is not a whole safetensors file: {error}"
+    return f"{file} is not a whole safetensors file: {cause}"
