@@ -14,7 +14,7 @@ class Described:
         return squared_error(output, batch)
 
     def predict(self, output, batch, context):
-        prediction_file._MOST_SECONDS = 0
+        prediction_file._MAX_BUFFER_SECONDS = 0
         positions = context.positions.tolist()
         if int(os.environ.get("OARLOCK_DIE_AT", -1)) in positions:
             os.kill(os.getpid(), signal.SIGKILL)

@@ -1,1 +1,6 @@
-"""Uses trained weights: to evaluate, predict, generate and export."""
+"""Uses a run's trained weights, apart from the run itself.
+
+`evaluate`, `predict`, `generate` and `export` each implement one command. They share `loading`,
+which builds a `Trainer` without an optimizer and restores a checkpoint into it. `prediction_file`
+writes the output of `predict`.
+"""

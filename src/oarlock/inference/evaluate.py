@@ -1,38 +1,37 @@
-"""Evaluates a run's checkpoints, apart from the run."""
+"""Implements `oarlock eval`, which evaluates a run's checkpoints in processes of its own."""
 
-import functools
 import logging
 import time
 from collections.abc import Iterator
-from typing import Any
 
 from oarlock.checkpoint.manifest import CorruptCheckpoint
 from oarlock.checkpoint.reader import open_on_all_ranks
 from oarlock.checkpoint.saved_run import SavedRun, StepChoice
 from oarlock.distributed.mesh import Mesh
 from oarlock.engine.building.settings_checks import check_settings
-from oarlock.inference.loading import load_trainer, load_weights_and_task
+from oarlock.engine.trainer import Record
+from oarlock.inference.loading import choose_step, load_trainer, load_weights_and_task
 from oarlock.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_SECONDS_BETWEEN_LOOKS = 1
+_POLL_SECONDS = 1
 
 
 def evaluate_checkpoints(
     run: SavedRun, settings: Settings, choice: StepChoice, follow: bool
-) -> Iterator[dict[str, Any]]:
-    """The chosen checkpoint's record, or with `follow` the newest's and those of all after it."""
+) -> Iterator[Record]:
+    """Yields the validation record of the chosen checkpoint. All ranks call this together.
+
+    With `follow`, it goes on to each later checkpoint as the run saves it, up to the run's last
+    step. A checkpoint that is damaged, or is pruned too soon, is then skipped with a warning.
+    """
     mesh = Mesh(settings)
     with mesh.configure_process():
         with mesh.sync_errors():
             check_settings(settings, mesh.size)
+        steps = _follow_steps(run, mesh, choice) if follow else [choose_step(run, mesh, choice)]
         trainer = None
-        steps = (
-            _following(run, mesh, choice)
-            if follow
-            else [mesh.run_on_main(lambda: run.step(choice))]
-        )
         for step in steps:
             try:
                 checkpoint = open_on_all_ranks(run.store, step, mesh)
@@ -43,22 +42,27 @@ def evaluate_checkpoints(
             except CorruptCheckpoint as error:
                 if not follow:
                     raise
-                is_gone = step not in run.store.steps()
-                log.warning(
-                    "%s", f"Step {step} was pruned before it could be read." if is_gone else error
-                )
+                if step in run.store.steps():
+                    log.warning("%s", error)
+                else:
+                    log.warning("Step %d was pruned before it could be read.", step)
                 continue
             yield trainer.evaluate()
-            if step >= (settings.steps or checkpoint.metadata["steps"]):
+            last_step = settings.steps or checkpoint.metadata["steps"]
+            if step >= last_step:
                 return
 
 
-def _following(run: SavedRun, mesh: Mesh, choice: StepChoice) -> Iterator[int]:
-    look = functools.partial(mesh.run_on_main, run.store.steps)
-    start = max(look(), default=0) if choice is None else mesh.run_on_main(lambda: run.step(choice))
+def _follow_steps(run: SavedRun, mesh: Mesh, choice: StepChoice) -> Iterator[int]:
+    """Yields the chosen or the newest checkpoint's step, and then waits for each later one."""
+    if choice is None:  # The run may have no checkpoint yet.
+        next_step = max(mesh.run_on_main(run.store.steps), default=0)
+    else:
+        next_step = choose_step(run, mesh, choice)
     while True:
-        if later := [step for step in look() if step >= start]:
-            yield later[0]
-            start = later[0] + 1
+        pending = [step for step in mesh.run_on_main(run.store.steps) if step >= next_step]
+        if pending:
+            yield pending[0]
+            next_step = pending[0] + 1
         else:
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(_POLL_SECONDS)

@@ -1,4 +1,4 @@
-"""Runs the task's `generate` method, on a checkpoint's weights or those of `init_from`."""
+"""Implements `oarlock generate`, which calls the task's `generate` method on a trained model."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,7 +12,8 @@ from oarlock.inference.loading import load_trainer, open_chosen_checkpoint
 from oarlock.settings import Settings
 from oarlock.settings.blocks import Signature
 
-_SUPPLIED = ("self", "model", "prompt", "context")
+# The other parameters of a task's `generate` are options of the command.
+_SUPPLIED_PARAMETERS = ("self", "model", "prompt", "context")
 
 
 def generate(
@@ -22,43 +23,57 @@ def generate(
     prompt: str,
     options: Mapping[str, Any],
 ) -> Iterator[str | Mapping[str, Any]]:
-    """Pieces of text, and a record after each sample's. All ranks get the same."""
+    """Yields what the task generates: pieces of text, and a record at the end of each sample.
+
+    All ranks call this together, and get the same items.
+
+    Args:
+        run: The run whose weights to use, or None for those of `init_from`.
+        settings: The settings of the model and the task.
+        choice: Which of the run's checkpoints to use.
+        prompt: The text to continue.
+        options: More keyword arguments for the task's `generate`, from the command line.
+    """
     mesh = Mesh(settings)
     with mesh.configure_process():
         with mesh.sync_errors():
             drop_unused_data(settings, run)
             check_settings(settings, mesh.size)
-            if isinstance(kind := settings.task.target(), type):  # Before the model is loaded.
-                _checked(kind, settings.task.name, options)
+            # If the task is a class, a wrong option can be reported before the model is loaded.
+            task_factory = settings.task.target()
+            if isinstance(task_factory, type):
+                _validate_options(task_factory, settings.task.name, options)
         if run is None:
             trainer = Trainer(settings, mesh, weights_follow=False)
         else:
             trainer = load_trainer(open_chosen_checkpoint(run, mesh, choice), settings, mesh)
         task = trainer.task.user_task
-        passes = trainer.forward_backward
-        options = _checked(task, settings.task.name, options)
-        if "context" in Signature(task.generate).parameters:
-            options["context"] = passes.make_context(trainer.finished_steps, "predict", range(1))
-        keyed = passes.keyed_randomness("predict", range(1), is_whole=True)
-        with trainer.eval_mode(), keyed, passes.autocast():
-            yield from task.generate(trainer.model.module, prompt, **options)
+        arguments = _validate_options(task, settings.task.name, options)
+        with trainer.free_model_calls() as context:
+            if "context" in Signature(task.generate).parameters:
+                arguments["context"] = context
+            yield from task.generate(trainer.model.module, prompt, **arguments)
 
 
-def _checked(task: Any, name: str, options: Mapping[str, Any]) -> dict[str, Any]:
+def _validate_options(task: Any, task_name: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Checks and converts the options for the `generate` method of a task or of its class."""
     if not callable(getattr(task, "generate", None)):
-        raise InputError(f"task: {name} has no method generate(model, prompt).")
+        raise InputError(f"task: {task_name} has no method generate(model, prompt).")
     signature = Signature(task.generate)
-    known = [parameter for parameter in signature.parameters if parameter not in _SUPPLIED]
-    for option in options:
-        if option not in known:
+    accepted = [name for name in signature.parameters if name not in _SUPPLIED_PARAMETERS]
+    for name in options:
+        if name not in accepted:
             raise InputError(
-                f"{_flag(option)} is not an option of {name}.generate, "
-                f"which takes {join_names(map(_flag, known), 30) or 'none'}."
+                f"{_as_flag(name)} is not an option of {task_name}.generate, "
+                f"which takes {join_names(map(_as_flag, accepted), 30) or 'none'}."
             )
-    if missing := [n for n in signature.required() if n in known and n not in options]:
-        raise InputError(f"{name}.generate needs {_flag(missing[0])}.")
-    return {n: signature.validate(n, value, _flag(n)) for n, value in options.items()}
+    for name in signature.required():
+        if name in accepted and name not in options:
+            raise InputError(f"{task_name}.generate needs {_as_flag(name)}.")
+    return {
+        name: signature.validate(name, value, _as_flag(name)) for name, value in options.items()
+    }
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def _as_flag(parameter: str) -> str:
+    return "--" + parameter.replace("_", "-")

@@ -1,6 +1,8 @@
-"""Runs a checkpoint over a dataset, and writes each sample's prediction once and in order.
+"""Implements `oarlock predict`, which runs a checkpoint over a dataset and saves the outputs.
 
-Turns a micro-batch into columns of predictions, with a row for each sample.
+Each rank turns its micro-batches into columns with a row for each sample. The first rank gathers
+them, and writes each sample's row once and in order. A job that is killed can be started again, on
+any layout, and goes on after the rows that it has written.
 """
 
 import contextlib
@@ -13,7 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from oarlock import compat
 from oarlock.checkpoint import settings_changes
@@ -27,7 +29,7 @@ from oarlock.engine.building.settings_checks import check_settings
 from oarlock.engine.trainer import Trainer
 from oarlock.errors import InputError, join_names
 from oarlock.inference.loading import load_trainer, open_chosen_checkpoint
-from oarlock.inference.prediction_file import Columns, PredictionFile
+from oarlock.inference.prediction_file import Columns, PredictionFile, PredictionOrigin
 from oarlock.random.context import Context
 from oarlock.random.seeds import derive_key
 from oarlock.settings import Settings, to_stored_data
@@ -35,60 +37,79 @@ from oarlock.settings.blocks import Signature
 
 log = logging.getLogger(__name__)
 
-_SECONDS_BETWEEN_LINES = 10
-# What predictions depend on, beside the weights and the samples.
-_DECISIVE = ("model", "lora", "task", "companions", "seed", "precision", "evaluate")
+_PROGRESS_INTERVAL_SECONDS = 10
+# Predictions depend on these settings, apart from the weights and the samples.
+_RELEVANT_SETTINGS = ("model", "lora", "task", "companions", "seed", "precision", "evaluate")
 
 
 def predict(
     run: SavedRun, settings: Settings, choice: StepChoice, to: Path, overwrite: bool
 ) -> None:
-    """`data.validation` is the dataset."""
+    """Writes a prediction for each sample of `data.validation`. All ranks call this together.
+
+    Args:
+        run: The run whose weights to use.
+        settings: Its settings, with the dataset to predict on as `data.validation`.
+        choice: Which of its checkpoints to use.
+        to: The Parquet or JSON Lines file to write.
+        overwrite: Whether to replace an existing file, and to start afresh rather than resume.
+    """
     mesh = Mesh(settings)
     with contextlib.ExitStack() as cleanup:
         cleanup.enter_context(mesh.configure_process())
+        file = None  # Only the first rank has one.
         with mesh.sync_errors():
             check_settings(settings, mesh.size)
-            if predictions := PredictionFile(to, overwrite) if mesh.is_main else None:
-                predictions.claim(cleanup)
-        earlier = mesh.run_on_main(lambda: predictions.earlier_origin() if predictions else None)
-        # A run that is still training may have a newer checkpoint by now.
-        choice = earlier["step"] if earlier and choice is None else choice
+            if mesh.is_main:
+                file = PredictionFile(to, overwrite)
+                file.lock(cleanup)
+
+        earlier = mesh.run_on_main(lambda: file.earlier_origin() if file else None)
+        if earlier and choice is None:
+            # A run that is still training may have a newer checkpoint by now.
+            choice = earlier["step"]
         checkpoint = open_chosen_checkpoint(run, mesh, choice)
         trainer = load_trainer(checkpoint, settings, mesh)
         trainer.data.open_where_needed(needs_batches=True)
+
         with mesh.sync_errors():
-            if predictions:
-                origin = _origin(trainer, checkpoint)
-                _refuse_mixing(earlier, origin, to)
-                predictions.begin(origin)
-                cleanup.callback(predictions.flush)
-        _write_all(trainer, predictions)
+            if file:
+                origin = _describe_origin(trainer, checkpoint)
+                if earlier is not None:
+                    _check_same_origin(earlier, origin, to)
+                file.begin(origin)
+                cleanup.callback(file.flush)
+        _predict_remaining_samples(trainer, file)
+        with mesh.sync_errors():
+            if file:
+                file.finish()
+                _log_summary(trainer, file)
 
 
-def _origin(trainer: Trainer, checkpoint: Checkpoint) -> dict[str, Any]:
+def _describe_origin(trainer: Trainer, checkpoint: Checkpoint) -> PredictionOrigin:
+    """Returns what this job's predictions depend on."""
     settings = settings_changes.as_json(to_stored_data(trainer.resolved_settings))
-    weights = {key: [c.crc32 for c in stored.chunks] for key, stored in checkpoint.tensors.items()}
+    relevant_settings = {key: settings[key] for key in _RELEVANT_SETTINGS}
+    relevant_settings["data.collate"] = settings["data"]["collate"]
+    checksums = {
+        key: [chunk.crc32 for chunk in stored.chunks] for key, stored in checkpoint.tensors.items()
+    }
     return {
         "step": checkpoint.step,
-        "weights": derive_key(sorted(weights.items()), trainer.companions.checksums),
-        "settings": {key: settings[key] for key in _DECISIVE}
-        | {"data.collate": settings["data"]["collate"]},
+        "weights": derive_key(sorted(checksums.items()), trainer.companions.checksums),
+        "settings": relevant_settings,
         "data": trainer.data.validation_loader.run_in_worker(fingerprint.compute_fingerprint),
     }
 
 
-def _refuse_mixing(earlier: dict[str, Any] | None, now: dict[str, Any], to: Path) -> None:
-    if earlier is None:
-        return
-    problems = [
-        str(change)
-        for change in settings_changes.diff_settings(earlier["settings"], now["settings"])
-    ]
-    if earlier["weights"] != now["weights"]:
+def _check_same_origin(earlier: PredictionOrigin, current: PredictionOrigin, to: Path) -> None:
+    """Refuses to resume a file whose rows came from other weights, settings or data."""
+    changes = settings_changes.diff_settings(earlier["settings"], current["settings"])
+    problems = [str(change) for change in changes]
+    if earlier["weights"] != current["weights"]:
         problems.append(f"The weights are not those that step {earlier['step']} had.")
-    if problem := fingerprint.describe_difference(earlier["data"], now["data"]):
-        problems.append(f"The data is not the same: {problem}.")
+    if difference := fingerprint.describe_difference(earlier["data"], current["data"]):
+        problems.append(f"The data is not the same: {difference}.")
     if problems:
         lines = "".join(f"\n  {problem}" for problem in problems)
         raise InputError(
@@ -97,152 +118,193 @@ def _refuse_mixing(earlier: dict[str, Any] | None, now: dict[str, Any], to: Path
         )
 
 
-def _write_all(trainer: Trainer, predictions: PredictionFile | None) -> None:
+def _predict_remaining_samples(trainer: Trainer, file: PredictionFile | None) -> None:
+    """Predicts the samples that the file lacks on all ranks, and adds them to it on the first."""
     mesh = trainer.mesh
     loader = trainer.data.validation_loader
     predictor = Predictor(trainer)
-    start = mesh.broadcast_object(predictions.count if predictions else 0)
-    speaks = not any(mesh.coordinates[axis] for axis in ("pipeline", "context", "tensor"))
-    of_all = f" of {loader.source.size:,}" if loader.source.size else ""
-    if start:
-        log.info("Resuming after %s%s samples", f"{start:,}", of_all)
-    shown = time.monotonic()
+    first_sample = mesh.broadcast_object(file.row_count if file else 0)
+    # The ranks along these axes have the same predictions, so only the first of them sends any.
+    is_duplicate_rank = any(mesh.coordinates[axis] for axis in ("pipeline", "context", "tensor"))
+    of_total = f" of {loader.source.size:,}" if loader.source.size else ""
+    if first_sample:
+        log.info("Resuming after %s%s samples", f"{first_sample:,}", of_total)
+    last_log_time = time.monotonic()
+    sample_limit = trainer.settings.evaluate.samples
     with trainer.eval_mode():
-        for micro_batches in loader.epoch_batches_from(start, trainer.settings.evaluate.samples):
+        for micro_batches in loader.epoch_batches_from(first_sample, sample_limit):
             trainer.seed("predict", micro_batches[0].start)
-            mine = [(micro.start, micro.size, predictor(micro)) for micro in micro_batches]
-            for theirs in mesh.gather_object(mine if speaks else []):
-                for part in theirs:
-                    if predictions:
-                        predictions.add(*part)
-            if predictions and time.monotonic() > shown + _SECONDS_BETWEEN_LINES:
-                shown = time.monotonic()
-                log.info("%s%s samples", f"{predictions.count:,}", of_all)
-    with mesh.sync_errors():
-        if predictions:
-            predictions.finish()
-            weights = (
-                f", with its '{trainer.evaluated_weights}' weights"
-                if trainer.evaluated_weights
-                else ""
-            )
-            log.info(
-                "Wrote %s predictions of step %d%s to %s",
-                *(f"{predictions.count:,}", trainer.finished_steps, weights, predictions.path),
-            )
+            results = [(micro.start, micro.size, predictor(micro)) for micro in micro_batches]
+            results_by_rank = mesh.gather_object([] if is_duplicate_rank else results)
+            if file is None:
+                continue
+            for rank_results in results_by_rank:
+                for start, size, columns in rank_results:
+                    file.add(start, size, columns)
+            if time.monotonic() > last_log_time + _PROGRESS_INTERVAL_SECONDS:
+                last_log_time = time.monotonic()
+                log.info("%s%s samples", f"{file.row_count:,}", of_total)
+
+
+def _log_summary(trainer: Trainer, file: PredictionFile) -> None:
+    kind = trainer.evaluated_weights
+    weights = f", with its '{kind}' weights" if kind else ""
+    count = f"{file.row_count:,}"
+    step = trainer.finished_steps
+    log.info("Wrote %s predictions of step %d%s to %s", count, step, weights, file.path)
 
 
 class Predictor:
-    """Sequences are whole, and every stage of a pipeline gets the output, as in the loop's body."""
+    """Turns a micro-batch into columns of predictions, with a row for each sample.
+
+    The task decides what a prediction is:
+
+    - With `predict(output, batch)`, it gets the model's output and returns the columns.
+    - With `predict(model, batch)`, it calls the model itself, as often as it likes.
+    - Without a `predict` method, the columns are the tensors in the model's output.
+
+    The model is called as it is in the body of a training loop: context parallelism leaves the
+    sequences whole, and every stage of a pipeline gets the output. All ranks create and call a
+    predictor together.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self._predict = getattr(trainer.task.user_task, "predict", None)
-        self._names = list(Signature(self._predict).parameters) if self._predict else []
-        self._left_out: list[str] = []
+        self._task_predict = getattr(trainer.task.user_task, "predict", None)
+        parameters = list(Signature(self._task_predict).parameters) if self._task_predict else []
+        self._task_calls_model = parameters[:1] == ["model"]
+        self._task_takes_context = "context" in parameters
+        self._dropped_outputs: list[str] = []
         self._needs_every_rank = any(
             trainer.mesh.all_gather_object(trainer.model.gradients.needs_every_rank)
         )
 
     def __call__(self, micro: MicroBatch) -> Columns:
+        """Returns the predictions for a micro-batch, on the host."""
         trainer = self._trainer
         passes = trainer.forward_backward
         model = trainer.model
         batch = to_device(micro.batch, model.device, model.dtype)
         context = passes.make_context(trainer.finished_steps, "predict", micro.positions)
         with passes.keyed_randomness("predict", micro.positions, is_whole=True), passes.autocast():
-            if self._names[:1] == ["model"]:  # The task runs it as it likes.
-                with self._keeping_step(batch, context):
-                    result = self._by_task(model.module, batch, context)
+            if self._task_calls_model:
+                with self._equalize_model_calls(batch, context):
+                    result = self._call_task(model.module, batch, context)
             else:
                 args, kwargs = passes.inputs.from_batch(batch, context)
                 with model.gradients.forward_pass("predict"):
                     result = model.module(*args, **kwargs)
-                result = self._by_task(result, batch, context) if self._predict else result
-        samples = len(micro.positions)
-        return _columns(
-            _named(result) if self._predict else self._with_rows(result, samples), samples
-        )
+                if self._task_predict:
+                    result = self._call_task(result, batch, context)
+        sample_count = len(micro.positions)
+        if self._task_predict:
+            columns = _name_task_result(result)
+        else:
+            columns = self._per_sample_outputs(result, sample_count)
+        _check_columns(columns, sample_count)
+        return {str(name): _to_host(column) for name, column in columns.items()}
 
-    def _by_task(self, first: Any, batch: Any, context: Context) -> Any:
-        assert self._predict is not None
-        return self._predict(
-            first, batch, **({"context": context} if "context" in self._names else {})
-        )
+    def _call_task(self, model_or_output: Any, batch: Any, context: Context) -> Any:
+        assert self._task_predict is not None
+        if self._task_takes_context:
+            return self._task_predict(model_or_output, batch, context=context)
+        return self._task_predict(model_or_output, batch)
 
     @contextlib.contextmanager
-    def _keeping_step(self, batch: Any, context: Context) -> Iterator[None]:
-        """Ranks that need each other make as many calls of the model as the one that makes most."""
-        trainer = self._trainer
-        module = self._trainer.model.module
-        calls = list[Any]()
+    def _equalize_model_calls(self, batch: Any, context: Context) -> Iterator[None]:
+        """Makes all ranks call the model equally often, if its forward pass needs every rank.
+
+        A task may call the model more often for one batch than for another, as decoding does. So
+        the ranks tell each other of each call, and a rank that has finished repeats its first call
+        until all have finished.
+        """
         if not self._needs_every_rank:
             yield
             return
+        trainer = self._trainer
+        module = trainer.model.module
+        first_call = None
 
-        def announce(_: Any, args: Any, kwargs: Any) -> None:
+        def copy_call(call: Any) -> Any:
+            # The arguments may hold a cache, which a call changes. The context stays shared.
+            return copy.deepcopy(call, {id(context): context})
+
+        def announce_call(_: nn.Module, args: Any, kwargs: Any) -> None:
+            nonlocal first_call
             trainer.mesh.all_gather_object(True)
-            if not calls:  # A copy, because it may hold a cache.
-                calls.append(copy.deepcopy((args, kwargs), {id(context): context}))
+            if first_call is None:
+                first_call = copy_call((args, kwargs))
 
-        with module.register_forward_pre_hook(announce, prepend=True, with_kwargs=True):
+        with module.register_forward_pre_hook(announce_call, prepend=True, with_kwargs=True):
             yield
         while any(trainer.mesh.all_gather_object(False)):
-            call = calls[0] if calls else trainer.forward_backward.inputs.from_batch(batch, context)
-            args, kwargs = copy.deepcopy(call, {id(context): context})
+            call = first_call or trainer.forward_backward.inputs.from_batch(batch, context)
+            args, kwargs = copy_call(call)
             module(*args, **kwargs)
 
-    def _with_rows(self, output: Any, samples: int) -> dict[str, Any]:
-        """What has no rows is left out, such as a model's loss or its cache."""
-        parts = dict(_unnested(output, ""))
-        kept = {
-            n: part for n, part in parts.items() if getattr(part, "shape", ())[:1] == (samples,)
-        }
-        if others := [name for name in parts if name not in kept and name not in self._left_out]:
-            log.info("Left out, for want of a row for each sample: %s", join_names(others))
-            self._left_out += others
-        return {name: part for name, part in kept.items() if name not in self._left_out}
+    def _per_sample_outputs(self, output: Any, sample_count: int) -> dict[str, Any]:
+        """Returns the tensors in a model's output that have a row for each sample.
+
+        Anything else, such as a loss or a cache, is dropped from this batch and all later ones.
+        """
+        leaves = dict(_flatten_output(output, ""))
+        newly_dropped = []
+        for name, leaf in leaves.items():
+            has_rows = getattr(leaf, "shape", ())[:1] == (sample_count,)
+            if not has_rows and name not in self._dropped_outputs:
+                newly_dropped.append(name)
+        if newly_dropped:
+            log.info("Left out, for want of a row for each sample: %s", join_names(newly_dropped))
+            self._dropped_outputs += newly_dropped
+        return {name: leaf for name, leaf in leaves.items() if name not in self._dropped_outputs}
 
 
-def _unnested(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    value = value._asdict() if hasattr(value, "_asdict") else value
+def _flatten_output(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """Yields the leaves of a model's nested output, with names such as `hidden_states_0`."""
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _unnested(item, f"{name}_{key}" if name else str(key))
+            yield from _flatten_output(item, f"{name}_{key}" if name else str(key))
     elif isinstance(value, tuple | list):
-        for number, item in enumerate(value):
-            yield from _unnested(item, f"{name or 'output'}_{number}")
+        for index, item in enumerate(value):
+            yield from _flatten_output(item, f"{name or 'output'}_{index}")
     else:
         yield name or "output", value
 
 
-def _named(result: Any) -> Mapping[str, Any]:
+def _name_task_result(result: Any) -> Mapping[str, Any]:
+    """Returns what the task's `predict` gave as named columns. A list is a single column."""
     if hasattr(result, "_asdict"):
         return result._asdict()
     if isinstance(result, tuple):
-        return {f"output_{number}": part for number, part in enumerate(result)}
+        return {f"output_{index}": column for index, column in enumerate(result)}
     return result if isinstance(result, Mapping) else {"output": result}
 
 
-def _columns(result: Mapping[str, Any], samples: int) -> Columns:
-    if not result:
+def _check_columns(columns: Mapping[str, Any], sample_count: int) -> None:
+    """Refuses predictions that do not make a table with a row for each sample."""
+    if not columns:
         raise InputError(
             "task: the model's output has no tensor with a row for each sample. "
             "Give the task a method predict(output, batch) that returns what to write."
         )
-    for name, column in result.items():
+    for name, column in columns.items():
         if name == "index":
             raise InputError("task: predictions have an 'index' already. Choose another name.")
         has_rows = isinstance(column, list | tuple) or getattr(column, "ndim", 0) > 0
-        if not has_rows or len(column) != samples:
+        if not has_rows or len(column) != sample_count:
             raise InputError(f"task: predict gave '{name}' without a row for each sample.")
-    return {str(name): _on_host(column) for name, column in result.items()}
 
 
-def _on_host(column: Any) -> Any:
+def _to_host(column: Any) -> Any:
+    """Returns a column as a NumPy array, or as a list of plain Python values."""
     if isinstance(column, Tensor):
-        is_half = column.dtype in (torch.bfloat16, torch.float16)
-        return (column.float() if is_half else column).numpy(force=True)
+        if column.dtype in (torch.bfloat16, torch.float16):
+            column = column.float()
+        return column.numpy(force=True)
     if isinstance(column, np.ndarray):
         return column
-    return compat.tree_map(lambda x: x.tolist() if hasattr(x, "tolist") else x, list(column))
+    return compat.tree_map(
+        lambda leaf: leaf.tolist() if hasattr(leaf, "tolist") else leaf, list(column)
+    )
