@@ -119,7 +119,7 @@ def test_files_are_read_only_the_first_time(monkeypatch):
     monkeypatch.setattr(cache, "_SETTLED_NANOSECONDS", -(10**9))
     dataset = InFolder(saved(np.arange(SIZE), "data"))
     first = fingerprint_of(dataset)
-    monkeypatch.setattr(cache, "_read_digests", None)
+    monkeypatch.setattr(cache, "_hash_files", None)
     assert fingerprint_of(dataset) == first
 
 

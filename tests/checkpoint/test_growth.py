@@ -99,7 +99,7 @@ def test_the_search_in_the_records_finds_what_reading_them_all_would(
 def test_checkpoints_that_pile_up_are_not_listed_for_each_save(place, keep, monkeypatch):
     is_url = "://" in place
     place = f"{place}-{keep}"
-    listing = (storage.ObjectStore, "_contents") if is_url else (storage.FolderStore, "steps")
+    listing = (storage.ObjectStore, "_list_files") if is_url else (storage.FolderStore, "steps")
     calls = calls_of(monkeypatch, *listing)
     settings = "checkpoint.every=1", f"checkpoint.keep={keep}", f"checkpoint.path={place}"
     for step in train("steps=12", *settings):

@@ -145,7 +145,7 @@ def test_a_failed_listing_is_retried_and_never_taken_for_an_empty_one(url, folde
         return listing(self, bucket, *arguments, prefix=prefix, **options)
 
     monkeypatch.setattr(files, "_iterdir", unsteady)
-    monkeypatch.setattr(storage, "_PAUSES", (0, 0))
+    monkeypatch.setattr(storage, "_RETRY_PAUSES_SECONDS", (0, 0))
     refusals += [errno.EBUSY] * 2
     assert storage.open_store(url).steps() == [4, 6] and not refusals
     refusals += [errno.EBUSY] * 3

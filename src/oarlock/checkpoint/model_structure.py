@@ -1,65 +1,96 @@
-"""What a model is made of, beyond its weights' shapes: a changed activation shows only here."""
+"""Describes the modules of a model, so that a resume notices changes that the weights do not show.
+
+If the user's code swaps ReLU for GELU, the settings and every weight's shape stay the same, and the
+checkpoint would load without complaint. So a checkpoint also stores each module's class and plain
+arguments, by the module's path:
+
+    {"": {"type": "Net"}, "norm": {"type": "LayerNorm", "eps": "1e-05", ...}, ...}
+"""
 
 import functools
 import inspect
 import re
 import weakref
-from collections.abc import Iterator, Mapping
-from typing import Any
 
 from torch import nn
 
-# These may change between starts, or say only where or how fast a module runs.
-_FREE = re.compile(r"drop|^p$|inplace|device|training|checkpoint|implementation|path|verbose|debug")
-_WITHOUT_EFFECT = re.compile(r"Identity|.*Drop(out|Path).*")
+Structure = dict[str, dict[str, str]]
 
-# A run changes its model in place, and the same object may be given to the next run.
-_described = weakref.WeakKeyDictionary[nn.Module, dict[str, Any]]()
+# These attributes may change between starts, or only say where or how fast a module runs.
+_IGNORED_ATTRIBUTES = re.compile(
+    r"drop|^p$|inplace|device|training|checkpoint|implementation|path|verbose|debug"
+)
+# These modules may be added or removed without changing what the weights mean.
+_IGNORED_CLASSES = re.compile(r"Identity|.*Drop(out|Path).*")
+_MAX_SEQUENCE_LENGTH = 7
+
+# A run changes its model in place, and the same object may then be given to another run.
+_first_seen_structures = weakref.WeakKeyDictionary[nn.Module, Structure]()
 
 
-def describe_structure(model: nn.Module) -> dict[str, Any]:
-    """Returns each module's class and plain arguments, as the model had them when first seen."""
-    if model not in _described:
-        _described[model] = {
-            path: dict(_description(module))
+def describe_structure(model: nn.Module) -> Structure:
+    """Returns each module's class and plain arguments, as of the first call for this model."""
+    if model not in _first_seen_structures:
+        _first_seen_structures[model] = {
+            path: _describe_module(module)
             for path, module in model.named_modules(remove_duplicate=False)
-            if not _WITHOUT_EFFECT.fullmatch(type(module).__name__)
+            if not _IGNORED_CLASSES.fullmatch(type(module).__name__)
         }
-    return _described[model]
+    return _first_seen_structures[model]
+
+
+def _describe_module(module: nn.Module) -> dict[str, str]:
+    """Returns a module's class, the functions that it holds, and its constructor's plain arguments.
+
+    An argument is found only if the module keeps it in an attribute of the same name.
+    """
+    module_class: type = type(module)
+    description = {"type": module_class.__name__}
+    for name, value in vars(module).items():
+        if name.startswith("_") or name == "type" or _IGNORED_ATTRIBUTES.search(name):
+            continue
+        is_short_sequence = type(value) in (list, tuple) and len(value) <= _MAX_SEQUENCE_LENGTH
+        items = value if is_short_sequence else [value]
+        if inspect.isroutine(value) and not inspect.ismethod(value):
+            description[name] = value.__name__
+        elif name in _constructor_parameters(module_class) and all(map(_is_plain, items)):
+            description[name] = ", ".join(map(_format_plain, items))
+    return description
 
 
 @functools.cache
-def _arguments(kind: type) -> set[str]:
-    return set(inspect.signature(kind.__init__).parameters)  # type: ignore[misc]
+def _constructor_parameters(module_class: type) -> set[str]:
+    return set(inspect.signature(module_class.__init__).parameters)  # type: ignore[misc]
 
 
-def _description(module: nn.Module) -> Iterator[tuple[str, str]]:
-    kind: type = type(module)
-    yield "type", kind.__name__
-    for name, value in vars(module).items():
-        if name.startswith("_") or name == "type" or _FREE.search(name):
-            continue
-        parts = value if type(value) in (list, tuple) and len(value) < 8 else [value]
-        if inspect.isroutine(value) and not inspect.ismethod(value):
-            yield name, value.__name__
-        elif name in _arguments(kind) and all(map(_is_plain, parts)):
-            yield name, ", ".join(str(float(p) if type(p) is int else p) for p in parts)
+def _is_plain(value: object) -> bool:
+    """Returns whether a value is a number, a flag or a word, and so is no path and no secret."""
+    if isinstance(value, str):
+        return re.fullmatch(r"[a-zA-Z_]{1,16}\d?", value) is not None
+    return type(value) in (bool, int, float)
 
 
-def _is_plain(value: Any) -> bool:
-    """Longer texts are paths, names or secrets, and not choices."""
-    is_word = isinstance(value, str) and re.fullmatch(r"[a-zA-Z_]{1,16}\d?", value)
-    return bool(is_word) or type(value) in (bool, int, float)
+def _format_plain(value: object) -> str:
+    """Returns a plain value as text, in which 1 and 1.0 are the same."""
+    return str(float(value) if type(value) is int else value)
 
 
-def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
-    """The outermost class may be renamed. An argument that only one side has is passed over."""
-    found = []
-    for path in {**before, **after}:
-        old, new = (side.get(path, {"type": "nothing"}) for side in (before, after))
-        for name in old.keys() & new.keys() - ({"type"} if not path else set()):
-            if old[name] != new[name]:
-                place = path if name == "type" else f"{path}.{name}".lstrip(".")
-                was, now = (side[name].removesuffix(".0") for side in (old, new))
-                found.append(f"model.{place} was {was}, and is {now}")
-    return found
+def differences(before: Structure, after: Structure) -> list[str]:
+    """Returns a line for each difference, such as `model.act was ReLU, and is GELU`.
+
+    An argument that only one side has does not count, and neither does the model's own class name.
+    """
+    absent_module = {"type": "nothing"}
+    lines = []
+    for path in before | after:
+        old = before.get(path, absent_module)
+        new = after.get(path, absent_module)
+        for name in old.keys() & new.keys():
+            is_models_class = not path and name == "type"
+            if old[name] == new[name] or is_models_class:
+                continue
+            place = path if name == "type" else f"{path}.{name}".lstrip(".")
+            old_text = old[name].removesuffix(".0")
+            new_text = new[name].removesuffix(".0")
+            lines.append(f"model.{place} was {old_text}, and is {new_text}")
+    return lines

@@ -1,4 +1,12 @@
-"""Keeps the facts that the model and the task use, so that a run is usable without its data."""
+"""Keeps the dataset's facts in the run folder, so that a run can be used without its data.
+
+Facts are values that the training dataset publishes, such as its tokenizer, and that settings use
+as `${facts.NAME}`. Building the model for an export needs them, but the data may be far away.
+
+The folder `facts/` has an index, `facts.json`. That holds the value of each fact that is plain
+JSON, and names the class of each `SavableFact`, whose files are in a folder beside the index. Any
+other fact is left out, so using it takes the dataset.
+"""
 
 import json
 import logging
@@ -8,6 +16,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from oarlock.data.facts import is_savable
 from oarlock.errors import InputError
 from oarlock.io.atomic import sync_file, sync_folder
 from oarlock.io.files import explain_os_errors, read_json_object
@@ -21,48 +30,47 @@ log = logging.getLogger(__name__)
 
 _INDEX = "facts.json"
 TOKENIZER_FOLDER = "transformers-tokenizer"
-"""The folder with the tokenizer of a library's model whose task exports none."""
+"""The folder in `facts/` with the tokenizer of a `transformers` model whose task exports none."""
 
 
 def used_facts(settings: Settings, *apart_from: str) -> set[str]:
-    return set(
-        FACT_PATTERN.findall(str([v for k, v in to_data(settings).items() if k not in apart_from]))
-    )
-
-
-def _is_plain(fact: Any) -> bool:
-    try:
-        return bool(json.loads(json.dumps(fact)) == fact)
-    except (TypeError, ValueError):
-        return False
+    """Returns the names of the facts that the settings use, outside the sections `apart_from`."""
+    sections = [value for key, value in to_data(settings).items() if key not in apart_from]
+    return set(FACT_PATTERN.findall(str(sections)))
 
 
 def save_facts(
     folder: RunFolder, settings: Settings, facts: Mapping[str, Any], tokenizer: Any
 ) -> None:
-    """Plain data, and objects that have `save(folder)` and a class method `load(folder)`."""
+    """Replaces the run folder's facts with those that the settings use outside of `data`.
+
+    A `transformers` `tokenizer` is saved beside them, unless it is None.
+    """
     with (
         explain_os_errors(f"Cannot write {folder.facts}"),
-        tempfile.TemporaryDirectory(prefix=".facts-", dir=folder.path) as new,
+        tempfile.TemporaryDirectory(prefix=".facts-", dir=folder.path) as temporary_name,
     ):
-        _write(Path(new), {n: facts[n] for n in used_facts(settings, "data") & facts.keys()})
+        temporary = Path(temporary_name)
+        names = used_facts(settings, "data") & facts.keys()
+        _write_facts(temporary, {name: facts[name] for name in names})
         if tokenizer is not None:
-            tokenizer.save_pretrained(Path(new, TOKENIZER_FOLDER))
-        # The index goes first and comes last, so that it never names what is not whole.
+            tokenizer.save_pretrained(temporary / TOKENIZER_FOLDER)
+        # The index is removed first and put back last, so that it never names an incomplete fact.
         folder.written_files.remove(folder.facts / _INDEX)
         folder.written_files.remove(folder.facts)
-        for file in sorted(walk_paths(Path(new)), key=lambda file: file.name == _INDEX):
-            _move(file, folder.facts / file.relative_to(new), folder)
+        for path in sorted(walk_paths(temporary), key=lambda path: path.name == _INDEX):
+            _move_into_run_folder(path, folder.facts / path.relative_to(temporary), folder)
 
 
-def _write(folder: Path, facts: Mapping[str, Any]) -> None:
-    index: dict[str, Any] = {}
+def _write_facts(folder: Path, facts: Mapping[str, Any]) -> None:
+    """Writes the facts that can be saved, and their index, into an empty folder."""
+    index: dict[str, dict[str, object]] = {}
     for name, fact in sorted(facts.items()):
-        if _is_plain(fact):
-            # One that holds a secret is left to the dataset.
-            if redact(fact, placeholders(DISTINCT_LENGTH)) == fact:
+        if _survives_json(fact):
+            has_secret = redact(fact, placeholders(DISTINCT_LENGTH)) != fact
+            if not has_secret:
                 index[name] = {"value": fact}
-        elif hasattr(fact, "save") and hasattr(type(fact), "load"):
+        elif is_savable(type(fact)):
             (folder / name).mkdir()
             fact.save(folder / name)
             index[name] = {"type": registry.qualified_name(type(fact))}
@@ -70,43 +78,52 @@ def _write(folder: Path, facts: Mapping[str, Any]) -> None:
         (folder / _INDEX).write_text(json.dumps(index), "utf-8")
 
 
-def _move(file: Path, to: Path, folder: RunFolder) -> None:
-    if to.exists() and not to.is_dir():
-        raise InputError(f"{to} is not the run's, and the run would write over it. Move it away.")
-    folder.written_files.add(to)
-    if file.is_dir():
-        to.mkdir(parents=True, exist_ok=True)
+def _survives_json(fact: object) -> bool:
+    """Returns whether a value comes back from JSON unchanged. A tuple, for one, does not."""
+    try:
+        return bool(json.loads(json.dumps(fact)) == fact)
+    except (TypeError, ValueError):
+        return False
+
+
+def _move_into_run_folder(source: Path, target: Path, folder: RunFolder) -> None:
+    """Moves a file durably, or creates a folder, and records that the run has written it."""
+    if target.exists() and not target.is_dir():
+        raise InputError(
+            f"{target} is not the run's, and the run would write over it. Move it away."
+        )
+    folder.written_files.add(target)
+    if source.is_dir():
+        target.mkdir(parents=True, exist_ok=True)
     else:
-        to.parent.mkdir(exist_ok=True)
-        sync_file(file)
-        shutil.move(file, to)
-        sync_folder(to.parent)
+        target.parent.mkdir(exist_ok=True)
+        sync_file(source)
+        shutil.move(source, target)  # Unlike a rename, this works if `facts/` is on another disk.
+        sync_folder(target.parent)
 
 
 def load_facts(folder: Path, names: set[str]) -> dict[str, Any] | None:
-    """None unless all of them were kept."""
+    """Returns the named facts from a run's `facts/`, or None if any is missing or damaged."""
     try:
         index = read_json_object(folder / _INDEX)
         if not names <= index.keys():
             return None
-        return {name: _loaded(index[name], folder / name) for name in names}
-    except Exception as error:  # Each `load` has errors of its own.
+        return {name: _load_fact(index[name], folder / name) for name in names}
+    except Exception as error:  # Each fact's `load` has errors of its own.
         log.warning(
             "%s is damaged, so the data is read instead. %s", folder, registry.format_error(error)
         )
         return None
 
 
-def _loaded(entry: Mapping[str, Any], folder: Path) -> Any:
-    return (
-        registry.resolve_type(entry["type"], "facts").load(folder)
-        if "type" in entry
-        else entry["value"]
-    )
+def _load_fact(entry: Mapping[str, Any], folder: Path) -> object:
+    if "type" in entry:
+        return registry.resolve_type(entry["type"], "facts").load(folder)
+    return entry["value"]
 
 
 class FactsOnlyDataset:
-    """Stands for the training dataset, where only its facts are needed."""
+    """Stands in for the training dataset where only its facts are needed. Its one sample is 0."""
 
     def __init__(self, facts: Mapping[str, Any]) -> None:
         self.facts = facts

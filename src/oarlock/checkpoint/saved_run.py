@@ -1,6 +1,8 @@
-"""Finds a checkpoint of a run, for those who only read it.
+"""Opens a run from outside its training: to evaluate it, export it or start another from it.
 
-Reads a run's weights without its model, its data, or the memory to hold them.
+`SavedRun` finds a run's checkpoints and loads its settings. `prepare_to_predict` and
+`drop_unused_data` then trim those settings, so that data which is not needed is never opened. The
+public `SavedWeights` reads single weights, without building anything.
 """
 
 import copy
@@ -28,70 +30,95 @@ from oarlock.checkpoint.weights.sources import CheckpointWeights, choose_weights
 from oarlock.errors import InputError, join_names, suggest
 from oarlock.io.files import explain_os_errors, is_same_location
 from oarlock.settings import Settings, TypeBlock, load_settings, to_data
-from oarlock.settings.reading.formats import dump_yaml
+from oarlock.settings.reading.formats import dump_yaml, read_settings_file
 from oarlock.tracking.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
+# How stored settings show what cannot be imported again: something from the user's script, an
+# object that was built already, a lambda, or something that was defined inside a function.
 _PYTHON_OBJECT = re.compile(r"\b__main__:|<[\w.]+:|<(lambda|locals)>")
 
 StepChoice = int | str | None
+"""A step, `"best"`, `"last"`, or None for the default."""
 
 
 class SavedRun:
-    """From a run folder, a folder or URL of checkpoints, or one checkpoint in those."""
+    """A run that is only read. It may be finished, or still training in another process.
+
+    The location may be a run folder, a folder or a URL that holds checkpoints, or one checkpoint.
+    The run's settings are available only if its run folder can be found from there.
+
+    Attributes:
+        location: The path or the URL as it was given, for messages.
+        folder: The run folder. If there is none, this points to the location, which holds no run.
+        store: The run's checkpoints.
+    """
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
-        self.location = text = os.fspath(location).rstrip("/") or "/"
-        self.folder = RunFolder(text)
-        self._step: int | None = None
-        with explain_os_errors(f"Cannot read {text}"):
-            self.store = self._find_store(text if "://" in text else os.path.expanduser(text))  # noqa: PTH111
-            above = RunFolder(Path(os.path.abspath(self.store.location)).parent)  # noqa: PTH100
-            if not self.folder.contains_run() and above.saves_checkpoints_to(self.store.location):
-                self.folder = above
+        self.location = os.fspath(location).rstrip("/") or "/"
+        self.folder = RunFolder(self.location)
+        with explain_os_errors(f"Cannot read {self.location}"):
+            self.store, self._named_step = self._find_store()
+            # The location may be a run's `checkpoints/`, or one of the checkpoints in that.
+            parent = RunFolder(Path(os.path.abspath(self.store.location)).parent)  # noqa: PTH100
+            if not self.folder.contains_run() and parent.saves_checkpoints_to(self.store.location):
+                self.folder = parent
 
-    def _find_store(self, text: str) -> CheckpointStore:
-        folder = self.folder
-        path = self.folder.path
-        if "://" not in text:
-            if path.is_file():
-                raise InputError(f"{text} is a file. Name a run's folder.")
-            if not path.is_dir():
-                raise InputError(f"There is no run folder {text}.")
+    def _find_store(self) -> tuple[CheckpointStore, int | None]:
+        """Returns the store, and the step if the location is one of that store's checkpoints."""
+        location = self.location
+        if "://" not in location:
+            location = os.path.expanduser(location)  # noqa: PTH111
+            folder = self.folder
+            if folder.path.is_file():
+                raise InputError(f"{location} is a file. Name a run's folder.")
+            if not folder.path.is_dir():
+                raise InputError(f"There is no run folder {location}.")
             if folder.contains_run() or folder.has_progress() or folder.checkpoints.is_dir():
-                return open_store(folder.read_progress().location)
-            if parse_step(path.name) is None and has_manifest(path):
-                text = os.path.realpath(text)  # It may be a link to one of a run's.
-                if parse_step(Path(text).name) is None:
-                    return SingleCheckpointStore(text)
-        above, _, name = text.rpartition("/")
-        self._step = parse_step(name)
-        return open_store(text if self._step is None else above or ".")
+                return open_store(folder.read_progress().location), None
+            if parse_step(folder.path.name) is None and has_manifest(folder.path):
+                location = os.path.realpath(location)  # It may be a link to a run's checkpoint.
+                if parse_step(Path(location).name) is None:
+                    return SingleCheckpointStore(location), None
+        parent, _, name = location.rpartition("/")
+        step = parse_step(name)
+        if step is None:
+            return open_store(location), None
+        return open_store(parent or "."), step
 
     @staticmethod
     def is_at(location: str) -> bool:
+        """Returns whether a location holds a run or checkpoints, and not, say, an export.
+
+        Any URL counts as one, without being opened.
+        """
         if "://" in location:
             return True
         folder = RunFolder(location)
         with explain_os_errors(f"Cannot read {location}"):
             if not folder.path.is_dir():
                 return False
-            inside = (*folder.path.glob("step-*"), *folder.checkpoints.glob("step-*"))
-            is_a_run = folder.contains_run() or folder.has_progress()
-            return is_a_run or any(map(has_manifest, (folder.path, *inside)))
+            step_folders = (*folder.path.glob("step-*"), *folder.checkpoints.glob("step-*"))
+            is_run_folder = folder.contains_run() or folder.has_progress()
+            return is_run_folder or any(map(has_manifest, (folder.path, *step_folders)))
 
     def open(self, choice: StepChoice = None) -> Checkpoint:
+        """Opens the checkpoint of the step that `step` chooses, in this process alone."""
         return Checkpoint(self.store, self.step(choice))
 
     def step(self, choice: StepChoice) -> int:
-        """A step, `best`, or by default the last."""
+        """Returns the step that a choice means, and raises if that step has no checkpoint.
+
+        The default is the checkpoint that the location names, or else the last one.
+        """
         steps = self.store.steps()
-        choice = self._step if choice is None else choice
         if not steps:
-            is_apart = not is_same_location(self.store.location, self.location)
-            place = f" in {self.store.location}" if is_apart else ""
+            is_elsewhere = not is_same_location(self.store.location, self.location)
+            place = f" in {self.store.location}" if is_elsewhere else ""
             raise InputError(f"{self.location} has no checkpoint{place}.")
+        if choice is None:
+            choice = self._named_step
         if choice in (None, "last"):
             choice = steps[-1]
         elif choice == "best":
@@ -104,29 +131,38 @@ class SavedRun:
             choice = best["step"]
         if not isinstance(choice, int) or choice not in steps:
             raise InputError(
-                f"{self.location} has no checkpoint of step {choice}. It has {join_names(steps, 30)}."
+                f"{self.location} has no checkpoint of step {choice}. "
+                f"It has {join_names(steps, 30)}."
             )
         return choice
 
     def settings(self, overrides: list[str]) -> Settings:
-        """The run's own, on no particular layout, under the overrides."""
-        own = self._own_settings
-        # No larger passes than in training, on however few ranks.
-        micro = own.batch.micro or -(-own.batch.size // self.folder.read_progress().data_ranks)
-        defaults: dict[str, object] = {"mesh": None, "batch.micro": micro, "log.trackers": []}
-        settings = load_settings(self.folder.settings, overrides, defaults, may_lack_variables=True)
-        if idle := [key for key, value in own.vars.items() if settings.vars.get(key) != value]:
-            raise InputError(
-                f"vars.{idle[0]} has no effect, because a run's settings are resolved already. "
-                "Override the keys that used it."
-            )
+        """Returns the run's settings without its layout and its trackers, under the overrides."""
+        stored = self._stored_settings
+        # However few ranks there are now, no micro-batch may be larger than it was in training.
+        micro_batch_size = stored.batch.micro
+        if not micro_batch_size:
+            micro_batch_size = -(-stored.batch.size // self.folder.read_progress().data_ranks)
+        keywords: dict[str, object] = {
+            "mesh": None,
+            "batch.micro": micro_batch_size,
+            "log.trackers": [],
+        }
+        settings = load_settings(self.folder.settings, overrides, keywords, may_lack_variables=True)
+        for name, value in stored.vars.items():
+            if settings.vars.get(name) != value:
+                raise InputError(
+                    f"vars.{name} has no effect, because a run's settings are resolved already. "
+                    "Override the keys that used it."
+                )
         for key, block in settings.type_blocks():
             if key.startswith(("model", "task", "data", "companions")):
                 _refuse_python_objects(key, block)
         return settings
 
     @functools.cached_property
-    def _own_settings(self) -> Settings:
+    def _stored_settings(self) -> Settings:
+        """The settings as they are in the run folder's `config.yaml`."""
         folder = self.folder
         if not folder.contains_run() and not folder.has_progress():
             raise InputError(
@@ -138,28 +174,40 @@ class SavedRun:
             raise InputError(f"{folder.settings} is missing or empty.{advice}")
         if folder.settings_were_edited():
             log.warning("%s is not as the run wrote it, and is used as it is now.", folder.settings)
-        try:
-            return load_settings(folder.settings, may_lack_variables=True)
-        except InputError as error:
-            is_named = str(folder.settings) in str(error)
-            raise error if is_named else InputError(f"{folder.settings}: {error}") from None
+        return _load_stored_settings(folder.settings)
+
+
+def _load_stored_settings(path: Path) -> Settings:
+    """Loads a settings file that the user has not named, so that every error has to name it."""
+    try:
+        return load_settings(path, may_lack_variables=True)
+    except InputError as error:
+        problem = str(error)
+    # If the file cannot even be parsed, this raises that error again, which names the file already.
+    read_settings_file(path)
+    raise InputError(f"{path}: {problem}")
 
 
 def _refuse_python_objects(key: str, block: TypeBlock) -> None:
+    """Raises if the run got a block's type or argument from Python, in a form that is now lost."""
     for name, value in to_data(block).items():
         if _PYTHON_OBJECT.search(dump_yaml(value)):
-            what, example = (key, "file.py:Name") if name == "type" else (f"{key}.{name}", "VALUE")
+            setting = key if name == "type" else f"{key}.{name}"
+            example = "file.py:Name" if name == "type" else "VALUE"
             raise InputError(
-                f"{what}: the run was given it as a Python object, which cannot be built again. "
+                f"{setting}: the run was given it as a Python object, which cannot be built again. "
                 f"Name it in an override, as in {key}.{name}={example}."
             )
 
 
 def prepare_to_predict(settings: Settings) -> None:
-    """Puts the dataset in the place of validation's. Training's stays only for its facts."""
+    """Changes the settings in place, so that `data.validation` is the dataset to predict on.
+
+    The training dataset is replaced too, unless its facts are used or it comes from readers.
+    """
     data = settings.data
     if data.predict is not None:
-        data.readers = None  # They serve only the other two.
+        data.readers = None  # Readers serve only the training and the validation data.
     data.validation = data.predict or data.validation
     data.predict = None
     if data.validation is None:
@@ -172,27 +220,43 @@ def prepare_to_predict(settings: Settings) -> None:
 
 
 def drop_unused_data(settings: Settings, run: SavedRun | None) -> None:
-    """So that it need not be at hand. It stays for the axes that try a batch."""
-    axes = settings.mesh
-    names = used_facts(settings, "data")
-    settings.data.validation = settings.evaluate.samples = None
-    settings.checkpoint.keep_lowest = settings.checkpoint.keep_highest = None
-    if axes.tensor == axes.pipeline == axes.context == 1 and (run or not names):
-        facts = load_facts(run.folder.facts, names) if run else {}
-        if facts is not None:
-            settings.data = type(settings.data).model_validate(
-                {"train": TypeBlock(FactsOnlyDataset(facts))}
-            )
+    """Changes the settings in place, so that the model can be built without the run's data.
+
+    Validation is always removed. The training dataset is replaced by the facts that `run` has
+    saved, unless one of those is missing, or the layout has an axis that needs a trial batch.
+    """
+    fact_names = used_facts(settings, "data")
+    settings.data.validation = None
+    settings.evaluate.samples = None
+    settings.checkpoint.keep_lowest = None
+    settings.checkpoint.keep_highest = None
+    mesh = settings.mesh
+    needs_trial_batch = not mesh.tensor == mesh.pipeline == mesh.context == 1
+    if needs_trial_batch or (fact_names and run is None):
+        return
+    facts = load_facts(run.folder.facts, fact_names) if run else {}
+    if facts is not None:
+        dataset = TypeBlock(FactsOnlyDataset(facts))
+        settings.data = type(settings.data).model_validate({"train": dataset})
 
 
 class SavedWeights:
     """Reads weights from a run's checkpoint, without the model or its data.
 
-    Those that the run evaluates, at a step, at `best`, or by default at the last.
+    A weight can be read in parts, so it need not fit in memory. If the run keeps a moving average
+    beside its trained weights, this reads whichever of the two the run evaluates.
+
+        with oarlock.SavedWeights("runs/clicks") as saved:
+            first_rows = saved.rows("users.weight", 0, 3)
+
+    Args:
+        run: A run folder, a folder or a URL that holds checkpoints, or one checkpoint.
+        step: A step, `"best"` or `"last"`. The default is the last.
     """
 
     def __init__(self, run: str | os.PathLike[str], step: StepChoice = None) -> None:
-        self._checkpoint = checkpoint = SavedRun(run).open(step)
+        checkpoint = SavedRun(run).open(step)
+        self._checkpoint = checkpoint
         self._weights = CheckpointWeights(checkpoint, choose_weights_kind(checkpoint, None))
         self.step: int = checkpoint.step
         """The checkpoint's step."""
@@ -205,22 +269,27 @@ class SavedWeights:
     def __exit__(self, *_: object) -> None:
         self._checkpoint.close()
 
-    def _known(self, name: str) -> str:
-        if name not in self._weights.meta_tensors:
-            hint = suggest(name, self._weights.meta_tensors)
-            if name in self._checkpoint.metadata["names"] and self._checkpoint.metadata["left_out"]:
-                hint = "It holds only the trainable parameters."
-            raise InputError(f"{self._checkpoint.location} has no weight {name}. {hint}")
-        return name
-
     def rows(self, name: str, start: int = 0, stop: int | None = None) -> Tensor:
-        """A range of the rows of a weight."""
-        return self._weights.rows(self._known(name), slice(start, stop))
+        """Returns the rows of a weight from `start` up to `stop`."""
+        self._check_name(name)
+        return self._weights.rows(name, slice(start, stop))
 
     def blocks(self, name: str) -> Iterator[tuple[int, Tensor]]:
-        """All the rows in order, each block with the number of its first."""
-        return self._weights.blocks(self._known(name))
+        """Yields all rows of a weight in blocks, as pairs of the first row's index and a block."""
+        self._check_name(name)
+        return self._weights.blocks(name)
 
     def ids(self, name: str) -> Ids | None:
-        """Those that the model's `row_ids` gave."""
-        return saved_ids(self._checkpoint, self._known(name))
+        """Returns the ids that the model's `row_ids` gave to a weight's rows, or None."""
+        self._check_name(name)
+        return saved_ids(self._checkpoint, name)
+
+    def _check_name(self, name: str) -> None:
+        if name in self._weights.meta_tensors:
+            return
+        metadata = self._checkpoint.metadata
+        if name in metadata["names"] and metadata["left_out"]:
+            hint = "It holds only the trainable parameters."
+        else:
+            hint = suggest(name, self._weights.meta_tensors)
+        raise InputError(f"{self._checkpoint.location} has no weight {name}. {hint}")

@@ -1,4 +1,11 @@
-"""Which changes of settings a resumed run can take."""
+"""Finds the settings that have changed since a checkpoint, and says which changes are safe.
+
+Most settings, such as the learning rate or the layout, may change when a run resumes. A few would
+make the saved state mean something else, so `resume` refuses them unless `resume.accept` has them.
+
+A checkpoint never stores text that came from an environment variable, only a `${oc.env:NAME}`
+reference to it. A short digest of the value is stored too, so that a change still shows.
+"""
 
 import json
 import re
@@ -7,126 +14,187 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from oarlock import secrets
-from oarlock.checkpoint import snapshot
+from oarlock.checkpoint.metadata import SettingsMetadata
+from oarlock.checkpoint.snapshot import encode_tree
 from oarlock.errors import InputError
 from oarlock.settings import Settings, flatten, patterns, to_data, to_stored_data
 from oarlock.settings.environment import digest_of_setting
 
 _UNSET = "(not set)"
-# Other arguments of these would read the saved state, or the position in the data, differently.
-_OPTIMIZER_STATE = ("optimizer.type", "optimizer.amsgrad", "optimizer.centered")
-_ORDER = ("seed", "data.shuffle")
-_WEIGHTS = ("model.", "lora.alpha")
-_RESULT = (
-    *("model", "task", "lora", "freeze", "init_from", "data.collate", "batch.size", "precision"),
-    *("optimizer", "parameter_groups", "tables", "schedule", "clip", "ema", "sync_batch_norm"),
+_EMPTY_VALUES: tuple[object, ...] = (_UNSET, None, {})
+# These flags change which state the optimizer keeps.
+_OPTIMIZER_STATE_FLAGS = ("optimizer.amsgrad", "optimizer.centered")
+# These change which samples come after the saved position in the data.
+_SAMPLE_ORDER_KEYS = ("seed", "data.shuffle")
+# These change what the saved weights mean.
+_WEIGHT_KEY_PREFIXES = ("model.", "lora.alpha")
+# A run would have ended with other weights if any setting under one of these had been different.
+_RESULT_KEYS = (
+    "model",
+    "task",
+    "lora",
+    "freeze",
+    "init_from",
+    "data.collate",
+    "batch.size",
+    "precision",
+    "optimizer",
+    "parameter_groups",
+    "tables",
+    "schedule",
+    "clip",
+    "ema",
+    "sync_batch_norm",
 )
 
 
 class SettingChange(NamedTuple):
+    """A setting's dotted key, with its old and its new value. It prints as `key: old -> new`."""
+
     key: str
-    before: Any
-    after: Any
+    before: object
+    after: object
 
     def __str__(self) -> str:
-        before, after = (v if v is _UNSET else json.dumps(v, ensure_ascii=False) for v in self[1:])
-        return f"{self.key}: {before} -> {after}"
+        return f"{self.key}: {_format_value(self.before)} -> {_format_value(self.after)}"
+
+
+def _format_value(value: object) -> str:
+    return _UNSET if value is _UNSET else json.dumps(value, ensure_ascii=False)
+
+
+def as_json(data: object) -> Any:
+    """Returns settings as the JSON values that a checkpoint stores, without tensors' contents."""
+    return encode_tree(data, "settings", lambda key, tensor: None)
 
 
 def diff_settings(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[SettingChange]:
-    old = flatten(before)
-    new = flatten(after)
-    found = [SettingChange(k, old.get(k, _UNSET), new.get(k, _UNSET)) for k in {**old, **new}]
-    empty: tuple[Any, ...] = (_UNSET, None, {})
-    return [
-        c for c in found if c.before != c.after and not (c.before in empty and c.after in empty)
-    ]
-
-
-def as_json(data: Any) -> Any:
-    return snapshot.encode_tree(data, "settings", lambda key, tensor: None)
+    """Returns the differences between nested settings. Absent, null and `{}` count as the same."""
+    old_values = flatten(before)
+    new_values = flatten(after)
+    changes = []
+    for key in old_values | new_values:
+        old = old_values.get(key, _UNSET)
+        new = new_values.get(key, _UNSET)
+        if old != new and not (old in _EMPTY_VALUES and new in _EMPTY_VALUES):
+            changes.append(SettingChange(key, old, new))
+    return changes
 
 
 def environment_digests(settings: Settings) -> dict[str, str]:
-    """Returns what shows a change in a value that is stored only as a reference."""
+    """Returns a digest of each value that is stored only as a reference, apart from credentials."""
     stored = flatten(as_json(to_stored_data(settings)))
     actual = flatten(as_json(to_data(settings)))
-    borrowed = (key for key, value in stored.items() if actual.get(key, value) != value)
-    digests = {key: digest_of_setting(key, ignore_location(actual[key])) for key in borrowed}
-    return {key: digest for key, digest in digests.items() if digest}
+    digests = {}
+    for key, stored_value in stored.items():
+        if actual.get(key, stored_value) == stored_value:
+            continue
+        digest = _digest(key, actual[key])
+        if digest:
+            digests[key] = digest
+    return digests
 
 
-def changes_since(run: Mapping[str, Any], settings: Settings) -> list[SettingChange]:
-    """Returns those since a checkpoint's `run`. None shows text from the environment."""
-    before = flatten(run["settings"])
+def _digest(key: str, value: object) -> str | None:
+    return digest_of_setting(key, ignore_location(value))
+
+
+def changes_since(run: SettingsMetadata, settings: Settings) -> list[SettingChange]:
+    """Returns how the settings differ from those in a checkpoint's metadata.
+
+    The changes are safe to print, because they show references in place of the environment's text.
+    """
+    saved = flatten(run["settings"])
     stored = flatten(as_json(to_stored_data(settings)))
     actual = flatten(as_json(to_data(settings)))
-    found = diff_settings(before, stored)
-    digests = run.get("environment", {})
-    moved = {
-        key
-        for key, old in digests.items()
-        if old != digest_of_setting(key, ignore_location(actual.get(key)))
+    saved_digests = run.get("environment", {})
+    keys_with_new_digest = {
+        key for key, digest in saved_digests.items() if digest != _digest(key, actual.get(key))
     }
 
-    def is_same(change: SettingChange) -> bool:
-        if change.key in digests:
-            return change.key not in moved
-        old = (
-            secrets.resolve_references(change.before)
-            if isinstance(change.before, str)
-            else change.before
-        )
-        return bool(old == actual.get(change.key, _UNSET))
+    def has_new_value(change: SettingChange) -> bool:
+        """Returns False if only the spelling changed, between a value and a reference to it."""
+        if change.key in saved_digests:
+            return change.key in keys_with_new_digest
+        old = change.before
+        if isinstance(old, str):
+            old = secrets.resolve_references(old)
+        return bool(old != actual.get(change.key, _UNSET))
 
-    unseen = sorted(moved - {change.key for change in found})
-    others = [
-        SettingChange(key, before[key], f"{before[key]}, with another value") for key in unseen
-    ]
-    return [change for change in found if not is_same(change)] + others
+    differences = diff_settings(saved, stored)
+    changes = [change for change in differences if has_new_value(change)]
+    # In these keys the reference is still the same, but the variable's value is not.
+    for key in sorted(keys_with_new_digest - {change.key for change in differences}):
+        changes.append(SettingChange(key, saved[key], f"{saved[key]}, with another value"))
+    return changes
 
 
 def is_accepted(key: str, accepted: list[str]) -> bool:
+    """Returns whether a pattern of `resume.accept` matches a key, or a section that holds it."""
     return any(patterns.matches(pattern, key, below=True) for pattern in accepted)
 
 
 def corrupts(change: SettingChange, data_is_fingerprinted: bool) -> bool:
+    """Returns whether a resumed run would misread its saved state after this change.
+
+    If the training data has a reliable fingerprint, that is compared in place of its settings.
+    """
     key = change.key
     if key.startswith(("data.train.", "data.path")) and key != "data.train.type":
         return not data_is_fingerprinted
-    if ignore_location(change.before) == ignore_location(change.after):
+    if _is_only_a_move(change):
         return False
-    if key.startswith(_WEIGHTS):
-        # The number of heads, for one, changes what the weights mean but not their shapes.
-        return "drop" not in key.rpartition(".")[2]
+    if key.startswith(_WEIGHT_KEY_PREFIXES):
+        # The number of heads, for one, changes what the weights mean but not their shapes. Only a
+        # dropout rate is known to be harmless.
+        argument = key.rpartition(".")[2]
+        return "drop" not in argument
     if key == "data.train.type":
         return not data_is_fingerprinted
-    if key in _OPTIMIZER_STATE[1:]:
+    if key in _OPTIMIZER_STATE_FLAGS:
         return (change.before is True) != (change.after is True)
-    return key in (*_OPTIMIZER_STATE, *_ORDER)
+    return key == "optimizer.type" or key in _SAMPLE_ORDER_KEYS
 
 
 def shapes_the_result(change: SettingChange) -> bool:
-    is_decisive = any(f"{change.key}.".startswith(f"{key}.") for key in _RESULT)
-    return is_decisive and ignore_location(change.before) != ignore_location(change.after)
+    """Returns whether a finished run would have ended differently with this change."""
+    is_result_key = any(f"{change.key}.".startswith(f"{key}.") for key in _RESULT_KEYS)
+    return is_result_key and not _is_only_a_move(change)
 
 
-def ignore_location(value: Any) -> Any:
-    """A file that is now in another folder, or code that is now in another file, is no change."""
-    if not isinstance(value, str):
+def _is_only_a_move(change: SettingChange) -> bool:
+    return ignore_location(change.before) == ignore_location(change.after)
+
+
+def ignore_location(value: object) -> object:
+    """Returns a value in a form that stays the same when a file or some code is moved.
+
+    An absolute path becomes its file name, and `models/net.py:Net` becomes `net`. Other text goes
+    to lower case, unless it refers to an environment variable.
+    """
+    if not isinstance(value, str) or "${oc.env:" in value:
         return value
-    if "${oc.env:" in value:
-        return value
-    if code := re.fullmatch(r"<?.+:([\w.]+)>?", value):
-        return code[1].lower()
-    return PurePath(value).name if PurePath(value).is_absolute() else value.lower()
+    code_reference = re.fullmatch(r"<?.+:([\w.]+)>?", value)
+    if code_reference:
+        return code_reference[1].lower()
+    path = PurePath(value)
+    return path.name if path.is_absolute() else value.lower()
 
 
 def resume_error(folder: object, problems: list[str], acceptable: list[str]) -> InputError:
+    """Returns the error that refuses a resume, and lists the user's ways out.
+
+    Args:
+        folder: The run folder.
+        problems: A line for each change that is refused.
+        acceptable: The `resume.accept` that would allow the resume, or nothing if none would.
+    """
     lines = "".join(f"\n  {problem}" for problem in problems)
-    anyway = f"\nTo resume all the same, add resume.accept=[{','.join(acceptable)}]."
-    return InputError(
+    message = (
         f"The run in {folder} cannot resume with these changes:{lines}\n"
         f"To start a new run from its weights, give another --out and init_from={folder}.\n"
-        f"To delete it and start anew, add --overwrite.{anyway if acceptable else ''}"
+        "To delete it and start anew, add --overwrite."
     )
+    if acceptable:
+        message += f"\nTo resume all the same, add resume.accept=[{','.join(acceptable)}]."
+    return InputError(message)

@@ -1,4 +1,9 @@
-"""Decides which rank writes what, and copies that into a buffer that every save reuses."""
+"""Copies a snapshot to host memory, so that training can go on while the copy is written.
+
+Tensors are cut into chunks first. Where several ranks hold the same chunk, as under data
+parallelism, only one of them copies and writes it, and the work is spread over all of them. The
+copies go into a buffer that every save reuses.
+"""
 
 import heapq
 import math
@@ -12,16 +17,45 @@ from oarlock.checkpoint.snapshot import Snapshot
 from oarlock.distributed.mesh import Mesh
 from oarlock.distributed.shards import LocalShard, ShardPiece, local_shard
 
-# A chunk is read whole to check it, so this bounds what a load reads in vain and holds at once.
+# A chunk is always read whole, for its checksum. So this bounds how much a load holds in memory at
+# once, and how much it reads beyond what it needs.
 CHUNK_BYTES = 32 << 20
 _PAGE_BYTES = 4096
 
-# The key and the offsets of each chunk that a rank writes.
-Share = set[tuple[str, tuple[int, ...]]]
+# The key and the offsets of each chunk that one rank has to write.
+_Assignment = set[tuple[str, tuple[int, ...]]]
+
+
+class StagedChunk(NamedTuple):
+    """A chunk that has been copied to host memory, and is ready to be written.
+
+    Attributes:
+        key: The key of the tensor that the chunk is a part of.
+        is_own: Whether that tensor is in `Snapshot.own`, and not in `Snapshot.shared`.
+        offsets: Where the chunk starts in each dimension of the whole tensor.
+        copy: The chunk's values, as a contiguous view of the staging buffer.
+    """
+
+    key: str
+    is_own: bool
+    offsets: tuple[int, ...]
+    copy: Tensor
+
+    def bytes(self) -> memoryview:
+        """Returns the chunk's memory, without copying it."""
+        return self.copy.view(-1).view(torch.uint8).numpy().data
 
 
 class OfferedChunk(NamedTuple):
-    """A chunk that a rank could write."""
+    """A chunk of a shared tensor that a rank holds, and so could write.
+
+    Attributes:
+        key: The key of the tensor.
+        shape: The shape of the whole tensor.
+        dtype: The dtype of the tensor.
+        offsets: Where the chunk starts in each dimension of the whole tensor.
+        sizes: The shape of the chunk.
+    """
 
     key: str
     shape: tuple[int, ...]
@@ -30,157 +64,191 @@ class OfferedChunk(NamedTuple):
     sizes: tuple[int, ...]
 
     @property
-    def length(self) -> int:
+    def nbytes(self) -> int:
+        """The size of the chunk in bytes."""
         return math.prod(self.sizes) * self.dtype.itemsize
 
 
-class StagedChunk(NamedTuple):
+class _LiveChunk(NamedTuple):
+    """A chunk that is still to be copied. Its `piece` is a view of one of the run's tensors."""
+
     key: str
     is_own: bool
-    offsets: tuple[int, ...]
-    copy: Tensor
-
-    def bytes(self) -> memoryview:
-        return self.copy.view(-1).view(torch.uint8).numpy().data
+    piece: ShardPiece
 
 
-def _chunks(part: LocalShard) -> Iterator[ShardPiece]:
-    for piece in part.pieces:
+class HostStager:
+    """Agrees with the other ranks on who writes what, and copies this rank's chunks to the host."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self._buffer_for_cpu_tensors = _StagingBuffer(is_pinned=False)
+        self._buffer_for_device_tensors = _StagingBuffer(is_pinned=True)
+        self._last_offer: list[OfferedChunk] | None = None
+        self._assignment: _Assignment = set()
+
+    def fill(self, snapshot: Snapshot) -> list[StagedChunk]:
+        """Returns copies of the shared chunks that fall to this rank, and of all its own tensors.
+
+        All ranks call this together. The next call overwrites the copies.
+        """
+        chunks = self._assigned_shared_chunks(snapshot)
+        for key, tensor in snapshot.own.items():
+            for piece in _split_into_chunks(local_shard(tensor)):
+                chunks.append(_LiveChunk(key, is_own=True, piece=piece))
+        # With the widest dtypes first, every copy is aligned without padding.
+        chunks.sort(key=lambda chunk: -chunk.piece.tensor.element_size())
+        on_cpu = [chunk for chunk in chunks if chunk.piece.tensor.is_cpu]
+        on_device = [chunk for chunk in chunks if not chunk.piece.tensor.is_cpu]
+        staged = self._buffer_for_cpu_tensors.fill(on_cpu)
+        staged += self._buffer_for_device_tensors.fill(on_device)
+        if self._mesh.device.type != "cpu":
+            torch.accelerator.synchronize()
+        return staged
+
+    def _assigned_shared_chunks(self, snapshot: Snapshot) -> list[_LiveChunk]:
+        """Returns the chunks of `snapshot.shared` that this rank has to write."""
+        chunks = []
+        offer = []
+        for key, shard in snapshot.shared.items():
+            for piece in _split_into_chunks(shard):
+                offsets, tensor = piece
+                chunks.append(_LiveChunk(key, is_own=False, piece=piece))
+                offer.append(OfferedChunk(key, shard.shape, tensor.dtype, offsets, tensor.shape))
+        self._update_assignment(offer)
+        return [chunk for chunk in chunks if (chunk.key, chunk.piece.offsets) in self._assignment]
+
+    def _update_assignment(self, offer: list[OfferedChunk]) -> None:
+        """Has the first rank assign the chunks again, if any rank's offer has changed."""
+        if not any(self._mesh.all_gather_object(offer != self._last_offer)):
+            return
+        offers = self._mesh.gather_object(offer)  # This is empty on all ranks but the first.
+        assignments = _assign_chunks(offers) if offers else []
+        self._last_offer = offer
+        self._assignment = self._mesh.scatter_object(assignments)
+
+
+def _split_into_chunks(shard: LocalShard) -> Iterator[ShardPiece]:
+    """Yields a shard's pieces, cut between rows into at most `CHUNK_BYTES` or else a single row."""
+    for piece in shard.pieces:
         if piece.tensor.nbytes <= CHUNK_BYTES:
             yield piece
             continue
-        rows = max(1, CHUNK_BYTES // (piece.tensor.nbytes // len(piece.tensor)))
-        for number, rows_of in enumerate(piece.tensor.split(rows)):
-            yield ShardPiece((piece.offsets[0] + number * rows, *piece.offsets[1:]), rows_of)
+        row_bytes = piece.tensor.nbytes // len(piece.tensor)
+        rows_per_chunk = max(1, CHUNK_BYTES // row_bytes)
+        for index, rows in enumerate(piece.tensor.split(rows_per_chunk)):
+            first_row = piece.offsets[0] + index * rows_per_chunk
+            yield ShardPiece((first_row, *piece.offsets[1:]), rows)
 
 
-def _dealt(offer: list[OfferedChunk], ranks: int) -> list[Share]:
-    """Where every rank holds every chunk. The largest go first, each to the rank with least."""
-    shares = [Share() for _ in range(ranks)]
-    loads = [(0, rank) for rank in range(ranks)]
-    for chunk in sorted(offer, key=lambda chunk: -chunk.length):
-        load, rank = loads[0]
-        shares[rank].add((chunk.key, chunk.offsets))
-        heapq.heapreplace(loads, (load + chunk.length, rank))
-    return shares
+def _assign_chunks(offers: list[list[OfferedChunk]]) -> list[_Assignment]:
+    """Returns which of the chunks that it holds each rank writes, so that each is written once."""
+    first_offer = offers[0]
+    if all(offer == first_offer for offer in offers) and _cover_whole_tensors(first_offer):
+        return _assign_replicated_chunks(first_offer, len(offers))
+    return _assign_with_pytorch_planner(offers)
 
 
-def _are_whole(offer: list[OfferedChunk]) -> bool:
-    lacking = {chunk.key: math.prod(chunk.shape) for chunk in offer}
-    for chunk in offer:
-        lacking[chunk.key] -= math.prod(chunk.sizes)
-    return not any(lacking.values())
+def _cover_whole_tensors(chunks: list[OfferedChunk]) -> bool:
+    """Returns whether the chunks of each tensor add up to its full number of elements."""
+    uncovered_elements = {chunk.key: math.prod(chunk.shape) for chunk in chunks}
+    for chunk in chunks:
+        uncovered_elements[chunk.key] -= math.prod(chunk.sizes)
+    return not any(uncovered_elements.values())
 
 
-def _planned(offers: list[list[OfferedChunk]]) -> list[Share]:
-    """PyTorch's planner shares out the replicated chunks, and checks that all are covered."""
-    # Late, because they bring in DTensor, FSDP and SymPy, which take most of a second.
+def _assign_replicated_chunks(chunks: list[OfferedChunk], ranks: int) -> list[_Assignment]:
+    """Assigns chunks that all ranks hold: the largest first, each to the least loaded rank."""
+    assignments: list[_Assignment] = [set() for _ in range(ranks)]
+    bytes_and_ranks = [(0, rank) for rank in range(ranks)]
+    for chunk in sorted(chunks, key=lambda chunk: -chunk.nbytes):
+        assigned_bytes, rank = bytes_and_ranks[0]
+        assignments[rank].add((chunk.key, chunk.offsets))
+        heapq.heapreplace(bytes_and_ranks, (assigned_bytes + chunk.nbytes, rank))
+    return assignments
+
+
+def _assign_with_pytorch_planner(offers: list[list[OfferedChunk]]) -> list[_Assignment]:
+    """Assigns the chunks of sharded tensors, and checks that together they cover every tensor."""
+    # This import brings in DTensor, FSDP and SymPy, which take most of a second.
     from torch.distributed.checkpoint import DefaultSavePlanner, SavePlan, metadata, planner
 
-    def item(chunk: OfferedChunk) -> planner.WriteItem:
-        box = metadata.ChunkStorageMetadata(torch.Size(chunk.offsets), torch.Size(chunk.sizes))
-        form = metadata.TensorProperties(chunk.dtype), torch.Size(chunk.shape)
+    def write_item(chunk: OfferedChunk) -> planner.WriteItem:
+        tensor_data = planner.TensorWriteData(
+            metadata.ChunkStorageMetadata(torch.Size(chunk.offsets), torch.Size(chunk.sizes)),
+            metadata.TensorProperties(chunk.dtype),
+            torch.Size(chunk.shape),
+        )
         index = metadata.MetadataIndex(chunk.key, chunk.offsets)
-        kind = planner.WriteItemType.SHARD
-        return planner.WriteItem(index, kind, tensor_data=planner.TensorWriteData(box, *form))
+        return planner.WriteItem(index, planner.WriteItemType.SHARD, tensor_data=tensor_data)
 
-    plans = [SavePlan([item(chunk) for chunk in theirs]) for theirs in offers]
-    plans, _ = DefaultSavePlanner(flatten_state_dict=False).create_global_plan(plans)
-    return [{(i.index.fqn, tuple(i.index.offset or ())) for i in plan.items} for plan in plans]
-
-
-def _cut(piece: ShardPiece, room: int) -> tuple[ShardPiece, ShardPiece]:
-    """Cuts a piece after as many rows as fit in `room` bytes, or else after the first.
-
-    A piece of one row is cut along its next dimension.
-    """
-    offsets, tensor = piece
-    dim = next(dim for dim, size in enumerate(tensor.shape) if size > 1)
-    rows = max(1, room // (tensor.nbytes // tensor.shape[dim]))
-    head, rest = tensor.tensor_split([rows], dim)
-    moved = (*offsets[:dim], offsets[dim] + rows, *offsets[dim + 1 :])
-    return ShardPiece(offsets, head), ShardPiece(moved, rest)
+    local_plans = [SavePlan([write_item(chunk) for chunk in offer]) for offer in offers]
+    plans, _ = DefaultSavePlanner(flatten_state_dict=False).create_global_plan(local_plans)
+    return [
+        {(item.index.fqn, tuple(item.index.offset or ())) for item in plan.items} for plan in plans
+    ]
 
 
-class _Buffer:
-    """Host memory of the size of the largest save so far, to the page.
+class _StagingBuffer:
+    """Host memory that is as large as the largest save so far, rounded up to a page.
 
-    PyTorch rounds each pinned allocation up to a power of two, and keeps it when it is freed. So
-    pinned blocks have such sizes, and a buffer grows by more blocks instead of being replaced.
+    PyTorch rounds each pinned allocation up to a power of two, and keeps it when it is freed. So a
+    pinned buffer is made of blocks of exactly such sizes, and grows by adding blocks.
     """
 
     def __init__(self, is_pinned: bool) -> None:
         self._is_pinned = is_pinned
         self._blocks: list[Tensor] = []
 
-    def _reserve(self, size: int) -> None:
-        pages = -(-size // _PAGE_BYTES) - sum(map(len, self._blocks)) // _PAGE_BYTES
-        while pages > 0:
-            taken = 1 << (pages.bit_length() - 1) if self._is_pinned else pages
-            block = torch.empty(
-                taken * _PAGE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=self._is_pinned
-            )
-            self._blocks.append(block)
-            pages -= taken
+    def fill(self, chunks: list[_LiveChunk]) -> list[StagedChunk]:
+        """Copies the chunks in, end to end, and cuts any chunk that would overrun a block.
 
-    def fill(self, pieces: list[tuple[str, bool, ShardPiece]]) -> list[StagedChunk]:
-        """Starts to copy the pieces in, end to end. One that overruns a block is cut."""
-        self._reserve(sum(piece.tensor.nbytes for _, _, piece in pieces))
-        free = self._blocks[::-1]
-        pending = pieces[::-1]
+        Copies from a device are only started, so the caller has to synchronize.
+        """
+        self._reserve(sum(chunk.piece.tensor.nbytes for chunk in chunks))
+        # Both lists are stacks, with the next item at the end.
+        free_blocks = self._blocks[::-1]
+        pending = chunks[::-1]
         staged = []
         while pending:
-            key, is_own, piece = pending.pop()
-            offsets, tensor = piece
-            if tensor.nbytes > len(free[-1]):
-                pending += [(key, is_own, part) for part in reversed(_cut(piece, len(free[-1])))]
+            chunk = pending.pop()
+            offsets, tensor = chunk.piece
+            free_bytes = len(free_blocks[-1])
+            if tensor.nbytes > free_bytes:
+                head, tail = _cut_in_two(chunk.piece, free_bytes)
+                pending += [chunk._replace(piece=tail), chunk._replace(piece=head)]
                 continue
-            room, rest = free.pop().tensor_split([tensor.nbytes])
-            copy = room.view(tensor.dtype).view(tensor.shape)
-            staged.append(StagedChunk(key, is_own, offsets, copy.copy_(tensor, non_blocking=True)))
-            if len(rest):
-                free.append(rest)
+            memory, rest_of_block = free_blocks.pop().tensor_split([tensor.nbytes])
+            copy = memory.view(tensor.dtype).view(tensor.shape)
+            copy.copy_(tensor, non_blocking=True)
+            staged.append(StagedChunk(chunk.key, chunk.is_own, offsets, copy))
+            if len(rest_of_block):
+                free_blocks.append(rest_of_block)
         return staged
 
+    def _reserve(self, nbytes: int) -> None:
+        """Adds blocks until the buffer holds at least `nbytes`."""
+        needed_pages = -(-nbytes // _PAGE_BYTES)
+        missing_pages = needed_pages - sum(map(len, self._blocks)) // _PAGE_BYTES
+        while missing_pages > 0:
+            largest_power_of_two = 1 << (missing_pages.bit_length() - 1)
+            pages = largest_power_of_two if self._is_pinned else missing_pages
+            block = torch.empty(
+                pages * _PAGE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=self._is_pinned
+            )
+            self._blocks.append(block)
+            missing_pages -= pages
 
-class HostStager:
-    def __init__(self, mesh: Mesh) -> None:
-        self._mesh = mesh
-        self._for_host = _Buffer(is_pinned=False)
-        self._for_device = _Buffer(is_pinned=True)
-        self._offer: list[OfferedChunk] | None = None
-        self._mine = Share()
 
-    def fill(self, snapshot: Snapshot) -> list[StagedChunk]:
-        """All ranks call this together. What it returns is valid until the next call."""
-        shared = [(key, piece) for key, part in snapshot.shared.items() for piece in _chunks(part)]
-        self._plan(
-            [
-                OfferedChunk(k, snapshot.shared[k].shape, p.tensor.dtype, p.offsets, p.tensor.shape)
-                for k, p in shared
-            ]
-        )
-        pieces = [
-            (key, False, piece) for key, piece in shared if (key, piece.offsets) in self._mine
-        ]
-        pieces += [
-            (key, True, p) for key, t in snapshot.own.items() for p in _chunks(local_shard(t))
-        ]
-        # Wide types first, so that every copy is aligned without padding.
-        pieces.sort(key=lambda entry: -entry[2].tensor.element_size())
-        staged = self._for_host.fill([entry for entry in pieces if entry[2].tensor.is_cpu])
-        staged += self._for_device.fill([entry for entry in pieces if not entry[2].tensor.is_cpu])
-        if self._mesh.device.type != "cpu":
-            torch.accelerator.synchronize()
-        return staged
+def _cut_in_two(piece: ShardPiece, max_bytes: int) -> tuple[ShardPiece, ShardPiece]:
+    """Cuts a piece after as many rows as fit in `max_bytes`, or else after the first row.
 
-    def _plan(self, offer: list[OfferedChunk]) -> None:
-        if not any(self._mesh.all_gather_object(offer != self._offer)):
-            return
-        offers = self._mesh.gather_object(offer)
-        shares = []
-        if offers:
-            is_unsplit = all(theirs == offer for theirs in offers) and _are_whole(offer)
-            shares = _dealt(offer, len(offers)) if is_unsplit else _planned(offers)
-        self._offer = offer
-        self._mine = self._mesh.scatter_object(shares)
+    A piece of one row is cut along its next dimension.
+    """
+    offsets, tensor = piece
+    dim = next(dim for dim, size in enumerate(tensor.shape) if size > 1)
+    row_bytes = tensor.nbytes // tensor.shape[dim]
+    rows = max(1, max_bytes // row_bytes)
+    head, tail = tensor.tensor_split([rows], dim)
+    tail_offsets = (*offsets[:dim], offsets[dim] + rows, *offsets[dim + 1 :])
+    return ShardPiece(offsets, head), ShardPiece(tail_offsets, tail)

@@ -1,4 +1,18 @@
-"""Where a run's checkpoints are: a folder, or any fsspec URL."""
+"""Keeps a run's checkpoints in a folder or in a bucket, and makes each save all or nothing.
+
+A save is `begin` on the first rank, `write` on every rank, and `commit` on the first rank. Whenever
+the run is killed, a checkpoint is either complete or is not listed by `steps`:
+
+- In a folder (`FolderStore`), all files are written into `.partial/` and flushed to disk. The
+  commit is one rename of that folder to `step-00000100/`. A removal starts with a rename too.
+- In a bucket (`ObjectStore`), nothing can be renamed, so the ranks upload straight to the final
+  names. The commit is the upload of the manifest, without which a step does not count. A removal
+  starts by deleting the manifest.
+
+`remove_partial` deletes whatever an interrupted save or removal has left behind. A store only ever
+deletes files that have a checkpoint's names, so a user's files among them are safe. Where those
+rule out a folder's rename, the files go one by one, and a kill shows as a damaged checkpoint.
+"""
 
 import abc
 import contextlib
@@ -9,116 +23,136 @@ import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from oarlock.checkpoint.manifest import MANIFEST, Manifest, has_manifest
 from oarlock.errors import InputError, OarlockError
-from oarlock.io.atomic import sync_folder, write_and_sync, write_atomically
+from oarlock.io.atomic import publish, sync_folder, write_and_sync, write_atomically
 from oarlock.io.files import describe_os_error, explain_os_errors, read_json_object
 
-_NAME = re.compile(r"step-(\d{8}|[1-9]\d{8,})")
-_FILE = re.compile(rf"rank-\d{{5,}}\.bin|{re.escape(MANIFEST)}")
-_OWNER = ".owner.json"
+_FOLDER_NAME = re.compile(r"step-(\d{8}|[1-9]\d{8,})")
+_FILE_NAME = re.compile(rf"rank-\d{{5,}}\.bin|{re.escape(MANIFEST)}")
+_OWNER_FILE = ".owner.json"
 _UPLOAD_BYTES = 64 << 20
-_PAUSES = (0.5, 1, 2, 4)
-_LISTINGS_AT_ONCE = 8
+_DOWNLOAD_BYTES = 8 << 20
+_RETRY_PAUSES_SECONDS = (0.5, 1, 2, 4)
+_PARALLEL_LISTINGS = 8
 
 
 def folder_name(step: int) -> str:
+    """Returns the name of the folder of a step's checkpoint, such as `step-00000100`."""
     return f"step-{step:08d}"
 
 
 def parse_step(name: str) -> int | None:
-    return int(match[1]) if (match := _NAME.fullmatch(name)) else None
+    """Returns the step in a name that `folder_name` has made, or None for any other name."""
+    match = _FOLDER_NAME.fullmatch(name)
+    return int(match[1]) if match else None
 
 
 def refuse_inside_checkpoint(path: Path) -> None:
+    """Raises an `InputError` if a path for output is a checkpoint's folder, or is inside one."""
     for folder in (path, *path.parents):
         if parse_step(folder.name) is not None and has_manifest(folder):
             raise InputError(f"{folder} is a checkpoint. Choose another folder.")
 
 
+def open_store(location: str | os.PathLike[str]) -> "CheckpointStore":
+    """Returns the store for a folder or for any fsspec URL. The location need not exist yet."""
+    text = os.fspath(location).removeprefix("file://")
+    return ObjectStore(text) if "://" in text else FolderStore(text)
+
+
 class CheckpointStore(abc.ABC):
-    """A save is `begin`, `write` on every rank, and `commit`. Nothing of it counts until then."""
+    """The place that holds a run's checkpoints. None of its methods involves other ranks.
+
+    Attributes:
+        location: The folder or the URL, which has a folder for each saved step.
+    """
 
     def __init__(self, location: str) -> None:
         self.location = location.rstrip("/")
         self._claimed_for: str | None = None
 
     def path_of(self, step: int, file: str = "") -> str:
+        """Returns the path or the URL of a checkpoint, or of one of its files."""
         return f"{self.location}/{folder_name(step)}/{file}".rstrip("/")
 
     @abc.abstractmethod
     def steps(self) -> list[int]:
-        """Those that were committed, in rising order."""
+        """Returns the steps of the committed checkpoints, in ascending order."""
 
     @abc.abstractmethod
-    def open(self, step: int, file: str) -> BinaryIO: ...
+    def open(self, step: int, file: str) -> BinaryIO:
+        """Opens a file of a committed checkpoint for reading."""
 
     @abc.abstractmethod
-    def size(self, step: int, file: str) -> int: ...
+    def size(self, step: int, file: str) -> int:
+        """Returns the number of bytes in a file of a committed checkpoint."""
 
     @abc.abstractmethod
-    def begin(self, step: int) -> None: ...
+    def begin(self, step: int) -> None:
+        """Prepares for a save. One rank calls this, before any rank writes."""
 
     @abc.abstractmethod
-    def write(self, step: int, file: str, blocks: Iterable[Any]) -> None: ...
+    def write(self, step: int, file: str, blocks: Iterable[bytes | memoryview]) -> None:
+        """Writes a file of the save in progress, and returns once it is safely stored."""
 
     @abc.abstractmethod
-    def written_size(self, step: int, file: str) -> int: ...
+    def written_size(self, step: int, file: str) -> int:
+        """Returns the number of bytes in a file of the save in progress."""
 
     @abc.abstractmethod
-    def commit(self, step: int, manifest: bytes) -> None: ...
+    def commit(self, step: int, manifest: bytes) -> None:
+        """Writes the manifest, and turns the save in progress into a checkpoint.
+
+        One rank calls this, after all ranks have written their files.
+        """
 
     @abc.abstractmethod
-    def remove(self, step: int) -> None: ...
+    def remove(self, step: int) -> None:
+        """Deletes a checkpoint, if it exists. Files that the user has put in its folder stay."""
 
     @abc.abstractmethod
     def remove_partial(self) -> None:
-        """Removes what interrupted saves and removals have left."""
+        """Deletes the files that interrupted saves and removals have left behind."""
 
     @abc.abstractmethod
     def owner(self) -> str | None:
-        """The folder of the run that last claimed it."""
+        """Returns the folder of the run that last claimed the store, if any has."""
 
     def claim(self, folder: str) -> None:
-        """A wrong bucket or a missing permission shows here, before any training."""
+        """Records in the store that the run in `folder` saves here.
+
+        This is the run's first write, so a wrong bucket or a missing permission shows here, before
+        any training.
+        """
         try:
-            self._write_owner(json.dumps({"folder": folder}).encode())
+            self._write_owner_file(json.dumps({"folder": folder}).encode())
         except Exception as error:
             cause = describe_os_error(error, self.location) if isinstance(error, OSError) else error
             raise InputError(f"checkpoint.path: cannot write to {self.location}: {cause}") from None
         self._claimed_for = folder
 
     def taken_by(self) -> str | None:
-        """The run that has claimed it since ours did. Two that start together both find it free."""
-        # A note that cannot be read is no reason not to save. Each store has errors of its own.
-        with contextlib.suppress(Exception):
-            if self._claimed_for and (owner := self.owner()) != self._claimed_for:
-                return owner
-        return None
+        """Returns the folder of another run that has claimed the store since this one did, if any.
+
+        That happens when two runs start at the same time, because both then find the store free.
+        """
+        if not self._claimed_for:
+            return None
+        try:
+            owner = self.owner()
+        except Exception:  # Each store's library has errors of its own.
+            return None  # An owner file that cannot be read is no reason not to save.
+        return owner if owner != self._claimed_for else None
 
     @abc.abstractmethod
-    def _write_owner(self, note: bytes) -> None: ...
-
-
-def open_store(location: str | os.PathLike[str]) -> CheckpointStore:
-    text = os.fspath(location).removeprefix("file://")
-    return ObjectStore(text) if "://" in text else FolderStore(text)
-
-
-def _own_files(folder: Path) -> list[Path]:
-    """Returns those of the checkpoint in a folder, the manifest first. It may be damaged."""
-    try:
-        files = sorted(file for file in folder.iterdir() if _FILE.fullmatch(file.name))
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    files = [file for file in files if not file.is_dir()]
-    return files if any(file.name != MANIFEST for file in files) or has_manifest(folder) else []
+    def _write_owner_file(self, content: bytes) -> None: ...
 
 
 class FolderStore(CheckpointStore):
-    """A checkpoint gets its name, and loses it, in one rename."""
+    """Checkpoints on a file system, each of which appears and disappears in one rename."""
 
     def __init__(self, location: str) -> None:
         super().__init__(location)
@@ -127,93 +161,140 @@ class FolderStore(CheckpointStore):
         self._removed = self._root / ".removed"
 
     def steps(self) -> list[int]:
+        """Returns the steps whose folders hold files of a checkpoint, even of a damaged one."""
         with explain_os_errors(f"Cannot list the checkpoints in {self.location}"):
             try:
-                folders = [entry.name for entry in os.scandir(self._root) if entry.is_dir()]
+                names = [entry.name for entry in os.scandir(self._root) if entry.is_dir()]
             except FileNotFoundError:
                 return []
-            steps = (step for step in map(parse_step, folders) if step is not None)
-            return sorted(step for step in steps if _own_files(Path(self.path_of(step))))
+            steps = (step for step in map(parse_step, names) if step is not None)
+            return sorted(step for step in steps if _checkpoint_files(Path(self.path_of(step))))
 
     def open(self, step: int, file: str) -> BinaryIO:
+        """Opens a file in the step's folder."""
         return Path(self.path_of(step, file)).open("rb")
 
     def size(self, step: int, file: str) -> int:
+        """Returns the size of a file in the step's folder."""
         return Path(self.path_of(step, file)).stat().st_size
 
     def begin(self, step: int) -> None:
+        """Clears away any interrupted save, and creates `.partial/`."""
         self.remove_partial()
         self._partial.mkdir(parents=True, exist_ok=True)
 
-    def write(self, step: int, file: str, blocks: Iterable[Any]) -> None:
+    def write(self, step: int, file: str, blocks: Iterable[bytes | memoryview]) -> None:
+        """Writes a file into `.partial/`, and flushes it to disk."""
         self._partial.mkdir(parents=True, exist_ok=True)
         write_and_sync(self._partial / file, blocks)
 
     def written_size(self, step: int, file: str) -> int:
+        """Returns the size of a file in `.partial/`."""
         return (self._partial / file).stat().st_size
 
     def commit(self, step: int, manifest: bytes) -> None:
+        """Adds the manifest to `.partial/`, and renames that to the step's folder.
+
+        Everything is flushed before the rename, and the new name after it, so that this also holds
+        through a power cut.
+        """
         write_and_sync(self._partial / MANIFEST, [manifest])
         sync_folder(self._partial)
-        self.remove(step)  # A damaged one, which the run has now passed again.
+        # A run that fell back from a damaged checkpoint may now have reached its step again.
+        self.remove(step)
         folder = Path(self.path_of(step))
-        if not folder.exists():
-            self._partial.rename(folder)
-        elif (folder / MANIFEST).exists():
-            raise FileExistsError(f"{folder / MANIFEST} is not a checkpoint's. Move it away.")
-        else:  # Among the user's files.
-            for file in reversed(_own_files(self._partial)):
-                file.rename(folder / file.name)
-            sync_folder(folder)
-            self.remove_partial()
+        if folder.exists():
+            self._commit_among_users_files(folder)
+        else:
+            publish(self._partial, folder)
         sync_folder(self._root)
         sync_folder(self._root.parent)
 
+    def _commit_among_users_files(self, folder: Path) -> None:
+        """Moves the files one by one into a folder that exists already, with the manifest last."""
+        if (folder / MANIFEST).exists():
+            raise FileExistsError(f"{folder / MANIFEST} is not a checkpoint's. Move it away.")
+        for file in reversed(_checkpoint_files(self._partial)):
+            publish(file, folder / file.name)
+        sync_folder(folder)
+        self.remove_partial()
+
     def remove(self, step: int) -> None:
-        """Files that the user has put in its folder stay there."""
+        """Renames a checkpoint to `.removed/`, and deletes it there.
+
+        If its folder also holds a user's files, or `.removed/` is in the way, the checkpoint's
+        files are deleted where they are, with the manifest first.
+        """
         folder = Path(self.path_of(step))
-        own = _own_files(folder)
-        is_all_own = own and len(own) == len(os.listdir(folder))
-        if (is_all_own or (own and folder.is_symlink())) and not os.path.lexists(self._removed):
-            folder = folder.rename(self._removed)
-        self._delete(folder)
+        files = _checkpoint_files(folder)
+        if files:
+            # Renaming a link leaves any files of the user's where they are.
+            can_rename = len(files) == len(os.listdir(folder)) or folder.is_symlink()
+            if can_rename and not os.path.lexists(self._removed):
+                publish(folder, self._removed)
+                folder = self._removed
+        _delete_checkpoint(folder)
 
     def remove_partial(self) -> None:
-        self._delete(self._partial, is_unfinished=True)
-        self._delete(self._removed, is_unfinished=True)
+        """Deletes `.partial/` and `.removed/`."""
+        _delete_checkpoint(self._partial, is_temporary=True)
+        _delete_checkpoint(self._removed, is_temporary=True)
 
     def clear(self) -> None:
-        """Removes every checkpoint, and the folder if nothing else is in it."""
+        """Deletes every checkpoint, and the store's folder if nothing else is in it."""
         self.remove_partial()
         for step in self.steps():
             self.remove(step)
         with contextlib.suppress(OSError):
             self._root.rmdir()
 
-    def _delete(self, folder: Path, is_unfinished: bool = False) -> None:
-        own = _own_files(folder)
-        if folder.is_symlink():
-            if own or is_unfinished:
-                folder.unlink()
-            return
-        for file in own or [folder / MANIFEST] * (is_unfinished and folder.is_dir()):
-            file.unlink(missing_ok=True)
-        if own or is_unfinished:
-            with contextlib.suppress(OSError):
-                folder.rmdir()
-
     def owner(self) -> str | None:
+        """Returns the run folder that the owner file names, or None if it names none."""
         with explain_os_errors(f"Cannot read the checkpoints in {self.location}"):
-            found = read_json_object(self._root / _OWNER).get("folder")
-        return found if isinstance(found, str) else None
+            folder = read_json_object(self._root / _OWNER_FILE).get("folder")
+        return folder if isinstance(folder, str) else None
 
-    def _write_owner(self, note: bytes) -> None:
+    def _write_owner_file(self, content: bytes) -> None:
         self._root.mkdir(parents=True, exist_ok=True)
-        write_atomically(self._root / _OWNER, note)
+        write_atomically(self._root / _OWNER_FILE, content)
+
+
+def _checkpoint_files(folder: Path) -> list[Path]:
+    """Returns the files in a folder that belong to a checkpoint, with the manifest first.
+
+    The checkpoint may be damaged. A `manifest.json` without any rank's file beside it counts only
+    if it looks like Oarlock's, because other programs use that name too.
+    """
+    try:
+        entries = sorted(entry for entry in folder.iterdir() if _FILE_NAME.fullmatch(entry.name))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    files = [entry for entry in entries if not entry.is_dir()]
+    has_rank_file = any(file.name != MANIFEST for file in files)
+    return files if has_rank_file or has_manifest(folder) else []
+
+
+def _delete_checkpoint(folder: Path, is_temporary: bool = False) -> None:
+    """Deletes a checkpoint's files, and then its folder if that is empty. A link is only unlinked.
+
+    A folder without a checkpoint is left alone, unless it is one of the store's temporary ones.
+    """
+    files = _checkpoint_files(folder)
+    if not files and not is_temporary:
+        return
+    if folder.is_symlink():
+        folder.unlink()
+        return
+    if not files and folder.is_dir():
+        files = [folder / MANIFEST]  # It may have been cut too short to be recognized.
+    for file in files:
+        file.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        folder.rmdir()
 
 
 class SingleCheckpointStore(FolderStore):
-    """One that was copied out under another name, to be read."""
+    """One checkpoint that was copied out of its store under another name, only to be read."""
 
     def __init__(self, location: str) -> None:
         super().__init__(location)
@@ -221,98 +302,120 @@ class SingleCheckpointStore(FolderStore):
             self._step = Manifest.read(file, self.path_of(0, MANIFEST)).metadata["step"]
 
     def path_of(self, step: int, file: str = "") -> str:
+        """Returns the path of the checkpoint or of one of its files, whatever the step."""
         return f"{self.location}/{file}".rstrip("/")
 
     def steps(self) -> list[int]:
+        """Returns the one step that the manifest names."""
         return [self._step]
 
 
 class ObjectStore(CheckpointStore):
-    """There is no rename. The manifest is written last and deleted first."""
+    """Checkpoints at an fsspec URL, each of which counts for as long as its manifest exists."""
 
     def __init__(self, location: str) -> None:
         super().__init__(location)
         import fsspec
 
         try:
-            self._files, self._root = fsspec.core.url_to_fs(self.location)
+            self._filesystem, self._root = fsspec.core.url_to_fs(self.location)
         except (ImportError, ValueError) as error:
-            extra = ' For S3, run: pip install ".[s3]"' if location.startswith("s3:") else ""
-            raise InputError(f"Cannot open {location}: {error}.{extra}") from None
-
-    def _path(self, step: int, file: str = "") -> str:
-        return f"{self._root}/{folder_name(step)}/{file}".rstrip("/")
-
-    def _names_in(self, folder: str) -> list[str]:
-        """Not by `find`, which takes a folder that it cannot list for an empty one."""
-        for pause in (*_PAUSES, None):
-            try:
-                return [
-                    path.rstrip("/").rpartition("/")[2]
-                    for path in self._files.ls(folder, detail=False)
-                ]
-            except (FileNotFoundError, NotADirectoryError):
-                break
-            except Exception as error:  # Each store's library has errors of its own.
-                if pause is None or isinstance(error, PermissionError):
-                    kind = OarlockError if pause is None else InputError
-                    raise kind(f"Cannot list {self.location}: {error}") from None
-                time.sleep(pause)
-        return []
-
-    def _contents(self, only: int | None = None) -> dict[int, list[str]]:
-        """The files of each step, or of only one."""
-        self._files.invalidate_cache()
-        found = [only] if only is not None else map(parse_step, self._names_in(self._root))
-        steps = [step for step in found if step is not None]
-        with ThreadPoolExecutor(_LISTINGS_AT_ONCE) as pool:
-            listings = pool.map(self._names_in, map(self._path, steps))
-            return {
-                step: list(filter(_FILE.fullmatch, names))
-                for step, names in zip(steps, listings, strict=True)
-            }
+            advice = ' For S3, run: pip install ".[s3]"' if location.startswith("s3:") else ""
+            raise InputError(f"Cannot open {location}: {error}.{advice}") from None
 
     def steps(self) -> list[int]:
-        return sorted(step for step, files in self._contents().items() if MANIFEST in files)
+        """Returns the steps that have a manifest."""
+        return sorted(step for step, files in self._list_files().items() if MANIFEST in files)
 
     def open(self, step: int, file: str) -> BinaryIO:
-        return self._files.open(self._path(step, file), "rb", block_size=8 << 20)
+        """Opens an object, of which only the blocks that are read get downloaded."""
+        return self._filesystem.open(self._path(step, file), "rb", block_size=_DOWNLOAD_BYTES)
 
     def size(self, step: int, file: str) -> int:
-        self._files.invalidate_cache()
-        return self._files.size(self._path(step, file))
-
-    written_size = size
+        """Asks the store for an object's size, without trusting fsspec's cache of listings."""
+        self._filesystem.invalidate_cache()
+        return self._filesystem.size(self._path(step, file))
 
     def begin(self, step: int) -> None:
+        """Deletes any files that the step has, so that no old manifest can describe new files."""
         self.remove(step)
-        self._files.makedirs(self._path(step), exist_ok=True)
+        self._filesystem.makedirs(self._path(step), exist_ok=True)
 
-    def write(self, step: int, file: str, blocks: Iterable[Any]) -> None:
-        with self._files.open(self._path(step, file), "wb") as upload:
+    def write(self, step: int, file: str, blocks: Iterable[bytes | memoryview]) -> None:
+        """Uploads a file under its final name."""
+        with self._filesystem.open(self._path(step, file), "wb") as upload:
             for block in blocks:
-                # The library buffers whatever it is given, so it is given a little at a time.
+                # fsspec buffers whatever it is given, so it is given a little at a time.
                 for start in range(0, len(block), _UPLOAD_BYTES):
                     upload.write(block[start : start + _UPLOAD_BYTES])
 
+    def written_size(self, step: int, file: str) -> int:
+        """Returns the size of an uploaded file, which has its final name already."""
+        return self.size(step, file)
+
     def commit(self, step: int, manifest: bytes) -> None:
-        self._files.pipe_file(self._path(step, MANIFEST), manifest)
+        """Uploads the manifest. An object appears whole or not at all, so that is atomic."""
+        self._filesystem.pipe_file(self._path(step, MANIFEST), manifest)
 
     def remove(self, step: int) -> None:
-        files = self._contents(step).get(step, [])
+        """Deletes the manifest, so that the step no longer counts, and then the ranks' files."""
+        files = self._list_files(step).get(step, [])
         for file in sorted(files, key=lambda file: file != MANIFEST):
-            self._files.rm_file(self._path(step, file))
+            self._filesystem.rm_file(self._path(step, file))
 
     def remove_partial(self) -> None:
-        for step, files in self._contents().items():
+        """Deletes the files of every step that has no manifest."""
+        for step, files in self._list_files().items():
             if files and MANIFEST not in files:
                 self.remove(step)
 
     def owner(self) -> str | None:
-        lost = contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError)
-        with explain_os_errors(f"Cannot read the checkpoints in {self.location}"), lost:
-            return str(json.loads(self._files.cat_file(f"{self._root}/{_OWNER}"))["folder"])
-        return None
+        """Returns the run folder that the owner file names, or None if it is missing or damaged."""
+        with explain_os_errors(f"Cannot read the checkpoints in {self.location}"):
+            try:
+                content = self._filesystem.cat_file(f"{self._root}/{_OWNER_FILE}")
+                return str(json.loads(content)["folder"])
+            except (FileNotFoundError, ValueError, KeyError, TypeError):
+                return None
 
-    def _write_owner(self, note: bytes) -> None:
-        self._files.pipe_file(f"{self._root}/{_OWNER}", note)
+    def _write_owner_file(self, content: bytes) -> None:
+        self._filesystem.pipe_file(f"{self._root}/{_OWNER_FILE}", content)
+
+    def _path(self, step: int, file: str = "") -> str:
+        """Returns the same as `path_of`, in the form that the fsspec file system takes."""
+        return f"{self._root}/{folder_name(step)}/{file}".rstrip("/")
+
+    def _list_files(self, only_step: int | None = None) -> dict[int, list[str]]:
+        """Returns the names of the checkpoint files of every step, or of only one."""
+        self._filesystem.invalidate_cache()
+        if only_step is None:
+            parsed_steps = map(parse_step, self._list_folder(self._root))
+            steps = [step for step in parsed_steps if step is not None]
+        else:
+            steps = [only_step]
+        with ThreadPoolExecutor(_PARALLEL_LISTINGS) as pool:
+            listings = pool.map(self._list_folder, map(self._path, steps))
+            return {
+                step: list(filter(_FILE_NAME.fullmatch, names))
+                for step, names in zip(steps, listings, strict=True)
+            }
+
+    def _list_folder(self, folder: str) -> list[str]:
+        """Returns the names in a folder, or none if it does not exist. A failure is retried.
+
+        This avoids fsspec's `find`, which takes a folder that it cannot list for an empty one.
+        """
+        pauses = list(_RETRY_PAUSES_SECONDS)
+        while True:
+            try:
+                paths = self._filesystem.ls(folder, detail=False)
+                return [path.rstrip("/").rpartition("/")[2] for path in paths]
+            except (FileNotFoundError, NotADirectoryError):
+                return []
+            except Exception as error:  # Each store's library has errors of its own.
+                message = f"Cannot list {self.location}: {error}"
+                if not pauses:
+                    raise OarlockError(message) from None
+                if isinstance(error, PermissionError):
+                    raise InputError(message) from None
+                time.sleep(pauses.pop(0))

@@ -1,8 +1,12 @@
-"""`init_from`: starting weights from a safetensors file, an export, a run or the hub."""
+"""Implements `init_from`, which starts a new run from weights that were saved elsewhere.
+
+The source may be a safetensors file, an export, a model on the Hugging Face Hub, or another run.
+Unlike a resume, this takes only the weights, and from a run perhaps the optimizer's state.
+"""
 
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -27,198 +31,313 @@ from oarlock.checkpoint.weights.sources import (
 from oarlock.checkpoint.weights.weight_map import MappedWeights
 from oarlock.distributed.mesh import Mesh
 from oarlock.distributed.shards import local_shard
-from oarlock.errors import InputError, join_names, suggest
+from oarlock.errors import InputError, closest_name, join_names, suggest
 from oarlock.optim.optimizer import Optimizer
-from oarlock.settings import Settings, patterns, schema, to_data
+from oarlock.settings import Settings, patterns, to_data
 from oarlock.settings.paths import is_hub_name
 
 log = logging.getLogger(__name__)
 
+_MAX_WRONG_SHAPES_SHOWN = 5
+
 
 class WarmStart:
+    """The source of a run's starting weights.
+
+    Its methods are called in this order as the run is built:
+
+    1. `of` opens the source, before there is a model.
+    2. `convert` and `rows_to_train` take the model while it is still unsharded.
+    3. `match` checks that the source fits the model, and says which tensors it will load.
+    4. `load_weights` reads each rank's shards of those tensors.
+    5. `load_optimizer` reads their optimizer state, if `init_from.optimizer` asks for it.
+    """
+
     def __init__(self, settings: Settings) -> None:
         assert settings.init_from is not None
         self._settings = settings
-        self._given = settings.init_from
-        self._checkpoint: Checkpoint | None = None
+        self._config = settings.init_from
+        self._checkpoint: Checkpoint | None = None  # Set if the source is a run.
+        self._model_folder: Path | None = None  # Set if it is an export or a model from the hub.
         self._is_converted = False
-        self._folder: Path | None = None
-        with self._named():
-            self._weights = self._open(self._given)
+        self._source_names: dict[str, list[str]] = {}
+        with self._reading_source():
+            is_run = SavedRun.is_at(self._config.path)
+            self._weights = self._open_run() if is_run else self._open_safetensors()
             if settings.weight_map:
                 self._weights = MappedWeights(self._weights, settings.weight_map, to_model=True)
 
     @classmethod
     def of(cls, settings: Settings, mesh: Mesh) -> "WarmStart | None":
-        """All ranks call this together. On each host, one downloads for the others."""
-        made: list[WarmStart] = []
-        if settings.init_from is not None:
-            mesh.run_local_main_first(lambda: made.append(cls(settings)))
-        return made[0] if made else None
+        """Opens the source that `init_from` names, or returns None if the settings have none.
+
+        All ranks call this together. One rank on each host goes first, so that it alone downloads.
+        """
+        if settings.init_from is None:
+            return None
+        warm_start = None
+
+        def open_source() -> None:
+            nonlocal warm_start
+            warm_start = cls(settings)
+
+        mesh.run_local_main_first(open_source)
+        return warm_start
 
     @contextlib.contextmanager
-    def _named(self) -> Iterator[None]:
+    def _reading_source(self) -> Iterator[None]:
+        """Names `init_from` in the block's errors, and closes the checkpoint's files afterwards."""
         try:
             with self._checkpoint or contextlib.nullcontext():
                 yield
         except InputError as error:
             raise InputError(f"init_from: {error}") from None
 
-    def _open(self, given: schema.InitFromConfig) -> WeightSource:
-        if not SavedRun.is_at(given.path):
-            path = Path(given.path)
-            is_name = is_hub_name(given.path, Path.cwd())
-            if not is_name and not path.exists():
-                raise InputError(
-                    f"there is no file or folder {given.path}. A hub name has the form owner/name."
-                )
-            if given.optimizer or given.weights or given.step is not None:
-                raise InputError(
-                    f"'optimizer', 'step' and 'weights' need a run, and {given.path} is none."
-                )
-            if is_name or path.is_dir():
-                path = self._folder = model_folder(given.path, weights=True)
-            return SafetensorsWeights(path)
-        self._checkpoint = checkpoint = SavedRun(given.path).open(given.step)
-        if checkpoint.metadata["left_out"]:
+    def _open_safetensors(self) -> WeightSource:
+        """Opens a file, a folder or a model from the hub, which is downloaded if need be."""
+        config = self._config
+        path = Path(config.path)
+        is_from_hub = is_hub_name(config.path, Path.cwd())
+        if not is_from_hub and not path.exists():
+            raise InputError(
+                f"there is no file or folder {config.path}. A hub name has the form owner/name."
+            )
+        if config.optimizer or config.weights or config.step is not None:
+            raise InputError(
+                f"'optimizer', 'step' and 'weights' need a run, and {config.path} is none."
+            )
+        if is_from_hub or path.is_dir():
+            path = model_folder(config.path, weights=True)
+            self._model_folder = path
+        return SafetensorsWeights(path)
+
+    def _open_run(self) -> WeightSource:
+        """Opens a checkpoint of another run, and checks that it has what the settings ask for."""
+        config = self._config
+        checkpoint = SavedRun(config.path).open(config.step)
+        self._checkpoint = checkpoint
+        metadata = checkpoint.metadata
+        if metadata["left_out"]:
             raise InputError(
                 f"{checkpoint.location} holds only the trainable parameters. "
                 "Start from an export of it, which has them all."
             )
-        theirs = checkpoint.metadata["optimizer"]
-        ours = self._settings.optimizer.name
-        if given.optimizer and self._settings.weight_map:
-            raise InputError("the optimizer's state cannot go through a weight_map.")
-        if given.optimizer and theirs.lower() != ours.lower():
-            raise InputError(f"{given.path} has the state of {theirs}, which {ours} cannot use.")
-        # The optimizer's state belongs with the weights that it was updating.
-        kind = given.weights or ("trained" if given.optimizer else None)
+        kind = config.weights
+        if config.optimizer:
+            self._check_optimizer_fits(metadata["optimizer"])
+            # The optimizer's state belongs with the weights that it was updating.
+            kind = kind or "trained"
         weights = CheckpointWeights(checkpoint, choose_weights_kind(checkpoint, kind))
-        lora = checkpoint.metadata["lora"]
-        # Adapters go on as they are only under the same settings.
-        is_same = checkpoint.metadata["settings"].get("lora") == to_data(self._settings.lora)
-        return MergedWeights(weights, lora["layers"]) if lora and not is_same else weights
+        # Adapters stay adapters only under the same LoRA settings. Otherwise they are merged in.
+        lora = metadata["lora"]
+        if lora and metadata["settings"].get("lora") != to_data(self._settings.lora):
+            return MergedWeights(weights, lora["layers"])
+        return weights
+
+    def _check_optimizer_fits(self, saved_name: str) -> None:
+        if self._settings.weight_map:
+            raise InputError("the optimizer's state cannot go through a weight_map.")
+        name = self._settings.optimizer.name
+        if saved_name.lower() != name.lower():
+            raise InputError(
+                f"{self._config.path} has the state of {saved_name}, which {name} cannot use."
+            )
 
     def convert(self, module: nn.Module) -> None:
-        """Brings the weights to the model's names and sizes, once, while the model is whole."""
+        """Gives the source's weights the model's names and sizes. Only the first call acts.
+
+        The model must not be sharded or cut into stages yet.
+        """
         if self._is_converted:
             return
         self._is_converted = True
-        own = module.state_dict(keep_vars=True)
-        with self._named():
+        state_dict = module.state_dict(keep_vars=True)
+        with self._reading_source():
             if self._checkpoint is None and not self._settings.weight_map:
                 self._weights = import_weights(
-                    module, own, self._weights, self._folder, self._given.path
+                    module, state_dict, self._weights, self._model_folder, self._config.path
                 )
-            if grown := {id(own[name]) for name in getattr(module, "grown_weights", ())}:
-                tensors = lazy_tensors(self._weights)
-                for name in tensors.keys() & own.keys():
-                    if id(own[name]) in grown and len(tensors[name]) < len(own[name]):
-                        tensors[name] = with_more_rows(tensors[name], len(own[name]))
-                self._weights = LazyWeights(tensors)
+            self._extend_grown_weights(module, state_dict)
+
+    def _extend_grown_weights(self, module: nn.Module, state_dict: Mapping[str, Tensor]) -> None:
+        """Adds rows to the source's version of the model's `grown_weights`, as for new tokens."""
+        # Going by identity also finds a tied weight under its other names.
+        grown_ids = {id(state_dict[name]) for name in getattr(module, "grown_weights", ())}
+        if not grown_ids:
+            return
+        tensors = lazy_tensors(self._weights)
+        for name in tensors.keys() & state_dict.keys():
+            weight = state_dict[name]
+            if id(weight) in grown_ids and len(tensors[name]) < len(weight):
+                tensors[name] = with_more_rows(tensors[name], len(weight))
+        self._weights = LazyWeights(tensors)
 
     def rows_to_train(self, module: nn.Module) -> dict[str, list[int]]:
-        """Asks the model, which may look at rows of its starting weights."""
+        """Returns the rows of frozen weights that the model wants to train beside its adapters.
+
+        The model's own `rows_to_train` decides, and may read rows of its starting weights to do so.
+        """
         if not hasattr(module, "rows_to_train"):
             return {}
         tensors = lazy_tensors(self._weights)
-        firsts = canonical_names(module.state_dict(keep_vars=True).items())
+        canonical = canonical_names(module.state_dict(keep_vars=True).items())
 
-        def read(name: str, rows: Sequence[int]) -> Tensor:
-            stored = next((t for n, t in tensors.items() if firsts.get(n) == name), None)
-            if stored is None or max(rows) >= len(stored):
+        def read_rows(name: str, rows: Sequence[int]) -> Tensor:
+            aliases = [alias for alias in tensors if canonical.get(alias) == name]
+            if not aliases or max(rows) >= len(tensors[aliases[0]]):
                 return torch.empty(0, device="cpu")  # `match` will say what is wrong.
-            return torch.cat([rows_of(stored, range(row, row + 1)) for row in rows])
+            return torch.cat([rows_of(tensors[aliases[0]], range(row, row + 1)) for row in rows])
 
-        with self._named():
-            return cast(Any, module).rows_to_train(read)
+        with self._reading_source():
+            return cast(Any, module).rows_to_train(read_rows)
 
     def match(self, module: nn.Module, state: ModelState) -> dict[str, list[str]]:
-        """For each of the model's tensors that the source has, the names that it has there."""
-        given = self._given
+        """Decides which of the model's tensors to load, and raises if the source does not fit.
+
+        Returns:
+            For each tensor to load, its names in the source. A tied weight may have several.
+        """
         self.convert(module)
-        forms = self._weights.meta_tensors
-        sources: dict[str, list[str]] = {}
-        wanted = patterns.select(given.only or ["**"], state.names, "init_from.only", below=True)
-        for name in wanted:
-            first = state.names[name]
-            if name in forms:
-                sources.setdefault(first, []).append(name)
-        entries = state.state_dict()
-        shapes = {n: v.shape for n, v in entries.items() if isinstance(v, Tensor)}
-        misshapen = [n for n in shapes if n in sources and forms[sources[n][0]].shape != shapes[n]]
-        may_miss = {
-            f for n, f in state.names.items() if is_adapter_weight(n) or _allowed(n, given.missing)
+        stored = self._weights.meta_tensors
+        wanted_names = patterns.select(
+            self._config.only or ["**"], state.names, "init_from.only", below=True
+        )
+        source_names: dict[str, list[str]] = {}
+        for name in wanted_names:
+            if name in stored:
+                source_names.setdefault(state.names[name], []).append(name)
+        tensors = {
+            name: value for name, value in state.state_dict().items() if isinstance(value, Tensor)
         }
-        may_miss |= shapes.keys() - {state.names[name] for name in wanted}
-        problems = [
-            f"{n} is {list(forms[sources[n][0]].shape)} there and {list(shapes[n])} here. "
-            "To leave it as constructed, add it to init_from.missing."
-            for n in misshapen
-            if n not in may_miss
-        ][:5]
-        missing = [name for name in shapes if name not in sources and name not in may_miss]
-        extra = [n for n in forms if n not in state.names and not _allowed(n, given.unexpected)]
-        extra = [] if given.only else extra
-        taken = [name for name in shapes if name in sources and name not in misshapen]
-        if whole := [n for n in taken if _is_quantised(forms[sources[n][0]], entries[n])]:
+        unwanted = tensors.keys() - {state.names[name] for name in wanted_names}
+        optional = unwanted | self._names_allowed_to_be_missing(state)
+
+        to_load = {}
+        missing = []
+        quantized = []
+        wrong_shapes = []
+        for name, tensor in tensors.items():
+            if name not in source_names:
+                if name not in optional:
+                    missing.append(name)
+                continue
+            source = stored[source_names[name][0]]
+            if source.shape == tensor.shape:
+                to_load[name] = source_names[name]
+                if _looks_quantized(source, tensor):
+                    quantized.append(name)
+            elif name not in optional:
+                wrong_shapes.append(
+                    f"{name} is {list(source.shape)} there and {list(tensor.shape)} here. "
+                    "To leave it as constructed, add it to init_from.missing."
+                )
+
+        problems = wrong_shapes[:_MAX_WRONG_SHAPES_SHOWN]
+        if quantized:
             problems.append(
-                f"It has whole numbers in {join_names(whole)}. If it is quantised, start from its "
-                "weights in floating point."
+                f"It has whole numbers in {join_names(quantized)}. If it is quantised, start from "
+                "its weights in floating point."
             )
-        if missing:
-            problems.append(f"It lacks {join_names(missing)}. Allow that with init_from.missing.")
-        if extra:
-            problems.append(
-                f"The model has no {join_names(extra)}. Allow that with init_from.unexpected."
-            )
-        if missing and extra and (hint := suggest(missing[0], extra)).startswith("Did"):
-            problems.append(f"A weight_map can rename them. For '{missing[0]}': {hint}")
-        if self._checkpoint and not self._settings.weight_map:
-            ids = {name: found for name, found in state.row_ids.items() if name in taken}
-            with self._named():
-                moved = row_ids.differences(ids, self._checkpoint)
-            problems += [f"There, {found}. Leave it out with init_from.only." for found in moved]
+        problems += _describe_name_problems(missing, self._unexpected_names(state))
+        problems += self._describe_row_id_problems(state, to_load)
         if problems:
             lines = "".join(f"\n  {problem}" for problem in problems)
-            raise InputError(f"init_from: {given.path} does not fit the model.{lines}")
-        self._sources = {name: sources[name] for name in taken}
-        return self._sources
+            raise InputError(f"init_from: {self._config.path} does not fit the model.{lines}")
+        self._source_names = to_load
+        return to_load
+
+    def _names_allowed_to_be_missing(self, state: ModelState) -> set[str]:
+        """Returns the model's tensors that the source may lack, or have in another shape."""
+        return {
+            canonical_name
+            for name, canonical_name in state.names.items()
+            if is_adapter_weight(name) or _matches_any(name, self._config.missing)
+        }
+
+    def _unexpected_names(self, state: ModelState) -> list[str]:
+        """Returns the source's tensors that the model lacks, unless the settings allow that."""
+        if self._config.only:
+            return []
+        return [
+            name
+            for name in self._weights.meta_tensors
+            if name not in state.names and not _matches_any(name, self._config.unexpected)
+        ]
+
+    def _describe_row_id_problems(self, state: ModelState, to_load: Collection[str]) -> list[str]:
+        """Returns a line for each table whose rows stood for other ids in the source run."""
+        if self._checkpoint is None or self._settings.weight_map:
+            return []
+        ids_by_table = {name: ids for name, ids in state.row_ids.items() if name in to_load}
+        with self._reading_source():
+            differences = row_ids.differences(ids_by_table, self._checkpoint)
+        return [f"There, {text}. Leave it out with init_from.only." for text in differences]
 
     @torch.no_grad()
     def load_weights(self, state: ModelState) -> None:
-        entries = state.state_dict()
-        with self._named():
-            for name, (first, *others) in self._sources.items():
-                self._weights.read_into(first, part := local_shard(entries[name]))
-                for other in others:
-                    before = part.local.clone()
-                    self._weights.read_into(other, part)
-                    if not torch.equal(before, part.local):
-                        raise InputError(
-                            f"the model ties {first} and {other}, but they differ there."
-                        )
-        state.load_state_dict({name: entries[name] for name in self._sources})
-        del self._weights  # A model that read the files itself may have them all in memory.
-        where = self._checkpoint.location if self._checkpoint else self._given.path
-        kept = [n for n in entries if n not in self._sources and not is_adapter_weight(n)]
-        log.info("Weights from %s%s", where, f", but for {join_names(kept)}" if kept else "")
+        """Reads this rank's shards of the tensors that `match` has chosen into the model."""
+        state_dict = state.state_dict()
+        with self._reading_source():
+            for name, source_names in self._source_names.items():
+                self._read_weight(source_names, state_dict[name])
+        state.load_state_dict({name: state_dict[name] for name in self._source_names})
+        del self._weights  # If the model has read the files itself, they may all be in memory.
+        location = self._checkpoint.location if self._checkpoint else self._config.path
+        not_loaded = [
+            name
+            for name in state_dict
+            if name not in self._source_names and not is_adapter_weight(name)
+        ]
+        exceptions = f", but for {join_names(not_loaded)}" if not_loaded else ""
+        log.info("Weights from %s%s", location, exceptions)
+
+    def _read_weight(self, source_names: list[str], tensor: Tensor) -> None:
+        """Fills a tensor, and checks that the source has the same values under all of its names."""
+        first_name, *other_names = source_names
+        shard = local_shard(tensor)
+        self._weights.read_into(first_name, shard)
+        for other_name in other_names:
+            first_values = shard.local.clone()
+            self._weights.read_into(other_name, shard)
+            if not torch.equal(first_values, shard.local):
+                raise InputError(
+                    f"the model ties {first_name} and {other_name}, but they differ there."
+                )
 
     def load_optimizer(self, optimizer: Optimizer) -> None:
-        if self._given.optimizer and self._checkpoint:
-            with self._named():
-                state = optimizer_state.read_optimizer_state(
-                    optimizer, self._checkpoint, self._sources
-                )
-                optimizer.load_state_dict(state)
-                optimizer_state.restore_table_state(optimizer, self._checkpoint, self._sources)
+        """Loads the optimizer's state for the loaded weights, if `init_from.optimizer` is set."""
+        if not self._config.optimizer or self._checkpoint is None:
+            return
+        names = self._source_names
+        with self._reading_source():
+            state = optimizer_state.read_optimizer_state(optimizer, self._checkpoint, names)
+            optimizer.load_state_dict(state)
+            optimizer_state.restore_table_state(optimizer, self._checkpoint, names)
 
 
-def _is_quantised(stored: Tensor, own: Tensor) -> bool:
-    """Buffers are exempt, because files hold masks in all sorts of types."""
-    is_whole = not (stored.is_floating_point() or stored.is_complex())
-    return is_whole and isinstance(own, nn.Parameter) and own.is_floating_point()
+def _describe_name_problems(missing: list[str], unexpected: list[str]) -> list[str]:
+    """Returns lines about the tensors that only the model has, and that only the source has."""
+    problems = []
+    if missing:
+        problems.append(f"It lacks {join_names(missing)}. Allow that with init_from.missing.")
+    if unexpected:
+        problems.append(
+            f"The model has no {join_names(unexpected)}. Allow that with init_from.unexpected."
+        )
+    if missing and closest_name(missing[0], unexpected):
+        hint = suggest(missing[0], unexpected)
+        problems.append(f"A weight_map can rename them. For '{missing[0]}': {hint}")
+    return problems
 
 
-def _allowed(name: str, allowed: list[str]) -> bool:
-    return any(patterns.matches(pattern, name, below=True) for pattern in allowed)
+def _looks_quantized(source: Tensor, tensor: Tensor) -> bool:
+    """Returns whether the source has integers where the model has a floating-point parameter.
+
+    Buffers are exempt, because files hold masks in all sorts of dtypes.
+    """
+    has_integers = not (source.is_floating_point() or source.is_complex())
+    return has_integers and isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
+
+
+def _matches_any(name: str, name_patterns: list[str]) -> bool:
+    return any(patterns.matches(pattern, name, below=True) for pattern in name_patterns)
