@@ -41,7 +41,7 @@ def test_steps_records_evaluations_and_saves_leave_no_objects_behind(monkeypatch
         patch.setattr(sys, "stdout", screen)
         for step in train("steps=601", *periods, "checkpoint.keep_lowest=loss"):
             if step.number % 100 == 1:
-                step._saver.wait()
+                step._checkpoints._writer.wait()
                 gc.collect()
                 sys._clear_type_cache()
                 blocks.append(sys.getallocatedblocks())

@@ -354,7 +354,7 @@ def test_checkpoints_that_were_moved_away_do_not_count_as_kept():
     settings = regression_settings(steps=6, **{"checkpoint.every": 1, "checkpoint.keep": 3})
     for step in oarlock.train(out="run", **settings):
         if step.number == 6:
-            step._saver.wait()
+            step._checkpoints._writer.wait()
             for number in (4, 5):
                 Path(f"run/checkpoints/step-{number:08}").rename(f"step-{number}")
     assert saved_steps() == [3, 6]
