@@ -427,12 +427,7 @@ def build_model(
     """
     with mesh.sync_errors():
         module = construct_model(settings, facts)
-        lora_options = prepare(module)
-        if isinstance(lora_options, Mapping):  # SHIM
-            lora_options = LoraOptions(
-                lora_options.get("rows", {}), lora_options.get("layers")
-            )  # SHIM
-        apply_lora(module, settings, lora_options)
+        apply_lora(module, settings, prepare(module))
         prepare_for_training(module, settings)
         expert_parallel.require_experts(module, mesh.layout.expert)
     meta_copy = None
