@@ -45,19 +45,19 @@ class DataConfig(Section):
     validation: TypeBlockField | None = None
     """The validation dataset."""
     predict: TypeBlockField | None = None
-    """The dataset for `oarlock predict`. The validation one by default."""
+    """The dataset for `oarlock predict`. The default is the validation dataset."""
     path: Annotated[str | list[str] | None, should_be("a path, or a list of paths")] = None
-    """Where your data is. It goes to each dataset that takes a `path` and was given none."""
+    """The path of your data. It is passed to each dataset that takes a `path` and has none."""
     shuffle: bool = True
-    """A fresh order each epoch."""
+    """Reads the training data in a new random order in each epoch."""
     collate: TypeBlockField | None = None
-    """Turns a list of samples into a micro-batch. PyTorch's by default."""
+    """Turns a list of samples into a micro-batch. The default is PyTorch's `default_collate`."""
     workers: Annotated[NonNegativeInt, Field(le=MAX_PROCESSES)] | None = None
     """Background processes that load data for each rank: up to 4 for a GPU, none for a CPU."""
     prefetch: Annotated[PositiveInt, Field(le=1024)] = 2
     """Steps that each worker loads ahead."""
     share: bool = False
-    """Of the tensor and context ranks that need a batch, one reads it and sends it on."""
+    """If several tensor or context ranks need the same batch, one reads it for the others."""
     pin_memory: bool = True
     """Page-locks batches, so that their copy to a GPU overlaps with computation."""
     readers: ReadersConfig | None = None
@@ -69,7 +69,7 @@ class BatchConfig(Section):
     size: PositiveInt
     """Samples in one update, over all ranks."""
     micro: PositiveInt | None = None
-    """Most samples in one forward pass. The rank's share by default."""
+    """The most samples in one forward pass. The default is a rank's whole share of the batch."""
 
 
 class ParameterGroupConfig(Section):
@@ -81,11 +81,11 @@ class ParameterGroupConfig(Section):
     model_config = ConfigDict(extra="allow")
 
     name: str | None = None
-    """The group's name in records. Its number by default."""
+    """The group's name in records. The default is the group's index."""
     match: StringList | None = None
     """Patterns of parameters, or of the modules that hold them."""
     ndim: IntList | None = None
-    """Tensor ranks: `[0, 1]` selects biases and norms."""
+    """Selects parameters by their number of dimensions. `[0, 1]` selects biases and norms."""
     schedule: ScheduleField | None = None
     """Replaces the run's schedule."""
 
@@ -102,7 +102,8 @@ class TableConfig(Section):
     match: StringList | None = None
     """Patterns of tables, or of the modules that hold them. All by default."""
     optimizer: Literal["sgd", "adagrad", "rowwise_adagrad", "adam"] | None = None
-    """By default the sparse form of the run's, with the run's `lr`, `eps` and `betas`."""
+    """The tables' optimizer. The default is the sparse form of the run's optimizer, with the run's
+    `lr`, `eps` and `betas`."""
     lr: NonNegativeFloat | None = None
     """As in PyTorch."""
     eps: PositiveFloat | None = None
@@ -116,7 +117,7 @@ class TableConfig(Section):
     on_host: bool = False
     """Keeps the rows and their optimizer state in host memory."""
     replicate: bool = False
-    """Every rank has all the rows."""
+    """Gives every rank all the rows, in place of a range of them."""
 
 
 class LoraConfig(Section):
@@ -125,11 +126,12 @@ class LoraConfig(Section):
     rank: PositiveInt
     """Trains adapters of this rank beside linear layers, and freezes the rest of the model."""
     match: StringList | None = None
-    """Patterns of linear layers, or of modules that hold them. Those in the blocks by default."""
+    """Patterns of linear layers, or of modules that hold them. The default is all linear layers in
+    the model's blocks."""
     alpha: PositiveFloat | None = None
-    """An adapter's output is multiplied by `alpha / rank`. The rank by default."""
+    """An adapter's output is multiplied by `alpha / rank`. The default equals `lora.rank`."""
     dropout: Proportion = 0
-    """On an adapter's input."""
+    """The dropout rate on an adapter's input."""
     train: StringList = []
     """Patterns of modules or parameters that are trained fully."""
 
@@ -138,7 +140,7 @@ class LossScaleConfig(Section):
     """The `loss_scale` section: dynamic loss scaling for `precision: fp16`."""
 
     initial: Annotated[PositiveFloat, Field(le=2**64)] = 65536.0
-    """The first scale under `fp16`. An overflow halves it, and skips the update."""
+    """The initial loss scale under `fp16`. An overflow halves the scale, and skips the update."""
     growth_every: PositiveInt = 2000
     """The scale doubles after this many steps without an overflow."""
 
@@ -147,12 +149,11 @@ class MeshConfig(Section):
     """The `mesh` section: the number of ranks along each axis of parallelism."""
 
     replicate: PositiveInt | None = None
-    """Copies of the model. Spare ranks replicate."""
+    """The number of copies of the model. By default, all spare ranks hold copies."""
     shard: Annotated[
         PositiveInt | Literal["all"], should_be("a whole number above 0, or 'all'")
     ] = 1
-    """Ranks that share one copy's weights, gradients and optimizer state. `all` takes the spare
-    ones."""
+    """Ranks that shard the weights, gradients and optimizer state. `all` uses every spare rank."""
     tensor: PositiveInt = 1
     """Ranks that split the matrices in `plan.columns` and `plan.rows`."""
     pipeline: PositiveInt = 1
@@ -171,29 +172,30 @@ class ShardingConfig(Section):
     offload: bool = False
     """Keeps weights, gradients and optimizer state in host memory."""
     gather_in: Literal["master", "compute"] = "master"
-    """`compute` gathers 16-bit weights under `bf16` or `fp16`. It halves that traffic, and norms
-    and embeddings then run in 16 bits too."""
+    """With `compute`, weights are all-gathered in 16 bits under `bf16` or `fp16`. That halves the
+    traffic, and norms and embeddings then run in 16 bits too."""
 
 
 class PlanConfig(Section):
     """The `plan` section, whose patterns say where each kind of parallelism may split the model."""
 
     blocks: StringList | None = None
-    """The modules that are sharded, compiled and recomputed one at a time. Found by default."""
+    """The modules that are sharded, compiled and recomputed one at a time. By default, Oarlock
+    finds the model's repeated layers."""
     columns: StringList | None = None
     """Linear layers whose outputs can be split."""
     rows: StringList | None = None
     """Linear layers whose inputs can be split."""
     parts: dict[str, FusedParts] | None = None
-    """For fused `columns`, the number of equal parts, or their proportions."""
+    """For each fused layer in `columns`, the number of its equal parts, or their proportions."""
     vocabulary: StringList | None = None
     """Embeddings and output layers whose entries can be split."""
     sequence_parallel: bool | None = None
-    """Tensor ranks also split the sequence, in the parts of a block that all would repeat."""
+    """Tensor ranks also split the sequence, wherever in a block they would repeat the same work."""
     chain: StringList | None = None
     """The modules that `forward` applies in turn."""
     sequence_fields: StringList | None = None
-    """The fields of a batch that `mesh.context` splits, where it has them."""
+    """The fields of a batch that `mesh.context` splits. A batch need not have all of them."""
 
 
 class PipelineConfig(Section):
@@ -210,9 +212,9 @@ class PipelineConfig(Section):
     ] = "1f1b"
     """The order of forward and backward passes."""
     stages_per_rank: PositiveInt | None = None
-    """For the interleaved and looped schedules. 2 by default."""
+    """The stages on each rank, for the interleaved and looped schedules. The default is 2."""
     cuts: StringList | None = None
-    """The modules with which the later stages begin. By default they balance the cost."""
+    """The modules that begin the second and later stages. By default, stages get equal work."""
 
 
 class EvaluateConfig(Section):
@@ -223,16 +225,17 @@ class EvaluateConfig(Section):
     samples: PositiveInt | None = None
     """Evaluates only this many samples, from the start of the dataset."""
     weights: WeightsKind | None = None
-    """Those that are evaluated, sampled from and exported. `ema` by default, if there is one."""
+    """Whether the `trained` or the `ema` weights are evaluated, sampled from and exported. The
+    default is `ema`, if the run keeps an average."""
 
 
 class EmaConfig(Section):
     """The `ema` section, which keeps an exponential moving average of the weights."""
 
     decay: Proportion
-    """Keeps a moving average of the weights. Each step keeps this share of it."""
+    """Turns on an exponential moving average of the weights, with this decay for each step."""
     warmup: bool = False
-    """Holds the decay to `step / (9 + step)` at most, so that the first weights fade quickly."""
+    """Limits the decay to `step / (9 + step)`, so that the initial weights fade quickly."""
 
 
 class CheckpointConfig(Section):
@@ -245,11 +248,11 @@ class CheckpointConfig(Section):
     keep: PositiveInt = 3
     """How many of the newest checkpoints to keep."""
     keep_steps: IntList = []
-    """Steps to save, and keep for good. 0 is before the first."""
+    """Steps whose checkpoints are saved and never pruned. Step 0 is the state before training."""
     keep_lowest: str | None = None
     """Saves, and keeps as `best`, the step at which this validation metric is lowest."""
     keep_highest: str | None = None
-    """The same, for a metric that should be high."""
+    """Saves, and keeps as `best`, the step at which this validation metric is highest."""
     only_trainable: bool = False
     """Leaves out frozen parameters, and records where they come from."""
     path: str | None = None
@@ -266,7 +269,7 @@ class ResumeConfig(Section):
     """The `resume` section: which changes to the settings a resumed run accepts."""
 
     accept: StringList = []
-    """Keys, such as `data` or `seed`, whose change is no reason to refuse a resume."""
+    """Settings, such as `data` or `seed`, that may differ from the checkpoint's at a resume."""
 
 
 class InitFromConfig(Section):
@@ -277,9 +280,10 @@ class InitFromConfig(Section):
     step: Annotated[
         NonNegativeInt | Literal["last", "best"] | None, should_be("a step, last or best")
     ] = None
-    """Which of a run's checkpoints. The last by default."""
+    """Which checkpoint of the source run to use. The default is the last."""
     weights: WeightsKind | None = None
-    """Which of a run's weights. Those that it evaluates by default."""
+    """Whether to take a run's `trained` or `ema` weights. The default is those that it
+    evaluates."""
     optimizer: bool = False
     """Takes the run's optimizer state too."""
     only: StringList = []
@@ -348,9 +352,9 @@ class Settings(Section):
     ds_config: Any = None
     """A DeepSpeed file or block, which is [translated](other-tools.md#ds_config) into settings."""
     model: TypeBlockField
-    """The `nn.Module`."""
+    """The model, which is any `nn.Module`."""
     task: TypeBlockField
-    """`(output, batch) -> loss`."""
+    """The function `(output, batch) -> loss`."""
     companions: Annotated[dict[str, CompanionConfig], DropNulls] = {}
     data: DataConfig
     batch: BatchConfig
@@ -365,19 +369,20 @@ class Settings(Section):
     parameter_groups: list[ParameterGroupConfig] = []
     """Parameters with their own optimizer arguments or schedule. The first group that fits wins."""
     tables: list[TableConfig] = []
-    """Settings for `oarlock.nn.Table` layers. The first entry that matches a table is its own."""
+    """Settings for `oarlock.nn.Table` layers. Each table uses the first entry that matches it."""
     freeze: StringList = []
     """Patterns of parameters, or of modules, that are not trained."""
     lora: LoraConfig | None = None
     schedule: ScheduleField | None = None
     """The learning-rate multiplier. Constant by default."""
     clip: PositiveFloat | None = None
-    """The largest global gradient norm."""
+    """Clips the gradient to this global norm."""
     ema: EmaConfig | None = None
     sync_batch_norm: bool = False
     """Batch norm takes its statistics from the samples of all ranks in a pass."""
     precision: Literal[Precision, "auto"] = "fp32"
-    """`bf16` and `fp16` are mixed. `auto` is `bf16` on a GPU that has it, and otherwise `fp32`."""
+    """`fp32`, `fp64`, or mixed precision with `bf16` or `fp16`. `auto` is `bf16` on a GPU that
+    supports it, and otherwise `fp32`."""
     loss_scale: LossScaleConfig = LossScaleConfig()
     tf32: bool = False
     """Lets a GPU round the inputs of fp32 matrix products and convolutions to TF32."""

@@ -25,17 +25,17 @@ class LogConfig(Section):
     progress_bar: bool = True
     """On a terminal, shows a bar in place of a line for each training record."""
     trackers: Annotated[list[TypeBlockField], EnsureList] = []
-    """`csv`, `tensorboard`, `wandb` or any type, which also get the records and outputs."""
+    """Trackers that also get the records and outputs: `csv`, `tensorboard`, `wandb` or any type."""
     wait_for_trackers: Seconds = 60
-    """The most seconds that the end of a run waits for them."""
+    """The most seconds that a run waits at its end for the trackers to finish."""
     statistics: StringList = []
     """Patterns of modules or parameters whose weights and gradients the records describe."""
     peak_flops: PositiveFloat | None = None
-    """One device's FLOP/s at its peak. That of a well-known GPU is known."""
+    """One device's peak FLOP/s. Oarlock has this figure built in for well-known GPUs."""
     origin: bool = True
     """Records each start's command, commit, diff, packages, environment and source files."""
     source_megabytes: Annotated[PositiveFloat, Field(le=10**6)] = 10
-    """The most that those source files take, before compression. The diff has as much."""
+    """The size limit for the recorded source files, before compression, and also for the diff."""
 
 
 class ProfileConfig(Section):
@@ -48,7 +48,7 @@ class ProfileConfig(Section):
     length: PositiveInt = 1
     """Steps in a trace."""
     ranks: IntList | None = None
-    """The ranks that record one. All by default."""
+    """The ranks that record a trace. The default is all ranks."""
     memory: bool = False
     """Also records each allocation."""
     shapes: bool = False
@@ -71,9 +71,9 @@ class TimeoutConfig(Section):
     """The `timeout` section: when a rank counts as hung, and how long a job may run."""
 
     start: Seconds = 7200
-    """Seconds for starting and preparing, and for compiling, saving or a loop's body."""
+    """The time limit in seconds for starting, preparing data, compiling, saving and a loop body."""
     step: Seconds = 600
-    """Seconds for loading or computing a batch, and for a rank that gives no sign of life."""
+    """The time limit in seconds for loading or computing a batch, and for a silent rank."""
     run: Seconds | None = None
     """Seconds after which the job finishes its step, saves and ends."""
 
@@ -88,11 +88,12 @@ class GuardConfig(Section):
     window: PositiveInt = 50
     """The usual norm is a moving geometric mean, over about this many steps."""
     rollback: PositiveInt | None = None
-    """Goes back to a checkpoint instead, and passes over this many steps up to the bad one."""
+    """After a spike or too many skipped updates, goes back to a checkpoint, and leaves out the
+    updates of this many steps up to the bad one."""
     most_rollbacks: PositiveInt = 10
-    """One more stops the run."""
+    """The most rollbacks in a run. One more stops the run."""
     pass_over: IntList = []
-    """Steps whose update is not made."""
+    """Steps whose updates are left out."""
 
     @model_validator(mode="after")
     def _check_options_have_effect(self) -> "GuardConfig":

@@ -38,10 +38,10 @@ class ReadersConfig(Section):
     """The `data.readers` section: the readers' addresses, and how long to wait for them."""
 
     addresses: Annotated[list[Address], BeforeValidator(_split_addresses), Field(min_length=1)]
-    """Each reader's `host:port`. `data.readers: [ADDRESS, ...]` is short for it."""
+    """Each reader's `host:port`. `data.readers: [ADDRESS, ...]` is a short form of this."""
     timeout: Annotated[PositiveFloat, Field(le=10**6)] = 30
     """Seconds that a reader has for a micro-batch, before another is asked."""
     patience: Seconds = 300
     """Seconds without an answer from any reader, after which the run fails."""
     certificate: str | None = None
-    """Turns on TLS. A PEM file with the readers' certificate, or that of its authority."""
+    """A PEM file with the readers' certificate, or their authority's. It turns on TLS."""
