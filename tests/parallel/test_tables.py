@@ -255,7 +255,7 @@ WRITES = {
 @pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
 def test_no_way_to_initialise_a_table_that_is_not_built_is_passed_over(write, monkeypatch):
     monkeypatch.setattr(tables, "MOST_VALUES_BUILT_WHOLE", 0)
-    with tables.deferring_tables(every=False):
+    with tables.defer_large_tables(every=False):
         table = oarlock.nn.Table(5, 4).double().requires_grad_(False)
         with pytest.raises(oarlock.InputError, match="too large to be built whole"):
             write(table.weight)

@@ -1,6 +1,7 @@
 """Eight pretend `cuda` devices for PyTorch's CPU build, with CUDA's and NCCL's rules.
 
-Values are computed by the CPU's kernels. `docs/reference/gpu.md` says what that shows, and what it cannot.
+Values are computed by the CPU's kernels. `docs/reference/gpu.md` says what that shows, and what it
+cannot.
 PyTorch asks only once whether CUDA is there, so this package imports it late.
 """
 

@@ -183,7 +183,7 @@ def refuse_overwriting_source(settings: Mapping[str, Any], to: Path) -> None:
         if not init_from:
             continue
         source = Path(secrets.resolve_references(init_from["path"]))
-        if SavedRun.is_at(str(source)):
+        if SavedRun.exists_at(str(source)):
             continue  # An export never replaces a checkpoint.
         source_folder = source.parent if source.is_file() else source
         if is_same_location(source_folder, to.expanduser()):

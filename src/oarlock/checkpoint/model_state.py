@@ -130,7 +130,7 @@ class ModelState:
             stored = checkpoint.tensors.get(MODEL_PREFIX + name)
             if stored and isinstance(value, nn.Parameter) and stored.shape != value.shape:
                 mismatches.append(f"{name} was {list(stored.shape)}, and is {list(value.shape)}")
-        return mismatches or row_ids.differences(self.row_ids, checkpoint)
+        return mismatches or row_ids.find_mismatches(self.row_ids, checkpoint)
 
     @torch.no_grad()
     def restore(

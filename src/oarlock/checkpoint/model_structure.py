@@ -75,7 +75,7 @@ def _format_plain(value: object) -> str:
     return str(float(value) if type(value) is int else value)
 
 
-def differences(before: Structure, after: Structure) -> list[str]:
+def describe_differences(before: Structure, after: Structure) -> list[str]:
     """Returns a line for each difference, such as `model.act was ReLU, and is GELU`.
 
     An argument that only one side has does not count, and neither does the model's own class name.

@@ -151,7 +151,7 @@ def _stores_to_empty(
     init_froms += [companion.init_from for companion in settings.companions.values()]
     for init_from in filter(None, init_froms):
         source = init_from.path
-        source_location = SavedRun(source).store.location if SavedRun.is_at(source) else source
+        source_location = SavedRun(source).store.location if SavedRun.exists_at(source) else source
         if any(is_same_location(source_location, location) for location in stores):
             raise InputError(
                 f"init_from: --overwrite would delete {source}, the only copy of the starting "

@@ -129,7 +129,7 @@ class ResumePoint:
         refused = [
             change
             for change in self._changes
-            if settings_changes.corrupts(change, is_fingerprinted)
+            if settings_changes.would_corrupt_run(change, is_fingerprinted)
             and not self._is_accepted(change.key)
         ]
         if refused:
@@ -179,7 +179,7 @@ class ResumePoint:
         if mismatches := model.find_mismatches(checkpoint):
             raise self._refusal(mismatches[:_MAX_PROBLEMS_SHOWN], [])
         saved_structure = checkpoint.metadata.get("structure", model.structure)
-        differences = model_structure.differences(saved_structure, model.structure)
+        differences = model_structure.describe_differences(saved_structure, model.structure)
         # A changed argument of the model may change any of its modules.
         accepts_argument = any(key.startswith("model.") for key in self._settings.resume.accept)
         if differences and not accepts_argument and not self._is_accepted("model"):
@@ -199,7 +199,7 @@ class ResumePoint:
         refused = [
             change
             for change in self._changes
-            if settings_changes.shapes_the_result(change) and not self._is_accepted(change.key)
+            if settings_changes.affects_result(change) and not self._is_accepted(change.key)
         ]
         if refused:
             lines = "".join(f"\n  {change}" for change in refused)

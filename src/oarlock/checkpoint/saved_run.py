@@ -25,7 +25,7 @@ from oarlock.checkpoint.storage import (
     open_store,
     parse_step,
 )
-from oarlock.checkpoint.weights.row_ids import Ids, saved_ids
+from oarlock.checkpoint.weights.row_ids import Ids, read_saved_ids
 from oarlock.checkpoint.weights.sources import CheckpointWeights, choose_weights_kind
 from oarlock.errors import InputError, join_names, suggest
 from oarlock.io.files import explain_os_errors, is_same_location
@@ -88,7 +88,7 @@ class SavedRun:
         return open_store(parent or "."), step
 
     @staticmethod
-    def is_at(location: str) -> bool:
+    def exists_at(location: str) -> bool:
         """Returns whether a location holds a run or checkpoints, and not, say, an export.
 
         Any URL counts as one, without being opened.
@@ -282,7 +282,7 @@ class SavedWeights:
     def ids(self, name: str) -> Ids | None:
         """Returns the ids that the model's `row_ids` gave to a weight's rows, or None."""
         self._check_name(name)
-        return saved_ids(self._checkpoint, name)
+        return read_saved_ids(self._checkpoint, name)
 
     def _check_name(self, name: str) -> None:
         if name in self._weights.meta_tensors:

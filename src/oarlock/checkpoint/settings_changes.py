@@ -134,7 +134,7 @@ def is_accepted(key: str, accepted: list[str]) -> bool:
     return any(patterns.matches(pattern, key, below=True) for pattern in accepted)
 
 
-def corrupts(change: SettingChange, data_is_fingerprinted: bool) -> bool:
+def would_corrupt_run(change: SettingChange, data_is_fingerprinted: bool) -> bool:
     """Returns whether a resumed run would misread its saved state after this change.
 
     If the training data has a reliable fingerprint, that is compared in place of its settings.
@@ -156,7 +156,7 @@ def corrupts(change: SettingChange, data_is_fingerprinted: bool) -> bool:
     return key == "optimizer.type" or key in _SAMPLE_ORDER_KEYS
 
 
-def shapes_the_result(change: SettingChange) -> bool:
+def affects_result(change: SettingChange) -> bool:
     """Returns whether a finished run would have ended differently with this change."""
     is_result_key = any(f"{change.key}.".startswith(f"{key}.") for key in _RESULT_KEYS)
     return is_result_key and not _is_only_a_move(change)

@@ -20,7 +20,7 @@ from oarlock.checkpoint.saved_run import SavedRun
 from oarlock.checkpoint.weights import row_ids
 from oarlock.checkpoint.weights.adapters import MergedWeights, is_adapter_weight
 from oarlock.checkpoint.weights.hub import model_folder
-from oarlock.checkpoint.weights.lazy import LazyWeights, lazy_tensors, rows_of, with_more_rows
+from oarlock.checkpoint.weights.lazy import LazyWeights, append_mean_rows, lazy_tensors
 from oarlock.checkpoint.weights.model_files import import_weights
 from oarlock.checkpoint.weights.sources import (
     CheckpointWeights,
@@ -62,7 +62,7 @@ class WarmStart:
         self._is_converted = False
         self._source_names: dict[str, list[str]] = {}
         with self._reading_source():
-            is_run = SavedRun.is_at(self._config.path)
+            is_run = SavedRun.exists_at(self._config.path)
             self._weights = self._open_run() if is_run else self._open_safetensors()
             if settings.weight_map:
                 self._weights = MappedWeights(self._weights, settings.weight_map, to_model=True)
@@ -169,7 +169,7 @@ class WarmStart:
         for name in tensors.keys() & state_dict.keys():
             weight = state_dict[name]
             if id(weight) in grown_ids and len(tensors[name]) < len(weight):
-                tensors[name] = with_more_rows(tensors[name], len(weight))
+                tensors[name] = append_mean_rows(tensors[name], len(weight))
         self._weights = LazyWeights(tensors)
 
     def rows_to_train(self, module: nn.Module) -> dict[str, list[int]]:
@@ -186,7 +186,7 @@ class WarmStart:
             aliases = [alias for alias in tensors if canonical.get(alias) == name]
             if not aliases or max(rows) >= len(tensors[aliases[0]]):
                 return torch.empty(0, device="cpu")  # `match` will say what is wrong.
-            return torch.cat([rows_of(tensors[aliases[0]], range(row, row + 1)) for row in rows])
+            return torch.cat([read_rows(tensors[aliases[0]], range(row, row + 1)) for row in rows])
 
         with self._reading_source():
             return cast(Any, module).rows_to_train(read_rows)
@@ -270,7 +270,7 @@ class WarmStart:
             return []
         ids_by_table = {name: ids for name, ids in state.row_ids.items() if name in to_load}
         with self._reading_source():
-            differences = row_ids.differences(ids_by_table, self._checkpoint)
+            differences = row_ids.find_mismatches(ids_by_table, self._checkpoint)
         return [f"There, {text}. Leave it out with init_from.only." for text in differences]
 
     @torch.no_grad()

@@ -118,7 +118,7 @@ def _resolve_target(target: str, overrides: list[str]) -> tuple[str | None, Sett
     from oarlock.checkpoint.saved_run import SavedRun
 
     path = Path(target)
-    is_run = SavedRun.is_at(target)
+    is_run = SavedRun.exists_at(target)
     if not is_run and (is_hub_name(target, Path.cwd()) or (path / "config.json").is_file()):
         pretrained = {"init_from": target, "model.length": None}
         return None, load_settings("lm-pretrained", overrides, pretrained)

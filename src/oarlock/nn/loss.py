@@ -106,8 +106,7 @@ class _ChunkedLoss(torch.autograd.Function):
         layer: LinearCrossEntropy,
         needs_grad: list[bool],
     ) -> Tensor:
-        dtype = _matmul_dtype(hidden, weight)
-        sum_dtype = torch.promote_types(dtype, torch.float32)
+        dtype, sum_dtype = _choose_dtypes(hidden, weight)
         inputs = hidden.to(dtype)
         matrix = weight.to(dtype)
         total = hidden.new_zeros((), dtype=sum_dtype)
@@ -155,17 +154,17 @@ class _ChunkedLoss(torch.autograd.Function):
         return *gradients, None, None, None
 
 
-def _matmul_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
-    """Returns the dtype in which to compute the logits."""
+def _choose_dtypes(hidden: Tensor, weight: Tensor) -> tuple[torch.dtype, torch.dtype]:
+    """Returns the dtype in which to compute the logits, and the one in which to sum."""
     device_type = hidden.device.type
     is_autocast = not hidden.is_meta and torch.is_autocast_enabled(device_type)
     dtype = weight.dtype
     if is_autocast and dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device_type)
-    promoted = torch.promote_types(dtype, torch.float32)
-    if hidden.is_cpu and dtype != promoted and needs_upcast(dtype):
-        return promoted  # The products run in fp32 anyway, so rounding the logits only costs time.
-    return dtype
+    sum_dtype = torch.promote_types(dtype, torch.float32)
+    if hidden.is_cpu and dtype != sum_dtype and needs_upcast(dtype):
+        dtype = sum_dtype  # The products run in fp32 anyway, so rounding would only cost time.
+    return dtype, sum_dtype
 
 
 def _cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:

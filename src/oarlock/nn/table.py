@@ -74,9 +74,9 @@ class Table(nn.Module):
         self.weight = nn.Parameter(torch.empty(rows, width, device="meta"))
         if not self._is_deferred:
             self.weight = nn.Parameter(torch.empty(rows, width))
-            self._fill(self.weight.data, 0)
+            self._init_rows(self.weight.data, 0)
 
-    def _fill(self, rows: Tensor, first: int) -> None:
+    def _init_rows(self, rows: Tensor, first: int) -> None:
         """Writes the initial values of the table's rows from index `first` on into `rows`.
 
         The table is drawn in blocks that each have their own seed, so a row's values do not depend

@@ -48,7 +48,7 @@ class LocalRows(Protocol):
     """This rank's rows of a table. `parallel.table_lookup.TableShard` describes the attributes."""
 
     table: Table
-    mine: range
+    row_range: range
     replica_count: int
     touched_rows: Tensor | None
     gradient: Tensor | None
@@ -155,7 +155,7 @@ class RowOptimizer:
         # The table is stored in another precision. The random rounding is keyed on the step and
         # the row's id in the whole table, so it is the same on every layout.
         exact = weight.index_select(0, touched).to(change.dtype).add_(change)
-        row_keys = stateless.mix32((touched + self.rows.mine.start).int())
+        row_keys = stateless.mix32((touched + self.rows.row_range.start).int())
         step_key = derive_key(self._rounding_key, step) >> 33
         rounded = _round_stochastically(exact, weight.dtype, row_keys ^ step_key)
         weight.index_copy_(0, touched, rounded)
@@ -202,7 +202,7 @@ class RowOptimizer:
         if self.rows is not None:
             for key, state in self._state.items():
                 whole_shape = (self.rows.table.rows, *state.shape[1:])
-                offsets = (self.rows.mine.start, 0)[: state.ndim]
+                offsets = (self.rows.row_range.start, 0)[: state.ndim]
                 pieces = [ShardPiece(offsets, state)] if len(state) else []
                 tensors[key] = LocalShard(whole_shape, state, pieces)
         return {"optimizer": self.kind, "updates": self.updates, "tensors": tensors}

@@ -164,7 +164,7 @@ class ShardedDataParallel:
                 by_unit[path] = names
         return by_unit
 
-    def settle(self) -> None:
+    def lazy_init(self) -> None:
         """Runs FSDP's lazy set-up now, after which each shard stays where it is in memory."""
         compat.fsdp_lazy_init(self._root)
 

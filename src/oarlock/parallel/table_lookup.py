@@ -52,7 +52,7 @@ class LookupRouter:
     All tables of a pipeline stage share one router.
 
     Attributes:
-        announce: A function that is called with a description of each lookup before it starts. It
+        on_lookup: A function that is called with a description of each lookup before it starts. It
             lets FSDP notice a rank that is waiting for a block's weights instead.
     """
 
@@ -60,7 +60,7 @@ class LookupRouter:
         self.group = group
         self.device = device
         self._events = ["the end of the pass"]
-        self.announce: Callable[[str], None] = lambda event: None
+        self.on_lookup: Callable[[str], None] = lambda event: None
 
     def register_event(self, description: str) -> int:
         """Returns a number that stands for an event, such as a lookup in one of the tables."""
@@ -97,7 +97,7 @@ class TableShard:
         dtype: The dtype in which lookups return the rows.
 
     Attributes:
-        mine: The ids of the rows that this rank holds.
+        row_range: The ids of the rows that this rank holds.
         replica_count: How many ranks hold those rows.
         touched_rows: After `finish_step`, the local index of each row that the step used, once.
         gradient: After `finish_step`, the gradient of each of the `touched_rows`.
@@ -114,7 +114,7 @@ class TableShard:
         self._dtype = dtype
         self._event = router.register_event(f"the table {path}")
         self.replica_count = 1 if is_sharded else self._group.size
-        self.mine = self._group.shard_range(table.rows) if is_sharded else range(table.rows)
+        self.row_range = self._group.shard_range(table.rows) if is_sharded else range(table.rows)
         # It is None outside a training step, and for a frozen table.
         self._lookups: list[_Lookup] | None = None
         self.touched_rows: Tensor | None = None
@@ -134,7 +134,7 @@ class TableShard:
         """
         inverse = None
         if self.is_sharded:
-            self._router.announce(f"the table {self.path}")
+            self._router.on_lookup(f"the table {self.path}")
             distinct_ids, inverse = ids.unique(return_inverse=True)
             lookup = self._fetch_from_owners(distinct_ids, ids)
         else:
@@ -153,7 +153,7 @@ class TableShard:
         if sum(sizes.sent) != len(distinct_ids):
             raise self._out_of_range_error(ids)
         requested = all_to_all(distinct_ids, sizes.sent, sizes.received, group)
-        served = (requested - self.mine.start).to(self.local.device)
+        served = (requested - self.row_range.start).to(self.local.device)
         replies = self.local.index_select(0, served).to(ids.device)
         return _Lookup(all_to_all(replies, sizes.received, sizes.sent, group), served, sizes)
 

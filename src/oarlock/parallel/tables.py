@@ -31,7 +31,7 @@ MOST_VALUES_BUILT_WHOLE = 1 << 24
 
 
 @contextlib.contextmanager
-def deferring_tables(every: bool) -> Iterator[None]:
+def defer_large_tables(every: bool) -> Iterator[None]:
     """Has the large tables that are constructed within the block stay on the meta device.
 
     With `every`, as under `meta_device=true`, the small ones do too. Each rank later draws
@@ -149,12 +149,12 @@ class EmbeddingTables:
             if name not in to_be_loaded:
                 log.info("Each rank draws its own rows of %s, from the table's init_std.", name)
                 shard = self.rows[name]
-                shard.table._fill(shard.local, shard.mine.start)
+                shard.table._init_rows(shard.local, shard.row_range.start)
 
     def set_lookup_listener(self, listener: Callable[[str], None]) -> None:
         """Has `listener` called with a table's name before each lookup in a sharded table."""
         if self.rows:
-            self._router.announce = listener
+            self._router.on_lookup = listener
 
     def begin_step(self) -> None:
         """Clears the gradients of the last step."""
@@ -184,9 +184,9 @@ def _replace_weight_with_shard(shard: TableShard, config: schema.TableConfig, me
     device = torch.device("cpu") if config.on_host else mesh.device
     dtype = DTYPES.get(config.precision or "", full.dtype)
     if full.is_meta:
-        local = empty_for_lookups((len(shard.mine), table.width), device=device, dtype=dtype)
+        local = empty_for_lookups((len(shard.row_range), table.width), device=device, dtype=dtype)
     else:
-        rows = full.detach()[shard.mine.start : shard.mine.stop]
+        rows = full.detach()[shard.row_range.start : shard.row_range.stop]
         local = rows.to(device=device, dtype=dtype, copy=shard.is_sharded)
     if shard.is_sharded:
         # Making the DTensor from the rows themselves would move them to the mesh's device.

@@ -133,12 +133,12 @@ def lazy_tensors(weights: WeightSource) -> dict[str, Tensor]:
     }
 
 
-def rows_of(tensor: Tensor, rows: range) -> Tensor:
+def read_rows(tensor: Tensor, rows: range) -> Tensor:
     """Reads a range of the rows of a lazy tensor."""
     return _read_box(tensor, [rows, *map(range, tensor.shape[1:])])
 
 
-def with_more_rows(tensor: Tensor, rows: int) -> Tensor:
+def append_mean_rows(tensor: Tensor, rows: int) -> Tensor:
     """Returns a lazy tensor that is grown to `rows` rows. Each new row is the mean of the old."""
     added = torch.empty(rows - len(tensor), *tensor.shape[1:], dtype=tensor.dtype, device="meta")
 

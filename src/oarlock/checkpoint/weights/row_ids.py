@@ -86,7 +86,7 @@ def add_to_snapshot(row_ids: RowIds, snapshot: Snapshot) -> None:
             snapshot.shared[offsets_key] = local_shard(torch.from_numpy(ids.offsets))
 
 
-def saved_ids(checkpoint: Checkpoint, name: str) -> Ids | None:
+def read_saved_ids(checkpoint: Checkpoint, name: str) -> Ids | None:
     """Reads a table's ids from a checkpoint, or returns None if it has none there."""
     text_key, offsets_key = _checkpoint_keys(name)
     if text_key not in checkpoint.tensors:
@@ -98,7 +98,7 @@ def _checkpoint_keys(name: str) -> tuple[str, str]:
     return f"row_ids/{name}/text", f"row_ids/{name}/offsets"
 
 
-def differences(row_ids: RowIds, checkpoint: Checkpoint) -> list[str]:
+def find_mismatches(row_ids: RowIds, checkpoint: Checkpoint) -> list[str]:
     """Returns a phrase for each table whose ids are not those in the checkpoint.
 
     A table with its rows in another order has the same shape, so no other check would notice it.
@@ -107,7 +107,7 @@ def differences(row_ids: RowIds, checkpoint: Checkpoint) -> list[str]:
     for name, ids in row_ids.items():
         if ids is None:
             continue
-        saved = saved_ids(checkpoint, name)
+        saved = read_saved_ids(checkpoint, name)
         if saved is None:
             continue
         if not (
@@ -128,7 +128,7 @@ def write_parquet_tables(
         purpose = "An export of rows with their ids, which --plain leaves out,"
         arrow = import_extra("pyarrow", "parquet", purpose)
         parquet = import_extra("pyarrow.parquet", "parquet", purpose)
-        ids = saved_ids(checkpoint, name)
+        ids = read_saved_ids(checkpoint, name)
         meta = weights.meta_tensors[name]
         # Few readers of Parquet know 16-bit floats.
         stored_dtype = torch.promote_types(dtype or meta.dtype, torch.float32)

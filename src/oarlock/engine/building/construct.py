@@ -17,7 +17,7 @@ from oarlock.distributed.mesh import Mesh
 from oarlock.errors import InputError, join_names
 from oarlock.optim.groups import freeze_parameters
 from oarlock.parallel import meta
-from oarlock.parallel.tables import check_tables_untied, deferring_tables, find_tables
+from oarlock.parallel.tables import check_tables_untied, defer_large_tables, find_tables
 from oarlock.random.seeds import seed_generators
 from oarlock.settings import Settings
 
@@ -35,7 +35,7 @@ def instantiate_model(settings: Settings, facts: Mapping[str, Any]) -> object:
     seed_generators(settings.seed)
     torch.manual_seed(settings.seed)
     on_meta = meta.parameters_on_meta() if settings.meta_device else contextlib.nullcontext()
-    with on_meta, deferring_tables(every=settings.meta_device):
+    with on_meta, defer_large_tables(every=settings.meta_device):
         return settings.model.build(facts=facts)
 
 

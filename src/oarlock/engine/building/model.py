@@ -387,7 +387,7 @@ class ParallelModel:
         if fsdp is None:
             self.module.to(device)
         else:
-            fsdp.settle()
+            fsdp.lazy_init()
 
     def _make_row_masks(self, trained_rows: Mapping[str, list[int]]) -> dict[str, Tensor]:
         """Returns, for each partly trained weight, a mask over local rows that is 1 if trained."""
