@@ -16,7 +16,9 @@ from support.runs import contents
 import oarlock
 from oarlock.checkpoint import manifest
 from oarlock.cli import main
+from oarlock.recipes import bst
 from oarlock.settings import registry
+from oarlock.text import Decoder
 from oarlock.tracking import run_folder
 
 SAMPLES = [Path(write.__file__).with_name(str(n + 1)) for n in range(manifest.FORMAT)]
@@ -111,3 +113,15 @@ def test_the_names_that_runs_have_stored_are_public_and_still_found():
         for name in listed:
             assert registry.qualified_name(registry.resolve_type(name, "model")) == name
     assert set(listed) >= set(write.stored_types())
+
+
+def test_the_class_names_of_oarlocks_own_layers_stay():
+    """A checkpoint stores them, and a resume takes a renamed class for a changed model."""
+    shape = {"vocabulary": 8, "length": 4, "width": 8, "depth": 1, "heads": 2}
+    models = [Decoder(**shape, experts=2), bst.BeliefStateTransformer(**shape)]
+    layers = [layer for model in models for layer in list(model.modules())[1:]]
+    own = {type(layer).__name__ for layer in layers if layer.__module__.startswith("oarlock.")}
+    assert own == {
+        *("Attention", "Block", "Experts", "LinearCrossEntropy", "MixtureOfExperts"),
+        *("PairHead", "Positions", "Rotary", "Stack", "SwiGLU"),
+    }

@@ -5,6 +5,8 @@ checkpoint would load without complaint. So a checkpoint also stores each module
 arguments, by the module's path:
 
     {"": {"type": "Net"}, "norm": {"type": "LayerNorm", "eps": "1e-05", ...}, ...}
+
+The class names of Oarlock's own layers are therefore part of the stored format.
 """
 
 import functools

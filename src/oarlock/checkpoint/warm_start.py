@@ -182,14 +182,14 @@ class WarmStart:
         tensors = lazy_tensors(self._weights)
         canonical = canonical_names(module.state_dict(keep_vars=True).items())
 
-        def read_rows(name: str, rows: Sequence[int]) -> Tensor:
+        def read_stored_rows(name: str, rows: Sequence[int]) -> Tensor:
             aliases = [alias for alias in tensors if canonical.get(alias) == name]
             if not aliases or max(rows) >= len(tensors[aliases[0]]):
                 return torch.empty(0, device="cpu")  # `match` will say what is wrong.
             return torch.cat([read_rows(tensors[aliases[0]], range(row, row + 1)) for row in rows])
 
         with self._reading_source():
-            return cast(Any, module).rows_to_train(read_rows)
+            return cast(Any, module).rows_to_train(read_stored_rows)
 
     def match(self, module: nn.Module, state: ModelState) -> dict[str, list[str]]:
         """Decides which of the model's tensors to load, and raises if the source does not fit.

@@ -16,7 +16,7 @@ from oarlock.distributed.collectives import GroupInfo, all_gather_uneven, all_to
 from oarlock.random.activation_sharding import ActivationSharding
 
 
-class GroupedExperts(nn.Module):
+class Experts(nn.Module):
     """Holds `count` SwiGLU networks, whose matrices are stacked along the first dimension."""
 
     def __init__(self, count: int, width: int, hidden: int) -> None:
@@ -128,7 +128,7 @@ class MixtureOfExperts(nn.Module):
         # A single weight that was normalised would always be 1, and give the router no gradient.
         self.normalise = top_k > 1 if normalise is None else normalise
         self.router = nn.Linear(width, experts, bias=False)
-        self.experts = GroupedExperts(experts, width, hidden)
+        self.experts = Experts(experts, width, hidden)
         self.shared_gate_up = nn.Linear(width, 2 * shared, bias=False) if shared else None
         self.shared_down = nn.Linear(shared, width, bias=False) if shared else None
         # Softmax routing with a fixed bias saves no bias, so its weights match other libraries'.

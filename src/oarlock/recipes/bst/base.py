@@ -1,7 +1,7 @@
 """What the Belief State Transformer and its baselines share.
 
 All three models derive from `Network`, so one task can train them and generate from them. Their
-encoders are `CausalStack`s, which are made of the same blocks as the `lm` recipe's decoder.
+encoders are `Stack`s, which are made of the same blocks as the `lm` recipe's decoder.
 """
 
 import abc
@@ -68,7 +68,7 @@ class DecodingState:
         return replace(self, cache=self.cache.copy())
 
 
-class CausalStack(nn.Module):
+class Stack(nn.Module):
     """Causal transformer blocks and a final norm. On a flipped sequence, it encodes suffixes."""
 
     def __init__(self, shape: ModelShape, depth: int, length: int) -> None:

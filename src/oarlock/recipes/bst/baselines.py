@@ -11,11 +11,11 @@ from torch import Tensor
 import oarlock
 import oarlock.nn
 from oarlock.recipes.bst.base import (
-    CausalStack,
     DecodingState,
     ModelShape,
     Network,
     Scores,
+    Stack,
     token_scores,
 )
 from oarlock.recipes.bst.windows import TokenWindows, next_true_index
@@ -37,7 +37,7 @@ class ForwardOnly(Network):
 
     def __init__(self, shape: ModelShape, extra_tokens: int = 0, length: int | None = None) -> None:
         super().__init__(shape, extra_tokens)
-        self.prefixes = CausalStack(shape, shape.depth, length or shape.length)
+        self.prefixes = Stack(shape, shape.depth, length or shape.length)
         self.vocabulary = oarlock.nn.LinearCrossEntropy(shape.width, shape.vocabulary)
         self.reset_parameters()
 

@@ -22,11 +22,11 @@ from torch import Tensor, nn
 import oarlock
 import oarlock.nn
 from oarlock.recipes.bst.base import (
-    CausalStack,
     DecodingState,
     ModelShape,
     Network,
     Scores,
+    Stack,
     token_scores,
 )
 from oarlock.recipes.bst.pairs import Pairs
@@ -71,8 +71,8 @@ class BeliefStateTransformer(Network):
         self.max_gap = max_gap
         self.pair_rate = pair_rate
         self.chunk = chunk
-        self.prefixes = CausalStack(shape, shape.depth, shape.length)
-        self.suffixes = CausalStack(shape, backward_depth, shape.length)
+        self.prefixes = Stack(shape, shape.depth, shape.length)
+        self.suffixes = Stack(shape, backward_depth, shape.length)
         self.head = PairHead(shape.width, head_hidden, shape.vocabulary)
         self.reset_parameters()
 
