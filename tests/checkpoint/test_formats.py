@@ -16,7 +16,7 @@ from support.runs import contents
 import oarlock
 from oarlock.checkpoint import manifest
 from oarlock.cli import main
-from oarlock.recipes import bst
+from oarlock.recipes.bst import network
 from oarlock.settings import registry
 from oarlock.text import Decoder
 from oarlock.tracking import run_folder
@@ -118,7 +118,7 @@ def test_the_names_that_runs_have_stored_are_public_and_still_found():
 def test_the_class_names_of_oarlocks_own_layers_stay():
     """A checkpoint stores them, and a resume takes a renamed class for a changed model."""
     shape = {"vocabulary": 8, "length": 4, "width": 8, "depth": 1, "heads": 2}
-    models = [Decoder(**shape, experts=2), bst.BeliefStateTransformer(**shape)]
+    models = [Decoder(**shape, experts=2), network(**shape, end_of_text=0)]
     layers = [layer for model in models for layer in list(model.modules())[1:]]
     own = {type(layer).__name__ for layer in layers if layer.__module__.startswith("oarlock.")}
     assert own == {

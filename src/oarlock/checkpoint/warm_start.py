@@ -20,7 +20,7 @@ from oarlock.checkpoint.saved_run import SavedRun
 from oarlock.checkpoint.weights import row_ids
 from oarlock.checkpoint.weights.adapters import MergedWeights, is_adapter_weight
 from oarlock.checkpoint.weights.hub import model_folder
-from oarlock.checkpoint.weights.lazy import LazyWeights, append_mean_rows, lazy_tensors
+from oarlock.checkpoint.weights.lazy import LazyWeights, append_mean_rows, lazy_tensors, read_rows
 from oarlock.checkpoint.weights.model_files import import_weights
 from oarlock.checkpoint.weights.sources import (
     CheckpointWeights,
