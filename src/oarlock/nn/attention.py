@@ -63,12 +63,14 @@ class Attention(nn.Module):
         """Returns the attention output for each query. `documents` may be a result of `mask`."""
         if self._is_split:
             self.sharding.local_query_length = query.shape[2]
-            # Queries stay where they are. Keys and values are the smaller part, and one gather.
+            # Each rank keeps its queries. The keys and values are concatenated, so that one
+            # all-gather fetches both.
             key_and_value = self._gather_sequence(torch.cat([key, value], -1), 2)
             key, value = key_and_value.split([key.shape[-1], value.shape[-1]], -1)
             if documents is None and self.causal and key.is_cuda and torch.compiler.is_compiling():
                 # The compiler cannot trace `causal_lower_right`, which the fused kernels need for
-                # queries that do not start the sequence. FlexAttention does it, as one document.
+                # queries that do not start the sequence. So the sequence is treated as a single
+                # document, which sends it to FlexAttention.
                 documents = query.new_zeros(1, query.shape[2], dtype=torch.int32)
         mask = self.mask(documents) if isinstance(documents, Tensor) else documents
         if isinstance(mask, DocumentMask):
@@ -90,8 +92,10 @@ class Attention(nn.Module):
     def mask(self, documents: Tensor) -> Tensor | DocumentMask:
         """Describes the documents once, in a form that every layer takes in their place.
 
-        On a GPU that is the list of blocks for FlexAttention. Layers that run eagerly share it by
-        themselves, and a compiled block that is given plain `documents` makes its own.
+        On a GPU the result is a `DocumentMask`, and elsewhere it is `documents` itself. Calling
+        this once and passing the result to every layer saves work in a compiled model, where each
+        block that is given plain `documents` builds the mask again. Eager layers share a cached
+        mask in any case.
         """
         if not documents.is_cuda:
             return documents
@@ -140,9 +144,10 @@ def _has_flash_attention(device: torch.device) -> bool:
 
 
 def _has_fused_gqa(query: Tensor, value: Tensor) -> bool:
-    """Returns whether a fused kernel takes fewer heads of keys than of queries.
+    """Returns whether a fused kernel supports grouped-query attention for these tensors.
 
-    On a GPU only flash attention does. Any other call with `enable_gqa` would keep all the scores.
+    On a GPU only flash attention does. Where it cannot run, `enable_gqa` would make PyTorch use its
+    unfused kernel, which keeps all the attention scores in memory.
     """
     if not query.is_cuda:
         return True
@@ -161,15 +166,15 @@ def _attend(
 ) -> Tensor:
     """Computes attention without FlexAttention.
 
-    Under a causal mask, the queries are those of the last tokens among the keys. `query_span` is
-    where the queries lie in `documents`.
+    If there are fewer queries than keys, a causal mask treats the queries as the last tokens of the
+    keys' sequence. `query_span` is where the queries lie in `documents`.
     """
     if gpu_emulation.is_on:
         documents = None  # A GPU would use FlexAttention, which keeps no dense mask.
     heads, query_length = query.shape[1:3]
     key_length = key.shape[2]
     is_banded = banded_attention.applies_to(key)
-    if query_length == 1 and documents is None:  # The last token sees them all.
+    if query_length == 1 and documents is None:  # The last token sees all the keys.
         causal = False
     if documents is None and not is_banded and (query_length == key_length or not causal):
         if not _has_fused_gqa(query, value):

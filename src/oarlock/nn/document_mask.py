@@ -1,8 +1,9 @@
 """Attention within packed documents on a GPU, with no tensor of `length x length`.
 
-A packed sequence holds several documents, and a token may see only those of its own. The mask for
-that goes to FlexAttention as a list of blocks. Where FlexAttention has no kernel, or cannot be
-compiled, the queries go through PyTorch's usual attention in bands, each with a small dense mask.
+A packed sequence holds several documents, and a token may see only the tokens of its own document.
+The mask for that goes to FlexAttention as a list of blocks. Where FlexAttention has no kernel, or
+cannot be compiled, PyTorch's usual attention runs on one *band* of consecutive queries at a time,
+with a small dense mask for each band.
 """
 
 import functools
@@ -33,8 +34,8 @@ _MIN_BANDS = 4
 class DocumentMask:
     """Describes which keys each query of a batch may see. `Attention.mask` makes one.
 
-    It holds a number for each token, and lists the blocks of 128 x 128 scores that FlexAttention
-    has to compute.
+    It holds each token's document number, and lists the blocks of 128 x 128 scores that
+    FlexAttention has to compute.
 
     Args:
         documents: The document of each key, shaped `[batch, length]`.
@@ -167,7 +168,8 @@ def _split_into_blocks(positions: Tensor) -> Tensor:
 def _counts_and_indices(is_selected: Tensor) -> tuple[Tensor, Tensor]:
     """Converts a boolean matrix of blocks to the form that `BlockMask` takes.
 
-    That is the number of selected blocks in each row, and the row's indices with those first.
+    Returns the number of selected blocks in each row, and each row's column indices, sorted so that
+    the selected blocks come first.
     """
     selected = is_selected.unsqueeze(1).int()  # All heads share the mask.
     indices = selected.argsort(dim=-1, descending=True, stable=True)
@@ -175,7 +177,7 @@ def _counts_and_indices(is_selected: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _flex_attention(query: Tensor, key: Tensor, value: Tensor, blocks: "BlockMask") -> Any:
-    """Runs FlexAttention within compiled code, and returns None if the compiler did not take it.
+    """Runs FlexAttention within compiled code. If it is called eagerly, it returns None.
 
     In eager mode FlexAttention would materialise all the scores.
     """

@@ -34,8 +34,8 @@ class Experts(nn.Module):
     def is_compilable(self) -> bool:
         """Returns whether `forward` can be part of a compiled graph.
 
-        The compiler knows the grouped product only in bf16. Without that product, the number of
-        rows for each expert has to be read on the host.
+        The compiler supports `F.grouped_mm` only in bf16. The fallback without it reads the number
+        of rows for each expert on the host, which a compiled graph cannot do.
         """
         dtype = _compute_dtype(self.down)
         return dtype == torch.bfloat16 and compat.has_grouped_matmul(self.down, dtype)
@@ -77,16 +77,19 @@ def _add_load(total: Tensor, load: Tensor) -> None:
         total += load
 
 
-# As an operator, it makes its check each time that compiled code runs, and not once during tracing.
+# Compiled code calls `_add_load` as a custom operator. `is_in_backward` is then checked on every
+# call, and not just once during tracing.
 _add_load_op = torch.library.custom_op("oarlock::add_load", _add_load, mutates_args=["total"])
 
 
 class MixtureOfExperts(nn.Module):
     """Sends each token of `[..., width]` to the `top_k` experts with the highest biased scores.
 
-    The output is the sum of those experts' outputs, weighted by their scores. The bias steers only
-    the choice of experts, and never the weights. Once a step it moves towards an even load. Oarlock
-    does that from the loads of the global batch. In a loop of your own, call `balance`.
+    The output is the sum of those experts' outputs, weighted by their scores. Each expert has a
+    bias, which is added to its score only for choosing the experts, and not for weighting them.
+    Once a step, `balance` lowers the bias of the experts that had more tokens than average, and
+    raises that of the experts that had fewer. Oarlock calls it with the counts of the global batch.
+    In a loop of your own, call it yourself.
 
     Args:
         width: The size of a token.
@@ -101,8 +104,8 @@ class MixtureOfExperts(nn.Module):
 
     Attributes:
         load: The number of tokens that each expert has had in training since the last `balance`.
-        group: The ranks over which the experts are spread. A run sets it.
-        tensor_group: The tensor-parallel ranks, which divide the tokens among them. A run sets it.
+        group: The ranks over which the experts are spread. The engine sets it.
+        tensor_group: The tensor-parallel ranks, which divide up the tokens. The engine sets it.
     """
 
     routing_bias: Tensor
@@ -131,7 +134,8 @@ class MixtureOfExperts(nn.Module):
         self.experts = Experts(experts, width, hidden)
         self.shared_gate_up = nn.Linear(width, 2 * shared, bias=False) if shared else None
         self.shared_down = nn.Linear(shared, width, bias=False) if shared else None
-        # Softmax routing with a fixed bias saves no bias, so its weights match other libraries'.
+        # With softmax scores and no balancing, the bias stays zero and is left out of `state_dict`.
+        # The layer then has the same state as such a layer has in other libraries.
         is_saved = scoring == "sigmoid" or bool(balance_rate)
         self.register_buffer("routing_bias", torch.zeros(experts), persistent=is_saved)
         self.load: Tensor | None = None
@@ -188,7 +192,7 @@ class MixtureOfExperts(nn.Module):
 
     def _route(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Returns each row's weights and the indices of its experts, both as `[rows, top_k]`."""
-        # The scores are at least fp32, because rounding them would change the choice.
+        # The scores are at least fp32, because rounding could change which experts are chosen.
         dtype = torch.promote_types(rows.dtype, torch.float32)
         with torch.autocast("cpu" if rows.is_meta else rows.device.type, enabled=False):
             scores = F.linear(rows.to(dtype), self.router.weight.to(dtype))

@@ -61,10 +61,10 @@ def adapter_of(layer: nn.Module) -> LoraAdapter | None:
 
 
 def attach_adapter(layer: Any, adapter: LoraAdapter, rank: int, seed: int) -> None:
-    """Gives a linear layer an adapter of this rank.
+    """Gives a linear layer an adapter whose matrices have the inner dimension `rank`.
 
-    The matrices start as `peft` starts them: the first like a linear layer's weight, and the second
-    at zero. If the layer is on the meta device, they are made on the CPU.
+    The matrices are initialised as in `peft`: `lora_a` like a linear layer's weight, and `lora_b`
+    with zeros. If the layer is on the meta device, they are made on the CPU.
     """
     if adapter.is_transposed:
         inputs, outputs = layer.weight.shape
@@ -82,5 +82,5 @@ def attach_adapter(layer: Any, adapter: LoraAdapter, rank: int, seed: int) -> No
 
 
 def trained_rows(model: nn.Module) -> dict[str, list[int]]:
-    """Maps the name of each weight that is trained only in part to the rows that are trained."""
+    """Returns the trained rows of each weight whose other rows stay frozen, by weight name."""
     return getattr(model, "lora_rows", {})

@@ -36,7 +36,7 @@ class LinearCrossEntropy(nn.Linear, Fused):
         chunk: The most rows whose logits exist at one time. It changes only memory and speed.
 
     Attributes:
-        group: The tensor ranks over which the classes are split. A run sets it.
+        group: The tensor-parallel ranks over which the classes are split. The engine sets it.
     """
 
     def __init__(
@@ -70,8 +70,8 @@ class LinearCrossEntropy(nn.Linear, Fused):
     def _choose_kernel(self, hidden: Tensor, is_training: bool) -> LossKernel:
         if torch.compiler.is_compiling():  # The layer is part of a larger compiled graph.
             return _vocab_parallel_cross_entropy if self.group.size > 1 else _cross_entropy
-        # On a CPU the tiled kernel is faster than the compiled one. Evaluation avoids the compiled
-        # one too, because its short last batch would compile it again.
+        # On a CPU the in-place kernel, which works in tiles, is faster than the compiled kernel.
+        # Evaluation also avoids the compiled kernel, because a short last batch would recompile it.
         if self._compiled and is_training and not tiled_loss.applies_to(hidden):
             return self._compiled
         return _vocab_parallel_cross_entropy if self.group.size > 1 else _cross_entropy_in_place
@@ -127,7 +127,7 @@ class _ChunkedLoss(torch.autograd.Function):
         buffer = inputs.new_empty(min(rows, len(inputs)), classes + padding)[:, :classes]
         for start in range(0, len(inputs), rows):
             chunk = slice(start, start + rows)
-            # Autocast leaves a product alone if it has an `out`.
+            # Autocast does not change the dtype of a product that has an `out` argument.
             logits = torch.mm(inputs[chunk], matrix.T, out=buffer[: len(labels[chunk])])
             loss, grad_logits = kernel(logits, labels[chunk], layer.ignore_index, *split_args)
             total += loss
@@ -185,7 +185,7 @@ def _cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int) -> tuple[T
 def _cross_entropy_in_place(
     logits: Tensor, labels: Tensor, ignore_index: int
 ) -> tuple[Tensor, Tensor]:
-    """Does what `_cross_entropy` does in eager mode, and writes the gradient over the logits."""
+    """The eager form of `_cross_entropy`, which writes the gradient over the logits."""
     is_scored = (labels != ignore_index).unsqueeze(1)
     targets = torch.where(is_scored, labels.unsqueeze(1), 0)
     target_logit = logits.gather(1, targets)
@@ -203,8 +203,9 @@ def _vocab_parallel_cross_entropy(
 ) -> tuple[Tensor, Tensor]:
     """Does what `_cross_entropy` does, from the logits of this rank's classes alone.
 
-    The ranks exchange two numbers for each row: their log-sum-exp, and the label's logit. This
-    rank's classes start at `first_class`, and the ranks together have `classes`.
+    The ranks exchange two numbers for each row: the log-sum-exp of their own logits, and the
+    label's logit. `first_class` is this rank's first class, and `classes` is the number of classes
+    on all ranks together.
     """
     upcast = logits.to(torch.promote_types(logits.dtype, torch.float32))
     is_scored = (labels != ignore_index).unsqueeze(1)

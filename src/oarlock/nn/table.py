@@ -15,7 +15,10 @@ from oarlock import compat
 from oarlock.random.seeds import derive_key
 
 Fetch = Callable[[Tensor], tuple[Tensor, Tensor | None]]
-"""Maps ids to rows and to each id's index among them, or None if there is one row per id."""
+"""Maps ids to `(rows, indices)`, where `rows[indices[i]]` is the row for `ids[i]`.
+
+`indices` is None if `rows` already has one row for each id, in order.
+"""
 
 _VALUES_PER_INIT_BLOCK = 1 << 20
 
@@ -23,7 +26,8 @@ _VALUES_PER_INIT_BLOCK = 1 << 20
 class _AllowInPlace(torch.autograd.Function):
     """An identity whose result the model may change in place, although the input is a leaf.
 
-    It makes no copy. That is safe for fetched rows, of which only the gradient is read afterwards.
+    It makes no copy. That is safe for fetched rows, because the engine later reads only their
+    gradient, and not their values.
     """
 
     @staticmethod
@@ -66,10 +70,11 @@ class Table(nn.Module):
         self.pooling = pooling
         self.init_std = width**-0.5 if init_std is None else init_std
         self._seed = int(torch.randint(2**62, (), device="cpu"))
-        # A run sets this once it has spread the rows over its ranks.
+        # `parallel.tables` sets this once it has spread the rows over the ranks.
         self._fetch: Fetch | None = None
-        # A run sets this from a hook, at the moment when the meta weight below is registered. Each
-        # rank then makes only its own rows, and the full table is never allocated.
+        # `parallel.tables.defer_large_tables` may set this from a hook, at the moment when the meta
+        # weight below is registered. Each rank then makes only its own rows, and the full table is
+        # never allocated.
         self._is_deferred = False
         self.weight = nn.Parameter(torch.empty(rows, width, device="meta"))
         if not self._is_deferred:

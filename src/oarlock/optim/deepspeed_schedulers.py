@@ -175,7 +175,7 @@ class OneCycle(_ClosedFormScheduler):
             low, high, growth = self._momenta
             finished = self.last_epoch
             beta1 = high - (high - low) * self._height(finished) if finished else low
-            for group in self.optimizer.param_groups:  # DeepSpeed fixes the second beta too.
+            for group in self.optimizer.param_groups:  # DeepSpeed always sets beta2 to 0.99.
                 group["betas"] = (beta1 * (1 + growth * self._decay_periods(finished)), 0.99)
         return super().get_lr()
 

@@ -36,7 +36,7 @@ class ExponentialMovingAverage:
             compat.foreach_lerp_(list(self._averages.values()), self._local_weights(), 1 - decay)
 
     def put_in_model(self, averaged: bool) -> bool:
-        """Gives the model the averaged weights if `averaged` is true, and otherwise its own.
+        """Gives the model the averaged weights if `averaged`, and otherwise the trained weights.
 
         Returns whether the model had the averaged weights before the call.
         """

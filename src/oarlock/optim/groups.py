@@ -24,12 +24,12 @@ class ParamGroup:
     """Parameters that share the optimizer's options and a learning-rate schedule.
 
     Attributes:
-        name: The group's name in records and checkpoints.
+        name: The group's name in logged metrics and in checkpoints.
         options: The optimizer's arguments that this group overrides, such as `lr`.
         schedule: The group's schedule, or None for a constant rate.
         parameters: The names of the parameters in the whole model.
-        matrices: Under Muon, the shape as a stack of matrices of every parameter of the model
-            that Muon could update. It is None under any other optimizer.
+        matrices: Under Muon, the `StackShape` of each parameter that Muon could update, by name.
+            It covers the whole model, not only this group. Under any other optimizer it is None.
     """
 
     name: str
@@ -42,8 +42,8 @@ class ParamGroup:
 def match_parameters(model: nn.Module, wanted: list[str], key: str) -> set[str]:
     """Returns the names of the parameters that match any of the `wanted` patterns.
 
-    A tied parameter matches under any of its names, and is returned under its first. `key` is the
-    setting that an error names.
+    A tied parameter matches under any of its names, and is returned under its first name. `key` is
+    the setting that the patterns come from, such as "freeze", for use in error messages.
     """
     by_name = dict(model.named_parameters(remove_duplicate=False))
     matched = {id(by_name[name]) for name in patterns.select(wanted, by_name, key, below=True)}
@@ -76,7 +76,8 @@ def build_param_groups(model: nn.Module, settings: Settings) -> list[ParamGroup]
             for name, parameter in unassigned.items()
             if name in matched and (not config.ndim or parameter.ndim in config.ndim)
         ]
-        # A group that selects by `ndim` alone may be empty, as in a variant of a recipe's model.
+        # A group that selects by `ndim` alone may be empty. A recipe's group for biases, for
+        # example, must still be valid when the model is configured to have none.
         if not names and config.match is not None:
             raise InputError(f"{key} is empty: what it matches is frozen, or in an earlier group.")
         unassigned = {name: p for name, p in unassigned.items() if name not in names}
@@ -100,7 +101,8 @@ def build_param_groups(model: nn.Module, settings: Settings) -> list[ParamGroup]
 def _split_off_partly_trained(group: ParamGroup, model: nn.Module) -> list[ParamGroup]:
     """Moves weights of which only some rows are trained into a group without weight decay.
 
-    Decay would change their frozen rows too.
+    LoRA can train single rows of a weight (see `nn.lora.trained_rows`). Weight decay would change
+    the frozen rows too.
     """
     partly_trained = [name for name in group.parameters if name in trained_rows(model)]
     if not partly_trained:
@@ -165,7 +167,10 @@ def _check_options_have_effect(
 
 
 def _adamw_rate(options: Mapping[str, Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the `lr` option of a group's AdamW half, or nothing if the optimizer's `lr` holds."""
+    """Returns `{"lr": rate}` for a group's AdamW parameters, or `{}` to use the default `lr`.
+
+    `options` are the group's, and `arguments` are the optimizer's.
+    """
     for rate in (options.get("adamw_lr"), options.get("lr"), arguments.get("adamw_lr")):
         if rate is not None:
             return {"lr": rate}
@@ -175,8 +180,8 @@ def _adamw_rate(options: Mapping[str, Any], arguments: Mapping[str, Any]) -> dic
 def _check_torch_muon(model: nn.Module, settings: Settings) -> None:
     """Raises unless `torch.optim.Muon` can train this model on this layout.
 
-    On a matrix that is split between ranks, it either fails, or sums the parts' products in bf16
-    and so takes other steps than in one process.
+    On a matrix that is split between ranks, PyTorch's Muon either fails, or sums the shards'
+    products in bf16, which gives different updates from those of one process.
     """
     if any(p.ndim != 2 for p in model.parameters() if p.requires_grad):
         problem = "takes nothing but matrices"

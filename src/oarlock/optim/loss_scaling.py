@@ -29,19 +29,19 @@ class FixedLossScaler:
         self.factor = torch.tensor(1 / estimated_count, dtype=torch.float64, device=device)
 
     def update(self, norm: Scalar, count: Scalar) -> None:
-        """Adjusts the factor after a step with this gradient norm and count. A fixed one stays."""
+        """Does nothing. A dynamic scaler adjusts its factor here, from a step's norm and count."""
 
     def state_dict(self) -> dict[str, Tensor]:
         """Returns the tensors that a checkpoint has to save."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        """Restores the entries that `state` has. A run of another precision may have saved it."""
+        """Restores the entries that `state` has, which is none if the saved run was not in fp16."""
         for name, tensor in self.state_dict().items():
             tensor.copy_(state.get(name, tensor))
 
     def logged_values(self) -> dict[str, float]:
-        """Returns the values to add to a training record."""
+        """Returns the values to log with a step's metrics."""
         return {}
 
 
@@ -60,7 +60,7 @@ class DynamicLossScaler(FixedLossScaler):
         self._growth_every = settings.loss_scale.growth_every
 
     def update(self, norm: Scalar, count: Scalar) -> None:
-        """Adjusts the scale and the estimate of the count. A norm that is not finite overflowed."""
+        """Adjusts the scale and the estimated count. A non-finite norm means an overflow."""
         norm = as_tensor(norm, self.factor.device)
         count = as_tensor(count, self.factor.device)
         overflow = ~norm.isfinite()
@@ -78,7 +78,7 @@ class DynamicLossScaler(FixedLossScaler):
         return {"factor": self.factor, "scale": self.scale, "clean_steps": self._clean_steps}
 
     def logged_values(self) -> dict[str, float]:
-        """Returns the loss scale, for a training record. This waits for the device."""
+        """Returns the loss scale, to log with a step's metrics. This waits for the device."""
         return {"loss_scale": self.scale.item()}
 
 

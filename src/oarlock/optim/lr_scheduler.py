@@ -20,7 +20,7 @@ from oarlock.settings.blocks import Signature
 SCHEDULED_OPTIONS = ("lr", "momentum", "betas")
 """The options of a parameter group that a scheduler may change."""
 
-# The names that schedulers have for the length of the run. Oarlock fills in those not given.
+# The arguments by which schedulers take the run's length. Oarlock sets any that the user omits.
 _LENGTH_ARGUMENTS = ("T_max", "total_steps", "total_num_steps")
 
 
@@ -36,7 +36,7 @@ def takes_optimizer(block: TypeBlock) -> bool:
 
 
 def missing_length_arguments(block: TypeBlock) -> list[str]:
-    """Returns the scheduler's arguments for the length of the run that the block does not give."""
+    """Returns the `_LENGTH_ARGUMENTS` that the scheduler accepts and the settings do not give."""
     if "steps_per_epoch" in block.arguments:
         return []
     accepted = Signature(block.target()).parameters

@@ -1,8 +1,9 @@
 """The update of one step: it normalises and clips the gradients, and steps the optimizer.
 
 `Optimizer` wraps the user's PyTorch optimizer. When `Optimizer.update` is called, each gradient is
-already the sum over all ranks (see `parallel.gradients`). One all-reduce then gives the global
-loss total, count and gradient norm, and one multiplication divides by the count and clips.
+already the sum over all ranks (see `parallel.gradients`). A step's loss is a total divided by a
+*count*, such as the number of tokens. One all-reduce gives the global total, count and gradient
+norm, and one multiplication of the gradients then divides them by the count and clips them.
 """
 
 import inspect
@@ -123,7 +124,7 @@ class Optimizer:
     Args:
         groups: The parameter groups of the whole model.
         parameters: This rank's parameters, under their names in the whole model.
-        replica_counts: For each parameter, how many ranks hold the same part of it.
+        replica_counts: For each parameter, how many ranks hold the same shard of it as this rank.
         tables: The sparse optimizer of each trainable embedding table.
         steps: The length of the run, which the schedules need.
 
@@ -166,7 +167,7 @@ class Optimizer:
         self.tensors: dict[str, Tensor] = dict(self.parameters)
         if settings.optimizer.target() in _ELEMENTWISE:
             self.tensors = {name: compat.local_tensor(p) for name, p in self.parameters.items()}
-        # The DTensor parameters whose local shard the optimizer holds in their place.
+        # Pairs of a DTensor parameter and its local shard, where `inner` was given the shard.
         self._unwrapped = [
             (self.parameters[name], tensor)
             for name, tensor in self.tensors.items()
@@ -216,8 +217,9 @@ class Optimizer:
         Args:
             step: The number of this step, counted from 1.
             total: The sum of this rank's losses.
-            count: This rank's share of the number that the total is divided by.
-            vote: Whether this rank asks to stop the run. The vote shares the step's all-reduce.
+            count: What this rank adds to the loss's divisor, such as its number of tokens.
+            vote: Whether this rank asks to stop the run. The votes are summed in the same
+                all-reduce as the totals, so that they cost no collective of their own.
         """
         gradients = self._local_gradients()
         with torch.set_grad_enabled(False):
@@ -231,7 +233,7 @@ class Optimizer:
             norm = self._normalise_and_clip_gradients(gradients, squares, count)
             self.loss_scaler.update(norm, count)
             skipped = self.skip_policy.should_skip(step, norm)
-            # The tables' schedulers come after the groups', and the tables read those themselves.
+            # The zip stops before the tables' schedulers, which `RowOptimizer.step` applies.
             for group, scheduler in zip(self.inner.param_groups, self._schedulers, strict=False):
                 group.update(scheduler.options_at(step, self.validation_losses))
             if self.before_step:
@@ -243,7 +245,7 @@ class Optimizer:
         return UpdateResult(total, count, norm, skipped, votes)
 
     def _local_gradients(self) -> _GradientsByReplicas:
-        """Returns this rank's gradients as plain tensors, with those of the tables' rows."""
+        """Returns this rank's gradients as plain tensors, including the tables' gradients."""
         gradients = []
         for replicas, parameters in self._by_replica_count.items():
             tensors = [compat.local_tensor(p.grad) for p in parameters if p.grad is not None]
@@ -281,7 +283,8 @@ class Optimizer:
             shard.grad = None if parameter.grad is None else compat.local_tensor(parameter.grad)
         if isinstance(skipped, Tensor) and self.tensors and compat.supports_found_inf(self.inner):
             # A fused kernel reads `found_inf` on the device, so the host need not wait for it.
-            # Offloaded weights are on the host, and PyTorch would not wait for its own copy there.
+            # With offloaded weights it is copied to the host here, and that copy does wait.
+            # PyTorch would copy it without blocking, and could read it before it had arrived.
             device = compat.local_tensor(next(iter(self.tensors.values()))).device
             vars(self.inner)["found_inf"] = skipped.to(device, torch.float32)
         elif skipped:
@@ -314,15 +317,15 @@ class Optimizer:
         return any(scheduler.needs_validation for scheduler in self._schedulers)
 
     def record_validation(self, step: int, record: Mapping[str, Any]) -> None:
-        """Keeps the loss of a validation record, if a `ReduceLROnPlateau` needs it."""
+        """Keeps the `loss` from a validation's metrics, if a `ReduceLROnPlateau` needs it."""
         if self._needs_validation():
             self.validation_losses[step] = record["loss"]
 
     def learning_rates_at(self, step: int) -> dict[str, float]:
-        """Returns the learning rates of a step, under the keys that a record gives them.
+        """Returns the learning rates of a step, under the names with which they are logged.
 
-        `lr` is the first group's rate. Each table, and each group other than the default one, also
-        has its rate under `lr/<name>`.
+        `lr` is the first parameter group's rate. Each table, and each parameter group other than
+        the default one, also has its rate under `lr/<name>`.
         """
         # A model that has only tables has one empty group, whose rate is not reported.
         group_names = self._group_names or [""]
@@ -352,8 +355,8 @@ class Optimizer:
     def _changed_group_options(self) -> dict[str, dict[str, Any]]:
         """Returns the options that the optimizer has written into its groups.
 
-        Some optimizers keep state there. An option that is a tensor always counts as changed, and
-        one that a schedule sets never does.
+        Some optimizers keep state in `param_groups`. An option that is a tensor always counts as
+        changed. The `SCHEDULED_OPTIONS`, such as `lr`, are always left out.
         """
         changed = {}
         for group, current, initial in zip(

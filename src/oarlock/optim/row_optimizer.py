@@ -87,7 +87,7 @@ def _resolve_optimizer(
         )
     options = dict(_DEFAULT_OPTIONS[kind])
     inherited = settings.optimizer.arguments
-    if settings.optimizer.target() is Muon:  # A table follows Muon's AdamW half.
+    if settings.optimizer.target() is Muon:  # A table takes Muon's options for AdamW.
         rate = inherited.get("lr") if inherited.get("adamw_lr") is None else inherited["adamw_lr"]
         inherited = inherited | {"lr": rate, "eps": inherited.get("adamw_eps")}
     for name in ("lr", "eps", "betas"):
@@ -149,11 +149,13 @@ class RowOptimizer:
         # rows, and return the change to add to those rows.
         change = getattr(self, f"_{self.kind}")(touched, self.rows.gradient, options)
         if weight.dtype == change.dtype:
-            # The change includes the rate, because with an `alpha` a CPU takes twice as long.
+            # The change is already scaled by the learning rate, because on a CPU `index_add_` takes
+            # twice as long with an `alpha`.
             weight.index_add_(0, touched, change)
             return
-        # The table is stored in another precision. The random rounding is keyed on the step and
-        # the row's id in the whole table, so it is the same on every layout.
+        # The table's dtype is not the gradient's, as with a bf16 table, so the new rows are rounded
+        # stochastically. The rounding is keyed on the step and the row's id in the whole table, so
+        # it is the same on every layout.
         exact = weight.index_select(0, touched).to(change.dtype).add_(change)
         row_keys = stateless.mix32((touched + self.rows.row_range.start).int())
         step_key = derive_key(self._rounding_key, step) >> 33
@@ -172,19 +174,19 @@ class RowOptimizer:
     def _rowwise_adagrad(
         self, touched: Tensor, gradient: Tensor, options: Mapping[str, Any]
     ) -> Tensor:
-        """Applies Adagrad with one number of state for each row: the sum of its mean squares."""
+        """Applies Adagrad with one accumulator per row, which sums the mean squared gradients."""
         mean_squares = torch.linalg.vector_norm(gradient, dim=1).square_() / gradient.shape[1]
         squares = self._state["sum"].index_select(0, touched) + mean_squares
         self._store("sum", touched, squares)
         return gradient * (-options["lr"] / squares.sqrt_().add_(options["eps"]))[:, None]
 
     def _adam(self, touched: Tensor, gradient: Tensor, options: Mapping[str, Any]) -> Tensor:
-        """Applies Adam as `torch.optim.SparseAdam` does: the moments of other rows do not decay."""
+        """Applies Adam as `torch.optim.SparseAdam` does: unused rows' moments do not decay."""
         beta1, beta2 = options["betas"]
         mean = self._state["exp_avg"].index_select(0, touched).to(gradient.dtype)
         square = self._state["exp_avg_sq"].index_select(0, touched).to(gradient.dtype)
         # Momentum must not move a row that only padding has looked up, whose gradient is zero.
-        # Leaving such rows out would wait for the device, so they get a weight of 0 instead.
+        # Leaving such rows out would wait for the device, so their changes are multiplied by 0.
         used = gradient.any(1, keepdim=True).to(gradient.dtype)
         self._store("exp_avg", touched, mean.lerp_(gradient, used * (1 - beta1)))
         self._store("exp_avg_sq", touched, square.lerp_(gradient.square(), used * (1 - beta2)))

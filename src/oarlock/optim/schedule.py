@@ -133,7 +133,8 @@ class Schedule:
     def warmup_cosine(warmup: float = 0.05, end: float = 0.0) -> "Schedule":
         """Rises from 0 in a straight line, then falls to `end` along a cosine.
 
-        In the presets, a number below 1 is a fraction of the run, and any other counts steps.
+        Here and in the other presets, a `warmup` below 1 is a fraction of the run. Any other
+        `warmup` is a number of steps.
         """
         return _linear_warmup(warmup).cosine(end)
 

@@ -14,7 +14,7 @@ from oarlock.distributed import scalars
 from oarlock.distributed.scalars import Scalar
 from oarlock.settings.schema.monitoring import GuardConfig
 
-# No norm counts as a spike until this many have been seen, or a whole window if that is shorter.
+# No norm counts as a spike until this many norms have been seen, or `guard.window` if it is less.
 _MIN_NORMS_SEEN = 10
 
 

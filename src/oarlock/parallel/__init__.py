@@ -13,7 +13,7 @@ Each axis of the mesh has a module:
 
 The other modules serve several axes:
 
-- `plan` finds the parts of the model that the axes act on, and `trial` tests a layout on a copy.
+- `plan` finds the modules that the axes act on, and `trial` tests a layout on a copy of the model.
 - `gradients` sums the gradients over all axes, and `overlap` starts those sums early.
 - `meta`, `sharded_init` and `tiled_init` build a model that is too large for one rank.
 - `compile_and_recompute` applies `torch.compile` and activation checkpointing to each block.

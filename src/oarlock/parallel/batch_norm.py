@@ -38,7 +38,7 @@ def _global_statistics(x: Tensor, group: GroupInfo) -> tuple[Tensor, Tensor, Ten
 
 
 def _make_sync_batch_norm(plain: Callable[..., Tensor], group: GroupInfo) -> Callable[..., Tensor]:
-    """Returns a replacement for `F.batch_norm` that trains on the statistics of a whole group."""
+    """Returns a form of `F.batch_norm` that trains on the statistics of all ranks in `group`."""
 
     def batch_norm(
         input: Tensor,
@@ -96,7 +96,11 @@ class BatchNormSync:
                 self._sync_batch_norm = _make_sync_batch_norm(F.batch_norm, info)
 
     def active(self, across_ranks: bool) -> contextlib.AbstractContextManager[None]:
-        """Returns a context in which synchronised batch norm is switched on, or else off."""
+        """Returns a context in which batch norm uses all ranks' statistics if `across_ranks`.
+
+        If it is false, each rank uses its own samples, even inside an outer context where it was
+        true. Unless the layers are synchronised, the context does nothing.
+        """
         if self._sync_batch_norm is None:
             return contextlib.nullcontext()
         function = self._sync_batch_norm if across_ranks else self._plain_batch_norm
@@ -106,7 +110,7 @@ class BatchNormSync:
         """Averages the running statistics over the ranks, unless they are already synchronised."""
         if self._group is None or self.is_synchronised:
             return
-        # The model is searched again, because `layers` includes those of other pipeline stages.
+        # `self.layers` will not do here, because it includes the layers of other pipeline stages.
         layers = (m for m in self._model.modules() if isinstance(m, compat.BatchNorm))
         buffers = [b for layer in layers if layer.training for b in layer.buffers(recurse=False)]
         if not buffers:

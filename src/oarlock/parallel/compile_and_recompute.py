@@ -42,7 +42,10 @@ class BlockCompiler:
         self._code_copies: dict[tuple[types.CodeType, type | None], types.CodeType] = {}
 
     def __call__(self, function: ForwardFn, block_class: type | None = None) -> ForwardFn:
-        """Returns a compiled version of a plain function that takes positional arguments."""
+        """Returns a compiled version of a plain function that takes positional arguments.
+
+        If the function runs a block of the model, `block_class` is that block's class.
+        """
         # Dynamo caches compiled variants on the code object, up to a limit. So each class of block
         # gets a copy of the code object, which all blocks of that class share.
         key = (function.__code__, block_class)
@@ -73,9 +76,10 @@ def wrap_blocks(
     compiler: BlockCompiler | None,
     recompute: bool,
 ) -> None:
-    """Has the blocks at these paths run compiled, recomputed, or both, in training.
+    """Wraps the `forward` of each module in `blocks`, to compile or recompute it in training.
 
-    Given a compiler, it also compiles the kernels of the model's fused layers.
+    The blocks are compiled if there is a `compiler`, which also compiles the kernels of the model's
+    `Fused` layers. `scope` keeps the blocks' random draws the same when they are recomputed.
     """
     if compiler:
         for module in model.modules():
@@ -97,7 +101,7 @@ def _wrap_forward(
         for_training = _RecomputedForward(for_training, block)
 
     def forward(*args: Any) -> Any:
-        # Evaluation stays eager, because its mode and its last batch would each compile again.
+        # Evaluation stays eager. Eval mode, and a short last batch, would each cause a recompile.
         if not torch.is_grad_enabled():
             return eager(*args)
         return for_training(*args)

@@ -38,8 +38,8 @@ def check_context_parallel(
     """Raises unless the model and a sample batch can be split over the context axis.
 
     Args:
-        names: The sequence fields of the plan. The model's own plan may name optional fields, so
-            the batch need only have one of them.
+        names: The fields in the resolved `plan.sequence_fields`. The model's own plan may name
+            optional fields, so the batch need only have one of them.
         required: The sequence fields that the settings name. The batch must have them all.
     """
     if not any(isinstance(module, Attention) for module in model.modules()):
@@ -68,9 +68,9 @@ def check_context_parallel(
 
 
 def split_batch(batch: Any, names: list[str], group: GroupInfo) -> Any:
-    """Returns the batch with only this rank's tokens, in those of the named fields that it has.
+    """Returns the batch with only this rank's tokens in each of the fields in `names`.
 
-    A batch that is a single tensor is itself taken as the sequence field.
+    A name that the batch lacks is ignored. A batch that is a single tensor is itself split.
     """
     if isinstance(batch, Tensor):
         return _local_tokens(batch, "the batch", group)

@@ -37,7 +37,7 @@ class GradientBucket:
         is_async: Whether `start` returns before the all-reduce has finished.
         is_started: Whether this step's all-reduce has been started.
         on_gradient: A function that is called with a parameter's name whenever a backward pass
-            has reached that parameter.
+            has accumulated that parameter's gradient.
     """
 
     def __init__(

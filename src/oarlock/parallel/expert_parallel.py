@@ -2,8 +2,8 @@
 
 This module splits the weights of `oarlock.nn.MixtureOfExperts` by expert. The layer itself then
 sends each token to the ranks that hold its experts, and gets the results back, with all-to-alls.
-The axis takes no ranks of its own: it reuses those of the other axes within a pipeline stage, and
-FSDP may shard the experts further. With `shard=8` and `expert=2`, each is sharded over 4 ranks.
+The expert axis adds no ranks to the job. It regroups the ranks of a pipeline stage, and FSDP may
+shard the experts further. With `shard=8` and `expert=2`, each expert is also sharded over 4 ranks.
 
 `ExpertLoadBalancer` evens out the routing once a step, and `ExpertPrefetch` gathers sharded experts
 ahead of their use.
@@ -101,7 +101,7 @@ class ExpertLoadBalancer:
     def begin_step(self) -> None:
         """Sets the loads to zero."""
         for layer in self._layers.values():
-            # With a load of None, compiled code would need one more variant.
+            # Zeros and not None, because compiled code would be compiled again for None.
             layer.load = _zero_load(layer)
 
     def finish_step(self) -> dict[str, Tensor]:
@@ -125,13 +125,13 @@ class ExpertLoadBalancer:
 class ExpertPrefetch:
     """Has FSDP start to gather sharded experts a block ahead of their use.
 
-    In the forward pass, FSDP gathers a unit when the host reaches it, and counts on the host being
-    ahead of the device. But routing makes the host wait just before the experts, so there it never
-    is ahead. In the backward pass FSDP looks one unit ahead, which is too little, because a block
-    needs its experts almost at once.
+    In the forward pass, FSDP starts to gather a unit when the host reaches it. That overlaps with
+    computation only if the host is running ahead of the device, but routing makes the host wait for
+    the device just before the experts. In the backward pass FSDP prefetches one unit, which is too
+    little, because a block needs its experts almost as soon as it starts.
 
     The constructor adds hooks that follow the order in which the blocks really run. That order is
-    the same on all sharded ranks. Experts outside any block are left to FSDP.
+    the same on all of FSDP's ranks. Experts outside any block are left to FSDP.
 
     Args:
         blocks: The units that are blocks, by path.
@@ -150,7 +150,8 @@ class ExpertPrefetch:
         self._experts_in: dict[FsdpUnit, list[FsdpUnit]] = {block: [] for block in blocks.values()}
         # The experts whose gather has started, but which have not run yet.
         self._not_yet_run: set[FsdpUnit] = set()
-        # The block that ran last, and its experts. The backward pass needs them after the next.
+        # The block that ran last, and its experts. The block that runs next will prefetch them
+        # during its backward pass.
         self._previous_units: list[FsdpUnit] = []
         for path, unit in experts.items():
             enclosing = [outer for outer in blocks if path.startswith(f"{outer}.")]

@@ -41,7 +41,7 @@ from oarlock.settings.schema import ShardingConfig
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
 
-# How long a rank that leaves a known path through the model waits for the others to leave it too.
+# If a rank runs the units in a new order, it waits this long for the other ranks to do so too.
 LOCKSTEP_TIMEOUT = timedelta(seconds=20)
 _MAX_REMEMBERED_PATHS = 100_000
 
@@ -59,8 +59,8 @@ class ShardedDataParallel:
     Attributes:
         managed_names: The parameters that FSDP shards, which are all but the scalars.
         used_names: The managed parameters that have got a gradient on this rank in this step.
-        gathered_names: The name of each whole parameter that FSDP has gathered so far. Autograd
-            leaves the gradients at these tensors, and not at the shards.
+        gathered_names: Maps each unsharded parameter that FSDP has gathered so far to its name.
+            Autograd accumulates the gradients in these tensors, and not in the shards.
     """
 
     def __init__(
@@ -106,8 +106,8 @@ class ShardedDataParallel:
         self._trainable_by_unit = self._find_trainable_by_unit(shared_names)
         for path, unit in self._units.items():
             unit.register_forward_pre_hook(functools.partial(self._hook_gathered_parameters, path))
-            # The optimizer divides by the global count. FSDP's own division is wrong in some
-            # layouts.
+            # FSDP has to sum the gradients, because its own averaging is wrong in some layouts. The
+            # optimizer divides them later by the loss's global count, such as the number of tokens.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
             compat.reduce_unused_parameters(unit)
@@ -152,7 +152,7 @@ class ShardedDataParallel:
                 unit.register_forward_pre_hook(check, prepend=True)
 
     def _find_trainable_by_unit(self, shared_names: set[str]) -> dict[str, set[str]]:
-        """Returns the names of the parameters that each unit reduces, for the units with any."""
+        """Maps each unit that has trainable parameters to the names of the ones that it reduces."""
         unclaimed = {name for p, name in self._names.items() if p.requires_grad and p.ndim}
         by_unit = {}
         for path, unit in self._units.items():
@@ -173,13 +173,14 @@ class ShardedDataParallel:
     def _reshard_outside_passes(self, *_: object) -> None:
         """Reshards after a call of the model that the engine did not make.
 
-        The user's loop may run the model and then change a weight, which has to be the shard.
+        The user's loop may run the model and then change a weight. If the weight were still
+        gathered, that would change FSDP's temporary copy, and not the shard.
         """
         if not self._is_in_pass and not torch.is_grad_enabled():
             self.reshard()
 
     def _hook_gathered_parameters(self, path: str, unit: nn.Module, _inputs: object) -> None:
-        """Puts gradient hooks on a unit's whole parameters, which exist from its first pass on."""
+        """Puts gradient hooks on a unit's unsharded parameters, which its first pass creates."""
         for local_name, shard in self._unhooked.pop(path, {}).items():
             whole = unit.get_parameter(local_name)
             if whole is not shard and shard.requires_grad and whole not in self.gathered_names:
@@ -223,20 +224,20 @@ class ShardedDataParallel:
         if is_first:
             self.used_names = set()
             self.reshard()  # The user's loop may have run the model.
-        # Every pass reduce-scatters its gradients, so that they stay small. The replicas sum
-        # theirs only once, in the last pass.
+        # Every micro-batch reduce-scatters its gradients, so that a rank keeps only their shards.
+        # The all-reduce over `mesh.replicate` runs only once, in the last micro-batch.
         self._root.set_requires_all_reduce(is_last)
         self._root.set_reshard_after_backward(is_last or not self._keep_gathered)
         self.begin_pass("training")
 
     def end_pass(self) -> None:
-        """Marks the end of a pass, and checks that the other ranks end theirs too."""
+        """Marks the end of a pass, and checks that the other ranks have also reached the end."""
         self._is_in_pass = False
         if self._lockstep:
             self._lockstep.end_pass()
 
     def check_lockstep(self, event: str) -> None:
-        """Checks that all sharded ranks reach `event` at the same point of the current pass."""
+        """Checks that all of FSDP's ranks reach `event` at the same point of the current pass."""
         if self._lockstep:
             self._lockstep.check(event)
 
@@ -289,16 +290,18 @@ class ShardedDataParallel:
 
     @contextlib.contextmanager
     def reduce_during_backward(self, final: Set[str], reached: Set[str]) -> Iterator[None]:
-        """Wraps a backward pass, in which FSDP reduces each reducible unit as the pass leaves it.
+        """Wraps a backward pass, in which FSDP reduces each of the `reducible_units` when done.
 
-        `reached` names the parameters in the pass's graph, which must be the same on all ranks.
+        Args:
+            final: The parameters whose gradients no later pass of this step changes.
+            reached: The parameters in the pass's graph. They must be the same on all ranks.
         """
         reducible = self.reducible_units(final)
         due = {path: names for path, names in reducible.items() if names & reached}
         with self._gradient_sync_for(list(due)):
             yield
         # FSDP misses a unit if the pass reaches its weight without going through the unit's
-        # output. Such a weight still has its whole gradient, and has to be reduced later.
+        # output. Such a weight still has its unsharded gradient, and has to be reduced later.
         missed = {name for whole, name in self.gathered_names.items() if whole.grad is not None}
         for names in due.values():
             if names.isdisjoint(missed):
@@ -322,7 +325,7 @@ class ShardedDataParallel:
     def _run_empty_backward(self) -> None:
         """Runs a trivial backward pass, at whose end FSDP reduces the units that are set to sync.
 
-        No other public call reduces chosen units, in any release of PyTorch.
+        PyTorch has no other public way to reduce some units between backward passes.
         """
         with torch.enable_grad():
             leaf = torch.zeros((), device=self._device, requires_grad=True)
@@ -339,7 +342,10 @@ def _prepare_parameters(model: nn.Module, scalar_device: torch.device | str) -> 
 
 
 def _shared_parameters(model: nn.Module, units: list[str]) -> set[nn.Parameter]:
-    """Returns the parameters that two units hold, or a unit and the root. The root gathers them."""
+    """Returns the parameters that are tied between two units, or between a unit and the root.
+
+    FSDP is told to gather these with the root, and not with any of the other units.
+    """
     unit_modules = [model.get_submodule(path) for path in units]
     holders = Counter(parameter for unit in unit_modules for parameter in unit.parameters())
     pending = [model]
@@ -366,19 +372,20 @@ def _clone_output_views(_unit: object, _inputs: object, output: Any) -> Any:
 
 
 class LockstepCheck:
-    """Checks that sharded ranks gather the same units in the same order.
+    """Checks that all of FSDP's ranks gather the same units in the same order.
 
     If they did not, they would hang or, worse, exchange the weights of two units of equal size.
 
     A pass is a sequence of events, such as "the forward pass of blocks.3", and the events so far
-    are its *path*. Each rank remembers which event followed each path. The ranks compare an event
-    only where it is not the remembered one, so a pass that takes a known path costs no traffic.
+    are its *path*. Each rank remembers which event followed each path in earlier passes. The ranks
+    communicate only when the next event is not the remembered one, so a pass that repeats an
+    earlier pass costs no traffic.
     """
 
     def __init__(self, mesh: Mesh) -> None:
         self._group = mesh.new_host_group("replicate", "shard")
         self._rank = mesh.rank
-        # The event that followed each path on all ranks, or None if several events have.
+        # For each path's hash, the event that followed it, or None if that varied between passes.
         self._next_event: dict[int, str | None] = {}
         # A hash of the current path, or None outside a pass.
         self._path: int | None = None
@@ -388,7 +395,7 @@ class LockstepCheck:
         self._path = derive_key(kind)
 
     def end_pass(self) -> None:
-        """Ends the path, and checks that the other ranks end theirs here too."""
+        """Ends the path, and checks that the other ranks' passes also end here."""
         self.check("the end of the pass")
         self._path = None
 
@@ -411,8 +418,8 @@ class LockstepCheck:
         work = dist.all_reduce(extremes, dist.ReduceOp.MAX, self._group, async_op=True)
         done = threading.Event()
         work.get_future().add_done_callback(lambda _: done.set())
-        # A rank that reached the expected event never comes here. It waits in the collective of
-        # that event's unit, so only a timeout can reveal it.
+        # A rank that reached the expected event skips this all-reduce, and goes on to wait in
+        # FSDP's next collective. So only a timeout can show that such a rank exists.
         timeout = LOCKSTEP_TIMEOUT.total_seconds() if expected else None
         if done.wait(timeout):
             work.wait()

@@ -2,8 +2,9 @@
 
 One rule serves every layout: a gradient is summed over all the ranks that hold the same part of its
 parameter. That is enough because the backward of every collective inside the model is its exact
-adjoint (see `distributed.collectives`). FSDP sums over the axes that it manages. The buckets of
-`data_parallel` sum over the other axes, and last over the pipeline stages that share a weight.
+adjoint (see `distributed.collectives`). FSDP, if it is in use, sums over `mesh.shard` and
+`mesh.replicate`. The buckets of `data_parallel` sum over the remaining axes, and finally over the
+pipeline stages that share a tied weight.
 
 Clipping comes later, in `optim.optimizer`.
 """
@@ -46,7 +47,7 @@ class GradientSync:
     """Keeps the ranks' gradients in sync, on any combination of axes.
 
     The engine wraps each forward and backward pass in one of the context managers here, and calls
-    `finish_step` after a step's last pass. All ranks construct this together.
+    `finish_step` after a step's last pass. The constructor is a collective, which all ranks call.
 
     Args:
         parameters: This rank's parameters other than tables, under their names in the whole model.
@@ -83,7 +84,7 @@ class GradientSync:
         self._overlap = self._overlap_if_useful()
         self._usage_work: dist.Work | None = None
         self._is_last_pass = False
-        # The parameters whose pipeline stages have made their last pass of this step.
+        # In a pipeline, the parameters whose gradients no remaining pass of this step changes.
         self._complete: Set[str] = frozenset()
 
     def _find_holding_stages(self) -> dict[str, set[int]]:
@@ -96,7 +97,7 @@ class GradientSync:
         return holding_stages
 
     def _axes_to_sum(self, name: str) -> tuple[str, ...]:
-        """Returns the axes within a stage over which a parameter's buckets have to sum."""
+        """Returns the axes, other than the pipeline's, over which a bucket sums this gradient."""
         split = _split_axes(self._parameters[name])
         if "expert" in split:
             axes = ["expert_replicate"]
@@ -115,7 +116,7 @@ class GradientSync:
             axes = self._axes_to_sum(name)
             if axes:
                 by_key.setdefault((name in self._fsdp_names, axes), {})[name] = parameter
-        # Every rank has to create every group, also those that only other stages use.
+        # Every rank has to create every process group, even one that only other stages use.
         keys_by_rank = self._mesh.all_gather_object(list(by_key))
         keys = sorted({key for rank_keys in keys_by_rank for key in rank_keys})
         groups = [self._mesh.new_group(*axes) for _, axes in keys]
@@ -149,14 +150,15 @@ class GradientSync:
     def _overlap_if_useful(self) -> ReductionOverlap | None:
         """Returns the object that starts sums early, or None if no rank would gain by that.
 
-        An all-reduce that blocks gains nothing from an early start. Nor does a single bucket, which
-        is not full until the pass ends.
+        A blocking all-reduce, as over shared memory, gains nothing from an early start. Nor does a
+        rank with only one bucket, because that bucket is not full until the backward pass ends.
         """
         mesh = self._mesh
         if mesh.layout.stage_ranks == 1:
             return None
         hooked = (bucket for reducer in self._reducers for bucket in reducer.hooked_buckets)
-        # An offloaded scalar is left out: its gradient arrives on another of autograd's threads.
+        # A bucket of offloaded scalar parameters is left out. It is on the host, so autograd fills
+        # it from another thread than the one that runs the device's backward pass.
         buckets = [b for b in hooked if b.is_async and b.flat.device == mesh.device]
         # Outside a pipeline, FSDP already reduces during every backward pass.
         can_overlap_fsdp = mesh.layout.pipeline > 1 and not mesh.uses_shared_memory(mesh.host_group)
@@ -184,17 +186,25 @@ class GradientSync:
             self._fsdp.end_pass()
 
     def backward_pass(self, root: Tensor) -> contextlib.AbstractContextManager[None]:
-        """Wraps the backward pass within a `training_pass`. The step's last one starts the sums."""
+        """Wraps the backward pass from `root`, within a `training_pass`.
+
+        In the step's last micro-batch, gradients may start to be summed during the pass.
+        """
         final = self._parameters.keys() if self._is_last_pass else set[str]()
         return self.last_backward([root], final)
 
     def last_backward(
         self, roots: Sequence[Tensor], final: Set[str]
     ) -> contextlib.AbstractContextManager[None]:
-        """Wraps the last backward pass of a step that changes the gradients named in `final`."""
+        """Wraps the backward pass from `roots`, and lets gradient sums start during it.
+
+        `final` names the parameters whose gradients no later pass of this step changes. Only their
+        sums may start.
+        """
         if self._overlap is None or not final:
             return contextlib.nullcontext()
-        # A rank that is still waiting at a table lookup would never compare its graph with ours.
+        # The ranks are about to compare their autograd graphs, which would hang if one of them were
+        # still waiting at a table lookup. This check raises in that case.
         self._tables.end_pass()
         return self._overlap.last_backward(roots, final, self._complete)
 
@@ -205,8 +215,8 @@ class GradientSync:
     def finish_stage(self, final: Set[str], compute: Callable[[set[Tensor]], None]) -> None:
         """Starts to sum the gradients named in `final`, after a pipeline stage's last pass.
 
-        Just before a sum starts, `compute` is called with its leaf tensors, and has to finish any
-        of their gradients that the schedule deferred.
+        A zero-bubble schedule may have deferred some of these gradients. So just before each sum
+        starts, `compute` is called with the parameters in that sum, to finish their gradients.
         """
         self._complete = final
         if self._overlap:
@@ -216,7 +226,8 @@ class GradientSync:
     def forward_pass(self, kind: str = "forward") -> Iterator[None]:
         """Wraps a forward pass outside `training_pass`, as in evaluation or in a pipeline.
 
-        `kind` names the pass, so that the lockstep check compares it with passes of the same kind.
+        `kind` is a name such as "predict". `fsdp.LockstepCheck` expects the FSDP units to run in
+        the same order as in earlier passes with that name.
         """
         if self._fsdp:
             self._fsdp.begin_pass(kind)
@@ -227,23 +238,24 @@ class GradientSync:
     def end_forward(self, is_training: bool) -> None:
         """Checks that no other rank is still waiting for a block's weights or a table lookup.
 
-        Unsharded ranks in training wait for nothing until the step ends, so they are checked then.
+        In training without FSDP this does nothing, so that the ranks need not wait for each other
+        after every micro-batch. `last_backward` or `finish_step` checks the table lookups instead.
         """
         if self._fsdp or not is_training:
             self.check_lockstep("the end of forward")
             self._tables.end_pass()
 
     def check_lockstep(self, event: str) -> None:
-        """Checks that all sharded ranks reach `event` at the same point of the current pass."""
+        """Under FSDP, checks that all ranks reach `event` at the same point of the current pass."""
         if self._fsdp:
             self._fsdp.check_lockstep(event)
 
     def with_gathered_weights(self, function: Callable[Params, Result]) -> Callable[Params, Result]:
-        """Wraps a method or a part of the model, so that FSDP gathers weights as for `forward`."""
+        """Wraps a method or a submodule, so that FSDP gathers weights for it as for `forward`."""
         return self._fsdp.with_gathered_weights(function) if self._fsdp else function
 
     def reshard(self) -> None:
-        """Frees any whole weights that FSDP has gathered, so that the parameters are the shards."""
+        """Frees the weights that FSDP has gathered, which leaves the model with its shards."""
         if self._fsdp:
             self._fsdp.reshard()
 
@@ -296,10 +308,10 @@ class GradientSync:
 
     @waits_for_ranks
     def close(self) -> None:
-        """Removes the hooks, and waits briefly for an exchange that is still under way."""
+        """Removes the hooks, and waits briefly for the last `_start_usage_exchange` to finish."""
         for reducer in self._reducers:
             reducer.close()
-        # After an error the exchange may never end, and its own error would hide the first one.
+        # If the run has failed, the wait may time out. That error must not hide the run's error.
         with contextlib.suppress(RuntimeError):
             if self._usage_work:
                 self._usage_work.wait(timedelta(seconds=5))

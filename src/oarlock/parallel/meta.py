@@ -38,7 +38,7 @@ def parameters_on_meta() -> Iterator[None]:
     # The hook may return a replacement, although PyTorch's annotation says that it returns None.
     def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta:
-            return None  # The parameter is being tied to another layer, so it must stay itself.
+            return None  # It is being tied to another layer, and a copy would break the tie.
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     with register_module_parameter_registration_hook(to_meta):
@@ -49,7 +49,7 @@ def parameters_on_meta() -> Iterator[None]:
 def hide_parameters(parameters: Iterable[tuple[nn.Module, str]]) -> Iterator[None]:
     """Takes parameters out of their modules for a `with` block, so that `parameters()` omits them.
 
-    Each is given as a module and the parameter's name in that module.
+    Each item of `parameters` is a module and the name of a parameter in that module.
     """
     slots = [(compat.parameter_and_buffer_dicts(module)[0], name) for module, name in parameters]
     hidden = [registry.pop(name) for registry, name in slots]
@@ -129,8 +129,8 @@ class SubprocessFailure(Exception):
 def run_in_subprocess(work: Callable[[], Result], seconds: float | None = None) -> Result:
     """Calls `work` in a forked process, and returns its result, which must be picklable.
 
-    A model may fill caches while it runs on the meta device. In a fork, they do the real run no
-    harm.
+    A model that runs on the meta device may fill global caches with meta tensors. The fork keeps
+    those tensors out of the calling process.
 
     Raises:
         OarlockError: If `work` raises one.

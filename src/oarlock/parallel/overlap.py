@@ -3,7 +3,7 @@
 NCCL can deadlock unless all ranks issue their collectives in one order, over all process groups,
 and a backward pass has collectives of its own. So a sum starts during a pass only at a point that
 all ranks of the pipeline stage are known to reach in the same way. Every other sum waits for the
-end of the pass, and then starts in a fixed order. When a sum starts never changes its value.
+end of the pass, and then starts in a fixed order. A sum has the same value whenever it starts.
 
 Those points are found before the pass, by comparing the ranks' autograd graphs. Autograd runs a
 graph's nodes from the newest to the oldest, and gives a parameter its gradient right after the last
@@ -72,7 +72,7 @@ class ReductionOverlap:
             bucket.on_gradient = self._start_ready_buckets
 
     def _leaf_names(self) -> dict[Tensor, str]:
-        """Returns the parameter's name for each tensor at which autograd leaves a gradient."""
+        """Maps each leaf tensor in which autograd accumulates a gradient to its parameter name."""
         return self._names | (self._fsdp.gathered_names if self._fsdp else {})
 
     @contextlib.contextmanager
@@ -115,8 +115,8 @@ class ReductionOverlap:
     def start_sums(self, final: Set[str], compute: Callable[[set[Tensor]], None]) -> None:
         """Starts, in a fixed order, each remaining sum whose parameters are all in `final`.
 
-        Just before a sum starts, `compute` is called with its leaf tensors, and has to finish
-        their gradients. It must not communicate.
+        Just before each sum starts, `compute` is called with the parameters in that sum, to finish
+        any of their gradients that were deferred. `compute` must not communicate.
         """
         leaves = collections.defaultdict[str, set[Tensor]](set)
         for leaf, name in self._leaf_names().items():
@@ -166,7 +166,8 @@ def _backward_events(
 ) -> Iterator[tuple[str, bool]]:
     """Yields what the backward pass will do, in order.
 
-    A node gives its name and False. A parameter that gets its gradient gives its name and True.
+    It yields `(name, False)` for each autograd node that will run, and `(name, True)` for each
+    parameter at the point where it will get its gradient.
     """
     children: dict[Node, list[Node]] = {}
     pending = [root.grad_fn for root in roots if root.grad_fn is not None]
@@ -178,8 +179,8 @@ def _backward_events(
     uses_left = collections.Counter(child for nodes in children.values() for child in nodes)
     inner_nodes = [node for node in children if children[node]]
     for node in sorted(inner_nodes, key=compat.node_sequence_number, reverse=True):
-        # A slice becomes an alias on a rank where it takes the whole tensor, as happens to the
-        # keys on one context-parallel rank. That is no difference between the passes.
+        # PyTorch records a slice that covers its whole tensor as an alias. That happens to the
+        # attention keys on one context-parallel rank, and must not count as a different graph.
         yield node.name().replace("AliasBackward", "SliceBackward"), False
         for child in children[node]:
             uses_left[child] -= 1

@@ -25,8 +25,8 @@ _PATTERN_ENTRIES = ("blocks", "columns", "rows", "vocabulary", "chain")
 # The usual names of the layer that ends an attention or a feed-forward network.
 _ROW_LAYER_NAME = re.compile(r"(^|\.)(o|wo|w2|fc2|(c_|o_|out_|down_)?proj|out(put)?|down)$")
 
-# The plan's entry for each style in the `tp_plan` of a `transformers` model. A layer whose output
-# is gathered again is split as an output layer is.
+# For each style in the `tp_plan` of a `transformers` model, the list of Oarlock's plan that takes
+# the layer. A layer whose split output is all-gathered again goes under `vocabulary`.
 _ENTRY_OF_STYLE = {
     "colwise": "columns",
     "rowwise": "rows",
@@ -36,7 +36,7 @@ _ENTRY_OF_STYLE = {
     "colwise_rep": "vocabulary",
     "embedding_rowwise": "vocabulary",
 }
-# Layers of these styles stay whole, and their gradients are summed as any whole parameter's are.
+# Layers of these styles are not split. Their gradients are summed over the tensor ranks as usual.
 _UNSPLIT_STYLES = ("replicated_with_grad_allreduce", "mla_kv_a_proj")
 
 
@@ -50,7 +50,7 @@ class ResolvedPlan:
             without blocks, the layers of its `nn.Sequential`s.
         columns: The linear layers that are split by their output features.
         rows: The linear layers that are split by their input features.
-        vocabulary: The embeddings and output layers that are split by their entries.
+        vocabulary: The embeddings and output layers that are split along the vocabulary.
         chain: The modules that `forward` calls in turn, with one entry for each call.
         parts: For each fused layer, the relative sizes of its parts, such as [1, 1, 1] for a
             projection of queries, keys and values.
@@ -59,7 +59,7 @@ class ResolvedPlan:
         joined_at: Under sequence parallelism, the modules that are given the whole sequence.
         within_columns: The modules of the chain whose input is split by a `columns` layer.
         was_tried: Whether the trial of tensor parallelism could run `forward`. If it could not,
-            only a real step shows that the degree fits the model.
+            only a real step shows whether the model works with this `mesh.tensor`.
 
     The last three are filled in by `parallel.trial`.
     """
@@ -80,7 +80,7 @@ class ResolvedPlan:
     def restricted_to_chain(self) -> "ResolvedPlan":
         """Returns the plan with only the blocks and units that are in a module of the chain.
 
-        A pipeline calls the chain's modules directly, so a module around them never runs.
+        A pipeline calls the chain's modules directly, so it never calls a module that contains one.
         """
         prefixes = tuple(f"{path}." for path in self.chain)
 
@@ -93,7 +93,8 @@ class ResolvedPlan:
 def resolve_plan(model: nn.Module, given: schema.PlanConfig) -> ResolvedPlan:
     """Returns the model's plan as module paths.
 
-    Each entry that the settings give replaces that entry of the model's own `plan` attribute.
+    `given` is the plan in the settings. Each entry that it has, such as `blocks`, replaces the same
+    entry in the model's own `plan` attribute.
     """
     config = _merge_with_models_plan(model, given)
     paths = [path for path, _ in model.named_modules(remove_duplicate=False) if path]
@@ -149,7 +150,7 @@ def _merge_with_models_plan(model: nn.Module, given: schema.PlanConfig) -> schem
 
 
 def check_plan_covers_layout(model: nn.Module, plan: ResolvedPlan, layout: Layout) -> None:
-    """Raises if the layout uses an axis that the plan has nothing for.
+    """Raises if the plan lacks an entry that the layout needs, such as `chain` for a pipeline.
 
     The error includes a guess at the lines to add to the plan.
     """
@@ -213,8 +214,8 @@ def _find_blocks(module: nn.Module, prefix: str, block_classes: list[str]) -> It
     """Yields the paths of the outermost modules that look like the model's repeated blocks.
 
     If the model names the classes of its blocks, as `transformers` models do, those are the blocks.
-    Otherwise a block is a module with layers inside it that stands in an `nn.ModuleList`, or in
-    another container beside modules of its own class.
+    Otherwise a block is a module with a child that has parameters. It must also be in an
+    `nn.ModuleList`, or in an `nn.Sequential` or `nn.ModuleDict` with a sibling of the same class.
     """
     children = {name: child for name, child in module.named_children() if _has_parameters(child)}
     classes = [type(child) for child in children.values()]
@@ -247,7 +248,7 @@ def _sequential_layers(model: nn.Module) -> list[str]:
 
 
 def _without_aliases(model: nn.Module, paths: list[str]) -> list[str]:
-    """Keeps only the first path of a module that stands in the model more than once."""
+    """Returns `paths` without the second and later paths of a module that has several."""
     first_paths = {path for path, _ in model.named_modules()}
     return [path for path in paths if path in first_paths]
 
@@ -272,7 +273,7 @@ def _read_transformers_plan(model: nn.Module) -> dict[str, list[str]]:
     parameters = [name for name, _ in model.named_parameters()]
     found: dict[str, list[str]] = {"columns": [], "rows": [], "vocabulary": []}
     for pattern, style in _transformers_styles(model):
-        # Experts can stay whole, because they have both the columns and the rows of a pair.
+        # Experts can stay unsplit, because an expert has both its `columns` and its `rows` layers.
         if style in _UNSPLIT_STYLES or ".experts." in f"{pattern}.":
             continue
         if any(patterns.matches(pattern, name) for name in parameters):

@@ -29,7 +29,7 @@ _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 def apply_sequence_parallel(
     model: nn.Module, plan: ResolvedPlan, group: GroupInfo, sharding: ActivationSharding
 ) -> None:
-    """Adds hooks that keep the sequence split within each stack of sibling blocks."""
+    """Adds hooks that keep the sequence split through consecutive blocks that have one parent."""
     for _, stack in itertools.groupby(plan.blocks, key=_parent_path):
         blocks = [model.get_submodule(path) for path in stack]
         for block in blocks:

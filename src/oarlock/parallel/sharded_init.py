@@ -48,7 +48,7 @@ class _VirtualTensor:
             as for a tensor of another pipeline stage. Such a tensor is still initialised, so that
             the other tensors get the same random numbers.
         whole: The tensor that the `reset_parameters` methods see.
-        writes: The recorded writes that give its values. It becomes None once an operator has
+        writes: The recorded writes that give the values. It becomes None once an operator has
             changed the real whole tensor, and from then on `target` holds the values.
         has_gaps: Whether some elements of `target` were never written.
     """
@@ -73,7 +73,7 @@ class _VirtualTensor:
         self.whole.data.copy_(values)
 
     def release(self) -> None:
-        """Frees the whole tensor, after copying any values that no recorded write can give."""
+        """Frees the whole tensor, after copying it to `target` if an operator has changed it."""
         if self.writes is None and self.target is not None:
             self.has_gaps = bool(self.whole.data.isnan().any())
             local_shard(self.target).copy_from(self.whole.data)
@@ -92,7 +92,7 @@ class _VirtualTensor:
 
 
 class _Slot(NamedTuple):
-    """A place in a module where a virtual tensor replaces the original for a while.
+    """A module's parameter or buffer, which a virtual tensor replaces during initialisation.
 
     Attributes:
         registry: The module's dict of parameters, or its dict of buffers.
@@ -109,8 +109,8 @@ class _Slot(NamedTuple):
 class _InitMode(compat.TorchDispatchMode):
     """Records elementwise writes to virtual tensors, and materialises them for other operators.
 
-    Only the virtual tensors that the latest such operator needed have memory. With `in_tiles`
-    false, nothing is recorded, and every operator gets real whole tensors.
+    At any time, only the virtual tensors that the latest unrecorded operator needed have memory.
+    With `in_tiles` false, nothing is recorded, and every operator gets real whole tensors.
     """
 
     def __init__(self, tensors: list[_VirtualTensor], in_tiles: bool) -> None:
@@ -144,7 +144,7 @@ class _InitMode(compat.TorchDispatchMode):
         return operator(*args, **kwargs)
 
     def _find_virtual(self, values: object) -> list[_VirtualTensor]:
-        """Returns the virtual tensors that the tensors nested in `values` are, or are views of."""
+        """Returns the virtual tensors that share storage with any tensor nested in `values`."""
         tensors = [value for value in compat.tree_leaves(values) if isinstance(value, Tensor)]
         found = (self._by_storage.get(tensor.untyped_storage()) for tensor in tensors)
         return list(dict.fromkeys(virtual for virtual in found if virtual is not None))
@@ -160,7 +160,10 @@ class _InitMode(compat.TorchDispatchMode):
         self._materialised = needed
 
     def _is_elementwise_write(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-        """Returns whether an operator changes its first argument from only itself and scalars."""
+        """Returns whether an operator is elementwise and in place, with no other tensor as input.
+
+        Tensors of no dimensions are allowed as inputs, unless they are virtual.
+        """
         written = compat.mutated_arguments(operator, args, kwargs)
         others = [leaf for leaf in compat.tree_leaves((args[1:], kwargs)) if torch.is_tensor(leaf)]
         return (
@@ -216,8 +219,8 @@ class _InitMode(compat.TorchDispatchMode):
 def _draw_seed(generator: torch.Generator | None) -> int:
     """Returns the seed of one random write.
 
-    A write takes exactly this one number from its generator, whether it is recorded or made at
-    once. So the writes after it get the same seeds in both cases.
+    A write takes only this one number from `generator`, whether the write is recorded for later or
+    carried out at once. So the writes after it get the same seeds in both cases.
     """
     source = generator or torch.default_generator
     return int(torch.randint(2**32, (), generator=source, device=source.device))
@@ -240,9 +243,10 @@ def _bind_operator(operator: Any, args: Any, kwargs: dict[str, Any]) -> TileOper
 
 @contextlib.contextmanager
 def _reserve_storage(tensors: list[_VirtualTensor]) -> Iterator[None]:
-    """Gives storages their full size for a `with` block, because a view must lie within its own.
+    """Gives the tensors' storages their full size for a `with` block, so that views can be made.
 
-    Memory that is never touched costs nothing.
+    PyTorch refuses a view that extends past its storage. The memory is never touched, so the
+    operating system does not have to provide it.
     """
     for virtual in tensors:
         virtual.whole.untyped_storage().resize_(virtual.whole.nbytes)
@@ -265,8 +269,8 @@ def reset_parameters(
 
     Args:
         model: The whole model. The parameters of other pipeline stages are on the meta device.
-        names: For each name of a tied tensor, its first name.
-        empty: The tensors to fill, by their first names.
+        names: Maps each name of a tied tensor to the first name that the tensor has in the model.
+        empty: The tensors to fill, by name. A tied tensor is listed under its first name.
         seed: The run's seed. Each module's method gets a seed from this and the module's path.
         in_tiles: Whether elementwise writes are recorded and replayed. If not, every operator gets
             whole tensors, which gives other random values.
@@ -311,7 +315,8 @@ def _find_slots(
                 if tensor is None or not (first_name in empty or tensor.is_meta):
                     continue
                 # Tied tensors share a virtual tensor. But `transformers` ties weights only after
-                # initialising them, so there each has its own, and the first one's values count.
+                # initialising them. So in its models each name gets a separate virtual tensor, and
+                # the values that are kept are those of the first name.
                 if module not in in_transformers:
                     name = first_name
                 if name not in by_name:

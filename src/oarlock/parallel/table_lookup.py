@@ -52,8 +52,9 @@ class LookupRouter:
     All tables of a pipeline stage share one router.
 
     Attributes:
-        on_lookup: A function that is called with a description of each lookup before it starts. It
-            lets FSDP notice a rank that is waiting for a block's weights instead.
+        on_lookup: A function that is called with a description of each lookup before it starts.
+            Under FSDP it is the lockstep check, which raises if another rank has skipped the lookup
+            and is waiting for a block's weights.
     """
 
     def __init__(self, group: GroupInfo, device: torch.device) -> None:
@@ -68,11 +69,14 @@ class LookupRouter:
         return len(self._events) - 1
 
     def exchange_sizes(self, send_sizes: Tensor, event: int) -> _ExchangeSizes:
-        """Tells each rank how much this rank will send it. Raises if one is at another event."""
+        """Tells each rank how many ids this rank will send it, and learns how many will arrive.
+
+        `event` is a number from `register_event`. It raises if the ranks pass different ones.
+        """
         header = torch.stack([send_sizes, torch.full_like(send_sizes, event)], 1)
         ones = [1] * self.group.size
         headers = all_to_all(header, ones, ones, self.group)
-        # One `tolist` for all three, because each would wait for the device.
+        # The three lists are read with one `tolist`, because each call waits for the device.
         sent, received, events = torch.cat([send_sizes[None], headers.T]).tolist()
         for other in events:
             if other != event:
@@ -99,7 +103,7 @@ class TableShard:
     Attributes:
         row_range: The ids of the rows that this rank holds.
         replica_count: How many ranks hold those rows.
-        touched_rows: After `finish_step`, the local index of each row that the step used, once.
+        touched_rows: After `finish_step`, the distinct local indices of the rows that were used.
         gradient: After `finish_step`, the gradient of each of the `touched_rows`.
     """
 
@@ -115,7 +119,7 @@ class TableShard:
         self._event = router.register_event(f"the table {path}")
         self.replica_count = 1 if is_sharded else self._group.size
         self.row_range = self._group.shard_range(table.rows) if is_sharded else range(table.rows)
-        # It is None outside a training step, and for a frozen table.
+        # This step's lookups. It is None outside a training step, and for a frozen table.
         self._lookups: list[_Lookup] | None = None
         self.touched_rows: Tensor | None = None
         self.gradient: Tensor | None = None
@@ -159,7 +163,8 @@ class TableShard:
 
     def _fetch_locally(self, ids: Tensor) -> _Lookup:
         served = ids.to(self.local.device, copy=True)
-        # A GPU's kernel would assert, after which the process could not use the GPU again.
+        # On a GPU, an id out of range would fail a device-side assert, after which the process
+        # could not use the GPU again. So the ids are checked first.
         if not served.is_cpu and self._is_out_of_range(served).any():
             raise self._out_of_range_error(ids)
         try:
@@ -261,5 +266,5 @@ class TableShard:
 
 
 def _concatenate(tensors: list[Tensor]) -> Tensor:
-    """Concatenates tensors of which the first is empty, without a copy if only one follows it."""
+    """Concatenates a list whose first tensor is empty. A single other tensor is not copied."""
     return tensors[1] if len(tensors) == 2 else torch.cat(tensors)

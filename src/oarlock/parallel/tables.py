@@ -32,9 +32,9 @@ MOST_VALUES_BUILT_WHOLE = 1 << 24
 
 @contextlib.contextmanager
 def defer_large_tables(every: bool) -> Iterator[None]:
-    """Has the large tables that are constructed within the block stay on the meta device.
+    """Keeps the large tables that are constructed within a `with` block on the meta device.
 
-    With `every`, as under `meta_device=true`, the small ones do too. Each rank later draws
+    With `every`, as under `meta_device=true`, small tables stay there too. Each rank later draws
     its own rows, in `EmbeddingTables.init_weights`.
     """
     deferred = []
@@ -73,7 +73,11 @@ def check_tables_untied(model: nn.Module) -> None:
 def match_table_settings(
     model: nn.Module, settings: Settings
 ) -> dict[Table, tuple[str, schema.TableConfig]]:
-    """Returns each table's path, and the first entry of `tables` that matches it or the default."""
+    """Returns each table's path and its settings.
+
+    The settings are the first entry of `settings.tables` that matches the table, or the defaults if
+    no entry does.
+    """
     tables = find_tables(model)
     configs: dict[str, schema.TableConfig] = {}
     for number, config in enumerate(settings.tables):
@@ -95,11 +99,11 @@ class EmbeddingTables:
     Args:
         model: The model, which under a pipeline has only this rank's stages.
         entries: What `match_table_settings` returned for the whole model.
-        mesh: This rank's place in the layout.
+        mesh: The mesh, whose `table` axis divides the rows.
         dtype: The dtype of the model's master weights.
 
     Attributes:
-        rows: This rank's shard of each table in its stages, by the name of the table's weight.
+        rows: This rank's shard of each table in this rank's stages, by the name of the weight.
         entries: The settings of every table in the whole model, by the name of its weight.
     """
 
@@ -162,7 +166,7 @@ class EmbeddingTables:
             shard.begin_step()
 
     def end_pass(self) -> None:
-        """Stops the run if another rank is still waiting for a lookup."""
+        """Raises if another rank is still waiting for a lookup. All ranks of a stage call this."""
         if self.are_sharded:
             self._router.end_pass()
 
@@ -189,7 +193,7 @@ def _replace_weight_with_shard(shard: TableShard, config: schema.TableConfig, me
         rows = full.detach()[shard.row_range.start : shard.row_range.stop]
         local = rows.to(device=device, dtype=dtype, copy=shard.is_sharded)
     if shard.is_sharded:
-        # Making the DTensor from the rows themselves would move them to the mesh's device.
+        # Making the DTensor directly would move rows that belong on the host to the mesh's device.
         template = mesh.make_dtensor("table", local.to("meta"), full.shape, 0)
         local = compat.dtensor_like(template, local)
     parameters, _ = compat.parameter_and_buffer_dicts(table)

@@ -6,7 +6,7 @@ The plan lists the layers to split:
   computes a part of the output, such as some of the attention heads.
 - A `rows` layer is split by its input features. It reads that split activation, and an all-reduce
   sums the ranks' partial outputs.
-- A `vocabulary` layer is an embedding or an output layer, and is split by its entries.
+- A `vocabulary` layer is an embedding or an output layer, and is split along the vocabulary.
 
 The code from a `columns` layer to the next `rows` layer, such as an attention or a feed-forward
 network, is called a *stretch*. It runs unchanged on the split activations, without communication.
@@ -54,8 +54,9 @@ class _ParallelLayer(nn.Module):
     def _adapter_input(self, x: Tensor, is_split: bool) -> Tensor | None:
         """Returns the input after the adapter's dropout, or None if the layer has no adapter.
 
-        Dropout is told whether `x` itself is split, whichever stretch was opened last, so that it
-        draws the mask that it would draw in one process.
+        `is_split` says whether `x` has only this rank's features. Dropout normally infers that from
+        `self.sharding`, which may describe another tensor here. So `self.sharding` is overridden
+        during the call, and dropout draws the mask that it would draw in one process.
         """
         adapter = lora.adapter_of(self)
         if adapter is None:
@@ -72,7 +73,10 @@ class _ParallelLayer(nn.Module):
     def _add_adapter(
         self, output: Tensor, adapter_input: Tensor | None, gather_sequence: bool = False
     ) -> Tensor:
-        """Adds the adapter's output to the layer's output, if the layer has an adapter."""
+        """Adds the adapter's output to the layer's output, if the layer has an adapter.
+
+        `gather_sequence` says that `adapter_input` has only this rank's part of the sequence.
+        """
         if adapter_input is None:
             return output
         adapter = lora.adapter_of(self)
@@ -89,7 +93,7 @@ class _ParallelLayer(nn.Module):
 
 
 class ColumnParallelLinear(nn.Linear, _ParallelLayer):
-    """A linear layer that holds some of the output features. It opens a stretch."""
+    """A linear layer whose output features are split over the tensor ranks."""
 
     def forward(self, input: Tensor) -> Tensor:
         """Returns this rank's output features, for the whole sequence."""
@@ -118,12 +122,13 @@ class ColumnParallelLinear(nn.Linear, _ParallelLayer):
 
 
 class RowParallelLinear(nn.Linear, _ParallelLayer):
-    """A linear layer that holds some of the input features. It closes a stretch."""
+    """A linear layer whose input features are split over the tensor ranks."""
 
     def forward(self, input: Tensor) -> Tensor:
-        """Returns the sum of the ranks' partial outputs. The input may be split or whole.
+        """Returns the sum of the ranks' partial outputs.
 
-        Under sequence parallelism, each rank gets only its part of the sequence.
+        The input may have only this rank's features, or all of them. Under sequence parallelism,
+        the output has only this rank's part of the sequence.
         """
         sharding = self.sharding
         is_split = bool(sharding.column_output_ndim) or input.shape[-1] != self.in_features
@@ -148,7 +153,7 @@ class RowParallelLinear(nn.Linear, _ParallelLayer):
         return output if self.bias is None else output + self.bias.to(output.dtype)
 
     def _local_features(self, x: Tensor) -> Tensor:
-        """Returns this rank's features of an input that has them all, for the whole sequence."""
+        """Takes this rank's features from an unsplit input, after gathering any split sequence."""
         if self._is_sequence_split():
             x = all_gather(x, 1, self.group)
         return x.chunk(self.group.size, -1)[self.group.rank]
@@ -168,7 +173,7 @@ class VocabParallelEmbedding(nn.Embedding, _ParallelLayer):
     """An embedding that holds some entries of the vocabulary."""
 
     def forward(self, input: Tensor) -> Tensor:
-        """Looks up this rank's ids, with zeros for the others, and sums over the ranks."""
+        """Looks up the ids in this rank's range, gives other ids zeros, and sums over the ranks."""
         local_ids = self.group.shard_range(self.num_embeddings)
         # An id that no rank has is not masked, so its lookup still fails.
         is_valid = (input >= 0) & (input < self.num_embeddings)
@@ -201,7 +206,13 @@ class _PlannedLayer(NamedTuple):
 
 
 class _SplitParameter(NamedTuple):
-    """A parameter after splitting, with the path of its first layer and how it was split."""
+    """A parameter that has been split, which any layer that is tied to it has to reuse.
+
+    Attributes:
+        path: The first layer that was found to hold the parameter.
+        dim: The dimension that was split.
+        parts: That layer's entry in `plan.parts`, if it is a fused layer.
+    """
 
     parameter: nn.Parameter
     path: str
@@ -218,7 +229,8 @@ def apply_tensor_parallel(
 ) -> dict[str, list[RowSegment]]:
     """Splits the layers that the plan lists, in place. Tied weights stay tied.
 
-    Returns the stored order of the rows of each fused matrix (see `plan.parts`), by parameter name.
+    The rows of a fused matrix (see `plan.parts`) are reordered so that each rank's rows are
+    together. Returns that new order for each such parameter, by name.
     """
     split: dict[Tensor, _SplitParameter] = {}
     row_orders: dict[str, list[RowSegment]] = {}
@@ -314,9 +326,10 @@ def _is_plain_embedding(layer: nn.Module) -> bool:
 
 
 def _transformers_head_count(model: nn.Module, path: str) -> int:
-    """Returns the heads of a query, key or value projection of `transformers`, and otherwise 0.
+    """Returns the head count of a query, key or value projection in `transformers`, or else 0.
 
-    The count has to be read from the module, because no trial can run that library's attention.
+    `parallel.trial` cannot run that library's attention on the meta device, so it would not notice
+    a head count that does not divide among the ranks.
     """
     attention = model.get_submodule(path.rpartition(".")[0])
     head_size = getattr(attention, "head_dim", None)
@@ -327,10 +340,11 @@ def _transformers_head_count(model: nn.Module, path: str) -> int:
 
 
 def _fused_row_order(length: int, parts: list[int], degree: int) -> list[RowSegment]:
-    """Returns the order in which a fused matrix stores its rows, so that each rank's are together.
+    """Returns an order for a fused matrix's rows in which each rank's rows are together.
 
-    Every rank needs its share of every part. For example, a fused projection [Q, K, V] on two
-    ranks is stored as [Q0, K0, V0, Q1, K1, V1]. `parts` gives the parts' relative sizes.
+    A fused matrix stacks several projections, whose relative sizes are in `parts`, and every rank
+    needs a slice of each. For example, [Q, K, V] on two ranks is stored as
+    [Q0, K0, V0, Q1, K1, V1].
     """
     sizes = [length * part // sum(parts) for part in parts]
     starts = list(itertools.accumulate(sizes, initial=0))

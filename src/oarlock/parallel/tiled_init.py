@@ -1,7 +1,8 @@
 """Computes a tensor's initial values a tile at a time, so that a rank can compute just its shard.
 
-The tiles depend only on the shape of the whole tensor, and each tile has its own seed. So the
-values are the same however the tensor is split. `sharded_init` records the writes to replay here.
+A *tile* is a small rectangular piece of a tensor. The tiles depend only on the shape of the whole
+tensor, and each tile has its own seed. So the values are the same however the tensor is split.
+`sharded_init` records the writes that this module replays.
 """
 
 import itertools
@@ -46,7 +47,10 @@ def whole_box(shape: Sequence[int]) -> Box:
 
 
 def box_of_view(view: Tensor, shape: Sequence[int]) -> Box | None:
-    """Returns the box that a view covers in a contiguous tensor, or None if it covers no box."""
+    """Returns the box that a view covers in a contiguous tensor of this `shape`.
+
+    Returns None if the view's elements do not form a box, as with `x[::2]`.
+    """
     if view.numel() == math.prod(shape) and view.is_contiguous():
         return whole_box(shape)
     if not view.numel():
@@ -111,7 +115,7 @@ def _intersect(first: Box, second: Box) -> Box:
 
 
 def _narrow(values: Tensor, box: Box, inner: Box) -> Tensor:
-    """Returns a view of the part `inner` of a tensor that holds the values of `box`."""
+    """Given the `values` of `box`, returns a view of the values of the smaller box `inner`."""
     for dimension, (outer, wanted) in enumerate(zip(box, inner, strict=True)):
         if outer != wanted:
             values = values.narrow(dimension, wanted.start - outer.start, len(wanted))

@@ -34,10 +34,10 @@ class ForwardArguments(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     by_name: dict[str, Any]
-    """Both kinds by their names, with the defaults of those that are not passed."""
+    """The positional and keyword arguments by name, with defaults for any that are not passed."""
 
 
-# Returns a context that gives the arguments for a trial on a device.
+# Given a device, returns a context manager that yields the arguments for a trial on that device.
 ArgumentsFactory = Callable[[torch.device], contextlib.AbstractContextManager[ForwardArguments]]
 
 
@@ -89,8 +89,9 @@ def try_tensor_degree(
 ) -> ResolvedPlan:
     """Checks that the model runs when it is split over `degree` tensor ranks.
 
-    Returns the plan, completed with what the trial has shown. If the degree does not work, the
-    error lists those that do, or says what to change in the model.
+    Returns the plan with `joined_at`, `within_columns` and `was_tried` filled in. If the degree
+    does not work, it raises an error that lists the degrees that do, or says what to change in the
+    model.
     """
     return run_in_subprocess(functools.partial(_check_degree, model, plan, degree, arguments))
 
@@ -99,7 +100,7 @@ def _check_degree(
     model: nn.Module, plan: ResolvedPlan, degree: int, arguments: ArgumentsFactory
 ) -> ResolvedPlan:
     """Does the work of `try_tensor_degree`, in the subprocess."""
-    # A model that does not run on the meta device even whole is checked only by its shapes.
+    # If even the unsplit model fails on the meta device, only its weights' shapes are checked.
     try:
         can_simulate = _simulate(model, plan, 1, arguments, set()) is None
     except OarlockError:
@@ -116,7 +117,8 @@ def _check_degree(
 
     variants = [plan]
     if can_simulate and plan.sequence_parallel:
-        # These often read the length from their input, so first try giving them all of it.
+        # Modules such as attention often read the sequence's length from their input, so the first
+        # variant gives them the whole sequence.
         joined_at = tuple(sequence_parallel.modules_needing_whole_sequence(plan))
         variants.insert(0, replace(plan, joined_at=joined_at))
     problems = []
@@ -215,7 +217,7 @@ def _copy_model(model: nn.Module, device: torch.device) -> nn.Module:
 
     A copy on the CPU shares the original's parameters, and has buffers of its own.
     """
-    # `deepcopy` takes what it finds in the memo for the copy of the object with that id.
+    # `deepcopy` uses `memo[id(x)]` as the copy of `x`, and so does not copy that tensor's data.
     memo: dict[int, Tensor]
     if device == _META:
         memo = {

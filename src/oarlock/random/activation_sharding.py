@@ -30,23 +30,26 @@ def zigzag_positions(length: int, rank: int, size: int, device: torch.device) ->
 class ActivationSharding:
     """Says how the activations are split at the point that the forward pass has reached.
 
-    A tensor-parallel region runs from a column-parallel layer to the next row-parallel one. Within
-    it, each tensor rank holds a part of the features or heads.
+    A tensor-parallel *region*, which `parallel.tensor_parallel` calls a stretch, runs from a
+    column-parallel layer to the next row-parallel layer. Within it, each tensor rank holds a part
+    of the features or heads.
 
     Args:
         tensor: This rank's index on the tensor axis, and the size of that axis.
         context: The same for the context axis.
 
     Attributes:
-        splits_sequences: Whether sequences are split in this pass. They are in training and
-            validation, but a call of the model from elsewhere has whole ones.
+        splits_sequences: Whether sequences are split in this pass. They are split in training and
+            validation, but not when other code, such as the user's loop, calls the model.
         column_output_ndim: Within a tensor-parallel region, the number of dimensions of the
             column-parallel layer's output. It is 0 outside such a region.
-        in_sequence_parallel_block: Whether the running block is one in which, outside
-            tensor-parallel regions, each tensor rank holds a part of the sequence.
-        is_sequence_gathered: Whether that sequence has been gathered ahead of the next region.
-        dropout_assumed_unsplit: Whether dropout has taken the features to be unsplit since the last
-            column-parallel layer.
+        in_sequence_parallel_block: Whether a block is running under sequence parallelism. Each
+            tensor rank then holds a part of the sequence, except within a region.
+        is_sequence_gathered: Whether, in such a block, the whole sequence has already been gathered
+            for the next region, as it is at the input of a module in the plan's `joined_at`.
+        dropout_assumed_unsplit: Whether dropout has run outside a region since the last
+            column-parallel layer, and so has assumed that its input had all the features. A
+            row-parallel layer raises if its own input then turns out to be split.
         local_query_length: The number of queries that `nn.Attention` last had on this context rank.
         last_gather: The last tensor whose sequence was gathered, its version and the result. It
             lets the layers for queries, keys and values share one all-gather.
@@ -96,7 +99,8 @@ class ActivationSharding:
         in_region = self.column_output_ndim > 0
         if self.tensor_size > 1 and not in_region:
             self.dropout_assumed_unsplit = True
-        # A tensor that has gained a dimension within a region is attention's, with the heads first.
+        # Within a region, a tensor with more dimensions than the column-parallel layer's output is
+        # taken to be attention's, in which the heads come first and are split.
         has_split_heads = in_region and len(shape) >= max(self.column_output_ndim, 3)
         has_tokens_after_heads = (
             len(shape) > 2

@@ -20,7 +20,7 @@ from oarlock.random.keys import RngScope
 
 DropoutFn = Callable[[Tensor, float, bool, bool], Tensor]
 
-# The channel-wise functions map to the number of dimensions that their batched input has.
+# For each channel-wise dropout function, the number of dimensions that its batched input has.
 _BATCHED_NDIM = {"dropout": None, "dropout1d": 3, "dropout2d": 4, "dropout3d": 5}
 
 
@@ -75,7 +75,8 @@ def _make_keyed_dropout(
             mask_shape = mask_shape[:2] + (1,) * (input.ndim - 2)
         sample_shape = mask_shape[1:]
         if mask_shape[0] != samples:
-            # Heads or tokens are folded into the first dimension, with each sample's together.
+            # The first dimension is taken to be `samples * n`, as in `[batch * heads, ...]`, with
+            # each sample's `n` rows next to each other.
             scope.saw_folded_batch = True
             sample_shape = (mask_shape[0] // samples, *sample_shape)
 
@@ -93,8 +94,9 @@ def _make_keyed_dropout(
 def _rng_state_patches(scope: RngScope) -> list[Patch]:
     """Returns patches with which restoring the generator's state also rewinds the keys.
 
-    `torch.utils.checkpoint` gets the same masks in its recomputation by restoring that state, so a
-    model that calls it for itself needs the keys to follow.
+    A model may call `torch.utils.checkpoint` itself, which restores the generator's state so that
+    the recomputation draws the same masks. Keyed masks do not come from the generator, so the
+    counts of draws in `scope` have to be rewound as well.
     """
     original_get = torch.get_rng_state
     original_set = torch.set_rng_state

@@ -127,7 +127,8 @@ class RngScope:
         self._outer_region = KeyRegion(["<task>"])
         self._undo = contextlib.ExitStack()
 
-        # A shared module has no single path, so its draws count as those of the site that calls it.
+        # A module with several parents has no single path, so it is not a site. Its draws are keyed
+        # as draws of the site that calls it.
         shared = _shared_modules(model)
         for path, module in model.named_modules():
             if path not in self._block_regions and module not in shared and _may_draw(module):
@@ -157,7 +158,7 @@ class RngScope:
     def for_samples(
         self, key: int, positions: range, splits_sequences: bool = False
     ) -> Iterator[None]:
-        """Keys the draws within the block as those of one forward pass.
+        """Wraps one forward pass over a micro-batch, and provides the keys for its random draws.
 
         Args:
             key: The key from which the samples' keys are derived. It includes the run's seed.
@@ -179,7 +180,8 @@ class RngScope:
         finally:
             self.frame = outer_frame
             self.sharding.reset(outer_splits_sequences)
-            # Passes nest when a loss that couples samples is computed in the middle of a pass.
+            # Passes nest when a loss that needs all the samples at once, such as a contrastive
+            # loss, is computed in the middle of a micro-batch's pass.
             if outer_frame is not None:
                 self._block_draws, self._key, self.positions = outer_pass
 
@@ -198,7 +200,7 @@ class RngScope:
             window = _SampleKeyWindow(positions.start, stop, on_host, on_device)
             self._windows[key] = window
         first = positions.start - window.start
-        # This is a copy, because compiled code tells views apart by their base.
+        # This is a copy, because compiled code guards on a view's base, and could recompile.
         keys = window.on_device.narrow_copy(0, first, len(positions))
         if not keys.is_cpu:
             host_copies.remember(keys, window.on_host.narrow(0, first, len(positions)))
@@ -233,9 +235,9 @@ class RngScope:
     ) -> None:
         """Applies `wrap` to a block's `forward`, in a way that keeps the block's draws the same.
 
-        `wrap` may compile the function or recompute it in the backward pass. The function that it
-        gets therefore takes all the state behind the keys as arguments, and returns its counts of
-        draws.
+        `wrap` may compile the function that it is given, or recompute it in the backward pass. So
+        that function does not read the keys from this object. It takes them as arguments, and
+        returns how often each site drew, along with the block's output.
         """
         region = self._block_regions[path]
         forward = module.forward
@@ -293,7 +295,8 @@ def _shared_modules(model: nn.Module) -> set[nn.Module]:
 def _may_draw(module: nn.Module) -> bool:
     """Returns whether the module has to be a site. Of PyTorch's leaf layers, only dropout does."""
     if type(module) is nn.Sequential:
-        # It draws nothing itself, but the draws of a shared child would count as its own.
+        # A `Sequential` draws nothing itself. But a child that has several parents is not a site,
+        # and that child's draws are keyed on the `Sequential`.
         return any(map(_may_draw, module.children()))
     is_builtin = type(module).__module__.startswith("torch.nn.")
     has_children = next(module.children(), None) is not None
@@ -312,7 +315,8 @@ class _SiteHook:
         if frame is None:
             return
         if self.enter:
-            # A block's child may be called from outside the block, in a frame with fewer sites.
+            # A block's child may be called from outside the block, where the frame may have fewer
+            # sites. The remainder keeps the index in range.
             frame.site_stack.append(module._draw_site % len(frame.draws))
         else:
             frame.site_stack.pop()

@@ -3,12 +3,14 @@
 Orthogonalising needs a whole matrix, but a rank may hold only a shard of it. Two kinds of rank
 share the work:
 
-- The *members* hold the shards of one copy of a matrix. They send their shards to the member that
-  owns the matrix, and get their shards of the update back, in two all-to-alls.
+- The *members* hold the shards of one copy of a matrix. One member, the matrix's *owner*, is chosen
+  to orthogonalise it. In two all-to-alls, the members send their shards to the owner and get their
+  shards of the update back.
 - The *replicas* hold the same shards. Each takes different matrices, and an all-reduce then gives
   every replica all the updates.
 
-The work is done in rounds, so that no rank holds more than a few whole matrices at a time.
+A step works through the matrices in *rounds*. In a round each rank orthogonalises only a few
+matrices, so that it never holds many whole matrices at a time.
 """
 
 import heapq
@@ -54,7 +56,8 @@ class MuonWorkItem:
         matrices: The item's shape as a stack of matrices.
         shape: The item's shape as a tensor, once the members' shards are joined.
         boxes: For each member, the part of `shape` that it holds.
-        stack_slice: The item's place in this rank's part of a stack, or None if it is all of it.
+        stack_slice: Which matrices of this rank's local stack the item covers. It is None if the
+            item covers the parameter's entire local tensor.
     """
 
     parameter: Tensor
@@ -81,7 +84,10 @@ class MuonWorkItem:
         return short * short * (2 * long + short)
 
     def local_view(self, tensor: Tensor) -> Tensor:
-        """Returns this rank's part of the item, in a tensor that is sharded as the parameter is."""
+        """Returns this rank's part of the item within `tensor`.
+
+        `tensor` is the parameter, or is sharded in the same way, as its gradient and momentum are.
+        """
         local = compat.local_tensor(tensor)
         return local if self.stack_slice is None else local[self.stack_slice]
 
@@ -146,7 +152,7 @@ def _member_boxes(parameter: Tensor, mesh: Mesh) -> list[_Box]:
     boxes = []
     for coordinates in itertools.product(*ranks_by_axis):
         box = [range(length) for length in parameter.shape]
-        # An outer axis splits the shard that the inner axes have left.
+        # The innermost axis splits first, and each outer axis then splits the resulting shard.
         for group, dim in reversed(list(zip(coordinates, split_dims.values(), strict=True))):
             shard = group.shard_range(len(box[dim]))
             box[dim] = box[dim][shard.start : shard.stop]
@@ -225,7 +231,7 @@ class MuonGroup:
         """Orthogonalises the items of one round. All ranks of the group call this together.
 
         Args:
-            assigned: One of the results of `rounds`.
+            assigned: One round from the list that `rounds` returns.
             make_directions: Returns the values to orthogonalise for some items, as a flat tensor
                 that holds this rank's parts of them end to end.
             orthogonalise: Is called on the items that this rank owns.
@@ -279,9 +285,10 @@ class MuonGroup:
     def _share_with_replicas(
         self, bucket: list[MuonWorkItem], computed: Mapping[MuonWorkItem, Tensor], like: Tensor
     ) -> Tensor:
-        """Returns a flat tensor with the bucket's updates, whichever replica `computed` each.
+        """Returns a flat tensor with the updates of the bucket's items, from all the replicas.
 
-        Every other replica adds zeros to an update, so the all-reduce rounds nothing.
+        `computed` has the updates that this replica made. The other replicas contribute zeros for
+        those items, so the all-reduce adds no rounding error.
         """
         shapes = self.local_shapes(bucket)
         flat = like.new_zeros(sum(map(math.prod, shapes)))
@@ -315,7 +322,11 @@ def _assign_rounds(items: list[MuonWorkItem], ranks: int) -> Iterator[Round]:
 
 
 def _make_buckets(items: Iterable[MuonWorkItem], member: int) -> Iterator[list[MuonWorkItem]]:
-    """Groups the items into buckets in which a member holds up to `ELEMENTS_AT_ONCE` elements."""
+    """Groups the items into buckets, each of which the replicas exchange in one all-reduce.
+
+    The shards that `member` holds of a bucket's items add up to at most `ELEMENTS_AT_ONCE`
+    elements, unless one item alone is larger.
+    """
     bucket: list[MuonWorkItem] = []
     bucket_elements = 0
     for item in sorted(items, key=lambda item: item.batch_key):
@@ -345,7 +356,7 @@ def _member_and_replica_axes(
 def build_muon_groups(
     parameters: Mapping[str, tuple[Tensor, int, StackShape]], mesh: Mesh
 ) -> list[MuonGroup]:
-    """Sorts this rank's matrices into groups of ranks. All ranks call this together.
+    """Sorts this rank's matrices into `MuonGroup`s. All ranks call this together.
 
     `parameters` maps a name to the parameter, the index of its parameter group, and its shape as a
     stack of matrices.

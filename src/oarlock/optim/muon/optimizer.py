@@ -1,8 +1,8 @@
 """Muon (Jordan et al., 2024) for a model's hidden matrices, with AdamW for its other parameters.
 
 Muon keeps a momentum for each matrix, as SGD does, and orthogonalises the update with a few
-Newton-Schulz steps. Unlike `torch.optim.Muon`, this optimizer takes a whole model, and it takes the
-same steps however the matrices are split between ranks.
+Newton-Schulz steps. Unlike `torch.optim.Muon`, this optimizer accepts all of a model's parameters,
+and it makes the same updates however the matrices are split between ranks.
 """
 
 import itertools
@@ -30,7 +30,7 @@ from oarlock.settings import Settings
 if TYPE_CHECKING:
     from oarlock.optim.groups import ParamGroup
 
-# The options that only one of the two methods reads.
+# The options that only Muon reads, and those that only AdamW reads.
 MUON_ONLY = ("momentum", "nesterov", "ns_coefficients", "eps", "ns_steps", "adjust_lr_fn")
 ADAMW_ONLY = ("betas", "adamw_lr", "adamw_eps")
 
@@ -131,8 +131,8 @@ class Muon(torch.optim.Optimizer):
             if not is_met:
                 raise InputError(f"{name} should be {requirement}, but it is {defaults[name]}.")
         super().__init__(params, defaults)
-        # Each group keeps only its own method's options. A scheduler that moves momentum then
-        # finds the one that the group uses, `momentum` or `betas`.
+        # A parameter group keeps either Muon's options or AdamW's. A scheduler that varies momentum
+        # then finds only the option that the group uses, `momentum` or `betas`.
         for group in self.param_groups:
             unused = MUON_ONLY if group["orthogonal"] is False else ADAMW_ONLY
             for name in unused:
@@ -182,10 +182,10 @@ class Muon(torch.optim.Optimizer):
                 self._step_muon_round(muon_group, assigned)
 
     def _init_state(self, parameters: list[Tensor], *keys: str) -> None:
-        """Gives zeros under these keys to each parameter that lacks them.
+        """Creates zero state under `keys` for each parameter that does not have that state yet.
 
-        Any other state is dropped, since a resumed run may have moved the parameter from one
-        method to the other.
+        Such a parameter's other state is dropped. It has some if a resumed run has moved it from
+        Muon to AdamW, or the other way.
         """
         for parameter in parameters:
             if keys[0] not in self.state[parameter]:
@@ -219,7 +219,7 @@ class Muon(torch.optim.Optimizer):
         )
 
     def _step_muon_round(self, muon_group: MuonGroup, assigned: Round) -> None:
-        """Updates the weights and momenta of one round's matrices."""
+        """Updates the weights and momenta of the matrices in one of `muon_group.rounds()`."""
 
         def make_directions(items: list[MuonWorkItem]) -> Tensor:
             return self._make_directions(items, muon_group.local_shapes(items))
@@ -278,7 +278,10 @@ class Muon(torch.optim.Optimizer):
             )
 
     def _batches(self, items: list[MuonWorkItem]) -> Iterator[tuple[dict[str, Any], slice]]:
-        """Yields the parameter group and the slice of each run of items with one `batch_key`."""
+        """Splits `items` into batches of consecutive items that have the same `batch_key`.
+
+        Yields each batch's parameter group, and the slice of `items` that the batch covers.
+        """
         start = 0
         for _, run in itertools.groupby(items, lambda item: item.batch_key):
             stop = start + len(list(run))

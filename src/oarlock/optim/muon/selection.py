@@ -37,7 +37,7 @@ class StackShape(NamedTuple):
 
 
 def _stack_shape(tensor: Tensor, is_kernel: bool) -> StackShape | None:
-    """Returns how Muon would read a tensor, or None if Muon cannot update it.
+    """Returns a tensor's shape as a stack of matrices, or None if Muon cannot update the tensor.
 
     A tensor of three dimensions is a stack, unless it is a convolution's kernel. Any other tensor
     is one matrix, with a row for each index of its first dimension.
@@ -75,9 +75,9 @@ def _modules_outside_blocks(modules: dict[str, nn.Module]) -> dict[str, nn.Modul
 def _output_layers(model: Any) -> list[nn.Module]:
     """Returns the model's output layers.
 
-    These are the fused losses, the layers that are tied to an embedding, the layer that the model
-    declares, and the last layer of each module that is named like a head. In a model with none of
-    these, it is the last layer outside the repeated blocks.
+    These are each `LinearCrossEntropy`, the layers that are tied to an embedding, the result of
+    `model.get_output_embeddings()`, and the last layer of each module with a name such as `head` or
+    `classifier`. In a model with none of these, it is the last layer outside the repeated blocks.
     """
     modules: dict[str, nn.Module] = dict(model.named_modules())
     outside = _modules_outside_blocks(modules)

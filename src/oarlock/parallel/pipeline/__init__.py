@@ -1,4 +1,4 @@
-"""Pipeline parallelism (`mesh.pipeline`): each rank holds some layers, and micro-batches pass on.
+"""Pipeline parallelism (`mesh.pipeline`): each rank holds and runs some of the model's layers.
 
 The plan's `chain` lists the modules that the model's `forward` calls in turn. Each of those calls
 is a *link*, and a *stage* is a run of consecutive links on one rank. A stage sends its activations
@@ -10,7 +10,7 @@ to the next stage, and gets their gradients back.
 - `p2p` sends and receives activations and gradients between stages.
 - `weight_grads` defers the gradients of weights, for zero-bubble schedules.
 
-`engine.pipeline_forward_backward` runs a step with these parts. It does not use PyTorch's
-`PipelineStage`, which fixes the shapes of its first micro-batch for all others, and makes an extra
-forward pass to learn them.
+`engine.pipeline_forward_backward` runs a step with these modules. It does not use PyTorch's
+`PipelineStage`, which requires every micro-batch to have the shapes of the first, and makes an
+extra forward pass to learn those shapes.
 """

@@ -17,8 +17,8 @@ from oarlock import wire
 from oarlock.distributed.mesh import Mesh
 from oarlock.rank_waits import waits_for_ranks
 
-# The receiver first reads this many bytes. They start with the header's length, which tells it
-# whether a second part follows.
+# The receiver first reads this many bytes of a header. They start with the header's length, which
+# tells the receiver whether more bytes follow.
 _HEADER_BYTES = 1024
 _LENGTH_BYTES = 8
 
@@ -48,8 +48,8 @@ class StageMessage(NamedTuple):
     def unpack(self) -> Any:
         """Returns the value of a message that was received.
 
-        Tensors that need gradients are copied, because they are leaves, which the model could not
-        change in place.
+        Tensors that need gradients are cloned. They arrive as autograd leaves, and PyTorch would
+        not let the model change a leaf in place.
         """
         tensors = [tensor.clone() if tensor.requires_grad else tensor for tensor in self.tensors]
         return wire.from_bytes(self.structure, tensors)
@@ -80,11 +80,12 @@ class P2PChannel:
     """Carries messages between the stages of this rank's pipeline.
 
     A send never waits. Each direction between two ranks has a process group of its own, so that
-    messages going one way cannot block those going the other way. All ranks construct this
-    together.
+    messages going one way cannot block those going the other way. The constructor is a collective,
+    which all ranks call.
 
-    A *peer* is a rank's position along the pipeline axis. A message is addressed to a stage, and
-    has a label, such as ("F", 3), that tells it from the other messages to that stage.
+    A *peer* is a rank of this pipeline, numbered by its position along the pipeline axis. A message
+    is addressed to a stage, and has a label that is unique for that stage. For example, ("F", 3)
+    labels the activations of micro-batch 3.
 
     Args:
         owners: The peer that runs each stage.
@@ -131,10 +132,11 @@ class P2PChannel:
     def _encode_header(
         self, peer: int, stage: int, label: Hashable, message: StageMessage
     ) -> list[Tensor]:
-        """Returns a header as two tensors: its first `_HEADER_BYTES` bytes, and any others.
+        """Returns a header as two tensors: its first `_HEADER_BYTES` bytes, and any further bytes.
 
         They stay on the host, so the receiver can read them without waiting for its device. The
-        header also acknowledges the messages that this rank has received from the peer.
+        header also says how many messages this rank has received from the peer, so that the peer
+        can free their tensors.
         """
         tensor_headers = [
             [list(tensor.shape), tensor.dtype, tensor.is_cpu, tensor.requires_grad]

@@ -64,7 +64,7 @@ class PipelineSchedule:
 
     @classmethod
     def from_settings(cls, settings: schema.PipelineConfig, ranks: int) -> "PipelineSchedule":
-        """Returns the schedule that the settings name. Raises if it cannot have their stages."""
+        """Returns the schedule that the settings name, after checking `stages_per_rank`."""
         name = settings.schedule
         default = 2 if name in _TORCH_SCHEDULES else 1
         per_rank = settings.stages_per_rank or default
@@ -102,8 +102,8 @@ class PipelineSchedule:
     def choose_micro_batches(self, least: int | None, most: int) -> int | None:
         """Returns a number of micro-batches, up to `most`, that the schedule accepts, or None.
 
-        It is the lowest from `least` on. Without `least`, it is the highest up to four for each
-        rank, which keeps the ranks busy.
+        Given `least`, it is the lowest such number that is at least `least`. Otherwise it is the
+        highest such number up to four times `ranks`, which is enough to keep the ranks busy.
         """
         counts = range(least, most + 1) if least else range(min(4 * self.ranks, most), 0, -1)
         return next(filter(self.accepts, counts), None)
@@ -141,10 +141,13 @@ class PipelineSchedule:
     ) -> dict[PipelineAction, list[StageTransfer]]:
         """Returns a rank's actions in order, each with the receives to start before it.
 
-        Those are the messages that have been sent to the rank by then, if all stages take equally
-        long. Starting early lets them travel while the rank computes. It also prevents a deadlock
-        on GPUs: a send that nobody is receiving blocks anything that waits for the whole device,
-        as tuning or loading a kernel does, so two ranks could wait for each other.
+        `orders` has every rank's actions. Before each action, the rank starts to receive all the
+        messages that will have been sent to it by then, assuming that all stages take equally long.
+        So the messages travel while the rank computes.
+
+        Receiving early also prevents a deadlock on GPUs. A send that nobody is receiving blocks
+        anything that waits for the whole device, as tuning or loading a kernel does. Two ranks with
+        such sends could then wait for each other.
         """
         owners = self.owners
         start_times, send_times = _simulate(orders, len(owners))
@@ -163,7 +166,7 @@ def _simulate(
 ) -> tuple[dict[PipelineAction, int], dict[StageTransfer, int]]:
     """Returns when each action starts, and when each message is sent.
 
-    A whole backward pass takes two units of time, and any other action takes one.
+    A "B" action takes two units of time, and any other action takes one.
     """
     queues = [collections.deque(order) for order in orders]
     clocks = [0] * len(orders)

@@ -47,10 +47,12 @@ def partition_chain(
     Args:
         paths: The module path of each link.
         costs: The cost of each link, by which the stages are balanced.
-        given: The modules that the settings want to start the stages after the first, if any.
+        given: The `pipeline.cuts` setting, which names the first module of each stage but the
+            first. If it is None, the cuts are chosen to balance the costs.
         barred: The modules that must not start a stage.
     """
-    # All calls of one module stay in one stage, because its random draws are numbered across them.
+    # All calls of one module stay in one stage. A module's random draws are counted across its
+    # calls (see `random.keys`), and that count is not sent between stages.
     allowed = [
         index
         for index in range(1, len(paths))
@@ -90,7 +92,7 @@ def _given_starts(paths: list[str], cuts: list[str], allowed: list[int], count: 
 
 
 class _ChainSplit(NamedTuple):
-    """A way to cut the first links of the chain into stages. The lesser of two is the better."""
+    """A way to cut the chain's first links into stages. The split that sorts first is best."""
 
     max_cost: int
     sum_of_squared_costs: int
@@ -103,7 +105,7 @@ def _balanced_starts(costs: list[int], allowed: list[int], count: int) -> list[i
     The slowest stage sets the pace, so it is made as cheap as possible. Ties go to the split with
     the most even stages.
     """
-    # Each link costs one more, so that links without any counted operation are spread out too.
+    # Each cost is raised by 1, so that links without any counted operation are spread out too.
     cost_before = list(itertools.accumulate((cost + 1 for cost in costs), initial=0))
     # For each `stop`, the best split of the links before it. Each round adds one stage.
     best = {
@@ -157,7 +159,7 @@ class PipelineStages:
         self.local_stages = [stage for stage, owner in enumerate(owners) if owner == rank]
         self.last = len(links) - 1
         self.traced_arguments = chains[True].given_arguments
-        # Each module of another rank's stage, after its parent and its name in that parent.
+        # A tuple of (parent, name in the parent, module) for each module of another rank's stage.
         self._removed: list[tuple[nn.Module, str, nn.Module]] = []
 
     def is_local(self, path: str) -> bool:
@@ -173,12 +175,12 @@ class PipelineStages:
         return sources_in([chain.calls[link] for chain in chains for link in self.links[stage]])
 
     def tensors_of(self, model: nn.Module, stage: int) -> set[torch.Tensor]:
-        """Returns the model's tensors to which one of this rank's stages may give a gradient."""
+        """Returns the model's tensors to which `stage`, one of this rank's, may give a gradient."""
         modules = [model.get_submodule(self.paths[link]) for link in self.links[stage]]
         found: set[torch.Tensor] = {p for module in modules for p in module.parameters()}
         sources = self._sources_read_by(stage)
         if stage == self.last:
-            # The model's result, and so the task, may use the parameters outside the chain.
+            # The last stage also runs the task, which may use parameters outside the chain.
             in_chain = [model.get_submodule(path) for path in self.paths if self.is_local(path)]
             found |= set(model.parameters()).difference(*(m.parameters() for m in in_chain))
             sources += sources_in([chain.result for chain in self._chains.values()])
@@ -190,8 +192,8 @@ class PipelineStages:
     def needs_batch(self) -> bool:
         """Returns whether this rank has to load the batches.
 
-        The first stage does, and so does the last one, for the task. Any other stage does only if
-        `forward` passes a part of the batch to one of its links.
+        The first stage needs them, and so does the last stage, to compute the loss. Any other stage
+        needs them only if `forward` passes a field of the batch to one of that stage's links.
         """
         if 0 in self.local_stages or self.last in self.local_stages:
             return True

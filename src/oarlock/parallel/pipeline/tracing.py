@@ -34,8 +34,9 @@ class ValueSource:
     Attributes:
         producer: The name of an argument of `forward`, the index of the link that returned the
             value, or `MODEL`.
-        key: The value's key or index within what the producer gave, or None if it is all of that.
-            Under `MODEL`, it is the name of the parameter or buffer.
+        key: If the value is an item of that argument or output, its key or index there. It is None
+            if the value is the entire argument or output. Under `MODEL`, it is the name of the
+            parameter or buffer.
     """
 
     producer: str | int
@@ -66,9 +67,10 @@ class ChainTrace:
 
     @functools.cached_property
     def sources_needed_from(self) -> list[list[ValueSource]]:
-        """For each link, the values that it, the later links and the result read.
+        """For each link, the values that are still needed when it starts.
 
-        One more entry at the end has the values that the result reads.
+        Those are the arguments of that link and of later links, and the values that `forward`
+        returns. One more entry at the end has only the values that `forward` returns.
         """
         return [sources_in((self.calls[n:], self.result)) for n in range(len(self.calls) + 1)]
 
@@ -163,10 +165,10 @@ class _ChainTracer:
             self._known[id(item)] = _KnownValue(ValueSource(producer, key), item, _version(item))
 
     def to_sources(self, value: Any, use: str) -> Any:
-        """Returns a value with each of its parts replaced by that part's source.
+        """Returns a value's `ValueSource`, or for a new dict, tuple or list those of its items.
 
-        None, bools and strings stay as constants. Any other part of unknown source raises an error,
-        in which `use` says what `forward` did with it.
+        None, bools and strings stay as constants. Any other value of unknown source raises an
+        error. `use` is the verb for that error, such as "returns" or "gives blocks.3".
         """
         if value is None or isinstance(value, bool | str):
             return value
@@ -241,8 +243,8 @@ class _ChainTracer:
     def add_backward_costs(self, output: object) -> None:
         """Adds the operations of each link's backward pass to its cost.
 
-        They have to be counted, because they are not twice those of the forward pass where weights
-        are frozen or a loss is fused.
+        The usual estimate, twice the operations of the forward pass, is wrong where weights are
+        frozen or a loss is fused. So the operations are counted.
         """
         costs = self.costs.copy()
         link = len(costs) - 1
@@ -255,7 +257,7 @@ class _ChainTracer:
             # The newest nodes run first, so each link is finished before the previous one starts.
             link = min(link, self._link_of_node.get(node, link))
 
-        # An operator may have no backward pass on this device. Then the forward costs have to do.
+        # An operator may have no backward pass on this device. Then only the forward costs count.
         with contextlib.suppress(Exception):
             dry_run_backward(_tensors_with_grad_fn(output), before_node)
             before_node(None)
@@ -265,7 +267,8 @@ class _ChainTracer:
 class _GuardedContext:
     """Wraps the `context` argument of `forward`, and raises if it is read outside a link.
 
-    What the context gives changes from step to step, but a pipeline repeats the traced calls.
+    The context's values, such as `context.step`, change from step to step. A pipeline repeats the
+    traced calls without running `forward`, so it would miss anything that `forward` did with them.
     """
 
     def __init__(self, context: object, tracer: _ChainTracer) -> None:

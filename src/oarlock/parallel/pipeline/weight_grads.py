@@ -1,8 +1,8 @@
 """Defers the weight gradients of linear layers, for zero-bubble pipeline schedules.
 
 The previous stage needs only the gradient of a stage's input. So the backward pass computes that
-alone, and stores what the gradients of the weights need. The schedule has them computed later, at
-times when the rank would otherwise be idle.
+alone, and stores each linear layer's input and output gradient. The weight gradients are computed
+from those later, at times when the schedule would otherwise leave the rank idle.
 """
 
 import contextlib
@@ -66,7 +66,7 @@ class WeightGradStore:
 def compute_weight_grads(pending: PendingWeightGrads, leaves: Set[Tensor] | None = None) -> None:
     """Computes deferred gradients, adds them to their parameters, and removes them from `pending`.
 
-    Given `leaves`, it computes only the gradients that may reach one of those tensors.
+    Given `leaves`, it computes only the gradients that may be accumulated in one of those tensors.
     """
     for index in reversed(range(len(pending))):
         if leaves is None or _may_reach(pending[index].weight, leaves):
@@ -123,7 +123,7 @@ def _can_defer(input: Tensor, weight: Tensor) -> bool:
 
 
 def _may_reach(weight: Tensor, leaves: Set[Tensor]) -> bool:
-    """Returns whether a weight's gradient goes to one of `leaves`, or may do so."""
+    """Returns whether a weight's gradient goes to one of `leaves`, or True if that is unknown."""
     if weight.grad_fn is None:
         return weight in leaves
     parent, _ = weight.grad_fn.next_functions[0]
