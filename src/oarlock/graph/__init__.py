@@ -5,10 +5,11 @@ An edge is a triple of a source entity, a relation and a target entity, which th
 each end in turn is hidden, and the model has to score the true entity above the *negatives*, which
 are other entities put in its place.
 
-The recipes `triples` and `twhin` combine the parts:
+The recipes `triples` and `twhin` are built from the names that this package exports:
 
 - `Edges` and `HeldOut` are the datasets for training and for evaluation.
-- `Graph` lists the entity types and the relations. `Edges` publishes it as `${facts.graph}`.
+- `Graph` lists the entity types and the relations. `Edges` creates it, and the settings pass it to
+  the model as `${facts.graph}`.
 - `Embeddings` is the model, and `PredictLinks` is the task.
 - `neighbours` queries a trained model.
 """

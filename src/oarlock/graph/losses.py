@@ -1,4 +1,4 @@
-"""The losses that tell each end of an edge from its negatives.
+"""The losses that train the true entity at each end of an edge to outscore its negatives.
 
 The batch is cut into chunks of consecutive edges, and the edges of a chunk share their negatives.
 One matrix product then scores a whole chunk against all of them. Tensors here therefore start with
@@ -26,10 +26,11 @@ MaskedScores = tuple[Tensor, Tensor]
 
 _MAX_EXACT_IN_FP32 = 2**24
 _EXCLUSION_PENALTY = 1e30
-# The exponential of this is below rounding even in fp64. Lower values would give subnormal numbers,
-# which are slow.
+# Exponents are clamped to this. Adding exp(-40) to 1 changes nothing even in fp64, and much lower
+# exponents would give subnormal numbers, which are slow.
 _MIN_EXPONENT = -40.0
-# How many times the factors are multiplied in pairs before their logarithms are taken.
+# `_SoftplusSum` multiplies its factors in pairs this many times before it takes their logarithms.
+# Each time halves the number of logarithms.
 _PRODUCT_ROUNDS = 3
 
 
@@ -40,7 +41,7 @@ class NegativePool(NamedTuple):
         scores: The score of each edge with each entity, as `[chunks, edges, entities]`. It does not
             include the edge's bias.
         ids: Each entity's row in its table, as `[chunks, entities]`.
-        types: The number of each entity's type.
+        types: The index of each entity's type, as `[chunks, entities]`.
     """
 
     scores: Tensor
@@ -52,7 +53,8 @@ def in_batch_negatives(lhs: End, rhs: End, is_distance: bool) -> tuple[NegativeP
     """Returns a pool for each end, made of the entities at that end of the chunk's own edges."""
     target_scores = score_all(rhs["query"], rhs["answer"], is_distance)
     if "shifts" in lhs:
-        # s . t = (s + r) . t - r . t, so the product for the targets also scores the sources.
+        # With source s, relation r and target t, s . t = (s + r) . t - r . t. The first term is in
+        # `target_scores` and the second in `shifts`, so the sources need no product of their own.
         shifts = lhs["shifts"]
         one_hot = shifts.new_zeros(shifts.shape).scatter_(-1, lhs["rel"][..., None], 1)
         with torch.autocast(shifts.device.type, enabled=False):
@@ -72,7 +74,7 @@ def uniform_negatives(end: End, is_distance: bool) -> NegativePool:
 
 
 def exclusion_mask(end: End, pool: NegativePool, sizes: Mapping[str, int]) -> Tensor:
-    """Returns 1 for each entity of the pool that is no negative for an edge, and 0 for the others.
+    """Returns a mask that is 1 where a pool's entity must not be a negative for an edge, else 0.
 
     The edge's true entity is excluded, and so is every entity of another type. The mask has the
     shape and the dtype of the pool's scores.

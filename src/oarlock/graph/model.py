@@ -24,15 +24,18 @@ class EdgeOutput(TypedDict):
 
     `lhs` and `rhs` each hold what is needed to predict that end, as tensors with a row per edge:
 
-        id, type           The true entity's row, and the number of its type.
+        id, type           The true entity's row in its table, and the index of its type.
         answer             The true entity's vector.
-        query, bias        What scores a candidate for this end. See `oarlock.graph.scoring`.
+        query, bias        The vector and the scalar with which candidates for this end are scored.
+                           See `oarlock.graph.scoring`.
         score              The true entity's score, with the bias.
         drawn_ids, drawn   With uniform negatives: their rows, and their vectors.
         normaliser         With `negatives="all"`: the log of the softmax's denominator.
-        rivals, wins       In evaluation: the true entity's rivals, and how many it outscores.
-        shifts, rel        In `lhs`, if one matrix product is to score both ends: the dot product
-                           of the target with every relation's vector, and the edge's relation.
+        rivals, wins       In evaluation: the number of false candidates that the true entity is
+                           ranked against, and how many of those it outscores.
+        shifts, rel        The dot product of the target with every relation's vector, and the
+                           edge's relation. Only `lhs` has these, and only if the task is to score
+                           the in-batch negatives of both ends with one matrix product.
 
     Attributes:
         is_distance: Whether candidates are scored by distance, and not by a dot product.
@@ -56,8 +59,9 @@ class Embeddings(nn.Module):
     """The model: a vector for each entity and relation.
 
     For each end of each edge, it returns what `PredictLinks` needs in order to tell the true entity
-    from negatives. All of that depends on the edge alone, even its uniform negatives. The task is
-    what shares negatives between edges, so how a batch is split over ranks cannot change them.
+    from negatives. The output for an edge, including the random negatives drawn for it, does not
+    depend on the other edges of the batch. Only the task shares negatives between edges. So an edge
+    meets the same negatives however the batch is split over ranks.
 
     Args:
         graph: The entity types and the relations.
@@ -68,8 +72,9 @@ class Embeddings(nn.Module):
             the task's chunk, `uniform` draws entities at random, `both` does both of these, and
             `all` uses every entity.
         draws: The number of uniform negatives for each end of each edge. The default is 1.
-        penalty: The weight of a penalty on the moduli of an edge's three vectors.
-        penalty_power: The power of those moduli. 3 gives the N3 regulariser.
+        penalty: The weight of a regulariser that sums `abs(x) ** penalty_power` over the elements
+            of each edge's source, relation and target vectors.
+        penalty_power: The exponent in that penalty. 3 gives the N3 regulariser.
         margin: The constant in the score of `transe`. The default is 6.
         init_std: The standard deviation of the initial vectors. The default is that of `Table`.
     """
@@ -126,7 +131,7 @@ class Embeddings(nn.Module):
         relation_rows = len(graph.relations) * (2 if reciprocal else 1)
         self.relations = nn.Parameter(torch.empty(relation_rows, width))
         self.reset_parameters()
-        self.types: Tensor  # The numbers of each relation's source and target type.
+        self.types: Tensor  # The indices of each relation's source type and target type.
         self.sizes: Tensor  # The number of rows of each type.
         self.register_buffer("types", torch.from_numpy(graph.end_types()), persistent=False)
         self.register_buffer("sizes", torch.tensor([*graph.entities.values()]), persistent=False)
@@ -136,7 +141,7 @@ class Embeddings(nn.Module):
         nn.init.normal_(self.relations, std=self.init_std)
 
     def row_ids(self) -> dict[str, oarlock.Ids | list[str] | None]:
-        """Returns the ids of each parameter's rows, which checkpoints and exports then include."""
+        """Returns the names of each parameter's rows. Checkpoints and exports store them."""
         entity_ids = self.graph.ids()
         relation_names = [relation.name for relation in self.graph.relations]
         if self.scoring.reciprocal:
@@ -166,8 +171,8 @@ class Embeddings(nn.Module):
             rel: The index of each edge's relation.
             rhs: The row of each edge's target.
             context: Gives the random numbers and the mode. Oarlock passes it in.
-            other_lhs: `[pairs, 2]`, each the index of an edge and another source that is also true
-                for it. Ranking ignores those sources.
+            other_lhs: `[pairs, 2]`. Each row is the index of an edge, and another source that would
+                also make that edge true. Ranking ignores those sources.
             other_rhs: The same for targets.
             candidates: How many entities of each type to rank among, or None for all.
         """
@@ -191,7 +196,7 @@ class Embeddings(nn.Module):
         return output
 
     def _tables(self) -> list[Table]:
-        """Returns the tables in the order of the types' numbers."""
+        """Returns the embedding tables, in the order of the entity types in `graph.entities`."""
         return [table for table in self.entities.children() if isinstance(table, Table)]
 
     def _look_up(self, ids: Tensor, types: Tensor) -> Tensor:
@@ -212,7 +217,7 @@ class Embeddings(nn.Module):
         """Returns each end's entities and uniform negatives, with all vectors from one lookup."""
         types = self.types[rel]
         ends = {name: {"id": ids[name], "type": types[:, n]} for n, name in enumerate(_ENDS)}
-        # A request is an end, the key under which it gets the vectors, and their rows.
+        # A request `(end, key, rows)` asks for the vectors of `rows` to be stored in `end[key]`.
         requests = [(end, "answer", end["id"]) for end in ends.values()]
         if self.draws:
             for end in ends.values():
@@ -281,7 +286,7 @@ class Embeddings(nn.Module):
 
 
 def _concatenate_ends(ends: _Ends, key: str) -> Tensor:
-    """Returns the sources' tensor `key`, followed by the targets'."""
+    """Returns `ends["lhs"][key]` concatenated with `ends["rhs"][key]`."""
     return torch.cat([ends[name][key] for name in _ENDS])
 
 

@@ -77,7 +77,7 @@ def neighbours(
 
 
 def _find_relation(graph: Graph, name: str | int | None) -> int:
-    """Returns the index of the relation with this name, or without a name, of the only one."""
+    """Returns the index of the relation `name`, which may be None if the graph has only one."""
     names = [relation.name for relation in graph.relations]
     if str(name) in names or (name is None and len(names) == 1):
         return 0 if name is None else names.index(str(name))

@@ -23,7 +23,7 @@ class Queries(NamedTuple):
 
     Attributes:
         vectors: The query vectors, as `[queries, width]`.
-        types: The number of the entity type that each query asks for.
+        types: The index of the entity type that each query asks for.
         is_distance: Whether candidates are scored by distance, and not by a dot product.
     """
 
@@ -61,8 +61,8 @@ def count_rivals_and_wins(
 
     Args:
         answers: The vector of each query's answer, as `[queries, width]`.
-        true_pairs: `[pairs, 2]`, each the index of a query and the row of an entity that is no
-            rival for it. Every query's own answer must be among them.
+        true_pairs: `[pairs, 2]`. Each pair is the index of a query, and the table row of a true
+            answer to that query. The pairs must include the entities of `answers`.
         max_candidates: How many entities of each type to compare with, or None for all.
     """
     device = answers.device
@@ -72,7 +72,8 @@ def count_rivals_and_wins(
     norm_weight = -0.5 if queries.is_distance else 0.0
     answer_norms = answers.norm(dim=-1)
     answer_scores = (queries.vectors * answers).sum(-1) + norm_weight * answer_norms.square()
-    # Equal rows must tie, although the matrix product below rounds differently from the sum above.
+    # A candidate with the same vector as the answer must tie with it. But the matrix product below
+    # rounds differently from the sum above, so scores within `tolerance` count as equal.
     rounding = torch.finfo(answer_scores.dtype).eps * answers.shape[-1] ** 0.5
     query_norms = queries.vectors.norm(dim=-1)
     tolerance = rounding * answer_norms * (query_norms - norm_weight * answer_norms)

@@ -1,7 +1,7 @@
 """Describes a graph: its entity types, its relations, and the ids that its entities have.
 
 Each entity type has an embedding table of its own, and an entity is a row of that table. If the
-user's files name their entities by text, those ids are saved, so that results can use them again.
+user's files name their entities by text, those ids are saved, so that results can show the names.
 """
 
 import json
@@ -52,7 +52,7 @@ class Graph:
     folder: Path | None = None
 
     def ids(self) -> dict[str, Ids]:
-        """Returns the text ids of each entity type, or nothing if the files had row numbers."""
+        """Returns the text ids of each entity type, or `{}` if the files had row numbers."""
         if self.folder is None or not _ids_file(self.folder, 0, "text").exists():
             return {}
         ids = {}
@@ -62,7 +62,7 @@ class Graph:
         return ids
 
     def end_types(self) -> NDArray[np.int64]:
-        """Returns the numbers of each relation's source and target type, as `[relations, 2]`."""
+        """Returns the indices of each relation's source and target type, as `[relations, 2]`."""
         numbers = {name: number for number, name in enumerate(self.entities)}
         return np.array([(numbers[r.lhs], numbers[r.rhs]) for r in self.relations], np.int64)
 
@@ -81,7 +81,10 @@ class Graph:
         return cls(entities, relations, folder)
 
     def save(self, folder: Path) -> None:
-        """Saves everything but the edges. Oarlock calls this to keep a run's facts."""
+        """Saves the entity types, the relations and the text ids, but not the edges.
+
+        Oarlock calls this to store `${facts.graph}` with a run.
+        """
         (folder / "graph.json").write_text(json.dumps(self.as_data()), "utf-8")
         if self.folder is not None:
             for file in self.folder.glob("ids-*.npy"):

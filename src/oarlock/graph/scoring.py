@@ -25,7 +25,8 @@ class Scoring:
     """One of the scoring functions, with its options. Checkpoints store these fields by name.
 
     Attributes:
-        name: Which function. For `complex`, a vector has its real parts and then its imaginary.
+        name: Which function. For `complex`, the first half of a vector holds the real parts, and
+            the second half the imaginary parts.
         reciprocal: Whether each relation has a second vector, for its inverse, with which sources
             are scored. Those vectors are the second half of the relations' matrix.
         margin: A constant that is added to the scores.
@@ -46,7 +47,10 @@ class Scoring:
         return self.name == "translation" and not self.reciprocal
 
     def relation_vectors(self, relations: Tensor, rel: Tensor) -> dict[str, Tensor]:
-        """Returns the rows of `relations` with which each end of the edges is scored, by end."""
+        """Returns each edge's relation vector for scoring sources (`lhs`) and targets (`rhs`).
+
+        The two are the same unless `reciprocal` is set.
+        """
         forward = relations.index_select(0, rel)
         backward = forward
         if self.reciprocal:

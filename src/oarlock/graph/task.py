@@ -31,15 +31,16 @@ class PredictLinks:
     Args:
         negatives: Where the negatives come from. It must be the same as the model's.
         loss: `softmax` is the cross-entropy of the true entity among the negatives, and `logistic`
-            is a binary cross-entropy for each.
+            is a binary cross-entropy for the true entity and for each negative.
         chunk: How many consecutive edges of the batch share their negatives. The default is 128.
         unseen: What the ranking metrics make of a held-out edge with an entity that is in no
             training edge: `miss` counts it as a miss, and `skip` leaves it out.
         graph: If given, `predict` also returns each edge's entities and relation.
 
     Attributes:
-        coupled: How many consecutive samples have losses that depend on each other. Oarlock hands
-            the task whole groups of this size, however the batch was split over ranks.
+        coupled: How many consecutive samples have losses that depend on each other, which is the
+            size of a chunk. Oarlock always gives the task all the samples of a chunk together,
+            however the batch was split over ranks.
     """
 
     def __init__(
@@ -103,7 +104,7 @@ class PredictLinks:
         return columns
 
     def _check_model_negatives(self, output: EdgeOutput) -> None:
-        """Refuses the output of a model that was set up for other negatives than the task."""
+        """Raises an `InputError` if the model's `negatives` setting does not fit the task's."""
         provided = ("normaliser" in output["lhs"], "drawn" in output["lhs"])
         needed = (self._negatives == "all", self._negatives in ("uniform", "both"))
         if provided != needed:
@@ -156,7 +157,8 @@ class PredictLinks:
             **{f"{prefix}hits@{k}": ranks <= k for k in (1, 3, 10)},
             "auc": torch.where(rivals > 0, wins / rivals, 1),
         }
-        # An unseen edge adds nothing to a total. It is a miss if it still adds to the count.
+        # An edge with an unseen entity adds nothing to a metric's numerator. With `unseen=miss` it
+        # still counts in the denominator, and with `unseen=skip` it does not.
         edge_count = is_seen.sum() if self._unseen == "skip" else len(is_seen)
         count = 2 * edge_count
         metrics: Metrics = {

@@ -1,9 +1,9 @@
 """The built-in recipes, which `oarlock train NAME` runs.
 
-A recipe is a folder here. Its `settings.yaml` takes the folder's name, and every other YAML file is
-a variant, so `lm/8b.yaml` is the recipe `lm-8b`. The folder also holds any model, dataset or task
-that only this recipe needs. Recipes use nothing but Oarlock's public API, so you can copy one as
-the start of your own project.
+A recipe is a YAML file in a folder here. `lm/settings.yaml` is the recipe `lm`, and every other
+YAML file is a variant, so `lm/8b.yaml` is the recipe `lm-8b`. The folder also holds any model,
+dataset or task that only this recipe needs. Recipes use nothing but Oarlock's public API, so you
+can copy one as the start of your own project.
 
     mnist                       A perceptron. The smallest complete recipe: read it first.
     lm                          A decoder language model. Its code is in `oarlock.text`.

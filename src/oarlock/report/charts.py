@@ -1,8 +1,9 @@
 """Turns the runs' metrics into charts, within a limit on the size of the page.
 
-A long curve is downsampled. Its records are cut into buckets of equal length, and only the lowest
-and the highest of each bucket are drawn, so that no spike is lost. Values that are not finite are
-counted and marked. All curves share one budget of buckets.
+A long curve is downsampled. Its logged values are cut into buckets of equal length, and only the
+lowest and the highest of each bucket are drawn, so that no spike is lost. Values that are not
+finite are counted and marked. The page has a limit on its total number of buckets, so the more
+curves there are, the fewer buckets each one gets.
 """
 
 import math
@@ -27,7 +28,7 @@ _MAX_CHARTS = 2000
 _DETAILED_METRICS = ("loss", "grad_norm")  # These get four times as many buckets as the others.
 _UNSMOOTHED_METRICS = ("loss_scale", "peak_memory", "seconds/save", "seconds/evaluate")
 _UNITS = {"peak_memory": "bytes", "peak_flops_share": "share"}
-# Within a group, these metrics come first, and in this order.
+# Within each section of the page (`_GROUPS`), these metrics come first, and in this order.
 _TITLES = {
     "loss": "Loss",
     "lr": "Learning rate",
@@ -48,7 +49,12 @@ class Points(TypedDict):
 
 
 class NonFiniteCounts(TypedDict):
-    """For each bucket with values that are not finite, the step of the first, and their number."""
+    """Where a series has NaN or infinite values, with one entry for each bucket that has any.
+
+    Attributes:
+        x: The step of the bucket's first such value.
+        count: How many such values the bucket has.
+    """
 
     x: list[int]
     count: list[int]
@@ -57,13 +63,14 @@ class NonFiniteCounts(TypedDict):
 class Downsampled(Points):
     """A series as the page draws it.
 
-    `x` and `y` are real records: the first, the last, and the lowest and highest of each bucket.
-    `y` is None where a whole bucket is not finite.
+    `x` and `y` are points that were really logged: the first and the last finite point, and the
+    lowest and the highest of each bucket. `y` is None for a bucket that has no finite value.
 
     Attributes:
         bad: The values that are not finite.
         means: The mean of each bucket, from which the page smooths the curve.
-        stretch: The number of records in a bucket. It and `means` are absent if that is 1.
+        stretch: The number of logged values in a bucket. If the series was short enough to be kept
+            whole, both `stretch` and `means` are absent.
     """
 
     bad: NonFiniteCounts
@@ -83,7 +90,7 @@ class Chart(TypedDict):
 
     Attributes:
         group: The section of the page that the chart is in.
-        unit: `bytes`, `share`, or None for plain numbers.
+        unit: `bytes`, `share` (a fraction, shown as a percentage), or None for plain numbers.
         smooth: Whether the smoothing slider applies.
         fromZero: Whether the y axis starts at zero.
         checkpoints: Whether checkpoints are marked.
@@ -110,7 +117,8 @@ class _RunSeries(NamedTuple):
 def build_charts(runs: Sequence[RunMetrics], notes: list[str]) -> list[Chart]:
     """Returns a chart for each metric, with a curve for each run and split that recorded it.
 
-    The charts are in the order of the page. If the last ones do not fit, `notes` says so.
+    The charts are in the order of the page. If there are too many, the last ones are left out, and
+    a sentence that says so is appended to `notes`.
     """
     by_name: dict[str, list[_RunSeries]] = defaultdict(list)
     for run, splits in enumerate(runs):
@@ -190,7 +198,8 @@ def _build_chart(name: str, all_series: list[_RunSeries], buckets: int) -> Chart
     curves: list[Curve] = []
     for run, split, series in all_series:
         if name.startswith("seconds/"):
-            # Show the seconds of one step, so that runs that log at different periods compare.
+            # A logged time covers all steps since the previous one. Divide by their number, so that
+            # runs with different logging intervals can be compared.
             steps_per_record = np.maximum(np.diff(series.steps, prepend=0), 1)
             series = Series(series.steps, series.values / steps_per_record)
         curves.append({"run": run, "split": split, **downsample(series, buckets)})
@@ -214,8 +223,9 @@ def _build_chart(name: str, all_series: list[_RunSeries], buckets: int) -> Chart
 def _is_redundant(name: str, runs: Sequence[RunMetrics]) -> bool:
     """Returns whether a metric's chart would tell the reader nothing.
 
-    That holds for a peak that was never measured, for a parameter group's learning rate that always
-    equals `lr`, and for a count of samples or tokens whose speed has a chart.
+    That holds for `peak_memory` or `peak_flops_share` if it was never measured, for a parameter
+    group's learning rate if it always equals `lr`, and for the counts `samples` and `tokens` if
+    `samples_per_second` or `tokens_per_second` has a chart.
     """
     training = [splits.get("train", {}) for splits in runs]
     with_metric = [metrics for metrics in training if name in metrics]
@@ -232,9 +242,10 @@ def _is_redundant(name: str, runs: Sequence[RunMetrics]) -> bool:
 
 
 def _buckets_that_fit(sizes: list[tuple[int, int]]) -> int:
-    """Returns how many buckets a curve of weight 1 may have, given each curve's weight and length.
+    """Returns how many buckets a curve of `_weight` 1 may have, for all curves to fit on the page.
 
-    A short curve needs fewer than its share, which leaves more for the others.
+    `sizes` has the weight and the number of points of every curve. A short curve does not use all
+    the buckets that it may have, which leaves more for the other curves.
     """
     buckets = _MAX_BUCKETS
     while buckets > 1:
@@ -246,12 +257,12 @@ def _buckets_that_fit(sizes: list[tuple[int, int]]) -> int:
 
 
 def _weight(name: str) -> int:
-    """Returns how many shares of the buckets each curve of a metric gets."""
+    """Returns how many times the usual number of buckets each curve of a metric gets."""
     return 4 if name in _DETAILED_METRICS else 1
 
 
 def _sort_key(name: str) -> tuple[int, int]:
-    """Orders charts by group, and within a group puts the metrics of `_TITLES` first."""
+    """Orders charts by section of the page, and within one puts the metrics of `_TITLES` first."""
     return _GROUPS.index(_group(name)), [*_TITLES, name].index(name)
 
 

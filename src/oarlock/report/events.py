@@ -1,7 +1,8 @@
 """Describes a run's events in words, as markers on its charts and as the rows of a table.
 
 A long run may have thousands of events, so both views merge events that are alike. The functions
-take a `share`, which is below 1 when many runs have to fit on one page.
+take a `share`, which is the fraction of the usual number of markers or rows that one run may have.
+It is below 1 when many runs have to fit on one page.
 """
 
 import itertools
@@ -63,7 +64,10 @@ class EventRow(TypedDict):
 
 
 def parse_events(events: Sequence[JsonObject]) -> Iterator[RunEvent]:
-    """Puts the lines of `events.jsonl` into words. Only a first start at step 0 is no restart."""
+    """Turns the lines of `events.jsonl` into `RunEvent`s.
+
+    A `start` event becomes a `restart`, unless it is the run's first and is at step 0.
+    """
     has_started = False
     for event in events:
         kind = event["event"]

@@ -6,7 +6,8 @@ from datetime import UTC, datetime
 
 from oarlock.secrets import redact
 
-# Other names with "token" or "key" in them, such as `eos_token` and `text_key`, are about the data.
+# Matches the names of secrets. It does not match every name with "token" or "key" in it, because
+# names such as `eos_token` and `text_key` describe the data.
 _SECRET_NAME = (
     r"(?:(?<![\w-])token|(?:hf|hub|auth|access|api|session|bearer)[_-]?token"
     r"|(?:api|access|secret|private|openai|wandb)[_-]?key"
@@ -24,9 +25,11 @@ HIDDEN = "(hidden)"
 
 
 def hide_secrets(text: str, key: str = "") -> str:
-    """Replaces what looks like a secret in `text`, or all of it if its settings `key` names one.
+    """Returns `text` with everything that looks like a secret replaced by a placeholder.
 
-    Reports get passed around, and settings may have taken an API key from the environment.
+    If `text` is the value of a setting, pass the setting's name as `key`. For a name such as
+    `api_key`, the whole text is hidden. Reports get passed around, and settings may have taken an
+    API key from the environment.
     """
     if _SECRET_KEY.search(key):
         return HIDDEN

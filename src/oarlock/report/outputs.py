@@ -46,7 +46,11 @@ class LoggedOutput(TypedDict):
 
 
 def gather_outputs(runs: Sequence[RecordedRun], notes: list[str]) -> list[LoggedOutput]:
-    """Reads the runs' outputs, the most important first, until the page's room is used up."""
+    """Reads the texts and images that the runs logged, until they fill `_TOTAL_BYTES`.
+
+    They are read in the order of `_step_priorities`. If an output is left out altogether for lack
+    of room, a sentence that says so is appended to `notes`.
+    """
     files: dict[str, _FilesByStep] = defaultdict(lambda: defaultdict(list))
     for run_index, run in enumerate(runs):
         for name, step, path in run.folder.logged_outputs():
@@ -84,7 +88,8 @@ def gather_outputs(runs: Sequence[RecordedRun], notes: list[str]) -> list[Logged
 def _step_priorities(by_step: _FilesByStep) -> dict[int, int]:
     """Chooses the steps to show, and returns the priority of each, where 0 is the highest.
 
-    Each run's last step comes first, then the first step, and then ever finer steps in between.
+    Each run's last step has the highest priority. Then come the earliest step, the step halfway
+    through, those at a quarter and three quarters, and so on, up to `_MAX_STEPS` steps.
     """
     steps = sorted(by_step)
     last_steps = {run_index: step for step in steps for run_index, _ in by_step[step]}

@@ -1,8 +1,8 @@
 """Renders a report as one HTML file, and saves it.
 
 The file holds everything that it needs: the markup, the style, the script, the Plotly library and
-the curves. The last two are gzipped, and the script unpacks them in the browser. The page's content
-security policy allows only those two scripts, by their hashes, and no network access.
+the curves. The last two are gzipped, and `page.js` unpacks them in the browser. The page's content
+security policy lets only `page.js` and Plotly run, by their hashes, and allows no network access.
 """
 
 import base64
@@ -52,7 +52,8 @@ class Page:
         return file
 
     def _repr_html_(self) -> str:
-        # The source is pure ASCII, so the scripts keep their hashes in a notebook of any encoding.
+        # Escape everything to ASCII. A notebook in another encoding would otherwise alter the
+        # scripts, which would then no longer match their hashes in the content security policy.
         source = html.escape(self.html).encode("ascii", "xmlcharrefreplace").decode()
         return (
             f'<iframe srcdoc="{source}" sandbox="allow-scripts allow-downloads" '

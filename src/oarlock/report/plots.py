@@ -28,11 +28,13 @@ from oarlock.report.provenance import StartOrigin, compare_settings, read_origin
 from oarlock.report.runs import RecordedRun, Series, find_runs
 from oarlock.settings import TypeBlock
 
-# With more runs than this, each gets only a share of the usual markers, events and texts.
+# With more runs than this, each gets only a fraction (`share`) of the usual number of markers,
+# event rows and text about its origin.
 _RUNS_AT_FULL_DETAIL = 8
 _CLOCK_POINTS = 400
-# The schedule of a longer run is evaluated at only this many steps. That saves time for phases,
-# which are a function of the step. A PyTorch scheduler still has to be taken through every step.
+# A schedule is evaluated at no more than this many steps, evenly spaced. That saves time for an
+# `oarlock.Schedule`, which is a function of the step. A PyTorch scheduler has state, so it still
+# has to be taken through every step.
 _MAX_SCHEDULE_POINTS = 200_000
 
 
@@ -125,7 +127,10 @@ def _label(index: int, name: str) -> _RunLabel:
 
 
 def _clock_points(run: RecordedRun, share: float) -> Points | None:
-    """Returns the run's time at evenly spaced records, or None if it has no plausible times."""
+    """Returns points that map the run's steps to elapsed seconds, for the charts' time axis.
+
+    The result is None if the run has logged no plausible times.
+    """
     clock = run.cumulative_seconds()
     if clock is None or not 0 < clock.values[-1] < 1e11:
         return None
@@ -205,7 +210,7 @@ def _build_scheduler(block: TypeBlock, steps: int, lr: float) -> Callable[[int],
         block.check(1, missing_length_arguments(block))
     else:
         block.check()
-    # Some schedulers also cycle the momentum, so the group needs betas. These are AdamW's.
+    # Some schedulers also cycle the momentum, so the parameter group gets AdamW's default betas.
     scheduler = GroupScheduler(block, {"lr": lr, "betas": (0.9, 0.999)}, steps)
     if scheduler.needs_validation:
         raise InputError(

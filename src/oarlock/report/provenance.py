@@ -1,7 +1,8 @@
-"""Shows how runs were set up: their settings side by side, and the origin of each start.
+"""Shows how runs were set up: their settings side by side, and the code and command they ran.
 
-Every start of a run records its command, commit and packages in a folder under `origin/`. The
-report shows those facts, but it leaves out the user's source code and the content of their diff.
+A *start* is one launch of a run, so a run that was resumed twice has three. Every start saves its
+*origin*, which is its command, commit and packages, in a folder under `origin/`. The report shows
+those facts, but it leaves out the user's source code and the content of their diff.
 """
 
 import json
@@ -46,7 +47,13 @@ class SettingsComparison(TypedDict):
 
 
 class StartOrigin(TypedDict):
-    """Where one start of a run came from: short `facts` and long `texts`, each by its heading."""
+    """What the page shows about one start of a run.
+
+    Attributes:
+        title: A heading such as `start 2 of 3, at step 500`.
+        facts: Short values by their headings, such as the command and the commit.
+        texts: Long texts by their headings, such as the list of installed packages.
+    """
 
     title: str
     facts: dict[str, str]
@@ -54,7 +61,7 @@ class StartOrigin(TypedDict):
 
 
 def compare_settings(settings: Sequence[Mapping[str, object]]) -> SettingsComparison:
-    """Compares the settings of runs. A run whose settings are lost, and so empty, is ignored."""
+    """Compares the settings of runs. Empty settings, which were unreadable, never differ."""
     defaults = dict(_flatten(_default_settings(Settings)))
     by_run = [dict(_flatten(run_settings)) for run_settings in settings]
     # The keys of a section stay together, whichever run has them.
@@ -109,7 +116,8 @@ def _format_setting(key: str, value: object) -> str | None:
 def read_origins(run: RecordedRun, share: float) -> list[StartOrigin]:
     """Returns the origins of a run's first start and of its latest ones.
 
-    Only the first and the last have the long texts. A `share` below 1 makes room for other runs.
+    Only the first and the last start get the long `texts`. `share` scales the number of starts and
+    the length of the texts. It is below 1 when many runs have to fit on one page.
     """
     starts = sorted(path.parent for path in run.folder.path.glob("origin/*/origin.json"))
     if not starts:
@@ -174,7 +182,7 @@ def _describe_changed_settings(previous_start: Path, start: Path) -> str:
 
 
 def _read_text(path: Path, max_characters: int = 10 * _MAX_CHARACTERS) -> str:
-    """Returns the start of a file, or nothing if it is missing, as it may be in a new run."""
+    """Returns a file's first characters, or "" if it is missing, as it may be in a new run."""
     try:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             return file.read(max_characters)

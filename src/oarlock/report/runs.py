@@ -3,8 +3,9 @@
 A run may still be writing, so nothing here locks a folder or writes in it, and a half-written last
 line is expected. Damaged content is left out, with a note for the reader of the report.
 
-`metrics.jsonl` can be very long. It is parsed many lines at a time, straight into NumPy columns, at
-millions of numbers a second.
+A *record* is one line of `metrics.jsonl`: the metrics of one split at one step. That file can be
+very long, so it is parsed many lines at a time, straight into NumPy columns, at millions of numbers
+a second.
 """
 
 import contextlib
@@ -62,7 +63,7 @@ class RecordedRun:
 
     Attributes:
         notes: Sentences that say what the report has to leave out, and why.
-        settings: The content of `config.yaml`, or nothing if that cannot be read.
+        settings: The content of `config.yaml`, or `{}` if that cannot be read.
         splits: The metrics, by split (such as `train`) and then by name.
         events: The lines of `events.jsonl`.
         phases: For each phase of the loop (such as `compute`), the seconds that it took between
@@ -114,7 +115,10 @@ class RecordedRun:
             return {}
 
     def _read_events(self) -> list[JsonObject]:
-        """Returns the run's events. If none is a checkpoint, those in the folder are added."""
+        """Returns the lines of `events.jsonl`.
+
+        If they mention no checkpoint, an event is added for each checkpoint in the run's folder.
+        """
         events = []
         for objects in _read_json_lines(self.folder.events, self.notes):
             events += [event for event in objects if isinstance(event.get("event"), str)]
@@ -169,7 +173,10 @@ def _is_run(path: Path) -> bool:
 
 
 def _name_runs(paths: list[Path]) -> dict[str, Path]:
-    """Names each run by as much of the end of its path as tells it from the others."""
+    """Names each run after its folder, and adds parent folders until the name is unique.
+
+    For example, `runs/a/seed1` and `runs/b/seed1` are named `a/seed1` and `b/seed1`.
+    """
     names = [path.name for path in paths]
     for depth in range(2, max(len(path.parts) for path in paths) + 1):
         uses = Counter(names)
@@ -182,7 +189,7 @@ def _name_runs(paths: list[Path]) -> dict[str, Path]:
 def read_records(path: Path, notes: list[str]) -> dict[str, dict[str, Series]]:
     """Reads a `metrics.jsonl`, and returns its metrics by split and then by name.
 
-    What has to be left out is described in `notes`.
+    If lines or metrics have to be left out, sentences that say so are appended to `notes`.
     """
     # For each split and metric, the bytes of its steps and of its values, as float64.
     buffers: dict[tuple[str, str], tuple[bytearray, bytearray]]
@@ -225,7 +232,8 @@ def _read_json_lines(path: Path, notes: list[str]) -> Iterator[list[JsonObject]]
                 if ends_mid_line and parsed[-1:] == [None] and len(block) < MAX_LINE_BYTES:
                     damaged -= 1  # That line is unfinished, and not damaged.
                 yield valid
-                if ends_mid_line:  # If the line's rest has arrived by now, it is not a new line.
+                # Stop here, or the rest of the unfinished line could be read as a line of its own.
+                if ends_mid_line:
                     break
     except FileNotFoundError:
         pass
@@ -290,7 +298,7 @@ def _flatten_numbers(name: str, value: Any) -> Iterator[tuple[str, float | None]
 
 
 def _sorted_series(steps: FloatArray, values: FloatArray) -> Series:
-    """Returns the series in order of steps. Of a step that was recorded twice, the later counts."""
+    """Returns the series in order of steps. If a step was logged twice, its later value is kept."""
     values[np.isinf(values)] = math.nan
     if (np.diff(steps) > 0).all():
         return Series(steps, values)

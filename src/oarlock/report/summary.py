@@ -32,10 +32,10 @@ class RunStatus(NamedTuple):
 
 
 def run_status(run: RecordedRun, events: Sequence[RunEvent]) -> RunStatus:
-    """Returns how the run's latest start ended, if it has.
+    """Returns whether the run has ended since it was last started or resumed, and how.
 
     A run that is killed records no event. So an `unfinished` run may be training or dead, and the
-    age of its last record is given for the reader to judge by.
+    reason then says how long ago it last logged metrics, for the reader to judge by.
     """
     starts_and_ends = [e for e in events if e.kind in (*_STATE_AFTER_EVENT, "start", "restart")]
     if starts_and_ends and starts_and_ends[-1].kind in _STATE_AFTER_EVENT:
@@ -53,7 +53,7 @@ def run_status(run: RecordedRun, events: Sequence[RunEvent]) -> RunStatus:
 
 
 def headline_figures(run: RecordedRun) -> dict[str, tuple[str, str]]:
-    """Returns the figures at the top of the page by their headings, each with a remark."""
+    """Returns the figures at the top of the page, as `{"Steps": ("500", "of 1,000"), ...}`."""
     total_steps = run.settings.get("steps")
     remark = f"of {total_steps:,}" if type(total_steps) is int else ""
     figures = {"Steps": (format_number(run.last_step()), remark)}
@@ -106,17 +106,18 @@ def last_validation(runs: Sequence[RecordedRun]) -> list[ComparisonRow]:
 
 
 def seconds_by_phase(run: RecordedRun) -> dict[str, float]:
-    """Returns the seconds that the run's records spent in each phase of the loop."""
+    """Returns the total seconds that the run logged for each phase of the loop, such as `data`."""
     names = sorted(run.phases, key=lambda name: [*PHASE_TITLES, name].index(name))
     totals = {name: float(run.phases[name].finite().values.sum()) for name in names}
     return {name: seconds for name, seconds in totals.items() if 0 < seconds < 1e11}
 
 
 def wall_clock_seconds(run: RecordedRun, events: Sequence[RunEvent], is_over: bool) -> float | None:
-    """Returns the seconds from the run's first start to its last sign of life, if that is known.
+    """Returns the seconds from the run's first event to its last, or None if no event has a time.
 
-    Unlike `seconds_by_phase`, this includes pauses, repeated steps, and the work after the last
-    record.
+    Unless the run `is_over`, its last write to `metrics.jsonl` counts as an event too. Unlike
+    `seconds_by_phase`, the result includes pauses, steps that were repeated after a resume, and the
+    work after the last logged step.
     """
     times = [event.time for event in events if event.time]
     if not times:

@@ -4,7 +4,7 @@ The files are read once, into the cache, and every run then maps the result into
 
     edges.py         The datasets `Edges` and `HeldOut`, which read the cache.
     preparation.py   Finds the files of each split, and writes the cache.
-    numbering.py     Gives each entity its row, and each relation its index.
+    numbering.py     Gives each entity a row of its embedding table, and each relation an index.
     named_edges.py   Reads a file of any format as edges of text ids.
     edge_lists.py    Works out the delimiter, the header and the comments of a text file.
     columns.py       Decides which columns are the source, the relation and the target.

@@ -1,7 +1,8 @@
 """Decides which columns of a file hold the source, the relation and the target of each edge.
 
 The settings may name the columns. Otherwise they are recognised by the names that other tools give
-them. If another column could be the relation, the user is asked, and nothing is guessed.
+them. If a column of an unknown name could be the relation, nothing is guessed: an error asks the
+user to set `columns`.
 """
 
 import re
@@ -35,7 +36,8 @@ RELATION_NAMES = ("rel", "relation", "predicate", "relationship", "edge_type", "
 SAMPLE_ROWS = 4096
 """How many of a file's first rows are inspected to find out what its columns are."""
 
-# These count as the relation only if the column has values, and no other has a better name.
+# A column with one of these names is the relation only if it is not empty, and no other column has
+# one of the `RELATION_NAMES`.
 _FALLBACK_RELATION_NAMES = ("label", "kind")
 _NEVER_A_RELATION = re.compile(
     r"|unnamed: \d+|__index_level_\d+__|index|id|key|weight|value|score|count|rating"
@@ -61,7 +63,7 @@ class EdgeFileOptions(NamedTuple):
 
     @property
     def edge_column_names(self) -> Sequence[str] | None:
-        """The names that `columns` gives to the source, any relation, and the target."""
+        """The names from `columns`, as `[source, relation, target]` or `[source, target]`."""
         if self.columns_give_order:
             return [field for field in FIELDS if field in (self.columns or ())]
         return self.columns
@@ -98,12 +100,12 @@ def find_edge_columns(
     sample_values: Callable[[int], set[str]],
     where: str,
 ) -> list[int]:
-    """Returns the indices of the columns of the source, any relation, and the target.
+    """Returns the column indices `[source, relation, target]`, or `[source, target]`.
 
     Args:
         names: The names in the file's header.
         sample_values: Returns the non-empty values in the first rows of the column at an index.
-        where: The place of the header, for error messages.
+        where: The header's file and line, for error messages.
     """
     if options.edge_column_names:
         selector = FieldSelector([options.edge_column_names], hint=COLUMNS_HINT)
@@ -117,7 +119,8 @@ def find_edge_columns(
     for name in (*RELATION_NAMES, *_FALLBACK_RELATION_NAMES):
         if name in candidate_names:
             return [lhs, *FieldSelector([[name]]).locate_fields(names, where).values(), rhs]
-    # A column of another name is passed over only if it has fractions, which make it a weight.
+    # No column has a known name for the relation. A column of fractional numbers is taken for
+    # weights and ignored. Any other could still be the relation, so the user has to say.
     for index, values in candidates.items():
         if not has_fractions(values):
             ends = f"{names[lhs].strip()},{names[rhs].strip()}"

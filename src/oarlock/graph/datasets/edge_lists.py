@@ -2,9 +2,8 @@
 
 Edge lists have no standard form, so `EdgeListReader` works out the delimiter, the header and the
 comments from the file's first lines. A wrong guess would train on nonsense without any error. So
-the functions at the end of this module look for signs that the file is something else than it was
-taken for. `_looks_like_a_header` and `_likelier_order` never change how a file is read. They only
-make the run stop and ask the user for a setting.
+`_looks_like_a_header` and `_likelier_order` look for signs that the guess is wrong. They never
+change how a file is read. They only make the run stop and ask the user for a setting.
 """
 
 import itertools
@@ -31,7 +30,7 @@ from oarlock.io.records.formats import DataFile
 from oarlock.io.records.streams import ReadCallbacks, read_lines
 
 NumberedRow = tuple[int, list[str]]
-"""The number of a line or row, and its cells for the source, any relation, and the target."""
+"""A line or row number, with the cells `[source, relation, target]` or `[source, target]`."""
 _Rows = Sequence[Sequence[str]]
 
 _BOM = "\ufeff"
@@ -52,7 +51,8 @@ _HEADER_WORDS = {
     *(name for name in RELATION_NAMES if len(name) > 1),
     *("user", "item", "node", "vertex", "entity", "id", "name", "parent", "child", "start", "end"),
 }
-# A first row is suspected as a header if an edge would be this unlikely to look as unusual.
+# If the estimated chance that a real edge differs from the other rows in every column is below
+# this, a first row that does so is suspected of being a header.
 _HEADER_CHANCE_THRESHOLD = 0.02
 _MIN_ROWS_FOR_A_PATTERN = 8
 
@@ -83,7 +83,7 @@ class EdgeListReader:
         self._lines_to_skip = min(self._sample) - 1 if is_matrix_market else 0
         self._header: list[str] | None = None
         self._width = 0  # The number of cells in a row.
-        self._edge_columns: list[int] = []  # Those of the source, any relation, and the target.
+        self._edge_columns: list[int] = []  # Indices of the source, any relation, and the target.
         if self._sample and not self._is_rdf:
             self._choose_columns()
 
@@ -107,7 +107,7 @@ class EdgeListReader:
             yield number, [row[n].lstrip(_BOM).strip() for n in columns]
 
     def check_unambiguous(self, has_types: bool) -> None:
-        """Raises an `InputError` if the file could well be something else than it is read as.
+        """Raises an `InputError` if the guessed header, column order or ids may well be wrong.
 
         Args:
             has_types: Whether the settings list the relations with their entity types.
@@ -194,7 +194,7 @@ class EdgeListReader:
         return [cells for cells in self._sample.values() if len(cells) == width]
 
     def _take_header(self, line_number: int) -> list[str]:
-        """Makes a line the header, and returns it. It and all lines above it leave the sample."""
+        """Returns a line's cells as the header, and drops the lines up to it from `_sample`."""
         self._header = self._sample[line_number]
         self._width = len(self._header)
         self._lines_to_skip = line_number
@@ -223,7 +223,8 @@ class EdgeListReader:
         if number is None or self._options.header or self._options.columns:
             return number
         names = self._sample[number]
-        # Two things speak for an edge: rows like it above it, and its words in other rows.
+        # Two things suggest that the candidate is an edge: rows of the same width stand above it,
+        # or its cells also occur in other rows.
         rows_above = [cells for n, cells in top_rows if n < number and len(cells) == len(names)]
         other_rows = [cells for cells in self._sample.values() if set(cells) != set(names)]
         recurring = set(names) & {cell for cells in other_rows for cell in cells if cell}
@@ -249,8 +250,9 @@ class EdgeListReader:
     def _should_skip(self, number: int, line: str) -> bool:
         """Returns whether a line is a comment, or stands before the first edge.
 
-        An id may start with `#` or `%` too. So such a line is an edge if it has the right number of
-        cells, has no space after its mark, and is not a header that has been commented out.
+        Comments start with `#` or `%`, but so may an id. A line that starts with one of these is
+        therefore kept as an edge if it has the right number of cells, has no space after the `#` or
+        `%`, and is not a header that has been commented out.
         """
         line = line.lstrip(_BOM)
         if number <= self._lines_to_skip:
@@ -261,7 +263,7 @@ class EdgeListReader:
         looks_like_comment = line.lstrip("#%")[:1] == " " or not line.strip("#% ")
         if len(cells) != self._width:
             return looks_like_comment or number < min(self._sample, default=0)
-        # The cells after the first that other edges have in the same column.
+        # The line's cells, other than its first, that a sampled edge also has in the same column.
         known_cells = [
             cell for n, cell in enumerate(cells) if n and (n, cell) in self._sampled_cells
         ]
@@ -316,7 +318,10 @@ def _guess_delimiter(lines: Sequence[str]) -> str:
 
 
 def _ends_in_weights(rows: _Rows) -> bool:
-    """Returns whether three columns are, beyond doubt, two of similar ids and one of weights."""
+    """Returns whether rows of three cells are clearly `source, target, weight`.
+
+    The last column must hold fractional numbers, and the first two must hold ids of the same kind.
+    """
     first, middle, last = (set(column) for column in zip(*rows, strict=True))
     if not has_fractions(last):
         return False
@@ -355,9 +360,10 @@ def _has_digit(cell: str) -> bool:
 
 
 def _likelier_order(rows: _Rows) -> str | None:
-    """Returns what three columns seem to be, or None if `lhs,rel,rhs` is plausible.
+    """Returns a likelier order of three columns, such as `lhs,rhs,weight`, or None for the usual.
 
-    A column of relations has few distinct values, and shares none with the columns of entities.
+    The usual order is `lhs,rel,rhs`. It is doubted if the middle column does not look like
+    relations, which have few distinct values and share none with the columns of entities.
     """
     first, middle, last = (set(column) for column in zip(*rows, strict=True))
     last_is_numeric = all(map(is_number, last))
@@ -371,7 +377,8 @@ def _likelier_order(rows: _Rows) -> str | None:
     if len(rows) >= _MIN_ROWS_FOR_A_PATTERN and len(middle) > 1 and first_counts_rows:
         return "index,lhs,rhs"
     if len(middle) > 1 and not first & last:
-        # Two columns are taken for entities if a quarter of the smaller one is in the other.
+        # Two columns are taken for entities if they share at least a quarter of the distinct values
+        # of the column that has fewer.
         if 4 * len(first & middle) >= min(len(first), len(middle)):
             return entities_first
         if 4 * len(middle & last) >= min(len(middle), len(last)):

@@ -1,6 +1,6 @@
 """The datasets of a graph: `Edges` for training, and `HeldOut` for evaluation.
 
-Both map the files that `preparation` writes into memory, and return whole batches of edges.
+Both memory-map the files that `preparation` writes, and return a whole batch of edges at a time.
 """
 
 import functools
@@ -76,11 +76,11 @@ class Edges(EdgeSplit):
         columns: The header's names for the source, any relation, and the target. With
             `header=False`, it lists what every column is, as in `[lhs, rhs, rel, time]`.
         header: Whether text files have a header. By default that is worked out from the file.
-        ids: Whether the files give entities as row numbers or as text. By default, integers in
-            Parquet are rows, and everything else is text.
+        ids: `rows` if the files give each entity as its row in the embedding table, or `text` if
+            they give names. By default, numbers in Parquet are rows, and everything else is text.
         encoding: The encoding of text files that are not UTF-8.
-        held_out: The share of the edges that is set aside for validation, if the files have no
-            validation or test edges.
+        held_out: The fraction of the edges that is set aside for validation, up to 10,000 edges.
+            It is used only if the files have no validation or test edges.
         planted: The fields of `PlantedGraph`, for a generated graph.
 
     Attributes:
@@ -145,13 +145,15 @@ class HeldOut(EdgeSplit):
     Beside `lhs`, `rel` and `rhs`, a batch has:
 
         unseen                 Whether the edge has an entity that is in no training edge.
-        other_lhs, other_rhs   If `filtered`: `[pairs, 2]`, each the index of an edge in the batch
-                               and another entity that is true at this end.
-        candidates             The argument `candidates`, if some entity type has more rows.
+        other_lhs, other_rhs   Only if `filtered`. Each row of these `[pairs, 2]` tensors is the
+                               index of an edge in the batch, and another source (or target) that
+                               would also make that edge true.
+        candidates             The argument `candidates`, only if some entity type has more entities
+                               than that.
 
     Args:
         graph: The graph that `Edges` publishes.
-        split: Which edges. If there are no validation edges, the test edges stand in for them.
+        split: The split to read. If there are no validation edges, the test edges stand in.
         candidates: If given, each end is ranked among at most this many entities of its type.
         filtered: Whether ranking ignores the other true answers.
     """
@@ -210,19 +212,24 @@ class HeldOut(EdgeSplit):
         return {file.stem: np.load(file, "r") for file in self._index_folder.glob("*.npy")}
 
     def _question_keys(self, edges: EdgeArray, end: str) -> NDArray[np.int64]:
-        """Returns, for each edge, one number for its relation and its entity opposite `end`."""
+        """Returns, for each edge, an integer that identifies the question which asks for `end`.
+
+        For `rhs`, the integer encodes the source and the relation. For `lhs`, it encodes the target
+        and the relation.
+        """
         given_column = 2 - _END_COLUMNS[end]
         return edges[:, given_column] * len(self.graph.relations) + edges[:, 1]
 
     def _entity_keys(self, edges: EdgeArray) -> NDArray[np.int64]:
-        """Returns, for both ends of each edge, one number for the entity's row and its type."""
+        """Returns `[edges, 2]` integers, each of which encodes the row and the type of one end."""
         return edges[:, ::2] * len(self.graph.entities) + self.graph.end_types()[edges[:, 1]]
 
     def _build_index(self, folder: Path, advance: Callable[[int], None]) -> None:
         """Passes over the edges of all splits, and saves only what concerns the held-out edges.
 
-        `unseen.npy` has a flag for each held-out edge. If `filtered`, `lhs.npy` and `rhs.npy` are
-        `[2, pairs]`: question keys in sorted order, and a true answer to each.
+        `unseen.npy` says for each held-out edge whether it has an entity that is in no training
+        edge. If `filtered`, `lhs.npy` and `rhs.npy` are saved too, as `[2, pairs]`. Row 0 has
+        sorted `_question_keys`, and row 1 has a true answer to each of those questions.
         """
         entities = np.unique(self._entity_keys(self._edges))
         is_in_training = np.zeros(len(entities), bool)
@@ -245,7 +252,7 @@ class HeldOut(EdgeSplit):
             np.save(folder / f"{end}.npy", np.unique(np.concatenate(blocks), axis=0).T.copy())
 
     def _other_answers(self, edges: EdgeArray, end: str) -> NDArray[np.int64]:
-        """Returns pairs of an index into `edges`, and another entity that is true at this end."""
+        """Returns pairs of an index into `edges`, and another true answer for that edge's `end`."""
         all_questions, all_answers = self._index[end]
         questions = self._question_keys(edges, end)
         # Each question's answers are a range of the index. Concatenate the ranges, without a loop.

@@ -54,8 +54,8 @@ def read_named_edges(
     In a column of integers, `7.0` is read as `7`, unless the settings say that the ids are text.
 
     Args:
-        is_training: Whether these are training edges. Only then is a text file refused for being
-            ambiguous, because held-out files are often too small to judge.
+        is_training: Whether these are training edges. A text file is checked for an ambiguous
+            header or column order only then, because held-out files are often too small to judge.
         has_types: Whether the settings list the relations with their entity types.
     """
     file = DataFile(path, format_of(path), encoding=options.encoding)

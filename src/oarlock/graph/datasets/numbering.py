@@ -1,7 +1,8 @@
 """Turns the edges of files into numbers: a row for each entity, and an index for each relation.
 
-There are two cases. If the files name their entities by text, `TextIdNumbering` assigns the rows.
-If they are Parquet files that hold row numbers already, `RowNumbering` only checks those.
+An entity's row is its index in the embedding table of its type. If the files name their entities by
+text, `TextIdNumbering` assigns the rows. If they are Parquet files that hold row numbers already,
+`RowNumbering` only checks the numbers.
 """
 
 import abc
@@ -63,7 +64,7 @@ class EdgeNumbering(abc.ABC):
     The training files must be read first, because only they add text ids and relations.
 
     Attributes:
-        ids: For each entity type, the row of each text id. It is empty if the files have rows.
+        ids: For each entity type, the row of each text id. It is empty in a `RowNumbering`.
     """
 
     def __init__(self, declared: DeclaredSchema, options: EdgeFileOptions) -> None:
@@ -85,7 +86,7 @@ class EdgeNumbering(abc.ABC):
         """Returns the index of a relation, or None if it is unknown.
 
         A training edge adds a relation that is new, unless the settings list the relations. An edge
-        that names no relation has the graph's only one.
+        that names no relation (`name` is None) gets index 0 if the graph has only one relation.
         """
         if name is None and len(self._relations) == 1:
             return 0
@@ -135,7 +136,7 @@ class TextIdNumbering(EdgeNumbering):
             yield block
 
     def graph(self, training_edges: int) -> Graph:
-        """Returns the graph. Ids such as `7` and `7.0` side by side are refused as a mistake."""
+        """Returns the graph. Having both the ids `7` and `7.0` is an error, unless `ids=text`."""
         for name, ids in self.ids.items():
             if not ids:
                 raise oarlock.InputError(f"No training edge has an entity of type '{name}'.")
@@ -158,7 +159,7 @@ class TextIdNumbering(EdgeNumbering):
             rel = self._relation_by_position(edge)
         if rel is None:
             message = self._unknown_relation_message(edge.rel)
-            if is_first:  # Then the columns were probably taken for the wrong ones.
+            if is_first:  # If the very first edge fails, the wrong column was probably read.
                 message += f". {COLUMNS_HINT.removesuffix('.')}"
             raise edge.error(message)
         relation = self._relations[rel]
@@ -186,7 +187,7 @@ class _BatchLocation(NamedTuple):
     first_row: int
 
     def error(self, cause: str, is_wrong: NDArray[np.bool_] | None = None) -> oarlock.InputError:
-        """Returns an error about the first row that `is_wrong`, or else the batch's first row."""
+        """Returns an error that names the first row marked in `is_wrong`, or the batch's first."""
         offset = 0 if is_wrong is None else int(is_wrong.argmax())
         return oarlock.InputError(f"{self.path}, row {self.first_row + offset}: {cause}.")
 
@@ -240,7 +241,7 @@ class RowNumbering(EdgeNumbering):
     def _convert(
         self, columns: dict[str, _ArrowArray], is_training: bool, location: _BatchLocation
     ) -> EdgeArray:
-        """Checks a batch's columns, which are the source, any relation, and the target."""
+        """Checks a batch's columns (source, any relation, target), and returns them as edges."""
         for name, column in columns.items():
             is_null = column.is_null(nan_is_null=True)
             if is_null.true_count:
@@ -270,7 +271,7 @@ class RowNumbering(EdgeNumbering):
     def _convert_relations(
         self, column: _ArrowArray | None, is_training: bool, location: _BatchLocation
     ) -> NDArray[np.int64] | int:
-        """Returns the index of each edge's relation, or without a column, of the only relation."""
+        """Returns each edge's relation index, or a single index for all if `column` is None."""
         if column is None:
             only = self._relation_index(None, is_training)
             if only is None:
@@ -301,7 +302,8 @@ class RowNumbering(EdgeNumbering):
     def _relation_for_value(self, value: str | float, is_training: bool) -> int | None:
         """Returns the index of the relation that a cell stands for, or None if it is unknown.
 
-        A number is an index into the settings' relations. If they list none, it is just a name.
+        If the settings list the relations, a number is an index into that list. Otherwise the
+        number is the relation's name.
         """
         if isinstance(value, str):
             name = value.strip()

@@ -73,7 +73,7 @@ def prepare_files(
 
     files = [path for paths in splits.values() for path in paths]
     file_counts = {split: len(paths) for split, paths in splits.items()}
-    # A folder such as `rel=2` gives the relation of its files, so its name counts as content.
+    # A folder such as `rel=2` gives the relation of its files, so its name is in the cache key.
     partitions = [part for file in files for part in file.parent.parts if "=" in part]
     key = [
         _CACHE_FORMAT,
@@ -102,7 +102,8 @@ def find_splits(source: str | os.PathLike[str]) -> dict[str, list[Path]]:
     """Returns the files of each split in a file, a folder or a glob, with `train` first.
 
     The names of the files give their splits. If no file is named for training, the training files
-    are those that are named for no split. A file that may or may not hold edges is an error.
+    are those that are named for no split. If it is unclear whether a file holds training edges, as
+    for an `extra.txt` beside `train.txt`, an `InputError` asks the user to rename or move it.
     """
     if Path(source).is_file():
         return {"train": [Path(source)]}
@@ -145,7 +146,8 @@ def map_edges(folder: Path, split: str) -> EdgeArray:
 def read_edge_blocks(folder: Path, split: str) -> Iterator[EdgeArray]:
     """Yields the edges of a prepared split, a block at a time.
 
-    The blocks are read and not mapped, so that a pass over a split leaves none of it resident.
+    The blocks are read and not memory-mapped, because mapped pages would stay in the process's
+    resident memory after a pass over the split.
     """
     file = _edge_file(folder, split)
     for start in range(0, len(map_edges(folder, split)), EDGES_PER_BLOCK):
@@ -190,7 +192,8 @@ def _finish(folder: Path, graph: Graph, held_out: float) -> None:
 def _hold_out(folder: Path, share: float) -> None:
     """Moves a random share of the training edges to the validation split.
 
-    The last training edges fill the holes, so that the file is only truncated, and not rewritten.
+    The edges at the end of the training file are moved into the gaps that this leaves, so the file
+    only has to be truncated, and not rewritten.
     """
     edges = np.memmap(_edge_file(folder, "train"), np.int64, "r+").reshape(-1, 3)
     count = min(max(round(share * len(edges)), 1), _MAX_HELD_OUT, len(edges) - 1)
@@ -207,7 +210,8 @@ def _hold_out(folder: Path, share: float) -> None:
 def _drop_repeats(folder: Path, split: str) -> int:
     """Keeps only the first copy of each edge of a split, and returns how many were dropped.
 
-    All edges with an entity that has no row are kept, because each -1 may be another entity.
+    An edge that has a -1 is always kept. Every entity without a row is -1, so two such edges may
+    look equal and still be about different entities.
     """
     edges = np.array(map_edges(folder, split))
     is_kept = edges.min(1) < 0

@@ -13,8 +13,12 @@ across a long gap, `f_i` has to describe the far future of the text, and not onl
 That lets the model learn to plan where a next-token model does not (see the `stargraph` recipe),
 and to write towards a given ending.
 
-The end-of-text token has two more jobs. Alone, it stands for an empty prefix or suffix. And it is
-the target of a pair with `j = i + 1`, which is how the model learns to say that a gap is closed.
+Besides separating documents, the end-of-text token has two jobs. Alone, it stands for an empty
+prefix or suffix. And it is the target of a pair with `j = i + 1`, which is how the model learns to
+say that a gap is closed.
+
+With `model.context_length` set, each window starts with a *leading context*: tokens that every
+prefix includes and that are never predicted, such as the question before an answer.
 
 The modules, in a good order to read them:
 

@@ -55,7 +55,9 @@ class DecodingState:
             end-of-text. In reverse, it is the prefix.
         reverse: Whether the model is given the suffix, last token first, and predicts backward.
         cache: The attention keys and values of the tokens that have been read.
-        encoded_far_side: The model's own form of `far_side`, which it stores at the first call.
+        encoded_far_side: What the model made of `far_side` at the first call, and None before that.
+            The Belief State Transformer stores an encoding here, and `FillInTheMiddle` the tokens
+            that it inserted.
     """
 
     far_side: Tensor | None = None
@@ -163,7 +165,7 @@ class Network(nn.Module, abc.ABC):
     def write_files(self, folder: Path) -> None:
         """Adds `shape.json` to an export, since the weights alone do not describe the model.
 
-        Oarlock calls this method, and then the task's, which adds the tokenizer.
+        Oarlock calls this method, and then the task's `write_files`, which adds the tokenizer.
         """
         (folder / "shape.json").write_text(json.dumps(asdict(self.shape), indent=2))
 
@@ -172,8 +174,8 @@ def token_scores(name: str, vocabulary: nn.Linear, hidden: Tensor, labels: Tenso
     """Returns the validation metrics of predicting `labels` from the states `hidden`.
 
     They are `<name>_loss`, `<name>_accuracy`, and `<name>_all_right`, which counts the samples
-    whose every scored token is the likeliest one. The output layer `vocabulary` is applied to a
-    chunk of rows at a time, to bound the memory of the logits.
+    in which every label that is not `IGNORED` has the highest logit. The output layer `vocabulary`
+    is applied to a chunk of rows at a time, to bound the memory of the logits.
     """
     is_scored = labels != IGNORED
     rows_per_chunk = max(128, _MAX_LOGITS_PER_CHUNK // vocabulary.out_features)

@@ -64,7 +64,7 @@ class ForwardOnly(Network):
         return windows.tokens[:, :-1], windows.next_labels(self.shape.min_gap)
 
     def _encode_batch(self, tokens: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the hidden states and the labels of the positions after the leading context."""
+        """Returns the hidden states and the labels, without the first `context_length` of each."""
         hidden = self.prefixes(self.embed(tokens), tokens == self.shape.end_of_text)
         context_length = self.shape.context_length
         return hidden[:, context_length:], labels[:, context_length:]
@@ -78,13 +78,13 @@ class FillInTheMiddle(ForwardOnly):
     """A next-token model that reads each document's suffix before the rest of the document.
 
     A document is reordered into its opening, a suffix, a marker token, and the rest. The opening is
-    the end-of-text before the document, with the leading context if there is one. With `.` for
-    end-of-text and the suffix `d e`:
+    the end-of-text before the document, plus the leading context (the `context_length` tokens that
+    are never predicted) if there is one. With `.` for end-of-text and the suffix `d e`:
 
         . a b c d e .    is read as    . d e <marker> a b c .
 
-    A share `rate` of the documents get a suffix that starts at a random position. The others get an
-    empty one.
+    A fraction `rate` of the documents get a suffix that starts at a random position. The other
+    documents get an empty suffix.
     """
 
     reads_goals = True
@@ -102,7 +102,8 @@ class FillInTheMiddle(ForwardOnly):
         starts = (positions * self._opening_ends(windows)).cummax(1).values
         next_stops = next_true_index(windows.is_stop)
         stops = next_stops.gather(1, (starts + 1).clamp(max=len(positions) - 1))
-        # A whole document uses the two random numbers at its start.
+        # All positions of a document use the two random numbers at its start. The first number
+        # decides whether the document gets a suffix, and the second where that suffix begins.
         chances, fractions = windows.draw_uniforms(context).unbind(1)
         chances = chances.gather(1, starts)
         fractions = fractions.gather(1, starts)
@@ -132,7 +133,8 @@ class FillInTheMiddle(ForwardOnly):
         """
         tokens = windows.tokens
         is_opening_end = self._opening_ends(windows)
-        # Here a target stands at its own token, so that it moves with it. Markers are not scored.
+        # `targets[:, n]` is token n itself, and not the token after it, so the same permutation can
+        # reorder both. The shift by one is done afterwards. Markers are not scored.
         next_labels = windows.next_labels(self.shape.min_gap)
         unscored = torch.full_like(tokens, IGNORED)
         targets = torch.cat([unscored[:, :1], next_labels, unscored], 1)

@@ -6,10 +6,11 @@ The encoders run once over a window of T tokens, but the head runs once for each
 Two things make that affordable:
 
 - The head's first layer is linear in `[f; b]`, so it splits into a term for `f` and a term for `b`.
-  Each term is computed once for a position, and a pair only adds two of them.
-- The rest of the head runs on a chunk of pairs at a time, and each chunk is differentiated at once.
-  Its gradients are added up by position, and its activations are freed. Memory therefore grows with
-  T and not with T^2, and the encoders still get a single backward pass.
+  Each term is computed once for a position, so a pair costs this layer only one addition.
+- The rest of the head runs on a chunk of pairs at a time, and each chunk's backward pass follows
+  its forward pass immediately. The chunk's gradients are added up by position, and its activations
+  are freed. Memory therefore grows with T and not with T^2, and the encoders still get a single
+  backward pass.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -102,7 +103,8 @@ class BeliefStateTransformer(Network):
         uniforms = windows.on_host.draw_uniforms(context) if self.pair_rate < 1 else None
         pairs = Pairs(windows.on_host, self.shape.min_gap, self.max_gap, self.pair_rate, uniforms)
         count, is_used = pairs.count_and_usage()
-        # The head gets only the encodings that some pair uses. These map a position to its row.
+        # The head gets only the encodings that some pair uses, as `used_f` and `used_b`. These two
+        # tensors map a position in the flattened windows to its row in `used_f` and in `used_b`.
         prefix_rows, suffix_rows = windows.to_device(is_used.cumsum(1) - 1)
         default_chunk_size = _CPU_CHUNK_SIZE if f.is_cpu else _GPU_CHUNK_SIZE
 
@@ -126,8 +128,9 @@ class BeliefStateTransformer(Network):
     def _one_sided_scores(self, windows: TokenWindows, f: Tensor, b: Tensor) -> Scores:
         """Returns the validation metrics of each direction, when the other side is empty.
 
-        The `next_*` metrics use an empty suffix, and so compare with those of a next-token model.
-        The `previous_*` metrics use an empty prefix, or the leading context where there is one.
+        The `next_*` metrics use an empty suffix, so they are comparable with a next-token model's.
+        The `previous_*` metrics use an empty prefix. If `context_length` is set, the document that
+        holds the leading context uses that context as its prefix instead.
         """
         context_length = self.shape.context_length
         min_gap = self.shape.min_gap
@@ -151,8 +154,8 @@ class BeliefStateTransformer(Network):
     def _encode_side(self, tokens: Tensor | None, is_suffix: bool) -> Tensor:
         """Returns the encoding of a whole prefix or suffix, as `[samples, 1, width]`.
 
-        None stands for an empty text. Of a text that is longer than the model's window, the tokens
-        nearest to the gap are read.
+        `tokens=None` stands for an empty text. If the text is longer than the model's window, only
+        the tokens nearest to the gap are read.
         """
         if tokens is None:
             tokens = torch.full((1, 1), self.shape.end_of_text, device=self.embed.weight.device)
@@ -204,13 +207,13 @@ class PairHead(oarlock.nn.Fused):
         return {**super().__getstate__(), "compiled_states": None}
 
     def prefix_terms(self, f: Tensor) -> Tensor:
-        """Returns the prefix's share of `[z; W1 z]`, which is `[f; 0; from_prefix(f)]`."""
+        """Returns the prefix's term in `[z; W1 z]`, which is `[f; 0; from_prefix(f)]`."""
         projected = self.from_prefix(f)
         padded = F.pad(f.to(projected.dtype), (0, f.shape[-1]))
         return torch.cat([padded, projected], -1)
 
     def suffix_terms(self, b: Tensor) -> Tensor:
-        """Returns the suffix's share of `[z; W1 z]`, which is `[0; b; from_suffix(b)]`."""
+        """Returns the suffix's term in `[z; W1 z]`, which is `[0; b; from_suffix(b)]`."""
         projected = self.from_suffix(b)
         padded = F.pad(b.to(projected.dtype), (b.shape[-1], 0))
         return torch.cat([padded, projected], -1)
@@ -240,7 +243,8 @@ class _ChunkedPairLoss(torch.autograd.Function):
     """Sums the head's cross-entropies over chunks of pairs, and keeps nothing for each pair.
 
     The forward pass already computes the gradients, a chunk at a time. The backward pass only
-    scales them. The `inputs` are the prefixes' terms, the suffixes' terms, and then the weights.
+    scales them. The `inputs` are `head.prefix_terms(f)`, `head.suffix_terms(b)`, and then the
+    trainable weights of the head's remaining layers.
     """
 
     @staticmethod

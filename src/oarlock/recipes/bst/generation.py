@@ -1,8 +1,8 @@
 """Fills the gap between a prefix and a suffix with generated tokens.
 
 A `GapDecoder` runs any of the recipe's models from one side of the gap towards the other. The model
-predicts end-of-text when it holds that nothing more is missing. One attempt to fill the gap is a
-`Rollout`, and there are three ways to get one:
+predicts end-of-text to say that the gap is closed. One attempt to fill the gap is a `Rollout`, and
+there are three ways to get one:
 
 - `sample_rollout` draws one token after another, or takes the likeliest each time.
 - `best_first_search` finds several likely rollouts.
@@ -41,7 +41,7 @@ class GapDecoder:
 
     A new decoder has already read the gap's prefix, and the model knows the suffix. With `reverse`,
     it has read the suffix from its last token to its first, and the model knows the prefix. Only
-    the first `vocabulary` tokens are ever predicted.
+    token ids below `vocabulary` are ever predicted.
 
     Attributes:
         log_probs: For each token, the log-probability that it is the next one to be read.
@@ -91,9 +91,10 @@ class GapDecoder:
         return total
 
     def _restart_window(self) -> list[int]:
-        """Empties a full window, and returns the tokens that the model should read again.
+        """Empties the full key-value cache, and returns the tokens to feed to the model again.
 
-        Those are the leading context, if the model has one, and the newer half of the other tokens.
+        Those are the newer half of the cached tokens. Going forward, the leading context (the
+        `context_length` tokens that every prefix includes) is kept in front of them.
         """
         shape = self._model.shape
         has_context = shape.context_length and not self._state.reverse
@@ -132,7 +133,7 @@ class Rollout:
         return Rollout(self.tokens.copy(), self.log_probability, self.stopped)
 
     def mean_log_probability(self) -> float:
-        """Returns the log-probability for each token, counting an end-of-text as one."""
+        """Returns the mean log-probability per token. A final end-of-text counts as a token."""
         return self.log_probability / max(1, len(self.tokens) + self.stopped)
 
 
@@ -162,8 +163,8 @@ class _Branch:
     """An unfinished rollout from which the search may go on later.
 
     Attributes:
-        regret: How much log-probability its tokens gave up, in all, against the likeliest token at
-            each of their steps.
+        regret: The sum, over the rollout's steps, of the likeliest token's log-probability minus
+            that of the token that was taken. It is 0 for the greedy rollout.
         decoder: A decoder that has read all of the rollout but its last token.
     """
 
@@ -211,8 +212,9 @@ def goal_scores(
 ) -> list[float]:
     """Returns, for each rollout, the log-probability that the gap's far side comes right after it.
 
-    The far side is hidden from the model for this, and is scored like ordinary text. In reverse,
-    the leading context stays visible, because the model never predicts it.
+    The far side is the suffix, or in reverse the prefix. The model is given an empty far side for
+    this, and the real one is scored like ordinary text. In reverse, the model still sees the
+    prefix's first `context_length` tokens, because it never learned to predict them.
     """
     if reverse:
         opening_length = model.shape.context_length + 1

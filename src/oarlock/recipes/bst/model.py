@@ -50,8 +50,8 @@ def network(
             document, and attention needs no mask.
         min_gap: The smallest `j - i` of a pair. Above 1, the model never learns to end a text.
         max_gap: The largest `j - i` of a pair, or None for no limit.
-        pair_rate: The share of the pairs to train on.
-        fim_rate: For `fim`, the share of the documents that get a suffix.
+        pair_rate: The fraction of the pairs to train on.
+        fim_rate: For `fim`, the fraction of the documents that get a suffix.
         chunk: The number of pairs in the head at one time. It changes only memory and speed.
         width: The size of the embeddings and the encodings.
         depth: The number of blocks in the forward encoder.

@@ -26,7 +26,7 @@ class Pairs:
         windows: The batch, on the CPU.
         min_gap: The smallest `j - i`.
         max_gap: The largest `j - i`, or None for no limit.
-        rate: The share of the pairs to keep. Pairs whose `i` or `j` is an end-of-text are always
+        rate: The fraction of the pairs to keep. Pairs whose `i` or `j` is an end-of-text are always
             kept.
         uniforms: Random numbers shaped `[samples, 2, length + 1]`, which decide which pairs are
             kept. Without them, all pairs are.
@@ -43,10 +43,11 @@ class Pairs:
         self._is_end = windows.is_end.flatten()
         self._min_gap = min_gap
         self._rate = rate
-        # Row 0 has each position's number as a prefix, and row 1 its number as a suffix.
+        # Each position has two random numbers: row 0 for when it is the `i` of a pair, and row 1
+        # for when it is the `j`.
         self._uniforms = None if uniforms is None else uniforms.transpose(0, 1).flatten(1)
 
-        # The suffixes of prefix `i` start at `i + min_gap` and run up to the next stop.
+        # The suffixes of prefix `i` start anywhere from `i + min_gap` to the next `is_stop`.
         positions = torch.arange(windows.is_stop.shape[1], device=windows.is_stop.device)
         next_stops = F.pad(next_true_index(windows.is_stop)[:, 1:], (0, 1))
         widest_gaps = next_stops - positions
@@ -77,7 +78,8 @@ class Pairs:
         row 1 where it is a `j`.
         """
         if self._uniforms is None:
-            # A prefix's suffixes are consecutive, so the counts tell all without listing any pair.
+            # Each prefix pairs with a consecutive range of suffixes, so both results follow from
+            # the lengths of those ranges, without listing any pair.
             counts = self._suffix_counts
             positions = torch.arange(len(counts), device=counts.device)
             is_reached = (positions + counts).cummax(0).values > positions

@@ -32,7 +32,7 @@ Metrics = dict[str, oarlock.Mean | oarlock.Sum]
 EncodedRequest = tuple[list[int], list[int], int]
 """The tokens before a gap, the tokens after it, and the most tokens that may fill it."""
 Generated = Iterator[str | dict[str, object]]
-"""Pieces of text as they are generated, and after each whole sample a record that describes it."""
+"""Pieces of text as they are generated, and after each whole sample a dict that describes it."""
 
 # The options of `generate` that have an effect in each mode.
 _MODE_OPTIONS = {
@@ -44,7 +44,8 @@ _MODE_OPTIONS = {
 _DEFAULT_TOKENS = 200
 _DEFAULT_ROLLOUTS = 16
 _DEFAULT_SEARCH_TOP_K = 4
-# Planning does not ask how likely a rollout is, so it must not be offered what the model rules out.
+# Planning ranks rollouts only by how likely the goal is after them, and could pick one that is
+# itself very unlikely. So by default the search leaves out the least likely tokens.
 _DEFAULT_PLAN_TOP_P = 0.95
 
 
@@ -102,7 +103,8 @@ class FillTheGap(TextTask):
         """Returns the text sample to log. Oarlock calls this method at each evaluation."""
         if not self.has_tokenizer or not self._sample_tokens:
             return {}
-        # A baseline does what it can of the request, so that `model.kind` alone can swap it in.
+        # A baseline cannot write in reverse, and may be unable to read a goal. Those options are
+        # then dropped, so that trying a baseline takes no other change than `model.kind`.
         reverse = self._reverse and model.reads_backward
         mode = "search" if self._mode == "plan" and reverse != self._reverse else self._mode
         goal = self._goal if model.reads_goals or mode == "plan" else ""
@@ -127,10 +129,10 @@ class FillTheGap(TextTask):
         """Fills the gap between `prompt` and `goal`. `oarlock generate` calls this method.
 
         The arguments are that command's options. `tokens` limits the length of the gap, `samples`
-        is the number of results, and `rollouts` is the number that a search chooses them from.
+        is the number of results, and `rollouts` is how many candidates a search chooses them from.
 
         Yields:
-            For each sample, the pieces of its whole text, and then a record of what filled the gap.
+            For each sample, the pieces of its whole text, and then a dict that describes the result.
         """
         options = {
             "temperature": temperature,
@@ -210,12 +212,12 @@ class FillTheGap(TextTask):
         rollout: Rollout,
         ranking: dict[str, float],
     ) -> Generated:
-        """Yields the prompt, the generated text and the goal in pieces, and then their record.
+        """Yields the prompt, the generated text and the goal in pieces, and then a summary dict.
 
         Args:
             new_tokens: The rollout's tokens. This may be a generator that is still sampling them,
                 in which case `rollout` is complete only once the generator is exhausted.
-            ranking: The score by which a search ranked the rollout, to add to the record.
+            ranking: The score by which a search ranked the rollout, to add to that dict.
         """
         tokenizer = self.tokenizer
         before = [token for token in gap.prefix[1:] if token != tokenizer.start]
@@ -245,14 +247,15 @@ class FillTheGap(TextTask):
         }
 
     def _extra_fields(self, tokens: list[int]) -> dict[str, object]:
-        """Returns more fields for a sample's record, from its whole text. Subclasses add these."""
+        """Lets a subclass add fields to the dict that describes the sample with these `tokens`."""
         return {}
 
 
 def _choose_mode(requested: Mode | None, default: Mode, options: list[str]) -> Mode:
     """Returns the mode to generate in, and refuses `options` that would have no effect in it.
 
-    If no mode is requested, the options may imply another than the default. For example,
+    `options` are the names of the options that the user gave. If no mode is `requested`, the result
+    is the first of `default`, `sample` and `search` that uses all of them. For example,
     `temperature` implies `sample`.
     """
     modes: tuple[Mode, ...] = (requested,) if requested else (default, "sample", "search")

@@ -49,7 +49,7 @@ class TokenWindows:
         is_stop: True at the positions that no suffix reaches past: each end-of-text, the last
             token of the window, and any padding after that token.
         is_prefix: True at each position `i` where a prefix may end, because the token after it is
-            scored. It is false within the leading context and in padding.
+            scored. It is false at the first `context_length` positions and in padding.
     """
 
     tokens: Tensor
@@ -111,8 +111,9 @@ class TokenWindows:
     def draw_uniforms(self, context: oarlock.Context | None) -> Tensor:
         """Returns two uniform random numbers for each position, as `[samples, 2, length + 1]`.
 
-        In a run, the `context` keys the numbers on each sample's place in the data, so they are the
-        same on any layout. Without a context they come from PyTorch's global generator.
+        In a run, `context` derives the numbers from each sample's position in the data order, so
+        they do not depend on how the batch is split over ranks. If `context` is None, they come
+        from PyTorch's global generator.
         """
         samples, positions = self.tokens.shape
         if context is None:

@@ -150,7 +150,11 @@ def _download(name: str, mirrors: Sequence[str]) -> Path:
 
 
 def _decompressed_md5(path: Path) -> str:
-    """Returns the MD5 of a file's content, or words to show in its place if the file is damaged."""
+    """Returns the MD5 of a file's decompressed content.
+
+    For a damaged gzip file it returns a phrase instead, which fails the comparison with the
+    expected checksum and appears in the error message.
+    """
     try:
         with _open_maybe_gzipped(path) as file:
             md5 = hashlib.md5(usedforsecurity=False)

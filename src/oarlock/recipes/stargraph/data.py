@@ -1,6 +1,6 @@
 """The datasets of the `stargraph` recipe, whose graphs are generated on demand or read from files.
 
-The settings name the function `star_graphs`, which returns one or the other.
+The settings name the function `star_graphs`, which returns the right kind of dataset.
 """
 
 import abc
@@ -38,12 +38,13 @@ def star_graphs(
     """Returns one split of the graphs in `path`, or without a path, of random graphs.
 
     Args:
-        path: A file or a folder of files that have a graph on each line. They decide all sizes.
+        path: A file or a folder of files that have a graph on each line. If it is given, `arms`,
+            `path_length`, `labels` and `seed` are not used.
         split: Which split to return.
         arms: The number of arms of a random graph.
-        path_length: The number of nodes from its source to the end of an arm, counting both.
-        labels: The number of labels that its nodes choose from.
-        held_out: The share of all graphs that is for validation. It is not used if the names of
+        path_length: The number of nodes from the source to the end of an arm, counting both.
+        labels: The nodes of a random graph get distinct labels from 0 to `labels - 1`.
+        held_out: The fraction of all graphs that is for validation. It is not used if the names of
             the files give the splits.
         count: The size of the dataset. By default it has all the files' graphs of the split, or
             2**30 random graphs for training and 2,000 for validation.
@@ -164,5 +165,9 @@ def _load_split(path: Path, split: Split, held_out: float, count: int | None) ->
 def _read_graphs_cached(
     files: tuple[Path, ...], _stamps: object
 ) -> list[tuple[IntArray, IntArray]]:
-    """Reads the files once for both splits. `_stamps` only keys the cache, so that edits count."""
+    """Reads the files, and remembers the result so that both splits can use it.
+
+    `_stamps` holds the files' modification times and sizes. It is only part of the `lru_cache` key,
+    so that a file that has been edited is read again.
+    """
     return read_graphs(files)

@@ -32,10 +32,10 @@ def _permutations(keys: NDArray[np.uint64], size: int) -> IntArray:
 
 
 def is_held_out(edges: IntArray, share: float) -> NDArray[np.bool_]:
-    """Returns whether each graph of `[graphs, edges, 2]` is among the `share` for validation.
+    """Returns whether each graph is for validation, as a fraction `share` of all graphs are.
 
-    A hash of the set of edges decides. So a training graph never turns up in validation with its
-    edges in another order, or with another goal.
+    `edges` is `[graphs, edges, 2]`. A hash of a graph's set of edges decides, so a training graph
+    never turns up in validation with its edges in another order, or with another goal.
     """
     nodes = edges.astype(np.uint64)
     edge_hashes = _splitmix64(_splitmix64(nodes[..., 0]) + nodes[..., 1])

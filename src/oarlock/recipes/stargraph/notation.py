@@ -177,7 +177,7 @@ def read_graphs(files: Iterable[Path]) -> list[tuple[IntArray, IntArray]]:
 
 
 def _parse_solved_line(text: str, first: GraphLine | None) -> GraphLine:
-    """Parses a line of a file, whose answer must be right and whose size must be the `first`'s."""
+    """Parses a line, and checks that its answer is right and its graph has the size of `first`."""
     line = GraphLine.parse(text)
     if line.answer != line.path:
         answer = format_nodes(line.answer)

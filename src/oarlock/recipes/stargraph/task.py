@@ -72,7 +72,8 @@ class FindThePath(FillTheGap):
             )
         first_nodes = line.answer if len(line.answer) != nodes else []
         if mode == "plan":
-            # Planning needs a far side, and the line itself says where the path starts and ends.
+            # Planning needs known nodes to aim for. If the user gave none, it aims for the graph's
+            # goal node, or in reverse for its source.
             if reverse:
                 first_nodes = first_nodes or line.path[:1]
             else:

@@ -1,6 +1,9 @@
 "use strict";
-// Names and messages reach the page only as text nodes. Plotly reads markup in its labels, so it
-// is given none of them, but for a saved image, whose labels go through `literal`.
+// Draws the report's charts with Plotly, and connects the page's controls.
+//
+// Names and messages from a run are only ever inserted as text nodes, never as HTML. Plotly
+// interprets markup in its labels, so it is not given any such text. The one exception is a chart
+// that is saved as an image, whose labels are escaped by `literal`.
 
 const MARKS = {
   checkpoint: { glyph: "▼", symbol: "triangle-down", size: 7 },
@@ -35,7 +38,7 @@ const view = { range: null, smoothing: 0.5, byTime: false, hidden: new Set(), un
 
 // Numbers
 
-/** The first place in rising `xs` that is not below `x`. */
+/** Returns the first index in the sorted `xs` whose value is not below `x`. */
 function placeOf(xs, x) {
   let [low, high] = [0, xs.length];
   while (low < high) {
@@ -54,7 +57,7 @@ function timeUnit() {
   return longest > 7200 ? [3600, " h"] : longest > 180 ? [60, " min"] : [1, " s"];
 }
 
-/** Where these steps of a run lie on the axis. */
+/** Returns the x coordinates of a run's steps: the steps themselves, or their times. */
 function along(run, steps) {
   if (!view.byTime) return steps;
   const [{ x, y }, [unit]] = [run.clock, timeUnit()];
@@ -73,12 +76,16 @@ function axisRange() {
   return [-0.012 * end, 1.012 * end];
 }
 
-/** The places in view, and one more on each side, so that lines reach the edges. */
+/** Returns the index range of `xs` in view, plus one on each side so that lines reach the edges. */
 function inView(xs, [left, right]) {
   return [Math.max(placeOf(xs, left) - 1, 0), Math.min(placeOf(xs, right) + 1, xs.length)];
 }
 
-/** A centred, weighted mean over a share of what is in view, so it has no lag and zooms well. */
+/**
+ * Returns the curve smoothed by a weighted moving average, or null if there is nothing to smooth.
+ * The window is centred, so the result has no lag. Its width is a fraction of the points in view,
+ * so zooming in shows more detail.
+ */
 function smoothed(run, curve, range, isLog) {
   const source = curve.means ?? curve;
   const levels = isLog ? source.y.map((y) => (y > 0 ? Math.log(y) : null)) : source.y;
@@ -98,7 +105,7 @@ function smoothed(run, curve, range, isLog) {
     return value === null ? null : isLog ? Math.exp(total / weights) : total / weights;
   });
   const x = xs.slice(first, stop);
-  // Means leave out the stretches that are not finite, where the line should break.
+  // `curve.means` omits buckets that have no finite value. Insert nulls to break the line there.
   const gaps = curve.means
     ? along(
         run,
@@ -170,7 +177,7 @@ function curveTraces(chart, curve, range) {
   return smooth ? [raw, { x: smooth.x, y: scaled(smooth.y), mode: "lines", line, meta }] : [raw];
 }
 
-/** Events and values that are not finite, each with its place on the axis. */
+/** Returns a chart's marks for events and non-finite values, each with its x coordinate `at`. */
 function marksOn(chart) {
   const curves = shownCurves(chart);
   const isWanted = ({ kind }) =>
@@ -213,7 +220,7 @@ function markTraces(marks, faint) {
   });
 }
 
-/** Of close marks, only the first has a line: many would hide the curves. */
+/** Returns the marks' vertical lines. Close marks share one, as many would hide the curves. */
 function markLines(marks, faint, top, [left, right]) {
   const kept = Object.keys(MARKS).flatMap((kind) =>
     marks
@@ -309,7 +316,7 @@ async function draw(chart) {
 
 let frame;
 
-/** Draws one chart a frame, those on the screen first. Of hundreds, the far ones wait. */
+/** Redraws one stale chart a frame. Charts after the 24th wait until they are near the screen. */
 function drawStale() {
   cancelAnimationFrame(frame);
   frame = requestAnimationFrame(async () => {
@@ -372,7 +379,10 @@ function swatch(colour) {
   return node;
 }
 
-/** Each curve's record at the pointer. It snaps to the closest within reach, such as a spike. */
+/**
+ * Returns each curve's point at the pointer's `x`. If some point lies within `reach` of `x`, the
+ * pointer first snaps to the closest such point, which makes a narrow spike easy to hit.
+ */
 function pointed(chart, x, reach, distanceInY) {
   const around = shownCurves(chart).map((curve) => {
     const xs = along(runs[curve.run], curve.x);
