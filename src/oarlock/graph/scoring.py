@@ -107,6 +107,7 @@ def score_all(queries: Tensor, rows: Tensor, is_distance: bool) -> Tensor:
         return (queries @ rows.mT).to(queries.dtype)
     # The squared distance is a small difference of large terms, which 16 bits would lose.
     with torch.autocast(queries.device.type, enabled=False):
-        squared_norms = queries.square().sum(-1)[..., None] + rows.square().sum(-1)[..., None, :]
-        squared_distances = squared_norms.sub(queries @ rows.mT, alpha=2)
-        return -squared_distances.clamp(min=1e-12).sqrt()
+        # |q - x|^2 = |q|^2 + |x|^2 - 2 q . x
+        squared = queries.square().sum(-1)[..., None] + rows.square().sum(-1)[..., None, :]
+        squared = squared.sub(queries @ rows.mT, alpha=2)
+        return -squared.clamp(min=1e-12).sqrt()

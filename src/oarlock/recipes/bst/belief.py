@@ -83,9 +83,8 @@ class BeliefStateTransformer(Network):
         first_suffix = min(self.shape.context_length + self.shape.min_gap, last_position)
         x = self.embed(windows.tokens)
         f = self.prefixes(x[:, :-1], windows.is_end[:, :-1])
-        flipped_x = x[:, first_suffix:].flip(1)
         flipped_stops = windows.is_stop[:, first_suffix:].flip(1)
-        b = self.suffixes(flipped_x, flipped_stops).flip(1)
+        b = self.suffixes(x[:, first_suffix:].flip(1), flipped_stops).flip(1)
         scores: Scores = {"loss": self._pair_loss(windows, f, b, context)}
         if not self.training:
             scores |= self._one_sided_scores(windows, f, b)
