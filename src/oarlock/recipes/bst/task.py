@@ -132,7 +132,7 @@ class FillTheGap(TextTask):
         is the number of results, and `rollouts` is how many candidates a search chooses them from.
 
         Yields:
-            For each sample, the pieces of its whole text, and then a dict that describes the result.
+            For each sample, the pieces of its whole text, and then a dict that describes it.
         """
         options = {
             "temperature": temperature,
