@@ -16,7 +16,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from oarlock.data.facts import is_savable
 from oarlock.errors import InputError
 from oarlock.io.atomic import sync_file, sync_folder
 from oarlock.io.files import explain_os_errors, read_json_object
@@ -70,7 +69,8 @@ def _write_facts(folder: Path, facts: Mapping[str, Any]) -> None:
             has_secret = redact(fact, placeholders(DISTINCT_LENGTH)) != fact
             if not has_secret:
                 index[name] = {"value": fact}
-        elif is_savable(type(fact)):
+        elif hasattr(fact, "save") and hasattr(type(fact), "load"):
+            # `save` is looked up on the object, because a wrapper may get it from `__getattr__`.
             (folder / name).mkdir()
             fact.save(folder / name)
             index[name] = {"type": registry.qualified_name(type(fact))}
