@@ -60,7 +60,8 @@ __all__ = [
     "train",
 ]
 
-# Imported on first use, so that `oarlock --help` and a mistake in the settings wait for no PyTorch.
+# The module that defines each public name. It is imported on the name's first use, so that
+# `oarlock --help` and an error in the settings appear without waiting for PyTorch's import.
 _HOMES = {
     "Context": "random.context",
     "Ids": "checkpoint.weights.row_ids",

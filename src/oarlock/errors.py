@@ -68,7 +68,7 @@ class LayoutMismatch(InputError):
 
 
 def is_users_code(file: str) -> bool:
-    """Returns whether a source file belongs to none of Oarlock, Python and installed libraries."""
+    """Returns whether a source file lies outside Oarlock, Python and the installed libraries."""
     if file.startswith("<"):  # It is no file, as with "<string>" or "<frozen runpy>".
         return False
     path = Path(file)

@@ -28,7 +28,7 @@ def _versions(copy: Tensor, source: Tensor) -> tuple[int, int]:
 
 def remember(copy: Tensor, source: Tensor) -> Tensor:
     """Records that `copy` has the values of `source` until either changes, and returns `copy`."""
-    # An inference tensor does not count its changes, so its record could go stale unnoticed.
+    # An inference tensor has no version counter, so a change to such a copy would go unnoticed.
     if source.is_cpu and not (copy.is_cpu or copy.is_meta or copy.is_inference()):
         _source_by_copy[copy] = _HostSource(source, _versions(copy, source))
     return copy

@@ -3,7 +3,7 @@
 Oarlock trains unedited models, so it sometimes has to stand in for a PyTorch function that the
 model calls, such as `F.dropout` or `F.batch_norm`. A `TorchFunctionMode` around `forward` would not
 do, because it misses the calls that are made when activations are recomputed. Every such patch goes
-through this module, and none of them is of Oarlock's own names.
+through this module. Oarlock never patches its own modules.
 """
 
 from collections.abc import Iterable

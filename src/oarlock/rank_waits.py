@@ -1,9 +1,10 @@
 """Marks the functions in which a rank blocks until other ranks arrive.
 
 When a job hangs, the watchdog has to tell the rank that is behind from the ranks that wait for it.
-It does so from outside, by looking at the innermost Python frame of the training thread (see
-`watchdog.stacks`), so waiting costs a step nothing. PyTorch's blocking collectives need no mark.
-Mark a function that itself calls `Work.wait()`, or that blocks on another rank in some other way.
+The watchdog does so by looking up the innermost Python frame of the training thread (see
+`watchdog.stacks`) among the marked functions, so a mark adds no work to a step. PyTorch's blocking
+collectives need no mark. Mark a function that itself calls `Work.wait()`, or that blocks on another
+rank in some other way.
 """
 
 from collections.abc import Callable

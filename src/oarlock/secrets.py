@@ -1,8 +1,8 @@
 """Keeps secrets from the environment out of everything that Oarlock writes or prints.
 
-Two kinds of variable are hidden. One that the settings refer to, as `${oc.env:NAME}`, is shown as
-that reference. Any other is shown as `<NAME>` if it looks like a secret, because of its name or
-because it holds a URL with a password.
+Two kinds of variable are hidden. If the settings refer to a variable, as `${oc.env:NAME}`, its
+value is shown as that reference. The value of any other variable is shown as `<NAME>` if it looks
+like a secret, because of its name or because it holds a URL with a password.
 """
 
 import functools
@@ -21,11 +21,12 @@ _NUMBER_OR_KEYWORD = re.compile(r"[-+]?[\d._]+(e[-+]?\d+)?|true|false|null", re.
 _REFERENCE = re.compile(r"\$\{oc\.env:([\w.-]+)\}")
 
 DISTINCT_LENGTH = 8
-"""A value of this length is unlikely to occur by chance, so it is replaced wherever it stands."""
-# A shorter value is replaced only as a whole word, and one below this length not at all.
+"""A value at least this long is unlikely to occur by chance, so it is replaced anywhere."""
+# A value shorter than `DISTINCT_LENGTH` is replaced only as a whole word, and a value shorter than
+# `_MIN_WORD_LENGTH` is never replaced.
 _MIN_WORD_LENGTH = 4
 
-# Maps each variable that the settings refer to, to the parts of its value that they took out.
+# Maps each variable that the settings refer to, to the `parts` of `register_reference`.
 _referenced_variables: dict[str, set[str]] = {}
 
 
@@ -35,7 +36,11 @@ def env_reference(name: str) -> str:
 
 
 def register_reference(name: str, parts: Iterable[str] = ()) -> None:
-    """Hides a variable's value from here on, and also the `parts` that settings took out of it."""
+    """Hides the value of the variable `name` from here on.
+
+    `parts` are substrings of that value which the settings use on their own, such as the items of a
+    list that was parsed from it. Each of them is hidden too.
+    """
     _referenced_variables.setdefault(name, set()).update(parts)
 
 
@@ -105,7 +110,8 @@ def redact(value: Any, hidden: dict[str, str] | None = None) -> Any:
 def replace_texts(text: str, replacements: dict[str, str], words: int = DISTINCT_LENGTH) -> str:
     """Makes all replacements in one pass, longest first, and leaves `${oc.env:NAME}` alone.
 
-    A text with fewer than `words` characters is replaced only where it is a whole word.
+    A key of `replacements` with fewer than `words` characters is replaced only where it is a whole
+    word.
     """
     patterns = [_REFERENCE.pattern]
     for old in sorted(filter(None, replacements), key=len, reverse=True):

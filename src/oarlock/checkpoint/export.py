@@ -61,7 +61,8 @@ def write_weights(
         dtype: The dtype for floating-point tensors. By default each keeps its own.
         model_files: The model's own file format, if the export should have it.
         plain: Whether to leave out the Parquet files of tables whose rows have ids.
-        weight_map: Rules to apply in reverse, in place of those of `model_files`.
+        weight_map: Rules that convert the model's tensors to the file's. If there are any, they
+            replace the conversion of `model_files`.
         shard_bytes: The most bytes of tensors in one file.
     """
     names = checkpoint.metadata["names"]
@@ -113,7 +114,8 @@ def write_adapter(
     def write_extra_files(folder: Path) -> None:
         (folder / PEFT_CONFIG).write_text(json.dumps(config, indent=2))
         if model_files:
-            # The model's own files are left out, or the folder would pass for a whole model.
+            # The model's files, such as `config.json`, are left out. With them, other programs
+            # would take the folder for a whole model.
             task_files = ModelFiles(None, model_files.task, tokenizer=model_files.tokenizer)
             task_files.write_files(folder, dtype or torch.float32)
 
@@ -167,9 +169,11 @@ def export_live_model(
 
 
 def refuse_overwriting_source(settings: Mapping[str, Any], to: Path) -> None:
-    """Refuses an export over starting weights that the run reads again at each resume.
+    """Raises if an export to `to` would replace starting weights that the run still needs.
 
-    Checkpoints hold no companion's weights, and under `checkpoint.only_trainable` no frozen ones.
+    A checkpoint does not hold the weights of the `companions`, which are extra frozen models. Under
+    `checkpoint.only_trainable` it does not hold the model's frozen weights either. Each resume
+    reads such weights again from their `init_from`.
 
     Args:
         settings: The run's settings, as plain data.

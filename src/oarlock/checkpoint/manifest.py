@@ -65,7 +65,7 @@ class Manifest:
     """The content of `manifest.json`.
 
     Attributes:
-        metadata: The plain facts about the run, as in `Snapshot.metadata`.
+        metadata: JSON data about the run, such as its step and settings. See `Snapshot.metadata`.
         tensors: Each stored tensor, by its key.
         trees: Nested state as `snapshot.encode_tree` encodes it, by its key.
         file_sizes: The number of bytes in each rank's file.
@@ -121,10 +121,11 @@ def rank_file_name(rank: int) -> str:
 
 
 def per_rank_key(key: str, rank: int) -> str:
-    """Returns the key for a rank's own version of a tensor or a tree.
+    """Returns the key for one rank's version of a tensor or a tree that differs between ranks.
 
-    The first rank that has a value stores it under the plain `key`. A later rank stores its value
-    under this key, and only if the two differ.
+    The lowest rank that has the value stores it under `key` itself. A higher rank stores its value
+    only if that differs from the lowest rank's value, and then uses this key, as in
+    `rank-3/model/norm.running_mean`.
     """
     return f"rank-{rank}/{key}"
 

@@ -34,11 +34,12 @@ _BUFFER_PREFIX = "buffer/"
 
 
 class ModelState:
-    """A model as checkpoints see it. Create it while the model is whole, before any split.
+    """Saves and restores a model. Create it before the model is sharded or cut into stages.
 
     Args:
         module: The model.
-        base: The path or hub name of the starting weights, which a LoRA export names.
+        base: The path or hub name of the starting weights, which an exported LoRA adapter records
+            as its base model.
 
     Attributes:
         names: Each `state_dict` key of the whole model, with the key under which its tensor is
@@ -76,10 +77,11 @@ class ModelState:
         return {self.names.get(name, name): value for name, value in state.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Completes a load into the values that `state_dict` returned.
+        """Finishes a load, after the caller has written saved values into `state_dict()`'s result.
 
-        Parameters and buffers are loaded by being written to in place. Extra state, and tensors
-        that a `state_dict` hook has made, have to go through the module's `load_state_dict`.
+        Parameters and buffers need nothing more, because they were written in place. The other
+        entries of `state` are passed to the module's `load_state_dict`. They are extra state
+        (`get_extra_state`), and tensors that a `state_dict` hook has made.
         """
         live_ids = {id(tensor) for tensor in (*self.module.parameters(), *self.module.buffers())}
         others = {name: value for name, value in state.items() if id(value) not in live_ids}
@@ -144,7 +146,8 @@ class ModelState:
 
         Args:
             checkpoint: The checkpoint.
-            rank: Whose buffers to read where the ranks saved different ones. None is the first's.
+            rank: The rank whose buffers to read, if the ranks saved different ones. None means the
+                lowest rank that saved the buffer.
             device: Where the tensors inside extra state go.
             kind: `ema` to read the averaged weights in place of the trained ones.
         """
@@ -206,7 +209,11 @@ def check_same_model(module: nn.Module, checkpoint: Checkpoint, settings: Settin
 
 
 def check_left_out_weights(checkpoint: Checkpoint, checksums: Mapping[str, int]) -> None:
-    """Refuses frozen weights that differ from those which the checkpoint has left out."""
+    """Raises if the model's frozen weights are not those that the checkpoint was trained with.
+
+    Under `checkpoint.only_trainable`, a checkpoint holds only a checksum of each frozen weight.
+    `checksums` is the result of `ModelState.frozen_checksums` for the present model.
+    """
     left_out = checkpoint.metadata["left_out"]
     assert left_out is not None
     saved_checksums = left_out["checksums"]

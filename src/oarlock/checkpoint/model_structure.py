@@ -2,7 +2,8 @@
 
 If the user's code swaps ReLU for GELU, the settings and every weight's shape stay the same, and the
 checkpoint would load without complaint. So a checkpoint also stores each module's class and plain
-arguments, by the module's path:
+arguments, by the module's path. Plain arguments are the constructor's arguments that are numbers,
+flags or single words, or short lists of such values:
 
     {"": {"type": "Net"}, "norm": {"type": "LayerNorm", "eps": "1e-05", ...}, ...}
 
@@ -26,7 +27,8 @@ _IGNORED_ATTRIBUTES = re.compile(
 _IGNORED_CLASSES = re.compile(r"Identity|.*Drop(out|Path).*")
 _MAX_SEQUENCE_LENGTH = 7
 
-# A run changes its model in place, and the same object may then be given to another run.
+# A run changes its model in place, as by adding adapters, and the same object may then be given to
+# another run. So the description from before those changes is cached.
 _first_seen_structures = weakref.WeakKeyDictionary[nn.Module, Structure]()
 
 
@@ -80,7 +82,8 @@ def _format_plain(value: object) -> str:
 def describe_differences(before: Structure, after: Structure) -> list[str]:
     """Returns a line for each difference, such as `model.act was ReLU, and is GELU`.
 
-    An argument that only one side has does not count, and neither does the model's own class name.
+    An argument that is in only one of `before` and `after` does not count, and neither does the
+    class name of the root module.
     """
     absent_module = {"type": "nothing"}
     lines = []

@@ -25,7 +25,11 @@ _TABLE_PREFIX = "table_optimizer/"
 
 
 def add_optimizer_state(optimizer: Optimizer, snapshot: Snapshot) -> None:
-    """Adds each parameter's optimizer state, and the groups' changed options, to a snapshot."""
+    """Adds each parameter's optimizer state to a snapshot.
+
+    It also adds the options that the optimizer itself has changed in its parameter groups, because
+    some optimizers keep state there.
+    """
 
     def add_tensor(name: str, key: str, tensor: Any) -> None:
         parameter: Any = optimizer.parameters[name]
@@ -94,10 +98,19 @@ def _was_on_host(checkpoint: Checkpoint, key: str) -> bool:
 def _move_state(
     state: dict[str, Any], torch_group: dict[str, Any], device: torch.device, was_all_on_host: bool
 ) -> None:
-    """Moves loaded state to where the optimizer would have made it, for weights on `device`.
+    """Moves loaded state to the devices on which the optimizer would have created it.
 
-    A run on a GPU recorded which tensors it kept on the host, so those are already in place. A run
-    on the CPU could not record that, so all its tensors but PyTorch's counters follow the weights.
+    A checkpoint records whether each tensor was on the host. If it is from a GPU run, `read_tree`
+    has therefore put the tensors in the right places already. If it is from a CPU run, every tensor
+    was on the host, so the tensors are moved to `device` here. In both cases, PyTorch's counters
+    (`HOST_STATE_KEYS`) go to `device` for a fused or capturable optimizer, and otherwise belong on
+    the host.
+
+    Args:
+        state: One parameter's state, or one parameter group's options. It is changed in place.
+        torch_group: The entry of the optimizer's `param_groups` to which `state` belongs.
+        device: The device of the weights.
+        was_all_on_host: Whether all the saved state was on the host, as it is in a CPU run.
     """
     for key, value in state.items():
         if not isinstance(value, Tensor) or compat.local_tensor(value) is not value:
@@ -107,7 +120,8 @@ def _move_state(
         elif torch_group.get("fused") or torch_group.get("capturable"):
             state[key] = value.to(device)
         elif "fused" in torch_group:
-            # It may have been fused before. Now it reads its counters on the host at each step.
+            # The saved optimizer may have been fused, with its counters on the device. This one is
+            # not fused, and reads them on the host at each step.
             state[key] = value.cpu()
 
 
@@ -132,7 +146,8 @@ def restore_table_state(
 ) -> None:
     """Reads the tables' optimizer state in place, because a second copy may not fit.
 
-    A table that was frozen in the checkpoint starts afresh, as does one that `only` does not name.
+    A table keeps its initial optimizer state if it was frozen in the checkpoint, or if `only` is
+    given and does not name it.
     """
     for name, table in optimizer.tables.items():
         saved = checkpoint.metadata["tables"].get(name)

@@ -34,13 +34,13 @@ class Checkpoint:
     """One committed checkpoint, open for reading.
 
     The constructor reads only the manifest. The ranks' files are opened as they are needed, and a
-    `with` block closes them. Any read may raise `CorruptCheckpoint`, and none involves other ranks.
+    `with` block closes them. Any read may raise `CorruptCheckpoint`. No method runs a collective.
 
     Attributes:
         store: The folder or the bucket that holds the checkpoint.
         step: The number of steps that the run had finished.
         location: The checkpoint's path or URL, for messages.
-        metadata: The plain facts about the run.
+        metadata: JSON data about the run, such as its step and its settings.
         tensors: The dtype, the shape and the chunks of each stored tensor, by its key.
     """
 
@@ -98,7 +98,11 @@ class Checkpoint:
             raise CorruptCheckpoint(f"{self.location} is damaged: it does not cover all of {key}.")
 
     def key_for(self, key: str, rank: int | None) -> str:
-        """Returns the key of `rank`'s own version of a tensor or a tree, if any, or else `key`."""
+        """Returns the key under which to read `rank`'s version of a tensor or a tree.
+
+        That is `per_rank_key` if the rank saved a value that differed from the lowest rank's value.
+        Otherwise, or if `rank` is None, it is `key` itself.
+        """
         if rank is None:
             return key
         rank_key = per_rank_key(key, rank)
@@ -119,7 +123,8 @@ class Checkpoint:
 
         Args:
             key: The key of the tree.
-            rank: The rank whose version to read, where the ranks differed. None means the first.
+            rank: The rank whose version to read, if the ranks saved different ones. None means the
+                lowest rank that saved the tree.
             device: Where to put the tensors that were not on the CPU when they were saved.
             load: Returns the tensor for a key in the tree. By default each one is read whole.
         """
@@ -187,7 +192,10 @@ def open_on_all_ranks(store: CheckpointStore, step: int, mesh: Mesh) -> Checkpoi
 
 
 def _overlap(chunk: Chunk, piece: ShardPiece) -> list[range] | None:
-    """Returns the whole tensor's indices that are in both, for each dimension, or None if none."""
+    """Returns the region of the full tensor that the chunk and the piece both cover, or None.
+
+    The region is a range of indices for each dimension.
+    """
     region = []
     for chunk_start, chunk_size, piece_start, piece_size in zip(
         chunk.offsets, chunk.sizes, piece.offsets, piece.tensor.shape, strict=True

@@ -1,11 +1,13 @@
 """Keeps the dataset's facts in the run folder, so that a run can be used without its data.
 
 Facts are values that the training dataset publishes, such as its tokenizer, and that settings use
-as `${facts.NAME}`. Building the model for an export needs them, but the data may be far away.
+as `${facts.NAME}`. Building the model for an export needs them, but the dataset may not be
+available then.
 
 The folder `facts/` has an index, `facts.json`. That holds the value of each fact that is plain
-JSON, and names the class of each `SavableFact`, whose files are in a folder beside the index. Any
-other fact is left out, so using it takes the dataset.
+JSON, and names the class of each `SavableFact`, whose files are in a folder beside the index. A
+fact of any other kind, or a fact that contains a secret, is not saved. Whatever uses such a fact
+has to open the dataset again.
 """
 
 import json
@@ -29,7 +31,7 @@ log = logging.getLogger(__name__)
 
 _INDEX = "facts.json"
 TOKENIZER_FOLDER = "transformers-tokenizer"
-"""The folder in `facts/` with the tokenizer of a `transformers` model whose task exports none."""
+"""The folder in `facts/` for a `transformers` tokenizer. An export copies it if it has no other."""
 
 
 def used_facts(settings: Settings, *apart_from: str) -> set[str]:
@@ -41,9 +43,9 @@ def used_facts(settings: Settings, *apart_from: str) -> set[str]:
 def save_facts(
     folder: RunFolder, settings: Settings, facts: Mapping[str, Any], tokenizer: Any
 ) -> None:
-    """Replaces the run folder's facts with those that the settings use outside of `data`.
+    """Rewrites the run's `facts/` with the facts that the settings use outside of `data`.
 
-    A `transformers` `tokenizer` is saved beside them, unless it is None.
+    If `tokenizer`, which is one of `transformers`, is not None, it is saved in `TOKENIZER_FOLDER`.
     """
     with (
         explain_os_errors(f"Cannot write {folder.facts}"),

@@ -1,4 +1,4 @@
-"""Opens a run from outside its training: to evaluate it, export it or start another from it.
+"""Opens a saved run for reading: to evaluate it, export it or start another run from it.
 
 `SavedRun` finds a run's checkpoints and loads its settings. `prepare_to_predict` and
 `drop_unused_data` then trim those settings, so that data which is not needed is never opened. The
@@ -51,7 +51,8 @@ class SavedRun:
 
     Attributes:
         location: The path or the URL as it was given, for messages.
-        folder: The run folder. If there is none, this points to the location, which holds no run.
+        folder: The run folder. If none was found, this is a `RunFolder` for `location` itself,
+            whose `contains_run()` is False.
         store: The run's checkpoints.
     """
 
@@ -104,11 +105,11 @@ class SavedRun:
             return is_run_folder or any(map(has_manifest, (folder.path, *step_folders)))
 
     def open(self, choice: StepChoice = None) -> Checkpoint:
-        """Opens the checkpoint of the step that `step` chooses, in this process alone."""
+        """Opens the checkpoint of the step `self.step(choice)`. This runs no collective."""
         return Checkpoint(self.store, self.step(choice))
 
     def step(self, choice: StepChoice) -> int:
-        """Returns the step that a choice means, and raises if that step has no checkpoint.
+        """Resolves `choice` to a step number, and raises if that step has no checkpoint.
 
         The default is the checkpoint that the location names, or else the last one.
         """
@@ -137,7 +138,11 @@ class SavedRun:
         return choice
 
     def settings(self, overrides: list[str]) -> Settings:
-        """Returns the run's settings without its layout and its trackers, under the overrides."""
+        """Returns the run's settings, with `overrides` of the form `key=value` applied.
+
+        The run's `mesh` and `log.trackers` are cleared first, so that the settings suit any number
+        of ranks, and nothing is logged to the run's trackers.
+        """
         stored = self._stored_settings
         # However few ranks there are now, no micro-batch may be larger than it was in training.
         micro_batch_size = stored.batch.micro
@@ -178,7 +183,10 @@ class SavedRun:
 
 
 def _load_stored_settings(path: Path) -> Settings:
-    """Loads a settings file that the user has not named, so that every error has to name it."""
+    """Loads a run's `config.yaml`, and makes sure that any error names the file.
+
+    The user has named only the run, and so would not know which file an error is about.
+    """
     try:
         return load_settings(path, may_lack_variables=True)
     except InputError as error:
@@ -189,7 +197,10 @@ def _load_stored_settings(path: Path) -> Settings:
 
 
 def _refuse_python_objects(key: str, block: TypeBlock) -> None:
-    """Raises if the run got a block's type or argument from Python, in a form that is now lost."""
+    """Raises if a block's type or argument cannot be built again from the stored settings.
+
+    That is so for a value that the user's script passed to the run as an object, such as a lambda.
+    """
     for name, value in to_data(block).items():
         if _PYTHON_OBJECT.search(dump_yaml(value)):
             setting = key if name == "type" else f"{key}.{name}"
@@ -203,7 +214,9 @@ def _refuse_python_objects(key: str, block: TypeBlock) -> None:
 def prepare_to_predict(settings: Settings) -> None:
     """Changes the settings in place, so that `data.validation` is the dataset to predict on.
 
-    The training dataset is replaced too, unless its facts are used or it comes from readers.
+    `data.train` becomes a copy of that dataset too, so that the training data is not opened. But
+    `data.train` stays if the settings use its facts (see `saved_facts`), or if `data.readers` is
+    still set.
     """
     data = settings.data
     if data.predict is not None:
@@ -222,8 +235,10 @@ def prepare_to_predict(settings: Settings) -> None:
 def drop_unused_data(settings: Settings, run: SavedRun | None) -> None:
     """Changes the settings in place, so that the model can be built without the run's data.
 
-    Validation is always removed. The training dataset is replaced by the facts that `run` has
-    saved, unless one of those is missing, or the layout has an axis that needs a trial batch.
+    Validation is always removed. The training dataset is replaced by a stand-in that has only the
+    facts that `run` has saved (see `saved_facts`). The real dataset stays in two cases: if a fact
+    that the settings use was not saved, and under tensor, pipeline or context parallelism, which
+    run the model on a batch to set themselves up.
     """
     fact_names = used_facts(settings, "data")
     settings.data.validation = None

@@ -1,7 +1,8 @@
 """Finds the settings that have changed since a checkpoint, and says which changes are safe.
 
 Most settings, such as the learning rate or the layout, may change when a run resumes. A few would
-make the saved state mean something else, so `resume` refuses them unless `resume.accept` has them.
+make the saved state mean something else, so a resume refuses to change those settings unless
+`resume.accept` names them.
 
 A checkpoint never stores text that came from an environment variable, only a `${oc.env:NAME}`
 reference to it. A short digest of the value is stored too, so that a change still shows.
@@ -82,7 +83,11 @@ def diff_settings(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[S
 
 
 def environment_digests(settings: Settings) -> dict[str, str]:
-    """Returns a digest of each value that is stored only as a reference, apart from credentials."""
+    """Returns a digest of the value of each setting that comes from an environment variable.
+
+    A checkpoint stores only the reference to the variable, so it needs the digest to notice a new
+    value. A setting that may hold a credential gets no digest.
+    """
     stored = flatten(as_json(to_stored_data(settings)))
     actual = flatten(as_json(to_data(settings)))
     digests = {}
@@ -137,7 +142,8 @@ def is_accepted(key: str, accepted: list[str]) -> bool:
 def would_corrupt_run(change: SettingChange, data_is_fingerprinted: bool) -> bool:
     """Returns whether a resumed run would misread its saved state after this change.
 
-    If the training data has a reliable fingerprint, that is compared in place of its settings.
+    `data_is_fingerprinted` says that the training data has a reliable fingerprint. The caller then
+    compares fingerprints, so a change in the training data's settings does not count here.
     """
     key = change.key
     if key.startswith(("data.train.", "data.path")) and key != "data.train.type":
@@ -169,8 +175,8 @@ def _is_only_a_move(change: SettingChange) -> bool:
 def ignore_location(value: object) -> object:
     """Returns a value in a form that stays the same when a file or some code is moved.
 
-    An absolute path becomes its file name, and `models/net.py:Net` becomes `net`. Other text goes
-    to lower case, unless it refers to an environment variable.
+    An absolute path becomes its file name, and `models/resnet.py:Net` becomes `net`, the class's
+    name in lower case. Other text goes to lower case, unless it refers to an environment variable.
     """
     if not isinstance(value, str) or "${oc.env:" in value:
         return value

@@ -3,9 +3,9 @@
 A `Snapshot` holds tensors and trees. A tree is nested state, such as a `state_dict`, that is
 encoded as JSON in which each tensor is replaced by the key under which it is stored.
 
-`oarlock.wire` also encodes values without pickles, but cannot serve here. It names the user's
-classes so as to rebuild them, and puts the tensors' bytes in the message, whereas a tree has to
-stay readable after the user's code has changed, and has to let its tensors be sharded.
+`oarlock.wire` also encodes values without pickles, but cannot serve here. It stores the names of
+the user's classes, whereas a tree has to stay readable after the user's code has changed. It also
+puts whole tensors in the message, whereas a tree's tensors may be sharded.
 """
 
 import base64
@@ -35,11 +35,13 @@ class Snapshot:
     It refers to the run's live tensors. Nothing is copied until `staging` takes it.
 
     Attributes:
-        metadata: The plain facts about the run, of which the first rank's are stored. That is a
-            `RunMetadata` for a run's checkpoint, and at least the `step` for a temporary one.
-        shared: This rank's parts of tensors that are sharded or replicated. All ranks that hold a
-            part have the same values in it, so only one of them writes it.
-        own: Whole tensors that may differ between ranks. Those that do are stored for each rank.
+        metadata: JSON data about the run. Only rank 0's metadata is stored. It is a `RunMetadata`
+            for a run's checkpoint, and has at least the `step` for a temporary checkpoint.
+        shared: This rank's shards of tensors that are sharded or replicated, such as parameters.
+            All ranks that hold the same shard have the same values in it, so only one of them
+            writes it.
+        own: Unsharded tensors whose values may differ between ranks, such as batch norm statistics.
+            A tensor that does differ is stored under `manifest.per_rank_key` too.
         trees: Nested state, as `encode_tree` returns it. It too may differ between ranks.
     """
 

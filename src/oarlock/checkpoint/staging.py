@@ -88,9 +88,9 @@ class HostStager:
         self._assignment: _Assignment = set()
 
     def fill(self, snapshot: Snapshot) -> list[StagedChunk]:
-        """Returns copies of the shared chunks that fall to this rank, and of all its own tensors.
+        """Copies this rank's assigned chunks of `snapshot.shared`, and all of `snapshot.own`.
 
-        All ranks call this together. The next call overwrites the copies.
+        All ranks call this together. The next call overwrites the copies that this call returns.
         """
         chunks = self._assigned_shared_chunks(snapshot)
         for key, tensor in snapshot.own.items():
@@ -119,7 +119,10 @@ class HostStager:
         return [chunk for chunk in chunks if (chunk.key, chunk.piece.offsets) in self._assignment]
 
     def _update_assignment(self, offer: list[OfferedChunk]) -> None:
-        """Has the first rank assign the chunks again, if any rank's offer has changed."""
+        """Has rank 0 assign the chunks again, if any rank's `offer` differs from its last one.
+
+        `offer` lists the chunks of `Snapshot.shared` that this rank holds, and so could write.
+        """
         if not any(self._mesh.all_gather_object(offer != self._last_offer)):
             return
         offers = self._mesh.gather_object(offer)  # This is empty on all ranks but the first.
@@ -129,7 +132,10 @@ class HostStager:
 
 
 def _split_into_chunks(shard: LocalShard) -> Iterator[ShardPiece]:
-    """Yields a shard's pieces, cut between rows into at most `CHUNK_BYTES` or else a single row."""
+    """Yields a shard's pieces, cut between rows into chunks of at most `CHUNK_BYTES`.
+
+    A row that is larger than that becomes a chunk by itself.
+    """
     for piece in shard.pieces:
         if piece.tensor.nbytes <= CHUNK_BYTES:
             yield piece
@@ -142,7 +148,10 @@ def _split_into_chunks(shard: LocalShard) -> Iterator[ShardPiece]:
 
 
 def _assign_chunks(offers: list[list[OfferedChunk]]) -> list[_Assignment]:
-    """Returns which of the chunks that it holds each rank writes, so that each is written once."""
+    """Returns the chunks that each rank has to write, such that every chunk is written once.
+
+    `offers[rank]` lists the chunks that the rank holds.
+    """
     first_offer = offers[0]
     if all(offer == first_offer for offer in offers) and _cover_whole_tensors(first_offer):
         return _assign_replicated_chunks(first_offer, len(offers))
@@ -192,8 +201,9 @@ def _assign_with_pytorch_planner(offers: list[list[OfferedChunk]]) -> list[_Assi
 class _StagingBuffer:
     """Host memory that is as large as the largest save so far, rounded up to a page.
 
-    PyTorch rounds each pinned allocation up to a power of two, and keeps it when it is freed. So a
-    pinned buffer is made of blocks of exactly such sizes, and grows by adding blocks.
+    PyTorch rounds each pinned allocation up to a power of two, and keeps it when it is freed. To
+    waste none of that memory, a pinned buffer is made of blocks whose sizes are powers of two, and
+    it grows by adding blocks, not by being replaced.
     """
 
     def __init__(self, is_pinned: bool) -> None:

@@ -1,7 +1,7 @@
 """Keeps a run's checkpoints in a folder or in a bucket, and makes each save all or nothing.
 
-A save is `begin` on the first rank, `write` on every rank, and `commit` on the first rank. Whenever
-the run is killed, a checkpoint is either complete or is not listed by `steps`:
+A save is `begin` on rank 0, `write` on every rank, and `commit` on rank 0. Whenever the run is
+killed, a checkpoint is either complete or is not listed by `steps`, with the one exception below.
 
 - In a folder (`FolderStore`), all files are written into `.partial/` and flushed to disk. The
   commit is one rename of that folder to `step-00000100/`. A removal starts with a rename too.
@@ -9,9 +9,15 @@ the run is killed, a checkpoint is either complete or is not listed by `steps`:
   names. The commit is the upload of the manifest, without which a step does not count. A removal
   starts by deleting the manifest.
 
-`remove_partial` deletes whatever an interrupted save or removal has left behind. A store only ever
-deletes files that have a checkpoint's names, so a user's files among them are safe. Where those
-rule out a folder's rename, the files go one by one, and a kill shows as a damaged checkpoint.
+The exception is a step's folder that also holds a user's files. Such a folder cannot be renamed or
+replaced, so the checkpoint's files are moved in, or deleted, one at a time. A kill in the middle of
+that leaves a step that `steps` lists but that has no manifest. Opening it raises
+`CorruptCheckpoint`, and a resume falls back to an earlier step. A removal also goes one file at a
+time if `.removed/`, the target of its rename, exists already.
+
+`remove_partial` deletes the temporary folders, or in a bucket the files without a manifest, that an
+interrupted save or removal has left behind. A store only ever deletes files that are named like a
+checkpoint's (`manifest.json`, `rank-00000.bin`), so a user's other files are safe.
 """
 
 import abc
@@ -64,7 +70,7 @@ def open_store(location: str | os.PathLike[str]) -> "CheckpointStore":
 
 
 class CheckpointStore(abc.ABC):
-    """The place that holds a run's checkpoints. None of its methods involves other ranks.
+    """The folder or bucket that holds a run's checkpoints. None of its methods runs a collective.
 
     Attributes:
         location: The folder or the URL, which has a folder for each saved step.
@@ -135,9 +141,10 @@ class CheckpointStore(abc.ABC):
         self._claimed_for = folder
 
     def taken_by(self) -> str | None:
-        """Returns the folder of another run that has claimed the store since this one did, if any.
+        """Returns the folder of another run that has claimed the store since this run did, or None.
 
-        That happens when two runs start at the same time, because both then find the store free.
+        Two runs that start at the same time both find the store unclaimed, and the later claim
+        wins.
         """
         if not self._claimed_for:
             return None
@@ -152,7 +159,10 @@ class CheckpointStore(abc.ABC):
 
 
 class FolderStore(CheckpointStore):
-    """Checkpoints on a file system, each of which appears and disappears in one rename."""
+    """Checkpoints on a file system, each of which appears and disappears in one rename.
+
+    The module's docstring describes the exception, a step's folder that also holds a user's files.
+    """
 
     def __init__(self, location: str) -> None:
         super().__init__(location)
@@ -195,12 +205,13 @@ class FolderStore(CheckpointStore):
     def commit(self, step: int, manifest: bytes) -> None:
         """Adds the manifest to `.partial/`, and renames that to the step's folder.
 
-        Everything is flushed before the rename, and the new name after it, so that this also holds
-        through a power cut.
+        The files are flushed to disk before the rename, and the parent folders after it, so that
+        the save is all or nothing even through a power cut.
         """
         write_and_sync(self._partial / MANIFEST, [manifest])
         sync_folder(self._partial)
-        # A run that fell back from a damaged checkpoint may now have reached its step again.
+        # This step may have a damaged checkpoint already, if the run had to resume from an earlier
+        # one.
         self.remove(step)
         folder = Path(self.path_of(step))
         if folder.exists():
@@ -222,13 +233,14 @@ class FolderStore(CheckpointStore):
     def remove(self, step: int) -> None:
         """Renames a checkpoint to `.removed/`, and deletes it there.
 
-        If its folder also holds a user's files, or `.removed/` is in the way, the checkpoint's
+        If its folder also holds a user's files, or `.removed/` exists already, the checkpoint's
         files are deleted where they are, with the manifest first.
         """
         folder = Path(self.path_of(step))
         files = _checkpoint_files(folder)
         if files:
-            # Renaming a link leaves any files of the user's where they are.
+            # A symlink can always be renamed, because that does not move the files that it points
+            # to.
             can_rename = len(files) == len(os.listdir(folder)) or folder.is_symlink()
             if can_rename and not os.path.lexists(self._removed):
                 publish(folder, self._removed)
@@ -275,9 +287,10 @@ def _checkpoint_files(folder: Path) -> list[Path]:
 
 
 def _delete_checkpoint(folder: Path, is_temporary: bool = False) -> None:
-    """Deletes a checkpoint's files, and then its folder if that is empty. A link is only unlinked.
+    """Deletes a checkpoint's files, and then its folder if that is empty.
 
-    A folder without a checkpoint is left alone, unless it is one of the store's temporary ones.
+    If the folder is a symlink, only the link is deleted. A folder that holds no checkpoint is left
+    alone, unless `is_temporary` says that it is `.partial/` or `.removed/`.
     """
     files = _checkpoint_files(folder)
     if not files and not is_temporary:
@@ -286,7 +299,7 @@ def _delete_checkpoint(folder: Path, is_temporary: bool = False) -> None:
         folder.unlink()
         return
     if not files and folder.is_dir():
-        files = [folder / MANIFEST]  # It may have been cut too short to be recognized.
+        files = [folder / MANIFEST]  # `_checkpoint_files` misses a truncated manifest.
     for file in files:
         file.unlink(missing_ok=True)
     with contextlib.suppress(OSError):
@@ -403,7 +416,7 @@ class ObjectStore(CheckpointStore):
     def _list_folder(self, folder: str) -> list[str]:
         """Returns the names in a folder, or none if it does not exist. A failure is retried.
 
-        This avoids fsspec's `find`, which takes a folder that it cannot list for an empty one.
+        This avoids fsspec's `find`, which reports a folder as empty when it fails to list it.
         """
         pauses = list(_RETRY_PAUSES_SECONDS)
         while True:

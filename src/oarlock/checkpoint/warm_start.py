@@ -1,7 +1,8 @@
 """Implements `init_from`, which starts a new run from weights that were saved elsewhere.
 
 The source may be a safetensors file, an export, a model on the Hugging Face Hub, or another run.
-Unlike a resume, this takes only the weights, and from a run perhaps the optimizer's state.
+Unlike a resume, this takes only the weights, and also the optimizer's state if the source is a run
+and `init_from.optimizer` is set.
 """
 
 import contextlib
@@ -125,10 +126,12 @@ class WarmStart:
         kind = config.weights
         if config.optimizer:
             self._check_optimizer_fits(metadata["optimizer"])
-            # The optimizer's state belongs with the weights that it was updating.
+            # The optimizer's state belongs with the trained weights, and not with their moving
+            # average.
             kind = kind or "trained"
         weights = CheckpointWeights(checkpoint, choose_weights_kind(checkpoint, kind))
-        # Adapters stay adapters only under the same LoRA settings. Otherwise they are merged in.
+        # The source's LoRA adapters are loaded as adapters only if this run has the same `lora`
+        # settings. Otherwise they are merged into the weights.
         lora = metadata["lora"]
         if lora and metadata["settings"].get("lora") != to_data(self._settings.lora):
             return MergedWeights(weights, lora["layers"])
@@ -160,7 +163,11 @@ class WarmStart:
             self._extend_grown_weights(module, state_dict)
 
     def _extend_grown_weights(self, module: nn.Module, state_dict: Mapping[str, Tensor]) -> None:
-        """Adds rows to the source's version of the model's `grown_weights`, as for new tokens."""
+        """Appends rows to the source's weights where the model's have grown, as for new tokens.
+
+        The model names those weights in its attribute `grown_weights`. Each new row is the mean of
+        the source's rows.
+        """
         # Going by identity also finds a tied weight under its other names.
         grown_ids = {id(state_dict[name]) for name in getattr(module, "grown_weights", ())}
         if not grown_ids:
@@ -175,7 +182,8 @@ class WarmStart:
     def rows_to_train(self, module: nn.Module) -> dict[str, list[int]]:
         """Returns the rows of frozen weights that the model wants to train beside its adapters.
 
-        The model's own `rows_to_train` decides, and may read rows of its starting weights to do so.
+        The result maps a weight's name to row indices. It comes from the model's optional method
+        `rows_to_train`, which is given a function that reads rows of the starting weights.
         """
         if not hasattr(module, "rows_to_train"):
             return {}
@@ -281,7 +289,7 @@ class WarmStart:
             for name, source_names in self._source_names.items():
                 self._read_weight(source_names, state_dict[name])
         state.load_state_dict({name: state_dict[name] for name in self._source_names})
-        del self._weights  # If the model has read the files itself, they may all be in memory.
+        del self._weights  # The model's `read_files` may have loaded them all into memory.
         location = self._checkpoint.location if self._checkpoint else self._config.path
         not_loaded = [
             name

@@ -3,14 +3,13 @@
 `AsyncWriter.save` copies a snapshot to host memory, which is all that training has to wait for. A
 thread on each rank then runs `_PendingCheckpoint.write_and_commit`:
 
-1. The first rank prepares the store.
-2. Every rank writes its own file, and reports to the first rank what the file holds.
-3. The first rank checks that it sees every file at its full size, and merges the reports into the
-   manifest.
-4. The first rank hands the manifest to `CheckpointStore.commit`. **This commits the checkpoint.**
+1. Rank 0 prepares the store.
+2. Every rank writes its own file, and reports to rank 0 what the file holds.
+3. Rank 0 checks that it sees every file at its full size, and merges the reports into the manifest.
+4. Rank 0 hands the manifest to `CheckpointStore.commit`. **This commits the checkpoint.**
 
-Until the last step, no reader sees the checkpoint, so a crash leaves the earlier ones as the only
-ones. `storage` explains how a folder and a bucket each make that step atomic.
+No reader sees the new checkpoint before the commit, so after a crash the run resumes from the
+previous checkpoint. `storage` explains how a folder and a bucket each make the commit atomic.
 """
 
 import contextlib
@@ -110,12 +109,15 @@ class AsyncWriter:
             raise error
 
     def try_barrier(self, seconds: float) -> bool:
-        """Waits for the save in progress, and returns whether all ranks then get here in time."""
+        """Waits for the save in progress, and then for all ranks to make this call.
+
+        Returns False if some rank has not made the call within `seconds`.
+        """
         self.wait()
         return self._mesh.try_barrier(seconds)
 
     def _other_owner_of(self, store: CheckpointStore) -> str | None:
-        """Returns, on all ranks, the folder of a run that has claimed the store after this one."""
+        """Returns, on all ranks, the folder of a run that has taken over the store, or None."""
         return self._mesh.broadcast_object(store.taken_by() if self._mesh.is_main else None)
 
 
@@ -197,10 +199,11 @@ class _PendingCheckpoint:
                 raise OarlockError(f"{prefix}{error}") from error
 
     def _deduplicate_own_tensors(self) -> dict[str, str]:
-        """Returns which of `Snapshot.own` this rank has to write, each with its key in the file.
+        """Maps each key of `Snapshot.own` that this rank has to write to the key to store it under.
 
-        The ranks compare hashes. The first rank that has a tensor writes it under its plain key. A
-        later rank skips its copy if that is the same, and otherwise uses a per-rank key.
+        The ranks compare hashes of the tensors. The lowest rank that has a tensor stores it under
+        the unchanged key. A higher rank skips the tensor if its values are the same as the lowest
+        rank's, and otherwise stores it under `per_rank_key`.
         """
         if self._mesh.size == 1:
             return {key: key for key in self._own_tensors}
@@ -226,7 +229,7 @@ class _PendingCheckpoint:
         return {key: hasher.digest() for key, hasher in hashers.items()}
 
     def _write_rank_file(self, stored_keys: dict[str, str]) -> RankReport:
-        """Writes this rank's chunks, leaving out the own tensors that are not in `stored_keys`."""
+        """Writes this rank's chunks. Of `Snapshot.own`, it writes only what `stored_keys` has."""
         descriptions = dict(self._shared_tensors)
         for key, stored_key in stored_keys.items():
             descriptions[stored_key] = self._own_tensors[key]
@@ -265,7 +268,10 @@ class _PendingCheckpoint:
         self._store.commit(self._step, manifest.to_bytes())
 
     def _check_file_size(self, rank: int, expected_size: int) -> None:
-        """Raises unless this rank sees all of another's file, which may be on that host's disk."""
+        """Raises unless rank 0, which calls this, sees the file of `rank` at its full size.
+
+        The check fails if the hosts do not share the folder, so that each wrote to its local disk.
+        """
         if not expected_size:
             return
         with contextlib.suppress(FileNotFoundError):
@@ -277,7 +283,10 @@ class _PendingCheckpoint:
         )
 
     def _build_manifest(self, reports: list[RankReport]) -> Manifest:
-        """Merges the ranks' reports. A tree that differs from the first gets a per-rank key."""
+        """Merges the ranks' reports into a manifest.
+
+        A tree that differs from the lowest rank's tree of the same key goes under `per_rank_key`.
+        """
         tensors: dict[str, StoredTensor] = {}
         trees: dict[str, object] = {}
         for rank, report in enumerate(reports):

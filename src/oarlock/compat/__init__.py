@@ -87,7 +87,8 @@ def cpu_has_fast_matmul(dtype: torch.dtype) -> bool:
     """Returns whether PyTorch has fast matrix products in this 16-bit type on this CPU."""
     if not torch.backends.mkldnn.is_available():
         return False
-    # oneDNN admits bf16 on every CPU with AVX-512, and emulates the instructions that one lacks.
+    # oneDNN admits bf16 on every CPU with AVX-512, and slowly emulates the bf16 instructions on a
+    # CPU that lacks them.
     if torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported():
         return False
     name = "bf16" if dtype == torch.bfloat16 else "fp16"
@@ -108,7 +109,11 @@ def has_grouped_matmul(weights: Tensor, dtype: torch.dtype) -> bool:
 
 
 def backward(root: Tensor, gradient: Tensor) -> None:
-    """Runs `root.backward(gradient)`, and for a plain scalar skips the checks of shapes."""
+    """Runs `root.backward(gradient)`.
+
+    If `root` is a scalar of the class `Tensor` itself, this calls autograd's engine directly, which
+    saves PyTorch's checks of the gradient's shape.
+    """
     if type(root) is not Tensor or root.ndim:
         root.backward(gradient)
         return
@@ -165,9 +170,10 @@ def reset_method(module: nn.Module) -> Callable[[], None] | None:
 def patch_trunc_normal(
     wrap: Callable[[Callable[..., Tensor]], Callable[..., Tensor]],
 ) -> contextlib.AbstractContextManager[None]:
-    """Returns a context in which `nn.init.trunc_normal_` runs `wrap` of its implementation.
+    """Returns a context in which `nn.init.trunc_normal_` calls `wrap(implementation)`.
 
-    That holds under whatever name a model has imported the function.
+    The patch replaces the private function that implements `trunc_normal_`, so it also works for a
+    model that has imported `trunc_normal_` by name.
     """
     return patch(nn.init, _no_grad_trunc_normal_=wrap(nn.init._no_grad_trunc_normal_))
 
@@ -192,10 +198,11 @@ def transformers_keys_ignored_on_save(model: Any) -> set[str]:
 
 @functools.cache
 def without_dynamo_wrappers(optimizer: type[torch.optim.Optimizer]) -> Any:
-    """Returns a subclass of one of PyTorch's optimizers that does not import the compiler.
+    """Returns a subclass of a PyTorch optimizer, whose methods do not import the compiler.
 
     PyTorch wraps an optimizer's methods to hide them from `torch.compile`. The wrappers import the
-    compiler, which takes as long as importing all the rest of PyTorch.
+    compiler, which takes as long as importing all the rest of PyTorch. The subclass has the
+    unwrapped methods.
     """
     names = "add_param_group", "state_dict", "load_state_dict", "zero_grad", "step"
     methods = {name: inspect.unwrap(getattr(optimizer, name)) for name in names}

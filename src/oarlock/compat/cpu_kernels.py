@@ -48,7 +48,7 @@ class BoxedKernel(Protocol):
 
 @contextlib.contextmanager
 def _register_kernels(kernels: Mapping[str, Kernel], dispatch_key: str) -> Iterator[None]:
-    """Registers kernels for the length of the block, over any others, even another run's."""
+    """Registers kernels for the length of the block, overriding any that are registered already."""
     with contextlib.ExitStack() as stack:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered")
@@ -79,8 +79,9 @@ def intercept_cpu_operators(
 ) -> AbstractContextManager[None]:
     """Returns a context in which some operators offer their calls on the CPU to handlers first.
 
-    A handler stands in front of the CPU kernel and does not replace it. A replaced kernel can be
-    called only with the GIL held, and gloo then deadlocks with its own threads.
+    A handler stands in front of the CPU kernel and does not replace it. After a replacement, the
+    original kernel could be called only with the GIL held, and gloo then deadlocks with its own
+    threads.
 
     Args:
         handlers: For each `namespace::operator`, a function of the operator's arguments. It returns
@@ -105,8 +106,8 @@ def intercept_cpu_operators(
     untraced_dispatch = disable_dynamo(dispatch)
 
     def kernel(*args: Any, **kwargs: Any) -> object:
-        # After a graph break the compiler would trace `dispatch`. But the wrapper that prevents
-        # this imports the compiler, so it is used only once something else has done so.
+        # After a graph break the compiler would trace `dispatch`. `untraced_dispatch` prevents
+        # that, but imports the compiler, so it is used only if the compiler is already imported.
         if "torch._dynamo" in sys.modules:
             return untraced_dispatch(*args, **kwargs)
         return dispatch(*args, **kwargs)
@@ -142,9 +143,10 @@ def finished_work() -> Boxed:
 def make_direct_adam_step(optimizer: torch.optim.Optimizer) -> Callable[[], bool] | None:
     """Returns a faster `step` for fused Adam or AdamW on a CPU, or None for any other optimizer.
 
-    The function calls the fused kernel without the Python that PyTorch has around it, whose cost a
-    small model notices. It does nothing and returns False if step hooks are registered, or if a
-    parameter has no state yet. The caller then has to use the optimizer's own `step`.
+    The returned function calls the fused kernel directly, and returns True. That skips PyTorch's
+    Python overhead, which matters for a small model. The function does nothing and returns False if
+    step hooks are registered, or if a parameter has no state yet. The caller then has to use the
+    optimizer's own `step`.
     """
     if not _is_fused_cpu_adam(optimizer):
         return None

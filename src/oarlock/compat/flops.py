@@ -1,8 +1,8 @@
 """Counts the floating-point operations of matrix products, convolutions and attention.
 
 It uses PyTorch's formulas, and adds some for the operators that PyTorch leaves out. All other
-operators count nothing. The counts balance a pipeline's stages, give `peak_flops_share`, and are
-the basis of the planner's times.
+operators count nothing. The counts are used to balance a pipeline's stages, to compute the metric
+`peak_flops_share`, and to estimate step times in the planner.
 """
 
 import functools
@@ -16,7 +16,7 @@ from torch import Tensor
 if TYPE_CHECKING:
     from torch.utils.flop_counter import FlopCounterMode
 
-# It is called with an operator's arguments, and with its result as the keyword `out_val`.
+# A formula is called with an operator's arguments, and with its result as the keyword `out_val`.
 _Formula = Callable[..., int]
 
 

@@ -1,7 +1,7 @@
 """Runs the operators of a backward pass by walking the graph, without autograd's engine.
 
 Oarlock needs that to inspect a model in a forked process. On a machine with a GPU, the engine
-refuses to run in a fork of a process that has used it.
+refuses to run in a forked child if the parent has already run a backward pass.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,7 +24,8 @@ def dry_run_backward(
     That shows which operators a backward pass runs, for example to count them. It computes no
     gradients. `before_node` is called with each node just before the node runs.
     """
-    # Within the group, a checkpointed region is recomputed once, and not for each of its nodes.
+    # Within a `GraphExecGroup`, a checkpointed region is recomputed once, and not for each of its
+    # nodes.
     with torch.no_grad(), GraphExecGroup():
         for node in _backward_nodes(outputs):
             before_node(node)

@@ -13,7 +13,8 @@ import torch.distributed as dist
 
 # The operator behind `Tensor.item`.
 READ_SCALAR = "aten::_local_scalar_dense"
-# The operators that FSDP gives a tensor with the size of a block's whole weights or gradients.
+# FSDP calls these operators with a tensor as large as all of a block's unsharded weights or
+# gradients.
 FSDP_OPERATORS = ("c10d::_allgather_base_", "c10d::_reduce_scatter_base_", "fsdp::chunk_cat")
 # The functional collectives.
 ALL_REDUCE = "_c10d_functional::all_reduce"
@@ -82,7 +83,11 @@ def running_sequence_number() -> int | None:
 
 
 def call_on_meta(operator: Any, args: Sequence[Any], kwargs: Mapping[str, object]) -> object:
-    """Calls the operator on meta tensors, and mends the two shape rules that do not fit the CPU."""
+    """Calls the operator on meta tensors.
+
+    For `_grouped_mm` and `mkldnn_rnn_layer`, PyTorch's meta kernel does not give the shapes that
+    the CPU kernel does, so this works out those shapes itself.
+    """
     name = operator_name(operator)
     if name == "aten::_grouped_mm":  # PyTorch's rule accepts only what a GPU's kernel does.
         left, right = args[:2]

@@ -45,7 +45,10 @@ class _UpcastPass(CustomGraphPass):
 
         @functools.cache
         def upcast(node: Any) -> Node:
-            """Casts ahead of any transpose, so that both products of a gradient share one cast."""
+            """Returns the node in fp32. For a view, it casts the base and repeats the view.
+
+            A gradient is used both as it is and transposed, and so gets only one cast.
+            """
             if node.target in _VIEWS:
                 base = upcast(node.args[0])
                 return add_node(_VIEWS[node.target], base, *node.args[1:], **node.kwargs)
@@ -64,7 +67,8 @@ class _UpcastPass(CustomGraphPass):
 def compiler_options(dtypes: list[torch.dtype]) -> dict[str, Any]:
     """Returns the `options` for `torch.compile` that upcast the products in these dtypes."""
     if torch.__version__ < "2.13":
-        # These versions would drop the rounding, so the upcast is left to `cpu.upcast`'s kernels.
+        # The compiler of these versions would optimise away the rounding to 16 bits, so the upcast
+        # is left to `cpu.upcast`'s kernels.
         return {}
     return {
         "post_grad_custom_pre_pass": _UpcastPass(dtypes),

@@ -27,7 +27,8 @@ def attend(
 ) -> Tensor:
     """Computes scaled dot-product attention on tensors of `[batch, heads, length, size]`.
 
-    Keys and values may have fewer heads than the queries, and may begin with earlier tokens.
+    Keys and values may have fewer heads than the queries, and may be longer: their first tokens
+    then come before the first query, as with a KV cache.
 
     Args:
         query: The queries.
@@ -48,8 +49,8 @@ def attend(
     bias = None if allowed is None else torch.where(allowed, 0.0, -math.inf).unsqueeze(-3)
     # Each band is shaped [batch, key heads, query heads for each key head, tokens, size].
     query_bands = (query * head_size**-0.5).unflatten(1, (key.shape[1], -1)).chunk(bands, 3)
-    # Keys and values are split and joined, because a slice's gradient is padded, and so compiles
-    # to masked loads.
+    # Keys and values are split and joined, and not sliced. The gradient of a slice is padded with
+    # zeros, which compiles to slow masked loads.
     key_lengths = [band.shape[3] for band in query_bands]
     key_lengths[0] += key.shape[2] - length
     key_bands = key.split(key_lengths, 2)

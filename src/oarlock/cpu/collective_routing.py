@@ -52,8 +52,8 @@ def route_through_shared_memory(
         except GeneratorExit:
             router.close()
             raise
-        # After an error the files stay open. Otherwise the other ranks would fail for want of this
-        # one before it had reported the cause.
+        # After an error the communicators stay open. If they were closed, the other ranks would
+        # fail because this rank has left, before this rank had reported the real cause.
         router.close()
 
 
@@ -61,7 +61,8 @@ class CollectiveRouter:
     """Has a handler for each operator in `cpu_kernels.COLLECTIVES`, and a communicator per group.
 
     A handler takes its operator's arguments and returns its results, or returns None to leave the
-    call to gloo. That choice depends only on facts that all ranks of the group have in common.
+    call to gloo. All ranks of a process group must decide alike, so the decision depends only on
+    facts that are the same on all of them.
     """
 
     def __init__(self, all_gather_object: AllGatherObject, timeout: float, spins: bool) -> None:
@@ -78,12 +79,14 @@ class CollectiveRouter:
     def communicator_for(self, group: dist.ProcessGroup) -> SharedMemoryCommunicator | None:
         """Returns the group's communicator, or None if its collectives are left to gloo.
 
-        The first call for a group opens the communicator, so all its ranks must make that together.
+        The first call for a group opens the communicator, so all ranks of the group must make that
+        call together.
         """
         if threading.get_ident() != self._thread:
             return None
         if group not in self._communicators:
-            # Opening runs collectives on this group, and the None leaves those to gloo.
+            # Opening the communicator runs collectives on this same group. Storing None first sends
+            # them to gloo, where they would otherwise come back here.
             self._communicators[group] = None
             if group.size() > 1:
                 self._communicators[group] = self._open(group)

@@ -2,7 +2,7 @@
 
 The planner follows a step on CPU tensors that have no values, to learn how much memory it takes.
 Code that would allocate differently on a GPU reads `is_on`, and then allocates as it would there.
-The values that it computes under the flag may be wrong, so no real run sets it.
+Such code may compute wrong values while the flag is set, so a real run never sets it.
 """
 
 import contextlib

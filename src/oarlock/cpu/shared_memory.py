@@ -39,7 +39,8 @@ SLOT_BYTES = 1 << 20
 """The size of a slot. It is small enough to stay in the cache between the write and the reads."""
 
 # The file starts with a header for each rank, in 8-byte words. A header has the rank's semaphore,
-# then its tags for even and for odd turns, and then the number of turns that it has finished.
+# then its `barrier` tags for even and for odd turns, and then the number of turns that it has
+# finished.
 _TAG_WORD = 16
 _TURNS_WORD = 18
 _HEADER_WORDS = 32
@@ -85,7 +86,8 @@ class SharedMemoryCommunicator:
         slots_start = self.size * _HEADER_BYTES
         os.ftruncate(file, slots_start + 2 * self.size * SLOT_BYTES)
         memory = mmap.mmap(file, 0)
-        # Each rank locks one byte. The lock goes when the process does, however it ends.
+        # Each rank locks one byte of the file. The kernel releases the lock when the process ends,
+        # even by a kill, which is how `_find_departed_rank` can tell that a rank has left.
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, self.rank)
         as_tensor = torch.frombuffer(memory, dtype=torch.uint8)
         self._slots = as_tensor[slots_start:].view(2, self.size, SLOT_BYTES)
@@ -130,8 +132,8 @@ class SharedMemoryCommunicator:
     def barrier(self, tag: int) -> None:
         """Ends the turn, and waits until every rank has written its slot.
 
-        The tag identifies the collective and its tensor. Ranks with different tags would misread
-        each other's bytes, so that raises an error.
+        `tag` identifies the kind of collective, and the size and type of its tensor (see `_tag`).
+        Ranks with different tags would misread each other's bytes, so a difference raises an error.
         """
         words = self._words
         tag_word = _TAG_WORD + self._turn % 2
@@ -153,7 +155,7 @@ class SharedMemoryCommunicator:
 
     @waits_for_ranks
     def _wait_for_one_rank(self) -> None:
-        """Blocks until one more rank has reached the barrier, or raises if none will."""
+        """Blocks until one more rank reaches the barrier. Raises on a timeout or a lost rank."""
         try_wait = self._libc.sem_trywait
         spin_until = time.perf_counter() + self._spin_seconds
         while time.perf_counter() < spin_until:
@@ -168,7 +170,8 @@ class SharedMemoryCommunicator:
                 return
             if ctypes.get_errno() not in (errno.ETIMEDOUT, errno.EINTR):
                 raise OSError(ctypes.get_errno(), "sem_timedwait")
-            # A rank that has left gets one more nap, because it may have posted just as it left.
+            # The error comes one nap after a rank was found to have left, because that rank may
+            # have posted the semaphore just before it left.
             if departed is not None:
                 raise RuntimeError(f"Rank {departed} has left in the middle of a collective.")
             departed = self._find_departed_rank()
@@ -191,8 +194,8 @@ def open_communicator(
 ) -> SharedMemoryCommunicator | None:
     """Sets up shared memory for the group, all of whose ranks have to call this together.
 
-    The first rank creates the file, and the others open it through `/proc`. Every rank gets None
-    unless all of them succeed, as they cannot if the group spans hosts.
+    The first rank creates the file, and the others open it through `/proc`. If any rank fails, as
+    happens when the group spans hosts, every rank gets None.
     """
     name = f"oarlock-{secrets.token_hex(8)}"
     file = None
@@ -223,7 +226,8 @@ def open_communicator(
 def _host_identity() -> tuple[str, ...]:
     """Returns a value that two processes share only if they see the same process ids and network.
 
-    It has the namespaces as well as the host, because containers on one host may differ in those.
+    The value includes the pid and network namespaces, because containers on one host may have
+    different ones.
     """
     boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
     namespaces = [str(Path(f"/proc/self/ns/{kind}").readlink()) for kind in ("pid", "net")]
@@ -302,8 +306,8 @@ def all_to_all(
 ) -> None:
     """Sends `sent[rank]` rows to each rank, and fills `out` with `received[rank]` from each.
 
-    An empty list of counts means equal counts. Every rank shows all its rows, a slot at a time,
-    and the others copy out the span that is meant for them.
+    An empty list of counts means equal counts. Every rank writes all its rows to its slot, over as
+    many turns as that takes, and each receiver copies out the span that is meant for it.
     """
 
     def element_counts(tensor: Tensor, row_counts: list[int]) -> list[int]:

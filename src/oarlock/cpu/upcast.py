@@ -42,7 +42,7 @@ def upcast_matmuls(dtype: torch.dtype) -> contextlib.AbstractContextManager[None
 
 
 def _upcasting_kernel(name: str, dtype: torch.dtype, original: BoxedKernel) -> Kernel:
-    """Returns a kernel for the operator that upcasts `dtype`, and leaves others to `original`."""
+    """Returns a kernel that runs inputs of `dtype` in fp32, and passes others to `original`."""
     operator = getattr(torch.ops.aten, name.removesuffix(".out"))
 
     def upcast(value: object) -> object:

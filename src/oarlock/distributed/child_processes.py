@@ -46,8 +46,8 @@ def ignore_stop_signals() -> None:
     """Keeps a data worker alive through the signals that ask its rank to stop.
 
     A scheduler signals every process of a job, but a rank needs its workers until it has saved.
-    SIGTERM is only put off for a minute, because a parent also uses it to end a worker that it has
-    lost track of.
+    So SIGINT, SIGUSR1 and SIGHUP are ignored. After SIGTERM the worker exits a minute later,
+    because a parent also sends SIGTERM to end a worker that it has lost track of.
     """
     for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGHUP):
         signal.signal(number, lambda number, frame: None)

@@ -1,10 +1,11 @@
 """Differentiable collectives for use inside a model's `forward`. They work under `torch.compile`.
 
-The backward pass of each collective is its exact adjoint: `all_reduce` is its own, `all_gather` and
-`reduce_scatter` are each other's, and that of `all_to_all` is the reverse exchange. All ranks
-together thus form one differentiable program, whose objective is the sum of their losses. The
-gradient of a tensor that several ranks hold is the sum of those ranks' gradients, whatever the
-model does with the tensor, so no layer has to know whether its input is replicated.
+The backward pass of each collective is its exact adjoint: the backward of `all_reduce` is an
+`all_reduce`, the backward of `all_gather` is a `reduce_scatter` and vice versa, and the backward of
+`all_to_all` is the reverse exchange. All ranks together thus form one differentiable program, whose
+objective is the sum of their losses. The gradient of a tensor that several ranks hold is the sum of
+those ranks' gradients, whatever the model does with the tensor, so no layer has to know whether its
+input is replicated.
 
 On the meta device, all but `all_to_all` return a tensor of the right shape and send nothing.
 """

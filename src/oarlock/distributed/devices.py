@@ -116,7 +116,10 @@ def apply_process_settings(settings: Settings, device: torch.device) -> Iterator
 
 
 def upcast_dtypes(settings: Settings, device: torch.device) -> list[torch.dtype]:
-    """Returns the run's 16-bit types whose matrix products this device computes in fp32."""
+    """Returns the run's 16-bit types whose matrix products this device computes in fp32.
+
+    The list is empty except on a CPU that lacks instructions for those types. See `cpu.upcast`.
+    """
     if device.type != "cpu":
         return []
     companions = settings.companions.values()
@@ -160,7 +163,11 @@ def _set_fp32_precision(precision: str) -> None:
 
 
 def _read_legacy_tf32_flags() -> tuple[str, bool]:
-    """Returns the legacy flags for matrix products and for cuDNN, overwriting the newer flags."""
+    """Returns the legacy flags for matrix products and for cuDNN.
+
+    To read them without an error, this first sets every backend's `fp32_precision` to "ieee". The
+    caller has to restore those newer flags.
+    """
     _set_fp32_precision("ieee")
     matmul = torch.get_float32_matmul_precision()
     try:

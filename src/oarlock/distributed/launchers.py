@@ -19,7 +19,7 @@ from oarlock.errors import InputError
 FOLDER = "OARLOCK_LAUNCHER"
 """Holds the launcher's temporary folder on this host."""
 ROUND = "OARLOCK_ROUND"
-"""Holds a name that the ranks of one start share, and that changes with each restart."""
+"""Holds a name that is the same on all ranks, and that changes each time they are restarted."""
 JOB = "OARLOCK_JOB"
 """Holds a name for the job that stays the same through restarts."""
 STARTED = "OARLOCK_STARTED"
@@ -80,7 +80,7 @@ def is_launched_rank() -> bool:
 
 
 def _variables_from_mpi_or_slurm() -> dict[str, str]:
-    """Returns torchrun's variables for a rank of `mpirun` or `srun`, and none for other cases."""
+    """Returns torchrun's variables for a rank of `mpirun` or `srun`, or else an empty dict."""
     if _OPEN_MPI_NAMES["RANK"] in os.environ:
         return {name: os.environ[mpi_name] for name, mpi_name in _OPEN_MPI_NAMES.items()}
     step = SlurmStep.from_environment()
@@ -100,8 +100,8 @@ def current_attempts() -> dict[str, str]:
         attempts[env[JOB]] = env[ROUND]
     if "SLURM_JOB_ID" in env:
         attempts[f"slurm {env['SLURM_JOB_ID']}"] = env.get("SLURM_RESTART_COUNT", "0")
-    # torchrun's count of restarts leaves out those for a new host. So an agent is known by its
-    # folder, and the attempt by the process id.
+    # torchrun's count of restarts leaves out the restarts that admit a new host, so it cannot name
+    # the attempt. The process id does that, and the log folder identifies torchrun's agent.
     agent_folder = re.match(r"(.+)/attempt_\d+/", env.get("TORCHELASTIC_ERROR_FILE", ""))
     if agent_folder:
         attempts[f"torchrun {agent_folder[1]}"] = str(os.getpid())
@@ -126,7 +126,8 @@ class SlurmStep:
         first_node = re.sub(r"\[(\d+)[^]]*]", r"\1", env["SLURM_STEP_NODELIST"]).split(",")[0]
         default_host = first_node if self.hosts > 1 else "127.0.0.1"
         self.first_host = env.get("MASTER_ADDR") or default_host
-        # The port is below those that the system hands out, and differs from other steps' ports.
+        # The port is below the system's range of ephemeral ports. It depends on the job and the
+        # step, so that two steps on one host are unlikely to choose the same port.
         step_number = int(env["SLURM_JOB_ID"]) * 37 + int(env["SLURM_STEP_ID"])
         self.port = int(env.get("MASTER_PORT") or 20000 + step_number % 10000)
 

@@ -14,7 +14,8 @@ from oarlock.settings import schema
 # outermost axis to the innermost, whose ranks are consecutive and so share a host.
 AXES = ("pipeline", "replicate", "shard", "context", "tensor")
 STAGE_AXES = AXES[1:]
-# Experts and embedding tables each arrange the ranks of a pipeline stage in their own way.
+# The other two families arrange the same ranks for experts and for embedding tables. They keep the
+# pipeline axis, and divide the ranks within a pipeline stage differently.
 EXPERT_AXES = ("pipeline", "expert_replicate", "expert_shard", "expert")
 TABLE_AXES = ("pipeline", "table")
 
@@ -69,7 +70,8 @@ class Layout:
     def shrink_config(cls, config: schema.MeshConfig, ranks: int) -> schema.MeshConfig:
         """Returns the nearest `mesh` settings that fit on fewer ranks.
 
-        It gives up replicas first, and then shards. The settings come back unchanged if they fit
+        It lowers `replicate` first, and then `shard`. With `replicate=2` and `shard=4`, 4 ranks
+        keep `shard=4`, and 2 ranks get `shard=2`. The settings come back unchanged if they fit
         already, or if nothing smaller does.
         """
         if ranks % cls.ranks_needed(config) == 0:
@@ -128,7 +130,11 @@ class Layout:
         return coordinates
 
     def groups(self, axes: tuple[str, ...]) -> list[list[int]]:
-        """Partitions all ranks into groups whose members differ only along these axes."""
+        """Partitions all ranks into groups whose members differ only along these axes.
+
+        With `shard=2` and `tensor=2`, the groups along `tensor` are `[[0, 1], [2, 3]]`, and the
+        groups along `shard` are `[[0, 2], [1, 3]]`.
+        """
         groups: dict[tuple[int, ...], list[int]] = {}
         for rank in range(self.ranks):
             coordinates = self.coordinates(rank, axis_family(axes))

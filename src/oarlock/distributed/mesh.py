@@ -46,9 +46,9 @@ _WATCHDOG_HEAD_START_SECONDS = 60
 class Mesh:
     """One rank's view of a job's layout, with collectives over all ranks.
 
-    Constructing it joins the job. Every method that creates a group or runs a collective has to be
-    called by all ranks, in the same order. With one rank the collectives return at once, and no
-    process group is created unless `device_mesh` is called.
+    With several ranks, the constructor initialises `torch.distributed`. Every method that creates a
+    group or runs a collective has to be called by all ranks, in the same order. With one rank the
+    collectives return at once, and no process group is created unless `device_mesh` is called.
 
     Attributes:
         layout: The number of ranks along each axis.
@@ -56,9 +56,9 @@ class Mesh:
         size: The number of ranks in the job.
         rank: This process's global rank.
         coordinates: This rank's index along each axis, as in `coordinates["pipeline"]`.
-        data_rank: The index of the part of each batch that this rank gets.
-        host_group: A gloo group of all ranks, or None with one rank. It carries the values that the
-            host has to know, because waiting on it does not wait for the device.
+        data_rank: This rank's data-parallel index, which says which part of each batch it gets.
+        host_group: A gloo group of all ranks, or None with one rank. It carries Python values,
+            because a collective on it does not wait for the device's queued work.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -88,7 +88,8 @@ class Mesh:
         """Sets the process up for the run, and restores it afterwards. All ranks enter together.
 
         It applies the process-wide PyTorch settings, and routes the collectives of CPU ranks
-        through shared memory. On leaving, it offers the run's process groups to later runs.
+        through shared memory. On exit, it releases the run's process groups, so that a later run in
+        this process can reuse them.
         """
         with contextlib.ExitStack() as restore:
             restore.enter_context(apply_process_settings(self._settings, self.device))
@@ -111,7 +112,7 @@ class Mesh:
         return ProcessGroupPool(self._timeout)
 
     def _release_groups(self, error: type[BaseException] | None, *_: object) -> None:
-        """Leaves the groups to the next run, unless an error may have cut a collective short."""
+        """Frees the process groups for reuse, unless an error may have cut a collective short."""
         has_groups = "_pool" in vars(self)
         if has_groups and error in (None, GeneratorExit):
             self._pool.release()
@@ -150,8 +151,9 @@ class Mesh:
                 axis for axis in family if getattr(self.layout, axis) > 1 or axis.endswith("shard")
             )
             shape = tuple(getattr(self.layout, axis) for axis in names)
-            # `init_device_mesh` would split NCCL's default group. Up to torch 2.13 it names the
-            # parts by how many groups a rank is in, and hangs where that differs between ranks.
+            # `init_device_mesh` would split NCCL's default group. Up to torch 2.13 it names each
+            # new group by how many groups the rank is already in, and so hangs if that number
+            # differs between ranks.
             self._device_meshes[family] = DeviceMesh.from_group(
                 [self._group_along(axis) for axis in names],
                 self.device.type,
@@ -201,7 +203,10 @@ class Mesh:
         return self._router.communicator_for(group)
 
     def copy_for_thread(self) -> "Mesh":
-        """Returns a copy with its own host group, whose object collectives a thread can use."""
+        """Returns a copy of the mesh, on which another thread can run the object collectives.
+
+        Two threads cannot share a process group, so the copy gets a new `host_group`.
+        """
         mesh = copy.copy(self)
         mesh.host_group = self.new_host_group() if self.size > 1 else None
         return mesh
@@ -276,9 +281,10 @@ class Mesh:
         return self.broadcast_object(result)
 
     def run_local_main_first(self, action: Callable[[], None] | None) -> None:
-        """Calls `action` on one rank of each host and then on the rest, so one rank fills caches.
+        """Calls `action` on one rank of each host, and afterwards on the host's other ranks.
 
-        A rank that has nothing to do passes None.
+        That way only one rank downloads or fills a cache, and the other ranks find it ready. A rank
+        that has nothing to do passes None, but still has to make this call.
         """
         hosts = self.all_gather_object(None if action is None else socket.gethostname())
         is_first = hosts.index(hosts[self.rank]) == self.rank

@@ -1,10 +1,10 @@
 """Collectives on Python values, which take the place of PyTorch's `all_gather_object` and the like.
 
-PyTorch's own would have each rank unpickle what the others send, which can run any code. These
-encode values with `oarlock.wire` instead. A value travels as a frame: a tensor of bytes that holds
-its own length, the encoded value, and padding.
+PyTorch's functions make each rank unpickle what the others send, which can run any code. The
+functions here encode values with `oarlock.wire` instead. A value travels as a frame: a tensor of
+bytes that holds its own length, the encoded value, and padding.
 
-In each function, `name` says what the value is, for the error if it cannot be encoded.
+Where a function takes `name`, that is what the error message calls a value that cannot be encoded.
 """
 
 from collections.abc import Sequence
@@ -62,7 +62,7 @@ def broadcast_object(
 
 
 def gather_object(value: Value, group: dist.ProcessGroup | None) -> list[Value]:
-    """Returns every rank's value on the first rank, and an empty list on the others."""
+    """Returns every rank's value on rank 0 of the group, and an empty list on the other ranks."""
     content = _encode(value)
     own_frame = _make_frame(content, _max_length([content], group), group)
     count = dist.get_world_size(group) if dist.get_rank(group) == 0 else 0
@@ -72,7 +72,7 @@ def gather_object(value: Value, group: dist.ProcessGroup | None) -> list[Value]:
 
 
 def scatter_object(values: Sequence[Value], group: dist.ProcessGroup | None) -> Value:
-    """Sends each rank its own item of the first rank's `values`, and returns that item."""
+    """Returns this rank's item of `values`. Only the `values` of the group's rank 0 are used."""
     contents = list(map(_encode, values)) if dist.get_rank(group) == 0 else []
     length = _max_length(contents, group)
     own_frame = _make_frame(b"", length, group)
@@ -91,7 +91,7 @@ def _is_fake(group: dist.ProcessGroup | None) -> bool:
 
 
 def _encode(value: object, name: str = _DEFAULT_NAME) -> bytes:
-    """Returns the value's bytes, after a header that gives the length of both."""
+    """Returns a header and the value's bytes. The header gives the length of the two together."""
     content = wire.to_bytes(value, name)
     return (len(content) + wire.LENGTH_BYTES).to_bytes(wire.LENGTH_BYTES, "little") + content
 
@@ -106,7 +106,10 @@ def _make_frame(content: bytes, length: int, group: dist.ProcessGroup | None) ->
 
 
 def _content_length(frame: Tensor) -> int:
-    """Returns the length in the frame's header. If that exceeds the frame, it was cut short."""
+    """Returns the length in the frame's header.
+
+    A length that exceeds the frame's size means that the frame holds only the start of the value.
+    """
     return int.from_bytes(frame[: wire.LENGTH_BYTES].cpu().numpy(), "little")
 
 

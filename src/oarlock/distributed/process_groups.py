@@ -109,11 +109,12 @@ def _open_tcp_store(rank: int, size: int, timeout: timedelta) -> dist.Store:
 
 
 def _agree_on_prefix(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str:
-    """Returns a key prefix that all ranks of this start share, and no earlier start has used.
+    """Returns a key prefix that is the same on all ranks, and new after a restart.
 
-    torchrun's store outlives restarts, and still holds the addresses of the dead workers. Its count
-    of restarts cannot serve as the prefix, because that differs between hosts. So rank 0 picks the
-    prefix, and every other rank draws a numbered ticket under which rank 0 posts it.
+    torchrun's store outlives restarts, and still holds the addresses of the dead workers.
+    torchrun's count of restarts cannot serve as the prefix, because the count differs between
+    hosts. So rank 0 picks the prefix. Every other rank takes a ticket number from a counter in the
+    store, and rank 0 writes the prefix under a key with that number.
     """
 
     def increment(counter: str) -> int:
@@ -143,10 +144,11 @@ def _agree_on_prefix(store: dist.Store, rank: int, size: int, timeout: timedelta
 
 
 def start_store_server(host: str, port: int, timeout: timedelta, is_local: bool) -> dist.TCPStore:
-    """Starts a `TCPStore` server, which other hosts cannot reach if the job is on one host.
+    """Starts a `TCPStore` server on `port`.
 
-    The socket is opened here because PyTorch's server listens on every interface, whatever the
-    address. This one listens on loopback alone if `is_local` is set and `host` is loopback too.
+    `is_local` says that all ranks are on this host. If so, and `host` is a loopback address, the
+    server listens on loopback alone, and other hosts cannot reach it. Otherwise it listens on every
+    interface. The socket is opened here because PyTorch's server would always do the latter.
     """
     loopback_only = is_local and host in (_LOOPBACK_ADDRESS, "localhost")
     is_dual_stack = not loopback_only and socket.has_dualstack_ipv6()
@@ -209,13 +211,14 @@ class _Partition:
 
 @dataclass
 class _JobPartitions:
-    """Counts the partitions that this process has created, and holds those that no run uses."""
+    """Counts the `_Partition`s that this process has created, and holds the ones not in use."""
 
     created: int = 0
     idle: dict[int, _Partition] = field(default_factory=dict)
 
 
-# The key is the job's default group, because destroying that group destroys all the others.
+# The key is the job's default group, because destroying the default group destroys every other
+# process group too.
 _partitions_by_job = weakref.WeakKeyDictionary[dist.ProcessGroup, _JobPartitions]()
 
 
@@ -223,7 +226,8 @@ class ProcessGroupPool:
     """Hands out the process groups of one run, reusing those that earlier runs have released.
 
     A group costs sockets, threads and, under NCCL, device memory. It cannot be destroyed when its
-    run ends, because the model outlives the loop and still uses it. So the next run takes it over.
+    run ends, because the model outlives the loop and still uses it. So the next run in this process
+    reuses the group.
 
     All ranks must construct the pool together, and ask for the same groups in the same order.
     """
@@ -246,7 +250,12 @@ class ProcessGroupPool:
         return sorted(set.intersection(*idle))
 
     def acquire(self, members: list[list[int]], backend: str | None = None) -> dist.ProcessGroup:
-        """Returns the group in `members` that has this rank, for the caller's exclusive use."""
+        """Returns this rank's process group, which no other caller gets until `release`.
+
+        Args:
+            members: The global ranks of each of several disjoint groups, as in `[[0, 1], [2, 3]]`.
+            backend: The groups' backend, or None for that of the default group.
+        """
         partition = self._take_spare(members, backend)
         if partition is None:
             group, _ = dist.new_subgroups_by_enumeration(members, self._timeout, backend=backend)

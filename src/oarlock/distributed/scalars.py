@@ -18,7 +18,11 @@ Scalar = float | Tensor
 
 
 def is_free_to_read(device: torch.device) -> bool:
-    """Returns whether scalars are plain numbers on this device, which queues no work."""
+    """Returns whether scalars are Python numbers on this device, and not tensors.
+
+    That holds on a CPU, where reading a tensor waits for nothing, unless
+    `runtime.cpu.plain_scalars` is off.
+    """
     return device.type == "cpu" and cpu_switches.plain_scalars
 
 

@@ -53,10 +53,10 @@ class LocalShard:
 
 
 class RowSegment(NamedTuple):
-    """A run of rows that a parameter stores in another place than the unsplit model does.
+    """Consecutive rows that a parameter stores at other indices than the unsplit model does.
 
     Attributes:
-        stored: The index of the run's first row in the reordered parameter.
+        stored: The index of the segment's first row in the reordered parameter.
         start: The index of that row in the unsplit model.
         length: The number of rows.
     """
@@ -67,7 +67,11 @@ class RowSegment(NamedTuple):
 
 
 def set_row_order(parameter: Tensor, segments: list[RowSegment]) -> None:
-    """Records that a parameter's rows are reordered, as they are when a fused layer is split."""
+    """Records on a parameter that its rows are reordered, so that `local_shard` can undo that.
+
+    For example, tensor parallelism reorders a fused QKV weight, so that each rank's consecutive
+    rows hold some of the queries, some of the keys and some of the values.
+    """
     vars(parameter)[_ROW_ORDER_ATTRIBUTE] = segments
 
 
@@ -88,8 +92,9 @@ def _device_mesh_of(dtensor: Any) -> "DeviceMesh":
 def _global_offsets(tensor: Tensor) -> tuple[int, ...]:
     """Returns the index at which this rank's shard starts in each dimension.
 
-    FSDP shards what the inner axes have sharded already, so the axes are applied from the inside
-    out. DTensor's own offsets are wrong where both splits are uneven.
+    FSDP cuts up the shards that an inner axis, such as `tensor`, has made, so the axes are applied
+    from the innermost to the outermost. The offsets that DTensor computes are wrong if two axes
+    both split one dimension unevenly.
     """
     offsets = [0] * tensor.ndim
     sizes = list(tensor.shape)

@@ -1,6 +1,8 @@
-"""Adds up a task's metrics on the device, and reads them only when a record is due.
+"""Adds up a task's metrics on the device, and reads them only when they are logged.
 
-Reading a tensor makes the host wait for an accelerator, so nothing here reads one during a step.
+The values that are logged together, for training or for validation, are called a record. Reading a
+tensor makes the host wait for an accelerator, so nothing here reads one between two records, except
+to save a checkpoint.
 """
 
 import math
@@ -22,7 +24,11 @@ Total = float | list[float]
 """A sum that has been read. It is a list if the terms were vectors."""
 AccumulatorState = tuple[float, list[Total]]
 RankTotals = tuple[dict[str, tuple[MetricKind, Total, Total]], dict[str, States]]
-"""One rank's metrics on the host: each kind, total and count, and each object's states."""
+"""One rank's metrics on the host, as two dicts by the metric's name.
+
+The first has the kind, total and count of each `Mean` and `Sum`. The second has the states of each
+torchmetrics object.
+"""
 
 _MAX_PENDING_TENSORS = 256
 
@@ -30,8 +36,8 @@ _MAX_PENDING_TENSORS = 256
 class Accumulator:
     """A running sum in fp64, of numbers and tensors.
 
-    Tensors on an accelerator are kept in a list, so that adding one launches no kernel until many
-    have gathered.
+    Tensors on an accelerator are kept in a list, so that `add` usually launches no kernel. The list
+    is summed when it reaches `_MAX_PENDING_TENSORS`.
     """
 
     def __init__(self, start: float = 0.0) -> None:
@@ -76,7 +82,8 @@ class Accumulator:
     def state(self) -> AccumulatorState:
         """Returns the terms as plain data, for a checkpoint.
 
-        They are not summed first, because that would round differently from an unbroken run.
+        They are not summed first, because a resumed run would then round differently from a run
+        that was never interrupted.
         """
         return self._number, [term.tolist() for term in self._tensors]
 
@@ -108,7 +115,7 @@ def reset_metric_objects(metrics: Mapping[str, Any]) -> None:
 
 
 class MetricTotals:
-    """Accumulates the metrics of one split, from one record to the next.
+    """Accumulates the metrics of training, or of validation, from one record to the next.
 
     The ranks need not report the same metrics.
     """
@@ -122,7 +129,8 @@ class MetricTotals:
 
         Args:
             metrics: For each name, a `Mean`, a `Sum` or a torchmetrics object.
-            is_copy: Whether another rank adds these same metrics, so that they must not count here.
+            is_copy: Whether another rank adds these same metrics, as under tensor parallelism. They
+                are then not added here, but the torchmetrics objects are still reset.
         """
         if not is_copy:
             for name, value in metrics.items():
@@ -162,7 +170,10 @@ class MetricTotals:
         return {"sums": sums, "objects": self._objects_on_host()}
 
     def merge_state_dict(self, state: MetricTotalsState, device: torch.device) -> None:
-        """Adds a saved rank's metrics. After a change of layout, one rank may merge several."""
+        """Adds the metrics that one rank's `state_dict` has saved.
+
+        After a change of layout, a rank may call this for several of the saved ranks.
+        """
         for name, (kind, totals, counts) in state["sums"].items():
             self._add(name, kind, 0, 0)
             self._sums[name].totals.merge_state(totals, device)
@@ -187,9 +198,10 @@ class MetricTotals:
 
         Args:
             mesh: The ranks over which to add up.
-            seconds: The time that the totals cover. It turns on the `_per_second` entries.
-            shares: Every rank's `rank_totals()`. A caller that gathers other values anyway can
-                gather these with them, which saves a collective.
+            seconds: The time that the totals cover. If it is given, each `Sum` with `rate` also
+                gets an entry `<name>_per_second`.
+            shares: Every rank's `rank_totals()`, which by default are gathered here. A caller that
+                runs an all-gather anyway can include them in it, which saves a collective.
         """
         merged = MetricTotals()
         for sums, objects in shares or mesh.all_gather_object(self.rank_totals()):
@@ -199,7 +211,8 @@ class MetricTotals:
                 merged._object_states(name).extend(states)
         values = merged._compute_sums(seconds)
         if merged._objects:
-            # A rank that had no samples has no object to compute with, so the results are shared.
+            # A rank that had no samples has no torchmetrics object to compute with, so the ranks
+            # that have one send their results to all.
             computed: dict[str, Any] = {}
             for name, own_states in self._objects.items():
                 computed |= own_states.compute(name, merged._objects[name])

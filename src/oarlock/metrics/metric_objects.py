@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 States = dict[str, list[Any]]
-"""For each state of each metric within an object, the values that micro-batches left in it."""
+"""Maps each state variable of a torchmetrics object to the values it had after micro-batches."""
 
 
 def is_metric_object(value: object) -> bool:
@@ -47,7 +47,8 @@ class MetricObjectStates:
         for key, owner, name in _named_states(metric):
             values = self._states.setdefault(key, [])
             values.append(_copy_to(getattr(owner, name), owner.device))
-            # These reductions give the same result in stages, so one value is enough to keep.
+            # A sum, a maximum or a minimum can be taken in stages, so the values are reduced to one
+            # at once, which saves memory.
             is_associative = owner._reductions[name] in (dim_zero_sum, dim_zero_max, dim_zero_min)
             if is_associative and len(values) > 1 and isinstance(values[0], Tensor):
                 values[:] = [_reduce_state(owner, name, _copy_to(values, owner.device))]
@@ -62,10 +63,10 @@ class MetricObjectStates:
             self._states.setdefault(key, []).extend(values)
 
     def compute(self, name: str, merged: "MetricObjectStates") -> dict[str, Any]:
-        """Computes the metric from the states of all ranks, and returns its entries for a record.
+        """Computes the metric from the states of all ranks, and returns the values to log, by name.
 
-        The result is empty if this rank has not seen the object, as when all its states are from
-        before a resume.
+        The result is empty if `add` has not been called on this rank, which then has no object to
+        compute with. That happens when all of the rank's states came from a checkpoint.
 
         Args:
             name: The name under which the task returned the object.
@@ -90,7 +91,8 @@ def _named_states(metric: Any) -> Iterator[tuple[str, Any, str]]:
     """Yields a unique key for each state in the object, the metric that owns it, and its name."""
     library = sys.modules["torchmetrics"]
     if isinstance(metric, library.MetricCollection):
-        # Members that share their state get it only when the collection is asked for them.
+        # A collection updates only one of the metrics that have the same state. The other metrics
+        # get that state only when `values` is called.
         metric.values(copy_state=False)
     for path, module in metric.named_modules():
         if isinstance(module, library.Metric):

@@ -13,14 +13,16 @@ class OwnLoss:
     """The task for a model that returns its own mean loss.
 
     The model's `forward` may return the loss itself, an object or mapping with a `loss`, or a tuple
-    that starts with the loss. By default each micro-batch's loss is weighted by its samples.
+    that starts with the loss. By default each micro-batch's loss is weighted by its number of
+    samples.
 
     Args:
         labels: The name of the batch's field of labels. If it is given, the loss is weighted by the
             number of labels that are not `ignore_index`.
         ignore_index: The label that the model does not score.
-        shift: Whether the model leaves each sequence's first label unscored. By default that holds
-            for the outputs of `transformers` whose class is named for a causal language model.
+        shift: Whether the model leaves each sequence's first label unscored. By default this is
+            true if the name of the output's class contains "CausalLM", as it does for the causal
+            language models of `transformers`.
     """
 
     def __init__(
@@ -65,7 +67,8 @@ def _zero_nan_gradients(loss: Tensor) -> None:
     seen = set()
     while pending:
         node = pending.pop()
-        # A node with no successors is a parameter's. It outlives the pass, so it gets no hook.
+        # A node with no successors accumulates a parameter's gradient. Later steps may reuse that
+        # node, so it gets no hook.
         if node is not None and node not in seen and node.next_functions:
             seen.add(node)
             node.register_hook(replace_with_zeros)

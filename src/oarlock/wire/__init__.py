@@ -1,8 +1,9 @@
 """Serialises Python values for another rank or for a remote data reader, without pickle.
 
 A message has three parts: the length of its JSON, the JSON that describes the value's structure,
-and the raw memory of the value's tensors and arrays. Lists and scalars are JSON's own. Anything
-else is written as `{tag: [parts]}`, so that `(1, 2)` becomes `{"collection": ["tuple", [1, 2]]}`.
+and the raw memory of the value's tensors and arrays. Lists and scalars are written as plain JSON.
+Anything else is written as `{tag: [parts]}`, so that `(1, 2)` becomes
+`{"collection": ["tuple", [1, 2]]}`.
 
 Decoding is safe in the ways that unpickling is not: no function is sent, and no constructor of the
 user's runs at the receiving end.

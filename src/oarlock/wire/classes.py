@@ -31,7 +31,7 @@ COLLECTIONS: dict[str, type] = {
 }
 """The types that are sent as a list of their items."""
 DEFAULT_FACTORIES: dict[str, type] = {cls.__name__: cls for cls in (list, dict, set, int, float)}
-"""The factories that a `defaultdict` keeps. Any other is lost, because functions are not sent."""
+"""The `default_factory` values that can be sent. A `defaultdict` with another arrives with None."""
 TEXT_PARSERS: dict[type, Callable[[str], object]] = {
     complex: complex,
     type(Path()): Path,
@@ -58,7 +58,10 @@ def is_data_holder(cls: type) -> bool:
 
 
 def is_plain_class(cls: type) -> bool:
-    """Returns whether an instance is only its attributes, and runs no code when made or dropped."""
+    """Returns whether an instance can be rebuilt from its attributes, without running its code.
+
+    That holds for a class written in Python that has no `__new__` and no `__del__` of its own.
+    """
     is_pure_python = all(base.__flags__ & _HEAP_TYPE_FLAG for base in cls.__mro__[:-1])
     new: object = cls.__new__
     return is_pure_python and new is object.__new__ and not hasattr(cls, "__del__")
@@ -95,8 +98,8 @@ def class_name(cls: type) -> str | None:
 def find_class(name: str) -> type:
     """Returns the class that `class_name` has named in another process.
 
-    It looks only in packages that are imported already, so that a name from the network cannot
-    import any other. It may import a module within such a package.
+    The name may come from the network, so it must not cause arbitrary imports. This imports a
+    module only if the module's top-level package is imported already.
     """
     source, _, qualified_name = name.partition(":")
     parts = source.split(".")

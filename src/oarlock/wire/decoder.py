@@ -41,7 +41,8 @@ class WireDecoder:
     Args:
         pieces: The bytes of the stream, which may be cut anywhere.
         pinned: Whether to put tensors in pinned memory.
-        between_ranks: Whether the sender is another rank, which may send plain classes' instances.
+        between_ranks: Whether the sender is another rank, and so may send instances of the classes
+            that `is_plain_class` accepts.
         held: The tensors that the sender kept out of the message.
     """
 

@@ -57,7 +57,7 @@ def encode(
         value: The value to send.
         name: What an error calls the value, if it cannot be sent.
         between_ranks: Whether the receiver is another rank. Ranks run the same program, so they may
-            also send Oarlock's errors, and instances of plain classes.
+            also send Oarlock's errors, and instances of the classes that `is_plain_class` accepts.
         held: If it is given, the value's tensors are appended to this list, and the message only
             refers to them.
     """
@@ -235,9 +235,10 @@ def _attribute_names(value: object) -> list[str]:
 
 
 def _memory_order(strides: Iterable[int]) -> list[int]:
-    """Returns the axes from the outermost in memory to the innermost, or none if one is broadcast.
+    """Returns the axes from the outermost in memory to the innermost, or `[]` if a stride is 0.
 
-    The receiver restores that order, because kernels are chosen by it and round differently.
+    The receiver restores that order, such as channels-last, because PyTorch chooses kernels by a
+    tensor's memory layout, and different kernels round differently.
     """
     steps = [abs(stride) for stride in strides]
     if not all(steps):

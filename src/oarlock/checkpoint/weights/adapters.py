@@ -66,7 +66,7 @@ def convert_to_peft(
         source: The weights of a run with LoRA.
         metadata: The metadata of the run's checkpoint.
         rules: A weight map that gives the layers the names that they have in the base model.
-        peft_name: `TransformersFormat.peft_name`, if the model is one of `transformers`.
+        peft_name: `TransformersFormat.peft_name` for a `transformers` model, and otherwise None.
     """
     lora = metadata["lora"]
     assert lora is not None
@@ -115,9 +115,10 @@ def convert_to_peft(
 def _weights_of_trained_modules(
     lora: LoraMetadata, all_names: Collection[str], source: WeightSource
 ) -> list[str]:
-    """Returns the names of all tensors in the modules that were trained beside the adapters.
+    """Returns the names of all tensors of the modules that were trained without adapters.
 
-    `peft` replaces whole modules, so a module that was only partly trained is an error.
+    `peft` stores such a module, a new head for example, whole (`modules_to_save`). So a module that
+    was only partly trained is an error.
     """
     is_trained = lora["is_trained"]
     names = []
@@ -133,7 +134,10 @@ def _weights_of_trained_modules(
 
 
 def _check_unambiguous(modules_to_save: list[str], all_names: Collection[str]) -> None:
-    """Refuses a module whose path is the ending of another's, because `peft` would match both."""
+    """Raises if the path of a module to save is a suffix of the path of another module.
+
+    `peft` matches `modules_to_save` by suffix, so `head` would also match `lm_head`.
+    """
     other_modules = {_module_of(name) for name in all_names} - set(modules_to_save)
     for other in other_modules:
         match = next((module for module in modules_to_save if other.endswith(module)), None)

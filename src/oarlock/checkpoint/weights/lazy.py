@@ -86,7 +86,8 @@ class LazyTensor(Tensor):
 
         def make_output(meta: Tensor, index: int | None) -> LazyTensor:
             def compute_whole_and_slice(box: Box) -> Tensor:
-                # The inputs are made contiguous, because a `view` assumed that they were.
+                # The inputs are made contiguous, because the operator may be a `view`, and its
+                # output's shape was worked out on contiguous meta tensors.
                 outputs = run_eagerly(lambda tensor: _read_whole(tensor).contiguous())
                 return _slice_box(outputs if index is None else outputs[index], box)
 
@@ -139,7 +140,7 @@ def read_rows(tensor: Tensor, rows: range) -> Tensor:
 
 
 def append_mean_rows(tensor: Tensor, rows: int) -> Tensor:
-    """Returns a lazy tensor that is grown to `rows` rows. Each new row is the mean of the old."""
+    """Returns a lazy tensor of `rows` rows: those of `tensor`, and then copies of their mean."""
     added = torch.empty(rows - len(tensor), *tensor.shape[1:], dtype=tensor.dtype, device="meta")
 
     def read_mean(box: Box) -> Tensor:

@@ -4,7 +4,8 @@ A `transformers` model has that library's format. Any other model can declare on
 optional attributes:
 
 - `weight_map`: rules that convert between the file's tensors and the model's.
-- `base_prefix`: a prefix of the rules' file names that a file saved without the head lacks.
+- `base_prefix`: a prefix of the rules' `file` names, such as `bert.`. A checkpoint of the model
+  without its head lacks that prefix, so it is added to the names if no rule matches otherwise.
 - `read_files(folder, source)`: checks the folder of `init_from`, and may return its tensors.
 - `write_files(folder, dtype)`: writes the files that go beside the weights, such as a config.
 - `adapter_config`: more entries for the `adapter_config.json` of a LoRA export.
@@ -51,7 +52,8 @@ def import_weights(
     known_count = sum(name in names for name in file_names)
     if known_count == len(file_names):
         return weights
-    # A majority proves nothing for `transformers`, which may fuse or rename only a few weights.
+    # If most of the file's names are the model's, the file is taken to need no conversion. That
+    # does not hold for `transformers`, which may fuse or rename only a few weights.
     if hf_format is None and 2 * known_count > len(file_names):
         return weights
 
@@ -84,7 +86,7 @@ class ModelFiles:
     Attributes:
         model: The model, or None if the export could not build it.
         task: The user's task, which may have files of its own to write, or None.
-        hf_format: The format of the model, if it is one of `transformers`.
+        hf_format: The file format of a `transformers` model, or None for any other model.
         tokenizer: The folder in which the run has saved a tokenizer, if it has. The export copies
             that tokenizer unless the model or the task writes one.
     """
@@ -117,8 +119,9 @@ class ModelFiles:
     ) -> WeightSource:
         """Returns the weights under the format's names, with a tied weight only once.
 
-        `canonical_names` maps each name to the first name of the same tensor. If the model has a
-        weight map, the other names of tied weights are removed from `weights` itself.
+        `canonical_names` maps each name to the first name of the same tensor. The argument
+        `weights` may be changed in place: if the model has a weight map, it keeps only the first
+        name of each tied weight.
         """
         if self.hf_format is not None:
             return self.hf_format.export_weights(weights, canonical_names)

@@ -63,7 +63,8 @@ def write_export(
         scratch_parent.mkdir(parents=True, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(prefix=".export-", dir=scratch_parent))
         try:
-            # The export is a folder inside `scratch`, because `mkdtemp` makes a private one.
+            # The export is written to a folder inside `scratch`, because `mkdtemp` gives `scratch`
+            # itself permissions for its owner alone.
             staged = scratch / "new"
             staged.mkdir()
             if write_extra_files is not None:
@@ -85,7 +86,7 @@ def write_export(
 def _files_of_earlier_export(folder: Path) -> list[str]:
     """Returns the files of an export that is already in the folder, apart from its index.
 
-    It refuses a folder with weights that another program has written.
+    It raises an `InputError` if the folder has weights that another program has written.
     """
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. An export is a folder.")
@@ -181,8 +182,9 @@ def _save_by_blocks(
 ) -> None:
     """Writes a safetensors file a block of rows at a time.
 
-    The library takes only whole tensors, and an embedding table may not fit in memory. So it makes
-    a header for empty tensors, in which this function fills in the real shapes and offsets.
+    The `safetensors` library writes only whole tensors, and an embedding table may not fit in
+    memory. So this has the library make a header for empty tensors, fills in the real shapes and
+    offsets, and writes the values itself.
     """
     empties = {name: torch.empty(0, dtype=dtype, device="cpu") for name, dtype in dtypes.items()}
     header = json.loads(save(empties, metadata)[8:])  # The first 8 bytes are the header's length.
@@ -218,7 +220,8 @@ def _move_into_place(staged: Path, files: list[str], to: Path, old_files: list[s
         publish(staged, to, durable=True)
         return
     sync_folder(staged)
-    # The old index goes first and the new one comes last, so no reader mixes old and new shards.
+    # The old index is deleted first and the new index is moved in last, so that no reader mixes old
+    # and new shards.
     (to / INDEX_FILE).unlink(missing_ok=True)
     for name in files:
         (to / name).parent.mkdir(parents=True, exist_ok=True)

@@ -116,9 +116,10 @@ class CheckpointWeights(WeightSource):
 
 
 def choose_weights_kind(checkpoint: Checkpoint, wanted: WeightsKind | None) -> WeightsKind | None:
-    """Returns whether to read the `ema` or the `trained` weights, by default as the run evaluated.
+    """Returns whether to read the `ema` or the `trained` weights.
 
-    The result is None for a run that kept no average, where there is no choice.
+    That is `wanted`, or by default the kind that the run evaluated. For a run that kept no moving
+    average, the result is None, and asking for `ema` is an error.
     """
     evaluated = checkpoint.metadata["evaluated_weights"]
     if evaluated is not None:
@@ -222,7 +223,8 @@ def _read_index(path: Path) -> dict[str, Path]:
 
 def _read_meta_tensors(file: Path) -> dict[str, Tensor]:
     """Returns the shape and the dtype of each tensor in a safetensors file."""
-    # This raises the real cause, where the library calls any file that it cannot open missing.
+    # `safetensors` reports any file that it cannot open as missing. Opening the file here first
+    # raises the real cause, such as a lack of permission.
     file.open("rb").close()
     try:
         with safe_open(file, "pt") as content:

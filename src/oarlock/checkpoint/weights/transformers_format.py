@@ -35,8 +35,9 @@ _PEFT_TASKS = {
 def has_transformers_format(module: Any) -> bool:
     """Returns whether the user's module is stored in the format of `transformers`.
 
-    That holds for a wrapper whose `library_model` attribute names a `transformers` model within
-    it, and for such a model itself, unless it declares a format of its own.
+    That holds for a wrapper whose `library_model` attribute names a `transformers` model within it.
+    It also holds for a `transformers` model itself, unless the model declares another format with
+    `weight_map` or `write_files`.
     """
     if getattr(module, "library_model", None):
         return True
@@ -55,9 +56,10 @@ class TransformersFormat:
 
     Args:
         model: The `PreTrainedModel`.
-        prefix: What its `state_dict` keys begin with in the run's model, if that is a wrapper.
-        saved_description: What `describe` returned in training. If it is given, `model` is only a
-            stand-in for the trained model, which supplies the library's conversions.
+        prefix: If the run's model wraps `model`, what the wrapper's `state_dict` puts before each
+            of `model`'s keys, such as `inner.`.
+        saved_description: What `describe` returned in training. If it is given, `model` is not the
+            trained model but a stand-in, which serves only to look up the library's conversions.
     """
 
     def __init__(
@@ -97,9 +99,10 @@ class TransformersFormat:
         return cls(model, description["prefix"], description)
 
     def describe(self) -> dict[str, Any]:
-        """Returns what a checkpoint stores for an export that cannot build the model.
+        """Returns what a checkpoint stores, so that an export can work without building the model.
 
-        That is `_description` without secrets, and the path or name of the model's `source`.
+        That is `_description` without secrets, and under `source` the path or hub name of the
+        model.
         """
         placeholders = secrets.placeholders(secrets.DISTINCT_LENGTH)
         description = secrets.redact(dict(self._description()), placeholders)
@@ -112,7 +115,8 @@ class TransformersFormat:
         """Returns the plain facts that an export needs, under the keys that checkpoints store.
 
         - `class`, `module`: The name of the model's class, and of the module that defines it.
-        - `base`: The nearest of the library's own model classes that it extends or is, if any.
+        - `base`: The name of the first class in the model's MRO that comes with `transformers`, if
+          any.
         - `prefix`: The `prefix` of this object.
         - `config`, `generation`: The config and the generation config, if any, as JSON text.
         - `tied`: The name of each tied weight, with the name of the weight that it is tied to.

@@ -98,7 +98,7 @@ class MappedWeights(WeightSource):
         return self._unread_outputs.pop(name).clone(memory_format=torch.contiguous_format)
 
     def read_into(self, name: str, shard: LocalShard) -> None:
-        """Fills a rank's shard. Towards the model, it reads only the values that the shard has."""
+        """Fills a rank's shard. With `to_model`, it reads only the values that the shard needs."""
         conversion = self._conversion_by_output.get(name)
         source = self._source
         if conversion is None:
@@ -229,8 +229,9 @@ class _Conversion:
         stack = rule.stack
         pattern_index, values = self._match_model_name(name)
 
-        # With the `stack` placeholder in the model's names, the file has the stacked tensor.
-        # Otherwise the model has it, and each of the piece's entries lies in tensors of its own.
+        # If the model's names have the `stack` placeholder, the file holds the stacked tensor.
+        # Otherwise the model holds it, and each index along the piece's first dimension, such as
+        # each expert, comes from different tensors of the file.
         is_file_stacked = stack in values
         entries = [(values, piece)]
         if stack is not None and not is_file_stacked:
@@ -267,10 +268,11 @@ class _Conversion:
     def _locate_along_dim(
         self, piece: ShardPiece, pattern_index: int, file_parts: dict[str, Tensor]
     ) -> Iterator[tuple[str, ShardPiece]]:
-        """Yields the overlap of a piece with each of the file's parts, along the rule's `dim`.
+        """Yields the overlap of a piece with each tensor in `file_parts`, along the rule's `dim`.
 
-        Concatenating the file's parts gives the same tensor as concatenating the model's. The piece
-        belongs to the model's part at `pattern_index`.
+        Concatenating the file's tensors along `dim` gives the same result as concatenating the
+        model's tensors. `piece` belongs to the model's tensor that `rule.model[pattern_index]`
+        names. Each overlap comes with the name of the file's tensor, and has its offsets there.
         """
         dim = self.rule.dim
         model_part_count = len(self.rule.model)
