@@ -1,4 +1,4 @@
-"""Divides a global batch among the data-parallel ranks, and each share into micro-batches."""
+"""Divides a global batch among the data-parallel ranks, and then into micro-batches."""
 
 from dataclasses import dataclass, replace
 
@@ -31,8 +31,8 @@ class BatchSplit:
         ranks: The number of data-parallel ranks.
         given_passes: The number of passes, if a pipeline schedule has fixed it.
         group: How many consecutive samples the task needs together, as a contrastive loss does.
-        splits_groups: Whether such a group may be spread over several passes or ranks. The task's
-            inputs are then gathered from those.
+        splits_groups: Whether those `group` samples may be spread over several passes or ranks. The
+            task's inputs are then gathered from all of these passes and ranks.
     """
 
     size: int
@@ -49,7 +49,7 @@ class BatchSplit:
 
     @property
     def min_units_per_rank(self) -> int:
-        """The number of units in the smallest share of any rank."""
+        """The fewest units, of `unit` samples each, that any rank gets from a batch."""
         return _ceil_div(self.size, self.unit) // self.ranks
 
     @property
@@ -77,7 +77,10 @@ class BatchSplit:
         return self.min_units_per_rank >= self.passes and self.unit <= (self.micro or self.unit)
 
     def for_size(self, size: int) -> "BatchSplit":
-        """Returns the split for an epoch's last, smaller batch, whose passes are no larger."""
+        """Returns the split for an epoch's last, smaller batch, which has `size` samples.
+
+        Its micro-batches are no larger than those of a full batch.
+        """
         if size == self.size:
             return self
         return replace(self, size=size, micro=self.largest_pass, given_passes=None)
@@ -95,7 +98,7 @@ class BatchSplit:
         )
 
     def micro_batches(self, positions: range, rank: int) -> list[range]:
-        """Returns the positions of each of a rank's micro-batches, out of those of one batch.
+        """Returns the positions of each of a rank's micro-batches, given those of a global batch.
 
         Some of them are empty if `positions` is much shorter than a whole batch.
         """

@@ -19,9 +19,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 _CHUNK_SIZE = 1 << 16
-# The chunks of each field are spread over this many sums, so that each sum stays sensitive.
+# The chunks of each field are spread over this many sums. The tolerance grows with the amount of
+# data in a sum, so a single sum could miss a small change.
 _SUMS_PER_FIELD = 16
-# The fields of a sample beyond this many share the sums of the last.
+# If a sample has more fields than this, the extra fields are added to the last field's sums.
 _MAX_FIELDS = 8
 _MAX_TABLE_COLUMNS = 1024
 # How far a sum may move, as a fraction of the norm of the values in it.
@@ -37,7 +38,7 @@ class DigestSummary(TypedDict):
     exact: str
     """The SHA-256 of everything but the floats."""
     floats: list[list[float]]
-    """For each group of floats, their weighted sum and their norm."""
+    """A pair for each sum that the digest keeps: the weighted sum of its floats, and their norm."""
 
 
 class Digest:
@@ -45,12 +46,16 @@ class Digest:
 
     def __init__(self) -> None:
         self._exact = hashlib.sha256()
-        # The weighted sum and the sum of squares, by the numbers of the field and of the sum.
+        # Maps (field number, sum number) to [weighted sum, sum of squares].
         self._sums: dict[tuple[int, int], list[float]] = {}
         self._chunk_counts = [0] * _MAX_FIELDS
 
     def add(self, value: object) -> None:
-        """Adds a sample. Each field has its own sums, or a large one would hide a small one."""
+        """Adds a sample, or any nesting of arrays and scalars.
+
+        Each field has its own sums, so that large values in one field cannot hide a change to small
+        values in another.
+        """
         for number, leaf in enumerate(_iter_leaves(value)):
             if isinstance(leaf, float):
                 leaf = np.array([leaf])
@@ -77,7 +82,7 @@ class Digest:
                 self._exact.update(chunk.tobytes())
 
     def _add_floats(self, values: NDArray[np.float64], field: int, is_table: bool) -> None:
-        if is_table:  # Its columns may differ in scale, so large values are compressed.
+        if is_table:  # A table's columns may differ in scale, so large values are compressed.
             values = np.arcsinh(values)
         with np.errstate(all="ignore"):
             squares = float(np.einsum("i,i", values, values))
@@ -117,7 +122,7 @@ def _weights() -> NDArray[np.float64]:
 
 
 def _iter_chunks(array: Tensor | NDArray[Any]) -> Iterator[NDArray[Any]]:
-    """Yields an array's values in order, as small flat arrays. The whole is never copied."""
+    """Yields an array's values in order, as small flat arrays, without copying all at once."""
     size = math.prod(array.shape)
     if size > _CHUNK_SIZE:
         rows = max(1, _CHUNK_SIZE * len(array) // size)

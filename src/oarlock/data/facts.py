@@ -40,8 +40,9 @@ def is_savable(kind: type) -> TypeGuard[type[SavableFact]]:
 def pack_facts(facts: Mapping[str, Any], wanted: Iterable[str]) -> dict[str, Any]:
     """Returns the facts in a form that `oarlock.wire` can send, for `unpack_facts`.
 
-    Facts that are not `wanted` are sent as None, so that the error for a misspelt name can still
-    suggest theirs. A wanted fact that cannot be sent raises an `InputError`.
+    A fact that is not `wanted` is sent with the value None, so that the error for a misspelt
+    `${facts.NAME}` can still suggest its name. A wanted fact that cannot be sent raises an
+    `InputError`.
     """
     entries: dict[str, Any] = {name: {"value": None} for name in facts}
     for name in facts.keys() & wanted:
@@ -79,7 +80,10 @@ def _save_to_bytes(fact: SavableFact) -> dict[str, bytes]:
 
 
 def _load_from_bytes(name: str, kind: type, files: Mapping[str, bytes]) -> SavableFact:
-    """Loads a fact from its files, which go in the cache because it may keep using its folder."""
+    """Writes a fact's files into Oarlock's cache, and loads the fact from there.
+
+    A temporary folder would not do, because the loaded object may go on reading its files.
+    """
     escapes_folder = any(file.startswith("/") or ".." in Path(file).parts for file in files)
     if not is_savable(kind) or escapes_folder:
         raise OarlockError(f"A reader sent a fact '{name}' that no reader would.")

@@ -38,7 +38,8 @@ class SampleFetcher:
         """Returns the samples at `indices`, with the nth one seeded by `first_seed + n`."""
         samples: list[Any] = []
         if not self._needs_all_generators and len(indices) >= _MIN_SAMPLES_FOR_FAST_PATH:
-            # The last sample is seeded in full, because `data.collate` draws on from there.
+            # All generators are seeded for the last sample, because `data.collate` may draw random
+            # numbers from the state that this sample leaves.
             samples = self._fetch_seeding_only_torch(indices[:-1], first_seed)
         for number in range(len(samples), len(indices)):
             seed_generators(first_seed + number)
@@ -46,7 +47,11 @@ class SampleFetcher:
         return samples
 
     def _fetch_seeding_only_torch(self, indices: Sequence[int], first_seed: int) -> list[Any]:
-        """Returns all the samples, or only the first if the dataset uses the other generators."""
+        """Fetches the samples, reseeding only PyTorch's generator after the first sample.
+
+        If the dataset turns out to use Python's or NumPy's generator, only the first sample was
+        seeded correctly, and only that sample is returned.
+        """
         seed_generators(first_seed)
         initial_state = python_and_numpy_rng_state()
         dataset = self._dataset
@@ -91,7 +96,7 @@ def is_tensor_dataset(dataset: object) -> bool:
 
 
 def index_tensor_dataset(dataset: Any, indices: Sequence[int]) -> list[Tensor]:
-    """Returns the batch that collating these samples would, if `is_tensor_dataset(dataset)`."""
+    """Returns the collated batch at `indices`. The dataset must pass `is_tensor_dataset`."""
     if type(dataset) is Subset:
         inner_indices = [int(dataset.indices[index]) for index in indices]
         return index_tensor_dataset(dataset.dataset, inner_indices)

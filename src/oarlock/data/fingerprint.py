@@ -55,7 +55,8 @@ def compute_fingerprint(source: DataSource, in_full: bool = True) -> Fingerprint
 
     Args:
         source: The source.
-        in_full: Also digests all that the dataset holds, which a few samples would not cover.
+        in_full: Whether to digest the arrays and files that the dataset holds too (the key `held`).
+            That finds changes which the 64 samples would miss.
     """
     if source.known_fingerprint is not None:
         return source.known_fingerprint
@@ -73,7 +74,8 @@ def compute_fingerprint(source: DataSource, in_full: bool = True) -> Fingerprint
         last = len(source.dataset) - 1
         indices = sorted({last * n // (_SAMPLE_COUNT - 1) for n in range(_SAMPLE_COUNT)})
         with _record_opened_files() as opened_files:
-            # Samples that draw from a generator of their own differ each time, and are left out.
+            # A dataset with a random generator of its own gives other samples at each read. Reading
+            # a few samples twice detects that, and then no samples are digested.
             if _digest_samples(source, indices[:4]) == _digest_samples(source, indices[:4]):
                 fingerprint.update(_digest_samples(source, indices))
     if contents is not None:
@@ -124,10 +126,12 @@ def _hash_sample(sample: object) -> str:
 def _digest_samples(source: IndexedSource, indices: list[int]) -> DigestSummary:
     """Digests the samples at `indices`, each read with the generators seeded by its index.
 
-    The idea is that of `Digest`, but the numbers differ, and checkpoints hold them.
+    This works like `Digest`, but gives different numbers. It cannot be replaced with `Digest`,
+    because existing checkpoints store these numbers.
     """
     exact = hashlib.sha256()
-    # A weighted sum and a norm for each field, or a large one would hide a change in a small one.
+    # Each field has its own weighted sum and norm, so that large values in one field cannot hide a
+    # change to small values in another.
     sums_by_field: dict[int, list[float]] = {}
     generator = torch.Generator().manual_seed(0)
     for index in indices:
@@ -167,7 +171,7 @@ def _iter_sample_leaves(value: object) -> Iterator[object]:
         array = np.array(value)
         if array.dtype.kind == "f":
             yield torch.from_numpy(array.astype(float))
-        elif array.dtype.kind == "O":  # Its bytes are only addresses.
+        elif array.dtype.kind == "O":  # An object array's bytes are only memory addresses.
             yield None
         else:
             yield array.tobytes()
@@ -177,7 +181,10 @@ def _iter_sample_leaves(value: object) -> Iterator[object]:
 
 @contextlib.contextmanager
 def _record_opened_files() -> Iterator[set[str]]:
-    """Yields a set that collects the files which `open` reads, as it does for Pillow and NumPy."""
+    """Yields a set that collects the path of each file that `open` opens for reading.
+
+    That includes the files which Pillow and NumPy load, since they call `open` too.
+    """
     opened: set[str] = set()
     original_open: Callable[..., object] = builtins.open
 
@@ -193,8 +200,9 @@ def _record_opened_files() -> Iterator[set[str]]:
 class _DatasetContents:
     """Walks a dataset's attributes, and digests the data and the files that it finds.
 
-    Each finding is keyed by its attribute path, so that an attribute which only one version of the
-    dataset's code has is ignored in a comparison.
+    Each digest is keyed by the path of its attribute, such as `dataset.targets`. Only keys that
+    both fingerprints have are compared, so adding an attribute to the dataset's code is no change
+    of data.
     """
 
     def __init__(self, dataset: object) -> None:
@@ -205,7 +213,7 @@ class _DatasetContents:
         self._walk("", dataset, 0)
 
     def summaries(self, opened_files: Collection[str]) -> dict[str, DigestSummary]:
-        """Returns the digest of each finding.
+        """Digests the files that were found, and returns all the digests by attribute path.
 
         Args:
             opened_files: The files that reading some samples opened. In a folder that the dataset
@@ -237,7 +245,7 @@ class _DatasetContents:
                 self._walk(f"{key}.{name}", child, depth + 1)
 
     def _digest_or_open(self, key: str, value: Any) -> list[tuple[str, object]]:
-        """Digests a value that is itself data. For any other, returns its children by name."""
+        """Digests a value that is itself data. For any other value, returns its named children."""
         # A dataset can hold these libraries' objects only if it has imported them.
         pandas = sys.modules.get("pandas")
         datasets = sys.modules.get("datasets")
@@ -265,7 +273,7 @@ class _DatasetContents:
             self._add_items(f"{key}[{len(value)}]", [item for _, item in pairs])
         elif _has_own_fingerprint(value):
             own = value.fingerprint
-            if key:  # That of the outermost dataset is compared as `own`.
+            if key:  # The outermost dataset's fingerprint is already under the key `own`.
                 self._add(key, str(own() if callable(own) else own))
             self._files[key] = list(map(Path, getattr(value, "data_files", ())))
         else:
@@ -277,7 +285,8 @@ class _DatasetContents:
         if set(map(type, items)) in ({int}, {float}):
             self._add(key, items)
             return
-        # Asking the file system about every text of a corpus would be slow, so the first decides.
+        # Checking whether each string of a corpus is a file's path would be slow, so the items are
+        # checked only if the first item names a file.
         names_files = bool(_files_named_by(items[0]))
         for number, item in enumerate(items):
             is_dataset = hasattr(item, "__len__") and hasattr(item, "__getitem__")
@@ -323,7 +332,7 @@ def _files_named_by(sample: object) -> list[Path]:
 def _is_readable_file(path: str | os.PathLike[str]) -> bool:
     """Returns whether a text is the path of a readable file.
 
-    A bare word, such as the name of a split, is not taken for a file that happens to have it.
+    A string with no "/" and no ".", such as "train", never counts, even if a file has that name.
     """
     name = os.fspath(path)
     looks_like_path = not isinstance(path, str) or "/" in name or "." in name
@@ -333,7 +342,7 @@ def _is_readable_file(path: str | os.PathLike[str]) -> bool:
 
 
 def _files_with_suffixes(folder: Path, suffixes: set[str]) -> Iterator[Path]:
-    """Yields the matching files under a folder, apart from hidden ones and those of runs."""
+    """Yields the matching files under a folder, skipping hidden entries and run folders."""
     for parent, subfolders, names in os.walk(folder):
         if "progress.json" in names:  # It is a run folder.
             subfolders.clear()

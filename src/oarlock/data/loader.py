@@ -34,16 +34,18 @@ _WORKER_SHUTDOWN_SECONDS = 1
 
 
 class MicroBatch(NamedTuple):
-    """The input of one forward pass, with its place in the run.
+    """The input of one forward pass, with the positions of its samples in the run.
 
     Attributes:
         start: The position of its first sample.
         size: Its number of samples. It is 0 for a dummy batch, which a rank with no samples left
             runs only to take part in the other ranks' collectives.
         batch: The collated samples.
-        splits_groups: Whether the task needs these samples together with those of other passes.
+        splits_groups: Whether the task needs these samples together with samples of other passes or
+            ranks, as a contrastive loss does. See `BatchSplit`.
         dummy_size: The number of samples that `batch` holds if it is a dummy.
-        stream_digest: On the first rank, the digest of a stream up to the end of this step.
+        stream_digest: For an iterable dataset, the digest of its samples up to the end of this
+            step. Only the first rank sets it, on a step's first micro-batch.
         warning: A warning from the worker that loaded it, for the main process to log.
     """
 
@@ -90,15 +92,15 @@ class BatchLoader:
     pin_memory: bool = False
 
     def training_batches(self, position: int, steps: int) -> StepIterator:
-        """Yields that many full batches from `position` on, across the ends of epochs."""
+        """Yields `steps` full batches from `position` on, continuing across the ends of epochs."""
         stop = position + steps * self.batch_split.size
         return self._load([range(position, stop)], is_training=True)
 
     def epoch_batches(self, most: int | None) -> StepIterator:
-        """Yields each sample once over all the ranks, or only `most` samples.
+        """Yields this rank's micro-batches for one epoch, or for at most `most` samples in all.
 
-        Every rank gets the same number of micro-batches, some of which may be dummies. No batch
-        mixes the source's `parts`.
+        Each sample goes to exactly one rank. Every rank gets the same number of micro-batches, some
+        of which may be dummies. No batch has samples from two of the source's `parts`.
         """
         spans = _part_spans(self.source.parts or [sys.maxsize], most or sys.maxsize)
         return self._load(spans, is_training=False)
@@ -114,7 +116,8 @@ class BatchLoader:
     def run_in_worker(self, function: Callable[[DataSource], Item]) -> Item:
         """Returns `function(source)`, which runs in a worker process if this loader uses any.
 
-        If the dataset opened a file here, the workers that are forked later would all share it.
+        This keeps the dataset from opening a file in the main process. Workers that are forked
+        later would all inherit that file, and share its read offset.
         """
         is_forked = self.workers and sys.platform == "linux"
         if not is_forked or not isinstance(self.source, IndexedSource):
@@ -139,7 +142,11 @@ class BatchLoader:
     def _iterate(
         self, items: IterableDataset[Item | InputError], workers: int
     ) -> Generator[Item | InputError, None, None]:
-        """Yields the items from workers, or from this process if they turn out to need its GPU."""
+        """Yields the items from worker processes, or from this process if they need a GPU.
+
+        If the workers fail on the first item while CUDA is initialized, the items are loaded here
+        instead. Once that has worked, this source uses no workers again.
+        """
         has_cpu_default = torch.get_default_device().type == "cpu"
         if not workers or not has_cpu_default or self.source.fails_in_workers:
             yield from self._iterate_here(items)
@@ -173,7 +180,8 @@ class BatchLoader:
     def _iterate_in_workers(
         self, items: IterableDataset[Item], workers: int
     ) -> Generator[Item, None, None]:
-        # Linux ends such a worker with the thread that started it, and another thread may be brief.
+        # On Linux, `exit_with_parent` kills a worker when the thread that started it ends. That is
+        # safe only for the main thread, since another thread may end before the run does.
         can_exit_with_parent = current_thread() is main_thread()
         loader = DataLoader(
             _CpuOnly(items),
@@ -217,7 +225,10 @@ class StepBatches(IterableDataset[list[MicroBatch] | InputError]):
     def read_steps(
         self, read: Callable[[range], object], first: int = 0, stride: int = 1
     ) -> Iterator[list[MicroBatch]]:
-        """Yields the micro-batches of every `stride`th step, with `read(positions)` as a batch."""
+        """Yields the micro-batches of every `stride`th step, beginning with the step `first`.
+
+        The `batch` of each micro-batch is whatever `read(positions)` returns.
+        """
         source = self._loader.source
         size = self._loader.batch_split.size
         batches = (span[n : n + size] for span in self._spans for n in range(0, len(span), size))
@@ -230,7 +241,8 @@ class StepBatches(IterableDataset[list[MicroBatch] | InputError]):
             unit = split.unit
             micro_batches = []
             for part in split.micro_batches(positions, self._loader.rank):
-                batch = read(part or range(unit))  # An empty part gets the first samples as dummy.
+                # A micro-batch with no samples gets the run's first samples as a dummy batch.
+                batch = read(part or range(unit))
                 micro_batches.append(
                     MicroBatch(part.start, len(part), batch, split.splits_groups, unit)
                 )
@@ -247,13 +259,13 @@ def broadcast_batches(
     group: dist.ProcessGroup,
     positions_only: bool = False,
 ) -> StepIterator:
-    """Yields each step's micro-batches on every rank of a group, as its first rank reads them.
+    """Yields each step's micro-batches on every rank of a process group, sent by its first rank.
 
     Args:
-        batches: This rank's own batches, which the first rank must have. A rank that passes None
-            gets those of the first rank.
-        group: The ranks, all of which must call this.
-        positions_only: Sends the micro-batches without their samples.
+        batches: This rank's own batches, or None to receive them from the group's first rank. The
+            first rank cannot pass None.
+        group: The process group. All of its ranks must iterate together.
+        positions_only: Whether to send the micro-batches with `batch=None`, without their samples.
     """
     while True:
         own = None if batches is None else next(batches, None)
@@ -271,7 +283,11 @@ def broadcast_batches(
 
 
 def _part_spans(sizes: Sequence[int], limit: int) -> list[range]:
-    """Returns the first positions of each part, sharing `limit` as evenly as the sizes allow."""
+    """Returns a range at the start of each consecutive part, with at most `limit` positions in all.
+
+    The parts share the limit as evenly as their `sizes` allow. For example, sizes of 2 and 100 with
+    a limit of 10 give `range(0, 2)` and `range(2, 10)`.
+    """
     spans = []
     smallest_first = sorted(zip(sizes, itertools.accumulate(sizes, initial=0), strict=False))
     for number, (size, start) in enumerate(smallest_first):
@@ -300,7 +316,10 @@ def _identity(item: Item) -> Item:
 
 
 class _CpuOnly(IterableDataset[Item]):
-    """Raises an error for a GPU tensor, which a worker would fail to send without any error."""
+    """Wraps a worker's items, and raises an error if an item holds a tensor that is not on the CPU.
+
+    Without this check, the worker would silently fail to send the item.
+    """
 
     def __init__(self, items: IterableDataset[Item]) -> None:
         self._items = items

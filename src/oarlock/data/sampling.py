@@ -23,7 +23,7 @@ _WINDOW_SIZE = 4096
 
 
 class SampleOrder:
-    """The order of one dataset, in which each epoch is a permutation keyed by its number."""
+    """The order of one dataset's samples. With `shuffle`, each epoch has its own permutation."""
 
     def __init__(self, size: int, seed: int, shuffle: bool) -> None:
         self.size = size
@@ -92,8 +92,9 @@ class InterleavedOrder:
     def _index(self, position: int) -> int:
         """Finds a position's dataset by bisection, and then its index in that dataset.
 
-        At each level the positions are dealt between the two halves of the datasets in proportion
-        to their counts, and `position` becomes the number that its own half has had before it.
+        At each level, the positions are dealt out between two halves of the datasets, in proportion
+        to their counts. The search goes on in the half that gets this position, and `position`
+        becomes the number of earlier positions that went to the same half.
         """
         low = 0
         high = len(self._orders)
@@ -116,9 +117,10 @@ class Mixture:
     """Several datasets as one, each drawn at a rate of its own.
 
     Indexing a mixture goes through the datasets one after another, as `ConcatDataset` does. A run
-    draws from them as `weights` or `repeats` say. Either way, it goes through each dataset in full,
-    in a fresh order, before any sample of that dataset comes again. With neither, the mixture is
-    shuffled as one dataset, and an evaluation gives each dataset batches of its own.
+    draws from them at the rates that `weights` or `repeats` give. It goes through each dataset in
+    full, in a fresh order, before any sample of that dataset comes again. If neither `weights` nor
+    `repeats` is given, the mixture is shuffled as one dataset, and in an evaluation no batch has
+    samples from two datasets.
 
     Args:
         datasets: The datasets by name. Each needs `__len__` and `__getitem__`.
@@ -190,7 +192,10 @@ class Mixture:
 
     @property
     def consecutive_parts(self) -> list[int]:
-        """The datasets' sizes if an evaluation batches them apart, and otherwise an empty list."""
+        """The datasets' sizes, by which an evaluation keeps their samples in separate batches.
+
+        The list is empty if `weights` or `repeats` interleave the datasets.
+        """
         return [] if self._counts else self._sizes
 
     def order(self, seed: int, shuffle: bool) -> SampleOrder | InterleavedOrder:

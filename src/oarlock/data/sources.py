@@ -47,11 +47,13 @@ class DataSource(abc.ABC):
         collate: The user's collate function, or None for PyTorch's.
         observe: A hook that gets the positions and the samples of each read, before collation.
         size: The number of samples in one epoch, if it is known.
-        parts: The sizes of consecutive parts that are evaluated in batches of their own.
+        parts: The sizes of consecutive parts of the dataset, such as the datasets of a `Mixture`,
+            that an evaluation keeps in separate batches. It is empty if there are none.
         known_fingerprint: The fingerprint of a dataset that another process has opened.
-        fails_in_workers: Whether the dataset turned out to need the main process, as one that uses
-            a GPU does.
-        pending_warning: A warning from a worker, which has no log. It travels with the batches.
+        fails_in_workers: Whether the dataset has turned out to work only in the main process, as a
+            dataset that uses a GPU does.
+        pending_warning: A warning that arose in a worker process, which cannot write to the run's
+            log. The loader sends it to the main process with the batches.
     """
 
     size: int | None
@@ -176,7 +178,7 @@ class IndexedSource(DataSource):
 
 
 class PositionsOnlySource(DataSource):
-    """A source without samples, for a rank that needs only positions, such as a middle stage."""
+    """A source with positions but no samples, such as a middle pipeline stage needs."""
 
     def __init__(self, size: int | None, parts: Sequence[int] = ()) -> None:
         super().__init__(None, "", 0, None)
@@ -198,14 +200,15 @@ class StreamDigest(NamedTuple):
     position: int
     summary: DigestSummary
     has_changed: bool = False
-    """Whether the stream has yielded other samples than it had when the run was saved."""
+    """Whether, on a resume, the stream's samples differed from the digest in the checkpoint."""
 
 
 class StreamSource(DataSource):
     """An iterable dataset.
 
-    Every rank iterates the whole stream, and keeps the samples at its own positions. In training,
-    a stream that ends is iterated again. To go back to an earlier position, it starts afresh.
+    Every rank iterates the whole stream, and keeps the samples at its own positions. In training, a
+    stream that ends is iterated again. To read an earlier position, the source iterates the stream
+    again from its beginning.
     """
 
     def __init__(self, dataset: Any, key: str, seed: int, collate: Collate | None) -> None:
@@ -229,14 +232,17 @@ class StreamSource(DataSource):
         """Starts to digest every sample. Call this before the first read.
 
         Args:
-            expected: The digest in the checkpoint of a resumed run, to compare with at its
-                position.
+            expected: The digest in the checkpoint of a resumed run, or None. When the stream
+                reaches `expected.position`, its own digest is compared with this one.
         """
         self._keeps_digest = True
         self._expected_digest = expected
 
     def digest_at(self, position: int) -> StreamDigest | None:
-        """Reads on to `position`, past other ranks' samples, and returns the digest if enabled."""
+        """Reads on to `position`, past other ranks' samples, and returns the digest so far.
+
+        Unless `enable_digest` has been called, it reads nothing and returns None.
+        """
         if not self._keeps_digest:
             return None
         while self._next_position < position:
@@ -293,7 +299,11 @@ class StreamSource(DataSource):
         return sample
 
     def _advance(self, repeat: bool) -> Iterator[Any]:
-        """Yields the next sample. At the end of an epoch it yields nothing, unless it `repeat`s."""
+        """Yields the stream's next sample, and no more than that one.
+
+        At the end of an epoch, it begins a new epoch if `repeat` is set, and otherwise yields
+        nothing.
+        """
         seed_generators(self._seed + self._next_position)
         if self._iterator is not None:
             for sample in self._iterator:

@@ -17,7 +17,7 @@ from oarlock.host_copies import remember
 
 
 def _map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
-    """Returns a copy of nested containers, with `change` applied to all that is no container."""
+    """Returns a copy of nested containers, with `change` applied to each leaf, tensor or not."""
     if isinstance(value, Tensor):
         return change(value)
     if type(value) is dict:

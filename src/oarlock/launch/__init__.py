@@ -6,6 +6,7 @@
 
 This is not PyTorch's elastic agent, although it uses that agent's rendezvous. The elastic agent
 restarts its workers after any failure, and so retries bad input, such as a mistake in the settings,
-until its restarts are used up. Here each rank says what kind of failure it had (`failures`). One
-that a restart would only repeat ends the job at once, with one message and the right exit status.
+until its restarts are used up. Here each rank says what kind of failure it had (`failures`). A
+failure that a restart would only repeat ends the job at once, with one message and the right exit
+status.
 """

@@ -1,8 +1,8 @@
 """Keeps a run going on this host: restarts its ranks, and regroups them as hosts come and go.
 
-The agent works in rounds. In each, it meets the other hosts' agents, starts its share of the ranks,
-and waits until the ranks of all hosts have ended. It then ends too, or begins another round, in
-which the ranks resume from the last checkpoint.
+The agent works in rounds. A round is one attempt at the run: the agent meets the other hosts'
+agents, starts this host's ranks, and waits until the ranks of all hosts have ended. The agent then
+ends too, or begins another round, in which the ranks resume from the last checkpoint.
 """
 
 import contextlib
@@ -76,7 +76,7 @@ class Agent:
         self._saved_step = self._read_saved_step()
 
     def run(self) -> None:
-        """Returns when the run has finished. If it fails or is stopped, that is raised."""
+        """Runs the job to its end, and raises `RankFailed` or `Stopped` if it ends early."""
         with self._signals:
             if self._cluster is None:
                 raise_if_failed(self._run_rounds(None))
@@ -118,14 +118,17 @@ class Agent:
                 return failure
 
     def _record_failure(self, failure: Failure, continues: bool) -> None:
-        """Records a failure in the run folder, but not a stop, or bad input that ends the job."""
+        """Adds a failure to the run folder's events and log.
+
+        A stop by a signal is not recorded. Nor is an `InputError`, unless the job `continues`.
+        """
         is_refused = failure.status == InputError.exit_status and not continues
         if failure.kind != "stop" and not is_refused:
             is_logged = failure.status == 1 and failure.kind in ("error", "permanent")
             record_failure(self._folder, failure.step, failure.message, is_logged)
 
     def _run_round(self, peers: Peers) -> Failure | None:
-        """Runs this host's ranks once, and returns how the round has ended for the whole job."""
+        """Runs this host's ranks once, and returns the failure of the whole job, if it had one."""
         try:
             plan = self._plan_round(peers)
         except InputError as error:
@@ -154,7 +157,8 @@ class Agent:
     def _plan_round(self, peers: Peers) -> _RoundPlan:
         """Fits the mesh to the hosts that have met, and picks this host's ranks.
 
-        An elastic job uses as many of the hosts as it can. The last ones may get no ranks.
+        An elastic job uses as many of the hosts as the mesh and the batch size allow. The hosts
+        that come last in `peers` may get no ranks.
         """
         if self._cluster is None:
             return _RoundPlan(self._settings, range(self._ranks), self._variables)
@@ -217,7 +221,8 @@ class Agent:
     def _should_continue(self, failure: Failure, peers: Peers, is_cut_off: bool) -> bool:
         """Decides whether this host takes part in another round, and if so tells the user why.
 
-        It goes by the first host's status, so that all hosts decide alike.
+        Whether restarts are left is read from the first host's status, so that all hosts decide
+        alike. A host that `is_cut_off` from the rendezvous has to go by its own limit.
         """
         if self._signals.received:
             return False
@@ -234,7 +239,10 @@ class Agent:
         return True
 
     def _should_continue_after_mismatch(self, failure: Failure, peers: Peers) -> bool:
-        """Goes on without the hosts that differ from the first one, if enough others remain."""
+        """Returns whether to go on without the hosts that have `failure.mismatched_ranks`.
+
+        This host goes on if neither it nor the first host is among them, and enough hosts remain.
+        """
         mismatched = set(failure.mismatched_ranks)
         hosts = [
             index for index, ranks in enumerate(peers.rank_ranges()) if mismatched & set(ranks)
@@ -246,7 +254,7 @@ class Agent:
         return True
 
     def _should_continue_after_stop(self, peers: Peers) -> bool:
-        """Goes on if the ranks stopped only so that some hosts could leave or join."""
+        """Returns True if the ranks stopped only so that some hosts could leave or join."""
         first = peers.statuses[0]
         leaving = [status.name for status in peers.statuses if status.is_leaving]
         if first.is_leaving or not self._can_spare(peers, len(leaving)):
@@ -266,7 +274,8 @@ class Agent:
 def _is_round_broken(peers: Peers) -> bool:
     """Returns whether a host is lost or has failed, so that the other ranks would wait in vain.
 
-    A stop during training does not break the round, because all ranks then stop and save together.
+    A stop signal during training does not count, because all ranks then stop and save together. A
+    stop signal before the first step does count.
     """
     failures = (status.failure for status in peers.statuses if status.failure)
     has_failed = any(failure.kind != "stop" or failure.step == 0 for failure in failures)

@@ -7,8 +7,8 @@ launcher turns every early end into a `Failure`:
 - For a rank that has died, the launcher makes one from the exit code.
 - For a hang, it makes one from the watchdog's `HangReport`.
 
-Hosts exchange theirs (`peers`), and each launcher raises the first cause among them all.
-`tracking.error_logger` is what writes a failure into the run folder.
+The hosts exchange their failures through `peers`, and each launcher raises the one that most likely
+caused the rest (`first_cause`). `tracking.error_logger` writes a failure into the run folder.
 """
 
 import signal
@@ -43,8 +43,8 @@ class Failure:
             `secondary`: its launcher ended it because of what happened on another host.
         time: When it happened, in seconds since the epoch.
         step: The step that was under way, or 0 if training had not begun.
-        mismatched_ranks: The ranks whose settings, code or data differ from the first rank's. The
-            job might go on without them.
+        mismatched_ranks: The ranks whose settings, code or data differ from those of the first
+            rank. An elastic job may go on without the hosts of these ranks.
         killed_by: The number of the signal that killed the rank, if one did.
     """
 
@@ -58,7 +58,7 @@ class Failure:
 
     @classmethod
     def from_exception(cls, error: BaseException, rank: int) -> "Failure":
-        """Describes an exception. Only one that is not an `OarlockError` keeps its traceback."""
+        """Describes an exception. The message has a traceback unless it is an `OarlockError`."""
         if isinstance(error, Stopped):
             return cls("", int(error.code or 0), "stop")
         if isinstance(error, OarlockError):
@@ -73,7 +73,7 @@ class Failure:
 
     @classmethod
     def from_exit_code(cls, code: int, rank: int) -> "Failure":
-        """Describes a process that ended with no result. A negative `code` is minus a signal."""
+        """Describes a process that ended with no result. A `code` of -N stands for signal N."""
         if code >= 0:
             return cls(f"rank {rank} exited early, with status {code}", kind="unlogged")
         number = -code
@@ -91,8 +91,9 @@ class Failure:
 def first_cause(failures: Iterable[Failure | None]) -> Failure | None:
     """Returns the failure that most likely caused the others, or None if there is none.
 
-    The kind counts before the time. A rank that was killed is noticed late, but it ended before
-    the others failed in their collectives with it.
+    Failures are ranked by their `kind`, in the order of `_PRECEDENCE`, and the earliest `time` only
+    breaks a tie. The time alone would mislead: when a rank is killed, the other ranks' collectives
+    raise errors, and those may be stamped before the launcher has noticed the death.
     """
     return min(
         filter(None, failures),

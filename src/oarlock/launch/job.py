@@ -35,7 +35,8 @@ from oarlock.tracking.terminal import reserve_stdout
 
 Result = TypeVar("Result")
 
-# torchrun ends all ranks when one exits, so the others wait this long for the one that reports.
+# torchrun kills all ranks as soon as one exits. So a rank that has failed, but is not the rank that
+# prints the error, waits this long before it exits.
 _SECONDS_TO_REPORT = 5
 _RESTARTS_ON_CLUSTERS = 3
 
@@ -66,9 +67,9 @@ def launch_training(
 
     Args:
         out: The run folder.
-        nproc: How many ranks to run on this host. None leaves it to the mesh and the devices.
+        nproc: How many ranks to run on this host. With None, the mesh and the devices decide.
         restarts: How many failures in a row to restart after. None means 3 on a cluster, else 0.
-        cluster: The hosts of the job. None means this one alone, or those of a SLURM step.
+        cluster: The hosts of the job. None means this host alone, or the hosts of a SLURM step.
     """
     if cluster is None:
         cluster = _cluster_from_slurm()
@@ -87,7 +88,8 @@ def launch_training(
         train(settings)
         return
     _preload_modules(settings)
-    if cluster:  # A host with a mistake should not disturb the others.
+    # Check before the rendezvous, so that one host's mistake does not disturb the others.
+    if cluster:
         check_settings_in_subprocess(settings)
     Agent(train, settings, RunFolder(out), ranks, restarts, cluster).run()
 
@@ -95,7 +97,8 @@ def launch_training(
 def check_settings_in_subprocess(settings: Settings) -> None:
     """Checks the settings before a job is queued or meets other hosts, to find a mistake early.
 
-    The check imports the user's code, which must not run in a launcher.
+    The check runs in a child process because it imports the user's code, which must not run in a
+    launcher.
     """
     ranks = Layout.ranks_needed(settings.mesh)
     run_on_ranks(functools.partial(_check_settings_quietly, settings, ranks), 1)
@@ -107,7 +110,10 @@ def _check_settings_quietly(settings: Settings, ranks: int) -> None:
 
 
 def _cluster_from_slurm() -> Cluster | None:
-    """Returns the hosts of a SLURM step that has one task on each. Each task is then an agent."""
+    """Returns the hosts of a SLURM step that has one task on each of several hosts, or else None.
+
+    Each such task runs an `Agent`, which starts the ranks of its host.
+    """
     if "RANK" in os.environ:
         return None
     step = launchers.SlurmStep.from_environment()
@@ -139,12 +145,13 @@ def _local_rank_count(settings: Settings, nproc: int | None, cluster: Cluster | 
     """Returns how many ranks to start on this host."""
     needed = Layout.ranks_needed(settings.mesh)
     if cluster is None:
-        # A mesh that asks for nothing gets a replica on each device.
+        # If the settings ask for no parallelism, each device gets one data-parallel replica.
         fills_devices = needed == 1 and settings.mesh.replicate is None
         if not nproc:
             nproc = _count_devices(settings) if fills_devices else needed
         ranks = Layout.fit(settings.mesh, nproc).ranks
-    elif nproc:  # Hosts may differ in their ranks, so the layout is fitted once they have met.
+    # Hosts may run different numbers of ranks, so the mesh is fitted only once they have met.
+    elif nproc:
         ranks = nproc
     else:
         devices = _count_devices(settings)
@@ -162,7 +169,7 @@ def _count_devices(settings: Settings) -> int:
     count = functools.partial(device_count, settings.runtime.device)
     if torch.accelerator.current_accelerator() is None:
         return count()
-    # A child process counts them, because that starts CUDA, which does not survive a fork.
+    # Counting GPUs starts CUDA, which does not survive a fork, so a child process counts them.
     return run_on_ranks(count, 1)[0]
 
 
@@ -184,8 +191,9 @@ def _run_as_launched_rank(work: Callable[[], Result], nproc: int | None) -> Resu
 
 
 def _is_first_to_fail() -> bool:
-    """Counts this rank's failure in the job's store, and returns whether it should report it."""
-    if not dist.is_initialized():  # There is no store yet, so one rank reports on each host.
+    """Returns whether this rank is the job's first to fail, and so should print its error."""
+    # There is no store in which to count failures yet, so each host's first rank reports.
+    if not dist.is_initialized():
         return os.environ.get("LOCAL_RANK", "0") == "0"
     try:
         return compat.default_store().add("oarlock/failures", 1) == 1

@@ -1,7 +1,7 @@
 """Starts this host's ranks as child processes, sees how they end, and leaves none behind.
 
-`run_on_ranks` runs a function once on each of several ranks. `agent` uses the parts of it,
-`RankProcesses` and `supervise_ranks`, to run ranks again and again.
+`run_on_ranks` runs a function once on each of several ranks. It is built from `RankProcesses` and
+`supervise_ranks`, which `agent` uses directly so that it can restart the ranks.
 """
 
 import contextlib
@@ -41,7 +41,8 @@ _SECONDS_TO_EXIT = 10
 _SECONDS_TO_DIE = 60
 _SECONDS_TO_SETTLE = 0.2
 _SECONDS_BETWEEN_HANG_CHECKS = 0.5
-# The launcher's hang detector has the longest delay. It is needed only when no rank can run one.
+# The seconds that the launcher's hang detector adds to each timeout. The ranks' own detectors add
+# less and so report first. The launcher's is needed only when those ranks are stuck too.
 _HANG_DETECTOR_DELAY = 2
 # This script waits until its standard input closes, which happens however the launcher ends. It
 # then kills the ranks' process groups, with whatever the user's code has started in them.
@@ -69,13 +70,15 @@ def run_on_ranks(
 class RankProcesses(Generic[Result]):
     """The processes of this host's ranks, which live no longer than the `with` block.
 
-    Each rank leads a process group of its own, so the terminal's signals reach only the launcher.
+    Each rank leads a Unix process group of its own, so the terminal's signals reach only the
+    launcher.
 
     Args:
         work: What each rank runs.
         ranks: The global ranks to start.
-        variables: More environment variables for them. Without `WORLD_SIZE`, these ranks are the
-            whole job. They then find each other through a file, and listen only on loopback.
+        variables: More environment variables for the ranks. If `WORLD_SIZE` is not among them,
+            these ranks are the whole job: they find each other through a file, and listen only on
+            loopback.
 
     Attributes:
         failure: The first cause of the ranks' early end, once `poll` has returned True.
@@ -118,7 +121,8 @@ class RankProcesses(Generic[Result]):
 
     def __exit__(self, *_: object) -> None:
         if self.failure is None or self.failure.kind == "stop":
-            for rank in self._outcomes:  # Those that have ended well get time to exit in order.
+            # Ranks that have sent their outcome get time to exit cleanly before they are killed.
+            for rank in self._outcomes:
                 self._processes[rank].join(_SECONDS_TO_EXIT)
         self._kill()
         if self._reaper is not None:
@@ -144,7 +148,8 @@ class RankProcesses(Generic[Result]):
             process.start()
             writer.close()
             self._processes[rank] = process
-        # The reaper starts after the forks, which would otherwise hold its standard input open.
+        # The reaper starts after the ranks, because forked ranks would inherit the pipe to its
+        # standard input and keep that open.
         groups = [f"-{process.pid}" for process in self._processes.values()]
         self._reaper = subprocess.Popen(
             ["/bin/sh", "-c", _REAPER_SCRIPT, "oarlock-reaper", self._folder, *groups],
@@ -154,7 +159,8 @@ class RankProcesses(Generic[Result]):
 
     def _kill(self) -> None:
         self.signal_groups(signal.SIGKILL)
-        for process in self._processes.values():  # A rank may not have made its group yet.
+        # A rank may not have made its Unix process group yet, so each is also killed directly.
+        for process in self._processes.values():
             process.kill()
         deadline = time.monotonic() + _SECONDS_TO_DIE
         for process in self._processes.values():
@@ -220,7 +226,8 @@ class RankProcesses(Generic[Result]):
         for rank in self._unfinished_ranks():
             process = self._processes[rank]
             pipe = self._pipes[rank]
-            # Read before the pipe, or a rank that sends and exits in between would seem dead.
+            # Read the exit code before polling the pipe. In the other order, a rank that sent its
+            # result and exited between the two checks would seem to have died without a result.
             exit_code = process.exitcode
             if pipe.poll():
                 try:
@@ -235,7 +242,7 @@ class RankProcesses(Generic[Result]):
         return first_cause(outcome for outcome in outcomes if isinstance(outcome, Failure))
 
     def _describe_death(self, rank: int, exit_code: int) -> Failure:
-        """Returns the failure of a rank that ended without an outcome, with what is known of it."""
+        """Returns the `Failure` of a rank that died, with its last known step and use of memory."""
         failure = Failure.from_exit_code(exit_code, rank)
         status = self._status(rank)
         message = f"{failure.message}."
@@ -264,7 +271,7 @@ class RankProcesses(Generic[Result]):
         return Failure(report.message + stacks, kind="unlogged", time=0)
 
     def _dump_missing_stacks(self) -> str:
-        """Returns the stacks of the ranks whose statuses have none, by way of `faulthandler`.
+        """Returns `faulthandler`'s dump of the stack of each rank whose status has no stack.
 
         A rank that is stuck while it holds Python's global lock cannot publish a status, but
         `faulthandler` needs no such lock.
@@ -291,7 +298,8 @@ def supervise_ranks(
 
     Args:
         should_stop: Returns whether the ranks should finish their step, save and end.
-        should_abort: Returns whether to give up on them at once, because another host has failed.
+        should_abort: Returns whether to stop waiting for the ranks, because another host has
+            failed.
     """
     signals.on_suspend = processes.signal_groups
     is_stop_requested = False
@@ -306,7 +314,8 @@ def supervise_ranks(
             processes.signal_ranks(signals.received or signal.SIGUSR1)
     failure = processes.failure
     if is_stop_requested and failure and failure.killed_by in launchers.STOP_SIGNALS:
-        # The signal killed them because they had not begun to train, so there was nothing to save.
+        # The ranks had not yet installed their handlers, so the stop signal killed them. Training
+        # had not begun and there was nothing to save, so this counts as a clean stop.
         return replace(failure, kind="stop")
     return failure
 
@@ -318,7 +327,8 @@ def _rank_main(work: Callable[[], object], variables: dict[str, str], pipe: Conn
     # Until the run has something to save and installs its own handlers, a signal just ends it.
     for number in (*launchers.STOP_SIGNALS, signal.SIGTSTP):
         signal.signal(number, signal.SIG_DFL)
-    # The rank writes to the terminal from a background process group.
+    # The rank's Unix process group is in the background, so a write to the terminal could otherwise
+    # suspend the rank.
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     exit_with_parent()
     gc.freeze()  # Collecting among the objects that the fork inherited would copy all their pages.
@@ -329,7 +339,8 @@ def _rank_main(work: Callable[[], object], variables: dict[str, str], pipe: Conn
     faulthandler.register(signal.SIGUSR2, descriptor, all_threads=False)
     os.environ.update(variables)
     try:
-        # The pickler of `multiprocessing` would send a tensor as a handle to shared memory.
+        # Plain `pickle` is used, because the pickler of `multiprocessing` would send a tensor as a
+        # handle to shared memory, which needs this process to stay alive.
         outcome = pickle.dumps(work())
     except BaseException as error:
         outcome = pickle.dumps(Failure.from_exception(error, rank))

@@ -1,8 +1,9 @@
 """Keeps a host's agent in touch with the agents of the other hosts, for one round.
 
-A round lasts from one rendezvous to the next. During it, each agent publishes a `HostStatus` in the
-rendezvous's store several times a second. So all learn of a failure, a signal, a lost host or a new
-host, and reach the same decision about what to do next.
+A round is one attempt at the run, and lasts from one rendezvous to the next. During it, each agent
+publishes a `HostStatus` in the rendezvous's store several times a second. In that way all agents
+learn of a failure, a signal, a lost host or a new host, and reach the same decision about what to
+do next.
 """
 
 import contextlib
@@ -28,15 +29,16 @@ class HostStatus:
 
     Attributes:
         ranks: How many ranks the host can run.
-        has_store: Whether the rendezvous's store runs there. That host comes first in the order.
+        has_store: Whether the rendezvous's store runs on this host, which then gets the first
+            ranks.
         name: The host's name.
         address: The IP address from which it reaches the rendezvous.
         tick: Counts the updates. If it stands still, the host is lost.
         has_ended: Whether its ranks have ended, in this round.
-        failure: How they ended, if that was early.
+        failure: Why its ranks ended early, or None if they did not.
         may_restart: Whether it has restarts left.
         is_leaving: Whether it has had a stop signal.
-        has_newcomers: Whether other hosts are waiting to join. Only the first host says so.
+        has_newcomers: Whether other hosts are waiting to join. Only the first host sets this.
         has_seen_outcome: Whether it knows how the round has ended, and no longer needs the store.
     """
 
@@ -70,7 +72,7 @@ class Peers:
 
     Attributes:
         statuses: The latest status of each host, in the order of their ranks.
-        index: This host's place in `statuses`.
+        index: This host's index in `statuses`.
         variables: The environment variables with which this host's ranks find the others.
     """
 
@@ -114,7 +116,8 @@ class RemotePeers(Peers):
     A thread talks to the store, because a call over a cut link may not return for minutes.
 
     Args:
-        index: This host's number at the rendezvous, which need not be its place in `statuses`.
+        index: This host's rank at the rendezvous. The attribute `index` may differ from it, because
+            the hosts are then sorted by `has_store` and by name.
         hosts: How many hosts have met.
         count_newcomers: Returns how many other hosts are waiting to join.
     """
@@ -148,8 +151,8 @@ class RemotePeers(Peers):
     def lost_hosts(self) -> list[int]:
         """Returns the indices of the hosts that have been silent for too long. Call it often.
 
-        This host is among them if it cannot reach the store, because its own status comes back
-        from there. Another host whose ranks have ended may be silent without being lost.
+        This host counts as lost too if it cannot reach the store, because it reads its own status
+        back from the store. Another host whose ranks have ended may be silent without being lost.
         """
         seconds = self._clock.lap()
         lost = []
@@ -165,7 +168,11 @@ class RemotePeers(Peers):
         return lost
 
     def close(self) -> None:
-        """Ends the round. The first host waits for the others, as the store may end with it."""
+        """Ends the round, and stops the thread that talks to the store.
+
+        The first host may be running the store, which ends when that host exits. So it waits
+        briefly until all hosts have seen the outcome.
+        """
         self._publish(replace(self._own_status, has_seen_outcome=True))
         deadline = time.monotonic() + 3 * self._period + 1
         while self.index == 0 and time.monotonic() < deadline:

@@ -30,10 +30,11 @@ _SECONDS_TO_STOP = 3
 
 
 def serve_reader(settings: Settings, endpoint: Endpoint, count: int | None) -> NoReturn:
-    """Serves the data until a signal ends it, with `count` workers, or else one for each core."""
+    """Serves the data until a signal arrives, with `count` workers or else one for each core."""
     endpoint.check_port()
     settings = single_process_settings(settings)
-    # This comes first, while the files still hold the code that has been imported.
+    # The identity hashes the source files. It is taken before the datasets are built, which may
+    # take hours, so that a file edited meanwhile is not mistaken for the code that is running.
     identity = DataIdentity.from_settings(settings)
     data = Datasets(settings, Mesh(settings))
     sources = {"data.train": data.train_loader.source}
@@ -66,8 +67,8 @@ def serve_reader(settings: Settings, endpoint: Endpoint, count: int | None) -> N
 def _reader_info(identity: DataIdentity, workers: ReaderWorkers) -> ReaderInfo:
     """Returns what the reader tells trainers about itself and its datasets.
 
-    A worker reads the datasets' fingerprints. If this process did, all the workers would share any
-    file that a dataset opens at its first read.
+    The fingerprints are computed in a worker, because that reads samples. If a dataset opened a
+    file in this process at its first read, forked workers could end up sharing that open file.
     """
     try:
         answer = wire.WireDecoder([workers.request(ReaderRequest(want="outlines"))])
@@ -93,6 +94,7 @@ def _stop(server: ReaderServer, workers: ReaderWorkers) -> None:
     shutdown.start()
     shutdown.join(_SECONDS_TO_STOP)
     if shutdown.is_alive():
-        # gRPC is waiting for a frozen trainer to take its answer, as it would at an ordinary exit.
+        # gRPC is waiting for a frozen trainer to take its answer. An ordinary exit would block on
+        # the same wait, so the process exits directly.
         error = sys.exception()
         os._exit(error.code if isinstance(error, SystemExit) and type(error.code) is int else 1)

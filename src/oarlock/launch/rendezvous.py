@@ -1,4 +1,4 @@
-"""Finds the other hosts through torchrun's elastic rendezvous, once for each round."""
+"""Finds the other hosts through torchrun's elastic rendezvous, at each start and restart."""
 
 import contextlib
 import logging
@@ -39,7 +39,7 @@ class JobEnded(Exception):
 
 
 class Rendezvous:
-    """This host's connection to the rendezvous. On the host that it names, it also runs the store.
+    """This host's connection to the rendezvous. On `cluster.host`, it also runs the TCP store.
 
     Args:
         name: The job's name, which must be the same on all hosts.
@@ -52,7 +52,8 @@ class Rendezvous:
         self._timeout_seconds = min(seconds, MAX_RENDEZVOUS_SECONDS)
         self._handler: DynamicRendezvousHandler | None = None
         self._server = self._start_server()
-        # With sharing, a host that joins later waits for an address that nobody sends again.
+        # By default, PyTorch's rendezvous shares one TCP store with the ranks, and announces its
+        # address only once. A host that joined later would wait for that address for ever.
         os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
         logging.getLogger("torch.distributed.elastic").setLevel(logging.ERROR)
 
@@ -88,7 +89,10 @@ class Rendezvous:
             time.sleep(_SECONDS_FOR_SPARES_TO_HEAR)
 
     def _start_server(self) -> dist.TCPStore | None:
-        """Starts the store, unless it belongs on another host or another launcher here runs it."""
+        """Starts the TCP store, if `cluster.host` is this host and the port is free.
+
+        It returns None otherwise, as when another launcher on this host already runs the store.
+        """
         host = self._cluster.host
         port = self._cluster.port
         try:
@@ -110,8 +114,9 @@ class Rendezvous:
             except rendezvous.RendezvousTimeoutError:
                 break
             except (OSError, RuntimeError, rendezvous.RendezvousError) as error:
-                # The rendezvous has answered until now, and a spare host may have waited at it for
-                # long, so the time begins again.
+                # This error means that a working connection was lost. A spare host may have been
+                # waiting on that connection for longer than the timeout, so the timeout starts
+                # again.
                 if isinstance(error, rendezvous.RendezvousConnectionError):
                     deadline = time.monotonic() + self._timeout_seconds
                 last_error = f" The last error was: {error}"

@@ -17,7 +17,8 @@ class LauncherSignals:
     an earlier signal raises `KeyboardInterrupt`.
 
     Args:
-        saves: Whether the ranks save when they stop. If so, the first Ctrl-C says that they will.
+        saves: Whether the ranks save a checkpoint when they stop. If so, the first Ctrl-C prints a
+            message that tells the user so.
 
     Attributes:
         received: The number of the first stop signal, or 0 if there has been none.

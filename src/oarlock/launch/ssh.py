@@ -43,7 +43,7 @@ _STOPPED_STATUSES = (128 + signal.SIGTERM, 128 + signal.SIGUSR1)
 
 
 class Host(NamedTuple):
-    """A line of the host file: a name as ssh takes it, and its number of ranks if it has one."""
+    """A line of the host file: a name as ssh takes it, and the host's `slots=N`, if given."""
 
     name: str
     ranks: int | None
@@ -58,7 +58,8 @@ def read_hosts(path: Path) -> list[Host]:
             continue
         place = f"--hosts: {path}, line {number}"
         match = _HOST_LINE.fullmatch(entry)
-        # One colon sets off a port. An IPv6 address has several.
+        # A name with one colon has a port, which is not allowed. An IPv6 address has several
+        # colons.
         if match is None or match[1].count(":") == 1:
             raise InputError(
                 f"{place}: {entry[:80]!r} should be HOST or USER@HOST, and may add slots=N. "
@@ -123,14 +124,15 @@ class SshLauncher:
                         "The host at which the others met is lost. They will meet at another."
                     )
                     self._close_sessions()
-                    # By then the lost host has ended its own ranks, even if it is only cut off.
+                    # The lost host may only be cut off, with its ranks still running. After this
+                    # long without a line from the launcher, its relay has killed its agent.
                     _sleep_unless_stopped(MAX_SILENCE_SECONDS, signals)
                     rendezvous_host = self._wait_for_hosts(signals)
             finally:
                 self._close_sessions()
 
     def _wait_for_hosts(self, signals: LauncherSignals) -> Host:
-        """Probes the hosts until enough are ready or the time is up, and returns the first."""
+        """Repeats `_probe_hosts` until enough hosts are ready or the time is up."""
         deadline = time.monotonic() + MAX_RENDEZVOUS_SECONDS
         while time.monotonic() < deadline:
             with contextlib.suppress(OarlockError):
@@ -139,7 +141,7 @@ class SshLauncher:
         return self._probe_hosts(signals)
 
     def _probe_hosts(self, signals: LauncherSignals) -> Host:
-        """Checks that enough hosts can be reached and have Oarlock, and returns the first such."""
+        """Checks that enough hosts answer and have Oarlock, and returns the first that is ready."""
         command = shlex.join([sys.executable, "-c", "import oarlock"])
         probes = {host: self._open_session(host, command, subprocess.PIPE) for host in self._hosts}
         problems = {}
@@ -165,7 +167,7 @@ class SshLauncher:
         Returns:
             The job's exit status, or None if the rendezvous host is lost.
         """
-        # The port lies below those that the system hands out.
+        # The port is below the ephemeral range, so no outgoing connection will be using it.
         port = random.SystemRandom().randrange(20000, 30000)
         rendezvous = f"{self._resolve_address(rendezvous_host)}:{port}"
         last_active = dict.fromkeys(self._hosts, -float("inf"))

@@ -1,8 +1,9 @@
 """Runs at the far end of ssh for `--hosts`: starts the agent, and ends it with the connection.
 
-Everything that it needs comes on standard input, so that no shell reads it and no process list
-shows it. The first line is JSON, with the agent's folder, arguments and environment variables. Each
-later line is the number of a signal to pass on, or is empty, to show that the launcher is alive.
+The agent's arguments and variables come on standard input, so that the remote shell never parses
+them and ssh's command line does not show them. The first line is JSON, with the agent's folder,
+arguments and environment variables. Each later line is the number of a signal to pass on, or is
+empty, to show that the launcher is alive.
 """
 
 import json
@@ -47,7 +48,10 @@ def main() -> int:
 
 
 def _relay_signals(agent: subprocess.Popen[bytes], received: bytes) -> int:
-    """Passes signals on to the agent until it ends. `received` is input that is not yet handled."""
+    """Passes signals on to the agent until it ends, and returns the exit status for the launcher.
+
+    `received` holds the bytes that were already read from standard input after the first line.
+    """
     last_heard = time.monotonic()
     is_connected = True
     # A signal that comes from this host, and not from the launcher, means the host is going down.

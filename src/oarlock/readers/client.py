@@ -63,7 +63,10 @@ def read_certificates(path: str | None) -> bytes | None:
 
 
 def check_not_forked() -> None:
-    """Raises an error if this process was forked from one that used gRPC, which would hang here."""
+    """Raises an error if this process was forked from a process that had used gRPC.
+
+    gRPC does not survive a fork, so a call to a reader would hang.
+    """
     if _grpc_process_ids - {os.getpid()}:
         raise OarlockError(
             "This process was forked from one that had used data.readers, and gRPC does not "
@@ -84,7 +87,7 @@ class ReaderClient:
         self._client = self._flight.connect(
             f"grpc+{'tls' if certificates else 'tcp'}://{address}",
             tls_root_certs=certificates,
-            # A proxy that is set up for the internet does not lead to the cluster's own machines.
+            # Ignore any HTTP proxy: one that is meant for the internet cannot reach the readers.
             generic_options=[("grpc.enable_http_proxy", 0)],
         )
 
@@ -141,8 +144,8 @@ class DaemonExecutor:
     """A pool of daemon threads, which start the submitted calls in order.
 
     Attributes:
-        closed: An event that `close` sets. A call that has not started by then never runs, and one
-            that is running can watch this event to give up early.
+        closed: An event that `close` sets. A call that has not started by then never runs. A
+            running call can watch this event to give up early.
     """
 
     def __init__(self, threads: int) -> None:
@@ -188,7 +191,11 @@ class DaemonExecutor:
 
 @atexit.register
 def _wait_for_threads() -> None:
-    """Lets running calls finish, since one that returned from gRPC during shutdown would abort."""
+    """Closes the executors when Python exits, and waits briefly for their threads to end.
+
+    If a daemon thread returned from a gRPC call while the interpreter was shutting down, the whole
+    process would abort.
+    """
     for executor in list(_executors):
         executor.close()
     deadline = time.monotonic() + _EXIT_WAIT_SECONDS

@@ -14,8 +14,9 @@ class Endpoint:
     """Where a reader listens. The constructor checks all that it can without opening a socket.
 
     Attributes:
-        is_local: Whether only this machine can connect. Any other endpoint needs the shared token.
-        tls: The certificate and key as a list of one pair, or an empty list without TLS.
+        is_local: Whether only this machine can connect. If others can, `OARLOCK_READER_TOKEN` must
+            be set.
+        tls: The contents of the PEM files as `[(certificate, key)]`, or `[]` without TLS.
         location: The URI for the Flight server.
     """
 
@@ -41,7 +42,10 @@ class Endpoint:
         return f"[{self._host}]:{port}" if ":" in self._host else f"{self._host}:{port}"
 
     def check_port(self) -> None:
-        """Binds the port briefly, to fail before the data is prepared, which may take hours."""
+        """Binds the port briefly, and raises an `InputError` if that fails.
+
+        Call this before the data is prepared, which may take hours.
+        """
         try:
             with socket.socket(socket.AF_INET6 if ":" in self._host else socket.AF_INET) as trial:
                 trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -1,6 +1,7 @@
 """Checks that a trainer and a reader have the same settings and code for loading the data.
 
-Together with the data files, which fingerprints cover, these decide every sample.
+The settings, the code and the data files together decide every sample. The files are compared
+elsewhere, by `data.fingerprint`.
 """
 
 import ast
@@ -30,14 +31,14 @@ class DataIdentity(BaseModel):
     """The settings and the code that decide a job's samples."""
 
     settings: dict[str, list[str]]
-    """For each dotted key, its value as JSON. A path is followed by its relative forms, so that it
+    """For each dotted key, its value as JSON. A path is also listed in relative forms, so that it
     still matches on a machine where the project lies in another folder."""
     code: dict[str, str]
     """The versions of Oarlock and PyTorch, and a hash of each module that the datasets use."""
 
     @classmethod
     def from_settings(cls, settings: Settings) -> "DataIdentity":
-        """Returns this process's identity. It imports the code that the data's blocks name."""
+        """Returns this process's identity, importing the code that the `data` settings name."""
         data = settings.data
         values: dict[str, object] = {
             "seed": settings.seed,
@@ -85,7 +86,10 @@ class DataIdentity(BaseModel):
 
 
 def _flatten(key: str, value: object, modules: list[ModuleType]) -> Iterator[tuple[str, object]]:
-    """Yields each leaf of a setting with its key, and adds its blocks' modules to `modules`."""
+    """Yields each leaf of a nested setting with its dotted key, such as `data.train.path`.
+
+    For each `type` block on the way, the module that defines the type is appended to `modules`.
+    """
     if isinstance(value, TypeBlock):
         module, type_name, arguments = _describe_block(key, value)
         if module:
@@ -101,7 +105,7 @@ def _flatten(key: str, value: object, modules: list[ModuleType]) -> Iterator[tup
 
 
 def _describe_block(key: str, block: TypeBlock) -> tuple[ModuleType | None, str, dict[str, object]]:
-    """Returns the module and the name of a block's target, and all the arguments that it gets."""
+    """Returns the module, name and arguments of the class or function that a `type` block names."""
     target = block.target()
     arguments = block.arguments
     if isinstance(target, functools.partial):
@@ -110,7 +114,7 @@ def _describe_block(key: str, block: TypeBlock) -> tuple[ModuleType | None, str,
         target = target.func
     if hasattr(target, "__qualname__"):
         return inspect.getmodule(target), target.__qualname__, arguments
-    if isinstance(block.type, str) and ":" in block.type:  # It is an object that a module holds.
+    if isinstance(block.type, str) and ":" in block.type:  # `module:name` names an object.
         source, _, name = block.type.rpartition(":")
         return registry.import_source(source, key), name, arguments
     raise InputError(
@@ -136,13 +140,17 @@ def _equivalent_forms(value: object, bases: set[Path]) -> list[str]:
     forms = [value]
     if isinstance(value, str) and value.startswith("/") and "\0" not in value:
         forms += sorted(os.path.relpath(value, base) for base in bases)
-    elif isinstance(value, str) and "/" in value:  # A path that is not found is not made absolute.
+    # The settings leave a path relative if it does not exist on this machine.
+    elif isinstance(value, str) and "/" in value:
         forms.append(os.path.normpath(value))
     return [json.dumps(form, ensure_ascii=False) for form in redact(forms)]
 
 
 def _with_user_imports(named: list[ModuleType]) -> list[ModuleType]:
-    """Returns the modules with all that they import of the user's own code, but no libraries."""
+    """Returns the `named` modules, and the user's modules that they import, directly or not.
+
+    Imports of installed libraries are not followed.
+    """
     modules = []
     for module in dict.fromkeys(named):
         file = module_file(module)

@@ -22,7 +22,7 @@ _MAX_WORKERS_PER_RANK = 16
 
 
 def fetch_facts(pool: ReaderPool, wanted: Iterable[str]) -> dict[str, Any]:
-    """Returns the training dataset's facts from a reader. Those not `wanted` are None."""
+    """Fetches the training dataset's facts, with None for each fact that is not `wanted`."""
     return unpack_facts(_request_and_wait(pool, ReaderRequest(want="facts", facts=sorted(wanted))))
 
 
@@ -34,14 +34,17 @@ def workers_per_rank(pool: ReaderPool, ranks: int) -> int:
 
 
 def _request_and_wait(pool: ReaderPool, request: ReaderRequest) -> Any:
-    """Returns the content of one answer. A thread fetches it, since the main thread must not."""
+    """Sends a request from a temporary thread, waits, and returns the answer's content.
+
+    The main thread must not call a reader, because PyArrow would replace its signal handlers.
+    """
     with DaemonExecutor(1) as executor:
         _, content = executor.submit(lambda: pool.request(request, executor.closed)).result()
         return content
 
 
 class RemoteSource(DataSource):
-    """A dataset that readers hold. Its `observe` hook gets a hash in place of each sample."""
+    """A dataset that is loaded by readers. Its `observe` hook gets each sample's hash."""
 
     size: int
 
@@ -59,7 +62,7 @@ class RemoteSource(DataSource):
         return range(positions.start, min(positions.stop, self.size))
 
     def read(self, positions: range) -> Any:
-        """Returns the batch at those positions, and waits for it."""
+        """Requests the batch at those positions from a reader, and waits until it arrives."""
         return _request_and_wait(self.pool, self._batch_request(positions))
 
     def fetch(self, positions: range, cancelled: threading.Event, device: int | None) -> Any:
@@ -67,7 +70,7 @@ class RemoteSource(DataSource):
 
         Args:
             positions: The positions.
-            cancelled: An event on which this gives up.
+            cancelled: Once this event is set, the call stops retrying and raises `CancelledError`.
             device: The index of a GPU for which to page-lock the batch, or None.
         """
         if device is not None:
@@ -89,7 +92,7 @@ class RemoteSource(DataSource):
 
 @dataclass(frozen=True)
 class RemoteLoader(BatchLoader):
-    """Requests each micro-batch in a thread, as many steps ahead as local workers would load."""
+    """Requests micro-batches from readers in threads, up to `workers * prefetch` steps ahead."""
 
     source: RemoteSource
 
@@ -97,7 +100,8 @@ class RemoteLoader(BatchLoader):
         device = torch.accelerator.current_device_index() if self.pin_memory else None
         # The steps that have been requested. Each micro-batch holds a future as its `batch`.
         pending: collections.deque[list[MicroBatch]] = collections.deque()
-        # With two threads for each worker, a worker has its next request while an answer travels.
+        # With two threads for each of the readers' workers, a worker can start on its next request
+        # while its last answer is still on the network.
         with DaemonExecutor(max(1, 2 * self.workers)) as executor:
 
             def submit(positions: range) -> Future[Any]:

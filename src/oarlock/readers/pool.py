@@ -1,8 +1,9 @@
 """Tracks which of a trainer's readers are up, sends each request to one, and retries on failure.
 
-A reader that fails is marked as down, and its request goes to another. Background threads keep
-trying to reconnect to it, with a back-off that grows with the time that it has cost. The run fails
-only if no reader answers for `data.readers.patience` seconds, or if the dataset itself is at fault.
+A reader that fails is marked as down, and its request goes to another reader. Background threads
+keep trying to reconnect, after a back-off that is longer the more time the failed request wasted.
+The run fails only if no reader answers for `data.readers.patience` seconds, or if the dataset
+itself is at fault.
 """
 
 import logging
@@ -34,7 +35,7 @@ _HANDSHAKE_SECONDS = 5
 _RECONNECT_SECONDS = 0.5
 _MAX_BACKOFF_SECONDS = 1800
 _SECONDS_BEFORE_WAITING_WARNING = 2
-# A request that kills this many workers is taken to be the cause.
+# If this many workers die while loading one request, the dataset is blamed and the run fails.
 _MAX_WORKER_DEATHS = 3
 
 
@@ -52,15 +53,15 @@ class _ReaderState:
     Attributes:
         address: Its `host:port`.
         client: The connection, or None while the reader is down.
-        instance: The name of its current start.
+        instance: Its `ReaderInfo.instance`, which changes whenever the reader is restarted.
         workers: Its number of worker processes.
-        in_flight: The number of this rank's requests that it has now.
+        in_flight: The number of this rank's requests that it has not answered yet.
         last_request_at: When this rank last sent it a request, or 0 if it never has.
         problem: Why it last failed.
-        is_mismatched: Whether it was rejected as being for another job.
+        is_mismatched: Whether it was rejected because its token, settings, code or data differ.
         is_connecting: Whether a thread is connecting to it now.
         reconnect_at: The earliest time for the next attempt to connect.
-        backoff_until: Until then it is tried again only if no other reader is up.
+        backoff_until: Before this time, this rank reconnects to it only if no other reader is up.
         failures: How often it has failed since its last good answer.
     """
 
@@ -110,7 +111,8 @@ class ReaderPool:
     def connect(self) -> ReferenceReader:
         """Waits until at least one reader answers, and returns the reference reader.
 
-        At this stage, a reader that is for another job is an error. Later it is only skipped.
+        A reader whose token, settings, code or data differ from this job's raises an `InputError`
+        here. If such a reader turns up later in the run, it is only skipped.
         """
         start = time.monotonic()
         has_warned = False
@@ -149,7 +151,7 @@ class ReaderPool:
 
         Args:
             request: The request.
-            cancelled: An event on which this gives up, by raising `CancelledError`.
+            cancelled: Once this event is set, the call stops retrying and raises `CancelledError`.
             pinned: Whether to put the answer's tensors in page-locked memory.
 
         Returns:
@@ -158,7 +160,8 @@ class ReaderPool:
         deadline = time.monotonic() + self._config.patience
         worker_deaths = 0
         tried: set[_ReaderState] = set()
-        errors: dict[_ReaderState, OarlockError] = {}  # Where the dataset raised an error.
+        # The error that the dataset raised, for each reader on which it raised one.
+        errors: dict[_ReaderState, OarlockError] = {}
         while True:
             chosen = self._choose_reader(deadline, cancelled, tried, errors.keys())
             if chosen is None:
@@ -181,7 +184,7 @@ class ReaderPool:
             if outcome == "done":
                 reader.failures = 0
                 return digests, answer.decode_next()
-            if outcome == "busy":  # The reader is alive, so this wait does not count.
+            if outcome == "busy":  # The reader is alive, so the wait is not counted against it.
                 deadline += seconds
             elif outcome == "died":
                 tried.add(reader)
@@ -213,8 +216,9 @@ class ReaderPool:
     ) -> tuple[_ReaderState, ReaderClient, str] | None:
         """Waits for a reader that is up, and reserves the least busy one.
 
-        Readers that have not been `tried` for this request come first, and after the deadline only
-        those are chosen. Returns the reader with its client and instance, or None if none is left.
+        Readers in `excluded` are never chosen. A reader in `tried` is chosen only if no untried
+        reader is up and the `deadline` has not passed. Returns the reader with its client and
+        instance, or None if there is no reader to choose at the deadline.
         """
         with self._condition:
             while not cancelled.is_set():
@@ -238,7 +242,11 @@ class ReaderPool:
     def _mark_down(
         self, reader: _ReaderState, client: ReaderClient, problem: str, seconds: float
     ) -> None:
-        """Drops a failed connection. The back-off is the time lost, doubled for each failure."""
+        """Drops a failed connection, and sets the reader's back-off.
+
+        The back-off is the `seconds` that the failed request took, doubled for each earlier failure
+        in a row.
+        """
         with self._condition:
             if reader.client is not client:  # Another thread has dropped it already.
                 return

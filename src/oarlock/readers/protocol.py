@@ -2,14 +2,15 @@
 
 A reader offers three Flight calls:
 
-- The action `instance` returns a random name for this start of the reader.
+- The action `instance` returns a random name, which is new each time that the reader starts.
 - The action `greet` returns a `ReaderInfo` as JSON.
 - `do_get` takes a `ReaderRequest` as JSON, and returns a column of bytes. In it, `oarlock.wire` has
   encoded `[outcome, error text, sample digests]` and then the content.
 
-The last two are signed, which proves that the trainer has the shared token without sending the
-token or anything that could be replayed. A signed message is the line `INSTANCE SESSION COUNT HMAC`
-followed by the content. The HMAC covers all the rest, and a reader accepts each count of a session
+A trainer signs its `greet` and `do_get` calls. That proves that it has the shared token, without
+sending the token or anything that could be replayed. A signed message is the line `INSTANCE SESSION
+COUNT HMAC` followed by the content. `SESSION` names the connection, `COUNT` numbers its messages,
+and the HMAC covers the first three words and the content. A reader accepts each count of a session
 only once.
 """
 
@@ -36,7 +37,8 @@ GREET_ACTION = "greet"
 INSTANCE_ACTION = "instance"
 
 _MAX_PEM_BYTES = 4 << 20
-# A trainer's threads may overtake each other, but by fewer requests than this.
+# A trainer's threads may deliver their requests out of order. A request that is further than this
+# behind the newest one may be rejected as a replay.
 _REPLAY_WINDOW = 4096
 
 Outcome = Literal[
@@ -73,13 +75,15 @@ class ReaderRequest(BaseModel):
     """A request to a reader.
 
     Attributes:
-        want: A micro-batch, the dataset's facts, or ("outlines") each dataset's `DatasetInfo`.
+        want: What to send: "batch" for a micro-batch, "facts" for the training dataset's facts, or
+            "outlines" for each dataset's `DatasetInfo`.
         key: For a batch, the dataset's key.
         start: For a batch, its first position.
         size: For a batch, its number of samples.
         with_digests: For a batch, whether to send a hash of each sample too.
-        facts: For facts, the names of those that the settings use.
-        instance: The start of the reader for which the request is meant.
+        facts: If facts are wanted, the names of the facts that the settings use.
+        instance: The `ReaderInfo.instance` that the trainer expects. A reader that has been
+            restarted since has another, and refuses the request.
         seconds: How long the trainer waits for the answer.
     """
 
@@ -108,7 +112,8 @@ def import_flight() -> ModuleType:
 def read_pem(path: Path) -> bytes:
     """Returns the content of a certificate or key, which must be a small regular file.
 
-    TLS libraries open the path again. They would wait on a pipe, and read a file of any size.
+    The check protects the TLS library, which opens the same path later. It would block on a pipe,
+    and would read a file of any size into memory.
     """
     try:
         status = path.stat()
@@ -148,7 +153,7 @@ class Signer:
 
 
 class ReaderRestarted(Exception):
-    """The message was signed for another start of the reader."""
+    """The reader has been restarted since the trainer's handshake, so the signature is stale."""
 
 
 class Verifier:

@@ -86,7 +86,8 @@ class ReaderServer(flight.FlightServerBase):  # type: ignore[misc, name-defined]
         """Returns a worker's encoded answer, or the reason why there is none."""
         if request.instance != self._info.instance:
             return _failure("lost", "it was restarted")
-        # If requests could wait here until they time out, a busy reader would finish none of them.
+        # The wait is limited. Otherwise, on an overloaded reader, every request would spend its
+        # whole timeout in the queue, and none would be answered in time.
         if not self._free_workers.acquire(timeout=request.seconds / 4):
             if self._last_request_failed:
                 return _failure("lost", "its workers hang")

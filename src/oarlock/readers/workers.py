@@ -1,7 +1,7 @@
 """A reader's worker processes, which load the samples that trainers request.
 
-They are processes because threads would share the global generators, and one core. gRPC does not
-survive a fork, so a supervisor process is forked before gRPC starts. The supervisor forks the
+They are processes because threads would share the global random generators, and the GIL. gRPC does
+not survive a fork, so a supervisor process is forked before gRPC starts. The supervisor forks the
 workers, and replaces any that die.
 
 Each request gets a socket pair of its own. The server puts one end of it on a shared queue, from
@@ -114,14 +114,17 @@ class RequestHandler:
 
 
 def _has_state(owner: Any) -> bool:
-    """Returns whether an object declares a `state_dict`. An empty one of a `Module` is no state."""
+    """Returns whether an object has `state_dict` and `load_state_dict` methods.
+
+    Every `nn.Module` has both, so a module counts only if its `state_dict()` is not empty.
+    """
     if not (hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict")):
         return False
     return not isinstance(owner, Module) or bool(owner.state_dict())
 
 
 class ReaderWorkers:
-    """Starts `count` worker processes that answer with `handle`. Make it before gRPC starts."""
+    """Starts `count` worker processes that call `handle`. Create this before gRPC starts."""
 
     def __init__(self, handle: Handle, count: int) -> None:
         self.count = count
@@ -178,7 +181,8 @@ def _fork(function: Callable[..., None], *arguments: object) -> BaseProcess:
 
 def _supervise(handle: Handle, count: int, queue: socket.socket) -> None:
     """Runs in the supervisor process, and keeps `count` workers alive until it is terminated."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The reader gets Ctrl-C too, and ends the rest.
+    # Ctrl-C also reaches the reader's main process, which then ends the supervisor.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     exit_with_parent()
     gc.freeze()  # A garbage collection over the inherited objects would copy all their pages.
@@ -187,7 +191,8 @@ def _supervise(handle: Handle, count: int, queue: socket.socket) -> None:
             for _ in range(count - len(multiprocessing.active_children())):
                 _fork(_run_worker, handle, queue)
             workers = multiprocessing.active_children()
-            # The wait is limited, because a dead worker's own children keep its sentinel open.
+            # The wait has a timeout, because a process that a dead worker had started can keep the
+            # worker's sentinel open, so that `wait` would not notice the death.
             timeout = 1 if len(workers) == count else 0
             wait([worker.sentinel for worker in workers], timeout)
             time.sleep(_RESTART_SECONDS)

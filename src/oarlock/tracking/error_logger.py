@@ -1,9 +1,9 @@
 """Writes how a run failed into its run folder.
 
 A rank that raises writes its own traceback to `train.log` at once, through `ErrorLogger`, because
-the job may be ended a moment later. Whoever learns how the job as a whole has ended then calls
-`record_failure`. How the error reaches the terminal and the exit status is a matter for the
-launcher: see `launch.failures`.
+the job may be ended a moment later. The process that learns how the whole job has ended then calls
+`record_failure`. Printing the error and choosing the exit status are left to the launcher: see
+`launch.failures`.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ _ExceptHook = Callable[[type[BaseException], BaseException, TracebackType | None
 
 
 def record_failure(folder: RunFolder, step: int, message: str, is_logged: bool) -> None:
-    """Adds a `failure` event, and logs the message too unless a rank has logged it already.
+    """Adds a `failure` event, and writes the message to `train.log` unless it `is_logged` already.
 
     Oarlock's launcher calls this. In a job that has no such launcher, a rank's watchdog does.
     """
@@ -51,11 +51,11 @@ class ErrorLogger:
     Args:
         take_warnings: Returns the levels and texts of this rank's warnings that have not reached
             the log. They are written with the error, which they may explain.
-        before_writing: Called first, so that buffered messages can come before the error.
+        before_writing: Is called just before an error is written, to flush any buffered messages.
 
     Attributes:
-        is_mid_step: Whether a step has begun and not ended. A loop that is closed at such a time
-            may have been left by an exception in its body.
+        is_mid_step: Whether a step has begun and not ended. If the training loop's generator is
+            closed at such a time, the body of the user's loop may have raised an exception.
     """
 
     def __init__(
@@ -83,7 +83,7 @@ class ErrorLogger:
         return self._folder.log.stat().st_size
 
     def begin_run(self) -> None:
-        """Marks the point from which the run owns its folder, and logs errors of input too."""
+        """Marks that the run has begun, after which an `InputError` is logged too."""
         self._has_run_begun = True
         self._log_start = self._log_size()
 
@@ -102,7 +102,9 @@ class ErrorLogger:
             try:
                 yield
             except GeneratorExit:
-                keeps_hook = self.is_mid_step  # The body's exception may be on its way to the hook.
+                # The body of the user's loop may have raised. That exception reaches the hook only
+                # after this generator is closed, so the hook has to stay installed.
+                keeps_hook = self.is_mid_step
                 raise
             except Exception as error:
                 self.log_error(error)
@@ -113,8 +115,8 @@ class ErrorLogger:
                     sys.excepthook = hook.previous
 
     def log_error(self, error: BaseException) -> None:
-        """Logs an exception, unless it is the one that was logged last, or is a request to exit."""
-        # A run that is refused at its start leaves its folder as it was.
+        """Logs an exception, unless it was just logged or is an exit, such as `SystemExit`."""
+        # Bad input before the run has begun is not logged, so that the folder stays untouched.
         is_refused = isinstance(error, InputError) and not self._has_run_begun
         if is_refused or not isinstance(error, Exception) or error is self._last_error:
             return
@@ -130,7 +132,7 @@ class ErrorLogger:
         self._write(lines)
 
     def _write(self, lines: str) -> None:
-        """Appends to the log, unless a file of that name is there and is the user's."""
+        """Appends to `train.log`, unless the folder has a user's own file of that name."""
         folder = self._folder
         with contextlib.suppress(OSError):  # A failure to write must not hide the error itself.
             if folder.contains_run() or is_run_log(folder.log) or not folder.log.exists():
@@ -142,8 +144,9 @@ class ErrorLogger:
 class ErrorChannel:
     """Carries errors from other hosts to the first rank, through the job's key-value store.
 
-    Those hosts may not see the run folder, and over a network two appends can overwrite each other.
-    The store has each error under its number, and the counters `sent` and `written`.
+    Those hosts may not see the run folder, and on a network file system two appends can overwrite
+    each other. The store holds each error under its serial number, and the counters `sent` and
+    `written`.
     """
 
     def __init__(self) -> None:

@@ -51,9 +51,10 @@ def append_lines(path: Path, lines: str) -> None:
 
 
 def append_error(path: Path, lines: str, since: int) -> None:
-    """Appends an error's lines, or one line if the log has the same error after the offset `since`.
+    """Appends an error's lines to the log, or a one-line reference if the error is already there.
 
-    Many ranks often fail with the same traceback, which is then written only once.
+    Many ranks often fail with the same traceback, which is then written only once. Only the log
+    after the byte offset `since` is searched, so that an earlier start's errors do not count.
     """
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         size = file.seek(0, os.SEEK_END)
@@ -68,8 +69,8 @@ def append_error(path: Path, lines: str, since: int) -> None:
 class LogFileHandler(logging.Handler):
     """Writes log messages to `train.log`.
 
-    It keeps them in memory until `open` is called, because a run that is refused at its start must
-    leave the run folder as it was.
+    It keeps them in memory until `open` is called, because a run that fails on bad input before it
+    begins must leave the run folder untouched.
     """
 
     def __init__(self, path: Path, rank: int) -> None:

@@ -1,7 +1,8 @@
 """Encodes, searches and truncates `metrics.jsonl`, which has a line of JSON for each record.
 
-The records are in the order of their steps, so a resume finds its place by binary search and parses
-only a few lines of a long file. Lines that a crash or an editor has damaged are skipped.
+A record holds the metrics of one split at one step. The records are in the order of their steps, so
+a resume finds its step by binary search and parses only a few lines of a long file. Lines that a
+crash or an editor has damaged are skipped.
 """
 
 import contextlib
@@ -57,7 +58,8 @@ def read_records_by_step(
 def truncate_after(path: Path, step: int) -> None:
     """Removes the records of later steps, which the run is about to repeat.
 
-    If anything else would be removed with them, a copy of the whole file is kept.
+    If damaged lines or out-of-order records would be cut off too, the whole file is first copied to
+    `metrics.jsonl.before-N`.
     """
     with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:
         end = file.seek(_offset_after_step(file, step))
@@ -104,7 +106,8 @@ def _offset_after_step(file: BinaryIO, step: int) -> int:
         middle = (low + high) // 2
         file.seek(max(middle - 1, 0))
         if middle:
-            file.readline(MAX_LINE_BYTES)  # Moves to the first line that starts at or after it.
+            # Moves to the first line that starts at or after `middle`.
+            file.readline(MAX_LINE_BYTES)
         record = next(filter(None, _parse_lines(file)), None)
         if record and record["step"] <= step:
             low = file.tell()

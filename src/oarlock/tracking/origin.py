@@ -1,4 +1,4 @@
-"""Records where each start of a run came from, so that its results can be reproduced.
+"""Records the command, code and packages of each start of a run, so that it can be reproduced.
 
 Each start gets a numbered folder under `origin/` in the run folder, with these files. A thread
 writes them during the first steps, and takes secrets out of each.
@@ -42,9 +42,9 @@ _MAX_LEFT_OUT_NAMES = 100
 
 
 class OriginRecorder:
-    """Writes one start's folder from a thread, which begins as soon as this is created.
+    """Writes the `origin/NNNN` folder of one start, from a thread that the constructor starts.
 
-    A part that cannot be recorded gives a warning, and never stops the run.
+    A file that cannot be written gives a warning, and never stops the run.
     """
 
     def __init__(self, folder: RunFolder, settings: Settings, step: int, ranks: int) -> None:
@@ -130,8 +130,8 @@ class OriginRecorder:
     def _archive_sources(self, late: list[Path] | None = None) -> None:
         """Writes `source.zip`, with as many of the source files as `log.source_megabytes` allows.
 
-        `late` files are added to a copy of the archive. It is not made anew, because the files in
-        it may have been edited since the start.
+        `late` lists modules that were imported after the start. They are appended to a copy of the
+        existing archive. The archive is not rebuilt, because its files may have been edited since.
         """
         archive_path = self._folder / "source.zip"
         left_out = list(self._left_out)
@@ -171,7 +171,7 @@ class OriginRecorder:
         return left_out
 
     def _archive_late_imports(self) -> None:
-        """Adds the modules that were imported after the start, unless they were edited after it."""
+        """Archives modules that were imported during the run, unless edited since the run began."""
         new = [file for file in self._sources.files() if file not in self._source_files]
         unedited = [file for file in new if file.stat().st_mtime < self._start_time]
         if unedited:
@@ -191,7 +191,10 @@ class OriginRecorder:
 
     @contextlib.contextmanager
     def _new_file(self, path: Path) -> Iterator[Path]:
-        """Writes `path` atomically. Its temporary file is listed too, as a kill may leave that."""
+        """Yields a temporary path, which becomes `path` when the block ends.
+
+        Both paths are added to the run's `WrittenFiles`, since a kill may leave the temporary one.
+        """
         with atomic_write(path) as partial:
             self._written_files.add(partial, path)
             yield partial
@@ -210,7 +213,10 @@ def _uncommitted_changes(repository: Path, files: list[Path]) -> bytes:
 
 
 def _installed_packages() -> list[str]:
-    """Returns `name==version` for each package, from folder names: reading metadata is slow."""
+    """Returns `name==version` for each installed package.
+
+    It parses the names of the `.dist-info` folders, because `importlib.metadata` is slow.
+    """
     versions: dict[str, str] = {}
     for folder in list(sys.path):
         if not os.path.isdir(folder) or not os.access(folder, os.R_OK):  # noqa: PTH112

@@ -18,8 +18,8 @@ _CHANNEL_COUNTS = (1, 3, 4)
 class OutputWriter:
     """Writes each logged output to a file of its own.
 
-    It overwrites only this run's outputs from steps that are being repeated. If any other file has
-    the name, the output gets a numbered one.
+    The only files that it overwrites are this run's outputs from steps that are being repeated. If
+    any other file is in the way, a number is added to the name, as in `sample_2-00000100.txt`.
     """
 
     def __init__(self, folder: RunFolder, done: int) -> None:
@@ -33,7 +33,7 @@ class OutputWriter:
         self._replaceable = {path for _, logged_step, path in logged if logged_step > step}
 
     def write(self, name: str, step: int, value: Any) -> tuple[str, Path]:
-        """Saves a text or an image, and returns the label in its file's name, and that file."""
+        """Saves a text or an image, and returns its file's label, such as `sample`, and path."""
         image = None if isinstance(value, str) else _to_pil_image(name, value)
         suffix = "txt" if image is None else "png"
         for attempt in itertools.count():
@@ -53,7 +53,8 @@ class OutputWriter:
     def _label(self, name: str, attempt: int) -> str:
         """Returns a label such as `sample` or `sample_2`, which no other name or attempt has.
 
-        Two names may differ only in case or punctuation, and one may be logged twice in a step.
+        The numbers are needed because two names may differ only in case or punctuation, and because
+        one name may be logged twice in a step.
         """
         if (name, attempt) not in self._labels:
             taken = {label.casefold() for label in self._labels.values()}

@@ -65,7 +65,7 @@ class StepProfiler:
             self._current_step = step
 
     def should_finish(self, step: int) -> bool:
-        """Returns whether this step is the trace's last, or a rollback has left its range."""
+        """Returns whether this is the trace's last step, or a rollback has left the trace."""
         return self._trace is not None and not self._first_step <= step < self._last_step
 
     def finish(self) -> None:
@@ -88,7 +88,8 @@ class StepProfiler:
 
     def _log_slowest_operators(self, trace: profiler.profile, path: Path) -> None:
         clock = "self_cpu_time_total" if self._device.type == "cpu" else "self_device_time_total"
-        # Kernels are left out, because their time is counted in their operators. So are the labels.
+        # Kernels are left out, because their time is already counted in their operators. The "step
+        # N" labels are left out too.
         timings = [
             (getattr(event, clock), event.count, event.key)
             for event in trace.key_averages()

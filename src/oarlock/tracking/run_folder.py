@@ -61,7 +61,7 @@ class RunProgress:
         location: The path or URL of the checkpoints.
         saved: The step of the newest checkpoint, or None if there has been none.
         finished: Whether the run has reached its end.
-        data_ranks: How many ranks shared each batch at the last start.
+        data_ranks: The number of data-parallel ranks at the run's last start.
         settings_crc32: The checksum of `config.yaml` as the run wrote it.
     """
 
@@ -103,9 +103,10 @@ class RunFolder:
         self._lock = self.path / ".lock"
 
     def contains_run(self) -> bool:
-        """Returns whether the folder is a run's.
+        """Returns whether a run has written to this folder.
 
-        The comment in `config.yaml` decides. If that file is lost or empty, `progress.json` does.
+        It has if `config.yaml` has the header comment that Oarlock writes. If that file is missing
+        or empty, a `progress.json` that a run wrote counts instead.
         """
         head = b""
         if self.settings.is_file():
@@ -124,15 +125,16 @@ class RunFolder:
     def explain_write_errors(
         self, kind: type[OarlockError] = InputError
     ) -> AbstractContextManager[None]:
-        """Returns a context in which an `OSError` becomes a `kind` that names this folder."""
+        """Returns a context that re-raises an `OSError` as the class `kind`, naming this folder."""
         return explain_os_errors(f"Cannot write the run folder {self.path}", kind)
 
     @contextlib.contextmanager
     def lock(self, is_restart: bool = False) -> Iterator[None]:
         """Creates the folder, locks it against other jobs, and checks that a run may write in it.
 
-        If no run has begun in it by the end of the block, it is left as it was found. A restart
-        waits longer for the lock, which a lost host of the same job may still hold.
+        If no run has begun by the end of the block, the lock file and any newly created folders are
+        removed. With `is_restart`, it waits longer for the lock, which a lost host of the same job
+        may still hold.
         """
         reject_url(self.path, "a run folder")
         created = [path for path in (self.path, *self.path.parents) if not os.path.lexists(path)]
@@ -160,7 +162,7 @@ class RunFolder:
                     folder.rmdir()
 
     def _check_safe_to_write(self) -> None:
-        """Raises `InputError` if a run would write over something that is not a run's."""
+        """Raises `InputError` if a run would overwrite a file or folder that no run has written."""
         self.read_progress()  # This refuses a newer format.
         if self.contains_run():
             for path in (self.metrics, self.events, self.log, self.settings):
@@ -185,7 +187,7 @@ class RunFolder:
     def _top_level_files(self) -> list[Path]:
         """Returns the run's files in the order in which to delete them.
 
-        The settings come last, so that a partly cleared folder still counts as a run's.
+        `config.yaml` comes last, so that `contains_run` still recognises a partly cleared folder.
         """
         return [self.metrics, self.events, self.log, self._progress, self.settings]
 
@@ -194,7 +196,8 @@ class RunFolder:
 
         Args:
             is_repeat: Whether the same run begins again from step 0, as after a crash before its
-                first checkpoint. It then keeps the history of its earlier starts.
+                first checkpoint. The log, the events, `config.yaml`, `origin/` and `trackers/` are
+                then kept.
         """
         if is_repeat:
             kept = [self.log, self.events, self.origin, self.trackers, self.settings]
@@ -209,7 +212,7 @@ class RunFolder:
                 path.unlink(missing_ok=True)
 
     def write_settings(self, text: str, **progress: Unpack[_ProgressChanges]) -> None:
-        """Writes `config.yaml`, which makes the folder a run's, and updates `progress.json`."""
+        """Writes `config.yaml`, which marks this as a run folder, and updates `progress.json`."""
         content = _SETTINGS_HEADER + text
         write_atomically(self.settings, content.encode())
         progress["settings_crc32"] = _checksum(content)
@@ -253,14 +256,15 @@ class RunFolder:
     def append_event(self, event: str, step: int, **details: object) -> None:
         """Adds a line to `events.jsonl`.
 
-        Unlike records, events stay when a run goes back to an earlier step: they are its history.
+        When a run goes back to an earlier step, `metrics.jsonl` is truncated, but the events stay,
+        because they are the run's history.
         """
         line = json.dumps({"event": event, "step": step, "time": time.time(), **redact(details)})
         with self.events.open("a", encoding="utf-8") as file:
             file.write(line + "\n")
 
     def read_records_at(self, steps: Iterable[int]) -> dict[str, MetricsRecord]:
-        """Returns the last record of each split, among the records of these steps."""
+        """Returns each split's latest record in `metrics.jsonl`, looking only at these steps."""
         latest = {}
         with explain_os_errors(f"Cannot read {self.metrics}"):
             for step in sorted(steps):

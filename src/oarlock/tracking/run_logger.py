@@ -1,8 +1,8 @@
 """Sends a run's messages, metrics and outputs to the terminal, the run folder and the trackers.
 
-The training loop calls a `RunLogger` on every rank, and the class decides what happens:
-`MainRankLogger` on the first rank writes everything, `RankLogger` on the others keeps only what the
-first rank cannot know, and the base class discards it all.
+The training loop calls a `RunLogger` on every rank, and the subclass decides what happens.
+`MainRankLogger`, on the first rank, writes everything. `RankLogger`, on the other ranks, handles
+only its own rank's warnings, profiler traces and errors. The base class discards it all.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 LogMessage = tuple[int, str]
 """A message's logging level and its text."""
 
-# The longest that the trackers get to finish, when someone is waiting for the job to end.
+# After a failure or a stop signal, the job should end soon, so these cap `log.wait_for_trackers`.
 _SECONDS_AFTER_A_FAILURE = 3
 _SECONDS_AFTER_A_SIGNAL = 10
 _MAX_BUFFERED_MESSAGES = 100
@@ -51,7 +51,7 @@ class RunLogger:
             yield
 
     def prepare(self) -> None:
-        """Builds the trackers, so that a mistake in one shows before anything slow is built."""
+        """Builds the trackers early, so that a mistake in their settings is reported at once."""
 
     def begin_run(self, done: int, steps: int) -> None:
         """Starts to write in the run folder, for a run that has finished `done` of its `steps`."""
@@ -75,9 +75,9 @@ class RunLogger:
         """Logs a text or an image."""
 
     def log_error_on_exit(self, kind: object, error: BaseException | None, frames: object) -> None:
-        """Logs an error before the cleanup, during which another rank might end the job.
+        """Logs the error that is ending the run, if there is one. Give this to `ExitStack.push`.
 
-        It has the signature that `ExitStack.push` takes.
+        It should run before any slow cleanup, during which another rank might end the job.
         """
 
     def take_messages(self) -> list[LogMessage]:
@@ -237,7 +237,8 @@ class MainRankLogger(RankLogger):
 
     def relay_messages(self, messages: Sequence[list[LogMessage]]) -> None:
         """Logs the other ranks' messages. One that several ranks have sent is logged only once."""
-        # On this rank the buffer is never emptied, so it has what was logged or relayed lately.
+        # The first rank never empties its `_warnings`, so they hold the latest messages that it has
+        # logged or relayed. A message that is among them is skipped.
         for rank, rank_messages in enumerate(messages):
             for level, text in rank_messages:
                 if (level, text) not in self._warnings.messages:

@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 _PRIVATE_PATTERNS = (".env", ".env.*", "*.env", "*secret*", "*credential*")
 _COMMAND_TIMEOUT_SECONDS = 20
 
-# A data worker that is forked while a thread starts a program would keep that program's pipes open.
-# With this lock, a fork waits until the program has started.
+# If a data worker were forked while another thread is inside `Popen`, the worker would inherit the
+# new program's pipes and keep them open. With this lock, a fork waits until `Popen` returns.
 _POPEN_LOCK = threading.Lock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
@@ -88,7 +88,7 @@ def _defining_module(target: object) -> str:
 
 
 def _user_files(names: Iterable[str | None]) -> list[Path]:
-    """Returns the absolute paths of those files that are the user's own, once each."""
+    """Returns the files that are the user's and not a library's, as distinct absolute paths."""
     absolute = (os.path.abspath(name) for name in names if name)  # noqa: PTH100
     return list(dict.fromkeys(Path(name) for name in absolute if is_user_file(name)))
 
@@ -130,7 +130,10 @@ class GitIgnoreRules:
         return False
 
     def _read_rules(self, folder: Path) -> list[tuple[Path, "GitIgnoreSpec"]]:
-        """Returns the rules that apply in a folder, nearest first, each with its own folder."""
+        """Returns the rules that apply in a folder, as pairs of a base folder and its patterns.
+
+        The rules of the nearest folder come first, because they override those of its parents.
+        """
         files = [folder / ".gitignore"]
         inherited = []
         if os.path.lexists(folder / ".git"):
@@ -153,7 +156,10 @@ def _global_ignore_file(repository: Path) -> Path:
 
 
 def _parse_rules(lines: list[str]) -> "GitIgnoreSpec":
-    """Parses the lines of a `.gitignore`. Like git, it skips invalid ones, found by bisection."""
+    """Parses the lines of a `.gitignore`, and skips invalid lines, as git does.
+
+    `pathspec` rejects a whole list for one invalid line, so such a list is parsed in halves.
+    """
     from pathspec import GitIgnoreSpec
 
     try:

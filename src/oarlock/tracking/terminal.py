@@ -24,7 +24,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SECONDS_BETWEEN_DRAWS = 0.2
 # With one of these variables set, rich may treat a pipe as a terminal.
 _FORCE_TERMINAL_VARIABLES = ("FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE")
-# A record's line leaves these keys out, or shows them in a form of their own.
+# `format_record` leaves these keys out, or formats them specially.
 _SPECIAL_KEYS = ("step", "flops", "flops_per_second", "peak_flops_share", "peak_memory")
 _DETAIL_PREFIXES = ("seconds/", "weights/", "gradients/")
 
@@ -72,7 +72,7 @@ def format_record(record: Mapping[str, Any]) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def _label(name: str) -> str | None:
-    """Returns the label under which a record's key is shown, or None if it is not shown so."""
+    """Returns the label of a record's key, or None if the key is not shown as "label value"."""
     if name in _SPECIAL_KEYS or name.startswith(_DETAIL_PREFIXES):
         return None
     return name.replace("_per_second", "/s")
@@ -134,8 +134,8 @@ class TerminalHandler(logging.Handler):
                 stream.write(text + "\n")
                 stream.flush()
         except OSError:
-            # Ctrl-C ends a `tee` behind the run at once, or its disk may fill. The run still has
-            # to save, so further output is discarded.
+            # If the output is piped to `tee`, Ctrl-C ends `tee` at once and breaks the pipe. A disk
+            # may also be full. The run still has to save, so further output is discarded.
             with open(os.devnull, "wb") as nowhere:
                 os.dup2(nowhere.fileno(), (stream or nowhere).fileno())
 
@@ -145,7 +145,8 @@ class TerminalHandler(logging.Handler):
         if self._has_bar and self._console and self._console.is_interactive:
             from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-            # The loop draws the bar. A thread for that might hold a lock when a worker is forked.
+            # The training loop redraws the bar. Rich's own refresh thread might hold a lock at the
+            # moment when a data worker is forked, and the worker could then deadlock.
             self._bar = Progress(
                 MofNCompleteColumn(),
                 BarColumn(bar_width=20),
@@ -169,7 +170,10 @@ class TerminalHandler(logging.Handler):
             self._draw(self._bar)
 
     def show_metrics(self, record: Mapping[str, Any]) -> None:
-        """Puts a record's loss and speed on the bar. If records come fast, `advance` draws them."""
+        """Puts a record's loss and speed on the bar.
+
+        If records arrive in quick succession, the redraw is left to the next `advance`.
+        """
         if not self._bar:
             return
         now = time.monotonic()

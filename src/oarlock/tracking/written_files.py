@@ -37,7 +37,7 @@ class WrittenFiles:
         """Adds paths to the list in one write, so that any thread or rank may call this."""
         if paths:
             with self.file.open("ab", buffering=0) as file:
-                # The first line end closes a line that a killed process has left unfinished.
+                # The leading newline ends any line that a killed process has left unfinished.
                 file.write(b"\n" + self._encode(paths))
 
     def paths(self) -> list[Path]:

@@ -17,7 +17,7 @@ _MAX_LAP_SECONDS = 1.5
 
 
 class PausableClock:
-    """Measures time in laps, and hardly counts a time during which the process was suspended.
+    """Measures time in laps, and caps each lap, so that time spent suspended hardly counts.
 
     With an ordinary clock, a job would look hung as soon as it continued after Ctrl-Z.
     """
@@ -46,12 +46,13 @@ class HangDetector:
         self._last_ticks: dict[int, int] = {}
         # For each rank, how long its status has not been updated.
         self._silent_seconds: dict[int, float] = {}
-        # How long no rank has been busy with work that has the long timeout.
+        # The time since any rank was last busy in a phase that has the longer limit,
+        # `timeout.start`.
         self._seconds_since_long_work = 0.0
         self._seconds_since_failure = 0.0
 
     def check(self, statuses: list[RankStatus]) -> HangReport | None:
-        """Returns a report if the job has to be ended. `statuses` has every rank's, in order."""
+        """Takes all ranks' statuses in order of rank, and returns a report if the job must end."""
         step_limit = statuses[0].step_timeout + self._delay
         start_limit = statuses[0].start_timeout + self._delay
         running = {
@@ -66,14 +67,16 @@ class HangDetector:
             error = statuses[failed[0]].exit_error
             return HangReport(f"{describe_ranks(failed[:1], hosts)} failed: {error}")
 
-        # A rank's status has stopped changing. While data is prepared that may last long, because
-        # a library may hold Python's global lock, which stops the monitor's threads.
+        # A rank's status has stopped changing. While the job starts, `timeout.start` applies to
+        # that, because a library that prepares data may hold the GIL for long, and so stop the
+        # threads that publish the status.
         is_starting = all(status.phase == "start" for status in statuses)
         silent = self._silent_ranks(running, start_limit if is_starting else step_limit)
         if silent:
             return _report(statuses, "start" if is_starting else "step", silent)
 
-        # A rank has been in one phase for too long. One that fell silent meanwhile is the suspect.
+        # A rank has been in one phase for too long. If some rank's status has also been still for a
+        # while, though not yet for a whole timeout, the report blames that rank.
         nearly_silent = self._silent_ranks(running, max(step_limit / 2, 1.5))
         if any(status.stalled_seconds > start_limit for status in running.values()):
             return _report(statuses, "start", nearly_silent)
@@ -115,7 +118,11 @@ class HangDetector:
 def _report(
     statuses: list[RankStatus], timeout: Literal["start", "step"], silent: list[int]
 ) -> HangReport:
-    """Describes a hang that has passed that timeout: who is behind, and what each rank does."""
+    """Returns the report of a hang, which says which ranks are behind and what each rank is doing.
+
+    `timeout` names the limit that was passed, `timeout.start` or `timeout.step`. `silent` lists the
+    ranks whose statuses have stopped changing.
+    """
     hosts = [status.host for status in statuses]
     limit = statuses[0].start_timeout if timeout == "start" else statuses[0].step_timeout
     ranks_by_state: dict[tuple[str, str], list[int]] = {}

@@ -24,9 +24,10 @@ class Heartbeat:
         step: The step that is under way, or 0 before the first.
         phase: The phase that is under way.
         is_patient: Whether this phase has the long limit `timeout.start`, and not `timeout.step`.
-        phase_start: When the phase began, by `time.monotonic`. It changes while the loop moves.
-        phase_seconds: The host's time in each phase since this process began the run, without the
-            phase that is under way.
+        phase_start: When the phase began, by `time.monotonic`. The monitor takes a change in it as
+            a sign that the loop is moving.
+        phase_seconds: The wall-clock time spent in each phase since this process began the run. The
+            phase that is under way is added only when it ends.
         device_seconds: The time that the forward and backward passes took on an accelerator.
     """
 
@@ -50,7 +51,7 @@ class Heartbeat:
 
     @contextlib.contextmanager
     def in_phase(self, phase: Phase) -> Iterator[None]:
-        """Enters a phase with the long timeout for the block, and then returns to the last one."""
+        """Runs the block in a phase limited by `timeout.start`, then restores the last phase."""
         previous = self.phase
         was_patient = self.is_patient
         self.enter_phase(phase)
@@ -69,7 +70,8 @@ class Heartbeat:
     def is_device_behind(self) -> bool:
         """Returns whether the accelerator has yet to reach the last `mark_step_end`.
 
-        If that stays so, the device waits in a collective, wherever the host's code has got to.
+        If this stays True, the accelerator is presumably blocked in a collective. The Python stack
+        would not show that, because the host runs ahead of the accelerator.
         """
         with contextlib.suppress(RuntimeError):  # The loop will get that error too.
             return self._step_end is not None and not self._step_end.query()
@@ -79,7 +81,8 @@ class Heartbeat:
     def time_device(self, device: torch.device) -> Iterator[None]:
         """Times the block on an accelerator, without making the host wait for it.
 
-        The time is added to `device_seconds` by the first call that finds the device has finished.
+        The time is added to `device_seconds` once the accelerator has finished the block's work,
+        which is checked at the end of this call and of each later call.
         """
         if device.type == "cpu":
             yield

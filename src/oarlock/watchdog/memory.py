@@ -68,7 +68,11 @@ def _own_peak() -> int:
 
 @functools.cache
 def _inherited_peak(pid: int) -> int:
-    """Returns the parent's peak if that hides this process's, or 0. It is cached for each `pid`."""
+    """Returns the peak that `getrusage` has inherited from the parent, or 0 if it is not higher.
+
+    An inherited peak hides this process's own until that exceeds it. `pid` is only the key of the
+    cache, so that a forked child does not reuse its parent's result.
+    """
     peak = _rusage_peak()
     return peak if peak > _own_peak() else 0
 
@@ -92,7 +96,8 @@ def describe_memory_use(device: torch.device) -> str:
 def suggest_memory_settings(settings: Settings, ranks: int, is_starting: bool) -> str:
     """Returns advice that lists the settings that would lower this run's use of memory.
 
-    A run that `is_starting` has no activations yet, so settings that shrink those are left out.
+    A run that `is_starting` has no activations yet, so settings that only shrink activations are
+    left out.
     """
     mesh = settings.mesh
     data_ranks = max(1, ranks // (mesh.tensor * mesh.pipeline * mesh.context))

@@ -48,7 +48,8 @@ class RankMonitor:
     loop's thread, and on all ranks together.
 
     Args:
-        on_hang: Gets the message about a hang, if there is no launcher of Oarlock's to report it.
+        on_hang: Is called with the message about a hang, just before this process exits. It is not
+            called if Oarlock's launcher started this rank, since the launcher reports the hang.
 
     Attributes:
         hosts: The name of each rank's host.
@@ -74,7 +75,9 @@ class RankMonitor:
         # Statuses come more often if the timeout is short, and less often in a very large job.
         self._period = min(1, max(timeout.step / 6, 0.1)) * max(1, mesh.size / 2048)
 
-        # The launcher reads its own store, which has this host's ranks. The job's has all ranks.
+        # The launcher's store has the statuses of this host's ranks, for the launcher to read. The
+        # job's store has the statuses of all ranks, for the detectors. On one host they are the
+        # same.
         folder = launchers.folder()
         self._launcher_store = FileStatusStore(folder, mesh.rank) if folder else None
         self._job_store: StatusStore | None = None
@@ -97,7 +100,8 @@ class RankMonitor:
         self._is_closed = threading.Event()
         self._has_new_status = threading.Event()
         self._publish_status()
-        # After this collective, no status is left over from an earlier run in the same processes.
+        # Every rank has published a status before this collective. So after it, the store holds no
+        # stale status from an earlier run in the same processes.
         self.hosts = mesh.all_gather_object(self._status.host)
         self._can_interrupt = False
         if mesh.size == 1 and not folder:
@@ -127,9 +131,10 @@ class RankMonitor:
             signal.signal(signal.SIGUSR2, signal.SIG_DFL)
 
     def _install_interrupt_handler(self) -> bool:
-        """Makes SIGUSR2 raise a hang's message in the loop, and returns whether that was possible.
+        """Installs a SIGUSR2 handler that raises a hang as an exception in the training loop.
 
-        A process that runs alone may be a notebook's, where an exception is better than an exit.
+        A job of one process may be running in a notebook, where an exception is better than an
+        exit. Returns False if this is not the main thread, or if SIGUSR2 already has a handler.
         """
 
         def interrupt(number: int, frame: FrameType | None) -> None:
@@ -200,7 +205,10 @@ class RankMonitor:
         self._has_new_status.set()
 
     def _abort_if_cut_off(self) -> None:
-        """Ends this rank if it is stalled and the store is silent, since no report can reach it."""
+        """Ends this rank if it is stalled and the status store has stopped answering.
+
+        Without the store, no other rank's report of the hang could reach this rank.
+        """
         status = self._status
         is_overdue = status.stalled_seconds > status.step_timeout and not status.is_patient
         if is_overdue and self._seconds_without_store > status.step_timeout + _BACKUP_DELAY_SECONDS:
@@ -254,8 +262,8 @@ class RankMonitor:
         """Ends this process because of a hang, unless the loop has ended or can be interrupted.
 
         Args:
-            is_reporter: Whether this rank found the hang. The others do not print it again.
-            broadcast_to: The store through which the other ranks should learn of it.
+            is_reporter: Whether this rank found the hang. Only that rank prints the message.
+            broadcast_to: The store through which the other ranks should learn of the hang.
         """
         if self._is_closed.is_set():
             return
@@ -272,6 +280,7 @@ class RankMonitor:
                 self._on_hang(report.message)
             if broadcast_to and broadcast_to is not self._launcher_store:
                 broadcast_to.write_hang_report(report)
-                time.sleep(1.2 * self._period)  # The store may end with this process.
+                # This process may host the store, so the other ranks get time to read the report.
+                time.sleep(1.2 * self._period)
         finally:
             os._exit(1)

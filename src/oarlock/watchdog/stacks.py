@@ -33,7 +33,10 @@ def is_waiting_for_ranks(frame: FrameType | None) -> bool:
 
 
 def is_compiling() -> bool:
-    """Returns whether any thread is in `torch.compile`. On a GPU, backward has its own thread."""
+    """Returns whether any thread of this process is in the compiler of `torch.compile`.
+
+    All threads are checked, because on a GPU the backward pass compiles in autograd's own thread.
+    """
     frames = sys._current_frames().values()
     files = (file for frame in frames for file in _stack_files(frame))
     return any(file.endswith(compat.COMPILER_FILES) for file in files)

@@ -24,7 +24,7 @@ class RankStatus:
 
     Attributes:
         host: The name of the rank's host.
-        stage: The rank's place on the pipeline axis.
+        stage: The rank's pipeline stage.
         start_timeout: The setting `timeout.start`, which the launcher learns from here.
         step_timeout: The setting `timeout.step`.
         tick: Counts the updates. If it stands still, the process is stopped, dead or cut off.
@@ -102,7 +102,7 @@ class StatusStore(abc.ABC):
         self._set(str(rank), json.dumps(asdict(status)))
 
     def read_statuses(self, ranks: range) -> list[RankStatus] | None:
-        """Returns the statuses of these ranks, or None until each has published one."""
+        """Returns the statuses of these ranks, or None if any rank's status is missing."""
         texts = self._get([str(rank) for rank in ranks])
         return None if texts is None else [RankStatus(**json.loads(text)) for text in texts]
 
@@ -127,7 +127,7 @@ class StatusStore(abc.ABC):
 class FileStatusStore(StatusStore):
     """Keeps a file for each key in the launcher's temporary folder, and so serves one host.
 
-    It takes no lock, because a stopped rank might hold that for ever.
+    It takes no lock, because a rank that is suspended or stuck might hold the lock for ever.
     """
 
     def __init__(self, folder: Path, writer_rank: int | None = None) -> None:
@@ -153,7 +153,8 @@ class FileStatusStore(StatusStore):
 class DistributedStatusStore(StatusStore):
     """Uses the key-value store of `torch.distributed`, which all hosts can reach.
 
-    Give it a connection of its own, because a rank that waits for a key blocks the usual one.
+    Give it a clone of the default store. A training loop that waits for a key blocks the default
+    store's connection.
     """
 
     def __init__(self, store: dist.Store) -> None:

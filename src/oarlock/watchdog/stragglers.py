@@ -1,8 +1,9 @@
 """Finds a straggler: a rank that is so slow that the others keep waiting for it.
 
-The time of a step cannot show one, because collectives make it the same on all ranks. What differs
-is how that time is spent: the straggler works while the others wait. Each rank's monitor samples
-this, and the first rank compares the ranks of each pipeline stage, which have the same work to do.
+Step times cannot reveal a straggler, because collectives make them the same on all ranks. What
+differs is how that time is spent: the straggler works while the others wait. Each rank's monitor
+samples this, and the first rank compares the ranks of each pipeline stage, which have the same work
+to do.
 """
 
 import math
@@ -13,7 +14,8 @@ from typing import NamedTuple
 from oarlock.watchdog.status import RankStatus
 
 SECONDS_BETWEEN_SAMPLES = 0.05
-# A straggler's busy share exceeds the usual one by this much, in this many intervals in a row.
+# A straggler is busy for a fraction of its time that exceeds the median of its pipeline stage by
+# `_MIN_EXCESS`, in at least `_MIN_INTERVALS` intervals in a row.
 _MIN_EXCESS = 0.15
 _MIN_INTERVALS = 5
 _SECONDS_BETWEEN_WARNINGS = 1800
@@ -82,12 +84,16 @@ class StragglerDetector:
         return self._significant_streaks(statuses[0].sampled_seconds)
 
     def _significant_streaks(self, now: float) -> list[Straggler]:
-        """Returns the streaks that are beyond chance, except for ranks that were named lately."""
+        """Returns a `Straggler` for each streak that sampling noise cannot explain.
+
+        A rank that was warned of in the last `_SECONDS_BETWEEN_WARNINGS` is left out.
+        """
         stragglers = []
         for (rank, work), streak in self._streaks.items():
             share = streak.busy_seconds / streak.sampled_seconds
             usual_share = streak.usual_busy_seconds / streak.sampled_seconds
-            # The shares are sampled. This is over three standard errors of their difference.
+            # Both fractions are estimated from samples. `noise` is a little over three standard
+            # errors of their difference.
             noise = 2.2 / math.sqrt(streak.sampled_seconds / SECONDS_BETWEEN_SAMPLES)
             is_significant = (
                 streak.intervals >= _MIN_INTERVALS and share - usual_share > 0.1 + noise

@@ -34,7 +34,8 @@ class Watchdog(contextlib.AbstractContextManager["Watchdog"]):
     """Watches this rank until its `with` block ends. All ranks must create one together.
 
     It ends a job that hangs, and finds slow ranks. If an error leaves the block, it tells the other
-    ranks, and explains a lack of memory or an id that is outside an embedding.
+    ranks. It also adds an explanation to an out-of-memory error, and to the `IndexError` for a
+    token id that is out of range for an embedding.
 
     Attributes:
         heartbeat: Where the training loop says what it is doing.
@@ -88,7 +89,10 @@ class Watchdog(contextlib.AbstractContextManager["Watchdog"]):
             self._close_with_error(error)
 
     def _close_with_error(self, error: Exception) -> None:
-        """Tells the other ranks of the error, and records it if no launcher of Oarlock's will."""
+        """Tells the other ranks of the error, and may record it in the run folder's events.
+
+        The first rank records a failure during training, unless Oarlock's launcher will do so.
+        """
         message = redact(f"{type(error).__name__}: {error}")
         self._monitor.close(message)
         is_training_failure = self.heartbeat.step > 0 and not isinstance(error, InputError)

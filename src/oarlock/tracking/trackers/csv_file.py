@@ -62,7 +62,7 @@ class Csv(Tracker):
         return True
 
     def close(self, failed: bool) -> None:
-        """Closes the file, and stores its size and time, by which `start` recognises it."""
+        """Closes the file, and stores its size and mtime, by which `start` sees it is unchanged."""
         with self._file:
             # The open file is asked, not the path: a spreadsheet may have put another file there.
             status = os.fstat(self._file.fileno())
@@ -94,7 +94,7 @@ class Csv(Tracker):
 
 
 def _escape_text(text: str) -> str:
-    """Cuts text to fit a cell, and puts an apostrophe before what would be run as a formula."""
+    """Cuts text to fit a cell, and prefixes `'` if a spreadsheet would run it as a formula."""
     text = text.replace("\0", "\ufffd")[:_MAX_CELL_CHARACTERS]
     is_formula = text.startswith(("\t", "\r")) or text.lstrip().startswith(_FORMULA_STARTS)
     return "'" + text if is_formula else text

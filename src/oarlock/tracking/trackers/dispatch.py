@@ -183,10 +183,13 @@ class _TrackerWorker:
         if self._is_abandoned or not self._has_started:
             return
         if step > self._last_step:
-            self._store_last_step(step)  # First, so that a kill cannot make it get the step twice.
+            # The step is stored before the call, so that a kill cannot make the tracker get it
+            # twice.
+            self._store_last_step(step)
             self._call("log", step, dict(values))
         elif step == self._last_step:
-            # A resume has made up for an evaluation that failed, so the step is sent again, whole.
+            # An evaluation at this step failed before, and the resumed run has now done it. The
+            # tracker has the step without those metrics, so it gets the whole step again.
             self._rewind(step - 1)
             self._catch_up(step)
 
@@ -221,7 +224,7 @@ class _TrackerWorker:
 
     @contextlib.contextmanager
     def _warn_on_error(self) -> Iterator[None]:
-        """Swallows an error in the block, and warns of the 1st, the 10th, the 100th and so on."""
+        """Swallows an error, and warns at the tracker's 1st, 10th, 100th failure and so on."""
         try:
             yield
         except (Exception, SystemExit) as error:
@@ -253,7 +256,10 @@ class _NewFileWatcher:
 
     @contextlib.contextmanager
     def watch(self, recursive: bool) -> Iterator[None]:
-        """Lists what appears during the block. With `recursive`, older folders are searched too."""
+        """Adds the entries that appear in `trackers/` during the block to `WrittenFiles`.
+
+        With `recursive`, it also looks for new files inside the trackers' existing folders.
+        """
         before = set(os.listdir(self._root))
         try:
             yield

@@ -34,8 +34,8 @@ class Tracker:
     def start(self, run: TrackedRun) -> int | None:
         """Prepares for the run, and may return the last step that the tracker has stored.
 
-        Oarlock then sends it any later steps that the run folder has. If it returns None, it is
-        assumed to have every step that it was given before.
+        Oarlock then calls `log` for any later steps that the run folder has. If this returns None,
+        Oarlock assumes that the tracker has stored every step that it was given before.
         """
         return None
 

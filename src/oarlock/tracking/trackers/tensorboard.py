@@ -76,7 +76,7 @@ class TensorBoard(Tracker):
         return sorted(self._folder.glob("events.out.tfevents.*.oarlock"))
 
     def _truncate_after(self, step: int) -> None:
-        """Truncates the files from the newest backwards, until one has a step that stays."""
+        """Removes the events after `step`, working back from the newest event file."""
         self.close(failed=False)
         self._last_step = 0
         for path in reversed(self._files()):

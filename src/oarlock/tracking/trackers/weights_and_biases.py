@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 _CREDENTIALS = ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE")
 # wandb must not capture the process's output. Nor should it save the code, git's state or the
-# packages: the run's origin record has those, with secrets taken out.
+# packages: the run folder's `origin/` has those, with secrets taken out.
 _WANDB_SETTINGS = {
     "console": "off",
     "silent": True,
@@ -46,7 +46,8 @@ class WeightsAndBiases(Tracker):
         mode: Literal["online", "offline"] | None = None,
         system_metrics: bool = False,
     ) -> None:
-        # Pillow is imported here, or wandb's thread might use it while the loop still imports it.
+        # Pillow is imported now, in the main thread. Otherwise the tracker's thread might use it
+        # while the training loop is still halfway through importing it.
         with contextlib.suppress(ImportError):
             importlib.import_module("PIL.Image")
         self._wandb = import_extra("wandb", "wandb", "This tracker")
