@@ -1,8 +1,8 @@
 """Records what each module is given and returns, in a form that can be compared across layouts.
 
 The tensors themselves differ between layouts, because they are split differently. So for each
-sample, only the size of its tensor and its sum of squares are kept. Those of a tensor's parts add
-up to those of the whole.
+sample, only the number of elements in its tensor and their sum of squares are kept. If a tensor is
+split over several ranks, adding up the ranks' figures gives the figures of the unsplit tensor.
 """
 
 import contextlib
@@ -54,11 +54,12 @@ class ActivationTrace:
 
     Attributes:
         coordinates: The rank's index along each axis of the mesh.
-        summaries: For each event, in the order in which they first occurred, a summary of each
-            sample's tensor by the sample's position.
+        summaries: For each event, a summary of each sample's tensor, keyed by the sample's
+            position in the training data. The events are in the order of their first occurrence.
         draws: The events just before which something drew from a global random generator.
         task_draws: Whether the task drew from a global random generator.
-        loss_counts_samples: Whether the count of the loss was always the number of samples.
+        loss_counts_samples: Whether the loss was always a mean over samples, and not over tokens
+            or anything else.
         attention_layers: The paths of the `oarlock.nn.Attention` layers.
         batch_norms: The paths of the batch norm layers that are in training mode.
         linear_shapes: The shape of each linear layer, by its path.
@@ -84,7 +85,8 @@ class ActivationRecorder:
         self._task = task
         self._scope = scope
         self.trace = ActivationTrace(coordinates)
-        # The calls so far, by the pass's positions, the module's path and the side.
+        # The number of calls so far, keyed by the positions of the micro-batch's samples, the
+        # module's path and the side.
         self._call_counts: Counter[tuple[range, str, Side]] = Counter()
         self._last_fingerprint: int | None = None
 
@@ -105,11 +107,11 @@ class ActivationRecorder:
                 self._task.observer = None
 
     def before_task(self) -> None:
-        """Forgets the draws that came before the task."""
+        """Takes note of the random generators' state, so that earlier draws are not the task's."""
         self._has_drawn()
 
     def after_task(self, loss: Mean | None, samples: int) -> None:
-        """Records whether the task has drawn at random, and what its loss is a mean over."""
+        """Records whether the task drew random numbers, and whether it averaged over samples."""
         self.trace.task_draws |= self._has_drawn()
         self.trace.loss_counts_samples &= loss is not None and bool(loss.count == samples)
 
@@ -122,7 +124,7 @@ class ActivationRecorder:
             self.trace.linear_shapes[path] = LinearShape(module.in_features, module.out_features)
 
     def _has_drawn(self) -> bool:
-        """Returns whether a global random generator has moved since the last call of this."""
+        """Returns whether a global random generator has advanced since this method last ran."""
         previous = self._last_fingerprint
         self._last_fingerprint = generator_fingerprint(torch.device("cpu"))
         return previous not in (None, self._last_fingerprint)

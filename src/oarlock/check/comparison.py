@@ -12,10 +12,12 @@ from oarlock.check.trial import STEPS, Trial
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.storage import open_store
 
-# A model that computes parts of itself in fp32 differs by about 1e-7. A fault differs by far more.
+# The largest relative difference that counts as the same. A model that computes partly in fp32
+# differs from the reference by about 1e-7, and a real fault causes a far larger difference.
 TOLERANCE = 1e-5
-# A gradient below this share of the largest may be only rounding. Adam turns even that into a whole
-# step, so the weights that have had one are not compared.
+# A gradient element below this fraction of the step's largest one may be only rounding error. Adam
+# turns even such a gradient into a full-sized update, so a weight element that got one in any step
+# is not compared.
 _NOISE_SHARE = 1e-5
 
 
@@ -39,9 +41,11 @@ class Finding:
     difference: float
     """The largest difference, relative to the size of what is compared."""
     where: str = ""
-    """Where they first differ, such as a parameter's name. It is empty if they do not."""
+    """Where the trials first differ, such as a parameter's name. It is empty if they agree, and for
+    the loss."""
     step: int = 0
-    """The step at which they first differ, or 0."""
+    """The step at which the trials first differ. It is 0 if they agree, and for the initial weights
+    and the samples."""
 
     @property
     def is_same(self) -> bool:
@@ -116,7 +120,8 @@ def _compare_gradients(reference: Trial, trial: Trial) -> Finding:
     for step in trial.losses:
         with _open_tensors(reference, step) as expected, _open_tensors(trial, step) as actual:
             sizes = _gradient_sizes(expected)
-            # A gradient that should be zero is all rounding, and is measured against the others.
+            # A gradient that should be zero consists of rounding error, so its own size is no
+            # scale. The scale is therefore at least 1% of the largest gradient in the model.
             min_scale = 0.01 * max(sizes.values(), default=0)
             for name in reference.trainable:
                 key = f"gradient/{name}"
@@ -147,7 +152,8 @@ def _compare_updated_weights(reference: Trial, trial: Trial) -> Finding:
             differences[name] = _max_abs((expected - actual.read(key)).masked_fill(is_noise, 0))
     for step in steps:
         step.close()
-    # The scale is generous, because an adaptive optimizer magnifies what rounding there is.
+    # Differences are measured against 100 times the largest change of any weight, because an
+    # adaptive optimizer magnifies rounding errors.
     scale = 100 * largest_update
     findings = [
         Finding(Aspect.UPDATED_WEIGHTS, _relative(difference, scale), name, STEPS)
@@ -157,10 +163,11 @@ def _compare_updated_weights(reference: Trial, trial: Trial) -> Finding:
 
 
 def _combine(aspect: Aspect, findings: Sequence[Finding]) -> Finding:
-    """Combines findings, given by step and then in the model's order, into one.
+    """Combines findings into one. They must be sorted by step, and then in the model's order.
 
-    It has the largest difference of all. Its place is in the first step that differs, at the last
-    parameter that does, because the backward pass reaches that one first.
+    The result's `difference` is the largest of all. Its `step` is the first step with a difference.
+    Its `where` is the last parameter that differs in that step, because the backward pass reaches
+    that parameter first.
     """
     largest = max((finding.difference for finding in findings), default=0.0)
     different = [finding for finding in findings if not finding.is_same]
@@ -192,7 +199,7 @@ def _max_abs(tensor: Tensor) -> float:
 
 
 def _relative(difference: float, scale: float) -> float:
-    """Returns `difference / scale`. No difference gives 0, and any undefined ratio infinity."""
+    """Returns `difference / scale`. It is 0 for no difference, and infinite if undefined."""
     if difference == 0:
         return 0.0
     ratio = difference / scale if scale else math.inf

@@ -1,4 +1,4 @@
-"""Finds the module in which two trials first part, and the most likely cause.
+"""Finds the first module in which two trials diverge, and the most likely cause.
 
 It works by elimination, in the order of a step: the initial weights, the samples, the collated
 batch, each module of the forward pass, the task, the backward pass, and the optimizer.
@@ -29,7 +29,7 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose(reference: Trial, trial: Trial, findings: list[Finding]) -> Diagnosis:
-    """Explains why a trial differs from the reference. Some finding must be a difference."""
+    """Explains why a trial differs from the reference. At least one finding must show that."""
     first = min((f for f in findings if not f.is_same), key=lambda finding: finding.step)
     module = first.where.rpartition(".")[0] or "the model"
     if first.name == Aspect.INITIAL_WEIGHTS:
@@ -80,7 +80,8 @@ def _diagnose_from_traces(reference: Trial, trial: Trial) -> Diagnosis | None:
             return _diagnose_batch_norm(module, trial)
         return _diagnose_forward(event, trace, trial)
 
-    # No activations differ, but some could not be compared.
+    # No difference was seen, but activations that could not be compared may hide one. So look for
+    # the causes that the reference's trace shows by itself.
     drawing_module = _first_drawing_module(events, trace)
     if drawing_module is not None:
         return Diagnosis(drawing_module, _GLOBAL_DRAW)
@@ -97,7 +98,9 @@ def _first_different_event(
     """Returns the first event at which some sample's tensor differs from the reference's."""
     for event, expected_by_position in reference.summaries.items():
         if not event.path and event != _MODEL_INPUT:
-            continue  # On a pipeline, the model is called for each stage, with other values.
+            # This is a call of the top-level model. A pipeline makes one for each stage, with
+            # values that the reference's call does not have.
+            continue
         for position, expected in expected_by_position.items():
             by_tensor_rank: dict[int, list[TensorSummary]] = {}
             for trace in traces:
@@ -110,10 +113,12 @@ def _first_different_event(
 
 
 def _differs(expected: TensorSummary, by_tensor_rank: dict[int, list[TensorSummary]]) -> bool:
-    """Returns whether the parts of a sample's tensor differ from the reference's whole tensor.
+    """Returns whether a sample's tensor on the layout differs from that in the reference.
 
-    Either each tensor rank has the whole, or they have a part each, and the sizes tell which. If
-    neither fits, as with other padding, the tensors cannot be compared, and count as the same.
+    `by_tensor_rank` has the summaries from all ranks, grouped by their index on the tensor axis.
+    Either each index holds the full tensor, or each holds one slice of it, and the numbers of
+    elements tell which. If neither matches the size of `expected`, as when the padding differs, the
+    tensors cannot be compared and count as the same.
     """
     per_rank = [_add_summaries(parts) for parts in by_tensor_rank.values()]
     for wholes in (per_rank, [_add_summaries(per_rank)]):
@@ -131,7 +136,7 @@ def _add_summaries(parts: Sequence[TensorSummary]) -> TensorSummary:
 
 
 def _module_running_before(event: ModuleEvent, events: list[ModuleEvent]) -> str:
-    """Returns the path of the module whose own code ran just before the event."""
+    """Returns the path of the innermost module that was running just before the event."""
     call_stack: list[str] = []
     for earlier in events[: events.index(event)]:
         if earlier.side == "input":
@@ -165,7 +170,8 @@ def _diagnose_forward(event: ModuleEvent, trace: ActivationTrace, trial: Trial) 
     open_columns = _open_column_layers(events[:index], trial.plan)
     if open_columns and _uses_axis(trial, "tensor"):
         if module in trace.attention_layers:
-            module = module.rpartition(".")[0]  # That layer gets heads that its caller has made.
+            # `Attention` is given heads that its parent module has made, so blame the parent.
+            module = module.rpartition(".")[0]
         return Diagnosis(module, _explain_columns(open_columns, events[index:], trace, trial.plan))
     if trial.plan.sequence_parallel and _uses_axis(trial, "tensor"):
         cause = (
@@ -202,12 +208,13 @@ def _open_column_layers(events: list[ModuleEvent], plan: ResolvedPlan) -> list[s
 def _explain_columns(
     open_columns: list[str], later: list[ModuleEvent], trace: ActivationTrace, plan: ResolvedPlan
 ) -> str:
-    """Explains a difference between a column-parallel layer and the next row-parallel one."""
+    """Explains a difference seen after a column-parallel layer, before a row-parallel one."""
     columns = open_columns[0]
     rows = next((event.path for event in later if event.path in plan.rows), None)
     width_out = trace.linear_shapes[columns].out_features
     width_in = trace.linear_shapes[rows].in_features if rows else 0
-    # One layer that gives more features than the next one takes holds several projections.
+    # If a single column-parallel layer has more outputs than the row-parallel layer has inputs, it
+    # probably fuses several projections, such as query, key and value.
     if len(open_columns) == 1 and columns not in plan.parts and width_out > width_in > 0:
         parts = width_out // width_in if width_out % width_in == 0 else "[proportions]"
         return (

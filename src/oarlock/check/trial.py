@@ -1,4 +1,4 @@
-"""Runs one trial on this rank: a few steps of training, of which it keeps all that is compared."""
+"""Runs one trial on this rank: a few steps of training, recorded for a later comparison."""
 
 import contextlib
 import itertools
@@ -25,7 +25,8 @@ from oarlock.parallel.plan import ResolvedPlan
 from oarlock.settings import Settings
 from oarlock.tracking.run_folder import RunFolder
 
-# The steps of a trial. It saves a checkpoint before the last, for another trial to resume from.
+# The number of steps in a trial. A trial saves a checkpoint before its last step, for another trial
+# to resume from.
 STEPS = 3
 
 
@@ -34,16 +35,16 @@ class Trial:
     """The result of a trial.
 
     Attributes:
-        folder: Has the trial's run folder as `run`. Under `tensors` it has the weights and the
-            gradients of each step, saved as checkpoints so that no rank has to gather them.
+        folder: Its subfolder `run` is the trial's run folder. Its subfolder `tensors` has each
+            step's weights and gradients, saved as checkpoints so that no rank has to gather them.
         layout: A description of the layout.
         batch_split: A description of how the batch was divided.
         plan: How the model was split.
         trainable: The names of the trainable parameters.
         norms_see_whole_batch: Whether batch norm takes its statistics from the whole batch.
         losses: The loss of each step that the trial ran.
-        samples: A digest of each sample that was read, by its position.
-        traces: Each rank's record of the first step.
+        samples: A digest of each sample that was read, by its position in the training data.
+        traces: The activations that each rank recorded in the first step.
     """
 
     folder: Path
@@ -58,10 +59,10 @@ class Trial:
 
 
 def run_trial(settings: Settings, folder: Path, upcast: bool) -> Trial:
-    """Trains up to step `STEPS`. All ranks call this together, and rank 0 gets the whole result.
+    """Trains up to step `STEPS`. All ranks call this together, and only rank 0 gets the `traces`.
 
-    If `copy_checkpoint` has put a checkpoint in the folder, it resumes, and runs only the last
-    step. With `upcast`, code that asks for fp32 gets fp64.
+    If `copy_checkpoint` has put a checkpoint in the folder, the trial resumes from it, and runs
+    only the last step. With `upcast`, code that asks for fp32 gets fp64.
     """
     with contextlib.ExitStack() as cleanup:
         if upcast:
@@ -116,7 +117,11 @@ def _describe_trial(trainer: Trainer, folder: Path) -> Trial:
 
 
 def _gather_samples(trial: Trial, mesh: Mesh) -> None:
-    """Adds the other ranks' digests. A position at which two ranks disagree gets an empty one."""
+    """Adds the other ranks' sample digests to `trial.samples`.
+
+    If two ranks read different samples at one position, that position gets an empty digest, which
+    then matches nothing in the reference.
+    """
     for digests in mesh.all_gather_object(dict(trial.samples)):
         for position, digest in digests.items():
             if trial.samples.setdefault(position, digest) != digest:
@@ -125,7 +130,7 @@ def _gather_samples(trial: Trial, mesh: Mesh) -> None:
 
 @torch.no_grad()
 def _save_tensors(trainer: Trainer, writer: AsyncWriter, folder: Path) -> None:
-    """Saves the weights and the gradients as they are now, as a checkpoint of the last step."""
+    """Saves the current weights and gradients, as a checkpoint of the step just finished."""
     snapshot = Snapshot({"step": trainer.finished_steps})
     for name, parameter in trainer.model.parameters.items():
         snapshot.shared[f"weight/{name}"] = local_shard(parameter)

@@ -25,8 +25,8 @@ _FUNCTIONS_WITH_DTYPE = (
     *_REDUCTIONS,
 )
 _METHODS_WITH_DTYPE = (*(f"new_{name}" for name in (*_FILLS, "tensor")), *_REDUCTIONS)
-# Calls from these modules get fp32 as they ask. They make buffers for bytes that really are in
-# fp32, from a file or from another rank.
+# Calls from these Python modules still get the fp32 that they ask for. They make buffers for bytes
+# that really are in fp32, from a file or from another rank.
 _EXEMPT_MODULES = re.compile(r"(oarlock|safetensors|torch(?!\.nn\.))\b")
 
 
@@ -36,8 +36,8 @@ def upcast_fp32_to_fp64() -> Iterator[None]:
 
     It uses patches, because a `TorchFunctionMode` is off while a backward pass recomputes.
     """
-    # The first use of a device as a context lists the functions that it applies to. That has to
-    # happen while they are still PyTorch's own.
+    # The first `with torch.device(...)` block caches the set of PyTorch's factory functions. That
+    # has to happen before the functions are patched.
     with torch.device("meta"):
         torch.empty(0, device="cpu")
     patches = [

@@ -1,7 +1,7 @@
 """Runs the trials of `oarlock check`, each in processes of its own, and gives the verdict.
 
-This process itself computes nothing, because one that has computed with several threads cannot
-safely be forked again.
+The calling process does no tensor computation itself, because a process that has computed with
+several threads cannot safely be forked again.
 """
 
 import functools
@@ -34,14 +34,15 @@ from oarlock.watchdog.memory import OutOfMemory, is_out_of_memory
 
 Result = TypeVar("Result")
 
-# A trial sets aside all that is not the model's, the task's or the data's own. That includes the
-# schedule, whose warm-up from zero would leave the weights as they are.
+# A trial runs in fp64 on the CPU, and turns off the features that are not needed to test the model,
+# the task and the data. That includes the learning-rate schedule, whose warm-up from zero would
+# leave the weights unchanged.
 _TRIAL_OVERRIDES = [
     *("precision=fp64", "loss_scale=null", "runtime.device=cpu", "compile=false", "schedule=null"),
     *("data.validation=null", "data.workers=0", "evaluate=null", "checkpoint=null"),
 ]
 _ONE_PROCESS_OVERRIDES = ["mesh=null", "sharding=null", "recompute=false"]
-# It stands in for the length of a run that is given in epochs.
+# The `steps` setting of the trials, if the run's length is given in epochs.
 _ASSUMED_STEPS = 1_000_000
 _DTYPE_MISMATCH = re.compile(r"RuntimeError: .*(double|float64)", re.IGNORECASE)
 
@@ -100,7 +101,7 @@ class _TrialSetup(NamedTuple):
 
 
 def check(target: str, overrides: Sequence[str], nproc: int | None) -> Verdict:
-    """Checks a run's layout on `nproc` processes, or by default on as few as the layout takes."""
+    """Checks a run's layout on `nproc` processes, or by default on the fewest that it needs."""
     if "WORLD_SIZE" in os.environ:
         raise InputError("oarlock check starts its own ranks. Run it without torchrun.")
     given = load_settings(target, overrides)
@@ -133,7 +134,8 @@ def check(target: str, overrides: Sequence[str], nproc: int | None) -> Verdict:
 
 
 def _overrides_for_trials(given: Settings) -> list[str]:
-    # The run keeps its own length where that is known, because the task may depend on it.
+    # A trial stops after `STEPS` steps. But the `steps` setting keeps the user's value if there is
+    # one, because the task may depend on it.
     steps = max(given.steps or _ASSUMED_STEPS, STEPS + 1)
     return [
         *_TRIAL_OVERRIDES,
@@ -146,11 +148,12 @@ def _overrides_for_trials(given: Settings) -> list[str]:
 def _run_reference(
     target: str, overrides: list[str], split: BatchSplit, folder: Path
 ) -> tuple[_TrialSetup, Trial]:
-    """Runs the reference in one process, and returns the setup that has worked with its result.
+    """Runs the reference in one process, and returns the setup that worked and the trial.
 
-    It takes the batch in one pass. If the layout that is being checked (`split`) does that too, it
-    takes several instead, so that the two differ. It tries again with smaller passes if memory runs
-    out, and with upcasting if the model fails on fp64.
+    `split` is how the layout that is being checked divides the batch. The reference takes the whole
+    batch in one pass. But if the layout does that too, the reference takes several passes, so that
+    the two are not the same computation. The reference is run again with smaller passes if memory
+    runs out, and with upcasting if the model fails in fp64.
     """
     layout_micro = split.largest_pass
     micro = split.size if layout_micro < split.size else max(1, (split.size - 1) // 2)
@@ -177,7 +180,8 @@ def _run_if_it_fits(setup: _TrialSetup, folder: Path) -> Trial | None:
     try:
         return _run_in_processes(1, _run_trial_or_none, setup, folder)
     except RankFailed as error:
-        if error.killed_by == signal.SIGKILL:  # The kernel does that when it has no more memory.
+        # The operating system kills a process with SIGKILL when the host runs out of memory.
+        if error.killed_by == signal.SIGKILL:
             return None
         raise
 
@@ -192,7 +196,7 @@ def _run_trial_or_none(setup: _TrialSetup, folder: Path) -> Trial | None:
 
 
 def _is_dtype_mismatch(error: RankFailed) -> bool:
-    """Returns whether a rank failed because an operator got fp64 beside another dtype.
+    """Returns whether a rank failed because an operator got a mix of fp64 and another dtype.
 
     PyTorch raises a plain `RuntimeError` for that, so only its message can tell.
     """

@@ -74,8 +74,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         echo(redacted, end="", stderr=True)  # Python itself would print the secrets.
         return 1
     finally:
-        # The objects that were frozen after the imports may hold on to the user's, such as files
-        # that have yet to be flushed.
+        # `pause_gc_for_imports` has frozen objects, which hides them from the garbage collector.
+        # They may hold on to the user's objects, such as files that have yet to be flushed.
         gc.unfreeze()
 
 

@@ -26,7 +26,8 @@ def _add_overrides(parser: argparse.ArgumentParser) -> None:
         metavar="key=value",
         help="settings, as in optimizer.lr=1e-4",
     )
-    # The flag takes no values itself, so that the overrides stay in the order in which they came.
+    # `-M` is accepted in front of overrides, and does nothing. It takes no values itself, so that
+    # all overrides stay in the order in which they were typed.
     parser.add_argument("-M", action="store_true", help="optional, before overrides")
 
 
@@ -54,7 +55,8 @@ def add_training_target(parser: argparse.ArgumentParser, trains: bool = False) -
     """Adds the target, the overrides and the output flags of `train`.
 
     `check` and `plan` write no folder and have no progress bar. They accept the flags all the same,
-    so that a command line for `train` works for them too.
+    so that a command line for `train` works for them too. Only `train` passes `trains=True`, and
+    without it the help says that the flags have no effect.
     """
     _add_target(parser, f"a YAML, JSON or HOCON file, or a recipe: {', '.join(recipe_names())}")
     ignored = "accepted as for train, with no effect"
@@ -130,10 +132,11 @@ def load_data_settings(arguments: argparse.Namespace) -> Settings:
 
 
 def translate_ds_config(settings: Settings, ranks: int, as_json: bool) -> list[str]:
-    """Prints what a DeepSpeed config means on this many ranks, and returns its batch as overrides.
+    """Prints the translation of a DeepSpeed config, and returns its batch sizes as overrides.
 
-    DeepSpeed's batch size may depend on the number of ranks. A command that tries several layouts
-    adds these overrides, so that every layout has the same batch.
+    DeepSpeed's batch size may depend on the number of ranks, so it is worked out for `ranks` ranks.
+    A command that tries several layouts adds the returned overrides, so that every layout has the
+    same batch. With `as_json`, the translation is printed to standard error.
     """
     if settings.ds_config is None:
         return []

@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _evaluate(
     folder: str, settings: Settings, step: "StepChoice", follow: bool, as_json: bool
 ) -> None:
-    """Runs on every rank, and prints a record for each checkpoint that it evaluates."""
+    """Runs on every rank. Rank 0 prints the metrics of each checkpoint that is evaluated."""
     from oarlock.checkpoint.saved_run import SavedRun
     from oarlock.inference.evaluate import evaluate_checkpoints
     from oarlock.tracking.run_logger import to_json

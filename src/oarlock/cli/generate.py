@@ -19,7 +19,8 @@ from oarlock.settings.reading.sources import recipe_names
 if TYPE_CHECKING:
     from oarlock.checkpoint.saved_run import StepChoice
 
-# What a task generates: a piece of a sample's text, or the record that ends the sample.
+# What a task generates: a piece of a sample's text, or the sample's *record*. That is a dict with
+# the full `text` and any other fields, and it marks the end of the sample.
 _Item = str | Mapping[str, Any]
 
 # The flags that are passed on to the task's `generate` method, with their `add_argument` keywords.
@@ -99,7 +100,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _parse_extra_option(text: str) -> tuple[str, object]:
-    """Parses `--with NAME=VALUE`. A name that also has a flag gets that flag's checks."""
+    """Parses `--with NAME=VALUE`. If there is also a flag `--NAME`, its parser checks the value."""
     name, equals, value = values.utf8_text(text).partition("=")
     if not (name and equals):
         raise argparse.ArgumentTypeError(f"write NAME=VALUE, not '{text}'")
@@ -122,7 +123,8 @@ def _resolve_target(target: str, overrides: list[str]) -> tuple[str | None, Sett
     if not is_run and (is_hub_name(target, Path.cwd()) or (path / "config.json").is_file()):
         pretrained = {"init_from": target, "model.length": None}
         return None, load_settings("lm-pretrained", overrides, pretrained)
-    # What is neither a file nor a recipe is taken for a run, and `SavedRun` says if it is none.
+    # A target that is neither a file nor a recipe is taken for a run. If it is not one, `SavedRun`
+    # raises the error.
     if is_run or not (path.is_file() or target in recipe_names()):
         return target, SavedRun(target).settings(overrides)
     settings = load_settings(target, overrides)

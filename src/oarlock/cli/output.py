@@ -21,7 +21,7 @@ def is_first_rank() -> bool:
 def reopen_closed_streams() -> None:
     """Points any standard stream that was closed at the start, as by `>&-`, at the null device.
 
-    Otherwise the next file to be opened would get that descriptor, and all that is printed.
+    Otherwise the next file to be opened would get that descriptor, and prints would end up in it.
     """
     for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
         if getattr(sys, name) is not None:

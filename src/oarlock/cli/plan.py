@@ -109,7 +109,12 @@ def run(arguments: argparse.Namespace) -> None:
 def _choose_hardware_name(
     arguments: argparse.Namespace, settings: Settings, compare_layouts: bool
 ) -> str:
-    """Returns the device to plan for. It is this machine's, unless anything points to another."""
+    """Returns the name of the device to plan for.
+
+    `--hardware` decides if it is given. Otherwise it is the local device, unless `runtime.device`
+    is set, layouts are being compared, or a flag such as `--flops` describes other hardware. In
+    those cases it is `cpu` under `runtime.device=cpu`, and else `USUAL_GPU`.
+    """
     if arguments.hardware:
         return arguments.hardware
     device = settings.runtime.device
@@ -148,7 +153,7 @@ def _build_hardware(
 
 
 def _local_device_name(precision: str) -> str:
-    """Returns `cpu` or this machine's GPU, or a common GPU if the peak of this one is not known."""
+    """Returns `cpu` or the local GPU's name, or `USUAL_GPU` if that GPU's FLOP/s are unknown."""
     import torch
 
     if not torch.cuda.is_available():

@@ -33,7 +33,8 @@ def run(arguments: argparse.Namespace) -> None:
     from oarlock.report.plots import plot_runs
     from oarlock.report.runs import find_runs
 
-    # Reading the runs can take long, so first check that they and the destination are valid.
+    # Reading the runs can take long, so first check that the runs exist and that the destination is
+    # valid.
     find_runs(arguments.runs)
     file = resolve_destination(arguments.to or _default_folder(arguments.runs))
     page = plot_runs(*arguments.runs)

@@ -23,7 +23,7 @@ class SampleBatches:
 
     Attributes:
         data: The run's datasets, opened in this process.
-        sizes_vary: Whether micro-batches of as many samples were seen to differ in bytes.
+        sizes_vary: Whether micro-batches with the same number of samples differed in bytes.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -48,7 +48,7 @@ class SampleBatches:
         return config.model_copy(update=blocks | {"share": False, "readers": None})
 
     def for_first_rank(self, split: BatchSplit, passes: int) -> list[MicroBatch]:
-        """Returns the first `passes` micro-batches of rank 0, which has the largest share."""
+        """Returns the first `passes` micro-batches of rank 0, which gets the most samples."""
         micro_batches = []
         for number, positions in enumerate(split.micro_batches(range(split.size), 0)[:passes]):
             size = len(positions)

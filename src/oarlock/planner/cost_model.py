@@ -1,7 +1,8 @@
 """Estimates a layout's step time and memory by formulas, from the profile of the unsplit model.
 
 It is quick enough to try thousands of layouts. The ranks of a pipeline differ in what they hold, so
-most quantities here are arrays with a value for each of those ranks.
+most quantities here are arrays with a value for each of those ranks. A *link* is a module of
+`plan.chain`, and a *pass* is the forward and backward computation for one micro-batch.
 """
 
 import functools
@@ -40,7 +41,10 @@ _OPERATORS_PER_TRANSFER = 20
 
 @dataclass(frozen=True)
 class Candidate:
-    """One choice of all that the planner may choose. None of it changes the result of a run."""
+    """One way to run the job: a layout, with a value for each option that the planner may choose.
+
+    None of these options changes the result of the run.
+    """
 
     layout: Layout
     batch_split: BatchSplit
@@ -69,7 +73,7 @@ class _WeightSet(NamedTuple):
     """Weights that are sharded and replicated over the same ranks."""
 
     trained: _PerRank
-    """Their bytes before sharding, like `frozen`."""
+    """The bytes of the trained weights before sharding. `frozen` is the same for frozen ones."""
     frozen: _PerRank
     shards: int
     replicas: int
@@ -141,8 +145,8 @@ class CostModel:
         - "stages" and "units": how many pipeline stages and FSDP units the rank has.
         - "stage inputs": the bytes that its stages receive for each sample.
         - "trained <axis>" and "frozen <axis>": the bytes of its weights that this axis splits.
-        - "root share" and "unit share": the share of its weights that is in FSDP's root unit, and
-          in the largest other unit.
+        - "root share": the fraction of the rank's weight bytes that is in FSDP's root unit.
+        - "unit share": the fraction that is in the rank's largest other FSDP unit.
         """
         links = self._profile.links
         all_stages = self._cut_stages(schedule, cuts, recompute)
@@ -175,15 +179,20 @@ class CostModel:
     def _per_tensor_rank(
         self, costs: Mapping[str, _Amount], quantity: str, in_block: bool, layout: Layout
     ) -> _Amount:
-        """Returns one tensor rank's part of a quantity, either within blocks or outside them."""
-        # Sequence parallelism also divides what would otherwise be whole within blocks.
+        """Returns how much of a quantity, such as the forward FLOPs, falls to one tensor rank.
+
+        `in_block` selects either the amount within the modules of `plan.blocks`, or the amount
+        outside them.
+        """
+        # Within blocks, sequence parallelism also divides the work that every tensor rank would
+        # otherwise repeat.
         splits_sequence = self._plan.sequence_parallel and in_block and quantity != "weight copies"
         sequence_parts = layout.tensor if splits_sequence else 1
         whole = costs[cost_key(quantity, in_block, is_split=False)] / sequence_parts
         return whole + costs[cost_key(quantity, in_block, is_split=True)] / layout.tensor
 
     def _weight_sets(self, costs: _RankCosts, layout: Layout) -> list[_WeightSet]:
-        """Returns the dense weights, and under expert parallelism those of the experts apart."""
+        """Returns all weights as one set, or under expert parallelism the experts' as a second."""
         trained = costs["trained none"] + costs["trained tensor"] / layout.tensor
         frozen = costs["frozen none"] + costs["frozen tensor"] / layout.tensor
         trained_experts = costs["trained expert"] / layout.expert
@@ -220,7 +229,8 @@ class CostModel:
                 total += (trained * (2 + self._profile.state_ratio) + frozen) / weights.shards
             if not _uses_fsdp(candidate):
                 continue
-            # Either all weights stay gathered, or the root's do, with two units at a time.
+            # Either all weights stay gathered, or only the root unit and two other units are
+            # gathered at any moment.
             stays_gathered = candidate.keep_gathered or layout.pipeline > 1
             gathered_share = 1 + unit if stays_gathered else root + 2 * unit
             total += (trained + frozen) * ratio * gathered_share
@@ -232,11 +242,15 @@ class CostModel:
     def _activation_memory(
         self, candidate: Candidate, costs: _RankCosts
     ) -> tuple[_Amount, _Amount]:
-        """Returns the bytes that each pass in flight saves, and the running pass's extra bytes."""
+        """Returns two sizes of activations, in bytes.
+
+        The first is what one pass saves for its backward half, which a pipeline holds once for each
+        pass in flight. The second is the temporary memory of the pass that is running.
+        """
         layout = candidate.layout
         micro_batch = candidate.batch_split.largest_pass
         samples = micro_batch / layout.context
-        # Weights that are gathered in 16 bits need no copies in 16 bits.
+        # If FSDP gathers the weights in 16 bits, autocast makes no 16-bit copies of them.
         has_copies = not (_uses_fsdp(candidate) and self._gathered_ratio < 1)
 
         def saved(costs: Mapping[str, _Amount], in_block: bool) -> _Amount:
@@ -295,7 +309,10 @@ class CostModel:
         rounds = 3 if candidate.recompute else 2
 
         def sent(key: str, times: int, parts: int) -> tuple[_PerRank, _PerRank]:
-            """Returns the bytes and the calls, where other axes split the bytes into `parts`."""
+            """Returns the bytes and the number of calls for sending `costs[key]` `times` times.
+
+            Other axes of the mesh split the data into `parts` parts, and a rank sends only one.
+            """
             return costs[key] * samples * times / parts, costs[f"{key} calls"] * times
 
         size, calls = sent("tensor traffic", rounds, layout.context)
@@ -321,7 +338,8 @@ class CostModel:
         all_passes: _Amount
         last_backward: _Amount
         if layout.pipeline > 1:
-            # A pipeline gathers before its passes and reduces after them, so nothing hides either.
+            # A pipeline gathers weights before its passes and reduces gradients after them, so no
+            # computation overlaps with either transfer.
             scatters = 1
             gathers = 1
             all_passes = 0
@@ -366,8 +384,9 @@ class _Traffic:
     ) -> None:
         """Adds all-gathers or reduce-scatters among `ranks` ranks that are `stride` apart.
 
-        They run beside `overlap` seconds of computation, which hides part of them. The ranks that
-        are on one host use their network cards side by side.
+        The transfers run concurrently with `overlap` seconds of computation, which hides part of
+        their time. Each of the ranks on a host has its own network card, so their bandwidths to
+        other hosts add up.
         """
         if ranks == 1:
             return
@@ -391,7 +410,7 @@ class _Traffic:
         self.seconds[int(crosses_hosts)] += size / self._bandwidth(crosses_hosts)
 
     def _crosses_hosts(self, span: int) -> bool:
-        """Returns whether groups that each cover `span` consecutive ranks reach across hosts."""
+        """Returns whether process groups that each span `span` consecutive ranks cross hosts."""
         return self._has_several_hosts and self._per_host % span > 0
 
     def _bandwidth(self, crosses_hosts: bool, cards: int = 1) -> float:
@@ -406,7 +425,10 @@ def _uses_fsdp(candidate: Candidate) -> bool:
 
 
 def _pass_parts(recompute: bool) -> list[tuple[str, bool]]:
-    """Returns the parts of a pass's work, each as its direction and whether it is within blocks."""
+    """Returns the pieces of work in one pass, each as a pair `(direction, in_block)`.
+
+    With `recompute`, the forward work within blocks is listed twice.
+    """
     parts = [("forward", True), ("forward", False), ("backward", True), ("backward", False)]
     if recompute:
         parts.append(("forward", True))
@@ -414,7 +436,10 @@ def _pass_parts(recompute: bool) -> list[tuple[str, bool]]:
 
 
 def _passes_in_flight(schedule: PipelineSchedule, passes: int) -> _PerRank:
-    """Returns the most activations that each rank holds, in passes through all its stages."""
+    """Returns, for each pipeline rank, the most passes whose activations it holds at once.
+
+    The unit is one pass through all of the rank's stages, so the result may be a fraction.
+    """
     ranks = schedule.ranks
     stages_per_rank = schedule.per_rank
     rank = np.arange(ranks, dtype=np.float64)
@@ -435,6 +460,7 @@ def _idle_passes(schedule: PipelineSchedule, passes: int) -> float:
     filling = (schedule.ranks - 1) / schedule.per_rank
     if schedule.defers_weights:
         filling *= 2 / 3
-    # With too few passes to fill the pipeline, one has to go through all the stages alone.
+    # If there are too few passes to fill the pipeline, the ranks also wait while a pass goes
+    # through the other ranks' stages.
     unfilled = schedule.ranks - passes + (passes - 1) / schedule.per_rank
     return max(filling, unfilled)

@@ -27,7 +27,7 @@ _CHART_COLUMNS = 64
 _CHART_ROWS = 6
 _MAX_CHARTS = 4
 _MAX_REFUSALS = 3
-# Bars from no eighths of a line high to all eight.
+# The character at index n is a bar that is n eighths of a line high.
 _BARS = " ▁▂▃▄▅▆▇█"
 _MEMORY_PARTS = ("weights", "gradients", "optimizer", "gathered", "activations", "peak", "on_host")
 _PARTS_SHOWN_IF_USED = ("gathered", "on_host")
@@ -106,7 +106,7 @@ def _format_model_and_data(plan: PlanResult) -> Iterator[str]:
 
 
 def _format_rates(rates: Mapping[str, RateCurve]) -> Iterator[str]:
-    """Describes and draws the learning rates. Groups with the same schedule share a chart."""
+    """Describes and draws the learning rates. Parameter groups with equal rates share a chart."""
     names_by_curve: dict[tuple[tuple[int, float], ...], list[str]] = {}
     for name, curve in rates.items():
         names_by_curve.setdefault(tuple(curve), []).append(name)
@@ -159,7 +159,7 @@ def _format_layout(title: str, layout: LayoutEstimate, plan: PlanResult) -> Iter
 
 
 def _format_memory(layout: LayoutEstimate, hardware: HardwareSummary) -> Iterator[str]:
-    """Gives a layout's peak memory, and a table of its parts for each rank of the pipeline."""
+    """Yields a layout's peak memory, and a table of memory by kind for each pipeline rank."""
     usages = layout["memory"]
     assert usages is not None  # The layouts that are shown in full have had a dry run.
     qualifier = "at least" if usages[0]["activations"] is None else "about"
@@ -275,7 +275,7 @@ def _format_count(count: float) -> str:
 
 
 def _format_duration(seconds: float) -> str:
-    """Returns a time in the largest unit of which it has two, or in seconds or milliseconds."""
+    """Returns a time such as "90 s" or "2.5 h". Minutes, hours and days are used from 2 up."""
     if not seconds:
         return "0"
     for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):

@@ -37,7 +37,7 @@ from oarlock.planner.memory import MemoryTracker, MemoryUsage
 from oarlock.planner.shape_only import ShapeOnlyMode, ValuesNeededError, find_user_line
 from oarlock.settings import Settings
 
-# Where every pass leaves something in memory, passes are run until they add up to this many
+# If every pass leaves something in memory, a dry run makes as many passes as fit within this many
 # operators.
 _MAX_OPERATORS_IN_PASSES = 50_000
 
@@ -51,7 +51,7 @@ class DryRunResult:
     stages: str | None = None
     """A description of the pipeline's stages, if there is a pipeline."""
     failure: str | None = None
-    """Why the step could not be followed. The figures for activations then mean nothing."""
+    """The error that ended the step, if any. The figures for activations then mean nothing."""
 
     @property
     def peak(self) -> int:
@@ -68,9 +68,10 @@ class DryRun:
             result = dry_run.step(trainers)
 
     Attributes:
-        operators: How many operators all steps so far have run, with their builds. It measures
-            their cost in a way that, unlike a clock, gives the same plan every time.
-        has_left_passes_out: Whether some step had more passes that each add memory than were run.
+        operators: How many operators have run in all steps so far, and in building their trainers.
+            The search limits its work by this count and not by time, so that plans are repeatable.
+        has_left_passes_out: Whether a step was cut short although each further pass would have
+            added memory. The estimate for that step is then too low.
     """
 
     def __init__(self, settings: Settings, hardware: Hardware) -> None:
@@ -97,9 +98,10 @@ class DryRun:
         return task.group_size(settings.batch.size)
 
     def check_weights_can_be_initialised(self, trainer: DryRunTrainer) -> None:
-        """Refuses a model on the meta device that has weights which nothing gives values to."""
+        """Raises an `InputError` if a weight on the meta device would never be initialised."""
         with self.mode.active():
-            # Whole tensors take fewer operators than tiles, and the values do not matter.
+            # Initialising each tensor at once takes fewer operators than doing it tile by tile, and
+            # the values do not matter here.
             trainer.model.init_dense_weights((), in_tiles=False)
 
     @contextlib.contextmanager
@@ -115,7 +117,8 @@ class DryRun:
         with contextlib.ExitStack() as stack:
             stack.enter_context(emulation.fake_job(devices))
             stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(1)  # What is computed for real is too small to share out.
+            # The few tensors that are really computed are too small to gain from threads.
+            torch.set_num_threads(1)
             stack.enter_context(emulation.emulate_device(self._hardware.is_cpu, self._cpu_config))
             gc.collect()  # Frees what earlier dry runs have left.
             trainers = []
@@ -127,7 +130,8 @@ class DryRun:
     def step(self, trainers: list[DryRunTrainer], only_one_pass: bool = False) -> DryRunResult:
         """Takes one step on the trainers from `build`, and returns the memory that it took.
 
-        If the user's code fails, the result has the cause, and the memory of an update alone.
+        If the user's code fails, the result's `failure` has the cause. Its `memory` is then that of
+        an optimizer update with no forward or backward pass.
         """
         first = trainers[0]
         split = first.data.batch_split
@@ -151,10 +155,12 @@ class DryRun:
         for trainer, spans in zip(trainers, spans_by_rank, strict=True):
             tracker = trainer.tracker
             self.operators += tracker.operators
-            # Labelling has recorded any tensor that was made outside the mode.
+            # `label_allocations` has just recorded the tensors that were made outside the dispatch
+            # mode. Extend the last span, so that they are counted.
             spans[-1] = range(spans[-1].start, tracker.now())
             result.memory.append(tracker.step_usage(spans, input_bytes))
-        if self.operators == first.tracker.operators:  # The first step of all, which has one pass.
+        # The planner's very first step is the one that it profiles, which has a single pass.
+        if self.operators == first.tracker.operators:
             self._operators_per_pass = self.operators
         return result
 
@@ -193,8 +199,8 @@ class DryRun:
     def _choose_passes(self, trainer: DryRunTrainer) -> int:
         """Returns how many of a step's passes to run.
 
-        Two are enough, unless each leaves something behind: the rows of tables that it has looked
-        up, or outputs that the task couples.
+        Two are enough, unless each pass leaves something in memory: the rows that it has looked up
+        in embedding tables, or the outputs that a task with `coupled` needs from several passes.
         """
         split = trainer.data.batch_split
         each_pass_adds_memory = split.splits_groups or bool(trainer.model.tables.entries)
@@ -216,7 +222,10 @@ class DryRun:
     def _run_step(
         self, trainers: list[DryRunTrainer], micro_batches: list[MicroBatch]
     ) -> list[list[range]]:
-        """Steps the trainers one after another. Returns the spans that make up each one's step."""
+        """Steps the trainers one after another, and returns the spans of each trainer's step.
+
+        A span is a range of indices into the trainer's memory history (see `memory`).
+        """
         tied_buffers = []
         if len(trainers) > 1:
             tied_buffers = self._prepare_pipeline(trainers, micro_batches[0])
@@ -259,8 +268,9 @@ class DryRun:
                 for name, parameter in trainer.optimizer.parameters.items()
                 if name in names_elsewhere
             ]
-        # With one stage a rank, each learns its input's shapes from the rank that ran before it.
-        # With several, a stage may need the output of a rank that has not run yet.
+        # With one stage on each rank, a stage learns its input's shapes from the rank that was
+        # stepped before it. With several stages on a rank, a stage may need the output of a rank
+        # that has not been stepped yet. So each stage is first run forward once, in order.
         stages = trainers[0].model.stages
         assert stages is not None
         if len(stages.owners) > len(trainers):
@@ -282,7 +292,7 @@ class DryRun:
 
 @contextlib.contextmanager
 def silence_warnings() -> Iterator[None]:
-    """Mutes logs and warnings. What they say of shape-only tensors is not true of real ones."""
+    """Mutes logs and warnings, which would describe the dry run and not the real run."""
     level_before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

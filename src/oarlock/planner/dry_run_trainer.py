@@ -36,9 +36,9 @@ DISTINCT_PASSES = 2
 
 @dataclass
 class TrialCache:
-    """The results of the engine's trial runs (see `parallel.trial`).
+    """The results of trying a layout on a meta copy of the model (see `parallel.trial`).
 
-    They take long, and show the same for every rank and for most layouts.
+    These trials are slow, and give the same result for every rank and for most layouts.
     """
 
     plans: dict[Hashable, ResolvedPlan] = field(default_factory=dict)
@@ -46,7 +46,7 @@ class TrialCache:
 
 
 class DryRunModel(ParallelModel):
-    """A model that takes its trials from a cache, and does not initialise its weights."""
+    """A model that caches its trial runs in a `TrialCache`, and does not initialise its weights."""
 
     def __init__(
         self,
@@ -81,7 +81,10 @@ class DryRunModel(ParallelModel):
 
 
 class _NeverSkip(SkipStepPolicy):
-    """The gradient norm means nothing here, and a skipped update would make no optimizer state."""
+    """Never skips an update, because a skipped update would create no optimizer state to count.
+
+    The gradient norm that a real run decides by means nothing in a dry run.
+    """
 
     def should_skip(self, step: int, norm: Scalar) -> Scalar:
         return torch.tensor(False)
@@ -128,7 +131,7 @@ class DryRunTrainer(Trainer):
     def label_allocations(self, mode: ShapeOnlyMode, has_host: bool) -> None:
         """Labels the engine's weights, gradients and optimizer state. All else is activations.
 
-        `has_host` says whether the planned device has memory apart from the host's, as a GPU does.
+        `has_host` is true if the planned device's memory is separate from host memory, as on a GPU.
         """
         for kind, is_on_host, value in self._held_tensors():
             for allocation in map(mode.allocation_of, _local_tensors(value)):
@@ -137,7 +140,11 @@ class DryRunTrainer(Trainer):
                 allocation.is_from_weights |= kind == "weights"
 
     def _held_tensors(self) -> Iterator[tuple[Kind, bool, object]]:
-        """Yields nests of tensors, each with its kind and whether a GPU run has it on the host."""
+        """Yields the tensors that the engine holds, as triples `(kind, is_on_host, tensors)`.
+
+        `tensors` may be any nested container. `is_on_host` says whether a run on GPUs would keep
+        them in host memory.
+        """
         offload = self.settings.sharding.offload
         for model in (self.model, *self.companions.models.values()):
             parameters = list(model.dense_parameters.values())
@@ -162,7 +169,7 @@ class DryRunTrainer(Trainer):
 
 
 def _local_tensors(value: object) -> Iterator[Tensor]:
-    """Yields this rank's part of each tensor in a nested value that has a dense storage."""
+    """Yields this rank's shard of each tensor in a nested value, except meta and sparse ones."""
     for leaf in compat.tree_leaves(value):
         if isinstance(leaf, Tensor) and not leaf.is_meta and leaf.layout == torch.strided:
             yield compat.local_tensor(leaf)
@@ -177,7 +184,7 @@ class _SentTensor(NamedTuple):
 
 
 class FakeChannel(P2PChannel):
-    """A channel that all stages share, and that hands each one tensors like those sent to it.
+    """A channel that all stages share. It delivers new tensors of the shapes that were sent.
 
     It remembers only the shapes of what was last sent forward to each stage. The gradients that
     come back from that stage have the same shapes.
@@ -214,7 +221,8 @@ class DryRunPipeline(PipelineForwardBackward):
         """Sets up the next step, which in a real run would have `passes` passes."""
         self._channel = channel
         self._spans: dict[PipelineAction, range] = {}
-        # No pass here is a stage's last, so all gradients are reduced after the passes.
+        # Mark no pass as a stage's last, so that no backward pass reduces gradients. They are all
+        # reduced after the passes.
         self._final = {}
         self._short_schedule = self._record_short_schedule(tracker, passes)
 
@@ -256,10 +264,10 @@ class DryRunPipeline(PipelineForwardBackward):
                 self._spans[action] = range(start, tracker.now())
 
     def _split_backward(self, kind: str) -> list[Any]:
-        """Returns the kinds of action that an action consists of.
+        """Returns the one or two kinds of action that are run for an action of this `kind`.
 
-        In a schedule that defers weight gradients, a whole backward pass ("B") is the one for the
-        inputs ("I") and then the one for the weights ("W").
+        In a schedule that defers weight gradients, a full backward pass ("B") is run as the
+        backward pass for the inputs ("I") and then the backward pass for the weights ("W").
         """
         if kind == "B" and self._schedule.defers_weights:
             return ["I", "W"]

@@ -1,8 +1,8 @@
 """Fakes what a dry run lacks: the job's other ranks, and the planned device.
 
-The dry run is rank 0 of a job whose other ranks are taken to do just what it does. Its operators
-are the CPU's, so where a GPU's kernel keeps less memory than the CPU's, the call is changed to one
-that keeps as little.
+The dry run is rank 0 of a job whose other ranks are assumed to do exactly the same. It runs CPU
+operators even when the plan is for GPUs. Where a GPU's kernel would keep less memory than the CPU's
+kernel, the call is changed so that the CPU keeps no more than the GPU.
 """
 
 import contextlib
@@ -29,7 +29,8 @@ from oarlock.settings.schema import CpuConfig
 @contextlib.contextmanager
 def fake_job(ranks: int) -> Iterator[None]:
     """Makes this process rank 0 of a job of `ranks` ranks, with PyTorch's fake backend."""
-    # `init_process_group` installs a hook that puts the rank in front of every traceback.
+    # `init_process_group` installs a hook that puts the rank in front of every traceback. This
+    # patch restores the earlier hook afterwards.
     with patch(sys, excepthook=sys.excepthook):
         tracing.init_fake_process_group(ranks)
     try:
@@ -40,16 +41,16 @@ def fake_job(ranks: int) -> Iterator[None]:
 
 
 def _new_fake_subgroup(groups: list[list[int]], *_: object, **__: object) -> tuple[Any, list[Any]]:
-    """Makes a single group that has rank 0, in place of all of `groups`. Only its size matters."""
+    """Makes one process group with rank 0 in it, in place of `groups`. Only its size matters."""
     group = dist.new_group(list(range(len(groups[0]))))
     return group, [group]
 
 
 def fake_collectives(mode: ShapeOnlyMode, is_gloo: bool) -> dict[str, OperatorOverride]:
-    """Returns stand-ins for the collective operators, to be the mode's `overrides`.
+    """Returns stand-ins for the collective operators, for use as `mode.overrides`.
 
-    Each gives results of the right shapes. With `is_gloo` they also record the temporary copy that
-    gloo gathers into and scatters from.
+    Each stand-in gives results of the right shapes. With `is_gloo`, the stand-ins also record the
+    temporary buffer that gloo gathers into and scatters from.
     """
 
     def record_gloo_copy(tensor: Tensor) -> None:
@@ -85,7 +86,8 @@ def fake_collectives(mode: ShapeOnlyMode, is_gloo: bool) -> dict[str, OperatorOv
     def all_to_all(
         _: object, rows: Tensor, receive_counts: list[int], send_counts: list[int], group: str
     ) -> Tensor:
-        # Every rank sends this one the rows that this one sends to itself.
+        # If the counts allow it, assume that every rank sends rank 0 the same rows that rank 0
+        # sends to itself.
         if receive_counts == [send_counts[0]] * len(send_counts):
             return torch.cat([rows[: send_counts[0]]] * len(send_counts))
         return rows.new_empty(sum(receive_counts), *rows.shape[1:])
@@ -105,9 +107,10 @@ def fake_collectives(mode: ShapeOnlyMode, is_gloo: bool) -> dict[str, OperatorOv
 
 @contextlib.contextmanager
 def emulate_device(is_cpu: bool, cpu_config: CpuConfig) -> Iterator[None]:
-    """Has the CPU's operators keep the memory that those of the planned device would."""
+    """Makes the CPU's operators keep the same tensors in memory as the planned device would."""
     if is_cpu:
-        # Shape-only tensors have no values to read as scalars, and cannot be NumPy's memory.
+        # `plain_scalars` reads values, which shape-only tensors lack, and `huge_pages` allocates
+        # real memory through NumPy.
         usable = cpu_config.model_copy(update={"plain_scalars": False, "huge_pages": False})
         with use_cpu_switches(usable), patch(bias, causal_lower_right=_dense_lower_right):
             yield
@@ -127,11 +130,17 @@ def emulate_device(is_cpu: bool, cpu_config: CpuConfig) -> Iterator[None]:
 
 
 def _dense_lower_right(queries: int, keys: int) -> Tensor:
-    """Returns `causal_lower_right` as a mask. Its own class cannot be made in a dispatch mode."""
+    """Returns the attention bias `causal_lower_right` as a boolean mask.
+
+    PyTorch's version is a tensor subclass, which cannot be constructed under a dispatch mode.
+    """
     return torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
 
 
 def _attend_without_dropout(attend: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    """Drops `dropout_p`, the fifth argument. With it the CPU keeps all scores, but a GPU none."""
+    """Calls `attend` with its fifth argument, `dropout_p`, set to 0.
+
+    With dropout, the CPU's kernel saves all attention scores, whereas a GPU's kernel saves none.
+    """
     later_args = dict(zip(["is_causal", "scale", "enable_gqa"], args[5:], strict=False))
     return attend(*args[:4], **later_args, **kwargs | {"dropout_p": 0.0})

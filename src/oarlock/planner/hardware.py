@@ -20,7 +20,8 @@ USABLE_SHARE = 0.9
 LAUNCH_SECONDS = 10e-6
 # The latency of each hop of a collective.
 HOP_SECONDS = 5e-6
-# Of any work that runs beside computation, the largest share that the computation hides.
+# When a transfer or the launching of operators overlaps with computation, at most this fraction of
+# its time is hidden.
 MAX_OVERLAP = 0.8
 
 # Bandwidths are in bytes a second, in one direction.
@@ -33,7 +34,7 @@ _CPU_FLOPS = 1e11
 class _GpuFigures(NamedTuple):
     memory_gib: int
     bandwidth: float
-    """To the other devices of its host."""
+    """The bytes a second that it can send to the other devices on its host."""
 
 
 _GPUS = {
@@ -100,7 +101,10 @@ class Hardware:
         within_host: float | None = None,
         between_hosts: float | None = None,
     ) -> "Hardware":
-        """Returns the hardware of a name such as "A100-PCIE-40GB", with any figures replaced."""
+        """Returns the usual figures for a name such as "A100-PCIE-40GB".
+
+        Each optional argument that is given replaces the figure of that name.
+        """
         is_cpu = name.lower() == "cpu"
         flops = flops or (_CPU_FLOPS if is_cpu else peak_flops(name, precision))
         if flops is None:
@@ -144,7 +148,8 @@ def parse_amount(text: str, unit: str) -> float:
     amount = float(match["number"]) * base**power
     if not power and amount < 1e6:  # A bare 80 is not meant as bytes.
         raise ValueError(text)
-    # Memory is never given in bits. A small "b" means bits only if the text has capitals too.
+    # Only a bandwidth may be in bits. A small "b" means bits only if the text has capitals too:
+    # "400Gb/s" is in bits, and "50gb/s" is in bytes.
     if unit == "B/s":
         suffix = match["bits_or_bytes"]
         if suffix == "bit" or (suffix == "b" and not text.islower()):

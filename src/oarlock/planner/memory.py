@@ -1,8 +1,9 @@
 """Records when each of a rank's tensors is allocated and freed, and sums that up for a step.
 
-`MemoryTracker` keeps a list of every change in size, and not a running total, because what a tensor
-is for is often learnt late: it becomes a gradient only once a parameter has taken it. A *span* is a
-range of indices into that list, and so a period of the dry run.
+`MemoryTracker` keeps a list of every change in size, and not a running total, because a tensor's
+kind is often known only later. For example, a tensor counts as a gradient only once it has been
+assigned to a parameter's `grad`. A *span* is a range of indices into that list, and so a period of
+the dry run.
 """
 
 import functools
@@ -31,7 +32,7 @@ class ModelLocation(NamedTuple):
     block: str | None = None
     """The path of the enclosing module of `plan.blocks`, if there is one."""
     is_split: bool = False
-    """Whether the tensor axis would share this work out among its ranks."""
+    """Whether tensor parallelism would divide the work here among its ranks."""
 
 
 @dataclass(eq=False, slots=True)
@@ -50,7 +51,8 @@ class Allocation:
     location: ModelLocation | None = None
     """Where it was made, if the profiler was running."""
     storage_ref: weakref.ref[UntypedStorage] | None = None
-    """The weak reference whose callback frees it. It is kept here so that the callback runs."""
+    """A weak reference to the storage, whose callback records that it was freed. Python calls the
+    callback only if the reference itself is still alive, so it is kept here."""
 
     def resize(self, size: int) -> None:
         """Records a new size in bytes. A size of 0 frees it."""
@@ -71,8 +73,10 @@ class SpanUsage(NamedTuple):
 class MemoryUsage:
     """The bytes that a rank needs on its device during a step.
 
-    Each part is given at its own highest, so the parts may add up to more than `peak`. `gathered`
-    is FSDP's unsharded weights and its buffers. `on_host` is the peak of what is offloaded.
+    Each of the first five fields is the highest level of one kind of memory. They reach those
+    levels at different moments, so they may add up to more than `peak`. `gathered` is FSDP's
+    unsharded weights and its communication buffers. `on_host` is the peak of what is offloaded to
+    host memory.
     """
 
     weights: int

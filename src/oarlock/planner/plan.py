@@ -31,7 +31,7 @@ from oarlock.planner.result import (
 )
 from oarlock.settings import Settings, load_settings, schema, to_stored_data
 
-# The learning rate is computed at this many steps, to find its peak, and this many are reported.
+# The learning rate is computed at many steps, to find its peak, but fewer points are reported.
 _RATE_POINTS_COMPUTED = 2000
 _RATE_POINTS_REPORTED = 100
 _MAX_SAMPLES_PROFILED = 8
@@ -51,16 +51,18 @@ class Planner:
         self.settings = self._load_settings([])
         self._dry_run = DryRun(self.settings, hardware)
         self._group_size = self._dry_run.group_size(self.settings)
-        # If the profiled step cannot be followed, there is a failure and no cost model.
+        # If the profiled step raises an error, `_failure` describes it, and there is no cost model.
         self._cost_model: CostModel | None = None
         self._failure: str | None = None
 
     def plan(self, devices: int, ranks_layouts: bool) -> PlanResult:
         """Returns the plan for `devices` devices. With `ranks_layouts`, it lists the best layouts.
 
-        If the engine refuses the layout in the settings, that is an error only without a ranking.
+        If the engine refuses the layout that the settings give, this raises its `InputError`. With
+        `ranks_layouts`, the refusal is instead reported in the plan, under `as_set`.
         """
-        # As in a run, what a reference cycle holds stays in memory until after the step.
+        # Automatic garbage collection is off, as in a real run. So a tensor that a reference cycle
+        # holds stays in memory until after the step.
         with collect_garbage_every(1) as collect_garbage, silence_warnings():
             collect_garbage(0)
             stored_settings = to_stored_data(self.settings)
@@ -272,7 +274,10 @@ def _summarise_run(trainer: DryRunTrainer, batch: Any, batch_size: int) -> RunSu
 
 
 def _sequence_length(model: ParallelModel, batch: Any) -> int | None:
-    """Returns the width of the first matrix of integers that `forward` gets, as its tokens."""
+    """Returns the number of tokens in a sample, or None if the model seems to take no tokens.
+
+    The tokens are taken to be the first 2-D tensor of integers among the arguments of `forward`.
+    """
     args, kwargs = model.inputs.from_batch(batch, None)
     if model.tables.entries:  # The ids that go into tables are not tokens.
         return None

@@ -9,15 +9,15 @@ these costs to any layout. The costs of a link are a `Counter`, which has these 
 | `cost_key("forward calls", ...)`, `cost_key("backward calls", ...)` | Operators |
 | `cost_key("activations", ...)` | Bytes saved for the backward pass, for each sample |
 | `cost_key("weight copies", ...)` | Bytes saved that are made from weights, as by autocast |
-| `"block inputs"` | Bytes that recomputation saves in place of those within blocks |
+| `"block inputs"` | Bytes of the blocks' inputs, which are all that a recomputed block saves |
 | `"tensor traffic"` | Bytes that the tensor axis would gather or reduce |
 | `"keys and values"` | Bytes that the context axis would gather |
 | `"dispatched tokens"` | Bytes that the expert axis would send to experts |
 | `"table rows"` | Bytes that are looked up in tables |
 | `"output"` | Bytes that a pipeline would send on, if it were cut after this link |
 
-The last six are for each sample too. All of them but `"output"` come with a key such as
-`"tensor traffic calls"`, which counts the calls of modules that the bytes belong to.
+The last six rows are also in bytes for each sample. Each of them but `"output"` has a second key,
+such as `"tensor traffic calls"`, which counts the module calls that those bytes came from.
 """
 
 import bisect
@@ -39,9 +39,11 @@ from oarlock.planner.shape_only import ShapeOnlyMode
 
 
 def cost_key(quantity: str, in_block: bool, is_split: bool) -> str:
-    """Returns the key for the part of a quantity that arises in one kind of place.
+    """Returns a key of a link's costs, such as "forward inside split".
 
-    Recomputation affects the parts within blocks, and the tensor axis divides the split parts.
+    A quantity is counted under four keys, because layouts scale the four amounts differently.
+    `in_block` selects what arises within the modules of `plan.blocks`, which may be recomputed.
+    `is_split` selects what tensor parallelism would divide among its ranks.
     """
     return f"{quantity} {'inside' if in_block else 'outside'} {'split' if is_split else 'whole'}"
 
@@ -64,11 +66,11 @@ class OtherMemory:
     """The bytes that stay on a device besides the model's dense parameters and their state."""
 
     replicated: int = 0
-    """Buffers, and replicated tables with their optimizer state. Every rank has them whole."""
+    """Buffers, and replicated tables with their optimizer state. Every rank has a full copy."""
     sharded_tables: int = 0
     """Sharded tables, with their optimizer state."""
     table_state: int = 0
-    """The optimizer state of tables alone, which the two above include."""
+    """The tables' optimizer state. It is already included in `replicated` and `sharded_tables`."""
     companions: int = 0
 
 
@@ -80,9 +82,10 @@ class ModelProfile:
     """The costs of each link, by the keys that the module's docstring lists."""
     weights: list[WeightInfo]
     largest_block: Counter[str]
-    """What the block that saves most for its backward pass saves, by the same keys."""
+    """The activations and weight copies of the block that saves the most bytes for its backward
+    pass. The keys are the same as in `links`."""
     working_bytes: float
-    """What the pass needs at its peak beyond what it saves, for each sample."""
+    """The pass's peak of activations, less those saved for the backward pass, for each sample."""
     state_ratio: float
     """The bytes of optimizer state and of the EMA, for each byte of trained weights."""
     other_memory: OtherMemory
@@ -103,11 +106,13 @@ class ModelProfiler:
         self._plan = trainer.model.plan
         self._samples = trainer.data.batch_split.size
         self._links: list[Any] = [Counter() for _ in self._plan.chain or [""]]
-        # Each location that the forward pass has been at, and the number of the first autograd
-        # node that it made there. By these the backward pass is traced back to the model.
+        # Each location that the forward pass has visited, and the sequence number of the first
+        # autograd node that it made there. In the backward pass, the running node's number then
+        # tells which location the work belongs to.
         self._locations = [ModelLocation()]
         self._first_nodes = [0]
-        # Two moments in the tracker's history.
+        # Two indices into the tracker's history: when a hooked module was last entered, and when
+        # the backward pass began.
         self._last_module_entry = 0
         self._backward_start: int | None = None
 
@@ -173,7 +178,8 @@ class ModelProfiler:
         if node is not None:
             direction = "backward"
             self._backward_start = self._backward_start or self._tracker.now()
-            # The nodes that store gradients have the highest number of all, and so come last.
+            # `AccumulateGrad` nodes have the highest sequence number of all, so their work is
+            # attributed to the last location.
             location = self._locations[bisect.bisect_right(self._first_nodes, node) - 1]
         elif self._backward_start:
             return  # This is the optimizer's update.
@@ -224,10 +230,10 @@ class ModelProfiler:
             self._links[plan.chain.index(path)]["output"] = _float_bytes(output) // self._samples
 
     def _mark_unsplit_tensors(self, output: Tensor, is_output_whole: bool) -> None:
-        """Marks the tensors of the last layer that every tensor rank would have in full.
+        """Marks which new tensors of the layer that just ran every tensor rank would have in full.
 
-        For a vocabulary layer that is its output. For a column-parallel layer it is all but its
-        output, such as autocast's copy of its input.
+        For a vocabulary layer (`is_output_whole`), that is only its output. For a column-parallel
+        layer, it is every tensor except its output, such as autocast's copy of its input.
         """
         output_allocation = self._mode.allocation_of(output)
         for allocation, _ in self._tracker.changes[self._last_module_entry :]:

@@ -5,7 +5,7 @@ Sizes are in bytes, times in seconds, and bandwidths in bytes a second.
 
 from typing import TypedDict, final
 
-# The learning rate over the run, as points of a step and a rate.
+# The learning rate over the run, as pairs of a step and the rate at that step.
 RateCurve = list[tuple[int, float]]
 
 
@@ -28,11 +28,11 @@ class RunSummary(TypedDict):
     steps: int
     samples_per_update: int
     tokens_per_update: int | None
-    """None unless the model takes a matrix of ids, and has no tables."""
+    """It is None if the model takes no 2-D tensor of token ids, or if it has embedding tables."""
     samples_in_dataset: int | None
     epochs: float | None
     rates: dict[str, RateCurve]
-    """By the key that the rate will have in the run's records."""
+    """Each learning rate's curve, under the name that the rate will be logged with."""
 
 
 class LayoutEstimate(TypedDict):
@@ -46,11 +46,11 @@ class LayoutEstimate(TypedDict):
     recompute: bool
     stages: str | None
     memory: list[dict[str, int | None]] | None
-    """A `MemoryUsage` for each rank of the pipeline, or None if there was no dry run. A part is
-    None if the step could not be followed."""
+    """The fields of a `MemoryUsage` for each rank of the pipeline, or None if there was no dry run.
+    `activations` and `gathered` are None if the dry run's step raised an error."""
     peak: int
     fits: bool | None
-    """None if that is not known."""
+    """Whether `peak` is within a device's usable memory, or None if that is not known."""
     seconds: dict[str, float] | None
     """The fields of a `StepTime`, and then their sum as `step`."""
 

@@ -36,9 +36,11 @@ _1F1B = schema.PipelineConfig(schedule="1f1b")
 _INTERLEAVED_1F1B = schema.PipelineConfig(schedule="interleaved_1f1b")
 
 _MAX_SHOWN = 6
-# Of those, this many at most differ only in the degrees of the data axes.
+# At most this many of the layouts that are shown may be alike. Layouts are alike if they have the
+# same degrees on `_MODEL_AXES`, and either all or none of them are sharded.
 _MAX_SHOWN_ALIKE = 2
-# Once one layout is known to fit, others get a dry run only within this many operators in all.
+# Once one layout is known to fit, another gets a dry run only if all dry runs together are expected
+# to stay below this many operators.
 _OPERATOR_BUDGET = 30_000
 # The search ends once this many layouts have turned out not to fit or not to work.
 _MAX_MISSES = 12
@@ -64,9 +66,10 @@ def candidate_from_settings(settings: Settings, devices: int, group_size: int) -
 def possible_degrees(
     model: ParallelModel, batch: Any, settings: Settings, devices: int, devices_per_host: int
 ) -> dict[str, list[int]]:
-    """Returns, for each axis that splits the model, the degrees that a look at it allows.
+    """Returns, for each axis that splits the model, the numbers of ranks that are worth trying.
 
-    The engine may still refuse one. The tensor axis is kept within a host.
+    It only inspects the model and does not run it, so the engine may still refuse a degree. The
+    tensor degree is at most `devices_per_host`.
     """
     module = model.module
     plan = model.plan
@@ -119,7 +122,10 @@ def list_candidates(
 
 
 def _list_layouts(degrees: dict[str, list[int]], devices: int) -> Iterator[Layout]:
-    """Yields each layout that uses all devices. The data axes take what the others leave."""
+    """Yields each layout that uses all devices.
+
+    `replicate` and `shard` divide up the ranks that the other axes leave.
+    """
     for combination in itertools.product(*degrees.values()):
         axes = dict(zip(degrees, combination, strict=True))
         data_ranks, unused = divmod(devices, axes["tensor"] * axes["pipeline"] * axes["context"])
@@ -132,16 +138,17 @@ def _list_layouts(degrees: dict[str, list[int]], devices: int) -> Iterator[Layou
 def _list_splits(
     settings: Settings, group_size: int, max_stages: int, data_ranks: int, pipeline: int
 ) -> list[tuple[BatchSplit, PipelineSchedule]]:
-    """Returns ways to cut a rank's share of the batch into micro-batches, each with a schedule.
+    """Returns ways to cut a rank's samples into micro-batches, each with a pipeline schedule.
 
-    It tries halving the share again and again, and also the share's small divisors.
+    The sizes that it tries for a micro-batch are the rank's number of samples, halved again and
+    again, and that number's divisors up to 16.
     """
     share = math.ceil(settings.batch.size / data_ranks)
     halves = {math.ceil(share / 2**n) for n in range(share.bit_length() + 1)}
     micro_sizes = sorted(halves.union(_divisors(share, 16)))
     configs = [settings.pipeline, _1F1B, _INTERLEAVED_1F1B] if pipeline > 1 else [_1F1B]
     layout = Layout(data_ranks, pipeline=pipeline)
-    # Sizes that give as many passes are the same to the planner, so one of them is kept.
+    # Sizes that give the same number of passes are equivalent, so only one of them is kept.
     by_passes = {}
     for config, micro in itertools.product(configs, micro_sizes):
         batch = settings.batch.model_copy(update={"micro": micro})
@@ -162,7 +169,8 @@ def _divisors(number: int, limit: int | None = None) -> list[int]:
 def overrides_for(candidate: Candidate, settings: Settings) -> list[str]:
     """Returns the `key=value` overrides that turn the settings into the candidate.
 
-    They give the layout and `batch.micro` in full, and anything else only where it differs.
+    They always give `batch.micro` and each mesh axis above 1, and with a `ds_config` also
+    `batch.size`. Other settings are given only if they have to change.
     """
     changes: dict[str, object] = {
         f"mesh.{axis}": degree
@@ -233,7 +241,8 @@ class LayoutSearch:
         self.layouts: list[RankedLayout] = []
         self.refusals: dict[str, str] = {}
         self.least_memory: float | None = None
-        # A dry run's memory over the cost model's, for each family of similar candidates.
+        # The ratio of a dry run's peak memory to the cost model's estimate, for each family of
+        # similar candidates. Later estimates in that family are multiplied by it.
         self._corrections: dict[Hashable, float] = {}
         self._refused_structures: set[Hashable] = set()
         self._working_tensor_degrees = {1}
@@ -268,7 +277,8 @@ class LayoutSearch:
     def _confirm(self, candidate: Candidate, estimate: float) -> RankedLayout | None:
         """Has the engine try a candidate. Returns None if it is refused or does not fit.
 
-        While the budget lasts, that is a dry run. After that the engine only builds the layout.
+        While `_OPERATOR_BUDGET` lasts, the candidate gets a dry run. After that the engine only
+        builds the layout, and the memory is the cost model's `estimate`, corrected.
         """
         layout = candidate.layout
         structure = (_model_degrees(layout), candidate.schedule)
@@ -281,9 +291,8 @@ class LayoutSearch:
         correction = self._corrections.get(family)
         corrected = estimate * (correction or 1)
         if not gets_dry_run:
-            margin = (
-                _MARGIN  # Nothing will check the estimate, so it has to fit with room to spare.
-            )
+            # Nothing will check the estimate, so it has to fit with room to spare.
+            margin = _MARGIN
         elif correction:
             margin = 1.0
         else:
@@ -320,10 +329,11 @@ class LayoutSearch:
         return result
 
     def _try_axes(self, settings: Settings, layout: Layout, axes: Sequence[str]) -> None:
-        """Builds the model with only these axes of the layout, and lets the engine's errors out.
+        """Builds the model with only these axes of the layout, and raises if the engine refuses.
 
-        The data axes are left out, because they take any model, and take long to set up. If the
-        engine's own trial could not run the model, only a step shows that a tensor degree works.
+        `replicate` and `shard` are left out, because they work with any model, and take long to set
+        up. The engine tests a tensor degree on a meta copy of the model (see `parallel.trial`). If
+        that copy could not be run, this also takes a step, to see whether the degree works.
         """
         mesh = schema.MeshConfig(**{axis: getattr(layout, axis) for axis in axes})
         batch = settings.batch.model_copy(update={"micro": None if mesh.pipeline > 1 else 2})
@@ -338,7 +348,11 @@ class LayoutSearch:
             self._try_axes(settings, layout, ["tensor"])
 
     def _record_refusal(self, layout: Layout, overrides: list[str], error: OarlockError) -> None:
-        """Finds out whether the engine refuses one axis alone. That degree is not tried again."""
+        """Adds the engine's refusal of a layout to `refusals`, under a single axis if possible.
+
+        It tries each of the layout's axes alone. If the engine refuses one, such as
+        `mesh.tensor=8`, no later candidate with that degree is tried.
+        """
         settings = self._settings.model_copy(update={"pipeline": schema.PipelineConfig()})
         for axis in _MODEL_AXES:
             if getattr(layout, axis) == 1:

@@ -47,8 +47,8 @@ _MAX_DISCRETE_RESULT_NUMEL = 1 << 20
 _MAX_INPUT_NUMEL = 1 << 22
 _MAX_FLOPS = 1e8
 _MAX_REAL_BYTES = 256 << 20
-# A line of the user's code that gets stand-ins more often than this is taken to be in an endless
-# loop.
+# A line of the user's code that gets stand-ins more often than this is taken to be in a loop that
+# only real values would end.
 _MAX_GUESSES = 10_000
 
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # From mman.h.
@@ -57,7 +57,8 @@ _TORCH_FOLDER = f"{Path(torch.__file__).parent}{os.sep}"
 _PACKAGE_FOLDER = f"{Path(errors.__file__).parent}{os.sep}"
 _PLANNER_FOLDER = f"{Path(__file__).parent}{os.sep}"
 
-# It runs in place of an operator, and is given the operator and then the operator's arguments.
+# A function that runs in place of an operator. It is given the operator, and then the operator's
+# arguments.
 OperatorOverride = Callable[..., object]
 
 
@@ -76,8 +77,8 @@ class ShapeOnlyMode(compat.TorchDispatchMode):
         tracker: Where allocations are recorded. A dry run sets it to that of the current rank.
         overrides: Functions that run in place of operators, by an operator's name or namespace.
         on_operator: Is called with the FLOPs of each operator.
-        is_in_step: Whether a step is running, and not the build. Only in a step are stand-ins used
-            to compute discrete results.
+        is_in_step: Whether a training step is running, as opposed to the model's construction.
+            Only then are integer and boolean results computed from stand-ins for unknown floats.
         guesses: How often each line of the user's code has been given stand-ins for values.
     """
 
@@ -96,7 +97,8 @@ class ShapeOnlyMode(compat.TorchDispatchMode):
     def active(self) -> Iterator[None]:
         """Enters the mode, and also intercepts the resizing of storages.
 
-        That is how FSDP frees and allocates gathered weights, and it is not an operator.
+        FSDP frees and allocates gathered weights by resizing their storages. That is not an
+        operator, so a dispatch mode alone would not see it.
         """
         real_resize = UntypedStorage.resize_
         real_size = UntypedStorage.size
@@ -140,7 +142,9 @@ class ShapeOnlyMode(compat.TorchDispatchMode):
         if tracing.is_in_fake_mode():
             return call(*args, **kwargs)
         if not PLAIN_TENSOR_TYPES.issuperset(types):
-            return NotImplemented  # A DTensor comes back as operators on its local part.
+            # Let the subclass handle it. A DTensor then calls operators on its local tensor, which
+            # come back to this mode.
+            return NotImplemented
         if operator.is_metadata_only:
             return call(*args, **kwargs)
         override = self.overrides.get(operator.name) or self.overrides.get(operator.namespace)
@@ -211,8 +215,9 @@ class ShapeOnlyMode(compat.TorchDispatchMode):
     ) -> bool:
         """Returns whether to run an operator for real.
 
-        Unknown floats are replaced by stand-ins only to get discrete results, such as a router's
-        choice of experts, on which the shapes of later tensors may depend.
+        Unknown floats are replaced by stand-ins only to get discrete results, which are integers or
+        booleans. The shapes of later tensors may depend on those, as they do on the experts that a
+        router picks.
         """
         specs = inferred.specs
         is_discrete = not all(s.dtype.is_floating_point or s.dtype.is_complex for s in specs)
@@ -361,7 +366,7 @@ class ShapeOnlyMode(compat.TorchDispatchMode):
         return _stand_in(tensor) if self._value_state(tensor) == "unknown" else tensor
 
     def _mark(self, tensors: list[Tensor], state: ValueState) -> None:
-        """Sets the state of the tensors' values. Those that are unknown stay so."""
+        """Sets the `ValueState` of the tensors. A tensor that is "unknown" stays "unknown"."""
         for tensor in tensors:
             if tensor.layout is torch.strided and self._value_state(tensor) != "unknown":
                 self.allocation_of(tensor).values = state
@@ -387,7 +392,8 @@ def _run_on_meta(
 ) -> object:
     """Runs an operator on the meta device, from the cache of shapes if possible.
 
-    The engine's trials run there, and PyTorch would work out each shape anew, in Python.
+    The engine tries layouts on the meta device (see `parallel.trial`). Without the cache, PyTorch
+    would work out each shape anew there, in Python.
     """
     if inputs and all(tensor.is_meta and tensor.layout is torch.strided for tensor in inputs):
         inferred = operator.infer(args, kwargs)

@@ -48,8 +48,10 @@ class TypeBlock:
         bases: For each argument, the folder against which its relative paths are resolved.
         stale: The arguments that were written for a type which a later file or override replaced.
             They are dropped if the new type does not take them.
-        implied: The arguments that follow from another setting, and so are not written out.
-        raw_texts: The arguments as they were typed, by their keys within the block.
+        implied: The arguments that were filled in from another setting, as a dataset's `path` is
+            from `data.path`. They are left out when the settings are saved.
+        raw_texts: The original text of the arguments that were parsed as something else, such as
+            "1.10" for the float 1.1, by their keys within the block.
     """
 
     type: Any
@@ -98,8 +100,9 @@ class TypeBlock:
     def is_function_of(self, count: int) -> bool:
         """Returns whether the target is a function of `count` inputs, and not a factory for one.
 
-        It is if at least that many required parameters are left once the block's arguments are
-        given. So `loss(output, batch)` is a function of 2 inputs, and `make_loss(weight)` is not.
+        It is such a function if at least `count` required parameters are left, apart from
+        `context`, once the block's arguments are given. So `loss(output, batch)` is a function of 2
+        inputs, and `make_loss(weight)` is not.
         """
         target = self.target()
         if inspect.isclass(target) or not self.is_factory():
@@ -179,7 +182,7 @@ class TypeBlock:
         Args:
             *inputs: Positional arguments for the target.
             facts: The values for any `${facts.NAME}` in the block's arguments.
-            **extra: More keyword arguments. The block's own win over them.
+            **extra: More keyword arguments. A block's argument of the same name takes precedence.
         """
         if not self.is_factory():
             return self.target()
@@ -328,7 +331,7 @@ def _is_plain_annotation(annotation: object) -> bool:
 
 
 def _is_plain_value(value: object) -> bool:
-    """Returns whether a value holds only scalars and paths, and no fact that is yet to come."""
+    """Returns whether a value holds only scalars and paths, and no unresolved `${facts.NAME}`."""
     if isinstance(value, dict):
         return all(map(_is_plain_value, value.values()))
     if isinstance(value, list | tuple):

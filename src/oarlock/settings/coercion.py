@@ -22,7 +22,7 @@ RawTexts = dict[str, str]
 
 
 def collect_raw_texts(key: str, value: object, raw: object) -> RawTexts:
-    """Returns the raw text of each value under `key` whose text parsing has lost.
+    """Returns the typed text of each value under `key` that parsing has changed, as with 1.10.
 
     Args:
         key: The dotted key of `value`.
@@ -55,9 +55,10 @@ def raw_texts_under(key: str, raw_texts: RawTexts) -> RawTexts:
 
 
 def coerce_to_text(value: Any, annotation: object, key: str, raw_texts: Mapping[str, str]) -> Any:
-    """Returns `value` as it was typed if the annotation takes only text or paths.
+    """Returns the text that was typed for `value`, if the annotation takes only text or paths.
 
-    Otherwise the value is returned unchanged. The items of a list are treated one by one.
+    That text is looked up in `raw_texts` under `key`. For any other annotation, the value is
+    returned unchanged. The items of a list are treated one by one.
     """
     members = _union_members(annotation)
     lists = [member for member in members if typing.get_origin(member) in (list, Sequence)]

@@ -17,8 +17,8 @@ from oarlock.errors import InputError
 from oarlock.settings.trees import Key, iter_leaves
 
 _UNSET_MARKER = re.compile(r"@unset@([\w.-]+)@")
-# These keys may hold credentials. Rotating one changes no result, and even a short digest of one
-# would reveal too much.
+# Settings with these keys may hold credentials, and so get no digest. Rotating a credential changes
+# no result, and even a short digest of one would reveal too much.
 _NOT_COMPARED = re.compile(r"^(data|log|checkpoint|vars)\.|key|token$|secret|pass|credential", re.I)
 
 
@@ -33,9 +33,10 @@ class VariableValue(NamedTuple):
     """The folder against which the value is resolved, if it is a relative path."""
 
     def expression_for(self, value: object) -> str:
-        """Returns an expression for the setting's final `value`.
+        """Returns an expression that gives `value`, which is the setting's final value.
 
-        That differs from `text` if the run has made a relative path absolute.
+        `value` differs from `text` if it was a relative path that has been made absolute. The
+        folder is then put in front, as in `/home/me/${oc.env:DATA}`.
         """
         if not isinstance(value, str) or value == self.text or not self.text:
             return self.expression
@@ -52,7 +53,8 @@ class Environment:
     variable_values: dict[Key, VariableValue] = field(default_factory=dict)
     """The settings that hold text from a variable, by their keys."""
     variable_parts: dict[str, set[str]] = field(default_factory=dict)
-    """For each variable that was read, the texts that were parsed out of it."""
+    """For each variable that was read, the pieces of its value that settings hold, such as the
+    items of a list that `oc.decode` has parsed."""
     files: list[str] = field(default_factory=list)
     """The absolute paths of the settings files that were read."""
     allows_unset: bool = False
@@ -64,7 +66,7 @@ class Environment:
         secrets.register_reference(name, parts)
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        """Hides the variables again in a rank that was spawned, and got its settings by pickle."""
+        """Registers the variables as secrets again, in a process that unpickles the settings."""
         vars(self).update(state)
         for name, parts in self.variable_parts.items():
             secrets.register_reference(name, parts)

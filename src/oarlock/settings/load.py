@@ -92,7 +92,11 @@ def _is_null_section(key: str, value: object) -> bool:
 
 
 def _resolve_paths(settings: Settings, layers: LayerStack) -> None:
-    """Makes the paths absolute that came from a `${...}`, and were unknown as the layers merged."""
+    """Makes the path settings, such as `data.path`, absolute.
+
+    Most were made absolute when the layers were merged. A path that is given as a `${...}`
+    reference was not known then.
+    """
     sections = {key: getattr(settings, key.removesuffix(".path")) for key in PATH_KEYS}
     for name, companion in settings.companions.items():
         sections[f"companions.{name}.init_from.path"] = companion.init_from
@@ -103,7 +107,10 @@ def _resolve_paths(settings: Settings, layers: LayerStack) -> None:
 
 
 def _record_origins(block: TypeBlock, key: str, layers: LayerStack) -> None:
-    """Tells a block where and how its arguments were written, for `TypeBlock.check` to use."""
+    """Fills in a block's `key`, `bases`, `raw_texts` and `stale`, for `TypeBlock.check` to use.
+
+    If the block's `type` names a file, that path is made absolute too.
+    """
     block.key = key
     if isinstance(block.type, str):
         block.type = absolute_source(block.type, layers.base_of(f"{key}.type"))

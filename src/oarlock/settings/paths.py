@@ -28,7 +28,8 @@ def absolute_path(path: str, base: Path) -> str:
 def check_reachable(path: str | os.PathLike[str]) -> None:
     """Raises an `InputError` for a path that is empty, or on which even `exists()` would fail.
 
-    The path need not exist. It may fail by being too long, or by lying in a forbidden folder.
+    `exists()` fails if the path is too long, for example, or lies in a folder that may not be read.
+    A path that merely does not exist is accepted.
     """
     if not os.fspath(path):
         raise InputError("The path is empty, as when a shell variable is not set.")
@@ -62,7 +63,8 @@ def absolute_if_path(name: str, value: str, base: Path) -> str:
     """Makes a text argument that has no path annotation absolute, if it clearly is a path.
 
     It is a path if it starts with `./`, `../` or `~/`, or if the argument's `name` suggests a
-    folder. It is also one if it exists, and either the name or the text itself suggests a file.
+    folder, as `cache_dir` does. It is also a path if such a file exists, and either the name
+    suggests a file, as `vocab_file` does, or the text has a slash or a suffix.
     """
     if not value.strip("./") and not _PATH_NAME.search(name):
         return value

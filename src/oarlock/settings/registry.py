@@ -19,7 +19,9 @@ from oarlock.errors import InputError, is_users_code, suggest
 
 Named = TypeVar("Named", bound=Callable[..., Any])
 
-# The built-in names, by the last part of the key at which they are valid.
+# The built-in type names, by the kind of block in which they are valid. The kind is the last part
+# of the block's key, such as `schedule` in `parameter_groups.0.schedule`, or `trackers` for an item
+# of `log.trackers`.
 BUILT_IN = {
     "optimizer": {
         "adamw": "torch.optim:AdamW",
@@ -54,7 +56,8 @@ _registered: dict[str, Callable[..., Any]] = {}
 def register(name: str) -> Callable[[Named], Named]:
     """A decorator that lets settings say `type: name` for a class or function.
 
-    The file that uses it must be imported first, so list that file under `imports`.
+    The file with the decorator must be imported before the name is used, so list that file under
+    the setting `imports`.
     """
     if not isinstance(name, str) or ":" in name:
         raise InputError('register takes a name without a colon, as in @oarlock.register("net").')
@@ -64,7 +67,7 @@ def register(name: str) -> Callable[[Named], Named]:
         is_taken = name in _registered and (
             qualified_name(_registered[name]) != qualified_name(target)
         )
-        # A tracker's name stays free, since a dataset may be called `csv` too.
+        # The names of built-in trackers may be registered, since a dataset may be called `csv` too.
         is_built_in = any(name in names for kind, names in BUILT_IN.items() if kind != "trackers")
         if is_taken or is_built_in:
             raise InputError(f"The type name '{name}' is taken. Register another.")
@@ -83,7 +86,8 @@ def qualified_name(target: Any) -> str:
 def _public_module(module: str, name: str) -> str:
     """Returns the Oarlock package that exports a name, or else the module that defines it.
 
-    These names are stored in run folders, and must stay valid when a private file moves.
+    The result is stored in run folders as part of `module:Name`, so it must stay valid when the
+    definition moves to another of Oarlock's files.
     """
     if not str(module).startswith("oarlock."):
         return module

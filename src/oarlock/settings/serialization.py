@@ -1,4 +1,4 @@
-"""Turns validated settings back into plain data or YAML, for records and for the run folder."""
+"""Turns validated settings back into plain data or YAML, for trackers and for the run folder."""
 
 import functools
 import os
@@ -66,7 +66,7 @@ def to_stored_data(settings: Settings, change: Callable[[Any], Any] = lambda lea
     """Returns the settings as plain data that is safe to store or to send to a tracker.
 
     Text from an environment variable is replaced with a `${oc.env:NAME}` reference. A number from
-    a variable is kept, because the weights and the records depend on it.
+    a variable is kept as it is, because the run's results depend on it.
 
     Args:
         settings: The settings.
@@ -100,8 +100,8 @@ def to_stored_data(settings: Settings, change: Callable[[Any], Any] = lambda lea
 def to_yaml(settings: Settings) -> str:
     """Returns the text of a settings file that repeats the run.
 
-    If the file would be too large to load, the longest arguments are replaced with the name of
-    their class, as Python objects are, until it fits.
+    If the file would be too large to load, the longest arguments are replaced one by one with a
+    placeholder such as `<builtins:list>`, until it fits.
     """
     data = to_stored_data(settings, escape_references)
     for parent, name in _long_arguments(settings, data):

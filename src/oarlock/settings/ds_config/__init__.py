@@ -30,8 +30,9 @@ __all__ = ["Translation", "fit_batch_to_ranks", "translate"]
 def translate(ds_config: object, layers: LayerStack) -> Translation:
     """Writes the settings that `ds_config` means into `layers`, and returns a report of them.
 
-    They win over the layers before the one that has `ds_config`, and lose to that layer and later
-    ones.
+    A layer is one settings file, the keyword arguments or the overrides. The translated settings
+    replace values from the layers before the one that has `ds_config`. They do not replace values
+    from that layer or from later ones.
     """
     config, source = _read_config(ds_config, layers)
     translator = Translator(config, layers, Translation(source))
@@ -52,7 +53,11 @@ def translate(ds_config: object, layers: LayerStack) -> Translation:
 
 
 def _read_config(ds_config: object, layers: LayerStack) -> tuple[dict[str, Any], str]:
-    """Returns the content of `ds_config.file` updated with the other keys, and a name for it."""
+    """Returns the DeepSpeed configuration, and a name for it to use in messages.
+
+    The configuration is the content of `ds_config.file`, updated with any other keys under
+    `ds_config`.
+    """
     if not isinstance(ds_config, dict):
         raise InputError(
             f"ds_config: {ds_config!r} is not allowed: it should be a file or a block."

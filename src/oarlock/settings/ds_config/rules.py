@@ -28,7 +28,9 @@ def translate_batch(translator: Translator) -> None:
     accumulation = translator.read_or_auto(_ACCUMULATION, PositiveInt)
     has_micro = isinstance(micro, int)
     has_accumulation = isinstance(accumulation, int)
-    # DeepSpeed accumulates over 1 step by default, unless the total is "auto" and decides that.
+    # The micro-batch size gives the batch of each rank if the number of accumulation steps is
+    # known. That number is 1 by default, unless `train_batch_size` is "auto": it then follows from
+    # `batch.size`.
     gives_batch_per_rank = has_micro and (has_accumulation or (accumulation is None and not total))
     if isinstance(total, int):
         if has_micro and has_accumulation and total % (micro * accumulation):
@@ -77,7 +79,11 @@ def translate_zero(translator: Translator) -> None:
 def _translate_offload(
     translator: Translator, name: str, older_names: list[str], has_effect: bool
 ) -> None:
-    """Sets `sharding.offload` from one kind of ZeRO offloading, or from its older switches."""
+    """Sets `sharding.offload` from the ZeRO block `name`, such as `offload_optimizer`.
+
+    `older_names` are the deprecated switches that mean the same. `has_effect` says whether
+    DeepSpeed does this offloading at the configured stage. If not, the key is listed as unused.
+    """
     device_key = f"{_ZERO}.{name}.device"
     devices = {device_key: translator.read(device_key, _OffloadDevice)}
     for older_name in older_names:
@@ -232,7 +238,8 @@ def translate_scheduler(translator: Translator) -> None:
             warmup = 0.05 if has_warmup else 0.0
         params["warmup_num_steps"] = warmup
 
-    # Of the earlier schedule, only the arguments that override this one stay.
+    # Keep only those arguments of the existing `schedule` block that take precedence over
+    # DeepSpeed's scheduler, because they were set in the same layer or in a later one.
     earlier = translator.current("schedule")
     kept = {}
     if isinstance(earlier, dict):

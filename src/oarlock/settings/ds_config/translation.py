@@ -32,7 +32,8 @@ class Translation:
         rows: For each setting, its value and the reason for that value.
         remarks: Further lines, which list the keys that were "auto" or unused.
         samples_per_rank: The batch size of each rank, if no global batch size was given.
-        accumulation_steps: `gradient_accumulation_steps`, if `batch.micro` has to follow from it.
+        accumulation_steps: `gradient_accumulation_steps`, if `batch.micro` has to be worked out
+            from it once the number of ranks is known.
     """
 
     source: str
@@ -153,7 +154,10 @@ class Translator:
         return None if value is ABSENT else value
 
     def last_layer(self, key: str) -> int:
-        """Returns the number of the last layer that set `key` or a key above or under it, or 0."""
+        """Returns the number of the last layer that set `key`, or 0 if none did.
+
+        Setting a section that contains `key`, or a key inside it, counts too.
+        """
         numbers = (
             number
             for other, number in self._layer_numbers.items()

@@ -118,10 +118,11 @@ def _resolve_with_omegaconf(plain: dict[str, Any], only: str | None) -> object:
 def _raise_for_omegaconf_error(
     key: str | None, message: str, is_syntax: bool, plain: dict[str, Any]
 ) -> NoReturn:
-    """Raises the error that the user should see.
+    """Turns the `message` of an OmegaConf error at `key` into an `InputError` with a hint.
 
-    Only OmegaConf's message says which key was not found, or that it wraps a `RecursionError`, as
-    it does before version 2.4.
+    The message is searched, because only it names a key that was not found. Before version 2.4,
+    OmegaConf also wraps a `RecursionError` in an error of its own, and that is raised as a
+    `RecursionError` again.
     """
     if "RecursionError" in message:
         raise RecursionError from None
@@ -153,7 +154,10 @@ def _read_variable(name: str, *default: object) -> str | None:
 def _variables_behind(
     key: Key, written: object, graph: "_ReferenceGraph", environment: Environment
 ) -> list[str]:
-    """Returns the variables that may have gone into the setting `key`, which was `written` so."""
+    """Returns the environment variables that may have gone into the setting `key`.
+
+    `written` is the setting's value before its references were resolved.
+    """
     if not isinstance(written, str) or "${" not in written:
         return []
     texts = [text for text in graph.texts_behind(key) if _ENV_REFERENCE.search(text)]
@@ -165,7 +169,8 @@ def _variables_behind(
 def _record_variable_values(key: Key, written: str, value: object, names: list[str]) -> None:
     """Records each part of a resolved setting that holds text from a variable.
 
-    Each gets an expression that produces it again, and that stored settings hold in its place.
+    Each such value is recorded with an expression that produces it again, such as
+    `${oc.env:HOME}/data`. Stored settings hold that expression in place of the value.
 
     Args:
         key: The setting's key.
@@ -216,7 +221,11 @@ class _ReferenceGraph:
         return [leaf for _, leaf in iter_leaves(self._expanded.get(key)) if isinstance(leaf, str)]
 
     def _expand(self, key: Key, value: object) -> object:
-        """Returns `value`, in which a text with references is a list of itself and its targets."""
+        """Returns `value` with its references expanded, for counting its size.
+
+        A text with references becomes a list of that text and the expanded values that it refers
+        to. A dict becomes a list of its expanded values.
+        """
         if key in self._expanded:
             return self._expanded[key]
         self._expanded[key] = None  # This ends a loop of references, which OmegaConf reports.
@@ -238,7 +247,11 @@ class _ReferenceGraph:
         return value
 
     def _expand_target(self, start: Key, path: str) -> object:
-        """Expands the value at `path`. If the path leads through a reference, all of it counts."""
+        """Expands the value that a reference to `path` means, starting from the key `start`.
+
+        If the path leads through another reference, as `a.b` does with `a: ${c}`, the whole value
+        of that reference is counted.
+        """
         key = (*start, *re.findall(r"[^.\[\]]+", path))
         for length in range(1, len(key) + 1):
             value = value_at(self._tree, key[:length])

@@ -140,7 +140,11 @@ class LayerStack:
         return self.follow_reference(reference[1]) if reference else key
 
     def base_of(self, key: str) -> Path:
-        """Returns the folder of the last file that set `key`, or a key above or under it."""
+        """Returns the folder against which a relative path in the setting `key` is resolved.
+
+        It is the folder of the last file that set `key`, a section that contains it, or a key
+        inside it. For an override or a keyword argument it is the working directory.
+        """
         for other in reversed(self._bases):
             if keys_overlap(key.split("."), other.split(".")):
                 return self._bases[other]
@@ -150,8 +154,9 @@ class LayerStack:
 def _find_hocon_variables(layers: Sequence[Layer], referenced: set[Key]) -> set[str]:
     """Returns the top-level keys that substitutions refer to, and that are not in the schema.
 
-    If an override under such a key is never referred to, it is probably misspelt. The key is then
-    left out, so that validation reports it.
+    Such a key is a HOCON file's own variable, which validation does not see. But if an override
+    sets something under that key which no substitution refers to, the override is probably
+    misspelt. The key is then left out of the result, so that validation reports it.
     """
     overridden = [each.key for layer in layers if layer.is_overrides for each in layer.assignments]
     unused = {
@@ -161,12 +166,19 @@ def _find_hocon_variables(layers: Sequence[Layer], referenced: set[Key]) -> set[
 
 
 def _without_companion(key: str) -> str:
-    """Removes `companions.NAME.`, since a companion's keys take the same forms as the run's own."""
+    """Removes a leading `companions.NAME.` from a key.
+
+    A companion's `model` and `init_from` are written in the same forms as the top-level settings of
+    those names.
+    """
     return re.sub(r"^companions\.[^.]+\.", "", key)
 
 
 def _child_index(node: object, part: str, prefix: str) -> str | int:
-    """Returns one part of a key as an index into `node`, whose dotted key and dot are `prefix`."""
+    """Returns the index into `node` for one `part` of a dotted key: an int if `node` is a list.
+
+    `prefix` is the key of `node` itself with a dot at the end, for the error message.
+    """
     if not isinstance(node, list):
         return part
     if not part.isdecimal() or float(part) >= len(node):  # `int` refuses thousands of digits.

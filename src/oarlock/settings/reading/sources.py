@@ -127,7 +127,7 @@ def override_layer(overrides: Sequence[str]) -> Layer:
 
 
 def _expand_extends(assignments: list[Assignment], chain: tuple[Path, ...]) -> list[Layer]:
-    """Returns the layers of the files under `extends`, and then one of the other assignments."""
+    """Returns the layers of the files under `extends`, then a layer of the other assignments."""
     parents = None
     base = Path()
     resolver = hocon.SubstitutionResolver(assignments)

@@ -26,8 +26,9 @@ class WeightRule(Section):
             of the other side's single tensor.
         dim: The dimension of the model's tensors along which those parts are concatenated.
         sizes: The proportions of the parts along that dimension. They are equal by default.
-        stack: A placeholder that only one side has. That side's tensors, one for each of its
-            values, are stacked on the other side.
+        stack: A placeholder that only one of `file` and `model` has, such as `e` in
+            `experts.{e}.up`. That side has a tensor for each value of the placeholder, and the
+            other side has those tensors stacked into one.
         transpose: Whether the file holds the model's matrices transposed.
     """
 

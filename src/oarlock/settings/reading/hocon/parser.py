@@ -11,7 +11,7 @@ from oarlock.errors import InputError
 from oarlock.extras import import_extra
 from oarlock.patching import patch
 
-# pyparsing takes most of a millisecond for each key.
+# The size of a file is limited, because pyparsing takes most of a millisecond for each key.
 _MAX_TOKENS = 60_000
 _TOKEN = re.compile(r'"(?:[^"\\\n]|\\.)*"?|[\w./-]+|\S')
 # Matches text in triple quotes, or in quotes, closed or not, or else any space but a newline.
@@ -107,9 +107,10 @@ def parse(pyhocon: ModuleType, text: str, file: Path) -> object:
 
 
 def _normalize_spaces(match: re.Match[str]) -> str:
-    """Makes any space a plain one and escapes a quoted tab, both of which pyhocon mishandles.
+    """Replaces one match of `_QUOTED_OR_SPACE`, to work around two faults of pyhocon.
 
-    It would take a no-break space for an error, and expand the tab to spaces.
+    Whitespace outside quotes becomes a plain space, because pyhocon takes a no-break space for an
+    error. A tab inside quotes is escaped, because pyhocon would expand it to spaces.
     """
     triple_quoted, quoted = match.groups()
     if triple_quoted:

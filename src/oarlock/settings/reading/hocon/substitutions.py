@@ -23,8 +23,9 @@ from oarlock.settings.trees import (
     value_at,
 )
 
-# A resolved value, and the folder of the file that gave it, if a substitution fetched it. A
-# relative path is resolved against that folder, and not against the file that refers to it.
+# A resolved value with its base. If a substitution fetched the value, the base is the folder of the
+# file that defined it, and otherwise None. A relative path is resolved against that folder, and not
+# against the folder of the file that refers to it.
 _ValueAndBase = tuple[Any, Path | None]
 
 
@@ -78,7 +79,11 @@ class SubstitutionResolver:
         return self._resolved[index]
 
     def _concatenate(self, concatenation: Concatenation, index: int) -> _ValueAndBase:
-        """Joins texts, appends lists or merges objects. A text has the base of its first piece."""
+        """Joins texts, appends lists or merges objects, for the assignment at `index`.
+
+        If the first piece is a text, the result has that piece's base folder, so that
+        `${root}/data` is relative to the file that set `root`.
+        """
         resolved = [self._resolve_piece(piece, index) for piece in concatenation.pieces]
         if not resolved:
             return "", None
@@ -160,7 +165,8 @@ class SubstitutionResolver:
             assigned_key, assigned, base = self._resolve_strictly(index)
             if assigned is ABSENT:
                 continue
-            # The assignment is either under `key` or above it. This gives its value at `key`.
+            # The assignment is to `key` itself, to a key inside it, or to a section that contains
+            # it. In each case, this gives the value that it puts at `key`.
             value = value_at(nest(assigned_key[len(key) :], assigned), key[len(assigned_key) :])
             if value is not ABSENT:
                 newest_first.append((value, base))
