@@ -13,8 +13,8 @@ from pathlib import Path
 def publish(partial: Path, path: Path, durable: bool = False) -> None:
     """Renames a finished file or folder to `path`, in place of any file that is there.
 
-    With `durable`, it and its new name are on the disk when this returns. The files inside a folder
-    must have been synced already.
+    With `durable`, both the content and the rename are synced to the disk before this returns. If
+    `partial` is a folder, the caller must already have synced the files inside it.
     """
     if durable and partial.is_dir():
         sync_folder(partial)
@@ -26,7 +26,7 @@ def publish(partial: Path, path: Path, durable: bool = False) -> None:
 
 
 def partial_path(path: Path) -> Path:
-    """Returns the hidden name under which `path` is written by default."""
+    """Returns the default temporary name for `path`, such as `.a.json.partial` for `a.json`."""
     return path.with_name(f".{path.name}.partial")
 
 
@@ -68,7 +68,7 @@ def sync_file(path: Path) -> None:
 
 
 def sync_folder(path: Path) -> None:
-    """Returns once the names in a folder are on the disk."""
+    """Syncs a folder's list of entries, so that new and renamed files survive a power cut."""
     if os.name == "posix":
         descriptor = os.open(path, os.O_RDONLY)
         try:

@@ -1,8 +1,9 @@
 """Caches what is prepared from users' files, such as tokenized text, for all runs to share.
 
 An entry is a folder, named by a hash of the caller's key and of the input files' content. One
-process builds it under a lock and a temporary name, seals it with a list of its files, and renames
-it. An entry that no longer matches its seal is built again. The cache has these folders:
+process builds the entry under a lock and a temporary name, adds a seal, and renames the folder. The
+seal lists the entry's files with their checksums, and an entry that no longer matches its seal is
+built again. The cache has these folders:
 
     prepared/    the entries
     digests/     checksums of files, remembered so that an unchanged file is not read again
@@ -38,11 +39,11 @@ _DIGESTS_FILE = ".digests.json"
 _SAMPLED_BLOCKS = 16
 _SAMPLED_BLOCK_BYTES = 1 << 16
 _READ_BYTES = 1 << 20
-# A file that was written more recently could change again within one tick of its file system's
-# clock, which its stamp would not show. Its checksum is therefore not remembered.
+# A checksum is remembered only if its file is older than this. A younger file could be written
+# again within one tick of the file system's clock, and its `file_stamp` would not show that.
 _SETTLED_NANOSECONDS = 2 * 10**9
 
-# Maps a file's absolute path to its stamp followed by its checksum.
+# Maps a file's absolute path to the three numbers of its `file_stamp`, followed by its SHA-256.
 _DigestIndex = dict[str, list[object]]
 
 
@@ -102,8 +103,9 @@ def hash_key(data: object) -> str:
 def write_lock(path: Path, title: str) -> Iterator[None]:
     """Waits until this is the only process that may write `path` in the cache.
 
-    An `OSError` that is the cache's fault becomes an `InputError` with advice. Any other, such as
-    one about an input file, is raised as it is.
+    If the cache cannot be written or the disk is full, the `OSError` becomes an `InputError` with
+    advice. Any other `OSError` in the block, such as one about an input file, is raised as it is.
+    `title` names the work in the line that is logged while waiting.
     """
     lock = FileLock(path.with_name(f"{path.name}.lock"))
     try:
@@ -145,9 +147,10 @@ def file_stamp(file: Path) -> list[int]:
 
 
 def file_digests(files: Sequence[Path], stamps: list[list[int]]) -> list[str]:
-    """Returns each file's SHA-256, and reads only those whose `file_stamp` is not remembered.
+    """Returns each file's SHA-256. `stamps` has the current `file_stamp` of each file.
 
-    The cache has an index of stamps and checksums for each folder that files come from.
+    A file is read only if its checksum is not remembered for that stamp. The cache remembers stamps
+    and checksums in one index file for each folder that the files come from.
     """
     paths = [file.absolute() for file in files]
     index_files = {
@@ -184,7 +187,7 @@ def _read_index(index_file: Path) -> _DigestIndex:
 
 
 def _update_index(index_file: Path, entries: _DigestIndex) -> None:
-    """Adds entries to an index if it can. A read-only cache still serves what it has."""
+    """Adds checksums to an index file. Failure is ignored, so that a read-only cache works."""
     with contextlib.suppress(InputError), write_lock(index_file, "Noting checksums"):
         write_atomically(index_file, json.dumps(_read_index(index_file) | entries).encode())
 
@@ -233,7 +236,7 @@ def _is_intact(folder: Path) -> bool:
 
 
 def _quick_checksum(file: Path) -> list[int]:
-    """Returns a file's size, and a CRC of evenly spaced blocks, which cover a small file whole."""
+    """Returns a file's size, and a CRC of 16 evenly spaced blocks, or of all of a small file."""
     size = file.stat().st_size
     last_start = max(size - _SAMPLED_BLOCK_BYTES, 0)
     starts = {last_start * block // (_SAMPLED_BLOCKS - 1) for block in range(_SAMPLED_BLOCKS)}

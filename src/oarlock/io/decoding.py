@@ -21,7 +21,10 @@ _DEFAULT_ADVICE = "Save it as UTF-8."
 
 
 def read_small_file(path: Path, kind: str) -> str:
-    """Returns the text of a file of at most 4 MiB. Errors call the file a `kind`."""
+    """Returns the text of a file of at most 4 MiB.
+
+    `kind` is what error messages call the file, such as "settings file".
+    """
     try:
         with open(path, "rb", opener=_open_without_hanging) as file:
             content = file.read(MAX_SMALL_FILE_BYTES + 1)
@@ -33,7 +36,11 @@ def read_small_file(path: Path, kind: str) -> str:
 
 
 def _open_without_hanging(path: str, flags: int) -> int:
-    """Opens a file so that a pipe which nobody writes to reads as empty, and does not block."""
+    """Opens a file as `os.open` does, but waits at most 2 seconds for a pipe to get a writer.
+
+    A plain `open` of a named pipe would wait forever. Here a pipe that still has no writer reads as
+    empty. If it has a writer, reads block as usual until the writer closes it.
+    """
     descriptor = os.open(path, flags | os.O_NONBLOCK)
     if stat.S_ISFIFO(os.fstat(descriptor).st_mode):
         select.select([descriptor], [], [], _PIPE_WAIT_SECONDS)
@@ -82,7 +89,7 @@ def decode_blocks(
 
 
 def _iter_decode(blocks: Iterable[bytes], encoding: str) -> Iterator[str]:
-    """Decodes the blocks strictly, in the encoding of their byte-order mark if they have one."""
+    """Decodes the blocks, and raises for invalid bytes. A byte-order mark overrides `encoding`."""
     try:
         "a".encode(encoding)
     except LookupError:
@@ -90,6 +97,6 @@ def _iter_decode(blocks: Iterable[bytes], encoding: str) -> Iterator[str]:
             f"encoding is '{encoding}', which Python does not know. Name one such as cp1252."
         ) from None
     codec = codecs.lookup(encoding)
-    if codec.name.startswith("utf-32"):  # webencodings would take its mark for that of UTF-16.
+    if codec.name.startswith("utf-32"):  # webencodings mistakes UTF-32's mark for UTF-16's.
         return codecs.iterdecode(blocks, encoding)
     return webencodings.iter_decode(blocks, webencodings.Encoding(encoding, codec), "strict")[0]

@@ -26,7 +26,10 @@ def explain_os_errors(failure: str, kind: type[OarlockError] = InputError) -> It
 
 
 def describe_os_error(error: OSError, context: str) -> str:
-    """Returns the error's cause in words, with its file's name unless `context` has that name."""
+    """Returns the error's cause in words, such as "Permission denied (a.txt)".
+
+    `context` is the rest of the caller's message. The file's name is left out if it is there too.
+    """
     cause = error.strerror or str(error)
     file = error.filename
     if not isinstance(file, str):
@@ -39,9 +42,10 @@ def describe_os_error(error: OSError, context: str) -> str:
 
 
 def reject_url(path: Path, what: str) -> None:
-    """Raises `InputError` if `path` was made from a URL. `what` names the thing that needs a path.
+    """Raises `InputError` if `path` was made from a URL.
 
-    Taken as a path, `s3://bucket` would make a local folder called `s3:`.
+    Taken as a path, `s3://bucket` would make a local folder called `s3:`. The message says that
+    `what`, such as the name of a setting, needs a path.
     """
     for folder in path.parents:
         if re.fullmatch(r"[a-z][a-z0-9+]+:", folder.name) and not os.path.lexists(folder):
@@ -55,7 +59,8 @@ def is_same_location(one: str | os.PathLike[str], other: str | os.PathLike[str])
     """Returns whether two paths lead to the same file or folder, or two URLs are equal."""
     if "://" in os.fspath(one):
         return one == other
-    # Unlike `realpath`, this recognises a folder that is mounted twice, but both must exist.
+    # Unlike `realpath`, `samefile` recognises a folder that is mounted twice. It raises unless both
+    # paths exist.
     with contextlib.suppress(OSError):
         return Path(one).samefile(other)
     return os.path.realpath(one) == os.path.realpath(other)
@@ -76,7 +81,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 def check_format_version(content: Mapping[str, object], newest: int, source: object) -> None:
-    """Raises `InputError` if the `format` key of `content`, read from `source`, is too new."""
+    """Raises `InputError` if `content["format"]` is above `newest`. `source` names the file."""
     version = content.get("format")
     if isinstance(version, int) and version > newest:
         raise InputError(

@@ -9,7 +9,10 @@ if TYPE_CHECKING:
 
 
 def is_transformers_model(module: object) -> bool:
-    """Returns whether it is a `PreTrainedModel`. None exists until the library is imported."""
+    """Returns whether `module` is a `PreTrainedModel`.
+
+    If `transformers` has not been imported, no such model can exist, so it is not imported here.
+    """
     library = sys.modules.get("transformers.modeling_utils")
     return library is not None and isinstance(module, library.PreTrainedModel)
 

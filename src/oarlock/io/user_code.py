@@ -55,7 +55,10 @@ def _library_prefixes() -> tuple[str, ...]:
 
 @functools.cache
 def _installed_names(folder: Path) -> set[str]:
-    """Returns the names in a folder that the `RECORD` of a package installed there lists."""
+    """Returns the names of the files and subfolders that packages have installed in `folder`.
+
+    They are read from the `RECORD` file in each package's `.dist-info` folder.
+    """
     names = set()
     with contextlib.suppress(OSError):
         for record in folder.glob("*.dist-info/RECORD"):

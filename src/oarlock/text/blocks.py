@@ -26,7 +26,7 @@ class Cache:
         return self._layers[layer][0].shape[2] if layer in self._layers else 0
 
     def extend(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Appends a layer's new keys and values, and returns all that the layer has.
+        """Appends a layer's new keys and values, and returns all its keys and values so far.
 
         They are shaped `[batch, heads, length, head_size]`.
         """
@@ -81,9 +81,10 @@ def _scale_frequencies(
 ) -> Tensor:
     """Lowers rotary frequencies to extend a model's context. The arguments are `rope_scaling`'s.
 
-    Without `low_freq_factor`, every frequency is divided by `factor`. With it, as in Llama 3, that
-    applies in full only to those that make few turns over the original context. Those that make
-    many turns are kept, and those in between are interpolated.
+    Without `low_freq_factor`, every frequency is divided by `factor`. With it, as in Llama 3, the
+    number of full rotations that a frequency makes over the original context decides. Below
+    `low_freq_factor` rotations the frequency is divided by `factor`, above `high_freq_factor` it is
+    unchanged, and in between it is interpolated.
     """
     if low_freq_factor is None:
         return frequencies / factor
@@ -216,8 +217,8 @@ class SwiGLU(nn.Module):
 def _share_document_mask(block: nn.Module, args: tuple[object, ...]) -> tuple[object, ...] | None:
     """Replaces a block's `documents` argument by the mask that all blocks share for this batch.
 
-    This is a forward pre-hook, because a hook runs outside the block's compiled `forward`. Within
-    that, each block would build a mask of its own.
+    This is a forward pre-hook, because a hook runs outside the block's compiled `forward`. If the
+    mask were made inside the compiled code, each block would build the mask again.
     """
     if len(args) < 2 or not isinstance(args[1], Tensor) or type(block.attention) is not Attention:
         return None

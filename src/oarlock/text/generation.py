@@ -79,16 +79,17 @@ def generate_tokens(
 ) -> Iterator[tuple[int, float]]:
     """Continues a prompt, and yields each new token with the model's log-probability for it.
 
-    The model gets a key-value cache if its `forward` has a parameter `cache`, which that of a
-    pipeline does not. The cache is a `Cache`, unless the model has a method `new_cache`.
+    The model gets a key-value cache if its `forward` has a parameter `cache`. A model that is split
+    into pipeline stages has no such parameter. The cache comes from the model's method `new_cache`
+    if it has one, and is otherwise a `Cache`.
 
     Args:
         model: Returns logits, shaped `[1, tokens, classes]`.
         prompt: The ids to continue.
         draws: A uniform number for each token to generate, on the model's device.
         sampler: Chooses each token.
-        length: The most tokens that the model can see. Once there are more, it is given the last
-            `length` of them, without a cache.
+        length: The most tokens that the model can see. Once the sequence is longer, the model is
+            given only the last `length` tokens, without a cache.
         vocabulary: The tokenizer's size. Any classes beyond it are padding, and are never chosen.
     """
     cache = None

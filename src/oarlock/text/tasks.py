@@ -126,7 +126,11 @@ class NextToken(TextTask):
             self._prompt_ids = self._encode_prompt(prompt or "", is_chat)
 
     def prepare_model(self, model: nn.Module, facts: Mapping[str, Any]) -> None:
-        """Fits the model's vocabulary, and takes over its auxiliary loss if it has one."""
+        """Fits the model's vocabulary to the tokenizer.
+
+        If the model has an auxiliary loss, such as the load balancing of experts, the task will
+        compute it from per-sample sums that the model returns in place of logits.
+        """
         super().prepare_model(model, facts)
         if isinstance(model, CausalLMWithAuxiliary):
             model.returns_sums = True
@@ -135,7 +139,7 @@ class NextToken(TextTask):
             self.coupled = "all"
 
     def __call__(self, output: Any, batch: dict[str, Tensor]) -> dict[str, Any]:
-        """Returns the loss per scored token, and the rate of those tokens."""
+        """Returns the loss per token that has a label, and the throughput in such tokens."""
         if self._auxiliary is not None:
             return _metrics_with_auxiliary_loss(self._auxiliary, output, batch)
         labels = batch["labels"]
@@ -146,7 +150,7 @@ class NextToken(TextTask):
         return {"loss": loss, **source_losses(loss, batch), "tokens": oarlock.Sum(count, rate=True)}
 
     def predict(self, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Returns each sample's mean loss, and its number of scored tokens."""
+        """Returns each sample's mean loss, and its number of tokens that have a label."""
         inputs = {name: batch[name] for name in ("documents", "positions") if name in batch}
         logits = model(batch["tokens"], **inputs)
         labels = batch["labels"]
@@ -160,8 +164,8 @@ class NextToken(TextTask):
             return {}
         draws = context.rand(self._sample_tokens)[0]
         sampler = Sampler(self._temperature)
-        # Every draw is used, even after a stop token. If ranks ever chose different tokens and one
-        # stopped early, the others would wait for it in a collective.
+        # Generation goes on past a stop token. If ranks ever chose different tokens and one rank
+        # stopped early, the other ranks would wait for it in a collective.
         tokens = [token for token, _ in self._continue(model, self._prompt_ids, draws, sampler)]
         stops = self._stop_tokens(model)
         kept = itertools.takewhile(lambda token: token not in stops, tokens)
@@ -182,8 +186,8 @@ class NextToken(TextTask):
     ) -> Iterator[str | dict[str, Any]]:
         """Continues a prompt `samples` times, for `oarlock generate`.
 
-        For each sample it yields pieces of text as they are generated, and then a summary. The
-        first piece is the prompt, unless that is a message of a chat.
+        For each sample it yields pieces of text as they are generated, and then a dict that sums
+        the sample up. The first piece is the prompt itself, unless the prompt is a chat message.
         """
         sampler = Sampler(self._temperature if temperature is None else temperature, top_k, top_p)
         chat = self._resolve_chat(self._chat if chat is None else chat)
@@ -238,11 +242,14 @@ class NextToken(TextTask):
         return generate_tokens(model, prompt_ids, draws, sampler, length, self.tokenizer.size)
 
     def _stop_tokens(self, model: nn.Module) -> set[int]:
-        """Returns the tokenizer's stop tokens, and those of a pretrained model's own config."""
+        """Returns the stop tokens of the tokenizer and of a pretrained model's config."""
         return self.tokenizer.stops | getattr(model, "stops", set())
 
     def _resolve_chat(self, requested: bool | None) -> bool:
-        """Returns whether a prompt is a chat message. None means that it is if it can be."""
+        """Returns whether to treat a prompt as a chat message.
+
+        If `requested` is None, the answer is whether the tokenizer has a chat template.
+        """
         if requested and not self.tokenizer.has_chat_template:
             raise oarlock.InputError("This prompt cannot be a chat: the tokenizer has no template.")
         return self.tokenizer.has_chat_template if requested is None else requested
@@ -268,7 +275,7 @@ def _metrics_with_auxiliary_loss(
 ) -> dict[str, oarlock.Mean | oarlock.Sum]:
     """Computes the loss of a whole batch from the sums that the model gave for each sample."""
     count = sums["count"].sum()
-    # It is scaled by the count, which `Mean` divides by again.
+    # The auxiliary loss is multiplied by the count, because `Mean` divides by the count again.
     extra = auxiliary.compute(sums) * count
     loss = oarlock.Mean(sums["loss"].sum() + extra, count)
     return {

@@ -40,10 +40,11 @@ def read_records(
 
     Args:
         file: A path, or one of the files that `find_files` returns.
-        choices: Alternative lists of fields. The first list that the file has in full is read, and
-            a null in one of its fields is an error.
+        choices: Alternative lists of fields. The first list for which the file has every field is
+            read. A null in one of those fields is an error.
         optional: Further fields to read, which may be absent or null.
-        header: Whether a table has a header. Without one, its columns are the first of `choices`.
+        header: Whether a CSV or TSV file has a header. Without one, its columns are named by the
+            first list in `choices`.
         hint: Advice to add to the error for a missing field.
         watcher: Receives the progress and the warnings.
         encoding: The encoding of a text file that is given as a path.

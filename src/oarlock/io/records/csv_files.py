@@ -1,7 +1,7 @@
 """Reads records from CSV and TSV files, as spreadsheets and scripts write them.
 
-The delimiter is found from the header, which may stand below a title, and may come again where
-files were joined. Every value stays text.
+The delimiter is detected from the header line. There may be a title above the header, and the
+header may be repeated where files were concatenated. Values stay strings, even if they are numbers.
 """
 
 import csv
@@ -30,7 +30,7 @@ def read_csv_records(
 ) -> Iterator[Record]:
     """Yields the selected fields of each row of a table.
 
-    Without a `header`, the columns are the fields of the selector's first choice.
+    If `header` is False, the columns are named by the first list in `selector.choices`.
     """
     path = file.path
     lines = _LineBuffer(file, callbacks)
@@ -45,7 +45,7 @@ def read_csv_records(
     indices = selector.locate_fields(names, f"{path}, line {len(lines.taken)}")
     # A row need not have the unnamed columns at the end of the header.
     width = max(index for index, name in enumerate(names) if name.strip()) + 1
-    # Only the header can show that a space after each delimiter is no part of the text.
+    # A space after a delimiter belongs to the cell, unless the header has one too, as in `a, b`.
     skip_spaces = delimiter == " " or (header and f"{delimiter} " in lines.taken[-1])
     header_names = set(map(_as_name, names))
     for line, row in _parse_rows(lines, width, delimiter, skip_spaces):
@@ -136,7 +136,7 @@ class _LineBuffer:
 def _parse_rows(
     lines: _LineBuffer, width: int, delimiter: str, skip_spaces: bool
 ) -> Iterator[tuple[int, list[str]]]:
-    """Yields each row that is not blank, after the number of the line on which it begins."""
+    """Yields `(line, cells)` for each row that is not blank. The row begins on that line."""
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=skip_spaces, strict=True)
     while True:
         lines.start_row()
@@ -154,18 +154,18 @@ def _parse_rows(
             return
         spans_lines = len(lines.taken) > 1
         if spans_lines and delimiter == "\t" and _are_whole_rows(lines.taken, width):
-            row = lines.reread_without_quoting()  # The quotes that joined them are only text.
+            row = lines.reread_without_quoting()  # Quotes in the text had joined several rows.
         if any(map(str.strip, row)):
             yield lines.first_line, row
 
 
 def _are_whole_rows(lines: list[str], width: int) -> bool:
-    """Returns whether each line by itself has the tabs of a row of several columns."""
+    """Returns whether each line alone has `width` tab-separated cells. False for one column."""
     return width != 1 and all(line.count("\t") == width - 1 for line in lines)
 
 
 def _check_width(lines: _LineBuffer, row: list[str], least: int, most: int, delimiter: str) -> None:
-    """Raises if a row has fewer than `least` cells, or text beyond its first `most`."""
+    """Raises if a row has fewer than `least` cells, or any text after its first `most` cells."""
     if len(row) < least or any(map(str.strip, row[most:])):
         raise InputError(
             f"{lines.path}, line {lines.first_line}: the row has {len(row)} fields, and should "
@@ -186,9 +186,9 @@ def _repeats_header(row: list[str], header_names: set[str]) -> bool:
 def _find_header(
     lines: _LineBuffer, selector: FieldSelector, callbacks: ReadCallbacks
 ) -> tuple[list[str], str]:
-    """Consumes the lines up to the first that names the selected fields.
+    """Consumes the lines up to and including the header, which names the selected fields.
 
-    Returns the cells of that line, and the delimiter that separates them.
+    Returns the header's cells, and the delimiter that separates them.
     """
     above: list[str] = []
     while lines.ahead:
@@ -212,7 +212,10 @@ def _find_header(
 
 
 def _parse_header(line: str, selector: FieldSelector) -> tuple[list[str], str] | None:
-    """Returns a line's cells and delimiter, if any delimiter makes it name the selected fields."""
+    """Tries each delimiter on a line, until the line's cells include the selected fields.
+
+    Returns those cells and that delimiter, or None if the line is not a header.
+    """
     present = [delimiter for delimiter in _DELIMITERS if delimiter in line]
     for delimiter in (*present, _NO_DELIMITER):
         cells = split_cells(line, delimiter)
@@ -222,9 +225,11 @@ def _parse_header(line: str, selector: FieldSelector) -> tuple[list[str], str] |
 
 
 def _is_title(names: list[str], lines: _LineBuffer, selector: FieldSelector) -> bool:
-    """Returns whether a seeming header is only a title that has a field's name in it.
+    """Returns whether the line with the cells `names` is a title that only looks like a header.
 
-    That is so if the next line could be the header too, and is the likelier one.
+    It is a title if the next line also names the selected fields, and is the likelier header. For
+    that, each cell of the next line must begin with a letter. It must also have more cells than
+    `names`, unless one of `names` does not begin with a letter.
     """
     next_line = next(filter(str.strip, lines.ahead), "")
     header_below = _parse_header(next_line, selector)

@@ -9,7 +9,7 @@ from oarlock.errors import InputError
 
 
 class Record(NamedTuple):
-    """One row of a table or one JSON object, with its place in the file for error messages.
+    """One row of a table or one JSON object, with its location in the file for error messages.
 
     Attributes:
         values: The fields, under the names that the caller asked for. An optional field may be
@@ -26,11 +26,11 @@ class Record(NamedTuple):
 
     @property
     def where(self) -> str:
-        """The record's place, such as `data.csv, line 7`."""
+        """The record's location, such as `data.csv, line 7`."""
         return f"{self.path}, {self.unit} {self.number}"
 
     def error(self, cause: str) -> InputError:
-        """Returns an error that gives the record's place and then `cause`."""
+        """Returns an error that gives the record's location and then `cause`."""
         return InputError(f"{self.where}: {cause}.")
 
     def text(self, name: str) -> str:
@@ -40,12 +40,12 @@ class Record(NamedTuple):
     def as_text(self, value: object, what: str) -> str:
         """Converts a value from this record to text. Numbers are spelled out, and bytes are UTF-8.
 
-        Any other value is an error, in whose message `what` names the value.
+        Any other value is an error. `what` is what its message calls the value, such as "'text'".
         """
         try:
             if isinstance(value, str):
                 if not value.isascii():
-                    value.encode()  # This raises for half a surrogate pair, which JSON can spell.
+                    value.encode()  # This raises for a lone surrogate, which JSON allows.
                 return value
             if isinstance(value, bytes):
                 return value.decode()
@@ -60,8 +60,9 @@ class Record(NamedTuple):
 class JsonObject(dict[str, Any]):
     """An object that a Parquet or Arrow file stored as JSON text.
 
-    Such an object has only the keys that its author wrote. An Arrow struct, by contrast, also has
-    the keys of every other row, with nulls for their values.
+    Such an object has only the keys that its author wrote, so a null in it is real data. An Arrow
+    struct, by contrast, also has the keys of every other row, with nulls for their values. This
+    class lets a caller tell the two apart.
     """
 
 
@@ -75,8 +76,9 @@ class FieldSelector:
     """Says which fields to read from a file.
 
     Attributes:
-        choices: Alternative lists of fields. The first list that the file has in full is read from
-            all of its records.
+        choices: Alternative lists of fields, such as `[["question", "answer"], ["text"]]`. Each
+            list is called a choice. The first choice for which the file has every field is read
+            from all of its records.
         optional: Further fields, which are read where they exist.
         hint: Advice to add to the error for a missing field.
         takes_all: Whether all other fields are read too. Each record of a JSON file may then match
@@ -89,7 +91,7 @@ class FieldSelector:
     takes_all: bool = False
 
     def find_choice(self, names: Iterable[str]) -> Sequence[str] | None:
-        """Returns the first choice whose fields are all among `names`, or None."""
+        """Returns the first list in `choices` whose fields are all among `names`, or None."""
         present = set(map(fold_name, names))
         for choice in self.choices:
             if present.issuperset(map(fold_name, choice)):
@@ -97,9 +99,10 @@ class FieldSelector:
         return None
 
     def locate_fields(self, names: Sequence[str], where: str) -> dict[str, int]:
-        """Returns the index in `names` of each field to read.
+        """Returns the index of each field to read in `names`, which are a file's columns or keys.
 
-        Letter case matters only where it tells two names apart. Errors begin with `where`.
+        A name that matches exactly is preferred to one that differs in letter case. Error messages
+        begin with `where`, such as `data.csv, line 1`.
         """
         choice = self.find_choice(names)
         if choice is None:

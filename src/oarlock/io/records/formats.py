@@ -85,7 +85,7 @@ def may_be_code(path: Path) -> bool:
 
 
 def has_no_text(path: Path) -> bool:
-    """Returns whether a file is a picture, a sound, a font, compiled code or a token index."""
+    """Returns whether a file's suffix is that of media, a font, compiled code or an `.idx`."""
     return _suffix(path) in _BINARY_SUFFIXES
 
 
@@ -96,9 +96,11 @@ def _total_size(paths: list[Path]) -> int:
 def assign_formats(
     paths: list[Path], format: Format | None, encoding: str | None
 ) -> list[DataFile]:
-    """Gives every file its format: `format` if the user has named one, and otherwise its suffix's.
+    """Gives every file the `format` that the user has named, or else the format of its suffix.
 
-    Source code is an exception. There a file such as `package.json` is plain text like the rest.
+    In a folder of source code, JSON and CSV files such as `package.json` are read as plain text.
+    The paths count as source code if any of them `may_be_code`, and files of records make up at
+    most half of their bytes.
     """
     if format is not None:
         return [DataFile(path, format, encoding=encoding) for path in paths]

@@ -1,8 +1,8 @@
 """Downloads data sets from the Hugging Face hub.
 
 An address such as `hf://owner/name` is loaded by the `datasets` library, which knows the data set's
-splits. One that goes on to name files, such as `hf://owner/name@revision/data/*.parquet`, downloads
-just those, and they are then read like local files.
+splits. An address may also name files, as in `hf://owner/name@revision/data/*.parquet`. Then only
+those files are downloaded, and they are read like local files.
 """
 
 import contextlib
@@ -96,8 +96,9 @@ def _download_error(address: HubAddress, error: Exception) -> InputError:
 def _list_repository(hub: ModuleType, address: HubAddress) -> tuple[str, list[str]]:
     """Returns the commit that an address stands for, and the names of all its files.
 
-    Each listing is saved, and the last one is used when the hub cannot be reached. The client's
-    `snapshot_download` would instead return whichever files it happens to have cached.
+    Each listing is saved, and the last one is used when the hub cannot be reached. In that case
+    `huggingface_hub.snapshot_download` would return whichever files it happens to have cached, and
+    so could silently give only a part of the data set.
     """
     folder = cached("Keeping the hub's listing", (address.name, address.revision), [], _no_build)
     saved = folder / "list.json"

@@ -20,12 +20,13 @@ from oarlock.io.records.streams import (
 
 # Files that were joined with `cat` have byte-order marks between their records.
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
-# An error this near the end of the buffer may come from a cut through `-Infinity` or an escape.
+# A parse error within this many characters of the buffer's end may only mean that the buffer ends
+# in the middle of a literal such as `-Infinity`, or of an escape sequence.
 _LONGEST_LITERAL = 16
 _raw_decode = json.JSONDecoder().raw_decode
 
 _NumberedValues = Iterator[tuple[int, object]]
-"""JSON values, each after the number of the line on which it begins."""
+"""Pairs of a line number and the JSON value that begins on that line."""
 
 
 def read_json_records(
@@ -43,7 +44,7 @@ def read_json_records(
         if list(value) != names:
             names = list(value)
             indices = selector.locate_fields(names, f"{path}, line {line}")
-            if not selector.takes_all:  # The first record fixes the choice for the whole file.
+            if not selector.takes_all:  # All later records must have the same required fields.
                 selector = replace(selector, choices=[selector.find_choice(names) or ()])
         yield Record({field: value[names[index]] for field, index in indices.items()}, path, line)
 
@@ -131,12 +132,12 @@ class _JsonScanner:
 
 
 def _is_unterminated_string(error: json.JSONDecodeError) -> bool:
-    """Returns whether the text ended within a string. Only the message of `json` tells this."""
+    """Returns whether the text ended within a string. Only the error's wording shows this."""
     return error.msg.startswith("Unterminated")
 
 
 def _is_line_break_in_string(error: json.JSONDecodeError) -> bool:
-    """Returns whether a string holds a raw line break. Only the message of `json` tells this."""
+    """Returns whether a string holds a raw line break. Only the error's wording shows this."""
     return error.msg.startswith("Invalid control") and error.doc[error.pos] == "\n"
 
 

@@ -31,10 +31,10 @@ def list_files(source: str | os.PathLike[str], hint: str = "") -> list[Path]:
 
 
 def _expand_glob(folder: Path, parts: Sequence[str]) -> list[Path]:
-    """Returns the paths in `folder` that match the remaining `parts` of a glob.
+    """Returns the paths in `folder` that match `parts`, the remaining components of a glob.
 
-    A part that names something that exists is taken literally, so a glob may lie in a folder such
-    as `[old]`.
+    A component that names an existing file or folder is taken literally. So `[old]/*.txt` finds the
+    files in a folder that is called `[old]`.
     """
     if not parts:
         return [folder]

@@ -191,16 +191,18 @@ def splits_from_names(
     has such a word, it counts only in these cases, and never for source code, which has its own
     `train.py` and `tests`:
 
-    - It is the whole name, apart from numbers and words such as `data`.
-    - Another file's name differs only in that word.
-    - By those two rules there is a training file, which shows that names give splits here.
+    - The word is the whole name, apart from numbers and words such as `data`: `test_data_1.txt`.
+    - Another file's name differs only in that word: `wiki_test.txt` beside `wiki_train.txt`.
+    - One of the two rules above has found a training file, which shows that this source names its
+      files for their splits.
 
     Args:
         paths: The data files.
         found: All the files that were listed. Only the part of a path below their common folder
             is looked at.
-        may_doubt: Whether to raise for a file, other than plain text, whose name suggests that it
-            is held out but does not count by these rules.
+        may_doubt: Whether to raise an error that asks the user about a doubtful file. A file is
+            doubtful if its name has a word such as `val` or `test` that does not count by these
+            rules. Plain text files are never doubtful.
     """
     relative = _relative_to_common_folder(found)
     parsed = {path: _parse_name(relative[path]) for path in paths}
@@ -228,7 +230,7 @@ def splits_from_names(
 
 
 class _ParsedName(NamedTuple):
-    """The split that a name mentions, and the name's other words without fillers."""
+    """The split that a name mentions, and the name's other words that are not in `_FILLERS`."""
 
     split: str | None
     other_words: tuple[str, ...]

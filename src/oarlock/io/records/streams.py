@@ -65,7 +65,7 @@ class ReadCallbacks:
     warn: Callable[[str], None] = log.warning
 
     def without_warnings(self) -> "ReadCallbacks":
-        """Returns callbacks that drop warnings, for a file that a later pass will read again."""
+        """Returns callbacks that drop warnings, so that a file that is read twice warns once."""
         return ReadCallbacks(self.advance, lambda message: None)
 
 
@@ -169,7 +169,10 @@ def _read_byte_blocks(path: Path, callbacks: ReadCallbacks) -> Iterator[bytes]:
 
 
 def _decompress(file: IO[bytes], head: bytes, path: Path) -> Iterator[bytes]:
-    """Returns the blocks of an open file, after checking its first bytes, `head`, for a magic."""
+    """Returns the decompressed blocks of an open file.
+
+    It raises if the file's first bytes, `head`, show that it is not text, as for a zip archive.
+    """
     compression = compression_of(path)
     for magic, kind in _BINARY_MAGICS.items():
         if head.startswith(magic) and (compression is None or magic == LFS_POINTER_PREFIX):

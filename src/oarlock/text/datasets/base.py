@@ -43,11 +43,11 @@ class SourceSplit(Protocol):
 
 
 class _PaddedMixture(oarlock.Mixture, abc.ABC):
-    """A mixture of one `SourceSplit` for each source, which pads its samples into batches."""
+    """A mixture that has one `SourceSplit` for each source, and pads samples into batches."""
 
     _mixing_fingerprint = ""
     _tags_source = False
-    """Whether a batch that is all from one source names it in a field `source`."""
+    """Whether a batch whose samples all come from one source has that name in a field `source`."""
 
     @abc.abstractmethod
     def _padded_length(self, longest: int) -> int:
@@ -59,7 +59,10 @@ class _PaddedMixture(oarlock.Mixture, abc.ABC):
 
     @property
     def data_files(self) -> list[Path]:
-        """The users' token files. `fingerprint` reads only a part of each, so they are listed."""
+        """The user's token files, so that a resume can check them for changes.
+
+        `fingerprint` is not enough for that, because it reads only a sample of each file's ids.
+        """
         return [file for split in self.datasets for file in getattr(split, "data_files", ())]
 
     def fingerprint(self) -> str:
@@ -93,8 +96,8 @@ class _PaddedMixture(oarlock.Mixture, abc.ABC):
 class TextDataset(_PaddedMixture):
     """The base of `Corpus` and `Chat`. Its samples are the training splits of all sources.
 
-    It also holds the validation splits, and publishes itself as the fact `corpus`, from which
-    `HeldOut` takes them.
+    It also holds the validation splits. Settings can refer to the dataset as `${facts.corpus}`, and
+    pass it to `HeldOut`, which serves those splits.
 
     Args:
         splits: For each source's name, its training split, and its validation split or None.
@@ -161,7 +164,8 @@ class HeldOut(_PaddedMixture):
 def source_losses(loss: oarlock.Mean, batch: Mapping[str, Any]) -> dict[str, oarlock.Mean]:
     """Returns the metric `loss/<source>` for a validation batch of a mix, for a task to report.
 
-    Each such batch is from one source. For any other batch the result is empty.
+    When several sources are mixed, each validation batch comes from one of them, and names it in
+    `batch["source"]`. For a batch without that field, the result is empty.
     """
     return {f"loss/{batch['source']}": loss} if "source" in batch else {}
 

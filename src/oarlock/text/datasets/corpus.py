@@ -181,7 +181,10 @@ class Corpus(TextDataset):
 def _resolve_tokenizer(
     choice: str | Tokenizer | None, vocabulary: int | None, sources: list[TextSource]
 ) -> tuple[Tokenizer | None, int]:
-    """Returns the tokenizer and the size of the vocabulary. Token files need only the size."""
+    """Returns the tokenizer that the setting `choice` names, and the size of the vocabulary.
+
+    The tokenizer may be None, because token files need only the size.
+    """
     are_token_files = all(source.train[0].format == "tokens" for source in sources)
     # `bytes` is only the default, so it gives way to a vocabulary that is given for token files.
     if choice is None or (choice == "bytes" and are_token_files and vocabulary):
@@ -228,10 +231,10 @@ class DocumentDelimiters:
     def find_starts(
         self, tokens: TokenSequence, offset: int, ids: NDArray[np.int64]
     ) -> NDArray[np.bool_]:
-        """Returns a mask of the `ids` that begin a document. They were read at `offset`.
+        """Returns a mask of the `ids` that begin a document. `ids[0]` is at `offset` in `tokens`.
 
-        A document without a start token begins with the end token of the one before it, because
-        that is the position at which its first token is predicted.
+        A document without a start token begins with the previous document's end token, because that
+        is the position at which the new document's first token is predicted.
         """
         is_start = ids == self.start
         is_end = ids == self.end
@@ -249,10 +252,11 @@ class CorpusSplit:
 
     Attributes:
         tokens: The source's tokens.
-        span: The range of them that belongs to this split.
+        span: The range of offsets in `tokens` that belongs to this split.
         length: The number of tokens in a sample. The last sample is kept even if it is shorter.
         stride: The distance between the starts of two samples.
-        delimiters: Where documents begin, if attention and positions are confined to each document.
+        delimiters: The ids that delimit documents, if attention and positions are confined to each
+            document. Otherwise it is None.
     """
 
     tokens: TokenSequence
@@ -279,7 +283,10 @@ class CorpusSplit:
         return sample
 
     def check(self, name: str) -> None:
-        """Raises if the split is too short, or has nothing to confine by. Errors call it `name`."""
+        """Raises if the split is too short, or if `confine` is set but no documents are marked.
+
+        `name` is what the error message calls this split.
+        """
         if len(self.span) < 2:
             raise oarlock.InputError(f"{name} has {len(self.span)} tokens, which is too few.")
         if self.delimiters == DocumentDelimiters(None, None) and not self.tokens.files[0].index:
@@ -307,7 +314,8 @@ class CorpusSplit:
 def validation_start(tokens: TokenSequence, fraction: float, delimiters: DocumentDelimiters) -> int:
     """Returns the offset at which the last `fraction` of the tokens begins.
 
-    The offset is moved back to the start of its document, if that is near.
+    If a document starts shortly before that offset, its start is returned instead, so that the
+    document is not divided between training and validation.
     """
     boundary = min(int(len(tokens) * (1 - fraction)), max(len(tokens) - 2, 0))
     earliest = boundary - min(len(tokens) - boundary, boundary // 2, _MAX_BOUNDARY_SHIFT)

@@ -18,7 +18,8 @@ CHUNK_CHARACTERS = 1 << 14
 """Every chunk but the last of a document has between this many characters and twice as many."""
 
 _CONTEXT_CHARACTERS = 16
-# A file is split at `<|endoftext|>` if that is a line of its own within this many characters.
+# If no separator is given, this many characters at the start of a file are searched for a line that
+# has only `<|endoftext|>`. If there is one, that token separates the file's documents.
 _HEAD_CHARACTERS = 1 << 18
 _END_OF_TEXT_LINE = re.compile(rf"^{re.escape(END_OF_TEXT)}[ \t]*$", re.MULTILINE)
 _DEFAULT_FIELDS = ("text", "content")
@@ -124,7 +125,10 @@ def _strip_blank_lines(text: str) -> str:
 
 
 def _cut_into_chunks(blocks: Iterable[str]) -> Iterator[DocumentChunk]:
-    """Cuts one document. The cuts depend only on its text, and not on where the `blocks` end."""
+    """Cuts one document, whose text arrives in consecutive `blocks`, into chunks.
+
+    The cuts depend only on the text, and not on where the blocks end.
+    """
     rest = ""
     context = ""
     for block in blocks:

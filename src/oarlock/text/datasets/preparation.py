@@ -141,8 +141,8 @@ def tokenize_files(
 ) -> TokenFile:
     """Tokenises the documents of the source `name` into one cached file of ids.
 
-    The documents follow one another, each between the tokenizer's start and end tokens. Where those
-    are the same token, it stands once between two documents.
+    The documents follow one another, each between the tokenizer's start and end tokens. If the
+    start token is also the end token, it is written only once between two documents.
     """
     dtype = token_dtype(tokenizer)
     start_is_end = tokenizer.start is not None and tokenizer.start == tokenizer.end_of_text
@@ -172,9 +172,10 @@ def tokenize_files(
 
 
 def _leave_only_document_open(chunks: Iterator[DocumentChunk]) -> Iterator[DocumentChunk]:
-    """Passes the chunks on, but does not end the document if there is only one.
+    """Yields the chunks, but clears `is_last` if they all belong to a single document.
 
-    Its end token would occur just once, in the validation split, so the model could not learn it.
+    That document then gets no end token. The token would occur just once, in the validation split,
+    so the model could not learn it.
     """
     for chunk in chunks:
         if not chunk.is_last:
@@ -193,8 +194,9 @@ def _leave_only_document_open(chunks: Iterator[DocumentChunk]) -> Iterator[Docum
 def _encode_chunks(batch: list[DocumentChunk], tokenizer: Tokenizer) -> TokenIds:
     """Returns the ids of the chunks, joined, with the tokens that start and end each document.
 
-    Some tokenizers treat the start of a text specially. A chunk that continues a document is
-    therefore encoded behind its context, whose ids are then cut off again.
+    Some tokenizers treat the start of a text specially, for example by adding a space. A chunk that
+    continues a document is therefore encoded with its `context`, the end of the previous chunk, in
+    front of it. The context's ids are then cut off again.
     """
     start = tokenizer.start
     end = tokenizer.end_of_text
@@ -270,8 +272,8 @@ def _train_bpe(sources: list[TextSource], size: int) -> Subwords:
 def _bpe_training_texts(sources: list[TextSource], callbacks: ReadCallbacks) -> Iterator[str]:
     """Yields the start of each training file, within a budget of characters.
 
-    Every source has an equal budget. Its files share that equally, and what a short file does not
-    use goes to the later ones.
+    Every source has an equal budget, which is divided equally among its files. What a short file
+    does not use goes to the source's later files.
     """
     quiet = callbacks.without_warnings()
     for source in sources:

@@ -88,10 +88,10 @@ def _find_source(
 
 
 def _distinct_names(paths: list[Location], given: list[str | None]) -> list[str]:
-    """Returns a different name for each path, and uses those that the user has `given`.
+    """Returns a different name for each path. `given` has the user's name for each, or None.
 
-    `en/wiki.txt` is called `wiki`, or `en/wiki` beside `de/wiki.txt`. If two folders are not enough
-    to tell the paths apart, they are numbered.
+    `en/wiki.txt` is called `wiki`, or `en/wiki` if there is also a `de/wiki.txt`. If two levels of
+    folders do not tell the paths apart, the names are numbered, as in `wiki-1` and `wiki-2`.
     """
     named_parts = list(zip(given, map(_name_parts, paths), strict=True))
     for depth in (1, 2, 3):
@@ -103,7 +103,7 @@ def _distinct_names(paths: list[Location], given: list[str | None]) -> list[str]
 
 
 def _name_parts(path: Location) -> list[str]:
-    """Returns a path's folders and then its stem, without patterns or a revision."""
+    """Returns a path's folders and then its stem, without glob patterns or an `@revision`."""
     parts = [folder for folder in Path(path).parts[:-1] if not re.search(r"[*?[]", folder)]
     stem = re.split(r"[.@*?[]", Path(path).name)[0].rstrip("_-")
     return [*parts, stem] if stem else parts

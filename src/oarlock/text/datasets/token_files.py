@@ -62,7 +62,10 @@ class FileArray:
     def from_file(
         cls, path: Path, dtype: DTypeLike, offset: int = 0, count: int | None = None
     ) -> "FileArray":
-        """Checks that the file has room for the array. Without `count`, it runs to the end."""
+        """Describes an array in a file, and raises if the file's size does not fit it.
+
+        Without `count`, the array runs to the end of the file.
+        """
         status = path.stat()
         dtype = np.dtype(dtype)
         available, spare_bytes = divmod(status.st_size - offset, dtype.itemsize)
@@ -95,7 +98,8 @@ class MegatronIndex(NamedTuple):
 
     Attributes:
         sequence_offsets: The byte at which each sequence begins in the `.bin` file.
-        first_sequences: The number of each document's first sequence.
+        first_sequences: For each document, the index of its first sequence. Megatron stores a
+            document as one or more sequences, such as its sentences.
     """
 
     sequence_offsets: FileArray
@@ -136,7 +140,10 @@ class TokenFile:
         return ids
 
     def document_starts(self, start: int, stop: int) -> list[int]:
-        """Returns the offsets in a range at which the index, if there is one, begins a document."""
+        """Returns the token offsets from `start` up to `stop` at which a document begins.
+
+        Only a Megatron index records these, so the list is empty for any other file.
+        """
         if self.index is None:
             return []
         byte_offsets = self.index.sequence_offsets.numpy()
@@ -160,14 +167,15 @@ class TokenFile:
     def probe_spans(self) -> list[tuple[int, int]]:
         """Returns a few short ranges, spread evenly over the file, that begin at even offsets.
 
-        Checks read only these, so that a large file opens as fast as a small one.
+        The checks on opening a file, and `fingerprint`, read only these ranges, so that a large
+        file opens as fast as a small one.
         """
         last = max(0, len(self) - _PROBE_TOKENS)
         starts = sorted({last * n // (_PROBE_COUNT - 1) // 2 * 2 for n in range(_PROBE_COUNT)})
         return [(start, start + _PROBE_TOKENS + 1) for start in starts]
 
     def fingerprint(self) -> str:
-        """Returns a hash of all the ids if there is one, and otherwise of those in the probes."""
+        """Returns `digest`, or for a user's file a hash of the ids in the `probe_spans`."""
         if self.digest:
             return self.digest
         probes = [self.read(*span).astype("<i8").tobytes() for span in self.probe_spans()]
@@ -200,7 +208,7 @@ class TokenSequence:
         return np.concatenate([np.empty(0, np.int64), *parts], dtype=np.int64, casting="unsafe")
 
     def document_starts(self, start: int, stop: int) -> list[int]:
-        """Returns the offsets in a range at which a file's index begins a document."""
+        """Returns the offsets in a range at which a Megatron index says that a document begins."""
         starts = []
         for file, file_start in self._files_in(start, stop):
             offsets = file.document_starts(start - file_start, min(stop - file_start, len(file)))
@@ -218,8 +226,8 @@ class TokenSequence:
 def open_token_file(path: Path, vocabulary: int, dtype: str | None) -> TokenFile:
     """Opens a user's token file, and checks a sample of its ids.
 
-    `dtype` is for a file of bare ids. By default that is uint16 if the vocabulary fits it, and
-    otherwise uint32.
+    `dtype` is the type of the ids in a file that has no header. By default it is uint16 if the
+    vocabulary fits in 16 bits, and otherwise uint32.
     """
     head = _read_head(path, 32)
     hint = "Name the tokenizer that made the file in vars.tokenizer."
@@ -253,7 +261,10 @@ def _read_head(path: Path, size: int) -> bytes:
 
 
 def _parse_header(path: Path, head: bytes) -> tuple[FileArray | None, MegatronIndex | None]:
-    """Returns the ids that a header or an index describes. They are None for a file of bare ids."""
+    """Returns where a file's ids are, from its first bytes `head` or from an `.idx` beside it.
+
+    The second result is the index of a Megatron file. Both results are None for a file of bare ids.
+    """
     if head.startswith(b"\x93NUMPY"):
         return _open_numpy(path), None
     magic, version, count = struct.unpack_from("<iiI", head)

@@ -19,7 +19,7 @@ from oarlock.text.models.configs import TransformersConfig
 
 
 class AuxiliaryLoss:
-    """The auxiliary losses that a config asks for. It is false if the config asks for none."""
+    """Computes the auxiliary losses that a config asks for. An instance is falsy if it has none."""
 
     def __init__(self, config: TransformersConfig) -> None:
         text = config.get_text_config()
@@ -41,10 +41,16 @@ class AuxiliaryLoss:
         `is_real` is False for padding, which is left out as it would be under an attention mask.
 
         Returns:
-            `loss` and `count`, the cross-entropy and the number of labels, and `tokens`, the number
-            of real tokens. With a z-loss there is also `z`. With a balancing loss there are also
-            `chances` and `chosen`: each expert's router probability and its number of tokens, both
-            averaged over the layers.
+            A dict with these keys.
+
+            - `loss`: the summed cross-entropy.
+            - `count`: the number of labels.
+            - `tokens`: the number of tokens that are not padding.
+            - `z`, with a z-loss: the summed square of the logits' `logsumexp`.
+            - `chances`, with a balancing loss: each expert's summed router probability.
+            - `chosen`, with a balancing loss: the number of tokens that went to each expert.
+
+            `chances` and `chosen` are averaged over the layers.
         """
         logits = output.logits.to(torch.promote_types(output.logits.dtype, torch.float32))
         losses = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
@@ -98,5 +104,8 @@ class AuxiliaryLoss:
 
 
 def _first_entry(config: TransformersConfig, *names: str) -> Any:
-    """Returns the first of these entries that the config has, because families name them apart."""
+    """Returns the value of the first of `names` that the config has, or None.
+
+    Model families use different names for the same setting.
+    """
     return next((getattr(config, name) for name in names if hasattr(config, name)), None)

@@ -137,7 +137,7 @@ class CausalLMWithAuxiliary(CausalLM):
     Attributes:
         auxiliary: Computes that loss.
         returns_sums: Whether a pass with `labels` returns `AuxiliaryLoss.sample_sums` in place of
-            the logits. A task that can use those sets this.
+            the logits. `NextToken` sets it to True, and computes the loss from the sums.
     """
 
     def __init__(self, config: TransformersConfig, generation: TransformersConfig) -> None:
@@ -157,7 +157,7 @@ class CausalLMWithAuxiliary(CausalLM):
         """Returns the logits, or each sample's sums if there are `labels` and `returns_sums`."""
         if labels is None or not self.returns_sums:
             return super().forward(tokens, documents, positions, cache)
-        # In the first pass the library computes its own loss too, so that the two can be compared.
+        # In the first pass the library computes its auxiliary loss too, as a check on Oarlock's.
         should_check = not self._is_checked and tokens.shape[1] > 1 and not tokens.is_meta
         options = {"labels": tokens} if should_check else {}
         output = self._call_inner(tokens, documents, positions, use_cache=False, **options)
@@ -185,8 +185,8 @@ def separates_documents(model: TransformersModel) -> bool:
     """Returns whether a model keeps packed documents apart, if their positions each start at 0.
 
     The library's attention mask begins a new document wherever the positions start again, but only
-    if the model passes its positions to the mask. That is enough only if the model mixes tokens
-    through nothing but that attention.
+    if the model passes its positions to the mask. Even then, a model with other layers that mix
+    tokens, such as recurrent layers, would let one document affect the next.
     """
     config = model.config.get_text_config()
     layer_types = set(getattr(config, "layer_types", None) or ())
@@ -196,8 +196,8 @@ def separates_documents(model: TransformersModel) -> bool:
         or hasattr(config, "cross_attention_layers")
         or config.model_type == "blt"  # Its patches of bytes run across documents.
     )
-    # Encoders that are run as decoders number the positions within their embeddings, and RoBERTa's
-    # relatives do not begin at 0.
+    # An encoder that is run as a decoder handles positions inside its embedding layer, and models
+    # such as RoBERTa do not count them from 0.
     is_from_encoder = (
         type(model.config) in import_transformers().MODEL_FOR_MASKED_LM_MAPPING
         or config.model_type == "bert-generation"
@@ -214,7 +214,8 @@ class _MaskGotPositions(Exception):
 def _passes_positions_to_mask(decoder: TransformersModel) -> bool:
     """Returns whether the library's mask looks for packed documents during a decoder's pass.
 
-    No attribute declares this, so it is tried out. The pass runs through a copy on the meta device,
+    No attribute declares this, so a trial forward pass watches for a call of the library's
+    `find_packed_sequence_indices`. The pass runs through a copy of the decoder on the meta device,
     which needs no memory and leaves the decoder untouched. Models make their mask before their
     first layer, so the pass usually ends almost at once.
     """

@@ -1,8 +1,8 @@
 """Loads a model's `config.json` through `transformers`, and applies the changes in `model.config`.
 
 The library silently accepts a change that has no effect, such as a misspelt key. `override_config`
-refuses those. It also accepts the older names for the rotary settings, such as `rope_theta`, which
-the library keeps within `rope_parameters`.
+refuses such a change. It also accepts the older names for the rotary settings, such as
+`rope_theta`, which the library keeps within `rope_parameters`.
 """
 
 import copy
@@ -100,7 +100,8 @@ def _canonical_changes(
 ) -> dict[str, Any]:
     """Returns the changes under the keys that the config itself uses.
 
-    `path` is the config's place in the settings, such as `config.text_config`, for error messages.
+    For example, a change to `rope_theta` becomes one to `rope_parameters`. `path` is the config's
+    key in the settings, such as `config.text_config`, for error messages.
     """
     declared = {field.name for field in dataclasses.fields(config)}
     known = declared | (vars(config).keys() & _UNDECLARED_KEYS)
@@ -189,7 +190,7 @@ def _check_changes_applied(
         actual = result.get(key)
         if isinstance(value, dict) and isinstance(actual, dict):
             _check_changes_applied(actual, value, f"{path}.{key}")
-        # As JSON a tuple equals a list, and in Python 1 equals 1.0.
+        # Values may agree either as JSON, as a tuple and a list do, or in Python, as 1 and 1.0 do.
         elif value is not None and json.dumps(actual) != json.dumps(value) and actual != value:
             raise oarlock.InputError(
                 f"{path}.{key} has no effect: transformers makes it {actual!r}, by other entries."

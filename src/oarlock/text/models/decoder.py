@@ -27,8 +27,8 @@ from oarlock.text.models.export import write_config
 
 log = logging.getLogger(__name__)
 
-# Loaded weights may differ in these arguments. Where that matters, their names or shapes show it,
-# and `init_from` has settings that allow it.
+# `read_files` lets the model that is being loaded differ from this one in these arguments. A
+# difference that matters shows in the weights' names or shapes, which `init_from` checks itself.
 _MAY_DIFFER = ("vocabulary", "length", "depth", "tied")
 
 
@@ -136,8 +136,9 @@ class Decoder(nn.Module):
     def reset_parameters(self) -> None:
         """Draws every matrix from a normal distribution, and sets every bias to zero.
 
-        As in GPT-2, the layers that add to the residual stream start smaller in a deeper model. A
-        model that was built from a config does without that, as it would in `transformers`.
+        As in GPT-2, the weights of the layers that add to the residual stream are divided by
+        `sqrt(2 * depth)`. A model that was built from a `transformers` config skips that scaling,
+        as it would in the library.
         """
         residual_scale = 1 if self.configs else (2 * len(self.blocks)) ** 0.5
         for name, parameter in self.named_parameters():
@@ -166,7 +167,7 @@ class Decoder(nn.Module):
                 the logits in memory.
             documents: The number of each token's document. Attention stays within a document.
             positions: Each token's position. By default they count from the start of the sequence.
-            cache: The keys and values of the tokens before these. Those of `tokens` are added.
+            cache: The keys and values of earlier tokens. The call appends the new keys and values.
         """
         x = self.embed(tokens)
         for block in self.blocks:
@@ -187,8 +188,9 @@ class Decoder(nn.Module):
     def read_files(self, folder: Path, source: str) -> None:
         """Raises if the `config.json` beside some weights describes another architecture.
 
-        `init_from` calls this, because such weights may well have the right shapes. A model that
-        was itself built from a config is not checked.
+        `init_from` calls this, because the weights of another architecture may have the right
+        shapes, and would then load without an error. If this model was itself built from a
+        `transformers` config, nothing is checked.
         """
         if self.configs:
             return
@@ -233,7 +235,7 @@ class Decoder(nn.Module):
 
 
 def _check_heads(width: int, heads: int, kv_heads: int, head_size: int | None) -> None:
-    """Raises unless the heads have an even size, as rotation needs, and fall into equal groups."""
+    """Raises unless a head's size is even, as RoPE needs, and `kv_heads` divides `heads`."""
     has_even_size = width % (2 * heads) == 0 if head_size is None else head_size % 2 == 0
     if not has_even_size or heads % kv_heads:
         raise ValueError(

@@ -64,12 +64,12 @@ def stop_tokens(eos_token_id: object) -> list[int]:
 def _ensure_same_ids(folder: Path, tokenizer: Tokenizer, model_type: str | None) -> None:
     """Makes sure that `AutoTokenizer` gives this tokenizer's ids when it loads the folder.
 
-    Beside some types of model, it ignores the class that the tokenizer's files name. It takes the
-    usual class for that model, which splits text in a way of its own.
+    For some values of `model_type`, `AutoTokenizer` ignores the class that the tokenizer's files
+    name. It uses that model's usual tokenizer class instead, which may split text differently.
     """
     if not isinstance(tokenizer, Pretrained):
-        # A model that was trained from scratch must export without `transformers`, so this is not
-        # tried out. Among the native decoder's families, only Qwen2 has the problem.
+        # A model that was trained from scratch must export without `transformers`, so loading is
+        # not tried here. Among the native decoder's families, only Qwen2 has the problem.
         if model_type == "qwen2":
             _force_generic_class(folder)
     elif not _loads_with_same_ids(folder, tokenizer):
@@ -94,8 +94,9 @@ def _loads_with_same_ids(folder: Path, tokenizer: Pretrained) -> bool:
 def _force_generic_class(folder: Path) -> None:
     """Makes `AutoTokenizer` load `tokenizer.json` as it is, whatever the type of model.
 
-    It does so if the tokenizer's config has an `auto_map`. The module that the map names is run
-    only under `trust_remote_code`, and then gives the same class.
+    `AutoTokenizer` does that if `tokenizer_config.json` has an `auto_map`, so one is added. The
+    module that the map names is run only under `trust_remote_code`, and gives the same generic
+    class, `PreTrainedTokenizerFast`.
     """
     config = read_json(folder / "tokenizer_config.json")
     config["tokenizer_class"] = "PreTrainedTokenizerFast"

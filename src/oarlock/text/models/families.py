@@ -55,7 +55,7 @@ _NUMBER_TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(_INTEGER_KEYS, (int,)),
     **dict.fromkeys(_REAL_KEYS, (int, float)),
 }
-# Every other number must be above 0.
+# These entries may be 0. Every other entry of `_NUMBER_TYPES` must be above 0.
 _MAY_BE_ZERO = ("sliding_window", "num_experts", "num_local_experts", "num_experts_per_tok")
 
 
@@ -187,9 +187,10 @@ def transformers_config(family: str, arguments: Mapping[str, Any]) -> dict[str, 
 
 
 def legacy_entries(config: Mapping[str, Any]) -> dict[str, object]:
-    """Returns the entries to add to a config from version 5 of the library, for version 4 to read.
+    """Returns the entries to add to a config so that version 4 of `transformers` can read it.
 
-    Without them, version 4 would silently use its defaults.
+    Version 5 of `transformers` has renamed entries such as `rope_theta`. Without the older names,
+    version 4 would silently use its defaults.
     """
     entries: dict[str, object] = {"architectures": [_ARCHITECTURES[config["model_type"]]]}
     rope = dict(config.get("rope_parameters") or {})

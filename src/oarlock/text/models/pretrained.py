@@ -1,7 +1,7 @@
 """Builds the language model that a `config.json` describes, and fits it to a tokenizer.
 
 The model is built with random weights. The pretrained ones are loaded afterwards, through the
-setting `init_from`, so that each rank reads only its own part of them.
+setting `init_from`, so that each rank reads only its own shard of them.
 """
 
 import hashlib
@@ -31,7 +31,8 @@ from oarlock.text.tokenizers import Pretrained, Tokenizer
 
 LanguageModel = Decoder | CausalLM
 
-# The rotary table grows with the model's length, so it is longer than this only if the data is.
+# The rotary table takes memory for each position, so a native decoder's `length` is capped at this,
+# unless the training sequences are longer.
 _DEFAULT_MAX_LENGTH = 2**15
 # A change to one of these entries of a config leaves the logits in evaluation as they are.
 _TRAINING_ONLY_KEYS = re.compile(
@@ -40,7 +41,8 @@ _TRAINING_ONLY_KEYS = re.compile(
 # These entries say how a model was saved, and not what it computes.
 _STORAGE_KEYS = ("_name_or_path", "transformers_version", "dtype", "torch_dtype")
 
-# An embedding row counts as untrained if another is within this fraction of its norm.
+# An embedding row counts as untrained if its distance to another row is at most this fraction of
+# its norm.
 _UNTRAINED_DISTANCE = 0.1
 _MAX_COMPARED_ROWS = 512
 
@@ -120,13 +122,13 @@ def _build_native(
     model = Decoder(**arguments, init_std=config.initializer_range)
     model.configs = config, generation
     model.embed.padding_idx = _padding_index(config)
-    # The initial weights depend on those two attributes, so they are drawn again.
+    # The initial weights depend on `configs` and `padding_idx`, so they are drawn again.
     model.reset_parameters()
     return model
 
 
 def _padding_index(config: TransformersConfig) -> int | None:
-    """Returns the row of the embedding that `transformers` gives no gradient as an input."""
+    """Returns the `padding_idx` that `transformers` would give the model's `nn.Embedding`."""
     token = config.pad_token_id
     if isinstance(token, int) and token < config.vocab_size:
         return token % config.vocab_size
@@ -173,9 +175,10 @@ def fit_vocabulary(model: LanguageModel, tokenizer: Tokenizer) -> None:
 
 
 def _grow_layers(layers: Sequence[nn.Module], old_rows: int, new_rows: int) -> None:
-    """Appends rows that are the mean of the others. `init_from` later gives them their values.
+    """Grows the layers' parameters from `old_rows` to `new_rows` rows.
 
-    Each parameter is changed in place, so that tied weights stay tied.
+    Each new row is the mean of the old rows, until `init_from` overwrites it. Each parameter is
+    changed in place, so that tied weights stay tied.
     """
     parameters = {parameter for layer in layers for parameter in layer.parameters(recurse=False)}
     for parameter in parameters:
@@ -192,9 +195,10 @@ def _grow_layers(layers: Sequence[nn.Module], old_rows: int, new_rows: int) -> N
 class _RowsToTrain:
     """Finds the rows of the embedding and the head that have no useful pretrained value.
 
-    These are the rows of new tokens, and those of the chat template's markers that a base model
-    never saw. Rows that pretraining never told apart stay almost equal to each other, or zero. So
-    each marker's row is compared with those of the other added tokens, and of unused ids.
+    These are the rows of new tokens, and the rows of chat markers such as `<|im_end|>` that a base
+    model never saw. The rows of tokens that never occurred in pretraining end up almost equal to
+    each other, or zero. So each marker's row is compared with the rows of the other added tokens,
+    and with the rows beyond the tokenizer's vocabulary.
     """
 
     def __init__(self, names: list[str], pretrained_rows: int, tokenizer: Tokenizer) -> None:
@@ -219,7 +223,7 @@ class _RowsToTrain:
         return dict.fromkeys(self._names, rows) if rows else {}
 
     def _untrained_markers(self, tokens: list[int], rows: Tensor) -> list[int]:
-        if rows.ndim < 2:  # It is a bias, or the pretrained weights do not have it.
+        if rows.ndim < 2:  # The parameter is a bias, or is missing from the pretrained weights.
             return []
         norms = rows.norm(dim=1)
         nearest = torch.cdist(rows, rows).fill_diagonal_(torch.inf).amin(1)

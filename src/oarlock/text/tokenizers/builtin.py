@@ -55,7 +55,7 @@ class Bytes(Tokenizer):
 class Characters(Tokenizer):
     """A token for each of the given characters, in the order of their code points.
 
-    With `ends_texts`, one more token follows them, which ends a text.
+    With `ends_texts`, the vocabulary also has an end-of-text token, after all the characters.
     """
 
     def __init__(self, characters: Iterable[str], ends_texts: bool = False) -> None:
@@ -63,7 +63,8 @@ class Characters(Tokenizer):
         self._tokens = [*alphabet, END_OF_TEXT] if ends_texts else alphabet
         self.size = len(self._tokens)
         self.end_of_text = len(alphabet) if ends_texts else None
-        # An unknown code point has the id -1. The table's last entry stands for all higher ones.
+        # This table maps a code point to its id, or to -1 if the character is unknown. Code points
+        # beyond the table are clipped to its last entry, which is always -1.
         points = _code_points("".join(alphabet))
         self._id_of_code_point = np.full(int(points.max(initial=0)) + 2, -1, np.int32)
         self._id_of_code_point[points] = np.arange(len(points))

@@ -4,8 +4,8 @@ A tokenizer finds its special tokens anywhere in a text, so a message could end 
 forge the next. This module prevents that in three steps:
 
 1. Before the template is applied, each marker that was typed in a message is escaped.
-2. The template adds the real markers. In the rendered text those are renamed, and the escaped ones
-   get their own spelling back.
+2. The template adds the real markers. In the rendered text the real markers are renamed, and the
+   escaped markers get their original spelling back.
 3. A copy of the tokenizer, which knows the markers only by their new names, encodes the text. It
    sees the typed markers as ordinary characters.
 
@@ -26,7 +26,12 @@ _FIRST_RENAME_CHARACTER = 0xF0000
 
 
 class MarkerEscaper:
-    """Escapes the `markers` of `backend`, which is a `Tokenizer` of the `tokenizers` library."""
+    """Escapes chat markers in messages, and encodes the rendered text that has such escapes.
+
+    Args:
+        backend: A `Tokenizer` of the `tokenizers` library.
+        markers: The tokens of `backend` that a message must not be able to forge.
+    """
 
     def __init__(self, backend: Any, markers: list[str]) -> None:
         self._backend = backend
@@ -51,7 +56,7 @@ class MarkerEscaper:
         return not text.isascii() and bool(self._escape_pattern.search(text))
 
     def encode(self, text: str) -> tuple[list[int], list[Span]]:
-        """Returns the ids of a text that has escaped markers, and each token's characters."""
+        """Returns the ids of a text that has escaped markers, and each token's span in the text."""
         backend, original_ids = self._renamed_backend
         text = _substitute(text, self._marker_pattern, self._renamed)
         text = _substitute(text, self._escape_pattern, self._unescaped)
@@ -60,7 +65,10 @@ class MarkerEscaper:
 
     @functools.cached_property
     def _renamed_backend(self) -> tuple[Any, dict[int, int]]:
-        """The copy with renamed markers, and a map from its added tokens' ids to the originals."""
+        """A copy of the tokenizer whose markers are renamed, and a map back to the original ids.
+
+        The map is needed because the copy may give its added tokens other ids.
+        """
         definition = json.loads(self._backend.to_str())
         added = definition["added_tokens"]
         for token in added:
@@ -70,7 +78,7 @@ class MarkerEscaper:
 
 
 def any_of(texts: Iterable[str]) -> str:
-    """Returns a regular expression that matches the longest of the texts that it can."""
+    """Returns a regular expression that matches any of the texts, and prefers the longest."""
     longest_first = sorted(texts, key=len, reverse=True)
     return "|".join(map(re.escape, longest_first)) or "(?!)"  # The latter never matches.
 

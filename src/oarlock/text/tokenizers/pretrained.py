@@ -24,9 +24,9 @@ from oarlock.extras import import_extra
 from oarlock.text.tokenizers.base import END_OF_TEXT, Message, Span, TokenIds, Tokenizer, Tools
 from oarlock.text.tokenizers.markers import MarkerEscaper, any_of
 
-# Generation stops at these if the tokenizer has them, whichever token it declares as its end.
+# Generation stops at these tokens if the tokenizer has them, even if its `eos_token` is another.
 _ALWAYS_STOPS = (END_OF_TEXT, "<|end_of_text|>")
-# The first of these ends a text, for a tokenizer that declares no such token.
+# If a tokenizer declares no end-of-text token, the first of these that it has is used as one.
 _USUAL_END_TOKENS = (*_ALWAYS_STOPS, "</s>", "<eos>", "[SEP]")
 # The content of dummy messages. No template writes this private-use character by itself.
 _PLACEHOLDER = "\ue000"
@@ -50,7 +50,7 @@ class Pretrained(Tokenizer):
     def __init__(self, inner: Any) -> None:
         self._inner = inner
         self.size = max(inner.get_vocab().values()) + 1
-        # This is the Rust tokenizer. One that is written in Python has none.
+        # The backend is the underlying Rust tokenizer. A pure-Python tokenizer has no backend.
         self._backend = getattr(inner, "backend_tokenizer", None)
         if self._backend is not None:
             self._backend.no_truncation()
@@ -120,7 +120,7 @@ class Pretrained(Tokenizer):
         return [encoding.ids for encoding in encodings]
 
     def encode_with_offsets(self, texts: list[str]) -> list[tuple[list[int], list[Span]]]:
-        """Returns the ids of each rendered conversation, and the characters that each id covers.
+        """Returns the ids of each rendered conversation, and each token's span in that text.
 
         Markers that `escape_markers` has escaped are encoded as plain text.
         """
@@ -203,12 +203,16 @@ class Pretrained(Tokenizer):
         return self.encode(text)
 
     def escape_markers(self, messages: Sequence[Mapping[str, Any]]) -> list[Message]:
-        """Returns the messages with any chat marker that a user or a tool has typed escaped."""
+        """Returns copies of the messages, with chat markers such as `<|im_end|>` escaped.
+
+        A marker that a user or a tool has typed is then encoded as plain text. The assistant's
+        messages are left as they are.
+        """
         return [self._escaper.escape(message) for message in messages]
 
     @functools.cached_property
     def _escaper(self) -> MarkerEscaper:
-        """Escapes the special tokens, and any other added tokens that frame a turn."""
+        """The escaper of the special tokens, and of other added tokens that delimit turns."""
         framing = ""
         if self.has_chat_template:
             turns = [{"role": role, "content": "?"} for role in ("user", "assistant", "user")]
@@ -224,8 +228,8 @@ class Pretrained(Tokenizer):
     def date(self) -> str | None:
         """The date that the template writes, or None if it writes none.
 
-        Unless it is assigned, it is the day on which the run first started, so that a resumed run
-        gets the same tokens.
+        By default it is the day on which the run first started, so that a resumed run gets the same
+        tokens. A caller may assign another date, in ISO format.
         """
         if "strftime_now" not in str(self._inner.chat_template):
             return None
@@ -247,9 +251,10 @@ class Pretrained(Tokenizer):
         return f"{macro}\n{template}"
 
     def generation_spans(self, messages: Sequence[Message], tools: Tools) -> list[Span] | None:
-        """Returns the characters that the template marks as the assistant's, or None.
+        """Returns the spans of the rendered text that the template marks as the assistant's.
 
-        A template marks them with `{% generation %}` blocks. Most templates have none.
+        A template marks them with `{% generation %}` blocks. Most templates have no such blocks,
+        and the result is then None.
         """
         template = self._template_source(tools)
         if not _GENERATION_BLOCK.search(template):
@@ -273,8 +278,9 @@ class Pretrained(Tokenizer):
     def turn_ending(self) -> tuple[list[str], str]:
         """The markers that end the assistant's last turn, and what the template writes after them.
 
-        Usually there is one marker. A further one counts only if it also follows an earlier answer,
-        and does not occur before the first answer, as one that opens a turn would.
+        For ChatML this is `(["<|im_end|>"], "\\n")`. Usually there is one marker. A further marker
+        counts only if it also follows an earlier answer, and does not occur before the first
+        answer. This rules out a marker that opens the next turn.
         """
         framing = self._framing
         opening = framing.before_first_question + framing.before_first_answer
@@ -291,7 +297,7 @@ class Pretrained(Tokenizer):
 
     @functools.cached_property
     def _framing(self) -> _TemplateFraming:
-        """What the template writes around dummy messages. It is all empty if that fails."""
+        """What the template writes around dummy messages, or empty strings if it rejects them."""
         # Some templates take content only as a list of parts.
         for content in (_PLACEHOLDER, [{"type": "text", "text": _PLACEHOLDER}]):
             turns = [{"role": role, "content": content} for role in ("user", "assistant") * 2]

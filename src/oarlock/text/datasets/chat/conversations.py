@@ -2,7 +2,7 @@
 
 A record has either a list of messages, in OpenAI's or ShareGPT's spelling, or a prompt and a
 response in fields of their own, as in Alpaca. Unless the user names the fields, they are found by
-their usual names, and a record is refused if any of its text would be lost.
+their usual names, and a record is refused if it has text in another field that would be left out.
 """
 
 import json
@@ -31,7 +31,8 @@ _SYSTEM_FIELDS = ("system", "system_prompt")
 _TEXT_FIELDS = {*(name for pair in _PAIR_FIELDS for name in pair), *_MATERIAL_FIELDS}
 # A message that has one of these keys needs no content.
 _NON_CONTENT_KEYS = ("tool_calls", *REASONING_KEYS)
-# In a field of any other name, a shorter text is taken for an id, a source or a label.
+# Outside `_TEXT_FIELDS`, a text below these limits is taken for an id, a source or a label, and may
+# be left out of the conversation without an error.
 _PROSE_WORDS = 6
 _PROSE_CHARACTERS = 40
 _ROLES = {
@@ -44,7 +45,9 @@ _HINT = "Name two in data.train.prompt_field and .response_field, or a list's in
 
 
 class ChatFields(NamedTuple):
-    """The user's settings for reading one source. A field that is None is found by its usual names.
+    """The user's settings for reading one source.
+
+    If `field`, `prompt` and `response` are all None, the fields are found by their usual names.
 
     Attributes:
         field: The field that holds a list of messages.
@@ -128,7 +131,11 @@ def _make_selector(fields: ChatFields) -> FieldSelector:
 
 
 def _choose_fields(record: Record, selector: FieldSelector) -> Sequence[str]:
-    """Returns the record's one field of messages, or its prompt fields and its response field."""
+    """Returns the names of the fields that hold a record's conversation.
+
+    The result is either one field with a list of messages, such as `("messages",)`, or the prompt
+    fields followed by the response field, such as `("question", "answer")`.
+    """
     choice = selector.find_choice(record.values) or ()
     for name in choice:
         if record.values[name] is None:
@@ -165,10 +172,11 @@ def _normalise_message(record: Record, given: object, what: str) -> Message:
 
 
 def _messages_from_pair(record: Record, choice: Sequence[str]) -> list[Message]:
-    """Makes messages from the fields in `choice`, of which the last is the response.
+    """Makes messages from a record that has its prompt and its response in separate fields.
 
-    The user's message is the record's instruction, then the prompt fields, and then material such
-    as its `input`. The prompt and the response may each be a list of messages instead of a text.
+    `choice` names the prompt fields, and then the response field. The user's message joins the
+    record's `instruction`, the prompt fields and any `_MATERIAL_FIELDS`, in that order. The prompt
+    and the response may each be a list of messages instead of a text.
     """
     *prompt_fields, response_field = choice
     chosen = set(map(fold_name, choice))
@@ -194,7 +202,7 @@ def _messages_from_pair(record: Record, choice: Sequence[str]) -> list[Message]:
 
 
 def _field_as_text(record: Record, field: str) -> str:
-    """Returns a field's text. A list, such as of passages or of choices, gives a line an item."""
+    """Returns a field's text. If the field is a list, as of passages, each item becomes a line."""
     value = record.values[field]
     items = value if isinstance(value, list) else [value]
     return "\n".join(record.as_text(item, f"'{field}'") for item in items)
@@ -213,7 +221,10 @@ def _messages_from_history(record: Record) -> list[Message]:
 
 
 def _add_system_message(messages: list[Message], record: Record, default: str | None) -> None:
-    """Puts the record's own system texts into a first message, or else the user's `default`."""
+    """Merges the record's `_SYSTEM_FIELDS` into a system message at the start of `messages`.
+
+    `default` is used only if the record has neither such a field nor a system message.
+    """
     texts = [record.text(name) for name in _SYSTEM_FIELDS if record.values.get(name)]
     if messages[0]["role"] == "system":
         texts.append(messages[0]["content"])
@@ -225,7 +236,11 @@ def _add_system_message(messages: list[Message], record: Record, default: str | 
 
 
 def _check_no_text_lost(record: Record, choice: Sequence[str], messages: list[Message]) -> None:
-    """Raises if a field outside `choice` has prose that is not in the messages."""
+    """Raises if the record has text that the `messages` leave out, and so would not be trained on.
+
+    `choice` names the fields from which the messages were made, such as `("question", "answer")`.
+    Text in any other field counts if it is prose, or if the field is one of `_TEXT_FIELDS`.
+    """
     for name, value in record.values.items():
         if name in (*choice, "tools", "history"):
             continue
@@ -246,7 +261,10 @@ def _nested_texts(value: object) -> Iterator[str]:
 
 
 def _is_prose(text: str) -> bool:
-    """Counts words, or characters for scripts such as Chinese, which have no spaces."""
+    """Returns whether a text is too long to be an id or a label.
+
+    Length is counted in words, and also in characters for scripts without spaces, such as Chinese.
+    """
     if len(text.split()) >= _PROSE_WORDS:
         return True
     return len(text) >= _PROSE_CHARACTERS and not text.isascii()
@@ -298,8 +316,9 @@ def _parse_tool_calls(message: Message, record: Record) -> Message:
 def _drop_nulls(value: Any) -> Any:
     """Removes null entries at any depth.
 
-    Parquet gives each object the keys of all the others, with a null for each that it lacks. An
-    object that was stored as JSON text has no such keys, so its nulls are real and are kept.
+    Parquet gives every object in a column the same keys, and fills those that an object lacks with
+    nulls. An object that was stored as JSON text is not filled in, so its nulls are real and are
+    kept.
     """
     if isinstance(value, JsonObject):
         return json.loads(json.dumps(value))  # This makes plain dicts of it, at every depth.

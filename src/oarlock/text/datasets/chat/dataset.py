@@ -50,7 +50,8 @@ class Chat(TextDataset):
             tokenizer's own.
         date: The date that the template writes, as in `2025-01-31`. By default it is the day on
             which the run first started.
-        pack: Whether to put several conversations in each sample. Attention stays within each.
+        pack: Whether to put several conversations in each sample. Attention then stays within each
+            conversation.
         pad_to: Without `pack`, the length of a batch is rounded up to a multiple of this.
     """
 
@@ -178,8 +179,8 @@ def _hold_out(
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Returns the indices of the examples to train on, and of those to validate on.
 
-    The examples of one conversation stay together. The held-out conversations are spread evenly,
-    because files of them are often sorted by subject.
+    The examples of one conversation stay together. The held-out conversations are taken at even
+    intervals, and not from the end, because chat files are often sorted by subject.
     """
     conversation_of_example = examples.is_first.numpy().cumsum() - 1
     count = int(conversation_of_example.max(initial=-1)) + 1
@@ -191,7 +192,10 @@ def _hold_out(
 
 
 def _load_chat_tokenizer(choice: str | Tokenizer, template: str | None) -> Pretrained:
-    """Returns the tokenizer with a chat template: the user's, its own, or else a plain one."""
+    """Loads the tokenizer that the setting `choice` names, and makes sure that it has a template.
+
+    The user's `template` comes first, then the tokenizer's own, and then `_PLAIN_TEMPLATE`.
+    """
     is_loadable = isinstance(choice, str | Path) and not TRAINED_TOKENIZER.fullmatch(str(choice))
     tokenizer = load_tokenizer(str(choice)) if is_loadable else choice
     if not isinstance(tokenizer, Pretrained):

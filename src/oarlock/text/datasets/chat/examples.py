@@ -29,7 +29,8 @@ from oarlock.text.tokenizers.base import TokenIds
 
 log = logging.getLogger(__name__)
 
-# An example's offset among all ids, and the offsets within it of its first and last scored token.
+# `start` is an example's offset among all ids. `first` and `last` are the offsets of its first and
+# last scored token, counted from `start`.
 _INDEX_DTYPE = np.dtype([("start", "<i8"), ("first", "<i4"), ("last", "<i4")])
 # An example with no scored token gets a `first` beyond any length, so that it is always left out.
 _NOTHING_SCORED = (np.iinfo("i4").max, 0)
@@ -54,7 +55,10 @@ class TokenizedExamples:
     digest: str
 
     def read(self, example: int, max_tokens: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-        """Returns an example's ids and flags, up to its last scored token or to `max_tokens`."""
+        """Returns an example's ids, and whether each is scored.
+
+        They end with the example's last scored token, or after `max_tokens` if that comes first.
+        """
         start, _, last = self.index.numpy()[example].item()
         span = slice(start, start + min(last + 1, max_tokens))
         return self.ids.numpy()[span].astype(np.int64), self.scored.numpy()[span]
@@ -148,11 +152,11 @@ class ChatSplit:
 
     Args:
         examples: The source's examples.
-        selected: The indices of those that belong to this split.
+        selected: The indices of the examples that belong to this split.
         length: The most tokens in a sample. A longer example is truncated, and is left out if none
             of its scored tokens remain.
         pack: Whether a sample holds as many examples as fit, or only one.
-        name: What messages call this split.
+        name: What warnings and errors call this split.
     """
 
     def __init__(

@@ -1,12 +1,12 @@
 """Renders a conversation with a chat template, and finds where the template has put each message.
 
 A template is an arbitrary Jinja program. It may trim, reorder or drop text, and it seldom says what
-went where. So each text of each message gets a small tag, an anchor, before it is rendered. The
-tags that come out show where the texts end, and are removed again. A tag that does not come out
-shows that the template has dropped a text.
+went where. So a small tag, an anchor, is put at the end of each text of a message before rendering:
+its content, its reasoning and the name of each tool call. The tags in the output show where those
+texts end, and are removed again. A missing tag shows that the template has dropped a text.
 
-Templates also differ in how they expect a message to be spelled. `fit_to_template` tries several
-spellings until nothing is dropped.
+Templates also expect messages in different formats. For example, some want the content as a string
+and others as a list of parts. `fit_to_template` tries several formats until nothing is dropped.
 """
 
 import itertools
@@ -63,7 +63,8 @@ class AnchoredText(NamedTuple):
 
     Attributes:
         text: What the template writes, without any tags.
-        offsets: The offset in `text` at which each text ends. For a tool call, its name ends there.
+        offsets: For each anchor, the offset in `text` at which its content, its reasoning or the
+            name of its tool call ends.
         lost: The anchors of the texts that the template has dropped.
     """
 
@@ -79,7 +80,10 @@ class AnchoredText(NamedTuple):
 def render_with_anchors(
     messages: Messages, tools: Tools, tokenizer: Pretrained, asks: bool = False
 ) -> AnchoredText:
-    """Renders a conversation, and locates its texts. `asks` is as for `Pretrained.render`."""
+    """Renders a conversation, and finds where each of its messages' texts ends.
+
+    With `asks`, the result ends with the generation prompt, after which the assistant answers.
+    """
     anchors: list[Anchor] = []
     tagged = [_tag_message(message, index, anchors) for index, message in enumerate(messages)]
     text = tokenizer.render(tagged, asks, tools)
@@ -95,7 +99,7 @@ def render_with_anchors(
 
 
 def _tag_message(message: Message, index: int, anchors: list[Anchor]) -> Message:
-    """Returns a copy of a message with a tag in each of its texts, and adds those to `anchors`."""
+    """Returns a copy of the message `index` with a tag in each text, and extends `anchors`."""
     tagged = dict(message)
     content = message.get("content")
     text = content[0]["text"] if isinstance(content, list) else content or ""
@@ -149,16 +153,20 @@ def _tag_call(call: Message, anchor: Anchor, anchors: list[Anchor]) -> Message:
 
 
 def _replace_function(call: Message, function: Message) -> Message:
-    """Returns a call with a new name and arguments, which may be nested under `function`."""
+    """Returns a tool call with its name and arguments replaced by those in `function`.
+
+    A call has them either at its top level, or nested under the key "function".
+    """
     return call | {"function": function} if "function" in call else function
 
 
 def fit_to_template(
     messages: Messages, tools: Tools, tokenizer: Pretrained
 ) -> tuple[Messages, AnchoredText]:
-    """Returns the first spelling of the messages that the template writes in full, and its text.
+    """Returns the messages in the first format that the template accepts, and their rendered text.
 
-    If there is none, the error is about the spelling that got furthest into the conversation.
+    A format is rejected if the template fails on it, or drops a text that it must keep. If all are
+    rejected, the error is about the format that got furthest into the conversation.
     """
     problems = []
     lost_anchors = []
@@ -205,7 +213,8 @@ def check_tools_rendered(
 def _first_required_loss(messages: Messages, anchored: AnchoredText) -> Anchor | None:
     """Returns the first text that the template has dropped although it must not.
 
-    Before the last message, a template may drop reasoning, and text beside a tool call.
+    In any message but the last, a template may drop the reasoning. It may also drop the content of
+    such a message if the message has tool calls.
     """
     for anchor in anchored.lost:
         is_beside_call = anchor.kind == CONTENT and messages[anchor.message].get("tool_calls")
@@ -223,7 +232,7 @@ def _has_python_repr(messages: Messages, text: str) -> bool:
 
 
 def _variants(messages: Messages) -> Iterator[Messages]:
-    """Yields the messages as they are, and then with one rewrite, with two, and so on."""
+    """Yields the messages as they are, then with each of `_REWRITES`, each pair, and so on."""
     yield messages
     rewrites = [rewrite for rewrite in _REWRITES if list(map(rewrite, messages)) != messages]
     for count in range(1, len(rewrites) + 1):
@@ -260,7 +269,7 @@ def _with_content_as_parts(message: Message) -> Message:
     return message if text is None else message | {"content": [{"type": "text", "text": text}]}
 
 
-# Each of these respells a message in a way that some templates need.
+# Each of these converts a message to a format that some templates need.
 _REWRITES: tuple[Callable[[Message], Message], ...] = (
     _with_arguments_as_json,
     _with_null_content_beside_calls,

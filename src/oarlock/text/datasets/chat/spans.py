@@ -7,7 +7,8 @@ conversations and comparing the texts:
 - A turn ends where the template would end it if it were the last turn.
 
 Templates rewrite earlier turns, for example to drop their reasoning. Two texts are therefore
-compared only from the nearest anchor onwards (see `rendering`), and never from their start.
+never compared from their start, but only from the nearest anchor onwards. An anchor marks where a
+message's content, reasoning or tool call ends in the rendered text (see `rendering`).
 """
 
 import contextlib
@@ -41,7 +42,8 @@ class RenderedExample(NamedTuple):
 
     Attributes:
         text: What the chat template writes.
-        spans: The characters of each scored turn, with the token that ends the turn.
+        spans: The start and end in `text` of each turn that has a loss. A span includes the token
+            that ends the turn.
         has_unmarked: Whether the template's `generation` blocks leave some of the assistant's text
             out of the spans.
         is_first: Whether this is the first example that its conversation gave.
@@ -72,7 +74,11 @@ def render_examples(conversation: Conversation, tokenizer: Pretrained) -> list[R
 def _split_into_examples(
     messages: Messages, tools: Tools, tokenizer: Pretrained
 ) -> Iterator[RenderedExample]:
-    """Yields ever shorter beginnings of a conversation, until each turn has been scored in full."""
+    """Yields the examples of a conversation, so that each scored turn has a loss in exactly one.
+
+    If the template drops some text of a turn, such as its reasoning, that turn is put off. The
+    conversation is then cut after the last turn that was put off, and is rendered again.
+    """
     remaining = [index for index, message in enumerate(messages) if is_scored(message)]
     while remaining:
         variant, anchored = fit_to_template(messages, tools, tokenizer)
@@ -124,7 +130,7 @@ class _TurnFinder:
         return RenderedExample(text, spans, has_unmarked=not is_covered)
 
     def _find_spans(self, index: int) -> list[Span]:
-        """Returns the span of one message, or two if the results of its tool calls interrupt it."""
+        """Returns one span for the message `index`, or two if its tools' results interrupt it."""
         message = self._messages[index]
         start = self._find_start(index)
         offsets = self._anchored.offsets
@@ -145,7 +151,7 @@ class _TurnFinder:
         return [(start, calls_end), self._find_content_span(message, content_end)]
 
     def _find_content_span(self, message: Message, content_end: int) -> Span:
-        """Returns the span of a message's content alone, up to the next special token."""
+        """Returns the span from the start of a message's content through the next special token."""
         content = message["content"]
         text = (content[0]["text"] if isinstance(content, list) else content).strip()
         found = self._text.rfind(text, 0, content_end + len(text))
@@ -181,7 +187,11 @@ class _TurnFinder:
         return self._end_of_match(dummy.text[dummy_offset:answer_start], offset)
 
     def _find_end(self, index: int, message: Message, offset: int) -> int:
-        """Returns the offset at which a message's turn ends. Its last anchor is at `offset`."""
+        """Returns the offset at which the turn `index` ends.
+
+        `message` is rendered as the last turn, to see what the template writes after it. `offset`
+        is where the last anchor of `message` is in the text of the whole conversation.
+        """
         text = self._text
         special_token = self._tokenizer.special_token_pattern
         message = {key: value for key, value in message.items() if key != "tool_responses"}
@@ -215,9 +225,10 @@ class _TurnFinder:
 
 
 def _narrow_to_marked(spans: list[Span], marked: list[Span]) -> Iterator[Span]:
-    """Applies a template's `generation` blocks, which cover the spans `marked`.
+    """Narrows the `spans` of turns to `marked`, the spans of the template's `generation` blocks.
 
-    They can exclude a whole turn or its beginning, but never only its end.
+    A turn that overlaps no block is dropped, and text before a turn's first block is cut off. The
+    end of a turn is never cut off, so that the model still learns to stop.
     """
     for start, end in spans:
         overlapping_starts = [first for first, last in marked if first < end and last > start]
