@@ -44,7 +44,8 @@ def read_arrow_records(
         batches = _parquet_batches(path, selector) if is_parquet else _arrow_batches(path, pyarrow)
         for batch, fraction in batches:
             indices = selector.locate_fields(batch.schema.names, str(path))
-            columns = [_to_python(batch.column(index)) for index in indices.values()]
+            # Unlike a list, a generator does not keep these values while the next batch is read.
+            columns = (_to_python(batch.column(index)) for index in indices.values())
             for values in zip(*columns, strict=True):
                 row += 1
                 if any(
