@@ -54,7 +54,7 @@ class CheckpointManager:
         self._mesh = state.trainer.mesh
         config = self._settings.checkpoint
         self._period = config.every
-        self._timer = _SaveTimer(config.minutes, self._mesh) if config.minutes else None
+        self._timer: _SaveTimer | None = None
         self._retention = RetentionPolicy(config, store, state.guard.rollback_reach)
         self._writer = AsyncWriter(self._mesh)
         self._last_saved_step: int | None = None
@@ -66,6 +66,9 @@ class CheckpointManager:
         self.resume.restore(self._state)
         if self.resume.checkpoint is not None:
             self._continue_from(self.resume.checkpoint, self.resume.corrupt)
+        # The timer starts only now, so that a slow restore does not count toward its first period.
+        if minutes := self._settings.checkpoint.minutes:
+            self._timer = _SaveTimer(minutes, self._mesh)
         return self.resume.checkpoint
 
     def _continue_from(self, checkpoint: Checkpoint, corrupt_steps: Collection[int]) -> None:
