@@ -1,4 +1,4 @@
-"""The training loop's one way to checkpoints: it resumes, saves, rolls back and exports.
+"""The training loop's interface to checkpoints: it resumes, saves, rolls back and exports.
 
 A save goes from `CheckpointManager.save` to `writer.AsyncWriter`, which commits the checkpoint once
 every rank has written its file.
@@ -100,7 +100,8 @@ class CheckpointManager:
     def is_due(self, step: int, is_last: bool = False) -> bool:
         """Returns whether to save after `step`. Call it exactly once for each step.
 
-        It also raises the error of an earlier save that has failed in the background.
+        Each call advances the timer for `checkpoint.minutes`, and consumes a `request_save`. It
+        also raises the error of an earlier save that has failed in the background.
         """
         self._writer.raise_if_failed()
         if step == 0:
@@ -135,7 +136,8 @@ class CheckpointManager:
                 self._writer.wait()
             return
         snapshot = self._state.snapshot(self._retention.state_dict(step), evaluation_failed)
-        # A run that is diverging prunes nothing, or it would lose all that it could go back to.
+        # While updates are being skipped, no checkpoint is deleted. The run may be diverging, and
+        # the older checkpoints may be the only good ones.
         is_diverging = self._state.guard.skipped_in_a_row > 0
         protected = None if is_diverging else self._retention.protected_steps(step)
         self._corrupt_steps.discard(step)
@@ -171,8 +173,8 @@ class CheckpointManager:
     def roll_back_before(self, step: int) -> Checkpoint:
         """Restores the newest intact checkpoint before `step`, and deletes all later ones.
 
-        Which checkpoint that is does not change the result, because the steps between it and `step`
-        come out as they did before.
+        Going back further than necessary costs time but does not change the result, because the
+        steps between the checkpoint and `step` are repeated exactly.
         """
         self._writer.wait()
         checkpoint = self._restore_before(step)
@@ -221,8 +223,9 @@ class CheckpointManager:
 class _SaveTimer:
     """Says when `checkpoint.minutes` have passed, at the same step on all ranks.
 
-    All ranks go by the first rank's clock, which costs a broadcast. So each answer also says how
-    many steps may pass before the next check: about half of those that fit in the time left.
+    All ranks go by the first rank's clock, and reading it costs a broadcast. To avoid one at every
+    step, each broadcast also says how many steps to wait before the next: at most half of the steps
+    that fit in the time left.
     """
 
     def __init__(self, minutes: float, mesh: Mesh) -> None:

@@ -1,8 +1,8 @@
 """The plain facts that a checkpoint records about its run, under `run` in `manifest.json`.
 
 Each stateful part of a run contributes one of the dictionaries below, and `RunMetadata` is their
-union. The keys are part of the stored format, so they keep their spelling. A key that is marked
-`NotRequired` is left out when it has nothing to say, or is missing from older checkpoints.
+union. The keys are part of the stored format, so they must not be renamed. A key that is marked
+`NotRequired` is either written only when it applies, or missing from older checkpoints.
 """
 
 from typing import Any, NotRequired, TypedDict
@@ -25,7 +25,8 @@ class TrainerMetadata(TypedDict):
         companions: A checksum of each companion's weights, which are not saved.
         prepared: Whether the task's `prepare_model` has run.
         pins: The values that `oarlock.pinned` has fixed for the life of the run.
-        stream: For an iterable dataset, a position and a summary of the samples before it.
+        stream: For an iterable dataset, a position and a digest of the samples before it, with
+            which a resume checks that the dataset still gives the same samples.
         resets_in_tiles: Whether weights on the meta device were initialized tile by tile.
     """
 
@@ -67,11 +68,12 @@ class ModelMetadata(TypedDict):
             for tied weights.
         model_fingerprint: The model's own `fingerprint` attribute.
         structure: The class and the plain arguments of each module, by its path.
-        portable: Whether the model has a file layout of its own for exports.
+        portable: Whether the model has a file format of its own for exports, as a `transformers`
+            model does.
         library: The class and the config of a `transformers` model.
         lora: The adapters, if the run uses LoRA.
         notes: The model's own `checkpoint_notes` attribute.
-        row_ids: The names of the tables whose rows have stored ids.
+        row_ids: The names of the embedding tables that the model's `row_ids` method lists.
     """
 
     names: dict[str, str]
@@ -106,7 +108,8 @@ class GuardMetadata(TypedDict):
     Attributes:
         in_a_row: The number of updates that were skipped since the last good one.
         rollbacks: The number of rollbacks so far.
-        decided: The steps whose updates the guard left out although they were finite.
+        decided: The steps that the guard chose to skip, for a spike in the gradient norm or in a
+            rollback.
         rolled_over: The steps that are skipped because of a rollback.
         skips: The numbers of `all` skipped updates, and of those due to `overflow` in fp16.
     """
@@ -153,7 +156,7 @@ class RunMetadata(SettingsMetadata, TrainerMetadata, ModelMetadata, RetentionMet
         data_fingerprint: What identifies the training data.
         guard: The state of the guard against divergence.
         tables: The state of each embedding table's optimizer, apart from its tensors.
-        recorded: The step of the last record of each split.
+        recorded: For each split, the step of its last line in `metrics.jsonl`.
         left_out: The frozen weights that are omitted under `checkpoint.only_trainable`.
         evaluation_failed: Whether this step's evaluation failed or was cut short, so that a resume
             has to repeat it.

@@ -1,4 +1,4 @@
-"""Makes a run the owner of its folder and its checkpoint store, without deleting another's work.
+"""Makes a run the owner of its folder and its checkpoint store, without harming another run.
 
 A store records which run folder it belongs to. That keeps two runs from pruning each other's
 checkpoints, and keeps `--overwrite` from deleting anything but the run that was in the folder.
@@ -48,7 +48,9 @@ class LaunchAttempt:
             recorded.get(launcher, attempt) != attempt
             for launcher, attempt in self._attempts.items()
         )
-        if self.is_restart:  # A host that is away now may be the only one here next time.
+        if self.is_restart:
+            # The entries of absent launchers are kept. A host that is missing from this attempt
+            # may be the only one in the next, and has to be recognized then.
             self._attempts = recorded | self._attempts
 
     def _read(self) -> dict[str, str]:
@@ -66,7 +68,11 @@ class LaunchAttempt:
 
 
 def check_locations(store: CheckpointStore, folder: RunFolder, settings: Settings) -> None:
-    """Refuses to save where this run, or another one, would delete what is saved."""
+    """Refuses a run folder or a `checkpoint.path` whose contents a run might later delete.
+
+    These are a run folder inside a checkpoint, a store inside a subfolder that the run folder
+    reserves for other files, and a store that belongs to another run.
+    """
     with folder.explain_write_errors():
         refuse_inside_checkpoint(folder.path)
     for reserved in (folder.facts, folder.origin, folder.trackers, folder.scratch):
@@ -80,7 +86,11 @@ def check_locations(store: CheckpointStore, folder: RunFolder, settings: Setting
 def _refuse_store_of_another_run(
     store: CheckpointStore, folder: RunFolder, settings: Settings
 ) -> None:
-    """Refuses a store that is in use. A moved run folder still owns its store; a copy does not."""
+    """Refuses a store that another run folder owns, unless `resume.accept` allows taking it.
+
+    A run folder that was moved still owns its store. A copy of a run folder does not, as long as
+    the original still saves there.
+    """
     owner = store.owner()
     location = store.location
     if owner is None or is_same_location(owner, folder.path):
@@ -135,7 +145,11 @@ def take_over_folder(
 def _stores_to_empty(
     folder: RunFolder, store: CheckpointStore, settings: Settings
 ) -> list[CheckpointStore]:
-    """Returns the stores with checkpoints of the folder's previous run, if they may be emptied."""
+    """Returns the stores that hold checkpoints of the folder's previous run, for deletion.
+
+    It raises an error if `store` holds another run's checkpoints, or if `init_from` reads from a
+    store that would be emptied.
+    """
     if store.steps() and not folder.saves_checkpoints_to(store.location):
         raise InputError(
             f"{store.location} has checkpoints, but not of a run in {folder.path}. "

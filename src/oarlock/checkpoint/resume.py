@@ -33,7 +33,7 @@ class ResumePoint:
 
     Attributes:
         checkpoint: The checkpoint to continue from, or None if the run starts from the beginning.
-        corrupt: The later steps whose checkpoints proved corrupt, each with what is wrong.
+        corrupt: The steps of newer checkpoints that proved corrupt, each with its error message.
         overwrite: Whether the run replaces whatever run is in the folder.
     """
 
@@ -115,7 +115,10 @@ class ResumePoint:
         return settings_changes.is_accepted(key, self._settings.resume.accept)
 
     def _refusal(self, problems: list[str], keys_to_accept: list[str]) -> InputError:
-        """Returns an error that lists the problems, and the `resume.accept` that overrides it."""
+        """Returns an error that lists the problems, and says what to add to `resume.accept`.
+
+        With no `keys_to_accept`, the error offers no way to override it.
+        """
         accept = [*self._settings.resume.accept, *keys_to_accept] if keys_to_accept else []
         return settings_changes.resume_error(self._folder.path, problems, accept)
 
@@ -180,7 +183,8 @@ class ResumePoint:
             raise self._refusal(mismatches[:_MAX_PROBLEMS_SHOWN], [])
         saved_structure = checkpoint.metadata.get("structure", model.structure)
         differences = model_structure.describe_differences(saved_structure, model.structure)
-        # A changed argument of the model may change any of its modules.
+        # Accepting a changed argument of the model, such as `model.dropout`, also accepts any
+        # change in its structure, because one argument may change any module.
         accepts_argument = any(key.startswith("model.") for key in self._settings.resume.accept)
         if differences and not accepts_argument and not self._is_accepted("model"):
             raise self._refusal(differences[:_MAX_PROBLEMS_SHOWN], ["model"])
@@ -192,9 +196,10 @@ class ResumePoint:
             raise self._refusal([problem], ["data"])
 
     def refuse_changes_to_finished_run(self) -> None:
-        """Refuses new settings for a run that has no steps left.
+        """Refuses changed settings for a run that has no steps left.
 
-        It would otherwise return its old records, as if these settings had produced them.
+        The run would otherwise train nothing and return its old metrics, as if the new settings had
+        produced them.
         """
         refused = [
             change
@@ -210,7 +215,7 @@ class ResumePoint:
             )
 
     def log_summary(self, optimizer: Optimizer) -> None:
-        """Logs the step that the run resumes from, the changed settings and any jump in a rate."""
+        """Logs the resumed step, the changed settings, and any jump in a learning rate."""
         if self.checkpoint is None:
             return
         metadata = self.checkpoint.metadata

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 class RetentionPolicy:
-    """Keeps the newest checkpoints, the best one, the chosen steps, and what a rollback may need.
+    """Keeps the newest checkpoints, the best, those in `keep_steps`, and any a rollback may need.
 
     Args:
         config: The `checkpoint` settings.
@@ -33,19 +33,19 @@ class RetentionPolicy:
         self._permanent_steps = set(config.keep_steps)
         self._best: BestStep | None = None
         self._recent_best_steps: list[int] = []
-        # What the store holds, as far as is known. It is empty until the store has been listed.
+        # The steps that the store is known to hold. This is empty until the store has been listed.
         self._stored_steps: list[int] = []
 
     def state_dict(self, step: int) -> RetentionMetadata:
-        """Returns what the checkpoint of `step` records about the earlier ones that are kept."""
+        """Returns the best step and the permanent steps, to be saved with `step`."""
         kept_steps = sorted(kept for kept in self._permanent_steps if kept <= step)
         return {"best": self._best, "kept_steps": kept_steps}
 
     def load_state_dict(self, state: RetentionMetadata, step: int) -> None:
-        """Continues from the checkpoint of `step`.
+        """Restores the best step and the permanent steps from the checkpoint of `step`.
 
-        If the settings now judge by another metric, the checkpoint that was best under the old one
-        is kept for good.
+        If `keep_lowest` or `keep_highest` has changed since then, the checkpoint that was best
+        under the old setting becomes permanent, and the search for the best starts anew.
         """
         self._recent_best_steps = [best for best in self._recent_best_steps if best <= step]
         self._permanent_steps |= set(state["kept_steps"])
@@ -106,9 +106,11 @@ class RetentionPolicy:
     def prune(self, newest: int, protected: set[int], corrupt: set[int]) -> None:
         """Deletes the checkpoints that are no longer kept. Only the first rank calls this.
 
-        Age goes by step, never by file time. A `corrupt` checkpoint does not count as a kept one.
+        `newest` is the step that was just saved, and the `protected` steps are never deleted. The
+        `corrupt` steps do not count toward `checkpoint.keep`. Age goes by step, never by file time.
         """
-        # A bucket may hold thousands, so the store is listed only when one may have to go.
+        # Listing a bucket with thousands of checkpoints is slow, so the store is listed only when a
+        # checkpoint may have to be deleted.
         if self._stored_steps and not self._surplus_steps(newest, protected, corrupt):
             return
         self._stored_steps = self._store.steps()  # The user may have moved some away.
@@ -117,7 +119,11 @@ class RetentionPolicy:
             self._stored_steps.remove(step)
 
     def _surplus_steps(self, newest: int, protected: set[int], corrupt: set[int]) -> list[int]:
-        """Returns the unprotected steps before the oldest one that has to stay."""
+        """Returns the steps to delete: the unprotected ones that are older than all needed ones.
+
+        The newest `checkpoint.keep` intact checkpoints are needed, and so is everything back to the
+        checkpoint that the furthest possible rollback would restore.
+        """
         steps = sorted({*self._stored_steps, newest})
         intact = [step for step in steps if step <= newest and step not in corrupt]
         oldest_kept = intact[-self._keep_newest :][0]

@@ -152,10 +152,12 @@ class RunState:
         return snapshot
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """Brings every part to the checkpoint's state, whatever layout saved it.
+        """Brings every part of the run to the checkpoint's state, whatever layout saved it.
 
-        Everything is read before anything but tensors is changed. So if the checkpoint turns out
-        to be corrupt, an earlier one can still be restored over it.
+        It works in two phases. The first does all the reading, and changes only tensors that it
+        fills in place, such as the weights. The second gives the other objects their state. So if
+        the checkpoint proves corrupt, which shows in the first phase, an earlier checkpoint can
+        still be restored.
         """
         trainer = self.trainer
         mesh = trainer.mesh
@@ -166,7 +168,9 @@ class RunState:
         if saved_left_out:
             check_left_out_weights(checkpoint, self._frozen_checksums)
         saved_layout = Layout(**metadata["layout"])
-        # A rank's own values mean something only on the layout that saved them.
+        # Values that were saved separately for each rank are given back to the same ranks only if
+        # the layout is unchanged. Otherwise `rank` is None, and all ranks read the first saved
+        # rank's values.
         rank = mesh.rank if saved_layout == mesh.layout else None
 
         with mesh.sync_errors(), checkpoint:
@@ -180,7 +184,8 @@ class RunState:
             skip_policy = checkpoint.read_tree("gate", rank, device)
             validation_losses = checkpoint.read_tree("validation_losses", rank, device)
             logger_state = checkpoint.read_tree("journal", rank, device)
-            # Metric totals are summed over ranks in the end, so any rank can carry any other's.
+            # Metric totals are summed over the ranks in the end, so it does not matter which rank
+            # loads which. With 4 saved ranks and 2 now, rank 0 loads the totals of ranks 0 and 2.
             carried_ranks = range(mesh.rank, saved_layout.ranks, mesh.size)
             totals = [checkpoint.read_tree("totals", other, device) for other in carried_ranks]
 
@@ -197,13 +202,15 @@ class RunState:
             self._metrics_logger.load_state_dict(logger_state)
 
         if self._left_out:
-            # A weight that was trained before it was frozen cannot be made again, so it is saved.
+            # Later checkpoints leave out only the weights that this one left out. A weight that was
+            # trained earlier and is frozen now cannot be made again from `init_from` or the seed,
+            # so it has to be saved.
             checksums = saved_left_out["checksums"] if saved_left_out else {}
             self._left_out = {"source": self._left_out["source"], "checksums": checksums}
 
 
 def _restore_ema(ema: ExponentialMovingAverage, checkpoint: Checkpoint) -> None:
-    """Reads the averages in place. One that the checkpoint lacks starts from the weight."""
+    """Reads the EMA in place. If a weight has no saved average, that starts from the weight."""
     shards = ema.state_dict()
     missing = [name for name in shards if EMA_PREFIX + name not in checkpoint.tensors]
     saved = {name: shard for name, shard in shards.items() if name not in missing}

@@ -51,7 +51,8 @@ class UserState:
                 )
         source = loader.source
         data_objects: dict[str, Any] = {}
-        # A stream needs no state, because a resume finds its place by reading up to it.
+        # An iterable dataset needs no state, because a resume reads it again up to the saved
+        # position.
         if isinstance(source, IndexedSource) and is_stateful(source.dataset):
             data_objects["dataset"] = source.dataset
         if is_stateful(source.collate):
@@ -96,8 +97,9 @@ class UserState:
     ) -> dict[str, Any]:
         """Reads the states for `load_state_dict`, without changing any object.
 
-        With a `rank`, that rank's own values are read where the ranks saved different ones. A
-        tensor that is a DTensor in an object's present state is read with the same sharding.
+        If the ranks saved different values, those of `rank` are read. With None, those of the first
+        rank are read. A tensor that is a DTensor in an object's present state is read with the same
+        sharding.
         """
         current_tensors: dict[str, Tensor] = {}
 

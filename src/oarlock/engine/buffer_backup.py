@@ -7,7 +7,8 @@ from oarlock import compat
 from oarlock.distributed.scalars import Scalar
 from oarlock.parallel.buffers import BufferSlot, BufferVersion, buffer_slots
 
-# A larger buffer that the first step leaves alone is taken for a constant, until it changes.
+# A buffer with more elements than this is taken for a constant if the first step does not change
+# it. It is then no longer copied, unless it changes later.
 _MAX_ELEMENTS_ALWAYS_COPIED = 2**16
 
 Buffers = dict[BufferSlot, Tensor]
@@ -16,8 +17,9 @@ Buffers = dict[BufferSlot, Tensor]
 class BufferBackup:
     """Copies the persistent buffers before each step, and puts them back if the step is skipped.
 
-    Buffers of one dtype and device are handled as one flat tensor. So this takes a few kernels
-    however many buffers there are, and it does not wait for the device to learn of a skip.
+    Buffers of one dtype and device are handled as one flat tensor, so this takes a few kernels
+    however many buffers there are. If the skip is known only on the device, `torch.where` picks the
+    old or the new values there, so the host never waits.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -47,7 +49,7 @@ class BufferBackup:
                 self._backup |= zip(group, _unflatten(_flatten(group), group), strict=True)
 
     def finish_step(self, skipped: Scalar) -> None:
-        """Puts the copies back if `skipped` is true. A buffer whose shape has changed is left."""
+        """Restores the buffers if `skipped` is true, except any with a new shape or dtype."""
         if not self._backup:
             return
         backup = self._backup

@@ -31,12 +31,12 @@ class Components:
     Attributes:
         settings: The run's settings.
         folder: The run folder.
-        mesh: This rank's place among the others, and their process groups.
+        mesh: The parallel layout, this rank's coordinates in it, and the process groups.
         trainer: The model, the data, the task and the optimizer, and one step with them.
         guard: Reviews each update, and rolls back or ends a run that diverges.
         metrics_logger: Computes the training and validation records.
         run_logger: Writes records, events and messages to the folder, the terminal and trackers.
-        checkpoints: Saves and restores all of the above.
+        checkpoints: Saves and restores the state of the trainer, the guard and the metrics logger.
         watchdog: Notices hangs and slow ranks.
         stop_listener: Turns signals and `timeout.run` into a request to stop.
         attempt: Says whether a launcher has restarted this run.
@@ -60,7 +60,11 @@ class Components:
     is_trial: bool
 
     def take_over_folder(self) -> None:
-        """Begins to write in the run folder. Until then, a refused run leaves it as it was."""
+        """Begins to write in the run folder. All ranks call this together.
+
+        It is called only after the checks at the start, so a run that they refuse does not delete
+        or overwrite what an earlier run left in the folder.
+        """
         mesh = self.mesh
         trainer = self.trainer
         with mesh.sync_errors():
@@ -118,7 +122,7 @@ def build(
     consistency.check_same_code(mesh)
     resume = ResumePoint(settings, mesh, folder, store, overwrite and not attempt.is_restart)
 
-    # Build what trains.
+    # Build the trainer, and the objects that watch its steps.
     trainer = Trainer(settings, mesh, resume.has_all_weights, watchdog.heartbeat, resume.checkpoint)
     cleanup.callback(trainer.close)
     trainer.create_optimizer(is_new_run=resume.checkpoint is None)
@@ -127,7 +131,7 @@ def build(
     cleanup.callback(metrics_logger.close)
     guard = Guard(trainer, run_logger)
 
-    # Restore it.
+    # Restore them from the checkpoint, if there is one.
     loader = trainer.data.train_loader
     with mesh.sync_errors():
         user_state = UserState.of_run(trainer.task.user_task, loader, user_objects or {})

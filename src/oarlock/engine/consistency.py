@@ -40,7 +40,10 @@ Differences = tuple[tuple[str, str, str], ...]
 
 
 def check_same_settings(settings: Settings, mesh: Mesh) -> None:
-    """Refuses ranks whose settings differ, other than in the folders that files lie in."""
+    """Raises an error if the ranks' settings differ.
+
+    A path may name another folder on each host, and `_PER_HOST_SETTINGS` may differ freely.
+    """
     if mesh.size == 1:
         return
     flat_settings = flatten(to_stored_data(settings)) | environment_digests(settings)
@@ -66,7 +69,8 @@ def check_same_data(loader: BatchLoader, mesh: Mesh) -> dict[str, Any]:
     own_fingerprint = None
     with mesh.sync_errors():
         if not isinstance(loader.source, PositionsOnlySource):
-            # Only the first rank's fingerprint is saved, and so only it reads all the files.
+            # Only the first rank's fingerprint is saved in checkpoints, so only that rank computes
+            # the slow, full version, which digests everything that the dataset holds.
             compute = functools.partial(fingerprint.compute_fingerprint, in_full=mesh.is_main)
             own_fingerprint = loader.run_in_worker(compute)
     first_fingerprint = _check_same("training data", own_fingerprint, _diff_fingerprints, mesh)
@@ -90,9 +94,13 @@ def agree_on_pins(mesh: Mesh) -> dict[str, str]:
 def _check_same(
     what: str, value: Value, compare: Callable[[Value, Value], Differences], mesh: Mesh
 ) -> Value:
-    """Returns the first rank's value, or raises an error that names the ranks in the minority."""
+    """Returns the first rank's `value` if `compare` finds all ranks' values to be the same.
+
+    Otherwise it raises `Disagreement`, which names ranks that differ from the majority.
+    """
     first_value = mesh.broadcast_object(value)
-    # Ranks that differ from the first one in the same way form a group. Its own group has `()`.
+    # The ranks are sorted by how they differ from the first rank. The key `()` has the first rank
+    # itself, and the ranks that agree with it.
     groups: dict[Differences, list[int]] = {}
     for rank, differences in enumerate(mesh.all_gather_object(compare(first_value, value))):
         groups.setdefault(differences, []).append(rank)
@@ -134,7 +142,7 @@ def _diff_fingerprints(first: dict[str, Any] | None, own: dict[str, Any] | None)
 
 
 def _short_hash(data_fingerprint: dict[str, Any]) -> str:
-    """Returns a hash to show, without the part that only the first rank computes."""
+    """Returns a hash for a message. It omits `held`, which only the first rank computes."""
     common_part = data_fingerprint | {"held": None}
     return hashlib.sha256(repr(common_part).encode()).hexdigest()[:10]
 
@@ -149,7 +157,7 @@ def _format_setting(value: object) -> str:
 
 
 def _hash_imported_files() -> dict[str, str]:
-    """Hashes Oarlock's and the user's imported files, which change without a change of version."""
+    """Hashes Oarlock's and the user's imported files, whose edits no version number shows."""
     hashes = {}
     oarlock_prefix = f"{PACKAGE_ROOT}{os.sep}"
     for module in list(sys.modules.values()):

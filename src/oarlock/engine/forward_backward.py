@@ -65,13 +65,18 @@ class ForwardBackward:
         self._total_steps = total_steps
         self._device = model.device
         self._keys = {mode: derive_key(seed, mode) for mode in ("train", "validation", "predict")}
-        # Under `replay_randomness`: what restores the generators, by stage and first position.
+        # Within `replay_randomness`, this holds a function that restores the global generators for
+        # each pipeline stage and each micro-batch's first position. Otherwise it is None.
         self._generator_snapshots: dict[tuple[int, int], Callable[[], None]] | None = None
 
     def train(
         self, step: int, micro_batches: list[MicroBatch], loss_scale: Tensor, loss_fn: LossFn
     ) -> Iterator[Metrics]:
-        """Accumulates the gradient of each loss total times `loss_scale`, yielding the metrics."""
+        """Runs forward and backward on each micro-batch, and yields its metrics.
+
+        The parameters accumulate the gradient of each micro-batch's summed loss times `loss_scale`.
+        The optimizer divides by the global count later.
+        """
         gradients = self._model.gradients
         for micro in micro_batches:
             is_first = micro is micro_batches[0]
@@ -104,7 +109,11 @@ class ForwardBackward:
                 yield metrics
 
     def _needs_forward(self, micro: MicroBatch) -> bool:
-        """Returns False for a micro-batch with no real samples that no other rank waits for."""
+        """Returns whether a micro-batch has to be run.
+
+        A dummy micro-batch, which has no real samples, is run only if other ranks need this rank in
+        a collective: to gather sharded weights, or to gather the outputs of coupled samples.
+        """
         return bool(micro.size or micro.splits_groups or self._model.gradients.needs_every_rank)
 
     def _forward(
@@ -159,10 +168,11 @@ class ForwardBackward:
     def keyed_randomness(
         self, mode: Mode, positions: range, is_whole: bool = False
     ) -> Iterator[None]:
-        """Keys dropout and other draws on the samples' positions, as `oarlock.random` describes.
+        """Makes dropout and other draws depend on the samples' positions, not on the layout.
 
-        It also sets batch norm to span the ranks in training, where the run asks for that.
-        `is_whole` says that context parallelism has not split the sequences of this call.
+        `oarlock.random` describes how. In training, batch norm within the block also takes its
+        statistics across the ranks, if `sync_batch_norm` is set. `is_whole` says that the model
+        gets full sequences in this call, even under context parallelism.
         """
         model = self._model
         with (
@@ -174,7 +184,11 @@ class ForwardBackward:
 
     @contextlib.contextmanager
     def replay_randomness(self) -> Iterator[None]:
-        """Makes a micro-batch's second forward pass draw the same global random numbers again."""
+        """Makes a micro-batch's second forward pass draw the same numbers as its first.
+
+        Gradient caching runs each micro-batch twice, and needs the same output both times. This
+        covers draws from the global generators. Keyed draws repeat by themselves.
+        """
         self._generator_snapshots = {}
         try:
             yield
@@ -210,8 +224,8 @@ def backward_root(loss_total: Tensor | float, output: Any) -> Tensor:
 def _add_advice(error: RuntimeError) -> None:
     """Adds a note with the likely cause to two of PyTorch's errors.
 
-    PyTorch gives them no types of their own, so they are known by their messages. A miss loses only
-    the note.
+    PyTorch gives them no types of their own, so they are recognized by their messages. If PyTorch
+    rewords one, the error is still raised, only without the note.
     """
     message = str(error)
     if "backward through the graph a second time" in message:

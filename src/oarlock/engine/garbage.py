@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 
 @contextlib.contextmanager
 def pause_gc_for_imports() -> Iterator[None]:
-    """Turns the collector off during slow imports, and exempts what they make from later searches.
+    """Turns the collector off during slow imports, and then calls `gc.freeze`.
 
-    Those objects last as long as the process, and searching them takes a quarter of the imports'
-    time.
+    The objects that imports create last as long as the process, so no later collection needs to
+    scan them. With the collector on, scanning them takes a quarter of the imports' time.
     """
     was_enabled = gc.isenabled()
     gc.disable()

@@ -1,8 +1,11 @@
-"""Gathers the outputs and batches of all ranks' passes, for a task that couples samples.
+"""Gathers the outputs and batches of all ranks' micro-batches, for a task that couples samples.
 
-The gathered outputs are detached leaves. The task's backward pass stops at them, and their
-gradients are then summed over the ranks and handed back to the passes that made each row.
-`engine.objective` drives this, and `engine.joining` says what can be joined.
+A "pass" here is the forward pass of one micro-batch, and a "leaf" is a tensor or another single
+item within a nested output or batch.
+
+The gathered outputs are detached from the model, so the task's backward pass stops at them. Their
+gradients are then summed over the ranks, and each row's gradient is handed back to the pass that
+made the row. `engine.objective` drives this, and `engine.joining` says what can be joined.
 """
 
 import logging
@@ -30,7 +33,7 @@ log = logging.getLogger(__name__)
 Value = TypeVar("Value")
 
 OutputGradients = dict[int, list[Tensor | None]]
-"""The gradients of the output leaves of each of this rank's passes, by its first position."""
+"""For each of this rank's passes, by its first sample's position: each output leaf's gradient."""
 
 
 class _PassSpec(NamedTuple):
@@ -38,9 +41,10 @@ class _PassSpec(NamedTuple):
 
     Attributes:
         start: The position of the pass's first sample.
-        size: The number of its real samples.
+        size: The number of real samples in the pass, which is 0 for a dummy micro-batch.
         leaves: A description of each leaf.
-        lists: The leaves that are per-sample lists, by their index. They travel in full.
+        lists: The leaves that are lists with an item for each sample, by their index among the
+            leaves. They are sent here in full, whereas tensors are gathered afterwards.
     """
 
     start: int
@@ -83,7 +87,9 @@ class JoinedValue:
 
 
 class OutputGatherer:
-    """Gathers over the data-parallel ranks, all of which call each method together.
+    """Gathers outputs and batches over the data-parallel ranks, and hands gradients back.
+
+    All those ranks call each method together.
 
     Attributes:
         size: The number of data-parallel ranks.
@@ -117,8 +123,9 @@ class OutputGatherer:
     def lazy_batch(self, micro_batches: list[MicroBatch], positions: range) -> Any:
         """Returns the batch for these positions, whose fields are gathered when they are read.
 
-        The inputs are often large, and most tasks read only the labels. After the task has run,
-        `serve_other_ranks` has to be called.
+        This saves gathering the inputs, which are often large, for a task that reads only the
+        labels. Gathering a field needs every rank, so each rank must call `serve_other_ranks` once
+        its own task has returned.
         """
         self._micro_batches = micro_batches
         self._fields = {}
@@ -157,7 +164,10 @@ class OutputGatherer:
     def _join(
         self, values: list[Any], micro_batches: list[MicroBatch], field_name: str | None
     ) -> JoinedValue:
-        """Joins a value from each pass of each rank. Without `field_name` they are outputs."""
+        """Joins `values`, one for each of this rank's passes, with those of all other ranks.
+
+        `field_name` names the batch's field for error messages. It is None for the model's outputs.
+        """
         own_leaves = []
         own_specs = []
         for value, micro in zip(values, micro_batches, strict=True):
@@ -207,7 +217,7 @@ class OutputGatherer:
         return objects.all_gather_object(value, self._host_group, what)
 
     def _all_gather_rows(self, rows: Tensor, rank_sizes: list[int]) -> Tensor:
-        """Concatenates the ranks' rows, which are padded to one length while they travel."""
+        """Concatenates all ranks' rows. The all-gather needs equal sizes, so they are padded."""
         if self.size == 1:
             return rows
         padded = F.pad(rows, [0, 0] * (rows.ndim - 1) + [0, max(rank_sizes) - len(rows)])
@@ -215,7 +225,7 @@ class OutputGatherer:
         return torch.cat([part[:size] for part, size in zip(parts, rank_sizes, strict=True)])
 
     def scatter_gradients(self, outputs: JoinedValue) -> OutputGradients:
-        """Sums the outputs' gradients over the ranks, and returns the part for each own pass."""
+        """Sums the outputs' gradients over the ranks, and returns those of this rank's passes."""
         self._fields = {}
         gradients = [leaf.grad if isinstance(leaf, Tensor) else None for leaf in outputs.leaves]
         has_gradient = self._all_gather_object([gradient is not None for gradient in gradients])
@@ -232,7 +242,8 @@ class OutputGatherer:
                 return None
             if index in outputs.per_sample:
                 return gradient[outputs.row_slice(micro.start, micro.size)]
-            # Every pass made this same value, so only the very first gets its gradient.
+            # Every pass on every rank made this same value. Its gradient must count once, so it
+            # goes to the first pass of the global batch, and the other passes get zeros.
             return gradient * (micro.start == outputs.positions.start)
 
         return {
@@ -241,10 +252,11 @@ class OutputGatherer:
         }
 
     def _warn_of_pairwise_outputs(self, gradients: list[Tensor | None]) -> None:
-        """Warns once of a used output that may compare the samples of one pass with each other.
+        """Warns once if the loss uses an output that may compare the samples of a pass.
 
-        With passes of different sizes such an output cannot be joined, and is refused. With passes
-        of one size, a second dimension of that size may be the samples' or a mere coincidence.
+        An example is CLIP's logits, of shape [8, 8] for a pass of 8 samples, which miss the samples
+        of other passes. If the passes differ in size, such an output cannot be joined, and using it
+        is an error. If they have one size, the second 8 may be a coincidence, so this only warns.
         """
         if self._has_warned or len(self._pass_sizes) > 1:
             return

@@ -66,9 +66,11 @@ class Guard:
 
     Attributes:
         skipped_in_a_row: The number of updates that were skipped since the last good one.
-        last_good_checkpoint: The last step that was saved right after a good update.
+        last_good_checkpoint: The step of the newest checkpoint that was saved while
+            `skipped_in_a_row` was 0.
         rollback_reach: How many steps back a rollback may have to go, if the run can roll back.
-        has_stop_vote: Whether any rank has voted to stop. The votes travel with the updates.
+        has_stop_vote: Whether any rank has asked to stop, after a signal or `timeout.run`. Each
+            update's all-reduce carries these requests.
     """
 
     def __init__(self, trainer: Trainer, run_logger: RunLogger) -> None:
@@ -85,14 +87,15 @@ class Guard:
         self._lag = 0 if scalars.is_free_to_read(trainer.mesh.device) else 1
         self._rollbacks = 0
         self._skip_counts = {"all": 0, "overflow": 0}
-        # The steps whose updates were left out although they were finite, and those of them that
-        # a rollback left out.
+        # `_decided_steps` has the steps that were skipped by a judgment, for a spike in the
+        # gradient norm or in a rollback, and not merely for being non-finite. `_rolled_back_steps`
+        # has only those of rollbacks.
         self._decided_steps: set[int] = set()
         self._rolled_back_steps: set[int] = set()
         self._decisions_in_file: int | None = None
 
     def state_dict(self) -> GuardMetadata:
-        """Returns the counts and the decisions so far."""
+        """Returns the counts of skips and rollbacks, and the steps that the guard chose to skip."""
         return {
             "in_a_row": self.skipped_in_a_row,
             "rollbacks": self._rollbacks,
@@ -102,9 +105,10 @@ class Guard:
         }
 
     def load_state_dict(self, state: GuardMetadata) -> None:
-        """Loads the counts, and adds the saved decisions to the present ones.
+        """Loads the counts, and adds the saved steps to skip to those that are already known.
 
-        The present ones stay because a rollback loads a state from before it was decided on.
+        They are added and not replaced, because a rollback loads a checkpoint that is older than
+        the decision to roll back, and must not forget which steps to skip.
         """
         self._pending.clear()
         self.skipped_in_a_row = state["in_a_row"]
@@ -139,7 +143,7 @@ class Guard:
         return None
 
     def _handle_skip(self, step: int, positions: range, loss: float, norm: float) -> range | None:
-        """Logs and counts a skipped update, and returns the steps to skip in a rollback."""
+        """Logs and counts a skipped update. Returns the steps to skip if the run must roll back."""
         config = self._config
         reason = self._why_skipped(step, loss, norm)
         self._run_logger.log_event(
@@ -192,7 +196,11 @@ class Guard:
         return "overflow" if is_loss_scaled and math.isfinite(loss) else "not finite"
 
     def _plan_rollback(self, step: int, length: int) -> range:
-        """Returns the steps to skip: the `length` up to the first bad one, and all since then."""
+        """Records a rollback that `step` has caused, and returns the steps whose updates it skips.
+
+        They are the `length` steps that end with the first bad one, and all later ones up to
+        `step`. With `length=3` and bad updates at steps 10 and 11, they are steps 8 to 11.
+        """
         first_bad_step = step - min(self.skipped_in_a_row, self._config.most_skipped) + 1
         if self._rollbacks >= self._config.most_rollbacks:
             raise Diverged(
@@ -227,9 +235,11 @@ class Guard:
             )
 
     def write_repeat_file(self, folder: RunFolder) -> None:
-        """Updates `repeat.yaml` if there are new decisions. Only the first rank calls this.
+        """Updates `repeat.yaml` if the guard has chosen to skip more steps.
 
-        That file has settings which skip the same steps, even where rounding would tip a decision.
+        That file has settings for repeating the run. They list those steps under `guard.pass_over`,
+        so a repeat skips the same ones even if rounding puts a norm on the other side of the spike
+        threshold. Only the first rank calls this.
         """
         if len(self._decided_steps) == self._decisions_in_file:
             return

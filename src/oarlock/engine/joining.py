@@ -16,7 +16,8 @@ from oarlock.errors import InputError
 def is_per_sample_list(value: Any, samples: int, is_output: bool = False) -> bool:
     """Returns whether a value is a list with an item for each sample, and not a list of fields.
 
-    A list of texts is one. A pair `(inputs, targets)` is not, even in a batch of two samples.
+    It is true of a list of texts. It is false of a pair of tensors `(inputs, targets)`, even in a
+    batch of two samples. `is_output` says that the value is from the model, and not from the batch.
     """
     if type(value) not in (list, tuple) or len(value) != samples:
         return False

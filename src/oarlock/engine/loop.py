@@ -18,8 +18,9 @@ from oarlock.optim.optimizer import UpdateResult
 
 log = logging.getLogger(__name__)
 
-# How long a rank waits for the others before it gives up on saving. All ranks should `break`
-# together, but one rank may well call `sys.exit`, or fail, on its own.
+# How long a rank that has left the loop, or whose evaluation has failed, waits for the other ranks
+# before it gives up on saving. The wait is long after a `break`, which all ranks should make
+# together. It is short after `sys.exit` or an error, which may well be on one rank alone.
 _BREAK_TIMEOUT_SECONDS = 600
 _EXIT_TIMEOUT_SECONDS = 20
 _FAILURE_TIMEOUT_SECONDS = 5
@@ -27,7 +28,10 @@ _VALIDATION_BATCHES_BETWEEN_STOP_CHECKS = 4
 
 
 class _EvaluationInterrupted(Exception):
-    """Cuts an evaluation short, which may take longer than a scheduler allows after its signal."""
+    """Raised between validation batches to end an evaluation when the run is asked to stop.
+
+    A full evaluation may take longer than a job scheduler waits between its signal and the kill.
+    """
 
 
 class TrainingLoop:
@@ -153,7 +157,10 @@ class TrainingLoop:
         parts.metrics_logger.start_clock()
 
     def _take_over_folder(self) -> None:
-        """Begins to write in the run folder, and makes up for an evaluation that was cut short."""
+        """Begins to write in the run folder, and completes an evaluation that is still owed.
+
+        One is owed if the run resumes from a step whose evaluation failed or was cut short.
+        """
         self._parts.take_over_folder()
         checkpoint = self._parts.checkpoints.resume.checkpoint
         if checkpoint is None or not checkpoint.metadata["evaluation_failed"]:
@@ -161,7 +168,8 @@ class TrainingLoop:
         record = self._parts.metrics_logger.latest.get("validation", {})
         if record.get("step") != checkpoint.step:
             self._evaluate()
-        elif record.get("loss") is not None:  # An earlier resume evaluated, and saved nothing.
+        elif record.get("loss") is not None:
+            # An earlier resume has logged this evaluation, but ended before its next checkpoint.
             self._use_validation(record)
 
     def _make_step(self, update: UpdateResult) -> Step:
@@ -174,8 +182,9 @@ class TrainingLoop:
     def _agree_to_leave(self, step: Step) -> bool:
         """Returns whether to complete and save the step at which the user's code left the loop.
 
-        That is so after `break` and `sys.exit`, once all ranks have done the same. After an
-        exception nothing is saved, because the user's own state may be half changed.
+        It returns True after `break` or `sys.exit`, once all ranks have left the loop too, and
+        raises an error if they do not in time. It returns False after an exception, because the
+        user's own state may be half changed, and in a trial of `oarlock check`.
         """
         if self._parts.is_trial:
             return False
@@ -200,9 +209,9 @@ class TrainingLoop:
         parts.watchdog.warn_of_stragglers(parts.run_logger)
 
     def _guard_rolls_back(self, wait: bool) -> bool:
-        """Has the guard review the updates, and returns whether it took the run back.
+        """Has the guard review the updates, and returns whether the run was rolled back.
 
-        With `wait`, the review includes the newest update, even if the device is not done with it.
+        With `wait`, the review includes the newest update, and waits for the device to finish it.
         """
         parts = self._parts
         steps_to_skip = parts.guard.review(wait)
@@ -213,7 +222,7 @@ class TrainingLoop:
         return steps_to_skip is not None
 
     def _roll_back(self, steps_to_skip: range) -> None:
-        """Restores a checkpoint from before these steps, whose updates will then be left out."""
+        """Restores a checkpoint from before `steps_to_skip`, whose updates will then be skipped."""
         parts = self._parts
         first = steps_to_skip[0]
         last = steps_to_skip[-1]
@@ -249,7 +258,8 @@ class TrainingLoop:
             self._save(step.number, wait=True, evaluation_failed=True)
             return False
         except Exception:
-            # The training itself is sound. If all ranks have failed alike, they can still save it.
+            # Only the evaluation has failed, so the trained state is worth saving. A save needs
+            # every rank, and so is made only if the evaluation has failed on all of them.
             self._parts.watchdog.heartbeat.enter_phase("save")
             if self._parts.checkpoints.try_barrier(_FAILURE_TIMEOUT_SECONDS):
                 self._save(step.number, wait=True, evaluation_failed=True)
@@ -259,7 +269,10 @@ class TrainingLoop:
     def _evaluate(
         self, record: Record | None = None, before_batch: Callable[[int], None] | None = None
     ) -> None:
-        """Logs this step's validation record, which is computed unless `record` already is it."""
+        """Logs this step's validation record, and evaluates first unless `record` is given.
+
+        `record` is given if the user's code has called `Step.evaluate` at this step.
+        """
         parts = self._parts
         parts.watchdog.heartbeat.enter_phase("evaluate")
         with parts.metrics_logger.pause_clock():
@@ -270,7 +283,7 @@ class TrainingLoop:
             self._use_validation(parts.metrics_logger.latest["validation"])
 
     def _use_validation(self, record: Record) -> None:
-        """Gives a validation record to the scheduler, and to the choice of the best checkpoint."""
+        """Gives a validation record to the learning rate schedulers and the checkpoint manager."""
         trainer = self._parts.trainer
         trainer.optimizer.record_validation(trainer.finished_steps, record)
         self._parts.checkpoints.record_validation(record["step"], record)
@@ -282,7 +295,8 @@ class TrainingLoop:
     def _is_stop_requested(self, step: Step) -> bool:
         """Returns whether a signal or `timeout.run` asks for a stop before the last step.
 
-        Several ranks learn of it through a vote in each update's all-reduce, so they agree.
+        With several ranks, each adds its own request to the all-reduce of every update. So all
+        ranks learn of a request at the same step, even if only one got the signal.
         """
         parts = self._parts
         is_requested = parts.guard.has_stop_vote
@@ -317,7 +331,7 @@ class TrainingLoop:
         log.info("Stopped%s at step %d, and saved. The same command resumes.", cause, number)
 
     def _complete(self) -> None:
-        """Calls the task's `finish` and marks the run as finished, unless that was done before."""
+        """Calls the task's `finish` and marks the run as finished, unless it is marked already."""
         parts = self._parts
         trainer = parts.trainer
         folder = parts.folder
@@ -325,7 +339,7 @@ class TrainingLoop:
         checkpoint = resume.checkpoint
         if checkpoint is None or checkpoint.step != trainer.finished_steps:
             parts.guard.refuse_if_mostly_skipped()
-        else:  # This start has had no step to train.
+        else:  # The run resumed from a checkpoint, and had no step left to train.
             if not checkpoint.metadata["evaluation_failed"]:
                 resume.refuse_changes_to_finished_run()
             parts.guard.refuse_if_mostly_skipped()
@@ -346,7 +360,10 @@ class TrainingLoop:
         log.info("Finished. The run is in %s", folder.path)
 
     def _is_unfinished_on_disk(self) -> bool:
-        """Returns whether the folder's run lacks its end, as after a kill behind the last save."""
+        """Returns whether the run folder has a run that is not marked as finished.
+
+        That happens if a run is killed between its last save and the end of the task's `finish`.
+        """
         folder = self._parts.folder
         mesh = self._parts.mesh
         is_open = mesh.is_main and folder.contains_run() and not folder.read_progress().finished

@@ -21,7 +21,8 @@ def how_loop_was_left() -> Literal["break", "exit", "exception"]:
     if frame is None:  # The interpreter is exiting, and sets `last_value` after an uncaught error.
         return "exception" if hasattr(sys, "last_value") else "break"
     is_reraising = dis.opname[frame.f_code.co_code[frame.f_lasti]] == "RERAISE"
-    # An exception's traceback refers to a frame before that frame lets go of its iterators.
+    # If an exception is passing through the frame, its traceback already refers to the frame by the
+    # time that the frame drops the loop's iterator and so closes the generator.
     tracebacks = [
         item
         for item in gc.get_referrers(frame)
@@ -56,8 +57,8 @@ def raise_in_caller(error: Exception) -> None:
 def _find_loop_frame() -> FrameType | None:
     """Returns the frame that has the user's loop, or None if the interpreter is exiting.
 
-    Other generators are passed over, such as that of a progress bar, because they are being closed
-    too.
+    It skips Oarlock's own frames and those of all generators. A generator that wraps the run, such
+    as a progress bar's, is being closed too, so the loop that was left is further up the stack.
     """
     frame = inspect.currentframe()
     while frame is not None:

@@ -1,8 +1,9 @@
 """Combines a loss of several terms, each of which is a mean over a count of its own.
 
-A token loss and a per-sequence loss, for example, are divided by different global counts. One
-backward pass has to serve both, so the counts are summed over the whole batch before it. Each
-term's total is then weighted by `samples / count`, and the step divides by `samples` as usual.
+For example, one term is divided by the global batch's number of tokens, and another by its number
+of sequences. One backward pass has to serve both, so each count is summed over all micro-batches
+and ranks beforehand. Each term's total is then weighted by `samples / count`, where `samples` is
+the size of the global batch, and the optimizer divides the gradient by `samples` as usual.
 """
 
 from collections.abc import Iterable, Mapping
@@ -37,7 +38,7 @@ class LossTermWeights:
     def compute(self, micro_batch_counts: Iterable[Counts], samples: int) -> None:
         """Computes the step's weights, with one all-reduce, from this rank's counts and samples.
 
-        A rank that scores nothing in this step passes counts of zero.
+        A rank that has no samples to compute a loss on passes counts of zero.
         """
         totals: dict[str, Accumulator] = {}
         for counts in micro_batch_counts:
@@ -53,7 +54,10 @@ class LossTermWeights:
         self._weights = dict(zip(totals, weights.unbind(), strict=True))
 
     def _check_names(self, names: list[str]) -> None:
-        """Refuses terms other than those of the first micro-batch, which all ranks compare."""
+        """Refuses a micro-batch whose terms have other names than the first micro-batch's.
+
+        On the first call, the ranks also compare their names with each other.
+        """
         expected = [self._names or names]
         if self._names is None and self._host_group is not None:
             expected = objects.all_gather_object(names, self._host_group)

@@ -1,4 +1,7 @@
-"""Computes the training and validation records, which `tracking.run_logger` then writes out."""
+"""Computes the training and validation records, which `tracking.run_logger` then writes out.
+
+A record is one line of `metrics.jsonl`: a dict of a step, a split and the metrics.
+"""
 
 import contextlib
 import logging
@@ -39,8 +42,9 @@ class _RankReport(NamedTuple):
 class MetricsLogger:
     """Turns metric totals, timings and what the user logs into records.
 
-    A training record covers the interval since the previous one. This class times that interval,
-    and it also starts and stops the profiler, whose own time must not count.
+    A training record covers the interval since the previous training record. This class times that
+    interval. It also starts and stops the profiler, so that the time to do so is left out of the
+    interval.
 
     Attributes:
         latest: The last record of each split.
@@ -82,7 +86,7 @@ class MetricsLogger:
             )
 
     def count_flops(self, first_batch: object) -> None:
-        """Counts the FLOPs per sample on the model's meta copy, which is then released."""
+        """Counts the FLOPs per sample on the model's meta-device copy, and releases that copy."""
         model = self._trainer.model
         meta_copy = model.meta_copy
         model.meta_copy = None
@@ -155,9 +159,8 @@ class MetricsLogger:
         """Logs the training record for the steps since the last one. It takes one all-gather."""
         trainer = self._trainer
         mesh = trainer.mesh
-        grad_norm = float(
-            update.grad_norm
-        )  # This waits for the device, so the clock is read after.
+        # Reading the norm waits for the device, so it comes before the clock is read.
+        grad_norm = float(update.grad_norm)
         moments = self._statistics.measure() if self._statistics else {}
         seconds = time.perf_counter() - self._interval_start_time
         phase_seconds = self._interval_phase_seconds()
@@ -191,8 +194,9 @@ class MetricsLogger:
         counted_flops = None if flops_per_sample is None else flops_per_sample * samples
         record |= self._flop_rates(metrics.get("flops", counted_flops), seconds)
         record["peak_memory"] = max(report.peak_memory or 0 for report in reports) or None
-        # The other ranks' compute time includes their wait for the slowest rank, so that one is
-        # the rank with the least.
+        # The phases reported are those of the slowest rank. The time that other ranks spend waiting
+        # for it in collectives counts as their compute, so the slowest rank is the one with the
+        # least compute time.
         slowest = min(reports, key=lambda report: report.phase_seconds["compute"])
         record |= {f"seconds/{phase}": slowest.phase_seconds[phase] for phase in PHASES}
         if self._statistics:
@@ -219,7 +223,11 @@ class MetricsLogger:
         return {"flops_per_second": flops / seconds, "peak_flops_share": share}
 
     def log_validation(self, record: Record | None) -> None:
-        """Calls the task's `sample` method, and logs the validation record with its numbers."""
+        """Calls the task's `sample` method, and logs the validation record.
+
+        Any numbers that `sample` returns are added to the record. `record` is None if the run has
+        no validation data.
+        """
         for_training_record = self._logged_numbers
         self._logged_numbers = {}
         self.log(self._trainer.call_task_hook("sample"))
@@ -265,7 +273,10 @@ class MetricsLogger:
         return {phase: max(0.0, totals[phase] - at_start[phase]) for phase in PHASES}
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns the unfinished interval, so that a resumed run's next record covers all of it."""
+        """Returns the timings and the logged numbers since the last training record.
+
+        With them, the first record after a resume covers the steps before the checkpoint too.
+        """
         self._logged_numbers = self._take_logged_numbers()
         return {
             "numbers": self._logged_numbers,

@@ -1,10 +1,14 @@
 """Has the task compute the loss of a step's micro-batches, and backpropagates it.
 
-Usually each micro-batch is scored on its own. But a task may couple samples, as a contrastive loss
-does, in groups that are larger than one micro-batch. The outputs of all passes and ranks are then
-gathered (`engine.gathering`), and the task scores whole groups. If a rank has several passes, that
-takes gradient caching: a first round of forward passes finds each output's gradient, and a second
-round backpropagates it.
+Usually the task computes the loss of each micro-batch on its own. But a task may couple samples, as
+a contrastive loss does: with `coupled = 64`, it needs each group of 64 consecutive samples in one
+call. "Group" means such coupled samples throughout this module. If a group is spread over several
+micro-batches or ranks, the model's outputs are first gathered from all of them
+(`engine.gathering`), and the task is then called on whole groups.
+
+If a rank has several micro-batches, that takes gradient caching. They are all run forward without a
+graph, and the task's loss gives the gradient of each output. Then each is run forward again, and
+that gradient is backpropagated through the model.
 """
 
 from collections.abc import Iterator
@@ -31,7 +35,7 @@ class Objective:
     """Connects the task to the model's forward and backward passes.
 
     `needs_every_rank` says that the task may call sharded companions, which all ranks have to run
-    together. A rank with nothing to score then calls the task anyway, and discards the result.
+    together. A rank that has no real samples then calls the task anyway, and discards the result.
 
     Attributes:
         task: The task that is called.
@@ -136,9 +140,10 @@ class Objective:
     def _train_with_gradient_cache(
         self, step: int, micro_batches: list[MicroBatch], loss_scale: Tensor
     ) -> Iterator[Metrics]:
-        """Runs each micro-batch twice: once to score the groups, and once to backpropagate."""
+        """Runs each micro-batch twice: to find its outputs' gradients, then to backpropagate."""
         with self._passes.replay_randomness():
-            # Buffers and the experts' loads must count each sample once, in the second round.
+            # Buffers and the experts' loads must count each sample once, so what these first
+            # forward passes do to them is undone.
             with preserve_buffers(self._model.module):
                 results = self._collect_outputs(step, "train", micro_batches)
             self._model.balancer.begin_step()
@@ -159,13 +164,15 @@ class Objective:
     def _score_groups(
         self, step: int, results: list[ForwardResult], loss_scale: Tensor | None
     ) -> tuple[Metrics, OutputGradients]:
-        """Gathers all ranks' outputs, and has the task score this rank's share of the groups.
+        """Computes the loss of groups of coupled samples that span micro-batches or ranks.
 
-        A rank that is left with no group scores the first rank's as a dummy, because the task may
-        communicate. In validation `loss_scale` is None.
+        It gathers the model's outputs from all data-parallel ranks, divides the groups evenly among
+        those ranks, and calls the task on this rank's groups. With 2 groups and 4 ranks, two ranks
+        get none. Each of them calls the task on the first rank's groups and discards the result,
+        because the task may make collective calls. In validation `loss_scale` is None.
 
         Returns:
-            The metrics, and in training the gradients of this rank's own outputs.
+            The task's metrics, and in training the gradients of the outputs in `results`.
         """
         gatherer = self._gatherer
         passes = self._passes
@@ -212,7 +219,8 @@ class Objective:
 
     def _backward_to_outputs(self, loss: Tensor, loss_scale: Tensor, is_dummy: bool) -> None:
         """Backpropagates through the task, as far as the gathered outputs."""
-        # A dummy adds nothing, but a sharded companion on the way back needs every rank.
+        # A rank whose result is discarded needs no backward pass, unless the task has called a
+        # sharded companion, whose backward pass needs every rank. It then backpropagates a zero.
         if not is_dummy or self._needs_every_rank:
             with torch.autocast(loss.device.type, enabled=False):
                 loss.backward((loss_scale * (not is_dummy)).to(loss.dtype))

@@ -43,7 +43,11 @@ class _InFlight(NamedTuple):
 
 
 class _StageCall(functools.partial[Any]):
-    """A call of one stage. It is passed to the model as an argument, so that its hooks run."""
+    """A call of one stage, which is made as `model(stage_call)`.
+
+    `_call_model` recognizes it and runs it. Going through the model's `__call__` makes the hooks on
+    the model's root module run.
+    """
 
 
 class PipelineForwardBackward(ForwardBackward):
@@ -76,7 +80,7 @@ class PipelineForwardBackward(ForwardBackward):
     def _find_final_gradients(
         self, actions: list[PipelineAction]
     ) -> dict[PipelineAction, Set[str]]:
-        """Returns, for each stage's last action, the parameters that no later action reaches.
+        """Maps each stage's last action to the parameters that no later action on this rank uses.
 
         Their gradients are final after that action, so their sum over the ranks can start early.
         """
@@ -199,7 +203,8 @@ class PipelineForwardBackward(ForwardBackward):
             if gradient is not None:
                 roots.append(output)
                 root_gradients.append(gradient)
-        # Where the weights' gradients are deferred, this pass makes none of them final.
+        # A zero-bubble schedule computes the weights' gradients after this pass, so none is final
+        # yet.
         final_names = set() if self._schedule.defers_weights else self._final.get(action, set())
         with self._model.gradients.last_backward(roots, final_names):
             if roots:
@@ -222,8 +227,9 @@ class PipelineForwardBackward(ForwardBackward):
     def _call_model(self, *args: Any, **kwargs: Any) -> Any:
         """Stands in for the model's `forward`.
 
-        The runtime's own calls run one stage. Any other call runs all stages without gradients:
-        all ranks make it together, and all get the output.
+        Given a `_StageCall`, it runs that one stage. Any other call, such as the user's `model(x)`,
+        runs all stages without gradients. All ranks must make such a call together, and all get the
+        output.
         """
         if args and isinstance(args[0], _StageCall):
             return args[0]()

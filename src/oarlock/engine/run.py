@@ -50,7 +50,7 @@ class Run:
     """Trains as it is iterated, and yields each `Step` on every rank."""
 
     model: nn.Module
-    """The model, once the loop has started. A run that was finished before has its last weights."""
+    """The model, once the loop has started. An already finished run loads its final weights."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class Run:
         self._overwrite = overwrite
         self._user_objects = state
         self.records: dict[str, dict[str, Any]] = {}
-        """The last record of each split."""
+        """The latest logged metrics of each split, under `train` and `validation`."""
         self.is_finished = False
         """Whether the loop has ended at the last step, and not by `break` or `timeout.run`."""
 
@@ -109,7 +109,8 @@ class Run:
         parts = build(self._settings, self._folder, cleanup, self._overwrite, self._user_objects)
         self.model = parts.trainer.model.module
         self.records = parts.metrics_logger.latest
-        # An iterator that is kept in a variable is not closed by `break`, so it is closed at exit.
+        # If the user keeps the iterator in a variable, `break` does not close it. It is then closed
+        # when the interpreter exits, so that the run still saves.
         atexit.register(self._close)
         cleanup.callback(atexit.unregister, self._close)
         loop = TrainingLoop(parts)

@@ -49,10 +49,11 @@ class TensorStatistics:
         ]
 
     def measure_gradients(self) -> None:
-        """Sums up the gradients on the device. The optimizer calls this before it steps."""
+        """Computes each gradient's sums on the device. The optimizer calls this before it steps."""
         tables = self._model.tables.rows
         parameters = self._model.parameters
-        # A table's gradient has only the rows that were used. The others are zero.
+        # The gradient of an `oarlock.nn.Table` holds only the rows that were looked up. The other
+        # rows are zero, and add nothing to the sums.
         gradients = {
             name: tables[name].gradient if name in tables else parameters[name].grad
             for name in self._local_names
@@ -87,7 +88,11 @@ class TensorStatistics:
         return module_moments
 
     def summarize(self, ranks: Sequence[ModuleMoments], clipped_by: float) -> dict[str, float]:
-        """Returns a record's entries from all ranks' moments, with the clipping undone."""
+        """Merges all ranks' moments into entries for a record, such as `weights/head/norm`.
+
+        The gradients were measured after clipping had divided them by `clipped_by`. Their entries
+        are multiplied by it again, and so describe the gradients before clipping.
+        """
         entries: dict[str, float] = {}
         for kind, factor in (("weights", 1.0), ("gradients", clipped_by)):
             for path in self._names_by_path:
@@ -104,7 +109,10 @@ class TensorStatistics:
 
 
 def _parameter_names_by_path(model: ParallelModel) -> dict[str, dict[str, None]]:
-    """Returns the parameters at or below each path, as an ordered set. A tied one appears once."""
+    """Returns the names of the parameters at or below each module path.
+
+    The inner dicts serve as ordered sets, so a tied parameter counts once under each path.
+    """
     names_by_path: dict[str, dict[str, None]] = {}
     for alias, name in model.state.names.items():
         if name in model.parameter_sizes:
@@ -129,7 +137,7 @@ def _sums_of(tensor: Tensor) -> Tensor:
     sums = flat.new_zeros(3, dtype=torch.float64)
     if not len(flat):
         return sums
-    # It goes in pieces, because an fp64 copy of a large table would not fit.
+    # The tensor is summed in pieces, because an fp64 copy of a large one might not fit in memory.
     for piece in flat.split(_MAX_ELEMENTS_IN_FP64):
         exact = piece.to(torch.float64, copy=True)
         total = sums[0] + exact.sum()

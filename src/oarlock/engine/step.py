@@ -59,19 +59,22 @@ class Step:
 
     @property
     def lr(self) -> float:
-        """This step's learning rate for the parameters that are in no group."""
+        """This step's learning rate for the parameters outside all `parameter_groups`."""
         return self._trainer.optimizer.learning_rates_at(self.number).get("lr", math.nan)
 
     def weights(self) -> dict[str, Tensor]:
-        """Returns a whole copy of every parameter on the host, on any layout, if they fit there."""
+        """Returns an unsharded CPU copy of every parameter. The model must fit in host memory."""
         return self._gather_on_host(self._trainer.model.parameters.get)
 
     def gradients(self) -> dict[str, Tensor]:
-        """Returns whole copies of this step's clipped gradients, for the parameters with one."""
+        """Returns an unsharded CPU copy of each gradient of this step, after clipping.
+
+        A parameter that has no gradient is left out.
+        """
         return self._gather_on_host(self._trainer.model.gradient_of)
 
     def _gather_on_host(self, tensor_of: Callable[[str], Tensor | None]) -> dict[str, Tensor]:
-        """Returns the whole of `tensor_of(name)` for each parameter of every pipeline stage."""
+        """Returns an unsharded CPU copy of `tensor_of(name)` for each parameter of the model."""
         model = self._trainer.model
         mesh = self._trainer.mesh
         model.gradients.reshard()
@@ -81,7 +84,8 @@ class Step:
             for name, shard in shards.items()
             if shard is not None
         }
-        # The ranks of a stage now have the same tensors, so only the first of them sends.
+        # Other pipeline stages have the remaining parameters. All ranks of one stage now have the
+        # same tensors, so only the stage's first rank sends them.
         is_sender = mesh.layout.pipeline > 1 and mesh.rank % mesh.layout.stage_ranks == 0
         for stage_tensors in mesh.all_gather_object(tensors if is_sender else {}):
             tensors = stage_tensors | tensors
@@ -118,7 +122,7 @@ class Step:
         weights: WeightsKind | None = None,
         plain: bool = False,
     ) -> None:
-        """Writes the weights as safetensors at once, by default those that the run evaluates."""
+        """Writes the weights as safetensors now. The default is the weights that are evaluated."""
         trainer = self._trainer
         with self.using(weights):
             task = trainer.task.user_task

@@ -40,8 +40,9 @@ class StopListener:
             yield
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        # A second Ctrl-C interrupts at once. Oarlock's launcher counts them itself, and a forked
-        # data worker, which inherits this handler, must stay silent.
+        # The first Ctrl-C prints a notice, and a second one interrupts at once. Neither applies
+        # under Oarlock's launcher, which counts Ctrl-Cs itself, or in a forked data worker, which
+        # has only inherited this handler.
         if number == signal.SIGINT and not launchers.folder() and os.getpid() == self._pid:
             if self._signal:
                 raise KeyboardInterrupt
@@ -64,6 +65,9 @@ def describe_request(request: int) -> str:
 
 
 def raise_if_signal(request: int) -> None:
-    """Exits after a signal, so that the code after the loop does not take the run for finished."""
+    """Raises `Stopped` if the request came from a signal, and returns for `timeout.run`.
+
+    After a signal, the user's code behind the loop must not run as if training had finished.
+    """
     if request != OUT_OF_TIME:
         raise Stopped(request)

@@ -53,11 +53,12 @@ class Trainer:
 
     Args:
         settings: The run's settings.
-        mesh: This rank's place among the others.
+        mesh: The parallel layout, this rank's coordinates in it, and the process groups.
         weights_follow: Whether the caller will load every weight from `saved`, so that none has to
             be initialized.
         heartbeat: Where to report progress for the watchdog.
-        saved: The checkpoint that the caller will restore. The model is built as it was then.
+        saved: The checkpoint that the caller will restore, if any. The model is built as it was for
+            that checkpoint, for example with the same LoRA adapters.
         model_factory: Makes the parallel model. The planner passes one that allocates nothing.
 
     Attributes:
@@ -71,7 +72,7 @@ class Trainer:
         ema: The moving average of the weights, if the run keeps one.
         evaluated_weights: Whether the `ema` or the `trained` weights are evaluated, if both exist.
         totals: This rank's sums of the metrics since the last training record.
-        model_state: The model's side of a checkpoint.
+        model_state: Reads and writes the model's tensors in a checkpoint.
         runs_task: Whether this rank computes the loss. In a pipeline only the last stage does.
         stop_requested: Says whether this rank wants to stop. Each update's all-reduce carries the
             answer to the other ranks.
@@ -103,7 +104,9 @@ class Trainer:
 
         self._saved = saved.metadata if saved else None
         self._is_model_prepared = False
-        # Weights that a checkpoint leaves out have to be initialized again in the same way.
+        # A resume initializes again the frozen weights that a checkpoint leaves out. To get the
+        # same values, it has to use the same method as the saved run: tile by tile, or each tensor
+        # at once.
         self._init_in_tiles = self._saved is None or self._saved.get("resets_in_tiles", False)
         pins.restore(self._saved.get("pins", {}) if self._saved else {})
         self.resolved_settings = _resolve_precision(settings, mesh)
@@ -185,7 +188,11 @@ class Trainer:
             self.totals.add({f"load/{path}": Sum(load) for path, load in loads.items()})
 
     def seed(self, *place: object) -> None:
-        """Seeds the global generators from a place in the run, so that they need no saving."""
+        """Seeds the global generators from the run's seed and `place`, such as `("step", 7)`.
+
+        The same point in a run always gets the same seed, so checkpoints need not hold the
+        generators' state.
+        """
         seed_generators(derive_key(self.settings.seed, *place) >> 1, self.mesh.device)
 
     def evaluate(self, before_batch: Callable[[int], None] | None = None) -> Record:
@@ -222,7 +229,8 @@ class Trainer:
     def call_task_hook(self, method: str) -> Mapping[str, Any]:
         """Calls the task's `sample` or `finish` method, if it has one, and returns what to log.
 
-        All ranks call it with the same seed, because a sharded model needs every rank.
+        Every rank calls the method, with the same seed, because a sharded model can run only on all
+        ranks together.
         """
         if not hasattr(self.task.user_task, method):
             return {}
@@ -232,7 +240,11 @@ class Trainer:
 
     @contextlib.contextmanager
     def free_model_calls(self) -> Iterator[Context]:
-        """Lets the task call the model on inputs of its own, as generation does."""
+        """Lets the task call the model on inputs that are not from a batch, as generation does.
+
+        Within the block the model is in eval mode, under autocast and without gradients, and
+        context parallelism leaves sequences unsplit. It yields the `Context` for those calls.
+        """
         passes = self.forward_backward
         positions = range(1)
         with (
@@ -262,7 +274,10 @@ class Trainer:
 
     @contextlib.contextmanager
     def use_weights(self, weights: WeightsKind | None) -> Iterator[None]:
-        """Gives the model these weights for a while. None means those that the run evaluates."""
+        """Gives the model its `trained` or `ema` weights within the block.
+
+        None means the weights that the run evaluates, which are `evaluated_weights`.
+        """
         available = (None, "trained", "ema") if self.ema else (None, "trained")
         if weights not in available:
             raise InputError(
@@ -276,7 +291,7 @@ class Trainer:
             self._swap_ema(had_ema)
 
     def _swap_ema(self, use_ema: bool) -> bool:
-        """Puts the average in the model or takes it out, and returns whether it was in before."""
+        """Swaps the EMA weights into the model or out, and returns whether they were in before."""
         self.model.gradients.reshard()
         return self.ema is not None and self.ema.put_in_model(use_ema)
 
@@ -313,7 +328,11 @@ class Trainer:
         self.optimizer.set_total_steps(max(self.steps, self.finished_steps))
 
     def reset_for_rollback(self) -> None:
-        """Drops the state that restoring a checkpoint would add to, rather than replace."""
+        """Clears the gradients, the optimizer and the metric totals before a rollback.
+
+        Restoring a checkpoint expects them as they are in a new process. For example, it adds the
+        saved totals to the present ones.
+        """
         self.model.gradients.reshard()
         self.optimizer.zero_grad()
         self.create_optimizer(is_new_run=False)
@@ -358,10 +377,15 @@ class Trainer:
         data.open_where_needed(stages is None or stages.needs_batch())
 
     def _prepare_module(self, module: nn.Module) -> LoraOptions:
-        """Lets the task and the starting weights see the module before it is adapted and split."""
+        """Calls the task's `prepare_model`, and fits `init_from`'s weights to the new module.
+
+        This runs before LoRA's adapters are attached and before the module is sharded. It returns
+        what `apply_lora` has to know from the checkpoint or from the starting weights.
+        """
         saved = self._saved
         task = self.task.user_task
-        # A run of version 0.1.0 never prepared its model, and so goes on without.
+        # Version 0.1.0 did not call `prepare_model`, so a run that it saved resumes without the
+        # call.
         if hasattr(task, "prepare_model") and (saved is None or saved.get("prepared")):
             task.prepare_model(module, self.data.facts)
             self._is_model_prepared = True
@@ -384,7 +408,10 @@ class Trainer:
         return PipelineForwardBackward(model, self.mesh, self.settings, lambda: self.steps, passes)
 
     def create_optimizer(self, is_new_run: bool) -> None:
-        """Creates the optimizer and the average. A new run may load state from `init_from`."""
+        """Creates the optimizer and the EMA.
+
+        A new run may load the optimizer's state from `init_from`.
+        """
         model = self.model
         settings = self.resolved_settings
         with self.mesh.sync_errors():
@@ -410,7 +437,10 @@ class Trainer:
             self.evaluated_weights = settings.evaluate.weights or "ema"
 
     def check_model(self) -> None:
-        """Warns of layers that depend on the layout, and refuses a task with its own parameters."""
+        """Warns of layers whose results depend on the layout, and checks the task's parameters.
+
+        A task with trainable parameters outside the model is refused, as nothing would train them.
+        """
         model = self.model
         layout_dependence.warn_of_batch_norm(model.batch_norms, self.data.batch_split.passes)
         with model.stages.with_all_stages() if model.stages else contextlib.nullcontext():

@@ -1,4 +1,4 @@
-"""Implements `oarlock eval`, which evaluates a run's checkpoints in processes of its own."""
+"""Implements `oarlock eval`, which evaluates a run's checkpoints as a job separate from the run."""
 
 import logging
 import time
@@ -24,7 +24,8 @@ def evaluate_checkpoints(
     """Yields the validation record of the chosen checkpoint. All ranks call this together.
 
     With `follow`, it goes on to each later checkpoint as the run saves it, up to the run's last
-    step. A checkpoint that is damaged, or is pruned too soon, is then skipped with a warning.
+    step. In that mode, a checkpoint that is damaged, or that the run deletes before it is read, is
+    skipped with a warning.
     """
     mesh = Mesh(settings)
     with mesh.configure_process():

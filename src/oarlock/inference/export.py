@@ -112,7 +112,7 @@ def export(
 
 
 def _settings_for_export(run: SavedRun, overrides: Sequence[str]) -> Settings:
-    """Returns the run's settings for one CPU process, without companions or data it can spare."""
+    """Returns the run's settings for one CPU process, without companions and unneeded datasets."""
     settings = run.settings(["runtime.device=cpu", "sharding=null", "companions=null", *overrides])
     drop_unused_data(settings, run)
     check_settings(settings, 1)
@@ -129,10 +129,12 @@ def _load_whole_model(settings: Settings, checkpoint: Checkpoint) -> WeightSourc
 def _load_model_files(
     run: SavedRun, checkpoint: Checkpoint, overrides: Sequence[str]
 ) -> ModelFiles | None:
-    """Returns the model's own file format, or None with a warning if it cannot be had.
+    """Returns what writes the export in the model's own file format, such as Hugging Face's.
 
-    A run that was given Python objects cannot be built from its settings. If its model is one of
-    `transformers`, the description in the checkpoint serves instead.
+    That normally takes the model and the task, which are built from the run's settings. They cannot
+    be built if the run was given them as Python objects. For a `transformers` model, the class and
+    the config in the checkpoint then serve instead. For any other model, this warns and returns
+    None.
     """
     tokenizer = run.folder.facts / TOKENIZER_FOLDER
     if not overrides:

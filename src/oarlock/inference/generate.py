@@ -12,7 +12,8 @@ from oarlock.inference.loading import load_trainer, open_chosen_checkpoint
 from oarlock.settings import Settings
 from oarlock.settings.blocks import Signature
 
-# The other parameters of a task's `generate` are options of the command.
+# Oarlock passes these parameters of a task's `generate` itself. Any others are command-line
+# options.
 _SUPPLIED_PARAMETERS = ("self", "model", "prompt", "context")
 
 
@@ -23,7 +24,7 @@ def generate(
     prompt: str,
     options: Mapping[str, Any],
 ) -> Iterator[str | Mapping[str, Any]]:
-    """Yields what the task generates: pieces of text, and a record at the end of each sample.
+    """Yields what the task generates: pieces of text, and a dict at the end of each sample.
 
     All ranks call this together, and get the same items.
 

@@ -87,7 +87,7 @@ def predict(
 
 
 def _describe_origin(trainer: Trainer, checkpoint: Checkpoint) -> PredictionOrigin:
-    """Returns what this job's predictions depend on."""
+    """Returns the weights, settings and data that this job predicts from, for `origin.json`."""
     settings = settings_changes.as_json(to_stored_data(trainer.resolved_settings))
     relevant_settings = {key: settings[key] for key in _RELEVANT_SETTINGS}
     relevant_settings["data.collate"] = settings["data"]["collate"]
@@ -119,12 +119,16 @@ def _check_same_origin(earlier: PredictionOrigin, current: PredictionOrigin, to:
 
 
 def _predict_remaining_samples(trainer: Trainer, file: PredictionFile | None) -> None:
-    """Predicts the samples that the file lacks on all ranks, and adds them to it on the first."""
+    """Predicts, on all ranks, the samples that are not yet in the output file.
+
+    Only the first rank has a `file`. It gathers the predictions and adds them to it.
+    """
     mesh = trainer.mesh
     loader = trainer.data.validation_loader
     predictor = Predictor(trainer)
     first_sample = mesh.broadcast_object(file.row_count if file else 0)
-    # The ranks along these axes have the same predictions, so only the first of them sends any.
+    # Ranks that differ only along these axes have the same predictions, so only the one at
+    # coordinate 0 sends them.
     is_duplicate_rank = any(mesh.coordinates[axis] for axis in ("pipeline", "context", "tensor"))
     of_total = f" of {loader.source.size:,}" if loader.source.size else ""
     if first_sample:
@@ -215,8 +219,8 @@ class Predictor:
         """Makes all ranks call the model equally often, if its forward pass needs every rank.
 
         A task may call the model more often for one batch than for another, as decoding does. So
-        the ranks tell each other of each call, and a rank that has finished repeats its first call
-        until all have finished.
+        the ranks tell each other of each call. A rank whose task has returned keeps repeating its
+        first call, and discards the output, until the task has returned on all ranks.
         """
         if not self._needs_every_rank:
             yield

@@ -1,12 +1,14 @@
 """Writes predictions to a Parquet or JSON Lines file, in a way that survives a killed job.
 
-Until the job ends, the rows for `out.jsonl` collect in the folder `out.jsonl.parts`:
+Until the job ends, the rows for `out.jsonl` are written to a series of small files, called parts,
+in the folder `out.jsonl.parts`. That folder also holds the predictions' origin: the weights,
+settings and data that they were made from, which a resumed job must have too.
 
-    origin.json        What the predictions depend on, so that a resume can check it.
-    0-64-5120.part     Rows 0 to 63, in 5120 bytes. The size shows whether a part has been cut.
+    origin.json        The origin, as a `PredictionOrigin`.
+    0-64-5120.part     Rows 0 to 63, in 5120 bytes. A part of another size was truncated.
     64-96-2560.part    Rows 64 to 95.
 
-At the end the parts are joined into the file, and the folder is removed.
+At the end the parts are joined into `out.jsonl`, and the folder is removed.
 """
 
 import contextlib
@@ -40,7 +42,7 @@ _BOOKKEEPING_FILES = ("origin.json", ".origin.json.partial", ".lock", "new")
 
 
 class PredictionOrigin(TypedDict):
-    """What a file's predictions depend on. It is stored in `origin.json`.
+    """The weights, settings and data that predictions are made from, as stored in `origin.json`.
 
     Attributes:
         step: The step of the checkpoint.
@@ -62,7 +64,8 @@ class PredictionFile:
 
     Args:
         path: The file. Its suffix chooses the format.
-        overwrite: Whether to replace an existing file, and to discard the parts of an earlier job.
+        overwrite: Whether to replace an existing file, and to discard the `.part` files of an
+            earlier job.
 
     Attributes:
         row_count: The number of rows so far, including an earlier job's and those still buffered.
@@ -86,7 +89,7 @@ class PredictionFile:
         self._last_flush_time = time.monotonic()
 
     def lock(self, cleanup: contextlib.ExitStack) -> None:
-        """Creates the folder of parts, and keeps other jobs out of it until `cleanup` closes."""
+        """Creates the `.parts` folder, and keeps other jobs out of it until `cleanup` closes."""
         with self._explain_errors():
             if self.path.exists() and not self._overwrite and not self._origin_file.exists():
                 raise InputError(f"{self.path} exists. Choose another --to, or add --overwrite.")
@@ -107,7 +110,11 @@ class PredictionFile:
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def earlier_origin(self) -> PredictionOrigin | None:
-        """Returns what an earlier job's parts depend on, or None if there is nothing to resume."""
+        """Returns the weights, settings and data that an interrupted job was predicting from.
+
+        It returns None if there is nothing to resume: no such job has left rows, or `overwrite` is
+        set.
+        """
         if self._overwrite or not self._origin_file.exists() or not self._usable_parts():
             return None
         with explain_os_errors(f"Cannot read {self._origin_file}"):
@@ -121,7 +128,12 @@ class PredictionFile:
         raise InputError(f"{self._origin_file} is damaged. Add --overwrite to start anew.")
 
     def begin(self, origin: PredictionOrigin) -> None:
-        """Takes over an earlier job's usable parts, deletes the others, and records the origin."""
+        """Continues after the rows that an interrupted job has written, if there are any.
+
+        It keeps that job's `.part` files from row 0 up to the first gap, and deletes the rest. It
+        then writes `origin`, this job's weights, settings and data, to `origin.json`. The caller
+        must have checked that they match `earlier_origin`.
+        """
         with self._explain_errors():
             parts = self._usable_parts() if self.earlier_origin() else {}
             self.row_count = max(parts, default=0)
@@ -132,7 +144,7 @@ class PredictionFile:
             write_atomically(self._origin_file, content.encode())
 
     def add(self, start: int, size: int, columns: Columns) -> None:
-        """Adds the rows of `size` samples from position `start`, except any that it already has."""
+        """Adds the rows of `size` samples from position `start`, except those already added."""
         known_rows = self.row_count - start
         if known_rows >= size:
             return
@@ -140,7 +152,8 @@ class PredictionFile:
             self._column_names = list(columns)
         names = self._column_names
         if size == 1:
-            # In a batch of one sample, any output of length 1 looks as if it had a row for each.
+            # In a batch of one sample, any output of length 1 looks like a per-sample column. So
+            # only the columns of the earlier batches are kept.
             columns = {name: column for name, column in columns.items() if name in names}
         if list(columns) != names:
             raise InputError(
@@ -158,7 +171,7 @@ class PredictionFile:
             self.flush()
 
     def flush(self) -> None:
-        """Writes the buffered rows to the disk, as a new part."""
+        """Writes the buffered rows to the disk, as a new `.part` file."""
         blocks = self._buffer
         self._buffer = []
         if blocks:
@@ -172,7 +185,7 @@ class PredictionFile:
         self._last_flush_time = time.monotonic()
 
     def finish(self) -> None:
-        """Joins all parts into the file, and removes their folder."""
+        """Joins all `.part` files into the output file, and removes their folder."""
         self.flush()
         with self._explain_errors():
             parts = self._usable_parts()
@@ -180,14 +193,14 @@ class PredictionFile:
                 raise InputError(f"A part in {self._folder} has gone. The same command resumes.")
             self._encoder.join_parts(list(parts.values()), self._partial_file)
             publish(self._partial_file, self.path, durable=True)
-            # The origin goes first, so that no job resumes from a folder that is half removed.
+            # `origin.json` is deleted first, so that no job resumes from a half-removed folder.
             self._origin_file.unlink()
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def _usable_parts(self) -> dict[int, Path]:
-        """Returns the parts from row 0 up to the first that is missing or cut, in order.
+        """Returns the `.part` files in order, from row 0 up to the first missing or truncated one.
 
-        Each part's key is the number of rows up to its end.
+        Each file's key is the number of rows up to its end, such as 96 for `64-96-2560.part`.
         """
         intact_by_start = {}
         for path in self._folder.iterdir():

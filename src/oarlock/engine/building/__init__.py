@@ -1,6 +1,6 @@
 """Builds the datasets, the task, the model and its companions from the settings.
 
-`Trainer` calls these modules once, before the first step. `settings_checks` comes first, then
+These modules run once, before the first step. `settings_checks` comes first. `Trainer` then calls
 `datasets` and `task`, and last `model`, which constructs the user's module and lays it out on the
 mesh.
 """

@@ -91,7 +91,7 @@ class Companion:
         return _cast_floats(output, main_model.dtype)
 
     def _autocast(self) -> contextlib.AbstractContextManager[object]:
-        """Returns the autocast for the companion's own precision. Without one, the run's holds."""
+        """Returns autocast for the companion's own `precision`, or else leaves the run's active."""
         if self._dtype is None:
             return contextlib.nullcontext()
         is_half = self._dtype.itemsize == 2
@@ -101,7 +101,8 @@ class Companion:
 class Companions(Mapping[str, Companion]):
     """Builds the run's companions, and maps their names to them. All ranks construct it together.
 
-    The arguments are those of `build_model` and `ParallelModel.init_weights`.
+    `in_tiles` is explained in `ParallelModel.init_weights`, and the other arguments in
+    `build_model`.
     """
 
     def __init__(
@@ -129,7 +130,7 @@ class Companions(Mapping[str, Companion]):
             self._companions[name] = Companion(model, _own_dtype(config))
 
     def attach_to(self, main: ParallelModel) -> None:
-        """Tells each companion which model it runs beside. That model is built after them."""
+        """Gives each companion the model in training, which is built after the companions."""
         for companion in self._companions.values():
             companion._main_model = main
 
@@ -180,7 +181,8 @@ def _companion_settings(config: schema.CompanionConfig, settings: Settings) -> S
     """Returns the settings of a run that would have this companion for its model."""
     changes = {n: getattr(config, n) for n in ("init_from", "weight_map", "meta_device", "plan")}
     if config.model is None:
-        # It is the main model as that starts, except for what the companion's settings change.
+        # A companion without a `model` is the main model with its starting weights, apart from the
+        # settings that the companion gives itself.
         defaults = schema.CompanionConfig()
         changes = {n: value for n, value in changes.items() if value != getattr(defaults, n)}
         if config.init_from is not None:
@@ -212,7 +214,8 @@ def _construct_frozen(
     name: str, config: schema.CompanionConfig, settings: Settings, facts: Mapping[str, Any]
 ) -> nn.Module:
     """Constructs a companion's module, frozen, in evaluation mode and in its own dtype."""
-    # Errors from a `model` block of the companion's own begin with its full key already.
+    # If the companion has its own `model` block, errors from it already begin with
+    # `companions.<name>.model`.
     with contextlib.nullcontext() if config.model else _prefix_errors(name):
         built = instantiate_model(settings, facts)
     with _prefix_errors(name):

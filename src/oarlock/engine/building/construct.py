@@ -78,7 +78,7 @@ def _is_frozen(module: nn.Module) -> bool:
 
 
 def _disable_sparse_gradients(model: nn.Module) -> None:
-    """Has embeddings give dense gradients, which are equal but can be summed and clipped."""
+    """Turns `sparse=True` off in embeddings, so that gradients can be summed and clipped."""
     for module in model.modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
             module.sparse = False
@@ -88,8 +88,9 @@ def _disable_sparse_gradients(model: nn.Module) -> None:
 def move_from_accelerators(model: nn.Module, device: torch.device) -> list[tuple[nn.Module, str]]:
     """Moves every tensor that the constructor has put on an accelerator to `device`.
 
-    Returns the module and the name of each such tensor that is a plain attribute. `nn.Module.to`
-    passes those over, so the caller moves them on with `move_attributes`.
+    Returns the module and the name of each such tensor that is a plain attribute, and so neither a
+    parameter nor a buffer. `nn.Module.to` ignores plain attributes, so the caller has to move them
+    to their final device with `move_attributes`.
     """
     for tensor in (*model.parameters(), *model.buffers()):
         if _is_on_accelerator(tensor) and tensor.device != device:

@@ -34,8 +34,9 @@ _MAX_DEFAULT_WORKERS = 4
 def make_batch_split(settings: Settings, layout: Layout, group: int = 1) -> BatchSplit:
     """Divides a step's batch among the data ranks, and each rank's share into micro-batches.
 
-    `group` is the number of consecutive samples that the task needs together. Such groups are
-    split only if the ranks' micro-batches cannot all be made of whole ones.
+    `group` is the number of consecutive samples that the task needs in one call, as a contrastive
+    loss does. Each such group of samples stays within one micro-batch if the batch can be divided
+    that way. Otherwise the result has `splits_groups` set.
     """
     split = BatchSplit(settings.batch.size, settings.batch.micro, layout.data_ranks, group=group)
     if group > 1:
@@ -66,7 +67,7 @@ class _DatasetSummary(NamedTuple):
     """What a rank that opens no dataset needs to know about the datasets."""
 
     facts: Mapping[str, Any] | None
-    """The packed facts, or None if one of them cannot be sent."""
+    """The dataset's facts as `pack_facts` gives them, or None if a needed one cannot be sent."""
     train_size: int | None
     validation_size: int | None
     validation_parts: Sequence[int]
@@ -77,9 +78,10 @@ class Datasets:
     """The run's data on this rank. All ranks construct it together.
 
     Some ranks need not open the datasets: the middle stages of a pipeline may need no batch, and
-    under `data.share` one rank reads for all the tensor and context ranks beside it. Which ranks
-    those are is known only once the model is built. On such layouts only rank 0 opens the datasets
-    at first, the others get a summary, and `open_where_needed` later opens them on the rest.
+    under `data.share` one rank reads for all ranks of its tensor and context groups. Which ranks
+    need them is known only once the model is built. So on such layouts only rank 0 opens the
+    datasets at first, and sends the other ranks a summary. `open_where_needed` later opens them on
+    each rank that has to read.
 
     Attributes:
         batch_split: How a step's batch is divided among ranks and micro-batches.
@@ -103,7 +105,8 @@ class Datasets:
         self._sharing_group: dist.ProcessGroup | None = None
         if settings.data.share and layout.tensor * layout.context > 1:
             self._sharing_group = mesh.new_host_group("context", "tensor")
-        # Over this group, a pipeline's first stage tells the others where a validation stream ends.
+        # Over this process group, a pipeline's first stage tells the later stages where an iterable
+        # validation dataset ends.
         self._pipeline_group: dist.ProcessGroup | None = None
         self._reader_pool = self._connect_to_readers() if settings.data.readers else None
         if layout.pipeline > 1 or self._sharing_group is not None:
@@ -138,8 +141,8 @@ class Datasets:
     def total_steps(self, finished: int = 0, position: int = 0) -> int:
         """Returns the length of the run in steps.
 
-        A resumed run passes the steps and the samples that it has behind it, because those steps
-        may have had another batch size.
+        A resumed run passes its number of `finished` steps and its `position` in samples. With
+        `epochs`, both are needed because the finished steps may have had another batch size.
         """
         if self._settings.steps is not None:
             return self._settings.steps
@@ -242,7 +245,8 @@ class Datasets:
         return RemoteSource(pool, "data.train"), validation
 
     def _build_dataset(self, block: TypeBlock) -> Any:
-        # The seed is the same on every rank, so that data drawn at random is one dataset.
+        # The seed is the same on every rank, so a dataset that is generated at random is the same
+        # too.
         seed_generators(derive_key(self._settings.seed, block.key, "build") >> 1)
         return block.build(facts=self.facts)
 
@@ -259,7 +263,9 @@ class Datasets:
                 workers = workers_per_rank(source.pool, split.ranks)
             return RemoteLoader(source, split, rank, workers, config.prefetch, pin_memory)
         if workers is None:
-            # What a worker took from an iterator before it failed might be lost to this process.
+            # An iterator is read in this process, because if a worker failed, the samples that it
+            # had taken could not be read again. So is a dataset with state, because checkpoints
+            # save only this process's copy of it.
             is_read_once = isinstance(source.dataset, Iterator)
             needs_this_process = is_read_once or source.has_state
             if is_on_cpu or needs_this_process:

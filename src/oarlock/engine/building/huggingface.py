@@ -77,9 +77,9 @@ def _refuse_to_save(cause: str, *_: object, **__: object) -> NoReturn:
 def find_tokenizer(module: nn.Module, holders: Iterable[object]) -> Any:
     """Returns the tokenizer to export with a `transformers` model, or None.
 
-    It is the first that one of `holders` has as an attribute, or as a keyword if the holder is a
-    `functools.partial`. Otherwise it is the tokenizer of the folder or repository that the model
-    came from, provided that the model's vocabulary still has the size that it has there.
+    It is the first tokenizer that an object in `holders` has as an attribute, or as a keyword if
+    the object is a `functools.partial`. Failing that, it is the tokenizer of the folder or
+    repository that the model came from, unless the model's vocabulary has been resized since.
     """
     model: Any = module
     if not is_transformers_model(model):
@@ -94,7 +94,8 @@ def find_tokenizer(module: nn.Module, holders: Iterable[object]) -> Any:
     options = {"revision": pins.values.get(model.name_or_path), "trust_remote_code": False}
     with contextlib.suppress(Exception):  # The model has no source, or that has no tokenizer.
         name = model.name_or_path or None
-        # Reading from disk first means that the hub is asked only about a model that came from it.
+        # This fails unless the model's config is on disk or in the hub's cache. So the next line
+        # asks the hub only about a model that came from the hub.
         original = transformers.AutoConfig.from_pretrained(name, local_files_only=True, **options)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
         has_vocabulary = len(tokenizer) > len(tokenizer.added_tokens_decoder)

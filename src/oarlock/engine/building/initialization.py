@@ -14,8 +14,9 @@ def initialize_weights(
 ) -> None:
     """Loads the weights that `init_from` has, and initializes those that nothing will load.
 
-    With `weights_follow`, the caller will load all of them from a checkpoint. `in_tiles` is passed
-    on to `ParallelModel.init_weights`. All ranks call this together.
+    `weights_follow` says that the caller will load every weight from a checkpoint afterwards, so
+    none is initialized. `in_tiles` is passed on to `ParallelModel.init_weights`. All ranks call
+    this together.
     """
     with mesh.sync_errors():
         loaded_names = warm_start.match(model.module, model.state) if warm_start else ()

@@ -19,10 +19,11 @@ from oarlock.settings.blocks import Signature
 class ModelInputs:
     """Decides from the signature of `forward` which parts of a batch it gets.
 
-    - Of a dict, it gets the fields that it names, as keywords, or all if it has only `**kwargs`.
-      If the one parameter that it requires is `batch`, and no field is, it gets the whole dict.
-    - Of a tuple or a list, it gets the first item.
-    - Any other batch is passed whole.
+    - From a dict, `forward` gets as keywords the fields that match its parameters, or all fields if
+      it has only `**kwargs`. But `forward(batch)` gets the dict itself, unless that has a field
+      named `batch`.
+    - From a tuple or a list, `forward` gets the first item.
+    - Any other batch is passed as it is.
 
     A parameter named `context` gets the pass's `Context`.
     """
@@ -60,9 +61,10 @@ class ModelInputs:
     def trial_arguments(
         self, batch: Any, positions: range, device: torch.device, dtype: torch.dtype
     ) -> Iterator[ForwardArguments]:
-        """Yields the arguments for a call of `forward` that is no part of the run.
+        """Yields the arguments for a trial call of `forward`, such as one that counts FLOPs.
 
-        Its context has a random scope of its own, so the call does not affect the run's draws.
+        Their `Context` has a separate `RngScope`, so the call does not affect the run's random
+        draws.
         """
         scope = RngScope(nn.Module(), [], device, ActivationSharding())
         with scope.for_samples(0, positions):

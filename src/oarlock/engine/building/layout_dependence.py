@@ -55,7 +55,10 @@ def warn_of_batch_norm(norms: BatchNormSync, passes: int) -> None:
 
 
 def warn_of_layers(model: nn.Module) -> None:
-    """Warns of options of PyTorch's layers that depend on the layout, or that were switched off."""
+    """Warns of layer options that make the result depend on the layout, such as `max_norm`.
+
+    It also warns of each embedding whose `sparse=True` Oarlock has switched off.
+    """
     modules = dict(model.named_modules())
     has_dropout = any(isinstance(module, nn.Dropout) and module.p for module in modules.values())
     sequence_first = [
@@ -87,9 +90,9 @@ def warn_of_layers(model: nn.Module) -> None:
 
 
 class LayoutDependenceCheck:
-    """Watches the passes of occasional steps, and gives each kind of warning once.
+    """Watches occasional steps for layout-dependent code, and gives each kind of warning once.
 
-    It watches the first step, and then one step in `log_every`, but no more than one in 50.
+    It watches the first step, and then each step that is a multiple of `max(log_every, 50)`.
     """
 
     def __init__(self, model: ParallelModel, task: Task, mesh: Mesh, log_every: int) -> None:
@@ -101,7 +104,8 @@ class LayoutDependenceCheck:
         roots = [("", model.module)]
         if task.coupled != "all":  # Such a task runs once a step, on every layout.
             roots += [("task", module) for module in task.modules]
-        # The model comes last, so a module that the task holds too is named by its path there.
+        # The model is visited last, so a module that is in both the model and the task is named by
+        # its path in the model.
         paths = {
             module: path
             for prefix, root in reversed(roots)
@@ -192,7 +196,8 @@ class LayoutDependenceCheck:
     def _frozen_weight_norms(self) -> dict[str, str]:
         """Returns the norm of each frozen weight, as text so that NaN is equal to itself.
 
-        They are compared by value, because a write through `.data` leaves no other trace.
+        Changes to these weights are found by their norms, because a write through `.data` does not
+        raise a tensor's version counter.
         """
         frozen = {
             name: compat.local_tensor(parameter)

@@ -32,8 +32,8 @@ class LoraOptions:
     """What `apply_lora` has to know beyond the settings.
 
     Attributes:
-        rows: By the name of a weight, the rows of it that are trained beside the adapters, such as
-            the embeddings of tokens that the pretrained model has not learnt.
+        rows: For each weight's name, the indices of the rows that are trained in addition to the
+            adapters, such as the embeddings of tokens that the pretrained model has not learnt.
         saved_layers: The names of the weights that have adapters in the checkpoint which is being
             loaded, or None in a new run.
     """
@@ -76,10 +76,11 @@ def apply_lora(model: nn.Module, settings: Settings, options: LoraOptions) -> No
 def _choose_layers(
     model: nn.Module, settings: Settings, saved_layers: Collection[str]
 ) -> list[str]:
-    """Returns the paths of the linear layers to adapt.
+    """Returns the paths of the linear layers that get adapters.
 
-    They lie within the modules that `lora.match` names. By default they lie within the model's
-    blocks, and leave out any layer whose adapter `peft` could not load, unless it is saved already.
+    They are the linear layers within the modules that `lora.match` names. Without that setting,
+    they are those within the model's blocks, except any whose adapter `peft` could not load. A
+    layer in `saved_layers` has an adapter in the checkpoint, and keeps it even so.
     """
     assert settings.lora is not None
     obstacles = _find_obstacles(model)

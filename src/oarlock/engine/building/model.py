@@ -87,9 +87,9 @@ class ParallelModel:
     All ranks construct it together, and it changes the module in place.
 
     Args:
-        module: The whole model.
+        module: The model as one process would have it, before any sharding or splitting.
         settings: The settings of the run, or those that were derived for a companion.
-        mesh: This rank's place in the layout.
+        mesh: The parallel layout, this rank's coordinates in it, and the process groups.
         sample: A small batch to try the model on. Only the tensor, pipeline and context axes
             need one.
         meta_copy: A copy of the whole model on the meta device, on which `MetricsLogger` counts
@@ -101,9 +101,9 @@ class ParallelModel:
         plan: Which modules are blocks, which are split by columns or by rows, and so on.
         stages: The pipeline's stages, or None without a pipeline.
         parameters: This rank's parameters, under the names that they have in the whole model.
-        dense_parameters: The same, without the weights of `oarlock.nn.Table` layers.
+        dense_parameters: `parameters` without the weights of `oarlock.nn.Table` layers.
         parameter_sizes: The size of every parameter of the whole model.
-        parameter_groups: The optimizer's groups, for the whole model.
+        parameter_groups: The optimizer's parameter groups, for the whole model.
     """
 
     def __init__(
@@ -156,7 +156,8 @@ class ParallelModel:
             (mesh.coordinates["tensor"], layout.tensor),
             (mesh.coordinates["context"], layout.context),
         )
-        # This comes before the cut, so that every stage keys its draws as the whole model would.
+        # This comes before other ranks' pipeline stages are removed from the module, so that each
+        # stage derives the same random keys as the whole model would.
         self.scope = RngScope(module, blocks, mesh.device, sharding)
         self.dropout = KeyedDropout(module, self.scope)
 
@@ -193,7 +194,8 @@ class ParallelModel:
 
         Args:
             to_be_loaded: The names of the tensors that the caller will load, which need no values.
-            in_tiles: Whether to initialise large tensors a tile at a time (see `sharded_init`).
+            in_tiles: Whether to initialise large tensors in tiles, each with its own seed, so that
+                a rank computes only its shard (see `parallel.tiled_init`).
         """
         self.tables.init_weights(to_be_loaded)
         self.init_dense_weights(to_be_loaded, in_tiles)
@@ -300,7 +302,10 @@ class ParallelModel:
         return self.inputs.trial_arguments(batch, self._sample.positions, device, self.dtype)
 
     def _effective_plan(self) -> ResolvedPlan:
-        """Returns the plan, which under a pipeline covers only the modules within its chain."""
+        """Returns the plan. Under a pipeline, it omits blocks and FSDP units outside `plan.chain`.
+
+        A pipeline calls the modules of `plan.chain` directly, so a module around them never runs.
+        """
         return self.plan.restricted_to_chain() if self._mesh.layout.pipeline > 1 else self.plan
 
     def _blocks_to_wrap(self) -> list[str]:
@@ -390,7 +395,11 @@ class ParallelModel:
             fsdp.lazy_init()
 
     def _make_row_masks(self, trained_rows: Mapping[str, list[int]]) -> dict[str, Tensor]:
-        """Returns, for each partly trained weight, a mask over local rows that is 1 if trained."""
+        """Returns a mask for each weight of which LoRA trains only some rows.
+
+        A mask covers the rows of this rank's shard, with 1 for a trained row and 0 for a frozen
+        one.
+        """
         masks = {}
         for name in trained_rows.keys() & self.parameters.keys():
             shard = local_shard(self.parameters[name])
@@ -419,10 +428,11 @@ def build_model(
 
     Args:
         settings: The settings of the run.
-        mesh: This rank's place in the layout. All ranks call this together.
+        mesh: The parallel layout and its process groups. All ranks call this together.
         facts: What the training dataset publishes, for `${facts.name}` in the model's arguments.
         sample: A small batch to try the model on, as `Datasets.sample_batch` gives.
-        prepare: Is called with the module right after its construction, and may change it.
+        prepare: A function that is called with the module right after its construction. It may
+            change the module, and returns the options for `apply_lora`.
         model_factory: Makes the `ParallelModel`.
     """
     with mesh.sync_errors():

@@ -87,7 +87,7 @@ def _check_pipeline(settings: Settings, degree: int) -> None:
 
 
 def _check_settings_have_effect(settings: Settings) -> None:
-    """Refuses the settings that would do nothing, because they need another that is not set."""
+    """Refuses a setting that would do nothing, such as `loss_scale` without `precision=fp16`."""
     has_validation = settings.data.validation is not None
     best_metric = settings.checkpoint.keep_lowest or settings.checkpoint.keep_highest
     problems = []
@@ -106,7 +106,10 @@ def _check_settings_have_effect(settings: Settings) -> None:
 
 
 def _pass_data_path(settings: Settings, blocks: list[TypeBlock]) -> None:
-    """Gives `data.path` to each dataset that takes a `path` and has none. A block must use it."""
+    """Gives `data.path` to each dataset that has a `path` parameter and no value for it.
+
+    It raises an error if the path then appears in the arguments of none of the `blocks`.
+    """
     path = settings.data.path
     if not path:
         return
@@ -117,7 +120,7 @@ def _pass_data_path(settings: Settings, blocks: list[TypeBlock]) -> None:
         if takes_path and block.arguments.get("path") is None:
             block.arguments["path"] = path
             block.implied.add("path")
-    # It matches the path itself or a file below it, also within the text of a list.
+    # The pattern matches the path itself or a file below it, also within the text of a list.
     mention = re.compile(re.escape(str(path)) + r"(?![^/'])")
     values = (value for block in blocks for value in block.arguments.values())
     if not any(mention.search(str(value)) for value in values):
@@ -161,8 +164,9 @@ def _check_task_function(block: TypeBlock) -> None:
 def _check_parameter_groups(settings: Settings) -> None:
     """Tries the optimizer and the schedule of each parameter group on a dummy parameter.
 
-    An optimizer's constructor checks only its own arguments, and not those of its groups. So each
-    group's options are passed to the constructor of an optimizer of their own.
+    An optimizer's constructor checks its own arguments, but not the options of its parameter
+    groups. So a separate optimizer is constructed for each parameter group, with that group's
+    options as its arguments.
     """
     block = settings.optimizer
     optimizer_class = block.target()

@@ -22,7 +22,7 @@ from oarlock.settings.blocks import Signature
 
 # The parts of a step that are timed.
 PHASES = ("data", "compute", "save", "evaluate", "body")
-# The keys that the engine writes into records, and that a task therefore cannot use.
+# The keys that the engine itself writes in `metrics.jsonl`, and that a task therefore cannot use.
 RECORD_KEYS = (
     *("step", "split", "samples", "weights", "grad_norm", "lr", "peak_memory", "peak_flops_share"),
     *(f"seconds/{phase}" for phase in PHASES),
@@ -36,7 +36,10 @@ class TaskObserver(Protocol):
         """Is called just before the task."""
 
     def after_task(self, loss: Mean | None, samples: int) -> None:
-        """Is called with the loss of `samples` samples, or with None if that has several terms."""
+        """Is called just after the task, with its loss over `samples` samples.
+
+        `loss` is None if the task's loss has several terms.
+        """
 
 
 class Task:
@@ -128,8 +131,8 @@ class Task:
     def unreturned_metrics(self) -> list[str]:
         """Returns the names of the torchmetrics objects that the task updated but did not return.
 
-        The engine takes over the state of those that are returned, so after a step only the others
-        still have any.
+        The engine moves the state out of each metric object that the task returns. So an object
+        that still has state after a step was not returned.
         """
         attributes = getattr(self.user_task, "__dict__", {})
         if isinstance(self.user_task, nn.Module):
@@ -141,7 +144,11 @@ class Task:
         ]
 
     def counts(self, batch: Any, context: Context | None) -> dict[str, Tensor | float]:
-        """Asks a task that `has_terms` how many things each term of its loss is a sum over."""
+        """Calls the task's `counts`, which gives the denominator of each term of the loss.
+
+        An example is `{"tokens": 512, "sequences": 4}`. Only a task that `has_terms` has the
+        method.
+        """
         extra = {"context": context} if self._counts_takes_context else {}
         counts = self._counts(batch, **extra)
         if not isinstance(counts, Mapping) or not counts:
@@ -158,8 +165,9 @@ class Task:
     ) -> dict[str, Any]:
         """Calls the task on the model's output for `samples` samples, and returns its metrics.
 
-        They include `loss`, as a `Mean`. A task that `has_terms` is called with its `counts` for
-        the batch, and its metrics have a `LossTerm` under each `loss/<name>` instead.
+        The metrics include `loss`, as a `Mean`. For a task that `has_terms`, pass the result of
+        `Task.counts` for this batch as `counts`. The metrics then have a `LossTerm` under each
+        `loss/<name>` in place of `loss`.
         """
         if self.observer is not None:
             self.observer.before_task()
@@ -190,7 +198,7 @@ class Task:
         return metrics
 
     def call_if_defined(self, method: str, **offered: object) -> Mapping[str, Any]:
-        """Calls an optional method of the task, with those of the offered values that it names.
+        """Calls a method of the task if it exists, with the `offered` keywords that it accepts.
 
         Returns what there is to log. A result that is no mapping is logged under the method's name.
         """
