@@ -229,3 +229,19 @@ def test_a_tensor_dataset_is_indexed_once_for_a_batch(monkeypatch):
     monkeypatch.delattr(TensorDataset, "__getitem__")
     found = IndexedSource(part, "data.train", 0, None, shuffle=False).read(range(6))
     torch.testing.assert_close(found, expected, check_stride=True)
+
+
+class Restarting(torch.utils.data.IterableDataset):
+    """Its own iterator, as many hand-written streams are."""
+
+    def __iter__(self):
+        self.samples = iter(Streamed())
+        return self
+
+    def __next__(self):
+        return next(self.samples)
+
+
+def test_a_stream_that_is_its_own_iterator_is_started_once_an_epoch():
+    found = traced(regression_settings(**{"data.train": Restarting()}))
+    assert_same(found, traced(regression_settings(**{"data.train": Streamed()})), tolerance=0)

@@ -244,3 +244,9 @@ def test_tinystories_trains_on_a_mix_with_a_loss_for_each_source():
     assert record["loss/stories"] < 0.5 < record["loss"] < record["loss/web"]
     assert (done.stdout + done.stderr).count("Tokenising web") == 1
     assert "forked" not in done.stderr
+
+
+@pytest.mark.parametrize("cut", range(1, 5))
+def test_a_joined_files_byte_order_mark_goes_wherever_a_block_ends(cut):
+    text = "a\n\ufeffb\n"
+    assert "".join(documents._tidy_blocks(iter([text[:cut], text[cut:]]))) == "a\nb\n"

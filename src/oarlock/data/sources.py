@@ -312,7 +312,9 @@ class StreamSource(DataSource):
                 return
             if not repeat:
                 return
-        self._iterator = iter(self.dataset)
+        # A dataset may be its own iterator, and start again at each call of `__iter__`. The chain
+        # makes that call once, however many loops read from it.
+        self._iterator = itertools.chain(self.dataset)
         for sample in self._iterator:
             self._next_position += 1
             yield sample

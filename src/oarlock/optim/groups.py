@@ -30,6 +30,7 @@ class ParamGroup:
         parameters: The names of the parameters in the whole model.
         matrices: Under Muon, the `StackShape` of each parameter that Muon could update, by name.
             It covers the whole model, not only this group. Under any other optimizer it is None.
+        key: The entry of the settings that made the group, such as `parameter_groups.0`.
     """
 
     name: str
@@ -37,6 +38,7 @@ class ParamGroup:
     schedule: TypeBlock | None
     parameters: list[str]
     matrices: dict[str, StackShape] | None = None
+    key: str = "optimizer"
 
 
 def match_parameters(model: nn.Module, wanted: list[str], key: str) -> set[str]:
@@ -83,7 +85,7 @@ def build_param_groups(model: nn.Module, settings: Settings) -> list[ParamGroup]
         unassigned = {name: p for name, p in unassigned.items() if name not in names}
         schedule = config.schedule or settings.schedule
         options = config.model_extra or {}
-        configured.append(ParamGroup(config.name or str(index), options, schedule, names))
+        configured.append(ParamGroup(config.name or str(index), options, schedule, names, key=key))
     default = ParamGroup("default", {}, settings.schedule, list(unassigned))
 
     groups = []
@@ -111,7 +113,7 @@ def _split_off_partly_trained(group: ParamGroup, model: nn.Module) -> list[Param
     without_decay = group.options | {"weight_decay": 0.0}
     return [
         replace(group, parameters=fully_trained),
-        ParamGroup(f"{group.name}/rows", without_decay, group.schedule, partly_trained),
+        replace(group, name=f"{group.name}/rows", options=without_decay, parameters=partly_trained),
     ]
 
 
@@ -121,8 +123,7 @@ def _split_for_muon(
     """Splits each group into the matrices that Muon updates and the rest, which AdamW updates."""
     shapes, hidden_matrices = find_matrices(model)
     result = []
-    # The default group comes first, and has no index in `parameter_groups`.
-    for index, group in enumerate(groups, -1):
+    for group in groups:
         orthogonal = (arguments | group.options).get("orthogonal")
         chosen: Collection[str]
         if orthogonal is None:
@@ -133,7 +134,7 @@ def _split_for_muon(
             chosen = ()
         for_muon = [name for name in group.parameters if name in chosen]
         for_adamw = [name for name in group.parameters if name not in chosen]
-        _check_options_have_effect(group, index, bool(orthogonal), for_muon, for_adamw)
+        _check_options_have_effect(group, bool(orthogonal), for_muon, for_adamw)
 
         muon_options = group.options | {"orthogonal": True}
         adamw_options = muon_options | _adamw_rate(group.options, arguments) | {"orthogonal": False}
@@ -144,7 +145,7 @@ def _split_for_muon(
 
 
 def _check_options_have_effect(
-    group: ParamGroup, index: int, orthogonal: bool, for_muon: list[str], for_adamw: list[str]
+    group: ParamGroup, orthogonal: bool, for_muon: list[str], for_adamw: list[str]
 ) -> None:
     """Raises if a group sets an option of Muon or AdamW, but has no parameter for that method."""
     if not group.parameters:
@@ -159,7 +160,7 @@ def _check_options_have_effect(
     for option in without_effect:
         if option in group.options:
             raise InputError(
-                f"parameter_groups.{index}.{option} has no effect, because all of the group "
+                f"{group.key}.{option} has no effect, because all of the group "
                 f"({join_names(group.parameters, 3)}) is {'Muon' if for_muon else 'AdamW'}'s. "
                 "AdamW takes betas, adamw_lr and adamw_eps. With orthogonal, a group chooses "
                 "the method for its matrices."

@@ -111,8 +111,11 @@ def _read_plain_text(
 def _tidy_blocks(blocks: Iterator[str]) -> Iterator[str]:
     """Removes the byte-order marks of files that were joined, and adds a missing final newline."""
     block = "\n"
+    is_line_start = False
     for block in blocks:
-        yield block.replace("\n\ufeff", "\n")
+        tidy = block.replace("\n\ufeff", "\n")
+        yield tidy.removeprefix("\ufeff") if is_line_start else tidy
+        is_line_start = block.endswith("\n")
     if not block.endswith("\n"):
         yield "\n"
 
