@@ -123,5 +123,5 @@ def test_the_class_names_of_oarlocks_own_layers_stay():
     own = {type(layer).__name__ for layer in layers if layer.__module__.startswith("oarlock.")}
     assert own == {
         *("Attention", "Block", "Experts", "LinearCrossEntropy", "MixtureOfExperts"),
-        *("PairHead", "Positions", "Rotary", "Stack", "SwiGLU"),
+        *("PairHead", "Positions", "RMSNorm", "Rotary", "Stack", "SwiGLU"),
     }

@@ -30,7 +30,7 @@ def test_a_partial_cache_is_told_from_a_model_without_safetensors(
         save(f"hub/some/model/{name}", "{}")
     save("home/hub/models--some--model/refs/main", COMMIT)
     save(f"home/hub/models--some--model/snapshots/{COMMIT}/config.json", "{}")
-    program = "from oarlock.checkpoint import hub; hub.model_folder('some/model', weights=True)"
+    program = "import oarlock; oarlock.model_folder('some/model', weights=True)"
     with serving(tmp_path / "hub", hub) as address:
         # The client reads these as it is imported, so this takes a new interpreter.
         monkeypatch.setenv("HF_ENDPOINT", address)

@@ -319,7 +319,7 @@ def test_the_body_can_save():
 
 
 def _break_alone(out):
-    loop._SECONDS_FOR_ALL_TO_BREAK = 0.5
+    loop._BREAK_TIMEOUT_SECONDS = 0.5
     steps = iter(oarlock.train(None, "runtime.device=cpu", out=out, **FULL))
     for step in steps:
         if step.rank == 0:

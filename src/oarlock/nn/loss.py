@@ -36,7 +36,7 @@ class LinearCrossEntropy(nn.Linear, Fused):
         chunk: The most rows whose logits exist at one time. It changes only memory and speed.
 
     Attributes:
-        group: The tensor-parallel ranks over which the classes are split. The engine sets it.
+        tensor_group: The ranks over which the classes are split. The engine sets it.
     """
 
     def __init__(
@@ -45,7 +45,7 @@ class LinearCrossEntropy(nn.Linear, Fused):
         super().__init__(width, classes, bias=False)
         self.ignore_index = ignore_index
         self.chunk = chunk
-        self.group = GroupInfo()
+        self.tensor_group = GroupInfo()
         self._compiled: LossKernel | None = None
 
     def forward(self, input: Tensor, labels: Tensor | None = None) -> Tensor:
@@ -53,9 +53,9 @@ class LinearCrossEntropy(nn.Linear, Fused):
         weight = compat.to_local(self.weight)
         if labels is None:
             logits = F.linear(input, weight)
-            if self.group.size == 1:
+            if self.tensor_group.size == 1:
                 return logits
-            return all_gather_uneven(logits, -1, self.out_features, self.group)
+            return all_gather_uneven(logits, -1, self.out_features, self.tensor_group)
         if labels.shape != input.shape[:-1]:
             raise ValueError(f"Labels of shape {labels.shape} do not fit inputs of {input.shape}.")
         needs_grad = [torch.is_grad_enabled() and t.requires_grad for t in (input, self.weight)]
@@ -64,17 +64,19 @@ class LinearCrossEntropy(nn.Linear, Fused):
 
     def compile_kernels(self, compile: Callable[[Any], Callable[..., Any]]) -> None:
         """Compiles the kernel that turns a chunk's logits into its loss and gradient."""
-        kernel = _cross_entropy if self.group.size == 1 else _vocab_parallel_cross_entropy
+        kernel = _cross_entropy if self.tensor_group.size == 1 else _vocab_parallel_cross_entropy
         self._compiled = compile(kernel)
 
     def _choose_kernel(self, hidden: Tensor, is_training: bool) -> LossKernel:
         if torch.compiler.is_compiling():  # The layer is part of a larger compiled graph.
-            return _vocab_parallel_cross_entropy if self.group.size > 1 else _cross_entropy
+            return _vocab_parallel_cross_entropy if self.tensor_group.size > 1 else _cross_entropy
         # On a CPU the in-place kernel, which works in tiles, is faster than the compiled kernel.
         # Evaluation also avoids the compiled kernel, because a short last batch would recompile it.
         if self._compiled and is_training and not tiled_loss.applies_to(hidden):
             return self._compiled
-        return _vocab_parallel_cross_entropy if self.group.size > 1 else _cross_entropy_in_place
+        return (
+            _vocab_parallel_cross_entropy if self.tensor_group.size > 1 else _cross_entropy_in_place
+        )
 
     def _rows_per_chunk(self, hidden: Tensor) -> int:
         """Returns a chunk size that divides the rows evenly where it can.
@@ -82,7 +84,9 @@ class LinearCrossEntropy(nn.Linear, Fused):
         One compiled kernel then serves all the chunks.
         """
         logits = tiled_loss.CHUNK_LOGITS if tiled_loss.applies_to(hidden) else _CHUNK_LOGITS
-        max_rows = self.chunk or max(_MIN_CHUNK_ROWS, logits * self.group.size // self.out_features)
+        max_rows = self.chunk or max(
+            _MIN_CHUNK_ROWS, logits * self.tensor_group.size // self.out_features
+        )
         chunks = max(1, -(-len(hidden) // max_rows))
         return max(1, -(-len(hidden) // chunks))
 
@@ -114,7 +118,7 @@ class _ChunkedLoss(torch.autograd.Function):
         grad_weight = torch.zeros_like(weight, dtype=sum_dtype) if needs_grad[1] else None
 
         kernel = layer._choose_kernel(hidden, is_training=any(needs_grad))
-        group = layer.group
+        group = layer.tensor_group
         split_args: tuple[object, ...] = ()
         if group.size > 1:
             first_class = group.shard_range(layer.out_features).start

@@ -47,7 +47,7 @@ Distribute = Callable[[Tensor, torch.Size, int], Tensor]
 class _ParallelLayer(nn.Module):
     """The base of the split layers. Each applies its own LoRA adapter, if it has one."""
 
-    group: GroupInfo
+    tensor_group: GroupInfo
     sharding: ActivationSharding
     applies_adapter = True
 
@@ -84,7 +84,7 @@ class _ParallelLayer(nn.Module):
             return output
         low_rank = adapter.down(self, adapter_input)
         if gather_sequence:
-            low_rank = all_gather(low_rank, 1, self.group)
+            low_rank = all_gather(low_rank, 1, self.tensor_group)
         return output + adapter.up(self, low_rank)
 
     def _is_sequence_split(self) -> bool:
@@ -116,7 +116,7 @@ class ColumnParallelLinear(nn.Linear, _ParallelLayer):
             last_input, last_version, gathered = self.sharding.last_gather
             if last_input is x and last_version == version:
                 return gathered
-        gathered = all_gather(x, 1, self.group)
+        gathered = all_gather(x, 1, self.tensor_group)
         self.sharding.last_gather = (x, version, gathered)
         return gathered
 
@@ -147,16 +147,16 @@ class RowParallelLinear(nn.Linear, _ParallelLayer):
         sharding.last_gather = None
         partial = self._add_adapter(F.linear(input, compat.to_local(self.weight)), adapter_input)
         if sharding.in_sequence_parallel_block:
-            output = reduce_scatter(partial, 1, self.group)
+            output = reduce_scatter(partial, 1, self.tensor_group)
         else:
-            output = all_reduce(partial, self.group)
+            output = all_reduce(partial, self.tensor_group)
         return output if self.bias is None else output + self.bias.to(output.dtype)
 
     def _local_features(self, x: Tensor) -> Tensor:
         """Takes this rank's features from an unsplit input, after gathering any split sequence."""
         if self._is_sequence_split():
-            x = all_gather(x, 1, self.group)
-        return x.chunk(self.group.size, -1)[self.group.rank]
+            x = all_gather(x, 1, self.tensor_group)
+        return x.chunk(self.tensor_group.size, -1)[self.tensor_group.rank]
 
 
 class VocabParallelLinear(nn.Linear, _ParallelLayer):
@@ -166,7 +166,7 @@ class VocabParallelLinear(nn.Linear, _ParallelLayer):
         """Returns the logits of the whole vocabulary, gathered from all ranks."""
         logits = F.linear(input, compat.to_local(self.weight), compat.to_local(self.bias))
         logits = self._add_adapter(logits, self._adapter_input(input, is_split=False))
-        return all_gather_uneven(logits, -1, self.out_features, self.group)
+        return all_gather_uneven(logits, -1, self.out_features, self.tensor_group)
 
 
 class VocabParallelEmbedding(nn.Embedding, _ParallelLayer):
@@ -174,7 +174,7 @@ class VocabParallelEmbedding(nn.Embedding, _ParallelLayer):
 
     def forward(self, input: Tensor) -> Tensor:
         """Looks up the ids in this rank's range, gives other ids zeros, and sums over the ranks."""
-        local_ids = self.group.shard_range(self.num_embeddings)
+        local_ids = self.tensor_group.shard_range(self.num_embeddings)
         # An id that no rank has is not masked, so its lookup still fails.
         is_valid = (input >= 0) & (input < self.num_embeddings)
         is_elsewhere = is_valid & ((input < local_ids.start) | (input >= local_ids.stop))
@@ -183,7 +183,7 @@ class VocabParallelEmbedding(nn.Embedding, _ParallelLayer):
             padding_idx = self.padding_idx - local_ids.start
         ids = (input - local_ids.start).masked_fill(is_elsewhere, 0)
         rows = F.embedding(ids, compat.to_local(self.weight), padding_idx)
-        return all_reduce(rows.masked_fill(is_elsewhere.unsqueeze(-1), 0), self.group)
+        return all_reduce(rows.masked_fill(is_elsewhere.unsqueeze(-1), 0), self.tensor_group)
 
 
 _PARALLEL_LINEARS: dict[str, type] = {
@@ -257,7 +257,7 @@ def apply_tensor_parallel(
                 row_orders[f"{path}.{name}"] = segments
         if parallel_class is not None:
             layer.__class__ = _combine_classes(parallel_class, layer.__class__)
-        layer.group = group
+        layer.tensor_group = group
         layer.sharding = sharding
     for name, parameter in model.named_parameters():
         if parameter in split:

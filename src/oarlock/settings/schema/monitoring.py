@@ -33,7 +33,7 @@ class LogConfig(Section):
     peak_flops: PositiveFloat | None = None
     """One device's peak FLOP/s. Oarlock has this figure built in for well-known GPUs."""
     origin: bool = True
-    """Records each start's command, commit, diff, packages, environment and source files."""
+    """Records the command, commit, diff, packages, environment and source files at every start."""
     source_megabytes: Annotated[PositiveFloat, Field(le=10**6)] = 10
     """The size limit for the recorded source files, before compression, and also for the diff."""
 
@@ -71,7 +71,8 @@ class TimeoutConfig(Section):
     """The `timeout` section: when a rank counts as hung, and how long a job may run."""
 
     start: Seconds = 7200
-    """The time limit in seconds for starting, preparing data, compiling, saving and a loop body."""
+    """The time limit in seconds for each slow phase: starting, preparing data, compiling, saving,
+    and the body of your own loop."""
     step: Seconds = 600
     """The time limit in seconds for loading or computing a batch, and for a silent rank."""
     run: Seconds | None = None
@@ -88,8 +89,8 @@ class GuardConfig(Section):
     window: PositiveInt = 50
     """The usual norm is a moving geometric mean, over about this many steps."""
     rollback: PositiveInt | None = None
-    """After a spike or too many skipped updates, goes back to a checkpoint, and leaves out the
-    updates of this many steps up to the bad one."""
+    """After a spike or too many skipped updates, the run goes back to a checkpoint. It then skips
+    the updates of this many steps, ending with the first bad step."""
     most_rollbacks: PositiveInt = 10
     """The most rollbacks in a run. One more stops the run."""
     pass_over: IntList = []

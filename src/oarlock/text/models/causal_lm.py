@@ -230,7 +230,7 @@ def _passes_positions_to_mask(decoder: TransformersModel) -> bool:
         # A few constructors draw random numbers on the CPU, whatever the default device is.
         with torch.random.fork_rng(devices=[]), torch.device("meta"), torch.no_grad():
             meta_decoder = type(decoder)(config).eval()
-            zeros = torch.zeros(1, 2, dtype=torch.long)
+            zeros = torch.zeros(1, 2, dtype=torch.long, device="meta")
             with patch(masking, find_packed_sequence_indices=interrupt):
                 meta_decoder(input_ids=zeros, position_ids=zeros, use_cache=False)
     except _MaskGotPositions:
