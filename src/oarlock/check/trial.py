@@ -101,7 +101,7 @@ def copy_checkpoint(source: Trial, folder: Path) -> None:
 
 
 def _describe_trial(trainer: Trainer, folder: Path) -> Trial:
-    """Returns a trial that has no steps yet."""
+    """Returns a `Trial` with the layout, batch split and plan. `run_trial` adds the results."""
     model = trainer.model
     layout = trainer.mesh.layout
     split = trainer.data.batch_split

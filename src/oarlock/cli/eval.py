@@ -46,7 +46,7 @@ def _evaluate(
     """Runs on every rank. Rank 0 prints the metrics of each checkpoint that is evaluated."""
     from oarlock.checkpoint.saved_run import SavedRun
     from oarlock.inference.evaluate import evaluate_checkpoints
-    from oarlock.tracking.run_logger import to_json
+    from oarlock.tracking.metrics_file import to_json
     from oarlock.tracking.terminal import format_record
 
     with results_printer() as print_result, show_logs(stderr=True):

@@ -145,7 +145,7 @@ def _generate(
     """Runs on every rank. The first rank prints the samples, and writes their records to `to`."""
     from oarlock.checkpoint.saved_run import SavedRun
     from oarlock.inference.generate import generate
-    from oarlock.tracking.run_logger import to_json
+    from oarlock.tracking.metrics_file import to_json
     from oarlock.tracking.terminal import replace_control_characters
 
     # Generated text must not be able to control a terminal. A pipe or a file gets it unchanged.

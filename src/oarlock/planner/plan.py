@@ -169,7 +169,8 @@ class Planner:
             self.settings, self._load_settings, self._dry_run, self._cost_model, limit
         )
         # Offloading is tried only if nothing fits without it. On a CPU it would free nothing.
-        for offload in [False] if self._hardware.is_cpu else [False, True]:
+        offload_choices = [False] if self._hardware.is_cpu else [False, True]
+        for offload in offload_choices:
             candidates = search.list_candidates(
                 self.settings, self._model, self._degrees, devices, self._group_size, offload
             )

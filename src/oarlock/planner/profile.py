@@ -82,8 +82,8 @@ class ModelProfile:
     """The costs of each link, by the keys that the module's docstring lists."""
     weights: list[WeightInfo]
     largest_block: Counter[str]
-    """The activations and weight copies of the block that saves the most bytes for its backward
-    pass. The keys are the same as in `links`."""
+    """The bytes that the most memory-hungry block saves for its backward pass: its activations for
+    each sample, and its copies of weights, such as autocast's casts. `cost_key` gives the keys."""
     working_bytes: float
     """The pass's peak of activations, less those saved for the backward pass, for each sample."""
     state_ratio: float

@@ -13,7 +13,10 @@ from oarlock.errors import InputError, suggest
 
 @functools.cache
 def _compile(pattern: str, below: bool) -> re.Pattern[str]:
-    """Returns a regular expression for the paths that match, each with a dot appended."""
+    """Compiles a wildcard pattern to a regular expression, to be matched against `path + "."`.
+
+    With `below`, the expression also matches everything inside a matching module.
+    """
     # Repeated wildcards match no more than one does, but would take exponential time.
     names = re.sub(r"(?<![^.])(\*\*\.)+(?=\*\*(\.|$))", "", pattern).split(".")
     expression = ""

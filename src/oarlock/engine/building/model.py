@@ -252,7 +252,8 @@ class ParallelModel:
     def _check_layout(self) -> None:
         """Raises an error if the model cannot take the layout.
 
-        Under tensor parallelism, this also updates `plan` with what the trial run has shown.
+        Under tensor parallelism, this tries the split on a meta-device copy of the model, and
+        records in `plan` where split activations are joined again.
         """
         module = self.module
         plan = self.plan

@@ -75,7 +75,10 @@ def unreadable_file_error(path: Path, kind: str, error: Exception) -> InputError
 
 
 def _parquet_batches(path: Path, selector: FieldSelector) -> _RecordBatches:
-    """Yields the selected columns of a Parquet file, in batches of about `_BATCH_BYTES` at most."""
+    """Yields the selected columns of a Parquet file, in batches of about `_BATCH_BYTES` at most.
+
+    Each batch comes with the fraction of the file that has been read.
+    """
     parquet = import_extra("pyarrow.parquet", "parquet", f"Reading {path.name}")
     with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
         names = file.schema_arrow.names

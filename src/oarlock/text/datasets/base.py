@@ -66,7 +66,7 @@ class _PaddedMixture(oarlock.Mixture, abc.ABC):
         return [file for split in self.datasets for file in getattr(split, "data_files", ())]
 
     def fingerprint(self) -> str:
-        """Returns a text that changes if the samples or their mixing do, which a resume checks."""
+        """Returns a text that identifies the samples and their mixing, which a resume compares."""
         fingerprints = [split.fingerprint() for split in self.datasets]
         return "; ".join([*fingerprints, self._mixing_fingerprint])
 
