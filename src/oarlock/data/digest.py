@@ -53,8 +53,9 @@ class Digest:
     def add(self, value: object) -> None:
         """Adds a sample, or any nesting of arrays and scalars.
 
-        Each field has its own sums, so that large values in one field cannot hide a change to small
-        values in another.
+        Floats go into weighted sums, which are compared with a tolerance, and everything else is
+        hashed exactly. Each of the first `_MAX_FIELDS` arrays or scalars has sums of its own, so
+        that large values in one cannot hide a change in another.
         """
         for number, leaf in enumerate(_iter_leaves(value)):
             if isinstance(leaf, float):

@@ -4,6 +4,7 @@ import itertools
 import logging
 from collections.abc import Callable, Generator, Iterator
 
+from oarlock.checkpoint.reader import Checkpoint
 from oarlock.data.loader import MicroBatch
 from oarlock.data.sources import StreamSource
 from oarlock.engine import stopping
@@ -46,6 +47,8 @@ class TrainingLoop:
         self.was_left = False
         self.is_finished = False
         self._parts = parts
+        self._collect_garbage: Callable[[int], None] | None = None
+        # The signal or the timeout that all ranks have agreed to stop for. It ends `_fetch`.
         self._stop_request = stopping.NO_STOP
         # The first step after a start or a rollback starts workers, compiles and tunes.
         self._first_step = 0
@@ -56,6 +59,9 @@ class TrainingLoop:
         trainer = self._parts.trainer
         checkpoints = self._parts.checkpoints
 
+        if self._has_steps_left():
+            self._start()
+
         for micro_batches in self._fetch():
             update = trainer.step(micro_batches)
 
@@ -63,6 +69,8 @@ class TrainingLoop:
             try:
                 yield step
             except GeneratorExit:
+                # The user's code has left the loop. After a `break`, this step is still logged and
+                # saved below, and `was_left` then ends `_fetch`.
                 if not self._agree_to_leave(step):
                     raise
             self._end_body(step)
@@ -101,12 +109,6 @@ class TrainingLoop:
         """Yields this rank's micro-batches for each step, until the run ends or is stopped."""
         parts = self._parts
         heartbeat = parts.watchdog.heartbeat
-        collect_garbage = None
-        if not parts.is_trial:
-            period = parts.settings.runtime.collect_garbage_every
-            collect_garbage = parts.cleanup.enter_context(collect_garbage_every(period))
-        if self._has_steps_left():
-            self._start()
         while self._has_steps_left() and not self._stop_request and not self.was_left:
             number = parts.trainer.finished_steps + 1
             is_first = number == self._first_step
@@ -116,8 +118,8 @@ class TrainingLoop:
             micro_batches = next(self._batches)
             heartbeat.enter_phase("compute", is_first)
             yield micro_batches
-            if collect_garbage:
-                collect_garbage(number)
+            if self._collect_garbage:
+                self._collect_garbage(number)
             parts.metrics_logger.end_step(number)
 
     def _open_batches(self) -> None:
@@ -133,6 +135,9 @@ class TrainingLoop:
         parts = self._parts
         trainer = parts.trainer
         checkpoints = parts.checkpoints
+        if not parts.is_trial:
+            period = parts.settings.runtime.collect_garbage_every
+            self._collect_garbage = parts.cleanup.enter_context(collect_garbage_every(period))
         source = trainer.data.train_loader.source
         if parts.mesh.is_main and isinstance(source, StreamSource):
             source.enable_digest(trainer.stream_digest)
@@ -243,7 +248,8 @@ class TrainingLoop:
     def _try_to_evaluate(self, step: Step) -> bool:
         """Evaluates, and returns False if a request to stop cut that short.
 
-        If the evaluation is cut short or fails, the step is saved, and a resume evaluates it.
+        If the evaluation is cut short, or fails on all ranks, the step is saved, and a resume
+        evaluates it.
         """
 
         def stop_if_requested(batch_number: int) -> None:
@@ -296,7 +302,8 @@ class TrainingLoop:
         """Returns whether a signal or `timeout.run` asks for a stop before the last step.
 
         With several ranks, each adds its own request to the all-reduce of every update. So all
-        ranks learn of a request at the same step, even if only one got the signal.
+        ranks learn of a request at the same step, even if only one got the signal. The guard holds
+        the sum of those votes, because it is the guard that reads each update from the device.
         """
         parts = self._parts
         is_requested = parts.guard.has_stop_vote
@@ -310,7 +317,7 @@ class TrainingLoop:
         return max(filter(None, requests), default=stopping.NO_STOP)
 
     def _finish(self) -> None:
-        """Ends the run: as stopped if steps are left, and otherwise as finished."""
+        """Ends the run as stopped, after a stop request or an early `break`, or as finished."""
         parts = self._parts
         if self.was_left and self._has_steps_left():
             parts.checkpoints.save(parts.trainer.finished_steps, wait=True)
@@ -335,36 +342,38 @@ class TrainingLoop:
         parts = self._parts
         trainer = parts.trainer
         folder = parts.folder
-        resume = parts.checkpoints.resume
-        checkpoint = resume.checkpoint
-        if checkpoint is None or checkpoint.step != trainer.finished_steps:
-            parts.guard.refuse_if_mostly_skipped()
-        else:  # The run resumed from a checkpoint, and had no step left to train.
-            if not checkpoint.metadata["evaluation_failed"]:
-                resume.refuse_changes_to_finished_run()
-            parts.guard.refuse_if_mostly_skipped()
-            is_final_checkpoint = checkpoint.step == checkpoint.metadata["steps"]
-            if not (self._is_unfinished_on_disk() and is_final_checkpoint):
-                log.info(
-                    "The run in %s is already finished, at step %d. Raise steps to extend it, "
-                    "or add --overwrite to start anew.",
-                    folder.path,
-                    trainer.finished_steps,
-                )
+        checkpoint = parts.checkpoints.resume.checkpoint
+        if checkpoint is not None and checkpoint.step == trainer.finished_steps:
+            if not self._reopen_run_with_no_steps_left(checkpoint):
                 return
-            self._take_over_folder()
+        else:
+            parts.guard.refuse_if_mostly_skipped()
         parts.metrics_logger.log(trainer.call_task_hook("finish"))
         if parts.mesh.is_main:
             folder.update_progress(finished=True)
         parts.run_logger.log_event("finish", trainer.finished_steps)
         log.info("Finished. The run is in %s", folder.path)
 
-    def _is_unfinished_on_disk(self) -> bool:
-        """Returns whether the run folder has a run that is not marked as finished.
+    def _reopen_run_with_no_steps_left(self, checkpoint: Checkpoint) -> bool:
+        """Takes over a run that resumed at its last step, or returns False if it is finished.
 
-        That happens if a run is killed between its last save and the end of the task's `finish`.
+        A run is left unfinished if it is killed between its last save and the end of the task's
+        `finish`.
         """
-        folder = self._parts.folder
-        mesh = self._parts.mesh
+        parts = self._parts
+        folder = parts.folder
+        mesh = parts.mesh
+        if not checkpoint.metadata["evaluation_failed"]:
+            parts.checkpoints.resume.refuse_changes_to_finished_run()
+        parts.guard.refuse_if_mostly_skipped()
         is_open = mesh.is_main and folder.contains_run() and not folder.read_progress().finished
-        return mesh.broadcast_object(is_open)
+        if mesh.broadcast_object(is_open) and checkpoint.step == checkpoint.metadata["steps"]:
+            self._take_over_folder()
+            return True
+        log.info(
+            "The run in %s is already finished, at step %d. Raise steps to extend it, "
+            "or add --overwrite to start anew.",
+            folder.path,
+            checkpoint.step,
+        )
+        return False

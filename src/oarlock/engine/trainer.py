@@ -48,8 +48,8 @@ Record = dict[str, Any]
 class Trainer:
     """Builds the data, the task and the model on this rank, and steps and evaluates with them.
 
-    It knows nothing of logging or saving. Evaluation and export use it too, without an optimizer.
-    All ranks call each method together.
+    It writes no logs or checkpoints itself. Evaluation and export use it too, without an
+    optimizer. All ranks call each method together.
 
     Args:
         settings: The run's settings.
@@ -108,6 +108,7 @@ class Trainer:
         # same values, it has to use the same method as the saved run: tile by tile, or each tensor
         # at once.
         self._init_in_tiles = self._saved is None or self._saved.get("resets_in_tiles", False)
+        # What `oarlock.pinned` fixed at the first start, such as a hub revision, stays fixed.
         pins.restore(self._saved.get("pins", {}) if self._saved else {})
         self.resolved_settings = _resolve_precision(settings, mesh)
         self._warm_start = None if weights_follow else WarmStart.of(self.resolved_settings, mesh)
@@ -138,16 +139,16 @@ class Trainer:
         model = self.model
 
         self.seed("step", number, self.mesh.data_rank, self.mesh.coordinates["context"])
-        model.balancer.begin_step()
+        model.balancer.begin_step()  # This counts the tokens that each expert gets.
         model.tables.begin_step()
         model.check_still_frozen()
         self.optimizer.zero_grad()
-        self._buffer_backup.begin_step()
+        self._buffer_backup.begin_step()  # A skipped step must leave the buffers unchanged.
 
         with self._layout_check.watch(number):
             loss_total, loss_count = self._accumulate_gradients(number, micro_batches)
             model.gradients.finish_step()  # This completes the sum of gradients over the ranks.
-        model.zero_frozen_row_gradients()
+        model.zero_frozen_row_gradients()  # LoRA may train only some rows of an embedding.
 
         # The update divides by the global count, clips the gradient and steps the optimizer.
         stop_vote = bool(self.stop_requested())
@@ -193,7 +194,8 @@ class Trainer:
         The same point in a run always gets the same seed, so checkpoints need not hold the
         generators' state.
         """
-        seed_generators(derive_key(self.settings.seed, *place) >> 1, self.mesh.device)
+        seed = derive_key(self.settings.seed, *place) >> 1  # It must fit a signed 64-bit integer.
+        seed_generators(seed, self.mesh.device)
 
     def evaluate(self, before_batch: Callable[[int], None] | None = None) -> Record:
         """Returns the validation record, in which each sample counts once on any layout.
@@ -206,6 +208,7 @@ class Trainer:
         samples = 0
         with self.heartbeat.in_phase("evaluate"), self.eval_mode():
             for number, micro_batches in enumerate(self.data.validation_batches()):
+                # The first batch may start workers and compile, so the watchdog allows it longer.
                 self.heartbeat.enter_phase("evaluate", is_patient=number == 0)
                 if before_batch:
                     before_batch(number)
@@ -246,7 +249,7 @@ class Trainer:
         context parallelism leaves sequences unsplit. It yields the `Context` for those calls.
         """
         passes = self.forward_backward
-        positions = range(1)
+        positions = range(1)  # These inputs have no position in the data, so any fixed one serves.
         with (
             self.eval_mode(),
             passes.keyed_randomness("predict", positions, is_whole=True),
@@ -384,8 +387,7 @@ class Trainer:
         """
         saved = self._saved
         task = self.task.user_task
-        # Version 0.1.0 did not call `prepare_model`, so a run that it saved resumes without the
-        # call.
+        # A run whose checkpoint does not record a call of `prepare_model` resumes without one.
         if hasattr(task, "prepare_model") and (saved is None or saved.get("prepared")):
             task.prepare_model(module, self.data.facts)
             self._is_model_prepared = True

@@ -27,7 +27,7 @@ class ParamGroup:
         name: The group's name in logged metrics and in checkpoints.
         options: The optimizer's arguments that this group overrides, such as `lr`.
         schedule: The group's schedule, or None for a constant rate.
-        parameters: The names of the parameters in the whole model.
+        parameters: The group's parameters, under their names in the whole model.
         matrices: Under Muon, the `StackShape` of each parameter that Muon could update, by name.
             It covers the whole model, not only this group. Under any other optimizer it is None.
         key: The entry of the settings that made the group, such as `parameter_groups.0`.

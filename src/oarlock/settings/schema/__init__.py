@@ -298,7 +298,8 @@ class CompanionConfig(Section):
     """An entry of `companions`: a frozen model that the task can call, such as a teacher."""
 
     model: TypeBlockField | None = None
-    """A frozen model, for `context.companions`. By default a copy of `model` as it starts."""
+    """A frozen model, for `context.companions`. The default is a copy of the main model, with its
+    initial weights."""
     init_from: InitFromConfig | None = None
     weight_map: list[WeightRule] = []
     """As for the model."""
