@@ -94,7 +94,10 @@ class Command:
         self._process.join(seconds)
         if self.status is None:
             self._process.kill()
-            raise AssertionError(f"The command hangs.\n{self.stdout}\n{self.stderr}")
+            # It may be waiting for another of the test's commands, which has ended.
+            commands = [self, *(other for other in self.started if other is not self)]
+            outputs = (f"Status {each.status}:\n{each.stdout}\n{each.stderr}" for each in commands)
+            raise AssertionError("The command hangs.\n" + "\n".join(outputs))
         return self
 
 
