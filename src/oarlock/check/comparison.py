@@ -165,9 +165,9 @@ def _compare_updated_weights(reference: Trial, trial: Trial) -> Finding:
 def _combine(aspect: Aspect, findings: Sequence[Finding]) -> Finding:
     """Combines findings into one. They must be sorted by step, and then in the model's order.
 
-    The result's `difference` is the largest of all. Its `step` is the first step with a difference.
-    Its `where` is the last parameter that differs in that step, because the backward pass reaches
-    that parameter first.
+    The result's `difference` is the largest of all. Its `step` is the first in which a difference
+    exceeds `TOLERANCE`. Its `where` is the last parameter to exceed it in that step, because the
+    backward pass reaches that parameter first.
     """
     largest = max((finding.difference for finding in findings), default=0.0)
     different = [finding for finding in findings if not finding.is_same]

@@ -93,7 +93,10 @@ class Task:
         return getattr(self._unwrapped, "coupled", None)
 
     def group_size(self, batch_size: int) -> int:
-        """Returns how many consecutive samples the task needs in one call, from its `coupled`."""
+        """Returns how many consecutive samples the task compares with each other in one call.
+
+        That is the task's `coupled` attribute: 1 if it has none, and `batch_size` if it is "all".
+        """
         group = self.coupled
         if group is None:
             group = 1
