@@ -45,6 +45,7 @@ _RESULT_KEYS = (
     "schedule",
     "clip",
     "ema",
+    "batch_norm",
     "sync_batch_norm",
 )
 

@@ -1,5 +1,6 @@
 """Divides a global batch among the data-parallel ranks, and then into micro-batches."""
 
+import math
 from dataclasses import dataclass, replace
 
 from oarlock.errors import InputError
@@ -33,6 +34,7 @@ class BatchSplit:
         group: How many consecutive samples the task needs together, as a contrastive loss does.
         splits_groups: Whether those `group` samples may be spread over several passes or ranks. The
             task's inputs are then gathered from all of these passes and ranks.
+        norm_group: How many consecutive samples batch norm needs in the same pass.
     """
 
     size: int
@@ -41,11 +43,17 @@ class BatchSplit:
     given_passes: int | None = None
     group: int = 1
     splits_groups: bool = False
+    norm_group: int = 1
 
     @property
     def unit(self) -> int:
         """The number of consecutive samples that always stay in the same pass."""
-        return 1 if self.splits_groups else self.group
+        return math.lcm(self.norm_group, 1 if self.splits_groups else self.group)
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether a batch takes more than one forward pass, over all ranks."""
+        return self.ranks * self.passes > 1
 
     @property
     def min_units_per_rank(self) -> int:
@@ -89,6 +97,13 @@ class BatchSplit:
         """Raises an `InputError` that offers nearby batch sizes, unless this split `fits`."""
         if self.fits:
             return
+        if self.norm_group > 1:
+            limit = f" with batch.micro={self.micro}" if self.micro else ""
+            raise InputError(
+                f"batch_norm.group: each pass needs whole groups of {self.norm_group} samples, but "
+                f"{self.size} samples on {self.ranks} ranks{limit} do not give that. Use a smaller "
+                "group, or a larger batch.micro or batch.size."
+            )
         rounded_down = self.size // self.ranks * self.ranks
         sizes = " or ".join(str(size) for size in (rounded_down, rounded_down + self.ranks) if size)
         passes = f" in passes of batch.micro={self.micro}" if rounded_down else ""

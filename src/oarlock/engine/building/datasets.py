@@ -38,7 +38,13 @@ def make_batch_split(settings: Settings, layout: Layout, group: int = 1) -> Batc
     loss does. Each such group of samples stays within one micro-batch if the batch can be divided
     that way. Otherwise the result has `splits_groups` set.
     """
-    split = BatchSplit(settings.batch.size, settings.batch.micro, layout.data_ranks, group=group)
+    size = settings.batch.size
+    norm_group = settings.batch_norm.group or size
+    if size % norm_group:
+        raise InputError(f"batch_norm.group: {norm_group} does not divide batch.size, {size}.")
+    split = BatchSplit(size, settings.batch.micro, layout.data_ranks, group=group)
+    if norm_group < size:  # The statistics of the whole batch are summed over the ranks.
+        split = replace(split, norm_group=norm_group)
     if group > 1:
         with contextlib.suppress(InputError):
             return _fit_to_schedule(split, settings, layout)

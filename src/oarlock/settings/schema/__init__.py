@@ -72,6 +72,14 @@ class BatchConfig(Section):
     """The most samples in one forward pass. The default is a rank's whole share of the batch."""
 
 
+class BatchNormConfig(Section):
+    """The `batch_norm` section: which samples batch norm takes its statistics from."""
+
+    group: PositiveInt | None = None
+    """Batch norm takes its statistics from each run of this many consecutive samples of the batch.
+    The default is the whole batch."""
+
+
 class ParameterGroupConfig(Section):
     """An entry of `parameter_groups`, which gives some parameters their own optimizer arguments.
 
@@ -379,8 +387,12 @@ class Settings(Section):
     clip: PositiveFloat | None = None
     """Clips the gradient to this global norm."""
     ema: EmaConfig | None = None
+    layout_independent: bool = True
+    """Every layout gives the result of one process with one pass, or is refused. `false` gives that
+    up for speed, and each pass then has its own draws and statistics."""
+    batch_norm: BatchNormConfig = BatchNormConfig()
     sync_batch_norm: bool = False
-    """Batch norm takes its statistics from the samples of all ranks in a pass."""
+    """With `layout_independent: false`, batch norm still takes its statistics from all ranks."""
     precision: Literal[Precision, "auto"] = "fp32"
     """`fp32`, `fp64`, or mixed precision with `bf16` or `fp16`. `auto` is `bf16` on a GPU that
     supports it, and otherwise `fp32`."""
