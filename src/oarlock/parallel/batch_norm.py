@@ -106,6 +106,15 @@ class BatchNormSync:
         function = self._sync_batch_norm if across_ranks else self._plain_batch_norm
         return patch(F, batch_norm=function)
 
+    @property
+    def uses_whole_batch(self) -> bool:
+        """Whether batch norm takes its statistics from the whole batch."""
+        return self.is_synchronised
+
+    def fixed_statistics(self) -> contextlib.AbstractContextManager[None]:
+        """Returns a context for trial steps, which cut the batch in other ways than the run."""
+        return contextlib.nullcontext()
+
     def finish_step(self) -> None:
         """Averages the running statistics over the ranks, unless they are already synchronised."""
         if self._group is None or self.is_synchronised:
