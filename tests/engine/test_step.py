@@ -15,7 +15,7 @@ from torch import nn
 
 import oarlock
 from oarlock import compat
-from oarlock.parallel import fsdp
+from oarlock.parallel import lockstep
 
 LAYOUTS = [
     (1, ""),
@@ -151,7 +151,7 @@ def test_sharded_ranks_in_different_blocks_are_named(layout):
 
 
 def _part_ways_late(out):
-    fsdp.LOCKSTEP_TIMEOUT /= 40
+    lockstep.LOCKSTEP_TIMEOUT /= 40
     settings = BRANCHING | {
         "batch": {"size": 2},
         "data.train": [models.Points()[n] for n in (0, 1, 3, 4)],

@@ -226,7 +226,7 @@ class GradientSync:
     def forward_pass(self, kind: str = "forward") -> Iterator[None]:
         """Wraps a forward pass outside `training_pass`, as in evaluation or in a pipeline.
 
-        `kind` is a name such as "predict". `fsdp.LockstepCheck` expects the FSDP units to run in
+        `kind` is a name such as "predict". `LockstepCheck` expects the FSDP units to run in
         the same order as in earlier passes with that name.
         """
         if self._fsdp:
@@ -234,6 +234,14 @@ class GradientSync:
         yield
         if self._fsdp:
             self._fsdp.end_pass()
+
+    def abandon_pass(self) -> None:
+        """Ends a forward pass that will have no backward pass, or that an exception has left.
+
+        All ranks call it together. It leaves the model with its shards, ready for another pass.
+        """
+        if self._fsdp:
+            self._fsdp.abandon_pass()
 
     def end_forward(self, is_training: bool) -> None:
         """Checks that no other rank is still waiting for a block's weights or a table lookup.
