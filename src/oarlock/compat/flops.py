@@ -41,6 +41,12 @@ def operator_flops(
     return formula(*args, **inputs, out_val=result)
 
 
+def add_formula(operator: object, formula: _Formula) -> None:
+    """Makes the counts include one of Oarlock's own operators."""
+    vars(formula)["_get_raw"] = True
+    _extra_formulas()[operator] = formula
+
+
 @functools.cache
 def _extra_formulas() -> dict[object, _Formula]:
     aten = torch.ops.aten

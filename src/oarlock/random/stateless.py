@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+_COORDINATE_OFFSET = 0x3C6EF372
+
 
 def keep_mask(
     keys: Tensor, shape: Sequence[int], drop: float, indices: Mapping[int, Tensor] | None = None
@@ -23,9 +25,33 @@ def keep_mask(
         indices: For each dimension of `shape` that is split over ranks, this rank's indices in the
             full tensor.
     """
-    threshold = min(int(drop * 2**32), 2**32 - 1) - 2**31
     # The comparison rests on the high bits, so the cheaper half of `mix32` is enough.
-    return _mix_high_bits(_hash_coordinates(keys, shape, indices)) >= threshold
+    return _mix_high_bits(_hash_coordinates(keys, shape, indices)) >= _threshold(drop)
+
+
+def row_and_column_hashes(
+    keys: Tensor, shape: Sequence[int], indices: Mapping[int, Tensor] | None = None
+) -> tuple[Tensor, Tensor]:
+    """Returns the hashes from which `keep_block` makes any part of `keep_mask`'s result.
+
+    The first has the shape `[len(keys), *shape[:-1], 1]`, and the second `[shape[-1]]`.
+    """
+    *row_coordinates, columns = _coordinate_hashes(shape, indices, keys.device)
+    rows = mix32(keys).unsqueeze(-1)
+    for coordinates in row_coordinates:
+        rows = mix32(rows ^ coordinates).unsqueeze(-1)
+    return rows, columns
+
+
+def keep_block(rows: Tensor, columns: Tensor, drop: float) -> Tensor:
+    """Returns a block of a dropout mask as 32-bit ones and zeros, which are faster than booleans.
+
+    Args:
+        rows: Some of the rows from `row_and_column_hashes`.
+        columns: Some of its columns.
+        drop: The probability of dropping an element.
+    """
+    return _mix_high_bits(rows ^ columns).ge_(_threshold(drop))
 
 
 def uniform(keys: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -59,15 +85,30 @@ def _hash_coordinates(
 
     It takes in one dimension at a time, so that only the last step touches every element.
     """
-    values = keys.clone()
-    for dim, size in enumerate(shape):
-        if indices and dim in indices:
-            coordinates = indices[dim]
-        else:
-            coordinates = torch.arange(size, device=keys.device)
-        coordinates = (coordinates + 0x3C6EF372).int()
-        values = mix32(values).unsqueeze(-1) ^ mix32(coordinates)
-    return values
+    if not shape:
+        return keys.clone()
+    rows, columns = row_and_column_hashes(keys, shape, indices)
+    return rows ^ columns
+
+
+def _coordinate_hashes(
+    shape: Sequence[int], indices: Mapping[int, Tensor] | None, device: torch.device
+) -> list[Tensor]:
+    """Returns, for each dimension, the hashes of this rank's indices along it."""
+    coordinates = [
+        indices[dim] if indices and dim in indices else torch.arange(size, device=device)
+        for dim, size in enumerate(shape)
+    ]
+    if torch.compiler.is_compiling() or len(coordinates) == 1:
+        return [mix32((part + _COORDINATE_OFFSET).int()) for part in coordinates]
+    # The tensors are so small that only the number of operators counts.
+    hashes = mix32((torch.cat(coordinates) + _COORDINATE_OFFSET).int())
+    return list(hashes.split_with_sizes([part.shape[0] for part in coordinates]))
+
+
+def _threshold(drop: float) -> int:
+    """Returns the number that a signed 32-bit hash is below with the probability `drop`."""
+    return min(int(drop * 2**32), 2**32 - 1) - 2**31
 
 
 def _mix_high_bits(values: Tensor) -> Tensor:

@@ -1,0 +1,98 @@
+"""The private PyTorch names that it takes to stand in for PyTorch's own functions.
+
+While a model runs, functions such as `F.dropout` and `torch.rand` are patched (see `patching`).
+This module keeps the compiler and PyTorch's other machinery working in the meantime. Nothing here
+imports the compiler.
+"""
+
+import inspect
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._C._dynamo import eval_frame
+from torch._guards import CompileContext, TracingContext
+from torch.autograd import forward_ad
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils._device import _device_constructors
+
+Function = TypeVar("Function", bound=Callable[..., object])
+
+recurrent_kernels: Any = torch._VF
+"""The module in which `nn.LSTM`, `nn.GRU` and `nn.RNN` look up their kernels on every call."""
+
+
+def inlinable(function: Function) -> Function:
+    """Returns a copy of one of PyTorch's Python functions, which the compiler traces line by line.
+
+    The compiler knows a function such as `F.multi_head_attention_forward` by its identity, and puts
+    it in the graph whole. It then never sees the patched functions that this one calls. The copy
+    shares the original's globals, so it calls whatever they hold at the time.
+    """
+    copy: Any = types.FunctionType(
+        function.__code__,
+        function.__globals__,
+        function.__name__,
+        function.__defaults__,
+        function.__closure__,
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def run_uncompiled(function: Function) -> Function:
+    """Keeps the compiler from starting on a function, or on anything that this function calls.
+
+    After a graph break, the compiler takes up each Python function that eager code calls. That
+    includes the stand-in for a kernel, whose loops it would unroll. Unlike `torch.compiler.disable`
+    this causes no graph break: compiled code that calls the function still inlines it.
+    """
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
+
+
+def prime_function_tables() -> None:
+    """Builds the tables of PyTorch's functions that it would otherwise build on their first use.
+
+    Call this before applying patches. A table that is built under them lists the stand-ins in place
+    of the originals, for as long as the process lives.
+    """
+    _device_constructors()
+    trace_rules = sys.modules.get("torch._dynamo.trace_rules")
+    if trace_rules is not None:
+        trace_rules.get_torch_obj_rule_map()
+        trace_rules.get_tensor_method()
+
+
+def is_compiler_working() -> bool:
+    """Returns whether the caller was called by the compiler's own machinery, and not by a model.
+
+    It is False in eager code, and in code that Dynamo traces.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    return CompileContext.try_get() is not None or TracingContext.try_get() is not None
+
+
+def is_in_function_transform() -> bool:
+    """Returns whether a transform of `torch.func`, or forward-mode differentiation, is active."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def packed_input_of_caller(batch_sizes: Tensor) -> PackedSequence | None:
+    """Returns the input of the recurrent layer that has passed these sizes to its kernel.
+
+    The kernel is not told how the sequences were sorted, so this reads it from the layer's frame.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if "orig_input" in frame.f_code.co_varnames:
+            packed = frame.f_locals.get("orig_input")
+            if isinstance(packed, PackedSequence) and packed.batch_sizes is batch_sizes:
+                return packed
+        frame = frame.f_back
+    return None
