@@ -37,6 +37,16 @@ from oarlock.settings import Settings, to_stored_data
 log = logging.getLogger(__name__)
 
 
+class StatefulTaskParameters(Protocol):
+    """What a checkpoint needs from `engine.building.task_parameters.TaskParameters`."""
+
+    def add_to_snapshot(self, snapshot: Snapshot) -> None: ...
+
+    def restore(self, checkpoint: Checkpoint) -> None: ...
+
+    def put_back(self) -> None: ...
+
+
 class StatefulTrainer(Protocol):
     """What a checkpoint needs from `engine.trainer.Trainer`, where each member is explained."""
 
@@ -47,6 +57,9 @@ class StatefulTrainer(Protocol):
     ema: ExponentialMovingAverage | None
     totals: MetricTotals
     runs_task: bool
+
+    @property
+    def task_parameters(self) -> StatefulTaskParameters: ...
 
     def state_dict(self) -> TrainerMetadata: ...
 
@@ -136,6 +149,7 @@ class RunState:
         snapshot = Snapshot(metadata)
         left_out = self._left_out["checksums"] if self._left_out else {}
         trainer.model_state.add_to_snapshot(snapshot, left_out)
+        trainer.task_parameters.add_to_snapshot(snapshot)
         optimizer_state.add_optimizer_state(optimizer, snapshot)
         optimizer_state.add_table_state(optimizer, snapshot)
         if trainer.ema:
@@ -175,6 +189,7 @@ class RunState:
 
         with mesh.sync_errors(), checkpoint:
             trainer.model_state.restore(checkpoint, rank, device)
+            trainer.task_parameters.restore(checkpoint)
             optimizer_state.restore_table_state(optimizer, checkpoint)
             if trainer.ema:
                 _restore_ema(trainer.ema, checkpoint)
@@ -192,6 +207,7 @@ class RunState:
         with mesh.sync_errors():
             optimizer.load_state_dict(optimizer_states)
             self._user_state.load_state_dict(user_states)
+            trainer.task_parameters.put_back()
             for state in totals:
                 trainer.totals.merge_state_dict(state, device)
             optimizer.loss_scaler.load_state_dict(loss_scale)

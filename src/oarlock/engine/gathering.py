@@ -331,7 +331,7 @@ class _InjectGradients(torch.autograd.Function):
         return None, *ctx.gradients
 
 
-def surrogate_loss(result: ForwardResult, gradients: OutputGradients) -> Tensor:
+def surrogate_loss(result: ForwardResult, gradients: OutputGradients, trains_task: bool) -> Tensor:
     """Returns a scalar whose backward pass gives this pass's outputs their known gradients."""
     leaves, _ = joining.flatten(result.output, len(result.micro.positions), is_output=True)
     outputs = []
@@ -340,6 +340,8 @@ def surrogate_loss(result: ForwardResult, gradients: OutputGradients) -> Tensor:
         if gradient is not None and leaf.requires_grad:
             outputs.append(leaf)
             output_gradients.append(gradient)
+    if not outputs and trains_task:  # The model is frozen, and the task has its gradients already.
+        return torch.zeros((), device="cpu", requires_grad=True)
     if not outputs:
         return backward_root(1.0, None)  # This raises: the loss depends on no parameter.
     return _InjectGradients.apply(output_gradients, *outputs)

@@ -75,7 +75,7 @@ class Objective:
 
         def loss_of_only_pass(result: ForwardResult) -> tuple[Metrics, Tensor]:
             metrics, gradients = self._score_groups(step, [result], loss_scale)
-            return metrics, surrogate_loss(result, gradients)
+            return metrics, surrogate_loss(result, gradients, self.task.is_trained)
 
         return self._passes.train(step, micro_batches, loss_scale, loss_of_only_pass)
 
@@ -155,7 +155,7 @@ class Objective:
             yield metrics
 
             def cached_loss(result: ForwardResult) -> tuple[Metrics, Tensor]:
-                return {}, surrogate_loss(result, gradients)
+                return {}, surrogate_loss(result, gradients, self.task.is_trained)
 
             restore_generators = snapshot_generators(self._model.device)
             yield from self._passes.train(step, micro_batches, loss_scale, cached_loss)

@@ -63,7 +63,10 @@ class Step:
         return self._trainer.optimizer.learning_rates_at(self.number).get("lr", math.nan)
 
     def weights(self) -> dict[str, Tensor]:
-        """Returns an unsharded CPU copy of every parameter. The model must fit in host memory."""
+        """Returns an unsharded CPU copy of every parameter. The model must fit in host memory.
+
+        The task's own parameters follow the model's, under names such as `task.temperature`.
+        """
         return self._gather_on_host(self._trainer.model.parameters.get)
 
     def gradients(self) -> dict[str, Tensor]:
@@ -74,7 +77,7 @@ class Step:
         return self._gather_on_host(self._trainer.model.gradient_of)
 
     def _gather_on_host(self, tensor_of: Callable[[str], Tensor | None]) -> dict[str, Tensor]:
-        """Returns an unsharded CPU copy of `tensor_of(name)` for each parameter of the model."""
+        """Returns an unsharded CPU copy of `tensor_of(name)` for each parameter."""
         model = self._trainer.model
         mesh = self._trainer.mesh
         model.gradients.reshard()

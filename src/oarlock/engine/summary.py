@@ -3,6 +3,7 @@
 import logging
 
 from oarlock.engine.trainer import Trainer
+from oarlock.errors import join_names
 from oarlock.optim.groups import describe_muon_split
 
 log = logging.getLogger(__name__)
@@ -19,6 +20,8 @@ def log_run_summary(trainer: Trainer, first_batch: object) -> None:
         "Batch": f"{trainer.data.batch_split}; {inputs}",
         "Length": _describe_length(trainer),
     }
+    if trainer.task.is_trained:
+        lines["Task"] = f"trains {join_names(trainer.task_parameters.trained)}"
     if model.stages:
         lines["Stages"] = f"{model.stages}, under {settings.pipeline.schedule}"
     lines |= describe_muon_split(model.parameter_groups)
@@ -31,7 +34,8 @@ def log_run_summary(trainer: Trainer, first_batch: object) -> None:
 
 
 def _describe_model(trainer: Trainer) -> str:
-    sizes = trainer.model.parameter_sizes.values()
+    in_task = trainer.task_parameters.all
+    sizes = [size for name, size in trainer.model.parameter_sizes.items() if name not in in_task]
     total = sum(size for size, _ in sizes)
     frozen = sum(size for size, is_trained in sizes if not is_trained)
     text = f"{trainer.resolved_settings.model.name}, {total:,} parameters"

@@ -1,6 +1,7 @@
 """The model, the data, the task and the optimizer on one rank, and a training step with them."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
@@ -73,6 +74,7 @@ class Trainer:
         evaluated_weights: Whether the `ema` or the `trained` weights are evaluated, if both exist.
         totals: This rank's sums of the metrics since the last training record.
         model_state: Reads and writes the model's tensors in a checkpoint.
+        task_parameters: The task's own parameters, which are trained with the model's.
         runs_task: Whether this rank computes the loss. In a pipeline only the last stage does.
         stop_requested: Says whether this rank wants to stop. Each update's all-reduce carries the
             answer to the other ranks.
@@ -369,10 +371,14 @@ class Trainer:
         self.companions = Companions(
             settings, mesh, data.facts, sample, self._init_in_tiles, model_factory
         )
+        companions = [companion.module for companion in self.companions.models.values()]
+        find_parameters = functools.partial(self.task.find_parameters, companions=companions)
         self.model = build_model(
-            settings, mesh, data.facts, sample, self._prepare_module, model_factory
+            settings, mesh, data.facts, sample, self._prepare_module, find_parameters, model_factory
         )
         self.model_state = self.model.state
+        assert self.task.parameters is not None
+        self.task_parameters = self.task.parameters
         with mesh.sync_errors():  # The task's `prepare_model` may have changed its group size.
             data.set_group_size(self.task.group_size(settings.batch.size))
         self.companions.attach_to(self.model)
@@ -435,19 +441,16 @@ class Trainer:
             if self._warm_start and is_new_run:
                 self._warm_start.load_optimizer(self.optimizer)
         if settings.ema:
-            self.ema = ExponentialMovingAverage(model.dense_parameters, settings.ema)
+            averaged = model.dense_parameters | self.task_parameters.trained
+            self.ema = ExponentialMovingAverage(averaged, settings.ema)
             self.evaluated_weights = settings.evaluate.weights or "ema"
 
     def check_model(self) -> None:
-        """Warns of layers whose results depend on the layout, and checks the task's parameters.
-
-        A task with trainable parameters outside the model is refused, as nothing would train them.
-        """
+        """Warns of layers whose results depend on the layout."""
         model = self.model
         layout_dependence.warn_of_batch_norm(model.batch_norms, self.data.batch_split.passes)
         with model.stages.with_all_stages() if model.stages else contextlib.nullcontext():
             layout_dependence.warn_of_layers(model.module)
-        self.task.check_no_own_parameters(model.module)
 
     def tokenizer_to_save(self) -> Any:
         """Returns the tokenizer of a `transformers` model, unless the task exports its own."""

@@ -33,6 +33,7 @@ from oarlock.checkpoint.weights.transformers_format import TransformersFormat
 from oarlock.distributed.mesh import Mesh
 from oarlock.engine.building.datasets import Datasets
 from oarlock.engine.building.settings_checks import check_settings
+from oarlock.engine.building.task_parameters import TaskParameters
 from oarlock.errors import InputError
 from oarlock.inference.loading import load_trainer
 from oarlock.io import pins
@@ -91,10 +92,10 @@ def export(
                 f"{overrides[0]} has no effect: this export needs only the checkpoint."
             )
 
+        kind = choose_weights_kind(checkpoint, weights)
         model_files = None
         if uses_own_format:
-            model_files = _load_model_files(saved_run, checkpoint, overrides)
-        kind = choose_weights_kind(checkpoint, weights)
+            model_files = _load_model_files(saved_run, checkpoint, overrides, kind)
         if kind:
             log.info("Exporting the '%s' weights.", kind)
         if needs_frozen_weights:
@@ -127,7 +128,7 @@ def _load_whole_model(settings: Settings, checkpoint: Checkpoint) -> WeightSourc
 
 
 def _load_model_files(
-    run: SavedRun, checkpoint: Checkpoint, overrides: Sequence[str]
+    run: SavedRun, checkpoint: Checkpoint, overrides: Sequence[str], kind: WeightsKind | None
 ) -> ModelFiles | None:
     """Returns what writes the export in the model's own file format, such as Hugging Face's.
 
@@ -149,7 +150,7 @@ def _load_model_files(
             return None
     pins.restore(checkpoint.metadata.get("pins", {}))
     try:
-        model, task = _build_model_and_task(_settings_for_export(run, overrides), checkpoint)
+        model, task = _build_model_and_task(_settings_for_export(run, overrides), checkpoint, kind)
         return ModelFiles.of(model, task, tokenizer)
     except InputError as error:
         raise InputError(
@@ -158,7 +159,9 @@ def _load_model_files(
         ) from None
 
 
-def _build_model_and_task(settings: Settings, checkpoint: Checkpoint) -> tuple[object, object]:
+def _build_model_and_task(
+    settings: Settings, checkpoint: Checkpoint, kind: WeightsKind | None
+) -> tuple[object, object]:
     """Returns the model with meta parameters, and the task with its saved state."""
     facts = Datasets(settings, Mesh(settings)).facts
     with meta.parameters_on_meta():
@@ -170,4 +173,5 @@ def _build_model_and_task(settings: Settings, checkpoint: Checkpoint) -> tuple[o
     if checkpoint.has_tree(TASK_KEY):
         task_state = UserState.of_task(task)
         task_state.load_state_dict(task_state.read(checkpoint, None, torch.device("cpu")))
+    TaskParameters(task, [model]).restore(checkpoint, kind)
     return model, task

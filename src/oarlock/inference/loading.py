@@ -55,8 +55,11 @@ def load_weights_and_task(trainer: Trainer, checkpoint: Checkpoint) -> None:
             )
         kind = choose_weights_kind(checkpoint, trainer.settings.evaluate.weights)
         trainer.evaluated_weights = kind
-        model_state.restore(checkpoint, None, mesh.device, kind)
+        # The task's state comes first. It may hold trained weights, where `kind` asks for averages.
         task_state = UserState.of_task(trainer.task.user_task)
         task_state.load_state_dict(task_state.read(checkpoint, None, mesh.device))
+        trainer.task_parameters.put_back()
+        trainer.task_parameters.restore(checkpoint, kind)
+        model_state.restore(checkpoint, None, mesh.device, kind)
     trainer.finished_steps = checkpoint.step
     trainer.steps = checkpoint.metadata["steps"]

@@ -41,38 +41,53 @@ class ParamGroup:
     key: str = "optimizer"
 
 
-def match_parameters(model: nn.Module, wanted: list[str], key: str) -> set[str]:
+OtherParameters = Mapping[str, nn.Parameter] | None
+"""Parameters outside the model, which are the task's, under names that the model does not use."""
+
+
+def _named_parameters(model: nn.Module, others: OtherParameters) -> dict[str, nn.Parameter]:
+    return {**dict(model.named_parameters()), **(others or {})}
+
+
+def match_parameters(
+    model: nn.Module, wanted: list[str], key: str, others: OtherParameters = None
+) -> set[str]:
     """Returns the names of the parameters that match any of the `wanted` patterns.
 
     A tied parameter matches under any of its names, and is returned under its first name. `key` is
     the setting that the patterns come from, such as "freeze", for use in error messages.
     """
-    by_name = dict(model.named_parameters(remove_duplicate=False))
+    parameters = _named_parameters(model, others)
+    by_name = dict(model.named_parameters(remove_duplicate=False)) | parameters
     matched = {id(by_name[name]) for name in patterns.select(wanted, by_name, key, below=True)}
-    return {name for name, parameter in model.named_parameters() if id(parameter) in matched}
+    return {name for name, parameter in parameters.items() if id(parameter) in matched}
 
 
-def freeze_parameters(model: nn.Module, wanted: list[str]) -> None:
+def freeze_parameters(model: nn.Module, wanted: list[str], others: OtherParameters) -> None:
     """Freezes the parameters that match the patterns, and raises if none is left to train."""
-    for name in match_parameters(model, wanted, "freeze"):
-        model.get_parameter(name).requires_grad_(False)
-    if not any(parameter.requires_grad for parameter in model.parameters()):
+    parameters = _named_parameters(model, others)
+    for name in match_parameters(model, wanted, "freeze", others):
+        parameters[name].requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in parameters.values()):
         raise InputError(f"{'freeze' if wanted else 'model'}: there is no parameter left to train.")
 
 
-def build_param_groups(model: nn.Module, settings: Settings) -> list[ParamGroup]:
-    """Returns the model's parameter groups, as `settings.parameter_groups` describes them.
+def build_param_groups(
+    model: nn.Module, settings: Settings, others: OtherParameters = None
+) -> list[ParamGroup]:
+    """Returns the parameter groups, as `settings.parameter_groups` describes them.
 
     A parameter joins the first group that matches it. The parameters that no group matches form
     the group "default", which comes first. Empty groups are left out.
     """
-    unassigned = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    trained = {name: p for name, p in _named_parameters(model, others).items() if p.requires_grad}
+    unassigned = trained
     configured = []
     for index, config in enumerate(settings.parameter_groups):
         key = f"parameter_groups.{index}"
         matched: Collection[str] = unassigned
         if config.match is not None:
-            matched = match_parameters(model, config.match, f"{key}.match")
+            matched = match_parameters(model, config.match, f"{key}.match", others)
         names = [
             name
             for name, parameter in unassigned.items()
@@ -93,9 +108,9 @@ def build_param_groups(model: nn.Module, settings: Settings) -> list[ParamGroup]
         groups += _split_off_partly_trained(group, model)
     target = settings.optimizer.target()
     if isinstance(target, type) and issubclass(target, Muon):
-        groups = _split_for_muon(groups, model, settings.optimizer.arguments)
+        groups = _split_for_muon(groups, model, others, settings.optimizer.arguments)
     elif target is torch.optim.Muon:
-        _check_torch_muon(model, settings)
+        _check_torch_muon(trained.values(), settings)
     # PyTorch needs one group, even for a model that has nothing but embedding tables.
     return [group for group in groups if group.parameters] or [default]
 
@@ -118,10 +133,14 @@ def _split_off_partly_trained(group: ParamGroup, model: nn.Module) -> list[Param
 
 
 def _split_for_muon(
-    groups: list[ParamGroup], model: nn.Module, arguments: dict[str, Any]
+    groups: list[ParamGroup], model: nn.Module, others: OtherParameters, arguments: dict[str, Any]
 ) -> list[ParamGroup]:
     """Splits each group into the matrices that Muon updates and the rest, which AdamW updates."""
     shapes, hidden_matrices = find_matrices(model)
+    # The task's matrices come after the model's output, so by default they are AdamW's.
+    for name, parameter in (others or {}).items():
+        if parameter.ndim == 2 and parameter.is_floating_point():
+            shapes[name] = StackShape(1, *parameter.shape)
     result = []
     for group in groups:
         orthogonal = (arguments | group.options).get("orthogonal")
@@ -178,13 +197,13 @@ def _adamw_rate(options: Mapping[str, Any], arguments: Mapping[str, Any]) -> dic
     return {}
 
 
-def _check_torch_muon(model: nn.Module, settings: Settings) -> None:
-    """Raises unless `torch.optim.Muon` can train this model on this layout.
+def _check_torch_muon(trained: Collection[nn.Parameter], settings: Settings) -> None:
+    """Raises unless `torch.optim.Muon` can train these parameters on this layout.
 
     On a matrix that is split between ranks, PyTorch's Muon either fails, or sums the shards'
     products in bf16, which gives different updates from those of one process.
     """
-    if any(p.ndim != 2 for p in model.parameters() if p.requires_grad):
+    if any(p.ndim != 2 for p in trained):
         problem = "takes nothing but matrices"
     elif (settings.mesh.shard, settings.mesh.tensor) != (1, 1):
         problem = "cannot update parameters that are split between ranks"

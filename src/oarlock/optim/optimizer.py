@@ -160,9 +160,12 @@ class Optimizer:
         self.parameters = {
             name: parameters[name] for group in self.groups for name in group.parameters
         }
-        self._by_replica_count: dict[int, list[nn.Parameter]] = {}
+        # The parameters by their number of replicas and their device. If the model is offloaded,
+        # the task's parameters are on another device than the model's.
+        self._alike: dict[tuple[int, torch.device], list[nn.Parameter]] = {}
         for name, parameter in self.parameters.items():
-            self._by_replica_count.setdefault(replica_counts[name], []).append(parameter)
+            key = (replica_counts[name], compat.local_tensor(parameter).device)
+            self._alike.setdefault(key, []).append(parameter)
 
         self.tensors: dict[str, Tensor] = dict(self.parameters)
         if settings.optimizer.target() in _ELEMENTWISE:
@@ -247,7 +250,7 @@ class Optimizer:
     def _local_gradients(self) -> _GradientsByReplicas:
         """Returns this rank's gradients as plain tensors, including the tables' gradients."""
         gradients = []
-        for replicas, parameters in self._by_replica_count.items():
+        for (replicas, _), parameters in self._alike.items():
             tensors = [compat.local_tensor(p.grad) for p in parameters if p.grad is not None]
             if tensors:
                 gradients.append((replicas, tensors))
@@ -285,7 +288,8 @@ class Optimizer:
             # A fused kernel reads `found_inf` on the device, so the host need not wait for it.
             # With offloaded weights it is copied to the host here, and that copy does wait.
             # PyTorch would copy it without blocking, and could read it before it had arrived.
-            device = compat.local_tensor(next(iter(self.tensors.values()))).device
+            devices = [device for _, device in self._alike]
+            device = min(devices, key=lambda device: device.type != "cpu")
             vars(self.inner)["found_inf"] = skipped.to(device, torch.float32)
         elif skipped:
             return

@@ -55,10 +55,10 @@ class DryRunModel(ParallelModel):
         settings: Settings,
         mesh: Mesh,
         sample: MicroBatch | None,
-        meta_copy: nn.Module | None,
+        *others: Any,
     ) -> None:
         self._trials = trials
-        super().__init__(module, settings, mesh, sample, meta_copy)
+        super().__init__(module, settings, mesh, sample, *others)
 
     def init_weights(self, to_be_loaded: Collection[str], in_tiles: bool) -> None:
         """Does nothing, because shape-only tensors hold no values."""
@@ -156,6 +156,9 @@ class DryRunTrainer(Trainer):
                 yield "weights", on_host, shard.local
                 yield "gradients", on_host, shard.gradient
         yield "weights", False, [module.state_dict() for module in self.task.modules]
+        task_parameters = list(self.task_parameters.all.values())
+        yield "weights", False, task_parameters
+        yield "gradients", False, [parameter.grad for parameter in task_parameters]
         yield "optimizer", offload, list(self.optimizer.inner.state.values())
         if self.ema:
             yield "optimizer", offload, [shard.local for shard in self.ema.state_dict().values()]

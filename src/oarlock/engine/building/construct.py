@@ -58,12 +58,14 @@ def check_and_cast_model(model: object, settings: Settings) -> nn.Module:
     return model.double() if settings.precision == "fp64" else model.float()
 
 
-def prepare_for_training(model: nn.Module, settings: Settings) -> None:
+def prepare_for_training(
+    model: nn.Module, settings: Settings, task_parameters: Mapping[str, nn.Parameter]
+) -> None:
     """Freezes what the `freeze` setting names, and puts the model in training mode.
 
     A submodule that is wholly frozen, and that the constructor put in evaluation mode, stays in it.
     """
-    freeze_parameters(model, settings.freeze)
+    freeze_parameters(model, settings.freeze, task_parameters)
     _disable_sparse_gradients(model)
     stay_in_eval = [m for m in model.modules() if not m.training and _is_frozen(m)]
     model.train()

@@ -38,6 +38,8 @@ from oarlock.engine.building.construct import (
 from oarlock.engine.building.flops import device_peak_flops
 from oarlock.engine.building.inputs import ModelInputs
 from oarlock.engine.building.lora import LoraOptions, apply_lora
+from oarlock.engine.building.task_gradients import GradientSyncWithTask
+from oarlock.engine.building.task_parameters import TaskParameters
 from oarlock.errors import InputError, OarlockError, join_names
 from oarlock.nn import lora
 from oarlock.optim.groups import build_param_groups
@@ -94,16 +96,18 @@ class ParallelModel:
             need one.
         meta_copy: A copy of the whole model on the meta device, on which `MetricsLogger` counts
             FLOPs.
+        task: The task's own parameters, which are trained with the model's. A companion has none.
 
     Attributes:
         dtype: The dtype of the master weights.
         compute_dtype: The dtype for autocast, or None if the run uses none.
         plan: Which modules are blocks, which are split by columns or by rows, and so on.
         stages: The pipeline's stages, or None without a pipeline.
-        parameters: This rank's parameters, under the names that they have in the whole model.
-        dense_parameters: `parameters` without the weights of `oarlock.nn.Table` layers.
-        parameter_sizes: The size of every parameter of the whole model.
-        parameter_groups: The optimizer's parameter groups, for the whole model.
+        parameters: This rank's parameters, under the names that they have in the whole model, and
+            then the task's.
+        dense_parameters: `parameters` without the task's and those of `oarlock.nn.Table` layers.
+        parameter_sizes: The size of every parameter of the whole model and of the task.
+        parameter_groups: The optimizer's parameter groups, for the whole model and the task.
     """
 
     def __init__(
@@ -113,6 +117,7 @@ class ParallelModel:
         mesh: Mesh,
         sample: MicroBatch | None,
         meta_copy: nn.Module | None = None,
+        task: TaskParameters | None = None,
     ) -> None:
         self._settings = settings
         self._mesh = mesh
@@ -133,7 +138,8 @@ class ParallelModel:
             self.inputs = ModelInputs(module)
             self.plan = resolve_plan(module, settings.plan)
             with self._hide_tables():
-                self.parameter_groups = build_param_groups(module, settings)
+                in_task = task.all if task else None
+                self.parameter_groups = build_param_groups(module, settings, in_task)
             table_settings = match_table_settings(module, settings)
             self._check_layout()
             self.stages = self._plan_stages() if layout.pipeline > 1 else None
@@ -186,8 +192,23 @@ class ParallelModel:
         self.dense_parameters = {
             name: p for name, p in self.parameters.items() if name not in self.tables.rows
         }
-        self.gradients = GradientSync(self.dense_parameters, mesh, fsdp, self.tables)
+        if task is None:
+            self.gradients = GradientSync(self.dense_parameters, mesh, fsdp, self.tables)
+        else:
+            self._add_task_parameters(task)
+            self.gradients = GradientSyncWithTask(
+                self.dense_parameters, mesh, fsdp, self.tables, task
+            )
         self.balancer = expert_parallel.ExpertLoadBalancer(module, mesh)
+
+    def _add_task_parameters(self, task: TaskParameters) -> None:
+        """Lists the task's parameters after the model's, with the same values on all ranks."""
+        if self._mesh.size > 1:
+            task.sync_initial_values(self._mesh)
+        self.parameters |= task.saved
+        self._frozen += [(name, p) for name, p in task.all.items() if not p.requires_grad]
+        for name, parameter in task.saved.items():
+            self.parameter_sizes[name] = ParameterSize(parameter.numel(), parameter.requires_grad)
 
     def init_weights(self, to_be_loaded: Collection[str], in_tiles: bool) -> None:
         """Gives initial values to the tensors that were constructed on the meta device.
@@ -412,9 +433,7 @@ class ParallelModel:
 
 
 # Takes the arguments of `ParallelModel`. The planner passes one that makes a subclass.
-ModelFactory = Callable[
-    [nn.Module, Settings, Mesh, MicroBatch | None, nn.Module | None], ParallelModel
-]
+ModelFactory = Callable[..., ParallelModel]
 
 
 def build_model(
@@ -423,6 +442,7 @@ def build_model(
     facts: Mapping[str, Any],
     sample: MicroBatch | None,
     prepare: Callable[[nn.Module], LoraOptions],
+    find_task_parameters: Callable[[nn.Module], TaskParameters],
     model_factory: ModelFactory = ParallelModel,
 ) -> ParallelModel:
     """Constructs the model that is to be trained, and lays it out on the mesh.
@@ -434,14 +454,17 @@ def build_model(
         sample: A small batch to try the model on, as `Datasets.sample_batch` gives.
         prepare: A function that is called with the module right after its construction. It may
             change the module, and returns the options for `apply_lora`.
+        find_task_parameters: Returns the parameters that the task has outside the module.
         model_factory: Makes the `ParallelModel`.
     """
     with mesh.sync_errors():
         module = construct_model(settings, facts)
         apply_lora(module, settings, prepare(module))
-        prepare_for_training(module, settings)
+        task = find_task_parameters(module)
+        task.move_to(mesh.device, weights_dtype(settings))
+        prepare_for_training(module, settings, task.all)
         expert_parallel.require_experts(module, mesh.layout.expert)
     meta_copy = None
     if mesh.is_main and device_peak_flops(settings, mesh.device):
         meta_copy = trial.try_meta_copy(module)
-    return model_factory(module, settings, mesh, sample, meta_copy)
+    return model_factory(module, settings, mesh, sample, meta_copy, task)

@@ -5,6 +5,7 @@ dict of the loss and other metrics. Each value is turned into a total with a cou
 them up over micro-batches and ranks gives the value for the whole batch, whatever the layout.
 """
 
+import dataclasses
 import functools
 import numbers
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from oarlock.engine.building.task_parameters import TaskParameters
 from oarlock.errors import InputError, join_names
 from oarlock.metrics.metric_objects import is_metric_object, was_updated
 from oarlock.metrics.values import LossTerm, Mean, Sum
@@ -47,7 +49,11 @@ class Task:
 
     Attributes:
         user_task: The function or the object that the `task` block has built.
-        modules: The task itself if it is a module, and the modules among its attributes.
+        parameters: The task's own parameters, once `find_parameters` has been called.
+        named_modules: From then on, every module of the task under a name such as `task.head`,
+            however the task holds it. It has submodules too, but no part of the model or of a
+            companion, and nothing from inside a torchmetrics object.
+        modules: The values of `named_modules`.
         has_terms: Whether the loss has several terms, each with a count of its own. Such a task has
             a method `counts(batch)`.
         wants_context: Whether the task or its `counts` has a parameter named `context`.
@@ -60,6 +66,9 @@ class Task:
         user_task: Any = block.build_function(2, facts)
         self.user_task = user_task
         self.observer: TaskObserver | None = None
+        self.parameters: TaskParameters | None = None
+        self.named_modules: dict[str, nn.Module] = {}
+        self.modules: list[nn.Module] = []
         signature = Signature(getattr(user_task, "forward", user_task))
         self._takes_context = "context" in signature.parameters
         # A function may have `counts` and `coupled` too. If its block gives it arguments, it has
@@ -71,14 +80,14 @@ class Task:
             self.has_terms and "context" in Signature(self._counts).parameters
         )
         self.wants_context = self._takes_context or self._counts_takes_context
-        candidates = [user_task, *getattr(user_task, "__dict__", {}).values()]
-        self.modules = [item for item in candidates if isinstance(item, nn.Module)]
         for method in ("sample", "finish"):
             self._check_hook(method)
-        for module in self.modules:
-            module.to(device)
-            if dtype == torch.float64 and not is_metric_object(module):
-                module.double()
+        # These are moved at once, because `prepare_model` may call them.
+        for item in (user_task, *getattr(user_task, "__dict__", {}).values()):
+            if isinstance(item, nn.Module):
+                item.to(device)
+                if dtype == torch.float64 and not is_metric_object(item):
+                    item.double()
 
     def _check_hook(self, method: str) -> None:
         """Refuses an optional method that requires an argument which the engine does not pass."""
@@ -91,6 +100,11 @@ class Task:
     def coupled(self) -> Any:
         """How many samples the task says that it compares with each other: a number or "all"."""
         return getattr(self._unwrapped, "coupled", None)
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether the task has parameters of its own that are not frozen."""
+        return self.parameters is not None and bool(self.parameters.trained)
 
     def group_size(self, batch_size: int) -> int:
         """Returns how many consecutive samples the task compares with each other in one call.
@@ -115,21 +129,12 @@ class Task:
             )
         return group
 
-    def check_no_own_parameters(self, model: nn.Module) -> None:
-        """Refuses a task with trainable parameters of its own, which nothing would train."""
-        in_model = set(model.parameters())
-        own_names = dict.fromkeys(
-            name
-            for module in self.modules
-            for name, parameter in module.named_parameters()
-            if parameter.requires_grad and parameter not in in_model
-        )
-        if own_names:
-            names = join_names(own_names)
-            raise InputError(
-                f"task: it has parameters ({names}), but only the model's are trained. "
-                "Move them into the model, or freeze them with requires_grad_(False)."
-            )
+    def find_parameters(self, model: nn.Module, companions: list[nn.Module]) -> TaskParameters:
+        """Finds what the task holds outside these models, once its `prepare_model` has run."""
+        self.parameters = TaskParameters(self.user_task, [model, *companions])
+        self.named_modules = self.parameters.modules
+        self.modules = list(self.named_modules.values())
+        return self.parameters
 
     def unreturned_metrics(self) -> list[str]:
         """Returns the names of the torchmetrics objects that the task updated but did not return.
@@ -198,7 +203,18 @@ class Task:
                 raise InputError("task: the loss should be an oarlock.Mean or a scalar tensor.")
         if self.observer is not None:
             self.observer.after_task(metrics.get("loss"), samples)
+        if self.is_trained and torch.is_grad_enabled():
+            self._connect_to_output(metrics, output)
         return metrics
+
+    def _connect_to_output(self, metrics: dict[str, Any], output: Any) -> None:
+        """Adds a zero from the model's output to a loss of the task's own parameters alone."""
+        assert self.parameters is not None
+        names = [n for n, value in metrics.items() if n == "loss" or isinstance(value, LossTerm)]
+        zero = self.parameters.zero_for_backward([metrics[name].total for name in names], output)
+        if zero is not None:
+            first = metrics[names[0]]
+            metrics[names[0]] = dataclasses.replace(first, total=first.total + zero)
 
     def call_if_defined(self, method: str, **offered: object) -> Mapping[str, Any]:
         """Calls a method of the task if it exists, with the `offered` keywords that it accepts.

@@ -155,7 +155,14 @@ class Muon(torch.optim.Optimizer):
         self._compute_device = mesh.device
         self._compute_dtype = _working_dtype(settings.precision, mesh.device)
         tensors = [compat.local_tensor(p) for group in self.param_groups for p in group["params"]]
-        self._weights_device = tensors[0].device if tensors else mesh.device
+        is_offloaded = any(tensor.is_cpu for tensor in tensors)
+        self._weights_device = torch.device("cpu") if is_offloaded else mesh.device
+        for name, (parameter, _, _) in matrices.items():
+            if is_offloaded and not compat.local_tensor(parameter).is_cpu:
+                raise InputError(
+                    f"sharding.offload: {name} stays on the device, where Muon cannot update it "
+                    "with the offloaded matrices. Put it in a group with orthogonal: false."
+                )
         self._weights_dtype = torch.promote_types(self._compute_dtype, torch.float32)
 
         has_kernel = compat.has_fused_kernel(torch.optim.AdamW, self._weights_device.type)
@@ -191,7 +198,7 @@ class Muon(torch.optim.Optimizer):
             if keys[0] not in self.state[parameter]:
                 self.state[parameter] = {key: torch.zeros_like(parameter) for key in keys}
                 if "exp_avg" in keys:
-                    device = self._weights_device if self._is_fused else "cpu"
+                    device = compat.local_tensor(parameter).device if self._is_fused else "cpu"
                     step = torch.zeros((), dtype=torch.float32, device=device)
                     self.state[parameter]["step"] = step
 
