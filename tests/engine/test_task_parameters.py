@@ -3,6 +3,7 @@
 import functools
 import json
 from pathlib import Path
+from typing import ClassVar
 
 import pytest
 import torch
@@ -362,6 +363,8 @@ def with_experts():
 
 
 class Attending(nn.Module):
+    plan: ClassVar = {"sequence_fields": ["tokens", "labels"]}
+
     def __init__(self):
         super().__init__()
         self.embed = nn.Embedding(VOCABULARY, 4)
