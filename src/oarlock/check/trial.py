@@ -41,7 +41,8 @@ class Trial:
         batch_split: A description of how the batch was divided.
         plan: How the model was split.
         trainable: The names of the trainable parameters.
-        norms_see_whole_batch: Whether batch norm takes its statistics from the whole batch.
+        norms_see_whole_batch: Whether batch norm takes its statistics from the whole batch, or from
+            the groups that `batch_norm.group` makes of it.
         losses: The loss of each step that the trial ran.
         samples: A digest of each sample that was read, by its position in the training data.
         traces: The activations that each rank recorded in the first step.
@@ -105,14 +106,17 @@ def _describe_trial(trainer: Trainer, folder: Path) -> Trial:
     model = trainer.model
     layout = trainer.mesh.layout
     split = trainer.data.batch_split
-    norms_see_all_ranks = model.batch_norms.is_synchronised or split.ranks * layout.context == 1
+    norms = model.batch_norms
+    norms_see_all_ranks = norms.is_synchronised or split.ranks * layout.context == 1
     return Trial(
         folder=folder,
         layout=str(layout),
         batch_split=str(split),
         plan=model.plan,
         trainable=[name for name, size in model.parameter_sizes.items() if size.is_trained],
-        norms_see_whole_batch=split.passes == 1 and norms_see_all_ranks,
+        norms_see_whole_batch=(
+            norms.is_layout_independent or (split.passes == 1 and norms_see_all_ranks)
+        ),
     )
 
 

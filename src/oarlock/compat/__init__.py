@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 from torch.utils.data._utils import signal_handling
 
-from oarlock.patching import patch
+from oarlock.patching import Patch, patch
 
 __all__ = ["TorchDispatchMode", "tree_flatten", "tree_leaves", "tree_map", "tree_unflatten"]
 
@@ -141,6 +141,11 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 """The base class of all batch norm layers."""
 
 
+def allow_single_value_in_norms() -> Patch:
+    """Returns a patch that lets `F.batch_norm` train on one value for each channel."""
+    return Patch(nn.functional, "_verify_batch_size", lambda size: None)
+
+
 def parameter_and_buffer_dicts(module: nn.Module) -> list[dict[str, Any]]:
     """Returns the two dicts in which a module keeps its own parameters and its own buffers.
 
@@ -238,6 +243,11 @@ def mark_supports_found_inf(optimizer: torch.optim.Optimizer) -> None:
 
 disable_dynamo = torch._disable_dynamo
 """Like `torch.compiler.disable`, but imports the compiler only when the function is called."""
+
+
+def is_fake(tensor: Tensor) -> bool:
+    """Returns whether this is one of the tensors without values that the compiler traces with."""
+    return isinstance(tensor, torch._subclasses.FakeTensor)
 
 
 def preload_modules(is_split: bool) -> None:

@@ -103,7 +103,7 @@ class ForwardBackward:
             if self._needs_forward(micro):
                 with (
                     self._model.gradients.forward_pass(mode),
-                    self.keyed_randomness(mode, micro.positions),
+                    self.keyed_randomness(mode, micro.positions, is_dummy=not micro.size),
                 ):
                     metrics, _ = self._forward(step, mode, micro, loss_fn)
                 yield metrics
@@ -112,9 +112,11 @@ class ForwardBackward:
         """Returns whether a micro-batch has to be run.
 
         A dummy micro-batch, which has no real samples, is run only if other ranks need this rank in
-        a collective: to gather sharded weights, or to gather the outputs of coupled samples.
+        a collective: to gather sharded weights, coupled outputs or batch norm's statistics.
         """
-        return bool(micro.size or micro.splits_groups or self._model.gradients.needs_every_rank)
+        model = self._model
+        is_awaited = model.gradients.needs_every_rank or model.batch_norms.needs_every_rank
+        return bool(micro.size or micro.splits_groups or is_awaited)
 
     def _forward(
         self, step: int, mode: Mode, micro: MicroBatch, loss_fn: LossFn
@@ -166,19 +168,19 @@ class ForwardBackward:
 
     @contextlib.contextmanager
     def keyed_randomness(
-        self, mode: Mode, positions: range, is_whole: bool = False
+        self, mode: Mode, positions: range, is_whole: bool = False, is_dummy: bool = False
     ) -> Iterator[None]:
         """Makes dropout and other draws depend on the samples' positions, not on the layout.
 
-        `oarlock.random` describes how. In training, batch norm within the block also takes its
-        statistics across the ranks, if `sync_batch_norm` is set. `is_whole` says that the model
-        gets full sequences in this call, even under context parallelism.
+        `oarlock.random` describes how. Batch norm within the block also takes its statistics
+        across the ranks, but not from this rank's samples if `is_dummy`. `is_whole` says that the
+        model gets full sequences in this call, even under context parallelism.
         """
         model = self._model
         with (
             model.scope.for_samples(self._keys[mode], positions, splits_sequences=not is_whole),
             model.dropout.active(),
-            model.batch_norms.active(across_ranks=mode == "train"),
+            model.batch_norms.active(across_ranks=True, mode=mode, is_dummy=is_dummy),
         ):
             yield
 

@@ -118,7 +118,7 @@ class Objective:
         output, batch, context, micro = result
         if micro.size:
             return self._call_task(output, batch, context, micro.size), None
-        if self._needs_every_rank:
+        if self._needs_every_rank or self._model.batch_norms.needs_every_rank:
             reset_metric_objects(self._call_task(output, batch, context, len(micro.positions)))
         return {}, None
 

@@ -169,7 +169,7 @@ class PipelineForwardBackward(ForwardBackward):
         received = message.unpack()
         with (
             model.gradients.forward_pass(f"{mode} {stage}"),
-            self.keyed_randomness(mode, micro.positions),
+            self.keyed_randomness(mode, micro.positions, is_dummy=not micro.size),
         ):
             self._replay_generators(stage, micro)
             batch, context = self.prepare_batch(step, mode, micro)

@@ -150,6 +150,7 @@ class Trainer:
         with self._layout_check.watch(number):
             loss_total, loss_count = self._accumulate_gradients(number, micro_batches)
             model.gradients.finish_step()  # This completes the sum of gradients over the ranks.
+        model.batch_norms.check_group_is_used()
         model.zero_frozen_row_gradients()  # LoRA may train only some rows of an embedding.
 
         # The update divides by the global count, clips the gradient and steps the optimizer.
@@ -382,6 +383,7 @@ class Trainer:
         with mesh.sync_errors():  # The task's `prepare_model` may have changed its group size.
             data.set_group_size(self.task.group_size(settings.batch.size))
         self.companions.attach_to(self.model)
+        self.model.batch_norms.attach(self.model.scope, self.task.modules, data)
         stages = self.model.stages
         data.open_where_needed(stages is None or stages.needs_batch())
 
@@ -448,7 +450,7 @@ class Trainer:
     def check_model(self) -> None:
         """Warns of layers whose results depend on the layout."""
         model = self.model
-        layout_dependence.warn_of_batch_norm(model.batch_norms, self.data.batch_split.passes)
+        model.batch_norms.check_layers()
         with model.stages.with_all_stages() if model.stages else contextlib.nullcontext():
             layout_dependence.warn_of_layers(model.module)
 

@@ -17,5 +17,6 @@ The other modules serve several axes:
 - `gradients` sums the gradients over all axes, and `overlap` starts those sums early.
 - `meta`, `sharded_init` and `tiled_init` build a model that is too large for one rank.
 - `compile_and_recompute` applies `torch.compile` and activation checkpointing to each block.
-- `batch_norm` synchronises batch norm, and `buffers` tracks changes to a model's buffers.
+- `batch_norm` keeps batch norm the same on every layout, and
+  `buffers` tracks changes to a model's buffers.
 """

@@ -97,7 +97,7 @@ class Planner:
             batch = dry_run.batches.for_first_rank(trainer.data.batch_split, 1)[0].batch
             trainer.model.inputs.describe(batch)  # Refuses a batch that does not fit `forward`.
             profiler = ModelProfiler(trainer, dry_run.mode, has_host=not self._hardware.is_cpu)
-            with profiler.record():
+            with profiler.record(), trainer.model.batch_norms.watch_calls():
                 result = dry_run.step([trainer])
             self._failure = result.failure
             if result.failure is None:
@@ -118,6 +118,7 @@ class Planner:
         changes = {
             "mesh": schema.MeshConfig(),
             "batch": schema.BatchConfig(size=min(size, batch.size)),
+            "batch_norm": schema.BatchNormConfig(),
             "sharding": schema.ShardingConfig(),
             "recompute": False,
         }
@@ -174,6 +175,8 @@ class Planner:
             candidates = search.list_candidates(
                 self.settings, self._model, self._degrees, devices, self._group_size, offload
             )
+            if self._needs_one_pass():
+                candidates = (c for c in candidates if c.batch_split.passes == 1)
             layout_search.search(candidates)
             if layout_search.layouts:
                 break
@@ -183,6 +186,16 @@ class Planner:
             layouts.append({"overrides": found.overrides, **estimate})
         why_none = None if layouts else self._explain_no_layout(layout_search, devices)
         return RankingResult(layouts=layouts, why_none=why_none, refused=layout_search.refusals)
+
+    def _needs_one_pass(self) -> bool:
+        """Returns whether batch norm needs the whole batch, which rules out several passes."""
+        settings = self.settings
+        norms = self._model.batch_norms
+        group = settings.batch_norm.group
+        is_whole = settings.layout_independent if group is None else group == settings.batch.size
+        is_unknown = self._failure is not None or not norms.is_layout_independent
+        has_training_layer = any(layer.training for layer in norms.layers.values())
+        return is_whole and (norms.was_called or (is_unknown and has_training_layer))
 
     def _explain_no_layout(self, layout_search: search.LayoutSearch, devices: int) -> str:
         """Returns why the search has found nothing, and what might help."""
@@ -201,6 +214,8 @@ class Planner:
         else:
             usable = format_bytes(limit)
             cause = f"those that were tried need more than the {usable} that is usable."
+        if self._needs_one_pass() and least_memory is not None:
+            cause += " Setting batch_norm.group allows smaller passes."
         can_split = len(self._degrees["tensor"]) > 1 or len(self._degrees["pipeline"]) > 1
         if can_split or devices == 1:
             return cause
@@ -243,7 +258,14 @@ class Planner:
                 "The figures are for eager code. "
                 "With compile, activations are often smaller, and a step faster."
             )
-        if model.batch_norms.layers:
+        if self._needs_one_pass():
+            notes.append(
+                "Batch norm takes its statistics from the whole batch, so each rank must make one "
+                "pass. Set batch_norm.group to allow accumulation and pipelines."
+            )
+        elif model.batch_norms.layers and not (
+            settings.layout_independent or settings.batch_norm.group
+        ):
             notes.append(
                 "The model has batch norm, so another batch.micro "
                 "or number of ranks changes its result."

@@ -337,7 +337,9 @@ class LayoutSearch:
         """
         mesh = schema.MeshConfig(**{axis: getattr(layout, axis) for axis in axes})
         batch = settings.batch.model_copy(update={"micro": None if mesh.pipeline > 1 else 2})
-        reduced = settings.model_copy(update={"mesh": mesh, "batch": batch})
+        # Batch norm must not refuse these passes, which are not those of the layout.
+        per_pass = {"layout_independent": False, "batch_norm": schema.BatchNormConfig()}
+        reduced = settings.model_copy(update={"mesh": mesh, "batch": batch, **per_pass})
         with self._dry_run.build(reduced, Layout.ranks_needed(mesh), only_first=True) as trainers:
             models = (trainers[0].model, *trainers[0].companions.models.values())
             was_tried = all(model.plan.was_tried for model in models)

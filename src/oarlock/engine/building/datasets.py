@@ -126,6 +126,20 @@ class Datasets:
         self.train_loader = replace(self.train_loader, batch_split=self.batch_split)
         self.validation_loader = replace(self.validation_loader, batch_split=self.batch_split)
 
+    def fitting_norm_group(self) -> int:
+        """Returns the largest `batch_norm.group` that this layout takes in passes of its size."""
+        settings = self._settings
+        split = self.batch_split
+        for size in range(split.largest_pass, 1, -1):
+            norm = settings.batch_norm.model_copy(update={"group": size})
+            with contextlib.suppress(InputError):
+                changed = settings.model_copy(update={"batch_norm": norm})
+                found = make_batch_split(changed, self._mesh.layout, split.group)
+                # The task may have batch norm too, and is given whole groups of coupled samples.
+                if not found.splits_groups or split.group % size == 0:
+                    return size
+        return 1
+
     def sample_batch(self) -> MicroBatch | None:
         """Returns a small batch to try the model on, or None if no axis of the layout needs one."""
         layout = self._mesh.layout

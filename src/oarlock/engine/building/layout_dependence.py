@@ -21,7 +21,6 @@ from oarlock.engine.building.model import ParallelModel
 from oarlock.engine.building.task import Task
 from oarlock.errors import join_names
 from oarlock.metrics.metric_objects import is_metric_object
-from oarlock.parallel.batch_norm import BatchNormSync
 from oarlock.parallel.buffers import BufferVersion
 from oarlock.random.seeds import generator_fingerprint
 from oarlock.settings.patterns import wildcard_indices
@@ -31,27 +30,6 @@ log = logging.getLogger(__name__)
 _SEQUENCE_LAYERS = (nn.MultiheadAttention, nn.RNNBase)
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _MIN_STEPS_BETWEEN_CHECKS = 50
-
-
-def warn_of_batch_norm(norms: BatchNormSync, passes: int) -> None:
-    """Logs how the statistics of batch norm layers in training mode depend on the layout."""
-    paths = _format_paths(path for path, layer in norms.layers.items() if layer.training)
-    if not paths:
-        return
-    if norms.is_synchronised:
-        log.log(
-            logging.WARNING if passes > 1 else logging.INFO,
-            "Batch norm (%s) is synchronised across ranks. Accumulation still changes its "
-            "statistics, which are those of one pass, and a step here has %d.",
-            paths,
-            passes,
-        )
-    else:
-        log.warning(
-            "Batch norm (%s) takes its statistics from each micro-batch, so the result depends on "
-            "accumulation (batch.micro) and, unless sync_batch_norm=true, on the number of ranks.",
-            paths,
-        )
 
 
 def warn_of_layers(model: nn.Module) -> None:

@@ -52,7 +52,7 @@ from oarlock.parallel import (
     tensor_parallel,
     trial,
 )
-from oarlock.parallel.batch_norm import BatchNormSync
+from oarlock.parallel.batch_norm.sync import BatchNormSync
 from oarlock.parallel.compile_and_recompute import BlockCompiler, wrap_blocks
 from oarlock.parallel.gradients import GradientSync
 from oarlock.parallel.pipeline.schedules import PipelineSchedule
@@ -156,7 +156,7 @@ class ParallelModel:
         }
         if mesh.size > 1:
             sync_initial_weights(module, mesh)
-        self.batch_norms = BatchNormSync(module, mesh, settings.sync_batch_norm)
+        self.batch_norms = BatchNormSync(module, mesh, settings)
         blocks = self._blocks_to_wrap() if settings.compile or settings.recompute else []
         sharding = ActivationSharding(
             (mesh.coordinates["tensor"], layout.tensor),
