@@ -43,6 +43,7 @@ class ObjectSnapshot:
 
     def __init__(self, roots: Iterable[object]) -> None:
         self._undo: list[Undo] = []
+        self.is_complete = False
         buffers: set[int] = set()
         arrays: list[Any] = []
         for item in reachable_objects(roots):
@@ -120,6 +121,11 @@ def _references(item: Any, is_root: bool) -> list[object]:
     if is_root or is_known_kind or _is_users(type(item)):
         return [getattr(item, "__dict__", None), type(item)]
     return []
+
+
+def is_users_class(cls: type) -> bool:
+    """Returns whether a class was defined in the user's own code."""
+    return _is_users_module(cls.__module__)
 
 
 def _is_users(definition: type | types.FunctionType) -> bool:

@@ -180,19 +180,11 @@ def test_the_model_is_plain_after_the_run_and_in_copies():
     assert torch.equal(twin(tokens), before)
 
 
-def masking(samples):
-    inputs, targets = torch.utils.data.default_collate(samples)
-    return inputs * (torch.rand_like(inputs) < 0.5), targets
-
-
 def drawing_late(output, batch, context):
     return (drawing_task if context.step > 20 else models.squared_error)(output, batch)
 
 
-def test_draws_in_the_collate_function_or_late_in_the_run_are_named():
-    for workers in (0, 2):
-        settings = regression_settings(**{"data.collate": masking, "data.workers": workers})
-        assert traced(settings).log.count("data.collate draws") == 1
+def test_draws_late_in_the_run_are_named():
     assert "global random generator" in traced(regression_settings(task=drawing_late, steps=50)).log
 
 

@@ -34,31 +34,31 @@ class SampleFetcher:
         self._dataset = dataset
         self._needs_all_generators = False
 
-    def fetch(self, indices: Sequence[int], first_seed: int) -> list[Any]:
-        """Returns the samples at `indices`, with the nth one seeded by `first_seed + n`."""
+    def fetch(self, indices: Sequence[int], seeds: Sequence[int]) -> list[Any]:
+        """Returns the samples at `indices`, each read with its own of the `seeds`."""
         samples: list[Any] = []
         if not self._needs_all_generators and len(indices) >= _MIN_SAMPLES_FOR_FAST_PATH:
             # All generators are seeded for the last sample, because `data.collate` may draw random
             # numbers from the state that this sample leaves.
-            samples = self._fetch_seeding_only_torch(indices[:-1], first_seed)
+            samples = self._fetch_seeding_only_torch(indices[:-1], seeds)
         for number in range(len(samples), len(indices)):
-            seed_generators(first_seed + number)
+            seed_generators(seeds[number])
             samples.append(self._dataset[indices[number]])
         return samples
 
-    def _fetch_seeding_only_torch(self, indices: Sequence[int], first_seed: int) -> list[Any]:
+    def _fetch_seeding_only_torch(self, indices: Sequence[int], seeds: Sequence[int]) -> list[Any]:
         """Fetches the samples, reseeding only PyTorch's generator after the first sample.
 
         If the dataset turns out to use Python's or NumPy's generator, only the first sample was
         seeded correctly, and only that sample is returned.
         """
-        seed_generators(first_seed)
+        seed_generators(seeds[0])
         initial_state = python_and_numpy_rng_state()
         dataset = self._dataset
         with _record_state_resets() as resets:
             samples = [dataset[indices[0]]]
             if not resets and python_and_numpy_rng_state() == initial_state:
-                for seed, index in enumerate(indices[1:], first_seed + 1):
+                for seed, index in zip(seeds[1:], indices[1:], strict=False):
                     seed_torch(seed)
                     samples.append(dataset[index])
                 if not resets and python_and_numpy_rng_state() == initial_state:

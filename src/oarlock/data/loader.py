@@ -20,6 +20,8 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from oarlock import compat
 from oarlock.data.batch_split import BatchSplit
+from oarlock.data.cutting import BatchCutter
+from oarlock.data.isolation import unshare_open_files
 from oarlock.data.sources import DataSource, IndexedSource, StreamDigest, StreamSource
 from oarlock.data.transfer import map_tensors, pin_batch, to_host
 from oarlock.distributed import objects
@@ -46,7 +48,6 @@ class MicroBatch(NamedTuple):
         dummy_size: The number of samples that `batch` holds if it is a dummy.
         stream_digest: For an iterable dataset, the digest of its samples up to the end of this
             step. Only the first rank sets it, on a step's first micro-batch.
-        warning: A warning from the worker that loaded it, for the main process to log.
     """
 
     start: int
@@ -55,7 +56,6 @@ class MicroBatch(NamedTuple):
     splits_groups: bool = False
     dummy_size: int = 1
     stream_digest: StreamDigest | None = None
-    warning: str | None = None
 
     @property
     def positions(self) -> range:
@@ -69,6 +69,8 @@ class MicroBatch(NamedTuple):
 
 # Yields one list of micro-batches for each step. Closing it ends any workers.
 StepIterator = Generator[list[MicroBatch], None, None]
+# Returns a batch for each part of a global batch, as `BatchCutter.read` does.
+ReadParts = Callable[[range, list[range], BatchSplit], list[Any]]
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class BatchLoader:
     """Loads one rank's share of each batch from a `DataSource`.
 
     Attributes:
-        source: The dataset.
+        cutter: Reads parts of batches from the dataset.
         batch_split: How each batch is divided among the ranks and their passes.
         rank: This rank's index among the data-parallel ranks.
         workers: The number of worker processes. With 0, this process loads the data.
@@ -84,12 +86,22 @@ class BatchLoader:
         pin_memory: Whether to put the batches in page-locked memory.
     """
 
-    source: DataSource
+    cutter: BatchCutter
     batch_split: BatchSplit
     rank: int
     workers: int = 0
     prefetch: int = 2
     pin_memory: bool = False
+
+    @property
+    def source(self) -> DataSource:
+        """The dataset."""
+        return self.cutter.source
+
+    @property
+    def has_workers(self) -> bool:
+        """Whether worker processes load the batches."""
+        return self.workers > 0 and self.source.dataset is not None
 
     def training_batches(self, position: int, steps: int) -> StepIterator:
         """Yields `steps` full batches from `position` on, continuing across the ends of epochs."""
@@ -127,17 +139,24 @@ class BatchLoader:
 
     def _load(self, spans: list[range], is_training: bool) -> StepIterator:
         """Yields the micro-batches of each batch in the `spans` of positions."""
-        steps = StepBatches(self, spans, is_training)
+        finished = 0
+        while True:
+            cut = self.cutter.cut
+            steps = StepBatches(self, spans, is_training, finished)
+            with contextlib.closing(self._load_steps(steps)) as items:
+                for micro_batches in items:
+                    yield micro_batches
+                    finished += 1
+                    if self.cutter.cut != cut:
+                        break
+                else:
+                    return
+
+    def _load_steps(self, steps: "StepBatches") -> StepIterator:
         # Every worker would have to read the whole of a stream, so more than one is no faster.
         workers = min(self.workers, 1) if isinstance(self.source, StreamSource) else self.workers
-        logged: set[str] = set()
         with contextlib.closing(self._iterate(steps, workers)) as items:
-            for micro_batches in _raise_errors(items):
-                warning = micro_batches[0].warning
-                if warning is not None and warning not in logged:
-                    logged.add(warning)
-                    log.warning("%s", warning)
-                yield micro_batches
+            yield from _raise_errors(items)
 
     def _iterate(
         self, items: IterableDataset[Item | InputError], workers: int
@@ -208,7 +227,10 @@ class StepBatches(IterableDataset[list[MicroBatch] | InputError]):
     In training every batch is full. Otherwise the batches stop at the end of the first epoch.
     """
 
-    def __init__(self, loader: BatchLoader, spans: list[range], is_training: bool) -> None:
+    def __init__(
+        self, loader: BatchLoader, spans: list[range], is_training: bool, skipped: int
+    ) -> None:
+        self._skipped = skipped
         self._loader = loader
         self._spans = spans
         self._is_training = is_training
@@ -218,39 +240,34 @@ class StepBatches(IterableDataset[list[MicroBatch] | InputError]):
         first = worker.id if worker else 0
         stride = worker.num_workers if worker else 1
         try:
-            yield from self.read_steps(self._loader.source.read, first, stride)
+            yield from self.read_steps(self._loader.cutter.read, first, stride)
         except InputError as error:
             yield error  # If a worker raised it, `DataLoader` would wrap it in a traceback.
 
     def read_steps(
-        self, read: Callable[[range], object], first: int = 0, stride: int = 1
+        self, read: ReadParts, first: int = 0, stride: int = 1
     ) -> Iterator[list[MicroBatch]]:
         """Yields the micro-batches of every `stride`th step, beginning with the step `first`.
 
-        The `batch` of each micro-batch is whatever `read(positions)` returns.
+        The `batch` of each micro-batch is whatever `read` returns for it.
         """
         source = self._loader.source
         size = self._loader.batch_split.size
         batches = (span[n : n + size] for span in self._spans for n in range(0, len(span), size))
-        for positions in itertools.islice(batches, first, None, stride):
+        for positions in itertools.islice(batches, self._skipped + first, None, stride):
             if not self._is_training:
                 positions = source.available(positions)
             if not positions:
                 return
             split = self._loader.batch_split.for_size(len(positions))
-            unit = split.unit
-            micro_batches = []
-            for part in split.micro_batches(positions, self._loader.rank):
-                # A micro-batch with no samples gets the run's first samples as a dummy batch.
-                batch = read(part or range(unit))
-                micro_batches.append(
-                    MicroBatch(part.start, len(part), batch, split.splits_groups, unit)
-                )
+            parts = split.micro_batches(positions, self._loader.rank)
+            micro_batches = [
+                MicroBatch(part.start, len(part), batch, split.splits_groups, split.unit)
+                for part, batch in zip(parts, read(positions, parts, split), strict=True)
+            ]
             if self._is_training and isinstance(source, StreamSource):
                 digest = source.digest_at(positions.stop)
                 micro_batches[0] = micro_batches[0]._replace(stream_digest=digest)
-            if source.pending_warning:
-                micro_batches[0] = micro_batches[0]._replace(warning=source.pending_warning)
             yield micro_batches
 
 
@@ -309,6 +326,7 @@ def _raise_errors(items: Iterable[Item | InputError]) -> Iterator[Item]:
 def _init_worker(worker_id: int) -> None:
     exit_with_parent()
     ignore_stop_signals()
+    unshare_open_files()
 
 
 def _identity(item: Item) -> Item:

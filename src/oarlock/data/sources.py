@@ -4,22 +4,28 @@
 """
 
 import abc
+import contextlib
+import copy
 import itertools
-import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
 
 from oarlock.data.digest import Digest, DigestSummary, Fingerprint, summaries_differ
 from oarlock.data.fetching import SampleFetcher, index_tensor_dataset, is_tensor_dataset
+from oarlock.data.isolation import seeded_device
+from oarlock.data.rows import Rebatch
 from oarlock.data.sampling import Mixture, SampleOrder
+from oarlock.data.transfer import copy_arrays
 from oarlock.errors import InputError
-from oarlock.random.seeds import derive_key, generator_fingerprint, seed_generators
-
-log = logging.getLogger(__name__)
+from oarlock.random.seeds import (
+    derive_key,
+    generator_fingerprint,
+    seed_generators,
+    snapshot_generators,
+)
 
 Collate = Callable[[Any], Any]
 
@@ -31,7 +37,7 @@ def is_collated(samples: object, count: int) -> bool:
     return isinstance(samples, Mapping | Tensor)
 
 
-def _no_observer(positions: range, samples: object) -> None:
+def _no_observer(positions: Sequence[int], samples: object) -> None:
     pass
 
 
@@ -52,22 +58,20 @@ class DataSource(abc.ABC):
         known_fingerprint: The fingerprint of a dataset that another process has opened.
         fails_in_workers: Whether the dataset has turned out to work only in the main process, as a
             dataset that uses a GPU does.
-        pending_warning: A warning that arose in a worker process, which cannot write to the run's
-            log. The loader sends it to the main process with the batches.
     """
 
     size: int | None
     parts: Sequence[int] = ()
     known_fingerprint: Fingerprint | None = None
     fails_in_workers = False
-    pending_warning: str | None = None
+    _has_getitems = False
 
     def __init__(self, dataset: Any, key: str, seed: int, collate: Collate | None) -> None:
         self.dataset = dataset
         self.key = key
         self.collate = collate
-        self.observe: Callable[[range, Any], None] = _no_observer
-        self._has_checked_collate = False
+        self.observe: Callable[[Any, Any], None] = _no_observer
+        self._draws: set[str] | None = None
         self._seed = derive_key(seed, key) >> 1
 
     @property
@@ -86,9 +90,28 @@ class DataSource(abc.ABC):
         """Whether an `observe` hook has been set."""
         return self.observe is not _no_observer
 
-    @abc.abstractmethod
-    def read(self, positions: range) -> Any:
+    @property
+    def user_objects(self) -> list[object]:
+        """The user's objects that decide the batches."""
+        return [self.dataset, self.collate]
+
+    @property
+    def has_batch_code(self) -> bool:
+        """Whether code of the user's sees several samples at once."""
+        return self.collate is not None or self._has_getitems
+
+    @property
+    def batch_code_name(self) -> str:
+        """The name of that code, for a message."""
+        return "data.collate" if self.collate is not None else f"{self.key}: __getitems__"
+
+    def read(self, positions: Sequence[int]) -> Any:
         """Returns the samples at those positions, collated into a batch."""
+        return self.to_batch(self.fetch(positions), len(positions))
+
+    def fetch(self, positions: Sequence[int]) -> Any:
+        """Returns the samples at those positions, or the batch that `__getitems__` made of them."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def available(self, positions: range) -> range:
@@ -98,11 +121,34 @@ class DataSource(abc.ABC):
         """Returns a batch of the first `count` samples, without consuming them."""
         return self.read(range(count))
 
-    def _collate(self, samples: Any) -> Any:
-        if self.collate is not None and self._has_checked_collate:
-            return self.collate(samples)
+    def for_trial(self, count: int) -> "DataSource":
+        """Returns a source that can read the first `count` positions in any order, unobserved."""
+        source = copy.copy(self)
+        source.observe = _no_observer
+        return source
+
+    def rebatcher(self, positions: range) -> Rebatch:
+        """Returns a function that makes a batch of any of these samples, given by their numbers."""
+        source = self.for_trial(positions.stop)
+        samples = [] if self._has_getitems else source.fetch(positions)
+
+        def rebatch(numbers: Sequence[int]) -> Any:
+            if self._has_getitems:
+                return source.read([positions[number] for number in numbers])
+            seed_generators(self._seed)
+            return source.to_batch([copy_arrays(samples[n]) for n in numbers], len(numbers))
+
+        return rebatch
+
+    def to_batch(self, samples: Any, count: int) -> Any:
+        """Collates what `fetch` has returned for `count` positions."""
         if self.collate is not None:
-            return self._collate_and_check(self.collate, samples)
+            batch, has_drawn = self._call(self.collate, samples)
+            if has_drawn and self._draws is not None:
+                self._draws.add("batch")
+            return batch
+        if is_collated(samples, count):
+            return samples
         try:
             return default_collate(samples)
         except (RuntimeError, TypeError) as error:
@@ -111,21 +157,25 @@ class DataSource(abc.ABC):
                 "Give data.collate a function that does, for example by padding them."
             ) from error
 
-    def _collate_and_check(self, collate: Collate, samples: Any) -> Any:
-        """Collates the first batch, and warns if the collate function draws random numbers."""
-        before = generator_fingerprint(torch.device("cpu"))
-        batch = collate(samples)
-        self._has_checked_collate = True
-        if self.key == "data.train" and generator_fingerprint(torch.device("cpu")) != before:
-            warning = (
-                "data.collate draws random numbers, which repeat on the same layout only. "
-                "Those drawn in __getitem__ are the same on every layout."
-            )
-            if get_worker_info():
-                self.pending_warning = warning
-            else:
-                log.warning("%s", warning)
-        return batch
+    @contextlib.contextmanager
+    def noting_draws(self) -> Iterator[set[str]]:
+        """Yields a set that notes draws from the global generators for several samples at once.
+
+        It gets "samples" if a list of samples was made with such draws, and "batch" if a batch was.
+        """
+        self._draws = set()
+        try:
+            yield self._draws
+        finally:
+            self._draws = None
+
+    def _call(self, function: Callable[[Any], Any], argument: Any) -> tuple[Any, bool]:
+        """Returns the function's result, and whether `noting_draws` has seen it draw."""
+        if self._draws is None:
+            return function(argument), False
+        before = generator_fingerprint(seeded_device())
+        result = function(argument)
+        return result, generator_fingerprint(seeded_device()) != before
 
 
 class IndexedSource(DataSource):
@@ -153,20 +203,29 @@ class IndexedSource(DataSource):
             innermost = innermost.dataset
         self._has_getitems = callable(getattr(innermost, "__getitems__", None))
 
-    def read(self, positions: range) -> Any:
+    def read(self, positions: Sequence[int]) -> Any:
         """Returns the batch at those positions, by the fastest way that the dataset offers."""
-        indices = self.order.indices(positions)
-        if self._has_getitems:
-            seed_generators(self._seed + positions.start)
-            samples = self.dataset.__getitems__(indices)
-            self.observe(positions, samples)
-            is_batch = self.collate is None and is_collated(samples, len(indices))
-            return samples if is_batch else self._collate(samples)
         if self._is_tensor_dataset and self.collate is None and not self.is_observed:
-            return index_tensor_dataset(self.dataset, indices)
-        samples = self._fetcher.fetch(indices, self._seed + positions.start)
+            return index_tensor_dataset(self.dataset, self._indices(positions))
+        return super().read(positions)
+
+    def fetch(self, positions: Sequence[int]) -> Any:
+        """Returns the samples at those positions, or the batch that `__getitems__` made of them."""
+        indices = self._indices(positions)
+        if self._has_getitems:
+            seed_generators(self._seed + positions[0])
+            samples, has_drawn = self._call(self.dataset.__getitems__, indices)
+            if has_drawn and self._draws is not None:
+                self._draws.add("samples" if isinstance(samples, list) else "batch")
+        else:
+            samples = self._fetcher.fetch(indices, [self._seed + each for each in positions])
         self.observe(positions, samples)
-        return self._collate(samples)
+        return samples
+
+    def _indices(self, positions: Sequence[int]) -> list[int]:
+        if isinstance(positions, range) and positions.step == 1:
+            return self.order.indices(positions)
+        return [self.order.indices(range(each, each + 1))[0] for each in positions]
 
     def sample(self, index: int) -> Any:
         """Returns what the dataset gives for one index, without seeding or collating."""
@@ -185,7 +244,7 @@ class PositionsOnlySource(DataSource):
         self.size = size
         self.parts = parts
 
-    def read(self, positions: range) -> None:
+    def read(self, positions: Sequence[int]) -> None:
         """Returns None in place of a batch."""
         return None
 
@@ -220,6 +279,7 @@ class StreamSource(DataSource):
         self._keeps_digest = False
         self._expected_digest: StreamDigest | None = None
         self._has_changed = False
+        self._kept: list[Any] = []
         self._rewind()
 
     def _rewind(self) -> None:
@@ -249,22 +309,49 @@ class StreamSource(DataSource):
             self._next_training_sample()
         return StreamDigest(position, self._digest.summary(), self._has_changed)
 
-    def read(self, positions: range) -> Any:
-        """Returns the batch at those positions, from the buffer or by reading on to them."""
-        if positions.start in self._buffered:
-            seed_generators(self._seed + positions.start)
-            buffered = self._buffered
-            return self._collate([buffered.get(position, buffered[0]) for position in positions])
-        if positions.start < self._next_position:  # The run has been rolled back.
+    def fetch(self, positions: Sequence[int]) -> Any:
+        """Returns the samples at consecutive positions, from the buffer or by reading on."""
+        start = positions[0]
+        if start in self._buffered:
+            seed_generators(self._seed + start)
+            return [self._buffered.get(position, self._buffered[0]) for position in positions]
+        if start < self._next_position:  # The run has been rolled back.
             self._rewind()
         samples = []
-        while self._next_position < positions.stop:
-            is_wanted = self._next_position >= positions.start
+        while self._next_position <= positions[-1]:
+            is_wanted = self._next_position >= start
             sample = self._next_training_sample()
             if is_wanted:
                 samples.append(sample)
         self.observe(positions, samples)
-        return self._collate(samples)
+        return samples
+
+    def keep_first(self, count: int) -> None:
+        """Keeps the first samples of an iterator for trials, which could not read them again."""
+        if self._kept or not isinstance(self.dataset, Iterator):
+            return
+        restore_own = snapshot_generators(seeded_device())
+        samples = [sample for _ in range(count) for sample in self._advance(repeat=False)]
+        self._kept = copy_arrays(samples)
+        restore_last = snapshot_generators(seeded_device())
+        restore_own()
+
+        def replay() -> Iterator[Any]:
+            yield from samples[:-1]
+            restore_last()  # The collate function draws on from where the last sample left off.
+            yield samples[-1]
+
+        self._iterator = itertools.chain(replay(), self._iterator or ())
+        self._next_position = 0
+
+    def for_trial(self, count: int) -> DataSource:
+        """Returns a source that can read the first `count` positions in any order, unobserved."""
+        samples = self._kept
+        if not samples:
+            fresh = copy.copy(self)
+            fresh._rewind()
+            samples = [sample for _ in range(count) for sample in fresh._advance(repeat=False)]
+        return IndexedSource(_Copies(samples), self.key, 0, self.collate, shuffle=False)
 
     def available(self, positions: range) -> range:
         """Reads ahead to find which of the positions exist, and buffers their samples."""
@@ -286,7 +373,7 @@ class StreamSource(DataSource):
         samples = [sample for _ in range(count) for sample in self._advance(repeat=False)]
         self._iterator = itertools.chain(samples, self._iterator or ())
         self._next_position = 0
-        return self._collate(samples)
+        return self.to_batch(samples, len(samples))
 
     def _next_training_sample(self) -> Any:
         """Returns the next sample, from a new epoch if need be, and adds it to the digest."""
@@ -323,6 +410,19 @@ class StreamSource(DataSource):
         if self._next_position:
             message += " a second time. Give an object that can be iterated again"
         raise InputError(f"{message}.")
+
+
+class _Copies:
+    """A dataset that returns copies of its samples, since a collate function may change them."""
+
+    def __init__(self, samples: list[Any]) -> None:
+        self._samples = samples
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __getitem__(self, index: int) -> Any:
+        return copy_arrays(self._samples[index])
 
 
 def open_source(

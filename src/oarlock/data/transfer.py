@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
@@ -44,6 +45,17 @@ def _map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     """Returns a copy of nested containers, with `change` applied to each tensor in them."""
     return _map_leaves(lambda leaf: change(leaf) if isinstance(leaf, Tensor) else leaf, value)
+
+
+def copy_arrays(value: Any) -> Any:
+    """Returns a copy of nested containers, and of the tensors and arrays in them."""
+
+    def copy_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.clone()
+        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+    return _map_leaves(copy_leaf, value)
 
 
 def pin_batch(batch: Any) -> Any:

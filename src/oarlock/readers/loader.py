@@ -4,16 +4,19 @@ import collections
 import functools
 import math
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from oarlock.data.batch_split import BatchSplit
+from oarlock.data.cutting import BatchCutter, Cut, Parts
 from oarlock.data.facts import unpack_facts
 from oarlock.data.loader import BatchLoader, MicroBatch, StepBatches, StepIterator
 from oarlock.data.sources import DataSource
+from oarlock.data.traits import Traits
 from oarlock.readers.client import DaemonExecutor
 from oarlock.readers.pool import ReaderPool
 from oarlock.readers.protocol import ReaderRequest
@@ -61,54 +64,85 @@ class RemoteSource(DataSource):
         """Returns those of the positions that lie within the first epoch."""
         return range(positions.start, min(positions.stop, self.size))
 
-    def read(self, positions: range) -> Any:
+    def read(self, positions: Sequence[int]) -> Any:
         """Requests the batch at those positions from a reader, and waits until it arrives."""
-        return _request_and_wait(self.pool, self._batch_request(positions))
+        request = ReaderRequest(want="batch", key=self.key, parts=[list(positions)])
+        return _request_and_wait(self.pool, request)[0]
 
-    def fetch(self, positions: range, cancelled: threading.Event, device: int | None) -> Any:
-        """Returns the batch at those positions. Call this from a background thread.
+    def traits(self, batch_size: int) -> Traits:
+        """Has a reader try the dataset and the collate function, and returns what it found."""
+        request = ReaderRequest(want="traits", key=self.key, size=batch_size)
+        return Traits(**_request_and_wait(self.pool, request))
+
+
+class RemoteCutter(BatchCutter):
+    """Has the readers cut the batches, so that only this rank's rows travel."""
+
+    source: RemoteSource
+
+    def read(self, positions: range, parts: Parts, split: BatchSplit | None = None) -> list[Any]:
+        """Requests a batch for each part of a global batch, and waits until they arrive."""
+        return _request_and_wait(self.source.pool, self.request(positions, parts, split))
+
+    def request(self, positions: range, parts: Parts, split: BatchSplit | None) -> ReaderRequest:
+        """Returns the request for parts of a global batch."""
+        return ReaderRequest(
+            want="batch",
+            key=self.source.key,
+            start=positions.start,
+            size=len(positions),
+            parts=[] if list(parts) == [positions] else [list(part) for part in parts],
+            cut=self.cut,
+            split=split,
+            with_digests=self.source.is_observed,
+        )
+
+    def fetch(
+        self, request: ReaderRequest, cancelled: threading.Event, device: int | None
+    ) -> list[Any]:
+        """Returns the batches that a request asks for. Call this from a background thread.
 
         Args:
-            positions: The positions.
+            request: The request.
             cancelled: Once this event is set, the call stops retrying and raises `CancelledError`.
-            device: The index of a GPU for which to page-lock the batch, or None.
+            device: The index of a GPU for which to page-lock the batches, or None.
         """
         if device is not None:
             torch.accelerator.set_device_index(device)  # A new thread would use the first GPU.
-        request = self._batch_request(positions)
-        digests, batch = self.pool.request(request, cancelled, pinned=device is not None)
-        self.observe(positions, digests)
-        return batch
-
-    def _batch_request(self, positions: range) -> ReaderRequest:
-        return ReaderRequest(
-            want="batch",
-            key=self.key,
-            start=positions.start,
-            size=len(positions),
-            with_digests=self.is_observed,
-        )
+        digests, batches = self.source.pool.request(request, cancelled, pinned=device is not None)
+        if digests:
+            self.source.observe(list(digests), list(digests.values()))
+        return batches
 
 
 @dataclass(frozen=True)
 class RemoteLoader(BatchLoader):
     """Requests micro-batches from readers in threads, up to `workers * prefetch` steps ahead."""
 
-    source: RemoteSource
+    cutter: RemoteCutter
 
-    def _load(self, spans: list[range], is_training: bool) -> StepIterator:
+    def _load_steps(self, steps: StepBatches) -> StepIterator:
+        cutter = self.cutter
         device = torch.accelerator.current_device_index() if self.pin_memory else None
-        # The steps that have been requested. Each micro-batch holds a future as its `batch`.
+        # The steps that have been requested. The `batch` of each micro-batch is the future of a
+        # request, and the number of the micro-batch in its answer.
         pending: collections.deque[list[MicroBatch]] = collections.deque()
         # With two threads for each of the readers' workers, a worker can start on its next request
         # while its last answer is still on the network.
         with DaemonExecutor(max(1, 2 * self.workers)) as executor:
 
-            def submit(positions: range) -> Future[Any]:
-                call = functools.partial(self.source.fetch, positions, executor.closed, device)
-                return executor.submit(call)
+            def submit(positions: range, parts: Parts, split: BatchSplit) -> list[Any]:
+                # One request serves all the parts if a reader has to load the whole batch for any.
+                groups = [parts] if cutter.cut > Cut.POSITIONS else [[part] for part in parts]
+                answers: list[tuple[Future[Any], int]] = []
+                for group in groups:
+                    request = cutter.request(positions, group, split)
+                    call = functools.partial(cutter.fetch, request, executor.closed, device)
+                    future = executor.submit(call)
+                    answers += [(future, number) for number in range(len(group))]
+                return answers
 
-            for micro_batches in StepBatches(self, spans, is_training).read_steps(submit):
+            for micro_batches in steps.read_steps(submit):
                 pending.append(micro_batches)
                 if len(pending) > self.workers * self.prefetch:
                     yield _wait_for_batches(pending.popleft())
@@ -117,4 +151,4 @@ class RemoteLoader(BatchLoader):
 
 
 def _wait_for_batches(micro_batches: list[MicroBatch]) -> list[MicroBatch]:
-    return [each._replace(batch=each.batch.result()) for each in micro_batches]
+    return [each._replace(batch=each.batch[0].result()[each.batch[1]]) for each in micro_batches]

@@ -146,7 +146,7 @@ class ReaderPool:
 
     def request(
         self, request: ReaderRequest, cancelled: threading.Event, pinned: bool = False
-    ) -> tuple[list[str] | None, Any]:
+    ) -> tuple[dict[int, str] | None, Any]:
         """Sends a request to one reader after another, until one answers it.
 
         Args:

@@ -27,6 +27,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
+from oarlock.data.batch_split import BatchSplit
+from oarlock.data.cutting import Cut
 from oarlock.data.digest import Fingerprint
 from oarlock.errors import InputError
 from oarlock.extras import import_extra
@@ -75,22 +77,28 @@ class ReaderRequest(BaseModel):
     """A request to a reader.
 
     Attributes:
-        want: What to send: "batch" for a micro-batch, "facts" for the training dataset's facts, or
-            "outlines" for each dataset's `DatasetInfo`.
-        key: For a batch, the dataset's key.
-        start: For a batch, its first position.
-        size: For a batch, its number of samples.
-        with_digests: For a batch, whether to send a hash of each sample too.
+        want: What to send: "batch" for micro-batches, "facts" for the training dataset's facts,
+            "traits" for a dataset's `Traits`, or "outlines" for each dataset's `DatasetInfo`.
+        key: For micro-batches or traits, the dataset's key.
+        start: The first position of the global batch.
+        size: The number of samples in the global batch.
+        parts: The positions of each micro-batch. With none, the whole batch is the only one.
+        cut: At which stage to cut the global batch.
+        split: How the run divides that batch, or None in a trial.
+        with_digests: Whether to send a hash of each sample too.
         facts: If facts are wanted, the names of the facts that the settings use.
         instance: The `ReaderInfo.instance` that the trainer expects. A reader that has been
             restarted since has another, and refuses the request.
         seconds: How long the trainer waits for the answer.
     """
 
-    want: Literal["batch", "facts", "outlines"]
+    want: Literal["batch", "facts", "traits", "outlines"]
     key: str = ""
     start: Annotated[int, Field(ge=0)] = 0
     size: Annotated[int, Field(ge=0, le=2**26)] = 0
+    parts: list[list[Annotated[int, Field(ge=0)]]] = []
+    cut: Cut = Cut.UNCHECKED
+    split: BatchSplit | None = None
     with_digests: bool = False
     facts: list[str] = []
     instance: str = ""
@@ -99,7 +107,10 @@ class ReaderRequest(BaseModel):
     def __str__(self) -> str:
         if self.want != "batch":
             return f"the data's {self.want}"
-        return f"positions {self.start} to {self.start + self.size - 1} of {self.key}"
+        positions = [position for part in self.parts for position in part]
+        first = min(positions, default=self.start)
+        last = max(positions, default=self.start + self.size - 1)
+        return f"positions {first} to {last} of {self.key}"
 
 
 def import_flight() -> ModuleType:

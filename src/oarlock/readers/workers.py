@@ -9,6 +9,7 @@ which whichever worker is free takes it.
 """
 
 import contextlib
+import dataclasses
 import faulthandler
 import gc
 import logging
@@ -28,9 +29,11 @@ import torch
 from torch.nn import Module
 
 from oarlock import wire
+from oarlock.data.cutting import BatchCutter
 from oarlock.data.facts import pack_facts
 from oarlock.data.fingerprint import compute_fingerprint, digests_by_position
 from oarlock.data.sources import DataSource, IndexedSource
+from oarlock.data.traits import examine
 from oarlock.distributed.child_processes import exit_with_parent
 from oarlock.errors import InputError
 from oarlock.readers.protocol import Outcome, ReaderRequest
@@ -73,6 +76,7 @@ class RequestHandler:
                     "depend only on its index and the global generators, or load it locally."
                 )
         self._sources = sources
+        self._cutters = {key: BatchCutter(source) for key, source in sources.items()}
         self._facts = facts
 
     def handle(self, request: ReaderRequest) -> list[memoryview]:
@@ -89,7 +93,7 @@ class RequestHandler:
         log.warning("Could not give %s.\n%s", request, text)
         return encode_failure(outcome, text)
 
-    def _load(self, request: ReaderRequest) -> tuple[list[str] | None, object]:
+    def _load(self, request: ReaderRequest) -> tuple[dict[int, str] | None, object]:
         """Returns the hashes of a batch's samples if they were asked for, and the content."""
         if request.want == "facts":
             return None, pack_facts(self._facts, request.facts)
@@ -102,15 +106,20 @@ class RequestHandler:
                 }
                 for key, source in self._sources.items()
             }
-        source = self._sources[request.key]
-        digests: list[str] = []
+        cutter = self._cutters[request.key]
+        if request.want == "traits":
+            traits, cutter.rows = examine(cutter.source, request.size, has_workers=False)
+            return None, dataclasses.asdict(traits)
+        digests: dict[int, str] = {}
 
         def observe(positions: range, samples: object) -> None:
             if request.with_digests:
-                digests.extend(digests_by_position(positions, samples).values())
+                digests.update(digests_by_position(positions, samples))
 
-        source.observe = observe
-        return digests, source.read(range(request.start, request.start + request.size))
+        cutter.source.observe = observe
+        cutter.cut = request.cut
+        positions = range(request.start, request.start + request.size)
+        return digests, cutter.read(positions, request.parts or [positions], request.split)
 
 
 def _has_state(owner: Any) -> bool:

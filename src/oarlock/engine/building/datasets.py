@@ -1,32 +1,47 @@
 """Builds the training and validation datasets, and this rank's loaders for them."""
 
 import contextlib
+import copy
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch.distributed as dist
 from torch.utils.data import Subset
 
 from oarlock.checkpoint.saved_facts import used_facts
 from oarlock.data.batch_split import BatchSplit
+from oarlock.data.cutting import BatchCutter, Cut, Parts, cannot_cut_error
 from oarlock.data.facts import pack_facts, unpack_facts
+from oarlock.data.isolation import run_without_trace
 from oarlock.data.loader import BatchLoader, MicroBatch, broadcast_batches
+from oarlock.data.rows import padded_shapes
 from oarlock.data.sources import DataSource, PositionsOnlySource, StreamSource, open_source
+from oarlock.data.traits import Traits, examine
 from oarlock.data.transfer import to_host
 from oarlock.distributed.devices import cores_per_rank
 from oarlock.distributed.layout import Layout
 from oarlock.distributed.mesh import Mesh
+from oarlock.distributed.objects import broadcast_object
 from oarlock.errors import InputError
 from oarlock.parallel.pipeline.schedules import PipelineSchedule
 from oarlock.random.seeds import derive_key, seed_generators
-from oarlock.readers.loader import RemoteLoader, RemoteSource, fetch_facts, workers_per_rank
+from oarlock.readers.loader import (
+    RemoteCutter,
+    RemoteLoader,
+    RemoteSource,
+    fetch_facts,
+    workers_per_rank,
+)
 from oarlock.readers.pool import ReaderPool
 from oarlock.settings import Settings, TypeBlock
+
+Mode = Literal["train", "validation"]
 
 _MAX_DEFAULT_WORKERS = 4
 
@@ -106,6 +121,7 @@ class Datasets:
         self.has_validation = settings.data.validation is not None
         self.facts: Mapping[str, Any] = {}
         self._is_open = False
+        self._traits: dict[Mode, Traits] = {"train": Traits(), "validation": Traits()}
         self._needs_batches = True
         # The first rank of this group reads batches, and broadcasts them to the others.
         self._sharing_group: dist.ProcessGroup | None = None
@@ -157,6 +173,82 @@ class Datasets:
         is_reader = self._sharing_group is None or self._sharing_group.rank() == 0
         should_open = needs_batches and is_reader and not self._is_open
         self._mesh.run_local_main_first(self._open if should_open else None)
+        if self._settings.layout_independent:
+            self._examine("train")
+            self._examine("validation")
+
+    def read_for_trial(
+        self, mode: Mode, positions: range, parts: Parts, same_padding: bool = False
+    ) -> list[Any]:
+        """Returns the batch that the run would make of each part of the batch at `positions`.
+
+        It leaves no trace. All ranks call it together, and one that reads no batches gets Nones.
+        With `same_padding`, the parts are cut from one collation if that is possible.
+        """
+        loader = self._loader(mode)
+        cutter = copy.copy(loader.cutter)
+        if same_padding and self.can_collate_whole(mode):
+            cutter.cut = Cut.ROWS
+
+        def read() -> list[Any]:
+            cutter.source = cutter.source.for_trial(positions.stop)
+            return to_host(cutter.read(positions, parts))
+
+        batches = [None] * len(parts)
+        with self._mesh.sync_errors():
+            if self._is_open and self._needs_batches:
+                batches = run_without_trace(read, loader.source.user_objects, loader.has_workers)
+        if self._sharing_group is not None and self._needs_batches:
+            return broadcast_object(batches, self._sharing_group, name="batch")
+        return batches
+
+    def can_reread(self, mode: Mode) -> bool:
+        """Returns whether `read_for_trial` can read any positions, and not only the first."""
+        return not self._traits[mode].is_stream
+
+    def can_collate_whole(self, mode: Mode) -> bool:
+        """Returns whether `collate_whole` is possible, and could change the micro-batches."""
+        traits = self._traits[mode]
+        is_whole = traits.cut == Cut.ROWS
+        return traits.has_batch_code and not traits.why_uncuttable and not is_whole
+
+    def collate_whole(self, mode: Mode) -> None:
+        """Takes the micro-batches out of the collated global batch, from the next batch on."""
+        self._traits[mode].mixes = True
+        self._apply_traits(mode)
+
+    def padded_shapes(self, mode: Mode, batch: Any) -> tuple[Any, ...]:
+        """Returns the sizes of a micro-batch's dimensions, apart from the batch dimension."""
+        return padded_shapes(batch, self._traits[mode].batch_dims)
+
+    def _loader(self, mode: Mode) -> BatchLoader:
+        return self.train_loader if mode == "train" else self.validation_loader
+
+    def _apply_traits(self, mode: Mode) -> None:
+        loader = self._loader(mode)
+        if not isinstance(loader.source, PositionsOnlySource):
+            loader.cutter.cut = self._traits[mode].cut
+
+    def _examine(self, mode: Mode) -> None:
+        """Tries a dataset on each rank that has opened it, and agrees on how to read it."""
+        loader = self._loader(mode)
+        source = loader.source
+        size = self.batch_split.size
+        own = Traits(is_stream=isinstance(source, StreamSource))
+        with self._mesh.sync_errors():
+            if isinstance(source, StreamSource) and self.batch_split.is_cut:
+                source.keep_first(size)
+            if isinstance(source, RemoteSource):
+                own = source.traits(size) if self._mesh.is_main else own
+            elif source.has_batch_code and self.batch_split.is_cut:
+                own, loader.cutter.rows = examine(source, size, loader.has_workers)
+        all_traits = [Traits(**each) for each in self._mesh.all_gather_object(asdict(own))]
+        traits = functools.reduce(operator.or_, all_traits)
+        self._traits[mode] = traits | self._traits[mode]
+        self._apply_traits(mode)
+        with self._mesh.sync_errors():
+            if traits.collate_draws and traits.why_uncuttable and self._mesh.is_main:
+                raise cannot_cut_error(source, "draws random numbers", traits.why_uncuttable)
 
     def total_steps(self, finished: int = 0, position: int = 0) -> int:
         """Returns the length of the run in steps.
@@ -281,7 +373,8 @@ class Datasets:
         if isinstance(source, RemoteSource):
             if workers is None:
                 workers = workers_per_rank(source.pool, split.ranks)
-            return RemoteLoader(source, split, rank, workers, config.prefetch, pin_memory)
+            cutter = RemoteCutter(source)
+            return RemoteLoader(cutter, split, rank, workers, config.prefetch, pin_memory)
         if workers is None:
             # An iterator is read in this process, because if a worker failed, the samples that it
             # had taken could not be read again. So is a dataset with state, because checkpoints
@@ -295,7 +388,7 @@ class Datasets:
         if isinstance(source, PositionsOnlySource):
             workers = 0
             pin_memory = False
-        return BatchLoader(source, split, rank, workers, config.prefetch, pin_memory)
+        return BatchLoader(BatchCutter(source), split, rank, workers, config.prefetch, pin_memory)
 
 
 def _read_facts(dataset: Any) -> Mapping[str, Any]:

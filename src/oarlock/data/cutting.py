@@ -1,0 +1,137 @@
+"""Makes a rank's micro-batches of a global batch, such that they are one process's rows of it.
+
+Reading and collating each micro-batch by itself is cheapest, because no rank loads another's
+samples. It is wrong if the user's code treats the batch as a whole, or has state.
+"""
+
+import contextlib
+import enum
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from oarlock.data.batch_split import BatchSplit
+from oarlock.data.isolation import run_without_trace
+from oarlock.data.rows import BatchRows, CannotCut, equals_apart_from_padding
+from oarlock.data.sources import DataSource
+from oarlock.errors import InputError
+from oarlock.object_state import ObjectSnapshot
+
+Parts = Sequence[Sequence[int]]
+
+
+class Cut(enum.IntEnum):
+    """At which stage of loading a global batch is cut into micro-batches."""
+
+    UNCHECKED = 0
+    """Each micro-batch is read and collated by itself, whatever the user's code does."""
+    POSITIONS = 1
+    """The same, except for a batch for which the collate function or `__getitems__` draws."""
+    SAMPLES = 2
+    """All samples are read, and each micro-batch is collated by itself unless that draws."""
+    ROWS = 3
+    """The whole batch is read and collated, and the micro-batches are taken out of it."""
+
+
+class BatchCutter:
+    """Reads parts of global batches from a source.
+
+    Attributes:
+        source: The source.
+        cut: At which stage the batches are cut.
+        rows: Where the samples lie in a batch, or None if that has not been learned.
+    """
+
+    def __init__(self, source: DataSource) -> None:
+        self.source = source
+        self.cut = Cut.UNCHECKED
+        self.rows: BatchRows | None = None
+
+    def read(self, positions: range, parts: Parts, split: BatchSplit | None = None) -> list[Any]:
+        """Returns a batch for each part of the global batch at `positions`.
+
+        Args:
+            positions: The global batch.
+            parts: The positions of each part. An empty part gets a dummy batch of `split.unit`.
+            split: How the run divides this batch among all ranks, or None in a trial.
+        """
+        source = self.source
+        if list(parts) == [positions]:
+            return [source.read(positions)]
+        dummy_size = split.unit if split else 1
+        if self.cut == Cut.UNCHECKED or (self.cut == Cut.POSITIONS and not source.has_batch_code):
+            return [source.read(part or range(dummy_size)) for part in parts]
+        dummy = [positions[row % len(positions)] for row in range(dummy_size)]
+        parts = [part or dummy for part in parts]
+        if self.cut == Cut.POSITIONS:
+            with source.noting_draws() as draws:
+                batches = [source.read(part) for part in parts]
+            if not draws:
+                return batches
+        samples = source.fetch(positions)
+        if self.cut == Cut.SAMPLES:
+            return self._collate_parts(samples, positions, parts)
+        batch = source.to_batch(samples, len(positions))
+        batches = self._take(batch, positions, parts)
+        if self.cut == Cut.POSITIONS and split is not None:
+            self._check_other_ranks(batch, positions, split)
+        return batches
+
+    def _collate_parts(self, samples: Any, positions: range, parts: Parts) -> list[Any]:
+        source = self.source
+        with source.noting_draws() as draws:
+            batches = [
+                source.to_batch([samples[n - positions.start] for n in part], len(part))
+                for part in parts
+            ]
+        if draws:
+            raise cannot_cut_error(source, "draws random numbers", "it joins the samples")
+        return batches
+
+    def _take(self, batch: Any, positions: range, parts: Parts) -> list[Any]:
+        """Takes the parts' rows out of a batch, and learns anew where they are if it must."""
+
+        def take(rows: BatchRows) -> list[Any]:
+            numbers = ([position - positions.start for position in part] for part in parts)
+            return [rows.take(batch, each, len(positions)) for each in numbers]
+
+        if self.rows is not None:
+            with contextlib.suppress(CannotCut):
+                return take(self.rows)
+        learn = functools.partial(learn_rows, self.source, positions)
+        try:
+            self.rows = run_without_trace(learn, self.source.user_objects, has_workers=False)
+            return take(self.rows)
+        except CannotCut as error:
+            raise cannot_cut_error(self.source, "needs the whole batch", str(error)) from None
+
+    def _check_other_ranks(self, batch: Any, positions: range, split: BatchSplit) -> None:
+        """Refuses draws that change the rows of a rank which saw none, and so kept its own."""
+        source = self.source
+        for rank in range(split.ranks):
+            for part in filter(None, split.micro_batches(positions, rank)):
+                with source.noting_draws() as draws:
+                    alone = source.read(part)
+                if draws:
+                    break
+                if not equals_apart_from_padding(alone, *self._take(batch, positions, [part])):
+                    raise InputError(
+                        f"{source.batch_code_name} draws random numbers only for some samples, and "
+                        "changes other samples of the batch with them. Begin it with the line "
+                        "`torch.rand(())`, so that every rank collates every batch whole."
+                    )
+
+
+def learn_rows(source: DataSource, positions: range) -> BatchRows:
+    """Learns where the samples lie in a batch, from those at `positions`. It leaves traces."""
+    snapshot = ObjectSnapshot(source.user_objects)
+    return BatchRows(source.rebatcher(positions), len(positions), snapshot.restore)
+
+
+def cannot_cut_error(source: DataSource, need: str, reason: str) -> InputError:
+    """Returns the error for code that needs the whole batch, and makes one that has no rows."""
+    return InputError(
+        f"{source.batch_code_name} {need}, so its result depends on how the batch is cut. Its "
+        f"batch cannot be cut afterwards either, because {reason}. Do that work for each sample in "
+        "the dataset's __getitem__, or add `layout_independent: false`."
+    )

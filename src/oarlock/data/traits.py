@@ -1,0 +1,100 @@
+"""Tries a dataset and its collate function on the first samples, to learn how they may be read."""
+
+import contextlib
+import functools
+from dataclasses import dataclass, fields
+from typing import Any
+
+from oarlock.data.cutting import Cut, learn_rows
+from oarlock.data.isolation import run_without_trace
+from oarlock.data.rows import BatchRows, CannotCut, equals_apart_from_padding
+from oarlock.data.sources import DataSource, StreamSource
+
+_MAX_SAMPLES = 16
+
+
+@dataclass
+class Traits:
+    """What a trial has shown of a dataset and its collate function.
+
+    Attributes:
+        is_stream: Whether the dataset is iterable.
+        has_batch_code: Whether there is a collate function or a `__getitems__`.
+        fetch_draws: Whether `__getitems__` draws random numbers for a list of samples.
+        collate_draws: Whether the code that makes the batch draws random numbers.
+        mixes: Whether a part that is collated alone differs from the whole batch's rows by more
+            than padding.
+        why_uncuttable: Why rows cannot be taken out of a batch, or "" if they can.
+        batch_dims: The batch dimension of each field, as `BatchRows.batch_dims` gives it.
+    """
+
+    is_stream: bool = False
+    has_batch_code: bool = False
+    fetch_draws: bool = False
+    collate_draws: bool = False
+    mixes: bool = False
+    why_uncuttable: str = ""
+    batch_dims: Any = None
+
+    @property
+    def cut(self) -> Cut:
+        """The cheapest stage at which the batches can be cut."""
+        needs_all_samples = self.is_stream or self.fetch_draws
+        if self.has_batch_code and not self.why_uncuttable and (needs_all_samples or self.mixes):
+            return Cut.ROWS
+        return Cut.SAMPLES if needs_all_samples else Cut.POSITIONS
+
+    def __or__(self, other: "Traits") -> "Traits":
+        """Returns the traits that either of two trials has found."""
+        names = [field.name for field in fields(self)]
+        either = Traits(**{name: getattr(self, name) or getattr(other, name) for name in names})
+        either.batch_dims = other.batch_dims if self.batch_dims is None else self.batch_dims
+        return either
+
+
+def examine(
+    source: DataSource, batch_size: int, has_workers: bool
+) -> tuple[Traits, BatchRows | None]:
+    """Returns a source's traits, and where the rows of its batches are. It leaves no trace."""
+    trial = functools.partial(_examine, source, batch_size)
+    return run_without_trace(trial, source.user_objects, has_workers)
+
+
+def _examine(source: DataSource, batch_size: int) -> tuple[Traits, BatchRows | None]:
+    traits = Traits(isinstance(source, StreamSource), source.has_batch_code)
+    rows = _try_batch_code(source, batch_size, traits) if source.has_batch_code else None
+    return traits, rows
+
+
+def _try_batch_code(source: DataSource, batch_size: int, traits: Traits) -> BatchRows | None:
+    """Fills in what the collate function and `__getitems__` do, and returns where the rows are."""
+    count = min(batch_size, _MAX_SAMPLES, *source.parts[:1])
+    positions = range(max(2, count))
+    try:
+        source = source.for_trial(len(positions))
+        with source.noting_draws() as draws:
+            source.read(positions)
+        traits.fetch_draws = "samples" in draws
+        traits.collate_draws = "batch" in draws
+        rows = learn_rows(source, positions)
+    except CannotCut as error:
+        traits.why_uncuttable = str(error)
+        return None
+    except Exception as error:  # If the run's own batches fail too, it raises that in its time.
+        traits.why_uncuttable = f"it fails at another batch size, with {error!r}"
+        return None
+    traits.batch_dims = rows.batch_dims
+    traits.mixes = True
+    with contextlib.suppress(Exception):
+        traits.mixes = bool(draws) or _mixes(source, positions, rows)
+    return rows
+
+
+def _mixes(source: DataSource, positions: range, rows: BatchRows) -> bool:
+    rebatch = source.rebatcher(positions)
+    whole = rebatch(positions)
+    half = len(positions) // 2
+    return not all(
+        equals_apart_from_padding(rebatch(part), rows.take(whole, part, len(positions)))
+        for part in (positions[:half], positions[half:], positions[-1:])
+    )
