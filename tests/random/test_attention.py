@@ -206,10 +206,11 @@ def test_it_compiles_to_one_operator_for_all_lengths():
         return torch._dynamo.lookup_backend("aot_eager")(graph, example_inputs)
 
     compiled = torch.compile(attend, backend=backend, fullgraph=True, dynamic=True)
-    for length in 9, 600:
-        assert_same([*qkv(2, 5, queries=length, keys=length), randn(5, length, length)], compiled)
-    assert len(graphs) == 1
-    assert "bmm" not in graphs[0].code
+    for length, stance in (9, "default"), (600, "fail_on_recompile"):
+        inputs = [*qkv(2, 5, queries=length, keys=length), randn(5, length, length)]
+        with torch.compiler.set_stance(stance):
+            assert_same(inputs, compiled)
+    assert "oarlock.attention_with_dropout" in graphs[-1].code
 
 
 def test_it_needs_no_values_and_counts_its_flops():
@@ -233,6 +234,15 @@ def test_no_tensor_is_quadratic_in_the_length():
         attend(*inputs, mask).sum().backward()
     assert 2**19 <= max(event.self_cpu_memory_usage for event in profile.events()) <= 2**21
     assert sum(x.untyped_storage().nbytes() for x in saved) < 64 * length
+
+
+def test_the_accelerators_chunks_and_16_bit_products_agree_with_the_cpus(monkeypatch):
+    inputs = [*qkv(2, 3, queries=600, keys=600, dtype=torch.bfloat16), randn(600, 600).float()]
+    on_cpu = with_gradients(attend, inputs, is_causal=True)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    actual = with_gradients(attend, inputs, is_causal=True)
+    assert not torch.equal(actual[0], on_cpu[0])
+    torch.testing.assert_close(actual, on_cpu, rtol=0.03, atol=0.05)
 
 
 def test_eager_attention_does_not_import_the_compiler():

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch._C._dynamo import eval_frame
 from torch._guards import CompileContext, TracingContext
@@ -19,10 +20,35 @@ from torch.autograd import forward_ad
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils._device import _device_constructors
 
+from oarlock.patching import Patch
+
 Function = TypeVar("Function", bound=Callable[..., object])
 
 recurrent_kernels: Any = torch._VF
 """The module in which `nn.LSTM`, `nn.GRU` and `nn.RNN` look up their kernels on every call."""
+
+# A table that lacks one of these functions was built while that function was patched.
+_DROPOUT = F.dropout
+_RAND = torch.rand
+
+
+def multi_head_attention_patches() -> list[Patch]:
+    """Returns the patches under which the compiler traces all of `nn.MultiheadAttention`.
+
+    It then traces the stand-ins for `F.dropout` and `F.scaled_dot_product_attention` there too.
+    """
+    return [
+        Patch(F, "multi_head_attention_forward", inlinable(F.multi_head_attention_forward)),
+        Patch(F, "_check_key_padding_mask", _check_key_padding_mask),
+    ]
+
+
+def _check_key_padding_mask(mask: Tensor, length: int, batch: int) -> None:
+    """Stands in for PyTorch's check, whose way of making its message the compiler cannot trace."""
+    if mask.shape[0] != batch or mask.shape[1] != length:
+        raise AssertionError(
+            f"key_padding_mask must have the shape {[batch, length]}, but has {list(mask.shape)}."
+        )
 
 
 def inlinable(function: Function) -> Function:
@@ -33,7 +59,7 @@ def inlinable(function: Function) -> Function:
     shares the original's globals, so it calls whatever they hold at the time.
     """
     copy: Any = types.FunctionType(
-        function.__code__,
+        function.__code__.replace(),  # The compiler's guards tell functions apart by their code.
         function.__globals__,
         function.__name__,
         function.__defaults__,
@@ -58,14 +84,27 @@ def run_uncompiled(function: Function) -> Function:
 def prime_function_tables() -> None:
     """Builds the tables of PyTorch's functions that it would otherwise build on their first use.
 
-    Call this before applying patches. A table that is built under them lists the stand-ins in place
-    of the originals, for as long as the process lives.
+    Call this each time before applying patches. A table that is built under them lists the
+    stand-ins in place of the originals, so that the compiler would put a stand-in in the graph
+    whole, and `with torch.device(...)` would no longer apply to `torch.rand`.
     """
+    if F.dropout is not _DROPOUT or torch.rand is not _RAND:
+        return
     _device_constructors()
     trace_rules = sys.modules.get("torch._dynamo.trace_rules")
-    if trace_rules is not None:
+    if trace_rules is None:
+        return
+    torch_variables = sys.modules["torch._dynamo.variables.torch"]
+    rules = trace_rules.get_torch_obj_rule_map()
+    if _DROPOUT not in rules or _RAND not in rules:
+        # Importing the compiler builds its tables. A model may have done that under the patches,
+        # as the first call of `torch.utils.checkpoint` does.
+        trace_rules.clear_lru_cache()
+        torch.overrides._get_overridable_functions.cache_clear()
+        torch_variables.get_overridable_functions.cache_clear()
         trace_rules.get_torch_obj_rule_map()
-        trace_rules.get_tensor_method()
+    trace_rules.get_tensor_method()
+    torch_variables.get_overridable_functions()
 
 
 def is_compiler_working() -> bool:

@@ -64,7 +64,12 @@ def attention_with_dropout(
     arguments = query, key, value, attn_mask, rows, columns, dropout_p, diagonal, scale, is_autocast
     if interception.is_in_function_transform():
         return attention_kernels.dense(*arguments)
-    return _forward(*arguments)
+    output = _forward(*arguments)
+    is_accelerator = not query.is_cpu and not query.is_meta
+    if is_accelerator and query.ndim == 4 and query.stride(1) < query.stride(2):
+        # PyTorch's fused kernels keep the query's layout, and a model may take a view of that.
+        return output.transpose(1, 2).contiguous().transpose(1, 2)
+    return output
 
 
 def _diagonal_of(bias: Any, is_causal: bool) -> int:

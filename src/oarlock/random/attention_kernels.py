@@ -136,8 +136,7 @@ def forward(*arguments: Any) -> Tensor:
         query, key, value = map(inputs.flatten, inputs[:3])
         for chunk in _chunks(inputs, query, key):
             attended = torch.bmm(chunk.kept_weights().to(value.dtype), value[chunk.keys])
-            part = output[chunk.box[:-1]]
-            part.copy_(attended.mul_(chunk.row_scale).view(part.shape))
+            output.flatten(0, -3)[chunk.queries] = attended.mul_(chunk.row_scale)
     return output
 
 
@@ -185,9 +184,7 @@ def dense(*arguments: Any) -> Tensor:
 
 
 def empty_output(query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tensor:
-    """Returns a tensor for the output. A model may take a view of it, so its strides matter."""
-    if not query.is_cpu and query.ndim == 4 and query.shape[-1] == value.shape[-1]:
-        return torch.empty_like(query)  # PyTorch's fused kernels keep the query's layout.
+    """Returns a tensor for the result of `forward`."""
     return query.new_empty(*query.shape[:-1], value.shape[-1])
 
 
@@ -252,7 +249,8 @@ def _chunks(inputs: _Inputs, query: Tensor, key: Tensor) -> Iterator[_Chunk]:
                 sees_nothing = scores.amax(-1, keepdim=True).isneginf()
                 scores[..., :1].masked_fill_(sees_nothing, 0)
                 row_scale = (~sees_nothing).to(scores.dtype).mul_(inputs.keep_scale)
-            weights = torch.softmax(scores, -1, out=scores)
+            weights = scores.softmax(-1)
+            del scores
             keep = stateless.keep_block(row_hashes[heads, rows], inputs.columns[columns], inputs.p)
             yield _Chunk(box, shape, (heads, rows), (heads, columns), weights, keep, row_scale)
 

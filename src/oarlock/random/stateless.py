@@ -26,7 +26,11 @@ def keep_mask(
             full tensor.
     """
     # The comparison rests on the high bits, so the cheaper half of `mix32` is enough.
-    return _mix_high_bits(_hash_coordinates(keys, shape, indices)) >= _threshold(drop)
+    hashes = _mix_high_bits(_hash_coordinates(keys, shape, indices))
+    if hashes.is_cpu and not torch.compiler.is_compiling():
+        # The CPU's comparison is vectorised only if its result has the dtype of its input.
+        return hashes.ge_(_threshold(drop)).bool()
+    return hashes >= _threshold(drop)
 
 
 def row_and_column_hashes(
