@@ -136,7 +136,7 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     is_needed = ctx.needs_input_grad[:4]
     if torch.is_grad_enabled():  # The gradients may be differentiated in turn.
         # The views keep the inputs apart, where they are one tensor or depend on each other.
-        inputs = [x if x is None else x.view_as(x) for x in tensors[:4]]
+        inputs: list[Any] = [x if x is None else x.view_as(x) for x in tensors[:4]]
         output = attention_kernels.dense(*inputs, *tensors[4:], *ctx.options)
         wanted = [x for x, needed in zip(inputs, is_needed, strict=True) if needed]
         found = iter(torch.autograd.grad(output, wanted, grad, create_graph=True))
