@@ -230,15 +230,21 @@ def test_groups_are_the_same_on_every_layout(tmp_path):
             assert_same(found, expected, tolerance=1e-9)
 
 
-def test_running_statistics_move_once_towards_the_mean_of_the_groups(tmp_path):
-    def first():
-        return nn.Sequential(nn.BatchNorm1d(5), nn.Linear(5, 2))
+@pytest.mark.parametrize("length", [1, 1024], ids=["in one call", "in a call for each"])
+def test_running_statistics_move_once_towards_the_mean_of_the_groups(length, tmp_path):
+    stretch = Apply(lambda x: x[..., None].repeat(1, 1, length))
 
-    (found,) = _runs([case(first, "batch_norm.group=4 steps=1")], tmp_path)
-    groups = next(batches_in_order(Points(), 8))[0].double().view(2, 4, 5)
-    torch.testing.assert_close(found.buffers["0.running_mean"], 0.1 * groups.mean((0, 1)))
-    torch.testing.assert_close(found.buffers["0.running_var"], 0.9 + 0.1 * groups.var(1).mean(0))
-    assert found.buffers["0.num_batches_tracked"] == 1
+    def model():
+        return nn.Sequential(stretch, nn.BatchNorm1d(5), Apply(lambda x: x[:, :2, 0].tanh()))
+
+    (found,) = _runs([case(model, "batch_norm.group=4 steps=1")], tmp_path)
+    grouped = functools.partial(in_groups, model, 4)
+    assert_same(found, plain_loop(grouped, Points(), squared_error, 8, steps=1), 1e-9)
+    groups = stretch(next(batches_in_order(Points(), 8))[0].double()).view(2, 4, 5, length)
+    variance, mean = torch.var_mean(groups, (1, 3))
+    torch.testing.assert_close(found.buffers["1.running_mean"], 0.1 * mean.mean(0))
+    torch.testing.assert_close(found.buffers["1.running_var"], 0.9 + 0.1 * variance.mean(0))
+    assert found.buffers["1.num_batches_tracked"] == 1
 
 
 def test_the_last_group_of_validation_may_be_short():

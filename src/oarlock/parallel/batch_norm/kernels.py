@@ -18,6 +18,8 @@ Axes = tuple[GroupInfo, ...]
 """The process groups of the axes over which the rows are spread."""
 
 _aten = torch.ops.aten
+# On a CPU, a call for each group of this size costs less than the copies that one call needs.
+_MIN_ELEMENTS_FOR_OWN_CALL = 2**14
 
 
 def locally(call: NormCall) -> Tensor:
@@ -64,20 +66,48 @@ def in_groups(call: NormCall, groups: int, axes: Axes, tag: int = 0) -> Tensor:
     if groups == 1:
         return across_ranks(call, axes, tag)
     x = call.input
+    # With a momentum of 1, these become the groups' means and unbiased variances.
+    means = None if call.running_mean is None else call.running_mean.repeat(groups, 1)
+    variances = None if call.running_var is None else call.running_var.repeat(groups, 1)
+    by_group = NormCall(x, means, variances, call.weight, call.bias, 1.0, call.eps)
+    is_eager_cpu = x.is_cpu and not torch.compiler.is_compiling()
+    if is_eager_cpu and not axes and x.numel() >= groups * _MIN_ELEMENTS_FOR_OWN_CALL:
+        y = _group_by_group(by_group, groups)
+    else:
+        y = _all_groups_at_once(by_group, groups, axes, tag)
+    for running, values in ((call.running_mean, means), (call.running_var, variances)):
+        if running is not None and values is not None:
+            running.lerp_(values.mean(0), call.momentum)
+    return y
+
+
+def _group_by_group(call: NormCall, groups: int) -> Tensor:
+    """Makes a call for each group. The running statistics in `call` have a row for each."""
+    x, means, variances, *shared = call
+    outputs = []
+    for number, rows in enumerate(x.chunk(groups)):
+        mean = None if means is None else means[number]
+        variance = None if variances is None else variances[number]
+        outputs.append(locally(NormCall._make([rows, mean, variance, *shared])))
+    return torch.cat(outputs)
+
+
+def _all_groups_at_once(call: NormCall, groups: int, axes: Axes, tag: int) -> Tensor:
+    """Does what `_group_by_group` does in one call, by giving each group channels of its own."""
+    x = call.input
     channels = x.shape[1]
     is_channels_last = _is_channels_last(x)
     rows = x.movedim(1, -1).flatten(0, -2) if is_channels_last else x
-    # Each group gets channels of its own, so that one call serves all groups.
-    folded = rows.unflatten(0, (groups, -1)).transpose(0, 1).flatten(1, 2)
-    # With a momentum of 1, these become the groups' means and unbiased variances.
-    means = None if call.running_mean is None else call.running_mean.repeat(groups)
-    variances = None if call.running_var is None else call.running_var.repeat(groups)
-    weight = None if call.weight is None else call.weight.repeat(groups)
-    bias = None if call.bias is None else call.bias.repeat(groups)
-    y = across_ranks(NormCall(folded, means, variances, weight, bias, 1.0, call.eps), axes, tag)
-    for running, values in ((call.running_mean, means), (call.running_var, variances)):
-        if running is not None and values is not None:
-            running.lerp_(values.view(groups, channels).mean(0), call.momentum)
+    folded = NormCall(
+        rows.unflatten(0, (groups, -1)).transpose(0, 1).flatten(1, 2),
+        None if call.running_mean is None else call.running_mean.view(-1),
+        None if call.running_var is None else call.running_var.view(-1),
+        None if call.weight is None else call.weight.repeat(groups),
+        None if call.bias is None else call.bias.repeat(groups),
+        call.momentum,
+        call.eps,
+    )
+    y = across_ranks(folded, axes, tag)
     y = y.unflatten(1, (groups, channels)).transpose(0, 1).flatten(0, 1)
     if is_channels_last:
         return y.view(x.shape[0], *x.shape[2:], channels).movedim(-1, 1)
