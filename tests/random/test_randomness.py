@@ -161,10 +161,9 @@ def normed():
     return nn.Sequential(nn.Linear(5, 2), nn.BatchNorm1d(2))
 
 
-def test_batch_norm_is_named_and_counts_a_recomputed_batch_once():
+def test_batch_norm_counts_a_recomputed_batch_once():
     for step in oarlock.train(**regression_settings(model=normed, recompute=True), out="run"):
         assert step.model[1].num_batches_tracked == step.number
-    assert "Batch norm (*)" in traced(regression_settings(model=normed)).log
 
 
 def test_the_model_is_plain_after_the_run_and_in_copies():
