@@ -15,6 +15,7 @@ from torch import nn
 
 import oarlock
 from oarlock import compat
+from oarlock.compat import fsdp
 from oarlock.parallel import lockstep
 
 LAYOUTS = [
@@ -128,7 +129,7 @@ def test_ranks_that_take_different_branches(layout):
 
 
 def _branch_as_on_older_pytorch(out):
-    compat.reduce_unused_parameters = compat.fill_unused_gradients
+    fsdp.reduce_unused_parameters = fsdp.fill_unused_gradients
     for step in oarlock.train(
         None, "mesh.shard=2", "plan.blocks=[]", "runtime.device=cpu", out=out, **BRANCHING
     ):

@@ -370,7 +370,7 @@ def pipeline_order(
     return order
 
 
-# DTensor and FSDP. Their classes are not named here, because importing them is slow.
+# DTensor. Its class is not named here, because importing it is slow.
 
 
 def local_tensor(tensor: Tensor) -> Tensor:
@@ -401,68 +401,6 @@ def is_dtensor_error(error: RuntimeError) -> bool:
     """
     phrases = "DTensor", "Sharding propagation", "placement changes"
     return any(phrase in str(error) for phrase in phrases)
-
-
-def fsdp_lazy_init(root: Any) -> None:
-    """Runs FSDP's lazy set-up now. It may move each shard to new memory, padded or pinned."""
-    root._get_fsdp_state()._lazy_init()
-
-
-def fsdp_abandon_pass(root: Any) -> None:
-    """Makes FSDP forget the passes that it is in the middle of, and reshards every unit.
-
-    Unlike `reset_iter_state` of torch 2.13, it keeps the gradients of earlier micro-batches.
-    """
-    root_state = root._get_fsdp_state()
-    idle = type(root_state._training_state).IDLE
-    for state in root_state._state_ctx.all_states:
-        state._training_state = idle
-        if group := state._fsdp_param_group:
-            group._training_state = idle
-            group.wait_for_unshard()
-            group.reshard()
-            group.finalize_backward()
-    root_state._comm_ctx.post_forward_order.clear()
-    root_state._state_ctx.iter_forward_root = None
-    root_state._state_ctx.post_backward_final_callback_queued = False
-
-
-def fsdp_drop_gradients(root: Any) -> None:
-    """Discards the gradients that FSDP has not yet added to those of the shards."""
-    for state in root._get_fsdp_state()._state_ctx.all_states:
-        if group := state._fsdp_param_group:
-            group._partial_reduce_output = None
-            for fsdp_param in group.fsdp_params:
-                fsdp_param.unsharded_accumulated_grad = None
-                if hasattr(fsdp_param, "_unsharded_param"):
-                    fsdp_param._unsharded_param.grad = None
-
-
-def reduce_unused_parameters(unit: Any) -> None:
-    """Makes an FSDP unit reduce zeros for the parameters that got no gradient on this rank."""
-    if hasattr(unit, "set_reduce_scatter_unused_params"):
-        unit.set_reduce_scatter_unused_params(True, recurse=False)
-    else:
-        fill_unused_gradients(unit)
-
-
-def fill_unused_gradients(unit: Any) -> None:
-    """Does what `set_reduce_scatter_unused_params` does, for versions of torch before 2.13."""
-    group = unit._get_fsdp_state()._fsdp_param_group
-    if group is None:
-        return
-    post_backward = group.post_backward
-
-    def fill_then_reduce(*args: object) -> None:
-        for fsdp_param in group.fsdp_params:
-            unsharded = getattr(fsdp_param, "_unsharded_param", None)
-            if unsharded is None or not group.reduce_grads:
-                continue
-            if unsharded.requires_grad and unsharded.grad is None:
-                unsharded.grad = torch.zeros_like(unsharded)
-        post_backward(*args)
-
-    group.post_backward = fill_then_reduce
 
 
 # Data loading

@@ -4,6 +4,7 @@ Each axis of the mesh has a module:
 
 - `data_parallel` (`mesh.replicate`): ranks hold the same weights, and all-reduce the gradients.
 - `fsdp` (`mesh.shard`): each rank holds a shard of every weight, gradient and optimizer state.
+  `fsdp_unit`, `weight_proxy` and `weight_writes` let a model use and change its weights anywhere.
 - `tensor_parallel` (`mesh.tensor`): linear layers are split by columns or rows. With
   `sequence_parallel`, the activations between those layers are split too.
 - `pipeline` (`mesh.pipeline`): each rank holds some of the layers.

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import logging
 import types
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from oarlock import compat
+from oarlock.compat.fsdp import is_in_transform
 from oarlock.nn.fused import Fused
 from oarlock.parallel.buffers import BufferVersion, buffer_slots, replace_buffers
 from oarlock.random.keys import ForwardFn, RngScope
@@ -102,7 +103,8 @@ def _wrap_forward(
 
     def forward(*args: Any) -> Any:
         # Evaluation stays eager. Eval mode, and a short last batch, would each cause a recompile.
-        if not torch.is_grad_enabled():
+        # A `torch.func` transform can neither recompute nor differentiate compiled code.
+        if not torch.is_grad_enabled() or is_in_transform():
             return eager(*args)
         return for_training(*args)
 
@@ -113,26 +115,31 @@ class _RecomputedForward:
     """Runs a block without keeping its activations, and runs it again in the backward pass.
 
     The second run works on copies of the block's buffers as they were before the first run. So it
-    neither sees nor repeats what the first run did to them.
+    neither sees nor repeats what the first run did to them. It also gets the first run's weights,
+    which `torch.func.functional_call` may have taken out of the block since.
     """
 
     def __init__(self, forward: ForwardFn, block: nn.Module) -> None:
         self._forward = forward
         self._slots = buffer_slots(block)
         self._has_run = False
+        self._weight_dicts = [compat.parameter_and_buffer_dicts(m)[0] for m in block.modules()]
 
     def __call__(self, *args: Any) -> Any:
         slots = self._slots
         buffers = [getattr(*slot) for slot in slots]
         copies = [buffer.clone() for buffer in buffers]
         versions = list(map(BufferVersion, buffers))
+        weights = [dict(current) for current in self._weight_dicts]
         has_started = False
 
         def run(*args: Any) -> Any:
             nonlocal has_started
             is_rerun = has_started
             has_started = True
-            with replace_buffers(slots, copies) if is_rerun else contextlib.nullcontext():
+            if not is_rerun:
+                return self._forward(*args)
+            with replace_buffers(slots, copies), _replace_weights(self._weight_dicts, weights):
                 return self._forward(*args)
 
         output = checkpoint(run, *args, use_reentrant=False)
@@ -145,3 +152,23 @@ class _RecomputedForward:
                 if buffer.numel() < _LARGE_BUFFER_ELEMENTS or not version.matches(getattr(*slot))
             ]
         return output
+
+
+@contextlib.contextmanager
+def _replace_weights(
+    dicts: list[dict[str, Any]], replacements: list[dict[str, Any]]
+) -> Iterator[None]:
+    """Puts other tensors into the modules' dicts of parameters for a `with` block."""
+    swaps = [
+        (current, name, current[name], weight)
+        for current, weights in zip(dicts, replacements, strict=True)
+        for name, weight in weights.items()
+        if current[name] is not weight
+    ]
+    for current, name, _, weight in swaps:
+        current[name] = weight
+    try:
+        yield
+    finally:
+        for current, name, original, _ in swaps:
+            current[name] = original

@@ -7,14 +7,15 @@ reduce-scatters the gradients. With `mesh.replicate` as well, replicas then sum 
 
 `ShardedDataParallel` adds what the engine needs on top of that: gradients are summed and not
 averaged, unused parameters are tracked, and a pipeline gathers and reduces each unit once a step.
-`LockstepCheck` turns ranks that run different units into an error.
+`fsdp_unit` lets the model and the task use a unit's weights outside the unit's `forward`, and
+`lockstep` turns ranks that run different units into an error.
 """
 
 import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Set
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -27,10 +28,13 @@ from torch.distributed.fsdp import (
 )
 
 from oarlock import compat
+from oarlock.compat import fsdp as fsdp_compat
 from oarlock.distributed.mesh import Mesh
 from oarlock.parallel.data_parallel import late_gradient_error
 from oarlock.parallel.expert_parallel import ExpertPrefetch, FsdpUnit
+from oarlock.parallel.fsdp_unit import PassState, ShardedWeight, Unit
 from oarlock.parallel.lockstep import LockstepCheck
+from oarlock.parallel.weight_writes import WriteBack, watch_data_attribute
 from oarlock.settings.schema import ShardingConfig
 
 Params = ParamSpec("Params")
@@ -46,6 +50,7 @@ class ShardedDataParallel:
         experts: The paths of modules that are already split over the expert axis. Each becomes a
             unit too, and is sharded over the ranks that hold the same experts.
         compute_dtype: The dtype of mixed precision, if the run uses it.
+        compares_writes: Whether to refuse a model whose ranks write different values to a weight.
 
     Attributes:
         managed_names: The parameters that FSDP shards, which are all but the scalars.
@@ -63,121 +68,107 @@ class ShardedDataParallel:
         mesh: Mesh,
         settings: ShardingConfig,
         compute_dtype: torch.dtype | None,
+        compares_writes: bool,
     ) -> None:
         self._root: FsdpUnit = model
         self._device = mesh.device
-        self._keep_gathered = settings.keep_gathered or mesh.layout.pipeline > 1
-        self._is_in_pass = False
+        self._is_pipelined = mesh.layout.pipeline > 1
+        self._keep_gathered = settings.keep_gathered or self._is_pipelined
         self.used_names: set[str] = set()
         self.gathered_names: dict[Tensor, str] = {}
         # The parameters whose reduction a pipeline has started in this step.
         self._reduced: set[str] = set()
-        self._lockstep = None
-        if mesh.layout.data_ranks > 1 and any(mesh.all_gather_object(bool(units))):
-            self._lockstep = LockstepCheck(mesh)
+        self._lockstep = LockstepCheck(mesh) if mesh.layout.data_ranks > 1 else None
+        self._has_blocks = self._lockstep is not None and any(mesh.all_gather_object(bool(units)))
+        self._state = PassState(self.check_lockstep, self._hook_gathered_weight)
+        self._data_attribute = watch_data_attribute()
+        self._is_in_free_call = False
+        self._is_backward_finished = False
+        # Whether the step has begun with forward passes, after which the task may have gradients.
+        self._follows_forward_passes = False
+        # The units that an earlier call has held, and whose backward pass is still to come.
+        self._held_for_earlier_calls: list[Unit] = []
 
         _prepare_parameters(model, "cpu" if settings.offload else mesh.device)
         shared = _shared_parameters(model, units)
-        shared_names = {names[name] for name, p in model.named_parameters() if p in shared}
+        original_names = {parameter: names[name] for name, parameter in model.named_parameters()}
+        scalars = {parameter for parameter in model.parameters() if parameter.ndim == 0}
         # Inner units have to be sharded before the units around them, so the root comes last.
-        self._units: dict[str, FsdpUnit] = {
-            path: model.get_submodule(path) for path in [*experts, *units, ""]
-        }
-        self._shard_units(experts, shared, mesh, settings, compute_dtype)
+        self._units: dict[str, Unit] = {}
+        for path in dict.fromkeys([*experts, *units, ""]):
+            axes = _mesh_axes(mesh, is_expert=path in experts)
+            shard = functools.partial(
+                fully_shard,
+                mesh=mesh.device_mesh(*axes),
+                reshard_after_forward=bool(path) and not self._keep_gathered,
+                mp_policy=_precision_policy(settings, compute_dtype),
+                offload_policy=_offload_policy(settings, mesh.device),
+                ignored_params=scalars | shared if path else scalars,
+            )
+            write_back = WriteBack(mesh, axes, self._lockstep if compares_writes else None)
+            self._units[path] = Unit(
+                path,
+                model.get_submodule(path),
+                shard,
+                original_names,
+                self._state,
+                write_back,
+                self._finish_backward,
+                mesh.device,
+            )
         if experts and mesh.layout.expert_shard > 1:
-            blocks = {path: self._units[path] for path in units if path and path not in experts}
-            expert_units = {path: self._units[path] for path in experts}
+            modules = {path: unit.module for path, unit in self._units.items()}
+            blocks = {path: modules[path] for path in units if path and path not in experts}
+            expert_units = {path: modules[path] for path in experts}
             ExpertPrefetch(model, blocks, expert_units, self._keep_gathered)
-        model.register_forward_hook(self._reshard_outside_passes)
+        model.register_forward_pre_hook(self._enter_model, prepend=True)
+        model.register_forward_hook(self._leave_model, always_call=True)
 
         # From here on, the model's parameters are the shards.
-        self._names = {parameter: names[name] for name, parameter in model.named_parameters()}
-        self.managed_names = {name for parameter, name in self._names.items() if parameter.ndim}
-        self._unhooked = {path: dict(unit.named_parameters()) for path, unit in self._units.items()}
-        self._trainable_by_unit = self._find_trainable_by_unit(shared_names)
-        for path, unit in self._units.items():
-            unit.register_forward_pre_hook(functools.partial(self._hook_gathered_parameters, path))
-            # FSDP has to sum the gradients, because its own averaging is wrong in some layouts. The
-            # optimizer divides them later by the loss's global count, such as the number of tokens.
-            unit.set_gradient_divide_factor(1.0)
-            unit.set_force_sum_reduction_for_comms(True)
-            compat.reduce_unused_parameters(unit)
-
-    def _shard_units(
-        self,
-        experts: list[str],
-        shared: set[nn.Parameter],
-        mesh: Mesh,
-        settings: ShardingConfig,
-        compute_dtype: torch.dtype | None,
-    ) -> None:
-        """Applies `fully_shard` to each unit, with the hooks that must come before FSDP's own."""
-        precision = MixedPrecisionPolicy(cast_forward_inputs=False)
-        if settings.gather_in == "compute" and compute_dtype is not None:
-            precision = MixedPrecisionPolicy(
-                compute_dtype, torch.float32, cast_forward_inputs=False
-            )
-        offload = OffloadPolicy()
-        if settings.offload:
-            offload = CPUOffloadPolicy(pin_memory=mesh.device.type != "cpu")
-        scalars = {parameter for parameter in self._root.parameters() if parameter.ndim == 0}
-        for path, unit in self._units.items():
-            is_root = not path
-            prefix = "expert_" if path in experts else ""
-            axes = [f"{prefix}shard"]
-            if getattr(mesh.layout, f"{prefix}replicate") > 1:
-                axes.insert(0, f"{prefix}replicate")
-            unit.register_forward_hook(_clone_output_views)
-            if self._lockstep and not is_root:
-                unit.register_forward_hook(functools.partial(self._check_backward_order, path))
-            fully_shard(
-                unit,
-                mesh=mesh.device_mesh(*axes),
-                reshard_after_forward=not is_root and not self._keep_gathered,
-                mp_policy=precision,
-                offload_policy=offload,
-                ignored_params=scalars if is_root else scalars | shared,
-            )
-            if self._lockstep and not is_root:
-                check = functools.partial(self._check_forward_order, path)
-                unit.register_forward_pre_hook(check, prepend=True)
-
-    def _find_trainable_by_unit(self, shared_names: set[str]) -> dict[str, set[str]]:
-        """Maps each unit that has trainable parameters to the names of the ones that it reduces."""
-        unclaimed = {name for p, name in self._names.items() if p.requires_grad and p.ndim}
-        by_unit = {}
-        for path, unit in self._units.items():
-            names = unclaimed.intersection(self._names[p] for p in unit.parameters())
-            if path:  # Shared parameters belong to the root.
-                names -= shared_names
-            unclaimed -= names
-            if names:
-                by_unit[path] = names
-        return by_unit
+        self.managed_names = {w.name for unit in self._units.values() for w in unit.weights}
+        self._trainable_by_unit = {
+            path: trainable
+            for path, unit in self._units.items()
+            if (trainable := {w.name for w in unit.weights if w.shard.requires_grad})
+        }
 
     def lazy_init(self) -> None:
         """Runs FSDP's lazy set-up now, after which each shard stays where it is in memory."""
-        compat.fsdp_lazy_init(self._root)
+        fsdp_compat.lazy_init(self._root)
 
-    # Hooks on the units.
+    @property
+    def is_used_by_task(self) -> bool:
+        """Whether the task has ever used a weight or called the model, which takes all ranks."""
+        return self._state.is_used_by_task
 
-    def _reshard_outside_passes(self, *_: object) -> None:
-        """Reshards after a call of the model that the engine did not make.
+    # Hooks.
 
-        The user's loop may run the model and then change a weight. If the weight were still
-        gathered, that would change FSDP's temporary copy, and not the shard.
-        """
-        if not self._is_in_pass and not torch.is_grad_enabled():
-            self.reshard()
+    @compat.disable_dynamo
+    def _enter_model(self, *_: object) -> None:
+        """Begins a call of the model. If the engine did not make it, it is a pass of its own."""
+        if not self._state.shows_proxies:
+            self._is_in_free_call = True
+            self._show_proxies(True)
 
-    def _hook_gathered_parameters(self, path: str, unit: nn.Module, _inputs: object) -> None:
-        """Puts gradient hooks on a unit's unsharded parameters, which its first pass creates."""
-        for local_name, shard in self._unhooked.pop(path, {}).items():
-            whole = unit.get_parameter(local_name)
-            if whole is not shard and shard.requires_grad and whole not in self.gathered_names:
-                self.gathered_names[whole] = self._names[shard]
-                hook = functools.partial(self._gradient_hook, self._names[shard])
-                whole.register_post_accumulate_grad_hook(hook)
+    @compat.disable_dynamo
+    def _leave_model(self, *_: object) -> None:
+        if self._units[""].is_running:
+            return
+        self._state.is_after_forward = not self._is_in_free_call
+        if self._is_in_free_call:
+            self._is_in_free_call = False
+            self._keep_writes()
+            self._show_proxies(False)
+            # The user's loop may go on to change a weight. If the weight were still gathered, that
+            # would change FSDP's temporary copy, and not the shard.
+            if not torch.is_grad_enabled():
+                self.reshard()
+
+    def _hook_gathered_weight(self, weight: ShardedWeight) -> None:
+        if weight.whole is not None and weight.whole.requires_grad:
+            self.gathered_names[weight.whole] = weight.name
+            hook = functools.partial(self._gradient_hook, weight.name)
+            weight.whole.register_post_accumulate_grad_hook(hook)
 
     def _gradient_hook(self, name: str, parameter: Tensor) -> None:
         if name in self._reduced:
@@ -185,73 +176,162 @@ class ShardedDataParallel:
         if parameter.grad is not None:
             self.used_names.add(name)
 
-    def _check_forward_order(self, path: str, *_: object) -> None:
-        self.check_lockstep(f"the forward pass of {path}")
+    def _finish_backward(self, reduce_remaining_units: Callable[[], object]) -> None:
+        """Ends a backward pass, in which the held units are the last to be reduced."""
+        self._is_backward_finished = True
+        self._state.is_finishing = True
+        try:
+            reduce_remaining_units()
+        finally:
+            self._state.is_finishing = False
+        if not self._is_pipelined:  # A pipeline has the graphs of other micro-batches in flight.
+            self._held_for_earlier_calls = []
+            self._release()
 
-    def _check_backward_order(self, path: str, _unit: object, _inputs: object, output: Any) -> None:
-        """Arranges a lockstep check for when the backward pass first reaches a unit's output."""
-        has_checked = False
+    # The form of the weights.
 
-        def check_once(_gradient: Tensor) -> None:
-            nonlocal has_checked
-            if not has_checked:
-                has_checked = True
-                self.check_lockstep(f"the backward pass of {path}")
+    def _show_proxies(self, is_on: bool) -> None:
+        """Switches between the proxies that passes need, and the shards that all else needs."""
+        if is_on == self._state.shows_proxies:
+            return
+        self._state.shows_proxies = is_on
+        self._state.is_after_forward = False
+        self._state.awaits_backward = is_on
+        if is_on:
+            self._data_attribute.__enter__()
+        else:
+            self._follows_forward_passes = False
+            self._data_attribute.__exit__()
+        for unit in self._units.values():
+            unit.show_weights()
 
-        for tensor in compat.tree_leaves(output):
-            if isinstance(tensor, Tensor) and tensor.requires_grad:
-                tensor.register_hook(check_once)
+    def _keep_writes(self) -> None:
+        for unit in self._state.held:
+            unit.keep_writes()
 
-    # Passes.
+    def _release(self) -> list[Unit]:
+        """Ends the holds that no backward pass is waiting for, and returns those units."""
+        units = [unit for unit in self._state.held if unit not in self._held_for_earlier_calls]
+        for unit in units:
+            unit.release()
+        return units
 
-    def begin_pass(self, kind: str) -> None:
-        """Marks the start of a pass that the engine makes. `kind` names it for `LockstepCheck`."""
-        self._is_in_pass = True
-        if self._lockstep:
-            self._lockstep.begin_pass(kind)
+    def reshard(self) -> None:
+        """Frees the gathered weights, and leaves the model with its shards."""
+        self._release()
+        for unit in self._units.values():
+            unit.reset()
+            unit.module.reshard()
+        self._show_proxies(False)
 
-    def begin_training_pass(self, is_first: bool, is_last: bool) -> None:
-        """Marks the start of a micro-batch, which may be the first or the last of its step."""
-        if is_first:
-            self.used_names = set()
-            self.reshard()  # The user's loop may have run the model.
-            compat.fsdp_drop_gradients(self._root)  # The last step may have been left unfinished.
-        # Every micro-batch reduce-scatters its gradients, so that a rank keeps only their shards.
-        # The all-reduce over `mesh.replicate` runs only once, in the last micro-batch.
-        self._root.set_requires_all_reduce(is_last)
-        self._root.set_reshard_after_backward(is_last or not self._keep_gathered)
-        self.begin_pass("training")
-
-    def end_pass(self) -> None:
-        """Marks the end of a pass, and checks that the other ranks have also reached the end."""
-        self._is_in_pass = False
-        if self._lockstep:
-            self._lockstep.end_pass()
-
-    def abandon_pass(self) -> None:
-        """Forgets a pass that has no backward pass or that an exception ended, and reshards."""
-        self._is_in_pass = False
-        if self._lockstep:
-            self._lockstep.abandon_pass()
-        compat.fsdp_abandon_pass(self._root)
-
-    def check_lockstep(self, event: str) -> None:
-        """Checks that all of FSDP's ranks reach `event` at the same point of the current pass."""
-        if self._lockstep:
-            self._lockstep.check(event)
+    def close(self) -> None:
+        """Takes the proxies out of the model, if an error has ended the run during a pass."""
+        self._show_proxies(False)
 
     def with_gathered_weights(self, function: Callable[Params, Result]) -> Callable[Params, Result]:
-        """Wraps a function in the hooks that FSDP runs around the root's `forward`."""
+        """Wraps a function in the hooks that run around the root's `forward`."""
+        hooked = self._with_fsdp_hooks(function)
+
+        def call(*args: Params.args, **kwargs: Params.kwargs) -> Result:
+            with self._units[""].running():
+                return hooked(*args, **kwargs)
+
+        return call
+
+    def _with_fsdp_hooks(self, function: Callable[Params, Result]) -> Callable[Params, Result]:
         # FSDP can wrap only a method of the root, so the function becomes one for a moment.
         root: nn.Module = self._root
         vars(root)["like_forward"] = lambda *args, **kwargs: function(*args, **kwargs)
         register_fsdp_forward_method(root, "like_forward")
         return vars(root).pop("like_forward")
 
-    def reshard(self) -> None:
-        """Frees the gathered weights. It is needed where no backward pass follows to free them."""
+    # Passes. The proxies stay between a step's passes, because the task may be called there.
+
+    def _begin_step(self) -> None:
+        """Clears what the user's loop or an unfinished step may have left behind."""
+        self.reshard()
+        self.used_names = set()
         for unit in self._units.values():
-            unit.reshard()
+            fsdp_compat.drop_gradients(unit.module)
+
+    def _begin_pass(self, kind: str) -> None:
+        self._show_proxies(True)
+        self._state.is_after_forward = False
+        if self._lockstep:
+            self._lockstep.begin_pass(kind)
+
+    def _end_pass(self) -> None:
+        """Checks that the other ranks have also reached the end of the pass."""
+        self._keep_writes()
+        if self._lockstep:
+            self._lockstep.end_pass()
+
+    @contextlib.contextmanager
+    def training_pass(self, is_first: bool, is_last: bool) -> Iterator[None]:
+        """Wraps a micro-batch, which may be the first or the last of its step."""
+        if is_first and not self._follows_forward_passes:
+            self._begin_step()
+        self._follows_forward_passes = False
+        # Every micro-batch reduce-scatters its gradients, so that a rank keeps only their shards.
+        # The all-reduce over `mesh.replicate` runs only once, in the last micro-batch.
+        self._root.set_requires_all_reduce(is_last)
+        self._root.set_reshard_after_backward(is_last or not self._keep_gathered)
+        self._begin_pass("training")
+        yield
+        self._end_pass()
+
+    @contextlib.contextmanager
+    def forward_pass(self, kind: str) -> Iterator[None]:
+        """Wraps any other forward pass of the engine's. `kind` names it for `LockstepCheck`."""
+        if not self._state.shows_proxies:
+            self._begin_step()
+            self._follows_forward_passes = True
+        self._begin_pass(kind)
+        yield
+        self._end_pass()
+        if not torch.is_grad_enabled():
+            for unit in self._release():
+                if unit.path and not self._keep_gathered:
+                    unit.module.reshard()
+
+    @contextlib.contextmanager
+    def call_pass(self) -> Iterator[None]:
+        """Wraps a call of this model that is part of another model's pass."""
+        self._held_for_earlier_calls = list(self._state.held)
+        self._begin_pass("call")
+        try:
+            yield
+            self._end_pass()
+        finally:
+            self._show_proxies(False)
+
+    @contextlib.contextmanager
+    def backward_pass(self) -> Iterator[None]:
+        """Wraps the engine's backward pass, which is the only one that reduces gradients."""
+        self._keep_writes()
+        self._state.awaits_backward = False
+        self._is_backward_finished = False
+        yield
+        # FSDP has not noticed the pass if that reached the weights only through their proxies.
+        if not self._is_backward_finished and not self._is_pipelined:
+            fsdp_compat.finish_backward(self._root)
+        self._state.awaits_backward = True
+
+    def abandon_pass(self) -> None:
+        """Forgets a pass that has no backward pass or that an exception ended, and reshards."""
+        self._held_for_earlier_calls = []
+        self._reduced = set()
+        if self._lockstep:
+            self._lockstep.abandon_pass()
+        fsdp_compat.abandon_pass(self._root)
+        self._root.set_requires_gradient_sync(True)
+        self._root.set_is_last_backward(True)
+        self.reshard()
+
+    def check_lockstep(self, event: str) -> None:
+        """Checks that all of FSDP's ranks reach `event` at the same point of the current pass."""
+        if self._lockstep and self._has_blocks:
+            self._lockstep.check(event)
 
     # Pipelines.
 
@@ -263,8 +343,10 @@ class ShardedDataParallel:
         Its reductions are held back until `reduce_during_backward` or `reduce_unit` starts them.
         The units that are left are reduced at the end.
         """
-        self.used_names = set()
-        self.reshard()
+        if not self._follows_forward_passes:
+            self._begin_step()
+        self._show_proxies(True)
+        self._follows_forward_passes = False
         self._root.set_requires_gradient_sync(False)
         self._root.set_reshard_after_backward(False)
         self._root.set_is_last_backward(False)  # Otherwise each pass would wait for the reductions.
@@ -316,19 +398,41 @@ class ShardedDataParallel:
     def _gradient_sync_for(self, paths: list[str]) -> Iterator[None]:
         """Lets FSDP reduce the gradients of these units, until the `with` block ends."""
         for path in paths:
-            self._units[path].set_requires_gradient_sync(True, recurse=False)
+            self._units[path].module.set_requires_gradient_sync(True, recurse=False)
         yield
         for path in paths:
-            self._units[path].set_requires_gradient_sync(False, recurse=False)
+            self._units[path].module.set_requires_gradient_sync(False, recurse=False)
 
     def _run_empty_backward(self) -> None:
         """Runs a trivial backward pass, at whose end FSDP reduces the units that are set to sync.
 
         PyTorch has no other public way to reduce some units between backward passes.
         """
-        with torch.enable_grad():
+        with torch.enable_grad(), self.backward_pass():
             leaf = torch.zeros((), device=self._device, requires_grad=True)
-            self.with_gathered_weights(torch.clone)(leaf).backward()
+            self._with_fsdp_hooks(torch.clone)(leaf).backward()
+
+
+def _mesh_axes(mesh: Mesh, is_expert: bool) -> list[str]:
+    """Returns the axes of a unit's device mesh. The last is the one that shards it."""
+    prefix = "expert_" if is_expert else ""
+    if getattr(mesh.layout, f"{prefix}replicate") > 1:
+        return [f"{prefix}replicate", f"{prefix}shard"]
+    return [f"{prefix}shard"]
+
+
+def _precision_policy(
+    settings: ShardingConfig, compute_dtype: torch.dtype | None
+) -> MixedPrecisionPolicy:
+    if settings.gather_in == "compute" and compute_dtype is not None:
+        return MixedPrecisionPolicy(compute_dtype, torch.float32, cast_forward_inputs=False)
+    return MixedPrecisionPolicy(cast_forward_inputs=False)
+
+
+def _offload_policy(settings: ShardingConfig, device: torch.device) -> OffloadPolicy:
+    return (
+        CPUOffloadPolicy(pin_memory=device.type != "cpu") if settings.offload else OffloadPolicy()
+    )
 
 
 def _prepare_parameters(model: nn.Module, scalar_device: torch.device | str) -> None:
@@ -353,18 +457,3 @@ def _shared_parameters(model: nn.Module, units: list[str]) -> set[nn.Parameter]:
         holders.update(module.parameters(recurse=False))
         pending += [child for child in module.children() if child not in unit_modules]
     return {parameter for parameter, count in holders.items() if count > 1}
-
-
-def _clone_output_views(_unit: object, _inputs: object, output: Any) -> Any:
-    """Replaces the views in a unit's output with copies. It is a forward hook.
-
-    A view that is later changed in place loses the hook with which FSDP gathers the unit's weights
-    again for the backward pass.
-    """
-
-    def is_view(leaf: object) -> bool:
-        return isinstance(leaf, Tensor) and leaf.requires_grad and compat.is_view(leaf)
-
-    if not any(map(is_view, compat.tree_leaves(output))):
-        return None
-    return compat.tree_map(lambda leaf: leaf.clone() if is_view(leaf) else leaf, output)

@@ -172,18 +172,22 @@ class GradientSync:
         """Whether a rank with no samples must still take part in each forward pass."""
         return self._fsdp is not None or self._mesh.layout.expert > 1 or self._tables.are_sharded
 
-    @contextlib.contextmanager
-    def training_pass(self, is_first: bool, is_last: bool) -> Iterator[None]:
+    @property
+    def task_needs_every_rank(self) -> bool:
+        """Whether the task uses sharded weights, so that a rank with no samples must call it."""
+        return self._fsdp is not None and self._fsdp.is_used_by_task
+
+    def training_pass(
+        self, is_first: bool, is_last: bool
+    ) -> contextlib.AbstractContextManager[None]:
         """Wraps the forward and backward pass of one micro-batch, outside a pipeline.
 
         The flags say whether it is the first and whether it is the last micro-batch of the step.
         """
         self._is_last_pass = is_last
         if self._fsdp:
-            self._fsdp.begin_training_pass(is_first, is_last)
-        yield
-        if self._fsdp:
-            self._fsdp.end_pass()
+            return self._fsdp.training_pass(is_first, is_last)
+        return contextlib.nullcontext()
 
     def backward_pass(self, root: Tensor) -> contextlib.AbstractContextManager[None]:
         """Wraps the backward pass from `root`, within a `training_pass`.
@@ -193,20 +197,22 @@ class GradientSync:
         final = self._parameters.keys() if self._is_last_pass else set[str]()
         return self.last_backward([root], final)
 
-    def last_backward(
-        self, roots: Sequence[Tensor], final: Set[str]
-    ) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def last_backward(self, roots: Sequence[Tensor], final: Set[str]) -> Iterator[None]:
         """Wraps the backward pass from `roots`, and lets gradient sums start during it.
 
         `final` names the parameters whose gradients no later pass of this step changes. Only their
         sums may start.
         """
-        if self._overlap is None or not final:
-            return contextlib.nullcontext()
-        # The ranks are about to compare their autograd graphs, which would hang if one of them were
-        # still waiting at a table lookup. This check raises in that case.
-        self._tables.end_pass()
-        return self._overlap.last_backward(roots, final, self._complete)
+        with contextlib.ExitStack() as stack:
+            if self._overlap is not None and final:
+                # The ranks are about to compare their autograd graphs, which would hang if one of
+                # them were still waiting at a table lookup. This check raises in that case.
+                self._tables.end_pass()
+                stack.enter_context(self._overlap.last_backward(roots, final, self._complete))
+            if self._fsdp:
+                stack.enter_context(self._fsdp.backward_pass())
+            yield
 
     def pipeline_step(self) -> contextlib.AbstractContextManager[None]:
         """Wraps all the passes of a pipeline's step, so that FSDP gathers and reduces only once."""
@@ -222,18 +228,18 @@ class GradientSync:
         if self._overlap:
             self._overlap.start_sums(final, compute)
 
-    @contextlib.contextmanager
-    def forward_pass(self, kind: str = "forward") -> Iterator[None]:
+    def forward_pass(self, kind: str | None = None) -> contextlib.AbstractContextManager[None]:
         """Wraps a forward pass outside `training_pass`, as in evaluation or in a pipeline.
 
-        `kind` is a name such as "predict". `LockstepCheck` expects the FSDP units to run in
-        the same order as in earlier passes with that name.
+        `kind` is a name such as "predict". `LockstepCheck` expects the FSDP units to run in the
+        same order as in earlier passes with that name. The task may use the weights afterwards, so
+        the model gets its shards back only with `reshard`, `abandon_pass` or `finish_step`.
+
+        A pass without a `kind` is a call of a companion, within a pass of the main model.
         """
-        if self._fsdp:
-            self._fsdp.begin_pass(kind)
-        yield
-        if self._fsdp:
-            self._fsdp.end_pass()
+        if self._fsdp is None:
+            return contextlib.nullcontext()
+        return self._fsdp.call_pass() if kind is None else self._fsdp.forward_pass(kind)
 
     def abandon_pass(self) -> None:
         """Ends a forward pass that will have no backward pass, or that an exception has left.
@@ -274,6 +280,7 @@ class GradientSync:
         gradient of zeros, the optimizer would still apply momentum and weight decay to it.
         """
         self._complete = frozenset()
+        self.reshard()
         self._tables.finish_step()
         if self._mesh.size == 1 and not self._fsdp:
             return
@@ -317,6 +324,8 @@ class GradientSync:
     @waits_for_ranks
     def close(self) -> None:
         """Removes the hooks, and waits briefly for the last `_start_usage_exchange` to finish."""
+        if self._fsdp:
+            self._fsdp.close()
         for reducer in self._reducers:
             reducer.close()
         # If the run has failed, the wait may time out. That error must not hide the run's error.

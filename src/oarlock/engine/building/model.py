@@ -402,7 +402,14 @@ class ParallelModel:
         moe_layers = expert_parallel.find_moe_layers(self.module) if mesh.layout.expert > 1 else {}
         experts = [f"{path}.experts".lstrip(".") for path in moe_layers]
         return ShardedDataParallel(
-            self.module, self._canonical_names, units, experts, mesh, config, self.compute_dtype
+            self.module,
+            self._canonical_names,
+            units,
+            experts,
+            mesh,
+            config,
+            self.compute_dtype,
+            compares_writes=self._settings.layout_independent,
         )
 
     def _move_to_device(self, fsdp: "ShardedDataParallel | None") -> None:
