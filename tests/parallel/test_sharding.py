@@ -378,7 +378,7 @@ class Watched(Block):
     counts = []  # noqa: RUF012
 
     def forward(self, x):
-        self.weights[self] = self.first.weight
+        self.weights[self] = self.second.weight
         self.counts.append(sum(w.untyped_storage().size() > 0 for w in self.weights.values()))
         return super().forward(x)
 
@@ -448,6 +448,6 @@ def _write_samples_to_a_weight(folder):
 
 
 def test_a_write_that_depends_on_the_samples_is_refused(tmp_path):
-    with pytest.raises(oarlock.InputError, match=r"(?s)mean.*layout_independent: false"):
+    with pytest.raises(oarlock.OarlockError, match=r"(?s)mean.*layout_independent: false"):
         on_ranks(2, _write_samples_to_a_weight, tmp_path)
     assert records(tmp_path / "allowed")

@@ -23,6 +23,7 @@ from oarlock.engine.building.task_members import find_members
 from oarlock.errors import InputError, join_names
 from oarlock.metrics.metric_objects import is_metric_object
 from oarlock.parallel.overlap import leaf_of
+from oarlock.parallel.weight_proxy import WeightProxy
 from oarlock.settings.schema import WeightsKind
 
 log = logging.getLogger(__name__)
@@ -168,6 +169,7 @@ class TaskParameters:
             ".".join(path)
             for path, value, _ in find_members(self._task, self._models)
             if isinstance(value, nn.Parameter) and value.grad is not None and value not in known
+            if not isinstance(value, WeightProxy)  # That is a weight of the sharded model.
         ]
         if new:
             raise InputError(
