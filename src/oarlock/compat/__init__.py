@@ -310,6 +310,11 @@ def stop_heartbeats(rendezvous: Any) -> None:
     rendezvous._stop_heartbeats()
 
 
+def process_group(name: str) -> dist.ProcessGroup:
+    """Returns the process group that PyTorch has registered under this name."""
+    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
 def all_reduce(x: Tensor, group: str) -> Tensor:
     """Sums over the named group with PyTorch's functional collective, which can be compiled."""
     return _functional.wait_tensor(_functional.all_reduce(x, "sum", group))

@@ -7,8 +7,10 @@ layer does: the input, and a few values for each channel.
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from oarlock import compat
 from oarlock.distributed import scalars
 from oarlock.distributed.collectives import GroupInfo, all_gather, all_reduce
 from oarlock.errors import OarlockError
@@ -167,7 +169,7 @@ def _local_statistics(x: Tensor) -> tuple[Tensor, Tensor]:
     dtype = torch.promote_types(x.dtype, torch.float32)
     if x.numel() == 0:
         return x.new_zeros(x.shape[1], dtype=dtype), x.new_zeros(x.shape[1], dtype=dtype)
-    if torch.compiler.is_compiling() or type(x) is not Tensor:
+    if not _is_plain(x):
         # The fused kernel cannot be traced, because it has no form for the meta device.
         variance, mean = torch.var_mean(x.to(dtype), _other_dims(x), correction=0)
         return mean, variance
@@ -278,14 +280,31 @@ def _gather(local: Tensor, axes: Axes) -> Tensor:
     """Stacks all ranks' tensors along a new first dimension."""
     gathered = local[None]
     for group in axes:
-        gathered = all_gather(gathered, 0, group)
+        if _is_plain(local):
+            own = gathered
+            gathered = own.new_empty(group.size * len(own), *local.shape)
+            dist.all_gather_into_tensor(gathered, own, compat.process_group(group.name))
+        else:
+            gathered = all_gather(gathered, 0, group)
     return gathered
 
 
 def _sum(local: Tensor, axes: Axes) -> Tensor:
+    """Returns the sum of all ranks' tensors. It may overwrite `local`."""
     for group in axes:
-        local = all_reduce(local, group)
+        if _is_plain(local):
+            dist.all_reduce(local, group=compat.process_group(group.name))
+        else:
+            local = all_reduce(local, group)
     return local
+
+
+def _is_plain(x: Tensor) -> bool:
+    """Returns whether a tensor has values, and neither autograd nor the compiler follows it.
+
+    Such a tensor can do without the differentiable collectives, which take far longer to call.
+    """
+    return not torch.compiler.is_compiling() and type(x) is Tensor and not x.requires_grad
 
 
 def _is_channels_last(x: Tensor) -> bool:
