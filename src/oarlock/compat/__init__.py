@@ -315,6 +315,12 @@ def process_group(name: str) -> dist.ProcessGroup:
     return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
 
 
+def all_gather_into(output: Tensor, x: Tensor, group: dist.ProcessGroup) -> None:
+    """Concatenates all ranks' tensors into `output`. Torch 2.13 renamed the function."""
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    gather(output, x, group)
+
+
 def all_reduce(x: Tensor, group: str) -> Tensor:
     """Sums over the named group with PyTorch's functional collective, which can be compiled."""
     return _functional.wait_tensor(_functional.all_reduce(x, "sum", group))

@@ -30,6 +30,7 @@ recurrent_kernels: Any = torch._VF
 # A table that lacks one of these functions was built while that function was patched.
 _DROPOUT = F.dropout
 _RAND = torch.rand
+_BATCH_NORM = F.batch_norm
 
 
 def multi_head_attention_patches() -> list[Patch]:
@@ -88,7 +89,7 @@ def prime_function_tables() -> None:
     stand-ins in place of the originals, so that the compiler would put a stand-in in the graph
     whole, and `with torch.device(...)` would no longer apply to `torch.rand`.
     """
-    if F.dropout is not _DROPOUT or torch.rand is not _RAND:
+    if F.dropout is not _DROPOUT or torch.rand is not _RAND or F.batch_norm is not _BATCH_NORM:
         return
     _device_constructors()
     trace_rules = sys.modules.get("torch._dynamo.trace_rules")
@@ -96,7 +97,7 @@ def prime_function_tables() -> None:
         return
     torch_variables = sys.modules["torch._dynamo.variables.torch"]
     rules = trace_rules.get_torch_obj_rule_map()
-    if _DROPOUT not in rules or _RAND not in rules:
+    if _DROPOUT not in rules or _RAND not in rules or _BATCH_NORM not in rules:
         # Importing the compiler builds its tables. A model may have done that under the patches,
         # as the first call of `torch.utils.checkpoint` does.
         trace_rules.clear_lru_cache()

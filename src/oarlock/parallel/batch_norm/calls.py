@@ -106,7 +106,7 @@ def intercepting_patches(handler: Handler) -> list[Patch]:
     return [*patches, operator, compat.allow_single_value_in_norms()]
 
 
-def adapt_sync_layers(layers: Iterable[nn.Module]) -> list[Patch]:
+def adapt_sync_layers(layers: Iterable[compat.BatchNorm]) -> list[Patch]:
     """Makes each `nn.SyncBatchNorm` an ordinary layer.
 
     Its own `forward` needs a GPU, and knows nothing of the mesh's axes. A subclass that overrides

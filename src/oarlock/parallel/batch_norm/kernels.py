@@ -226,9 +226,8 @@ class _Normalise(torch.autograd.Function):
                 slope, shift = (sums * (-scale / count)).unbind()
                 of_x = _apply_statistics(x, slope, shift, mean, variance, ctx.eps)
                 of_x = of_x.addcmul_(gradient, _per_channel(scale, x))
-        of_weight = of_weight if wants_weight else None
-        of_bias = of_bias if wants_bias else None
-        return of_x, of_weight, of_bias, None, None, None, None, None
+        of_parameters = (of_weight if wants_weight else None, of_bias if wants_bias else None)
+        return of_x, *of_parameters, None, None, None, None, None
 
 
 def _apply_statistics(
@@ -283,7 +282,7 @@ def _gather(local: Tensor, axes: Axes) -> Tensor:
         if _is_plain(local):
             own = gathered
             gathered = own.new_empty(group.size * len(own), *local.shape)
-            dist.all_gather_into_tensor(gathered, own, compat.process_group(group.name))
+            compat.all_gather_into(gathered, own, compat.process_group(group.name))
         else:
             gathered = all_gather(gathered, 0, group)
     return gathered

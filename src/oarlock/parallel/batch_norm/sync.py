@@ -8,7 +8,7 @@ rank's second pass cannot contribute to its first, so several passes are refused
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
 import torch.distributed as dist
@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oarlock import compat
-from oarlock.data.batch_split import BatchSplit
+from oarlock.compat.interception import prime_function_tables
 from oarlock.distributed.collectives import GroupInfo
 from oarlock.distributed.mesh import Mesh
 from oarlock.errors import InputError, LayoutMismatch
@@ -31,7 +31,8 @@ from oarlock.settings import Settings
 class RunData(Protocol):
     """What batch norm has to know of the run's data."""
 
-    batch_split: BatchSplit
+    batch_split: Any
+    """The current `data.batch_split.BatchSplit`, which this package may not import."""
 
     def fitting_norm_group(self) -> int:
         """Returns a value for `batch_norm.group` that the layout can take."""
@@ -192,6 +193,7 @@ class BatchNormSync:
 
     @contextlib.contextmanager
     def _intercept(self, current: _Pass) -> Iterator[None]:
+        prime_function_tables()
         outer = self._pass
         self._pass = current
         try:
@@ -202,6 +204,7 @@ class BatchNormSync:
 
     def watch_calls(self) -> contextlib.AbstractContextManager[None]:
         """Returns a context in which `was_called` is kept even for one process with one pass."""
+        prime_function_tables()
         return self._patches if self.is_layout_independent else contextlib.nullcontext()
 
     @contextlib.contextmanager
@@ -216,6 +219,7 @@ class BatchNormSync:
             return
         all_counters = (layer.num_batches_tracked for layer in self.layers.values())
         counters = [(counter, counter.clone()) for counter in all_counters if counter is not None]
+        prime_function_tables()
         was_trial = self._is_trial
         self._is_trial = True
         try:
