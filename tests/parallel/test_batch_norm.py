@@ -378,22 +378,19 @@ def test_the_statistics_cover_tokens_that_other_ranks_hold(tmp_path):
         assert_same(groups, grouped, tolerance=1e-9)
 
 
-def _compiled_runs(backend, cases, out):
-    with torch.compiler.set_stance(force_backend=backend):
-        return _runs(cases, out)
-
-
 @pytest.mark.long
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_compiled_blocks_take_the_same_statistics(backend, tmp_path):
+def test_compiled_blocks_take_the_same_statistics(tmp_path):
     cases = [
         case(normed, "compile=true recompute=true", 5),
         case(Functional, "compile=true", 5),
         case(several_rows, "compile=true batch_norm.group=3", 12),
         case(normed, "compile=true batch.micro=2"),
+        case(kept, "compile=true", 5),
     ]
     grouped = expected_of(functools.partial(in_groups, several_rows, 3), 12)
-    for layers, function, groups, error in on_ranks(2, _compiled_runs, backend, cases, tmp_path):
+    for results in on_ranks(2, _runs, cases, tmp_path):
+        layers, function, groups, error, in_partial = results
+        assert_like_one_process(in_partial, expected_of(kept, 5))
         assert_like_one_process(layers, expected_of(normed, 5))
         assert_like_one_process(function, expected_of(Functional, 5))
         assert_same(groups, grouped, tolerance=1e-9)

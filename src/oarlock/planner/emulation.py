@@ -117,6 +117,7 @@ def emulate_device(is_cpu: bool, cpu_config: CpuConfig) -> Iterator[None]:
         return
     all_off = cpu_config.model_copy(update=dict.fromkeys(CpuConfig.model_fields, False))
     attend = functools.partial(_attend_without_dropout, F.scaled_dot_product_attention)
+    functools.update_wrapper(attend, F.scaled_dot_product_attention)  # PyTorch reads its name.
     with (
         use_cpu_switches(all_off),
         emulate_gpu(),

@@ -15,7 +15,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oarlock import compat
-from oarlock.errors import InputError
 from oarlock.patching import Patch
 
 
@@ -75,12 +74,9 @@ def _operator_form(handler: Handler) -> Callable[..., Tensor]:
                 input, weight, bias, running_mean, running_var, False, momentum, eps, cudnn_enabled
             )
         if not torch.compiler.is_dynamo_compiling() and compat.is_fake(input):
-            # The compiler has taken PyTorch's own function into its graph, and would reuse the
-            # code that it has cached for that graph on another layout.
-            raise InputError(
-                "compile: the model keeps F.batch_norm in an attribute or an argument. Call it by "
-                "its name, or set compile=false."
-            )
+            # The compiler is about to take PyTorch's own function into its graph, and would reuse
+            # the code that it has cached for another layout. This error makes it break the graph.
+            raise NotImplementedError("Batch norm has to be intercepted outside the graph.")
         return handler(NormCall(input, running_mean, running_var, weight, bias, momentum, eps))
 
     return batch_norm

@@ -222,8 +222,10 @@ class _Normalise(torch.autograd.Function):
             of_x = None
             if wants_x:
                 scale = inverse_std if weight is None else inverse_std * weight
-                sums = _sum(torch.stack([of_weight, of_bias]), ctx.axes)
-                slope, shift = (sums * (-scale / count)).unbind()
+                # The product has to come first. Compiled code would sum the bare stack in place,
+                # in the memory of this rank's own gradients.
+                terms = torch.stack([of_weight, of_bias]) * (-scale / count)
+                slope, shift = _sum(terms, ctx.axes).unbind()
                 of_x = _apply_statistics(x, slope, shift, mean, variance, ctx.eps)
                 of_x = of_x.addcmul_(gradient, _per_channel(scale, x))
         of_parameters = (of_weight if wants_weight else None, of_bias if wants_bias else None)
