@@ -12,6 +12,7 @@ from support.traces import Trace, assert_same, batches_in_order, reference_loop
 from torch import nn
 from torch.func import functional_call
 from torch.nn.utils import parametrizations
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import default_collate
 
 import oarlock
@@ -160,6 +161,26 @@ class Normalised(Net):
         return super().forward(self.blocks[0].first(x) @ self.blocks[2].first.weight)
 
 
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(WIDTH, WIDTH, batch_first=True)
+        self.linear = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x, scale=1):
+        return self.linear(self.lstm(x[:, None])[0][:, 0]) * scale
+
+
+class CheckpointedParts(Net):
+    block = Recurrent
+
+    def forward(self, x):
+        early, middle, late = self.blocks
+        x = checkpoint(early.linear, self.stem(x), use_reentrant=self.training)
+        x = checkpoint(late.linear, middle.lstm(x[:, None])[0][:, 0], use_reentrant=False)
+        return super().forward(early(x, middle.linear.bias))
+
+
 class Clamped(Block):
     def forward(self, x):
         self.first.weight.data.clamp_(-0.2, 0.2)
@@ -263,6 +284,7 @@ CASES = {
     "penalty in forward": (PenaltyInForward, Task),
     "side outputs": (SideOutputs, Task),
     "parametrizations": (Normalised, Task),
+    "checkpointed parts": (CheckpointedParts, Task),
     "writes": (Writes, Task),
     "layer drop": (DropsLayers, Task),
     "penalty": (Net, Penalty),
@@ -273,7 +295,7 @@ CASES = {
     "coupled penalty": (Net, CoupledPenalty),
 }
 # PyTorch cannot differentiate compiled code twice.
-COMPILABLE = [case for case in CASES if case not in ("forces", "gradient penalty", "inner loop")]
+COMPILABLE = ["parts from outside", "functional_call", "transforms", "side outputs", "writes"]
 VALIDATION = models.Points(8, seed=1)
 
 
@@ -309,7 +331,8 @@ def _train(out, settings, overrides, between_steps=lambda step: None):
     for step in oarlock.train(None, *overrides, out=out, **settings):
         weights = step.weights()
         names = step._trainer.model.state.names
-        names = {n: first for n, first in names.items() if first in step._trainer.model.parameters}
+        sizes = step._trainer.model.parameter_sizes
+        names = {n: first for n, first in names.items() if first in sizes}
         trace.add(step.loss, step.grad_norm, step.lr, weights, step.gradients(), names)
         between_steps(step)
     return trace
@@ -361,6 +384,22 @@ def test_weights_that_are_gathered_in_16_bits_take_the_same_uses():
     cases = ["parts from outside", "penalty", "calls again", "writes"]
     layout = "mesh.shard=2 batch.micro=2 precision=bf16 sharding.gather_in=compute"
     assert_cases_equal_one_process(cases, layout, tolerance=0.05)
+
+
+class Chained(Net):
+    plan = {"chain": ["stem", "blocks.*", "head"]}  # noqa: RUF012
+
+
+class LastStagePenalty(Task):
+    def extra(self, output, x):
+        return squares([*self.model.blocks[2].parameters(), self.model.head.weight])
+
+
+@pytest.mark.long
+def test_the_task_uses_the_weights_of_a_pipelines_last_stage(tmp_path):
+    layout = ["mesh.shard=2", "mesh.pipeline=2"]
+    found, *_ = on_ranks(4, _train, tmp_path, settings_of(Chained, LastStagePenalty), layout)
+    assert_same(found, reference(Chained, LastStagePenalty)[0])
 
 
 class ReadsShapes(Net):

@@ -34,10 +34,17 @@ class LockstepCheck:
         self._next_event: dict[int, str | None] = {}
         # A hash of the current path, or None outside a pass.
         self._path: int | None = None
+        self._kind = ""
+        # The kinds of pass in which all ranks have left a known path, as they do under layer drop.
+        self._varying_kinds: set[str] = set()
 
     def begin_pass(self, kind: str) -> None:
         """Starts a path. Passes of different kinds are remembered separately."""
         self._path = derive_key(kind)
+        self._kind = kind
+        if kind in self._varying_kinds:
+            # The ranks meet here, so that one whose batch is late cannot run into the timeout.
+            self._compare_with_other_ranks("the start of the pass", expected=None)
 
     def end_pass(self) -> None:
         """Ends the path, and checks that the other ranks' passes also end here."""
@@ -55,6 +62,8 @@ class LockstepCheck:
         expected = self._next_event.get(self._path)
         if expected != event:
             self._compare_with_other_ranks(event, expected)
+            if expected is not None:
+                self._varying_kinds.add(self._kind)
             if len(self._next_event) < _MAX_REMEMBERED_PATHS or expected is not None:
                 is_known_path = self._path in self._next_event
                 self._next_event[self._path] = None if is_known_path else event
