@@ -155,7 +155,7 @@ class Unit:
         path: str,
         module: FsdpUnit,
         shard: Callable[[FsdpUnit], object],
-        names: dict[Tensor, str],
+        names: dict[nn.Parameter, str],
         state: PassState,
         write_back: WriteBack,
         finish_backward: Callable[[Callable[[], object]], None],

@@ -54,7 +54,7 @@ class WeightProxy(nn.Parameter):
         return _call_function(function, args, kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         # `torch.func` transforms and `autograd.Function` go round `__torch_function__`. Autograd
@@ -80,7 +80,7 @@ class WeightProxy(nn.Parameter):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _resolve(self).__reduce_ex__(protocol)
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         """The weight's values, outside autograd."""
         return _resolve(self).data
