@@ -76,6 +76,12 @@ class ShardedWeight:
         self._writes: WriteTracker | None = None
         self._users_hooks = fsdp_compat.gradient_hooks(original)
         self._proxy = make_proxy(self, original, device)
+        self._shown = self.shard
+        # An LSTM, for example, overrides `__setattr__` to keep a list of its weights up to date.
+        self._slots = [
+            (module, compat.parameter_and_buffer_dicts(module)[0], name, _has_own_setattr(module))
+            for module, name in managed.slots
+        ]
         managed.redirect_swaps(self._swap)
 
     @property
@@ -95,24 +101,29 @@ class ShardedWeight:
             self._unit.state.on_gather(self)
         if self._is_gathered:
             self.forget_writes()
-        self.show()
+        self.show(self._unit.shows_proxies)
 
     def _current(self) -> nn.Parameter:
         return self.whole if self.whole is not None and self._is_gathered else self.shard
 
-    def show(self) -> None:
+    def show(self, is_idle: bool) -> None:
         """Puts the form that is right for now into each slot that has any form of the weight."""
-        wanted = self._proxy if self._unit.shows_proxies else self._current()
-        for module, name in self._managed.slots:
-            parameters = compat.parameter_and_buffer_dicts(module)[0]
+        if is_idle or (not self._is_gathered and self._unit.state.shows_proxies):
+            wanted: nn.Parameter = self._proxy
+        else:
+            wanted = self._current()
+        if wanted is self._shown:
+            return
+        self._shown = wanted
+        for module, parameters, name, has_own_setattr in self._slots:
             found = parameters.get(name)
-            if found is wanted or found is None:
+            if found is None:
                 continue
             if found is self._proxy or found is self.whole or found is self.shard:
-                if type(module).__setattr__ is nn.Module.__setattr__:
-                    parameters[name] = wanted
-                else:  # An LSTM, for example, keeps a list of its weights up to date.
+                if has_own_setattr:
                     setattr(module, name, wanted)
+                else:
+                    parameters[name] = wanted
 
     def resolve(self) -> Tensor:
         """Returns the whole weight during a pass, and otherwise what the modules show."""
@@ -203,8 +214,9 @@ class Unit:
 
     def show_weights(self) -> None:
         """Gives the modules the form of each weight that is right for now."""
+        is_idle = self.shows_proxies
         for weight in self.weights:
-            weight.show()
+            weight.show(is_idle)
 
     def keep_writes(self) -> None:
         """Copies into the shards what has been written to the gathered weights."""
@@ -324,6 +336,10 @@ class Unit:
             self.show_weights()
         elif not self._is_held:
             self.module.reshard()
+
+
+def _has_own_setattr(module: nn.Module) -> bool:
+    return type(module).__setattr__ is not nn.Module.__setattr__
 
 
 def _differentiable(output: Any) -> list[Tensor]:
