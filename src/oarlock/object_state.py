@@ -8,8 +8,13 @@ So the objects stay where they are, and what they refer to is recorded one conta
 
 import collections
 import contextlib
+import dis
+import enum
 import functools
+import logging
+import pathlib
 import random
+import re
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -25,6 +30,32 @@ from oarlock.io.user_code import is_user_file, module_file
 
 _CONTAINERS = (dict, list, set, collections.deque)
 _ATOMS = (str, bytes, int, float, types.NoneType, types.ModuleType)
+# Objects of these types have nothing that a trial could change, or refer to it in a known way.
+_KNOWN_TYPES = (
+    type,
+    types.FunctionType,
+    types.BuiltinFunctionType,
+    types.MethodType,
+    types.CellType,
+    types.MemberDescriptorType,
+    functools.partial,
+    functools.cached_property,
+    property,
+    staticmethod,
+    classmethod,
+    complex,
+    range,
+    slice,
+    frozenset,
+    enum.Enum,
+    logging.Logger,
+    pathlib.PurePath,
+    re.Pattern,
+    np.generic,
+    np.dtype,
+    torch.dtype,
+    torch.device,
+)
 # A longer container is taken to be data. It is restored, but its items are not looked into.
 _MAX_ITEMS_VISITED = 2000
 _MAX_ITEMS_COPIED = 1_000_000
@@ -39,20 +70,26 @@ class ObjectSnapshot:
 
     It covers attributes, containers, the variables that functions refer to, random generators,
     buffers, and small tensors and arrays. It cannot cover files, or the inside of an iterator.
+
+    Attributes:
+        is_complete: Whether it has found nothing that it cannot cover, such as an iterator, a large
+            array or an object of a library.
     """
 
     def __init__(self, roots: Iterable[object]) -> None:
         self._undo: list[Undo] = []
-        self.is_complete = False
+        self.is_complete = True
+        roots = list(roots)
         buffers: set[int] = set()
         arrays: list[Any] = []
         for item in reachable_objects(roots):
+            if isinstance(item, Tensor | np.ndarray):
+                arrays.append(item)
+                continue
             if isinstance(item, nn.Module):
                 buffers.update(id(buffer) for buffer in item.buffers(recurse=False))
-            elif isinstance(item, Tensor | np.ndarray):
-                arrays.append(item)
-            else:
-                self._undo += _record(item)
+            self._undo += _record(item)
+            self.is_complete &= _is_covered(item)
 
         budget = _MAX_BYTES_COPIED
         for array in sorted(filter(_can_copy, arrays), key=_size_in_bytes):
@@ -60,6 +97,7 @@ class ObjectSnapshot:
                 budget -= _size_in_bytes(array)
             if budget >= 0 or id(array) in buffers:
                 self._undo.append(_record_values(array))
+        self.is_complete &= budget >= 0
 
     def restore(self) -> None:
         """Brings the objects back to the recorded state, in place. It can be called many times."""
@@ -104,31 +142,41 @@ def _references(item: Any, is_root: bool) -> list[object]:
     if isinstance(item, functools.partial):
         return [item.func, *item.args, item.keywords]
     if isinstance(item, types.FunctionType):
-        if not _is_users(item):
-            return []
-        used_globals = [item.__globals__[name] for name in _global_names(item)]
+        if not is_users(item):
+            return [getattr(item, "__wrapped__", None)]
+        used_globals = [namespace.get(key) for namespace, key in global_variables(item).values()]
         return [vars(item), item.__defaults__, *(item.__closure__ or ()), *used_globals]
+    if isinstance(item, property):
+        return [item.fget]
+    if isinstance(item, staticmethod | classmethod):
+        return [item.__func__]
     if isinstance(item, types.CellType):
         with contextlib.suppress(ValueError):  # The variable has no value yet.
             return [item.cell_contents]
         return []
     if isinstance(item, type):
-        return [*item.__bases__, *_class_attributes(item).values()] if _is_users(item) else []
+        return [*item.__bases__, *class_attributes(item).values()] if is_users(item) else []
     if isinstance(item, (*_CONTAINERS, tuple)):
         values = item.values() if isinstance(item, dict) else item
-        return list(values) if len(item) <= _MAX_ITEMS_VISITED else []
-    is_known_kind = isinstance(item, nn.Module | Dataset | types.SimpleNamespace)
-    if is_root or is_known_kind or _is_users(type(item)):
-        return [getattr(item, "__dict__", None), type(item)]
+        items = list(values) if len(item) <= _MAX_ITEMS_VISITED else []
+        return [*items, getattr(item, "__dict__", None)]
+    if is_root or _is_looked_into(item):
+        return [getattr(item, "__dict__", None), *_slots(item).values(), type(item)]
     return []
 
 
-def is_users_class(cls: type) -> bool:
-    """Returns whether a class was defined in the user's own code."""
-    return _is_users_module(cls.__module__)
+def _is_looked_into(item: object) -> bool:
+    return isinstance(item, nn.Module | Dataset | types.SimpleNamespace) or is_users(type(item))
 
 
-def _is_users(definition: type | types.FunctionType) -> bool:
+def _is_covered(item: Any) -> bool:
+    """Returns whether `_record` and `_references` cover all that can change in an object."""
+    if isinstance(item, (*_CONTAINERS, tuple)):
+        return len(item) <= _MAX_ITEMS_VISITED
+    return isinstance(item, _KNOWN_TYPES) or is_generator(item) or _is_looked_into(item)
+
+
+def is_users(definition: type | types.FunctionType) -> bool:
     """Returns whether a class or a function was defined in the user's own code."""
     if isinstance(definition, type):
         return _is_users_module(definition.__module__)
@@ -142,24 +190,91 @@ def _is_users_module(name: str) -> bool:
     return name == "__main__" or module is None or is_user_file(module_file(module))
 
 
-def _global_names(function: types.FunctionType) -> set[str]:
-    """Returns the global variables that a function, or a function nested in it, may use."""
-    names: set[str] = set()
-    pending = [function.__code__]
-    while pending:
-        code = pending.pop()
-        names.update(code.co_names)
-        pending += [value for value in code.co_consts if isinstance(value, types.CodeType)]
-    return names & function.__globals__.keys()
+def code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
+    """Yields a function's code, and that of the functions and comprehensions nested in it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from code_objects(constant)
 
 
-def _class_attributes(cls: type) -> dict[str, object]:
+@functools.cache
+def _global_names(code: types.CodeType) -> list[tuple[str, str | None]]:
+    """Returns each global name that code uses, also with each attribute that it takes from it."""
+    names: dict[tuple[str, str | None], None] = {}
+    for each in code_objects(code):
+        previous = None
+        for instruction in dis.get_instructions(each):
+            if previous and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
+                names[previous, instruction.argval] = None
+            previous = instruction.argval if instruction.opname.endswith("_GLOBAL") else None
+            if previous:
+                names[previous, None] = None
+    return list(names)
+
+
+def global_variables(function: types.FunctionType) -> dict[str, tuple[dict[str, Any], str]]:
+    """Returns the namespace and the key of each global variable that a function uses, by name.
+
+    Those of the user's other modules are among them, with names such as `config.SCALE`.
+    """
+    namespace = function.__globals__
+    found = {}
+    for name, attribute in _global_names(function.__code__):
+        if name in namespace and attribute is None:
+            found[name] = namespace, name
+        elif attribute and type(namespace.get(name)) is types.ModuleType:
+            module = namespace[name]
+            if attribute in vars(module) and _is_users_module(module.__name__):
+                found[f"{name}.{attribute}"] = vars(module), attribute
+    return found
+
+
+def class_attributes(cls: type) -> dict[str, object]:
     """Returns a class's methods, and those of its own attributes that are not Python's."""
     return {
         name: value
         for name, value in vars(cls).items()
         if isinstance(value, types.FunctionType) or not name.startswith(("__", "_abc_"))
     }
+
+
+@functools.lru_cache(1024)
+def slot_names(cls: type) -> list[str]:
+    """Returns the attributes that a class's instances keep in `__slots__`."""
+    with_slots = [base for base in cls.__mro__ if "__slots__" in vars(base)]
+    members = [member for base in with_slots for member in vars(base).values()]
+    return [each.__name__ for each in members if isinstance(each, types.MemberDescriptorType)]
+
+
+def _slots(item: Any) -> dict[str, object]:
+    names = slot_names(item.__class__) if _is_looked_into(item) else []
+    return {name: getattr(item, name) for name in names if hasattr(item, name)}
+
+
+def is_generator(item: object) -> bool:
+    """Returns whether an object is a random generator of Python, NumPy or PyTorch."""
+    is_numpys = isinstance(item, np.random.RandomState | np.random.Generator)
+    return is_numpys or type(item) in (random.Random, torch.Generator)
+
+
+def generator_state(generator: Any) -> Any:
+    """Returns a copy of a random generator's state."""
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    """Gives a random generator a state that `generator_state` has returned."""
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
 
 
 def _record(item: Any) -> list[Undo]:
@@ -169,26 +284,23 @@ def _record(item: Any) -> list[Undo]:
     if isinstance(item, types.CellType):
         values = _references(item, is_root=False)
         return [functools.partial(setattr, item, "cell_contents", value) for value in values]
-    if isinstance(item, types.FunctionType) and _is_users(item):
-        variables = {name: item.__globals__[name] for name in _global_names(item)}
-        return [functools.partial(item.__globals__.update, variables)]
-    if isinstance(item, type) and _is_users(item):
-        attributes = _class_attributes(item).items()
-        return [functools.partial(_reset_attribute, item, *attribute) for attribute in attributes]
-    if isinstance(item, torch.Generator):
-        return [functools.partial(item.set_state, item.get_state())]
-    if isinstance(item, np.random.RandomState):
-        return [functools.partial(item.set_state, item.get_state(legacy=False))]
-    if isinstance(item, np.random.Generator):
-        return [functools.partial(setattr, item.bit_generator, "state", item.bit_generator.state)]
-    if type(item) is random.Random:
-        return [functools.partial(item.setstate, item.getstate())]
-    return []
+    if isinstance(item, types.FunctionType):
+        places = global_variables(item).values() if is_users(item) else ()
+        return [functools.partial(names.update, {key: names[key]}) for names, key in places]
+    if isinstance(item, type):
+        attributes = class_attributes(item)
+        return [functools.partial(_reset_class, item, attributes)] if is_users(item) else []
+    if is_generator(item):
+        return [functools.partial(set_generator_state, item, generator_state(item))]
+    return [functools.partial(object.__setattr__, item, *slot) for slot in _slots(item).items()]
 
 
-def _reset_attribute(cls: type, name: str, value: object) -> None:
-    if name not in vars(cls) or vars(cls)[name] is not value:
-        setattr(cls, name, value)
+def _reset_class(cls: type, attributes: dict[str, object]) -> None:
+    for name in class_attributes(cls).keys() - attributes.keys():
+        delattr(cls, name)
+    for name, value in attributes.items():
+        if name not in vars(cls) or vars(cls)[name] is not value:
+            setattr(cls, name, value)
 
 
 def _record_container(container: Any) -> Undo:

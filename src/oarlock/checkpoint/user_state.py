@@ -10,6 +10,7 @@ from torch import Tensor
 from oarlock import compat
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.snapshot import encode_tree
+from oarlock.data.dependence import declares_state, has_state_methods
 from oarlock.data.loader import BatchLoader
 from oarlock.data.sources import IndexedSource
 from oarlock.distributed.shards import local_shard
@@ -19,11 +20,7 @@ from oarlock.settings.registry import format_error
 log = logging.getLogger(__name__)
 
 TASK_KEY = "task"
-
-
-def is_stateful(item: object) -> bool:
-    """Returns whether an object has the methods `state_dict` and `load_state_dict`."""
-    return all(callable(getattr(item, name, None)) for name in ("state_dict", "load_state_dict"))
+_DATA_CHANGES_KEY = "data_changes"
 
 
 class UserState:
@@ -35,17 +32,20 @@ class UserState:
     @classmethod
     def of_task(cls, task: object) -> "UserState":
         """Returns the state of the task alone, which is all that evaluation and export need."""
-        return cls({TASK_KEY: task} if is_stateful(task) else {})
+        return cls({TASK_KEY: task} if has_state_methods(task) else {})
 
     @classmethod
-    def of_run(cls, task: object, loader: BatchLoader, listed: Mapping[str, Any]) -> "UserState":
+    def of_run(
+        cls, task: object, loader: BatchLoader, listed: Mapping[str, Any], data_changes: object
+    ) -> "UserState":
         """Collects the task, the dataset and the collate function, where they declare state.
 
         `listed` has the objects that were given as `oarlock.train(state=...)`. State that cannot
-        be saved is refused here, and not hours later at the first checkpoint.
+        be saved is refused here, and not hours later at the first checkpoint. `data_changes`
+        has the state of the datasets that they do not declare.
         """
         for name, item in listed.items():
-            if not is_stateful(item) and not isinstance(item, dict):
+            if not has_state_methods(item) and not isinstance(item, dict):
                 raise InputError(
                     f"state: '{name}' is not a dict, and has no state_dict and load_state_dict."
                 )
@@ -53,36 +53,41 @@ class UserState:
         data_objects: dict[str, Any] = {}
         # An iterable dataset needs no state, because a resume reads it again up to the saved
         # position.
-        if isinstance(source, IndexedSource) and is_stateful(source.dataset):
+        if isinstance(source, IndexedSource) and has_state_methods(source.dataset):
             data_objects["dataset"] = source.dataset
-        if is_stateful(source.collate):
+        if has_state_methods(source.collate):
             data_objects["collate"] = source.collate
-        if source.has_state and loader.workers:
+        if (
+            loader.state is None
+            and loader.workers
+            and any(map(declares_state, data_objects.values()))
+        ):
             log.warning(
                 "What data workers change in the state of the %s is not saved.",
                 " or ".join(data_objects),
             )
-        objects: dict[str, Any] = {TASK_KEY: task} if is_stateful(task) else {}
+        objects: dict[str, Any] = {TASK_KEY: task} if has_state_methods(task) else {}
         objects |= data_objects
         objects |= {f"state/{name}": item for name, item in listed.items()}
         for key, item in objects.items():
             encode_tree(_state_of(item), key, lambda key, tensor: None)
-        return cls(objects)
+        return cls(objects | {_DATA_CHANGES_KEY: data_changes})
 
     def state_dict(self, with_task: bool = True) -> dict[str, Any]:
         """Returns each object's state by its key."""
-        return {
+        states = {
             key: _state_of(item)
             for key, item in self._objects.items()
             if with_task or key != TASK_KEY
         }
+        return {key: state for key, state in states.items() if key != _DATA_CHANGES_KEY or state}
 
     def load_state_dict(self, states: Mapping[str, Any]) -> None:
         """Gives each object its saved state. A dict is refilled in place."""
         for key, state in states.items():
             item = self._objects[key]
             try:
-                if is_stateful(item):
+                if has_state_methods(item):
                     item.load_state_dict(state)
                 else:
                     item.clear()
@@ -116,6 +121,8 @@ class UserState:
             if checkpoint.has_tree(key):
                 encode_tree(_state_of(item), key, current_tensors.__setitem__)
                 states[key] = checkpoint.read_tree(key, rank, device, read_tensor)
+            elif key == _DATA_CHANGES_KEY:
+                states[key] = {}
             else:
                 log.warning("The checkpoint has nothing for %s, which starts as it is.", key)
         return states
@@ -123,4 +130,4 @@ class UserState:
 
 def _state_of(item: Any) -> Any:
     """Returns an object's `state_dict`, or a plain dict itself."""
-    return item.state_dict() if is_stateful(item) else item
+    return item.state_dict() if has_state_methods(item) else item

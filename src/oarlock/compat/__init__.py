@@ -8,6 +8,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import sys
 import threading
 import types
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from torch.autograd.graph import Node
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 from torch.utils.data._utils import signal_handling
+from torch.utils.data._utils import worker as data_worker
 
 from oarlock.patching import Patch, patch
 
@@ -295,6 +297,28 @@ def default_store() -> Any:
     return dist.distributed_c10d._get_default_store()
 
 
+def patch_rank_and_world_size(answer: Callable[[str, int], int]) -> Patch:
+    """Returns a patch under which `get_rank` and `get_world_size` answer through a function.
+
+    The function gets "rank" or "size" and the true number. The patch covers only the default group,
+    and works however the two functions were imported.
+    """
+    c10d = dist.distributed_c10d
+    get_default_group = c10d._get_default_group
+    askers = (c10d.get_rank.__code__, c10d._get_group_size.__code__)
+
+    def replacement() -> Any:
+        group = get_default_group()
+        caller = sys._getframe(1)
+        if caller.f_code not in askers or caller.f_locals["group"] not in (None, group):
+            return group
+        return types.SimpleNamespace(
+            rank=lambda: answer("rank", group.rank()), size=lambda: answer("size", group.size())
+        )
+
+    return Patch(c10d, "_get_default_group", replacement)
+
+
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
     """Sets the timeout of all the group's backends."""
     # Torch 2.14 made the function public.
@@ -415,6 +439,11 @@ def is_dtensor_error(error: RuntimeError) -> bool:
 
 
 # Data loading
+
+
+def hide_worker_info() -> Patch:
+    """Returns a patch under which `get_worker_info` returns None, however it was imported."""
+    return Patch(data_worker, "_worker_info", None)
 
 
 def shutdown_dataloader_workers(iterator: Any, timeout: float) -> None:

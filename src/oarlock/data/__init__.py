@@ -7,7 +7,11 @@ one integer.
 
 - `batch_split` divides a step's positions among the ranks and their micro-batches.
 - `sampling` maps a position to an index of the dataset.
-- `sources` and `fetching` read and collate the samples at given positions.
+- `sources`, `streams` and `fetching` read and collate the samples at given positions.
+- `cutting` makes micro-batches that are one process's rows of the batch, if need be with `rows`.
+- `traits` and `dependence` learn in trials how a dataset may be read. `isolation` hides the trials.
+- `state` follows what changes in a dataset, with `watching` and `variables`.
+- `one_process` keeps a dataset from splitting itself by rank.
 - `loader` yields each step's micro-batches, from this process or from background workers.
 - `transfer` moves a batch to the device.
 - `fingerprint` and `digest` notice when a resumed run has different data.

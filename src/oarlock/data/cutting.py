@@ -47,6 +47,15 @@ class BatchCutter:
         self.cut = Cut.UNCHECKED
         self.rows: BatchRows | None = None
 
+    def follow_state(self, depends_on: str) -> None:
+        """Reads all samples from now on, and collates them whole if it can, because of state."""
+        if self.rows is not None:
+            self.cut = Cut.ROWS
+        elif depends_on.startswith("collate"):
+            self.cut = Cut.ROWS  # The next batch that is cut says why it cannot be.
+        else:
+            self.cut = max(self.cut, Cut.SAMPLES)
+
     def read(self, positions: range, parts: Parts, split: BatchSplit | None = None) -> list[Any]:
         """Returns a batch for each part of the global batch at `positions`.
 
@@ -69,12 +78,12 @@ class BatchCutter:
             if not draws:
                 return batches
         samples = source.fetch(positions)
-        if self.cut == Cut.SAMPLES:
+        if self.cut == Cut.SAMPLES and isinstance(samples, list):
             return self._collate_parts(samples, positions, parts)
         batch = source.to_batch(samples, len(positions))
         batches = self._take(batch, positions, parts)
         if self.cut == Cut.POSITIONS and split is not None:
-            self._check_other_ranks(batch, positions, split)
+            self._check_other_parts(batch, positions, split, len(parts))
         return batches
 
     def _collate_parts(self, samples: Any, positions: range, parts: Parts) -> list[Any]:
@@ -105,21 +114,24 @@ class BatchCutter:
         except CannotCut as error:
             raise cannot_cut_error(self.source, "needs the whole batch", str(error)) from None
 
-    def _check_other_ranks(self, batch: Any, positions: range, split: BatchSplit) -> None:
-        """Refuses draws that change the rows of a rank which saw none, and so kept its own."""
+    def _check_other_parts(
+        self, batch: Any, positions: range, split: BatchSplit, parts_per_read: int
+    ) -> None:
+        """Refuses draws that change the rows of a read which saw none, and so kept its own."""
         source = self.source
-        for rank in range(split.ranks):
-            for part in filter(None, split.micro_batches(positions, rank)):
-                with source.noting_draws() as draws:
-                    alone = source.read(part)
-                if draws:
-                    break
-                if not equals_apart_from_padding(alone, *self._take(batch, positions, [part])):
-                    raise InputError(
-                        f"{source.batch_code_name} draws random numbers only for some samples, and "
-                        "changes other samples of the batch with them. Begin it with the line "
-                        "`torch.rand(())`, so that every rank collates every batch whole."
-                    )
+        by_rank = (split.micro_batches(positions, rank) for rank in range(split.ranks))
+        all_parts = [part for parts in by_rank for part in parts]
+        for first in range(0, len(all_parts), parts_per_read):
+            parts = list(filter(None, all_parts[first : first + parts_per_read]))
+            with source.noting_draws() as draws:
+                alone = [source.read(part) for part in parts]
+            rows = self._take(batch, positions, parts)
+            if not draws and not all(map(equals_apart_from_padding, alone, rows)):
+                raise InputError(
+                    f"{source.batch_code_name} draws random numbers only for some samples, and "
+                    "changes other samples of the batch with them. Begin it with the line "
+                    "`torch.rand(())`, so that every rank collates every batch whole."
+                )
 
 
 def learn_rows(source: DataSource, positions: range) -> BatchRows:

@@ -71,9 +71,10 @@ def compute_fingerprint(source: DataSource, in_full: bool = True) -> Fingerprint
         text = str(own() if callable(own) else own)
         fingerprint["own"] = redact(text, placeholders(DISTINCT_LENGTH))
     elif isinstance(source, IndexedSource):
-        last = len(source.dataset) - 1
+        with source.context:
+            last = len(source.dataset) - 1
         indices = sorted({last * n // (_SAMPLE_COUNT - 1) for n in range(_SAMPLE_COUNT)})
-        with _record_opened_files() as opened_files:
+        with source.context, _record_opened_files() as opened_files:
             # A dataset with a random generator of its own gives other samples at each read. Reading
             # a few samples twice detects that, and then no samples are digested.
             if _digest_samples(source, indices[:4]) == _digest_samples(source, indices[:4]):
@@ -102,13 +103,14 @@ def describe_difference(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str
 def digests_by_position(positions: range, samples: Any) -> dict[int, str]:
     """Returns an exact hash of each sample that a source has passed to its `observe` hook."""
     if is_collated(samples, len(positions)):
-        samples = [_row_of_batch(samples, row) for row in range(len(positions))]
+        samples = [row_of_batch(samples, row) for row in range(len(positions))]
     return {
         position: _hash_sample(sample) for position, sample in zip(positions, samples, strict=False)
     }
 
 
-def _row_of_batch(batch: object, row: int) -> object:
+def row_of_batch(batch: object, row: int) -> object:
+    """Returns one sample of a batch that `__getitems__` has made."""
     return map_tensors(lambda field: field[row] if field.ndim else field, batch)
 
 

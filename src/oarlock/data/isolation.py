@@ -18,7 +18,7 @@ from typing import NoReturn, TypeVar
 
 import torch
 
-from oarlock.distributed.child_processes import exit_with_parent, ignore_stop_signals
+from oarlock.distributed.child_processes import exit_with_process, ignore_stop_signals
 from oarlock.object_state import ObjectSnapshot
 from oarlock.random.seeds import snapshot_generators
 
@@ -26,6 +26,8 @@ Result = TypeVar("Result")
 
 # A copy that uses no processor time for this long waits for a thread that the fork left behind.
 _IDLE_SECONDS = 10
+
+_is_forked_trial = False
 
 
 def run_without_trace(
@@ -39,6 +41,7 @@ def run_without_trace(
     snapshot = ObjectSnapshot(roots)
     if sys.platform == "linux" and (has_workers or not snapshot.is_complete):
         answer = _answer_from_fork(function)
+        snapshot.restore()  # The copy may have written to shared memory.
         if answer:
             with contextlib.suppress(Exception):
                 return pickle.loads(answer)
@@ -48,6 +51,11 @@ def run_without_trace(
     finally:
         snapshot.restore()
         restore_generators()
+
+
+def is_forked_trial() -> bool:
+    """Returns whether this process is a copy that `run_without_trace` has made."""
+    return _is_forked_trial
 
 
 def seeded_device() -> torch.device:
@@ -82,6 +90,7 @@ def _open_descriptors() -> list[int]:
 
 def _answer_from_fork(function: Callable[[], object]) -> bytes:
     """Returns the function's pickled result from a forked process, or no bytes if that fails."""
+    parent = os.getpid()
     reading_end, writing_end = os.pipe()
     with open(reading_end, "rb") as answers:
         try:
@@ -89,7 +98,7 @@ def _answer_from_fork(function: Callable[[], object]) -> bytes:
                 warnings.simplefilter("ignore")  # Python warns of a fork beside other threads.
                 child = os.fork()
             if not child:
-                _answer_and_exit(function, writing_end)
+                _answer_and_exit(function, writing_end, parent)
         except OSError:
             return b""
         finally:
@@ -116,9 +125,11 @@ def _processor_time(process: int) -> list[str]:
     return []
 
 
-def _answer_and_exit(function: Callable[[], object], pipe: int) -> NoReturn:
+def _answer_and_exit(function: Callable[[], object], pipe: int, parent: int) -> NoReturn:
+    global _is_forked_trial
     try:
-        exit_with_parent()
+        _is_forked_trial = True
+        exit_with_process(parent)
         ignore_stop_signals()
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
         unshare_open_files()

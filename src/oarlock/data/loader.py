@@ -20,9 +20,11 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from oarlock import compat
 from oarlock.data.batch_split import BatchSplit
-from oarlock.data.cutting import BatchCutter
-from oarlock.data.isolation import unshare_open_files
-from oarlock.data.sources import DataSource, IndexedSource, StreamDigest, StreamSource
+from oarlock.data.cutting import BatchCutter, Cut
+from oarlock.data.isolation import run_without_trace, unshare_open_files
+from oarlock.data.sources import DataSource, IndexedSource
+from oarlock.data.state import DataState
+from oarlock.data.streams import StreamDigest, StreamSource
 from oarlock.data.transfer import map_tensors, pin_batch, to_host
 from oarlock.distributed import objects
 from oarlock.distributed.child_processes import exit_with_parent, ignore_stop_signals
@@ -33,6 +35,10 @@ log = logging.getLogger(__name__)
 Item = TypeVar("Item")
 
 _WORKER_SHUTDOWN_SECONDS = 1
+# Workers are not started again for data that has changed twice within this many steps, until it has
+# stayed the same for the second number of steps.
+_MIN_STEPS_BETWEEN_FORKS = 10
+_QUIET_STEPS = 100
 
 
 class MicroBatch(NamedTuple):
@@ -67,6 +73,10 @@ class MicroBatch(NamedTuple):
         return self._replace(batch=pin_batch(self.batch))
 
 
+class _StateAppeared(InputError):
+    """Reading has changed state that a worker or a part of a batch cannot keep. It has its name."""
+
+
 # Yields one list of micro-batches for each step. Closing it ends any workers.
 StepIterator = Generator[list[MicroBatch], None, None]
 # Returns a batch for each part of a global batch, as `BatchCutter.read` does.
@@ -84,6 +94,7 @@ class BatchLoader:
         workers: The number of worker processes. With 0, this process loads the data.
         prefetch: The number of steps that each worker loads ahead.
         pin_memory: Whether to put the batches in page-locked memory.
+        state: What has changed in the dataset, or None if that is not watched.
     """
 
     cutter: BatchCutter
@@ -92,6 +103,7 @@ class BatchLoader:
     workers: int = 0
     prefetch: int = 2
     pin_memory: bool = False
+    state: DataState | None = None
 
     @property
     def source(self) -> DataSource:
@@ -101,6 +113,8 @@ class BatchLoader:
     @property
     def has_workers(self) -> bool:
         """Whether worker processes load the batches."""
+        if self.state and (self.state.depends_on or self.state.has_history):
+            return False
         return self.workers > 0 and self.source.dataset is not None
 
     def training_batches(self, position: int, steps: int) -> StepIterator:
@@ -123,6 +137,8 @@ class BatchLoader:
         It stops at the position `most`, if that is given. A batch may mix the source's `parts`.
         """
         first = start // self.batch_split.size * self.batch_split.size
+        if self.state:
+            self.state.begin_within_epoch(first)
         return self._load([range(first, most or sys.maxsize)], is_training=False)
 
     def run_in_worker(self, function: Callable[[DataSource], Item]) -> Item:
@@ -131,30 +147,87 @@ class BatchLoader:
         This keeps the dataset from opening a file in the main process. Workers that are forked
         later would all inherit that file, and share its read offset.
         """
-        is_forked = self.workers and sys.platform == "linux"
+        is_forked = self.has_workers and sys.platform == "linux"
         if not is_forked or not isinstance(self.source, IndexedSource):
             return function(self.source)
         (result,) = _raise_errors(self._iterate(_SingleCall(lambda: function(self.source)), 1))
         return result
 
+    def run_without_trace(self, function: Callable[[DataSource], Item]) -> Item:
+        """Returns `function(source)`, and leaves the data and the generators as they were."""
+        source = self.source
+        return run_without_trace(lambda: function(source), source.user_objects, self.has_workers)
+
     def _load(self, spans: list[range], is_training: bool) -> StepIterator:
-        """Yields the micro-batches of each batch in the `spans` of positions."""
+        """Yields the micro-batches of each batch in the `spans` of positions.
+
+        What has been loaded ahead is dropped whenever the data, or the way to cut it, changes.
+        """
+        state = self.state
+        size = self.batch_split.size
+        start = spans[0].start
         finished = 0
+        changed_at = -_QUIET_STEPS
+        changes_often = False
+        if state:
+            state.position = start
+            state.replay(start, size)
         while True:
+            has_workers = self.has_workers and not changes_often
+            if state:
+                if state.depends_on:
+                    self.cutter.follow_state(state.depends_on)
+                state.watch(has_workers)
             cut = self.cutter.cut
             steps = StepBatches(self, spans, is_training, finished)
-            with contextlib.closing(self._load_steps(steps)) as items:
-                for micro_batches in items:
-                    yield micro_batches
-                    finished += 1
-                    if self.cutter.cut != cut:
-                        break
-                else:
-                    return
+            try:
+                with contextlib.closing(self._load_steps(steps, has_workers)) as items:
+                    for micro_batches in items:
+                        finished += 1
+                        if state:
+                            state.position = start + finished * size
+                        yield micro_batches
+                        if state and state.has_changed_from_outside():
+                            changes_often |= finished - changed_at < _MIN_STEPS_BETWEEN_FORKS
+                            changed_at = finished
+                            if has_workers and isinstance(self.source, StreamSource):
+                                changes_often = True
+                                state.catch_up_with_worker()
+                            if has_workers:
+                                break
+                        if changes_often and self._can_fork_again(finished - changed_at):
+                            changes_often = False
+                            break
+                        if self.cutter.cut != cut:
+                            break
+                    else:
+                        return
+            except _StateAppeared as appeared:
+                self._follow_late_state(str(appeared))
 
-    def _load_steps(self, steps: "StepBatches") -> StepIterator:
+    def _can_fork_again(self, quiet_steps: int) -> bool:
+        """Returns whether to go back to workers, which must not inherit what reading has opened."""
+        assert self.state is not None
+        is_quiet = quiet_steps == _QUIET_STEPS and isinstance(self.source, IndexedSource)
+        return is_quiet and self.has_workers and not self.state.was_changed_by_reads
+
+    def _follow_late_state(self, name: str) -> None:
+        """Goes on in this process with whole batches, after state has appeared during the run."""
+        assert self.state is not None
+        if self.batch_split.ranks > 1 and self.cutter.cut == Cut.POSITIONS:
+            raise InputError(
+                f"{self.source.key}: reading has begun to change {name}, and later batches depend "
+                "on it. Each rank has seen only its own samples, and so has another value. Make "
+                "each sample depend only on its index and the global generators, or change that "
+                "state for every sample from the first on, or add `layout_independent: false`."
+            )
+        self.state.depends_on = name
+        log.info("%s is loaded without workers from now on, because of %s.", self.source.key, name)
+
+    def _load_steps(self, steps: "StepBatches", has_workers: bool) -> StepIterator:
+        workers = self.workers if has_workers else 0
         # Every worker would have to read the whole of a stream, so more than one is no faster.
-        workers = min(self.workers, 1) if isinstance(self.source, StreamSource) else self.workers
+        workers = min(workers, 1) if isinstance(self.source, StreamSource) else workers
         with contextlib.closing(self._iterate(steps, workers)) as items:
             yield from _raise_errors(items)
 
@@ -173,8 +246,8 @@ class BatchLoader:
         from_workers = self._iterate_in_workers(items, workers)
         try:
             first = list(_raise_errors(itertools.islice(from_workers, 1)))
-        except Exception:
-            if not torch.cuda.is_initialized():
+        except Exception as error:
+            if isinstance(error, _StateAppeared) or not torch.cuda.is_initialized():
                 raise
         else:
             yield from itertools.chain(first, from_workers)
@@ -240,9 +313,26 @@ class StepBatches(IterableDataset[list[MicroBatch] | InputError]):
         first = worker.id if worker else 0
         stride = worker.num_workers if worker else 1
         try:
-            yield from self.read_steps(self._loader.cutter.read, first, stride)
+            for micro_batches in self.read_steps(self._loader.cutter.read, first, stride):
+                self._check_state(micro_batches)
+                yield micro_batches
+            self._check_state([])
         except InputError as error:
             yield error  # If a worker raised it, `DataLoader` would wrap it in a traceback.
+
+    def _check_state(self, micro_batches: list[MicroBatch]) -> None:
+        """Raises `_StateAppeared` if these micro-batches have to be read again, in another way."""
+        loader = self._loader
+        state = loader.state
+        if state is None or not state.note_read_changes(each.positions for each in micro_batches):
+            return
+        if get_worker_info():
+            raise _StateAppeared(state.depends_on)
+        if loader.batch_split.is_cut and loader.cutter.cut == Cut.POSITIONS:
+            if loader.batch_split.ranks == 1:
+                state.undo_latest()
+            raise _StateAppeared(state.depends_on)
+        loader.cutter.follow_state(state.depends_on)
 
     def read_steps(
         self, read: ReadParts, first: int = 0, stride: int = 1

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from oarlock.object_state import is_users_class
+from oarlock.object_state import is_users
 
 # The sizes are even, because some collate functions mix pairs of samples.
 _REPEATS = (2, 4, 6)
@@ -179,7 +179,7 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
         return value
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    is_record = isinstance(value, types.SimpleNamespace) or is_users_class(type(value))
+    is_record = isinstance(value, types.SimpleNamespace) or is_users(type(value))
     return getattr(value, "__dict__", None) if is_record and not _is_array(value) else None
 
 

@@ -5,12 +5,16 @@ import functools
 from dataclasses import dataclass, fields
 from typing import Any
 
+from oarlock.data.batch_split import BatchSplit
 from oarlock.data.cutting import Cut, learn_rows
-from oarlock.data.isolation import run_without_trace
+from oarlock.data.dependence import find_state
+from oarlock.data.isolation import is_forked_trial, run_without_trace
 from oarlock.data.rows import BatchRows, CannotCut, equals_apart_from_padding
-from oarlock.data.sources import DataSource, StreamSource
+from oarlock.data.sources import DataSource
+from oarlock.data.streams import StreamSource
 
 _MAX_SAMPLES = 16
+_SAMPLES_FOR_STATE = 4
 
 
 @dataclass
@@ -20,6 +24,8 @@ class Traits:
     Attributes:
         is_stream: Whether the dataset is iterable.
         has_batch_code: Whether there is a collate function or a `__getitems__`.
+        depends_on: The name of the state that makes batches depend on earlier ones, or "".
+        fetches_batch: Whether `__getitems__` returns a batch, and not a list of samples.
         fetch_draws: Whether `__getitems__` draws random numbers for a list of samples.
         collate_draws: Whether the code that makes the batch draws random numbers.
         mixes: Whether a part that is collated alone differs from the whole batch's rows by more
@@ -30,6 +36,8 @@ class Traits:
 
     is_stream: bool = False
     has_batch_code: bool = False
+    depends_on: str = ""
+    fetches_batch: bool = False
     fetch_draws: bool = False
     collate_draws: bool = False
     mixes: bool = False
@@ -39,10 +47,19 @@ class Traits:
     @property
     def cut(self) -> Cut:
         """The cheapest stage at which the batches can be cut."""
-        needs_all_samples = self.is_stream or self.fetch_draws
+        needs_all_samples = self.is_stream or self.fetch_draws or bool(self.depends_on)
         if self.has_batch_code and not self.why_uncuttable and (needs_all_samples or self.mixes):
             return Cut.ROWS
         return Cut.SAMPLES if needs_all_samples else Cut.POSITIONS
+
+    @property
+    def unmet_need(self) -> str:
+        """Why the batches would have to be made whole, if they cannot be cut afterwards, or ""."""
+        if not self.why_uncuttable:
+            return ""
+        if self.depends_on.startswith("collate") or (self.depends_on and self.fetches_batch):
+            return f"has state, in {self.depends_on}"
+        return "draws random numbers" if self.collate_draws else ""
 
     def __or__(self, other: "Traits") -> "Traits":
         """Returns the traits that either of two trials has found."""
@@ -53,41 +70,47 @@ class Traits:
 
 
 def examine(
-    source: DataSource, batch_size: int, has_workers: bool
+    source: DataSource, split: BatchSplit, has_workers: bool
 ) -> tuple[Traits, BatchRows | None]:
     """Returns a source's traits, and where the rows of its batches are. It leaves no trace."""
-    trial = functools.partial(_examine, source, batch_size)
-    return run_without_trace(trial, source.user_objects, has_workers)
-
-
-def _examine(source: DataSource, batch_size: int) -> tuple[Traits, BatchRows | None]:
-    traits = Traits(isinstance(source, StreamSource), source.has_batch_code)
-    rows = _try_batch_code(source, batch_size, traits) if source.has_batch_code else None
+    traits = Traits(is_stream=isinstance(source, StreamSource))
+    rows = None
+    if source.has_batch_code and split.is_cut:
+        trial = functools.partial(_try_batch_code, source, split.size)
+        found, rows = run_without_trace(trial, source.user_objects, has_workers)
+        traits |= found
+    # A rank cannot see state appear later in the samples of another rank.
+    is_wary = split.ranks > 1
+    traits.depends_on = find_state(source, range(_SAMPLES_FOR_STATE), has_workers, is_wary)
     return traits, rows
 
 
-def _try_batch_code(source: DataSource, batch_size: int, traits: Traits) -> BatchRows | None:
-    """Fills in what the collate function and `__getitems__` do, and returns where the rows are."""
-    count = min(batch_size, _MAX_SAMPLES, *source.parts[:1])
-    positions = range(max(2, count))
+def _try_batch_code(source: DataSource, batch_size: int) -> tuple[Traits, BatchRows | None]:
+    """Returns what the collate function and `__getitems__` do, and where the rows are."""
+    traits = Traits(has_batch_code=True)
+    positions = range(max(2, min(batch_size, _MAX_SAMPLES, *source.parts[:1])))
     try:
         source = source.for_trial(len(positions))
         with source.noting_draws() as draws:
-            source.read(positions)
+            samples = source.fetch(positions)
+            source.to_batch(samples, len(positions))
+        traits.fetches_batch = not isinstance(samples, list)
         traits.fetch_draws = "samples" in draws
         traits.collate_draws = "batch" in draws
         rows = learn_rows(source, positions)
     except CannotCut as error:
         traits.why_uncuttable = str(error)
-        return None
+        return traits, None
     except Exception as error:  # If the run's own batches fail too, it raises that in its time.
+        if is_forked_trial():  # It may work in the process itself.
+            raise
         traits.why_uncuttable = f"it fails at another batch size, with {error!r}"
-        return None
+        return traits, None
     traits.batch_dims = rows.batch_dims
     traits.mixes = True
     with contextlib.suppress(Exception):
         traits.mixes = bool(draws) or _mixes(source, positions, rows)
-    return rows
+    return traits, rows
 
 
 def _mixes(source: DataSource, positions: range, rows: BatchRows) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterator
 
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.data.loader import MicroBatch
-from oarlock.data.sources import StreamSource
+from oarlock.data.streams import StreamSource
 from oarlock.engine import stopping
 from oarlock.engine.components import Components
 from oarlock.engine.garbage import collect_garbage_every

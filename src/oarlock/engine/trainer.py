@@ -13,7 +13,7 @@ from oarlock.checkpoint.metadata import TrainerMetadata
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.warm_start import WarmStart
 from oarlock.data.loader import MicroBatch
-from oarlock.data.sources import StreamDigest
+from oarlock.data.streams import StreamDigest
 from oarlock.distributed.devices import has_bf16
 from oarlock.distributed.mesh import Mesh
 from oarlock.distributed.scalars import Scalar

@@ -98,7 +98,7 @@ def _describe_origin(trainer: Trainer, checkpoint: Checkpoint) -> PredictionOrig
         "step": checkpoint.step,
         "weights": derive_key(sorted(checksums.items()), trainer.companions.checksums),
         "settings": relevant_settings,
-        "data": trainer.data.validation_loader.run_in_worker(fingerprint.compute_fingerprint),
+        "data": trainer.data.validation_loader.run_without_trace(fingerprint.compute_fingerprint),
     }
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from oarlock.data.batch_split import BatchSplit
 from oarlock.data.loader import MicroBatch
-from oarlock.data.sources import StreamSource
+from oarlock.data.streams import StreamSource
 from oarlock.data.transfer import map_tensors
 from oarlock.engine.building.data_only import open_data
 from oarlock.settings import Settings, TypeBlock, schema

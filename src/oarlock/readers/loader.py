@@ -69,9 +69,9 @@ class RemoteSource(DataSource):
         request = ReaderRequest(want="batch", key=self.key, parts=[list(positions)])
         return _request_and_wait(self.pool, request)[0]
 
-    def traits(self, batch_size: int) -> Traits:
+    def traits(self, split: BatchSplit) -> Traits:
         """Has a reader try the dataset and the collate function, and returns what it found."""
-        request = ReaderRequest(want="traits", key=self.key, size=batch_size)
+        request = ReaderRequest(want="traits", key=self.key, split=split)
         return Traits(**_request_and_wait(self.pool, request))
 
 
@@ -121,7 +121,7 @@ class RemoteLoader(BatchLoader):
 
     cutter: RemoteCutter
 
-    def _load_steps(self, steps: StepBatches) -> StepIterator:
+    def _load_steps(self, steps: StepBatches, has_workers: bool) -> StepIterator:
         cutter = self.cutter
         device = torch.accelerator.current_device_index() if self.pin_memory else None
         # The steps that have been requested. The `batch` of each micro-batch is the future of a

@@ -26,10 +26,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn import Module
 
 from oarlock import wire
 from oarlock.data.cutting import BatchCutter
+from oarlock.data.dependence import declares_state
 from oarlock.data.facts import pack_facts
 from oarlock.data.fingerprint import compute_fingerprint, digests_by_position
 from oarlock.data.sources import DataSource, IndexedSource
@@ -70,7 +70,7 @@ class RequestHandler:
                 )
         train = sources["data.train"]
         for key, owner in {"data.train": train.dataset, "data.collate": train.collate}.items():
-            if _has_state(owner):
+            if declares_state(owner):
                 raise InputError(
                     f"{key}: it has a state_dict, and readers keep no state. Make each sample "
                     "depend only on its index and the global generators, or load it locally."
@@ -107,8 +107,8 @@ class RequestHandler:
                 for key, source in self._sources.items()
             }
         cutter = self._cutters[request.key]
-        if request.want == "traits":
-            traits, cutter.rows = examine(cutter.source, request.size, has_workers=False)
+        if request.want == "traits" and request.split:
+            traits, cutter.rows = examine(cutter.source, request.split, has_workers=False)
             return None, dataclasses.asdict(traits)
         digests: dict[int, str] = {}
 
@@ -120,16 +120,6 @@ class RequestHandler:
         cutter.cut = request.cut
         positions = range(request.start, request.start + request.size)
         return digests, cutter.read(positions, request.parts or [positions], request.split)
-
-
-def _has_state(owner: Any) -> bool:
-    """Returns whether an object has `state_dict` and `load_state_dict` methods.
-
-    Every `nn.Module` has both, so a module counts only if its `state_dict()` is not empty.
-    """
-    if not (hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict")):
-        return False
-    return not isinstance(owner, Module) or bool(owner.state_dict())
 
 
 class ReaderWorkers:

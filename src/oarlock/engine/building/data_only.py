@@ -10,9 +10,9 @@ from typing import Any, NotRequired, TypedDict
 
 from torch import Tensor
 
+from oarlock.data.fingerprint import row_of_batch
 from oarlock.data.sampling import Mixture
 from oarlock.data.sources import IndexedSource, is_collated
-from oarlock.data.transfer import map_tensors
 from oarlock.distributed.layout import Layout
 from oarlock.distributed.mesh import Mesh
 from oarlock.distributed.process_groups import get_world_size
@@ -65,13 +65,17 @@ def samples_of_step(data: Datasets, step: int) -> Iterator[SampleDescription]:
     source = data.train_loader.source
     dataset = source.dataset
     batch_size = data.batch_split.size
-    observed: list[Any] = []
-    source.observe = lambda positions, samples: observed.append(samples)
-    for position in range((step - 1) * batch_size, step * batch_size):
+    batch = range((step - 1) * batch_size, step * batch_size)
+    with source.noting_draws() as draws:
+        together = source.fetch(batch)
+    for row, position in enumerate(batch):
         positions = range(position, position + 1)
-        source.read(positions)
-        samples = observed.pop()
-        sample = map_tensors(lambda x: x[0], samples) if is_collated(samples, 1) else samples[0]
+        if not is_collated(together, batch_size):
+            sample = together[row]
+        elif draws:
+            sample = row_of_batch(together, row)
+        else:  # A batch of its own has no padding.
+            sample = row_of_batch(source.fetch(positions), 0)
         origin = _SampleOrigin(position=position)
         describe = getattr(dataset, "describe", None)
         if isinstance(source, IndexedSource):

@@ -2,12 +2,11 @@
 
 import contextlib
 import copy
-import functools
 import itertools
+import logging
 import math
-import operator
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any, Literal, NamedTuple
 
@@ -16,18 +15,22 @@ from torch.utils.data import Subset
 
 from oarlock.checkpoint.saved_facts import used_facts
 from oarlock.data.batch_split import BatchSplit
-from oarlock.data.cutting import BatchCutter, Cut, Parts, cannot_cut_error
+from oarlock.data.cutting import BatchCutter, Cut, Parts
+from oarlock.data.dependence import declares_state
 from oarlock.data.facts import pack_facts, unpack_facts
-from oarlock.data.isolation import run_without_trace
 from oarlock.data.loader import BatchLoader, MicroBatch, broadcast_batches
+from oarlock.data.one_process import as_one_process, noting_questions
 from oarlock.data.rows import padded_shapes
-from oarlock.data.sources import DataSource, PositionsOnlySource, StreamSource, open_source
-from oarlock.data.traits import Traits, examine
+from oarlock.data.sources import DataSource, PositionsOnlySource
+from oarlock.data.state import DataState
+from oarlock.data.streams import StreamSource, open_source
+from oarlock.data.traits import Traits
 from oarlock.data.transfer import to_host
 from oarlock.distributed.devices import cores_per_rank
 from oarlock.distributed.layout import Layout
 from oarlock.distributed.mesh import Mesh
 from oarlock.distributed.objects import broadcast_object
+from oarlock.engine.building.data_agreement import agree_on_traits, reopen_if_split_by_rank
 from oarlock.errors import InputError
 from oarlock.parallel.pipeline.schedules import PipelineSchedule
 from oarlock.random.seeds import derive_key, seed_generators
@@ -41,9 +44,13 @@ from oarlock.readers.loader import (
 from oarlock.readers.pool import ReaderPool
 from oarlock.settings import Settings, TypeBlock
 
+log = logging.getLogger(__name__)
+
 Mode = Literal["train", "validation"]
 
 _MAX_DEFAULT_WORKERS = 4
+_MODES: tuple[Mode, ...] = ("train", "validation")
+_opening_numbers = itertools.count()
 
 
 def make_batch_split(settings: Settings, layout: Layout, group: int = 1) -> BatchSplit:
@@ -123,6 +130,8 @@ class Datasets:
         self._is_open = False
         self._traits: dict[Mode, Traits] = {"train": Traits(), "validation": Traits()}
         self._needs_batches = True
+        self._changed_by_reads: set[tuple[int, object]] = set()
+        self._stream_context = as_one_process() if settings.layout_independent else None
         # The first rank of this group reads batches, and broadcasts them to the others.
         self._sharing_group: dist.ProcessGroup | None = None
         if settings.data.share and layout.tensor * layout.context > 1:
@@ -134,7 +143,7 @@ class Datasets:
         if layout.pipeline > 1 or self._sharing_group is not None:
             self._open_on_main_rank()
         else:
-            mesh.run_local_main_first(self._open)
+            self._open_together(True)
 
     def set_group_size(self, group: int) -> None:
         """Divides the batch anew, for a task that needs `group` consecutive samples together."""
@@ -162,9 +171,17 @@ class Datasets:
         if layout.tensor == layout.pipeline == layout.context == 1:
             return None
         size = max(min(2, self.batch_split.size), self.batch_split.unit)
-        peek = functools.partial(
-            self.train_loader.run_in_worker, lambda source: to_host(source.peek(size))
-        )
+        loader = self.train_loader
+
+        def peek() -> Any:
+            if not self._settings.layout_independent:
+                return loader.run_in_worker(lambda source: to_host(source.peek(size)))
+            if isinstance(loader.source, StreamSource):
+                loader.source.keep_first(self.batch_split.size)
+            return loader.run_without_trace(
+                lambda source: to_host(source.for_trial(size).read(range(size)))
+            )
+
         return MicroBatch(0, size, self._mesh.run_on_main(peek))
 
     def open_where_needed(self, needs_batches: bool) -> None:
@@ -172,10 +189,34 @@ class Datasets:
         self._needs_batches = needs_batches
         is_reader = self._sharing_group is None or self._sharing_group.rank() == 0
         should_open = needs_batches and is_reader and not self._is_open
-        self._mesh.run_local_main_first(self._open if should_open else None)
-        if self._settings.layout_independent:
-            self._examine("train")
-            self._examine("validation")
+        self._open_together(should_open)
+        if not self._settings.layout_independent:
+            return
+        for mode in _MODES[: 1 + self.has_validation]:
+            loader = self._loader(mode)
+            traits = agree_on_traits(loader, self._mesh)
+            if traits.depends_on and not self._traits[mode].depends_on:
+                log.info(
+                    "Each rank reads all of data.%s, without workers, because its batches depend "
+                    "on what was read before, through %s.",
+                    mode,
+                    traits.depends_on,
+                )
+            self._traits[mode] |= traits
+            self._apply_traits(mode)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns what has changed in the datasets and the collate function, if anything has."""
+        states = {mode: state.state_dict() for mode, state in self._states().items()}
+        return {mode: state for mode, state in states.items() if state}
+
+    def load_state_dict(self, states: Mapping[str, Any]) -> None:
+        """Brings back what `state_dict` has returned."""
+        for mode, state in self._states().items():
+            state.load_state_dict(states.get(mode, {}))
+
+    def _states(self) -> dict[str, DataState]:
+        return {mode: state for mode in _MODES if (state := self._loader(mode).state)}
 
     def read_for_trial(
         self, mode: Mode, positions: range, parts: Parts, same_padding: bool = False
@@ -187,17 +228,19 @@ class Datasets:
         """
         loader = self._loader(mode)
         cutter = copy.copy(loader.cutter)
+        if loader.state and loader.state.depends_on:
+            cutter.follow_state(loader.state.depends_on)
         if same_padding and self.can_collate_whole(mode):
             cutter.cut = Cut.ROWS
 
-        def read() -> list[Any]:
-            cutter.source = cutter.source.for_trial(positions.stop)
+        def read(source: DataSource) -> list[Any]:
+            cutter.source = source.for_trial(positions.stop)
             return to_host(cutter.read(positions, parts))
 
         batches = [None] * len(parts)
         with self._mesh.sync_errors():
             if self._is_open and self._needs_batches:
-                batches = run_without_trace(read, loader.source.user_objects, loader.has_workers)
+                batches = loader.run_without_trace(read)
         if self._sharing_group is not None and self._needs_batches:
             return broadcast_object(batches, self._sharing_group, name="batch")
         return batches
@@ -226,29 +269,11 @@ class Datasets:
 
     def _apply_traits(self, mode: Mode) -> None:
         loader = self._loader(mode)
+        traits = self._traits[mode]
         if not isinstance(loader.source, PositionsOnlySource):
-            loader.cutter.cut = self._traits[mode].cut
-
-    def _examine(self, mode: Mode) -> None:
-        """Tries a dataset on each rank that has opened it, and agrees on how to read it."""
-        loader = self._loader(mode)
-        source = loader.source
-        size = self.batch_split.size
-        own = Traits(is_stream=isinstance(source, StreamSource))
-        with self._mesh.sync_errors():
-            if isinstance(source, StreamSource) and self.batch_split.is_cut:
-                source.keep_first(size)
-            if isinstance(source, RemoteSource):
-                own = source.traits(size) if self._mesh.is_main else own
-            elif source.has_batch_code and self.batch_split.is_cut:
-                own, loader.cutter.rows = examine(source, size, loader.has_workers)
-        all_traits = [Traits(**each) for each in self._mesh.all_gather_object(asdict(own))]
-        traits = functools.reduce(operator.or_, all_traits)
-        self._traits[mode] = traits | self._traits[mode]
-        self._apply_traits(mode)
-        with self._mesh.sync_errors():
-            if traits.collate_draws and traits.why_uncuttable and self._mesh.is_main:
-                raise cannot_cut_error(source, "draws random numbers", traits.why_uncuttable)
+            loader.cutter.cut = max(loader.cutter.cut, traits.cut)
+        if loader.state:
+            loader.state.depends_on = loader.state.depends_on or traits.depends_on
 
     def total_steps(self, finished: int = 0, position: int = 0) -> int:
         """Returns the length of the run in steps.
@@ -295,11 +320,11 @@ class Datasets:
     def _open_on_main_rank(self) -> None:
         """Opens the datasets on rank 0, and gives the others loaders that yield only positions."""
         mesh = self._mesh
-        mesh.run_local_main_first(self._open if mesh.is_main else None)
+        self._open_together(mesh.is_main)
         summary = mesh.broadcast_object(self._summarise() if mesh.is_main else None)
         assert summary is not None
         if summary.facts is None:  # Every rank has to get the facts from the dataset itself.
-            mesh.run_local_main_first(None if self._is_open else self._open)
+            self._open_together(not self._is_open)
         elif not self._is_open:
             self.facts = unpack_facts(summary.facts)
             self.train_loader = self._make_loader(PositionsOnlySource(summary.train_size))
@@ -321,6 +346,37 @@ class Datasets:
             isinstance(validation, StreamSource),
         )
 
+    def _open_together(self, should_open: bool) -> None:
+        """Opens the datasets on the ranks that pass True. All ranks call this together."""
+        mesh = self._mesh
+        if mesh.size == 1 or self._reader_pool or not self._settings.layout_independent:
+            mesh.run_local_main_first(self._open if should_open else None)
+            return
+        asked: set[str] = set()
+        questions = noting_questions(asked, f"oarlock/datasets/{next(_opening_numbers)}")
+
+        def open_on_this_rank() -> None:
+            try:
+                with questions:
+                    self._open()
+            except InputError:
+                if "size" not in asked:  # Otherwise this rank's share may just be empty.
+                    raise
+
+        def loaders() -> list[BatchLoader]:
+            return [self._loader(mode) for mode in _MODES] if self._is_open else []
+
+        def reopen() -> None:
+            with as_one_process():
+                self._open()
+            for loader in loaders():
+                loader.source.context = as_one_process()
+
+        mesh.run_local_main_first(open_on_this_rank if should_open else None)
+        has_stream = any(isinstance(loader.source, StreamSource) for loader in loaders())
+        may_split = "size" in asked or (has_stream and "rank" in asked)
+        reopen_if_split_by_rank(mesh, loaders, may_split, reopen)
+
     def _open(self) -> None:
         """Opens both datasets on this rank, and makes their loaders."""
         if self._reader_pool is None:
@@ -335,15 +391,16 @@ class Datasets:
         """Builds the datasets, sets `facts`, and returns the training and validation sources."""
         config = self._settings.data
         seed = self._settings.seed
+        context = self._stream_context
         self.facts = {}
         dataset = self._build_dataset(config.train)
         self.facts = _read_facts(dataset)
         collate = config.collate.build_function(1, self.facts) if config.collate else None
-        train = open_source(dataset, "data.train", seed, collate, config.shuffle)
+        train = open_source(dataset, "data.train", seed, collate, config.shuffle, context)
         if config.validation is None:
             return train, PositionsOnlySource(0)
         dataset = self._build_dataset(config.validation)
-        validation = open_source(dataset, "data.validation", seed, collate, False)
+        validation = open_source(dataset, "data.validation", seed, collate, False, context)
         if isinstance(validation.dataset, Iterator):
             raise InputError("data.validation: it can be iterated only once. Give an iterable.")
         return train, validation
@@ -375,20 +432,24 @@ class Datasets:
                 workers = workers_per_rank(source.pool, split.ranks)
             cutter = RemoteCutter(source)
             return RemoteLoader(cutter, split, rank, workers, config.prefetch, pin_memory)
+        if isinstance(source, PositionsOnlySource):
+            return BatchLoader(BatchCutter(source), split, rank)
+        # An iterator is read in this process, because the samples that a worker had taken could not
+        # be read again if it failed, or if the data changed.
+        is_read_once = isinstance(source.dataset, Iterator)
+        is_independent = self._settings.layout_independent
         if workers is None:
-            # An iterator is read in this process, because if a worker failed, the samples that it
-            # had taken could not be read again. So is a dataset with state, because checkpoints
-            # save only this process's copy of it.
-            is_read_once = isinstance(source.dataset, Iterator)
-            needs_this_process = is_read_once or source.has_state
-            if is_on_cpu or needs_this_process:
+            # So is a dataset with state, because checkpoints save only this process's copy of it.
+            owners = [source.collate, None if isinstance(source, StreamSource) else source.dataset]
+            if is_on_cpu or is_read_once or any(map(declares_state, owners)):
                 workers = 0
             else:
                 workers = min(_MAX_DEFAULT_WORKERS, cores_per_rank() - 1)
-        if isinstance(source, PositionsOnlySource):
+        elif is_read_once and is_independent:
             workers = 0
-            pin_memory = False
-        return BatchLoader(BatchCutter(source), split, rank, workers, config.prefetch, pin_memory)
+        state = DataState(source, self._changed_by_reads) if is_independent else None
+        cutter = BatchCutter(source)
+        return BatchLoader(cutter, split, rank, workers, config.prefetch, pin_memory, state)
 
 
 def _read_facts(dataset: Any) -> Mapping[str, Any]:
