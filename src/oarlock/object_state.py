@@ -239,9 +239,10 @@ def class_attributes(cls: type) -> dict[str, object]:
     }
 
 
-@functools.lru_cache(1024)
 def slot_names(cls: type) -> list[str]:
     """Returns the attributes that a class's instances keep in `__slots__`."""
+    if not hasattr(cls, "__slots__"):
+        return []
     with_slots = [base for base in cls.__mro__ if "__slots__" in vars(base)]
     members = [member for base in with_slots for member in vars(base).values()]
     return [each.__name__ for each in members if isinstance(each, types.MemberDescriptorType)]

@@ -180,11 +180,16 @@ def with_total(samples):
     return pad_sequence(samples), sum(map(len, samples))
 
 
+def boxes(samples):
+    """The first sample has none."""
+    return torch.cat([sample[1:] for sample in samples])
+
+
 def flattened(samples):
     return torch.cat(samples)
 
 
-@pytest.mark.parametrize("collate", [flattened, graphs, packed, with_total])
+@pytest.mark.parametrize("collate", [flattened, boxes, graphs, packed, with_total])
 def test_joined_samples_are_collated_by_micro_batch_unless_that_draws(collate):
     datasets = opened(collate, "batch.micro=3")
     assert not datasets.can_collate_whole("train")
@@ -241,6 +246,14 @@ def test_a_trial_leaves_no_trace(make):
         assert torch.equal(torch.cat([micro.batch for micro in next(steps)]), whole)
 
 
+def test_a_batch_of_a_stream_that_has_no_rows_is_collated_by_micro_batch():
+    def filtered(samples):
+        return torch.stack([sample[:1] for sample in samples if sample[0] != 101])
+
+    found = batches(opened(filtered, "batch.micro=3", train=iter(SEQUENCES)))
+    assert [[len(batch) for batch in step] for step in found] == [[3, 3], [3, 2], [3, 3]]
+
+
 def noise_for_one(samples):
     return torch.stack([s[:1] + torch.rand(1) if s[0] == 101 else s[:1] for s in samples])
 
@@ -294,19 +307,20 @@ class Masking(models.Points):
 @pytest.mark.parametrize(
     "layout",
     [
-        "mesh.shard=2 batch.micro=4 data.workers=1",
+        "mesh.shard=2 data.workers=1",
         pytest.param("mesh.pipeline=2 plan.chain=['*']", marks=pytest.mark.long),
         pytest.param(
-            "mesh.tensor=2 plan.columns=['0'] plan.rows=['3'] data.share=true batch.micro=5",
+            "mesh.tensor=2 plan.columns=['0'] plan.rows=['3'] data.share=true",
             marks=pytest.mark.long,
         ),
     ],
 )
 def test_mixing_and_drawing_give_the_gradients_of_one_process(layout):
-    expected = plain_loop(models.perceptron, Flipped(24), models.squared_error)
+    expected = plain_loop(lambda: models.perceptron(8), Flipped(24), models.squared_error)
     data = {"train": models.Points(24), "validation": Masking(13), "collate": flipped}
     settings = regression_settings(**{f"data.{key}": value for key, value in data.items()})
-    settings["batch"] = {"size": 12}
+    settings["batch"] = {"size": 12, "micro": 4}
+    settings["model"] = {"type": models.perceptron, "width": 8}
     found = traced(settings, *layout.split(), ranks=2)
     assert_same(found, expected)
     reference = traced(settings).records[-1]

@@ -207,7 +207,9 @@ def test_check_compares_the_readers_samples(job, pair, start):
     command("check", job, using(*pair), "mesh.shard=2")
     per_call = f"data.train.type={job.with_name('job.py')}:AtOnce", "batch.micro=null"
     reader = start(job, *per_call)
-    found = command("check", job, *per_call, using(reader), "mesh.shard=2", status=1)
+    command("check", job, *per_call, using(reader), "mesh.shard=2")
+    unchecked = "mesh.shard=2", "layout_independent=false"
+    found = command("check", job, *per_call, using(reader), *unchecked, status=1)
     assert "A sample is not a function of its position" in found.stdout
 
 

@@ -29,7 +29,9 @@ class Cut(enum.IntEnum):
     """The same, except for a batch for which the collate function or `__getitems__` draws."""
     SAMPLES = 2
     """All samples are read, and each micro-batch is collated by itself unless that draws."""
-    ROWS = 3
+    ROWS_OR_SAMPLES = 3
+    """As `ROWS`, but as `SAMPLES` for a batch that has no rows to take out."""
+    ROWS = 4
     """The whole batch is read and collated, and the micro-batches are taken out of it."""
 
 
@@ -49,12 +51,10 @@ class BatchCutter:
 
     def follow_state(self, depends_on: str) -> None:
         """Reads all samples from now on, and collates them whole if it can, because of state."""
-        if self.rows is not None:
+        if depends_on.startswith("collate"):
             self.cut = Cut.ROWS
-        elif depends_on.startswith("collate"):
-            self.cut = Cut.ROWS  # The next batch that is cut says why it cannot be.
         else:
-            self.cut = max(self.cut, Cut.SAMPLES)
+            self.cut = max(self.cut, Cut.ROWS_OR_SAMPLES if self.rows else Cut.SAMPLES)
 
     def read(self, positions: range, parts: Parts, split: BatchSplit | None = None) -> list[Any]:
         """Returns a batch for each part of the global batch at `positions`.
@@ -81,9 +81,15 @@ class BatchCutter:
         if self.cut == Cut.SAMPLES and isinstance(samples, list):
             return self._collate_parts(samples, positions, parts)
         batch = source.to_batch(samples, len(positions))
-        batches = self._take(batch, positions, parts)
-        if self.cut == Cut.POSITIONS and split is not None:
-            self._check_other_parts(batch, positions, split, len(parts))
+        try:
+            batches = self._take(batch, positions, parts, samples)
+            if self.cut == Cut.POSITIONS and split is not None:
+                self._check_other_parts(batch, positions, split, len(parts))
+        except CannotCut as error:
+            if self.cut == Cut.ROWS_OR_SAMPLES and isinstance(samples, list):
+                return self._collate_parts(samples, positions, parts)
+            need = "draws random numbers" if self.cut == Cut.POSITIONS else "needs the whole batch"
+            raise cannot_cut_error(source, need, str(error)) from None
         return batches
 
     def _collate_parts(self, samples: Any, positions: range, parts: Parts) -> list[Any]:
@@ -97,7 +103,7 @@ class BatchCutter:
             raise cannot_cut_error(source, "draws random numbers", "it joins the samples")
         return batches
 
-    def _take(self, batch: Any, positions: range, parts: Parts) -> list[Any]:
+    def _take(self, batch: Any, positions: range, parts: Parts, samples: Any = None) -> list[Any]:
         """Takes the parts' rows out of a batch, and learns anew where they are if it must."""
 
         def take(rows: BatchRows) -> list[Any]:
@@ -107,12 +113,11 @@ class BatchCutter:
         if self.rows is not None:
             with contextlib.suppress(CannotCut):
                 return take(self.rows)
-        learn = functools.partial(learn_rows, self.source, positions)
-        try:
-            self.rows = run_without_trace(learn, self.source.user_objects, has_workers=False)
-            return take(self.rows)
-        except CannotCut as error:
-            raise cannot_cut_error(self.source, "needs the whole batch", str(error)) from None
+        learn = functools.partial(learn_rows, self.source, positions, samples)
+        rows = run_without_trace(learn, self.source.user_objects, has_workers=False)
+        batches = take(rows)
+        self.rows = rows
+        return batches
 
     def _check_other_parts(
         self, batch: Any, positions: range, split: BatchSplit, parts_per_read: int
@@ -134,10 +139,13 @@ class BatchCutter:
                 )
 
 
-def learn_rows(source: DataSource, positions: range) -> BatchRows:
-    """Learns where the samples lie in a batch, from those at `positions`. It leaves traces."""
+def learn_rows(source: DataSource, positions: range, samples: Any = None) -> BatchRows:
+    """Learns where the samples lie in a batch, from those at `positions`. It leaves traces.
+
+    A stream needs the `samples` to be given, unless they are its first.
+    """
     snapshot = ObjectSnapshot(source.user_objects)
-    return BatchRows(source.rebatcher(positions), len(positions), snapshot.restore)
+    return BatchRows(source.rebatcher(positions, samples), len(positions), snapshot.restore)
 
 
 def cannot_cut_error(source: DataSource, need: str, reason: str) -> InputError:

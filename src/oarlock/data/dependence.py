@@ -23,6 +23,9 @@ from oarlock.object_state import code_objects, is_generator
 # Prepares a trial, and returns its two calls: one to be compared, and another to come before it.
 _Calls = Callable[[], tuple[Callable[[], object], Callable[[], object]]]
 
+FIRST_POSITIONS = range(4)
+"""The samples on which to try a dataset before the run."""
+
 _ENTRY_POINTS = ("__getitem__", "__getitems__", "__call__", "forward")
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_DEREF")
 _STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
@@ -155,8 +158,8 @@ class _Uses:
         self._loads: collections.Counter[str] = collections.Counter()
         self._increments: collections.Counter[str] = collections.Counter()
         # A method counts once code that counts has named it. Any other function always does.
-        methods = collections.defaultdict(list)
-        pending = []
+        methods: dict[str, list[types.FunctionType]] = collections.defaultdict(list)
+        pending: list[types.FunctionType] = []
         for path, item in watch.objects:
             if isinstance(item, types.FunctionType):
                 is_method = "__class__" in path and item.__name__ not in _ENTRY_POINTS

@@ -24,7 +24,7 @@ from oarlock.object_state import is_users
 # The sizes are even, because some collate functions mix pairs of samples.
 _REPEATS = (2, 4, 6)
 _SWAP_SIZE = 6
-_MAX_SWAPS = 4
+_MAX_OTHER_SAMPLES = 4
 
 
 class CannotCut(Exception):
@@ -73,7 +73,9 @@ class BatchRows:
         repeated = [rebatch([0] * size) for size in _REPEATS]
         self._plan = _learn(repeated, "the batch")
         self.take(rebatch(range(count)), [0], count)
-        self.take(rebatch([count - 1, count // 2]), [0], 2)
+        # Joined samples may have the first one's length on average, but hardly each of them.
+        for other in range(1, min(count, _MAX_OTHER_SAMPLES + 1)):
+            self.take(rebatch([other, other]), [0], 2)
         folds = [axis for axis, _ in _axes(self._plan, repeated[0]) if axis.inner > 1]
         if folds:
             self._learn_folds(folds, rebatch, count, reset)
@@ -95,7 +97,7 @@ class BatchRows:
         Two samples change places, and the entries that change with them are theirs.
         """
         decided: dict[int, _Axis] = {}
-        for other in range(1, min(count, _MAX_SWAPS + 1)):
+        for other in range(1, min(count, _MAX_OTHER_SAMPLES + 1)):
             pair = []
             for last_two in ([0, other], [other, 0]):
                 reset()
@@ -238,7 +240,7 @@ def _learn_array(arrays: list[Any], name: str) -> _Plan:
     if len(dims) == 1 and len(set(map(len, shapes))) == 1:
         _refuse_offsets(arrays, dims[0], name)
         return _Axis(dims[0], 1, _each([shape[dims[0]] for shape in shapes]))
-    if len(set(shapes)) > 1:
+    if len(set(shapes)) > 1 or 0 in shapes[0]:
         raise CannotCut(f"{name} has no one dimension with a row for each sample")
     totals = [_numbers(array) for array in arrays]
     means = [total / size for total, size in zip(totals, _REPEATS, strict=True)]

@@ -136,13 +136,16 @@ class DataSource(abc.ABC):
         source._seed += _OTHER_SEEDS if reseed else 0
         return source
 
-    def collator(self, positions: Sequence[int]) -> Rebatch:
-        """Reads these samples once, and returns a function that collates any of them by number.
+    def collator(self, positions: Sequence[int], samples: Any = None) -> Rebatch:
+        """Returns a function that collates any of these samples, given by their numbers.
 
+        It reads them once, unless the `samples` are given.
         If `__getitems__` has made a batch of them, the function always collates all of that.
         """
-        source = self.for_trial(max(positions) + 1)
-        samples = source.fetch(positions)
+        source = self
+        if samples is None:
+            source = self.for_trial(max(positions) + 1)
+            samples = source.fetch(positions)
 
         def collate(numbers: Sequence[int]) -> Any:
             chosen = [samples[n] for n in numbers] if isinstance(samples, list) else samples
@@ -151,10 +154,10 @@ class DataSource(abc.ABC):
 
         return collate
 
-    def rebatcher(self, positions: range) -> Rebatch:
-        """Returns a function that makes a batch of any of these samples, given by their numbers."""
+    def rebatcher(self, positions: range, samples: Any = None) -> Rebatch:
+        """Returns a function like that of `collator`, but which calls any `__getitems__` anew."""
         if not self._has_getitems:
-            return self.collator(positions)
+            return self.collator(positions, samples)
         source = self.for_trial(positions.stop)
         return lambda numbers: source.read([positions[number] for number in numbers])
 

@@ -15,7 +15,7 @@ from typing import Any
 from torch import nn
 
 from oarlock.data import variables
-from oarlock.data.dependence import declares_state, find_state
+from oarlock.data.dependence import FIRST_POSITIONS, declares_state, find_state
 from oarlock.data.sources import DataSource, IndexedSource
 from oarlock.data.streams import StreamSource
 from oarlock.data.variables import ABSENT, CONTENTS, CannotSave, Path
@@ -129,7 +129,7 @@ class DataState:
         if self._is_stream:
             own = [variables.describe(each.path) for each in changes if _is_streams_own_state(each)]
             if any(change.path[0] == "collate" for change in changes):
-                own.insert(0, find_state(self._source, range(_SAMPLES_AHEAD), has_workers=False))
+                own.insert(0, find_state(self._source, FIRST_POSITIONS, has_workers=False))
             return next(filter(None, own), "")
         # Samples that have not been read yet show a cache that keeps what was drawn at random.
         ahead = max(positions, default=-1) + 1
@@ -198,7 +198,7 @@ class DataState:
     def begin_within_epoch(self, position: int) -> None:
         """Has `replay` read up to a position, if the batches from there on depend on that."""
         if position and isinstance(self._source, IndexedSource):
-            found = self.depends_on or find_state(self._source, range(_SAMPLES_AHEAD), False)
+            found = self.depends_on or find_state(self._source, FIRST_POSITIONS, False)
             self.depends_on = found
             self._needs_replay = bool(found)
 
@@ -207,7 +207,7 @@ class DataState:
         self._note_outside_changes()
         if not self.depends_on and not self._trials and self._holds_iterator():
             self._trials += 1
-            self.depends_on = find_state(self._source, range(_SAMPLES_AHEAD), has_workers=False)
+            self.depends_on = find_state(self._source, FIRST_POSITIONS, has_workers=False)
         changes = [change for change in self._changed.values() if self._should_save(change)]
         by_reads = [change for change in changes if change.place in self._changed_by_reads]
         is_hidden = self.depends_on in self._roots and not by_reads

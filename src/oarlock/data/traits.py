@@ -7,14 +7,13 @@ from typing import Any
 
 from oarlock.data.batch_split import BatchSplit
 from oarlock.data.cutting import Cut, learn_rows
-from oarlock.data.dependence import find_state
+from oarlock.data.dependence import FIRST_POSITIONS, find_state
 from oarlock.data.isolation import is_forked_trial, run_without_trace
 from oarlock.data.rows import BatchRows, CannotCut, equals_apart_from_padding
 from oarlock.data.sources import DataSource
 from oarlock.data.streams import StreamSource
 
 _MAX_SAMPLES = 16
-_SAMPLES_FOR_STATE = 4
 
 
 @dataclass
@@ -48,8 +47,11 @@ class Traits:
     def cut(self) -> Cut:
         """The cheapest stage at which the batches can be cut."""
         needs_all_samples = self.is_stream or self.fetch_draws or bool(self.depends_on)
-        if self.has_batch_code and not self.why_uncuttable and (needs_all_samples or self.mixes):
-            return Cut.ROWS
+        if self.has_batch_code and not self.why_uncuttable:
+            if self.mixes or self.depends_on.startswith("collate"):
+                return Cut.ROWS
+            if needs_all_samples:
+                return Cut.ROWS_OR_SAMPLES
         return Cut.SAMPLES if needs_all_samples else Cut.POSITIONS
 
     @property
@@ -76,16 +78,16 @@ def examine(
     traits = Traits(is_stream=isinstance(source, StreamSource))
     rows = None
     if source.has_batch_code and split.is_cut:
-        trial = functools.partial(_try_batch_code, source, split.size)
+        trial = functools.partial(try_batch_code, source, split.size)
         found, rows = run_without_trace(trial, source.user_objects, has_workers)
         traits |= found
     # A rank cannot see state appear later in the samples of another rank.
     is_wary = split.ranks > 1
-    traits.depends_on = find_state(source, range(_SAMPLES_FOR_STATE), has_workers, is_wary)
+    traits.depends_on = find_state(source, FIRST_POSITIONS, has_workers, is_wary)
     return traits, rows
 
 
-def _try_batch_code(source: DataSource, batch_size: int) -> tuple[Traits, BatchRows | None]:
+def try_batch_code(source: DataSource, batch_size: int) -> tuple[Traits, BatchRows | None]:
     """Returns what the collate function and `__getitems__` do, and where the rows are."""
     traits = Traits(has_batch_code=True)
     positions = range(max(2, min(batch_size, _MAX_SAMPLES, *source.parts[:1])))

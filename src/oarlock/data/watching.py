@@ -12,7 +12,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from oarlock import compat
@@ -73,6 +72,7 @@ class ObjectWatch:
     def __init__(self, roots: Mapping[str, object], limits: Limits) -> None:
         self._roots = roots
         self._limits = limits
+        self._nodes: list[_Node] = []
         self._ignored: dict[tuple[int, object], object] = {}
         self._find_objects()
 
@@ -114,7 +114,7 @@ class ObjectWatch:
     def _find_objects(self) -> None:
         """Walks breadth first, so that the limits cut off what is farthest from the roots."""
         self.objects: list[tuple[Path, Any]] = []
-        self._nodes: list[_Node] = []
+        self._nodes = []
         pending: collections.deque[tuple[Path, Any]] = collections.deque(
             ((name,), root) for name, root in self._roots.items()
         )
@@ -260,12 +260,12 @@ class _Array(_Node):
 
     def __init__(self, path: Path, item: Any, max_bytes: int, reads_tensors: bool) -> None:
         is_tensor = isinstance(item, Tensor)
-        self._values = variables.as_numpy(item) if reads_tensors or not is_tensor else None
+        self._values: Any = variables.as_numpy(item) if reads_tensors or not is_tensor else None
         self._is_exact = self._values is not None and self._values.nbytes <= max_bytes
         # Sampling a mapped file would read from the disk.
         if not self._is_exact and isinstance(item, np.memmap):
             self._values = None
-        self.bytes_copied = self._values.nbytes if self._is_exact else 0  # type: ignore[union-attr]
+        self.bytes_copied = self._values.nbytes if self._is_exact else 0
         super().__init__(path, item)
 
     def _read(self) -> tuple[object, object]:
@@ -286,7 +286,7 @@ class _Array(_Node):
         self._compared = self._read()
         self.saved = ABSENT
         if self._is_exact:
-            is_tensor = isinstance(self.item, torch.Tensor)
+            is_tensor = isinstance(self.item, Tensor)
             self.saved = self.item.detach().clone() if is_tensor else np.copy(self._values)
 
     def differs(self) -> bool:

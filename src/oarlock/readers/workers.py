@@ -29,11 +29,11 @@ import torch
 
 from oarlock import wire
 from oarlock.data.cutting import BatchCutter
-from oarlock.data.dependence import declares_state
+from oarlock.data.dependence import FIRST_POSITIONS, declares_state, find_state
 from oarlock.data.facts import pack_facts
 from oarlock.data.fingerprint import compute_fingerprint, digests_by_position
 from oarlock.data.sources import DataSource, IndexedSource
-from oarlock.data.traits import examine
+from oarlock.data.traits import Traits, try_batch_code
 from oarlock.distributed.child_processes import exit_with_parent
 from oarlock.errors import InputError
 from oarlock.readers.protocol import Outcome, ReaderRequest
@@ -78,6 +78,10 @@ class RequestHandler:
         self._sources = sources
         self._cutters = {key: BatchCutter(source) for key, source in sources.items()}
         self._facts = facts
+        self._depends_on = {
+            key: find_state(source, FIRST_POSITIONS, has_workers=True, is_wary=True)
+            for key, source in sources.items()
+        }
 
     def handle(self, request: ReaderRequest) -> list[memoryview]:
         """Returns the pieces of the encoded answer. An error in the dataset becomes an answer."""
@@ -108,7 +112,10 @@ class RequestHandler:
             }
         cutter = self._cutters[request.key]
         if request.want == "traits" and request.split:
-            traits, cutter.rows = examine(cutter.source, request.split, has_workers=False)
+            traits = Traits()
+            if cutter.source.has_batch_code and request.split.is_cut:
+                traits, cutter.rows = try_batch_code(cutter.source, request.split.size)
+            traits.depends_on = self._depends_on[request.key]
             return None, dataclasses.asdict(traits)
         digests: dict[int, str] = {}
 

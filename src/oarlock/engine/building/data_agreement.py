@@ -1,6 +1,7 @@
 """Makes the ranks agree on what their datasets hold, and on how the batches have to be read."""
 
 import functools
+import itertools
 import logging
 import operator
 import socket
@@ -12,6 +13,7 @@ from oarlock.data.cutting import cannot_cut_error
 from oarlock.data.digest import Digest, Fingerprint
 from oarlock.data.fingerprint import compute_fingerprint, describe_difference
 from oarlock.data.loader import BatchLoader
+from oarlock.data.one_process import as_one_process, noting_questions
 from oarlock.data.sources import DataSource
 from oarlock.data.streams import StreamSource
 from oarlock.data.traits import Traits, examine
@@ -20,6 +22,8 @@ from oarlock.errors import InputError
 from oarlock.readers.loader import RemoteSource
 
 log = logging.getLogger(__name__)
+
+_opening_numbers = itertools.count()
 
 
 def agree_on_traits(loader: BatchLoader, mesh: Mesh) -> Traits:
@@ -72,25 +76,51 @@ def agree_on_traits(loader: BatchLoader, mesh: Mesh) -> Traits:
     return traits
 
 
-def reopen_if_split_by_rank(
+def open_unsplit(
     mesh: Mesh,
+    open_datasets: Callable[[], None] | None,
     loaders: Callable[[], Sequence[BatchLoader]],
-    may_split: bool,
-    reopen: Callable[[], None],
 ) -> None:
-    """Has each rank whose constructors have split the data by rank build it again, unsplit.
+    """Builds the datasets, and builds them again as one process if they have split by rank.
 
     All ranks call this together. A constructor that asks for its rank only to download or to log is
     not called again, because its data is the same as that of the other ranks.
 
     Args:
-        mesh: The mesh.
-        loaders: Returns this rank's loaders, or none if it has not opened the data.
-        may_split: Whether this rank's constructors have asked what they would need to split.
-        reopen: Builds the data again as one process would.
+        mesh: The mesh, which has several ranks.
+        open_datasets: Builds the datasets and their loaders. It is None on a rank that is not to.
+        loaders: Returns this rank's loaders, or none if it has not opened the datasets.
     """
-    if not any(mesh.all_gather_object(may_split)):
-        return
+    asked: set[str] = set()
+    questions = noting_questions(asked, f"oarlock/datasets/{next(_opening_numbers)}")
+
+    def open_as_this_rank() -> None:
+        assert open_datasets is not None
+        try:
+            with questions:
+                open_datasets()
+        except InputError:
+            if "size" not in asked:  # Otherwise this rank's share may just be empty.
+                raise
+
+    def reopen() -> None:
+        assert open_datasets is not None
+        with as_one_process():
+            open_datasets()
+        for loader in loaders():
+            loader.source.context = as_one_process()
+
+    mesh.run_local_main_first(open_as_this_rank if open_datasets else None)
+    has_stream = any(isinstance(loader.source, StreamSource) for loader in loaders())
+    may_split = "size" in asked or (has_stream and "rank" in asked)
+    if any(mesh.all_gather_object(may_split)):
+        _reopen_where_different(mesh, loaders, reopen if may_split else None)
+
+
+def _reopen_where_different(
+    mesh: Mesh, loaders: Callable[[], Sequence[BatchLoader]], reopen: Callable[[], None] | None
+) -> None:
+    """Calls `reopen` on the ranks that pass it, unless all ranks have the same data as they are."""
 
     def outlines() -> list[Fingerprint | None]:
         return [_outline(loader) for loader in loaders()]
@@ -100,22 +130,21 @@ def reopen_if_split_by_rank(
 
     with mesh.sync_errors():
         own = outlines()
-    first, *others = mesh.all_gather_object(own if own or may_split else None)
-    others = [theirs for theirs in others if theirs is not None]
-    assert first is not None
+    by_rank = mesh.all_gather_object(own if own or reopen else None)
+    first, *others = [theirs for theirs in by_rank if theirs is not None]
     if first and others and not any(differ(first, theirs) for theirs in others):
         return
     with mesh.sync_errors():
-        if mesh.is_main and may_split:
+        if mesh.is_main and reopen:
             log.info("The data depends on the rank, and so is built again as in one process.")
             reopen()
-    should_reopen = differ(mesh.run_on_main(outlines), own) and may_split and not mesh.is_main
+    should_reopen = differ(mesh.run_on_main(outlines), own) and reopen and not mesh.is_main
     # Each takes itself for rank 0 and may write files as such, so a host's ranks take turns.
     hosts = mesh.all_gather_object(socket.gethostname() if should_reopen else None)
     own_turn = hosts[: mesh.rank].count(hosts[mesh.rank])
     for turn in range(max(map(hosts.count, filter(None, hosts)), default=0)):
         with mesh.sync_errors():
-            if should_reopen and turn == own_turn:
+            if reopen and should_reopen and turn == own_turn:
                 reopen()
 
 

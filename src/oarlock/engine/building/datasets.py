@@ -19,7 +19,7 @@ from oarlock.data.cutting import BatchCutter, Cut, Parts
 from oarlock.data.dependence import declares_state
 from oarlock.data.facts import pack_facts, unpack_facts
 from oarlock.data.loader import BatchLoader, MicroBatch, broadcast_batches
-from oarlock.data.one_process import as_one_process, noting_questions
+from oarlock.data.one_process import as_one_process
 from oarlock.data.rows import padded_shapes
 from oarlock.data.sources import DataSource, PositionsOnlySource
 from oarlock.data.state import DataState
@@ -30,7 +30,7 @@ from oarlock.distributed.devices import cores_per_rank
 from oarlock.distributed.layout import Layout
 from oarlock.distributed.mesh import Mesh
 from oarlock.distributed.objects import broadcast_object
-from oarlock.engine.building.data_agreement import agree_on_traits, reopen_if_split_by_rank
+from oarlock.engine.building.data_agreement import agree_on_traits, open_unsplit
 from oarlock.errors import InputError
 from oarlock.parallel.pipeline.schedules import PipelineSchedule
 from oarlock.random.seeds import derive_key, seed_generators
@@ -50,7 +50,6 @@ Mode = Literal["train", "validation"]
 
 _MAX_DEFAULT_WORKERS = 4
 _MODES: tuple[Mode, ...] = ("train", "validation")
-_opening_numbers = itertools.count()
 
 
 def make_batch_split(settings: Settings, layout: Layout, group: int = 1) -> BatchSplit:
@@ -252,7 +251,7 @@ class Datasets:
     def can_collate_whole(self, mode: Mode) -> bool:
         """Returns whether `collate_whole` is possible, and could change the micro-batches."""
         traits = self._traits[mode]
-        is_whole = traits.cut == Cut.ROWS
+        is_whole = traits.cut >= Cut.ROWS_OR_SAMPLES
         return traits.has_batch_code and not traits.why_uncuttable and not is_whole
 
     def collate_whole(self, mode: Mode) -> None:
@@ -349,33 +348,14 @@ class Datasets:
     def _open_together(self, should_open: bool) -> None:
         """Opens the datasets on the ranks that pass True. All ranks call this together."""
         mesh = self._mesh
+        open_datasets = self._open if should_open else None
         if mesh.size == 1 or self._reader_pool or not self._settings.layout_independent:
-            mesh.run_local_main_first(self._open if should_open else None)
-            return
-        asked: set[str] = set()
-        questions = noting_questions(asked, f"oarlock/datasets/{next(_opening_numbers)}")
+            mesh.run_local_main_first(open_datasets)
+        else:
+            open_unsplit(mesh, open_datasets, self._open_loaders)
 
-        def open_on_this_rank() -> None:
-            try:
-                with questions:
-                    self._open()
-            except InputError:
-                if "size" not in asked:  # Otherwise this rank's share may just be empty.
-                    raise
-
-        def loaders() -> list[BatchLoader]:
-            return [self._loader(mode) for mode in _MODES] if self._is_open else []
-
-        def reopen() -> None:
-            with as_one_process():
-                self._open()
-            for loader in loaders():
-                loader.source.context = as_one_process()
-
-        mesh.run_local_main_first(open_on_this_rank if should_open else None)
-        has_stream = any(isinstance(loader.source, StreamSource) for loader in loaders())
-        may_split = "size" in asked or (has_stream and "rank" in asked)
-        reopen_if_split_by_rank(mesh, loaders, may_split, reopen)
+    def _open_loaders(self) -> list[BatchLoader]:
+        return [self.train_loader, self.validation_loader] if self._is_open else []
 
     def _open(self) -> None:
         """Opens both datasets on this rank, and makes their loaders."""
@@ -430,8 +410,8 @@ class Datasets:
         if isinstance(source, RemoteSource):
             if workers is None:
                 workers = workers_per_rank(source.pool, split.ranks)
-            cutter = RemoteCutter(source)
-            return RemoteLoader(cutter, split, rank, workers, config.prefetch, pin_memory)
+            remote = RemoteCutter(source)
+            return RemoteLoader(remote, split, rank, workers, config.prefetch, pin_memory)
         if isinstance(source, PositionsOnlySource):
             return BatchLoader(BatchCutter(source), split, rank)
         # An iterator is read in this process, because the samples that a worker had taken could not
