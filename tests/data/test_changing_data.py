@@ -3,6 +3,7 @@
 import itertools
 import multiprocessing
 import os
+import random
 import types
 from pathlib import Path
 
@@ -14,6 +15,9 @@ from support.processes import on_ranks
 from torch.utils.data import IterableDataset, default_collate
 
 import oarlock
+from oarlock.distributed.mesh import Mesh
+from oarlock.engine.building.datasets import Datasets
+from oarlock.settings import load_settings
 
 SIZE = 4
 OFFSET = 0
@@ -87,6 +91,17 @@ class Drawing(Indexed):
         return self.generator.random()
 
 
+class DrawingLazily(Indexed):
+    generator = None
+
+    def __init__(self):
+        self.legacy = np.random.RandomState(0)
+
+    def value(self, index):
+        self.generator = self.generator or random.Random(0)
+        return self.generator.random() + self.legacy.rand()
+
+
 class DrawingRarely(Drawing):
     def value(self, index):
         return self.generator.random() if index in (9, 10, 15) else index
@@ -128,6 +143,7 @@ WITH_STATE = [
     (Drawing, None),
     (Iterating, None),
     (Plain, Shifting),
+    pytest.param(DrawingLazily, None, marks=pytest.mark.long),
     pytest.param(CountingSlowly, None, marks=pytest.mark.long),
     pytest.param(KeepingDraws, None, marks=pytest.mark.long),
 ]
@@ -178,6 +194,41 @@ class Late(Indexed):
 def test_state_that_appears_later_is_followed(overrides):
     common = ("data.shuffle=false", "evaluate.samples=16")
     assert values(Late, *common, overrides) == values(Late, *common)
+
+
+def read_late_state():
+    values(Late, "data.shuffle=false", out="late")
+
+
+@pytest.mark.long
+def test_state_that_appears_later_on_several_ranks_is_an_error():
+    with pytest.raises(oarlock.OarlockError, match=r"begun to change dataset\.hard"):
+        on_ranks(2, read_late_state)
+
+
+@pytest.mark.parametrize("make", [Counting, Drawing])
+def test_loading_an_earlier_state_goes_back_to_it(make):
+    settings = load_settings(None, [], regression_settings(data={"train": make}))
+    data = Datasets(settings, Mesh(settings))
+    data.open_where_needed(needs_batches=True)
+    start = data.state_dict()
+    first = [step[0].batch for step in data.train_batches(0, 2)]
+    middle = data.state_dict()
+    second = [step[0].batch for step in data.train_batches(16, 2)]
+    for state, position, expected in [(middle, 16, second), (start, 0, first)]:
+        data.load_state_dict(state)
+        torch.testing.assert_close(
+            [step[0].batch for step in data.train_batches(position, 2)], expected
+        )
+
+
+def test_an_epoch_that_begins_in_the_middle_has_the_state_of_that_place():
+    def last_batch(start):
+        settings = load_settings(None, [], regression_settings(**{"data.validation": Drawing}))
+        loader = Datasets(settings, Mesh(settings)).validation_loader
+        return list(loader.epoch_batches_from(start, None))[-1][0].batch
+
+    torch.testing.assert_close(last_batch(17), last_batch(0))
 
 
 class Caching(Indexed):
@@ -264,6 +315,14 @@ def test_workers_are_not_forked_at_every_step_and_a_resume_has_the_changes():
     assert take_readers() == (3, True)  # The first worker has taken the fingerprint.
     rest = values(Adjustable, "data.workers=1", body=set_epoch, steps=8, out="resumed")
     assert found + rest == expected
+
+
+def test_a_change_that_a_checkpoint_cannot_hold_is_named():
+    def body(dataset, number):
+        dataset.nested = types.SimpleNamespace(transform=torch.nn.LeakyReLU(number))
+
+    values(Adjustable, body=body, out="run")
+    assert Path("run/train.log").read_text().count("dataset.nested has changed") == 1
 
 
 def test_the_same_value_is_no_change():

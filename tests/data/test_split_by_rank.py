@@ -62,13 +62,30 @@ def split_by_node():
     return split_dataset_by_node(whole, get_rank(), get_world_size())
 
 
+def in_batch(batch):
+    return (batch["number"] if isinstance(batch, dict) else batch).tolist()
+
+
 def numbers(train, *overrides):
     values = regression_settings(data={"train": train, "shuffle": False}, batch={"size": 4})
     settings = load_settings(None, overrides, values)
     datasets = Datasets(settings, Mesh(settings))
     datasets.open_where_needed(needs_batches=True)
-    steps = [micro.batch for (micro,) in datasets.train_batches(0, 3)]
-    return [(batch["number"] if isinstance(batch, dict) else batch).tolist() for batch in steps]
+    return [
+        [n for micro in step for n in in_batch(micro.batch)]
+        for step in datasets.train_batches(0, 3)
+    ]
+
+
+def shared_numbers():
+    layouts = [("mesh.tensor=2", "data.share=true"), ("mesh.pipeline=2",)]
+    return [numbers(kind, *layout) for layout in layouts for kind in (InConstructor, sharded_list)]
+
+
+@pytest.mark.long
+def test_every_sample_comes_once_where_the_first_rank_opens_the_data_alone():
+    for found in on_ranks(2, shared_numbers):
+        assert found == [[[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]] * 4
 
 
 def read_each(kinds):

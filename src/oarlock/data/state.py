@@ -10,6 +10,7 @@ import itertools
 import logging
 import operator
 from collections.abc import Iterable, Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
 from torch import nn
@@ -21,6 +22,7 @@ from oarlock.data.streams import StreamSource
 from oarlock.data.variables import ABSENT, CONTENTS, CannotSave, Path
 from oarlock.data.watching import QUICK, THOROUGH, Change, ObjectWatch
 from oarlock.errors import InputError
+from oarlock.object_state import is_users
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +69,7 @@ class DataState:
         self._unreported: list[Change] = []
         self._latest: list[Change] = []
         self._trials = 0
+        self._has_warned = False
 
     def watch(self, has_workers: bool) -> None:
         """Watches from now on as closely as the loader needs."""
@@ -215,12 +218,14 @@ class DataState:
         can_replay = self._is_training and not is_declared
         needs_replay = False
         if self.depends_on and can_replay and not self._is_stream:
-            needs_replay = is_hidden or self._holds_iterator() or not self._save(by_reads)[1]
+            needs_replay = is_hidden or self._holds_iterator() or bool(self._save(by_reads)[1])
         if needs_replay:
             changes = [change for change in changes if change.place not in self._changed_by_reads]
+        values, unsaved = self._save(changes)
+        self._warn_of(unsaved)
         state = {
             "depends_on": self.depends_on,
-            "values": self._save(changes)[0],
+            "values": values,
             "history": list(self._history),
             "needs_replay": needs_replay,
         }
@@ -240,6 +245,19 @@ class DataState:
         self._needs_replay = is_replayed or bool(self._history)
         self._load(state.get("values", ()))
 
+    def _warn_of(self, unsaved: list[Change]) -> None:
+        # A new attribute is most likely something that was made at its first use.
+        lost = [each for each in unsaved if each.before is not ABSENT or each.path[-1] is CONTENTS]
+        if lost and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "%s: %s has changed during the run, and a checkpoint cannot hold it. For an exact "
+                "resume, give the %s state_dict and load_state_dict.",
+                self._source.key,
+                variables.describe(lost[0].path),
+                lost[0].path[0],
+            )
+
     def _holds_iterator(self) -> bool:
         """Returns whether a map-style dataset, or its collate function, holds an iterator."""
         if self._is_stream or self._watch is None:
@@ -254,10 +272,10 @@ class DataState:
             return False
         return bool(self.depends_on) or change.place not in self._changed_by_reads
 
-    def _save(self, changes: list[Change]) -> tuple[_Saved, bool]:
-        """Returns copies of the values that a checkpoint can hold, and whether that is all."""
+    def _save(self, changes: list[Change]) -> tuple[_Saved, list[Change]]:
+        """Returns copies of the values that a checkpoint can hold, and the other changes."""
         saved: _Saved = []
-        is_complete = True
+        unsaved = []
         for change in changes:
             *way, key = change.path
             try:
@@ -266,10 +284,10 @@ class DataState:
                     variables.check_plain(change.path)
                     saved.append((change.path, variables.to_saved(key, change.now)))
             except CannotSave:
-                is_complete = False
+                unsaved.append(change)
             except LookupError:  # An object on the way has been replaced.
                 continue
-        return saved, is_complete
+        return saved, unsaved
 
     def _load(self, saved: _Saved) -> None:
         for (*way, key), value in saved:
@@ -301,4 +319,9 @@ def _is_streams_own_state(change: Change) -> bool:
         return False
     if change.path[-1] is CONTENTS:
         return not isinstance(change.owner, dict)
-    return isinstance(change.now, int | float) or change.before not in (None, ABSENT)
+    if isinstance(change.now, int | float):
+        return True
+    # A library's stream, such as those of `datasets`, keeps notes of its progress for itself.
+    is_new = change.before is None or change.before is ABSENT
+    owner = change.owner
+    return not is_new and is_users(owner if isinstance(owner, FunctionType | type) else type(owner))
