@@ -6,8 +6,11 @@ do, because it misses the calls that are made when activations are recomputed. E
 through this module. Oarlock never patches its own modules.
 """
 
+import functools
+import sys
 from collections.abc import Iterable
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple
 
 _INHERITED = object()
 
@@ -27,21 +30,62 @@ class Patches:
     """
 
     def __init__(self, patches: Iterable[Patch]) -> None:
-        self._patches = list(patches)
-        self._originals: list[list[object]] = []
+        # The globals of a Python module are replaced in one call, which is much faster.
+        self._globals: dict[ModuleType, dict[str, object]] = {}
+        self._attributes: list[Patch] = []
+        for owner, name, replacement in patches:
+            if isinstance(owner, ModuleType) and name in vars(owner):
+                self._globals.setdefault(owner, {})[name] = replacement
+            else:
+                self._attributes.append(Patch(owner, name, replacement))
+        self._originals: list[tuple[list[list[object]], list[object]]] = []
 
     def __enter__(self) -> None:
-        originals = [vars(owner).get(name, _INHERITED) for owner, name, _ in self._patches]
-        self._originals.append(originals)
-        for owner, name, replacement in self._patches:
+        old_globals = [
+            list(map(vars(module).get, replacements))
+            for module, replacements in self._globals.items()
+        ]
+        old_attributes = [vars(owner).get(name, _INHERITED) for owner, name, _ in self._attributes]
+        self._originals.append((old_globals, old_attributes))
+        for module, replacements in self._globals.items():
+            vars(module).update(replacements)
+        for owner, name, replacement in self._attributes:
             setattr(owner, name, replacement)
 
     def __exit__(self, *exception: object) -> None:
-        for (owner, name, _), original in zip(self._patches, self._originals.pop(), strict=True):
+        old_globals, old_attributes = self._originals.pop()
+        for (module, names), originals in zip(self._globals.items(), old_globals, strict=True):
+            vars(module).update(zip(names, originals, strict=True))
+        for (owner, name, _), original in zip(self._attributes, old_attributes, strict=True):
             if original is not _INHERITED:
                 setattr(owner, name, original)
             elif name in vars(owner):
                 delattr(owner, name)
+
+
+def with_imported_names(patches: list[Patch], modules: Iterable[ModuleType]) -> list[Patch]:
+    """Adds a patch wherever one of these modules has imported a patched function by name."""
+    replacements = {
+        id(getattr(owner, name)): replacement
+        for owner, name, replacement in patches
+        if isinstance(owner, ModuleType)
+    }
+    return patches + [
+        Patch(module, name, replacements[id(value)])
+        for module in modules
+        for name, value in vars(module).items()
+        if id(value) in replacements
+    ]
+
+
+def source_modules(objects: Iterable[Any]) -> list[ModuleType]:
+    """Returns the Python modules that define these functions, or these objects' classes."""
+    names: set[str] = set()
+    for item in objects:
+        names.update(cls.__module__ for cls in type(item).__mro__)
+        function = item.func if isinstance(item, functools.partial) else item
+        names.add(getattr(function, "__module__", None) or "")
+    return [sys.modules[name] for name in sorted(names) if name in sys.modules]
 
 
 def patch(owner: object, **replacements: object) -> Patches:

@@ -9,6 +9,7 @@ from support.processes import command
 
 FLAWED = "model.type=support.flawed:Flawed"
 FUSED = "model.type=support.attention:Fused"
+INEXACT = "layout_independent=false"
 
 
 def verdict(*arguments, status):
@@ -67,10 +68,11 @@ def test_a_recipe_passes_and_so_does_one_process():
             "forward, after output",
             "outside the chain",
         ),
-        ([FLAWED, "model.flaw=batch norm", "mesh.tensor=2"], "last_norm.norm", "Batch norm"),
-        ([FLAWED, "model.flaw=noise", "mesh.shard=2"], "last_norm", "global random generator"),
+        ([FLAWED, "model.flaw=batch norm", "batch.micro=4"], "last_norm.norm", "batch_norm.group"),
+        ([FLAWED, "model.flaw=batch norm", "--nproc=2", INEXACT], "last_norm.norm", "each pass"),
+        ([FLAWED, "model.flaw=noise", "mesh.shard=2", INEXACT], "last_norm", "global random"),
         (
-            ["task.type=support.flawed:plain_mean", "--nproc=2"],
+            ["task.type=support.flawed:plain_mean", "--nproc=2", INEXACT],
             "task",
             "oarlock.Mean(total, count)",
         ),
@@ -80,7 +82,7 @@ def test_a_recipe_passes_and_so_does_one_process():
             "A checkpoint lacks some state",
         ),
         (
-            ["data.train.type=support.flawed:OwnGenerator", "--nproc=2"],
+            ["data.train.type=support.flawed:OwnGenerator", "--nproc=2", INEXACT],
             "data.train",
             "function of its position",
         ),
@@ -93,7 +95,7 @@ def test_a_flaw_is_located_and_explained(arguments, module, cause):
 
 
 def test_the_table_shows_where_the_results_part():
-    arguments = "task.type=support.flawed:plain_mean", "batch.micro=5"
+    arguments = "task.type=support.flawed:plain_mean", "batch.micro=5", INEXACT
     lines = command("check", write("run.yaml"), *arguments, status=1).stdout.splitlines()
     outcomes = {line[:23].strip(): line[23:34].strip() for line in lines[3:8]}
     assert list(outcomes.values()) == ["same", "same", "DIFFERENT", "DIFFERENT", "DIFFERENT"]

@@ -490,3 +490,16 @@ def test_a_write_that_depends_on_the_samples_is_refused(tmp_path):
     with pytest.raises(oarlock.OarlockError, match=r"(?s)mean.*layout_independent: false"):
         on_ranks(2, _write_samples_to_a_weight, tmp_path)
     assert records(tmp_path / "allowed")
+
+
+class CoupledCalls(CallsAgain):
+    coupled = "all"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("task", [Penalty, CoupledCalls])
+def test_a_rank_without_samples_joins_a_task_that_uses_the_weights(tmp_path, task):
+    settings = settings_of(Net, task) | {"data.validation": models.Points(9)}
+    found, _ = on_ranks(2, _train, tmp_path, settings, ["mesh.shard=2", "batch.micro=2"])
+    assert_same(found, reference(Net, task)[0])
+    assert records(tmp_path, "validation")

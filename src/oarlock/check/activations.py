@@ -106,6 +106,17 @@ class ActivationRecorder:
             finally:
                 self._task.observer = None
 
+    @contextlib.contextmanager
+    def start_over(self) -> Iterator[None]:
+        """Forgets what has been recorded by the end of the block, such as the run's own trial."""
+        yield
+        self.trace.summaries.clear()
+        self.trace.draws.clear()
+        self.trace.task_draws = False
+        self.trace.loss_counts_samples = True
+        self._call_counts.clear()
+        self._last_fingerprint = None
+
     def before_task(self) -> None:
         """Takes note of the random generators' state, so that earlier draws are not the task's."""
         self._has_drawn()

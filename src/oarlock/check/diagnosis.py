@@ -16,8 +16,8 @@ from oarlock.settings.patterns import wildcard_indices
 
 _MODEL_INPUT = ModuleEvent("", "input", 0)
 _GLOBAL_DRAW = (
-    "It draws from a global random generator, so the draws depend on the layout. Use F.dropout on "
-    "tensors that have the batch first, or name a 'context' parameter and call context.rand."
+    "It draws from a global random generator, so the draws depend on the layout. Remove "
+    "'layout_independent: false', or name a 'context' parameter and call context.rand."
 )
 
 
@@ -77,7 +77,7 @@ def _diagnose_from_traces(reference: Trial, trial: Trial) -> Diagnosis | None:
     if event is not None:
         module = _module_running_before(event, events)
         if module in suspect_norms:
-            return _diagnose_batch_norm(module, trial)
+            return _diagnose_batch_norm(module)
         return _diagnose_forward(event, trace, trial)
 
     # No difference was seen, but activations that could not be compared may hide one. So look for
@@ -88,7 +88,7 @@ def _diagnose_from_traces(reference: Trial, trial: Trial) -> Diagnosis | None:
     if trace.task_draws:
         return Diagnosis("task", _GLOBAL_DRAW)
     if suspect_norms:
-        return _diagnose_batch_norm(min(suspect_norms), trial)
+        return _diagnose_batch_norm(min(suspect_norms))
     return None
 
 
@@ -230,15 +230,9 @@ def _explain_columns(
     )
 
 
-def _diagnose_batch_norm(path: str, trial: Trial) -> Diagnosis:
-    if trial.norms_see_whole_batch:
-        advice = (
-            "This layout makes one pass a step, but is compared with several. To check one that "
-            "keeps the result, add sync_batch_norm=true --nproc 2."
-        )
-    else:
-        advice = "Set sync_batch_norm=true and make one pass a step, or use GroupNorm or LayerNorm."
-    return Diagnosis(path, f"Batch norm takes its statistics from each pass. {advice}")
+def _diagnose_batch_norm(path: str) -> Diagnosis:
+    cause = "Batch norm takes its statistics from each pass. Remove 'layout_independent: false'."
+    return Diagnosis(path, cause)
 
 
 def _explain_task(trace: ActivationTrace, trial: Trial) -> str:

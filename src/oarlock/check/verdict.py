@@ -115,7 +115,11 @@ def check(target: str, overrides: Sequence[str], nproc: int | None) -> Verdict:
     with tempfile.TemporaryDirectory(prefix="oarlock-check-") as scratch:
         folder = Path(scratch)
         split = make_batch_split(settings, layout)
-        one_process, reference = _run_reference(target, all_overrides, split, folder)
+        try:
+            one_process, reference = _run_reference(target, all_overrides, split, ranks, folder)
+        except LayoutMismatch as error:
+            verdict.diagnosis = Diagnosis(error.module, str(error))
+            return verdict
         verdict.reference = reference.batch_split
         unused = comparison.parameters_without_gradient(reference)
         if unused:
@@ -146,17 +150,19 @@ def _overrides_for_trials(given: Settings) -> list[str]:
 
 
 def _run_reference(
-    target: str, overrides: list[str], split: BatchSplit, folder: Path
+    target: str, overrides: list[str], split: BatchSplit, ranks: int, folder: Path
 ) -> tuple[_TrialSetup, Trial]:
     """Runs the reference in one process, and returns the setup that worked and the trial.
 
     `split` is how the layout that is being checked divides the batch. The reference takes the whole
-    batch in one pass. But if the layout does that too, the reference takes several passes, so that
-    the two are not the same computation. The reference is run again with smaller passes if memory
-    runs out, and with upcasting if the model fails in fp64.
+    batch in one pass. But if the layout is one process with one pass too, the reference takes
+    several, so that the two are not the same computation. The reference is run again with smaller
+    passes if memory runs out, and with upcasting if the model fails in fp64.
     """
     layout_micro = split.largest_pass
-    micro = split.size if layout_micro < split.size else max(1, (split.size - 1) // 2)
+    micro = split.size
+    if ranks == 1 and not split.is_cut:
+        micro = max(split.unit, (split.size - 1) // 2)
     upcast = False
     while True:
         changes = [*_ONE_PROCESS_OVERRIDES, f"batch.micro={micro}"]
@@ -172,7 +178,7 @@ def _run_reference(
             continue
         if trial is not None:
             return setup, trial
-        micro = max(1, micro // 2 - 1)
+        micro = max(split.unit, micro // 2 - 1)
 
 
 def _run_if_it_fits(setup: _TrialSetup, folder: Path) -> Trial | None:

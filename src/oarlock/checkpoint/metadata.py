@@ -10,6 +10,22 @@ from typing import Any, NotRequired, TypedDict
 from oarlock.settings.schema import WeightsKind
 
 
+class CutMetadata(TypedDict):
+    """What training, or validation, does so that its result does not depend on the cut.
+
+    Attributes:
+        split: How the batch is cut. A run that cuts it in another way decides anew.
+        collates_whole: Whether the micro-batches are taken out of the whole collated batch.
+        gathers_outputs: Whether the task is called on the whole batch.
+        counts_in_advance: Whether the counts of the loss's means are summed before backward.
+    """
+
+    split: str
+    collates_whole: bool
+    gathers_outputs: bool
+    counts_in_advance: bool
+
+
 class TrainerMetadata(TypedDict):
     """How far the run has come, and what it was built with.
 
@@ -28,6 +44,7 @@ class TrainerMetadata(TypedDict):
         stream: For an iterable dataset, a position and a digest of the samples before it, with
             which a resume checks that the dataset still gives the same samples.
         resets_in_tiles: Whether weights on the meta device were initialized tile by tile.
+        cut: The remedies that trials have chosen, for `train` and for `validation`.
     """
 
     step: int
@@ -42,6 +59,7 @@ class TrainerMetadata(TypedDict):
     pins: NotRequired[dict[str, str]]
     stream: NotRequired[list[Any]]
     resets_in_tiles: NotRequired[bool]
+    cut: NotRequired[dict[str, CutMetadata]]
 
 
 class LoraMetadata(TypedDict):

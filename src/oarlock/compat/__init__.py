@@ -195,6 +195,16 @@ def transformers_init_weights(model: Any) -> Callable[[nn.Module], None]:
     return model._init_weights
 
 
+def transformers_experts_implementation(model: Any) -> str | None:
+    """Returns the name of the kernel with which a `transformers` model runs its experts."""
+    return getattr(model.config, "_experts_implementation", None)
+
+
+def unmark_fsdp_module(module: nn.Module) -> None:
+    """Removes the mark by which `transformers` knows that FSDP has sharded a module."""
+    vars(module).pop("_is_fsdp_managed_module", None)
+
+
 def transformers_keys_ignored_on_save(model: Any) -> set[str]:
     """Returns the names of the weights that a `transformers` model's `save_pretrained` omits."""
     return set(model._keys_to_ignore_on_save or ())

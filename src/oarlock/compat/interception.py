@@ -27,6 +27,12 @@ Function = TypeVar("Function", bound=Callable[..., object])
 recurrent_kernels: Any = torch._VF
 """The module in which `nn.LSTM`, `nn.GRU` and `nn.RNN` look up their kernels on every call."""
 
+PRIVATE_SAMPLERS = ("_standard_gamma", "_sample_dirichlet")
+"""The functions of `torch` with which `torch.distributions` draws gamma and Dirichlet values."""
+
+assert_on_device = torch._assert_async
+"""Raises an error with a message unless a tensor is true, without waiting for the device."""
+
 # A table that lacks one of these functions was built while that function was patched.
 _DROPOUT = F.dropout
 _RAND = torch.rand
@@ -116,6 +122,11 @@ def is_compiler_working() -> bool:
     if torch.compiler.is_dynamo_compiling():
         return False
     return CompileContext.try_get() is not None or TracingContext.try_get() is not None
+
+
+def current_function_mode() -> object:
+    """Returns the innermost `TorchFunctionMode` that is active, or None."""
+    return torch.overrides._get_current_function_mode()
 
 
 def is_in_function_transform() -> bool:

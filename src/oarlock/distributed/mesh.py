@@ -9,6 +9,7 @@ import copy
 import functools
 import math
 import socket
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -230,9 +231,30 @@ class Mesh:
         """Returns every rank's value, in the order of the ranks. The values travel on the host."""
         if self.size == 1:
             return [value]
-        communicator = self._communicator_for(self.host_group)
+        return self._all_gather_in(self.host_group, value)
+
+    def all_gather_distinct(
+        self, value: Value, host_group: dist.ProcessGroup | None = None
+    ) -> list[Value]:
+        """Returns the different values that all ranks, or those of a host group, have.
+
+        Where the ranks mostly agree, this is cheap enough for every step of a large job: they
+        first compare hashes, in a number of exchanges that grows with the logarithm of the ranks.
+        """
+        group = host_group or self.host_group
+        if group is None:
+            return [value]
+        if not self.uses_shared_memory(group):
+            checksum = zlib.crc32(repr(value).encode())
+            if objects.equal_on_all_ranks([checksum], group)[0]:
+                return [value]
+        by_text = {repr(each): each for each in self._all_gather_in(group, value)}
+        return list(by_text.values())
+
+    def _all_gather_in(self, host_group: dist.ProcessGroup | None, value: Value) -> list[Value]:
+        communicator = self._communicator_for(host_group)
         if communicator is None:
-            return objects.all_gather_object(value, self.host_group)
+            return objects.all_gather_object(value, host_group)
         content = wire.to_bytes(value, "What the ranks exchange")
         by_rank = shared_memory.all_gather_bytes(communicator, content)
         return [wire.from_bytes(theirs) for theirs in by_rank]

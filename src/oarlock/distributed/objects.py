@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from oarlock import wire
+from oarlock.rank_waits import waits_for_ranks
 
 Value = TypeVar("Value")
 
@@ -42,6 +43,26 @@ def all_gather_object(
     if longest > _FIRST_FRAME_BYTES:
         frames = gather_frames(longest)
     return list(map(_decode, frames))
+
+
+@waits_for_ranks
+def equal_on_all_ranks(numbers: list[int], group: dist.ProcessGroup) -> list[bool]:
+    """Returns, for each position in the list, whether all ranks have the same number there.
+
+    The ranks find the maximum and the minimum in log2(ranks) exchanges. Gloo's all-reduce would go
+    twice round a ring of all the ranks.
+    """
+    rank = group.rank()
+    size = group.size()
+    extremes = torch.tensor([numbers, [-number for number in numbers]], device="cpu")
+    for power in range((size - 1).bit_length()):
+        received = extremes.clone()
+        sending = dist.isend(extremes, group=group, group_dst=(rank + 2**power) % size)
+        dist.recv(received, group=group, group_src=(rank - 2**power) % size)
+        assert sending is not None
+        sending.wait()
+        extremes = torch.maximum(extremes, received)
+    return (extremes[0] == -extremes[1]).tolist()
 
 
 def broadcast_object(

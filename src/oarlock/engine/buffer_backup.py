@@ -48,6 +48,12 @@ class BufferBackup:
             for group in _group_by_dtype_and_device(self._current_buffers()):
                 self._backup |= zip(group, _unflatten(_flatten(group), group), strict=True)
 
+    def restore(self) -> None:
+        """Puts the buffers back at once, for a step that is going to be run again."""
+        for slot, buffer in self._current_buffers().items():
+            if slot in self._backup and _is_alike(buffer, self._backup[slot]):
+                buffer.copy_(self._backup[slot])
+
     def finish_step(self, skipped: Scalar) -> None:
         """Restores the buffers if `skipped` is true, except any with a new shape or dtype."""
         if not self._backup:

@@ -72,7 +72,7 @@ def check_same_data(loader: BatchLoader, mesh: Mesh) -> dict[str, Any]:
             # Only the first rank's fingerprint is saved in checkpoints, so only that rank computes
             # the slow, full version, which digests everything that the dataset holds.
             compute = functools.partial(fingerprint.compute_fingerprint, in_full=mesh.is_main)
-            own_fingerprint = loader.run_in_worker(compute)
+            own_fingerprint = loader.run_without_trace(compute)
     first_fingerprint = _check_same("training data", own_fingerprint, _diff_fingerprints, mesh)
     assert first_fingerprint is not None  # The first rank always reads data.
     return first_fingerprint

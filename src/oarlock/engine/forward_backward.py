@@ -18,6 +18,7 @@ from oarlock.engine.building.model import ParallelModel
 from oarlock.errors import InputError
 from oarlock.parallel.context_parallel import split_batch
 from oarlock.random.context import Context, Mode
+from oarlock.random.patches import RandomPatches
 from oarlock.random.seeds import derive_key, snapshot_generators
 
 Metrics = dict[str, Any]
@@ -49,6 +50,8 @@ class ForwardBackward:
     Attributes:
         inputs: Picks the arguments of the model's `forward` from a batch.
         wants_context: Whether the model or the task takes a `Context`. If not, none is made.
+        passes: The number of micro-batches that `set_passes` has prepared a pipeline for.
+        around_model: Returns a context for each call of the model, given its mode and micro-batch.
     """
 
     def __init__(
@@ -60,6 +63,8 @@ class ForwardBackward:
     ) -> None:
         self.inputs = model.inputs
         self.wants_context = self.inputs.wants_context
+        self.around_model: Callable[[Mode, MicroBatch], Any] = _no_context
+        self.passes = 0
         self._model = model
         self._companions = companions
         self._total_steps = total_steps
@@ -108,6 +113,13 @@ class ForwardBackward:
                     metrics, _ = self._forward(step, mode, micro, loss_fn)
                 yield metrics
 
+    def set_passes(self, passes: int) -> None:
+        """Gets ready for training steps of this many micro-batches, which only a pipeline must."""
+
+    def accepts(self, passes: int) -> bool:
+        """Returns whether a training step can have this many micro-batches."""
+        return True
+
     def _needs_forward(self, micro: MicroBatch) -> bool:
         """Returns whether a micro-batch has to be run.
 
@@ -127,7 +139,8 @@ class ForwardBackward:
         args, kwargs = self.inputs.from_batch(batch, context)
         try:
             with self.autocast():
-                output = self._model.module(*args, **kwargs)
+                with self.around_model(mode, micro):
+                    output = self._model.module(*args, **kwargs)
                 self._model.gradients.end_forward(is_training=mode == "train")
                 self._refuse_sharded_output()
                 return loss_fn(ForwardResult(output, batch, context, micro))
@@ -168,21 +181,38 @@ class ForwardBackward:
 
     @contextlib.contextmanager
     def keyed_randomness(
-        self, mode: Mode, positions: range, is_whole: bool = False, is_dummy: bool = False
+        self,
+        mode: Mode,
+        positions: range,
+        is_whole: bool = False,
+        is_dummy: bool = False,
+        has_samples: bool = True,
     ) -> Iterator[None]:
         """Makes dropout and other draws depend on the samples' positions, not on the layout.
 
         `oarlock.random` describes how. Batch norm within the block also takes its statistics
-        across the ranks, but not from this rank's samples if `is_dummy`. `is_whole` says that the
-        model gets full sequences in this call, even under context parallelism.
+        across the ranks.
+
+        Args:
+            mode: What the pass is for.
+            positions: The positions of its samples.
+            is_whole: Whether the model gets full sequences, even under context parallelism.
+            is_dummy: Whether the samples only stand in for those that this rank lacks.
+            has_samples: Whether the inputs are from a batch. If not, as in generation, every rank
+                has the same inputs, and the global generators serve.
         """
         model = self._model
         with (
-            model.scope.for_samples(self._keys[mode], positions, splits_sequences=not is_whole),
-            model.dropout.active(),
+            model.scope.for_samples(self._keys[mode], positions, not is_whole, mode),
+            self._keyed_draws if has_samples else self._keyed_dropout,
             model.batch_norms.active(across_ranks=True, mode=mode, is_dummy=is_dummy),
         ):
             yield
+
+    def key_draws_of(self, callers: list[object], every_draw: bool) -> None:
+        """Prepares `keyed_randomness` for the modules of the model and the task."""
+        self._keyed_draws = RandomPatches(self._model.scope, callers, every_draw)
+        self._keyed_dropout = RandomPatches(self._model.scope, callers, keys_every_draw=False)
 
     @contextlib.contextmanager
     def replay_randomness(self) -> Iterator[None]:
@@ -203,6 +233,10 @@ class ForwardBackward:
             current = snapshot_generators(self._device)
             restore = self._generator_snapshots.setdefault((stage, micro.start), current)
             restore()
+
+
+def _no_context(*_: object) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
 
 
 def backward_root(loss_total: Tensor | float, output: Any) -> Tensor:
@@ -237,8 +271,7 @@ def _add_advice(error: RuntimeError) -> None:
         )
     if "mixed torch.Tensor and DTensor" in message or "storage of size 0" in message:
         error.add_note(
-            "A sharded parameter is whole only during the forward of the block that holds "
-            "it, and only what that returns can be differentiated. Use it there and return "
-            "the result, or set plan.blocks to leave its module out. A weight that the tensor "
-            "plan splits can be used only by calling its module."
+            "A sharded weight is whole only during a pass, so keep the parameter itself or a "
+            "clone, and not a view of it. A weight that the tensor plan splits can be used only by "
+            "calling its module."
         )

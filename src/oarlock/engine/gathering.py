@@ -8,7 +8,6 @@ gradients are then summed over the ranks, and each row's gradient is handed back
 made the row. `engine.objective` drives this, and `engine.joining` says what can be joined.
 """
 
-import logging
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -27,8 +26,6 @@ from oarlock.distributed.mesh import Mesh
 from oarlock.engine import joining
 from oarlock.engine.forward_backward import ForwardResult, backward_root
 from oarlock.errors import InputError
-
-log = logging.getLogger(__name__)
 
 Value = TypeVar("Value")
 
@@ -104,8 +101,6 @@ class OutputGatherer:
         if self.size > 1:
             self._host_group = mesh.new_host_group("replicate", "shard")
             self._group, self._group_info = mesh.new_group_with_info("replicate", "shard")
-        self._has_warned = False
-        self._pass_sizes: set[int] = set()
         self._micro_batches: list[MicroBatch] = []
         # The fields of the current batch that have been gathered. The key None is the whole batch.
         self._fields: dict[Hashable, JoinedValue] = {}
@@ -206,7 +201,6 @@ class OutputGatherer:
                 descriptions = [spec.description for spec in leaf_specs]
                 leaf = joining.UnjoinableValue(joining.why_unjoinable(what, descriptions))
             joined_leaves.append(leaf.detach() if isinstance(leaf, Tensor) else leaf)
-        self._pass_sizes = {max(spec.size, 1) for spec in specs}
         positions = range(specs[0].start, specs[0].start + sum(rank_sizes))
         return JoinedValue(positions, joined_leaves, per_sample, structure, micro_batches)
 
@@ -234,7 +228,6 @@ class OutputGatherer:
                 total = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.contiguous()
                 dist.all_reduce(total, group=self._group)
                 gradients[index] = total
-        self._warn_of_pairwise_outputs([gradients[index] for index in sorted(outputs.per_sample)])
 
         def part_for(micro: MicroBatch, index: int) -> Tensor | None:
             gradient = gradients[index]
@@ -250,28 +243,6 @@ class OutputGatherer:
             micro.start: [part_for(micro, index) for index in range(len(gradients))]
             for micro in outputs.micro_batches
         }
-
-    def _warn_of_pairwise_outputs(self, gradients: list[Tensor | None]) -> None:
-        """Warns once if the loss uses an output that may compare the samples of a pass.
-
-        An example is CLIP's logits, of shape [8, 8] for a pass of 8 samples, which miss the samples
-        of other passes. If the passes differ in size, such an output cannot be joined, and using it
-        is an error. If they have one size, the second 8 may be a coincidence, so this only warns.
-        """
-        if self._has_warned or len(self._pass_sizes) > 1:
-            return
-        (size,) = self._pass_sizes
-        for gradient in gradients:
-            if gradient is not None and size > 1 and size in gradient.shape[1:]:
-                self._has_warned = True
-                log.warning(
-                    "The task uses an output of shape %s, from passes of %d samples. If it "
-                    "compares those with each other, as CLIP's logits do, it misses the samples of "
-                    "other passes: compare them in the task.",
-                    [size, *gradient.shape[1:]],
-                    size,
-                )
-                return
 
 
 class _LazyMapping(Mapping[Hashable, Any]):

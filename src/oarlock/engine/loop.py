@@ -153,6 +153,7 @@ class TrainingLoop:
                 parts.metrics_logger.count_flops(first.batch)
                 trainer.check_model()
             checkpoints.resume.log_summary(trainer.optimizer)
+        first_micro_batches = trainer.check_layout(first_micro_batches)
         self._batches = itertools.chain([first_micro_batches], self._batches)
         if not parts.is_trial:
             parts.cleanup.enter_context(parts.stop_listener.handle_signals())

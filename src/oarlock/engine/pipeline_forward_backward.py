@@ -72,10 +72,20 @@ class PipelineForwardBackward(ForwardBackward):
         self._host_group = mesh.new_host_group("pipeline")
         self._schedule = PipelineSchedule.from_settings(settings.pipeline, mesh.layout.pipeline)
         self._pipeline_rank = mesh.coordinates["pipeline"]
-        actions_by_rank = self._schedule.training_order(passes)
-        self._receives = self._schedule.receives_by_action(actions_by_rank, self._pipeline_rank)
-        self._final = self._find_final_gradients(actions_by_rank[self._pipeline_rank])
+        self.set_passes(passes)
         vars(model.module)["forward"] = self._call_model
+
+    def set_passes(self, passes: int) -> None:
+        """Works out the schedule for training steps of this many micro-batches."""
+        if passes != self.passes:
+            self.passes = passes
+            actions_by_rank = self._schedule.training_order(passes)
+            self._receives = self._schedule.receives_by_action(actions_by_rank, self._pipeline_rank)
+            self._final = self._find_final_gradients(actions_by_rank[self._pipeline_rank])
+
+    def accepts(self, passes: int) -> bool:
+        """Returns whether the schedule can run a training step of this many micro-batches."""
+        return self._schedule.accepts(passes)
 
     def _find_final_gradients(
         self, actions: list[PipelineAction]
@@ -179,7 +189,8 @@ class PipelineForwardBackward(ForwardBackward):
                 arguments = self._arguments_by_name(*self.inputs.from_batch(batch, context))
             with self.autocast():
                 call = _StageCall(stages.run, model.module, stage, received, arguments)
-                output = model.module(call)
+                with self.around_model(mode, micro):
+                    output = model.module(call)
                 if stage == stages.last:
                     self._refuse_sharded_output()
                     metrics, loss = loss_fn(ForwardResult(output, batch, context, micro))

@@ -16,10 +16,10 @@ from oarlock.data.loader import MicroBatch
 from oarlock.data.streams import StreamDigest
 from oarlock.distributed.devices import has_bf16
 from oarlock.distributed.mesh import Mesh
-from oarlock.distributed.scalars import Scalar
 from oarlock.engine import consistency
+from oarlock.engine.batch_runner import Batch, BatchRunner
 from oarlock.engine.buffer_backup import BufferBackup
-from oarlock.engine.building import huggingface, layout_dependence
+from oarlock.engine.building import huggingface, mistakes
 from oarlock.engine.building.companions import Companions
 from oarlock.engine.building.datasets import Datasets
 from oarlock.engine.building.initialization import initialize_weights
@@ -27,17 +27,18 @@ from oarlock.engine.building.lora import LoraOptions
 from oarlock.engine.building.model import ModelFactory, ParallelModel, build_model, weights_dtype
 from oarlock.engine.building.task import Task
 from oarlock.engine.forward_backward import ForwardBackward
+from oarlock.engine.independence.check import LayoutCheck
 from oarlock.engine.objective import Objective
 from oarlock.engine.pipeline_forward_backward import PipelineForwardBackward
 from oarlock.errors import InputError
 from oarlock.io import pins
-from oarlock.metrics.accumulators import Accumulator, MetricTotals
+from oarlock.metrics.accumulators import MetricTotals
 from oarlock.metrics.values import Sum
 from oarlock.optim.ema import ExponentialMovingAverage
 from oarlock.optim.optimizer import Optimizer, UpdateResult
 from oarlock.optim.row_optimizer import RowOptimizer
 from oarlock.random.context import Context
-from oarlock.random.seeds import derive_key, seed_generators
+from oarlock.random.seeds import seed_for_place
 from oarlock.settings import Settings
 from oarlock.settings.schema import WeightsKind
 from oarlock.watchdog.heartbeat import Heartbeat
@@ -75,6 +76,7 @@ class Trainer:
         totals: This rank's sums of the metrics since the last training record.
         model_state: Reads and writes the model's tensors in a checkpoint.
         task_parameters: The task's own parameters, which are trained with the model's.
+        layout_check: Runs each batch so that its result does not depend on the layout.
         runs_task: Whether this rank computes the loss. In a pipeline only the last stage does.
         stop_requested: Says whether this rank wants to stop. Each update's all-reduce carries the
             answer to the other ranks.
@@ -101,8 +103,6 @@ class Trainer:
         self.evaluated_weights: WeightsKind | None = None
         self.totals = MetricTotals()
         self.stop_requested: Callable[[], object] = lambda: False
-        # Tensor-parallel ranks all compute the same metrics, so only the first of them counts.
-        self._is_duplicate_rank = mesh.coordinates["tensor"] > 0
 
         self._saved = saved.metadata if saved else None
         self._is_model_prepared = False
@@ -128,35 +128,53 @@ class Trainer:
             self.data.batch_split,
             mesh,
             needs_every_rank=self.companions.need_every_rank,
+            keys_every_draw=settings.layout_independent,
         )
         self.runs_task = self.objective.runs_task
-        self._layout_check = layout_dependence.LayoutDependenceCheck(
-            self.model, self.task, mesh, settings.log.every
-        )
+        runner = BatchRunner(self.model, self.objective, mesh, settings.seed)
+        frozen = [companion.module for companion in self.companions.models.values()]
+        self.layout_check = LayoutCheck(runner, self.resolved_settings, self.data, frozen)
+        self._mistakes = mistakes.MistakeWarnings(self.model, self.task, mesh, settings.log.every)
         self._buffer_backup = BufferBackup(self.model.module)
+
+    def check_layout(self, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
+        """Adapts the run to its layout, or refuses it, before the first update.
+
+        It returns the first step's micro-batches, which may have had to be read again.
+        """
+        check = self.layout_check
+        batch = self._training_batch(micro_batches)
+        if check.prepare("train", batch.step):
+            batch = check.reload(batch)
+        if self.data.has_validation:
+            with self.eval_mode():
+                check.prepare("validation", self.finished_steps)
+        return batch.micro_batches
 
     def step(self, micro_batches: list[MicroBatch]) -> UpdateResult:
         """Makes one training step on this rank's share of the global batch."""
-        number = self.finished_steps + 1
+        batch = self._training_batch(micro_batches)
+        number = batch.step
         model = self.model
+        device = self.mesh.device
 
-        self.seed("step", number, self.mesh.data_rank, self.mesh.coordinates["context"])
-        model.balancer.begin_step()  # This counts the tokens that each expert gets.
-        model.tables.begin_step()
         model.check_still_frozen()
         self.optimizer.zero_grad()
         self._buffer_backup.begin_step()  # A skipped step must leave the buffers unchanged.
 
-        with self._layout_check.watch(number):
-            loss_total, loss_count = self._accumulate_gradients(number, micro_batches)
-            model.gradients.finish_step()  # This completes the sum of gradients over the ranks.
+        # This runs every forward and backward pass, and sums the gradients over the ranks.
+        with self.heartbeat.time_device(device):
+            result = self.layout_check.run(batch, self._buffer_backup.restore)
+        self.totals.add_totals(result.metrics)
+        self._mistakes.check(number)
         model.batch_norms.check_group_is_used()
         model.zero_frozen_row_gradients()  # LoRA may train only some rows of an embedding.
 
         # The update divides by the global count, clips the gradient and steps the optimizer.
-        stop_vote = bool(self.stop_requested())
-        update = self.optimizer.update(number, loss_total, loss_count, stop_vote)
-        self.heartbeat.mark_step_end(self.mesh.device)
+        loss_total = result.loss_total.as_scalar(device)
+        loss_count = result.loss_count.as_scalar(device)
+        update = self.optimizer.update(number, loss_total, loss_count, bool(self.stop_requested()))
+        self.heartbeat.mark_step_end(device)
 
         if self.ema:
             self.ema.update(number)
@@ -165,25 +183,14 @@ class Trainer:
         self._buffer_backup.finish_step(update.skipped)
 
         self.finished_steps = number
-        self.position += self.data.batch_split.size
+        self.position += batch.samples
         self.stream_digest = micro_batches[0].stream_digest
         return update
 
-    def _accumulate_gradients(
-        self, number: int, micro_batches: list[MicroBatch]
-    ) -> tuple[Scalar, Scalar]:
-        """Runs every forward and backward pass, and returns this rank's loss total and count."""
-        device = self.mesh.device
-        loss_total = Accumulator()
-        loss_count = Accumulator()
-        loss_scale = self.optimizer.loss_scaler.factor
-        with self.heartbeat.time_device(device):
-            for metrics in self.objective.train(number, micro_batches, loss_scale):
-                if metrics:
-                    loss_total.add(metrics["loss"].total)
-                    loss_count.add(metrics["loss"].count)
-                    self.totals.add(metrics, self._is_duplicate_rank)
-        return loss_total.as_scalar(device), loss_count.as_scalar(device)
+    def _training_batch(self, micro_batches: list[MicroBatch]) -> Batch:
+        step = self.finished_steps + 1
+        samples = self.data.batch_split.size
+        return Batch("train", step, step, micro_batches, samples, self.optimizer.loss_scaler.factor)
 
     def _balance_experts(self) -> None:
         """Updates the routing biases of mixtures of experts, and logs their loads."""
@@ -192,13 +199,8 @@ class Trainer:
             self.totals.add({f"load/{path}": Sum(load) for path, load in loads.items()})
 
     def seed(self, *place: object) -> None:
-        """Seeds the global generators from the run's seed and `place`, such as `("step", 7)`.
-
-        The same point in a run always gets the same seed, so checkpoints need not hold the
-        generators' state.
-        """
-        seed = derive_key(self.settings.seed, *place) >> 1  # It must fit a signed 64-bit integer.
-        seed_generators(seed, self.mesh.device)
+        """Seeds the global generators from the run's seed and `place`, such as `("sample",)`."""
+        seed_for_place(self.settings.seed, self.mesh.device, *place)
 
     def evaluate(self, before_batch: Callable[[int], None] | None = None) -> Record:
         """Returns the validation record, in which each sample counts once on any layout.
@@ -210,15 +212,16 @@ class Trainer:
         totals = MetricTotals()
         samples = 0
         with self.heartbeat.in_phase("evaluate"), self.eval_mode():
+            self.heartbeat.enter_phase("evaluate", is_patient=True)
+            self.layout_check.prepare("validation", self.finished_steps)
             for number, micro_batches in enumerate(self.data.validation_batches()):
                 # The first batch may start workers and compile, so the watchdog allows it longer.
                 self.heartbeat.enter_phase("evaluate", is_patient=number == 0)
                 if before_batch:
                     before_batch(number)
-                self.seed("validation", micro_batches[0].start)
                 samples += sum(micro.size for micro in micro_batches)
-                for metrics in self.objective.evaluate(self.finished_steps, micro_batches):
-                    totals.add(metrics, self._is_duplicate_rank)
+                batch = Batch("validation", self.finished_steps, number, micro_batches)
+                totals.add_totals(self.layout_check.run(batch).metrics)
         values = totals.compute_and_reset(self.mesh)
         ranks_per_sample = self.mesh.size // self.mesh.layout.data_ranks
         total_samples = sum(self.mesh.all_gather_object(samples)) // ranks_per_sample
@@ -255,7 +258,7 @@ class Trainer:
         positions = range(1)  # These inputs have no position in the data, so any fixed one serves.
         with (
             self.eval_mode(),
-            passes.keyed_randomness("predict", positions, is_whole=True),
+            passes.keyed_randomness("predict", positions, is_whole=True, has_samples=False),
             passes.autocast(),
         ):
             yield passes.make_context(self.finished_steps, "predict", positions)
@@ -323,6 +326,8 @@ class Trainer:
         has_meta_companion = any(other.meta_device for other in settings.companions.values())
         if self._init_in_tiles and (settings.meta_device or has_meta_companion):
             state["resets_in_tiles"] = True
+        if remedies := self.layout_check.state_dict():
+            state["cut"] = remedies
         return state
 
     def load_state_dict(self, state: TrainerMetadata) -> None:
@@ -332,6 +337,7 @@ class Trainer:
         self.stream_digest = StreamDigest(*state["stream"]) if "stream" in state else None
         self.steps = self.data.total_steps(self.finished_steps, self.position)
         self.optimizer.set_total_steps(max(self.steps, self.finished_steps))
+        self.layout_check.load_state_dict(state.get("cut", {}))
 
     def reset_for_rollback(self) -> None:
         """Clears the gradients, the optimizer and the metric totals before a rollback.
@@ -448,11 +454,11 @@ class Trainer:
             self.evaluated_weights = settings.evaluate.weights or "ema"
 
     def check_model(self) -> None:
-        """Warns of layers whose results depend on the layout."""
+        """Refuses batch norm that a pipeline cannot serve, and warns of `sparse=True`."""
         model = self.model
         model.batch_norms.check_layers()
         with model.stages.with_all_stages() if model.stages else contextlib.nullcontext():
-            layout_dependence.warn_of_layers(model.module)
+            mistakes.warn_of_sparse_embeddings(model.module)
 
     def tokenizer_to_save(self) -> Any:
         """Returns the tokenizer of a `transformers` model, unless the task exports its own."""

@@ -138,6 +138,7 @@ def _predict_remaining_samples(trainer: Trainer, file: PredictionFile | None) ->
     with trainer.eval_mode():
         for micro_batches in loader.epoch_batches_from(first_sample, sample_limit):
             trainer.seed("predict", micro_batches[0].start)
+            trainer.model.scope.begin_batch(micro_batches[0].start // loader.batch_split.size)
             results = [(micro.start, micro.size, predictor(micro)) for micro in micro_batches]
             results_by_rank = mesh.gather_object([] if is_duplicate_rank else results)
             if file is None:

@@ -58,6 +58,12 @@ class Accumulator:
         if len(self._tensors) >= _MAX_PENDING_TENSORS:
             self._tensors = [self._sum_tensors(term.device)]
 
+    def add_sum(self, other: "Accumulator") -> None:
+        """Adds what another accumulator has summed."""
+        self._number += other._number
+        for term in other._tensors:
+            self.add(term)
+
     def _sum_tensors(self, device: torch.device) -> Tensor:
         terms = [scalars.as_tensor(term, device) for term in self._tensors]
         return terms[0] if len(terms) == 1 else torch.stack(terms).sum(0)
@@ -144,16 +150,33 @@ class MetricTotals:
         # The objects are reset only now, because one object may stand under two names.
         reset_metric_objects(metrics)
 
+    def add_totals(self, other: "MetricTotals") -> None:
+        """Adds the metrics that another object has accumulated."""
+        for name, (kind, totals, counts) in other._sums.items():
+            sums = self._sums_of(name, kind)
+            sums.totals.add_sum(totals)
+            sums.counts.add_sum(counts)
+        for name, states in other._objects.items():
+            self._object_states(name).add_states(states)
+
     def _add(
         self, name: str, kind: MetricKind, total: Tensor | Total, count: Tensor | Total
     ) -> None:
-        if name not in self._sums:
-            self._sums[name] = _MetricSums(kind, Accumulator(), Accumulator())
-        known_kind, totals, counts = self._sums[name]
-        if known_kind != kind:
-            raise InputError(f"task: '{name}' was a {known_kind} before, and is a {kind} now.")
+        _, totals, counts = self._sums_of(name, kind)
         totals.add(total)
         counts.add(count)
+
+    def _sums_of(self, name: str, kind: MetricKind) -> _MetricSums:
+        if name not in self._sums:
+            self._sums[name] = _MetricSums(kind, Accumulator(), Accumulator())
+        sums = self._sums[name]
+        if sums.kind != kind:
+            raise InputError(f"task: '{name}' was a {sums.kind} before, and is a {kind} now.")
+        return sums
+
+    def drop_objects(self) -> None:
+        """Forgets the torchmetrics objects, and keeps the sums."""
+        self._objects = {}
 
     def _object_states(self, name: str) -> MetricObjectStates:
         return self._objects.setdefault(name, MetricObjectStates())

@@ -41,17 +41,26 @@ class MetricObjectStates:
 
     def add(self, metric: Any) -> None:
         """Copies the object's present state. The caller resets the object afterwards."""
-        from torchmetrics.utilities.data import dim_zero_max, dim_zero_min, dim_zero_sum
-
         self._metric = metric
         for key, owner, name in _named_states(metric):
-            values = self._states.setdefault(key, [])
-            values.append(_copy_to(getattr(owner, name), owner.device))
-            # A sum, a maximum or a minimum can be taken in stages, so the values are reduced to one
-            # at once, which saves memory.
-            is_associative = owner._reductions[name] in (dim_zero_sum, dim_zero_max, dim_zero_min)
-            if is_associative and len(values) > 1 and isinstance(values[0], Tensor):
-                values[:] = [_reduce_state(owner, name, _copy_to(values, owner.device))]
+            self._append(key, owner, name, [_copy_to(getattr(owner, name), owner.device)])
+
+    def add_states(self, other: "MetricObjectStates") -> None:
+        """Adds the states that another collection has been given by `add`."""
+        self._metric = other._metric
+        for key, owner, name in _named_states(other._metric):
+            self._append(key, owner, name, other._states[key])
+
+    def _append(self, key: str, owner: Any, name: str, new_values: list[Any]) -> None:
+        from torchmetrics.utilities.data import dim_zero_max, dim_zero_min, dim_zero_sum
+
+        values = self._states.setdefault(key, [])
+        values += new_values
+        # A sum, a maximum or a minimum can be taken in stages, so the values are reduced to one at
+        # once, which saves memory.
+        is_associative = owner._reductions[name] in (dim_zero_sum, dim_zero_max, dim_zero_min)
+        if is_associative and len(values) > 1 and isinstance(values[0], Tensor):
+            values[:] = [_reduce_state(owner, name, _copy_to(values, owner.device))]
 
     def on_host(self) -> States:
         """Returns a copy of the collected states on the CPU, to save or to send."""

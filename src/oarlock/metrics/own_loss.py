@@ -44,7 +44,7 @@ class OwnLoss:
             raise InputError(f"task.labels: the batch has no field '{self._labels}'. {hint}")
         shift = "CausalLM" in type(output).__name__ if self._shift is None else self._shift
         count = (batch[self._labels][..., int(shift) :] != self._ignore_index).sum()
-        if count:
+        if count or not loss.isnan():
             return Mean(loss.double() * count, count)
         # With no label to score the loss is NaN. An empty sum is zero, and still has a graph.
         _zero_nan_gradients(loss)

@@ -18,6 +18,13 @@ class Mean:
 
 
 @dataclass(frozen=True)
+class PlainMean(Mean):
+    """A scalar that the task has returned as it is, which is taken for a mean over the samples."""
+
+    value: Tensor | float
+
+
+@dataclass(frozen=True)
 class LossTerm(Mean):
     """One named term of a loss that is the sum of several means, each with its own count."""
 

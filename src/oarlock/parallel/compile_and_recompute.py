@@ -42,6 +42,16 @@ class BlockCompiler:
             self._options = compiler_options(list(upcast_dtypes))
         self._code_copies: dict[tuple[types.CodeType, type | None], types.CodeType] = {}
 
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Runs everything eagerly within the block, so that other shapes cause no recompilation."""
+        could_compile = self._can_compile
+        self._can_compile = False
+        try:
+            yield
+        finally:
+            self._can_compile = could_compile
+
     def __call__(self, function: ForwardFn, block_class: type | None = None) -> ForwardFn:
         """Returns a compiled version of a plain function that takes positional arguments.
 

@@ -17,14 +17,13 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import TYPE_CHECKING, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from oarlock import compat
+from oarlock.distributed.objects import equal_on_all_ranks
 from oarlock.parallel.data_parallel import GradientBucket
-from oarlock.rank_waits import waits_for_ranks
 
 if TYPE_CHECKING:
     from oarlock.parallel.fsdp import ShardedDataParallel
@@ -156,7 +155,7 @@ def common_order(
             checksums.append(checksum)
     # All ranks need lists of one length. The padding is the checksum of the whole pass.
     checksums += [checksum] * (max_parameters + 1 - len(checksums))
-    are_equal = _equal_on_all_ranks(checksums, group)
+    are_equal = equal_on_all_ranks(checksums, group)
     length = are_equal.index(False) if False in are_equal else len(are_equal)
     return CommonOrder(arrivals[:length], length == len(are_equal))
 
@@ -193,23 +192,3 @@ def _backward_events(
 def leaf_of(node: Node) -> Tensor | None:
     """Returns the tensor whose gradient this node accumulates, or None for any other node."""
     return None if node.next_functions else getattr(node, "variable", None)
-
-
-@waits_for_ranks
-def _equal_on_all_ranks(numbers: list[int], group: dist.ProcessGroup) -> list[bool]:
-    """Returns, for each position in the list, whether all ranks have the same number there.
-
-    The ranks find the maximum and the minimum in log2(ranks) exchanges. Gloo's all-reduce would go
-    twice round a ring of all the ranks.
-    """
-    rank = group.rank()
-    size = group.size()
-    extremes = torch.tensor([numbers, [-number for number in numbers]], device="cpu")
-    for power in range((size - 1).bit_length()):
-        received = extremes.clone()
-        sending = dist.isend(extremes, group=group, group_dst=(rank + 2**power) % size)
-        dist.recv(received, group=group, group_src=(rank - 2**power) % size)
-        assert sending is not None
-        sending.wait()
-        extremes = torch.maximum(extremes, received)
-    return (extremes[0] == -extremes[1]).tolist()

@@ -3,8 +3,12 @@
 A random value depends on the run's seed, on its sample's global position, on the module that draws
 it and on its index in the full tensor. It never depends on the rank or on the micro-batch.
 
-- `dropout` replaces `F.dropout`, and is where a dropout mask is keyed.
-- `keys` works out the key of each draw, from the sample and the running module.
+- `patches` puts keyed functions in the place of PyTorch's, NumPy's and Python's during a pass.
+- `dropout`, `sampling` and `host_sampling` are those functions. `attention`, `attention_kernels`
+  and `recurrent` serve the dropout that is inside attention and recurrent layers.
+- `draws` gives one draw its keys, according to its batch dimension (`batch_dims`), which a trial
+  has found (`learning`).
+- `keys` tracks the samples and the running module, and `frames` derives the keys from them.
 - `stateless` hashes keys and coordinates into random tensors.
 - `activation_sharding` tracks which part of the full activations this rank holds.
 - `context` lets a task or a model draw in the same way.

@@ -1,118 +1,117 @@
 """Dropout whose masks are keyed, so that they are the same on every layout.
 
-While a step runs, `KeyedDropout` replaces `F.dropout` and its channel-wise forms. The replacement
-draws nothing from PyTorch's generator. It takes one key for each sample from `random.keys`, and
-hashes that key with each element's coordinates in the full, unsplit tensor (`random.stateless`).
+These functions stand in for PyTorch's while a pass runs (see `random.patches`). They draw nothing
+from PyTorch's generator. Whether an element is dropped is a hash of its row's key and of its
+coordinates in the full, unsplit tensor (`random.stateless`).
 """
 
-import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from itertools import zip_longest
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.utils.weak import WeakTensorKeyDictionary
+from torch import Tensor
 
-from oarlock.patching import Patch, Patches
 from oarlock.random import stateless
+from oarlock.random.attention import attention_with_dropout
+from oarlock.random.draws import is_in_pass, key_draw
 from oarlock.random.keys import RngScope
 
-DropoutFn = Callable[[Tensor, float, bool, bool], Tensor]
+DropoutFn = Callable[..., Tensor]
 
-# For each channel-wise dropout function, the number of dimensions that its batched input has.
-_BATCHED_NDIM = {"dropout": None, "dropout1d": 3, "dropout2d": 4, "dropout3d": 5}
-
-
-class KeyedDropout:
-    """Replaces PyTorch's dropout functions, and so `nn.Dropout` too, with keyed ones."""
-
-    def __init__(self, model: nn.Module, scope: RngScope) -> None:
-        replacements = {}
-        for name, batched_ndim in _BATCHED_NDIM.items():
-            original = getattr(F, name)
-            replacements[id(original)] = _make_keyed_dropout(original, batched_ndim, scope)
-        # The model's own files may have said `from torch.nn.functional import dropout`.
-        sources = {cls.__module__ for module in model.modules() for cls in type(module).__mro__}
-        owners = [F, *(sys.modules[name] for name in sources if name in sys.modules)]
-        patches = [
-            Patch(owner, name, replacements[id(value)])
-            for owner in owners
-            for name, value in vars(owner).items()
-            if id(value) in replacements
-        ]
-        self._patches = Patches(patches + _rng_state_patches(scope))
-
-    def active(self) -> AbstractContextManager[None]:
-        """Returns a context in which dropout is keyed. It may be entered within itself."""
-        return self._patches
+BATCHED_NDIM = {"dropout": None, "dropout1d": 3, "dropout2d": 4, "dropout3d": 5}
+"""The dropout functions of `F`. For those that drop channels, the dimensions of a batched input."""
 
 
-def _make_keyed_dropout(
-    original: DropoutFn, batched_ndim: int | None, scope: RngScope
+def keyed_dropout(
+    original: DropoutFn, batched_ndim: int | None, scope: RngScope, only_batch_first: bool
 ) -> DropoutFn:
     """Returns the keyed form of one of PyTorch's dropout functions.
 
-    It falls back on `original` outside a pass over samples, and for an input whose first dimension
-    cannot be divided among the samples.
+    With `only_batch_first`, it leaves to `original` an input whose first dimension cannot be
+    divided among the samples.
     """
-    drops_channels = batched_ndim is not None
 
     def dropout(
         input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
     ) -> Tensor:
-        frame = scope.frame
-        if frame is None or not training or not 0 < p < 1:
+        if not training or not 0 < p < 1 or not is_in_pass(scope) or input.is_nested:
             return original(input, p, training, inplace)
-        samples = frame.sample_keys.shape[0]
-        if input.ndim == 0 or input.shape[0] % samples:
-            return original(input, p, training, inplace)
-        if drops_channels and input.ndim != batched_ndim:
-            return original(input, p, training, inplace)
+        assert scope.frame is not None
+        has_all_dims = batched_ndim is None or input.ndim == batched_ndim
+        if only_batch_first:
+            samples = scope.frame.sample_keys.shape[0]
+            if input.ndim == 0 or input.shape[0] % samples or not has_all_dims:
+                return original(input, p, training, inplace)
 
         mask_shape = tuple(input.shape)
-        if drops_channels:
-            mask_shape = mask_shape[:2] + (1,) * (input.ndim - 2)
-        sample_shape = mask_shape[1:]
-        if mask_shape[0] != samples:
-            # The first dimension is taken to be `samples * n`, as in `[batch * heads, ...]`, with
-            # each sample's `n` rows next to each other.
-            scope.saw_folded_batch = True
-            sample_shape = (mask_shape[0] // samples, *sample_shape)
-
-        coordinates = None
-        if not drops_channels:
-            coordinates = scope.sharding.coordinates(sample_shape, input.device)
-        keys = frame.next_keys()
-        keep = stateless.keep_mask(keys, sample_shape, p, coordinates).reshape(mask_shape)
+        if batched_ndim is not None:
+            # As in PyTorch, `dropout2d` always takes the channels from the second dimension.
+            leading = 2 if has_all_dims or batched_ndim == 4 else 1
+            mask_shape = mask_shape[:leading] + (1,) * (input.ndim - leading)
+        on_host = input.device != scope.frame.sample_keys.device
+        draw = key_draw(scope, "dropout", mask_shape, on_host, input, batched_ndim is None)
+        keep = draw.place(stateless.keep_mask(draw.keys, draw.row_shape, p, draw.coordinates))
+        if keep.is_cpu and not torch.compiler.is_compiling():
+            keep = keep.view(torch.uint8)  # A CPU converts bytes faster than booleans.
         masked = input.mul_(keep) if inplace else input * keep
         return masked.mul_(1 / (1 - p))
 
     return dropout
 
 
-def _rng_state_patches(scope: RngScope) -> list[Patch]:
-    """Returns patches with which restoring the generator's state also rewinds the keys.
+def keyed_attention(original: Callable[..., Tensor], scope: RngScope) -> Callable[..., Tensor]:
+    """Returns a form of `F.scaled_dot_product_attention` whose dropout is keyed."""
 
-    A model may call `torch.utils.checkpoint` itself, which restores the generator's state so that
-    the recomputation draws the same masks. Keyed masks do not come from the generator, so the
-    counts of draws in `scope` have to be rewound as well.
-    """
-    original_get = torch.get_rng_state
-    original_set = torch.set_rng_state
-    rewind_by_state = WeakTensorKeyDictionary()
+    def scaled_dot_product_attention(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        *,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        if not 0 < dropout_p < 1 or not is_in_pass(scope) or query.is_nested:
+            args = query, key, value, attn_mask, dropout_p, is_causal
+            options = {"scale": scale, "enable_gqa": enable_gqa}
+            if attn_mask is not None and hasattr(attn_mask, "variant"):
+                # A `CausalBias` acts only on the function that `F` has under this name.
+                patched = scaled_dot_product_attention
+                return attn_mask.__torch_function__(patched, (type(attn_mask),), args, options)
+            return original(*args, **options)
+        key_batch = (*key.shape[:-3], 1) if enable_gqa else key.shape[:-2]
+        sizes = zip_longest(query.shape[:-2][::-1], key_batch[::-1], fillvalue=1)
+        batch_shape = [key_size if size == 1 else size for size, key_size in sizes][::-1]
+        scores_shape = (*batch_shape, query.shape[-2], key.shape[-2])
+        draw = key_draw(scope, "attention", scores_shape, values=query)
 
-    def get_rng_state() -> Tensor:
-        state = original_get()
-        rewind_by_state[state] = scope.snapshot()
-        return state
+        # The rows of the draw have to be the first of the batch dimensions, and not the heads of
+        # grouped-query attention. Otherwise all the scores are one row.
+        ndim = len(scores_shape)
+        has_rows = draw.dim is not None and draw.dim < len(batch_shape) - enable_gqa
+        dim = draw.dim if has_rows and draw.dim is not None else 0
 
-    def set_rng_state(new_state: Tensor) -> None:
-        original_set(new_state)
-        if new_state in rewind_by_state:
-            rewind_by_state[new_state]()
+        def rows_first(tensor: Tensor) -> Tensor:
+            if has_rows and dim == 0 and tensor.ndim == ndim:
+                return tensor
+            full_rank = tensor[(None,) * (ndim - tensor.ndim)]
+            return full_rank.movedim(dim, 0) if has_rows else full_rank[None]
 
-    return [
-        Patch(torch, "get_rng_state", get_rng_state),
-        Patch(torch, "set_rng_state", set_rng_state),
-    ]
+        is_dense_mask = attn_mask is not None and attn_mask.ndim > 2
+        output = attention_with_dropout(
+            rows_first(query),
+            rows_first(key),
+            rows_first(value),
+            rows_first(attn_mask) if is_dense_mask and attn_mask is not None else attn_mask,
+            dropout_p,
+            is_causal,
+            scale,
+            enable_gqa,
+            draw.keys if has_rows else draw.keys[:1],
+            draw.coordinates if has_rows else None,
+        )
+        return output.movedim(0, dim) if has_rows else output[0]
+
+    return scaled_dot_product_attention

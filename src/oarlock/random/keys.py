@@ -1,89 +1,71 @@
-"""Works out the keys of each random draw in a forward pass, such as those of a dropout mask.
+"""Tracks which samples and which module are running, so that each random draw gets its own keys.
 
-A draw gets one 32-bit key for each sample, which is the sum of three parts:
-
-    key = sample key + site key + (the site's earlier draws in this pass) * stride
-
-The sample key comes from the run's seed and the sample's global position. A site is a module that
-may draw, and its key is a hash of the module's path. So no part depends on the rank, on the
-micro-batch, or on the draws that other modules make.
-
-The sites are grouped into regions: one for each block, and one for the rest of the model together
-with the task. A block gets its keys as tensor arguments, so all blocks can share compiled code, and
-recomputing a block repeats its draws.
+A *site* is a module that may draw, and site 0 stands for the task. Each pass has a `KeyFrame` for
+all the sites. A block that is compiled or recomputed gets a frame of its own for each call, with
+the keys as arguments, so that recomputing the block repeats its draws.
 """
 
 import contextlib
 import functools
 import inspect
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from oarlock import host_copies
 from oarlock.random.activation_sharding import ActivationSharding, ShardingState
+from oarlock.random.batch_dims import METHOD_PREFIX, BatchDimTable, DrawKind
+from oarlock.random.frames import DRAW_STRIDE, DrawCounts, FrameKeys, KeyFrame
 from oarlock.random.seeds import derive_key, keys_for
 
 ForwardFn = Callable[..., Any]
 
-_DRAW_STRIDE = 0x2545F491
 _SAMPLE_KEYS_PER_WINDOW = 4096
-_DROPOUT_MODULES = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+_LAYERS_THAT_DRAW = (
+    *(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d),
+    *(nn.AlphaDropout, nn.FeatureAlphaDropout, nn.RReLU, nn.RNNBase),
+    *(nn.FractionalMaxPool2d, nn.FractionalMaxPool3d),
+)
 
 
-class KeyRegion:
-    """The sites within one block, or within the rest of the model.
+class DrawObserver(Protocol):
+    """Is told of each draw while `random.learning` tries the model.
 
     Attributes:
-        paths: Each site's module path. Site 0 is the block itself, or the task.
+        shares_keys: Whether every row of a draw is to get the same values.
     """
 
-    def __init__(self, paths: list[str]) -> None:
-        self.paths = paths
-        self._cache: dict[tuple[tuple[int, ...], torch.device], Tensor] = {}
+    shares_keys: bool
 
-    def site_keys(self, draws: tuple[int, ...], device: torch.device) -> Tensor:
+    def __call__(
+        self, site: int, kind: DrawKind, shape: Sequence[int], values: Tensor | None
+    ) -> None: ...
+
+
+class _SiteKeys:
+    """The keys of consecutive sites: those of a block, or all of them."""
+
+    def __init__(self, paths: list[str]) -> None:
+        self._paths = paths
+        self._cache: dict[tuple[int, ...], Tensor] = {}
+
+    def after(self, draws: tuple[int, ...], device: torch.device) -> Tensor:
         """Returns each site's key, advanced by the `draws` that the site has made in this pass."""
-        if (draws, device) not in self._cache:
+        if draws not in self._cache:
             keys = [
-                (derive_key(path) + count * _DRAW_STRIDE) % 2**32
-                for path, count in zip_longest(self.paths, draws, fillvalue=0)
+                (derive_key(path) + count * DRAW_STRIDE) % 2**32
+                for path, count in zip_longest(self._paths, draws, fillvalue=0)
             ]
             on_host = torch.tensor(keys, device="cpu")
             on_device = on_host.to(device, non_blocking=True)
-            self._cache[draws, device] = host_copies.remember(on_device, on_host)
-        return self._cache[draws, device]
-
-
-class KeyFrame:
-    """Hands out the keys during one call of a region.
-
-    Attributes:
-        sample_keys: The key of each sample in the micro-batch.
-        site_keys: The key of each site, as of the start of the call.
-        draws: How often each site has drawn during the call.
-        site_stack: The sites whose `forward` is running. A draw belongs to the last one.
-    """
-
-    def __init__(self, sample_keys: Tensor, site_keys: Tensor, sites: int) -> None:
-        self.sample_keys = sample_keys
-        self.site_keys = site_keys
-        self.draws = [0] * sites
-        self.site_stack = [0]
-
-    def next_keys(self, on_host: bool = False) -> Tensor:
-        """Returns each sample's key for a new draw by the running module, and counts the draw."""
-        sample_keys = host_copies.on_host(self.sample_keys) if on_host else self.sample_keys
-        site_keys = host_copies.on_host(self.site_keys) if on_host else self.site_keys
-        site = self.site_stack[-1]
-        draw_key = site_keys[site] + self.draws[site] * _DRAW_STRIDE
-        self.draws[site] += 1
-        return (sample_keys + draw_key).int()
+            self._cache[draws] = host_copies.remember(on_device, on_host)
+        return self._cache[draws]
 
 
 class _SampleKeyWindow(NamedTuple):
@@ -101,10 +83,15 @@ class RngScope:
     It registers hooks on the model's modules, which `close` removes.
 
     Attributes:
-        frame: The source of keys for the region that is running, or None outside a pass.
+        frame: The source of keys for the code that is running, or None outside a pass.
         sharding: Says which part of the activations this rank holds.
         positions: The global positions of the samples in the current pass.
-        saw_folded_batch: Whether dropout has met a first dimension with several rows per sample.
+        paths: Each site's module path.
+        tables: For each mode, such as "train", the `BatchDimTable` of each site.
+        unknown_draws: The site and the kind of each draw since `begin_batch` that its table did not
+            cover. Where the samples lie in such a draw has been guessed.
+        observer: An optional object that is told of each draw. Blocks then run as they are written.
+        batch_seed: The seed of PyTorch's global generator at `begin_batch`.
     """
 
     def __init__(
@@ -117,46 +104,62 @@ class RngScope:
         self.frame: KeyFrame | None = None
         self.sharding = sharding
         self.positions = range(0)
-        self.saw_folded_batch = False
+        self.paths = ["<task>"]
+        self.tables: dict[str, list[BatchDimTable]] = defaultdict(self._empty_tables)
+        self.observer: DrawObserver | None = None
         self._device = device
+        self._pass_frame: KeyFrame | None = None
         self._key = 0
         self._windows: dict[int, _SampleKeyWindow] = {}
-        # For each block that has run in this pass, how often each of its sites has drawn.
-        self._block_draws: dict[str, tuple[int, ...]] = {}
-        self._block_regions = {path: KeyRegion([path]) for path in blocks}
-        self._outer_region = KeyRegion(["<task>"])
+        self._block_sites: dict[str, range] = {}
         self._undo = contextlib.ExitStack()
+        self._add_sites(model, set(blocks))
+        self._site_keys = _SiteKeys(self.paths)
+        self.begin_batch(0)
 
+    def _add_sites(self, model: nn.Module, blocks: set[str]) -> None:
+        """Numbers the sites in the order of `named_modules`, which keeps a block's together."""
         # A module with several parents has no single path, so it is not a site. Its draws are keyed
         # as draws of the site that calls it.
         shared = _shared_modules(model)
         for path, module in model.named_modules():
-            if path not in self._block_regions and module not in shared and _may_draw(module):
-                self._add_site(path, module)
+            if path not in blocks and (module in shared or not _may_draw(module)):
+                continue
+            site = len(self.paths)
+            self.paths.append(path)
+            block = next((b for b in self._block_sites if not b or path.startswith(f"{b}.")), None)
+            if path in blocks:
+                block = path
+                self._block_sites[block] = range(site, site)
+            first_site = 0
+            if block is not None:
+                first_site = self._block_sites[block].start
+                self._block_sites[block] = range(first_site, site + 1)
+            self._hook_site(module, site, site - first_site)
 
-    def _add_site(self, path: str, module: nn.Module) -> None:
-        region = self._region_of(path)
-        vars(module)["_draw_site"] = len(region.paths)
-        region.paths.append(path)
+    def _hook_site(self, module: nn.Module, site: int, site_in_block: int) -> None:
+        vars(module).update(_draw_site=site, _draw_site_in_block=site_in_block)
         self._undo.callback(vars(module).pop, "_draw_site")
+        self._undo.callback(vars(module).pop, "_draw_site_in_block")
         self._undo.enter_context(module.register_forward_pre_hook(_SiteHook(self, enter=True)))
         self._undo.enter_context(module.register_forward_hook(_SiteHook(self, enter=False)))
 
-    def _region_of(self, path: str) -> KeyRegion:
-        if "" in self._block_regions:  # The whole model is one block.
-            return self._block_regions[""]
-        for block, region in self._block_regions.items():
-            if path.startswith(block + "."):
-                return region
-        return self._outer_region
+    def _empty_tables(self) -> list[BatchDimTable]:
+        return [{} for _ in self.paths]
 
     def close(self) -> None:
         """Removes the hooks and wrappers, which leaves the model as it was found."""
         self._undo.close()
 
+    def begin_batch(self, number: int) -> None:
+        """Begins the passes of a global batch. `number` keys the draws that its samples share."""
+        self._batch_number = number
+        self.batch_seed = torch.default_generator.initial_seed()
+        self.unknown_draws: set[tuple[int, DrawKind]] = set()
+
     @contextlib.contextmanager
     def for_samples(
-        self, key: int, positions: range, splits_sequences: bool = False
+        self, key: int, positions: range, splits_sequences: bool = False, mode: str = ""
     ) -> Iterator[None]:
         """Wraps one forward pass over a micro-batch, and provides the keys for its random draws.
 
@@ -164,26 +167,34 @@ class RngScope:
             key: The key from which the samples' keys are derived. It includes the run's seed.
             positions: The global positions of the samples in the micro-batch.
             splits_sequences: Whether the ranks each hold only a part of each sequence.
+            mode: Which of the `tables` to use.
         """
-        sample_keys = self._sample_keys(key, positions)
-        site_keys = self._outer_region.site_keys((), self._device)
+        keys = FrameKeys(
+            self._sample_keys(key, positions),
+            self._sample_keys(key ^ 1, range(self._batch_number, self._batch_number + 1)),
+            self._site_keys.after((), self._device),
+            self.tables[mode],
+            {},
+        )
+        frame = KeyFrame(keys, len(self.paths), is_block=False)
         outer_frame = self.frame
-        outer_pass = self._block_draws, self._key, self.positions
+        outer_pass = self._pass_frame, self._key, self.positions
         outer_splits_sequences = self.sharding.splits_sequences
-        self.frame = KeyFrame(sample_keys, site_keys, len(self._outer_region.paths))
-        self._block_draws = {}
+        self.frame = frame
+        self._pass_frame = frame
         self._key = key
         self.positions = positions
         self.sharding.reset(splits_sequences)
         try:
             yield
         finally:
+            self.unknown_draws.update(frame.counts.unknown)
             self.frame = outer_frame
             self.sharding.reset(outer_splits_sequences)
             # Passes nest when a loss that needs all the samples at once, such as a contrastive
             # loss, is computed in the middle of a micro-batch's pass.
             if outer_frame is not None:
-                self._block_draws, self._key, self.positions = outer_pass
+                self._pass_frame, self._key, self.positions = outer_pass
 
     def _sample_keys(self, key: int, positions: range) -> Tensor:
         """Returns the keys of the samples at these positions, on the device.
@@ -212,21 +223,23 @@ class RngScope:
         The function does nothing once a pass over other samples has begun.
         """
         this_pass = (self._key, self.positions)
-        frame = self.frame
-        block_draws = dict(self._block_draws)
+        current_frames = self.frame, self._pass_frame
         sharding_state = self.sharding.state
-        draws = [] if frame is None else frame.draws.copy()
-        site_stack = [] if frame is None else frame.site_stack.copy()
+        saved = [
+            (frame, frame.counts.copy(), frame.site_stack.copy(), frame.loop_keys.copy())
+            for frame in set(current_frames)
+            if frame is not None
+        ]
 
         def rewind() -> None:
             if (self._key, self.positions) != this_pass:
                 return
             self.sharding.restore(sharding_state)
-            self.frame = frame
-            self._block_draws = dict(block_draws)
-            if frame is not None:
-                frame.draws = draws.copy()
+            self.frame, self._pass_frame = current_frames
+            for frame, counts, site_stack, loop_keys in saved:
+                frame.counts = counts.copy()
                 frame.site_stack = site_stack.copy()
+                frame.loop_keys = loop_keys.copy()
 
         return rewind
 
@@ -237,42 +250,50 @@ class RngScope:
 
         `wrap` may compile the function that it is given, or recompute it in the backward pass. So
         that function does not read the keys from this object. It takes them as arguments, and
-        returns how often each site drew, along with the block's output.
+        returns what has been drawn, along with the block's output.
         """
-        region = self._block_regions[path]
+        sites = self._block_sites[path]
+        site_count = len(sites)
+        site_keys = _SiteKeys(self.paths[sites.start : sites.stop])
         forward = module.forward
-        sites = len(region.paths)
 
         def run(
-            sample_keys: Tensor,
-            site_keys: Tensor,
+            keys: FrameKeys,
             sharding_state: ShardingState,
+            calls_methods: bool,
             args: tuple[Any, ...],
             kwargs: dict[str, Any],
-        ) -> tuple[Any, tuple[int, ...]]:
+        ) -> tuple[Any, DrawCounts]:
             self.sharding.restore(sharding_state)
-            frame = KeyFrame(sample_keys, site_keys, sites)
+            frame = KeyFrame(keys, site_count, is_block=True)
             self.frame = frame
-            return forward(*args, **kwargs), tuple(frame.draws)
+            if calls_methods and torch.compiler.is_compiling():
+                with TracePatchedMethods():
+                    return forward(*args, **kwargs), frame.counts
+            return forward(*args, **kwargs), frame.counts
 
         wrapped = wrap(run)
 
         def keyed_forward(*args: Any, **kwargs: Any) -> Any:
             outer_frame = self.frame
-            if outer_frame is None:
+            pass_frame = self._pass_frame
+            if outer_frame is None or pass_frame is None or self.observer is not None:
                 return forward(*args, **kwargs)
-            earlier_draws = self._block_draws.get(path, ())
-            site_keys = region.site_keys(earlier_draws, self._device)
+            # A block that runs again in the same pass must not repeat its masks.
+            draws, calls, _ = pass_frame.counts
+            keys = pass_frame.keys._replace(
+                sites=site_keys.after(tuple(draws[sites.start : sites.stop]), self._device),
+                tables=pass_frame.keys.tables[sites.start : sites.stop],
+                earlier_calls={site - sites.start: calls[site] for site in sites if site in calls},
+            )
+            names = (name for table in keys.tables for name, _ in table)
+            calls_methods = any(name.startswith(METHOD_PREFIX) for name in names)
             self.frame = None
             try:
-                output, draws = wrapped(
-                    outer_frame.sample_keys, site_keys, self.sharding.state, args, kwargs
-                )
+                output, counts = wrapped(keys, self.sharding.state, calls_methods, args, kwargs)
             finally:
                 self.frame = outer_frame
-            # A block that runs again in the same pass must not repeat its masks.
-            pairs = zip_longest(earlier_draws, draws, fillvalue=0)
-            self._block_draws[path] = tuple(map(sum, pairs))
+            pass_frame.add_block_counts(sites.start, counts)
             return output
 
         if "forward" in vars(module):
@@ -293,14 +314,23 @@ def _shared_modules(model: nn.Module) -> set[nn.Module]:
 
 
 def _may_draw(module: nn.Module) -> bool:
-    """Returns whether the module has to be a site. Of PyTorch's leaf layers, only dropout does."""
+    """Returns whether the module has to be a site. Few of PyTorch's leaf layers do."""
     if type(module) is nn.Sequential:
         # A `Sequential` draws nothing itself. But a child that has several parents is not a site,
         # and that child's draws are keyed on the `Sequential`.
         return any(map(_may_draw, module.children()))
     is_builtin = type(module).__module__.startswith("torch.nn.")
     has_children = next(module.children(), None) is not None
-    return not is_builtin or isinstance(module, _DROPOUT_MODULES) or has_children
+    return not is_builtin or isinstance(module, _LAYERS_THAT_DRAW) or has_children
+
+
+class TracePatchedMethods(TorchFunctionMode):
+    """Makes Dynamo trace patched methods of `Tensor`, which it would put in its graph by name."""
+
+    def __torch_function__(
+        self, function: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return function(*args, **(kwargs or {}))
 
 
 class _SiteHook:
@@ -314,12 +344,13 @@ class _SiteHook:
         frame = None if self.scope is None else self.scope.frame
         if frame is None:
             return
-        if self.enter:
-            # A block's child may be called from outside the block, where the frame may have fewer
-            # sites. The remainder keeps the index in range.
-            frame.site_stack.append(module._draw_site % len(frame.draws))
-        else:
+        if not self.enter:
             frame.site_stack.pop()
+        elif frame.is_block:
+            # A block may call a module from outside it, whose number may be past the block's sites.
+            frame.site_stack.append(module._draw_site_in_block % len(frame.counts.draws))
+        else:
+            frame.site_stack.append(module._draw_site)
 
     def __reduce__(self) -> tuple[object, ...]:
         # A copy of the model is no part of the run, so its hooks do nothing.

@@ -42,6 +42,15 @@ def seed_generators(seed: int, device: torch.device | None = None) -> None:
     seed_torch(seed, device)
 
 
+def seed_for_place(seed: int, device: torch.device, *place: object) -> None:
+    """Seeds the global generators from a run's seed and a `place` in it, such as `("step", 7)`.
+
+    The same point in a run always gets the same seed, so checkpoints need not hold the generators'
+    state.
+    """
+    seed_generators(derive_key(seed, *place) >> 1, device)  # It must fit a signed 64-bit integer.
+
+
 def seed_torch(seed: int, device: torch.device | None = None) -> None:
     """Seeds PyTorch's generators for the host and the device, which defaults to any GPU in use."""
     torch.default_generator.manual_seed(seed)
@@ -55,21 +64,35 @@ def snapshot_generators(device: torch.device) -> Callable[[], None]:
     """Returns a function that restores the global generators to their present states."""
     python_state = random.getstate()
     numpy_state = np.random.get_state()
-    torch_states = [(generator, generator.get_state()) for generator in _torch_generators(device)]
+    restore_torch = snapshot_torch_generators(device)
 
     def restore() -> None:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
-        for generator, state in torch_states:
+        restore_torch()
+
+    return restore
+
+
+def snapshot_torch_generators(device: torch.device) -> Callable[[], None]:
+    """Does what `snapshot_generators` does, for PyTorch's generators alone."""
+    states = [(generator, generator.get_state()) for generator in _torch_generators(device)]
+
+    def restore() -> None:
+        for generator, state in states:
             generator.set_state(state)
 
     return restore
 
 
+def torch_generator_states(device: torch.device) -> list[bytes]:
+    """Returns the states of PyTorch's global generators, in a form to compare."""
+    return [generator.get_state().numpy().tobytes() for generator in _torch_generators(device)]
+
+
 def generator_fingerprint(device: torch.device) -> int:
     """Returns a hash that changes whenever something draws from a global generator."""
-    states = [generator.get_state().numpy().tobytes() for generator in _torch_generators(device)]
-    return hash((python_and_numpy_rng_state(), *states))
+    return hash((python_and_numpy_rng_state(), *torch_generator_states(device)))
 
 
 def python_and_numpy_rng_state() -> object:

@@ -58,21 +58,41 @@ def keep_block(rows: Tensor, columns: Tensor, drop: float) -> Tensor:
     return _mix_high_bits(rows ^ columns).ge_(_threshold(drop))
 
 
-def uniform(keys: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def derive_keys(keys: Tensor, count: int, indices: Tensor | None = None) -> Tensor:
+    """Returns `count` keys for each key. A draw from one of them is that row of the key's draw."""
+    return _hash_coordinates(keys, (count,), None if indices is None else {0: indices})
+
+
+def uniform(
+    keys: Tensor,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    indices: Mapping[int, Tensor] | None = None,
+) -> Tensor:
     """Returns uniform values strictly between 0 and 1, which are the same in fp32 and fp64."""
-    top_bits = (mix32(_hash_coordinates(keys, shape, None)) >> 9) + 2**22
+    top_bits = (mix32(_hash_coordinates(keys, shape, indices)) >> 9) + 2**22
     return (top_bits.to(dtype) + 0.5) / 2**23
 
 
 def normal(keys: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Returns standard normal values."""
-    return torch.erfinv(2 * uniform(keys, shape, dtype) - 1) * 2**0.5
+    return normal_from_uniform(uniform(keys, shape, dtype))
 
 
-def integers(keys: Tensor, shape: Sequence[int], high: int | Tensor) -> Tensor:
+def normal_from_uniform(values: Tensor) -> Tensor:
+    """Turns uniform values into standard normal ones."""
+    return torch.erfinv(2 * values - 1) * 2**0.5
+
+
+def integers(
+    keys: Tensor,
+    shape: Sequence[int],
+    high: int | Tensor,
+    indices: Mapping[int, Tensor] | None = None,
+) -> Tensor:
     """Returns uniform integers from 0 up to but not including `high`."""
     # Two hashes of 31 bits make one number, so that the remainder has next to no bias.
-    halves = mix32(_hash_coordinates(keys, (*shape, 2), None)).long() & 0x7FFFFFFF
+    halves = mix32(_hash_coordinates(keys, (*shape, 2), indices)).long() & 0x7FFFFFFF
     return ((halves[..., 0] << 31) | halves[..., 1]) % high
 
 

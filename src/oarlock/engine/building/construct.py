@@ -14,6 +14,7 @@ from torch import nn
 
 from oarlock.checkpoint.model_structure import describe_structure
 from oarlock.distributed.mesh import Mesh
+from oarlock.engine.building import huggingface
 from oarlock.errors import InputError, join_names
 from oarlock.optim.groups import freeze_parameters
 from oarlock.parallel import meta
@@ -55,7 +56,10 @@ def check_and_cast_model(model: object, settings: Settings) -> nn.Module:
     dense = set(model.parameters()) - {table.weight for table in find_tables(model).values()}
     if not settings.meta_device and any(parameter.is_meta for parameter in dense):
         raise InputError("model: it has parameters on the meta device. Set meta_device=true.")
-    return model.double() if settings.precision == "fp64" else model.float()
+    if settings.precision != "fp64":
+        return model.float()
+    huggingface.use_eager_experts(model)
+    return model.double()
 
 
 def prepare_for_training(

@@ -37,7 +37,7 @@ def agree_on_traits(loader: BatchLoader, mesh: Mesh) -> Traits:
     own = Traits(is_stream=is_stream)
     first_samples = None
     with mesh.sync_errors():
-        if isinstance(source, StreamSource) and (split.is_cut or mesh.size > 1):
+        if isinstance(source, StreamSource):
             source.keep_first(split.size)
         if is_stream and mesh.size > 1:
             first_samples = _outline(loader)

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
+from oarlock import compat
 from oarlock.errors import InputError
 from oarlock.io import pins
 from oarlock.io.transformers_models import is_transformers_model
@@ -55,6 +56,25 @@ def _drop_cache_argument(
     if torch.is_grad_enabled() and "cache" in kwargs:
         return args, kwargs | {"cache": None}
     return args, kwargs
+
+
+def use_eager_experts(module: nn.Module) -> None:
+    """Has mixtures of experts loop over their experts, because grouped products have no fp64."""
+    for model in filter(is_transformers_model, module.modules()):
+        if compat.transformers_experts_implementation(model) not in (None, "eager"):
+            model.set_experts_implementation("eager")
+
+
+def hide_fsdp(module: nn.Module) -> None:
+    """Keeps `transformers` from seeing that a model is sharded, except in `generate`.
+
+    Under FSDP, encoders such as wav2vec2's run the layers that layer drop has dropped, in case the
+    ranks disagree. Here all ranks drop the same layers.
+    """
+    for layer in module.modules():
+        source = sys.modules.get(type(layer).__module__)
+        if hasattr(source, "is_fsdp_managed_module") and not hasattr(layer, "generate"):
+            compat.unmark_fsdp_module(layer)
 
 
 def disable_save_pretrained(module: nn.Module, reason: str) -> None:

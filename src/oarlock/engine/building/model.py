@@ -61,7 +61,6 @@ from oarlock.parallel.pipeline.tracing import ChainTrace
 from oarlock.parallel.plan import ResolvedPlan, check_plan_covers_layout, resolve_plan
 from oarlock.parallel.tables import EmbeddingTables, find_tables, match_table_settings
 from oarlock.random.activation_sharding import ActivationSharding
-from oarlock.random.dropout import KeyedDropout
 from oarlock.random.keys import RngScope
 from oarlock.settings import Settings
 
@@ -103,6 +102,7 @@ class ParallelModel:
         compute_dtype: The dtype for autocast, or None if the run uses none.
         plan: Which modules are blocks, which are split by columns or by rows, and so on.
         stages: The pipeline's stages, or None without a pipeline.
+        compiler: What compiles the blocks, or None if they run eagerly.
         parameters: This rank's parameters, under the names that they have in the whole model, and
             then the task's.
         dense_parameters: `parameters` without the task's and those of `oarlock.nn.Table` layers.
@@ -165,18 +165,22 @@ class ParallelModel:
         # This comes before other ranks' pipeline stages are removed from the module, so that each
         # stage derives the same random keys as the whole model would.
         self.scope = RngScope(module, blocks, mesh.device, sharding)
-        self.dropout = KeyedDropout(module, self.scope)
 
         # Split, wrap and shard.
         with mesh.sync_errors():
             row_orders = self._apply_model_parallelism(sharding)
-        compiler = BlockCompiler(upcast_dtypes(settings, mesh.device)) if settings.compile else None
-        wrap_blocks(module, self._on_this_rank(blocks), self.scope, compiler, settings.recompute)
+        upcast = upcast_dtypes(settings, mesh.device) if settings.compile else None
+        self.compiler = None if upcast is None else BlockCompiler(upcast)
+        self.is_compiled_whole = settings.compile and blocks == [""]
+        local_blocks = self._on_this_rank(blocks)
+        wrap_blocks(module, local_blocks, self.scope, self.compiler, settings.recompute)
         self._adapt_huggingface_models()
         self.tables = EmbeddingTables(module, table_settings, mesh, self.dtype)
         with self._hide_tables():
             fsdp = self._apply_fsdp()
             self._move_to_device(fsdp)
+        if fsdp is not None and settings.layout_independent:
+            huggingface.hide_fsdp(module)
 
         # Index the parameters that this rank is left with.
         self.parameters = {
@@ -255,6 +259,11 @@ class ParallelModel:
         """Returns this rank's part of a parameter's gradient, as a dense tensor for inspection."""
         table_shard = self.tables.rows.get(name)
         return table_shard.dense_gradient() if table_shard else self.parameters[name].grad
+
+    def inner_blocks(self) -> list[nn.Module]:
+        """Returns this rank's blocks, or nothing if the whole model is the only block."""
+        paths = self._on_this_rank(self._blocks_to_wrap())
+        return [self.module.get_submodule(path) for path in paths if path]
 
     def check_still_frozen(self) -> None:
         """Raises an error if the user's code has unfrozen a parameter since the start."""

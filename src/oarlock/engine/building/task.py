@@ -5,6 +5,7 @@ dict of the loss and other metrics. Each value is turned into a total with a cou
 them up over micro-batches and ranks gives the value for the whole batch, whatever the layout.
 """
 
+import contextlib
 import dataclasses
 import functools
 import numbers
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 from oarlock.engine.building.task_parameters import TaskParameters
 from oarlock.errors import InputError, join_names
 from oarlock.metrics.metric_objects import is_metric_object, was_updated
-from oarlock.metrics.values import LossTerm, Mean, Sum
+from oarlock.metrics.values import LossTerm, Mean, PlainMean, Sum
 from oarlock.random.context import Context
 from oarlock.settings import TypeBlock
 from oarlock.settings.blocks import Signature
@@ -29,6 +30,7 @@ RECORD_KEYS = (
     *("step", "split", "samples", "weights", "grad_norm", "lr", "peak_memory", "peak_flops_share"),
     *(f"seconds/{phase}" for phase in PHASES),
 )
+_NO_CONTEXT = contextlib.nullcontext()
 
 
 class TaskObserver(Protocol):
@@ -170,18 +172,20 @@ class Task:
         context: Context | None,
         samples: int,
         counts: Mapping[str, Tensor | float] | None,
+        around: contextlib.AbstractContextManager[object] = _NO_CONTEXT,
     ) -> dict[str, Any]:
         """Calls the task on the model's output for `samples` samples, and returns its metrics.
 
         The metrics include `loss`, as a `Mean`. For a task that `has_terms`, pass the result of
         `Task.counts` for this batch as `counts`. The metrics then have a `LossTerm` under each
-        `loss/<name>` in place of `loss`.
+        `loss/<name>` in place of `loss`. The user's code runs within the context `around`.
         """
         if self.observer is not None:
             self.observer.before_task()
         extra = {"context": context} if self._takes_context else {}
         try:
-            result = self.user_task(output, batch, **extra)
+            with around:
+                result = self.user_task(output, batch, **extra)
         except (TypeError, AttributeError, LookupError) as error:
             error.add_note(
                 "A task gets the model's output and the whole batch. "
@@ -246,7 +250,7 @@ def as_metric(name: str, value: Any, samples: int) -> Any:
         return value
     mean = _as_scalar(name, value)
     weight = _fp64_scalar(samples) if isinstance(mean, Tensor) else samples
-    return Mean(mean * weight, samples)
+    return PlainMean(mean * weight, samples, value)
 
 
 def _as_loss_terms(totals: Any, counts: Mapping[str, Tensor | float] | None) -> dict[str, LossTerm]:

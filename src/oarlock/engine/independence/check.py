@@ -1,0 +1,286 @@
+"""Runs each batch so that it gives the result of one process with one pass.
+
+Before the first update, a trial finds out what the model and the task need for that (`trial`).
+A later batch may still do something that the trial has not seen: take a branch with a new random
+draw or a new mean, change another buffer, or be the first to be padded. So after each batch the
+ranks tell each other of any such news. If there is some, they take the batch back, make a trial on
+it, and run it again.
+"""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+from torch import nn
+
+from oarlock.checkpoint.metadata import CutMetadata
+from oarlock.engine.batch_result import BatchResult
+from oarlock.engine.batch_runner import Batch, BatchRunner
+from oarlock.engine.building.datasets import Datasets, Mode
+from oarlock.engine.independence.rehearsal import Rehearsal
+from oarlock.engine.independence.small_passes import SmallPasses
+from oarlock.engine.independence.trial import CutTrial, Remedies
+from oarlock.object_state import ObjectSnapshot
+from oarlock.random.batch_dims import DrawKind
+from oarlock.random.seeds import torch_generator_states
+from oarlock.settings import Settings
+from oarlock.settings.patterns import wildcard_indices
+
+_MAX_REPEATS = 4
+
+# What a rank can have to tell after a batch.
+_NEW_DRAW = "a random draw"
+_UNKEYED_DRAW = "a draw from a global generator"
+_NEW_MEAN = "a mean"
+_NEW_BUFFER = "a changed buffer"
+_NEW_PADDING = "other padding"
+_MISWEIGHTED = "counts that are out of proportion"
+
+
+class LayoutCheck:
+    """Makes the trials of a run, and runs its batches. All ranks call each method together.
+
+    Args:
+        runner: Runs the batches.
+        settings: The run's settings, with the precision decided.
+        data: The run's datasets.
+        companions: The modules of the run's companions.
+
+    Attributes:
+        is_on: Whether the promise is kept. If not, batches are run as they come.
+        on_trial: Returns a context for each trial, with which an observer can look away.
+    """
+
+    def __init__(
+        self,
+        runner: BatchRunner,
+        settings: Settings,
+        data: Datasets,
+        companions: Sequence[nn.Module],
+    ) -> None:
+        self.is_on = settings.layout_independent
+        self.on_trial: Callable[[], contextlib.AbstractContextManager[object]]
+        self.on_trial = contextlib.nullcontext
+        self._runner = runner
+        self._settings = settings
+        self._data = data
+        self._companions = companions
+        self._is_cut = data.batch_split.is_cut or runner.mesh.layout.context > 1
+        self._remedies: dict[Mode, Remedies] = {"train": Remedies(), "validation": Remedies()}
+        self._prepared: set[Mode] = set()
+        self._has_run: set[Mode] = set()
+        # The draws that a trial could not explain, by the pattern of their modules' paths.
+        self._guessed_draws: dict[Mode, set[tuple[str, DrawKind]]] = defaultdict(set)
+        self._uses_generator: set[Mode] = set()
+        self._counted_in_advance = False
+
+    def prepare(self, mode: Mode, step: int) -> bool:
+        """Makes the first trial of a mode, if it is still to be made and cannot wait.
+
+        One process with one pass needs a trial only if it draws, which its first batch will show.
+        Returns whether batches that have been loaded already are out of date.
+        """
+        if not self.is_on or mode in self._prepared:
+            return False
+        self._prepared.add(mode)
+        is_compiled = self._settings.compile and mode == "train"
+        if not self._is_cut and not is_compiled:
+            return False
+        collated_whole = self._remedies[mode].collates_whole
+        self._make_trial(Batch(mode, step, step if mode == "train" else 0, []), 0, is_first=True)
+        return self._remedies[mode].collates_whole != collated_whole
+
+    def run(self, batch: Batch, undo_buffers: Callable[[], None] | None = None) -> BatchResult:
+        """Runs a batch, and again if it had news. `undo_buffers` takes back what it did to them."""
+        runner = self._runner
+        if not self.is_on or batch.mode not in self._prepared:
+            runner.begin(batch)
+            return runner.run(batch)
+        snapshot = None
+        if batch.mode not in self._has_run:
+            self._has_run.add(batch.mode)
+            if not self._is_cut:
+                snapshot = ObjectSnapshot([runner.model.module, runner.objective.task.user_task])
+
+        for repeat in range(_MAX_REPEATS + 1):
+            result, news = self._run_once(batch)
+            if repeat:  # What the trial has not explained, another would not explain either.
+                self._accept_news(batch.mode, news)
+            if not news or repeat == _MAX_REPEATS:
+                break
+            changed = self._gather_untracked_changes() if _NEW_BUFFER in news else []
+            runner.discard()
+            if undo_buffers is not None:
+                undo_buffers()
+            if snapshot is not None:
+                snapshot.restore()
+            batch = self._adapt(batch, news, changed)
+        if batch.mode == "train":
+            runner.keep()
+        return result
+
+    def reload(self, batch: Batch) -> Batch:
+        """Returns the batch as the loader makes it now, after a trial has changed how it does."""
+        positions = self._positions_of(batch)
+        real = [micro for micro in batch.micro_batches if micro.size]
+        parts = [micro.positions for micro in real]
+        samples = iter(self._data.read_for_trial(batch.mode, positions, parts))
+        micro_batches = [
+            micro._replace(batch=next(samples)) if micro.size else micro
+            for micro in batch.micro_batches
+        ]
+        return batch._replace(micro_batches=micro_batches)
+
+    def _run_once(self, batch: Batch) -> tuple[BatchResult, set[str]]:
+        """Runs a batch, and returns what any rank has met in it for the first time."""
+        runner = self._runner
+        mode = batch.mode
+        remedies = self._remedies[mode]
+        runner.begin(batch)
+        device = runner.mesh.device
+        watches_generator = self._is_cut and mode not in self._uses_generator
+        generator_states = torch_generator_states(device) if watches_generator else None
+        result = runner.run(batch._replace(micro_batches=remedies.apply(batch.micro_batches)))
+
+        news = [_NEW_DRAW] if self._unexplained_draws(mode) else []
+        if watches_generator and generator_states != torch_generator_states(device):
+            news.append(_UNKEYED_DRAW)
+        if self._is_cut:
+            news += self._news_of_cut(batch)
+        if runner.mesh.size == 1:
+            return result, set(news)
+        return result, {item for each in runner.mesh.all_gather_distinct(news) for item in each}
+
+    def _news_of_cut(self, batch: Batch) -> Iterator[str]:
+        objective = self._runner.objective
+        remedies = self._remedies[batch.mode]
+        means = objective.means[batch.mode]
+        if means.watches != "nothing" and not means.sites <= remedies.known_sites:
+            yield _NEW_MEAN
+        elif means.watches != "nothing" and means.was_misweighted:
+            yield _MISWEIGHTED
+        if batch.mode == "train" and any(t.untracked_changes() for t in objective.changed_tensors):
+            yield _NEW_BUFFER
+        if remedies.unchecked_padding is not None:
+            loaded = (m.batch for m in batch.micro_batches if m.size and m.batch is not None)
+            shapes = {repr(self._data.padded_shapes(batch.mode, samples)) for samples in loaded}
+            if not shapes <= remedies.unchecked_padding:
+                yield _NEW_PADDING
+
+    def _unexplained_draws(self, mode: Mode) -> set[tuple[str, DrawKind]]:
+        scope = self._runner.model.scope
+        if not scope.unknown_draws:
+            return set()
+        draws = {(wildcard_indices(scope.paths[site]), kind) for site, kind in scope.unknown_draws}
+        return draws - self._guessed_draws[mode]
+
+    def _accept_news(self, mode: Mode, news: set[str]) -> None:
+        """Takes what is still new after a trial for known, and removes it from `news`."""
+        if _NEW_DRAW in news:
+            self._accept_guesses(mode)
+        if _UNKEYED_DRAW in news:
+            self._uses_generator.add(mode)
+        news -= {_NEW_DRAW, _UNKEYED_DRAW}
+
+    def _accept_guesses(self, mode: Mode) -> None:
+        for draws in self._runner.mesh.all_gather_object(self._unexplained_draws(mode)):
+            self._guessed_draws[mode] |= draws
+
+    def _gather_untracked_changes(self) -> list[str]:
+        parts = self._runner.objective.changed_tensors
+        own = [name for tensors in parts for name in tensors.untracked_changes()]
+        return [name for names in self._runner.mesh.all_gather_object(own) for name in names]
+
+    def _adapt(self, batch: Batch, news: set[str], changed: list[str]) -> Batch:
+        """Adapts the run to the news of a batch, and returns the batch to run in its place."""
+        mesh = self._runner.mesh
+        mode = batch.mode
+        remedies = self._remedies[mode]
+        means = self._runner.objective.means[mode]
+        if news == {_MISWEIGHTED}:
+            means.counts_in_advance = any(mesh.all_gather_object(means.counts_in_advance))
+            self._counted_in_advance = means.counts_in_advance
+            return batch
+        # The trial decides this, because a new mean may turn out to be no mean over the batch.
+        means.counts_in_advance = self._counted_in_advance and mode == "train"
+        sites = set().union(*mesh.all_gather_object(means.sites))
+        for tensors in self._runner.objective.changed_tensors:
+            tensors.track(changed)
+        collated_whole = remedies.collates_whole
+        start = self._positions_of(batch).start if self._data.can_reread(mode) else 0
+        self._make_trial(batch, start, is_first=False)
+        # A mean that the trial has not met stays weighted by the samples.
+        means.tracker.ignored |= sites - remedies.known_sites
+        remedies.known_sites |= sites
+        return batch if remedies.collates_whole == collated_whole else self.reload(batch)
+
+    def _positions_of(self, batch: Batch) -> range:
+        own = [(micro.start, micro.start + micro.size) for micro in batch.micro_batches]
+        spans = [span for spans in self._runner.mesh.all_gather_object(own) for span in spans]
+        return range(min(start for start, _ in spans), max(stop for _, stop in spans))
+
+    def _make_trial(self, batch: Batch, start: int, is_first: bool) -> None:
+        if self._is_cut:
+            self._connect_ranks()
+        remedies = self._remedies[batch.mode]
+        rehearsal = Rehearsal(self._runner, self._companions)
+        with self.on_trial(), self._tracking_renormalised_weights(), rehearsal:
+            small = SmallPasses(rehearsal, self._data, batch, start)
+            if self._is_cut:
+                trial = CutTrial(rehearsal, self._settings, self._data, remedies, batch, start)
+                trial.run(small, is_first)
+                self._accept_guesses(batch.mode)
+            else:
+                small.learn_draws()
+        self._counted_in_advance = self._runner.objective.means["train"].counts_in_advance
+
+    def _connect_ranks(self) -> None:
+        """Creates the process groups over which counts and changed tensors are summed."""
+        objective = self._runner.objective
+        mesh = self._runner.mesh
+        for means in objective.means.values():
+            means.connect()
+            means.tracker.breaks_graphs = self._runner.model.is_compiled_whole
+        for tensors in objective.changed_tensors:
+            tensors.connect(mesh)
+
+    @contextlib.contextmanager
+    def _tracking_renormalised_weights(self) -> Iterator[None]:
+        """Tracks the embeddings with `max_norm`, which may be too large for a trial's snapshot."""
+        model_tensors, _ = self._runner.objective.changed_tensors
+        modules = self._runner.model.module.named_modules()
+        paths = [path for path, module in modules if getattr(module, "max_norm", None)]
+        model_tensors.track(f"{path}.weight".lstrip(".") for path in paths)
+        yield
+        if not self._is_cut:
+            model_tensors.rules = {}
+
+    def state_dict(self) -> dict[str, CutMetadata]:
+        """Returns the remedies that are in use, by mode. They change the rounding of a step."""
+        state: dict[str, CutMetadata] = {}
+        for mode, remedies in self._remedies.items():
+            in_advance = self._runner.objective.means[mode].counts_in_advance
+            if remedies.collates_whole or remedies.gathers_outputs or in_advance:
+                state[mode] = {
+                    "split": str(self._data.batch_split),
+                    "collates_whole": remedies.collates_whole,
+                    "gathers_outputs": remedies.gathers_outputs,
+                    "counts_in_advance": in_advance,
+                }
+        return state
+
+    def load_state_dict(self, state: dict[str, CutMetadata]) -> None:
+        """Takes up the saved remedies, if the batch is cut as it was."""
+        objective = self._runner.objective
+        split = self._data.batch_split
+        for mode, remedies in self._remedies.items():
+            saved = state.get(mode)
+            if not self.is_on or saved is None or saved["split"] != str(split):
+                continue
+            if saved["collates_whole"] and self._data.can_collate_whole(mode):
+                self._data.collate_whole(mode)
+                remedies.collates_whole = True
+            if saved["gathers_outputs"]:
+                objective.couple_whole_batch(mode, split.size)
+                remedies.gathers_outputs = True
+            objective.means[mode].counts_in_advance |= saved["counts_in_advance"]

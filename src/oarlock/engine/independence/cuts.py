@@ -1,0 +1,65 @@
+"""Chooses two ways to cut a batch, whose results have to be the same.
+
+The whole batch in one pass would be the true reference, but it may not fit in memory. So the run's
+own cut is compared with a finer one. A result that depends on which samples share a pass, or on how
+many do, differs between any two cuts.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from oarlock.data.batch_split import BatchSplit
+
+
+class CutPair(NamedTuple):
+    """Two ways to cut the same samples. The first has passes of the sizes that the run has."""
+
+    first: BatchSplit
+    second: BatchSplit
+
+    @property
+    def is_second_larger(self) -> bool:
+        """Whether the second cut has larger passes than the run, and so may need more memory."""
+        return self.second.passes < self.first.passes
+
+
+def candidate_pairs(split: BatchSplit, accepts: Callable[[int], bool]) -> Iterator[CutPair]:
+    """Yields pairs of cuts, best first. `accepts` says which numbers of passes a step may have."""
+    passes = split.passes
+    units = split.min_units_per_rank
+    # Passes of one sample come last, because `squeeze()` and the like fail on them.
+    finest_with_two = units if split.unit > 1 else units // 2
+    for most in (finest_with_two, units):
+        counts = range(min(2 * passes, most), passes + passes // 4, -1)
+        finer = next(filter(accepts, counts), None)
+        if finer is not None:
+            yield CutPair(split, replace(split, given_passes=finer))
+
+    coarser = next(filter(accepts, range(-(-passes // 2), passes - passes // 4)), None)
+    if coarser is not None:
+        yield CutPair(split, replace(split, given_passes=coarser))
+    elif accepts(2 * passes):
+        # A rank has too few samples to put more of them in a pass, so the trial takes two batches.
+        doubled = replace(split, size=2 * split.size)
+        yield CutPair(
+            replace(doubled, given_passes=2 * passes), replace(doubled, given_passes=passes)
+        )
+
+
+def pass_sizes(split: BatchSplit) -> list[int]:
+    """Returns the different sizes that the passes of all ranks have, smallest first."""
+    parts = (split.micro_batches(range(split.size), rank) for rank in (0, split.ranks - 1))
+    return sorted({len(part) for rank_parts in parts for part in rank_parts})
+
+
+def parts_of(split: BatchSplit, start: int, rank: int, is_shuffled: bool) -> list[range]:
+    """Returns the positions of a rank's passes in the batch that begins at `start`.
+
+    With `is_shuffled`, the rank takes the next rank's share, and runs its passes in reverse. That
+    exposes code which depends on the rank, or on the passes that came before.
+    """
+    positions = range(start, start + split.size)
+    if not is_shuffled:
+        return split.micro_batches(positions, rank)
+    return split.micro_batches(positions, (rank + 1) % split.ranks)[::-1]

@@ -1,0 +1,169 @@
+"""Runs single forward passes on a few samples, to learn how the model and the task behave.
+
+All data ranks run the same samples, so they all learn the same. These passes show where the samples
+lie in each random draw, which tensors `forward` changes, and at which sizes it runs at all.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from oarlock import compat
+from oarlock.data.loader import MicroBatch
+from oarlock.engine.batch_runner import Batch
+from oarlock.engine.building.datasets import Datasets
+from oarlock.engine.independence.rehearsal import Rehearsal
+from oarlock.random import learning
+from oarlock.random.learning import DrawLog
+from oarlock.rank_waits import waits_for_ranks
+
+# How long a rank whose pass has failed waits for the others, which may be stuck in that pass.
+_FAILURE_TIMEOUT = timedelta(seconds=30)
+
+
+class SmallPasses:
+    """The small passes for one mode, at one point of the run. All ranks use it together.
+
+    Args:
+        rehearsal: Takes each pass back.
+        data: The run's datasets.
+        batch: The mode, the step and the number of the batch. Its micro-batches are not used.
+        start: The position of the first sample to use.
+
+    Attributes:
+        changed: The buffers and parameters that the passes have changed.
+        bytes_per_sample: The size of all the layers' outputs for one sample, on the largest rank.
+    """
+
+    def __init__(self, rehearsal: Rehearsal, data: Datasets, batch: Batch, start: int) -> None:
+        self.changed: set[str] = set()
+        self.bytes_per_sample = 0
+        self._rehearsal = rehearsal
+        self._runner = rehearsal.runner
+        self._data = data
+        self._batch = batch
+        self._start = start
+        split = data.batch_split
+        # A task that couples samples may fail on fewer, and does not need its draws learned.
+        self._calls_task = split.group == 1
+        self._unit = split.unit if split.unit < split.size else split.norm_group
+        self._logs: dict[int, DrawLog | None] = {}
+
+    def runs_with(self, samples: int) -> bool:
+        """Returns whether a pass of this many samples runs without an error."""
+        if samples not in self._logs:
+            # Copies of the first samples have the same padding in passes of all sizes.
+            rows = [row % self._unit for row in range(samples)]
+            log = DrawLog(samples)
+            self._logs[samples] = log if self._try(rows, log) else None
+        return self._logs[samples] is not None
+
+    def learn_draws(self) -> None:
+        """Finds the batch dimension of each draw, if there are any draws."""
+        mesh = self._runner.mesh
+        largest = self._data.batch_split.largest_pass
+        is_pipeline = mesh.layout.pipeline > 1  # It has the memory, and cannot survive an error.
+        multiples = (2, 3, 4, 1) if largest > 2 * self._unit or is_pipeline else (2, 1, 3, 4)
+        sizes = dict.fromkeys([*self._logs, *(n * self._unit for n in multiples), largest])
+        logs = (self._logs[size] for size in sizes if self.runs_with(size))
+        first = next(logs, None)
+        if first is None or not any(mesh.all_gather_object(bool(first.draws))):
+            return
+        second = next(logs, None)
+        if second is None:
+            return
+        tables = self._runner.model.scope.tables[self._batch.mode]
+        learning.learn_batch_dims(tables, first, second)
+
+        samples = 2 * self._unit
+        folded = learning.folded_sizes(tables, first, samples)
+        if any(mesh.all_gather_object(bool(folded))):
+            rows = list(range(samples))
+            in_order = DrawLog(samples, folded, shares_keys=True)
+            swapped = DrawLog(samples, folded, shares_keys=True)
+            swapped_rows = rows[self._unit :] + rows[: self._unit]
+            if self._try(rows, in_order) and self._try(swapped_rows, swapped):
+                learning.learn_row_order(tables, in_order, swapped)
+
+    def _try(self, rows: Sequence[int], log: DrawLog) -> bool:
+        """Runs a pass on these rows of the batch, and returns whether it has run on all ranks."""
+        objective = self._runner.objective
+        start = self._start
+        positions = range(start, start + 2 * self._unit)
+        part = [start + row for row in rows]
+        (samples,) = self._data.read_for_trial(self._batch.mode, positions, [part])
+        batch = self._batch._replace(
+            micro_batches=[MicroBatch(start, len(rows), samples)], loss_scale=None
+        )
+        if self._run_pass(batch, log):
+            return True
+        if batch.mode != "train" or objective.needs_grad_mode:
+            return False
+        objective.needs_grad_mode = True
+        log.draws.clear()
+        objective.needs_grad_mode = self._run_pass(batch, log)
+        return objective.needs_grad_mode
+
+    def _run_pass(self, batch: Batch, log: DrawLog) -> bool:
+        runner = self._runner
+        objective = runner.objective
+        (micro,) = batch.micro_batches
+        runner.begin(batch)
+        objective.begin_step(micro.size)
+        failure = None
+        try:
+            with log.record(runner.model.scope, runner.model.module), self._measure() as sizes:
+                objective.try_pass(batch.step, batch.mode, micro, self._calls_task)
+        except Exception as error:
+            error.add_note(f"This was a trial pass of {micro.size} samples, to check the layout.")
+            if runner.mesh.layout.pipeline > 1:  # The other stages are waiting for this one.
+                raise
+            failure = error
+        has_run = not self._has_any_rank_failed(failure)
+
+        means = objective.means[batch.mode]
+        if has_run and means.watches != "nothing":
+            if objective.runs_task:
+                means.finish_batch()
+            self._rehearsal.agree_on_weights(batch)
+        own = (self._rehearsal.take_back(), sum(sizes) // micro.size)
+        for changed, size in runner.mesh.all_gather_object(own):
+            self.changed |= changed
+            self.bytes_per_sample = max(self.bytes_per_sample, size)
+        return has_run
+
+    @contextlib.contextmanager
+    def _measure(self) -> Iterator[list[int]]:
+        """Yields a list that gets the size of each layer's output."""
+        sizes: list[int] = []
+
+        def measure(_: nn.Module, __: object, output: object) -> None:
+            tensors = (leaf for leaf in compat.tree_leaves(output) if isinstance(leaf, Tensor))
+            sizes.extend(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+        with contextlib.ExitStack() as hooks:
+            for module in self._runner.model.module.modules():
+                if not isinstance(module, torch.jit.ScriptModule):
+                    hooks.enter_context(module.register_forward_hook(measure))
+            yield sizes
+
+    @waits_for_ranks
+    def _has_any_rank_failed(self, failure: Exception | None) -> bool:
+        """Agrees on whether the pass has failed, or raises its error if others are stuck in it."""
+        group = self._runner.mesh.host_group
+        if group is None:
+            return failure is not None
+        has_failed = torch.tensor([failure is not None], dtype=torch.uint8, device="cpu")
+        work = dist.all_reduce(has_failed, dist.ReduceOp.MAX, group, async_op=True)
+        if failure is None:
+            work.wait()
+        else:
+            try:
+                work.wait(_FAILURE_TIMEOUT)
+            except RuntimeError:
+                raise failure from None
+        return bool(has_failed)

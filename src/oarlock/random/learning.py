@@ -1,0 +1,180 @@
+"""Finds where the samples lie in each random draw, by running the model on a few samples.
+
+Two passes of different sizes show which dimension of a draw grows with the batch, or whether the
+number of draws does. If a dimension has several rows for each sample, their order is still open:
+`[batch * heads]` keeps a sample's rows together, and `torch.cat([a, b])` does not. Two more passes,
+with two samples in both orders, show which rows change places.
+"""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from oarlock import compat
+from oarlock.random.batch_dims import NO_DIM, SAMPLES_LAST, BatchDim, BatchDimTable, DrawKind
+from oarlock.random.keys import RngScope
+
+RowSums = dict[int, Tensor]
+"""For some dimensions of a tensor, by their sizes, a sum over each index of the dimension."""
+
+
+class _Draw(NamedTuple):
+    """One draw in a trial pass.
+
+    Attributes:
+        shape: Its shape.
+        row_sums: The sums of the activations that it was for. For a size that those do not have,
+            they are the sums of the last module input that had it.
+    """
+
+    shape: tuple[int, ...]
+    row_sums: RowSums
+
+
+class DrawLog:
+    """Records the draws of one trial pass.
+
+    Args:
+        samples: The number of samples in the pass.
+        folded_sizes: The sizes of the dimensions in which the order of the rows is to be found.
+        shares_keys: Whether all rows of a draw are to get the same values.
+    """
+
+    def __init__(
+        self, samples: int, folded_sizes: frozenset[int] = frozenset(), shares_keys: bool = False
+    ) -> None:
+        self.samples = samples
+        self.shares_keys = shares_keys
+        self.draws: dict[tuple[int, DrawKind], list[_Draw]] = defaultdict(list)
+        self._folded_sizes = folded_sizes
+        self._latest_sums: RowSums = {}
+
+    @contextlib.contextmanager
+    def record(self, scope: RngScope, model: nn.Module) -> Iterator[None]:
+        """Records the draws within the block."""
+        with contextlib.ExitStack() as undo:
+            if self._folded_sizes:
+                for module in model.modules():
+                    if not isinstance(module, torch.jit.ScriptModule):
+                        hook = module.register_forward_pre_hook(self._see_inputs, with_kwargs=True)
+                        undo.enter_context(hook)
+            scope.observer = self
+            undo.callback(setattr, scope, "observer", None)
+            yield
+
+    def __call__(
+        self, site: int, kind: DrawKind, shape: Sequence[int], values: Tensor | None
+    ) -> None:
+        if not compat.is_in_backward():
+            self._see(values)
+            self.draws[site, kind].append(_Draw(tuple(shape), dict(self._latest_sums)))
+
+    def _see_inputs(self, _: nn.Module, args: object, kwargs: object) -> None:
+        for leaf in reversed(compat.tree_leaves((args, kwargs))):
+            self._see(leaf)
+
+    def _see(self, value: object) -> None:
+        if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_nested:
+            return
+        for dim in reversed(range(value.ndim)):
+            if value.shape[dim] in self._folded_sizes and value.numel():
+                rows = value.detach().movedim(dim, 0).reshape(value.shape[dim], -1)
+                sums = rows.abs().sum(1, dtype=torch.float64) if rows.dtype != torch.bool else None
+                if sums is not None and _varies(sums):
+                    self._latest_sums[value.shape[dim]] = sums.cpu()
+
+
+def _varies(sums: Tensor) -> bool:
+    return bool(sums.isfinite().all() and sums.max() > sums.min())
+
+
+def learn_batch_dims(tables: list[BatchDimTable], first: DrawLog, second: DrawLog) -> None:
+    """Enters in the tables what two passes of different sizes have shown.
+
+    A draw whose size depends on the data, such as one for the tokens of an expert, is left out.
+    """
+    for (site, kind), draws in first.draws.items():
+        others = second.draws.get((site, kind), [])
+        batch_dims: list[BatchDim | None] = [None]
+        if len(draws) == len(others):
+            batch_dims = [
+                _growing_dim(draw.shape, first.samples, other.shape, second.samples)
+                for draw, other in zip(draws, others, strict=True)
+            ]
+        elif _is_proportional(len(draws), first.samples, len(others), second.samples):
+            batch_dims = [BatchDim("loop", calls=len(draws) // first.samples)]
+        known = [batch_dim for batch_dim in batch_dims if batch_dim is not None]
+        if len(known) == len(batch_dims):
+            tables[site][kind] = _compress(known)
+
+
+def _is_proportional(size: int, samples: int, other_size: int, other_samples: int) -> bool:
+    return size > 0 and size % samples == 0 and size * other_samples == other_size * samples
+
+
+def _growing_dim(
+    shape: tuple[int, ...], samples: int, other_shape: tuple[int, ...], other_samples: int
+) -> BatchDim | None:
+    if shape == other_shape:
+        return NO_DIM
+    for dim, (size, other_size) in enumerate(zip(shape, other_shape, strict=True)):
+        if _is_proportional(size, samples, other_size, other_samples):
+            return BatchDim("rows", dim)
+    return None
+
+
+def _compress(batch_dims: Sequence[BatchDim]) -> tuple[BatchDim, ...]:
+    """Returns one entry if all are the same. It then also covers later calls in a pass."""
+    return tuple(batch_dims[:1] if len(set(batch_dims)) == 1 else batch_dims)
+
+
+def folded_sizes(tables: list[BatchDimTable], log: DrawLog, samples: int) -> frozenset[int]:
+    """Returns the sizes, in a pass of `samples`, of batch dimensions with several rows a sample."""
+    sizes = set()
+    for _, _, draws, batch_dims in _draws_with_dims(tables, log):
+        for draw, batch_dim in zip(draws, batch_dims, strict=True):
+            if batch_dim.kind == "rows" and draw.shape[batch_dim.dim] > log.samples:
+                sizes.add(draw.shape[batch_dim.dim] // log.samples * samples)
+    return frozenset(sizes)
+
+
+def learn_row_order(tables: list[BatchDimTable], log: DrawLog, swapped: DrawLog) -> None:
+    """Enters the `outer` of each folded dimension, from a pass and one with its halves swapped."""
+    for site, kind, draws, batch_dims in _draws_with_dims(tables, log):
+        others = swapped.draws.get((site, kind), [])
+        if len(others) == len(draws):
+            ordered = map(_with_row_order(log.samples), batch_dims, draws, others)
+            tables[site][kind] = _compress(list(ordered))
+
+
+def _draws_with_dims(
+    tables: list[BatchDimTable], log: DrawLog
+) -> Iterator[tuple[int, DrawKind, list[_Draw], Sequence[BatchDim]]]:
+    """Yields the draws of each site and kind that the tables cover, with a `BatchDim` for each."""
+    for (site, kind), draws in log.draws.items():
+        batch_dims = tables[site].get(kind, ())
+        if len(batch_dims) == 1:
+            batch_dims *= len(draws)
+        if len(batch_dims) == len(draws):
+            yield site, kind, draws, batch_dims
+
+
+def _with_row_order(samples: int) -> Callable[[BatchDim, _Draw, _Draw], BatchDim]:
+    def find(batch_dim: BatchDim, draw: _Draw, swapped: _Draw) -> BatchDim:
+        size = draw.shape[batch_dim.dim] if batch_dim.kind == "rows" else 0
+        if size <= samples or size not in draw.row_sums or size not in swapped.row_sums:
+            return batch_dim
+        rows = size // samples
+        errors = {}
+        for outer in (outer for outer in range(1, rows + 1) if rows % outer == 0):
+            expected = draw.row_sums[size].view(outer, 2, -1).flip(1).flatten()
+            errors[outer] = float((expected - swapped.row_sums[size]).norm())
+        # Where rounding is all that tells two orders apart, the usual one comes first.
+        outer = next(outer for outer, error in errors.items() if error <= 2 * min(errors.values()))
+        return batch_dim._replace(outer=SAMPLES_LAST if outer == rows else outer)
+
+    return find
