@@ -9,6 +9,7 @@ import random
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn, randn_like
@@ -16,7 +17,7 @@ from torch.nn.utils.parametrizations import spectral_norm
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import oarlock
-from support.traces import traced
+from support.traces import assert_same, traced
 
 SIZE = 4
 
@@ -67,6 +68,17 @@ class Net(nn.Module):
         for part in self.parts:
             x = part(x).tanh()
         return self.head(x)
+
+
+def chain():
+    """Returns a model that a pipeline can cut."""
+    return nn.Sequential(nn.Linear(SIZE, SIZE), nn.Tanh(), nn.Linear(SIZE, SIZE))
+
+
+def same_weights(*names):
+    """Returns a model whose weights do not depend on the run's seed."""
+    torch.manual_seed(0)
+    return Net(*names)
 
 
 class Recipe(NamedTuple):
@@ -365,3 +377,10 @@ def metrics_of(trace):
 
 def run(parts, *overrides, ranks=1, **changes):
     return traced(settings_of(parts, **changes), *overrides, ranks=ranks)
+
+
+def assert_equal_runs(found, expected, tolerance=1e-10):
+    """Compares every gradient, and every metric of training and validation."""
+    assert_same(found, expected, tolerance)
+    for record, reference in zip(metrics_of(found), metrics_of(expected), strict=True):
+        assert record == pytest.approx(reference, rel=tolerance, abs=tolerance, nan_ok=True)

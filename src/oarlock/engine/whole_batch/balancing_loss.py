@@ -53,6 +53,7 @@ class _TrackedBalancingLoss:
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
         logits, _, top_k, mask = bound.args
+        # It is computed after the forward pass, so that a recomputation saves the same tensors.
         routing = functools.cache(functools.partial(_routing, logits, top_k, mask))
         tokens = logits[0].shape[:-1].numel() if mask is None else mask.sum()
         if self._is_standard is None:

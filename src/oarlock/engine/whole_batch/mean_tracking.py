@@ -294,9 +294,9 @@ def detach_term(term: Term) -> Term:
     term = term._replace(mean=term.mean.detach(), factor=factor)
     if term.routing is None:
         return term
-    with torch.no_grad():
-        routing = term.routing()
-    return term._replace(routing=lambda: (routing[0].detach(), routing[1]))
+    probabilities, load = term.routing()
+    detached = probabilities.detach(), load
+    return term._replace(routing=lambda: detached)
 
 
 def _version(value: object) -> int:
