@@ -181,15 +181,16 @@ class Restless(nn.Module):
         return output
 
 
-def test_the_second_round_of_passes_repeats_the_first():
+@pytest.mark.parametrize(("is_exact", "calls"), [("true", 2), ("false", 6)])
+def test_the_second_round_of_passes_repeats_the_first(is_exact, calls):
     model = Restless()
-    found = traced(ranking("all", model=model, steps=2), "batch.micro=4", "data.validation=null")
+    overrides = "batch.micro=4", "data.validation=null", f"layout_independent={is_exact}"
+    traced(ranking("all", model=model, steps=2), *overrides)
     first = model.outputs[:3]
     second = model.outputs[3:6]
     next_step = model.outputs[6:9]
     torch.testing.assert_close(second, first, rtol=0, atol=0)
-    assert not first[0].equal(next_step[0]) and model.calls == 6
-    assert "draws from a global random generator" in found.log
+    assert not first[0].equal(next_step[0]) and model.calls == calls
 
 
 class Counted(nn.Module):
@@ -262,7 +263,7 @@ def returning(change, task=lambda output, batch: (2 * output).sum()):
     return {"task": coupled(task), "model": Returning(change)}
 
 
-def test_what_cannot_be_joined_does_no_harm_unused_and_a_square_is_warned_of():
+def test_what_cannot_be_joined_does_no_harm_unused():
     def task(output, batch):
         rows, scale, _ = output
         rows /= scale
@@ -275,9 +276,14 @@ def test_what_cannot_be_joined_does_no_harm_unused_and_a_square_is_warned_of():
         )
         return traced(regression_settings(**changes), *overrides)
 
-    split = run("batch.micro=3")
-    assert_same(split, run())
-    assert "CLIP" not in split.log and "shape [2, 2]" in run("batch.micro=2").log
+    assert_same(run("batch.micro=3"), run())
+    assert_same(run("batch.micro=2"), run())
+
+
+def test_similarities_that_the_model_takes_within_a_pass_are_refused():
+    changes = returning(lambda x: x @ x.T, lambda output, batch: output.square().mean())
+    with pytest.raises(oarlock.InputError, match=r"coupled samples are joined|would not give"):
+        traced(regression_settings(**changes), "batch.micro=4")
 
 
 class Redundancy(nn.Module):

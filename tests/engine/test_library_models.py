@@ -4,9 +4,10 @@ import functools
 
 import pytest
 import torch
+from support.files import write
 from support.library_models import SUBJECTS, Samples
 from support.ordinary import assert_equal_runs
-from support.processes import command, write
+from support.processes import command
 from support.traces import assert_same, batches_in_order, reference_loop, traced
 
 # These libraries compute their losses and norms in fp32, whatever the weights are.

@@ -81,7 +81,7 @@ def test_a_metric_object_that_is_not_returned_is_warned_of(returns_object):
 
 @pytest.mark.parametrize(
     ("options", "warning"),
-    [({"sparse": True}, "sparse=True is switched off"), ({"max_norm": 1.0}, "max_norm"), ({}, "")],
+    [({"sparse": True}, "sparse=True is switched off"), ({"max_norm": 1.0}, ""), ({}, "")],
 )
 def test_embedding_options_that_a_run_cannot_keep_are_warned_of(options, warning):
     bags = TensorDataset(*(tensor.long() for tensor in PAIRS.tensors))

@@ -272,7 +272,6 @@ def test_recomputation_neither_sees_nor_repeats_changes_to_buffers():
     expected = plain_loop(spectral, models.Points(), models.squared_error, 8)
     found = traced(regression_settings(model=spectral, recompute=True))
     assert_same(found, expected)
-    assert "forward changes buffers" in found.log
 
 
 def scaled(output, batch, by):

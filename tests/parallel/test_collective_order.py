@@ -16,6 +16,7 @@ from torch import nn
 
 import oarlock
 
+INEXACT = "layout_independent=false"
 MIXTURE = matrix.SUBJECTS["lm-moe"]
 
 
@@ -62,7 +63,7 @@ def test_replicas_that_run_alike_sum_during_the_backward_pass(ranks, layout):
 
 
 def test_replicas_that_differ_still_sum_what_comes_before_the_difference():
-    for steps in regression(timelines.Uneven, "sync_batch_norm=true batch.micro=4", 2):
+    for steps in regression(timelines.Uneven, f"{INEXACT} sync_batch_norm=true batch.micro=4", 2):
         assert started_early(steps[0], "sum") == 2  # The head's weight and bias.
 
 

@@ -108,6 +108,9 @@ def test_a_step_makes_only_the_collectives_that_it_needs(layout):
     # The loss with its count and the norm; and a byte for each parameter, to tell the unused ones.
     of_any_job = {("sum", 32): 1, ("sum", len(list(MODEL().parameters()))): 1}
     expected = Counter(needed(layout)) + Counter(of_any_job if layout != "one rank" else {})
+    if layout not in ("one rank", "tensor", "sequence"):
+        # The hosts compare a checksum, to learn whether any has met something new in the batch.
+        expected += {("send", 16): 1, ("receive", 16): 1}
     for traffic, _ in costs_of(layout):
         assert traffic == expected
 
@@ -116,6 +119,7 @@ def test_a_step_makes_only_the_collectives_that_it_needs(layout):
 def test_a_step_without_a_record_reads_the_device_once(layout):
     """That is the guard, which on an accelerator reads the step before, and so stalls nothing."""
     of_the_host = {"engine/buffer_backup.py": 1, "parallel/pipeline/p2p.py": 8}
+    of_the_host |= {"random/seeds.py": 2, "distributed/objects.py": 1}
     for _, reads in costs_of(layout):
         assert reads - Counter(of_the_host) == {"engine/guard.py": 1}
 

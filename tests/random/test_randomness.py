@@ -151,10 +151,9 @@ def drawing_task(output, batch):
     return F.mse_loss(output, torch.randn_like(output))
 
 
-def test_unkeyed_draws_are_named_and_repeat_on_one_layout():
-    first, second = (traced(regression_settings(task=drawing_task)) for _ in range(2))
-    assert_same(first, second, tolerance=0)
-    assert first.log.count("global random generator") == 1
+def test_unkeyed_draws_repeat_on_one_layout():
+    settings = regression_settings(task=drawing_task, layout_independent=False)
+    assert_same(traced(settings, "batch.micro=3"), traced(settings, "batch.micro=3"), tolerance=0)
 
 
 def normed():
@@ -183,8 +182,23 @@ def drawing_late(output, batch, context):
     return (drawing_task if context.step > 20 else models.squared_error)(output, batch)
 
 
-def test_draws_late_in_the_run_are_named():
-    assert "global random generator" in traced(regression_settings(task=drawing_late, steps=50)).log
+def test_a_draw_late_in_the_run_is_keyed():
+    settings = regression_settings(task=drawing_late, steps=22)
+    assert_same(traced(settings, "batch.micro=3"), traced(settings))
+
+
+def test_an_unkeyed_draw_late_in_the_run_is_refused_at_that_step():
+    def task(output, batch, context):
+        noise = torch.ops.aten.rand_like(output) if context.step > 2 else 0
+        return F.mse_loss(output, batch[1] + noise)
+
+    steps = []
+    with pytest.raises(oarlock.InputError, match="layout_independent: false"):
+        for step in oarlock.train(
+            None, "batch.micro=4", **regression_settings(task=task), out="run"
+        ):
+            steps.append(step.number)
+    assert steps == [1, 2]
 
 
 class Momentum(nn.Module):
@@ -208,6 +222,54 @@ class Centred(nn.Module):
         return output.square().mean()
 
 
-def test_momentum_weights_a_tasks_buffers_and_joined_views_are_named():
-    log = traced(regression_settings(model=Momentum, task=Centred)).log
-    assert "(task.centre, slow.weight)" in log and "torch.cat([a, b])" in log
+def test_momentum_weights_a_tasks_buffers_and_joined_views_are_the_same_on_ranks():
+    settings = regression_settings(model=Momentum, task=Centred)
+    assert_same(traced(settings, "batch.micro=3", ranks=2), traced(settings))
+
+
+DISTRIBUTIONS = {
+    "rand": lambda x: torch.rand_like(x),
+    "rand in bf16": lambda x: torch.rand(*x.shape, dtype=torch.bfloat16),
+    "randn": lambda x: torch.randn(x.shape),
+    "randint": lambda x: torch.randint(-2, 5, x.shape),
+    "randint_like": lambda x: torch.randint_like(x, 7),
+    "normal": lambda x: torch.normal(x + 1, 3.0),
+    "normal of a size": lambda x: torch.normal(1, 2, size=x.shape),
+    "bernoulli": lambda x: torch.bernoulli(x + 0.2),
+    "bernoulli_": lambda x: x.clone().bernoulli_(0.8),
+    "uniform_": lambda x: x.clone().uniform_(-3, 1),
+    "normal_": lambda x: x.clone().normal_(2, std=0.5),
+    "log_normal_": lambda x: x.clone().log_normal_(0, 1),
+    "exponential_": lambda x: x.clone().exponential_(3),
+    "geometric_": lambda x: x.clone().geometric_(0.3),
+    "cauchy_": lambda x: x.clone().cauchy_(1, 2),
+    "random_": lambda x: x.clone().random_(2, 9),
+    "poisson": lambda x: torch.poisson(x + 3),
+    "multinomial": lambda x: torch.multinomial(x[:, :3] + torch.tensor([1, 0, 5]), 2000, True),
+    "without replacement": lambda x: (x.view(-1, 4) + torch.arange(4)).multinomial(2)[:, 1],
+    "randperm": lambda x: torch.randperm(4000),
+    "numpy": lambda x: torch.from_numpy(np.random.gamma(2.0, size=x.shape)),
+}
+
+
+def test_keyed_draws_have_the_distributions_and_types_of_the_plain_ones():
+    zeros = torch.zeros(8, 2000)
+    keyed = {name: [] for name in DISTRIBUTIONS}
+
+    def task(output, batch):
+        for name, draw in DISTRIBUTIONS.items():
+            keyed[name].append(draw(torch.zeros(len(output), 2000)))
+        return models.squared_error(output, batch)
+
+    traced(regression_settings(task=task, steps=2), "data.validation=null")
+    torch.manual_seed(0)
+    np.random.seed(0)
+    for name, (found, later) in keyed.items():
+        plain = DISTRIBUTIONS[name](zeros)
+        assert (found.shape, found.dtype) == (plain.shape, plain.dtype), name
+        assert (not found.equal(later) and not found[0].equal(found[1])) or found.ndim == 1, name
+        # This is the Kolmogorov-Smirnov distance.
+        ours, theirs = (values.flatten().double().sort().values for values in (found, plain))
+        below = [torch.searchsorted(values, theirs, right=True) for values in (ours, theirs)]
+        assert (below[0] - below[1]).abs().max() / len(ours) < 0.04, name
+    assert keyed["rand in bf16"][0].max() < 1

@@ -1,12 +1,13 @@
 """Runs all the passes of one global batch, in a way that can still be taken back."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from oarlock.data.loader import MicroBatch
 from oarlock.distributed.mesh import Mesh
 from oarlock.engine.batch_result import BatchResult
+from oarlock.engine.building.datasets import Mode
 from oarlock.engine.building.model import ParallelModel
 from oarlock.engine.objective import Objective
 from oarlock.random.seeds import seed_for_place
@@ -24,7 +25,7 @@ class Batch(NamedTuple):
         loss_scale: What the loss is multiplied by for the backward pass, or None for no such pass.
     """
 
-    mode: Literal["train", "validation"]
+    mode: Mode
     step: int
     number: int
     micro_batches: list[MicroBatch]
@@ -72,10 +73,11 @@ class BatchRunner:
         for tensors in self.objective.changed_tensors:
             tensors.finish_step()
 
-    def discard(self) -> None:
+    def discard(self, mode: Mode) -> None:
         """Drops the gradients, and undoes the changes to the tensors that are tracked."""
         self.model.gradients.reshard()
-        for parameter in self.model.parameters.values():
-            parameter.grad = None
+        if mode == "train":  # The body of the loop may evaluate, and then read the gradients.
+            for parameter in self.model.parameters.values():
+                parameter.grad = None
         for tensors in self.objective.changed_tensors:
             tensors.discard_step()

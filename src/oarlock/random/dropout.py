@@ -18,8 +18,15 @@ from oarlock.random.keys import RngScope
 
 DropoutFn = Callable[..., Tensor]
 
+_NEXT_TO_NONE = 1e-9
+
 BATCHED_NDIM = {"dropout": None, "dropout1d": 3, "dropout2d": 4, "dropout3d": 5}
 """The dropout functions of `F`. For those that drop channels, the dimensions of a batched input."""
+
+
+def _hides_samples(scope: RngScope) -> bool:
+    """Returns whether a trial is telling samples apart, which one mask for all might prevent."""
+    return scope.observer is not None and scope.observer.shares_keys
 
 
 def keyed_dropout(
@@ -50,6 +57,8 @@ def keyed_dropout(
             mask_shape = mask_shape[:leading] + (1,) * (input.ndim - leading)
         on_host = input.device != scope.frame.sample_keys.device
         draw = key_draw(scope, "dropout", mask_shape, on_host, input, batched_ndim is None)
+        if _hides_samples(scope):
+            return input
         keep = draw.place(stateless.keep_mask(draw.keys, draw.row_shape, p, draw.coordinates))
         if keep.is_cpu and not torch.compiler.is_compiling():
             keep = keep.view(torch.uint8)  # A CPU converts bytes faster than booleans.
@@ -105,7 +114,7 @@ def keyed_attention(original: Callable[..., Tensor], scope: RngScope) -> Callabl
             rows_first(key),
             rows_first(value),
             rows_first(attn_mask) if is_dense_mask and attn_mask is not None else attn_mask,
-            dropout_p,
+            _NEXT_TO_NONE if _hides_samples(scope) else dropout_p,
             is_causal,
             scale,
             enable_gqa,

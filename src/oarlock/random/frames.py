@@ -13,7 +13,7 @@ other modules make.
 counts only if it has to, so that all blocks of one class can share their compiled code.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -33,14 +33,14 @@ class FrameKeys(NamedTuple):
 
     Attributes:
         samples: The key of each sample in the micro-batch.
-        batch: The key of the global batch, in a tensor of one element.
+        batch: The key of the global batch, in a tensor of one element, or a function that makes it.
         sites: The key of each site, as of the start of the frame.
         tables: For each site, where the samples lie in its draws.
         earlier_calls: The draws that the sites have made in this pass before the frame.
     """
 
     samples: Tensor
-    batch: Tensor
+    batch: Tensor | Callable[[], Tensor]
     sites: Tensor
     tables: Sequence[BatchDimTable]
     earlier_calls: CallCounts
@@ -89,7 +89,8 @@ class KeyFrame:
 
     def next_batch_key(self, on_host: bool) -> Tensor:
         """Returns the one key of a new draw that all samples of the global batch share."""
-        return (_located(self.keys.batch, on_host) + self._next_draw_key(on_host)).int()
+        key = self.keys.batch if isinstance(self.keys.batch, Tensor) else self.keys.batch()
+        return (_located(key, on_host) + self._next_draw_key(on_host)).int()
 
     def next_loop_key(self, kind: DrawKind, calls_per_sample: int, on_host: bool) -> Tensor:
         """Returns the one key of a draw in a loop over the samples. Call `count_call` first.

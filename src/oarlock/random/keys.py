@@ -111,6 +111,7 @@ class RngScope:
         self._pass_frame: KeyFrame | None = None
         self._key = 0
         self._windows: dict[int, _SampleKeyWindow] = {}
+        self._last_batch_key: tuple[tuple[int, int], Tensor] | None = None
         self._block_sites: dict[str, range] = {}
         self._undo = contextlib.ExitStack()
         self._add_sites(model, set(blocks))
@@ -171,7 +172,7 @@ class RngScope:
         """
         keys = FrameKeys(
             self._sample_keys(key, positions),
-            self._sample_keys(key ^ 1, range(self._batch_number, self._batch_number + 1)),
+            self._batch_key,
             self._site_keys.after((), self._device),
             self.tables[mode],
             {},
@@ -195,6 +196,14 @@ class RngScope:
             # loss, is computed in the middle of a micro-batch's pass.
             if outer_frame is not None:
                 self._pass_frame, self._key, self.positions = outer_pass
+
+    def _batch_key(self) -> Tensor:
+        """Returns the key of the draws that all samples of the batch share."""
+        wanted = (self._key, self._batch_number)
+        if self._last_batch_key is None or self._last_batch_key[0] != wanted:
+            positions = range(self._batch_number, self._batch_number + 1)
+            self._last_batch_key = wanted, self._sample_keys(self._key ^ 1, positions)
+        return self._last_batch_key[1]
 
     def _sample_keys(self, key: int, positions: range) -> Tensor:
         """Returns the keys of the samples at these positions, on the device.
@@ -282,6 +291,7 @@ class RngScope:
             # A block that runs again in the same pass must not repeat its masks.
             draws, calls, _ = pass_frame.counts
             keys = pass_frame.keys._replace(
+                batch=self._batch_key(),
                 sites=site_keys.after(tuple(draws[sites.start : sites.stop]), self._device),
                 tables=pass_frame.keys.tables[sites.start : sites.stop],
                 earlier_calls={site - sites.start: calls[site] for site in sites if site in calls},

@@ -19,7 +19,7 @@ from oarlock.random.batch_dims import NO_DIM, SAMPLES_LAST, BatchDim, BatchDimTa
 from oarlock.random.keys import RngScope
 
 RowSums = dict[int, Tensor]
-"""For some dimensions of a tensor, by their sizes, a sum over each index of the dimension."""
+"""For some dimensions of a tensor, by their sizes, a weighted sum at each of its indices."""
 
 
 class _Draw(NamedTuple):
@@ -83,13 +83,11 @@ class DrawLog:
         for dim in reversed(range(value.ndim)):
             if value.shape[dim] in self._folded_sizes and value.numel():
                 rows = value.detach().movedim(dim, 0).reshape(value.shape[dim], -1)
-                sums = rows.abs().sum(1, dtype=torch.float64) if rows.dtype != torch.bool else None
-                if sums is not None and _varies(sums):
-                    self._latest_sums[value.shape[dim]] = sums.cpu()
-
-
-def _varies(sums: Tensor) -> bool:
-    return bool(sums.isfinite().all() and sums.max() > sums.min())
+                # A plain sum would be the same for all rows after a softmax or a norm.
+                weights = torch.arange(rows.shape[1], device=rows.device).cos()
+                sums = (rows.real * weights).sum(1, dtype=torch.float64).cpu()
+                if sums.isfinite().all() and sums.max() > sums.min():
+                    self._latest_sums[value.shape[dim]] = sums
 
 
 def learn_batch_dims(tables: list[BatchDimTable], first: DrawLog, second: DrawLog) -> None:
@@ -174,7 +172,7 @@ def _with_row_order(samples: int) -> Callable[[BatchDim, _Draw, _Draw], BatchDim
             expected = draw.row_sums[size].view(outer, 2, -1).flip(1).flatten()
             errors[outer] = float((expected - swapped.row_sums[size]).norm())
         # Where rounding is all that tells two orders apart, the usual one comes first.
-        outer = next(outer for outer, error in errors.items() if error <= 2 * min(errors.values()))
+        outer = next(outer for outer, error in errors.items() if error <= 4 * min(errors.values()))
         return batch_dim._replace(outer=SAMPLES_LAST if outer == rows else outer)
 
     return find

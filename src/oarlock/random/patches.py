@@ -21,7 +21,7 @@ from oarlock.random.keys import RngScope
 from oarlock.random.recurrent import recurrent_patches
 
 _SEEDED_IN_TORCH = ("poisson", "binomial", *PRIVATE_SAMPLERS)
-_SEEDED_IN_FUNCTIONAL = ("alpha_dropout", "feature_alpha_dropout", "rrelu")
+_SEEDED_IN_FUNCTIONAL = ("alpha_dropout", "feature_alpha_dropout")
 
 
 class RandomPatches(Patches):
@@ -65,6 +65,7 @@ def _sampling_patches(scope: RngScope) -> list[Patch]:
     ]
     for owner, prefix, functions in (
         (torch, "", sampling.FUNCTIONS),
+        (F, "", sampling.FUNCTIONAL),
         (Tensor, METHOD_PREFIX, sampling.METHODS),
     ):
         for name, keyed in functions.items():

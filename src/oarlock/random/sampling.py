@@ -211,6 +211,21 @@ def _multinomial(
     return torch.searchsorted(bounds, (points * bounds[..., -1:]).contiguous())
 
 
+def _rrelu(
+    sampler: Sampler,
+    input: Tensor,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    inplace: bool = False,
+) -> Tensor | None:
+    if not training:
+        return None
+    slopes = sampler.uniform(input, input) * (upper - lower) + lower
+    factors = torch.where(input > 0, 1, slopes.to(input.dtype))
+    return input.mul_(factors) if inplace else input * factors
+
+
 FUNCTIONS: dict[str, Function] = {
     "rand": _factory(torch.empty, is_normal=False),
     "randn": _factory(torch.empty, is_normal=True),
@@ -224,6 +239,9 @@ FUNCTIONS: dict[str, Function] = {
     "multinomial": _multinomial,
 }
 """The hashed forms of functions of `torch`."""
+
+FUNCTIONAL: dict[str, Function] = {"rrelu": _rrelu}
+"""The hashed forms of functions of `torch.nn.functional`."""
 
 METHODS: dict[str, Function] = {
     "uniform_": _uniform_,
@@ -258,7 +276,7 @@ def _is_ours_to_draw(scope: RngScope, args: Sequence[Any], kwargs: dict[str, Any
 
 
 def hashed(original: Function, keyed: Function, name: str, scope: RngScope) -> Function:
-    """Returns a stand-in for a random function, given its entry in `FUNCTIONS` or `METHODS`."""
+    """Returns a stand-in for a random function, given its hashed form."""
     sampler = Sampler(scope, name)
 
     def draw(*args: Any, **kwargs: Any) -> Any:

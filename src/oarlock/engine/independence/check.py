@@ -109,7 +109,7 @@ class LayoutCheck:
             if not news or repeat == _MAX_REPEATS:
                 break
             changed = self._gather_untracked_changes() if _NEW_BUFFER in news else []
-            runner.discard()
+            runner.discard(batch.mode)
             if undo_buffers is not None:
                 undo_buffers()
             if snapshot is not None:
@@ -147,9 +147,10 @@ class LayoutCheck:
             news.append(_UNKEYED_DRAW)
         if self._is_cut:
             news += self._news_of_cut(batch)
-        if runner.mesh.size == 1:
+        mesh = runner.mesh
+        if mesh.size == mesh.layout.tensor:  # Tensor-parallel ranks all meet the same things.
             return result, set(news)
-        return result, {item for each in runner.mesh.all_gather_distinct(news) for item in each}
+        return result, {item for each in mesh.all_gather_distinct(news) for item in each}
 
     def _news_of_cut(self, batch: Batch) -> Iterator[str]:
         objective = self._runner.objective
@@ -223,7 +224,7 @@ class LayoutCheck:
         if self._is_cut:
             self._connect_ranks()
         remedies = self._remedies[batch.mode]
-        rehearsal = Rehearsal(self._runner, self._companions)
+        rehearsal = Rehearsal(self._runner, self._companions, batch.mode)
         with self.on_trial(), self._tracking_renormalised_weights(), rehearsal:
             small = SmallPasses(rehearsal, self._data, batch, start)
             if self._is_cut:

@@ -28,9 +28,10 @@ def candidate_pairs(split: BatchSplit, accepts: Callable[[int], bool]) -> Iterat
     """Yields pairs of cuts, best first. `accepts` says which numbers of passes a step may have."""
     passes = split.passes
     units = split.min_units_per_rank
-    # Passes of one sample come last, because `squeeze()` and the like fail on them.
+    # Passes of one sample come last, because `squeeze()` and the like fail on them. If outputs are
+    # gathered they are left out, because a temperature of shape `[1]` would look like a sample's.
     finest_with_two = units if split.unit > 1 else units // 2
-    for most in (finest_with_two, units):
+    for most in (finest_with_two,) if split.splits_groups else (finest_with_two, units):
         counts = range(min(2 * passes, most), passes + passes // 4, -1)
         finer = next(filter(accepts, counts), None)
         if finer is not None:

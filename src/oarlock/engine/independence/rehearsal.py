@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from oarlock import compat
 from oarlock.engine.batch_result import BatchResult
 from oarlock.engine.batch_runner import Batch, BatchRunner
+from oarlock.engine.building.datasets import Mode
 from oarlock.engine.forward_backward import ForwardResult
 from oarlock.engine.whole_batch.changed_tensors import Rule
 from oarlock.engine.whole_batch.mean_weights import CountKey, TrialCount
@@ -95,10 +96,12 @@ class Rehearsal:
     Args:
         runner: Runs the batches.
         companions: The modules of the run's companions.
+        mode: What the batches are for.
     """
 
-    def __init__(self, runner: BatchRunner, companions: Sequence[nn.Module]) -> None:
+    def __init__(self, runner: BatchRunner, companions: Sequence[nn.Module], mode: Mode) -> None:
         self.runner = runner
+        self._mode = mode
         self._companions = companions
         self._undo = contextlib.ExitStack()
 
@@ -124,7 +127,7 @@ class Rehearsal:
     def take_back(self) -> set[str]:
         """Undoes what passes have done, and returns the untracked tensors that they changed."""
         self.runner.model.gradients.abandon_pass()
-        self.runner.discard()
+        self.runner.discard(self._mode)
         changed = set()
         for tensors in self.runner.objective.changed_tensors:
             for name, tensor in tensors.tensors().items():
@@ -158,6 +161,11 @@ class Rehearsal:
         means = objective.means[batch.mode]
         if batch.loss_scale is not None:
             objective.passes.set_passes(len(batch.micro_batches))
+        initial = {
+            name: sketch(tensors.tensors()[name])
+            for tensors in objective.changed_tensors
+            for name in tensors.rules
+        }
         while True:
             outcome = Outcome()
             runner.begin(batch, *variant)
@@ -176,7 +184,7 @@ class Rehearsal:
             for name, tensor in tensors.tensors().items():
                 if name in merged:
                     by_rule = {rule: sketch(value) for rule, value in merged[name].items()}
-                    outcome.tensors[name] = (sketch(tensor), by_rule)
+                    outcome.tensors[name] = (initial[name], by_rule)
                     if keeps_tensors:
                         tensor.data.copy_(merged[name][tensors.rules[name]])
 

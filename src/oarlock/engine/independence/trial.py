@@ -11,7 +11,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
 import torch
@@ -111,18 +111,15 @@ class CutTrial:
             return
         if is_first:
             self._means.fit_count_unit()
-        extra_bytes = small.bytes_per_sample * pair.second.largest_pass * pair.is_second_larger
-        has_backward = self._mode == "train" and extra_bytes <= _MAX_EXTRA_ACTIVATION_BYTES
         while True:
-            first = self._read(pair.first, has_backward, is_shuffled=False)
-            second = self._read(pair.second, has_backward, is_shuffled=has_backward)
+            first, second = self._read_both(pair, small)
             outcome, differences = self._compare(first, second)
             if not differences:
                 break
             if self._data.can_collate_whole(self._mode):
                 self._collate_whole()
             else:
-                self._gather_or_refuse(pair, first, second, outcome, differences)
+                self._gather_or_refuse(small, first, second, outcome, differences)
                 return
         if is_first:
             self._means.fit_count_unit()
@@ -132,6 +129,8 @@ class CutTrial:
     def _choose_cuts(self, small: SmallPasses) -> CutPair | None:
         """Returns the best pair of cuts whose passes the model and the task can run."""
         split = self._data.batch_split
+        if self._remedies.gathers_outputs:
+            split = replace(split, splits_groups=True)
         own_sizes = cuts.pass_sizes(split)
         pairs = list(cuts.candidate_pairs(split, self._objective.passes.accepts))
         for pair in pairs:
@@ -146,16 +145,22 @@ class CutTrial:
         )
         self._refuse(Diagnosis("the model", cause), "")
 
+    def _read_both(self, pair: CutPair, small: SmallPasses) -> tuple[Batch, Batch]:
+        extra_bytes = small.bytes_per_sample * pair.second.largest_pass * pair.is_second_larger
+        has_backward = self._mode == "train" and extra_bytes <= _MAX_EXTRA_ACTIVATION_BYTES
+        # Without gradients the outputs are compared, so each rank keeps its own samples. Gathering
+        # needs the samples in order.
+        is_shuffled = (has_backward or self._mode != "train") and not pair.first.splits_groups
+        first = self._read(pair.first, has_backward, is_shuffled=False)
+        return first, self._read(pair.second, has_backward, is_shuffled)
+
     def _read(self, split: BatchSplit, has_backward: bool, is_shuffled: bool) -> Batch:
         """Returns this rank's passes of one cut."""
-        is_gathered = split.splits_groups or self._remedies.gathers_outputs
-        parts = cuts.parts_of(
-            split, self._start, self._mesh.data_rank, is_shuffled and not is_gathered
-        )
+        parts = cuts.parts_of(split, self._start, self._mesh.data_rank, is_shuffled)
         positions = range(self._start, self._start + split.size)
         samples = self._data.read_for_trial(self._mode, positions, parts)
         micro_batches = [
-            MicroBatch(part.start, len(part), batch, is_gathered)
+            MicroBatch(part.start, len(part), batch, split.splits_groups)
             for part, batch in zip(parts, samples, strict=True)
         ]
         loss_scale = None
@@ -308,7 +313,12 @@ class CutTrial:
         self._means.counts_in_advance &= self._means.watches != "nothing"
 
     def _gather_or_refuse(
-        self, pair: CutPair, first: Batch, second: Batch, outcome: Outcome, differences: Differences
+        self,
+        small: SmallPasses,
+        first: Batch,
+        second: Batch,
+        outcome: Outcome,
+        differences: Differences,
     ) -> None:
         """Has the task score the whole batch at once, if the fault is there and that mends it."""
         found = diagnosis.first_differing_module(self._rehearsal, first, second, self._tolerance)
@@ -330,8 +340,9 @@ class CutTrial:
         self._remedies.gathers_outputs = True
         self._objective.couple_whole_batch(self._mode, split.size)
         self._means.counts_in_advance = False
-        has_backward = first.loss_scale is not None
-        first, second = (self._read(cut, has_backward, is_shuffled=False) for cut in pair)
+        pair = self._choose_cuts(small)
+        assert pair is not None
+        first, second = self._read_both(pair, small)
         try:
             outcome, differences = self._compare(first, second)
         except Exception as error:

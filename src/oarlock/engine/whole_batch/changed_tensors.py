@@ -262,6 +262,7 @@ class ChangedTensors:
             for name, values in self.merge().items():
                 self._tracked[name].end_with(values[self.rules[name]])
             self._tracked = {}
+            self._attributes = []
 
     def forget_passes(self) -> None:
         """Has the passes so far count for nothing, as those that will be run again must."""
