@@ -34,7 +34,7 @@ class BlockCompiler:
     """
 
     def __init__(self, upcast_dtypes: Sequence[torch.dtype] = ()) -> None:
-        self._can_compile = True
+        self.is_compiling = True
         self._options = None
         if upcast_dtypes:
             from oarlock.compat.upcast_pass import compiler_options
@@ -42,15 +42,20 @@ class BlockCompiler:
             self._options = compiler_options(list(upcast_dtypes))
         self._code_copies: dict[tuple[types.CodeType, type | None], types.CodeType] = {}
 
+    def give_up(self, cause: str) -> None:
+        """Runs everything eagerly from now on, and says why."""
+        self.is_compiling = False
+        log.warning("Cannot compile here, so the model runs eagerly: %s", cause)
+
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
         """Runs everything eagerly within the block, so that other shapes cause no recompilation."""
-        could_compile = self._can_compile
-        self._can_compile = False
+        was_compiling = self.is_compiling
+        self.is_compiling = False
         try:
             yield
         finally:
-            self._can_compile = could_compile
+            self.is_compiling = was_compiling
 
     def __call__(self, function: ForwardFn, block_class: type | None = None) -> ForwardFn:
         """Returns a compiled version of a plain function that takes positional arguments.
@@ -67,14 +72,12 @@ class BlockCompiler:
         compiled = torch.compile(copy, options=self._options)
 
         def run(*args: Any) -> Any:
-            if self._can_compile and not torch.compiler.is_compiling():
+            if self.is_compiling and not torch.compiler.is_compiling():
                 try:
                     return compiled(*args)
                 except compat.compiler_errors() as error:
-                    self._can_compile = False
                     first_paragraph = str(error).strip().split("\n\n")[0]
-                    cause = first_paragraph.replace("\n", " ")[:300]
-                    log.warning("Cannot compile here, so the model runs eagerly: %s", cause)
+                    self.give_up(first_paragraph.replace("\n", " ")[:300])
             return function(*args)
 
         return run

@@ -91,6 +91,7 @@ class RngScope:
         unknown_draws: The site and the kind of each draw since `begin_batch` that its table did not
             cover. Where the samples lie in such a draw has been guessed.
         observer: An optional object that is told of each draw. Blocks then run as they are written.
+        patched_methods: The stand-ins for methods of `Tensor`, by their `__name__`.
         batch_seed: The seed of PyTorch's global generator at `begin_batch`.
     """
 
@@ -107,6 +108,7 @@ class RngScope:
         self.paths = ["<task>"]
         self.tables: dict[str, list[BatchDimTable]] = defaultdict(self._empty_tables)
         self.observer: DrawObserver | None = None
+        self.patched_methods: dict[str, ForwardFn] = {}
         self._device = device
         self._pass_frame: KeyFrame | None = None
         self._key = 0
@@ -277,7 +279,7 @@ class RngScope:
             frame = KeyFrame(keys, site_count, is_block=True)
             self.frame = frame
             if calls_methods and torch.compiler.is_compiling():
-                with TracePatchedMethods():
+                with TracePatchedMethods(self.patched_methods):
                     return forward(*args, **kwargs), frame.counts
             return forward(*args, **kwargs), frame.counts
 
@@ -337,9 +339,15 @@ def _may_draw(module: nn.Module) -> bool:
 class TracePatchedMethods(TorchFunctionMode):
     """Makes Dynamo trace patched methods of `Tensor`, which it would put in its graph by name."""
 
+    def __init__(self, methods: dict[str, ForwardFn]) -> None:
+        super().__init__()
+        self.methods = methods
+
     def __torch_function__(
         self, function: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
+        # Dynamo cannot follow the closure of the function that it has passed here itself.
+        function = self.methods.get(getattr(function, "__name__", ""), function)
         return function(*args, **(kwargs or {}))
 
 

@@ -9,6 +9,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from oarlock.compat.interception import (
     PRIVATE_SAMPLERS,
+    inlinable,
     multi_head_attention_patches,
     prime_function_tables,
 )
@@ -20,6 +21,8 @@ from oarlock.random.host_sampling import HostSampling
 from oarlock.random.keys import RngScope
 from oarlock.random.recurrent import recurrent_patches
 
+# These call a function that draws, which the compiler would not see.
+_DRAW_INSIDE = ("gumbel_softmax",)
 _SEEDED_IN_TORCH = ("poisson", "binomial", *PRIVATE_SAMPLERS)
 _SEEDED_IN_FUNCTIONAL = ("alpha_dropout", "feature_alpha_dropout")
 
@@ -63,6 +66,7 @@ def _sampling_patches(scope: RngScope) -> list[Patch]:
             keyed_attention(F.scaled_dot_product_attention, scope),
         ),
     ]
+    patches += [Patch(F, name, inlinable(getattr(F, name))) for name in _DRAW_INSIDE]
     for owner, prefix, functions in (
         (torch, "", sampling.FUNCTIONS),
         (F, "", sampling.FUNCTIONAL),
@@ -71,6 +75,8 @@ def _sampling_patches(scope: RngScope) -> list[Patch]:
         for name, keyed in functions.items():
             stand_in = sampling.hashed(getattr(owner, name), keyed, prefix + name, scope)
             patches.append(Patch(owner, name, stand_in))
+            if owner is Tensor:
+                scope.patched_methods[stand_in.__name__] = stand_in
     for module, names in ((torch, _SEEDED_IN_TORCH), (F, _SEEDED_IN_FUNCTIONAL)):
         for name in names:
             stand_in = sampling.seeded_by_row(getattr(module, name), name, scope)

@@ -287,6 +287,7 @@ def hashed(original: Function, keyed: Function, name: str, scope: RngScope) -> F
                 return result
         return original(*args, **kwargs)
 
+    draw.__name__ = name
     return draw
 
 

@@ -35,6 +35,7 @@ _NEW_MEAN = "a mean"
 _NEW_BUFFER = "a changed buffer"
 _NEW_PADDING = "other padding"
 _MISWEIGHTED = "counts that are out of proportion"
+_DRAW_NEWS = {_NEW_DRAW, _UNKEYED_DRAW}
 
 
 class LayoutCheck:
@@ -83,8 +84,7 @@ class LayoutCheck:
         if not self.is_on or mode in self._prepared:
             return False
         self._prepared.add(mode)
-        is_compiled = self._settings.compile and mode == "train"
-        if not self._is_cut and not is_compiled:
+        if not self._is_cut and not self._is_compiled(mode):
             return False
         collated_whole = self._remedies[mode].collates_whole
         self._make_trial(Batch(mode, step, step if mode == "train" else 0, []), 0, is_first=True)
@@ -102,19 +102,25 @@ class LayoutCheck:
             if not self._is_cut:
                 snapshot = ObjectSnapshot([runner.model.module, runner.objective.task.user_task])
 
-        for repeat in range(_MAX_REPEATS + 1):
-            result, news = self._run_once(batch)
-            if repeat:  # What the trial has not explained, another would not explain either.
-                self._accept_news(batch.mode, news)
-            if not news or repeat == _MAX_REPEATS:
-                break
-            changed = self._gather_untracked_changes() if _NEW_BUFFER in news else []
+        def take_back() -> None:
             runner.discard(batch.mode)
             if undo_buffers is not None:
                 undo_buffers()
             if snapshot is not None:
                 snapshot.restore()
+
+        result, news = self._run_once(batch)
+        for _ in range(_MAX_REPEATS):
+            if not news:
+                break
+            changed = self._gather_untracked_changes() if _NEW_BUFFER in news else []
+            take_back()
             batch = self._adapt(batch, news, changed)
+            result, news = self._run_once(batch)
+            if news & _DRAW_NEWS and self._is_compiled(batch.mode):
+                take_back()
+                result, news = self._run_eagerly_if_that_helps(batch, take_back)
+            self._accept_draws(batch.mode, news)
         if batch.mode == "train":
             runner.keep()
         return result
@@ -138,7 +144,8 @@ class LayoutCheck:
         remedies = self._remedies[mode]
         runner.begin(batch)
         device = runner.mesh.device
-        watches_generator = self._is_cut and mode not in self._uses_generator
+        may_matter = self._is_cut or self._is_compiled(mode)
+        watches_generator = may_matter and mode not in self._uses_generator
         generator_states = torch_generator_states(device) if watches_generator else None
         result = runner.run(batch._replace(micro_batches=remedies.apply(batch.micro_batches)))
 
@@ -175,13 +182,30 @@ class LayoutCheck:
         draws = {(wildcard_indices(scope.paths[site]), kind) for site, kind in scope.unknown_draws}
         return draws - self._guessed_draws[mode]
 
-    def _accept_news(self, mode: Mode, news: set[str]) -> None:
-        """Takes what is still new after a trial for known, and removes it from `news`."""
+    def _is_compiled(self, mode: Mode) -> bool:
+        return self._settings.compile and mode == "train"
+
+    def _run_eagerly_if_that_helps(
+        self, batch: Batch, take_back: Callable[[], None]
+    ) -> tuple[BatchResult, set[str]]:
+        """Runs a batch eagerly, and gives up compiling if only compiled code has unkeyed draws."""
+        compiler = self._runner.model.compiler
+        assert compiler is not None
+        with compiler.suspended():
+            result, news = self._run_once(batch)
+        if not news & _DRAW_NEWS:
+            compiler.give_up("a random draw would depend on the layout in compiled code.")
+            return result, news
+        take_back()
+        return self._run_once(batch)
+
+    def _accept_draws(self, mode: Mode, news: set[str]) -> None:
+        """Takes the draws that a trial has left unexplained for known, and drops their news."""
         if _NEW_DRAW in news:
             self._accept_guesses(mode)
         if _UNKEYED_DRAW in news:
             self._uses_generator.add(mode)
-        news -= {_NEW_DRAW, _UNKEYED_DRAW}
+        news -= _DRAW_NEWS
 
     def _accept_guesses(self, mode: Mode) -> None:
         for draws in self._runner.mesh.all_gather_object(self._unexplained_draws(mode)):
