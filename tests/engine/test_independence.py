@@ -1,7 +1,10 @@
 """Ordinary models and tasks give the result of one process with one pass, or are refused."""
 
 import functools
+import json
 import random
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +14,9 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import ordinary
+from support.files import write
 from support.ordinary import Net, Samples, assert_equal_runs, run, settings_of
+from support.processes import command
 from support.traces import assert_same, joined, plain_loop, reference_loop, traced
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
@@ -412,3 +417,63 @@ def _check_random_model(generator, layouts):
         assert is_faulty and "layout_independent: false" in str(error)
     else:
         assert_equal_runs(found, run(parts, **changes), 1e-8)
+
+
+class Drifting(Samples):
+    """Each sample depends on how many have been read before it."""
+
+    def __init__(self):
+        super().__init__()
+        self.reads = 0
+
+    def __getitem__(self, index):
+        self.reads += 1
+        inputs, *rest = super().__getitem__(index)
+        return inputs * (1 + self.reads / 10), *rest
+
+
+def test_data_with_state_is_read_as_in_a_plain_loop_and_resumes_from_step_0():
+    given = settings_of(["plain"], data=Drifting, checkpoint={"keep_steps": [0]})
+    found = traced(given, "batch.micro=3", out="run")
+    assert_same(found, plain(["plain"], data=Drifting()))
+    shutil.copytree("run/checkpoints/step-00000000", "again/checkpoints/step-00000000")
+    assert_same(traced(given, "batch.micro=3", out="again"), found, tolerance=0)
+
+
+@pytest.mark.long
+def test_predictions_have_the_same_draws_for_every_cut():
+    lines = (
+        'model: {type: "support.ordinary:noisy_net"}',
+        'task: {type: "support.ordinary:squared_error"}',
+        'data: {train: {type: "support.ordinary:Samples"}}',
+        "batch: {size: 8}",
+        "steps: 1",
+    )
+    validation = "data.validation.type=support.ordinary:Samples"
+    command("train", write("run.yaml", "\n".join(lines)), validation, "--out", "run")
+    rows = []
+    for micro in (8, 4, 1):
+        command("predict", "run", f"batch.micro={micro}", "--to", f"{micro}.jsonl")
+        lines = Path(f"{micro}.jsonl").read_text().splitlines()
+        rows.append(torch.tensor([json.loads(line)["output"] for line in lines]))
+    torch.testing.assert_close(rows[1:], [rows[0]] * 2)
+
+
+class ScoresItself(nn.Linear):
+    """It has no blocks, and so is compiled and recomputed whole, with its loss."""
+
+    def forward(self, inputs, labels):
+        logits = super().forward(inputs)
+        return 0.5 * F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
+@pytest.mark.parametrize("wrapping", ["recompute=true", long("compile=true")])
+def test_a_loss_within_the_only_block_is_weighted_by_its_count(wrapping):
+    data = [
+        {"inputs": inputs, "labels": labels}
+        for inputs, _, labels in map(Samples().__getitem__, range(24))
+    ]
+    given = settings_of([], "own_loss", data=data, model=functools.partial(ScoresItself, 4, 4))
+    found = traced(given, "data.validation=null", "batch.micro=1", wrapping)
+    assert_same(found, traced(given, "data.validation=null"))
+    assert "Cannot compile" not in found.log

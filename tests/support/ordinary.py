@@ -75,6 +75,11 @@ def chain():
     return nn.Sequential(nn.Linear(SIZE, SIZE), nn.Tanh(), nn.Linear(SIZE, SIZE))
 
 
+def noisy_net():
+    """Returns a model that draws in evaluation too, in ways that no guess would get right."""
+    return Net("length first", "shared noise", "loop")
+
+
 def same_weights(*names):
     """Returns a model whose weights do not depend on the run's seed."""
     torch.manual_seed(0)

@@ -15,6 +15,7 @@ from oarlock.engine.step import Step
 from oarlock.engine.summary import log_run_summary
 from oarlock.engine.trainer import Record
 from oarlock.errors import OarlockError
+from oarlock.object_state import ObjectSnapshot, preserve_state
 from oarlock.optim.optimizer import UpdateResult
 
 log = logging.getLogger(__name__)
@@ -141,6 +142,8 @@ class TrainingLoop:
         source = trainer.data.train_loader.source
         if parts.mesh.is_main and isinstance(source, StreamSource):
             source.enable_digest(trainer.stream_digest)
+        saves_start = trainer.finished_steps == 0 and checkpoints.is_due(0)
+        unread_data = ObjectSnapshot(source.user_objects if saves_start else [])
         self._open_batches()
         parts.cleanup.callback(lambda: self._loader.close())
         with parts.mesh.sync_errors():
@@ -158,8 +161,10 @@ class TrainingLoop:
         if not parts.is_trial:
             parts.cleanup.enter_context(parts.stop_listener.handle_signals())
         self._take_over_folder()
-        if trainer.finished_steps == 0 and checkpoints.is_due(0):
-            checkpoints.save(0)
+        if saves_start:
+            with preserve_state(*source.user_objects):
+                unread_data.restore()  # The checkpoint is of the data before its first batch.
+                checkpoints.save(0, wait=True)
         parts.metrics_logger.start_clock()
 
     def _take_over_folder(self) -> None:

@@ -136,10 +136,13 @@ def _predict_remaining_samples(trainer: Trainer, file: PredictionFile | None) ->
     last_log_time = time.monotonic()
     sample_limit = trainer.settings.evaluate.samples
     with trainer.eval_mode():
-        for micro_batches in loader.epoch_batches_from(first_sample, sample_limit):
-            trainer.seed("predict", micro_batches[0].start)
-            trainer.model.scope.begin_batch(micro_batches[0].start // loader.batch_split.size)
-            results = [(micro.start, micro.size, predictor(micro)) for micro in micro_batches]
+        batches = loader.epoch_batches_from(first_sample, sample_limit)
+        for number, micro_batches in enumerate(batches, first_sample // loader.batch_split.size):
+            predictions = trainer.layout_check.predict(number, micro_batches, predictor)
+            results = [
+                (micro.start, micro.size, columns)
+                for micro, columns in zip(micro_batches, predictions, strict=True)
+            ]
             results_by_rank = mesh.gather_object([] if is_duplicate_rank else results)
             if file is None:
                 continue

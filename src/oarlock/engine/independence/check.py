@@ -10,10 +10,12 @@ it, and run it again.
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from torch import nn
 
 from oarlock.checkpoint.metadata import CutMetadata
+from oarlock.data.loader import MicroBatch
 from oarlock.engine.batch_result import BatchResult
 from oarlock.engine.batch_runner import Batch, BatchRunner
 from oarlock.engine.building.datasets import Datasets, Mode
@@ -22,9 +24,11 @@ from oarlock.engine.independence.small_passes import SmallPasses
 from oarlock.engine.independence.trial import CutTrial, Remedies
 from oarlock.object_state import ObjectSnapshot
 from oarlock.random.batch_dims import DrawKind
-from oarlock.random.seeds import torch_generator_states
+from oarlock.random.seeds import seed_for_place, torch_generator_states
 from oarlock.settings import Settings
 from oarlock.settings.patterns import wildcard_indices
+
+Result = TypeVar("Result")
 
 _MAX_REPEATS = 4
 
@@ -96,11 +100,7 @@ class LayoutCheck:
         if not self.is_on or batch.mode not in self._prepared:
             runner.begin(batch)
             return runner.run(batch)
-        snapshot = None
-        if batch.mode not in self._has_run:
-            self._has_run.add(batch.mode)
-            if not self._is_cut:
-                snapshot = ObjectSnapshot([runner.model.module, runner.objective.task.user_task])
+        snapshot = None if self._is_cut else self._snapshot_if_first(batch.mode)
 
         def take_back() -> None:
             runner.discard(batch.mode)
@@ -124,6 +124,39 @@ class LayoutCheck:
         if batch.mode == "train":
             runner.keep()
         return result
+
+    def predict(
+        self, number: int, micro_batches: list[MicroBatch], predict: Callable[[MicroBatch], Result]
+    ) -> list[Result]:
+        """Predicts the micro-batches of the batch with this number, with their draws keyed."""
+        runner = self._runner
+        batch = Batch("validation", 0, number, micro_batches)
+
+        def run() -> list[Result]:
+            seed_for_place(
+                self._settings.seed, runner.mesh.device, "predict", micro_batches[0].start
+            )
+            runner.model.scope.begin_batch(number)
+            return list(map(predict, micro_batches))
+
+        snapshot = self._snapshot_if_first("validation")
+        results = run()
+        has_news = self.is_on and bool(self._unexplained_draws("validation"))
+        if any(runner.mesh.all_gather_distinct(has_news)):
+            if snapshot is not None:
+                snapshot.restore()
+            with Rehearsal(runner, self._companions, "validation") as rehearsal:
+                SmallPasses(rehearsal, self._data, batch, 0, predict).learn_draws()
+            results = run()
+            self._accept_guesses("validation")
+        return results
+
+    def _snapshot_if_first(self, mode: Mode) -> ObjectSnapshot | None:
+        """Returns a snapshot before the first batch of a mode, which may have to be taken back."""
+        if mode in self._has_run or not self.is_on:
+            return None
+        self._has_run.add(mode)
+        return ObjectSnapshot([self._runner.model.module, self._runner.objective.task.user_task])
 
     def reload(self, batch: Batch) -> Batch:
         """Returns the batch as the loader makes it now, after a trial has changed how it does."""

@@ -5,7 +5,7 @@ lie in each random draw, which tensors `forward` changes, and at which sizes it 
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 
 import torch
@@ -33,13 +33,23 @@ class SmallPasses:
         data: The run's datasets.
         batch: The mode, the step and the number of the batch. Its micro-batches are not used.
         start: The position of the first sample to use.
+        predict: A function that predicts a micro-batch, if that is to be run in place of the model
+            and the task.
 
     Attributes:
         changed: The buffers and parameters that the passes have changed.
         bytes_per_sample: The size of all the layers' outputs for one sample, on the largest rank.
     """
 
-    def __init__(self, rehearsal: Rehearsal, data: Datasets, batch: Batch, start: int) -> None:
+    def __init__(
+        self,
+        rehearsal: Rehearsal,
+        data: Datasets,
+        batch: Batch,
+        start: int,
+        predict: Callable[[MicroBatch], object] | None = None,
+    ) -> None:
+        self._predict = predict
         self.changed: set[str] = set()
         self.bytes_per_sample = 0
         self._rehearsal = rehearsal
@@ -76,7 +86,7 @@ class SmallPasses:
         second = next(logs, None)
         if second is None:
             return
-        tables = self._runner.model.scope.tables[self._batch.mode]
+        tables = self._runner.model.scope.tables["predict" if self._predict else self._batch.mode]
         learning.learn_batch_dims(tables, first, second)
 
         samples = 2 * self._unit
@@ -117,7 +127,10 @@ class SmallPasses:
         failure = None
         try:
             with log.record(runner.model.scope, runner.model.module), self._measure() as sizes:
-                objective.try_pass(batch.step, batch.mode, micro, self._calls_task)
+                if self._predict is None:
+                    objective.try_pass(batch.step, batch.mode, micro, self._calls_task)
+                else:
+                    self._predict(micro)
         except Exception as error:
             error.add_note(f"This was a trial pass of {micro.size} samples, to check the layout.")
             if runner.mesh.layout.pipeline > 1:  # The other stages are waiting for this one.

@@ -105,6 +105,7 @@ class CutTrial:
         """
         self._means.watches = "model"
         pair = self._choose_cuts(small)
+        self._rehearsal.runner.model.batch_norms.check_trial()
         small.learn_draws()
         self._track(small.changed)
         if pair is None:

@@ -97,6 +97,7 @@ class BatchNormSync:
         self._tensor_axes: kernels.Axes = ()
         self._pass = _Pass()
         self._is_trial = False
+        self._refused_in_trial = ""
         self._runs_in_validation = False
         self._is_group_unconfirmed = False
         # The shapes, for one sample, of the inputs that `_spans_samples` has found not to.
@@ -251,6 +252,14 @@ class BatchNormSync:
                 if (layer.training or layer.running_mean is None) and not is_gathered:
                     self._refuse(path)
 
+    def check_trial(self) -> None:
+        """Refuses a call that trial passes have made, and that real passes could not serve.
+
+        All ranks call this together.
+        """
+        for path in filter(None, self._mesh.all_gather_object(self._refused_in_trial)):
+            self._refuse(path)
+
     def check_group_is_used(self) -> None:
         """Refuses `batch_norm.group` if there is no layer, and a step's passes have made no call.
 
@@ -281,6 +290,8 @@ class BatchNormSync:
         if call.running_mean is None or not current.is_training:
             self._runs_in_validation = True
         if self._is_trial:
+            if current.is_refused and not self._refused_in_trial:
+                self._refused_in_trial = self._caller()[0]
             return kernels.without_mixing(call)
         if current.is_refused:
             self._refuse()
