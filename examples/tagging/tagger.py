@@ -24,7 +24,7 @@ def bert(width=32, dropout=0.1):
         num_attention_heads=2,
         max_position_embeddings=LONGEST,
         hidden_dropout_prob=dropout,
-        attention_probs_dropout_prob=0,  # Dropout inside fused attention depends on the layout.
+        attention_probs_dropout_prob=0,  # Without it, attention can use a fused kernel.
     )
     return BertForTokenClassification(config)
 

@@ -116,6 +116,7 @@ def passes_of_last_step(task, *overrides, **changes):
         (ordinary.cross_entropy, 2),
         (ordinary.masked_mean, 2),
         (ordinary.mean_of_each_sample, 2),
+        (ordinary.derived_metrics, 2),
         (ordinary.two_terms, 4),
         (ordinary.contrastive, 4),
     ],
@@ -258,9 +259,9 @@ def test_outputs_too_large_to_gather_are_refused_and_the_metric_is_named():
 
     def task(output, batch):
         loss = output[..., 0].square().mean()
-        return {"loss": loss, "perplexity": loss.exp()}
+        return {"loss": loss, "worst": output[..., 0].max()}
 
-    with pytest.raises(oarlock.InputError, match="metric 'perplexity' is not a mean"):
+    with pytest.raises(oarlock.InputError, match="metric 'worst' is not a mean"):
         run([], "batch.micro=4", model=functools.partial(Wide, 4, 4), task=task)
 
 

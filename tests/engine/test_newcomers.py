@@ -212,9 +212,9 @@ def test_check_recomputes_a_block_that_makes_fp32_and_starts_from_a_file_in_fp32
     [
         (["task.type=test_newcomers:weighted", "--nproc=2"], "task", "class weights"),
         (["data.collate=test_newcomers:mixup", "--nproc=2"], "data.collate", "mixup"),
-        ([], "1", "add sync_batch_norm=true --nproc 2"),
+        ([], "1", "statistics from each pass"),
     ],
 )
 def test_check_blames_batch_norm_only_where_it_is_the_cause(arguments, module, cause):
-    found = checked(*arguments, status=1)
+    found = checked(*arguments, "layout_independent=false", status=1)
     assert found["module"] == module and cause in found["cause"]

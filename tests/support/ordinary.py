@@ -5,6 +5,7 @@ dimension is the batch.
 """
 
 import functools
+import math
 import random
 from typing import NamedTuple
 
@@ -327,6 +328,18 @@ def root_and_worst(output, batch):
     return {"loss": squared_error(output, batch).sqrt(), "worst": output.abs().max()}
 
 
+def derived_metrics(output, batch):
+    loss = cross_entropy(output, batch)
+    error = squared_error(output, batch)
+    return {
+        "loss": loss,
+        "perplexity": loss.detach().clamp(max=20).exp(),
+        "in python": math.exp(loss.item()),
+        "psnr": 10 * torch.log10(1 / error),
+        "rmse": (error + loss) ** 0.5,
+    }
+
+
 def declared_mean(output, batch):
     losses = F.cross_entropy(output.flatten(0, 1), batch[2].flatten(), reduction="sum")
     return oarlock.Mean(losses, (batch[2] >= 0).sum())
@@ -352,7 +365,7 @@ class MovingTarget(nn.Module):
 FIXED_TASKS = [
     *(squared_error, cross_entropy, class_weights, two_terms, masked_mean, optional_term),
     *(two_branches, mean_of_each_sample, sum_for_each_sample, contrastive, summed),
-    *(root_and_worst, declared_mean, MovingTarget),
+    *(root_and_worst, derived_metrics, declared_mean, MovingTarget),
 ]
 TASKS = [*FIXED_TASKS, noisy_target]
 

@@ -60,6 +60,7 @@ def _drop_cache_argument(
 
 def use_eager_experts(module: nn.Module) -> None:
     """Has mixtures of experts loop over their experts, because grouped products have no fp64."""
+    model: Any
     for model in filter(is_transformers_model, module.modules()):
         if compat.transformers_experts_implementation(model) not in (None, "eager"):
             model.set_experts_implementation("eager")

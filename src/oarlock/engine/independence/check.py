@@ -100,7 +100,7 @@ class LayoutCheck:
         if not self.is_on or batch.mode not in self._prepared:
             runner.begin(batch)
             return runner.run(batch)
-        snapshot = None if self._is_cut else self._snapshot_if_first(batch.mode)
+        snapshot = self._snapshot_if_first(batch.mode)
 
         def take_back() -> None:
             runner.discard(batch.mode)

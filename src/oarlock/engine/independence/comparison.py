@@ -7,7 +7,7 @@ against a third rehearsal, which has the first one's cut and small errors in eve
 
 import math
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -71,11 +71,11 @@ def compare(first: Outcome, second: Outcome, mesh: Mesh, may_overflow: bool) -> 
 
     With `may_overflow`, as in fp16, a gradient that is not finite is not compared.
     """
-    own: dict[tuple[str, str, Rule | None], tuple[float, str]] = {}
+    own: dict[Any, tuple[float, str]] = {}
     for name in first.values.keys() & second.values.keys():
-        pair = [torch.tensor(o.values[name], dtype=torch.float64) for o in (first, second)]
+        values = torch.tensor([first.values[name], second.values[name]], dtype=torch.float64)
         aspect = Aspect("loss") if name == "loss" else Aspect("metric", name)
-        own[tuple(aspect)] = (_relative(*pair, _SMALLEST_SCALE), "")
+        own[tuple(aspect)] = (_relative(values[0], values[1], _SMALLEST_SCALE), "")
     for name in first.tensors.keys() & second.tensors.keys():
         initial, first_values = first.tensors[name]
         for rule in RULES:
@@ -92,7 +92,7 @@ def compare(first: Outcome, second: Outcome, mesh: Mesh, may_overflow: bool) -> 
     differences: Differences = {}
     for by_aspect in mesh.all_gather_object(list(own.items())):
         for key, value in by_aspect:
-            aspect = Aspect(*key)  # type: ignore[arg-type]
+            aspect = Aspect(*key)
             differences[aspect] = max(Difference(*value), differences.get(aspect, Difference(0)))
     return dict(sorted(differences.items(), key=repr))
 
@@ -106,7 +106,7 @@ def _compare_gradients(
     for name, either in (first.gradients | second.gradients).items():
         pair = [o.gradients.get(name, torch.zeros_like(either)) for o in (first, second)]
         if not may_overflow or all(gradient.isfinite().all() for gradient in pair):
-            largest = max(largest, (_relative(*pair, smallest_scale), name))
+            largest = max(largest, (_relative(pair[0], pair[1], smallest_scale), name))
     return largest
 
 
@@ -117,7 +117,10 @@ def _compare_outputs(first: Outcome, second: Outcome) -> float:
         for position, row in first.outputs.items()
         if position in second.outputs and row[0] == second.outputs[position][0]
     ]
-    return _relative(*map(torch.cat, zip(*pairs, strict=True)), 0) if pairs else 0.0
+    if not pairs:
+        return 0.0
+    ones, others = zip(*pairs, strict=True)
+    return _relative(torch.cat(ones), torch.cat(others), 0)
 
 
 def _relative_change(initial: Tensor, first: Tensor, second: Tensor) -> float:

@@ -7,7 +7,7 @@ the same for any cut, whatever the order of its dimensions, unless something bef
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -83,9 +83,10 @@ def first_differing_module(
         if other is not None and other.elements == event.elements and event.squares:
             sizes[key] = abs(other.squares - event.squares) / event.squares
     threshold = max(tolerance.tensors / 10, _SHARE_OF_LARGEST * max(sizes.values(), default=0))
-    key = next((key for key, size in sizes.items() if size > threshold), None)
-    if key is None:
+    differing = [key for key, size in sizes.items() if size > threshold]
+    if not differing:
         return None
+    key = differing[0]
     if key == ("", False):
         cause = "data.collate makes batches that depend on which samples it is given together"
         return Diagnosis("data.collate", cause)
@@ -150,7 +151,8 @@ def _record(rehearsal: Rehearsal, batch: Batch, *variant: object) -> Events:
     with _recording(rehearsal.runner.model.module, rehearsal.runner.mesh.device, own):
         rehearsal.run(batch._replace(loss_scale=None), *variant)
     events: Events = {}
-    for items in rehearsal.runner.mesh.all_gather_object([(k, *e) for k, e in own.items()]):
+    plain: list[Any] = [(key, *event) for key, event in own.items()]
+    for items in rehearsal.runner.mesh.all_gather_object(plain):
         for key, *event in items:
             _add_event(events, key, _Event(*event))
     return events

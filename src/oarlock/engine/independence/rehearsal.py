@@ -188,7 +188,7 @@ class Rehearsal:
                     if keeps_tensors:
                         tensor.data.copy_(merged[name][tensors.rules[name]])
 
-        counts = [(key, *count) for key, count in means.trial_counts.items()]
+        counts: list[Any] = [(key, *count) for key, count in means.trial_counts.items()]
         own = (changed, outcome.task_communicates, result.plain_metrics, counts)
         for changed, communicates, plain, counts in runner.mesh.all_gather_object(own):
             outcome.changed |= changed

@@ -4,11 +4,12 @@
 not show. `MeanTracker` watches PyTorch's calls, notes each mean with its count, and follows it
 through sums and constant factors. `0.5 * ce + mse` is thus known to have two `Term`s.
 
-A scalar that has been through anything else, such as a square root, has no terms. It is weighted
-by its number of samples, and `engine.independence` finds out whether that is right.
+A function of one such scalar, such as a perplexity, has no terms, but its `Formula` is noted. Any
+other scalar is weighted by its samples, and `engine.independence` finds out whether that is right.
 """
 
 import contextlib
+import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +25,7 @@ from oarlock.compat import interception
 from oarlock.distributed import scalars
 from oarlock.distributed.scalars import Scalar
 from oarlock.engine.whole_batch.loss_counts import LOSS_COUNTS, zero_if_empty
+from oarlock.patching import Patch
 
 Site = tuple[str, int, int]
 """Where a mean was taken: the file, the line, and how many that line had taken in the pass."""
@@ -36,13 +38,13 @@ class Term(NamedTuple):
     """One mean within a scalar, to which it contributes `mean * factor`.
 
     Attributes:
-        count: What the mean's sum was divided by.
+        divisor: The mean's count, by which its sum was divided.
         routing: For a balancing loss, what it takes to compute that loss for the whole batch.
     """
 
     site: Site
     mean: Tensor
-    count: Scalar
+    divisor: Scalar
     factor: Scalar = 1.0
     routing: Routing | None = None
 
@@ -57,6 +59,7 @@ class Note(NamedTuple):
         unclamped: If it is a total that was clamped to avoid a division by zero, the total itself.
         unscaled: If it is a product, the operand that had the terms, its note, and the multiplier.
         stacked: If it is not a scalar but a stack of them, their number.
+        formula: If it is a function of one scalar with terms, as a perplexity is, that formula.
     """
 
     terms: tuple[Term, ...] = ()
@@ -65,6 +68,15 @@ class Note(NamedTuple):
     unclamped: Any = None
     unscaled: "tuple[Any, Note, Any] | None" = None
     stacked: int = 0
+    formula: "Formula | None" = None
+
+
+class Formula(NamedTuple):
+    """A function of one scalar, with that scalar's value and note."""
+
+    function: Callable[[Any], Any]
+    argument: Any
+    note: Note
 
 
 _UNKNOWN = Note()
@@ -92,11 +104,13 @@ class MeanTracker(TorchFunctionMode):
         self.breaks_graphs = False
         # By `id`: the value itself, which keeps the id in use, its version, and its note.
         self._notes: dict[int, tuple[object, int, Note]] = {}
+        self._has_formulas = False
         self._means_by_line: Counter[tuple[str, int]] = Counter()
 
     def reset(self) -> None:
         """Forgets the last pass."""
         self._notes = {}
+        self._has_formulas = False
         self._means_by_line.clear()
 
     def sites(self) -> set[Site]:
@@ -152,10 +166,29 @@ class MeanTracker(TorchFunctionMode):
         if name not in _RULES or not args:
             return function(*args, **kwargs)
         if not torch.compiler.is_compiling():
-            return _RULES[name](self, function, args, kwargs)
+            return self.apply_rule(name, function, args, kwargs)
         if self.breaks_graphs and _may_give_scalar(name, args, kwargs):
             return _apply_rule_eagerly(self, name, function, args, kwargs)
         return function(*args, **kwargs)
+
+    def apply_rule(self, name: str, function: Call, args: Any, kwargs: Any) -> Any:
+        """Makes a call that has a rule, and notes what its result is made of."""
+        if self._has_formulas and any(self.note_of(arg).formula for arg in args):
+            return self._nonlinear(function, args, kwargs)
+        return _RULES[name](self, function, args, kwargs)
+
+    def math_patches(self) -> list[Patch]:
+        """Returns patches with which `math.exp(loss.item())` and the like get their formulas."""
+
+        def follow(function: Call) -> Call:
+            def call(*args: Any) -> Any:
+                if torch.compiler.is_compiling():
+                    return function(*args)
+                return self._nonlinear(function, args, {})
+
+            return call
+
+        return [Patch(math, name, follow(getattr(math, name))) for name in _MATH_FUNCTIONS]
 
     def _next_site(self) -> Site:
         frame: Any = sys._getframe(1)
@@ -178,6 +211,33 @@ class MeanTracker(TorchFunctionMode):
         return any(id(value) in self._notes for value in values)
 
     # The rules. Each makes one call, and notes what its result is made of.
+
+    def _nonlinear(self, function: Call, args: Any, kwargs: Any) -> Any:
+        noted = [index for index, arg in enumerate(args) if id(arg) in self._notes]
+        tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
+        if len(noted) != 1 or any(tensor is not args[noted[0]] for tensor in tensors):
+            return function(*args, **kwargs)
+        (index,) = noted
+        value = args[index]
+        note = self.note_of(value)
+        before = list(args[:index])
+        after = list(args[index + 1 :])
+        inner = note.formula or Formula(_unchanged, _copy_of(value), note)
+        result = function(*args, **kwargs)
+        if not inner.note.terms or note.stacked:
+            return result
+        is_conversion = function.__name__ in _CONVERSIONS
+        takes_tensor = getattr(function, "__module__", None) != "math"
+
+        def formula(whole: Any) -> Any:
+            whole = inner.function(whole)
+            if is_conversion:
+                return whole
+            whole = torch.as_tensor(whole, dtype=torch.float64).clone() if takes_tensor else whole
+            return function(*before, whole, *after, **kwargs)
+
+        self._has_formulas = True
+        return self._noted(result, Note(formula=inner._replace(function=formula)))
 
     def _loss(self, function: Call, args: Any, kwargs: Any) -> Any:
         result = function(*args, **kwargs)
@@ -226,6 +286,8 @@ class MeanTracker(TorchFunctionMode):
         return self._noted(result, note._replace(unscaled=None))
 
     def _clamp(self, function: Call, args: Any, kwargs: Any) -> Any:
+        if self.note_of(args[0]).terms:
+            return self._nonlinear(function, args, kwargs)
         is_total = self.note_of(args[0]).is_total
         total = args[0].clone() if is_total else None
         result = function(*args, **kwargs)
@@ -272,7 +334,9 @@ class MeanTracker(TorchFunctionMode):
         if top_note.is_total and is_count and not bottom_note.terms and not top.ndim:
             count = bottom if bottom_note.unclamped is None else bottom_note.unclamped
         elif is_count and _is_one_mean(top_note) and _is_one_mean(bottom_note):
-            count = bottom * bottom_note.terms[0].count  # As in `(x * mask).mean() / mask.mean()`.
+            count = (
+                bottom * bottom_note.terms[0].divisor
+            )  # As in `(x * mask).mean() / mask.mean()`.
         else:
             result = function(*args)
             if bottom_note.terms or bottom_note.is_total or result.numel() != 1:
@@ -297,6 +361,14 @@ def detach_term(term: Term) -> Term:
     probabilities, load = term.routing()
     detached = probabilities.detach(), load
     return term._replace(routing=lambda: detached)
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _copy_of(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, Tensor) else value
 
 
 def _version(value: object) -> int:
@@ -337,7 +409,7 @@ def _may_give_scalar(name: str, args: Any, kwargs: Any) -> bool:
 def _apply_rule_eagerly(
     tracker: MeanTracker, name: str, function: Call, args: Any, kwargs: Any
 ) -> Any:
-    return _RULES[name](tracker, function, args, kwargs)
+    return tracker.apply_rule(name, function, args, kwargs)
 
 
 def _with_variants(*names: str) -> list[str]:
@@ -346,6 +418,7 @@ def _with_variants(*names: str) -> list[str]:
 
 
 _NOT_CALLERS = ("torch.", "oarlock.engine.whole_batch.")
+_MATH_FUNCTIONS = ("exp", "sqrt", "log", "log2", "log10")
 _CONVERSIONS = (
     *("to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda"),
     *("clone", "contiguous", "detach", "squeeze", "unsqueeze", "reshape", "view", "flatten"),
@@ -360,6 +433,10 @@ _RULES: dict[str, Callable[[MeanTracker, Call, Any, Any], Any]] = {
     **dict.fromkeys(_with_variants("mul", "rmul"), MeanTracker._multiply),
     **dict.fromkeys(_with_variants("div", "truediv", "true_divide"), MeanTracker._divide),
     **dict.fromkeys(_with_variants("neg"), MeanTracker._negate),
+    **dict.fromkeys(
+        _with_variants(*_MATH_FUNCTIONS, "exp2", "pow", "rpow", "reciprocal", "rdiv", "rtruediv"),
+        MeanTracker._nonlinear,
+    ),
     "mean": MeanTracker._mean,
     "stack": MeanTracker._stack,
 }

@@ -31,8 +31,16 @@ from oarlock.distributed.mesh import Mesh
 from oarlock.distributed.scalars import Scalar
 from oarlock.engine.forward_backward import Metrics
 from oarlock.engine.whole_batch.balancing_loss import balancing_loss_patches
-from oarlock.engine.whole_batch.mean_tracking import MeanTracker, Note, Site, Term, detach_term
+from oarlock.engine.whole_batch.mean_tracking import (
+    Formula,
+    MeanTracker,
+    Note,
+    Site,
+    Term,
+    detach_term,
+)
 from oarlock.metrics.values import Mean, PlainMean
+from oarlock.patching import Patches, with_imported_names
 
 CountKey = tuple[str, Site | None]
 """A metric's name and a term's site. The site is None if no pass has more than that one term."""
@@ -50,11 +58,16 @@ class TrialCount(NamedTuple):
 
 
 class _Scored(NamedTuple):
-    """A scalar that the task has returned for one pass, with its weight."""
+    """A scalar that the task has returned for one pass, with its weight.
+
+    If the scalar has a formula, `note` is that of the formula's argument.
+    """
 
     name: str
     weight: Scalar
     note: Note
+    formula: Formula | None = None
+    total: Scalar = 0.0
 
 
 class _TermForm(NamedTuple):
@@ -66,8 +79,8 @@ class _TermForm(NamedTuple):
     experts: int
 
 
-_Form = tuple[str, bool, tuple[_TermForm, ...]]
-"""A metric's name, whether it has a rest, and its terms."""
+_Form = tuple[str, bool, tuple[_TermForm, ...], bool]
+"""A metric's name, whether it has a rest, its terms, and whether it has a formula."""
 
 
 class _BatchSums:
@@ -75,13 +88,13 @@ class _BatchSums:
 
     def __init__(self, forms: Iterable[_Form]) -> None:
         forms = list(forms)
-        names = {name for name, _, terms in forms if terms}
+        names = {name for name, _, terms, _ in forms if terms}
         self._pooled = names - {
-            name for name, rest, terms in forms if terms and (rest or terms[1:])
+            name for name, rest, terms, _ in forms if terms and (rest or terms[1:])
         }
         self.sites: dict[CountKey, set[Site]] = defaultdict(set)
         self.experts: dict[CountKey, int] = {}
-        for name, _, terms in sorted(forms, key=repr):
+        for name, _, terms, _ in sorted(forms, key=repr):
             for site, _, _, experts in terms:
                 self.sites[self.key(name, site)].add(site)
                 self.experts[self.key(name, site)] = experts
@@ -102,12 +115,12 @@ class _BatchSums:
             for key, experts in self.experts.items()
             if experts
         }
-        for name, weight, note in records:
+        for name, weight, note, _, _ in records:
             if name in self.weights:
                 self.weights[name] = self.weights[name] + _in_fp64(weight)
             for term in note.terms:
                 key = self.key(name, term.site)
-                self.counts[key] = self.counts[key] + _in_fp64(term.count)
+                self.counts[key] = self.counts[key] + _in_fp64(term.divisor)
                 if term.routing is not None:
                     self.loads[key] += term.routing()[1]
         if group is None or not self.weights:
@@ -129,9 +142,9 @@ class _BatchSums:
             key = self.key(record.name, term.site)
             count = self.counts.get(key, 0.0)
             count = count + (count == 0)  # An `if` would wait for the device.
-            mean = term.mean.double()
+            mean = term.mean.double().reshape(())
             whole = mean if term.routing is None else term.routing()[0].dot(self.loads[key]) / count
-            share = _in_fp64(term.count) * self.weights[record.name] / count
+            share = _in_fp64(term.divisor) * self.weights[record.name] / count
             correction = correction + (whole * share - mean * record.weight) * term.factor
         return correction
 
@@ -169,6 +182,8 @@ class MeanWeights:
         self._mesh = mesh
         self._blocks = blocks
         self._patches = balancing_loss_patches(source_modules, self.tracker)
+        math_patches = self.tracker.math_patches()
+        self._math_patches = Patches(with_imported_names(math_patches, source_modules))
         self._group: dist.ProcessGroup | None = None
         self._host_group: dist.ProcessGroup | None = None
         self.model_sites: set[Site] = set()
@@ -208,7 +223,7 @@ class MeanWeights:
         """Wraps the call of the task."""
         if self.watches != "model":
             self.tracker.reset()
-        with self._patches, self.tracker:
+        with self._patches, self._math_patches, self.tracker:
             yield
 
     def _scored(self, name: str, metric: Mean) -> tuple[_Scored, Any]:
@@ -229,11 +244,18 @@ class MeanWeights:
     def record(self, metrics: Metrics) -> None:
         """Takes note of the terms in the metrics of the pass that has just called the task."""
         for name, metric in metrics.items():
-            if isinstance(metric, Mean):
-                _, weight, note = self._scored(name, metric)[0]
-                self.sites.update(term.site for term in note.terms)
-                terms = tuple(map(detach_term, note.terms))
-                self._records.append(_Scored(name, weight, Note(terms, note.has_rest or not terms)))
+            if not isinstance(metric, Mean):
+                continue
+            record = self._scored(name, metric)[0]
+            note = record.note
+            # A formula serves only a metric, because it is applied when the passes are over.
+            if note.formula is not None and name != "loss":
+                total = metric.total.detach() if isinstance(metric.total, Tensor) else metric.total
+                record = record._replace(formula=note.formula._replace(note=Note()), total=total)
+                note = note.formula.note
+            self.sites.update(term.site for term in note.terms)
+            terms = tuple(map(detach_term, note.terms))
+            self._records.append(record._replace(note=Note(terms, note.has_rest or not terms)))
 
     def sum_in_advance(self) -> None:
         """Sums the counts that have been recorded, for `weigh_loss` to use."""
@@ -257,11 +279,11 @@ class MeanWeights:
             self._loss_forms.add(())
             return loss
         has_rest = record.note.has_rest
-        weight = record.weight if has_rest else _in_fp64(terms[0].count) / self.count_unit
+        weight = record.weight if has_rest else _in_fp64(terms[0].divisor) / self.count_unit
         if len(terms) == 1 and not has_rest:
             self._loss_forms.add(_SINGLE_TERM)
-        elif float(weight) or any(float(term.count) for term in terms):
-            ratios = ((term.site, _ratio(float(term.count), float(weight))) for term in terms)
+        elif float(weight) or any(float(term.divisor) for term in terms):
+            ratios = ((term.site, _ratio(float(term.divisor), float(weight))) for term in terms)
             self._loss_forms.add((has_rest, *ratios))
         if has_rest or (_are_numbers(weight, record.weight) and weight == record.weight):
             return loss
@@ -276,12 +298,13 @@ class MeanWeights:
         self.was_misweighted = len(loss_forms) > 1 or _BALANCING_LOSS in loss_forms
         self.counts_in_advance |= self.was_misweighted
         self._ignore_sites_with_varying_factors(forms)
-        names = [name for name, _, _ in forms]
-        terms = [term for _, _, terms in forms for term in terms]
+        names = [name for name, *_ in forms]
+        terms = [term for _, _, terms, _ in forms for term in terms]
         is_even = len(set(names)) == len(names) and all(
             count_by_weight is not None and not experts for _, count_by_weight, _, experts in terms
         )
-        if not self.is_trial and (is_even or not terms):
+        formula_names = sorted({name for name, _, _, has_formula in forms if has_formula})
+        if not self.is_trial and (is_even or not terms) and not formula_names:
             return {}
         sums = self._sums(forms)
         if self.is_trial:
@@ -290,10 +313,33 @@ class MeanWeights:
                 for key, count in sums.counts.items()
             }
         corrections: dict[str, Scalar] = defaultdict(float)
+        arguments = self._whole_arguments(formula_names, sums)
         for record in self._records:
-            if record.note.terms:
-                corrections[record.name] = corrections[record.name] + sums.correction(record)
+            if record.formula is not None:
+                whole = record.formula.function(arguments[record.name])
+                correction = whole * record.weight - record.total
+            elif record.note.terms:
+                correction = sums.correction(record)
+            else:
+                continue
+            corrections[record.name] = corrections[record.name] + correction
         return {name: Mean(correction, 0) for name, correction in corrections.items()}
+
+    def _whole_arguments(self, names: list[str], sums: _BatchSums) -> dict[str, Scalar]:
+        """Returns the whole batch's value of the argument of each of these metrics' formulas."""
+        if not names:
+            return {}
+        totals: dict[str, Scalar] = dict.fromkeys(names, 0.0)
+        for record in self._records:
+            if record.formula is not None:
+                total = _in_fp64(record.formula.argument) * record.weight + sums.correction(record)
+                total = total.reshape(()) if isinstance(total, Tensor) else total
+                totals[record.name] = totals[record.name] + total
+        vector = scalars.stack(list(totals.values()), self._mesh.device)
+        if self._group is not None:
+            dist.all_reduce(vector, group=self._group)
+        summed = zip(names, scalars.unstack(vector), strict=True)
+        return {name: total / sums.weights[name] for name, total in summed}
 
     def fit_count_unit(self) -> None:
         """Sets `count_unit` from the last trial's batch."""
@@ -306,10 +352,10 @@ class MeanWeights:
 
     def _exchange_forms(self) -> tuple[set[_Form], set[object]]:
         """Returns the different forms that the metrics, and the loss, have had on any rank."""
-        forms = {
-            (name, note.has_rest, tuple(tuple(_term_form(term, weight)) for term in note.terms))
-            for name, weight, note in self._records
-        }
+        forms = set()
+        for name, weight, note, formula, _ in self._records:
+            terms = tuple(tuple(_term_form(term, weight)) for term in note.terms)
+            forms.add((name, note.has_rest, terms, formula is not None))
         own = sorted(forms, key=repr), sorted(self._loss_forms, key=repr)
         by_rank = [own]
         if self._host_group is not None:
@@ -325,7 +371,7 @@ class MeanWeights:
     def _ignore_sites_with_varying_factors(self, forms: set[_Form]) -> None:
         """Stops following a mean that the task weights by something that differs between passes."""
         factors: dict[tuple[str, Site, int], set[float | None]] = defaultdict(set)
-        for name, _, terms in forms:
+        for name, _, terms, _ in forms:
             for index, (site, _, factor, _) in enumerate(terms):
                 factors[name, site, index].add(factor)
         varying = {site for (_, site, _), values in factors.items() if len(values) > 1}
@@ -335,8 +381,8 @@ class MeanWeights:
 
 def _term_form(term: Term, weight: Scalar) -> _TermForm:
     count_by_weight = None
-    if _are_numbers(term.count, weight):
-        count_by_weight = _ratio(term.count, weight)
+    if _are_numbers(term.divisor, weight):
+        count_by_weight = _ratio(float(term.divisor), float(weight))
     factor = None if isinstance(term.factor, Tensor) else _ratio(term.factor, 1)
     experts = 0 if term.routing is None else len(term.routing()[1])
     return _TermForm(term.site, count_by_weight, factor, experts)

@@ -51,7 +51,7 @@ class DataConfig(Section):
     shuffle: bool = True
     """Reads the training data in a new random order in each epoch."""
     collate: TypeBlockField | None = None
-    """Turns a list of samples into a micro-batch. The default is PyTorch's `default_collate`."""
+    """Turns a list of samples into a batch. The default is PyTorch's `default_collate`."""
     workers: Annotated[NonNegativeInt, Field(le=MAX_PROCESSES)] | None = None
     """Background processes that load data for each rank: up to 4 for a GPU, none for a CPU."""
     prefetch: Annotated[PositiveInt, Field(le=1024)] = 2
