@@ -64,6 +64,16 @@ def test_a_recipe_passes_and_so_does_one_process():
             "parts: {blocks.*.attention.qkv: 3}",
         ),
         (
+            [FUSED, "model.how=fixed count", "mesh.tensor=2", INEXACT],
+            "blocks.0.attention",
+            "Most likely attention reshapes them by a fixed head count",
+        ),
+        (
+            [FUSED, "plan.parts={}", "mesh.tensor=2", INEXACT],
+            "blocks.0.attention",
+            "split as plain columns",
+        ),
+        (
             [FLAWED, "model.flaw=outside", "mesh.pipeline=2"],
             "forward, after output",
             "outside the chain",

@@ -5,6 +5,7 @@ import functools
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from support import models
@@ -18,6 +19,7 @@ from torch.utils.data import default_collate
 
 import oarlock
 from oarlock.engine.pipeline_forward_backward import PipelineForwardBackward
+from oarlock.errors import LayoutMismatch
 from oarlock.parallel.pipeline.schedules import PipelineSchedule
 from oarlock.parallel.pipeline.stages import link_costs, partition_chain
 from oarlock.parallel.pipeline.tracing import trace_chain
@@ -342,3 +344,85 @@ def test_a_stream_is_not_used_up_by_the_trial():
         },
     )
     assert_same(traced(settings, TWO, ranks=2), expected)
+
+
+class Stashing(nn.Linear):
+    def forward(self, x):
+        self.penalty = self.weight.square().sum()
+        return super().forward(x)
+
+
+class Reaching(nn.Module):
+    def __init__(self, how: str = ""):
+        super().__init__()
+        self.first = Stashing(5, 4)
+        self.last = nn.Linear(4, 2)
+        self.penalty = 0.0
+        self.plan = {"chain": ["first", "last"]}
+        if how == "in a module":
+            kept = self.first.bias
+            self.last.register_forward_hook(lambda _, __, output: output + kept.sum())
+
+    def forward(self, inputs):
+        self.penalty = squares(self.parameters())
+        return self.last(self.first(inputs))
+
+
+def squares(tensors):
+    return sum(tensor.square().sum() for tensor in tensors)
+
+
+PENALTIES = {
+    "parameters": lambda task: squares(task.model.parameters()),
+    "kept": lambda task: squares(task.kept),
+    "by name": lambda task: task.model.first.weight.norm(),
+    "of a module": lambda task: task.model.first.penalty,
+    "of the model": lambda task: task.model.penalty,
+    "in a module": lambda task: 0,
+    "own stage": lambda task: (
+        squares(p for n, p in task.model.named_parameters() if n.startswith("last"))
+        + torch.ones((), device=next(task.model.parameters()).device)
+        + len(task.kept[0])
+    ),
+}
+
+
+class Penalty:
+    def __init__(self, how: str):
+        self.how = how
+
+    def prepare_model(self, model, facts):
+        self.model = model
+        self.kept = list(model.parameters())
+
+    def __call__(self, output, batch):
+        return F.mse_loss(output, batch[1]) + 0.1 * PENALTIES[self.how](self)
+
+
+def _penalties_refused():
+    names = []
+    for number, how in enumerate(list(PENALTIES)[:-1]):
+        model = {"type": Reaching, "how": how}
+        settings = regression_settings(model=model, task={"type": Penalty, "how": how})
+        with pytest.raises(LayoutMismatch, match="layout_independent: false") as caught:
+            next(iter(oarlock.train(None, TWO, "runtime.device=cpu", out=str(number), **settings)))
+        names.append(caught.value.module)
+    return names
+
+
+def test_all_ranks_refuse_a_use_of_another_stages_tensors():
+    expected = [*["first.weight"] * 3, "first.penalty", "penalty", "first.bias"]
+    assert on_ranks(2, _penalties_refused) == [expected] * 2
+
+
+@pytest.mark.parametrize(("layout", "ranks"), [("", 2), long("mesh.shard=2", 4)])
+def test_a_task_may_use_the_last_stages_weights_and_the_shapes_of_others(layout, ranks):
+    task = Penalty("own stage")
+
+    def prepared():
+        task.prepare_model(Reaching(), {})
+        return task.model
+
+    expected = plain_loop(prepared, models.Points(), task, 8)
+    settings = regression_settings(model=Reaching, task={"type": Penalty, "how": "own stage"})
+    assert_same(traced(settings, TWO, *layout.split(), ranks=ranks), expected)

@@ -71,6 +71,14 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
 
+def named_arguments(
+    operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """Returns all the arguments of a call of an ATen operator by name, with their defaults."""
+    defaults = {item.name: item.default_value for item in operator._schema.arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
 def mutated_arguments(
     operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> list[Any]:

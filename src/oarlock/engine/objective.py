@@ -79,6 +79,11 @@ class Objective:
         self._needs_every_rank = needs_every_rank
         self._term_weights = LossTermWeights(mesh) if task.has_terms else None
         self._gatherer = OutputGatherer(mesh, model.dtype) if batch_split.group > 1 else None
+        self._around_task: Callable[[], contextlib.AbstractContextManager[None]]
+        self._around_task = contextlib.nullcontext
+        if model.stages is not None and self.runs_task and keys_every_draw:
+            model.stages.prepare_for_task(model.module, model.device)
+            self._around_task = model.stages.around_task
 
         callers = [*model.module.modules(), task.user_task, *task.modules]
         sources = source_modules(callers)
@@ -204,9 +209,10 @@ class Objective:
             rewind_randomness()
         if self._means is self.means["train"]:
             self._task_tensors.begin_pass(0 if is_dummy else samples)
-        if not self._is_watching:
-            return self.task(output, batch, context, samples, counts)
-        metrics = self.task(output, batch, context, samples, counts, around=self._means.in_task())
+        with self._around_task():
+            if not self._is_watching:
+                return self.task(output, batch, context, samples, counts)
+            metrics = self.task(output, batch, context, samples, counts, self._means.in_task())
         if not is_dummy:
             self._means.record(metrics)
         return metrics

@@ -16,7 +16,7 @@ from torch import nn
 
 from oarlock import compat
 from oarlock.distributed.layout import Layout
-from oarlock.errors import InputError
+from oarlock.errors import InputError, LayoutMismatch
 from oarlock.settings import patterns, schema
 from oarlock.settings.schema.errors import as_input_error
 
@@ -60,8 +60,9 @@ class ResolvedPlan:
         within_columns: The modules of the chain whose input is split by a `columns` layer.
         was_tried: Whether the trial of tensor parallelism could run `forward`. If it could not,
             only a real step shows whether the model works with this `mesh.tensor`.
+        mismatch: Why the model would compute something else with this `mesh.tensor`, if it would.
 
-    The last three are filled in by `parallel.trial`.
+    The last four are filled in by `parallel.trial`.
     """
 
     blocks: list[str]
@@ -76,6 +77,7 @@ class ResolvedPlan:
     joined_at: tuple[str, ...] = ()
     within_columns: frozenset[str] = frozenset()
     was_tried: bool = False
+    mismatch: LayoutMismatch | None = None
 
     def restricted_to_chain(self) -> "ResolvedPlan":
         """Returns the plan with only the blocks and units that are in a module of the chain.

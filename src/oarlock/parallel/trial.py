@@ -2,7 +2,8 @@
 
 The copy is on the meta device, so it takes no memory. It runs in a forked process, where a cache
 that it fills does no harm. A trial turns a layout that the model cannot take into an error that
-gives the cause, before any rank has waited in a collective.
+gives the cause, before any rank has waited in a collective. It also finds code that runs on a
+rank's part of the features or tokens, but does not give that part of the whole result.
 """
 
 import contextlib
@@ -17,11 +18,14 @@ from torch import Tensor, nn
 
 from oarlock.distributed.collectives import GroupInfo
 from oarlock.errors import InputError, LayoutMismatch, OarlockError, first_line, join_names
-from oarlock.parallel import expert_parallel, sequence_parallel, tensor_parallel
+from oarlock.nn.attention import Attention, Positions
+from oarlock.parallel import expert_parallel, sequence_parallel, split_rules, tensor_parallel
 from oarlock.parallel.meta import SubprocessFailure, run_in_subprocess
+from oarlock.parallel.operator_trace import Call, OperatorRecorder, pair_traces
 from oarlock.parallel.pipeline.tracing import ChainTrace, trace_chain
 from oarlock.parallel.plan import ResolvedPlan
 from oarlock.random.activation_sharding import ActivationSharding
+from oarlock.random.seeds import snapshot_generators
 
 _META = torch.device("meta")
 _CPU = torch.device("cpu")
@@ -89,11 +93,51 @@ def try_tensor_degree(
 ) -> ResolvedPlan:
     """Checks that the model runs when it is split over `degree` tensor ranks.
 
-    Returns the plan with `joined_at`, `within_columns` and `was_tried` filled in. If the degree
-    does not work, it raises an error that lists the degrees that do, or says what to change in the
-    model.
+    Returns the plan with `joined_at`, `within_columns`, `was_tried` and `mismatch` filled in. If
+    the model does not run, it raises an error that lists the degrees with which it does, or says
+    what to change in the model.
     """
     return run_in_subprocess(functools.partial(_check_degree, model, plan, degree, arguments))
+
+
+def find_token_mixing(
+    model: nn.Module, plan: ResolvedPlan, whole: ArgumentsFactory, local: ArgumentsFactory
+) -> LayoutMismatch | None:
+    """Returns why a context rank, which gets the `local` arguments, would be wrong, if it would."""
+    unsplit = replace(plan, columns=[], rows=[])
+
+    def find() -> tuple[LayoutMismatch | None]:
+        calls = _record(model, unsplit, 1, local, "context")
+        pair_traces(calls, _record(model, unsplit, 1, whole, "context"))
+        # An error that was returned by itself would be raised.
+        return (split_rules.find_mismatch(calls, unsplit, "context"),)
+
+    return run_in_subprocess(find)[0]
+
+
+def _find_tensor_mismatch(
+    model: nn.Module, plan: ResolvedPlan, degree: int, arguments: ArgumentsFactory
+) -> LayoutMismatch | None:
+    calls = _record(model, plan, degree, arguments, "tensor")
+    pair_traces(calls, _record(model, plan, 1, arguments, "tensor"))
+    return split_rules.find_mismatch(calls, plan, "tensor")
+
+
+def _record(
+    model: nn.Module, plan: ResolvedPlan, degree: int, arguments: ArgumentsFactory, axis: str
+) -> list[Call]:
+    """Returns the operators of `forward` on the first tensor rank, as far as it can be run."""
+    calls: list[Call] = []
+    split_aware = (Attention, Positions) if axis == "context" else ()
+    restore_generators = snapshot_generators(_CPU)
+    with contextlib.suppress(Exception):
+        meta_copy, _ = _split_copy(model, plan, degree)
+        recorder = OperatorRecorder(meta_copy, plan, split_aware)
+        calls = recorder.calls
+        with _trial_context(arguments, _META) as given, recorder:
+            meta_copy(*given.args, **given.kwargs)
+    restore_generators()
+    return calls
 
 
 def _check_degree(
@@ -126,7 +170,10 @@ def _check_degree(
         problem = find_problem(variant, degree)
         if problem is None:
             inside = frozenset(within_columns)
-            return replace(variant, within_columns=inside, was_tried=can_simulate)
+            mismatch = _find_tensor_mismatch(model, variant, degree, arguments)
+            return replace(
+                variant, within_columns=inside, was_tried=can_simulate, mismatch=mismatch
+            )
         problems.append(problem)
 
     cause, module = problems[0]
@@ -169,16 +216,7 @@ def _simulate(
     `plan.chain` that is called between a column-parallel and a row-parallel layer, where the
     activations are split and a pipeline cannot be cut.
     """
-    meta_copy = _copy_model(model, _META)
-    sharding = ActivationSharding((0, degree))
-    group = GroupInfo(degree)
-    if degree > 1:
-        tensor_parallel.apply_tensor_parallel(
-            meta_copy, plan, group, sharding, lambda local, shape, dim: local
-        )
-        if plan.sequence_parallel:
-            sequence_parallel.apply_sequence_parallel(meta_copy, plan, group, sharding)
-        expert_parallel.set_tensor_group(meta_copy, group, sharding)
+    meta_copy, sharding = _split_copy(model, plan, degree)
     call_stack: list[str] = []
     last_column_layer = ""
 
@@ -196,7 +234,6 @@ def _simulate(
     for path, module in meta_copy.named_modules():
         module.register_forward_pre_hook(functools.partial(on_enter, path))
         module.register_forward_hook(on_exit)
-    sharding.reset(splits_sequences=True)
     try:
         with _trial_context(arguments, _META) as given:
             meta_copy(*given.args, **given.kwargs)
@@ -210,6 +247,24 @@ def _simulate(
             "in plan.rows. An output layer belongs under plan.vocabulary."
         )
     return None
+
+
+def _split_copy(
+    model: nn.Module, plan: ResolvedPlan, degree: int
+) -> tuple[nn.Module, ActivationSharding]:
+    """Returns a meta copy that is split as on the first tensor rank, and its layers' sharding."""
+    meta_copy = _copy_model(model, _META)
+    sharding = ActivationSharding((0, degree))
+    group = GroupInfo(degree)
+    if degree > 1:
+        tensor_parallel.apply_tensor_parallel(
+            meta_copy, plan, group, sharding, lambda local, shape, dim: local
+        )
+        if plan.sequence_parallel:
+            sequence_parallel.apply_sequence_parallel(meta_copy, plan, group, sharding)
+        expert_parallel.set_tensor_group(meta_copy, group, sharding)
+    sharding.reset(splits_sequences=True)
+    return meta_copy, sharding
 
 
 def _copy_model(model: nn.Module, device: torch.device) -> nn.Module:

@@ -16,7 +16,7 @@ from oarlock import compat
 from oarlock.compat import fsdp as fsdp_compat
 
 # The attributes and methods of a tensor that need none of its values.
-_METADATA = frozenset(
+METADATA = frozenset(
     {
         *("shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "__len__"),
         *("dtype", "itemsize", "element_size", "nbytes", "is_floating_point", "is_complex"),
@@ -25,7 +25,7 @@ _METADATA = frozenset(
         *("is_leaf", "grad_fn", "_base", "_version", "is_inference", "__hash__"),
     }
 )
-_FACTORIES = frozenset({"new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"})
+FACTORIES = frozenset({"new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"})
 
 
 class WeightSource(Protocol):
@@ -123,7 +123,7 @@ def _call_function(
         name = function.__self__.__name__  # type: ignore[attr-defined]
     proxy = args[0] if args and isinstance(args[0], WeightProxy) else None
 
-    if proxy is not None and name in _FACTORIES:
+    if proxy is not None and name in FACTORIES:
         return function(torch.empty(0, dtype=proxy.dtype, device=proxy.device), *args[1:], **kwargs)
     if proxy is not None and name in ("grad", "requires_grad", "requires_grad_"):
         result = function(proxy._source.shard, *args[1:], **kwargs)
@@ -131,7 +131,7 @@ def _call_function(
             proxy._source.set_requires_grad(proxy._source.shard.requires_grad)
         return result if accessor else proxy
     has_proxies = any(isinstance(leaf, WeightProxy) for leaf in compat.tree_leaves((args, kwargs)))
-    if name in _METADATA or not has_proxies:  # In the second case, `__torch_dispatch__` finds them.
+    if name in METADATA or not has_proxies:  # In the second case, `__torch_dispatch__` finds them.
         with fsdp_compat.without_subclass_functions():
             return function(*args, **kwargs)
     args, kwargs = compat.tree_map(_resolve, (args, kwargs))

@@ -21,6 +21,7 @@ from oarlock.engine.building.model import ParallelModel
 from oarlock.engine.forward_backward import ForwardBackward
 from oarlock.engine.pipeline_forward_backward import PipelineForwardBackward
 from oarlock.engine.trainer import Trainer
+from oarlock.errors import LayoutMismatch
 from oarlock.optim.skip_step import SkipStepPolicy
 from oarlock.parallel.pipeline.p2p import P2PChannel, StageMessage
 from oarlock.parallel.pipeline.schedules import PipelineAction, StageTransfer
@@ -43,6 +44,7 @@ class TrialCache:
 
     plans: dict[Hashable, ResolvedPlan] = field(default_factory=dict)
     traces: dict[Hashable, dict[bool, ChainTrace]] = field(default_factory=dict)
+    token_mixing: dict[Hashable, LayoutMismatch | None] = field(default_factory=dict)
 
 
 class DryRunModel(ParallelModel):
@@ -78,6 +80,12 @@ class DryRunModel(ParallelModel):
         if key not in self._trials.traces:
             self._trials.traces[key] = super()._trace_chains()
         return self._trials.traces[key]
+
+    def _find_token_mixing(self) -> LayoutMismatch | None:
+        key = self._trial_key()
+        if key not in self._trials.token_mixing:
+            self._trials.token_mixing[key] = super()._find_token_mixing()
+        return self._trials.token_mixing[key]
 
 
 class _NeverSkip(SkipStepPolicy):

@@ -40,7 +40,7 @@ from oarlock.engine.building.inputs import ModelInputs
 from oarlock.engine.building.lora import LoraOptions, apply_lora
 from oarlock.engine.building.task_gradients import GradientSyncWithTask
 from oarlock.engine.building.task_parameters import TaskParameters
-from oarlock.errors import InputError, OarlockError, join_names
+from oarlock.errors import InputError, LayoutMismatch, OarlockError, join_names
 from oarlock.nn import lora
 from oarlock.optim.groups import build_param_groups
 from oarlock.parallel import (
@@ -130,9 +130,10 @@ class ParallelModel:
         self.axis_groups = {axis: mesh.group_info(axis) for axis in ("tensor", "context", "expert")}
         layout = mesh.layout
 
-        # Check the layout. The tensor and pipeline axes try the model in a forked process, which
-        # cannot use a GPU.
-        needs_cpu = layout.tensor > 1 or layout.pipeline > 1 or settings.sharding.offload
+        # Check the layout. The tensor, pipeline and context axes try the model in a forked process,
+        # which cannot use a GPU.
+        is_tried = max(layout.tensor, layout.pipeline, layout.context) > 1
+        needs_cpu = is_tried or settings.sharding.offload
         tensor_attributes = move_from_accelerators(module, _CPU if needs_cpu else mesh.device)
         with mesh.sync_errors():
             self.inputs = ModelInputs(module)
@@ -301,6 +302,12 @@ class ParallelModel:
             )
         if layout.tensor > 1:
             self.plan = self._try_tensor_degree(layout.tensor)
+        if self._settings.layout_independent:
+            mismatch = self.plan.mismatch
+            if mismatch is None and layout.context > 1:
+                mismatch = self._find_token_mixing()
+            if mismatch is not None:
+                raise mismatch
 
     def _plan_stages(self) -> PipelineStages:
         """Decides where the pipeline is cut. The module is not changed yet."""
@@ -313,7 +320,7 @@ class ParallelModel:
         links = partition_chain(plan.chain, costs, len(owners), config.cuts, plan.within_columns)
         return PipelineStages(plan.chain, traces, links, owners, self._mesh.coordinates["pipeline"])
 
-    # The two trial runs are methods so that the planner's subclass can cache their results.
+    # The trial runs are methods so that the planner's subclass can cache their results.
 
     def _try_tensor_degree(self, degree: int) -> ResolvedPlan:
         return trial.try_tensor_degree(self.module, self.plan, degree, self._trial_arguments)
@@ -321,13 +328,17 @@ class ParallelModel:
     def _trace_chains(self) -> dict[bool, ChainTrace]:
         return trial.trace_chains(self.module, self.plan, self._trial_arguments)
 
+    def _find_token_mixing(self) -> LayoutMismatch | None:
+        whole = functools.partial(self._trial_arguments, is_whole=True)
+        return trial.find_token_mixing(self.module, self.plan, whole, self._trial_arguments)
+
     def _trial_arguments(
-        self, device: torch.device
+        self, device: torch.device, is_whole: bool = False
     ) -> contextlib.AbstractContextManager[trial.ForwardArguments]:
         """Returns a context that gives the arguments for a trial call of `forward` on a device."""
         assert self._sample is not None
         batch = self._sample.batch
-        if self._mesh.layout.context > 1:
+        if self._mesh.layout.context > 1 and not is_whole:
             context_group = self.axis_groups["context"]
             batch = context_parallel.split_batch(batch, self.plan.sequence_fields, context_group)
         return self.inputs.trial_arguments(batch, self._sample.positions, device, self.dtype)

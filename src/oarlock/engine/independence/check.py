@@ -39,6 +39,7 @@ _NEW_MEAN = "a mean"
 _NEW_BUFFER = "a changed buffer"
 _NEW_PADDING = "other padding"
 _MISWEIGHTED = "counts that are out of proportion"
+_REMOTE_TENSOR = "a use of another stage's tensor"
 _DRAW_NEWS = {_NEW_DRAW, _UNKEYED_DRAW}
 
 
@@ -187,10 +188,17 @@ class LayoutCheck:
             news.append(_UNKEYED_DRAW)
         if self._is_cut:
             news += self._news_of_cut(batch)
+        stages = runner.model.stages
+        if stages is not None and stages.remote.used:
+            news.append(_REMOTE_TENSOR)
         mesh = runner.mesh
         if mesh.size == mesh.layout.tensor:  # Tensor-parallel ranks all meet the same things.
             return result, set(news)
-        return result, {item for each in mesh.all_gather_distinct(news) for item in each}
+        all_news = {item for each in mesh.all_gather_distinct(news) for item in each}
+        if stages is not None and _REMOTE_TENSOR in all_news:
+            with mesh.sync_errors():
+                stages.remote.refuse_use()
+        return result, all_news
 
     def _news_of_cut(self, batch: Batch) -> Iterator[str]:
         objective = self._runner.objective

@@ -15,6 +15,7 @@ from torch import nn
 
 from oarlock import compat
 from oarlock.errors import InputError, join_names, suggest
+from oarlock.parallel.pipeline.remote_tensors import RemoteTensors
 from oarlock.parallel.pipeline.tracing import MODEL, ChainTrace, ValueSource, sources_in
 
 # A buffer of another rank's stage keeps its memory, unless it is larger than this.
@@ -142,6 +143,7 @@ class PipelineStages:
         local_stages: The stages that this rank runs.
         last: The number of the last stage.
         traced_arguments: The parameters of `forward` that had a value when it was traced.
+        remote: Notices a use of the tensors that other ranks' stages have.
     """
 
     def __init__(
@@ -159,6 +161,7 @@ class PipelineStages:
         self.local_stages = [stage for stage, owner in enumerate(owners) if owner == rank]
         self.last = len(links) - 1
         self.traced_arguments = chains[True].given_arguments
+        self.remote = RemoteTensors()
         # A tuple of (parent, name in the parent, module) for each module of another rank's stage.
         self._removed: list[tuple[nn.Module, str, nn.Module]] = []
 
@@ -205,6 +208,7 @@ class PipelineStages:
 
     def remove_other_stages(self, model: nn.Module) -> None:
         """Replaces the modules of other ranks' stages with None, and frees their memory."""
+        parameters = dict(model.named_parameters())
         for path in self.paths:
             if not self.is_local(path):
                 parent, _, name = path.rpartition(".")
@@ -214,6 +218,31 @@ class PipelineStages:
         removed = {inner for _, _, module in self._removed for inner in module.modules()}
         for module in removed - set(model.modules()):
             _move_to_meta(module)
+        kept = set(model.parameters())
+        for name, parameter in parameters.items():
+            if parameter not in kept:
+                self.remote.mark(name, parameter)
+
+    def prepare_for_task(self, model: nn.Module, device: torch.device) -> None:
+        """Makes the stand-ins for `around_task`, once the model has its initial weights."""
+        local = set(model.modules())
+        with self.with_all_stages():
+            modules = dict(model.named_modules())
+        for path, module in modules.items():
+            if module not in local:
+                parameters, _ = compat.parameter_and_buffer_dicts(module)
+                for name, parameter in module.named_parameters(recurse=False):
+                    self.remote.add_stand_in(path, parameters, name, parameter, device)
+        for (path, name), (shape, dtype) in self._chains[True].stashed.items():
+            if path in modules:
+                like = torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
+                self.remote.add_stand_in(path, vars(modules[path]), name, like, device)
+
+    @contextlib.contextmanager
+    def around_task(self) -> Iterator[None]:
+        """Shows the task the whole model, and notes in `remote` if it uses another stage's part."""
+        with self.with_all_stages(), self.remote.standing_in(), self.remote.watching():
+            yield
 
     @contextlib.contextmanager
     def with_all_stages(self) -> Iterator[None]:
@@ -260,7 +289,10 @@ class PipelineStages:
 
         for link in links:
             args, kwargs = compat.tree_map(resolve, chain.calls[link])
-            with torch.no_grad() if link in chain.no_grad_links else contextlib.nullcontext():
+            with (
+                torch.no_grad() if link in chain.no_grad_links else contextlib.nullcontext(),
+                self.remote.watching(),
+            ):
                 outputs[link] = model.get_submodule(self.paths[link])(*args, **kwargs)
             for unneeded in outputs.keys() - chain.producers_needed_from[link + 1]:
                 del outputs[unneeded]

@@ -57,6 +57,8 @@ class ChainTrace:
         costs: Each link's floating-point operations. In training, they include the backward pass.
         no_grad_links: The links that `forward` calls under `torch.no_grad()`.
         given_arguments: The parameters of `forward` that had a value other than None.
+        stashed: The results with a gradient that the call has left in attributes of modules, such
+            as an auxiliary loss. Each has its shape and dtype, under its module's path and name.
     """
 
     calls: list[tuple[tuple[Any, ...], dict[str, Any]]]
@@ -64,6 +66,7 @@ class ChainTrace:
     costs: list[int]
     no_grad_links: set[int]
     given_arguments: set[str]
+    stashed: dict[tuple[str, str], tuple[torch.Size, torch.dtype]]
 
     @functools.cached_property
     def sources_needed_from(self) -> list[list[ValueSource]]:
@@ -123,6 +126,12 @@ def trace_chain(
         costs=tracer.costs,
         no_grad_links=tracer.no_grad_links,
         given_arguments={name for name, value in named.items() if value is not None},
+        stashed={
+            (path, name): (value.shape, value.dtype)
+            for path, module in model.named_modules()
+            for name, value in vars(module).items()
+            if isinstance(value, Tensor) and value.grad_fn is not None
+        },
     )
 
 
