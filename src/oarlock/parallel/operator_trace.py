@@ -209,7 +209,7 @@ def pair_traces(local: list[Call], whole: list[Call]) -> None:
 
 
 def _by_site(calls: list[Call]) -> dict[Hashable, list[Call]]:
-    by_site = defaultdict(list)
+    by_site: dict[Hashable, list[Call]] = defaultdict(list)
     for call in calls:
         if not call.knows_split:
             dim = str(call.arguments.get("dim"))
