@@ -63,17 +63,17 @@ class Patches:
                 delattr(owner, name)
 
 
-def with_imported_names(patches: list[Patch], modules: Iterable[ModuleType]) -> list[Patch]:
-    """Adds a patch wherever one of these modules has imported a patched function by name."""
+def with_imported_names(patches: list[Patch], holders: Iterable[object]) -> list[Patch]:
+    """Adds a patch wherever one of these modules or objects has a name for a patched function."""
     replacements = {
         id(getattr(owner, name)): replacement
         for owner, name, replacement in patches
         if isinstance(owner, ModuleType)
     }
     return patches + [
-        Patch(module, name, replacements[id(value)])
-        for module in modules
-        for name, value in vars(module).items()
+        Patch(holder, name, replacements[id(value)])
+        for holder in holders
+        for name, value in vars(holder).items()
         if id(value) in replacements
     ]
 

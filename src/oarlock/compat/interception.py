@@ -6,9 +6,10 @@ imports the compiler.
 """
 
 import inspect
+import random
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +19,7 @@ from torch._C._dynamo import eval_frame
 from torch._guards import CompileContext, TracingContext
 from torch.autograd import forward_ad
 from torch.nn.utils.rnn import PackedSequence
+from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
 
 from oarlock.patching import Patch
@@ -27,7 +29,8 @@ Function = TypeVar("Function", bound=Callable[..., object])
 recurrent_kernels: Any = torch._VF
 """The module in which `nn.LSTM`, `nn.GRU` and `nn.RNN` look up their kernels on every call."""
 
-PRIVATE_SAMPLERS = ("_standard_gamma", "_sample_dirichlet")
+GAMMA_SAMPLER = "_standard_gamma"
+DIRICHLET_SAMPLER = "_sample_dirichlet"
 """The functions of `torch` with which `torch.distributions` draws gamma and Dirichlet values."""
 
 assert_on_device = torch._assert_async
@@ -37,6 +40,10 @@ assert_on_device = torch._assert_async
 _DROPOUT = F.dropout
 _RAND = torch.rand
 _BATCH_NORM = F.batch_norm
+_UNIFORM = random.uniform
+
+# The place of `normal_x` in the state of the CPU's generator, a field that PyTorch no longer uses.
+_SPARE_BYTES = slice(5016, 5024)
 
 
 def multi_head_attention_patches() -> list[Patch]:
@@ -88,6 +95,53 @@ def run_uncompiled(function: Function) -> Function:
     return function
 
 
+def constant_in_graph(function: Function) -> Function:
+    """Makes the compiler call a function while it traces, and take the result for a constant.
+
+    `torch.compiler.assume_constant_result` does the same, but imports the compiler.
+    """
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def _tracer() -> Any:
+    return sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+
+
+def traced_frames() -> Iterator[tuple[str, int]]:
+    """Yields the file and the line of each call that is being traced, from the innermost on."""
+    tracer = _tracer().output.current_tx
+    while tracer is not None:
+        yield tracer.f_code.co_filename, tracer.lineno
+        tracer = tracer.parent
+
+
+@constant_in_graph
+def needs_full_graph() -> bool:
+    """Returns whether the code that is being traced was compiled with `fullgraph=True`."""
+    return bool(_tracer().one_graph)
+
+
+class TracePatchedMethods(TorchFunctionMode):
+    """Makes Dynamo trace patched methods of `Tensor`, which it would put in its graph by name."""
+
+    def __init__(self, methods: dict[str, Callable[..., Any]]) -> None:
+        super().__init__()
+        self.methods = methods
+
+    def __torch_function__(
+        self, function: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        # Dynamo cannot follow the closure of the function that it has passed here itself.
+        function = self.methods.get(getattr(function, "__name__", ""), function)
+        return function(*args, **(kwargs or {}))
+
+
+def spare_word_of_rng_state(state: Tensor) -> Tensor:
+    """Returns a view of an integer in the CPU generator's state, which the generator ignores."""
+    return state[_SPARE_BYTES].view(torch.int64)
+
+
 def prime_function_tables() -> None:
     """Builds the tables of PyTorch's functions that it would otherwise build on their first use.
 
@@ -110,6 +164,10 @@ def prime_function_tables() -> None:
         torch.overrides._get_overridable_functions.cache_clear()
         torch_variables.get_overridable_functions.cache_clear()
         trace_rules.get_torch_obj_rule_map()
+    user_objects = sys.modules["torch._dynamo.variables.user_defined"].UserDefinedObjectVariable
+    if _UNIFORM not in user_objects._supported_random_functions():
+        user_objects._supported_random_functions.cache_clear()
+        user_objects._supported_random_functions()
     trace_rules.get_tensor_method()
     torch_variables.get_overridable_functions()
 
@@ -132,6 +190,14 @@ def current_function_mode() -> object:
 def is_in_function_transform() -> bool:
     """Returns whether a transform of `torch.func`, or forward-mode differentiation, is active."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+@constant_in_graph
+def is_in_vmap() -> bool:
+    """Returns whether `torch.vmap` is active, also if another transform is active within it."""
+    functorch = torch._C._functorch
+    levels = functorch.get_interpreter_stack() or ()
+    return any(level.key() == functorch.TransformType.Vmap for level in levels)
 
 
 def packed_input_of_caller(batch_sizes: Tensor) -> PackedSequence | None:

@@ -162,7 +162,7 @@ class ForwardBackward:
     def split_for_context_parallel(self, batch: Any) -> Any:
         """Returns the batch with only this rank's tokens of each sequence."""
         group = self._model.axis_groups["context"]
-        if group.size == 1 or batch is None:
+        if group.size == 1 or batch is None or self._model.scope.is_trying_whole_sequences:
             return batch
         return split_batch(batch, self._model.plan.sequence_fields, group)
 

@@ -7,7 +7,8 @@ it and on its index in the full tensor. It never depends on the rank or on the m
 - `dropout`, `sampling` and `host_sampling` are those functions. `attention`, `attention_kernels`
   and `recurrent` serve the dropout that is inside attention and recurrent layers.
 - `draws` gives one draw its keys, according to its batch dimension (`batch_dims`), which a trial
-  has found (`learning`).
+  has found (`learning`), and which `calling_lines` helps to look up.
+- `replay` repeats draws when the model seeds a generator or restores its state.
 - `keys` tracks the samples and the running module, and `frames` derives the keys from them.
 - `stateless` hashes keys and coordinates into random tensors.
 - `activation_sharding` tracks which part of the full activations this rank holds.

@@ -87,7 +87,16 @@ class ActivationSharding:
             return zigzag_positions(length, self.context_rank, self.context_size, device)
         return torch.arange(length, device=device)
 
-    def coordinates(self, shape: Sequence[int], device: torch.device) -> dict[int, Tensor]:
+    def token_indices(self, length: int, parts: int, device: torch.device) -> Tensor:
+        """Returns the positions of this rank's `length` tokens, which are one of `parts` parts."""
+        if parts == self.context_size:
+            return self.positions(length, device)
+        positions = self.positions(length * self.tensor_size, device)
+        return positions.chunk(self.tensor_size)[self.tensor_rank]
+
+    def coordinates(
+        self, shape: Sequence[int], device: torch.device, infers_tokens: bool = True
+    ) -> dict[int, Tensor]:
         """Returns, for each split dimension of a tensor, this rank's indices in the full tensor.
 
         Which dimensions are split is inferred from the shape and from the state.
@@ -95,6 +104,7 @@ class ActivationSharding:
         Args:
             shape: The shape of one sample's local tensor, without the batch dimension.
             device: The device for the indices.
+            infers_tokens: If it is false, only features and heads are covered.
         """
         in_region = self.column_output_ndim > 0
         if self.tensor_size > 1 and not in_region:
@@ -110,12 +120,12 @@ class ActivationSharding:
         )
 
         indices: dict[int, Tensor] = {}
-        if has_tokens_after_heads:
+        if infers_tokens and has_tokens_after_heads:
             indices[1] = self.positions(shape[1], device)
-        elif len(shape) > 1 and not has_split_heads:  # The tokens are the first dimension.
+        elif infers_tokens and len(shape) > 1 and not has_split_heads:  # The tokens come first.
             if self.in_sequence_parallel_block and not in_region and not self.is_sequence_gathered:
-                positions = self.positions(shape[0] * self.tensor_size, device)
-                indices[0] = positions.chunk(self.tensor_size)[self.tensor_rank]
+                parts = self.context_size * self.tensor_size
+                indices[0] = self.token_indices(shape[0], parts, device)
             elif self.splits_sequences and self.context_size > 1:
                 indices[0] = self.positions(shape[0], device)
         if in_region and shape:

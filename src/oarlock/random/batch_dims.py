@@ -5,7 +5,7 @@ nothing to do with them. The shape alone cannot tell, so `random.learning` finds
 model at two batch sizes. What it finds is kept in a `BatchDimTable` for each module.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 SAMPLES_LAST = 0
@@ -22,25 +22,51 @@ class BatchDim(NamedTuple):
         outer: That dimension is `[outer, samples, inner]`, flattened. `outer` is 1 for
             `[batch * heads]`, 2 after `torch.cat([a, b])`, and `SAMPLES_LAST` if `inner` is 1.
         calls: For a loop, the number of calls for each sample.
+        tokens: Each dimension of which this rank has only some tokens, with the number of parts
+            that it is cut into. It is None if no trial has found that out.
     """
 
     kind: Literal["rows", "loop", "none"]
     dim: int = 0
     outer: int = 1
     calls: int = 1
+    tokens: tuple[tuple[int, int], ...] | None = None
 
 
 FIRST_DIM = BatchDim("rows")
 NO_DIM = BatchDim("none")
 
-DrawKind = tuple[str, int]
-"""The name of the function that draws, and the number of dimensions that it draws in."""
+Lines = tuple[str, ...]
+"""The lines of the user's code that have led to a draw, from the innermost outwards.
+
+They end with `END_OF_LINES`, unless the compiler has seen only the first of them.
+"""
+END_OF_LINES = ""
+
+DrawKind = tuple[str, int, Lines]
+"""The name of the function that draws, the number of dimensions of the draw, and its lines."""
+
+Library = Literal["torch", "random", "numpy"]
+"""The owner of a global generator."""
 
 METHOD_PREFIX = "Tensor."
 """Begins the name of a draw that is made by a method of a tensor, such as `bernoulli_`."""
 
 BatchDimTable = dict[DrawKind, tuple[BatchDim, ...]]
 """For each kind of draw in a module, the `BatchDim` of each call in a pass, or one for them all."""
+
+
+def with_fewer_lines(kind: DrawKind) -> Iterator[DrawKind]:
+    """Yields the kind with ever fewer of its outer lines, down to none."""
+    name, ndim, lines = kind
+    return ((name, ndim, lines[:count]) for count in reversed(range(len(lines))))
+
+
+def library_of(name: str) -> Library:
+    """Returns the library of a function that draws, given a text that begins with its name."""
+    if name.startswith("numpy."):
+        return "numpy"
+    return "random" if name.startswith("random.") else "torch"
 
 
 def fits(batch_dim: BatchDim, shape: Sequence[int], samples: int) -> bool:

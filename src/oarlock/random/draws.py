@@ -5,20 +5,52 @@ its place among that sample's rows, and `random.stateless` hashes the key with t
 the row's elements. A draw without a batch dimension is a single row.
 """
 
+import threading
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from oarlock import compat
-from oarlock.compat.interception import is_compiler_working
+from oarlock.compat import interception
+from oarlock.errors import InputError
 from oarlock.random import stateless
-from oarlock.random.batch_dims import SAMPLES_LAST, BatchDim, fits, guess_batch_dim
+from oarlock.random.batch_dims import (
+    SAMPLES_LAST,
+    BatchDim,
+    DrawKind,
+    Library,
+    fits,
+    guess_batch_dim,
+    with_fewer_lines,
+)
+from oarlock.random.calling_lines import calling_lines
+from oarlock.random.frames import MAIN_STREAM, SEEDED_STREAM
 from oarlock.random.keys import RngScope
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
+
+
+class _Active:
+    """The run whose patches are applied.
+
+    Stand-ins look it up here, because a file that is imported during a pass may keep one for good.
+
+    Attributes:
+        scope: The run's `RngScope`, or None.
+        keys_every_draw: If it is false, only dropout on a tensor with the batch first is keyed.
+    """
+
+    def __init__(self) -> None:
+        self.scope: Any = None
+        self.keys_every_draw = False
+
+
+active = _Active()
 
 
 class DrawKeys(NamedTuple):
@@ -40,16 +72,57 @@ class DrawKeys(NamedTuple):
         """Turns values of the shape `[rows, *row_shape]` into the shape of the draw."""
         if self.dim is None:
             return rows[0]
-        return rows.movedim(0, self.dim) if self.dim else rows
+        return rows.movedim(0, self.dim).contiguous() if self.dim else rows
 
 
-def is_in_pass(scope: RngScope) -> bool:
-    """Returns whether a draw that is made now is one of the model's or the task's."""
-    return scope.frame is not None and not is_compiler_working()
+class DrawSeeds(NamedTuple):
+    """The seeds of a draw that a library's own generator makes, in one part for each sample.
+
+    Attributes:
+        seeds: The seed of each part.
+        dim: The dimension along which the draw is divided, or None if it has only one part.
+        rows: For each part, its indices along that dimension.
+    """
+
+    seeds: list[int]
+    dim: int | None
+    rows: NDArray[np.int64]
+
+    @property
+    def order(self) -> NDArray[np.int64]:
+        """The indices that put the rows in their places, once the parts have been concatenated."""
+        return self.rows.flatten().argsort()
+
+
+def is_in_pass() -> bool:
+    """Returns whether the caller is the model or the task, and not a compiler or another thread."""
+    scope = active.scope
+    if scope is None or scope.frame is None or interception.is_compiler_working():
+        return False
+    if torch.compiler.is_dynamo_compiling() or not active.keys_every_draw:
+        return True
+    return threading.get_ident() == scope.thread or compat.is_in_backward()
+
+
+def is_keyed() -> bool:
+    """Returns whether a draw other than plain dropout may be keyed now.
+
+    Under `vmap` none is, because a draw's shape does not show the dimension that is mapped over.
+    """
+    return active.keys_every_draw and is_in_pass() and not interception.is_in_vmap()
+
+
+def is_seeded(library: Library) -> bool:
+    """Returns whether the caller has seeded this library's global generator in this pass."""
+    scope = active.scope
+    if library in scope.seeded:
+        return True
+    if library != "torch" or torch.compiler.is_dynamo_compiling():
+        return False
+    return bool(torch.default_generator.initial_seed() != scope.pass_seed)
 
 
 def key_draw(
-    scope: RngScope,
     name: str,
     shape: Sequence[int],
     on_host: bool = False,
@@ -59,80 +132,156 @@ def key_draw(
     """Returns the keys of a new draw by the running module. Call it only if `is_in_pass`.
 
     Args:
-        scope: Knows the samples and the running module.
         name: The name of the function that draws.
         shape: The shape of the draw.
         on_host: Whether the keys are needed on the CPU, in a run on another device.
         values: The activations that the draw is for, if there are any. A trial tells from them in
             which order the samples lie.
-        may_be_split: Whether the draw has the shape of activations, which the tensor and context
-            axes may have split.
+        may_be_split: Whether the draw has the shape of activations, from which can be inferred how
+            the tensor and context axes have split it.
     """
+    shape = tuple(shape)
+    follows_seed = active.keys_every_draw and is_seeded("torch")
+    keys, batch_dim = _take_keys(name, shape, on_host, values, follows_seed)
+    if batch_dim.kind == "rows":
+        return _row_keys(keys, batch_dim, shape, may_be_split)
+    if shape[:1] == (1,):  # These may be activations that are broadcast over the batch.
+        return _row_keys(keys, BatchDim("rows", tokens=batch_dim.tokens), shape, may_be_split)
+    return DrawKeys(keys, None, shape, _token_indices(batch_dim, shape, keys.device))
+
+
+def seed_draw(name: str, shape: Sequence[int], values: Tensor | None = None) -> DrawSeeds:
+    """Does what `key_draw` does, for a draw that a library's own generator is to make."""
+    keys, batch_dim = _take_keys(name, tuple(shape), True, values, follows_seed=False)
+    if batch_dim.tokens:
+        raise InputError(
+            f"{name} draws for each token, and cannot be keyed while the ranks each have a part of "
+            "the sequence. Derive its values from torch.rand or torch.randn, or add the line "
+            "'layout_independent: false'."
+        )
+    seeds = [key % 2**32 for key in keys.tolist()]
+    if batch_dim.kind != "rows" or not shape[batch_dim.dim]:
+        return DrawSeeds(seeds[:1] or [0], None, np.zeros((1, 0), np.int64))
+    outer, inner = _rows_of_sample(batch_dim, shape, len(seeds))
+    rows = np.arange(shape[batch_dim.dim]).reshape(outer, len(seeds), inner)
+    return DrawSeeds(seeds, batch_dim.dim, rows.swapaxes(0, 1).reshape(len(seeds), -1))
+
+
+def _take_keys(
+    name: str, shape: tuple[int, ...], on_host: bool, values: Tensor | None, follows_seed: bool
+) -> tuple[Tensor, BatchDim]:
+    """Returns a draw's key for each sample, or its one key, and where the samples lie in it."""
+    scope: RngScope = active.scope
     frame = scope.frame
     assert frame is not None
-    shape = tuple(shape)
     samples = frame.sample_keys.shape[0]
-    kind = (name, len(shape))
+    kind = _kind_of(name, len(shape))
     batch_dim = frame.count_call(kind)
     if batch_dim is None or not fits(batch_dim, shape, samples):
         frame.counts.unknown.append((frame.site_stack[-1], kind))
         batch_dim = guess_batch_dim(shape, samples)
 
+    # Each kind has its own count, so that a branch that some passes skip shifts no other kind.
+    stream = MAIN_STREAM if name == "dropout" else f"{name} {len(shape)} {batch_dim.kind}"
+    if follows_seed:
+        stream = SEEDED_STREAM
     if scope.observer is not None:
         scope.observer(frame.site_stack[-1], kind, shape, values)
         if scope.observer.shares_keys:
-            return _shared_keys(frame.next_batch_key(on_host), batch_dim, shape)
+            # All rows get one key, so that reordering the samples only reorders the activations.
+            rows = shape[batch_dim.dim] if batch_dim.kind == "rows" else 1
+            return frame.next_batch_key(on_host, stream).repeat(rows), batch_dim._replace(outer=1)
     if batch_dim.kind == "rows":
-        return _row_keys(scope, frame.next_keys(on_host), batch_dim, shape, may_be_split)
+        return frame.next_keys(on_host, stream), batch_dim
     if batch_dim.kind == "loop":
-        key = frame.next_loop_key(kind, batch_dim.calls, on_host)
-    else:
-        key = frame.next_batch_key(on_host)
-    if shape[:1] == (1,):  # These may be activations that are broadcast over the batch.
-        return _row_keys(scope, key, BatchDim("rows"), shape, may_be_split)
-    return DrawKeys(key, None, shape, {})
+        return frame.next_loop_key(kind, batch_dim.calls, on_host, stream), batch_dim
+    return frame.next_batch_key(on_host, stream), batch_dim
+
+
+def _kind_of(name: str, ndim: int) -> DrawKind:
+    """Returns the kind under which a draw is looked up in the running module's table."""
+    if not active.keys_every_draw:
+        return name, ndim, ()
+    kind = (name, ndim, calling_lines())
+    scope = active.scope
+    if torch.compiler.is_dynamo_compiling() or kind in scope.forward_kinds:
+        return kind
+    if not compat.is_in_backward():
+        scope.forward_kinds.add(kind)
+        return kind
+    # A custom backward may repeat a draw of the forward pass, and reach it by other lines.
+    table = scope.frame.keys.tables[scope.frame.site_stack[-1]]
+    return next((known for known in (kind, *with_fewer_lines(kind)) if known in table), kind)
+
+
+def _rows_of_sample(batch_dim: BatchDim, shape: Sequence[int], samples: int) -> tuple[int, int]:
+    """Returns `outer` and `inner` of a batch dimension that is `[outer, samples, inner]`."""
+    rows = shape[batch_dim.dim] // samples if samples else 0
+    outer = rows if batch_dim.outer == SAMPLES_LAST else batch_dim.outer
+    return outer, rows // outer if outer else 0
+
+
+def _token_indices(
+    batch_dim: BatchDim, shape: Sequence[int], device: torch.device
+) -> dict[int, Tensor]:
+    """Returns this rank's indices along each dimension that a trial has found to hold tokens."""
+    sharding = active.scope.sharding
+    return {
+        dim: sharding.token_indices(shape[dim], parts, device)
+        for dim, parts in batch_dim.tokens or ()
+    }
 
 
 def _row_keys(
-    scope: RngScope, keys: Tensor, batch_dim: BatchDim, shape: tuple[int, ...], may_be_split: bool
+    keys: Tensor, batch_dim: BatchDim, shape: tuple[int, ...], may_be_split: bool
 ) -> DrawKeys:
     """Derives the key of each row from the keys of the samples."""
     dim = batch_dim.dim
     row_shape = shape[:dim] + shape[dim + 1 :]
-    rows_per_sample = shape[dim] // keys.shape[0]
-    outer = rows_per_sample if batch_dim.outer == SAMPLES_LAST else batch_dim.outer
-    inner = rows_per_sample // outer if outer else 0
+    outer, inner = _rows_of_sample(batch_dim, shape, keys.shape[0])
 
     sample_shape = row_shape if inner == 1 else (inner, *row_shape)
     coordinates = {}
     if may_be_split:
-        indices = scope.sharding.coordinates(sample_shape, keys.device)
+        infers_tokens = batch_dim.tokens is None
+        indices = active.scope.sharding.coordinates(sample_shape, keys.device, infers_tokens)
         # A dimension of size 1 is broadcast, as in a mask of `[batch, 1, 1]`, and so is not split.
         coordinates = {d: index for d, index in indices.items() if sample_shape[d] != 1}
-
-    if outer != 1:
-        keys = stateless.derive_keys(keys, outer).t()
+    folded = None
     if inner != 1:
-        keys = stateless.derive_keys(keys, inner, coordinates.get(0))
+        folded = coordinates.get(0)
         coordinates = {d - 1: index for d, index in coordinates.items() if d}
+
+    sizes = (*shape[:dim], outer if inner == 1 else inner, *shape[dim + 1 :])
+    for d, index in _token_indices(batch_dim, sizes, keys.device).items():
+        if d == dim:
+            folded = index
+        else:
+            coordinates[d - (d > dim)] = index
+    if outer != 1:
+        keys = stateless.derive_keys(keys, outer, folded if inner == 1 else None).t()
+    if inner != 1:
+        keys = stateless.derive_keys(keys, inner, folded)
     return DrawKeys(keys.flatten(), dim, row_shape, coordinates)
 
 
-def _shared_keys(key: Tensor, batch_dim: BatchDim, shape: tuple[int, ...]) -> DrawKeys:
-    """Gives all rows one key, so that reordering the samples only reorders the activations."""
-    if batch_dim.kind != "rows":
-        return DrawKeys(key, None, shape, {})
-    dim = batch_dim.dim
-    return DrawKeys(key.repeat(shape[dim]), dim, shape[:dim] + shape[dim + 1 :], {})
+def eager_stand_in(
+    original: Callable[Params, Result], keyed: Callable[..., Result], needs_every_draw: bool = True
+) -> Callable[Params, Result]:
+    """Returns a stand-in that calls `keyed` during a pass, and does so outside compiled graphs.
 
+    Where the user has forbidden graph breaks, it leaves the call to `original`.
+    """
+    untraced = compat.disable_dynamo(keyed)
 
-def run_eagerly(function: Callable[Params, Result]) -> Callable[Params, Result]:
-    """Keeps a function out of compiled graphs, without importing the compiler in an eager run."""
-    untraced = compat.disable_dynamo(function)
+    @interception.run_uncompiled
+    def stand_in(*args: Params.args, **kwargs: Params.kwargs) -> Result:
+        if not is_in_pass() or (needs_every_draw and not active.keys_every_draw):
+            return original(*args, **kwargs)
+        if not torch.compiler.is_dynamo_compiling():
+            return keyed(*args, **kwargs)
+        if interception.needs_full_graph():
+            return original(*args, **kwargs)
+        return untraced(*args, **kwargs)
 
-    def call(*args: Params.args, **kwargs: Params.kwargs) -> Result:
-        if torch.compiler.is_compiling():
-            return untraced(*args, **kwargs)
-        return function(*args, **kwargs)
-
-    return call
+    return stand_in

@@ -11,53 +11,55 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
+from oarlock.compat.interception import is_in_vmap, run_uncompiled
 from oarlock.random import stateless
 from oarlock.random.attention import attention_with_dropout
-from oarlock.random.draws import is_in_pass, key_draw
-from oarlock.random.keys import RngScope
+from oarlock.random.draws import active, is_in_pass, is_keyed, key_draw
 
 DropoutFn = Callable[..., Tensor]
 
 _NEXT_TO_NONE = 1e-9
+_SELU_LIMIT = -1.7580993408473766  # What SELU gives for very negative inputs.
 
 BATCHED_NDIM = {"dropout": None, "dropout1d": 3, "dropout2d": 4, "dropout3d": 5}
 """The dropout functions of `F`. For those that drop channels, the dimensions of a batched input."""
 
 
-def _hides_samples(scope: RngScope) -> bool:
+def _hides_samples() -> bool:
     """Returns whether a trial is telling samples apart, which one mask for all might prevent."""
-    return scope.observer is not None and scope.observer.shares_keys
+    observer = active.scope.observer
+    return observer is not None and observer.shares_keys
 
 
-def keyed_dropout(
-    original: DropoutFn, batched_ndim: int | None, scope: RngScope, only_batch_first: bool
-) -> DropoutFn:
+def keyed_dropout(original: DropoutFn, batched_ndim: int | None) -> DropoutFn:
     """Returns the keyed form of one of PyTorch's dropout functions.
 
-    With `only_batch_first`, it leaves to `original` an input whose first dimension cannot be
+    Unless every draw is keyed, it leaves to `original` an input whose first dimension cannot be
     divided among the samples.
     """
 
+    @run_uncompiled
     def dropout(
         input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
     ) -> Tensor:
-        if not training or not 0 < p < 1 or not is_in_pass(scope) or input.is_nested:
+        if not training or not 0 < p < 1 or not is_in_pass() or input.is_nested:
             return original(input, p, training, inplace)
-        assert scope.frame is not None
+        sample_keys = active.scope.frame.sample_keys
         has_all_dims = batched_ndim is None or input.ndim == batched_ndim
-        if only_batch_first:
-            samples = scope.frame.sample_keys.shape[0]
-            if input.ndim == 0 or input.shape[0] % samples or not has_all_dims:
+        if active.keys_every_draw:
+            if is_in_vmap():
                 return original(input, p, training, inplace)
+        elif input.ndim == 0 or input.shape[0] % sample_keys.shape[0] or not has_all_dims:
+            return original(input, p, training, inplace)
 
         mask_shape = tuple(input.shape)
         if batched_ndim is not None:
             # As in PyTorch, `dropout2d` always takes the channels from the second dimension.
             leading = 2 if has_all_dims or batched_ndim == 4 else 1
             mask_shape = mask_shape[:leading] + (1,) * (input.ndim - leading)
-        on_host = input.device != scope.frame.sample_keys.device
-        draw = key_draw(scope, "dropout", mask_shape, on_host, input, batched_ndim is None)
-        if _hides_samples(scope):
+        on_host = input.device != sample_keys.device
+        draw = key_draw("dropout", mask_shape, on_host, input, batched_ndim is None)
+        if _hides_samples():
             return input
         keep = draw.place(stateless.keep_mask(draw.keys, draw.row_shape, p, draw.coordinates))
         if keep.is_cpu and not torch.compiler.is_compiling():
@@ -68,9 +70,35 @@ def keyed_dropout(
     return dropout
 
 
-def keyed_attention(original: Callable[..., Tensor], scope: RngScope) -> Callable[..., Tensor]:
+def keyed_alpha_dropout(original: DropoutFn, drops_channels: bool) -> DropoutFn:
+    """Returns the keyed form of `F.alpha_dropout` or `F.feature_alpha_dropout`."""
+
+    @run_uncompiled
+    def dropout(
+        input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False
+    ) -> Tensor:
+        if not training or not 0 < p < 1 or not is_keyed() or input.is_nested:
+            return original(input, p, training, inplace)
+        shape = tuple(input.shape)
+        if drops_channels:
+            shape = shape[:2] + (1,) * (input.ndim - 2)
+        on_host = input.device != active.scope.frame.sample_keys.device
+        draw = key_draw("alpha_dropout", shape, on_host, input, not drops_channels)
+        if _hides_samples():
+            return input
+        drop = ~draw.place(stateless.keep_mask(draw.keys, draw.row_shape, p, draw.coordinates))
+        output = input if inplace else input.clone()
+        # The shift and the scale keep a mean of 0 and a variance of 1.
+        scale = ((1 - p) * (1 + p * _SELU_LIMIT**2)) ** -0.5
+        return output.masked_fill_(drop, _SELU_LIMIT).sub_(p * _SELU_LIMIT).mul_(scale)
+
+    return dropout
+
+
+def keyed_attention(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Returns a form of `F.scaled_dot_product_attention` whose dropout is keyed."""
 
+    @run_uncompiled
     def scaled_dot_product_attention(
         query: Tensor,
         key: Tensor,
@@ -82,7 +110,7 @@ def keyed_attention(original: Callable[..., Tensor], scope: RngScope) -> Callabl
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Tensor:
-        if not 0 < dropout_p < 1 or not is_in_pass(scope) or query.is_nested:
+        if not 0 < dropout_p < 1 or not is_keyed() or query.is_nested:
             args = query, key, value, attn_mask, dropout_p, is_causal
             options = {"scale": scale, "enable_gqa": enable_gqa}
             if attn_mask is not None and hasattr(attn_mask, "variant"):
@@ -94,7 +122,7 @@ def keyed_attention(original: Callable[..., Tensor], scope: RngScope) -> Callabl
         sizes = zip_longest(query.shape[:-2][::-1], key_batch[::-1], fillvalue=1)
         batch_shape = [key_size if size == 1 else size for size, key_size in sizes][::-1]
         scores_shape = (*batch_shape, query.shape[-2], key.shape[-2])
-        draw = key_draw(scope, "attention", scores_shape, values=query)
+        draw = key_draw("attention", scores_shape, values=query)
 
         # The rows of the draw have to be the first of the batch dimensions, and not the heads of
         # grouped-query attention. Otherwise all the scores are one row.
@@ -114,13 +142,15 @@ def keyed_attention(original: Callable[..., Tensor], scope: RngScope) -> Callabl
             rows_first(key),
             rows_first(value),
             rows_first(attn_mask) if is_dense_mask and attn_mask is not None else attn_mask,
-            _NEXT_TO_NONE if _hides_samples(scope) else dropout_p,
+            _NEXT_TO_NONE if _hides_samples() else dropout_p,
             is_causal,
             scale,
             enable_gqa,
             draw.keys if has_rows else draw.keys[:1],
             draw.coordinates if has_rows else None,
         )
-        return output.movedim(0, dim) if has_rows else output[0]
+        if not has_rows:
+            return output[0]
+        return output.movedim(0, dim).contiguous() if dim else output
 
     return scaled_dot_product_attention

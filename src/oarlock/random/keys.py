@@ -8,25 +8,27 @@ the keys as arguments, so that recomputing the block repeats its draws.
 import contextlib
 import functools
 import inspect
+import itertools
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import zip_longest
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from oarlock import host_copies
+from oarlock import compat, host_copies
+from oarlock.compat.interception import TracePatchedMethods
 from oarlock.random.activation_sharding import ActivationSharding, ShardingState
-from oarlock.random.batch_dims import METHOD_PREFIX, BatchDimTable, DrawKind
-from oarlock.random.frames import DRAW_STRIDE, DrawCounts, FrameKeys, KeyFrame
+from oarlock.random.batch_dims import METHOD_PREFIX, BatchDimTable, DrawKind, Library
+from oarlock.random.frames import DRAW_STRIDE, MAIN_STREAM, DrawCounts, FrameKeys, KeyFrame
 from oarlock.random.seeds import derive_key, keys_for
 
 ForwardFn = Callable[..., Any]
 
 _SAMPLE_KEYS_PER_WINDOW = 4096
+_MARKS = itertools.count(1)
 _LAYERS_THAT_DRAW = (
     *(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d),
     *(nn.AlphaDropout, nn.FeatureAlphaDropout, nn.RReLU, nn.RNNBase),
@@ -39,9 +41,11 @@ class DrawObserver(Protocol):
 
     Attributes:
         shares_keys: Whether every row of a draw is to get the same values.
+        is_whole: Whether the pass is to have full sequences, whatever the layout.
     """
 
     shares_keys: bool
+    is_whole: bool
 
     def __call__(
         self, site: int, kind: DrawKind, shape: Sequence[int], values: Tensor | None
@@ -60,7 +64,7 @@ class _SiteKeys:
         if draws not in self._cache:
             keys = [
                 (derive_key(path) + count * DRAW_STRIDE) % 2**32
-                for path, count in zip_longest(self._paths, draws, fillvalue=0)
+                for path, count in itertools.zip_longest(self._paths, draws, fillvalue=0)
             ]
             on_host = torch.tensor(keys, device="cpu")
             on_device = on_host.to(device, non_blocking=True)
@@ -92,7 +96,10 @@ class RngScope:
             cover. Where the samples lie in such a draw has been guessed.
         observer: An optional object that is told of each draw. Blocks then run as they are written.
         patched_methods: The stand-ins for methods of `Tensor`, by their `__name__`.
-        batch_seed: The seed of PyTorch's global generator at `begin_batch`.
+        forward_kinds: The kinds of all the draws that eager forward passes have made.
+        thread: The thread that runs the pass.
+        pass_seed: The seed of PyTorch's global generator at the start of the pass.
+        seeded: The libraries whose global generators the caller has seeded in this pass.
     """
 
     def __init__(
@@ -109,6 +116,10 @@ class RngScope:
         self.tables: dict[str, list[BatchDimTable]] = defaultdict(self._empty_tables)
         self.observer: DrawObserver | None = None
         self.patched_methods: dict[str, ForwardFn] = {}
+        self.forward_kinds: set[DrawKind] = set()
+        self.thread = 0
+        self.pass_seed = 0
+        self.seeded: tuple[Library, ...] = ()
         self._device = device
         self._pass_frame: KeyFrame | None = None
         self._key = 0
@@ -157,7 +168,7 @@ class RngScope:
     def begin_batch(self, number: int) -> None:
         """Begins the passes of a global batch. `number` keys the draws that its samples share."""
         self._batch_number = number
-        self.batch_seed = torch.default_generator.initial_seed()
+        self._rewinds: dict[int, Callable[[], None]] = {}
         self.unknown_draws: set[tuple[int, DrawKind]] = set()
 
     @contextlib.contextmanager
@@ -172,10 +183,12 @@ class RngScope:
             splits_sequences: Whether the ranks each hold only a part of each sequence.
             mode: Which of the `tables` to use.
         """
+        site_keys = self._site_keys.after((), self._device)
         keys = FrameKeys(
             self._sample_keys(key, positions),
             self._batch_key,
-            self._site_keys.after((), self._device),
+            site_keys,
+            {},
             self.tables[mode],
             {},
         )
@@ -187,7 +200,11 @@ class RngScope:
         self._pass_frame = frame
         self._key = key
         self.positions = positions
-        self.sharding.reset(splits_sequences)
+        self.sharding.reset(splits_sequences and not self.is_trying_whole_sequences)
+        if outer_frame is None:
+            self.thread = threading.get_ident()
+            self.pass_seed = torch.default_generator.initial_seed()
+            self.seeded = ()
         try:
             yield
         finally:
@@ -198,6 +215,11 @@ class RngScope:
             # loss, is computed in the middle of a micro-batch's pass.
             if outer_frame is not None:
                 self._pass_frame, self._key, self.positions = outer_pass
+
+    @property
+    def is_trying_whole_sequences(self) -> bool:
+        """Whether a trial is running the model on full sequences, to find the tokens in draws."""
+        return self.observer is not None and self.observer.is_whole
 
     def _batch_key(self) -> Tensor:
         """Returns the key of the draws that all samples of the batch share."""
@@ -228,14 +250,16 @@ class RngScope:
             host_copies.remember(keys, window.on_host.narrow(0, first, len(positions)))
         return keys
 
-    def snapshot(self) -> Callable[[], None]:
+    def snapshot(self, library: Library | None = None) -> Callable[[], None]:
         """Returns a function that rewinds the draws to this point, so that they can be repeated.
 
-        The function does nothing once a pass over other samples has begun.
+        Given a `library`, it rewinds only the draws of that one, except for a recomputation. It
+        does nothing once a pass over other samples has begun.
         """
         this_pass = (self._key, self.positions)
         current_frames = self.frame, self._pass_frame
         sharding_state = self.sharding.state
+        seeded = self.seeded
         saved = [
             (frame, frame.counts.copy(), frame.site_stack.copy(), frame.loop_keys.copy())
             for frame in set(current_frames)
@@ -245,14 +269,33 @@ class RngScope:
         def rewind() -> None:
             if (self._key, self.positions) != this_pass:
                 return
+            if library is not None and not compat.is_in_backward():
+                for frame, counts, _, _ in saved:
+                    frame.counts = frame.counts.rewound(counts, library)
+                others = (name for name in self.seeded if name != library)
+                self.seeded = (*others, *(name for name in seeded if name == library))
+                return
             self.sharding.restore(sharding_state)
             self.frame, self._pass_frame = current_frames
+            self.seeded = seeded
             for frame, counts, site_stack, loop_keys in saved:
-                frame.counts = counts.copy()
+                frame.counts = frame.counts.rewound(counts, None)
                 frame.site_stack = site_stack.copy()
                 frame.loop_keys = loop_keys.copy()
 
         return rewind
+
+    def save_rewind(self, library: Library | None) -> int:
+        """Keeps a `snapshot` until the next batch, and returns the mark to `rewind_to` it."""
+        mark = next(_MARKS)
+        self._rewinds[mark] = self.snapshot(library)
+        return mark
+
+    def rewind_to(self, mark: int) -> bool:
+        """Rewinds the draws, and returns True, if the mark is one of this batch."""
+        if mark in self._rewinds:
+            self._rewinds[mark]()
+        return mark in self._rewinds
 
     def wrap_block(
         self, path: str, module: nn.Module, wrap: Callable[[ForwardFn], ForwardFn]
@@ -292,13 +335,19 @@ class RngScope:
                 return forward(*args, **kwargs)
             # A block that runs again in the same pass must not repeat its masks.
             draws, calls, _ = pass_frame.counts
+            earlier = {stream: n[sites.start : sites.stop] for stream, n in draws.items()}
             keys = pass_frame.keys._replace(
                 batch=self._batch_key(),
-                sites=site_keys.after(tuple(draws[sites.start : sites.stop]), self._device),
+                sites=site_keys.after((), self._device),
+                advanced_sites={
+                    stream: site_keys.after(tuple(counts), self._device)
+                    for stream, counts in earlier.items()
+                    if stream == MAIN_STREAM or any(counts)
+                },
                 tables=pass_frame.keys.tables[sites.start : sites.stop],
                 earlier_calls={site - sites.start: calls[site] for site in sites if site in calls},
             )
-            names = (name for table in keys.tables for name, _ in table)
+            names = (name for table in keys.tables for name, _, _ in table)
             calls_methods = any(name.startswith(METHOD_PREFIX) for name in names)
             self.frame = None
             try:
@@ -336,21 +385,6 @@ def _may_draw(module: nn.Module) -> bool:
     return not is_builtin or isinstance(module, _LAYERS_THAT_DRAW) or has_children
 
 
-class TracePatchedMethods(TorchFunctionMode):
-    """Makes Dynamo trace patched methods of `Tensor`, which it would put in its graph by name."""
-
-    def __init__(self, methods: dict[str, ForwardFn]) -> None:
-        super().__init__()
-        self.methods = methods
-
-    def __torch_function__(
-        self, function: Any, types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        # Dynamo cannot follow the closure of the function that it has passed here itself.
-        function = self.methods.get(getattr(function, "__name__", ""), function)
-        return function(*args, **(kwargs or {}))
-
-
 class _SiteHook:
     """A forward hook that pushes its module's site onto the frame's stack, or pops it off."""
 
@@ -366,7 +400,7 @@ class _SiteHook:
             frame.site_stack.pop()
         elif frame.is_block:
             # A block may call a module from outside it, whose number may be past the block's sites.
-            frame.site_stack.append(module._draw_site_in_block % len(frame.counts.draws))
+            frame.site_stack.append(module._draw_site_in_block % frame.site_count)
         else:
             frame.site_stack.append(module._draw_site)
 

@@ -3,7 +3,8 @@
 Two passes of different sizes show which dimension of a draw grows with the batch, or whether the
 number of draws does. If a dimension has several rows for each sample, their order is still open:
 `[batch * heads]` keeps a sample's rows together, and `torch.cat([a, b])` does not. Two more passes,
-with two samples in both orders, show which rows change places.
+with two samples in both orders, show which rows change places. If the ranks each have a part
+of the sequence, a pass on whole sequences shows which dimensions hold tokens.
 """
 
 import contextlib
@@ -15,7 +16,16 @@ import torch
 from torch import Tensor, nn
 
 from oarlock import compat
-from oarlock.random.batch_dims import NO_DIM, SAMPLES_LAST, BatchDim, BatchDimTable, DrawKind
+from oarlock.random.activation_sharding import ActivationSharding
+from oarlock.random.batch_dims import (
+    END_OF_LINES,
+    NO_DIM,
+    SAMPLES_LAST,
+    BatchDim,
+    BatchDimTable,
+    DrawKind,
+    with_fewer_lines,
+)
 from oarlock.random.keys import RngScope
 
 RowSums = dict[int, Tensor]
@@ -42,13 +52,19 @@ class DrawLog:
         samples: The number of samples in the pass.
         folded_sizes: The sizes of the dimensions in which the order of the rows is to be found.
         shares_keys: Whether all rows of a draw are to get the same values.
+        is_whole: Whether the pass is to have full sequences, whatever the layout.
     """
 
     def __init__(
-        self, samples: int, folded_sizes: frozenset[int] = frozenset(), shares_keys: bool = False
+        self,
+        samples: int,
+        folded_sizes: frozenset[int] = frozenset(),
+        shares_keys: bool = False,
+        is_whole: bool = False,
     ) -> None:
         self.samples = samples
         self.shares_keys = shares_keys
+        self.is_whole = is_whole
         self.draws: dict[tuple[int, DrawKind], list[_Draw]] = defaultdict(list)
         self._folded_sizes = folded_sizes
         self._latest_sums: RowSums = {}
@@ -107,7 +123,7 @@ def learn_batch_dims(tables: list[BatchDimTable], first: DrawLog, second: DrawLo
             batch_dims = [BatchDim("loop", calls=len(draws) // first.samples)]
         known = [batch_dim for batch_dim in batch_dims if batch_dim is not None]
         if len(known) == len(batch_dims):
-            tables[site][kind] = _compress(known)
+            _enter(tables[site], kind, known)
 
 
 def _is_proportional(size: int, samples: int, other_size: int, other_samples: int) -> bool:
@@ -118,16 +134,43 @@ def _growing_dim(
     shape: tuple[int, ...], samples: int, other_shape: tuple[int, ...], other_samples: int
 ) -> BatchDim | None:
     if shape == other_shape:
-        return NO_DIM
+        return None if 0 in shape else NO_DIM
     for dim, (size, other_size) in enumerate(zip(shape, other_shape, strict=True)):
         if _is_proportional(size, samples, other_size, other_samples):
             return BatchDim("rows", dim)
     return None
 
 
-def _compress(batch_dims: Sequence[BatchDim]) -> tuple[BatchDim, ...]:
-    """Returns one entry if all are the same. It then also covers later calls in a pass."""
-    return tuple(batch_dims[:1] if len(set(batch_dims)) == 1 else batch_dims)
+def _enter(table: BatchDimTable, kind: DrawKind, batch_dims: Sequence[BatchDim]) -> None:
+    """Enters the calls of one kind. If all are the same, one entry also covers any later calls."""
+    table[kind] = tuple(batch_dims[:1] if len(set(batch_dims)) == 1 else batch_dims)
+    # Compiled code may know only the inner lines, which will do if all their callers agree.
+    complete = [(other, dims) for other, dims in table.items() if END_OF_LINES in other[2]]
+    for partial in with_fewer_lines(kind):
+        table[partial] = table[kind]
+        if any(dims != table[kind] and partial in with_fewer_lines(k) for k, dims in complete):
+            del table[partial]
+
+
+def learn_tokens(
+    tables: list[BatchDimTable], log: DrawLog, whole: DrawLog, sharding: ActivationSharding
+) -> None:
+    """Enters which dimensions hold tokens, from a pass and one on the same samples' full length."""
+    splits = {sharding.context_size, sharding.context_size * sharding.tensor_size} - {1}
+
+    def with_tokens(batch_dim: BatchDim, draw: _Draw, full: _Draw) -> BatchDim:
+        tokens = [
+            (dim, parts)
+            for dim, size in enumerate(draw.shape)
+            for parts in splits
+            if size and size * parts == full.shape[dim]
+        ]
+        return batch_dim._replace(tokens=tuple(tokens))
+
+    for site, kind, draws, batch_dims in _draws_with_dims(tables, log):
+        others = whole.draws.get((site, kind), [])
+        if len(others) == len(draws):
+            _enter(tables[site], kind, list(map(with_tokens, batch_dims, draws, others)))
 
 
 def folded_sizes(tables: list[BatchDimTable], log: DrawLog, samples: int) -> frozenset[int]:
@@ -146,7 +189,7 @@ def learn_row_order(tables: list[BatchDimTable], log: DrawLog, swapped: DrawLog)
         others = swapped.draws.get((site, kind), [])
         if len(others) == len(draws):
             ordered = map(_with_row_order(log.samples), batch_dims, draws, others)
-            tables[site][kind] = _compress(list(ordered))
+            _enter(tables[site], kind, list(ordered))
 
 
 def _draws_with_dims(

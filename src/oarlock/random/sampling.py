@@ -1,13 +1,12 @@
 """Keyed forms of PyTorch's random functions, such as `torch.randn` and `Tensor.bernoulli_`.
 
 The common ones transform hashed uniform values (`random.stateless`), and so can be compiled. The
-rare ones call PyTorch's own function once for each row, with a generator that the row's key seeds.
+rare ones call PyTorch's own function once for each sample, with a generator that the key seeds.
 
 PyTorch's function is left to do the draw if the caller has chosen its randomness, by passing a
 `generator` or by calling `torch.manual_seed`.
 """
 
-import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,8 +17,15 @@ from torch import Tensor
 from oarlock import compat
 from oarlock.compat import interception
 from oarlock.random import stateless
-from oarlock.random.draws import DrawKeys, is_in_pass, key_draw, run_eagerly
-from oarlock.random.keys import RngScope
+from oarlock.random.draws import (
+    DrawKeys,
+    active,
+    eager_stand_in,
+    is_keyed,
+    is_seeded,
+    key_draw,
+    seed_draw,
+)
 from oarlock.random.seeds import seed_torch, snapshot_torch_generators
 
 Function = Callable[..., Any]
@@ -28,17 +34,15 @@ Function = Callable[..., Any]
 class Sampler:
     """Makes the keyed values for one call of a random function."""
 
-    def __init__(self, scope: RngScope, name: str) -> None:
-        self._scope = scope
+    def __init__(self, name: str) -> None:
         self._name = name
 
     def keys(self, shape: Sequence[int], device: torch.device, like: Tensor | None) -> DrawKeys:
         """Returns the keys of a draw. `like` is the caller's own tensor of that shape, if any."""
-        frame = self._scope.frame
-        assert frame is not None
-        if device != frame.sample_keys.device:
-            return _key_draw_eagerly(self._scope, self._name, shape, True, like)
-        return key_draw(self._scope, self._name, shape, False, like)
+        on_host = device != active.scope.frame.sample_keys.device
+        if on_host and torch.compiler.is_dynamo_compiling():
+            return _key_draw_eagerly(self._name, shape, on_host, like)
+        return key_draw(self._name, shape, on_host, like)
 
     def uniform(self, template: Tensor, like: Tensor | None = None) -> Tensor:
         """Returns values in (0, 1) for each element of `template`, in at least fp32."""
@@ -55,11 +59,14 @@ class Sampler:
         if low >= high:
             raise RuntimeError(f"{self._name} needs low < high, but got {low} and {high}.")
         draw = self.keys(template.shape, template.device, None)
-        rows = stateless.integers(draw.keys, draw.row_shape, high - low, draw.coordinates)
-        return draw.place(rows) + low
+        words = draw.place(stateless.words(draw.keys, draw.row_shape, draw.coordinates))
+        if high - low < 2**63:
+            return words % (high - low) + low
+        # Most words are in so wide a range, and the others are in it after a flip of the sign bit.
+        return torch.where((words >= low) & (words <= high - 1), words, words ^ -(2**63))
 
 
-_key_draw_eagerly = run_eagerly(key_draw)
+_key_draw_eagerly = compat.disable_dynamo(key_draw)
 
 # Each function below takes a `Sampler`, and then the arguments of PyTorch's function. It returns
 # None for a call that it does not cover.
@@ -81,6 +88,14 @@ def _below_one(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _has_real_values(tensor: Tensor) -> bool:
     return not (tensor.is_complex() or tensor.is_meta)
+
+
+def _with_zero_gradients(result: Tensor, *parameters: Any) -> Tensor:
+    """Ties a draw to its parameters in the graph, as PyTorch does."""
+    for parameter in parameters:
+        if isinstance(parameter, Tensor) and parameter.requires_grad:
+            result = result + parameter.flatten()[:0].sum().to(result.dtype)
+    return result
 
 
 def _factory(make: Function, is_normal: bool) -> Function:
@@ -122,15 +137,21 @@ def _bounds(args: list[Any], options: dict[str, Any]) -> tuple[int, int]:
     return int(low), int(high)
 
 
-def _random_(sampler: Sampler, tensor: Tensor, *args: Any, **options: Any) -> Tensor | None:
-    bounds = [*args, *(options[name] for name in ("from", "to") if name in options)]
-    if not bounds or bounds[-1] is None:
-        return None
+def _random_(sampler: Sampler, tensor: Tensor, *args: Any, **options: Any) -> Tensor:
+    bounds = [*args, *(options[name] for name in ("from", "to") if name in options)] or [None]
+    if bounds[-1] is None:
+        bounds[-1] = _largest_exact_integer(tensor.dtype) + 1
     return tensor.copy_(sampler.integers(tensor, *_bounds(bounds, {})))
 
 
+def _largest_exact_integer(dtype: torch.dtype) -> int:
+    if dtype.is_floating_point:
+        return int(2 / torch.finfo(dtype).eps)
+    return 1 if dtype == torch.bool else torch.iinfo(dtype).max
+
+
 def _randperm(sampler: Sampler, n: int, **options: Any) -> Tensor | None:
-    options["dtype"] = options.get("dtype") or torch.int64
+    options["dtype"] = options.get("dtype") or getattr(options.get("out"), "dtype", torch.int64)
     template = _empty(torch.empty, [int(n)], options)
     if not _has_real_values(template):
         return None
@@ -163,17 +184,26 @@ def _cauchy_(sampler: Sampler, tensor: Tensor, median: float = 0.0, sigma: float
     return tensor.copy_(((sampler.uniform(tensor) - 0.5) * math.pi).tan() * sigma + median)
 
 
+def _are_probabilities(p: float | Tensor) -> bool:
+    """Checks a number. A tensor is checked on its device, which raises the error itself."""
+    if not isinstance(p, Tensor):
+        return 0 <= p <= 1
+    interception.assert_on_device(((p >= 0) & (p <= 1)).all(), "bernoulli needs 0 <= p <= 1")
+    return True
+
+
 def _bernoulli_(sampler: Sampler, tensor: Tensor, p: float | Tensor = 0.5) -> Tensor | None:
-    if not isinstance(p, Tensor) and not 0 <= p <= 1:
-        return None
-    return tensor.copy_(sampler.uniform(tensor) < p)
+    return tensor.copy_(sampler.uniform(tensor) < p) if _are_probabilities(p) else None
 
 
 def _bernoulli(
     sampler: Sampler, input: Tensor, p: float | None = None, out: Tensor | None = None
-) -> Tensor:
-    result = torch.empty_like(input) if out is None else out.resize_as_(input)
-    return result.copy_(sampler.uniform(input, input) < (input if p is None else p))
+) -> Tensor | None:
+    probabilities = input if p is None else p
+    if not _are_probabilities(probabilities):
+        return None
+    result = input.new_empty(input.shape) if out is None else out.resize_as_(input)
+    return _with_zero_gradients(result.copy_(sampler.uniform(input, input) < probabilities), input)
 
 
 def _normal(
@@ -186,7 +216,8 @@ def _normal(
     template = _empty(torch.empty, [size], options)
     if not _has_real_values(template):
         return None
-    return _fill(template, (sampler.normal(template) * std + mean).detach(), options)
+    values = (sampler.normal(template) * std + mean).detach()
+    return _with_zero_gradients(_fill(template, values, options), mean, std)
 
 
 def _multinomial(
@@ -257,10 +288,18 @@ METHODS: dict[str, Function] = {
 }
 """The hashed forms of methods of `Tensor`."""
 
+SEEDED_FUNCTIONS = {
+    "poisson": 0,
+    "binomial": 0,
+    interception.GAMMA_SAMPLER: 0,
+    interception.DIRICHLET_SAMPLER: 1,
+}
+"""The other functions of `torch`, each with the number of dimensions that one value takes."""
 
-def _is_ours_to_draw(scope: RngScope, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+
+def _is_ours_to_draw(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Returns whether a call of a random function is to be keyed."""
-    if not is_in_pass(scope) or kwargs.get("generator") is not None:
+    if not is_keyed() or kwargs.get("generator") is not None or is_seeded("torch"):
         return False
     for tensor in args:
         if isinstance(tensor, Tensor):
@@ -271,16 +310,16 @@ def _is_ours_to_draw(scope: RngScope, args: Sequence[Any], kwargs: dict[str, Any
         return True
     if any(isinstance(arg, Tensor) and compat.local_tensor(arg) is not arg for arg in args):
         return False
-    is_seeded_by_caller = torch.default_generator.initial_seed() != scope.batch_seed
-    return not is_seeded_by_caller and not interception.is_in_function_transform()
+    return not interception.is_in_function_transform()
 
 
-def hashed(original: Function, keyed: Function, name: str, scope: RngScope) -> Function:
+def hashed(original: Function, keyed: Function, name: str) -> Function:
     """Returns a stand-in for a random function, given its hashed form."""
-    sampler = Sampler(scope, name)
+    sampler = Sampler(name)
 
+    @interception.run_uncompiled
     def draw(*args: Any, **kwargs: Any) -> Any:
-        if _is_ours_to_draw(scope, args, kwargs):
+        if _is_ours_to_draw(args, kwargs):
             options = {key: value for key, value in kwargs.items() if key != "generator"}
             result = keyed(sampler, *args, **options)
             if result is not None:
@@ -291,34 +330,35 @@ def hashed(original: Function, keyed: Function, name: str, scope: RngScope) -> F
     return draw
 
 
-def seeded_by_row(original: Function, name: str, scope: RngScope) -> Function:
+def seeded_by_sample(original: Function, name: str, event_ndim: int) -> Function:
     """Returns a stand-in for a function that draws for each element of its tensor arguments."""
-    signature = inspect.signature(original) if inspect.isfunction(original) else None
 
-    @run_eagerly
-    def draw(*args: Any, **kwargs: Any) -> Any:
+    def keyed(*args: Any, **kwargs: Any) -> Any:
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
-        if not tensors or not _is_ours_to_draw(scope, args, kwargs):
-            return original(*args, **kwargs)
-        if signature and not signature.bind(*args, **kwargs).arguments.get("training"):
+        if not tensors or not _is_ours_to_draw(args, kwargs):
             return original(*args, **kwargs)
         shape = torch.broadcast_tensors(*tensors)[0].shape
-        keys, dim, _, _ = key_draw(scope, name, shape, True, tensors[0], may_be_split=False)
+        draw = seed_draw(name, shape[: len(shape) - event_ndim], tensors[0])
+        dim = draw.dim
+        device = tensors[0].device
+        rows = torch.from_numpy(draw.rows).to(device, non_blocking=True)
 
-        def row_of(arg: Any, row: int) -> Any:
+        def part_of(arg: Any, part: int) -> Any:
             if dim is None or not isinstance(arg, Tensor):
                 return arg
-            return arg.expand(shape).narrow(dim, row, 1).clone()
+            return arg.expand(shape).index_select(dim, rows[part])
 
-        device = tensors[0].device
         restore_generators = snapshot_torch_generators(device)
-        rows = []
-        for row, key in enumerate(keys.tolist()):
-            seed_torch(key % 2**32, device)
-            rows.append(original(*(row_of(arg, row) for arg in args), **kwargs))
-        restore_generators()
-        if not rows:
-            return original(*args, **kwargs)
-        return rows[0] if dim is None else torch.cat(rows, dim)
+        parts = []
+        try:
+            for part, seed in enumerate(draw.seeds):
+                seed_torch(seed, device)
+                parts.append(original(*(part_of(arg, part) for arg in args), **kwargs))
+        finally:
+            restore_generators()
+        if dim is None:
+            return parts[0]
+        order = torch.from_numpy(draw.order).to(device, non_blocking=True)
+        return torch.cat(parts, dim).index_select(dim, order)
 
-    return draw
+    return eager_stand_in(original, keyed)

@@ -13,6 +13,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+# These are bound now, because a pass replaces them, and would take their use for the model's.
+_get_python_state = random.getstate
+_set_python_state = random.setstate
+_get_numpy_state = np.random.get_state
+_set_numpy_state = np.random.set_state
+
 
 def derive_key(*parts: object) -> int:
     """Hashes numbers and names into a 64-bit key, which is the same in every process."""
@@ -62,13 +68,13 @@ def seed_torch(seed: int, device: torch.device | None = None) -> None:
 
 def snapshot_generators(device: torch.device) -> Callable[[], None]:
     """Returns a function that restores the global generators to their present states."""
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
+    python_state = _get_python_state()
+    numpy_state = _get_numpy_state()
     restore_torch = snapshot_torch_generators(device)
 
     def restore() -> None:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        _set_python_state(python_state)
+        _set_numpy_state(numpy_state)
         restore_torch()
 
     return restore
@@ -97,8 +103,8 @@ def generator_fingerprint(device: torch.device) -> int:
 
 def python_and_numpy_rng_state() -> object:
     """Returns the state of Python's and NumPy's global generators, in a form to compare or hash."""
-    _, numpy_words, numpy_position, *_ = np.random.get_state()
-    return random.getstate(), np.asarray(numpy_words).tobytes(), numpy_position
+    _, numpy_words, numpy_position, *_ = _get_numpy_state()
+    return _get_python_state(), np.asarray(numpy_words).tobytes(), numpy_position
 
 
 def _torch_generators(device: torch.device) -> list[torch.Generator]:

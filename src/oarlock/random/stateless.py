@@ -84,16 +84,19 @@ def normal_from_uniform(values: Tensor) -> Tensor:
     return torch.erfinv(2 * values - 1) * 2**0.5
 
 
-def integers(
-    keys: Tensor,
-    shape: Sequence[int],
-    high: int | Tensor,
-    indices: Mapping[int, Tensor] | None = None,
-) -> Tensor:
+def integers(keys: Tensor, shape: Sequence[int], high: int | Tensor) -> Tensor:
     """Returns uniform integers from 0 up to but not including `high`."""
     # Two hashes of 31 bits make one number, so that the remainder has next to no bias.
-    halves = mix32(_hash_coordinates(keys, (*shape, 2), indices)).long() & 0x7FFFFFFF
+    halves = mix32(_hash_coordinates(keys, (*shape, 2), None)).long() & 0x7FFFFFFF
     return ((halves[..., 0] << 31) | halves[..., 1]) % high
+
+
+def words(
+    keys: Tensor, shape: Sequence[int], indices: Mapping[int, Tensor] | None = None
+) -> Tensor:
+    """Returns integers that are uniform over the whole range of int64."""
+    halves = mix32(_hash_coordinates(keys, (*shape, 2), indices)).long()
+    return halves[..., 0] * 2**32 + (halves[..., 1] & 0xFFFFFFFF)
 
 
 def mix32(values: Tensor) -> Tensor:

@@ -58,9 +58,9 @@ class SmallPasses:
         self._batch = batch
         self._start = start
         split = data.batch_split
-        # A task that couples samples may fail on fewer, and does not need its draws learned.
-        self._calls_task = split.group == 1
+        # A task that couples samples may fail on fewer than a group.
         self._unit = split.unit if split.unit < split.size else split.norm_group
+        self._calls_task = self._unit % split.group == 0
         self._logs: dict[int, DrawLog | None] = {}
 
     def runs_with(self, samples: int) -> bool:
@@ -88,6 +88,11 @@ class SmallPasses:
             return
         tables = self._runner.model.scope.tables["predict" if self._predict else self._batch.mode]
         learning.learn_batch_dims(tables, first, second)
+        model = self._runner.model
+        if not self._predict and (mesh.layout.context > 1 or model.plan.sequence_parallel):
+            whole = DrawLog(first.samples, is_whole=True)
+            if self._try([row % self._unit for row in range(first.samples)], whole):
+                learning.learn_tokens(tables, first, whole, model.scope.sharding)
 
         samples = 2 * self._unit
         folded = learning.folded_sizes(tables, first, samples)
