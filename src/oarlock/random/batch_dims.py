@@ -17,7 +17,9 @@ class BatchDim(NamedTuple):
 
     Attributes:
         kind: With `rows`, one dimension grows with the batch. With `loop`, the number of calls
-            does, and each call draws for one sample. With `none`, the whole batch shares the draw.
+            does, and each call draws for one sample. With `in loop`, the draw is for the sample
+            that such a loop has reached, and may be made for only some samples. With `none`, the
+            whole batch shares the draw.
         dim: The dimension that grows.
         outer: That dimension is `[outer, samples, inner]`, flattened. `outer` is 1 for
             `[batch * heads]`, 2 after `torch.cat([a, b])`, and `SAMPLES_LAST` if `inner` is 1.
@@ -26,7 +28,7 @@ class BatchDim(NamedTuple):
             that it is cut into. It is None if no trial has found that out.
     """
 
-    kind: Literal["rows", "loop", "none"]
+    kind: Literal["rows", "loop", "in loop", "none"]
     dim: int = 0
     outer: int = 1
     calls: int = 1

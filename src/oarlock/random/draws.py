@@ -94,14 +94,19 @@ class DrawSeeds(NamedTuple):
         return self.rows.flatten().argsort()
 
 
-def is_in_pass() -> bool:
-    """Returns whether the caller is the model or the task, and not a compiler or another thread."""
+def is_run_calling() -> bool:
+    """Returns whether the caller is part of a pass, and not a compiler or another thread."""
     scope = active.scope
-    if scope is None or scope.frame is None or interception.is_compiler_working():
+    if scope is None or interception.is_compiler_working():
         return False
     if torch.compiler.is_dynamo_compiling() or not active.keys_every_draw:
         return True
     return threading.get_ident() == scope.thread or compat.is_in_backward()
+
+
+def is_in_pass() -> bool:
+    """Returns whether a draw that is made now is one of the model's or the task's."""
+    return is_run_calling() and active.scope.frame is not None
 
 
 def is_keyed() -> bool:
@@ -195,6 +200,8 @@ def _take_keys(
         return frame.next_keys(on_host, stream), batch_dim
     if batch_dim.kind == "loop":
         return frame.next_loop_key(kind, batch_dim.calls, on_host, stream), batch_dim
+    if batch_dim.kind == "in loop":
+        return frame.next_key_in_loop(on_host, stream), batch_dim
     return frame.next_batch_key(on_host, stream), batch_dim
 
 
@@ -266,9 +273,9 @@ def _row_keys(
 
 
 def eager_stand_in(
-    original: Callable[Params, Result], keyed: Callable[..., Result], needs_every_draw: bool = True
+    original: Callable[Params, Result], keyed: Callable[..., Result], applies: Callable[[], bool]
 ) -> Callable[Params, Result]:
-    """Returns a stand-in that calls `keyed` during a pass, and does so outside compiled graphs.
+    """Returns a stand-in that calls `keyed` if it `applies`, and does so outside compiled graphs.
 
     Where the user has forbidden graph breaks, it leaves the call to `original`.
     """
@@ -276,7 +283,7 @@ def eager_stand_in(
 
     @interception.run_uncompiled
     def stand_in(*args: Params.args, **kwargs: Params.kwargs) -> Result:
-        if not is_in_pass() or (needs_every_draw and not active.keys_every_draw):
+        if not applies():
             return original(*args, **kwargs)
         if not torch.compiler.is_dynamo_compiling():
             return keyed(*args, **kwargs)

@@ -7,8 +7,8 @@ A draw gets one 32-bit key for each sample, which is the sum of three parts:
 The sample key comes from the run's seed and the sample's global position. A draw that the whole
 batch shares has the batch's key in its place. A site is a module that may draw, and its key is a
 hash of the module's path. So no part depends on the rank, on the micro-batch, or on the draws that
-other modules make. Dropout and `Context` share the main stream. Each other kind of draw has a stream
-of its own, whose name is hashed into the site key.
+other modules make. Dropout and `Context` share the main stream. Each other kind of draw has a
+stream of its own, whose name is hashed into the site key.
 
 `torch.compile` traces this code. A frame therefore gets its keys as tensors, and reads the earlier
 counts only if it has to, so that all blocks of one class can share their compiled code.
@@ -28,6 +28,7 @@ from oarlock.random.seeds import derive_key
 
 DRAW_STRIDE = 0x2545F491
 _LOOP_STRIDE = 0x61C88647
+_IN_LOOP_STRIDE = 0x1B873593
 
 MAIN_STREAM = "main"
 SEEDED_STREAM = "seeded"
@@ -92,6 +93,20 @@ class DrawCounts(NamedTuple):
         return DrawCounts(draws, calls, self.unknown)
 
 
+class LoopStep(NamedTuple):
+    """The latest draw of a loop over the samples.
+
+    Attributes:
+        sample: The index of its sample in the micro-batch.
+        key: Its key, without that of the sample.
+        draws: The site and the stream of each draw that has been made within the loop since.
+    """
+
+    sample: int
+    key: Tensor
+    draws: tuple[tuple[int, str], ...]
+
+
 class KeyFrame:
     """The source of keys during a pass, or during one call of a compiled or recomputed block.
 
@@ -102,6 +117,7 @@ class KeyFrame:
         counts: What has been drawn so far.
         site_stack: The sites whose `forward` is running. A draw belongs to the last one.
         loop_keys: For each loop over the samples that is under way, the key that it has taken.
+        loop_step: The latest draw of such a loop, if there has been one.
     """
 
     def __init__(self, keys: FrameKeys, sites: int, is_block: bool) -> None:
@@ -112,6 +128,7 @@ class KeyFrame:
         self.counts = DrawCounts({MAIN_STREAM: [0] * sites}, {}, [])
         self.site_stack = [0]
         self.loop_keys: dict[tuple[int, DrawKind], Tensor] = {}
+        self.loop_step: LoopStep | None = None
 
     def next_keys(self, on_host: bool = False, stream: str = MAIN_STREAM) -> Tensor:
         """Returns each sample's key for a new draw by the running module."""
@@ -134,9 +151,35 @@ class KeyFrame:
         if call == 0 or (site, kind) not in self.loop_keys:
             self.loop_keys[site, kind] = self._next_draw_key(on_host, stream)
         sample = call // calls_per_sample
-        sample_key = _located(self.sample_keys, on_host)[sample : sample + 1]
-        offset = (call % calls_per_sample) * _LOOP_STRIDE
-        return (sample_key + self.loop_keys[site, kind] + offset).int()
+        key = self.loop_keys[site, kind] + (call % calls_per_sample) * _LOOP_STRIDE
+        self.loop_step = LoopStep(sample, key, ())
+        return (_located(self.sample_keys, on_host)[sample : sample + 1] + key).int()
+
+    def next_key_in_loop(self, on_host: bool, stream: str) -> Tensor:
+        """Returns the one key of another draw for the sample that a loop has reached."""
+        assert self.loop_step is not None
+        sample, key, draws = self.loop_step
+        site = self.site_stack[-1]
+        self.loop_step = LoopStep(sample, key, (*draws, (site, stream)))
+        offset = _stream_key(stream) + draws.count((site, stream)) * _IN_LOOP_STRIDE
+        key = _located(key, on_host) + _located(self.keys.sites, on_host)[site] + offset
+        return (_located(self.sample_keys, on_host)[sample : sample + 1] + key).int()
+
+    def snapshot(self) -> Callable[[Library | None], None]:
+        """Returns a function that rewinds the draws of one library, or the whole frame."""
+        counts = self.counts.copy()
+        site_stack = self.site_stack.copy()
+        loop_keys = self.loop_keys.copy()
+        loop_step = self.loop_step
+
+        def rewind(library: Library | None) -> None:
+            self.counts = self.counts.rewound(counts, library)
+            self.loop_step = loop_step
+            if library is None:
+                self.site_stack = site_stack.copy()
+                self.loop_keys = loop_keys.copy()
+
+        return rewind
 
     def count_call(self, kind: DrawKind) -> BatchDim | None:
         """Counts a draw by the running module, and returns its `BatchDim` if that is known."""
@@ -145,6 +188,8 @@ class KeyFrame:
         calls[kind] = calls.get(kind, 0) + 1
         self.counts.calls[site] = calls
         batch_dims = self.keys.tables[site].get(kind, ())
+        if batch_dims and batch_dims[0].kind == "in loop" and self.loop_step is None:
+            return None
         if len(batch_dims) <= 1:
             return batch_dims[0] if batch_dims else None
         call = self._calls_in_pass(kind) - 1

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.patching import Patch
-from oarlock.random.draws import eager_stand_in, is_seeded, seed_draw
+from oarlock.random.draws import active, eager_stand_in, is_in_pass, is_seeded, seed_draw
 
 Function = Callable[..., Any]
 
@@ -48,9 +48,14 @@ def host_patches() -> list[Patch]:
     ]
 
 
+def _is_keyed() -> bool:
+    return active.keys_every_draw and is_in_pass()
+
+
 def _patch(owner: object, name: str, draw: Function) -> Patch:
     original = getattr(owner, name)
-    return Patch(owner, name, eager_stand_in(original, functools.partial(draw, original, name)))
+    keyed = functools.partial(draw, original, name)
+    return Patch(owner, name, eager_stand_in(original, keyed, _is_keyed))
 
 
 def _draw_in_python(original: Function, name: str, /, *args: Any, **kwargs: Any) -> Any:

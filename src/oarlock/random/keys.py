@@ -93,7 +93,7 @@ class RngScope:
         paths: Each site's module path.
         tables: For each mode, such as "train", the `BatchDimTable` of each site.
         unknown_draws: The site and the kind of each draw since `begin_batch` that its table did not
-            cover. Where the samples lie in such a draw has been guessed.
+            cover, with the positions of a pass that made it. Its `BatchDim` has been guessed.
         observer: An optional object that is told of each draw. Blocks then run as they are written.
         patched_methods: The stand-ins for methods of `Tensor`, by their `__name__`.
         forward_kinds: The kinds of all the draws that eager forward passes have made.
@@ -169,7 +169,7 @@ class RngScope:
         """Begins the passes of a global batch. `number` keys the draws that its samples share."""
         self._batch_number = number
         self._rewinds: dict[int, Callable[[], None]] = {}
-        self.unknown_draws: set[tuple[int, DrawKind]] = set()
+        self.unknown_draws: dict[tuple[int, DrawKind], range] = {}
 
     @contextlib.contextmanager
     def for_samples(
@@ -208,7 +208,7 @@ class RngScope:
         try:
             yield
         finally:
-            self.unknown_draws.update(frame.counts.unknown)
+            self.unknown_draws.update(dict.fromkeys(frame.counts.unknown, positions))
             self.frame = outer_frame
             self.sharding.reset(outer_splits_sequences)
             # Passes nest when a loss that needs all the samples at once, such as a contrastive
@@ -260,28 +260,19 @@ class RngScope:
         current_frames = self.frame, self._pass_frame
         sharding_state = self.sharding.state
         seeded = self.seeded
-        saved = [
-            (frame, frame.counts.copy(), frame.site_stack.copy(), frame.loop_keys.copy())
-            for frame in set(current_frames)
-            if frame is not None
-        ]
+        frames = [frame.snapshot() for frame in set(current_frames) if frame is not None]
 
         def rewind() -> None:
             if (self._key, self.positions) != this_pass:
                 return
-            if library is not None and not compat.is_in_backward():
-                for frame, counts, _, _ in saved:
-                    frame.counts = frame.counts.rewound(counts, library)
-                others = (name for name in self.seeded if name != library)
-                self.seeded = (*others, *(name for name in seeded if name == library))
-                return
-            self.sharding.restore(sharding_state)
-            self.frame, self._pass_frame = current_frames
-            self.seeded = seeded
-            for frame, counts, site_stack, loop_keys in saved:
-                frame.counts = frame.counts.rewound(counts, None)
-                frame.site_stack = site_stack.copy()
-                frame.loop_keys = loop_keys.copy()
+            only = None if compat.is_in_backward() else library
+            for rewind_frame in frames:
+                rewind_frame(only)
+            kept = (name for name in self.seeded if only not in (None, name))
+            self.seeded = (*kept, *(name for name in seeded if only in (None, name)))
+            if only is None:
+                self.sharding.restore(sharding_state)
+                self.frame, self._pass_frame = current_frames
 
         return rewind
 

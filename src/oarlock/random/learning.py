@@ -8,6 +8,7 @@ of the sequence, a pass on whole sequences shows which dimensions hold tokens.
 """
 
 import contextlib
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -28,6 +29,9 @@ from oarlock.random.batch_dims import (
 )
 from oarlock.random.keys import RngScope
 
+Source = tuple[int, DrawKind]
+"""A site, and a kind of draw that it makes."""
+
 RowSums = dict[int, Tensor]
 """For some dimensions of a tensor, by their sizes, a weighted sum at each of its indices."""
 
@@ -39,10 +43,12 @@ class _Draw(NamedTuple):
         shape: Its shape.
         row_sums: The sums of the activations that it was for. For a size that those do not have,
             they are the sums of the last module input that had it.
+        time: A number that grows with each draw.
     """
 
     shape: tuple[int, ...]
     row_sums: RowSums
+    time: int
 
 
 class DrawLog:
@@ -65,9 +71,10 @@ class DrawLog:
         self.samples = samples
         self.shares_keys = shares_keys
         self.is_whole = is_whole
-        self.draws: dict[tuple[int, DrawKind], list[_Draw]] = defaultdict(list)
+        self.draws: dict[Source, list[_Draw]] = defaultdict(list)
         self._folded_sizes = folded_sizes
         self._latest_sums: RowSums = {}
+        self._clock = itertools.count()
 
     @contextlib.contextmanager
     def record(self, scope: RngScope, model: nn.Module) -> Iterator[None]:
@@ -87,7 +94,9 @@ class DrawLog:
     ) -> None:
         if not compat.is_in_backward():
             self._see(values)
-            self.draws[site, kind].append(_Draw(tuple(shape), dict(self._latest_sums)))
+            self.draws[site, kind].append(
+                _Draw(tuple(shape), dict(self._latest_sums), next(self._clock))
+            )
 
     def _see_inputs(self, _: nn.Module, args: object, kwargs: object) -> None:
         for leaf in reversed(compat.tree_leaves((args, kwargs))):
@@ -111,19 +120,43 @@ def learn_batch_dims(tables: list[BatchDimTable], first: DrawLog, second: DrawLo
 
     A draw whose size depends on the data, such as one for the tokens of an expert, is left out.
     """
-    for (site, kind), draws in first.draws.items():
-        others = second.draws.get((site, kind), [])
-        batch_dims: list[BatchDim | None] = [None]
-        if len(draws) == len(others):
-            batch_dims = [
-                _growing_dim(draw.shape, first.samples, other.shape, second.samples)
-                for draw, other in zip(draws, others, strict=True)
-            ]
-        elif _is_proportional(len(draws), first.samples, len(others), second.samples):
-            batch_dims = [BatchDim("loop", calls=len(draws) // first.samples)]
-        known = [batch_dim for batch_dim in batch_dims if batch_dim is not None]
-        if len(known) == len(batch_dims):
-            _enter(tables[site], kind, known)
+    found = {
+        source: _batch_dims_of(draws, first.samples, second.draws.get(source, []), second.samples)
+        for source, draws in first.draws.items()
+    }
+    loops = [source for source, dims in found.items() if dims and dims[0].kind == "loop"]
+    for log in (first, second):
+        for source in _sources_within(loops, log):
+            if all(batch_dim.kind != "rows" for batch_dim in found.get(source, ())):
+                found[source] = [BatchDim("in loop")]
+    for (site, kind), batch_dims in found.items():
+        # What is known of the rows' order and of the tokens may not show in these samples.
+        known = [old._replace(outer=1, tokens=None) for old in tables[site].get(kind, ())]
+        if batch_dims and _compress(known) != _compress(batch_dims):
+            _enter(tables[site], kind, batch_dims)
+
+
+def _batch_dims_of(
+    draws: list[_Draw], samples: int, others: list[_Draw], other_samples: int
+) -> list[BatchDim]:
+    """Returns the `BatchDim` of each call, or one for a loop, or none if they cannot be told."""
+    if len(draws) != len(others):
+        is_loop = _is_proportional(len(draws), samples, len(others), other_samples)
+        return [BatchDim("loop", calls=len(draws) // samples)] if is_loop else []
+    batch_dims = [
+        _growing_dim(draw.shape, samples, other.shape, other_samples)
+        for draw, other in zip(draws, others, strict=True)
+    ]
+    known = [batch_dim for batch_dim in batch_dims if batch_dim is not None]
+    return known if len(known) == len(batch_dims) else []
+
+
+def _sources_within(loops: list[Source], log: DrawLog) -> Iterator[Source]:
+    """Yields what has first drawn between the first and the last draw of one of the loops."""
+    spans = [(log.draws[loop][0].time, log.draws[loop][-1].time) for loop in loops]
+    for source, draws in log.draws.items():
+        if any(start < draws[0].time < end for start, end in spans):
+            yield source
 
 
 def _is_proportional(size: int, samples: int, other_size: int, other_samples: int) -> bool:
@@ -141,9 +174,13 @@ def _growing_dim(
     return None
 
 
+def _compress(batch_dims: Sequence[BatchDim]) -> tuple[BatchDim, ...]:
+    """Returns one entry if all are the same. It then also covers later calls in a pass."""
+    return tuple(batch_dims[:1] if len(set(batch_dims)) == 1 else batch_dims)
+
+
 def _enter(table: BatchDimTable, kind: DrawKind, batch_dims: Sequence[BatchDim]) -> None:
-    """Enters the calls of one kind. If all are the same, one entry also covers any later calls."""
-    table[kind] = tuple(batch_dims[:1] if len(set(batch_dims)) == 1 else batch_dims)
+    table[kind] = _compress(batch_dims)
     # Compiled code may know only the inner lines, which will do if all their callers agree.
     complete = [(other, dims) for other, dims in table.items() if END_OF_LINES in other[2]]
     for partial in with_fewer_lines(kind):

@@ -18,7 +18,7 @@ from torch import Tensor
 from oarlock.compat import interception
 from oarlock.patching import Patch
 from oarlock.random.batch_dims import Library
-from oarlock.random.draws import active, eager_stand_in, seed_draw
+from oarlock.random.draws import active, eager_stand_in, is_keyed, is_run_calling, seed_draw
 
 Function = Callable[..., Any]
 
@@ -58,7 +58,7 @@ def _state_patches(owner: object, getter: str, setter: str, library: Library) ->
 def _patch(owner: object, name: str, function: Function, library: Library) -> Patch:
     original = getattr(owner, name)
     keyed = functools.partial(function, original, library)
-    return Patch(owner, name, eager_stand_in(original, keyed, needs_every_draw=False))
+    return Patch(owner, name, eager_stand_in(original, keyed, is_run_calling))
 
 
 def _get_state(original: Function, library: Library, *args: Any, **kwargs: Any) -> Any:
@@ -89,7 +89,7 @@ def _seed(original: Function, library: Library, *args: Any, **kwargs: Any) -> An
 
 def _new_seed(original: Function, _: Library) -> int:
     """Stands in for `torch.seed`, whose seed would differ between passes and between runs."""
-    if not active.keys_every_draw:
+    if not is_keyed():
         return int(original())
     (seed,) = seed_draw("seed", ()).seeds
     torch.manual_seed(seed)

@@ -361,4 +361,4 @@ def seeded_by_sample(original: Function, name: str, event_ndim: int) -> Function
         order = torch.from_numpy(draw.order).to(device, non_blocking=True)
         return torch.cat(parts, dim).index_select(dim, order)
 
-    return eager_stand_in(original, keyed)
+    return eager_stand_in(original, keyed, is_keyed)

@@ -62,6 +62,10 @@ class SmallPasses:
         self._unit = split.unit if split.unit < split.size else split.norm_group
         self._calls_task = self._unit % split.group == 0
         self._logs: dict[int, DrawLog | None] = {}
+        self._sought: set[learning.Source] = set()
+        scope = self._runner.model.scope
+        self._unknown_before = scope.unknown_draws
+        self._tables = scope.tables["predict" if predict else batch.mode]
 
     def runs_with(self, samples: int) -> bool:
         """Returns whether a pass of this many samples runs without an error."""
@@ -74,6 +78,36 @@ class SmallPasses:
 
     def learn_draws(self) -> None:
         """Finds the batch dimension of each draw, if there are any draws."""
+        self._learn_from_first_samples()
+        self.seek_draws(self._unknown_before)
+
+    def seek_draws(self, unknown: dict[learning.Source, range]) -> bool:
+        """Learns draws that only some samples reach, given the positions of passes that made them.
+
+        Returns whether it has found any.
+        """
+        gather = self._runner.mesh.all_gather_object
+        sought = self._sought
+        self._sought = sought | unknown.keys()
+
+        def wanted() -> set[learning.Source]:
+            return {
+                (site, kind) for site, kind in unknown if kind not in self._tables[site]
+            } - sought
+
+        at_first = wanted()
+        spans = set().union(*gather({unknown[source] for source in at_first}))
+        later = range(self._start, self._start + self._data.batch_split.size, self._unit)[1:]
+        for start in (start for start in later if any(start in span for span in spans)):
+            if any(gather(any(start in unknown[source] for source in wanted()))):
+                other = SmallPasses(self._rehearsal, self._data, self._batch, start, self._predict)
+                log = other._logs[2 * self._unit] if other.runs_with(2 * self._unit) else None
+                if any(gather(log is not None and bool(wanted() & log.draws.keys()))):
+                    other._learn_from_first_samples()
+        self._runner.model.scope.unknown_draws = unknown
+        return bool(spans) and any(gather(wanted() != at_first))
+
+    def _learn_from_first_samples(self) -> None:
         mesh = self._runner.mesh
         largest = self._data.batch_split.largest_pass
         is_pipeline = mesh.layout.pipeline > 1  # It has the memory, and cannot survive an error.
@@ -86,7 +120,7 @@ class SmallPasses:
         second = next(logs, None)
         if second is None:
             return
-        tables = self._runner.model.scope.tables["predict" if self._predict else self._batch.mode]
+        tables = self._tables
         learning.learn_batch_dims(tables, first, second)
         model = self._runner.model
         if not self._predict and (mesh.layout.context > 1 or model.plan.sequence_parallel):

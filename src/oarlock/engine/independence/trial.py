@@ -115,6 +115,8 @@ class CutTrial:
         while True:
             first, second = self._read_both(pair, small)
             outcome, differences = self._compare(first, second)
+            if small.seek_draws(self._rehearsal.runner.model.scope.unknown_draws):
+                continue
             if not differences:
                 break
             if self._data.can_collate_whole(self._mode):
