@@ -104,6 +104,13 @@ def constant_in_graph(function: Function) -> Function:
     return function
 
 
+def caller_of(frame: Any) -> Any:
+    """Returns the frame that has called a function, whose parts after graph breaks count as one."""
+    while frame.f_code.co_name.startswith("torch_dynamo_resume_in"):
+        frame = frame.f_back
+    return frame.f_back
+
+
 def _tracer() -> Any:
     return sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
 

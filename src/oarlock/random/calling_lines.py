@@ -53,7 +53,7 @@ def _running_frames() -> Iterator[tuple[str, int]]:
         file = frame.f_code.co_filename
         if _role_of(file) != "hidden":  # Finding a frame's line takes time.
             yield file, frame.f_lineno
-        frame = frame.f_back
+        frame = interception.caller_of(frame)
     yield f"{_TORCH}/autograd/", 0  # A thread of the backward pass has no frame of the engine.
 
 

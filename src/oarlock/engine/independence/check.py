@@ -115,13 +115,14 @@ class LayoutCheck:
             if not news:
                 break
             changed = self._gather_untracked_changes() if _NEW_BUFFER in news else []
+            tried = self._unexplained_draws(batch.mode)
             take_back()
             batch = self._adapt(batch, news, changed)
             result, news = self._run_once(batch)
             if news & _DRAW_NEWS and self._is_compiled(batch.mode):
                 take_back()
                 result, news = self._run_eagerly_if_that_helps(batch, take_back)
-            self._accept_draws(batch.mode, news)
+            self._accept_draws(batch.mode, news, tried)
         if batch.mode == "train":
             runner.keep()
         return result
@@ -240,13 +241,17 @@ class LayoutCheck:
         take_back()
         return self._run_once(batch)
 
-    def _accept_draws(self, mode: Mode, news: set[str]) -> None:
+    def _accept_draws(self, mode: Mode, news: set[str], tried: set[tuple[str, DrawKind]]) -> None:
         """Takes the draws that a trial has left unexplained for known, and drops their news."""
+        gather = self._runner.mesh.all_gather_object
         if _NEW_DRAW in news:
-            self._accept_guesses(mode)
+            self._guessed_draws[mode].update(*gather(tried & self._unexplained_draws(mode)))
+            # With one draw learned, the batch may have taken a branch that has another.
+            if not any(gather(self._unexplained_draws(mode))):
+                news.remove(_NEW_DRAW)
         if _UNKEYED_DRAW in news:
             self._uses_generator.add(mode)
-        news -= _DRAW_NEWS
+            news.remove(_UNKEYED_DRAW)
 
     def _accept_guesses(self, mode: Mode) -> None:
         for draws in self._runner.mesh.all_gather_object(self._unexplained_draws(mode)):

@@ -97,8 +97,8 @@ class SmallPasses:
 
         at_first = wanted()
         spans = set().union(*gather({unknown[source] for source in at_first}))
-        later = range(self._start, self._start + self._data.batch_split.size, self._unit)[1:]
-        for start in (start for start in later if any(start in span for span in spans)):
+        starts = range(self._start, self._start + self._data.batch_split.size, self._unit)
+        for start in (start for start in starts if any(start in span for span in spans)):
             if any(gather(any(start in unknown[source] for source in wanted()))):
                 other = SmallPasses(self._rehearsal, self._data, self._batch, start, self._predict)
                 log = other._logs[2 * self._unit] if other.runs_with(2 * self._unit) else None
