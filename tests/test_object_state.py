@@ -12,7 +12,8 @@ import pytest
 import torch
 from torch import nn
 
-from oarlock.object_state import ObjectSnapshot, preserve_state, reachable_objects
+from oarlock.object_graph import reachable_objects
+from oarlock.object_state import ObjectSnapshot, preserve_state
 
 CALLS = 0
 count = ["This has the name of an attribute, and no function here uses it."]

@@ -6,30 +6,35 @@ objects would not do either: a model may be sharded, and a dataset may be huge o
 So the objects stay where they are, and what they refer to is recorded one container at a time.
 """
 
-import collections
 import contextlib
-import dis
 import enum
 import functools
 import logging
+import operator
 import pathlib
 import random
 import re
-import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset
 
 from oarlock import compat
-from oarlock.io.user_code import is_user_file, module_file
+from oarlock.object_graph import (
+    CONTAINERS,
+    MAX_ITEMS_VISITED,
+    class_attributes,
+    global_variables,
+    is_looked_into,
+    is_users,
+    reachable_objects,
+    references,
+    slot_values,
+)
 
-_CONTAINERS = (dict, list, set, collections.deque)
-_ATOMS = (str, bytes, int, float, types.NoneType, types.ModuleType)
 # Objects of these types have nothing that a trial could change, or refer to it in a known way.
 _KNOWN_TYPES = (
     type,
@@ -56,13 +61,17 @@ _KNOWN_TYPES = (
     torch.dtype,
     torch.device,
 )
-# A longer container is taken to be data. It is restored, but its items are not looked into.
-_MAX_ITEMS_VISITED = 2000
 _MAX_ITEMS_COPIED = 1_000_000
 # Buffers are always copied. Other tensors and arrays are copied, smallest first, up to this total.
-_MAX_BYTES_COPIED = 16 << 20
+MAX_BYTES_COPIED = 16 << 20
 
-Undo = Callable[[], object]
+
+class _Record(NamedTuple):
+    """One object's recorded state, with functions that compare it and put it back."""
+
+    item: object
+    has_changed: Callable[[], bool]
+    undo: Callable[[], object]
 
 
 class ObjectSnapshot:
@@ -74,35 +83,98 @@ class ObjectSnapshot:
     Attributes:
         is_complete: Whether it has found nothing that it cannot cover, such as an iterator, a large
             array or an object of a library.
+        tensors: The dense tensors that it has found.
     """
 
     def __init__(self, roots: Iterable[object]) -> None:
-        self._undo: list[Undo] = []
+        self._records: dict[int, _Record] = {}
         self.is_complete = True
-        roots = list(roots)
         buffers: set[int] = set()
         arrays: list[Any] = []
-        for item in reachable_objects(roots):
+        for item in reachable_objects(list(roots)):
             if isinstance(item, Tensor | np.ndarray):
-                arrays.append(item)
+                arrays += [item] if _can_copy(item) else []
                 continue
             if isinstance(item, nn.Module):
                 buffers.update(id(buffer) for buffer in item.buffers(recurse=False))
-            self._undo += _record(item)
+            self.add(item)
             self.is_complete &= _is_covered(item)
 
-        budget = _MAX_BYTES_COPIED
-        for array in sorted(filter(_can_copy, arrays), key=_size_in_bytes):
+        budget = MAX_BYTES_COPIED
+        for array in sorted(arrays, key=_size_in_bytes):
             if id(array) not in buffers:
                 budget -= _size_in_bytes(array)
             if budget >= 0 or id(array) in buffers:
-                self._undo.append(_record_values(array))
+                self.add(array)
+        self.tensors = [array for array in arrays if isinstance(array, Tensor)]
         self.is_complete &= budget >= 0
 
-    def restore(self) -> None:
-        """Brings the objects back to the recorded state, in place. It can be called many times."""
-        for undo in self._undo:
-            undo()
+    def add(self, item: object, stays_on_device: bool = False) -> None:
+        """Records one more object, but not what it refers to, unless it is recorded already.
+
+        A tensor's copy goes to the host, where there is more room, unless it `stays_on_device`.
+        """
+        if id(item) not in self._records:
+            is_array = isinstance(item, Tensor | np.ndarray)
+            record = _record_values(item, stays_on_device) if is_array else _record(item)
+            if record is not None:
+                self._records[id(item)] = record
+
+    def changed(self) -> list[object]:
+        """Returns the objects that are not in their recorded state."""
+        return [record.item for record in self._records.values() if record.has_changed()]
+
+    def restore(self) -> list[object]:
+        """Puts the changed objects back in place, and returns them. It can be called many times."""
+        changed = self.changed()
+        for item in changed:
+            self._records[id(item)].undo()
+        return changed
+
+    def overwrite(self) -> None:
+        """Puts all the objects back without comparing them, which would wait for a device."""
+        for record in self._records.values():
+            record.undo()
+
+
+class RepeatedSnapshots:
+    """Takes snapshots of the same objects at every step, at next to no cost.
+
+    Only the first snapshot is a full one. Later ones cover the roots' own attributes, and whatever
+    has been seen to change.
+    """
+
+    def __init__(self, roots: Sequence[object]) -> None:
+        self._roots = roots
+        self._changing: dict[int, object] | None = None
+
+    @property
+    def is_first(self) -> bool:
+        """Whether the next snapshot is the full one."""
+        return self._changing is None
+
+    def take(self) -> ObjectSnapshot:
+        """Returns a snapshot. Follow the first one with `restore` or `cover`."""
+        if self._changing is None:
+            return ObjectSnapshot(self._roots)
+        snapshot = ObjectSnapshot([])
+        for item in self._changing.values():
+            snapshot.add(item, stays_on_device=True)
+        return snapshot
+
+    def restore(self, snapshot: ObjectSnapshot) -> None:
+        """Puts back a snapshot that `take` has returned, and covers what it found changed."""
+        if self._changing is None:
+            self.cover(snapshot.restore())
+        else:
+            snapshot.overwrite()
+
+    def cover(self, items: Iterable[object]) -> None:
+        """Has all later snapshots cover these objects."""
+        if self._changing is None:
+            own = [vars(root) for root in self._roots if hasattr(root, "__dict__")]
+            self._changing = {id(attributes): attributes for attributes in own}
+        self._changing.update((id(item), item) for item in items)
 
 
 @contextlib.contextmanager
@@ -115,142 +187,11 @@ def preserve_state(*roots: object) -> Iterator[None]:
         snapshot.restore()
 
 
-def reachable_objects(roots: Iterable[object]) -> Iterator[object]:
-    """Yields the roots and everything that they refer to, once each, apart from plain values.
-
-    It looks into the roots, modules, datasets, containers, and the user's own classes and
-    functions. It does not look into other objects of libraries, such as loggers and connections.
-    An object's attributes are yielded as its `__dict__`.
-    """
-    pending = list(roots)
-    root_ids = set(map(id, pending))
-    seen: dict[int, object] = {}
-    while pending:
-        item = pending.pop()
-        if id(item) not in seen and not isinstance(item, _ATOMS):
-            seen[id(item)] = item
-            yield item
-            pending += _references(item, is_root=id(item) in root_ids)
-
-
-def _references(item: Any, is_root: bool) -> list[object]:
-    """Returns the objects that one object refers to directly."""
-    if isinstance(item, Tensor | np.ndarray):
-        return []
-    if isinstance(item, types.MethodType):
-        return [item.__func__, item.__self__]
-    if isinstance(item, functools.partial):
-        return [item.func, *item.args, item.keywords]
-    if isinstance(item, types.FunctionType):
-        if not is_users(item):
-            return [getattr(item, "__wrapped__", None)]
-        used_globals = [namespace.get(key) for namespace, key in global_variables(item).values()]
-        return [vars(item), item.__defaults__, *(item.__closure__ or ()), *used_globals]
-    if isinstance(item, property):
-        return [item.fget]
-    if isinstance(item, staticmethod | classmethod):
-        return [item.__func__]
-    if isinstance(item, types.CellType):
-        with contextlib.suppress(ValueError):  # The variable has no value yet.
-            return [item.cell_contents]
-        return []
-    if isinstance(item, type):
-        return [*item.__bases__, *class_attributes(item).values()] if is_users(item) else []
-    if isinstance(item, (*_CONTAINERS, tuple)):
-        values = item.values() if isinstance(item, dict) else item
-        items = list(values) if len(item) <= _MAX_ITEMS_VISITED else []
-        return [*items, getattr(item, "__dict__", None)]
-    if is_root or _is_looked_into(item):
-        return [getattr(item, "__dict__", None), *_slots(item).values(), type(item)]
-    return []
-
-
-def _is_looked_into(item: object) -> bool:
-    return isinstance(item, nn.Module | Dataset | types.SimpleNamespace) or is_users(type(item))
-
-
 def _is_covered(item: Any) -> bool:
-    """Returns whether `_record` and `_references` cover all that can change in an object."""
-    if isinstance(item, (*_CONTAINERS, tuple)):
-        return len(item) <= _MAX_ITEMS_VISITED
-    return isinstance(item, _KNOWN_TYPES) or is_generator(item) or _is_looked_into(item)
-
-
-def is_users(definition: type | types.FunctionType) -> bool:
-    """Returns whether a class or a function was defined in the user's own code."""
-    if isinstance(definition, type):
-        return _is_users_module(definition.__module__)
-    # A wrapper from a library takes the `__module__` of the function that it wraps.
-    return _is_users_module(definition.__globals__.get("__name__", "__main__"))
-
-
-@functools.cache
-def _is_users_module(name: str) -> bool:
-    module = sys.modules.get(name)
-    return name == "__main__" or module is None or is_user_file(module_file(module))
-
-
-def code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
-    """Yields a function's code, and that of the functions and comprehensions nested in it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from code_objects(constant)
-
-
-@functools.cache
-def _global_names(code: types.CodeType) -> list[tuple[str, str | None]]:
-    """Returns each global name that code uses, also with each attribute that it takes from it."""
-    names: dict[tuple[str, str | None], None] = {}
-    for each in code_objects(code):
-        previous = None
-        for instruction in dis.get_instructions(each):
-            if previous and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
-                names[previous, instruction.argval] = None
-            previous = instruction.argval if instruction.opname.endswith("_GLOBAL") else None
-            if previous:
-                names[previous, None] = None
-    return list(names)
-
-
-def global_variables(function: types.FunctionType) -> dict[str, tuple[dict[str, Any], str]]:
-    """Returns the namespace and the key of each global variable that a function uses, by name.
-
-    Those of the user's other modules are among them, with names such as `config.SCALE`.
-    """
-    namespace = function.__globals__
-    found = {}
-    for name, attribute in _global_names(function.__code__):
-        if name in namespace and attribute is None:
-            found[name] = namespace, name
-        elif attribute and type(namespace.get(name)) is types.ModuleType:
-            module = namespace[name]
-            if attribute in vars(module) and _is_users_module(module.__name__):
-                found[f"{name}.{attribute}"] = vars(module), attribute
-    return found
-
-
-def class_attributes(cls: type) -> dict[str, object]:
-    """Returns a class's methods, and those of its own attributes that are not Python's."""
-    return {
-        name: value
-        for name, value in vars(cls).items()
-        if isinstance(value, types.FunctionType) or not name.startswith(("__", "_abc_"))
-    }
-
-
-def slot_names(cls: type) -> list[str]:
-    """Returns the attributes that a class's instances keep in `__slots__`."""
-    if not hasattr(cls, "__slots__"):
-        return []
-    with_slots = [base for base in cls.__mro__ if "__slots__" in vars(base)]
-    members = [member for base in with_slots for member in vars(base).values()]
-    return [each.__name__ for each in members if isinstance(each, types.MemberDescriptorType)]
-
-
-def _slots(item: Any) -> dict[str, object]:
-    names = slot_names(item.__class__) if _is_looked_into(item) else []
-    return {name: getattr(item, name) for name in names if hasattr(item, name)}
+    """Returns whether `_record` and `references` cover all that can change in an object."""
+    if isinstance(item, (*CONTAINERS, tuple)):
+        return len(item) <= MAX_ITEMS_VISITED
+    return isinstance(item, _KNOWN_TYPES) or is_generator(item) or is_looked_into(item)
 
 
 def is_generator(item: object) -> bool:
@@ -278,25 +219,69 @@ def set_generator_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def _record(item: Any) -> list[Undo]:
-    """Returns the functions that put one object back as it is now, but not what it refers to."""
-    if isinstance(item, _CONTAINERS):
-        return [_record_container(item)] if len(item) <= _MAX_ITEMS_COPIED else []
-    if isinstance(item, types.CellType):
-        values = _references(item, is_root=False)
-        return [functools.partial(setattr, item, "cell_contents", value) for value in values]
-    if isinstance(item, types.FunctionType):
-        places = global_variables(item).values() if is_users(item) else ()
-        return [functools.partial(names.update, {key: names[key]}) for names, key in places]
-    if isinstance(item, type):
-        attributes = class_attributes(item)
-        return [functools.partial(_reset_class, item, attributes)] if is_users(item) else []
-    if is_generator(item):
-        return [functools.partial(set_generator_state, item, generator_state(item))]
-    return [functools.partial(object.__setattr__, item, *slot) for slot in _slots(item).items()]
+def _record(item: Any) -> _Record | None:
+    """Records one object, but not what it refers to. It returns None if nothing can change."""
+    if is_generator(item):  # A state is no cheaper to compare than to set.
+        undo = functools.partial(set_generator_state, item, generator_state(item))
+        return _Record(item, lambda: True, undo)
+    if isinstance(item, CONTAINERS):
+        if len(item) > _MAX_ITEMS_COPIED:
+            return None
+        return _record_by_identity(item, _container_contents, _refill_container)
+    if isinstance(item, types.CellType) and references(item, is_root=False):
+        return _record_by_identity(item, lambda cell: [cell.cell_contents], _refill_cell)
+    if isinstance(item, types.FunctionType) and is_users(item):
+        return _record_globals(item)
+    if isinstance(item, type) and is_users(item):
+        return _record_by_identity(item, lambda cls: _flat(class_attributes(cls)), _reset_class)
+    if slot_values(item):
+        return _record_by_identity(item, lambda item: _flat(slot_values(item)), _refill_slots)
+    return None
 
 
-def _reset_class(cls: type, attributes: dict[str, object]) -> None:
+def _record_by_identity(
+    item: Any, contents: Callable[[Any], list[Any]], refill: Callable[[Any, list[Any]], object]
+) -> _Record:
+    """Records an object whose state is the list of objects that `contents` returns for it."""
+    saved = contents(item)
+
+    def has_changed() -> bool:
+        current = contents(item)
+        return len(current) != len(saved) or any(map(operator.is_not, current, saved))
+
+    return _Record(item, has_changed, lambda: has_changed() and refill(item, saved))
+
+
+def _flat(mapping: dict[Any, Any]) -> list[Any]:
+    return [*mapping, *mapping.values()]
+
+
+def _pairs(flat: list[Any]) -> Iterator[tuple[Any, Any]]:
+    """Yields the keys and values that `_flat` has put in a list."""
+    return zip(flat[: len(flat) // 2], flat[len(flat) // 2 :], strict=True)
+
+
+def _record_globals(function: types.FunctionType) -> _Record:
+    places = list(global_variables(function).values())
+
+    def refill(_: object, values: list[Any]) -> None:
+        for (names, key), value in zip(places, values, strict=True):
+            names[key] = value
+
+    return _record_by_identity(function, lambda _: [n.get(key) for n, key in places], refill)
+
+
+def _refill_cell(cell: types.CellType, contents: list[Any]) -> None:
+    (cell.cell_contents,) = contents
+
+
+def _refill_slots(item: object, contents: list[Any]) -> None:
+    for name, value in _pairs(contents):
+        object.__setattr__(item, name, value)
+
+
+def _reset_class(cls: type, contents: list[Any]) -> None:
+    attributes = dict(_pairs(contents))
     for name in class_attributes(cls).keys() - attributes.keys():
         delattr(cls, name)
     for name, value in attributes.items():
@@ -304,29 +289,19 @@ def _reset_class(cls: type, attributes: dict[str, object]) -> None:
             setattr(cls, name, value)
 
 
-def _record_container(container: Any) -> Undo:
-    """Returns a function that refills a container, unless it still has the same items."""
+def _container_contents(container: Any) -> list[Any]:
+    return _flat(container) if isinstance(container, dict) else [*container]
 
-    def contents() -> list[Any]:
-        return [*container, *container.values()] if isinstance(container, dict) else [*container]
 
-    saved = contents()
-
-    def restore() -> None:
-        current = contents()
-        if len(current) == len(saved) and all(a is b for a, b in zip(current, saved, strict=True)):
-            return
-        container.clear()
-        if isinstance(container, dict):
-            length = len(saved) // 2
-            for key, value in zip(saved[:length], saved[length:], strict=True):
-                container[key] = value
-        elif isinstance(container, set):
-            container.update(saved)
-        else:
-            container.extend(saved)
-
-    return restore
+def _refill_container(container: Any, contents: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in _pairs(contents):
+            container[key] = value
+    elif isinstance(container, set):
+        container.update(contents)
+    else:
+        container.extend(contents)
 
 
 def _can_copy(array: Any) -> bool:
@@ -342,18 +317,23 @@ def _size_in_bytes(array: Any) -> int:
     return compat.local_tensor(array).nbytes
 
 
-def _record_values(array: Any) -> Undo:
-    """Returns a function that gives a tensor or an array its present values again."""
+def _record_values(array: Any, stays_on_device: bool) -> _Record:
+    """Records the values of a tensor or an array."""
     if isinstance(array, np.ndarray):
-        return functools.partial(np.copyto, array, array.copy())
+        saved = array.copy()
+        undo = functools.partial(np.copyto, array, saved)
+        return _Record(array, lambda: array.tobytes() != saved.tobytes(), undo)
     tensor = compat.local_tensor(array)
     memory = tensor.data
-    values = memory.to("cpu", copy=True)
+    values = memory.clone() if stays_on_device else memory.to("cpu", copy=True)
+
+    def has_changed() -> bool:
+        is_moved = not tensor.data.is_set_to(memory)  # Code has assigned to `.data`.
+        return is_moved or not torch.equal(memory.to(values.device), values)
 
     def restore() -> None:
-        if not tensor.data.is_set_to(memory):  # Code has assigned to `.data`.
+        if not tensor.data.is_set_to(memory):
             tensor.data = memory
-        if not torch.equal(memory.cpu(), values):
-            memory.copy_(values)
+        memory.copy_(values)
 
-    return restore
+    return _Record(array, has_changed, restore)

@@ -230,7 +230,7 @@ def test_each_ranks_own_state_comes_back(shard):
     settings = regression_settings(
         model=Remembering, task=RememberingTask, steps=5, log={"every": 5}
     )
-    assert_resumes_exactly(settings, f"mesh.shard={shard}", ranks=2)
+    assert_resumes_exactly(settings, f"mesh.shard={shard}", "layout_independent=false", ranks=2)
 
 
 def test_a_plateau_scheduler_and_a_stream_resume():

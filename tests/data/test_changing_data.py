@@ -312,7 +312,8 @@ def test_workers_are_not_forked_at_every_step_and_a_resume_has_the_changes():
     expected = values(Adjustable, body=set_epoch, steps=8)
     take_readers()
     found = values(Adjustable, "data.workers=1", body=set_epoch, steps=8, last=6, out="resumed")
-    assert take_readers() == (3, True)  # The first worker has taken the fingerprint.
+    workers, is_read_here = take_readers()
+    assert 1 <= workers <= 3 and is_read_here  # A worker may be stopped before it reads.
     rest = values(Adjustable, "data.workers=1", body=set_epoch, steps=8, out="resumed")
     assert found + rest == expected
 

@@ -82,7 +82,7 @@ def test_what_forward_changes_is_changed_once_a_step(ranks, layout):
         long(1, "batch.micro=1"),
         long(3, ""),
         long(2, "mesh.shard=2 batch.micro=2"),
-        long(2, "mesh.pipeline=2"),
+        long(2, "mesh.pipeline=2 plan.chain=['*']"),
     ],
 )
 def test_losses_and_metrics_are_those_of_the_whole_batch(task, ranks, layout):

@@ -18,12 +18,18 @@ class CutMetadata(TypedDict):
         collates_whole: Whether the micro-batches are taken out of the whole collated batch.
         gathers_outputs: Whether the task is called on the whole batch.
         counts_in_advance: Whether the counts of the loss's means are summed before backward.
+        count_unit: What those counts are divided by.
+        summed: The metrics, or the loss, that are sums over the batch.
+        merge_rules: The rules that fit each tensor that a forward pass changes.
     """
 
     split: str
     collates_whole: bool
     gathers_outputs: bool
     counts_in_advance: bool
+    count_unit: float
+    summed: list[str]
+    merge_rules: dict[str, list[str]]
 
 
 class TrainerMetadata(TypedDict):

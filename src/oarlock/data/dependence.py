@@ -18,7 +18,8 @@ from oarlock.data.isolation import run_without_trace
 from oarlock.data.sources import DataSource, IndexedSource
 from oarlock.data.variables import CONTENTS, CannotSave, Path
 from oarlock.data.watching import THOROUGH, Change, ObjectWatch
-from oarlock.object_state import code_objects, is_generator
+from oarlock.object_graph import code_objects
+from oarlock.object_state import is_generator
 
 # Prepares a trial, and returns its two calls: one to be compared, and another to come before it.
 _Calls = Callable[[], tuple[Callable[[], object], Callable[[], object]]]

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from oarlock.object_state import is_users
+from oarlock.object_graph import is_users
 
 # The sizes are even, because some collate functions mix pairs of samples.
 _REPEATS = (2, 4, 6)
@@ -69,7 +69,7 @@ class BatchRows:
         CannotCut: The samples are joined in a way that slicing cannot undo, as graphs are.
     """
 
-    def __init__(self, rebatch: Rebatch, count: int, reset: Callable[[], None]) -> None:
+    def __init__(self, rebatch: Rebatch, count: int, reset: Callable[[], object]) -> None:
         repeated = [rebatch([0] * size) for size in _REPEATS]
         self._plan = _learn(repeated, "the batch")
         self.take(rebatch(range(count)), [0], count)
@@ -90,7 +90,7 @@ class BatchRows:
         return _dims(self._plan)
 
     def _learn_folds(
-        self, folds: list[_Axis], rebatch: Rebatch, count: int, reset: Callable[[], None]
+        self, folds: list[_Axis], rebatch: Rebatch, count: int, reset: Callable[[], object]
     ) -> None:
         """Finds the order of the entries of fields that have several entries for each sample.
 

@@ -22,7 +22,7 @@ from oarlock.data.streams import StreamSource
 from oarlock.data.variables import ABSENT, CONTENTS, CannotSave, Path
 from oarlock.data.watching import QUICK, THOROUGH, Change, ObjectWatch
 from oarlock.errors import InputError
-from oarlock.object_state import is_users
+from oarlock.object_graph import is_users
 
 log = logging.getLogger(__name__)
 

@@ -24,15 +24,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from oarlock.object_state import (
-    class_attributes,
-    generator_state,
-    global_variables,
-    is_generator,
-    is_users,
-    set_generator_state,
-    slot_names,
-)
+from oarlock.object_graph import class_attributes, global_variables, is_users, slot_names
+from oarlock.object_state import generator_state, is_generator, set_generator_state
 
 Path = tuple[Any, ...]
 

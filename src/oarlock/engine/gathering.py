@@ -24,8 +24,9 @@ from oarlock.distributed import objects
 from oarlock.distributed.collectives import all_gather
 from oarlock.distributed.mesh import Mesh
 from oarlock.engine import joining
-from oarlock.engine.forward_backward import ForwardResult, backward_root
-from oarlock.errors import InputError
+from oarlock.engine.forward_backward import ForwardResult, Metrics, backward_root
+from oarlock.errors import InputError, LayoutMismatch
+from oarlock.metrics.values import LossTerm
 
 Value = TypeVar("Value")
 
@@ -58,7 +59,7 @@ class JoinedValue:
         positions: The positions of those samples in the run.
         leaves: The joined leaves.
         per_sample: The indices of the leaves that have a row for each sample.
-        structure: What `tree_unflatten` needs to put the leaves together.
+        structure: What `joining.unflatten` needs to put the leaves together.
         micro_batches: The micro-batches that this rank contributed.
     """
 
@@ -80,7 +81,7 @@ class JoinedValue:
         for index, leaf in enumerate(self.leaves):
             part = leaf[rows] if index in self.per_sample else leaf
             selected.append(part.clone() if isinstance(part, Tensor) else part)
-        return compat.tree_unflatten(selected, self.structure)
+        return joining.unflatten(selected, self.structure)
 
 
 class OutputGatherer:
@@ -316,3 +317,32 @@ def surrogate_loss(result: ForwardResult, gradients: OutputGradients, trains_tas
     if not outputs:
         return backward_root(1.0, None)  # This raises: the loss depends on no parameter.
     return _InjectGradients.apply(output_gradients, *outputs)
+
+
+def refuse_use_of_activations(metrics: Metrics, first_node: int) -> None:
+    """Refuses a loss whose graph has a node of the model's, which is older than `first_node`.
+
+    The gathered outputs are detached, so the task has then read a tensor that a module has kept.
+    That tensor is from one pass, and its gradient would be lost.
+    """
+    totals = [value.total for name, value in metrics.items() if _is_loss(name, value)]
+    pending = [total.grad_fn for total in totals if isinstance(total, Tensor)]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        pending += [successor for successor, _ in node.next_functions]
+        # Autocast keeps its cast of a weight for later uses.
+        if compat.node_sequence_number(node) < first_node and node.name() != "ToCopyBackward0":
+            raise LayoutMismatch(
+                "task: it has to be called on the whole batch, but its loss uses a tensor that the "
+                "model has kept from one pass, and not returned. Have forward return that tensor, "
+                "or add 'layout_independent: false'.",
+                "task",
+            )
+
+
+def _is_loss(name: str, value: object) -> bool:
+    return name == "loss" or isinstance(value, LossTerm)

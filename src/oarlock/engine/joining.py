@@ -4,7 +4,9 @@ A leaf with a row for each sample is concatenated, and a single value that is th
 is kept once. Anything else becomes an `UnjoinableValue`. `engine.gathering` does the joining.
 """
 
+import dataclasses
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor
@@ -27,10 +29,51 @@ def is_per_sample_list(value: Any, samples: int, is_output: bool = False) -> boo
     return not tensors or any(tensor.ndim and len(tensor) != samples for tensor in tensors)
 
 
-def flatten(value: Any, samples: int, is_output: bool) -> tuple[list[Any], Any]:
+class _Structure(NamedTuple):
+    """How leaves are put together.
+
+    Attributes:
+        tree: The nested containers, as PyTorch describes them.
+        parts: For each item in those, None for a leaf. For an instance of a dataclass, which
+            PyTorch does not look into, it is the class and the structure of its attributes.
+    """
+
+    tree: Any
+    parts: list["tuple[type, _Structure] | None"]
+
+
+def flatten(value: Any, samples: int, is_output: bool) -> tuple[list[Any], _Structure]:
     """Returns a value's leaves and its structure. A per-sample list counts as one leaf."""
     is_leaf = functools.partial(is_per_sample_list, samples=samples, is_output=is_output)
-    return compat.tree_flatten(value, is_leaf)
+    items, tree = compat.tree_flatten(value, is_leaf)
+    structure = _Structure(tree, [])
+    leaves = []
+    for item in items:
+        if dataclasses.is_dataclass(type(item)):
+            fields = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
+            inner_leaves, inner = flatten(fields, samples, is_output)
+            leaves += inner_leaves
+            structure.parts.append((type(item), inner))
+        else:
+            leaves.append(item)
+            structure.parts.append(None)
+    return leaves, structure
+
+
+def unflatten(leaves: Iterable[Any], structure: _Structure) -> Any:
+    """Puts together what `flatten` has taken apart."""
+    remaining = iter(leaves)
+    items = []
+    for part in structure.parts:
+        if part is None:
+            items.append(next(remaining))
+            continue
+        cls, inner = part
+        instance: object = object.__new__(cls)
+        for name, value in unflatten(remaining, inner).items():
+            object.__setattr__(instance, name, value)
+        items.append(instance)
+    return compat.tree_unflatten(items, structure.tree)
 
 
 class LeafSpec(NamedTuple):

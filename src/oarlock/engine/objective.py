@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from oarlock.compat import tracing
 from oarlock.data.batch_split import BatchSplit, split_evenly
 from oarlock.data.loader import MicroBatch
 from oarlock.data.transfer import map_tensors
@@ -26,14 +27,20 @@ from oarlock.engine.batch_result import BatchResult
 from oarlock.engine.building.model import ParallelModel
 from oarlock.engine.building.task import Task
 from oarlock.engine.forward_backward import ForwardBackward, ForwardResult, Metrics, backward_root
-from oarlock.engine.gathering import OutputGatherer, OutputGradients, surrogate_loss
+from oarlock.engine.gathering import (
+    OutputGatherer,
+    OutputGradients,
+    refuse_use_of_activations,
+    surrogate_loss,
+)
 from oarlock.engine.loss_terms import Counts, LossTermWeights
 from oarlock.engine.whole_batch.changed_tensors import ChangedTensors
 from oarlock.engine.whole_batch.mean_weights import MeanWeights
+from oarlock.errors import OarlockError
 from oarlock.metrics.accumulators import reset_metric_objects
 from oarlock.metrics.metric_objects import is_metric_object
 from oarlock.metrics.values import Mean
-from oarlock.object_state import preserve_state
+from oarlock.object_state import RepeatedSnapshots
 from oarlock.parallel.buffers import preserve_buffers
 from oarlock.patching import source_modules
 from oarlock.random.context import Context, Mode
@@ -56,6 +63,7 @@ class Objective:
         changed_tensors: The tensors that training changes in the model, and those in the task.
         needs_grad_mode: Whether `forward` fails under `no_grad`, as one that calls autograd does.
         output_observer: An optional function that is shown the model's output in each pass.
+        task_errors: If it is a list, it gets the task's errors, and those passes score nothing.
     """
 
     def __init__(
@@ -71,7 +79,8 @@ class Objective:
         self.task = task
         self.passes = passes
         self.runs_task = model.stages is None or model.stages.last in model.stages.local_stages
-        self.needs_grad_mode = False
+        self.needs_grad_mode = model.stages is not None  # A pipeline cannot find out by failing.
+        self.task_errors: list[Exception] | None = None
         self.output_observer: Callable[[ForwardResult], None] | None = None
         self._model = model
         self._mesh = mesh
@@ -89,20 +98,25 @@ class Objective:
         sources = source_modules(callers)
         blocks = model.inner_blocks()
         self.means = {mode: MeanWeights(mesh, blocks, sources) for mode in self._group_sizes}
-        self._model_tensors = self._find_tensors(dict(model.module.named_modules()))
+        free_weights = None if model.stages else model.gradients.free_weights
+        self._model_tensors = self._find_tensors(dict(model.module.named_modules()), free_weights)
+        self._task_snapshots = RepeatedSnapshots([task.user_task])
         self._task_tensors = self._find_tensors(task.named_modules)
         self.changed_tensors = (self._model_tensors, self._task_tensors)
         passes.wants_context |= task.wants_context
         passes.around_model = self._around_model
         passes.key_draws_of(callers, keys_every_draw)
 
-    def _find_tensors(self, modules: dict[str, nn.Module]) -> ChangedTensors:
+    def _find_tensors(
+        self, modules: dict[str, nn.Module], free_weights: Callable[[], None] | None = None
+    ) -> ChangedTensors:
         norms = self._model.batch_norms
         # Statistics of the whole batch are the same on all ranks already.
         left_out = set(map(id, norms.layers.values())) if norms.uses_whole_batch else set()
         for module in filter(is_metric_object, modules.values()):
             left_out.update(map(id, module.modules()))
-        return ChangedTensors({p: m for p, m in modules.items() if id(m) not in left_out})
+        kept = {path: module for path, module in modules.items() if id(module) not in left_out}
+        return ChangedTensors(kept, free_weights)
 
     def couple_whole_batch(self, mode: Mode, batch_size: int) -> None:
         """Has micro-batches that are marked with `splits_groups` scored as one batch."""
@@ -111,8 +125,9 @@ class Objective:
 
     def begin_step(self, samples: int, is_trial: bool = False) -> None:
         """Notes the values of the tensors that a training batch of this size may change."""
+        self._batch_samples = samples * self._mesh.layout.context
         for tensors in self.changed_tensors:
-            tensors.begin_step(samples * self._mesh.layout.context, tries_all_rules=is_trial)
+            tensors.begin_step(self._batch_samples, is_trial)
 
     def train(self, step: int, micro_batches: list[MicroBatch], loss_scale: Tensor) -> BatchResult:
         """Runs a step's forward and backward passes."""
@@ -174,6 +189,7 @@ class Objective:
             result.add_metrics(metrics)
         if self._is_watching and self.runs_task:
             result.add_metrics(self._means.finish_batch())
+            result.loss_count.add(self._means.missing_count)
         return result
 
     def _around_model(
@@ -189,7 +205,7 @@ class Objective:
             self.output_observer(result)
 
     @property
-    def _task_needs_every_rank(self) -> bool:
+    def task_needs_every_rank(self) -> bool:
         """Whether the task calls a sharded companion, or uses the sharded model's weights."""
         return self._needs_every_rank or self._model.gradients.task_needs_every_rank
 
@@ -209,17 +225,22 @@ class Objective:
             rewind_randomness()
         if self._means is self.means["train"]:
             self._task_tensors.begin_pass(0 if is_dummy else samples)
-        with self._around_task():
-            if not self._is_watching:
-                return self.task(output, batch, context, samples, counts)
-            metrics = self.task(output, batch, context, samples, counts, self._means.in_task())
-        if not is_dummy:
+        watch = self._means.in_task() if self._is_watching else _NO_CONTEXT
+        try:
+            with self._around_task():
+                metrics = self.task(output, batch, context, samples, counts, watch)
+        except Exception as error:
+            if self.task_errors is None or isinstance(error, OarlockError):
+                raise
+            self.task_errors.append(error.with_traceback(None))
+            return {"loss": Mean(0.0, samples)}
+        if self._is_watching and not is_dummy:
             self._means.record(metrics)
         return metrics
 
     def _with_combined_loss(self, metrics: Metrics, samples: int) -> Metrics:
         """Returns the metrics with one `loss` to backpropagate, if the task gave several terms."""
-        if self._term_weights is None:
+        if self._term_weights is None or "loss" in metrics:
             return metrics
         return metrics | {"loss": self._term_weights.combine(metrics, samples)}
 
@@ -228,17 +249,17 @@ class Objective:
         output, batch, context, micro = result
         metrics = self._call_task(output, batch, context, micro.size)
         metrics = self._with_combined_loss(metrics, micro.size)
-        loss = self._weigh(metrics["loss"], sums_counts=self._sums_counts_in_pass)
+        loss = self._weigh(metrics["loss"], micro.size, self._sums_counts_in_pass)
         self._result.add_loss(loss)
         return metrics, backward_root(loss.total, output)
 
-    def _weigh(self, loss: Mean, sums_counts: bool) -> Mean:
+    def _weigh(self, loss: Mean, samples: int, sums_counts: bool) -> Mean:
         """Returns the loss to backpropagate. `sums_counts` needs this call on every data rank."""
         if not self._is_watching:
             return loss
         if sums_counts:
             self._means.sum_in_advance()
-        return self._means.weigh_loss(loss)
+        return self._means.weigh_loss(loss, samples, self._batch_samples)
 
     def _score_passes(
         self, step: int, mode: Mode, micro_batches: list[MicroBatch]
@@ -250,7 +271,7 @@ class Objective:
             output, batch, context, micro = result
             if micro.size:
                 return self._call_task(output, batch, context, micro.size), None
-            if self._task_needs_every_rank or self._model.batch_norms.needs_every_rank:
+            if self.task_needs_every_rank or self._model.batch_norms.needs_every_rank:
                 samples = len(micro.positions)
                 reset_metric_objects(self._call_task(output, batch, context, samples, True))
             return {}, None
@@ -303,10 +324,12 @@ class Objective:
         """Runs each micro-batch twice: to count what its means are over, then to backpropagate."""
         with self.passes.replay_randomness():
             self._model.gradients.reshard()
-            with self._passes_to_repeat(), preserve_state(self.task.user_task):
+            snapshot = self._task_snapshots.take()
+            with self._passes_to_repeat():
                 for metrics in self._score_passes(step, "train", micro_batches):
                     reset_metric_objects(metrics)
                 self._model.gradients.reshard()
+            self._task_snapshots.restore(snapshot)
             self._task_tensors.forget_passes()
             if self.runs_task:
                 self._means.sum_in_advance()
@@ -351,6 +374,7 @@ class Objective:
         passes = self.passes
         assert gatherer is not None
         has_backward = loss_scale is not None
+        first_node = tracing.next_sequence_number()
         outputs = gatherer.gather_outputs(results, requires_grad=has_backward)
         shares = split_evenly(outputs.positions, gatherer.size, self._group_sizes[mode])
         is_dummy = not shares[gatherer.rank]
@@ -380,9 +404,11 @@ class Objective:
             with passes.autocast():
                 metrics = self._call_task(output, batch, context, len(positions), is_dummy)
             gatherer.serve_other_ranks()
+            if self._means.is_trial:
+                refuse_use_of_activations(metrics, first_node)
             if loss_scale is not None:
                 metrics = self._with_combined_loss(metrics, len(positions))
-                loss = self._weigh(metrics["loss"], sums_counts=True)
+                loss = self._weigh(metrics["loss"], len(positions), sums_counts=True)
                 if not is_dummy:
                     self._result.add_loss(loss)
                 self._backward_to_outputs(backward_root(loss.total, output), loss_scale, is_dummy)
@@ -396,6 +422,6 @@ class Objective:
         """Backpropagates through the task, as far as the gathered outputs."""
         # A rank whose result is discarded needs no backward pass, unless the task has called a
         # sharded companion, whose backward pass needs every rank. It then backpropagates a zero.
-        if not is_dummy or self._task_needs_every_rank:
+        if not is_dummy or self.task_needs_every_rank:
             with torch.autocast(loss.device.type, enabled=False):
                 loss.backward((loss_scale * (not is_dummy)).to(loss.dtype))

@@ -218,11 +218,15 @@ class ShardedDataParallel:
 
     def reshard(self) -> None:
         """Frees the gathered weights, and leaves the model with its shards."""
+        self.free_weights()
+        self._show_proxies(False)
+
+    def free_weights(self) -> None:
+        """Frees the gathered weights between two passes, so that the next one reads the shards."""
         self._release()
         for unit in self._units.values():
             unit.reset()
             unit.module.reshard()
-        self._show_proxies(False)
 
     def close(self) -> None:
         """Takes the proxies out of the model, if an error has ended the run during a pass."""

@@ -273,6 +273,11 @@ class GradientSync:
         if self._fsdp:
             self._fsdp.reshard()
 
+    def free_weights(self) -> None:
+        """Frees those weights between two passes, outside a pipeline, after a shard has changed."""
+        if self._fsdp:
+            self._fsdp.free_weights()
+
     def finish_step(self) -> None:
         """Completes all the sums of a step.
 

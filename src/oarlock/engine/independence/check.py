@@ -10,21 +10,25 @@ it, and run it again.
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 from torch import nn
 
+from oarlock import compat
 from oarlock.checkpoint.metadata import CutMetadata
 from oarlock.data.loader import MicroBatch
 from oarlock.engine.batch_result import BatchResult
 from oarlock.engine.batch_runner import Batch, BatchRunner
 from oarlock.engine.building.datasets import Datasets, Mode
 from oarlock.engine.independence.rehearsal import Rehearsal
+from oarlock.engine.independence.remedies import Remedies
 from oarlock.engine.independence.small_passes import SmallPasses
-from oarlock.engine.independence.trial import CutTrial, Remedies
-from oarlock.object_state import ObjectSnapshot
+from oarlock.engine.independence.trial import CutTrial
+from oarlock.engine.whole_batch.merge_rules import Rule
+from oarlock.object_state import MAX_BYTES_COPIED, ObjectSnapshot, RepeatedSnapshots
+from oarlock.parallel.buffers import buffer_slots
 from oarlock.random.batch_dims import DrawKind
-from oarlock.random.seeds import seed_for_place, torch_generator_states
+from oarlock.random.seeds import generator_fingerprint, seed_for_place
 from oarlock.settings import Settings
 from oarlock.settings.patterns import wildcard_indices
 
@@ -34,6 +38,7 @@ _MAX_REPEATS = 4
 
 # What a rank can have to tell after a batch.
 _NEW_DRAW = "a random draw"
+_NEW_DRAW_IN_MODEL = "a random draw, before the task has been called"
 _UNKEYED_DRAW = "a draw from a global generator"
 _NEW_MEAN = "a mean"
 _NEW_BUFFER = "a changed buffer"
@@ -41,6 +46,10 @@ _NEW_PADDING = "other padding"
 _MISWEIGHTED = "counts that are out of proportion"
 _REMOTE_TENSOR = "a use of another stage's tensor"
 _DRAW_NEWS = {_NEW_DRAW, _UNKEYED_DRAW}
+
+
+class _ModelHasNewDraw(Exception):
+    """Ends the only pass of a batch between the model and the task."""
 
 
 class LayoutCheck:
@@ -74,7 +83,11 @@ class LayoutCheck:
         self._is_cut = data.batch_split.is_cut or runner.mesh.layout.context > 1
         self._remedies: dict[Mode, Remedies] = {"train": Remedies(), "validation": Remedies()}
         self._prepared: set[Mode] = set()
-        self._has_run: set[Mode] = set()
+        self._roots = [runner.model.module, runner.objective.task.user_task]
+        self._snapshots = {mode: RepeatedSnapshots(self._roots) for mode in self._remedies}
+        # The tensors that only a trial has seen written to, because they are too large to compare.
+        self._written: dict[Mode, list[object]] = {"train": [], "validation": []}
+        self._has_count_unit = False
         # The draws that a trial could not explain, by the pattern of their modules' paths.
         self._guessed_draws: dict[Mode, set[tuple[str, DrawKind]]] = defaultdict(set)
         self._uses_generator: set[Mode] = set()
@@ -84,16 +97,25 @@ class LayoutCheck:
         """Makes the first trial of a mode, if it is still to be made and cannot wait.
 
         One process with one pass needs a trial only if it draws, which its first batch will show.
+        But that batch could not be taken back if it wrote to weights that are too large to copy.
         Returns whether batches that have been loaded already are out of date.
         """
         if not self.is_on or mode in self._prepared:
             return False
         self._prepared.add(mode)
-        if not self._is_cut and not self._is_compiled(mode):
+        can_wait = not self._is_cut and not self._is_compiled(mode)
+        if can_wait and (mode != "train" or self._fits_in_snapshot()):
             return False
         collated_whole = self._remedies[mode].collates_whole
-        self._make_trial(Batch(mode, step, step if mode == "train" else 0, []), 0, is_first=True)
+        batch = Batch(mode, step, step if mode == "train" else 0, [])
+        if not self._make_trial(batch, 0, calls_task=self._is_cut):
+            self._prepared.remove(mode)
         return self._remedies[mode].collates_whole != collated_whole
+
+    def _fits_in_snapshot(self) -> bool:
+        parameters = self._runner.model.module.parameters()
+        size = sum(compat.local_tensor(parameter).nbytes for parameter in parameters)
+        return all(self._runner.mesh.all_gather_distinct(size <= MAX_BYTES_COPIED))
 
     def run(self, batch: Batch, undo_buffers: Callable[[], None] | None = None) -> BatchResult:
         """Runs a batch, and again if it had news. `undo_buffers` takes back what it did to them."""
@@ -101,20 +123,20 @@ class LayoutCheck:
         if not self.is_on or batch.mode not in self._prepared:
             runner.begin(batch)
             return runner.run(batch)
-        snapshot = self._snapshot_if_first(batch.mode)
+        snapshots = self._snapshots[batch.mode]
+        snapshot = snapshots.take()
 
         def take_back() -> None:
             runner.discard(batch.mode)
             if undo_buffers is not None:
                 undo_buffers()
-            if snapshot is not None:
-                snapshot.restore()
+            snapshot.restore()
 
-        result, news = self._run_once(batch)
+        result, news = self._run_once(batch, may_stop=True)
         for _ in range(_MAX_REPEATS):
             if not news:
                 break
-            changed = self._gather_untracked_changes() if _NEW_BUFFER in news else []
+            changed = self._gather_unexplained_changes() if _NEW_BUFFER in news else []
             tried = self._unexplained_draws(batch.mode)
             take_back()
             batch = self._adapt(batch, news, changed)
@@ -125,7 +147,22 @@ class LayoutCheck:
             self._accept_draws(batch.mode, news, tried)
         if batch.mode == "train":
             runner.keep()
+        if snapshots.is_first:
+            self._cover_changes(batch.mode, snapshot)
         return result
+
+    def _cover_changes(self, mode: Mode, snapshot: ObjectSnapshot) -> None:
+        """Has later batches note what the first has changed, unless that is undone elsewhere."""
+        model = self._runner.model
+        model.gradients.reshard()
+        backed_up = set()
+        if mode == "train":
+            slots = (slot for slot in buffer_slots(model.module) if compat.is_persistent(*slot))
+            backed_up = {id(getattr(*slot)) for slot in slots}
+            for part in self._runner.objective.changed_tensors:
+                backed_up.update(id(t) for name, t in part.tensors().items() if name in part.rules)
+        changed = [*snapshot.changed(), *self._written[mode]]
+        self._snapshots[mode].cover(item for item in changed if id(item) not in backed_up)
 
     def predict(
         self, number: int, micro_batches: list[MicroBatch], predict: Callable[[MicroBatch], Result]
@@ -141,24 +178,17 @@ class LayoutCheck:
             runner.model.scope.begin_batch(number)
             return list(map(predict, micro_batches))
 
-        snapshot = self._snapshot_if_first("validation")
+        snapshot = ObjectSnapshot(self._roots if self.is_on and not number else [])
         results = run()
         has_news = self.is_on and bool(self._unexplained_draws("validation"))
         if any(runner.mesh.all_gather_distinct(has_news)):
-            if snapshot is not None:
-                snapshot.restore()
+            runner.model.gradients.reshard()
+            snapshot.restore()
             with Rehearsal(runner, self._companions, "validation") as rehearsal:
                 SmallPasses(rehearsal, self._data, batch, 0, predict).learn_draws()
             results = run()
             self._accept_guesses("validation")
         return results
-
-    def _snapshot_if_first(self, mode: Mode) -> ObjectSnapshot | None:
-        """Returns a snapshot before the first batch of a mode, which may have to be taken back."""
-        if mode in self._has_run or not self.is_on:
-            return None
-        self._has_run.add(mode)
-        return ObjectSnapshot([self._runner.model.module, self._runner.objective.task.user_task])
 
     def reload(self, batch: Batch) -> Batch:
         """Returns the batch as the loader makes it now, after a trial has changed how it does."""
@@ -172,20 +202,38 @@ class LayoutCheck:
         ]
         return batch._replace(micro_batches=micro_batches)
 
-    def _run_once(self, batch: Batch) -> tuple[BatchResult, set[str]]:
-        """Runs a batch, and returns what any rank has met in it for the first time."""
+    def _run_once(self, batch: Batch, may_stop: bool = False) -> tuple[BatchResult, set[str]]:
+        """Runs a batch, and returns what any rank has met in it for the first time.
+
+        With `may_stop`, a run of one pass ends the batch if the model makes a new draw. The task,
+        whose effects may be harder to take back, is then called only once.
+        """
         runner = self._runner
+        objective = runner.objective
         mode = batch.mode
         remedies = self._remedies[mode]
         runner.begin(batch)
         device = runner.mesh.device
         may_matter = self._is_cut or self._is_compiled(mode)
         watches_generator = may_matter and mode not in self._uses_generator
-        generator_states = torch_generator_states(device) if watches_generator else None
-        result = runner.run(batch._replace(micro_batches=remedies.apply(batch.micro_batches)))
+        fingerprint = generator_fingerprint(device) if watches_generator else None
+
+        def stop_at_new_draw(_: object) -> None:
+            if self._unexplained_draws(mode):
+                raise _ModelHasNewDraw
+
+        if may_stop and not self._is_cut and runner.model.stages is None:
+            objective.output_observer = stop_at_new_draw
+        try:
+            result = runner.run(batch._replace(micro_batches=remedies.apply(batch.micro_batches)))
+        except _ModelHasNewDraw:
+            runner.model.gradients.abandon_pass()
+            return BatchResult(is_duplicate_rank=False), {_NEW_DRAW_IN_MODEL}
+        finally:
+            objective.output_observer = None
 
         news = [_NEW_DRAW] if self._unexplained_draws(mode) else []
-        if watches_generator and generator_states != torch_generator_states(device):
+        if watches_generator and fingerprint != generator_fingerprint(device):
             news.append(_UNKEYED_DRAW)
         if self._is_cut:
             news += self._news_of_cut(batch)
@@ -205,11 +253,11 @@ class LayoutCheck:
         objective = self._runner.objective
         remedies = self._remedies[batch.mode]
         means = objective.means[batch.mode]
-        if means.watches != "nothing" and not means.sites <= remedies.known_sites:
+        if means.watches != "nothing" and not means.signs <= remedies.known_signs:
             yield _NEW_MEAN
         elif means.watches != "nothing" and means.was_misweighted:
             yield _MISWEIGHTED
-        if batch.mode == "train" and any(t.untracked_changes() for t in objective.changed_tensors):
+        if batch.mode == "train" and self._unexplained_changes():
             yield _NEW_BUFFER
         if remedies.unchecked_padding is not None:
             loaded = (m.batch for m in batch.micro_batches if m.size and m.batch is not None)
@@ -219,9 +267,8 @@ class LayoutCheck:
 
     def _unexplained_draws(self, mode: Mode) -> set[tuple[str, DrawKind]]:
         scope = self._runner.model.scope
-        if not scope.unknown_draws:
-            return set()
-        draws = {(wildcard_indices(scope.paths[site]), kind) for site, kind in scope.unknown_draws}
+        unknown = [*scope.unknown_draws, *(scope.frame.counts.unknown if scope.frame else ())]
+        draws = {(wildcard_indices(scope.paths[site]), kind) for site, kind in unknown}
         return draws - self._guessed_draws[mode]
 
     def _is_compiled(self, mode: Mode) -> bool:
@@ -257,9 +304,12 @@ class LayoutCheck:
         for draws in self._runner.mesh.all_gather_object(self._unexplained_draws(mode)):
             self._guessed_draws[mode] |= draws
 
-    def _gather_untracked_changes(self) -> list[str]:
+    def _unexplained_changes(self) -> list[str]:
         parts = self._runner.objective.changed_tensors
-        own = [name for tensors in parts for name in tensors.untracked_changes()]
+        return [name for tensors in parts for name in tensors.unexplained_changes()]
+
+    def _gather_unexplained_changes(self) -> list[str]:
+        own = self._unexplained_changes()
         return [name for names in self._runner.mesh.all_gather_object(own) for name in names]
 
     def _adapt(self, batch: Batch, news: set[str], changed: list[str]) -> Batch:
@@ -274,15 +324,15 @@ class LayoutCheck:
             return batch
         # The trial decides this, because a new mean may turn out to be no mean over the batch.
         means.counts_in_advance = self._counted_in_advance and mode == "train"
-        sites = set().union(*mesh.all_gather_object(means.sites))
+        signs: set[Any] = set().union(*mesh.all_gather_object(means.signs))
         for tensors in self._runner.objective.changed_tensors:
             tensors.track(changed)
         collated_whole = remedies.collates_whole
         start = self._positions_of(batch).start if self._data.can_reread(mode) else 0
-        self._make_trial(batch, start, is_first=False)
+        self._make_trial(batch, start, calls_task=_NEW_DRAW_IN_MODEL not in news)
         # A mean that the trial has not met stays weighted by the samples.
-        means.tracker.ignored |= sites - remedies.known_sites
-        remedies.known_sites |= sites
+        means.tracker.ignored |= signs - remedies.known_signs
+        remedies.known_signs |= signs
         return batch if remedies.collates_whole == collated_whole else self.reload(batch)
 
     def _positions_of(self, batch: Batch) -> range:
@@ -290,20 +340,26 @@ class LayoutCheck:
         spans = [span for spans in self._runner.mesh.all_gather_object(own) for span in spans]
         return range(min(start for start, _ in spans), max(stop for _, stop in spans))
 
-    def _make_trial(self, batch: Batch, start: int, is_first: bool) -> None:
+    def _make_trial(self, batch: Batch, start: int, calls_task: bool) -> bool:
+        """Makes a trial on the batch at a position, and returns whether that was possible."""
         if self._is_cut:
             self._connect_ranks()
-        remedies = self._remedies[batch.mode]
-        rehearsal = Rehearsal(self._runner, self._companions, batch.mode)
-        with self.on_trial(), self._tracking_renormalised_weights(), rehearsal:
-            small = SmallPasses(rehearsal, self._data, batch, start)
+        mode = batch.mode
+        remedies = self._remedies[mode]
+        rehearsal = Rehearsal(self._runner, self._companions, mode)
+        was_possible = True
+        with self.on_trial(), rehearsal:
+            small = SmallPasses(rehearsal, self._data, batch, start, calls_task=calls_task)
             if self._is_cut:
                 trial = CutTrial(rehearsal, self._settings, self._data, remedies, batch, start)
-                trial.run(small, is_first)
-                self._accept_guesses(batch.mode)
+                was_possible = trial.run(small, mode == "train" and not self._has_count_unit)
+                self._has_count_unit |= mode == "train"
+                self._accept_guesses(mode)
             else:
                 small.learn_draws()
+        self._written[mode] += rehearsal.written.values()
         self._counted_in_advance = self._runner.objective.means["train"].counts_in_advance
+        return was_possible
 
     def _connect_ranks(self) -> None:
         """Creates the process groups over which counts and changed tensors are summed."""
@@ -315,28 +371,20 @@ class LayoutCheck:
         for tensors in objective.changed_tensors:
             tensors.connect(mesh)
 
-    @contextlib.contextmanager
-    def _tracking_renormalised_weights(self) -> Iterator[None]:
-        """Tracks the embeddings with `max_norm`, which may be too large for a trial's snapshot."""
-        model_tensors, _ = self._runner.objective.changed_tensors
-        modules = self._runner.model.module.named_modules()
-        paths = [path for path, module in modules if getattr(module, "max_norm", None)]
-        model_tensors.track(f"{path}.weight".lstrip(".") for path in paths)
-        yield
-        if not self._is_cut:
-            model_tensors.rules = {}
-
     def state_dict(self) -> dict[str, CutMetadata]:
         """Returns the remedies that are in use, by mode. They change the rounding of a step."""
         state: dict[str, CutMetadata] = {}
         for mode, remedies in self._remedies.items():
-            in_advance = self._runner.objective.means[mode].counts_in_advance
-            if remedies.collates_whole or remedies.gathers_outputs or in_advance:
+            means = self._runner.objective.means[mode]
+            if self._is_cut and mode in self._prepared:
                 state[mode] = {
                     "split": str(self._data.batch_split),
                     "collates_whole": remedies.collates_whole,
                     "gathers_outputs": remedies.gathers_outputs,
-                    "counts_in_advance": in_advance,
+                    "counts_in_advance": means.counts_in_advance,
+                    "count_unit": means.count_unit,
+                    "summed": sorted(means.summed),
+                    "merge_rules": {n: list(rules) for n, rules in remedies.merge_rules.items()},
                 }
         return state
 
@@ -355,3 +403,9 @@ class LayoutCheck:
                 objective.couple_whole_batch(mode, split.size)
                 remedies.gathers_outputs = True
             objective.means[mode].counts_in_advance |= saved["counts_in_advance"]
+            objective.means[mode].count_unit = saved["count_unit"]
+            objective.means[mode].summed = set(saved["summed"])
+            self._has_count_unit |= mode == "train"
+            remedies.merge_rules = cast(dict[str, list[Rule]], dict(saved["merge_rules"]))
+            for tensors in objective.changed_tensors:
+                tensors.set_rules(remedies.merge_rules)

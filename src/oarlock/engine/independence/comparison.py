@@ -6,6 +6,7 @@ against a third rehearsal, which has the first one's cut and small errors in eve
 """
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -13,8 +14,8 @@ import torch
 from torch import Tensor
 
 from oarlock.distributed.mesh import Mesh
-from oarlock.engine.independence.rehearsal import Outcome
-from oarlock.engine.whole_batch.changed_tensors import RULES, Rule
+from oarlock.engine.independence.rehearsal import Outcome, TensorChange
+from oarlock.engine.whole_batch.merge_rules import RULES_ACROSS_RANKS, Rule
 from oarlock.settings import Settings
 
 # A difference counts if it is this many times what the added errors cause.
@@ -73,19 +74,19 @@ def compare(first: Outcome, second: Outcome, mesh: Mesh, may_overflow: bool) -> 
     """
     own: dict[Any, tuple[float, str]] = {}
     for name in first.values.keys() & second.values.keys():
-        values = torch.tensor([first.values[name], second.values[name]], dtype=torch.float64)
+        pair = [first.values[name], second.values[name]]
+        values = torch.tensor(pair, dtype=torch.float64, device="cpu")
         aspect = Aspect("loss") if name == "loss" else Aspect("metric", name)
         own[tuple(aspect)] = (_relative(values[0], values[1], _SMALLEST_SCALE), "")
+    unequal = _tensors_unequal_between_ranks(first, mesh)
     for name in first.tensors.keys() & second.tensors.keys():
-        initial, first_values = first.tensors[name]
-        for rule in RULES:
-            size = _relative_change(initial, first_values[rule], second.tensors[name][1][rule])
-            # The minimum of values that only grow is the first one, on any cut.
-            is_lost = first_values[rule].equal(initial) and not first_values["any"].equal(initial)
-            own["tensor", name, rule] = (
-                math.inf if is_lost and rule in ("max", "min") else size,
-                "",
-            )
+        changes = first.tensors[name], second.tensors[name]
+        # Rules are not judged by a tensor that has not changed.
+        if any(bool(values.any()) for change in changes for values in change.by_rule.values()):
+            for rule in changes[0].by_rule.keys() | changes[1].by_rule.keys():
+                is_unequal = rule == "last" and name in unequal
+                size = math.inf if is_unequal else _compare_changes(*changes, rule)
+                own["tensor", name, rule] = (size, "")
     own["gradient", "", None] = _compare_gradients(first, second, mesh, may_overflow)
     own["output", "", None] = (_compare_outputs(first, second), "")
 
@@ -123,10 +124,27 @@ def _compare_outputs(first: Outcome, second: Outcome) -> float:
     return _relative(torch.cat(ones), torch.cat(others), 0)
 
 
-def _relative_change(initial: Tensor, first: Tensor, second: Tensor) -> float:
-    """Compares two changes of a tensor. The tensor's own rounding sets a floor to their scale."""
-    initial = initial.nan_to_num(0, 0, 0)
-    return _relative(first - initial, second - initial, 0.02 * float(initial.norm()))
+def _tensors_unequal_between_ranks(outcome: Outcome, mesh: Mesh) -> set[str]:
+    """Returns the tensors whose copies the rule `last` would leave with different values."""
+    own = [
+        (name, mesh.coordinates["tensor"], repr(change.by_rule["last"].tolist()))
+        for name, change in outcome.tensors.items()
+        if "last" in change.by_rule and not change.is_split
+    ]
+    versions = {item for items in mesh.all_gather_distinct(own) for item in items}
+    counts = Counter((name, place) for name, place, _ in versions)
+    return {name for (name, _), count in counts.items() if count > 1}
+
+
+def _compare_changes(first: TensorChange, second: TensorChange, rule: Rule) -> float:
+    """Compares two changes of a tensor. One that does not depend on the samples has to be exact."""
+    if rule not in first.by_rule or rule not in second.by_rule:
+        return math.inf
+    size = _relative(first.by_rule[rule], second.by_rule[rule], 0)
+    if rule == "last":
+        return size and math.inf
+    distance = float((first.by_rule[rule] - second.by_rule[rule]).nan_to_num(0, 0, 0).norm())
+    return 0.0 if distance <= first.rounding and size < math.inf else size
 
 
 def _relative(first: Tensor, second: Tensor, smallest_scale: float) -> float:
@@ -155,18 +173,32 @@ def beyond_rounding(
     return real
 
 
-def choose_rules(differences: Differences, names: list[str]) -> tuple[dict[str, Rule], Differences]:
-    """Returns the first rule that fits each changed tensor, and the differences that are left.
+def likely_sums(first: Mapping[str, float], second: Mapping[str, float], finer: float) -> set[str]:
+    """Returns the values that shrink as a sum would, in a cut that has `finer` times the passes."""
+    return {
+        name
+        for name in first.keys() & second.keys()
+        if math.isclose(first[name], second[name] * finer, rel_tol=0.15)
+    }
 
-    `differences` has only those that are beyond rounding.
+
+def choose_rules(
+    differences: Differences, real: Differences
+) -> tuple[dict[str, list[Rule]], Differences]:
+    """Returns the rules that fit each changed tensor, and the real differences that are left.
+
+    `real` has those of the `differences` that are beyond rounding.
     """
-    rules = {}
-    left = {aspect: size for aspect, size in differences.items() if aspect.kind != "tensor"}
-    for name in names:
-        fitting = (rule for rule in RULES if Aspect("tensor", name, rule) not in differences)
-        rule = next(fitting, None)
-        if rule is None:
-            left[Aspect("tensor", name)] = differences[Aspect("tensor", name, "mean")]
+    rules: dict[str, list[Rule]] = {}
+    left = {aspect: size for aspect, size in real.items() if aspect.kind != "tensor"}
+    for name in dict.fromkeys(aspect.name for aspect in differences if aspect.rule):
+        aspects = (Aspect("tensor", name, rule) for rule in ("last", *RULES_ACROSS_RANKS))
+        tried = [aspect for aspect in aspects if aspect in differences]
+        fitting = [aspect.rule for aspect in tried if aspect.rule and aspect not in real]
+        if not fitting:
+            left[Aspect("tensor", name)] = real[tried[0]]
+        elif "mean" in fitting:  # With passes of one size, no batch would tell it from `any`.
+            rules[name] = ["mean"]
         else:
-            rules[name] = rule
+            rules[name] = fitting
     return rules, left

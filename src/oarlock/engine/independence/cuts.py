@@ -12,6 +12,21 @@ from typing import NamedTuple
 from oarlock.data.batch_split import BatchSplit
 
 
+class _StaggeredSplit(BatchSplit):
+    """A split whose passes all end one unit later, apart from the last.
+
+    They then mix samples that the run's passes keep apart. Halving each pass would hide a fault if
+    the samples of a pass are alike, as they are in sorted data.
+    """
+
+    def micro_batches(self, positions: range, rank: int) -> list[range]:
+        def move(boundary: int) -> int:
+            return boundary + self.unit * (positions.start < boundary < positions.stop)
+
+        parts = super().micro_batches(positions, rank)
+        return [range(move(part.start), move(part.stop)) for part in parts]
+
+
 class CutPair(NamedTuple):
     """Two ways to cut the same samples. The first has passes of the sizes that the run has."""
 
@@ -28,14 +43,18 @@ def candidate_pairs(split: BatchSplit, accepts: Callable[[int], bool]) -> Iterat
     """Yields pairs of cuts, best first. `accepts` says which numbers of passes a step may have."""
     passes = split.passes
     units = split.min_units_per_rank
-    # Passes of one sample come last, because `squeeze()` and the like fail on them. If outputs are
+    # Passes of one sample come late, because `squeeze()` and the like fail on them. If outputs are
     # gathered they are left out, because a temperature of shape `[1]` would look like a sample's.
     finest_with_two = units if split.unit > 1 else units // 2
-    for most in (finest_with_two,) if split.splits_groups else (finest_with_two, units):
-        counts = range(min(2 * passes, most), passes + passes // 4, -1)
-        finer = next(filter(accepts, counts), None)
+    limits = (finest_with_two,) if split.splits_groups else (finest_with_two, units)
+    choices = (range(min(2 * passes, most), passes + passes // 4, -1) for most in limits)
+    for finer in dict.fromkeys(next(filter(accepts, counts), None) for counts in choices):
         if finer is not None:
-            yield CutPair(split, replace(split, given_passes=finer))
+            second = replace(split, given_passes=finer)
+            can_shrink = units // finer > (2 if split.splits_groups else 1)
+            if can_shrink and second.largest_pass < split.largest_pass:
+                yield CutPair(split, _StaggeredSplit(**vars(second)))
+            yield CutPair(split, second)
 
     coarser = next(filter(accepts, range(-(-passes // 2), passes - passes // 4)), None)
     if coarser is not None:
@@ -50,7 +69,7 @@ def candidate_pairs(split: BatchSplit, accepts: Callable[[int], bool]) -> Iterat
 
 def pass_sizes(split: BatchSplit) -> list[int]:
     """Returns the different sizes that the passes of all ranks have, smallest first."""
-    parts = (split.micro_batches(range(split.size), rank) for rank in (0, split.ranks - 1))
+    parts = (split.micro_batches(range(split.size), rank) for rank in range(split.ranks))
     return sorted({len(part) for rank_parts in parts for part in rank_parts})
 
 

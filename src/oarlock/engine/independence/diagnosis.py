@@ -37,9 +37,11 @@ _MIXES_IN_MODEL = (
     "If it compares samples for the loss, have forward return a row for each sample, and compare "
     "them in the task"
 )
+_OR_COUPLE = (
+    ", or give the task the attribute coupled = 'all', which gathers the outputs of the whole batch"
+)
 _NOT_A_MEAN = (
-    "is not a mean over the samples. Return oarlock.Mean(total, count) for it, or give the task "
-    "the attribute coupled = 'all', which gathers the outputs of the whole batch"
+    f"is not a mean over the samples. Return oarlock.Mean(total, count) for it{_OR_COUPLE}"
 )
 
 
@@ -127,6 +129,26 @@ def blame_results(differences: Differences, model_has_loss: bool) -> Diagnosis:
     if "output" in aspects:
         return Diagnosis("the model", f"the model {_MIXES}")
     return Diagnosis("task", f"the task's metric '{aspects['metric'].name}' {_NOT_A_MEAN}")
+
+
+def blame_failure(task_error: Exception | None) -> Diagnosis:
+    """Explains why no second cut could be run. Without a `task_error`, it is the model's fault."""
+    if task_error is None:
+        cause = (
+            "the model fails on a pass of any other size, so it could not take the whole batch. "
+            "Take the number of samples from the input"
+        )
+        return Diagnosis("the model", cause)
+    cause = (
+        f"the task fails on passes of any other size, with {task_error}. If it compares samples, "
+        "give it the attribute coupled = 'all'"
+    )
+    return Diagnosis("task", cause)
+
+
+def without_coupling(found: Diagnosis) -> Diagnosis:
+    """Takes back the advice to gather the outputs, once that has been tried."""
+    return found._replace(cause=found.cause.replace(_OR_COUPLE, ""))
 
 
 def describe(differences: Differences) -> str:

@@ -6,19 +6,23 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from oarlock import compat
+from oarlock.engine import joining
 from oarlock.engine.batch_result import BatchResult
 from oarlock.engine.batch_runner import Batch, BatchRunner
 from oarlock.engine.building.datasets import Mode
 from oarlock.engine.forward_backward import ForwardResult
-from oarlock.engine.whole_batch.changed_tensors import Rule
-from oarlock.engine.whole_batch.mean_weights import CountKey, TrialCount
+from oarlock.engine.independence.writes import WriteWatcher
+from oarlock.engine.whole_batch.batch_sums import CountKey
+from oarlock.engine.whole_batch.mean_notes import Sign
+from oarlock.engine.whole_batch.mean_weights import TrialCount
+from oarlock.engine.whole_batch.merge_rules import Rule, change_between, rounding_of
 from oarlock.object_state import ObjectSnapshot
 from oarlock.patching import Patch, Patches
 from oarlock.random.seeds import snapshot_generators
@@ -58,19 +62,35 @@ def _signs(device: torch.device, dtype: torch.dtype) -> Tensor:
     return (2 * bits - 1).to(device, dtype)
 
 
+class TensorChange(NamedTuple):
+    """How a batch has changed a tracked tensor.
+
+    Attributes:
+        by_rule: A sketch of the change, by each rule that is possible.
+        rounding: How large a difference between two changes the tensor's dtype explains.
+        is_split: Whether the ranks hold different parts of the tensor.
+    """
+
+    by_rule: dict[Rule, Tensor]
+    rounding: float
+    is_split: bool
+
+
 @dataclass
 class Outcome:
-    """What a rehearsal has computed. The first five fields are the same on all ranks.
+    """What a rehearsal has computed. The first seven fields are the same on all ranks.
 
     Attributes:
         values: The loss, and the metrics that the task gives as plain means.
         counts: What each mean in them was taken over.
         plain_metrics: The names of those metrics, and of the loss if it is one.
-        changed: The buffers and parameters that the passes changed, but that are not tracked yet.
+        signs: What the batch has done that needs a trial the first time.
+        task_error: What the task has raised in some pass, if that was to be survived.
+        changed: The buffers and parameters that the passes wrote to, but that are not tracked yet.
         task_communicates: Whether the user's code has called a collective itself.
         gradients: A sketch of this rank's part of each gradient.
         outputs: For each sample's position, a sketch of the model's output.
-        tensors: For each tracked tensor, a sketch of its first value and of its last by each rule.
+        tensors: For each tracked tensor, how it has changed.
         output_bytes: The size of the model's outputs on this rank.
         model_returns_loss: Whether those have a scalar, which is most likely a loss.
     """
@@ -78,11 +98,13 @@ class Outcome:
     values: dict[str, float] = field(default_factory=dict)
     counts: dict[CountKey, TrialCount] = field(default_factory=dict)
     plain_metrics: set[str] = field(default_factory=set)
+    signs: set[Sign] = field(default_factory=set)
+    task_error: str = ""
     changed: set[str] = field(default_factory=set)
     task_communicates: bool = False
     gradients: dict[str, Tensor] = field(default_factory=dict)
     outputs: dict[int, Tensor] = field(default_factory=dict)
-    tensors: dict[str, tuple[Tensor, dict[Rule, Tensor]]] = field(default_factory=dict)
+    tensors: dict[str, TensorChange] = field(default_factory=dict)
     output_bytes: int = 0
     model_returns_loss: bool = False
 
@@ -97,6 +119,9 @@ class Rehearsal:
         runner: Runs the batches.
         companions: The modules of the run's companions.
         mode: What the batches are for.
+
+    Attributes:
+        written: The tensors of the model and the task that passes have written to, by `id`.
     """
 
     def __init__(self, runner: BatchRunner, companions: Sequence[nn.Module], mode: Mode) -> None:
@@ -104,13 +129,17 @@ class Rehearsal:
         self._mode = mode
         self._companions = companions
         self._undo = contextlib.ExitStack()
+        self.written: dict[int, Tensor] = {}
 
     def __enter__(self) -> "Rehearsal":
         model = self.runner.model
         objective = self.runner.objective
         model.gradients.reshard()
         self._snapshot = ObjectSnapshot([model.module, objective.task.user_task])
-        self._sketches = self._sketch_tensors()
+        self._watcher = WriteWatcher(self._snapshot.tensors, self._before_write)
+        self._tensors = {
+            n: t for part in objective.changed_tensors for n, t in part.tensors().items()
+        }
         self._undo.callback(snapshot_generators(model.device))
         self._undo.enter_context(model.batch_norms.fixed_statistics())
         self._undo.callback(objective.passes.set_passes, objective.passes.passes)
@@ -124,29 +153,45 @@ class Rehearsal:
     def __exit__(self, *error: object) -> None:
         self._undo.close()
 
+    def _before_write(self, tensor: Tensor) -> None:
+        self._snapshot.add(tensor)
+        self.written[id(tensor)] = tensor
+
+    @contextlib.contextmanager
+    def passes(self, survives_task: bool) -> Iterator[list[Exception]]:
+        """Wraps the passes of one batch. It yields the task's errors, if it is to survive them."""
+        objective = self.runner.objective
+        errors: list[Exception] = []
+        objective.task_errors = errors if survives_task else None
+        try:
+            with self._watcher:
+                yield errors
+        finally:
+            objective.task_errors = None
+
     def take_back(self) -> set[str]:
-        """Undoes what passes have done, and returns the untracked tensors that they changed."""
+        """Undoes what passes have done, and returns the untracked tensors that they wrote to."""
         self.runner.model.gradients.abandon_pass()
         self.runner.discard(self._mode)
+        parts = self.runner.objective.changed_tensors
+        current = [(part, name, t) for part in parts for name, t in part.tensors().items()]
+        written = self.written.keys() | set(map(id, self._snapshot.restore()))
         changed = set()
-        for tensors in self.runner.objective.changed_tensors:
-            for name, tensor in tensors.tensors().items():
-                shape, before = self._sketches.get(name, (tensor.shape, None))
-                is_cache = shape != tensor.shape and tensors.may_be_cache(name)
-                if before is not None and not is_cache and not _are_equal(before, sketch(tensor)):
-                    changed.add(name)
-        self._snapshot.restore()
+        for part, name, tensor in current:
+            before = self._tensors.get(name, tensor)
+            is_cache = before.shape != tensor.shape and part.may_be_cache(name)
+            is_written = tensor is not before or id(before) in written
+            if is_written and not is_cache and name not in part.rules:
+                changed.add(name)
         return changed
 
-    def _sketch_tensors(self) -> dict[str, tuple[torch.Size, Tensor]]:
-        return {
-            name: (tensor.shape, sketch(tensor))
-            for tensors in self.runner.objective.changed_tensors
-            for name, tensor in tensors.tensors().items()
-        }
-
     def run(
-        self, batch: Batch, *variant: object, noise: float = 0.0, keeps_tensors: bool = False
+        self,
+        batch: Batch,
+        *variant: object,
+        noise: float = 0.0,
+        keeps_tensors: bool = False,
+        survives_task: bool = False,
     ) -> Outcome:
         """Runs a batch, takes it back, and returns what it computed.
 
@@ -155,49 +200,62 @@ class Rehearsal:
             variant: Gives the global generators another seed, on which nothing should depend.
             noise: The relative size of errors that are added to the output of every layer.
             keeps_tensors: Whether later rehearsals start from the tracked tensors' new values.
+            survives_task: Whether an error of the task's is reported in the outcome, not raised.
         """
         runner = self.runner
         objective = runner.objective
         means = objective.means[batch.mode]
         if batch.loss_scale is not None:
             objective.passes.set_passes(len(batch.micro_batches))
-        initial = {
-            name: sketch(tensors.tensors()[name])
-            for tensors in objective.changed_tensors
-            for name in tensors.rules
-        }
+        # Other ranks would wait in vain for one that has left the task's collectives.
+        survives_task &= not objective.task_needs_every_rank
         while True:
             outcome = Outcome()
             runner.begin(batch, *variant)
-            with self._watch(outcome, batch.loss_scale is None), self._add_noise(noise):
+            with (
+                self._watch(outcome, batch.loss_scale is None),
+                self._add_noise(noise),
+                self.passes(survives_task) as errors,
+            ):
                 result = runner.run(batch, is_trial=True)
-            if not self.agree_on_weights(batch):
+            task_error = max(runner.mesh.all_gather_object(repr(errors[0]) if errors else ""))
+            if task_error or not self.agree_on_weights(batch):
                 break
             self.take_back()
 
+        outcome.task_error = task_error
         self._read_results(outcome, batch, result)
-        merged = {}
-        if batch.mode == "train":
-            merged = {n: v for part in objective.changed_tensors for n, v in part.merge().items()}
+        merged = self._read_tensors(outcome) if batch.mode == "train" else []
         changed = self.take_back()
-        for tensors in objective.changed_tensors:
-            for name, tensor in tensors.tensors().items():
-                if name in merged:
-                    by_rule = {rule: sketch(value) for rule, value in merged[name].items()}
-                    outcome.tensors[name] = (initial[name], by_rule)
-                    if keeps_tensors:
-                        tensor.data.copy_(merged[name][tensors.rules[name]])
+        for tensor, value in merged if keeps_tensors else ():
+            tensor.data.copy_(value)
 
         counts: list[Any] = [(key, *count) for key, count in means.trial_counts.items()]
-        own = (changed, outcome.task_communicates, result.plain_metrics, counts)
-        for changed, communicates, plain, counts in runner.mesh.all_gather_object(own):
+        own = (changed, outcome.task_communicates, result.plain_metrics, means.signs, counts)
+        for changed, communicates, plain, signs, counts in runner.mesh.all_gather_object(own):
             outcome.changed |= changed
             outcome.task_communicates |= communicates
             outcome.plain_metrics |= plain
+            outcome.signs |= signs
             outcome.counts |= {key: TrialCount(*count) for key, *count in counts}
         compared = outcome.plain_metrics | {"loss"}
         outcome.values = {name: value for name, value in outcome.values.items() if name in compared}
         return outcome
+
+    def _read_tensors(self, outcome: Outcome) -> list[tuple[Tensor, Tensor]]:
+        """Notes how the tracked tensors have changed, and returns each with its new value."""
+        merged = []
+        for part in self.runner.objective.changed_tensors:
+            part.merge()
+            for name, tracked in part.tracked.items():
+                by_rule = {
+                    rule: sketch(change_between(tracked.initial, value))
+                    for rule, value in tracked.results.items()
+                }
+                rounding = rounding_of(tracked.initial)
+                outcome.tensors[name] = TensorChange(by_rule, rounding, tracked.is_split)
+                merged.append((tracked.original, next(iter(tracked.results.values()))))
+        return merged
 
     def agree_on_weights(self, batch: Batch) -> bool:
         """Tells all stages what the last one has found, and returns whether it was misweighted."""
@@ -226,7 +284,8 @@ class Rehearsal:
         """Records the model's outputs, and whether the user's code calls a collective."""
 
         def see_output(result: ForwardResult) -> None:
-            leaves = [x for x in compat.tree_leaves(result.output) if isinstance(x, Tensor)]
+            all_leaves, _ = joining.flatten(result.output, len(result.micro.positions), True)
+            leaves = [leaf for leaf in all_leaves if isinstance(leaf, Tensor)]
             outcome.output_bytes += sum(leaf.numel() * leaf.element_size() for leaf in leaves)
             outcome.model_returns_loss |= any(x.is_floating_point() and not x.ndim for x in leaves)
             positions = result.micro.positions
@@ -280,7 +339,3 @@ class Rehearsal:
 
 def _size_of(tensor: Tensor) -> Tensor:
     return torch.tensor([tensor.numel()], dtype=torch.float64, device="cpu")
-
-
-def _are_equal(first: Tensor, second: Tensor) -> bool:
-    return torch.equal(first.nan_to_num(), second.nan_to_num())

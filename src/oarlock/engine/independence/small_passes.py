@@ -5,7 +5,8 @@ lie in each random draw, which tensors `forward` changes, and at which sizes it 
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import enum
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 
 import torch
@@ -25,6 +26,14 @@ from oarlock.rank_waits import waits_for_ranks
 _FAILURE_TIMEOUT = timedelta(seconds=30)
 
 
+class _Failure(enum.IntEnum):
+    """What has failed in a pass. The earlier in the pass, the greater."""
+
+    NONE = 0
+    TASK = 1
+    MODEL = 2
+
+
 class SmallPasses:
     """The small passes for one mode, at one point of the run. All ranks use it together.
 
@@ -35,9 +44,10 @@ class SmallPasses:
         start: The position of the first sample to use.
         predict: A function that predicts a micro-batch, if that is to be run in place of the model
             and the task.
+        calls_task: Whether to call the task too.
 
     Attributes:
-        changed: The buffers and parameters that the passes have changed.
+        changed: The buffers and parameters that the passes have written to.
         bytes_per_sample: The size of all the layers' outputs for one sample, on the largest rank.
     """
 
@@ -48,6 +58,7 @@ class SmallPasses:
         batch: Batch,
         start: int,
         predict: Callable[[MicroBatch], object] | None = None,
+        calls_task: bool = True,
     ) -> None:
         self._predict = predict
         self.changed: set[str] = set()
@@ -60,15 +71,17 @@ class SmallPasses:
         split = data.batch_split
         # A task that couples samples may fail on fewer than a group.
         self._unit = split.unit if split.unit < split.size else split.norm_group
-        self._calls_task = self._unit % split.group == 0
+        self._calls_task = calls_task and self._unit % split.group == 0
         self._logs: dict[int, DrawLog | None] = {}
+        # The passes in which the task has failed, and whose logs therefore lack some of its draws.
+        self._cut_short: list[DrawLog] = []
         self._sought: set[learning.Source] = set()
         scope = self._runner.model.scope
         self._unknown_before = scope.unknown_draws
         self._tables = scope.tables["predict" if predict else batch.mode]
 
     def runs_with(self, samples: int) -> bool:
-        """Returns whether a pass of this many samples runs without an error."""
+        """Returns whether a pass of this many samples can be collated, and the model runs on it."""
         if samples not in self._logs:
             # Copies of the first samples have the same padding in passes of all sizes.
             rows = [row % self._unit for row in range(samples)]
@@ -100,7 +113,9 @@ class SmallPasses:
         starts = range(self._start, self._start + self._data.batch_split.size, self._unit)
         for start in (start for start in starts if any(start in span for span in spans)):
             if any(gather(any(start in unknown[source] for source in wanted()))):
-                other = SmallPasses(self._rehearsal, self._data, self._batch, start, self._predict)
+                other = SmallPasses(
+                    self._rehearsal, self._data, self._batch, start, self._predict, self._calls_task
+                )
                 log = other._logs[2 * self._unit] if other.runs_with(2 * self._unit) else None
                 if any(gather(log is not None and bool(wanted() & log.draws.keys()))):
                     other._learn_from_first_samples()
@@ -113,7 +128,7 @@ class SmallPasses:
         is_pipeline = mesh.layout.pipeline > 1  # It has the memory, and cannot survive an error.
         multiples = (2, 3, 4, 1) if largest > 2 * self._unit or is_pipeline else (2, 1, 3, 4)
         sizes = dict.fromkeys([*self._logs, *(n * self._unit for n in multiples), largest])
-        logs = (self._logs[size] for size in sizes if self.runs_with(size))
+        logs = self._best_logs(sizes)
         first = next(logs, None)
         if first is None or not any(mesh.all_gather_object(bool(first.draws))):
             return
@@ -138,26 +153,42 @@ class SmallPasses:
             if self._try(rows, in_order) and self._try(swapped_rows, swapped):
                 learning.learn_row_order(tables, in_order, swapped)
 
+    def _best_logs(self, sizes: Iterable[int]) -> Iterator[DrawLog]:
+        """Yields the logs of passes of these sizes, and last those in which the task has failed."""
+        cut_short = []
+        for size in sizes:
+            log = self._logs[size] if self.runs_with(size) else None
+            if log in self._cut_short:
+                cut_short.append(log)
+            elif log is not None:
+                yield log
+        yield from filter(None, cut_short)
+
     def _try(self, rows: Sequence[int], log: DrawLog) -> bool:
         """Runs a pass on these rows of the batch, and returns whether it has run on all ranks."""
         objective = self._runner.objective
         start = self._start
         positions = range(start, start + 2 * self._unit)
         part = [start + row for row in rows]
-        (samples,) = self._data.read_for_trial(self._batch.mode, positions, [part])
+        try:
+            (samples,) = self._data.read_for_trial(self._batch.mode, positions, [part])
+        except Exception:  # All ranks get here together. The collate function may need other rows.
+            return False
         batch = self._batch._replace(
             micro_batches=[MicroBatch(start, len(rows), samples)], loss_scale=None
         )
-        if self._run_pass(batch, log):
-            return True
-        if batch.mode != "train" or objective.needs_grad_mode:
-            return False
-        objective.needs_grad_mode = True
-        log.draws.clear()
-        objective.needs_grad_mode = self._run_pass(batch, log)
-        return objective.needs_grad_mode
+        failure = self._run_pass(batch, log)
+        if failure and batch.mode == "train" and not objective.needs_grad_mode:
+            objective.needs_grad_mode = True
+            log.draws.clear()
+            failure_without_grad = failure
+            failure = self._run_pass(batch, log)
+            objective.needs_grad_mode = failure < failure_without_grad
+        if failure == _Failure.TASK:
+            self._cut_short.append(log)
+        return failure != _Failure.MODEL
 
-    def _run_pass(self, batch: Batch, log: DrawLog) -> bool:
+    def _run_pass(self, batch: Batch, log: DrawLog) -> _Failure:
         runner = self._runner
         objective = runner.objective
         (micro,) = batch.micro_batches
@@ -165,7 +196,11 @@ class SmallPasses:
         objective.begin_step(micro.size)
         failure = None
         try:
-            with log.record(runner.model.scope, runner.model.module), self._measure() as sizes:
+            with (
+                log.record(runner.model.scope, runner.model.module),
+                self._measure() as sizes,
+                self._rehearsal.passes(survives_task=True) as task_errors,
+            ):
                 if self._predict is None:
                     objective.try_pass(batch.step, batch.mode, micro, self._calls_task)
                 else:
@@ -175,10 +210,13 @@ class SmallPasses:
             if runner.mesh.layout.pipeline > 1:  # The other stages are waiting for this one.
                 raise
             failure = error
-        has_run = not self._has_any_rank_failed(failure)
+        worst = _Failure.MODEL
+        if not self._has_any_rank_failed(failure):
+            has_failed = any(runner.mesh.all_gather_distinct(bool(task_errors)))
+            worst = _Failure.TASK if has_failed else _Failure.NONE
 
         means = objective.means[batch.mode]
-        if has_run and means.watches != "nothing":
+        if not worst and means.watches != "nothing":
             if objective.runs_task:
                 means.finish_batch()
             self._rehearsal.agree_on_weights(batch)
@@ -186,7 +224,7 @@ class SmallPasses:
         for changed, size in runner.mesh.all_gather_object(own):
             self.changed |= changed
             self.bytes_per_sample = max(self.bytes_per_sample, size)
-        return has_run
+        return worst
 
     @contextlib.contextmanager
     def _measure(self) -> Iterator[list[int]]:

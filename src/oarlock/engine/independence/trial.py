@@ -4,14 +4,15 @@ These are the remedies, from the cheapest to the dearest:
 
 1. Means are weighted by their true counts, and the tensors that `forward` changes are merged.
 2. The micro-batches are taken out of the whole collated batch, and so have its padding.
-3. The outputs of the whole batch are gathered, and the task is called on them at once.
+3. A loss or a metric that is a sum over the batch is added up.
+4. The outputs of the whole batch are gathered, and the task is called on them at once.
 """
 
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import NoReturn
 
 import torch
@@ -21,12 +22,13 @@ from oarlock.data.loader import MicroBatch
 from oarlock.engine.batch_runner import Batch
 from oarlock.engine.building.datasets import Datasets
 from oarlock.engine.independence import comparison, cuts, diagnosis
-from oarlock.engine.independence.comparison import Differences, Tolerance
+from oarlock.engine.independence.comparison import Tolerance
 from oarlock.engine.independence.cuts import CutPair
 from oarlock.engine.independence.diagnosis import Diagnosis
+from oarlock.engine.independence.pair_runner import Comparison, CutFailed, PairRunner
 from oarlock.engine.independence.rehearsal import Outcome, Rehearsal
+from oarlock.engine.independence.remedies import Remedies
 from oarlock.engine.independence.small_passes import SmallPasses
-from oarlock.engine.whole_batch.mean_tracking import Site
 from oarlock.errors import LayoutMismatch
 from oarlock.settings import Settings
 
@@ -37,32 +39,6 @@ _MAX_EXTRA_ACTIVATION_BYTES = 16 << 20
 # Larger outputs are gathered only if the task says `coupled`, because they may not fit.
 _MAX_GATHERED_BYTES = 256 << 20
 _FP16_LOSS_SCALE = 64
-
-_SECOND_CUT = "second cut"
-
-
-@dataclass
-class Remedies:
-    """What training, or validation, does about the cut, beyond what the objective holds.
-
-    Attributes:
-        collates_whole: Whether a trial has had the batch collated whole.
-        gathers_outputs: Whether the task is called on the whole batch.
-        known_sites: The means that a trial has seen.
-        unchecked_padding: The shapes that all micro-batches have had so far, if no trial has yet
-            been able to show that the model cannot see its padding. Otherwise None.
-    """
-
-    collates_whole: bool = False
-    gathers_outputs: bool = False
-    known_sites: set[Site] = field(default_factory=set)
-    unchecked_padding: set[str] | None = None
-
-    def apply(self, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
-        """Returns the micro-batches as the objective is to get them."""
-        if not self.gathers_outputs:
-            return micro_batches
-        return [micro._replace(splits_groups=True) for micro in micro_batches]
 
 
 class CutTrial:
@@ -97,59 +73,92 @@ class CutTrial:
         self._batch = batch
         self._mode = batch.mode
         self._start = start
+        self._pair_runner = PairRunner(rehearsal, settings, remedies, batch.mode)
 
-    def run(self, small: SmallPasses, is_first: bool) -> None:
+    def run(self, small: SmallPasses, fits_unit: bool) -> bool:
         """Adapts the run, or raises `LayoutMismatch` if nothing makes the two cuts agree.
 
-        `is_first` says that this is the mode's first trial, which a resumed run repeats.
+        It returns False if validation fails by itself, which is left for an evaluation to report.
+        `fits_unit` says whether the unit of the loss's counts is still to be chosen.
         """
         self._means.watches = "model"
-        pair = self._choose_cuts(small)
+        self._small = small
+        pair = next(self._pairs(), None)
+        own_size = cuts.pass_sizes(self._data.batch_split)[0]
+        if pair is None and self._mode != "train" and not small.runs_with(own_size):
+            return False
         self._rehearsal.runner.model.batch_norms.check_trial()
         small.learn_draws()
-        self._track(small.changed)
-        if pair is None:
-            return
-        if is_first:
+        self._pair_runner.track(small.changed)
+        if fits_unit:
             self._means.fit_count_unit()
-        while True:
-            first, second = self._read_both(pair, small)
-            outcome, differences = self._compare(first, second)
-            if small.seek_draws(self._rehearsal.runner.model.scope.unknown_draws):
-                continue
-            if not differences:
-                break
-            if self._data.can_collate_whole(self._mode):
+        try:
+            compared = self._compare_best_pair()
+            while small.seek_draws(self._rehearsal.runner.model.scope.unknown_draws):
+                compared = self._compare_best_pair()
+            if compared.differences and self._data.can_collate_whole(self._mode):
                 self._collate_whole()
-            else:
-                self._gather_or_refuse(small, first, second, outcome, differences)
-                return
-        if is_first:
+                compared = self._compare_best_pair()
+        except CutFailed:
+            return False
+        if compared.differences:
+            compared = self._try_sums(compared)
+        if compared.differences:
+            self._gather_or_refuse(compared)
+            return True
+        if fits_unit:
             self._means.fit_count_unit()
-        self._note_padding(first, second)
-        self._choose_what_to_watch(outcome)
+        self._note_padding(compared.first, compared.second)
+        self._choose_what_to_watch(compared.outcome)
+        return True
 
-    def _choose_cuts(self, small: SmallPasses) -> CutPair | None:
-        """Returns the best pair of cuts whose passes the model and the task can run."""
+    def _pairs(self) -> Iterator[CutPair]:
+        """Yields the pairs of cuts whose passes the model may be able to run, best first."""
         split = self._data.batch_split
         if self._remedies.gathers_outputs:
             split = replace(split, splits_groups=True)
         own_sizes = cuts.pass_sizes(split)
         pairs = list(cuts.candidate_pairs(split, self._objective.passes.accepts))
+        if self._mesh.layout.pipeline > 1:  # It could not go on after an error in the model.
+            pairs.sort(key=lambda pair: cuts.pass_sizes(pair.second)[0] == 1)
         for pair in pairs:
             new_sizes = (size for size in cuts.pass_sizes(pair.second) if size not in own_sizes)
-            if all(map(small.runs_with, new_sizes)):
-                return pair
-        if not small.runs_with(own_sizes[0]):
-            return None  # The run is about to fail by itself, with the user's own error.
-        cause = (
-            "the model or the task fails on a pass of any other size, so it could not take the "
-            "whole batch. Take the number of samples from the input"
-        )
-        self._refuse(Diagnosis("the model", cause), "")
+            if all(map(self._small.runs_with, new_sizes)) or (
+                self._mode == "train" and not self._small.runs_with(own_sizes[0])
+            ):
+                yield pair
 
-    def _read_both(self, pair: CutPair, small: SmallPasses) -> tuple[Batch, Batch]:
-        extra_bytes = small.bytes_per_sample * pair.second.largest_pass * pair.is_second_larger
+    def _compare_best_pair(self) -> Comparison:
+        """Compares the first pair of cuts that can be collated, and that the task can take."""
+        failure = None
+        for pair in self._pairs():
+            try:
+                batches = self._read_both(pair)
+            except Exception:  # All ranks get here together.
+                continue
+            try:
+                return self._pair_runner.compare(*batches)
+            except CutFailed as error:
+                if error.is_own_cut:
+                    raise
+                failure = error
+        split = self._data.batch_split
+        if failure is None and not self._can_collate_batch():
+            # There is no result of one pass to compare with. State and draws can still be checked.
+            return self._pair_runner.compare(*self._read_both(CutPair(split, split)))
+        self._refuse(diagnosis.blame_failure(failure), "")
+
+    def _can_collate_batch(self) -> bool:
+        positions = range(self._start, self._start + self._data.batch_split.size)
+        try:
+            self._data.read_for_trial(self._mode, positions, [positions])
+        except Exception:
+            return False
+        return True
+
+    def _read_both(self, pair: CutPair) -> tuple[Batch, Batch]:
+        extra_samples = pair.second.largest_pass * pair.is_second_larger
+        extra_bytes = self._small.bytes_per_sample * extra_samples
         has_backward = self._mode == "train" and extra_bytes <= _MAX_EXTRA_ACTIVATION_BYTES
         # Without gradients the outputs are compared, so each rank keeps its own samples. Gathering
         # needs the samples in order.
@@ -175,95 +184,23 @@ class CutTrial:
             micro_batches=micro_batches, samples=split.size, loss_scale=loss_scale
         )
 
-    def _compare(self, first: Batch, second: Batch) -> tuple[Outcome, Differences]:
-        """Returns the first cut's outcome, and how the second's differs by more than rounding."""
-        run = self._rehearsal.run
-        counted_in_advance = self._means.counts_in_advance
-        while True:
-            outcome = run(first)
-            if self._track(outcome.changed):
-                continue
-            other = run(second, _SECOND_CUT)
-            has_ignored_sites = self._ignore_false_means(outcome, other)
-            differences = self._real_differences(outcome, other, None)
-            is_needlessly_slow = self._means.counts_in_advance and not counted_in_advance
-            if has_ignored_sites and (differences or is_needlessly_slow):
-                self._means.counts_in_advance = counted_in_advance
-                continue
-            if differences:
-                differences = self._real_differences(outcome, other, first)
-            if not differences and self._has_summed_tensors():
-                differences = self._compare_second_step(first, second)
-            return outcome, differences
-
-    def _real_differences(
-        self, outcome: Outcome, other: Outcome, first: Batch | None
-    ) -> Differences:
-        """Compares two outcomes, and chooses the rule for each changed tensor.
-
-        Given the `first` cut's batch, it also runs that with noise, to see what rounding explains.
-        """
-        may_overflow = self._settings.precision == "fp16"
-        differences = comparison.compare(outcome, other, self._mesh, may_overflow)
-        noise: Differences = {}
-        if first is not None:
-            noisy = self._rehearsal.run(first, noise=self._tolerance.noise)
-            noise = comparison.compare(outcome, noisy, self._mesh, may_overflow)
-        if self._mode == "validation":  # Its outputs matter only through the metrics.
-            differences.pop(comparison.Aspect("output"))
-        names = list(dict.fromkeys(aspect.name for aspect in differences if aspect.rule))
-        differences = comparison.beyond_rounding(differences, self._tolerance, noise)
-        rules, left = comparison.choose_rules(differences, names)
-        for tensors in self._objective.changed_tensors:
-            tensors.rules |= {name: rule for name, rule in rules.items() if name in tensors.rules}
-        return left
-
-    def _has_summed_tensors(self) -> bool:
-        own = any("sum" in part.rules.values() for part in self._objective.changed_tensors)
-        return self._mode == "train" and any(self._mesh.all_gather_object(own))
-
-    def _compare_second_step(self, first: Batch, second: Batch) -> Differences:
-        """Compares the cuts from the values that a step leaves in the changed tensors.
-
-        From zero, a moving average of a sum looks like a plain sum. From other values it does not.
-        """
-        run = self._rehearsal.run
-        first = first._replace(loss_scale=None)
-        second = second._replace(loss_scale=None)
-        run(first, keeps_tensors=True)
-        outcome = run(first)
-        run(first, keeps_tensors=True)
-        other = run(second, _SECOND_CUT)
-        differences = self._real_differences(outcome, other, None)
-        return {aspect: size for aspect, size in differences.items() if aspect.kind == "tensor"}
-
-    def _track(self, names: Iterable[str]) -> bool:
-        """Tracks these changed tensors in training, and returns whether there were any."""
-        names = sorted(names) if self._mode == "train" else []
-        for tensors in self._objective.changed_tensors:
-            tensors.track(names)
-        return bool(names)
-
-    def _ignore_false_means(self, first: Outcome, second: Outcome) -> bool:
-        """Stops following the means whose counts are not the same in both cuts.
-
-        A mean over a part of the batch has counts that add up to the same for any cut. The mean of
-        a weight does not, nor does a mean that is taken in a loop over the samples. Returns whether
-        there were any such.
-        """
-        false_means: set[Site] = set()
-        seen: list[set[Site]] = []
-        for outcome, other in ((first, second), (second, first)):
-            seen.append({site for count in outcome.counts.values() for site in count.sites})
-            for key, count in outcome.counts.items():
-                other_total = other.counts[key].total if key in other.counts else 0
-                if not math.isclose(count.total, other_total, rel_tol=self._tolerance.metrics / 10):
-                    false_means |= count.sites
-        looping_lines = {site[:2] for site in seen[0] ^ seen[1] if site[2]}
-        false_means |= {site for site in seen[0] | seen[1] if site[:2] in looping_lines}
-        self._remedies.known_sites |= seen[0] | seen[1]
-        self._means.tracker.ignored |= false_means
-        return bool(false_means)
+    def _try_sums(self, compared: Comparison) -> Comparison:
+        """Adds up the results that grow with the size of a pass, and keeps that if it helps."""
+        names = comparison.likely_sums(
+            compared.outcome.values,
+            compared.other.values,
+            len(compared.second.micro_batches) / len(compared.first.micro_batches),
+        )
+        names &= {aspect.name or aspect.kind for aspect in compared.differences}
+        if not names or self._objective.task.has_terms or self._remedies.gathers_outputs:
+            return compared
+        summed = self._means.summed
+        self._means.summed = summed | names
+        with_sums = self._pair_runner.compare(compared.first, compared.second)
+        if with_sums.differences:
+            self._means.summed = summed
+            return compared
+        return with_sums
 
     def _collate_whole(self) -> None:
         self._data.collate_whole(self._mode)
@@ -315,15 +252,9 @@ class CutTrial:
             self._means.watches = "nothing"
         self._means.counts_in_advance &= self._means.watches != "nothing"
 
-    def _gather_or_refuse(
-        self,
-        small: SmallPasses,
-        first: Batch,
-        second: Batch,
-        outcome: Outcome,
-        differences: Differences,
-    ) -> None:
+    def _gather_or_refuse(self, compared: Comparison) -> None:
         """Has the task score the whole batch at once, if the fault is there and that mends it."""
+        first, second, outcome, _, differences = compared
         found = diagnosis.first_differing_module(self._rehearsal, first, second, self._tolerance)
         description = diagnosis.describe(differences)
         if found is not None:
@@ -343,19 +274,18 @@ class CutTrial:
         self._remedies.gathers_outputs = True
         self._objective.couple_whole_batch(self._mode, split.size)
         self._means.counts_in_advance = False
-        pair = self._choose_cuts(small)
-        assert pair is not None
-        first, second = self._read_both(pair, small)
+        self._means.summed = set()
         try:
-            outcome, differences = self._compare(first, second)
+            compared = self._compare_best_pair()
+        except LayoutMismatch:
+            raise
         except Exception as error:
             # The task has used something that cannot be gathered, such as the model's own loss.
-            raise self._refusal(found, description) from error
-        if differences:
-            self._refuse(
-                diagnosis.blame_results(differences, False), diagnosis.describe(differences)
-            )
-        self._choose_what_to_watch(outcome)
+            raise self._refusal(diagnosis.without_coupling(found), description) from error
+        if compared.differences:
+            found = diagnosis.without_coupling(diagnosis.blame_results(compared.differences, False))
+            self._refuse(found, diagnosis.describe(compared.differences))
+        self._choose_what_to_watch(compared.outcome)
         log.info(
             "In %s the task is called on the whole batch, because %s otherwise.",
             "training" if self._mode == "train" else "validation",

@@ -1,12 +1,12 @@
 """Has the buffers and weights that a forward pass changes change once a step, on any layout.
 
 Every pass starts from the values that the step began with, as the one pass of a whole batch would.
-What the passes of all ranks have made of a tensor is then merged by a rule. Which rule gives the
-whole batch's result is found by `engine.independence`, which tries them all on two cuts.
+What the passes of all ranks have made of a tensor is then merged by a rule (`merge_rules`). Which
+rule gives the whole batch's result is found by `engine.independence`, which tries them on two cuts.
+One batch may not tell the rules apart. All that fit are then kept, until a batch does.
 """
 
-from collections.abc import Iterable, Mapping
-from typing import Literal, get_args
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -14,101 +14,40 @@ from torch import Tensor, nn
 
 from oarlock import compat
 from oarlock.distributed.mesh import Mesh
+from oarlock.engine.whole_batch.merge_rules import RULES_ACROSS_RANKS, Merge, Rule, are_equal
 from oarlock.errors import LayoutMismatch
 from oarlock.parallel.buffers import BufferSlot, BufferVersion
 
-Rule = Literal["mean", "any", "sum", "max", "min"]
-"""How the results of the passes are merged.
 
-- `mean` weights them by their samples. It suits a change that does not depend on the samples, as
-  spectral norm's, and a moving average of a mean over the samples.
-- `any` takes each element from the passes that changed it, as for an embedding's `max_norm`.
-- `sum` adds up the changes, as for a count of tokens.
-- `max` and `min` suit a running extreme.
-"""
+class TrackedTensor:
+    """A tensor that the passes change, during one step.
 
-RULES: tuple[Rule, ...] = get_args(Rule)
-
-
-class _Merge:
-    """Merges, by one rule, what the passes of a step make of a tensor."""
-
-    def __init__(self, rule: Rule, initial: Tensor) -> None:
-        self._rule = rule
-        self._initial = initial
-        if rule in ("max", "min"):
-            self._state = _as_real(initial).clone()
-        else:
-            # For `any`, the second row counts the passes that have changed each element.
-            rows = 2 if rule == "any" else 1
-            self._state = _as_real(initial).new_zeros(rows, *_as_real(initial).shape)
-
-    def add(self, result: Tensor, share: float) -> None:
-        """Adds the result of a pass that has this share of the batch's samples."""
-        initial = _as_real(self._initial)
-        result = _as_real(result)
-        if self._rule == "max":
-            self._state = torch.maximum(self._state, result)
-        elif self._rule == "min":
-            self._state = torch.minimum(self._state, result)
-        else:
-            is_changed = result != initial
-            change = torch.where(is_changed, result - _finite(initial), 0)
-            self._state[0] += change * share if self._rule == "mean" else change
-            if self._rule == "any":
-                self._state[1] += is_changed
-
-    def start_all_reduce(self, group: dist.ProcessGroup, sums: list[Tensor]) -> None:
-        """Merges over the ranks, or for a sum adds its state to those that the caller will sum."""
-        if self._rule in ("max", "min"):
-            operation = dist.ReduceOp.MAX if self._rule == "max" else dist.ReduceOp.MIN
-            self._state = self._state.contiguous()
-            dist.all_reduce(self._state, operation, group)
-        else:
-            sums.append(self._state)
-
-    def result(self) -> Tensor:
-        """Returns the merged value, in the tensor's own dtype."""
-        merged = self._state
-        initial = _as_real(self._initial)
-        if self._rule not in ("max", "min"):
-            change = merged[0] / merged[1].clamp(min=1) if self._rule == "any" else merged[0]
-            merged = torch.where(change != 0, _finite(initial) + change, initial)
-        if self._initial.is_complex():
-            merged = torch.view_as_complex(merged.contiguous())
-        elif not self._initial.is_floating_point():
-            merged = merged.round()
-        return merged.to(self._initial.dtype)
-
-
-def _as_real(tensor: Tensor) -> Tensor:
-    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double()
-
-
-def _finite(tensor: Tensor) -> Tensor:
-    """Replaces infinity and NaN, with which a buffer may mark that it is not set yet, by zero."""
-    return tensor.nan_to_num(0, 0, 0)
-
-
-class _TrackedTensor:
-    """A tensor that the passes change, during one step."""
+    Attributes:
+        original: The tensor that the step began with. Of a split one, it is this rank's part.
+        initial: A copy of its first value.
+        results: Its value after the step by each rule that is possible, once those are merged.
+    """
 
     def __init__(self, slots: list[BufferSlot], rules: Iterable[Rule]) -> None:
         self.slots = slots
-        self.original: Tensor = getattr(*slots[0])
+        tensor = getattr(*slots[0])
+        self.original = compat.local_tensor(tensor)
+        self.is_split = self.original is not tensor
         self.initial = self.original.detach().clone()
-        self.merges = {rule: _Merge(rule, self.initial) for rule in rules}
+        self.merges = {rule: Merge(rule, self.initial) for rule in rules}
+        self.results: dict[Rule, Tensor] = {}
 
     @property
     def current(self) -> Tensor | None:
-        return getattr(*self.slots[0])
+        """The tensor as the last pass has left it."""
+        return self.original if self.is_split else getattr(*self.slots[0])
 
     def reset(self) -> None:
         """Gives the modules the step's first value.
 
         A buffer is replaced, because a backward pass that is still to come may need the old one.
         """
-        if isinstance(self.original, nn.Parameter):
+        if self.is_split or isinstance(self.original, nn.Parameter):
             self.original.data.copy_(self.initial)
         else:
             self._fill_slots(self.initial.clone())
@@ -116,7 +55,8 @@ class _TrackedTensor:
     def end_with(self, value: Tensor) -> None:
         """Gives the modules back the tensor that the step began with, with a new value."""
         self.original.data.copy_(value)
-        self._fill_slots(self.original)
+        if not self.is_split:
+            self._fill_slots(self.original)
 
     def _fill_slots(self, tensor: Tensor) -> None:
         for slot in self.slots:
@@ -132,26 +72,32 @@ class ChangedTensors:
 
     Args:
         modules: The modules, by path.
+        free_weights: Frees the gathered copies of sharded weights. Without it, no tensor that is
+            split over ranks is tracked.
 
     Attributes:
-        rules: The tensors that are tracked, by name, with the rule for each.
+        rules: The tensors that are tracked, by name, with the rules that have fitted each so far.
+            A tensor has none if passes have written to it, but have never changed its value.
+        tracked: Those tensors, during a step.
     """
 
-    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
-        self.rules: dict[str, Rule] = {}
+    def __init__(
+        self, modules: Mapping[str, nn.Module], free_weights: Callable[[], None] | None = None
+    ) -> None:
+        self.rules: dict[str, Sequence[Rule]] = {}
+        self.tracked: dict[str, TrackedTensor] = {}
+        self._free_weights = free_weights
         self._group: dist.ProcessGroup | None = None
         self._slots: dict[str, list[BufferSlot]] = {}
         names: dict[int, str] = {}
         for path, module in modules.items():
             own = [*module.named_buffers(recurse=False), *module.named_parameters(recurse=False)]
             for attribute, tensor in own:
-                # A weight that is split over ranks is not the same on the ranks that would merge.
-                is_plain = compat.local_tensor(tensor) is tensor and tensor.layout == torch.strided
-                if is_plain and not tensor.is_meta:
+                can_track = free_weights is not None or compat.local_tensor(tensor) is tensor
+                if can_track and tensor.layout == torch.strided and not tensor.is_meta:
                     name = names.setdefault(id(tensor), f"{path}.{attribute}".lstrip("."))
                     self._slots.setdefault(name, []).append((module, attribute))
         self._saved_buffers = [name for name in self._slots if self._is_saved_buffer(name)]
-        self._tracked: dict[str, _TrackedTensor] = {}
         self._versions: dict[str, BufferVersion] = {}
         self._attributes: list[tuple[nn.Module, dict[str, object]]] = []
         self._batch_samples = 1
@@ -175,22 +121,40 @@ class ChangedTensors:
         return {name: tensor for name, tensor in current.items() if isinstance(tensor, Tensor)}
 
     def track(self, names: Iterable[str]) -> None:
-        """Tracks those of the named tensors that these modules have."""
-        new = {name: "mean" for name in names if name in self._slots}
-        self.rules = dict(sorted((new | self.rules).items()))  # type: ignore[arg-type]
+        """Tracks those of the named tensors that these modules have, if it does not yet."""
+        self.set_rules({name: () for name in names if name not in self.rules})
+
+    def set_rules(self, rules: Mapping[str, Sequence[Rule]]) -> None:
+        """Tracks those of the named tensors that these modules have, with these rules."""
+        own = {name: tuple(each) for name, each in rules.items() if name in self._slots}
+        self.rules = dict(sorted({**self.rules, **own}.items()))
 
     def may_be_cache(self, name: str) -> bool:
         """Returns whether a tensor may be resized freely, as one that is not saved may."""
         slot = self._slots[name][0]
         return not compat.is_persistent(*slot)
 
-    def begin_step(self, samples: int, tries_all_rules: bool = False) -> None:
+    def _rules_to_try(self, name: str) -> Sequence[Rule]:
+        """Returns the rules for a trial. Weights are many and large, so they start with one."""
+        module, attribute = self._slots[name][0]
+        tensor = getattr(module, attribute)
+        if self.rules[name]:
+            return self.rules[name]
+        if compat.local_tensor(tensor) is not tensor:  # The ranks have other parts of it.
+            return ("last",)
+        if not isinstance(tensor, nn.Parameter):
+            return RULES_ACROSS_RANKS
+        return ("any",) if getattr(module, "max_norm", None) and self._group else ("last",)
+
+    def begin_step(self, samples: int, is_trial: bool = False) -> None:
         """Notes the first values. `samples` is what the passes of all data ranks add up to."""
         self._batch_samples = samples
         self._pass_samples = 0
-        self._tracked = {
-            name: _TrackedTensor(self._slots[name], RULES if tries_all_rules else [rule])
-            for name, rule in self.rules.items()
+        self.tracked = {
+            name: TrackedTensor(
+                self._slots[name], self._rules_to_try(name) if is_trial else rules or ("last",)
+            )
+            for name, rules in self.rules.items()
         }
         owners = {module for name in self.rules for module, _ in self._slots[name]}
         self._attributes = [(module, _plain_attributes(module)) for module in owners]
@@ -200,17 +164,19 @@ class ChangedTensors:
 
     def begin_pass(self, samples: int) -> None:
         """Takes the last pass's results, and resets the tensors for a pass of this many samples."""
-        if not self._tracked:
+        if not self.tracked:
             return
         self._take_results()
         self._pass_samples = samples
-        for tracked in self._tracked.values():
+        if self._free_weights and any(tracked.is_split for tracked in self.tracked.values()):
+            self._free_weights()
+        for tracked in self.tracked.values():
             tracked.reset()
         for module, attributes in self._attributes:
             vars(module).update(attributes)
 
     def _take_results(self) -> None:
-        for name, tracked in list(self._tracked.items()):
+        for name, tracked in self.tracked.items():
             current = tracked.current
             if current is None or current.shape != tracked.initial.shape:
                 self._release_resized(name)
@@ -228,56 +194,78 @@ class ChangedTensors:
                 name.rpartition(".")[0] or "the model",
             )
         # The ranks have to go on merging the same tensors, so this one becomes a stand-in.
-        tracked = self._tracked[name]
+        tracked = self.tracked[name]
         holder = nn.Module()
         holder.register_buffer("cache", tracked.original, persistent=False)
         self._slots[name] = tracked.slots = [(holder, "cache")]
 
-    def untracked_changes(self) -> list[str]:
-        """Returns the saved buffers that have been written to in this step, and are not tracked."""
-        versions = self._versions.items()
-        return [n for n, version in versions if not version.matches(getattr(*self._slots[n][0]))]
-
-    def merge(self) -> dict[str, dict[Rule, Tensor]]:
-        """Returns each tensor's value after the step, by rule. All ranks call this."""
+    def merge(self) -> None:
+        """Works out the `results` of the tracked tensors, once a step. All ranks call this."""
+        if all(tracked.results for tracked in self.tracked.values()):
+            return
         self._take_results()
-        merges = [merge for tracked in self._tracked.values() for merge in tracked.merges.values()]
-        if self._group is not None and merges:
+        if self._group is not None:
             sums: list[Tensor] = []
-            for merge in merges:
-                merge.start_all_reduce(self._group, sums)
-            if sums:
-                flat = torch.cat([state.flatten() for state in sums])
-                dist.all_reduce(flat, group=self._group)
-                for state, part in zip(sums, flat.split([s.numel() for s in sums]), strict=True):
-                    state.copy_(part.view_as(state))
-        return {
-            name: {rule: merge.result() for rule, merge in tracked.merges.items()}
-            for name, tracked in self._tracked.items()
-        }
+            for tracked in self.tracked.values():
+                for merge in tracked.merges.values():
+                    merge.start_all_reduce(self._group, sums)
+            for dtype in (torch.float32, torch.float64):
+                _all_reduce_together([state for state in sums if state.dtype == dtype], self._group)
+        for tracked in self.tracked.values():
+            merges = tracked.merges.items()
+            possible = {r: m for r, m in merges if len(merges) == 1 or m.is_possible()}
+            tracked.results = {rule: merge.result() for rule, merge in (possible.items() or merges)}
+
+    def unexplained_changes(self) -> list[str]:
+        """Returns the tensors whose change in this step needs a trial. All ranks call this.
+
+        They are the saved buffers that are not tracked and have been written to, the tensors that
+        have changed for the first time, and those whose rules disagree.
+        """
+        versions = self._versions.items()
+        names = [n for n, version in versions if not version.matches(getattr(*self._slots[n][0]))]
+        self.merge()
+        for name, tracked in self.tracked.items():
+            first, *others = tracked.results.values()
+            if not self.rules[name]:
+                is_explained = are_equal(first, tracked.initial)
+            else:
+                is_explained = all(torch.allclose(first, each, equal_nan=True) for each in others)
+            if not is_explained:
+                names.append(name)
+        return names
 
     def finish_step(self) -> None:
         """Gives the tensors their merged values. All ranks call this."""
-        if self._tracked:
-            for name, values in self.merge().items():
-                self._tracked[name].end_with(values[self.rules[name]])
-            self._tracked = {}
+        if self.tracked:
+            self.merge()
+            for tracked in self.tracked.values():
+                tracked.end_with(next(iter(tracked.results.values())))
+            self.tracked = {}
             self._attributes = []
 
     def forget_passes(self) -> None:
         """Has the passes so far count for nothing, as those that will be run again must."""
         self._pass_samples = 0
-        for tracked in self._tracked.values():
-            tracked.merges = {rule: _Merge(rule, tracked.initial) for rule in tracked.merges}
+        for tracked in self.tracked.values():
+            tracked.merges = {rule: Merge(rule, tracked.initial) for rule in tracked.merges}
 
     def discard_step(self) -> None:
         """Gives the tensors back the values that the step began with."""
-        for tracked in self._tracked.values():
+        for tracked in self.tracked.values():
             tracked.end_with(tracked.initial)
         for module, attributes in self._attributes:
             vars(module).update(attributes)
-        self._tracked = {}
+        self.tracked = {}
         self._attributes = []
+
+
+def _all_reduce_together(tensors: list[Tensor], group: dist.ProcessGroup) -> None:
+    if tensors:
+        flat = torch.cat([tensor.flatten() for tensor in tensors])
+        dist.all_reduce(flat, group=group)
+        for tensor, part in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
+            tensor.copy_(part.view_as(tensor))
 
 
 def _plain_attributes(module: nn.Module) -> dict[str, object]:

@@ -14,7 +14,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,63 +25,24 @@ from oarlock.compat import interception
 from oarlock.distributed import scalars
 from oarlock.distributed.scalars import Scalar
 from oarlock.engine.whole_batch.loss_counts import LOSS_COUNTS, zero_if_empty
+from oarlock.engine.whole_batch.mean_notes import (
+    CONSTANT,
+    EVERY_MEAN,
+    TOTAL,
+    UNKNOWN,
+    Formula,
+    Note,
+    Routing,
+    Sign,
+    Site,
+    Term,
+    as_optional,
+    detach_term,
+    is_one_mean,
+    scaled,
+    sum_of,
+)
 from oarlock.patching import Patch
-
-Site = tuple[str, int, int]
-"""Where a mean was taken: the file, the line, and how many that line had taken in the pass."""
-
-Routing = Callable[[], tuple[Tensor, Tensor]]
-"""Returns each expert's mean router probability times the number of experts, and its load."""
-
-
-class Term(NamedTuple):
-    """One mean within a scalar, to which it contributes `mean * factor`.
-
-    Attributes:
-        divisor: The mean's count, by which its sum was divided.
-        routing: For a balancing loss, what it takes to compute that loss for the whole batch.
-    """
-
-    site: Site
-    mean: Tensor
-    divisor: Scalar
-    factor: Scalar = 1.0
-    routing: Routing | None = None
-
-
-class Note(NamedTuple):
-    """What is known about a scalar.
-
-    Attributes:
-        terms: The means that it is a weighted sum of.
-        has_rest: Whether it also has a part that is neither a term nor a constant.
-        is_total: Whether it comes from a sum, and so may be divided into a mean or be a count.
-        unclamped: If it is a total that was clamped to avoid a division by zero, the total itself.
-        unscaled: If it is a product, the operand that had the terms, its note, and the multiplier.
-        stacked: If it is not a scalar but a stack of them, their number.
-        formula: If it is a function of one scalar with terms, as a perplexity is, that formula.
-    """
-
-    terms: tuple[Term, ...] = ()
-    has_rest: bool = True
-    is_total: bool = False
-    unclamped: Any = None
-    unscaled: "tuple[Any, Note, Any] | None" = None
-    stacked: int = 0
-    formula: "Formula | None" = None
-
-
-class Formula(NamedTuple):
-    """A function of one scalar, with that scalar's value and note."""
-
-    function: Callable[[Any], Any]
-    argument: Any
-    note: Note
-
-
-_UNKNOWN = Note()
-_CONSTANT = Note(has_rest=False)
-_TOTAL = Note(is_total=True)
 
 Call = Callable[..., Any]
 
@@ -96,46 +57,59 @@ class MeanTracker(TorchFunctionMode):
         ignored: The sites whose results are no means over parts of the batch, such as the mean of
             a weight, or a mean within one sample.
         breaks_graphs: Whether to leave compiled code in order to see its means.
+        terms: The means that have been taken in this pass.
+        remarks: What else this pass has done that needs a trial.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.ignored: set[Site] = set()
         self.breaks_graphs = False
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets the last pass."""
+        self.terms: list[Term] = []
+        self.remarks: set[Sign] = set()
         # By `id`: the value itself, which keeps the id in use, its version, and its note.
         self._notes: dict[int, tuple[object, int, Note]] = {}
         self._has_formulas = False
         self._means_by_line: Counter[tuple[str, int]] = Counter()
-
-    def reset(self) -> None:
-        """Forgets the last pass."""
-        self._notes = {}
-        self._has_formulas = False
-        self._means_by_line.clear()
-
-    def sites(self) -> set[Site]:
-        """Returns the sites of the terms that have been noted in this pass."""
-        return {term.site for _, _, note in self._notes.values() for term in note.terms}
+        self._last_read_total: Tensor | None = None
 
     def note_of(self, value: object) -> Note:
         """Returns what is known about a value."""
         _, version, note = self._notes.get(id(value), (None, 0, None))
         if note is None:
-            return _UNKNOWN if isinstance(value, Tensor) else _CONSTANT
-        return note if version == _version(value) else _UNKNOWN
+            return UNKNOWN if isinstance(value, Tensor) else CONSTANT
+        return note if version == _version(value) else UNKNOWN
 
-    def add_mean(self, mean: Tensor, count: Any, routing: Routing | None = None) -> Tensor:
-        """Notes a mean that the caller has just taken, and returns the tensor to go on with."""
+    def add_mean(
+        self, mean: Tensor, things: Any, routing: Routing | None = None, divisor: Any = None
+    ) -> Tensor:
+        """Notes a mean that the caller has just taken, and returns the tensor to go on with.
+
+        Without a `divisor`, the sum has been divided by the number of `things`, even by zero.
+        """
         site = self._next_site()
-        if site in self.ignored:
-            return self._noted(mean, _UNKNOWN)
-        if isinstance(count, Tensor):
-            count = scalars.item_if_free(count.detach())
-        if isinstance(count, Tensor) or count == 0:
-            mean = zero_if_empty(mean, count)
+        if site in self.ignored or (*site[:2], EVERY_MEAN) in self.ignored:
+            return self._noted(mean, UNKNOWN)
+        things = _as_number(things)
+        if divisor is None and (isinstance(things, Tensor) or things == 0):
+            mean = zero_if_empty(mean, things)
+        if self._may_stand_for_zero(divisor):
+            things = 0
+            self.remarks.add(("a divisor of 1 after a count of 0", site))
+        divisor = things if divisor is None else _as_number(divisor)
         # The term has a copy, because the caller may go on to write `loss += ...`.
-        term = Term(site, mean.clone(), count, routing=routing)
+        term = Term(site, mean.clone(), things, divisor, routing=routing)
+        self.terms.append(term)
         return self._noted(mean, Note((term,), has_rest=False))
+
+    def _may_stand_for_zero(self, divisor: object) -> bool:
+        """Returns whether a divisor may be from `max(1, count)`, which cannot be watched."""
+        total = self._last_read_total
+        return not isinstance(divisor, Tensor) and divisor == 1 and total is not None and not total
 
     @contextlib.contextmanager
     def outside_of(self, blocks: Sequence[nn.Module]) -> Iterator[None]:
@@ -166,6 +140,8 @@ class MeanTracker(TorchFunctionMode):
         if name not in _RULES or not args:
             return function(*args, **kwargs)
         if not torch.compiler.is_compiling():
+            if interception.is_in_function_transform():  # Its scalars may stand for whole batches.
+                return function(*args, **kwargs)
             return self.apply_rule(name, function, args, kwargs)
         if self.breaks_graphs and _may_give_scalar(name, args, kwargs):
             return _apply_rule_eagerly(self, name, function, args, kwargs)
@@ -202,8 +178,7 @@ class MeanTracker(TorchFunctionMode):
     def _noted(self, result: Any, note: Note) -> Any:
         """Attaches a note to a result, if that is one number, and returns the result."""
         is_scalar = isinstance(result, Tensor) and (result.numel() == 1 or note.stacked)
-        # Small integers are shared objects, but do no harm as totals.
-        if is_scalar or type(result) is float or (type(result) is int and note.is_total):
+        if is_scalar or type(result) is float:  # Equal integers may be one shared object.
             self._notes[id(result)] = (result, _version(result), note)
         return result
 
@@ -223,7 +198,12 @@ class MeanTracker(TorchFunctionMode):
         before = list(args[:index])
         after = list(args[index + 1 :])
         inner = note.formula or Formula(_unchanged, _copy_of(value), note)
-        result = function(*args, **kwargs)
+        try:
+            result = function(*args, **kwargs)
+        except ValueError:
+            if any(term.things for term in inner.note.terms) or not inner.note.terms:
+                raise
+            result = math.nan  # `math.log` has been given the 0 that stands for an empty mean.
         if not inner.note.terms or note.stacked:
             return result
         is_conversion = function.__name__ in _CONVERSIONS
@@ -233,7 +213,7 @@ class MeanTracker(TorchFunctionMode):
             whole = inner.function(whole)
             if is_conversion:
                 return whole
-            whole = torch.as_tensor(whole, dtype=torch.float64).clone() if takes_tensor else whole
+            whole = _as_tensor(whole) if takes_tensor else whole
             return function(*before, whole, *after, **kwargs)
 
         self._has_formulas = True
@@ -244,7 +224,7 @@ class MeanTracker(TorchFunctionMode):
         if result.ndim or not isinstance(args[0], Tensor):
             return result
         if kwargs.get("reduction") == "sum" or kwargs.get("size_average") is False:
-            return self._noted(result, _TOTAL)
+            return self._noted(result, TOTAL)
         if "reduction" not in kwargs:  # It is an operator of the same name, not the function in F.
             return result
         return self.add_mean(result, LOSS_COUNTS[function.__name__](*args, **kwargs))
@@ -253,7 +233,7 @@ class MeanTracker(TorchFunctionMode):
         result = function(*args, **kwargs)
         note = self.note_of(args[0])
         if note.terms:
-            return self._noted(result, _scaled(note, 1 / (note.stacked or 1)))
+            return self._noted(result, scaled(note, 1 / (note.stacked or 1)))
         if result.ndim or not args[0].ndim:
             return result
         return self.add_mean(result, args[0].numel())
@@ -262,19 +242,29 @@ class MeanTracker(TorchFunctionMode):
         result = function(*args, **kwargs)
         note = self.note_of(args[0])
         if note.terms:
-            return self._noted(result, _scaled(note, 1))
-        return result if result.ndim else self._noted(result, _TOTAL)
+            return self._noted(result, scaled(note, 1))
+        return result if result.ndim else self._noted(result, TOTAL)
+
+    def _dot(self, function: Call, args: Any, kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        return result if self._knows_any(args) else self._noted(result, TOTAL)
+
+    def _read(self, function: Call, args: Any, kwargs: Any) -> Any:
+        if self.note_of(args[0]).is_total:
+            self._last_read_total = args[0].detach()
+        return function(*args, **kwargs)
 
     def _stack(self, function: Call, args: Any, kwargs: Any) -> Any:
         result = function(*args, **kwargs)
         if result.numel() != len(args[0]) or not self._knows_any(args[0]):
             return result
         return self._noted(
-            result, _sum_of(map(self.note_of, args[0]))._replace(stacked=len(args[0]))
+            result, sum_of(map(self.note_of, args[0]))._replace(stacked=len(args[0]))
         )
 
     def _convert(self, function: Call, args: Any, kwargs: Any) -> Any:
-        result = function(*args, **kwargs)
+        is_read = function.__name__ in ("item", "__float__")
+        result = self._read(function, args, kwargs) if is_read else function(*args, **kwargs)
         if id(args[0]) not in self._notes or result is args[0]:
             return result
         note = self.note_of(args[0])
@@ -291,7 +281,7 @@ class MeanTracker(TorchFunctionMode):
         is_total = self.note_of(args[0]).is_total
         total = args[0].clone() if is_total else None
         result = function(*args, **kwargs)
-        return self._noted(result, _TOTAL._replace(unclamped=total)) if is_total else result
+        return self._noted(result, TOTAL._replace(unclamped=total)) if is_total else result
 
     def _add(self, function: Call, args: Any, kwargs: Any) -> Any:
         if len(args) != 2 or not self._knows_any(args):
@@ -301,16 +291,19 @@ class MeanTracker(TorchFunctionMode):
         sign = -1 if "sub" in name else 1
         if "rsub" in name:
             first, second = second, first
-        note = _sum_of([first, _scaled(second, sign * kwargs.get("alpha", 1))])
+        note = sum_of([first, scaled(second, sign * kwargs.get("alpha", 1))])
+        note = as_optional(note) if any(map(_is_zero, args)) else note
         return self._noted(function(*args, **kwargs), note)
 
     def _negate(self, function: Call, args: Any, kwargs: Any) -> Any:
         if not self._knows_any(args):
             return function(*args, **kwargs)
-        note = _scaled(self.note_of(args[0]), -1)
+        note = scaled(self.note_of(args[0]), -1)
         return self._noted(function(*args, **kwargs), note)
 
     def _multiply(self, function: Call, args: Any, kwargs: Any) -> Any:
+        if any(_is_zero(arg) and id(arg) not in self._notes for arg in args):
+            return self._noted(function(*args, **kwargs), CONSTANT)
         if len(args) != 2 or not self._knows_any(args):
             return function(*args, **kwargs)
         value, multiplier = args if self.note_of(args[0]).terms else reversed(args)
@@ -320,7 +313,7 @@ class MeanTracker(TorchFunctionMode):
         if not isinstance(result, Tensor) or result.numel() != 1 or other.terms:
             return result
         # A mean times its count is a total again.
-        product = _TOTAL if other.is_total else _scaled(note, _as_factor(multiplier))
+        product = TOTAL if other.is_total else scaled(note, _as_factor(multiplier))
         if note.terms and result is not value:
             product = product._replace(unscaled=(value, note, multiplier))
         return self._noted(result, product)
@@ -332,35 +325,32 @@ class MeanTracker(TorchFunctionMode):
         top_note, bottom_note = map(self.note_of, args)
         is_count = not isinstance(bottom, Tensor) or not (bottom.requires_grad or bottom.ndim)
         if top_note.is_total and is_count and not bottom_note.terms and not top.ndim:
-            count = bottom if bottom_note.unclamped is None else bottom_note.unclamped
-        elif is_count and _is_one_mean(top_note) and _is_one_mean(bottom_note):
-            count = (
-                bottom * bottom_note.terms[0].divisor
-            )  # As in `(x * mask).mean() / mask.mean()`.
+            things = bottom if bottom_note.unclamped is None else bottom_note.unclamped
+            scale: Scalar = 1
+        elif is_count and is_one_mean(top_note) and is_one_mean(bottom_note):
+            scale = bottom_note.terms[0].divisor  # As in `(x * mask).mean() / mask.mean()`.
+            things = bottom * scale
         else:
             result = function(*args)
-            if bottom_note.terms or bottom_note.is_total or result.numel() != 1:
+            if bottom_note.terms or bottom_note.is_total or result.numel() != 1 or _is_zero(bottom):
                 return result
-            is_zero = not isinstance(bottom, Tensor) and bottom == 0
-            return (
-                result
-                if is_zero
-                else self._noted(result, _scaled(top_note, 1 / _as_factor(bottom)))
-            )
-        if isinstance(bottom, Tensor) or bottom == 0:
-            bottom = bottom + ((bottom == 0) & (top == 0))  # The gradient of 0 / 0 would be NaN.
-        return self.add_mean(function(top, bottom), count)
+            return self._noted(result, scaled(top_note, 1 / _as_factor(bottom)))
+        bottom = bottom + (bottom == 0)  # The rest of the batch may well have something to count.
+        return self.add_mean(function(top, bottom), things, divisor=bottom * scale)
 
 
-def detach_term(term: Term) -> Term:
-    """Returns a term that has no part in the backward pass, and keeps no activations alive."""
-    factor = term.factor.detach() if isinstance(term.factor, Tensor) else term.factor
-    term = term._replace(mean=term.mean.detach(), factor=factor)
-    if term.routing is None:
-        return term
-    probabilities, load = term.routing()
-    detached = probabilities.detach(), load
-    return term._replace(routing=lambda: detached)
+def _as_number(value: Any) -> Scalar:
+    return scalars.item_if_free(value.detach()) if isinstance(value, Tensor) else value
+
+
+def _as_tensor(value: Scalar) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.to(torch.float64, copy=True)
+    return torch.tensor(value, dtype=torch.float64, device="cpu")
+
+
+def _is_zero(value: object) -> bool:
+    return isinstance(value, int | float) and value == 0
 
 
 def _unchanged(value: Any) -> Any:
@@ -377,23 +367,6 @@ def _version(value: object) -> int:
 
 def _as_factor(multiplier: Any) -> Scalar:
     return multiplier.reshape(()) if isinstance(multiplier, Tensor) else multiplier
-
-
-def _is_one_mean(note: Note) -> bool:
-    return len(note.terms) == 1 and not note.has_rest and not note.stacked
-
-
-def _scaled(note: Note, factor: Scalar) -> Note:
-    terms = tuple(term._replace(factor=term.factor * factor) for term in note.terms)
-    return Note(terms, note.has_rest, note.is_total)
-
-
-def _sum_of(notes: Any) -> Note:
-    """Returns the note of a sum. Adding a total to a mean leaves a mean with a rest."""
-    notes = list(notes)
-    terms = tuple(term for note in notes for term in note.terms)
-    is_total = not terms and any(note.is_total for note in notes)
-    return Note(terms, any(note.has_rest for note in notes), is_total)
 
 
 def _may_give_scalar(name: str, args: Any, kwargs: Any) -> bool:
@@ -427,7 +400,8 @@ _CONVERSIONS = (
 _RULES: dict[str, Callable[[MeanTracker, Call, Any, Any], Any]] = {
     **dict.fromkeys(LOSS_COUNTS, MeanTracker._loss),
     **dict.fromkeys(_CONVERSIONS, MeanTracker._convert),
-    **dict.fromkeys(("sum", "nansum", "count_nonzero", "dot"), MeanTracker._sum),
+    **dict.fromkeys(("sum", "nansum", "count_nonzero"), MeanTracker._sum),
+    **dict.fromkeys(("__int__", "lt", "gt", "__lt__", "__gt__"), MeanTracker._read),
     **dict.fromkeys(_with_variants("clamp", "clamp_min", "clip"), MeanTracker._clamp),
     **dict.fromkeys(_with_variants("add", "radd", "sub", "rsub"), MeanTracker._add),
     **dict.fromkeys(_with_variants("mul", "rmul"), MeanTracker._multiply),
@@ -437,6 +411,7 @@ _RULES: dict[str, Callable[[MeanTracker, Call, Any, Any], Any]] = {
         _with_variants(*_MATH_FUNCTIONS, "exp2", "pow", "rpow", "reciprocal", "rdiv", "rtruediv"),
         MeanTracker._nonlinear,
     ),
+    "dot": MeanTracker._dot,
     "mean": MeanTracker._mean,
     "stack": MeanTracker._stack,
 }

@@ -16,12 +16,11 @@ corrected afterwards, so the loss is backpropagated in one of two ways:
 
 import contextlib
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -31,22 +30,25 @@ from oarlock.distributed.mesh import Mesh
 from oarlock.distributed.scalars import Scalar
 from oarlock.engine.forward_backward import Metrics
 from oarlock.engine.whole_batch.balancing_loss import balancing_loss_patches
-from oarlock.engine.whole_batch.mean_tracking import (
-    Formula,
-    MeanTracker,
-    Note,
-    Site,
-    Term,
-    detach_term,
+from oarlock.engine.whole_batch.batch_sums import (
+    BatchSums,
+    CountKey,
+    Form,
+    Scored,
+    are_numbers,
+    in_fp64,
+    ratio,
+    term_form,
 )
+from oarlock.engine.whole_batch.mean_notes import EVERY_MEAN, Note, Sign, Site, Term, detach_term
+from oarlock.engine.whole_batch.mean_tracking import MeanTracker
 from oarlock.metrics.values import Mean, PlainMean
 from oarlock.patching import Patches, with_imported_names
 
-CountKey = tuple[str, Site | None]
-"""A metric's name and a term's site. The site is None if no pass has more than that one term."""
-
 _SINGLE_TERM = "a single term"
-_BALANCING_LOSS = "a balancing loss"
+_NEEDS_COUNTS = "a loss that cannot be weighted without the batch's counts"
+_LOSS_HAS_REST = "a part of the loss that is no known mean"
+_SUM: Site = ("a sum over the batch", 0, 0)
 
 
 class TrialCount(NamedTuple):
@@ -55,98 +57,6 @@ class TrialCount(NamedTuple):
     total: float
     weight: float
     sites: set[Site]
-
-
-class _Scored(NamedTuple):
-    """A scalar that the task has returned for one pass, with its weight.
-
-    If the scalar has a formula, `note` is that of the formula's argument.
-    """
-
-    name: str
-    weight: Scalar
-    note: Note
-    formula: Formula | None = None
-    total: Scalar = 0.0
-
-
-class _TermForm(NamedTuple):
-    """What the ranks tell each other about a term. A number that is on the device is None."""
-
-    site: Site
-    count_by_weight: float | None
-    factor: float | None
-    experts: int
-
-
-_Form = tuple[str, bool, tuple[_TermForm, ...], bool]
-"""A metric's name, whether it has a rest, its terms, and whether it has a formula."""
-
-
-class _BatchSums:
-    """The weights, counts and loads of a whole batch."""
-
-    def __init__(self, forms: Iterable[_Form]) -> None:
-        forms = list(forms)
-        names = {name for name, _, terms, _ in forms if terms}
-        self._pooled = names - {
-            name for name, rest, terms, _ in forms if terms and (rest or terms[1:])
-        }
-        self.sites: dict[CountKey, set[Site]] = defaultdict(set)
-        self.experts: dict[CountKey, int] = {}
-        for name, _, terms, _ in sorted(forms, key=repr):
-            for site, _, _, experts in terms:
-                self.sites[self.key(name, site)].add(site)
-                self.experts[self.key(name, site)] = experts
-        self.weights: dict[str, Scalar] = dict.fromkeys(sorted(names), 0.0)
-        self.counts: dict[CountKey, Scalar] = dict.fromkeys(self.sites, 0.0)
-        self.loads: dict[CountKey, Tensor] = {}
-
-    def key(self, name: str, site: Site) -> CountKey:
-        """Pools the branches of a task that takes its one mean in different places."""
-        return name, None if name in self._pooled else site
-
-    def add_up(
-        self, records: Iterable[_Scored], group: dist.ProcessGroup | None, device: torch.device
-    ) -> None:
-        """Sums this rank's records, and then all ranks' sums, with one all-reduce."""
-        self.loads = {
-            key: torch.zeros(experts, dtype=torch.float64, device=device)
-            for key, experts in self.experts.items()
-            if experts
-        }
-        for name, weight, note, _, _ in records:
-            if name in self.weights:
-                self.weights[name] = self.weights[name] + _in_fp64(weight)
-            for term in note.terms:
-                key = self.key(name, term.site)
-                self.counts[key] = self.counts[key] + _in_fp64(term.divisor)
-                if term.routing is not None:
-                    self.loads[key] += term.routing()[1]
-        if group is None or not self.weights:
-            return
-        numbers = [*self.weights.values(), *self.counts.values()]
-        vectors = [scalars.stack(numbers, device), *self.loads.values()]
-        flat = torch.cat(vectors)
-        dist.all_reduce(flat, group=group)
-        summed, *loads = flat.split([len(vector) for vector in vectors])
-        values = iter(scalars.unstack(summed))
-        self.weights = {name: next(values) for name in self.weights}
-        self.counts = {key: next(values) for key in self.counts}
-        self.loads = dict(zip(self.loads, loads, strict=True))
-
-    def correction(self, record: _Scored) -> Scalar:
-        """Returns what has to be added to the total of one pass's scalar."""
-        correction: Scalar = 0.0
-        for term in record.note.terms:
-            key = self.key(record.name, term.site)
-            count = self.counts.get(key, 0.0)
-            count = count + (count == 0)  # An `if` would wait for the device.
-            mean = term.mean.double().reshape(())
-            whole = mean if term.routing is None else term.routing()[0].dot(self.loads[key]) / count
-            share = _in_fp64(term.divisor) * self.weights[record.name] / count
-            correction = correction + (whole * share - mean * record.weight) * term.factor
-        return correction
 
 
 class MeanWeights:
@@ -165,7 +75,9 @@ class MeanWeights:
         counts_in_advance: Whether the counts of the loss are summed before it is backpropagated.
         count_unit: About the loss's count for each sample. Counts are divided by it,
             which keeps gradients at the size that they have in one process, as fp16 needs.
-        sites: The sites of the terms that this rank has seen in the batch.
+        summed: The metrics, or the loss, that are sums over the batch and not means.
+        signs: What this rank has seen in the batch that needs a trial the first time.
+        missing_count: This rank's share of the loss's divisor, if the batch has counted nothing.
         model_sites: The sites that this rank has ever seen in the model.
         is_trial: Whether to sum the counts of each batch in any case, into `trial_counts`.
         was_misweighted: Whether the batch has to be run again.
@@ -178,6 +90,7 @@ class MeanWeights:
         self.watches: Literal["nothing", "task", "model"] = "nothing"
         self.counts_in_advance = False
         self.count_unit = 1.0
+        self.summed: set[str] = set()
         self.is_trial = False
         self._mesh = mesh
         self._blocks = blocks
@@ -188,6 +101,7 @@ class MeanWeights:
         self._host_group: dist.ProcessGroup | None = None
         self.model_sites: set[Site] = set()
         self.trial_counts: dict[CountKey, TrialCount] = {}
+        self._means_by_line: dict[tuple[str, str, int], int] = {}
         self.begin_batch()
 
     def connect(self) -> None:
@@ -204,11 +118,14 @@ class MeanWeights:
 
     def begin_batch(self) -> None:
         """Forgets the last batch."""
-        self.sites: set[Site] = set()
+        self.signs: set[Sign] = set()
+        self.missing_count: Scalar = 0.0
         self.was_misweighted = False
-        self._records: list[_Scored] = []
+        self._lost_means: set[tuple[Site, float]] = set()
+        self._guarded_passes: list[tuple[Scalar, Term]] = []
+        self._records: list[Scored] = []
         self._loss_forms: set[object] = set()
-        self._known_sums: _BatchSums | None = None
+        self._known_sums: BatchSums | None = None
 
     @contextlib.contextmanager
     def in_model(self) -> Iterator[None]:
@@ -216,7 +133,7 @@ class MeanWeights:
         self.tracker.reset()
         with self._patches, self.tracker.outside_of(self._blocks):
             yield
-        self.model_sites.update(self.tracker.sites())
+        self.model_sites.update(term.site for term in self.tracker.terms)
 
     @contextlib.contextmanager
     def in_task(self) -> Iterator[None]:
@@ -226,66 +143,88 @@ class MeanWeights:
         with self._patches, self._math_patches, self.tracker:
             yield
 
-    def _scored(self, name: str, metric: Mean) -> tuple[_Scored, Any]:
+    def _scored(self, name: str, metric: Mean) -> tuple[Scored, Any]:
         """Returns a metric's record, and the mean that the task made it from, if that is known."""
         weight = metric.count
         if isinstance(weight, Tensor):
             weight = scalars.item_if_free(weight.detach())
+        if name in self.summed:  # A sum is a mean over nothing, with a guarded divisor of 1.
+            value = scalars.as_tensor(metric.total / (weight + (weight == 0)), self._mesh.device)
+            return Scored(name, weight, Note((Term(_SUM, value, 0, 1),), has_rest=False)), value
         if isinstance(metric, PlainMean):
-            return _Scored(name, weight, self.tracker.note_of(metric.value)), metric.value
+            return Scored(name, weight, self.tracker.note_of(metric.value)), metric.value
         unscaled = self.tracker.note_of(metric.total).unscaled
         if unscaled is not None:  # The task may have returned `Mean(loss * count, count)`.
             value, note, multiplier = unscaled
-            is_equal = _are_numbers(multiplier, weight) and multiplier == weight
+            is_equal = are_numbers(multiplier, weight) and multiplier == weight
             if is_equal or multiplier is metric.count:
-                return _Scored(name, weight, note), value
-        return _Scored(name, weight, Note()), None
+                return Scored(name, weight, note), value
+        return Scored(name, weight, Note()), None
 
     def record(self, metrics: Metrics) -> None:
-        """Takes note of the terms in the metrics of the pass that has just called the task."""
+        """Takes note of the terms in the metrics of the pass that has just called the task.
+
+        A metric that has a formula is set to zero, and gets its value when the passes are over.
+        """
+        self.signs |= self.tracker.remarks
         for name, metric in metrics.items():
             if not isinstance(metric, Mean):
                 continue
             record = self._scored(name, metric)[0]
             note = record.note
-            # A formula serves only a metric, because it is applied when the passes are over.
             if note.formula is not None and name != "loss":
-                total = metric.total.detach() if isinstance(metric.total, Tensor) else metric.total
-                record = record._replace(formula=note.formula._replace(note=Note()), total=total)
+                record = record._replace(formula=note.formula._replace(note=Note()))
                 note = note.formula.note
-            self.sites.update(term.site for term in note.terms)
+                metrics[name] = PlainMean(0.0, metric.count, 0.0)
+            self.signs.update(term.site for term in note.terms)
+            if name == "loss" and note.has_rest and isinstance(metric, PlainMean):
+                self._note_lost_means(record)
             terms = tuple(map(detach_term, note.terms))
             self._records.append(record._replace(note=Note(terms, note.has_rest or not terms)))
 
+    def _note_lost_means(self, loss: Scored) -> None:
+        """Notes the counts of the means that may have gone into the unknown part of the loss."""
+        self.signs.add(_LOSS_HAS_REST)
+        followed = {term.site for term in loss.note.terms}
+        for term in self.tracker.terms:
+            if term.site not in followed and term.mean.requires_grad:
+                self._lost_means.add((term.site, ratio(float(term.things), float(loss.weight))))
+
     def sum_in_advance(self) -> None:
         """Sums the counts that have been recorded, for `weigh_loss` to use."""
-        forms, _ = self._exchange_forms()
+        forms, _, _ = self._exchange_forms()
         self._known_sums = self._sums(forms)
 
     def forget_passes(self) -> None:
         """Forgets the passes that were run only to find the counts."""
         self._records = []
 
-    def weigh_loss(self, loss: Mean) -> Mean:
+    def weigh_loss(self, loss: Mean, samples: int, batch_samples: int) -> Mean:
         """Returns the total to backpropagate for the last pass, and its share of the divisor."""
         record, value = self._scored("loss", loss)
         terms = record.note.terms
+        if "loss" in self.summed:
+            return Mean(value * batch_samples, samples)
         if self._known_sums is not None:
             return Mean(loss.total + self._known_sums.correction(record), loss.count)
-        if any(term.routing for term in terms):
-            self._loss_forms.add(_BALANCING_LOSS)
+        if not terms or any(term.routing for term in terms):
+            self._loss_forms.add(_NEEDS_COUNTS if terms else ())
             return loss
-        if not terms:
-            self._loss_forms.add(())
-            return loss
+        first = terms[0]
         has_rest = record.note.has_rest
-        weight = record.weight if has_rest else _in_fp64(terms[0].divisor) / self.count_unit
+        weight = record.weight if has_rest else in_fp64(first.things) / self.count_unit
         if len(terms) == 1 and not has_rest:
-            self._loss_forms.add(_SINGLE_TERM)
-        elif float(weight) or any(float(term.divisor) for term in terms):
-            ratios = ((term.site, _ratio(float(term.divisor), float(weight))) for term in terms)
+            self._loss_forms.add((_SINGLE_TERM, first.is_optional and first.site))
+            if first.is_guarded:
+                self._guarded_passes.append((record.weight, detach_term(first)))
+                scale = in_fp64(first.divisor) / self.count_unit
+                return Mean(value.double().reshape(()) * scale, weight)
+        elif any(float(t.things) != float(t.divisor) and bool(t.mean) for t in terms):
+            self._loss_forms.add(_NEEDS_COUNTS)
+        elif float(weight) or any(float(term.things) for term in terms):
+            ratios = ((term.site, ratio(float(term.things), float(weight))) for term in terms)
             self._loss_forms.add((has_rest, *ratios))
-        if has_rest or (_are_numbers(weight, record.weight) and weight == record.weight):
+        if has_rest or (are_numbers(weight, record.weight) and weight == record.weight):
             return loss
         if isinstance(loss, PlainMean):
             return Mean(loss.total * (weight / loss.count), weight)
@@ -294,14 +233,17 @@ class MeanWeights:
     def finish_batch(self) -> Metrics:
         """Checks the weights of the loss, and returns this rank's corrections to the metrics."""
         self.tracker.reset()
-        forms, loss_forms = self._exchange_forms()
-        self.was_misweighted = len(loss_forms) > 1 or _BALANCING_LOSS in loss_forms
+        forms, loss_forms, lost_means = self._exchange_forms()
+        self.was_misweighted = len(loss_forms) > 1 or _NEEDS_COUNTS in loss_forms
         self.counts_in_advance |= self.was_misweighted
-        self._ignore_sites_with_varying_factors(forms)
+        self._drop(_sites_with_varying_factors(forms) | self._lines_with_varying_means(forms))
+        ratios = Counter(site for site, _ in lost_means)
+        self.signs.update(("an uneven count", site) for site in ratios if ratios[site] > 1)
         names = [name for name, *_ in forms]
         terms = [term for _, _, terms, _ in forms for term in terms]
         is_even = len(set(names)) == len(names) and all(
-            count_by_weight is not None and not experts for _, count_by_weight, _, experts in terms
+            count_by_weight is not None and not experts
+            for _, count_by_weight, _, experts, _ in terms
         )
         formula_names = sorted({name for name, _, _, has_formula in forms if has_formula})
         if not self.is_trial and (is_even or not terms) and not formula_names:
@@ -312,12 +254,16 @@ class MeanWeights:
                 key: TrialCount(float(count), float(sums.weights[key[0]]), sums.sites[key])
                 for key, count in sums.counts.items()
             }
+        for weight, term in self._guarded_passes:
+            is_empty = sums.counts[sums.key("loss", term.site)] == 0
+            share = weight * self._mesh.layout.tensor / sums.weights["loss"]
+            self.missing_count += is_empty * share * term.divisor / self.count_unit
         corrections: dict[str, Scalar] = defaultdict(float)
         arguments = self._whole_arguments(formula_names, sums)
         for record in self._records:
             if record.formula is not None:
                 whole = record.formula.function(arguments[record.name])
-                correction = whole * record.weight - record.total
+                correction = whole * record.weight
             elif record.note.terms:
                 correction = sums.correction(record)
             else:
@@ -325,14 +271,14 @@ class MeanWeights:
             corrections[record.name] = corrections[record.name] + correction
         return {name: Mean(correction, 0) for name, correction in corrections.items()}
 
-    def _whole_arguments(self, names: list[str], sums: _BatchSums) -> dict[str, Scalar]:
+    def _whole_arguments(self, names: list[str], sums: BatchSums) -> dict[str, Scalar]:
         """Returns the whole batch's value of the argument of each of these metrics' formulas."""
         if not names:
             return {}
         totals: dict[str, Scalar] = dict.fromkeys(names, 0.0)
         for record in self._records:
             if record.formula is not None:
-                total = _in_fp64(record.formula.argument) * record.weight + sums.correction(record)
+                total = in_fp64(record.formula.argument) * record.weight + sums.correction(record)
                 total = total.reshape(()) if isinstance(total, Tensor) else total
                 totals[record.name] = totals[record.name] + total
         vector = scalars.stack(list(totals.values()), self._mesh.device)
@@ -346,57 +292,52 @@ class MeanWeights:
         counts = [count for (name, _), count in self.trial_counts.items() if name == "loss"]
         if counts and counts[0].total > 0 and counts[0].weight > 0:
             unit = counts[0].total / counts[0].weight
-            # A whole number restores the weight of a mean over samples. A power of two changes no
-            # bit, so a resumed run need not find the same one.
+            # A whole number restores the weight of a mean over samples, and a power of two changes
+            # no bit.
             self.count_unit = unit if unit.is_integer() else 2.0 ** round(math.log2(unit))
 
-    def _exchange_forms(self) -> tuple[set[_Form], set[object]]:
-        """Returns the different forms that the metrics, and the loss, have had on any rank."""
+    def _exchange_forms(self) -> tuple[set[Form], set[object], set[tuple[Site, float]]]:
+        """Returns the forms that the metrics and the loss have had on any rank, and lost means."""
         forms = set()
-        for name, weight, note, formula, _ in self._records:
-            terms = tuple(tuple(_term_form(term, weight)) for term in note.terms)
+        for name, weight, note, formula in self._records:
+            terms = tuple(tuple(term_form(term, weight)) for term in note.terms)
             forms.add((name, note.has_rest, terms, formula is not None))
-        own = sorted(forms, key=repr), sorted(self._loss_forms, key=repr)
+        own: list[Any] = [sorted(s, key=repr) for s in (forms, self._loss_forms, self._lost_means)]
         by_rank = [own]
         if self._host_group is not None:
             by_rank = self._mesh.all_gather_distinct(own, self._host_group)
-        all_forms: set[Any] = {form for rank_forms, _ in by_rank for form in rank_forms}
-        return all_forms, {form for _, loss_forms in by_rank for form in loss_forms}
+        all_forms, loss_forms, lost_means = (
+            set().union(*parts) for parts in zip(*by_rank, strict=True)
+        )
+        return all_forms, loss_forms, lost_means
 
-    def _sums(self, forms: set[_Form]) -> _BatchSums:
-        sums = _BatchSums(forms)
+    def _sums(self, forms: set[Form]) -> BatchSums:
+        sums = BatchSums(forms, self._mesh.layout.tensor)
         sums.add_up(self._records, self._group, self._mesh.device)
         return sums
 
-    def _ignore_sites_with_varying_factors(self, forms: set[_Form]) -> None:
-        """Stops following a mean that the task weights by something that differs between passes."""
-        factors: dict[tuple[str, Site, int], set[float | None]] = defaultdict(set)
+    def _drop(self, sites: set[Site]) -> None:
+        """Stops following these means, after which the batch has to be tried and run again."""
+        sites = sites - self.tracker.ignored
+        self.tracker.ignored |= sites
+        self.signs.update(("a mean that cannot be followed", site) for site in sites)
+        self.was_misweighted |= bool(sites)
+
+    def _lines_with_varying_means(self, forms: set[Form]) -> set[Site]:
+        """Returns the lines that do not always take as many means, which their order then hides."""
+        varying = set()
         for name, _, terms, _ in forms:
-            for index, (site, _, factor, _) in enumerate(terms):
-                factors[name, site, index].add(factor)
-        varying = {site for (_, site, _), values in factors.items() if len(values) > 1}
-        self.tracker.ignored |= varying
-        self.was_misweighted |= bool(varying)
+            lines = Counter(site[:2] for site in {site for site, *_ in terms})
+            for line, means in lines.items():
+                if self._means_by_line.setdefault((name, *line), means) != means:
+                    varying.add((*line, EVERY_MEAN))
+        return varying
 
 
-def _term_form(term: Term, weight: Scalar) -> _TermForm:
-    count_by_weight = None
-    if _are_numbers(term.divisor, weight):
-        count_by_weight = _ratio(float(term.divisor), float(weight))
-    factor = None if isinstance(term.factor, Tensor) else _ratio(term.factor, 1)
-    experts = 0 if term.routing is None else len(term.routing()[1])
-    return _TermForm(term.site, count_by_weight, factor, experts)
-
-
-def _are_numbers(*values: Scalar) -> bool:
-    """Returns whether the values can be compared without waiting for a device."""
-    return not any(isinstance(value, Tensor) for value in values)
-
-
-def _ratio(count: float, weight: float) -> float:
-    """Returns a quotient, rounded so that ratios which differ only by rounding are equal."""
-    return float(f"{count / weight:.9g}") if weight else math.inf
-
-
-def _in_fp64(value: Scalar) -> Scalar:
-    return value.double() if isinstance(value, Tensor) else value
+def _sites_with_varying_factors(forms: set[Form]) -> set[Site]:
+    """Returns the means that the task weights by something that differs between passes."""
+    factors: dict[tuple[str, Site, int], set[float | None]] = defaultdict(set)
+    for name, _, terms, _ in forms:
+        for index, (site, _, factor, _, _) in enumerate(terms):
+            factors[name, site, index].add(factor)
+    return {site for (_, site, _), values in factors.items() if len(values) > 1}
