@@ -125,7 +125,7 @@ MEAN_CASES = {
 @pytest.mark.parametrize("case", MEAN_CASES)
 @pytest.mark.parametrize(
     ("ranks", "layout"),
-    [(1, "batch.micro=4"), long(2, ""), long(2, "mesh.pipeline=2 plan.chain=['*']")],
+    [(1, "batch.micro=4"), long(2, ""), long(2, "mesh.pipeline=2 plan.chain=['*'] batch.micro=4")],
 )
 def test_means_are_those_of_the_whole_batch(case, ranks, layout):
     assert_right_and_resumable(ordinary.chain, *MEAN_CASES[case], ranks, layout)
