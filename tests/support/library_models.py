@@ -72,6 +72,10 @@ def sound(generator):
     }
 
 
+def transcribed_sound(generator):
+    return {**sound(generator), "labels": _integers(generator, VOCABULARY, 3, low=1)}
+
+
 def noisy_picture(generator):
     sample = torch.randn(4, 8, 8, generator=generator)
     return {"sample": sample, "timestep": _integers(generator, 1000)}
@@ -213,6 +217,9 @@ SUBJECTS = {
     "vit": _subject("ViTForImageClassification", picture, **_IMAGES),
     "whisper": _subject("WhisperForConditionalGeneration", spectrogram, **_WHISPER),
     "wav2vec2": _subject("Wav2Vec2ForSequenceClassification", sound, **_WAV2VEC2),
+    "wav2vec2 for CTC": _subject(
+        "Wav2Vec2ForCTC", transcribed_sound, **_WAV2VEC2, vocab_size=VOCABULARY
+    ),
     "resnet": _subject(
         "ResNetForImageClassification",
         picture,
