@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import models, recommender
+from support import mixtures, models, recommender
 from support.marks import long
 from support.matrix import SCHEDULES, SEQUENCE_PARALLEL, SUBJECTS
 from support.traces import assert_same, batches_in_order, joined, plain_loop, reference_loop, traced
@@ -35,6 +35,15 @@ def test_a_layout_has_the_plain_loops_gradients(ranks, layout):
     found = traced(MIXTURE.settings(), *layout.split(), ranks=ranks)
     assert " on cuda" in found.log
     assert_same(found, expected, 1e-10)
+
+
+@pytest.mark.long
+def test_the_experts_of_an_unedited_library_model_are_spread():
+    pytest.importorskip("transformers.integrations.moe")
+    settings = mixtures.settings(mixtures.starved)
+    found = traced(settings, "mesh.expert=2", "mesh.shard=2", ranks=2)
+    assert " on cuda" in found.log
+    assert_same(found, mixtures.plain(mixtures.starved), 1e-5)
 
 
 def test_the_meta_device_gives_the_cpus_initial_weights():

@@ -24,6 +24,8 @@ def log_run_summary(trainer: Trainer, first_batch: object) -> None:
         lines["Task"] = f"trains {join_names(trainer.task_parameters.trained)}"
     if model.stages:
         lines["Stages"] = f"{model.stages}, under {settings.pipeline.schedule}"
+    if model.expert_split:
+        lines["Experts"] = model.expert_split
     lines |= describe_muon_split(model.parameter_groups)
     for title, line in lines.items():
         log.info("%-7s %s", title, line)

@@ -2,7 +2,7 @@
 
 The layer routes each token, sorts the tokens by expert, and runs all experts as grouped matrix
 products. Under expert parallelism, `parallel.expert_parallel` spreads the experts over a group of
-ranks, and the layer sends each token to its experts and back by all-to-all.
+ranks, and `token_dispatch` sends each token to its experts and back by all-to-all.
 """
 
 from typing import Literal
@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oarlock import compat
-from oarlock.distributed.collectives import GroupInfo, all_gather_uneven, all_to_all
+from oarlock.distributed.collectives import GroupInfo, all_gather_uneven
+from oarlock.nn.token_dispatch import ExpertGroup, count_tokens, mix_experts
 from oarlock.random.activation_sharding import ActivationSharding
 
 
@@ -65,10 +66,6 @@ def _grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     # An expert with no rows runs too, or the graph would differ between ranks.
     pairs = zip(rows.split(counts.tolist()), weights.unbind(), strict=True)
     return torch.cat([expert_rows @ weight.T for expert_rows, weight in pairs])
-
-
-def _invert_permutation(order: Tensor) -> Tensor:
-    return torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
 
 
 def _add_load(total: Tensor, load: Tensor) -> None:
@@ -139,7 +136,7 @@ class MixtureOfExperts(nn.Module):
         is_saved = scoring == "sigmoid" or bool(balance_rate)
         self.register_buffer("routing_bias", torch.zeros(experts), persistent=is_saved)
         self.load: Tensor | None = None
-        self.group = GroupInfo()
+        self.group = ExpertGroup()
         self.tensor_group = GroupInfo()
         self.sharding = ActivationSharding()
 
@@ -173,22 +170,14 @@ class MixtureOfExperts(nn.Module):
     def _run_routed_experts(self, rows: Tensor, mask: Tensor | None) -> Tensor:
         """Returns, for each row, the weighted sum of the outputs of its chosen experts."""
         weights, chosen = self._route(rows)
-        counts = self._count_tokens(chosen)
+        counts = count_tokens(chosen, self.count)
         if self.training and not rows.is_meta:
             if self.load is None:
                 self.load = torch.zeros_like(counts)
             add_load = _add_load_op if torch.compiler.is_compiling() else _add_load
-            add_load(self.load, counts if mask is None else self._count_tokens(chosen, mask))
-        # Each row is repeated for each of its experts, and the copies are sorted by expert.
-        order = chosen.flatten().argsort(stable=True)
-        rows = rows.index_select(0, order // self.top_k)
-        if torch.compiler.is_compiling() and self.group.size == 1 and self.experts.is_compilable():
-            outputs = self.experts(rows, counts)
-        else:
-            outputs = self._dispatch_and_combine(rows, counts)
-        outputs = outputs.index_select(0, _invert_permutation(order))
-        outputs = outputs.view(*chosen.shape, rows.shape[1])
-        return (outputs * weights.unsqueeze(-1)).sum(1).to(outputs.dtype)
+            add_load(self.load, counts if mask is None else count_tokens(chosen, self.count, mask))
+        is_compilable = torch.compiler.is_compiling() and self.experts.is_compilable()
+        return mix_experts(self.experts, rows, chosen, weights, counts, self.group, is_compilable)
 
     def _route(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Returns each row's weights and the indices of its experts, both as `[rows, top_k]`."""
@@ -202,36 +191,6 @@ class MixtureOfExperts(nn.Module):
         if self.normalise:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
         return weights, chosen
-
-    def _count_tokens(self, chosen: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Returns how many rows chose each expert, leaving out those where `mask` is false."""
-        ones = torch.ones_like(chosen) if mask is None else mask.long()[:, None].expand_as(chosen)
-        return chosen.new_zeros(self.count).scatter_add_(0, chosen.flatten(), ones.flatten())
-
-    @compat.disable_dynamo
-    def _dispatch_and_combine(self, rows: Tensor, counts: Tensor) -> Tensor:
-        """Sends rows to the ranks that have their experts, and returns the experts' outputs.
-
-        Args:
-            rows: The inputs, sorted by expert. The outputs come back in the same order.
-            counts: The number of rows for each expert of the whole layer.
-        """
-        group = self.group
-        if group.size == 1:
-            return self.experts(rows, counts)
-        experts_per_rank = self.count // group.size
-        # Exchanging the counts tells this rank how many rows each rank has for each local expert.
-        even_split = [experts_per_rank] * group.size
-        incoming = all_to_all(counts, even_split, even_split, group)
-        sent, received = torch.stack([counts, incoming]).view(2, group.size, -1).sum(2).tolist()
-        # The rows arrive sorted by sender and then by expert, but the experts need them by expert.
-        experts = torch.arange(self.count, device=rows.device) % experts_per_rank
-        order = experts.repeat_interleave(incoming, output_size=sum(received)).argsort(stable=True)
-        rows = all_to_all(rows, sent, received, group).index_select(0, order)
-        outputs = self.experts(rows, incoming.view(group.size, -1).sum(0))
-        return all_to_all(
-            outputs.index_select(0, _invert_permutation(order)), received, sent, group
-        )
 
     @torch.no_grad()
     def balance(self) -> None:

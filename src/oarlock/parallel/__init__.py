@@ -10,6 +10,7 @@ Each axis of the mesh has a module:
 - `pipeline` (`mesh.pipeline`): each rank holds some of the layers.
 - `context_parallel` (`mesh.context`): each rank has a part of every sequence.
 - `expert_parallel` (`mesh.expert`): each rank holds some experts of a mixture of experts.
+  `library_experts` does that for the models of `transformers`.
 - `tables` and `table_lookup`: each rank holds some rows of a large embedding table.
 
 The other modules serve several axes:

@@ -1,7 +1,9 @@
 """Expert parallelism (`mesh.expert`): each rank holds some experts of each mixture of experts.
 
-This module splits the weights of `oarlock.nn.MixtureOfExperts` by expert. The layer itself then
-sends each token to the ranks that hold its experts, and gets the results back, with all-to-alls.
+This module splits the weights by expert, both in `oarlock.nn.MixtureOfExperts` and in the models of
+`transformers` (see `library_experts`). `nn.token_dispatch` then sends each token to the ranks that
+hold its experts, and gets the results back, with all-to-alls.
+
 The expert axis adds no ranks to the job. It regroups the ranks of a pipeline stage, and FSDP may
 shard the experts further. With `shard=8` and `expert=2`, each expert is also sharded over 4 ranks.
 
@@ -10,7 +12,7 @@ ahead of their use.
 """
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -22,46 +24,114 @@ from oarlock.distributed.layout import STAGE_AXES
 from oarlock.distributed.mesh import Mesh
 from oarlock.errors import InputError, join_names
 from oarlock.nn.experts import MixtureOfExperts
+from oarlock.nn.token_dispatch import ExpertGroup
+from oarlock.parallel import library_experts
 from oarlock.parallel.tensor_parallel import Distribute
 from oarlock.random.activation_sharding import ActivationSharding
+from oarlock.settings.patterns import wildcard_indices
 
 FsdpUnit: TypeAlias = Any
 """A user's module after `fully_shard`, which adds the methods of `FSDPModule` at run time."""
 
 
+class ExpertStack(NamedTuple):
+    """A module that holds the experts of one layer, with their weights stacked on dimension 0."""
+
+    module: nn.Module
+    experts: int
+    weights: list[str]
+    """The names of the stacked parameters, within the module."""
+
+
 def find_moe_layers(model: nn.Module) -> dict[str, MixtureOfExperts]:
-    """Returns the model's mixtures of experts, by path."""
+    """Returns the model's `oarlock.nn.MixtureOfExperts` layers, by path."""
     return {path: m for path, m in model.named_modules() if isinstance(m, MixtureOfExperts)}
 
 
+def find_expert_stacks(model: nn.Module) -> dict[str, ExpertStack]:
+    """Returns the modules that the expert axis splits, by path."""
+    stacks = {}
+    module: Any
+    for path, module in model.named_modules():
+        if isinstance(module, MixtureOfExperts):
+            weights = [name for name, _ in module.experts.named_parameters()]
+            stack = ExpertStack(module.experts, module.count, weights)
+            stacks[f"{path}.experts".lstrip(".")] = stack
+        elif library_experts.is_library_experts(module):
+            weights = library_experts.stacked_weights(module)
+            stacks[path] = ExpertStack(module, module.num_experts, weights)
+    return stacks
+
+
+def find_expert_weights(model: nn.Module) -> set[nn.Parameter]:
+    """Returns the parameters that the expert axis splits."""
+    stacks = find_expert_stacks(model).values()
+    return {stack.module.get_parameter(name) for stack in stacks for name in stack.weights}
+
+
 def require_experts(model: nn.Module, degree: int) -> None:
-    """Raises if the expert axis is in use but the model has no mixture of experts."""
-    if degree > 1 and not find_moe_layers(model):
-        raise InputError(
-            "mesh.expert: the model has no experts to spread. They are those of layers like this:\n"
-            "    self.feed_forward = oarlock.nn.MixtureOfExperts(width, hidden, experts=8)"
-        )
+    """Raises if the expert axis is in use but would split nothing."""
+    if degree == 1 or find_expert_stacks(model):
+        return
+    supported = (
+        "mesh.expert spreads the experts of transformers that use ALL_EXPERTS_FUNCTIONS, and those "
+        "of layers like this:\n"
+        "    self.feed_forward = oarlock.nn.MixtureOfExperts(width, hidden, experts=8)"
+    )
+    for path, module in model.named_modules():
+        is_named_experts = "experts" in f"{path} {type(module).__name__}".lower()
+        if is_named_experts and next(module.parameters(), None) is not None:
+            if isinstance(module, nn.ModuleList | nn.ModuleDict):
+                cause = "the model's own code calls them one by one, each with only its own tokens"
+            else:
+                cause = f"Oarlock does not know how a {type(module).__name__} takes its tokens"
+            raise InputError(
+                f"mesh.expert cannot spread the experts of {path or 'the model'}, because {cause}. "
+                f"Use mesh.shard={degree}, which leaves a rank as small a part of their weights.\n"
+                + supported
+            )
+    raise InputError(f"mesh.expert: the model has no experts to spread.\n{supported}")
 
 
 def check_expert_parallel(model: nn.Module, degree: int, split_modules: list[str]) -> None:
-    """Raises unless every layer's experts divide among `degree` ranks.
+    """Raises unless every layer's experts can be divided among `degree` ranks.
 
     It also raises if one of `split_modules`, the layers that the plan lists for tensor
     parallelism, is part of a mixture of experts.
     """
-    layers = find_moe_layers(model)
-    counts = {layer.count for layer in layers.values()}
+    stacks = find_expert_stacks(model) if degree > 1 else {}
+    for path, stack in stacks.items():
+        if library_experts.is_library_experts(stack.module):
+            parent = model.get_submodule(path.rpartition(".")[0])
+            cause = library_experts.why_unsplittable(stack.module, parent)
+            if cause:
+                raise InputError(f"mesh.expert cannot spread the experts of {path}: {cause}.")
+    counts = {stack.experts for stack in stacks.values()}
     if any(count % degree for count in counts):
         degrees = [n for n in range(1, min(counts) + 1) if not any(count % n for count in counts)]
         raise InputError(
             f"mesh.expert={degree} does not divide {join_names(sorted(counts))} experts. "
             f"Use one of these degrees: {join_names(degrees, 10)}."
         )
+    layers = find_moe_layers(model)
     for path in split_modules:
         if path.rpartition(".")[0] in layers:
             raise InputError(
                 f"plan: '{path}' is part of a mixture of experts, which splits itself."
             )
+
+
+def describe_split(model: nn.Module, degree: int) -> str | None:
+    """Says in a line what the expert axis splits, if anything. The model must still be whole."""
+    stacks = find_expert_stacks(model) if degree > 1 else {}
+    if not stacks:
+        return None
+    counts = sorted({stack.experts for stack in stacks.values()})
+    held = join_names([f"{count // degree} of {count}" for count in counts])
+    paths = join_names(list(dict.fromkeys(map(wildcard_indices, stacks))))
+    split = sum(weight.numel() for weight in find_expert_weights(model))
+    total = sum(parameter.numel() for parameter in model.parameters())
+    return f"{held} on each rank, in {paths}; they are {split / total:.0%} of the parameters"
 
 
 def set_tensor_group(model: nn.Module, group: GroupInfo, sharding: ActivationSharding) -> None:
@@ -73,12 +143,24 @@ def set_tensor_group(model: nn.Module, group: GroupInfo, sharding: ActivationSha
 
 def apply_expert_parallel(model: nn.Module, group: GroupInfo, distribute: Distribute) -> None:
     """Keeps only this rank's experts in each mixture of experts."""
-    for layer in find_moe_layers(model).values():
-        layer.group = group
-        for name, whole in list(layer.experts.named_parameters()):
-            shard = whole.detach().chunk(group.size)[group.rank].clone()
-            parameter = nn.Parameter(distribute(shard, whole.shape, 0), whole.requires_grad)
-            layer.experts.register_parameter(name, parameter)
+    for path, stack in find_expert_stacks(model).items():
+        ranks = ExpertGroup(group.size, group.rank, group.name, path)
+        if library_experts.is_library_experts(stack.module):
+            vars(stack.module)["forward"] = library_experts.SpreadForward(stack.module, ranks)
+        else:
+            vars(model.get_submodule(path.rpartition(".")[0]))["group"] = ranks
+    # A tied weight has several slots. Each whole weight is freed as soon as it has been replaced.
+    slots: dict[Tensor, list[tuple[nn.Module, str]]] = {w: [] for w in find_expert_weights(model)}
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            if parameter in slots:
+                slots[parameter].append((module, name))
+    while slots:
+        whole, holders = slots.popitem()
+        shard = whole.detach().chunk(group.size)[group.rank].clone()
+        parameter = nn.Parameter(distribute(shard, whole.shape, 0), whole.requires_grad)
+        for module, name in holders:
+            module.register_parameter(name, parameter)
 
 
 def _zero_load(layer: MixtureOfExperts) -> Tensor:

@@ -30,8 +30,9 @@ from torch.distributed.fsdp import (
 from oarlock import compat
 from oarlock.compat import fsdp as fsdp_compat
 from oarlock.distributed.mesh import Mesh
+from oarlock.errors import InputError, join_names
 from oarlock.parallel.data_parallel import late_gradient_error
-from oarlock.parallel.expert_parallel import ExpertPrefetch, FsdpUnit
+from oarlock.parallel.expert_parallel import ExpertPrefetch, FsdpUnit, find_expert_weights
 from oarlock.parallel.fsdp_unit import PassState, ShardedWeight, Unit
 from oarlock.parallel.lockstep import LockstepCheck
 from oarlock.parallel.weight_writes import WriteBack, watch_data_attribute
@@ -93,17 +94,22 @@ class ShardedDataParallel:
         shared = _shared_parameters(model, units)
         original_names = {parameter: names[name] for name, parameter in model.named_parameters()}
         scalars = {parameter for parameter in model.parameters() if parameter.ndim == 0}
+        split = find_expert_weights(model) if experts else set()
+        _refuse_shared_experts([original_names[weight] for weight in split & shared])
         # Inner units have to be sharded before the units around them, so the root comes last.
         self._units: dict[str, Unit] = {}
         for path in dict.fromkeys([*experts, *units, ""]):
             axes = _mesh_axes(mesh, is_expert=path in experts)
+            ignored = scalars | shared if path else scalars
+            if path in experts:  # A weight that all experts share is left to the unit around them.
+                ignored = ignored | (original_names.keys() - split)
             shard = functools.partial(
                 fully_shard,
                 mesh=mesh.device_mesh(*axes),
                 reshard_after_forward=bool(path) and not self._keep_gathered,
                 mp_policy=_precision_policy(settings, compute_dtype),
                 offload_policy=_offload_policy(settings, mesh.device),
-                ignored_params=scalars | shared if path else scalars,
+                ignored_params=ignored,
             )
             write_back = WriteBack(mesh, axes, self._lockstep if compares_writes else None)
             self._units[path] = Unit(
@@ -415,6 +421,14 @@ class ShardedDataParallel:
         with torch.enable_grad(), self.backward_pass():
             leaf = torch.zeros((), device=self._device, requires_grad=True)
             self._with_fsdp_hooks(torch.clone)(leaf).backward()
+
+
+def _refuse_shared_experts(names: list[str]) -> None:
+    if names:
+        raise InputError(
+            f"mesh.expert: several blocks share {join_names(sorted(names))}, and such experts "
+            "cannot be sharded or offloaded as well. Use mesh.expert or mesh.shard alone."
+        )
 
 
 def _mesh_axes(mesh: Mesh, is_expert: bool) -> list[str]:

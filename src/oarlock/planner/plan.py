@@ -248,7 +248,7 @@ class Planner:
                 "Only a step's first passes were followed. Each further one adds the rows that it "
                 "looks up, or the outputs that the task couples."
             )
-        if expert_parallel.find_moe_layers(model.module):
+        if expert_parallel.find_expert_stacks(model.module):
             notes.append(
                 "Tokens are taken to go to all experts evenly. "
                 "A rank whose experts get more of them needs more."

@@ -33,6 +33,8 @@ from torch import Tensor, nn
 from oarlock import compat
 from oarlock.compat import tracing
 from oarlock.nn import Attention, MixtureOfExperts, Table
+from oarlock.parallel.expert_parallel import find_expert_weights
+from oarlock.parallel.library_experts import is_library_experts, routed_arguments
 from oarlock.planner.dry_run_trainer import DryRunTrainer
 from oarlock.planner.memory import MemoryUsage, ModelLocation
 from oarlock.planner.shape_only import ShapeOnlyMode
@@ -123,7 +125,8 @@ class ModelProfiler:
         planned = {*plan.chain, *plan.blocks, *plan.columns, *plan.rows, *plan.vocabulary}
         with contextlib.ExitStack() as undo:
             for path, module in self._model.named_modules():
-                if path in planned or isinstance(module, Attention | MixtureOfExperts | Table):
+                is_own_layer = isinstance(module, Attention | MixtureOfExperts | Table)
+                if path in planned or is_own_layer or is_library_experts(module):
                     before = functools.partial(self._before_module, path)
                     after = functools.partial(self._after_module, path)
                     undo.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
@@ -210,6 +213,9 @@ class ModelProfiler:
         if isinstance(module, MixtureOfExperts):
             self._move_to(self._location._replace(is_split=True))
             self._count_bytes("dispatched tokens", _float_bytes((args, kwargs)) * module.top_k)
+        if is_library_experts(module):
+            tokens, chosen, _ = routed_arguments(module, args, kwargs)
+            self._count_bytes("dispatched tokens", tokens.nbytes * chosen.shape[1])
         if isinstance(module, Attention):
             self._count_bytes("keys and values", _float_bytes([*args, *kwargs.values()][1:3]))
 
@@ -246,6 +252,7 @@ class ModelProfiler:
         names_of: dict[Tensor, list[str]] = {}  # A tied weight has several.
         for name, parameter in self._model.named_parameters(remove_duplicate=False):
             names_of.setdefault(parameter, []).append(name)
+        experts = find_expert_weights(self._model)
         for parameter in self._trainer.model.dense_parameters.values():
             names = names_of[parameter]
             links = frozenset(
@@ -255,23 +262,16 @@ class ModelProfiler:
             )
             units = {self._unit_of(name) for name in names}
             unit = units.pop() if len(units) == 1 else ""
-            split_by = self._axis_splitting(names[0])
+            split_by: Literal["tensor", "expert", "none"] = "none"
+            if parameter in experts:
+                split_by = "expert"
+            elif names[0].rpartition(".")[0] in (*plan.columns, *plan.rows, *plan.vocabulary):
+                split_by = "tensor"
             yield WeightInfo(parameter.nbytes, parameter.requires_grad, split_by, links, unit)
 
     def _unit_of(self, name: str) -> str:
         """Returns the path of the FSDP unit that holds a parameter, or "" for the root."""
         return next((unit for unit in self._plan.units if name.startswith(f"{unit}.")), "")
-
-    def _axis_splitting(self, name: str) -> Literal["tensor", "expert", "none"]:
-        """Returns the axis that would split the parameter of this name."""
-        plan = self._plan
-        path = name.rpartition(".")[0]
-        parent = self._model.get_submodule(path.rpartition(".")[0])
-        if isinstance(parent, MixtureOfExperts) and path.endswith("experts"):
-            return "expert"
-        if path in (*plan.columns, *plan.rows, *plan.vocabulary):
-            return "tensor"
-        return "none"
 
     def _measure_other_memory(self) -> OtherMemory:
         trainer = self._trainer

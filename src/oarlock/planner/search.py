@@ -90,7 +90,7 @@ def possible_degrees(
                 module, batch, plan.sequence_fields, given_fields, GroupInfo(degree)
             )
             degrees["context"].append(degree)
-    expert_counts = [layer.count for layer in expert_parallel.find_moe_layers(module).values()]
+    expert_counts = [stack.experts for stack in expert_parallel.find_expert_stacks(module).values()]
     if expert_counts:
         degrees["expert"] = [
             degree

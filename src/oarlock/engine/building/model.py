@@ -107,6 +107,7 @@ class ParallelModel:
             then the task's.
         dense_parameters: `parameters` without the task's and those of `oarlock.nn.Table` layers.
         parameter_sizes: The size of every parameter of the whole model and of the task.
+        expert_split: A line on what the expert axis has split, or None.
         parameter_groups: The optimizer's parameter groups, for the whole model and the task.
     """
 
@@ -155,6 +156,7 @@ class ParallelModel:
             name: ParameterSize(parameter.numel(), parameter.requires_grad)
             for name, parameter in module.named_parameters()
         }
+        self.expert_split = expert_parallel.describe_split(module, layout.expert)
         if mesh.size > 1:
             sync_initial_weights(module, mesh)
         self.batch_norms = BatchNormSync(module, mesh, settings)
@@ -405,7 +407,7 @@ class ParallelModel:
         layout = self._mesh.layout
         if settings.recompute:
             huggingface.disable_caches_in_training(self.module)
-        if layout.ranks > layout.replicate or settings.sharding.offload:
+        if layout.ranks > layout.replicate or layout.expert > 1 or settings.sharding.offload:
             huggingface.disable_save_pretrained(self.module, "is split between ranks")
         elif settings.lora is not None:
             huggingface.disable_save_pretrained(self.module, "has Oarlock's adapters")
@@ -419,13 +421,12 @@ class ParallelModel:
         from oarlock.parallel.fsdp import ShardedDataParallel
 
         units = self._on_this_rank(self._effective_plan().units)
-        moe_layers = expert_parallel.find_moe_layers(self.module) if mesh.layout.expert > 1 else {}
-        experts = [f"{path}.experts".lstrip(".") for path in moe_layers]
+        experts = expert_parallel.find_expert_stacks(self.module) if mesh.layout.expert > 1 else {}
         return ShardedDataParallel(
             self.module,
             self._canonical_names,
             units,
-            experts,
+            list(experts),
             mesh,
             config,
             self.compute_dtype,

@@ -54,7 +54,7 @@ UNSUPPORTED = {
     "data_efficiency": _CURRICULUM,
     "eigenvalue": _QUANTIZED,
     "elasticity": "give train_batch_size, which holds on any number of ranks",
-    "expert_parallel": "use oarlock.nn.MixtureOfExperts and mesh.expert",
+    "expert_parallel": "use mesh.expert",
     "progressive_layer_drop": "dropping layers belongs in the model",
     "quantization": _QUANTIZED,
     "quantize_training": _QUANTIZED,
