@@ -16,9 +16,9 @@ PACK_PYTHON ?= 3.12
 PACK_MACHINE ?= x86_64
 PARTS ?= training tests speed
 # What `make figures` runs. FIGURES="plan chaos" chooses some.
-FIGURES ?= recipes stories pretrained templates families finetune stargraph endings graphs plan chaos deepspeed benchmark bench
+FIGURES ?= recipes stories pretrained templates families axes finetune stargraph endings graphs plan chaos deepspeed benchmark bench
 
-.PHONY: demo test test-long lint matrix versions installs recipes stories pretrained templates families finetune stargraph endings graphs plan chaos cluster gpu gpu-pack gpu-rehearsal bench benchmark deepspeed figures
+.PHONY: demo test test-long lint matrix versions installs recipes stories pretrained templates families axes finetune stargraph endings graphs plan chaos cluster gpu gpu-pack gpu-rehearsal bench benchmark deepspeed figures
 
 demo: .venv/installed
 	$(BIN)/oarlock train lm --out runs/demo --overwrite
@@ -63,6 +63,9 @@ templates: .venv/installed-dev build/trl
 
 families: .venv/installed-dev
 	$(BIN)/python -m acceptance.families $(ARGS)
+
+axes: .venv/installed-dev
+	$(BIN)/python -m acceptance.axes $(ARGS)
 
 finetune: .venv/installed-dev
 	$(BIN)/python -m acceptance.finetune "$(GSM8K)"

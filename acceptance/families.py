@@ -8,7 +8,6 @@ the library's, and an adapter with the merged model's logits, or else refuse wit
 import argparse
 import collections
 import contextlib
-import copy
 import logging
 import multiprocessing
 import os
@@ -28,12 +27,11 @@ from safetensors.torch import load_file
 import oarlock
 import oarlock.engine.run  # Once, for all the forks.
 import oarlock.text
-from acceptance.tiny_configs import tiny_configs
+from acceptance.tiny_configs import random_model, tiny_configs
 
 RATE = 0.5
 TOKENS = torch.randint(4, 200, (4, 13), generator=torch.Generator().manual_seed(0))
 SECONDS = 240
-MOST_PARAMETERS = 40_000_000
 
 
 class Differs(Exception):
@@ -74,15 +72,7 @@ def reference(family):
     cause = "no small config"
     for config in tiny_configs(family):
         try:
-            with torch.device("meta"):
-                trial = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config))
-            if trial.num_parameters() > MOST_PARAMETERS:
-                continue
-            torch.manual_seed(0)
-            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-            for parameter in model.parameters():  # So that norms and biases matter too.
-                parameter.data += 0.05 * torch.randn_like(parameter)
-            model.save_pretrained("source")
+            random_model(config).save_pretrained("source")
             return stepped_by_the_library("source")
         except Exception as error:
             cause = f"{type(error).__name__}: {error}".splitlines()[0]

@@ -1,10 +1,13 @@
 """Small configs for the causal families of `transformers`, made by shrinking their defaults."""
 
 import contextlib
+import copy
 import re
 
+import torch
 import transformers
 
+MOST_PARAMETERS = 40_000_000
 SIZES = {
     r"(unpadded_)?vocab_size.*|ngram_vocab_size_base|encoder_hash_byte_group_vocab": 256,
     r"hidden_size|n_embd|d_model|emb_dim|embedding_size": 32,
@@ -88,14 +91,29 @@ def shrunk(entries, depth):
     return small
 
 
-def tiny_configs(family):
+def tiny_configs(family, **changes):
     """Yields several, because which sizes go together differs between families."""
     kind = transformers.CONFIG_MAPPING[family]
     for depth in (2, 4, 6):
         for more in ({}, {"output_router_logits": False}, {"head_dim": 16, "hidden_size": 64}):
             with contextlib.suppress(Exception):
                 entries = shrunk(kind().to_dict(), depth)
-                (entries.get("text_config") or entries).update(OWN.get(family, {}))
+                (entries.get("text_config") or entries).update(OWN.get(family, {}), **changes)
                 for part in (entries, entries.get("text_config") or {}):
                     part.update({key: value for key, value in more.items() if key in part})
                 yield kind.from_dict(entries)
+
+
+def meta_model(config):
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config))
+
+
+def random_model(config):
+    if meta_model(config).num_parameters() > MOST_PARAMETERS:
+        raise ValueError("its config is still too large")
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    for parameter in model.parameters():  # So that norms and biases matter too.
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    return model
