@@ -129,6 +129,17 @@ def test_bf16_is_as_close_to_a_plain_loop_as_its_rounding():
             assert (found.gradients[0][name] - expected[name]).norm() < 0.1 * expected[name].norm()
 
 
+def _distil(output, batch, context):
+    teacher = context.companions["teacher"](batch["input_ids"], batch["attention_mask"])
+    return (output.logits - teacher.logits).square().mean()
+
+
+@pytest.mark.long
+def test_a_companions_experts_are_spread_too():
+    given = settings(mixtral, task=_distil, companions={"teacher": {"model": starved}})
+    assert_equal_runs(traced(given, *SHARDED.split(), ranks=2), traced(given), TOLERANCE)
+
+
 def _train_in_parts(given, parts):
     return [_trace_here(given, layout.split(), out, last) for layout, out, last in parts]
 
