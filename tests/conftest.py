@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,7 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def _in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))  # Loading a user's file adds its folder.
     monkeypatch.setenv("OARLOCK_CACHE", str(tmp_path / "cache"))
 
 

@@ -86,6 +86,7 @@ def _shape_of(run):
     del content["run"]["settings"]  # New ones have defaults.
     # The samples lack these, and the tests above show that they open without them.
     content["run"].pop("structure", None)
+    content["run"].pop("cut", None)
     content["run"]["guard"].pop("skips", None)
     content["run"]["data_fingerprint"].pop("held", None)
     notes = [json.loads((run / file).read_text()) for file in ("progress.json", "facts/facts.json")]

@@ -304,7 +304,7 @@ class Objective:
         with torch.set_grad_enabled(needs_grad_mode):
             yield
         if needs_grad_mode:
-            self._model.gradients.abandon_pass()
+            self._model.gradients.end_forward_passes()
             self._model.tables.begin_step()
 
     @contextlib.contextmanager

@@ -338,6 +338,13 @@ class ShardedDataParallel:
         self._root.set_is_last_backward(True)
         self.reshard()
 
+    def end_forward_passes(self) -> None:
+        """Forgets forward passes that made a graph, but lets the task go on to use the weights."""
+        self.abandon_pass()
+        self._show_proxies(True)
+        self._follows_forward_passes = True
+        self._state.is_after_forward = True
+
     def check_lockstep(self, event: str) -> None:
         """Checks that all of FSDP's ranks reach `event` at the same point of the current pass."""
         if self._lockstep and self._has_blocks:

@@ -249,6 +249,11 @@ class GradientSync:
         if self._fsdp:
             self._fsdp.abandon_pass()
 
+    def end_forward_passes(self) -> None:
+        """Leaves forward passes that made a graph as if they had run under `no_grad`."""
+        if self._fsdp:
+            self._fsdp.end_forward_passes()
+
     def end_forward(self, is_training: bool) -> None:
         """Checks that no other rank is still waiting for a block's weights or a table lookup.
 

@@ -24,6 +24,7 @@ Role = Literal["user", "hidden", "end"]
 _ROLES: tuple[tuple[str, Role], ...] = (
     (f"{_OARLOCK}/random/keys.py", "end"),
     (f"{_OARLOCK}/engine/whole_batch/", "hidden"),
+    (f"{_OARLOCK}/engine/independence/writes.py", "hidden"),
     (f"{_OARLOCK}/engine/", "end"),
     (f"{_OARLOCK}/inference/", "end"),
     (f"{_OARLOCK}/nn/", "user"),

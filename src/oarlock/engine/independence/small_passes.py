@@ -82,6 +82,8 @@ class SmallPasses:
 
     def runs_with(self, samples: int) -> bool:
         """Returns whether a pass of this many samples can be collated, and the model runs on it."""
+        if samples == 1:
+            self.runs_with(2)  # One sample cannot show which calls of batch norm are for a sample.
         if samples not in self._logs:
             # Copies of the first samples have the same padding in passes of all sizes.
             rows = [row % self._unit for row in range(samples)]
