@@ -215,7 +215,9 @@ def test_a_batch_is_padded_whole_only_if_the_model_can_see_its_padding(layer, un
 @pytest.mark.parametrize("cut", ["batch.micro=4", long("batch.micro=1")])
 def test_what_cannot_be_made_right_is_refused_by_name(part, cut, tmp_path):
     given = settings_of(["plain", part, "plain"], steps=1)
-    with pytest.raises(oarlock.InputError, match=r"(?s)parts\.1.*'layout_independent: false'"):
+    # A hook changes the gradients of all earlier parts too.
+    culprit = r"parts\.[01]" if part == "clipped gradient" else r"parts\.1"
+    with pytest.raises(oarlock.InputError, match=rf"(?s){culprit}.*'layout_independent: false'"):
         oarlock.train(None, cut, out=tmp_path / "refused", **given).finish()
     assert not (tmp_path / "refused" / "metrics.jsonl").exists()
 

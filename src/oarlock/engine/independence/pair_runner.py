@@ -61,6 +61,8 @@ class PairRunner:
             outcome = self._run_own_cut(first)
             if self.track(outcome.changed):
                 continue
+            if outcome.task_communicates:
+                self._require_equal_passes(second)
             other = self._run_other_cut(second)
             if self.track(other.changed):
                 continue
@@ -97,6 +99,12 @@ class PairRunner:
         if outcome.task_error:
             raise CutFailed(outcome.task_error, is_own_cut=True)
         return outcome
+
+    def _require_equal_passes(self, batch: Batch) -> None:
+        """Passes over a cut in which the user's own collectives would get unequal tensors."""
+        sizes = [micro.size for micro in batch.micro_batches]
+        if len(self._mesh.all_gather_distinct(sizes)) > 1:
+            raise CutFailed("its own calls of torch.distributed", is_own_cut=False)
 
     def _run_other_cut(self, batch: Batch) -> Outcome:
         counted_in_advance = self._means.counts_in_advance
