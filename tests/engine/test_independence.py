@@ -64,6 +64,11 @@ def test_all_draws_and_changed_buffers_together(ranks, layout):
     assert_equal_runs(found, all_parts_in_one_process(), 1e-8)
 
 
+def test_the_order_of_rows_is_found_although_a_draw_has_dropped_both_samples():
+    parts = ["drop path after cat", "multinomial", "folded length first"]
+    assert_equal_runs(run(parts, "batch.micro=3", seed=582), run(parts, seed=582))
+
+
 @pytest.mark.parametrize(
     ("ranks", "layout"), [(1, "batch.micro=3"), (2, ""), long(2, "mesh.shard=2 batch.micro=1")]
 )

@@ -184,7 +184,7 @@ RANDOM_PARTS = {
     "shared noise": Recipe(lambda self, x: x + torch.randn(SIZE, SIZE, device=x.device)),
     "drop path": Recipe(lambda self, x: x + _drop_path(x.sin())),
     "drop path after cat": Recipe(
-        lambda self, x: sum(_drop_path(self.linear(torch.cat([x, -x]))).chunk(2))
+        lambda self, x: sum(_drop_path(self.linear(torch.cat([x, x.cos()]))).chunk(2))
     ),
     "layer drop": Recipe(lambda self, x: x if torch.rand([]) < 0.5 else F.dropout(x.sin(), 0.3)),
     "python": Recipe(lambda self, x: x * random.uniform(0.5, 1.5)),

@@ -111,7 +111,8 @@ class DrawLog:
                 # A plain sum would be the same for all rows after a softmax or a norm.
                 weights = torch.arange(rows.shape[1], device=rows.device).cos()
                 sums = (rows.real * weights).sum(1, dtype=torch.float64).cpu()
-                if sums.isfinite().all() and sums.max() > sums.min():
+                # Rows that differ only by rounding would seem to be in any order.
+                if sums.isfinite().all() and sums.max() - sums.min() > 1e-5 * sums.abs().max():
                     self._latest_sums[value.shape[dim]] = sums
 
 
@@ -220,13 +221,19 @@ def folded_sizes(tables: list[BatchDimTable], log: DrawLog, samples: int) -> fro
     return frozenset(sizes)
 
 
-def learn_row_order(tables: list[BatchDimTable], log: DrawLog, swapped: DrawLog) -> None:
-    """Enters the `outer` of each folded dimension, from a pass and one with its halves swapped."""
+def learn_row_order(tables: list[BatchDimTable], log: DrawLog, swapped: DrawLog) -> bool:
+    """Enters the `outer` of each folded dimension, from a pass and one with its halves swapped.
+
+    Returns whether the passes have shown every order. They have not if all rows were alike.
+    """
+    has_shown_all = True
     for site, kind, draws, batch_dims in _draws_with_dims(tables, log):
         others = swapped.draws.get((site, kind), [])
         if len(others) == len(draws):
-            ordered = map(_with_row_order(log.samples), batch_dims, draws, others)
-            _enter(tables[site], kind, list(ordered))
+            found = list(map(_with_row_order(log.samples), batch_dims, draws, others))
+            has_shown_all &= None not in found
+            _enter(tables[site], kind, [n or old for n, old in zip(found, batch_dims, strict=True)])
+    return has_shown_all
 
 
 def _draws_with_dims(
@@ -241,18 +248,21 @@ def _draws_with_dims(
             yield site, kind, draws, batch_dims
 
 
-def _with_row_order(samples: int) -> Callable[[BatchDim, _Draw, _Draw], BatchDim]:
-    def find(batch_dim: BatchDim, draw: _Draw, swapped: _Draw) -> BatchDim:
+def _with_row_order(samples: int) -> Callable[[BatchDim, _Draw, _Draw], BatchDim | None]:
+    def find(batch_dim: BatchDim, draw: _Draw, swapped: _Draw) -> BatchDim | None:
         size = draw.shape[batch_dim.dim] if batch_dim.kind == "rows" else 0
-        if size <= samples or size not in draw.row_sums or size not in swapped.row_sums:
+        if size <= samples:
             return batch_dim
+        if size not in draw.row_sums or size not in swapped.row_sums:
+            return None
         rows = size // samples
         errors = {}
         for outer in (outer for outer in range(1, rows + 1) if rows % outer == 0):
             expected = draw.row_sums[size].view(outer, 2, -1).flip(1).flatten()
             errors[outer] = float((expected - swapped.row_sums[size]).norm())
-        # Where rounding is all that tells two orders apart, the usual one comes first.
-        outer = next(outer for outer, error in errors.items() if error <= 4 * min(errors.values()))
-        return batch_dim._replace(outer=SAMPLES_LAST if outer == rows else outer)
+        outer, *rivals = (o for o, error in errors.items() if error <= 4 * min(errors.values()))
+        return (
+            None if rivals else batch_dim._replace(outer=SAMPLES_LAST if outer == rows else outer)
+        )
 
     return find

@@ -24,6 +24,7 @@ from oarlock.rank_waits import waits_for_ranks
 
 # How long a rank whose pass has failed waits for the others, which may be stuck in that pass.
 _FAILURE_TIMEOUT = timedelta(seconds=30)
+_ROW_ORDER_ATTEMPTS = 4
 
 
 class _Failure(enum.IntEnum):
@@ -148,12 +149,22 @@ class SmallPasses:
         samples = 2 * self._unit
         folded = learning.folded_sizes(tables, first, samples)
         if any(mesh.all_gather_object(bool(folded))):
-            rows = list(range(samples))
+            self._learn_row_order(samples, folded)
+
+    def _learn_row_order(self, samples: int, folded: frozenset[int]) -> None:
+        """Swaps two samples. If a draw has dropped both whole, it tries another step's draws."""
+        rows = list(range(samples))
+        swapped_rows = rows[self._unit :] + rows[: self._unit]
+        for attempt in range(_ROW_ORDER_ATTEMPTS):
             in_order = DrawLog(samples, folded, shares_keys=True)
             swapped = DrawLog(samples, folded, shares_keys=True)
-            swapped_rows = rows[self._unit :] + rows[: self._unit]
-            if self._try(rows, in_order) and self._try(swapped_rows, swapped):
-                learning.learn_row_order(tables, in_order, swapped)
+            if not (
+                self._try(rows, in_order, attempt) and self._try(swapped_rows, swapped, attempt)
+            ):
+                return
+            is_learned = learning.learn_row_order(self._tables, in_order, swapped)
+            if all(self._runner.mesh.all_gather_distinct(is_learned)):
+                return
 
     def _best_logs(self, sizes: Iterable[int]) -> Iterator[DrawLog]:
         """Yields the logs of passes of these sizes, and last those in which the task has failed."""
@@ -166,8 +177,8 @@ class SmallPasses:
                 yield log
         yield from filter(None, cut_short)
 
-    def _try(self, rows: Sequence[int], log: DrawLog) -> bool:
-        """Runs a pass on these rows of the batch, and returns whether it has run on all ranks."""
+    def _try(self, rows: Sequence[int], log: DrawLog, attempt: int = 0) -> bool:
+        """Runs a pass on these rows of the batch, and returns whether the model has run on it."""
         objective = self._runner.objective
         start = self._start
         positions = range(start, start + 2 * self._unit)
@@ -177,7 +188,9 @@ class SmallPasses:
         except Exception:  # All ranks get here together. The collate function may need other rows.
             return False
         batch = self._batch._replace(
-            micro_batches=[MicroBatch(start, len(rows), samples)], loss_scale=None
+            micro_batches=[MicroBatch(start, len(rows), samples)],
+            loss_scale=None,
+            number=self._batch.number + attempt,
         )
         failure = self._run_pass(batch, log)
         if failure and batch.mode == "train" and not objective.needs_grad_mode:
