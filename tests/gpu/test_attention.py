@@ -175,10 +175,25 @@ def test_groups_go_only_to_the_kernel_that_takes_them(is_mixed):
 def counting_masks(settings, overrides, out):
     torch._dynamo.config.error_on_recompile = True
     torch._dynamo.utils.counters.clear()
-    made = mock.patch.object(document_mask, "_block_mask", wraps=document_mask._block_mask)
-    with made as masks, mock.patch.object(DocumentMask, "_attend_in_bands", None):
+    masks = []
+    block_mask = document_mask._block_mask
+    in_bands = DocumentMask._attend_in_bands
+    kernel = document_mask._compiled_flex_attention
+
+    def counted(*args):
+        masks.append(not kernel.is_suspended)
+        return block_mask(*args)
+
+    def only_in_the_trial(*args):
+        assert kernel.is_suspended
+        return in_bands(*args)
+
+    with (
+        mock.patch.object(document_mask, "_block_mask", counted),
+        mock.patch.object(DocumentMask, "_attend_in_bands", only_in_the_trial),
+    ):
         trace = _trace_here(settings, overrides, out, None)
-    return trace, masks.call_count, dict(torch._dynamo.utils.counters["graph_break"])
+    return trace, sum(masks), dict(torch._dynamo.utils.counters["graph_break"])
 
 
 @pytest.mark.parametrize(

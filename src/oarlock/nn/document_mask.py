@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from oarlock import compat
 from oarlock.errors import first_line
+from oarlock.patching import Patches, patch
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -199,6 +200,7 @@ class _CompiledFlexAttention:
     """
 
     def __init__(self) -> None:
+        self.is_suspended = False
         self._compiled: Callable[..., Tensor | None] | None = None
         self._failed: set[tuple[torch.dtype, int, int]] = set()
 
@@ -206,7 +208,7 @@ class _CompiledFlexAttention:
         self, query: Tensor, key: Tensor, value: Tensor, blocks: "BlockMask"
     ) -> Tensor | None:
         signature = query.dtype, query.shape[-1], value.shape[-1]
-        if signature in self._failed:
+        if self.is_suspended or signature in self._failed:
             return None
         if self._compiled is None:
             self._compiled = torch.compile(_flex_attention)
@@ -223,3 +225,8 @@ class _CompiledFlexAttention:
 
 
 _compiled_flex_attention = _CompiledFlexAttention()
+
+
+def without_flex_attention() -> Patches:
+    """Returns a context in which eager code compiles no kernel, for passes of unusual shapes."""
+    return patch(_compiled_flex_attention, is_suspended=True)

@@ -23,6 +23,7 @@ from oarlock.engine.whole_batch.batch_sums import CountKey
 from oarlock.engine.whole_batch.mean_notes import Sign
 from oarlock.engine.whole_batch.mean_weights import TrialCount
 from oarlock.engine.whole_batch.merge_rules import Rule, change_between, rounding_of
+from oarlock.nn.document_mask import without_flex_attention
 from oarlock.object_state import ObjectSnapshot
 from oarlock.patching import Patch, Patches
 from oarlock.random.seeds import snapshot_generators
@@ -143,6 +144,7 @@ class Rehearsal:
         self._undo.callback(snapshot_generators(model.device))
         self._undo.enter_context(model.batch_norms.fixed_statistics())
         self._undo.callback(objective.passes.set_passes, objective.passes.passes)
+        self._undo.enter_context(without_flex_attention())
         if model.compiler is not None:
             self._undo.enter_context(model.compiler.suspended())
         for means in objective.means.values():
