@@ -92,6 +92,13 @@ class SmallPasses:
             self._logs[samples] = log if self._try(rows, log) else None
         return self._logs[samples] is not None
 
+    def may_run_with(self, samples: int) -> bool:
+        """Is like `runs_with`, but takes a model that runs on two small sizes to run on all."""
+        small_sizes = (2 * self._unit, 3 * self._unit)
+        if samples > max(small_sizes) and all(map(self.runs_with, small_sizes)):
+            return True
+        return self.runs_with(samples)
+
     def learn_draws(self) -> None:
         """Finds the batch dimension of each draw, if there are any draws."""
         self._learn_from_first_samples()

@@ -123,7 +123,7 @@ class CutTrial:
             pairs.sort(key=lambda pair: cuts.pass_sizes(pair.second)[0] == 1)
         for pair in pairs:
             new_sizes = (size for size in cuts.pass_sizes(pair.second) if size not in own_sizes)
-            if all(map(self._small.runs_with, new_sizes)) or (
+            if all(map(self._small.may_run_with, new_sizes)) or (
                 self._mode == "train" and not self._small.runs_with(own_sizes[0])
             ):
                 yield pair
