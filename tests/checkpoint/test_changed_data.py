@@ -141,7 +141,14 @@ def _on_lines(*overrides):
     return tiny.run(*overrides, data=Lines).finish()["train"]["step"]
 
 
-@pytest.mark.parametrize(("ranks", "workers"), [(1, 0), (1, 1), (2, 0)])
+@pytest.mark.parametrize(
+    ("ranks", "workers"),
+    [
+        (1, 0),
+        pytest.param(1, 1, marks=pytest.mark.long),
+        pytest.param(2, 0, marks=pytest.mark.long),
+    ],
+)
 def test_a_stream_must_give_again_what_it_has_given(ranks, workers):
     def train(*overrides):
         return on_ranks(ranks, _on_lines, f"data.workers={workers}", *overrides)[0]

@@ -44,7 +44,7 @@ def assert_resumes_exactly(settings, *layout, ranks=1, at=3):
     [
         (1, "data.workers=2 data.prefetch=3 batch.micro=5"),
         (1, "precision=fp16 loss_scale.initial=1e6 loss_scale.growth_every=2"),
-        (3, "precision=fp32 data.workers=1"),
+        long(3, "precision=fp32 data.workers=1"),
         long(3, "precision=bf16 mesh.shard=3 sharding.gather_in=compute"),
         (4, "mesh.shard=2 batch.micro=2 recompute=true meta_device=true"),
         (2, "mesh.shard=2 sharding.offload=true optimizer.type=adagrad"),
@@ -225,7 +225,7 @@ class RememberingTask:
         return {"loss": models.squared_error(output - shift, batch), "auroc": self.auroc}
 
 
-@pytest.mark.parametrize("shard", [1, 2])
+@pytest.mark.parametrize("shard", [long(1), 2])
 def test_each_ranks_own_state_comes_back(shard):
     settings = regression_settings(
         model=Remembering, task=RememberingTask, steps=5, log={"every": 5}

@@ -69,7 +69,7 @@ def compare_with_gloo():
     assert group._get_sequence_number_for_group() > before
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 5])
+@pytest.mark.parametrize("ranks", [2, 3, pytest.param(5, marks=pytest.mark.long)])
 def test_every_collective_gives_what_gloo_does(ranks):
     on_ranks(ranks, compare_with_gloo)
 
@@ -212,6 +212,7 @@ def two_runs_at_once(folder):
     return [(a.loss, b.loss) for a, b in zip(first, second, strict=True)]
 
 
+@pytest.mark.long
 def test_two_runs_can_take_turns_in_one_process(tmp_path):
     ours, theirs = on_ranks(2, two_runs_at_once, tmp_path)
     assert ours == theirs

@@ -20,7 +20,7 @@ LAYOUTS = {
     "recompute": (2, "mesh.shard=2 recompute=true"),
     "compile": (2, "mesh.shard=2 recompute=true compile=true"),
 }
-QUICK = {("bert", "accumulation"), ("wav2vec2", "shard"), ("dit", "recompute")}
+QUICK = {("bert", "accumulation"), ("wav2vec2 for CTC", "accumulation"), ("dit", "shard")}
 
 
 @functools.cache

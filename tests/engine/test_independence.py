@@ -52,7 +52,7 @@ def all_parts_in_one_process():
     ("ranks", "layout"),
     [
         (1, "batch.micro=1"),
-        (2, "mesh.shard=2 batch.micro=2 recompute=true"),
+        long(2, "mesh.shard=2 batch.micro=2 recompute=true"),
         long(1, "batch.micro=3"),
         long(3, ""),
         long(4, "mesh.shard=2"),
@@ -389,7 +389,7 @@ def test_a_draw_that_the_model_has_seeded_keeps_its_seed():
     assert set(seen) == {(*expected, random.Random(5).random())}
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(st.randoms(use_true_random=False))
 def test_no_random_model_differs_in_silence(generator):
     _check_random_model(

@@ -303,6 +303,7 @@ def stateful_settings(**changes):
     )
 
 
+@pytest.mark.long
 def test_a_saved_run_is_evaluated_and_exported_with_its_averages():
     task = Scaled()
     run = oarlock.train(None, out="run", **stateful_settings() | {"task": task})
@@ -335,6 +336,7 @@ def resume_on_ranks(folder):
     return unbroken, first, trace_of(settings, "mesh.shard=2", out=folder / "run", last_step=2)
 
 
+@pytest.mark.long
 def test_a_run_resumes_on_other_layouts(tmp_path):
     expected = trace_of(stateful_settings(), out=tmp_path / "expected")
     for unbroken, *_ in (by_rank := on_ranks(2, resume_on_ranks, tmp_path)):
@@ -348,6 +350,7 @@ class Spiking(Scaled):
         return super().__call__(output, batch) * (torch.nan if context.step in (3, 4) else 1)
 
 
+@pytest.mark.long
 def test_a_rollback_takes_the_parameters_back():
     def last_weights(out, guard):
         settings = settings_for(Spiking(), steps=6, optimizer={"type": "muon"}, guard=guard)

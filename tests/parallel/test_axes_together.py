@@ -90,6 +90,7 @@ RESUMING = MOE | {"steps": 6, "optimizer": {"type": "sgd", "lr": 0.1, "momentum"
 RESUMING |= {"data.shuffle": True, "log": {"every": 6}}
 
 
+@pytest.mark.long
 def test_one_run_across_all_axes_and_its_export():
     expected = traced(RESUMING)
     parts = []
@@ -179,7 +180,7 @@ def _tokens_seen(out, layout):
 
 @pytest.mark.parametrize(
     ("layout", "norm", "experts"),
-    [("context=2", 128, 128), ("tensor=2", 256, 128), (f"tensor=2 {SP}", 128, 128)],
+    [("context=2", 128, 128), long("tensor=2", 256, 128), long(f"tensor=2 {SP}", 128, 128)],
 )
 def test_a_rank_computes_only_its_share_of_the_tokens(layout, norm, experts, tmp_path):
     assert (

@@ -44,7 +44,7 @@ def test_clipping_uses_one_global_norm():
     assert_same(traced(settings, TWO, "pipeline.cuts='1'", ranks=2), expected)
 
 
-@pytest.mark.parametrize("schedule", ["1f1b", "zbv"])
+@pytest.mark.parametrize("schedule", [pytest.param("1f1b", marks=pytest.mark.long), "zbv"])
 def test_tied_and_sharded_weights_on_the_first_and_last_stage(schedule):
     expected = plain_loop(models.Transformer, models.Sequences(), models.token_loss, clip=0.5)
     layout = TWO, "mesh.shard=2", f"pipeline.schedule={schedule}"
@@ -325,6 +325,7 @@ def _order_of_work(out, schedule):
     return "".join(events)
 
 
+@pytest.mark.long
 def test_the_schedules_really_differ():
     orders = {name: on_ranks(2, _order_of_work, name, name) for name in ("gpipe", "1f1b", "zbv")}
     assert orders["gpipe"][0] == "FFFF" + "wb" * 4

@@ -135,7 +135,8 @@ CASES = [case._replace(precision=precision) for case in _cases() for precision i
 def is_in_quick_part(case):
     """Each axis, pair and schedule, and the widest mix, on the model that has all the axes."""
     if case.subject != "lm-moe":
-        return case.axes == ("tensor", "pipeline") and case.precision == "fp64"
+        is_plain = case.precision == "fp64" and not case.extra
+        return is_plain and case.axes == ("tensor", "pipeline")
     if case.precision == "fp32":
         return not case.extra and case.axes in [("tensor", "expert"), ("pipeline", "context")]
     return len(case.axes) != 3 and (not case.extra or len(case.axes) != 2)
