@@ -61,6 +61,7 @@ class Axis(NamedTuple):
 
 
 AXES = {
+    "pipeline": Axis("mesh.pipeline=2", 0.9),
     "expert": Axis("mesh.expert=2", 0.9, has_experts),
 }
 

@@ -73,11 +73,6 @@ def test_a_recipe_passes_and_so_does_one_process():
             "blocks.0.attention",
             "split as plain columns",
         ),
-        (
-            [FLAWED, "model.flaw=outside", "mesh.pipeline=2"],
-            "forward, after output",
-            "outside the chain",
-        ),
         ([FLAWED, "model.flaw=batch norm", "batch.micro=4"], "last_norm.norm", "batch_norm.group"),
         ([FLAWED, "model.flaw=batch norm", "--nproc=2", INEXACT], "last_norm.norm", "each pass"),
         ([FLAWED, "model.flaw=noise", "mesh.shard=2", INEXACT], "last_norm", "global random"),

@@ -194,14 +194,7 @@ def test_mistakes_are_named(override, message):
         traced(distilling(), override)
 
 
-@pytest.mark.parametrize(
-    ("axis", "message"),
-    [
-        ("pipeline", "mesh.pipeline cannot serve companions"),
-        ("tensor", "companions.judge: mesh.tensor"),
-    ],
-)
-def test_an_axis_that_cannot_serve_one_is_refused(axis, message):
+def test_an_axis_that_cannot_serve_one_is_refused():
     settings = transformer_settings(companions={"judge": {"model": Judge}})
-    with pytest.raises(oarlock.OarlockError, match=message):
-        traced(settings, f"mesh.{axis}=2", ranks=2)
+    with pytest.raises(oarlock.OarlockError, match=r"companions\.judge: mesh\.tensor"):
+        traced(settings, "mesh.tensor=2", ranks=2)

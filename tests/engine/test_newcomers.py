@@ -114,9 +114,9 @@ def test_a_trial_on_the_meta_device_fills_no_cache_of_the_models(axis):
 
 def test_all_that_the_plan_lacks_is_asked_for_at_once():
     file = write("run.yaml")
-    unplanned = "plan={columns: [], rows: [], chain: []}", "mesh.tensor=2", "mesh.pipeline=2"
+    unplanned = "plan={columns: [], rows: []}", "mesh.tensor=2"
     shown = command("train", file, *unplanned, status=2).stderr
-    assert all(f"\n  {entry}: [" in shown for entry in ("columns", "rows", "chain"))
+    assert all(f"\n  {entry}: [" in shown for entry in ("columns", "rows"))
 
 
 def llama(folder):

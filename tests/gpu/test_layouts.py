@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import mixtures, models, recommender
+from support import forwards, mixtures, models, recommender
 from support.marks import long
 from support.matrix import SCHEDULES, SEQUENCE_PARALLEL, SUBJECTS
 from support.traces import assert_same, batches_in_order, joined, plain_loop, reference_loop, traced
@@ -35,6 +35,13 @@ def test_a_layout_has_the_plain_loops_gradients(ranks, layout):
     found = traced(MIXTURE.settings(), *layout.split(), ranks=ranks)
     assert " on cuda" in found.log
     assert_same(found, expected, 1e-10)
+
+
+def test_a_pipeline_with_no_plan_follows_the_models_own_forward():
+    settings = forwards.settings(model=forwards.Arithmetic)
+    found = traced(settings, "mesh.pipeline=2", "batch.micro=4", ranks=2)
+    assert " on cuda" in found.log
+    assert_same(found, forwards.plain(forwards.Arithmetic), 1e-10)
 
 
 @pytest.mark.long

@@ -1,5 +1,6 @@
 """Chains, cuts and schedules."""
 
+import contextlib
 import dataclasses
 import functools
 
@@ -20,10 +21,13 @@ from torch.utils.data import default_collate
 import oarlock
 from oarlock.engine.pipeline_forward_backward import PipelineForwardBackward
 from oarlock.errors import LayoutMismatch
+from oarlock.parallel.meta import parameters_on_meta
+from oarlock.parallel.pipeline.cuts import link_costs, partition_chain
 from oarlock.parallel.pipeline.schedules import PipelineSchedule
-from oarlock.parallel.pipeline.stages import link_costs, partition_chain
-from oarlock.parallel.pipeline.tracing import trace_chain
-from oarlock.settings.schema import PipelineConfig
+from oarlock.parallel.pipeline.tracing import trace_model
+from oarlock.parallel.plan import resolve_plan
+from oarlock.parallel.trial import ForwardArguments
+from oarlock.settings.schema import PipelineConfig, PlanConfig
 from oarlock.text import Decoder
 
 TWO = "mesh.pipeline=2"
@@ -161,50 +165,9 @@ def test_an_unusual_but_sound_chain():
     assert_same(traced(regression_settings(model=Unusual), "mesh.pipeline=3", ranks=3), expected)
 
 
-class Outside(models.Transformer):
-    def __init__(self, how: str):
-        super().__init__()
-        self.how = how
-        if how == "hook":
-            self.register_forward_hook(lambda *_: None)
-
-    def forward(self, tokens, context):
-        tokens = tokens.flip(1) if self.how == "later" and context.step > 5 else tokens
-        x = self.table(tokens + 0 if self.how == "first" else tokens)
-        x = x.mul_(2) if self.how == "in place" else x
-        x = x * 2 if self.how == "in training" and self.training else x
-        for layer in self.layers[::-1] if self.how == "reversed" else self.layers:
-            x = layer(x)
-        logits = self.output(x if self.how == "skipped" else self.last_norm(x))
-        return logits / 2 if self.how == "last" and logits.sum().item() else logits
-
-
-@pytest.mark.parametrize(
-    ("how", "message"),
-    [
-        ("first", "outside the chain, at its start: it gives table a tensor"),
-        ("later", "it reads context.step"),
-        ("hook", "the model has a forward hook"),
-        ("in place", "outside the chain, after table"),
-        ("in training", "outside the chain, after table"),
-        ("reversed", "calls layers.1 where the chain has layers.0"),
-        ("skipped", "calls output where the chain has last_norm"),
-        ("last", "after output: it returns a tensor"),
-    ],
-)
-def test_a_chain_that_is_not_what_forward_does_is_refused(how, message):
-    with pytest.raises(oarlock.OarlockError, match=message) as caught:
-        traced(transformer_settings(model={"type": Outside, "how": how}), TWO, ranks=2)
-    assert caught.value.exit_status == 2
-
-
 @pytest.mark.parametrize(
     ("layout", "message"),
     [
-        (
-            "plan.chain=[]",
-            r"(?s)Add something like.*chain: \[table, layers.\*, last_norm, output\]",
-        ),
         ("pipeline.cuts=[layer.1]", "Did you mean 'layers.1'"),
         ("pipeline.cuts=[layers.0,layers.1]", "2 stages need 1 cuts"),
         ("pipeline.schedule=looped_bfs pipeline.stages_per_rank=3", "5 stages at most"),
@@ -225,14 +188,20 @@ def test_cuts_make_the_slowest_stage_as_cheap_as_can_be(costs):
             sum(costs[a:b]) + b - a for a, b in zip(starts, [*starts[1:], len(costs)], strict=True)
         )
 
-    stages = partition_chain([str(n) for n in range(len(costs))], costs, 3, None, ())
+    stages = partition_chain([str(n) for n in range(len(costs))], costs, 3, None, {})
     every = [[0, a, b] for a in range(1, len(costs)) for b in range(a + 1, len(costs))]
     assert slowest([stage.start for stage in stages]) == min(map(slowest, every))
 
 
+def _trace(model, paths, *inputs):
+    plan = resolve_plan(model, PlanConfig(chain=paths))
+    return trace_model(
+        model, plan, lambda _: contextlib.nullcontext(ForwardArguments(inputs, {})), {}
+    )
+
+
 def _costs(model, paths, *inputs):
-    named = dict(zip(("tokens", "labels"), inputs, strict=False))
-    return trace_chain(model, paths, inputs, {}, named).costs
+    return _trace(model, paths, *inputs).costs
 
 
 def test_a_link_costs_its_forward_and_backward_products():
@@ -248,19 +217,20 @@ def test_a_recomputed_link_costs_another_forward_pass_if_it_has_a_backward_one()
     paths = list("0123")
     x = torch.ones(5, 4)
     model[0].requires_grad_(False)
-    chains = {on: trace_chain(model.train(on), paths, (x,), {}, {"x": x}) for on in (True, False)}
-    assert link_costs(paths, chains, ["0", "2"]) == [n * 2 * 5 * 4 * 4 for n in (1, 2, 4, 3)]
+    trace = _trace(model, paths, x)
+    assert link_costs(trace, ["0", "2"]) == [n * 2 * 5 * 4 * 4 for n in (1, 2, 4, 3)]
 
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_an_output_layer_worth_two_blocks_is_cut_as_such(tied):
     """It makes its gradients in the forward pass, which must not make it look heavier."""
     paths = ["embed", *(f"blocks.{n}" for n in range(4)), "norm", "head"]
-    with torch.device("meta"):
-        tokens = torch.zeros(2, 256, dtype=torch.long)
-        costs = _costs(Decoder(8192, tied=tied), paths, tokens, tokens.clone())
+    with parameters_on_meta():
+        model = Decoder(8192, tied=tied)
+    tokens = torch.zeros(2, 256, dtype=torch.long)
+    costs = _costs(model, paths, tokens, tokens.clone())
     assert costs[-1] == 6 * tokens.numel() * 256 * 8192
-    assert paths[partition_chain(paths, costs, 2, None, ())[1].start] == "blocks.3"
+    assert paths[partition_chain(paths, costs, 2, None, {})[1].start] == "blocks.3"
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
@@ -347,25 +317,14 @@ def test_a_stream_is_not_used_up_by_the_trial():
     assert_same(traced(settings, TWO, ranks=2), expected)
 
 
-class Stashing(nn.Linear):
-    def forward(self, x):
-        self.penalty = self.weight.square().sum()
-        return super().forward(x)
-
-
 class Reaching(nn.Module):
-    def __init__(self, how: str = ""):
+    def __init__(self):
         super().__init__()
-        self.first = Stashing(5, 4)
+        self.first = nn.Linear(5, 4)
+        self.first.register_buffer("scale", torch.ones(()))
         self.last = nn.Linear(4, 2)
-        self.penalty = 0.0
-        self.plan = {"chain": ["first", "last"]}
-        if how == "in a module":
-            kept = self.first.bias
-            self.last.register_forward_hook(lambda _, __, output: output + kept.sum())
 
     def forward(self, inputs):
-        self.penalty = squares(self.parameters())
         return self.last(self.first(inputs))
 
 
@@ -377,9 +336,7 @@ PENALTIES = {
     "parameters": lambda task: squares(task.model.parameters()),
     "kept": lambda task: squares(task.kept),
     "by name": lambda task: task.model.first.weight.norm(),
-    "of a module": lambda task: task.model.first.penalty,
-    "of the model": lambda task: task.model.penalty,
-    "in a module": lambda task: 0,
+    "buffer": lambda task: task.model.first.scale,
     "own stage": lambda task: (
         squares(p for n, p in task.model.named_parameters() if n.startswith("last"))
         + torch.ones((), device=next(task.model.parameters()).device)
@@ -403,8 +360,7 @@ class Penalty:
 def _penalties_refused():
     names = []
     for number, how in enumerate(list(PENALTIES)[:-1]):
-        model = {"type": Reaching, "how": how}
-        settings = regression_settings(model=model, task={"type": Penalty, "how": how})
+        settings = regression_settings(model=Reaching, task={"type": Penalty, "how": how})
         with pytest.raises(LayoutMismatch, match="layout_independent: false") as caught:
             next(iter(oarlock.train(None, TWO, "runtime.device=cpu", out=str(number), **settings)))
         names.append(caught.value.module)
@@ -412,7 +368,7 @@ def _penalties_refused():
 
 
 def test_all_ranks_refuse_a_use_of_another_stages_tensors():
-    expected = [*["first.weight"] * 3, "first.penalty", "penalty", "first.bias"]
+    expected = [*["first.weight"] * 3, "first.scale"]
     assert on_ranks(2, _penalties_refused) == [expected] * 2
 
 

@@ -12,13 +12,8 @@ from support import models
 class Flawed(models.Transformer):
     def __init__(self, flaw: str):
         super().__init__()
-        self.flaw = flaw
         self.last_norm = {"batch norm": AcrossTheBatch, "noise": Noise}.get(flaw, nn.LayerNorm)(16)
         self.spare = nn.Linear(2, 2)
-
-    def forward(self, tokens):
-        logits = super().forward(tokens)
-        return logits * 2 if self.flaw == "outside" else logits
 
 
 class AcrossTheBatch(nn.Module):

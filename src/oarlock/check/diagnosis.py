@@ -98,8 +98,8 @@ def _first_different_event(
     """Returns the first event at which some sample's tensor differs from the reference's."""
     for event, expected_by_position in reference.summaries.items():
         if not event.path and event != _MODEL_INPUT:
-            # This is a call of the top-level model. A pipeline makes one for each stage, with
-            # values that the reference's call does not have.
+            # This is a call of the top-level model. A pipeline makes one for each stage, and
+            # only the last has the reference's output.
             continue
         for position, expected in expected_by_position.items():
             by_tensor_rank: dict[int, list[TensorSummary]] = {}

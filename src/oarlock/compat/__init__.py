@@ -4,6 +4,7 @@ No other package touches PyTorch's internals, so a new release of PyTorch can br
 The submodules hold the names that serve a single purpose, or that are slow to import.
 """
 
+import collections
 import contextlib
 import functools
 import importlib
@@ -11,7 +12,7 @@ import inspect
 import sys
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, Literal, TypeVar
 
@@ -52,13 +53,21 @@ local_scalar_dense = torch.ops.aten._local_scalar_dense
 """The operator behind `Tensor.item`."""
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 """The `__torch_function__` of a tensor subclass that wants only `__torch_dispatch__`."""
+without_torch_functions: Any = torch._C.DisableTorchFunction
+"""A context in which neither a mode nor a subclass gets its `__torch_function__` called."""
 
 
 def make_wrapper_subclass(
-    cls: type[TensorSubclass], shape: torch.Size, dtype: torch.dtype
+    cls: type[TensorSubclass],
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device | str = "cpu",
+    requires_grad: bool = False,
 ) -> TensorSubclass:
-    """Returns an instance of a tensor subclass that claims to be on the CPU, and has no memory."""
-    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
+    """Returns an instance of a tensor subclass that claims to be on a device, and has no memory."""
+    return Tensor._make_wrapper_subclass(
+        cls, shape, dtype=dtype, device=torch.device(device), requires_grad=requires_grad
+    )
 
 
 def version_of(tensor: Tensor) -> int:
@@ -69,6 +78,12 @@ def version_of(tensor: Tensor) -> int:
 def is_view(tensor: Tensor) -> bool:
     """Returns whether the tensor is a view of another."""
     return tensor._base is not None
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """Returns the tensor that this one is a view of, or the tensor itself if it is no view."""
+    base = tensor._base
+    return tensor if base is None else base
 
 
 def named_arguments(
@@ -169,9 +184,36 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
-    """Returns whether the module has hooks that run before or after its `forward`."""
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def submodule_dict(module: nn.Module) -> dict[str, Any]:
+    """Returns the dict in which a module keeps its children, under each of their names."""
+    return module._modules
+
+
+def take_forward_hooks(module: nn.Module) -> Callable[[Any, Any, Any], Any]:
+    """Takes off a module the hooks that run before and after its `forward`.
+
+    It returns a function that is given a `forward`, its positional and its keyword arguments, and
+    calls it within those hooks. A hook's handle can still remove it.
+    """
+    names = ["_forward_pre_hooks", "_forward_hooks"]
+    names += [f"{name}_with_kwargs" for name in names]
+    before, after, before_with_kwargs, after_with_kwargs = (vars(module)[name] for name in names)
+    vars(module).update({name: collections.OrderedDict() for name in names})
+
+    def call(forward: Any, args: Any, kwargs: Any) -> Any:
+        for key, hook in list(before.items()):
+            if key in before_with_kwargs:
+                args, kwargs = hook(module, args, kwargs) or (args, kwargs)
+            elif (changed := hook(module, args)) is not None:
+                args = changed if isinstance(changed, tuple) else (changed,)
+        output = forward(*args, **kwargs)
+        for key, hook in list(after.items()):
+            inputs = (args, kwargs) if key in after_with_kwargs else (args,)
+            changed = hook(module, *inputs, output)
+            output = output if changed is None else changed
+        return output
+
+    return call
 
 
 def reset_method(module: nn.Module) -> Callable[[], None] | None:

@@ -5,6 +5,7 @@ This module keeps the compiler and PyTorch's other machinery working in the mean
 imports the compiler.
 """
 
+import functools
 import inspect
 import random
 import sys
@@ -14,7 +15,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch._C._dynamo import eval_frame
 from torch._guards import CompileContext, TracingContext
 from torch.autograd import forward_ad
@@ -22,7 +23,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
 
-from oarlock.patching import Patch
+from oarlock.patching import Patch, Patches, patch
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -192,6 +193,29 @@ def is_compiler_working() -> bool:
 def current_function_mode() -> object:
     """Returns the innermost `TorchFunctionMode` that is active, or None."""
     return torch.overrides._get_current_function_mode()
+
+
+def wrap_module_call(module: nn.Module, around: Callable[..., Any]) -> Callable[[], None]:
+    """Has a call of a module become `around(call, *args, **kwargs)`, and returns what undoes that.
+
+    `call` runs the module with all its hooks. A copy of the module is called as usual.
+    """
+    compiled = module._compiled_call_impl
+    vars(module)["_compiled_call_impl"] = functools.partial(around, compiled or module._call_impl)
+    return functools.partial(vars(module).update, _compiled_call_impl=compiled)
+
+
+def wrap_custom_functions(around: Callable[..., Any]) -> Patches:
+    """Returns a context in which `apply` of an `autograd.Function` is `around(name, apply, ...)`.
+
+    It patches a base class, so it also works for an `apply` that has been bound to a name.
+    """
+    base = torch.autograd.function._SingleLevelFunction
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return around(cls.__name__, super(base, cls).apply, *args, **kwargs)
+
+    return patch(base, apply=classmethod(apply))
 
 
 def is_in_function_transform() -> bool:

@@ -91,7 +91,6 @@ class Objective:
         self._around_task: Callable[[], contextlib.AbstractContextManager[None]]
         self._around_task = contextlib.nullcontext
         if model.stages is not None and self.runs_task and keys_every_draw:
-            model.stages.prepare_for_task(model.module, model.device)
             self._around_task = model.stages.around_task
 
         callers = [*model.module.modules(), task.user_task, *task.modules]

@@ -11,27 +11,29 @@ makes an extra forward pass to learn them.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from oarlock import compat
 from oarlock.data.loader import MicroBatch
 from oarlock.data.transfer import map_tensors
-from oarlock.distributed import objects
 from oarlock.distributed.mesh import Mesh
 from oarlock.engine.building.model import ParallelModel
 from oarlock.engine.forward_backward import ForwardBackward, ForwardResult, LossFn, Metrics
-from oarlock.errors import InputError
 from oarlock.parallel.pipeline.p2p import P2PChannel, StageMessage
 from oarlock.parallel.pipeline.schedules import PipelineAction, PipelineSchedule, StageTransfer
+from oarlock.parallel.pipeline.stage_pass import Handover, StagePass
+from oarlock.parallel.pipeline.staged_forward import StagedForward
 from oarlock.parallel.pipeline.weight_grads import (
     PendingWeightGrads,
     WeightGradStore,
     compute_weight_grads,
 )
 from oarlock.random.context import Mode
+from oarlock.random.seeds import derive_key, seed_python_and_numpy
 from oarlock.settings import Settings
 
 
@@ -42,38 +44,31 @@ class _InFlight(NamedTuple):
     outputs: list[Tensor]
 
 
-class _StageCall(functools.partial[Any]):
-    """A call of one stage, which is made as `model(stage_call)`.
-
-    `_call_model` recognizes it and runs it. Going through the model's `__call__` makes the hooks on
-    the model's root module run.
-    """
-
-
 class PipelineForwardBackward(ForwardBackward):
     """Runs micro-batches through a model that is cut into pipeline stages.
 
-    It also replaces the model's `forward`, so that users can call the model as if it were whole.
     `passes` is the number of micro-batches in a training step.
     """
 
     def __init__(
         self,
         model: ParallelModel,
+        companions: Mapping[str, Any],
         mesh: Mesh,
         settings: Settings,
         total_steps: Callable[[], int],
         passes: int,
     ) -> None:
-        super().__init__(model, {}, settings.seed, total_steps)
+        super().__init__(model, companions, settings.seed, total_steps)
         assert model.stages is not None
         self._stages = model.stages
         self._channel = P2PChannel(mesh, model.stages.owners)
-        self._host_group = mesh.new_host_group("pipeline")
+        self._staged = StagedForward(model.module, model.stages, model.scope, self._channel, mesh)
+        self._is_keyed = settings.layout_independent
+        self._sends_arguments = not all(map(model.stages.needs_batch, model.stages.owners))
         self._schedule = PipelineSchedule.from_settings(settings.pipeline, mesh.layout.pipeline)
         self._pipeline_rank = mesh.coordinates["pipeline"]
         self.set_passes(passes)
-        vars(model.module)["forward"] = self._call_model
 
     def set_passes(self, passes: int) -> None:
         """Works out the schedule for training steps of this many micro-batches."""
@@ -104,7 +99,7 @@ class PipelineForwardBackward(ForwardBackward):
                 for name, parameter in model.dense_parameters.items()
                 if parameter not in used_later
             }
-            used_later |= self._stages.tensors_of(model.module, action.stage)
+            used_later |= self._stages.tensors_of(action.stage)
         return final_names
 
     def train(
@@ -171,33 +166,46 @@ class PipelineForwardBackward(ForwardBackward):
         """Receives a stage's inputs and runs it, then sends its outputs on or computes the loss."""
         model = self._model
         stages = self._stages
-        if stage == 0:
-            message = StageMessage.pack({})
-        else:
+        received = None
+        packed_arguments = None
+        inputs = []
+        if stage > 0:
             message = self._channel.receive(stage, stage - 1, ("F", number))
-        inputs = message.tensors_requiring_grad()
-        received = message.unpack()
+            inputs = message.tensors_requiring_grad()
+            packed_arguments, *fields = message.unpack()
+            received = Handover(*fields)
         with (
             model.gradients.forward_pass(f"{mode} {stage}"),
             self.keyed_randomness(mode, micro.positions, is_dummy=not micro.size),
+            contextlib.closing(StagePass(stages, stage, received, model.scope.frame)) as stage_pass,
         ):
             self._replay_generators(stage, micro)
+            if not self._is_keyed:  # A draw in `forward` has to be the same on every stage.
+                seed_python_and_numpy(derive_key(self._keys[mode], step, micro.start))
             batch, context = self.prepare_batch(step, mode, micro)
-            if batch is None:  # This stage reads no data.
-                arguments: dict[str, Any] = {"context": context}
+            if batch is None:  # This rank reads no data.
+                args, kwargs = self._staged.unpack_arguments(packed_arguments, context)
             else:
-                arguments = self._arguments_by_name(*self.inputs.from_batch(batch, context))
+                batch = map_tensors(self._copy_if_shared, batch)
+                args, kwargs = self.inputs.from_batch(batch, context)
+            if stage == 0 and self._sends_arguments:
+                packed_arguments = self._staged.pack_arguments(args, kwargs, context)
             with self.autocast():
-                call = _StageCall(stages.run, model.module, stage, received, arguments)
                 with self.around_model(mode, micro):
-                    output = model.module(call)
-                if stage == stages.last:
+                    output, handover = self._staged.run_stage(stage_pass, args, kwargs)
+                if handover is None:
                     self._refuse_sharded_output()
-                    metrics, loss = loss_fn(ForwardResult(output, batch, context, micro))
+                    with self._staged.refusing_calls():
+                        metrics, loss = loss_fn(ForwardResult(output, batch, context, micro))
                     return metrics, _InFlight(inputs, [] if loss is None else [loss])
-        message = StageMessage.pack(output)
+        message = StageMessage.pack([packed_arguments, *handover])
         self._channel.send(stage + 1, ("F", number), message)
         return {}, _InFlight(inputs, message.tensors_requiring_grad())
+
+    def _copy_if_shared(self, field: Tensor) -> Tensor:
+        """Copies a field of the batch if a write by `forward` could reach another pass."""
+        is_shared = len(self._stages.local_stages) > 1 or compat.is_view(field)
+        return field.clone() if is_shared else field
 
     def _stage_backward(
         self, action: PipelineAction, forward: _InFlight, loss_scale: Tensor
@@ -223,39 +231,3 @@ class PipelineForwardBackward(ForwardBackward):
         if stage > 0:
             message = StageMessage.pack([tensor.grad for tensor in forward.inputs])
             self._channel.send(stage - 1, ("B", number), message)
-
-    def _arguments_by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Names the arguments of `forward`, and refuses any that the traced call did not have."""
-        arguments = self.inputs.by_name(args, kwargs)
-        for name, value in arguments.items():
-            if value is not None and name not in self._stages.traced_arguments:
-                raise InputError(
-                    f"mesh.pipeline: forward is given '{name}', which it did not have in the first "
-                    "training batch. A pipeline follows the calls that it made for that batch."
-                )
-        return arguments
-
-    def _call_model(self, *args: Any, **kwargs: Any) -> Any:
-        """Stands in for the model's `forward`.
-
-        Given a `_StageCall`, it runs that one stage. Any other call, such as the user's `model(x)`,
-        runs all stages without gradients. All ranks must make such a call together, and all get the
-        output.
-        """
-        if args and isinstance(args[0], _StageCall):
-            return args[0]()
-        stages = self._stages
-        arguments = self._arguments_by_name(args, kwargs)
-        result = None
-        with torch.no_grad():
-            for stage in stages.local_stages:
-                received = self._channel.receive(stage, stage - 1, "call").unpack() if stage else {}
-                output = stages.run(self._model.module, stage, received, arguments)
-                if stage == stages.last:
-                    result = map_tensors(Tensor.cpu, output)
-                else:
-                    self._channel.send(stage + 1, "call", StageMessage.pack(output))
-        self._channel.flush()
-        last_rank = stages.owners[-1]
-        result = objects.broadcast_object(result, self._host_group, last_rank, "The model's output")
-        return map_tensors(lambda tensor: tensor.to(self._device), result)

@@ -23,7 +23,8 @@ def log_run_summary(trainer: Trainer, first_batch: object) -> None:
     if trainer.task.is_trained:
         lines["Task"] = f"trains {join_names(trainer.task_parameters.trained)}"
     if model.stages:
-        lines["Stages"] = f"{model.stages}, under {settings.pipeline.schedule}"
+        share = f"a rank holds up to {model.stages.largest_share:.0%} of the parameters"
+        lines["Stages"] = f"{model.stages}, under {settings.pipeline.schedule}; {share}"
     if model.expert_split:
         lines["Experts"] = model.expert_split
     lines |= describe_muon_split(model.parameter_groups)

@@ -381,7 +381,14 @@ class Trainer:
         companions = [companion.module for companion in self.companions.models.values()]
         find_parameters = functools.partial(self.task.find_parameters, companions=companions)
         self.model = build_model(
-            settings, mesh, data.facts, sample, self._prepare_module, find_parameters, model_factory
+            settings,
+            mesh,
+            data.facts,
+            sample,
+            self._prepare_module,
+            find_parameters,
+            self.companions.models,
+            model_factory,
         )
         self.model_state = self.model.state
         assert self.task.parameters is not None
@@ -391,7 +398,7 @@ class Trainer:
         self.companions.attach_to(self.model)
         self.model.batch_norms.attach(self.model.scope, self.task.modules, data)
         stages = self.model.stages
-        data.open_where_needed(stages is None or stages.needs_batch())
+        data.open_where_needed(stages is None or stages.needs_batch(mesh.coordinates["pipeline"]))
 
     def _prepare_module(self, module: nn.Module) -> LoraOptions:
         """Calls the task's `prepare_model`, and fits `init_from`'s weights to the new module.
@@ -421,7 +428,9 @@ class Trainer:
         if model.stages is None:
             return ForwardBackward(model, self.companions, self.settings.seed, lambda: self.steps)
         passes = self.data.batch_split.passes
-        return PipelineForwardBackward(model, self.mesh, self.settings, lambda: self.steps, passes)
+        return PipelineForwardBackward(
+            model, self.companions, self.mesh, self.settings, lambda: self.steps, passes
+        )
 
     def create_optimizer(self, is_new_run: bool) -> None:
         """Creates the optimizer and the EMA.

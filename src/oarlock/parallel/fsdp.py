@@ -52,6 +52,7 @@ class ShardedDataParallel:
             unit too, and is sharded over the ranks that hold the same experts.
         compute_dtype: The dtype of mixed precision, if the run uses it.
         compares_writes: Whether to refuse a model whose ranks write different values to a weight.
+        is_pipelined: Whether the model is cut into pipeline stages, which a companion is not.
 
     Attributes:
         managed_names: The parameters that FSDP shards, which are all but the scalars.
@@ -70,10 +71,11 @@ class ShardedDataParallel:
         settings: ShardingConfig,
         compute_dtype: torch.dtype | None,
         compares_writes: bool,
+        is_pipelined: bool,
     ) -> None:
         self._root: FsdpUnit = model
         self._device = mesh.device
-        self._is_pipelined = mesh.layout.pipeline > 1
+        self._is_pipelined = is_pipelined
         self._keep_gathered = settings.keep_gathered or self._is_pipelined
         self.used_names: set[str] = set()
         self.gathered_names: dict[Tensor, str] = {}

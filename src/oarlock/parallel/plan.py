@@ -51,7 +51,8 @@ class ResolvedPlan:
         columns: The linear layers that are split by their output features.
         rows: The linear layers that are split by their input features.
         vocabulary: The embeddings and output layers that are split along the vocabulary.
-        chain: The modules that `forward` calls in turn, with one entry for each call.
+        chain: The modules at whose calls a pipeline stage may begin. Under a pipeline, the trace
+            of `forward` replaces them with all the calls that it has seen, in order.
         parts: For each fused layer, the relative sizes of its parts, such as [1, 1, 1] for a
             projection of queries, keys and values.
         sequence_parallel: Whether the tensor-parallel ranks also split the sequence.
@@ -82,7 +83,7 @@ class ResolvedPlan:
     def restricted_to_chain(self) -> "ResolvedPlan":
         """Returns the plan with only the blocks and units that are in a module of the chain.
 
-        A pipeline calls the chain's modules directly, so it never calls a module that contains one.
+        A pipeline stage runs only a part of a module that contains one of those.
         """
         prefixes = tuple(f"{path}." for path in self.chain)
 
@@ -123,7 +124,7 @@ def resolve_plan(model: nn.Module, given: schema.PlanConfig) -> ResolvedPlan:
         blocks = _without_aliases(model, list(found))
         units = blocks or _sequential_layers(model)
 
-    # The patterns are matched one by one, so a module that `forward` calls twice is listed twice.
+    # The patterns are matched one by one, which keeps them in the order that they were given in.
     chain = []
     for pattern in config.chain or []:
         chain += patterns.select([pattern], paths, "")
@@ -152,7 +153,7 @@ def _merge_with_models_plan(model: nn.Module, given: schema.PlanConfig) -> schem
 
 
 def check_plan_covers_layout(model: nn.Module, plan: ResolvedPlan, layout: Layout) -> None:
-    """Raises if the plan lacks an entry that the layout needs, such as `chain` for a pipeline.
+    """Raises if the plan lacks an entry that the layout needs, such as `columns`.
 
     The error includes a guess at the lines to add to the plan.
     """
@@ -164,12 +165,6 @@ def check_plan_covers_layout(model: nn.Module, plan: ResolvedPlan, layout: Layou
             "attention, and rows close it."
         )
         guesses |= _guess_columns_and_rows(model, plan.blocks)
-    if layout.pipeline > 1 and not plan.chain:
-        needs.append("mesh.pipeline needs the modules that forward applies in turn.")
-        guesses["chain"] = [
-            f"{name}.*" if isinstance(child, nn.ModuleList | nn.Sequential) else name
-            for name, child in model.named_children()
-        ]
     if needs:
         lines = ["plan:"]
         for entry, paths in guesses.items():
@@ -180,19 +175,6 @@ def check_plan_covers_layout(model: nn.Module, plan: ResolvedPlan, layout: Layou
         raise InputError(
             "plan.sequence_parallel splits the input of plan.blocks, and there are none."
         )
-    if layout.pipeline > 1:
-        _check_no_hooks_around_chain(model, plan.chain)
-
-
-def _check_no_hooks_around_chain(model: nn.Module, chain: list[str]) -> None:
-    for path, module in model.named_modules():
-        prefix = f"{path}.".lstrip(".")
-        contains_chain_module = any(inner.startswith(prefix) for inner in chain)
-        if contains_chain_module and compat.has_forward_hooks(module):
-            raise InputError(
-                f"mesh.pipeline: {path or 'the model'} has a forward hook, but no rank runs all of "
-                "it. Put the hook on a module of plan.chain."
-            )
 
 
 def _guess_columns_and_rows(model: nn.Module, blocks: list[str]) -> dict[str, list[str]]:

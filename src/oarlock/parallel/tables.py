@@ -130,16 +130,18 @@ class EmbeddingTables:
             if table.weight.is_meta:
                 self._uninitialised.append(name)
             _replace_weight_with_shard(self.rows[name], config, mesh)
-        self._check_each_on_one_stage(mesh)
 
-    def _check_each_on_one_stage(self, mesh: Mesh) -> None:
+    def check_each_on_one_stage(self, mesh: Mesh) -> None:
+        """Refuses a table that several ranks of a pipeline hold. All ranks call this together."""
+        if not self.entries:
+            return
         by_stage = dict(mesh.all_gather_object((mesh.coordinates["pipeline"], list(self.rows))))
         stage_counts = Counter(name for names in by_stage.values() for name in names)
         for name, count in stage_counts.items():
             if count > 1:
                 raise InputError(
                     f"mesh.pipeline: the table {name.removesuffix('.weight')} is on several "
-                    "stages. Put it within one module of plan.chain."
+                    "stages. Call it in the first batch, and from only one of the model's parts."
                 )
 
     @property

@@ -20,9 +20,8 @@ from oarlock.distributed.collectives import GroupInfo
 from oarlock.errors import InputError, LayoutMismatch, OarlockError, first_line, join_names
 from oarlock.nn.attention import Attention, Positions
 from oarlock.parallel import expert_parallel, sequence_parallel, split_rules, tensor_parallel
-from oarlock.parallel.meta import SubprocessFailure, run_in_subprocess
+from oarlock.parallel.meta import run_in_subprocess
 from oarlock.parallel.operator_trace import Call, OperatorRecorder, pair_traces
-from oarlock.parallel.pipeline.tracing import ChainTrace, trace_chain
 from oarlock.parallel.plan import ResolvedPlan
 from oarlock.random.activation_sharding import ActivationSharding
 from oarlock.random.seeds import snapshot_generators
@@ -37,8 +36,6 @@ class ForwardArguments(NamedTuple):
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    by_name: dict[str, Any]
-    """The positional and keyword arguments by name, with defaults for any that are not passed."""
 
 
 # Given a device, returns a context manager that yields the arguments for a trial on that device.
@@ -55,37 +52,9 @@ class _Problem(NamedTuple):
 def try_meta_copy(model: nn.Module) -> nn.Module | None:
     """Returns a copy of the model on the meta device, or None if it cannot be copied."""
     try:
-        return _copy_model(model, _META)
+        return _meta_copy(model)
     except Exception:
         return None
-
-
-def trace_chains(
-    model: nn.Module, plan: ResolvedPlan, arguments: ArgumentsFactory
-) -> dict[bool, ChainTrace]:
-    """Records how `forward` calls the modules of `plan.chain`, so that a pipeline can cut there.
-
-    Returns a trace for each value of `model.training`. A model that cannot run on the meta device
-    is traced on the CPU instead, with its real weights.
-    """
-
-    def trace(device: torch.device) -> dict[bool, ChainTrace]:
-        traces = {}
-        for training in (True, False):
-            model_copy = _copy_model(model, device).train(training)
-            with _trial_context(arguments, device) as given:
-                traces[training] = trace_chain(model_copy, plan.chain, *given)
-        return traces
-
-    try:
-        return run_in_subprocess(functools.partial(trace, _META))
-    except SubprocessFailure as error:
-        if any(parameter.is_meta for parameter in model.parameters()):
-            raise InputError(
-                "mesh.pipeline: with meta_device, forward has to run once on the meta device, "
-                f"and it cannot: {error}"
-            ) from error
-    return trace(_CPU)
 
 
 def try_tensor_degree(
@@ -253,7 +222,7 @@ def _split_copy(
     model: nn.Module, plan: ResolvedPlan, degree: int
 ) -> tuple[nn.Module, ActivationSharding]:
     """Returns a meta copy that is split as on the first tensor rank, and its layers' sharding."""
-    meta_copy = _copy_model(model, _META)
+    meta_copy = _meta_copy(model)
     sharding = ActivationSharding((0, degree))
     group = GroupInfo(degree)
     if degree > 1:
@@ -267,25 +236,18 @@ def _split_copy(
     return meta_copy, sharding
 
 
-def _copy_model(model: nn.Module, device: torch.device) -> nn.Module:
-    """Copies the model to the meta device or the CPU.
-
-    A copy on the CPU shares the original's parameters, and has buffers of its own.
-    """
+def _meta_copy(model: nn.Module) -> nn.Module:
+    """Copies the model to the meta device."""
     # `deepcopy` uses `memo[id(x)]` as the copy of `x`, and so does not copy that tensor's data.
-    memo: dict[int, Tensor]
-    if device == _META:
-        memo = {
-            id(p): nn.Parameter(p.detach().to(_META), p.requires_grad) for p in model.parameters()
-        }
-        memo |= {id(buffer): buffer.to(_META) for buffer in model.buffers()}
-    else:
-        memo = {id(p): p for p in model.parameters()}
+    memo: dict[int, Tensor] = {
+        id(p): nn.Parameter(p.detach().to(_META), p.requires_grad) for p in model.parameters()
+    }
+    memo |= {id(buffer): buffer.to(_META) for buffer in model.buffers()}
     # A computed attribute, such as the weight under the older weight_norm, refuses to be copied.
     for module in model.modules():
         for value in vars(module).values():
             if isinstance(value, Tensor) and not value.is_leaf:
-                memo[id(value)] = value.detach().to(device)
+                memo[id(value)] = value.detach().to(_META)
     return copy.deepcopy(model, memo)
 
 

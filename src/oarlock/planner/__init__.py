@@ -3,8 +3,8 @@
 There are two ways to an estimate:
 
 - A *dry run* (`dry_run`) has the real engine build a layout and take one step, in this one process.
-  Its tensors have shapes but no memory (`shape_only`), and the other ranks and the GPU are faked
-  (`emulation`). Its estimate of memory is close, but it takes seconds.
+  Its tensors have shapes but no memory (`oarlock.shape_only`), and the other ranks and the GPU are
+  faked (`emulation`). Its estimate of memory is close, but it takes seconds.
 - The *cost model* (`cost_model`) works out memory and time by formulas, from a profile of one dry
   run of the unsplit model (`profile`). It is rougher, and fast enough for thousands of layouts.
 

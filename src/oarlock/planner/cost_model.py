@@ -1,8 +1,8 @@
 """Estimates a layout's step time and memory by formulas, from the profile of the unsplit model.
 
 It is quick enough to try thousands of layouts. The ranks of a pipeline differ in what they hold, so
-most quantities here are arrays with a value for each of those ranks. A *link* is a module of
-`plan.chain`, and a *pass* is the forward and backward computation for one micro-batch.
+most quantities here are arrays with a value for each of those ranks. A *link* is a module at which
+a pipeline can be cut, and a *pass* is the forward and backward computation for one micro-batch.
 """
 
 import functools
@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from oarlock.data.batch_split import BatchSplit
 from oarlock.distributed.layout import Layout
+from oarlock.parallel.pipeline.cuts import partition_chain
 from oarlock.parallel.pipeline.schedules import PipelineSchedule
-from oarlock.parallel.pipeline.stages import partition_chain
 from oarlock.parallel.plan import ResolvedPlan
 from oarlock.planner.hardware import (
     HOP_SECONDS,
@@ -133,7 +133,7 @@ class CostModel:
         ]
         flops = [sum(link[key] for key in keys) for link in links]
         given_cuts = list(cuts) if cuts else None
-        return partition_chain(self._plan.chain, flops, len(schedule.owners), given_cuts, ())
+        return partition_chain(self._plan.chain, flops, len(schedule.owners), given_cuts, {})
 
     def _sum_by_rank(
         self, schedule: PipelineSchedule, cuts: tuple[str, ...] | None, recompute: bool

@@ -33,9 +33,9 @@ from oarlock.planner.dry_run_trainer import (
     TrialCache,
 )
 from oarlock.planner.hardware import Hardware
-from oarlock.planner.memory import MemoryTracker, MemoryUsage
-from oarlock.planner.shape_only import ShapeOnlyMode, ValuesNeededError, find_user_line
 from oarlock.settings import Settings
+from oarlock.shape_only.memory import MemoryTracker, MemoryUsage
+from oarlock.shape_only.mode import ShapeOnlyMode, ValuesNeededError, find_user_line
 
 # If every pass leaves something in memory, a dry run makes as many passes as fit within this many
 # operators.
@@ -224,7 +224,7 @@ class DryRun:
     ) -> list[list[range]]:
         """Steps the trainers one after another, and returns the spans of each trainer's step.
 
-        A span is a range of indices into the trainer's memory history (see `memory`).
+        A span is a range of indices into the trainer's memory history (see `shape_only.memory`).
         """
         tied_buffers = []
         if len(trainers) > 1:

@@ -27,9 +27,9 @@ from oarlock.parallel.pipeline.p2p import P2PChannel, StageMessage
 from oarlock.parallel.pipeline.schedules import PipelineAction, StageTransfer
 from oarlock.parallel.pipeline.tracing import ChainTrace
 from oarlock.parallel.plan import ResolvedPlan
-from oarlock.planner.memory import Kind, MemoryTracker
-from oarlock.planner.shape_only import ShapeOnlyMode
 from oarlock.settings import Settings
+from oarlock.shape_only.memory import Kind, MemoryTracker
+from oarlock.shape_only.mode import ShapeOnlyMode
 
 # The first pass of a step gathers weights and makes gradients. All later ones are like the second.
 DISTINCT_PASSES = 2
@@ -43,7 +43,7 @@ class TrialCache:
     """
 
     plans: dict[Hashable, ResolvedPlan] = field(default_factory=dict)
-    traces: dict[Hashable, dict[bool, ChainTrace]] = field(default_factory=dict)
+    traces: dict[Hashable, ChainTrace] = field(default_factory=dict)
     token_mixing: dict[Hashable, LayoutMismatch | None] = field(default_factory=dict)
 
 
@@ -75,10 +75,10 @@ class DryRunModel(ParallelModel):
             self._trials.plans[key] = super()._try_tensor_degree(degree)
         return self._trials.plans[key]
 
-    def _trace_chains(self) -> dict[bool, ChainTrace]:
+    def _trace_model(self) -> ChainTrace:
         key = self._trial_key()
         if key not in self._trials.traces:
-            self._trials.traces[key] = super()._trace_chains()
+            self._trials.traces[key] = super()._trace_model()
         return self._trials.traces[key]
 
     def _find_token_mixing(self) -> LayoutMismatch | None:
@@ -120,7 +120,9 @@ class DryRunTrainer(Trainer):
         if self.model.stages is None:
             return super()._create_forward_backward()
         passes = self.data.batch_split.passes
-        return DryRunPipeline(self.model, self.mesh, self.settings, lambda: self.steps, passes)
+        return DryRunPipeline(
+            self.model, self.companions, self.mesh, self.settings, lambda: self.steps, passes
+        )
 
     def update_with_zero_gradients(self) -> None:
         """Updates without any pass, so that there are gradients and optimizer state to count."""

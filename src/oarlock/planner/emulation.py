@@ -21,9 +21,9 @@ from oarlock.compat import tracing
 from oarlock.cpu.gpu_emulation import emulate_gpu
 from oarlock.cpu.switches import use_cpu_switches
 from oarlock.patching import patch
-from oarlock.planner.shape_inference import tensors_in
-from oarlock.planner.shape_only import OperatorOverride, ShapeOnlyMode
 from oarlock.settings.schema import CpuConfig
+from oarlock.shape_only.inference import tensors_in
+from oarlock.shape_only.mode import OperatorOverride, ShapeOnlyMode
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -99,6 +99,7 @@ class Planner:
             profiler = ModelProfiler(trainer, dry_run.mode, has_host=not self._hardware.is_cpu)
             with profiler.record(), trainer.model.batch_norms.watch_calls():
                 result = dry_run.step([trainer])
+            trainer.model.plan = replace(trainer.model.plan, chain=profiler.chain)
             self._failure = result.failure
             if result.failure is None:
                 profile = profiler.summarise(result.memory[0])
@@ -219,7 +220,7 @@ class Planner:
         can_split = len(self._degrees["tensor"]) > 1 or len(self._degrees["pipeline"]) > 1
         if can_split or devices == 1:
             return cause
-        return f"{cause} A plan with columns and rows, or with a chain, allows more layouts."
+        return f"{cause} A plan with columns and rows allows more layouts."
 
     def _notes(self) -> list[str]:
         """Returns the caveats that apply to this plan."""

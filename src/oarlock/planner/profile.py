@@ -1,6 +1,6 @@
 """Measures what one pass of the unsplit model costs, for each link of its chain.
 
-A *link* is a module of `plan.chain`, between which a pipeline can be cut. The cost model scales
+A *link* is a module at whose first call a pipeline can be cut. The cost model scales
 these costs to any layout. The costs of a link are a `Counter`, which has these keys:
 
 | Key | What it counts |
@@ -35,9 +35,10 @@ from oarlock.compat import tracing
 from oarlock.nn import Attention, MixtureOfExperts, Table
 from oarlock.parallel.expert_parallel import find_expert_weights
 from oarlock.parallel.library_experts import is_library_experts, routed_arguments
+from oarlock.parallel.pipeline.links import find_links
 from oarlock.planner.dry_run_trainer import DryRunTrainer
-from oarlock.planner.memory import MemoryUsage, ModelLocation
-from oarlock.planner.shape_only import ShapeOnlyMode
+from oarlock.shape_only.memory import MemoryUsage, ModelLocation
+from oarlock.shape_only.mode import ShapeOnlyMode
 
 
 def cost_key(quantity: str, in_block: bool, is_split: bool) -> str:
@@ -97,6 +98,9 @@ class ModelProfiler:
     """Attributes each operator and each saved tensor of a dry run to a place in the model.
 
     Take one step of one pass within `record`, and then call `summarise`.
+
+    Attributes:
+        chain: The links that the pass has called, in order.
     """
 
     def __init__(self, trainer: DryRunTrainer, mode: ShapeOnlyMode, has_host: bool) -> None:
@@ -107,7 +111,9 @@ class ModelProfiler:
         self._model = trainer.model.module
         self._plan = trainer.model.plan
         self._samples = trainer.data.batch_split.size
-        self._links: list[Any] = [Counter() for _ in self._plan.chain or [""]]
+        self.chain: list[str] = []
+        self._link_paths = set(self._plan.chain or find_links(self._model, self._plan))
+        self._links: list[Any] = [Counter()]
         # Each location that the forward pass has visited, and the sequence number of the first
         # autograd node that it made there. In the backward pass, the running node's number then
         # tells which location the work belongs to.
@@ -122,7 +128,7 @@ class ModelProfiler:
     def record(self) -> Iterator[None]:
         """Hooks the modules that the plan names, and counts the operators that run."""
         plan = self._plan
-        planned = {*plan.chain, *plan.blocks, *plan.columns, *plan.rows, *plan.vocabulary}
+        planned = {*self._link_paths, *plan.blocks, *plan.columns, *plan.rows, *plan.vocabulary}
         with contextlib.ExitStack() as undo:
             for path, module in self._model.named_modules():
                 is_own_layer = isinstance(module, Attention | MixtureOfExperts | Table)
@@ -203,8 +209,11 @@ class ModelProfiler:
     ) -> None:
         plan = self._plan
         self._last_module_entry = self._tracker.now()
-        if path in plan.chain:
-            self._move_to(self._location._replace(link=plan.chain.index(path)))
+        if path in self._link_paths and path not in self.chain:
+            if self.chain:
+                self._links.append(Counter())
+            self._move_to(self._location._replace(link=len(self.chain)))
+            self.chain.append(path)
         if path in plan.blocks:
             self._move_to(self._location._replace(block=path))
             self._count_bytes("block inputs", _float_bytes((args, kwargs)))
@@ -232,8 +241,8 @@ class ModelProfiler:
             self._count_bytes("table rows", _float_bytes(output))
         if path in plan.blocks:
             self._move_to(self._location._replace(block=None))
-        if path in plan.chain:
-            self._links[plan.chain.index(path)]["output"] = _float_bytes(output) // self._samples
+        if path in self.chain:
+            self._links[self.chain.index(path)]["output"] = _float_bytes(output) // self._samples
 
     def _mark_unsplit_tensors(self, output: Tensor, is_output_whole: bool) -> None:
         """Marks which new tensors of the layer that just ran every tensor rank would have in full.
@@ -257,7 +266,7 @@ class ModelProfiler:
             names = names_of[parameter]
             links = frozenset(
                 index
-                for index, link in enumerate(plan.chain)
+                for index, link in enumerate(self.chain)
                 if any(name.startswith(f"{link}.") for name in names)
             )
             units = {self._unit_of(name) for name in names}

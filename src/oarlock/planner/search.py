@@ -81,7 +81,7 @@ def possible_degrees(
                 for degree in _divisors(devices, devices_per_host)[1:]
                 if not tensor_parallel.why_indivisible(module, plan, degree)
             ]
-    if plan.chain and not settings.companions:
+    if plan.chain:
         degrees["pipeline"] = _divisors(devices, min(len(set(plan.chain)), _MAX_PIPELINE_DEGREE))
     given_fields = settings.plan.sequence_fields or []
     for degree in _divisors(devices, _MAX_CONTEXT_DEGREE)[1:]:

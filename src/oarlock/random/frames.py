@@ -16,7 +16,7 @@ counts only if it has to, so that all blocks of one class can share their compil
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -180,6 +180,26 @@ class KeyFrame:
                 self.loop_keys = loop_keys.copy()
 
         return rewind
+
+    def counts_of(self, sites: Sequence[int]) -> list[Any]:
+        """Returns what these sites have drawn, in a form that can be sent to another rank."""
+        found = []
+        for site in sites:
+            draws = {stream: n[site] for stream, n in self.counts.draws.items() if n[site]}
+            if draws or site in self.counts.calls:
+                found.append([site, draws, self.counts.calls.get(site, {})])
+        return found
+
+    def set_counts(self, sites: Sequence[int], counts: Sequence[Any]) -> None:
+        """Has these sites go on from where they were when `counts_of` returned `counts`."""
+        for site in sites:
+            self.counts.calls.pop(site, None)
+            for draws in self.counts.draws.values():
+                draws[site] = 0
+        for site, by_stream, calls in counts:
+            self.counts.calls[site] = calls
+            for stream, count in by_stream.items():
+                self._draws_of(stream)[site] = count
 
     def count_call(self, kind: DrawKind) -> BatchDim | None:
         """Counts a draw by the running module, and returns its `BatchDim` if that is known."""

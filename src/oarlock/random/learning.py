@@ -110,7 +110,9 @@ class DrawLog:
                 rows = value.detach().movedim(dim, 0).reshape(value.shape[dim], -1)
                 # A plain sum would be the same for all rows after a softmax or a norm.
                 weights = torch.arange(rows.shape[1], device=rows.device).cos()
-                sums = (rows.real * weights).sum(1, dtype=torch.float64).cpu()
+                sums = (rows.real * weights).sum(1, dtype=torch.float64)
+                # A pipeline stage that skips this part of the model gets the list, but no tensor.
+                sums = torch.tensor(sums.tolist(), dtype=torch.float64, device="cpu")
                 # Rows that differ only by rounding would seem to be in any order.
                 if sums.isfinite().all() and sums.max() - sums.min() > 1e-5 * sums.abs().max():
                     self._latest_sums[value.shape[dim]] = sums

@@ -43,9 +43,14 @@ def keys_for(key: int, numbers: NDArray[np.integer]) -> NDArray[np.uint64]:
 
 def seed_generators(seed: int, device: torch.device | None = None) -> None:
     """Seeds Python, NumPy and PyTorch, at a fraction of the cost of `torch.manual_seed`."""
+    seed_python_and_numpy(seed)
+    seed_torch(seed, device)
+
+
+def seed_python_and_numpy(seed: int) -> None:
+    """Seeds the global generators of Python and NumPy."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    seed_torch(seed, device)
 
 
 def seed_for_place(seed: int, device: torch.device, *place: object) -> None:

@@ -79,9 +79,9 @@ def generate_tokens(
 ) -> Iterator[tuple[int, float]]:
     """Continues a prompt, and yields each new token with the model's log-probability for it.
 
-    The model gets a key-value cache if its `forward` has a parameter `cache`. A model that is split
-    into pipeline stages has no such parameter. The cache comes from the model's method `new_cache`
-    if it has one, and is otherwise a `Cache`.
+    The model gets a key-value cache if its `forward` has a parameter `cache`, unless the model is
+    split into pipeline stages. The cache comes from the model's method `new_cache` if it has one,
+    and is otherwise a `Cache`.
 
     Args:
         model: Returns logits, shaped `[1, tokens, classes]`.
@@ -93,7 +93,8 @@ def generate_tokens(
         vocabulary: The tokenizer's size. Any classes beyond it are padding, and are never chosen.
     """
     cache = None
-    if "cache" in inspect.signature(model.forward).parameters:
+    is_pipelined = getattr(model.forward, "is_pipelined", False)
+    if "cache" in inspect.signature(model.forward).parameters and not is_pipelined:
         new_cache = getattr(model, "new_cache", Cache)
         cache = new_cache()
     tokens = list(prompt)

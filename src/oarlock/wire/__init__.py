@@ -9,9 +9,8 @@ Decoding is safe in the ways that unpickling is not: no function is sent, and no
 user's runs at the receiving end.
 """
 
+from collections.abc import Callable
 from typing import Any
-
-from torch import Tensor
 
 from oarlock.wire.classes import LENGTH_BYTES
 from oarlock.wire.decoder import WireDecoder
@@ -20,7 +19,12 @@ from oarlock.wire.encoder import encode
 __all__ = ["LENGTH_BYTES", "WireDecoder", "encode", "from_bytes", "to_bytes"]
 
 
-def to_bytes(value: object, name: str, held: list[Tensor] | None = None) -> bytes:
+def to_bytes(
+    value: object,
+    name: str,
+    held: list[Any] | None = None,
+    also_held: Callable[[object], bool] | None = None,
+) -> bytes:
     """Encodes a value as one message from one rank to another.
 
     Args:
@@ -28,10 +32,12 @@ def to_bytes(value: object, name: str, held: list[Tensor] | None = None) -> byte
         name: What an error calls the value, if it cannot be sent.
         held: If it is given, the value's tensors are appended to this list, and the message only
             refers to them. The caller sends them in some other way.
+        also_held: Picks further objects for `held`. Any part that cannot be sent then goes there
+            too.
     """
-    return b"".join(encode(value, name, between_ranks=True, held=held))
+    return b"".join(encode(value, name, between_ranks=True, held=held, also_held=also_held))
 
 
-def from_bytes(content: bytes | bytearray | memoryview, held: list[Tensor] | None = None) -> Any:
-    """Decodes a message of `to_bytes`. `held` has the tensors that were kept out of the message."""
+def from_bytes(content: bytes | bytearray | memoryview, held: list[Any] | None = None) -> Any:
+    """Decodes a message of `to_bytes`. `held` has the objects that were kept out of the message."""
     return WireDecoder([memoryview(content)], between_ranks=True, held=held).decode_next()

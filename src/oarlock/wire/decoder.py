@@ -158,6 +158,10 @@ class WireDecoder:
             case ["record", name, fields, items]:
                 cls = find_class(name) if name else _anonymous_namedtuple(tuple(fields))
                 return tuple.__new__(cls, self._from_json(items))
+            case ["returned", name, items]:
+                cls = getattr(torch.return_types, name, object)
+                if isinstance(cls, type) and issubclass(cls, tuple):
+                    return cls(self._from_json(items))
             case ["error", name, message, attributes]:
                 cls = find_class(name)
                 if issubclass(cls, OarlockError):

@@ -5,7 +5,7 @@ import dataclasses
 import enum
 import json
 import types
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -49,7 +49,8 @@ def encode(
     value: object,
     name: str = "batch",
     between_ranks: bool = False,
-    held: list[Tensor] | None = None,
+    held: list[Any] | None = None,
+    also_held: Callable[[object], bool] | None = None,
 ) -> list[memoryview]:
     """Returns a message as pieces to send one after another, which share the tensors' memory.
 
@@ -60,8 +61,10 @@ def encode(
             also send Oarlock's errors, and instances of the classes that `is_plain_class` accepts.
         held: If it is given, the value's tensors are appended to this list, and the message only
             refers to them.
+        also_held: Picks further objects for `held`. Any part that cannot be sent then goes there
+            too.
     """
-    encoder = _WireEncoder(between_ranks, held)
+    encoder = _WireEncoder(between_ranks, held, also_held)
     sender = "a rank" if between_ranks else "a reader"
     try:
         structure = json.dumps(encoder.to_json(value), separators=(",", ":")).encode()
@@ -79,20 +82,41 @@ def encode(
 class _WireEncoder:
     """Converts a value to JSON data, and collects in `buffers` the memory that follows the JSON."""
 
-    def __init__(self, between_ranks: bool, held: list[Tensor] | None) -> None:
+    def __init__(
+        self,
+        between_ranks: bool,
+        held: list[Any] | None,
+        also_held: Callable[[object], bool] | None,
+    ) -> None:
         self.buffers: list[memoryview] = []
         self._between_ranks = between_ranks
         self._held = held
+        self._also_held = also_held
         self._held_index_by_id: dict[int, int] = {}
 
     def to_json(self, value: object) -> object:
         """Returns the JSON data for a value, and appends its memory to `buffers`."""
         if type(value) in JSON_SCALARS:
             return value
+        if self._also_held is not None and self._also_held(value):
+            return {"held": [self._hold(value)]}
         if type(value) is list:
             return self._items(value)
-        tag, *parts = self._tagged(value)
+        try:
+            tag, *parts = self._tagged(value)
+        except UnsendableError:
+            if self._also_held is None:
+                raise
+            return {"held": [self._hold(value)]}
         return {tag: parts}
+
+    def _hold(self, value: object) -> int:
+        """Leaves an object out of the message, and returns its index among those that are."""
+        assert self._held is not None
+        if id(value) not in self._held_index_by_id:
+            self._held_index_by_id[id(value)] = len(self._held)
+            self._held.append(value)
+        return self._held_index_by_id[id(value)]
 
     def _child(self, path_format: str, key: object, value: object) -> object:
         """Encodes an item or an attribute, and adds its key to the path of any error."""
@@ -117,10 +141,7 @@ class _WireEncoder:
         """Encodes a value that JSON has no form for. The decoder has a case for each tag."""
         cls = type(value)
         if self._held is not None and isinstance(value, Tensor):
-            if id(value) not in self._held_index_by_id:
-                self._held_index_by_id[id(value)] = len(self._held)
-                self._held.append(value)
-            return "held", self._held_index_by_id[id(value)]
+            return "held", self._hold(value)
         if cls in (Tensor, torch.nn.Parameter) or (isinstance(value, Tensor) and value.is_nested):
             return self._tensor(value)
         if cls is dict or (isinstance(value, Mapping) and not isinstance(value, MutableMapping)):
@@ -149,6 +170,8 @@ class _WireEncoder:
         """Encodes an instance of a class that the receiver has to find by its name."""
         cls = type(value)
         name = class_name(cls)
+        if isinstance(value, tuple) and cls.__module__ == "torch.return_types":
+            return "returned", cls.__name__, self._items(value)
         if isinstance(value, tuple) and hasattr(value, "_fields"):
             return "record", name, value._fields, self._items(value)
         if self._between_ranks and isinstance(value, OarlockError):

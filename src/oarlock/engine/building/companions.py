@@ -1,7 +1,8 @@
 """Companions: frozen models beside the one in training, such as a teacher or a reference policy.
 
-Each entry of the `companions` setting is built and laid out on the mesh as the main model is. The
-task and the model call it as `context.companions[name]`.
+Each entry of the `companions` setting is built and laid out on the mesh as the main model is,
+except that it is not cut into pipeline stages. The task and the model call it as
+`context.companions[name]`.
 """
 
 import contextlib
@@ -24,8 +25,10 @@ from oarlock.distributed.devices import DTYPES
 from oarlock.distributed.mesh import Mesh
 from oarlock.engine.building.construct import check_and_cast_model, instantiate_model
 from oarlock.engine.building.initialization import initialize_weights
-from oarlock.engine.building.model import ModelFactory, ParallelModel
+from oarlock.engine.building.model import ModelFactory, ParallelModel, weights_dtype
 from oarlock.errors import InputError, suggest
+from oarlock.parallel.pipeline.interception import call_as_one_operation
+from oarlock.parallel.trial import try_meta_copy
 from oarlock.random.seeds import derive_key
 from oarlock.settings import Settings, schema
 
@@ -72,6 +75,10 @@ class Companion:
     @compat.disable_dynamo
     def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Calls the module, a submodule or a method, as part of the main model's pass."""
+        call = functools.partial(self._call, function)
+        return call_as_one_operation("a companion", call, args, kwargs)
+
+    def _call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         model = self._model
         main_model = self._main_model
         if model.module.training:
@@ -124,7 +131,10 @@ class Companions(Mapping[str, Companion]):
             with mesh.sync_errors():
                 module = _construct_frozen(name, config, own_settings, facts)
             with _prefix_errors(name):
-                model = model_factory(module, own_settings, mesh, sample, None)
+                meta_copy = try_meta_copy(module) if mesh.layout.pipeline > 1 else None
+                if meta_copy is not None:
+                    meta_copy.to(weights_dtype(settings))
+                model = model_factory(module, own_settings, mesh, sample, meta_copy)
                 initialize_weights(model, warm_start, mesh, weights_follow=False, in_tiles=in_tiles)
             self.models[name] = model
             self._companions[name] = Companion(model, _own_dtype(config))

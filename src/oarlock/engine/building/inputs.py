@@ -33,12 +33,6 @@ class ModelInputs:
         self.wants_context = "context" in signature.parameters
         self._names = [name for name in signature.parameters if name != "context"]
         self._required = [name for name in signature.required() if name != "context"]
-        self._positional_names = list(signature.parameters) or ["the input"]
-        self._defaults = {
-            name: parameter.default
-            for name, parameter in signature.parameters.items()
-            if parameter.default is not parameter.empty
-        }
         self._takes_all_fields = signature.takes_any and not self._names
 
     def from_batch(
@@ -51,11 +45,6 @@ class ModelInputs:
         if isinstance(batch, tuple | list):
             return (batch[0],), extra
         return (batch,), extra
-
-    def by_name(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns every argument of a call by its name, with defaults for those not passed."""
-        positional = dict(zip(self._positional_names, args, strict=False))
-        return self._defaults | positional | dict(kwargs)
 
     @contextlib.contextmanager
     def trial_arguments(
@@ -71,7 +60,7 @@ class ModelInputs:
             sample_numbers = torch.arange(len(positions), device=device)
             context = Context(1, 1, "train", sample_numbers, {}, dtype, scope)
             args, kwargs = self.from_batch(to_device(batch, device, dtype), context)
-            yield ForwardArguments(args, kwargs, self.by_name(args, kwargs))
+            yield ForwardArguments(args, kwargs)
 
     def describe(self, batch: Any) -> str:
         """Says, for the log, what `forward` gets. Raises an error if the batch does not fit it."""

@@ -4,7 +4,7 @@ The order is fixed, because each transformation relies on those before it:
 
 1. Construct the user's module, as one process would.
 2. Attach LoRA's adapters, and freeze what is not trained.
-3. Check that the model can take the layout, and cut it into pipeline stages.
+3. Check that the model can take the layout, and trace it to cut it into pipeline stages.
 4. Split its layers over the tensor, context and expert axes.
 5. Wrap its blocks for activation recomputation and `torch.compile`.
 6. Shard the embedding tables, and then the other parameters with FSDP.
@@ -55,9 +55,10 @@ from oarlock.parallel import (
 from oarlock.parallel.batch_norm.sync import BatchNormSync
 from oarlock.parallel.compile_and_recompute import BlockCompiler, wrap_blocks
 from oarlock.parallel.gradients import GradientSync
+from oarlock.parallel.pipeline.cuts import barred_starts, link_costs, partition_chain
 from oarlock.parallel.pipeline.schedules import PipelineSchedule
-from oarlock.parallel.pipeline.stages import PipelineStages, link_costs, partition_chain
-from oarlock.parallel.pipeline.tracing import ChainTrace
+from oarlock.parallel.pipeline.stages import PipelineStages
+from oarlock.parallel.pipeline.tracing import ChainTrace, trace_model
 from oarlock.parallel.plan import ResolvedPlan, check_plan_covers_layout, resolve_plan
 from oarlock.parallel.tables import EmbeddingTables, find_tables, match_table_settings
 from oarlock.random.activation_sharding import ActivationSharding
@@ -94,8 +95,10 @@ class ParallelModel:
         sample: A small batch to try the model on. Only the tensor, pipeline and context axes
             need one.
         meta_copy: A copy of the whole model on the meta device, on which `MetricsLogger` counts
-            FLOPs.
-        task: The task's own parameters, which are trained with the model's. A companion has none.
+            FLOPs. A companion has one under a pipeline, for the trace of the main model.
+        task: The task's own parameters, which are trained with the model's. A companion has none,
+            and is not cut into pipeline stages.
+        companions: The `meta_copy` of each companion, which the model's `forward` may call.
 
     Attributes:
         dtype: The dtype of the master weights.
@@ -119,7 +122,10 @@ class ParallelModel:
         sample: MicroBatch | None,
         meta_copy: nn.Module | None = None,
         task: TaskParameters | None = None,
+        companions: Mapping[str, nn.Module] | None = None,
     ) -> None:
+        self._companions = companions or {}
+        self._is_pipelined = mesh.layout.pipeline > 1 and task is not None
         self._settings = settings
         self._mesh = mesh
         self._sample = sample
@@ -143,8 +149,12 @@ class ParallelModel:
                 in_task = task.all if task else None
                 self.parameter_groups = build_param_groups(module, settings, in_task)
             table_settings = match_table_settings(module, settings)
+            given_chain = self.plan.chain
+            trace = self._trace_model() if self._is_pipelined else None
+            if trace is not None:
+                self.plan = replace(self.plan, chain=trace.chain)
             self._check_layout()
-            self.stages = self._plan_stages() if layout.pipeline > 1 else None
+            self.stages = None if trace is None else self._plan_stages(trace, given_chain)
         move_attributes(tensor_attributes, mesh.device)
 
         # Record what has to be known of the whole model, while it is still whole.
@@ -179,6 +189,8 @@ class ParallelModel:
         wrap_blocks(module, local_blocks, self.scope, self.compiler, settings.recompute)
         self._adapt_huggingface_models()
         self.tables = EmbeddingTables(module, table_settings, mesh, self.dtype)
+        if self.stages:
+            self.tables.check_each_on_one_stage(mesh)
         with self._hide_tables():
             fsdp = self._apply_fsdp()
             self._move_to_device(fsdp)
@@ -311,24 +323,27 @@ class ParallelModel:
             if mismatch is not None:
                 raise mismatch
 
-    def _plan_stages(self) -> PipelineStages:
-        """Decides where the pipeline is cut. The module is not changed yet."""
-        plan = self.plan
-        config = self._settings.pipeline
-        traces = self._trace_chains()
-        owners = PipelineSchedule.from_settings(config, self._mesh.layout.pipeline).owners
-        recomputed = self._blocks_to_wrap() if self._settings.recompute else []
-        costs = link_costs(plan.chain, traces, recomputed)
-        links = partition_chain(plan.chain, costs, len(owners), config.cuts, plan.within_columns)
-        return PipelineStages(plan.chain, traces, links, owners, self._mesh.coordinates["pipeline"])
+    def _plan_stages(self, trace: ChainTrace, given_chain: list[str]) -> PipelineStages:
+        """Decides where the pipeline is cut. No stage is removed from the module yet."""
+        settings = self._settings
+        mesh = self._mesh
+        owners = PipelineSchedule.from_settings(settings.pipeline, mesh.layout.pipeline).owners
+        costs = link_costs(trace, self._blocks_to_wrap() if settings.recompute else [])
+        barred = barred_starts(trace, given_chain, settings.layout_independent)
+        for position, path in enumerate(trace.chain):
+            if path in self.plan.within_columns:
+                barred[position] = f"{path} comes between columns and their rows"
+        spans = partition_chain(trace.chain, costs, len(owners), settings.pipeline.cuts, barred)
+        rank = mesh.coordinates["pipeline"]
+        return PipelineStages(self.module, trace, spans, owners, rank, mesh.device)
 
     # The trial runs are methods so that the planner's subclass can cache their results.
 
     def _try_tensor_degree(self, degree: int) -> ResolvedPlan:
         return trial.try_tensor_degree(self.module, self.plan, degree, self._trial_arguments)
 
-    def _trace_chains(self) -> dict[bool, ChainTrace]:
-        return trial.trace_chains(self.module, self.plan, self._trial_arguments)
+    def _trace_model(self) -> ChainTrace:
+        return trace_model(self.module, self.plan, self._trial_arguments, self._companions)
 
     def _find_token_mixing(self) -> LayoutMismatch | None:
         whole = functools.partial(self._trial_arguments, is_whole=True)
@@ -346,18 +361,15 @@ class ParallelModel:
         return self.inputs.trial_arguments(batch, self._sample.positions, device, self.dtype)
 
     def _effective_plan(self) -> ResolvedPlan:
-        """Returns the plan. Under a pipeline, it omits blocks and FSDP units outside `plan.chain`.
-
-        A pipeline calls the modules of `plan.chain` directly, so a module around them never runs.
-        """
-        return self.plan.restricted_to_chain() if self._mesh.layout.pipeline > 1 else self.plan
+        """Returns the plan. Under a pipeline, it omits blocks and FSDP units outside the chain."""
+        return self.plan.restricted_to_chain() if self._is_pipelined else self.plan
 
     def _blocks_to_wrap(self) -> list[str]:
         """Returns the paths of the modules that are each compiled and recomputed as a unit."""
         blocks = self._effective_plan().blocks
         if blocks:
             return blocks
-        if self._mesh.layout.pipeline > 1:
+        if self._is_pipelined:
             return list(dict.fromkeys(self.plan.chain))
         return [""]  # The whole model.
 
@@ -382,7 +394,7 @@ class ParallelModel:
         if tensor_group.size > 1 and plan.sequence_parallel:
             sequence_parallel.apply_sequence_parallel(module, plan, tensor_group, sharding)
         if self.stages:
-            self.stages.remove_other_stages(module)
+            self.stages.remove_other_stages()
         context_parallel.apply_context_parallel(module, self.axis_groups["context"], sharding)
         expert_parallel.set_tensor_group(module, tensor_group, sharding)
         if expert_group.size > 1:
@@ -431,6 +443,7 @@ class ParallelModel:
             config,
             self.compute_dtype,
             compares_writes=self._settings.layout_independent,
+            is_pipelined=self._is_pipelined,
         )
 
     def _move_to_device(self, fsdp: "ShardedDataParallel | None") -> None:
@@ -471,6 +484,7 @@ def build_model(
     sample: MicroBatch | None,
     prepare: Callable[[nn.Module], LoraOptions],
     find_task_parameters: Callable[[nn.Module], TaskParameters],
+    companions: Mapping[str, ParallelModel],
     model_factory: ModelFactory = ParallelModel,
 ) -> ParallelModel:
     """Constructs the model that is to be trained, and lays it out on the mesh.
@@ -483,6 +497,7 @@ def build_model(
         prepare: A function that is called with the module right after its construction. It may
             change the module, and returns the options for `apply_lora`.
         find_task_parameters: Returns the parameters that the task has outside the module.
+        companions: The run's companions.
         model_factory: Makes the `ParallelModel`.
     """
     with mesh.sync_errors():
@@ -495,4 +510,5 @@ def build_model(
     meta_copy = None
     if mesh.is_main and device_peak_flops(settings, mesh.device):
         meta_copy = trial.try_meta_copy(module)
-    return model_factory(module, settings, mesh, sample, meta_copy, task)
+    copies = {n: other.meta_copy for n, other in companions.items() if other.meta_copy is not None}
+    return model_factory(module, settings, mesh, sample, meta_copy, task, copies)

@@ -79,11 +79,6 @@ def _check_pipeline(settings: Settings, degree: int) -> None:
             f"compile: pipeline.schedule={config.schedule} splits the backward pass in "
             "two, which compiled code cannot do. Use interleaved_1f1b, or compile=false."
         )
-    if settings.companions:
-        raise InputError(
-            f"mesh.pipeline cannot serve companions ({join_names(settings.companions)}): no stage "
-            "runs a whole model. Use mesh.shard or mesh.tensor."
-        )
 
 
 def _check_settings_have_effect(settings: Settings) -> None:

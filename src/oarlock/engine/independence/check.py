@@ -27,6 +27,7 @@ from oarlock.engine.independence.trial import CutTrial
 from oarlock.engine.whole_batch.merge_rules import Rule
 from oarlock.object_state import MAX_BYTES_COPIED, ObjectSnapshot, RepeatedSnapshots
 from oarlock.parallel.buffers import buffer_slots
+from oarlock.parallel.pipeline.stages import missing_value_error
 from oarlock.random.batch_dims import DrawKind
 from oarlock.random.seeds import generator_fingerprint, seed_for_place
 from oarlock.settings import Settings
@@ -45,6 +46,7 @@ _NEW_BUFFER = "a changed buffer"
 _NEW_PADDING = "other padding"
 _MISWEIGHTED = "counts that are out of proportion"
 _REMOTE_TENSOR = "a use of another stage's tensor"
+_MISSING_VALUE = "a use of a result that an earlier stage has not sent"
 _DRAW_NEWS = {_NEW_DRAW, _UNKEYED_DRAW}
 
 
@@ -92,6 +94,7 @@ class LayoutCheck:
         self._guessed_draws: dict[Mode, set[tuple[str, DrawKind]]] = defaultdict(set)
         self._uses_generator: set[Mode] = set()
         self._counted_in_advance = False
+        self._missed: set[str] = set()
 
     def prepare(self, mode: Mode, step: int) -> bool:
         """Makes the first trial of a mode, if it is still to be made and cannot wait.
@@ -145,6 +148,8 @@ class LayoutCheck:
                 take_back()
                 result, news = self._run_eagerly_if_that_helps(batch, take_back)
             self._accept_draws(batch.mode, news, tried)
+        if _MISSING_VALUE in news:
+            raise missing_value_error(min(self._missed))
         if batch.mode == "train":
             runner.keep()
         if snapshots.is_first:
@@ -225,7 +230,9 @@ class LayoutCheck:
         if may_stop and not self._is_cut and runner.model.stages is None:
             objective.output_observer = stop_at_new_draw
         try:
-            result = runner.run(batch._replace(micro_batches=remedies.apply(batch.micro_batches)))
+            micro_batches = remedies.apply(batch.micro_batches)
+            with self._deferring_misses():
+                result = runner.run(batch._replace(micro_batches=micro_batches))
         except _ModelHasNewDraw:
             runner.model.gradients.abandon_pass()
             return BatchResult(is_duplicate_rank=False), {_NEW_DRAW_IN_MODEL}
@@ -240,14 +247,24 @@ class LayoutCheck:
         stages = runner.model.stages
         if stages is not None and stages.remote.used:
             news.append(_REMOTE_TENSOR)
+        if stages is not None and stages.missing:
+            news.append(_MISSING_VALUE)
         mesh = runner.mesh
         if mesh.size == mesh.layout.tensor:  # Tensor-parallel ranks all meet the same things.
             return result, set(news)
         all_news = {item for each in mesh.all_gather_distinct(news) for item in each}
         if stages is not None and _REMOTE_TENSOR in all_news:
             with mesh.sync_errors():
-                stages.remote.refuse_use()
+                stages.remote.refuse_use_by_task()
+        if stages is not None and _MISSING_VALUE in all_news:
+            self._missed = set().union(*mesh.all_gather_object(stages.missing))
+            stages.send_from_now_on(self._missed)
         return result, all_news
+
+    def _deferring_misses(self) -> contextlib.AbstractContextManager[None]:
+        """Lets a pipeline's passes go on without a value that was not sent. They are run again."""
+        stages = self._runner.model.stages
+        return stages.deferring_misses() if stages else contextlib.nullcontext()
 
     def _news_of_cut(self, batch: Batch) -> Iterator[str]:
         objective = self._runner.objective
@@ -348,7 +365,7 @@ class LayoutCheck:
         remedies = self._remedies[mode]
         rehearsal = Rehearsal(self._runner, self._companions, mode)
         was_possible = True
-        with self.on_trial(), rehearsal:
+        with self.on_trial(), self._deferring_misses(), rehearsal:
             small = SmallPasses(rehearsal, self._data, batch, start, calls_task=calls_task)
             if self._is_cut:
                 trial = CutTrial(rehearsal, self._settings, self._data, remedies, batch, start)

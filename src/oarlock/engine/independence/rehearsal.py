@@ -332,7 +332,9 @@ class Rehearsal:
         roots = [self.runner.model.module, *self._companions] if size else []
         with contextlib.ExitStack() as hooks:
             for module in (module for root in roots for module in root.modules()):
-                is_layer = not list(module.children()) or list(module.parameters(recurse=False))
+                # The children that other pipeline stages hold count too.
+                has_children = bool(compat.submodule_dict(module))
+                is_layer = not has_children or list(module.parameters(recurse=False))
                 if is_layer and not isinstance(module, torch.jit.ScriptModule):
                     hook = module.register_forward_hook(lambda _, __, output: disturb(output))
                     hooks.enter_context(hook)

@@ -155,7 +155,9 @@ class SmallPasses:
 
         samples = 2 * self._unit
         folded = learning.folded_sizes(tables, first, samples)
-        if any(mesh.all_gather_object(bool(folded))):
+        # The stages of a pipeline have to look at the same tensors.
+        folded = folded.union(*mesh.all_gather_object(folded))
+        if folded:
             self._learn_row_order(samples, folded)
 
     def _learn_row_order(self, samples: int, folded: frozenset[int]) -> None:

@@ -390,7 +390,7 @@ def _with_variants(*names: str) -> list[str]:
     return [form.format(name) for name in names for form in ("{}", "{}_", "__{}__", "__i{}__")]
 
 
-_NOT_CALLERS = ("torch.", "oarlock.engine.whole_batch.")
+_NOT_CALLERS = ("torch.", "oarlock.engine.whole_batch.", "oarlock.parallel.pipeline.")
 _MATH_FUNCTIONS = ("exp", "sqrt", "log", "log2", "log10")
 _CONVERSIONS = (
     *("to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda"),

@@ -1,324 +1,313 @@
-"""Cuts the chain into pipeline stages, and runs the stages of this rank.
-
-No rank runs the model's own `forward`. A stage calls its links, which are calls of the chain's
-modules, with the arguments that `tracing` saw `forward` give them.
-"""
+"""Says which stage runs which link, and leaves a rank with only the links of its own stages."""
 
 import contextlib
-import itertools
-import operator
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from oarlock import compat
-from oarlock.errors import InputError, join_names, suggest
-from oarlock.parallel.pipeline.remote_tensors import RemoteTensors
-from oarlock.parallel.pipeline.tracing import MODEL, ChainTrace, ValueSource, sources_in
+from oarlock.errors import LayoutMismatch
+from oarlock.parallel.buffers import BufferSlot, buffer_slots
+from oarlock.parallel.pipeline.effects import Roots
+from oarlock.parallel.pipeline.interception import ModelMap
+from oarlock.parallel.pipeline.stand_ins import RemoteTensors
+from oarlock.parallel.pipeline.tape import WRITTEN, Tape, ValueSpec
+from oarlock.parallel.pipeline.tracing import ChainTrace
 
 # A buffer of another rank's stage keeps its memory, unless it is larger than this.
 _MAX_KEPT_BUFFER_BYTES = 1 << 20
 
 
-def link_costs(
-    paths: list[str], chains: Mapping[bool, ChainTrace], recomputed: list[str]
-) -> list[int]:
-    """Returns the floating-point operations of each link in a training step.
+class _RemovedLink(NamedTuple):
+    """A link of another rank's stage, and one of the places in the model that it was taken from."""
 
-    Args:
-        paths: The module path of each link.
-        chains: The trace in training mode under True, and in evaluation mode under False.
-        recomputed: The blocks whose backward pass repeats their forward pass.
-    """
-    costs = []
-    for path, both, forward in zip(paths, chains[True].costs, chains[False].costs, strict=True):
-        has_backward = both > forward
-        is_recomputed = any(f"{block}.".startswith(f"{path}.") for block in recomputed)
-        costs.append(both + forward if has_backward and is_recomputed else both)
-    return costs
-
-
-def partition_chain(
-    paths: list[str], costs: list[int], count: int, given: list[str] | None, barred: Collection[str]
-) -> list[range]:
-    """Cuts the chain into `count` stages, and returns the indices of each stage's links.
-
-    Args:
-        paths: The module path of each link.
-        costs: The cost of each link, by which the stages are balanced.
-        given: The `pipeline.cuts` setting, which names the first module of each stage but the
-            first. If it is None, the cuts are chosen to balance the costs.
-        barred: The modules that must not start a stage.
-    """
-    # All calls of one module stay in one stage. A module's random draws are counted across its
-    # calls (see `random.keys`), and that count is not sent between stages.
-    allowed = [
-        index
-        for index in range(1, len(paths))
-        if set(paths[:index]).isdisjoint(paths[index:]) and paths[index] not in barred
-    ]
-    if given is not None:
-        starts = _given_starts(paths, given, allowed, count)
-    elif len(allowed) < count - 1:
-        raise InputError(
-            f"mesh.pipeline: plan.chain can be cut into {len(allowed) + 1} stages at most, "
-            f"but this schedule on these ranks needs {count}."
-        )
-    else:
-        starts = _balanced_starts(costs, allowed, count)
-    return [range(start, stop) for start, stop in itertools.pairwise([*starts, len(paths)])]
-
-
-def _given_starts(paths: list[str], cuts: list[str], allowed: list[int], count: int) -> list[int]:
-    """Returns the first link of each stage from `pipeline.cuts`, or raises if those are invalid."""
-    for path in cuts:
-        if path not in paths:
-            raise InputError(
-                f"pipeline.cuts: '{path}' is not in plan.chain. {suggest(path, paths)}"
-            )
-        if paths.index(path) not in (0, *allowed):
-            raise InputError(
-                f"pipeline.cuts: '{path}' comes between columns and their rows, "
-                "or between two calls of one module."
-            )
-    starts = [0, *map(paths.index, cuts)]
-    if len(starts) != count or starts != sorted(set(starts)):
-        raise InputError(
-            f"pipeline.cuts: {count} stages need {count - 1} cuts, in order and "
-            f"after its start. Given: {join_names(cuts)}."
-        )
-    return starts
-
-
-class _ChainSplit(NamedTuple):
-    """A way to cut the chain's first links into stages. The split that sorts first is best."""
-
-    max_cost: int
-    sum_of_squared_costs: int
-    starts: list[int]
-
-
-def _balanced_starts(costs: list[int], allowed: list[int], count: int) -> list[int]:
-    """Returns the first link of each stage, chosen among `allowed` by dynamic programming.
-
-    The slowest stage sets the pace, so it is made as cheap as possible. Ties go to the split with
-    the most even stages.
-    """
-    # Each cost is raised by 1, so that links without any counted operation are spread out too.
-    cost_before = list(itertools.accumulate((cost + 1 for cost in costs), initial=0))
-    # For each `stop`, the best split of the links before it. Each round adds one stage.
-    best = {
-        stop: _ChainSplit(cost_before[stop], cost_before[stop] ** 2, [0])
-        for stop in [*allowed, len(costs)]
-    }
-    for _ in range(count - 1):
-        candidates: dict[int, list[_ChainSplit]] = {}
-        for start, split in best.items():
-            for stop in best:
-                if stop > start:
-                    cost = cost_before[stop] - cost_before[start]
-                    extended = _ChainSplit(
-                        max(split.max_cost, cost),
-                        split.sum_of_squared_costs + cost**2,
-                        [*split.starts, start],
-                    )
-                    candidates.setdefault(stop, []).append(extended)
-        best = {stop: min(splits) for stop, splits in candidates.items()}
-    return best[len(costs)].starts
+    parent: nn.Module
+    name: str
+    module: nn.Module
+    stays_in_eval: bool
 
 
 class PipelineStages:
-    """The stages of a pipeline, as one of its ranks sees them.
+    """The stages of a pipeline, as one of its ranks sees them. Make it while the model is whole.
+
+    A stage holds the links that it calls, and any other link whose weights it uses. Every stage
+    holds the tensors outside the links, and the links that the trace has seen no use of.
 
     Args:
-        chains: The trace in training mode under True, and in evaluation mode under False.
+        module: The model.
+        trace: What `forward` does.
+        spans: For each stage, its positions in the chain.
+        owners: For each stage, the pipeline rank that runs it.
         rank: This rank's position along the pipeline axis.
+        device: This rank's device.
 
     Attributes:
-        paths: The module path of each link.
-        links: For each stage, the indices of its links.
-        owners: For each stage, the pipeline rank that runs it.
+        model: The modules and the links of the whole model.
         local_stages: The stages that this rank runs.
         last: The number of the last stage.
-        traced_arguments: The parameters of `forward` that had a value when it was traced.
+        largest_share: The share of the parameters that the rank with the most of them holds.
         remote: Notices a use of the tensors that other ranks' stages have.
+        shared_sites: The sites of random draws that more than one stage may run.
+        missing: The origins of the values that this rank has used although they were not sent.
     """
 
     def __init__(
         self,
-        paths: list[str],
-        chains: Mapping[bool, ChainTrace],
-        links: list[range],
+        module: nn.Module,
+        trace: ChainTrace,
+        spans: list[range],
         owners: list[int],
         rank: int,
+        device: torch.device,
     ) -> None:
-        self.paths = paths
-        self.links = links
+        self.model = ModelMap(module, trace.links)
         self.owners = owners
-        self._chains = chains
         self.local_stages = [stage for stage, owner in enumerate(owners) if owner == rank]
-        self.last = len(links) - 1
-        self.traced_arguments = chains[True].given_arguments
+        self.last = len(spans) - 1
         self.remote = RemoteTensors()
-        # A tuple of (parent, name in the parent, module) for each module of another rank's stage.
-        self._removed: list[tuple[nn.Module, str, nn.Module]] = []
+        self.shared_sites: list[int] = []
+        self.missing: set[str] = set()
+        self._module = module
+        self._trace = trace
+        self._spans = spans
+        self._device = device
+        self._also_needed: set[str] = set()
+        self._defers_misses = False
+        self._removed: list[_RemovedLink] = []
+        self._removed_buffers: dict[str, Tensor] = {}
+        self._stage_at = [stage for stage, span in enumerate(spans) for _ in span]
+
+        self._callers: dict[str, set[int]] = {path: set() for path in trace.links}
+        for position, path in enumerate(trace.chain):
+            self._callers[path].add(self._stage_at[position])
+        self._holders: dict[str, set[int]] = {}
+        for path, callers in self._callers.items():
+            users = {self._stage_at[position] for position in trace.users.get(path, ())}
+            self._holders[path] = callers | users or set(range(len(spans)))
+        self._buffers = [slot for link in self.model.links.values() for slot in buffer_slots(link)]
+        self._buffers += map(self._slot_of, trace.written_buffers)
+        self.largest_share = self._find_largest_share()
+        self._run_root_hooks = compat.take_forward_hooks(module)
+        self._forward = module.forward
+
+    def _slot_of(self, name: str) -> BufferSlot:
+        path, _, key = name.rpartition(".")
+        return self.model.modules[path], key
+
+    def _find_largest_share(self) -> float:
+        everything = set(self._module.parameters())
+        outside = everything.difference(*(m.parameters() for m in self.model.links.values()))
+        sizes = []
+        for rank in set(self.owners):
+            stages = [stage for stage, owner in enumerate(self.owners) if owner == rank]
+            held = outside.union(*(link.parameters() for link in self._links_held_by(stages)))
+            sizes.append(sum(parameter.numel() for parameter in held))
+        return max(sizes) / max(1, sum(parameter.numel() for parameter in everything))
+
+    def _links_held_by(self, stages: Iterable[int]) -> list[nn.Module]:
+        stages = set(stages)
+        return [link for path, link in self.model.links.items() if self._holders[path] & stages]
+
+    def __str__(self) -> str:
+        """Describes the stages, as in "embed to blocks.1 | blocks.2 to head"."""
+
+        def describe(span: range) -> str:
+            first = self._trace.chain[span[0]]
+            last = self._trace.chain[span[-1]]
+            return first if first == last else f"{first} to {last}"
+
+        return " | ".join(map(describe, self._spans))
+
+    # What this rank holds.
 
     def is_local(self, path: str) -> bool:
-        """Returns whether a module is in one of this rank's stages, or is outside the chain."""
-        for link, link_path in enumerate(self.paths):
-            if f"{path}.".startswith(f"{link_path}."):
-                return any(link in self.links[stage] for stage in self.local_stages)
+        """Returns whether a module is in a link that this rank holds, or is outside the links."""
+        for link, holders in self._holders.items():
+            if f"{path}.".startswith(f"{link}."):
+                return not holders.isdisjoint(self.local_stages)
         return True
 
-    def _sources_read_by(self, stage: int) -> list[ValueSource]:
-        """Returns the values that a stage's links take as arguments, in training or evaluation."""
-        chains = self._chains.values()
-        return sources_in([chain.calls[link] for chain in chains for link in self.links[stage]])
+    def tensors_of(self, stage: int) -> set[Tensor]:
+        """Returns the parameters to which one of this rank's stages may give a gradient."""
+        in_links = {p for link in self._links_held_by(self.local_stages) for p in link.parameters()}
+        own = {p for link in self._links_held_by([stage]) for p in link.parameters()}
+        return own | (set(self._module.parameters()) - in_links)
 
-    def tensors_of(self, model: nn.Module, stage: int) -> set[torch.Tensor]:
-        """Returns the model's tensors to which `stage`, one of this rank's, may give a gradient."""
-        modules = [model.get_submodule(self.paths[link]) for link in self.links[stage]]
-        found: set[torch.Tensor] = {p for module in modules for p in module.parameters()}
-        sources = self._sources_read_by(stage)
-        if stage == self.last:
-            # The last stage also runs the task, which may use parameters outside the chain.
-            in_chain = [model.get_submodule(path) for path in self.paths if self.is_local(path)]
-            found |= set(model.parameters()).difference(*(m.parameters() for m in in_chain))
-            sources += sources_in([chain.result for chain in self._chains.values()])
-        for source in sources:
-            if source.producer == MODEL:
-                found.add(operator.attrgetter(source.key)(model))
-        return found
+    def needs_batch(self, rank: int) -> bool:
+        """Returns whether a rank has to load the batches.
 
-    def needs_batch(self) -> bool:
-        """Returns whether this rank has to load the batches.
-
-        The first stage needs them, and so does the last stage, to compute the loss. Any other stage
-        needs them only if `forward` passes a field of the batch to one of that stage's links.
+        All do, unless `forward` only calls the modules of `plan.chain`. A rank with neither the
+        first nor the last stage then needs them only if one of its links is given a field.
         """
-        if 0 in self.local_stages or self.last in self.local_stages:
+        readers = self._trace.batch_readers
+        if readers is None:
             return True
-        return any(
-            isinstance(source.producer, str) and source.producer not in ("context", MODEL)
-            for stage in self.local_stages
-            for source in self._sources_read_by(stage)
-        )
+        stages = {0, self.last, *(self._stage_at[position] for position in readers)}
+        return any(self.owners[stage] == rank for stage in stages)
 
-    def remove_other_stages(self, model: nn.Module) -> None:
-        """Replaces the modules of other ranks' stages with None, and frees their memory."""
+    def remove_other_stages(self) -> None:
+        """Replaces the links of other ranks' stages with None, and frees their memory."""
+        model = self._module
         parameters = dict(model.named_parameters())
-        for path in self.paths:
-            if not self.is_local(path):
-                parent, _, name = path.rpartition(".")
-                self._removed.append((model.get_submodule(parent), name, model.get_submodule(path)))
-        for holder, name, _ in self._removed:
-            holder.register_module(name, None)
-        removed = {inner for _, _, module in self._removed for inner in module.modules()}
-        for module in removed - set(model.modules()):
+        links = set(self.model.links.values())
+        remote = links.difference(self._links_held_by(self.local_stages))
+        for parent in self.model.modules.values():
+            for name, child in compat.submodule_dict(parent).items():
+                if child in remote:
+                    self._removed.append(_RemovedLink(parent, name, child, not child.training))
+        for parent, name, _, _ in self._removed:
+            parent.register_module(name, None)
+        for module in set(self.model.modules.values()) - set(model.modules()):
             _move_to_meta(module)
         kept = set(model.parameters())
         for name, parameter in parameters.items():
             if parameter not in kept:
                 self.remote.mark(name, parameter)
+        for name, position in self._trace.written_buffers.items():
+            if self._stage_at[position] not in self.local_stages:
+                module, key = self._slot_of(name)
+                _, buffers = compat.parameter_and_buffer_dicts(module)
+                self._removed_buffers[name] = torch.empty_like(buffers[key], device="meta")
+                buffers[key] = None
 
-    def prepare_for_task(self, model: nn.Module, device: torch.device) -> None:
-        """Makes the stand-ins for `around_task`, once the model has its initial weights."""
-        local = set(model.modules())
-        with self.with_all_stages():
-            modules = dict(model.named_modules())
-        for path, module in modules.items():
+    def prepare_for_passes(self, site_paths: list[str]) -> None:
+        """Makes the stand-ins, once the model has its initial weights.
+
+        `site_paths` has the module path of each site of random draws.
+        """
+        local = set(self._module.modules())
+        for path, module in self.model.modules.items():
             if module not in local:
-                parameters, _ = compat.parameter_and_buffer_dicts(module)
-                for name, parameter in module.named_parameters(recurse=False):
-                    self.remote.add_stand_in(path, parameters, name, parameter, device)
-        for (path, name), (shape, dtype) in self._chains[True].stashed.items():
-            if path in modules:
-                like = torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
-                self.remote.add_stand_in(path, vars(modules[path]), name, like, device)
+                for holder in compat.parameter_and_buffer_dicts(module):
+                    for key, tensor in holder.items():
+                        if tensor is not None:
+                            self.remote.add_stand_in(f"{path}.{key}", holder, tensor, self._device)
+        for name, buffer in self._removed_buffers.items():
+            _, holder = compat.parameter_and_buffer_dicts(self._slot_of(name)[0])
+            self.remote.add_stand_in(name, holder, buffer, self._device)
+        unshared = tuple(f"{path}." for path, stages in self._holders.items() if len(stages) == 1)
+        sites = enumerate(site_paths)
+        self.shared_sites = [site for site, path in sites if not f"{path}.".startswith(unshared)]
+
+    @contextlib.contextmanager
+    def with_all_stages(self) -> Iterator[None]:
+        """Puts the other ranks' links back for a `with` block. Their parameters are meta."""
+        for parent, name, module, stays_in_eval in self._removed:
+            compat.submodule_dict(parent)[name] = module
+            if module.training != parent.training and not stays_in_eval:
+                module.train(parent.training)
+        try:
+            yield
+        finally:
+            for parent, name, _, _ in self._removed:
+                compat.submodule_dict(parent)[name] = None
 
     @contextlib.contextmanager
     def around_task(self) -> Iterator[None]:
         """Shows the task the whole model, and notes in `remote` if it uses another stage's part."""
-        with self.with_all_stages(), self.remote.standing_in(), self.remote.watching():
+        with self.with_all_stages(), self.remote.standing_in():
             yield
 
+    # What a pass needs.
+
     @contextlib.contextmanager
-    def with_all_stages(self) -> Iterator[None]:
-        """Puts the other ranks' modules back for a `with` block. Their parameters are meta."""
-        for parent, name, module in self._removed:
-            parent.register_module(name, module)
+    def around_forward(self) -> Iterator[None]:
+        """Shows `forward` the whole model, and raises if it uses another stage's part."""
+        with self.with_all_stages(), self.remote.refusing_uses():
+            yield
+
+    def call_forward(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        """Calls the model's own `forward`, with the hooks that the user had put on the model."""
+        return self._run_root_hooks(self._forward, args, kwargs)
+
+    def new_tape(self) -> Tape:
+        """Returns an empty tape."""
+        return Tape(self.model.modules, self._device, self._note_missing)
+
+    def buffer_ids(self) -> set[int]:
+        """Returns the ids of the buffers that only some ranks have, within `around_forward`."""
+        return {id(getattr(*slot)) for slot in self._buffers}
+
+    def stage_for(self, link: str, current: int) -> int:
+        """Returns the stage that is to run a link which `forward` calls during a stage."""
+        later = [stage for stage in self._callers[link] if stage >= current]
+        if later:
+            return min(later)
+        if current in self._holders[link]:
+            return current
+        raise LayoutMismatch(
+            f"mesh.pipeline: forward calls {link} in stage {current}, but the module is on stage "
+            f"{max(self._holders[link])}. The first batch called the modules in another order, and "
+            "a pipeline runs only forwards. Set pipeline.cuts so that one stage has all the "
+            "modules whose order varies.",
+            link,
+        )
+
+    def lasting_roots(self, stage: int) -> Roots:
+        """Returns the roots of the containers that outlive a pass, and that a stage may change."""
+        return self.model.roots.of(
+            *(path for path in self._holders if stage in self._holders[path])
+        )
+
+    def has_traced(self, call: str, next_call: str) -> bool:
+        """Returns whether the trace has seen one call of a link follow another."""
+        return (call, next_call) in self._trace.transitions
+
+    def is_needed(self, stage: int, value: ValueSpec) -> bool:
+        """Returns whether a stage from this one on is known to use a value."""
+        last_use = self._trace.last_uses.get(value.origin, -1)
+        return last_use >= self._spans[stage].start or value.origin in self._also_needed
+
+    def may_need(self, stage: int, value: ValueSpec) -> bool:
+        """Returns False if the trace has shown that no stage from this one on uses a value.
+
+        Scalars are always sent, because the task may read an auxiliary loss from an attribute.
+        """
+        is_traced = value.origin in self._trace.last_uses and value.origin != WRITTEN
+        return not (is_traced and value.shape) or self.is_needed(stage, value)
+
+    # Values that were not sent, and that a later batch or the task turns out to need.
+
+    @contextlib.contextmanager
+    def deferring_misses(self) -> Iterator[None]:
+        """Has a use of such a value only noted in `missing`, in passes that can be run again."""
+        was_deferring = self._defers_misses
+        self._defers_misses = True
         try:
             yield
         finally:
-            for parent, name, _ in self._removed:
-                parent.register_module(name, None)
+            self._defers_misses = was_deferring
 
-    def run(
-        self,
-        model: nn.Module,
-        stage: int,
-        received: dict[ValueSource, Any],
-        named: Mapping[str, Any],
-    ) -> Any:
-        """Runs the forward pass of one stage.
+    def _note_missing(self, origin: str) -> None:
+        if not self._defers_misses:
+            raise missing_value_error(origin)
+        self.missing.add(origin)
 
-        Args:
-            received: What `run` returned for the stage before.
-            named: The arguments of the model's `forward`, by name.
+    def send_from_now_on(self, origins: set[str]) -> None:
+        """Has later passes send the values that any rank has missed. All ranks call this."""
+        if origins <= self._also_needed:
+            raise missing_value_error(min(origins))
+        self._also_needed |= origins
+        self.missing = set()
 
-        Returns:
-            From the last stage, the model's output. From any other, the outputs of this and
-            earlier stages that later stages need.
-        """
-        chain = self._chains[model.training]
-        links = self.links[stage]
-        outputs: dict[int, Any] = {}
 
-        def resolve(source: object) -> Any:
-            if not isinstance(source, ValueSource):
-                return source  # A constant.
-            if source.producer == MODEL:
-                return operator.attrgetter(source.key)(model)
-            if isinstance(source.producer, str):
-                return source.select(named[source.producer])
-            if source.producer in links:
-                return source.select(outputs[source.producer])
-            return received[source]
-
-        for link in links:
-            args, kwargs = compat.tree_map(resolve, chain.calls[link])
-            with (
-                torch.no_grad() if link in chain.no_grad_links else contextlib.nullcontext(),
-                self.remote.watching(),
-            ):
-                outputs[link] = model.get_submodule(self.paths[link])(*args, **kwargs)
-            for unneeded in outputs.keys() - chain.producers_needed_from[link + 1]:
-                del outputs[unneeded]
-        if stage == self.last:
-            return compat.tree_map(resolve, chain.result)
-        return {
-            source: resolve(source)
-            for source in chain.sources_needed_from[links.stop]
-            if isinstance(source.producer, int) and source.producer < links.stop
-        }
-
-    def __str__(self) -> str:
-        """Describes the stages, as in "embed to blocks.1 | blocks.2 to head"."""
-
-        def describe(links: range) -> str:
-            first = self.paths[links[0]]
-            last = self.paths[links[-1]]
-            return first if first == last else f"{first} to {last}"
-
-        return " | ".join(map(describe, self.links))
+def missing_value_error(origin: str) -> LayoutMismatch:
+    """Returns the error for a use of a value that was not sent, and that cannot be sent now."""
+    return LayoutMismatch(
+        f"mesh.pipeline: a result of {origin.rpartition(' ')[0]} is used on a later stage than in "
+        "the first batch, or after its pass, and this rank does not have it. Return it from "
+        "forward, or set pipeline.cuts so that one stage makes and uses it. A run without "
+        "'layout_independent: false' learns to send a result that its own pass needs.",
+        "forward",
+    )
 
 
 def _move_to_meta(module: nn.Module) -> None:
     """Replaces a module's own parameters, and its large buffers, with meta tensors."""
     parameters, buffers = compat.parameter_and_buffer_dicts(module)
-    for name, parameter in module.named_parameters(recurse=False):
+    for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         on_meta = torch.empty_like(parameter, device="meta")
         parameters[name] = nn.Parameter(on_meta, parameter.requires_grad)
     for name, buffer in module.named_buffers(recurse=False):

@@ -165,7 +165,7 @@ class MeshConfig(Section):
     tensor: PositiveInt = 1
     """Ranks that split the matrices in `plan.columns` and `plan.rows`."""
     pipeline: PositiveInt = 1
-    """Ranks that split `plan.chain` into stages."""
+    """Ranks that split the model's layers into stages."""
     context: PositiveInt = 1
     """Ranks that split each sequence."""
     expert: PositiveInt = 1
@@ -201,7 +201,7 @@ class PlanConfig(Section):
     sequence_parallel: bool | None = None
     """Tensor ranks also split the sequence, wherever in a block they would repeat the same work."""
     chain: StringList | None = None
-    """The modules that `forward` applies in turn."""
+    """The modules at which a pipeline stage may begin. By default, Oarlock finds them."""
     sequence_fields: StringList | None = None
     """The fields of a batch that `mesh.context` splits. A batch need not have all of them."""
 

@@ -30,8 +30,7 @@ from torch import Tensor, UntypedStorage
 from oarlock import compat, errors
 from oarlock.compat import tracing
 from oarlock.patching import patch
-from oarlock.planner.memory import Allocation, MemoryTracker, ValueState
-from oarlock.planner.shape_inference import (
+from oarlock.shape_only.inference import (
     PLAIN_TENSOR_TYPES,
     InferredResult,
     OperatorInfo,
@@ -40,6 +39,7 @@ from oarlock.planner.shape_inference import (
     operator_info,
     tensors_in,
 )
+from oarlock.shape_only.memory import Allocation, MemoryTracker, ValueState
 
 # An operator is computed for real only within all of these limits.
 _MAX_FLOAT_RESULT_NUMEL = 1 << 16
@@ -55,7 +55,10 @@ _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # From mman.h.
 _MASK_DTYPES = (torch.bool, torch.uint8)
 _TORCH_FOLDER = f"{Path(torch.__file__).parent}{os.sep}"
 _PACKAGE_FOLDER = f"{Path(errors.__file__).parent}{os.sep}"
-_PLANNER_FOLDER = f"{Path(__file__).parent}{os.sep}"
+_INTERCEPTING_FOLDERS = tuple(
+    f"{_PACKAGE_FOLDER}{Path(folder)}{os.sep}"
+    for folder in ("planner", "shape_only", "parallel/pipeline")
+)
 
 # A function that runs in place of an operator. It is given the operator, and then the operator's
 # arguments.
@@ -116,8 +119,12 @@ class ShapeOnlyMode(compat.TorchDispatchMode):
             allocation = self._allocations.get(id(storage))
             return real_size(storage) if allocation is None else allocation.size
 
-        with patch(UntypedStorage, resize_=resize, size=size), self:
-            yield
+        _active_modes.append(self)
+        try:
+            with patch(UntypedStorage, resize_=resize, size=size), self:
+                yield
+        finally:
+            _active_modes.pop()
 
     def allocation_of(self, tensor: Tensor, is_real: bool = True) -> Allocation:
         """Returns the allocation of a tensor's storage, and records one if there is none yet."""
@@ -372,6 +379,21 @@ class ShapeOnlyMode(compat.TorchDispatchMode):
                 self.allocation_of(tensor).values = state
 
 
+_active_modes: list[ShapeOnlyMode] = []
+
+
+@contextlib.contextmanager
+def shape_only() -> Iterator[None]:
+    """Runs a model without its large computations, in the mode that is active or in a new one."""
+    with contextlib.ExitStack() as undo:
+        if not _active_modes:
+            undo.enter_context(ShapeOnlyMode(()).active())
+        mode = _active_modes[-1]
+        undo.callback(setattr, mode, "is_in_step", mode.is_in_step)
+        mode.is_in_step = True
+        yield
+
+
 def find_user_line(frames: Iterable[tuple[FrameType, int]]) -> str | None:
     """Returns `file:line` for the code that called PyTorch, or None if that code is Oarlock's.
 
@@ -379,7 +401,7 @@ def find_user_line(frames: Iterable[tuple[FrameType, int]]) -> str | None:
     """
     for frame, line in frames:
         file = frame.f_code.co_filename
-        if file.startswith((_TORCH_FOLDER, _PLANNER_FOLDER)):
+        if file.startswith((_TORCH_FOLDER, *_INTERCEPTING_FOLDERS)):
             continue
         if not file or file.startswith(_PACKAGE_FOLDER):
             return None

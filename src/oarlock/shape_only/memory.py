@@ -28,7 +28,7 @@ class ModelLocation(NamedTuple):
     """Where in the model a forward pass is. The profiler uses it to attribute costs."""
 
     link: int = 0
-    """The index of the module in `plan.chain`. A model without a chain is a single link."""
+    """The index of the latest module in the chain, between which a pipeline can cut."""
     block: str | None = None
     """The path of the enclosing module of `plan.blocks`, if there is one."""
     is_split: bool = False
