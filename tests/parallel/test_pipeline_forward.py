@@ -10,10 +10,11 @@ import torch
 import torch.nn.functional as F
 from support import forwards, library_models, models
 from support.costs import Costs
+from support.files import write
 from support.forwards import Base
 from support.library_models import SUBJECTS, Samples
 from support.marks import long
-from support.processes import on_ranks
+from support.processes import command, on_ranks
 from support.traces import _trace_here, assert_same, batches_in_order, reference_loop, traced
 from torch import nn
 
@@ -253,7 +254,7 @@ def without_dropout(name):
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
-        elif isinstance(getattr(module, "dropout", None), float):
+        elif isinstance(vars(module).get("dropout"), float):
             module.dropout = 0.0
     return model
 
@@ -388,3 +389,31 @@ def test_forward_and_the_task_call_a_companion(ranks, layout):
     companions = {"teacher": {"model": Base}}
     settings = forwards.settings(model=Taught, task=judged, companions=companions)
     assert_same(traced(settings, *layout.split(), "batch.micro=2", ranks=ranks), expected)
+
+
+LIBRARY_RUN = """
+model: {type: "llama.py:model"}
+task: {type: own_loss, labels: labels}
+data: {train: {type: "llama.py:data"}}
+batch: {size: 8}
+steps: 3
+"""
+LLAMA = """
+from support import library_models
+
+def model():
+    return library_models.SUBJECTS["llama"].model()
+
+def data():
+    return library_models.Samples(library_models.text)
+"""
+
+
+@pytest.mark.long
+def test_check_and_plan_need_no_plan():
+    write("llama.py", LLAMA)
+    file = write("run.yaml", LIBRARY_RUN)
+    assert command("check", file, TWO).stdout.count(" same") == 7
+    planned = command("plan", file, TWO, "--devices", 2).stdout
+    assert "model.embed_tokens to model.layers.0 | model.layers.1 to lm_head" in planned
+    assert "could not be followed" not in planned

@@ -195,6 +195,7 @@ class Random(Base):
 
     def forward(self, inputs):
         noise = torch.randn_like(inputs)
+        noise = noise * inputs.new_tensor([[random.random()] for _ in inputs])
         x = self.stem(inputs + noise)
         for number, block in enumerate(self.blocks):
             draw = random.random() if number % 2 else torch.rand([])

@@ -180,6 +180,8 @@ class PipelineForwardBackward(ForwardBackward):
             contextlib.closing(StagePass(stages, stage, received, model.scope.frame)) as stage_pass,
         ):
             self._replay_generators(stage, micro)
+            if model.scope.observer is not None:
+                model.scope.observer.begin_stage()
             if not self._is_keyed:  # A draw in `forward` has to be the same on every stage.
                 seed_python_and_numpy(derive_key(self._keys[mode], step, micro.start))
             batch, context = self.prepare_batch(step, mode, micro)

@@ -51,6 +51,9 @@ class DrawObserver(Protocol):
         self, site: int, kind: DrawKind, shape: Sequence[int], values: Tensor | None
     ) -> None: ...
 
+    def begin_stage(self) -> None:
+        """Is called before each pipeline stage, which runs `forward` from its start again."""
+
 
 class _SiteKeys:
     """The keys of consecutive sites: those of a block, or all of them."""

@@ -75,6 +75,11 @@ class DrawLog:
         self._folded_sizes = folded_sizes
         self._latest_sums: RowSums = {}
         self._clock = itertools.count()
+        self._from_earlier_stages: set[Source] = set()
+
+    def begin_stage(self) -> None:
+        """Begins a pipeline stage. The draws that it repeats replace those of earlier stages."""
+        self._from_earlier_stages = set(self.draws)
 
     @contextlib.contextmanager
     def record(self, scope: RngScope, model: nn.Module) -> Iterator[None]:
@@ -94,6 +99,9 @@ class DrawLog:
     ) -> None:
         if not compat.is_in_backward():
             self._see(values)
+            if (site, kind) in self._from_earlier_stages:
+                self._from_earlier_stages.remove((site, kind))
+                self.draws[site, kind] = []
             self.draws[site, kind].append(
                 _Draw(tuple(shape), dict(self._latest_sums), next(self._clock))
             )

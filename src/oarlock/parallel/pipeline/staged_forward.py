@@ -140,6 +140,8 @@ class StagedForward:
                 )
             if frame:
                 frame.set_counts(stages.shared_sites, draws)
+            if self._scope.observer is not None:
+                self._scope.observer.begin_stage()
             received = None
             if stage > 0:
                 received = Handover(*self._channel.receive(stage, stage - 1, "call").unpack())
