@@ -7,7 +7,8 @@ objective is the sum of their losses. The gradient of a tensor that several rank
 those ranks' gradients, whatever the model does with the tensor, so no layer has to know whether its
 input is replicated.
 
-On the meta device, all but `all_to_all` return a tensor of the right shape and send nothing.
+On the meta device, or in a group without a name, all but `all_to_all` return a tensor of the right
+shape and send nothing.
 """
 
 from dataclasses import dataclass
@@ -92,13 +93,13 @@ def all_to_all(rows: Tensor, sent: list[int], received: list[int], group: GroupI
 
 
 def _all_reduce(x: Tensor, group: GroupInfo) -> Tensor:
-    if x.is_meta:
+    if x.is_meta or not group.name:
         return x.clone()
     return compat.all_reduce(x.contiguous(), group.name)
 
 
 def _all_gather(x: Tensor, dim: int, group: GroupInfo) -> Tensor:
-    if x.is_meta:
+    if x.is_meta or not group.name:
         return torch.cat([x] * group.size, dim)
     # PyTorch's operator concatenates only along the first dimension.
     stacked = compat.all_gather(x.contiguous(), group.size, group.name)
@@ -106,7 +107,7 @@ def _all_gather(x: Tensor, dim: int, group: GroupInfo) -> Tensor:
 
 
 def _reduce_scatter(x: Tensor, dim: int, group: GroupInfo) -> Tensor:
-    if x.is_meta:
+    if x.is_meta or not group.name:
         return x.chunk(group.size, dim)[0].clone()
     # PyTorch's operator splits only along the first dimension.
     stacked = torch.cat(x.chunk(group.size, dim)) if dim else x

@@ -16,7 +16,7 @@ from oarlock.distributed.collectives import GroupInfo
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-_ROW_ORDER_ATTRIBUTE = "oarlock_row_order"
+_ORDER_ATTRIBUTE = "oarlock_index_order"
 
 
 class ShardPiece(NamedTuple):
@@ -52,13 +52,13 @@ class LocalShard:
             piece.tensor.copy_(piece.view_in(full))
 
 
-class RowSegment(NamedTuple):
-    """Consecutive rows that a parameter stores at other indices than the unsplit model does.
+class Segment(NamedTuple):
+    """Consecutive indices that a parameter stores in another place than the unsplit model does.
 
     Attributes:
-        stored: The index of the segment's first row in the reordered parameter.
-        start: The index of that row in the unsplit model.
-        length: The number of rows.
+        stored: The segment's first index in the reordered parameter.
+        start: That index in the unsplit model.
+        length: The number of indices.
     """
 
     stored: int
@@ -66,13 +66,20 @@ class RowSegment(NamedTuple):
     length: int
 
 
-def set_row_order(parameter: Tensor, segments: list[RowSegment]) -> None:
-    """Records on a parameter that its rows are reordered, so that `local_shard` can undo that.
+class IndexOrder(NamedTuple):
+    """The order in which a parameter stores the indices of one dimension."""
+
+    dim: int
+    segments: list[Segment]
+
+
+def set_index_order(parameter: Tensor, order: IndexOrder) -> None:
+    """Records on a parameter that it is reordered, so that `local_shard` can undo that.
 
     For example, tensor parallelism reorders a fused QKV weight, so that each rank's consecutive
     rows hold some of the queries, some of the keys and some of the values.
     """
-    vars(parameter)[_ROW_ORDER_ATTRIBUTE] = segments
+    vars(parameter)[_ORDER_ATTRIBUTE] = order
 
 
 def sharded_dims(tensor: Tensor) -> dict[int, int]:
@@ -117,26 +124,27 @@ def local_shard(tensor: Tensor, like: Tensor | None = None) -> LocalShard:
     like = tensor if like is None else like
     local = compat.local_tensor(tensor).detach()
     offsets = _global_offsets(like)
-    segments = getattr(like, _ROW_ORDER_ATTRIBUTE, None)
-    if segments:
-        pieces = _reordered_pieces(local, offsets, segments)
+    order = getattr(like, _ORDER_ATTRIBUTE, None)
+    if order is not None:
+        pieces = _reordered_pieces(local, offsets, order)
     else:
         pieces = [ShardPiece(offsets, local)]
     return LocalShard(tuple(like.shape), local, [piece for piece in pieces if piece.tensor.numel()])
 
 
 def _reordered_pieces(
-    local: Tensor, offsets: tuple[int, ...], segments: list[RowSegment]
+    local: Tensor, offsets: tuple[int, ...], order: IndexOrder
 ) -> list[ShardPiece]:
-    """Returns a piece for each segment of rows that overlaps this rank's shard."""
-    first_row = offsets[0]
+    """Returns a piece for each segment that overlaps this rank's shard."""
+    dim = order.dim
+    first = offsets[dim]
     pieces = []
-    for stored, start, length in segments:
-        low = max(stored, first_row)
-        high = min(stored + length, first_row + len(local))
+    for stored, start, length in order.segments:
+        low = max(stored, first)
+        high = min(stored + length, first + local.shape[dim])
         if low < high:
-            rows = local[low - first_row : high - first_row]
-            pieces.append(ShardPiece((start + low - stored, *offsets[1:]), rows))
+            corner = (*offsets[:dim], start + low - stored, *offsets[dim + 1 :])
+            pieces.append(ShardPiece(corner, local.narrow(dim, low - first, high - first)))
     return pieces
 
 

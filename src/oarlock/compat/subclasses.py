@@ -1,0 +1,109 @@
+"""The private PyTorch names that a tensor subclass needs in order to pass for a plain tensor."""
+
+import contextlib
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._guards import CompileContext
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd.function import _SingleLevelFunction
+
+from oarlock.patching import Patch
+
+Subclass = TypeVar("Subclass", bound=Tensor)
+
+MARKS_FSDP_INPUTS = "RegisterPostBackwardFunction"
+"""The `autograd.Function` through which FSDP passes a unit's inputs unchanged."""
+SAVES_CHECKPOINT_INPUTS = "_NoopSaveInputs"
+"""The one with which `checkpoint` keeps its inputs in torch 2.11. No gradient goes through it."""
+
+
+def make_wrapper(
+    cls: type[Subclass],
+    shape: Sequence[int],
+    strides: Sequence[int] | None,
+    like: Tensor,
+    device: torch.device,
+) -> Subclass:
+    """Returns an instance without memory, which has the dtype of `like` and needs what it needs."""
+    return Tensor._make_wrapper_subclass(
+        cls, shape, strides, dtype=like.dtype, device=device, requires_grad=like.requires_grad
+    )
+
+
+def set_requires_grad(wrapper: Tensor, requires_grad: bool) -> None:
+    """Sets the flag of a wrapper itself, and not that of the tensor which it stands for."""
+    with torch._C.DisableTorchFunction():
+        wrapper.requires_grad_(requires_grad)
+
+
+def mark_as_parameter(tensor: Tensor) -> None:
+    """Makes an instance of a tensor subclass count as an `nn.Parameter`."""
+    vars(tensor)["_is_param"] = True
+
+
+def shares_memory(first: Tensor, second: Tensor) -> bool:
+    """Returns whether two tensors are the same, or are views of the same memory."""
+    return first is second or (
+        first.layout == torch.strided and torch._C._is_alias_of(first, second)
+    )
+
+
+def is_compiler_inspecting(name: str) -> bool:
+    """Returns whether the compiler is asking for this attribute, to make or to guard a fake."""
+    is_structural = name in ("is_leaf", "grad_fn", "grad", "_base", "_is_view", "_version")
+    return is_structural and CompileContext.try_get() is not None
+
+
+def without_dispatch(function: Any) -> Any:
+    """Returns a copy of a function of `F` that runs its own body for tensor subclasses too."""
+    names = {**function.__globals__, "has_torch_function": lambda _: False}
+    copy = types.FunctionType(function.__code__, names, None, function.__defaults__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def function_apply_patch(replacement: Callable[..., Any]) -> Patch:
+    """Returns a patch that sends each call of an `autograd.Function` to `replacement`.
+
+    That is given the real `apply`, the class, the arguments and the keyword arguments. The patch
+    also covers an `apply` that was bound to a name beforehand.
+    """
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return replacement(super(_SingleLevelFunction, cls).apply, cls, args, kwargs)  # type: ignore[misc]
+
+    return Patch(_SingleLevelFunction, "apply", classmethod(apply))
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Returns whether a tensor has no values to read, as on the meta device or in the compiler."""
+    return tensor.is_meta or isinstance(tensor, FakeTensor | FunctionalTensor)
+
+
+def traceable_patches(cls: type, flatten: Callable[..., Any], unflatten: Any) -> list[Patch]:
+    """Returns patches under which Dynamo takes instances of a wrapper class for tensors.
+
+    It then calls the class's `__torch_function__` on fake tensors, and records the plain calls.
+    """
+    return [
+        Patch(cls, "__tensor_flatten__", flatten),
+        Patch(cls, "__tensor_unflatten__", staticmethod(unflatten)),
+    ]
+
+
+def graph_outputs(graph: Any) -> list[Any]:
+    """Returns the fake values that a graph from Dynamo returns."""
+    (outputs,) = graph.graph.output_node().args
+    return [getattr(node, "meta", {}).get("example_value") for node in outputs]
+
+
+def with_constant_floats() -> contextlib.AbstractContextManager[object]:
+    """Returns a context in which Dynamo does not turn a changing float into a tensor."""
+    from torch._dynamo import config
+
+    return config.patch(specialize_float=True)

@@ -1,0 +1,160 @@
+"""Makes the tensor and context axes active while a model runs.
+
+Within a pass, or within any call of the model or of one of its modules, each split parameter is
+replaced with a `SplitWeight`. In between, the modules have their DTensors, which the optimizer and
+the checkpoints work on.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from oarlock import compat
+from oarlock.compat import subclasses
+from oarlock.parallel.splitting.weights import Slot
+from oarlock.split.gradients import gradient_patches
+from oarlock.split.layouts import Axis, Layout
+from oarlock.split.state import NO_CONTEXT_AXIS, state
+from oarlock.split.tensor import SplitWeight, all_whole
+
+
+class StoredWeight(NamedTuple):
+    """A split parameter: a function that returns it, its splits, and where it is registered."""
+
+    source: Callable[[], Tensor]
+    splits: Layout
+    slots: Sequence[Slot]
+
+
+class SplitCalls:
+    """Prepares the calls of one model. Its hooks stay for as long as the weights are split.
+
+    Args:
+        weights: This rank's split parameters.
+        sequence_parallel: Whether the tensor ranks divide up the tokens between the stretches.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        tensor: Axis,
+        context: Axis,
+        weights: Iterable[StoredWeight],
+        sequence_parallel: bool,
+        device: torch.device,
+    ) -> None:
+        self._tensor = tensor
+        self._context = context
+        self._sequence_parallel = sequence_parallel
+        self._weights = [(SplitWeight.of(w.source, w.splits, device), w.slots) for w in weights]
+        self._patches = gradient_patches(model.modules())
+        self._depth = 0
+        self._outermost_call = contextlib.ExitStack()
+        self._open_calls: list[nn.Module] = []
+        holders = {module for _, slots in self._weights for module, _ in slots}
+        for module in model.modules():
+            if not holders.isdisjoint(module.modules()):
+                hooks = _CallHooks(self)
+                module.register_forward_pre_hook(hooks.before, prepend=True)
+                module.register_forward_hook(hooks.after, always_call=True)
+
+    def patch_for(self, callers: Iterable[object]) -> None:
+        """Covers the names that the code of these modules, or of the task, has imported."""
+        self._patches = gradient_patches(callers)
+
+    @contextlib.contextmanager
+    def active(self, splits_tokens: bool) -> Iterator[None]:
+        """Wraps a pass, with its task and its backward pass."""
+        self._depth += 1
+        try:
+            with (
+                self._showing_weights() if self._depth == 1 else contextlib.nullcontext(),
+                contextlib.nullcontext() if state.axes else self._patches,
+                state.replaced(
+                    tensor=self._tensor,
+                    context=self._context if splits_tokens else NO_CONTEXT_AXIS,
+                    sequence_parallel=self._sequence_parallel and splits_tokens,
+                ),
+            ):
+                yield
+        finally:
+            self._depth -= 1
+
+    @contextlib.contextmanager
+    def _showing_weights(self) -> Iterator[None]:
+        shown = []
+        for weight, slots in self._weights:
+            parameter = weight.source()
+            subclasses.set_requires_grad(weight, parameter.requires_grad)
+            for module, name in slots:
+                parameters, _ = compat.parameter_and_buffer_dicts(module)
+                # `torch.func.functional_call` may have put another tensor there.
+                if parameters.get(name) is parameter:
+                    parameters[name] = weight
+                    shown.append((parameters, name, weight))
+        try:
+            yield
+        finally:
+            for parameters, name, weight in shown:
+                if parameters.get(name) is weight:
+                    parameters[name] = weight.source()
+
+    def enter(self, module: nn.Module) -> None:
+        """Begins a call from outside a pass, or a companion's call within another model's pass."""
+        if self._open_calls or not self._depth:
+            self._open_calls.append(module)
+        if not self._depth:
+            self._outermost_call.enter_context(self.active(splits_tokens=state.context.size > 1))
+
+    def leave(self, module: nn.Module, output: Any) -> Any:
+        """Ends such a call. Outside a pass, the caller gets plain tensors."""
+        if not self._open_calls or self._open_calls[-1] is not module:
+            return None
+        self._open_calls.pop()
+        if self._open_calls:
+            return None
+        self._outermost_call.close()
+        return None if state.axes else all_whole(output)
+
+
+class _CallHooks:
+    """Tells `SplitCalls` of a module's calls. A copy of the model gets idle hooks."""
+
+    def __init__(self, calls: SplitCalls | None) -> None:
+        self._calls = calls
+
+    def before(self, module: nn.Module, _args: object) -> None:
+        if not torch.compiler.is_compiling() and self._calls is not None:
+            self._calls.enter(module)
+
+    def after(self, module: nn.Module, _args: object, output: Any) -> Any:
+        if torch.compiler.is_compiling() or self._calls is None:
+            return None
+        return self._calls.leave(module, output)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _CallHooks, (None,)
+
+
+@contextlib.contextmanager
+def gathering_what_is_kept(all_gather: Callable[[Any], list[Any]]) -> Iterator[None]:
+    """Wraps a batch, and gathers the split tensors that the model or the task has kept from it.
+
+    One rank alone can then use them, as it may when it writes out predictions. `all_gather`
+    exchanges objects among the ranks of the tensor and context axes.
+    """
+    made: list[Any] = []
+    with state.replaced(made=made):
+        yield
+    tensors = {number: reference() for number, reference in enumerate(made)}
+    kept = {number: t for number, t in tensors.items() if t is not None and t.splits}
+    by_rank = all_gather((len(made), {number: tuple(t.shape) for number, t in kept.items()}))
+    for number, tensor in kept.items():
+        shapes = {shapes.get(number) if count == len(made) else None for count, shapes in by_rank}
+        if len(shapes) == 1:
+            tensor.make_whole()
+        else:
+            tensor.mark_lost()

@@ -1,0 +1,131 @@
+"""Gives the user's code the gradients of one process, wherever it looks at gradients.
+
+Within a pass, a rank's gradient is only a share: the shares of the ranks that hold an element add
+up to its gradient times the number of ranks. Backpropagation is linear, so it does not mind. A
+hook, a custom backward pass or the caller of `torch.autograd.grad` may do anything, so for them the
+shares are averaged first.
+"""
+
+import functools
+import math
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oarlock import compat
+from oarlock.compat import interception, subclasses
+from oarlock.distributed.collectives import all_reduce
+from oarlock.patching import Patch, Patches, source_modules, with_imported_names
+from oarlock.split.layouts import Axis, Layout
+from oarlock.split.state import state
+from oarlock.split.tensor import (
+    SplitTensor,
+    SplitWeight,
+    all_whole,
+    local_part,
+    splits_of,
+    whole,
+    wrap,
+)
+
+# The code in these packages knows that it works with shares.
+_OWN_CODE = ("oarlock.", "torch._", "torch.distributed.")
+
+
+def gradient_patches(callers: Iterable[object]) -> Patches:
+    """Returns the patches for a pass. `callers` are the model's modules and the task."""
+    patches = [
+        subclasses.function_apply_patch(_apply_function),
+        Patch(Tensor, "register_hook", _with_whole_gradient(Tensor.register_hook)),
+        Patch(torch.autograd, "grad", _with_true_gradients(torch.autograd.grad)),
+    ]
+    return Patches(with_imported_names(patches, source_modules(callers)))
+
+
+def _true_gradient(share: Tensor, splits: Layout, axes: Sequence[Axis]) -> Tensor:
+    """Returns this rank's part of the gradient that one process would have."""
+    for axis in axes:
+        if all(split.axis != axis for split in splits):
+            share = all_reduce(share, axis)
+    return share / math.prod(axis.size for axis in axes)
+
+
+def _average(axes: Sequence[Axis], share: Tensor | None) -> Tensor | None:
+    return None if share is None else _true_gradient(share, (), axes)
+
+
+@interception.run_uncompiled
+def _apply_function(apply: Callable[..., Any], cls: type, args: Any, kwargs: Any) -> Any:
+    """Runs an `autograd.Function`, which would lose the gradient of a split tensor."""
+    if cls.__name__ == subclasses.SAVES_CHECKPOINT_INPUTS:
+        return apply(*args, **kwargs)
+    if cls.__name__ == subclasses.MARKS_FSDP_INPUTS:
+        group, *inputs = args
+        outputs = apply(group, *(local_part(x, splits_of(x)) for x in inputs))
+        return tuple(map(wrap, outputs, map(splits_of, inputs)))
+    if any(isinstance(arg, SplitTensor) for arg in (*args, *kwargs.values())):
+        with state.replaced(operation=cls.__name__):
+            args, kwargs = all_whole((args, kwargs))
+    axes = state.axes
+    if not axes or cls.__module__.startswith(_OWN_CODE):
+        return apply(*args, **kwargs)
+    with state.without_axes():
+        outputs = apply(*args, **kwargs)
+    for output in outputs if isinstance(outputs, tuple) else (outputs,):
+        if isinstance(output, Tensor) and output.grad_fn is not None:
+            output.register_hook(functools.partial(_average, axes))
+    return outputs
+
+
+def _with_whole_gradient(original: Callable[..., Any]) -> Callable[..., Any]:
+    @interception.run_uncompiled
+    def register_hook(self: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Any:
+        axes = state.axes
+        if torch.compiler.is_compiling() or not axes or self.is_leaf or _is_own_caller():
+            return original(self, hook)
+        splits = splits_of(self)
+
+        def call_with_whole(share: Tensor | None) -> Tensor | None:
+            if share is None:
+                return None
+            gradient = whole(wrap(_true_gradient(share, splits, axes), splits))
+            changed = hook(gradient)
+            copies = math.prod(split.axis.size for split in splits)
+            return local_part(gradient if changed is None else changed, splits) * copies
+
+        return original(local_part(self, splits), call_with_whole)
+
+    return register_hook
+
+
+def _with_true_gradients(original: Callable[..., Any]) -> Callable[..., Any]:
+    @interception.run_uncompiled
+    def grad(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        axes = state.axes
+        if not axes or interception.is_in_function_transform() or _is_own_caller():
+            return original(outputs, inputs, *args, **kwargs)
+        inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+        outputs, args, kwargs = all_whole((outputs, args, kwargs))
+        shares = original(outputs, list(map(_in_graph, inputs)), *args, **kwargs)
+        gradients = []
+        for share, splits in zip(shares, map(splits_of, inputs), strict=True):
+            if share is not None:
+                share = whole(wrap(_true_gradient(compat.to_local(share), splits, axes), splits))
+            gradients.append(share)
+        return tuple(gradients)
+
+    return grad
+
+
+def _in_graph(tensor: Any) -> Any:
+    """Returns the tensor that autograd knows in place of a split one."""
+    if isinstance(tensor, SplitWeight):
+        return tensor.source()
+    return tensor.local if isinstance(tensor, SplitTensor) else tensor
+
+
+def _is_own_caller() -> bool:
+    return sys._getframe(2).f_globals.get("__name__", "").startswith(_OWN_CODE)
