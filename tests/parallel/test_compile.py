@@ -57,6 +57,7 @@ def test_routing_is_compiled_and_recomputation_adds_no_load(dtype):
         output = checkpoint(function, x, use_reentrant=False)
         return output, torch.autograd.grad(output.square().sum(), layer.parameters()), layer.load
 
+    torch.compiler.reset()  # Earlier tests may have used up its limit of recompilations.
     torch.manual_seed(0)
     graphs = []
     layer = oarlock.nn.MixtureOfExperts(16, 8, 4).to(dtype)

@@ -13,7 +13,7 @@ from support.processes import on_ranks
 from oarlock.distributed.process_groups import init_distributed
 from oarlock.errors import OarlockError
 from oarlock.split import layouts
-from oarlock.split.gradients import gradient_patches
+from oarlock.split.gradients import GradientPatches
 from oarlock.split.layouts import Axis, Split
 from oarlock.split.state import state
 from oarlock.split.tensor import SplitTensor, all_whole, local_part, whole, wrap
@@ -111,7 +111,12 @@ OPERATIONS = {
     "interleave": lambda x, y: (x.repeat_interleave(2, 1), y.repeat_interleave(3, dim=-1)),
     "slices": lambda x, y: (x[:, 1:] - y[:, :-1], x[..., 1::2], y[1:2], x[None, ..., -3:], y[:0]),
     "integers": lambda x, y: (x[:, -1], y[2, :, 3], x.select(2, 1), y.narrow(1, -4, 3), *x),
-    "tensor indices": lambda x, y: (x[IDS[0] % 4], y[:, IDS[0] % 6], x[..., [1, 0]], x[[0, 1], :, 2]),
+    "tensor indices": lambda x, y: (
+        x[IDS[0] % 4],
+        y[:, IDS[0] % 6],
+        x[..., [1, 0]],
+        x[[0, 1], :, 2],
+    ),
     "masks": lambda x, y: (x[IDS > 2], y[x > 0], x[IDS > 9], y[IDS[:, 0] > 3]),
     "split": lambda x, y: (*x.split([2, 4], 1), *y.chunk(2, -1), *x.split(3), *y.unbind(1)),
     "cat": lambda x, y: (torch.cat([x, y], 1), torch.cat([torch.ones(4, 1, 8), x], dim=1)),
@@ -213,7 +218,7 @@ def find_faults(rounds):
             splits[1] = generator.choice(splits)
             expected = values_and_gradients(operation, inputs, [(), ()])
             try:
-                with state.replaced(tensor=tensor, context=context), gradient_patches([]):
+                with state.replaced(tensor=tensor, context=context), GradientPatches([]).applied():
                     results, gradients = values_and_gradients(operation, inputs, splits)
                 for gradient in gradients:
                     dist.all_reduce(gradient.div_(4))

@@ -1,8 +1,6 @@
 """Records what each module is given and returns, in a form that can be compared across layouts.
 
-The tensors themselves differ between layouts, because they are split differently. So for each
-sample, only the number of elements in its tensor and their sum of squares are kept. If a tensor is
-split over several ranks, adding up the ranks' figures gives the figures of the unsplit tensor.
+For each sample, only the number of elements in its tensor and their sum of squares are kept.
 """
 
 import contextlib
@@ -18,7 +16,6 @@ from torch import Tensor, nn
 from oarlock import compat
 from oarlock.engine.building.task import Task
 from oarlock.metrics.values import Mean
-from oarlock.nn.attention import Attention
 from oarlock.random.keys import RngScope
 from oarlock.random.seeds import generator_fingerprint
 
@@ -41,50 +38,35 @@ class TensorSummary(NamedTuple):
     sum_of_squares: float
 
 
-class LinearShape(NamedTuple):
-    """The widths of a linear layer's input and output."""
-
-    in_features: int
-    out_features: int
-
-
 @dataclass
 class ActivationTrace:
     """What one rank has recorded during the first step.
 
     Attributes:
-        coordinates: The rank's index along each axis of the mesh.
         summaries: For each event, a summary of each sample's tensor, keyed by the sample's
             position in the training data. The events are in the order of their first occurrence.
         draws: The events just before which something drew from a global random generator.
         task_draws: Whether the task drew from a global random generator.
         loss_counts_samples: Whether the loss was always a mean over samples, and not over tokens
             or anything else.
-        attention_layers: The paths of the `oarlock.nn.Attention` layers.
         batch_norms: The paths of the batch norm layers that are in training mode.
-        linear_shapes: The shape of each linear layer, by its path.
     """
 
-    coordinates: dict[str, int]
     summaries: dict[ModuleEvent, dict[int, TensorSummary]] = field(default_factory=dict)
     draws: set[ModuleEvent] = field(default_factory=set)
     task_draws: bool = False
     loss_counts_samples: bool = True
-    attention_layers: set[str] = field(default_factory=set)
     batch_norms: set[str] = field(default_factory=set)
-    linear_shapes: dict[str, LinearShape] = field(default_factory=dict)
 
 
 class ActivationRecorder:
     """Fills an `ActivationTrace`, by hooking every module and by observing the task."""
 
-    def __init__(
-        self, model: nn.Module, task: Task, scope: RngScope, coordinates: dict[str, int]
-    ) -> None:
+    def __init__(self, model: nn.Module, task: Task, scope: RngScope) -> None:
         self._model = model
         self._task = task
         self._scope = scope
-        self.trace = ActivationTrace(coordinates)
+        self.trace = ActivationTrace()
         # The number of calls so far, keyed by the positions of the micro-batch's samples, the
         # module's path and the side.
         self._call_counts: Counter[tuple[range, str, Side]] = Counter()
@@ -95,7 +77,8 @@ class ActivationRecorder:
         """Records the forward passes that run within the block."""
         with contextlib.ExitStack() as undo:
             for path, module in self._model.named_modules():
-                self._describe_module(path, module)
+                if isinstance(module, compat.BatchNorm) and module.training:
+                    self.trace.batch_norms.add(path)
                 before = functools.partial(self._before_module, path)
                 after = functools.partial(self._after_module, path)
                 undo.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
@@ -125,14 +108,6 @@ class ActivationRecorder:
         """Records whether the task drew random numbers, and whether it averaged over samples."""
         self.trace.task_draws |= self._has_drawn()
         self.trace.loss_counts_samples &= loss is not None and bool(loss.count == samples)
-
-    def _describe_module(self, path: str, module: nn.Module) -> None:
-        if isinstance(module, Attention):
-            self.trace.attention_layers.add(path)
-        if isinstance(module, compat.BatchNorm) and module.training:
-            self.trace.batch_norms.add(path)
-        if isinstance(module, nn.Linear):
-            self.trace.linear_shapes[path] = LinearShape(module.in_features, module.out_features)
 
     def _has_drawn(self) -> bool:
         """Returns whether a global random generator has advanced since this method last ran."""

@@ -5,14 +5,11 @@ batch, each module of the forward pass, the task, the backward pass, and the opt
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from oarlock.check.activations import ActivationTrace, ModuleEvent, TensorSummary
 from oarlock.check.comparison import TOLERANCE, Aspect, Finding
 from oarlock.check.trial import Trial
-from oarlock.parallel.plan import ResolvedPlan
-from oarlock.settings.patterns import wildcard_indices
 
 _MODEL_INPUT = ModuleEvent("", "input", 0)
 _GLOBAL_DRAW = (
@@ -51,7 +48,7 @@ def diagnose(reference: Trial, trial: Trial, findings: list[Finding]) -> Diagnos
 
     trace = reference.traces[0]
     if first.step == 1 and (first.name == Aspect.LOSS or trace.loss_counts_samples):
-        return Diagnosis("task", _explain_task(trace, trial))
+        return Diagnosis("task", _explain_task(trace))
     if first.name == Aspect.UPDATED_WEIGHTS:
         cause = "The optimizer treats a rank's part of a tensor as if it were the whole."
     elif first.step == 1:
@@ -78,7 +75,7 @@ def _diagnose_from_traces(reference: Trial, trial: Trial) -> Diagnosis | None:
         module = _module_running_before(event, events)
         if module in suspect_norms:
             return _diagnose_batch_norm(module)
-        return _diagnose_forward(event, trace, trial)
+        return _diagnose_forward(event, trace)
 
     # No difference was seen, but activations that could not be compared may hide one. So look for
     # the causes that the reference's trace shows by itself.
@@ -102,37 +99,17 @@ def _first_different_event(
             # only the last has the reference's output.
             continue
         for position, expected in expected_by_position.items():
-            by_tensor_rank: dict[int, list[TensorSummary]] = {}
             for trace in traces:
                 summary = trace.summaries.get(event, {}).get(position)
-                if summary is not None:
-                    by_tensor_rank.setdefault(trace.coordinates["tensor"], []).append(summary)
-            if by_tensor_rank and _differs(expected, by_tensor_rank):
-                return event
+                if summary is not None and _differs(expected, summary):
+                    return event
     return None
 
 
-def _differs(expected: TensorSummary, by_tensor_rank: dict[int, list[TensorSummary]]) -> bool:
-    """Returns whether a sample's tensor on the layout differs from that in the reference.
-
-    `by_tensor_rank` has the summaries from all ranks, grouped by their index on the tensor axis.
-    Either each index holds the full tensor, or each holds one slice of it, and the numbers of
-    elements tell which. If neither matches the size of `expected`, as when the padding differs, the
-    tensors cannot be compared and count as the same.
-    """
-    per_rank = [_add_summaries(parts) for parts in by_tensor_rank.values()]
-    for wholes in (per_rank, [_add_summaries(per_rank)]):
-        if all(whole.numel == expected.numel for whole in wholes):
-            return not all(
-                math.isclose(whole.sum_of_squares, expected.sum_of_squares, rel_tol=TOLERANCE)
-                for whole in wholes
-            )
-    return False
-
-
-def _add_summaries(parts: Sequence[TensorSummary]) -> TensorSummary:
-    numel = sum(part.numel for part in parts)
-    return TensorSummary(numel, sum(part.sum_of_squares for part in parts))
+def _differs(expected: TensorSummary, found: TensorSummary) -> bool:
+    """Compares a sample's tensors. If they are padded differently, they count as the same."""
+    is_close = math.isclose(found.sum_of_squares, expected.sum_of_squares, rel_tol=TOLERANCE)
+    return found.numel == expected.numel and not is_close
 
 
 def _module_running_before(event: ModuleEvent, events: list[ModuleEvent]) -> str:
@@ -155,79 +132,18 @@ def _first_drawing_module(events: list[ModuleEvent], trace: ActivationTrace) -> 
     return None
 
 
-def _uses_axis(trial: Trial, axis: str) -> bool:
-    return any(trace.coordinates[axis] for trace in trial.traces)
-
-
-def _diagnose_forward(event: ModuleEvent, trace: ActivationTrace, trial: Trial) -> Diagnosis:
+def _diagnose_forward(event: ModuleEvent, trace: ActivationTrace) -> Diagnosis:
     """Explains why the forward pass first differs at this event of the reference's trace."""
     events = list(trace.summaries)
     index = events.index(event)
     drawing_module = _first_drawing_module(events[: index + 1], trace)
     if drawing_module is not None:
         return Diagnosis(drawing_module, _GLOBAL_DRAW)
-    module = _module_running_before(event, events)
-    open_columns = _open_column_layers(events[:index], trial.plan)
-    if open_columns and _uses_axis(trial, "tensor"):
-        if module in trace.attention_layers:
-            # `Attention` is given heads that its parent module has made, so blame the parent.
-            module = module.rpartition(".")[0]
-        return Diagnosis(module, _explain_columns(open_columns, events[index:], trace, trial.plan))
-    if trial.plan.sequence_parallel and _uses_axis(trial, "tensor"):
-        cause = (
-            "Under plan.sequence_parallel, a block has only part of the sequence except from its "
-            "columns to its rows. It must not mix tokens, or use their positions, anywhere else."
-        )
-    elif _uses_axis(trial, "context"):
-        cause = (
-            "It mixes tokens or uses their positions, and a rank has only some. Use "
-            "oarlock.nn.Attention and oarlock.nn.Positions, and check plan.sequence_fields."
-        )
-    else:
-        cause = (
-            "It mixes the samples of a micro-batch, depends on their padding, has dropout on a "
-            "tensor whose first dimension is not the batch, or keeps state from one call to the "
-            "next."
-        )
-    return Diagnosis(module, cause)
-
-
-def _open_column_layers(events: list[ModuleEvent], plan: ResolvedPlan) -> list[str]:
-    """Returns the column-parallel layers that have run since the last row-parallel one."""
-    open_columns: list[str] = []
-    for event in events:
-        if event.side != "output":
-            continue
-        if event.path in plan.columns:
-            open_columns.append(event.path)
-        elif event.path in plan.rows:
-            open_columns.clear()
-    return open_columns
-
-
-def _explain_columns(
-    open_columns: list[str], later: list[ModuleEvent], trace: ActivationTrace, plan: ResolvedPlan
-) -> str:
-    """Explains a difference seen after a column-parallel layer, before a row-parallel one."""
-    columns = open_columns[0]
-    rows = next((event.path for event in later if event.path in plan.rows), None)
-    width_out = trace.linear_shapes[columns].out_features
-    width_in = trace.linear_shapes[rows].in_features if rows else 0
-    # If a single column-parallel layer has more outputs than the row-parallel layer has inputs, it
-    # probably fuses several projections, such as query, key and value.
-    if len(open_columns) == 1 and columns not in plan.parts and width_out > width_in > 0:
-        parts = width_out // width_in if width_out % width_in == 0 else "[proportions]"
-        return (
-            f"{columns} is a fused projection that is split as plain columns, so a rank does not "
-            "get its share of each part. Add:\n"
-            f"plan:\n  parts: {{{wildcard_indices(columns)}: {parts}}}\n"
-            "If its rows go head by head, it needs no parts: look for a fixed head count instead."
-        )
-    return (
-        f"A rank has only part of the features of {columns}. Most likely attention reshapes them "
-        "by a fixed head count, which makes the heads smaller. Write "
-        "x.unflatten(-1, (-1, head_size)). A norm or softmax over those features is wrong too."
+    cause = (
+        "It mixes the samples of a micro-batch, depends on their padding, has dropout on a tensor "
+        "whose first dimension is not the batch, or keeps state from one call to the next."
     )
+    return Diagnosis(_module_running_before(event, events), cause)
 
 
 def _diagnose_batch_norm(path: str) -> Diagnosis:
@@ -235,21 +151,13 @@ def _diagnose_batch_norm(path: str) -> Diagnosis:
     return Diagnosis(path, cause)
 
 
-def _explain_task(trace: ActivationTrace, trial: Trial) -> str:
+def _explain_task(trace: ActivationTrace) -> str:
     """Explains a loss or gradients that differ although the model's outputs do not."""
     coupled = "compares samples with each other, and should say how many in its 'coupled'."
     if trace.loss_counts_samples:
-        cause = (
+        return (
             "It returns a plain mean, which is then weighted by samples. If that is a mean over a "
             "varying number of tokens, or with class weights, return oarlock.Mean(total, count). "
             f"Or else it {coupled}"
         )
-    else:
-        cause = f"Its total is not a sum over the things that it counts, or it {coupled}"
-    if not _uses_axis(trial, "context"):
-        return cause
-    return (
-        "Under mesh.context it has only some of each sequence's tokens, in two runs. It must not "
-        "shift or pool them, or draw by their number: shift the labels in the dataset. Or else: "
-        f"{cause}"
-    )
+    return f"Its total is not a sum over the things that it counts, or it {coupled}"

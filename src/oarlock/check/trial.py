@@ -21,7 +21,6 @@ from oarlock.engine.components import build
 from oarlock.engine.loop import TrainingLoop
 from oarlock.engine.step import Step
 from oarlock.engine.trainer import Trainer
-from oarlock.parallel.plan import ResolvedPlan
 from oarlock.settings import Settings
 from oarlock.tracking.run_folder import RunFolder
 
@@ -39,7 +38,6 @@ class Trial:
             step's weights and gradients, saved as checkpoints so that no rank has to gather them.
         layout: A description of the layout.
         batch_split: A description of how the batch was divided.
-        plan: How the model was split.
         trainable: The names of the trainable parameters.
         norms_see_whole_batch: Whether batch norm takes its statistics from the whole batch, or from
             the groups that `batch_norm.group` makes of it.
@@ -51,7 +49,6 @@ class Trial:
     folder: Path
     layout: str
     batch_split: str
-    plan: ResolvedPlan
     trainable: list[str]
     norms_see_whole_batch: bool
     losses: dict[int, float] = field(default_factory=dict)
@@ -77,7 +74,7 @@ def run_trial(settings: Settings, folder: Path, upcast: bool) -> Trial:
         trial = _describe_trial(trainer, folder)
         source = trainer.data.train_loader.source
         source.observe = lambda *read: trial.samples.update(digests_by_position(*read))
-        recorder = ActivationRecorder(model.module, trainer.task, model.scope, mesh.coordinates)
+        recorder = ActivationRecorder(model.module, trainer.task, model.scope)
         if trainer.finished_steps == 0:
             _save_tensors(trainer, writer, folder)
             trainer.layout_check.on_trial = recorder.start_over
@@ -104,17 +101,16 @@ def copy_checkpoint(source: Trial, folder: Path) -> None:
 
 
 def _describe_trial(trainer: Trainer, folder: Path) -> Trial:
-    """Returns a `Trial` with the layout, batch split and plan. `run_trial` adds the results."""
+    """Returns a `Trial` with the layout and the batch split. `run_trial` adds the results."""
     model = trainer.model
     layout = trainer.mesh.layout
     split = trainer.data.batch_split
     norms = model.batch_norms
-    norms_see_all_ranks = norms.is_synchronised or split.ranks * layout.context == 1
+    norms_see_all_ranks = norms.is_synchronised or split.ranks == 1
     return Trial(
         folder=folder,
         layout=str(layout),
         batch_split=str(split),
-        plan=model.plan,
         trainable=[name for name, size in model.parameter_sizes.items() if size.is_trained],
         norms_see_whole_batch=(
             norms.is_layout_independent or (split.passes == 1 and norms_see_all_ranks)

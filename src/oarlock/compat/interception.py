@@ -206,14 +206,17 @@ def wrap_module_call(module: nn.Module, around: Callable[..., Any]) -> Callable[
 
 
 def wrap_custom_functions(around: Callable[..., Any]) -> Patches:
-    """Returns a context in which `apply` of an `autograd.Function` is `around(name, apply, ...)`.
+    """Returns a context in which `apply` of an `autograd.Function` is `around(cls, apply, ...)`.
 
-    It patches a base class, so it also works for an `apply` that has been bound to a name.
+    It patches a base class, so it also works for an `apply` that has been bound to a name. The
+    `apply` that `around` is given includes any such context that is active now.
     """
     base = torch.autograd.function._SingleLevelFunction
+    outer = vars(base).get("apply")
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        return around(cls.__name__, super(base, cls).apply, *args, **kwargs)
+        inner = super(base, cls).apply if outer is None else outer.__get__(None, cls)
+        return around(cls, inner, *args, **kwargs)
 
     return patch(base, apply=classmethod(apply))
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._guards import CompileContext
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd.function import _SingleLevelFunction
+from torch.utils._python_dispatch import _disable_current_modes
 
 from oarlock.patching import Patch
 
@@ -20,6 +20,8 @@ MARKS_FSDP_INPUTS = "RegisterPostBackwardFunction"
 """The `autograd.Function` through which FSDP passes a unit's inputs unchanged."""
 SAVES_CHECKPOINT_INPUTS = "_NoopSaveInputs"
 """The one with which `checkpoint` keeps its inputs in torch 2.11. No gradient goes through it."""
+without_dispatch_modes = _disable_current_modes
+"""A context in which no `TorchDispatchMode` is active."""
 
 
 def make_wrapper(
@@ -65,19 +67,6 @@ def without_dispatch(function: Any) -> Any:
     copy = types.FunctionType(function.__code__, names, None, function.__defaults__)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
-
-
-def function_apply_patch(replacement: Callable[..., Any]) -> Patch:
-    """Returns a patch that sends each call of an `autograd.Function` to `replacement`.
-
-    That is given the real `apply`, the class, the arguments and the keyword arguments. The patch
-    also covers an `apply` that was bound to a name beforehand.
-    """
-
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        return replacement(super(_SingleLevelFunction, cls).apply, cls, args, kwargs)  # type: ignore[misc]
-
-    return Patch(_SingleLevelFunction, "apply", classmethod(apply))
 
 
 def is_traced(tensor: Tensor) -> bool:

@@ -15,7 +15,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from oarlock import compat
@@ -57,22 +56,6 @@ def all_reduce(x: Tensor, group: GroupInfo) -> Tensor:
 def all_gather(x: Tensor, dim: int, group: GroupInfo) -> Tensor:
     """Returns all ranks' tensors, which have equal shapes, concatenated along `dim`."""
     return _AllGather.apply(x, dim % x.ndim, group)
-
-
-def all_gather_uneven(x: Tensor, dim: int, length: int, group: GroupInfo) -> Tensor:
-    """Rebuilds a tensor whose `dim` was sharded by `group.shard_range(length)`.
-
-    Short shards are padded for the collective, and the padding is dropped from the result.
-    """
-    dim %= x.ndim
-    full_shard = -(-length // group.size)
-    padding = full_shard - x.shape[dim]
-    if padding:
-        x = F.pad(x, [0, 0] * (x.ndim - 1 - dim) + [0, padding])
-    gathered = all_gather(x, dim, group)
-    if gathered.shape[dim] == length:
-        return gathered
-    return gathered.narrow(dim, 0, length).contiguous()
 
 
 def reduce_scatter(x: Tensor, dim: int, group: GroupInfo) -> Tensor:

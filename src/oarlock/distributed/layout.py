@@ -98,6 +98,11 @@ class Layout:
         return self.replicate * self.shard
 
     @property
+    def copies(self) -> int:
+        """The number of a stage's ranks that share a part of the batch, and compute its loss."""
+        return self.tensor * self.context
+
+    @property
     def stage_ranks(self) -> int:
         """The number of ranks that run each pipeline stage."""
         return self.ranks // self.pipeline

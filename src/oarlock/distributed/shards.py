@@ -144,7 +144,7 @@ def _reordered_pieces(
         high = min(stored + length, first + local.shape[dim])
         if low < high:
             corner = (*offsets[:dim], start + low - stored, *offsets[dim + 1 :])
-            pieces.append(ShardPiece(corner, local.narrow(dim, low - first, high - first)))
+            pieces.append(ShardPiece(corner, local.narrow(dim, low - first, high - low)))
     return pieces
 
 

@@ -15,7 +15,8 @@ class BatchResult:
         plain_metrics: The names of the metrics that the task has given as a fraction or a tensor,
             which are taken for means over the samples.
 
-    Tensor-parallel ranks all compute the same metrics, so all but the first are duplicates.
+    The ranks of the tensor and context axes all compute the same metrics, so all but the first are
+    duplicates.
     """
 
     def __init__(self, is_duplicate_rank: bool) -> None:

@@ -1,5 +1,6 @@
 """Runs all the passes of one global batch, in a way that can still be taken back."""
 
+import contextlib
 from typing import NamedTuple
 
 from torch import Tensor
@@ -51,7 +52,7 @@ class BatchRunner:
         mesh = self.mesh
         place: tuple[object, ...] = ("validation", batch.micro_batches[0].start)
         if batch.mode == "train":
-            place = ("step", batch.step, mesh.data_rank, mesh.coordinates["context"])
+            place = ("step", batch.step, mesh.data_rank, 0)  # Stored runs have this seed.
             model.balancer.begin_step()  # This counts the tokens that each expert gets.
             model.tables.begin_step()
         seed_for_place(self._seed, mesh.device, *place, *variant)
@@ -62,9 +63,11 @@ class BatchRunner:
         objective = self.objective
         if batch.mode == "train":
             objective.begin_step(batch.samples, is_trial)
-        if batch.loss_scale is None:
-            return objective.evaluate(batch.step, batch.mode, batch.micro_batches)
-        result = objective.train(batch.step, batch.micro_batches, batch.loss_scale)
+        split = self.model.split
+        with split.gathering_what_is_kept() if split else contextlib.nullcontext():
+            if batch.loss_scale is None:
+                return objective.evaluate(batch.step, batch.mode, batch.micro_batches)
+            result = objective.train(batch.step, batch.micro_batches, batch.loss_scale)
         self.model.gradients.finish_step()  # This completes the sum of gradients over the ranks.
         return result
 

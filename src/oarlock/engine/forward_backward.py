@@ -16,7 +16,7 @@ from oarlock.data.loader import MicroBatch
 from oarlock.data.transfer import to_device
 from oarlock.engine.building.model import ParallelModel
 from oarlock.errors import InputError
-from oarlock.parallel.context_parallel import split_batch
+from oarlock.parallel.splitting.tokens import split_fields
 from oarlock.random.context import Context, Mode
 from oarlock.random.patches import RandomPatches
 from oarlock.random.seeds import derive_key, snapshot_generators
@@ -142,29 +142,16 @@ class ForwardBackward:
                 with self.around_model(mode, micro):
                     output = self._model.module(*args, **kwargs)
                 self._model.gradients.end_forward(is_training=mode == "train")
-                self._refuse_sharded_output()
                 return loss_fn(ForwardResult(output, batch, context, micro))
         except RuntimeError as error:
             _add_advice(error)
             raise
 
-    def _refuse_sharded_output(self) -> None:
-        """Refuses a column-parallel layer's output that no row-parallel layer has joined."""
-        if self._model.scope.sharding.column_output_ndim:
-            raise InputError("plan.columns: the model's output is split, and reaches no plan.rows.")
-
     def prepare_batch(self, step: int, mode: Mode, micro: MicroBatch) -> tuple[Any, Context | None]:
-        """Returns this rank's part of a micro-batch on the device, and a context if one is used."""
+        """Returns a micro-batch on the device, and a context if one is used."""
         context = self.make_context(step, mode, micro.positions) if self.wants_context else None
-        batch = self.split_for_context_parallel(micro.batch)
-        return to_device(batch, self._device, self._model.dtype), context
-
-    def split_for_context_parallel(self, batch: Any) -> Any:
-        """Returns the batch with only this rank's tokens of each sequence."""
-        group = self._model.axis_groups["context"]
-        if group.size == 1 or batch is None or self._model.scope.is_trying_whole_sequences:
-            return batch
-        return split_batch(batch, self._model.plan.sequence_fields, group)
+        batch = to_device(micro.batch, self._device, self._model.dtype)
+        return split_fields(batch, self._model.plan.sequence_fields), context
 
     def make_context(self, step: int, mode: Mode, positions: range) -> Context:
         """Returns the `oarlock.Context` for the samples at these positions of the run."""
@@ -191,7 +178,7 @@ class ForwardBackward:
         """Makes dropout and other draws depend on the samples' positions, not on the layout.
 
         `oarlock.random` describes how. Batch norm within the block also takes its statistics
-        across the ranks.
+        across the ranks, and the tensor and context axes are active.
 
         Args:
             mode: What the pass is for.
@@ -203,7 +190,8 @@ class ForwardBackward:
         """
         model = self._model
         with (
-            model.scope.for_samples(self._keys[mode], positions, not is_whole, mode),
+            model.scope.for_samples(self._keys[mode], positions, mode),
+            model.split.calls.active(not is_whole) if model.split else _no_context(),
             self._keyed_draws if has_samples else self._keyed_dropout,
             model.batch_norms.active(across_ranks=True, mode=mode, is_dummy=is_dummy),
         ):
@@ -213,6 +201,8 @@ class ForwardBackward:
         """Prepares `keyed_randomness` for the modules of the model and the task."""
         self._keyed_draws = RandomPatches(self._model.scope, callers, every_draw)
         self._keyed_dropout = RandomPatches(self._model.scope, callers, keys_every_draw=False)
+        if self._model.split is not None:
+            self._model.split.calls.patch_for(callers)
 
     @contextlib.contextmanager
     def replay_randomness(self) -> Iterator[None]:
@@ -272,6 +262,6 @@ def _add_advice(error: RuntimeError) -> None:
     if "mixed torch.Tensor and DTensor" in message or "storage of size 0" in message:
         error.add_note(
             "A sharded weight is whole only during a pass, so keep the parameter itself or a "
-            "clone, and not a view of it. A weight that the tensor plan splits can be used only by "
-            "calling its module."
+            "clone, and not a view of it. Take a weight that mesh.tensor splits from its module "
+            "each time, and do not keep it."
         )

@@ -45,8 +45,14 @@ from oarlock.parallel.buffers import preserve_buffers
 from oarlock.patching import source_modules
 from oarlock.random.context import Context, Mode
 from oarlock.random.seeds import snapshot_generators
+from oarlock.split.tensor import whole
 
 _NO_CONTEXT = contextlib.nullcontext()
+
+
+def _unsplit(result: ForwardResult) -> ForwardResult:
+    """Gathers what the tensor and context axes have left split in the model's output."""
+    return result._replace(output=map_tensors(whole, result.output))
 
 
 class Objective:
@@ -124,7 +130,7 @@ class Objective:
 
     def begin_step(self, samples: int, is_trial: bool = False) -> None:
         """Notes the values of the tensors that a training batch of this size may change."""
-        self._batch_samples = samples * self._mesh.layout.context
+        self._batch_samples = samples
         for tensors in self.changed_tensors:
             tensors.begin_step(self._batch_samples, is_trial)
 
@@ -137,6 +143,7 @@ class Objective:
         self._sums_counts_in_pass = counts_in_advance and is_one_pass
 
         def loss_of_only_pass(result: ForwardResult) -> tuple[Metrics, Tensor]:
+            result = _unsplit(result)
             self._observe(result)
             metrics, gradients = self._score_groups(step, "train", [result], loss_scale)
             return metrics, surrogate_loss(result, gradients, self.task.is_trained)
@@ -175,7 +182,10 @@ class Objective:
             reset_metric_objects(metrics)
 
     def _begin_batch(self, mode: Mode) -> None:
-        self._result = BatchResult(is_duplicate_rank=self._mesh.coordinates["tensor"] > 0)
+        coordinates = self._mesh.coordinates
+        self._result = BatchResult(
+            is_duplicate_rank=coordinates["tensor"] + coordinates["context"] > 0
+        )
         self._means = self.means[mode]
         self._is_watching = self._means.watches != "nothing"
         if self._is_watching:
@@ -285,6 +295,7 @@ class Objective:
         results: list[ForwardResult] = []
 
         def collect(result: ForwardResult) -> tuple[Metrics, None]:
+            result = _unsplit(result)
             self._observe(result)
             if self.needs_grad_mode:
                 result = result._replace(output=map_tensors(Tensor.detach, result.output))
@@ -350,7 +361,7 @@ class Objective:
             yield metrics
 
             def cached_loss(result: ForwardResult) -> tuple[Metrics, Tensor]:
-                return {}, surrogate_loss(result, gradients, self.task.is_trained)
+                return {}, surrogate_loss(_unsplit(result), gradients, self.task.is_trained)
 
             restore_generators = snapshot_generators(self._model.device)
             yield from self.passes.train(step, micro_batches, loss_scale, cached_loss)
@@ -378,11 +389,7 @@ class Objective:
         shares = split_evenly(outputs.positions, gatherer.size, self._group_sizes[mode])
         is_dummy = not shares[gatherer.rank]
         positions = shares[0] if is_dummy else shares[gatherer.rank]
-        micro_batches = [
-            result.micro._replace(batch=passes.split_for_context_parallel(result.micro.batch))
-            for result in results
-        ]
-        batch = gatherer.lazy_batch(micro_batches, positions)
+        batch = gatherer.lazy_batch([result.micro for result in results], positions)
         output = outputs.select(positions)
         context = passes.make_context(step, mode, positions) if passes.wants_context else None
 

@@ -172,7 +172,7 @@ class PipelineForwardBackward(ForwardBackward):
         if stage > 0:
             message = self._channel.receive(stage, stage - 1, ("F", number))
             inputs = message.tensors_requiring_grad()
-            packed_arguments, *fields = message.unpack()
+            packed_arguments, *fields = message.unpack(model.split.axes if model.split else ())
             received = Handover(*fields)
         with (
             model.gradients.forward_pass(f"{mode} {stage}"),
@@ -196,7 +196,6 @@ class PipelineForwardBackward(ForwardBackward):
                 with self.around_model(mode, micro):
                     output, handover = self._staged.run_stage(stage_pass, args, kwargs)
                 if handover is None:
-                    self._refuse_sharded_output()
                     with self._staged.refusing_calls():
                         metrics, loss = loss_fn(ForwardResult(output, batch, context, micro))
                     return metrics, _InFlight(inputs, [] if loss is None else [loss])

@@ -25,6 +25,8 @@ def log_run_summary(trainer: Trainer, first_batch: object) -> None:
     if model.stages:
         share = f"a rank holds up to {model.stages.largest_share:.0%} of the parameters"
         lines["Stages"] = f"{model.stages}, under {settings.pipeline.schedule}; {share}"
+    if model.split:
+        lines |= model.split.summary
     if model.expert_split:
         lines["Experts"] = model.expert_split
     lines |= describe_muon_split(model.parameter_groups)

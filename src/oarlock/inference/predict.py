@@ -23,7 +23,7 @@ from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.saved_run import SavedRun, StepChoice
 from oarlock.data import fingerprint
 from oarlock.data.loader import MicroBatch
-from oarlock.data.transfer import to_device
+from oarlock.data.transfer import map_tensors, to_device
 from oarlock.distributed.mesh import Mesh
 from oarlock.engine.building.settings_checks import check_settings
 from oarlock.engine.trainer import Trainer
@@ -34,6 +34,7 @@ from oarlock.random.context import Context
 from oarlock.random.seeds import derive_key
 from oarlock.settings import Settings, to_stored_data
 from oarlock.settings.blocks import Signature
+from oarlock.split.tensor import whole
 
 log = logging.getLogger(__name__)
 
@@ -204,6 +205,7 @@ class Predictor:
                     result = model.module(*args, **kwargs)
                 if self._task_predict:
                     result = self._call_task(result, batch, context)
+        result = map_tensors(whole, result)
         sample_count = len(micro.positions)
         if self._task_predict:
             columns = _name_task_result(result)

@@ -15,7 +15,12 @@ from torch import Tensor
 from oarlock.distributed import scalars
 from oarlock.distributed.mesh import Mesh
 from oarlock.errors import InputError
-from oarlock.metrics.metric_objects import MetricObjectStates, States
+from oarlock.metrics.metric_objects import (
+    MetricObjectStates,
+    States,
+    gather_states,
+    is_metric_object,
+)
 from oarlock.metrics.values import LossTerm, Mean, Sum
 
 MetricKind = Literal["mean", "term", "sum", "rate"]
@@ -138,6 +143,8 @@ class MetricTotals:
             is_copy: Whether another rank adds these same metrics, as under tensor parallelism. They
                 are then not added here, but the torchmetrics objects are still reset.
         """
+        for metric in filter(is_metric_object, metrics.values()):
+            gather_states(metric)
         if not is_copy:
             for name, value in metrics.items():
                 if isinstance(value, Mean):

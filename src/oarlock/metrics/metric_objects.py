@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oarlock.split.tensor import all_whole
+
 States = dict[str, list[Any]]
 """Maps each state variable of a torchmetrics object to the values it had after micro-batches."""
 
@@ -26,6 +28,12 @@ def is_metric_object(value: object) -> bool:
 def was_updated(metric: Any) -> bool:
     """Returns whether a metric object has been updated since it was last reset."""
     return any(getattr(module, "update_called", False) for module in metric.modules())
+
+
+def gather_states(metric: Any) -> None:
+    """Gathers any state that the tensor and context axes have left split, on all their ranks."""
+    for _, owner, name in _named_states(metric):
+        setattr(owner, name, all_whole(getattr(owner, name)))
 
 
 class MetricObjectStates:

@@ -10,6 +10,7 @@ from oarlock.nn.experts import MixtureOfExperts
 from oarlock.nn.fused import Fused
 from oarlock.nn.loss import LinearCrossEntropy
 from oarlock.nn.table import Table
+from oarlock.split.tensor import whole
 
 __all__ = [
     "Attention",
@@ -19,4 +20,5 @@ __all__ = [
     "MixtureOfExperts",
     "Positions",
     "Table",
+    "whole",
 ]

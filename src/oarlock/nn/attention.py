@@ -1,9 +1,7 @@
-"""Attention and token positions that also work under context parallelism.
+"""Attention with the fastest kernel for the device and the mask, also within packed documents.
 
-`Attention` picks the fastest kernel for the device and the mask. Under `mesh.context`, each
-sequence is cut into twice as many chunks as there are context ranks, and rank `r` holds chunk `r`
-from the start and chunk `r` from the end. That zigzag gives all ranks the same work under a causal
-mask. Each rank keeps its queries, and gathers the keys and values of the whole sequence.
+Under the tensor and context axes it works on local tensors: a rank keeps some of the heads and some
+of the queries, and gathers those heads' keys and values for the whole sequence.
 """
 
 import torch
@@ -14,9 +12,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from oarlock import compat
 from oarlock.compat import assume_constant_result
 from oarlock.cpu import banded_attention, gpu_emulation
-from oarlock.distributed.collectives import GroupInfo, all_gather
 from oarlock.nn.document_mask import DocumentMask, dense_mask, repeat_kv_heads
-from oarlock.random.activation_sharding import ActivationSharding
+from oarlock.split.local import from_local, to_local, token_spans
+from oarlock.split.state import state
 
 _MAX_FLASH_HEAD_SIZE = 256
 # The masks that have been made from each `documents` tensor. They last as long as that tensor.
@@ -24,18 +22,11 @@ _MASK_CACHE = WeakTensorKeyDictionary()
 
 
 class Positions(nn.Module):
-    """Gives the position of each token of `[batch, length, ...]` in its sequence, as `[length]`.
-
-    Use it in place of `torch.arange(length)`: under `mesh.context` a rank has only some tokens.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.sharding = ActivationSharding()
+    """Gives the position of each token of `[batch, length, ...]` in its sequence, as `[length]`."""
 
     def forward(self, x: Tensor) -> Tensor:
-        """Returns the positions of this rank's tokens. Only the length and device of `x` matter."""
-        return self.sharding.positions(x.shape[1], x.device)
+        """Returns the positions. Only the length and the device of `x` matter."""
+        return torch.arange(x.shape[1], device=x.device)
 
 
 class Attention(nn.Module):
@@ -49,9 +40,6 @@ class Attention(nn.Module):
     def __init__(self, causal: bool = True) -> None:
         super().__init__()
         self.causal = causal
-        # The engine replaces these two when it applies context parallelism.
-        self.sharding = ActivationSharding()
-        self.context_group = GroupInfo()
 
     def forward(
         self,
@@ -61,32 +49,56 @@ class Attention(nn.Module):
         documents: Tensor | DocumentMask | None = None,
     ) -> Tensor:
         """Returns the attention output for each query. `documents` may be a result of `mask`."""
-        if self._is_split:
-            self.sharding.local_query_length = query.shape[2]
-            # Each rank keeps its queries. The keys and values are concatenated, so that one
-            # all-gather fetches both.
-            key_and_value = self._gather_sequence(torch.cat([key, value], -1), 2)
+        if state.tensor.size == state.context.size == 1:
+            return self._attend_locally(query, key, value, documents, None)
+        heads, length = query.shape[1:3]
+        heads_dim = None if heads % state.tensor.size else 1
+        tokens_dim = 2 if _splits_tokens(length) and length == key.shape[2] else None
+        if heads_dim is not None and key.shape[1] % state.tensor.size:
+            key = repeat_kv_heads(key, heads)
+            value = repeat_kv_heads(value, heads)
+        if tokens_dim is None:
+            key = to_local(key, heads_dim)
+            value = to_local(value, heads_dim)
+        else:  # One all-gather fetches both.
+            key_and_value = to_local(torch.cat([key, value], -1), heads_dim)
             key, value = key_and_value.split([key.shape[-1], value.shape[-1]], -1)
-            if documents is None and self.causal and key.is_cuda and torch.compiler.is_compiling():
-                # The compiler cannot trace `causal_lower_right`, which the fused kernels need for
-                # queries that do not start the sequence. So the sequence is treated as a single
-                # document, which sends it to FlexAttention.
-                documents = query.new_zeros(1, query.shape[2], dtype=torch.int32)
+        spans = None if tokens_dim is None else _own_spans(length)
+        query = to_local(query, heads_dim, tokens_dim)
+        output = self._attend_locally(query, key, value, documents, spans)
+        of_tensor = None if heads_dim is None else (heads_dim, heads)
+        return from_local(output, of_tensor, None if tokens_dim is None else (tokens_dim, length))
+
+    def _attend_locally(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        documents: Tensor | DocumentMask | None,
+        spans: list[slice] | None,
+    ) -> Tensor:
+        """`spans` says where the queries lie among the keys, if this rank has only some."""
+        is_compiled_for_gpu = key.is_cuda and torch.compiler.is_compiling()
+        if spans is not None and documents is None and self.causal and is_compiled_for_gpu:
+            # The compiler cannot trace `causal_lower_right`, which the fused kernels need for
+            # queries that do not start the sequence. So the sequence is treated as a single
+            # document, which sends it to FlexAttention.
+            documents = key.new_zeros(1, key.shape[2], dtype=torch.int32)
         mask = self.mask(documents) if isinstance(documents, Tensor) else documents
         if isinstance(mask, DocumentMask):
             if mask.causal != self.causal:
                 raise ValueError(f"This mask is of an Attention with causal={mask.causal}.")
             dtype = _compute_dtype(query)
             return mask.attend(query.to(dtype), key.to(dtype), value.to(dtype))
-        if not self._is_split:
+        if spans is None:
             return _attend(query, key, value, self.causal, mask)
-        all_documents = None if mask is None else self._gather_sequence(mask, 1)
         outputs = []
-        for span, chunk in zip(self._local_spans(query.shape[2]), query.chunk(2, 2), strict=True):
+        chunks = query.split([span.stop - span.start for span in spans], 2)
+        for span, chunk in zip(spans, chunks, strict=True):
             visible = slice(span.stop if self.causal else None)
             keys = key[:, :, visible]
             values = value[:, :, visible]
-            outputs.append(_attend(chunk, keys, values, self.causal, all_documents, span))
+            outputs.append(_attend(chunk, keys, values, self.causal, mask, span))
         return torch.cat(outputs, 2)
 
     def mask(self, documents: Tensor) -> Tensor | DocumentMask:
@@ -97,39 +109,31 @@ class Attention(nn.Module):
         block that is given plain `documents` builds the mask again. Eager layers share a cached
         mask in any case.
         """
+        if state.context.size > 1 or state.tensor.size > 1:
+            documents = to_local(documents)
         if not documents.is_cuda:
             return documents
         if torch.compiler.is_compiling() or documents.is_inference():
             return self._make_mask(documents)
-        group = self.context_group if self._is_split else None
-        cache_key = (compat.version_of(documents), self.causal, group)
+        cache_key = (compat.version_of(documents), self.causal, state.context)
         masks = _MASK_CACHE.setdefault(documents, {})
         if cache_key not in masks:
             masks[cache_key] = self._make_mask(documents)
         return masks[cache_key]
 
     def _make_mask(self, documents: Tensor) -> DocumentMask:
-        all_documents = self._gather_sequence(documents, 1) if self._is_split else documents
-        return DocumentMask(all_documents, self._local_spans(documents.shape[1]), self.causal)
+        length = documents.shape[1]
+        spans = _own_spans(length) if _splits_tokens(length) else [slice(0, length)]
+        return DocumentMask(documents, spans, self.causal)
 
-    @property
-    def _is_split(self) -> bool:
-        """Whether this rank has only part of each sequence in the current call."""
-        return self.context_group.size > 1 and self.sharding.splits_sequences
 
-    def _local_spans(self, length: int) -> list[slice]:
-        """Returns where this rank's `length` tokens lie in the whole sequence."""
-        if not self._is_split:
-            return [slice(0, length)]
-        chunk_length = length // 2
-        rank = self.context_group.rank
-        chunks = (rank, 2 * self.context_group.size - 1 - rank)
-        return [slice(chunk * chunk_length, (chunk + 1) * chunk_length) for chunk in chunks]
+def _splits_tokens(length: int) -> bool:
+    return 1 < state.context.size <= length
 
-    def _gather_sequence(self, x: Tensor, dim: int) -> Tensor:
-        """Gathers all ranks' chunks along `dim`, and puts them in the sequence's order."""
-        chunks = all_gather(x, dim, self.context_group).chunk(2 * self.context_group.size, dim)
-        return torch.cat([*chunks[0::2], *chunks[1::2][::-1]], dim)
+
+def _own_spans(length: int) -> list[slice]:
+    """Returns where this context rank's tokens lie in the sequence."""
+    return [slice(start, stop) for start, stop in token_spans(length)]
 
 
 def _compute_dtype(x: Tensor) -> torch.dtype:

@@ -41,7 +41,7 @@ class DocumentMask:
     Args:
         documents: The document of each key, shaped `[batch, length]`.
         runs: The ranges of positions at which the queries lie among the keys. Under context
-            parallelism a rank has two such ranges, and otherwise one that covers all keys.
+            parallelism a rank has one or two such ranges, and otherwise one that covers all keys.
         causal: Whether a query also may not see the keys that come after it.
     """
 

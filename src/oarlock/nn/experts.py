@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oarlock import compat
-from oarlock.distributed.collectives import GroupInfo, all_gather_uneven
 from oarlock.nn.token_dispatch import ExpertGroup, count_tokens, mix_experts
-from oarlock.random.activation_sharding import ActivationSharding
+from oarlock.split.local import from_local, to_local
+from oarlock.split.state import state
 
 
 class Experts(nn.Module):
@@ -102,7 +102,6 @@ class MixtureOfExperts(nn.Module):
     Attributes:
         load: The number of tokens that each expert has had in training since the last `balance`.
         group: The ranks over which the experts are spread. The engine sets it.
-        tensor_group: The tensor-parallel ranks, which divide up the tokens. The engine sets it.
     """
 
     routing_bias: Tensor
@@ -137,39 +136,43 @@ class MixtureOfExperts(nn.Module):
         self.register_buffer("routing_bias", torch.zeros(experts), persistent=is_saved)
         self.load: Tensor | None = None
         self.group = ExpertGroup()
-        self.tensor_group = GroupInfo()
-        self.sharding = ActivationSharding()
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """Returns a tensor of the shape of `x`.
 
         Tokens where `mask` is false, such as padding, are processed but do not count as load.
         """
+        if x.ndim == 1 or state.tensor.size == state.context.size == 1:
+            return self._add_shared(self._run_routed_experts(x, *self._route(x), mask), x)
+        # The ranks of both axes divide up the tokens.
+        dim = int(x.ndim > 2)
+        tokens = (dim, x.shape[dim])
+        local = to_local(x, dim, dim)
+        if x.shape[dim] >= state.tensor.size * state.context.size:
+            x = from_local(local, tokens, tokens)
+        weights, chosen = (to_local(part, dim, dim) for part in self._route(x))
+        own_mask = None if mask is None else to_local(mask.reshape(x.shape[:-1]), dim, dim)
+        routed = self._run_routed_experts(local, weights, chosen, own_mask)
+        output = self._add_shared(from_local(routed, tokens, tokens), x)
+        if state.sequence_parallel:
+            return output
+        return from_local(to_local(output, None, dim), None, tokens)
+
+    def _add_shared(self, routed: Tensor, x: Tensor) -> Tensor:
+        """Adds the output of the shared expert, if there is one."""
+        if self.shared_gate_up is None or self.shared_down is None:
+            return routed
+        gate, up = self.shared_gate_up(x).chunk(2, -1)
+        return routed + self.shared_down(F.silu(gate) * up)
+
+    def _run_routed_experts(
+        self, x: Tensor, weights: Tensor, chosen: Tensor, mask: Tensor | None
+    ) -> Tensor:
+        """Returns, for each token, the weighted sum of the outputs of its chosen experts."""
         rows = x.reshape(-1, x.shape[-1])
-        tensor_group = self.tensor_group
-        is_sequence_split = self.sharding.in_sequence_parallel_block
-        if mask is not None and is_sequence_split and mask.shape[1] != x.shape[1]:
-            mask = mask.chunk(tensor_group.size, 1)[tensor_group.rank]
-        row_mask = None if mask is None else mask.reshape(-1)
-        if tensor_group.size == 1 or is_sequence_split:
-            return self._forward_rows(rows, row_mask).view(x.shape)
-        # The tensor ranks all have the same tokens, so each processes a part of them.
-        own_range = tensor_group.shard_range(len(rows))
-        own = slice(own_range.start, own_range.stop)
-        outputs = self._forward_rows(rows[own], None if row_mask is None else row_mask[own])
-        return all_gather_uneven(outputs, 0, len(rows), tensor_group).view(x.shape)
-
-    def _forward_rows(self, rows: Tensor, mask: Tensor | None) -> Tensor:
-        """Returns the output of the routed experts, plus that of the shared one."""
-        outputs = self._run_routed_experts(rows, mask)
-        if self.shared_gate_up is not None and self.shared_down is not None:
-            gate, up = self.shared_gate_up(rows).chunk(2, -1)
-            outputs = outputs + self.shared_down(F.silu(gate) * up)
-        return outputs
-
-    def _run_routed_experts(self, rows: Tensor, mask: Tensor | None) -> Tensor:
-        """Returns, for each row, the weighted sum of the outputs of its chosen experts."""
-        weights, chosen = self._route(rows)
+        weights = weights.reshape(-1, self.top_k)
+        chosen = chosen.reshape(-1, self.top_k)
+        mask = None if mask is None else mask.reshape(-1)
         counts = count_tokens(chosen, self.count)
         if self.training and not rows.is_meta:
             if self.load is None:
@@ -177,19 +180,20 @@ class MixtureOfExperts(nn.Module):
             add_load = _add_load_op if torch.compiler.is_compiling() else _add_load
             add_load(self.load, counts if mask is None else count_tokens(chosen, self.count, mask))
         is_compilable = torch.compiler.is_compiling() and self.experts.is_compilable()
-        return mix_experts(self.experts, rows, chosen, weights, counts, self.group, is_compilable)
+        mixed = mix_experts(self.experts, rows, chosen, weights, counts, self.group, is_compilable)
+        return mixed.view(x.shape)
 
     def _route(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns each row's weights and the indices of its experts, both as `[rows, top_k]`."""
+        """Returns each token's weights and the indices of its experts, both as `[..., top_k]`."""
         # The scores are at least fp32, because rounding could change which experts are chosen.
         dtype = torch.promote_types(rows.dtype, torch.float32)
         with torch.autocast("cpu" if rows.is_meta else rows.device.type, enabled=False):
             scores = F.linear(rows.to(dtype), self.router.weight.to(dtype))
         scores = scores.sigmoid() if self.scoring == "sigmoid" else scores.softmax(-1)
         chosen = (scores.detach() + self.routing_bias).topk(self.top_k).indices
-        weights = scores.gather(1, chosen)
+        weights = scores.gather(-1, chosen)
         if self.normalise:
-            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         return weights, chosen
 
     @torch.no_grad()

@@ -11,8 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from oarlock import compat
-
 DOWN = "lora_a"
 """The name of the parameter that projects a layer's input down to the adapter's rank."""
 UP = "lora_b"
@@ -33,26 +31,14 @@ class LoraAdapter:
     dropout: float
     is_transposed: bool
 
-    def apply_dropout(self, layer: nn.Module, x: Tensor) -> Tensor:
-        """Applies the adapter's dropout, if the layer is training."""
-        return F.dropout(x, self.dropout, layer.training) if self.dropout else x
-
-    def down(self, layer: nn.Module, x: Tensor) -> Tensor:
-        """Projects the input down to the adapter's rank, and applies the scale."""
-        return F.linear(x, compat.to_local(getattr(layer, DOWN))) * self.scale
-
-    def up(self, layer: nn.Module, low: Tensor) -> Tensor:
-        """Projects the result of `down` up to the layer's output width."""
-        return F.linear(low, compat.to_local(getattr(layer, UP)))
-
     def __call__(
         self, layer: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor], output: Tensor
     ) -> Tensor:
-        # A tensor-parallel layer applies the adapter itself, before it sums over the ranks.
-        if getattr(layer, "applies_adapter", False):
-            return output
         x = args[0] if args else next(iter(kwargs.values()))
-        return output + self.up(layer, self.down(layer, self.apply_dropout(layer, x)))
+        if self.dropout:
+            x = F.dropout(x, self.dropout, layer.training)
+        low_rank = F.linear(x, getattr(layer, DOWN)) * self.scale
+        return output + F.linear(low_rank, getattr(layer, UP))
 
 
 def adapter_of(layer: nn.Module) -> LoraAdapter | None:

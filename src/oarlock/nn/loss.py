@@ -13,11 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from oarlock import compat
 from oarlock.cpu import tiled_loss
 from oarlock.cpu.upcast import needs_upcast
-from oarlock.distributed.collectives import GroupInfo, all_gather, all_gather_uneven, all_reduce
+from oarlock.distributed.collectives import GroupInfo, all_gather, all_reduce
 from oarlock.nn.fused import Fused
+from oarlock.split.local import to_local
+from oarlock.split.state import state
+from oarlock.split.tensor import SplitTensor
 
 LossKernel = Callable[..., tuple[Tensor, Tensor]]
 """Takes a chunk's logits and labels, and returns its summed loss and the logits' gradient."""
@@ -34,9 +36,6 @@ class LinearCrossEntropy(nn.Linear, Fused):
         classes: The number of classes, such as the size of the vocabulary.
         ignore_index: The label of the rows that are not scored.
         chunk: The most rows whose logits exist at one time. It changes only memory and speed.
-
-    Attributes:
-        tensor_group: The ranks over which the classes are split. The engine sets it.
     """
 
     def __init__(
@@ -45,53 +44,56 @@ class LinearCrossEntropy(nn.Linear, Fused):
         super().__init__(width, classes, bias=False)
         self.ignore_index = ignore_index
         self.chunk = chunk
-        self.tensor_group = GroupInfo()
-        self._compiled: LossKernel | None = None
+        self._compiled: dict[LossKernel, LossKernel] = {}
 
     def forward(self, input: Tensor, labels: Tensor | None = None) -> Tensor:
         """Returns the logits of all classes, or with `labels` the sum of the rows' losses."""
-        weight = compat.to_local(self.weight)
         if labels is None:
-            logits = F.linear(input, weight)
-            if self.tensor_group.size == 1:
-                return logits
-            return all_gather_uneven(logits, -1, self.out_features, self.tensor_group)
+            return F.linear(input, self.weight)
         if labels.shape != input.shape[:-1]:
             raise ValueError(f"Labels of shape {labels.shape} do not fit inputs of {input.shape}.")
-        needs_grad = [torch.is_grad_enabled() and t.requires_grad for t in (input, self.weight)]
+        weight: Tensor = self.weight
+        group = GroupInfo()
+        if isinstance(weight, SplitTensor) and state.tensor.size > 1:
+            weight = to_local(weight, 0)
+            group = state.tensor
+        splits_tokens = state.context.size > 1 and labels.ndim > 0
+        if splits_tokens or state.tensor.size > 1:
+            tokens_dim = int(labels.ndim > 1) if splits_tokens else None
+            input = to_local(input, None, tokens_dim)
+            labels = to_local(labels, None, tokens_dim)
+        needs_grad = [torch.is_grad_enabled() and t.requires_grad for t in (input, weight)]
         rows = input.reshape(-1, input.shape[-1])
-        return _ChunkedLoss.apply(rows, weight, labels.reshape(-1).long(), self, needs_grad)
+        total = _ChunkedLoss.apply(rows, weight, labels.reshape(-1).long(), self, group, needs_grad)
+        return all_reduce(total, state.context) if splits_tokens else total
 
     def compile_kernels(self, compile: Callable[[Any], Callable[..., Any]]) -> None:
-        """Compiles the kernel that turns a chunk's logits into its loss and gradient."""
-        kernel = _cross_entropy if self.tensor_group.size == 1 else _vocab_parallel_cross_entropy
-        self._compiled = compile(kernel)
+        """Compiles the kernels that turn a chunk's logits into its loss and gradient."""
+        kernels: list[LossKernel] = [_cross_entropy, _vocab_parallel_cross_entropy]
+        self._compiled = {kernel: compile(kernel) for kernel in kernels}
 
-    def _choose_kernel(self, hidden: Tensor, is_training: bool) -> LossKernel:
+    def _choose_kernel(self, hidden: Tensor, is_split: bool, is_training: bool) -> LossKernel:
+        kernel: LossKernel = _vocab_parallel_cross_entropy if is_split else _cross_entropy
         if torch.compiler.is_compiling():  # The layer is part of a larger compiled graph.
-            return _vocab_parallel_cross_entropy if self.tensor_group.size > 1 else _cross_entropy
+            return kernel
         # On a CPU the in-place kernel, which works in tiles, is faster than the compiled kernel.
         # Evaluation also avoids the compiled kernel, because a short last batch would recompile it.
         if self._compiled and is_training and not tiled_loss.applies_to(hidden):
-            return self._compiled
-        return (
-            _vocab_parallel_cross_entropy if self.tensor_group.size > 1 else _cross_entropy_in_place
-        )
+            return self._compiled[kernel]
+        return kernel if is_split else _cross_entropy_in_place
 
-    def _rows_per_chunk(self, hidden: Tensor) -> int:
+    def _rows_per_chunk(self, hidden: Tensor, ranks: int) -> int:
         """Returns a chunk size that divides the rows evenly where it can.
 
         One compiled kernel then serves all the chunks.
         """
         logits = tiled_loss.CHUNK_LOGITS if tiled_loss.applies_to(hidden) else _CHUNK_LOGITS
-        max_rows = self.chunk or max(
-            _MIN_CHUNK_ROWS, logits * self.tensor_group.size // self.out_features
-        )
+        max_rows = self.chunk or max(_MIN_CHUNK_ROWS, logits * ranks // self.out_features)
         chunks = max(1, -(-len(hidden) // max_rows))
         return max(1, -(-len(hidden) // chunks))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_compiled": None}  # Compiled code cannot be pickled.
+        return {**super().__getstate__(), "_compiled": {}}  # Compiled code cannot be pickled.
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -108,6 +110,7 @@ class _ChunkedLoss(torch.autograd.Function):
         weight: Tensor,
         labels: Tensor,
         layer: LinearCrossEntropy,
+        group: GroupInfo,
         needs_grad: list[bool],
     ) -> Tensor:
         dtype, sum_dtype = _choose_dtypes(hidden, weight)
@@ -117,15 +120,14 @@ class _ChunkedLoss(torch.autograd.Function):
         grad_hidden = torch.empty_like(inputs) if needs_grad[0] else None
         grad_weight = torch.zeros_like(weight, dtype=sum_dtype) if needs_grad[1] else None
 
-        kernel = layer._choose_kernel(hidden, is_training=any(needs_grad))
-        group = layer.tensor_group
+        kernel = layer._choose_kernel(hidden, group.size > 1, is_training=any(needs_grad))
         split_args: tuple[object, ...] = ()
         if group.size > 1:
             first_class = group.shard_range(layer.out_features).start
             split_args = (group, first_class, layer.out_features)
 
         # All chunks write their logits to one buffer.
-        rows = layer._rows_per_chunk(hidden)
+        rows = layer._rows_per_chunk(hidden, group.size)
         classes = len(matrix)
         padding = tiled_loss.padding(classes) if tiled_loss.applies_to(hidden) else 0
         buffer = inputs.new_empty(min(rows, len(inputs)), classes + padding)[:, :classes]
@@ -155,7 +157,7 @@ class _ChunkedLoss(torch.autograd.Function):
             None if gradient is None else (gradient.to(factor.dtype) * factor).to(dtype)
             for gradient, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
         ]
-        return *gradients, None, None, None
+        return *gradients, None, None, None, None
 
 
 def _choose_dtypes(hidden: Tensor, weight: Tensor) -> tuple[torch.dtype, torch.dtype]:

@@ -20,6 +20,7 @@ from oarlock.compat.fsdp import is_in_transform
 from oarlock.nn.fused import Fused
 from oarlock.parallel.buffers import BufferVersion, buffer_slots, replace_buffers
 from oarlock.random.keys import ForwardFn, RngScope
+from oarlock.split.compiling import compile_split
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +32,11 @@ class BlockCompiler:
 
     Args:
         upcast_dtypes: The dtypes whose matrix products are to be computed in fp32.
+        is_split: Whether the functions may meet tensors that are split between ranks.
     """
 
-    def __init__(self, upcast_dtypes: Sequence[torch.dtype] = ()) -> None:
+    def __init__(self, upcast_dtypes: Sequence[torch.dtype] = (), is_split: bool = False) -> None:
+        self._is_split = is_split
         self.is_compiling = True
         self._options = None
         if upcast_dtypes:
@@ -69,7 +72,10 @@ class BlockCompiler:
         copy = types.FunctionType(
             code, function.__globals__, None, function.__defaults__, function.__closure__
         )
-        compiled = torch.compile(copy, options=self._options)
+        if self._is_split and block_class is not None:
+            compiled = compile_split(copy, self._options)
+        else:
+            compiled = torch.compile(copy, options=self._options)
 
         def run(*args: Any) -> Any:
             if self.is_compiling and not torch.compiler.is_compiling():

@@ -26,8 +26,7 @@ from oarlock.errors import InputError, join_names
 from oarlock.nn.experts import MixtureOfExperts
 from oarlock.nn.token_dispatch import ExpertGroup
 from oarlock.parallel import library_experts
-from oarlock.parallel.tensor_parallel import Distribute
-from oarlock.random.activation_sharding import ActivationSharding
+from oarlock.parallel.splitting.weights import Distribute, slots_by_parameter
 from oarlock.settings.patterns import wildcard_indices
 
 FsdpUnit: TypeAlias = Any
@@ -93,12 +92,8 @@ def require_experts(model: nn.Module, degree: int) -> None:
     raise InputError(f"mesh.expert: the model has no experts to spread.\n{supported}")
 
 
-def check_expert_parallel(model: nn.Module, degree: int, split_modules: list[str]) -> None:
-    """Raises unless every layer's experts can be divided among `degree` ranks.
-
-    It also raises if one of `split_modules`, the layers that the plan lists for tensor
-    parallelism, is part of a mixture of experts.
-    """
+def check_expert_parallel(model: nn.Module, degree: int) -> None:
+    """Raises unless every layer's experts can be divided among `degree` ranks."""
     stacks = find_expert_stacks(model) if degree > 1 else {}
     for path, stack in stacks.items():
         if library_experts.is_library_experts(stack.module):
@@ -113,12 +108,6 @@ def check_expert_parallel(model: nn.Module, degree: int, split_modules: list[str
             f"mesh.expert={degree} does not divide {join_names(sorted(counts))} experts. "
             f"Use one of these degrees: {join_names(degrees, 10)}."
         )
-    layers = find_moe_layers(model)
-    for path in split_modules:
-        if path.rpartition(".")[0] in layers:
-            raise InputError(
-                f"plan: '{path}' is part of a mixture of experts, which splits itself."
-            )
 
 
 def describe_split(model: nn.Module, degree: int) -> str | None:
@@ -134,13 +123,6 @@ def describe_split(model: nn.Module, degree: int) -> str | None:
     return f"{held} on each rank, in {paths}; they are {split / total:.0%} of the parameters"
 
 
-def set_tensor_group(model: nn.Module, group: GroupInfo, sharding: ActivationSharding) -> None:
-    """Gives each mixture of experts the tensor-parallel ranks, which divide up its tokens."""
-    for layer in find_moe_layers(model).values():
-        layer.tensor_group = group
-        layer.sharding = sharding
-
-
 def apply_expert_parallel(model: nn.Module, group: GroupInfo, distribute: Distribute) -> None:
     """Keeps only this rank's experts in each mixture of experts."""
     for path, stack in find_expert_stacks(model).items():
@@ -150,11 +132,9 @@ def apply_expert_parallel(model: nn.Module, group: GroupInfo, distribute: Distri
         else:
             vars(model.get_submodule(path.rpartition(".")[0]))["group"] = ranks
     # A tied weight has several slots. Each whole weight is freed as soon as it has been replaced.
-    slots: dict[Tensor, list[tuple[nn.Module, str]]] = {w: [] for w in find_expert_weights(model)}
-    for module in model.modules():
-        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            if parameter in slots:
-                slots[parameter].append((module, name))
+    stacked = find_expert_weights(model)
+    slots = {weight: own for weight, own in slots_by_parameter(model).items() if weight in stacked}
+    del stacked
     while slots:
         whole, holders = slots.popitem()
         shard = whole.detach().chunk(group.size)[group.rank].clone()

@@ -240,6 +240,10 @@ class ShardedDataParallel:
         """Takes the proxies out of the model, if an error has ended the run during a pass."""
         self._show_proxies(False)
 
+    def weight_sources(self) -> dict[str, Callable[[], Tensor]]:
+        """Returns, by name, a function that gives the form that a weight has at that moment."""
+        return {w.name: w.shown for unit in self._units.values() for w in unit.weights}
+
     def with_gathered_weights(self, function: Callable[Params, Result]) -> Callable[Params, Result]:
         """Wraps a function in the hooks that run around the root's `forward`."""
         hooked = self._with_fsdp_hooks(function)

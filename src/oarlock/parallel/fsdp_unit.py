@@ -89,6 +89,10 @@ class ShardedWeight:
         """The parameter that the optimizer updates."""
         return self._managed.shard
 
+    def shown(self) -> nn.Parameter:
+        """Returns the form that the modules are to have now."""
+        return self._shown
+
     def _swap(self, tensor: nn.Parameter) -> None:
         """Is called by FSDP just after it has gathered the weight, and just before it frees it."""
         self._is_gathered = tensor is not self.shard

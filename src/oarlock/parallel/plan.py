@@ -1,13 +1,12 @@
 """Resolves a model's *plan*, which names the parts of the model that each axis acts on.
 
 A plan lists the blocks to shard, compile and recompute, the layers to split for tensor parallelism,
-the chain of modules to cut into pipeline stages, and the batch's sequence fields. It comes from the
+the modules at which a pipeline may be cut, and the batch's sequence fields. It comes from the
 settings and from the model's own `plan` attribute, as patterns such as `blocks.*`. This module
-turns those into module paths. Where the plan is silent, it finds the blocks itself, and reads the
-tensor-parallel plan that a `transformers` model carries.
+turns those into module paths. Where the plan is silent, it finds the blocks itself, and the axes
+find the rest by trying the model.
 """
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -15,29 +14,12 @@ from pydantic import ValidationError
 from torch import nn
 
 from oarlock import compat
-from oarlock.distributed.layout import Layout
-from oarlock.errors import InputError, LayoutMismatch
+from oarlock.errors import InputError
 from oarlock.settings import patterns, schema
 from oarlock.settings.schema.errors import as_input_error
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _PATTERN_ENTRIES = ("blocks", "columns", "rows", "vocabulary", "chain")
-# The usual names of the layer that ends an attention or a feed-forward network.
-_ROW_LAYER_NAME = re.compile(r"(^|\.)(o|wo|w2|fc2|(c_|o_|out_|down_)?proj|out(put)?|down)$")
-
-# For each style in the `tp_plan` of a `transformers` model, the list of Oarlock's plan that takes
-# the layer. A layer whose split output is all-gathered again goes under `vocabulary`.
-_ENTRY_OF_STYLE = {
-    "colwise": "columns",
-    "rowwise": "rows",
-    "rowwise_split_input": "rows",
-    "rowwise_rep": "rows",
-    "colwise_gather_output": "vocabulary",
-    "colwise_rep": "vocabulary",
-    "embedding_rowwise": "vocabulary",
-}
-# Layers of these styles are not split. Their gradients are summed over the tensor ranks as usual.
-_UNSPLIT_STYLES = ("replicated_with_grad_allreduce", "mla_kv_a_proj")
 
 
 @dataclass(frozen=True)
@@ -56,14 +38,7 @@ class ResolvedPlan:
         parts: For each fused layer, the relative sizes of its parts, such as [1, 1, 1] for a
             projection of queries, keys and values.
         sequence_parallel: Whether the tensor-parallel ranks also split the sequence.
-        sequence_fields: The fields of the batch that context parallelism splits.
-        joined_at: Under sequence parallelism, the modules that are given the whole sequence.
-        within_columns: The modules of the chain whose input is split by a `columns` layer.
-        was_tried: Whether the trial of tensor parallelism could run `forward`. If it could not,
-            only a real step shows whether the model works with this `mesh.tensor`.
-        mismatch: Why the model would compute something else with this `mesh.tensor`, if it would.
-
-    The last four are filled in by `parallel.trial`.
+        sequence_fields: The fields of the batch that context parallelism splits from the start.
     """
 
     blocks: list[str]
@@ -75,10 +50,6 @@ class ResolvedPlan:
     parts: dict[str, list[int]]
     sequence_parallel: bool
     sequence_fields: list[str]
-    joined_at: tuple[str, ...] = ()
-    within_columns: frozenset[str] = frozenset()
-    was_tried: bool = False
-    mismatch: LayoutMismatch | None = None
 
     def restricted_to_chain(self) -> "ResolvedPlan":
         """Returns the plan with only the blocks and units that are in a module of the chain.
@@ -105,10 +76,6 @@ def resolve_plan(model: nn.Module, given: schema.PlanConfig) -> ResolvedPlan:
         entry: patterns.select(getattr(config, entry) or [], paths, f"plan.{entry}")
         for entry in _PATTERN_ENTRIES
     }
-    if config.columns is None and config.rows is None:
-        for entry, layers in _read_transformers_plan(model).items():
-            if getattr(config, entry) is None:
-                selected[entry] = layers
 
     parts = {}
     for pattern, sizes in (config.parts or {}).items():
@@ -150,40 +117,6 @@ def _merge_with_models_plan(model: nn.Module, given: schema.PlanConfig) -> schem
     except ValidationError as error:
         raise as_input_error(error, schema.PlanConfig, f"{type(model).__name__}.plan") from None
     return config.model_copy(update={entry: value for entry, value in given if value is not None})
-
-
-def check_plan_covers_layout(model: nn.Module, plan: ResolvedPlan, layout: Layout) -> None:
-    """Raises if the plan lacks an entry that the layout needs, such as `columns`.
-
-    The error includes a guess at the lines to add to the plan.
-    """
-    needs: list[str] = []
-    guesses: dict[str, list[str]] = {}
-    if layout.tensor > 1 and not (plan.columns or plan.rows or plan.vocabulary):
-        needs.append(
-            "mesh.tensor needs the linear layers to split: columns open a stretch, such as "
-            "attention, and rows close it."
-        )
-        guesses |= _guess_columns_and_rows(model, plan.blocks)
-    if needs:
-        lines = ["plan:"]
-        for entry, paths in guesses.items():
-            distinct_patterns = dict.fromkeys(map(patterns.wildcard_indices, paths))
-            lines.append(f"  {entry}: [{', '.join(distinct_patterns)}]")
-        raise InputError(f"{' '.join(needs)} Add something like:\n" + "\n".join(lines))
-    if layout.tensor > 1 and plan.sequence_parallel and not plan.blocks:
-        raise InputError(
-            "plan.sequence_parallel splits the input of plan.blocks, and there are none."
-        )
-
-
-def _guess_columns_and_rows(model: nn.Module, blocks: list[str]) -> dict[str, list[str]]:
-    """Guesses a tensor-parallel plan from the names of the linear layers, or else their order."""
-    linears = [path for path, module in model.named_modules() if isinstance(module, nn.Linear)]
-    block_prefixes = tuple(f"{block}." for block in blocks)
-    linears = [path for path in linears if path.startswith(block_prefixes)] or linears
-    rows = [path for path in linears if _ROW_LAYER_NAME.search(path)] or linears[1::2]
-    return {"columns": [path for path in linears if path not in rows], "rows": rows}
 
 
 def _has_parameters(module: nn.Module) -> bool:
@@ -245,64 +178,3 @@ def _check_callable_and_disjoint(model: nn.Module, paths: list[str], entry: str)
         for outer in paths:
             if path.startswith(f"{outer}."):
                 raise InputError(f"plan.{entry}: '{path}' is inside '{outer}'. They cannot nest.")
-
-
-def _read_transformers_plan(model: nn.Module) -> dict[str, list[str]]:
-    """Translates the `tp_plan` of a `transformers` model into `columns`, `rows` and `vocabulary`.
-
-    The result is empty if there is no such plan, or if it has a layer that Oarlock cannot split.
-    Using the rest of the plan would split only half of a pair of `columns` and `rows` layers.
-    """
-    modules = dict(model.named_modules(remove_duplicate=False))
-    parameters = [name for name, _ in model.named_parameters()]
-    found: dict[str, list[str]] = {"columns": [], "rows": [], "vocabulary": []}
-    for pattern, style in _transformers_styles(model):
-        # Experts can stay unsplit, because an expert has both its `columns` and its `rows` layers.
-        if style in _UNSPLIT_STYLES or ".experts." in f"{pattern}.":
-            continue
-        if any(patterns.matches(pattern, name) for name in parameters):
-            return {}
-        paths = [path for path in modules if patterns.matches(pattern, path)]
-        if paths:
-            if style not in _ENTRY_OF_STYLE:
-                return {}
-            found[_ENTRY_OF_STYLE[style]] += paths
-    if not all(_is_plain_layer(modules[path]) for path in found["columns"] + found["rows"]):
-        return {}
-    found["vocabulary"] = _with_tied_layers(modules, found["vocabulary"])
-    return {entry: paths for entry, paths in found.items() if paths}
-
-
-def _transformers_styles(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, str]]:
-    """Yields each pattern and style in the `tp_plan` of the outermost models within a module.
-
-    A model's plan already includes the plans of the models inside it.
-    """
-    tp_plan = getattr(module, "tp_plan", None)
-    if tp_plan:
-        for pattern, style in tp_plan.items():
-            yield prefix + pattern, style
-        return
-    for name, child in module.named_children():
-        yield from _transformers_styles(child, f"{prefix}{name}.")
-
-
-def _is_plain_layer(module: nn.Module) -> bool:
-    return type(module).forward in (nn.Linear.forward, nn.Embedding.forward)
-
-
-def _with_tied_layers(modules: dict[str, nn.Module], paths: list[str]) -> list[str]:
-    """Adds the layers that share a weight with one of `paths`, since they must be split together.
-
-    If any of the layers that share a weight cannot be split, they are all left out.
-    """
-    holders: dict[int, list[str]] = {}
-    for path, module in modules.items():
-        for parameter in module.parameters(recurse=False):
-            holders.setdefault(id(parameter), []).append(path)
-    result = []
-    for path in paths:
-        tied = holders.get(id(getattr(modules[path], "weight", None)), [])
-        if all(_is_plain_layer(modules[other]) for other in tied):
-            result += tied
-    return list(dict.fromkeys(result))

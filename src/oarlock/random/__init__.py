@@ -11,7 +11,6 @@ it and on its index in the full tensor. It never depends on the rank or on the m
 - `replay` repeats draws when the model seeds a generator or restores its state.
 - `keys` tracks the samples and the running module, and `frames` derives the keys from them.
 - `stateless` hashes keys and coordinates into random tensors.
-- `activation_sharding` tracks which part of the full activations this rank holds.
 - `context` lets a task or a model draw in the same way.
 - `seeds` derives keys on the host, and seeds the global generators.
 """

@@ -5,7 +5,7 @@ brings its arguments into one form and calls an operator of its own, whose kerne
 `attention_kernels`. The compiler, the planner and fake tensors see only that operator.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,9 @@ from torch import Tensor
 
 from oarlock.compat import flops, interception
 from oarlock.random import attention_kernels, stateless
+from oarlock.split.dispatch import rule
+from oarlock.split.rules.attention import local_attention
+from oarlock.split.tensor import wrap
 
 
 def attention_with_dropout(
@@ -25,19 +28,16 @@ def attention_with_dropout(
     scale: float | None,
     enable_gqa: bool,
     keys: Tensor,
-    coordinates: Mapping[int, Tensor] | None = None,
 ) -> Tensor:
     """Computes `F.scaled_dot_product_attention`, whose arguments come first, with keyed dropout.
 
     The scores have the shape `[samples, ..., queries, keys]`, to which the inputs are broadcast.
-    Their mask is `stateless.keep_mask(keys, scores.shape[1:], dropout_p, coordinates)`.
+    Their mask is `stateless.keep_mask(keys, scores.shape[1:], dropout_p)`.
 
     Only second derivatives and the transforms of `torch.func` hold all the scores at once.
 
     Args:
         keys: The 32-bit key of each sample.
-        coordinates: For each dimension of one sample's scores that is split over ranks, this rank's
-            indices in the full tensor.
     """
     # A query sees the keys up to this many places after its own index.
     diagonal = 0 if is_causal else None
@@ -58,7 +58,7 @@ def attention_with_dropout(
     if attn_mask is not None:
         attn_mask.expand(scores_shape)  # This raises an error if the mask does not fit.
         attn_mask = attn_mask[(None,) * (len(scores_shape) - attn_mask.ndim)]
-    rows, columns = stateless.row_and_column_hashes(keys, scores_shape[1:], coordinates)
+    rows, columns = stateless.row_and_column_hashes(keys, scores_shape[1:])
     rows = rows.expand(*scores_shape[:-1], 1)
 
     arguments = query, key, value, attn_mask, rows, columns, dropout_p, diagonal, scale, is_autocast
@@ -70,6 +70,36 @@ def attention_with_dropout(
         # PyTorch's fused kernels keep the query's layout, and a model may take a view of that.
         return output.transpose(1, 2).contiguous().transpose(1, 2)
     return output
+
+
+@rule("oarlock::attention_with_dropout")
+def _on_split_tensors(
+    operator: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    rows: Tensor,
+    columns: Tensor,
+    p: float,
+    diagonal: int | None,
+    *options: Any,
+) -> Tensor:
+    """Runs the operator on this rank's heads and queries, with their own rows of the hashes."""
+    local = local_attention(query, key, value, is_grouped=False)
+    own_rows = local.of_scores(rows)
+    if diagonal is None or not local.spans:
+        own_mask = local.of_scores(mask)
+        output = operator(*local[:3], own_mask, own_rows, columns, p, diagonal, *options)
+        return wrap(output, local.splits)
+    if mask is not None:
+        return NotImplemented
+
+    def attend_causally(part: slice, span: range) -> Tensor:
+        inputs = local.query[..., part, :], local.key, local.value, None, own_rows[..., part, :]
+        return operator(*inputs, columns, p, diagonal + span.start, *options)
+
+    return wrap(local.by_span(attend_causally), local.splits)
 
 
 def _diagonal_of(bias: Any, is_causal: bool) -> int:

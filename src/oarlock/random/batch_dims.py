@@ -24,15 +24,12 @@ class BatchDim(NamedTuple):
         outer: That dimension is `[outer, samples, inner]`, flattened. `outer` is 1 for
             `[batch * heads]`, 2 after `torch.cat([a, b])`, and `SAMPLES_LAST` if `inner` is 1.
         calls: For a loop, the number of calls for each sample.
-        tokens: Each dimension of which this rank has only some tokens, with the number of parts
-            that it is cut into. It is None if no trial has found that out.
     """
 
     kind: Literal["rows", "loop", "in loop", "none"]
     dim: int = 0
     outer: int = 1
     calls: int = 1
-    tokens: tuple[tuple[int, int], ...] | None = None
 
 
 FIRST_DIM = BatchDim("rows")

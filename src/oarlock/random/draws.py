@@ -16,7 +16,6 @@ from torch import Tensor
 
 from oarlock import compat
 from oarlock.compat import interception
-from oarlock.errors import InputError
 from oarlock.random import stateless
 from oarlock.random.batch_dims import (
     SAMPLES_LAST,
@@ -60,13 +59,11 @@ class DrawKeys(NamedTuple):
         keys: The key of each row.
         dim: The dimension along which the rows lie, or None if the whole draw is one row.
         row_shape: The shape of the draw without that dimension.
-        coordinates: For each dimension of a row that is split over ranks, this rank's indices.
     """
 
     keys: Tensor
     dim: int | None
     row_shape: tuple[int, ...]
-    coordinates: dict[int, Tensor]
 
     def place(self, rows: Tensor) -> Tensor:
         """Turns values of the shape `[rows, *row_shape]` into the shape of the draw."""
@@ -132,7 +129,6 @@ def key_draw(
     shape: Sequence[int],
     on_host: bool = False,
     values: Tensor | None = None,
-    may_be_split: bool = True,
 ) -> DrawKeys:
     """Returns the keys of a new draw by the running module. Call it only if `is_in_pass`.
 
@@ -142,28 +138,20 @@ def key_draw(
         on_host: Whether the keys are needed on the CPU, in a run on another device.
         values: The activations that the draw is for, if there are any. A trial tells from them in
             which order the samples lie.
-        may_be_split: Whether the draw has the shape of activations, from which can be inferred how
-            the tensor and context axes have split it.
     """
     shape = tuple(shape)
     follows_seed = active.keys_every_draw and is_seeded("torch")
     keys, batch_dim = _take_keys(name, shape, on_host, values, follows_seed)
     if batch_dim.kind == "rows":
-        return _row_keys(keys, batch_dim, shape, may_be_split)
+        return _row_keys(keys, batch_dim, shape)
     if shape[:1] == (1,):  # These may be activations that are broadcast over the batch.
-        return _row_keys(keys, BatchDim("rows", tokens=batch_dim.tokens), shape, may_be_split)
-    return DrawKeys(keys, None, shape, _token_indices(batch_dim, shape, keys.device))
+        return _row_keys(keys, BatchDim("rows"), shape)
+    return DrawKeys(keys, None, shape)
 
 
 def seed_draw(name: str, shape: Sequence[int], values: Tensor | None = None) -> DrawSeeds:
     """Does what `key_draw` does, for a draw that a library's own generator is to make."""
     keys, batch_dim = _take_keys(name, tuple(shape), True, values, follows_seed=False)
-    if batch_dim.tokens:
-        raise InputError(
-            f"{name} draws for each token, and cannot be keyed while the ranks each have a part of "
-            "the sequence. Derive its values from torch.rand or torch.randn, or add the line "
-            "'layout_independent: false'."
-        )
     seeds = [key % 2**32 for key in keys.tolist()]
     if batch_dim.kind != "rows" or not shape[batch_dim.dim]:
         return DrawSeeds(seeds[:1] or [0], None, np.zeros((1, 0), np.int64))
@@ -228,48 +216,15 @@ def _rows_of_sample(batch_dim: BatchDim, shape: Sequence[int], samples: int) -> 
     return outer, rows // outer if outer else 0
 
 
-def _token_indices(
-    batch_dim: BatchDim, shape: Sequence[int], device: torch.device
-) -> dict[int, Tensor]:
-    """Returns this rank's indices along each dimension that a trial has found to hold tokens."""
-    sharding = active.scope.sharding
-    return {
-        dim: sharding.token_indices(shape[dim], parts, device)
-        for dim, parts in batch_dim.tokens or ()
-    }
-
-
-def _row_keys(
-    keys: Tensor, batch_dim: BatchDim, shape: tuple[int, ...], may_be_split: bool
-) -> DrawKeys:
+def _row_keys(keys: Tensor, batch_dim: BatchDim, shape: tuple[int, ...]) -> DrawKeys:
     """Derives the key of each row from the keys of the samples."""
     dim = batch_dim.dim
-    row_shape = shape[:dim] + shape[dim + 1 :]
     outer, inner = _rows_of_sample(batch_dim, shape, keys.shape[0])
-
-    sample_shape = row_shape if inner == 1 else (inner, *row_shape)
-    coordinates = {}
-    if may_be_split:
-        infers_tokens = batch_dim.tokens is None
-        indices = active.scope.sharding.coordinates(sample_shape, keys.device, infers_tokens)
-        # A dimension of size 1 is broadcast, as in a mask of `[batch, 1, 1]`, and so is not split.
-        coordinates = {d: index for d, index in indices.items() if sample_shape[d] != 1}
-    folded = None
-    if inner != 1:
-        folded = coordinates.get(0)
-        coordinates = {d - 1: index for d, index in coordinates.items() if d}
-
-    sizes = (*shape[:dim], outer if inner == 1 else inner, *shape[dim + 1 :])
-    for d, index in _token_indices(batch_dim, sizes, keys.device).items():
-        if d == dim:
-            folded = index
-        else:
-            coordinates[d - (d > dim)] = index
     if outer != 1:
-        keys = stateless.derive_keys(keys, outer, folded if inner == 1 else None).t()
+        keys = stateless.derive_keys(keys, outer).t()
     if inner != 1:
-        keys = stateless.derive_keys(keys, inner, folded)
-    return DrawKeys(keys.flatten(), dim, row_shape, coordinates)
+        keys = stateless.derive_keys(keys, inner)
+    return DrawKeys(keys.flatten(), dim, shape[:dim] + shape[dim + 1 :])
 
 
 def eager_stand_in(

@@ -14,7 +14,9 @@ from torch import Tensor
 from oarlock.compat.interception import is_in_vmap, run_uncompiled
 from oarlock.random import stateless
 from oarlock.random.attention import attention_with_dropout
-from oarlock.random.draws import active, is_in_pass, is_keyed, key_draw
+from oarlock.random.draws import DrawKeys, active, is_in_pass, is_keyed, key_draw
+from oarlock.split.local import split_like
+from oarlock.split.tensor import SplitTensor
 
 DropoutFn = Callable[..., Tensor]
 
@@ -29,6 +31,17 @@ def _hides_samples() -> bool:
     """Returns whether a trial is telling samples apart, which one mask for all might prevent."""
     observer = active.scope.observer
     return observer is not None and observer.shares_keys
+
+
+def _keep_mask(draw: DrawKeys, p: float, input: Tensor) -> Tensor:
+    """Returns the mask for an input. If that is split, each rank computes only its own part."""
+    if not isinstance(input, SplitTensor) or not draw.row_shape:
+        return draw.place(stateless.keep_mask(draw.keys, draw.row_shape, p))
+    rows, columns = stateless.row_and_column_hashes(draw.keys, draw.row_shape)
+    columns = columns[(None,) * len(draw.row_shape)]
+    rows = split_like(draw.place(rows), input)
+    columns = split_like(draw.place(columns), input)
+    return stateless.keep_block(rows, columns, p).bool()
 
 
 def keyed_dropout(original: DropoutFn, batched_ndim: int | None) -> DropoutFn:
@@ -58,10 +71,10 @@ def keyed_dropout(original: DropoutFn, batched_ndim: int | None) -> DropoutFn:
             leading = 2 if has_all_dims or batched_ndim == 4 else 1
             mask_shape = mask_shape[:leading] + (1,) * (input.ndim - leading)
         on_host = input.device != sample_keys.device
-        draw = key_draw("dropout", mask_shape, on_host, input, batched_ndim is None)
+        draw = key_draw("dropout", mask_shape, on_host, input)
         if _hides_samples():
             return input
-        keep = draw.place(stateless.keep_mask(draw.keys, draw.row_shape, p, draw.coordinates))
+        keep = _keep_mask(draw, p, input)
         if keep.is_cpu and not torch.compiler.is_compiling():
             keep = keep.view(torch.uint8)  # A CPU converts bytes faster than booleans.
         masked = input.mul_(keep) if inplace else input * keep
@@ -83,10 +96,10 @@ def keyed_alpha_dropout(original: DropoutFn, drops_channels: bool) -> DropoutFn:
         if drops_channels:
             shape = shape[:2] + (1,) * (input.ndim - 2)
         on_host = input.device != active.scope.frame.sample_keys.device
-        draw = key_draw("alpha_dropout", shape, on_host, input, not drops_channels)
+        draw = key_draw("alpha_dropout", shape, on_host, input)
         if _hides_samples():
             return input
-        drop = ~draw.place(stateless.keep_mask(draw.keys, draw.row_shape, p, draw.coordinates))
+        drop = ~_keep_mask(draw, p, input)
         output = input if inplace else input.clone()
         # The shift and the scale keep a mean of 0 and a variance of 1.
         scale = ((1 - p) * (1 + p * _SELU_LIMIT**2)) ** -0.5
@@ -147,7 +160,6 @@ def keyed_attention(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
             scale,
             enable_gqa,
             draw.keys if has_rows else draw.keys[:1],
-            draw.coordinates if has_rows else None,
         )
         if not has_rows:
             return output[0]

@@ -20,7 +20,6 @@ from torch import Tensor, nn
 
 from oarlock import compat, host_copies
 from oarlock.compat.interception import TracePatchedMethods
-from oarlock.random.activation_sharding import ActivationSharding, ShardingState
 from oarlock.random.batch_dims import METHOD_PREFIX, BatchDimTable, DrawKind, Library
 from oarlock.random.frames import DRAW_STRIDE, MAIN_STREAM, DrawCounts, FrameKeys, KeyFrame
 from oarlock.random.seeds import derive_key, keys_for
@@ -41,11 +40,9 @@ class DrawObserver(Protocol):
 
     Attributes:
         shares_keys: Whether every row of a draw is to get the same values.
-        is_whole: Whether the pass is to have full sequences, whatever the layout.
     """
 
     shares_keys: bool
-    is_whole: bool
 
     def __call__(
         self, site: int, kind: DrawKind, shape: Sequence[int], values: Tensor | None
@@ -91,7 +88,6 @@ class RngScope:
 
     Attributes:
         frame: The source of keys for the code that is running, or None outside a pass.
-        sharding: Says which part of the activations this rank holds.
         positions: The global positions of the samples in the current pass.
         paths: Each site's module path.
         tables: For each mode, such as "train", the `BatchDimTable` of each site.
@@ -105,15 +101,8 @@ class RngScope:
         seeded: The libraries whose global generators the caller has seeded in this pass.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        blocks: list[str],
-        device: torch.device,
-        sharding: ActivationSharding,
-    ) -> None:
+    def __init__(self, model: nn.Module, blocks: list[str], device: torch.device) -> None:
         self.frame: KeyFrame | None = None
-        self.sharding = sharding
         self.positions = range(0)
         self.paths = ["<task>"]
         self.tables: dict[str, list[BatchDimTable]] = defaultdict(self._empty_tables)
@@ -175,15 +164,12 @@ class RngScope:
         self.unknown_draws: dict[tuple[int, DrawKind], range] = {}
 
     @contextlib.contextmanager
-    def for_samples(
-        self, key: int, positions: range, splits_sequences: bool = False, mode: str = ""
-    ) -> Iterator[None]:
+    def for_samples(self, key: int, positions: range, mode: str = "") -> Iterator[None]:
         """Wraps one forward pass over a micro-batch, and provides the keys for its random draws.
 
         Args:
             key: The key from which the samples' keys are derived. It includes the run's seed.
             positions: The global positions of the samples in the micro-batch.
-            splits_sequences: Whether the ranks each hold only a part of each sequence.
             mode: Which of the `tables` to use.
         """
         site_keys = self._site_keys.after((), self._device)
@@ -198,12 +184,10 @@ class RngScope:
         frame = KeyFrame(keys, len(self.paths), is_block=False)
         outer_frame = self.frame
         outer_pass = self._pass_frame, self._key, self.positions
-        outer_splits_sequences = self.sharding.splits_sequences
         self.frame = frame
         self._pass_frame = frame
         self._key = key
         self.positions = positions
-        self.sharding.reset(splits_sequences and not self.is_trying_whole_sequences)
         if outer_frame is None:
             self.thread = threading.get_ident()
             self.pass_seed = torch.default_generator.initial_seed()
@@ -213,16 +197,10 @@ class RngScope:
         finally:
             self.unknown_draws.update(dict.fromkeys(frame.counts.unknown, positions))
             self.frame = outer_frame
-            self.sharding.reset(outer_splits_sequences)
             # Passes nest when a loss that needs all the samples at once, such as a contrastive
             # loss, is computed in the middle of a micro-batch's pass.
             if outer_frame is not None:
                 self._pass_frame, self._key, self.positions = outer_pass
-
-    @property
-    def is_trying_whole_sequences(self) -> bool:
-        """Whether a trial is running the model on full sequences, to find the tokens in draws."""
-        return self.observer is not None and self.observer.is_whole
 
     def _batch_key(self) -> Tensor:
         """Returns the key of the draws that all samples of the batch share."""
@@ -261,7 +239,6 @@ class RngScope:
         """
         this_pass = (self._key, self.positions)
         current_frames = self.frame, self._pass_frame
-        sharding_state = self.sharding.state
         seeded = self.seeded
         frames = [frame.snapshot() for frame in set(current_frames) if frame is not None]
 
@@ -274,7 +251,6 @@ class RngScope:
             kept = (name for name in self.seeded if only not in (None, name))
             self.seeded = (*kept, *(name for name in seeded if only in (None, name)))
             if only is None:
-                self.sharding.restore(sharding_state)
                 self.frame, self._pass_frame = current_frames
 
         return rewind
@@ -307,12 +283,10 @@ class RngScope:
 
         def run(
             keys: FrameKeys,
-            sharding_state: ShardingState,
             calls_methods: bool,
             args: tuple[Any, ...],
             kwargs: dict[str, Any],
         ) -> tuple[Any, DrawCounts]:
-            self.sharding.restore(sharding_state)
             frame = KeyFrame(keys, site_count, is_block=True)
             self.frame = frame
             if calls_methods and torch.compiler.is_compiling():
@@ -345,7 +319,7 @@ class RngScope:
             calls_methods = any(name.startswith(METHOD_PREFIX) for name in names)
             self.frame = None
             try:
-                output, counts = wrapped(keys, self.sharding.state, calls_methods, args, kwargs)
+                output, counts = wrapped(keys, calls_methods, args, kwargs)
             finally:
                 self.frame = outer_frame
             pass_frame.add_block_counts(sites.start, counts)

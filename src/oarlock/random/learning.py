@@ -3,8 +3,7 @@
 Two passes of different sizes show which dimension of a draw grows with the batch, or whether the
 number of draws does. If a dimension has several rows for each sample, their order is still open:
 `[batch * heads]` keeps a sample's rows together, and `torch.cat([a, b])` does not. Two more passes,
-with two samples in both orders, show which rows change places. If the ranks each have a part
-of the sequence, a pass on whole sequences shows which dimensions hold tokens.
+with two samples in both orders, show which rows change places.
 """
 
 import contextlib
@@ -17,7 +16,6 @@ import torch
 from torch import Tensor, nn
 
 from oarlock import compat
-from oarlock.random.activation_sharding import ActivationSharding
 from oarlock.random.batch_dims import (
     END_OF_LINES,
     NO_DIM,
@@ -58,7 +56,6 @@ class DrawLog:
         samples: The number of samples in the pass.
         folded_sizes: The sizes of the dimensions in which the order of the rows is to be found.
         shares_keys: Whether all rows of a draw are to get the same values.
-        is_whole: Whether the pass is to have full sequences, whatever the layout.
     """
 
     def __init__(
@@ -66,11 +63,9 @@ class DrawLog:
         samples: int,
         folded_sizes: frozenset[int] = frozenset(),
         shares_keys: bool = False,
-        is_whole: bool = False,
     ) -> None:
         self.samples = samples
         self.shares_keys = shares_keys
-        self.is_whole = is_whole
         self.draws: dict[Source, list[_Draw]] = defaultdict(list)
         self._folded_sizes = folded_sizes
         self._latest_sums: RowSums = {}
@@ -141,8 +136,8 @@ def learn_batch_dims(tables: list[BatchDimTable], first: DrawLog, second: DrawLo
             if all(batch_dim.kind != "rows" for batch_dim in found.get(source, ())):
                 found[source] = [BatchDim("in loop")]
     for (site, kind), batch_dims in found.items():
-        # What is known of the rows' order and of the tokens may not show in these samples.
-        known = [old._replace(outer=1, tokens=None) for old in tables[site].get(kind, ())]
+        # What is known of the rows' order may not show in these samples.
+        known = [old._replace(outer=1) for old in tables[site].get(kind, ())]
         if batch_dims and _compress(known) != _compress(batch_dims):
             _enter(tables[site], kind, batch_dims)
 
@@ -198,27 +193,6 @@ def _enter(table: BatchDimTable, kind: DrawKind, batch_dims: Sequence[BatchDim])
         table[partial] = table[kind]
         if any(dims != table[kind] and partial in with_fewer_lines(k) for k, dims in complete):
             del table[partial]
-
-
-def learn_tokens(
-    tables: list[BatchDimTable], log: DrawLog, whole: DrawLog, sharding: ActivationSharding
-) -> None:
-    """Enters which dimensions hold tokens, from a pass and one on the same samples' full length."""
-    splits = {sharding.context_size, sharding.context_size * sharding.tensor_size} - {1}
-
-    def with_tokens(batch_dim: BatchDim, draw: _Draw, full: _Draw) -> BatchDim:
-        tokens = [
-            (dim, parts)
-            for dim, size in enumerate(draw.shape)
-            for parts in splits
-            if size and size * parts == full.shape[dim]
-        ]
-        return batch_dim._replace(tokens=tuple(tokens))
-
-    for site, kind, draws, batch_dims in _draws_with_dims(tables, log):
-        others = whole.draws.get((site, kind), [])
-        if len(others) == len(draws):
-            _enter(tables[site], kind, list(map(with_tokens, batch_dims, draws, others)))
 
 
 def folded_sizes(tables: list[BatchDimTable], log: DrawLog, samples: int) -> frozenset[int]:

@@ -48,7 +48,7 @@ class Sampler:
         """Returns values in (0, 1) for each element of `template`, in at least fp32."""
         draw = self.keys(template.shape, template.device, like)
         dtype = torch.float64 if template.dtype == torch.float64 else torch.float32
-        return draw.place(stateless.uniform(draw.keys, draw.row_shape, dtype, draw.coordinates))
+        return draw.place(stateless.uniform(draw.keys, draw.row_shape, dtype))
 
     def normal(self, template: Tensor, like: Tensor | None = None) -> Tensor:
         """Returns standard normal values for each element of `template`."""
@@ -59,7 +59,7 @@ class Sampler:
         if low >= high:
             raise RuntimeError(f"{self._name} needs low < high, but got {low} and {high}.")
         draw = self.keys(template.shape, template.device, None)
-        words = draw.place(stateless.words(draw.keys, draw.row_shape, draw.coordinates))
+        words = draw.place(stateless.words(draw.keys, draw.row_shape))
         if high - low < 2**63:
             return words % (high - low) + low
         # Most words are in so wide a range, and the others are in it after a flip of the sign bit.

@@ -5,7 +5,7 @@ An element is a hash of its sample's key and of its own index in each dimension.
 does not depend on the other samples, on padding, or on how the tensor is split over ranks.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -13,34 +13,28 @@ from torch import Tensor
 _COORDINATE_OFFSET = 0x3C6EF372
 
 
-def keep_mask(
-    keys: Tensor, shape: Sequence[int], drop: float, indices: Mapping[int, Tensor] | None = None
-) -> Tensor:
+def keep_mask(keys: Tensor, shape: Sequence[int], drop: float) -> Tensor:
     """Returns a dropout mask, in which each element is False with the probability `drop`.
 
     Args:
         keys: The key of each sample.
         shape: The shape of each sample's mask.
         drop: The probability of dropping an element.
-        indices: For each dimension of `shape` that is split over ranks, this rank's indices in the
-            full tensor.
     """
     # The comparison rests on the high bits, so the cheaper half of `mix32` is enough.
-    hashes = _mix_high_bits(_hash_coordinates(keys, shape, indices))
+    hashes = _mix_high_bits(_hash_coordinates(keys, shape))
     if hashes.is_cpu and not torch.compiler.is_compiling():
         # The CPU's comparison is vectorised only if its result has the dtype of its input.
         return hashes.ge_(_threshold(drop)).bool()
     return hashes >= _threshold(drop)
 
 
-def row_and_column_hashes(
-    keys: Tensor, shape: Sequence[int], indices: Mapping[int, Tensor] | None = None
-) -> tuple[Tensor, Tensor]:
+def row_and_column_hashes(keys: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
     """Returns the hashes from which `keep_block` makes any part of `keep_mask`'s result.
 
     The first has the shape `[len(keys), *shape[:-1], 1]`, and the second `[shape[-1]]`.
     """
-    *row_coordinates, columns = _coordinate_hashes(shape, indices, keys.device)
+    *row_coordinates, columns = _coordinate_hashes(shape, keys.device)
     rows = mix32(keys).unsqueeze(-1)
     for coordinates in row_coordinates:
         rows = mix32(rows ^ coordinates).unsqueeze(-1)
@@ -58,19 +52,14 @@ def keep_block(rows: Tensor, columns: Tensor, drop: float) -> Tensor:
     return _mix_high_bits(rows ^ columns).ge_(_threshold(drop))
 
 
-def derive_keys(keys: Tensor, count: int, indices: Tensor | None = None) -> Tensor:
+def derive_keys(keys: Tensor, count: int) -> Tensor:
     """Returns `count` keys for each key. A draw from one of them is that row of the key's draw."""
-    return _hash_coordinates(keys, (count,), None if indices is None else {0: indices})
+    return _hash_coordinates(keys, (count,))
 
 
-def uniform(
-    keys: Tensor,
-    shape: Sequence[int],
-    dtype: torch.dtype,
-    indices: Mapping[int, Tensor] | None = None,
-) -> Tensor:
+def uniform(keys: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Returns uniform values strictly between 0 and 1, which are the same in fp32 and fp64."""
-    top_bits = (mix32(_hash_coordinates(keys, shape, indices)) >> 9) + 2**22
+    top_bits = (mix32(_hash_coordinates(keys, shape)) >> 9) + 2**22
     return (top_bits.to(dtype) + 0.5) / 2**23
 
 
@@ -87,15 +76,13 @@ def normal_from_uniform(values: Tensor) -> Tensor:
 def integers(keys: Tensor, shape: Sequence[int], high: int | Tensor) -> Tensor:
     """Returns uniform integers from 0 up to but not including `high`."""
     # Two hashes of 31 bits make one number, so that the remainder has next to no bias.
-    halves = mix32(_hash_coordinates(keys, (*shape, 2), None)).long() & 0x7FFFFFFF
+    halves = mix32(_hash_coordinates(keys, (*shape, 2))).long() & 0x7FFFFFFF
     return ((halves[..., 0] << 31) | halves[..., 1]) % high
 
 
-def words(
-    keys: Tensor, shape: Sequence[int], indices: Mapping[int, Tensor] | None = None
-) -> Tensor:
+def words(keys: Tensor, shape: Sequence[int]) -> Tensor:
     """Returns integers that are uniform over the whole range of int64."""
-    halves = mix32(_hash_coordinates(keys, (*shape, 2), indices)).long()
+    halves = mix32(_hash_coordinates(keys, (*shape, 2))).long()
     return halves[..., 0] * 2**32 + (halves[..., 1] & 0xFFFFFFFF)
 
 
@@ -105,27 +92,20 @@ def mix32(values: Tensor) -> Tensor:
     return values ^ ((values >> 15) & 0x1FFFF)
 
 
-def _hash_coordinates(
-    keys: Tensor, shape: Sequence[int], indices: Mapping[int, Tensor] | None
-) -> Tensor:
+def _hash_coordinates(keys: Tensor, shape: Sequence[int]) -> Tensor:
     """Combines each key with each element's coordinates. The result still needs a final mix.
 
     It takes in one dimension at a time, so that only the last step touches every element.
     """
     if not shape:
         return keys.clone()
-    rows, columns = row_and_column_hashes(keys, shape, indices)
+    rows, columns = row_and_column_hashes(keys, shape)
     return rows ^ columns
 
 
-def _coordinate_hashes(
-    shape: Sequence[int], indices: Mapping[int, Tensor] | None, device: torch.device
-) -> list[Tensor]:
-    """Returns, for each dimension, the hashes of this rank's indices along it."""
-    coordinates = [
-        indices[dim] if indices and dim in indices else torch.arange(size, device=device)
-        for dim, size in enumerate(shape)
-    ]
+def _coordinate_hashes(shape: Sequence[int], device: torch.device) -> list[Tensor]:
+    """Returns, for each dimension, the hashes of its indices."""
+    coordinates = [torch.arange(size, device=device) for size in shape]
     if torch.compiler.is_compiling() or len(coordinates) == 1:
         return [mix32((part + _COORDINATE_OFFSET).int()) for part in coordinates]
     # The tensors are so small that only the number of operators counts.

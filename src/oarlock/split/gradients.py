@@ -6,10 +6,11 @@ hook, a custom backward pass or the caller of `torch.autograd.grad` may do anyth
 shares are averaged first.
 """
 
+import contextlib
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -35,14 +36,21 @@ from oarlock.split.tensor import (
 _OWN_CODE = ("oarlock.", "torch._", "torch.distributed.")
 
 
-def gradient_patches(callers: Iterable[object]) -> Patches:
-    """Returns the patches for a pass. `callers` are the model's modules and the task."""
-    patches = [
-        subclasses.function_apply_patch(_apply_function),
-        Patch(Tensor, "register_hook", _with_whole_gradient(Tensor.register_hook)),
-        Patch(torch.autograd, "grad", _with_true_gradients(torch.autograd.grad)),
-    ]
-    return Patches(with_imported_names(patches, source_modules(callers)))
+class GradientPatches:
+    """A context for a pass. `callers` are the model's modules and the task."""
+
+    def __init__(self, callers: Iterable[object]) -> None:
+        patches = [
+            Patch(Tensor, "register_hook", _with_whole_gradient(Tensor.register_hook)),
+            Patch(torch.autograd, "grad", _with_true_gradients(torch.autograd.grad)),
+        ]
+        self._patches = Patches(with_imported_names(patches, source_modules(callers)))
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Applies the patches for the length of a `with` block."""
+        with self._patches, interception.wrap_custom_functions(_apply_function):
+            yield
 
 
 def _true_gradient(share: Tensor, splits: Layout, axes: Sequence[Axis]) -> Tensor:
@@ -58,7 +66,7 @@ def _average(axes: Sequence[Axis], share: Tensor | None) -> Tensor | None:
 
 
 @interception.run_uncompiled
-def _apply_function(apply: Callable[..., Any], cls: type, args: Any, kwargs: Any) -> Any:
+def _apply_function(cls: type, apply: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Runs an `autograd.Function`, which would lose the gradient of a split tensor."""
     if cls.__name__ == subclasses.SAVES_CHECKPOINT_INPUTS:
         return apply(*args, **kwargs)

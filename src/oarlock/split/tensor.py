@@ -1,5 +1,6 @@
 """`SplitTensor`, and the functions that change how one is split."""
 
+import contextlib
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from oarlock import compat
+from oarlock.compat import fsdp as fsdp_compat
 from oarlock.compat import subclasses
 from oarlock.errors import OarlockError
 from oarlock.split import exchange, layouts
@@ -83,10 +85,15 @@ class SplitTensor(Tensor):
         return True
 
     def make_whole(self) -> None:
-        """Gathers the tensor for good, so that a rank can use it without the others."""
-        self.local = whole(self)
+        """Turns this very object into a plain tensor, which a rank can use without the others."""
+        values = whole(self)
+        self.local = values
         self.splits = ()
+        self.mirror = None
         self._gathered = None
+        with contextlib.suppress(RuntimeError):  # PyTorch's own code may refer to the object.
+            fsdp_compat.take_over(self, values.clone())
+            vars(self).clear()
 
     def mark_lost(self) -> None:
         """Notes that the other ranks no longer have their parts."""
@@ -198,7 +205,7 @@ def make_split_tensor(
     result = subclasses.make_wrapper(SplitTensor, shape, strides, local, local.device)
     result.local = local
     result.splits = splits
-    if state.made is not None and splits and not subclasses.is_traced(local):
+    if state.made is not None and not subclasses.is_traced(local):
         state.made.append(weakref.ref(result))
     return result
 

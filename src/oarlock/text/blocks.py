@@ -183,7 +183,6 @@ class Attention(nn.Module):
     ) -> Tensor:
         """Attends over `[batch, length, width]`. The other arguments are as for `Decoder`."""
         heads = self.qkv(x).unflatten(-1, (-1, self.head_size))
-        # The heads are counted here, because a tensor-parallel rank has only some of them.
         kv_heads = heads.shape[2] // (self.group + 2)
         query, key, value = heads.split([self.group * kv_heads, kv_heads, kv_heads], 2)
         start = 0 if cache is None else cache.length(self)

@@ -84,7 +84,6 @@ class Companion:
         if model.module.training:
             model.module.eval()
         main_model.gradients.check_lockstep("a call of a companion")
-        model.scope.sharding.reset(main_model.scope.sharding.splits_sequences)
         if self._dtype is not None:
             args, kwargs = _cast_floats((args, kwargs), self._dtype)
         if function is not model.module:

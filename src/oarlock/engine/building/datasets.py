@@ -133,7 +133,7 @@ class Datasets:
         self._stream_context = as_one_process() if settings.layout_independent else None
         # The first rank of this group reads batches, and broadcasts them to the others.
         self._sharing_group: dist.ProcessGroup | None = None
-        if settings.data.share and layout.tensor * layout.context > 1:
+        if settings.data.share and layout.copies > 1:
             self._sharing_group = mesh.new_host_group("context", "tensor")
         # Over this process group, a pipeline's first stage tells the later stages where an iterable
         # validation dataset ends.

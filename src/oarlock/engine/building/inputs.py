@@ -10,7 +10,6 @@ from torch import nn
 from oarlock.data.transfer import to_device
 from oarlock.errors import InputError, join_names, suggest
 from oarlock.parallel.trial import ForwardArguments
-from oarlock.random.activation_sharding import ActivationSharding
 from oarlock.random.context import Context
 from oarlock.random.keys import RngScope
 from oarlock.settings.blocks import Signature
@@ -55,7 +54,7 @@ class ModelInputs:
         Their `Context` has a separate `RngScope`, so the call does not affect the run's random
         draws.
         """
-        scope = RngScope(nn.Module(), [], device, ActivationSharding())
+        scope = RngScope(nn.Module(), [], device)
         with scope.for_samples(0, positions):
             sample_numbers = torch.arange(len(positions), device=device)
             context = Context(1, 1, "train", sample_numbers, {}, dtype, scope)

@@ -26,7 +26,7 @@ from oarlock.checkpoint.model_state import ModelState, canonical_names
 from oarlock.data.loader import MicroBatch
 from oarlock.distributed.devices import COMPUTE_DTYPES, upcast_dtypes
 from oarlock.distributed.mesh import Mesh
-from oarlock.distributed.shards import RowSegment, local_shard, set_row_order
+from oarlock.distributed.shards import local_shard
 from oarlock.engine.building import huggingface
 from oarlock.engine.building.construct import (
     construct_model,
@@ -40,18 +40,10 @@ from oarlock.engine.building.inputs import ModelInputs
 from oarlock.engine.building.lora import LoraOptions, apply_lora
 from oarlock.engine.building.task_gradients import GradientSyncWithTask
 from oarlock.engine.building.task_parameters import TaskParameters
-from oarlock.errors import InputError, LayoutMismatch, OarlockError, join_names
+from oarlock.errors import InputError, OarlockError, join_names
 from oarlock.nn import lora
 from oarlock.optim.groups import build_param_groups
-from oarlock.parallel import (
-    context_parallel,
-    expert_parallel,
-    meta,
-    sequence_parallel,
-    sharded_init,
-    tensor_parallel,
-    trial,
-)
+from oarlock.parallel import expert_parallel, meta, sharded_init, trial
 from oarlock.parallel.batch_norm.sync import BatchNormSync
 from oarlock.parallel.compile_and_recompute import BlockCompiler, wrap_blocks
 from oarlock.parallel.gradients import GradientSync
@@ -59,9 +51,11 @@ from oarlock.parallel.pipeline.cuts import barred_starts, link_costs, partition_
 from oarlock.parallel.pipeline.schedules import PipelineSchedule
 from oarlock.parallel.pipeline.stages import PipelineStages
 from oarlock.parallel.pipeline.tracing import ChainTrace, trace_model
-from oarlock.parallel.plan import ResolvedPlan, check_plan_covers_layout, resolve_plan
+from oarlock.parallel.plan import ResolvedPlan, resolve_plan
+from oarlock.parallel.splitting.axes import SplitAxes
+from oarlock.parallel.splitting.tokens import check_sequence_fields
+from oarlock.parallel.splitting.trial import SplitPlan, SplitRequest, find_split
 from oarlock.parallel.tables import EmbeddingTables, find_tables, match_table_settings
-from oarlock.random.activation_sharding import ActivationSharding
 from oarlock.random.keys import RngScope
 from oarlock.settings import Settings
 
@@ -105,6 +99,7 @@ class ParallelModel:
         compute_dtype: The dtype for autocast, or None if the run uses none.
         plan: Which modules are blocks, which are split by columns or by rows, and so on.
         stages: The pipeline's stages, or None without a pipeline.
+        split: The tensor and context axes, or None if the layout has neither.
         compiler: What compiles the blocks, or None if they run eagerly.
         parameters: This rank's parameters, under the names that they have in the whole model, and
             then the task's.
@@ -134,7 +129,8 @@ class ParallelModel:
         self.device = mesh.device
         self.dtype = weights_dtype(settings)
         self.compute_dtype = COMPUTE_DTYPES.get(settings.precision)
-        self.axis_groups = {axis: mesh.group_info(axis) for axis in ("tensor", "context", "expert")}
+        self._is_companion = task is None
+        self._expert_group = mesh.group_info("expert")
         layout = mesh.layout
 
         # Check the layout. The tensor, pipeline and context axes try the model in a forked process,
@@ -153,9 +149,11 @@ class ParallelModel:
             trace = self._trace_model() if self._is_pipelined else None
             if trace is not None:
                 self.plan = replace(self.plan, chain=trace.chain)
-            self._check_layout()
+            expert_parallel.check_expert_parallel(module, layout.expert)
+            split = self.find_split(layout.tensor, layout.context) if layout.copies > 1 else None
             self.stages = None if trace is None else self._plan_stages(trace, given_chain)
         move_attributes(tensor_attributes, mesh.device)
+        self.split = None if split is None else SplitAxes(module, self.plan, split, mesh)
 
         # Record what has to be known of the whole model, while it is still whole.
         self.state = ModelState(module, settings.init_from.path if settings.init_from else None)
@@ -171,19 +169,15 @@ class ParallelModel:
             sync_initial_weights(module, mesh)
         self.batch_norms = BatchNormSync(module, mesh, settings)
         blocks = self._blocks_to_wrap() if settings.compile or settings.recompute else []
-        sharding = ActivationSharding(
-            (mesh.coordinates["tensor"], layout.tensor),
-            (mesh.coordinates["context"], layout.context),
-        )
         # This comes before other ranks' pipeline stages are removed from the module, so that each
         # stage derives the same random keys as the whole model would.
-        self.scope = RngScope(module, blocks, mesh.device, sharding)
+        self.scope = RngScope(module, blocks, mesh.device)
 
         # Split, wrap and shard.
         with mesh.sync_errors():
-            row_orders = self._apply_model_parallelism(sharding)
+            self._apply_model_parallelism()
         upcast = upcast_dtypes(settings, mesh.device) if settings.compile else None
-        self.compiler = None if upcast is None else BlockCompiler(upcast)
+        self.compiler = None if upcast is None else BlockCompiler(upcast, layout.copies > 1)
         self.is_compiled_whole = settings.compile and blocks == [""]
         local_blocks = self._on_this_rank(blocks)
         wrap_blocks(module, local_blocks, self.scope, self.compiler, settings.recompute)
@@ -201,10 +195,8 @@ class ParallelModel:
         self.parameters = {
             self._canonical_names[name]: parameter for name, parameter in module.named_parameters()
         }
-        for name, segments in row_orders.items():
-            canonical_name = self._canonical_names[name]
-            if canonical_name in self.parameters:
-                set_row_order(self.parameters[canonical_name], segments)
+        if self.split is not None:
+            self.split.attach(self.parameters, fsdp.weight_sources() if fsdp else {})
         self._frozen = [(name, p) for name, p in self.parameters.items() if not p.requires_grad]
         self._row_masks = self._make_row_masks(lora.trained_rows(module))
         self.state.record_initial_buffers()
@@ -292,36 +284,9 @@ class ParallelModel:
     def close(self) -> None:
         """Removes the hooks that synchronise gradients and key random draws."""
         self.gradients.close()
+        if self.split is not None:
+            self.split.close()
         self.scope.close()
-
-    def _check_layout(self) -> None:
-        """Raises an error if the model cannot take the layout.
-
-        Under tensor parallelism, this tries the split on a meta-device copy of the model, and
-        records in `plan` where split activations are joined again.
-        """
-        module = self.module
-        plan = self.plan
-        layout = self._mesh.layout
-        check_plan_covers_layout(module, plan, layout)
-        expert_parallel.check_expert_parallel(module, layout.expert, plan.columns + plan.rows)
-        if layout.context > 1:
-            assert self._sample is not None
-            context_parallel.check_context_parallel(
-                module,
-                self._sample.batch,
-                plan.sequence_fields,
-                self._settings.plan.sequence_fields or [],
-                self.axis_groups["context"],
-            )
-        if layout.tensor > 1:
-            self.plan = self._try_tensor_degree(layout.tensor)
-        if self._settings.layout_independent:
-            mismatch = self.plan.mismatch
-            if mismatch is None and layout.context > 1:
-                mismatch = self._find_token_mixing()
-            if mismatch is not None:
-                raise mismatch
 
     def _plan_stages(self, trace: ChainTrace, given_chain: list[str]) -> PipelineStages:
         """Decides where the pipeline is cut. No stage is removed from the module yet."""
@@ -330,35 +295,39 @@ class ParallelModel:
         owners = PipelineSchedule.from_settings(settings.pipeline, mesh.layout.pipeline).owners
         costs = link_costs(trace, self._blocks_to_wrap() if settings.recompute else [])
         barred = barred_starts(trace, given_chain, settings.layout_independent)
-        for position, path in enumerate(trace.chain):
-            if path in self.plan.within_columns:
-                barred[position] = f"{path} comes between columns and their rows"
         spans = partition_chain(trace.chain, costs, len(owners), settings.pipeline.cuts, barred)
         rank = mesh.coordinates["pipeline"]
         return PipelineStages(self.module, trace, spans, owners, rank, mesh.device)
 
     # The trial runs are methods so that the planner's subclass can cache their results.
 
-    def _try_tensor_degree(self, degree: int) -> ResolvedPlan:
-        return trial.try_tensor_degree(self.module, self.plan, degree, self._trial_arguments)
+    def find_split(self, tensor: int, context: int) -> SplitPlan:
+        """Returns what tensor and context axes of these degrees would split."""
+        assert self._sample is not None
+        module = self.module
+        if context > 1 and not self._is_companion:
+            check_sequence_fields(self._sample.batch, self._settings.plan.sequence_fields or [])
+        # These layers split their weights themselves.
+        own = {table.weight for table in find_tables(module).values()}
+        for layer in expert_parallel.find_moe_layers(module).values():
+            own.update(layer.experts.parameters())
+        if self._mesh.layout.expert > 1:
+            own |= expert_parallel.find_expert_weights(module)
+        left_whole = {name for name, parameter in module.named_parameters() if parameter in own}
+        samples = len(self._sample.positions)
+        request = SplitRequest(self.plan, tensor, context, samples, left_whole, self._is_companion)
+        return find_split(module, request, self._trial_arguments)
 
     def _trace_model(self) -> ChainTrace:
         return trace_model(self.module, self.plan, self._trial_arguments, self._companions)
 
-    def _find_token_mixing(self) -> LayoutMismatch | None:
-        whole = functools.partial(self._trial_arguments, is_whole=True)
-        return trial.find_token_mixing(self.module, self.plan, whole, self._trial_arguments)
-
     def _trial_arguments(
-        self, device: torch.device, is_whole: bool = False
+        self, device: torch.device
     ) -> contextlib.AbstractContextManager[trial.ForwardArguments]:
         """Returns a context that gives the arguments for a trial call of `forward` on a device."""
-        assert self._sample is not None
-        batch = self._sample.batch
-        if self._mesh.layout.context > 1 and not is_whole:
-            context_group = self.axis_groups["context"]
-            batch = context_parallel.split_batch(batch, self.plan.sequence_fields, context_group)
-        return self.inputs.trial_arguments(batch, self._sample.positions, device, self.dtype)
+        sample = self._sample
+        assert sample is not None
+        return self.inputs.trial_arguments(sample.batch, sample.positions, device, self.dtype)
 
     def _effective_plan(self) -> ResolvedPlan:
         """Returns the plan. Under a pipeline, it omits blocks and FSDP units outside the chain."""
@@ -382,36 +351,15 @@ class ParallelModel:
         tables = find_tables(self.module).values()
         return meta.hide_parameters((table, "weight") for table in tables)
 
-    def _apply_model_parallelism(self, sharding: ActivationSharding) -> dict[str, list[RowSegment]]:
-        """Applies the pipeline, context, expert and tensor axes to the module.
-
-        Returns the order of the rows of each fused parameter that the tensor axis has rearranged.
-        """
-        module = self.module
-        plan = self.plan
-        tensor_group = self.axis_groups["tensor"]
-        expert_group = self.axis_groups["expert"]
-        if tensor_group.size > 1 and plan.sequence_parallel:
-            sequence_parallel.apply_sequence_parallel(module, plan, tensor_group, sharding)
+    def _apply_model_parallelism(self) -> None:
+        """Applies the pipeline, expert, tensor and context axes to the module."""
         if self.stages:
             self.stages.remove_other_stages()
-        context_parallel.apply_context_parallel(module, self.axis_groups["context"], sharding)
-        expert_parallel.set_tensor_group(module, tensor_group, sharding)
-        if expert_group.size > 1:
+        if self._expert_group.size > 1:
             make_dtensor = functools.partial(self._mesh.make_dtensor, "expert")
-            expert_parallel.apply_expert_parallel(module, expert_group, make_dtensor)
-        if tensor_group.size == 1:
-            return {}
-        local_plan = replace(
-            plan,
-            columns=self._on_this_rank(plan.columns),
-            rows=self._on_this_rank(plan.rows),
-            vocabulary=self._on_this_rank(plan.vocabulary),
-        )
-        make_dtensor = functools.partial(self._mesh.make_dtensor, "tensor")
-        return tensor_parallel.apply_tensor_parallel(
-            module, local_plan, tensor_group, sharding, make_dtensor
-        )
+            expert_parallel.apply_expert_parallel(self.module, self._expert_group, make_dtensor)
+        if self.split is not None:
+            self.split.apply()
 
     def _adapt_huggingface_models(self) -> None:
         """Turns off the features of `transformers` models that would go wrong in this run."""

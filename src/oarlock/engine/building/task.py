@@ -22,6 +22,7 @@ from oarlock.metrics.values import LossTerm, Mean, PlainMean, Sum
 from oarlock.random.context import Context
 from oarlock.settings import TypeBlock
 from oarlock.settings.blocks import Signature
+from oarlock.split.tensor import whole
 
 # The parts of a step that are timed.
 PHASES = ("data", "compute", "save", "evaluate", "body")
@@ -278,6 +279,7 @@ def _as_loss_terms(totals: Any, counts: Mapping[str, Tensor | float] | None) -> 
 def _as_scalar(name: str, value: Any) -> Tensor | float:
     """Returns a number as a float, and a tensor of one element as a tensor of no dimensions."""
     if isinstance(value, Tensor) and value.numel() == 1:
+        value = whole(value)
         return value.reshape(()) if value.ndim else value
     if isinstance(value, numbers.Real):
         return float(value)

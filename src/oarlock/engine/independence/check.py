@@ -82,7 +82,7 @@ class LayoutCheck:
         self._settings = settings
         self._data = data
         self._companions = companions
-        self._is_cut = data.batch_split.is_cut or runner.mesh.layout.context > 1
+        self._is_cut = data.batch_split.is_cut
         self._remedies: dict[Mode, Remedies] = {"train": Remedies(), "validation": Remedies()}
         self._prepared: set[Mode] = set()
         self._roots = [runner.model.module, runner.objective.task.user_task]
@@ -250,7 +250,7 @@ class LayoutCheck:
         if stages is not None and stages.missing:
             news.append(_MISSING_VALUE)
         mesh = runner.mesh
-        if mesh.size == mesh.layout.tensor:  # Tensor-parallel ranks all meet the same things.
+        if mesh.size == mesh.layout.copies:  # Tensor and context ranks all meet the same things.
             return result, set(news)
         all_news = {item for each in mesh.all_gather_distinct(news) for item in each}
         if stages is not None and _REMOTE_TENSOR in all_news:

@@ -127,13 +127,13 @@ def _compare_outputs(first: Outcome, second: Outcome) -> float:
 def _tensors_unequal_between_ranks(outcome: Outcome, mesh: Mesh) -> set[str]:
     """Returns the tensors whose copies the rule `last` would leave with different values."""
     own = [
-        (name, mesh.coordinates["tensor"], repr(change.by_rule["last"].tolist()))
+        (name, repr(change.by_rule["last"].tolist()))
         for name, change in outcome.tensors.items()
         if "last" in change.by_rule and not change.is_split
     ]
     versions = {item for items in mesh.all_gather_distinct(own) for item in items}
-    counts = Counter((name, place) for name, place, _ in versions)
-    return {name for (name, _), count in counts.items() if count > 1}
+    counts = Counter(name for name, _ in versions)
+    return {name for name, count in counts.items() if count > 1}
 
 
 def _compare_changes(first: TensorChange, second: TensorChange, rule: Rule) -> float:

@@ -147,12 +147,6 @@ class SmallPasses:
             return
         tables = self._tables
         learning.learn_batch_dims(tables, first, second)
-        model = self._runner.model
-        if not self._predict and (mesh.layout.context > 1 or model.plan.sequence_parallel):
-            whole = DrawLog(first.samples, is_whole=True)
-            if self._try([row % self._unit for row in range(first.samples)], whole):
-                learning.learn_tokens(tables, first, whole, model.scope.sharding)
-
         samples = 2 * self._unit
         folded = learning.folded_sizes(tables, first, samples)
         # The stages of a pipeline have to look at the same tensors.

@@ -248,7 +248,7 @@ class CutTrial:
                 self._means.watches = "task"
         split = self._data.batch_split
         is_scored_whole = self._remedies.gathers_outputs or split.group == split.size
-        if is_scored_whole and self._mesh.layout.context == 1:
+        if is_scored_whole:
             self._means.watches = "nothing"
         self._means.counts_in_advance &= self._means.watches != "nothing"
 
@@ -268,7 +268,7 @@ class CutTrial:
         output_bytes = max(self._mesh.all_gather_object(outcome.output_bytes)) * layout.data_ranks
         split = self._data.batch_split
         is_whole = self._remedies.gathers_outputs or split.group == split.size
-        if is_whole or output_bytes > _MAX_GATHERED_BYTES or layout.context > 1:
+        if is_whole or output_bytes > _MAX_GATHERED_BYTES:
             self._refuse(found, description)
 
         self._remedies.gathers_outputs = True

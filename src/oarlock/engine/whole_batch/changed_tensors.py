@@ -106,9 +106,9 @@ class ChangedTensors:
     def connect(self, mesh: Mesh) -> None:
         """Finds the ranks that hold the same tensors, and other samples. All ranks call this."""
         layout = mesh.layout
-        ranks = layout.data_ranks * layout.context
+        ranks = layout.data_ranks
         if self._group is None and ranks > 1:
-            axes = ("replicate", "shard", "context")
+            axes = ("replicate", "shard")
             self._group = dist.group.WORLD if ranks == mesh.size else mesh.new_group(*axes)
 
     def _is_saved_buffer(self, name: str) -> bool:

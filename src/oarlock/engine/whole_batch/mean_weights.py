@@ -256,7 +256,7 @@ class MeanWeights:
             }
         for weight, term in self._guarded_passes:
             is_empty = sums.counts[sums.key("loss", term.site)] == 0
-            share = weight * self._mesh.layout.tensor / sums.weights["loss"]
+            share = weight * self._mesh.layout.copies / sums.weights["loss"]
             self.missing_count += is_empty * share * term.divisor / self.count_unit
         corrections: dict[str, Scalar] = defaultdict(float)
         arguments = self._whole_arguments(formula_names, sums)
@@ -312,7 +312,7 @@ class MeanWeights:
         return all_forms, loss_forms, lost_means
 
     def _sums(self, forms: set[Form]) -> BatchSums:
-        sums = BatchSums(forms, self._mesh.layout.tensor)
+        sums = BatchSums(forms, self._mesh.layout.copies)
         sums.add_up(self._records, self._group, self._mesh.device)
         return sums
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from oarlock import compat
 from oarlock.patching import Patch
+from oarlock.split.tensor import SplitTensor, whole
 
 
 class NormCall(NamedTuple):
@@ -31,6 +32,11 @@ class NormCall(NamedTuple):
 
 
 Handler = Callable[[NormCall], Tensor]
+
+
+def _unsplit(x: Tensor) -> Tensor:
+    """Gathers an input that the tensor or the context axis has split."""
+    return whole(x) if isinstance(x, SplitTensor) else x
 
 
 def functional_form(handler: Handler) -> Callable[..., Tensor]:
@@ -49,7 +55,9 @@ def functional_form(handler: Handler) -> Callable[..., Tensor]:
     ) -> Tensor:
         if not training:
             return plain(input, running_mean, running_var, weight, bias, training, momentum, eps)
-        return handler(NormCall(input, running_mean, running_var, weight, bias, momentum, eps))
+        return handler(
+            NormCall(_unsplit(input), running_mean, running_var, weight, bias, momentum, eps)
+        )
 
     return batch_norm
 
@@ -77,7 +85,9 @@ def _operator_form(handler: Handler) -> Callable[..., Tensor]:
             # The compiler is about to take PyTorch's own function into its graph, and would reuse
             # the code that it has cached for another layout. This error makes it break the graph.
             raise NotImplementedError("Batch norm has to be intercepted outside the graph.")
-        return handler(NormCall(input, running_mean, running_var, weight, bias, momentum, eps))
+        return handler(
+            NormCall(_unsplit(input), running_mean, running_var, weight, bias, momentum, eps)
+        )
 
     return batch_norm
 

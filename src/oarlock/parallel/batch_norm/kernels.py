@@ -59,24 +59,23 @@ def across_ranks(call: NormCall, axes: Axes, tag: int = 0, is_dummy: bool = Fals
     return _Normalise.apply(x, weight, bias, count, mean, variance, call.eps, axes)
 
 
-def in_groups(call: NormCall, groups: int, axes: Axes, tag: int = 0) -> Tensor:
+def in_groups(call: NormCall, groups: int) -> Tensor:
     """Normalises each of `groups` equal runs of rows by its own statistics.
 
-    The running statistics move towards the mean over the groups. `axes` and `tag` are as for
-    `across_ranks`, for when the ranks each hold a part of every sample.
+    The running statistics move towards the mean over the groups.
     """
     if groups == 1:
-        return across_ranks(call, axes, tag)
+        return across_ranks(call, ())
     x = call.input
     # With a momentum of 1, these become the groups' means and unbiased variances.
     means = None if call.running_mean is None else call.running_mean.repeat(groups, 1)
     variances = None if call.running_var is None else call.running_var.repeat(groups, 1)
     by_group = NormCall(x, means, variances, call.weight, call.bias, 1.0, call.eps)
     is_eager_cpu = x.is_cpu and not torch.compiler.is_compiling()
-    if is_eager_cpu and not axes and x.numel() >= groups * _MIN_ELEMENTS_FOR_OWN_CALL:
+    if is_eager_cpu and x.numel() >= groups * _MIN_ELEMENTS_FOR_OWN_CALL:
         y = _group_by_group(by_group, groups)
     else:
-        y = _all_groups_at_once(by_group, groups, axes, tag)
+        y = _all_groups_at_once(by_group, groups)
     for running, values in ((call.running_mean, means), (call.running_var, variances)):
         if running is not None and values is not None:
             running.lerp_(values.mean(0), call.momentum)
@@ -94,7 +93,7 @@ def _group_by_group(call: NormCall, groups: int) -> Tensor:
     return torch.cat(outputs)
 
 
-def _all_groups_at_once(call: NormCall, groups: int, axes: Axes, tag: int) -> Tensor:
+def _all_groups_at_once(call: NormCall, groups: int) -> Tensor:
     """Does what `_group_by_group` does in one call, by giving each group channels of its own."""
     x = call.input
     channels = x.shape[1]
@@ -109,7 +108,7 @@ def _all_groups_at_once(call: NormCall, groups: int, axes: Axes, tag: int) -> Te
         call.momentum,
         call.eps,
     )
-    y = across_ranks(folded, axes, tag)
+    y = across_ranks(folded, ())
     y = y.unflatten(1, (groups, channels)).transpose(0, 1).flatten(0, 1)
     if is_channels_last:
         return y.view(x.shape[0], *x.shape[2:], channels).movedim(-1, 1)

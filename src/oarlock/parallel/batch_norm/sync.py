@@ -93,8 +93,6 @@ class BatchNormSync:
         self._averaging_group: dist.ProcessGroup | None = None
         self._per_pass_functions = {False: F.batch_norm, True: F.batch_norm}
         self._data_axes: kernels.Axes = ()
-        self._context_axes: kernels.Axes = ()
-        self._tensor_axes: kernels.Axes = ()
         self._pass = _Pass()
         self._is_trial = False
         self._refused_in_trial = ""
@@ -116,9 +114,8 @@ class BatchNormSync:
         self._data = data
         mesh = self._mesh
         layout = mesh.layout
-        is_spread = layout.data_ranks * layout.context > 1
-        if not self._settings.layout_independent and self.layers and is_spread:
-            group, info = mesh.new_group_with_info("replicate", "shard", "context")
+        if not self._settings.layout_independent and self.layers and layout.data_ranks > 1:
+            group, info = mesh.new_group_with_info("replicate", "shard")
             if self.is_synchronised:
                 handler = functools.partial(per_pass.synchronised, info)
                 self._per_pass_functions[True] = calls.functional_form(handler)
@@ -137,10 +134,6 @@ class BatchNormSync:
         """Finds the process groups over which a call's rows may be spread."""
         mesh = self._mesh
         layout = mesh.layout
-        if layout.context > 1:
-            self._context_axes = (mesh.group_info("context"),)
-        if layout.tensor > 1:
-            self._tensor_axes = (mesh.group_info("tensor"),)
         if layout.data_ranks == 1 or not self.uses_whole_batch:
             return
         if not self.layers and layout.data_ranks == mesh.size:
@@ -172,9 +165,7 @@ class BatchNormSync:
                 return contextlib.nullcontext()
             return self._synchronise_pass(across_ranks and mode == "train")
         split = self._data.batch_split
-        layout = self._mesh.layout
-        is_cut = split.is_cut or layout.context > 1 or layout.tensor > 1
-        has_work = is_cut or self._group_size or self._is_group_unconfirmed
+        has_work = split.is_cut or self._group_size or self._is_group_unconfirmed
         if not (has_work or self._sync_layer_patches):
             return contextlib.nullcontext()
         if mode == "predict":
@@ -295,11 +286,9 @@ class BatchNormSync:
             return kernels.without_mixing(call)
         if current.is_refused:
             self._refuse()
-        axes = self._token_axes()
         if self._group_size is not None:
-            return self._normalise_groups(call, samples, self._group_size, axes)
-        if current.spans_ranks:
-            axes += self._data_axes
+            return self._normalise_groups(call, samples, self._group_size)
+        axes = self._data_axes if current.spans_ranks else ()
         return kernels.across_ranks(call, axes, self._tag(axes), current.is_dummy)
 
     def _spans_samples(self, call: NormCall, samples: int) -> bool:
@@ -324,35 +313,23 @@ class BatchNormSync:
             self._folded_shapes |= {shape, tuple(x.shape[1:])}
         return False
 
-    def _token_axes(self) -> kernels.Axes:
-        """Returns the axes over which each sample's tokens are spread at this point of the pass."""
-        sharding = self._scope.sharding
-        axes = self._context_axes if sharding.splits_sequences else ()
-        is_gathered = sharding.is_sequence_gathered or sharding.column_output_ndim > 0
-        if sharding.in_sequence_parallel_block and not is_gathered:
-            axes += self._tensor_axes
-        return axes
-
-    def _normalise_groups(
-        self, call: NormCall, samples: int, group_size: int, axes: kernels.Axes
-    ) -> Tensor:
+    def _normalise_groups(self, call: NormCall, samples: int, group_size: int) -> Tensor:
         """Normalises each group of samples. Outside training, the last group may be short."""
         x = call.input
-        tag = self._tag(axes)
         groups = samples // group_size
         left_over = samples % group_size
         untracked = NormCall(x, None, None, call.weight, call.bias, call.momentum, call.eps)
         if groups == 0:
-            return kernels.across_ranks(untracked, axes, tag)
+            return kernels.across_ranks(untracked, ())
         if samples > group_size and x.shape[0] % samples:
             self._refuse_rows(x.shape[0], samples)
-        if not axes and not left_over and x.numel() == groups * x.shape[1]:
+        if not left_over and x.numel() == groups * x.shape[1]:
             self._refuse_single_values()
         if not left_over:
-            return kernels.in_groups(call, groups, axes, tag)
+            return kernels.in_groups(call, groups)
         rows = x.shape[0] // samples * groups * group_size
-        whole = kernels.in_groups(NormCall(x[:rows], *call[1:]), groups, axes, tag)
-        short = kernels.across_ranks(NormCall(x[rows:], *untracked[1:]), axes, tag)
+        whole = kernels.in_groups(NormCall(x[:rows], *call[1:]), groups)
+        short = kernels.across_ranks(NormCall(x[rows:], *untracked[1:]), ())
         return torch.cat([whole, short])
 
     def _tag(self, axes: kernels.Axes) -> int:

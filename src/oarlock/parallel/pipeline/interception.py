@@ -194,11 +194,11 @@ class Interceptor(TorchFunctionMode):
         with self._suspended():
             return self.call_link(call)
 
-    def _around_custom_function(self, name: str, apply: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _around_custom_function(self, cls: type, apply: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Makes an `autograd.Function` one operation, because it rewires its outputs' gradients."""
         if not self.is_watching():
             return apply(*args, **kwargs)
-        call = Call(name, apply, args, kwargs)
+        call = Call(cls.__name__, apply, args, kwargs)
         with self._suspended():
             if self.is_learned(call):
                 return self.call_operation(call)

@@ -6,7 +6,7 @@ gives the tensors' shapes and dtypes, so every micro-batch may have different on
 
 import collections
 import itertools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,8 @@ from torch import Tensor
 from oarlock import wire
 from oarlock.distributed.mesh import Mesh
 from oarlock.rank_waits import waits_for_ranks
+from oarlock.split.layouts import Axis, Split
+from oarlock.split.tensor import local_part, splits_of, wrap
 
 # The receiver first reads this many bytes of a header. They start with the header's length, which
 # tells the receiver whether more bytes follow.
@@ -28,7 +30,8 @@ class StageMessage(NamedTuple):
 
     Attributes:
         structure: The encoded value, in which references stand for the tensors.
-        tensors: The value's tensors, however deeply they were nested.
+        tensors: The value's tensors, however deeply they were nested. Of a tensor that the tensor
+            or the context axis has split, it is this rank's part.
     """
 
     structure: bytes
@@ -39,20 +42,27 @@ class StageMessage(NamedTuple):
         """Returns a message for a value. The message shares the value's tensors."""
         tensors: list[Tensor] = []
         structure = wire.to_bytes(value, "A stage's output", tensors)
-        return cls(structure, tensors)
+        layouts = list(map(splits_of, tensors))
+        described = [[[axis.kind, dim, owners] for axis, dim, owners in each] for each in layouts]
+        parts = list(map(local_part, tensors, layouts))
+        return cls(wire.to_bytes([structure, described], "A stage's output"), parts)
 
     def tensors_requiring_grad(self) -> list[Tensor]:
         """Returns the tensors whose gradients travel back to the sender."""
         return [tensor for tensor in self.tensors if tensor.requires_grad]
 
-    def unpack(self) -> Any:
+    def unpack(self, axes: Sequence[Axis] = ()) -> Any:
         """Returns the value of a message that was received.
 
         Tensors that need gradients are cloned. They arrive as autograd leaves, and PyTorch would
-        not let the model change a leaf in place.
+        not let the model change a leaf in place. `axes` are this stage's tensor and context axes,
+        if the tensors may be split.
         """
         tensors = [tensor.clone() if tensor.requires_grad else tensor for tensor in self.tensors]
-        return wire.from_bytes(self.structure, tensors)
+        structure, described = wire.from_bytes(self.structure)
+        by_kind = {axis.kind: axis for axis in axes}
+        layouts = [tuple(Split(by_kind[kind], *rest) for kind, *rest in each) for each in described]
+        return wire.from_bytes(structure, list(map(wrap, tensors, layouts)))
 
 
 class _TensorHeader(NamedTuple):

@@ -24,6 +24,7 @@ from oarlock.parallel.pipeline.stages import PipelineStages
 from oarlock.parallel.pipeline.stand_ins import StandIn
 from oarlock.parallel.pipeline.tape import Tape
 from oarlock.random.keys import RngScope
+from oarlock.split.state import state
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -144,7 +145,9 @@ class StagedForward:
                 self._scope.observer.begin_stage()
             received = None
             if stage > 0:
-                received = Handover(*self._channel.receive(stage, stage - 1, "call").unpack())
+                received = Handover(
+                    *self._channel.receive(stage, stage - 1, "call").unpack(state.axes)
+                )
             stage_pass = StagePass(stages, stage, received, frame, sends_all=True)
             with contextlib.closing(stage_pass):
                 output, handover = self._run(stage_pass, args, kwargs)

@@ -5,5 +5,5 @@
 - `weights` stores those weights split, as DTensors.
 - `tokens` splits the tokens where they enter the blocks.
 - `calls` makes the axes active while the model runs, and shows it its weights as split tensors.
-- `trial` makes these choices on a copy of the model, and says what is split and what is not.
+- `trial` makes these choices before the run, and `axes` applies them and describes them.
 """

@@ -6,7 +6,8 @@ the checkpoints work on.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,9 +15,10 @@ from torch import Tensor, nn
 
 from oarlock import compat
 from oarlock.compat import subclasses
-from oarlock.parallel.splitting.weights import Slot
-from oarlock.split.gradients import gradient_patches
-from oarlock.split.layouts import Axis, Layout
+from oarlock.parallel.splitting.weight_plan import WeightPlan
+from oarlock.parallel.splitting.weights import Slot, slots_by_parameter
+from oarlock.split.gradients import GradientPatches
+from oarlock.split.layouts import Axis, Layout, Split
 from oarlock.split.state import NO_CONTEXT_AXIS, state
 from oarlock.split.tensor import SplitWeight, all_whole
 
@@ -27,6 +29,24 @@ class StoredWeight(NamedTuple):
     source: Callable[[], Tensor]
     splits: Layout
     slots: Sequence[Slot]
+
+
+def stored_weights(
+    model: nn.Module,
+    plan: WeightPlan,
+    parameters: Mapping[str, nn.Parameter],
+    sources: Mapping[str, Callable[[], Tensor]],
+    axis: Axis,
+) -> Iterator[StoredWeight]:
+    """Describes those weights of the plan that are among this rank's `parameters`.
+
+    `sources` has a function for each weight of which the modules have several forms in turn.
+    """
+    slots = slots_by_parameter(model)
+    for name, (_, dim, owners) in plan.items():
+        if name in parameters:
+            source = sources.get(name, functools.partial(parameters.__getitem__, name))
+            yield StoredWeight(source, (Split(axis, dim, owners),), slots[parameters[name]])
 
 
 class SplitCalls:
@@ -50,7 +70,7 @@ class SplitCalls:
         self._context = context
         self._sequence_parallel = sequence_parallel
         self._weights = [(SplitWeight.of(w.source, w.splits, device), w.slots) for w in weights]
-        self._patches = gradient_patches(model.modules())
+        self._patches = GradientPatches(model.modules())
         self._depth = 0
         self._outermost_call = contextlib.ExitStack()
         self._open_calls: list[nn.Module] = []
@@ -63,7 +83,7 @@ class SplitCalls:
 
     def patch_for(self, callers: Iterable[object]) -> None:
         """Covers the names that the code of these modules, or of the task, has imported."""
-        self._patches = gradient_patches(callers)
+        self._patches = GradientPatches(callers)
 
     @contextlib.contextmanager
     def active(self, splits_tokens: bool) -> Iterator[None]:
@@ -72,7 +92,7 @@ class SplitCalls:
         try:
             with (
                 self._showing_weights() if self._depth == 1 else contextlib.nullcontext(),
-                contextlib.nullcontext() if state.axes else self._patches,
+                contextlib.nullcontext() if state.axes else self._patches.applied(),
                 state.replaced(
                     tensor=self._tensor,
                     context=self._context if splits_tokens else NO_CONTEXT_AXIS,
@@ -137,24 +157,3 @@ class _CallHooks:
 
     def __reduce__(self) -> tuple[object, ...]:
         return _CallHooks, (None,)
-
-
-@contextlib.contextmanager
-def gathering_what_is_kept(all_gather: Callable[[Any], list[Any]]) -> Iterator[None]:
-    """Wraps a batch, and gathers the split tensors that the model or the task has kept from it.
-
-    One rank alone can then use them, as it may when it writes out predictions. `all_gather`
-    exchanges objects among the ranks of the tensor and context axes.
-    """
-    made: list[Any] = []
-    with state.replaced(made=made):
-        yield
-    tensors = {number: reference() for number, reference in enumerate(made)}
-    kept = {number: t for number, t in tensors.items() if t is not None and t.splits}
-    by_rank = all_gather((len(made), {number: tuple(t.shape) for number, t in kept.items()}))
-    for number, tensor in kept.items():
-        shapes = {shapes.get(number) if count == len(made) else None for count, shapes in by_rank}
-        if len(shapes) == 1:
-            tensor.make_whole()
-        else:
-            tensor.mark_lost()

@@ -21,6 +21,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from oarlock import compat
+from oarlock.compat import subclasses
 from oarlock.parallel.splitting import feature_ids
 from oarlock.parallel.splitting.feature_ids import NONE, FeatureSets, Ids, compact, varying_dims
 
@@ -255,9 +256,10 @@ def _moved(
     if name in _RESHAPES and old.numel() == new.numel() and ids.ndim == len(old):
         return [feature_ids.reshaped(ids, old, new)]
     if name in _VIEWS and ids.ndim == len(old):
-        expanded = torch.from_numpy(ids.copy()).expand(old)
-        views = compat.tree_leaves(operator(expanded, *args[1:], **kwargs))
-        return [compact(view.numpy()) for view in views]
+        with subclasses.without_dispatch_modes():
+            expanded = torch.from_numpy(ids.copy()).expand(old)
+            views = compat.tree_leaves(operator(expanded, *args[1:], **kwargs))
+            return [compact(view.numpy()) for view in views]
     if name == "repeat":
         ids = feature_ids.with_ndim(ids, len(new))
         return [

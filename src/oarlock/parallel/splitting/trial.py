@@ -1,36 +1,46 @@
-"""Decides what the tensor and context axes split, by trying a copy of the model.
+"""Decides what the tensor and context axes split, by trying the model.
 
-The copy runs in a forked process, once to trace its features, and once split as on the first rank,
-with collectives that send nothing. The second run shows what has to be gathered.
+The model runs twice, each time in a forked process and without its large computations (see
+`shape_only`). The first run traces its features. In the second it is split as on the first rank,
+with collectives that send nothing, which shows what has to be gathered.
 """
 
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from oarlock import compat
-from oarlock.errors import InputError, OarlockError, first_line
-from oarlock.parallel.meta import GuessedValues, run_in_subprocess
+from oarlock.errors import InputError
+from oarlock.parallel import meta
 from oarlock.parallel.plan import ResolvedPlan
 from oarlock.parallel.splitting import tokens, weight_plan
-from oarlock.parallel.splitting.calls import SplitCalls, StoredWeight
+from oarlock.parallel.splitting.calls import SplitCalls, stored_weights
 from oarlock.parallel.splitting.feature_trace import FeatureTrace
 from oarlock.parallel.splitting.tokens import TokenEntry
 from oarlock.parallel.splitting.weight_plan import WeightPlan
-from oarlock.parallel.splitting.weights import slots_by_parameter, split_weights
-from oarlock.parallel.trial import ArgumentsFactory, copy_model
-from oarlock.split.layouts import Axis, Layout, Split
+from oarlock.parallel.splitting.weights import split_weights
+from oarlock.parallel.trial import ArgumentsFactory
+from oarlock.random.seeds import seed_generators
+from oarlock.shape_only.mode import shape_only
+from oarlock.split.layouts import MAX_RANKS, Axis, Layout
 from oarlock.split.state import state
 
-_META = torch.device("meta")
+Result = TypeVar("Result")
+
 _CPU = torch.device("cpu")
-# A model with more parameters is tried on the meta device first. That is slower to start.
-_MAX_PARAMETERS_FOR_CPU = 5_000_000
+# Without a trial, a block is taken to begin like those of `transformers`.
+_USUAL_ENTRY = TokenEntry(position=0, name="hidden_states", ndim=3, dim=1)
+# These gather only a number or two for each row.
+_SMALL_GATHERS = {"cross_entropy", "log_softmax", "softmax", "logsumexp", "any", "all"}
+# With split tokens, it is part of the plan that these gather keys and values.
+_PRODUCTS = {
+    *("scaled_dot_product_attention", "multi_head_attention_forward"),
+    *("matmul", "__matmul__", "bmm", "baddbmm", "einsum", "linear"),
+}
 
 
 class Gather(NamedTuple):
@@ -64,6 +74,7 @@ class SplitRequest(NamedTuple):
         context: The degree of the context axis.
         samples: The number of samples in the trial's arguments.
         left_whole: The names of the weights that the tensor axis must not choose.
+        is_optional: Whether an axis may split nothing, as in a companion.
     """
 
     plan: ResolvedPlan
@@ -71,144 +82,112 @@ class SplitRequest(NamedTuple):
     context: int
     samples: int
     left_whole: Collection[str]
-
-
-class _CannotRun(Exception):
-    """The model's `forward` has failed on every device."""
+    is_optional: bool
 
 
 def find_split(model: nn.Module, request: SplitRequest, arguments: ArgumentsFactory) -> SplitPlan:
     """Returns the split of the model, or raises if an axis would split nothing."""
-    return run_in_subprocess(_Trial(model, request, arguments).run)
+    if max(request.tensor, request.context) > MAX_RANKS:
+        raise InputError(f"mesh.tensor and mesh.context can each be {MAX_RANKS} at most.")
+    run = functools.partial(_run_in_fork, model, arguments)
+    weights = _choose_weights(model, request, run) if request.tensor > 1 else {}
+    blocks = request.plan.blocks if request.context > 1 else []
+    try:
+        split = run(functools.partial(_simulate, model, request, weights, blocks))
+        if request.context > 1 and not split.entries:
+            layers = _layers_with_matrices(model)
+            split = run(functools.partial(_simulate, model, request, weights, layers))
+    except meta.SubprocessFailure:
+        split = SplitPlan(weights, dict.fromkeys(blocks, _USUAL_ENTRY))
+    is_told = request.plan.sequence_fields and split.gathers is None
+    if request.context > 1 and not (split.entries or is_told or request.is_optional):
+        raise InputError(
+            "mesh.context would split nothing: no layer of the model multiplies a sequence, "
+            "shaped like [samples, tokens, features], by a matrix. Use mesh.replicate or "
+            "mesh.shard, or lower batch.micro."
+        )
+    return split
 
 
-class _Trial:
-    def __init__(self, model: nn.Module, request: SplitRequest, arguments: ArgumentsFactory) -> None:
-        self._model = model
-        self._request = request
-        self._arguments = arguments
-        parameters = list(model.parameters())
-        self._devices = [_META]
-        if not any(parameter.is_meta for parameter in parameters):
-            is_small = sum(map(Tensor.numel, parameters)) <= _MAX_PARAMETERS_FOR_CPU
-            self._devices.insert(0 if is_small else 1, _CPU)
+def _choose_weights(model: nn.Module, request: SplitRequest, run: Callable[..., Any]) -> WeightPlan:
+    plan = request.plan
+    if plan.columns or plan.rows or plan.vocabulary:
+        return weight_plan.given_plan(model, plan, request.tensor)
 
-    def run(self) -> SplitPlan:
-        torch.backends.mha.set_fastpath_enabled(False)
-        plan = self._request.plan
-        weights = self._choose_weights() if self._request.tensor > 1 else {}
-        try:
-            split = self._simulate(weights, plan.blocks)
-            if self._request.context > 1 and not split.entries:
-                split = self._simulate(weights, _layers_with_matrices(self._model))
-        except _CannotRun:
-            entry = TokenEntry(position=0, name="hidden_states", ndim=3, dim=1)
-            split = SplitPlan(weights, dict.fromkeys(plan.blocks, entry))
-        if self._request.context == 1:
-            return replace(split, entries={})
-        if not split.entries:
-            raise InputError(
-                "mesh.context would split nothing: no layer of the model multiplies a sequence, "
-                "shaped like [samples, tokens, features], by a matrix. Use mesh.replicate or "
-                "mesh.shard, or lower batch.micro."
-            )
-        return split
+    def trace(call: Callable[[], object]) -> WeightPlan:
+        parameters = model.named_parameters()
+        matrices = {n: p for n, p in parameters if p.ndim > 1 and n not in request.left_whole}
+        with FeatureTrace(matrices, request.tensor) as features:
+            call()
+        return weight_plan.found_plan(features.uses, features.sets, request.tensor, plan.blocks)
 
-    def _choose_weights(self) -> WeightPlan:
-        request = self._request
-        plan = request.plan
-        if plan.columns or plan.rows or plan.vocabulary:
-            return weight_plan.given_plan(self._model, plan, request.tensor)
-
-        def trace(model: nn.Module, call: Callable[[], object]) -> FeatureTrace:
-            parameters = model.named_parameters()
-            matrices = {n: p for n, p in parameters if p.ndim > 1 and n not in request.left_whole}
-            with FeatureTrace(matrices, request.tensor) as features:
-                call()
-            return features
-
-        try:
-            features = self._on_a_copy(trace)
-        except _CannotRun as error:
-            raise InputError(
-                "mesh.tensor finds what to split by running forward once, on the meta device or on "
-                f"the CPU, and that has failed: {error}\n"
-                "Name the layers instead, in plan.columns and plan.rows."
-            ) from None
-        weights = weight_plan.found_plan(features.uses, features.sets, request.tensor, plan.blocks)
-        if not weights:
-            raise InputError(
-                f"mesh.tensor={request.tensor} would split nothing: the model has no large "
-                "embedding, and no pair of linear layers whose features between them divide among "
-                "the ranks. Use mesh.shard, which splits any weight."
-            )
-        return weights
-
-    def _simulate(self, weights: WeightPlan, candidates: list[str]) -> SplitPlan:
-        """Runs the split model, and keeps the `candidates` in which split tokens have saved work."""
-        request = self._request
-        tensor = Axis(request.tensor, kind="tensor")
-        context = Axis(request.context, kind="context")
-
-        def simulate(model: nn.Module, call: Callable[[], object]) -> SplitPlan:
-            by_parameter = {model.get_parameter(name): split for name, split in weights.items()}
-            split_weights(model, by_parameter, 0, lambda local, shape, dim: local)
-            stored = stored_weights(model, weights, tensor, _constant)
-            is_sequence_parallel = request.plan.sequence_parallel
-            calls = SplitCalls(model, tensor, context, stored, is_sequence_parallel, _device(model))
-            observer = _Observer(model, candidates if request.context > 1 else [], request.samples)
-            with (
-                observer.watching(),
-                tokens.experts_on_own_tokens(model, are_spread=False),
-                calls.active(splits_tokens=True),
-            ):
-                call()
-            return SplitPlan(weights, observer.useful_entries, list(observer.gathers))
-
-        return self._on_a_copy(simulate)
-
-    def _on_a_copy(self, work: Callable[[nn.Module, Callable[[], object]], Any]) -> Any:
-        """Gives `work` a copy of the model and a function that calls it, until that succeeds."""
-        causes = []
-        # A model that calls `autograd.grad` needs a graph.
-        for is_grad_enabled in (False, True):
-            for device in self._devices:
-                try:
-                    model = copy_model(self._model, device).eval()
-                    guesses = GuessedValues() if device == _META else contextlib.nullcontext()
-                    with self._arguments(device) as given, guesses:
-                        call = functools.partial(model, *given.args, **given.kwargs)
-                        with torch.set_grad_enabled(is_grad_enabled):
-                            return work(model, call)
-                except OarlockError:
-                    raise
-                except Exception as error:
-                    causes.append(f"{type(error).__name__}: {first_line(error)}")
-        raise _CannotRun(causes[self._devices.index(_CPU) if _CPU in self._devices else 0])
+    try:
+        weights: WeightPlan = run(trace)
+    except meta.SubprocessFailure as error:
+        if request.is_optional:
+            return {}
+        raise InputError(
+            "mesh.tensor: forward has to run once on the CPU, to find what to split, and it "
+            f"fails: {error}\nName the layers instead, in plan.columns and plan.rows."
+        ) from None
+    if not weights and not request.is_optional:
+        raise InputError(
+            f"mesh.tensor={request.tensor} would split nothing: the model has no large embedding, "
+            "and no pair of linear layers whose features between them divide among the ranks. Use "
+            "mesh.shard, which splits any weight."
+        )
+    return weights
 
 
-def stored_weights(
+def _simulate(
     model: nn.Module,
+    request: SplitRequest,
     weights: WeightPlan,
-    axis: Axis,
-    source_of: Callable[[nn.Parameter], Callable[[], Tensor]],
-) -> list[StoredWeight]:
-    """Describes the split weights of a model, given a function that makes their `source`."""
-    slots = slots_by_parameter(model)
-    stored = []
-    for name, (_, dim, owners) in weights.items():
-        parameter = model.get_parameter(name)
-        splits = (Split(axis, dim, owners),)
-        stored.append(StoredWeight(source_of(parameter), splits, slots[parameter]))
-    return stored
+    candidates: list[str],
+    call: Callable[[], object],
+) -> SplitPlan:
+    """Runs the split model, and keeps the `candidates` in which split tokens have saved work."""
+    tensor = Axis(request.tensor, kind="tensor")
+    context = Axis(request.context, kind="context")
+    by_parameter = {model.get_parameter(name): split for name, split in weights.items()}
+    split_weights(model, by_parameter, 0, lambda local, shape, dim: local)
+    stored = stored_weights(model, weights, dict(model.named_parameters()), {}, tensor)
+    calls = SplitCalls(model, tensor, context, stored, request.plan.sequence_parallel, _CPU)
+    observer = _Observer(model, candidates, request.samples)
+    with (
+        observer.watching(),
+        tokens.experts_on_own_tokens(model, are_spread=False),
+        calls.active(splits_tokens=True),
+    ):
+        call()
+    return SplitPlan(weights, observer.useful_entries, list(observer.gathers))
 
 
-def _constant(parameter: nn.Parameter) -> Callable[[], Tensor]:
-    return lambda: parameter
+def _run_in_fork(
+    model: nn.Module, arguments: ArgumentsFactory, work: Callable[[Callable[[], object]], Result]
+) -> Result:
+    """Gives `work` a function that calls the model. What it changes is lost with the process."""
 
+    def attempt(has_values: bool, is_grad_enabled: bool) -> Result:
+        torch.backends.mha.set_fastpath_enabled(False)
+        seed_generators(0, _CPU)
+        for tensor in (*model.parameters(), *model.buffers()):
+            if not tensor.is_meta and tensor.is_shared():  # A write would reach the parent process.
+                tensor.data = tensor.data.clone()
+        with contextlib.nullcontext() if has_values else shape_only():
+            meta.allocate(model, _CPU, _CPU)
+            model.eval()  # No layer is then dropped at random.
+            with arguments(_CPU) as given, torch.set_grad_enabled(is_grad_enabled):
+                return work(functools.partial(model, *given.args, **given.kwargs))
 
-def _device(model: nn.Module) -> torch.device:
-    return next((parameter.device for parameter in model.parameters()), _CPU)
+    # A model that calls `autograd.grad` needs a graph.
+    attempts = [(False, False), (False, True)]
+    if not any(parameter.is_meta for parameter in model.parameters()):
+        attempts.append((True, False))
+    for options in attempts[:-1]:
+        with contextlib.suppress(meta.SubprocessFailure):
+            return meta.run_in_subprocess(functools.partial(attempt, *options))
+    return meta.run_in_subprocess(functools.partial(attempt, *attempts[-1]))
 
 
 def _layers_with_matrices(model: nn.Module) -> list[str]:
@@ -240,7 +219,6 @@ class _Observer:
         with state.replaced(observer=self):
             yield
 
-    @compat.disable_dynamo
     def _before(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> Any:
         self._running.append(path)
         if path in self._candidates and path not in self._entries:
@@ -257,19 +235,12 @@ class _Observer:
     def on_gather(self, operation: str, tensor: Tensor, axis: Axis) -> None:
         """Notes a gather, unless it is one of those by which the axes work."""
         is_planned = axis.kind == "context" or state.sequence_parallel
-        if operation and operation not in _SMALL_GATHERS:
-            if not (is_planned and operation in _PRODUCTS):
-                self.gathers[Gather(axis.kind, operation, self._running[-1])] = None
+        is_expected = operation in _SMALL_GATHERS or (is_planned and operation in _PRODUCTS)
+        if operation and not is_expected:
+            self.gathers[Gather(axis.kind, operation, self._running[-1])] = None
 
     def on_product(self, layout: Layout) -> None:
         """Notes that the running candidates have saved work, if the product had split tokens."""
         if any(split.axis.kind == "context" for split in layout):
             for path in self._entries.keys() & self._running:
                 self.useful_entries[path] = self._entries[path]
-
-
-_SMALL_GATHERS = {"cross_entropy", "log_softmax", "softmax", "logsumexp", "any", "all"}
-_PRODUCTS = {
-    *("scaled_dot_product_attention", "multi_head_attention_forward"),
-    *("matmul", "__matmul__", "bmm", "baddbmm", "einsum", "linear"),
-}

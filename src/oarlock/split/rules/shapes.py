@@ -85,7 +85,7 @@ def _squeeze(function: Function, input: SplitTensor, dim: Any = None) -> Any:
 
 
 def _permuted(input: SplitTensor, order: Sequence[int]) -> Tensor:
-    local = input.local.permute(order)
+    local = input.local.permute(*order)
     order = [dim % len(order) for dim in order]
     return wrap(local, tuple(split.moved(order.index(split.dim)) for split in input.splits))
 

@@ -259,5 +259,5 @@ def _parallel_plan(group: int, is_dense: bool) -> dict[str, object]:
         "rows": rows,
         "vocabulary": ["embed", "head"],
         "chain": ["embed", "blocks.*", "norm", "head"],
-        "sequence_fields": ["tokens", "labels", "documents", "positions"],
+        "sequence_fields": ["tokens"],
     }
