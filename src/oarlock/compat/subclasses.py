@@ -20,6 +20,13 @@ MARKS_FSDP_INPUTS = "RegisterPostBackwardFunction"
 """The `autograd.Function` through which FSDP passes a unit's inputs unchanged."""
 SAVES_CHECKPOINT_INPUTS = "_NoopSaveInputs"
 """The one with which `checkpoint` keeps its inputs in torch 2.11. No gradient goes through it."""
+INSPECTED_BY_COMPILER = frozenset(
+    {
+        *("requires_grad", "is_leaf", "grad_fn", "grad", "grad_dtype"),
+        *("_base", "_is_view", "untyped_storage"),
+    }
+)
+"""What Dynamo asks of the tensors that it traces with."""
 without_dispatch_modes = _disable_current_modes
 """A context in which no `TorchDispatchMode` is active."""
 
@@ -55,10 +62,9 @@ def shares_memory(first: Tensor, second: Tensor) -> bool:
     )
 
 
-def is_compiler_inspecting(name: str) -> bool:
-    """Returns whether the compiler is asking for this attribute, to make or to guard a fake."""
-    is_structural = name in ("is_leaf", "grad_fn", "grad", "_base", "_is_view", "_version")
-    return is_structural and CompileContext.try_get() is not None
+def is_compiling() -> bool:
+    """Returns whether the compiler is at work, as opposed to code that it has compiled."""
+    return CompileContext.try_get() is not None
 
 
 def without_dispatch(function: Any) -> Any:

@@ -106,7 +106,7 @@ def _split_operands(values: Any) -> Iterator[SplitTensor]:
 @interception.run_uncompiled
 def _dispatch(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = _name_of(function)
-    if name in _OF_WRAPPER:
+    if name in _OF_WRAPPER or (subclasses.is_compiling() and _is_inspection(name, args)):
         with fsdp_compat.without_subclass_functions():
             return function(*args, **kwargs)
     if name in _ACCESSED and args and isinstance(args[0], SplitTensor):
@@ -123,6 +123,14 @@ def _dispatch(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any])
         return compute_whole(function, args, kwargs)
     finally:
         state.operation = outer_operation
+
+
+def _is_inspection(name: str, args: tuple[Any, ...]) -> bool:
+    """Returns whether the compiler is examining the wrapper, and not tracing the user's call."""
+    if not args or not isinstance(args[0], SplitTensor):
+        return False
+    is_real = isinstance(args[0], SplitWeight) or not subclasses.is_traced(args[0].local)
+    return is_real or name in subclasses.INSPECTED_BY_COMPILER
 
 
 def _can_stay_split(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -142,9 +150,6 @@ def _access(
     if name in _FACTORIES:
         like = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         return compute_whole(function, (like, *args), kwargs)
-    if subclasses.is_compiler_inspecting(name):
-        with fsdp_compat.without_subclass_functions():
-            return function(tensor, *args, **kwargs)
     is_setter = function.__name__ == "__set__"
     if name == "data":
         if is_setter:

@@ -21,7 +21,7 @@ from oarlock.split.layouts import Axis
 from oarlock.split.state import state
 from oarlock.split.tensor import SplitTensor
 
-_MAX_NAMES = 8
+_MAX_NAMES = 5
 # A weight that is left whole is named in the summary if its kind has this share of the parameters.
 _NOTABLE_SHARE = 0.01
 
@@ -136,4 +136,13 @@ def describe(model: nn.Module, plan: SplitPlan) -> dict[str, str]:
 
 
 def _patterns(paths: Iterable[str]) -> str:
-    return join_names(list(dict.fromkeys(map(wildcard_indices, paths))), _MAX_NAMES)
+    """Lists paths briefly, as in "blocks.*.mlp.{gate,up}"."""
+    by_parent = collections.defaultdict(list)
+    for path in dict.fromkeys(map(wildcard_indices, paths)):
+        parent, _, name = path.rpartition(".")
+        by_parent[parent or path].append(name if parent else "")
+    patterns = [
+        f"{parent}.{{{','.join(names)}}}" if names[1:] else f"{parent}.{names[0]}".rstrip(".")
+        for parent, names in by_parent.items()
+    ]
+    return join_names(patterns, _MAX_NAMES)

@@ -72,14 +72,13 @@ class SplitCalls:
         self._weights = [(SplitWeight.of(w.source, w.splits, device), w.slots) for w in weights]
         self._patches = GradientPatches(model.modules())
         self._depth = 0
-        self._outermost_call = contextlib.ExitStack()
-        self._open_calls: list[nn.Module] = []
+        # The module that is being called from outside a pass, and its number of open calls.
+        self._outermost: nn.Module | None = None
+        self._open_calls = 0
         holders = {module for _, slots in self._weights for module, _ in slots}
         for module in model.modules():
             if not holders.isdisjoint(module.modules()):
-                hooks = _CallHooks(self)
-                module.register_forward_pre_hook(hooks.before, prepend=True)
-                module.register_forward_hook(hooks.after, always_call=True)
+                module.register_forward_pre_hook(_EnterHook(self), prepend=True)
 
     def patch_for(self, callers: Iterable[object]) -> None:
         """Covers the names that the code of these modules, or of the task, has imported."""
@@ -124,36 +123,37 @@ class SplitCalls:
 
     def enter(self, module: nn.Module) -> None:
         """Begins a call from outside a pass, or a companion's call within another model's pass."""
-        if self._open_calls or not self._depth:
-            self._open_calls.append(module)
-        if not self._depth:
-            self._outermost_call.enter_context(self.active(splits_tokens=state.context.size > 1))
+        if module is self._outermost:
+            self._open_calls += 1
+        if self._depth:
+            return
+        self._outermost = module
+        self._open_calls = 1
+        call = contextlib.ExitStack()
+        call.enter_context(self.active(splits_tokens=state.context.size > 1))
+        # A lasting hook of this kind would have the compiler compile each block anew.
+        leave = functools.partial(self._leave, call)
+        call.enter_context(module.register_forward_hook(leave, always_call=True))
 
-    def leave(self, module: nn.Module, output: Any) -> Any:
+    def _leave(self, call: contextlib.ExitStack, _module: object, _args: object, output: Any) -> Any:
         """Ends such a call. Outside a pass, the caller gets plain tensors."""
-        if not self._open_calls or self._open_calls[-1] is not module:
-            return None
-        self._open_calls.pop()
+        self._open_calls -= 1
         if self._open_calls:
             return None
-        self._outermost_call.close()
+        self._outermost = None
+        call.close()
         return None if state.axes else all_whole(output)
 
 
-class _CallHooks:
-    """Tells `SplitCalls` of a module's calls. A copy of the model gets idle hooks."""
+class _EnterHook:
+    """Tells `SplitCalls` of a module's calls. A copy of the model gets an idle hook."""
 
     def __init__(self, calls: SplitCalls | None) -> None:
         self._calls = calls
 
-    def before(self, module: nn.Module, _args: object) -> None:
+    def __call__(self, module: nn.Module, _args: object) -> None:
         if not torch.compiler.is_compiling() and self._calls is not None:
             self._calls.enter(module)
 
-    def after(self, module: nn.Module, _args: object, output: Any) -> Any:
-        if torch.compiler.is_compiling() or self._calls is None:
-            return None
-        return self._calls.leave(module, output)
-
     def __reduce__(self) -> tuple[object, ...]:
-        return _CallHooks, (None,)
+        return _EnterHook, (None,)

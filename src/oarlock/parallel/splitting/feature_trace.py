@@ -11,6 +11,7 @@ An operator that is not known just ends the trail. A mistake here costs speed, a
 result, because `oarlock.split` computes the right thing however the weights are split.
 """
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -47,6 +48,7 @@ class WeightUses:
         ids: The ids of the features of each dimension.
         outer: The dimensions that have given a product its features.
         inner: The dimensions that a product has summed over.
+        latest_product: A number that is larger for a weight whose last product came later.
         is_looked_up: Whether it has served as an embedding.
         is_needed_whole: Whether some other operator has taken it.
     """
@@ -54,6 +56,7 @@ class WeightUses:
     ids: list[Ids]
     outer: set[int] = field(default_factory=set)
     inner: set[int] = field(default_factory=set)
+    latest_product: int = 0
     is_looked_up: bool = False
     is_needed_whole: bool = False
 
@@ -78,6 +81,7 @@ class FeatureTrace(compat.TorchDispatchMode):
         super().__init__()
         self.sets = FeatureSets(ranks)
         self.uses: dict[str, WeightUses] = {}
+        self._products = itertools.count(1)
         self._ids = WeakIdKeyDictionary()
         self._views = WeakIdKeyDictionary()
         for name, weight in weights.items():
@@ -165,6 +169,7 @@ class FeatureTrace(compat.TorchDispatchMode):
         """`outer` and `inner` are dimensions of the weight. The input has them the other way."""
         if ids is not None and ids.size > ids.shape[outer]:  # It is applied to each head.
             return self.sets.merged(ids, [outer])
+        weight.uses.latest_product = next(self._products)
         results = None
         is_linked = False
         for dim, own in enumerate(weight.ids):

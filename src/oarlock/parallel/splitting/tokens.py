@@ -63,8 +63,8 @@ class SplitTokens:
 
     def __init__(self, entry: TokenEntry | None) -> None:
         self._entry = entry
-        # For each call that is running, the caller's tensor, its split copy and that one's version.
-        self._copies: list[tuple[Tensor, Tensor, int] | None] = []
+        # The caller's tensor, its split copy and that one's version, while the module runs.
+        self._copy: tuple[Tensor, Tensor, int] | None = None
 
     def before(self, _module: nn.Module, args: Any, kwargs: Any) -> Any:
         entry = self._entry
@@ -76,8 +76,7 @@ class SplitTokens:
         if isinstance(given, Tensor) and given.ndim == entry.ndim:
             split = split_tokens(given, entry.dim)
         if not torch.compiler.is_compiling():
-            copy = None if split is given else (given, split, compat.version_of(split))
-            self._copies.append(copy)
+            self._copy = None if split is given else (given, split, compat.version_of(split))
         if split is given:
             return None
         if is_positional:
@@ -86,12 +85,12 @@ class SplitTokens:
 
     def after(self, *_: object) -> None:
         """Gives the caller what the module has written to its input."""
-        if torch.compiler.is_compiling() or state.context.size == 1 or not self._copies:
+        if torch.compiler.is_compiling() or self._copy is None:
             return
-        if copy := self._copies.pop():
-            given, split, version = copy
-            if compat.version_of(split) != version:
-                given.copy_(split)
+        given, split, version = self._copy
+        self._copy = None
+        if compat.version_of(split) != version:
+            given.copy_(split)
 
     def __reduce__(self) -> tuple[object, ...]:
         return SplitTokens, (None,)
@@ -104,7 +103,7 @@ def splitting_tokens(modules: Mapping[nn.Module, TokenEntry]) -> Iterator[None]:
         for module, entry in modules.items():
             hooks = SplitTokens(entry)
             undo.enter_context(module.register_forward_pre_hook(hooks.before, with_kwargs=True))
-            undo.enter_context(module.register_forward_hook(hooks.after, always_call=True))
+            undo.enter_context(module.register_forward_hook(hooks.after))
         yield
 
 

@@ -160,7 +160,14 @@ def _simulate(
         calls.active(splits_tokens=True),
     ):
         call()
-    return SplitPlan(weights, observer.useful_entries, list(observer.gathers))
+    entries = observer.useful_entries
+    dropped = tuple(f"{path}." for path in candidates if path not in entries)
+    gathers = [
+        gather
+        for gather in observer.gathers
+        if gather.axis == "tensor" or not f"{gather.module}.".startswith(dropped)
+    ]
+    return SplitPlan(weights, entries, gathers)
 
 
 def _run_in_fork(

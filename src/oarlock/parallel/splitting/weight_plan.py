@@ -26,6 +26,7 @@ Role = Literal["columns", "rows", "vocabulary"]
 _MAX_RUNS_PER_RANK = 64
 # A smaller embedding or output layer is not worth a collective.
 _MIN_VOCABULARY_SHARE = 0.01
+_MIN_OUTPUT_GROWTH = 4
 # A stretch that is narrower than its output by this factor, as an adapter is, saves too little.
 _MAX_BOTTLENECK = 4
 
@@ -73,17 +74,20 @@ def found_plan(
 
     in_stretches = {m.name for members in stretches for m in members if m.role == "columns"}
     prefixes = tuple(f"{path}." for path in blocks if path)
+    latest = max((use.latest_product for use in uses.values()), default=0)
     for name, use in uses.items():
-        dim = min(use.outer, default=0)
-        is_output = use.outer and name not in in_stretches and not name.startswith(prefixes)
-        is_output = is_output and len(use.ids[dim]) ** 2 >= sizes[name]
+        dim = 0 if use.is_looked_up else min(use.outer, default=0)
+        width = len(use.ids[dim])
+        # An output layer is wider than its input. It comes last, or else is much wider.
+        growth = width**2 / max(1, sizes[name])
+        is_output = bool(use.outer) and name not in in_stretches and not name.startswith(prefixes)
+        is_output &= growth >= (1 if use.latest_product == latest else _MIN_OUTPUT_GROWTH)
         is_large = sizes[name] >= _MIN_VOCABULARY_SHARE * sum(sizes.values())
         if name not in plan and is_large and (use.is_looked_up or is_output):
-            dim = 0 if use.is_looked_up else dim
-            owners = layouts.even(len(use.ids[dim]), ranks)
+            owners = layouts.even(width, ranks)
             if len(set(owners)) == ranks:
                 plan[name] = WeightSplit("vocabulary", dim, owners)
-    return plan
+    return {name: plan[name] for name in uses if name in plan}
 
 
 def _output_width(use: WeightUses) -> int:
