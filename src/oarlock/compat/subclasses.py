@@ -27,6 +27,8 @@ INSPECTED_BY_COMPILER = frozenset(
     }
 )
 """What Dynamo asks of the tensors that it traces with."""
+backward_pass_number: Callable[[], int] = torch._C._current_graph_task_id
+"""Returns a number for the backward pass that this thread is running, or -1."""
 without_dispatch_modes = _disable_current_modes
 """A context in which no `TorchDispatchMode` is active."""
 
@@ -78,6 +80,11 @@ def without_dispatch(function: Any) -> Any:
 def is_traced(tensor: Tensor) -> bool:
     """Returns whether a tensor has no values to read, as on the meta device or in the compiler."""
     return tensor.is_meta or isinstance(tensor, FakeTensor | FunctionalTensor)
+
+
+def is_in_aot_autograd(tensor: Tensor) -> bool:
+    """Returns whether a tensor is one with which a compiler's backend traces the backward pass."""
+    return isinstance(tensor, FunctionalTensor)
 
 
 def traceable_patches(cls: type, flatten: Callable[..., Any], unflatten: Any) -> list[Patch]:

@@ -5,17 +5,16 @@ Each axis of the mesh has a module:
 - `data_parallel` (`mesh.replicate`): ranks hold the same weights, and all-reduce the gradients.
 - `fsdp` (`mesh.shard`): each rank holds a shard of every weight, gradient and optimizer state.
   `fsdp_unit`, `weight_proxy` and `weight_writes` let a model use and change its weights anywhere.
-- `tensor_parallel` (`mesh.tensor`): linear layers are split by columns or rows. With
-  `sequence_parallel`, the activations between those layers are split too.
+- `splitting` (`mesh.tensor` and `mesh.context`): each rank has some columns or rows of the linear
+  layers, or a part of every sequence.
 - `pipeline` (`mesh.pipeline`): each rank holds some of the layers.
-- `context_parallel` (`mesh.context`): each rank has a part of every sequence.
 - `expert_parallel` (`mesh.expert`): each rank holds some experts of a mixture of experts.
   `library_experts` does that for the models of `transformers`.
 - `tables` and `table_lookup`: each rank holds some rows of a large embedding table.
 
 The other modules serve several axes:
 
-- `plan` finds the modules that the axes act on, and `trial` tests a layout on a copy of the model.
+- `plan` finds the blocks and reads the user's plan, and `trial` serves the axes' trial runs.
 - `gradients` sums the gradients over all axes, and `overlap` starts those sums early.
 - `meta`, `sharded_init` and `tiled_init` build a model that is too large for one rank.
 - `compile_and_recompute` applies `torch.compile` and activation checkpointing to each block.

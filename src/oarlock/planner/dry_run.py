@@ -127,7 +127,7 @@ class DryRun:
                 stack.callback(trainers[-1].close)
             yield trainers
 
-    def step(self, trainers: list[DryRunTrainer], only_one_pass: bool = False) -> DryRunResult:
+    def step(self, trainers: list[DryRunTrainer]) -> DryRunResult:
         """Takes one step on the trainers from `build`, and returns the memory that it took.
 
         If the user's code fails, the result's `failure` has the cause. Its `memory` is then that of
@@ -135,7 +135,7 @@ class DryRun:
         """
         first = trainers[0]
         split = first.data.batch_split
-        passes = 1 if only_one_pass else self._choose_passes(first)
+        passes = self._choose_passes(first)
         micro_batches = self.batches.for_first_rank(split, passes)
         # A GPU gets one micro-batch at a time.
         micro_batches_held = split.passes if self._hardware.is_cpu else 1

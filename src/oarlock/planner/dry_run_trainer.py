@@ -7,7 +7,7 @@ update is skipped, and the ranks of a pipeline run one after another in this pro
 import functools
 import itertools
 from collections.abc import Collection, Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -21,12 +21,11 @@ from oarlock.engine.building.model import ParallelModel
 from oarlock.engine.forward_backward import ForwardBackward
 from oarlock.engine.pipeline_forward_backward import PipelineForwardBackward
 from oarlock.engine.trainer import Trainer
-from oarlock.errors import LayoutMismatch
 from oarlock.optim.skip_step import SkipStepPolicy
 from oarlock.parallel.pipeline.p2p import P2PChannel, StageMessage
 from oarlock.parallel.pipeline.schedules import PipelineAction, StageTransfer
 from oarlock.parallel.pipeline.tracing import ChainTrace
-from oarlock.parallel.plan import ResolvedPlan
+from oarlock.parallel.splitting.trial import SplitPlan
 from oarlock.settings import Settings
 from oarlock.shape_only.memory import Kind, MemoryTracker
 from oarlock.shape_only.mode import ShapeOnlyMode
@@ -37,14 +36,13 @@ DISTINCT_PASSES = 2
 
 @dataclass
 class TrialCache:
-    """The results of trying a layout on a meta copy of the model (see `parallel.trial`).
+    """The results of the trial runs with which the axes find what to split.
 
     These trials are slow, and give the same result for every rank and for most layouts.
     """
 
-    plans: dict[Hashable, ResolvedPlan] = field(default_factory=dict)
+    splits: dict[Hashable, SplitPlan] = field(default_factory=dict)
     traces: dict[Hashable, ChainTrace] = field(default_factory=dict)
-    token_mixing: dict[Hashable, LayoutMismatch | None] = field(default_factory=dict)
 
 
 class DryRunModel(ParallelModel):
@@ -67,25 +65,25 @@ class DryRunModel(ParallelModel):
 
     def _trial_key(self) -> tuple[object, ...]:
         shapes = tuple(parameter.shape for parameter in self.module.parameters())
-        return type(self.module), shapes, repr(self.plan), self._mesh.layout.context
+        return type(self.module), shapes, repr(replace(self.plan, chain=[]))
 
-    def _try_tensor_degree(self, degree: int) -> ResolvedPlan:
-        key = (self._trial_key(), degree)
-        if key not in self._trials.plans:
-            self._trials.plans[key] = super()._try_tensor_degree(degree)
-        return self._trials.plans[key]
+    def find_split(self, sample: MicroBatch, tensor: int, context: int) -> SplitPlan:
+        """Puts the split together from a trial of each axis alone, which takes fewer trials."""
+        weights = self._find_split_once(sample, tensor, 1) if tensor > 1 else SplitPlan()
+        entries = self._find_split_once(sample, 1, 2).entries if context > 1 else {}
+        return replace(weights, entries=entries)
+
+    def _find_split_once(self, sample: MicroBatch, tensor: int, context: int) -> SplitPlan:
+        key = self._trial_key(), tensor, context, tensor > 1 and self._mesh.layout.expert > 1
+        if key not in self._trials.splits:
+            self._trials.splits[key] = super().find_split(sample, tensor, context)
+        return self._trials.splits[key]
 
     def _trace_model(self) -> ChainTrace:
-        key = self._trial_key()
+        key = self._trial_key(), tuple(self.plan.chain)
         if key not in self._trials.traces:
             self._trials.traces[key] = super()._trace_model()
         return self._trials.traces[key]
-
-    def _find_token_mixing(self) -> LayoutMismatch | None:
-        key = self._trial_key()
-        if key not in self._trials.token_mixing:
-            self._trials.token_mixing[key] = super()._find_token_mixing()
-        return self._trials.token_mixing[key]
 
 
 class _NeverSkip(SkipStepPolicy):

@@ -94,9 +94,13 @@ class Planner:
         dry_run = self._dry_run
         with dry_run.build(self._settings_for_profiling(), 1) as (trainer,):
             self._model = trainer.model
-            batch = dry_run.batches.for_first_rank(trainer.data.batch_split, 1)[0].batch
+            sample = dry_run.batches.for_first_rank(trainer.data.batch_split, 1)[0]
+            batch = sample.batch
             trainer.model.inputs.describe(batch)  # Refuses a batch that does not fit `forward`.
-            profiler = ModelProfiler(trainer, dry_run.mode, has_host=not self._hardware.is_cpu)
+            per_host = self._hardware.devices_per_host
+            splits = search.tensor_splits(trainer.model, sample, devices, per_host)
+            weights = next(iter(splits.values())).weights if splits else {}
+            profiler = ModelProfiler(trainer, dry_run.mode, weights, not self._hardware.is_cpu)
             with profiler.record(), trainer.model.batch_norms.watch_calls():
                 result = dry_run.step([trainer])
             trainer.model.plan = replace(trainer.model.plan, chain=profiler.chain)
@@ -106,9 +110,7 @@ class Planner:
                 self._cost_model = CostModel(profile, trainer.model.plan, settings, self._hardware)
             if settings.meta_device and not settings.init_from:
                 dry_run.check_weights_can_be_initialised(trainer)
-            self._degrees = search.possible_degrees(
-                trainer.model, batch, settings, devices, self._hardware.devices_per_host
-            )
+            self._degrees = search.possible_degrees(trainer.model, sample, splits, devices)
             return _summarise_run(trainer, batch, settings.batch.size)
 
     def _settings_for_profiling(self) -> Settings:
@@ -217,10 +219,7 @@ class Planner:
             cause = f"those that were tried need more than the {usable} that is usable."
         if self._needs_one_pass() and least_memory is not None:
             cause += " Setting batch_norm.group allows smaller passes."
-        can_split = len(self._degrees["tensor"]) > 1 or len(self._degrees["pipeline"]) > 1
-        if can_split or devices == 1:
-            return cause
-        return f"{cause} A plan with columns and rows allows more layouts."
+        return cause
 
     def _notes(self) -> list[str]:
         """Returns the caveats that apply to this plan."""

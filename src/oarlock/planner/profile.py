@@ -24,10 +24,11 @@ import bisect
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oarlock import compat
@@ -36,6 +37,8 @@ from oarlock.nn import Attention, MixtureOfExperts, Table
 from oarlock.parallel.expert_parallel import find_expert_weights
 from oarlock.parallel.library_experts import is_library_experts, routed_arguments
 from oarlock.parallel.pipeline.links import find_links
+from oarlock.parallel.splitting.weight_plan import WeightPlan
+from oarlock.patching import patch
 from oarlock.planner.dry_run_trainer import DryRunTrainer
 from oarlock.shape_only.memory import MemoryUsage, ModelLocation
 from oarlock.shape_only.mode import ShapeOnlyMode
@@ -97,19 +100,24 @@ class ModelProfile:
 class ModelProfiler:
     """Attributes each operator and each saved tensor of a dry run to a place in the model.
 
-    Take one step of one pass within `record`, and then call `summarise`.
+    Take one step of one pass within `record`, and then call `summarise`. `split` has the weights
+    that the tensor axis would split.
 
     Attributes:
         chain: The links that the pass has called, in order.
     """
 
-    def __init__(self, trainer: DryRunTrainer, mode: ShapeOnlyMode, has_host: bool) -> None:
+    def __init__(
+        self, trainer: DryRunTrainer, mode: ShapeOnlyMode, split: WeightPlan, has_host: bool
+    ) -> None:
         self._trainer = trainer
         self._mode = mode
         self._has_host = has_host
         self._tracker = trainer.tracker
         self._model = trainer.model.module
-        self._plan = trainer.model.plan
+        self._split = split
+        self._plan = replace(trainer.model.plan, **_layers_by_role(self._model, split))
+        self._is_in_own_attention = False
         self._samples = trainer.data.batch_split.size
         self.chain: list[str] = []
         self._link_paths = set(self._plan.chain or find_links(self._model, self._plan))
@@ -137,6 +145,9 @@ class ModelProfiler:
                     after = functools.partial(self._after_module, path)
                     undo.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
                     undo.enter_context(module.register_forward_hook(after))
+            attend = functools.partial(self._attend, F.scaled_dot_product_attention)
+            functools.update_wrapper(attend, F.scaled_dot_product_attention)
+            undo.enter_context(patch(F, scaled_dot_product_attention=attend))
             undo.callback(setattr, self._mode, "on_operator", self._mode.on_operator)
             self._mode.on_operator = self._count_operator
             self._tracker.location = self._location
@@ -227,15 +238,24 @@ class ModelProfiler:
             self._count_bytes("dispatched tokens", tokens.nbytes * chosen.shape[1])
         if isinstance(module, Attention):
             self._count_bytes("keys and values", _float_bytes([*args, *kwargs.values()][1:3]))
+            self._is_in_own_attention = True
+
+    def _attend(self, attend: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        if not self._is_in_own_attention and not compat.is_in_backward():
+            self._count_bytes("keys and values", _float_bytes([*args, *kwargs.values()][1:3]))
+        return attend(*args, **kwargs)
 
     def _after_module(self, path: str, module: nn.Module, _args: object, output: Any) -> None:
         plan = self._plan
-        if path in plan.columns or path in plan.vocabulary:
-            self._mark_unsplit_tensors(output, is_output_whole=path in plan.vocabulary)
-        if path in plan.rows or path in plan.vocabulary or isinstance(module, MixtureOfExperts):
+        self._is_in_own_attention &= not isinstance(module, Attention)
+        is_embedding = path in plan.vocabulary and isinstance(module, nn.Embedding)
+        is_reduced = is_embedding or path in plan.rows
+        # The logits of an output layer stay split through the loss.
+        if is_embedding or (path in (*plan.columns, *plan.vocabulary) and not is_reduced):
+            self._mark_unsplit_tensors(output, is_output_whole=is_embedding)
+        if is_reduced or isinstance(module, MixtureOfExperts):
             self._move_to(self._location._replace(is_split=False))
             # An all-reduce sends twice as much as an all-gather.
-            is_reduced = path in plan.rows or isinstance(module, nn.Embedding)
             self._count_bytes("tensor traffic", _float_bytes(output) * (2 if is_reduced else 1))
         if isinstance(module, Table):
             self._count_bytes("table rows", _float_bytes(output))
@@ -244,12 +264,14 @@ class ModelProfiler:
         if path in self.chain:
             self._links[self.chain.index(path)]["output"] = _float_bytes(output) // self._samples
 
-    def _mark_unsplit_tensors(self, output: Tensor, is_output_whole: bool) -> None:
+    def _mark_unsplit_tensors(self, output: Any, is_output_whole: bool) -> None:
         """Marks which new tensors of the layer that just ran every tensor rank would have in full.
 
-        For a vocabulary layer (`is_output_whole`), that is only its output. For a column-parallel
+        For an embedding (`is_output_whole`), that is only its output. For a column-parallel
         layer, it is every tensor except its output, such as autocast's copy of its input.
         """
+        if not isinstance(output, Tensor):
+            return
         output_allocation = self._mode.allocation_of(output)
         for allocation, _ in self._tracker.changes[self._last_module_entry :]:
             is_whole = (allocation is output_allocation) == is_output_whole
@@ -257,7 +279,6 @@ class ModelProfiler:
                 allocation.location = allocation.location._replace(is_split=False)
 
     def _describe_weights(self) -> Iterator[WeightInfo]:
-        plan = self._plan
         names_of: dict[Tensor, list[str]] = {}  # A tied weight has several.
         for name, parameter in self._model.named_parameters(remove_duplicate=False):
             names_of.setdefault(parameter, []).append(name)
@@ -274,7 +295,7 @@ class ModelProfiler:
             split_by: Literal["tensor", "expert", "none"] = "none"
             if parameter in experts:
                 split_by = "expert"
-            elif names[0].rpartition(".")[0] in (*plan.columns, *plan.rows, *plan.vocabulary):
+            elif names[0] in self._split:
                 split_by = "tensor"
             yield WeightInfo(parameter.nbytes, parameter.requires_grad, split_by, links, unit)
 
@@ -304,6 +325,19 @@ class ModelProfiler:
         for model in companions:
             memory.companions += sum(parameter.nbytes for parameter in model.module.parameters())
         return memory
+
+
+def _layers_by_role(model: nn.Module, split: WeightPlan) -> dict[str, Any]:
+    """Returns the modules that hold the split weights, as a plan would list them."""
+    roles = {model.get_parameter(name): weight.role for name, weight in split.items()}
+    layers: dict[str, list[str]] = {"columns": [], "rows": [], "vocabulary": []}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if parameter in roles:
+            layers[roles[parameter]].append(name.rpartition(".")[0])
+    # A module such as `nn.MultiheadAttention` applies its child's weight itself.
+    parents = (path.rpartition(".")[0] for path in layers["rows"])
+    layers["rows"] += [path for path in parents if path in layers["columns"]]
+    return layers
 
 
 def _key_at(location: ModelLocation, quantity: str) -> str:

@@ -11,17 +11,17 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from oarlock.data.batch_split import BatchSplit
-from oarlock.distributed.collectives import GroupInfo
+from oarlock.data.loader import MicroBatch
 from oarlock.distributed.layout import Layout
 from oarlock.engine.building.datasets import make_batch_split
 from oarlock.engine.building.model import ParallelModel
 from oarlock.engine.building.settings_checks import check_settings
 from oarlock.errors import InputError, OarlockError
-from oarlock.parallel import context_parallel, expert_parallel, tensor_parallel
+from oarlock.parallel import expert_parallel
 from oarlock.parallel.pipeline.schedules import PipelineSchedule
+from oarlock.parallel.splitting.trial import SplitPlan
 from oarlock.planner.cost_model import Candidate, CostModel
 from oarlock.planner.dry_run import DryRun, DryRunResult
 from oarlock.planner.dry_run_trainer import DryRunTrainer
@@ -31,6 +31,7 @@ from oarlock.settings import Settings, schema
 _MODEL_AXES = ("tensor", "pipeline", "context", "expert")
 _MAX_CONTEXT_DEGREE = 64
 _MAX_PIPELINE_DEGREE = 64
+_MIN_SPLIT_SHARE = 0.9
 # The schedules that are tried beside the one in the settings.
 _1F1B = schema.PipelineConfig(schedule="1f1b")
 _INTERLEAVED_1F1B = schema.PipelineConfig(schedule="interleaved_1f1b")
@@ -63,33 +64,47 @@ def candidate_from_settings(settings: Settings, devices: int, group_size: int) -
     )
 
 
+def tensor_splits(
+    model: ParallelModel, sample: MicroBatch, devices: int, devices_per_host: int
+) -> dict[int, SplitPlan]:
+    """Returns the split for each tensor degree, up to `devices_per_host`, that is worth trying.
+
+    A degree is left out if it splits fewer weights than a smaller one, or has to gather more, as it
+    does once there are more ranks than heads.
+    """
+    splits: dict[int, SplitPlan] = {}
+    for degree in _divisors(devices, devices_per_host)[1:]:
+        with contextlib.suppress(InputError):
+            split = model.find_split(sample, degree, 1)
+            first = next(iter(splits.values()), split)
+            has_as_much = _split_size(model, split) >= _MIN_SPLIT_SHARE * _split_size(model, first)
+            if has_as_much and set(split.gathers or ()) <= set(first.gathers or ()):
+                splits[degree] = split
+    return splits
+
+
+def _split_size(model: ParallelModel, split: SplitPlan) -> int:
+    return sum(model.parameter_sizes[name].numel for name in split.weights)
+
+
 def possible_degrees(
-    model: ParallelModel, batch: Any, settings: Settings, devices: int, devices_per_host: int
+    model: ParallelModel, sample: MicroBatch, tensor_degrees: Iterable[int], devices: int
 ) -> dict[str, list[int]]:
     """Returns, for each axis that splits the model, the numbers of ranks that are worth trying.
 
-    It only inspects the model and does not run it, so the engine may still refuse a degree. The
-    tensor degree is at most `devices_per_host`.
+    The engine may still refuse a degree.
     """
     module = model.module
     plan = model.plan
     degrees = {axis: [1] for axis in _MODEL_AXES}
-    if plan.columns or plan.rows or plan.vocabulary:
-        with contextlib.suppress(InputError):
-            degrees["tensor"] += [
-                degree
-                for degree in _divisors(devices, devices_per_host)[1:]
-                if not tensor_parallel.why_indivisible(module, plan, degree)
-            ]
+    degrees["tensor"] += tensor_degrees
     if plan.chain:
         degrees["pipeline"] = _divisors(devices, min(len(set(plan.chain)), _MAX_PIPELINE_DEGREE))
-    given_fields = settings.plan.sequence_fields or []
-    for degree in _divisors(devices, _MAX_CONTEXT_DEGREE)[1:]:
+    if devices > 1:
         with contextlib.suppress(InputError):
-            context_parallel.check_context_parallel(
-                module, batch, plan.sequence_fields, given_fields, GroupInfo(degree)
-            )
-            degrees["context"].append(degree)
+            entries = model.find_split(sample, 1, 2).entries.values()
+            chunk_pairs = max((entry.length // 2 for entry in entries), default=1)
+            degrees["context"] = _divisors(devices, min(max(chunk_pairs, 1), _MAX_CONTEXT_DEGREE))
     expert_counts = [stack.experts for stack in expert_parallel.find_expert_stacks(module).values()]
     if expert_counts:
         degrees["expert"] = [
@@ -245,7 +260,6 @@ class LayoutSearch:
         # similar candidates. Later estimates in that family are multiplied by it.
         self._corrections: dict[Hashable, float] = {}
         self._refused_structures: set[Hashable] = set()
-        self._working_tensor_degrees = {1}
         self._misses = 0
         self._operators_of_last_dry_run = 0
 
@@ -320,34 +334,26 @@ class LayoutSearch:
             return None
         return RankedLayout(candidate, overrides, result.peak, result)
 
-    def _step(self, trainers: list[DryRunTrainer], only_one_pass: bool = False) -> DryRunResult:
+    def _step(self, trainers: list[DryRunTrainer]) -> DryRunResult:
         """Takes a step of a dry run, and raises an `InputError` if the user's code fails in it."""
-        result = self._dry_run.step(trainers, only_one_pass)
+        result = self._dry_run.step(trainers)
         if result.failure:
             raise InputError(f"A step fails: {result.failure}.")
-        self._working_tensor_degrees.add(trainers[0].mesh.layout.tensor)
         return result
 
     def _try_axes(self, settings: Settings, layout: Layout, axes: Sequence[str]) -> None:
         """Builds the model with only these axes of the layout, and raises if the engine refuses.
 
         `replicate` and `shard` are left out, because they work with any model, and take long to set
-        up. The engine tests a tensor degree on a meta copy of the model (see `parallel.trial`). If
-        that copy could not be run, this also takes a step, to see whether the degree works.
+        up.
         """
         mesh = schema.MeshConfig(**{axis: getattr(layout, axis) for axis in axes})
         batch = settings.batch.model_copy(update={"micro": None if mesh.pipeline > 1 else 2})
         # Batch norm must not refuse these passes, which are not those of the layout.
         per_pass = {"layout_independent": False, "batch_norm": schema.BatchNormConfig()}
         reduced = settings.model_copy(update={"mesh": mesh, "batch": batch, **per_pass})
-        with self._dry_run.build(reduced, Layout.ranks_needed(mesh), only_first=True) as trainers:
-            models = (trainers[0].model, *trainers[0].companions.models.values())
-            was_tried = all(model.plan.was_tried for model in models)
-            needs_step = not was_tried and mesh.tensor not in self._working_tensor_degrees
-            if needs_step and mesh.pipeline == 1:
-                self._step(trainers, only_one_pass=True)
-        if needs_step and mesh.pipeline > 1:  # The first rank of a pipeline cannot step alone.
-            self._try_axes(settings, layout, ["tensor"])
+        with self._dry_run.build(reduced, Layout.ranks_needed(mesh), only_first=True):
+            pass
 
     def _record_refusal(self, layout: Layout, overrides: list[str], error: OarlockError) -> None:
         """Adds the engine's refusal of a layout to `refusals`, under a single axis if possible.

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from oarlock.compat import subclasses
+from oarlock.errors import OarlockError
 from oarlock.patching import Patches
 from oarlock.split import local
 from oarlock.split.layouts import Layout
@@ -54,6 +55,11 @@ def _flatten(tensor: SplitTensor) -> tuple[list[str], Layout]:
 
 
 def _unflatten(parts: dict[str, Tensor], splits: Layout, shape: Any, strides: Any) -> Tensor:
+    if subclasses.is_in_aot_autograd(parts["local"]):
+        raise OarlockError(
+            "A tensor that mesh.tensor or mesh.context has split was given to another "
+            "torch.compile within a compiled block. Remove that call, or set compile=false."
+        )
     return make_split_tensor(parts["local"], splits, shape, strides)
 
 

@@ -32,6 +32,8 @@ from oarlock.split.tensor import (
     wrap,
 )
 
+Function = Callable[..., Any]
+
 # The code in these packages knows that it works with shares.
 _OWN_CODE = ("oarlock.", "torch._", "torch.distributed.")
 
@@ -41,8 +43,8 @@ class GradientPatches:
 
     def __init__(self, callers: Iterable[object]) -> None:
         patches = [
-            Patch(Tensor, "register_hook", _with_whole_gradient(Tensor.register_hook)),
-            Patch(torch.autograd, "grad", _with_true_gradients(torch.autograd.grad)),
+            Patch(Tensor, "register_hook", _for_users(Tensor.register_hook, _register_hook)),
+            Patch(torch.autograd, "grad", _for_users(torch.autograd.grad, _grad)),
         ]
         self._patches = Patches(with_imported_names(patches, source_modules(callers)))
 
@@ -66,7 +68,7 @@ def _average(axes: Sequence[Axis], share: Tensor | None) -> Tensor | None:
 
 
 @interception.run_uncompiled
-def _apply_function(cls: type, apply: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _apply_function(cls: type, apply: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Runs an `autograd.Function`, which would lose the gradient of a split tensor."""
     if cls.__name__ == subclasses.SAVES_CHECKPOINT_INPUTS:
         return apply(*args, **kwargs)
@@ -78,7 +80,7 @@ def _apply_function(cls: type, apply: Callable[..., Any], /, *args: Any, **kwarg
         with state.replaced(operation=cls.__name__):
             args, kwargs = all_whole((args, kwargs))
     axes = state.axes
-    if not axes or cls.__module__.startswith(_OWN_CODE):
+    if not axes or subclasses.is_compiling() or cls.__module__.startswith(_OWN_CODE):
         return apply(*args, **kwargs)
     with state.without_axes():
         outputs = apply(*args, **kwargs)
@@ -88,44 +90,57 @@ def _apply_function(cls: type, apply: Callable[..., Any], /, *args: Any, **kwarg
     return outputs
 
 
-def _with_whole_gradient(original: Callable[..., Any]) -> Callable[..., Any]:
+def _for_users(original: Function, replacement: Function) -> Function:
+    """Returns a stand-in that gives the user's calls to `replacement`, along with `original`."""
+    # A `TorchFunctionMode` sends a call to the stand-in again, within the same backward pass.
+    open_calls: list[int] = []
+
     @interception.run_uncompiled
-    def register_hook(self: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Any:
-        axes = state.axes
-        if torch.compiler.is_compiling() or not axes or self.is_leaf or _is_own_caller():
-            return original(self, hook)
-        splits = splits_of(self)
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or subclasses.is_compiling() or not state.axes:
+            return original(*args, **kwargs)
+        backward_pass = subclasses.backward_pass_number()
+        is_own = sys._getframe(1).f_globals.get("__name__", "").startswith(_OWN_CODE)
+        is_repeated = backward_pass in open_calls
+        open_calls.append(backward_pass)
+        try:
+            if is_own or is_repeated or interception.is_in_function_transform():
+                return original(*args, **kwargs)
+            return replacement(original, *args, **kwargs)
+        finally:
+            open_calls.pop()
 
-        def call_with_whole(share: Tensor | None) -> Tensor | None:
-            if share is None:
-                return None
-            gradient = whole(wrap(_true_gradient(share, splits, axes), splits))
-            changed = hook(gradient)
-            copies = math.prod(split.axis.size for split in splits)
-            return local_part(gradient if changed is None else changed, splits) * copies
-
-        return original(local_part(self, splits), call_with_whole)
-
-    return register_hook
+    stand_in.__name__ = original.__name__
+    return stand_in
 
 
-def _with_true_gradients(original: Callable[..., Any]) -> Callable[..., Any]:
-    @interception.run_uncompiled
-    def grad(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        axes = state.axes
-        if not axes or interception.is_in_function_transform() or _is_own_caller():
-            return original(outputs, inputs, *args, **kwargs)
-        inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
-        outputs, args, kwargs = all_whole((outputs, args, kwargs))
-        shares = original(outputs, list(map(_in_graph, inputs)), *args, **kwargs)
-        gradients = []
-        for share, splits in zip(shares, map(splits_of, inputs), strict=True):
-            if share is not None:
-                share = whole(wrap(_true_gradient(compat.to_local(share), splits, axes), splits))
-            gradients.append(share)
-        return tuple(gradients)
+def _register_hook(original: Function, tensor: Tensor, hook: Function) -> Any:
+    if tensor.is_leaf:
+        return original(tensor, hook)
+    axes = state.axes
+    splits = splits_of(tensor)
 
-    return grad
+    def call_with_whole(share: Tensor | None) -> Tensor | None:
+        if share is None:
+            return None
+        gradient = whole(wrap(_true_gradient(share, splits, axes), splits))
+        changed = hook(gradient)
+        copies = math.prod(split.axis.size for split in splits)
+        return local_part(gradient if changed is None else changed, splits) * copies
+
+    return original(local_part(tensor, splits), call_with_whole)
+
+
+def _grad(original: Function, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+    outputs, args, kwargs = all_whole((outputs, args, kwargs))
+    shares = original(outputs, list(map(_in_graph, inputs)), *args, **kwargs)
+    gradients = []
+    for share, splits in zip(shares, map(splits_of, inputs), strict=True):
+        if share is not None:
+            share = whole(wrap(_true_gradient(compat.to_local(share), splits, state.axes), splits))
+        gradients.append(share)
+    return tuple(gradients)
 
 
 def _in_graph(tensor: Any) -> Any:
@@ -133,7 +148,3 @@ def _in_graph(tensor: Any) -> Any:
     if isinstance(tensor, SplitWeight):
         return tensor.source()
     return tensor.local if isinstance(tensor, SplitTensor) else tensor
-
-
-def _is_own_caller() -> bool:
-    return sys._getframe(2).f_globals.get("__name__", "").startswith(_OWN_CODE)

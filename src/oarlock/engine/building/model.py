@@ -150,7 +150,10 @@ class ParallelModel:
             if trace is not None:
                 self.plan = replace(self.plan, chain=trace.chain)
             expert_parallel.check_expert_parallel(module, layout.expert)
-            split = self.find_split(layout.tensor, layout.context) if layout.copies > 1 else None
+            split = None
+            if layout.copies > 1:
+                assert sample is not None
+                split = self.find_split(sample, layout.tensor, layout.context)
             self.stages = None if trace is None else self._plan_stages(trace, given_chain)
         move_attributes(tensor_attributes, mesh.device)
         self.split = None if split is None else SplitAxes(module, self.plan, split, mesh)
@@ -301,12 +304,11 @@ class ParallelModel:
 
     # The trial runs are methods so that the planner's subclass can cache their results.
 
-    def find_split(self, tensor: int, context: int) -> SplitPlan:
+    def find_split(self, sample: MicroBatch, tensor: int, context: int) -> SplitPlan:
         """Returns what tensor and context axes of these degrees would split."""
-        assert self._sample is not None
         module = self.module
         if context > 1 and not self._is_companion:
-            check_sequence_fields(self._sample.batch, self._settings.plan.sequence_fields or [])
+            check_sequence_fields(sample.batch, self._settings.plan.sequence_fields or [])
         # These layers split their weights themselves.
         own = {table.weight for table in find_tables(module).values()}
         for layer in expert_parallel.find_moe_layers(module).values():
@@ -314,20 +316,20 @@ class ParallelModel:
         if self._mesh.layout.expert > 1:
             own |= expert_parallel.find_expert_weights(module)
         left_whole = {name for name, parameter in module.named_parameters() if parameter in own}
-        samples = len(self._sample.positions)
+        samples = len(sample.positions)
         request = SplitRequest(self.plan, tensor, context, samples, left_whole, self._is_companion)
-        return find_split(module, request, self._trial_arguments)
+        return find_split(module, request, self._trial_arguments(sample))
 
     def _trace_model(self) -> ChainTrace:
-        return trace_model(self.module, self.plan, self._trial_arguments, self._companions)
+        assert self._sample is not None
+        arguments = self._trial_arguments(self._sample)
+        return trace_model(self.module, self.plan, arguments, self._companions)
 
-    def _trial_arguments(
-        self, device: torch.device
-    ) -> contextlib.AbstractContextManager[trial.ForwardArguments]:
-        """Returns a context that gives the arguments for a trial call of `forward` on a device."""
-        sample = self._sample
-        assert sample is not None
-        return self.inputs.trial_arguments(sample.batch, sample.positions, device, self.dtype)
+    def _trial_arguments(self, sample: MicroBatch) -> trial.ArgumentsFactory:
+        """Returns a function that gives the arguments for a trial call of `forward` on a device."""
+        return functools.partial(
+            self.inputs.trial_arguments, sample.batch, sample.positions, dtype=self.dtype
+        )
 
     def _effective_plan(self) -> ResolvedPlan:
         """Returns the plan. Under a pipeline, it omits blocks and FSDP units outside the chain."""

@@ -135,7 +135,9 @@ class SplitCalls:
         leave = functools.partial(self._leave, call)
         call.enter_context(module.register_forward_hook(leave, always_call=True))
 
-    def _leave(self, call: contextlib.ExitStack, _module: object, _args: object, output: Any) -> Any:
+    def _leave(
+        self, call: contextlib.ExitStack, _module: object, _args: object, output: Any
+    ) -> Any:
         """Ends such a call. Outside a pass, the caller gets plain tensors."""
         self._open_calls -= 1
         if self._open_calls:

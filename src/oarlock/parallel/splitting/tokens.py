@@ -30,12 +30,14 @@ class TokenEntry(NamedTuple):
     Attributes:
         position: The argument's index, if it may be passed by position.
         name: Its name, if it may be passed as a keyword.
+        length: The number of tokens that the trial had there.
     """
 
     position: int | None
     name: str | None
     ndim: int
     dim: int
+    length: int = 0
 
 
 def find_entry(
@@ -52,9 +54,10 @@ def find_entry(
             dims = list(range(value.ndim - 1))
             dims.remove(next((dim for dim in dims if value.shape[dim] == samples), 0))
             dim = max(dims, key=value.size)
+            shape = value.ndim, dim, value.shape[dim]
             if isinstance(key, int):
-                return TokenEntry(key, names[key] if key < len(names) else None, value.ndim, dim)
-            return TokenEntry(names.index(key) if key in names else None, key, value.ndim, dim)
+                return TokenEntry(key, names[key] if key < len(names) else None, *shape)
+            return TokenEntry(names.index(key) if key in names else None, key, *shape)
     return None
 
 

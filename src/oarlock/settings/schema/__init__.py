@@ -163,7 +163,7 @@ class MeshConfig(Section):
     ] = 1
     """Ranks that shard the weights, gradients and optimizer state. `all` uses every spare rank."""
     tensor: PositiveInt = 1
-    """Ranks that split the matrices in `plan.columns` and `plan.rows`."""
+    """Ranks that split the matrices of attention, of feed-forward layers and of the vocabulary."""
     pipeline: PositiveInt = 1
     """Ranks that split the model's layers into stages."""
     context: PositiveInt = 1
@@ -185,25 +185,26 @@ class ShardingConfig(Section):
 
 
 class PlanConfig(Section):
-    """The `plan` section, whose patterns say where each kind of parallelism may split the model."""
+    """The `plan` section, whose patterns override where Oarlock would split the model."""
 
     blocks: StringList | None = None
     """The modules that are sharded, compiled and recomputed one at a time. By default, Oarlock
     finds the model's repeated layers."""
     columns: StringList | None = None
-    """Linear layers whose outputs can be split."""
+    """Linear layers to split by their outputs. With no `columns`, `rows` or `vocabulary`, Oarlock
+    finds all three."""
     rows: StringList | None = None
-    """Linear layers whose inputs can be split."""
+    """Linear layers to split by their inputs."""
     parts: dict[str, FusedParts] | None = None
     """For each fused layer in `columns`, the number of its equal parts, or their proportions."""
     vocabulary: StringList | None = None
-    """Embeddings and output layers whose entries can be split."""
+    """Embeddings and output layers to split by their entries."""
     sequence_parallel: bool | None = None
     """Tensor ranks also split the sequence, wherever in a block they would repeat the same work."""
     chain: StringList | None = None
     """The modules at which a pipeline stage may begin. By default, Oarlock finds them."""
     sequence_fields: StringList | None = None
-    """The fields of a batch that `mesh.context` splits. A batch need not have all of them."""
+    """Fields of the batch that `mesh.context` splits at once, and not only at the first block."""
 
 
 class PipelineConfig(Section):
