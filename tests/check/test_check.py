@@ -8,7 +8,6 @@ from support.files import write
 from support.processes import command
 
 FLAWED = "model.type=support.flawed:Flawed"
-FUSED = "model.type=support.attention:Fused"
 INEXACT = "layout_independent=false"
 
 
@@ -48,31 +47,6 @@ def test_a_recipe_passes_and_so_does_one_process():
 @pytest.mark.parametrize(
     ("arguments", "module", "cause"),
     [
-        (
-            [FUSED, "model.how=fixed count", "mesh.tensor=2"],
-            "blocks.0.attention",
-            "fixed head count",
-        ),
-        (
-            [FUSED, "model.how=fixed shape", "mesh.tensor=2"],
-            "blocks.0.attention",
-            "fixed head count",
-        ),
-        (
-            [FUSED, "plan.parts={}", "mesh.tensor=2"],
-            "blocks.0.attention",
-            "parts: {blocks.*.attention.qkv: 3}",
-        ),
-        (
-            [FUSED, "model.how=fixed count", "mesh.tensor=2", INEXACT],
-            "blocks.0.attention",
-            "Most likely attention reshapes them by a fixed head count",
-        ),
-        (
-            [FUSED, "plan.parts={}", "mesh.tensor=2", INEXACT],
-            "blocks.0.attention",
-            "split as plain columns",
-        ),
         ([FLAWED, "model.flaw=batch norm", "batch.micro=4"], "last_norm.norm", "batch_norm.group"),
         ([FLAWED, "model.flaw=batch norm", "--nproc=2", INEXACT], "last_norm.norm", "each pass"),
         ([FLAWED, "model.flaw=noise", "mesh.shard=2", INEXACT], "last_norm", "global random"),
@@ -108,7 +82,7 @@ def test_the_table_shows_where_the_results_part():
 
 
 def test_a_mistake_in_the_settings_is_no_verdict():
-    for mistake in ("model.widht=3", "mesh.tensor=3"):
+    for mistake in ("model.widht=3", "mesh.expert=2"):
         assert command("check", write("run.yaml"), "--json", mistake, status=2).stdout == ""
 
 

@@ -12,7 +12,7 @@ from torch import nn
 
 import oarlock
 import oarlock.nn
-from oarlock.random.activation_sharding import zigzag_positions
+from oarlock.split import layouts
 
 
 class Encoder(nn.Module):
@@ -65,9 +65,14 @@ def test_documents_of_three_seven_and_six_tokens_do_not_see_each_other():
     assert_same(found, expected, tolerance=1e-6)
 
 
+def test_a_length_that_does_not_divide():
+    subject = SUBJECTS["lm-moe"]
+    expected = plain_loop(subject.model, subject.data(), subject.plain_task, size=16, clip=0.5)
+    assert_same(traced(subject.settings(), "mesh.context=3", ranks=3), expected)
+
+
 def test_the_causal_load_is_even():
-    shares = [zigzag_positions(8, rank, 4, "cpu") for rank in range(4)]
-    assert torch.cat(shares).sort().values.tolist() == list(range(32))
+    shares = [layouts.indices_of(layouts.zigzag(32, 4), rank) for rank in range(4)]
     assert len({share.sum().item() for share in shares}) == 1
 
 
@@ -107,19 +112,6 @@ def test_the_bias_evens_out_the_load():
 @pytest.mark.parametrize(
     ("settings", "ranks", "layout", "message"),
     [
-        (transformer_settings(), 2, "mesh.context=2", "no oarlock.nn.Attention"),
-        (
-            transformer_settings(model={"type": Encoder, "causal": True}),
-            2,
-            "mesh.context=2",
-            r"sequence_fields: \[tokens, labels\]",
-        ),
-        (
-            SUBJECTS["lm"].settings(),
-            3,
-            "mesh.context=3",
-            r"divides by 6, but .* has 16.*degrees: 1, 2, 4, 8\.",
-        ),
         (SUBJECTS["lm"].settings(), 2, "mesh.expert=2", "no experts to spread"),
         (
             SUBJECTS["lm-moe"].settings(),

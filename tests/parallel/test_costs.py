@@ -87,8 +87,8 @@ def needed(layout):
         # As in Megatron: two each way for a block, and one at either end of the model.
         "tensor": {("sum", hidden): 4 * DEPTH + 2, **split_loss},
         "sequence": {
-            ("gather", hidden // 2): 4 * DEPTH + 1,
-            ("scatter", hidden): 4 * DEPTH + 1,
+            ("gather", hidden // 2): 4 * DEPTH,
+            ("scatter", hidden): 4 * DEPTH,
             ("sum", hidden): 2,
             **split_loss,
         },
@@ -98,7 +98,7 @@ def needed(layout):
             ("gather", keys // 2): DEPTH,
             ("scatter", keys): DEPTH,
             ("sum", weights): 1,
-            ("gather", tokens // 2 * 8): DEPTH,  # The documents' numbers.
+            ("sum", 4): 2,  # The loss, and its own gradient.
         },
     }[layout]
 
@@ -108,8 +108,9 @@ def test_a_step_makes_only_the_collectives_that_it_needs(layout):
     # The loss with its count and the norm; and a byte for each parameter, to tell the unused ones.
     of_any_job = {("sum", 32): 1, ("sum", len(list(MODEL().parameters()))): 1}
     expected = Counter(needed(layout)) + Counter(of_any_job if layout != "one rank" else {})
-    if layout not in ("one rank", "tensor", "sequence"):
-        # The hosts compare a checksum, to learn whether any has met something new in the batch.
+    if layout != "one rank":
+        # The hosts compare a checksum, to learn whether any has met something new in the batch, or
+        # has kept a split tensor.
         expected += {("send", 16): 1, ("receive", 16): 1}
     for traffic, _ in costs_of(layout):
         assert traffic == expected

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import matrix, models
 from support.attention import Fused
+from support.marks import long
 from support.models import transformer_settings
 from support.processes import on_ranks
 from support.traces import assert_same, plain_loop, traced
@@ -58,31 +59,30 @@ def test_an_id_outside_a_split_vocabulary_still_fails(field):
 @pytest.mark.parametrize(
     ("ranks", "layout", "message"),
     [
-        (3, "", r"(?s)16 features of layers.0.query do not divide by 3.*degrees: 1, 2, 4\."),
-        (
-            2,
-            "model.width=12",
-            r"(?s)mesh.tensor=2 does not fit the model: in layers.0.*degrees: 1, 3\.",
-        ),
-        (5, f"model.width=40 {SP}", r"(?s)length of 12 does not divide.*degrees: 1, 2\."),
-        (
-            2,
-            "plan.columns=[] plan.rows=[]",
-            r"(?s)Add something like.*columns: \[layers\.\*\.query",
-        ),
-        (2, "plan.columns=[layers.*.first_norm]", "is a LayerNorm, not an nn.Linear"),
-        (2, "plan.vocabulary=[output]", "table.weight is tied to output"),
-        (
-            2,
-            "plan.columns=[output] plan.rows=[] model.tied=false",
-            "never reaches a module in plan.rows",
-        ),
+        (2, "plan.columns=[layers.*.first_norm]", "is a LayerNorm, not a linear layer"),
+        (2, "plan.columns=[output] plan.rows=[output]", "is under plan.columns too"),
+        (5, "model.width=4", "4 features of layers.0.query leave a rank with none"),
     ],
 )
 def test_a_split_that_cannot_be_is_refused(ranks, layout, message):
     with pytest.raises(oarlock.OarlockError, match=message) as caught:
         traced(transformer_settings(), f"mesh.tensor={ranks}", *layout.split(), ranks=ranks)
     assert caught.value.exit_status == 2
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [
+        (3, ""),
+        long(2, "plan.vocabulary=[output]"),
+        long(2, "plan.columns=[output] plan.rows=[]"),
+        long(3, SP),
+    ],
+)
+def test_a_plan_that_does_not_fit_the_heads_or_the_layers_is_still_right(ranks, layout):
+    expected = plain_loop(models.Transformer, models.Sequences(), models.token_loss)
+    found = traced(transformer_settings(), f"mesh.tensor={ranks}", *layout.split(), ranks=ranks)
+    assert_same(found, expected)
 
 
 class Interleaved(nn.Module):
@@ -101,10 +101,8 @@ class Interleaved(nn.Module):
         return sum(down(self.dropout(h)) for down, h in zip(self.down, hidden, strict=True))
 
 
-def test_interleaved_stretches_work_or_are_refused():
-    settings = models.regression_settings(model=Interleaved)
-    expected = plain_loop(Interleaved, models.Points(), models.squared_error, 8)
-    assert_same(traced(settings, "mesh.tensor=2", ranks=2), expected)
-    for change, message in [("dropout=0.5", "between two rows"), ("normed=true", "is computed")]:
-        with pytest.raises(oarlock.OarlockError, match=message):
-            traced(settings, "mesh.tensor=2", f"model.{change}", ranks=2)
+def test_interleaved_stretches_with_dropout():
+    settings = models.regression_settings(model={"type": Interleaved, "dropout": 0.5})
+    assert_same(traced(settings, "mesh.tensor=2", ranks=2), traced(settings))
+    with pytest.raises(oarlock.OarlockError, match="is computed"):
+        traced(settings, "mesh.tensor=2", "model.normed=true", ranks=2)

@@ -91,12 +91,13 @@ def test_the_ranking_follows_the_hardware():
 
 
 @long
-def test_a_degree_that_fails_only_in_a_step_is_left_out():
-    # So small a batch leaves only the tensor axis.
-    made = plan(*SMALL, f"model={ODD}:Checked", "plan.chain=[]", "batch.size=1", "--devices", 4)
-    assert "do not divide" in made["as_set"]["refused"]
-    assert made["ranking"]["layouts"] == []
-    assert "A step fails" in made["ranking"]["refused"]["mesh.tensor=4"]
+def test_a_model_with_no_plan_is_offered_the_tensor_and_context_axes():
+    # So small a batch leaves only these axes.
+    made = plan(*SMALL, f"model={ODD}:Checked", "plan.chain=[]", "batch.size=1", "--devices", 2)
+    axes = {
+        axis for layout in made["ranking"]["layouts"] for axis, n in layout["mesh"].items() if n > 1
+    }
+    assert axes >= {"tensor", "context"}
 
 
 def test_code_that_reads_values_gets_stand_ins():
@@ -200,8 +201,7 @@ def test_a_deepspeed_batch_is_the_same_in_every_layout(tmp_path):
         (["--efficiency", "50"], "such as 0.4"),
         (["--hardware", "abacus"], "--flops"),
         (["--hardware", "RTX 4090", "--devices", 2], "--memory"),
-        pytest.param(["mesh.tensor=4"], "Use one of these degrees: 1, 2", marks=long),
-        pytest.param(["mesh.context=2"], "no oarlock.nn.Attention", marks=long),
+        pytest.param(["mesh.expert=2"], "no experts to spread", marks=long),
         pytest.param([f"model={ODD}:Unfilled", "meta_device=true"], "reset_parameters", marks=long),
     ],
 )

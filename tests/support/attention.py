@@ -1,4 +1,4 @@
-"""Ways in which users write attention, right and wrong."""
+"""Ways in which users write attention."""
 
 import torch.nn.functional as F
 from torch import nn

@@ -8,7 +8,11 @@ from acceptance.plain_models import VOCABULARY, Encoder
 
 
 class Checked(Encoder):
-    """It reads a value, so the engine's trial of a tensor degree cannot run it."""
+    """It reads a value, which the engine's trials have to supply."""
+
+    def __init__(self, width: int, depth: int):
+        super().__init__(width, depth)
+        self.plan = {}
 
     def forward(self, tokens):
         assert tokens.max().item() < VOCABULARY

@@ -162,3 +162,20 @@ def assert_same(found, expected, tolerance=1e-12):
         if name in ("losses", "norms", "rates"):
             pair = [torch.tensor(values, dtype=torch.float64) for values in pair]
         torch.testing.assert_close(*pair, **limits, msg=lambda text, name=name: f"{name}: {text}")
+
+
+def _trace_each_here(runs, folder):
+    return [
+        _trace_here(settings, layout.split(), Path(folder, str(number)), None)
+        for number, (settings, layout) in enumerate(runs)
+    ]
+
+
+def traced_together(runs, ranks):
+    """Trains each pair of settings and overrides, in one start of the ranks."""
+    with tempfile.TemporaryDirectory() as folder:
+        traces = on_ranks(ranks, _trace_each_here, runs, folder)[0]
+        for number, trace in enumerate(traces):
+            trace.records = records(Path(folder, str(number)))
+            trace.log = Path(folder, str(number), "train.log").read_text()
+    return traces

@@ -15,9 +15,7 @@ from support.traces import assert_same, plain_loop, traced
 
 import oarlock
 from oarlock.cli import main
-from oarlock.parallel.plan import resolve_plan
 from oarlock.settings import load_settings
-from oarlock.settings.schema import PlanConfig
 from oarlock.text import language_model
 from oarlock.text.models import families
 from oarlock.text.models.causal_lm import separates_documents
@@ -124,17 +122,6 @@ def test_a_transformers_model_has_the_gradients_of_a_plain_loop(name, layout):
     settings = imported("source", native=False, config={"experts_implementation": "eager"})
     found = traced(settings, *layout.split(), ranks=2 ** layout.count("=2"))
     assert_same(found, expected, 1e-5)
-
-
-def test_the_librarys_tensor_plan_becomes_oarlocks():
-    hub_models.saved("qwen2", "source")
-    plan = resolve_plan(language_model("source", native=False), PlanConfig())
-    split = [{path.rpartition(".")[2] for path in paths} for paths in (plan.columns, plan.rows)]
-    assert split == [
-        {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"},
-        {"o_proj", "down_proj"},
-    ]
-    assert set(plan.vocabulary) == {"inner.model.embed_tokens", "inner.lm_head"}
 
 
 def classes(logits, batch):

@@ -231,7 +231,7 @@ class Mesh:
         """Returns every rank's value, in the order of the ranks. The values travel on the host."""
         if self.size == 1:
             return [value]
-        return self.all_gather_in(self.host_group, value)
+        return self._all_gather_in(self.host_group, value)
 
     def all_gather_distinct(
         self, value: Value, host_group: dist.ProcessGroup | None = None
@@ -248,11 +248,10 @@ class Mesh:
             checksum = zlib.crc32(repr(value).encode())
             if objects.equal_on_all_ranks([checksum], group)[0]:
                 return [value]
-        by_text = {repr(each): each for each in self.all_gather_in(group, value)}
+        by_text = {repr(each): each for each in self._all_gather_in(group, value)}
         return list(by_text.values())
 
-    def all_gather_in(self, host_group: dist.ProcessGroup | None, value: Value) -> list[Value]:
-        """Does what `all_gather_object` does, among the ranks of a host group."""
+    def _all_gather_in(self, host_group: dist.ProcessGroup | None, value: Value) -> list[Value]:
         communicator = self._communicator_for(host_group)
         if communicator is None:
             return objects.all_gather_object(value, host_group)

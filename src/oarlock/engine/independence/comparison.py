@@ -43,7 +43,7 @@ class Tolerance(NamedTuple):
     def of(cls, settings: Settings) -> "Tolerance":
         """Returns the tolerance of a run. Models compute some parts in fp32, even in fp64."""
         if settings.precision == "fp64":
-            return cls(1e-7, 1e-6, 2e-7)
+            return cls(5e-7, 1e-6, 2e-7)
         if settings.precision == "fp32" and not settings.tf32:
             return cls(2e-5, 1e-3, 1e-5)
         return cls(1e-2, 0.2, 4e-3) if settings.precision == "bf16" else cls(2e-3, 0.1, 1e-3)

@@ -91,11 +91,11 @@ class SplitAxes:
             yield
         tensors = enumerate(reference() for reference in made)
         kept = {number: tensor for number, tensor in tensors if isinstance(tensor, SplitTensor)}
-        own = len(made), {number: tuple(tensor.shape) for number, tensor in kept.items()}
-        by_rank = self._mesh.all_gather_in(self._host_group, own)
+        shapes = {number: list(tensor.shape) for number, tensor in kept.items()}
+        reports = self._mesh.all_gather_distinct((len(made) * bool(kept), shapes), self._host_group)
         for number, tensor in reversed(kept.items()):  # A view comes before what it is a view of.
             if all(
-                n == len(made) and shapes.get(number) == own[1][number] for n, shapes in by_rank
+                n == len(made) and theirs.get(number) == shapes[number] for n, theirs in reports
             ):
                 tensor.make_whole()
             else:

@@ -50,7 +50,7 @@ class WeightUses:
         inner: The dimensions that a product has summed over.
         latest_product: A number that is larger for a weight whose last product came later.
         is_looked_up: Whether it has served as an embedding.
-        is_needed_whole: Whether some other operator has taken it.
+        is_written: Whether an operator has changed it, as an embedding with `max_norm` does.
     """
 
     ids: list[Ids]
@@ -58,7 +58,7 @@ class WeightUses:
     inner: set[int] = field(default_factory=set)
     latest_product: int = 0
     is_looked_up: bool = False
-    is_needed_whole: bool = False
+    is_written: bool = False
 
 
 @dataclass
@@ -134,6 +134,8 @@ class FeatureTrace(compat.TorchDispatchMode):
     ) -> None:
         """Handles an operator other than a product that takes a weight."""
         view: _WeightView = self._views[weights[0]]
+        written = compat.mutated_arguments(operator, args, kwargs)
+        view.uses.is_written |= any(tensor is weights[0] for tensor in written)
         if name == "embedding" and weights[0].shape == tuple(map(len, view.uses.ids)):
             view.uses.is_looked_up = True
             return
@@ -148,13 +150,9 @@ class FeatureTrace(compat.TorchDispatchMode):
             for position, output in enumerate(outputs):
                 own = [None if each is None else each[position] for each in moved]
                 self._views[output] = _WeightView(view.uses, own)
-        else:
-            for weight in weights:
-                self._views[weight].uses.is_needed_whole = True
-            if is_elementwise or name == "convolution":
-                inputs = [leaf for leaf in compat.tree_leaves(args) if isinstance(leaf, Tensor)]
-                ids = self._computed(operator, name, args, kwargs, inputs, outputs[0])
-                self._note(outputs[0], ids)
+        elif is_elementwise or name == "convolution":
+            inputs = [leaf for leaf in compat.tree_leaves(args) if isinstance(leaf, Tensor)]
+            self._note(outputs[0], self._computed(operator, name, args, kwargs, inputs, outputs[0]))
 
     def _product(self, left: Tensor, right: Tensor, output: Tensor) -> Ids | None:
         if right in self._views:
@@ -209,7 +207,7 @@ class FeatureTrace(compat.TorchDispatchMode):
             return None
         arguments = compat.named_arguments(operator, args, kwargs)
         dims = [dim % ids.ndim for dim in _MIXED_DIMS[name](arguments, ids.ndim)]
-        if name in ("sum", "mean") and set(varying_dims(ids)) <= set(dims):
+        if not output.ndim or (name in ("sum", "mean") and set(varying_dims(ids)) <= set(dims)):
             return None  # An all-reduce of the sums is cheap.
         if not set(dims) & set(varying_dims(ids)) and output.ndim == ids.ndim:
             return ids

@@ -94,9 +94,13 @@ def find_split(model: nn.Module, request: SplitRequest, arguments: ArgumentsFact
     blocks = request.plan.blocks if request.context > 1 else []
     try:
         split = run(functools.partial(_simulate, model, request, weights, blocks))
-        if request.context > 1 and not split.entries:
-            layers = _layers_with_matrices(model)
-            split = run(functools.partial(_simulate, model, request, weights, layers))
+        # Where it saves nothing to split a block's input, its linear layers are tried instead.
+        layers = _layers_outside(model, split.entries) if request.context > 1 else []
+        idle = tuple(f"{path}." for path in blocks if path not in split.entries)
+        layers = [path for path in layers if not split.entries or path.startswith(idle)]
+        if idle or layers:
+            candidates = [*split.entries, *layers]
+            split = run(functools.partial(_simulate, model, request, weights, candidates))
     except meta.SubprocessFailure:
         split = SplitPlan(weights, dict.fromkeys(blocks, _USUAL_ENTRY))
     is_told = request.plan.sequence_fields and split.gathers is None
@@ -160,14 +164,7 @@ def _simulate(
         calls.active(splits_tokens=True),
     ):
         call()
-    entries = observer.useful_entries
-    dropped = tuple(f"{path}." for path in candidates if path not in entries)
-    gathers = [
-        gather
-        for gather in observer.gathers
-        if gather.axis == "tensor" or not f"{gather.module}.".startswith(dropped)
-    ]
-    return SplitPlan(weights, entries, gathers)
+    return SplitPlan(weights, observer.useful_entries, list(observer.gathers))
 
 
 def _run_in_fork(
@@ -197,11 +194,14 @@ def _run_in_fork(
     return meta.run_in_subprocess(functools.partial(attempt, *attempts[-1]))
 
 
-def _layers_with_matrices(model: nn.Module) -> list[str]:
+def _layers_outside(model: nn.Module, blocks: Collection[str]) -> list[str]:
+    """Returns the modules that hold a matrix themselves, and are in none of these blocks."""
+    prefixes = tuple(f"{path}." for path in blocks)
     return [
         path
         for path, module in model.named_modules()
         if any(parameter.ndim == 2 for parameter in module.parameters(recurse=False))
+        and not f"{path}.".startswith(prefixes)
     ]
 
 

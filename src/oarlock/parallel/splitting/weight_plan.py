@@ -56,16 +56,20 @@ def found_plan(
     uses: Mapping[str, WeightUses], sets: FeatureSets, ranks: int, blocks: Collection[str]
 ) -> WeightPlan:
     """Chooses the splits from a `FeatureTrace`. `blocks` are the paths of the model's blocks."""
-    uses = {name: use for name, use in uses.items() if not use.is_needed_whole}
+    uses = {name: use for name, use in uses.items() if not use.is_written}
     sizes = {name: math.prod(map(len, use.ids)) for name, use in uses.items()}
     stretches = [members for members in _stretches(uses, sets) if _is_closed(members)]
 
-    def saving_per_number_sent(members: list[_Member]) -> float:
-        sent = sum(_output_width(uses[m.name]) for m in members if m.role == "rows")
-        return sum(sizes[member.name] for member in members) / sent
+    def merit(members: list[_Member]) -> tuple[bool, float]:
+        """Puts the residual stream last, and the others by what they save for each number sent."""
+        rows = [uses[member.name] for member in members if member.role == "rows"]
+        columns = [uses[member.name] for member in members if member.role == "columns"]
+        first_row = min(use.latest_product for use in rows)
+        is_one_way = all(use.latest_product < first_row for use in columns)
+        return is_one_way, sum(sizes[m.name] for m in members) / sum(map(_output_width, rows))
 
     plan: WeightPlan = {}
-    for members in sorted(stretches, key=saving_per_number_sent, reverse=True):
+    for members in sorted(stretches, key=merit, reverse=True):
         is_free = not any(m.name in plan or uses[m.name].is_looked_up for m in members)
         rows = [member for member in members if member.role == "rows"]
         is_wide = any(len(m.roots) * _MAX_BOTTLENECK > _output_width(uses[m.name]) for m in rows)
