@@ -126,6 +126,7 @@ benchmark: .venv/installed-dev
 	$(BIN)/python -m benchmarks.bst --rounds 7 --steps 2
 	$(BIN)/python -m benchmarks.graph --steps 60
 	$(BIN)/python -m benchmarks.exactness
+	$(BIN)/python -m benchmarks.axes
 	$(BIN)/python -m benchmarks.checkpoint
 	$(BIN)/python -m benchmarks.prepare
 	$(BIN)/python -m benchmarks.readers

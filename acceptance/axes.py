@@ -61,7 +61,9 @@ class Axis(NamedTuple):
 
 
 AXES = {
+    "tensor": Axis("mesh.tensor=2", 0.9),
     "pipeline": Axis("mesh.pipeline=2", 0.9),
+    "context": Axis("mesh.context=2", 0.8),
     "expert": Axis("mesh.expert=2", 0.9, has_experts),
 }
 

@@ -12,6 +12,12 @@ import oarlock
 MIXTURE = SUBJECTS["lm-moe"]
 
 
+def unplanned():
+    model = models.Transformer()
+    model.plan = {}
+    return model
+
+
 @pytest.mark.parametrize(
     ("ranks", "layout"),
     [
@@ -42,6 +48,14 @@ def test_a_pipeline_with_no_plan_follows_the_models_own_forward():
     found = traced(settings, "mesh.pipeline=2", "batch.micro=4", ranks=2)
     assert " on cuda" in found.log
     assert_same(found, forwards.plain(forwards.Arithmetic), 1e-10)
+
+
+@pytest.mark.parametrize("axis", ["tensor", "context"])
+def test_a_plain_model_is_split_with_no_plan(axis):
+    settings = models.transformer_settings(model=unplanned)
+    found = traced(settings, f"mesh.{axis}=2", ranks=2)
+    assert " on cuda" in found.log
+    assert_same(found, plain_loop(unplanned, models.Sequences(), models.token_loss), 1e-10)
 
 
 @pytest.mark.long

@@ -21,6 +21,7 @@ from support.traces import (
 from torch import nn
 
 import oarlock
+from benchmarks import axes
 
 # These libraries compute their losses and norms in fp32, whatever the weights are.
 TOLERANCE = 1e-5
@@ -189,3 +190,10 @@ def test_a_run_resumes_with_its_fused_weights_split_in_another_way():
     )
     first = traced(settings, "mesh.tensor=2", "mesh.shard=2", ranks=4, out="run", last_step=1)
     assert_same(joined(first, traced(settings, out="run")), traced(settings), TOLERANCE)
+
+
+@pytest.mark.long
+def test_a_rank_holds_little_more_than_half_of_a_llama():
+    sizes = axes.SMALL | {"vocabulary": 256, "width": 64, "hidden": 192}
+    shares = axes.held_shares(sizes, batch=2, length=64, start="forkserver")
+    assert all(0.5 <= share <= 0.6 for share in shares.values()), shares

@@ -77,6 +77,13 @@ def assign_to_plain(x, y):
     return result
 
 
+def fill_new(x, y):
+    result = x.new_zeros(4, 6, 11)
+    result[..., :8].copy_(x)
+    result[..., 8:] = y[:, :1, :3]
+    return result
+
+
 def gradient_penalty(x, y):
     (gradient,) = torch.autograd.grad((x.sin() @ y.mT).tanh().sum(), x, create_graph=True)
     return gradient.square()
@@ -119,6 +126,7 @@ OPERATIONS = {
     ),
     "masks": lambda x, y: (x[IDS > 2], y[x > 0], x[IDS > 9], y[IDS[:, 0] > 3]),
     "split": lambda x, y: (*x.split([2, 4], 1), *y.chunk(2, -1), *x.split(3), *y.unbind(1)),
+    "sections": lambda x, y: (*x.tensor_split(4, 1), *y.tensor_split([3, 5], dim=2)),
     "cat": lambda x, y: (torch.cat([x, y], 1), torch.cat([torch.ones(4, 1, 8), x], dim=1)),
     "cache": lambda x, y: (torch.cat([torch.tensor([]), x], -2), torch.stack([x, y], -1)),
     "pad": lambda x, y: (F.pad(x, (1, 2)), F.pad(y, (0, 0, 1, -1), value=2.0)),
@@ -160,6 +168,7 @@ OPERATIONS = {
     "write under a view": write_under_view,
     "assignment": assign,
     "assignment to a plain tensor": assign_to_plain,
+    "assignment to a new tensor": fill_new,
     "custom backward": lambda x, y: clamp_gradient(x * y) @ y.mT,
     "hook": hooked,
     "gradient penalty": gradient_penalty,

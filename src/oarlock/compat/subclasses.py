@@ -59,9 +59,9 @@ def mark_as_parameter(tensor: Tensor) -> None:
 
 def shares_memory(first: Tensor, second: Tensor) -> bool:
     """Returns whether two tensors are the same, or are views of the same memory."""
-    return first is second or (
-        first.layout == torch.strided and torch._C._is_alias_of(first, second)
-    )
+    if first is second:
+        return True
+    return first.layout == torch.strided and torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
 
 
 def is_compiling() -> bool:

@@ -15,6 +15,7 @@ from torch import Tensor
 from oarlock import compat
 from oarlock.compat import fsdp as fsdp_compat
 from oarlock.compat import interception, subclasses
+from oarlock.split.layouts import local_shape
 from oarlock.split.state import state
 from oarlock.split.tensor import Mirror, SplitTensor, SplitWeight, whole, wrap
 
@@ -149,7 +150,11 @@ def _access(
     """Gets or sets what belongs to a split tensor's memory, or to its place in autograd."""
     if name in _FACTORIES:
         like = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-        return compute_whole(function, (like, *args), kwargs)
+        shape = args[0] if len(args) == 1 and isinstance(args[0], tuple | list) else args
+        if name not in ("new_empty", "new_zeros") or not _is_like(shape, tensor):
+            return compute_whole(function, (like, *args), kwargs)
+        # The caller is likely to fill it with tensors that are split in the same way.
+        return wrap(function(like, local_shape(shape, tensor.splits), **kwargs), tensor.splits)
     is_setter = function.__name__ == "__set__"
     if name == "data":
         if is_setter:
@@ -165,6 +170,15 @@ def _access(
     if name == "grad" and result is not None:
         return wrap(compat.local_tensor(result), tensor.splits)
     return result
+
+
+def _is_like(shape: Any, tensor: SplitTensor) -> bool:
+    """Returns whether a shape agrees with that of an activation wherever that is split."""
+    if isinstance(tensor, SplitWeight) or len(shape) != tensor.ndim or not state.axes:
+        return False
+    if not all(isinstance(size, int | torch.SymInt) for size in shape):
+        return False
+    return all(shape[split.dim] == len(split.owners) for split in tensor.splits)
 
 
 def compute_whole(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -101,7 +101,8 @@ class FeatureTrace(compat.TorchDispatchMode):
         if not outputs or name.endswith("_like") or name.startswith("new_"):
             return result
         if name in _PRODUCTS:
-            ids = self._product(*args[_PRODUCTS[name] :][:2], outputs[0])
+            left, right = args[_PRODUCTS[name] :][:2]
+            ids = self._product(left, right, outputs[0])
             self._note(outputs[0], None if "out" in kwargs else ids)
         elif weights:
             self._follow_weights(operator, name, args, kwargs, weights, outputs)
@@ -139,8 +140,10 @@ class FeatureTrace(compat.TorchDispatchMode):
         if name == "embedding" and weights[0].shape == tuple(map(len, view.uses.ids)):
             view.uses.is_looked_up = True
             return
+        inputs = [leaf for leaf in compat.tree_leaves(args) if isinstance(leaf, Tensor)]
         is_elementwise = torch.Tag.pointwise in operator.tags and len(weights) == 1
-        if is_elementwise and outputs[0].shape == weights[0].shape:
+        meets_features = any(tensor in self._ids for tensor in inputs)
+        if is_elementwise and outputs[0].shape == weights[0].shape and not meets_features:
             self._views[outputs[0]] = view
         elif weights[0] is args[0] and name in _COPIES | _RESHAPES | _VIEWS | {"index"}:
             moved = [
@@ -151,7 +154,6 @@ class FeatureTrace(compat.TorchDispatchMode):
                 own = [None if each is None else each[position] for each in moved]
                 self._views[output] = _WeightView(view.uses, own)
         elif is_elementwise or name == "convolution":
-            inputs = [leaf for leaf in compat.tree_leaves(args) if isinstance(leaf, Tensor)]
             self._note(outputs[0], self._computed(operator, name, args, kwargs, inputs, outputs[0]))
 
     def _product(self, left: Tensor, right: Tensor, output: Tensor) -> Ids | None:

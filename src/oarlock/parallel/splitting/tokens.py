@@ -49,7 +49,8 @@ def find_entry(
     dimension apart from the samples and the last one.
     """
     names = list(inspect.signature(module.forward).parameters)
-    for key, value in (*enumerate(args), *kwargs.items()):
+    given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+    for key, value in given:
         if isinstance(value, Tensor) and value.is_floating_point() and value.ndim >= 3:
             dims = list(range(value.ndim - 1))
             dims.remove(next((dim for dim in dims if value.shape[dim] == samples), 0))

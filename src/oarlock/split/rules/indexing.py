@@ -210,6 +210,18 @@ def _chunk(function: Function, input: SplitTensor, chunks: int, dim: int = 0) ->
     return _split(function, input, -(-size // chunks), dim) if size else NotImplemented
 
 
+@rule("tensor_split")
+def _tensor_split(function: Function, input: SplitTensor, sections: Any, dim: int = 0) -> Any:
+    size = input.shape[dim]
+    if isinstance(sections, Tensor) or not sections:
+        return NotImplemented
+    if isinstance(sections, int):
+        sizes = [size // sections + (index < size % sections) for index in range(sections)]
+    else:
+        sizes = np.diff([0, *sections, size]).tolist()
+    return _pieces(input, sizes, dim) if min(sizes) > 0 else NotImplemented
+
+
 @rule("unbind")
 def _unbind(function: Function, input: SplitTensor, dim: int = 0) -> Any:
     dim %= input.ndim

@@ -160,7 +160,9 @@ def _depthwise_convolution(
         return NotImplemented
     rest = [None] * (input.ndim - 2)
     labels = ["samples", "channels", *rest]
-    operands = [(input, labels), (weight, ["channels", None, *rest]), (bias, ["channels"])]
-    (local, kernel, offset), choices = align(operands)
+    of_weight = ["channels", None, *rest]
+    (local, kernel, offset), choices = align(
+        [(input, labels), (weight, of_weight), (bias, ["channels"])]
+    )
     result = function(local, kernel, offset, stride, padding, dilation, len(kernel))
     return wrap(result, layout_for(choices, labels))
