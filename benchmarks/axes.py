@@ -25,8 +25,12 @@ from oarlock.text import Decoder, NextToken
 AXES = ("tensor", "pipeline", "context")
 SMALL = {"vocabulary": 4096, "width": 256, "depth": 12, "heads": 4, "kv_heads": 2, "hidden": 768}
 LLAMA_8B = {
-    "vocabulary": 128256, "width": 4096, "depth": 32,
-    "heads": 32, "kv_heads": 8, "hidden": 14336,
+    "vocabulary": 128256,
+    "width": 4096,
+    "depth": 32,
+    "heads": 32,
+    "kv_heads": 8,
+    "hidden": 14336,
 }
 _WARMUP = 2
 

@@ -75,6 +75,11 @@ def by_einsum(x):
     return torch.einsum("bhqk,bkhd->bqhd", weights, value).flatten(2)
 
 
+def rotated(x):
+    pairs = torch.view_as_complex(x.unflatten(-1, (-1, 2)))
+    return torch.view_as_real(pairs * (0.6 + 0.8j)).flatten(-2)
+
+
 def four_heads(*parts):
     return attention(*parts, shape=(4, -1), is_causal=True)
 
@@ -91,6 +96,7 @@ STRETCHES = {
     "grouped": (lambda x: grouped(x, lambda k: k.repeat_interleave(2, 1)), 32, "xx..x.x."),
     "tiled": (lambda x: grouped(x, lambda k: k.repeat(1, 2, 1, 1)), 32, "x.x.x.x."),
     "multi-query": (multi_query, 24, "xx..x."),
+    "complex rotation": (lambda x: four_heads(rotated(x), x, x), 16, "xx.."),
     "gated": (lambda x: gated(*x.chunk(2, -1)), 32, "xx..xx.."),
     "interleaved gate": (lambda x: gated(x[..., ::2], x[..., 1::2]), 32, "xxxx...."),
     "norm of a head": (lambda x: merged(F.rms_norm(heads(x), (4,))), 16, "xx.."),

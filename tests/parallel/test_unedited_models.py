@@ -28,6 +28,18 @@ TOLERANCE = 1e-5
 TOLERANCES = {"wav2vec2 for CTC": 1e-4}  # Its loss adds up long products of probabilities.
 
 
+class Damped(torch.autograd.Function):
+    """Its backward pass is not linear, so a rank's share of the gradient will not do."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient - gradient.abs() / 4
+
+
 class NanoBlock(nn.Module):
     def __init__(self):
         super().__init__()
@@ -42,7 +54,7 @@ class NanoBlock(nn.Module):
         heads = [part.view(samples, length, 4, width // 4).transpose(1, 2) for part in parts]
         mixed = F.scaled_dot_product_attention(*heads, None, 0.1 * self.training, True)
         x = x + self.out(mixed.transpose(1, 2).contiguous().view(samples, length, width))
-        return x + self.mlp(self.norms[1](x))
+        return x + self.mlp(Damped.apply(self.norms[1](x)))
 
 
 class Nano(nn.Module):

@@ -1,8 +1,9 @@
 """The private PyTorch names that a tensor subclass needs in order to pass for a plain tensor."""
 
 import contextlib
+import re
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -102,6 +103,14 @@ def graph_outputs(graph: Any) -> list[Any]:
     """Returns the fake values that a graph from Dynamo returns."""
     (outputs,) = graph.graph.output_node().args
     return [getattr(node, "meta", {}).get("example_value") for node in outputs]
+
+
+def custom_function_calls(graph: Any) -> Iterator[tuple[Any, str]]:
+    """Yields each node that applies an `autograd.Function`, and the file that makes the call."""
+    for node in graph.graph.nodes:
+        if node.target is torch.ops.higher_order.autograd_function_apply:
+            files = re.findall(r'^ *File "(.*)", line', node.stack_trace or "", re.MULTILINE)
+            yield node, files[-1] if files else ""
 
 
 def with_constant_floats() -> contextlib.AbstractContextManager[object]:

@@ -8,8 +8,10 @@ rules' Python code is left at run time.
 
 import functools
 import itertools
+import os
 import types
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,11 +21,13 @@ from oarlock.compat import subclasses
 from oarlock.errors import OarlockError
 from oarlock.patching import Patches
 from oarlock.split import local
+from oarlock.split.gradients import apply_users_function
 from oarlock.split.layouts import Layout
 from oarlock.split.tensor import SplitTensor, local_part, make_split_tensor, splits_of, whole, wrap
 
 Function = Callable[..., Any]
 
+_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 _graph_numbers = itertools.count()
 
 
@@ -73,6 +77,7 @@ def _backend(
     inputs: Sequence[Any],
     inductor_options: dict[str, Any] | None = None,
 ) -> Function:
+    _guard_users_functions(graph)
     outputs = subclasses.graph_outputs(graph)
     if not all(isinstance(output, Tensor) for output in outputs):
         return graph.forward
@@ -97,6 +102,15 @@ def _backend(
         return tuple(map(wrap, results, output_splits))
 
     return run
+
+
+def _guard_users_functions(graph: torch.fx.GraphModule) -> None:
+    """Has the graph run each `autograd.Function` that is not Oarlock's as eager code would."""
+    for node, caller in subclasses.custom_function_calls(graph):
+        if not caller.startswith(_PACKAGE):
+            node.args = (node.target, *node.args)
+            node.target = apply_users_function
+    graph.recompile()
 
 
 def _caller_of(function: Function) -> Function:

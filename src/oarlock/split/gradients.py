@@ -79,9 +79,15 @@ def _apply_function(cls: type, apply: Function, /, *args: Any, **kwargs: Any) ->
     if any(isinstance(arg, SplitTensor) for arg in (*args, *kwargs.values())):
         with state.replaced(operation=cls.__name__):
             args, kwargs = all_whole((args, kwargs))
-    axes = state.axes
-    if not axes or subclasses.is_compiling() or cls.__module__.startswith(_OWN_CODE):
+    if not state.axes or subclasses.is_compiling() or cls.__module__.startswith(_OWN_CODE):
         return apply(*args, **kwargs)
+    return apply_users_function(apply, *args, **kwargs)
+
+
+def apply_users_function(apply: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs a custom `autograd.Function` on whole tensors, and its backward on true gradients."""
+    axes = state.axes
+    args, kwargs = all_whole((args, kwargs))
     with state.without_axes():
         outputs = apply(*args, **kwargs)
     for output in outputs if isinstance(outputs, tuple) else (outputs,):

@@ -265,6 +265,8 @@ def _moved(
             expanded = torch.from_numpy(ids.copy()).expand(old)
             views = compat.tree_leaves(operator(expanded, *args[1:], **kwargs))
             return [compact(view.numpy()) for view in views]
+    if name == "view_as_real":
+        return [ids[..., None]]
     if name == "repeat":
         ids = feature_ids.with_ndim(ids, len(new))
         return [
@@ -299,5 +301,6 @@ _MIXED_DIMS: dict[str, Callable[[dict[str, Any], int], Sequence[int]]] = {
     **dict.fromkeys(("_softmax", "_safe_softmax", "_log_softmax"), _given_dims),
     **dict.fromkeys(("native_layer_norm", "_fused_rms_norm"), _normalised_dims),
     "linalg_vector_norm": _given_dims,
+    "view_as_complex": lambda arguments, ndim: [-1],
     "convolution": _convolved_dims,
 }

@@ -213,7 +213,9 @@ def _chunk(function: Function, input: SplitTensor, chunks: int, dim: int = 0) ->
 @rule("tensor_split")
 def _tensor_split(function: Function, input: SplitTensor, sections: Any, dim: int = 0) -> Any:
     size = input.shape[dim]
-    if isinstance(sections, Tensor) or not sections:
+    if isinstance(sections, Tensor) and not subclasses.is_traced(sections):
+        sections = sections.tolist()
+    if isinstance(sections, Tensor) or sections == 0:
         return NotImplemented
     if isinstance(sections, int):
         sizes = [size // sections + (index < size % sections) for index in range(sections)]
