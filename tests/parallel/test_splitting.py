@@ -234,6 +234,21 @@ class Reversed(torch.autograd.Function):
         return -gradient.abs()
 
 
+class Recomputed(torch.autograd.Function):
+    """A checkpoint as diffusion models write it."""
+
+    @staticmethod
+    def forward(ctx, block, x, *weights):
+        ctx.call = block, x.detach().requires_grad_(), weights
+        return block(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        block, x, weights = ctx.call
+        with torch.enable_grad():
+            return None, *torch.autograd.grad(block(x), [x, *weights], gradient)
+
+
 class Habits(Fused):
     """Does what research code does with activations, weights and gradients."""
 
@@ -242,16 +257,21 @@ class Habits(Fused):
         self.plan = {}
         self.register_buffer("seen", torch.zeros(48))
         self.kept = []
+        self.decayed = [block.attention.out.weight for block in self.blocks]
+        self.table.weight.factor = 2
+        for weight in (self.table.weight, self.blocks[0].norm.bias):
+            weight.register_hook(lambda gradient: gradient - gradient.abs() / 2)
 
     def forward(self, tokens):
-        x = self.table(tokens)
         first, second = self.blocks
-        x = first(x)
+        second.attention.out.weight.data.clamp_(-0.2, 0.2)
+        x = self.table(tokens) * self.table.weight.factor
+        x = Recomputed.apply(first, x, *first.parameters())
         features = second.attention.qkv(x)
         self.seen = features.detach().mean((0, 1))
         self.kept.append(features.detach())
         (slope,) = torch.autograd.grad(features.tanh().sum(), x, create_graph=True)
-        penalty = sum(weight.square().mean() for weight in self.parameters())
+        penalty = sum(weight.square().mean() for weight in (*self.parameters(), *self.decayed))
         return self.output(second(Reversed.apply(x + slope / 9))) * (1 + penalty)
 
 
@@ -260,9 +280,11 @@ def _what_one_rank_sees(layout, out):
     run = oarlock.train(None, layout, "runtime.device=cpu", out=out, **settings)
     for step in run:
         gradients = step.gradients()
-        logits = run.model.output(run.model.table(torch.arange(3))).detach()
+        x = run.model.table(torch.arange(3)).detach().requires_grad_()
+        logits = run.model.output(x)
+        (saliency,) = torch.autograd.grad(logits.sin().sum(), x)
     assert type(logits) is type(run.model.seen) is type(run.model.kept[-1]) is torch.Tensor
-    return gradients, logits, run.model.seen, run.model.kept[-1]
+    return gradients, logits.detach(), saliency, run.model.seen, run.model.kept[-1]
 
 
 @pytest.mark.parametrize("axis", ["tensor", "context"])

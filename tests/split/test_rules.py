@@ -4,6 +4,7 @@ import math
 import random
 from datetime import timedelta
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -84,6 +85,32 @@ def fill_new(x, y):
     return result
 
 
+def write_to_copies(x, y):
+    x = x.clone()
+    x[:, :-1].contiguous().mul_(3)
+    x[:, 1:].reshape(-1, 8).mul_(5)
+    x.transpose(0, 1).contiguous().mul_(7)
+    x[:, 1:].reshape(4, 5, 2, 4).mul_(2)
+    x.unsqueeze_(1)
+    return x
+
+
+def write_through_data(x, y):
+    x = x.clone()
+    before = x.detach().cumsum(1).cumsum(2)
+    x.data.clamp_(-0.5, 0.5)
+    return before, x.cumsum(1).cumsum(2)
+
+
+def adversarial_step(x, y):
+    noise = torch.zeros_like(x, requires_grad=True)
+    offset = torch.zeros(8, dtype=x.dtype, requires_grad=True)
+    hidden = (x.detach() + noise + offset).sin()
+    hidden.retain_grad()
+    (hidden @ y.detach().mT).square().sum().backward()
+    return x + noise.grad + offset.grad + hidden.grad
+
+
 def gradient_penalty(x, y):
     (gradient,) = torch.autograd.grad((x.sin() @ y.mT).tanh().sum(), x, create_graph=True)
     return gradient.square()
@@ -137,6 +164,12 @@ OPERATIONS = {
     "triangle": lambda x, y: (x.tril(), F.glu(y), F.normalize(x, dim=-1)),
     "softmax": lambda x, y: (x.softmax(-1), F.log_softmax(y, 1), torch.softmax(x, dim=0)),
     "masked softmax": lambda x, y: x.masked_fill(torch.arange(8) > 1, -math.inf).softmax(-1),
+    "masked rows": lambda x, y: x.float().masked_fill(IDS[..., None] > 0, -1e9).softmax(1).detach(),
+    "masked classes": lambda x, y: F.cross_entropy((x + (WEIGHT < 1).log()).mT, IDS % 2),
+    "largest": lambda x, y: (x.round().argmax(-1), y.detach().amax((0, 1)), x.argmax(0, True)),
+    "NumPy's forms": lambda x, y: (x.sum(np.int64(-1)), y.mean(axis=1, keepdims=True)),
+    "pairs": lambda x, y: (F.cosine_similarity(x, y[:1], -1), *torch.broadcast_tensors(x, y[0])),
+    "along indices": lambda x, y: x.take_along_dim(IDS[..., None], 2),
     "norms": lambda x, y: (F.layer_norm(x, (8,), y[0, 0], WEIGHT), F.rms_norm(y, (6, 8))),
     "gather": lambda x, y: (x.gather(2, IDS[..., None]), y.index_select(1, IDS[0] % 6)),
     "scatter": lambda x, y: torch.zeros_like(x).scatter_(2, IDS[..., None], y[..., :1]),
@@ -169,6 +202,9 @@ OPERATIONS = {
     "assignment": assign,
     "assignment to a plain tensor": assign_to_plain,
     "assignment to a new tensor": fill_new,
+    "write to copies": write_to_copies,
+    "write through data": write_through_data,
+    "a backward pass of its own": adversarial_step,
     "custom backward": lambda x, y: clamp_gradient(x * y) @ y.mT,
     "hook": hooked,
     "gradient penalty": gradient_penalty,
@@ -298,4 +334,6 @@ def test_code_that_goes_round_the_rules_is_refused(gathers):
     x = split_tensor(state.context, 1, layouts.zigzag(6, 2))
     assert isinstance(x, SplitTensor)
     with pytest.raises(OarlockError, match=r"oarlock\.nn\.whole"):
-        torch.vmap(torch.sin)(x)
+        torch.vmap(torch.sin)(x.requires_grad_())
+    with pytest.raises(OarlockError, match="Triton"):
+        x.data_ptr()

@@ -201,3 +201,17 @@ def take_over(target: Tensor, source: Tensor) -> None:
     """
     torch._C._swap_tensor_impl(target, source)
     target.__class__, source.__class__ = type(source), type(target)
+
+
+def collect_aliases(tensor: Tensor, aliases: list[Tensor]) -> None:
+    """Has `data_of` append to a list each alias that it makes of this tensor."""
+    vars(tensor)["oarlock_aliases"] = aliases
+
+
+def data_of(tensor: Tensor) -> Tensor:
+    """Returns `tensor.data`, which has a version counter of its own. See `collect_aliases`."""
+    alias = Tensor.data.__get__(tensor)  # type: ignore[attr-defined]
+    aliases = vars(tensor).get("oarlock_aliases")
+    if aliases is not None:
+        aliases.append(alias)
+    return alias

@@ -118,3 +118,31 @@ def with_constant_floats() -> contextlib.AbstractContextManager[object]:
     from torch._dynamo import config
 
     return config.patch(specialize_float=True)
+
+
+def wrap_gradient_hooks(tensor: Tensor, wrap: Callable[[Any], Any]) -> None:
+    """Replaces each function that was given to the tensor's `register_hook`."""
+    hooks = tensor._backward_hooks or {}
+    hooks.update({key: wrap(hook) for key, hook in hooks.items()})
+
+
+def leaves_behind(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """Returns the tensors in which a backward pass from these would accumulate gradients."""
+    seen: dict[Any, None] = {}
+    pending: list[Any] = [output.grad_fn for output in outputs]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen[node] = None
+            pending += [earlier for earlier, _ in node.next_functions]
+    return [node.variable for node in seen if not node.next_functions and hasattr(node, "variable")]
+
+
+SCRIPTED_CALLABLES = (torch._C.ScriptFunction, torch._C.ScriptMethod)
+"""The classes of TorchScript's functions, which do not look at `__torch_function__`."""
+
+
+def reinstall_gradient_hooks(tensor: Tensor) -> None:
+    """Makes a tensor's hooks work again after `torch.utils.swap_tensors` has replaced its data."""
+    if tensor._backward_hooks:
+        tensor._backward_hooks = tensor._backward_hooks

@@ -9,13 +9,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from oarlock import compat
+from oarlock.compat.fsdp import collect_aliases, data_of
 from oarlock.distributed.collectives import GroupInfo
 from oarlock.distributed.mesh import Mesh
 from oarlock.errors import InputError, OarlockError
 from oarlock.parallel.lockstep import LockstepCheck
 from oarlock.patching import Patches, patch
-
-_ALIASES = "_oarlock_data_aliases"
 
 
 def watch_data_attribute() -> Patches:
@@ -24,18 +23,16 @@ def watch_data_attribute() -> Patches:
     Each use of `.data` makes an alias with a version counter of its own, so these are collected.
     """
 
-    def get(parameter: nn.Parameter) -> Tensor:
-        alias = _plain_data(parameter)
-        aliases = vars(parameter).get(_ALIASES)
-        if aliases is not None:
-            aliases.append(alias)
-        return alias
-
-    return patch(nn.Parameter, data=property(get, Tensor.data.__set__))  # type: ignore[attr-defined]
+    return patch(nn.Parameter, data=property(data_of, Tensor.data.__set__))  # type: ignore[attr-defined]
 
 
 def _plain_data(tensor: Tensor) -> Tensor:
     return Tensor.data.__get__(tensor)  # type: ignore[attr-defined]
+
+
+def _version_of(weight: Tensor) -> int:
+    """Also counts the writes to the local tensor of a weight that another axis splits."""
+    return compat.version_of(weight) + compat.version_of(compat.local_tensor(weight))
 
 
 class WriteTracker:
@@ -43,15 +40,15 @@ class WriteTracker:
 
     def __init__(self, weight: nn.Parameter) -> None:
         self._weight = weight
-        self._version = compat.version_of(weight)
+        self._version = _version_of(weight)
         self._aliases: list[Tensor] = []
-        vars(weight)[_ALIASES] = self._aliases
+        collect_aliases(compat.local_tensor(weight), self._aliases)
         # FSDP gathers into this memory, even after `weight.data = other` has moved the weight away.
         self._home = _plain_data(weight) if type(weight) is nn.Parameter else None
 
     def is_written(self) -> bool:
         """Returns whether an operator has written to the weight, even if it changed no value."""
-        if compat.version_of(self._weight) != self._version or self._has_moved():
+        if _version_of(self._weight) != self._version or self._has_moved():
             return True
         return any(map(compat.version_of, self._aliases))
 
@@ -62,7 +59,7 @@ class WriteTracker:
         """Forgets all writes, and moves the weight back to FSDP's memory."""
         if self._home is not None and self._has_moved():
             self._weight.data = self._home
-        self._version = compat.version_of(self._weight)
+        self._version = _version_of(self._weight)
         self._aliases.clear()
 
     def store(self, values: Tensor) -> None:

@@ -6,9 +6,11 @@ collective calls.
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +19,15 @@ from oarlock.compat import fsdp as fsdp_compat
 from oarlock.compat import interception, subclasses
 from oarlock.split.layouts import local_shape
 from oarlock.split.state import state
-from oarlock.split.tensor import Mirror, SplitTensor, SplitWeight, whole, wrap
+from oarlock.split.tensor import (
+    Mirror,
+    SplitTensor,
+    SplitWeight,
+    bypass_error,
+    note_splits,
+    whole,
+    wrap,
+)
 
 Function = Callable[..., Any]
 Rule = TypeVar("Rule", bound=Function)
@@ -39,7 +49,7 @@ _OF_WRAPPER = frozenset(
 _OF_LOCAL = frozenset(
     {
         *("requires_grad", "is_leaf", "grad_fn", "_version", "_base", "_is_view", "is_inference"),
-        *("retain_grad", "retains_grad", "output_nr", "record_stream", "data_ptr"),
+        *("retain_grad", "retains_grad", "output_nr", "record_stream"),
         *("register_hook", "register_post_accumulate_grad_hook"),
     }
 )
@@ -49,7 +59,8 @@ OPERATORS = (
     *("and", "or", "xor", "lshift", "rshift"),
 )
 _IN_PLACE_OPERATORS = frozenset(f"__i{name}__" for name in OPERATORS)
-_ACCESSED = _OF_LOCAL | _FACTORIES | {"data", "grad", "requires_grad_"}
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
+_ACCESSED = _OF_LOCAL | _FACTORIES | {"data", "data_ptr", "grad", "requires_grad_"}
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:
@@ -116,14 +127,26 @@ def _dispatch(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any])
     state.operation = outer_operation or name
     try:
         handler = _rules.get(name)
-        fits = handler is not None and _fits(handler, len(args), tuple(kwargs))
-        if handler is not None and fits and _can_stay_split(function, args, kwargs):
-            result = handler(function, *args, **kwargs)
-            if result is not NotImplemented:
-                return result
+        if handler is not None and _can_stay_split(function, args, kwargs):
+            plain_args, plain_kwargs = _in_usual_form(args, kwargs)
+            if _fits(handler, len(args), tuple(plain_kwargs)):
+                result = handler(function, *plain_args, **plain_kwargs)
+                if result is not NotImplemented:
+                    return result
         return compute_whole(function, args, kwargs)
     finally:
         state.operation = outer_operation
+        state.writes += is_in_place(function, kwargs)
+
+
+def _in_usual_form(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Replaces NumPy's integers and its names for arguments, and drops `out=None`."""
+
+    def plain(value: Any) -> Any:
+        return int(value) if isinstance(value, np.integer) else value
+
+    given = (item for item in kwargs.items() if item[0] != "out" or item[1] is not None)
+    return tuple(map(plain, args)), {_NUMPY_NAMES.get(k, k): plain(value) for k, value in given}
 
 
 def _is_inspection(name: str, args: tuple[Any, ...]) -> bool:
@@ -156,18 +179,24 @@ def _access(
         # The caller is likely to fill it with tensors that are split in the same way.
         return wrap(function(like, local_shape(shape, tensor.splits), **kwargs), tensor.splits)
     is_setter = function.__name__ == "__set__"
-    if name == "data":
-        if is_setter:
-            with torch.no_grad():
-                tensor.data.copy_(args[0])
-            return None
-        return wrap(tensor.local.data, tensor.splits)
     holder = tensor.source() if isinstance(tensor, SplitWeight) else tensor.local
+    if name == "data_ptr" and tensor.splits:
+        raise bypass_error(name)
+    if name == "data":
+        local = compat.local_tensor(holder)
+        alias = wrap(fsdp_compat.data_of(local), tensor.splits, tensor.stride())
+        if not is_setter:
+            return alias
+        alias.copy_(args[0].detach())
+        return None
     result = function(holder, *args, **kwargs)
     if name == "requires_grad_" or (name == "requires_grad" and is_setter):
         subclasses.set_requires_grad(tensor, holder.requires_grad)
+        note_splits(holder, tensor.splits)
         return None if is_setter else tensor
     if name == "grad" and result is not None:
+        if holder.retains_grad:  # That is a share (see `gradients`).
+            result = result / math.prod(split.axis.size for split in tensor.splits)
         return wrap(compat.local_tensor(result), tensor.splits)
     return result
 

@@ -20,6 +20,8 @@ from oarlock.split.layouts import Axis
 
 # Up to this many slices are concatenated. More are selected by index.
 _MAX_SLICES = 16
+# Not every backend can send these.
+_WIDER_DTYPES = {torch.bool: torch.uint8, torch.int16: torch.int32}
 
 
 def take(whole: Tensor, dim: int, owners: bytes, rank: int) -> Tensor:
@@ -98,8 +100,8 @@ class _Gather(torch.autograd.Function):
         part = _padded(local, dim, max(layouts.counts_of(owners, axis.size)))
         if part.is_complex():
             part = torch.view_as_real(part.resolve_conj())
-        elif part.dtype == torch.bool:
-            part = part.to(torch.uint8)
+        elif part.dtype in _WIDER_DTYPES:
+            part = part.to(_WIDER_DTYPES[part.dtype])
         parts = collectives.all_gather(part, dim, axis)
         whole = _select(parts, dim, _in_order(owners, axis.size))
         if local.is_complex():

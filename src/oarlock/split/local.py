@@ -8,6 +8,7 @@ compiler puts these functions in its graph whole (see `compiling`).
 from torch import Tensor
 
 from oarlock import compat
+from oarlock.compat import interception
 from oarlock.split import layouts
 from oarlock.split.layouts import Layout, Split
 from oarlock.split.state import state
@@ -67,6 +68,8 @@ def split_tokens(x: Tensor, dim: int) -> Tensor:
     """Splits a dimension over the context axis, unless that axis has split `x` already."""
     axis = state.context
     if axis.size == 1 or any(split.axis == axis for split in splits_of(x)):
+        return x
+    if interception.is_in_function_transform():
         return x
     splits = (*splits_of(x), Split(axis, dim, layouts.zigzag(int(x.shape[dim]), axis.size)))
     if not layouts.is_shared_by_all(splits):

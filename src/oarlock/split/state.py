@@ -31,6 +31,8 @@ class _State:
         context: The context axis. It has one rank except in a pass that splits the tokens.
         sequence_parallel: Whether a sum over the tensor ranks leaves each a part of the tokens.
         operation: The name of the call that is being dispatched.
+        writes: The number of operations that have written to a split tensor. It shows writes
+            that a version counter misses, such as those through `.data`.
         made: Within a batch, weak references to the split tensors that it has made.
         observer: An optional observer.
     """
@@ -40,6 +42,7 @@ class _State:
         self.context = NO_CONTEXT_AXIS
         self.sequence_parallel = False
         self.operation = ""
+        self.writes = 0
         self.made: list[weakref.ref[Any]] | None = None
         self.observer: Observer | None = None
 

@@ -2,19 +2,31 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from oarlock import compat
 from oarlock.compat import fsdp as fsdp_compat
-from oarlock.compat import subclasses
+from oarlock.compat import interception, subclasses
 from oarlock.errors import OarlockError
 from oarlock.split import exchange, layouts
 from oarlock.split.layouts import Axis, Layout
 from oarlock.split.state import state
+
+_ORIGIN = "oarlock_origin"
+_SPLITS = "oarlock_splits"
+
+
+def bypass_error(operation: str) -> OarlockError:
+    """Returns the error for code that would need a split tensor's memory or its autograd node."""
+    return OarlockError(
+        f"{operation} was given a tensor that mesh.tensor or mesh.context has split, by code that "
+        "goes round PyTorch's Python functions, as a C++ extension, a Triton kernel, a torch.func "
+        "transform and torch.as_tensor do. Pass that code oarlock.nn.whole(tensor) instead."
+    )
 
 
 class SplitTensor(Tensor):
@@ -34,7 +46,7 @@ class SplitTensor(Tensor):
     mirror: "Mirror | None" = None
     dispatch: Callable[..., Any]
     """Handles a call. `split.dispatch` sets it."""
-    _gathered: dict[Axis, tuple[tuple[int, int, bool], Tensor]] | None = None
+    _gathered: dict[Axis, tuple[tuple[int, ...], Tensor]] | None = None
     _is_lost = False
 
     @classmethod
@@ -47,20 +59,22 @@ class SplitTensor(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        raise OarlockError(
-            f"{operator} was given a tensor that mesh.tensor or mesh.context has split, by code "
-            "that goes round PyTorch's Python functions, such as a C++ extension or a torch.func "
-            "transform. Pass that code oarlock.nn.whole(tensor) instead."
-        )
+        kwargs = kwargs or {}
+        operands = [x for x in compat.tree_leaves((args, kwargs)) if isinstance(x, SplitTensor)]
+        needs_graph = torch.is_grad_enabled() and any(x.local.requires_grad for x in operands)
+        if needs_graph or compat.mutated_arguments(operator, args, kwargs):
+            raise bypass_error(str(operator))
+        with fsdp_compat.outside_transforms():
+            args, kwargs = all_whole((args, kwargs))
+        return operator(*args, **kwargs)
 
     def gathered(self, axis: Axis) -> Tensor:
         """Returns the tensor without its split on `axis`. Calls share one all-gather."""
         local = self.local
         if self._gathered is not None and axis in self._gathered:
             versions, result = self._gathered[axis]
-            is_current = versions[:2] == (compat.version_of(local), _version_of(result))
             needs_graph = local.requires_grad and torch.is_grad_enabled()
-            if is_current and (versions[2] or not needs_graph):
+            if versions == _versions(local, result) and (result.requires_grad or not needs_graph):
                 return result
         if self._is_lost:
             raise OarlockError(
@@ -75,8 +89,7 @@ class SplitTensor(Tensor):
         joined = _laid_out_like(exchange.gather(local, split.dim, owners, axis), local)
         result = wrap(joined, tuple(other for other in self.splits if other is not split))
         if self.keeps_gathered and not local.is_inference():
-            versions = compat.version_of(local), _version_of(result), torch.is_grad_enabled()
-            self._gathered = {**(self._gathered or {}), axis: (versions, result)}
+            self._gathered = {**(self._gathered or {}), axis: (_versions(local, result), result)}
         return result
 
     @property
@@ -111,23 +124,41 @@ class SplitWeight(SplitTensor):
     _local_shape: tuple[int, ...]
 
     @classmethod
-    def of(
-        cls, source: Callable[[], Tensor], splits: Layout, device: torch.device
+    def replace(
+        cls, original: Tensor, parameter: Tensor, splits: Layout, device: torch.device
     ) -> "SplitWeight":
-        """Returns the stand-in for a parameter that has these splits."""
-        parameter = source()
-        shape = whole_shape(parameter, splits)
-        weight = subclasses.make_wrapper(cls, shape, None, parameter, device)
-        weight.source = source
+        """Returns the stand-in for a parameter that has just been made from `original`.
+
+        It is the very object that the model had before, if possible. So whoever has kept that
+        object, for example in a list of weights to penalise, goes on to use the trained weight.
+        """
+        shape = list(original.shape)
+        weight: Any = subclasses.make_wrapper(cls, shape, None, parameter, device)
+        vars(weight).update(vars(original))
+        if type(original) is nn.Parameter:
+            with contextlib.suppress(RuntimeError):  # PyTorch's own code may refer to it.
+                fsdp_compat.take_over(original, weight)
+                weight = original
+        weight.source = lambda: parameter
         weight.splits = splits
         weight._local_shape = tuple(layouts.local_shape(shape, splits))
         subclasses.mark_as_parameter(weight)
         return weight
 
+    def gathered(self, axis: Axis) -> Tensor:
+        """Returns the whole weight, which `weight_behind` can trace back to this one."""
+        result = super().gathered(axis)
+        vars(result)[_ORIGIN] = self
+        return result
+
     @property
     def local(self) -> Tensor:  # type: ignore[override]
         """This rank's part of the parameter, through which gradients flow."""
-        local = compat.to_local(self.source())
+        if interception.is_in_function_transform():
+            with fsdp_compat.outside_transforms():
+                local = compat.to_local(self.source())
+        else:
+            local = compat.to_local(self.source())
         if local.shape != self._local_shape:
             raise OarlockError(
                 "A weight that mesh.shard has sharded was used outside a call of the model."
@@ -152,12 +183,19 @@ class Mirror:
         self._note_versions()
 
     def _note_versions(self) -> None:
-        self._source_version = compat.version_of(self._source.local)
+        self._source_versions = _versions(self._source.local)
         self._whole_version = compat.version_of(self.whole)
+
+    def _has_source_changed(self) -> bool:
+        local = self._source.local
+        versions = _versions(local)
+        # Copying without need would invalidate what autograd has saved of the copy.
+        first = 0 if local.is_inference() else 1
+        return versions[first:] != self._source_versions[first:]
 
     def refresh(self) -> None:
         """Brings the copy up to date, if the split tensor has been written to."""
-        if compat.version_of(self._source.local) != self._source_version:
+        if self._has_source_changed():
             current = whole(self._source)
             if current is not self.whole:
                 self.whole.copy_(current)
@@ -186,28 +224,50 @@ def whole_shape(local: Tensor, splits: Layout) -> list[int]:
     return shape
 
 
-def wrap(local: Tensor, splits: Layout) -> Tensor:
-    """Returns the tensor of which this rank holds `local`. Without splits that is `local`."""
+def wrap(local: Tensor, splits: Layout, strides: Sequence[int] | None = None) -> Tensor:
+    """Returns the tensor of which this rank holds `local`. Without splits that is `local`.
+
+    A view is given the `strides` that it has in one process. They decide whether `contiguous` and
+    `reshape` copy it, which the strides of a rank's part would not do in the same way on all ranks.
+    """
     if not splits:
         return local
     if len(splits) > 1 and splits[0].axis.kind != "tensor":
         splits = splits[::-1]
-    return make_split_tensor(local, splits)
+    return make_split_tensor(local, splits, None, strides)
 
 
 def make_split_tensor(
     local: Tensor, splits: Layout, shape: Any = None, strides: Any = None
 ) -> SplitTensor:
-    """Returns a `SplitTensor`, even without splits. Only the compiler gives a shape and strides."""
+    """Returns a `SplitTensor`, even without splits. Only the compiler gives a shape."""
     if shape is None:
         shape = whole_shape(local, splits)
-        strides = None if local.is_contiguous() else _dense_strides(shape, local)
+    if strides is None and not local.is_contiguous():
+        strides = _dense_strides(shape, local)
+    if local.is_leaf and local.requires_grad:
+        note_splits(local, splits)
     result = subclasses.make_wrapper(SplitTensor, shape, strides, local, local.device)
     result.local = local
     result.splits = splits
     if state.made is not None and not subclasses.is_traced(local):
         state.made.append(weakref.ref(result))
     return result
+
+
+def note_splits(leaf: Tensor, splits: Layout) -> None:
+    """Notes on a local tensor that autograd accumulates in how it is split."""
+    vars(leaf)[_SPLITS] = splits
+
+
+def noted_splits(leaf: Tensor) -> Layout:
+    """Returns what `note_splits` was told, or no splits."""
+    return vars(leaf).get(_SPLITS, ())
+
+
+def weight_behind(tensor: Any) -> Any:
+    """Returns the split weight of which a tensor is the gathered copy, or else the tensor."""
+    return getattr(tensor, "__dict__", {}).get(_ORIGIN, tensor)
 
 
 def _outermost_first(tensor: Tensor) -> list[int]:
@@ -232,8 +292,9 @@ def _laid_out_like(tensor: Tensor, like: Tensor) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
-def _version_of(tensor: Tensor) -> int:
-    return compat.version_of(tensor.local if isinstance(tensor, SplitTensor) else tensor)
+def _versions(*tensors: Tensor) -> tuple[int, ...]:
+    """Returns numbers that change whenever one of the tensors may have been written to."""
+    return state.writes, *map(compat.version_of, tensors)
 
 
 def splits_of(value: object) -> Layout:

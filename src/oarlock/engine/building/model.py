@@ -309,10 +309,12 @@ class ParallelModel:
         module = self.module
         if context > 1 and not self._is_companion:
             check_sequence_fields(sample.batch, self._settings.plan.sequence_fields or [])
-        # These layers split their weights themselves.
+        # Some layers split their weights themselves, and TorchScript would not see a stand-in.
         own = {table.weight for table in find_tables(module).values()}
         for layer in expert_parallel.find_moe_layers(module).values():
             own.update(layer.experts.parameters())
+        for scripted in filter(lambda m: isinstance(m, torch.jit.ScriptModule), module.modules()):
+            own.update(scripted.parameters())
         if self._mesh.layout.expert > 1:
             own |= expert_parallel.find_expert_weights(module)
         left_whole = {name for name, parameter in module.named_parameters() if parameter in own}

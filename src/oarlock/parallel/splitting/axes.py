@@ -9,14 +9,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from oarlock.compat import subclasses
 from oarlock.distributed.mesh import Mesh
-from oarlock.distributed.shards import set_index_order
+from oarlock.distributed.shards import set_index_order, sharded_dims
 from oarlock.errors import join_names
 from oarlock.parallel.plan import ResolvedPlan
 from oarlock.parallel.splitting import tokens, weights
-from oarlock.parallel.splitting.calls import SplitCalls, stored_weights
+from oarlock.parallel.splitting.calls import SplitCalls
 from oarlock.parallel.splitting.trial import SplitPlan
 from oarlock.settings.patterns import wildcard_indices
+from oarlock.split.gradients import with_true_gradient
 from oarlock.split.layouts import Axis
 from oarlock.split.state import state
 from oarlock.split.tensor import SplitTensor
@@ -49,7 +51,7 @@ class SplitAxes:
         self._mesh = mesh
         self._is_sequence_parallel = plan.sequence_parallel
         self._host_group = mesh.new_host_group("context", "tensor")
-        self._whole_weights = {model.get_parameter(n): w for n, w in self.plan.weights.items()}
+        self._whole_weights = {n: (model.get_parameter(n), w) for n, w in self.plan.weights.items()}
         self._entries = {model.get_submodule(p): entry for p, entry in self.plan.entries.items()}
         self._undo = contextlib.ExitStack()
 
@@ -58,7 +60,14 @@ class SplitAxes:
         model = self._model
         layout = self._mesh.layout
         distribute = functools.partial(self._mesh.make_dtensor, "tensor")
-        weights.split_weights(model, self._whole_weights, self.axes[0].rank, distribute)
+        split = {parameter for parameter, _ in self._whole_weights.values()}
+        for parameter in model.parameters():
+            if parameter not in split and not sharded_dims(parameter):
+                subclasses.wrap_gradient_hooks(parameter, with_true_gradient)
+        self._stored = weights.split_weights(
+            model, self._whole_weights, self.axes[0], distribute, self._mesh.device
+        )
+        self._whole_weights = {}
         self._undo.enter_context(tokens.splitting_tokens(self._entries))
         if layout.context > 1 or layout.expert > 1:
             self._undo.enter_context(tokens.experts_on_own_tokens(model, layout.expert > 1))
@@ -66,15 +75,20 @@ class SplitAxes:
     def attach(
         self, parameters: Mapping[str, nn.Parameter], sources: Mapping[str, Callable[[], Tensor]]
     ) -> None:
-        """Takes this rank's final parameters. `sources` is as for `stored_weights`."""
+        """Takes this rank's final parameters.
+
+        `sources` has a function for each weight of which the modules have several forms in turn.
+        """
         for name, order in weights.stored_orders(self.plan.weights).items():
             if name in parameters:
                 set_index_order(parameters[name], order)
         tensor, context = self.axes
-        stored = stored_weights(self._model, self.plan.weights, parameters, sources, tensor)
-        self.calls = SplitCalls(
-            self._model, tensor, context, stored, self._is_sequence_parallel, self._mesh.device
-        )
+        for name, (weight, _) in self._stored.items():
+            weight.source = sources.get(name, functools.partial(parameters.__getitem__, name))
+            if name not in sources:  # `Module.to` has swapped the DTensor for a new one.
+                subclasses.reinstall_gradient_hooks(parameters[name])
+        stored = self._stored.values()
+        self.calls = SplitCalls(self._model, tensor, context, stored, self._is_sequence_parallel)
 
     def close(self) -> None:
         """Removes the hooks of the context axis. Split weights go on needing theirs."""

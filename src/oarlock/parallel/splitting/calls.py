@@ -7,46 +7,19 @@ the checkpoints work on.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from oarlock import compat
 from oarlock.compat import subclasses
-from oarlock.parallel.splitting.weight_plan import WeightPlan
-from oarlock.parallel.splitting.weights import Slot, slots_by_parameter
-from oarlock.split.gradients import GradientPatches
-from oarlock.split.layouts import Axis, Layout, Split
+from oarlock.parallel.splitting.weights import StoredWeight
+from oarlock.split.gradients import GradientPatches, average_gradient
+from oarlock.split.layouts import Axis
 from oarlock.split.state import NO_CONTEXT_AXIS, state
-from oarlock.split.tensor import SplitWeight, all_whole
-
-
-class StoredWeight(NamedTuple):
-    """A split parameter: a function that returns it, its splits, and where it is registered."""
-
-    source: Callable[[], Tensor]
-    splits: Layout
-    slots: Sequence[Slot]
-
-
-def stored_weights(
-    model: nn.Module,
-    plan: WeightPlan,
-    parameters: Mapping[str, nn.Parameter],
-    sources: Mapping[str, Callable[[], Tensor]],
-    axis: Axis,
-) -> Iterator[StoredWeight]:
-    """Describes those weights of the plan that are among this rank's `parameters`.
-
-    `sources` has a function for each weight of which the modules have several forms in turn.
-    """
-    slots = slots_by_parameter(model)
-    for name, (_, dim, owners) in plan.items():
-        if name in parameters:
-            source = sources.get(name, functools.partial(parameters.__getitem__, name))
-            yield StoredWeight(source, (Split(axis, dim, owners),), slots[parameters[name]])
+from oarlock.split.tensor import all_whole
 
 
 class SplitCalls:
@@ -64,12 +37,11 @@ class SplitCalls:
         context: Axis,
         weights: Iterable[StoredWeight],
         sequence_parallel: bool,
-        device: torch.device,
     ) -> None:
         self._tensor = tensor
         self._context = context
         self._sequence_parallel = sequence_parallel
-        self._weights = [(SplitWeight.of(w.source, w.splits, device), w.slots) for w in weights]
+        self._weights = list(weights)
         self._patches = GradientPatches(model.modules())
         self._depth = 0
         # The module that is being called from outside a pass, and its number of open calls.
@@ -133,18 +105,30 @@ class SplitCalls:
         call.enter_context(self.active(splits_tokens=state.context.size > 1))
         # A lasting hook of this kind would have the compiler compile each block anew.
         leave = functools.partial(self._leave, call)
-        call.enter_context(module.register_forward_hook(leave, always_call=True))
+        call.enter_context(module.register_forward_hook(leave, with_kwargs=True, always_call=True))
 
-    def _leave(
-        self, call: contextlib.ExitStack, _module: object, _args: object, output: Any
-    ) -> Any:
+    def _leave(self, call: contextlib.ExitStack, _module: object, *inputs_and_output: Any) -> Any:
         """Ends such a call. Outside a pass, the caller gets plain tensors."""
         self._open_calls -= 1
         if self._open_calls:
             return None
         self._outermost = None
         call.close()
-        return None if state.axes else all_whole(output)
+        if state.axes:
+            return None
+        *inputs, output = inputs_and_output
+        if torch.is_grad_enabled():  # The caller may differentiate the output, as for saliency.
+            for tensor in compat.tree_leaves(inputs):
+                if isinstance(tensor, Tensor) and tensor.requires_grad:
+                    _average_next_gradient(tensor, self._tensor)
+        return all_whole(output)
+
+
+def _average_next_gradient(tensor: Tensor, axis: Axis) -> None:
+    """Averages the ranks' shares once, because the tensor may outlive the run."""
+    hooks = contextlib.ExitStack()
+    hooks.enter_context(average_gradient(tensor, [axis]))
+    hooks.enter_context(tensor.register_hook(lambda _: hooks.close()))
 
 
 class _EnterHook:

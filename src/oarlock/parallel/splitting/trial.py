@@ -18,7 +18,7 @@ from oarlock.errors import InputError
 from oarlock.parallel import meta
 from oarlock.parallel.plan import ResolvedPlan
 from oarlock.parallel.splitting import tokens, weight_plan
-from oarlock.parallel.splitting.calls import SplitCalls, stored_weights
+from oarlock.parallel.splitting.calls import SplitCalls
 from oarlock.parallel.splitting.feature_trace import FeatureTrace
 from oarlock.parallel.splitting.tokens import TokenEntry
 from oarlock.parallel.splitting.weight_plan import WeightPlan
@@ -35,7 +35,7 @@ _CPU = torch.device("cpu")
 # Without a trial, a block is taken to begin like those of `transformers`.
 _USUAL_ENTRY = TokenEntry(position=0, name="hidden_states", ndim=3, dim=1)
 # These gather only a number or two for each row.
-_SMALL_GATHERS = {"cross_entropy", "log_softmax", "softmax", "logsumexp", "any", "all"}
+_SMALL_GATHERS = {"cross_entropy", "log_softmax", "softmax", "logsumexp", "argmax", "any", "all"}
 # With split tokens, it is part of the plan that these gather keys and values.
 _PRODUCTS = {
     *("scaled_dot_product_attention", "multi_head_attention_forward"),
@@ -153,10 +153,9 @@ def _simulate(
     """Runs the split model, and keeps the `candidates` in which split tokens have saved work."""
     tensor = Axis(request.tensor, kind="tensor")
     context = Axis(request.context, kind="context")
-    by_parameter = {model.get_parameter(name): split for name, split in weights.items()}
-    split_weights(model, by_parameter, 0, lambda local, shape, dim: local)
-    stored = stored_weights(model, weights, dict(model.named_parameters()), {}, tensor)
-    calls = SplitCalls(model, tensor, context, stored, request.plan.sequence_parallel, _CPU)
+    splits = {name: (model.get_parameter(name), split) for name, split in weights.items()}
+    stored = split_weights(model, splits, tensor, lambda local, shape, dim: local, _CPU)
+    calls = SplitCalls(model, tensor, context, stored.values(), request.plan.sequence_parallel)
     observer = _Observer(model, candidates, request.samples)
     with (
         observer.watching(),

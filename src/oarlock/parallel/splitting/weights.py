@@ -4,14 +4,19 @@ A split weight is a DTensor, so that FSDP and checkpoints know its whole shape. 
 fused weight are not consecutive in the plain model, so the DTensor has them in another order.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from oarlock.compat import fsdp as fsdp_compat
 from oarlock.distributed.shards import IndexOrder, Segment
 from oarlock.parallel.splitting.weight_plan import WeightPlan, WeightSplit
 from oarlock.split import exchange, layouts
+from oarlock.split.gradients import with_true_gradient
+from oarlock.split.layouts import Axis, Split
+from oarlock.split.tensor import SplitWeight
 
 Distribute = Callable[[Tensor, torch.Size, int], Tensor]
 """Makes a parameter's data from this rank's shard, the whole shape and the split dimension."""
@@ -29,18 +34,39 @@ def slots_by_parameter(model: nn.Module) -> dict[nn.Parameter, list[Slot]]:
     return slots
 
 
+class StoredWeight(NamedTuple):
+    """A split weight as the model's code sees it, and where its parameter is registered."""
+
+    weight: SplitWeight
+    slots: list[Slot]
+
+
 def split_weights(
-    model: nn.Module, splits: dict[nn.Parameter, WeightSplit], rank: int, distribute: Distribute
-) -> None:
-    """Replaces each of these parameters with this rank's part. It empties `splits`."""
-    slots = {p: holders for p, holders in slots_by_parameter(model).items() if p in splits}
-    while splits:  # Each whole weight is freed as soon as it has been replaced.
-        whole, (_, dim, owners) = splits.popitem()
-        shard = exchange.take(whole.detach(), dim, owners, rank)
+    model: nn.Module,
+    splits: Mapping[str, tuple[nn.Parameter, WeightSplit]],
+    axis: Axis,
+    distribute: Distribute,
+    device: torch.device,
+) -> dict[str, StoredWeight]:
+    """Replaces those of these parameters that the model still has with this rank's parts."""
+    slots = slots_by_parameter(model)
+    stored = {}
+    for name, (whole, (_, dim, owners)) in splits.items():
+        if whole not in slots:
+            continue
+        layout = (Split(axis, dim, owners),)
+        shard = exchange.take(whole.detach(), dim, owners, axis.rank)
         shard = shard.clone(memory_format=torch.contiguous_format)
         parameter = nn.Parameter(distribute(shard, whole.shape, dim), whole.requires_grad)
-        for module, name in slots.pop(whole, ()):
-            module.register_parameter(name, parameter)
+        for hook in fsdp_compat.gradient_hooks(whole):
+            parameter.register_hook(with_true_gradient(hook, layout))
+        for module, key in slots[whole]:
+            module.register_parameter(key, parameter)
+        # This frees the whole weight.
+        stored[name] = StoredWeight(
+            SplitWeight.replace(whole, parameter, layout, device), slots[whole]
+        )
+    return stored
 
 
 def stored_orders(plan: WeightPlan) -> dict[str, IndexOrder]:

@@ -20,9 +20,9 @@ from oarlock.split.tensor import Mirror, SplitTensor, local_part, splits_of, who
 _ALL = slice(None)
 
 
-def _view(local: Tensor, splits: Layout) -> Tensor:
+def _view(local: Tensor, splits: Layout, strides: Sequence[int]) -> Tensor:
     """Wraps a slice. One that leaves some rank with nothing is gathered."""
-    result = wrap(local, splits)
+    result = wrap(local, splits, strides)
     if not isinstance(result, SplitTensor) or layouts.is_shared_by_all(splits):
         return result
     mirror = Mirror(result)
@@ -78,7 +78,10 @@ def _slice(input: SplitTensor, items: list[Any]) -> Any:
     splits = []
     dim = 0
     new_dim = 0
+    strides = []
     for position, item in enumerate(items):
+        if item is None or isinstance(item, slice):
+            strides.append(1 if item is None else input.stride(dim) * (item.step or 1))
         here = [split for split in input.splits if split.dim == dim and item is not None]
         if here:
             if not isinstance(item, slice):
@@ -94,7 +97,7 @@ def _slice(input: SplitTensor, items: list[Any]) -> Any:
         new_dim += item is None or isinstance(item, slice)
     if not all(split.owners for split in splits):
         return NotImplemented
-    return _view(input.local[tuple(items)], tuple(splits))
+    return _view(input.local[tuple(items)], tuple(splits), strides)
 
 
 def _is_all(item: object) -> bool:
@@ -147,6 +150,10 @@ def _look_up(table: Tensor, items: list[Any]) -> Any:
 
 @rule("__setitem__")
 def _set_item(function: Function, input: SplitTensor, index: Any, value: Any) -> Any:
+    is_mask = isinstance(index, Tensor) and index.dtype == torch.bool
+    if is_mask and isinstance(value, int | float) and index.shape == input.shape[: index.ndim]:
+        input.masked_fill_(index[(..., *[None] * (input.ndim - index.ndim))], value)
+        return None
     items = _spelled_out(index, input.ndim)
     if items is None or not all(map(_is_basic, items)):
         return NotImplemented
@@ -182,7 +189,8 @@ def _pieces(input: SplitTensor, sizes: Sequence[int], dim: int) -> Any:
     if sum(sizes) != input.shape[dim]:
         return NotImplemented
     if dim not in layouts.split_dims(splits):
-        return tuple(wrap(piece, splits) for piece in input.local.split(list(sizes), dim))
+        parts = input.local.split(list(sizes), dim)
+        return tuple(wrap(part, splits, input.stride()) for part in parts)
     if 0 in sizes:
         return NotImplemented
     bounds = list(itertools.accumulate(map(int, sizes), initial=0))
@@ -192,7 +200,7 @@ def _pieces(input: SplitTensor, sizes: Sequence[int], dim: int) -> Any:
         input.local.split(local_sizes, dim), bounds, bounds[1:], strict=False
     ):
         own = (s._replace(owners=s.owners[start:stop]) if s.dim == dim else s for s in splits)
-        pieces.append(_view(piece, tuple(own)))
+        pieces.append(_view(piece, tuple(own), input.stride()))
     return tuple(pieces)
 
 
@@ -230,7 +238,8 @@ def _unbind(function: Function, input: SplitTensor, dim: int = 0) -> Any:
     if dim in layouts.split_dims(input.splits):
         return NotImplemented
     splits = tuple(split.moved(split.dim - (split.dim > dim)) for split in input.splits)
-    return tuple(wrap(piece, splits) for piece in input.local.unbind(dim))
+    strides = [stride for d, stride in enumerate(input.stride()) if d != dim]
+    return tuple(wrap(piece, splits, strides) for piece in input.local.unbind(dim))
 
 
 @rule("__iter__")
@@ -258,7 +267,8 @@ def _local_ids(ids: Tensor, split: Split) -> tuple[Tensor, Tensor]:
     # An id that no rank has stays out of range, so that its lookup still fails.
     is_valid = (ids >= 0) & (ids < len(split.owners))
     is_elsewhere = is_valid & ((ids < span.start) | (ids >= span.stop))
-    return (ids - span.start).masked_fill(is_elsewhere, 0), is_elsewhere
+    local_ids = torch.where(is_valid, ids - span.start, len(split.owners))
+    return local_ids.masked_fill(is_elsewhere, 0), is_elsewhere
 
 
 @rule("gather")
@@ -273,8 +283,27 @@ def _gather(function: Function, input: Tensor, dim: int, index: Tensor) -> Any:
         return wrap(local.gather(dim, ids), layout_for(choices, labels))
     others = tuple(other for other in splits_of(input) if other != split)
     ids, is_elsewhere = _local_ids(local_part(index, others), split)
-    picked = local_part(input, splits_of(input)).gather(dim, ids)
+    # Unlike `gather`, indexing does not keep its input for the backward pass.
+    grid = [
+        ids
+        if d == dim
+        else torch.arange(size, device=ids.device).view(-1, *[1] * (ids.ndim - d - 1))
+        for d, size in enumerate(ids.shape)
+    ]
+    picked = local_part(input, splits_of(input))[tuple(grid)]
     return wrap(all_reduce(picked.masked_fill(is_elsewhere, 0), split.axis), others)
+
+
+@rule("take_along_dim")
+def _take_along_dim(function: Function, input: Tensor, indices: Tensor, dim: Any = None) -> Any:
+    if dim is None or input.ndim != indices.ndim:
+        return NotImplemented
+    is_same_shape = _agree_except(dim % input.ndim, input, indices)
+    return (
+        _gather(function, input, dim, indices % input.shape[dim])
+        if is_same_shape
+        else NotImplemented
+    )
 
 
 @rule("scatter", "scatter_", "scatter_add", "scatter_add_")

@@ -9,6 +9,7 @@ from oarlock.split import layouts
 from oarlock.split.alignment import align, layout_for
 from oarlock.split.dispatch import Function, rule
 from oarlock.split.rules.pointwise import pointwise
+from oarlock.split.rules.reductions import shifted_by_largest
 from oarlock.split.tensor import splits_of, whole, wrap
 
 
@@ -86,12 +87,15 @@ def _over_split_classes(
     smoothing: float,
     is_logits: bool,
 ) -> Tensor:
-    """Returns each row's loss. For class indices, the ranks exchange two numbers for each row."""
+    """Returns each row's loss. For class indices, the ranks exchange three numbers for each row."""
     is_autocast = not input.is_meta and torch.is_autocast_enabled(input.device.type)
     values = input.to(torch.promote_types(input.dtype, torch.float32))
     dtype = values.dtype if is_autocast else input.dtype
     classes = input.shape[1]
-    normaliser = values.logsumexp(1, keepdim=True) if is_logits else 0
+    normaliser: Any = 0
+    if is_logits:
+        values, _ = shifted_by_largest(values, 1)
+        normaliser = values.exp().sum(1, True).log()
     by_class = 1 if weight is None else weight.view(-1, *[1] * (input.ndim - 2))
     if target.is_floating_point():
         target = target * (1 - smoothing) + smoothing / classes

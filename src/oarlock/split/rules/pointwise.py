@@ -26,7 +26,7 @@ _WITH_IN_PLACE_FORM = (
 _OTHERS = (
     *("__abs__", "__eq__", "__ge__", "__gt__", "__invert__", "__le__", "__lt__", "__ne__"),
     *("__neg__", "__pos__", "_threshold", "angle", "bfloat16", "bool", "byte", "clone", "complex"),
-    *("conj", "contiguous", "copy_", "detach", "detach_", "double", "empty_like", "float", "fmax"),
+    *("conj", "copy_", "detach_", "double", "empty_like", "float", "fmax"),
     *("fmin", "full_like", "gelu", "half", "hardshrink", "hardsigmoid", "hardswish", "imag", "int"),
     *("isclose", "isfinite", "isinf", "isnan", "isneginf", "isposinf", "log_sigmoid", "logaddexp"),
     *("long", "maximum", "minimum", "mish", "ones_like", "polar", "real", "relu6", "rsub", "silu"),
@@ -58,6 +58,11 @@ def pointwise(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     return wrap(result, layout_for(choices, labels)) if isinstance(result, Tensor) else result
 
 
+@rule("detach")
+def _detach(function: Function, input: SplitTensor) -> Any:
+    return wrap(input.local.detach(), input.splits, input.stride())
+
+
 @rule("where")
 def _where(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     has_only_condition = len(args) + len(kwargs) == 1
@@ -74,11 +79,14 @@ def _convert(function: Function, input: Tensor, /, *args: Any, **kwargs: Any) ->
     kwargs = {key: like(value) for key, value in kwargs.items()}
     if not isinstance(input, SplitTensor) or not input.splits:
         return compute_whole(function, (input, *args), kwargs)
-    result = function(input.local, *args, **kwargs)
+    local = input.local
+    result = function(local, *args, **kwargs)
     if not isinstance(result, Tensor):  # `type()` gives a name.
         return result
     # The ranks may not be able to exchange tensors on another device.
-    return wrap(result, input.splits) if result.device == input.device else NotImplemented
+    if result.device != input.device:
+        return NotImplemented
+    return wrap(result, input.splits, input.stride() if result is local else None)
 
 
 @rule("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")

@@ -97,7 +97,7 @@ def _matmul_labels(left: Tensor, right: Tensor) -> tuple[Labels, Labels, Labels]
 
 
 def _have_same_inner_size(left: Any, right: Any) -> bool:
-    are_tensors = all(isinstance(x, Tensor) and x.ndim for x in (left, right))
+    are_tensors = all(isinstance(x, Tensor) and x.ndim and not x.is_sparse for x in (left, right))
     return are_tensors and left.shape[-1] == right.shape[-min(right.ndim, 2)]
 
 

@@ -18,7 +18,7 @@ from oarlock.split.tensor import SplitTensor, all_whole, wrap
 # For each operation: the position of its `dim` after the tensor, and the default of that. The
 # default None stands for all dimensions.
 _ALONG: dict[str, tuple[int, int | None]] = {
-    **dict.fromkeys(("amax", "amin", "argmax", "argmin", "max", "min", "prod"), (0, None)),
+    **dict.fromkeys(("amin", "argmin", "max", "min", "prod"), (0, None)),
     **dict.fromkeys(("var", "std", "var_mean", "std_mean", "count_nonzero"), (0, None)),
     **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp"), (0, None)),
     **dict.fromkeys(("norm", "linalg_norm", "linalg_vector_norm", "roll"), (1, None)),
@@ -30,9 +30,9 @@ _ALONG: dict[str, tuple[int, int | None]] = {
 
 
 def _dims(dim: Any, ndim: int) -> list[int]:
-    if isinstance(dim, Sequence) and dim:
-        return [range(ndim)[d] for d in dim]
-    return [range(ndim)[dim]] if type(dim) is int else list(range(ndim))
+    if dim is None or isinstance(dim, bool) or (isinstance(dim, Sequence) and not dim):
+        return list(range(ndim))
+    return [range(ndim)[d] for d in (dim if isinstance(dim, Sequence) else [dim])]
 
 
 def _without(splits: Layout, dims: list[int], keepdim: bool) -> Layout:
@@ -62,7 +62,7 @@ def _along_dim(function: Function, input: Tensor, /, *args: Any, **kwargs: Any) 
     elif len(args) > position:
         dim = args[position]
     else:
-        dim = next((kwargs[key] for key in ("dim", "dims", "axis") if key in kwargs), dim)
+        dim = next((kwargs[key] for key in ("dim", "dims") if key in kwargs), dim)
     return along(function, input, _dims(dim, input.ndim), *args, **kwargs)
 
 
@@ -105,7 +105,7 @@ def _sum(
     return wrap(total, splits)
 
 
-@rule("logsumexp", "any", "all")
+@rule("any", "all")
 def _in_two_stages(
     function: Function, input: SplitTensor, dim: Any = None, keepdim: bool = False
 ) -> Any:
@@ -114,13 +114,66 @@ def _in_two_stages(
     reduced = [split for split in input.splits if split.dim in dims]
     kept = _without(input.splits, dims, keepdim=True)
     if len(reduced) > len(layouts.split_dims(tuple(reduced))):
-        return NotImplemented
+        return along(function, input, dims, dims, keepdim)
     local = input.local
     if reduced:
         by_rank = [Split(axis, d, bytes(range(axis.size))) for axis, d, _ in reduced]
         partial = wrap(function(local, dims, True), (*kept, *by_rank))
         (local,), _ = align([(partial, labels_except(input.ndim, dims))])
     return wrap(function(local, dims, keepdim), _without(kept, dims, keepdim))
+
+
+@rule("amax")
+def _largest(function: Function, input: SplitTensor, dim: Any = (), keepdim: bool = False) -> Any:
+    if input.requires_grad and torch.is_grad_enabled():  # All ties have to share the gradient.
+        return along(function, input, _dims(dim, input.ndim), dim, keepdim)
+    return _in_two_stages(function, input, dim, keepdim)
+
+
+@rule("argmax")
+def _index_of_largest(
+    function: Function, input: SplitTensor, dim: int | None = None, keepdim: bool = False
+) -> Any:
+    if dim is None:
+        return NotImplemented
+    dim = range(input.ndim)[dim]
+    if dim not in layouts.split_dims(input.splits):
+        return along(function, input, [dim], dim, keepdim)
+    values = input.detach()
+    is_largest = (values == values.amax(dim, True)) | values.isnan()
+    # Counted from the end, the first of the largest has the highest number.
+    length = input.shape[dim]
+    numbers = torch.arange(length, 0, -1, dtype=torch.int32, device=input.device)
+    numbers = is_largest * numbers.view(-1, *[1] * (input.ndim - dim - 1))
+    return length - numbers.amax(dim, keepdim).long()
+
+
+def shifted_by_largest(input: Tensor, dims: Any) -> tuple[Tensor, Tensor]:
+    """Subtracts the largest value, so that `exp` cannot overflow. Returns that value too."""
+    largest = input.detach().amax(dims, True)
+    largest = largest.masked_fill(largest.isinf(), 0)
+    return input - largest, largest
+
+
+@rule("logsumexp")
+def _logsumexp(function: Function, input: SplitTensor, dim: Any, keepdim: bool = False) -> Any:
+    dims = _dims(dim, input.ndim)
+    if not input.is_floating_point() or layouts.split_dims(input.splits).isdisjoint(dims):
+        return along(function, input, dims, dims, keepdim)
+    dtype = function(input.local.new_zeros(1), 0).dtype
+    shifted, largest = shifted_by_largest(input.to(torch.promote_types(dtype, torch.float32)), dims)
+    result = (shifted.exp().sum(dims, True).log() + largest).to(dtype)
+    return result if keepdim else result.squeeze(dims)
+
+
+@rule("cosine_similarity")
+def _cosine(function: Function, x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Any:
+    ndim = max(x1.ndim, x2.ndim)
+    labels = labels_except(ndim, [dim])
+    parts, choices = align([(x1, labels), (x2, labels)])
+    return wrap(
+        function(*parts, dim, eps), _without(layout_for(choices, labels), [dim % ndim], False)
+    )
 
 
 @rule("softmax", "log_softmax")
@@ -137,11 +190,10 @@ def _softmax(
         return wrap(function(input.local, dim, dtype=dtype), input.splits)
     # The dtype of the result depends on autocast.
     dtype = function(input.local.new_zeros(1), 0, dtype=dtype).dtype
-    values = input.to(torch.promote_types(dtype, torch.float32))
-    # A rank may have nothing but minus infinity, whose log-sum-exp has no gradient.
-    finite = values.clamp(min=torch.finfo(values.dtype).min)
-    logs = values - finite.logsumexp(dim, keepdim=True)
-    return (logs.exp() if function.__name__ == "softmax" else logs).to(dtype)
+    shifted, _ = shifted_by_largest(input.to(torch.promote_types(dtype, torch.float32)), dim)
+    exps = shifted.exp()
+    total = exps.sum(dim, True)
+    return (exps / total if function.__name__ == "softmax" else shifted - total.log()).to(dtype)
 
 
 @rule("conv1d", "conv2d")

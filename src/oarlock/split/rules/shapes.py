@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oarlock.compat import fsdp as fsdp_compat
 from oarlock.split import layouts
 from oarlock.split.alignment import Choice, align, choose, layout_for
 from oarlock.split.dispatch import Function, rule
@@ -21,7 +22,30 @@ def _sizes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     return [int(size) if isinstance(size, Tensor) else size for size in sizes]
 
 
-def _reshape_to(input: SplitTensor, shape: list[int]) -> Any:
+def _view_strides(input: Tensor, shape: list[int]) -> list[int] | None:
+    """Returns the strides of a view with this shape, or None if a reshape has to copy."""
+    # Each chunk is a run of dimensions that lie in memory like one, with its size and its stride.
+    chunks: list[list[int]] = []
+    for size, stride in zip(reversed(input.shape), reversed(input.stride()), strict=True):
+        if size != 1 and chunks and stride == chunks[-1][0] * chunks[-1][1]:
+            chunks[-1][0] *= size
+        elif size != 1:
+            chunks.append([size, stride])
+    strides = []
+    for size in reversed(shape):
+        if size == 1:
+            strides.append(chunks[0][1] if chunks else 1)
+            continue
+        if chunks[0][0] % size:
+            return None
+        strides.append(chunks[0][1])
+        chunks[0] = [chunks[0][0] // size, chunks[0][1] * size]
+        if chunks[0][0] == 1:
+            del chunks[0]
+    return strides[::-1]
+
+
+def _reshape_to(input: SplitTensor, shape: list[int], may_copy: bool = True) -> Any:
     old = input.shape
     if -1 in shape and (known := -math.prod(shape)) > 0:
         shape[shape.index(-1)] = input.numel() // known
@@ -33,7 +57,29 @@ def _reshape_to(input: SplitTensor, shape: list[int]) -> Any:
         if new is None:
             return NotImplemented
         splits.append(new)
-    return wrap(input.local.reshape(layouts.local_shape(shape, tuple(splits))), tuple(splits))
+    strides = None if input.is_contiguous() else _view_strides(input, shape)
+    local = input.local
+    if strides is None and may_copy and not input.is_contiguous():
+        local = local.clone(memory_format=torch.contiguous_format)
+    return wrap(local.reshape(layouts.local_shape(shape, tuple(splits))), tuple(splits), strides)
+
+
+@rule("contiguous")
+def _contiguous(
+    function: Function, input: SplitTensor, memory_format: Any = torch.contiguous_format
+) -> Any:
+    if input.is_contiguous(memory_format=memory_format):
+        return wrap(input.local.contiguous(memory_format=memory_format), input.splits)
+    return wrap(input.local.clone(memory_format=memory_format), input.splits)
+
+
+@rule("squeeze_", "unsqueeze_", "transpose_", "swapaxes_", "swapdims_", "t_")
+def _reshape_in_place(function: Function, input: SplitTensor, *args: Any, **kwargs: Any) -> Any:
+    view = getattr(input, function.__name__.removesuffix("_"))(*args, **kwargs)
+    fsdp_compat.take_over(input, view)
+    input.local = view.local
+    input.splits = view.splits
+    return input
 
 
 @rule("view", "reshape")
@@ -42,7 +88,7 @@ def _reshape(function: Function, input: SplitTensor, *args: Any, **kwargs: Any) 
     if shape and isinstance(shape[0], torch.dtype):
         has_same_size = shape[0].itemsize == input.itemsize
         return wrap(input.local.view(shape[0]), input.splits) if has_same_size else NotImplemented
-    return _reshape_to(input, shape)
+    return _reshape_to(input, shape, may_copy=function.__name__ == "reshape")
 
 
 @rule("view_as", "reshape_as", "expand_as")
@@ -70,7 +116,10 @@ def _unflatten(function: Function, input: SplitTensor, dim: int, sizes: Sequence
 def _unsqueeze(function: Function, input: SplitTensor, dim: int) -> Any:
     local = input.local.unsqueeze(dim)
     dim %= local.ndim
-    return wrap(local, tuple(split.moved(split.dim + (split.dim >= dim)) for split in input.splits))
+    strides = list(input.stride())
+    strides.insert(dim, strides[dim] * input.shape[dim] if dim < input.ndim else 1)
+    splits = tuple(split.moved(split.dim + (split.dim >= dim)) for split in input.splits)
+    return wrap(local, splits, strides)
 
 
 @rule("squeeze")
@@ -81,13 +130,16 @@ def _squeeze(function: Function, input: SplitTensor, dim: Any = None) -> Any:
     splits = (
         split.moved(split.dim - sum(d < split.dim for d in removed)) for split in input.splits
     )
-    return wrap(input.local.squeeze(removed), tuple(splits))
+    strides = [stride for d, stride in enumerate(input.stride()) if d not in removed]
+    return wrap(input.local.squeeze(removed), tuple(splits), strides)
 
 
 def _permuted(input: SplitTensor, order: Sequence[int]) -> Tensor:
     local = input.local.permute(*order)
     order = [dim % len(order) for dim in order]
-    return wrap(local, tuple(split.moved(order.index(split.dim)) for split in input.splits))
+    splits = tuple(split.moved(order.index(split.dim)) for split in input.splits)
+    strides = input.stride()
+    return wrap(local, splits, [strides[dim] for dim in order])
 
 
 @rule("permute")
@@ -123,7 +175,18 @@ def _expand(function: Function, input: SplitTensor, *args: Any, **kwargs: Any) -
     splits = tuple(split.moved(split.dim + len(shape) - input.ndim) for split in input.splits)
     if any(shape[split.dim] not in (-1, len(split.owners)) for split in splits):
         return NotImplemented
-    return wrap(input.local.expand(layouts.local_shape(shape, splits)), splits)
+    local = input.local.expand(layouts.local_shape(shape, splits))
+    old = zip(input.shape, input.stride(), strict=True)
+    strides = [0] * (len(shape) - input.ndim) + [0 if size == 1 else stride for size, stride in old]
+    return wrap(local, splits, strides)
+
+
+@rule("broadcast_tensors")
+def _broadcast(function: Function, *tensors: Tensor) -> Any:
+    ndim = max(tensor.ndim for tensor in tensors)
+    shapes = [(1,) * (ndim - tensor.ndim) + tuple(tensor.shape) for tensor in tensors]
+    shape = [next((size for size in sizes if size != 1), 1) for sizes in zip(*shapes, strict=True)]
+    return tuple(tensor.expand(shape) for tensor in tensors)
 
 
 @rule("repeat")
@@ -167,12 +230,12 @@ def _stack(function: Function, tensors: Sequence[Tensor], dim: int = 0) -> Any:
 
 
 @rule("cat", "concat", "concatenate")
-def _cat(function: Function, tensors: Sequence[Tensor], dim: int = 0, axis: Any = None) -> Any:
+def _cat(function: Function, tensors: Sequence[Tensor], dim: int = 0) -> Any:
     # PyTorch skips empty vectors, with which caches begin, but lets them take part in the dtype.
     skipped = [tensor for tensor in tensors if tensor.shape == (0,)]
     tensors = [tensor for tensor in tensors if tensor.shape != (0,)]
     labels = range(tensors[0].ndim)
-    dim = labels[dim if axis is None else axis]
+    dim = labels[dim]
     if any(_others(tensor, dim) != _others(tensors[0], dim) for tensor in tensors):
         return NotImplemented
     choices = choose([(tensor, labels) for tensor in tensors])
