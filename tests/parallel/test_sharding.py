@@ -1,6 +1,7 @@
 """Sharding takes any module: whatever a model or a task does with the weights, and wherever."""
 
 import tempfile
+import types
 from pathlib import Path
 
 import pytest
@@ -212,6 +213,40 @@ class DropsLayers(Net):
         return self.head(x)
 
 
+class UsesSkips(Block):
+    def forward(self, x, skips):
+        skips.append(super().forward(x + skips[-1]).sin())
+        return x * skips[-1]
+
+
+class HandsOnAList(Net):
+    block = UsesSkips
+
+    def forward(self, x):
+        skips = [self.stem(x)]
+        for block in self.blocks:
+            x = block(x, skips=skips)
+        return self.head(x + sum(skips))
+
+
+class UpdatesState(Block):
+    def forward(self, state):
+        state["x"] = super().forward(state["x"])
+        state["notes"].depth = state["notes"].depth + state["x"].mean(1, keepdim=True).square()
+        return state if state["is_returned"] else None
+
+
+class HandsOnADict(Net):
+    block = UpdatesState
+
+    def forward(self, x):
+        state = {"x": self.stem(x), "notes": types.SimpleNamespace(depth=0)}
+        for index, block in enumerate(self.blocks):
+            state["is_returned"] = index == 1
+            block(state)
+        return self.head(state["x"]) + state["notes"].depth
+
+
 # Tasks.
 
 
@@ -287,6 +322,8 @@ CASES = {
     "checkpointed parts": (CheckpointedParts, Task),
     "writes": (Writes, Task),
     "layer drop": (DropsLayers, Task),
+    "a list argument": (HandsOnAList, Task),
+    "a dict argument": (HandsOnADict, Task),
     "penalty": (Net, Penalty),
     "only a penalty": (Net, OnlyPenalty),
     "calls again": (Net, CallsAgain),
@@ -372,6 +409,11 @@ def assert_cases_equal_one_process(cases, layout, ranks=2, tolerance=1e-11):
 )
 def test_any_use_of_the_weights_equals_one_process(ranks, layout):
     assert_cases_equal_one_process(list(CASES), layout, ranks)
+
+
+def test_a_recomputed_block_finds_its_arguments_as_they_were():
+    cases = ["a list argument", "a dict argument"]
+    assert_cases_equal_one_process(cases, "recompute=true", ranks=1)
 
 
 @pytest.mark.long

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 
 
@@ -97,6 +98,11 @@ class UnitControl(Protocol):
     def may_reshard(self) -> bool:
         """Returns whether the gathered weights may be freed now."""
 
+    def hook_inputs(
+        self, values: list[Any], proceed: Callable[[list[Any]], list[Any]]
+    ) -> list[Any]:
+        """Returns a call's arguments. `proceed` adds the hook that leads to `end_backward`."""
+
 
 def control_unit(
     unit: Any, control: UnitControl, finish: Callable[[Callable[[], object]], None]
@@ -121,11 +127,30 @@ def control_unit(
         post_backward = group.post_backward
         to_sharded = group._to_sharded
         hook_inputs = group._register_post_backward_hook
+
+        def hook_values(values: list[Any]) -> list[Any]:
+            return list(hook_inputs(tuple(values), {})[0])
+
+        def hook_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+            if is_in_transform():
+                return args, kwargs
+            values = control.hook_inputs([*args, *kwargs.values()], hook_values)
+            return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True))
+
         group.post_backward = lambda *_: control.end_backward(post_backward)
         group._to_sharded = lambda: to_sharded() if control.may_reshard() else None
-        group._register_post_backward_hook = lambda *inputs: (
-            inputs if is_in_transform() else hook_inputs(*inputs)
-        )
+        group._register_post_backward_hook = hook_arguments
+
+
+def begin_backward_at(unit: Any, tensors: list[Tensor]) -> None:
+    """Has FSDP treat tensors that a unit has made as it treats the unit's outputs."""
+    unit._get_fsdp_state()._register_pre_backward_hook(tensors)
+
+
+def end_backward_at(unit: Any, tensor: Tensor) -> None:
+    """Has FSDP take the gradient of a tensor for the sign that a unit's gradients are complete."""
+    group = unit._get_fsdp_state()._fsdp_param_group
+    tensor.register_hook(lambda _: group.post_backward())
 
 
 class ManagedParameter:
@@ -173,7 +198,7 @@ def is_in_transform() -> bool:
 @contextlib.contextmanager
 def outside_transforms() -> Iterator[None]:
     """Runs a `with` block as if no `torch.func` transform were active."""
-    with torch._C._DisableFuncTorch():
+    with temporarily_clear_interpreter_stack(), torch._C._DisableFuncTorch():
         yield
 
 

@@ -19,6 +19,7 @@ from oarlock import compat
 from oarlock.compat.fsdp import is_in_transform
 from oarlock.nn.fused import Fused
 from oarlock.parallel.buffers import BufferVersion, buffer_slots, replace_buffers
+from oarlock.parallel.effects import Snapshot
 from oarlock.random.keys import ForwardFn, RngScope
 from oarlock.split.compiling import compile_split
 
@@ -135,7 +136,8 @@ class _RecomputedForward:
 
     The second run works on copies of the block's buffers as they were before the first run. So it
     neither sees nor repeats what the first run did to them. It also gets the first run's weights,
-    which `torch.func.functional_call` may have taken out of the block since.
+    which `torch.func.functional_call` may have taken out of the block since, and finds the lists,
+    dicts and caches among its arguments as the first run found them.
     """
 
     def __init__(self, forward: ForwardFn, block: nn.Module) -> None:
@@ -150,6 +152,7 @@ class _RecomputedForward:
         copies = [buffer.clone() for buffer in buffers]
         versions = list(map(BufferVersion, buffers))
         weights = [dict(current) for current in self._weight_dicts]
+        arguments = Snapshot({"arguments": args}, {})
         has_started = False
 
         def run(*args: Any) -> Any:
@@ -158,7 +161,11 @@ class _RecomputedForward:
             has_started = True
             if not is_rerun:
                 return self._forward(*args)
-            with replace_buffers(slots, copies), _replace_weights(self._weight_dicts, weights):
+            with (
+                replace_buffers(slots, copies),
+                _replace_weights(self._weight_dicts, weights),
+                arguments.rewound(),
+            ):
                 return self._forward(*args)
 
         output = checkpoint(run, *args, use_reentrant=False)

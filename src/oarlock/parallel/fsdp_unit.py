@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from oarlock import compat
 from oarlock.compat import fsdp as fsdp_compat
+from oarlock.parallel import effects
 from oarlock.parallel.expert_parallel import FsdpUnit
 from oarlock.parallel.weight_proxy import make_proxy
 from oarlock.parallel.weight_writes import WriteBack, WriteTracker
@@ -183,6 +184,9 @@ class Unit:
         self._is_held = False
         self._open_calls = 0
         self._is_in_backward = False
+        # The mutable arguments of the call that is running, and the number of its first node.
+        self._containers: list[object] = []
+        self._first_node = 0
 
         originals = {
             (holder, name): parameter
@@ -288,19 +292,43 @@ class Unit:
             self.state.check_lockstep(f"the forward pass of {self.path}")
         self.show_weights()
 
+    def hook_inputs(
+        self, values: list[Any], proceed: Callable[[list[Any]], list[Any]]
+    ) -> list[Any]:
+        """Returns a call's arguments, with the hook that ends the unit's backward pass.
+
+        FSDP would copy a list or a dict to hook its tensors, and what the unit then wrote to the
+        copy would be lost. So it is shown only the other arguments.
+        """
+        shown = [value if effects.is_immutable(value) else None for value in values]
+        self._containers = [value for value in values if not effects.is_immutable(value)]
+        self._first_node = fsdp_compat.next_sequence_number()
+        if self.path and torch.is_grad_enabled() and not _differentiable(shown):
+            results = _results_in(self._containers)
+            if results:
+                fsdp_compat.end_backward_at(self.module, results[max(results)])
+        hooked = zip(values, proceed(shown), strict=True)
+        return [value if new is None else new for value, new in hooked]
+
     @compat.disable_dynamo
     def _finish_forward(self, _module: object, _inputs: object, output: Any) -> Any:
         self.keep_writes()
         if fsdp_compat.is_in_transform():
             return None
-        output = _protect_outputs(output, is_root=not self.path)
+        results = _results_in(self._containers)
+        written = [tensor for node, tensor in results.items() if node >= self._first_node]
+        if written:
+            fsdp_compat.begin_backward_at(self.module, written)
+        if not any(output is container for container in self._containers):
+            output = _protect_outputs(output, is_root=not self.path)
         if self.path:
-            self._check_backward_order(output)
+            self._check_backward_order([output, written])
         return output
 
     @compat.disable_dynamo
     def _leave(self, *_: object) -> None:
         self._open_calls = max(self._open_calls - 1, 0)
+        self._containers = []
         self.show_weights()
 
     # The backward pass.
@@ -349,6 +377,12 @@ def _has_own_setattr(module: nn.Module) -> bool:
 def _differentiable(output: Any) -> list[Tensor]:
     leaves = compat.tree_leaves(output)
     return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad]
+
+
+def _results_in(containers: list[object]) -> dict[int, Tensor]:
+    """Returns the tensors in containers that autograd has made, by the numbers of their nodes."""
+    tensors = effects.Snapshot({"arguments": containers}, {}).tensors if containers else []
+    return {compat.node_sequence_number(t.grad_fn): t for t in tensors if t.grad_fn}
 
 
 def _protect_outputs(output: Any, is_root: bool) -> Any:

@@ -20,7 +20,7 @@ Before the run:
 In a pass:
 
 - `interception` sees the calls of links and the operations on learned tensors.
-- `tape` records and replays them, and `effects` what a link has left in lists and attributes.
+- `tape` records and replays them, along with what a link has left in lists and attributes.
 - `stage_pass` runs one stage with these, and `staged_forward` has the model's `forward` do that.
 - `stand_ins` has the tensors that take the place of those which a rank lacks.
 - `p2p` sends and receives activations and gradients between stages.

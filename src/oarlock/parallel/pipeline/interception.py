@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from oarlock import compat
 from oarlock.compat import interception
-from oarlock.parallel.pipeline.effects import LastingRoots, Roots, context_variables
+from oarlock.parallel.effects import LastingRoots, Roots, context_variables
 from oarlock.parallel.pipeline.stand_ins import function_name
 from oarlock.parallel.pipeline.tape import Tape
 from oarlock.parallel.weight_proxy import METADATA

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from oarlock import compat
 from oarlock.errors import LayoutMismatch
-from oarlock.parallel.pipeline import effects
-from oarlock.parallel.pipeline.effects import Snapshot
+from oarlock.parallel import effects
+from oarlock.parallel.effects import Snapshot
 from oarlock.parallel.pipeline.interception import Call, Interceptor, tensors_in
 from oarlock.parallel.pipeline.stages import PipelineStages
 from oarlock.parallel.pipeline.stand_ins import StandIn

@@ -17,7 +17,7 @@ from oarlock import compat
 from oarlock.distributed import objects
 from oarlock.distributed.mesh import Mesh
 from oarlock.errors import InputError, LayoutMismatch
-from oarlock.parallel.pipeline.effects import Snapshot
+from oarlock.parallel.effects import Snapshot
 from oarlock.parallel.pipeline.p2p import P2PChannel, StageMessage
 from oarlock.parallel.pipeline.stage_pass import Handover, StagePass
 from oarlock.parallel.pipeline.stages import PipelineStages

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from oarlock import compat
 from oarlock.errors import LayoutMismatch
 from oarlock.parallel.buffers import BufferSlot, buffer_slots
-from oarlock.parallel.pipeline.effects import Roots
+from oarlock.parallel.effects import Roots
 from oarlock.parallel.pipeline.interception import ModelMap
 from oarlock.parallel.pipeline.stand_ins import RemoteTensors
 from oarlock.parallel.pipeline.tape import WRITTEN, Tape, ValueSpec

@@ -19,8 +19,8 @@ from torch import Tensor, nn
 
 from oarlock import compat, wire
 from oarlock.errors import LayoutMismatch
-from oarlock.parallel.pipeline import effects
-from oarlock.parallel.pipeline.effects import Change, Roots, Snapshot
+from oarlock.parallel import effects
+from oarlock.parallel.effects import Change, Roots, Snapshot
 from oarlock.parallel.pipeline.stand_ins import StandIn, Unsendable
 from oarlock.wire.classes import class_name, find_class
 

@@ -1,11 +1,13 @@
-"""Finds what a call has left in lists, dicts and attributes, and repeats that on another rank.
+"""Finds what a call has left in lists, dicts and attributes, and undoes or repeats that.
 
-A link may hand results on in other ways than by returning them. It may fill a key-value cache that
-it is given, keep an auxiliary loss in an attribute, or have a hook that appends to a list. A stage
-that skips the link has to make the same changes. Both ranks know a container by its `Place`.
+A block may hand results on in other ways than by returning them. It may fill a key-value cache that
+it is given, keep an auxiliary loss in an attribute, or have a hook that appends to a list. A
+recomputation has to start from the old contents, and a pipeline stage that skips the block has to
+make the same changes. Two ranks know a container by its `Place`.
 """
 
 import collections
+import contextlib
 import contextvars
 import functools
 import operator
@@ -127,14 +129,40 @@ class Snapshot:
     def restore(self) -> None:
         """Gives the containers the contents that they had."""
         for _, container, before in self._containers:
-            if _is_unchanged(container, before):
-                continue
-            container.clear()
-            if isinstance(container, dict):
-                for key, item in before.items():
-                    container[key] = item
-            else:
-                container.extend(before)
+            if not _is_unchanged(container, before):
+                _refill(container, before)
+
+    @contextlib.contextmanager
+    def rewound(self) -> Iterator[None]:
+        """Gives the containers the contents that they had, for a `with` block."""
+        current = [(container, _contents(container)) for _, container, _ in self._containers]
+        self.restore()
+        try:
+            yield
+        finally:
+            for container, contents in current:
+                if not _is_unchanged(container, contents):
+                    _refill(container, contents)
+
+
+def is_immutable(value: object) -> bool:
+    """Returns whether a value is a tensor or a plain value, or a tuple of such values."""
+    if isinstance(value, tuple):
+        return all(map(is_immutable, value))
+    return isinstance(value, Tensor) or type(value) in _ATOMS
+
+
+def _contents(container: Any) -> Any:
+    return dict(container) if isinstance(container, dict) else list(container)
+
+
+def _refill(container: Any, contents: Any) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        for key, item in contents.items():
+            container[key] = item
+    else:
+        container.extend(contents)
 
 
 def _is_unchanged(container: Any, before: Any) -> bool:
