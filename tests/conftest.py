@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -24,6 +25,12 @@ def _in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))  # Loading a user's file adds its folder.
     monkeypatch.setenv("OARLOCK_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def _earlier_objects_are_not_searched():
+    """A run collects garbage once, which among all that the tests import takes half its time."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -194,7 +194,7 @@ def test_mistakes_are_named(override, message):
         traced(distilling(), override)
 
 
-def test_an_axis_that_cannot_serve_one_is_refused():
+def test_one_that_cannot_be_tried_for_an_axis_is_named():
     settings = transformer_settings(companions={"judge": {"model": Judge}})
-    with pytest.raises(oarlock.OarlockError, match=r"companions\.judge: mesh\.tensor"):
+    with pytest.raises(oarlock.OarlockError, match=r"companions\.judge: .*'nothing'"):
         traced(settings, "mesh.tensor=2", ranks=2)

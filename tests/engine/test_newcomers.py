@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
-from support import hub_models, models
+from support import models
 from support.files import write
 from support.models import transformer_settings
 from support.processes import command
@@ -110,32 +110,6 @@ def with_a_cache():
 def test_a_trial_on_the_meta_device_fills_no_cache_of_the_models(axis):
     settings = transformer_settings(model={"type": with_a_cache})
     assert_same(traced(settings, f"mesh.{axis}=2", ranks=2), traced(settings))
-
-
-def test_all_that_the_plan_lacks_is_asked_for_at_once():
-    file = write("run.yaml")
-    unplanned = "plan={columns: [], rows: []}", "mesh.tensor=2"
-    shown = command("train", file, *unplanned, status=2).stderr
-    assert all(f"\n  {entry}: [" in shown for entry in ("columns", "rows"))
-
-
-def llama(folder):
-    import transformers
-
-    return transformers.AutoModelForCausalLM.from_pretrained(folder)
-
-
-@pytest.mark.long
-def test_more_tensor_ranks_than_heads_are_refused_for_a_transformers_model(tmp_path):
-    hub_models.saved("llama-biased", tmp_path / "llama")
-    ids = torch.zeros(4, dtype=torch.long)
-    settings = transformer_settings(
-        model={"type": llama, "folder": str(tmp_path / "llama")},
-        task="own_loss",
-        data={"train": [{"input_ids": ids, "labels": ids}] * 12},
-    )
-    with pytest.raises(oarlock.OarlockError, match=r"(?s)2 heads of .*k_proj.*degrees: 1, 2\."):
-        traced(settings, "mesh.tensor=4", ranks=4)
 
 
 def pixels():

@@ -166,15 +166,17 @@ def test_what_a_rank_holds_shrinks(model, ranks, layout, tmp_path):
 
 def _tokens_seen(out, layout):
     seen = {}
+
+    def note(name, _module, given, _output):
+        seen[name] = getattr(given[0], "local", given[0])[..., 0].numel()
+
     for step in oarlock.train(None, "runtime.device=cpu", "steps=2", *layout, out=out, **MOE):
         block = step.model.blocks[0]
         for name, module in {
             "norm": block.attention_norm,
             "experts": block.feed_forward.shared_down,
         }.items():
-            module.register_forward_hook(
-                lambda _, given, __, name=name: seen.update({name: given[0][..., 0].numel()})
-            )
+            module.register_forward_hook(functools.partial(note, name))
     return seen
 
 

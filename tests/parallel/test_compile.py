@@ -65,7 +65,7 @@ def test_routing_is_compiled_and_recomputation_adds_no_load(dtype):
     compiled = torch.compile(layer, backend=backend, fullgraph=dtype == torch.bfloat16)
     torch.testing.assert_close(results(compiled), results(layer))
     assert layer.load.sum() == 2 * 24
-    assert sum("topk" in code and "argsort" in code for code in graphs) == 1
+    assert [sum(name in code for code in graphs) for name in (".topk(", "argsort(")] == [1, 1]
 
 
 def products(x, weight, bias):

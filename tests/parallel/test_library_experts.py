@@ -266,7 +266,7 @@ def test_experts_that_cannot_be_spread_are_refused(model, degree, message):
     module = model()
     with pytest.raises(oarlock.InputError, match=message):
         expert_parallel.require_experts(module, degree)
-        expert_parallel.check_expert_parallel(module, degree, [])
+        expert_parallel.check_expert_parallel(module, degree)
 
 
 @pytest.mark.long

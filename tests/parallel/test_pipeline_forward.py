@@ -15,7 +15,14 @@ from support.forwards import Base
 from support.library_models import SUBJECTS, Samples
 from support.marks import long
 from support.processes import command, on_ranks
-from support.traces import _trace_here, assert_same, batches_in_order, reference_loop, traced
+from support.traces import (
+    _trace_here,
+    assert_same,
+    batches_in_order,
+    reference_loop,
+    traced,
+    traced_together,
+)
 from torch import nn
 
 import oarlock
@@ -26,17 +33,8 @@ TWO = "mesh.pipeline=2"
 TOLERANCE = 1e-5
 
 
-def _trace_each(all_settings, layout, folder):
-    """Trains several models in one start of the ranks."""
-    return [
-        _trace_here(settings, layout.split(), Path(folder, str(number)), None)
-        for number, settings in enumerate(all_settings)
-    ]
-
-
 def trace_each(all_settings, layout, ranks):
-    with tempfile.TemporaryDirectory() as folder:
-        return on_ranks(ranks, _trace_each, all_settings, layout, folder)[0]
+    return traced_together([(settings, layout) for settings in all_settings], ranks)
 
 
 @pytest.mark.parametrize(

@@ -124,15 +124,10 @@ def test_dropping_everything_gives_zeros():
 
 def test_a_part_of_the_scores_has_the_mask_that_it_has_in_the_whole():
     query, key, value = qkv(3, 4, queries=6)
-    padding = torch.arange(7) < 5
-    whole = attend(query, key, value, padding)
-    heads = torch.tensor([2, 3])
-    rows = torch.tensor([0, 5])
-    inputs = query[1:, heads][:, :, rows], key[1:, heads, :5], value[1:, heads, :5]
-    part = attention_with_dropout(
-        *inputs, None, P, False, None, False, keys_for(3)[1:], {0: heads, 1: rows}
-    )
-    torch.testing.assert_close(part, whole[1:, heads][:, :, rows])
+    whole = attend(query, key, value, torch.arange(7) < 5)
+    inputs = query[1:, :, :4], key[1:, :, :5], value[1:, :, :5]
+    part = attention_with_dropout(*inputs, None, P, False, None, False, keys_for(3)[1:])
+    torch.testing.assert_close(part, whole[1:, :, :4])
 
 
 def test_autocast_rounds_only_the_inputs_and_the_results():

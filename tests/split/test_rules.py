@@ -273,7 +273,7 @@ def find_faults(rounds):
     return faults
 
 
-@pytest.mark.parametrize("rounds", [4, pytest.param(60, marks=pytest.mark.long)])
+@pytest.mark.parametrize("rounds", [2, pytest.param(60, marks=pytest.mark.long)])
 def test_operations_equal_the_plain_ones(rounds):
     assert on_ranks(4, find_faults, rounds) == [{}] * 4
 

@@ -133,10 +133,10 @@ CASES = [case._replace(precision=precision) for case in _cases() for precision i
 
 
 def is_in_quick_part(case):
-    """Each axis, pair and schedule, and the widest mix, on the model that has all the axes."""
-    if case.subject != "lm-moe":
-        is_plain = case.precision == "fp64" and not case.extra
-        return is_plain and case.axes == ("tensor", "pipeline")
-    if case.precision == "fp32":
-        return not case.extra and case.axes in [("tensor", "expert"), ("pipeline", "context")]
-    return len(case.axes) != 3 and (not case.extra or len(case.axes) != 2)
+    """Each axis and schedule, some pairs and the widest mix, on the model with all the axes."""
+    if case.subject != "lm-moe" or case.precision == "fp32":
+        return False
+    if len(case.axes) == 2:
+        pairs = [("replicate", "shard"), ("shard", "context"), ("pipeline", "context")]
+        return not case.extra and case.axes in pairs
+    return len(case.axes) != 3

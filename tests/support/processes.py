@@ -21,12 +21,10 @@ from oarlock.launch.local import run_on_ranks
 FORKSERVER = multiprocessing.get_context("forkserver")
 FORKSERVER.set_forkserver_preload(
     [
-        "torch._dynamo",
-        "torch.distributed.fsdp",
-        "oarlock.engine.run",
-        "oarlock.launch.job",
-        "pytest",
-        "torch.distributed.pipelining",
+        *("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.pipelining"),
+        *("torch.distributed.checkpoint", "torch.utils.flop_counter", "pathspec", "zstandard"),
+        *("oarlock.engine.run", "oarlock.launch.job", "oarlock.parallel.fsdp", "oarlock.cli"),
+        *("oarlock.text", "oarlock.inference", "pytest", "hypothesis.strategies"),
     ]
 )
 

@@ -1,5 +1,6 @@
 """What a run computed, step by step: from Oarlock, and from a loop that knows nothing of it."""
 
+import gc
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -122,6 +123,7 @@ def reference_loop(
 
 
 def _trace_here(settings, overrides, out, last_step):
+    gc.freeze()  # As before each test.
     trace = Trace()
     # Tests compare runs bit for bit, which only the CPU allows as it is.
     device = [f"runtime.device={DEVICE}", *(["deterministic=true"] if DEVICE != "cpu" else [])]

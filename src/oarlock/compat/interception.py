@@ -38,9 +38,8 @@ assert_on_device = torch._assert_async
 """Raises an error with a message unless a tensor is true, without waiting for the device."""
 
 # A table that lacks one of these functions was built while that function was patched.
-_DROPOUT = F.dropout
-_RAND = torch.rand
-_BATCH_NORM = F.batch_norm
+# They are in a tuple, because a global name for one of them would be patched too.
+_ORIGINALS = (F.dropout, torch.rand, F.batch_norm)
 _UNIFORM = random.uniform
 
 # The place of `normal_x` in the state of the CPU's generator, a field that PyTorch no longer uses.
@@ -157,7 +156,7 @@ def prime_function_tables() -> None:
     stand-ins in place of the originals, so that the compiler would put a stand-in in the graph
     whole, and `with torch.device(...)` would no longer apply to `torch.rand`.
     """
-    if F.dropout is not _DROPOUT or torch.rand is not _RAND or F.batch_norm is not _BATCH_NORM:
+    if (F.dropout, torch.rand, F.batch_norm) != _ORIGINALS:
         return
     _device_constructors()
     trace_rules = sys.modules.get("torch._dynamo.trace_rules")
@@ -165,7 +164,7 @@ def prime_function_tables() -> None:
         return
     torch_variables = sys.modules["torch._dynamo.variables.torch"]
     rules = trace_rules.get_torch_obj_rule_map()
-    if _DROPOUT not in rules or _RAND not in rules or _BATCH_NORM not in rules:
+    if any(function not in rules for function in _ORIGINALS):
         # Importing the compiler builds its tables. A model may have done that under the patches,
         # as the first call of `torch.utils.checkpoint` does.
         trace_rules.clear_lru_cache()
