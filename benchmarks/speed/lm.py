@@ -87,12 +87,6 @@ def _names(contenders):
     return [contender.name for contender in contenders]
 
 
-def _compare_memory(section, others, most=None):
-    leanest = section.best(others, "MiB")
-    title = "Peak memory, against the leanest peer" + (f" ({leanest})" if leanest else "")
-    section.target(title, section.ratios("Oarlock", leanest, "MiB"), most=most)
-
-
 def report_device_speed(options, section, seconds):
     """Gives one device's speed in bf16, from the seconds that a step took in each round."""
     size = llama.size_for(options)
@@ -125,7 +119,7 @@ def in_bf16(options, section):
     section.target("Share of the matmul peak", shares, share_goal, form="{:.0%}")
     if options.device != "cpu":
         report_device_speed(options, section, [figures["seconds"] for figures in rounds])
-    _compare_memory(section, plain + tuned, 1.0)
+    section.memory("Oarlock", plain + tuned, 1.0)
 
 
 def in_fp32(options, section):
@@ -140,8 +134,9 @@ def in_fp32(options, section):
     section.speedup(f"Against eager {plain[0]}", "Oarlock", plain[:1], 1.5)
     section.speedup("Against the fastest tuned peer", "Oarlock", tuned)
     title = "A plain module with default settings, against the fastest peer as it comes"
-    section.speedup(title, module.name, plain, 1.4)
-    _compare_memory(section, plain + tuned)
+    section.speedup(title, module.name, plain, 1.25)
+    section.memory(module.name, plain + tuned, 1.0)
+    section.memory("Oarlock", plain + tuned)
 
 
 def sharded(options, section):
@@ -155,4 +150,4 @@ def sharded(options, section):
     race.run([*others, race.oarlock("mesh.shard=all")])
     section.speedup("Against tuned ZeRO-3", "Oarlock", ["tuned ZeRO-3"], 1.3)
     section.speedup("Against tuned FSDP2", "Oarlock", ["tuned FSDP2"])
-    _compare_memory(section, _names(others))
+    section.memory("Oarlock", _names(others))

@@ -5,13 +5,15 @@ switches that the peer's own documentation offers for speed.
 """
 
 import os
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from benchmarks.speed import llama, rank
 from benchmarks.speed.runner import Contender, is_chosen
@@ -38,6 +40,44 @@ class Scored(nn.Module):
         return {"loss": self.loss(self.model(inputs), labels)}
 
 
+class ScoredText(Scored):
+    """A language model of `transformers` on padded texts. `count` is what its loss is divided by."""
+
+    def __init__(self, problem, tuned):
+        nn.Module.__init__(self)
+        self.model = problem.model()
+        self.layers = list(self.model.model.layers)
+        if tuned:
+            self.model.loss_function = torch.compile(self.model.loss_function)
+            for module in (*self.layers, self.model.model.norm):
+                module.forward = torch.compile(module.forward)
+
+    def forward(self, input_ids, attention_mask, labels, count):
+        output = self.model(input_ids, attention_mask, labels=labels, num_items_in_batch=count)
+        return {"loss": output.loss}
+
+
+class MicroBatches(Dataset):
+    """Each step's samples in order, in micro-batches that go to the ranks in turn."""
+
+    def __init__(self, problem):
+        self._problem = problem
+        self._samples = problem.dataset()
+        self._per_step = problem.passes * dist.get_world_size()
+
+    def __len__(self):
+        return len(self._samples) // self._problem.batch * self._per_step
+
+    def __getitem__(self, index):
+        size = self._problem.batch
+        step, number = divmod(index, self._per_step)
+        samples = self._samples[step * size : (step + 1) * size]
+        scored = sum((sample["labels"][1:] != -100).sum() for sample in samples)
+        micro = size // self._per_step
+        batch = self._problem.collate(samples[number * micro : (number + 1) * micro])
+        return batch | {"count": scored / self._per_step}
+
+
 def _named(batch):
     return dict(zip(("inputs", "labels"), batch.values(), strict=True))
 
@@ -50,11 +90,18 @@ def _share(problem):
     return problem.batch // dist.get_world_size()
 
 
+def _data(problem):
+    """Returns a dataset, how many of its items make a pass, and the function that collates them."""
+    if problem.collate:
+        return MicroBatches(problem), 1, itemgetter(0)
+    return problem.dataset(), _share(problem), _named
+
+
 def _batches(problem, device, tuned):
-    data = problem.dataset()
-    share = _share(problem)
-    for first in range(dist.get_rank() * share, len(data), problem.batch):
-        batch = _named(data.__getitems__(list(range(first, first + share))))
+    data, size, collate = _data(problem)
+    for first in range(dist.get_rank() * size, len(data), size * dist.get_world_size()):
+        rows = list(range(first, first + size))
+        batch = data[first] if problem.collate else collate(data.__getitems__(rows))
         if tuned and device.type != "cpu":
             yield {n: t.pin_memory().to(device, non_blocking=True) for n, t in batch.items()}
         else:
@@ -62,22 +109,25 @@ def _batches(problem, device, tuned):
 
 
 def _loader(problem, tuned, is_split=False):
-    data = problem.dataset()
+    data, size, collate = _data(problem)
     pins = tuned and problem.kind != "cpu"
     sampler = DistributedSampler(data, shuffle=False) if is_split else None
-    return DataLoader(data, _share(problem), sampler=sampler, collate_fn=_named, pin_memory=pins)
+    return DataLoader(data, size, sampler=sampler, collate_fn=collate, pin_memory=pins)
 
 
 def _loop(model, problem, tuned, device, meter, autocasts):
     optimizer = _adamw(model, problem, tuned)
     forward = torch.autocast(device.type, torch.bfloat16)(model) if autocasts else model
-    for batch in _batches(problem, device, tuned):
-        loss = forward(**batch)["loss"]
-        loss.backward()
-        if problem.clip:
-            nn.utils.clip_grad_norm_(model.parameters(), problem.clip)
-        optimizer.step()
-        optimizer.zero_grad()
+    for number, batch in enumerate(_batches(problem, device, tuned), 1):
+        is_last = number % problem.passes == 0
+        with nullcontext() if is_last else getattr(model, "no_sync", nullcontext)():
+            loss = forward(**batch)["loss"]
+            (loss if problem.passes == 1 else loss / problem.passes).backward()
+        if is_last:
+            if problem.clip:
+                nn.utils.clip_grad_norm_(model.parameters(), problem.clip)
+            optimizer.step()
+            optimizer.zero_grad()
         meter.tick(loss)
 
 
@@ -116,7 +166,7 @@ def lightning(model, problem, tuned, device, meter):
             return loss
 
         def on_train_batch_end(self, outputs, *_):
-            meter.tick(outputs["loss"])
+            meter.tick(outputs["loss"] * problem.passes)
 
         def configure_optimizers(self):
             return _adamw(self, problem, tuned)
@@ -134,6 +184,7 @@ def lightning(model, problem, tuned, device, meter):
         plugins=[LightningEnvironment()],  # Not that of a scheduler that this may run under.
         precision="bf16-mixed" if problem.precision == "bf16" else "32-true",
         max_epochs=1,
+        accumulate_grad_batches=problem.passes,
         log_every_n_steps=_LOG_EVERY,
         enable_progress_bar=not tuned,
         enable_checkpointing=False,
@@ -148,6 +199,7 @@ def accelerate(model, problem, tuned, device, meter):
     accelerator = Accelerator(
         cpu=problem.kind == "cpu",
         mixed_precision="bf16" if problem.precision == "bf16" else "no",
+        gradient_accumulation_steps=problem.passes,
         dataloader_config=DataLoaderConfiguration(non_blocking=tuned),
         kwargs_handlers=[DistributedDataParallelKwargs(**_TUNED_DDP)] if tuned else [],
     )
@@ -156,12 +208,13 @@ def accelerate(model, problem, tuned, device, meter):
         model, _adamw(model, problem, tuned), _loader(problem, tuned)
     )
     for batch in loader:
-        loss = model(**batch)["loss"]
-        accelerator.backward(loss)
-        if problem.clip:
-            accelerator.clip_grad_norm_(model.parameters(), problem.clip)
-        optimizer.step()
-        optimizer.zero_grad()
+        with accelerator.accumulate(model):
+            loss = model(**batch)["loss"]
+            accelerator.backward(loss)
+            if problem.clip and accelerator.sync_gradients:
+                accelerator.clip_grad_norm_(model.parameters(), problem.clip)
+            optimizer.step()
+            optimizer.zero_grad()
         meter.tick(loss)
 
 
@@ -179,8 +232,11 @@ def trainer(model, problem, tuned, device, meter):
 
     class Tick(transformers.TrainerCallback):
         def on_step_end(self, *_, **__):
-            meter.tick(made.loss)
+            meter.tick(made.loss * problem.passes)
 
+        on_substep_end = on_step_end
+
+    data, size, collate = _data(problem)
     tuning = {
         "ddp_find_unused_parameters": False,
         "ddp_broadcast_buffers": False,
@@ -192,7 +248,8 @@ def trainer(model, problem, tuned, device, meter):
         output_dir=str(rank.scratch()),
         use_cpu=problem.kind == "cpu",
         bf16=problem.precision == "bf16",
-        per_device_train_batch_size=_share(problem),
+        per_device_train_batch_size=size,
+        gradient_accumulation_steps=problem.passes,
         max_steps=meter.total,
         train_sampling_strategy="sequential",
         learning_rate=problem.adamw["lr"],
@@ -208,7 +265,7 @@ def trainer(model, problem, tuned, device, meter):
         remove_unused_columns=False,
         **tuning if tuned else {},
     )
-    made = Trainer(model, arguments, _named, problem.dataset(), callbacks=[Tick])
+    made = Trainer(model, arguments, collate, data, callbacks=[Tick])
     made.train()
 
 
@@ -227,6 +284,7 @@ def deepspeed(model, problem, tuned, device, meter, stage=None):
         deepspeed.utils.set_z3_leaf_modules(model, [llama.Layer])
     config = {
         "train_batch_size": problem.batch,
+        "gradient_accumulation_steps": problem.passes,
         "gradient_clipping": problem.clip or 0,
         "bf16": {"enabled": problem.precision == "bf16"},
         "zero_optimization": zero,
@@ -271,8 +329,9 @@ def train(peer, problem, tuned):
     with rank.joined(problem.kind, tuned, problem.precision) as device:
         if dist.get_world_size() == 1 and peer in _LIBRARIES.values():
             del os.environ["LOCAL_RANK"]  # Or they would use DDP, as under a launcher.
-        meter = problem.meter()
-        peer(Scored(problem, tuned), problem, tuned, device, meter)
+        meter = problem.meter(problem.passes)
+        scored = ScoredText if problem.collate else Scored
+        peer(scored(problem, tuned), problem, tuned, device, meter)
     return meter.figures()
 
 

@@ -24,12 +24,16 @@ class Problem:
     """Of device."""
     steps: int
     warmup: int = 2
+    passes: int = 1
+    """How many micro-batches a peer's rank accumulates."""
+    collate: Callable | None = None
+    """Pads samples of varying length. The model is then one of `transformers`."""
 
     def dataset(self):
         return self.data((self.warmup + self.steps) * self.batch)
 
-    def meter(self):
-        return rank.Meter(self.kind, self.warmup, self.steps)
+    def meter(self, passes=1):
+        return rank.Meter(self.kind, self.warmup, self.steps, passes)
 
 
 def language_model(size, precision, kind, steps):
@@ -55,6 +59,9 @@ def under_oarlock(problem, overrides=(), settings=dict, after_step=lambda: None)
         "precision": problem.precision,
         "runtime": {"device": problem.kind},
     }
+    if problem.collate:
+        given["task"] = "own_loss"
+        given["data"]["collate"] = problem.collate
     meter = problem.meter()
     for step in oarlock.train(None, *overrides, out=rank.scratch() / "run", **given | settings()):
         meter.tick(lambda step=step: step.loss)

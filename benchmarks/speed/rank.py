@@ -67,9 +67,11 @@ def _settings(precision):
 
 
 class Meter:
-    """Call `tick` after each of `total` steps. Those that warm up are not timed."""
+    """Call `tick` after each pass of `total` steps. The steps that warm up are not timed."""
 
-    def __init__(self, kind, warmup, steps):
+    def __init__(self, kind, warmup, steps, passes=1):
+        self._passes = passes
+        self._of_passes = []
         self.total = warmup + steps
         self._kind = kind
         self._warmup = warmup
@@ -80,6 +82,12 @@ class Meter:
     def tick(self, loss):
         """With the rank's mean loss: a tensor, a function that gives it, or None if it has none."""
         loss = loss.detach() if isinstance(loss, torch.Tensor) else loss
+        if self._passes > 1:
+            self._of_passes.append(loss)
+            if len(self._of_passes) < self._passes:
+                return
+            loss = sum(self._of_passes) / self._passes
+            self._of_passes = []
         # Reading it now would make a GPU wait.
         self._losses.append(_number(loss) if self._kind == "cpu" else loss)
         if len(self._losses) in (self._warmup, self.total):

@@ -113,6 +113,15 @@ class Section:
         title += f" ({fastest})" if fastest and len(peers) > 1 else ""
         self.target(title, self.ratios(fastest, ours), least)
 
+    def memory(self, ours, peers, most=None):
+        """A target for the peak memory of `ours`, against the leanest of the peers."""
+        leanest = self.best(peers, "MiB")
+        whose = "" if ours == "Oarlock" else f" of {ours}"
+        title = f"Peak memory{whose}, against the leanest peer" + (
+            f" ({leanest})" if leanest else ""
+        )
+        self.target(title, self.ratios(ours, leanest, "MiB"), most=most)
+
     def check_losses(self, names, tolerance, steps=None):
         """Fails unless every round's losses are those of the first contender with the most steps.
 

@@ -34,6 +34,17 @@ def remember(copy: Tensor, source: Tensor) -> Tensor:
     return copy
 
 
+def _source_of(tensor: Tensor) -> Tensor | None:
+    source = _source_by_copy.get(tensor)
+    is_current = source is not None and source.versions == _versions(tensor, source.tensor)
+    return source.tensor if source is not None and is_current else None
+
+
+def is_on_host(tensor: Tensor) -> bool:
+    """Returns whether `on_host` can give the tensor's values without waiting for the device."""
+    return tensor.is_cpu or _source_of(tensor) is not None
+
+
 @compat.disable_dynamo
 def on_host(tensor: Tensor) -> Tensor:
     """Returns the tensor's values on the CPU, for reading only.
@@ -41,7 +52,5 @@ def on_host(tensor: Tensor) -> Tensor:
     For an unchanged tensor of the batch this does not wait for the device, as `tensor.cpu()` does.
     Use it for sizes that depend on the data, such as the length of the longest sequence.
     """
-    source = _source_by_copy.get(tensor)
-    if source is None or source.versions != _versions(tensor, source.tensor):
-        return tensor.detach().cpu()
-    return source.tensor.detach().to(tensor.dtype)
+    source = _source_of(tensor)
+    return tensor.detach().cpu() if source is None else source.detach().to(tensor.dtype)

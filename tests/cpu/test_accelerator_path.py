@@ -4,8 +4,6 @@ So a step's scalars stay tensors, an update is skipped inside the optimizer's ke
 summed while the backward pass goes on, and the loss has the form that is compiled.
 """
 
-from unittest import mock
-
 import pytest
 import torch
 from support import traces
@@ -13,20 +11,15 @@ from support.matrix import SUBJECTS
 from support.processes import on_ranks
 from support.traces import assert_same, plain_loop, traced
 
+from oarlock.logits import kernels
 from oarlock.nn import loss
 from oarlock.settings.schema import CpuConfig
 
 ALL_OFF = [f"runtime.cpu.{name}=false" for name in CpuConfig.model_fields]
 
 
-def losses_as_compiled(*arguments):
-    kernel = loss._cross_entropy if len(arguments) == 3 else loss._vocab_parallel_cross_entropy
-    with mock.patch.object(torch.compiler, "is_compiling", lambda: True):
-        return kernel(*arguments)
-
-
 def as_on_an_accelerator(settings, overrides, out):
-    loss.LinearCrossEntropy._choose_kernel = lambda *_, **__: losses_as_compiled
+    loss.LinearCrossEntropy._choose_kernel = lambda *_, **__: kernels.cross_entropy
     return traces._trace_here(settings, [*ALL_OFF, *overrides], out, None)
 
 

@@ -216,8 +216,6 @@ def test_padding_alone_stays_cheap_until_it_is_asked_for_whole(workers):
     assert datasets.padded_shapes("train", first) == (1,)
     assert datasets.can_collate_whole("train")
     assert len(datasets.read_for_trial("train", range(6), [[2, 0]])[0]) == 5
-    (found,) = datasets.read_for_trial("train", range(6), [[2, 0]], same_padding=True)
-    assert torch.equal(found, padded(SEQUENCES[:6])[:, [2, 0]])
 
     datasets.collate_whole("train")
     assert not datasets.can_collate_whole("train")

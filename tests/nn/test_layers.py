@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import oarlock.nn
 from oarlock.cpu import banded_attention, tiled_loss
 from oarlock.cpu.upcast import upcast_matmuls
-from oarlock.nn import loss
+from oarlock.logits import kernels
 
 
 def loss_and_gradients(total, *tensors):
@@ -32,19 +32,20 @@ def test_the_chunked_loss_is_cross_entropy(chunk):
     )
 
 
-@pytest.mark.parametrize("kernel", [loss._cross_entropy, loss._cross_entropy_in_place])
+@pytest.mark.parametrize("kernel", [kernels.cross_entropy, kernels.cross_entropy_in_place])
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float64, 1e-12), (torch.bfloat16, 4e-3)])
 def test_both_kernels_of_the_loss_in_several_tiles(kernel, dtype, error, monkeypatch):
     monkeypatch.setattr(tiled_loss, "_TILE_LOGITS", 25)
     torch.manual_seed(0)
     logits = (20 * torch.randn(29, 11)).to(dtype)
     logits[:, 0] = -torch.inf
-    labels = torch.randint(1, 11, (29,)).masked_fill(torch.rand(29) < 0.3, -100)
+    labels = torch.randint(1, 11, (29,))
+    weights = torch.rand(29, dtype=torch.promote_types(dtype, torch.float32))
     exact = logits.double().clone().requires_grad_()
-    plain = F.cross_entropy(exact, labels, reduction="sum")
-    found = [tensor.double() for tensor in kernel(logits, labels, -100)]
+    plain = F.cross_entropy(exact, labels, reduction="none")
+    found = [tensor.double() for tensor in kernel(logits, labels, weights, kernels.Classes(11))]
     torch.testing.assert_close(
-        found, [plain, *torch.autograd.grad(plain, exact)], rtol=error, atol=error
+        found, [plain, *torch.autograd.grad(plain, exact, weights.double())], rtol=error, atol=error
     )
 
 

@@ -21,6 +21,7 @@ class CutMetadata(TypedDict):
         count_unit: What those counts are divided by.
         summed: The metrics, or the loss, that are sums over the batch.
         merge_rules: The rules that fit each tensor that a forward pass changes.
+        regroups: Whether the samples of a training batch are regrouped by their lengths.
     """
 
     split: str
@@ -30,6 +31,20 @@ class CutMetadata(TypedDict):
     count_unit: float
     summed: list[str]
     merge_rules: dict[str, list[str]]
+    regroups: NotRequired[bool]
+
+
+class PassLimitsMetadata(TypedDict):
+    """What `batch.micro: auto` and `recompute: auto` have decided.
+
+    Attributes:
+        fitted_to: The layout and the batch. A run with others decides anew.
+        limits: For each decision, its first step, the most samples and the most tokens in a pass,
+            and the number of recomputed blocks.
+    """
+
+    fitted_to: str
+    limits: list[list[Any]]
 
 
 class TrainerMetadata(TypedDict):
@@ -51,6 +66,7 @@ class TrainerMetadata(TypedDict):
             which a resume checks that the dataset still gives the same samples.
         resets_in_tiles: Whether weights on the meta device were initialized tile by tile.
         cut: The remedies that trials have chosen, for `train` and for `validation`.
+        pass_limits: The limits that keep the passes within the memory.
     """
 
     step: int
@@ -66,6 +82,7 @@ class TrainerMetadata(TypedDict):
     stream: NotRequired[list[Any]]
     resets_in_tiles: NotRequired[bool]
     cut: NotRequired[dict[str, CutMetadata]]
+    pass_limits: NotRequired[PassLimitsMetadata]
 
 
 class LoraMetadata(TypedDict):

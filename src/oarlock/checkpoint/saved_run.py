@@ -145,9 +145,11 @@ class SavedRun:
         """
         stored = self._stored_settings
         # However few ranks there are now, no micro-batch may be larger than it was in training.
-        micro_batch_size = stored.batch.micro
+        micro_batch_size = stored.batch.fixed_micro
         if not micro_batch_size:
-            micro_batch_size = -(-stored.batch.size // self.folder.read_progress().data_ranks)
+            progress = self.folder.read_progress()
+            _, fitted, *_ = progress.pass_limits["limits"][-1] if progress.pass_limits else (0, 0)
+            micro_batch_size = fitted or -(-stored.batch.size // progress.data_ranks)
         keywords: dict[str, object] = {
             "mesh": None,
             "batch.micro": micro_batch_size,

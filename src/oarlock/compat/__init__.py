@@ -339,6 +339,13 @@ def compile_backward_eagerly() -> contextlib.AbstractContextManager[object]:
     return config.patch(force_non_lazy_backward_lowering=True)
 
 
+def recompute_cheap_operators() -> contextlib.AbstractContextManager[object]:
+    """Returns a context in which compiled code saves little but the results of costly operators."""
+    from torch._functorch import config
+
+    return config.patch(aggressive_recomputation=True)  # type: ignore[attr-defined]
+
+
 def compiler_errors() -> tuple[type[Exception], ...]:
     """Returns the errors that `torch.compile` raises when the machine cannot build its kernels."""
     from torch._dynamo.exc import BackendCompilerFailed

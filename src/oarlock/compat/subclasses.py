@@ -11,6 +11,7 @@ from torch import Tensor
 from torch._guards import CompileContext
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from oarlock.patching import Patch
@@ -45,6 +46,40 @@ def make_wrapper(
     return Tensor._make_wrapper_subclass(
         cls, shape, strides, dtype=like.dtype, device=device, requires_grad=like.requires_grad
     )
+
+
+def make_view_wrapper(
+    cls: type[Subclass], like: Tensor, dtype: torch.dtype, device: torch.device
+) -> Subclass:
+    """Returns an instance without memory, with the shape, the strides and the offset of `like`."""
+    return Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=dtype, device=device
+    )
+
+
+def change_view_in_place(operator: Any, wrapper: Tensor, args: Any, kwargs: Any) -> Tensor:
+    """Runs an operator such as `squeeze_` on the shape of a wrapper itself."""
+    with no_dispatch():
+        return operator(wrapper, *args, **kwargs)
+
+
+def alias_with_version(value: Any) -> Any:
+    """Within `__torch_dispatch__`, returns an alias of a tensor that shares its version counter."""
+    if not isinstance(value, Tensor):
+        return value
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+        return value.detach()
+
+
+def is_made_from(tensor: Tensor, function: type) -> bool:
+    """Returns whether only PyTorch's own operators lie between an `autograd.Function` and a tensor.
+
+    It follows each operator's first argument.
+    """
+    node: Any = tensor.grad_fn
+    while node is not None and not hasattr(node, "_forward_cls"):
+        node = node.next_functions[0][0] if node.next_functions else None
+    return node is not None and node._forward_cls is function
 
 
 def set_requires_grad(wrapper: Tensor, requires_grad: bool) -> None:

@@ -9,6 +9,7 @@ one integer.
 - `sampling` maps a position to an index of the dataset.
 - `sources`, `streams` and `fetching` read and collate the samples at given positions.
 - `cutting` makes micro-batches that are one process's rows of the batch, if need be with `rows`.
+- `regrouping` puts samples of like `lengths` into one pass, after a `sample_exchange` among ranks.
 - `traits` and `dependence` learn in trials how a dataset may be read. `isolation` hides the trials.
 - `state` follows what changes in a dataset, with `watching` and `variables`.
 - `one_process` keeps a dataset from splitting itself by rank.

@@ -35,6 +35,7 @@ class BatchSplit:
         splits_groups: Whether those `group` samples may be spread over several passes or ranks. The
             task's inputs are then gathered from all of these passes and ranks.
         norm_group: How many consecutive samples batch norm needs in the same pass.
+        may_shrink: Whether the run may come to make smaller passes, for lack of memory.
     """
 
     size: int
@@ -44,6 +45,7 @@ class BatchSplit:
     group: int = 1
     splits_groups: bool = False
     norm_group: int = 1
+    may_shrink: bool = False
 
     @property
     def unit(self) -> int:
@@ -54,6 +56,11 @@ class BatchSplit:
     def is_cut(self) -> bool:
         """Whether a batch takes more than one forward pass, over all ranks."""
         return self.ranks * self.passes > 1
+
+    @property
+    def may_be_cut(self) -> bool:
+        """Whether a batch takes more than one forward pass now, or may do so later in the run."""
+        return self.is_cut or self.may_shrink
 
     @property
     def min_units_per_rank(self) -> int:

@@ -7,11 +7,12 @@ samples. It is wrong if the user's code treats the batch as a whole, or has stat
 import contextlib
 import enum
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from oarlock.data.batch_split import BatchSplit
 from oarlock.data.isolation import run_without_trace
+from oarlock.data.regrouping import Regrouping
 from oarlock.data.rows import BatchRows, CannotCut, equals_apart_from_padding
 from oarlock.data.sources import DataSource
 from oarlock.errors import InputError
@@ -35,6 +36,19 @@ class Cut(enum.IntEnum):
     """The whole batch is read and collated, and the micro-batches are taken out of it."""
 
 
+class _Loaded:
+    """The samples of a global batch, and their batch, which is collated when it is first needed."""
+
+    def __init__(self, source: DataSource, positions: range) -> None:
+        self.positions = positions
+        self.samples = source.fetch(positions)
+        self._source = source
+
+    @functools.cached_property
+    def batch(self) -> Any:
+        return self._source.to_batch(self.samples, len(self.positions))
+
+
 class BatchCutter:
     """Reads parts of global batches from a source.
 
@@ -42,15 +56,35 @@ class BatchCutter:
         source: The source.
         cut: At which stage the batches are cut.
         rows: Where the samples lie in a batch, or None if that has not been learned.
+        regrouping: How training batches are rearranged by their samples' lengths, if they are.
     """
 
     def __init__(self, source: DataSource) -> None:
         self.source = source
         self.cut = Cut.UNCHECKED
         self.rows: BatchRows | None = None
+        self.regrouping: Regrouping | None = None
+        # A step that is repeated gets the samples, and the batch, of its first try. The user's code
+        # may have state, and a stream may not start again.
+        self._latest: _Loaded | None = None
+        self._is_repeating = False
+
+    def repeat_latest(self) -> None:
+        """Has the next read use what the latest has loaded, if both are of the same positions."""
+        self._is_repeating = True
+
+    def load(self, positions: range, split: BatchSplit | None) -> _Loaded:
+        """Returns the samples at these positions, which can be collated once as a whole."""
+        loaded = self._latest
+        if not (self._is_repeating and loaded is not None and loaded.positions == positions):
+            loaded = _Loaded(self.source, positions)
+        self._is_repeating = False
+        self._latest = loaded if split is not None and split.may_shrink else None
+        return loaded
 
     def follow_state(self, depends_on: str) -> None:
         """Reads all samples from now on, and collates them whole if it can, because of state."""
+        self.regrouping = None
         if depends_on.startswith("collate"):
             self.cut = Cut.ROWS
         else:
@@ -66,7 +100,8 @@ class BatchCutter:
         """
         source = self.source
         if list(parts) == [positions]:
-            return [source.read(positions)]
+            may_shrink = split is not None and split.may_shrink and source.dataset is not None
+            return [self.load(positions, split).batch if may_shrink else source.read(positions)]
         dummy_size = split.unit if split else 1
         if self.cut == Cut.UNCHECKED or (self.cut == Cut.POSITIONS and not source.has_batch_code):
             return [source.read(part or range(dummy_size)) for part in parts]
@@ -77,14 +112,46 @@ class BatchCutter:
                 batches = [source.read(part) for part in parts]
             if not draws:
                 return batches
-        samples = source.fetch(positions)
+        by_rank = None
+        if split is not None:
+            by_rank = [split.micro_batches(positions, rank) for rank in range(split.ranks)]
+        return self._cut_whole(self.load(positions, split), parts, by_rank)
+
+    def collate_regrouped(
+        self, positions: range, samples: Mapping[int, Any], parts: Parts, by_rank: Sequence[Parts]
+    ) -> list[Any]:
+        """Returns a batch for each part of the batch at `positions`, given samples by position.
+
+        `by_rank` has the parts of all ranks. A sample that is missing is read.
+        """
+        source = self.source
+        with source.noting_draws() as draws:
+            batches = []
+            for part in parts:
+                chosen = [samples[n] if n in samples else source.fetch([n])[0] for n in part]
+                batches.append(source.to_batch(chosen, len(part)))
+        if not draws:
+            return batches
+        if self.cut == Cut.POSITIONS:
+            return self._cut_whole(_Loaded(source, positions), parts, by_rank)
+        raise InputError(
+            f"{source.batch_code_name} draws random numbers only for some samples of the stream. "
+            "Begin it with the line `torch.rand(())`, so that every batch is collated whole."
+        )
+
+    def _cut_whole(
+        self, loaded: _Loaded, parts: Parts, by_rank: Sequence[Parts] | None
+    ) -> list[Any]:
+        """Makes the parts' batches from all the samples of the global batch."""
+        source = self.source
+        positions = loaded.positions
+        samples = loaded.samples
         if self.cut == Cut.SAMPLES and isinstance(samples, list):
             return self._collate_parts(samples, positions, parts)
-        batch = source.to_batch(samples, len(positions))
         try:
-            batches = self._take(batch, positions, parts, samples)
-            if self.cut == Cut.POSITIONS and split is not None:
-                self._check_other_parts(batch, positions, split, len(parts))
+            batches = self._take(loaded.batch, positions, parts, samples)
+            if self.cut == Cut.POSITIONS and by_rank is not None:
+                self._check_other_parts(loaded.batch, positions, by_rank, len(parts))
         except CannotCut as error:
             if self.cut == Cut.ROWS_OR_SAMPLES and isinstance(samples, list):
                 return self._collate_parts(samples, positions, parts)
@@ -120,11 +187,10 @@ class BatchCutter:
         return batches
 
     def _check_other_parts(
-        self, batch: Any, positions: range, split: BatchSplit, parts_per_read: int
+        self, batch: Any, positions: range, by_rank: Sequence[Parts], parts_per_read: int
     ) -> None:
         """Refuses draws that change the rows of a read which saw none, and so kept its own."""
         source = self.source
-        by_rank = (split.micro_batches(positions, rank) for rank in range(split.ranks))
         all_parts = [part for parts in by_rank for part in parts]
         for first in range(0, len(all_parts), parts_per_read):
             parts = list(filter(None, all_parts[first : first + parts_per_read]))

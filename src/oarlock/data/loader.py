@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import logging
 import sys
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from threading import current_thread, main_thread
 from typing import Any, NamedTuple, TypeVar
@@ -19,9 +19,12 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from oarlock import compat
-from oarlock.data.batch_split import BatchSplit
-from oarlock.data.cutting import BatchCutter, Cut
+from oarlock.data.batch_split import BatchSplit, split_evenly
+from oarlock.data.cutting import BatchCutter, Cut, Parts
 from oarlock.data.isolation import run_without_trace, unshare_open_files
+from oarlock.data.lengths import length_of
+from oarlock.data.regrouping import Regrouping
+from oarlock.data.sample_exchange import SampleExchange, Share
 from oarlock.data.sources import DataSource, IndexedSource
 from oarlock.data.state import DataState
 from oarlock.data.streams import StreamDigest, StreamSource
@@ -54,6 +57,8 @@ class MicroBatch(NamedTuple):
         dummy_size: The number of samples that `batch` holds if it is a dummy.
         stream_digest: For an iterable dataset, the digest of its samples up to the end of this
             step. Only the first rank sets it, on a step's first micro-batch.
+        regrouped: The position of each sample, if the batch has been regrouped by length.
+        length: In that case, the length of its longest sample. Otherwise it is 0.
     """
 
     start: int
@@ -62,11 +67,29 @@ class MicroBatch(NamedTuple):
     splits_groups: bool = False
     dummy_size: int = 1
     stream_digest: StreamDigest | None = None
+    regrouped: tuple[int, ...] = ()
+    length: int = 0
+
+    @classmethod
+    def of_regrouped(
+        cls, parts: Parts, batches: list[Any], lengths: Mapping[int, int]
+    ) -> list["MicroBatch"]:
+        """Returns the micro-batches at these positions, given each sample's length by position."""
+        return [
+            cls(
+                part[0],
+                len(part),
+                batch,
+                regrouped=tuple(part),
+                length=max(lengths[position] for position in part),
+            )
+            for part, batch in zip(parts, batches, strict=True)
+        ]
 
     @property
-    def positions(self) -> range:
+    def positions(self) -> Sequence[int]:
         """A position for each sample in `batch`, even if it is a dummy."""
-        return range(self.start, self.start + (self.size or self.dummy_size))
+        return self.regrouped or range(self.start, self.start + (self.size or self.dummy_size))
 
     def pin_memory(self) -> "MicroBatch":
         """Returns a copy in page-locked memory. A `DataLoader` calls this in its pinning thread."""
@@ -95,6 +118,7 @@ class BatchLoader:
         prefetch: The number of steps that each worker loads ahead.
         pin_memory: Whether to put the batches in page-locked memory.
         state: What has changed in the dataset, or None if that is not watched.
+        data_group: The gloo group of the data-parallel ranks, if they may have to trade samples.
     """
 
     cutter: BatchCutter
@@ -104,6 +128,7 @@ class BatchLoader:
     prefetch: int = 2
     pin_memory: bool = False
     state: DataState | None = None
+    data_group: dist.ProcessGroup | None = None
 
     @property
     def source(self) -> DataSource:
@@ -178,11 +203,14 @@ class BatchLoader:
                 if state.depends_on:
                     self.cutter.follow_state(state.depends_on)
                 state.watch(has_workers)
-            cut = self.cutter.cut
+            cut = self.cutter.cut, self.cutter.regrouping
             steps = StepBatches(self, spans, is_training, finished)
             try:
                 with contextlib.closing(self._load_steps(steps, has_workers)) as items:
                     for micro_batches in items:
+                        if isinstance(micro_batches[0].batch, Share):
+                            micro_batches = self._trade(micro_batches[0].batch)
+                            steps.check_state(micro_batches)
                         finished += 1
                         if state:
                             state.position = start + finished * size
@@ -198,12 +226,26 @@ class BatchLoader:
                         if changes_often and self._can_fork_again(finished - changed_at):
                             changes_often = False
                             break
-                        if self.cutter.cut != cut:
+                        if (self.cutter.cut, self.cutter.regrouping) != cut:
                             break
                     else:
                         return
             except _StateAppeared as appeared:
                 self._follow_late_state(str(appeared))
+
+    def _trade(self, share: Share) -> list[MicroBatch]:
+        """Returns this rank's micro-batches of a regrouped batch, with all the data ranks."""
+        regrouping = self.cutter.regrouping
+        assert regrouping is not None and self.data_group is not None
+        exchange = SampleExchange(share, self.data_group)
+        by_rank = regrouping.arrange(share.batch, exchange.lengths, self.batch_split)
+        parts = by_rank[self.rank]
+        batches = self.cutter.collate_regrouped(
+            share.batch, exchange.trade(by_rank), parts, by_rank
+        )
+        batches = list(map(pin_batch, batches)) if self.pin_memory else batches
+        lengths = dict(zip(share.batch, exchange.lengths, strict=True))
+        return MicroBatch.of_regrouped(parts, batches, lengths)
 
     def _can_fork_again(self, quiet_steps: int) -> bool:
         """Returns whether to go back to workers, which must not inherit what reading has opened."""
@@ -314,13 +356,13 @@ class StepBatches(IterableDataset[list[MicroBatch] | InputError]):
         stride = worker.num_workers if worker else 1
         try:
             for micro_batches in self.read_steps(self._loader.cutter.read, first, stride):
-                self._check_state(micro_batches)
+                self.check_state(micro_batches)
                 yield micro_batches
-            self._check_state([])
+            self.check_state([])
         except InputError as error:
             yield error  # If a worker raised it, `DataLoader` would wrap it in a traceback.
 
-    def _check_state(self, micro_batches: list[MicroBatch]) -> None:
+    def check_state(self, micro_batches: list[MicroBatch]) -> None:
         """Raises `_StateAppeared` if these micro-batches have to be read again, in another way."""
         loader = self._loader
         state = loader.state
@@ -350,15 +392,40 @@ class StepBatches(IterableDataset[list[MicroBatch] | InputError]):
             if not positions:
                 return
             split = self._loader.batch_split.for_size(len(positions))
-            parts = split.micro_batches(positions, self._loader.rank)
-            micro_batches = [
-                MicroBatch(part.start, len(part), batch, split.splits_groups, split.unit)
-                for part, batch in zip(parts, read(positions, parts, split), strict=True)
-            ]
+            regrouping = self._loader.cutter.regrouping
+            if regrouping is not None and self._is_training:
+                micro_batches = self._read_regrouped(positions, regrouping)
+            else:
+                parts = split.micro_batches(positions, self._loader.rank)
+                micro_batches = [
+                    MicroBatch(part.start, len(part), batch, split.splits_groups, split.unit)
+                    for part, batch in zip(parts, read(positions, parts, split), strict=True)
+                ]
             if self._is_training and isinstance(source, StreamSource):
                 digest = source.digest_at(positions.stop)
                 micro_batches[0] = micro_batches[0]._replace(stream_digest=digest)
             yield micro_batches
+
+    def _read_regrouped(self, positions: range, regrouping: Regrouping) -> list[MicroBatch]:
+        """Returns this rank's micro-batches, or one that holds the `Share` which it is to trade."""
+        loader = self._loader
+        split = loader.batch_split
+        shares = split_evenly(positions, split.ranks, split.unit)
+        own = positions if regrouping.reach == "batch" else shares[loader.rank]
+        samples = loader.cutter.load(own, split).samples
+        if regrouping.reach == "exchange":
+            share = Share.of(positions, own, samples, regrouping.rule)
+            return [MicroBatch(own.start, len(own), share)]
+        lengths = [length_of(sample, regrouping.rule) for sample in samples]
+        by_rank: Sequence[Parts] = regrouping.arrange(own, lengths, split)
+        if regrouping.reach == "share":
+            (parts,) = by_rank
+            by_rank = [split.micro_batches(positions, rank) for rank in range(split.ranks)]
+        else:
+            parts = by_rank[loader.rank]
+        by_position = dict(zip(own, samples, strict=True))
+        batches = loader.cutter.collate_regrouped(positions, by_position, parts, by_rank)
+        return MicroBatch.of_regrouped(parts, batches, dict(zip(own, lengths, strict=True)))
 
 
 def broadcast_batches(

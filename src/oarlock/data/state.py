@@ -108,7 +108,7 @@ class DataState:
             if of_dataset:
                 self._history.append((self.position, self._save(of_dataset)[0]))
 
-    def note_read_changes(self, parts: Iterable[range]) -> bool:
+    def note_read_changes(self, parts: Iterable[Sequence[int]]) -> bool:
         """Returns whether the read of these positions has revealed state that was not known."""
         assert self._watch is not None
         is_inert = self._source.is_inert and self._source.collate is None

@@ -5,15 +5,21 @@ import functools
 from dataclasses import dataclass, fields
 from typing import Any
 
+from oarlock import wire
 from oarlock.data.batch_split import BatchSplit
 from oarlock.data.cutting import Cut, learn_rows
 from oarlock.data.dependence import FIRST_POSITIONS, find_state
 from oarlock.data.isolation import is_forked_trial, run_without_trace
-from oarlock.data.rows import BatchRows, CannotCut, equals_apart_from_padding
+from oarlock.data.lengths import LengthRule, is_mostly_length, learn_length_rule, length_of
+from oarlock.data.rows import BatchRows, CannotCut, equals_apart_from_padding, padded_shapes
+from oarlock.data.sample_exchange import encode_sample
 from oarlock.data.sources import DataSource
 from oarlock.data.streams import StreamSource
 
 _MAX_SAMPLES = 16
+_MAX_LENGTHS = 64
+# Larger samples, such as images and sound, are left to the workers of the rank that reads them.
+_MAX_TRAVELLING_BYTES = 256 << 10
 
 
 @dataclass
@@ -31,6 +37,9 @@ class Traits:
             than padding.
         why_uncuttable: Why rows cannot be taken out of a batch, or "" if they can.
         batch_dims: The batch dimension of each field, as `BatchRows.batch_dims` gives it.
+        length_rule: What a sample's length is, if the collate function pads samples to the longest.
+        is_mostly_length: Whether a sample's cost is about in proportion to that length.
+        can_travel: Whether the samples are cheap to send to another rank, and arrive unchanged.
     """
 
     is_stream: bool = False
@@ -42,6 +51,15 @@ class Traits:
     mixes: bool = False
     why_uncuttable: str = ""
     batch_dims: Any = None
+    length_rule: LengthRule | None = None
+    is_mostly_length: bool = False
+    can_travel: bool = False
+
+    @property
+    def can_regroup(self) -> bool:
+        """Whether any samples of a batch may be collated together, with less padding."""
+        is_whole = self.mixes or self.fetch_draws or self.collate_draws or bool(self.depends_on)
+        return bool(self.length_rule) and not is_whole
 
     @property
     def cut(self) -> Cut:
@@ -77,7 +95,7 @@ def examine(
     """Returns a source's traits, and where the rows of its batches are. It leaves no trace."""
     traits = Traits(is_stream=isinstance(source, StreamSource))
     rows = None
-    if source.has_batch_code and split.is_cut:
+    if source.has_batch_code and split.may_be_cut:
         trial = functools.partial(try_batch_code, source, split.size)
         found, rows = run_without_trace(trial, source.user_objects, has_workers)
         traits |= found
@@ -92,7 +110,7 @@ def try_batch_code(source: DataSource, batch_size: int) -> tuple[Traits, BatchRo
     traits = Traits(has_batch_code=True)
     positions = range(max(2, min(batch_size, _MAX_SAMPLES, *source.parts[:1])))
     try:
-        source = source.for_trial(len(positions))
+        source = source.for_trial(max(len(positions), min(batch_size, _MAX_LENGTHS)))
         with source.noting_draws() as draws:
             samples = source.fetch(positions)
             source.to_batch(samples, len(positions))
@@ -112,7 +130,27 @@ def try_batch_code(source: DataSource, batch_size: int) -> tuple[Traits, BatchRo
     traits.mixes = True
     with contextlib.suppress(Exception):
         traits.mixes = bool(draws) or _mixes(source, positions, rows)
+        if not traits.mixes and not traits.fetches_batch:
+            _try_lengths(traits, source, range(min(batch_size, _MAX_LENGTHS)))
     return traits, rows
+
+
+def _try_lengths(traits: Traits, source: DataSource, positions: range) -> None:
+    """Notes what the samples' length is, if a batch of long ones is larger than one of short."""
+    samples = source.fetch(positions)
+    rule = learn_length_rule(samples)
+    by_length = sorted(samples, key=lambda sample: length_of(sample, rule))
+    ends = [by_length[0], by_length[-1]]
+    short, long = (source.collator(range(1), [sample])([0, 0]) for sample in ends)
+    if padded_shapes(short, traits.batch_dims) == padded_shapes(long, traits.batch_dims):
+        return
+    traits.length_rule = rule
+    traits.is_mostly_length = is_mostly_length(samples, rule)
+    contents = list(map(encode_sample, samples))
+    if all(contents) and sum(map(len, contents)) <= _MAX_TRAVELLING_BYTES * len(samples):
+        arrived = [wire.from_bytes(content) for content in contents]
+        batches = (source.collator(positions, each)(positions) for each in (samples, arrived))
+        traits.can_travel = equals_apart_from_padding(*batches)
 
 
 def _mixes(source: DataSource, positions: range, rows: BatchRows) -> bool:

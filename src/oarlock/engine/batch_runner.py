@@ -64,10 +64,13 @@ class BatchRunner:
         if batch.mode == "train":
             objective.begin_step(batch.samples, is_trial)
         split = self.model.split
-        with split.gathering_what_is_kept() if split else contextlib.nullcontext():
-            if batch.loss_scale is None:
-                return objective.evaluate(batch.step, batch.mode, batch.micro_batches)
-            result = objective.train(batch.step, batch.micro_batches, batch.loss_scale)
+        try:
+            with split.gathering_what_is_kept() if split else contextlib.nullcontext():
+                if batch.loss_scale is None:
+                    return objective.evaluate(batch.step, batch.mode, batch.micro_batches)
+                result = objective.train(batch.step, batch.micro_batches, batch.loss_scale)
+        finally:
+            self.model.output_layers.finish_batch()
         self.model.gradients.finish_step()  # This completes the sum of gradients over the ranks.
         return result
 

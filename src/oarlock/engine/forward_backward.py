@@ -5,7 +5,7 @@ each output into a loss. `pipeline_forward_backward` is the same for a model in 
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -50,7 +50,6 @@ class ForwardBackward:
     Attributes:
         inputs: Picks the arguments of the model's `forward` from a batch.
         wants_context: Whether the model or the task takes a `Context`. If not, none is made.
-        passes: The number of micro-batches that `set_passes` has prepared a pipeline for.
         around_model: Returns a context for each call of the model, given its mode and micro-batch.
     """
 
@@ -64,7 +63,6 @@ class ForwardBackward:
         self.inputs = model.inputs
         self.wants_context = self.inputs.wants_context
         self.around_model: Callable[[Mode, MicroBatch], Any] = _no_context
-        self.passes = 0
         self._model = model
         self._companions = companions
         self._total_steps = total_steps
@@ -99,6 +97,7 @@ class ForwardBackward:
                     _add_advice(error)
                     raise
             yield metrics
+        gradients.check_memory()
 
     def forward(
         self, step: int, mode: Mode, micro_batches: list[MicroBatch], loss_fn: LossFn
@@ -112,9 +111,7 @@ class ForwardBackward:
                 ):
                     metrics, _ = self._forward(step, mode, micro, loss_fn)
                 yield metrics
-
-    def set_passes(self, passes: int) -> None:
-        """Gets ready for training steps of this many micro-batches, which only a pipeline must."""
+        self._model.gradients.check_memory()
 
     def accepts(self, passes: int) -> bool:
         """Returns whether a training step can have this many micro-batches."""
@@ -153,10 +150,13 @@ class ForwardBackward:
         batch = to_device(micro.batch, self._device, self._model.dtype)
         return split_fields(batch, self._model.plan.sequence_fields), context
 
-    def make_context(self, step: int, mode: Mode, positions: range) -> Context:
+    def make_context(self, step: int, mode: Mode, positions: Sequence[int]) -> Context:
         """Returns the `oarlock.Context` for the samples at these positions of the run."""
         model = self._model
-        indices = torch.arange(positions.start, positions.stop, device=self._device)
+        if isinstance(positions, range):
+            indices = torch.arange(positions.start, positions.stop, device=self._device)
+        else:
+            indices = torch.tensor(positions, device="cpu").to(self._device, non_blocking=True)
         return Context(
             step, self._total_steps(), mode, indices, self._companions, model.dtype, model.scope
         )
@@ -170,7 +170,7 @@ class ForwardBackward:
     def keyed_randomness(
         self,
         mode: Mode,
-        positions: range,
+        positions: Sequence[int],
         is_whole: bool = False,
         is_dummy: bool = False,
         has_samples: bool = True,
@@ -194,6 +194,7 @@ class ForwardBackward:
             model.split.calls.active(not is_whole) if model.split else _no_context(),
             self._keyed_draws if has_samples else self._keyed_dropout,
             model.batch_norms.active(across_ranks=True, mode=mode, is_dummy=is_dummy),
+            model.output_layers.active() if mode != "predict" else _no_context(),
         ):
             yield
 

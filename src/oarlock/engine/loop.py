@@ -1,8 +1,10 @@
 """The training loop. `TrainingLoop.steps` is all of it, and the other methods are its actions."""
 
+import contextlib
 import itertools
 import logging
 from collections.abc import Callable, Generator, Iterator
+from typing import TypeVar
 
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.data.loader import MicroBatch
@@ -11,6 +13,7 @@ from oarlock.engine import stopping
 from oarlock.engine.components import Components
 from oarlock.engine.garbage import collect_garbage_every
 from oarlock.engine.loop_exit import how_loop_was_left
+from oarlock.engine.memory_fit import StepDoesNotFit
 from oarlock.engine.step import Step
 from oarlock.engine.summary import log_run_summary
 from oarlock.engine.trainer import Record
@@ -19,6 +22,8 @@ from oarlock.object_state import ObjectSnapshot, preserve_state
 from oarlock.optim.optimizer import UpdateResult
 
 log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 # How long a rank that has left the loop, or whose evaluation has failed, waits for the other ranks
 # before it gives up on saving. The wait is long after a `break`, which all ranks should make
@@ -64,7 +69,7 @@ class TrainingLoop:
             self._start()
 
         for micro_batches in self._fetch():
-            update = trainer.step(micro_batches)
+            update = self._until_it_fits(trainer.step, micro_batches)
 
             step = self._make_step(update)
             try:
@@ -116,12 +121,28 @@ class TrainingLoop:
             heartbeat.step = number
             parts.metrics_logger.begin_step(number)
             heartbeat.enter_phase("data", is_first)
+            if parts.trainer.memory_fit.apply(number):
+                self._loader.close()
+                self._open_batches()
             micro_batches = next(self._batches)
             heartbeat.enter_phase("compute", is_first)
             yield micro_batches
             if self._collect_garbage:
                 self._collect_garbage(number)
             parts.metrics_logger.end_step(number)
+
+    def _until_it_fits(
+        self, action: Callable[[list[MicroBatch]], Result], micro_batches: list[MicroBatch]
+    ) -> Result:
+        """Calls `action` on a step's micro-batches, and on smaller ones if memory runs out."""
+        while True:
+            with contextlib.suppress(StepDoesNotFit):
+                return action(micro_batches)
+            self._parts.watchdog.heartbeat.enter_phase("compute", is_patient=True)
+            self._loader.close()
+            self._parts.trainer.data.train_loader.cutter.repeat_latest()
+            self._open_batches()
+            micro_batches = next(self._batches)
 
     def _open_batches(self) -> None:
         """Starts loading from the trainer's position, at the start and after a rollback."""
@@ -144,6 +165,7 @@ class TrainingLoop:
             source.enable_digest(trainer.stream_digest)
         saves_start = trainer.finished_steps == 0 and checkpoints.is_due(0)
         unread_data = ObjectSnapshot(source.user_objects if saves_start else [])
+        trainer.memory_fit.apply(trainer.finished_steps + 1)
         self._open_batches()
         parts.cleanup.callback(lambda: self._loader.close())
         with parts.mesh.sync_errors():
@@ -153,10 +175,10 @@ class TrainingLoop:
                 checkpoints.resume.refuse_changed_stream()
             if first.batch is not None:  # Some pipeline stages read no data.
                 log_run_summary(trainer, first.batch)
-                parts.metrics_logger.count_flops(first.batch)
+                parts.metrics_logger.count_flops(first.batch, first.size)
                 trainer.check_model()
             checkpoints.resume.log_summary(trainer.optimizer)
-        first_micro_batches = trainer.check_layout(first_micro_batches)
+        first_micro_batches = self._until_it_fits(trainer.check_layout, first_micro_batches)
         self._batches = itertools.chain([first_micro_batches], self._batches)
         if not parts.is_trial:
             parts.cleanup.enter_context(parts.stop_listener.handle_signals())

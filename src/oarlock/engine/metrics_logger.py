@@ -85,15 +85,13 @@ class MetricsLogger:
                 "profile: the run ends before step %d, and so it has no trace.", too_late[0]
             )
 
-    def count_flops(self, first_batch: object) -> None:
+    def count_flops(self, first_batch: object, samples: int) -> None:
         """Counts the FLOPs per sample on the model's meta-device copy, and releases that copy."""
         model = self._trainer.model
         meta_copy = model.meta_copy
         model.meta_copy = None
         if meta_copy is None:
             return
-        batch_split = self._trainer.data.batch_split
-        samples = len(batch_split.micro_batches(range(batch_split.size), 0)[0])
         try:
             flops = count_flops(meta_copy, first_batch, samples, model.dtype)
             self._flops_per_sample = flops / samples

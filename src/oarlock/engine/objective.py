@@ -46,6 +46,7 @@ from oarlock.patching import source_modules
 from oarlock.random.context import Context, Mode
 from oarlock.random.seeds import snapshot_generators
 from oarlock.split.tensor import whole
+from oarlock.watchdog.memory import is_out_of_memory
 
 _NO_CONTEXT = contextlib.nullcontext()
 
@@ -239,7 +240,8 @@ class Objective:
             with self._around_task():
                 metrics = self.task(output, batch, context, samples, counts, watch)
         except Exception as error:
-            if self.task_errors is None or isinstance(error, OarlockError):
+            is_tasks = not isinstance(error, OarlockError) and not is_out_of_memory(error)
+            if self.task_errors is None or not is_tasks:
                 raise
             self.task_errors.append(error.with_traceback(None))
             return {"loss": Mean(0.0, samples)}
@@ -267,6 +269,7 @@ class Objective:
         if not self._is_watching:
             return loss
         if sums_counts:
+            self._model.gradients.check_memory(is_within_pass=True)
             self._means.sum_in_advance()
         return self._means.weigh_loss(loss, samples, self._batch_samples)
 

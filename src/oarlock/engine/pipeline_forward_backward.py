@@ -44,11 +44,15 @@ class _InFlight(NamedTuple):
     outputs: list[Tensor]
 
 
-class PipelineForwardBackward(ForwardBackward):
-    """Runs micro-batches through a model that is cut into pipeline stages.
+class TrainingOrder(NamedTuple):
+    """This rank's actions with the receives before each, and what `_find_final_gradients` gives."""
 
-    `passes` is the number of micro-batches in a training step.
-    """
+    receives: dict[PipelineAction, list[StageTransfer]]
+    final: dict[PipelineAction, Set[str]]
+
+
+class PipelineForwardBackward(ForwardBackward):
+    """Runs micro-batches through a model that is cut into pipeline stages."""
 
     def __init__(
         self,
@@ -57,7 +61,6 @@ class PipelineForwardBackward(ForwardBackward):
         mesh: Mesh,
         settings: Settings,
         total_steps: Callable[[], int],
-        passes: int,
     ) -> None:
         super().__init__(model, companions, settings.seed, total_steps)
         assert model.stages is not None
@@ -68,15 +71,16 @@ class PipelineForwardBackward(ForwardBackward):
         self._sends_arguments = not all(map(model.stages.needs_batch, model.stages.owners))
         self._schedule = PipelineSchedule.from_settings(settings.pipeline, mesh.layout.pipeline)
         self._pipeline_rank = mesh.coordinates["pipeline"]
-        self.set_passes(passes)
+        self._orders: dict[int, TrainingOrder] = {}
 
-    def set_passes(self, passes: int) -> None:
-        """Works out the schedule for training steps of this many micro-batches."""
-        if passes != self.passes:
-            self.passes = passes
+    def _training_order(self, passes: int) -> TrainingOrder:
+        """Works out the schedule for a training step of this many micro-batches."""
+        if passes not in self._orders:
             actions_by_rank = self._schedule.training_order(passes)
-            self._receives = self._schedule.receives_by_action(actions_by_rank, self._pipeline_rank)
-            self._final = self._find_final_gradients(actions_by_rank[self._pipeline_rank])
+            receives = self._schedule.receives_by_action(actions_by_rank, self._pipeline_rank)
+            final = self._find_final_gradients(actions_by_rank[self._pipeline_rank])
+            self._orders[passes] = TrainingOrder(receives, final)
+        return self._orders[passes]
 
     def accepts(self, passes: int) -> bool:
         """Returns whether the schedule can run a training step of this many micro-batches."""
@@ -111,6 +115,7 @@ class PipelineForwardBackward(ForwardBackward):
         backward into `I`, for the gradients of the stage's inputs, and a later `W`, for those of
         its weights.
         """
+        receives, final = self._training_order(len(micro_batches))
         gradients = self._model.gradients
         in_flight: dict[tuple[int, int], _InFlight] = {}
         deferred: dict[tuple[int, int], PendingWeightGrads] = {}
@@ -119,7 +124,7 @@ class PipelineForwardBackward(ForwardBackward):
             stack.enter_context(gradients.pipeline_step())
             if self._schedule.defers_weights:
                 stack.enter_context(weight_grad_store.deferring())
-            for action in self._actions(self._receives):
+            for action in self._actions(receives):
                 kind, stage, number = action
                 micro = micro_batches[number]
                 if kind == "F":
@@ -130,15 +135,17 @@ class PipelineForwardBackward(ForwardBackward):
                         yield metrics
                 if kind in ("B", "I"):
                     with self.keyed_randomness("train", micro.positions):
-                        self._stage_backward(action, in_flight.pop((stage, number)), loss_scale)
+                        forward = in_flight.pop((stage, number))
+                        self._stage_backward(action, forward, loss_scale, final.get(action, set()))
                     deferred[stage, number] = weight_grad_store.take()
                 if kind in ("B", "W"):
                     pending = deferred.pop((stage, number))
-                    if action in self._final:
+                    if action in final:
                         compute = functools.partial(compute_weight_grads, pending)
-                        gradients.finish_stage(self._final[action], compute)
+                        gradients.finish_stage(final[action], compute)
                     compute_weight_grads(pending)
         self._channel.flush()
+        self._model.gradients.check_memory()
 
     def forward(
         self, step: int, mode: Mode, micro_batches: list[MicroBatch], loss_fn: LossFn
@@ -150,6 +157,7 @@ class PipelineForwardBackward(ForwardBackward):
         for _, stage, number in self._actions(receives):
             yield self._stage_forward(step, mode, stage, number, needed[number], loss_fn)[0]
         self._channel.flush()
+        self._model.gradients.check_memory()
 
     def _actions(
         self, receives: dict[PipelineAction, list[StageTransfer]]
@@ -209,7 +217,7 @@ class PipelineForwardBackward(ForwardBackward):
         return field.clone() if is_shared else field
 
     def _stage_backward(
-        self, action: PipelineAction, forward: _InFlight, loss_scale: Tensor
+        self, action: PipelineAction, forward: _InFlight, loss_scale: Tensor, final: Set[str]
     ) -> None:
         """Receives the gradients of a stage's outputs, and sends back those of its inputs."""
         _, stage, number = action
@@ -225,7 +233,7 @@ class PipelineForwardBackward(ForwardBackward):
                 root_gradients.append(gradient)
         # A zero-bubble schedule computes the weights' gradients after this pass, so none is final
         # yet.
-        final_names = set() if self._schedule.defers_weights else self._final.get(action, set())
+        final_names = set() if self._schedule.defers_weights else final
         with self._model.gradients.last_backward(roots, final_names):
             if roots:
                 torch.autograd.backward(roots, root_gradients)

@@ -20,6 +20,8 @@ def log_run_summary(trainer: Trainer, first_batch: object) -> None:
         "Batch": f"{trainer.data.batch_split}; {inputs}",
         "Length": _describe_length(trainer),
     }
+    if trainer.memory_fit.is_on:
+        lines["Memory"] = f"starts with {trainer.memory_fit}"
     if trainer.task.is_trained:
         lines["Task"] = f"trains {join_names(trainer.task_parameters.trained)}"
     if model.stages:
@@ -53,7 +55,9 @@ def _describe_layout(trainer: Trainer) -> str:
     if settings.compile:
         words.append("compile")
     if settings.recompute:
-        words.append("recompute")
+        words.append(
+            "recompute" if settings.recompute is True else f"recompute {settings.recompute}"
+        )
     return ", ".join(words)
 
 

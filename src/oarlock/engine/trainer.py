@@ -28,6 +28,7 @@ from oarlock.engine.building.model import ModelFactory, ParallelModel, build_mod
 from oarlock.engine.building.task import Task
 from oarlock.engine.forward_backward import ForwardBackward
 from oarlock.engine.independence.check import LayoutCheck
+from oarlock.engine.memory_fit import MemoryFit
 from oarlock.engine.objective import Objective
 from oarlock.engine.pipeline_forward_backward import PipelineForwardBackward
 from oarlock.errors import InputError
@@ -77,6 +78,7 @@ class Trainer:
         model_state: Reads and writes the model's tensors in a checkpoint.
         task_parameters: The task's own parameters, which are trained with the model's.
         layout_check: Runs each batch so that its result does not depend on the layout.
+        memory_fit: Keeps the passes within the memory, if the settings leave that to the run.
         runs_task: Whether this rank computes the loss. In a pipeline only the last stage does.
         stop_requested: Says whether this rank wants to stop. Each update's all-reduce carries the
             answer to the other ranks.
@@ -134,6 +136,7 @@ class Trainer:
         runner = BatchRunner(self.model, self.objective, mesh, settings.seed)
         frozen = [companion.module for companion in self.companions.models.values()]
         self.layout_check = LayoutCheck(runner, self.resolved_settings, self.data, frozen)
+        self.memory_fit = MemoryFit(runner, self.resolved_settings, self.data, self.layout_check)
         self._mistakes = mistakes.MistakeWarnings(self.model, self.task, mesh, settings.log.every)
         self._buffer_backup = BufferBackup(self.model.module)
 
@@ -144,15 +147,18 @@ class Trainer:
         """
         check = self.layout_check
         batch = self._training_batch(micro_batches)
-        if check.prepare("train", batch.step):
-            batch = check.reload(batch)
-        if self.data.has_validation:
-            with self.eval_mode():
-                check.prepare("validation", self.finished_steps)
+        with self.memory_fit.guarding(batch.step, micro_batches):
+            if check.prepare("train", batch.step):
+                batch = check.reload(batch)
+            if self.data.has_validation:
+                with self.eval_mode():
+                    check.prepare("validation", self.finished_steps)
         return batch.micro_batches
 
     def step(self, micro_batches: list[MicroBatch]) -> UpdateResult:
         """Makes one training step on this rank's share of the global batch."""
+        if not self.layout_check.is_prepared and self.memory_fit.is_on:
+            micro_batches = self.check_layout(micro_batches)
         batch = self._training_batch(micro_batches)
         number = batch.step
         model = self.model
@@ -163,7 +169,7 @@ class Trainer:
         self._buffer_backup.begin_step()  # A skipped step must leave the buffers unchanged.
 
         # This runs every forward and backward pass, and sums the gradients over the ranks.
-        with self.heartbeat.time_device(device):
+        with self.memory_fit.guarding(number, micro_batches), self.heartbeat.time_device(device):
             result = self.layout_check.run(batch, self._buffer_backup.restore)
         self.totals.add_totals(result.metrics)
         self._mistakes.check(number)
@@ -328,6 +334,8 @@ class Trainer:
             state["resets_in_tiles"] = True
         if remedies := self.layout_check.state_dict():
             state["cut"] = remedies
+        if limits := self.memory_fit.state_dict():
+            state["pass_limits"] = limits
         return state
 
     def load_state_dict(self, state: TrainerMetadata) -> None:
@@ -337,6 +345,9 @@ class Trainer:
         self.stream_digest = StreamDigest(*state["stream"]) if "stream" in state else None
         self.steps = self.data.total_steps(self.finished_steps, self.position)
         self.optimizer.set_total_steps(max(self.steps, self.finished_steps))
+        self.memory_fit.load_state_dict(state.get("pass_limits"))
+        if self.memory_fit.state_dict():
+            self.memory_fit.apply(self.finished_steps)
         self.layout_check.load_state_dict(state.get("cut", {}))
 
     def reset_for_rollback(self) -> None:
@@ -427,9 +438,8 @@ class Trainer:
         model = self.model
         if model.stages is None:
             return ForwardBackward(model, self.companions, self.settings.seed, lambda: self.steps)
-        passes = self.data.batch_split.passes
         return PipelineForwardBackward(
-            model, self.companions, self.mesh, self.settings, lambda: self.steps, passes
+            model, self.companions, self.mesh, self.settings, lambda: self.steps
         )
 
     def create_optimizer(self, is_new_run: bool) -> None:

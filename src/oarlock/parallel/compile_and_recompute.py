@@ -8,18 +8,21 @@ import contextlib
 import functools
 import logging
 import types
+import weakref
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from oarlock import compat
 from oarlock.compat.fsdp import is_in_transform
 from oarlock.nn.fused import Fused
 from oarlock.parallel.buffers import BufferVersion, buffer_slots, replace_buffers
 from oarlock.parallel.effects import Snapshot
+from oarlock.parallel.selective_recompute import keep_costly_results
 from oarlock.random.keys import ForwardFn, RngScope
 from oarlock.split.compiling import compile_split
 
@@ -90,12 +93,27 @@ class BlockCompiler:
         return run
 
 
+@dataclass
+class Recomputation:
+    """Which of a rank's blocks are recomputed, and how.
+
+    Attributes:
+        blocks: The number of blocks.
+        count: How many of them are recomputed, from the first on. It may change between steps.
+        is_selective: Whether the results of the costly operators are kept.
+    """
+
+    blocks: int
+    count: int
+    is_selective: bool
+
+
 def wrap_blocks(
     model: nn.Module,
     blocks: list[str],
     scope: RngScope,
     compiler: BlockCompiler | None,
-    recompute: bool,
+    recomputation: Recomputation,
 ) -> None:
     """Wraps the `forward` of each module in `blocks`, to compile or recompute it in training.
 
@@ -106,29 +124,53 @@ def wrap_blocks(
         for module in model.modules():
             if isinstance(module, Fused):
                 module.compile_kernels(compiler)
-    for path in blocks:
+    for index, path in enumerate(blocks):
         block = model.get_submodule(path)
-        scope.wrap_block(path, block, functools.partial(_wrap_forward, block, compiler, recompute))
+        wrap = functools.partial(_wrap_forward, block, compiler, recomputation, index)
+        scope.wrap_block(path, block, wrap)
 
 
 def _wrap_forward(
-    block: nn.Module, compiler: BlockCompiler | None, recompute: bool, eager: ForwardFn
+    block: nn.Module,
+    compiler: BlockCompiler | None,
+    recomputation: Recomputation,
+    index: int,
+    eager: ForwardFn,
 ) -> ForwardFn:
     """Returns a block's `forward`, compiled and recomputed as asked while gradients are enabled."""
-    for_training = eager
-    if compiler:
-        for_training = compiler(for_training, type(block))
-    if recompute:
-        for_training = _RecomputedForward(for_training, block)
+    keeping = compiler(eager, type(block)) if compiler else eager
+    recomputing = _RecomputedForward(keeping, block, recomputation.is_selective)
 
     def forward(*args: Any) -> Any:
         # Evaluation stays eager. Eval mode, and a short last batch, would each cause a recompile.
         # A `torch.func` transform can neither recompute nor differentiate compiled code.
         if not torch.is_grad_enabled() or is_in_transform():
             return eager(*args)
-        return for_training(*args)
+        if index >= recomputation.count:
+            return keeping(*args)
+        if recomputation.is_selective and compiler and compiler.is_compiling:
+            with compat.recompute_cheap_operators():
+                return keeping(*args)
+        return recomputing(*args)
 
     return forward
+
+
+@contextlib.contextmanager
+def count_saved_bytes() -> Iterator[list[int]]:
+    """Yields a list that gets the size of all that autograd saves. No backward pass can follow."""
+    sizes: list[int] = []
+    seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def count(tensor: torch.Tensor) -> None:
+        if type(tensor) is torch.Tensor and tensor.layout == torch.strided:
+            storage = tensor.untyped_storage()
+            if storage not in seen:
+                seen.add(storage)
+                sizes.append(storage.nbytes())
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda nothing: nothing):
+        yield sizes
 
 
 class _RecomputedForward:
@@ -140,7 +182,8 @@ class _RecomputedForward:
     dicts and caches among its arguments as the first run found them.
     """
 
-    def __init__(self, forward: ForwardFn, block: nn.Module) -> None:
+    def __init__(self, forward: ForwardFn, block: nn.Module, is_selective: bool) -> None:
+        self._contexts = keep_costly_results if is_selective else noop_context_fn
         self._forward = forward
         self._slots = buffer_slots(block)
         self._has_run = False
@@ -168,7 +211,7 @@ class _RecomputedForward:
             ):
                 return self._forward(*args)
 
-        output = checkpoint(run, *args, use_reentrant=False)
+        output = checkpoint(run, *args, use_reentrant=False, context_fn=self._contexts)
         if not self._has_run:
             # A large buffer that the first pass left alone, such as a mask, is not copied again.
             self._has_run = True

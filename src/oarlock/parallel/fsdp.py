@@ -353,8 +353,14 @@ class ShardedDataParallel:
 
     def check_lockstep(self, event: str) -> None:
         """Checks that all of FSDP's ranks reach `event` at the same point of the current pass."""
+        if self._state.before_collectives:
+            self._state.before_collectives()
         if self._lockstep and self._has_blocks:
             self._lockstep.check(event)
+
+    def call_before_collectives(self, function: Callable[[], None] | None) -> None:
+        """Has a function called before each unit is gathered or reduced, or ends that."""
+        self._state.before_collectives = function
 
     # Pipelines.
 

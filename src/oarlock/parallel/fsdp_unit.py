@@ -33,6 +33,7 @@ class PassState:
     Attributes:
         check_lockstep: Checks that all ranks have reached the event that it is given.
         on_gather: Is called with each weight when it has been gathered for the first time.
+        before_collectives: An optional function that is called before FSDP gathers or reduces.
         shows_proxies: Whether idle units show proxies. If not, they show their shards.
         awaits_backward: Whether the engine has yet to start the backward pass that it will make.
         is_finishing: Whether FSDP is reducing the units that are left at the end of that pass.
@@ -43,6 +44,7 @@ class PassState:
 
     check_lockstep: Callable[[str], None]
     on_gather: Callable[["ShardedWeight"], None]
+    before_collectives: Callable[[], None] | None = None
     shows_proxies: bool = False
     awaits_backward: bool = False
     is_finishing: bool = False
@@ -361,6 +363,8 @@ class Unit:
     def end_backward(self, proceed: Callable[[], object]) -> None:
         """Reduces the gradients when a backward pass is done with the unit, unless it is held."""
         if self.state.is_finishing or not (self._is_held or self._is_in_users_backward()):
+            if self.state.before_collectives:
+                self.state.before_collectives()
             self._is_in_backward = False
             for weight in self.weights:
                 weight.forget_writes()

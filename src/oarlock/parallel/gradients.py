@@ -24,6 +24,7 @@ from oarlock.distributed.layout import STAGE_AXES
 from oarlock.distributed.mesh import Mesh
 from oarlock.distributed.shards import sharded_dims
 from oarlock.parallel.data_parallel import GradientReducer
+from oarlock.parallel.memory_votes import MemoryVotes
 from oarlock.parallel.overlap import ReductionOverlap
 from oarlock.parallel.tables import EmbeddingTables
 from oarlock.rank_waits import waits_for_ranks
@@ -84,6 +85,9 @@ class GradientSync:
         self._overlap = self._overlap_if_useful()
         self._usage_work: dist.Work | None = None
         self._is_last_pass = False
+        self._votes: MemoryVotes | None = None
+        # A pipeline's stages do not pass the same points, so they vote only after their last pass.
+        self._votes_within_passes = mesh.layout.pipeline == 1
         # In a pipeline, the parameters whose gradients no remaining pass of this step changes.
         self._complete: Set[str] = frozenset()
 
@@ -209,6 +213,7 @@ class GradientSync:
                 # The ranks are about to compare their autograd graphs, which would hang if one of
                 # them were still waiting at a table lookup. This check raises in that case.
                 self._tables.end_pass()
+                self.check_memory(is_within_pass=True)
                 stack.enter_context(self._overlap.last_backward(roots, final, self._complete))
             if self._fsdp:
                 stack.enter_context(self._fsdp.backward_pass())
@@ -248,6 +253,33 @@ class GradientSync:
         """
         if self._fsdp:
             self._fsdp.abandon_pass()
+
+    @contextlib.contextmanager
+    def watching_memory(self, votes: MemoryVotes | None) -> Iterator[None]:
+        """Has the ranks vote before they wait for each other, for the length of a `with` block."""
+        outer = self._votes
+        self._set_votes(votes)
+        try:
+            yield
+        finally:
+            self._set_votes(outer)
+
+    def _set_votes(self, votes: MemoryVotes | None) -> None:
+        self._votes = votes
+        if self._fsdp and self._votes_within_passes:
+            self._fsdp.call_before_collectives(votes.check if votes else None)
+
+    def check_memory(self, is_within_pass: bool = False) -> None:
+        """Within `watching_memory`, raises `PeerOutOfMemory` if another rank has run out."""
+        if self._votes is not None and (self._votes_within_passes or not is_within_pass):
+            self._votes.check()
+
+    def abandon_step(self) -> None:
+        """Ends a step's passes after an error on some rank. All ranks call it together."""
+        self._complete = frozenset()
+        if self._overlap:
+            self._overlap.abandon_step()
+        self.abandon_pass()
 
     def end_forward_passes(self) -> None:
         """Leaves forward passes that made a graph as if they had run under `no_grad`."""

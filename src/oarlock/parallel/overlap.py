@@ -67,6 +67,7 @@ class ReductionOverlap:
         # The buckets that the current pass is to start, in order, and the gradients still to come.
         self._queue = collections.deque[GradientBucket]()
         self._awaited: set[str] = set()
+        self._unstarted: list[GradientBucket] = []
         for bucket in buckets:
             bucket.on_gradient = self._start_ready_buckets
 
@@ -89,10 +90,22 @@ class ReductionOverlap:
         self._queue_buckets(order, final, complete)
         with contextlib.ExitStack() as stack:
             stack.callback(self._queue.clear)
+            stack.push(self._note_unstarted)
             if self._fsdp and order.is_whole:
                 reached = set(order.names)
                 stack.enter_context(self._fsdp.reduce_during_backward(final, reached))
             yield
+
+    def _note_unstarted(self, error: type[BaseException] | None, *_: object) -> None:
+        self._unstarted = list(self._queue) if error else []
+
+    def abandon_step(self) -> None:
+        """Joins the sums that other ranks have started in a pass that failed here, and waits."""
+        for bucket in self._unstarted:
+            bucket.start()
+        self._unstarted = []
+        for bucket in self._buckets:
+            bucket.wait()
 
     def _queue_buckets(self, order: CommonOrder, final: Set[str], complete: Set[str]) -> None:
         """Queues the buckets that this pass fills at the same point on all ranks."""

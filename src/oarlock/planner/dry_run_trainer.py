@@ -19,7 +19,7 @@ from oarlock.distributed.mesh import Mesh
 from oarlock.distributed.scalars import Scalar
 from oarlock.engine.building.model import ParallelModel
 from oarlock.engine.forward_backward import ForwardBackward
-from oarlock.engine.pipeline_forward_backward import PipelineForwardBackward
+from oarlock.engine.pipeline_forward_backward import PipelineForwardBackward, TrainingOrder
 from oarlock.engine.trainer import Trainer
 from oarlock.optim.skip_step import SkipStepPolicy
 from oarlock.parallel.pipeline.p2p import P2PChannel, StageMessage
@@ -117,9 +117,8 @@ class DryRunTrainer(Trainer):
     def _create_forward_backward(self) -> ForwardBackward:
         if self.model.stages is None:
             return super()._create_forward_backward()
-        passes = self.data.batch_split.passes
         return DryRunPipeline(
-            self.model, self.companions, self.mesh, self.settings, lambda: self.steps, passes
+            self.model, self.companions, self.mesh, self.settings, lambda: self.steps
         )
 
     def update_with_zero_gradients(self) -> None:
@@ -228,14 +227,19 @@ class DryRunPipeline(PipelineForwardBackward):
     those spans up in the order of the real schedule, which gives that schedule's peak memory.
     """
 
+    _receives: Any = None
+
     def prepare(self, channel: FakeChannel, tracker: MemoryTracker, passes: int) -> None:
         """Sets up the next step, which in a real run would have `passes` passes."""
         self._channel = channel
         self._spans: dict[PipelineAction, range] = {}
+        self._receives = super()._training_order(passes).receives
+        self._short_schedule = self._record_short_schedule(tracker, passes)
+
+    def _training_order(self, passes: int) -> TrainingOrder:
         # Mark no pass as a stage's last, so that no backward pass reduces gradients. They are all
         # reduced after the passes.
-        self._final = {}
-        self._short_schedule = self._record_short_schedule(tracker, passes)
+        return TrainingOrder(self._receives, {})
 
     def send_output_shapes(self, stage: int, micro_batch: MicroBatch) -> None:
         """Runs a stage forward, only so that the channel learns what the next stage will get."""

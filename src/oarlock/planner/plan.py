@@ -115,7 +115,7 @@ class Planner:
 
     def _settings_for_profiling(self) -> Settings:
         batch = self.settings.batch
-        size = max(2, min(batch.micro or batch.size, _MAX_SAMPLES_PROFILED))
+        size = max(2, min(batch.fixed_micro or batch.size, _MAX_SAMPLES_PROFILED))
         if self._group_size < batch.size:
             size = math.ceil(size / self._group_size) * self._group_size
         changes = {

@@ -103,7 +103,7 @@ class RngScope:
 
     def __init__(self, model: nn.Module, blocks: list[str], device: torch.device) -> None:
         self.frame: KeyFrame | None = None
-        self.positions = range(0)
+        self.positions: Sequence[int] = range(0)
         self.paths = ["<task>"]
         self.tables: dict[str, list[BatchDimTable]] = defaultdict(self._empty_tables)
         self.observer: DrawObserver | None = None
@@ -161,10 +161,10 @@ class RngScope:
         """Begins the passes of a global batch. `number` keys the draws that its samples share."""
         self._batch_number = number
         self._rewinds: dict[int, Callable[[], None]] = {}
-        self.unknown_draws: dict[tuple[int, DrawKind], range] = {}
+        self.unknown_draws: dict[tuple[int, DrawKind], Sequence[int]] = {}
 
     @contextlib.contextmanager
-    def for_samples(self, key: int, positions: range, mode: str = "") -> Iterator[None]:
+    def for_samples(self, key: int, positions: Sequence[int], mode: str = "") -> Iterator[None]:
         """Wraps one forward pass over a micro-batch, and provides the keys for its random draws.
 
         Args:
@@ -210,21 +210,29 @@ class RngScope:
             self._last_batch_key = wanted, self._sample_keys(self._key ^ 1, positions)
         return self._last_batch_key[1]
 
-    def _sample_keys(self, key: int, positions: range) -> Tensor:
+    def _sample_keys(self, key: int, positions: Sequence[int]) -> Tensor:
         """Returns the keys of the samples at these positions, on the device.
 
         Many keys are made at once, so that most passes neither call NumPy nor copy to the device.
         """
         window = self._windows.get(key)
-        if window is None or positions.start < window.start or positions.stop > window.stop:
-            stop = max(positions.stop, positions.start + _SAMPLE_KEYS_PER_WINDOW)
-            high_bits = keys_for(key, np.arange(positions.start, stop)) >> np.uint64(32)
+        is_consecutive = isinstance(positions, range)
+        start = positions[0] if is_consecutive else min(positions)
+        stop = positions[-1] + 1 if is_consecutive else max(positions) + 1
+        if window is None or start < window.start or stop > window.stop:
+            # The other passes of a regrouped batch may have earlier samples.
+            first = start if is_consecutive else max(0, start - _SAMPLE_KEYS_PER_WINDOW // 4)
+            last = max(stop, first + _SAMPLE_KEYS_PER_WINDOW)
+            high_bits = keys_for(key, np.arange(first, last)) >> np.uint64(32)
             with torch.inference_mode(False):
                 on_host = torch.from_numpy(high_bits.astype(np.int64))
                 on_device = on_host.to(self._device, non_blocking=True)
-            window = _SampleKeyWindow(positions.start, stop, on_host, on_device)
+            window = _SampleKeyWindow(first, last, on_host, on_device)
             self._windows[key] = window
-        first = positions.start - window.start
+        if not is_consecutive:
+            on_host = window.on_host[[position - window.start for position in positions]]
+            return host_copies.remember(on_host.to(self._device, non_blocking=True), on_host)
+        first = start - window.start
         # This is a copy, because compiled code guards on a view's base, and could recompile.
         keys = window.on_device.narrow_copy(0, first, len(positions))
         if not keys.is_cpu:

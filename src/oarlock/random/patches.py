@@ -65,7 +65,7 @@ class RandomPatches(Patches):
     def __exit__(self, *exception: object) -> None:
         if self._keys_every_draw and len(_applied) == 1 and is_seeded("torch"):
             # A seed that one pass has set must not reach the next, which may set it again.
-            seed = derive_key(self._scope.pass_seed, self._scope.positions.start) >> 1
+            seed = derive_key(self._scope.pass_seed, self._scope.positions[0]) >> 1
             torch.default_generator.manual_seed(seed)
         _applied.pop()
         active.scope = _applied[-1]._scope if _applied else None

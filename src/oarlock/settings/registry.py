@@ -80,7 +80,8 @@ def register(name: str) -> Callable[[Named], Named]:
 def qualified_name(target: Any) -> str:
     """Returns the `module:Name` of a class or a function, or of an object's class."""
     named = target if hasattr(target, "__qualname__") else type(target)
-    return f"{_public_module(named.__module__, named.__qualname__)}:{named.__qualname__}"
+    module = getattr(named, "__module__", type(named).__module__)  # A generator has none.
+    return f"{_public_module(module, named.__qualname__)}:{named.__qualname__}"
 
 
 def _public_module(module: str, name: str) -> str:

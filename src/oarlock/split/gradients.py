@@ -46,7 +46,7 @@ class GradientPatches:
     """A context for a pass. `callers` are the model's modules and the task."""
 
     def __init__(self, callers: Iterable[object]) -> None:
-        stand_ins = [
+        stand_ins: list[tuple[object, str, Function]] = [
             (Tensor, "register_hook", _register_hook),
             (Tensor, "retain_grad", _retain_grad),
             (Tensor, "backward", _tensor_backward),

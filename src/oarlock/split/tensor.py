@@ -12,6 +12,7 @@ from oarlock import compat
 from oarlock.compat import fsdp as fsdp_compat
 from oarlock.compat import interception, subclasses
 from oarlock.errors import OarlockError
+from oarlock.logits import lazy
 from oarlock.split import exchange, layouts
 from oarlock.split.layouts import Axis, Layout
 from oarlock.split.state import state
@@ -326,9 +327,10 @@ def local_part(tensor: Tensor, splits: Layout) -> Tensor:
 def whole(tensor: Tensor) -> Tensor:
     """Returns a plain tensor with all the values of a tensor that may be split between ranks.
 
-    All ranks of the tensor and context axes have to call it together.
+    All ranks of the tensor and context axes have to call it together. It also computes the logits
+    of an output layer, if they have been put off.
     """
-    return local_part(tensor, ())
+    return lazy.computed(local_part(tensor, ()))
 
 
 def all_whole(value: Any) -> Any:

@@ -63,6 +63,8 @@ class RunProgress:
         finished: Whether the run has reached its end.
         data_ranks: The number of data-parallel ranks at the run's last start.
         settings_crc32: The checksum of `config.yaml` as the run wrote it.
+        pass_limits: What `batch.micro: auto` or `recompute: auto` has decided, as a checkpoint
+            has it. It also has the decisions that were made after the newest checkpoint.
     """
 
     location: str
@@ -70,6 +72,7 @@ class RunProgress:
     finished: bool = False
     data_ranks: int = 1
     settings_crc32: int | None = None
+    pass_limits: Any = None
 
 
 class _ProgressChanges(TypedDict, total=False):
@@ -80,6 +83,7 @@ class _ProgressChanges(TypedDict, total=False):
     finished: bool
     data_ranks: int
     settings_crc32: int | None
+    pass_limits: Any
 
 
 class RunFolder:
@@ -237,7 +241,7 @@ class RunFolder:
         check_format_version(content, FORMAT, self._progress)
         values: list[Any] = [content.get(field.name) for field in fields(RunProgress)]
         match values:
-            case [str(stored), int() | None, bool(), int(ranks), int() | None] if ranks > 0:
+            case [str(stored), int() | None, bool(), int(ranks), int() | None, _] if ranks > 0:
                 location = resolve_references(stored)
                 if "://" not in location and not location.startswith("${"):
                     location = str(self.path / location)
@@ -251,6 +255,8 @@ class RunFolder:
             # A location inside the run folder is stored relative to it, so the folder can be moved.
             relative = content["location"].removeprefix(f"{self.path}{os.sep}")
             content["location"] = with_references(relative)
+            if content["pass_limits"] is None:
+                del content["pass_limits"]
             write_atomically(self._progress, json.dumps({"format": FORMAT, **content}).encode())
 
     def append_event(self, event: str, step: int, **details: object) -> None:

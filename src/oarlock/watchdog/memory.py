@@ -2,15 +2,18 @@
 
 import contextlib
 import functools
+import math
 import mmap
 import os
 import re
 import resource
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from oarlock.distributed.devices import local_world_size
 from oarlock.errors import OarlockError
 from oarlock.settings import Settings
 
@@ -41,6 +44,26 @@ def resident_bytes() -> int:
     with contextlib.suppress(OSError):
         return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
     return _rusage_peak()
+
+
+def free_bytes(device: torch.device) -> float:
+    """Returns how much more memory this rank can use. The ranks of a host share the host's."""
+    if device.type != "cpu":
+        unused = torch.accelerator.memory_reserved() - torch.accelerator.memory_allocated()
+        return torch.get_device_module(device).mem_get_info(device)[0] + unused
+    free = math.inf
+    with contextlib.suppress(OSError, TypeError):
+        found: Any = re.search(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text())
+        free = int(found[1]) * 1024
+    # A container or a job scheduler may have set a lower limit.
+    with contextlib.suppress(OSError):
+        own_group = Path(Path("/proc/self/cgroup").read_text().rpartition("::")[2].strip())
+        for group in (own_group, *own_group.parents):
+            with contextlib.suppress(OSError, ValueError, TypeError):
+                folder = Path(f"/sys/fs/cgroup{group}")
+                found = re.search(r"^anon (\d+)", (folder / "memory.stat").read_text(), re.M)
+                free = min(free, int((folder / "memory.max").read_text()) - int(found[1]))
+    return free / local_world_size()
 
 
 def peak_memory(device: torch.device) -> int | None:
@@ -102,7 +125,7 @@ def suggest_memory_settings(settings: Settings, ranks: int, is_starting: bool) -
     mesh = settings.mesh
     data_ranks = max(1, ranks // (mesh.tensor * mesh.pipeline * mesh.context))
     samples = -(-settings.batch.size // data_ranks)  # Rounded up.
-    samples = min(samples, settings.batch.micro or samples)
+    samples = min(samples, settings.batch.fixed_micro or samples)
     shards = mesh.shard if isinstance(mesh.shard, int) else data_ranks
     is_on_cpu = not torch.cuda.is_initialized()
     is_full_precision = settings.precision in ("fp32", "fp64") or (
@@ -111,11 +134,11 @@ def suggest_memory_settings(settings: Settings, ranks: int, is_starting: bool) -
     # For each setting: whether it would help, and what it does.
     candidates = {
         f"batch.micro={max(1, samples // 2)}": (
-            samples > 1 and not is_starting,
+            samples > 1 and not is_starting and settings.batch.micro != "auto",
             f"fewer samples in a pass than these {samples}, with the same result",
         ),
         "recompute=true": (
-            not settings.recompute and not is_starting,
+            settings.recompute in (False, "selective") and not is_starting,
             "keeps few activations, for about a third more compute",
         ),
         "precision=bf16": (is_full_precision and not is_starting, "smaller activations"),

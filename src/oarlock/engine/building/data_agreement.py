@@ -43,7 +43,7 @@ def agree_on_traits(loader: BatchLoader, mesh: Mesh) -> Traits:
             first_samples = _outline(loader)
         if isinstance(source, RemoteSource):
             own = source.traits(split) if mesh.is_main else own
-        elif source.dataset is not None and (split.is_cut or loader.has_workers):
+        elif source.dataset is not None and (split.may_be_cut or loader.has_workers):
             own, loader.cutter.rows = examine(source, split, loader.has_workers)
     by_rank = mesh.all_gather_object((asdict(own), first_samples, source.key))
     traits = functools.reduce(operator.or_, (Traits(**each) for each, _, _ in by_rank))
@@ -64,7 +64,7 @@ def agree_on_traits(loader: BatchLoader, mesh: Mesh) -> Traits:
             "readers keep no state. Make each sample depend only on its index and the global "
             "generators, or load it locally."
         )
-    elif traits.unmet_need and split.is_cut:
+    elif traits.unmet_need and split.may_be_cut:
         message = str(cannot_cut_error(source, traits.unmet_need, traits.why_uncuttable))
     else:
         message = ""

@@ -14,12 +14,14 @@ import torch.distributed as dist
 from torch.utils.data import Subset
 
 from oarlock.checkpoint.saved_facts import used_facts
-from oarlock.data.batch_split import BatchSplit
+from oarlock.data.batch_split import BatchSplit, split_evenly
 from oarlock.data.cutting import BatchCutter, Cut, Parts
 from oarlock.data.dependence import declares_state
 from oarlock.data.facts import pack_facts, unpack_facts
+from oarlock.data.lengths import length_of
 from oarlock.data.loader import BatchLoader, MicroBatch, broadcast_batches
 from oarlock.data.one_process import as_one_process
+from oarlock.data.regrouping import Reach, Regrouping
 from oarlock.data.rows import padded_shapes
 from oarlock.data.sources import DataSource, PositionsOnlySource
 from oarlock.data.state import DataState
@@ -52,18 +54,23 @@ _MAX_DEFAULT_WORKERS = 4
 _MODES: tuple[Mode, ...] = ("train", "validation")
 
 
-def make_batch_split(settings: Settings, layout: Layout, group: int = 1) -> BatchSplit:
+def make_batch_split(
+    settings: Settings, layout: Layout, group: int = 1, fitted: int | None = None
+) -> BatchSplit:
     """Divides a step's batch among the data ranks, and each rank's share into micro-batches.
 
     `group` is the number of consecutive samples that the task needs in one call, as a contrastive
     loss does. Each such group of samples stays within one micro-batch if the batch can be divided
-    that way. Otherwise the result has `splits_groups` set.
+    that way. Otherwise the result has `splits_groups` set. `fitted` is the number of samples that
+    `batch.micro: auto` stands for, if that is less than the default.
     """
     size = settings.batch.size
     norm_group = settings.batch_norm.group or size
     if size % norm_group:
         raise InputError(f"batch_norm.group: {norm_group} does not divide batch.size, {size}.")
-    split = BatchSplit(size, settings.batch.micro, layout.data_ranks, group=group)
+    micro = settings.batch.fixed_micro or fitted
+    may_shrink = "auto" in (settings.batch.micro, settings.recompute)
+    split = BatchSplit(size, micro, layout.data_ranks, group=group, may_shrink=may_shrink)
     if norm_group < size:  # The statistics of the whole batch are summed over the ranks.
         split = replace(split, norm_group=norm_group)
     if group > 1:
@@ -138,6 +145,10 @@ class Datasets:
         # Over this process group, a pipeline's first stage tells the later stages where an iterable
         # validation dataset ends.
         self._pipeline_group: dist.ProcessGroup | None = None
+        # Over this one it tells the stages that read no data how a batch has been regrouped.
+        self._positions_group: dist.ProcessGroup | None = None
+        self._regroups = False
+        self._tokens: int | None = None
         self._reader_pool = self._connect_to_readers() if settings.data.readers else None
         if layout.pipeline > 1 or self._sharing_group is not None:
             self._open_on_main_rank()
@@ -146,9 +157,94 @@ class Datasets:
 
     def set_group_size(self, group: int) -> None:
         """Divides the batch anew, for a task that needs `group` consecutive samples together."""
-        self.batch_split = make_batch_split(self._settings, self._mesh.layout, group)
-        self.train_loader = replace(self.train_loader, batch_split=self.batch_split)
-        self.validation_loader = replace(self.validation_loader, batch_split=self.batch_split)
+        self._set_split(make_batch_split(self._settings, self._mesh.layout, group))
+
+    def split_for(self, samples: int | None) -> BatchSplit:
+        """Returns the cut that `batch.micro: auto` makes with at most this many samples a pass."""
+        return make_batch_split(self._settings, self._mesh.layout, self.batch_split.group, samples)
+
+    def limit_passes(self, samples: int | None, tokens: int | None) -> None:
+        """Cuts batches anew for `batch.micro: auto`. Their loading then has to be started again."""
+        self._set_split(self.split_for(samples))
+        self._tokens = tokens
+        self.set_regrouping(self._regroups)
+
+    def _set_split(self, split: BatchSplit) -> None:
+        self.batch_split = split
+        self.train_loader = replace(self.train_loader, batch_split=split)
+        self.validation_loader = replace(self.validation_loader, batch_split=split)
+
+    def possible_regrouping(self) -> Regrouping | None:
+        """Returns how training batches could be regrouped, if the data and the cut allow it."""
+        traits = self._traits["train"]
+        split = self.batch_split
+        settings = self._settings
+        if not traits.can_regroup or self._reader_pool or split.splits_groups or not split.is_cut:
+            return None
+        assert traits.length_rule is not None
+        reach: Reach = "exchange" if traits.can_travel else "share"
+        if traits.is_stream or split.ranks == 1:
+            reach = "batch"
+        if reach == "share" and split.passes == 1:
+            return None
+        regrouping = Regrouping(traits.length_rule, reach, traits.is_mostly_length)
+        if regrouping.is_elastic and reach != "share" and self._tokens:
+            least_passes = self.split_for(None).passes
+            regrouping = replace(regrouping, tokens=self._tokens, least_passes=least_passes)
+        if self._mesh.layout.pipeline > 1:
+            schedule = PipelineSchedule.from_settings(settings.pipeline, self._mesh.layout.pipeline)
+            regrouping = replace(regrouping, schedule=schedule)
+        return regrouping
+
+    def set_regrouping(self, is_on: bool) -> None:
+        """Regroups training batches from the next one on, if that is possible, or ends that."""
+        regrouping = self.possible_regrouping() if is_on else None
+        self._regroups = regrouping is not None
+        is_read = not isinstance(self.train_loader.source, PositionsOnlySource)
+        self.train_loader.cutter.regrouping = regrouping if is_read else None
+
+    @property
+    def regroups(self) -> bool:
+        """Whether training batches are regrouped by their samples' lengths."""
+        return self._regroups
+
+    @property
+    def counts_tokens(self) -> bool:
+        """Whether a limit on the tokens decides the passes of a training batch."""
+        regrouping = self.possible_regrouping() if self._regroups else None
+        return regrouping is not None and regrouping.tokens is not None
+
+    def lengths_at(self, positions: range) -> list[int]:
+        """Returns the lengths of training samples, if they have any. All ranks call it together."""
+        rule = self._traits["train"].length_rule
+        if not rule or self._reader_pool:
+            return []
+        split = self.batch_split
+        share = split_evenly(positions, split.ranks, split.unit)[self._mesh.data_rank]
+
+        def measure(source: DataSource) -> list[tuple[int, int]]:
+            samples = source.for_trial(positions.stop).fetch(share)
+            return [(n, length_of(sample, rule)) for n, sample in zip(share, samples, strict=True)]
+
+        own = []
+        with self._mesh.sync_errors():
+            if self._is_open and self._needs_batches:
+                own = self.train_loader.run_without_trace(measure)
+        lengths = dict(itertools.chain(*self._mesh.all_gather_object(own)))
+        return [lengths[position] for position in positions]
+
+    def read_regrouped(self, positions: range, regrouping: Regrouping) -> list[MicroBatch]:
+        """Is like `read_for_trial`, for this rank's passes of a regrouped training batch."""
+        split = self.batch_split
+        rank = self._mesh.data_rank
+        lengths = dict(zip(positions, self.lengths_at(positions), strict=True))
+        span = positions
+        if regrouping.reach == "share":
+            span = split_evenly(positions, split.ranks, split.unit)[rank]
+            rank = 0
+        parts = regrouping.arrange(span, [lengths[position] for position in span], split)[rank]
+        batches = self.read_for_trial("train", positions, parts, is_regrouped=True)
+        return MicroBatch.of_regrouped(parts, batches, lengths)
 
     def fitting_norm_group(self) -> int:
         """Returns the largest `batch_norm.group` that this layout takes in passes of its size."""
@@ -203,6 +299,16 @@ class Datasets:
                 )
             self._traits[mode] |= traits
             self._apply_traits(mode)
+        if self._traits["train"].can_regroup:
+            self._connect_for_regrouping()
+
+    def _connect_for_regrouping(self) -> None:
+        mesh = self._mesh
+        if mesh.layout.data_ranks > 1:
+            group = mesh.new_host_group("replicate", "shard")
+            self.train_loader = replace(self.train_loader, data_group=group)
+        if not all(mesh.all_gather_object(self._needs_batches)):
+            self._positions_group = mesh.new_host_group("pipeline")
 
     def state_dict(self) -> dict[str, Any]:
         """Returns what has changed in the datasets and the collate function, if anything has."""
@@ -218,19 +324,19 @@ class Datasets:
         return {mode: state for mode in _MODES if (state := self._loader(mode).state)}
 
     def read_for_trial(
-        self, mode: Mode, positions: range, parts: Parts, same_padding: bool = False
+        self, mode: Mode, positions: range, parts: Parts, is_regrouped: bool = False
     ) -> list[Any]:
         """Returns the batch that the run would make of each part of the batch at `positions`.
 
         It leaves no trace. All ranks call it together, and one that reads no batches gets Nones.
-        With `same_padding`, the parts are cut from one collation if that is possible.
+        With `is_regrouped`, each part is collated by itself, even if it is from a stream.
         """
         loader = self._loader(mode)
         cutter = copy.copy(loader.cutter)
         if loader.state and loader.state.depends_on:
             cutter.follow_state(loader.state.depends_on)
-        if same_padding and self.can_collate_whole(mode):
-            cutter.cut = Cut.ROWS
+        if is_regrouped:
+            cutter.cut = min(cutter.cut, Cut.POSITIONS)
 
         def read(source: DataSource) -> list[Any]:
             cutter.source = source.for_trial(positions.stop)
@@ -257,6 +363,7 @@ class Datasets:
     def collate_whole(self, mode: Mode) -> None:
         """Takes the micro-batches out of the collated global batch, from the next batch on."""
         self._traits[mode].mixes = True
+        self.set_regrouping(self._regroups)
         self._apply_traits(mode)
 
     def padded_shapes(self, mode: Mode, batch: Any) -> tuple[Any, ...]:
@@ -290,7 +397,11 @@ class Datasets:
 
     def train_batches(self, position: int, steps: int) -> Generator[list[MicroBatch], None, None]:
         """Returns this rank's micro-batches for each of `steps` steps, from a sample's position."""
-        return self._share(self.train_loader.training_batches(position, steps))
+        batches = self._share(self.train_loader.training_batches(position, steps))
+        if self._positions_group is None:
+            return batches
+        own_batches = batches if self._needs_batches else None
+        return broadcast_batches(own_batches, self._positions_group, positions_only=True)
 
     def validation_batches(self) -> Iterator[list[MicroBatch]]:
         """Returns this rank's micro-batches for each batch of one evaluation."""

@@ -1,7 +1,7 @@
 """Turns a batch into the arguments of the model's `forward`."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -47,7 +47,7 @@ class ModelInputs:
 
     @contextlib.contextmanager
     def trial_arguments(
-        self, batch: Any, positions: range, device: torch.device, dtype: torch.dtype
+        self, batch: Any, positions: Sequence[int], device: torch.device, dtype: torch.dtype
     ) -> Iterator[ForwardArguments]:
         """Yields the arguments for a trial call of `forward`, such as one that counts FLOPs.
 

@@ -41,11 +41,12 @@ from oarlock.engine.building.lora import LoraOptions, apply_lora
 from oarlock.engine.building.task_gradients import GradientSyncWithTask
 from oarlock.engine.building.task_parameters import TaskParameters
 from oarlock.errors import InputError, OarlockError, join_names
+from oarlock.logits.layers import OutputLayers
 from oarlock.nn import lora
 from oarlock.optim.groups import build_param_groups
 from oarlock.parallel import expert_parallel, meta, sharded_init, trial
 from oarlock.parallel.batch_norm.sync import BatchNormSync
-from oarlock.parallel.compile_and_recompute import BlockCompiler, wrap_blocks
+from oarlock.parallel.compile_and_recompute import BlockCompiler, Recomputation, wrap_blocks
 from oarlock.parallel.gradients import GradientSync
 from oarlock.parallel.pipeline.cuts import barred_starts, link_costs, partition_chain
 from oarlock.parallel.pipeline.schedules import PipelineSchedule
@@ -100,6 +101,8 @@ class ParallelModel:
         plan: Which modules are blocks, which are split by columns or by rows, and so on.
         stages: The pipeline's stages, or None without a pipeline.
         split: The tensor and context axes, or None if the layout has neither.
+        recomputation: Which blocks are recomputed.
+        output_layers: The layers whose logits are computed only if a use needs them.
         compiler: What compiles the blocks, or None if they run eagerly.
         parameters: This rank's parameters, under the names that they have in the whole model, and
             then the task's.
@@ -183,7 +186,13 @@ class ParallelModel:
         self.compiler = None if upcast is None else BlockCompiler(upcast, layout.copies > 1)
         self.is_compiled_whole = settings.compile and blocks == [""]
         local_blocks = self._on_this_rank(blocks)
-        wrap_blocks(module, local_blocks, self.scope, self.compiler, settings.recompute)
+        count = len(local_blocks)
+        is_fixed = settings.recompute in (True, "selective")
+        self.recomputation = Recomputation(
+            count, count * is_fixed, settings.recompute == "selective"
+        )
+        wrap_blocks(module, local_blocks, self.scope, self.compiler, self.recomputation)
+        self.output_layers = self._find_output_layers(blocks)
         self._adapt_huggingface_models()
         self.tables = EmbeddingTables(module, table_settings, mesh, self.dtype)
         if self.stages:
@@ -289,6 +298,7 @@ class ParallelModel:
         self.gradients.close()
         if self.split is not None:
             self.split.close()
+        self.output_layers.close()
         self.scope.close()
 
     def _plan_stages(self, trace: ChainTrace, given_chain: list[str]) -> PipelineStages:
@@ -296,7 +306,7 @@ class ParallelModel:
         settings = self._settings
         mesh = self._mesh
         owners = PipelineSchedule.from_settings(settings.pipeline, mesh.layout.pipeline).owners
-        costs = link_costs(trace, self._blocks_to_wrap() if settings.recompute else [])
+        costs = link_costs(trace, self._blocks_to_wrap() if settings.recompute is True else [])
         barred = barred_starts(trace, given_chain, settings.layout_independent)
         spans = partition_chain(trace.chain, costs, len(owners), settings.pipeline.cuts, barred)
         rank = mesh.coordinates["pipeline"]
@@ -364,6 +374,16 @@ class ParallelModel:
             expert_parallel.apply_expert_parallel(self.module, self._expert_group, make_dtensor)
         if self.split is not None:
             self.split.apply()
+
+    def _find_output_layers(self, wrapped: list[str]) -> OutputLayers:
+        """Returns the layers whose logits are put off. `wrapped` is compiled or recomputed."""
+        plan = self._effective_plan()
+        paths = {*wrapped, *plan.blocks, *filter(None, plan.units)}
+        if self._is_companion:
+            paths = {""}
+        blocks = map(self.module.get_submodule, self._on_this_rank(list(paths)))
+        is_sharded = self._mesh.layout.shard > 1 or self._settings.sharding.offload
+        return OutputLayers(self.module, list(blocks), is_sharded)
 
     def _adapt_huggingface_models(self) -> None:
         """Turns off the features of `transformers` models that would go wrong in this run."""

@@ -42,6 +42,12 @@ def check_settings(settings: Settings, ranks: int) -> None:
     if layout.pipeline > 1:
         _check_pipeline(settings, layout.pipeline)
     _check_settings_have_effect(settings)
+    for key, value in (("batch.micro", settings.batch.micro), ("recompute", settings.recompute)):
+        if value == "auto" and not settings.layout_independent:
+            raise InputError(
+                f"{key}: auto repeats a step that has run out of memory, which would change the "
+                "result with 'layout_independent: false'. Give it a value, or remove that line."
+            )
     for source in settings.imports:
         registry.import_source(source, "imports")
     # Blocks that name a file come first, because the file may register names that others use.

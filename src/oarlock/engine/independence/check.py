@@ -82,7 +82,6 @@ class LayoutCheck:
         self._settings = settings
         self._data = data
         self._companions = companions
-        self._is_cut = data.batch_split.is_cut
         self._remedies: dict[Mode, Remedies] = {"train": Remedies(), "validation": Remedies()}
         self._prepared: set[Mode] = set()
         self._roots = [runner.model.module, runner.objective.task.user_task]
@@ -95,6 +94,33 @@ class LayoutCheck:
         self._uses_generator: set[Mode] = set()
         self._counted_in_advance = False
         self._missed: set[str] = set()
+        # It undoes the passes that are running, if an error should end them.
+        self._undo: Callable[[], object] | None = None
+
+    @property
+    def _is_cut(self) -> bool:
+        return self._data.batch_split.is_cut
+
+    @property
+    def is_prepared(self) -> bool:
+        """Whether `prepare` has been called for training, since the cut last changed."""
+        return not self.is_on or "train" in self._prepared
+
+    def forget_cut(self) -> None:
+        """Has `prepare` make new trials, because batches are cut in another way from now on."""
+        self._prepared.clear()
+
+    def take_back(self) -> None:
+        """Undoes the trial or the batch that an error has ended on all ranks."""
+        if self._undo is not None:
+            self._undo()
+        self._undo = None
+
+    def measure_activations(self, step: int, start: int) -> float:
+        """Returns the bytes that a copy of the sample at a position adds to a training pass."""
+        batch = Batch("train", step, step, [])
+        with self.on_trial(), Rehearsal(self._runner, self._companions, "train") as rehearsal:
+            return SmallPasses(rehearsal, self._data, batch, start).saved_bytes_per_sample()
 
     def prepare(self, mode: Mode, step: int) -> bool:
         """Makes the first trial of a mode, if it is still to be made and cannot wait.
@@ -109,11 +135,16 @@ class LayoutCheck:
         can_wait = not self._is_cut and not self._is_compiled(mode)
         if can_wait and (mode != "train" or self._fits_in_snapshot()):
             return False
-        collated_whole = self._remedies[mode].collates_whole
+        loading = self._loading(mode)
         batch = Batch(mode, step, step if mode == "train" else 0, [])
-        if not self._make_trial(batch, 0, calls_task=self._is_cut):
-            self._prepared.remove(mode)
-        return self._remedies[mode].collates_whole != collated_whole
+        self._prepared.remove(mode)  # An error may end the trial, which is then made again.
+        if self._make_trial(batch, 0, calls_task=self._is_cut):
+            self._prepared.add(mode)
+        return self._loading(mode) != loading
+
+    def _loading(self, mode: Mode) -> tuple[bool, bool]:
+        """Returns what a trial may change about the way in which batches are loaded."""
+        return self._remedies[mode].collates_whole, mode == "train" and self._data.regroups
 
     def _fits_in_snapshot(self) -> bool:
         parameters = self._runner.model.module.parameters()
@@ -135,6 +166,7 @@ class LayoutCheck:
                 undo_buffers()
             snapshot.restore()
 
+        self._undo = take_back
         result, news = self._run_once(batch, may_stop=True)
         for _ in range(_MAX_REPEATS):
             if not news:
@@ -143,6 +175,7 @@ class LayoutCheck:
             tried = self._unexplained_draws(batch.mode)
             take_back()
             batch = self._adapt(batch, news, changed)
+            self._undo = take_back
             result, news = self._run_once(batch)
             if news & _DRAW_NEWS and self._is_compiled(batch.mode):
                 take_back()
@@ -150,6 +183,7 @@ class LayoutCheck:
             self._accept_draws(batch.mode, news, tried)
         if _MISSING_VALUE in news:
             raise missing_value_error(min(self._missed))
+        self._undo = None
         if batch.mode == "train":
             runner.keep()
         if snapshots.is_first:
@@ -198,13 +232,24 @@ class LayoutCheck:
     def reload(self, batch: Batch) -> Batch:
         """Returns the batch as the loader makes it now, after a trial has changed how it does."""
         positions = self._positions_of(batch)
-        real = [micro for micro in batch.micro_batches if micro.size]
-        parts = [micro.positions for micro in real]
-        samples = iter(self._data.read_for_trial(batch.mode, positions, parts))
-        micro_batches = [
-            micro._replace(batch=next(samples)) if micro.size else micro
-            for micro in batch.micro_batches
-        ]
+        data = self._data
+        if positions.start and not data.can_reread(batch.mode):
+            return batch
+        regrouping = data.possible_regrouping() if self._loading(batch.mode)[1] else None
+        if regrouping is not None:
+            micro_batches = data.read_regrouped(positions, regrouping)
+        else:
+            split = data.batch_split.for_size(len(positions))
+            parts = split.micro_batches(positions, self._runner.mesh.data_rank)
+            samples = iter(data.read_for_trial(batch.mode, positions, list(filter(None, parts))))
+            micro_batches = [
+                MicroBatch(part.start, len(part), next(samples), split.splits_groups, split.unit)
+                if part
+                else batch.micro_batches[number]
+                for number, part in enumerate(parts)
+            ]
+        digest = batch.micro_batches[0].stream_digest
+        micro_batches[0] = micro_batches[0]._replace(stream_digest=digest)
         return batch._replace(micro_batches=micro_batches)
 
     def _run_once(self, batch: Batch, may_stop: bool = False) -> tuple[BatchResult, set[str]]:
@@ -344,16 +389,16 @@ class LayoutCheck:
         signs: set[Any] = set().union(*mesh.all_gather_object(means.signs))
         for tensors in self._runner.objective.changed_tensors:
             tensors.track(changed)
-        collated_whole = remedies.collates_whole
+        loading = self._loading(mode)
         start = self._positions_of(batch).start if self._data.can_reread(mode) else 0
         self._make_trial(batch, start, calls_task=_NEW_DRAW_IN_MODEL not in news)
         # A mean that the trial has not met stays weighted by the samples.
         means.tracker.ignored |= signs - remedies.known_signs
         remedies.known_signs |= signs
-        return batch if remedies.collates_whole == collated_whole else self.reload(batch)
+        return batch if self._loading(mode) == loading else self.reload(batch)
 
     def _positions_of(self, batch: Batch) -> range:
-        own = [(micro.start, micro.start + micro.size) for micro in batch.micro_batches]
+        own = [(min(m.positions), max(m.positions) + 1) for m in batch.micro_batches if m.size]
         spans = [span for spans in self._runner.mesh.all_gather_object(own) for span in spans]
         return range(min(start for start, _ in spans), max(stop for _, stop in spans))
 
@@ -366,6 +411,7 @@ class LayoutCheck:
         rehearsal = Rehearsal(self._runner, self._companions, mode)
         was_possible = True
         with self.on_trial(), self._deferring_misses(), rehearsal:
+            self._undo = rehearsal.take_back
             small = SmallPasses(rehearsal, self._data, batch, start, calls_task=calls_task)
             if self._is_cut:
                 trial = CutTrial(rehearsal, self._settings, self._data, remedies, batch, start)
@@ -374,6 +420,7 @@ class LayoutCheck:
                 self._accept_guesses(mode)
             else:
                 small.learn_draws()
+        self._undo = None
         self._written[mode] += rehearsal.written.values()
         self._counted_in_advance = self._runner.objective.means["train"].counts_in_advance
         return was_possible
@@ -403,6 +450,8 @@ class LayoutCheck:
                     "summed": sorted(means.summed),
                     "merge_rules": {n: list(rules) for n, rules in remedies.merge_rules.items()},
                 }
+                if mode == "train" and self._data.regroups:
+                    state[mode]["regroups"] = True
         return state
 
     def load_state_dict(self, state: dict[str, CutMetadata]) -> None:
@@ -416,6 +465,8 @@ class LayoutCheck:
             if saved["collates_whole"] and self._data.can_collate_whole(mode):
                 self._data.collate_whole(mode)
                 remedies.collates_whole = True
+            if mode == "train":
+                self._data.set_regrouping(saved.get("regroups", False))
             if saved["gathers_outputs"]:
                 objective.couple_whole_batch(mode, split.size)
                 remedies.gathers_outputs = True

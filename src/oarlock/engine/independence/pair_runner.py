@@ -85,6 +85,21 @@ class PairRunner:
             self._remedies.known_signs |= outcome.signs | other.signs
             return Comparison(first, second, outcome, other, differences)
 
+    def agrees(self, compared: Comparison, batch: Batch) -> bool:
+        """Returns whether a third cut of the same samples has the outcome of the first."""
+        counted_in_advance = self._means.counts_in_advance
+        try:
+            other = self._run_other_cut(batch)
+        except CutFailed:
+            return False
+        is_same = not other.changed and not (
+            self._real_differences(compared.outcome, other, None)[1]
+            and self._real_differences(compared.outcome, other, compared.first)[1]
+        )
+        if not is_same:
+            self._means.counts_in_advance = counted_in_advance
+        return is_same
+
     def _run_own_cut(self, batch: Batch) -> Outcome:
         """Runs the run's own cut. In training, an error in it is the user's, and is raised."""
         objective = self._objective

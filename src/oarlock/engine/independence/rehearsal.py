@@ -23,6 +23,7 @@ from oarlock.engine.whole_batch.batch_sums import CountKey
 from oarlock.engine.whole_batch.mean_notes import Sign
 from oarlock.engine.whole_batch.mean_weights import TrialCount
 from oarlock.engine.whole_batch.merge_rules import Rule, change_between, rounding_of
+from oarlock.logits import lazy
 from oarlock.nn.document_mask import without_flex_attention
 from oarlock.object_state import ObjectSnapshot
 from oarlock.patching import Patch, Patches
@@ -143,7 +144,6 @@ class Rehearsal:
         }
         self._undo.callback(snapshot_generators(model.device))
         self._undo.enter_context(model.batch_norms.fixed_statistics())
-        self._undo.callback(objective.passes.set_passes, objective.passes.passes)
         self._undo.enter_context(without_flex_attention())
         if model.compiler is not None:
             self._undo.enter_context(model.compiler.suspended())
@@ -207,8 +207,6 @@ class Rehearsal:
         runner = self.runner
         objective = runner.objective
         means = objective.means[batch.mode]
-        if batch.loss_scale is not None:
-            objective.passes.set_passes(len(batch.micro_batches))
         # Other ranks would wait in vain for one that has left the task's collectives.
         survives_task &= not objective.task_needs_every_rank
         while True:
@@ -293,6 +291,8 @@ class Rehearsal:
             positions = result.micro.positions
             rows = (x for x in leaves if x.is_floating_point() and x.shape[:1] == (len(positions),))
             first = next(rows, None)
+            if sketches_outputs and first is not None:
+                first = lazy.inputs_behind(first)
             if sketches_outputs and first is not None and first.layout == torch.strided:
                 for position, row in zip(positions, first, strict=True):
                     outcome.outputs[position] = torch.cat([_size_of(row), sketch(row)])

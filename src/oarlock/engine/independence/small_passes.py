@@ -18,9 +18,11 @@ from oarlock.data.loader import MicroBatch
 from oarlock.engine.batch_runner import Batch
 from oarlock.engine.building.datasets import Datasets
 from oarlock.engine.independence.rehearsal import Rehearsal
+from oarlock.parallel.compile_and_recompute import count_saved_bytes
 from oarlock.random import learning
 from oarlock.random.learning import DrawLog
 from oarlock.rank_waits import waits_for_ranks
+from oarlock.watchdog.memory import is_out_of_memory
 
 # How long a rank whose pass has failed waits for the others, which may be stuck in that pass.
 _FAILURE_TIMEOUT = timedelta(seconds=30)
@@ -49,6 +51,7 @@ class SmallPasses:
 
     Attributes:
         changed: The buffers and parameters that the passes have written to.
+        has_run_out_of_memory: Whether that is why a pass has failed, on any rank.
         bytes_per_sample: The size of all the layers' outputs for one sample, on the largest rank.
     """
 
@@ -63,6 +66,7 @@ class SmallPasses:
     ) -> None:
         self._predict = predict
         self.changed: set[str] = set()
+        self.has_run_out_of_memory = False
         self.bytes_per_sample = 0
         self._rehearsal = rehearsal
         self._runner = rehearsal.runner
@@ -99,12 +103,25 @@ class SmallPasses:
             return True
         return self.runs_with(samples)
 
+    def saved_bytes_per_sample(self) -> float:
+        """Returns how much more a pass saves for its backward pass with each sample, or else 0."""
+        objective = self._runner.objective
+        needs_grad_mode = objective.needs_grad_mode
+        totals = []
+        for samples in (2 * self._unit, 3 * self._unit):
+            objective.needs_grad_mode = True
+            with count_saved_bytes() as sizes:
+                has_run = self._try([row % self._unit for row in range(samples)], None)
+            totals.append(sum(sizes) * has_run)
+        objective.needs_grad_mode = needs_grad_mode
+        return (totals[1] - totals[0]) / self._unit if all(totals) else 0
+
     def learn_draws(self) -> None:
         """Finds the batch dimension of each draw, if there are any draws."""
         self._learn_from_first_samples()
         self.seek_draws(self._unknown_before)
 
-    def seek_draws(self, unknown: dict[learning.Source, range]) -> bool:
+    def seek_draws(self, unknown: dict[learning.Source, Sequence[int]]) -> bool:
         """Learns draws that only some samples reach, given the positions of passes that made them.
 
         Returns whether it has found any.
@@ -180,7 +197,7 @@ class SmallPasses:
                 yield log
         yield from filter(None, cut_short)
 
-    def _try(self, rows: Sequence[int], log: DrawLog, attempt: int = 0) -> bool:
+    def _try(self, rows: Sequence[int], log: DrawLog | None, attempt: int = 0) -> bool:
         """Runs a pass on these rows of the batch, and returns whether the model has run on it."""
         objective = self._runner.objective
         start = self._start
@@ -196,6 +213,8 @@ class SmallPasses:
             number=self._batch.number + attempt,
         )
         failure = self._run_pass(batch, log)
+        if log is None:
+            return not failure
         if failure and batch.mode == "train" and not objective.needs_grad_mode:
             objective.needs_grad_mode = True
             log.draws.clear()
@@ -206,17 +225,19 @@ class SmallPasses:
             self._cut_short.append(log)
         return failure != _Failure.MODEL
 
-    def _run_pass(self, batch: Batch, log: DrawLog) -> _Failure:
+    def _run_pass(self, batch: Batch, log: DrawLog | None) -> _Failure:
         runner = self._runner
         objective = runner.objective
+        scope = runner.model.scope
         (micro,) = batch.micro_batches
         runner.begin(batch)
         objective.begin_step(micro.size)
         failure = None
         try:
             with (
-                log.record(runner.model.scope, runner.model.module),
+                log.record(scope, runner.model.module) if log else contextlib.nullcontext(),
                 self._measure() as sizes,
+                runner.model.gradients.watching_memory(None),
                 self._rehearsal.passes(survives_task=True) as task_errors,
             ):
                 if self._predict is None:
@@ -238,8 +259,11 @@ class SmallPasses:
             if objective.runs_task:
                 means.finish_batch()
             self._rehearsal.agree_on_weights(batch)
-        own = (self._rehearsal.take_back(), sum(sizes) // micro.size)
-        for changed, size in runner.mesh.all_gather_object(own):
+        has_run_out = failure is not None and is_out_of_memory(failure)
+        del failure  # Its traceback holds the pass's activations.
+        own = (self._rehearsal.take_back(), sum(sizes) // micro.size, has_run_out)
+        for changed, size, has_run_out in runner.mesh.all_gather_object(own):
+            self.has_run_out_of_memory |= has_run_out
             self.changed |= changed
             self.bytes_per_sample = max(self.bytes_per_sample, size)
         return worst

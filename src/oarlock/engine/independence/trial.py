@@ -6,6 +6,8 @@ These are the remedies, from the cheapest to the dearest:
 2. The micro-batches are taken out of the whole collated batch, and so have its padding.
 3. A loss or a metric that is a sum over the batch is added up.
 4. The outputs of the whole batch are gathered, and the task is called on them at once.
+
+Last, it tries the batch regrouped by its samples' lengths, which is kept if it changes nothing.
 """
 
 import logging
@@ -63,6 +65,7 @@ class CutTrial:
         start: int,
     ) -> None:
         self._rehearsal = rehearsal
+        self._runner = rehearsal.runner
         self._objective = rehearsal.runner.objective
         self._mesh = rehearsal.runner.mesh
         self._means = self._objective.means[batch.mode]
@@ -87,14 +90,14 @@ class CutTrial:
         own_size = cuts.pass_sizes(self._data.batch_split)[0]
         if pair is None and self._mode != "train" and not small.runs_with(own_size):
             return False
-        self._rehearsal.runner.model.batch_norms.check_trial()
+        self._runner.model.batch_norms.check_trial()
         small.learn_draws()
         self._pair_runner.track(small.changed)
         if fits_unit:
             self._means.fit_count_unit()
         try:
             compared = self._compare_best_pair()
-            while small.seek_draws(self._rehearsal.runner.model.scope.unknown_draws):
+            while small.seek_draws(self._runner.model.scope.unknown_draws):
                 compared = self._compare_best_pair()
             if compared.differences and self._data.can_collate_whole(self._mode):
                 self._collate_whole()
@@ -104,11 +107,14 @@ class CutTrial:
         if compared.differences:
             compared = self._try_sums(compared)
         if compared.differences:
+            if self._mode == "train":
+                self._data.set_regrouping(False)
             self._gather_or_refuse(compared)
             return True
         if fits_unit:
             self._means.fit_count_unit()
         self._note_padding(compared.first, compared.second)
+        self._try_regrouping(compared)
         self._choose_what_to_watch(compared.outcome)
         return True
 
@@ -143,8 +149,8 @@ class CutTrial:
                     raise
                 failure = error
         split = self._data.batch_split
-        if failure is None and not self._can_collate_batch():
-            # There is no result of one pass to compare with. State and draws can still be checked.
+        if failure is None and (self._small.has_run_out_of_memory or not self._can_collate_batch()):
+            # There is no other cut to compare with. State and draws can still be checked.
             return self._pair_runner.compare(*self._read_both(CutPair(split, split)))
         self._refuse(diagnosis.blame_failure(failure), "")
 
@@ -202,6 +208,30 @@ class CutTrial:
             return compared
         return with_sums
 
+    def _try_regrouping(self, compared: Comparison) -> None:
+        """Has training batches regrouped by their samples' lengths, if that changes nothing."""
+        regrouping = self._data.possible_regrouping() if self._mode == "train" else None
+        if regrouping is None:
+            return
+        needs_order = self._remedies.gathers_outputs or compared.outcome.task_communicates
+        split = self._data.batch_split
+        is_on = False
+        if not self._has_batch_norm() and not needs_order:
+            if compared.first.samples != split.size:  # That comparison took two batches.
+                compared = self._pair_runner.compare(*self._read_both(CutPair(split, split)))
+            positions = range(self._start, self._start + split.size)
+            micro_batches = self._data.read_regrouped(positions, regrouping)
+            regrouped = compared.first._replace(micro_batches=micro_batches)
+            is_on = self._pair_runner.agrees(compared, regrouped)
+        if is_on and not self._data.regroups:
+            log.info("The samples of each batch are regrouped by length, for less padding.")
+        self._data.set_regrouping(is_on)
+
+    def _has_batch_norm(self) -> bool:
+        """Returns whether statistics would include the padding, which a rehearsal does not show."""
+        has_norm = self._mode == "train" and self._runner.model.batch_norms.was_called
+        return any(self._mesh.all_gather_object(has_norm))
+
     def _collate_whole(self) -> None:
         self._data.collate_whole(self._mode)
         self._remedies.collates_whole = True
@@ -227,7 +257,9 @@ class CutTrial:
             ):
                 total[shapes] += samples
             totals.append(total)
-        if totals[0] != totals[1]:
+        if totals[0] != totals[1] and self._has_batch_norm():
+            self._collate_whole()
+        elif totals[0] != totals[1]:
             self._remedies.unchecked_padding = None
         elif self._remedies.unchecked_padding is None and len(totals[0]) == 1:
             self._remedies.unchecked_padding = set(totals[0])

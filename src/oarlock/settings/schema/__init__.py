@@ -68,8 +68,16 @@ class BatchConfig(Section):
 
     size: PositiveInt
     """Samples in one update, over all ranks."""
-    micro: PositiveInt | None = None
-    """The most samples in one forward pass. The default is a rank's whole share of the batch."""
+    micro: Annotated[
+        PositiveInt | Literal["auto"] | None, should_be("a whole number above 0, or auto")
+    ] = None
+    """The most samples in one forward pass. The default is a rank's whole share of the batch, and
+    `auto` is as many as fit in memory."""
+
+    @property
+    def fixed_micro(self) -> int | None:
+        """`micro`, if that is a number."""
+        return None if self.micro == "auto" else self.micro
 
 
 class BatchNormConfig(Section):
@@ -404,8 +412,11 @@ class Settings(Section):
     """Allows only deterministic kernels, so that a run on GPUs repeats bit for bit."""
     compile: bool = False
     """Compiles each block with `torch.compile`."""
-    recompute: bool = False
-    """Recomputes each block's activations in the backward pass, rather than keeping them."""
+    recompute: Annotated[
+        bool | Literal["selective", "auto"], should_be("true, false, selective or auto")
+    ] = False
+    """Recomputes each block's activations in the backward pass, rather than keeping them.
+    `selective` keeps the costly ones, and `auto` recomputes only as many blocks as memory needs."""
     meta_device: bool = False
     """Builds the model without memory, then fills each rank's shards through `reset_parameters`."""
     mesh: MeshConfig = MeshConfig()

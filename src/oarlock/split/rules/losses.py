@@ -5,12 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oarlock.distributed.collectives import all_reduce
+from oarlock.logits.kernels import Classes
+from oarlock.logits.lazy import LazyLogits
+from oarlock.logits.losses import can_fuse, fused_losses, loss_dtype, mean_divisor, mean_of
 from oarlock.split import layouts
 from oarlock.split.alignment import align, layout_for
 from oarlock.split.dispatch import Function, rule
 from oarlock.split.rules.pointwise import pointwise
 from oarlock.split.rules.reductions import shifted_by_largest
-from oarlock.split.tensor import splits_of, whole, wrap
+from oarlock.split.tensor import SplitTensor, local_part, splits_of, whole, wrap
 
 
 @rule(
@@ -52,9 +56,15 @@ def _class_loss(
     if reduction not in ("none", "sum", "mean"):
         return NotImplemented
     weight = None if weight is None else whole(weight)
+    epsilon = smoothing.get("label_smoothing", 0.0)
+    is_logits = function.__name__ == "cross_entropy"
+    if is_logits and has_indices:
+        fused = _fused_losses(input, target, weight, ignore_index, epsilon, reduction != "none")
+        if fused is not None and reduction == "mean":
+            fused = mean_of(fused, mean_divisor(whole(target), weight, ignore_index))
+        if fused is not None:
+            return fused.to(loss_dtype(input))
     if 1 in layouts.split_dims(splits_of(input)):
-        epsilon = smoothing.get("label_smoothing", 0.0)
-        is_logits = function.__name__ == "cross_entropy"
         losses = _over_split_classes(input, target, weight, ignore_index, epsilon, is_logits)
     else:
         labels = [0, *range(2, input.ndim)]
@@ -69,14 +79,38 @@ def _class_loss(
         return losses.sum()
     if not has_indices:
         return losses.mean()
-    target = whole(target)
-    is_scored = target != ignore_index
-    count = is_scored if weight is None else weight[target * is_scored] * is_scored
-    # Rows that are all ignored give NaN with a gradient of zeros, as they do in PyTorch.
     total = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
-    count = count.sum()
-    mean = total / count.masked_fill(count == 0, 1)
-    return mean.masked_fill(count == 0, torch.nan).to(losses.dtype)
+    return mean_of(total, mean_divisor(whole(target), weight, ignore_index)).to(losses.dtype)
+
+
+def _fused_losses(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    smoothing: float,
+    is_summed: bool,
+) -> Tensor | None:
+    """Returns the losses or their sum without computing whole logits, if those are still lazy."""
+    if not isinstance(input, SplitTensor) or not isinstance(input.local, LazyLogits):
+        return None
+    classes = Classes(input.shape[1], smoothing)
+    for axis, dim, owners in input.splits:
+        if dim == 1:
+            counts = layouts.counts_of(owners, axis.size)
+            if classes.group.size > 1 or min(counts) < 2 or bytes(sorted(owners)) != owners:
+                return None
+            classes = classes._replace(group=axis, first=sum(counts[: axis.rank]))
+    of_rows = tuple(s.moved(max(s.dim - 1, 0)) for s in input.splits if s.dim != 1)
+    labels = local_part(target, of_rows)
+    if not can_fuse(input.local, labels, weight, smoothing):
+        return None
+    losses = fused_losses(input.local, labels, weight, ignore_index, classes, is_summed)
+    if not is_summed:
+        return wrap(losses, of_rows)
+    for split in of_rows:
+        losses = all_reduce(losses, split.axis)
+    return losses
 
 
 def _over_split_classes(
@@ -88,9 +122,8 @@ def _over_split_classes(
     is_logits: bool,
 ) -> Tensor:
     """Returns each row's loss. For class indices, the ranks exchange three numbers for each row."""
-    is_autocast = not input.is_meta and torch.is_autocast_enabled(input.device.type)
     values = input.to(torch.promote_types(input.dtype, torch.float32))
-    dtype = values.dtype if is_autocast else input.dtype
+    dtype = loss_dtype(input)
     classes = input.shape[1]
     normaliser: Any = 0
     if is_logits:

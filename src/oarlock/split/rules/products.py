@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from oarlock.distributed.collectives import all_reduce
+from oarlock.logits import lazy
 from oarlock.split import exchange, layouts
 from oarlock.split.alignment import (
     Choices,
@@ -83,7 +84,8 @@ def _linear(function: Function, input: Tensor, weight: Tensor, bias: Tensor | No
     (x, matrix), choices = _align_factors([(input, [*rows, "in"]), (weight, ["out", "in"])])
     # `F.linear` is looked up now, because a zero-bubble schedule stands in for it.
     if not _is_partial(choices, labels):
-        result = F.linear(x, matrix, local_operand(bias, labels, choices))
+        linear = lazy.linear if function is lazy.linear else F.linear
+        result = linear(x, matrix, local_operand(bias, labels, choices))
         return wrap(result, layout_for(choices, labels))
     result = _summed(F.linear(x, matrix), choices, labels)
     return result if bias is None else result + bias.to(result.dtype)
