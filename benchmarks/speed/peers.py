@@ -17,6 +17,8 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from benchmarks.speed import llama, rank
 from benchmarks.speed.runner import Contender, is_chosen
+from oarlock.cpu.fp32_products import faster_fp32_products
+from oarlock.cpu.memory import limit_kernel_caches
 
 _TUNED_DDP = {"gradient_as_bucket_view": True, "broadcast_buffers": False}
 _LOG_EVERY = 10  # As Oarlock does.
@@ -41,13 +43,14 @@ class Scored(nn.Module):
 
 
 class ScoredText(Scored):
-    """A language model of `transformers` on padded texts. `count` is what its loss is divided by."""
+    """A language model of `transformers` on padded texts. Its loss is divided by `count`."""
 
     def __init__(self, problem, tuned):
         nn.Module.__init__(self)
         self.model = problem.model()
         self.layers = list(self.model.model.layers)
         if tuned:
+            limit_kernel_caches(self.model)
             self.model.loss_function = torch.compile(self.model.loss_function)
             for module in (*self.layers, self.model.model.norm):
                 module.forward = torch.compile(module.forward)
@@ -330,8 +333,11 @@ def train(peer, problem, tuned):
         if dist.get_world_size() == 1 and peer in _LIBRARIES.values():
             del os.environ["LOCAL_RANK"]  # Or they would use DDP, as under a launcher.
         meter = problem.meter(problem.passes)
-        scored = ScoredText if problem.collate else Scored
-        peer(scored(problem, tuned), problem, tuned, device, meter)
+        model = (ScoredText if problem.collate else Scored)(problem, tuned)
+        is_on_cpu = problem.kind == "cpu"
+        has_fp32_products = tuned and is_on_cpu and problem.precision == "fp32"
+        with faster_fp32_products(model) if has_fp32_products else nullcontext():
+            peer(model, problem, tuned, device, meter)
     return meter.figures()
 
 

@@ -152,6 +152,11 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def may_run_backward_again() -> bool:
+    """Returns whether the backward pass that is running keeps its graph, or is being compiled."""
+    return torch.compiler.is_compiling() or torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def node_sequence_number(node: Node) -> int:
     """Returns the number that autograd gave a node when the forward pass created it.
 

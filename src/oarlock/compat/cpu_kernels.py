@@ -74,6 +74,18 @@ def replace_cpu_kernels(
     return _register_kernels(kernels, "CPU")
 
 
+def has_slow_mkl() -> bool:
+    """Returns whether this is a CPU of AMD's with AVX-512, on which PyTorch has MKL and oneDNN."""
+    if not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
+        return False
+    return torch.cpu._is_avx512_supported() and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
+
+
+def onednn_linear(input: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """Returns `input @ weight.T`, computed by oneDNN."""
+    return torch.ops.mkldnn._linear_pointwise(input, weight, None, "none", [], "")
+
+
 def intercept_cpu_operators(
     handlers: Mapping[str, Callable[..., object]],
 ) -> AbstractContextManager[None]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 import platform
 from collections.abc import Sequence
 
@@ -14,6 +15,9 @@ from oarlock.cpu.switches import cpu_switches
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
 _CACHE_LINE_BYTES = 64
+_LEAST_KERNELS = 48
+# A matrix has three products. A convolution also has kernels that reorder its operands.
+_KERNELS_FOR_A_WEIGHT = (4, 24)
 
 
 def keep_freed_memory() -> None:
@@ -26,6 +30,19 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         mallopt(_M_MMAP_MAX, 0)
+
+
+def limit_kernel_caches(model: torch.nn.Module) -> None:
+    """Has oneDNN keep only about as many kernels as one pass of the model needs.
+
+    It compiles a kernel for each shape, and by default keeps 1,024 of them. Where the lengths vary,
+    these take hundreds of MiB, and their scattered memory keeps freed tensors from being reused.
+    The limit is read when the process first uses oneDNN.
+    """
+    shapes = {parameter.shape for parameter in model.parameters() if parameter.ndim > 1}
+    capacity = _LEAST_KERNELS + sum(_KERNELS_FOR_A_WEIGHT[len(shape) > 2] for shape in shapes)
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(capacity))
 
 
 def empty_for_lookups(

@@ -27,6 +27,11 @@ def rows_in_tile(logits: Tensor) -> int:
     return min(len(logits), max(1, _TILE_LOGITS * torch.get_num_threads() // logits.shape[1]))
 
 
+def rows_in_product(weight: Tensor) -> int:
+    """Returns how many rows of a weight's gradient to compute at once, within the caches."""
+    return max(1, 4 * _TILE_LOGITS * torch.get_num_threads() // weight.shape[1])
+
+
 def exp_(tile: Tensor) -> Tensor:
     """Computes `exp` in place by way of `exp2`, which is twice as fast on a CPU."""
     return tile.mul_(_LOG2_E).exp2_()

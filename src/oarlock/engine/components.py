@@ -11,6 +11,8 @@ from oarlock.checkpoint.resume import ResumePoint
 from oarlock.checkpoint.run_state import RunState
 from oarlock.checkpoint.storage import open_store
 from oarlock.checkpoint.user_state import UserState
+from oarlock.cpu.fp32_products import faster_fp32_products
+from oarlock.distributed.devices import upcast_dtypes
 from oarlock.distributed.mesh import Mesh
 from oarlock.engine import consistency
 from oarlock.engine.building.settings_checks import check_settings
@@ -133,6 +135,10 @@ def build(
     # Build the trainer, and the objects that watch its steps.
     trainer = Trainer(settings, mesh, resume.has_all_weights, watchdog.heartbeat, resume.checkpoint)
     cleanup.callback(trainer.close)
+    resolved = trainer.resolved_settings
+    is_widened = bool(upcast_dtypes(resolved, mesh.device))
+    if mesh.device.type == "cpu" and resolved.precision == "fp32" and not is_widened:
+        cleanup.enter_context(faster_fp32_products(trainer.model.module))
     trainer.create_optimizer(is_new_run=resume.checkpoint is None)
     trainer.stop_requested = stop_listener.stop_requested
     metrics_logger = MetricsLogger(trainer, run_logger)

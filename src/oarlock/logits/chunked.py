@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from oarlock import compat
 from oarlock.cpu import tiled_loss
 from oarlock.cpu.upcast import needs_upcast
 from oarlock.distributed.collectives import all_reduce
@@ -110,7 +111,8 @@ class _ChunkedLoss(torch.autograd.Function):
             gradients = _whole_gradients(hidden, weight, bias, labels, weights, classes, dtype)
         elif ctx.is_summed:
             factor = _from_all_ranks(gradient, classes)
-            gradients = [x if x is None else x.to(factor.dtype) * factor for x in gradients]
+            scale = Tensor.mul if compat.may_run_backward_again() else Tensor.mul_
+            gradients = [x if x is None else scale(x.to(factor.dtype), factor) for x in gradients]
         else:
             weights = gradient_weights(gradient, weights, classes)
             layer = OutputLayer(weight, bias, weight.to(dtype), classes, kernel, chunk)
@@ -131,7 +133,8 @@ def _run_chunks(
     bias = None if layer.bias is None else layer.bias.to(dtype)
     losses = torch.empty_like(weights)
     grad_hidden = torch.empty_like(inputs) if needs_grad[0] else None
-    grad_weight = matrix.new_zeros(matrix.shape, dtype=sum_dtype) if needs_grad[1] else None
+    allocate = matrix.new_empty if len(inputs) else matrix.new_zeros
+    grad_weight = allocate(matrix.shape, dtype=sum_dtype) if needs_grad[1] else None
     grad_bias = matrix.new_zeros(len(matrix), dtype=sum_dtype) if needs_grad[2] else None
 
     # All chunks write their logits to one buffer.
@@ -148,13 +151,24 @@ def _run_chunks(
         losses[chunk] = loss
         if grad_hidden is not None:
             torch.mm(grad_logits, matrix, out=grad_hidden[chunk])
-        if grad_weight is not None and dtype == sum_dtype:
-            grad_weight.addmm_(grad_logits.T, inputs[chunk])
-        elif grad_weight is not None:
-            grad_weight += grad_logits.T @ inputs[chunk]
+        if grad_weight is not None:
+            _add_product(grad_weight, grad_logits.T, inputs[chunk], is_first=start == 0)
         if grad_bias is not None:
             grad_bias += grad_logits.sum(0, dtype=sum_dtype)
     return losses, [grad_hidden, grad_weight, grad_bias]
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> None:
+    """Adds a product to a total that may have a wider dtype, or with `is_first` sets the total."""
+    if total.dtype == left.dtype:
+        total.addmm_(left, right, beta=0 if is_first else 1)
+        return
+    rows = tiled_loss.rows_in_product(total) if tiled_loss.applies_to(total) else len(total)
+    for part, factor in zip(total.split(rows), left.split(rows), strict=True):
+        if is_first:
+            part.copy_(factor @ right)
+        else:
+            part += factor @ right
 
 
 def _rows_per_chunk(hidden: Tensor, layer: OutputLayer) -> int:

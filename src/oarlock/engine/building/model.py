@@ -23,6 +23,7 @@ from torch import Tensor, nn
 
 from oarlock import compat
 from oarlock.checkpoint.model_state import ModelState, canonical_names
+from oarlock.cpu.memory import limit_kernel_caches
 from oarlock.data.loader import MicroBatch
 from oarlock.distributed.devices import COMPUTE_DTYPES, upcast_dtypes
 from oarlock.distributed.mesh import Mesh
@@ -478,6 +479,8 @@ def build_model(
         task = find_task_parameters(module)
         task.move_to(mesh.device, weights_dtype(settings))
         prepare_for_training(module, settings, task.all)
+        if mesh.device.type == "cpu" and settings.data.collate is not None:
+            limit_kernel_caches(module)
         expert_parallel.require_experts(module, mesh.layout.expert)
     meta_copy = None
     if mesh.is_main and device_peak_flops(settings, mesh.device):

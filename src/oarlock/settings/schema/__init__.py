@@ -338,10 +338,12 @@ class CpuConfig(Section):
     """Ranks of one Linux host exchange tensors through shared memory, not through gloo."""
     widen_products: bool = True
     """Without 16-bit instructions, 16-bit matrix products run in fp32 kernels."""
+    onednn_products: bool = True
+    """On AMD's CPUs with AVX-512, large fp32 matrix products run in oneDNN, not in MKL."""
     banded_attention: bool = True
     """Compiled `oarlock.nn.Attention` uses matrix products, up to 512 tokens."""
     tiled_loss: bool = True
-    """`oarlock.nn.LinearCrossEntropy` works in pieces that fit the caches."""
+    """An output layer's cross-entropy works in pieces that fit the caches."""
     direct_adam: bool = True
     """Calls fused Adam's kernel without the Python around it."""
     plain_scalars: bool = True
