@@ -33,6 +33,7 @@ CASES = [
     ("lm", 4, "mesh.shard=4 precision=bf16 batch.micro=2"),
     ("lm", 4, "mesh.shard=2 mesh.pipeline=2 pipeline.schedule=interleaved_1f1b"),
     ("encoder", 1, "ema.decay=0.99"),
+    ("encoder", 1, "recompute=selective"),
     ("encoder", 2, "mesh.tensor=2"),
     ("encoder", 2, "mesh.pipeline=2"),
     ("encoder", 2, "mesh.pipeline=2 pipeline.schedule=gpipe recompute=true"),

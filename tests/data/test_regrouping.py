@@ -242,3 +242,17 @@ def test_a_resume_is_bit_identical_with_or_without_workers(data, ranks):
         traced(settings, *layout, "data.workers=1", out="run", ranks=ranks),
     ]
     assert_same(joined(*parts), traced(settings, *layout, ranks=ranks), 0)
+
+
+def test_blocks_are_not_compiled_again_for_each_length():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend=backend):
+        found = traced(ragged.settings(), "compile=true", "batch.micro=4")
+    assert len(graphs) == 1
+    assert_same(found, ragged.plain(), 1e-11)

@@ -2,8 +2,6 @@
 
 import functools
 import json
-import tempfile
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,8 +10,8 @@ from support.files import write
 from support.library_models import DECODER, from_config
 from support.mixtures import NormedExperts, mixtral, plain, settings, starved, tied
 from support.ordinary import assert_equal_runs
-from support.processes import command, on_ranks, records
-from support.traces import _trace_here, assert_same, joined, traced
+from support.processes import command, on_ranks
+from support.traces import _trace_here, assert_same, joined, traced, traced_together
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -27,29 +25,10 @@ EXPERT = "mesh.expert=2"
 SHARDED = f"{EXPERT} mesh.shard=2"
 
 
-def _trace_in_turn(runs, folder):
-    traces = []
-    for number, (given, layout) in enumerate(runs):
-        out = folder / str(number)
-        traces.append(_trace_here(given, layout.split(), out, None))
-    return traces
-
-
-def traced_in_turn(ranks, *runs):
-    """Traces several pairs of settings and a layout in one start, which imports the library."""
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        traces = on_ranks(ranks, _trace_in_turn, runs, folder)[0]
-        for number, trace in enumerate(traces):
-            trace.records = records(folder / str(number))
-            trace.log = (folder / str(number) / "train.log").read_text()
-    return traces
-
-
 def assert_plain_gradients(ranks, *cases):
     """Returns the traces of cases that each have a model, a layout and a precision."""
     runs = [(settings(model, precision=precision), layout) for model, layout, precision in cases]
-    traces = traced_in_turn(ranks, *runs)
+    traces = traced_together(runs, ranks)
     for (model, _, precision), found in zip(cases, traces, strict=True):
         if precision == "fp64":
             assert_same(found, plain(model), TOLERANCE)

@@ -233,3 +233,33 @@ def test_a_name_gives_the_usual_figures():
     assert (hardware.memory, hardware.flops, hardware.within_host) == (40 << 30, 312e12, 25e9)
     with pytest.raises(InputError, match="bf16 speed"):
         Hardware.of("V100", "bf16")
+
+
+RAGGED = """
+model: {type: "support.ragged:Model", depth: 8}
+task: "support.ragged:next_token"
+data: {train: {type: "support.ragged:sequences", count: 512}, collate: "support.ragged:pad"}
+batch: {size: 64}
+steps: 9
+"""
+
+
+def test_the_plan_knows_regrouping_and_the_kinds_of_recomputation():
+    Path("run.yaml").write_text(RAGGED)
+    none, selective, full = (
+        plan("run.yaml", f"recompute={kind}")["as_set"] for kind in (False, "selective", True)
+    )
+    assert full["peak"] < selective["peak"] < none["peak"]
+    assert none["seconds"]["step"] < selective["seconds"]["step"] < full["seconds"]["step"]
+
+    room = "--memory", int(none["peak"] * 0.8)
+    some = plan("run.yaml", "recompute=auto", *room)["as_set"]
+    assert some["fits"] and re.fullmatch("[1-7] of 8 blocks", some["recompute"])
+    fitted = plan("run.yaml", "batch.micro=auto", *room)["as_set"]
+    assert fitted["fits"] and 16 <= fitted["micro"] < 64
+
+    slow = "batch.micro=8", "--flops", "1M"
+    regrouped, padded = (
+        plan("run.yaml", f"layout_independent={is_on}", *slow)["as_set"] for is_on in (True, False)
+    )
+    assert 0.35 < regrouped["seconds"]["compute"] / padded["seconds"]["compute"] < 0.55

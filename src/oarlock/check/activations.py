@@ -6,7 +6,7 @@ For each sample, only the number of elements in its tensor and their sum of squa
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -69,7 +69,7 @@ class ActivationRecorder:
         self.trace = ActivationTrace()
         # The number of calls so far, keyed by the positions of the micro-batch's samples, the
         # module's path and the side.
-        self._call_counts: Counter[tuple[range, str, Side]] = Counter()
+        self._call_counts: Counter[tuple[Sequence[int], str, Side]] = Counter()
         self._last_fingerprint: int | None = None
 
     @contextlib.contextmanager

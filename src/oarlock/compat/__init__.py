@@ -348,7 +348,7 @@ def recompute_cheap_operators() -> contextlib.AbstractContextManager[object]:
     """Returns a context in which compiled code saves little but the results of costly operators."""
     from torch._functorch import config
 
-    return config.patch(aggressive_recomputation=True)  # type: ignore[attr-defined]
+    return config.patch(aggressive_recomputation=True)
 
 
 def compiler_errors() -> tuple[type[Exception], ...]:

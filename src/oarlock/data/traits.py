@@ -90,12 +90,12 @@ class Traits:
 
 
 def examine(
-    source: DataSource, split: BatchSplit, has_workers: bool
+    source: DataSource, split: BatchSplit, has_workers: bool, needs_lengths: bool = False
 ) -> tuple[Traits, BatchRows | None]:
     """Returns a source's traits, and where the rows of its batches are. It leaves no trace."""
     traits = Traits(is_stream=isinstance(source, StreamSource))
     rows = None
-    if source.has_batch_code and split.may_be_cut:
+    if source.has_batch_code and (split.may_be_cut or needs_lengths):
         trial = functools.partial(try_batch_code, source, split.size)
         found, rows = run_without_trace(trial, source.user_objects, has_workers)
         traits |= found
@@ -130,7 +130,7 @@ def try_batch_code(source: DataSource, batch_size: int) -> tuple[Traits, BatchRo
     traits.mixes = True
     with contextlib.suppress(Exception):
         traits.mixes = bool(draws) or _mixes(source, positions, rows)
-        if not traits.mixes and not traits.fetches_batch:
+        if not traits.fetches_batch:
             _try_lengths(traits, source, range(min(batch_size, _MAX_LENGTHS)))
     return traits, rows
 

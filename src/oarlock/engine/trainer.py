@@ -410,6 +410,8 @@ class Trainer:
         self.model.batch_norms.attach(self.model.scope, self.task.modules, data)
         stages = self.model.stages
         data.open_where_needed(stages is None or stages.needs_batch(mesh.coordinates["pipeline"]))
+        if data.lengths_vary:
+            self.model.compile_for_any_length()
 
     def _prepare_module(self, module: nn.Module) -> LoraOptions:
         """Calls the task's `prepare_model`, and fits `init_from`'s weights to the new module.

@@ -178,7 +178,7 @@ def _rows_per_chunk(hidden: Tensor, layer: OutputLayer) -> int:
     """
     logits = tiled_loss.CHUNK_LOGITS if tiled_loss.applies_to(hidden) else _CHUNK_LOGITS
     classes = layer.classes
-    max_rows = layer.chunk or max(_MIN_CHUNK_ROWS, logits * classes.group.size // classes.count)
+    max_rows = layer.chunk or max(_MIN_CHUNK_ROWS, logits * classes.group.size // classes.total)
     chunks = max(1, -(-len(hidden) // max_rows))
     return max(1, -(-len(hidden) // chunks))
 

@@ -18,13 +18,13 @@ class Classes(NamedTuple):
     """The classes of a cross-entropy, of which this rank may have the logits of only some.
 
     Attributes:
-        count: The number of classes on all ranks together.
+        total: The number of classes on all ranks together.
         smoothing: The share of each label that is spread over all the classes.
         group: The ranks that divide the classes among themselves.
         first: This rank's first class.
     """
 
-    count: int
+    total: int
     smoothing: float = 0.0
     group: GroupInfo = GroupInfo()
     first: int = 0
@@ -47,7 +47,7 @@ def cross_entropy(
     logsumexp, expected = _over_all_classes(local_logsumexp, expected, classes.group)
     is_target = (torch.arange(logits.shape[1], device=logits.device) == targets) & is_local
     wanted = is_target.to(upcast.dtype) * (1 - classes.smoothing)
-    wanted = wanted + classes.smoothing / classes.count
+    wanted = wanted + classes.smoothing / classes.total
     gradient = (exps * (row_max - logsumexp).exp() - wanted) * weights.unsqueeze(1)
     return (logsumexp - expected).squeeze(1), gradient.to(logits.dtype)
 
@@ -71,7 +71,7 @@ def cross_entropy_in_place(
         if upcast is not logits:
             logits.copy_(upcast)
     if classes.smoothing:
-        logits.sub_(weights * (classes.smoothing / classes.count))
+        logits.sub_(weights * (classes.smoothing / classes.total))
     return (logsumexp - expected).squeeze(1), logits
 
 
@@ -81,7 +81,7 @@ def _find_targets(labels: Tensor, columns: int, classes: Classes) -> tuple[Tenso
     targets = labels - classes.first
     is_local = (targets >= 0) & (targets < columns)
     # A label that no rank has stays out of range, so that `gather` fails on it.
-    is_invalid = (labels < 0) | (labels >= classes.count)
+    is_invalid = (labels < 0) | (labels >= classes.total)
     return torch.where(is_local | is_invalid, targets, 0), is_local
 
 
@@ -92,7 +92,7 @@ def _expected_logit(
     of_label = torch.where(is_local, logits.gather(1, targets).to(dtype), 0)
     if not classes.smoothing:
         return of_label
-    mean = logits.sum(1, keepdim=True, dtype=dtype) / classes.count
+    mean = logits.sum(1, keepdim=True, dtype=dtype) / classes.total
     return of_label * (1 - classes.smoothing) + mean * classes.smoothing
 
 

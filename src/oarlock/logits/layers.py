@@ -97,7 +97,7 @@ def _on_plain_tensors(cls: type, apply: Callable[..., Any], /, *args: Any, **kwa
 class _Forward:
     """Stands in for a layer's `forward`. A copy or a pickle of the layer gets the plain method."""
 
-    def __init__(self, layer: nn.Linear, linear: Callable[..., Tensor]) -> None:
+    def __init__(self, layer: nn.Module, linear: Callable[..., Tensor]) -> None:
         self._layer = layer
         self._linear = linear
 

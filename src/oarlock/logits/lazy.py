@@ -223,7 +223,8 @@ def _without_values(
     order = list(range(logits.ndim))
     memory_format = kwargs.get("memory_format") or torch.preserve_format
     if memory_format == torch.preserve_format:
-        order.sort(key=lambda each: (each == dim, -logits.stride(each)))
+        strides = logits.stride()
+        order.sort(key=lambda each: (each == dim, -strides[each]))
     elif memory_format != torch.contiguous_format or not is_last:
         return NotImplemented
     ordered = _without_values(aten.permute.default, logits, (order,), {})

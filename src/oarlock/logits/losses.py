@@ -50,7 +50,8 @@ def fused_losses(
         return tensor if is_whole else tensor[own.start : own.stop]
 
     with torch.set_grad_enabled(torch.is_grad_enabled() and logits.requires_grad):
-        layer = OutputLayer(*map(of_own_classes, (call.weight, call.bias, call.matrix)), classes)
+        own_weight, bias, matrix = map(of_own_classes, (call.weight, call.bias, call.matrix))
+        layer = OutputLayer(own_weight, bias, matrix, classes)
         hidden = call.hidden.index_select(0, all_rows.flatten()[scored])
         compute = chunked.summed_losses if is_summed else chunked.row_losses
         losses = compute(hidden, labels, weights, layer)

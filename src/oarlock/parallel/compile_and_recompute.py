@@ -37,11 +37,16 @@ class BlockCompiler:
     Args:
         upcast_dtypes: The dtypes whose matrix products are to be computed in fp32.
         is_split: Whether the functions may meet tensors that are split between ranks.
+
+    Attributes:
+        is_dynamic: Whether the sizes of the inputs will vary, so that the first compilation is to
+            be for any sizes. It has to be set before the first call.
     """
 
     def __init__(self, upcast_dtypes: Sequence[torch.dtype] = (), is_split: bool = False) -> None:
         self._is_split = is_split
         self.is_compiling = True
+        self.is_dynamic = False
         self._options = None
         if upcast_dtypes:
             from oarlock.compat.upcast_pass import compiler_options
@@ -76,15 +81,18 @@ class BlockCompiler:
         copy = types.FunctionType(
             code, function.__globals__, None, function.__defaults__, function.__closure__
         )
-        if self._is_split and block_class is not None:
-            compiled = compile_split(copy, self._options)
-        else:
-            compiled = torch.compile(copy, options=self._options)
+
+        @functools.cache
+        def compiled() -> ForwardFn:
+            dynamic = self.is_dynamic or None
+            if self._is_split and block_class is not None:
+                return compile_split(copy, self._options, dynamic)
+            return torch.compile(copy, dynamic=dynamic, options=self._options)
 
         def run(*args: Any) -> Any:
             if self.is_compiling and not torch.compiler.is_compiling():
                 try:
-                    return compiled(*args)
+                    return compiled()(*args)
                 except compat.compiler_errors() as error:
                     first_paragraph = str(error).strip().split("\n\n")[0]
                     self.give_up(first_paragraph.replace("\n", " ")[:300])

@@ -1,13 +1,17 @@
 """Reads real micro-batches for dry runs, from training data that is opened only once."""
 
 import functools
+import statistics
 from typing import Any
 
 from torch import Tensor
 
 from oarlock.data.batch_split import BatchSplit
+from oarlock.data.lengths import length_of
 from oarlock.data.loader import MicroBatch
+from oarlock.data.regrouping import Regrouping
 from oarlock.data.streams import StreamSource
+from oarlock.data.traits import try_batch_code
 from oarlock.data.transfer import map_tensors
 from oarlock.engine.building.data_only import open_data
 from oarlock.settings import Settings, TypeBlock, schema
@@ -30,6 +34,43 @@ class SampleBatches:
         self.data = open_data(settings.model_copy(update={"mesh": schema.MeshConfig()}))
         self.sizes_vary = False
         self._read_cached = functools.cache(self._read)
+        self._is_independent = settings.layout_independent
+        self.mean_length = functools.cache(self._mean_length)
+
+    @functools.cached_property
+    def regrouping(self) -> Regrouping | None:
+        """How the batches can be regrouped by their samples' lengths, if they can."""
+        source = self.data.train_loader.source
+        if not (self.sizes_vary and self._is_independent and source.has_batch_code):
+            return None
+        traits, _ = try_batch_code(source, _ENOUGH_SAMPLES)
+        if not traits.can_regroup or traits.length_rule is None:
+            return None
+        return Regrouping(traits.length_rule, "batch", traits.is_mostly_length)
+
+    @functools.cached_property
+    def _lengths(self) -> list[int]:
+        assert self.regrouping is not None
+        source = self.data.train_loader.source.for_trial(_ENOUGH_SAMPLES)
+        samples = (source.fetch([position])[0] for position in range(_ENOUGH_SAMPLES))
+        return [length_of(sample, self.regrouping.rule) for sample in samples]
+
+    def _mean_length(self, profiled: int, split: BatchSplit) -> float:
+        """Returns the mean length of the slowest rank's passes, after regrouping.
+
+        It is a share of the length of the batch that `for_first_rank` gives for `profiled` samples.
+        """
+        if self.regrouping is None or split.splits_groups:
+            return 1.0
+        lengths = self._lengths
+        tokens = []
+        for first in range(0, max(len(lengths) - split.size + 1, 1), split.size)[:_MAX_READS]:
+            of_batch = [lengths[(first + n) % len(lengths)] for n in range(split.size)]
+            by_rank = self.regrouping.arrange(range(split.size), of_batch, split)
+            costs = ([len(p) * max(of_batch[n] for n in p) for p in parts] for parts in by_rank)
+            tokens.append(max(map(sum, costs)))
+        longest = max(lengths[: profiled * _MAX_READS])
+        return statistics.fmean(tokens) / (split.passes * split.largest_pass * longest)
 
     def with_open_datasets(self, config: schema.DataConfig) -> schema.DataConfig:
         """Returns a copy of the data settings that holds the open datasets themselves.

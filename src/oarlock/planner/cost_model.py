@@ -7,9 +7,9 @@ a pipeline can be cut, and a *pass* is the forward and backward computation for 
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,22 +37,33 @@ _RankCosts = dict[str, _PerRank]
 
 # The operators that the engine adds for each pass of a layer, block or stage that communicates.
 _OPERATORS_PER_TRANSFER = 20
+# Repeating only a block's cheap operators is taken to cost this share of its forward pass.
+_CHEAP_SHARE = 0.25
+
+Recompute = bool | Literal["selective", "auto"]
 
 
 @dataclass(frozen=True)
 class Candidate:
     """One way to run the job: a layout, with a value for each option that the planner may choose.
 
-    None of these options changes the result of the run.
+    None of these options changes the result of the run. With `recompute: auto`, `recomputed` is the
+    share of the blocks that are recomputed.
     """
 
     layout: Layout
     batch_split: BatchSplit
     schedule: PipelineSchedule
-    recompute: bool
+    recompute: Recompute
     keep_gathered: bool
     offload: bool
     cuts: tuple[str, ...] | None = None
+    recomputed: float = 1.0
+
+    @property
+    def recomputed_share(self) -> float:
+        """The share of the blocks that are recomputed, in whole or in part."""
+        return self.recomputed if self.recompute else 0.0
 
 
 class StepTime(NamedTuple):
@@ -82,11 +93,20 @@ class _WeightSet(NamedTuple):
 
 
 class CostModel:
-    """Scales the profile of one model to any candidate, on the given hardware."""
+    """Scales the profile of one model to any candidate, on the given hardware.
+
+    `mean_length` gives, for a cut, the mean length of a pass as a share of the profiled pass's.
+    """
 
     def __init__(
-        self, profile: ModelProfile, plan: ResolvedPlan, settings: Settings, hardware: Hardware
+        self,
+        profile: ModelProfile,
+        plan: ResolvedPlan,
+        settings: Settings,
+        hardware: Hardware,
+        mean_length: Callable[[BatchSplit], float],
     ) -> None:
+        self._mean_length = mean_length
         self._profile = profile
         self._plan = plan
         self._hardware = hardware
@@ -97,14 +117,14 @@ class CostModel:
 
     def peak_memory(self, candidate: Candidate) -> float:
         """Returns the peak bytes on the rank that needs most."""
-        costs = self._rank_costs(candidate.schedule, candidate.cuts, candidate.recompute)
+        costs = self._rank_costs(candidate.schedule, candidate.cuts, candidate.recompute is True)
         per_pass, working = self._activation_memory(candidate, costs)
         in_flight = _passes_in_flight(candidate.schedule, candidate.batch_split.passes)
         return float(np.max(self._weight_memory(candidate, costs) + per_pass * in_flight + working))
 
     def step_time(self, candidate: Candidate) -> StepTime:
         """Returns the time of a step on the slowest rank."""
-        costs = self._rank_costs(candidate.schedule, candidate.cuts, candidate.recompute)
+        costs = self._rank_costs(candidate.schedule, candidate.cuts, candidate.recompute is True)
         passes = candidate.batch_split.passes
         compute = self._compute_seconds(candidate, costs)
         traffic = _Traffic(self._hardware, candidate.layout)
@@ -261,15 +281,17 @@ class CostModel:
 
         per_pass = saved(costs, in_block=False)
         working: _Amount = self._profile.working_bytes * samples / layout.tensor**0.5
-        if candidate.recompute:
+        in_blocks = saved(costs, in_block=True)
+        if layout.context > 1:  # Attention saves the keys and values of the whole sequence.
+            in_blocks += costs["keys and values"] * micro_batch / layout.tensor
+        share = candidate.recomputed_share
+        per_pass += in_blocks * (1 - share)
+        if share:
             sequence_parts = layout.tensor if self._plan.sequence_parallel else 1
-            per_pass += costs["block inputs"] * samples / sequence_parts
+            per_pass += costs["block inputs"] * samples / sequence_parts * share
             working += saved(self._profile.largest_block, in_block=True)
-        else:
-            in_blocks = saved(costs, in_block=True)
-            if layout.context > 1:  # Attention saves the keys and values of the whole sequence.
-                in_blocks += costs["keys and values"] * micro_batch / layout.tensor
-            per_pass += in_blocks
+        if candidate.recompute == "selective":
+            per_pass += self._per_tensor_rank(costs, "costly results", True, layout) * samples
         return per_pass, working
 
     def _compute_seconds(self, candidate: Candidate, costs: _RankCosts) -> _PerRank:
@@ -281,10 +303,15 @@ class CostModel:
         layout = candidate.layout
         flops = np.zeros(layout.pipeline)
         operators = np.zeros(layout.pipeline)
-        for direction, in_block in _pass_parts(candidate.recompute):
+        for direction, in_block in _pass_parts(False):
             flops += self._per_tensor_rank(costs, direction, in_block, layout)
             operators += costs[cost_key(f"{direction} calls", in_block, is_split=False)]
-        flops *= candidate.batch_split.largest_pass / layout.context
+        share = candidate.recomputed_share
+        repeated = self._per_tensor_rank(costs, "forward", True, layout) * share
+        flops += repeated * (_CHEAP_SHARE if candidate.recompute == "selective" else 1)
+        operators += costs[cost_key("forward calls", True, is_split=False)] * share
+        split = candidate.batch_split
+        flops *= split.largest_pass * self._mean_length(split) / layout.context
         communicates = {
             "tensor traffic calls": layout.tensor > 1,
             "keys and values calls": layout.context > 1,
@@ -304,11 +331,11 @@ class CostModel:
     ) -> None:
         """Adds the traffic of one pass's activations, none of which computation hides."""
         layout = candidate.layout
-        samples = candidate.batch_split.largest_pass
+        samples = candidate.batch_split.largest_pass * self._mean_length(candidate.batch_split)
         # Once forward, once backward, and perhaps once more to recompute.
-        rounds = 3 if candidate.recompute else 2
+        rounds = 2 + candidate.recomputed_share
 
-        def sent(key: str, times: int, parts: int) -> tuple[_PerRank, _PerRank]:
+        def sent(key: str, times: float, parts: int) -> tuple[_PerRank, _PerRank]:
             """Returns the bytes and the number of calls for sending `costs[key]` `times` times.
 
             Other axes of the mesh split the data into `parts` parts, and a rank sends only one.

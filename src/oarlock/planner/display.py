@@ -139,7 +139,8 @@ def _draw_chart(steps: Sequence[int], values: Sequence[float], rows: int) -> Ite
 
 
 def _format_layout(title: str, layout: LayoutEstimate, plan: PlanResult) -> Iterator[str]:
-    suffix = ", recompute" if layout["recompute"] else ""
+    recompute = layout["recompute"]
+    suffix = f", recompute {recompute}" if isinstance(recompute, str) else ", recompute" * recompute
     yield _titled(title, layout["layout"] + suffix)
     yield _titled("Batch", layout["batch"])
     if layout["stages"]:

@@ -1,5 +1,6 @@
 """Puts a plan together: it profiles the model, tries the given layout, and searches for others."""
 
+import functools
 import math
 from collections import Counter
 from dataclasses import asdict, replace
@@ -107,7 +108,10 @@ class Planner:
             self._failure = result.failure
             if result.failure is None:
                 profile = profiler.summarise(result.memory[0])
-                self._cost_model = CostModel(profile, trainer.model.plan, settings, self._hardware)
+                mean_length = functools.partial(dry_run.batches.mean_length, len(sample.positions))
+                self._cost_model = CostModel(
+                    profile, trainer.model.plan, settings, self._hardware, mean_length
+                )
             if settings.meta_device and not settings.init_from:
                 dry_run.check_weights_can_be_initialised(trainer)
             self._degrees = search.possible_degrees(trainer.model, sample, splits, devices)
@@ -128,11 +132,33 @@ class Planner:
         return self.settings.model_copy(update=changes)
 
     def _estimate_given_layout(self, devices: int) -> LayoutEstimate:
-        with self._dry_run.build(self.settings, devices) as trainers:
-            result = self._dry_run.step(trainers)
+        given = search.candidate_from_settings(self.settings, devices, self._group_size)
+        choices = search.automatic_choices(self.settings, given, self._group_size, self._blocks)
+        *larger, smallest = choices
+        limit = self._hardware.usable_memory or math.inf
+        estimate = self._cost_model.peak_memory if self._cost_model else lambda candidate: 0
+        likely = [each for each in larger if estimate(each) <= limit * search.MARGIN]
+        for candidate in [*likely, smallest]:
+            result = self._run_dry(candidate)
+            if result.peak <= limit:
+                break
         self._failure = self._failure or result.failure
-        candidate = search.candidate_from_settings(self.settings, devices, self._group_size)
         return self._describe_layout(candidate, result, result.peak)
+
+    @property
+    def _blocks(self) -> int:
+        return max(1, len(self._model.plan.blocks))
+
+    def _run_dry(self, candidate: Candidate) -> DryRunResult:
+        """Takes a step under the settings, with the candidate's choices for what is `auto`."""
+        settings = self.settings
+        if settings.batch.micro == "auto":
+            batch = settings.batch.model_copy(update={"micro": candidate.batch_split.micro})
+            settings = settings.model_copy(update={"batch": batch})
+        with self._dry_run.build(settings, candidate.layout.ranks) as trainers:
+            for recomputation in (trainer.model.recomputation for trainer in trainers):
+                recomputation.count = round(recomputation.blocks * candidate.recomputed_share)
+            return self._dry_run.step(trainers)
 
     def _describe_layout(
         self, candidate: Candidate, result: DryRunResult | None, peak: float
@@ -151,13 +177,16 @@ class Planner:
         if self._cost_model is not None:
             time = self._cost_model.step_time(candidate)
             seconds = {**time._asdict(), "step": time.total}
+        recompute: bool | str = candidate.recompute
+        if recompute == "auto":
+            recompute = f"{round(candidate.recomputed * self._blocks)} of {self._blocks} blocks"
         return LayoutEstimate(
             layout=str(candidate.layout),
             mesh=vars(candidate.layout),
             batch=str(candidate.batch_split),
             passes=candidate.batch_split.passes,
             micro=candidate.batch_split.largest_pass,
-            recompute=candidate.recompute,
+            recompute=recompute,
             stages=result.stages if result else None,
             memory=memory,
             peak=int(peak),
@@ -240,8 +269,13 @@ class Planner:
             )
         if dry_run.batches.sizes_vary:
             notes.append(
-                "Micro-batches differ in size. The plan is for the largest of the first few, "
+                "Micro-batches differ in size. The memory is for the largest of the first few, "
                 "and a later one may be larger."
+            )
+        if dry_run.batches.regrouping is not None:
+            notes.append(
+                "The time is for batches that are regrouped by length, as they are if the model "
+                "cannot see its padding."
             )
         if dry_run.has_left_passes_out:
             notes.append(

@@ -9,6 +9,7 @@ these costs to any layout. The costs of a link are a `Counter`, which has these 
 | `cost_key("forward calls", ...)`, `cost_key("backward calls", ...)` | Operators |
 | `cost_key("activations", ...)` | Bytes saved for the backward pass, for each sample |
 | `cost_key("weight copies", ...)` | Bytes saved that are made from weights, as by autocast |
+| `cost_key("costly results", ...)` | Bytes that selective recomputation keeps |
 | `"block inputs"` | Bytes of the blocks' inputs, which are all that a recomputed block saves |
 | `"tensor traffic"` | Bytes that the tensor axis would gather or reduce |
 | `"keys and values"` | Bytes that the context axis would gather |
@@ -131,6 +132,8 @@ class ModelProfiler:
         # the backward pass began.
         self._last_module_entry = 0
         self._backward_start: int | None = None
+        # The indices at which the results of the blocks' products were allocated.
+        self._costly_results: list[int] = []
 
     @contextlib.contextmanager
     def record(self) -> Iterator[None]:
@@ -170,6 +173,10 @@ class ModelProfiler:
             self._links[location.link].update(cost)
             if location.block is not None:
                 blocks.setdefault(location.block, Counter()).update(cost)
+        for allocation, size in (self._tracker.changes[index] for index in self._costly_results):
+            if allocation.location is not None and size > 0:
+                key = _key_at(allocation.location, "costly results")
+                self._links[allocation.location.link][key] += size / self._samples
         weights = list(self._describe_weights())
         other_memory = self._measure_other_memory()
         trained_bytes = sum(weight.nbytes for weight in weights if weight.is_trained)
@@ -206,6 +213,8 @@ class ModelProfiler:
         else:
             direction = "forward"
             location = self._location
+            if flops and location.block is not None:
+                self._costly_results.append(self._tracker.now())
         costs = self._links[location.link]
         costs[_key_at(location, direction)] += flops / self._samples
         costs[_key_at(location._replace(is_split=False), f"{direction} calls")] += 1

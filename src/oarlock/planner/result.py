@@ -43,7 +43,8 @@ class LayoutEstimate(TypedDict):
     batch: str
     passes: int
     micro: int
-    recompute: bool
+    recompute: bool | str
+    """The setting's value. For `auto`, it says how many blocks that comes to."""
     stages: str | None
     memory: list[dict[str, int | None]] | None
     """The fields of a `MemoryUsage` for each rank of the pipeline, or None if there was no dry run.

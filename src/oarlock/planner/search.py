@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from oarlock.data.batch_split import BatchSplit
 from oarlock.data.loader import MicroBatch
@@ -22,7 +22,7 @@ from oarlock.errors import InputError, OarlockError
 from oarlock.parallel import expert_parallel
 from oarlock.parallel.pipeline.schedules import PipelineSchedule
 from oarlock.parallel.splitting.trial import SplitPlan
-from oarlock.planner.cost_model import Candidate, CostModel
+from oarlock.planner.cost_model import Candidate, CostModel, Recompute
 from oarlock.planner.dry_run import DryRun, DryRunResult
 from oarlock.planner.dry_run_trainer import DryRunTrainer
 from oarlock.settings import Settings, schema
@@ -46,7 +46,7 @@ _OPERATOR_BUDGET = 30_000
 # The search ends once this many layouts have turned out not to fit or not to work.
 _MAX_MISSES = 12
 # The cost model's memory may be off by this factor, either way.
-_MARGIN = 1.15
+MARGIN = 1.15
 
 
 def candidate_from_settings(settings: Settings, devices: int, group_size: int) -> Candidate:
@@ -62,6 +62,25 @@ def candidate_from_settings(settings: Settings, devices: int, group_size: int) -
         settings.sharding.offload,
         cuts=tuple(pipeline.cuts) if pipeline.cuts else None,
     )
+
+
+def automatic_choices(
+    settings: Settings, candidate: Candidate, group_size: int, blocks: int
+) -> Iterator[Candidate]:
+    """Yields what `auto` may make of a candidate, in the order in which a run would try them."""
+    if settings.recompute == "auto":
+        candidate = replace(candidate, recomputed=0.0)
+    yield candidate
+    if settings.batch.micro == "auto":
+        for micro in range(candidate.batch_split.largest_pass - 1, 0, -1):
+            with contextlib.suppress(InputError):
+                split = make_batch_split(settings, candidate.layout, group_size, micro)
+                if split.largest_pass < candidate.batch_split.largest_pass:
+                    candidate = replace(candidate, batch_split=split)
+                    yield candidate
+    if settings.recompute == "auto":
+        for count in range(1, blocks + 1):
+            yield replace(candidate, recomputed=count / blocks)
 
 
 def tensor_splits(
@@ -126,7 +145,9 @@ def list_candidates(
     """Yields each layout of the devices, with each batch split and each way to save memory."""
     max_stages = max(1, len(set(model.plan.chain)))
     splits_for = functools.cache(functools.partial(_list_splits, settings, group_size, max_stages))
-    recompute_options = [False, True] if model.plan.blocks else [settings.recompute]
+    recompute_options: list[Recompute] = [False, "selective", True]
+    if not model.plan.blocks:
+        recompute_options = [settings.recompute is True]
     for layout in _list_layouts(degrees, devices):
         can_keep_gathered = (layout.shard > 1 or offload) and layout.pipeline == 1
         keep_options = [False, True] if can_keep_gathered else [settings.sharding.keep_gathered]
@@ -269,7 +290,7 @@ class LayoutSearch:
         for candidate in candidates:
             memory = self._cost_model.peak_memory(candidate)
             self.least_memory = min(self.least_memory or memory, memory)
-            if memory <= self.memory_limit * _MARGIN:
+            if memory <= self.memory_limit * MARGIN:
                 estimates.append((self._cost_model.step_time(candidate).total, memory, candidate))
         # Of two that are as fast, the one that needs less memory comes first.
         estimates.sort(key=lambda estimate: estimate[:2])
@@ -306,11 +327,11 @@ class LayoutSearch:
         corrected = estimate * (correction or 1)
         if not gets_dry_run:
             # Nothing will check the estimate, so it has to fit with room to spare.
-            margin = _MARGIN
+            margin = MARGIN
         elif correction:
             margin = 1.0
         else:
-            margin = 1 / _MARGIN  # The estimate may be too high, which the dry run would show.
+            margin = 1 / MARGIN  # The estimate may be too high, which the dry run would show.
         if corrected * margin > self.memory_limit:
             return None
 

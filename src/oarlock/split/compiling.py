@@ -31,13 +31,15 @@ _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 _graph_numbers = itertools.count()
 
 
-def compile_split(function: Function, options: dict[str, Any] | None) -> Function:
+def compile_split(
+    function: Function, options: dict[str, Any] | None, dynamic: bool | None = None
+) -> Function:
     """Does what `torch.compile` does, for a function that may meet split tensors."""
     # These act on the layout of their arguments, which only the second stage may bake in.
     for opaque in (local.to_local, local.from_local, local.split_like, local.split_tokens, whole):
         torch.compiler.allow_in_graph(opaque)
     backend = _backend if options is None else _with_options(options)
-    compiled = torch.compile(function, backend=backend)
+    compiled = torch.compile(function, dynamic=dynamic, backend=backend)
 
     def run(*args: Any) -> Any:
         with _TRACEABLE, subclasses.with_constant_floats():

@@ -26,10 +26,11 @@ log = logging.getLogger(__name__)
 _opening_numbers = itertools.count()
 
 
-def agree_on_traits(loader: BatchLoader, mesh: Mesh) -> Traits:
+def agree_on_traits(loader: BatchLoader, mesh: Mesh, needs_lengths: bool) -> Traits:
     """Tries a dataset on each rank that has opened it, and returns what any of them has found.
 
     All ranks call this together. It refuses data that cannot give the batches of one process.
+    With `needs_lengths`, it finds out whether the samples' lengths vary even if no batch is cut.
     """
     source = loader.source
     split = loader.batch_split
@@ -43,8 +44,10 @@ def agree_on_traits(loader: BatchLoader, mesh: Mesh) -> Traits:
             first_samples = _outline(loader)
         if isinstance(source, RemoteSource):
             own = source.traits(split) if mesh.is_main else own
-        elif source.dataset is not None and (split.may_be_cut or loader.has_workers):
-            own, loader.cutter.rows = examine(source, split, loader.has_workers)
+        elif source.dataset is not None and (
+            split.may_be_cut or loader.has_workers or needs_lengths
+        ):
+            own, loader.cutter.rows = examine(source, split, loader.has_workers, needs_lengths)
     by_rank = mesh.all_gather_object((asdict(own), first_samples, source.key))
     traits = functools.reduce(operator.or_, (Traits(**each) for each, _, _ in by_rank))
     key = by_rank[0][2]

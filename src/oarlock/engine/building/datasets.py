@@ -204,6 +204,11 @@ class Datasets:
         self.train_loader.cutter.regrouping = regrouping if is_read else None
 
     @property
+    def lengths_vary(self) -> bool:
+        """Whether the training samples have been seen to give batches of different lengths."""
+        return bool(self._traits["train"].length_rule)
+
+    @property
     def regroups(self) -> bool:
         """Whether training batches are regrouped by their samples' lengths."""
         return self._regroups
@@ -289,7 +294,7 @@ class Datasets:
             return
         for mode in _MODES[: 1 + self.has_validation]:
             loader = self._loader(mode)
-            traits = agree_on_traits(loader, self._mesh)
+            traits = agree_on_traits(loader, self._mesh, self._settings.compile and mode == "train")
             if traits.depends_on and not self._traits[mode].depends_on:
                 log.info(
                     "Each rank reads all of data.%s, without workers, because its batches depend "

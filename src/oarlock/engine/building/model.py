@@ -268,6 +268,18 @@ class ParallelModel:
                 "or build with meta_device=false."
             )
 
+    def compile_for_any_length(self) -> None:
+        """Has the blocks compiled once for all lengths, or not at all if that cannot be done."""
+        if self.compiler is None:
+            return
+        self.compiler.is_dynamic = True
+        layout = self._mesh.layout
+        if layout.context > 1 or (layout.tensor > 1 and self.plan.sequence_parallel):
+            self.compiler.give_up(
+                "blocks with split tokens would be compiled again for each length. To compile "
+                "them, pad all batches to one length."
+            )
+
     def zero_frozen_row_gradients(self) -> None:
         """Zeroes the summed gradients of the embedding rows that LoRA leaves frozen."""
         for name, mask in self._row_masks.items():
