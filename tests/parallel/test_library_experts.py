@@ -94,7 +94,7 @@ def test_settings_that_a_plain_loop_lacks_equal_one_process():
         settings(jittered),
         settings(mixtral, optimizer={"type": "muon", "lr": 0.01}, clip=0.5),
     ]
-    for given, found in zip(runs, traced_in_turn(2, *((r, EXPERT) for r in runs)), strict=True):
+    for given, found in zip(runs, traced_together([(r, EXPERT) for r in runs], 2), strict=True):
         assert_equal_runs(found, traced(given), 10 * TOLERANCE)
 
 
@@ -103,7 +103,7 @@ def test_bf16_is_as_close_to_a_plain_loop_as_its_rounding():
     given = settings(starved, precision="bf16", steps=1)
     layouts = EXPERT, SHARDED, f"{SHARDED} sharding.gather_in=compute"
     expected = plain(starved).gradients[0]
-    for found in traced_in_turn(2, *((given, layout) for layout in layouts)):
+    for found in traced_together([(given, layout) for layout in layouts], 2):
         for name in (name for name in expected if ".experts." in name):
             assert (found.gradients[0][name] - expected[name]).norm() < 0.1 * expected[name].norm()
 

@@ -132,7 +132,9 @@ def one_process(name):
 )
 def test_each_axis_gives_the_result_of_one_process(name):
     settings = MODELS[name].settings(steps=2)
-    for found in traced_together([(settings, "mesh.tensor=2"), (settings, "mesh.context=2")], 2):
+    # The tests of the pipeline have the other models.
+    names = ["tensor", "context"] + ["pipeline"] * (name not in SUBJECTS)
+    for found in traced_together([(settings, f"mesh.{axis}=2") for axis in names], 2):
         assert_equal_runs(found, one_process(name), TOLERANCES.get(name, TOLERANCE))
 
 
@@ -179,9 +181,7 @@ def _compiled_without_kernels(settings, out):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     compile = torch.compile
-    torch.compile = lambda function, backend=backend, options=None: compile(
-        function, backend=backend
-    )
+    torch.compile = lambda function, backend=backend, **_: compile(function, backend=backend)
     overrides = "mesh.tensor=2", "compile=true", "runtime.device=cpu"
     gradients = [step.gradients() for step in oarlock.train(None, *overrides, out=out, **settings)]
     return gradients, len(graphs)
