@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import random
+import types
 from pathlib import Path
 
 import numpy as np
@@ -256,3 +257,33 @@ def test_blocks_are_not_compiled_again_for_each_length():
         found = traced(ragged.settings(), "compile=true", "batch.micro=4")
     assert len(graphs) == 1
     assert_same(found, ragged.plain(), 1e-11)
+
+
+class BrokenLater(Counted):
+    def __getitem__(self, index):
+        if index == 107:
+            raise oarlock.InputError("This sample is broken.")
+        return self.samples[index]
+
+
+def test_one_ranks_error_in_the_first_batch_of_a_resume_is_shown():
+    settings = ragged.settings(data=BrokenLater) | {"steps": 8}
+    traced(settings, "batch.micro=4", ranks=2, out="run", last_step=6)
+    with pytest.raises(oarlock.OarlockError, match="is broken"):
+        traced(settings, "batch.micro=4", ranks=2, out="run")
+
+
+def draws_at_step_two(logits, batch, context):
+    labels = batch["labels"]
+    labels[:, :-1] = labels[:, 1:].clone()
+    labels[:, -1] = -100
+    loss = torch.nn.functional.cross_entropy(logits.mT, labels)
+    return loss + 0 * torch.rand(()) if context.step == 2 else loss
+
+
+def test_a_batch_that_is_run_again_has_not_been_changed_by_the_task():
+    def plain_task(logits, batch):
+        return draws_at_step_two(logits, batch, types.SimpleNamespace(step=1))
+
+    found = traced(ragged.settings(task=draws_at_step_two), "batch.micro=4")
+    assert_same(found, ragged.plain(task=plain_task), 1e-11)

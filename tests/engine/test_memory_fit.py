@@ -1,5 +1,6 @@
 """`batch.micro: auto` and the kinds of `recompute` fit a step in memory, with the same result."""
 
+import functools
 import os
 import re
 from pathlib import Path
@@ -165,6 +166,34 @@ def test_a_repeated_step_does_not_read_on(make):
     assert_same(found, expected(data=make()), 1e-11)
 
 
+def pad_and_take_apart(samples):
+    return ragged.pad([{name: each.pop(name) for name in list(each)} for each in samples])
+
+
+def shifting_in_place(logits, batch):
+    labels = batch["labels"]
+    labels[:, :-1] = labels[:, 1:].clone()
+    labels[:, -1] = -100
+    return torch.nn.functional.cross_entropy(logits.mT, labels)
+
+
+class Fresh(Dataset):
+    def __len__(self):
+        return 48
+
+    def __getitem__(self, index):
+        return ragged.sequences()[index]
+
+
+@pytest.mark.parametrize("make", [Fresh, lambda: (sample for sample in ragged.sequences())])
+def test_a_repeated_step_gets_its_samples_unchanged(make):
+    code = {"task": shifting_in_place, "collate": pad_and_take_apart}
+    room = {"tokens": 300, "later": 120, "backward": True}
+    found = traced(ragged.settings(Limited, data=make(), **code, **room), AUTO)
+    assert "Step 2 has run out" in found.log
+    assert_same(found, expected(data=make(), **code), 1e-11)
+
+
 def test_a_sample_that_fits_nowhere_is_the_usual_error():
     with pytest.raises(torch.OutOfMemoryError):
         traced(ragged.settings(Limited, tokens=2), AUTO)
@@ -234,10 +263,26 @@ class InPlace(ragged.Block):
         return super().forward(out.tanh().view_as(x))
 
 
-def in_place():
+class TakesAGradient(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(8, 8, bias=False) for _ in range(3))
+
+    def forward(self, x):
+        energy = self.layers[1](self.layers[0](x).tanh()).tanh().sum()
+        (force,) = torch.autograd.grad(energy, x, create_graph=True)
+        return x + self.layers[2](force).tanh()
+
+
+def in_place(make=lambda: InPlace(0.0)):
     model = ragged.Model()
-    model.blocks = nn.ModuleList(InPlace(0.0) for _ in range(2))
+    model.blocks = nn.ModuleList(make() for _ in range(2))
     return model
+
+
+def test_a_selectively_recomputed_block_may_take_a_gradient():
+    model = functools.partial(in_place, TakesAGradient)
+    assert_same(traced(ragged.settings(model), "recompute=selective"), ragged.plain(model), 1e-11)
 
 
 def test_selective_recomputation_has_a_plain_loops_gradients():

@@ -115,7 +115,7 @@ def test_logits_that_a_task_keeps_are_those_of_their_step():
 
     def task(logits, batch):
         assert isinstance(logits, LazyLogits) == (len(kept) < ragged.STEPS)
-        kept.append(logits.detach())
+        kept.append(logits)
         return ragged.next_token(logits, batch)
 
     traced(ragged.settings(task=task), "runtime.device=cpu")

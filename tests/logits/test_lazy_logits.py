@@ -3,6 +3,7 @@
 import copy
 import io
 import random
+import weakref
 
 import pytest
 import torch
@@ -29,7 +30,7 @@ def outcome(use, is_lazy, dtype=torch.float64, autocast=False):
     torch.manual_seed(0)
     layer = nn.Linear(6, CLASSES).to(dtype)
     hidden = torch.randn(3, 5, 6, dtype=dtype, requires_grad=True)
-    layers = OutputLayers(layer, [] if is_lazy else [layer], frees_weights=False)
+    layers = OutputLayers(layer, [] if is_lazy else [layer])
     with layers.active():
         with torch.autocast("cpu", enabled=autocast):
             logits = layer(hidden * 1)
@@ -69,7 +70,7 @@ FUSED = {
     "later classes": lambda x: F.cross_entropy(x[..., 7:].clone().mT, LABELS),
     "each sample": lambda x: sum(map(F.cross_entropy, x, LABELS)),
     "squeezed in place": lambda x: F.cross_entropy(x[:1].clone().squeeze_(0), LABELS[0]),
-    "beside a metric": lambda x: flat(x) * flat(x.detach()),
+    "beside a metric": lambda x: flat(x) * torch.no_grad()(flat)(x),
 }
 
 
@@ -121,7 +122,31 @@ def through_a_file(x):
     return x * torch.load(file) * copy.deepcopy(x.detach())
 
 
+def replaced_data(x):
+    x.data = x.data.clamp(-0.5, 0.5)
+    other = torch.zeros(1, dtype=x.dtype)
+    other.data = x[0, 0].detach()
+    return flat(x) + other.sum()
+
+
+def written_through_a_diagonal(x):
+    before = x.clone()
+    x.diagonal(0, 1, 2).fill_(0)
+    return flat(x) + flat(before)
+
+
+def with_a_metric_in_inference_mode(x):
+    with torch.inference_mode():
+        best = x[:, :-1].argmax(-1).sum().item()
+    return flat(x.tanh()) * best
+
+
 OTHER = {
+    "data": replaced_data,
+    "diagonal": written_through_a_diagonal,
+    "inference mode": with_a_metric_in_inference_mode,
+    "masked elements": lambda x: x[torch.arange(x.numel()).view(x.shape) % 3 == 0],
+    "checkpointed": lambda x: checkpoint(flat, x, use_reentrant=False) * x.argmax(-1).sum(),
     "capped": lambda x: flat(x.tanh()),
     "accuracy": lambda x: flat(x) + x.argmax(-1).sum(),
     "soft labels": lambda x: F.cross_entropy(x.mT, x.detach().mT.softmax(1).flip(1)),
@@ -151,7 +176,6 @@ def test_any_other_use_gets_the_ordinary_tensor(name):
     "use",
     [
         as_a_leaf,
-        lambda x: checkpoint(flat, x, use_reentrant=False),
         lambda x: torch.compile(flat, backend="aot_eager")(x),
     ],
 )
@@ -218,17 +242,28 @@ def test_a_label_that_is_no_class_is_an_error():
         outcome(lambda x: F.cross_entropy(x.mT, LABELS + 600), True)
 
 
-@pytest.mark.parametrize("frees_weights", [False, True])
-def test_kept_logits_outlive_their_weights(frees_weights):
+def test_logits_are_those_of_the_call_whatever_happens_to_the_layer():
     layer = nn.Linear(6, CLASSES)
-    hidden = torch.randn(4, 6)
+    hidden = torch.randn(15, 6, requires_grad=True)
     expected = layer(hidden).detach()
-    layers = OutputLayers(layer, [], frees_weights)
-    with layers.active():
-        kept = layer(hidden).detach()
-    if not frees_weights:
-        layers.finish_batch()
-    for tensor in (hidden, *layer.parameters()):
-        tensor.data.zero_()
-    assert isinstance(kept, lazy.LazyLogits)
-    assert torch.equal(kept, expected)
+    with OutputLayers(layer, []).active():
+        layer.requires_grad_(False)
+        logits = layer(hidden)
+        layer.requires_grad_(True)
+        for tensor in (hidden, *layer.parameters()):
+            tensor.data.zero_()
+        flat(logits).backward()
+    assert layer.weight.grad is None and layer.bias.grad is None and hidden.grad.any()
+    torch.testing.assert_close(logits.detach(), expected)
+
+
+def test_a_kept_slice_holds_no_copy_of_the_weight():
+    layer = nn.Linear(6, CLASSES)
+    hidden = torch.randn(40, 6)
+    layers = OutputLayers(layer, [])
+    with layers.active(), torch.no_grad():
+        kept = layer(hidden)[-1].clone()
+    matrix = weakref.ref(kept.buffer.call.matrix)
+    layers.finish_batch()
+    assert matrix() is None
+    torch.testing.assert_close(kept + 0, layer(hidden)[-1])

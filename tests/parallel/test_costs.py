@@ -73,8 +73,10 @@ def needed(layout):
     hidden = tokens * WIDTH * 4
     rest = weights - DEPTH * block
     keys = tokens * 2 * KEYS * 4
-    # Two numbers a token for the loss, the loss's own gradient, and the norms' gradients.
-    split_loss = {("gather", tokens * 8): 1, ("sum", 4): 1, ("sum", (2 * DEPTH + 1) * WIDTH * 4): 1}
+    labels = matrix.Packed().labels[[n % 40 for n in range(2 * SAMPLES, 3 * SAMPLES)]]
+    scored = int((labels >= 0).sum())
+    # Two numbers for each scored token, the loss's own gradient, and the norms' gradients.
+    split_loss = {("gather", scored * 8): 1, ("sum", 4): 1, ("sum", (2 * DEPTH + 1) * WIDTH * 4): 1}
     return {
         "one rank": {},
         "replicate": {("sum", weights): 1},  # However many passes there are.
@@ -120,7 +122,7 @@ def test_a_step_makes_only_the_collectives_that_it_needs(layout):
 def test_a_step_without_a_record_reads_the_device_once(layout):
     """That is the guard, which on an accelerator reads the step before, and so stalls nothing."""
     of_the_host = {"engine/buffer_backup.py": 1, "parallel/pipeline/p2p.py": 8}
-    of_the_host |= {"random/seeds.py": 2, "distributed/objects.py": 1}
+    of_the_host |= {"random/seeds.py": 2, "distributed/objects.py": 1, "nn/loss.py": 8}
     for _, reads in costs_of(layout):
         assert reads - Counter(of_the_host) == {"engine/guard.py": 1}
 

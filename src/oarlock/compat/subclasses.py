@@ -71,6 +71,12 @@ def alias_with_version(value: Any) -> Any:
         return value.detach()
 
 
+def is_in_checkpoint() -> bool:
+    """Returns whether `torch.utils.checkpoint` is running a function, or running it again."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
 def is_made_from(tensor: Tensor, function: type) -> bool:
     """Returns whether only PyTorch's own operators lie between an `autograd.Function` and a tensor.
 

@@ -15,6 +15,7 @@ from oarlock.data.isolation import run_without_trace
 from oarlock.data.regrouping import Regrouping
 from oarlock.data.rows import BatchRows, CannotCut, equals_apart_from_padding
 from oarlock.data.sources import DataSource
+from oarlock.data.transfer import copy_arrays
 from oarlock.errors import InputError
 from oarlock.object_state import ObjectSnapshot
 
@@ -37,15 +38,27 @@ class Cut(enum.IntEnum):
 
 
 class _Loaded:
-    """The samples of a global batch, and their batch, which is collated when it is first needed."""
+    """The samples of a global batch, and their batch, which is collated when it is first needed.
 
-    def __init__(self, source: DataSource, positions: range) -> None:
+    If it `is_kept` for a second use, it hands out copies, which the user's code may change.
+    """
+
+    def __init__(self, source: DataSource, positions: range, is_kept: bool = False) -> None:
         self.positions = positions
-        self.samples = source.fetch(positions)
         self._source = source
+        self._samples = source.fetch(positions)
+        self._is_kept = is_kept
+
+    @property
+    def samples(self) -> Any:
+        return copy_arrays(self._samples) if self._is_kept else self._samples
+
+    @property
+    def batch(self) -> Any:
+        return copy_arrays(self._batch) if self._is_kept else self._batch
 
     @functools.cached_property
-    def batch(self) -> Any:
+    def _batch(self) -> Any:
         return self._source.to_batch(self.samples, len(self.positions))
 
 
@@ -64,8 +77,8 @@ class BatchCutter:
         self.cut = Cut.UNCHECKED
         self.rows: BatchRows | None = None
         self.regrouping: Regrouping | None = None
-        # A step that is repeated gets the samples, and the batch, of its first try. The user's code
-        # may have state, and a stream may not start again.
+        # If the user's code has state, or is a stream, a step that is repeated gets the samples and
+        # the batch of its first try.
         self._latest: _Loaded | None = None
         self._is_repeating = False
 
@@ -75,11 +88,12 @@ class BatchCutter:
 
     def load(self, positions: range, split: BatchSplit | None) -> _Loaded:
         """Returns the samples at these positions, which can be collated once as a whole."""
+        is_kept = split is not None and split.may_shrink and self.cut > Cut.POSITIONS
         loaded = self._latest
         if not (self._is_repeating and loaded is not None and loaded.positions == positions):
-            loaded = _Loaded(self.source, positions)
+            loaded = _Loaded(self.source, positions, is_kept)
         self._is_repeating = False
-        self._latest = loaded if split is not None and split.may_shrink else None
+        self._latest = loaded if is_kept else None
         return loaded
 
     def follow_state(self, depends_on: str) -> None:
@@ -100,8 +114,8 @@ class BatchCutter:
         """
         source = self.source
         if list(parts) == [positions]:
-            may_shrink = split is not None and split.may_shrink and source.dataset is not None
-            return [self.load(positions, split).batch if may_shrink else source.read(positions)]
+            is_plain = self.cut <= Cut.POSITIONS or split is None or not split.may_shrink
+            return [source.read(positions) if is_plain else self.load(positions, split).batch]
         dummy_size = split.unit if split else 1
         if self.cut == Cut.UNCHECKED or (self.cut == Cut.POSITIONS and not source.has_batch_code):
             return [source.read(part or range(dummy_size)) for part in parts]
@@ -148,10 +162,11 @@ class BatchCutter:
         samples = loaded.samples
         if self.cut == Cut.SAMPLES and isinstance(samples, list):
             return self._collate_parts(samples, positions, parts)
+        batch = loaded.batch
         try:
-            batches = self._take(loaded.batch, positions, parts, samples)
+            batches = self._take(batch, positions, parts, samples)
             if self.cut == Cut.POSITIONS and by_rank is not None:
-                self._check_other_parts(loaded.batch, positions, by_rank, len(parts))
+                self._check_other_parts(batch, positions, by_rank, len(parts))
         except CannotCut as error:
             if self.cut == Cut.ROWS_OR_SAMPLES and isinstance(samples, list):
                 return self._collate_parts(samples, positions, parts)

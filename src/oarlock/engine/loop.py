@@ -168,8 +168,10 @@ class TrainingLoop:
         trainer.memory_fit.apply(trainer.finished_steps + 1)
         self._open_batches()
         parts.cleanup.callback(lambda: self._loader.close())
-        with parts.mesh.sync_errors():
+        # A rank that waits for a failed one's samples would never come to share its error.
+        with contextlib.nullcontext() if trainer.data.loads_together else parts.mesh.sync_errors():
             first_micro_batches = next(self._batches)
+        with parts.mesh.sync_errors():
             first = first_micro_batches[0]
             if first.stream_digest and first.stream_digest.has_changed:
                 checkpoints.resume.refuse_changed_stream()

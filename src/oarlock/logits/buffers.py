@@ -4,26 +4,24 @@ Lazy logits are a strided view of a `Buffer`, as any tensor is of its storage. T
 contiguous matrix of logits that has not been computed: the layer's own result, or a copy of it.
 """
 
+import copy
 import threading
 import weakref
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from oarlock import compat
-from oarlock.errors import OarlockError
-
 
 class LayerCall:
-    """One call of an output layer, with all that it takes to compute its logits later.
+    """One call of an output layer, with copies of all that it takes to compute its logits later.
 
     Attributes:
-        hidden: A copy of the input, with a row for each row of logits.
-        weight: The weight, through which gradients flow.
-        bias: A copy of the bias, if there is one.
+        hidden: The input, with a row for each row of logits.
+        weight: The weight, through which gradients flow. Its values may have changed since.
+        bias: The bias, if there is one.
+        matrix: The weight's values, in the dtype of the logits.
         is_computed: Whether some use has needed the logits' values.
         watch: Is set if the user's code wants to see the gradient of the logits.
         buffers: The buffers that hold this call's logits.
@@ -33,35 +31,35 @@ class LayerCall:
         self.hidden = hidden
         self.weight = weight
         self.bias = bias
+        self.matrix = matrix
         self.is_computed = False
         self.watch = threading.Event()
         self.buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
-        self._matrix = matrix
-        self._version = compat.version_of(matrix)
-        self._is_copy = matrix.dtype != weight.dtype
 
-    @property
-    def matrix(self) -> Tensor:
-        """The weight as it was during the call, in the dtype of the logits."""
-        if compat.version_of(self._matrix) != self._version:
-            raise OarlockError(
-                "The output layer's weight was changed in place while its logits were still to be "
-                "used. Call `logits = oarlock.nn.whole(logits)` before that change."
-            )
-        return self._matrix
+    def compute(self, rows: Tensor | None, classes: range) -> Tensor:
+        """Returns the logits of these rows, or of all, for these classes."""
+        self.is_computed = True
+        columns = slice(classes.start, classes.stop)
+        hidden = self.hidden if rows is None else self.hidden[rows]
+        bias = None if self.bias is None else self.bias[columns].to(hidden.dtype)
+        with torch.autocast(hidden.device.type, enabled=False):
+            return F.linear(hidden, self.matrix[columns], bias)
 
-    def keep_weight(self) -> None:
-        """Copies the weight, which is about to be updated or freed."""
-        if not self._is_copy and compat.version_of(self._matrix) == self._version:
-            self._matrix = self._matrix.clone()
-            self._version = compat.version_of(self._matrix)
-            self._is_copy = True
+    def compute_all(self) -> None:
+        """Computes all the buffers, so that a write to one of them does not reach its copies."""
+        for buffer in sorted(self.buffers, key=lambda buffer: buffer.rows is not None):
+            buffer.values()
 
-    def compute(self) -> Tensor:
-        """Returns the layer's result."""
-        bias = None if self.bias is None else self.bias.detach().to(self.hidden.dtype)
-        with torch.autocast(self.hidden.device.type, enabled=False):
-            return F.linear(self.hidden.detach(), self.matrix, bias)
+    def release_if_smaller(self) -> None:
+        """Computes the buffers and drops the copies, if that leaves less in memory."""
+        elements = sum(len(buffer) * len(buffer.classes) for buffer in self.buffers)
+        if self.is_computed or elements <= self.matrix.numel() + self.hidden.numel():
+            self.compute_all()
+            self.is_computed = True
+            self.hidden = self.hidden.new_empty(0).detach()
+            self.weight = self.hidden
+            self.matrix = self.hidden
+            self.bias = None
 
 
 class Buffer:
@@ -69,29 +67,43 @@ class Buffer:
 
     Attributes:
         call: The call of the layer.
-        rows: For each row, its row in `call.hidden`. It is None if they are the same.
+        rows: For each row, its row in `call.hidden`. It is None for the layer's own result.
         classes: For each column, its row in the weight.
     """
 
     def __init__(
-        self, call: LayerCall, rows: Tensor | None, classes: range, compute: Callable[[], Tensor]
+        self, call: LayerCall, rows: Tensor | None, classes: range, dtype: torch.dtype
     ) -> None:
         self.call = call
         self.rows = rows
         self.classes = classes
-        self._content: Tensor | Callable[[], Tensor] = compute
+        self._length = len(call.hidden if rows is None else rows)
+        self._dtype = dtype
+        self._values: Tensor | None = None
         call.buffers.add(self)
 
     def __len__(self) -> int:
-        return len(self.call.hidden if self.rows is None else self.rows)
+        return self._length
 
     def values(self) -> Tensor:
         """Returns the logits, as a plain tensor that autograd does not know of."""
-        if not isinstance(self._content, Tensor):
-            self.call.is_computed = True
-            with torch.no_grad():
-                self._content = self._content()
-        return self._content
+        if self._values is None:
+            with torch.inference_mode(False), torch.no_grad():
+                self._values = self._compute().to(self._dtype)
+        return self._values
+
+    def _compute(self) -> Tensor:
+        for other in self.call.buffers:
+            if other.rows is None and other._values is not None:
+                columns = other._values[:, self.classes.start : self.classes.stop]
+                return columns[self.rows].contiguous()
+        return self.call.compute(self.rows, self.classes)
+
+    def copy(self) -> "Buffer":
+        """Returns a buffer with a copy of this one's values."""
+        result = copy.copy(self)
+        result._values = self.values().clone()
+        return result
 
 
 class Selection(NamedTuple):

@@ -23,13 +23,11 @@ class OutputLayers:
     Args:
         model: The model, whose layers get another `forward` until `close`.
         blocks: The modules whose layers are left alone.
-        frees_weights: Whether a weight's memory may be freed during a step, as under FSDP.
     """
 
-    def __init__(self, model: nn.Module, blocks: Collection[nn.Module], frees_weights: bool):
+    def __init__(self, model: nn.Module, blocks: Collection[nn.Module]) -> None:
         in_blocks = {module for block in blocks for module in block.modules()}
         self._layers = [m for m in model.modules() if m not in in_blocks and _is_candidate(m)]
-        self._frees_weights = frees_weights
         self._is_active = False
         for layer in self._layers:
             vars(layer)["forward"] = _Forward(layer, self._linear)
@@ -48,9 +46,9 @@ class OutputLayers:
             self._is_active = False
 
     def finish_batch(self) -> None:
-        """Lets logits that the user's code has kept outlive the update of the weights."""
-        for call in lazy.open_calls:
-            call.keep_weight()
+        """Keeps logits that the user's code still has from holding on to copies of weights."""
+        for call in list(lazy.open_calls):
+            call.release_if_smaller()
         lazy.open_calls.clear()
 
     def close(self) -> None:
@@ -66,10 +64,7 @@ class OutputLayers:
             return F.linear(input, weight, bias)
         if not all(map(_is_known, (input, weight, bias))):
             return F.linear(input, weight, bias)
-        logits = lazy.linear(input, weight, bias)
-        if self._frees_weights:
-            self.finish_batch()
-        return logits
+        return lazy.linear(input, weight, bias)
 
 
 def _is_candidate(module: nn.Module) -> bool:

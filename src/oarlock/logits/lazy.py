@@ -31,18 +31,18 @@ _VIEWS = frozenset(
         *("transpose", "t", "permute", "squeeze", "unsqueeze"),
     )
 )
-# These methods reach a tensor's memory without an operator.
+# These methods reach a tensor's memory without an operator, or give a result that is often kept.
 _OF_MEMORY = frozenset(
     {
         *("numpy", "tolist", "data_ptr", "untyped_storage", "storage", "__array__", "__dlpack__"),
-        *("__reduce_ex__", "__deepcopy__", "__repr__", "__format__", "share_memory_"),
+        *("__reduce_ex__", "__deepcopy__", "__repr__", "__format__", "share_memory_", "detach"),
     }
 )
-_OF_GRADIENT = frozenset({"register_hook", "retain_grad", "grad"})
+_OF_GRADIENT = frozenset({"register_hook", "retain_grad", "grad", "backward"})
 _OWN_HOOKS = ("oarlock.", "torch.distributed.")
 
 open_calls: weakref.WeakSet[LayerCall] = weakref.WeakSet()
-"""The calls whose logits still exist, and may still be computed."""
+"""The calls of this batch whose logits still exist."""
 
 
 class LazyLogits(Tensor):
@@ -78,10 +78,16 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(input, weight, bias)
     if len(weight) < 2 or any(logits_dtype(x) != dtype for x in operands):
         return F.linear(input, weight, bias)
-    # These are copies, because the model may go on to change them in place.
+    if dtype == weight.dtype and 2 * input.shape[:-1].numel() < input.shape[-1]:
+        return F.linear(input, weight, bias)  # These logits are far smaller than the weight.
+    # These are copies, because the model may go on to change them, and FSDP to free them.
     hidden = input.to(dtype, copy=True, memory_format=torch.contiguous_format).flatten(0, -2)
     bias = None if bias is None else bias.clone()
-    call = LayerCall(hidden, weight, bias, weight.detach().to(dtype))
+    matrix = weight.detach().to(dtype, copy=True)
+    # Freezing or thawing the weight after the call must have no effect on its gradient.
+    is_trained = weight.requires_grad and torch.is_grad_enabled()
+    weight = weight.view_as(weight) if is_trained else weight.detach()
+    call = LayerCall(hidden, weight, bias, matrix)
     open_calls.add(call)
     return OutputLayerFunction.apply(hidden, weight, bias, call, input.shape[:-1])
 
@@ -100,7 +106,7 @@ class OutputLayerFunction(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight)
         ctx.set_materialize_grads(False)
-        buffer = Buffer(call, None, range(len(weight)), call.compute)
+        buffer = Buffer(call, None, range(len(weight)), hidden.dtype)
         return _wrap(buffer, torch.empty(*sizes, len(weight), device="meta"), hidden.dtype)
 
     @staticmethod
@@ -135,7 +141,8 @@ def inputs_behind(tensor: Tensor) -> Tensor:
 
 def _wrap(buffer: Buffer, like: Tensor, dtype: torch.dtype) -> LazyLogits:
     """Returns the view of a buffer that has the shape, the strides and the offset of `like`."""
-    logits = subclasses.make_view_wrapper(LazyLogits, like, dtype, buffer.call.hidden.device)
+    with torch.inference_mode(False):
+        logits = subclasses.make_view_wrapper(LazyLogits, like, dtype, buffer.call.hidden.device)
     logits.buffer = buffer
     return logits
 
@@ -146,12 +153,6 @@ def _values(value: Any) -> Any:
     return value.buffer.values().as_strided(value.shape, value.stride(), value.storage_offset())
 
 
-def _compute_copies(logits: LazyLogits) -> None:
-    """Computes all the buffers of a call, so that a write to one does not reach its copies."""
-    for buffer in list(logits.buffer.call.buffers):
-        buffer.values()
-
-
 @interception.run_uncompiled
 def _call_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "")
@@ -160,15 +161,28 @@ def _call_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
             result = LazyLogits.cross_entropy(*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        elif name in _OF_MEMORY and isinstance(args[0], LazyLogits):
-            _compute_copies(args[0])
+        elif name in _OF_MEMORY and args and isinstance(args[0], LazyLogits):
+            args[0].buffer.call.compute_all()
             plain = _values(args[0]).requires_grad_(args[0].requires_grad)
             return function(plain, *args[1:], **kwargs)
+        elif getattr(getattr(function, "__self__", None), "__name__", "") == "data":
+            return _access_data(*args)
         elif name in _OF_GRADIENT and not _is_own_hook(args[-1]):
             for leaf in compat.tree_leaves((args, kwargs)):
                 if isinstance(leaf, LazyLogits):
                     leaf.buffer.call.watch.set()
         return function(*args, **kwargs)
+
+
+def _access_data(logits: LazyLogits, *replacement: Tensor) -> Tensor | None:
+    """Gets or sets `logits.data`."""
+    logits.buffer.call.compute_all()
+    if not replacement:
+        return _values(logits)
+    values = replacement[0].detach()
+    logits.buffer = logits.buffer.copy()
+    _values(logits).copy_(values)
+    return None
 
 
 def _is_own_hook(hook: Any) -> bool:
@@ -186,8 +200,9 @@ def _call_operator(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
                 return result
         written = compat.tree_leaves(compat.mutated_arguments(operator, args, kwargs))
         lazy_written = [tensor for tensor in written if isinstance(tensor, LazyLogits)]
-        for logits in lazy_written:
-            _compute_copies(logits)
+        is_aliased = operator.is_view and isinstance(first, LazyLogits)
+        for logits in [args[0]] if is_aliased else lazy_written:
+            logits.buffer.call.compute_all()
         plain_args, plain_kwargs = compat.tree_map(_values, (args, kwargs))
         result = operator(*plain_args, **plain_kwargs)
         return lazy_written[0] if lazy_written and isinstance(result, Tensor) else result
@@ -209,11 +224,9 @@ def _without_values(
     if buffer.call.is_computed or dim is None:
         return NotImplemented
     is_last = dim == logits.ndim - 1
-    if operator is aten.index.Tensor and is_last and len(args[0]) <= dim:
+    if operator is aten.index.Tensor and is_last and sum(map(_indexed_dims, args[0])) <= dim:
         rows, classes = buffers.selection_of(logits, buffer, dim)
-        indices = [index if index is None else index.clone() for index in args[0]]
-        copy = _copy_with(lambda values: operator(values, indices).contiguous(), logits)
-        return _new_buffer(logits, operator(rows, indices), classes, copy, logits.dtype)
+        return _new_buffer(logits, operator(rows, args[0]), classes, logits.dtype)
     dtype = kwargs.get("dtype") or logits.dtype
     is_exact = dtype.is_floating_point and torch.promote_types(dtype, logits.dtype) == dtype
     is_here = kwargs.get("device") in (None, logits.device) and not kwargs.get("pin_memory")
@@ -229,24 +242,17 @@ def _without_values(
         return NotImplemented
     ordered = _without_values(aten.permute.default, logits, (order,), {})
     rows, classes = buffers.selection_of(ordered, buffer, logits.ndim - 1)
-    copy = _copy_with(
-        lambda values: values.new_empty(values.shape, dtype=dtype).copy_(values), ordered
-    )
-    result = _new_buffer(logits, rows, classes, copy, dtype)
+    result = _new_buffer(logits, rows, classes, dtype)
     inverse = [order.index(each) for each in range(logits.ndim)]
     return _without_values(aten.permute.default, result, (inverse,), {})
 
 
-def _copy_with(copy: Callable[[Tensor], Tensor], source: LazyLogits) -> Callable[[], Tensor]:
-    """Returns a function that copies the elements which `source` has now."""
-    buffer = source.buffer
-    place = source.shape, source.stride(), source.storage_offset()
-    return lambda: copy(buffer.values().as_strided(*place))
+def _indexed_dims(index: Tensor | None) -> int:
+    """Returns how many dimensions an index stands for, which for a mask is all of its own."""
+    return index.ndim if index is not None and index.dtype in (torch.bool, torch.uint8) else 1
 
 
-def _new_buffer(
-    source: LazyLogits, rows: Tensor, classes: range, copy: Callable[[], Tensor], dtype: torch.dtype
-) -> LazyLogits:
+def _new_buffer(source: LazyLogits, rows: Tensor, classes: range, dtype: torch.dtype) -> LazyLogits:
     flat_rows = rows.clone(memory_format=torch.contiguous_format).view(-1)
-    buffer = Buffer(source.buffer.call, flat_rows, classes, copy)
+    buffer = Buffer(source.buffer.call, flat_rows, classes, dtype)
     return _wrap(buffer, torch.empty(*rows.shape, len(classes), device="meta"), dtype)

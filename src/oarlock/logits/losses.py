@@ -18,12 +18,15 @@ def can_fuse(logits: Tensor, target: Tensor, weight: Tensor | None, smoothing: f
         return False
     if interception.is_in_function_transform() or torch.compiler.is_compiling():
         return False
+    if subclasses.is_in_checkpoint():  # By its second run, the logits may have been computed.
+        return False
     has_labels = target.dtype == torch.long and target.device == logits.device
     if not has_labels or target.shape != logits.shape[:1] + logits.shape[2:]:
         return False
     if not 0 <= smoothing <= 1 or (weight is not None and (smoothing or weight.requires_grad)):
         return False
-    if logits.requires_grad and not subclasses.is_made_from(logits, OutputLayerFunction):
+    needs_grad = torch.is_grad_enabled() and logits.requires_grad
+    if needs_grad and not subclasses.is_made_from(logits, OutputLayerFunction):
         return False
     return buffers.class_dim(logits, logits.buffer) == 1
 

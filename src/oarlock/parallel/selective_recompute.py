@@ -41,24 +41,32 @@ def _versions(result: Any) -> list[int]:
 
 
 class _KeepResults(compat.TorchDispatchMode):
-    def __init__(self, kept: list[_Kept]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._kept = kept
+        self.kept: list[_Kept] = []
+        self.is_open = True
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = operator(*args, **(kwargs or {}))
-        if operator.name() in _COSTLY:
+        if self.is_open and operator.name() in _COSTLY:
             aliases = compat.tree_map(subclasses.alias_with_version, result)
-            self._kept.append(_Kept(_describe(operator, args), aliases, _versions(aliases)))
+            self.kept.append(_Kept(_describe(operator, args), aliases, _versions(aliases)))
         return result
 
 
 class _ReuseResults(compat.TorchDispatchMode):
-    def __init__(self, kept: list[_Kept]) -> None:
+    def __init__(self, first_run: _KeepResults) -> None:
         super().__init__()
-        self._kept = kept
+        self._first_run = first_run
+        self._kept = first_run.kept
+
+    def __enter__(self) -> "_ReuseResults":
+        # The first run may not be over, if it takes a gradient itself. What it computed from here
+        # on would be out of step with the next recomputation.
+        self._first_run.is_open = False
+        return super().__enter__()
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -78,5 +86,5 @@ class _ReuseResults(compat.TorchDispatchMode):
 
 def keep_costly_results() -> tuple[_KeepResults, _ReuseResults]:
     """Returns the two contexts for the `context_fn` of `torch.utils.checkpoint.checkpoint`."""
-    kept: list[_Kept] = []
-    return _KeepResults(kept), _ReuseResults(kept)
+    first_run = _KeepResults()
+    return first_run, _ReuseResults(first_run)

@@ -204,6 +204,12 @@ class Datasets:
         self.train_loader.cutter.regrouping = regrouping if is_read else None
 
     @property
+    def loads_together(self) -> bool:
+        """Whether ranks wait for each other while they load a training batch."""
+        groups = (self._sharing_group, self._positions_group)
+        return self._regroups or any(group is not None for group in groups)
+
+    @property
     def lengths_vary(self) -> bool:
         """Whether the training samples have been seen to give batches of different lengths."""
         return bool(self._traits["train"].length_rule)
@@ -358,6 +364,11 @@ class Datasets:
     def can_reread(self, mode: Mode) -> bool:
         """Returns whether `read_for_trial` can read any positions, and not only the first."""
         return not self._traits[mode].is_stream
+
+    def has_state(self, mode: Mode) -> bool:
+        """Returns whether reading the same positions again may give other samples."""
+        state = self._loader(mode).state
+        return bool(self._traits[mode].depends_on or (state and state.depends_on))
 
     def can_collate_whole(self, mode: Mode) -> bool:
         """Returns whether `collate_whole` is possible, and could change the micro-batches."""

@@ -395,8 +395,7 @@ class ParallelModel:
         if self._is_companion:
             paths = {""}
         blocks = map(self.module.get_submodule, self._on_this_rank(list(paths)))
-        is_sharded = self._mesh.layout.shard > 1 or self._settings.sharding.offload
-        return OutputLayers(self.module, list(blocks), is_sharded)
+        return OutputLayers(self.module, list(blocks))
 
     def _adapt_huggingface_models(self) -> None:
         """Turns off the features of `transformers` models that would go wrong in this run."""

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
-from torch import nn
+from torch import Tensor, nn
 
 from oarlock import compat
 from oarlock.checkpoint.metadata import CutMetadata
@@ -52,6 +52,12 @@ _DRAW_NEWS = {_NEW_DRAW, _UNKEYED_DRAW}
 
 class _ModelHasNewDraw(Exception):
     """Ends the only pass of a batch between the model and the task."""
+
+
+def _count_writes(batch: Batch) -> int:
+    """Returns a number that grows whenever a tensor of the batch is changed in place."""
+    leaves = compat.tree_leaves([micro.batch for micro in batch.micro_batches])
+    return sum(compat.version_of(leaf) for leaf in leaves if isinstance(leaf, Tensor))
 
 
 class LayoutCheck:
@@ -167,6 +173,7 @@ class LayoutCheck:
             snapshot.restore()
 
         self._undo = take_back
+        writes = _count_writes(batch)
         result, news = self._run_once(batch, may_stop=True)
         for _ in range(_MAX_REPEATS):
             if not news:
@@ -174,8 +181,9 @@ class LayoutCheck:
             changed = self._gather_unexplained_changes() if _NEW_BUFFER in news else []
             tried = self._unexplained_draws(batch.mode)
             take_back()
-            batch = self._adapt(batch, news, changed)
+            batch = self._adapt(self._as_loaded(batch, writes), news, changed)
             self._undo = take_back
+            writes = _count_writes(batch)
             result, news = self._run_once(batch)
             if news & _DRAW_NEWS and self._is_compiled(batch.mode):
                 take_back()
@@ -189,6 +197,12 @@ class LayoutCheck:
         if snapshots.is_first:
             self._cover_changes(batch.mode, snapshot)
         return result
+
+    def _as_loaded(self, batch: Batch, writes: int) -> Batch:
+        """Reads a batch again, if the model or the task has changed its tensors in place."""
+        own = _count_writes(batch) != writes, self._data.has_state(batch.mode)
+        is_changed, has_state = zip(*self._runner.mesh.all_gather_object(own), strict=True)
+        return self.reload(batch) if any(is_changed) and not any(has_state) else batch
 
     def _cover_changes(self, mode: Mode, snapshot: ObjectSnapshot) -> None:
         """Has later batches note what the first has changed, unless that is undone elsewhere."""
