@@ -46,7 +46,7 @@ def assert_resumes_exactly(settings, *layout, ranks=1, at=3):
         (1, "precision=fp16 loss_scale.initial=1e6 loss_scale.growth_every=2"),
         long(3, "precision=fp32 data.workers=1"),
         long(3, "precision=bf16 mesh.shard=3 sharding.gather_in=compute"),
-        (4, "mesh.shard=2 batch.micro=2 recompute=true meta_device=true"),
+        long(4, "mesh.shard=2 batch.micro=2 recompute=true meta_device=true"),
         (2, "mesh.shard=2 sharding.offload=true optimizer.type=adagrad"),
         long(2, "mesh.shard=2 optimizer.type=torch.optim:RMSprop"),
         long(2, "optimizer.type=torch.optim:Adafactor"),

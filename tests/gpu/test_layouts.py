@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import forwards, mixtures, models, recommender
+from support import forwards, mixtures, models, ragged, recommender
 from support.marks import long
 from support.matrix import SCHEDULES, SEQUENCE_PARALLEL, SUBJECTS
 from support.traces import assert_same, batches_in_order, joined, plain_loop, reference_loop, traced
@@ -118,3 +118,15 @@ def test_an_id_outside_a_table_is_named_and_the_device_still_works(stray):
     with pytest.raises(oarlock.InputError, match=f"lookups.users has 7 rows, but got id {stray}"):
         traced(settings)
     assert torch.ones(2, device="cuda").sum() == 2
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [
+        (1, "batch.micro=auto recompute=auto"),
+        (2, "mesh.shard=2 batch.micro=4 recompute=selective data.workers=1"),
+        long(2, "mesh.tensor=2 batch.micro=4"),
+    ],
+)
+def test_regrouped_batches_and_chunked_logits_have_the_plain_loops_gradients(ranks, layout):
+    assert_same(traced(ragged.settings(), *layout.split(), ranks=ranks), ragged.plain(), 1e-10)

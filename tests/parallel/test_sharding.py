@@ -397,8 +397,8 @@ def assert_cases_equal_one_process(cases, layout, ranks=2, tolerance=1e-11):
 @pytest.mark.parametrize(
     ("ranks", "layout"),
     [
-        (2, "mesh.shard=2 batch.micro=2"),
-        pytest.param(2, "mesh.shard=2", marks=pytest.mark.long),
+        (2, "mesh.shard=2"),
+        pytest.param(2, "mesh.shard=2 batch.micro=2", marks=pytest.mark.long),
         pytest.param(2, "mesh.shard=2 recompute=true", marks=pytest.mark.long),
         pytest.param(2, "mesh.shard=2 plan.blocks=[]", marks=pytest.mark.long),
         pytest.param(1, "sharding.offload=true", marks=pytest.mark.long),

@@ -81,6 +81,9 @@ class Runtime:
         self.init()
         return CARD
 
+    def mem_get_info(self, device=None):
+        return CARD.total_memory - torch.accelerator.memory_reserved(), CARD.total_memory
+
     def is_bf16_supported(self, including_emulation=True):
         return self.get_device_properties().major >= 8
 

@@ -344,6 +344,13 @@ def compile_backward_eagerly() -> contextlib.AbstractContextManager[object]:
     return config.patch(force_non_lazy_backward_lowering=True)
 
 
+def mark_dynamic(tensor: Tensor, dim: int) -> None:
+    """Has the compiler take a dimension's size to vary, from the first call on."""
+    import torch._dynamo
+
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
 def recompute_cheap_operators() -> contextlib.AbstractContextManager[object]:
     """Returns a context in which compiled code saves little but the results of costly operators."""
     from torch._functorch import config

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from oarlock import host_copies
+from oarlock import compat, host_copies
 from oarlock.cpu import tiled_loss
 from oarlock.distributed.collectives import all_reduce
 from oarlock.logits import chunked, kernels
@@ -64,7 +64,15 @@ class LinearCrossEntropy(nn.Linear, Fused):
 
     def compile_kernels(self, compile: Callable[[Any], Callable[..., Any]]) -> None:
         """Compiles the kernel that turns a chunk's logits into its losses and its gradient."""
-        self._compiled = compile(kernels.cross_entropy)
+        compiled = compile(kernels.cross_entropy)
+
+        def for_any_rows(logits: Tensor, labels: Tensor, weights: Tensor, classes: Classes) -> Any:
+            for tensor in (logits, labels, weights):
+                compat.mark_dynamic(compat.base_of(tensor), 0)
+                compat.mark_dynamic(tensor, 0)
+            return compiled(logits, labels, weights, classes)
+
+        self._compiled = for_any_rows
 
     def _drop_ignored_rows(self, input: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the rows and their labels. It leaves out ignored ones if the host knows them."""

@@ -57,7 +57,7 @@ _TORCH_FOLDER = f"{Path(torch.__file__).parent}{os.sep}"
 _PACKAGE_FOLDER = f"{Path(errors.__file__).parent}{os.sep}"
 _INTERCEPTING_FOLDERS = tuple(
     f"{_PACKAGE_FOLDER}{Path(folder)}{os.sep}"
-    for folder in ("planner", "shape_only", "parallel/pipeline")
+    for folder in ("planner", "shape_only", "parallel/pipeline", "logits")
 )
 
 # A function that runs in place of an operator. It is given the operator, and then the operator's

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from oarlock.compat import subclasses
@@ -158,7 +159,9 @@ def _attend_after(
     if query.is_cuda and keys == start + queries and not subclasses.is_traced(query):
         from torch.nn.attention.bias import causal_lower_right
 
-        return function(query, key, value, causal_lower_right(queries, keys), **options)
+        # Such a mask acts only on the function that `F` has now, which may be a stand-in.
+        causal = causal_lower_right(queries, keys)
+        return F.scaled_dot_product_attention(query, key, value, causal, **options)
     # With the queries in reverse, an entry of the mask depends only on its row plus its column. The
     # mask is then a view of one vector.
     sums = torch.arange(queries + keys - 1, device=query.device)
