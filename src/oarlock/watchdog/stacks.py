@@ -1,6 +1,7 @@
 """Finds out from another thread's Python stack whether it waits, compiles or is being debugged."""
 
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -37,8 +38,11 @@ def is_compiling() -> bool:
 
     All threads are checked, because on a GPU the backward pass compiles in autograd's own thread.
     """
-    frames = sys._current_frames().values()
-    files = (file for frame in frames for file in _stack_files(frame))
+    frames = sys._current_frames()
+    # With this very frame in it, the dict would be part of a reference cycle. It would then keep
+    # the other threads' variables, and so a pass's activations, until garbage is next collected.
+    frames.pop(threading.get_ident(), None)
+    files = (file for frame in frames.values() for file in _stack_files(frame))
     return any(file.endswith(compat.COMPILER_FILES) for file in files)
 
 
