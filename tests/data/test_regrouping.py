@@ -125,6 +125,10 @@ def test_regrouped_batches_have_the_gradients_and_the_draws_of_one_pass(ranks, r
         assert_same(found, expected, 1e-11)
 
 
+def pad_as_input(samples):
+    return dict(zip(("input", "labels"), ragged.pad(samples).values(), strict=True))
+
+
 def chain():
     blocks = [ragged.Block(0.2) for _ in range(3)]
     table = nn.Embedding(ragged.VOCABULARY, ragged.WIDTH)
@@ -133,7 +137,7 @@ def chain():
 
 @pytest.mark.long
 def test_a_stage_that_reads_no_data_learns_the_positions():
-    settings = ragged.settings(model=chain)
+    settings = ragged.settings(model=chain, collate=pad_as_input)
     found = traced(settings, "mesh.pipeline=3", "batch.micro=4", ranks=3)
     assert REGROUPED in found.log
     assert_same(found, traced(settings), 1e-11)

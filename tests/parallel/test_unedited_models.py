@@ -172,7 +172,7 @@ def test_three_axes_with_compile_and_recompute(name, layout):
     assert_equal_runs(found, one_process(name), TOLERANCE)
 
 
-def _compiled_without_kernels(settings, out):
+def _compiled_without_kernels(settings, out, layout):
     """Traces the backward pass as Inductor would, and runs the graphs as they are."""
     graphs = []
 
@@ -182,14 +182,17 @@ def _compiled_without_kernels(settings, out):
 
     compile = torch.compile
     torch.compile = lambda function, backend=backend, **_: compile(function, backend=backend)
-    overrides = "mesh.tensor=2", "compile=true", "runtime.device=cpu"
+    overrides = *layout.split(), "compile=true", "runtime.device=cpu"
     gradients = [step.gradients() for step in oarlock.train(None, *overrides, out=out, **settings)]
     return gradients, len(graphs)
 
 
-def test_split_blocks_share_one_compiled_graph(tmp_path):
+@pytest.mark.parametrize(
+    ("ranks", "layout"), [(2, "mesh.tensor=2"), long(4, "mesh.tensor=2 mesh.shard=2")]
+)
+def test_split_blocks_share_one_compiled_graph(ranks, layout, tmp_path):
     settings = MODELS["nano"].settings(steps=2)
-    (gradients, graphs), _ = on_ranks(2, _compiled_without_kernels, settings, tmp_path)
+    (gradients, graphs), *_ = on_ranks(ranks, _compiled_without_kernels, settings, tmp_path, layout)
     assert graphs == 1
     for found, expected in zip(gradients, one_process("nano").gradients, strict=True):
         torch.testing.assert_close(found, {name: expected[name] for name in found})

@@ -23,6 +23,7 @@ from oarlock.patching import Patches
 from oarlock.split import local
 from oarlock.split.gradients import apply_users_function
 from oarlock.split.layouts import Layout
+from oarlock.split.state import state
 from oarlock.split.tensor import SplitTensor, local_part, make_split_tensor, splits_of, whole, wrap
 
 Function = Callable[..., Any]
@@ -42,7 +43,9 @@ def compile_split(
     compiled = torch.compile(function, dynamic=dynamic, backend=backend)
 
     def run(*args: Any) -> Any:
-        with _TRACEABLE, subclasses.with_constant_floats():
+        # Dynamo's guards tell tensors apart by their addresses, and a weight makes a new local
+        # tensor each time. If one were freed during the check, another could get its address.
+        with _TRACEABLE, subclasses.with_constant_floats(), state.replaced(guarded=[]):
             return compiled(*args)
 
     return run

@@ -33,6 +33,7 @@ class _State:
         operation: The name of the call that is being dispatched.
         writes: The number of operations that have written to a split tensor. It shows writes
             that a version counter misses, such as those through `.data`.
+        guarded: During a call of compiled code, it keeps the weights' local tensors alive.
         made: Within a batch, weak references to the split tensors that it has made.
         observer: An optional observer.
     """
@@ -44,6 +45,7 @@ class _State:
         self.operation = ""
         self.writes = 0
         self.made: list[weakref.ref[Any]] | None = None
+        self.guarded: list[Any] | None = None
         self.observer: Observer | None = None
 
     @property

@@ -164,6 +164,8 @@ class SplitWeight(SplitTensor):
             raise OarlockError(
                 "A weight that mesh.shard has sharded was used outside a call of the model."
             )
+        if state.guarded is not None:
+            state.guarded.append(local)
         return local
 
     @property
