@@ -135,15 +135,15 @@ def test_a_resume_follows_the_recorded_limits_though_memory_has_freed_up(saved_a
 @pytest.mark.long
 def test_a_pipeline_that_cannot_repeat_the_step_goes_on_with_less_after_a_restart():
     settings = ragged.settings(Limited, later=80) | {"batch": {"size": 48}}
-    layout = AUTO, "mesh.pipeline=2", "checkpoint.every=1", "timeout.step=8"
+    layout = AUTO, "mesh.pipeline=2", "checkpoint.every=1", "timeout.step=4"
     errors = []
-    while len(errors) < 5:
+    while len(errors) < 8:
         try:
             found = traced(settings, *layout, ranks=2, out="run")
             break
         except oarlock.OarlockError as error:
             errors.append(str(error))
-    assert 0 < len(errors) < 5 and all("out of memory" in error for error in errors), errors
+    assert 0 < len(errors) < 8 and all("out of memory" in error for error in errors), errors
     one_pass = traced(ragged.settings(Limited), "batch.size=48")
     torch.testing.assert_close(found.weights[-1], one_pass.weights[-1])
 

@@ -74,9 +74,9 @@ class Components:
                 self.checkpoints.take_over_folder(trainer.data.facts, trainer.tokenizer_to_save())
                 self.attempt.record()
                 self.guard.write_repeat_file(self.folder)
-                if trainer.memory_fit.is_on:
-                    self._record_pass_limits(is_on_all_ranks=True)
-            trainer.memory_fit.on_change = self._record_pass_limits
+                if limits := trainer.memory_fit.state_dict():
+                    self.folder.update_progress(pass_limits=limits)
+            trainer.memory_fit.folder = self.folder
             self.run_logger.begin_run(trainer.finished_steps, trainer.steps)
         self.run_logger.log_event(
             "start",
@@ -86,11 +86,6 @@ class Components:
             hosts=len(set(self.watchdog.hosts)),
             restart=self.attempt.is_restart,
         )
-
-    def _record_pass_limits(self, is_on_all_ranks: bool) -> None:
-        """Writes the limits of `MemoryFit` in the run folder, where a resume will find them."""
-        if self.mesh.is_main or (not is_on_all_ranks and self.folder.has_progress()):
-            self.folder.update_progress(pass_limits=self.trainer.memory_fit.state_dict())
 
 
 def build(
@@ -158,6 +153,8 @@ def build(
         limits = mesh.run_on_main(lambda: folder.read_progress().pass_limits)
         trainer.memory_fit.load_state_dict(limits)
     checkpoint = checkpoints.restore()
+    if checkpoint is not None:  # The folder is this run's already.
+        trainer.memory_fit.folder = folder
 
     # These run in reverse order. So an error is logged, and the other ranks hear of it, before
     # this rank waits for a save that is still being written.

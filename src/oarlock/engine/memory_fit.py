@@ -10,7 +10,7 @@ import gc
 import logging
 import math
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -25,6 +25,7 @@ from oarlock.engine.independence.check import LayoutCheck
 from oarlock.errors import InputError
 from oarlock.parallel.memory_votes import MemoryVotes, PeerOutOfMemory
 from oarlock.settings import Settings
+from oarlock.tracking.run_folder import RunFolder
 from oarlock.watchdog.memory import free_bytes, is_out_of_memory
 
 log = logging.getLogger(__name__)
@@ -69,7 +70,7 @@ class MemoryFit:
 
     Attributes:
         is_on: Whether a setting is `auto`. If not, the methods do nothing.
-        on_change: Is called when the record of the limits has changed, and whether on all ranks.
+        folder: The run folder, in which the limits are recorded, once the run may write there.
     """
 
     def __init__(
@@ -78,7 +79,7 @@ class MemoryFit:
         self._cuts = settings.batch.micro == "auto"
         self._recomputes = settings.recompute == "auto"
         self.is_on = self._cuts or self._recomputes
-        self.on_change: Callable[[bool], None] = lambda is_together: None
+        self.folder: RunFolder | None = None
         self._runner = runner
         self._data = data
         self._layout_check = layout_check
@@ -141,7 +142,7 @@ class MemoryFit:
             if not is_out_of_memory(error):
                 raise
             if not self._have_others_heard():
-                self._record_for_restart(step, load, error)
+                self._record_for_restart(step, load)
                 raise
             failure = error
         else:
@@ -167,19 +168,26 @@ class MemoryFit:
         seconds = min(self._timeout / 2, _SPLIT_VOTE_SECONDS if is_split else 1e6)
         return self._votes is None or self._votes.report(seconds)
 
-    def _record_for_restart(self, step: int, load: _Load, error: Exception) -> None:
+    def _record_for_restart(self, step: int, load: _Load) -> None:
         limit = self._lowered(load, is_together=False)
-        if limit is not None:
-            self._record(step, limit, is_together=False)
-            error.add_note(
-                "The other ranks were waiting for this one, so the step could not be repeated. The "
-                "same command, or --restarts, goes on with smaller passes."
-            )
+        if limit is None:
+            return
+        if self._record(step, limit, is_together=False):
+            advice = "The same command, or --restarts, goes on with smaller passes."
+        else:
+            advice = f"Set batch.micro={limit.samples}." if limit.samples else "Set recompute=true."
+        log.warning("Other ranks were waiting, so the step could not be repeated. %s", advice)
 
-    def _record(self, step: int, limit: PassLimit, is_together: bool) -> None:
+    def _record(self, step: int, limit: PassLimit, is_together: bool) -> bool:
+        """Sets the limit from a step on, and returns whether this rank has written that down."""
         self._limits = {number: old for number, old in self._limits.items() if number < step}
         self._limits[step] = limit
-        self.on_change(is_together)
+        if self.folder is None or (is_together and not self._runner.mesh.is_main):
+            return False
+        if not self.folder.has_progress():  # This host does not see the run folder.
+            return False
+        self.folder.update_progress(pass_limits=self.state_dict())
+        return True
 
     def _lowered(self, load: _Load, is_together: bool) -> PassLimit | None:
         """Returns the next limit to try after a step with this load, or None if there is none."""
