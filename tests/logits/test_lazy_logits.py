@@ -51,6 +51,11 @@ def flat(logits, **options):
     return F.cross_entropy(logits.view(-1, CLASSES), LABELS.flatten(), **options)
 
 
+def _within(context, function, x):
+    with context:
+        return function(x)
+
+
 FUSED = {
     "flat": flat,
     "sum": lambda x: flat(x, reduction="sum"),
@@ -70,6 +75,7 @@ FUSED = {
     "later classes": lambda x: F.cross_entropy(x[..., 7:].clone().mT, LABELS),
     "each sample": lambda x: sum(map(F.cross_entropy, x, LABELS)),
     "squeezed in place": lambda x: F.cross_entropy(x[:1].clone().squeeze_(0), LABELS[0]),
+    "offloaded": lambda x: _within(torch.autograd.graph.save_on_cpu(), flat, x),
     "beside a metric": lambda x: flat(x) * torch.no_grad()(flat)(x),
 }
 

@@ -5,7 +5,6 @@ contiguous matrix of logits that has not been computed: the layer's own result, 
 """
 
 import copy
-import threading
 import weakref
 from typing import NamedTuple
 
@@ -23,7 +22,7 @@ class LayerCall:
         bias: The bias, if there is one.
         matrix: The weight's values, in the dtype of the logits.
         is_computed: Whether some use has needed the logits' values.
-        watch: Is set if the user's code wants to see the gradient of the logits.
+        is_watched: Whether the user's code wants to see the gradient of the logits.
         buffers: The buffers that hold this call's logits.
     """
 
@@ -33,7 +32,7 @@ class LayerCall:
         self.bias = bias
         self.matrix = matrix
         self.is_computed = False
-        self.watch = threading.Event()
+        self.is_watched = False
         self.buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
 
     def compute(self, rows: Tensor | None, classes: range) -> Tensor:

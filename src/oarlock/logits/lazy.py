@@ -170,7 +170,7 @@ def _call_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
         elif name in _OF_GRADIENT and not _is_own_hook(args[-1]):
             for leaf in compat.tree_leaves((args, kwargs)):
                 if isinstance(leaf, LazyLogits):
-                    leaf.buffer.call.watch.set()
+                    leaf.buffer.call.is_watched = True
         return function(*args, **kwargs)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oarlock import compat
 from oarlock.compat import interception, subclasses
 from oarlock.logits import buffers, chunked, kernels
 from oarlock.logits.chunked import OutputLayer
@@ -122,16 +123,19 @@ class _ThroughLogitsIfWatched(torch.autograd.Function):
         weights: Tensor,
         classes: Classes,
     ) -> Tensor:
-        ctx.save_for_backward(logits, scored, labels, weights)
+        ctx.save_for_backward(scored, labels, weights)
+        ctx.logits = logits  # A hook on saved tensors, as for offloading, would compute them.
         ctx.classes = classes
-        ctx.watch = logits.buffer.call.watch
         return losses.clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        if not ctx.watch.is_set():
+        scored, labels, weights = ctx.saved_tensors
+        logits = ctx.logits
+        if not compat.may_run_backward_again():
+            ctx.logits = None
+        if not logits.buffer.call.is_watched:
             return gradient, None, None, None, None, None
-        logits, scored, labels, weights = ctx.saved_tensors
         weights = chunked.gradient_weights(gradient, weights, ctx.classes)
         rows = logits.movedim(1, -1).flatten(0, -2)
         _, of_scored = kernels.cross_entropy(rows[scored], labels, weights, ctx.classes)
