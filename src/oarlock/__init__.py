@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from oarlock.checkpoint.weights.hub import hub_revision, model_folder
     from oarlock.checkpoint.weights.row_ids import Ids
     from oarlock.data.sampling import Mixture
+    from oarlock.engine.preparation import DataRanks
     from oarlock.engine.run import Run, train
     from oarlock.engine.step import Step
     from oarlock.host_copies import on_host
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from oarlock.io.decoding import decode_blocks, decode_text
     from oarlock.io.download import download
     from oarlock.io.pins import pinned
+    from oarlock.launch.spawn import spawn
     from oarlock.metrics.own_loss import OwnLoss
     from oarlock.metrics.values import Mean, Sum
     from oarlock.optim.schedule import Schedule
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Context",
+    "DataRanks",
     "Ids",
     "InputError",
     "Mean",
@@ -57,6 +60,7 @@ __all__ = [
     "plot_runs",
     "plot_schedule",
     "register",
+    "spawn",
     "train",
 ]
 
@@ -64,6 +68,7 @@ __all__ = [
 # `oarlock --help` and an error in the settings appear without waiting for PyTorch's import.
 _HOMES = {
     "Context": "random.context",
+    "DataRanks": "engine.preparation",
     "Ids": "checkpoint.weights.row_ids",
     "Mean": "metrics.values",
     "Mixture": "data.sampling",
@@ -87,6 +92,7 @@ _HOMES = {
     "plot_runs": "report.plots",
     "plot_schedule": "report.plots",
     "register": "settings.registry",
+    "spawn": "launch.spawn",
     "train": "engine.run",
 }
 

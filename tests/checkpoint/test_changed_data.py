@@ -17,7 +17,7 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDatas
 import oarlock
 from oarlock.data import fingerprint
 from oarlock.data.digest import Digest, summaries_differ
-from oarlock.data.streams import open_source
+from oarlock.engine.building.data_sources import open_source
 from oarlock.io import cache
 from oarlock.text import Corpus
 

@@ -24,7 +24,7 @@ from torch.utils.data import default_collate
 
 import oarlock
 from oarlock.distributed.layout import Layout
-from oarlock.engine.building.datasets import make_batch_split
+from oarlock.engine.building.batching import make_batch_split
 from oarlock.settings import load_settings
 
 

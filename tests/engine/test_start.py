@@ -74,7 +74,7 @@ def _held_elements(out, shard):
     )
     run = oarlock.train(out=out, **settings)
     for step in run:
-        state = step._trainer.optimizer.inner.state.values()
+        state = step._trainer.optimizers[""].parts[0].inner.state.values()
         weights = list(step.model.parameters())
         assert step.model.table.weight is step.model.output.weight
         groups = weights, [p.grad for p in weights], [moments["exp_avg"] for moments in state]

@@ -138,7 +138,9 @@ def _held(out, settings, layout):
     )
     for step in run:
         weights = list(step.model.parameters())
-        moments = [state["exp_avg"] for state in step._trainer.optimizer.inner.state.values()]
+        moments = [
+            state["exp_avg"] for state in step._trainer.optimizers[""].parts[0].inner.state.values()
+        ]
         storages = [
             {compat.local_tensor(t).untyped_storage() for t in group}
             for group in (weights, [p.grad for p in weights], moments)

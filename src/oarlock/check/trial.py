@@ -77,10 +77,12 @@ def run_trial(settings: Settings, folder: Path, upcast: bool) -> Trial:
         recorder = ActivationRecorder(model.module, trainer.task, model.scope)
         if trainer.finished_steps == 0:
             _save_tensors(trainer, writer, folder)
-            trainer.layout_check.on_trial = recorder.start_over
+            for check in trainer.layout_checks.values():
+                check.on_trial = recorder.start_over
             with recorder.record():
                 first_step = next(steps)
-            trainer.layout_check.on_trial = contextlib.nullcontext
+            for check in trainer.layout_checks.values():
+                check.on_trial = contextlib.nullcontext
             steps = itertools.chain([first_step], steps)
         for step in steps:
             trial.losses[step.number] = step.loss

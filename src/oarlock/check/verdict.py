@@ -23,7 +23,7 @@ from oarlock.check.diagnosis import Diagnosis, diagnose
 from oarlock.check.trial import STEPS, Trial, copy_checkpoint, run_trial
 from oarlock.data.batch_split import BatchSplit
 from oarlock.distributed.layout import Layout
-from oarlock.engine.building.datasets import make_batch_split
+from oarlock.engine.building.batching import make_batch_split
 from oarlock.engine.building.settings_checks import check_settings
 from oarlock.errors import InputError, LayoutMismatch, join_names
 from oarlock.launch.failures import RankFailed
@@ -39,7 +39,7 @@ Result = TypeVar("Result")
 # leave the weights unchanged.
 _TRIAL_OVERRIDES = [
     *("precision=fp64", "loss_scale=null", "runtime.device=cpu", "compile=false", "schedule=null"),
-    *("data.validation=null", "data.workers=0", "evaluate=null", "checkpoint=null"),
+    *("data.validation=null", "data.workers=0", "evaluate=null", "checkpoint=null", "stop=null"),
 ]
 _ONE_PROCESS_OVERRIDES = ["mesh=null", "sharding=null", "recompute=false"]
 # The `steps` setting of the trials, if the run's length is given in epochs.

@@ -5,7 +5,7 @@ union. The keys are part of the stored format, so they must not be renamed. A ke
 `NotRequired` is either written only when it applies, or missing from older checkpoints.
 """
 
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from oarlock.settings.schema import WeightsKind
 
@@ -47,6 +47,18 @@ class PassLimitsMetadata(TypedDict):
     limits: list[list[Any]]
 
 
+class EarlyEnd(TypedDict):
+    """Why a run has finished before its last step.
+
+    Attributes:
+        by: `stop` for that setting, or `finish` for a call of `Step.finish`.
+        planned_steps: The length that the run would have had.
+    """
+
+    by: Literal["stop", "finish"]
+    planned_steps: int
+
+
 class TrainerMetadata(TypedDict):
     """How far the run has come, and what it was built with.
 
@@ -65,7 +77,9 @@ class TrainerMetadata(TypedDict):
         stream: For an iterable dataset, a position and a digest of the samples before it, with
             which a resume checks that the dataset still gives the same samples.
         resets_in_tiles: Whether weights on the meta device were initialized tile by tile.
-        cut: The remedies that trials have chosen, for `train` and for `validation`.
+        cut: The remedies that trials have chosen, for `train` and for `validation`. Those of a
+            later update or a named validation set have its name in front, as in `critic/train`.
+        ended_early: Why this step is the last, if the settings gave the run more.
         pass_limits: The limits that keep the passes within the memory.
     """
 
@@ -82,6 +96,7 @@ class TrainerMetadata(TypedDict):
     stream: NotRequired[list[Any]]
     resets_in_tiles: NotRequired[bool]
     cut: NotRequired[dict[str, CutMetadata]]
+    ended_early: NotRequired[EarlyEnd]
     pass_limits: NotRequired[PassLimitsMetadata]
 
 

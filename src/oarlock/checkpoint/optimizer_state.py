@@ -2,6 +2,8 @@
 
 State is stored under its parameter's name. A tensor with the parameter's shape, such as Adam's
 moments, is sharded as the parameter is, and so it can be read on any layout.
+
+Each function takes the name of the optimizer's `update`, which is "" in a run that has only one.
 """
 
 import functools
@@ -17,14 +19,20 @@ from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.snapshot import Snapshot, encode_tree
 from oarlock.distributed.shards import local_shard
 from oarlock.errors import InputError
-from oarlock.optim.optimizer import HOST_STATE_KEYS, Optimizer, OptimizerState
+from oarlock.optim.optimizer import Optimizer
+from oarlock.optim.torch_optimizer import HOST_STATE_KEYS, OptimizerState
 
 _PREFIX = "optimizer/"
 _GROUPS_KEY = "optimizer_groups"
 _TABLE_PREFIX = "table_optimizer/"
 
 
-def add_optimizer_state(optimizer: Optimizer, snapshot: Snapshot) -> None:
+def key_of(key: str, update: str) -> str:
+    """Returns the key under which one update's part of the state is stored."""
+    return f"updates/{update}/{key}" if update else key
+
+
+def add_optimizer_state(optimizer: Optimizer, update: str, snapshot: Snapshot) -> None:
     """Adds each parameter's optimizer state to a snapshot.
 
     It also adds the options that the optimizer itself has changed in its parameter groups, because
@@ -44,13 +52,13 @@ def add_optimizer_state(optimizer: Optimizer, snapshot: Snapshot) -> None:
 
     state_dict = optimizer.state_dict()
     for name, state in state_dict["state"].items():
-        key = _PREFIX + name
+        key = key_of(_PREFIX + name, update)
         snapshot.trees[key] = encode_tree(state, key, functools.partial(add_tensor, name))
-    snapshot.add_tree(_GROUPS_KEY, state_dict["groups"])
+    snapshot.add_tree(key_of(_GROUPS_KEY, update), state_dict["groups"])
 
 
 def read_optimizer_state(
-    optimizer: Optimizer, checkpoint: Checkpoint, only: Collection[str] | None = None
+    optimizer: Optimizer, update: str, checkpoint: Checkpoint, only: Collection[str] | None = None
 ) -> OptimizerState:
     """Reads this rank's state for `optimizer.load_state_dict`, without changing the optimizer.
 
@@ -72,18 +80,20 @@ def read_optimizer_state(
         return DTensor.from_local(checkpoint.read(key), parameter.device_mesh)
 
     states = {}
+    prefix = key_of(_PREFIX, update)
     for name, tensor in optimizer.tensors.items():
-        if checkpoint.has_tree(_PREFIX + name) and (only is None or name in only):
+        if checkpoint.has_tree(prefix + name) and (only is None or name in only):
             read = functools.partial(read_tensor, name)
-            states[name] = checkpoint.read_tree(_PREFIX + name, None, tensor.device, read)
+            states[name] = checkpoint.read_tree(prefix + name, None, tensor.device, read)
     device = next((tensor.device for tensor in optimizer.tensors.values()), torch.device("cpu"))
-    group_options = checkpoint.read_tree(_GROUPS_KEY, None, device)
+    group_options = checkpoint.read_optional_tree(key_of(_GROUPS_KEY, update), None, device)
 
-    was_all_on_host = all(_was_on_host(checkpoint, _PREFIX + name) for name in states)
-    for group, torch_group in zip(optimizer.groups, optimizer.inner.param_groups, strict=True):
-        _move_state(group_options.get(group.name, {}), torch_group, device, was_all_on_host)
-        for name in states.keys() & group.parameters:
-            _move_state(states[name], torch_group, optimizer.tensors[name].device, was_all_on_host)
+    was_all_on_host = all(_was_on_host(checkpoint, prefix + name) for name in states)
+    for part in optimizer.parts:
+        for group, torch_group in zip(part.groups, part.inner.param_groups, strict=True):
+            _move_state(group_options.get(group.name, {}), torch_group, device, was_all_on_host)
+            for name in states.keys() & group.parameters:
+                _move_state(states[name], torch_group, part.tensors[name].device, was_all_on_host)
     return {"state": states, "groups": group_options}
 
 
@@ -125,24 +135,24 @@ def _move_state(
             state[key] = value.cpu()
 
 
-def table_metadata(optimizer: Optimizer) -> dict[str, TableMetadata]:
+def table_metadata(optimizer: Optimizer, update: str) -> dict[str, TableMetadata]:
     """Returns the state of each embedding table's optimizer, apart from its tensors."""
     states = {name: table.state_dict() for name, table in optimizer.tables.items()}
     return {
-        name: {"optimizer": state["optimizer"], "updates": state["updates"]}
+        key_of(name, update): {"optimizer": state["optimizer"], "updates": state["updates"]}
         for name, state in states.items()
     }
 
 
-def add_table_state(optimizer: Optimizer, snapshot: Snapshot) -> None:
+def add_table_state(optimizer: Optimizer, update: str, snapshot: Snapshot) -> None:
     """Adds the tensors of each embedding table's optimizer to a snapshot."""
     for name, table in optimizer.tables.items():
         for key, shard in table.state_dict()["tensors"].items():
-            snapshot.shared[f"{_TABLE_PREFIX}{name}/{key}"] = shard
+            snapshot.shared[key_of(f"{_TABLE_PREFIX}{name}/{key}", update)] = shard
 
 
 def restore_table_state(
-    optimizer: Optimizer, checkpoint: Checkpoint, only: Collection[str] | None = None
+    optimizer: Optimizer, update: str, checkpoint: Checkpoint, only: Collection[str] | None = None
 ) -> None:
     """Reads the tables' optimizer state in place, because a second copy may not fit.
 
@@ -150,7 +160,7 @@ def restore_table_state(
     given and does not name it.
     """
     for name, table in optimizer.tables.items():
-        saved = checkpoint.metadata["tables"].get(name)
+        saved = checkpoint.metadata["tables"].get(key_of(name, update))
         if saved is None or (only is not None and name not in only):
             continue
         state = table.state_dict()
@@ -160,6 +170,6 @@ def restore_table_state(
                 f"{table.path}, which {table.kind} cannot use. Start a new run with init_from."
             )
         for key, shard in state["tensors"].items():
-            checkpoint.read_into(f"{_TABLE_PREFIX}{name}/{key}", shard)
+            checkpoint.read_into(key_of(f"{_TABLE_PREFIX}{name}/{key}", update), shard)
         state["updates"] = saved["updates"]
         table.load_state_dict(state)

@@ -108,6 +108,10 @@ class Checkpoint:
         rank_key = per_rank_key(key, rank)
         return rank_key if rank_key in self.tensors or rank_key in self._manifest.trees else key
 
+    def read_optional_tree(self, key: str, rank: int | None, device: torch.device) -> Any:
+        """Reads a dict as `read_tree` does, or returns an empty one if the checkpoint has none."""
+        return self.read_tree(key, rank, device) if self.has_tree(key) else {}
+
     def has_tree(self, key: str) -> bool:
         """Returns whether nested state is stored under this key."""
         return key in self._manifest.trees

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable
 
 from oarlock.checkpoint import model_structure, settings_changes
 from oarlock.checkpoint.manifest import CorruptCheckpoint
@@ -15,7 +16,6 @@ from oarlock.data import fingerprint
 from oarlock.distributed.layout import Layout
 from oarlock.distributed.mesh import Mesh
 from oarlock.errors import InputError
-from oarlock.optim.optimizer import Optimizer
 from oarlock.settings import Settings
 from oarlock.settings.ds_config import fit_batch_to_ranks
 from oarlock.tracking.run_folder import RunFolder
@@ -214,7 +214,7 @@ class ResumePoint:
                 "raise steps."
             )
 
-    def log_summary(self, optimizer: Optimizer) -> None:
+    def log_summary(self, rates_at: Callable[[int], dict[str, float]]) -> None:
         """Logs the resumed step, the changed settings, and any jump in a learning rate."""
         if self.checkpoint is None:
             return
@@ -225,7 +225,7 @@ class ResumePoint:
         log.info("Resuming from step %d%s", step, layout_note)
         for change in self._changes:
             log.info("Changed %s", change)
-        for name, rate in optimizer.learning_rates_at(step).items():
+        for name, rate in rates_at(step).items():
             saved_rate = metadata["rates"].get(name, rate)
             if not math.isclose(saved_rate, rate, rel_tol=1e-9):
                 log.warning(

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from oarlock.checkpoint.metadata import BestStep, RetentionMetadata
 from oarlock.checkpoint.storage import CheckpointStore
 from oarlock.errors import suggest
+from oarlock.optim.validation_history import metric_key
 from oarlock.settings.schema import CheckpointConfig
 
 log = logging.getLogger(__name__)
@@ -60,7 +61,7 @@ class RetentionPolicy:
         """Makes `step` the best one if its validation record beats all earlier ones."""
         if self._metric is None:
             return
-        value = record.get(self._metric)
+        value = record.get(metric_key(self._metric))
         if not isinstance(value, int | float):
             hint = suggest(self._metric, [name for name in record if name not in ("step", "split")])
             log.warning(

@@ -19,6 +19,7 @@ from oarlock.checkpoint.metadata import (
     RetentionMetadata,
     RunMetadata,
     SettingsMetadata,
+    TableMetadata,
     TrainerMetadata,
 )
 from oarlock.checkpoint.model_state import ModelState, check_left_out_weights
@@ -31,7 +32,10 @@ from oarlock.distributed.mesh import Mesh
 from oarlock.errors import join_names
 from oarlock.metrics.accumulators import MetricTotals
 from oarlock.optim.ema import ExponentialMovingAverage
+from oarlock.optim.loss_scaling import FixedLossScaler
 from oarlock.optim.optimizer import Optimizer
+from oarlock.optim.skip_step import SkipStepPolicy
+from oarlock.optim.validation_history import ValidationHistory
 from oarlock.settings import Settings, to_stored_data
 
 log = logging.getLogger(__name__)
@@ -53,10 +57,13 @@ class StatefulTrainer(Protocol):
     settings: Settings
     mesh: Mesh
     model_state: ModelState
-    optimizer: Optimizer
+    validation_history: ValidationHistory
     ema: ExponentialMovingAverage | None
     totals: MetricTotals
     runs_task: bool
+
+    @property
+    def optimizers(self) -> dict[str, Optimizer]: ...
 
     @property
     def task_parameters(self) -> StatefulTaskParameters: ...
@@ -64,6 +71,10 @@ class StatefulTrainer(Protocol):
     def state_dict(self) -> TrainerMetadata: ...
 
     def load_state_dict(self, state: TrainerMetadata) -> None: ...
+
+    def gather_bookmarks(self) -> dict[Any, Any]: ...
+
+    def load_bookmarks(self, bookmarks: dict[Any, Any]) -> None: ...
 
     def reset_for_rollback(self) -> None: ...
 
@@ -132,7 +143,9 @@ class RunState:
     def snapshot(self, retention: RetentionMetadata, evaluation_failed: bool) -> Snapshot:
         """Returns this rank's state. It refers to the live tensors, and copies none of them."""
         trainer = self.trainer
-        optimizer = trainer.optimizer
+        tables: dict[str, TableMetadata] = {}
+        for update, optimizer in trainer.optimizers.items():
+            tables |= optimizer_state.table_metadata(optimizer, update)
         metadata: RunMetadata = {
             **trainer.state_dict(),
             **trainer.model_state.metadata(),
@@ -140,7 +153,7 @@ class RunState:
             **self._settings_metadata,
             "data_fingerprint": self.data_fingerprint,
             "guard": self.guard.state_dict(),
-            "tables": optimizer_state.table_metadata(optimizer),
+            "tables": tables,
             "recorded": self._metrics_logger.last_recorded_steps(),
             "left_out": self._left_out,
             "evaluation_failed": evaluation_failed,
@@ -150,20 +163,31 @@ class RunState:
         left_out = self._left_out["checksums"] if self._left_out else {}
         trainer.model_state.add_to_snapshot(snapshot, left_out)
         trainer.task_parameters.add_to_snapshot(snapshot)
-        optimizer_state.add_optimizer_state(optimizer, snapshot)
-        optimizer_state.add_table_state(optimizer, snapshot)
+        for update, optimizer in trainer.optimizers.items():
+            optimizer_state.add_optimizer_state(optimizer, update, snapshot)
+            optimizer_state.add_table_state(optimizer, update, snapshot)
         if trainer.ema:
             for name, shard in trainer.ema.state_dict().items():
                 snapshot.shared[EMA_PREFIX + name] = shard
-        snapshot.add_tree("loss_scale", optimizer.loss_scaler.state_dict())
-        snapshot.add_tree("gate", optimizer.skip_policy.state_dict())
-        snapshot.add_tree("validation_losses", optimizer.validation_losses)
+        for key, part in self._update_controls().items():
+            snapshot.add_tree(key, part.state_dict())
+        snapshot.add_tree("validation_losses", trainer.validation_history.state_dict())
+        if bookmarks := trainer.gather_bookmarks():
+            snapshot.add_tree("bookmarks", bookmarks)
         snapshot.add_tree("totals", trainer.totals.state_dict())
         snapshot.add_tree("journal", self._metrics_logger.state_dict())
         # In a pipeline only the last stage runs the task, so only its copy has the right state.
         for key, state in self._user_state.state_dict(with_task=trainer.runs_task).items():
             snapshot.add_tree(key, state)
         return snapshot
+
+    def _update_controls(self) -> dict[str, FixedLossScaler | SkipStepPolicy]:
+        """Returns each update's loss scaler and skip policy, by their keys in a checkpoint."""
+        controls: dict[str, FixedLossScaler | SkipStepPolicy] = {}
+        for update, optimizer in self.trainer.optimizers.items():
+            controls[optimizer_state.key_of("loss_scale", update)] = optimizer.loss_scaler
+            controls[optimizer_state.key_of("gate", update)] = optimizer.skip_policy
+        return controls
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Brings every part of the run to the checkpoint's state, whatever layout saved it.
@@ -175,7 +199,6 @@ class RunState:
         """
         trainer = self.trainer
         mesh = trainer.mesh
-        optimizer = trainer.optimizer
         device = mesh.device
         metadata = checkpoint.metadata
         saved_left_out = metadata["left_out"]
@@ -190,14 +213,20 @@ class RunState:
         with mesh.sync_errors(), checkpoint:
             trainer.model_state.restore(checkpoint, rank, device)
             trainer.task_parameters.restore(checkpoint)
-            optimizer_state.restore_table_state(optimizer, checkpoint)
             if trainer.ema:
                 _restore_ema(trainer.ema, checkpoint)
-            optimizer_states = optimizer_state.read_optimizer_state(optimizer, checkpoint)
+            optimizer_states = {}
+            for update, optimizer in trainer.optimizers.items():
+                optimizer_state.restore_table_state(optimizer, update, checkpoint)
+                state = optimizer_state.read_optimizer_state(optimizer, update, checkpoint)
+                optimizer_states[update] = state
             user_states = self._user_state.read(checkpoint, rank, device)
-            loss_scale = checkpoint.read_tree("loss_scale", rank, device)
-            skip_policy = checkpoint.read_tree("gate", rank, device)
-            validation_losses = checkpoint.read_tree("validation_losses", rank, device)
+            controls = [
+                (part, checkpoint.read_optional_tree(key, rank, device))
+                for key, part in self._update_controls().items()
+            ]
+            bookmarks = checkpoint.read_optional_tree("bookmarks", None, device)
+            validation_history = checkpoint.read_tree("validation_losses", rank, device)
             logger_state = checkpoint.read_tree("journal", rank, device)
             # Metric totals are summed over the ranks in the end, so it does not matter which rank
             # loads which. With 4 saved ranks and 2 now, rank 0 loads the totals of ranks 0 and 2.
@@ -205,15 +234,17 @@ class RunState:
             totals = [checkpoint.read_tree("totals", other, device) for other in carried_ranks]
 
         with mesh.sync_errors():
-            optimizer.load_state_dict(optimizer_states)
+            for update, optimizer in trainer.optimizers.items():
+                optimizer.load_state_dict(optimizer_states[update])
             self._user_state.load_state_dict(user_states)
             trainer.task_parameters.put_back()
-            for state in totals:
-                trainer.totals.merge_state_dict(state, device)
-            optimizer.loss_scaler.load_state_dict(loss_scale)
-            optimizer.skip_policy.load_state_dict(skip_policy)
+            for rank_totals in totals:
+                trainer.totals.merge_state_dict(rank_totals, device)
+            for part, part_state in controls:
+                part.load_state_dict(part_state)
             self.guard.load_state_dict(metadata["guard"])
-            optimizer.validation_losses = validation_losses
+            trainer.validation_history.load_state_dict(validation_history)
+            trainer.load_bookmarks(bookmarks)
             trainer.load_state_dict(metadata)
             self._metrics_logger.load_state_dict(logger_state)
 

@@ -141,7 +141,7 @@ class SavedRun:
         """Returns the run's settings, with `overrides` of the form `key=value` applied.
 
         The run's `mesh` and `log.trackers` are cleared first, so that the settings suit any number
-        of ranks, and nothing is logged to the run's trackers.
+        of ranks, and nothing is logged to the run's trackers. So is what only training needs.
         """
         stored = self._stored_settings
         # However few ranks there are now, no micro-batch may be larger than it was in training.
@@ -154,6 +154,8 @@ class SavedRun:
             "mesh": None,
             "batch.micro": micro_batch_size,
             "log.trackers": [],
+            "data.weights": None,
+            "change_gradients": None,
         }
         settings = load_settings(self.folder.settings, overrides, keywords, may_lack_variables=True)
         for name, value in stored.vars.items():
@@ -223,9 +225,19 @@ def prepare_to_predict(settings: Settings) -> None:
     data = settings.data
     if data.predict is not None:
         data.readers = None  # Readers serve only the training and the validation data.
+    if data.predict is None and isinstance(data.validation, dict):
+        name = next(iter(data.validation))
+        raise InputError(
+            "The run has several validation sets. Choose one in an override, as in "
+            f"data.predict='${{data.validation.{name}}}'."
+        )
+    settings.stop = None
+    settings.checkpoint.keep_lowest = None
+    settings.checkpoint.keep_highest = None
+    data.shuffle_buffer = None
     data.validation = data.predict or data.validation
     data.predict = None
-    if data.validation is None:
+    if not isinstance(data.validation, TypeBlock):
         raise InputError(
             "The run has no data.predict or data.validation. Give one in an override, "
             "as in data.predict=file.py:Name."
@@ -245,6 +257,7 @@ def drop_unused_data(settings: Settings, run: SavedRun | None) -> None:
     fact_names = used_facts(settings, "data")
     settings.data.validation = None
     settings.evaluate.samples = None
+    settings.stop = None
     settings.checkpoint.keep_lowest = None
     settings.checkpoint.keep_highest = None
     mesh = settings.mesh
@@ -255,6 +268,7 @@ def drop_unused_data(settings: Settings, run: SavedRun | None) -> None:
     if facts is not None:
         dataset = TypeBlock(FactsOnlyDataset(facts))
         settings.data = type(settings.data).model_validate({"train": dataset})
+        settings.batch = settings.batch.model_copy(update={"tokens": None})
 
 
 class SavedWeights:

@@ -22,11 +22,11 @@ from oarlock.settings import Settings, flatten, patterns, to_data, to_stored_dat
 from oarlock.settings.environment import digest_of_setting
 
 _UNSET = "(not set)"
-_EMPTY_VALUES: tuple[object, ...] = (_UNSET, None, {})
+_EMPTY_VALUES: tuple[object, ...] = (_UNSET, None, {}, [])
 # These flags change which state the optimizer keeps.
 _OPTIMIZER_STATE_FLAGS = ("optimizer.amsgrad", "optimizer.centered")
 # These change which samples come after the saved position in the data.
-_SAMPLE_ORDER_KEYS = ("seed", "data.shuffle")
+_SAMPLE_ORDER_KEYS = ("seed", "data.shuffle", "data.shuffle_buffer")
 # These change what the saved weights mean.
 _WEIGHT_KEY_PREFIXES = ("model.", "lora.alpha")
 # A run would have ended with other weights if any setting under one of these had been different.
@@ -37,10 +37,15 @@ _RESULT_KEYS = (
     "freeze",
     "init_from",
     "data.collate",
+    "data.weights",
     "batch.size",
+    "batch.tokens",
+    "batch.schedule",
     "precision",
     "optimizer",
     "parameter_groups",
+    "updates",
+    "change_gradients",
     "tables",
     "schedule",
     "clip",
@@ -71,16 +76,25 @@ def as_json(data: object) -> Any:
 
 
 def diff_settings(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[SettingChange]:
-    """Returns the differences between nested settings. Absent, null and `{}` count as the same."""
+    """Returns the differences between nested settings. Absent, null and empty count as equal."""
     old_values = flatten(before)
     new_values = flatten(after)
     changes = []
     for key in old_values | new_values:
         old = old_values.get(key, _UNSET)
         new = new_values.get(key, _UNSET)
-        if old != new and not (old in _EMPTY_VALUES and new in _EMPTY_VALUES):
+        if _without_nulls(old) != _without_nulls(new) and not (
+            old in _EMPTY_VALUES and new in _EMPTY_VALUES
+        ):
             changes.append(SettingChange(key, old, new))
     return changes
+
+
+def _without_nulls(value: object) -> object:
+    """Leaves out the unset keys of a list's entries, since a later release may add such keys."""
+    if isinstance(value, dict):
+        return {name: item for name, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def environment_digests(settings: Settings) -> dict[str, str]:
@@ -160,7 +174,18 @@ def would_corrupt_run(change: SettingChange, data_is_fingerprinted: bool) -> boo
         return not data_is_fingerprinted
     if key in _OPTIMIZER_STATE_FLAGS:
         return (change.before is True) != (change.after is True)
-    return key == "optimizer.type" or key in _SAMPLE_ORDER_KEYS
+    if key == "parameter_groups":
+        return _own_optimizers(change.before) != _own_optimizers(change.after)
+    if re.fullmatch(r"updates\.[^.]+\.every", key):  # Is an update new, or gone?
+        return _UNSET in (change.before, change.after)
+    is_type = re.fullmatch(r"(updates\.[^.]+\.)?optimizer\.type", key) is not None
+    return is_type or key in _SAMPLE_ORDER_KEYS
+
+
+def _own_optimizers(groups: object) -> list[object]:
+    """Returns the parameters and the type of each parameter group that has its own optimizer."""
+    typed = [group for group in groups if group.get("type")] if isinstance(groups, list) else []
+    return [(group["match"], group["ndim"], ignore_location(group["type"])) for group in typed]
 
 
 def affects_result(change: SettingChange) -> bool:

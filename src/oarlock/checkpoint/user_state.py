@@ -10,9 +10,9 @@ from torch import Tensor
 from oarlock import compat
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.snapshot import encode_tree
-from oarlock.data.dependence import declares_state, has_state_methods
+from oarlock.data.dependence import declares_state
 from oarlock.data.loader import BatchLoader
-from oarlock.data.sources import IndexedSource
+from oarlock.data.sources import IndexedSource, has_state_methods
 from oarlock.distributed.shards import local_shard
 from oarlock.errors import InputError
 from oarlock.settings.registry import format_error
@@ -36,9 +36,14 @@ class UserState:
 
     @classmethod
     def of_run(
-        cls, task: object, loader: BatchLoader, listed: Mapping[str, Any], data_changes: object
+        cls,
+        task: object,
+        change_gradients: object,
+        loader: BatchLoader,
+        listed: Mapping[str, Any],
+        data_changes: object,
     ) -> "UserState":
-        """Collects the task, the dataset and the collate function, where they declare state.
+        """Collects the task, the dataset and the run's other functions, where they declare state.
 
         `listed` has the objects that were given as `oarlock.train(state=...)`. State that cannot
         be saved is refused here, and not hours later at the first checkpoint. `data_changes`
@@ -51,8 +56,7 @@ class UserState:
                 )
         source = loader.source
         data_objects: dict[str, Any] = {}
-        # An iterable dataset needs no state, because a resume reads it again up to the saved
-        # position.
+        # The position of an iterable dataset is saved apart, as a bookmark.
         if isinstance(source, IndexedSource) and has_state_methods(source.dataset):
             data_objects["dataset"] = source.dataset
         if has_state_methods(source.collate):
@@ -68,6 +72,8 @@ class UserState:
             )
         objects: dict[str, Any] = {TASK_KEY: task} if has_state_methods(task) else {}
         objects |= data_objects
+        if has_state_methods(change_gradients):
+            objects["change_gradients"] = change_gradients
         objects |= {f"state/{name}": item for name, item in listed.items()}
         for key, item in objects.items():
             encode_tree(_state_of(item), key, lambda key, tensor: None)

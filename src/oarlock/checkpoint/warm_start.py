@@ -312,15 +312,15 @@ class WarmStart:
                     f"the model ties {first_name} and {other_name}, but they differ there."
                 )
 
-    def load_optimizer(self, optimizer: Optimizer) -> None:
+    def load_optimizer(self, optimizer: Optimizer, update: str) -> None:
         """Loads the optimizer's state for the loaded weights, if `init_from.optimizer` is set."""
         if not self._config.optimizer or self._checkpoint is None:
             return
         names = self._source_names
         with self._reading_source():
-            state = optimizer_state.read_optimizer_state(optimizer, self._checkpoint, names)
+            state = optimizer_state.read_optimizer_state(optimizer, update, self._checkpoint, names)
             optimizer.load_state_dict(state)
-            optimizer_state.restore_table_state(optimizer, self._checkpoint, names)
+            optimizer_state.restore_table_state(optimizer, update, self._checkpoint, names)
 
 
 def _describe_name_problems(missing: list[str], unexpected: list[str]) -> list[str]:

@@ -54,4 +54,6 @@ def _evaluate(
             if as_json:
                 print_result(to_json(record))
             else:
-                print_result(f"step {record['step']}  {format_record(record)}")
+                name = record["split"].partition("/")[2]
+                parts = [f"step {record['step']}", name, format_record(record)]
+                print_result("  ".join(filter(None, parts)))

@@ -1,7 +1,7 @@
 """Decides which samples each rank needs at each step, and loads them.
 
 Everything here works with positions. A run's samples are numbered 0, 1, 2, ... across all its
-epochs, and each step takes the next `batch.size` of those positions. The sample at a position
+epochs, and each step takes the next batch of those positions. The sample at a position
 depends only on the seed, so a run sees the same batches on any number of ranks, and resumes from
 one integer.
 

@@ -36,6 +36,7 @@ class BatchSplit:
             task's inputs are then gathered from all of these passes and ranks.
         norm_group: How many consecutive samples batch norm needs in the same pass.
         may_shrink: Whether the run may come to make smaller passes, for lack of memory.
+        cuts_other_sizes: Whether the run has batches of other sizes that take several passes.
     """
 
     size: int
@@ -46,6 +47,7 @@ class BatchSplit:
     splits_groups: bool = False
     norm_group: int = 1
     may_shrink: bool = False
+    cuts_other_sizes: bool = False
 
     @property
     def unit(self) -> int:
@@ -55,7 +57,12 @@ class BatchSplit:
     @property
     def is_cut(self) -> bool:
         """Whether a batch takes more than one forward pass, over all ranks."""
-        return self.ranks * self.passes > 1
+        return self.ranks > 1 or self.accumulates
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether a rank makes more than one pass for this batch, or for another of the run."""
+        return self.passes > 1 or self.cuts_other_sizes
 
     @property
     def may_be_cut(self) -> bool:

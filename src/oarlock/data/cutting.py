@@ -131,6 +131,20 @@ class BatchCutter:
             by_rank = [split.micro_batches(positions, rank) for rank in range(split.ranks)]
         return self._cut_whole(self.load(positions, split), parts, by_rank)
 
+    def read_uncollated(self, positions: range, parts: Parts, split: BatchSplit) -> list[list[Any]]:
+        """Is like `read`, but returns each part's samples as they are. An empty part has none."""
+        own = [position for part in parts for position in part]
+        read: Sequence[int] = positions if self.cut > Cut.POSITIONS else own
+        samples = []
+        if read:
+            samples = self.load(range(read[0], read[-1] + 1), split).samples
+        if not isinstance(samples, list):
+            raise InputError(
+                f"{self.source.key}: the task's prepare_samples needs a list of samples, but "
+                "__getitems__ returns a batch."
+            )
+        return [[samples[position - read[0]] for position in part] for part in parts]
+
     def collate_regrouped(
         self, positions: range, samples: Mapping[int, Any], parts: Parts, by_rank: Sequence[Parts]
     ) -> list[Any]:

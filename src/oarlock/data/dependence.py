@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from oarlock.data import variables
 from oarlock.data.digest import Digest, DigestSummary, summaries_differ
 from oarlock.data.isolation import run_without_trace
-from oarlock.data.sources import DataSource, IndexedSource
+from oarlock.data.sources import DataSource, IndexedSource, has_state_methods
 from oarlock.data.variables import CONTENTS, CannotSave, Path
 from oarlock.data.watching import THOROUGH, Change, ObjectWatch
 from oarlock.object_graph import code_objects
@@ -30,11 +30,6 @@ FIRST_POSITIONS = range(4)
 _ENTRY_POINTS = ("__getitem__", "__getitems__", "__call__", "forward")
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_DEREF")
 _STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
-
-
-def has_state_methods(item: object) -> bool:
-    """Returns whether an object has the methods `state_dict` and `load_state_dict`."""
-    return all(callable(getattr(item, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
 def declares_state(item: Any) -> bool:

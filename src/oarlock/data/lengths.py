@@ -36,6 +36,16 @@ def learn_length_rule(samples: Sequence[Any]) -> LengthRule:
     return {name: dims for name, dims in rule.items() if not name.endswith(_TEXT)} or rule
 
 
+def learn_token_rule(samples: Sequence[Any]) -> LengthRule:
+    """Is like `learn_length_rule`, but takes the longest field if all samples are alike."""
+    rule = learn_length_rule(samples)
+    shapes = {name: shape for name, shape in field_shapes(samples[0]).items() if shape}
+    if rule or not shapes:
+        return rule
+    longest = max(shapes, key=lambda name: (not name.endswith(_TEXT), shapes[name][-1]))
+    return {longest: [len(shapes[longest]) - 1]}
+
+
 def length_of(sample: Any, rule: LengthRule) -> int:
     """Returns a sample's length, which is at least 1."""
     shapes = field_shapes(sample)

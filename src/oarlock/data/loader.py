@@ -5,6 +5,7 @@ item that a worker produces is the list of micro-batches for one whole step.
 """
 
 import contextlib
+import functools
 import itertools
 import logging
 import sys
@@ -19,6 +20,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from oarlock import compat
+from oarlock.data.batch_sizes import BatchSizes
 from oarlock.data.batch_split import BatchSplit, split_evenly
 from oarlock.data.cutting import BatchCutter, Cut, Parts
 from oarlock.data.isolation import run_without_trace, unshare_open_files
@@ -56,9 +58,10 @@ class MicroBatch(NamedTuple):
             ranks, as a contrastive loss does. See `BatchSplit`.
         dummy_size: The number of samples that `batch` holds if it is a dummy.
         stream_digest: For an iterable dataset, the digest of its samples up to the end of this
-            step. Only the first rank sets it, on a step's first micro-batch.
+            step. Only a step's first micro-batch has it, and not on every rank.
         regrouped: The position of each sample, if the batch has been regrouped by length.
         length: In that case, the length of its longest sample. Otherwise it is 0.
+        batch_size: On a step's first micro-batch from the loader, the size of the global batch.
     """
 
     start: int
@@ -69,6 +72,7 @@ class MicroBatch(NamedTuple):
     stream_digest: StreamDigest | None = None
     regrouped: tuple[int, ...] = ()
     length: int = 0
+    batch_size: int = 0
 
     @classmethod
     def of_regrouped(
@@ -96,12 +100,20 @@ class MicroBatch(NamedTuple):
         return self._replace(batch=pin_batch(self.batch))
 
 
+class Uncollated(NamedTuple):
+    """Stands for the batch of a micro-batch whose samples the task has yet to prepare."""
+
+    samples: list[Any]
+
+
 class _StateAppeared(InputError):
     """Reading has changed state that a worker or a part of a batch cannot keep. It has its name."""
 
 
 # Yields one list of micro-batches for each step. Closing it ends any workers.
 StepIterator = Generator[list[MicroBatch], None, None]
+# Yields the positions of each batch, given how many batches are finished and where the next begins.
+Batches = Callable[[int, int], Iterator[range]]
 # Returns a batch for each part of a global batch, as `BatchCutter.read` does.
 ReadParts = Callable[[range, list[range], BatchSplit], list[Any]]
 
@@ -119,6 +131,9 @@ class BatchLoader:
         pin_memory: Whether to put the batches in page-locked memory.
         state: What has changed in the dataset, or None if that is not watched.
         data_group: The gloo group of the data-parallel ranks, if they may have to trade samples.
+        sizes: The sizes of the training batches, if they vary.
+        split_for: In that case, returns how a training batch of a given size is divided.
+        collates: Whether the samples are collated. If not, each micro-batch has `Uncollated` ones.
     """
 
     cutter: BatchCutter
@@ -129,6 +144,9 @@ class BatchLoader:
     pin_memory: bool = False
     state: DataState | None = None
     data_group: dist.ProcessGroup | None = None
+    sizes: BatchSizes | None = None
+    split_for: Callable[[int], BatchSplit] | None = None
+    collates: bool = True
 
     @property
     def source(self) -> DataSource:
@@ -142,10 +160,24 @@ class BatchLoader:
             return False
         return self.workers > 0 and self.source.dataset is not None
 
-    def training_batches(self, position: int, steps: int) -> StepIterator:
+    def training_batches(self, position: int, steps: int, first_step: int = 1) -> StepIterator:
         """Yields `steps` full batches from `position` on, continuing across the ends of epochs."""
-        stop = position + steps * self.batch_split.size
-        return self._load([range(position, stop)], is_training=True)
+
+        def batches(finished: int, start: int) -> Iterator[range]:
+            return itertools.islice(self._sized(first_step + finished, start), steps - finished)
+
+        return self._load(position, batches, is_training=True)
+
+    def _sized(self, step: int, start: int) -> Iterator[range]:
+        """Yields the positions of each batch, given the first one's step and first position."""
+        if self.sizes is not None:
+            return self.sizes.batches(step, start)
+        size = self.batch_split.size
+        return (range(first, first + size) for first in itertools.count(start, size))
+
+    def split_of(self, positions: range) -> BatchSplit:
+        """Returns how the batch at these positions is divided."""
+        return (self.split_for or self.batch_split.for_size)(len(positions))
 
     def epoch_batches(self, most: int | None) -> StepIterator:
         """Yields this rank's micro-batches for one epoch, or for at most `most` samples in all.
@@ -154,7 +186,7 @@ class BatchLoader:
         of which may be dummies. No batch has samples from two of the source's `parts`.
         """
         spans = _part_spans(self.source.parts or [sys.maxsize], most or sys.maxsize)
-        return self._load(spans, is_training=False)
+        return self._load_spans(spans)
 
     def epoch_batches_from(self, start: int, most: int | None) -> StepIterator:
         """Yields the rest of one epoch, from the batch that contains the position `start`.
@@ -164,7 +196,16 @@ class BatchLoader:
         first = start // self.batch_split.size * self.batch_split.size
         if self.state:
             self.state.begin_within_epoch(first)
-        return self._load([range(first, most or sys.maxsize)], is_training=False)
+        return self._load_spans([range(first, most or sys.maxsize)])
+
+    def _load_spans(self, spans: list[range]) -> StepIterator:
+        size = self.batch_split.size
+
+        def batches(finished: int, _: int) -> Iterator[range]:
+            cut = (span[n : n + size] for span in spans for n in range(0, len(span), size))
+            return itertools.islice(cut, finished, None)
+
+        return self._load(spans[0].start, batches, is_training=False)
 
     def run_in_worker(self, function: Callable[[DataSource], Item]) -> Item:
         """Returns `function(source)`, which runs in a worker process if this loader uses any.
@@ -183,20 +224,18 @@ class BatchLoader:
         source = self.source
         return run_without_trace(lambda: function(source), source.user_objects, self.has_workers)
 
-    def _load(self, spans: list[range], is_training: bool) -> StepIterator:
-        """Yields the micro-batches of each batch in the `spans` of positions.
+    def _load(self, position: int, batches: Batches, is_training: bool) -> StepIterator:
+        """Yields the micro-batches of each of the `batches`, of which the first is at `position`.
 
         What has been loaded ahead is dropped whenever the data, or the way to cut it, changes.
         """
         state = self.state
-        size = self.batch_split.size
-        start = spans[0].start
         finished = 0
         changed_at = -_QUIET_STEPS
         changes_often = False
         if state:
-            state.position = start
-            state.replay(start, size)
+            state.position = position
+            state.replay(position, self._sized(1, 0))
         while True:
             has_workers = self.has_workers and not changes_often
             if state:
@@ -204,21 +243,25 @@ class BatchLoader:
                     self.cutter.follow_state(state.depends_on)
                 state.watch(has_workers)
             cut = self.cutter.cut, self.cutter.regrouping
-            steps = StepBatches(self, spans, is_training, finished)
+            steps = StepBatches(self, functools.partial(batches, finished, position), is_training)
             try:
                 with contextlib.closing(self._load_steps(steps, has_workers)) as items:
                     for micro_batches in items:
                         if isinstance(micro_batches[0].batch, Share):
-                            micro_batches = self._trade(micro_batches[0].batch)
+                            micro_batches = self._trade(micro_batches[0])
                             steps.check_state(micro_batches)
                         finished += 1
+                        position += micro_batches[0].batch_size
                         if state:
-                            state.position = start + finished * size
+                            state.position = position
                         yield micro_batches
                         if state and state.has_changed_from_outside():
                             changes_often |= finished - changed_at < _MIN_STEPS_BETWEEN_FORKS
                             changed_at = finished
-                            if has_workers and isinstance(self.source, StreamSource):
+                            source = self.source
+                            if isinstance(source, StreamSource) and (
+                                has_workers or source.is_on_copy
+                            ):
                                 changes_often = True
                                 state.catch_up_with_worker()
                             if has_workers:
@@ -233,19 +276,20 @@ class BatchLoader:
             except _StateAppeared as appeared:
                 self._follow_late_state(str(appeared))
 
-    def _trade(self, share: Share) -> list[MicroBatch]:
+    def _trade(self, loaded: MicroBatch) -> list[MicroBatch]:
         """Returns this rank's micro-batches of a regrouped batch, with all the data ranks."""
+        share: Share = loaded.batch
         regrouping = self.cutter.regrouping
         assert regrouping is not None and self.data_group is not None
         exchange = SampleExchange(share, self.data_group)
-        by_rank = regrouping.arrange(share.batch, exchange.lengths, self.batch_split)
+        by_rank = regrouping.arrange(share.batch, exchange.lengths, self.split_of(share.batch))
         parts = by_rank[self.rank]
         batches = self.cutter.collate_regrouped(
             share.batch, exchange.trade(by_rank), parts, by_rank
         )
         batches = list(map(pin_batch, batches)) if self.pin_memory else batches
         lengths = dict(zip(share.batch, exchange.lengths, strict=True))
-        return MicroBatch.of_regrouped(parts, batches, lengths)
+        return in_place_of([loaded], MicroBatch.of_regrouped(parts, batches, lengths))
 
     def _can_fork_again(self, quiet_steps: int) -> bool:
         """Returns whether to go back to workers, which must not inherit what reading has opened."""
@@ -336,18 +380,17 @@ class BatchLoader:
 
 
 class StepBatches(IterableDataset[list[MicroBatch] | InputError]):
-    """Cuts spans of positions into batches, and reads a rank's micro-batches of each.
+    """Reads a rank's micro-batches of each of the `batches`, which are ranges of positions.
 
     Workers take the steps in turn, which is the order in which `DataLoader` collects their items.
     In training every batch is full. Otherwise the batches stop at the end of the first epoch.
     """
 
     def __init__(
-        self, loader: BatchLoader, spans: list[range], is_training: bool, skipped: int
+        self, loader: BatchLoader, batches: Callable[[], Iterator[range]], is_training: bool
     ) -> None:
-        self._skipped = skipped
         self._loader = loader
-        self._spans = spans
+        self._batches = batches
         self._is_training = is_training
 
     def __iter__(self) -> Iterator[list[MicroBatch] | InputError]:
@@ -355,12 +398,16 @@ class StepBatches(IterableDataset[list[MicroBatch] | InputError]):
         first = worker.id if worker else 0
         stride = worker.num_workers if worker else 1
         try:
-            for micro_batches in self.read_steps(self._loader.cutter.read, first, stride):
+            read = self._loader.cutter.read if self._loader.collates else self._fetch
+            for micro_batches in self.read_steps(read, first, stride):
                 self.check_state(micro_batches)
                 yield micro_batches
             self.check_state([])
         except InputError as error:
             yield error  # If a worker raised it, `DataLoader` would wrap it in a traceback.
+
+    def _fetch(self, positions: range, parts: list[range], split: BatchSplit) -> list[Uncollated]:
+        return list(map(Uncollated, self._loader.cutter.read_uncollated(positions, parts, split)))
 
     def check_state(self, micro_batches: list[MicroBatch]) -> None:
         """Raises `_StateAppeared` if these micro-batches have to be read again, in another way."""
@@ -384,14 +431,12 @@ class StepBatches(IterableDataset[list[MicroBatch] | InputError]):
         The `batch` of each micro-batch is whatever `read` returns for it.
         """
         source = self._loader.source
-        size = self._loader.batch_split.size
-        batches = (span[n : n + size] for span in self._spans for n in range(0, len(span), size))
-        for positions in itertools.islice(batches, self._skipped + first, None, stride):
+        for positions in itertools.islice(self._batches(), first, None, stride):
             if not self._is_training:
                 positions = source.available(positions)
             if not positions:
                 return
-            split = self._loader.batch_split.for_size(len(positions))
+            split = self._loader.split_of(positions)
             regrouping = self._loader.cutter.regrouping
             if regrouping is not None and self._is_training:
                 micro_batches = self._read_regrouped(positions, regrouping)
@@ -401,15 +446,17 @@ class StepBatches(IterableDataset[list[MicroBatch] | InputError]):
                     MicroBatch(part.start, len(part), batch, split.splits_groups, split.unit)
                     for part, batch in zip(parts, read(positions, parts, split), strict=True)
                 ]
+            digest = None
             if self._is_training and isinstance(source, StreamSource):
                 digest = source.digest_at(positions.stop)
-                micro_batches[0] = micro_batches[0]._replace(stream_digest=digest)
+            first_micro = micro_batches[0]
+            micro_batches[0] = first_micro._replace(stream_digest=digest, batch_size=len(positions))
             yield micro_batches
 
     def _read_regrouped(self, positions: range, regrouping: Regrouping) -> list[MicroBatch]:
         """Returns this rank's micro-batches, or one that holds the `Share` which it is to trade."""
         loader = self._loader
-        split = loader.batch_split
+        split = loader.split_of(positions)
         shares = split_evenly(positions, split.ranks, split.unit)
         own = positions if regrouping.reach == "batch" else shares[loader.rank]
         samples = loader.cutter.load(own, split).samples
@@ -426,6 +473,14 @@ class StepBatches(IterableDataset[list[MicroBatch] | InputError]):
         by_position = dict(zip(own, samples, strict=True))
         batches = loader.cutter.collate_regrouped(positions, by_position, parts, by_rank)
         return MicroBatch.of_regrouped(parts, batches, dict(zip(own, lengths, strict=True)))
+
+
+def in_place_of(loaded: list[MicroBatch], others: list[MicroBatch]) -> list[MicroBatch]:
+    """Returns other micro-batches of a step, with what the loader has noted on its first."""
+    first = others[0]._replace(
+        stream_digest=loaded[0].stream_digest, batch_size=loaded[0].batch_size
+    )
+    return [first, *others[1:]]
 
 
 def broadcast_batches(

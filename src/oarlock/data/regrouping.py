@@ -79,7 +79,7 @@ class Regrouping:
             most = len(costs)
             passes = self._passes_within(self.tokens, costs, ranks, split)
         elif self.is_elastic:
-            most = split.micro // split.unit if split.micro else most * _MAX_GROWTH
+            most = max(most, split.micro // split.unit) if split.micro else most * _MAX_GROWTH
         count = ranks * passes
         # Much code fails on a pass of one sample, as `squeeze()` does.
         fits_two = self.tokens is None or 2 * costs[0] <= self.tokens

@@ -12,7 +12,9 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from oarlock.errors import InputError
 from oarlock.random.seeds import derive_key, keys_for, mix64
@@ -70,6 +72,40 @@ class SampleOrder:
             column = shifted_row
             height, width = width, height
         return row * width + column
+
+
+class WeightedOrder:
+    """Draws each position's sample independently, with a chance in proportion to its weight."""
+
+    def __init__(self, weights: Any, size: int, seed: int) -> None:
+        self.size = size
+        self._key = derive_key(seed, "weighted order")
+        if isinstance(weights, Tensor):
+            weights = weights.detach().to("cpu", torch.float64)
+        try:
+            values = np.asarray(weights, np.float64)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"data.weights: they should be numbers. {error}") from None
+        if values.shape != (size,):
+            raise InputError(
+                f"data.weights: the dataset has {size:,} samples, and each needs one weight, but "
+                f"the weights have the shape {list(values.shape)}."
+            )
+        wrong = np.flatnonzero(~(np.isfinite(values) & (values >= 0)))
+        if len(wrong):
+            raise InputError(
+                f"data.weights: that of sample {wrong[0]} is {values[wrong[0]]}, and should be a "
+                "finite number of 0 or more."
+            )
+        if not values.any():
+            raise InputError("data.weights: all of them are 0.")
+        self._bounds = np.cumsum(values / values.max())
+        self._bounds /= self._bounds[-1]
+
+    def indices(self, positions: range) -> list[int]:
+        """Returns the dataset's index for each position."""
+        bits = keys_for(self._key, np.arange(positions.start, positions.stop)) >> np.uint64(11)
+        return np.searchsorted(self._bounds, bits * 2.0**-53, side="right").tolist()
 
 
 class InterleavedOrder:
@@ -170,6 +206,11 @@ class Mixture:
             raise InputError(f"{key} needs a number for each of: {', '.join(names)}.")
         if not (any(numbers) and all(0 <= number < math.inf for number in numbers)):
             raise InputError(f"{key} should be 0 or more, and not all 0.")
+
+    @property
+    def has_rates(self) -> bool:
+        """Whether `weights` or `repeats` were given."""
+        return self._counts is not None
 
     def __len__(self) -> int:
         return self._starts[-1]

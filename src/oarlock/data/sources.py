@@ -18,7 +18,7 @@ from oarlock.data.digest import Fingerprint
 from oarlock.data.fetching import SampleFetcher, index_tensor_dataset, is_tensor_dataset
 from oarlock.data.isolation import seeded_device
 from oarlock.data.rows import Rebatch
-from oarlock.data.sampling import Mixture, SampleOrder
+from oarlock.data.sampling import InterleavedOrder, Mixture, SampleOrder, WeightedOrder
 from oarlock.data.transfer import copy_arrays
 from oarlock.errors import InputError
 from oarlock.random.seeds import (
@@ -38,6 +38,11 @@ def is_collated(samples: object, count: int) -> bool:
     if isinstance(samples, tuple):
         return all(isinstance(field, Tensor) and field.shape[:1] == (count,) for field in samples)
     return isinstance(samples, Mapping | Tensor)
+
+
+def has_state_methods(item: object) -> bool:
+    """Returns whether an object has the methods `state_dict` and `load_state_dict`."""
+    return all(callable(getattr(item, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
 def _no_observer(positions: Sequence[int], samples: object) -> None:
@@ -61,6 +66,7 @@ class DataSource(abc.ABC):
         known_fingerprint: The fingerprint of a dataset that another process has opened.
         fails_in_workers: Whether the dataset has turned out to work only in the main process, as a
             dataset that uses a GPU does.
+        is_read_in_parts: Whether a rank can read its samples of a stream without all the others.
         context: The context in which the dataset's code runs.
     """
 
@@ -68,6 +74,7 @@ class DataSource(abc.ABC):
     parts: Sequence[int] = ()
     known_fingerprint: Fingerprint | None = None
     fails_in_workers = False
+    is_read_in_parts = False
     context: AbstractContextManager[object] = contextlib.nullcontext()
     _has_getitems = False
 
@@ -205,12 +212,25 @@ class IndexedSource(DataSource):
     size: int
 
     def __init__(
-        self, dataset: Any, key: str, seed: int, collate: Collate | None, shuffle: bool
+        self,
+        dataset: Any,
+        key: str,
+        seed: int,
+        collate: Collate | None,
+        shuffle: bool,
+        weights: Any = None,
     ) -> None:
         super().__init__(dataset, key, seed, collate)
         if len(dataset) == 0:
             raise InputError(f"{key}: the dataset is empty.")
-        if isinstance(dataset, Mixture):
+        self.order: SampleOrder | InterleavedOrder | WeightedOrder
+        if weights is not None:
+            if isinstance(dataset, Mixture) and dataset.has_rates:
+                raise InputError(
+                    "data.weights: the mixture has rates of its own. Keep one of them."
+                )
+            self.order = WeightedOrder(weights, len(dataset), seed)
+        elif isinstance(dataset, Mixture):
             self.order = dataset.order(seed, shuffle)
             self.parts = dataset.consecutive_parts
         else:
@@ -251,6 +271,13 @@ class IndexedSource(DataSource):
         source._fetcher = SampleFetcher(self.dataset)
         return source
 
+    def in_index_order(self) -> "IndexedSource":
+        """Returns a source for a trial whose positions are the dataset's indices."""
+        source = self.for_trial(0)
+        assert isinstance(source, IndexedSource)
+        source.order = SampleOrder(len(self.dataset), 0, shuffle=False)
+        return source
+
     def _indices(self, positions: Sequence[int]) -> list[int]:
         if isinstance(positions, range) and positions.step == 1:
             return self.order.indices(positions)
@@ -263,6 +290,30 @@ class IndexedSource(DataSource):
     def available(self, positions: range) -> range:
         """Returns those of the positions that lie within the first epoch."""
         return range(positions.start, min(positions.stop, self.size))
+
+
+class ListedSource(IndexedSource):
+    """Samples in memory, of which the first is at the position `start`. They repeat both ways.
+
+    It hands out copies, since a collate function may change its samples.
+    """
+
+    def __init__(
+        self, samples: list[Any], key: str, collate: Collate | None, start: int = 0
+    ) -> None:
+        turn = -start % max(len(samples), 1)
+        super().__init__(_Copies(samples[turn:] + samples[:turn]), key, 0, collate, shuffle=False)
+
+
+class _Copies:
+    def __init__(self, samples: list[Any]) -> None:
+        self._samples = samples
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __getitem__(self, index: int) -> Any:
+        return copy_arrays(self._samples[index])
 
 
 class PositionsOnlySource(DataSource):

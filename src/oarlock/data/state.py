@@ -53,7 +53,7 @@ class DataState:
         self.position = 0
         self._source = source
         self._roots = {
-            "dataset": None if source.is_built_in else source.dataset,
+            "dataset": None if source.is_built_in or _reads_copies(source) else source.dataset,
             "collate": source.collate,
         }
         self._is_training = source.key == "data.train"
@@ -168,6 +168,7 @@ class DataState:
             for change in latest
         ]
         self.undo_latest()
+        self._source.give_up_bookmark()
         if self._is_training:
             self._source.skip_to(self.position)
         else:
@@ -177,12 +178,16 @@ class DataState:
             variables.assign(change.owner, change.path[-1], value)
         self._watch = None
 
-    def replay(self, position: int, batch_size: int) -> None:
-        """Reads again up to a resumed run's position, if nothing else restores the state there."""
+    def replay(self, position: int, batches: Iterable[range]) -> None:
+        """Reads again up to a resumed run's position, if nothing else restores the state there.
+
+        `batches` has the positions of the run's batches, from its start.
+        """
         source = self._source
         if not self._needs_replay:
             return
         if isinstance(source, StreamSource):
+            source.give_up_bookmark()
             for changed_at, saved in self._history:
                 source.skip_to(changed_at)
                 self._load(saved)
@@ -194,8 +199,8 @@ class DataState:
                 source.key,
                 self.depends_on,
             )
-            for start in range(0, position, batch_size):
-                source.read(range(start, min(start + batch_size, position)))
+            for batch in itertools.takewhile(lambda batch: batch.start < position, batches):
+                source.read(range(batch.start, min(batch.stop, position)))
         self._needs_replay = False
 
     def begin_within_epoch(self, position: int) -> None:
@@ -306,6 +311,10 @@ class DataState:
             has_copy = change.before is not ABSENT or change.path[-1] is not CONTENTS
             if is_wanted and has_copy and self._save([change])[0]:
                 variables.assign(change.owner, change.path[-1], change.before)
+
+
+def _reads_copies(source: DataSource) -> bool:
+    return isinstance(source, StreamSource) and source.is_inert
 
 
 def _has_weights(item: object) -> bool:

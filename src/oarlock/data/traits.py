@@ -28,6 +28,7 @@ class Traits:
 
     Attributes:
         is_stream: Whether the dataset is iterable.
+        is_read_in_parts: Whether a rank can read its samples of that stream without the others.
         has_batch_code: Whether there is a collate function or a `__getitems__`.
         depends_on: The name of the state that makes batches depend on earlier ones, or "".
         fetches_batch: Whether `__getitems__` returns a batch, and not a list of samples.
@@ -43,6 +44,7 @@ class Traits:
     """
 
     is_stream: bool = False
+    is_read_in_parts: bool = False
     has_batch_code: bool = False
     depends_on: str = ""
     fetches_batch: bool = False
@@ -56,6 +58,11 @@ class Traits:
     can_travel: bool = False
 
     @property
+    def is_read_whole(self) -> bool:
+        """Whether the dataset is a stream of which every rank has to read every sample."""
+        return self.is_stream and not self.is_read_in_parts
+
+    @property
     def can_regroup(self) -> bool:
         """Whether any samples of a batch may be collated together, with less padding."""
         is_whole = self.mixes or self.fetch_draws or self.collate_draws or bool(self.depends_on)
@@ -64,7 +71,7 @@ class Traits:
     @property
     def cut(self) -> Cut:
         """The cheapest stage at which the batches can be cut."""
-        needs_all_samples = self.is_stream or self.fetch_draws or bool(self.depends_on)
+        needs_all_samples = self.is_read_whole or self.fetch_draws or bool(self.depends_on)
         if self.has_batch_code and not self.why_uncuttable:
             if self.mixes or self.depends_on.startswith("collate"):
                 return Cut.ROWS

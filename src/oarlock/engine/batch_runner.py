@@ -53,6 +53,7 @@ class BatchRunner:
         place: tuple[object, ...] = ("validation", batch.micro_batches[0].start)
         if batch.mode == "train":
             place = ("step", batch.step, mesh.data_rank, 0)  # Stored runs have this seed.
+            place += self.objective.passes.update
             model.balancer.begin_step()  # This counts the tokens that each expert gets.
             model.tables.begin_step()
         seed_for_place(self._seed, mesh.device, *place, *variant)

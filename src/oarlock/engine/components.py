@@ -143,8 +143,9 @@ def build(
     # Restore them from the checkpoint, if there is one.
     loader = trainer.data.train_loader
     with mesh.sync_errors():
+        changer = trainer.gradient_changer and trainer.gradient_changer.function
         user_state = UserState.of_run(
-            trainer.task.user_task, loader, user_objects or {}, trainer.data
+            trainer.task.user_task, changer, loader, user_objects or {}, trainer.data
         )
     data_fingerprint = consistency.check_same_data(loader, mesh)
     state = RunState(trainer, guard, metrics_logger, user_state, data_fingerprint)

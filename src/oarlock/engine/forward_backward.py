@@ -51,6 +51,7 @@ class ForwardBackward:
         inputs: Picks the arguments of the model's `forward` from a batch.
         wants_context: Whether the model or the task takes a `Context`. If not, none is made.
         around_model: Returns a context for each call of the model, given its mode and micro-batch.
+        update: The name of the update that is being made and its repetition, or () if it has none.
     """
 
     def __init__(
@@ -64,6 +65,8 @@ class ForwardBackward:
         self.wants_context = self.inputs.wants_context
         self.around_model: Callable[[Mode, MicroBatch], Any] = _no_context
         self._model = model
+        self.update: tuple[str, int] | tuple[()] = ()
+        self._seed = seed
         self._companions = companions
         self._total_steps = total_steps
         self._device = model.device
@@ -71,6 +74,11 @@ class ForwardBackward:
         # Within `replay_randomness`, this holds a function that restores the global generators for
         # each pipeline stage and each micro-batch's first position. Otherwise it is None.
         self._generator_snapshots: dict[tuple[int, int], Callable[[], None]] | None = None
+
+    def select_update(self, name: str, repetition: int = 0) -> None:
+        """Has the next training passes be those of an update, each of which draws anew."""
+        self.update = (name, repetition) if name else ()
+        self._keys["train"] = derive_key(self._seed, "train", *self.update)
 
     def train(
         self, step: int, micro_batches: list[MicroBatch], loss_scale: Tensor, loss_fn: LossFn
@@ -157,8 +165,10 @@ class ForwardBackward:
             indices = torch.arange(positions.start, positions.stop, device=self._device)
         else:
             indices = torch.tensor(positions, device="cpu").to(self._device, non_blocking=True)
+        steps = self._total_steps()
+        update = self.update[0] if self.update and mode == "train" else None
         return Context(
-            step, self._total_steps(), mode, indices, self._companions, model.dtype, model.scope
+            step, steps, mode, indices, self._companions, update, model.dtype, model.scope
         )
 
     def autocast(self) -> contextlib.AbstractContextManager[object]:
@@ -197,6 +207,17 @@ class ForwardBackward:
             model.output_layers.active() if mode != "predict" else _no_context(),
         ):
             yield
+
+    @contextlib.contextmanager
+    def preparing(self, step: int, mode: Mode, positions: range) -> Iterator[Context]:
+        """Wraps free calls of the model. It yields a context that draws for these samples."""
+        key = derive_key(self._seed, "preparation", mode)
+        with (
+            self.keyed_randomness("predict", range(1), is_whole=True, has_samples=False),
+            self._model.scope.for_samples(key, positions, "predict"),
+            self.autocast(),
+        ):
+            yield self.make_context(step, mode, positions)
 
     def key_draws_of(self, callers: list[object], every_draw: bool) -> None:
         """Prepares `keyed_randomness` for the modules of the model and the task."""

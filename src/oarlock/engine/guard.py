@@ -36,29 +36,37 @@ _ADVICE = (
 _REPEAT_FILE_HEADER = b"# Repeats this run, with the decisions of its guard.\n"
 
 
-class _PendingUpdate:
-    """An update's result while it is copied from the device to the host."""
+class _PendingStep:
+    """The results of a step's updates, while they are copied from the device to the host."""
 
-    def __init__(self, step: int, positions: range, update: UpdateResult) -> None:
+    def __init__(self, step: int, positions: range, updates: list[UpdateResult]) -> None:
         self.step = step
         self.positions = positions
-        values = [update.loss_total, update.grad_norm, update.skipped, update.stop_votes]
+        values = [
+            value
+            for update in updates
+            for value in (update.loss_total, update.grad_norm, update.skipped, update.stop_votes)
+        ]
         self._values: Tensor | list[scalars.Scalar] = values
         self._copied = None
-        if isinstance(update.loss_total, Tensor):
-            device = update.loss_total.device
+        if isinstance(values[0], Tensor):
+            device = values[0].device
             self._values = scalars.stack(values, device).to("cpu", non_blocking=True)
             if device.type != "cpu":
                 self._copied = torch.Event(device)
                 self._copied.record()
 
     def wait(self) -> list[float]:
-        """Returns the loss total, the gradient norm, whether it was skipped, and the stop votes."""
+        """Returns the loss total, the gradient norm, whether it was skipped, and the stop votes.
+
+        Of several updates it returns the first that was skipped, with the votes of the last.
+        """
         if self._copied is not None:
             self._copied.synchronize()
-        if isinstance(self._values, Tensor):
-            return self._values.tolist()
-        return list(map(float, self._values))
+        values = self._values.tolist() if isinstance(self._values, Tensor) else self._values
+        starts = range(0, len(values), 4)
+        start = next((start for start in starts if values[start + 2]), 0)
+        return list(map(float, [*values[start : start + 3], values[-1]]))
 
 
 class Guard:
@@ -82,7 +90,7 @@ class Guard:
         self._trainer = trainer
         self._run_logger = run_logger
         self._config = config
-        self._pending: collections.deque[_PendingUpdate] = collections.deque()
+        self._pending: collections.deque[_PendingStep] = collections.deque()
         # On a GPU the review lags one step behind, so that the device never runs out of work.
         self._lag = 0 if scalars.is_free_to_read(trainer.mesh.device) else 1
         self._rollbacks = 0
@@ -116,13 +124,14 @@ class Guard:
         self._rollbacks = max(self._rollbacks, state["rollbacks"])
         self._decided_steps.update(state["decided"])
         self._rolled_back_steps.update(state["rolled_over"])
-        self._trainer.optimizer.skip_policy.steps_to_skip |= self._rolled_back_steps
+        for optimizer in self._trainer.optimizers.values():
+            optimizer.skip_policy.steps_to_skip |= self._rolled_back_steps
 
-    def observe(self, update: UpdateResult) -> None:
+    def observe(self, updates: list[UpdateResult]) -> None:
         """Starts to copy the result of the step just finished to the host, without waiting."""
         trainer = self._trainer
         positions = range(trainer.position - trainer.data.batch_split.size, trainer.position)
-        self._pending.append(_PendingUpdate(trainer.finished_steps, positions, update))
+        self._pending.append(_PendingStep(trainer.finished_steps, positions, updates))
 
     def review(self, wait: bool) -> range | None:
         """Reviews the observed updates, and returns the steps to skip if the run must roll back.
@@ -188,7 +197,7 @@ class Guard:
         return None
 
     def _why_skipped(self, step: int, loss: float, norm: float) -> SkipReason:
-        if step in self._trainer.optimizer.skip_policy.steps_to_skip:
+        if step in self._config.pass_over or step in self._rolled_back_steps:
             return "passed over"
         if math.isfinite(norm):
             return "spike"

@@ -16,7 +16,7 @@ from oarlock.engine.loop_exit import how_loop_was_left
 from oarlock.engine.memory_fit import StepDoesNotFit
 from oarlock.engine.step import Step
 from oarlock.engine.summary import log_run_summary
-from oarlock.engine.trainer import Record
+from oarlock.engine.trainer import flatten_evaluation
 from oarlock.errors import OarlockError
 from oarlock.object_state import ObjectSnapshot, preserve_state
 from oarlock.optim.optimizer import UpdateResult
@@ -58,6 +58,7 @@ class TrainingLoop:
         self._stop_request = stopping.NO_STOP
         # The first step after a start or a rollback starts workers, compiles and tunes.
         self._first_step = 0
+        self._has_folder = False
 
     def steps(self) -> Generator[Step, None, None]:
         """Trains until the last step or a stop, and yields each step after its update."""
@@ -69,9 +70,9 @@ class TrainingLoop:
             self._start()
 
         for micro_batches in self._fetch():
-            update = self._until_it_fits(trainer.step, micro_batches)
+            updates = self._until_it_fits(trainer.step, micro_batches)
 
-            step = self._make_step(update)
+            step = self._make_step(updates)
             try:
                 yield step
             except GeneratorExit:
@@ -94,10 +95,16 @@ class TrainingLoop:
                 continue
 
             if should_log:
-                self._parts.metrics_logger.log_training(update)
+                self._parts.metrics_logger.log_training(updates)
 
             if should_evaluate and not self._try_to_evaluate(step):
                 break
+
+            if trainer.ended_early:  # The evaluation may have just finished the run.
+                is_last = True
+                should_save = True
+                if not should_log:
+                    self._parts.metrics_logger.log_training(updates)
 
             if should_save or should_stop or checkpoints.is_best(step.number):
                 self._save(step.number, wait=is_last or should_stop)
@@ -126,7 +133,7 @@ class TrainingLoop:
                 self._open_batches()
             micro_batches = next(self._batches)
             heartbeat.enter_phase("compute", is_first)
-            yield micro_batches
+            yield parts.trainer.begin_step(micro_batches)
             if self._collect_garbage:
                 self._collect_garbage(number)
             parts.metrics_logger.end_step(number)
@@ -142,14 +149,14 @@ class TrainingLoop:
             self._loader.close()
             self._parts.trainer.data.train_loader.cutter.repeat_latest()
             self._open_batches()
-            micro_batches = next(self._batches)
+            micro_batches = self._parts.trainer.begin_step(next(self._batches))
 
     def _open_batches(self) -> None:
         """Starts loading from the trainer's position, at the start and after a rollback."""
         trainer = self._parts.trainer
         steps_left = trainer.steps - trainer.finished_steps
         self._first_step = trainer.finished_steps + 1
-        self._loader = trainer.data.train_batches(trainer.position, steps_left)
+        self._loader = trainer.data.train_batches(trainer.position, steps_left, self._first_step)
         self._batches: Iterator[list[MicroBatch]] = self._loader
 
     def _start(self) -> None:
@@ -172,14 +179,17 @@ class TrainingLoop:
         with contextlib.nullcontext() if trainer.data.loads_together else parts.mesh.sync_errors():
             first_micro_batches = next(self._batches)
         with parts.mesh.sync_errors():
-            first = first_micro_batches[0]
-            if first.stream_digest and first.stream_digest.has_changed:
+            digest = first_micro_batches[0].stream_digest
+            if digest and digest.has_changed:
                 checkpoints.resume.refuse_changed_stream()
+        first_micro_batches = trainer.begin_step(first_micro_batches)
+        with parts.mesh.sync_errors():
+            first = first_micro_batches[0]
             if first.batch is not None:  # Some pipeline stages read no data.
                 log_run_summary(trainer, first.batch)
                 parts.metrics_logger.count_flops(first.batch, first.size)
                 trainer.check_model()
-            checkpoints.resume.log_summary(trainer.optimizer)
+            checkpoints.resume.log_summary(trainer.learning_rates_at)
         first_micro_batches = self._until_it_fits(trainer.check_layout, first_micro_batches)
         self._batches = itertools.chain([first_micro_batches], self._batches)
         if not parts.is_trial:
@@ -196,23 +206,26 @@ class TrainingLoop:
 
         One is owed if the run resumes from a step whose evaluation failed or was cut short.
         """
-        self._parts.take_over_folder()
-        checkpoint = self._parts.checkpoints.resume.checkpoint
+        parts = self._parts
+        parts.take_over_folder()
+        self._has_folder = True
+        checkpoint = parts.checkpoints.resume.checkpoint
         if checkpoint is None or not checkpoint.metadata["evaluation_failed"]:
             return
-        record = self._parts.metrics_logger.latest.get("validation", {})
-        if record.get("step") != checkpoint.step:
+        records = parts.metrics_logger.validation_records_at(checkpoint.step)
+        logged = {record["split"] for record in records}
+        if not records or not logged.issuperset(parts.trainer.data.validation_splits):
             self._evaluate()
-        elif record.get("loss") is not None:
+        else:
             # An earlier resume has logged this evaluation, but ended before its next checkpoint.
-            self._use_validation(record)
+            self._use_validation(checkpoint.step)
 
-    def _make_step(self, update: UpdateResult) -> Step:
-        """Hands the update to the guard, and returns the `Step` for the body of the user's loop."""
+    def _make_step(self, updates: list[UpdateResult]) -> Step:
+        """Hands the updates to the guard, and returns the `Step` for the user's loop."""
         parts = self._parts
-        parts.guard.observe(update)
+        parts.guard.observe(updates)
         parts.watchdog.heartbeat.enter_phase("body")
-        return Step(parts.trainer, update, parts.metrics_logger, parts.checkpoints)
+        return Step(parts.trainer, updates, parts.metrics_logger, parts.checkpoints)
 
     def _agree_to_leave(self, step: Step) -> bool:
         """Returns whether to complete and save the step at which the user's code left the loop.
@@ -289,7 +302,7 @@ class TrainingLoop:
                     raise _EvaluationInterrupted
 
         try:
-            self._evaluate(step.validation, stop_if_requested)
+            self._evaluate(stop_if_requested)
         except _EvaluationInterrupted:
             self._save(step.number, wait=True, evaluation_failed=True)
             return False
@@ -302,27 +315,22 @@ class TrainingLoop:
             raise
         return True
 
-    def _evaluate(
-        self, record: Record | None = None, before_batch: Callable[[int], None] | None = None
-    ) -> None:
-        """Logs this step's validation record, and evaluates first unless `record` is given.
-
-        `record` is given if the user's code has called `Step.evaluate` at this step.
-        """
+    def _evaluate(self, before_batch: Callable[[int], None] | None = None) -> None:
+        """Logs this step's validation records, which `Step.evaluate` may have computed already."""
         parts = self._parts
         parts.watchdog.heartbeat.enter_phase("evaluate")
-        with parts.metrics_logger.pause_clock():
-            if record is None and parts.trainer.data.has_validation:
-                record = parts.trainer.evaluate(before_batch)
-            parts.metrics_logger.log_validation(record)
-        if record is not None:
-            self._use_validation(parts.metrics_logger.latest["validation"])
+        has_validation = parts.trainer.data.has_validation
+        records = parts.metrics_logger.evaluate(before_batch) if has_validation else []
+        parts.metrics_logger.log_validation(records)
+        self._use_validation(parts.trainer.finished_steps)
 
-    def _use_validation(self, record: Record) -> None:
-        """Gives a validation record to the learning rate schedulers and the checkpoint manager."""
-        trainer = self._parts.trainer
-        trainer.optimizer.record_validation(trainer.finished_steps, record)
-        self._parts.checkpoints.record_validation(record["step"], record)
+    def _use_validation(self, step: int) -> None:
+        """Gives a step's evaluation to the schedules, to `stop` and to the checkpoint manager."""
+        parts = self._parts
+        if parts.trainer.data.has_validation:
+            metrics = flatten_evaluation(parts.metrics_logger.validation_records_at(step))
+            parts.trainer.record_validation(metrics)
+            parts.checkpoints.record_validation(step, metrics)
 
     def _save(self, number: int, wait: bool, evaluation_failed: bool = False) -> None:
         self._parts.watchdog.heartbeat.enter_phase("save")
@@ -382,6 +390,9 @@ class TrainingLoop:
         if parts.mesh.is_main:
             folder.update_progress(finished=True)
         parts.run_logger.log_event("finish", trainer.finished_steps)
+        stop = parts.settings.stop
+        if stop and trainer.ended_early and trainer.ended_early["by"] == "stop":
+            log.info("%s has had no new best in %d evaluations.", stop.metric, stop.patience)
         log.info("Finished. The run is in %s", folder.path)
 
     def _reopen_run_with_no_steps_left(self, checkpoint: Checkpoint) -> bool:
@@ -393,6 +404,8 @@ class TrainingLoop:
         parts = self._parts
         folder = parts.folder
         mesh = parts.mesh
+        if self._has_folder:  # The evaluation that was owed has finished the run.
+            return True
         if not checkpoint.metadata["evaluation_failed"]:
             parts.checkpoints.resume.refuse_changes_to_finished_run()
         parts.guard.refuse_if_mostly_skipped()
@@ -400,10 +413,12 @@ class TrainingLoop:
         if mesh.broadcast_object(is_open) and checkpoint.step == checkpoint.metadata["steps"]:
             self._take_over_folder()
             return True
+        ended = parts.trainer.ended_early
         log.info(
-            "The run in %s is already finished, at step %d. Raise steps to extend it, "
+            "The run in %s is already finished, at step %d. Raise %s to extend it, "
             "or add --overwrite to start anew.",
             folder.path,
             checkpoint.step,
+            "stop.patience" if ended and ended["by"] == "stop" else "steps",
         )
         return False

@@ -10,7 +10,7 @@ import gc
 import logging
 import math
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,7 +19,6 @@ from oarlock import compat
 from oarlock.checkpoint.metadata import PassLimitsMetadata
 from oarlock.data.batch_split import BatchSplit
 from oarlock.data.loader import MicroBatch
-from oarlock.engine.batch_runner import BatchRunner
 from oarlock.engine.building.datasets import Datasets
 from oarlock.engine.independence.check import LayoutCheck
 from oarlock.errors import InputError
@@ -74,15 +73,17 @@ class MemoryFit:
     """
 
     def __init__(
-        self, runner: BatchRunner, settings: Settings, data: Datasets, layout_check: LayoutCheck
+        self, settings: Settings, data: Datasets, layout_checks: Sequence[LayoutCheck]
     ) -> None:
+        runner = layout_checks[0].runner
         self._cuts = settings.batch.micro == "auto"
         self._recomputes = settings.recompute == "auto"
         self.is_on = self._cuts or self._recomputes
         self.folder: RunFolder | None = None
         self._runner = runner
         self._data = data
-        self._layout_check = layout_check
+        self._layout_checks = layout_checks
+        self._sizes_vary = settings.batch.varies
         self._timeout = settings.timeout.step
         self._limits: dict[int, PassLimit] = {}
         self._current = PassLimit()
@@ -106,7 +107,8 @@ class MemoryFit:
         if (limit.samples, limit.tokens) == (before.samples, before.tokens):
             return False
         self._data.limit_passes(limit.samples, limit.tokens)
-        self._layout_check.forget_cut()
+        for check in self._layout_checks:
+            check.forget_cut()
         return True
 
     def __str__(self) -> str:
@@ -149,7 +151,8 @@ class MemoryFit:
             return
         traceback.clear_frames(failure.__traceback__)  # They hold the pass's activations.
         gradients.abandon_step()
-        self._layout_check.take_back()
+        for check in self._layout_checks:
+            check.take_back()
         gc.collect()
         if self._runner.mesh.device.type != "cpu":
             torch.accelerator.empty_cache()
@@ -236,7 +239,7 @@ class MemoryFit:
         def bytes_for_each_sample(recomputed: int) -> float:
             if self._recomputes:
                 recomputation.count = recomputed
-            saved = self._layout_check.measure_activations(step, start)
+            saved = self._layout_checks[0].measure_activations(step, start)
             # A pipeline's first stage has a pass in flight for each rank.
             return max(saved, 1) * _BACKWARD_OVERHEAD * mesh.layout.pipeline
 
@@ -249,7 +252,7 @@ class MemoryFit:
         limit = PassLimit()
         if self._cuts:
             fitting = min(mesh.all_gather_object(room / plain))
-            if fitting < split.largest_pass:
+            if fitting < split.largest_pass or self._sizes_vary:
                 split = self._split_within(math.floor(fitting)) or split
                 tokens = math.floor(max(fitting, split.unit) * longest)
                 limit = PassLimit(split.micro, tokens or None)

@@ -7,7 +7,7 @@ import contextlib
 import logging
 import numbers
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from oarlock.checkpoint.reader import Checkpoint
@@ -55,6 +55,8 @@ class MetricsLogger:
         self._trainer = trainer
         self._run_logger = run_logger
         self._heartbeat = trainer.heartbeat
+        # The validation records of the present step, if they have been computed.
+        self._evaluation: list[Record] | None = None
         # What the user has logged since the last training record: numbers, tensors or arrays.
         self._logged_numbers: dict[str, Any] = {}
 
@@ -101,11 +103,13 @@ class MetricsLogger:
     def begin_step(self, number: int) -> None:
         """Prepares the statistics and the profiler for a step, before its batch is fetched."""
         self._run_logger.begin_step()
+        self._evaluation = None
         trainer = self._trainer
         if self._statistics:
             is_logged = number % trainer.settings.log.every == 0 or number == trainer.steps
             measure = self._statistics.measure_gradients
-            trainer.optimizer.before_step = measure if is_logged else None
+            for optimizer in trainer.optimizers.values():
+                optimizer.before_step = measure if is_logged else None
         if profiler := self._run_logger.profiler:
             if profiler.should_start(number):
                 with self.pause_clock("body"):
@@ -153,12 +157,13 @@ class MetricsLogger:
             for name, value in logged.items()
         }
 
-    def log_training(self, update: UpdateResult) -> None:
+    def log_training(self, updates: list[UpdateResult]) -> None:
         """Logs the training record for the steps since the last one. It takes one all-gather."""
         trainer = self._trainer
         mesh = trainer.mesh
         # Reading the norm waits for the device, so it comes before the clock is read.
-        grad_norm = float(update.grad_norm)
+        norms = {update.name: float(update.grad_norm) for update in updates}
+        grad_norm = norms[trainer.settings.main_update]
         moments = self._statistics.measure() if self._statistics else {}
         seconds = time.perf_counter() - self._interval_start_time
         phase_seconds = self._interval_phase_seconds()
@@ -181,9 +186,10 @@ class MetricsLogger:
             "split": "train",
             "loss": metrics["loss"],
             "grad_norm": grad_norm,
-            **trainer.optimizer.learning_rates_at(trainer.finished_steps),
+            **{f"grad_norm/{name}": norm for name, norm in norms.items() if name},
+            **trainer.learning_rates_at(trainer.finished_steps),
             **metrics,
-            **trainer.optimizer.loss_scaler.logged_values(),
+            **trainer.optimizers[trainer.settings.main_update].loss_scaler.logged_values(),
             **self._take_logged_numbers(),
         }
         samples = trainer.position - self._interval_start_position
@@ -198,8 +204,9 @@ class MetricsLogger:
         slowest = min(reports, key=lambda report: report.phase_seconds["compute"])
         record |= {f"seconds/{phase}": slowest.phase_seconds[phase] for phase in PHASES}
         if self._statistics:
-            clip = trainer.settings.clip
-            clipped_by = max((grad_norm + 1e-6) / clip, 1) if clip else 1
+            last = updates[-1].name  # The statistics are of that update's gradients.
+            clip = trainer.settings.of_updates()[last].clip
+            clipped_by = max((norms[last] + 1e-6) / clip, 1) if clip else 1
             record |= self._statistics.summarize([report.moments for report in reports], clipped_by)
         self._write(record)
         self._interval_start_time = time.perf_counter()
@@ -220,19 +227,35 @@ class MetricsLogger:
         share = flops / seconds / (self._peak_flops * self._trainer.mesh.size)
         return {"flops_per_second": flops / seconds, "peak_flops_share": share}
 
-    def log_validation(self, record: Record | None) -> None:
-        """Calls the task's `sample` method, and logs the validation record.
+    def evaluate(self, before_batch: Callable[[int], None] | None = None) -> list[Record]:
+        """Returns the present step's validation records. It evaluates only once in a step."""
+        if self._evaluation is None:
+            with self.pause_clock():
+                self._evaluation = self._trainer.evaluate(before_batch)
+        return self._evaluation
 
-        Any numbers that `sample` returns are added to the record. `record` is None if the run has
-        no validation data.
+    def log_validation(self, records: list[Record]) -> None:
+        """Calls the task's `sample` method, and logs the record of each validation set.
+
+        Any numbers that `sample` returns are added to the record of the split `validation`.
         """
         for_training_record = self._logged_numbers
         self._logged_numbers = {}
-        self.log(self._trainer.call_task_hook("sample"))
+        with self.pause_clock():
+            self.log(self._trainer.call_task_hook("sample"))
         sampled = self._take_logged_numbers()
         self._logged_numbers = for_training_record
-        if record is not None or sampled:
-            self._write(self._trainer.new_validation_record() | (record or {}) | sampled)
+        by_split = {record["split"]: record for record in records}
+        if sampled:
+            unnamed = by_split.get("validation", self._trainer.new_validation_record())
+            by_split["validation"] = unnamed | sampled
+        for record in by_split.values():
+            self._write(record)
+
+    def validation_records_at(self, step: int) -> list[Record]:
+        """Returns the validation records that have been logged for a step, if it is the latest."""
+        records = (record for split, record in self.latest.items() if split != "train")
+        return [record for record in records if record["step"] == step]
 
     def _write(self, record: Record) -> None:
         self.latest[record["split"]] = record

@@ -92,9 +92,11 @@ class Objective:
         self._model = model
         self._mesh = mesh
         self._group_sizes = dict.fromkeys(("train", "validation"), batch_split.group)
+        self._gathers_whole_batch = False
         self._needs_every_rank = needs_every_rank
         self._term_weights = LossTermWeights(mesh) if task.has_terms else None
-        self._gatherer = OutputGatherer(mesh, model.dtype) if batch_split.group > 1 else None
+        may_gather = batch_split.group > 1 or task.coupled == "all"
+        self._gatherer = OutputGatherer(mesh, model.dtype) if may_gather else None
         self._around_task: Callable[[], contextlib.AbstractContextManager[None]]
         self._around_task = contextlib.nullcontext
         if model.stages is not None and self.runs_task and keys_every_draw:
@@ -127,7 +129,12 @@ class Objective:
     def couple_whole_batch(self, mode: Mode, batch_size: int) -> None:
         """Has micro-batches that are marked with `splits_groups` scored as one batch."""
         self._group_sizes[mode] = batch_size
+        self._gathers_whole_batch |= mode == "train"
         self._gatherer = self._gatherer or OutputGatherer(self._mesh, self._model.dtype)
+
+    def resize(self, split: BatchSplit) -> None:
+        """Adapts to the split of the next training batch, in a run whose batches vary in size."""
+        self._group_sizes["train"] = split.size if self._gathers_whole_batch else split.group
 
     def begin_step(self, samples: int, is_trial: bool = False) -> None:
         """Notes the values of the tensors that a training batch of this size may change."""
@@ -183,6 +190,9 @@ class Objective:
             reset_metric_objects(metrics)
 
     def _begin_batch(self, mode: Mode) -> None:
+        self.passes.around_model = self._around_model  # The passes may serve several objectives.
+        update = self.passes.update
+        self.task.update = update[0] if update and mode == "train" else None
         coordinates = self._mesh.coordinates
         self._result = BatchResult(
             is_duplicate_rank=coordinates["tensor"] + coordinates["context"] > 0

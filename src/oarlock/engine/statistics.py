@@ -66,6 +66,7 @@ class TensorStatistics:
         parameters = self._model.parameters
         weights = {name: compat.local_tensor(parameters[name]) for name in self._local_names}
         sums_by_kind = {"weights": _sum_each(weights), "gradients": self._gradient_sums}
+        self._gradient_sums = {}
 
         # The sums are stacked, so that each device is waited for only once.
         sums_by_device: dict[torch.device, dict[tuple[str, str], Tensor]] = {}

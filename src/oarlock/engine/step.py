@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from oarlock.checkpoint.manager import CheckpointManager
 from oarlock.distributed.shards import gather_full_tensor
 from oarlock.engine.metrics_logger import MetricsLogger
-from oarlock.engine.trainer import Trainer
+from oarlock.engine.trainer import Trainer, flatten_evaluation
 from oarlock.optim.optimizer import UpdateResult
 from oarlock.settings.schema import WeightsKind
 
@@ -27,7 +27,7 @@ class Step:
     def __init__(
         self,
         trainer: Trainer,
-        update: UpdateResult,
+        updates: list[UpdateResult],
         metrics_logger: MetricsLogger,
         checkpoints: CheckpointManager,
     ) -> None:
@@ -42,15 +42,20 @@ class Step:
         self.validation: dict[str, Any] | None = None
         """The record that `evaluate` made at this step."""
         self._trainer = trainer
-        self._update = update
+        self._updates = {update.name: update for update in updates}
+        self._update = self._updates[trainer.settings.main_update]
         self._metrics_logger = metrics_logger
         self._checkpoints = checkpoints
 
     @property
     def loss(self) -> float:
         """This step's loss over the global batch. Reading it waits for the device."""
-        count = float(self._update.count)
-        return float(self._update.loss_total) / count if count else math.nan
+        return _mean_loss(self._update)
+
+    @property
+    def losses(self) -> dict[str, float]:
+        """The loss of each entry of `updates` that this step has made, by its name."""
+        return {name: _mean_loss(update) for name, update in self._updates.items() if name}
 
     @property
     def grad_norm(self) -> float:
@@ -60,7 +65,7 @@ class Step:
     @property
     def lr(self) -> float:
         """This step's learning rate for the parameters outside all `parameter_groups`."""
-        return self._trainer.optimizer.learning_rates_at(self.number).get("lr", math.nan)
+        return self._trainer.learning_rates_at(self.number).get("lr", math.nan)
 
     def weights(self) -> dict[str, Tensor]:
         """Returns an unsharded CPU copy of every parameter. The model must fit in host memory.
@@ -72,7 +77,7 @@ class Step:
     def gradients(self) -> dict[str, Tensor]:
         """Returns an unsharded CPU copy of each gradient of this step, after clipping.
 
-        A parameter that has no gradient is left out.
+        A parameter that has no gradient is left out. Of several updates, only the last counts.
         """
         return self._gather_on_host(self._trainer.model.gradient_of)
 
@@ -107,11 +112,15 @@ class Step:
         self._metrics_logger.log({**(values or {}), **named})
 
     def evaluate(self) -> dict[str, Any]:
-        """Returns the validation record of this step, which is also logged."""
+        """Returns this step's validation record, with `NAME/loss` for named sets. It is logged."""
         if self.validation is None:
-            with self._metrics_logger.pause_clock():
-                self.validation = self._trainer.evaluate()
+            self.validation = flatten_evaluation(self._metrics_logger.evaluate())
         return self.validation
+
+    def finish(self) -> None:
+        """Makes this step the last, so that the same command again trains no more."""
+        self._trainer.finish_early("finish")
+        self.steps = self._trainer.steps
 
     def save(self) -> None:
         """Saves a checkpoint when the loop's body ends, with your own state as it is then."""
@@ -130,3 +139,8 @@ class Step:
         with self.using(weights):
             task = trainer.task.user_task
             self._checkpoints.export(trainer.finished_steps, task, Path(to), dtype, plain)
+
+
+def _mean_loss(update: UpdateResult) -> float:
+    count = float(update.count)
+    return float(update.loss_total) / count if count else math.nan

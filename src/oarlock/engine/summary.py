@@ -20,6 +20,13 @@ def log_run_summary(trainer: Trainer, first_batch: object) -> None:
         "Batch": f"{trainer.data.batch_split}; {inputs}",
         "Length": _describe_length(trainer),
     }
+    if settings.batch.tokens is not None:
+        lines["Sizes"] = (
+            f"each batch has as many samples as fit in {settings.batch.tokens:,} tokens"
+        )
+    elif settings.batch.schedule:
+        changes = (f"{each.size:,} from step {each.step:,}" for each in settings.batch.schedule)
+        lines["Sizes"] = ", ".join(changes)
     if trainer.memory_fit.is_on:
         lines["Memory"] = f"starts with {trainer.memory_fit}"
     if trainer.task.is_trained:
@@ -31,7 +38,12 @@ def log_run_summary(trainer: Trainer, first_batch: object) -> None:
         lines |= model.split.summary
     if model.expert_split:
         lines["Experts"] = model.expert_split
-    lines |= describe_muon_split(model.parameter_groups)
+    if settings.updates:
+        lines["Updates"] = ", then ".join(
+            f"{name} ({sum(model.parameter_sizes[n].numel for n in names):,} parameters)"
+            for name, names in model.updated.items()
+        )
+    lines |= describe_muon_split([g for own in model.parameter_groups.values() for g in own])
     for title, line in lines.items():
         log.info("%-7s %s", title, line)
     for name, companion in trainer.companions.models.items():
@@ -64,7 +76,7 @@ def _describe_layout(trainer: Trainer) -> str:
 def _describe_length(trainer: Trainer) -> str:
     text = f"{trainer.steps:,} steps"
     dataset_size = trainer.data.train_loader.source.size
-    if not dataset_size:
+    if not dataset_size or trainer.settings.batch.varies:
         return text
     epochs = trainer.steps * trainer.resolved_settings.batch.size / dataset_size
     return f"{text} = {epochs:.3g} epochs of {dataset_size:,} samples"

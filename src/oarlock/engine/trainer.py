@@ -4,16 +4,17 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
-from oarlock.checkpoint.metadata import TrainerMetadata
+from oarlock.checkpoint.metadata import EarlyEnd, TrainerMetadata
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.warm_start import WarmStart
-from oarlock.data.loader import MicroBatch
-from oarlock.data.streams import StreamDigest
+from oarlock.data.bookmarks import Bookmarks, merge_bookmarks
+from oarlock.data.loader import MicroBatch, Uncollated
+from oarlock.data.streams import StreamDigest, StreamSource
 from oarlock.distributed.devices import has_bf16
 from oarlock.distributed.mesh import Mesh
 from oarlock.engine import consistency
@@ -21,7 +22,8 @@ from oarlock.engine.batch_runner import Batch, BatchRunner
 from oarlock.engine.buffer_backup import BufferBackup
 from oarlock.engine.building import huggingface, mistakes
 from oarlock.engine.building.companions import Companions
-from oarlock.engine.building.datasets import Datasets
+from oarlock.engine.building.datasets import Datasets, Mode
+from oarlock.engine.building.gradient_changes import GradientChanger
 from oarlock.engine.building.initialization import initialize_weights
 from oarlock.engine.building.lora import LoraOptions
 from oarlock.engine.building.model import ModelFactory, ParallelModel, build_model, weights_dtype
@@ -31,13 +33,15 @@ from oarlock.engine.independence.check import LayoutCheck
 from oarlock.engine.memory_fit import MemoryFit
 from oarlock.engine.objective import Objective
 from oarlock.engine.pipeline_forward_backward import PipelineForwardBackward
+from oarlock.engine.preparation import SamplePreparation
+from oarlock.engine.updates import Update, refusing_own_optimizers
 from oarlock.errors import InputError
 from oarlock.io import pins
 from oarlock.metrics.accumulators import MetricTotals
 from oarlock.metrics.values import Sum
 from oarlock.optim.ema import ExponentialMovingAverage
 from oarlock.optim.optimizer import Optimizer, UpdateResult
-from oarlock.optim.row_optimizer import RowOptimizer
+from oarlock.optim.validation_history import ValidationHistory
 from oarlock.random.context import Context
 from oarlock.random.seeds import seed_for_place
 from oarlock.settings import Settings
@@ -71,20 +75,23 @@ class Trainer:
         finished_steps: The number of steps that have been made.
         position: The number of samples that the run has consumed.
         stream_digest: For an iterable dataset, a summary of the samples consumed.
-        optimizer: The optimizer, once `create_optimizer` has been called.
+        ended_early: Why the run has finished before its last step, if it has.
+        updates: The updates of a step, by name. A run's only update has the name "".
+        validation_history: What the evaluations so far have given, as far as settings watch it.
         ema: The moving average of the weights, if the run keeps one.
         evaluated_weights: Whether the `ema` or the `trained` weights are evaluated, if both exist.
         totals: This rank's sums of the metrics since the last training record.
         model_state: Reads and writes the model's tensors in a checkpoint.
         task_parameters: The task's own parameters, which are trained with the model's.
-        layout_check: Runs each batch so that its result does not depend on the layout.
+        layout_checks: What runs the batches so that their result does not depend on the layout.
+            There is one for each update, and one for each named validation set.
         memory_fit: Keeps the passes within the memory, if the settings leave that to the run.
         runs_task: Whether this rank computes the loss. In a pipeline only the last stage does.
         stop_requested: Says whether this rank wants to stop. Each update's all-reduce carries the
             answer to the other ranks.
     """
 
-    optimizer: Optimizer
+    steps: int
 
     def __init__(
         self,
@@ -101,6 +108,9 @@ class Trainer:
         self.finished_steps = 0
         self.position = 0
         self.stream_digest: StreamDigest | None = None
+        self.ended_early: EarlyEnd | None = None
+        self.validation_history = ValidationHistory()
+        self.gradient_changer: GradientChanger | None = None
         self.ema: ExponentialMovingAverage | None = None
         self.evaluated_weights: WeightsKind | None = None
         self.totals = MetricTotals()
@@ -123,80 +133,201 @@ class Trainer:
         self._pins = consistency.agree_on_pins(mesh)
 
         self.forward_backward = self._create_forward_backward()
-        self.objective = Objective(
+        self.updates = {
+            name: Update(name, own_settings, self._create_layout_check())
+            for name, own_settings in self.resolved_settings.of_updates().items()
+        }
+        first, *later = self.updates.values()
+        self.layout_checks = {"": first.layout_check}
+        self.layout_checks |= {update.name: update.layout_check for update in later}
+        for split in self.data.validation_splits:
+            if split != "validation":
+                self.layout_checks[split] = self._create_layout_check()
+        self.runs_task = first.layout_check.runner.objective.runs_task
+        checks = list(self.layout_checks.values())
+        self.memory_fit = MemoryFit(self.resolved_settings, self.data, checks)
+        self._preparation = self._create_preparation()
+        self._mistakes = mistakes.MistakeWarnings(self.model, self.task, mesh, settings.log.every)
+        self._buffer_backup = BufferBackup(self.model.module)
+        self._refusing_own_optimizers = refusing_own_optimizers(self.model)
+        # The updates of the step under way, which are not made again if a later one lacks memory.
+        self._made_updates: list[UpdateResult] = []
+
+    def _create_layout_check(self) -> LayoutCheck:
+        objective = Objective(
             self.model,
             self.task,
             self.forward_backward,
             self.data.batch_split,
-            mesh,
+            self.mesh,
             needs_every_rank=self.companions.need_every_rank,
-            keys_every_draw=settings.layout_independent,
+            keys_every_draw=self.settings.layout_independent,
         )
-        self.runs_task = self.objective.runs_task
-        runner = BatchRunner(self.model, self.objective, mesh, settings.seed)
+        runner = BatchRunner(self.model, objective, self.mesh, self.settings.seed)
         frozen = [companion.module for companion in self.companions.models.values()]
-        self.layout_check = LayoutCheck(runner, self.resolved_settings, self.data, frozen)
-        self.memory_fit = MemoryFit(runner, self.resolved_settings, self.data, self.layout_check)
-        self._mistakes = mistakes.MistakeWarnings(self.model, self.task, mesh, settings.log.every)
-        self._buffer_backup = BufferBackup(self.model.module)
+        return LayoutCheck(runner, self.resolved_settings, self.data, frozen)
+
+    def _create_preparation(self) -> SamplePreparation | None:
+        if not self.task.prepares_samples:
+            return None
+        is_lockstep = self.model.gradients.needs_every_rank or self.companions.need_every_rank
+        passes = self.forward_backward
+        return SamplePreparation(
+            self.task, self.model, passes, self.data, self.mesh, self.settings, is_lockstep
+        )
+
+    @property
+    def optimizers(self) -> dict[str, Optimizer]:
+        """Each update's optimizer, once `create_optimizer` has been called."""
+        return {name: update.optimizer for name, update in self.updates.items()}
+
+    def begin_step(self, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
+        """Adapts to the next step's batch, and returns it as the task has prepared it."""
+        if self.settings.batch.varies:
+            self.data.begin_batch(micro_batches[0].batch_size)
+            for update in self.updates.values():
+                update.layout_check.runner.objective.resize(self.data.batch_split)
+        if not isinstance(micro_batches[0].batch, Uncollated):
+            return micro_batches
+        with self.eval_mode("trained"):
+            return self._prepared("train", self.finished_steps + 1, micro_batches)
+
+    def _prepared(self, mode: Mode, step: int, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
+        if self._preparation is None:
+            return micro_batches
+        return self._preparation(mode, step, micro_batches)
 
     def check_layout(self, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
         """Adapts the run to its layout, or refuses it, before the first update.
 
         It returns the first step's micro-batches, which may have had to be read again.
         """
-        check = self.layout_check
-        batch = self._training_batch(micro_batches)
-        with self.memory_fit.guarding(batch.step, micro_batches):
-            if check.prepare("train", batch.step):
-                batch = check.reload(batch)
-            if self.data.has_validation:
-                with self.eval_mode():
-                    check.prepare("validation", self.finished_steps)
-        return batch.micro_batches
+        number = self.finished_steps + 1
+        with self.memory_fit.guarding(number, micro_batches):
+            for update in self.updates.values():
+                check = update.layout_check
+                batch = update.batch(number, micro_batches, self.data.batch_split.size)
+                with update.selected(number), self._watching_optimizers():
+                    if check.prepare("train", number):
+                        micro_batches = check.reload(batch).micro_batches
+            for split in self.data.validation_splits:
+                with self.eval_mode(), self.data.evaluating(split):
+                    self._check_validation(split)
+        return micro_batches
 
-    def step(self, micro_batches: list[MicroBatch]) -> UpdateResult:
+    def _check_validation(self, split: str) -> LayoutCheck:
+        """Makes the trial of the validation set that is being evaluated, if that is still due."""
+        check = self.layout_checks.get(split, self.layout_checks[""])
+        if self._preparation is not None and check.needs_trial("validation"):
+            with contextlib.closing(self.data.validation_batches()) as batches:
+                self._prepared("validation", self.finished_steps, next(batches))
+        check.prepare("validation", self.finished_steps)
+        return check
+
+    def _watching_optimizers(self) -> contextlib.AbstractContextManager[object]:
+        is_spread = self.data.batch_split.is_cut or self.mesh.size > 1
+        if self.settings.layout_independent and is_spread:
+            return self._refusing_own_optimizers()
+        return contextlib.nullcontext()
+
+    def step(self, micro_batches: list[MicroBatch]) -> list[UpdateResult]:
         """Makes one training step on this rank's share of the global batch."""
-        if not self.layout_check.is_prepared and self.memory_fit.is_on:
+        if self.memory_fit.is_on and not all(
+            u.layout_check.is_prepared for u in self.updates.values()
+        ):
             micro_batches = self.check_layout(micro_batches)
-        batch = self._training_batch(micro_batches)
-        number = batch.step
+        number = self.finished_steps + 1
+        self.model.check_still_frozen()
+        due = [(u, n) for u in self.updates.values() for n in range(u.config.count_in(number))]
+        for update, repetition in due[len(self._made_updates) :]:
+            with update.selected(number, repetition):
+                self._made_updates.append(self._make_update(update, number, micro_batches))
+        self.heartbeat.mark_step_end(self.mesh.device)
+        if self.ema:
+            self.ema.update(number)
+
+        self.finished_steps = number
+        self.position += self.data.batch_split.size
+        self.stream_digest = micro_batches[0].stream_digest
+        results = self._made_updates
+        self._made_updates = []
+        return results
+
+    def _make_update(
+        self, update: Update, number: int, micro_batches: list[MicroBatch]
+    ) -> UpdateResult:
         model = self.model
         device = self.mesh.device
-
-        model.check_still_frozen()
-        self.optimizer.zero_grad()
-        self._buffer_backup.begin_step()  # A skipped step must leave the buffers unchanged.
+        batch = update.batch(number, micro_batches, self.data.batch_split.size)
+        for other in self.updates.values():
+            other.optimizer.zero_grad()
+        self._buffer_backup.begin_step()  # A skipped update must leave the buffers unchanged.
 
         # This runs every forward and backward pass, and sums the gradients over the ranks.
-        with self.memory_fit.guarding(number, micro_batches), self.heartbeat.time_device(device):
-            result = self.layout_check.run(batch, self._buffer_backup.restore)
-        self.totals.add_totals(result.metrics)
+        with (
+            self.memory_fit.guarding(number, micro_batches),
+            self.heartbeat.time_device(device),
+            self._watching_optimizers(),
+        ):
+            passes = update.layout_check.run(batch, self._buffer_backup.restore)
+        if update.name:
+            is_main = update.name == self.settings.main_update
+            self.totals.add_update(passes.metrics, update.name, is_main)
+        else:
+            self.totals.add_totals(passes.metrics)
         self._mistakes.check(number)
         model.batch_norms.check_group_is_used()
         model.zero_frozen_row_gradients()  # LoRA may train only some rows of an embedding.
 
         # The update divides by the global count, clips the gradient and steps the optimizer.
-        loss_total = result.loss_total.as_scalar(device)
-        loss_count = result.loss_count.as_scalar(device)
-        update = self.optimizer.update(number, loss_total, loss_count, bool(self.stop_requested()))
-        self.heartbeat.mark_step_end(device)
+        result = update.optimizer.update(
+            number,
+            passes.loss_total.as_scalar(device),
+            passes.loss_count.as_scalar(device),
+            bool(self.stop_requested()),
+            self._change_gradients if self.gradient_changer else None,
+        )
+        result.name = update.name
 
-        if self.ema:
-            self.ema.update(number)
         model.batch_norms.finish_step()
         self._balance_experts()
-        self._buffer_backup.finish_step(update.skipped)
+        self._buffer_backup.finish_step(result.skipped)
+        return result
 
-        self.finished_steps = number
-        self.position += batch.samples
-        self.stream_digest = micro_batches[0].stream_digest
-        return update
+    def _change_gradients(self) -> None:
+        assert self.gradient_changer is not None
+        number = self.finished_steps + 1
+        passes = self.forward_backward
+        self.seed("gradients", number, *passes.update)
+        positions = range(self.position, self.position + self.data.batch_split.size)
+        self.gradient_changer(passes.make_context(number, "train", positions))
+        self.model.zero_frozen_row_gradients()
 
-    def _training_batch(self, micro_batches: list[MicroBatch]) -> Batch:
-        step = self.finished_steps + 1
-        samples = self.data.batch_split.size
-        return Batch("train", step, step, micro_batches, samples, self.optimizer.loss_scaler.factor)
+    def learning_rates_at(self, step: int) -> dict[str, float]:
+        """Returns the learning rates of a step, under the names with which they are logged."""
+        rates: dict[str, float] = {}
+        for name, optimizer in self.optimizers.items():
+            own = optimizer.learning_rates_at(step)
+            if name == self.settings.main_update:
+                rates = ({"lr": own["lr"]} if name and own else own) | rates
+            if name:
+                rates |= {key.replace("lr", f"lr/{name}", 1): rate for key, rate in own.items()}
+        return rates
+
+    def record_validation(self, metrics: Mapping[str, Any]) -> None:
+        """Notes an evaluation's metrics for plateau schedules, and finishes if `stop` says so."""
+        stop = self.settings.stop
+        watched = {name for each in self.optimizers.values() for name in each.watched_metrics}
+        watched |= {stop.metric} if stop else set()
+        self.validation_history.record(self.finished_steps, metrics, sorted(watched))
+        if stop and self.validation_history.has_stalled(stop):
+            self.finish_early("stop")
+
+    def finish_early(self, by: Literal["stop", "finish"]) -> None:
+        """Makes the step that was finished last the run's last. The schedules stay as planned."""
+        if self.finished_steps < self.steps:
+            self.ended_early = {"by": by, "planned_steps": self.steps}
+            self.steps = self.finished_steps
 
     def _balance_experts(self) -> None:
         """Updates the routing biases of mixtures of experts, and logs their loads."""
@@ -208,35 +339,43 @@ class Trainer:
         """Seeds the global generators from the run's seed and `place`, such as `("sample",)`."""
         seed_for_place(self.settings.seed, self.mesh.device, *place)
 
-    def evaluate(self, before_batch: Callable[[int], None] | None = None) -> Record:
-        """Returns the validation record, in which each sample counts once on any layout.
+    def evaluate(self, before_batch: Callable[[int], None] | None = None) -> list[Record]:
+        """Returns a record for each validation set, in which each sample counts once on any layout.
 
         `before_batch` is called with the number of each batch, and may raise to end the evaluation.
         """
         if not self.data.has_validation:
             raise InputError("There is nothing to evaluate on: data.validation is not set.")
+        records = []
+        with self.heartbeat.in_phase("evaluate"), self.eval_mode():
+            for split in self.data.validation_splits:
+                with self.data.evaluating(split):
+                    records.append(self._evaluate_set(split, before_batch))
+        return records
+
+    def _evaluate_set(self, split: str, before_batch: Callable[[int], None] | None) -> Record:
         totals = MetricTotals()
         samples = 0
-        with self.heartbeat.in_phase("evaluate"), self.eval_mode():
-            self.heartbeat.enter_phase("evaluate", is_patient=True)
-            self.layout_check.prepare("validation", self.finished_steps)
-            for number, micro_batches in enumerate(self.data.validation_batches()):
-                # The first batch may start workers and compile, so the watchdog allows it longer.
-                self.heartbeat.enter_phase("evaluate", is_patient=number == 0)
-                if before_batch:
-                    before_batch(number)
-                samples += sum(micro.size for micro in micro_batches)
-                batch = Batch("validation", self.finished_steps, number, micro_batches)
-                totals.add_totals(self.layout_check.run(batch).metrics)
+        self.heartbeat.enter_phase("evaluate", is_patient=True)
+        check = self._check_validation(split)
+        for number, micro_batches in enumerate(self.data.validation_batches()):
+            # The first batch may start workers and compile, so the watchdog allows it longer.
+            self.heartbeat.enter_phase("evaluate", is_patient=number == 0)
+            if before_batch:
+                before_batch(number)
+            samples += sum(micro.size for micro in micro_batches)
+            micro_batches = self._prepared("validation", self.finished_steps, micro_batches)
+            batch = Batch("validation", self.finished_steps, number, micro_batches)
+            totals.add_totals(check.run(batch).metrics)
         values = totals.compute_and_reset(self.mesh)
         ranks_per_sample = self.mesh.size // self.mesh.layout.data_ranks
         total_samples = sum(self.mesh.all_gather_object(samples)) // ranks_per_sample
-        record = self.new_validation_record()
+        record = self.new_validation_record(split)
         return {**record, "loss": values["loss"], **values, "samples": total_samples}
 
-    def new_validation_record(self) -> Record:
+    def new_validation_record(self, split: str = "validation") -> Record:
         """Returns a validation record for the current step that has no metrics yet."""
-        record: Record = {"step": self.finished_steps, "split": "validation"}
+        record: Record = {"step": self.finished_steps, "split": split}
         if self.evaluated_weights:
             record["weights"] = self.evaluated_weights
         return record
@@ -270,8 +409,8 @@ class Trainer:
             yield passes.make_context(self.finished_steps, "predict", positions)
 
     @contextlib.contextmanager
-    def eval_mode(self) -> Iterator[None]:
-        """Puts the model and the task in eval mode, with no gradients and the evaluated weights."""
+    def eval_mode(self, weights: WeightsKind | None = None) -> Iterator[None]:
+        """Puts the model and the task in eval mode without gradients, and calls `use_weights`."""
         roots = [self.model.module, *self.task.modules]
         # This is not a dict, because the hash of a torchmetrics object changes with its state.
         modes = [(module, module.training) for root in roots for module in root.modules()]
@@ -279,7 +418,7 @@ class Trainer:
         try:
             for root in roots:
                 root.eval()
-            with torch.no_grad(), self.use_weights(None):
+            with torch.no_grad(), self.use_weights(weights):
                 yield
         finally:
             # A module may override `train`, so that is called before each flag is put back.
@@ -319,7 +458,7 @@ class Trainer:
             "position": self.position,
             "layout": asdict(self.mesh.layout),
             "optimizer": settings.optimizer.name,
-            "rates": self.optimizer.learning_rates_at(self.finished_steps),
+            "rates": self.learning_rates_at(self.finished_steps),
             "evaluated_weights": self.evaluated_weights,
             "companions": self.companions.checksums,
         }
@@ -327,12 +466,19 @@ class Trainer:
             state["prepared"] = True
         if self._pins:
             state["pins"] = self._pins
-        if self.stream_digest:
+        if self.ended_early:
+            state["ended_early"] = self.ended_early
+        if self.stream_digest and self.stream_digest.summary:
             state["stream"] = [self.stream_digest.position, self.stream_digest.summary]
         has_meta_companion = any(other.meta_device for other in settings.companions.values())
         if self._init_in_tiles and (settings.meta_device or has_meta_companion):
             state["resets_in_tiles"] = True
-        if remedies := self.layout_check.state_dict():
+        remedies = {
+            f"{label}/{mode}".lstrip("/"): cut
+            for label, check in self.layout_checks.items()
+            for mode, cut in check.state_dict().items()
+        }
+        if remedies:
             state["cut"] = remedies
         if limits := self.memory_fit.state_dict():
             state["pass_limits"] = limits
@@ -344,11 +490,42 @@ class Trainer:
         self.position = state["position"]
         self.stream_digest = StreamDigest(*state["stream"]) if "stream" in state else None
         self.steps = self.data.total_steps(self.finished_steps, self.position)
-        self.optimizer.set_total_steps(max(self.steps, self.finished_steps))
+        for optimizer in self.optimizers.values():
+            optimizer.set_total_steps(max(self.steps, self.finished_steps))
+        self.ended_early = None
+        if self._is_still_finished(state.get("ended_early")):
+            self.finish_early(state["ended_early"]["by"])
+        if self._preparation is not None:
+            self._preparation.forget()
         self.memory_fit.load_state_dict(state.get("pass_limits"))
         if self.memory_fit.state_dict():
             self.memory_fit.apply(self.finished_steps)
-        self.layout_check.load_state_dict(state.get("cut", {}))
+        for label, check in self.layout_checks.items():
+            named = {key.rpartition("/")[::2]: cut for key, cut in state.get("cut", {}).items()}
+            own = {mode: cut for (owner, mode), cut in named.items() if owner == label}
+            is_set = label in self.data.validation_splits
+            with self.data.evaluating(label) if is_set else contextlib.nullcontext():
+                check.load_state_dict(own)
+
+    def _is_still_finished(self, ended: EarlyEnd | None) -> bool:
+        """Returns whether the present settings leave a run that has ended early as it is."""
+        if ended is None:
+            return False
+        if ended["by"] == "finish":
+            return self.steps <= ended["planned_steps"]
+        stop = self.settings.stop
+        return stop is not None and self.validation_history.has_stalled(stop)
+
+    def gather_bookmarks(self) -> Bookmarks:
+        """Returns where all ranks are in the training stream, if a resume can go on from there."""
+        own = self.stream_digest.bookmarks if self.stream_digest else None
+        return merge_bookmarks(self.mesh.all_gather_object(own or {}))
+
+    def load_bookmarks(self, bookmarks: Bookmarks) -> None:
+        """Has the training stream go on from what `gather_bookmarks` has returned."""
+        source = self.data.train_loader.source
+        if isinstance(source, StreamSource):
+            source.load_bookmarks(bookmarks)
 
     def reset_for_rollback(self) -> None:
         """Clears the gradients, the optimizer and the metric totals before a rollback.
@@ -357,7 +534,8 @@ class Trainer:
         saved totals to the present ones.
         """
         self.model.gradients.reshard()
-        self.optimizer.zero_grad()
+        for optimizer in self.optimizers.values():
+            optimizer.zero_grad()
         self.create_optimizer(is_new_run=False)
         self.totals = MetricTotals()
 
@@ -376,8 +554,10 @@ class Trainer:
         dtype = weights_dtype(settings)
         with self.mesh.sync_errors():
             self.seed("task")
-            self.task = Task(settings.task, self.data.facts, self.mesh.device, dtype)
-            self.data.set_group_size(self.task.group_size(settings.batch.size))
+            updates = sorted(settings.updates, key=lambda name: name != settings.main_update)
+            self.task = Task(settings.task, self.data.facts, self.mesh.device, dtype, updates)
+            self.data.set_collating(not self.task.prepares_samples)
+            self.data.fit_to_task(self.task.coupled, self.task.group_size)
         self.steps = self.data.total_steps()
 
     def _build_models(self, model_factory: ModelFactory) -> None:
@@ -405,7 +585,7 @@ class Trainer:
         assert self.task.parameters is not None
         self.task_parameters = self.task.parameters
         with mesh.sync_errors():  # The task's `prepare_model` may have changed its group size.
-            data.set_group_size(self.task.group_size(settings.batch.size))
+            data.fit_to_task(self.task.coupled, self.task.group_size)
         self.companions.attach_to(self.model)
         self.model.batch_norms.attach(self.model.scope, self.task.modules, data)
         stages = self.model.stages
@@ -445,30 +625,21 @@ class Trainer:
         )
 
     def create_optimizer(self, is_new_run: bool) -> None:
-        """Creates the optimizer and the EMA.
+        """Creates each update's optimizer, and the EMA.
 
         A new run may load the optimizer's state from `init_from`.
         """
         model = self.model
         settings = self.resolved_settings
         with self.mesh.sync_errors():
-            table_optimizers = {}
-            for name, config in model.tables.entries.items():
-                _, is_trained = model.parameter_sizes[name]
-                if is_trained:
-                    rows = model.tables.rows.get(name)
-                    table_optimizers[name] = RowOptimizer(name, config, rows, settings)
-            self.optimizer = Optimizer(
-                model.parameter_groups,
-                model.parameters,
-                model.gradients.replica_counts,
-                table_optimizers,
-                settings,
-                self.steps,
-                self.mesh,
-            )
-            if self._warm_start and is_new_run:
-                self._warm_start.load_optimizer(self.optimizer)
+            for name, update in self.updates.items():
+                update.create_optimizer(self.steps, self.validation_history)
+                if self._warm_start and is_new_run:
+                    self._warm_start.load_optimizer(update.optimizer, name)
+        if settings.change_gradients is not None and self.gradient_changer is None:
+            self.seed("change_gradients")
+            block = settings.change_gradients
+            self.gradient_changer = GradientChanger(block, self.data.facts, model, self.mesh)
         if settings.ema:
             averaged = model.dense_parameters | self.task_parameters.trained
             self.ema = ExponentialMovingAverage(averaged, settings.ema)
@@ -489,6 +660,24 @@ class Trainer:
         source = self.data.train_loader.source
         holders = (task, source.collate, source.dataset)
         return huggingface.find_tokenizer(self.model.module, holders)
+
+
+def flatten_evaluation(records: list[Record]) -> Record:
+    """Returns an evaluation's records as one, in which a named set's `loss` is `NAME/loss`.
+
+    If there is only one such set, its metrics are also there under their plain names.
+    """
+    named = [record for record in records if record["split"] != "validation"]
+    flat: Record = {}
+    for record in records:
+        prefix = record["split"].partition("/")[2]
+        for name, value in record.items():
+            is_metric = name not in ("step", "split", "weights")
+            if not (prefix and is_metric) or len(named) == 1:
+                flat[name] = value
+            if prefix and is_metric:
+                flat[f"{prefix}/{name}"] = value
+    return flat | {"split": "validation"}
 
 
 def _resolve_precision(settings: Settings, mesh: Mesh) -> Settings:

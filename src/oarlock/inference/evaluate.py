@@ -21,7 +21,7 @@ _POLL_SECONDS = 1
 def evaluate_checkpoints(
     run: SavedRun, settings: Settings, choice: StepChoice, follow: bool
 ) -> Iterator[Record]:
-    """Yields the validation record of the chosen checkpoint. All ranks call this together.
+    """Yields the validation records of the chosen checkpoint. All ranks call this together.
 
     With `follow`, it goes on to each later checkpoint as the run saves it, up to the run's last
     step. In that mode, a checkpoint that is damaged, or that the run deletes before it is read, is
@@ -48,9 +48,9 @@ def evaluate_checkpoints(
                 else:
                     log.warning("Step %d was pruned before it could be read.", step)
                 continue
-            yield trainer.evaluate()
+            yield from trainer.evaluate()
             last_step = settings.steps or checkpoint.metadata["steps"]
-            if step >= last_step:
+            if step >= last_step or "ended_early" in checkpoint.metadata:
                 return
 
 

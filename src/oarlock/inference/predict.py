@@ -71,6 +71,7 @@ def predict(
             choice = earlier["step"]
         checkpoint = open_chosen_checkpoint(run, mesh, choice)
         trainer = load_trainer(checkpoint, settings, mesh)
+        trainer.data.set_collating(True)
         trainer.data.open_where_needed(needs_batches=True)
 
         with mesh.sync_errors():
@@ -139,7 +140,7 @@ def _predict_remaining_samples(trainer: Trainer, file: PredictionFile | None) ->
     with trainer.eval_mode():
         batches = loader.epoch_batches_from(first_sample, sample_limit)
         for number, micro_batches in enumerate(batches, first_sample // loader.batch_split.size):
-            predictions = trainer.layout_check.predict(number, micro_batches, predictor)
+            predictions = trainer.layout_checks[""].predict(number, micro_batches, predictor)
             results = [
                 (micro.start, micro.size, columns)
                 for micro, columns in zip(micro_batches, predictions, strict=True)

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from oarlock.distributed import launchers
 from oarlock.distributed.layout import Layout
-from oarlock.engine.building.datasets import make_batch_split
+from oarlock.engine.building.batching import make_batch_split
 from oarlock.errors import InputError, join_names
 from oarlock.launch.cluster import Cluster
 from oarlock.launch.failures import Failure, first_cause, raise_if_failed

@@ -37,9 +37,7 @@ def serve_reader(settings: Settings, endpoint: Endpoint, count: int | None) -> N
     # take hours, so that a file edited meanwhile is not mistaken for the code that is running.
     identity = DataIdentity.from_settings(settings)
     data = Datasets(settings, Mesh(settings))
-    sources = {"data.train": data.train_loader.source}
-    if data.has_validation:
-        sources["data.validation"] = data.validation_loader.source
+    sources = {loader.source.key: loader.source for loader in data.loaders.values()}
     workers = ReaderWorkers(RequestHandler(sources, data.facts).handle, count or cores_per_rank())
     with contextlib.closing(workers):
         info = _reader_info(identity, workers)

@@ -166,6 +166,20 @@ class MetricTotals:
         for name, states in other._objects.items():
             self._object_states(name).add_states(states)
 
+    def add_update(self, other: "MetricTotals", update: str, is_main: bool) -> None:
+        """Adds the metrics of one of several updates. Only the main one's loss counts as `loss`."""
+        renamed = MetricTotals()
+        renamed._objects = other._objects
+        for name, sums in other._sums.items():
+            is_loss = name == "loss" or sums.kind == "term"
+            if is_loss:
+                renamed._sums[name.replace("loss", f"loss/{update}", 1)] = sums._replace(
+                    kind="mean"
+                )
+            if is_main or not is_loss:
+                renamed._sums[name] = sums
+        self.add_totals(renamed)
+
     def _add(
         self, name: str, kind: MetricKind, total: Tensor | Total, count: Tensor | Total
     ) -> None:

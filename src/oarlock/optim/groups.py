@@ -31,6 +31,8 @@ class ParamGroup:
         matrices: Under Muon, the `StackShape` of each parameter that Muon could update, by name.
             It covers the whole model, not only this group. Under any other optimizer it is None.
         key: The entry of the settings that made the group, such as `parameter_groups.0`.
+        optimizer: The group's own optimizer, or None if it has that of its update.
+        thaw: The first step that trains the group.
     """
 
     name: str
@@ -39,6 +41,8 @@ class ParamGroup:
     parameters: list[str]
     matrices: dict[str, StackShape] | None = None
     key: str = "optimizer"
+    optimizer: TypeBlock | None = None
+    thaw: int = 1
 
 
 OtherParameters = Mapping[str, nn.Parameter] | None
@@ -72,17 +76,67 @@ def freeze_parameters(model: nn.Module, wanted: list[str], others: OtherParamete
         raise InputError(f"{'freeze' if wanted else 'model'}: there is no parameter left to train.")
 
 
-def build_param_groups(
+def find_updated_parameters(
     model: nn.Module, settings: Settings, others: OtherParameters = None
-) -> list[ParamGroup]:
-    """Returns the parameter groups, as `settings.parameter_groups` describes them.
+) -> dict[str, set[str]]:
+    """Returns the names of the trainable parameters of each update, by the update's name."""
+    trained = {name for name, p in _named_parameters(model, others).items() if p.requires_grad}
+    by_update = {}
+    for name, config in settings.updates.items():
+        key = f"updates.{name}.match"
+        by_update[name] = trained
+        if config.match is not None:
+            by_update[name] = trained & match_parameters(model, config.match, key, others)
+        if not by_update[name]:
+            raise InputError(f"{key}: all that it matches is frozen.")
+    left_out = trained.difference(*by_update.values())
+    if by_update and left_out:
+        raise InputError(
+            f"updates: none of them trains {join_names(sorted(left_out))}. Add that to the match "
+            "of one, or to freeze."
+        )
+    return by_update or {"": trained}
+
+
+def build_param_groups(
+    model: nn.Module,
+    settings: Settings,
+    updated: Mapping[str, Collection[str]],
+    others: OtherParameters = None,
+) -> dict[str, list[ParamGroup]]:
+    """Returns each update's parameter groups, given what `find_updated_parameters` has returned.
 
     A parameter joins the first group that matches it. The parameters that no group matches form
     the group "default", which comes first. Empty groups are left out.
     """
     trained = {name: p for name, p in _named_parameters(model, others).items() if p.requires_grad}
+    configured = _configured_groups(model, settings, trained, others)
+    by_update = {}
+    for update, own_settings in settings.of_updates().items():
+        groups = []
+        for group in configured:
+            names = [name for name in group.parameters if name in updated[update]]
+            schedule = group.schedule or own_settings.schedule
+            own = replace(group, parameters=names, schedule=schedule)
+            block = group.optimizer or own_settings.optimizer
+            target = block.target()
+            parts = _split_off_partly_trained(own, model)
+            if isinstance(target, type) and issubclass(target, Muon):
+                parts = _split_for_muon(parts, model, others, block.arguments)
+            elif target is torch.optim.Muon:
+                _check_torch_muon([trained[name] for name in names], settings)
+            groups += [part for part in parts if part.parameters]
+        # PyTorch needs one group, even for a model that has nothing but embedding tables.
+        by_update[update] = groups or [ParamGroup("default", {}, own_settings.schedule, [])]
+    return by_update
+
+
+def _configured_groups(
+    model: nn.Module, settings: Settings, trained: dict[str, nn.Parameter], others: OtherParameters
+) -> list[ParamGroup]:
+    """Returns the default group, and a group for each entry of `settings.parameter_groups`."""
     unassigned = trained
-    configured = []
+    groups = []
     for index, config in enumerate(settings.parameter_groups):
         key = f"parameter_groups.{index}"
         matched: Collection[str] = unassigned
@@ -98,21 +152,17 @@ def build_param_groups(
         if not names and config.match is not None:
             raise InputError(f"{key} is empty: what it matches is frozen, or in an earlier group.")
         unassigned = {name: p for name, p in unassigned.items() if name not in names}
-        schedule = config.schedule or settings.schedule
-        options = config.model_extra or {}
-        configured.append(ParamGroup(config.name or str(index), options, schedule, names, key=key))
-    default = ParamGroup("default", {}, settings.schedule, list(unassigned))
-
-    groups = []
-    for group in (default, *configured):
-        groups += _split_off_partly_trained(group, model)
-    target = settings.optimizer.target()
-    if isinstance(target, type) and issubclass(target, Muon):
-        groups = _split_for_muon(groups, model, others, settings.optimizer.arguments)
-    elif target is torch.optim.Muon:
-        _check_torch_muon(trained.values(), settings)
-    # PyTorch needs one group, even for a model that has nothing but embedding tables.
-    return [group for group in groups if group.parameters] or [default]
+        group = ParamGroup(
+            name=config.name or str(index),
+            options=config.model_extra or {},
+            schedule=config.schedule,
+            parameters=names,
+            key=key,
+            optimizer=config.own_optimizer(key),
+            thaw=config.thaw or 1,
+        )
+        groups.append(group)
+    return [ParamGroup("default", {}, None, list(unassigned)), *groups]
 
 
 def _split_off_partly_trained(group: ParamGroup, model: nn.Module) -> list[ParamGroup]:
@@ -156,10 +206,12 @@ def _split_for_muon(
         _check_options_have_effect(group, bool(orthogonal), for_muon, for_adamw)
 
         muon_options = group.options | {"orthogonal": True}
-        adamw_options = muon_options | _adamw_rate(group.options, arguments) | {"orthogonal": False}
+        own_options = {} if group.optimizer else group.options  # Otherwise they are `arguments`.
+        adamw_options = muon_options | _adamw_rate(own_options, arguments) | {"orthogonal": False}
         adamw_name = f"{group.name}/adamw".removeprefix("default/") if for_muon else group.name
-        result.append(ParamGroup(group.name, muon_options, group.schedule, for_muon, shapes))
-        result.append(ParamGroup(adamw_name, adamw_options, group.schedule, for_adamw, shapes))
+        group = replace(group, matrices=shapes)
+        result.append(replace(group, options=muon_options, parameters=for_muon))
+        result.append(replace(group, name=adamw_name, options=adamw_options, parameters=for_adamw))
     return result
 
 
@@ -220,9 +272,10 @@ def describe_muon_split(groups: list[ParamGroup]) -> dict[str, str]:
     Numbered layers are named once, as in "blocks.*.up.weight (12)". Under any optimizer other than
     Muon, the result is empty.
     """
-    matrices = groups[0].matrices
-    if matrices is None:
+    groups = [group for group in groups if group.matrices is not None]
+    if not groups:
         return {}
+    matrices = groups[0].matrices or {}
     lines = {}
     for method, is_orthogonal in (("Muon", True), ("AdamW", False)):
         chosen = [group for group in groups if group.options["orthogonal"] is is_orthogonal]

@@ -6,7 +6,7 @@ puts both behind one method, which maps a step to the options that the group sho
 
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from oarlock import compat
 from oarlock.errors import InputError
 from oarlock.optim.schedule import Schedule
+from oarlock.optim.validation_history import ValidationHistory
 from oarlock.settings import TypeBlock
 from oarlock.settings.blocks import Signature
 
@@ -43,10 +44,38 @@ def missing_length_arguments(block: TypeBlock) -> list[str]:
     return [name for name in _LENGTH_ARGUMENTS if name in accepted and name not in block.arguments]
 
 
+class Plateau(ReduceLROnPlateau):
+    """Multiplies the rate by `factor` once a validation metric has stopped improving.
+
+    Args:
+        optimizer: The optimizer, which the run passes.
+        lowest: The metric that should fall. The default is the loss.
+        highest: The metric that should rise, in place of that.
+        factor: As in `ReduceLROnPlateau`, and so are the other arguments.
+    """
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        lowest: str | None = None,
+        highest: str | None = None,
+        factor: float = 0.1,
+        patience: int = 10,
+        threshold: float = 1e-4,
+        cooldown: int = 0,
+        min_lr: float = 0.0,
+    ) -> None:
+        if lowest and highest:
+            raise InputError("it may have lowest or highest, not both.")
+        self.metric = lowest or highest or "loss"
+        mode: Literal["min", "max"] = "max" if highest else "min"
+        super().__init__(optimizer, mode, factor, patience, threshold, "rel", cooldown, min_lr)
+
+
 class GroupScheduler:
     """The learning-rate schedule of one parameter group.
 
-    The rate depends only on the step and on past validation losses, so there is no state to save.
+    The rate depends only on the step and on past evaluations, so there is no state to save.
     After a resume, a PyTorch scheduler is stepped forward from the start.
 
     Args:
@@ -74,11 +103,13 @@ class GroupScheduler:
             raise InputError(f"{block.key if block else 'schedule'}: {error}") from None
 
     @property
-    def needs_validation(self) -> bool:
-        """Whether the rate depends on validation losses."""
-        return isinstance(self._scheduler, ReduceLROnPlateau)
+    def metric(self) -> str | None:
+        """The validation metric on which the rate depends, if there is one."""
+        if not isinstance(self._scheduler, ReduceLROnPlateau):
+            return None
+        return getattr(self._scheduler, "metric", "loss")
 
-    def options_at(self, step: int, validation_losses: Mapping[int, float]) -> dict[str, Any]:
+    def options_at(self, step: int, history: ValidationHistory | None) -> dict[str, Any]:
         """Returns the options to set for a step: `lr`, and momentum if the scheduler moves it.
 
         `step` counts from 1, and must not be lower than in the previous call.
@@ -89,8 +120,8 @@ class GroupScheduler:
         for finished in range(self._step, step):
             if not isinstance(self._scheduler, ReduceLROnPlateau):
                 self._scheduler.step()
-            elif finished in validation_losses:
-                self._scheduler.step(validation_losses[finished])
+            elif history and (value := history.value_at(finished, self.metric or "")) is not None:
+                self._scheduler.step(value)
         self._step = step
         group = self._scheduler.optimizer.param_groups[0]
         return {name: group[name] for name in SCHEDULED_OPTIONS if name in group}

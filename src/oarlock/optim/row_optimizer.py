@@ -17,6 +17,7 @@ from oarlock.errors import InputError
 from oarlock.nn.table import Table
 from oarlock.optim.lr_scheduler import GroupScheduler
 from oarlock.optim.muon.optimizer import Muon
+from oarlock.optim.validation_history import ValidationHistory
 from oarlock.random import stateless
 from oarlock.random.seeds import derive_key
 from oarlock.settings import Settings, schema
@@ -136,12 +137,12 @@ class RowOptimizer:
         """Starts the table's schedule afresh, for a run of this many steps."""
         self.scheduler = GroupScheduler(self._schedule, self._options, steps)
 
-    def step(self, step: int, validation_losses: Mapping[int, float]) -> None:
+    def step(self, step: int, history: ValidationHistory) -> None:
         """Updates the rows of this rank that the step used."""
         self.updates += 1
         if self.rows is None:
             return
-        options = self._options | self.scheduler.options_at(step, validation_losses)
+        options = self._options | self.scheduler.options_at(step, history)
         weight = self.rows.local
         touched = self.rows.touched_rows
         assert touched is not None

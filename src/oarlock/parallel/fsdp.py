@@ -240,6 +240,13 @@ class ShardedDataParallel:
         """Takes the proxies out of the model, if an error has ended the run during a pass."""
         self._show_proxies(False)
 
+    def set_requires_grad(self, names: Set[str], requires_grad: bool) -> None:
+        """Freezes or thaws all forms of these weights."""
+        for unit in self._units.values():
+            for weight in unit.weights:
+                if weight.name in names:
+                    weight.set_requires_grad(requires_grad)
+
     def weight_sources(self) -> dict[str, Callable[[], Tensor]]:
         """Returns, by name, a function that gives the form that a weight has at that moment."""
         return {w.name: w.shown for unit in self._units.values() for w in unit.weights}

@@ -32,7 +32,7 @@ class PassState:
 
     Attributes:
         check_lockstep: Checks that all ranks have reached the event that it is given.
-        on_gather: Is called with each weight when it has been gathered for the first time.
+        on_gather: Is called with each weight when it is first gathered to be trained.
         before_collectives: An optional function that is called before FSDP gathers or reduces.
         shows_proxies: Whether idle units show proxies. If not, they show their shards.
         awaits_backward: Whether the engine has yet to start the backward pass that it will make.
@@ -76,6 +76,7 @@ class ShardedWeight:
         self._managed = managed
         self._unit = unit
         self._is_gathered = False
+        self._has_hooks = False
         self._writes: WriteTracker | None = None
         self._users_hooks = fsdp_compat.gradient_hooks(original)
         self._proxy = make_proxy(self, original, device)
@@ -102,9 +103,10 @@ class ShardedWeight:
         if self._is_gathered and self.whole is None:
             self.whole = tensor
             self._writes = WriteTracker(tensor)
-            if tensor.requires_grad:
-                for hook in self._users_hooks:
-                    tensor.register_hook(hook)
+        if self._is_gathered and tensor.requires_grad and not self._has_hooks:
+            self._has_hooks = True
+            for hook in self._users_hooks:
+                tensor.register_hook(hook)
             self._unit.state.on_gather(self)
         if self._is_gathered:
             self.forget_writes()

@@ -77,16 +77,17 @@ class SampleBatches:
 
         The engine then does not build them again.
         """
-        sources = {
-            "train": self.data.train_loader.source,
-            "validation": self.data.validation_loader.source,
-        }
         blocks = {
-            name: TypeBlock(source.dataset, key=source.key)
-            for name, source in sources.items()
-            if getattr(config, name) is not None
+            split: TypeBlock(loader.source.dataset, key=loader.source.key)
+            for split, loader in self.data.loaders.items()
         }
-        return config.model_copy(update=blocks | {"share": False, "readers": None})
+        changes: dict[str, Any] = {"train": blocks.pop("train"), "share": False, "readers": None}
+        named = {split.partition("/")[2]: block for split, block in blocks.items()}
+        changes["validation"] = blocks.get("validation", named or None)
+        collate = self.data.train_loader.source.collate
+        if config.collate is None and collate is not None:  # It is a `DataLoader`'s.
+            changes["collate"] = TypeBlock(lambda samples: collate(samples), key="data.collate")
+        return config.model_copy(update=changes)
 
     def for_first_rank(self, split: BatchSplit, passes: int) -> list[MicroBatch]:
         """Returns the first `passes` micro-batches of rank 0, which gets the most samples."""

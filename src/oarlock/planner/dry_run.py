@@ -262,11 +262,11 @@ class DryRun:
             self.mode.tracker = trainer.tracker
             pipeline.prepare(channel, trainer.tracker, trainer.data.batch_split.passes)
             others = [other for other in trainers if other is not trainer]
-            names_elsewhere = {name for other in others for name in other.optimizer.parameters}
+            names_elsewhere = {name for other in others for name in other.model.parameters}
             tied_buffers += [
                 torch.empty_like(compat.local_tensor(parameter))
-                for name, parameter in trainer.optimizer.parameters.items()
-                if name in names_elsewhere
+                for name, parameter in trainer.model.parameters.items()
+                if name in names_elsewhere and parameter.requires_grad
             ]
         # With one stage on each rank, a stage learns its input's shapes from the rank that was
         # stepped before it. With several stages on a rank, a stage may need the output of a rank

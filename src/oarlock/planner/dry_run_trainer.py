@@ -112,7 +112,8 @@ class DryRunTrainer(Trainer):
         model_factory = functools.partial(DryRunModel, trials)
         super().__init__(settings, mesh, weights_follow=True, model_factory=model_factory)
         self.create_optimizer(is_new_run=False)
-        self.optimizer.skip_policy = _NeverSkip(settings.guard, mesh.device)
+        for optimizer in self.optimizers.values():
+            optimizer.skip_policy = _NeverSkip(settings.guard, mesh.device)
 
     def _create_forward_backward(self) -> ForwardBackward:
         if self.model.stages is None:
@@ -123,17 +124,17 @@ class DryRunTrainer(Trainer):
 
     def update_with_zero_gradients(self) -> None:
         """Updates without any pass, so that there are gradients and optimizer state to count."""
-        optimizer = self.optimizer
-        for parameter in optimizer.parameters.values():
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-        # The tables are left out, because they have gradients only after a finished step.
-        tables = optimizer.tables
-        optimizer.tables = {}
-        try:
-            optimizer.update(1, 1.0, 1.0, vote=False)
-        finally:
-            optimizer.tables = tables
+        for optimizer in self.optimizers.values():
+            for parameter in optimizer.parameters.values():
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+            # The tables are left out, because they have gradients only after a finished step.
+            tables = optimizer.tables
+            optimizer.tables = {}
+            try:
+                optimizer.update(1, 1.0, 1.0, vote=False)
+            finally:
+                optimizer.tables = tables
 
     def label_allocations(self, mode: ShapeOnlyMode, has_host: bool) -> None:
         """Labels the engine's weights, gradients and optimizer state. All else is activations.
@@ -166,10 +167,12 @@ class DryRunTrainer(Trainer):
         task_parameters = list(self.task_parameters.all.values())
         yield "weights", False, task_parameters
         yield "gradients", False, [parameter.grad for parameter in task_parameters]
-        yield "optimizer", offload, list(self.optimizer.inner.state.values())
+        optimizers = self.optimizers.values()
+        for part in (part for optimizer in optimizers for part in optimizer.parts):
+            yield "optimizer", offload, list(part.inner.state.values())
         if self.ema:
             yield "optimizer", offload, [shard.local for shard in self.ema.state_dict().values()]
-        for name, row_optimizer in self.optimizer.tables.items():
+        for name, row_optimizer in (item for each in optimizers for item in each.tables.items()):
             on_host = self.model.tables.entries[name].on_host
             yield (
                 "optimizer",

@@ -49,8 +49,8 @@ class Planner:
         self._target = target
         self._overrides = overrides
         self._hardware = hardware
+        self._dry_run = DryRun(load_settings(target, overrides), hardware)
         self.settings = self._load_settings([])
-        self._dry_run = DryRun(self.settings, hardware)
         self._group_size = self._dry_run.group_size(self.settings)
         # If the profiled step raises an error, `_failure` describes it, and there is no cost model.
         self._cost_model: CostModel | None = None
@@ -87,7 +87,14 @@ class Planner:
         }
 
     def _load_settings(self, more_overrides: list[str]) -> Settings:
-        return load_settings(self._target, [*self._overrides, *more_overrides])
+        """Loads the settings, with one batch size: a schedule's largest, or a budget's usual."""
+        settings = load_settings(self._target, [*self._overrides, *more_overrides])
+        batch = settings.batch
+        if batch.varies:
+            typical = self._dry_run.batches.data.batch_split.size
+            size = max([typical, *(change.size for change in batch.schedule)])
+            settings.batch = schema.BatchConfig(size=size, micro=batch.micro)
+        return settings
 
     def _profile_model(self, devices: int) -> RunSummary:
         """Runs one small pass on one rank, to learn all that does not depend on the layout."""
@@ -365,7 +372,7 @@ def _rate_curves(trainer: DryRunTrainer) -> dict[str, RateCurve]:
     """Returns evenly spaced points of each learning rate's schedule, and also its highest point."""
     spaced_steps = np.linspace(1, trainer.steps, _RATE_POINTS_COMPUTED).round()
     steps = np.unique(spaced_steps).astype(int).tolist()
-    rates = [trainer.optimizer.learning_rates_at(step) for step in steps]
+    rates = [trainer.learning_rates_at(step) for step in steps]
     reported = np.linspace(0, len(steps) - 1, _RATE_POINTS_REPORTED).round().astype(int).tolist()
     curves = {}
     for name in rates[0]:

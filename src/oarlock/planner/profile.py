@@ -321,8 +321,8 @@ class ModelProfiler:
             config = tables.entries[name]
             if config.on_host and self._has_host:
                 continue
-            optimizer = trainer.optimizer.tables.get(name)
-            states = optimizer.state_dict()["tensors"].values() if optimizer else ()
+            own = (each.tables[name] for each in trainer.optimizers.values() if name in each.tables)
+            states = [state for table in own for state in table.state_dict()["tensors"].values()]
             state_bytes = sum(state.local.nbytes for state in states)
             memory.table_state += state_bytes
             if config.replicate:

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from oarlock.data.batch_split import BatchSplit
 from oarlock.data.loader import MicroBatch
 from oarlock.distributed.layout import Layout
-from oarlock.engine.building.datasets import make_batch_split
+from oarlock.engine.building.batching import make_batch_split
 from oarlock.engine.building.model import ParallelModel
 from oarlock.engine.building.settings_checks import check_settings
 from oarlock.errors import InputError, OarlockError

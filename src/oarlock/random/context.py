@@ -32,6 +32,8 @@ class Context:
     """Each sample's global position: in the run when training, else in the dataset."""
     companions: Mapping[str, Any] = field(repr=False)
     """The frozen models that the settings name."""
+    update: str | None
+    """The name of the entry of `updates` that is being made, if the settings have any."""
     _dtype: torch.dtype = field(repr=False)
     _scope: RngScope = field(repr=False)
 

@@ -113,7 +113,7 @@ class RngScope:
         self.pass_seed = 0
         self.seeded: tuple[Library, ...] = ()
         self._device = device
-        self._pass_frame: KeyFrame | None = None
+        self.pass_frame: KeyFrame | None = None
         self._key = 0
         self._windows: dict[int, _SampleKeyWindow] = {}
         self._last_batch_key: tuple[tuple[int, int], Tensor] | None = None
@@ -183,9 +183,9 @@ class RngScope:
         )
         frame = KeyFrame(keys, len(self.paths), is_block=False)
         outer_frame = self.frame
-        outer_pass = self._pass_frame, self._key, self.positions
+        outer_pass = self.pass_frame, self._key, self.positions
         self.frame = frame
-        self._pass_frame = frame
+        self.pass_frame = frame
         self._key = key
         self.positions = positions
         if outer_frame is None:
@@ -200,7 +200,7 @@ class RngScope:
             # Passes nest when a loss that needs all the samples at once, such as a contrastive
             # loss, is computed in the middle of a micro-batch's pass.
             if outer_frame is not None:
-                self._pass_frame, self._key, self.positions = outer_pass
+                self.pass_frame, self._key, self.positions = outer_pass
 
     def _batch_key(self) -> Tensor:
         """Returns the key of the draws that all samples of the batch share."""
@@ -246,7 +246,7 @@ class RngScope:
         does nothing once a pass over other samples has begun.
         """
         this_pass = (self._key, self.positions)
-        current_frames = self.frame, self._pass_frame
+        current_frames = self.frame, self.pass_frame
         seeded = self.seeded
         frames = [frame.snapshot() for frame in set(current_frames) if frame is not None]
 
@@ -259,7 +259,7 @@ class RngScope:
             kept = (name for name in self.seeded if only not in (None, name))
             self.seeded = (*kept, *(name for name in seeded if only in (None, name)))
             if only is None:
-                self.frame, self._pass_frame = current_frames
+                self.frame, self.pass_frame = current_frames
 
         return rewind
 
@@ -306,7 +306,7 @@ class RngScope:
 
         def keyed_forward(*args: Any, **kwargs: Any) -> Any:
             outer_frame = self.frame
-            pass_frame = self._pass_frame
+            pass_frame = self.pass_frame
             if outer_frame is None or pass_frame is None or self.observer is not None:
                 return forward(*args, **kwargs)
             # A block that runs again in the same pass must not repeat its masks.

@@ -45,7 +45,7 @@ class DataIdentity(BaseModel):
             "data.shuffle": data.shuffle,
             "data.path": data.path,
         }
-        for name in ("train", "validation", "collate"):
+        for name in ("train", "validation", "collate", "weights"):
             if getattr(data, name) is not None:
                 values[f"data.{name}"] = getattr(data, name)
         modules: list[ModuleType] = []
@@ -68,7 +68,7 @@ class DataIdentity(BaseModel):
         A reader may have validation data that the trainer does not use.
         """
         differences = []
-        has_validation = "data.validation.type" in self.settings
+        has_validation = any(key.startswith("data.validation") for key in self.settings)
         for key in {**self.settings, **reader.settings}:
             if key.startswith("data.validation") and not has_validation:
                 continue

@@ -95,9 +95,8 @@ class ReaderPool:
         import_flight()
         self._config = settings.data.readers
         self._identity = DataIdentity.from_settings(settings)
-        self._dataset_keys = ["data.train"]
-        if settings.data.validation:
-            self._dataset_keys.append("data.validation")
+        validation_keys = (block.key for block in settings.data.validation_sets.values())
+        self._dataset_keys = ["data.train", *validation_keys]
         self._certificates = read_certificates(self._config.certificate)
         readers = [_ReaderState(address) for address in dict.fromkeys(self._config.addresses)]
         first = rank % len(readers)  # The ranks should not all begin with the same reader.

@@ -212,9 +212,9 @@ def _build_scheduler(block: TypeBlock, steps: int, lr: float) -> Callable[[int],
         block.check()
     # Some schedulers also cycle the momentum, so the parameter group gets AdamW's default betas.
     scheduler = GroupScheduler(block, {"lr": lr, "betas": (0.9, 0.999)}, steps)
-    if scheduler.needs_validation:
+    if scheduler.metric is not None:
         raise InputError(
             f"schedule: {block.name} follows the validation loss, so it has no curve before the "
             "run. `oarlock report` shows the rates that a run used."
         )
-    return lambda step: scheduler.options_at(step, {})["lr"]
+    return lambda step: scheduler.options_at(step, None)["lr"]

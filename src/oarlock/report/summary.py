@@ -19,6 +19,7 @@ PHASE_TITLES = {
     "save": "Saving",
     "body": "Loop body",
 }
+_MAX_HEADLINE_SETS = 3
 _MAX_VALIDATION_METRICS = 200
 _STATE_AFTER_EVENT = {"finish": "finished", "failure": "failed", "stop": "stopped"}
 _SPEED_UNITS = {"tokens_per_second": "tokens/s", "samples_per_second": "samples/s"}
@@ -62,8 +63,10 @@ def headline_figures(run: RecordedRun) -> dict[str, tuple[str, str]]:
     if loss is not None:
         figures["Training loss"] = format_number(loss.values[-1]), "last record"
 
-    loss = run.series("validation", "loss")
-    if loss is not None:
+    for split in _validation_splits(run)[:_MAX_HEADLINE_SETS]:
+        loss = run.series(split, "loss")
+        if loss is None:
+            continue
         finite = loss.finite()
         remark = f"step {loss.steps[-1]:,.0f}"
         # With `not >=`, the lowest loss is also shown when the last one is NaN.
@@ -71,7 +74,8 @@ def headline_figures(run: RecordedRun) -> dict[str, tuple[str, str]]:
             best = finite.values.argmin()
             lowest = format_number(finite.values[best])
             remark = f"lowest {lowest} at step {finite.steps[best]:,.0f}"
-        figures["Validation loss"] = format_number(loss.values[-1]), remark
+        title = f"Validation loss, {split.partition('/')[2]}".removesuffix(", ")
+        figures[title] = format_number(loss.values[-1]), remark
 
     for name, unit in _SPEED_UNITS.items():
         speed = run.series("train", name)
@@ -88,12 +92,23 @@ def headline_figures(run: RecordedRun) -> dict[str, tuple[str, str]]:
     return figures
 
 
+def _validation_splits(run: RecordedRun) -> list[str]:
+    return [split for split in run.splits if split.partition("/")[0] == "validation"]
+
+
 def last_validation(runs: Sequence[RecordedRun]) -> list[ComparisonRow]:
     """Returns a row for each validation metric, with its last value in each run.
 
     There are no rows if the runs have only counts and the loss, which is a headline figure anyway.
     """
-    by_run = [run.splits.get("validation", {}) for run in runs]
+    by_run = [
+        {
+            f"{split}/{name}".removeprefix("validation/"): series
+            for split in _validation_splits(run)
+            for name, series in run.splits[split].items()
+        }
+        for run in runs
+    ]
     names = list(dict.fromkeys(name for metrics in by_run for name in metrics))
     names = names[:_MAX_VALIDATION_METRICS]
     if set(names) <= {"loss", "samples", "tokens"}:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ from oarlock.settings.reading.sources import (
 from oarlock.settings.schema import Settings
 from oarlock.settings.schema.base import Section
 from oarlock.settings.schema.errors import as_input_error
-from oarlock.settings.trees import map_leaves
+from oarlock.settings.trees import map_leaves, value_at
 
 
 def load_settings(
@@ -76,6 +77,8 @@ def _validate(layers: LayerStack) -> Settings:
         for key, value in tree.items()
         if key not in layers.hocon_variables and not _is_null_section(key, value)
     }
+    _take_from_data_loader(tree)
+    _complete_optimizers(tree)
     try:
         settings = Settings.model_validate(tree)
     except ValidationError as error:
@@ -83,6 +86,29 @@ def _validate(layers: LayerStack) -> Settings:
     if settings.steps is None and settings.epochs is None:
         raise InputError("steps is missing: give the run's length as steps or as epochs.")
     return settings
+
+
+def _take_from_data_loader(tree: dict[str, Any]) -> None:
+    """Gives a missing `batch.size` the batch size of a `DataLoader` in `data.train`."""
+    loader = value_at(tree, ("data", "train"))
+    torch_data = sys.modules.get("torch.utils.data")
+    batch = tree.get("batch", {})
+    if torch_data is None or not isinstance(loader, torch_data.DataLoader):
+        return
+    if type(batch) is dict and not batch.keys() & {"size", "tokens"} and loader.batch_sampler:
+        replicas = getattr(loader.sampler, "num_replicas", 1)
+        tree["batch"] = batch | {"size": getattr(loader.batch_sampler, "batch_size", 1) * replicas}
+
+
+def _complete_optimizers(tree: dict[str, Any]) -> None:
+    """Lets an update's `optimizer` without a `type` change arguments of the run's optimizer."""
+    if type(tree.get("updates")) is not dict:
+        return
+    of_run = tree["optimizer"] if type(tree["optimizer"]) is dict else {"type": tree["optimizer"]}
+    for update in tree["updates"].values():
+        own = value_at(update, ("optimizer",))
+        if type(own) is dict and "type" not in own:
+            update["optimizer"] = of_run | own
 
 
 def _is_null_section(key: str, value: object) -> bool:

@@ -20,8 +20,8 @@ from oarlock.errors import InputError, is_users_code, suggest
 Named = TypeVar("Named", bound=Callable[..., Any])
 
 # The built-in type names, by the kind of block in which they are valid. The kind is the last part
-# of the block's key, such as `schedule` in `parameter_groups.0.schedule`, or `trackers` for an item
-# of `log.trackers`.
+# of the block's key, such as `schedule` in `parameter_groups.0.schedule`. That of a list's items is
+# in `_KINDS_OF_LISTS`.
 BUILT_IN = {
     "optimizer": {
         "adamw": "torch.optim:AdamW",
@@ -42,6 +42,7 @@ BUILT_IN = {
         "warmup_cosine": "oarlock:Schedule.warmup_cosine",
         "warmup_stable_decay": "oarlock:Schedule.warmup_stable_decay",
         "step_drops": "oarlock:Schedule.step_drops",
+        "plateau": "oarlock.optim.lr_scheduler:Plateau",
         "deepspeed_warmup": "oarlock.optim.deepspeed_schedulers:WarmupLR",
         "deepspeed_warmup_decay": "oarlock.optim.deepspeed_schedulers:WarmupDecayLR",
         "deepspeed_warmup_cosine": "oarlock.optim.deepspeed_schedulers:WarmupCosineLR",
@@ -49,7 +50,7 @@ BUILT_IN = {
         "deepspeed_range_test": "oarlock.optim.deepspeed_schedulers:LRRangeTest",
     },
 }
-_TRACKER_KEY = re.compile(r"log\.trackers\.\d+")
+_KINDS_OF_LISTS = {"log.trackers": "trackers", "parameter_groups": "optimizer"}
 _registered: dict[str, Callable[..., Any]] = {}
 
 
@@ -113,7 +114,7 @@ def names_code(name: object) -> bool:
 
 def resolve_type(name: str, key: str) -> Any:
     """Imports and returns the class, function or object that `name` means in the block at `key`."""
-    kind = "trackers" if _TRACKER_KEY.fullmatch(key) else key.rpartition(".")[2]
+    kind = _KINDS_OF_LISTS.get(re.sub(r"\.\d+$", "", key), key.rpartition(".")[2])
     built_in = BUILT_IN.get(kind, {})
     if name in _registered and name not in built_in:
         return _registered[name]

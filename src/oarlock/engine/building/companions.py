@@ -206,6 +206,7 @@ def _companion_settings(config: schema.CompanionConfig, settings: Settings) -> S
         "lora": None,
         "tables": [] if config.model else settings.tables,
         "parameter_groups": [],
+        "updates": {},
         "compile": False,
         "recompute": False,
     }

@@ -48,6 +48,7 @@ def agree_on_traits(loader: BatchLoader, mesh: Mesh, needs_lengths: bool) -> Tra
             split.may_be_cut or loader.has_workers or needs_lengths
         ):
             own, loader.cutter.rows = examine(source, split, loader.has_workers, needs_lengths)
+    own.is_read_in_parts = source.is_read_in_parts
     by_rank = mesh.all_gather_object((asdict(own), first_samples, source.key))
     traits = functools.reduce(operator.or_, (Traits(**each) for each, _, _ in by_rank))
     key = by_rank[0][2]

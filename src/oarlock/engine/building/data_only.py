@@ -8,6 +8,7 @@ import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NotRequired, TypedDict
 
+import torch
 from torch import Tensor
 
 from oarlock.data.fingerprint import row_of_batch
@@ -18,6 +19,7 @@ from oarlock.distributed.mesh import Mesh
 from oarlock.distributed.process_groups import get_world_size
 from oarlock.engine.building.datasets import Datasets
 from oarlock.engine.building.settings_checks import check_settings
+from oarlock.engine.building.task import Task
 from oarlock.errors import InputError
 from oarlock.settings import Settings, schema
 
@@ -42,7 +44,11 @@ class SampleDescription(_SampleOrigin):
 def open_data(settings: Settings) -> Datasets:
     """Checks the settings, and opens their datasets in this process."""
     local_settings = single_process_settings(settings)
-    return Datasets(local_settings, Mesh(local_settings))
+    data = Datasets(local_settings, Mesh(local_settings))
+    if settings.batch.tokens is not None:  # The task may need its samples in groups.
+        task = Task(settings.task, data.facts, torch.device("cpu"), torch.float32)
+        data.fit_to_task(task.coupled, task.group_size)
+    return data
 
 
 def single_process_settings(settings: Settings) -> Settings:
@@ -64,8 +70,8 @@ def samples_of_step(data: Datasets, step: int) -> Iterator[SampleDescription]:
         raise InputError(f"--step is {step}, but the run has {data.total_steps()} steps.")
     source = data.train_loader.source
     dataset = source.dataset
-    batch_size = data.batch_split.size
-    batch = range((step - 1) * batch_size, step * batch_size)
+    batch = data.batching.sizes.batch_of(step)
+    batch_size = len(batch)
     with source.noting_draws() as draws:
         together = source.fetch(batch)
     for row, position in enumerate(batch):

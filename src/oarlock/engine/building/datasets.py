@@ -1,19 +1,26 @@
 """Builds the training and validation datasets, and this rank's loaders for them."""
 
+import collections
 import contextlib
 import copy
 import itertools
 import logging
 import math
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any, Literal, NamedTuple
 
 import torch.distributed as dist
-from torch.utils.data import Subset
 
 from oarlock.checkpoint.saved_facts import used_facts
+from oarlock.data.batch_sizes import (
+    SAMPLES_FOR_THE_RULE,
+    BatchSizes,
+    IndexedTokenBudget,
+    StreamTokenBudget,
+    measure_lengths,
+)
 from oarlock.data.batch_split import BatchSplit, split_evenly
 from oarlock.data.cutting import BatchCutter, Cut, Parts
 from oarlock.data.dependence import declares_state
@@ -23,19 +30,19 @@ from oarlock.data.loader import BatchLoader, MicroBatch, broadcast_batches
 from oarlock.data.one_process import as_one_process
 from oarlock.data.regrouping import Reach, Regrouping
 from oarlock.data.rows import padded_shapes
-from oarlock.data.sources import DataSource, PositionsOnlySource
+from oarlock.data.sources import DataSource, IndexedSource, ListedSource, PositionsOnlySource
 from oarlock.data.state import DataState
-from oarlock.data.streams import StreamSource, open_source
+from oarlock.data.streams import StreamSource
 from oarlock.data.traits import Traits
 from oarlock.data.transfer import to_host
 from oarlock.distributed.devices import cores_per_rank
-from oarlock.distributed.layout import Layout
 from oarlock.distributed.mesh import Mesh
 from oarlock.distributed.objects import broadcast_object
+from oarlock.engine.building.batching import Batching, make_batch_split, unit_of_budget
 from oarlock.engine.building.data_agreement import agree_on_traits, open_unsplit
+from oarlock.engine.building.data_sources import key_of_split, open_sources
 from oarlock.errors import InputError
 from oarlock.parallel.pipeline.schedules import PipelineSchedule
-from oarlock.random.seeds import derive_key, seed_generators
 from oarlock.readers.loader import (
     RemoteCutter,
     RemoteLoader,
@@ -44,57 +51,13 @@ from oarlock.readers.loader import (
     workers_per_rank,
 )
 from oarlock.readers.pool import ReaderPool
-from oarlock.settings import Settings, TypeBlock
+from oarlock.settings import Settings
 
 log = logging.getLogger(__name__)
 
 Mode = Literal["train", "validation"]
 
 _MAX_DEFAULT_WORKERS = 4
-_MODES: tuple[Mode, ...] = ("train", "validation")
-
-
-def make_batch_split(
-    settings: Settings, layout: Layout, group: int = 1, fitted: int | None = None
-) -> BatchSplit:
-    """Divides a step's batch among the data ranks, and each rank's share into micro-batches.
-
-    `group` is the number of consecutive samples that the task needs in one call, as a contrastive
-    loss does. Each such group of samples stays within one micro-batch if the batch can be divided
-    that way. Otherwise the result has `splits_groups` set. `fitted` is the number of samples that
-    `batch.micro: auto` stands for, if that is less than the default.
-    """
-    size = settings.batch.size
-    norm_group = settings.batch_norm.group or size
-    if size % norm_group:
-        raise InputError(f"batch_norm.group: {norm_group} does not divide batch.size, {size}.")
-    micro = settings.batch.fixed_micro or fitted
-    may_shrink = "auto" in (settings.batch.micro, settings.recompute)
-    split = BatchSplit(size, micro, layout.data_ranks, group=group, may_shrink=may_shrink)
-    if norm_group < size:  # The statistics of the whole batch are summed over the ranks.
-        split = replace(split, norm_group=norm_group)
-    if group > 1:
-        with contextlib.suppress(InputError):
-            return _fit_to_schedule(split, settings, layout)
-    return _fit_to_schedule(replace(split, splits_groups=group > 1), settings, layout)
-
-
-def _fit_to_schedule(split: BatchSplit, settings: Settings, layout: Layout) -> BatchSplit:
-    """Checks the split, and gives it a number of micro-batches that the pipeline can take."""
-    split.check()
-    if layout.pipeline == 1:
-        return split
-    schedule = PipelineSchedule.from_settings(settings.pipeline, layout.pipeline)
-    max_passes = split.min_units_per_rank
-    passes = schedule.choose_micro_batches(split.micro and split.passes, max_passes)
-    if passes is None:
-        candidates = itertools.count(max(split.passes, max_passes))
-        needed = next(count for count in candidates if schedule.accepts(count))
-        raise InputError(
-            f"batch.size: {schedule.name} needs {needed} micro-batches here, but a rank's share is "
-            f"{max_passes} samples. Use {needed * split.ranks}, or another pipeline.schedule."
-        )
-    return replace(split, given_passes=passes)
 
 
 class _DatasetSummary(NamedTuple):
@@ -102,9 +65,8 @@ class _DatasetSummary(NamedTuple):
 
     facts: Mapping[str, Any] | None
     """The dataset's facts as `pack_facts` gives them, or None if a needed one cannot be sent."""
-    train_size: int | None
-    validation_size: int | None
-    validation_parts: Sequence[int]
+    sizes: dict[str, tuple[int | None, Sequence[int]]]
+    """For each split, the `size` and the `parts` of its source."""
     validation_is_stream: bool
 
 
@@ -118,23 +80,30 @@ class Datasets:
     each rank that has to read.
 
     Attributes:
-        batch_split: How a step's batch is divided among ranks and micro-batches.
+        loaders: The loader of each split: `train`, and `validation` or each `validation/NAME`.
+        batch_split: How the batch that is being run is divided among ranks and micro-batches.
         facts: What the training dataset publishes about itself, such as its vocabulary's size.
             Other settings refer to these as `${facts.name}`.
     """
-
-    train_loader: BatchLoader
-    validation_loader: BatchLoader
 
     def __init__(self, settings: Settings, mesh: Mesh) -> None:
         self._settings = settings
         self._mesh = mesh
         layout = mesh.layout
-        self.batch_split = make_batch_split(settings, layout)
-        self.has_validation = settings.data.validation is not None
+        self.loaders: dict[str, BatchLoader] = {}
+        self.validation_splits = list(settings.data.validation_sets)
+        # The split that the mode `validation` stands for at present.
+        self._validation_split = next(iter(self.validation_splits), "validation")
+        self.batching = Batching(settings, layout, BatchSizes(settings.batch))
+        self.batch_split = (
+            BatchSplit(1, None, 1) if settings.batch.tokens else self.batching.typical
+        )
+        # By split, the latest batch that the task has prepared. Trials use it for any positions.
+        self._prepared: dict[str, DataSource] = {}
+        self._collates = True
         self.facts: Mapping[str, Any] = {}
         self._is_open = False
-        self._traits: dict[Mode, Traits] = {"train": Traits(), "validation": Traits()}
+        self._traits: dict[str, Traits] = collections.defaultdict(Traits)
         self._needs_batches = True
         self._changed_by_reads: set[tuple[int, object]] = set()
         self._stream_context = as_one_process() if settings.layout_independent else None
@@ -148,31 +117,139 @@ class Datasets:
         # Over this one it tells the stages that read no data how a batch has been regrouped.
         self._positions_group: dist.ProcessGroup | None = None
         self._regroups = False
+        self._regrouping_vetoes: set[int] = set()
         self._tokens: int | None = None
         self._reader_pool = self._connect_to_readers() if settings.data.readers else None
         if layout.pipeline > 1 or self._sharing_group is not None:
             self._open_on_main_rank()
         else:
             self._open_together(True)
+        if settings.batch.tokens is not None:
+            self._set_sizes(self._token_budget())
 
-    def set_group_size(self, group: int) -> None:
-        """Divides the batch anew, for a task that needs `group` consecutive samples together."""
-        self._set_split(make_batch_split(self._settings, self._mesh.layout, group))
+    @property
+    def has_validation(self) -> bool:
+        """Whether the run has any validation data."""
+        return bool(self.validation_splits)
+
+    @property
+    def train_loader(self) -> BatchLoader:
+        """The loader of the training data."""
+        return self.loaders["train"]
+
+    @property
+    def validation_loader(self) -> BatchLoader:
+        """The loader of the validation set that is being evaluated, or else of the first."""
+        return self.loaders[self._validation_split]
+
+    @contextlib.contextmanager
+    def evaluating(self, split: str) -> Iterator[None]:
+        """Makes the mode `validation` stand for one of the validation sets, within a block."""
+        outer = self._validation_split, self.batch_split
+        self._validation_split = split
+        self.batch_split = self.batching.typical
+        try:
+            yield
+        finally:
+            self._validation_split, self.batch_split = outer
+
+    def _token_budget(self) -> BatchSizes:
+        """Measures the samples on the first rank, and returns the sizes that follow from that."""
+        config = self._settings.batch
+        if self._reader_pool:
+            raise InputError("batch.tokens: readers do not report lengths. Load the data locally.")
+
+        def measure() -> tuple[Any, ...]:
+            source = self.train_loader.source
+            if isinstance(source, StreamSource):
+                source.keep_first(SAMPLES_FOR_THE_RULE)
+            lengths, rule = self.train_loader.run_without_trace(measure_lengths)
+            return lengths, rule, isinstance(source, StreamSource)
+
+        lengths, rule, is_stream = self._mesh.run_on_main(measure)
+        self._open_together(not self._is_open)  # Every rank has to find the batches' ends.
+        source = self.train_loader.source
+        if is_stream:
+            return StreamTokenBudget(config, lengths, rule, source)
+        assert isinstance(source, IndexedSource)
+        return IndexedTokenBudget(config, lengths, source.order)
+
+    def _set_sizes(self, sizes: BatchSizes, group_for: Callable[[int], int] = lambda _: 1) -> None:
+        self.batching = Batching(self._settings, self._mesh.layout, sizes, group_for)
+        self._update_splits()
+
+    def fit_to_task(self, coupled: object, group_for: Callable[[int], int]) -> None:
+        """Divides batches anew for a task, given its `coupled` and its `group_size` method."""
+        sizes = self.batching.sizes
+        sizes.unit = unit_of_budget(self._settings, coupled)
+        self._set_sizes(sizes, group_for)
+        self.batching.check_all_sizes(self.total_steps() if self._settings.batch.varies else 0)
+        self._update_splits()
+
+    def begin_batch(self, size: int) -> None:
+        """Sets `batch_split` for a training batch of this size."""
+        self.batch_split = self.batching.split(size)
 
     def split_for(self, samples: int | None) -> BatchSplit:
         """Returns the cut that `batch.micro: auto` makes with at most this many samples a pass."""
-        return make_batch_split(self._settings, self._mesh.layout, self.batch_split.group, samples)
+        return self.batching.split_within(self.batch_split.size, samples)
 
     def limit_passes(self, samples: int | None, tokens: int | None) -> None:
         """Cuts batches anew for `batch.micro: auto`. Their loading then has to be started again."""
-        self._set_split(self.split_for(samples))
+        size = self.batch_split.size
+        self.batching.fitted = samples
+        self._update_splits()
+        self.begin_batch(size)
         self._tokens = tokens
-        self.set_regrouping(self._regroups)
+        self._update_regrouping(self._regroups)
 
-    def _set_split(self, split: BatchSplit) -> None:
-        self.batch_split = split
-        self.train_loader = replace(self.train_loader, batch_split=split)
-        self.validation_loader = replace(self.validation_loader, batch_split=split)
+    def _update_splits(self) -> None:
+        self.batch_split = self.batching.typical
+        for split, loader in self.loaders.items():
+            self.loaders[split] = self._with_batching(split, loader)
+
+    def _with_batching(self, split: str, loader: BatchLoader) -> BatchLoader:
+        loader = replace(loader, batch_split=self.batch_split, collates=self._collates)
+        if split == "train" and self._settings.batch.varies:
+            return replace(loader, sizes=self.batching.sizes, split_for=self.batching.split)
+        return loader
+
+    def set_collating(self, collates: bool) -> None:
+        """With False, has the loaders yield `Uncollated` samples, for a task that prepares them."""
+        if not collates and (self._reader_pool or self._settings.data.share):
+            raise InputError(
+                "task: its prepare_samples needs every rank to collate, which data.readers and "
+                "data.share rule out."
+            )
+        self._collates = collates
+        self._update_splits()
+
+    def collate_prepared(
+        self, mode: Mode, positions: range, samples: list[Any]
+    ) -> list[MicroBatch]:
+        """Returns this rank's micro-batches of a batch whose samples the task has prepared."""
+        loader = self._loader(mode)
+        source = ListedSource(samples, loader.source.key, loader.source.collate, positions.start)
+        self._prepared[self._split_of(mode)] = source
+        cutter = copy.copy(loader.cutter)
+        cutter.source = source
+        split = loader.split_of(positions)
+        regrouping = self.possible_regrouping() if self._regroups and mode == "train" else None
+        if regrouping is not None:
+            lengths = [length_of(sample, regrouping.rule) for sample in samples]
+            arranged = regrouping.arrange(positions, lengths, split)[self._mesh.data_rank]
+            batches = cutter.read(positions, arranged)
+            return MicroBatch.of_regrouped(
+                arranged, batches, dict(zip(positions, lengths, strict=True))
+            )
+        parts = split.micro_batches(positions, self._mesh.data_rank)
+        return [
+            MicroBatch(part.start, len(part), batch, split.splits_groups, split.unit)
+            for part, batch in zip(parts, cutter.read(positions, parts, split), strict=True)
+        ]
+
+    def _for_trial(self, mode: Mode, source: DataSource, count: int) -> DataSource:
+        return self._prepared.get(self._split_of(mode), source).for_trial(count)
 
     def possible_regrouping(self) -> Regrouping | None:
         """Returns how training batches could be regrouped, if the data and the cut allow it."""
@@ -183,9 +260,9 @@ class Datasets:
             return None
         assert traits.length_rule is not None
         reach: Reach = "exchange" if traits.can_travel else "share"
-        if traits.is_stream or split.ranks == 1:
+        if traits.is_read_whole or split.ranks == 1 or not self._collates:
             reach = "batch"
-        if reach == "share" and split.passes == 1:
+        if reach == "share" and not split.accumulates:
             return None
         regrouping = Regrouping(traits.length_rule, reach, traits.is_mostly_length)
         if regrouping.is_elastic and reach != "share" and self._tokens:
@@ -196,12 +273,21 @@ class Datasets:
             regrouping = replace(regrouping, schedule=schedule)
         return regrouping
 
-    def set_regrouping(self, is_on: bool) -> None:
-        """Regroups training batches from the next one on, if that is possible, or ends that."""
+    def set_regrouping(self, is_on: bool, voter: object) -> None:
+        """Regroups training batches from the next one on, if that is possible, or ends that.
+
+        Each update of a step is a `voter`, and all of them have to allow it.
+        """
+        self._regrouping_vetoes.discard(id(voter))
+        if not is_on:
+            self._regrouping_vetoes.add(id(voter))
+        self._update_regrouping(not self._regrouping_vetoes)
+
+    def _update_regrouping(self, is_on: bool) -> None:
         regrouping = self.possible_regrouping() if is_on else None
         self._regroups = regrouping is not None
         is_read = not isinstance(self.train_loader.source, PositionsOnlySource)
-        self.train_loader.cutter.regrouping = regrouping if is_read else None
+        self.train_loader.cutter.regrouping = regrouping if is_read and self._collates else None
 
     @property
     def loads_together(self) -> bool:
@@ -234,7 +320,7 @@ class Datasets:
         share = split_evenly(positions, split.ranks, split.unit)[self._mesh.data_rank]
 
         def measure(source: DataSource) -> list[tuple[int, int]]:
-            samples = source.for_trial(positions.stop).fetch(share)
+            samples = self._for_trial("train", source, positions.stop).fetch(share)
             return [(n, length_of(sample, rule)) for n, sample in zip(share, samples, strict=True)]
 
         own = []
@@ -265,7 +351,7 @@ class Datasets:
             norm = settings.batch_norm.model_copy(update={"group": size})
             with contextlib.suppress(InputError):
                 changed = settings.model_copy(update={"batch_norm": norm})
-                found = make_batch_split(changed, self._mesh.layout, split.group)
+                found = make_batch_split(changed, self._mesh.layout, split.group, size=split.size)
                 # The task may have batch norm too, and is given whole groups of coupled samples.
                 if not found.splits_groups or split.group % size == 0:
                     return size
@@ -292,24 +378,25 @@ class Datasets:
 
     def open_where_needed(self, needs_batches: bool) -> None:
         """Opens the datasets on this rank if it is to read them. All ranks call this together."""
+        needs_batches |= self._settings.batch.tokens is not None or not self._collates
         self._needs_batches = needs_batches
         is_reader = self._sharing_group is None or self._sharing_group.rank() == 0
         should_open = needs_batches and is_reader and not self._is_open
         self._open_together(should_open)
         if not self._settings.layout_independent:
             return
-        for mode in _MODES[: 1 + self.has_validation]:
-            loader = self._loader(mode)
-            traits = agree_on_traits(loader, self._mesh, self._settings.compile and mode == "train")
-            if traits.depends_on and not self._traits[mode].depends_on:
+        for split in ("train", *self.validation_splits):
+            needs_lengths = self._settings.compile and split == "train"
+            traits = agree_on_traits(self.loaders[split], self._mesh, needs_lengths)
+            if traits.depends_on and not self._traits[split].depends_on:
                 log.info(
-                    "Each rank reads all of data.%s, without workers, because its batches depend "
-                    "on what was read before, through %s.",
-                    mode,
+                    "Each rank reads all of %s, without workers, because its batches depend on "
+                    "what was read before, through %s.",
+                    key_of_split(split),
                     traits.depends_on,
                 )
-            self._traits[mode] |= traits
-            self._apply_traits(mode)
+            self._traits[split] |= traits
+            self._apply_traits(split)
         if self._traits["train"].can_regroup:
             self._connect_for_regrouping()
 
@@ -317,22 +404,22 @@ class Datasets:
         mesh = self._mesh
         if mesh.layout.data_ranks > 1:
             group = mesh.new_host_group("replicate", "shard")
-            self.train_loader = replace(self.train_loader, data_group=group)
+            self.loaders["train"] = replace(self.train_loader, data_group=group)
         if not all(mesh.all_gather_object(self._needs_batches)):
             self._positions_group = mesh.new_host_group("pipeline")
 
     def state_dict(self) -> dict[str, Any]:
         """Returns what has changed in the datasets and the collate function, if anything has."""
-        states = {mode: state.state_dict() for mode, state in self._states().items()}
-        return {mode: state for mode, state in states.items() if state}
+        states = {split: state.state_dict() for split, state in self._states().items()}
+        return {split: state for split, state in states.items() if state}
 
     def load_state_dict(self, states: Mapping[str, Any]) -> None:
         """Brings back what `state_dict` has returned."""
-        for mode, state in self._states().items():
-            state.load_state_dict(states.get(mode, {}))
+        for split, state in self._states().items():
+            state.load_state_dict(states.get(split, {}))
 
     def _states(self) -> dict[str, DataState]:
-        return {mode: state for mode in _MODES if (state := self._loader(mode).state)}
+        return {split: loader.state for split, loader in self.loaders.items() if loader.state}
 
     def read_for_trial(
         self, mode: Mode, positions: range, parts: Parts, is_regrouped: bool = False
@@ -350,7 +437,7 @@ class Datasets:
             cutter.cut = min(cutter.cut, Cut.POSITIONS)
 
         def read(source: DataSource) -> list[Any]:
-            cutter.source = source.for_trial(positions.stop)
+            cutter.source = self._for_trial(mode, source, positions.stop)
             return to_host(cutter.read(positions, parts))
 
         batches = [None] * len(parts)
@@ -363,35 +450,41 @@ class Datasets:
 
     def can_reread(self, mode: Mode) -> bool:
         """Returns whether `read_for_trial` can read any positions, and not only the first."""
-        return not self._traits[mode].is_stream
+        return not self._traits_of(mode).is_stream or not self._collates
 
     def has_state(self, mode: Mode) -> bool:
         """Returns whether reading the same positions again may give other samples."""
         state = self._loader(mode).state
-        return bool(self._traits[mode].depends_on or (state and state.depends_on))
+        return bool(self._traits_of(mode).depends_on or (state and state.depends_on))
 
     def can_collate_whole(self, mode: Mode) -> bool:
         """Returns whether `collate_whole` is possible, and could change the micro-batches."""
-        traits = self._traits[mode]
+        traits = self._traits_of(mode)
         is_whole = traits.cut >= Cut.ROWS_OR_SAMPLES
         return traits.has_batch_code and not traits.why_uncuttable and not is_whole
 
     def collate_whole(self, mode: Mode) -> None:
         """Takes the micro-batches out of the collated global batch, from the next batch on."""
-        self._traits[mode].mixes = True
-        self.set_regrouping(self._regroups)
-        self._apply_traits(mode)
+        self._traits_of(mode).mixes = True
+        self._update_regrouping(self._regroups)
+        self._apply_traits(self._split_of(mode))
 
     def padded_shapes(self, mode: Mode, batch: Any) -> tuple[Any, ...]:
         """Returns the sizes of a micro-batch's dimensions, apart from the batch dimension."""
-        return padded_shapes(batch, self._traits[mode].batch_dims)
+        return padded_shapes(batch, self._traits_of(mode).batch_dims)
+
+    def _split_of(self, mode: Mode) -> str:
+        return "train" if mode == "train" else self._validation_split
 
     def _loader(self, mode: Mode) -> BatchLoader:
-        return self.train_loader if mode == "train" else self.validation_loader
+        return self.loaders[self._split_of(mode)]
 
-    def _apply_traits(self, mode: Mode) -> None:
-        loader = self._loader(mode)
-        traits = self._traits[mode]
+    def _traits_of(self, mode: Mode) -> Traits:
+        return self._traits[self._split_of(mode)]
+
+    def _apply_traits(self, split: str) -> None:
+        loader = self.loaders[split]
+        traits = self._traits[split]
         if not isinstance(loader.source, PositionsOnlySource):
             loader.cutter.cut = max(loader.cutter.cut, traits.cut)
         if loader.state:
@@ -408,18 +501,20 @@ class Datasets:
         dataset_size = self.train_loader.source.size
         if dataset_size is None:
             raise InputError("epochs: the training dataset has no __len__. Give steps instead.")
-        samples = Fraction(str(self._settings.epochs)) * dataset_size
-        return finished + math.ceil((samples - position) / self.batch_split.size)
+        stop = math.ceil(Fraction(str(self._settings.epochs)) * dataset_size)
+        return finished + self.batching.sizes.steps_until(stop, finished + 1, position)
 
-    def train_batches(self, position: int, steps: int) -> Generator[list[MicroBatch], None, None]:
+    def train_batches(
+        self, position: int, steps: int, first_step: int = 1
+    ) -> Generator[list[MicroBatch], None, None]:
         """Returns this rank's micro-batches for each of `steps` steps, from a sample's position."""
-        batches = self._share(self.train_loader.training_batches(position, steps))
+        batches = self._share(self.train_loader.training_batches(position, steps, first_step))
         if self._positions_group is None:
             return batches
         own_batches = batches if self._needs_batches else None
         return broadcast_batches(own_batches, self._positions_group, positions_only=True)
 
-    def validation_batches(self) -> Iterator[list[MicroBatch]]:
+    def validation_batches(self) -> Generator[list[MicroBatch], None, None]:
         """Returns this rank's micro-batches for each batch of one evaluation."""
         batches = self._share(self.validation_loader.epoch_batches(self._settings.evaluate.samples))
         if self._pipeline_group is None:
@@ -434,7 +529,9 @@ class Datasets:
         """Under `data.share`, passes the batches from the rank that reads them to the others."""
         if self._sharing_group is None or not self._needs_batches:
             return batches
-        return broadcast_batches(batches if self._is_open else None, self._sharing_group)
+        is_reader = self._sharing_group.rank() == 0
+        is_own = is_reader or (self._is_open and self._settings.batch.tokens is None)
+        return broadcast_batches(batches if is_own else None, self._sharing_group)
 
     def _connect_to_readers(self) -> ReaderPool:
         """Connects to the processes that `data.readers` names, which read the data remotely."""
@@ -453,9 +550,7 @@ class Datasets:
             self._open_together(not self._is_open)
         elif not self._is_open:
             self.facts = unpack_facts(summary.facts)
-            self.train_loader = self._make_loader(PositionsOnlySource(summary.train_size))
-            validation = PositionsOnlySource(summary.validation_size, summary.validation_parts)
-            self.validation_loader = self._make_loader(validation)
+            self._make_loaders({s: PositionsOnlySource(*size) for s, size in summary.sizes.items()})
         if mesh.layout.pipeline > 1 and summary.validation_is_stream:
             self._pipeline_group = mesh.new_host_group("pipeline")
 
@@ -463,14 +558,10 @@ class Datasets:
         facts = None
         with contextlib.suppress(InputError):
             facts = pack_facts(self.facts, used_facts(self._settings, "data"))
-        validation = self.validation_loader.source
-        return _DatasetSummary(
-            facts,
-            self.train_loader.source.size,
-            validation.size,
-            validation.parts,
-            isinstance(validation, StreamSource),
-        )
+        sources = {split: loader.source for split, loader in self.loaders.items()}
+        sizes = {split: (source.size, source.parts) for split, source in sources.items()}
+        has_stream = any(isinstance(sources[s], StreamSource) for s in self.validation_splits)
+        return _DatasetSummary(facts, sizes, has_stream)
 
     def _open_together(self, should_open: bool) -> None:
         """Opens the datasets on the ranks that pass True. All ranks call this together."""
@@ -482,49 +573,23 @@ class Datasets:
             open_unsplit(mesh, open_datasets, self._open_loaders)
 
     def _open_loaders(self) -> list[BatchLoader]:
-        return [self.train_loader, self.validation_loader] if self._is_open else []
+        return list(self.loaders.values()) if self._is_open else []
 
     def _open(self) -> None:
-        """Opens both datasets on this rank, and makes their loaders."""
-        if self._reader_pool is None:
-            train, validation = self._open_local_sources()
+        """Opens the datasets on this rank, and makes their loaders."""
+        pool = self._reader_pool
+        if pool is None:
+            self.facts, sources = open_sources(self._settings, self._stream_context)
         else:
-            train, validation = self._open_remote_sources(self._reader_pool)
-        self.train_loader = self._make_loader(train)
-        self.validation_loader = self._make_loader(validation)
+            self.facts = fetch_facts(pool, used_facts(self._settings, "data"))
+            splits = ("train", *self.validation_splits)
+            sources = {split: RemoteSource(pool, key_of_split(split)) for split in splits}
+        self._make_loaders(sources)
         self._is_open = True
 
-    def _open_local_sources(self) -> tuple[DataSource, DataSource]:
-        """Builds the datasets, sets `facts`, and returns the training and validation sources."""
-        config = self._settings.data
-        seed = self._settings.seed
-        context = self._stream_context
-        self.facts = {}
-        dataset = self._build_dataset(config.train)
-        self.facts = _read_facts(dataset)
-        collate = config.collate.build_function(1, self.facts) if config.collate else None
-        train = open_source(dataset, "data.train", seed, collate, config.shuffle, context)
-        if config.validation is None:
-            return train, PositionsOnlySource(0)
-        dataset = self._build_dataset(config.validation)
-        validation = open_source(dataset, "data.validation", seed, collate, False, context)
-        if isinstance(validation.dataset, Iterator):
-            raise InputError("data.validation: it can be iterated only once. Give an iterable.")
-        return train, validation
-
-    def _open_remote_sources(self, pool: ReaderPool) -> tuple[DataSource, DataSource]:
-        """Fetches `facts` from the readers, and returns the training and validation sources."""
-        self.facts = fetch_facts(pool, used_facts(self._settings, "data"))
-        validation: DataSource = PositionsOnlySource(0)
-        if self.has_validation:
-            validation = RemoteSource(pool, "data.validation")
-        return RemoteSource(pool, "data.train"), validation
-
-    def _build_dataset(self, block: TypeBlock) -> Any:
-        # The seed is the same on every rank, so a dataset that is generated at random is the same
-        # too.
-        seed_generators(derive_key(self._settings.seed, block.key, "build") >> 1)
-        return block.build(facts=self.facts)
+    def _make_loaders(self, sources: Mapping[str, DataSource]) -> None:
+        for split, source in sources.items():
+            self.loaders[split] = self._with_batching(split, self._make_loader(source))
 
     def _make_loader(self, source: DataSource) -> BatchLoader:
         """Returns a loader for the source, with a default number of workers if none is set."""
@@ -557,13 +622,3 @@ class Datasets:
         state = DataState(source, self._changed_by_reads) if is_independent else None
         cutter = BatchCutter(source)
         return BatchLoader(cutter, split, rank, workers, config.prefetch, pin_memory, state)
-
-
-def _read_facts(dataset: Any) -> Mapping[str, Any]:
-    """Returns the mapping that a dataset's `facts` attribute or method gives, if it has one."""
-    while isinstance(dataset, Subset):
-        dataset = dataset.dataset
-    facts = getattr(dataset, "facts", {})
-    if callable(facts):
-        facts = facts()
-    return facts if isinstance(facts, Mapping) else {}

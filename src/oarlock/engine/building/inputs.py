@@ -25,11 +25,15 @@ class ModelInputs:
     - Any other batch is passed as it is.
 
     A parameter named `context` gets the pass's `Context`.
+
+    Attributes:
+        trial_update: The `update` of that context in a trial call.
     """
 
     def __init__(self, module: nn.Module) -> None:
         signature = Signature(module.forward)
         self.wants_context = "context" in signature.parameters
+        self.trial_update: str | None = None
         self._names = [name for name in signature.parameters if name != "context"]
         self._required = [name for name in signature.required() if name != "context"]
         self._takes_all_fields = signature.takes_any and not self._names
@@ -57,7 +61,7 @@ class ModelInputs:
         scope = RngScope(nn.Module(), [], device)
         with scope.for_samples(0, positions):
             sample_numbers = torch.arange(len(positions), device=device)
-            context = Context(1, 1, "train", sample_numbers, {}, dtype, scope)
+            context = Context(1, 1, "train", sample_numbers, {}, self.trial_update, dtype, scope)
             args, kwargs = self.from_batch(to_device(batch, device, dtype), context)
             yield ForwardArguments(args, kwargs)
 

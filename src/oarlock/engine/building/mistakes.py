@@ -49,7 +49,7 @@ class MistakeWarnings:
         unused_adapters = [
             name
             for name, parameter in self._model.dense_parameters.items()
-            if is_adapter_weight(name) and parameter.grad is None
+            if is_adapter_weight(name) and parameter.requires_grad and parameter.grad is None
         ]
         findings = (unused_adapters, self._task.unreturned_metrics())
         # Each of these has an item for every rank.

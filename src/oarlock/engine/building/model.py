@@ -14,7 +14,7 @@ The order is fixed, because each transformation relies on those before it:
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -44,7 +44,7 @@ from oarlock.engine.building.task_parameters import TaskParameters
 from oarlock.errors import InputError, OarlockError, join_names
 from oarlock.logits.layers import OutputLayers
 from oarlock.nn import lora
-from oarlock.optim.groups import build_param_groups
+from oarlock.optim.groups import build_param_groups, find_updated_parameters
 from oarlock.parallel import expert_parallel, meta, sharded_init, trial
 from oarlock.parallel.batch_norm.sync import BatchNormSync
 from oarlock.parallel.compile_and_recompute import BlockCompiler, Recomputation, wrap_blocks
@@ -110,7 +110,8 @@ class ParallelModel:
         dense_parameters: `parameters` without the task's and those of `oarlock.nn.Table` layers.
         parameter_sizes: The size of every parameter of the whole model and of the task.
         expert_split: A line on what the expert axis has split, or None.
-        parameter_groups: The optimizer's parameter groups, for the whole model and the task.
+        updated: For each update, the names of the parameters and tables that it trains.
+        parameter_groups: For each update, its parameter groups, of the whole model and the task.
     """
 
     def __init__(
@@ -145,9 +146,11 @@ class ParallelModel:
         with mesh.sync_errors():
             self.inputs = ModelInputs(module)
             self.plan = resolve_plan(module, settings.plan)
+            self.inputs.trial_update = next(iter(settings.updates), None)
+            in_task = task.all if task else None
+            self.updated = find_updated_parameters(module, settings, in_task)
             with self._hide_tables():
-                in_task = task.all if task else None
-                self.parameter_groups = build_param_groups(module, settings, in_task)
+                self.parameter_groups = build_param_groups(module, settings, self.updated, in_task)
             table_settings = match_table_settings(module, settings)
             given_chain = self.plan.chain
             trace = self._trace_model() if self._is_pipelined else None
@@ -200,6 +203,7 @@ class ParallelModel:
             self.tables.check_each_on_one_stage(mesh)
         with self._hide_tables():
             fsdp = self._apply_fsdp()
+            self._fsdp = fsdp
             self._move_to_device(fsdp)
         if fsdp is not None and settings.layout_independent:
             huggingface.hide_fsdp(module)
@@ -297,13 +301,30 @@ class ParallelModel:
         paths = self._on_this_rank(self._blocks_to_wrap())
         return [self.module.get_submodule(path) for path in paths if path]
 
+    @contextlib.contextmanager
+    def freezing(self, names: Collection[str]) -> Iterator[None]:
+        """Freezes these parameters within a block, so that no gradient is computed for them."""
+        own = (name for name in names if name in self.parameters and name not in self.tables.rows)
+        frozen = [name for name in own if self.parameters[name].requires_grad]
+        self._set_requires_grad(frozen, False)
+        try:
+            yield
+        finally:
+            self._set_requires_grad(frozen, True)
+
+    def _set_requires_grad(self, names: list[str], requires_grad: bool) -> None:
+        for name in names:
+            self.parameters[name].requires_grad_(requires_grad)
+        if names and self._fsdp is not None:
+            self._fsdp.set_requires_grad(set(names), requires_grad)
+
     def check_still_frozen(self) -> None:
         """Raises an error if the user's code has unfrozen a parameter since the start."""
         thawed = [name for name, parameter in self._frozen if parameter.requires_grad]
         if thawed:
             raise OarlockError(
                 f"{join_names(thawed)} was frozen at the start, and so is in no optimizer. To thaw "
-                "it, give its group a schedule that starts at 0, or resume with another 'freeze'."
+                "it at a step, leave it trainable, and give it a parameter group with 'thaw: STEP'."
             )
 
     def close(self) -> None:

@@ -6,14 +6,17 @@ the signatures of the classes that `type` blocks name, or PyTorch.
 
 import logging
 import re
+from typing import Any
 
 import torch
 
 from oarlock.distributed.layout import Layout
-from oarlock.engine.building.datasets import make_batch_split
+from oarlock.engine.building.batching import make_batch_split
+from oarlock.engine.building.gradient_changes import is_gradient_function
 from oarlock.errors import InputError, join_names, suggest
 from oarlock.optim import lr_scheduler
-from oarlock.optim.optimizer import create_optimizer
+from oarlock.optim.torch_optimizer import create_optimizer
+from oarlock.optim.validation_history import metric_key
 from oarlock.parallel.pipeline.schedules import PipelineSchedule
 from oarlock.secrets import secrets_in_environment
 from oarlock.settings import Settings, TypeBlock, flatten, registry, schema, to_data
@@ -24,6 +27,7 @@ log = logging.getLogger(__name__)
 
 # The blocks that may name a plain function, and how many inputs the engine passes to each.
 _FUNCTION_INPUTS = {"task": 2, "data.collate": 1}
+_OPTIMIZER_KEY = re.compile(r"(updates\.[^.]+\.)?optimizer|parameter_groups\.\d+")
 _SECRET_ARGUMENT = re.compile(r"^key$|(api_?key|token|secret|password)$", re.IGNORECASE)
 
 
@@ -38,7 +42,8 @@ def check_settings(settings: Settings, ranks: int) -> None:
     if settings.ds_config is not None:
         fit_batch_to_ranks(settings, layout.data_ranks)
         log.info("%s", settings.ds_config)
-    make_batch_split(settings, layout)
+    if settings.batch.tokens is None:
+        make_batch_split(settings, layout)
     if layout.pipeline > 1:
         _check_pipeline(settings, layout.pipeline)
     _check_settings_have_effect(settings)
@@ -94,6 +99,17 @@ def _check_settings_have_effect(settings: Settings) -> None:
     problems = []
     if best_metric is not None and not has_validation:
         problems.append("checkpoint: keeping the best needs data.validation.")
+    if settings.stop is not None and not has_validation:
+        problems.append("stop needs data.validation.")
+    if isinstance(settings.data.validation, dict) and len(settings.data.validation) > 1:
+        choices = " or ".join(f"{name}/loss" for name in settings.data.validation)
+        watched = {"checkpoint": best_metric, "stop": settings.stop and settings.stop.metric}
+        for key, metric in watched.items():
+            if metric_key(metric or "") == "loss":
+                problems.append(f"{key}: say which validation set's loss is meant: {choices}.")
+    for number, group in enumerate(settings.parameter_groups):
+        if group.thaw and settings.steps and group.thaw > settings.steps:
+            log.warning("parameter_groups.%d thaws after the run's last step.", number)
     if settings.precision != "fp16" and settings.loss_scale != schema.LossScaleConfig():
         problems.append("loss_scale has no effect unless precision is fp16.")
     if settings.evaluate.weights == "ema" and settings.ema is None:
@@ -114,7 +130,11 @@ def _pass_data_path(settings: Settings, blocks: list[TypeBlock]) -> None:
     path = settings.data.path
     if not path:
         return
-    for block in (settings.data.train, settings.data.validation, settings.data.predict):
+    for block in (
+        settings.data.train,
+        *settings.data.validation_sets.values(),
+        settings.data.predict,
+    ):
         if block is None or not block.is_factory():
             continue
         takes_path = "path" in Signature(block.target()).parameters
@@ -141,14 +161,18 @@ def _check_block(key: str, block: TypeBlock) -> list[str]:
         _check_task_function(block)
     if key in _FUNCTION_INPUTS and block.is_function_of(_FUNCTION_INPUTS[key]):
         return block.check(_FUNCTION_INPUTS[key], ["context"])
-    if key == "optimizer" and block.target() is torch.optim.SparseAdam:
+    if key == "change_gradients" and is_gradient_function(block):
+        return block.check(1, ["weights", "context"])
+    if key == "data.weights":
+        return block.check(0, ["dataset"])
+    if _OPTIMIZER_KEY.fullmatch(key) and block.target() is torch.optim.SparseAdam:
         raise InputError(
-            "optimizer: SparseAdam needs sparse gradients, and a run makes them dense. Use adam, "
+            f"{key}: SparseAdam needs sparse gradients, and a run makes them dense. Use adam, "
             "and oarlock.nn.Table for the embeddings: their rows then get its sparse form."
         )
     if key.endswith("schedule") and lr_scheduler.takes_optimizer(block):
         return block.check(1, lr_scheduler.missing_length_arguments(block))
-    return block.check(1 if key == "optimizer" else 0)
+    return block.check(1 if _OPTIMIZER_KEY.fullmatch(key) else 0)
 
 
 def _check_task_function(block: TypeBlock) -> None:
@@ -169,28 +193,45 @@ def _check_parameter_groups(settings: Settings) -> None:
     groups. So a separate optimizer is constructed for each parameter group, with that group's
     options as its arguments.
     """
-    block = settings.optimizer
+    shared = [each.optimizer for each in settings.of_updates().values()]
+    for own in settings.of_updates().values():
+        _try_optimizer(own.optimizer, {}, own.optimizer.key, own.schedule, settings.steps)
+    for number, group in enumerate(settings.parameter_groups):
+        key = f"parameter_groups.{number}"
+        options = group.model_extra or {}
+        block = group.own_optimizer(key)
+        if block is not None:
+            _check_block(key, block)
+            options.update(block.arguments)
+        else:
+            takers = (each for each in shared if all(map(Signature(each.target()).takes, options)))
+            block = next(takers, shared[0])
+        _try_optimizer(block, options, key, group.schedule, settings.steps)
+
+
+def _try_optimizer(
+    block: TypeBlock,
+    options: dict[str, Any],
+    key: str,
+    schedule: TypeBlock | None,
+    steps: int | None,
+) -> None:
+    """Builds an optimizer with a group's `options`, which it converts in place, and a schedule."""
     optimizer_class = block.target()
     if not isinstance(optimizer_class, type) or "${facts." in str(block.arguments):
         return
     signature = Signature(optimizer_class)
-    known_options = list(signature.parameters)[1:]
-    trials = [(TypeBlock(block.type, dict(block.arguments), "optimizer"), settings.schedule)]
-    for number, group in enumerate(settings.parameter_groups):
-        key = f"parameter_groups.{number}"
-        options = group.model_extra or {}
-        for name, value in options.items():
-            if not signature.takes(name):
-                hint = suggest(name, [*type(group).model_fields, *known_options])
-                raise InputError(f"{key}.{name} is not a setting (given {value!r}). {hint}")
-            options[name] = signature.validate(name, value, f"{key}.{name}")
-        trials.append((TypeBlock(optimizer_class, block.arguments | options, key), group.schedule))
-    for trial, schedule in trials:
-        parameter = torch.zeros(2, 2, device="cpu", requires_grad=True)
-        try:
-            optimizer = create_optimizer(trial, [{"params": [parameter]}])
-        except TypeError as error:
-            message = f"{trial.key}: {block.name} refuses {trial.arguments}: {error}"
-            raise InputError(message) from None
-        if settings.steps is not None:
-            lr_scheduler.GroupScheduler(schedule, optimizer.param_groups[0], settings.steps)
+    for name, value in options.items():
+        if not signature.takes(name):
+            known = [*schema.ParameterGroupConfig.model_fields, *list(signature.parameters)[1:]]
+            hint = suggest(name, known)
+            raise InputError(f"{key}.{name} is not a setting (given {value!r}). {hint}")
+        options[name] = signature.validate(name, value, f"{key}.{name}")
+    trial = TypeBlock(optimizer_class, block.arguments | options, key)
+    parameter = torch.zeros(2, 2, device="cpu", requires_grad=True)
+    try:
+        optimizer = create_optimizer(trial, [{"params": [parameter]}])
+    except TypeError as error:
+        raise InputError(f"{key}: {block.name} refuses {trial.arguments}: {error}") from None
+    if steps is not None:
+        lr_scheduler.GroupScheduler(schedule, optimizer.param_groups[0], steps)

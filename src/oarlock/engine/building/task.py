@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import functools
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -61,11 +61,19 @@ class Task:
             a method `counts(batch)`.
         wants_context: Whether the task or its `counts` has a parameter named `context`.
         observer: An optional object that is told of each call.
+        update: The name of the update that is being made, if the run has `updates`.
     """
 
     def __init__(
-        self, block: TypeBlock, facts: Mapping[str, Any], device: torch.device, dtype: torch.dtype
+        self,
+        block: TypeBlock,
+        facts: Mapping[str, Any],
+        device: torch.device,
+        dtype: torch.dtype,
+        updates: Sequence[str] = (),
     ) -> None:
+        self.update: str | None = None
+        self._updates = updates
         user_task: Any = block.build_function(2, facts)
         self.user_task = user_task
         self.observer: TaskObserver | None = None
@@ -103,6 +111,11 @@ class Task:
     def coupled(self) -> Any:
         """How many samples the task says that it compares with each other: a number or "all"."""
         return getattr(self._unwrapped, "coupled", None)
+
+    @property
+    def prepares_samples(self) -> bool:
+        """Whether the task has a method that changes each batch's samples before they are used."""
+        return callable(getattr(self.user_task, "prepare_samples", None))
 
     @property
     def is_trained(self) -> bool:
@@ -197,6 +210,8 @@ class Task:
             raise InputError("task: it returned a tuple. Return {'loss': loss, 'a metric': value}.")
         if not isinstance(result, Mapping):
             result = {"loss": result}
+        if self._updates:
+            result = self._choose_loss(result)
         if "loss" not in result:
             raise InputError(f"task: it returned {join_names(result) or 'nothing'}, but no 'loss'.")
         if counts is not None or isinstance(result["loss"], Mapping):
@@ -211,6 +226,24 @@ class Task:
         if self.is_trained and torch.is_grad_enabled():
             self._connect_to_output(metrics, output)
         return metrics
+
+    def _choose_loss(self, result: Mapping[str, Any]) -> dict[str, Any]:
+        """Makes the entry that has an update's name the `loss` of that update.
+
+        In validation each such entry is a metric, and the first stands in for a missing `loss`.
+        """
+        others = {name: value for name, value in result.items() if name not in self._updates}
+        own = [name for name in self._updates if name in result and self.update in (name, None)]
+        if not own and "loss" not in result:
+            raise InputError(
+                f"task: it returned {join_names(result) or 'nothing'}, but neither "
+                f"'{self.update or self._updates[0]}' nor 'loss'. It returns each update's loss "
+                "under the update's name, or reads context.update."
+            )
+        if self.update is None:
+            named = {f"loss/{name}": result[name] for name in own}
+            return {"loss": result["loss" if "loss" in result else own[0]], **named, **others}
+        return {**others, "loss": result[self.update if own else "loss"]}
 
     def _connect_to_output(self, metrics: dict[str, Any], output: Any) -> None:
         """Adds a zero from the model's output to a loss of the task's own parameters alone."""

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from oarlock import compat
 from oarlock.checkpoint.metadata import CutMetadata
-from oarlock.data.loader import MicroBatch
+from oarlock.data.loader import MicroBatch, in_place_of
 from oarlock.engine.batch_result import BatchResult
 from oarlock.engine.batch_runner import Batch, BatchRunner
 from oarlock.engine.building.datasets import Datasets, Mode
@@ -70,6 +70,7 @@ class LayoutCheck:
         companions: The modules of the run's companions.
 
     Attributes:
+        runner: Runs the batches.
         is_on: Whether the promise is kept. If not, batches are run as they come.
         on_trial: Returns a context for each trial, with which an observer can look away.
     """
@@ -84,7 +85,7 @@ class LayoutCheck:
         self.is_on = settings.layout_independent
         self.on_trial: Callable[[], contextlib.AbstractContextManager[object]]
         self.on_trial = contextlib.nullcontext
-        self._runner = runner
+        self.runner = runner
         self._settings = settings
         self._data = data
         self._companions = companions
@@ -112,6 +113,11 @@ class LayoutCheck:
         """Whether `prepare` has been called for training, since the cut last changed."""
         return not self.is_on or "train" in self._prepared
 
+    def needs_trial(self, mode: Mode) -> bool:
+        """Returns whether `prepare` would make a trial for validation, or may for training."""
+        is_due = self.is_on and mode not in self._prepared
+        return is_due and (self._is_cut or mode == "train")
+
     def forget_cut(self) -> None:
         """Has `prepare` make new trials, because batches are cut in another way from now on."""
         self._prepared.clear()
@@ -125,7 +131,7 @@ class LayoutCheck:
     def measure_activations(self, step: int, start: int) -> float:
         """Returns the bytes that a copy of the sample at a position adds to a training pass."""
         batch = Batch("train", step, step, [])
-        with self.on_trial(), Rehearsal(self._runner, self._companions, "train") as rehearsal:
+        with self.on_trial(), Rehearsal(self.runner, self._companions, "train") as rehearsal:
             return SmallPasses(rehearsal, self._data, batch, start).saved_bytes_per_sample()
 
     def prepare(self, mode: Mode, step: int) -> bool:
@@ -153,13 +159,13 @@ class LayoutCheck:
         return self._remedies[mode].collates_whole, mode == "train" and self._data.regroups
 
     def _fits_in_snapshot(self) -> bool:
-        parameters = self._runner.model.module.parameters()
+        parameters = self.runner.model.module.parameters()
         size = sum(compat.local_tensor(parameter).nbytes for parameter in parameters)
-        return all(self._runner.mesh.all_gather_distinct(size <= MAX_BYTES_COPIED))
+        return all(self.runner.mesh.all_gather_distinct(size <= MAX_BYTES_COPIED))
 
     def run(self, batch: Batch, undo_buffers: Callable[[], None] | None = None) -> BatchResult:
         """Runs a batch, and again if it had news. `undo_buffers` takes back what it did to them."""
-        runner = self._runner
+        runner = self.runner
         if not self.is_on or batch.mode not in self._prepared:
             runner.begin(batch)
             return runner.run(batch)
@@ -201,18 +207,18 @@ class LayoutCheck:
     def _as_loaded(self, batch: Batch, writes: int) -> Batch:
         """Reads a batch again, if the model or the task has changed its tensors in place."""
         own = _count_writes(batch) != writes, self._data.has_state(batch.mode)
-        is_changed, has_state = zip(*self._runner.mesh.all_gather_object(own), strict=True)
+        is_changed, has_state = zip(*self.runner.mesh.all_gather_object(own), strict=True)
         return self.reload(batch) if any(is_changed) and not any(has_state) else batch
 
     def _cover_changes(self, mode: Mode, snapshot: ObjectSnapshot) -> None:
         """Has later batches note what the first has changed, unless that is undone elsewhere."""
-        model = self._runner.model
+        model = self.runner.model
         model.gradients.reshard()
         backed_up = set()
         if mode == "train":
             slots = (slot for slot in buffer_slots(model.module) if compat.is_persistent(*slot))
             backed_up = {id(getattr(*slot)) for slot in slots}
-            for part in self._runner.objective.changed_tensors:
+            for part in self.runner.objective.changed_tensors:
                 backed_up.update(id(t) for name, t in part.tensors().items() if name in part.rules)
         changed = [*snapshot.changed(), *self._written[mode]]
         self._snapshots[mode].cover(item for item in changed if id(item) not in backed_up)
@@ -221,7 +227,7 @@ class LayoutCheck:
         self, number: int, micro_batches: list[MicroBatch], predict: Callable[[MicroBatch], Result]
     ) -> list[Result]:
         """Predicts the micro-batches of the batch with this number, with their draws keyed."""
-        runner = self._runner
+        runner = self.runner
         batch = Batch("validation", 0, number, micro_batches)
 
         def run() -> list[Result]:
@@ -254,7 +260,7 @@ class LayoutCheck:
             micro_batches = data.read_regrouped(positions, regrouping)
         else:
             split = data.batch_split.for_size(len(positions))
-            parts = split.micro_batches(positions, self._runner.mesh.data_rank)
+            parts = split.micro_batches(positions, self.runner.mesh.data_rank)
             samples = iter(data.read_for_trial(batch.mode, positions, list(filter(None, parts))))
             micro_batches = [
                 MicroBatch(part.start, len(part), next(samples), split.splits_groups, split.unit)
@@ -262,9 +268,7 @@ class LayoutCheck:
                 else batch.micro_batches[number]
                 for number, part in enumerate(parts)
             ]
-        digest = batch.micro_batches[0].stream_digest
-        micro_batches[0] = micro_batches[0]._replace(stream_digest=digest)
-        return batch._replace(micro_batches=micro_batches)
+        return batch._replace(micro_batches=in_place_of(batch.micro_batches, micro_batches))
 
     def _run_once(self, batch: Batch, may_stop: bool = False) -> tuple[BatchResult, set[str]]:
         """Runs a batch, and returns what any rank has met in it for the first time.
@@ -272,7 +276,7 @@ class LayoutCheck:
         With `may_stop`, a run of one pass ends the batch if the model makes a new draw. The task,
         whose effects may be harder to take back, is then called only once.
         """
-        runner = self._runner
+        runner = self.runner
         objective = runner.objective
         mode = batch.mode
         remedies = self._remedies[mode]
@@ -322,11 +326,11 @@ class LayoutCheck:
 
     def _deferring_misses(self) -> contextlib.AbstractContextManager[None]:
         """Lets a pipeline's passes go on without a value that was not sent. They are run again."""
-        stages = self._runner.model.stages
+        stages = self.runner.model.stages
         return stages.deferring_misses() if stages else contextlib.nullcontext()
 
     def _news_of_cut(self, batch: Batch) -> Iterator[str]:
-        objective = self._runner.objective
+        objective = self.runner.objective
         remedies = self._remedies[batch.mode]
         means = objective.means[batch.mode]
         if means.watches != "nothing" and not means.signs <= remedies.known_signs:
@@ -342,7 +346,7 @@ class LayoutCheck:
                 yield _NEW_PADDING
 
     def _unexplained_draws(self, mode: Mode) -> set[tuple[str, DrawKind]]:
-        scope = self._runner.model.scope
+        scope = self.runner.model.scope
         unknown = [*scope.unknown_draws, *(scope.frame.counts.unknown if scope.frame else ())]
         draws = {(wildcard_indices(scope.paths[site]), kind) for site, kind in unknown}
         return draws - self._guessed_draws[mode]
@@ -354,7 +358,7 @@ class LayoutCheck:
         self, batch: Batch, take_back: Callable[[], None]
     ) -> tuple[BatchResult, set[str]]:
         """Runs a batch eagerly, and gives up compiling if only compiled code has unkeyed draws."""
-        compiler = self._runner.model.compiler
+        compiler = self.runner.model.compiler
         assert compiler is not None
         with compiler.suspended():
             result, news = self._run_once(batch)
@@ -366,7 +370,7 @@ class LayoutCheck:
 
     def _accept_draws(self, mode: Mode, news: set[str], tried: set[tuple[str, DrawKind]]) -> None:
         """Takes the draws that a trial has left unexplained for known, and drops their news."""
-        gather = self._runner.mesh.all_gather_object
+        gather = self.runner.mesh.all_gather_object
         if _NEW_DRAW in news:
             self._guessed_draws[mode].update(*gather(tried & self._unexplained_draws(mode)))
             # With one draw learned, the batch may have taken a branch that has another.
@@ -377,23 +381,23 @@ class LayoutCheck:
             news.remove(_UNKEYED_DRAW)
 
     def _accept_guesses(self, mode: Mode) -> None:
-        for draws in self._runner.mesh.all_gather_object(self._unexplained_draws(mode)):
+        for draws in self.runner.mesh.all_gather_object(self._unexplained_draws(mode)):
             self._guessed_draws[mode] |= draws
 
     def _unexplained_changes(self) -> list[str]:
-        parts = self._runner.objective.changed_tensors
+        parts = self.runner.objective.changed_tensors
         return [name for tensors in parts for name in tensors.unexplained_changes()]
 
     def _gather_unexplained_changes(self) -> list[str]:
         own = self._unexplained_changes()
-        return [name for names in self._runner.mesh.all_gather_object(own) for name in names]
+        return [name for names in self.runner.mesh.all_gather_object(own) for name in names]
 
     def _adapt(self, batch: Batch, news: set[str], changed: list[str]) -> Batch:
         """Adapts the run to the news of a batch, and returns the batch to run in its place."""
-        mesh = self._runner.mesh
+        mesh = self.runner.mesh
         mode = batch.mode
         remedies = self._remedies[mode]
-        means = self._runner.objective.means[mode]
+        means = self.runner.objective.means[mode]
         if news == {_MISWEIGHTED}:
             means.counts_in_advance = any(mesh.all_gather_object(means.counts_in_advance))
             self._counted_in_advance = means.counts_in_advance
@@ -401,7 +405,7 @@ class LayoutCheck:
         # The trial decides this, because a new mean may turn out to be no mean over the batch.
         means.counts_in_advance = self._counted_in_advance and mode == "train"
         signs: set[Any] = set().union(*mesh.all_gather_object(means.signs))
-        for tensors in self._runner.objective.changed_tensors:
+        for tensors in self.runner.objective.changed_tensors:
             tensors.track(changed)
         loading = self._loading(mode)
         start = self._positions_of(batch).start if self._data.can_reread(mode) else 0
@@ -413,7 +417,7 @@ class LayoutCheck:
 
     def _positions_of(self, batch: Batch) -> range:
         own = [(min(m.positions), max(m.positions) + 1) for m in batch.micro_batches if m.size]
-        spans = [span for spans in self._runner.mesh.all_gather_object(own) for span in spans]
+        spans = [span for spans in self.runner.mesh.all_gather_object(own) for span in spans]
         return range(min(start for start, _ in spans), max(stop for _, stop in spans))
 
     def _make_trial(self, batch: Batch, start: int, calls_task: bool) -> bool:
@@ -422,7 +426,7 @@ class LayoutCheck:
             self._connect_ranks()
         mode = batch.mode
         remedies = self._remedies[mode]
-        rehearsal = Rehearsal(self._runner, self._companions, mode)
+        rehearsal = Rehearsal(self.runner, self._companions, mode)
         was_possible = True
         with self.on_trial(), self._deferring_misses(), rehearsal:
             self._undo = rehearsal.take_back
@@ -436,16 +440,16 @@ class LayoutCheck:
                 small.learn_draws()
         self._undo = None
         self._written[mode] += rehearsal.written.values()
-        self._counted_in_advance = self._runner.objective.means["train"].counts_in_advance
+        self._counted_in_advance = self.runner.objective.means["train"].counts_in_advance
         return was_possible
 
     def _connect_ranks(self) -> None:
         """Creates the process groups over which counts and changed tensors are summed."""
-        objective = self._runner.objective
-        mesh = self._runner.mesh
+        objective = self.runner.objective
+        mesh = self.runner.mesh
         for means in objective.means.values():
             means.connect()
-            means.tracker.breaks_graphs = self._runner.model.is_compiled_whole
+            means.tracker.breaks_graphs = self.runner.model.is_compiled_whole
         for tensors in objective.changed_tensors:
             tensors.connect(mesh)
 
@@ -453,10 +457,10 @@ class LayoutCheck:
         """Returns the remedies that are in use, by mode. They change the rounding of a step."""
         state: dict[str, CutMetadata] = {}
         for mode, remedies in self._remedies.items():
-            means = self._runner.objective.means[mode]
+            means = self.runner.objective.means[mode]
             if self._is_cut and mode in self._prepared:
                 state[mode] = {
-                    "split": str(self._data.batch_split),
+                    "split": str(self._data.batching.typical),
                     "collates_whole": remedies.collates_whole,
                     "gathers_outputs": remedies.gathers_outputs,
                     "counts_in_advance": means.counts_in_advance,
@@ -470,8 +474,8 @@ class LayoutCheck:
 
     def load_state_dict(self, state: dict[str, CutMetadata]) -> None:
         """Takes up the saved remedies, if the batch is cut as it was."""
-        objective = self._runner.objective
-        split = self._data.batch_split
+        objective = self.runner.objective
+        split = self._data.batching.typical
         for mode, remedies in self._remedies.items():
             saved = state.get(mode)
             if not self.is_on or saved is None or saved["split"] != str(split):
@@ -480,7 +484,7 @@ class LayoutCheck:
                 self._data.collate_whole(mode)
                 remedies.collates_whole = True
             if mode == "train":
-                self._data.set_regrouping(saved.get("regroups", False))
+                self._data.set_regrouping(saved.get("regroups", False), objective)
             if saved["gathers_outputs"]:
                 objective.couple_whole_batch(mode, split.size)
                 remedies.gathers_outputs = True

@@ -108,7 +108,7 @@ class CutTrial:
             compared = self._try_sums(compared)
         if compared.differences:
             if self._mode == "train":
-                self._data.set_regrouping(False)
+                self._data.set_regrouping(False, self._objective)
             self._gather_or_refuse(compared)
             return True
         if fits_unit:
@@ -225,7 +225,7 @@ class CutTrial:
             is_on = self._pair_runner.agrees(compared, regrouped)
         if is_on and not self._data.regroups:
             log.info("The samples of each batch are regrouped by length, for less padding.")
-        self._data.set_regrouping(is_on)
+        self._data.set_regrouping(is_on, self._objective)
 
     def _has_batch_norm(self) -> bool:
         """Returns whether statistics would include the padding, which a rehearsal does not show."""

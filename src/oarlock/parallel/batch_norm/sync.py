@@ -77,7 +77,8 @@ class BatchNormSync:
         self._mesh = mesh
         self._settings = settings
         group = settings.batch_norm.group
-        self._group_size = None if group == settings.batch.size else group
+        is_whole = group == settings.batch.size and not settings.batch.varies
+        self._group_size = None if is_whole else group
         self.is_layout_independent = settings.layout_independent or group is not None
         self.uses_whole_batch = self.is_layout_independent and self._group_size is None
         self.was_called = False
@@ -171,7 +172,7 @@ class BatchNormSync:
         if mode == "predict":
             return self._intercept(_Pass(is_training=False))
         if across_ranks:
-            is_refused = self.uses_whole_batch and split.passes > 1
+            is_refused = self.uses_whole_batch and split.accumulates
         else:
             # Each rank is given whole groups of coupled samples.
             is_refused = split.ranks > 1 and split.group % (self._group_size or split.size) > 0
@@ -225,7 +226,7 @@ class BatchNormSync:
     @property
     def needs_every_rank(self) -> bool:
         """Whether a rank with no samples must still run each validation pass, and its task."""
-        if not self._data_axes or self._data.batch_split.passes > 1:
+        if not self._data_axes or self._data.batch_split.accumulates:
             return False
         # A pipeline's stages have to agree, although each sees only its own calls.
         return self._runs_in_validation or self._mesh.layout.pipeline > 1

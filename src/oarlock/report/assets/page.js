@@ -17,7 +17,8 @@ const MARKS = {
   bad: { glyph: "✕", symbol: "x-thin", size: 7, dash: "solid" },
 };
 const RED = "#e5372b";
-const SECOND_COLOUR = "#e8710a";
+const SPLIT_COLOURS = ["#e8710a", "#12a074", "#a24bd6", "#d8418c", "#0aa2c4", "#9a8a10"];
+const SPLIT_DASHES = ["4px,3px", "1.5px,3px", "10px,3px", "8px,3px,1.5px,3px"];
 const MARGIN = { l: 58, r: 14, t: 4, b: 28 };
 const REACH = 6; // Pixels, within which the pointer is on a mark or a spike.
 
@@ -138,9 +139,13 @@ function spelt(value) {
 
 // Charts
 
+// Each validation set has its own colour in a chart of one run, and its own dashes in any chart.
+const styleOf = (styles, chart, curve) =>
+  styles[chart.splits.filter((split) => split !== "train").indexOf(curve.split) % styles.length];
+
 function colourOf(chart, curve) {
   const isSecond = runs.length === 1 && curve.split !== "train" && chart.splits.length > 1;
-  return isSecond ? SECOND_COLOUR : runs[curve.run].colour;
+  return isSecond ? styleOf(SPLIT_COLOURS, chart, curve) : runs[curve.run].colour;
 }
 
 function labelOf(chart, curve) {
@@ -162,7 +167,7 @@ function curveTraces(chart, curve, range) {
   const dot = isTraining ? (y.length <= 30 ? 4 : 0) : y.length <= 60 ? 7 : 0;
   // A point between two gaps has no line to show it.
   const size = y.map((_, at) => dot || (y[at - 1] == null && y[at + 1] == null ? 4 : 0));
-  const dash = isDashed(chart, curve) ? "4px,3px" : "solid";
+  const dash = isDashed(chart, curve) ? styleOf(SPLIT_DASHES, chart, curve) : "solid";
   const raw = {
     x: xs.slice(first, stop),
     y,
@@ -305,7 +310,11 @@ async function draw(chart) {
   };
   await Plotly.react(chart.plot, data, { ...layout, ...size }, config);
   if (!isNew) return;
-  chart.plot.on("plotly_doubleclick", () => zoom(null));
+  // The browser's own count of clicks serves, because Plotly's misses one on a busy page.
+  const resetAtRelease = ({ detail }) => {
+    if (detail === 2) addEventListener("mouseup", () => zoom(null), { once: true });
+  };
+  chart.plot.addEventListener("mousedown", resetAtRelease, true);
   chart.plot.on("plotly_relayout", (change) => {
     const ends = (axis) => `${axis}.range[0]` in change || `${axis}.range[1]` in change;
     if (!ends("xaxis") && !ends("yaxis")) return;
@@ -530,7 +539,8 @@ function connectChart(chart, node) {
   for (const split of splits.length > 1 || splits[0] !== "train" ? splits : []) {
     const curve = chart.curves.find((curve) => curve.split === split);
     const stroke = element("i", "");
-    stroke.style.borderTopStyle = isDashed(chart, curve) ? "dashed" : "solid";
+    const broken = styleOf(["dashed", "dotted"], chart, curve);
+    stroke.style.borderTopStyle = isDashed(chart, curve) ? broken : "solid";
     if (runs.length === 1) stroke.style.color = colourOf(chart, curve);
     one(".splits", node).append(element("span", "", stroke, split), " ");
   }

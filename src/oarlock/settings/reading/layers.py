@@ -8,16 +8,30 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.errors import InputError
+from oarlock.settings.blocks import TypeBlock
 from oarlock.settings.coercion import RawTexts, coerce_to_text
 from oarlock.settings.paths import absolute_path, absolute_source, is_hub_name
 from oarlock.settings.reading.hocon import SubstitutionResolver
 from oarlock.settings.reading.keys import annotation_at, normalize_type_key
 from oarlock.settings.reading.sources import Layer
 from oarlock.settings.schema import Settings
-from oarlock.settings.trees import ABSENT, DATASET_KEYS, Assignment, Key, keys_overlap, value_at
+from oarlock.settings.trees import (
+    ABSENT,
+    DATASET_KEYS,
+    SCALAR_TYPES,
+    Assignment,
+    Key,
+    keys_overlap,
+    value_at,
+)
 
 PATH_KEYS = ("data.path", "checkpoint.path", "init_from.path")
-_BLOCK_KEYS = ("model", "task", *DATASET_KEYS, "data.collate", "optimizer", "schedule")
+_BLOCK_KEYS = (
+    *("model", "task", *DATASET_KEYS, "data.collate", "data.weights"),
+    *("optimizer", "schedule", "change_gradients"),
+)
+# A longer list of weights counts as an object, and is not written into the run's settings.
+_MAX_LISTED_WEIGHTS = 1000
 # Setting either of these removes the other, so that `steps=10` overrides a file's `epochs`.
 _OTHER_LENGTH = {"steps": "epochs", "epochs": "steps"}
 
@@ -84,7 +98,7 @@ class LayerStack:
             child = _child(node, index)
             if not isinstance(child, dict | list):
                 # `model: net.py:Net` is short for a block without arguments.
-                is_type = _without_companion(prefix + parent) in _BLOCK_KEYS and child is not None
+                is_type = _without_entry(prefix + parent) in _BLOCK_KEYS and child is not None
                 child = {"type": child} if is_type else {}
                 node[index] = child
             node = child
@@ -96,7 +110,7 @@ class LayerStack:
     ) -> None:
         """Merges `value` into `node[index]`, which is the setting at the dotted `key`."""
         old = _child(node, index)
-        schema_key = _without_companion(key)
+        schema_key = _without_entry(key)
         is_block = schema_key in _BLOCK_KEYS
         is_short_init_from = schema_key == "init_from" and type(value) is not dict
         annotation = str if is_short_init_from else annotation_at(schema_key)
@@ -112,6 +126,10 @@ class LayerStack:
         elif key == "ds_config" and isinstance(value, str | os.PathLike):
             value = {"file": value}
             old = None  # A new file replaces the earlier configuration, and is not merged into it.
+        elif key == "data.weights" and type(value) is list and len(value) > _MAX_LISTED_WEIGHTS:
+            value = TypeBlock(value)
+        if key == "data.validation" and type(value) is dict:
+            old, value = _prepare_validation(old, value)
 
         # In place of a block, any mapping but a plain dict is an object of the user's.
         if isinstance(value, Mapping) and (type(value) is dict or not is_block):
@@ -151,6 +169,40 @@ class LayerStack:
         return Path.cwd()
 
 
+def _prepare_validation(old: Any, new: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Returns the old and the new `data.validation`, ready to be merged.
+
+    One dataset replaces several named ones, and the other way round. A list or a mapping that is
+    given as a named dataset is put in a block, so that its samples are left alone.
+    """
+    old = old if isinstance(old, dict) else None
+    if "type" in normalize_type_key(new):
+        has_sets = old and "type" not in old and any(map(_is_dataset, old.values()))
+        return None if has_sets else old, new
+    if old and "type" in old:
+        is_named = len(new) > 1 and all(map(_is_dataset, new.values()))
+        if not is_named or new.keys() & old.keys():
+            return old, new
+        old = None
+    return old, {
+        name: TypeBlock(item) if _holds_samples(item) else item for name, item in new.items()
+    }
+
+
+def _holds_samples(value: object) -> bool:
+    return isinstance(value, list | Mapping) and type(value) is not dict
+
+
+def _is_dataset(value: object) -> bool:
+    if type(value) is dict:
+        return "type" in value
+    if isinstance(value, str):
+        return re.fullmatch(r"[^:]+:[A-Za-z_][\w.]*", value) is not None
+    if isinstance(value, list):
+        return not all(isinstance(item, (*SCALAR_TYPES, os.PathLike)) for item in value)
+    return not isinstance(value, (*SCALAR_TYPES, os.PathLike))
+
+
 def _find_hocon_variables(layers: Sequence[Layer], referenced: set[Key]) -> set[str]:
     """Returns the top-level keys that substitutions refer to, and that are not in the schema.
 
@@ -165,13 +217,13 @@ def _find_hocon_variables(layers: Sequence[Layer], referenced: set[Key]) -> set[
     return {key[0] for key in referenced} - unused - Settings.model_fields.keys()
 
 
-def _without_companion(key: str) -> str:
-    """Removes a leading `companions.NAME.` from a key.
+def _without_entry(key: str) -> str:
+    """Removes a leading `companions.NAME.` or `updates.NAME.` from a key.
 
-    A companion's `model` and `init_from` are written in the same forms as the top-level settings of
-    those names.
+    A companion's `model` and an update's `optimizer`, for example, are written in the same forms as
+    the top-level settings of those names.
     """
-    return re.sub(r"^companions\.[^.]+\.", "", key)
+    return re.sub(r"^(companions|updates)\.[^.]+\.", "", key)
 
 
 def _child_index(node: object, part: str, prefix: str) -> str | int:
@@ -208,7 +260,7 @@ def _make_paths_absolute(value: object, key: str, base: Path) -> object:
         return value
     if key.rpartition(".")[2] == "type" or key == "imports":
         return absolute_source(value, base)
-    if _without_companion(key) in PATH_KEYS or key == "data.readers.certificate":
+    if _without_entry(key) in PATH_KEYS or key == "data.readers.certificate":
         return resolve_path_setting(key, value, base)
     return value
 

@@ -6,13 +6,14 @@ The docstring under each field is also that setting's row in the manual's refere
 
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, PrivateAttr, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
+from oarlock.errors import InputError
 from oarlock.settings.environment import Environment
-from oarlock.settings.limits import MAX_PROCESSES
 from oarlock.settings.schema.base import (
     DropNulls,
     IntList,
+    Name,
     NonNegativeFloat,
     NonNegativeInt,
     NotBool,
@@ -25,8 +26,9 @@ from oarlock.settings.schema.base import (
     TypeBlockField,
     should_be,
 )
+from oarlock.settings.schema.data import BatchConfig, DataConfig
 from oarlock.settings.schema.monitoring import GuardConfig, LogConfig, ProfileConfig, TimeoutConfig
-from oarlock.settings.schema.readers import ReadersConfig
+from oarlock.settings.schema.updates import ParameterGroupConfig, StopConfig, UpdateConfig
 from oarlock.settings.schema.weight_rules import WeightRule
 
 Precision = Literal["fp32", "bf16", "fp16", "fp64"]
@@ -37,79 +39,12 @@ FusedParts = Annotated[
 WeightsKind = Literal["trained", "ema"]
 
 
-class DataConfig(Section):
-    """The `data` section: the datasets, and how they are loaded."""
-
-    train: TypeBlockField
-    """The training dataset."""
-    validation: TypeBlockField | None = None
-    """The validation dataset."""
-    predict: TypeBlockField | None = None
-    """The dataset for `oarlock predict`. The default is the validation dataset."""
-    path: Annotated[str | list[str] | None, should_be("a path, or a list of paths")] = None
-    """The path of your data. It is passed to each dataset that takes a `path` and has none."""
-    shuffle: bool = True
-    """Reads the training data in a new random order in each epoch."""
-    collate: TypeBlockField | None = None
-    """Turns a list of samples into a batch. The default is PyTorch's `default_collate`."""
-    workers: Annotated[NonNegativeInt, Field(le=MAX_PROCESSES)] | None = None
-    """Background processes that load data for each rank: up to 4 for a GPU, none for a CPU."""
-    prefetch: Annotated[PositiveInt, Field(le=1024)] = 2
-    """Steps that each worker loads ahead."""
-    share: bool = False
-    """If several tensor or context ranks need the same batch, one reads it for the others."""
-    pin_memory: bool = True
-    """Page-locks batches, so that their copy to a GPU overlaps with computation."""
-    readers: ReadersConfig | None = None
-
-
-class BatchConfig(Section):
-    """The `batch` section: the sizes of the global batch and of a micro-batch."""
-
-    size: PositiveInt
-    """Samples in one update, over all ranks."""
-    micro: Annotated[
-        PositiveInt | Literal["auto"] | None, should_be("a whole number above 0, or auto")
-    ] = None
-    """The most samples in one forward pass. The default is a rank's whole share of the batch, and
-    `auto` is as many as fit in memory."""
-
-    @property
-    def fixed_micro(self) -> int | None:
-        """`micro`, if that is a number."""
-        return None if self.micro == "auto" else self.micro
-
-
 class BatchNormConfig(Section):
     """The `batch_norm` section: which samples batch norm takes its statistics from."""
 
     group: PositiveInt | None = None
     """Batch norm takes its statistics from each run of this many consecutive samples of the batch.
     The default is the whole batch."""
-
-
-class ParameterGroupConfig(Section):
-    """An entry of `parameter_groups`, which gives some parameters their own optimizer arguments.
-
-    Any key not listed here is such an argument, for example `lr` or `weight_decay`.
-    """
-
-    model_config = ConfigDict(extra="allow")
-
-    name: str | None = None
-    """The group's name in records. The default is the group's index."""
-    match: StringList | None = None
-    """Patterns of parameters, or of the modules that hold them."""
-    ndim: IntList | None = None
-    """Selects parameters by their number of dimensions. `[0, 1]` selects biases and norms."""
-    schedule: ScheduleField | None = None
-    """Replaces the run's schedule."""
-
-    @model_validator(mode="after")
-    def _check_has_selector(self) -> "ParameterGroupConfig":
-        if self.match is None and self.ndim is None:
-            raise ValueError("it needs 'match', 'ndim' or both")
-        return self
 
 
 class TableConfig(Section):
@@ -387,7 +322,11 @@ class Settings(Section):
     optimizer: OptimizerField
     """`adamw` (the default), `adam`, `sgd`, `adagrad` or any type, with PyTorch's arguments."""
     parameter_groups: list[ParameterGroupConfig] = []
-    """Parameters with their own optimizer arguments or schedule. The first group that fits wins."""
+    """Parameters with their own optimizer, arguments or schedule. The first that fits wins."""
+    updates: Annotated[dict[Name, UpdateConfig], DropNulls] = {}
+    """Several updates in each step, by name and in order. By default a step has one update."""
+    change_gradients: TypeBlockField | None = None
+    """A function of `gradients` that may change them before they are clipped and applied."""
     tables: list[TableConfig] = []
     """Settings for `oarlock.nn.Table` layers. Each table uses the first entry that matches it."""
     freeze: StringList = []
@@ -428,6 +367,7 @@ class Settings(Section):
     log: LogConfig = LogConfig()
     profile: ProfileConfig = ProfileConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
+    stop: StopConfig | None = None
     checkpoint: CheckpointConfig = CheckpointConfig()
     resume: ResumeConfig = ResumeConfig()
     guard: GuardConfig = GuardConfig()
@@ -437,6 +377,27 @@ class Settings(Section):
     """Rules that turn the names and shapes of `init_from` into the model's."""
     runtime: RuntimeConfig = RuntimeConfig()
     _environment: Environment = PrivateAttr(default_factory=Environment)
+
+    def of_updates(self) -> dict[str, "Settings"]:
+        """Returns the settings as each update has them. A run's only update has the name ""."""
+        by_name = {}
+        for name, update in self.updates.items():
+            own = {key: getattr(update, key) for key in ("optimizer", "schedule", "clip")}
+            changes = {key: value for key, value in own.items() if value is not None}
+            by_name[name] = self.model_copy(update=changes)
+        return by_name or {"": self}
+
+    @property
+    def main_update(self) -> str:
+        """The first update that every step makes. Its loss is the `loss` of the records."""
+        always_made = (name for name, each in self.updates.items() if each.every == each.start == 1)
+        return next(always_made, "")
+
+    @model_validator(mode="after")
+    def _check_every_step_updates(self) -> "Settings":
+        if self.updates and not self.main_update:
+            raise InputError("updates: one of them has to be made in every step, from the first.")
+        return self
 
     @property
     def environment(self) -> Environment:

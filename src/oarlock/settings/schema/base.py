@@ -108,3 +108,6 @@ IntList = Annotated[list[NonNegativeInt], BeforeValidator(_wrap_scalar)]
 TypeBlockField = Annotated[TypeBlock, PlainValidator(TypeBlock.parse)]
 OptimizerField = Annotated[TypeBlock, PlainValidator(_parse_optimizer)]
 ScheduleField = Annotated[TypeBlock, PlainValidator(_parse_schedule)]
+Name = Annotated[
+    str, Field(pattern=r"^[\w-]+$"), should_be("a name of letters, digits, '_' and '-'")
+]

@@ -80,7 +80,7 @@ def read_conversations(
     for record in read_nullable_records(file, selector, callbacks, header=True):
         choice = _choose_fields(record, selector)
         if len(choice) == 1:
-            messages = _messages_from_list(record, choice[0])
+            messages = messages_from_list(record, choice[0])
         else:
             messages = _messages_from_pair(record, choice)
         _add_system_message(messages, record, fields.system)
@@ -143,7 +143,8 @@ def _choose_fields(record: Record, selector: FieldSelector) -> Sequence[str]:
     return choice
 
 
-def _messages_from_list(record: Record, field: str) -> list[Message]:
+def messages_from_list(record: Record, field: str) -> list[Message]:
+    """Returns the messages in a record's field, each with a standard `role` and a `content`."""
     messages = _parse_field(record, field)
     if not isinstance(messages, list) or not messages:
         raise record.error(f"'{field}' should be a list of messages, but is {messages!r:.60}")
@@ -186,7 +187,7 @@ def _messages_from_pair(record: Record, choice: Sequence[str]) -> list[Message]:
         return [_field_as_text(record, name) for name in present]
 
     if len(prompt_fields) == 1 and isinstance(record.values[prompt_fields[0]], list):
-        prompt = _messages_from_list(record, prompt_fields[0])
+        prompt = messages_from_list(record, prompt_fields[0])
         texts = [prompt[-1]["content"]]
     else:
         prompt = [{"role": "user", "content": ""}]
@@ -195,7 +196,7 @@ def _messages_from_pair(record: Record, choice: Sequence[str]) -> list[Message]:
     prompt[-1]["content"] = "\n\n".join(filter(None, texts))
     history = _messages_from_history(record)
     if isinstance(record.values[response_field], list):
-        response = _messages_from_list(record, response_field)
+        response = messages_from_list(record, response_field)
     else:
         response = [{"role": "assistant", "content": record.text(response_field)}]
     return history + prompt + response

@@ -96,7 +96,7 @@ class Chat(TextDataset):
         self.check([source.name for source in sources], weights, repeats)
         all_fields = _fields_per_source(len(sources), field, prompt_field, response_field, system)
 
-        tokenizer = _load_chat_tokenizer(tokenizer, template)
+        tokenizer = load_chat_tokenizer(tokenizer, template)
         if date is not None:
             if tokenizer.date is None:
                 raise oarlock.InputError("date has no effect: the chat template writes none.")
@@ -191,7 +191,7 @@ def _hold_out(
     return indices[~is_held], indices[is_held]
 
 
-def _load_chat_tokenizer(choice: str | Tokenizer, template: str | None) -> Pretrained:
+def load_chat_tokenizer(choice: str | Tokenizer, template: str | None) -> Pretrained:
     """Loads the tokenizer that the setting `choice` names, and makes sure that it has a template.
 
     The user's `template` comes first, then the tokenizer's own, and then `_PLAIN_TEMPLATE`.
