@@ -10,5 +10,6 @@
 - `skip_step`: skips an update whose gradient norm is not finite, or is a spike.
 - `ema`: an exponential moving average of the weights.
 - `row_optimizer`: sparse optimizers for embedding tables.
+- `bf16_adamw`: AdamW with stochastically rounded moments in bf16.
 - `muon`: the Muon optimizer, for any parallel layout.
 """

@@ -13,6 +13,7 @@ from oarlock.compat.cpu_kernels import make_direct_adam_step
 from oarlock.distributed.mesh import Mesh
 from oarlock.distributed.scalars import Scalar
 from oarlock.errors import InputError
+from oarlock.optim.bf16_adamw import Bf16AdamW
 from oarlock.optim.groups import ParamGroup
 from oarlock.optim.lr_scheduler import SCHEDULED_OPTIONS
 from oarlock.settings import Settings, TypeBlock
@@ -113,7 +114,7 @@ class TorchOptimizer:
         self._key = block.key
         own = {name: parameters[name] for group in groups for name in group.parameters}
         self.tensors: dict[str, Tensor] = dict(own)
-        if block.target() in _ELEMENTWISE:
+        if block.target() in (*_ELEMENTWISE, Bf16AdamW):
             self.tensors = {name: compat.local_tensor(p) for name, p in own.items()}
         # Pairs of a DTensor parameter and its local shard, where `inner` was given the shard.
         self._unwrapped = [
@@ -130,6 +131,12 @@ class TorchOptimizer:
         self.inner = create_optimizer(block, param_groups)
         if len(self.inner.param_groups) != len(groups):
             raise InputError(f"{block.key}: the factory must keep the groups that it is given.")
+        if isinstance(self.inner, Bf16AdamW):
+            if block.target() is not Bf16AdamW:
+                raise InputError(
+                    f"{block.key}: give {{type: adamw_bf16}}, and not a factory for it."
+                )
+            self.inner.locate(self.tensors, own, settings.seed)
         # Muon has this method, with which it divides its work among the ranks.
         lay_out_on_mesh = getattr(self.inner, "lay_out_on_mesh", None)
         if lay_out_on_mesh:

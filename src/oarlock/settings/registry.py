@@ -25,6 +25,7 @@ Named = TypeVar("Named", bound=Callable[..., Any])
 BUILT_IN = {
     "optimizer": {
         "adamw": "torch.optim:AdamW",
+        "adamw_bf16": "oarlock.optim.bf16_adamw:Bf16AdamW",
         "adam": "torch.optim:Adam",
         "sgd": "torch.optim:SGD",
         "adagrad": "torch.optim:Adagrad",
@@ -32,6 +33,7 @@ BUILT_IN = {
     },
     "task": {"own_loss": "oarlock.metrics.own_loss:OwnLoss"},
     "trackers": {
+        "aim": "oarlock.tracking.trackers.aim:Aim",
         "csv": "oarlock.tracking.trackers.csv_file:Csv",
         "tensorboard": "oarlock.tracking.trackers.tensorboard:TensorBoard",
         "wandb": "oarlock.tracking.trackers.weights_and_biases:WeightsAndBiases",

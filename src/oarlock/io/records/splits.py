@@ -39,6 +39,7 @@ _FILLERS = {"data", "dataset", "corpus", "edges", "set", "split", "part", "shard
 _METADATA_NAME = re.compile(
     r"(readme|licen[cs]e|citation)(\.(cff|bib|md|rst|txt))?|thumbs\.db|desktop\.ini"
     r"|dataset_(infos?|dict)\.json|cache-\w+\.arrow"  # The `datasets` library writes these.
+    r"|.*_index_cache_decoder_dataset_seed_.*"  # scaling keeps its order of samples in these.
     r"|_(success|(common_)?metadata|(started|committed)_\d+)",  # Spark writes these.
     re.IGNORECASE,
 )
@@ -100,8 +101,8 @@ def _find_in_source(
     if subset is not None:
         raise InputError(f"subset applies to a data set on the hub, and not to {source}.")
     excluded_paths = {file.path.resolve() for file in excluded or ()}
-    # The source may be one file. Megatron's `x.bin` may also be named as `x.idx`, or just as `x`.
-    for path in (Path(re.sub(r"\.idx$", ".bin", name)), Path(f"{name}.bin")):
+    # The source may be one file. `x.bin` may also be named as `x.idx`, `x.meta.json` or just `x`.
+    for path in (_described_token_file(Path(name)) or Path(name), Path(f"{name}.bin")):
         if os.path.isfile(path) and not os.path.isdir(name):  # noqa: PTH112, PTH113
             file = DataFile(path, format or format_of(path), encoding=encoding)
             return SplitFiles([] if path.resolve() in excluded_paths else [file], [])
@@ -112,7 +113,9 @@ def _find_in_source(
         assign_formats(train, format, encoding), assign_formats(held_out, format, encoding)
     )
     listed = [
-        path for path in paths if path.suffix != ".idx" and path.resolve() not in excluded_paths
+        path
+        for path in paths
+        if not _described_token_file(path) and path.resolve() not in excluded_paths
     ]
     log_unused_files(source, listed, train + held_out)
     return splits
@@ -264,7 +267,16 @@ def _relative_to_common_folder(paths: list[Path]) -> dict[Path, Path]:
 def is_metadata_file(path: Path) -> bool:
     """Returns whether a file only accompanies the data, as a README or Spark's `_SUCCESS` does."""
     is_datasets_state = path.name == "state.json" and path.with_name("dataset_info.json").exists()
-    return is_datasets_state or bool(_METADATA_NAME.fullmatch(path.name))
+    describes_tokens = path.suffix == ".json" and _described_token_file(path) is not None
+    return is_datasets_state or describes_tokens or bool(_METADATA_NAME.fullmatch(path.name))
+
+
+def _described_token_file(path: Path) -> Path | None:
+    """Returns the `.bin` file that an `.idx` or a `.meta.json` file belongs to, or else None."""
+    if path.name.endswith(".meta.json"):
+        tokens = path.with_name(path.name.removesuffix(".meta.json") + ".bin")
+        return tokens if tokens.is_file() else None
+    return path.with_suffix(".bin") if path.suffix == ".idx" else None
 
 
 def select_data_files(paths: list[Path]) -> list[Path]:

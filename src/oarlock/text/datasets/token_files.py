@@ -5,6 +5,7 @@ These are the files in Oarlock's own cache, and those that other tools write:
 - nanoGPT and OLMo: bare ids, with no header.
 - llm.c: a header of 1,024 bytes, and then the ids.
 - Megatron: bare ids in a `.bin`, which an `.idx` beside it describes.
+- scaling: the same, with an `.idx` of another layout, and a `.meta.json`.
 - NumPy: a one-dimensional `.npy`.
 """
 
@@ -12,7 +13,7 @@ import bisect
 import functools
 import hashlib
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 import oarlock
+from oarlock.io.files import read_json_object
 from oarlock.io.records.streams import LFS_POINTER_PREFIX
 from oarlock.text.tokenizers.base import TokenIds
 
@@ -29,6 +31,7 @@ _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLMC_HEADER_BYTES = 1024
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_SCALING_DTYPES = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 # These begin a gzip, zstd or zip file, or a Git LFS pointer.
 _UNUSABLE_MAGICS = (b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd", b"PK\3\4", LFS_POINTER_PREFIX)
 _PROBE_COUNT = 8
@@ -105,6 +108,52 @@ class MegatronIndex(NamedTuple):
     sequence_offsets: FileArray
     first_sequences: FileArray
 
+    @property
+    def path(self) -> Path:
+        """The `.idx` file."""
+        return self.sequence_offsets.path
+
+    def starts(self, ids: FileArray) -> "_DocumentStarts":
+        """Returns an entry for each document, and a function from an entry to its token offset."""
+        byte_offsets = self.sequence_offsets.numpy()
+
+        def token_offset(sequence: int) -> int:
+            if not 0 <= sequence < len(byte_offsets):  # The last entry marks the end of the file.
+                return len(ids)
+            return int(byte_offsets[sequence]) // ids.dtype.itemsize
+
+        return self.first_sequences.numpy(), token_offset
+
+
+class ScalingIndex(NamedTuple):
+    """The `.idx` file of Aleph Alpha's scaling: each document's start and length, in tokens."""
+
+    pairs: FileArray
+
+    @property
+    def path(self) -> Path:
+        """The `.idx` file."""
+        return self.pairs.path
+
+    def starts(self, ids: FileArray) -> "_DocumentStarts":
+        """Returns an entry for each document, and a function from an entry to its token offset."""
+        return self.pairs.numpy()[0::2], int
+
+    def check(self, first: int, count: int) -> None:
+        """Raises unless `count` documents from the number `first` on follow one another."""
+        pairs = self.pairs.numpy()[2 * first : 2 * (first + count + 1)].astype(np.int64)
+        starts = pairs[0::2]
+        ends = starts + pairs[1::2]
+        if (starts[1:] != ends[:-1]).any() or (first == 0 and starts[:1].any()):
+            raise oarlock.InputError(
+                f"{self.path} is damaged, or has another index_dtype than its .meta.json says: its "
+                "documents do not follow one another."
+            )
+
+
+_DocumentStarts = tuple[NDArray[Any], Callable[[int], int]]
+DocumentIndex = MegatronIndex | ScalingIndex
+
 
 @dataclass(frozen=True)
 class TokenFile:
@@ -114,14 +163,14 @@ class TokenFile:
         ids: Where the ids are.
         vocabulary: The size of the vocabulary.
         hint: Advice to add to the error for an id outside the vocabulary.
-        index: The document boundaries, if this is one of Megatron's files.
+        index: The document boundaries, if the file has an `.idx` beside it.
         digest: A hash of the ids, if Oarlock has written the file. A user's file has None.
     """
 
     ids: FileArray
     vocabulary: int
     hint: str = ""
-    index: MegatronIndex | None = None
+    index: DocumentIndex | None = None
     digest: str | None = None
 
     def __len__(self) -> int:
@@ -142,26 +191,17 @@ class TokenFile:
     def document_starts(self, start: int, stop: int) -> list[int]:
         """Returns the token offsets from `start` up to `stop` at which a document begins.
 
-        Only a Megatron index records these, so the list is empty for any other file.
+        Only an `.idx` file records these, so the list is empty for any other file.
         """
         if self.index is None:
             return []
-        byte_offsets = self.index.sequence_offsets.numpy()
-        sequences = self.index.first_sequences.numpy()
-
-        def token_offset(sequence: int) -> int:
-            if not 0 <= sequence < len(byte_offsets):  # The last entry marks the end of the file.
-                return len(self)
-            return int(byte_offsets[sequence]) // self.ids.dtype.itemsize
-
+        entries, token_offset = self.index.starts(self.ids)
         # `np.searchsorted` would first copy these arrays, because they are not aligned.
-        first = bisect.bisect_left(sequences, start, key=token_offset)
-        last = bisect.bisect_left(sequences, stop, key=token_offset)
-        offsets = [token_offset(sequence) for sequence in sequences[first:last]]
+        first = bisect.bisect_left(entries, start, key=token_offset)
+        last = bisect.bisect_left(entries, stop, key=token_offset)
+        offsets = [token_offset(entry) for entry in entries[first:last]]
         if not all(start <= offset < stop for offset in offsets):
-            raise oarlock.InputError(
-                f"{self.index.sequence_offsets.path} is damaged: its offsets are not in order."
-            )
+            raise oarlock.InputError(f"{self.index.path} is damaged: its offsets are not in order.")
         return offsets
 
     def probe_spans(self) -> list[tuple[int, int]]:
@@ -182,9 +222,12 @@ class TokenFile:
         return hashlib.sha256(b"".join(probes)).hexdigest()
 
     def verify(self) -> None:
-        """Checks every id of a user's file against the vocabulary."""
+        """Checks every id of a user's file against the vocabulary, and all of scaling's index."""
         if self.digest:
             return
+        if isinstance(self.index, ScalingIndex):
+            for first in range(0, len(self.index.pairs) // 2, _VERIFY_BLOCK_TOKENS):
+                self.index.check(first, _VERIFY_BLOCK_TOKENS)
         for start in range(0, len(self), _VERIFY_BLOCK_TOKENS):
             self.read(start, start + _VERIFY_BLOCK_TOKENS)
 
@@ -208,7 +251,7 @@ class TokenSequence:
         return np.concatenate([np.empty(0, np.int64), *parts], dtype=np.int64, casting="unsafe")
 
     def document_starts(self, start: int, stop: int) -> list[int]:
-        """Returns the offsets in a range at which a Megatron index says that a document begins."""
+        """Returns the offsets in a range at which an `.idx` file says that a document begins."""
         starts = []
         for file, file_start in self._files_in(start, stop):
             offsets = file.document_starts(start - file_start, min(stop - file_start, len(file)))
@@ -260,10 +303,10 @@ def _read_head(path: Path, size: int) -> bytes:
         raise oarlock.InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def _parse_header(path: Path, head: bytes) -> tuple[FileArray | None, MegatronIndex | None]:
+def _parse_header(path: Path, head: bytes) -> tuple[FileArray | None, DocumentIndex | None]:
     """Returns where a file's ids are, from its first bytes `head` or from an `.idx` beside it.
 
-    The second result is the index of a Megatron file. Both results are None for a file of bare ids.
+    The second result is that index. Both results are None for a file of bare ids.
     """
     if head.startswith(b"\x93NUMPY"):
         return _open_numpy(path), None
@@ -276,8 +319,14 @@ def _parse_header(path: Path, head: bytes) -> tuple[FileArray | None, MegatronIn
         ids = FileArray.from_file(path, _LLMC_DTYPES[magic, version], _LLMC_HEADER_BYTES, count)
         _check_no_trailing_bytes(ids)
         return ids, None
-    if path.with_suffix(".idx").is_file():
-        return _open_megatron(path, path.with_suffix(".idx"))
+    index_path = path.with_suffix(".idx")
+    meta_path = path.with_suffix(".meta.json")
+    if index_path.is_file():
+        if meta_path.is_file() and _read_head(index_path, 7) != b"MMIDIDX":
+            return _open_scaling(path, index_path, meta_path)
+        return _open_megatron(path, index_path)
+    if "index_dtype" in read_json_object(meta_path):
+        raise oarlock.InputError(f"{index_path} is missing, which {meta_path.name} describes.")
     return None, None
 
 
@@ -299,7 +348,8 @@ def _open_megatron(path: Path, index_path: Path) -> tuple[FileArray, MegatronInd
     magic, version, dtype_code, sequences, documents = _MEGATRON_HEADER.unpack(head)
     if (magic, version) != (b"MMIDIDX\0\0", 1) or dtype_code not in _MEGATRON_DTYPES:
         raise oarlock.InputError(
-            f"{index_path} is not a Megatron index of token ids, in version 1."
+            f"{index_path} is not a Megatron index of token ids, in version 1. If it is one of "
+            f"scaling's, {path.with_suffix('.meta.json').name} has to lie beside it."
         )
     dtype = np.dtype(_MEGATRON_DTYPES[dtype_code])
     # Three arrays follow the header.
@@ -312,6 +362,29 @@ def _open_megatron(path: Path, index_path: Path) -> tuple[FileArray, MegatronInd
     ids = FileArray.from_file(path, dtype, 0, total)
     _check_no_trailing_bytes(ids)
     return ids, MegatronIndex(offsets, first_sequences)
+
+
+def _open_scaling(path: Path, index_path: Path, meta_path: Path) -> tuple[FileArray, ScalingIndex]:
+    meta = read_json_object(meta_path)
+    documents = meta.get("document_count")
+    has_types = meta.get("dtype") in _SCALING_DTYPES and meta.get("index_dtype") in _SCALING_DTYPES
+    if not has_types or type(documents) is not int or documents < 0:
+        raise oarlock.InputError(
+            f"{meta_path} should be a JSON object with a document_count, and with types of "
+            "integers such as int32 under dtype and index_dtype."
+        )
+    index_dtype = np.dtype(meta["index_dtype"]).newbyteorder("<")
+    pairs = FileArray.from_file(index_path, index_dtype, 0, 2 * documents)
+    if index_path.stat().st_size != len(pairs) * index_dtype.itemsize:
+        raise oarlock.InputError(
+            f"{index_path} is longer than the {documents:,} documents that {meta_path.name} counts."
+        )
+    index = ScalingIndex(pairs)
+    index.check(0, _PROBE_TOKENS)
+    total = max(0, sum(map(int, pairs.numpy()[-2:])))
+    ids = FileArray.from_file(path, np.dtype(meta["dtype"]).newbyteorder("<"), 0, total)
+    _check_no_trailing_bytes(ids)
+    return ids, index
 
 
 def _check_no_trailing_bytes(ids: FileArray) -> None:

@@ -21,6 +21,12 @@ from oarlock.io.records.formats import DataFile
 from oarlock.io.records.streams import ReadCallbacks
 from oarlock.text.datasets.base import IGNORED, TokenSample, next_token_sample
 from oarlock.text.datasets.chat.conversations import ChatFields, read_conversations
+from oarlock.text.datasets.chat.pieces import (
+    PiecewiseExample,
+    encode_pieces,
+    holds_pieces,
+    read_pieces,
+)
 from oarlock.text.datasets.chat.spans import RenderedExample, render_examples
 from oarlock.text.datasets.preparation import map_batches, prepare, token_dtype
 from oarlock.text.datasets.token_files import FileArray
@@ -113,7 +119,15 @@ def tokenize_conversations(
 
 def _render_file(
     file: DataFile, fields: ChatFields, tokenizer: Pretrained, callbacks: ReadCallbacks
-) -> Iterator[RenderedExample]:
+) -> Iterator[RenderedExample | PiecewiseExample]:
+    if holds_pieces(file):
+        if any(fields):
+            raise oarlock.InputError(
+                f"{file.path} has pieces of text with has_loss, and no fields or roles. So field, "
+                "prompt_field, response_field and system have no effect on it."
+            )
+        yield from read_pieces(file, callbacks)
+        return
     unmarked = 0
     for conversation in read_conversations(file, fields, callbacks):
         for example in render_examples(conversation, tokenizer):
@@ -132,18 +146,28 @@ class _EncodedExample(NamedTuple):
     is_first: bool
 
 
-def _encode_examples(batch: list[RenderedExample], tokenizer: Pretrained) -> list[_EncodedExample]:
+def _encode_examples(
+    batch: list[RenderedExample | PiecewiseExample], tokenizer: Pretrained
+) -> list[_EncodedExample]:
     """Tokenises examples. A token is scored if any of its characters lies in a scored span."""
-    encoded = tokenizer.encode_with_offsets([example.text for example in batch])
+    rendered = [example.text for example in batch if isinstance(example, RenderedExample)]
+    encoded = iter(tokenizer.encode_with_offsets(rendered))
     dtype = token_dtype(tokenizer)
     results = []
-    for example, (ids, offsets) in zip(batch, encoded, strict=True):
-        token_starts, token_ends = np.array(offsets).reshape(-1, 2).T
-        scored = np.zeros(len(ids), bool)
-        for start, end in example.spans:
-            scored |= (token_ends > start) & (token_starts < end)
+    for example in batch:
+        if isinstance(example, PiecewiseExample):
+            ids, has_loss = encode_pieces(example, tokenizer)
+            scored = np.array(has_loss, bool)
+            is_first = True
+        else:
+            ids, offsets = next(encoded)
+            token_starts, token_ends = np.array(offsets).reshape(-1, 2).T
+            scored = np.zeros(len(ids), bool)
+            for start, end in example.spans:
+                scored |= (token_ends > start) & (token_starts < end)
+            is_first = example.is_first
         scored[:1] = False  # The first token has nothing before it to be predicted from.
-        results.append(_EncodedExample(np.array(ids, dtype), scored, example.is_first))
+        results.append(_EncodedExample(np.array(ids, dtype), scored, is_first))
     return results
 
 
