@@ -75,6 +75,39 @@ def test_loss_and_gradients_are_those_of_a_loop_over_pairs_for_any_chunk(bounds)
         close(gradients(model, total), expected)
 
 
+def test_a_closed_gap_may_predict_the_tokens_on_its_other_side():
+    model = seeded(closed_gap="next_token", max_gap=1)
+    row = [0, 1, 2, 0]
+    both = [belief.logits(model, row[: i + 1], row[i + 1 :]) for i in range(3)]
+    targets = torch.tensor([[1, 0], [2, 1], [0, 2]])
+    expected = sum(map(F.cross_entropy, both, targets))
+    total, count = model(**batch_of([row]))["loss"]
+    assert count == 3
+    close(gradients(model, total), gradients(model, expected))
+
+
+@pytest.mark.parametrize("rate", [1, 0.4])
+def test_the_mean_over_sequences_weighs_alike_all_that_have_a_pair(rate):
+    rows = [*ROWS, [1, 2], ROWS[0], ROWS[0]]
+    model = seeded(loss_mean="sequences", min_gap=2, pair_rate=rate)
+    windows = TokenWindows.from_batch(*batch_of(rows).values(), END, 0)
+    torch.manual_seed(1)
+    kept = listed(Pairs(windows, 2, None, rate, windows.draw_uniforms(None)), 100)
+    means = []
+    for sample in sorted({pair[0] for pair in kept}):
+        own = [pair for pair in kept if pair[0] == sample]
+        losses = belief.pair_losses(model, rows, lambda *pair, own=own: pair in own)
+        means.append(sum(losses) / len(own))
+    expected = gradients(model, sum(means))
+    for model.chunk in (4, None):
+        torch.manual_seed(1)
+        metrics = FillTheGap()(model(**batch_of(rows)), {})
+        assert metrics["loss"].count == len(means) == len(rows) - 1
+        assert metrics["targets"].total == len(kept)
+        close(metrics["loss"].total, sum(means))
+        close(gradients(model, metrics["loss"].total), expected)
+
+
 def test_whole_documents_need_no_masks():
     rows = [[0, 1, 2, 3, 4, 5, 6, 1, 0], [0, 6, 6, 2, 1, 3, 4, 5, 0]]
     model = seeded(packed=False, context_length=4, min_gap=2)
@@ -198,7 +231,14 @@ def test_any_layout_has_the_naive_gradients_though_ranks_have_few_pairs_or_none(
     close(found.gradients, expected.gradients)
 
 
-@pytest.mark.parametrize("changes", [{"pair_rate": 0.5, "dropout": 0.2}, {"kind": "fim"}])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"pair_rate": 0.5, "dropout": 0.2},
+        {"kind": "fim"},
+        {"pair_rate": 0.5, "loss_mean": "sequences"},
+    ],
+)
 def test_draws_and_validation_are_the_same_on_any_layout(changes):
     settings = run_settings([*ROWS, *ROWS[::-1]], **changes)
     found = traced(settings, "mesh.shard=2", "batch.micro=2", ranks=2)

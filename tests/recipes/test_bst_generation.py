@@ -140,6 +140,33 @@ def test_planning_ranks_the_same_rollouts_by_the_far_side(reverse):
     assert generated(model, "ab", mode="plan", **options) == planned[:1]
 
 
+@pytest.mark.parametrize(
+    ("prompt", "reverse", "context"),
+    [("ab", False, 0), ("", False, 0), ("ab", True, 0), ("abe", True, 1)],
+)
+def test_the_infill_score_predicts_each_far_token_from_all_the_others(prompt, reverse, context):
+    model = seeded(context_length=context)
+    options = {"goal": "cd", "reverse": reverse, "tokens": 2, "samples": 5, "goal_score": "infill"}
+    found = generated(model, prompt, **options)
+    scores = [record["infill_log_probability"] for record in found]
+    assert scores == sorted(set(scores), reverse=True)
+    for record, score in zip(found, scores, strict=True):
+        text = ids(f".{prompt}{record['text']}cd.")
+        places = range(1 + context, 1 + len(prompt)) if reverse else [len(text) - 3, len(text) - 2]
+        each = [naive_scores(model, text[:n], text[n + 1 :], [], reverse)[text[n]] for n in places]
+        assert score == pytest.approx(float(sum(each) / len(each)))
+
+
+def test_the_infill_score_needs_a_model_that_learned_a_gap_of_two():
+    task = FillTheGap(
+        Letters(), prompt="a", goal="b", mode="plan", sample_tokens=2, goal_score="infill"
+    )
+    assert "infill_log_probability" in list(task.generate(seeded(), "abc" * 7, "fed" * 7))[-1]
+    assert task.sample(seeded(kind="forward"))["sample"].endswith("b")
+    with pytest.raises(oarlock.InputError, match="predicts at a gap of 2"):
+        task.sample(seeded(min_gap=3))
+
+
 @pytest.mark.parametrize(("context", "window"), [(0, "defa"), (2, ".abfa")])
 def test_a_full_window_keeps_the_context_and_its_newer_half(context, window):
     model = seeded(context_length=context)
@@ -170,6 +197,8 @@ def test_a_prompt_may_be_shorter_than_the_context(kind):
         ("belief", {"mode": "search", "rollouts": 0}, "1 or more"),
         ("belief", {"goal": "x"}, "no character 'x'"),
         ("forward", {"goal": "a"}, "cannot read a goal"),
+        ("belief", {"mode": "search", "goal_score": "infill"}, "goal_score has no effect"),
+        ("fim", {"goal": "a", "goal_score": "infill"}, "Only model.kind=belief can use"),
         ("fim", {"reverse": True}, "Only model.kind=belief"),
     ],
 )
@@ -195,10 +224,11 @@ def test_the_recipe_learns_to_write_the_story_that_fits_its_ending():
     assert json.loads(Path("found.jsonl").read_text())["goal_log_probability"] > -1
 
 
-def test_the_papers_variant_has_the_authors_sizes():
+def test_the_papers_variant_has_the_authors_settings():
     settings = load_settings("bst-paper")
     with torch.device("meta"):
         model = settings.model.build(facts={"vocabulary": 1000, "end_of_text": 0})
     assert (len(model.prefixes.blocks), len(model.suffixes.blocks)) == (8, 8)
     assert model.head.down.weight.shape == (2 * 768, 16 * 768 // 3)
-    assert (model.shape.length, settings.batch.size) == (256, 256)
+    assert (model.shape.length + 1, settings.batch.size, settings.steps) == (256, 256, 100_000)
+    assert (model.loss_mean, model.pair_rate, model.shape.qk_norm) == ("sequences", 1, False)

@@ -1,18 +1,23 @@
 """Star graphs: their making, their files and the recipe."""
 
+import hashlib
 import json
+import pickle
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from support.files import write
 from support.processes import command, records
 from tokenizers import Tokenizer
 
 import oarlock
 from oarlock.recipes.bst import network
-from oarlock.recipes.stargraph import FindThePath, star_graphs
+from oarlock.recipes.stargraph import FindThePath, files, star_graphs
 from oarlock.recipes.stargraph.notation import EXAMPLE, GraphLine, Notation
 from oarlock.settings import load_settings
 
@@ -91,6 +96,51 @@ def test_files_read_as_they_were_written_however_they_were_saved(saved):
         assert lines(star_graphs(Path("graphs"), split)) == lines(star_graphs(None, split), count)
 
 
+@given(st.lists(st.tuples(st.integers(0, 24), st.sampled_from("12479,|/=")), max_size=3))
+def test_a_block_is_parsed_at_once_only_if_each_line_would_be(changes):
+    characters = list(EXAMPLE)
+    for place, character in changes:
+        characters[place] = character
+    lines = [EXAMPLE, "".join(characters)]
+    reader = files._GraphReader(print)
+    try:
+        expected = reader._parse_each(lines, Path(), 1).tolist()
+    except oarlock.InputError:
+        expected = None
+    found = reader._parse_at_once("\n".join(lines))
+    assert expected == (None if found is None else found.tolist())
+
+
+def test_a_file_is_parsed_once_in_blocks_and_again_when_it_changes(monkeypatch):
+    monkeypatch.setattr(files, "_BLOCK_LINES", 16)
+    parsed = []
+    parse = GraphLine.parse
+    monkeypatch.setattr(GraphLine, "parse", lambda text: parsed.append(text) or parse(text))
+    written = lines(star_graphs(labels=300, held_out=0), 500)
+    written.sort(key=lambda line: max(max(parse(line).edges, key=max)))  # Labels turn up late.
+    file = write("all.txt", "\n".join(written))
+    graphs = star_graphs(file, held_out=0)
+    assert lines(graphs) == written
+    assert parsed == written[:16]
+    assert len(star_graphs(file, held_out=0, count=9)) == 9
+    assert len(parsed) == 16
+    # A worker process gets the name of the table, and not its rows.
+    assert not any(isinstance(value, np.memmap) for value in graphs._table.__getstate__().values())
+    assert lines(pickle.loads(pickle.dumps(graphs))) == written
+    write("all.txt", "\n".join(written[1:]))
+    assert lines(star_graphs(file, held_out=0)) == written[1:]
+
+
+@pytest.mark.parametrize("count", [None, 1])
+def test_the_fingerprint_is_the_one_that_released_checkpoints_have(count):
+    file = write("two.txt", "5,30|5,7/5,7=5,7\n7,5|7,30/7,5=7,5\n")
+    edges = [[0, 2, 0, 1], [1, 0, 1, 2]][:count]
+    paths = [[0, 1], [1, 0]][:count]
+    content = b"".join(np.array(part, np.int64).tobytes() for part in ([5, 7, 30], edges, paths))
+    found = star_graphs(file, held_out=0, count=count).fingerprint()
+    assert found == hashlib.sha256(content).hexdigest()
+
+
 def test_one_file_is_split_by_graph_and_sets_the_sizes():
     written = lines(star_graphs(arms=3, path_length=2, labels=6, held_out=0), 300)
     written = [line.replace("5", "500") for line in written]
@@ -116,10 +166,16 @@ def test_one_file_is_split_by_graph_and_sets_the_sizes():
         ("7,2|4,9|4,7|9,1/4,2=4,9,1", "the path is 4,9,1, but the edges give 4,7,2"),
         ("7,2|2,7|4,9|9,1/4,2=4,7,2", "no edges lead from the source 4 to the goal 2"),
         ("7,2|4,9|4,7|9,2/4,2=4,7,2", "two edges lead to 2"),
+        ("7,2|4,9|4,7|2,4/4,4=4,7,4", "the path is 4,7,4, but the edges give 4"),
+        ("7,4|4,9|4,7|9,1/4,4=4,7,4", "the path is 4,7,4, but the edges give 4"),
+        ("7,2|4,9|4,7|9,/4,2=4,7,2", "an edge is '9,'"),
+        (f"7,2|4,9|4,7|9,{10**19}/4,2=4,7,2", "an edge is '9,1000"),
         ("7,2|4,7/4,2=4,7,2", "it has 2 edges and a path of 3 nodes, but the first graph has 4"),
     ],
 )
-def test_a_bad_line_is_refused_with_its_place_and_cause(line, message):
+@pytest.mark.parametrize("block_lines", [1, 100])
+def test_a_bad_line_is_refused_with_its_place_and_cause(line, message, block_lines, monkeypatch):
+    monkeypatch.setattr(files, "_BLOCK_LINES", block_lines)
     file = write("graphs.txt", f"{EXAMPLE}\n\n{line}\n")
     with pytest.raises(oarlock.InputError, match=f"graphs.txt, line 3: {message}"):
         star_graphs(file)
@@ -222,7 +278,7 @@ def test_the_recipes_pass_their_check(recipe, layout):
     command("check", recipe, layout)
 
 
-def test_the_papers_variant_has_the_authors_sizes():
+def test_the_papers_variant_has_the_authors_settings():
     settings = load_settings("stargraph-paper")
     facts = settings.data.train.build().facts
     with torch.device("meta"):
@@ -230,3 +286,4 @@ def test_the_papers_variant_has_the_authors_sizes():
     assert (facts["vocabulary"], facts["context_length"]) == (54, 20 * 3 + 3)
     assert (len(model.prefixes.blocks), len(model.suffixes.blocks)) == (6, 6)
     assert model.head.down.weight.shape == (2 * 768, 16 * 768 // 3)
+    assert (settings.steps, settings.clip, model.loss_mean) == (5000, None, "sequences")

@@ -20,7 +20,7 @@ import oarlock
 from oarlock.recipes import shakespeare
 from oarlock.text import Corpus, Decoder, HeldOut
 from oarlock.text.datasets import documents
-from oarlock.text.tokenizers import Bytes, Subwords
+from oarlock.text.tokenizers import Bytes, Subwords, load_tokenizer
 
 SMALL = ["model.width=32", "model.depth=1", "vars.length=16", "task.sample_tokens=5"]
 LINE = "row, row, row your boat\n"
@@ -43,6 +43,26 @@ def text_of(path, **arguments):
 def test_a_text_is_the_same_however_it_was_saved(encoding, tokenizer):
     path = save("text.txt", STORIES[0], encoding, "\r\n")
     assert text_of(path, tokenizer=tokenizer) == STORIES[0] + "\n"
+
+
+def test_end_of_text_is_written_after_each_document_of_a_text():
+    path = save_documents("a.jsonl", ["ab", "c"])
+    assert text_of(path) == f"ab{END}c{END}"
+    assert text_of(path, end_of_text=ord("$")) == "ab$c$"
+    with pytest.raises(oarlock.InputError, match="the tokenizer has only 256 tokens"):
+        Corpus(path, vocabulary=300, end_of_text=256)
+
+
+def test_a_special_token_that_ends_the_documents_also_ends_generation():
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1}, []))
+    backend.add_special_tokens(["<stop>"])
+    backend.save("tokenizer.json")
+    path = save_documents("a.jsonl", ["ab", "b"])
+    assert list(ids_of(Corpus(path, 5, "tokenizer.json", held_out=0))) == [0, 1, 1]
+    corpus = Corpus(path, 5, "tokenizer.json", held_out=0, end_of_text=2)
+    assert list(ids_of(corpus)) == [0, 1, 2, 1, 2]
+    corpus.tokenizer.save("saved")
+    assert corpus.tokenizer.stops == load_tokenizer("saved").stops == {2}
 
 
 @pytest.mark.parametrize("tokenizer", ["bytes", "characters", "bpe:300"])

@@ -18,7 +18,7 @@ from oarlock.recipes.bst.windows import TokenWindows, documents_and_positions
 from oarlock.text import IGNORED
 from oarlock.text.blocks import Attention, Block, Cache, RMSNorm, Rotary, SwiGLU
 
-Scores = dict[str, tuple[Tensor, Tensor | int]]
+Scores = dict[str, tuple[Tensor | int, Tensor | int]]
 """The loss and the metrics of a batch by name, each as a total and the count to divide it by."""
 
 _MAX_LOGITS_PER_CHUNK = 2**22

@@ -14,7 +14,7 @@ Two things make that affordable:
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -34,8 +34,8 @@ from oarlock.recipes.bst.pairs import Pairs
 from oarlock.recipes.bst.windows import TokenWindows
 from oarlock.text.blocks import RMSNorm
 
-PairChunk = tuple[Tensor, Tensor, Tensor]
-"""A chunk of pairs: each pair's row of `f`, its row of `b`, and the `[pairs, 2]` target tokens."""
+ClosedGap = Literal["end_of_text", "next_token"]
+LossMean = Literal["pairs", "sequences"]
 
 # The default number of pairs in a chunk: about what a CPU's cache holds, or enough to fill a GPU.
 _CPU_CHUNK_SIZE = 512
@@ -44,6 +44,24 @@ _GPU_CHUNK_SIZE = 16384
 # The head gives two states for each pair. These are their indices in its second-last dimension.
 _NEXT = 0
 _PREVIOUS = 1
+
+
+class PairChunk(NamedTuple):
+    """Some pairs that go through the head together.
+
+    Attributes:
+        prefix_rows: Each pair's row of `f`.
+        suffix_rows: Each pair's row of `b`.
+        targets: The next and the previous token of each pair, as `[pairs, 2]`.
+        run_lengths: The lengths of the runs of consecutive pairs whose losses have one divisor.
+        divisors: What the losses of each run are divided by.
+    """
+
+    prefix_rows: Tensor
+    suffix_rows: Tensor
+    targets: Tensor
+    run_lengths: list[int]
+    divisors: list[int]
 
 
 class BeliefStateTransformer(Network):
@@ -67,11 +85,15 @@ class BeliefStateTransformer(Network):
         max_gap: int | None,
         pair_rate: float,
         chunk: int | None,
+        closed_gap: ClosedGap,
+        loss_mean: LossMean,
     ) -> None:
         super().__init__(shape)
         self.max_gap = max_gap
         self.pair_rate = pair_rate
         self.chunk = chunk
+        self.closed_gap = closed_gap
+        self.loss_mean = loss_mean
         self.prefixes = Stack(shape, shape.depth, shape.length)
         self.suffixes = Stack(shape, backward_depth, shape.length)
         self.head = PairHead(shape.width, head_hidden, shape.vocabulary)
@@ -85,15 +107,15 @@ class BeliefStateTransformer(Network):
         f = self.prefixes(x[:, :-1], windows.is_end[:, :-1])
         flipped_stops = windows.is_stop[:, first_suffix:].flip(1)
         b = self.suffixes(x[:, first_suffix:].flip(1), flipped_stops).flip(1)
-        scores: Scores = {"loss": self._pair_loss(windows, f, b, context)}
+        scores = self._pair_scores(windows, f, b, context)
         if not self.training:
             scores |= self._one_sided_scores(windows, f, b)
         return scores
 
-    def _pair_loss(
+    def _pair_scores(
         self, windows: TokenWindows, f: Tensor, b: Tensor, context: oarlock.Context | None
-    ) -> tuple[Tensor, int]:
-        """Returns the sum of the loss over the batch's pairs, and the number of pairs.
+    ) -> Scores:
+        """Returns the `loss`, and if that is a mean over sequences, their number of `pairs`.
 
         `f` covers all positions of the windows but the last, and `b` covers their last
         `b.shape[1]` positions.
@@ -106,14 +128,23 @@ class BeliefStateTransformer(Network):
         # tensors map a position in the flattened windows to its row in `used_f` and in `used_b`.
         prefix_rows, suffix_rows = windows.to_device(is_used.cumsum(1) - 1)
         default_chunk_size = _CPU_CHUNK_SIZE if f.is_cpu else _GPU_CHUNK_SIZE
+        sample_counts = pairs.counts_by_sample() if self.loss_mean == "sequences" else None
 
         def chunks() -> Iterator[PairChunk]:
             for chunk in pairs.chunks(self.chunk or default_chunk_size):
                 i, j = windows.to_device(chunk).T
                 targets = tokens[torch.stack([i + 1, j - 1], 1)]
-                is_closed = j - i == 1
-                targets.masked_fill_(is_closed[:, None], self.shape.end_of_text)
-                yield prefix_rows[i], suffix_rows[j], targets
+                if self.closed_gap == "end_of_text":
+                    is_closed = j - i == 1
+                    targets.masked_fill_(is_closed[:, None], self.shape.end_of_text)
+                run_lengths = [len(chunk)]
+                divisors = [1]
+                if sample_counts is not None:
+                    pair_divisors = sample_counts[pairs.samples_of(chunk)]
+                    values, lengths = pair_divisors.unique_consecutive(return_counts=True)
+                    run_lengths = lengths.tolist()
+                    divisors = values.tolist()
+                yield PairChunk(prefix_rows[i], suffix_rows[j], targets, run_lengths, divisors)
 
         def select_rows(encodings: Tensor, mask: Tensor) -> Tensor:
             positions = windows.to_device(mask.flatten().nonzero().flatten())
@@ -122,7 +153,11 @@ class BeliefStateTransformer(Network):
         is_prefix, is_suffix = is_used.view(2, *windows.tokens.shape)
         used_f = select_rows(f, is_prefix[:, :-1])
         used_b = select_rows(b, is_suffix[:, -b.shape[1] :])
-        return self.head.total_loss(used_f, used_b, chunks()), count
+        total = self.head.total_loss(used_f, used_b, chunks())
+        if sample_counts is None:
+            return {"loss": (total, count)}
+        sequences = int(sample_counts.count_nonzero())
+        return {"loss": (total, sequences), "pairs": (count, sequences)}
 
     def _one_sided_scores(self, windows: TokenWindows, f: Tensor, b: Tensor) -> Scores:
         """Returns the validation metrics of each direction, when the other side is empty.
@@ -230,12 +265,22 @@ class PairHead(oarlock.nn.Fused):
     def total_loss(self, f: Tensor, b: Tensor, chunks: Iterable[PairChunk]) -> Tensor:
         """Returns the sum of the losses of the pairs in `chunks`, which index rows of `f` and `b`.
 
-        The loss of a pair is the mean of its two cross-entropies.
+        The loss of a pair is the mean of its two cross-entropies, divided by its run's divisor.
         """
         layers = self.down, self.norm, self.vocabulary
         weights = [p for layer in layers for p in layer.parameters() if p.requires_grad]
         inputs = self.prefix_terms(f), self.suffix_terms(b), *weights
         return _ChunkedPairLoss.apply(self, chunks, torch.is_grad_enabled(), *inputs) / 2
+
+
+def _chunk_loss(vocabulary: nn.Module, states: Tensor, chunk: PairChunk) -> Tensor:
+    """Returns the sum of a chunk's cross-entropies, each divided by its run's divisor."""
+    if chunk.divisors == [1]:
+        return vocabulary(states, chunk.targets)
+    lengths = chunk.run_lengths
+    runs = zip(states.split(lengths), chunk.targets.split(lengths), chunk.divisors, strict=True)
+    losses = [vocabulary(rows, targets) / divisor for rows, targets, divisor in runs]
+    return torch.stack(losses).sum()
 
 
 class _ChunkedPairLoss(torch.autograd.Function):
@@ -259,11 +304,13 @@ class _ChunkedPairLoss(torch.autograd.Function):
             grads = [torch.zeros_like(tensor, dtype=sum_dtype) for tensor in inputs]
             if head.compiled_states is not None:
                 states = head.compiled_states
-        for i, j, targets in chunks:
+        for chunk in chunks:
+            i = chunk.prefix_rows
+            j = chunk.suffix_rows
             terms = prefix_terms.index_select(0, i).add_(suffix_terms.index_select(0, j))
             with torch.set_grad_enabled(needs_grad):
                 terms.requires_grad_(needs_grad)
-                loss = head.vocabulary(states(head, terms), targets)
+                loss = _chunk_loss(head.vocabulary, states(head, terms), chunk)
             total += loss
             if needs_grad:
                 terms_grad, *weight_grads = torch.autograd.grad(loss, [terms, *weights])

@@ -6,8 +6,8 @@ there are three ways to get one:
 
 - `sample_rollout` draws one token after another, or takes the likeliest each time.
 - `best_first_search` finds several likely rollouts.
-- Planning ranks the rollouts of a search by `goal_scores`, which asks how well each one leads to
-  the other side of the gap.
+- Planning ranks the rollouts of a search by `goal_scores` or `infill_scores`, which ask how well
+  each one leads to the other side of the gap.
 """
 
 import copy
@@ -64,6 +64,11 @@ class GapDecoder:
         other = copy.copy(self)
         other._state = self._state.copy()
         return other
+
+    def replace_far_side(self, tokens: list[int]) -> None:
+        """Shows a Belief State Transformer another text beyond the gap, from the next `read` on."""
+        far_side = torch.tensor([tokens], device=self._device)
+        self._state = DecodingState(far_side, self._state.reverse, self._state.cache)
 
     def read(self, tokens: Sequence[int]) -> float:
         """Feeds `tokens` to the model, and returns their total log-probability.
@@ -229,4 +234,41 @@ def goal_scores(
         decoder = start.copy()
         decoder.read(rollout.tokens)
         scores.append(decoder.read(goal))
+    return scores
+
+
+def infill_scores(
+    model: Network, gap: Gap, reverse: bool, vocabulary: int, rollouts: list[Rollout]
+) -> list[float]:
+    """Returns, for each rollout, the mean log-probability of the far side's tokens at a gap of 2.
+
+    This is the score of the Belief State Transformer's authors. The rollout is put into the gap.
+    Each token of the far side is then predicted from all the text before it and all the text after
+    it. End-of-text and the leading context are not scored.
+    """
+    if reverse:
+        positions = range(len(gap.prefix) - 1, model.shape.context_length, -1)
+        targets = [gap.prefix[position] for position in positions]
+        far_sides = [gap.prefix[:position] for position in positions]
+        newest = gap.suffix[0]
+        without_newest = Gap(gap.prefix, gap.suffix[1:], 0)
+    else:
+        targets = gap.suffix[:-1]
+        far_sides = [gap.suffix[position + 1 :] for position in range(len(targets))]
+        newest = gap.prefix[-1]
+        without_newest = Gap(gap.prefix[:-1], gap.suffix, 0)
+    # A prediction is made when the token before it is read, so the decoder stays one token behind.
+    start = GapDecoder(model, without_newest, reverse, vocabulary)
+    scores = []
+    for rollout in rollouts:
+        *earlier, previous = [newest, *rollout.tokens]
+        decoder = start.copy()
+        decoder.read(earlier)
+        total = 0.0
+        for target, far_side in zip(targets, far_sides, strict=True):
+            decoder.replace_far_side(far_side)
+            decoder.read([previous])
+            total += float(decoder.log_probs[target])
+            previous = target
+        scores.append(total / max(1, len(targets)))
     return scores

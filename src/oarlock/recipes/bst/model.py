@@ -6,7 +6,7 @@ from typing import Literal
 import oarlock
 from oarlock.recipes.bst.base import ModelShape, Network
 from oarlock.recipes.bst.baselines import FillInTheMiddle, ForwardOnly
-from oarlock.recipes.bst.belief import BeliefStateTransformer
+from oarlock.recipes.bst.belief import BeliefStateTransformer, ClosedGap, LossMean
 
 
 def network(
@@ -19,6 +19,8 @@ def network(
     packed: bool = True,
     min_gap: int = 1,
     max_gap: int | None = None,
+    closed_gap: ClosedGap = "end_of_text",
+    loss_mean: LossMean = "pairs",
     pair_rate: float = 1.0,
     fim_rate: float = 0.5,
     chunk: int | None = None,
@@ -49,7 +51,12 @@ def network(
         packed: Whether a window may hold several documents. If not, each sample must be one whole
             document, and attention needs no mask.
         min_gap: The smallest `j - i` of a pair. Above 1, the model never learns to end a text.
-        max_gap: The largest `j - i` of a pair, or None for no limit.
+        max_gap: The largest `j - i` of a pair, or None for no limit. Pairs with exactly this gap
+            are included.
+        closed_gap: What a pair with `j - i = 1` predicts. With `end_of_text`, both targets are that
+            token. With `next_token`, they are `x[i+1]` and `x[j-1]`, as for any other pair.
+        loss_mean: With `pairs`, the loss is the mean over all pairs of the batch. With `sequences`,
+            it is the mean over the samples of each sample's own mean.
         pair_rate: The fraction of the pairs to train on.
         fim_rate: For `fim`, the fraction of the documents that get a suffix.
         chunk: The number of pairs in the head at one time. It changes only memory and speed.
@@ -122,7 +129,14 @@ def network(
     if head_hidden is None:
         head_hidden = 8 * math.ceil(2 * width / 3)  # 16/3 of the width, up to a multiple of 8.
     return BeliefStateTransformer(
-        shape, backward_depth or depth, head_hidden, max_gap, pair_rate, chunk
+        shape,
+        backward_depth or depth,
+        head_hidden,
+        max_gap,
+        pair_rate,
+        chunk,
+        closed_gap,
+        loss_mean,
     )
 
 

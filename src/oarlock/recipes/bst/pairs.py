@@ -40,6 +40,7 @@ class Pairs:
         rate: float = 1.0,
         uniforms: Tensor | None = None,
     ) -> None:
+        self._samples, self._window_size = windows.is_end.shape
         self._is_end = windows.is_end.flatten()
         self._min_gap = min_gap
         self._rate = rate
@@ -91,6 +92,19 @@ class Pairs:
             count += len(block)
             is_used.scatter_(1, block.T, True)
         return count, is_used
+
+    def counts_by_sample(self) -> Tensor:
+        """Returns the number of pairs in each sample."""
+        if self._uniforms is None:
+            return self._suffix_counts.view(self._samples, -1).sum(1)
+        counts = self._suffix_counts.new_zeros(self._samples)
+        for block in self._blocks():
+            counts += self.samples_of(block).bincount(minlength=self._samples)
+        return counts
+
+    def samples_of(self, pairs: Tensor) -> Tensor:
+        """Returns the index of the sample that each of the `[pairs, 2]` lies in."""
+        return pairs[:, 0] // self._window_size
 
     def _blocks(self) -> Iterator[Tensor]:
         """Yields the kept pairs of one block of prefixes after another, each as `[pairs, 2]`."""

@@ -6,6 +6,9 @@ The gap lies between a prompt and a goal, and either may be empty. There are fou
     sample   Draws each token at random.
     search   Ranks the rollouts of a best-first search by their mean log-probability.
     plan     Ranks the same rollouts by how likely the goal is after them.
+
+`goal_score` says how planning measures that. With `continuation`, the goal is scored like text that
+continues the rollout. With `infill`, the model also sees the rest of the goal after each token.
 """
 
 from collections.abc import Iterable, Iterator
@@ -16,18 +19,21 @@ from torch import Tensor
 
 import oarlock
 from oarlock.recipes.bst.base import Network, Scores
+from oarlock.recipes.bst.belief import BeliefStateTransformer
 from oarlock.recipes.bst.generation import (
     Gap,
     GapDecoder,
     Rollout,
     best_first_search,
     goal_scores,
+    infill_scores,
     sample_rollout,
 )
 from oarlock.text import Sampler, TextTask, text_pieces
 from oarlock.text.tokenizers import Tokenizer
 
 Mode = Literal["greedy", "sample", "search", "plan"]
+GoalScore = Literal["continuation", "infill"]
 Metrics = dict[str, oarlock.Mean | oarlock.Sum]
 EncodedRequest = tuple[list[int], list[int], int]
 """The tokens before a gap, the tokens after it, and the most tokens that may fill it."""
@@ -39,7 +45,7 @@ _MODE_OPTIONS = {
     "greedy": (),
     "sample": ("temperature", "top_k", "top_p", "seed", "samples"),
     "search": ("top_k", "top_p", "rollouts", "samples"),
-    "plan": ("top_k", "top_p", "rollouts", "samples"),
+    "plan": ("top_k", "top_p", "rollouts", "samples", "goal_score"),
 }
 _DEFAULT_TOKENS = 200
 _DEFAULT_ROLLOUTS = 16
@@ -52,8 +58,8 @@ _DEFAULT_PLAN_TOP_P = 0.95
 class FillTheGap(TextTask):
     """The task for all three models of the `bst` recipe.
 
-    The arguments describe the text sample that a run logs at each evaluation. `mode`, `temperature`
-    and `sample_tokens` are also the defaults of `generate`.
+    The arguments describe the text sample that a run logs at each evaluation. `mode`,
+    `temperature`, `sample_tokens` and `goal_score` are also the defaults of `generate`.
 
     Args:
         tokenizer: The data's tokenizer. Without one, no sample is logged.
@@ -63,6 +69,7 @@ class FillTheGap(TextTask):
         reverse: Whether to write backward, from the goal to the prompt.
         sample_tokens: The most tokens to generate. With 0, no sample is logged.
         temperature: Divides the logits in the mode `sample`.
+        goal_score: How the mode `plan` scores the goal. A baseline always uses `continuation`.
     """
 
     def __init__(
@@ -75,6 +82,7 @@ class FillTheGap(TextTask):
         reverse: bool = False,
         sample_tokens: int = _DEFAULT_TOKENS,
         temperature: float = 0.8,
+        goal_score: GoalScore = "continuation",
     ) -> None:
         if sample_tokens < 0 or temperature < 0:
             raise ValueError("sample_tokens and temperature cannot be negative")
@@ -85,6 +93,7 @@ class FillTheGap(TextTask):
         self._reverse = reverse
         self._sample_tokens = sample_tokens
         self._temperature = temperature
+        self._goal_score = goal_score
         if tokenizer is not None and sample_tokens:
             # A mistake in the prompt or the goal should show now, and not after training.
             self._encode_request(self._prompt, self._goal, None, mode, reverse)
@@ -95,7 +104,7 @@ class FillTheGap(TextTask):
         for name, (total, count) in output.items():
             if not name.endswith("all_right"):
                 metrics[name] = oarlock.Mean(total, count)
-        _, targets = output["loss"]
+        targets = output["pairs"][0] if "pairs" in output else output["loss"][1]
         metrics["targets"] = oarlock.Sum(targets, rate=True)
         return metrics
 
@@ -125,6 +134,7 @@ class FillTheGap(TextTask):
         seed: int | None = None,
         samples: int | None = None,
         rollouts: int | None = None,
+        goal_score: GoalScore | None = None,
     ) -> Generated:
         """Fills the gap between `prompt` and `goal`. `oarlock generate` calls this method.
 
@@ -141,6 +151,7 @@ class FillTheGap(TextTask):
             "seed": seed,
             "samples": samples,
             "rollouts": rollouts,
+            "goal_score": goal_score,
         }
         given_options = [name for name, value in options.items() if value is not None]
         mode = _choose_mode(mode, self._mode, given_options)
@@ -152,6 +163,8 @@ class FillTheGap(TextTask):
             raise oarlock.InputError(
                 "A forward-only model cannot read a goal. --mode plan ranks its rollouts by one."
             )
+        if mode == "plan":
+            goal_score = _choose_goal_score(goal_score, self._goal_score, model)
         samples = samples or 1
         before, after, max_tokens = self._encode_request(prompt, goal, tokens, mode, reverse)
         end_of_text = model.shape.end_of_text
@@ -175,7 +188,10 @@ class FillTheGap(TextTask):
         sampler = Sampler(1, top_k or _DEFAULT_SEARCH_TOP_K, top_p)
         count = max(rollouts or _DEFAULT_ROLLOUTS, samples)
         candidates = best_first_search(decoder, max_tokens, sampler, count, end_of_text)
-        if mode == "plan":
+        if goal_score == "infill":
+            score_name = "infill_log_probability"
+            scores = infill_scores(model, gap, reverse, self.tokenizer.size, candidates)
+        elif mode == "plan":
             score_name = "goal_log_probability"
             scores = goal_scores(model, gap, reverse, self.tokenizer.size, candidates)
         else:
@@ -255,12 +271,29 @@ def _choose_mode(requested: Mode | None, default: Mode, options: list[str]) -> M
     """Returns the mode to generate in, and refuses `options` that would have no effect in it.
 
     `options` are the names of the options that the user gave. If no mode is `requested`, the result
-    is the first of `default`, `sample` and `search` that uses all of them. For example,
+    is the first of `default`, `sample`, `search` and `plan` that uses all of them. For example,
     `temperature` implies `sample`.
     """
-    modes: tuple[Mode, ...] = (requested,) if requested else (default, "sample", "search")
+    modes: tuple[Mode, ...] = (requested,) if requested else (default, "sample", "search", "plan")
     for mode in modes:
         if set(options) <= set(_MODE_OPTIONS[mode]):
             return mode
     unused = next(name for name in options if name not in _MODE_OPTIONS[modes[0]])
     raise oarlock.InputError(f"{unused} has no effect in the mode {modes[0]}.")
+
+
+def _choose_goal_score(
+    requested: GoalScore | None, default: GoalScore, model: Network
+) -> GoalScore:
+    """Returns how to score the goal, and refuses `infill` for a model that has not learned it."""
+    if not isinstance(model, BeliefStateTransformer):
+        if requested == "infill":
+            raise oarlock.InputError("Only model.kind=belief can use goal_score=infill.")
+        return "continuation"
+    goal_score = requested or default
+    if goal_score == "infill" and (model.shape.min_gap > 2 or model.max_gap == 1):
+        raise oarlock.InputError(
+            "goal_score=infill predicts at a gap of 2, which model.min_gap and model.max_gap leave "
+            "out of training. Use goal_score=continuation."
+        )
+    return goal_score

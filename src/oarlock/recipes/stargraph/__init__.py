@@ -11,8 +11,9 @@ can be read off the edge that leaves the node before it. A next-token model lear
 guesses the first step, so its accuracy stays at 1/k. The Belief State Transformer of the `bst`
 recipe also has to predict the path from its end, and learns to choose the right arm.
 
-`graphs.py` generates graphs, `notation.py` parses and tokenizes lines like the one above, `data.py`
-has the datasets, and `task.py` measures how many paths are right.
+`graphs.py` generates graphs, `notation.py` parses and tokenizes lines like the one above,
+`files.py` prepares files of such lines, `data.py` has the datasets, and `task.py` measures how many
+paths are right.
 """
 
 from oarlock.recipes.stargraph.data import star_graphs

@@ -4,22 +4,17 @@ The settings name the function `star_graphs`, which returns the right kind of da
 """
 
 import abc
-import functools
-import hashlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 import oarlock
-from oarlock.recipes.stargraph.graphs import IntArray, StarGraphGenerator, is_held_out
-from oarlock.recipes.stargraph.notation import Notation, read_graphs
-from oarlock.text import find_files
-
-Split = Literal["train", "validation"]
+from oarlock.recipes.stargraph.files import GraphTable, Split, prepare_graphs
+from oarlock.recipes.stargraph.graphs import IntArray, StarGraphGenerator
+from oarlock.recipes.stargraph.notation import Notation
 
 _DEFAULT_COUNTS = {"train": 2**30, "validation": 2000}
 
@@ -122,52 +117,28 @@ class _GeneratedGraphs(StarGraphDataset):
 
 
 class _StoredGraphs(StarGraphDataset):
-    """Graphs from files, held in memory. A label's token id is its index in the sorted `labels`."""
+    """The first `count` graphs of a table that was prepared from files."""
 
-    def __init__(self, labels: IntArray, edges: IntArray, paths: IntArray) -> None:
-        self._edges = labels.searchsorted(edges)
-        self._paths = labels.searchsorted(paths)
-        super().__init__(Notation(labels.tolist()), len(paths))
+    def __init__(self, table: GraphTable, count: int) -> None:
+        self._table = table
+        super().__init__(Notation(table.labels.tolist()), count)
 
     def _get_graphs(self, indices: IntArray) -> tuple[IntArray, IntArray]:
-        return self._edges[indices], self._paths[indices]
+        return self._table.read(indices)
 
     def fingerprint(self) -> str:
         """Returns a hash of the graphs, by which a resumed run can tell that its data changed."""
-        arrays = self._notation.labels, self._edges, self._paths
-        return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
+        return self._table.fingerprint(len(self))
 
 
 def _load_split(path: Path, split: Split, held_out: float, count: int | None) -> StarGraphDataset:
-    """Returns up to `count` graphs of one split. All files are read, so the splits share labels."""
-    splits = find_files(path, "text")
-    files = tuple(file.path for file in (*splits.train, *splits.validation))
-    stamps = tuple((stat.st_mtime_ns, stat.st_size) for stat in map(Path.stat, files))
-    graphs_by_file = _read_graphs_cached(files, stamps)
-    edges = np.concatenate([file_edges for file_edges, _ in graphs_by_file])
-    paths = np.concatenate([file_paths for _, file_paths in graphs_by_file])
-    if splits.validation:
-        training_files = graphs_by_file[: len(splits.train)]
-        training_count = sum(len(file_paths) for _, file_paths in training_files)
-        is_validation = np.arange(len(paths)) >= training_count
-    else:
-        is_validation = is_held_out(edges, held_out)
-    chosen = np.flatnonzero(is_validation == (split == "validation"))[:count]
-    if not len(chosen):
+    """Returns up to `count` graphs of one split of the files in `path`."""
+    tables = prepare_graphs(path, held_out)
+    table = tables[split]
+    if not table.count:
+        total = sum(each.count for each in tables.values())
         raise oarlock.InputError(
-            f"None of the {len(paths)} graphs in {path} falls in the {split} split. Give more, "
+            f"None of the {total} graphs in {path} falls in the {split} split. Give more, "
             "change vars.held_out, or give a folder with files named train and validation."
         )
-    return _StoredGraphs(np.unique(edges), edges[chosen], paths[chosen])
-
-
-@functools.lru_cache(maxsize=1)
-def _read_graphs_cached(
-    files: tuple[Path, ...], _stamps: object
-) -> list[tuple[IntArray, IntArray]]:
-    """Reads the files, and remembers the result so that both splits can use it.
-
-    `_stamps` holds the files' modification times and sizes. It is only part of the `lru_cache` key,
-    so that a file that has been edited is read again.
-    """
-    return read_graphs(files)
+    return _StoredGraphs(table, min(count or table.count, table.count))

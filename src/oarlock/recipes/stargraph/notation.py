@@ -1,10 +1,9 @@
-"""The text form of star graphs: its parser, its tokenizer, and a reader for files of it.
+"""The text form of star graphs: its parser and its tokenizer.
 
 A graph is one line, such as `7,2|4,9|4,7|9,1/4,2=4,7,2`. The edges come first, separated by `|`.
 After the `/` stand the source and the goal, and after the `=` the path between them.
 """
 
-import array
 import json
 import re
 from collections import Counter
@@ -16,12 +15,14 @@ import numpy as np
 
 import oarlock
 from oarlock.recipes.stargraph.graphs import IntArray
-from oarlock.text import read_lines
 from oarlock.text.tokenizers import END_OF_TEXT, Tokenizer
 
 EXAMPLE = "7,2|4,9|4,7|9,1/4,2=4,7,2"
+LABEL_DIGITS = 18
+"""The most digits that a label may have, so that it fits in 64 bits."""
+
 _SEPARATORS = ("|", "/", "=", END_OF_TEXT)
-_NODE = re.compile(r"\s*[0-9]{1,18}\s*")
+_NODE = re.compile(rf"\s*[0-9]{{1,{LABEL_DIGITS}}}\s*")
 
 
 def parse_nodes(text: str, what: str, count: int | None = None) -> list[int]:
@@ -142,50 +143,3 @@ class Notation(Tokenizer):
         edge_list = edge_list[:, :-1]  # No bar follows the last edge.
         source_and_goal = paths[:, [0, -1]]
         return np.concatenate([end, edge_list, slash, source_and_goal, equals, paths, end], 1)
-
-
-def read_graphs(files: Iterable[Path]) -> list[tuple[IntArray, IntArray]]:
-    """Reads files that have a graph on each line. All the graphs must be of one size.
-
-    Returns:
-        For each file, the labels of its edges as `[graphs, edges, 2]` and those of its paths as
-        `[graphs, nodes]`.
-    """
-    first_line = None
-    graphs_by_file = []
-    for file in files:
-        nodes = array.array("q")
-        for number, text in enumerate(read_lines(file), 1):
-            if not text.strip():
-                continue
-            try:
-                line = _parse_solved_line(text, first_line)
-            except oarlock.InputError as error:
-                raise oarlock.InputError(f"{file}, line {number}: {error}.") from None
-            if first_line is None:
-                first_line = line
-            for edge in line.edges:
-                nodes.extend(edge)
-            nodes.extend(line.path)
-        if not nodes or first_line is None:
-            raise oarlock.InputError(f"{file} holds no graphs.")
-        edge_columns = 2 * len(first_line.edges)
-        rows = np.array(nodes, np.int64).reshape(-1, edge_columns + len(first_line.path))
-        edges, paths = np.split(rows, [edge_columns], 1)
-        graphs_by_file.append((edges.reshape(len(rows), -1, 2), paths))
-    return graphs_by_file
-
-
-def _parse_solved_line(text: str, first: GraphLine | None) -> GraphLine:
-    """Parses a line, and checks that its answer is right and its graph has the size of `first`."""
-    line = GraphLine.parse(text)
-    if line.answer != line.path:
-        answer = format_nodes(line.answer)
-        problem = f"the path is {answer:.60}" if answer else "it has no path after an '='"
-        raise oarlock.InputError(f"{problem}, but the edges give {format_nodes(line.path)}")
-    if first and (len(line.edges), len(line.path)) != (len(first.edges), len(first.path)):
-        raise oarlock.InputError(
-            f"it has {len(line.edges)} edges and a path of {len(line.path)} nodes, but the first "
-            f"graph has {len(first.edges)} and {len(first.path)}. All must be of one size"
-        )
-    return line

@@ -1,5 +1,5 @@
-# The star-graph task at the sizes of the Belief State Transformer's authors: 5 arms, paths of 5
-# nodes, and 50 labels. It needs a GPU.
+# The star-graph task with the settings that the Belief State Transformer's authors published: 5
+# arms, paths of 5 nodes, and 50 labels. It needs a GPU.
 extends: stargraph
 vars: {arms: 5, path_length: 5, labels: 50}
 model:
@@ -9,15 +9,21 @@ model:
   heads: 8
   hidden: 2048
   head_hidden: 4096
+  qk_norm: false
   rotary_base: 10000
   init_std: 0.02
   embedding_std: 0.02
+  loss_mean: sequences
+data:
+  validation: {count: 51200}
 batch: {size: 256}
-steps: 100000
-optimizer: {type: adamw, lr: 1e-4}
-parameter_groups:
-  - {name: norms, ndim: [0, 1], weight_decay: 0}
+steps: 5000
+optimizer: {type: adamw, lr: 1e-4, betas: [0.9, 0.95], weight_decay: 0}
+parameter_groups: []
+schedule: {type: constant}
+clip: null
 precision: bf16
 compile: true
-evaluate: {every: 1000}
-checkpoint: {every: 5000}
+log: {every: 1}
+evaluate: {every: 2000}
+checkpoint: {every: 2000}

@@ -4,7 +4,7 @@ from torch import Tensor
 
 import oarlock
 from oarlock.recipes.bst.base import Scores
-from oarlock.recipes.bst.task import EncodedRequest, FillTheGap, Metrics, Mode
+from oarlock.recipes.bst.task import EncodedRequest, FillTheGap, GoalScore, Metrics, Mode
 from oarlock.recipes.stargraph.notation import GraphLine, Notation, format_nodes, parse_nodes
 
 
@@ -29,6 +29,7 @@ class FindThePath(FillTheGap):
         mode: Mode = "greedy",
         reverse: bool = False,
         temperature: float = 1.0,
+        goal_score: GoalScore = "continuation",
     ) -> None:
         self._example = GraphLine.parse(example)
         self._example_text = example
@@ -39,6 +40,7 @@ class FindThePath(FillTheGap):
             mode=mode,
             reverse=reverse,
             temperature=temperature,
+            goal_score=goal_score,
         )
 
     def __call__(self, output: Scores, batch: dict[str, Tensor]) -> Metrics:

@@ -21,7 +21,7 @@ from oarlock.text.datasets.base import IGNORED, TextDataset, TokenSample, next_t
 from oarlock.text.datasets.preparation import TRAINED_TOKENIZER, tokenize_files, train_tokenizer
 from oarlock.text.datasets.sources import Location, TextSource, check_settings_apply, find_sources
 from oarlock.text.datasets.token_files import TokenSequence, open_token_file
-from oarlock.text.tokenizers import Tokenizer, load_tokenizer
+from oarlock.text.tokenizers import Pretrained, Tokenizer, load_tokenizer
 
 # The validation split grows by this many tokens at most, so as to begin with a whole document.
 _MAX_BOUNDARY_SHIFT = 1 << 16
@@ -63,7 +63,8 @@ class Corpus(TextDataset):
         confine: Whether attention and positions stay within each document.
         stride: The distance between the starts of two training samples. By default it is `length`.
         dtype: The type of the ids in a token file that has no header.
-        end_of_text: The id that ends a document. By default it is the tokenizer's.
+        end_of_text: The id that ends a document. It is written after each document of a text, and
+            token files must have it already. By default it is the tokenizer's.
     """
 
     _validation_splits: Mapping[str, "CorpusSplit"]
@@ -126,6 +127,9 @@ class Corpus(TextDataset):
             end_of_text = tokenizer.end_of_text
         if end_of_text is not None and not 0 <= end_of_text < size:
             raise oarlock.InputError(f"end_of_text is {end_of_text}, in a vocabulary of {size}.")
+        has_text = any(source.train[0].format != "tokens" for source in sources)
+        if tokenizer and has_text and end_of_text is not None:
+            tokenizer = _tokenizer_for_end(tokenizer, end_of_text)
         delimiters = DocumentDelimiters(tokenizer.start if tokenizer else None, end_of_text)
 
         def make_split(tokens: TokenSequence, span: range, stride: int) -> CorpusSplit:
@@ -133,14 +137,16 @@ class Corpus(TextDataset):
 
         splits = {}
         for source in sources:
-            tokens = _load_tokens(source, source.train, tokenizer, size, dtype)
+            tokens = _load_tokens(source, source.train, tokenizer, size, dtype, end_of_text)
             if not len(tokens):
                 more = f" and {len(source.train) - 1:,} more files" if len(source.train) > 1 else ""
                 raise oarlock.InputError(f"There is no text in {source.train[0].path}{more}.")
             train_end = len(tokens)
             validation_split = None
             if source.validation:
-                own_tokens = _load_tokens(source, source.validation, tokenizer, size, dtype)
+                own_tokens = _load_tokens(
+                    source, source.validation, tokenizer, size, dtype, end_of_text
+                )
                 validation_split = make_split(own_tokens, range(len(own_tokens)), length)
             elif held_out:
                 train_end = validation_start(tokens, held_out, delimiters)
@@ -205,19 +211,40 @@ def _resolve_tokenizer(
     return tokenizer, vocabulary or tokenizer.size
 
 
+def _tokenizer_for_end(tokenizer: Tokenizer, end_of_text: int) -> Tokenizer:
+    """Returns the tokenizer for text whose documents are to end with `end_of_text`.
+
+    If that is a special token, the tokenizer adopts it, so that generation and exports stop at it.
+    An ordinary token stays ordinary, because declaring it special would change how text is split.
+    """
+    if end_of_text >= tokenizer.size:
+        raise oarlock.InputError(
+            f"end_of_text is {end_of_text}, but the tokenizer has only {tokenizer.size} tokens. "
+            "To end the documents of a text, give the id of one of those."
+        )
+    if end_of_text == tokenizer.end_of_text:
+        return tokenizer
+    if isinstance(tokenizer, Pretrained) and end_of_text in tokenizer.added_ids:
+        return tokenizer.with_end_of_text(end_of_text)
+    return tokenizer
+
+
 def _load_tokens(
     source: TextSource,
     files: list[DataFile],
     tokenizer: Tokenizer | None,
     vocabulary: int,
     dtype: str | None,
+    end_of_text: int | None,
 ) -> TokenSequence:
     """Returns the tokens of some of a source's files. Text is tokenised unless it is cached."""
     if files[0].format == "tokens":
         return TokenSequence([open_token_file(file.path, vocabulary, dtype) for file in files])
     if tokenizer is None:
         raise oarlock.InputError(f"{files[0].path} is text, and needs a tokenizer.")
-    file = tokenize_files(source.name, files, source.field, source.separator, tokenizer)
+    file = tokenize_files(
+        source.name, files, source.field, source.separator, tokenizer, end_of_text
+    )
     return TokenSequence([file])
 
 

@@ -137,15 +137,20 @@ def token_dtype(tokenizer: Tokenizer) -> np.dtype[np.generic]:
 
 
 def tokenize_files(
-    name: str, files: list[DataFile], field: str | None, separator: str | None, tokenizer: Tokenizer
+    name: str,
+    files: list[DataFile],
+    field: str | None,
+    separator: str | None,
+    tokenizer: Tokenizer,
+    end_of_text: int | None,
 ) -> TokenFile:
     """Tokenises the documents of the source `name` into one cached file of ids.
 
-    The documents follow one another, each between the tokenizer's start and end tokens. If the
-    start token is also the end token, it is written only once between two documents.
+    The documents follow one another, each between the tokenizer's start token and `end_of_text`. If
+    those are the same token, it is written only once between two documents.
     """
     dtype = token_dtype(tokenizer)
-    start_is_end = tokenizer.start is not None and tokenizer.start == tokenizer.end_of_text
+    start_is_end = tokenizer.start is not None and tokenizer.start == end_of_text
 
     def build(folder: Path, callbacks: ReadCallbacks) -> dict[str, object]:
         digest = hashlib.sha256()
@@ -153,7 +158,7 @@ def tokenize_files(
             chunk for file in files for chunk in read_chunks(file, field, separator, callbacks)
         )
         batches = map_batches(
-            lambda batch: _encode_chunks(batch, tokenizer),
+            lambda batch: _encode_chunks(batch, tokenizer, end_of_text),
             _leave_only_document_open(chunks),
             size=lambda chunk: len(chunk.text),
         )
@@ -165,7 +170,9 @@ def tokenize_files(
                 out.write(ids.data)
         return {"digest": digest.hexdigest()}
 
-    key = ["documents", field, separator, tokenizer.fingerprint]
+    key: list[object] = ["documents", field, separator, tokenizer.fingerprint]
+    if end_of_text != tokenizer.end_of_text:
+        key.append(end_of_text)
     folder, notes = prepare(f"Tokenising {name}", key, files, build)
     ids = FileArray.from_file(folder / "tokens.bin", dtype)
     return TokenFile(ids, tokenizer.size, digest=notes["digest"])
@@ -191,7 +198,7 @@ def _leave_only_document_open(chunks: Iterator[DocumentChunk]) -> Iterator[Docum
     yield from chunks
 
 
-def _encode_chunks(batch: list[DocumentChunk], tokenizer: Tokenizer) -> TokenIds:
+def _encode_chunks(batch: list[DocumentChunk], tokenizer: Tokenizer, end: int | None) -> TokenIds:
     """Returns the ids of the chunks, joined, with the tokens that start and end each document.
 
     Some tokenizers treat the start of a text specially, for example by adding a space. A chunk that
@@ -199,7 +206,6 @@ def _encode_chunks(batch: list[DocumentChunk], tokenizer: Tokenizer) -> TokenIds
     front of it. The context's ids are then cut off again.
     """
     start = tokenizer.start
-    end = tokenizer.end_of_text
     dtype = token_dtype(tokenizer)
     opening = np.array([] if start in (None, end) else [start], dtype)
     closing = np.array([] if end is None else [end], dtype)

@@ -27,7 +27,7 @@ from oarlock.text.tokenizers.markers import MarkerEscaper, any_of
 # Generation stops at these tokens if the tokenizer has them, even if its `eos_token` is another.
 _ALWAYS_STOPS = (END_OF_TEXT, "<|end_of_text|>")
 # If a tokenizer declares no end-of-text token, the first of these that it has is used as one.
-_USUAL_END_TOKENS = (*_ALWAYS_STOPS, "</s>", "<eos>", "[SEP]")
+_USUAL_END_TOKENS = (*_ALWAYS_STOPS, "</s>", "<eos>", "[SEP]", "<|eos|>")
 # The content of dummy messages. No template writes this private-use character by itself.
 _PLACEHOLDER = "\ue000"
 _GENERATION_BLOCK = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
@@ -55,6 +55,7 @@ class Pretrained(Tokenizer):
         if self._backend is not None:
             self._backend.no_truncation()
             self._backend.no_padding()
+            _decode_without_subword_prefix(self._backend)
         self._added_tokens: dict[str, int] = {
             token.content: token_id
             for token_id, token in inner.added_tokens_decoder.items()
@@ -174,6 +175,12 @@ class Pretrained(Tokenizer):
         inner.chat_template = template
         if inner.eos_token is None and self.end_of_text is not None:  # The template may write it.
             inner.eos_token = self.decode([self.end_of_text])
+        return Pretrained(inner)
+
+    def with_end_of_text(self, token: int) -> "Pretrained":
+        """Returns a copy of this tokenizer whose texts end with `token`, one of `added_ids`."""
+        inner = copy.deepcopy(self._inner)
+        inner.eos_token = inner.added_tokens_decoder[token]
         return Pretrained(inner)
 
     def render(self, messages: Sequence[Message], asks: bool = False, tools: Tools = None) -> str:
@@ -306,3 +313,21 @@ class Pretrained(Tokenizer):
                 if len(parts) == len(turns) + 1:
                     return _TemplateFraming(*parts)
         return _TemplateFraming()
+
+
+def _decode_without_subword_prefix(backend: Any) -> None:
+    """Makes a byte-level decoder drop the mark, such as `##`, of tokens that continue a word.
+
+    A BPE model may have such a mark, but the byte-level decoder would write it out as text.
+    """
+    prefix = getattr(backend.model, "continuing_subword_prefix", None)
+    if not prefix:
+        return
+    tokenizers = importlib.import_module("tokenizers")
+    decoders = tokenizers.decoders
+    if isinstance(backend.decoder, decoders.ByteLevel):
+        # An added token, such as `### Answer`, may begin with the mark without continuing a word.
+        added = [token.content for token in backend.get_added_tokens_decoder().values()]
+        exceptions = any_of(token for token in added if token.startswith(prefix))
+        mark = tokenizers.Regex(rf"\A(?!(?:{exceptions})\z){re.escape(prefix)}(?=.)")
+        backend.decoder = decoders.Sequence([decoders.Replace(mark, ""), backend.decoder])
