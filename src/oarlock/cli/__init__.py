@@ -45,6 +45,7 @@ COMMANDS = (
     "prepare",
     "samples",
     "reader",
+    "convert",
 )
 
 

@@ -4,7 +4,7 @@
   steps each `torch_optimizer`.
 - `whole_tensors`: shows a function of the user's the whole gradients, on any layout.
 - `groups`: freezes parameters, and sorts the others into parameter groups.
-- `schedule`, `lr_scheduler` and `deepspeed_schedulers`: the learning rate of each step.
+- `schedule`, `lr_scheduler`, `warmup_decay` and `deepspeed_schedulers`: each step's learning rate.
 - `validation_history`: the past evaluations, for plateau schedules and `stop`.
 - `loss_scaling`: the factor that multiplies the loss before the backward pass.
 - `skip_step`: skips an update whose gradient norm is not finite, or is a spike.

@@ -3,6 +3,7 @@
 import copy
 import functools
 import os
+import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -48,9 +49,15 @@ def load_settings(
     """
     environment = Environment(allows_unset=may_lack_variables)
     current_environment.set(environment)
-    files = [] if target is None else file_layers(find_settings_file(target, Path.cwd()))
-    layers = LayerStack([*files, *keyword_layers(keywords or {}), override_layer(overrides)])
-    settings = _validate(layers)
+    path = None if target is None else find_settings_file(target, Path.cwd())
+    files = [] if path is None else file_layers(path)
+    try:
+        layers = LayerStack([*files, *keyword_layers(keywords or {}), override_layer(overrides)])
+        settings = _validate(layers)
+    except InputError:
+        if path is not None:
+            _check_not_another_trainers(path, str(target))
+        raise
     for parts, value in environment.variable_values.items():
         base = layers.base_of(layers.follow_reference(".".join(parts)))
         environment.variable_values[parts] = value._replace(base=str(base))
@@ -59,6 +66,18 @@ def load_settings(
     for key, block in settings.type_blocks():
         _record_origins(block, key, layers)
     return settings
+
+
+def _check_not_another_trainers(path: Path, name: str) -> None:
+    """Raises an error that points to `oarlock convert`, if the file is another trainer's config."""
+    from oarlock.settings.conversion import trainer_of
+
+    trainer = trainer_of(path)
+    if trainer is not None:
+        raise InputError(
+            f"{name} is a config of {trainer}, and not Oarlock's settings. Convert it with:\n"
+            f"  oarlock convert {shlex.quote(name)} --to settings.yaml"
+        ) from None
 
 
 def _validate(layers: LayerStack) -> Settings:

@@ -43,6 +43,7 @@ BUILT_IN = {
         "phases": "oarlock:Schedule.from_phases",
         "warmup_cosine": "oarlock:Schedule.warmup_cosine",
         "warmup_stable_decay": "oarlock:Schedule.warmup_stable_decay",
+        "warmup_decay": "oarlock.optim.warmup_decay:warmup_decay",
         "step_drops": "oarlock:Schedule.step_drops",
         "plateau": "oarlock.optim.lr_scheduler:Plateau",
         "deepspeed_warmup": "oarlock.optim.deepspeed_schedulers:WarmupLR",

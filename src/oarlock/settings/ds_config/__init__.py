@@ -24,7 +24,7 @@ from oarlock.settings.reading.formats import parse_json, parse_yaml, read_settin
 from oarlock.settings.reading.layers import LayerStack
 from oarlock.settings.trees import flatten, merge_trees, value_at
 
-__all__ = ["Translation", "fit_batch_to_ranks", "translate"]
+__all__ = ["Translation", "fit_batch_to_ranks", "run_translator", "translate"]
 
 
 def translate(ds_config: object, layers: LayerStack) -> Translation:
@@ -35,6 +35,11 @@ def translate(ds_config: object, layers: LayerStack) -> Translation:
     from that layer or from later ones.
     """
     config, source = _read_config(ds_config, layers)
+    return run_translator(config, source, layers).result
+
+
+def run_translator(config: dict[str, Any], source: str, layers: LayerStack) -> Translator:
+    """Applies all the rules to a configuration, which messages call `source`."""
     translator = Translator(config, layers, Translation(source))
     rules.translate_batch(translator)
     rules.translate_zero(translator)
@@ -49,7 +54,7 @@ def translate(ds_config: object, layers: LayerStack) -> Translation:
     ):
         if names:
             translator.result.remarks.append(f"{title}: {', '.join(dict.fromkeys(names))}")
-    return translator.result
+    return translator
 
 
 def _read_config(ds_config: object, layers: LayerStack) -> tuple[dict[str, Any], str]:

@@ -156,9 +156,20 @@ def parse_scalar(text: str) -> Any:
     return text
 
 
-def dump_yaml(data: object) -> str:
-    """Returns YAML that `parse_yaml` reads back as `data`, with the keys in their order."""
-    return yaml.dump(data, Dumper=_YamlDumper, sort_keys=False, allow_unicode=True, width=100)
+def dump_yaml(data: object, compact: bool = False) -> str:
+    """Returns YAML that `parse_yaml` reads back as `data`, with the keys in their order.
+
+    With `compact`, a list or a mapping that holds only scalars is written in brackets or braces.
+    """
+    flow_style = None if compact else False
+    return yaml.dump(
+        data,
+        Dumper=_YamlDumper,
+        sort_keys=False,
+        allow_unicode=True,
+        width=100,
+        default_flow_style=flow_style,
+    )
 
 
 def parse_json(text: str, source: str, allow_hjson: bool = False) -> Any:
