@@ -15,12 +15,20 @@ import numpy as np
 import pyarrow.parquet
 
 import oarlock
+from acceptance import films_by_time
 from oarlock.graph import Relation
 
 OUT = Path("runs/acceptance")
 # The folder, the least filtered MRR, and overrides of `triples`.
 KNOWLEDGE = {
     "complex": ("codex-s", 0.44, ""),
+    "complex-tuned": (
+        "codex-s",
+        0.465,
+        "data.train.k_vs_all=true model.width=2048 model.penalty=0.016 model.dropout=0.3 "
+        "model.relation_dropout=0.1 batch.size=1024 optimizer.lr=0.2 epochs=50 "
+        "schedule.type=warmup_stable_decay schedule.warmup=0 schedule.decay=0.7",
+    ),
     "transe": (
         "codex-s",
         0.354,
@@ -59,12 +67,18 @@ def knowledge(name, data, split, overrides):
     return record["mrr"] >= target
 
 
-def film_edges(folder):
-    """Of a user with enough likes, one in ten is for validation and one in ten for the test."""
+def read_films(folder):
+    """Returns the rows of the ratings, and the edges from the films to their genres."""
     ratings, films = (
         [line.split("::") for line in (folder / name).read_text("utf-8").splitlines()]
         for name in ("ratings.dat", "movies.dat")
     )
+    return ratings, [(f, "has_genre", g) for f, _, each in films for g in each.split("|") if g]
+
+
+def film_edges(folder):
+    """Of a user with enough likes, one in ten is for validation and one in ten for the test."""
+    ratings, genres = read_films(folder)
     likes = Counter(user for user, _, rating, _ in ratings if int(rating) >= LEAST_LIKE)
     splits = defaultdict(list)
     draws = random.Random(0)
@@ -74,7 +88,7 @@ def film_edges(folder):
         if is_like and likes[user] >= LEAST_LIKES_TO_HOLD_OUT:
             (split,) = draws.choices(["train", "validation", "test"], [8, 1, 1])
         splits[split].append((user, "likes" if is_like else "rates_lower", film))
-    splits["train"] += [(f, "has_genre", g) for f, _, each in films for g in each.split("|") if g]
+    splits["train"] += genres
     return splits
 
 
@@ -130,11 +144,23 @@ def films(data, split, overrides):
     return ours.mean() > popular.mean()
 
 
+def by_time(data, split, overrides):
+    ratings, genres = read_films(data / "movietweetings-100k")
+    edges = [
+        (user, "likes" if int(rating) >= LEAST_LIKE else "rates_lower", film)
+        for user, film, rating, _ in sorted(ratings, key=lambda row: int(row[3]))
+    ]
+    relations = [relation._asdict() for relation in RELATIONS]
+    given = [*FILMS.split(), *overrides]
+    return films_by_time.measure(OUT / "by-time", edges, genres, relations, given, split)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="holds codex-s, wn18rr and movietweetings-100k")
     parser.add_argument("overrides", nargs="*", help="for every run, such as seed=1")
-    names = [*KNOWLEDGE, "films"]
+    on_films = {"films": films, "films-by-time": by_time}
+    names = [*KNOWLEDGE, *on_films]
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--split", choices=["validation", "test"], default="test")
     given = parser.parse_args()
@@ -144,7 +170,7 @@ def main():
     for name in given.only:
         start = time.process_time()
         how = (given.data, given.split, given.overrides)
-        is_met = films(*how) if name == "films" else knowledge(name, *how)
+        is_met = on_films[name](*how) if name in on_films else knowledge(name, *how)
         print(f"  {time.process_time() - start:.0f} CPU s", flush=True)
         missed += [] if is_met else [name]
     print(f"Missed: {', '.join(missed)}." if missed else "All targets are met.")

@@ -74,9 +74,7 @@ def reference(case, folder):
 
     spans = [slice(start, start + 12) for start in (0, 12, 24)]
     trace = reference_loop(lambda: Embeddings(graph, **{"width": 6} | model), spans, loss_of)
-    for gradients, weights in zip(trace.gradients, trace.weights, strict=True):
-        gradients |= {n: torch.zeros_like(weights[n]) for n, g in gradients.items() if g is None}
-    return trace
+    return graphs.with_zero_gradients(trace)
 
 
 def expected_metrics(weights, model, split="valid", filtered=True, skip=False):
@@ -262,7 +260,8 @@ def test_weights_are_refused_for_rows_that_stand_for_other_ids(tmp_path, capfd):
     other = ring(tmp_path / "other", name=lambda n: (n + 1) % 40)
     assert main(["eval", "run", other]) == 2
     assert "the rows of entities.entity.weight stand for other ids" in capfd.readouterr().err
-    with pytest.raises(oarlock.InputError, match="stand for other ids"):
+    other = ring(tmp_path / "unrelated", name="n{}".format)
+    with pytest.raises(oarlock.InputError, match="other ids there, such as '0', and none is"):
         _train(other, "steps=1", "init_from=run", out="next")
     _train(other, "steps=1", "init_from={path: run, only: [relations]}", out="next")
 
@@ -273,6 +272,11 @@ def test_weights_are_refused_for_rows_that_stand_for_other_ids(tmp_path, capfd):
         (["model.width=7"], "complex needs an even width"),
         (["model.draws=2"], "draws has no effect"),
         (["model.margin=2"], "margin has no effect"),
+        (["model.dropout=1"], "dropout is 1.0. Give a share"),
+        (["task.label_smoothing=-1"], "label_smoothing is -1.0. Give a share"),
+        (["data.train.k_vs_all=true", "model.negatives=batch", "task.chunk=4"], "negatives=all"),
+        (["model.drift=1"], "Add companions.previous={}"),
+        (["model.drift=1", "companions.previous={}"], "Name an earlier run with init_from"),
         (["task.loss=logistic"], "negatives=all is a softmax"),
         (["task.negatives=batch", "task.chunk=4"], "unlike the model's"),
         (["data.validation.split=test"], "There are no test edges"),

@@ -71,14 +71,60 @@ def noting(folder, **arguments):
     return model
 
 
-def score(weights, edge, end, scoring="translation", reciprocal=False, margin=6.0, **_):
-    """As the papers write it. `end` is the one that is asked for."""
+class NotingMasks(Embeddings):
+    """Leaves the dropout masks of each of a sample's queries in a folder, by its position."""
+
+    folder = None
+
+    def forward(self, lhs, rel, rhs, context, other_lhs=None, other_rhs=None, answers=None):
+        self.masks = []
+        output = super().forward(lhs, rel, rhs, context, other_lhs, other_rhs, answers=answers)
+        masks = vars(self).pop("masks")
+        if context.mode == "train":
+            for n, position in enumerate(context.positions.tolist()):
+                own = [[mask[n].clone() for mask in pair] for pair in masks]
+                torch.save(own, self.folder / f"{position}.pt")
+        return output
+
+    def _drop_out(self, given, relation, is_training):
+        dropped = super()._drop_out(given, relation, is_training)
+        rates = self.dropout, self.relation_dropout
+        self.masks.append(
+            [(x != 0).double() / (1 - p) for x, p in zip(dropped, rates, strict=True)]
+        )
+        return dropped
+
+
+def noting_masks(folder, **arguments):
+    model = NotingMasks(**arguments)
+    model.folder = folder
+    return model
+
+
+def with_zero_gradients(trace):
+    """Gives a table that a step did not use the zeros that Oarlock reports for it."""
+    for gradients, weights in zip(trace.gradients, trace.weights, strict=True):
+        gradients |= {n: torch.zeros_like(weights[n]) for n, g in gradients.items() if g is None}
+    return trace
+
+
+def score(
+    weights, edge, end, scoring="translation", reciprocal=False, margin=6.0, masks=(1, 1), **_
+):
+    """As the papers write it. `end` is the one that is asked for.
+
+    The `masks` multiply the entity at the other end, and the relation.
+    """
     lhs, rel, rhs = edge
     source = weights[f"entities.{RELATIONS[rel]['lhs']}.weight"][lhs]
     target = weights[f"entities.{RELATIONS[rel]['rhs']}.weight"][rhs]
+    if end == "lhs":
+        target = target * masks[0]
+    else:
+        source = source * masks[0]
     if reciprocal and end == "lhs":
         source, rel, target = target, rel + len(RELATIONS), source
-    vector = weights["relations"][rel]
+    vector = weights["relations"][rel] * masks[1]
     if scoring == "translation":
         return (source + vector) @ target
     if scoring == "transe":
@@ -97,19 +143,19 @@ def _own(edge, end):
     return edge[0 if end == "lhs" else 2]
 
 
-def _negatives(edge, end, chunk, negatives):
+def negatives(edge, end, chunk, source):
     """`chunk` has pairs of an edge and its draws."""
     kind = RELATIONS[edge[1]][end]
-    if negatives == "all":
+    if source == "all":
         found = range(ENTITIES[kind])
     else:
         alike = [(other, drawn) for other, drawn in chunk if RELATIONS[other[1]][end] == kind]
-        found = [_own(other, end) for other, _ in alike] * (negatives != "uniform")
-        found += [n for _, drawn in alike for n in drawn[end]] if negatives != "batch" else []
+        found = [_own(other, end) for other, _ in alike] * (source != "uniform")
+        found += [n for _, drawn in alike for n in drawn[end]] if source != "batch" else []
     return [entity for entity in found if entity != _own(edge, end)]
 
 
-def _penalty(weights, edge, end, scoring="translation", reciprocal=False, **_):
+def penalty_of(weights, edge, end, scoring="translation", reciprocal=False, **_):
     lhs, rel, rhs = edge
     rows = [
         weights[f"entities.{RELATIONS[rel]['lhs']}.weight"][lhs],
@@ -126,7 +172,7 @@ def dense_loss(weights, edges, draws, model, loss, chunk):
     for number, edge in enumerate(edges):
         for end in ("lhs", "rhs"):
             mates = pairs[number // chunk * chunk :][:chunk]
-            entities = [_own(edge, end), *_negatives(edge, end, mates, model["negatives"])]
+            entities = [_own(edge, end), *negatives(edge, end, mates, model["negatives"])]
             scores = torch.stack(
                 [score(weights, replaced(edge, end, n), end, **model) for n in entities]
             )
@@ -137,7 +183,7 @@ def dense_loss(weights, edges, draws, model, loss, chunk):
                 labels = scores.new_tensor([1] + [0] * others)
                 shares = scores.new_tensor([bool(others) / 2] + [0.5 / (others or 1)] * others)
                 term = F.binary_cross_entropy_with_logits(scores, labels, shares, reduction="sum")
-            terms.append(term + model.get("penalty", 0) * _penalty(weights, edge, end, **model))
+            terms.append(term + model.get("penalty", 0) * penalty_of(weights, edge, end, **model))
     return torch.stack(terms).mean()
 
 

@@ -7,7 +7,7 @@ Each function takes the name of the optimizer's `update`, which is "" in a run t
 """
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from oarlock import compat
 from oarlock.checkpoint.metadata import TableMetadata
 from oarlock.checkpoint.reader import Checkpoint
 from oarlock.checkpoint.snapshot import Snapshot, encode_tree
+from oarlock.checkpoint.weights.row_matching import RowMatch
 from oarlock.distributed.shards import local_shard
 from oarlock.errors import InputError
 from oarlock.optim.optimizer import Optimizer
@@ -58,17 +59,36 @@ def add_optimizer_state(optimizer: Optimizer, update: str, snapshot: Snapshot) -
 
 
 def read_optimizer_state(
-    optimizer: Optimizer, update: str, checkpoint: Checkpoint, only: Collection[str] | None = None
+    optimizer: Optimizer,
+    update: str,
+    checkpoint: Checkpoint,
+    only: Collection[str] | None = None,
+    matches: Mapping[str, RowMatch] | None = None,
 ) -> OptimizerState:
     """Reads this rank's state for `optimizer.load_state_dict`, without changing the optimizer.
 
-    With `only`, just the state of those parameters is read.
+    With `only`, just the state of those parameters is read. `matches` has the parameters whose rows
+    have changed. Their state follows their rows, and is zero for a new row.
     """
+
+    def read_matched_rows(name: str, key: str, match: RowMatch) -> Tensor:
+        stored = checkpoint.tensors[key]
+        if stored.shape != match.saved_shape:
+            raise InputError(
+                f"the rows of {name} have changed, and its optimizer state is not kept row by row. "
+                "Leave out init_from.optimizer."
+            )
+        shard = torch.zeros_like(optimizer.tensors[name], dtype=stored.dtype, requires_grad=False)
+        read = functools.partial(checkpoint.read_into, key)
+        match.read_into(local_shard(shard, like=optimizer.parameters[name]), read, stored.dtype)
+        return shard
 
     def read_tensor(name: str, key: str) -> Tensor:
         parameter: Any = optimizer.parameters[name]
         stepped = optimizer.tensors[name]
         stored = checkpoint.tensors[key]
+        if stored.shape and matches and name in matches:
+            return read_matched_rows(name, key, matches[name])
         if stored.shape and stored.shape == parameter.shape:
             shard = torch.empty_like(stepped, dtype=stored.dtype, requires_grad=False)
             checkpoint.read_into(key, local_shard(shard, like=parameter))
@@ -152,12 +172,16 @@ def add_table_state(optimizer: Optimizer, update: str, snapshot: Snapshot) -> No
 
 
 def restore_table_state(
-    optimizer: Optimizer, update: str, checkpoint: Checkpoint, only: Collection[str] | None = None
+    optimizer: Optimizer,
+    update: str,
+    checkpoint: Checkpoint,
+    only: Collection[str] | None = None,
+    matches: Mapping[str, RowMatch] | None = None,
 ) -> None:
     """Reads the tables' optimizer state in place, because a second copy may not fit.
 
     A table keeps its initial optimizer state if it was frozen in the checkpoint, or if `only` is
-    given and does not name it.
+    given and does not name it. So does a new row of a table that is among the `matches`.
     """
     for name, table in optimizer.tables.items():
         saved = checkpoint.metadata["tables"].get(key_of(name, update))
@@ -170,6 +194,11 @@ def restore_table_state(
                 f"{table.path}, which {table.kind} cannot use. Start a new run with init_from."
             )
         for key, shard in state["tensors"].items():
-            checkpoint.read_into(key_of(f"{_TABLE_PREFIX}{name}/{key}", update), shard)
+            stored_key = key_of(f"{_TABLE_PREFIX}{name}/{key}", update)
+            read = functools.partial(checkpoint.read_into, stored_key)
+            if matches and name in matches:
+                matches[name].read_into(shard, read, checkpoint.tensors[stored_key].dtype)
+            else:
+                read(shard)
         state["updates"] = saved["updates"]
         table.load_state_dict(state)

@@ -2,12 +2,14 @@
 
 The source may be a safetensors file, an export, a model on the Hugging Face Hub, or another run.
 Unlike a resume, this takes only the weights, and also the optimizer's state if the source is a run
-and `init_from.optimizer` is set.
+and `init_from.optimizer` is set. A weight whose rows have ids is loaded row by row, so the source
+may have had other rows, or the same rows in another order.
 """
 
 import contextlib
+import functools
 import logging
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -23,6 +25,7 @@ from oarlock.checkpoint.weights.adapters import MergedWeights, is_adapter_weight
 from oarlock.checkpoint.weights.hub import model_folder
 from oarlock.checkpoint.weights.lazy import LazyWeights, append_mean_rows, lazy_tensors, read_rows
 from oarlock.checkpoint.weights.model_files import import_weights
+from oarlock.checkpoint.weights.row_matching import RowMatch, match_rows
 from oarlock.checkpoint.weights.sources import (
     CheckpointWeights,
     SafetensorsWeights,
@@ -62,6 +65,8 @@ class WarmStart:
         self._model_folder: Path | None = None  # Set if it is an export or a model from the hub.
         self._is_converted = False
         self._source_names: dict[str, list[str]] = {}
+        self._row_matches: dict[str, RowMatch] = {}  # Only of the weights whose rows have changed.
+        self._row_counts: dict[str, int] = {}
         with self._reading_source():
             is_run = SavedRun.exists_at(self._config.path)
             self._weights = self._open_run() if is_run else self._open_safetensors()
@@ -199,11 +204,12 @@ class WarmStart:
         with self._reading_source():
             return cast(Any, module).rows_to_train(read_stored_rows)
 
-    def match(self, module: nn.Module, state: ModelState) -> dict[str, list[str]]:
+    def match(self, module: nn.Module, state: ModelState) -> list[str]:
         """Decides which of the model's tensors to load, and raises if the source does not fit.
 
         Returns:
-            For each tensor to load, its names in the source. A tied weight may have several.
+            The tensors that will be loaded in full, and so need no initial values. A weight that
+            has new rows is not among them.
         """
         self.convert(module)
         stored = self._weights.meta_tensors
@@ -224,13 +230,21 @@ class WarmStart:
         missing = []
         quantized = []
         wrong_shapes = []
+        wrong_ids = []
         for name, tensor in tensors.items():
             if name not in source_names:
                 if name not in optional:
                     missing.append(name)
                 continue
             source = stored[source_names[name][0]]
-            if source.shape == tensor.shape:
+            # A weight that may have another shape stays as constructed if it has.
+            if source.shape == tensor.shape or name not in optional:
+                try:
+                    self._match_rows(state, name, source, tensor)
+                except InputError as error:
+                    wrong_ids.append(str(error))
+                    continue
+            if source.shape == tensor.shape or name in self._row_matches:
                 to_load[name] = source_names[name]
                 if _looks_quantized(source, tensor):
                     quantized.append(name)
@@ -247,12 +261,14 @@ class WarmStart:
                 "its weights in floating point."
             )
         problems += _describe_name_problems(missing, self._unexpected_names(state))
-        problems += self._describe_row_id_problems(state, to_load)
+        problems += wrong_ids
         if problems:
             lines = "".join(f"\n  {problem}" for problem in problems)
             raise InputError(f"init_from: {self._config.path} does not fit the model.{lines}")
         self._source_names = to_load
-        return to_load
+        self._row_counts = {name: len(tensors[name]) for name in state.row_ids if name in tensors}
+        growing = {name for name, match in self._row_matches.items() if match.is_new.any()}
+        return [name for name in to_load if name not in growing]
 
     def _names_allowed_to_be_missing(self, state: ModelState) -> set[str]:
         """Returns the model's tensors that the source may lack, or have in another shape."""
@@ -272,22 +288,32 @@ class WarmStart:
             if name not in state.names and not _matches_any(name, self._config.unexpected)
         ]
 
-    def _describe_row_id_problems(self, state: ModelState, to_load: Collection[str]) -> list[str]:
-        """Returns a line for each table whose rows stood for other ids in the source run."""
-        if self._checkpoint is None or self._settings.weight_map:
-            return []
-        ids_by_table = {name: ids for name, ids in state.row_ids.items() if name in to_load}
-        with self._reading_source():
-            differences = row_ids.find_mismatches(ids_by_table, self._checkpoint)
-        return [f"There, {text}. Leave it out with init_from.only." for text in differences]
+    def _match_rows(self, state: ModelState, name: str, source: Tensor, tensor: Tensor) -> None:
+        """Notes how a weight's rows have changed, if both the model and the source name them."""
+        is_same_width = source.shape[1:] == tensor.shape[1:]
+        if name not in state.row_ids or not is_same_width or self._settings.weight_map:
+            return
+        if self._checkpoint is not None:
+            if name not in self._checkpoint.metadata["row_ids"]:
+                return
+            with self._checkpoint:
+                saved_ids = row_ids.read_saved_ids(self._checkpoint, name)
+        else:
+            file = row_ids.parquet_file(self._model_folder or Path(self._config.path).parent, name)
+            if not file.is_file():
+                return
+            saved_ids = row_ids.read_exported_ids(file, len(source))
+        match = match_rows(name, state.row_ids[name], len(tensor), saved_ids, tuple(source.shape))
+        if match is not None:
+            self._row_matches[name] = match
 
     @torch.no_grad()
     def load_weights(self, state: ModelState) -> None:
         """Reads this rank's shards of the tensors that `match` has chosen into the model."""
         state_dict = state.state_dict()
         with self._reading_source():
-            for name, source_names in self._source_names.items():
-                self._read_weight(source_names, state_dict[name])
+            for name in self._source_names:
+                self._read_weight(name, state_dict[name])
         state.load_state_dict({name: state_dict[name] for name in self._source_names})
         del self._weights  # The model's `read_files` may have loaded them all into memory.
         location = self._checkpoint.location if self._checkpoint else self._config.path
@@ -298,15 +324,41 @@ class WarmStart:
         ]
         exceptions = f", but for {join_names(not_loaded)}" if not_loaded else ""
         log.info("Weights from %s%s", location, exceptions)
+        for name, match in self._row_matches.items():
+            log.info("Rows of %s, matched by id: %s", name, match)
+        self._report_new_rows(state)
 
-    def _read_weight(self, source_names: list[str], tensor: Tensor) -> None:
+    def _report_new_rows(self, state: ModelState) -> None:
+        """Tells the model's optional method `note_new_rows` which rows were not loaded.
+
+        The method gets a boolean for each row of each weight that `row_ids` names.
+        """
+        if not hasattr(state.module, "note_new_rows"):
+            return
+        is_new = {}
+        for name, rows in self._row_counts.items():
+            match = self._row_matches.get(name)
+            is_left_out = name not in self._source_names
+            is_new[name] = match.is_new if match else torch.full([rows], is_left_out, device="cpu")
+        cast(Any, state.module).note_new_rows(is_new)
+
+    def _read_weight(self, name: str, tensor: Tensor) -> None:
         """Fills a tensor, and checks that the source has the same values under all of its names."""
-        first_name, *other_names = source_names
+        first_name, *other_names = self._source_names[name]
         shard = local_shard(tensor)
-        self._weights.read_into(first_name, shard)
+        match = self._row_matches.get(name)
+
+        def read(source_name: str) -> None:
+            read_part = functools.partial(self._weights.read_into, source_name)
+            if match is None:
+                read_part(shard)
+            else:
+                match.read_into(shard, read_part, self._weights.meta_tensors[source_name].dtype)
+
+        read(first_name)
         for other_name in other_names:
             first_values = shard.local.clone()
-            self._weights.read_into(other_name, shard)
+            read(other_name)
             if not torch.equal(first_values, shard.local):
                 raise InputError(
                     f"the model ties {first_name} and {other_name}, but they differ there."
@@ -316,11 +368,10 @@ class WarmStart:
         """Loads the optimizer's state for the loaded weights, if `init_from.optimizer` is set."""
         if not self._config.optimizer or self._checkpoint is None:
             return
-        names = self._source_names
+        arguments = (optimizer, update, self._checkpoint, self._source_names, self._row_matches)
         with self._reading_source():
-            state = optimizer_state.read_optimizer_state(optimizer, update, self._checkpoint, names)
-            optimizer.load_state_dict(state)
-            optimizer_state.restore_table_state(optimizer, update, self._checkpoint, names)
+            optimizer.load_state_dict(optimizer_state.read_optimizer_state(*arguments))
+            optimizer_state.restore_table_state(*arguments)
 
 
 def _describe_name_problems(missing: list[str], unexpected: list[str]) -> list[str]:

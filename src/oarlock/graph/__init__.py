@@ -11,13 +11,22 @@ The recipes `triples` and `twhin` are built from the names that this package exp
 - `Graph` lists the entity types and the relations. `Edges` creates it, and the settings pass it to
   the model as `${facts.graph}`.
 - `Embeddings` is the model, and `PredictLinks` is the task.
-- `neighbours` queries a trained model.
+- `Retriever` lists candidates from a trained model, and `neighbours` does so for one entity.
 """
 
 from oarlock.graph.datasets.edges import Edges, HeldOut
 from oarlock.graph.model import Embeddings
-from oarlock.graph.nearest import neighbours
+from oarlock.graph.retrieval.retriever import Retriever, neighbours
 from oarlock.graph.schema import Graph, Relation
 from oarlock.graph.task import PredictLinks
 
-__all__ = ["Edges", "Embeddings", "Graph", "HeldOut", "PredictLinks", "Relation", "neighbours"]
+__all__ = [
+    "Edges",
+    "Embeddings",
+    "Graph",
+    "HeldOut",
+    "PredictLinks",
+    "Relation",
+    "Retriever",
+    "neighbours",
+]

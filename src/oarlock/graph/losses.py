@@ -20,7 +20,7 @@ from torch.autograd.function import once_differentiable
 from oarlock.graph.scoring import score_all
 
 End = Mapping[str, Tensor]
-"""The model's output for one end of the edges. `oarlock.graph.model.EdgeOutput` lists the keys."""
+"""The model's output for one end of the edges. `outputs.EdgeOutput` lists the keys."""
 MaskedScores = tuple[Tensor, Tensor]
 """The scores of a pool of negatives, and their `exclusion_mask`."""
 
@@ -97,22 +97,58 @@ def exclusion_mask(end: End, pool: NegativePool, sizes: Mapping[str, int]) -> Te
     return mask
 
 
-def softmax_loss(end: End, pools: list[MaskedScores]) -> Tensor:
-    """Returns, for each edge, the cross-entropy of its true entity among the negatives."""
+def full_softmax_loss(end: End, smoothing: float) -> Tensor:
+    """Returns, for each edge or question, the cross-entropy of its answers among all entities.
+
+    With `smoothing`, that share of the target is spread evenly over all the entities.
+    """
+    target_score = end["score"] - end["bias"]
+    if smoothing:
+        target_score = target_score.lerp(end["mean_score"], smoothing)
+    return end["normaliser"] - target_score
+
+
+def softmax_loss(end: End, pools: list[MaskedScores], smoothing: float) -> Tensor:
+    """Returns, for each edge, the cross-entropy of its true entity among the negatives.
+
+    With `smoothing`, that share of the target is spread evenly over the true entity and the
+    negatives.
+    """
+    true_score = end["score"] - end["bias"]
+    smoothing_term: Tensor | float = 0.0
+    if smoothing:
+        mean_score = (true_score + _sum_negatives(pools)) / (1 + _count_negatives(pools))
+        smoothing_term = smoothing * (true_score - mean_score)
     negatives = torch.stack([logsumexp(scores, mask) for scores, mask in pools]).logsumexp(0)
-    return -F.logsigmoid(end["score"] - end["bias"] - negatives)
+    return smoothing_term - F.logsigmoid(true_score - negatives)
 
 
-def logistic_loss(end: End, pools: list[MaskedScores]) -> Tensor:
+def logistic_loss(end: End, pools: list[MaskedScores], smoothing: float) -> Tensor:
     """Returns, for each edge, the binary cross-entropy of its true entity and of the negatives.
 
     The true entity gets half of the weight, and the negatives share the other half. The loss is 0
-    for an edge that is left without negatives.
+    for an edge that is left without negatives. With `smoothing`, the labels are `smoothing / 2` and
+    `1 - smoothing / 2`.
     """
-    counts = torch.stack([mask.shape[-1] - mask.sum(-1) for _, mask in pools]).sum(0)
+    counts = _count_negatives(pools)
+    smoothing_term: Tensor | float = 0.0
+    if smoothing:
+        # The cross-entropy of a score x with a label y is softplus(x) - y * x.
+        mean_negative = _sum_negatives(pools) / counts.clamp(min=1) + end["bias"]
+        smoothing_term = smoothing / 2 * (end["score"] - mean_negative)
     sums = torch.stack([softplus_sum(scores, end["bias"], mask) for scores, mask in pools]).sum(0)
     losses = sums / counts.clamp(min=1) - F.logsigmoid(end["score"])
-    return losses * (counts > 0) / 2
+    return (losses + smoothing_term) * (counts > 0) / 2
+
+
+def _count_negatives(pools: list[MaskedScores]) -> Tensor:
+    """Returns how many negatives each edge has. Call it before the masks are overwritten."""
+    return torch.stack([mask.shape[-1] - mask.sum(-1) for _, mask in pools]).sum(0)
+
+
+def _sum_negatives(pools: list[MaskedScores]) -> Tensor:
+    """Returns each edge's sum of its negatives' scores. Call it before masks are overwritten."""
+    return torch.stack([(scores * (1 - mask)).sum(-1) for scores, mask in pools]).sum(0)
 
 
 def softplus_sum(scores: Tensor, bias: Tensor, mask: Tensor) -> Tensor:

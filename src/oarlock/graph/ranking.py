@@ -32,18 +32,26 @@ class Queries(NamedTuple):
     is_distance: bool
 
 
-def log_normalisers(tables: Sequence[Table], queries: Queries) -> Tensor:
-    """Returns, for each query, the log-sum-exp of its scores with all entities of its type."""
-    result = queries.vectors.new_zeros(len(queries.vectors))
+def summarise_scores(tables: Sequence[Table], queries: Queries) -> tuple[Tensor, Tensor]:
+    """Returns the log-sum-exp and the mean of each query's scores with all entities of its type."""
+    normalisers = queries.vectors.new_zeros(len(queries.vectors))
+    means = torch.zeros_like(normalisers)
     for type_number, table in enumerate(tables):
         (selected,) = (queries.types == type_number).nonzero(as_tuple=True)
         vectors = queries.vectors.index_select(0, selected)
-        by_block = [
-            logsumexp(score_all(vectors, table(ids), queries.is_distance))
-            for ids in _candidate_blocks(table, None, vectors.device)
-        ]
-        result = result.index_copy(0, selected, torch.stack(by_block).logsumexp(0))
-    return result
+        by_block = []
+        sums = []
+        for ids in _candidate_blocks(table, None, vectors.device):
+            rows = table(ids)
+            scores = score_all(vectors, rows, queries.is_distance)
+            by_block.append(logsumexp(scores))
+            if queries.is_distance:
+                sums.append(scores.sum(-1))
+            else:  # This spares the backward pass a second matrix of the size of the scores.
+                sums.append((vectors * rows.sum(0)).sum(-1))
+        normalisers = normalisers.index_copy(0, selected, torch.stack(by_block).logsumexp(0))
+        means = means.index_copy(0, selected, torch.stack(sums).sum(0) / table.rows)
+    return normalisers, means
 
 
 @torch.no_grad()

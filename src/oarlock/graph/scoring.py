@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 ScoringName = Literal["translation", "transe", "distmult", "complex"]
@@ -96,6 +97,19 @@ def score_paired(queries: Tensor, rows: Tensor, is_distance: bool) -> Tensor:
     if is_distance:
         return -torch.linalg.vector_norm(queries - rows, dim=-1)
     return (queries * rows).sum(-1)
+
+
+def sum_scores(queries: Tensor, rows: Tensor, pairs: Tensor, is_distance: bool) -> Tensor:
+    """Returns, for each query, the sum of its scores with some of the rows, without the bias.
+
+    Each of the `pairs` is the index of a query and that of a row. They are sorted by query.
+    """
+    owners, indices = pairs.T.contiguous()
+    if is_distance:
+        scores = score_paired(queries.index_select(0, owners), rows.index_select(0, indices), True)
+        return scores.new_zeros(len(queries)).index_add(0, owners, scores)
+    offsets = torch.searchsorted(owners, torch.arange(len(queries), device=owners.device))
+    return score_paired(queries, F.embedding_bag(indices, rows, offsets, mode="sum"), False)
 
 
 def score_all(queries: Tensor, rows: Tensor, is_distance: bool) -> Tensor:

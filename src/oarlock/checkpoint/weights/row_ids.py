@@ -1,7 +1,8 @@
 """Keeps track of what each row of an embedding table stands for, such as a user or an item.
 
 A model declares the ids in a `row_ids` method, and checkpoints store them. That lets a resume
-notice a table whose rows have been reordered, and lets an export write each row beside its id.
+notice a table whose rows have been reordered, lets `init_from` match the rows (see `row_matching`),
+and lets an export write each row beside its id.
 """
 
 from collections.abc import Iterable, Mapping
@@ -51,6 +52,33 @@ class Ids:
         for position, byte in enumerate(wanted):
             rows = rows[self.text[self.offsets[rows] + position] == byte]
         return int(rows[0]) if len(rows) else None
+
+    def rows_of(self, names: "Ids") -> NDArray[np.int64]:
+        """Returns, for each of the `names`, the first row that has this id, or -1."""
+        own_lengths = np.diff(self.offsets)
+        lengths = np.diff(names.offsets)
+        found = np.full(len(lengths), -1, np.int64)
+        # Ids of one length form an array of byte strings, which NumPy can sort and search.
+        for length in np.intersect1d(own_lengths, lengths).tolist():
+            rows = np.flatnonzero(own_lengths == length)
+            asked = np.flatnonzero(lengths == length)
+            known, firsts = np.unique(self._as_strings(rows, length), return_index=True)
+            wanted = names._as_strings(asked, length)
+            places = known.searchsorted(wanted).clip(max=len(known) - 1)
+            found[asked] = np.where(known[places] == wanted, rows[firsts[places]], -1)
+        return found
+
+    def _as_strings(self, rows: NDArray[np.intp], length: int) -> NDArray[np.bytes_]:
+        """Returns the ids of these rows, all of which have `length` bytes."""
+        if not length:
+            return np.zeros(len(rows), "S1")
+        windows = np.lib.stride_tricks.sliding_window_view(self.text, length)
+        return windows[self.offsets[rows]].view(f"S{length}")[:, 0]
+
+
+def are_same_ids(first: Ids, second: Ids) -> bool:
+    """Returns whether both have the same ids in the same order."""
+    return np.array_equal(first.text, second.text) and np.array_equal(first.offsets, second.offsets)
 
 
 RowIds = Mapping[str, Ids | None]
@@ -110,11 +138,32 @@ def find_mismatches(row_ids: RowIds, checkpoint: Checkpoint) -> list[str]:
         saved = read_saved_ids(checkpoint, name)
         if saved is None:
             continue
-        if not (
-            np.array_equal(ids.text, saved.text) and np.array_equal(ids.offsets, saved.offsets)
-        ):
+        if not are_same_ids(ids, saved):
             phrases.append(f"the rows of {name} stand for other ids")
     return phrases
+
+
+def parquet_file(folder: Path, name: str) -> Path:
+    """Returns the file in which an export has the rows of the weight `name` with their ids."""
+    return folder / f"{name.removesuffix('.weight')}.parquet"
+
+
+def read_exported_ids(file: Path, rows: int) -> Ids | None:
+    """Reads the ids of a weight of `rows` rows from an export. None stands for the row numbers."""
+    purpose = f"Reading the ids in {file}"
+    arrow = import_extra("pyarrow", "parquet", purpose)
+    parquet = import_extra("pyarrow.parquet", "parquet", purpose)
+    try:
+        column = parquet.read_table(file, columns=["id"])["id"].combine_chunks()
+        if len(column) != rows:
+            raise InputError(f"{file} has {len(column):,} ids for a weight of {rows:,} rows.")
+        if arrow.types.is_integer(column.type) and np.array_equal(column, np.arange(rows)):
+            return None
+        _, offsets, text = column.cast(arrow.large_string()).buffers()
+    except (arrow.ArrowException, OSError) as error:
+        raise InputError(f"Cannot read the ids in {file}: {error}") from None
+    bounds = np.frombuffer(offsets, np.int64, rows + 1)
+    return Ids(np.frombuffer(text, np.uint8, bounds[-1]), bounds)
 
 
 def write_parquet_tables(
@@ -136,7 +185,7 @@ def write_parquet_tables(
         vector_type = arrow.list_(element_type, meta.shape[1])
         id_type = arrow.large_string() if ids else arrow.int64()
         schema = arrow.schema({"id": id_type, "embedding": vector_type})
-        file = folder / f"{name.removesuffix('.weight')}.parquet"
+        file = parquet_file(folder, name)
         with parquet.ParquetWriter(file, schema, use_dictionary=False) as writer:
             for start, rows in weights.blocks(name):
                 if ids:

@@ -5,7 +5,7 @@ Both memory-map the files that `preparation` writes, and return a whole batch of
 
 import functools
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,6 +19,8 @@ from oarlock.graph.datasets import preparation
 from oarlock.graph.datasets.columns import FIELDS, EdgeFileOptions
 from oarlock.graph.datasets.numbering import EdgeArray
 from oarlock.graph.datasets.planted import PlantedGraph
+from oarlock.graph.datasets.questions import QuestionIndex
+from oarlock.graph.datasets.ranges import expand_ranges
 from oarlock.graph.schema import DeclaredSchema, Graph
 
 log = logging.getLogger(__name__)
@@ -40,6 +42,13 @@ class EdgeSplit:
     def _edges(self) -> EdgeArray:
         return preparation.map_edges(self._folder, self._split)
 
+    def blocks(self) -> Iterator[EdgeArray]:
+        """Yields all the edges, as arrays with the columns `lhs`, `rel` and `rhs`.
+
+        An entity that has no row is -1, which happens only in held-out edges.
+        """
+        return preparation.read_edge_blocks(self._folder, self._split)
+
     def __getstate__(self) -> dict[str, object]:
         """Leaves out the cached properties, so that a data worker maps the files itself."""
         return {name: value for name, value in vars(self).items() if not hasattr(type(self), name)}
@@ -58,6 +67,8 @@ class EdgeSplit:
         ids = self.graph.ids()
 
         def describe_entity(entity_type: str, row: int) -> str:
+            if row < 0:
+                return f"{entity_type} ?"
             return f"{entity_type} {ids[entity_type].at(row) if ids else row}"
 
         lhs = describe_entity(relation.lhs, int(sample["lhs"]))
@@ -69,7 +80,8 @@ class Edges(EdgeSplit):
     """The dataset of a graph's training edges.
 
     Args:
-        path: A file, a folder or a glob of edges. Without it, a graph is generated.
+        path: A file, a folder or a glob of edges, which may be an fsspec URL. Without it, a graph
+            is generated.
         entities: The entity types, or the number of rows of each. By default they are the types
             that `relations` names, or else there is a single type.
         relations: Each relation as `{name, lhs, rhs}`. By default the files name the relations.
@@ -82,6 +94,8 @@ class Edges(EdgeSplit):
         held_out: The fraction of the edges that is set aside for validation, up to 10,000 edges.
             It is used only if the files have no validation or test edges.
         planted: The fields of `PlantedGraph`, for a generated graph.
+        k_vs_all: Whether a sample is a question, such as which targets go with a source and a
+            relation, together with all of its answers. Otherwise a sample is one edge.
 
     Attributes:
         facts: Publishes the `Graph`, which the model and `HeldOut` take as `${facts.graph}`.
@@ -90,7 +104,7 @@ class Edges(EdgeSplit):
 
     def __init__(
         self,
-        path: Path | None = None,
+        path: str | Path | None = None,
         *,
         entities: dict[str, int | None] | list[str] | None = None,
         relations: list[dict[str, Any]] | None = None,
@@ -100,6 +114,7 @@ class Edges(EdgeSplit):
         encoding: str | None = None,
         held_out: float = 0.02,
         planted: dict[str, int | float] | None = None,
+        k_vs_all: bool = False,
     ) -> None:
         if not 0 <= held_out < 1:
             raise oarlock.InputError(f"held_out is {held_out}. Give a share from 0 to below 1.")
@@ -117,11 +132,22 @@ class Edges(EdgeSplit):
             graph = preparation.prepare_files(path, declared, options, held_out)
         super().__init__(graph, "train")
         sizes = ", ".join(f"{name} {rows:,}" for name, rows in graph.entities.items())
-        log.info(
-            "Graph   edges %s; relations %d; %s", f"{len(self):,}", len(graph.relations), sizes
-        )
+        edge_count = f"{len(self._edges):,}"
+        log.info("Graph   edges %s; relations %d; %s", edge_count, len(graph.relations), sizes)
+        self._questions = QuestionIndex(self._folder) if k_vs_all else None
         self.facts = {"graph": graph}
         self.fingerprint = preparation.read_training_digest(self._folder)
+        if k_vs_all:
+            self.fingerprint += " as questions"
+
+    def __len__(self) -> int:
+        return len(self._edges if self._questions is None else self._questions)
+
+    def __getitems__(self, indices: Sequence[int]) -> dict[str, Tensor]:
+        """Returns the batch of the edges at these indices, or with `k_vs_all` of the questions."""
+        if self._questions is None:
+            return super().__getitems__(indices)
+        return self._questions.batch(indices)
 
 
 def _parse_planted(settings: Mapping[str, Any]) -> PlantedGraph:
@@ -255,13 +281,11 @@ class HeldOut(EdgeSplit):
         """Returns pairs of an index into `edges`, and another true answer for that edge's `end`."""
         all_questions, all_answers = self._index[end]
         questions = self._question_keys(edges, end)
-        # Each question's answers are a range of the index. Concatenate the ranges, without a loop.
+        # Each question's answers are a range of the index.
         starts = all_questions.searchsorted(questions)
-        counts = all_questions.searchsorted(questions, "right") - starts
-        edge_indices = np.arange(len(edges)).repeat(counts)
-        starts_in_result = counts.cumsum() - counts
-        offsets = (starts - starts_in_result)[edge_indices]
-        answers = all_answers[np.arange(len(edge_indices)) + offsets]
+        stops = all_questions.searchsorted(questions, "right")
+        edge_indices, positions = expand_ranges(starts, stops)
+        answers = all_answers[positions]
         own_answers = edges[edge_indices, _END_COLUMNS[end]].clip(0)
         return np.stack([edge_indices, answers], 1)[answers != own_answers]
 

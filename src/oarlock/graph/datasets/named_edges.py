@@ -9,9 +9,10 @@ from typing import NamedTuple
 import oarlock
 from oarlock.graph.datasets.columns import FIELDS, SAMPLE_ROWS, EdgeFileOptions, find_edge_columns
 from oarlock.graph.datasets.edge_lists import EdgeListReader, NumberedRow
+from oarlock.graph.datasets.formats import edge_file_format
 from oarlock.io.records import read_nullable_records, read_records
 from oarlock.io.records.fields import FieldSelector, Record
-from oarlock.io.records.formats import DataFile, format_of
+from oarlock.io.records.formats import DataFile
 from oarlock.io.records.streams import ReadCallbacks
 
 _TEXT_IDS_HINT = "If the ids are text that only looks like numbers, add data.train.ids=text"
@@ -58,7 +59,7 @@ def read_named_edges(
             header or column order only then, because held-out files are often too small to judge.
         has_types: Whether the settings list the relations with their entity types.
     """
-    file = DataFile(path, format_of(path), encoding=options.encoding)
+    file = DataFile(path, edge_file_format(path), encoding=options.encoding)
     unit = "row" if file.format in ("parquet", "arrow") else "line"
     if file.format in ("text", "csv"):
         reader = EdgeListReader(file, options, callbacks)

@@ -25,10 +25,10 @@ from oarlock.graph.datasets.columns import (
     EdgeFileOptions,
     find_edge_columns,
 )
+from oarlock.graph.datasets.formats import edge_file_format
 from oarlock.graph.datasets.named_edges import NamedEdge, read_named_edges
 from oarlock.graph.schema import DeclaredSchema, Graph, Relation
 from oarlock.io.records.arrow_files import unreadable_file_error
-from oarlock.io.records.formats import format_of
 from oarlock.io.records.streams import ReadCallbacks
 
 EdgeArray = NDArray[np.int64]
@@ -315,7 +315,7 @@ class RowNumbering(EdgeNumbering):
 
 def _has_row_numbers(path: Path, options: EdgeFileOptions) -> bool:
     """Returns whether a file is Parquet whose sources and targets are numbers."""
-    if format_of(path) != "parquet":
+    if edge_file_format(path) != "parquet":
         return False
     pyarrow = _import_pyarrow(path)
     try:

@@ -26,6 +26,7 @@ import oarlock
 from oarlock.graph.datasets.columns import EdgeFileOptions
 from oarlock.graph.datasets.numbering import EDGES_PER_BLOCK, EdgeArray, choose_numbering
 from oarlock.graph.datasets.planted import PlantedGraph
+from oarlock.graph.datasets.remote import local_copy
 from oarlock.graph.schema import DeclaredSchema, Graph, save_ids
 from oarlock.io.records.listing import list_files
 from oarlock.io.records.splits import log_unused_files, select_data_files, splits_from_names
@@ -99,15 +100,16 @@ def prepare_planted(planted: PlantedGraph, held_out: float) -> Graph:
 
 
 def find_splits(source: str | os.PathLike[str]) -> dict[str, list[Path]]:
-    """Returns the files of each split in a file, a folder or a glob, with `train` first.
+    """Returns the files of each split in a file, a folder, a glob or a URL, with `train` first.
 
     The names of the files give their splits. If no file is named for training, the training files
     are those that are named for no split. If it is unclear whether a file holds training edges, as
     for an `extra.txt` beside `train.txt`, an `InputError` asks the user to rename or move it.
     """
-    if Path(source).is_file():
-        return {"train": [Path(source)]}
-    paths = list_files(source)
+    local = local_copy(os.fspath(source)) if "://" in os.fspath(source) else source
+    if Path(local).is_file():
+        return {"train": [Path(local)]}
+    paths = list_files(local)
     # Tools that write tables keep their metadata in files whose names start with an underscore.
     data_files = [path for path in select_data_files(paths) if not path.name.startswith("_")]
     edge_files = [path for path in data_files if not _NOT_AN_EDGE_FILE.fullmatch(path.name)]
